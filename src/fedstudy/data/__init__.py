@@ -1,0 +1,1 @@
+"""Reads a site's records, and splits them."""

@@ -1,0 +1,46 @@
+"""When two spellings are the same name, level or code."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)", re.ASCII)
+
+
+def code(spelling: object) -> str:
+    """The form in which spellings are compared: no case, no spaces, and 1, 1.0 and "01" alike."""
+    text = "".join(unicodedata.normalize("NFKC", str(spelling)).casefold().split())
+    if not _PLAIN_NUMBER.fullmatch(text):
+        return text
+    # Decimal keeps every digit of a long id, which a float would round onto its neighbour.
+    digits = f"{Decimal(text):f}"
+    digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return "0" if digits == "-0" else digits
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+# A class, level or code in a study file. Users write these with or without quotes.
+Spelling = Annotated[str, BeforeValidator(_as_text)]
+
+
+def distinct(spellings: list[str]) -> list[str]:
+    """Refuses a list that is blank somewhere, or spells one thing twice."""
+    seen: dict[str, str] = {}
+    for spelling in spellings:
+        if not code(spelling):
+            raise ValueError("An entry is blank. Give it a name, or remove it.")
+        if code(spelling) in seen:
+            raise ValueError(
+                f'"{seen[code(spelling)]}" and "{spelling}" are the same, since letter case and spaces '
+                "do not count. Remove or rename one."
+            )
+        seen[code(spelling)] = spelling
+    return spellings

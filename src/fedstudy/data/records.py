@@ -1,0 +1,106 @@
+"""A site's data in the study's terms, before and after exclusions."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+NO_LABEL = -1
+
+
+class Part(IntEnum):
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+class Fault(IntEnum):
+    """Why a recorded value became a gap."""
+
+    NONE = 0
+    OUT_OF_RANGE = 1
+    UNDECLARED_LEVEL = 2
+
+
+@dataclass(frozen=True)
+class _ByRow:
+    """Arrays that share their first axis."""
+
+    def take(self, rows: Ints | Mask) -> Self:
+        held = {field.name: getattr(self, field.name) for field in fields(self)}
+        return type(self)(**{name: None if array is None else array[rows] for name, array in held.items()})
+
+
+@dataclass(frozen=True)
+class Parsed(_ByRow):
+    """Every row of a file, in the file's order."""
+
+    features: Floats  # [row, column]; NaN is a gap, and a category holds its level's position
+    faults: NDArray[np.int8]  # [row, column] of Fault
+    labels: Ints  # the class's position, or NO_LABEL
+    lines: Ints  # the row's number as the user's own program shows it, for messages
+    ids: NDArray[Any] | None = None  # patient ids as written, trimmed
+    parts: Ints | None = None  # the fixed split, as Part
+    sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
+
+
+@dataclass(frozen=True)
+class Records(_ByRow):
+    """The rows that a study uses, in an order that owes nothing to the file's."""
+
+    features: Floats
+    faults: NDArray[np.int8]
+    labels: Ints
+    patients: Ints  # rises with the row; equal for one patient's records
+    parts: Ints | None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def by_patient(self) -> tuple[Ints, Ints]:
+        """Each patient's first row, and each row's patient counted from 0."""
+        starts = np.diff(self.patients, prepend=-1) != 0
+        return np.flatnonzero(starts), np.cumsum(starts) - 1
+
+    def patient_classes(self) -> Ints:
+        """What each patient is stratified by: the last class among their records, so any case counts."""
+        first, _ = self.by_patient()
+        return np.maximum.reduceat(self.labels, first) if len(first) else first
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in (self.features, self.faults, self.labels, self.by_patient()[1], self.parts):
+            digest.update(b"" if array is None else array.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Rows(_ByRow):
+    """One part of one split: what a fitted step or a model is shown."""
+
+    features: Floats
+    labels: Ints
+    patients: Ints
+    groups: Ints  # which cross-fitting group the row's patient is in
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Several sites' rows as one site's, with their patients kept apart."""
+        offsets = np.cumsum([0, *(rows.patients.max(initial=-1) + 1 for rows in parts[:-1])])
+        return cls(
+            features=np.concatenate([rows.features for rows in parts]),
+            labels=np.concatenate([rows.labels for rows in parts]),
+            patients=np.concatenate([rows.patients + by for rows, by in zip(parts, offsets, strict=True)]),
+            groups=np.concatenate([rows.groups for rows in parts]),
+        )

@@ -1,0 +1,57 @@
+"""[data]: what the study means, in its own names. Every site sees this."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from fedstudy.data.codes import Spelling, distinct
+from fedstudy.settings import Settings
+
+MAX_CLASSES = 100
+MAX_LEVELS = 1_000
+MAX_COLUMNS = 10_000
+
+
+class Column(Settings):
+    type: Literal["number", "category"]
+    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    unit: str | None = None
+    levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct)] = []
+    ordered: bool = False
+
+    @field_validator("range")
+    @classmethod
+    def _rises(cls, bounds: list[float] | None) -> list[float] | None:
+        if bounds and bounds[0] >= bounds[1]:
+            raise ValueError("The lower bound is not below the upper one. Write [lowest, highest].")
+        return bounds
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if self.type == "number" and (self.levels or self.ordered):
+            raise ValueError('A number has no levels or order. Remove them, or set type = "category".')
+        if self.type == "category" and not self.levels:
+            raise ValueError('A category needs its levels. List them, such as levels = ["no", "yes"].')
+        if self.type == "category" and self.range:
+            raise ValueError('A category has no range. Remove it, or set type = "number".')
+        return self
+
+
+class Schema(Settings):
+    kind: Literal["table"] = "table"
+    label: str
+    classes: Annotated[list[Spelling], Field(min_length=2, max_length=MAX_CLASSES), AfterValidator(distinct)]
+    patient: str | None = None
+    split: str | None = None
+    max_missing: Annotated[int, Field(ge=0)] | None = None
+    columns: Annotated[dict[str, Column], Field(min_length=1, max_length=MAX_COLUMNS)]
+
+    @property
+    def numbers(self) -> list[int]:
+        """Positions of the number columns."""
+        return [at for at, column in enumerate(self.columns.values()) if column.type == "number"]
+
+    @property
+    def categories(self) -> list[int]:
+        """Positions of the category columns."""
+        return [at for at, column in enumerate(self.columns.values()) if column.type == "category"]

@@ -1,0 +1,61 @@
+"""[source]: where one site's data is and how it is spelt. It is never sent to anyone."""
+
+import codecs
+from itertools import pairwise
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from fedstudy.data.codes import Spelling, distinct
+from fedstudy.settings import Settings
+
+
+class SourceColumn(Settings):
+    """Applied in the order: missing, map, multiply, cuts."""
+
+    origin: str | None = Field(default=None, alias="from")
+    missing: list[Spelling] = []
+    map: dict[str, Spelling] = {}
+    multiply: float | None = None
+    cuts: Annotated[list[float], Field(min_length=1)] | None = None
+    absent: bool = False  # the site never recorded it
+
+    @field_validator("map")
+    @classmethod
+    def _one_entry_a_code(cls, recoding: dict[str, str]) -> dict[str, str]:
+        distinct(list(recoding))
+        return recoding
+
+    @field_validator("multiply")
+    @classmethod
+    def _not_zero(cls, factor: float | None) -> float | None:
+        if factor == 0:
+            raise ValueError("Zero would erase the column. Give the factor to the study's unit.")
+        return factor
+
+    @field_validator("cuts")
+    @classmethod
+    def _rise(cls, cuts: list[float] | None) -> list[float] | None:
+        if cuts and any(low >= high for low, high in pairwise(cuts)):
+            raise ValueError("The cuts do not rise. List each once, lowest first.")
+        return cuts
+
+
+class Source(Settings):
+    path: str | None = None
+    header: Annotated[list[str], Field(min_length=1)] | None = None
+    missing: list[Spelling] = []
+    sheet: str | Annotated[int, Field(ge=1)] | None = None
+    encoding: str = "utf-8"
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    columns: dict[str, SourceColumn] = {}
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str) -> str:
+        try:
+            codecs.lookup(encoding)
+        except LookupError:
+            raise ValueError('There is no such encoding. Try "utf-8", "cp1252" or "utf-16".') from None
+        return encoding

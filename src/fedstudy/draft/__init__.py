@@ -1,0 +1,1 @@
+"""Writes study files for people to edit: init and demo."""

@@ -1,0 +1,1 @@
+"""Scores predictors, and compares arms."""

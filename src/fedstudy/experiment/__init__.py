@@ -1,0 +1,1 @@
+"""Runs variants x trials x arms, resumes, and keeps the results folder."""

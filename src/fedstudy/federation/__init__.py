@@ -1,0 +1,1 @@
+"""The boundary between the coordinator and the sites."""

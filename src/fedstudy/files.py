@@ -1,0 +1,41 @@
+"""Writing files so that a crash loses nothing, and a user's text stays text."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PARTIAL = ".partial"
+
+# What a spreadsheet would run as a formula, bar plain numbers. The quote is here so that guarding undoes.
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r']")
+_UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|\A\.|[. ]\Z')
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    """After a crash, `path` holds either what it held before or all of `content`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL)
+    with partial.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def folder_name(name: str) -> str:
+    """`name` as one path component on any system. Different names stay different."""
+    return _UNSAFE_IN_NAME.sub(lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    """A CSV file in which text that a spreadsheet would run starts with a quote."""
+    guarded = table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        texts = table[name].dropna().unique()
+        if risky := {text: f"'{text}" for text in texts if _FORMULA.match(str(text))}:
+            guarded[name] = table[name].replace(risky)
+    write_whole(path, guarded.to_csv(index=False, lineterminator="\n"))

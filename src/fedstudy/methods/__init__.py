@@ -1,0 +1,1 @@
+"""The ways a consortium can train, one to a file."""

@@ -1,0 +1,1 @@
+"""Preprocessing that is fitted from sums over training rows."""

@@ -1,0 +1,1 @@
+"""Turns a results folder into one page and its figures."""

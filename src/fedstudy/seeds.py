@@ -1,0 +1,12 @@
+"""Every random draw comes from here, so that a run repeats."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def generator(seed: int, *purpose: object) -> np.random.Generator:
+    """A stream that depends on the study's seed and the purpose, and on nothing drawn before."""
+    digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest[:16]))
