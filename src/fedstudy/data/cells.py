@@ -1,0 +1,166 @@
+"""One column of a table, whatever format it came from."""
+
+import datetime
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedstudy.data.codes import code
+from fedstudy.data.records import Floats, Mask
+
+Texts = Any  # a pyarrow array of strings with no nulls
+
+NUMBER = r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
+_NUMBER = re.compile(NUMBER)
+_EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
+_PADDING = " \t\r\n\v\f\u00a0\u2007\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
+
+
+def texts_of(strings: Iterable[str]) -> Texts:
+    return pa.array(strings, pa.large_string())
+
+
+def fitting(texts: Texts, pattern: str) -> Mask:
+    """Which texts match `pattern` from end to end."""
+    found = pc.match_substring_regex(texts, f"^(?:{pattern})$")
+    return np.array(found.to_numpy(zero_copy_only=False), dtype=bool)
+
+
+def floats_of(texts: Texts, where: Mask) -> Floats:
+    """The texts at `where`, which must fit NUMBER, with either mark as the decimal one. NaN elsewhere."""
+    values = np.full(len(texts), np.nan)
+    values[where] = pc.replace_substring(texts.filter(where), ",", ".").cast(pa.float64()).to_numpy()
+    values += 0.0  # -0 is 0
+    return values
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text.strip()) is not None
+
+
+def number_code(text: str) -> str:
+    """`code`, under which 1,5 and 15e-1 are also 1.5."""
+    return code(f"{Decimal(text.strip().replace(',', '.')):f}") if is_number(text) else code(text)
+
+
+def as_text(value: object) -> str:
+    """A stored value as a person would have typed it."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, float | np.floating):
+        if value != value:
+            return ""
+        return str(int(value)) if value.is_integer() and abs(float(value)) < _EXACT_BELOW else _float(value)
+    if value is None or value is pd.NA or value is pd.NaT:
+        return ""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _float(value: "float | np.floating[Any]") -> str:
+    # The exponent shows that the last digits are lost, which matters for an id.
+    return np.format_float_scientific(value, trim="-") if abs(float(value)) >= _EXACT_BELOW else str(value)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct spellings, so that work grows with them and not with the rows."""
+
+    texts: Texts  # trimmed, so not always distinct; "" for an empty cell
+    stored: Mask  # the file holds a number or date there, not text: a point in it is a decimal point
+    rows: NDArray[np.int32]  # each row's place in `texts`
+    labels: Mapping[str, str] = field(default_factory=dict)  # SPSS and Stata value labels, by code
+
+    @classmethod
+    def from_arrow(cls, column: Any) -> Self:
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if pa.types.is_float16(kind) or not _casts_to_text(kind):
+            return cls.from_objects(column.to_pylist())
+        stored = not (pa.types.is_string(kind) or pa.types.is_large_string(kind))
+        plain = column.cast(kind if stored else pa.large_string())
+        whole = plain.combine_chunks() if isinstance(plain, pa.ChunkedArray) else plain
+        encoded = whole.dictionary_encode(null_encoding="encode")
+        values = encoded.dictionary
+        # A float is written with the fewest digits that give it back, so a float32 0.1 is 0.1.
+        texts = values.cast(pa.large_string())
+        if pa.types.is_floating(kind):
+            numbers = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            integer = (np.abs(numbers) < _EXACT_BELOW) & (numbers == np.trunc(numbers))
+            digits = pa.array(np.where(integer, numbers, 0).astype(np.int64), mask=~integer)
+            texts = pc.coalesce(digits.cast(texts.type), pc.if_else(np.isnan(numbers), None, texts))
+        texts = pc.utf8_trim(texts.fill_null(""), _PADDING)
+        return cls(texts, np.full(len(texts), stored), encoded.indices.to_numpy())
+
+    @classmethod
+    def from_objects(cls, values: Iterable[object]) -> Self:
+        places: dict[tuple[type, Any], int] = {}
+        # With the type in the key, True is not 1 and text is not a stored number.
+        keys = ((type(value), value if type(value) in (str, float) else as_text(value)) for value in values)
+        rows = np.fromiter((places.setdefault(key, len(places)) for key in keys), np.int32)
+        texts = texts_of([as_text(value).strip(_PADDING) for _, value in places])
+        return cls(texts, np.array([not issubclass(kind, str | bytes) for kind, _ in places], bool), rows)
+
+    @classmethod
+    def from_series(cls, series: "pd.Series[Any]") -> Self:
+        if series.dtype.kind in "biuf" and not isinstance(series.dtype, pd.SparseDtype):
+            return cls.from_arrow(pa.array(series))
+        if isinstance(series.dtype, pd.StringDtype):
+            return cls.from_arrow(pa.array(series))
+        return cls.from_objects(series.array)
+
+    @cached_property
+    def numeric(self) -> Mask:
+        """Which spellings are a number with at most one mark."""
+        return fitting(self.texts, NUMBER)
+
+    @cached_property
+    def values(self) -> Floats:
+        """Those numbers, taking their mark as a decimal one."""
+        return floats_of(self.texts, self.numeric)
+
+    def spellings(self, where: Mask) -> dict[int, str]:
+        return dict(zip(np.flatnonzero(where).tolist(), self.texts.filter(where).to_pylist(), strict=True))
+
+    def find(self, codes: Collection[str], comma: bool) -> dict[int, str]:
+        """The places of the spellings that are one of `codes`, with that code.
+
+        `comma` says that the file has decimal commas, so that 1,000 may be the code 1.
+        """
+        if not codes:
+            return {}
+        # A quick sieve, so that a million distinct numbers or ids need no million calls of `code`.
+        numbers = [float(key.replace(",", ".")) for key in codes if is_number(key)]
+        likely = np.isin(self.values, numbers)
+        words = self.texts.filter(~self.numeric)
+        squeezed = pc.replace_substring(pc.ascii_lower(words), " ", "")
+        known = pc.is_in(squeezed, texts_of(list(codes))).to_numpy(zero_copy_only=False)
+        likely[~self.numeric] = known | ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
+        found = {}
+        for at, text in self.spellings(likely).items():
+            if code(text) in codes:
+                found[at] = code(text)
+            elif number_code(text) in codes and (comma or not re.search(r",\d{3}$", text)):
+                found[at] = number_code(text)
+        return found
+
+    def find_labelled(self, codes: Collection[str]) -> dict[int, str]:
+        """As `find`, for the value labels."""
+        named = {key: code(label) for key, label in self.labels.items() if code(label) in codes}
+        return {at: named[key] for at, key in self.find(named, comma=False).items()}
+
+
+def _casts_to_text(kind: Any) -> bool:
+    tests = ("string", "large_string", "integer", "floating", "boolean", "date", "timestamp")
+    return any(getattr(pa.types, f"is_{test}")(kind) for test in tests)

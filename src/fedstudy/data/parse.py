@@ -1,0 +1,215 @@
+"""A site's table in the study's terms, or everything that is wrong with it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedstudy.data.cells import Cells, fitting, is_number
+from fedstudy.data.codes import code
+from fedstudy.data.layout import Table, Wanted, check_size, is_header, rows_named
+from fedstudy.data.numbers import Flaw, decimal_mark
+from fedstudy.data.recode import GAP, UNDECLARED, Recoder
+from fedstudy.data.records import NO_LABEL, Fault, Ints, Mask, Parsed, Part
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.tables import frame_table, read_table
+from fedstudy.problems import Problem, StudyError, listing, nearest
+
+_ROUNDED_ID = Flaw(
+    "ids that have lost their last digits, as long numbers do in a spreadsheet,",
+    "Export the ids as text: different patients could share what is left.",
+)
+
+
+def parse(schema: Schema, source: Source, *, site_column: str | None = None, labelled: bool = True) -> Parsed:
+    """Every row of the file at `source.path`. With `labelled=False`, as a prediction needs them."""
+    parser = _Parser(schema, source, site_column if labelled else None, labelled)
+    return parser.parse(read_table(source, parser.wanted()))
+
+
+def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled: bool = True) -> Parsed:
+    """As `parse`. Every row of `frame` is kept, and messages count them from 1."""
+    parser = _Parser(schema, source, None, labelled)
+    return parser.parse(frame_table(frame, parser.wanted()))
+
+
+@dataclass
+class _Parser:
+    schema: Schema
+    source: Source
+    site_column: str | None
+    labelled: bool
+    problems: list[Problem] = field(default_factory=list)
+
+    def wanted(self) -> Wanted:
+        levels = [level for column in self.schema.columns.values() for level in column.levels]
+        levels += [*self.schema.classes, *(key for rule in self.source.columns.values() for key in rule.map)]
+        return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
+
+    def parse(self, table: Table) -> Parsed:
+        schema, count = self.schema, len(table.lines)
+        check_size(table.name, cells=count * len(schema.columns))
+        self.problems += table.problems
+        recoders = self._recoders(table)
+        # Column by column, then turned: writing down a column of a row-major array is slow.
+        features = np.full((len(schema.columns), count), np.nan)
+        faults = np.zeros(features.shape, np.int8)
+        for at, (name, column) in enumerate(schema.columns.items()):
+            if name not in recoders:
+                continue
+            if column.type == "number":
+                features[at], faults[at] = recoders[name].numbers(column.range)
+            else:
+                places = recoders[name].levels(column.levels)
+                features[at] = np.where(places < 0, np.nan, places)
+                faults[at, places == UNDECLARED] = Fault.UNDECLARED_LEVEL
+
+        labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
+        if self.labelled and schema.label in recoders:
+            labels = self._labels(recoders[schema.label])
+        if schema.patient in recoders:
+            ids = self._ids(recoders[schema.patient])
+        if self.labelled and schema.split in recoders:
+            parts = self._parts(recoders[schema.split])
+        if self.site_column in recoders:
+            sites = _by_row(recoders[self.site_column].names(by_label=True))
+        if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
+            raise StudyError(*problems)
+        return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites)
+
+    def _rule(self, name: str) -> SourceColumn:
+        return self.source.columns.get(name, _AS_IT_IS)
+
+    def _origin(self, name: str) -> str:
+        return self._rule(name).origin or name
+
+    def _needed(self) -> list[str]:
+        names = [*self.schema.columns, self.schema.patient]
+        names += [self.schema.label, self.schema.split, self.site_column] if self.labelled else []
+        return [name for name in dict.fromkeys(names) if name is not None and not self._rule(name).absent]
+
+    def _recoders(self, table: Table) -> dict[str, Recoder]:
+        places = self._locate(table)
+        columns, lines = self._without_repeated_header(table, places)
+        numbers = [
+            cells
+            for name, cells in columns.items()
+            if self._rule(name).cuts or (name in self.schema.columns and not self.schema.columns[name].levels)
+        ]
+        usual = self.source.decimal or decimal_mark(table, numbers)
+        for name in (self.schema.split, self.site_column):
+            if self.labelled and name is not None and self._rule(name).absent:
+                cause = f'"{name}" is marked `absent`, but every row needs it.'
+                self.problems.append(Problem(table.name, cause, "Add the column, and remove `absent`."))
+        recoders = {}
+        for name, cells in columns.items():
+            missing = self.source.missing
+            if name == self.schema.patient:  # patient 999 is a patient, though 999 is a gap elsewhere
+                missing = [key for key in missing if not is_number(key)]
+            where = f'{table.name}, column "{table.header[places[name]]}"'
+            recoders[name] = Recoder(
+                where, cells, lines, self._rule(name), missing, self.source.decimal, usual
+            )
+        return recoders
+
+    def _locate(self, table: Table) -> dict[str, int]:
+        """Where in the header each needed column is."""
+        by_code: dict[str, list[int]] = {}
+        for at in table.columns:
+            by_code.setdefault(code(table.header[at]), []).append(at)
+        places, lacking = {}, []
+        for name in self._needed():
+            found = by_code.get(code(self._origin(name)), [])
+            exact = [at for at in found if table.header[at] == self._rule(name).origin]
+            if len(found) == 1 or len(exact) == 1:
+                places[name] = (exact or found)[0]
+            elif found:
+                cause = f"Columns {listing([at + 1 for at in found])} all have this name."
+                remedy = "Rename all but one; if their letter case differs, give the exact name under `from`."
+                self.problems.append(Problem(f'{table.name}, column "{self._origin(name)}"', cause, remedy))
+            elif self.labelled or name != self.schema.patient:
+                lacking.append(name)
+        self._refuse_lacking(table, lacking)
+        return places
+
+    def _refuse_lacking(self, table: Table, lacking: list[str]) -> None:
+        others = [name for at, name in enumerate(table.header) if at not in table.columns and name]
+        # What was taken for the header may be a patient's row, and must then not be repeated.
+        trusted = self.source.header is not None or len(table.columns) > 1 or is_header(table.header)
+        if len(lacking) > 1 and not table.columns:
+            cause = f"It has none of the columns {listing([self._origin(name) for name in lacking])}."
+            remedy = "If it has no header row, list its columns under `header`. If it names them otherwise, "
+            remedy += (
+                "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
+            )
+            self.problems.append(Problem(table.name, cause, remedy))
+            return
+        for name in lacking:
+            match = nearest(self._origin(name), others) if trusted and table.columns else None
+            key = f"source.columns.{name}"
+            remedy = f'Did you mean "{match}"? Then set' if match else "If it has another name, set"
+            remedy += f" `from` in {key}."
+            if name in self.schema.columns:
+                remedy += " If it was never recorded, set `absent` = true there."
+            if not trusted:
+                remedy += " If the file has no header row, list its columns under `header`."
+            where = f'{table.name}, column "{self._origin(name)}"'
+            self.problems.append(Problem(where, "The file has no such column.", remedy))
+
+    def _without_repeated_header(self, table: Table, places: dict[str, int]) -> tuple[dict[str, Cells], Ints]:
+        """Refuses a second header once, rather than as text in each column."""
+        columns = {name: table.columns[at] for name, at in places.items()}
+        repeated = np.full(len(table.lines), len(set(places.values())) > 1)
+        for name, cells in columns.items():
+            if not repeated.any():
+                break
+            heading = code(table.header[places[name]])
+            repeated &= np.isin(cells.rows, list(cells.find({heading}, comma=False))) & (
+                not is_number(heading)
+            )
+        if not repeated.any():
+            return columns, table.lines
+        cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
+        self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
+        return {name: _without(cells, repeated) for name, cells in columns.items()}, table.lines[~repeated]
+
+    def _labels(self, recoder: Recoder) -> Ints:
+        places = recoder.levels(self.schema.classes)
+        if (unknown := places == UNDECLARED).any():
+            classes = listing(self.schema.classes, last="or")
+            cause = f"The label is not {classes} in {rows_named(recoder.lines[unknown])}."
+            remedy = f"Give its class under `map` in source.columns.{self.schema.label}, or list it under "
+            self.problems.append(Problem(recoder.where, cause, remedy + "`missing` or `classes`."))
+        return np.where(places == GAP, NO_LABEL, places)
+
+    def _ids(self, recoder: Recoder) -> NDArray[Any]:
+        ids = recoder.names()
+        recoder.refuse(_ROUNDED_ID, fitting(ids.texts, r"\d(?:[.,]\d+)?[eE]\+\d+"))
+        if self.labelled:
+            remedy = "Fill it in or delete the row: without it, a patient could be in both training and test."
+            recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))
+        return _by_row(ids)
+
+    def _parts(self, recoder: Recoder) -> Ints:
+        parts = recoder.levels([part.name for part in Part])
+        if (parts < 0).any():
+            cause = f"It is not train, validation or test in {rows_named(recoder.lines[parts < 0])}."
+            remedy = f"Fill it in, or translate it with `map` in source.columns.{self.schema.split}."
+            self.problems.append(Problem(recoder.where, cause, remedy))
+        return parts
+
+
+_AS_IT_IS = SourceColumn()
+
+
+def _by_row(cells: Cells) -> NDArray[Any]:
+    texts: NDArray[Any] = cells.texts.to_numpy(zero_copy_only=False)
+    return texts[cells.rows]
+
+
+def _without(cells: Cells, rows: Mask) -> Cells:
+    kept, places = np.unique(cells.rows[~rows], return_inverse=True)
+    return Cells(cells.texts.take(kept), cells.stored[kept], places.astype(np.int32), cells.labels)

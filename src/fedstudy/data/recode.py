@@ -1,0 +1,133 @@
+"""One column from a site's spelling to the study's: missing, map, multiply, cuts, then range or levels."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedstudy.data.cells import Cells, fitting, is_number, texts_of
+from fedstudy.data.codes import code
+from fedstudy.data.layout import rows_named
+from fedstudy.data.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, read_numbers
+from fedstudy.data.records import Fault, Floats, Ints, Mask
+from fedstudy.data.source import SourceColumn
+from fedstudy.problems import Problem
+
+USUAL_GAPS = frozenset(
+    ["", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "#null!", "none", "\\n"]
+)
+GAP = -1
+UNDECLARED = -2
+
+
+@dataclass
+class Recoder:
+    """Works on a column's distinct spellings, and notes what is wrong with them in `problems`."""
+
+    where: str
+    cells: Cells
+    lines: Ints
+    rule: SourceColumn
+    missing: Sequence[str]  # the source's codes
+    decimal: str | None  # the source's key
+    usual_decimal: str | None  # what the file shows
+    problems: list[Problem] = field(default_factory=list)
+
+    def numbers(self, bounds: Sequence[float] | None) -> tuple[Floats, NDArray[np.int8]]:
+        """Each row's number and Fault."""
+        values = self._numbers(bounds or [])
+        low, high = bounds or (-np.finfo(float).max, np.finfo(float).max)
+        outside = (values < low) | (values > high)
+        faults = (outside * Fault.OUT_OF_RANGE).astype(np.int8)
+        return np.where(outside, np.nan, values)[self.cells.rows], faults[self.cells.rows]
+
+    def levels(self, levels: Sequence[str]) -> Ints:
+        """Each row's place in `levels`, or GAP, or UNDECLARED."""
+        if self.rule.cuts is not None:
+            values = self._numbers(self.rule.cuts)
+            cut = np.searchsorted(self.rule.cuts, values, side="left")
+            return np.where(np.isnan(values), GAP, cut)[self.cells.rows]
+        places = {code(level): at for at, level in enumerate(levels)}
+        if self.rule.multiply is None:
+            cells, gaps = self._mapped(places)
+        else:
+            values = self._numbers([])
+            texts = texts_of([f"{value:.15g}" for value in values])
+            cells, gaps = Cells(texts, np.ones(len(values), bool), self.cells.rows), np.isnan(values)
+        found = np.full(len(gaps), UNDECLARED)
+        for at, key in self._find(cells, places, ~gaps).items():
+            found[at] = places[key]
+        found[gaps] = GAP
+        if (unknown := found == UNDECLARED).any():
+            self.refuse(SHEET_FLAW, unknown & fitting(cells.texts, SHEET_ERROR))
+            self.refuse(DATE_FLAW, unknown & cells.stored & fitting(cells.texts, DATE))
+        return found[self.cells.rows]
+
+    def names(self, by_label: bool = False) -> Cells:
+        """The column as written, with "" for its gaps."""
+        cells, gaps = self._mapped(())
+        self.refuse(SHEET_FLAW, ~gaps & fitting(cells.texts, SHEET_ERROR))
+        texts = cells.texts
+        if by_label and cells.labels:
+            texts = texts_of([cells.labels.get(code(text), text).strip() for text in texts.to_pylist()])
+        return Cells(pc.if_else(gaps, "", texts), cells.stored, cells.rows)
+
+    def refuse(self, flaw: Flaw, spellings: Mask, start: str = "It has") -> None:
+        if spellings.any():
+            rows = rows_named(self.lines[spellings[self.cells.rows]])
+            self.problems.append(Problem(self.where, f"{start} {flaw.kind} in {rows}.", flaw.remedy))
+
+    def _numbers(self, edges: Sequence[float]) -> Floats:
+        cells, gaps = self._mapped(())
+        values, flaws = read_numbers(cells, ~gaps, self.decimal, self.usual_decimal)
+        for flaw, spellings in flaws.items():
+            self.refuse(flaw, spellings, "It should hold numbers, but has")
+        if self.rule.multiply is not None:
+            with np.errstate(over="ignore"):
+                values = values * self.rule.multiply + 0.0
+            # 1.1 x 100 is a hair above 110, and must not fall beyond a cut or bound there.
+            for edge in edges:
+                values[np.abs(values - edge) <= 1e-15 * abs(edge)] = edge
+        return values
+
+    def _mapped(self, declared: Collection[str]) -> tuple[Cells, Mask]:
+        """The spellings after `map`, and which of them are gaps."""
+        cells = self.cells
+        recoding = {code(key): value for key, value in self.rule.map.items()}
+        listed = {code(key) for key in (*self.missing, *self.rule.missing)}
+        usual = USUAL_GAPS - {*declared, *recoding}
+        gaps = np.zeros(len(cells.texts), bool)
+        gaps[list(cells.find(listed | usual, self._comma))] = True
+        gaps[list(cells.find_labelled({key for key in listed if not is_number(key)}))] = True
+
+        changes = {at: recoding[key] for at, key in self._find(cells, recoding, ~gaps).items()}
+        if not changes:
+            return cells, gaps
+        changed = np.zeros(len(gaps), bool)
+        changed[list(changes)] = True
+        gaps[[at for at, new in changes.items() if code(new) in USUAL_GAPS - set(declared)]] = True
+        texts = pc.replace_with_mask(
+            cells.texts, changed, texts_of([changes[at].strip() for at in sorted(changes)])
+        )
+        # A code that the map gives is the study's, so the file's label for that code is not its label.
+        given = {code(new) for new in changes.values()}
+        labels = {key: label for key, label in cells.labels.items() if key not in given}
+        return Cells(texts, cells.stored | changed, cells.rows, labels), gaps
+
+    def _find(self, cells: Cells, codes: Collection[str], among: Mask) -> dict[int, str]:
+        """Which spellings `codes` name, by their stored value or by their value label."""
+        by_value = {at: key for at, key in cells.find(codes, self._comma).items() if among[at]}
+        by_label = {at: key for at, key in cells.find_labelled(codes).items() if among[at]}
+        if all(by_value.get(at, key) == key for at, key in by_label.items()):
+            return by_value | by_label
+        # Codes 1 and 2 may be labelled "0" and "1". Then the reading that explains more values is meant.
+        if len(by_value) == len(by_label):
+            cause = "Its value labels are also its codes, in another order, so either could be meant."
+            self.problems.append(Problem(self.where, cause, "Remove or reword the value labels."))
+        return max(by_value, by_label, key=len)
+
+    @property
+    def _comma(self) -> bool:
+        return (self.decimal or self.usual_decimal) == ","

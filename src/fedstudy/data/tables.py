@@ -1,0 +1,128 @@
+"""Reads the wanted columns of a table, in whichever format the hospital keeps it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet
+
+from fedstudy.data import layout
+from fedstudy.data.cells import Cells, as_text
+from fedstudy.data.codes import code
+from fedstudy.data.delimited import read_delimited
+from fedstudy.data.layout import MAX_BYTES, Table, Wanted
+from fedstudy.data.source import Source
+from fedstudy.data.workbooks import read_workbook
+from fedstudy.problems import Problem, StudyError, nearest
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET = (".parquet", ".pq")
+_STATISTICAL = {".sav": "sav", ".zsav": "sav", ".dta": "dta", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
+
+# Only for saying why a file could not be read.
+_SIGNATURES = {
+    b"PK\x03\x04": ("a workbook or a zip archive", (".xlsx", ".xlsm", ".xlsb", ".ods")),
+    b"\xd0\xcf\x11\xe0": ("an Excel workbook", (".xls", ".xlsx")),
+    b"PAR1": ("a Parquet file", _PARQUET),
+    b"$FL": ("an SPSS file", (".sav", ".zsav")),
+    b"<stata_dta>": ("a Stata file", (".dta",)),
+    b"HEADER RECORD*": ("a SAS transport file", (".xpt",)),
+    b"\x1f\x8b": ("a compressed file", ()),
+    b"%PDF": ("a PDF document", ()),
+}
+
+
+def read_table(source: Source, wanted: Wanted) -> Table:
+    if source.path is None:
+        raise StudyError(Problem("source.path", "No data file is named.", "Set `path` to the table."))
+    path = Path(source.path)
+    suffix = path.suffix.lower()
+    try:
+        _check_file(path)
+        if suffix in _WORKBOOKS:
+            return read_workbook(path, source, wanted)
+        if suffix in _PARQUET:
+            return _read_parquet(path, wanted)
+        if suffix in _STATISTICAL:
+            return _read_statistical(path, source, wanted)
+        return read_delimited(path, source, wanted)
+    except PermissionError:
+        remedy = "Close it in other programs, and check that you may read it."
+        raise StudyError(Problem(str(path), "It cannot be opened.", remedy)) from None
+    except (StudyError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:
+        # Each library fails in its own ways, calamine with a BaseException, and may quote the file's values.
+        cause = f"It cannot be read as a {suffix or 'text'} file: it is damaged, or of another format."
+        remedy = "Export it again, or correct the end of its name (.csv for text)."
+        if suffix in _STATISTICAL:
+            remedy += " If it is from an old program, set `encoding`."
+        raise StudyError(Problem(path.name, cause, remedy)) from None
+
+
+def frame_table(frame: pd.DataFrame, wanted: Wanted, name: str = "The DataFrame") -> Table:
+    header = [as_text(column).strip() for column in frame.columns]
+    columns = {at: Cells.from_series(frame.iloc[:, at]) for at in wanted.places(header)}
+    return Table(name, header, columns, np.arange(1, len(frame) + 1))
+
+
+def _check_file(path: Path) -> None:
+    if path.is_dir():
+        raise StudyError(Problem(str(path), "It is a folder, not a table.", "Set `path` to a file in it."))
+    if not path.is_file():
+        others = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        match = nearest(path.name, set(others) - {path.name})
+        remedy = f'Did you mean "{match}"?' if match else "Correct `path`."
+        raise StudyError(Problem(str(path), "There is no such file.", remedy))
+    if path.stat().st_size > MAX_BYTES:
+        cause = f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB."
+        raise StudyError(Problem(path.name, cause, "Export only the study's patients and columns."))
+    with path.open("rb") as file:
+        start = file.read(16)
+    if not start:
+        raise StudyError(Problem(path.name, "It is empty.", "Export it again, or correct `path`."))
+    for signature, (kind, suffixes) in _SIGNATURES.items():
+        # A header may well start with the gene PAR1.
+        if start.startswith(signature) and path.suffix.lower() not in suffixes and start[:5] != b"PAR1,":
+            remedy = f"End its name with {suffixes[0]}." if suffixes else "Give the table itself, as CSV."
+            raise StudyError(Problem(path.name, f"It is {kind}, which its name does not say.", remedy))
+
+
+def _read_parquet(path: Path, wanted: Wanted) -> Table:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        header, rows = file.schema_arrow.names, file.metadata.num_rows
+        places = wanted.places(header)
+        layout.check_size(path.name, rows, len(header), rows * len(places))
+        if not rows:
+            raise layout.no_rows(path.name)
+        names = list(dict.fromkeys(header[at] for at in places))
+        table = file.read(names)
+    read = dict(zip(table.column_names, table.columns, strict=True))
+    columns = {at: Cells.from_arrow(read[header[at]]) for at in places}
+    return Table(path.name, header, columns, np.arange(1, rows + 1))
+
+
+def _read_statistical(path: Path, source: Source, wanted: Wanted) -> Table:
+    """SPSS, Stata and SAS. pyreadstat gives their user-defined missing values as gaps."""
+    import pyreadstat
+
+    read = getattr(pyreadstat, f"read_{_STATISTICAL[path.suffix.lower()]}")
+    # These files name their own encoding, so only one that the user has set overrides it.
+    encoding = None if code(source.encoding) in ("utf-8", "utf8") else source.encoding
+    _, about = read(str(path), metadataonly=True, encoding=encoding)
+    header, rows = about.column_names, about.number_rows or 0
+    places = wanted.places(header)
+    layout.check_size(path.name, rows, len(header), rows * len(places))
+    frame, about = read(str(path), usecols=[header[at] for at in places] or header[:1], encoding=encoding)
+    if not len(frame):
+        raise layout.no_rows(path.name)
+    columns = {}
+    for at in places:
+        series = frame[header[at]]
+        if about.readstat_variable_types[header[at]] == "float" and series.dtype == np.float64:
+            series = series.astype(np.float32)
+        labels = about.variable_value_labels.get(header[at], {})
+        by_code = {code(as_text(value)): str(label) for value, label in labels.items()}
+        columns[at] = replace(Cells.from_series(series), labels=by_code)
+    return Table(path.name, header, columns, np.arange(1, len(frame) + 1))

@@ -1,0 +1,175 @@
+"""Tables kept in Excel or OpenDocument workbooks."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+from python_calamine import CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum
+
+from fedstudy.data import layout
+from fedstudy.data.cells import Cells, as_text
+from fedstudy.data.codes import code
+from fedstudy.data.layout import LAST_ROWS, MAX_BYTES, TOP_ROWS, Table, Wanted, rows_named
+from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError, listing, suggest
+
+MAX_SHEET_CELLS = 100_000_000  # calamine holds a sheet's whole rectangle in memory
+
+_CELL = rb'<(?:\w+:)?c\b[^>]*?\br="([A-Z]+)(\d+)"'
+_FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>")
+_ERROR = re.compile(_CELL + rb'[^>]*?\bt="e"[^>]*(?<!/)>.*?v>(#[^<]*)<', re.DOTALL)
+_UNCALCULATED = re.compile(
+    _CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+)
+
+
+def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
+    try:
+        book = CalamineWorkbook.from_path(_checked(path))
+    except PasswordError:
+        raise StudyError(Problem(path.name, "It has a password.", "Save a copy without one.")) from None
+    with book:
+        title = _choose(path, book, source, wanted)
+        name = path.name if len(book.sheet_names) == 1 else f'{path.name}, sheet "{title}"'
+        faulty = _faulty_cells(path, title)
+        sheet = book.get_sheet_by_name(title)
+    numbered = list(_filled_rows(sheet, faulty))
+    if not numbered:
+        raise layout.no_rows(name)
+    lines, rows = np.array([line for line, _ in numbered]), [row for _, row in numbered]
+
+    top = [list(map(as_text, row)) for row in rows[:TOP_ROWS]]
+    problems = []
+    if source.header is None:
+        at = layout.find_header(top, wanted)
+        header, start = [cell.strip() for cell in top[at]], at + 1
+        problems += layout.check_title(name, top[:at], lines, header)
+    else:
+        filled = [any(row[at] != "" for row in rows) for at in range(len(rows[0]))]
+        # A sheet ends with its last filled column.
+        header = layout.place_header(
+            name, source.header, filled + [False] * (len(source.header) - len(filled))
+        )
+        rows = [row + [""] * (len(header) - len(row)) for row in rows]
+        start = int(list(map(code, top[0])) == list(map(code, header)))
+    rows, lines, top = rows[start:], lines[start:], top[start:]
+    if not rows:
+        raise layout.no_rows(name)
+
+    last = [list(map(as_text, row)) for row in rows[-LAST_ROWS:]]
+    problems += layout.check_footer(name, top[: len(rows) - LAST_ROWS], last, lines, wanted)
+    places = wanted.places(header)
+    merged = [
+        first + 1
+        for (first, left), (_, right) in sheet.merged_cell_ranges or []
+        if lines[0] <= first + 1 <= lines[-1] and any(left <= at <= right for at in places)
+    ]
+    if merged:
+        cause = (
+            f"Cells are merged in {rows_named(sorted(set(merged)))}, so all but one of them read as empty."
+        )
+        problems.append(Problem(name, cause, "Unmerge them and fill in each cell."))
+    columns = {at: Cells.from_objects(row[at] for row in rows) for at in places}
+    return Table(name, header, columns, lines, regional=True, problems=problems)
+
+
+def _checked(path: Path) -> Path:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
+                cause = f"Unpacked, it is larger than the limit of {MAX_BYTES / 1e9:g} GB."
+                raise StudyError(Problem(path.name, cause, "Save the sheet as CSV."))
+            for part in archive.namelist():
+                if re.fullmatch(r"xl/worksheets/[^/]*\.xml", part):
+                    _check_extent(path.name, archive, part)
+    return path
+
+
+def _check_extent(name: str, archive: zipfile.ZipFile, part: str) -> None:
+    with archive.open(part) as file:
+        declared = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
+    if declared and (_column(declared[1]) + 1) * int(declared[2]) <= MAX_SHEET_CELLS:
+        return
+    height, letters = 0, {b"A"}
+    for cell in _FILLED.finditer(archive.read(part)):
+        height = max(height, int(cell[2]))
+        letters.add(cell[1])
+    if height * (max(map(_column, letters)) + 1) > MAX_SHEET_CELLS:
+        cause = f"A sheet spans more than {MAX_SHEET_CELLS:,} cells."
+        raise StudyError(Problem(name, cause, "Delete stray cells far from the table, or save it as CSV."))
+
+
+def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) -> str:
+    titles = book.sheet_names
+    if source.sheet is not None:
+        named = [
+            title for title in titles if isinstance(source.sheet, str) and code(title) == code(source.sheet)
+        ]
+        if named:
+            return source.sheet if source.sheet in named else named[0]
+        if str(source.sheet).isdecimal() and 1 <= int(source.sheet) <= len(titles):
+            return titles[int(source.sheet) - 1]
+        cause = f'`sheet` is "{source.sheet}", but there is no such sheet.'
+        raise StudyError(Problem(path.name, cause, suggest(str(source.sheet), titles)))
+
+    titles = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    if len(titles) == 1:
+        return titles[0]
+    found = {}
+    for title in titles:
+        top = islice(_filled_rows(book.get_sheet_by_name(title), {}), TOP_ROWS)
+        if fits := [wanted.fit(list(map(as_text, row)))[0] for _, row in top]:
+            found[title] = max(fits)
+    if not found:
+        raise layout.no_rows(path.name)
+    # A codebook names one column in a row. A sheet with most of them may be more patients.
+    best = max(found.values())
+    likely = [title for title, named in found.items() if named == best or named > max(1, best / 2)]
+    if len(likely) > 1:
+        cause = f"The table could be on sheet {listing([f'{title!r}' for title in likely], last='or')}."
+        raise StudyError(Problem(path.name, cause, "Set `sheet` to its name or number."))
+    return likely[0]
+
+
+def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Iterator[tuple[int, list[Any]]]:
+    """The rows that hold anything, from column A, each with its number."""
+    if sheet.start is None:
+        return
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    width = max([len(rows[0]), *(at + 1 for cells in faulty.values() for at in cells)])
+    rows += [[] for _ in range(len(rows), max(faulty, default=0))]
+    for line, row in enumerate(rows, start=1):
+        row += [""] * (width - len(row))
+        for at, error in faulty.get(line, {}).items():
+            row[at] = error
+        if any(not isinstance(cell, str) or cell.strip() for cell in row):
+            yield line, row
+
+
+def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
+    """By row and column, the errors and the formulas with no saved result. calamine reads both as empty."""
+    if path.suffix.lower() not in (".xlsx", ".xlsm"):
+        return {}
+    with zipfile.ZipFile(path) as archive:
+        sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+        sheet = next(sheet for sheet in sheets if sheet.get("name") == title)
+        link = next(value for key, value in sheet.items() if key.endswith("}id"))
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+        xml = archive.read("xl/" + target.removeprefix("/").removeprefix("xl/"))
+    faulty: dict[int, dict[int, str]] = {}
+    for cell in _ERROR.finditer(xml) if b't="e"' in xml else ():
+        faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = cell[3].decode()
+    for cell in _UNCALCULATED.finditer(xml) if b"<f" in xml else ():
+        faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = "#FORMULA!"
+    return faulty
+
+
+def _column(letters: bytes) -> int:
+    """A is 0, and AA is 26."""
+    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(letters[::-1])) - 1
