@@ -31,6 +31,8 @@ def texts_of(strings: Iterable[str]) -> Texts:
 
 def fitting(texts: Texts, pattern: str) -> Mask:
     """Which texts match `pattern` from end to end."""
+    if not len(texts):  # compiling the pattern is most of the work in a wide table
+        return np.zeros(0, bool)
     found = pc.match_substring_regex(texts, f"^(?:{pattern})$")
     return np.array(found.to_numpy(zero_copy_only=False), dtype=bool)
 
@@ -136,7 +138,7 @@ class Cells:
     def find(self, codes: Collection[str], comma: bool) -> dict[int, str]:
         """The places of the spellings that are one of `codes`, with that code.
 
-        `comma` says that the file has decimal commas, so that 1,000 may be the code 1.
+        `comma` says that the file has decimal commas, so that 1,000 is the code 1 and 1.000 is not.
         """
         if not codes:
             return {}
@@ -149,6 +151,8 @@ class Cells:
         likely[~self.numeric] = known | ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
         found = {}
         for at, text in self.spellings(likely).items():
+            if comma and not self.stored[at] and re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", text):
+                continue
             if code(text) in codes:
                 found[at] = code(text)
             elif number_code(text) in codes and (comma or not re.search(r",\d{3}$", text)):

@@ -79,7 +79,7 @@ def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
         text = path.read_text(encoding).removeprefix("\ufeff").removesuffix("\x1a")
     except (UnicodeError, LookupError):
         raise StudyError(Problem(path.name, f"It is not {encoding} text.", remedy)) from None
-    if "\0" in text:
+    if "\0" in text[:32] or "\0\0" in text:  # one NUL in a note does no harm
         raise StudyError(Problem(path.name, f"It is damaged, or is not {encoding} text.", remedy))
     layout.check_size(path.name, rows=text.count("\n") - TOP_ROWS)
     announced = re.match(r'"?sep=([\t -!#-~])"?[,;\t ]*\n', text, re.IGNORECASE)

@@ -1,6 +1,5 @@
 """Numbers as people write them, and what to call a value that is not one."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,10 +14,16 @@ _OTHER = {".": ",", ",": "."}
 _NAMES = {".": "point", ",": "comma"}
 _FIRST_GROUP = "[+-]?[1-9][0-9]{0,2}"
 
-DATE = (
-    r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}(?:[T ].*)?|\d{1,2}[-/.]\d{1,2}[-/.]\d{2}(?:\d{2})?(?: .*)?"
-    r"|\d{1,2}:\d\d(?::\d\d.*)?|(?:\d{1,2}[-/. ]*)?"
-    r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?:[-/., ]*\d{1,4}){0,2}"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+
+DATE = "|".join(
+    [
+        r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}(?:[T ].*)?",
+        r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2}(?:\d{2})?(?: .*)?",
+        r"\d{1,2}:\d\d(?::\d\d.*)?",
+        rf"\d{{1,2}}[-/. ]*{_MONTH}(?:[-/., ]*\d{{2,4}}(?:[ :].*)?)?",
+        rf"{_MONTH}[-/., ]+\d{{1,4}}(?:[-/., ]+\d{{2,4}})?",
+    ]
 )
 SHEET_ERROR = r"#[A-Z][A-Z/0_]*[!?]|#{3,}|Err:\d+"
 
@@ -43,6 +48,8 @@ _FLAWS = {
     r"(?i)[+-]?(inf|infinity|∞)": _INFINITE,
     r"(?i)true|false": Flaw("true or false", "Make it a category, or set `map` = { false = 0, true = 1 }."),
     DATE: DATE_FLAW,
+    r"\([\d.,]+\)|[\d.,]+-": Flaw("brackets or a trailing minus", "Write a negative number as -1."),
+    r".*[\x{ff10}-\x{ff19}].*": Flaw("full-width digits", "Write them as plain digits."),
     r"[+-]?[\d.,]+ ?[-–/] ?[\d.,]+": Flaw("a range or a pair of numbers", _MEND),
     r"[+-]?[\d.,]*\d ?[^\d\s.,].*": Flaw(
         "a unit or other text after the number", "Remove it from the file; `multiply` converts units."
@@ -144,7 +151,3 @@ def read_numbers(
         unread = unread & ~found
     flaws[Flaw("text", _MEND)] = unread
     return np.where(np.isinf(values), np.nan, values), {flaw: at for flaw, at in flaws.items() if at.any()}
-
-
-def is_date(text: str) -> bool:
-    return re.fullmatch(DATE, text) is not None

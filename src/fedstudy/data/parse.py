@@ -1,6 +1,6 @@
 """A site's table in the study's terms, or everything that is wrong with it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,11 @@ def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled
     return parser.parse(frame_table(frame, parser.wanted()))
 
 
+def parse_table(table: Table, schema: Schema, source: Source, *, site_column: str | None = None) -> Parsed:
+    """As `parse`, for a table that has been read already."""
+    return _Parser(schema, source, site_column, labelled=True).parse(table)
+
+
 @dataclass
 class _Parser:
     schema: Schema
@@ -50,10 +55,12 @@ class _Parser:
         return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
 
     def parse(self, table: Table) -> Parsed:
+        self.problems += table.problems
+        places = self._locate(table)
+        table = self._without_repeated_header(table, set(places.values()))
+        recoders = self._recoders(table, places)
         schema, count = self.schema, len(table.lines)
         check_size(table.name, cells=count * len(schema.columns))
-        self.problems += table.problems
-        recoders = self._recoders(table)
         # Column by column, then turned: writing down a column of a row-major array is slow.
         features = np.full((len(schema.columns), count), np.nan)
         faults = np.zeros(features.shape, np.int8)
@@ -63,9 +70,9 @@ class _Parser:
             if column.type == "number":
                 features[at], faults[at] = recoders[name].numbers(column.range)
             else:
-                places = recoders[name].levels(column.levels)
-                features[at] = np.where(places < 0, np.nan, places)
-                faults[at, places == UNDECLARED] = Fault.UNDECLARED_LEVEL
+                levels = recoders[name].levels(column.levels)
+                features[at] = np.where(levels < 0, np.nan, levels)
+                faults[at, levels == UNDECLARED] = Fault.UNDECLARED_LEVEL
 
         labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
         if self.labelled and schema.label in recoders:
@@ -91,9 +98,8 @@ class _Parser:
         names += [self.schema.label, self.schema.split, self.site_column] if self.labelled else []
         return [name for name in dict.fromkeys(names) if name is not None and not self._rule(name).absent]
 
-    def _recoders(self, table: Table) -> dict[str, Recoder]:
-        places = self._locate(table)
-        columns, lines = self._without_repeated_header(table, places)
+    def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
+        columns = {name: table.columns[at] for name, at in places.items()}
         numbers = [
             cells
             for name, cells in columns.items()
@@ -111,7 +117,7 @@ class _Parser:
                 missing = [key for key in missing if not is_number(key)]
             where = f'{table.name}, column "{table.header[places[name]]}"'
             recoders[name] = Recoder(
-                where, cells, lines, self._rule(name), missing, self.source.decimal, usual
+                where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual
             )
         return recoders
 
@@ -159,22 +165,20 @@ class _Parser:
             where = f'{table.name}, column "{self._origin(name)}"'
             self.problems.append(Problem(where, "The file has no such column.", remedy))
 
-    def _without_repeated_header(self, table: Table, places: dict[str, int]) -> tuple[dict[str, Cells], Ints]:
+    def _without_repeated_header(self, table: Table, places: set[int]) -> Table:
         """Refuses a second header once, rather than as text in each column."""
-        columns = {name: table.columns[at] for name, at in places.items()}
-        repeated = np.full(len(table.lines), len(set(places.values())) > 1)
-        for name, cells in columns.items():
-            if not repeated.any():
-                break
-            heading = code(table.header[places[name]])
-            repeated &= np.isin(cells.rows, list(cells.find({heading}, comma=False))) & (
-                not is_number(heading)
-            )
+        repeated = np.full(len(table.lines), len(places) > 1)
+        for at in places:
+            cells, heading = table.columns[at], code(table.header[at])
+            repeated &= np.isin(cells.rows, list(cells.find({heading}, comma=False)))
+            if not repeated.any() or is_number(heading):
+                return table
         if not repeated.any():
-            return columns, table.lines
+            return table
         cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
         self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
-        return {name: _without(cells, repeated) for name, cells in columns.items()}, table.lines[~repeated]
+        columns = {at: _without(table.columns[at], repeated) for at in places}
+        return replace(table, columns=columns, lines=table.lines[~repeated])
 
     def _labels(self, recoder: Recoder) -> Ints:
         places = recoder.levels(self.schema.classes)

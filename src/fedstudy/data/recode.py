@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.cells import Cells, fitting, is_number, texts_of
+from fedstudy.data.cells import Cells, fitting, is_number, number_code, texts_of
 from fedstudy.data.codes import code
 from fedstudy.data.layout import rows_named
 from fedstudy.data.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, read_numbers
@@ -84,6 +84,11 @@ class Recoder:
         values, flaws = read_numbers(cells, ~gaps, self.decimal, self.usual_decimal)
         for flaw, spellings in flaws.items():
             self.refuse(flaw, spellings, "It should hold numbers, but has")
+        # A code written with a thousands mark, such as 9.999, is only known once it is read as a number.
+        read = np.where(cells.stored, np.nan, values)
+        for key, new in (*self.rule.map.items(), *((key, "") for key in (*self.missing, *self.rule.missing))):
+            if is_number(key) and "," not in key:
+                values[read == float(key)] = float(number_code(new)) if is_number(new) else np.nan
         if self.rule.multiply is not None:
             with np.errstate(over="ignore"):
                 values = values * self.rule.multiply + 0.0

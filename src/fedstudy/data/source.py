@@ -51,6 +51,13 @@ class Source(Settings):
     decimal: Literal[".", ","] | None = None
     columns: dict[str, SourceColumn] = {}
 
+    @field_validator("separator")
+    @classmethod
+    def _can_separate(cls, separator: str | None) -> str | None:
+        if separator and (not separator.isascii() or separator in '"\r\n\0'):
+            raise ValueError('This cannot separate columns. Use one plain character, such as ";" or "\\t".')
+        return separator
+
     @field_validator("encoding")
     @classmethod
     def _known(cls, encoding: str) -> str:

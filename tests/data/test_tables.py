@@ -1,0 +1,313 @@
+"""However a table is kept, it gives the same rows; what is ambiguous or damaged is refused."""
+
+import csv
+import datetime
+import io
+import os
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyreadstat
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedstudy.data import layout
+from fedstudy.data.parse import parse
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.problems import StudyError
+
+NUMBER = {"type": "number"}
+SCHEMA = Schema(
+    label="outcome",
+    classes=["no", "yes"],
+    patient="patient",
+    columns={"age": NUMBER, "creat": NUMBER, "sex": {"type": "category", "levels": ["female", "male"]}},
+)
+HEADER = ["patient", "age", "creat", "sex", "note", "outcome"]
+ROWS = [
+    ["P1", 61, 0.1, "female", "calm", "no"],
+    ["P2", 47, 1.234, "male", "tired", "yes"],
+    ["P3", 80, None, "female", "Müde", "yes"],
+]
+FEATURES = [[61, 0.1, 0], [47, 1.234, 1], [80, np.nan, 0]]
+CLEAN = "".join(",".join("" if cell is None else str(cell) for cell in row) + "\n" for row in [HEADER, *ROWS])
+BODY = CLEAN.split("\n", 1)[1]
+FRAME = pd.DataFrame(ROWS, columns=HEADER)
+
+
+def read(path, schema=SCHEMA, **keys):
+    return parse(schema, Source(path=str(path), **keys))
+
+
+def refusal(path, schema=SCHEMA, **keys):
+    with pytest.raises(StudyError) as caught:
+        read(path, schema, **keys)
+    return str(caught.value)
+
+
+def assert_clean(parsed):
+    np.testing.assert_array_equal(parsed.features, FEATURES)
+    assert not parsed.faults.any()
+    assert parsed.labels.tolist() == [0, 1, 1]
+    assert parsed.ids.tolist() == ["P1", "P2", "P3"]
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(content, name="ward.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def write(change=None, **sheets):
+        book = openpyxl.Workbook()
+        book.remove(book.active)
+        for title, rows in sheets.items():
+            sheet = book.create_sheet(title)
+            for row in rows:
+                sheet.append(row)
+        if change:
+            change(book.worksheets[0])
+        book.save(tmp_path / "ward.xlsx")
+        return tmp_path / "ward.xlsx"
+
+    return write
+
+
+SAME = {
+    "clean": (CLEAN, [2, 3, 4]),
+    "semicolons and decimal commas": (CLEAN.replace(",", ";").replace(".", ","), [2, 3, 4]),
+    "tabs": (CLEAN.replace(",", "\t"), [2, 3, 4]),
+    "bars": (CLEAN.replace(",", "|"), [2, 3, 4]),
+    "spaces": (CLEAN.replace(",,", ",NA,").replace(",", "   "), [2, 3, 4]),
+    "quoted decimal commas": (CLEAN.replace("0.1", '"0,1"').replace("1.234", '"1,234"'), [2, 3, 4]),
+    "byte-order mark and CRLF": ("\ufeff" + CLEAN.replace("\n", "\r\n"), [2, 3, 4]),
+    "CR": (CLEAN.replace("\n", "\r"), [2, 3, 4]),
+    "no last newline": (CLEAN.rstrip(), [2, 3, 4]),
+    "sep line": ("sep=;\n" + CLEAN.replace(",", ";"), [3, 4, 5]),
+    "title": ("Age, sex; and outcome\nExported 2024\n\n" + CLEAN, [5, 6, 7]),
+    "empty rows": (CLEAN.replace("P2", "\n,,,,,\n \nP2") + ",,\n\n", [2, 6, 7]),
+    "empty columns": ("".join(f",{line},,\n" for line in CLEAN.splitlines()), [2, 3, 4]),
+    "separator after the data": (CLEAN.replace("no\n", "no,\n").replace("yes\n", "yes,\n"), [2, 3, 4]),
+    "separator after the header": (CLEAN.replace("outcome", "outcome,"), [2, 3, 4]),
+    "case and spaces": (
+        CLEAN.replace("age", " AGE").replace("male", "Male\u00a0").replace(",", " , "),
+        [2, 3, 4],
+    ),
+    "space before a quote": (CLEAN.replace(",calm", ', "calm, awake"'), [2, 3, 4]),
+    "note on several lines": (CLEAN.replace("calm", '"calm,\n\nsays ""fine"""'), [2, 5, 6]),
+    "mess in a note": (CLEAN.replace("calm", "5' 11\" \0").replace("tired", '"very" tired'), [2, 3, 4]),
+}
+
+
+@pytest.mark.parametrize(("text", "lines"), SAME.values(), ids=SAME)
+def test_text_gives_the_clean_result(written, text, lines):
+    parsed = read(written(text))
+    assert_clean(parsed)
+    assert parsed.lines.tolist() == lines
+
+
+REFUSED = {
+    "long row": (CLEAN.replace("tired", "tired, weak"), "row 3 has more or fewer"),
+    "short row": (CLEAN.replace(",tired", ""), "row 3 has more or fewer"),
+    "unnamed first column": (CLEAN.replace("\nP", "\n7,P"), "rows 2, 3 and 4 have more or fewer"),
+    "unclosed quote": (CLEAN.replace("tired", '"tired'), "row 3 is not closed"),
+    "stray quotes that pair": (
+        CLEAN.replace("calm", '"calm').replace("Müde", 'Müde"'),
+        "row 2 is not closed",
+    ),
+    "repeated header": (CLEAN + CLEAN, "header comes again in row 5"),
+    "totals": (CLEAN + "Total,188,1.334,,,\n", "totals or a note, in row 5"),
+    "note": (CLEAN + "Source: the registry,,,,,\n", "totals or a note, in row 5"),
+    "data above the header": (BODY.replace("P", "Q") + CLEAN, "data above the header, in rows 1, 2 and 3"),
+    "doubled name": (CLEAN.replace("note", "Age"), "Columns 2 and 5 all have this name"),
+    "misspelt name": (CLEAN.replace("creat", "creatin"), 'Did you mean "creatin"? Then set `from`'),
+    "no header": (BODY, "`header`"),
+    "header only": (CLEAN.splitlines()[0], "no rows of data"),
+    "blank": ("\n \n", "no rows of data"),
+    "empty": ("", "It is empty"),
+    "cp1252": (CLEAN.encode("cp1252"), "`encoding`"),
+    "utf-16": (CLEAN.encode("utf-16"), "`encoding`"),
+    "zeroed end": (CLEAN + "\0" * 40, "damaged"),
+}
+
+
+@pytest.mark.parametrize(("text", "says"), REFUSED.values(), ids=REFUSED)
+def test_ambiguous_text_is_refused_without_its_values(written, text, says):
+    message = refusal(written(text))
+    assert says in message
+    assert not any(value in message for value in ("P1", "P2", "tired", "female", "61"))
+
+
+def test_keys_settle_what_the_file_cannot(written):
+    assert_clean(read(written(CLEAN.encode("cp1252")), encoding="cp1252"))
+    assert_clean(read(written(CLEAN.encode("utf-16")), encoding="utf-16"))
+    assert_clean(read(written(CLEAN.replace(",", "~")), separator="~"))
+    assert_clean(read(written(CLEAN.replace("note", "Age")), columns={"age": {"from": "age"}}))
+
+
+def test_header_key(written, workbook):
+    assert read(written(BODY, "ward.data"), header=HEADER).lines.tolist() == [1, 2, 3]
+    assert_clean(read(written(BODY.replace(",", ";").replace(".", ",")), header=HEADER))
+    assert_clean(read(written(BODY.replace("P", ",P")), header=HEADER))
+    assert_clean(read(written(CLEAN), header=HEADER))
+    assert_clean(read(workbook(data=ROWS), header=HEADER))
+    assert "`header` names 5 columns, but the file has 6" in refusal(written(BODY), header=HEADER[:5])
+
+
+@given(
+    st.lists(st.tuples(st.floats(allow_nan=False, allow_infinity=False), st.text(' a,;"\n\t')), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_comes_back_exactly(tmp_path_factory, rows, separator, quoting):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, quoting=quoting)
+    writer.writerows([["x", "note", "y"], *([x, note, "yes"] for x, note in rows)])
+    path = tmp_path_factory.mktemp("written") / "any.csv"
+    path.write_text(text.getvalue(), newline="")
+    parsed = read(path, Schema(label="y", classes=["no", "yes"], columns={"x": NUMBER}), decimal=".")
+    assert parsed.features[:, 0].tolist() == [x for x, _ in rows]
+
+
+FORMATS = {
+    "ward.xlsx": lambda frame, path: frame.to_excel(path, index=False),
+    "ward.parquet": lambda frame, path: frame.astype({"sex": "category"}).to_parquet(path),
+    "single.parquet": lambda frame, path: frame.astype({"creat": "float32"}).to_parquet(path),
+    "ward.SAV": lambda frame, path: pyreadstat.write_sav(frame, path),
+    "ward.zsav": lambda frame, path: pyreadstat.write_sav(frame, path, compress=True),
+    "ward.dta": lambda frame, path: pyreadstat.write_dta(frame, path),
+    "single.dta": lambda frame, path: frame.astype({"creat": "float32"}).to_stata(path, version=118),
+    "ward.xpt": lambda frame, path: pyreadstat.write_xport(frame, path),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_clean_result(tmp_path, written, name):
+    FORMATS[name](FRAME, tmp_path / name)
+    assert_clean(read(tmp_path / name))
+    whole = (tmp_path / name).read_bytes()
+    assert "cannot be read as" in refusal(written(whole[:100], name))
+    assert "cannot be read as" in refusal(written(CLEAN, name))
+    assert "which its name does not say" in refusal(written(whole))
+
+
+def test_open_document(tmp_path):
+    def cell(value):
+        if isinstance(value, str):
+            return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+        number = "" if value is None else f'office:value-type="float" office:value="{value}"'
+        return f"<table:table-cell {number}/>"
+
+    rows = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in [HEADER, *ROWS])
+    with zipfile.ZipFile(tmp_path / "ward.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="data">{rows}</table:table>')
+    assert_clean(read(tmp_path / "ward.ods"))
+
+
+def test_sheet_rows_are_numbered_as_the_spreadsheet_does(workbook):
+    rows = [[], [None, "Ward 3"], *([None, None, *row] for row in [HEADER, ROWS[0], [], *ROWS[1:]])]
+    parsed = read(workbook(data=rows))
+    assert_clean(parsed)
+    assert parsed.lines.tolist() == [4, 6, 7]
+
+
+def test_the_sheet_is_only_chosen_when_it_alone_has_the_columns(workbook):
+    table = [HEADER, *ROWS]
+    assert_clean(read(workbook(codebook=[[name, "what it means"] for name in HEADER], empty=[], data=table)))
+    path = workbook(first=table[:2], second=table)
+    assert "Set `sheet`" in refusal(path)
+    assert_clean(read(path, sheet="Second"))
+    assert_clean(read(path, sheet=2))
+    assert 'Did you mean "second"?' in refusal(path, sheet="secnd")
+    assert "no such sheet" in refusal(path, sheet=3)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "says"),
+    [
+        ("C3", datetime.date(2024, 2, 1), "a date or time in row 3"),
+        ("D3", datetime.date(2024, 2, 1), "a date or time in row 3"),
+        ("C3", "#DIV/0!", "a spreadsheet error or a formula with no saved result in row 3"),
+        ("D4", "#REF!", "a spreadsheet error or a formula with no saved result in row 4"),
+        ("C3", "=B3/2", "a formula with no saved result in row 3"),
+        ("A2", 12345678901234567, "lost their last digits"),
+        ("XFD1048576", "stray", "spans more than"),
+    ],
+)
+def test_what_a_spreadsheet_has_done_to_a_cell_is_refused(workbook, place, value, says):
+    assert says in refusal(workbook(lambda sheet: sheet.__setitem__(place, value), data=[HEADER, *ROWS]))
+
+
+def test_errors_matter_only_in_the_study_s_columns(workbook):
+    def spoil(sheet):
+        sheet["E2"], sheet["C4"] = "#DIV/0!", "#N/A"
+        sheet.merge_cells("E3:E4")
+
+    assert_clean(read(workbook(spoil, data=[HEADER, *ROWS])))
+    assert "merged in row 2" in refusal(
+        workbook(lambda sheet: sheet.merge_cells("B2:B3"), data=[HEADER, *ROWS])
+    )
+
+
+@pytest.mark.parametrize("name", ["coded.sav", "coded.dta"])
+@pytest.mark.parametrize(
+    ("levels", "recoding"),
+    [
+        (["female", "male"], {}),
+        ([1, 2], {}),
+        (["f", "m"], {"Female": "f", "2": "m"}),
+        ([0, 1], {"1": 0, "2": 1}),
+    ],
+)
+def test_labelled_values_go_by_code_or_by_label(tmp_path, name, levels, recoding):
+    frame = pd.DataFrame({"sex": [2, 1, 9], "y": [0, 1, 1]})
+    labels = {"sex": {1: "Female", 2: "Male", 9: "Refused"}, "y": {0: "No", 1: "Yes"}}
+    getattr(pyreadstat, f"write_{name[-3:]}")(frame, tmp_path / name, variable_value_labels=labels)
+    schema = Schema(label="y", classes=["no", "yes"], columns={"sex": {"type": "category", "levels": levels}})
+    parsed = read(tmp_path / name, schema, columns={"sex": {"map": recoding, "missing": ["refused"]}})
+    np.testing.assert_array_equal(parsed.features[:, 0], [1, 0, np.nan])
+    assert parsed.labels.tolist() == [0, 1, 1]
+    assert not parsed.faults.any()
+
+
+def test_spss_missing_values_and_labels_that_look_like_something_else(tmp_path):
+    path = tmp_path / "coded.sav"
+    frame = pd.DataFrame({"pain": [0, 99, 4], "y": [1, 2, 2]})
+    labels = {"pain": {0: "None"}, "y": {1: "0", 2: "1"}}
+    pyreadstat.write_sav(frame, path, variable_value_labels=labels, missing_ranges={"pain": [99]})
+    parsed = read(path, Schema(label="y", classes=[0, 1], columns={"pain": NUMBER}))
+    np.testing.assert_array_equal(parsed.features[:, 0], [0, np.nan, 4])
+    assert parsed.labels.tolist() == [0, 1, 1]
+
+    pyreadstat.write_sav(frame, path, variable_value_labels={"y": {1: "2", 2: "1"}})
+    assert "either could be meant" in refusal(
+        path, Schema(label="y", classes=[1, 2], columns={"pain": NUMBER})
+    )
+
+
+def test_what_is_not_a_readable_file(tmp_path, written):
+    path = written(CLEAN)
+    assert 'no such file. Did you mean "ward.csv"?' in refusal(tmp_path / "wards.csv")
+    assert "It is a folder" in refusal(tmp_path)
+    path.chmod(0)
+    if not os.access(path, os.R_OK):
+        assert "cannot be opened" in refusal(path)
+
+
+def test_limits(written):
+    path = written(CLEAN)
+    os.truncate(path, layout.MAX_BYTES + 1)
+    assert "limit of 2 GB" in refusal(path)
+    spare = "," * layout.MAX_FILE_COLUMNS
+    assert "the limit is 100,000" in refusal(written(CLEAN.replace("\n", f"{spare}\n")))
