@@ -1,0 +1,256 @@
+"""What a column is, judged from its values at every site: a number, a category, or no feature at all."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedstudy.data.cells import Cells, fitting, is_number, number_code, texts_of
+from fedstudy.data.codes import code
+from fedstudy.data.numbers import DATE, SHEET_ERROR, Flaw, read_numbers
+from fedstudy.data.recode import USUAL_GAPS
+from fedstudy.data.records import Floats, Ints, Mask
+from fedstudy.draft import names
+from fedstudy.problems import counted, listing
+
+MOST_LEVELS = 50
+FEW = 12  # distinct values; more than this must be well filled to count as levels
+
+IDENTIFIER = "it looks like an identifier or a row number"
+FREE_TEXT = "it looks like free text or an identifier"
+
+_GAP_CODES = {"?", "??", "???", "missing", "#missing", "notrecorded", "notavailable"}
+# Among words, these can be an answer.
+_GAP_CODES_OF_NUMBERS = {"-", "--", "---", "–", "—", "unknown", "unk", "notknown", "notdone", "n.d.", "k.a."}
+_SENTINELS = (-9999, -999, -99, -9, -1, 9, 99, 999, 9999, 99999, 99.9, 999.9)
+
+# The second of each pair is the one that a study looks for.
+_PAIRS = (
+    "no yes, n y, false true, f t, negative positive, neg pos, - +, control case, benign malignant, b m, "
+    "alive dead, alive died, alive deceased, survived died, absent present, normal abnormal, "
+    "healthy diseased, nein ja, non oui"
+)
+PAIRS = [pair.split() for pair in _PAIRS.split(",")]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A column in one file."""
+
+    cells: Cells
+    decimal: str | None  # the file's mark
+
+    @cached_property
+    def counts(self) -> Ints:
+        """Rows by spelling."""
+        return np.bincount(self.cells.rows, minlength=len(self.cells.texts))
+
+    def among(self, codes: set[str] | frozenset[str]) -> Mask:
+        found = np.zeros(len(self.cells.texts), bool)
+        found[list(self.cells.find(codes, comma=False))] = True
+        return found
+
+    @cached_property
+    def filled(self) -> Mask:
+        """Spellings that are no gap, even in a category."""
+        return ~self.among((USUAL_GAPS - {"none"}) | _GAP_CODES)
+
+    @cached_property
+    def measured(self) -> Mask:
+        """Spellings that are no gap in a number column."""
+        return ~self.among(USUAL_GAPS | _GAP_CODES | _GAP_CODES_OF_NUMBERS)
+
+    @cached_property
+    def numbers(self) -> tuple[Floats, dict[Flaw, Mask]]:
+        return read_numbers(self.cells, self.measured, None, self.decimal)
+
+
+@dataclass(frozen=True)
+class Guess:
+    name: str
+    levels: list[str] = field(default_factory=list)  # none for a number
+    missing: list[str] = field(default_factory=list)
+    checks: list[str] = field(default_factory=list)  # sentences about what the user should look at
+    left_out: str | None = None  # why
+
+
+def with_labels(cells: Cells) -> Cells:
+    """SPSS and Stata codes as their labels, where each has a label that tells it from the rest."""
+    labels = [code(label) for label in cells.labels.values()]
+    if not labels or len(set(labels)) < len(labels) or len(cells.texts) > len(labels) + 1:
+        return cells
+    texts = [cells.labels.get(code(text)) if text else "" for text in cells.texts.to_pylist()]
+    if any(is_number(label) or not label for label in labels) or None in texts:
+        return cells
+    return Cells(texts_of([str(text).strip() for text in texts]), np.zeros(len(texts), bool), cells.rows)
+
+
+def guess_column(name: str, files: Sequence[Seen]) -> Guess:
+    filled = sum(int(seen.counts[seen.filled].sum()) for seen in files)
+    distinct = max(int(seen.filled.sum()) for seen in files)
+    if not filled:
+        return Guess(name, left_out="it is empty")
+    if names.is_personal(name):
+        return Guess(name, left_out="its name suggests that it identifies a person")
+    if names.is_id(name) and (
+        distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)
+    ):
+        return Guess(name, left_out=IDENTIFIER)
+    if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
+        return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
+    if is_numeric(files):
+        return _guess_number(name, files)
+    return _guess_category(name, files, filled, distinct)
+
+
+def is_numeric(files: Sequence[Seen]) -> bool:
+    """Whether the column is mostly numbers, unlike stages 1, 2, 3a and 3b."""
+    measured = sum(int(seen.counts[seen.measured].sum()) for seen in files)
+    numbers = sum(int(seen.counts[~np.isnan(seen.numbers[0])].sum()) for seen in files)
+    varied = max(int((~np.isnan(seen.numbers[0])).sum()) for seen in files) > FEW
+    return numbers > 0 and numbers >= (0.5 if varied else 0.8) * measured
+
+
+def count_levels(files: Sequence[Seen], measured: bool) -> dict[str, int]:
+    """Rows by level, each under its commonest spelling, in an order that owes nothing to the rows'."""
+    spellings: dict[str, Counter[str]] = {}
+    for seen in files:
+        for at, text in seen.cells.spellings(seen.measured if measured else seen.filled).items():
+            plain = number_code(text) if is_number(text) else " ".join(text.split())
+            spellings.setdefault(code(plain), Counter())[plain] += int(seen.counts[at])
+    order = next((pair for pair in PAIRS if set(pair) == set(spellings)), None) or sorted(
+        spellings, key=_natural
+    )
+    return {
+        max(sorted(spellings[key]), key=spellings[key].__getitem__): spellings[key].total() for key in order
+    }
+
+
+def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
+    """The spellings of a gap that the study file has to list."""
+    codes = _GAP_CODES | _GAP_CODES_OF_NUMBERS if measured else _GAP_CODES
+    found = sorted(text for seen in files for text in seen.cells.spellings(seen.among(codes)).values())
+    return list({code(text): text for text in found}.values())
+
+
+def _natural(key: str) -> tuple[int, float, list[str]]:
+    """Numbers by size, then words, with stage 2 before stage 10."""
+    return (
+        (0, float(key), [key])
+        if is_number(key)
+        else (1, 0, [re.sub(r"\d+", lambda n: n[0].zfill(9), key), key])
+    )
+
+
+def _share(files: Sequence[Seen], pattern: str) -> float:
+    fit = sum(int(seen.counts[seen.filled & fitting(seen.cells.texts, pattern)].sum()) for seen in files)
+    return fit / sum(int(seen.counts[seen.filled].sum()) for seen in files)
+
+
+def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
+    flaws: Counter[Flaw] = Counter()
+    for seen in files:
+        flaws.update({flaw: int(seen.counts[at].sum()) for flaw, at in seen.numbers[1].items()})
+    if flaws:
+        kinds = listing([f"{flaw.kind} in {counted(rows, 'row')}" for flaw, rows in flaws.items()])
+        remedy = next(iter(flaws)).remedy.removesuffix(".")
+        return Guess(name, left_out=f"it is mostly numbers, but has {kinds}. {remedy}")
+    by_file = [seen.numbers[0][seen.cells.rows] for seen in files]
+    by_file = [values[~np.isnan(values)] for values in by_file]
+    values = np.unique(np.concatenate(by_file))
+    whole = bool((values == np.trunc(values)).all())
+    if len(values) == 1:
+        return Guess(name, left_out="it has only one value")
+    if whole and len(values) > FEW and _share(files, r"(19|20)\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])") > 0.95:
+        return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
+    padded = len(values) > FEW and _share(files, r"0\d{3,}") > 0.05
+    if whole and (padded or _numbers_rows(name, max(by_file, key=len))):
+        return Guess(name, left_out=IDENTIFIER)
+
+    guess = Guess(name, missing=gap_codes(files, measured=True))
+    odd = _sentinels(values)
+    if odd:
+        guess.checks.append(f"{listing(odd)} may stand for a missing value; if so, list it under `missing`.")
+    if any(seen.cells.labels for seen in files) and not odd:
+        guess.checks.append("Some of its values have labels; list any that mean a gap under `missing`.")
+    if any((seen.filled & seen.among({"none"})).any() for seen in files):
+        guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
+    codes = values[~np.isin(values, [float(each) for each in odd])]
+    if whole and len(codes) <= 6 and codes.min() >= -1 and codes.max() <= 9:
+        return replace(guess, levels=[str(int(value)) for value in values])
+    medians = [float(np.median(np.abs(each))) for each in by_file if len(each) >= 10]
+    if medians and 0 < 5 * min(medians) < max(medians):
+        guess.checks.append("Its size differs greatly between sites; if their units differ, set `multiply`.")
+    return guess
+
+
+def _numbers_rows(name: str, values: Floats) -> bool:
+    """Whether whole numbers count or name the rows, and do not measure them."""
+    distinct = np.unique(values)
+    if len(distinct) < 5:
+        return False
+    long = distinct[0] >= 1e5 and len({len(f"{end:.0f}") for end in distinct[[0, -1]]}) == 1
+    if long and distinct[0] >= 1e6 and (distinct % 10 != 0).mean() > 0.5:
+        return True
+    if len(distinct) < 0.95 * len(values):
+        return False
+    # A measurement that is this tightly packed would repeat itself.
+    packed = (np.diff(distinct) == 1).mean() >= (0.75 if len(distinct) >= 20 else 1)
+    return bool(packed or names.is_counter(name) or (long and (distinct % 10 != 0).mean() > 0.5))
+
+
+def _sentinels(values: Floats) -> list[str]:
+    """The usual codes for a gap that lie far from a column's other values."""
+    rest = values[~np.isin(values, _SENTINELS)]
+    if not len(rest):
+        return []
+    return [
+        f"{value:g}"
+        for value in _SENTINELS
+        if value in values
+        and (
+            value > max(1.5 * rest[-1], 0)
+            or (value < 0 <= rest[0] and (value != -1 or len(rest) > 1))
+            or value < 2 * rest[0] < 0
+        )
+    ]
+
+
+def _guess_category(name: str, files: Sequence[Seen], filled: int, distinct: int) -> Guess:
+    if _share(files, SHEET_ERROR) or any(
+        (seen.cells.stored & fitting(seen.cells.texts, DATE)).any() for seen in files
+    ):
+        return Guess(name, left_out="it has spreadsheet errors or dates among its values")
+    if distinct > FEW and _share(files, r"[<>≤≥]? ?[+-]?[\d.,]+ ?[^\d\s.,]*(/\S+)?") > 0.9:
+        return Guess(
+            name, left_out="it has units or other text beside its numbers; remove them from the file"
+        )
+    if distinct > 10 * MOST_LEVELS or names.is_note(name):
+        return Guess(name, left_out=FREE_TEXT)
+    counts = count_levels(files, measured=False)
+    if len(counts) == 1:
+        return Guess(name, left_out="it has only one value")
+    wordy = any(len(level) > 60 or len(level.split()) > 8 or "@" in level for level in counts)
+    serial = len(counts) > FEW and len({re.sub(r"\d+", "0", level) for level in counts}) == 1
+    serial |= len(counts) > 4 and _share(files, r".*\d{3}.*") > 0.9 and _share(files, r"[\pL_-]*\d+") > 0.9
+    # A value that only one row has may be that patient's own. A short code cannot say much.
+    lone = [level for level, rows in counts.items() if rows == 1 and len(level) > 4]
+    if wordy or serial or len(lone) > max(2, len(counts) / 3):
+        return Guess(name, left_out=FREE_TEXT)
+    if len(counts) - len(lone) < 2:
+        return Guess(name, left_out="only one of its values is in more than one row")
+    if len(counts) > MOST_LEVELS or filled < len(counts) * (10 if len(counts) > FEW else 2):
+        return Guess(name, left_out=f"it has {len(counts):,} different values, too many for a category")
+
+    guess = Guess(name, [level for level in counts if level not in lone], gap_codes(files, measured=False))
+    if lone:
+        guess.checks.append(f"Values that only one row has ({len(lone)}) are not listed, and become gaps.")
+    if 0 < sum(map(is_number, counts)) < len(counts):
+        guess.checks.append("It mixes numbers and text, and is drafted as a category.")
+    spelt = [levels for seen in files if (levels := set(map(code, count_levels([seen], measured=False))))]
+    if any(len(one) > 1 and one.isdisjoint(other) for one in spelt for other in spelt):
+        guess.checks.append("Some sites have no level in common; if they spell them differently, set `map`.")
+    return guess

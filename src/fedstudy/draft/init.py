@@ -1,0 +1,303 @@
+"""`fedstudy init`: drafts a commented study that runs, from the data alone."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from fedstudy.data.codes import code
+from fedstudy.data.layout import Wanted
+from fedstudy.data.parse import parse_table
+from fedstudy.data.records import NO_LABEL, Parsed
+from fedstudy.data.schema import MAX_COLUMNS, Schema
+from fedstudy.data.source import Source
+from fedstudy.data.tables import read_table
+from fedstudy.draft import leaks
+from fedstudy.draft.columns import Guess
+from fedstudy.draft.survey import File, guess_features, guess_label, guess_patient
+from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
+from fedstudy.problems import Problem, StudyError, counted, listing
+
+RESERVED_SITES = ("mean", "all", "holdout", "pooled")
+MOST_SITES = 4
+PATIENTS_A_SITE = 50
+
+
+@dataclass(frozen=True)
+class Draft:
+    text: str  # the study file
+    remarks: list[str]  # what was left out and why, and what to check
+
+
+def draft_study(
+    data: Sequence[Path],
+    label: str,
+    out: Path,
+    site_column: str | None = None,
+    patient: str | None = None,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
+) -> Draft:
+    """Several files are several sites. Paths in the draft are relative to the folder of `out`."""
+    roles = {"--label": label, "--site-column": site_column, "--patient": patient}
+    named = {option: name for option, name in roles.items() if name is not None}
+    _check_request(data, named, encoding)
+    reading = ({} if encoding == "utf-8" else {"encoding": encoding}) | ({"sheet": sheet} if sheet else {})
+    files = _read(data, reading, named)
+
+    def spelt(name: str | None) -> str | None:
+        return None if name is None else files[0].spellings[code(name)]
+
+    taken = {code(name) for name in named.values()}
+    outcome = guess_label(spelt(label) or label, files)
+    ids = Guess(spelt(patient) or patient) if patient else guess_patient(files, taken)
+    features = guess_features(files, taken | ({code(ids.name)} if ids else set()))
+    if ids and ids.left_out:
+        features, ids = [ids, *features], None
+    plan = _Plan(
+        dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features
+    )
+    parsed = plan.parse()
+    plan = plan.without_leaks(parsed)
+    paths = dict(zip(plan.files, (_relative(path, out) for path in data), strict=True))
+    dealing, advice = plan.dealing(parsed[0]) if len(files) == 1 else ([], [])
+    return Draft(plan.text(paths, dealing), plan.remarks() + advice)
+
+
+def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str) -> None:
+    problems = []
+    if not data:
+        problems.append(Problem("DATA", "No file is given.", "Name one table, or one for each site."))
+    if len({path.resolve() for path in data}) < len(data):
+        problems.append(Problem("DATA", "A file is given twice.", "Name each site's file once."))
+    if len(data) > 1 and "--site-column" in named:
+        cause = "With several files, each file is a site."
+        problems.append(Problem("--site-column", cause, "Leave it out, or give one file."))
+    if len(set(map(code, named.values()))) < len(named):
+        problems.append(Problem(listing(list(named)), "Two name the same column.", "Give each its own."))
+    try:
+        Source(encoding=encoding)
+    except ValidationError:
+        problems.append(Problem("--encoding", "There is no such encoding.", 'Try "cp1252" or "utf-16".'))
+    if problems:
+        raise StudyError(*problems)
+
+
+def _read(data: Sequence[Path], reading: dict[str, Any], named: dict[str, str]) -> list[File]:
+    files: list[File] = []
+    problems: list[Problem] = []
+    wanted = Wanted(set(map(code, named.values())), everything=True)
+    for path in data:
+        try:
+            files.append(File.of(read_table(Source(path=str(path.absolute()), **reading), wanted)))
+        except StudyError as error:
+            problems += error.problems
+            continue
+        problems += files[-1].table.problems
+        problems += [problem for option, name in named.items() for problem in files[-1].lacks(name, option)]
+    if problems:
+        raise StudyError(*problems)
+    return files
+
+
+def _site_names(data: Sequence[Path]) -> list[str]:
+    """From the files' names, or from their folders' if the files are all named alike."""
+    alike = len(data) > 1 and len({path.stem for path in data}) == 1
+    names: list[str] = []
+    for path in data:
+        stem = path.resolve().parent.name if alike else path.stem
+        base = re.sub(r"[^\w-]+", "_", stem).strip("_")[:60] or "site"
+        name, number = base, 1
+        while code(name) in (*RESERVED_SITES, *map(code, names)):
+            number += 1
+            name = f"{base}_{number}"
+        names.append(name)
+    return names
+
+
+def _relative(path: Path, out: Path) -> str:
+    whole = path.parent.resolve() / path.name
+    try:
+        return Path(os.path.relpath(whole, out.parent.resolve())).as_posix()
+    except ValueError:  # on another drive
+        return whole.as_posix()
+
+
+def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
+    """Whole numbers without quotes, as users write them."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,8}", each) for each in spellings):
+        return [int(each) for each in spellings]
+    return list(spellings)
+
+
+def _declared(guess: Guess) -> dict[str, Any]:
+    return {"type": "category", "levels": _plain(guess.levels)} if guess.levels else {"type": "number"}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    files: dict[str, File]  # by site
+    reading: dict[str, Any]  # keys of [source] from the command
+    label: Guess
+    patient: Guess | None
+    site_column: str | None
+    features: list[Guess]
+
+    @property
+    def kept(self) -> list[Guess]:
+        kept = [guess for guess in self.features if not guess.left_out]
+        if not kept:
+            reasons = listing([f"{quoted(guess.name)} ({guess.left_out})" for guess in self.features])
+            cause = (
+                f"No column can be a feature: {reasons}." if reasons else "It has no column but the label."
+            )
+            raise StudyError(Problem("DATA", cause, "Add columns that were known before the outcome."))
+        if len(kept) > MAX_COLUMNS:
+            cause = f"It has {len(kept):,} features, and the limit is {MAX_COLUMNS:,}."
+            raise StudyError(Problem("DATA", cause, "Export fewer columns."))
+        return kept
+
+    def site_keys(self, file: File) -> dict[str, Any]:
+        # Written out wherever the evidence for it might lie in a column that the study leaves out.
+        stated = file.decimal == "," or (file.decimal is not None and file.table.regional)
+        return {"decimal": file.decimal} if stated else {}
+
+    def rules(self, file: File) -> dict[str, dict[str, Any]]:
+        rules: dict[str, dict[str, Any]] = {}
+        for guess in (self.label, *self.kept):
+            seen = file.columns.get(code(guess.name))
+            if seen is None:
+                rules[guess.name] = {"absent": True}
+            elif missing := [each for each in guess.missing if seen.among({code(each)}).any()]:
+                rules[guess.name] = {"missing": missing}
+        return rules
+
+    def parse(self) -> list[Parsed]:
+        """Reads the files as the study will, so that a draft that would not run is never offered."""
+        schema = Schema.model_validate(
+            {
+                "label": self.label.name,
+                "classes": self.label.levels,
+                "patient": self.patient.name if self.patient else None,
+                "columns": {guess.name: _declared(guess) for guess in self.kept},
+            }
+        )
+        parsed = []
+        for file in self.files.values():
+            source = Source.model_validate(self.site_keys(file) | {"columns": self.rules(file)})
+            parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
+        return parsed
+
+    def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
+        judged = {}
+        for at, guess in enumerate(self.kept):
+            sites = [(site.features[:, at], site.labels, site.labels != NO_LABEL) for site in parsed]
+            sites = [site for site in sites if not np.isnan(site[0][site[2]]).all()]
+            if not sites:
+                judged[guess.name] = replace(guess, left_out="no row with a label has it")
+                continue
+            values = np.concatenate([values[known] for values, _, known in sites])
+            labels = np.concatenate([labels[known] for _, labels, known in sites])
+            if reason := leaks.gives_away(values, labels, bool(guess.levels)):
+                judged[guess.name] = replace(guess, left_out=reason)
+            elif leaks.is_suspect(values, labels, bool(guess.levels)):
+                check = "It predicts the label unusually well; remove it if it was not known beforehand."
+                judged[guess.name] = replace(guess, checks=[*guess.checks, check])
+        return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
+
+    def dealing(self, parsed: Parsed) -> tuple[list[str], list[str]]:
+        """The lines of [simulate] for a single file, and remarks on them."""
+        parsed = parsed.take(parsed.labels != NO_LABEL)
+        ids = parsed.lines.tolist() if parsed.ids is None else [code(each) for each in parsed.ids]
+        if self.site_column is None or parsed.sites is None:
+            rarest = int(np.bincount(parsed.labels).min())
+            sites = max(2, min(MOST_SITES, len(set(ids)) // PATIENTS_A_SITE, rarest // 10))
+            lines = [entry("sites", sites, "the file is dealt out to this many simulated sites")]
+            lines.append(entry("split", "iid", "at random; label-skew and dirichlet make the sites differ"))
+            return lines, [f"The file is dealt at random to {sites} sites; --site-column names real ones."]
+
+        spelt = {site: code(site) for site in set(parsed.sites)}
+        where = f"Column {quoted(self.site_column)}"
+        count = len(set(spelt.values()) - {""})
+        if count < 2 or count > len(ids) / 2:
+            cause = f"It has {counted(count, 'different value')} in {counted(len(ids), 'row')}."
+            raise StudyError(
+                Problem(where, cause, "Give --site-column the column that names each row's hospital.")
+            )
+        lines, remarks = [entry("by", self.site_column, "each of its values is a site")], []
+        visits = {(patient, spelt[site]) for patient, site in zip(ids, parsed.sites, strict=True) if site}
+        if len(visits) > len({patient for patient, _ in visits}):
+            note = 'an id at several sites is one patient; the other choice is "different-patients"'
+            lines.append(entry("repeated_ids", "one-patient", note))
+            remarks.append(
+                "Some patient ids recur at several sites, and each is taken as one patient. If every site "
+                'numbers its own patients, set repeated_ids = "different-patients".'
+            )
+        return lines, remarks
+
+    def text(self, paths: dict[str, str], dealing: list[str]) -> str:
+        lines = [
+            comment("Drafted from the data alone. Keep only the columns that are known before the outcome."),
+            entry("name", f"Predicting {self.label.name}"),
+            "\n[data]",
+            entry("label", self.label.name),
+            entry("classes", _plain(self.label.levels), " ".join(self.label.checks)),
+        ]
+        if self.patient:
+            lines.append(
+                entry("patient", self.patient.name, "a patient's rows stay on one side of every split")
+            )
+        lines.append("\n[data.columns]")
+        lines.append(
+            comment("The features. Give a number its range = [lowest, highest] to catch typing errors.")
+        )
+        lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.kept]
+        if left_out := [guess for guess in self.features if guess.left_out]:
+            lines.append("\n# Left out:")
+            lines += [comment(f"{key(guess.name)}: {guess.left_out}.") for guess in left_out]
+
+        if len(self.files) > 1 and self.reading:
+            lines += ["\n[source]", *(entry(name, value) for name, value in self.reading.items())]
+        for site, file in self.files.items():
+            table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
+            keys = (
+                {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | self.site_keys(file)
+            )
+            lines += [f"\n[{table}]", *(entry(name, value) for name, value in keys.items())]
+            if rules := self.rules(file):
+                lines.append(f"[{table}.columns]")
+            for name, rule in rules.items():
+                note = "this file has no such column" if "absent" in rule else "taken to mean not recorded"
+                lines.append(entry(name, rule, note))
+        if dealing:
+            lines += ["\n[simulate]", *dealing]
+        return "\n".join(lines) + "\n\n" + TRAINING
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        reasons: dict[str, list[str]] = {}
+        for guess in self.features:
+            if guess.left_out:
+                reasons.setdefault(guess.left_out, []).append(quoted(guess.name))
+        remarks += [f"Left out {listing(names, most=12)}: {reason}." for reason, names in reasons.items()]
+        checks: dict[str, list[str]] = {}
+        for guess in (self.label, *([self.patient] if self.patient else []), *self.kept):
+            gaps = [f"{listing(list(map(quoted, guess.missing)))} is read as a gap."] if guess.missing else []
+            for check in guess.checks + gaps:
+                checks.setdefault(check, []).append(quoted(guess.name))
+        remarks += [f"Check {listing(names, most=12)}. {check}" for check, names in checks.items()]
+        for site, file in self.files.items():
+            if absent := [quoted(name) for name, rule in self.rules(file).items() if "absent" in rule]:
+                remarks.append(
+                    f"Site {site} lacks {listing(absent)}, marked absent; `from` matches another name."
+                )
+            unnamed = [file.table.columns[at] for at, name in enumerate(file.table.header) if not code(name)]
+            if count := sum(any(cells.texts.to_pylist()) for cells in unnamed):
+                remarks.append(f"Left out {counted(count, 'column')} with no name in {file.table.name}.")
+        remarks.append("Only you know which columns were recorded after the outcome: remove any that remain.")
+        return remarks
