@@ -1,1 +1,28 @@
-"""fedstudy"""
+"""Multi-hospital classification studies from one TOML file. The names in `__all__` are the public ones."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedstudy.problems import RunError, StudyError
+
+if TYPE_CHECKING:
+    from fedstudy.api import run
+    from fedstudy.experiment.results import Results
+    from fedstudy.experiment.saved_model import load_model
+    from fedstudy.study.load import load_study
+
+__all__ = ["Results", "RunError", "StudyError", "load_model", "load_study", "run"]
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "Results": "experiment.results",
+    "load_model": "experiment.saved_model",
+    "load_study": "study.load",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

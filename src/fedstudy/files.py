@@ -39,3 +39,21 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
         if risky := {text: f"'{text}" for text in texts if _FORMULA.match(str(text))}:
             guarded[name] = table[name].replace(risky)
     write_whole(path, guarded.to_csv(index=False, lineterminator="\n"))
+
+
+def read_table(path: Path, columns: list[str], numbers: list[str]) -> "pd.DataFrame":
+    """Undoes `write_table`. Text stays text, even a site called NA or 007."""
+    import pandas as pd
+
+    texts = [name for name in columns if name not in numbers]
+    table = pd.read_csv(
+        path,
+        usecols=columns,
+        dtype=dict.fromkeys(texts, str),
+        keep_default_na=False,
+        na_values={name: [""] for name in columns if name in numbers},
+        float_precision="round_trip",
+    )
+    for name in columns:
+        table[name] = table[name].str.removeprefix("'") if name in texts else pd.to_numeric(table[name])
+    return table

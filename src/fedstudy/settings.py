@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 class Settings(BaseModel):
     """Immutable, with no unknown keys and no silent conversions.
 
-    A validator's ValueError is shown to the user: its first sentence is the cause, the rest the remedy.
+    A validator's ValueError is shown to the user: its last sentence is the remedy, the rest the cause.
     """
 
     model_config = ConfigDict(

@@ -1,6 +1,5 @@
 """A site's data in the study's terms, before and after exclusions."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
@@ -37,6 +36,18 @@ class _ByRow:
     def take(self, rows: Ints | Mask) -> Self:
         held = {field.name: getattr(self, field.name) for field in fields(self)}
         return type(self)(**{name: None if array is None else array[rows] for name, array in held.items()})
+
+    @classmethod
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        """Several sites' rows as one site's, with their patients kept apart."""
+        joined = {}
+        for field in fields(cls):
+            arrays = [getattr(piece, field.name) for piece in pieces]
+            if field.name == "patients":
+                offsets = np.cumsum([0, *(patients.max(initial=-1) + 1 for patients in arrays[:-1])])
+                arrays = [patients + offset for patients, offset in zip(arrays, offsets, strict=True)]
+            joined[field.name] = None if arrays[0] is None else np.concatenate(arrays)
+        return cls(**joined)
 
 
 @dataclass(frozen=True)
@@ -75,12 +86,6 @@ class Records(_ByRow):
         first, _ = self.by_patient()
         return np.maximum.reduceat(self.labels, first) if len(first) else first
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for array in (self.features, self.faults, self.labels, self.by_patient()[1], self.parts):
-            digest.update(b"" if array is None else array.tobytes())
-        return digest.hexdigest()
-
 
 @dataclass(frozen=True)
 class Rows(_ByRow):
@@ -93,14 +98,3 @@ class Rows(_ByRow):
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
-        """Several sites' rows as one site's, with their patients kept apart."""
-        offsets = np.cumsum([0, *(rows.patients.max(initial=-1) + 1 for rows in parts[:-1])])
-        return cls(
-            features=np.concatenate([rows.features for rows in parts]),
-            labels=np.concatenate([rows.labels for rows in parts]),
-            patients=np.concatenate([rows.patients + by for rows, by in zip(parts, offsets, strict=True)]),
-            groups=np.concatenate([rows.groups for rows in parts]),
-        )

@@ -1,0 +1,83 @@
+"""From the rows of a file to a site's cohort: exclusions, then an order that the file has no say in."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedstudy.data.codes import code
+from fedstudy.data.records import NO_LABEL, Ints, Parsed, Records
+from fedstudy.data.schema import Schema
+from fedstudy.problems import Problem, StudyError, listing
+
+# Rows left out, by reason.
+Exclusions = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    records: Records
+    excluded: Exclusions
+
+    def fingerprint(self) -> str:
+        """Changes with anything that the study reads, and not with how the file is saved."""
+        records, digest = self.records, hashlib.sha256(repr(self.excluded).encode())
+        for array in (
+            records.features,
+            records.faults,
+            records.labels,
+            records.by_patient()[1],
+            records.parts,
+        ):
+            digest.update(b"" if array is None else array.tobytes())
+        return digest.hexdigest()
+
+
+def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
+    labelled = parsed.labels != NO_LABEL
+    gaps = np.isnan(parsed.features).sum(axis=1)
+    sparse = labelled & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
+    kept = parsed.take(labelled & ~sparse)
+    ids = None if kept.ids is None else ranks(kept.ids.tolist())
+    if ids is not None and kept.parts is not None:
+        _refuse_patients_in_two_parts(ids, kept.parts, kept.lines, f"{file.name}, column {schema.split}")
+
+    # Part and label come before the values, so a test row's values cannot move a training row.
+    leading = [key for key in (ids, kept.parts, kept.labels) if key is not None]
+    order = np.lexsort([*kept.faults.T[::-1], *kept.features.T[::-1], *leading[::-1]])
+    kept = kept.take(order)
+    records = Records(
+        # One bit pattern for zero and one for a gap, since the fingerprint reads bytes.
+        features=np.where(np.isnan(kept.features), np.nan, kept.features + 0.0),
+        faults=kept.faults,
+        labels=kept.labels,
+        patients=np.arange(len(order)) if ids is None else ids[order],
+        parts=kept.parts,
+    )
+    return Cohort(records, {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum())})
+
+
+def ranks(spellings: list[str]) -> Ints:
+    """Each spelling's place among the sorted distinct codes."""
+    codes = {spelling: code(spelling) for spelling in set(spellings)}
+    place = {text: at for at, text in enumerate(sorted(set(codes.values())))}
+    return np.array([place[codes[spelling]] for spelling in spellings], dtype=np.int64)
+
+
+def straddlers(patients: Ints, groups: Ints) -> Ints:
+    """The patients whose rows are in more than one group."""
+    pairs = np.unique(np.column_stack([patients, groups]), axis=0)
+    return np.flatnonzero(np.bincount(pairs[:, 0]) > 1)
+
+
+def _refuse_patients_in_two_parts(ids: Ints, parts: Ints, lines: Ints, where: str) -> None:
+    rows = lines[np.isin(ids, straddlers(ids, parts))].tolist()
+    if rows:
+        raise StudyError(
+            Problem(
+                where,
+                f"A patient is in more than one part of the split (rows {listing(rows)}).",
+                "Put all of a patient's records in one part, or remove data.split.",
+            )
+        )

@@ -1,0 +1,141 @@
+"""Which of a site's patients are trained on, validated on and tested on, in each trial."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedstudy.data.codes import code
+from fedstudy.data.cohort import Cohort
+from fedstudy.data.records import Ints, Mask, Part, Records, Rows
+from fedstudy.seeds import generator
+from fedstudy.settings import Settings
+
+CROSS_FIT_GROUPS = 5
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Trial(NamedTuple):
+    """One split and one initialisation."""
+
+    repeat: int
+    fold: int
+    seed: int
+
+
+FINAL_FIT = Trial(-1, -1, -1)
+
+
+class Splitting(Settings):
+    """The part of [evaluation] that decides the splits."""
+
+    test: Share = 0.2
+    validation: Share = 0.0
+    repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
+    folds: Annotated[int, Field(ge=1, le=100)] = 1
+    seeds: Annotated[int, Field(ge=1, le=1_000)] = 1
+
+    def trials(self) -> list[Trial]:
+        return [Trial(*at) for at in product(range(self.repeats), range(self.folds), range(self.seeds))]
+
+
+def shuffled_by_class(classes: Ints, rng: np.random.Generator) -> Ints:
+    """Positions in random order, with each class's together."""
+    order = rng.permutation(len(classes))
+    return order[np.argsort(classes[order], kind="stable")]
+
+
+def draw(classes: Ints, count: int, rng: np.random.Generator) -> Mask:
+    """Exactly `count` patients. Each class gets its share to within one, and everyone is equally likely."""
+    chosen = np.zeros(len(classes), dtype=bool)
+    if count:
+        order = shuffled_by_class(classes, rng)
+        chosen[order[(np.arange(count) * len(order) + rng.integers(len(order))) // count]] = True
+    return chosen
+
+
+def rotate(classes: Ints, groups: int, rng: np.random.Generator) -> Ints:
+    """A group for each patient, dealt like cards so that sizes and classes are even."""
+    dealt = np.empty(len(classes), dtype=np.int64)
+    dealt[shuffled_by_class(classes, rng)] = np.arange(len(classes)) % groups
+    return dealt
+
+
+def share_of(patients: int, share: float) -> int:
+    return int(patients * share + 0.5)
+
+
+class Splits:
+    """One site's cohort, cut for any trial."""
+
+    def __init__(self, site: str, cohort: Cohort, splitting: Splitting, seed: int, test_only: bool) -> None:
+        self.cohort = cohort
+        self._site, self._splitting, self._seed, self._test_only = code(site), splitting, seed, test_only
+        self._first, self._patient_of_row = cohort.records.by_patient()
+        self._classes = cohort.records.patient_classes()
+        self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
+
+    def rows(self, trial: Trial, part: Part) -> Rows:
+        split = (trial.repeat, trial.fold)
+        if split not in self._cuts:
+            self._cuts[split] = self._cut(trial)
+        parts, groups = self._cuts[split]
+        at, records = np.flatnonzero(parts == part), self.cohort.records
+        return Rows(
+            records.features.take(at, axis=0),
+            records.labels[at],
+            self._patient_of_row[at],
+            groups[at].astype(np.int64),
+        )
+
+    def _cut(self, trial: Trial) -> NDArray[np.int8]:
+        parts = self._parts(trial)
+        training = np.flatnonzero(parts == Part.TRAIN)
+        rng = generator(self._seed, "cross-fit", trial.repeat, trial.fold, self._site)
+        groups = np.zeros_like(parts)
+        # Tiny sites would otherwise all fill the first group.
+        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[
+            rotate(self._classes[training], CROSS_FIT_GROUPS, rng)
+        ]
+        return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
+
+    def _parts(self, trial: Trial) -> Ints:
+        """Each patient's part. A draw always leaves one patient to train on."""
+        classes, splitting, fixed = self._classes, self._splitting, self.cohort.records.parts
+        if self._test_only or trial == FINAL_FIT:
+            return np.full(len(classes), Part.TEST if self._test_only else Part.TRAIN)
+        if fixed is not None:
+            parts = fixed[self._first]
+        else:
+            count = min(share_of(len(classes), splitting.test), len(classes) - 1)
+            tested = draw(classes, count, generator(self._seed, "test", trial.repeat, self._site))
+            parts = np.where(tested, Part.TEST, Part.TRAIN)
+
+        rest = np.flatnonzero(parts != Part.TEST)
+        rng = generator(self._seed, "validation", trial.repeat, self._site)
+        if splitting.folds > 1:
+            held = (rotate(classes[rest], splitting.folds, rng) == trial.fold) & (len(rest) > 1)
+        elif len(rest) and not (parts == Part.VALIDATION).any():
+            held = draw(classes[rest], min(share_of(len(classes), splitting.validation), len(rest) - 1), rng)
+        else:
+            return parts
+        parts[rest] = np.where(held, Part.VALIDATION, Part.TRAIN)
+        return parts
+
+
+class Pool:
+    """The training sites' rows in one place, each in the part that it has at its own site."""
+
+    def __init__(self, sites: Sequence[Splits]) -> None:
+        self._sites = sites
+
+    @property
+    def cohort(self) -> Cohort:
+        return Cohort(Records.join([site.cohort.records for site in self._sites]), {})
+
+    def rows(self, trial: Trial, part: Part) -> Rows:
+        return Rows.join([site.rows(trial, part) for site in self._sites])

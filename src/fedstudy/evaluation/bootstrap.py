@@ -1,0 +1,45 @@
+"""Resamples a site's test patients. Every arm and trial gets the same resamples, so they are paired."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedstudy.data.codes import code
+from fedstudy.data.records import Floats, Ints
+from fedstudy.evaluation.counts import Counts, Marks
+from fedstudy.evaluation.metrics import METRICS, measure
+from fedstudy.federation.site import Site
+from fedstudy.federation.wire import State
+from fedstudy.seeds import generator
+
+REPLICATES = 1_000
+_BLOCK = 5_000_000  # numbers held at once
+
+
+def resamples(site: Site, patients: Ints, cells: int) -> Iterator[tuple[slice, Floats]]:
+    """Blocks of [replicate, row]: how often each row's patient was drawn."""
+    distinct, patient_of_row = np.unique(patients, return_inverse=True)
+    count, rng = len(distinct), generator(site.seed, "bootstrap", code(site.name))
+    block = max(_BLOCK // (len(patients) + cells), 1)
+    for first in range(0, REPLICATES, block):
+        last = min(first + block, REPLICATES)
+        drawn = np.array(
+            [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(first, last)]
+        )
+        yield slice(first, last), drawn[:, patient_of_row].astype(np.float64)
+
+
+def deviations(replicates: Counts, original: Counts) -> State:
+    """How far each replicate's metrics lie from the original's. Sums of these average over trials."""
+    away = measure(replicates) - measure(original)
+    return {"deviations": np.nan_to_num(away), "deviations_defined": (~np.isnan(away)).astype(np.float64)}
+
+
+def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> State:
+    """[replicate, metric], summed over several scorings of the same rows."""
+    sums = {name: np.zeros((REPLICATES, len(METRICS))) for name in ("deviations", "deviations_defined")}
+    for block, repeats in resamples(site, patients, scored[0].cells):
+        for marks in scored:
+            for name, part in deviations(marks.recount(repeats), marks.count()).items():
+                sums[name][block] += part
+    return sums

@@ -1,0 +1,101 @@
+"""Whether one arm is better than another, at each site and overall."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from fedstudy.evaluation.intervals import ALPHA, Estimate
+from fedstudy.evaluation.metrics import METRICS
+from fedstudy.problems import counted
+
+# Below this many patients in the class that a metric rests on, no test can be trusted.
+LEAST_FOR_VERDICT = 10
+# Up to this many, the corrected test still errs more often than it says.
+FEW_CASES = 30
+
+Verdict = Literal["better", "worse", "equivalent", "unclear"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`difference` is method minus reference."""
+
+    site: str
+    method: str
+    reference: str
+    metric: str
+    difference: float
+    low: float
+    high: float
+    p: float
+    p_adjusted: float
+    test: str
+    verdict: Verdict
+    note: str
+
+    def reversed(self) -> "Comparison":
+        opposite: dict[Verdict, Verdict] = {"better": "worse", "worse": "better"}
+        return replace(
+            self,
+            method=self.reference,
+            reference=self.method,
+            difference=0 - self.difference,
+            low=0 - self.high,
+            high=0 - self.low,
+            verdict=opposite.get(self.verdict, self.verdict),
+        )
+
+
+@dataclass(frozen=True)
+class Contrast:
+    site: str
+    method: str
+    reference: str
+    difference: Estimate
+    same_model: bool
+
+    @property
+    def obstacle(self) -> str:
+        """Why there is nothing to test, if so."""
+        if np.isnan(self.difference.mean):
+            return "the metric has no value here"
+        if self.same_model:
+            return "both arms use the same model here"
+        if np.isnan(self.difference.error):
+            return "the metric has a value in one repeat only"
+        if self.difference.basis < LEAST_FOR_VERDICT:
+            return f"too few for a verdict: it rests on {counted(round(self.difference.basis), 'patient')}"
+        return ""
+
+
+def judge(family: Sequence[Contrast], metric: str, margin: float) -> list[Comparison]:
+    """Holm's adjustment runs over the contrasts that can be tested."""
+    from statsmodels.stats.multitest import multipletests
+
+    testable = [at for at, contrast in enumerate(family) if not contrast.obstacle]
+    adjusted = np.full(len(family), np.nan)
+    if testable:
+        adjusted[testable] = multipletests([family[at].difference.p for at in testable], method="holm")[1]
+    return [_judged(contrast, float(p), metric, margin) for contrast, p in zip(family, adjusted, strict=True)]
+
+
+def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -> Comparison:
+    found, note = contrast.difference, contrast.obstacle
+    low, high = found.interval
+    p = np.nan if note else found.p
+    verdict: Verdict = "unclear"
+    if contrast.same_model and not np.isnan(found.mean):
+        low, high, p, p_adjusted, verdict = 0.0, 0.0, 1.0, 1.0, "equivalent"
+    elif found.steady:
+        # Arms that agree on 15 patients may well disagree on the 16th.
+        low, high = found.mean - found.unseen_rate, found.mean + found.unseen_rate
+    if not note and -margin <= low and high <= margin:
+        verdict = "equivalent"
+    elif not note and p_adjusted < ALPHA:
+        verdict = "better" if found.mean * METRICS[metric].direction > 0 else "worse"
+    return Comparison(
+        contrast.site, contrast.method, contrast.reference, metric,
+        found.mean, low, high, p, p_adjusted, found.test, verdict, note,
+    )  # fmt: skip

@@ -1,0 +1,131 @@
+"""Scored rows as counts that add up across sites. Every metric and curve is computed from these."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Ints
+
+FINE = 4_096  # shared bins for the figures over all sites
+COARSE = 256  # bins for bootstrap replicates, which only measure spread
+
+# Shared bins are even in asinh(logit): narrow where scores crowd, and reaching an overfitted model's extremes.
+_REACH = float(np.arcsinh(40.0))
+
+
+def log_probabilities(logits: Floats) -> Floats:
+    result: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    return result
+
+
+def predicted(logits: Floats, threshold: float) -> Ints:
+    if logits.shape[-1] > 2:
+        return np.asarray(logits.argmax(axis=-1))
+    return np.asarray(logits[..., 1] - logits[..., 0] >= np.log(threshold / (1 - threshold)), dtype=np.int64)
+
+
+def curve_classes(classes: int) -> range:
+    """The classes that get a curve against the rest. Of two, only the positive one does."""
+    return range(1 if classes == 2 else 0, classes)
+
+
+def shared_grid(classes: int, bins: int) -> Floats:
+    centres = np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH)
+    return np.tile(centres, (len(curve_classes(classes)), 1))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Any leading axes of `cells` are separate groups, such as trials or bootstrap replicates."""
+
+    cells: Floats  # [..., cell]: the confusion matrix, two sums of errors, then the histograms
+    classes: int
+    grid: Floats  # [curve, bin]: the logit that each bin stands for, rising
+
+    @property
+    def confusion(self) -> Floats:
+        """[..., true class, predicted class]."""
+        return self.cells[..., : self.classes**2].reshape(*self.cells.shape[:-1], self.classes, self.classes)
+
+    @property
+    def squared_error(self) -> Floats:
+        return self.cells[..., self.classes**2]
+
+    @property
+    def log_loss(self) -> Floats:
+        return self.cells[..., self.classes**2 + 1]
+
+    @property
+    def histograms(self) -> tuple[Floats, Floats]:
+        """[..., curve, bin] of the other classes' rows, and of the curve's own."""
+        both = self.cells[..., self.classes**2 + 2 :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
+        return both[..., 0, :, :], both[..., 1, :, :]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What each row adds to which cell. It stays at the site."""
+
+    places: Ints  # [row, mark]
+    amounts: Floats  # [row, mark]
+    classes: int
+    grid: Floats
+
+    @classmethod
+    def of(
+        cls, logits: Floats, labels: Ints, threshold: float, bins: int | None = None, shared: bool = False
+    ) -> Self:
+        """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked."""
+        rows, classes = logits.shape
+        curves = curve_classes(classes)
+        odds = np.array(
+            [logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves]
+        )
+        if shared and bins is not None:
+            grid = shared_grid(classes, bins)
+            binned = np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * bins, 0, max(bins - 1, 0)).astype(np.int64)
+        else:
+            binned, grid = _by_rank(odds, bins or max(rows, 1))
+
+        truth = labels[:, None] == np.arange(classes)
+        logs = log_probabilities(logits)
+        squares = ((np.exp(logs) - truth)[:, curves.start :] ** 2).sum(axis=1)
+        sums = np.full(rows, classes**2)
+        places = [labels * classes + predicted(logits, threshold), sums, sums + 1]
+        amounts = [np.ones(rows), squares, -logs[truth]]
+        if grid.size:
+            curve = truth.T[curves.start :] * len(curves) + np.arange(len(curves))[:, None]
+            places += list(classes**2 + 2 + curve * grid.shape[1] + binned)
+            amounts += [np.ones(rows)] * len(curves)
+        return cls(np.column_stack(places), np.column_stack(amounts), classes, grid)
+
+    @property
+    def cells(self) -> int:
+        return self.classes**2 + 2 + 2 * self.grid.size
+
+    def count(self) -> Counts:
+        cells = np.bincount(self.places.ravel(), self.amounts.ravel(), minlength=self.cells)
+        return Counts(cells.astype(np.float64), self.classes, self.grid)
+
+    def recount(self, repeats: Floats) -> Counts:
+        """With each row counted as often as `repeats` [replicate, row] says."""
+        from scipy.sparse import csr_array
+
+        rows, marks = self.places.shape
+        matrix = csr_array(
+            (self.amounts.ravel(), self.places.ravel(), np.arange(rows + 1) * marks), shape=(rows, self.cells)
+        )
+        return Counts(np.ascontiguousarray(repeats @ matrix), self.classes, self.grid)
+
+
+def _by_rank(odds: Floats, most: int) -> tuple[Ints, Floats]:
+    """Bins of neighbouring scores that never part a tie, and the mean score in each."""
+    size = min(most, max(odds.shape[1], 1))
+    binned, grid = np.zeros(odds.shape, dtype=np.int64), np.zeros((len(odds), size))
+    for curve, scores in enumerate(odds):
+        distinct, place = np.unique(scores, return_inverse=True)
+        binned[curve] = place * size // len(distinct) if len(distinct) > size else place
+        sizes = np.bincount(binned[curve], minlength=size)
+        grid[curve] = np.bincount(binned[curve], scores, minlength=size) / np.maximum(sizes, 1)
+    return binned, grid

@@ -1,0 +1,84 @@
+"""A site's account of its cohort: the patient flow, Table 1, and the sizes of its splits."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.data.records import Fault, Floats, Part
+from fedstudy.data.splits import Trial
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Array, Message
+
+
+class ColumnSummary(Message):
+    missing: int  # includes the next two
+    out_of_range: int
+    undeclared: int
+    levels: list[int]
+    figures: dict[str, float]  # of a number: mean, sd and quartiles, where it has them
+
+
+class Description(Message):
+    fingerprint: str
+    excluded: dict[str, int]
+    records: list[int]  # by class
+    patients: list[int]  # by class
+    tested: list[int]  # by class: patients who are tested in some trial
+    sizes: Array  # [trial, Part] records
+    columns: dict[str, ColumnSummary]
+
+    def has(self, part: Part) -> bool:
+        return bool(self.sizes[:, part].any())
+
+
+class Describe(Task[Description]):
+    release: ClassVar = "summary"
+
+    trials: list[Trial]
+
+    def run(self, site: Site) -> Description:
+        records, classes = site.cohort.records, len(site.schema.classes)
+        patient_classes = records.patient_classes()
+        tested, sizes = np.zeros(len(patient_classes), dtype=bool), []
+        for trial in self.trials:
+            parts = [site.rows(trial, part) for part in Part]
+            tested[parts[Part.TEST].patients] = True
+            sizes.append([len(rows) for rows in parts])
+
+        columns = {}
+        for (name, column), values, faults in zip(
+            site.schema.columns.items(), records.features.T, records.faults.T, strict=True
+        ):
+            recorded = values[~np.isnan(values)]
+            columns[name] = ColumnSummary(
+                missing=len(values) - len(recorded),
+                out_of_range=int((faults == Fault.OUT_OF_RANGE).sum()),
+                undeclared=int((faults == Fault.UNDECLARED_LEVEL).sum()),
+                levels=np.bincount(recorded.astype(int), minlength=len(column.levels)).tolist()
+                if column.levels
+                else [],
+                figures={} if column.levels else _figures(recorded),
+            )
+        return Description(
+            fingerprint=site.cohort.fingerprint(),
+            excluded=site.cohort.excluded,
+            records=np.bincount(records.labels, minlength=classes).tolist(),
+            patients=np.bincount(patient_classes, minlength=classes).tolist(),
+            tested=np.bincount(patient_classes[tested], minlength=classes).tolist(),
+            sizes=np.array(sizes),
+            columns=columns,
+        )
+
+
+def _figures(values: Floats) -> dict[str, float]:
+    if not len(values):
+        return {}
+    quartiles = dict(
+        zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True)
+    )
+    return (
+        {"mean": float(values.mean())}
+        | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
+        | quartiles
+    )

@@ -1,0 +1,150 @@
+"""Means over trials, with intervals that allow for the same patients being used again and again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+from fedstudy.data.records import Floats, Ints, Part
+from fedstudy.evaluation.metrics import METRICS, ratio
+from fedstudy.evaluation.scoring import Scores
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One metric of one arm, or the difference between two arms, on one group of test rows."""
+
+    values: Floats  # [trial]
+    sizes: Floats  # [trial] test records
+    basis: float  # how many patients it rests on
+    redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
+    deviations: Floats | None  # [replicate], if the test set is fixed
+
+    @classmethod
+    def of(
+        cls, scores: Scores, metric: str, tested: Sequence[int], redrawn: tuple[float, float] | None
+    ) -> "Evidence":
+        at, summed = list(METRICS).index(metric), scores.summed
+        deviations = (
+            ratio(summed["deviations"], summed["deviations_defined"])[:, at]
+            if "deviations" in summed
+            else None
+        )
+        return cls(scores.values[:, at], scores.sizes, _basis(scores, metric, tested), redrawn, deviations)
+
+    def minus(self, other: "Evidence") -> "Evidence":
+        paired = (
+            None
+            if self.deviations is None or other.deviations is None
+            else self.deviations - other.deviations
+        )
+        return replace(
+            self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    values: Floats  # [trial]
+    mean: float = np.nan
+    error: float = np.nan
+    freedom: float = np.nan
+    basis: float = 0
+    test: str = ""
+
+    @property
+    def sd(self) -> float:
+        defined = self.values[~np.isnan(self.values)]
+        return float(defined.std(ddof=1)) if len(defined) > 1 else np.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        half = float(stdtrit(self.freedom, 1 - ALPHA / 2)) * self.error
+        return self.mean - half, self.mean + half
+
+    @property
+    def steady(self) -> bool:
+        """Whether no repeat or resample moved it."""
+        return self.error < 1e-12
+
+    @property
+    def unseen_rate(self) -> float:
+        """The exact upper bound on the rate of something that none of the patients showed."""
+        return float(1 - (ALPHA / 2) ** (1 / max(self.basis, 1)))
+
+    @property
+    def p(self) -> float:
+        if self.steady:
+            # The sign test's answer when every patient points one way.
+            return (
+                1.0 if abs(self.mean) < 1e-12 else min(2 * 0.5 ** (self.basis * min(abs(self.mean), 1)), 1.0)
+            )
+        return float(2 * stdtr(self.freedom, -abs(self.mean) / self.error))
+
+
+def per_repeat(values: Floats, repeats: Ints) -> Floats:
+    """Folds and seeds share their test rows, so they count once."""
+    defined = ~np.isnan(values)
+    means = ratio(np.bincount(repeats, np.where(defined, values, 0)), np.bincount(repeats, defined))
+    return means[~np.isnan(means)]
+
+
+def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
+    """Of the sites' mean, weighted by test size, in each trial over the sites that have a value."""
+    values, sizes = np.array([site.values for site in sites]), np.array([site.sizes for site in sites])
+    weights = np.where(np.isnan(values), 0, sizes)
+    means = ratio(np.nansum(values * weights, axis=0), weights.sum(axis=0))
+    if np.isnan(means).all():
+        return Estimate(means)
+    shares = weights.sum(axis=1) / weights.sum()
+    used = [(site, share) for site, share in zip(sites, shares, strict=True) if share]
+    basis = sum(site.basis for site, _ in used)
+    variance, freedom, tests = 0.0, np.inf, []
+
+    if redrawn := [site.redrawn for site, _ in used if site.redrawn]:
+        # Nadeau and Bengio's correction for training sets that overlap.
+        repeated, (test, train) = per_repeat(means, repeats), np.sum(redrawn, axis=0)
+        variance += _variance(repeated) * (1 / len(repeated) + test / train)
+        freedom, tests = max(len(repeated) - 1, 1), ["corrected t"]
+    if resampled := [(site.deviations, share) for site, share in used if site.deviations is not None]:
+        # Sites' patients are independent, so their variances add.
+        variance += sum(
+            share**2 * _variance(deviations[~np.isnan(deviations)]) for deviations, share in resampled
+        )
+        freedom, tests = min(freedom, max(basis - 1, 1)), [*tests, "bootstrap"]
+    return Estimate(
+        means, float(np.nanmean(means)), float(np.sqrt(variance)), freedom, basis, " + ".join(tests)
+    )
+
+
+def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:
+    lowest, highest = METRICS[metric].bounds
+    low, high = found.interval
+    if found.test == "bootstrap" and len(sites) == 1 and not np.isnan(found.error):
+        # Percentiles follow the skew that a metric has near its bounds.
+        assert sites[0].deviations is not None
+        low, high = found.mean + np.nanquantile(sites[0].deviations, [ALPHA / 2, 1 - ALPHA / 2])
+    if highest == 1 and np.isclose(found.mean, [lowest, highest]).any():
+        # A perfect score never varies, however few patients are behind it.
+        reach = found.unseen_rate * (highest - lowest)
+        low, high = found.mean - reach, found.mean + reach
+    return float(np.clip(low, lowest, found.mean)), float(np.clip(high, found.mean, highest))
+
+
+def _variance(values: Floats) -> float:
+    return float(values.var(ddof=1)) if len(values) > 1 else np.nan
+
+
+def _basis(scores: Scores, metric: str, tested: Sequence[int]) -> float:
+    rests_on = METRICS[metric].rests_on
+    if rests_on == "all":
+        return sum(tested)
+    if rests_on == "rarest" or len(tested) > 2:
+        return min((count for count in tested if count), default=0)
+    if metric == "precision":
+        called = scores.confusion[:, Part.TEST, :, 1].sum() / max(scores.sizes.sum(), 1)
+        return float(min(called * sum(tested), sum(tested)))
+    return tested[rests_on == "cases"]

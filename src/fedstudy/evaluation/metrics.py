@@ -1,0 +1,137 @@
+"""Every metric, from counts. An undefined value is NaN, and `reason` says why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from fedstudy.data.records import Floats
+from fedstudy.evaluation import calibration
+from fedstudy.evaluation.counts import Counts
+
+Rate = Literal["precision", "recall", "f1", "specificity"]
+
+
+def ratio(top: Floats, bottom: Floats) -> Floats:
+    shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
+    result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
+    return result
+
+
+def class_rates(confusion: Floats, rate: Rate) -> Floats:
+    """[..., class], each class against the rest."""
+    hits, true, called = (
+        np.diagonal(confusion, axis1=-2, axis2=-1),
+        confusion.sum(axis=-1),
+        confusion.sum(axis=-2),
+    )
+    if rate == "specificity":
+        rest = true.sum(axis=-1, keepdims=True) - true
+        return ratio(rest - (called - hits), rest)
+    return ratio(hits, {"precision": called, "recall": true, "f1": (true + called) / 2}[rate])
+
+
+def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
+    """Over the classes that the rows hold. One that is never predicted has precision 0."""
+    true = counts.confusion.sum(axis=-1)
+    weights = true if weighted else (true > 0).astype(np.float64)
+    return ratio(
+        (np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1)
+    )
+
+
+def _if_mixed(counts: Counts, values: Floats) -> Floats:
+    return np.where((counts.confusion.sum(axis=-1) > 0).sum(axis=-1) > 1, values, np.nan)
+
+
+def _plain(counts: Counts, rate: Rate) -> Floats:
+    if counts.classes == 2:
+        return class_rates(counts.confusion, rate)[..., 1]
+    return _if_mixed(counts, _averaged(counts, rate)) if rate == "specificity" else _averaged(counts, rate)
+
+
+def _per_row(counts: Counts, total: Floats) -> Floats:
+    return ratio(total, counts.confusion.sum(axis=(-2, -1)))
+
+
+def _mcc(counts: Counts) -> Floats:
+    true, called = counts.confusion.sum(axis=-1), counts.confusion.sum(axis=-2)
+    rows = true.sum(axis=-1)
+    covariance = np.trace(counts.confusion, axis1=-2, axis2=-1) * rows - (true * called).sum(axis=-1)
+    spreads = (rows**2 - (true**2).sum(axis=-1)) * (rows**2 - (called**2).sum(axis=-1))
+    return _if_mixed(counts, np.nan_to_num(ratio(covariance, np.sqrt(np.maximum(spreads, 0)))))
+
+
+def _auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
+    beaten = others.cumsum(axis=-1) - others / 2
+    return ratio((own * beaten).sum(axis=-1), own.sum(axis=-1) * others.sum(axis=-1))
+
+
+def _auprc(others: Floats, own: Floats, grid: Floats) -> Floats:
+    found, false = own[..., ::-1].cumsum(axis=-1), others[..., ::-1].cumsum(axis=-1)
+    precision = found / np.maximum(found + false, 1e-100)
+    return ratio((own[..., ::-1] * precision).sum(axis=-1), found[..., -1] * (false[..., -1] > 0))
+
+
+@dataclass(frozen=True)
+class Metric:
+    compute: Callable[[Counts], Floats]
+    # Whose number limits how sure it can be: everyone, the cases, the controls or the rarest class.
+    rests_on: Literal["all", "cases", "controls", "rarest"]
+    direction: Literal[1, -1, 0] = 1  # whether more is better, less is, or neither
+    bounds: tuple[float, float] = (0, 1)
+    needs_scores: bool = False
+
+
+def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: Literal[1, 0] = 1) -> Metric:
+    return Metric(
+        lambda counts: compute(*counts.histograms, counts.grid).mean(axis=-1),
+        "rarest",
+        direction,
+        bounds=(0, 1) if direction else (-np.inf, np.inf),
+        needs_scores=True,
+    )
+
+
+_RATES: tuple[Rate, ...] = ("precision", "recall", "f1")
+
+METRICS: dict[str, Metric] = {
+    "auroc": _of_curves(_auroc),
+    "auprc": _of_curves(_auprc),
+    "accuracy": Metric(
+        lambda counts: _per_row(counts, np.trace(counts.confusion, axis1=-2, axis2=-1)), "all"
+    ),
+    "balanced_accuracy": Metric(lambda counts: _if_mixed(counts, _averaged(counts, "recall")), "rarest"),
+    "sensitivity": Metric(partial(_plain, rate="recall"), "cases"),
+    "specificity": Metric(partial(_plain, rate="specificity"), "controls"),
+    **{rate: Metric(partial(_plain, rate=rate), "cases") for rate in _RATES},
+    "mcc": Metric(_mcc, "rarest", bounds=(-1, 1)),
+    "brier": Metric(lambda counts: _per_row(counts, counts.squared_error), "all", -1, (0, 2)),
+    "loss": Metric(lambda counts: _per_row(counts, counts.log_loss), "all", -1, (0, np.inf)),
+    "calibration_slope": _of_curves(calibration.slope, 0),
+    "calibration_intercept": _of_curves(calibration.intercept, 0),
+    **{f"{rate}_macro": Metric(partial(_averaged, rate=rate), "rarest") for rate in _RATES},
+    **{f"{rate}_weighted": Metric(partial(_averaged, rate=rate, weighted=True), "all") for rate in _RATES},
+}
+
+# The metrics by which one model can be called better than another.
+DIRECTED = [name for name, metric in METRICS.items() if metric.direction]
+
+
+def measure(counts: Counts) -> Floats:
+    """[..., metric], in the order of METRICS."""
+    return np.stack([metric.compute(counts) for metric in METRICS.values()], axis=-1)
+
+
+def reason(metric: str, confusion: Floats, classes: list[str]) -> str:
+    """Why a metric has no value on rows with this confusion matrix."""
+    absent = [name for name, rows in zip(classes, confusion.sum(axis=1), strict=True) if not rows]
+    if len(absent) == len(classes):
+        return "no test rows"
+    if metric == "precision":
+        return f"no test row is predicted {classes[-1]}"
+    if absent:
+        return f"no test row of class {', '.join(absent)}"
+    return "the scores are constant or separate the classes, so no slope is finite"

@@ -1,0 +1,91 @@
+"""One variant's scores as estimates and comparisons, for each site, their mean and all rows together."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedstudy.data.records import Ints
+from fedstudy.evaluation.compare import Comparison, Contrast, judge
+from fedstudy.evaluation.intervals import Estimate, Evidence, estimate
+from fedstudy.experiment.outcome import Outcome
+from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import ALL
+from fedstudy.study.study import MEAN
+
+
+@dataclass(frozen=True)
+class Analysis:
+    survey: Survey
+    outcomes: Mapping[str, Outcome]
+
+    @cached_property
+    def sites(self) -> list[str]:
+        """In the order of the result tables."""
+        return [*self.survey.reported, MEAN, ALL] if self.survey.tested else []
+
+    def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
+        """One entry for each site behind `site`. A site with no test rows has none."""
+        scores = self.outcomes[arm].scores
+        return [
+            Evidence.of(scores[group], metric, *self._groups[group])
+            for group in (self._tested if site == MEAN else [site])
+            if group in self._groups
+        ]
+
+    def estimate(self, evidence: list[Evidence]) -> Estimate:
+        return (
+            estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
+        )
+
+    def comparisons(self) -> Iterator[Comparison]:
+        """Two references are compared both ways round, but count as one test."""
+        if not self.survey.tested:
+            return
+        variant = self.survey.variant
+        wanted = [
+            (arm, reference) for arm in variant.arms for reference in variant.references if arm != reference
+        ]
+        pairs = [pair for at, pair in enumerate(wanted) if pair[::-1] not in wanted[:at]]
+        # The overall answer is one family of tests, and the hospitals' answers together are another.
+        for family in (self.survey.reported, [MEAN]):
+            contrasts = [self._contrast(site, *pair) for site in family for pair in pairs]
+            judged = judge(contrasts, variant.evaluation.metric, variant.evaluation.margin)
+            found = {
+                (one.site, one.method, one.reference): one
+                for each in judged
+                for one in (each, each.reversed())
+            }
+            yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
+
+    def _contrast(self, site: str, arm: str, reference: str) -> Contrast:
+        def differences(metric: str) -> list[Evidence]:
+            both = zip(self.evidence(arm, site, metric), self.evidence(reference, site, metric), strict=True)
+            return [one.minus(other) for one, other in both]
+
+        # Two different models never have exactly the same loss in every trial.
+        same_model = not any(np.nan_to_num(loss.values).any() for loss in differences("loss"))
+        return Contrast(
+            site,
+            arm,
+            reference,
+            self.estimate(differences(self.survey.variant.evaluation.metric)),
+            same_model,
+        )
+
+    @cached_property
+    def _repeats(self) -> Ints:
+        return self.survey.repeats
+
+    @cached_property
+    def _tested(self) -> list[str]:
+        return self.survey.tested
+
+    @cached_property
+    def _groups(self) -> dict[str, tuple[list[int], tuple[float, float] | None]]:
+        members = {site: [site] for site in self._tested} | {ALL: self._tested}
+        return {
+            group: (self.survey.tested_patients(sites), self.survey.redrawn(sites))
+            for group, sites in members.items()
+        }

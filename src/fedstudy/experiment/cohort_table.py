@@ -1,0 +1,67 @@
+"""cohort.csv: the patient flow and Table 1, for each site and for all."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedstudy.data.cohort import Exclusions
+from fedstudy.data.records import Part
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.describe import ColumnSummary, Description
+from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import ALL
+
+# Section, item, level, statistic, value.
+Entry = tuple[str, str, str, str, float]
+
+_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps")
+
+
+def cohort_rows(survey: Survey) -> Iterator[tuple[object, ...]]:
+    schema = survey.variant.schema
+    for name, site in survey.sites.items():
+        yield from ((name, *entry) for entry in _entries(schema, [site], {}))
+    yield from ((ALL, *entry) for entry in _entries(schema, list(survey.sites.values()), survey.undealt))
+
+
+def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) -> Iterator[Entry]:
+    excluded = sum((Counter(site.excluded) for site in sites), Counter(undealt))
+    records = np.sum([site.records for site in sites], axis=0)
+    yield "flow", "read", "", "records", records.sum() + excluded.total()
+    yield from (("flow", reason, "", "records", excluded[reason]) for reason in _REASONS)
+    yield "flow", "included", "", "records", records.sum()
+    yield "flow", "included", "", "patients", sum(sum(site.patients) for site in sites)
+    for part in Part:
+        yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
+    yield from (
+        ("label", schema.label, name, "count", count)
+        for name, count in zip(schema.classes, records, strict=True)
+    )
+
+    for name, column in schema.columns.items():
+        summaries = [site.columns[name] for site in sites]
+        levels = np.sum([summary.levels for summary in summaries], axis=0)
+        yield from (
+            ("feature", name, level, "count", count)
+            for level, count in zip(column.levels, levels, strict=True)
+        )
+        figures = summaries[0].figures if len(sites) == 1 else _pooled(summaries, sites)
+        yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
+        for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
+            yield "feature", name, "", gap, sum(getattr(summary, gap) for summary in summaries)
+
+
+def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
+    """The mean and SD follow from the sites'. Quartiles do not."""
+    known = [
+        (sum(site.records) - summary.missing, summary.figures["mean"], summary.figures.get("sd", 0))
+        for summary, site in zip(summaries, sites, strict=True)
+        if summary.figures
+    ]
+    if not known:
+        return {}
+    counts, means, sds = np.array(known).T
+    mean = float(np.average(means, weights=counts))
+    squares = ((counts - 1) * sds**2 + counts * (means - mean) ** 2).sum()
+    return {"mean": mean} | ({"sd": float(np.sqrt(squares / (counts.sum() - 1)))} if counts.sum() > 1 else {})

@@ -1,0 +1,145 @@
+"""Who may write to a results folder: only the study that it already holds, on the same data."""
+
+import json
+import platform
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from fedstudy.experiment.notices import notices
+from fedstudy.experiment.plan import Plan
+from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
+from fedstudy.experiment.survey import Survey
+from fedstudy.files import PARTIAL, write_whole
+from fedstudy.problems import Problem, StudyError, listing
+
+RECORD = "run.json"
+WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
+_LOCK = ".fedstudy.lock"
+_LIBRARIES = ("fedstudy", "numpy", "pandas", "scipy", "torch")
+_ELSEWHERE = "Choose a new or empty folder with --out."
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read_record(folder: Path) -> RunRecord:
+    try:
+        fields = json.loads((folder / RECORD).read_bytes())
+        if fields["program"] == "fedstudy" and fields["format"] > FORMAT:
+            raise StudyError(Problem(str(folder), "A newer fedstudy wrote this folder.", "Upgrade fedstudy."))
+        return RunRecord.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError, ValidationError):
+        cause = f"This is not a results folder: it has no {RECORD} that fedstudy wrote."
+        raise StudyError(
+            Problem(str(folder), cause, "Name a folder that `fedstudy run` made, or a new one to run in.")
+        ) from None
+
+
+def write_record(folder: Path, record: RunRecord) -> None:
+    write_whole(folder / RECORD, record.model_dump_json(indent=1))
+
+
+@contextmanager
+def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[RunRecord]:
+    """The run that the folder holds, or a new one. `beside` names files that may be there already."""
+    fresh = RunRecord(
+        status="running",
+        study=plan.study.resolved(),
+        study_hash=plan.study.digest(),
+        variants={survey.variant.name: _variant_record(survey) for survey in plan.surveys},
+        libraries={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        started=now(),
+    )
+    lock = FileLock(folder / _LOCK, timeout=0)
+    try:
+        # Once before the lock, whose file must not land in a stranger's folder, and once under it.
+        _held(folder, fresh, beside)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise StudyError(
+            Problem(str(folder), "Another run is writing to this folder.", "Wait for it, or stop it.")
+        ) from None
+    except OSError as error:
+        raise StudyError(
+            Problem(str(folder), f"This cannot be a results folder: {error.strerror}.", _ELSEWHERE)
+        ) from None
+    try:
+        record = (_held(folder, fresh, beside) or fresh).model_copy(update={"study": fresh.study})
+        write_record(folder, record)
+        yield record
+    finally:
+        lock.release()
+
+
+def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord | None:
+    if not folder.exists():
+        return None
+    names = {path.name for path in folder.iterdir()} - {_LOCK, RECORD + PARTIAL, *beside}
+    if not names:
+        return None
+    if RECORD not in names:
+        raise StudyError(
+            Problem(str(folder), f"This folder holds other files, such as {min(names)}.", _ELSEWHERE)
+        )
+    held = read_record(folder)
+    if held.study_hash != fresh.study_hash:
+        keys = listing(
+            list(_differences(held.study | {"about": {}}, fresh.study | {"about": {}}))
+            or ["the order of its entries"],
+            most=3,
+        )
+        raise StudyError(
+            Problem(str(folder), f"This folder holds another study, which differs in {keys}.", _ELSEWHERE)
+        )
+    changed = [
+        site
+        for name, variant in fresh.variants.items()
+        for site in variant.sites | held.variants[name].sites
+        if _fingerprint(variant, site) != _fingerprint(held.variants[name], site)
+    ]
+    if changed or any(
+        variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()
+    ):
+        cause = f"The data of {listing(list(dict.fromkeys(changed))) or 'the source'} has changed since this run began."
+        raise StudyError(Problem(str(folder), cause, f"Restore the data to resume. {_ELSEWHERE}"))
+    return held
+
+
+def _fingerprint(variant: VariantRecord, site: str) -> str | None:
+    return variant.sites[site].fingerprint if site in variant.sites else None
+
+
+def _differences(one: object, other: object, key: str = "") -> Iterator[str]:
+    if isinstance(one, dict) and isinstance(other, dict):
+        for name in one | other:
+            yield from _differences(one.get(name), other.get(name), f"{key}.{name}")
+    elif one != other:
+        yield key.removeprefix(".variants.main").lstrip(".")
+
+
+def _variant_record(survey: Survey) -> VariantRecord:
+    training, fixed, tested = survey.training, survey.fixed, survey.tested
+    return VariantRecord(
+        sites={
+            name: SiteRecord(
+                fingerprint=site.fingerprint,
+                trains=name in training,
+                test_set="fixed" if name in fixed else "redrawn" if name in tested else "none",
+                patients=site.patients,
+                tested_patients=site.tested,
+            )
+            for name, site in survey.sites.items()
+        },
+        undealt=survey.undealt,
+        references=survey.variant.references,
+        trials=len(survey.repeats),
+        notices=notices(survey),
+    )

@@ -1,0 +1,110 @@
+"""What a reader must be told about the data, though it stops nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedstudy.data.records import Part
+from fedstudy.data.simulate import label_skew
+from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
+from fedstudy.evaluation.describe import Description
+from fedstudy.experiment.record import Notice
+from fedstudy.experiment.survey import Survey
+from fedstudy.problems import counted, listing
+
+_SKEW_TOLERANCE = 0.02
+
+
+def notices(survey: Survey) -> list[Notice]:
+    found = list(_design(survey))
+    for name, site in survey.sites.items():
+        found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
+        if sum(site.records):
+            found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
+    return found
+
+
+def _design(survey: Survey) -> Iterator[Notice]:
+    variant, texts = survey.variant, []
+    evaluation, simulate = variant.evaluation, variant.origin.simulate
+    if not survey.tested:
+        texts.append("No patient is set aside for testing, so models are trained and saved but not compared.")
+    elif evaluation.repeats > 1 and survey.fixed == set(survey.tested):
+        texts.append(
+            "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
+        )
+    if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
+        texts.append(
+            f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used."
+        )
+    if len(survey.training) == 1:
+        texts.append("Only one site trains, so there is nothing to gain from training together.")
+    counts = np.array([survey.sites[site].records for site in survey.training])
+    if unseen := [
+        name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows
+    ]:
+        texts.append(
+            f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
+        )
+    if simulate and simulate.split != "iid":
+        reached = label_skew(counts)
+        text = f"The sites' labels differ by a mean Kolmogorov-Smirnov statistic of {reached:.2f}."
+        if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
+            text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
+        texts.append(text)
+    return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
+    classes, evaluation = survey.variant.schema.classes, survey.variant.evaluation
+    patients, trains = sum(site.patients), site.has(Part.TRAIN)
+    if not patients:
+        yield f"{name} has no usable record, and takes no part."
+        return
+    if not trains and not survey.variant.is_test_site(name):
+        yield f"{name} has no training rows, so all its rows are test rows."
+    if absent := [label for label, rows in zip(classes, site.records, strict=True) if not rows]:
+        what = (
+            f'no case (no record of class "{classes[1]}")'
+            if absent == classes[1:]
+            else f"no record of class {listing([f'{chr(34)}{label}{chr(34)}' for label in absent], last='or')}"
+        )
+        text = f"{name} has {counted(patients, 'patient')} and {what}. AUROC cannot be computed there"
+        yield (
+            text
+            + (", and a model trained there alone cannot learn what it never sees." if trains else ".")
+            + " Its rows still count overall."
+        )
+    elif site.has(Part.TEST):
+        rarest = int(np.argmin(site.tested))
+        has = f'{name} is tested on {counted(site.tested[rarest], "patient")} of class "{classes[rarest]}"'
+        if site.tested[rarest] < LEAST_FOR_VERDICT:
+            yield f"{has}: too few for a verdict that rests on that class."
+        elif site.tested[rarest] <= FEW_CASES:
+            yield f"{has}. With so few, the tests call equally good arms different more often than the nominal 5%."
+    if trains and not site.has(Part.TEST) and name in survey.reported:
+        yield f"{name} has no test rows, so it has no results of its own."
+    rare = [
+        label for label, count in zip(classes, site.patients, strict=True) if 0 < count < evaluation.folds
+    ]
+    if trains and rare:
+        yield f"{name} has fewer patients of class {listing(rare)} than there are folds, so some folds validate on none."
+    if (
+        trains
+        and not site.has(Part.VALIDATION)
+        and any(arm.training.watched for arm in survey.variant.arms.values())
+    ):
+        yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
+
+
+def _values(name: str, site: Description) -> Iterator[str]:
+    for column, summary in site.columns.items():
+        if summary.out_of_range:
+            yield f"{name}: {counted(summary.out_of_range, 'value')} of {column} outside the declared range became missing."
+        if summary.undeclared:
+            yield (
+                f"{name}: {counted(summary.undeclared, 'value')} of {column} outside the declared levels became missing. "
+                "If the file spells a level another way, add a `map`."
+            )
+    if empty := [column for column, summary in site.columns.items() if summary.missing == sum(site.records)]:
+        yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."

@@ -1,0 +1,44 @@
+"""What is kept of an arm once it has been trained and tested."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from fedstudy.data.records import Floats
+from fedstudy.evaluation.scoring import Scores
+from fedstudy.federation.wire import Message, State
+
+
+class Outcome(Message):
+    scores: dict[str, Scores]  # by site, and for ALL
+    history: dict[str, State]
+    kept: State
+    seconds: float
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        first = batches[0]
+        return cls(
+            scores={site: Scores.join([batch.scores[site] for batch in batches]) for site in first.scores},
+            history={
+                site: {
+                    name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures
+                }
+                for site, figures in first.history.items()
+            },
+            kept={site: np.concatenate([batch.kept[site] for batch in batches]) for site in first.kept},
+            seconds=sum(batch.seconds for batch in batches),
+        )
+
+    def typical_epochs(self) -> dict[str, int]:
+        return {site: math.ceil(np.median(epochs)) for site, epochs in self.kept.items()}
+
+
+def _side_by_side(batches: list[Floats]) -> Floats:
+    """[round, trial] arrays, of which some stopped early."""
+    rounds = max(map(len, batches))
+    return np.hstack(
+        [np.pad(batch, [(0, rounds - len(batch)), (0, 0)], constant_values=np.nan) for batch in batches]
+    )

@@ -1,0 +1,115 @@
+"""Reads all of a study's data and trains nothing: every problem at once, or the work to be done."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedstudy.data.records import Part
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.counts import FINE
+from fedstudy.evaluation.describe import Describe
+from fedstudy.experiment.simulation import Reader, Simulation
+from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import Arm
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem, StudyError, counted, listing
+from fedstudy.study.checks import check_sites
+from fedstudy.study.findings import Findings
+from fedstudy.study.load import StudyFileError, by_scope, load_study
+from fedstudy.study.study import Study, Variant
+
+# A constant, not the machine's free memory, because the size of a stack can change rounding.
+BATCH_BYTES = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    surveys: list[Survey]
+    simulations: list[Simulation]
+
+
+def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
+    """Where the study file is wrong, its data is still read as far as that is safe."""
+    try:
+        return plan(load_study(path, changes))
+    except StudyFileError as error:
+        problems, reader = list(error.problems), Reader()
+        for origin in error.readable:
+            try:
+                reader.simulation(origin)
+            except StudyError as more:
+                problems += more.problems
+        raise StudyError(*problems) from None
+
+
+def plan(study: Study) -> Plan:
+    reader, surveys, simulations, problems = Reader(), [], [], {}
+    for variant in study.variants:
+        try:
+            simulations.append(reader.simulation(variant.origin))
+            surveys.append(_survey(variant, simulations[-1]))
+            problems[variant.name] = list(_problems(surveys[-1]))
+        except StudyError as error:
+            problems[variant.name] = list(error.problems)
+    if found := by_scope(problems):
+        raise StudyError(*found)
+    return Plan(study, surveys, simulations)
+
+
+def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
+    """The trials in as few even batches as the memory budget allows."""
+    schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
+    width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
+    parameters, units = arm.model.size(width, classes)
+    rows = sum(sum(site.records) for site in survey.sites.values())
+    # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
+    each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
+    count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
+    return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
+
+
+def _survey(variant: Variant, simulation: Simulation) -> Survey:
+    findings = Findings()
+    check_sites(simulation.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
+    if findings.problems:
+        raise StudyError(*findings.problems)
+    with tempfile.TemporaryDirectory() as stores:
+        federation, _ = simulation.open(variant, Path(stores))
+        replies = federation.ask(
+            dict.fromkeys(simulation.sites, Describe(trials=variant.evaluation.trials()))
+        )
+    return Survey(variant, {site: replies[site] for site in simulation.sites}, simulation.undealt)
+
+
+def _problems(survey: Survey) -> Iterator[Problem]:
+    variant, training = survey.variant, [survey.sites[site] for site in survey.training]
+    if not training:
+        remedy = "Check the label's missing codes, data.max_missing and the split column."
+        yield Problem("data", "No site is left with a row to train on.", remedy)
+        return
+    seen = [
+        name for at, name in enumerate(variant.schema.classes) if any(site.records[at] for site in training)
+    ]
+    if len(seen) < 2:
+        cause = f'Every record at the training sites is of class "{seen[0]}".'
+        yield Problem("data.classes", cause, "Check the label column and its `map`.")
+    for arm in variant.arms.values():
+        for problem in arm.method.problems(arm.model, list(survey.training)):
+            yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
+        if arm.training.watched and not any(site.has(Part.VALIDATION) for site in training):
+            cause = "No site has validation rows to choose a model by."
+            yield Problem(
+                "training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience."
+            )
+        gappy = [
+            name
+            for name in variant.schema.columns
+            if any(site.columns[name].missing for site in survey.sites.values())
+        ]
+        if arm.preprocess.impute == "none" and gappy:
+            cause = f"The model cannot take gaps, and {counted(len(gappy), 'column')} with gaps would reach it: {listing(gappy)}."
+            yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')

@@ -1,0 +1,43 @@
+"""run.json: what was run, on what, and how it went."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+FORMAT = 1
+
+
+class Notice(BaseModel):
+    site: str  # empty if it is about the whole study
+    topic: Literal["design", "size", "values"]
+    text: str
+
+
+class SiteRecord(BaseModel):
+    fingerprint: str
+    trains: bool
+    test_set: Literal["redrawn", "fixed", "none"]
+    patients: list[int]  # by class
+    tested_patients: list[int]  # by class, over all trials
+
+
+class VariantRecord(BaseModel):
+    sites: dict[str, SiteRecord]
+    undealt: dict[str, int]
+    references: list[str]
+    trials: int
+    notices: list[Notice]
+    kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
+
+
+class RunRecord(BaseModel):
+    program: Literal["fedstudy"] = "fedstudy"
+    format: int = FORMAT
+    status: Literal["running", "complete"]
+    study: dict[str, Any]
+    study_hash: str
+    variants: dict[str, VariantRecord]
+    libraries: dict[str, str]
+    started: str
+    finished: str | None = None
+    seconds: dict[str, dict[str, float]] = {}  # by variant, then arm

@@ -1,0 +1,60 @@
+"""A finished results folder, read back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedstudy.experiment.folder import read_record
+from fedstudy.files import read_table
+from fedstudy.problems import Problem, StudyError
+
+COLUMNS = {
+    name: ["variant", *columns.split()]
+    for name, columns in {
+        "metrics": "method site repeat fold seed metric value n note",
+        "summary": "method site metric mean sd low high",
+        "comparisons": "site method reference metric difference low high p p_adjusted test verdict note",
+        "history": "method site repeat fold seed round part metric value",
+        "cohort": "site section item level statistic value",
+        "curves": "method site curve class x y n",
+        "confusion": "method site part true predicted count",
+        "classic_tests": "site metric test method reference test_statistic p",
+    }.items()
+}
+_NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """The folder's tables, each named as its CSV file is. Missing text is "", and a missing number NaN."""
+
+    folder: Path
+    metrics: pd.DataFrame
+    summary: pd.DataFrame
+    comparisons: pd.DataFrame
+    history: pd.DataFrame
+    cohort: pd.DataFrame
+    curves: pd.DataFrame
+    confusion: pd.DataFrame
+    classic_tests: pd.DataFrame
+
+
+def read_results(folder: Path) -> Results:
+    if read_record(folder).status != "complete":
+        raise StudyError(
+            Problem(
+                str(folder), "This run has not finished.", "Repeat its `fedstudy run` command to resume it."
+            )
+        )
+    tables = {}
+    for name, columns in COLUMNS.items():
+        path = folder / f"{name}.csv"
+        try:
+            tables[name] = read_table(path, columns, numbers=_NUMBERS.split())
+        except (OSError, ValueError):
+            cause = "This table is missing, or is no longer as fedstudy wrote it."
+            raise StudyError(
+                Problem(str(path), cause, "Restore it, or run the study into a new folder.")
+            ) from None
+    return Results(folder, **tables)

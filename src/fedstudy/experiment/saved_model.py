@@ -1,0 +1,184 @@
+"""A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from fedstudy.data.parse import parse, parse_frame
+from fedstudy.data.records import Fault, Floats, Parsed
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.counts import log_probabilities, predicted
+from fedstudy.federation.wire import WireError, decode, encode, pick
+from fedstudy.files import write_whole
+from fedstudy.methods.method import Arm
+from fedstudy.models.model import Model, Predictor
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.problems import Problem, StudyError, counted, listing
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.source_file import load_source
+from fedstudy.study.study import Variant
+
+FORMAT = 1
+_CARD, _WEIGHTS = "model.json", "weights.safetensors"
+_ROWS_AT_ONCE = 50_000
+_KINDS = MODELS | {
+    kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model
+}
+
+
+class _Card(BaseModel):
+    program: Literal["fedstudy"] = "fedstudy"
+    format: int = FORMAT
+    method: str
+    trained_on: Literal["every row", "the first trial's training rows"]
+    data: Schema
+    preprocess: Preprocess
+    model: dict[str, Any]
+    threshold: float
+    converted: list[str]  # number columns that some site had to recode. How, only that site knows
+
+
+def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial) -> None:
+    """Saves the first of the predictor's trials, which is `trial`."""
+    sources = list(variant.origin.sites.values()) or [variant.origin.source]
+    card = _Card(
+        method=arm.name,
+        trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
+        data=variant.schema,
+        preprocess=arm.preprocess,
+        model=arm.model.model_dump(),
+        threshold=arm.threshold,
+        converted=[
+            name
+            for name, column in variant.schema.columns.items()
+            if column.type == "number" and any(_converts(source, name) for source in sources)
+        ],
+    )
+    write_whole(folder / _WEIGHTS, encode(predictor.of_trials(slice(1))))
+    write_whole(folder / _CARD, card.model_dump_json(indent=1))
+
+
+def _converts(source: Source, name: str) -> bool:
+    column = source.columns.get(name)
+    numeric_codes = any(character.isdigit() for spelling in source.missing for character in spelling)
+    return numeric_codes or (column is not None and bool(column.multiply or column.map or column.missing))
+
+
+@dataclass(frozen=True)
+class Predictions:
+    table: pd.DataFrame  # id, predicted, then p_CLASS
+    notices: list[str]
+
+
+class SavedModel:
+    """What `load_model` returns. `classes` and `predict_proba` are public."""
+
+    def __init__(self, card: _Card, model: Model, predictor: Predictor) -> None:
+        self.classes = list(card.data.classes)
+        self._card, self._model, self._predictor = card, model, predictor
+
+    def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
+        """Probabilities [row, class], in the order of the rows and of `classes`.
+
+        `data` is a DataFrame or a table's path, in the study's names and units unless the source file
+        `source` says how it is spelt. Values that had to be treated as gaps are named in a warning.
+        """
+        found = self.predictions(data, source)
+        for notice in found.notices:
+            warnings.warn(notice, stacklevel=2)
+        return found.table.iloc[:, 2:].to_numpy(copy=True)
+
+    def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
+        schema = self._card.data
+        spelling = Source() if source is None else load_source(Path(source), schema)
+        if isinstance(data, pd.DataFrame):
+            parsed = parse_frame(data, schema, spelling, labelled=False)
+        else:
+            parsed = parse(
+                schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False
+            )
+        logits = self._logits(parsed)
+        table = pd.DataFrame(
+            np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes]
+        )
+        table.insert(0, "predicted", np.array(self.classes)[predicted(logits, self._card.threshold)])
+        table.insert(0, "id", np.arange(1, len(table) + 1) if parsed.ids is None else parsed.ids)
+        notices = self._notices(parsed)
+        if source is None and self._card.converted:
+            notices.append(
+                f"For training, a site converted the units or missing codes of {listing(self._card.converted)}. "
+                "These rows were read as they stand: if they need the same, give the source file."
+            )
+        return Predictions(table, notices)
+
+    def _logits(self, parsed: Parsed) -> Floats:
+        pipeline, fitted = (
+            Pipeline(self._card.data, self._card.preprocess),
+            pick(self._predictor.preprocessing, 0),
+        )
+        gappy = np.isnan(parsed.features).any(axis=1)
+        if self._card.preprocess.impute == "none" and gappy.any():
+            cause = f'This model was trained with impute = "none", and there are gaps in rows {listing(parsed.lines[gappy].tolist())}.'
+            raise StudyError(Problem("data", cause, "Fill or remove those rows."))
+        blocks = np.array_split(parsed.features, len(gappy) // _ROWS_AT_ONCE + 1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            inputs = (pipeline.apply(fitted, block).astype(np.float32)[None] for block in blocks)
+            logits = np.concatenate(
+                [self._model.scores(self._predictor.weights, block)[0] for block in inputs]
+            )
+        if (wild := ~np.isfinite(logits).all(axis=1)).any():
+            cause = f"Rows {listing(parsed.lines[wild].tolist())} hold numbers too large to score."
+            raise StudyError(Problem("data", cause, "Mend or remove those rows."))
+        return logits
+
+    def _notices(self, parsed: Parsed) -> list[str]:
+        schema, notices = self._card.data, []
+        for name, faults in zip(schema.columns, parsed.faults.T, strict=True):
+            for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
+                if rows := parsed.lines[faults == fault].tolist():
+                    notices.append(
+                        f"{name}: {counted(len(rows), 'value')} outside the study's {what}, treated as missing (rows {listing(rows)})."
+                    )
+        most = len(schema.columns) - 1 if schema.max_missing is None else schema.max_missing
+        if rows := parsed.lines[np.isnan(parsed.features).sum(axis=1) > most].tolist():
+            notices.append(
+                f"Rows {listing(rows)} lack more than {counted(most, 'feature')}, so their scores rest on imputed values."
+            )
+        return notices
+
+
+def load_model(path: str | Path) -> SavedModel:
+    """Opens a folder under a results folder's `models/`."""
+    folder = Path(path)
+    if not (folder / _CARD).is_file():
+        inside = sorted(
+            str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + _CARD)
+        )
+        remedy = (
+            f"Use one of: {listing(inside, last='or')}."
+            if inside
+            else "Name a folder such as results/models/main/fedavg."
+        )
+        raise StudyError(Problem(str(folder), "This is not the folder of one model.", remedy))
+    try:
+        fields = json.loads((folder / _CARD).read_bytes())
+        if fields["format"] > FORMAT:
+            raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
+        card = _Card.model_validate(fields)
+        model = _KINDS[card.model["type"]].model_validate(card.model)
+        return SavedModel(card, model, decode((folder / _WEIGHTS).read_bytes(), [Predictor]))
+    except (OSError, ValueError, KeyError, TypeError, WireError):
+        raise StudyError(
+            Problem(
+                str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again."
+            )
+        ) from None

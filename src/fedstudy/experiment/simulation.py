@@ -1,0 +1,106 @@
+"""Stands up a variant's sites on this machine. No other coordinator code sees a site or a record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedstudy.data.codes import code
+from fedstudy.data.cohort import Cohort, Exclusions, admit
+from fedstudy.data.parse import parse
+from fedstudy.data.records import Parsed, Part
+from fedstudy.data.schema import Schema
+from fedstudy.data.simulate import deal
+from fedstudy.data.source import Source
+from fedstudy.data.splits import Pool, Splits
+from fedstudy.federation.in_process import InProcess
+from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.store import Store
+from fedstudy.federation.task import Federation
+from fedstudy.files import folder_name
+from fedstudy.methods.method import POOL
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.catalogue import TASKS
+from fedstudy.study.study import Origin, Variant
+
+
+@dataclass(frozen=True)
+class Simulation:
+    _cohorts: dict[str, Cohort]
+    undealt: Exclusions  # rows that were left out before they had a site
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self._cohorts)
+
+    def open(self, variant: Variant, stores: Path) -> tuple[Federation, Federation]:
+        """The sites, and the one site that pools their training rows."""
+        terms = Terms(variant.schema, variant.origin.seed, variant.arms, TASKS)
+        training = [
+            name
+            for name, cohort in self._cohorts.items()
+            if not variant.is_test_site(name) and _trains(cohort)
+        ]
+        splits = {
+            name: Splits(name, cohort, variant.evaluation, terms.seed, test_only=name not in training)
+            for name, cohort in self._cohorts.items()
+        }
+        sites = {
+            name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()
+        }
+        pool = Site(
+            POOL, Pool([splits[name] for name in sorted(training, key=code)]), terms, Store(stores / POOL)
+        )
+        return InProcess({name: site.handle for name, site in sites.items()}), InProcess({POOL: pool.handle})
+
+
+def _trains(cohort: Cohort) -> bool:
+    parts = cohort.records.parts
+    return len(cohort.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
+
+
+class Reader:
+    """Reads each file once, however many variants use it."""
+
+    def __init__(self) -> None:
+        self._parsed: dict[tuple[str, str, str | None], Parsed | StudyError] = {}
+        self._simulations: dict[str, Simulation] = {}
+
+    def simulation(self, origin: Origin) -> Simulation:
+        if origin.digest() not in self._simulations:
+            self._simulations[origin.digest()] = self._build(origin)
+        return self._simulations[origin.digest()]
+
+    def _build(self, origin: Origin) -> Simulation:
+        if origin.simulate:
+            parsed, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
+            return Simulation(*deal(parsed, origin.data, origin.simulate, origin.seed, file))
+        cohorts, problems = {}, list[Problem]()
+        for name, source in origin.sites.items():
+            try:
+                parsed, file = self._parse(origin.data, source, f"sites.{name}", None)
+                cohorts[name] = admit(parsed, origin.data, file)
+            except StudyError as error:
+                problems += error.problems
+        if problems:
+            raise StudyError(*problems)
+        return Simulation(cohorts, {})
+
+    def _parse(
+        self, schema: Schema, source: Source, key: str, site_column: str | None
+    ) -> tuple[Parsed, Path]:
+        if source.path is None:
+            raise StudyError(
+                Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].')
+            )
+        if not Path(source.path).exists():
+            remedy = "Mend the path, which is relative to the file that holds it."
+            raise StudyError(Problem(f"{key}.path", f"There is no file {source.path}.", remedy))
+        request = (schema.digest(), source.digest(), site_column)
+        if request not in self._parsed:
+            try:
+                self._parsed[request] = parse(schema, source, site_column=site_column)
+            except StudyError as error:
+                self._parsed[request] = error
+        found = self._parsed[request]
+        if isinstance(found, StudyError):
+            raise found
+        return found, Path(source.path)

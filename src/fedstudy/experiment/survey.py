@@ -1,0 +1,60 @@
+"""What the coordinator knows of a variant's sites before anything is trained."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.data.cohort import Exclusions
+from fedstudy.data.records import Ints, Part
+from fedstudy.evaluation.describe import Description
+from fedstudy.study.study import Variant
+
+
+@dataclass(frozen=True)
+class Survey:
+    variant: Variant
+    sites: dict[str, Description]
+    undealt: Exclusions
+
+    @property
+    def training(self) -> dict[str, int]:
+        """The sites that train, with their numbers of records."""
+        return {name: sum(site.records) for name, site in self.sites.items() if site.has(Part.TRAIN)}
+
+    @property
+    def tested(self) -> list[str]:
+        return [name for name, site in self.sites.items() if site.has(Part.TEST)]
+
+    @property
+    def reported(self) -> list[str]:
+        """The sites that get a row of results: those too small to have a test row get the reason."""
+        draws = bool(self.variant.evaluation.test or self.variant.schema.split)
+        return list(self.sites) if draws and self.tested else self.tested
+
+    @property
+    def fixed(self) -> set[str]:
+        """The sites whose test rows are the same in every trial."""
+        redraws = self.variant.evaluation.repeats > 1 and not self.variant.schema.split
+        return set(self.tested) - set(self.training if redraws else ())
+
+    @property
+    def repeats(self) -> Ints:
+        """Each trial's repeat."""
+        return np.array([trial.repeat for trial in self.variant.evaluation.trials()])
+
+    def redrawn(self, sites: list[str]) -> tuple[float, float] | None:
+        """Mean test and training records, over those of these sites whose test rows are redrawn."""
+        fixed = self.fixed
+        sizes = [
+            self.sites[site].sizes.mean(axis=0)
+            for site in sites
+            if self.sites[site].has(Part.TEST) and site not in fixed
+        ]
+        return (
+            (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes))
+            if sizes
+            else None
+        )
+
+    def tested_patients(self, sites: list[str]) -> list[int]:
+        return [sum(counts) for counts in zip(*(self.sites[site].tested for site in sites), strict=True)]

@@ -1,0 +1,76 @@
+"""Messages as bytes, for the wire and for disk: one safetensors file, with the JSON as one more tensor."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
+
+FORMAT = 1
+_ENVELOPE = "json"
+
+
+class WireError(Exception):
+    """The bytes are not a message that the reader accepts."""
+
+
+def _put_array(array: NDArray[Any], info: SerializationInfo) -> str:
+    arrays = info.context
+    assert isinstance(arrays, dict)
+    name = str(len(arrays))
+    # safetensors writes the buffer as it lies in memory.
+    arrays[name] = np.asarray(array, order="C")
+    return name
+
+
+def _get_array(value: Any, info: ValidationInfo) -> NDArray[Any]:
+    array = info.context.get(value) if info.context and isinstance(value, str) else value
+    if not isinstance(array, np.ndarray):
+        raise ValueError("not an array")
+    return array
+
+
+Array = Annotated[NDArray[Any], PlainValidator(_get_array), PlainSerializer(_put_array)]
+
+# Weights, counts or statistics by name. In a message, the first axis is the trial.
+State = dict[str, Array]
+
+
+def stack(states: Sequence[State]) -> State:
+    return {name: np.stack([state[name] for state in states]) for name in states[0]}
+
+
+def pick(stacked: State, trials: int | slice) -> State:
+    return {name: array[trials] for name, array in stacked.items()}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Message) -> bytes:
+    arrays: dict[str, NDArray[Any]] = {}
+    body = message.model_dump(mode="json", context=arrays)
+    envelope = json.dumps({"format": FORMAT, "kind": type(message).__name__, "body": body})
+    return safetensors.numpy.save(arrays | {_ENVELOPE: np.frombuffer(envelope.encode(), dtype=np.uint8)})
+
+
+def decode(content: bytes, accepted: Iterable[type[M]]) -> M:
+    """The message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
+    kinds = {kind.__name__: kind for kind in accepted}
+    try:
+        arrays = safetensors.numpy.load(content)
+        envelope = json.loads(arrays.pop(_ENVELOPE).tobytes())
+        if envelope["format"] != FORMAT:
+            raise WireError("it is in another version of the format")
+        if envelope["kind"] not in kinds:
+            raise WireError("it is not of an accepted kind")
+        return kinds[envelope["kind"]].model_validate(envelope["body"], context=arrays)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise WireError("it is damaged, or has fields that its kind does not") from error

@@ -1,0 +1,157 @@
+"""A site trains a model of its own. Local, pooled and transfer are all made of this.
+
+The epochs are cut into rounds only to checkpoint and show progress: the optimiser carries on across them.
+"""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from fedstudy.data.splits import Trial
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Array, Message, State
+from fedstudy.methods.best import Best, where_trials
+from fedstudy.methods.history import during, extended
+from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
+from fedstudy.methods.site_training import SiteTraining
+from fedstudy.models.model import Predictor
+from fedstudy.models.network import Start
+from fedstudy.preprocess.pipeline import Pipeline
+
+
+class Progress(Message):
+    round: int = 0
+    history: State = {}
+    kept: Array | None = None  # [trial] epochs, once training has ended
+
+
+class _Version(Message):
+    """A site's training as it stands after one round."""
+
+    preprocessing: State
+    weights: State
+    optimiser: State | None
+    best: Best
+    progress: Progress
+
+
+class Borrowed(Message):
+    """Another site's predictor to continue from."""
+
+    predictor: Predictor
+    freeze: int
+
+
+class TrainAlone(Task[Progress]):
+    """Reads version `round - 1` and writes version `round`. The last round also writes the predictor, as `name`."""
+
+    release: ClassVar = "summary"
+
+    arm: str
+    trials: list[Trial]
+    name: str
+    round: int
+    epochs: int
+    borrowed: Borrowed | None
+
+    def run(self, site: Site) -> Progress:
+        earlier, this = f"{self.name} after {self.round - 1}", f"{self.name} after {self.round}"
+        version = site.store.find(this, _Version)
+        if version is None:
+            version = self._train(
+                site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site)
+            )
+            if version.progress.kept is not None:
+                site.store.add(
+                    self.name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights)
+                )
+            site.store.add(this, version)
+        site.store.discard(earlier)
+        return version.progress
+
+    def _first(self, site: Site) -> _Version:
+        arm = site.arm(self.arm, Arm)
+        if self.borrowed:
+            preprocessing, weights = self.borrowed.predictor.preprocessing, self.borrowed.predictor.weights
+        else:
+            preprocessing = Pipeline(site.schema, arm.preprocess).fit_at(site, self.arm, self.trials)
+            weights = first_weights(arm, site.schema, site.seed, self.trials)
+        best = Best.before_training(weights, len(self.trials))
+        return _Version(
+            preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress()
+        )
+
+    def _train(self, site: Site, version: _Version) -> _Version:
+        arm, best = site.arm(self.arm, Arm), version.best
+        training, freeze = arm.training, self.borrowed.freeze if self.borrowed else 0
+        rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit=self.borrowed is None)
+        stepper = network_of(arm).stepper(Start(version.weights, training, version.optimiser, freeze))
+        budget = min(self.epochs, training.epochs)
+        last = min(self.round * training.local_epochs, budget)
+        figures: State = {}
+        for epoch in range((self.round - 1) * training.local_epochs, last):
+            loss = rows.epoch(stepper, epoch, best.active)
+            if training.watched or epoch + 1 == last:
+                latest = {"train/loss": loss} | rows.validate(stepper.weights())
+                # A trial that stops within the round keeps its last epoch's figures.
+                figures = where_trials(best.active, latest, figures or latest)
+                best = best.after(epoch + 1, stepper.weights(), latest, training)
+        progress = Progress(
+            round=self.round,
+            history=extended(version.progress.history, figures, version.best.active),
+            kept=best.epoch if last == budget or not best.active.any() else None,
+        )
+        return _Version(
+            preprocessing=version.preprocessing,
+            weights=stepper.weights(),
+            optimiser=stepper.optimiser(),
+            best=best,
+            progress=progress,
+        )
+
+
+class ReleasePredictor(Task[Predictor]):
+    release: ClassVar = "model"
+
+    name: str
+
+    def run(self, site: Site) -> Predictor:
+        return site.store.read(self.name, Predictor)
+
+
+def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None) -> Fitted:
+    """Arms that would train the same model at a site find it there already."""
+    training = run.arm.training
+    origin = f"tuned by {run.arm.name}" if borrowed else "alone"
+    name = f"{origin}, recipe {run.arm.recipe_digest()}, trials {run.trials[0]} to {run.trials[-1]}"
+    progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
+    for number in range(1, training.rounds + 1):
+        tasks = {
+            site: TrainAlone(
+                arm=run.arm.name,
+                trials=run.trials,
+                name=name,
+                round=number,
+                epochs=run.epochs.get(site, training.epochs),
+                borrowed=borrowed,
+            )
+            for site, reached in progress.items()
+            if reached.kept is None and reached.round < number
+        }
+        with during(run.arm.name, number):
+            replies = run.federation.ask(tasks)
+        for site, reply in replies.items():
+            run.checkpoints.save(f"{name} at {site}", reply)
+        progress |= replies
+        if replies:
+            run.advance(number / training.rounds)
+    return Fitted(
+        own=dict.fromkeys(progress, name),
+        history={site: reached.history for site, reached in progress.items()},
+        kept={site: reached.kept for site, reached in progress.items() if reached.kept is not None},
+    )
+
+
+def release(run: Run, fitted: Fitted) -> dict[str, Predictor]:
+    """The sites' own predictors, brought to the coordinator."""
+    return run.federation.ask({site: ReleasePredictor(name=name) for site, name in fitted.own.items()})

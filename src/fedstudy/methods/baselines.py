@@ -1,0 +1,41 @@
+"""What federation is measured against: no model, each site alone, and all rows in one place."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from fedstudy.methods.alone import ReleasePredictor, TrainAlone, release, train_alone
+from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
+from fedstudy.models.model import ClassShares, Model, Predictor
+
+
+class Majority(Method):
+    needs: ClassVar = Model
+    fixed_model: ClassVar = ClassShares()
+
+    def fit(self, run: Run) -> Fitted:
+        preprocessing = run.shared_preprocessing()
+        return Fitted(
+            shared=Predictor(preprocessing=preprocessing, weights=ClassShares().fit(preprocessing["classes"]))
+        )
+
+
+class Local(Method):
+    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    is_baseline: ClassVar = True
+
+    def fit(self, run: Run) -> Fitted:
+        return train_alone(run, run.sites)
+
+
+class Pooled(Method):
+    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    is_baseline: ClassVar = True
+
+    def fit(self, run: Run) -> Fitted:
+        run = replace(run, federation=run.pool, epochs={POOL: run.epochs[ALL]} if run.epochs else {})
+        fitted = train_alone(run, [POOL])
+        return Fitted(
+            shared=release(run, fitted)[POOL],
+            history={ALL: fitted.history[POOL]},
+            kept={ALL: fitted.kept[POOL]},
+        )

@@ -1,0 +1,196 @@
+"""Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
+
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from fedstudy.data.codes import code
+from fedstudy.data.records import Mask, Part
+from fedstudy.data.splits import Trial, share_of
+from fedstudy.evaluation.counts import FINE, Counts, shared_grid
+from fedstudy.evaluation.metrics import METRICS, ratio
+from fedstudy.evaluation.scoring import CountScores
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Sums, Task
+from fedstudy.federation.wire import Array, Message, State, pick
+from fedstudy.methods.best import Best
+from fedstudy.methods.history import during, extended
+from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, first_weights, network_of
+from fedstudy.methods.site_training import SiteTraining
+from fedstudy.models.model import Predictor
+from fedstudy.models.network import Correction, Start
+from fedstudy.seeds import generator
+
+_SHARE = "share"  # among the summed changes: what they are to be divided by
+
+
+class RoundFigures(Message):
+    figures: State  # "PART/METRIC": [trial]
+    rows: State  # by PART: [trial]
+
+
+class _RoundTask(Message):
+    arm: str
+    trials: list[Trial]
+    round: int
+    shared: Predictor
+
+    def version(self, rounds_ago: int = 0) -> str:
+        return f"{self.arm}, trials {self.trials[0]} to {self.trials[-1]}, after {self.round - rounds_ago}"
+
+
+class TrainRound(_RoundTask, Task[Sums]):
+    """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
+
+    release: ClassVar = "sum"
+
+    chosen: Array  # [trial]: whether the site takes part
+
+    def run(self, site: Site) -> Sums:
+        arm, before = site.arm(self.arm, Arm), self.shared.weights
+        assert isinstance(arm.method, FedAvg)
+        rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
+        stepper = network_of(arm).stepper(Start(before, arm.training, correction=arm.method.correction()))
+        for epoch in range(
+            (self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs
+        ):
+            loss = rows.epoch(stepper, epoch, self.chosen)
+        sizes = rows.inputs.sizes * self.chosen
+        site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes}))
+
+        share = sizes if arm.method.weighting == "samples" else np.minimum(sizes, 1)
+        changes = {
+            name: ((after.astype(np.float64) - before[name]).T * share).T
+            for name, after in stepper.weights().items()
+        }
+        return Sums(arrays=changes | {_SHARE: share})
+
+
+class ReviewRound(_RoundTask, Task[RoundFigures]):
+    """The site's training loss in a round, and how the round's shared model does on its validation rows."""
+
+    release: ClassVar = "summary"
+
+    def run(self, site: Site) -> RoundFigures:
+        idle = RoundFigures(
+            figures={"train/loss": np.full(len(self.trials), np.nan)},
+            rows={"train": np.zeros(len(self.trials))},
+        )
+        trained = site.store.find(self.version(), RoundFigures) or idle
+        site.store.discard(self.version(rounds_ago=1))
+        rows = SiteTraining(site, site.arm(self.arm, Arm), self.trials, self.shared.preprocessing)
+        return RoundFigures(
+            figures=trained.figures | rows.validate(self.shared.weights),
+            rows=trained.rows
+            | {"validation": np.array([len(site.rows(trial, Part.VALIDATION)) for trial in self.trials])},
+        )
+
+
+class _Checkpoint(Message):
+    round: int
+    weights: State
+    best: Best
+    history: dict[str, State]
+
+
+class FedAvg(Method):
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    weighting: Literal["samples", "equal"] = "samples"
+    server_rate: Annotated[float, Field(gt=0)] = 1.0
+
+    tasks: ClassVar = (TrainRound, ReviewRound)
+
+    def correction(self) -> Correction | None:
+        """What the sites add to their gradients."""
+        return None
+
+    def fit(self, run: Run) -> Fitted:
+        training, preprocessing, name = (
+            run.arm.training,
+            run.shared_preprocessing(),
+            f"rounds of {run.arm.name}",
+        )
+        reached = run.checkpoints.find(name, _Checkpoint)
+        if reached is None:
+            weights = first_weights(run.arm, run.schema, run.seed, run.trials)
+            reached = _Checkpoint(
+                round=0, weights=weights, best=Best.before_training(weights, len(run.trials)), history={}
+            )
+        rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
+        while reached.round < rounds and reached.best.active.any():
+            with during(run.arm.name, reached.round + 1):
+                reached = self._round(run, preprocessing, reached)
+            run.checkpoints.save(name, reached)
+            run.advance(reached.round / rounds)
+        shared = Predictor(preprocessing=preprocessing, weights=reached.best.weights)
+        return Fitted(shared=shared, history=reached.history, kept={ALL: reached.best.epoch})
+
+    def _round(self, run: Run, preprocessing: State, before: _Checkpoint) -> _Checkpoint:
+        number, active, training = before.round + 1, before.best.active, run.arm.training
+        shared = Predictor(preprocessing=preprocessing, weights=before.weights)
+        sums = run.federation.total(
+            {
+                site: TrainRound(
+                    arm=run.arm.name, trials=run.trials, round=number, shared=shared, chosen=chosen & active
+                )
+                for site, chosen in self._participants(run, number).items()
+                if (chosen & active).any()
+            }
+        )
+        weights = self._averaged(before.weights, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
+        figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights))
+        return _Checkpoint(
+            round=number,
+            weights=weights,
+            best=before.best.after(number * training.local_epochs, weights, figures[ALL], training),
+            history={
+                site: extended(before.history.get(site, {}), latest, active)
+                for site, latest in figures.items()
+            },
+        )
+
+    def _participants(self, run: Run, number: int) -> dict[str, Mask]:
+        """For each site, the trials in which it trains this round."""
+        sites = sorted(run.sites, key=code)
+        count = max(share_of(len(sites), self.participation), 1)
+        places = [
+            generator(run.seed, trial, "participants", number).permutation(len(sites)) for trial in run.trials
+        ]
+        return dict(zip(sites, count > np.array(places).T, strict=True))
+
+    def _averaged(self, weights: State, sums: State, buffers: set[str]) -> State:
+        averaged = dict(weights)
+        for name, before in weights.items():
+            # Counters are not averaged. Running statistics are, but a server rate could make a variance negative.
+            if np.issubdtype(before.dtype, np.floating):
+                change = (sums[name].T / np.maximum(sums[_SHARE], 1)).T
+                averaged[name] = (before + change * (1 if name in buffers else self.server_rate)).astype(
+                    before.dtype
+                )
+        return averaged
+
+
+def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:
+    """The round's figures at each site, and over all of them."""
+    replies = run.federation.ask(
+        dict.fromkeys(
+            run.sites, ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared)
+        )
+    )
+    overall = {}
+    for part in ("train", "validation"):
+        losses = np.array([reply.figures[f"{part}/loss"] for reply in replies.values()])
+        rows = np.array([reply.rows[part] for reply in replies.values()])
+        overall[f"{part}/loss"] = ratio(np.nansum(losses * rows, axis=0), rows.sum(axis=0))
+    watched, classes = run.arm.training.watched, len(run.schema.classes)
+    if watched and watched != "loss":
+        bins = FINE if METRICS[watched].needs_scores else 0
+        task = CountScores(
+            arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins
+        )
+        cells = run.federation.total(dict.fromkeys(run.sites, task))["cells"]
+        overall[f"validation/{watched}"] = METRICS[watched].compute(
+            Counts(cells, classes, shared_grid(classes, bins))
+        )
+    return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

@@ -1,0 +1,15 @@
+"""FedProx (Li et al. 2020): fedavg, with (mu / 2) x the squared distance to the shared weights in the loss."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedstudy.methods.fedavg import FedAvg
+from fedstudy.models.network import Correction
+
+
+class FedProx(FedAvg):
+    mu: Annotated[float, Field(ge=0)] = 0.01
+
+    def correction(self) -> Correction | None:
+        return lambda moved: self.mu * moved

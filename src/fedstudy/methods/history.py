@@ -1,0 +1,28 @@
+"""Figures by round, for the training curves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from fedstudy.data.records import Mask
+from fedstudy.federation.task import SiteError
+from fedstudy.federation.wire import State
+from fedstudy.problems import RunError
+
+
+def extended(history: State, figures: State, active: Mask) -> State:
+    """[round, trial] arrays with one more round. A trial that had stopped gets NaN."""
+    latest = {name: np.where(active, values, np.nan)[None] for name, values in figures.items()}
+    return {name: np.concatenate([history[name], row]) if history else row for name, row in latest.items()}
+
+
+@contextmanager
+def during(arm: str, round_number: int) -> Iterator[None]:
+    """Says where in the study a site failed."""
+    try:
+        yield
+    except SiteError as error:
+        raise RunError(
+            f"Arm {arm}, round {round_number}: {error} The model from before that round is kept."
+        ) from error

@@ -1,0 +1,109 @@
+"""What a method is given, and what it gives back."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pydantic import SerializeAsAny
+
+from fedstudy.data.schema import Schema
+from fedstudy.data.splits import Trial
+from fedstudy.federation.store import Checkpoints
+from fedstudy.federation.task import Federation, Task
+from fedstudy.federation.wire import Message, State, stack
+from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.network import Network
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem
+from fedstudy.seeds import generator
+from fedstudy.settings import Settings
+
+# The site name for figures over every site.
+ALL = "all"
+POOL = "pooled"
+
+ModelKind = type[Model]
+TaskKinds = tuple[type[Task[Any]], ...]
+
+
+class Fitted(Message):
+    """One arm's predictors for a batch of trials: a shared one, or one in each site's store."""
+
+    shared: Predictor | None = None
+    own: dict[str, str] = {}
+    history: dict[str, State] = {}  # by site, then "PART/METRIC": [round, trial], NaN where not run
+    kept: State = {}  # by site or ALL: [trial], the epochs behind the kept weights
+
+
+class Method(Settings):
+    type: str
+
+    needs: ClassVar[ModelKind] = Network
+    tasks: ClassVar[TaskKinds] = ()  # joins the sites' allow-list
+    is_baseline: ClassVar[bool] = False  # other arms are compared with it, unless the study says otherwise
+    fixed_model: ClassVar[Model | None] = None  # used whatever [model] says
+
+    @abstractmethod
+    def fit(self, run: "Run") -> Fitted: ...
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        """What is wrong with its settings, by its own keys. The sites are None until they are known."""
+        yield from ()
+
+
+class Arm(Recipe):
+    name: str
+    method: SerializeAsAny[Method]
+
+    def recipe_digest(self) -> str:
+        """Equal for arms that train alike, so that they can share work."""
+        return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()
+
+
+class _Preprocessing(Message):
+    fitted: State
+
+
+@dataclass(frozen=True)
+class Run:
+    """The coordinator's view of one arm and one batch of trials. It holds no site and no row."""
+
+    arm: Arm
+    schema: Schema
+    seed: int
+    trials: list[Trial]
+    federation: Federation
+    sites: Mapping[str, int]  # the training sites, with their numbers of records
+    pool: Federation  # one site, POOL, with all their training rows
+    checkpoints: Checkpoints  # this batch's, shared by the arms
+    advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
+    epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop
+
+    def shared_preprocessing(self) -> State:
+        """Fitted on all training sites' training rows."""
+        name = f"preprocessing {self.arm.preprocess.digest()}"
+        found = self.checkpoints.find(name, _Preprocessing)
+        if found is None:
+            pipeline = Pipeline(self.schema, self.arm.preprocess)
+            found = _Preprocessing(
+                fitted=pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials)
+            )
+            self.checkpoints.save(name, found)
+        return found.fitted
+
+
+def network_of(recipe: Recipe) -> Network:
+    assert isinstance(recipe.model, Network), "the study check refuses any other model"
+    return recipe.model
+
+
+def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]) -> State:
+    """The same for every method and site."""
+    width = Pipeline(schema, recipe.preprocess).width
+    return stack(
+        [
+            network_of(recipe).start(width, len(schema.classes), generator(seed, trial, "weights"))
+            for trial in trials
+        ]
+    )

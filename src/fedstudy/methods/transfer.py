@@ -1,0 +1,58 @@
+"""One site trains alone. Every other site fine-tunes a copy, behind the source's preprocessing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from fedstudy.data.codes import Spelling, code
+from fedstudy.methods.alone import Borrowed, ReleasePredictor, TrainAlone, release, train_alone
+from fedstudy.methods.method import Fitted, Method, Run
+from fedstudy.models.model import Model
+from fedstudy.models.network import Network
+from fedstudy.problems import Problem, counted, suggest
+
+LARGEST = "largest"
+
+
+class Transfer(Method):
+    source: Spelling = LARGEST
+    freeze: Annotated[int, Field(ge=0)] = 0
+
+    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    is_baseline: ClassVar = True
+
+    def fit(self, run: Run) -> Fitted:
+        by_code = {code(site): site for site in sorted(run.sites, key=code)}
+        source = (
+            max(by_code.values(), key=run.sites.__getitem__)
+            if self.source == LARGEST
+            else by_code[code(self.source)]
+        )
+        share = run.sites[source] / sum(run.sites.values())
+        first = train_alone(replace(run, advance=lambda done: run.advance(done * share)), [source])
+        tuned = train_alone(
+            replace(run, advance=lambda done: run.advance(share + done * (1 - share))),
+            [site for site in run.sites if site != source],
+            Borrowed(predictor=release(run, first)[source], freeze=self.freeze),
+        )
+        return Fitted(
+            own=first.own | tuned.own, history=first.history | tuned.history, kept=first.kept | tuned.kept
+        )
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        if (
+            training_sites is not None
+            and self.source != LARGEST
+            and code(self.source) not in map(code, training_sites)
+        ):
+            yield Problem(
+                "source",
+                f'"{self.source}" is not a site that trains.',
+                suggest(self.source, [LARGEST, *training_sites]),
+            )
+        if isinstance(model, Network) and self.freeze > len(model.stages()):
+            yield Problem(
+                "freeze", f"The model has {counted(len(model.stages()), 'stage')} to freeze.", "Lower it."
+            )

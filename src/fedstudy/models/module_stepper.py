@@ -1,0 +1,89 @@
+"""Steps any module with autograd and torch's own optimisers, one trial after another."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedstudy.federation.wire import State, pick, stack
+from fedstudy.models.loss import row_losses
+from fedstudy.models.network import Minibatch, Network, Start
+
+_OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+}
+
+
+class _Learner:
+    """One trial's module and optimiser."""
+
+    def __init__(self, network: Network, start: Start, trial: int) -> None:
+        weights, self._start = pick(start.weights, trial), start
+        self.module = network.module(weights)
+        self.module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        for stage in network.stages()[: start.freeze]:
+            # In evaluation mode, BatchNorm's running statistics stay as they are too.
+            self.module.get_submodule(stage).requires_grad_(False).eval()
+        self._trained: dict[str, nn.Parameter] = {
+            name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad
+        }
+        self._anchors = [
+            parameter.detach().clone() for parameter in self._trained.values() if start.correction
+        ]
+        self._optimiser = _OPTIMISERS[start.training.optimizer](
+            self._trained.values(), lr=start.training.learning_rate, weight_decay=start.training.decay
+        )
+        for key, array in pick(start.optimiser or {}, trial).items():
+            slot, name = key.split("/", 1)
+            self._optimiser.state[self._trained[name]][slot] = torch.tensor(array)
+
+    def step(self, features: Tensor, labels: Tensor, shares: Tensor, rate: float) -> Tensor:
+        self._optimiser.zero_grad()
+        logits: Tensor = self.module(features)
+        torch.autograd.backward((row_losses(logits, labels, self._start.training.gamma) * shares).sum())
+        if self._start.correction:
+            for parameter, anchor in zip(self._trained.values(), self._anchors, strict=True):
+                assert parameter.grad is not None
+                parameter.grad += self._start.correction(parameter.detach() - anchor)
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.step()
+        return logits.detach()
+
+    def optimiser(self) -> State:
+        return {
+            f"{slot}/{name}": value.numpy().copy()
+            for name, parameter in self._trained.items()
+            for slot, value in self._optimiser.state[parameter].items()
+        }
+
+
+class ModuleStepper:
+    def __init__(self, network: Network, start: Start) -> None:
+        trials = len(next(iter(start.weights.values())))
+        self._learners = [_Learner(network, start, trial) for trial in range(trials)]
+
+    def step(self, batch: Minibatch, rate: float) -> Tensor:
+        stepped = {
+            trial: learner.step(
+                batch.features[trial, :size], batch.labels[trial, :size], batch.shares[trial, :size], rate
+            )
+            for trial, (learner, size) in enumerate(zip(self._learners, batch.sizes, strict=True))
+            if size
+        }
+        logits = torch.zeros(*batch.labels.shape, next(iter(stepped.values())).shape[-1])
+        for trial, outputs in stepped.items():
+            logits[trial, : len(outputs)] = outputs
+        return logits
+
+    def weights(self) -> State:
+        states = [learner.module.state_dict() for learner in self._learners]
+        return stack([{name: tensor.numpy() for name, tensor in state.items()} for state in states])
+
+    def optimiser(self) -> State:
+        states = [learner.optimiser() for learner in self._learners]
+        # A trial that has not stepped yet has no state, which is the same as zeros.
+        zeros = {name: np.zeros_like(array) for name, array in max(states, key=len).items()}
+        return stack([zeros | state for state in states])

@@ -1,0 +1,85 @@
+"""Categories as numbers. A level's code comes from the study, so it is the same at every site."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.data.splits import CROSS_FIT_GROUPS
+from fedstudy.federation.wire import State
+from fedstudy.preprocess.impute import filled
+from fedstudy.preprocess.step import Preprocess
+
+
+def widths(schema: Schema, settings: Preprocess) -> list[int]:
+    """How many inputs each column becomes."""
+    target = len(schema.classes) if len(schema.classes) > 2 else 1
+    return [
+        1
+        if column.type == "number"
+        else {"onehot": len(column.levels), "target": target, "ordinal": 1}[settings.encode]
+        for column in schema.columns.values()
+    ]
+
+
+def level_starts(schema: Schema) -> Ints:
+    """Where each column's levels begin in one list of all levels. The last entry is their number."""
+    return np.cumsum([0, *(len(column.levels) for column in schema.columns.values())])
+
+
+def _levels(schema: Schema, features: Floats) -> Ints:
+    """[row, category] places in the list of all levels. A gap gets the place after the last."""
+    starts = level_starts(schema)
+    places = features[:, schema.categories] + starts[schema.categories]
+    return np.where(np.isnan(places), starts[-1], places).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class TargetCodes:
+    """Each level's class shares, smoothed to the prior.
+
+    `codes` is [table, level, class]. Table g leaves out cross-fitting group g, so that no training row's
+    label is in its own input. The last table uses every training row, and serves all other rows.
+    """
+
+    schema: Schema
+    settings: Preprocess
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        shape = (CROSS_FIT_GROUPS, level_starts(self.schema)[-1] + 1, len(self.schema.classes))
+        levels = _levels(self.schema, filled(self.schema, self.settings, state, rows.features))
+        cells = (rows.groups[:, None] * shape[1] + levels) * shape[2] + rows.labels[:, None]
+        return {"cases": np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)}
+
+    def update(self, state: State, sums: State) -> State:
+        by_group, smoothing = sums["cases"], self.settings.smoothing
+        everyone = by_group.sum(axis=0, keepdims=True)
+        counts = np.concatenate([everyone - by_group, everyone])
+        counts[:, -1] = 0
+        prior = state["classes"] / state["classes"].sum()
+        codes = (counts + smoothing * prior) / (counts.sum(axis=-1, keepdims=True) + smoothing)
+        return state | {"codes": codes if len(prior) > 2 else codes[..., 1:]}
+
+
+def encoded(
+    schema: Schema, settings: Preprocess, state: State, features: Floats, groups: Ints | None
+) -> Floats:
+    """[row, input], gaps filled. `groups` is given for the very rows that `state` was fitted on."""
+    features = filled(schema, settings, state, features)
+    if settings.encode == "ordinal" or not schema.categories:
+        return features
+    sizes = widths(schema, settings)
+    starts = np.cumsum([0, *sizes])
+    inputs = np.zeros((len(features), starts[-1]))
+    inputs[:, starts[schema.numbers]] = features[:, schema.numbers]
+    if settings.encode == "onehot":
+        levels = features[:, schema.categories]
+        row, column = np.nonzero(~np.isnan(levels))
+        inputs[row, starts[schema.categories][column] + levels[row, column].astype(int)] = 1
+    else:
+        places = starts[schema.categories][:, None] + np.arange(state["codes"].shape[-1])
+        inputs[:, places] = state["codes"][
+            -1 if groups is None else groups[:, None], _levels(schema, features)
+        ]
+    return inputs

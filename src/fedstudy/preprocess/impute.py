@@ -1,0 +1,56 @@
+"""What fills each column's gaps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.federation.wire import State
+from fedstudy.preprocess.step import Preprocess
+
+
+@dataclass(frozen=True)
+class Count:
+    """The first pass: classes, recorded values, means and levels."""
+
+    schema: Schema
+    settings: Preprocess
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        recorded = ~np.isnan(rows.features)
+        levels = {
+            f"levels_{at}": np.bincount(
+                rows.features[recorded[:, at], at].astype(int), minlength=len(column.levels)
+            )
+            for at, column in enumerate(self.schema.columns.values())
+            if column.type == "category"
+        }
+        return levels | {
+            "classes": np.bincount(rows.labels, minlength=len(self.schema.classes)),
+            "recorded": recorded.sum(axis=0),
+            "sum": np.nansum(rows.features, axis=0),
+        }
+
+    def update(self, state: State, sums: State) -> State:
+        recorded = sums["recorded"]
+        fill = sums["sum"] / np.maximum(recorded, 1)
+        for at, column in enumerate(self.schema.columns.values()):
+            if column.type == "category":
+                levels = sums[f"levels_{at}"]
+                by_median = column.ordered and self.settings.impute == "median"
+                fill[at] = (
+                    np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
+                )
+        return {"classes": sums["classes"], "recorded": recorded, "fill": fill}
+
+
+def filled(schema: Schema, settings: Preprocess, state: State, features: Floats) -> Floats:
+    if settings.impute == "none":
+        return features
+    fill = state["fill"].copy()
+    if "middle" in state:
+        fill[schema.numbers] = np.where(
+            state["recorded"][schema.numbers] > 0, state["middle"].mean(axis=1), 0
+        )
+    return np.where(np.isnan(features), fill, features)

@@ -1,0 +1,71 @@
+"""Puts inputs on one scale: (input - centre) x factor. One-hot inputs stay 0 or 1."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Mask, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.federation.wire import State
+from fedstudy.preprocess.encode import encoded, level_starts, widths
+from fedstudy.preprocess.step import Preprocess
+
+# A spread this small beside the centre is rounding, not variation.
+_CONSTANT = 1e-12
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
+
+    schema: Schema
+    settings: Preprocess
+    power: int
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        inputs = encoded(self.schema, self.settings, state, rows.features, rows.groups)
+        powers = (inputs - state.get("moment_1", 0.0)) ** self.power
+        return {"count": (~np.isnan(powers)).sum(axis=0), "sum": np.nansum(powers, axis=0)}
+
+    def update(self, state: State, sums: State) -> State:
+        return state | {f"moment_{self.power}": sums["sum"] / np.maximum(sums["count"], 1)}
+
+
+def unbounded(schema: Schema) -> list[int]:
+    """The number columns with no declared range. Only their extremes are looked for in the data."""
+    columns = list(schema.columns.values())
+    return [at for at in schema.numbers if columns[at].range is None]
+
+
+def scaled(schema: Schema, settings: Preprocess, state: State, inputs: Floats) -> Floats:
+    sizes = widths(schema, settings)
+    if settings.scale == "standard":
+        centre, spread = state["moment_1"], np.sqrt(state["moment_2"])
+    elif settings.scale == "minmax":
+        centre, top = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
+        spread = top - centre
+    else:
+        centre, spread = np.zeros(sum(sizes)), np.ones(sum(sizes))
+    hot = np.repeat(
+        [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()],
+        sizes,
+    )
+    centre, spread = np.where(hot, 0, centre), np.where(hot, 1, spread)
+    # What never varied in training has untrained weights, so it must not vary later either.
+    varies: Mask = np.repeat(state["recorded"] > 0, sizes) & (spread > _CONSTANT * np.abs(centre))
+    factor = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+    result: Floats = (inputs - np.where(varies, centre, 0)) * factor
+    return result
+
+
+def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:
+    """[column, (lowest, highest)]."""
+    columns, starts = list(schema.columns.values()), level_starts(schema)
+    bounds = np.array([column.range or [0, len(column.levels) - 1] for column in columns], dtype=np.float64)
+    if found := unbounded(schema):
+        bounds[found] = np.where(state["recorded"][found, None] > 0, state["extreme"], 0)
+    if settings.encode == "target":
+        for at in schema.categories:
+            codes = state["codes"][:, starts[at] : starts[at + 1]]
+            bounds[at] = codes.min(), codes.max()
+    return bounds

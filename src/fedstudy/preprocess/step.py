@@ -1,0 +1,32 @@
+"""[preprocess], and what every fitted step has in common."""
+
+from typing import Annotated, Literal, Protocol
+
+from pydantic import Field
+
+from fedstudy.data.records import Rows
+from fedstudy.federation.wire import State
+from fedstudy.settings import Settings
+
+
+class Preprocess(Settings):
+    impute: Literal["median", "mean", "none"] = "median"
+    encode: Literal["onehot", "target", "ordinal"] = "onehot"
+    scale: Literal["standard", "minmax", "none"] = "standard"
+    smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
+
+
+class Preprocessed(Settings):
+    """What this layer needs to know of an arm."""
+
+    preprocess: Preprocess
+
+
+class FromSums(Protocol):
+    """One pass over the training rows of one trial."""
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        """At a site: arrays that can be added to other sites'."""
+
+    def update(self, state: State, sums: State) -> State:
+        """At the coordinator: the next state."""

@@ -1,0 +1,136 @@
+"""Resolves and cross-checks [methods], each arm over [model], [training] and [preprocess]."""
+
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.metrics import DIRECTED
+from fedstudy.evaluation.settings import Evaluation
+from fedstudy.methods.method import Arm, Method
+from fedstudy.models.model import Model
+from fedstudy.models.training import Training
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.problems import listing
+from fedstudy.settings import Settings
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.findings import Findings, S, Table
+from fedstudy.study.origin import clashes
+
+MAX_ARMS = 100
+
+
+def resolve_arms(
+    document: Table, schema: Schema | None, evaluation: Evaluation, findings: Findings
+) -> dict[str, Arm]:
+    """Only the arms whose method and model are known."""
+    model = _model(findings.table("model", document.get("model", {})), "model", None, findings)
+    preprocess = findings.settle(Preprocess, "preprocess", document.get("preprocess", {})) or Preprocess()
+    training = findings.settle(Training, "training", document.get("training", {})) or Training()
+    _check_training(training, "training", schema, evaluation, findings)
+
+    tables = findings.table("methods", document.get("methods", {}))
+    if not 0 < len(tables) <= MAX_ARMS and findings.sound("methods"):
+        findings.add(
+            "methods",
+            f"A study needs 1 to {MAX_ARMS} arms.",
+            "List them under [methods], such as fedavg = {}.",
+        )
+    for one, other in clashes(tables):
+        findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
+
+    arms = {}
+    for name, given in tables.items():
+        if given is False:
+            continue
+        key = f"methods.{name}"
+        table = dict(findings.table(key, given))
+        own = {
+            part: findings.table(f"{key}.{part}", table.pop(part, {}))
+            for part in ("model", "training", "preprocess")
+        }
+        method = _method(name, table, findings)
+        arm_model = (
+            _model(own["model"], f"{key}.model", model, findings) if model or "type" in own["model"] else None
+        )
+        arm_training = _over(training, own["training"], f"{key}.training", findings)
+        arm_preprocess = _over(preprocess, own["preprocess"], f"{key}.preprocess", findings)
+        if own["training"] and findings.sound("training"):
+            _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
+        if method and arm_model and _suits(method, arm_model, key, findings):
+            arms[name] = Arm(
+                name=name,
+                method=method,
+                model=method.fixed_model or arm_model,
+                training=arm_training,
+                preprocess=arm_preprocess,
+                threshold=evaluation.threshold,
+            )
+    if tables and all(given is False for given in tables.values()):
+        findings.add("methods", "Every arm is switched off.", "Keep at least one.")
+    return arms
+
+
+def _given(settings: Settings) -> Table:
+    return settings.model_dump(exclude_unset=True)
+
+
+def _over(base: S, changes: Table, key: str, findings: Findings) -> S:
+    return findings.settle(type(base), key, _given(base) | changes) or base
+
+
+def _model(table: Table, key: str, base: Model | None, findings: Findings) -> Model | None:
+    """An arm that changes the type starts from that type's defaults."""
+    if base and table.get("type", base.type) == base.type:
+        return _over(base, table, key, findings)
+    if "type" not in table:
+        if findings.sound(f"{key}.type"):
+            findings.add(
+                f"{key}.type", "This key is required.", f'Add type = "{next(iter(MODELS))}" to [{key}].'
+            )
+        return None
+    known = findings.choose(f"{key}.type", table["type"], MODELS, "a model")
+    return findings.settle(MODELS[table["type"]], key, table) if known else None
+
+
+def _method(name: str, table: Table, findings: Findings) -> Method | None:
+    kind, key = table.get("type", name), f"methods.{name}"
+    if not name.strip():
+        findings.add(key, "An arm has no name.", "Give it one.")
+    if findings.choose(f"{key}.type" if "type" in table else key, kind, METHODS, "a method"):
+        return findings.settle(
+            METHODS[kind], key, table | {"type": kind}, beside=["model", "training", "preprocess"]
+        )
+    return None
+
+
+def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
+    if not isinstance(model, method.needs):
+        methods = [name for name, kind in METHODS.items() if isinstance(model, kind.needs)]
+        models = [name for name, kind in MODELS.items() if issubclass(kind, method.needs)]
+        remedy = f"Use the method {listing(methods, last='or')}, or the model {listing(models, last='or')}."
+        findings.add(key, f"{method.type} cannot train a model of type {model.type}.", remedy)
+    return isinstance(model, method.needs)
+
+
+def _check_training(
+    training: Training, key: str, schema: Schema | None, evaluation: Evaluation, findings: Findings
+) -> None:
+    if training.keep_best is not None:
+        findings.choose(f"{key}.keep_best", training.keep_best, DIRECTED, "a metric to choose a model by")
+    if schema is None:
+        return
+    validates = evaluation.validation or evaluation.folds > 1 or schema.split
+    watcher = f"{key}.{'keep_best' if training.keep_best else 'patience'}"
+    if (
+        training.watched
+        and not validates
+        and findings.sound(watcher, "evaluation.validation", "evaluation.folds", "data.split")
+    ):
+        findings.add(
+            watcher,
+            "This needs validation rows, and the study has none.",
+            "Set evaluation.validation = 0.15, or remove it.",
+        )
+    if training.focal_alpha and len(schema.classes) > 2:
+        findings.add(
+            f"{key}.focal_alpha",
+            "This weighs the positive one of two classes.",
+            "Use class_weights = true instead.",
+        )

@@ -1,0 +1,73 @@
+"""Cross-checks of [evaluation], and of everything that names a site."""
+
+from collections.abc import Iterable
+
+from fedstudy.data.codes import code
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.metrics import DIRECTED
+from fedstudy.evaluation.settings import Evaluation
+from fedstudy.methods.method import ALL, POOL, Arm
+from fedstudy.problems import suggest
+from fedstudy.study.findings import Findings
+from fedstudy.study.origin import clashes
+from fedstudy.study.study import MEAN, Origin, is_test_site
+
+MAX_TRIALS = 10_000
+MAX_NAME = 100  # characters, since sites and arms name folders
+
+
+def check_evaluation(
+    evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings
+) -> None:
+    findings.choose(
+        "evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better"
+    )
+    for reference in evaluation.reference or [] if arms else []:
+        findings.choose("evaluation.reference", reference, arms, "an arm of this study")
+    drawn = 0 if schema and schema.split else evaluation.test
+    if drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
+        findings.add(
+            "evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them."
+        )
+    elif evaluation.validation and evaluation.folds > 1:
+        findings.add(
+            "evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them."
+        )
+    trials = evaluation.repeats * evaluation.folds * evaluation.seeds
+    if trials > MAX_TRIALS:
+        cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."
+        findings.add("evaluation.repeats", cause, "Lower one of them.")
+    if schema and len(schema.classes) > 2 and evaluation.threshold != 0.5:
+        cause = "With more than two classes, the most probable one is predicted."
+        findings.add("evaluation.threshold", cause, "Remove it.")
+    for name in arms:
+        if len(name) > MAX_NAME:
+            findings.add(f"methods.{name}", f"The name has over {MAX_NAME} characters.", "Shorten it.")
+
+
+def check_sites(
+    sites: list[str] | None, origin: Origin, evaluation: Evaluation, arms: Iterable[Arm], findings: Findings
+) -> None:
+    """Called again once the data has named the sites, if the study file could not."""
+    training = None
+    if sites is not None:
+        key = "sites" if origin.simulate is None else "simulate.by"
+        remedy = "Rename it." if origin.simulate is None else "Rename it with a `map` in [source.columns]."
+        for site in sites:
+            if code(site) in (MEAN, ALL, POOL, "") or len(site) > MAX_NAME:
+                findings.add(
+                    key,
+                    f'"{site[:MAX_NAME]}" cannot name a site: it is blank, too long or a word of the results.',
+                    remedy,
+                )
+        for one, other in clashes(sites):
+            findings.add(key, f'"{one}" and "{other}" are the same site name.', remedy)
+        for site in evaluation.test_sites:
+            if code(site) not in map(code, sites):
+                findings.add("evaluation.test_sites", f'There is no site "{site}".', suggest(site, sites))
+        training = [site for site in sites if not is_test_site(site, origin, evaluation)]
+        if not training:
+            findings.add("evaluation.test_sites", "No site is left to train.", "Remove one from the list.")
+    for arm in arms:
+        for problem in arm.method.problems(arm.model, training or None):
+            findings.add(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)

@@ -1,0 +1,176 @@
+"""From a study file to a Study, or to every problem that it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fedstudy.data.schema import Schema
+from fedstudy.data.simulate import Simulate
+from fedstudy.data.source import Source
+from fedstudy.evaluation.settings import Evaluation
+from fedstudy.models.training import Training
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.settings import Settings
+from fedstudy.study.arms import resolve_arms
+from fedstudy.study.catalogue import MODELS
+from fedstudy.study.checks import check_evaluation, check_sites
+from fedstudy.study.document import anchored, changed, read_toml
+from fedstudy.study.findings import Findings, Table, keys_of
+from fedstudy.study.origin import clashes, resolve_origin
+from fedstudy.study.study import Origin, Study, Variant
+from fedstudy.study.variants import overlap, variant_changes
+
+_TABLES = [
+    "data",
+    "source",
+    "sites",
+    "simulate",
+    "preprocess",
+    "model",
+    "training",
+    "methods",
+    "evaluation",
+    "vary",
+    "variants",
+    "about",
+]
+
+
+class _Head(Settings):
+    name: Annotated[str, Field(min_length=1)]
+    seed: int = 0
+
+
+_KINDS: list[tuple[str, type[Settings]]] = [
+    ("", _Head),
+    ("simulate", Simulate),
+    ("source", Source),
+    ("data", Schema),
+    ("preprocess", Preprocess),
+    *(("model", kind) for kind in MODELS.values()),
+    ("training", Training),
+    ("evaluation", Evaluation),
+]
+_HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
+
+
+class StudyFileError(StudyError):
+    """Also holds what is sound enough to read data by, so that the data's problems can be shown with these."""
+
+    def __init__(self, *problems: Problem, readable: list[Origin] | None = None) -> None:
+        super().__init__(*problems)
+        self.readable = readable or []
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    variant: Variant | None
+    readable: Origin | None
+    problems: list[Problem]
+
+
+def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> Study:
+    """Reads and checks a study file, without opening its data.
+
+    `changes` replaces values by dotted key, as `--set` does. Raises StudyError with every problem found.
+    """
+    path, findings = Path(path), Findings(_HOMES)
+    changes = anchored(dict(changes or {}), Path.cwd())
+    document = changed(anchored(read_toml(path), path.absolute().parent), changes, findings)
+    about = findings.table("about", document.get("about", {}))
+    for key, text in about.items():
+        if not isinstance(text, str):
+            findings.add(f"about.{key}", "This is not text.", "Put it in quotes.")
+
+    by_variant = variant_changes(document, findings)
+    for one, other in clashes(by_variant):
+        findings.add("variants", f'"{one}" and "{other}" are the same name.', "Rename one.")
+    for key in changes:
+        if all(any(overlap(key, other) for other in varied) for varied in by_variant.values()):
+            findings.add(
+                key,
+                "Every variant sets this, so the change would do nothing.",
+                "Change [vary] or [variants] instead, as in --set 'vary={}'.",
+            )
+    attempts = {name: _attempt(name, document, varied) for name, varied in by_variant.items()}
+    problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
+    if problems:
+        raise StudyFileError(
+            *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
+        )
+    return Study(
+        document["name"], about, [attempt.variant for attempt in attempts.values() if attempt.variant]
+    )
+
+
+def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
+    """Each problem once, naming its variants unless all have it."""
+    scopes: dict[Problem, list[str]] = {}
+    for variant, problems in by_variant.items():
+        for problem in dict.fromkeys(problems):
+            scopes.setdefault(problem, []).append(variant)
+    return [
+        problem
+        if len(variants) == len(by_variant)
+        else replace(problem, where=f"{problem.where} (in {listing(variants, most=3)})")
+        for problem, variants in scopes.items()
+    ]
+
+
+def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
+    findings = Findings(_HOMES)
+    document = changed(document, varied, findings)
+    head = findings.settle(
+        _Head, "", {key: value for key, value in document.items() if key not in _TABLES}, beside=_TABLES
+    )
+    origin = resolve_origin(document, head.seed if head else 0, findings)
+    schema = origin.data if origin else None
+    evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
+    arms = resolve_arms(document, schema, evaluation, findings)
+    methods = document.get("methods")
+    named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
+    check_evaluation(evaluation, schema, named, findings)
+    if origin is None:
+        return _Attempt(None, None, findings.problems)
+    sites = origin.site_names() if findings.sound("simulate") else None
+    check_sites(sites or None, origin, evaluation, arms.values(), findings)
+    return _Attempt(Variant(name, origin, evaluation, arms), _readable(origin, findings), findings.problems)
+
+
+def _readable(origin: Origin, findings: Findings) -> Origin | None:
+    """The origin without the sites and columns that a wrong key would make us misread."""
+
+    def sound(table: str) -> bool:
+        return all(
+            key.startswith("columns.") and key.split(".")[1] != origin.data.label
+            for key in findings.broken_in(table)
+        )
+
+    if not (
+        sound("source")
+        and findings.sound("data.patient", "data.split")
+        and (findings.broken_in("source") or findings.sound("source"))
+    ):
+        return None
+    tables = ["data", "source", *(f"sites.{site}" for site in origin.sites)]
+    columns = {
+        name: column
+        for name, column in origin.data.columns.items()
+        if findings.sound(*(f"{table}.columns.{name}" for table in tables))
+    }
+    simulate = origin.simulate
+    if simulate and not findings.sound("simulate"):
+        simulate = Simulate(sites=1)
+    sites = {site: source for site, source in origin.sites.items() if sound(f"sites.{site}")}
+    data = origin.data.model_copy(update={"columns": columns})
+    return (
+        origin.model_copy(
+            update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate}
+        )
+        if columns
+        else None
+    )

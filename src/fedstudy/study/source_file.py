@@ -1,0 +1,32 @@
+"""A hospital's source file: the keys of [source], at the top level of a file of their own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.document import anchored, read_toml
+from fedstudy.study.findings import Findings
+from fedstudy.study.origin import check_source
+
+
+def load_source(path: Path, schema: Schema) -> Source:
+    """A study file will do as well, if its [source] speaks for every site."""
+    document, findings, site_column = read_toml(path), Findings(), None
+    if "data" in document:
+        sites = findings.table("sites", document.get("sites", {}))
+        if any(set(findings.table(f"sites.{site}", keys)) - {"path"} for site, keys in sites.items()):
+            remedy = "Copy the keys for this data into a source file of their own."
+            raise StudyError(
+                Problem(str(path), "This study's sites spell their data in different ways.", remedy)
+            )
+        site_column = findings.table("simulate", document.get("simulate") or {}).get("by")
+        document = document.get("source", {})
+    source = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
+    check_source(source, "", schema, findings, site_column)
+    if findings.problems:
+        raise StudyError(
+            *(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems)
+        )
+    return source
