@@ -1,0 +1,206 @@
+"""The answer in plain words. Every claim follows from a verdict in comparisons.csv."""
+
+import math
+from dataclasses import dataclass
+
+from fedstudy.evaluation.compare import Comparison
+from fedstudy.evaluation.intervals import ALPHA
+from fedstudy.problems import counted, listing
+from fedstudy.report.view import QUESTIONS, Pair, View
+from fedstudy.report.words import capital, metric_name, p_equals, score, signed
+from fedstudy.study.study import MEAN
+
+# A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
+UNTESTED = "no verdict"
+
+_SIDES = {
+    "federated": "training together",
+    "transfer": "fine-tuning one hospital’s model",
+    "pooled": "pooling all data",
+    "local": "training alone",
+}
+_CLAIMS = {
+    "better": "{one} beat {other}",
+    "worse": "{one} did worse than {other}",
+    "equivalent": "{one} was equivalent to {other}",
+    "unclear": "the data cannot tell whether {one} beats {other}",
+    UNTESTED: "{one} could not be tested against {other}",
+}
+_RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
+_MOST_FINDINGS = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str
+    size: str
+    certainty: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    site: str
+    verdict: str  # empty unless all the leading comparisons agree
+    headline: str
+    findings: list[Finding]
+    cautions: list[str]
+
+
+def verdict_of(one: Comparison) -> str:
+    return UNTESTED if one.verdict == "unclear" and one.note else one.verdict
+
+
+def answer(view: View, site: str) -> Answer:
+    """For one site, or overall for MEAN."""
+    cautions = _overall_cautions(view) if site == MEAN else _site_cautions(view, site)
+    if not view.tested or site not in (MEAN, *view.tested):
+        where = "" if site == MEAN else " here"
+        return Answer(site, "", f"No patient was tested{where}, so there is no result.", [], cautions)
+    if not view.pairs:
+        return Answer(site, "", _only_arm(view, site), [], cautions)
+    leading = [view.comparisons[site, pair] for pair in view.leading]
+    verdicts = {verdict_of(one) for one in leading}
+    if len(leading) > _MOST_FINDINGS:
+        cautions.append(f"The other {len(leading) - _MOST_FINDINGS} such comparisons are under Differences.")
+    return Answer(
+        site,
+        verdicts.pop() if len(verdicts) == 1 else "",
+        _headline(view, leading),
+        [_finding(view, one) for one in leading[:_MOST_FINDINGS]],
+        cautions,
+    )
+
+
+def by_hospital(view: View) -> list[Answer]:
+    return [answer(view, site) for site in view.record.sites]
+
+
+def further_findings(view: View) -> list[Finding]:
+    """Overall: the rest of the comparisons with training alone, then training together with pooling."""
+    pairs = [pair for pair in view.pairs if pair not in view.leading and view.rank(pair) < len(QUESTIONS)]
+    return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs[:_MOST_FINDINGS]]
+
+
+def tally(answers: list[Answer]) -> dict[str, list[str]]:
+    """The sites that share each headline."""
+    sites: dict[str, list[str]] = {}
+    for one in answers:
+        sites.setdefault(one.headline, []).append(one.site)
+    return sites
+
+
+def _headline(view: View, leading: list[Comparison]) -> str:
+    groups = {verdict: [one for one in leading if verdict_of(one) == verdict] for verdict in _CLAIMS}
+    groups = {verdict: group for verdict, group in groups.items() if group}
+    rank = view.rank(view.leading[0])
+    # With one site that trains, no arm trains together, whatever its type.
+    if rank < len(QUESTIONS) and len(view.training) > 1:
+        one, other = (_SIDES[kind] for kind in QUESTIONS[rank])
+        several = len({reference for _, reference in view.leading}) > 1
+        sentences = []
+        for verdict, group in groups.items():
+            arms = [f"{each.method} against {each.reference}" if several else each.method for each in group]
+            claim = _CLAIMS[verdict].format(one=one, other=other)
+            sentences.append(claim if len(groups) == 1 else f"with {listing(arms, most=4)}, {claim}")
+        return " ".join(f"{capital(sentence)}." for sentence in sentences)
+
+    sentences = []
+    for verdict, group in groups.items():
+        first = f"arm {group[0].method}"
+        claim = capital(_CLAIMS[verdict].format(one=first, other=f"arm {group[0].reference}"))
+        more = f", and likewise in {counted(len(group) - 1, 'other comparison')}" if len(group) > 1 else ""
+        sentences.append(f"{claim}{more}.")
+    return " ".join(sentences)
+
+
+def _finding(view: View, one: Comparison) -> Finding:
+    arm, reference, metric = view.arms[one.method], view.arms[one.reference], metric_name(one.metric)
+    if math.isnan(one.difference):
+        reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
+        return Finding(
+            verdict_of(one),
+            f"{arm} and {reference} cannot be compared on {metric}.",
+            " ".join(dict.fromkeys(filter(None, reasons))) or f"{capital(one.note)}.",
+        )
+    means = [score(view.summary[name, one.site, one.metric].mean) for name in (one.method, one.reference)]
+    interval = "" if one.note else f" (95% interval {signed(one.low)} to {signed(one.high)})"
+    size = (
+        f"{capital(metric)} was {means[0]} for {arm} and {means[1]} for {reference}: "
+        f"a difference of {signed(one.difference)}{interval}."
+    )
+    return Finding(verdict_of(one), size, _certainty(view, one))
+
+
+def _certainty(view: View, one: Comparison) -> str:
+    if one.note:
+        return f"{capital(one.note)}."
+    margin, p = f"the margin of ±{view.margin:g}", f"adjusted {p_equals(one.p_adjusted)}"
+    if one.verdict == "equivalent":
+        real = f" It is unlikely to be chance ({p}), but it is small." if one.p_adjusted < ALPHA else ""
+        return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
+    if one.verdict != "unclear":
+        small = one.low < view.margin and one.high > -view.margin
+        change = "gain" if one.verdict == "better" else "loss"
+        return f"This is unlikely to be chance ({p})" + (
+            f", though the true {change} may lie inside {margin}." if small else "."
+        )
+    if one.low > 0 or one.high < 0:
+        if one.p >= ALPHA:
+            return f"The interval excludes 0, but the test does not rule out chance ({p})."
+        return (
+            f"The interval excludes 0, but this is one of {view.family_size(one.site)} comparisons, and one of so "
+            f"many can do that by chance. Allowing for them all, it is not established ({p})."
+        )
+    return f"The data fit no difference, and also one large enough to matter ({p})."
+
+
+def _only_arm(view: View, site: str) -> str:
+    arm = next(iter(view.arms.values()))
+    found, metric = view.summary[arm.name, site, view.metric], metric_name(view.metric)
+    lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
+    if math.isnan(found.mean):
+        return f"{lead}There is no {metric}. {view.caveat(arm.name, site, view.metric)}"
+    interval = "" if math.isnan(found.low) else f" (95% interval {score(found.low)} to {score(found.high)})"
+    return f"{lead}{capital(metric)} was {score(found.mean)}{interval} for {arm}."
+
+
+def _overall_cautions(view: View) -> list[str]:
+    if not view.tested:
+        return []
+    cautions = []
+    if view.pairs and view.rank(view.pairs[0]):
+        cautions.append(
+            "No federated arm is compared with a local one, so this study does not say whether "
+            "federated training beats training alone."
+        )
+    cautions += filter(None, (_unlike(view, pair) for pair in view.leading[:_MOST_FINDINGS]))
+    arms = dict.fromkeys(arm for pair in view.leading for arm in pair) or view.arms
+    cautions += dict.fromkeys(
+        view.caveat(arm, MEAN, view.metric) for arm in arms if not math.isnan(view.summary[arm, MEAN, view.metric].mean)
+    )
+    if borrowers := [site for site in view.tested if view.borrowing(site)]:
+        cautions.append(_borrowed(view, borrowers))
+    return list(filter(None, cautions))
+
+
+def _site_cautions(view: View, site: str) -> list[str]:
+    return view.notices("size", site) + ([_borrowed(view, [site])] if view.borrowing(site) else [])
+
+
+def _borrowed(view: View, sites: list[str]) -> str:
+    return (
+        f"No model was trained at {listing(sites)}. The result there for {listing(view.borrowing(sites[0]))} "
+        "is the mean of the metrics of the training hospitals’ own models."
+    )
+
+
+def _unlike(view: View, pair: Pair) -> str:
+    """Arms may differ in more than who shares what, and then sharing may not be the cause."""
+    one, other = (view.arms[name] for name in pair)
+    parts = [words for key, words in _RECIPE.items() if one.settings[key] != other.settings[key]]
+    if not parts or view.rank(pair) >= len(QUESTIONS):
+        return ""
+    return (
+        f"The arms {one.name} and {other.name} also differ in their {listing(parts)}, "
+        "which may account for any difference between them."
+    )

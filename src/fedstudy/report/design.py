@@ -1,0 +1,115 @@
+"""How a variant was run, from its resolved settings."""
+
+import json
+from typing import Any
+
+from fedstudy.problems import counted, listing
+from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.view import Arm, View
+
+_WHAT_ARMS_DO = {
+    "majority": "No model: it predicts the class shares of the training rows.",
+    "local": "Each hospital trains a model on its own rows.",
+    "pooled": "One model is trained on all rows in one place, which only a simulation can do.",
+    "transfer": "One hospital trains a model, and each of the others fine-tunes a copy on its own rows.",
+    "fedavg": "Federated: in each round, hospitals train a shared model and their changes are averaged.",
+    "fedprox": "Federated, as fedavg, with a penalty that holds each hospital near the shared model.",
+}
+_RECIPE = {"model": "Model", "training": "Training", "preprocess": "Preprocessing"}
+
+
+def design(view: View) -> dict[str, str]:
+    """By heading."""
+    data, seed = view.settings["data"], view.settings["seed"]
+    outcome = f"{data['label']}, with the classes {listing(view.classes, most=20)}."
+    if len(view.classes) == 2:
+        threshold = view.settings["evaluation"]["threshold"]
+        outcome += f" A case is a record of class {view.classes[1]}, predicted at a risk threshold of {threshold}."
+    usual = _usual(view)
+    return {
+        "Sites": _sites(view),
+        "Outcome": outcome,
+        "Features": f"{counted(len(data['columns']), 'column')}.",
+        "Splits": _splits(view),
+        "Trials": f"{_trials(view)} The study’s seed is {seed}.",
+        **{heading: _spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items()},
+        "Saved models": "Trained once more, on every row of the training sites."
+        if view.settings["evaluation"]["final_fit"]
+        else "Those of the first trial.",
+    }
+
+
+def arms_table(view: View) -> Table:
+    usual, rows = _usual(view), []
+    for arm in view.arms.values():
+        method = dict(arm.settings["method"])
+        does = _WHAT_ARMS_DO.get(method["type"], "Federated.")
+        if arm.kind != "majority":
+            method |= {
+                f"{key}.{name}": value
+                for key in _RECIPE
+                for name, value in arm.settings[key].items()
+                if value != usual.settings[key].get(name)
+            }
+        rows.append(Row(arm.name, [Cell(does, style="prose"), Cell(_spelt(method), style="prose")]))
+    return Table("Arm", ["What it is", "Its own settings"], rows)
+
+
+def _usual(view: View) -> Arm:
+    """The arm whose settings the others' are told apart from."""
+    return min(view.arms.values(), key=lambda arm: arm.kind == "majority")
+
+
+def _sites(view: View) -> str:
+    simulate, text = view.settings["simulate"], f"{counted(len(view.record.sites), 'site')}"
+    if simulate is None:
+        text += ", each read from its own source."
+    elif simulate["by"]:
+        text += f", made from one source by its column {simulate['by']}."
+    else:
+        detail = {"label-skew": f", ks = {simulate['ks']}", "dirichlet": f", alpha = {simulate['alpha']}"}
+        text += (
+            f", dealt at random from one source (split = {simulate['split']}{detail.get(simulate['split'], '')})."
+            " They are not real hospitals."
+        )
+    untrained = [site for site in view.tested if site not in view.training]
+    return text + (f" Tested on, but never trained on: {listing(untrained)}." if untrained else "")
+
+
+def _splits(view: View) -> str:
+    evaluation, column = view.settings["evaluation"], view.settings["data"]["split"]
+    if column:
+        text = f"The column {column} fixes the split."
+    elif evaluation["test"]:
+        drawn = "afresh in each repeat" if evaluation["repeats"] > 1 else "once"
+        text = f"{evaluation['test'] * 100:g}% of each training site’s patients are drawn for testing, {drawn}."
+    else:
+        text = "No patient of a training site is set aside for testing."
+    if evaluation["folds"] > 1:
+        text += f" Validation rotates through the rest in {evaluation['folds']} folds."
+    elif evaluation["validation"] and not column:
+        text += f" {evaluation['validation'] * 100:g}% of a training site’s patients are for validation."
+    return text
+
+
+def _trials(view: View) -> str:
+    factors = (counted(view.settings["evaluation"][f"{noun}s"], noun) for noun in ("repeat", "fold", "seed"))
+    return f"{counted(view.record.trials, 'trial')} of each arm: {' × '.join(factors)}."
+
+
+def _in_use(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in settings.items()
+        if value is not None
+        and (not name.startswith("focal_") or settings["loss"] == "focal")
+        and (name != "smoothing" or settings["encode"] == "target")
+    }
+
+
+def _spelt(settings: dict[str, Any]) -> str:
+    """As a study file would have them, where `false` switches a setting off."""
+    return ", ".join(
+        f"{name} = {value if isinstance(value, str) else json.dumps(False if value is None else value)}"
+        for name, value in settings.items()
+    )

@@ -1,0 +1,66 @@
+"""Box plots of the study's metric over trials."""
+
+from collections.abc import Iterator
+
+from matplotlib.axes import Axes
+from matplotlib.cbook import boxplot_stats
+from matplotlib.colors import to_rgba
+from matplotlib.patches import Rectangle
+
+from fedstudy.data.records import Floats
+from fedstudy.report.figures import canvas
+from fedstudy.report.figures.canvas import Picture
+from fedstudy.report.view import Arm, View, groups_of, site_name
+from fedstudy.report.words import capital, metric_name
+from fedstudy.study.study import MEAN
+
+# Fewer values than a box has parts are drawn one by one.
+_LEAST_FOR_BOX = 5
+
+
+def boxes(view: View) -> Iterator[Picture]:
+    metrics, metric = view.tables.metrics, capital(metric_name(view.metric))
+    sites, cut = canvas.first_panels(view.with_overall(MEAN), "the table above")
+    chosen = metrics[(metrics["metric"] == view.metric) & metrics["site"].isin(sites)].dropna(subset="value")
+    if view.record.trials < 2 or chosen.empty:
+        return
+    values, labels = groups_of(chosen, "site", "method"), [canvas.fitted(arm, 170) for arm in view.arms]
+    figure, grid = canvas.panels(
+        [site_name(site) for site in sites],
+        metric,
+        height=max(17 * len(labels), 40),
+        left=max(map(canvas.text_width, labels)),
+        gap=16,
+    )
+    lowest, highest = chosen["value"].min(), chosen["value"].max()
+    room = 0.06 * (highest - lowest) or 0.05
+    for site, axes in zip(sites, grid, strict=True):
+        axes.set(xlim=(lowest - room, highest + room), ylim=(len(labels) - 0.4, -0.6), yticks=[])
+        axes.locator_params(axis="x", nbins=4)
+        axes.grid(axis="x", color=canvas.PALE)
+        axes.set_axisbelow(True)
+        for at, arm in enumerate(view.arms.values()):
+            if (site, arm.name) in values:
+                _box(axes, at, arm, values[site, arm.name]["value"].to_numpy())
+        if not axes.lines:
+            canvas.say_empty(axes, "no value")
+        if axes.get_position().x0 == grid[0].get_position().x0:
+            axes.set_yticks(range(len(labels)), labels, size=9)
+    caption = (
+        "A box spans the quartiles, with a line at the median and whiskers to the last trial within 1.5 box "
+        "lengths. Marks are single trials. Trials share patients, so the boxes show spread and test nothing."
+    )
+    yield canvas.finished(figure, "trials", f"{metric} over {view.record.trials} trials", caption + cut)
+
+
+def _box(axes: Axes, at: int, arm: Arm, values: Floats) -> None:
+    look = canvas.point(arm)
+    if len(values) >= _LEAST_FOR_BOX:
+        box, colour = boxplot_stats(values)[0], look["color"]
+        axes.plot([box["whislo"], box["q1"], float("nan"), box["q3"], box["whishi"]], [at] * 5, color=colour)
+        axes.add_artist(
+            Rectangle((box["q1"], at - 0.3), box["iqr"], 0.6, facecolor=to_rgba(colour, 0.3), edgecolor=colour)
+        )
+        axes.plot([box["med"]] * 2, [at - 0.3, at + 0.3], color=canvas.INK)
+        values = box["fliers"]
+    axes.plot(values, [at] * len(values), linestyle="", markersize=3.5, markerfacecolor="none", **look)

@@ -1,0 +1,169 @@
+"""What all figures share: each arm's look, a grid of panels, and SVG that is the same every time.
+
+Everything is placed by hand, in points, because a layout engine takes longer than all the drawing.
+"""
+
+import io
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fedstudy.report.view import Arm
+
+WIDTH = 660
+MOST_PANELS = 12
+INK, GREY, PALE = "#1c2530", "#6b7480", "#e4e8ec"
+
+# Okabe and Ito's colours without the yellow, which is lost on white, then three of Paul Tol's.
+_COLOURS = (
+    "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#000000", "#56B4E9", "#882255", "#999933", "#332288"
+)  # fmt: skip
+_MARKERS = "os^Dv<P>Xph"  # one more than the colours, so that an eleventh arm is not the first again
+_DASHES = (
+    (), (5, 1.5), (1, 1.2), (5, 1.3, 1, 1.3), (2.5, 1.5), (9, 2), (5, 1, 1, 1, 1, 1), (1, 2.6), (8, 1.5, 3, 1.5), (3, 3)
+)  # fmt: skip
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedstudy",
+    "text.parse_math": False,
+    "text.color": INK,
+    "font.size": 9,
+    "font.sans-serif": ["Arial", "Liberation Sans", "DejaVu Sans"],
+    "axes.edgecolor": GREY,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "xtick.labelsize": 8,
+    "ytick.labelsize": 8,
+    "xtick.major.size": 2.5,
+    "ytick.major.size": 2.5,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 4.5,
+}
+_LETTER = 5.2  # points: a generous mean width
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # its file's, less the suffix
+    title: str
+    caption: str
+    svg: bytes
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Figures are made and saved inside this, whatever the user's matplotlibrc says."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The reader's browser draws the text, with fonts that matplotlib need not have.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        yield
+
+
+def new_figure(height: float) -> Figure:
+    return Figure(figsize=(WIDTH / 72, height / 72), dpi=72)
+
+
+def place(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
+    whole = figure.get_figheight() * 72
+    return figure.add_axes((left / WIDTH, 1 - (top + height) / whole, width / WIDTH, height / whole))
+
+
+def write(figure: Figure, x: float, top: float, text: str, **style: Any) -> None:
+    figure.text(x / WIDTH, 1 - top / (figure.get_figheight() * 72), text, va="center_baseline", **style)
+
+
+def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return Picture(name, title, caption, file.getvalue())
+
+
+def point(arm: Arm) -> dict[str, Any]:
+    return {"color": _COLOURS[arm.place % len(_COLOURS)], "marker": _MARKERS[arm.place % len(_MARKERS)]}
+
+
+def line(arm: Arm) -> dict[str, Any]:
+    return point(arm) | {"dashes": _DASHES[arm.place % len(_DASHES)]}
+
+
+def text_width(text: str) -> float:
+    return sum(
+        _LETTER * (1.8 if unicodedata.east_asian_width(letter) in "WF" else 1.3 if letter.isupper() else 1)
+        for letter in text
+    )
+
+
+def fitted(text: str, width: float) -> str:
+    """On one line of `width` points. The middle goes, since names tend to differ at their ends."""
+    # XML cannot hold control characters.
+    whole = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Cn") else letter for letter in text)
+    short, kept = whole, min(len(whole), int(width / _LETTER)) // 2
+    while text_width(short) > width and kept:
+        short, kept = f"{whole[:kept]}…{whole[-kept:]}", kept - 1
+    return short
+
+
+def first_panels(names: Sequence[str], table: str, what: str = "sites") -> tuple[list[str], str]:
+    """Those that get a panel, and what a caption must say of the rest."""
+    rest = len(names) - MOST_PANELS
+    cut = f" Not all {what} are drawn: see {table} for the other {rest}." if rest > 0 else ""
+    return list(names[:MOST_PANELS]), cut
+
+
+def panels(
+    titles: Sequence[str],
+    x_label: str,
+    y_label: str = "",
+    legend: Iterable[Arm] = (),
+    height: float | None = None,
+    left: float = 14,
+    gap: float = 38,
+) -> tuple[Figure, list[Axes]]:
+    """A titled panel for each title, square unless given a `height`. Each has `gap` to its left, for ticks."""
+    across = 4 if len(titles) in (4, 7, 8) or len(titles) > 9 else 3
+    across = max(min(across, len(titles)), 2)
+    width = (WIDTH - left - 12) / across - gap
+    height, arms = height or min(width, 220), list(legend)
+    labels = [fitted(arm.name, 270) for arm in arms]
+    keys_across = max(int((WIDTH - 30) // (max(map(text_width, labels), default=0) + 50)), 1)
+    top = -(-len(arms) // keys_across) * 14 + 6
+    step, down = height + 42, -(-len(titles) // across)
+    figure, grid = new_figure(top + down * step + 18), []
+    for at, title in enumerate(titles):
+        x, y = left + gap + at % across * (width + gap), top + at // across * step + 20
+        write(figure, x, y - 10, fitted(title, (width + gap - 10) / 1.08), weight="bold")
+        grid.append(place(figure, x, y, width, height))
+    used = min(across, len(titles)) * (width + gap)
+    write(figure, left + (gap + used) / 2, top + down * step + 7, x_label, ha="center")
+    figure.text(8 / WIDTH, 0.5, y_label, rotation=90, ha="center", va="center")
+    if arms:
+        # Artists' own labels would be dropped if they began with an underscore.
+        key = figure.legend(
+            [Line2D([], [], **line(arm)) for arm in arms],
+            ["arm"] * len(arms),
+            loc="upper left",
+            bbox_to_anchor=(left / WIDTH, 1),
+            ncols=keys_across,
+            frameon=False,
+            handlelength=3.4,
+            columnspacing=1.2,
+            borderaxespad=0,
+        )
+        for text, label in zip(key.get_texts(), labels, strict=True):
+            text.set_text(label)
+    return figure, grid
+
+
+def say_empty(axes: Axes, reason: str) -> None:
+    axes.set(xticks=[], yticks=[])
+    axes.text(0.5, 0.5, reason, transform=axes.transAxes, ha="center", va="center", color=GREY)

@@ -1,0 +1,66 @@
+"""Training curves, from history.csv."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedstudy.data.records import Floats
+from fedstudy.methods.method import ALL
+from fedstudy.report.figures import canvas
+from fedstudy.report.figures.canvas import Picture
+from fedstudy.report.view import Arm, View, groups_of, site_name
+from fedstudy.report.words import metric_name
+
+_TRIAL = ["repeat", "fold", "seed"]
+
+
+def training_curves(view: View) -> Iterator[Picture]:
+    history = view.tables.history
+    # An arm with a shared model stops a trial at all sites at once.
+    last_rounds = history.groupby(["method", "site", *_TRIAL])["round"].max()
+    first_stops = last_rounds.groupby(["method", "site"]).min().to_dict()
+    for (part, metric), table in groups_of(history, "part", "metric").items():
+        drawn = set(table["site"])
+        sites, cut = canvas.first_panels([site for site in (ALL, *view.training) if site in drawn], "history.csv")
+        series = groups_of(table[table["site"].isin(sites)], "site", "method")
+        arms = [arm for name, arm in view.arms.items() if any((site, name) in series for site in sites)]
+        title = (
+            f"{'Training' if part == 'train' else 'Validation'} {'loss' if metric == 'loss' else metric_name(metric)}"
+        )
+        figure, grid = canvas.panels([site_name(site) for site in sites], "Epoch", title, arms, height=110, gap=42)
+        stopped = False
+        for site, axes in zip(sites, grid, strict=True):
+            axes.locator_params(axis="y", nbins=4)
+            axes.locator_params(axis="x", nbins=4, integer=True, steps=[1, 2, 5, 10])
+            for arm in (arm for arm in arms if (site, arm.name) in series):
+                rounds, means = mean_by_round(series[site, arm.name])
+                stop = first_stops.get((arm.name, ALL)) or first_stops[arm.name, site]
+                kept = view.record.kept_epochs[arm.name]
+                _curve(axes, arm, rounds, means, stop, kept.get(site, kept.get(ALL, 0)))
+                stopped |= stop < rounds[-1]
+            axes.set_xlim(left=0)
+        caption = "The mean over trials. The mark is at the epoch whose model was kept (the median over trials)."
+        if stopped:
+            caption += (
+                " A line turns faint where the first trial stopped. From there a stopped trial counts with its"
+                " last value, since a mean of only those still running would favour the ones that improved."
+            )
+        yield canvas.finished(figure, f"{part}-{metric}", title, caption + cut)
+
+
+def mean_by_round(rows: pd.DataFrame) -> tuple[Floats, Floats]:
+    """The rounds, and the mean over trials. A trial that stopped, or sat a round out, keeps its last value."""
+    means = rows.pivot(index="round", columns=_TRIAL, values="value").ffill().mean(axis=1)
+    return means.index.to_numpy(dtype=float), means.to_numpy()
+
+
+def _curve(axes: Axes, arm: Arm, rounds: Floats, means: Floats, stop: int, kept: int) -> None:
+    epochs = rounds * arm.settings["training"]["local_epochs"]
+    look: dict[str, Any] = canvas.line(arm) | {"marker": ""}
+    axes.plot(epochs[rounds <= stop], means[rounds <= stop], **look)
+    if stop < rounds[-1]:
+        axes.plot(epochs[rounds >= stop], means[rounds >= stop], alpha=0.45, **look)
+    axes.plot(kept, np.interp(kept, epochs, means), **canvas.point(arm))

@@ -1,0 +1,204 @@
+"""One variant's share of a results folder, arranged for looking things up."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+from fedstudy.evaluation.compare import Comparison
+from fedstudy.evaluation.metrics import METRICS
+from fedstudy.experiment.record import RunRecord, VariantRecord
+from fedstudy.experiment.results import COLUMNS, Results
+from fedstudy.methods.method import ALL
+from fedstudy.problems import listing
+from fedstudy.study.study import MEAN
+
+Kind = Literal["federated", "transfer", "pooled", "local", "majority"]
+
+# In a pair, the arm of the earlier kind is the one that is judged.
+_KINDS: dict[Kind, str] = {
+    "federated": "federated",
+    "transfer": "one hospital’s model, fine-tuned at the others",
+    "pooled": "all data in one place",
+    "local": "each hospital alone",
+    "majority": "no model",
+}
+# The questions that a study can answer, the most wanted first.
+QUESTIONS: list[tuple[Kind, Kind]] = [
+    ("federated", "local"),
+    ("transfer", "local"),
+    ("pooled", "local"),
+    ("federated", "pooled"),
+]
+
+Pair = tuple[str, str]  # an arm and its reference
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    place: int  # among the arms of all variants, so that it looks the same in every figure
+    settings: dict[str, Any]
+
+    @property
+    def kind(self) -> Kind:
+        return next((kind for kind in _KINDS if kind == self.settings["method"]["type"]), "federated")
+
+    @property
+    def what(self) -> str:
+        return _KINDS[self.kind]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.what})"
+
+
+class Summary(NamedTuple):
+    mean: float
+    sd: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    name: str
+    settings: dict[str, Any]  # the resolved variant
+    record: VariantRecord
+    arms: dict[str, Arm]
+    tables: Results
+
+    @property
+    def metric(self) -> str:
+        return str(self.settings["evaluation"]["metric"])
+
+    @property
+    def margin(self) -> float:
+        return float(self.settings["evaluation"]["margin"])
+
+    @property
+    def higher_is_better(self) -> bool:
+        return METRICS[self.metric].direction > 0
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.settings["data"]["classes"])
+
+    @cached_property
+    def reported(self) -> list[str]:
+        """The sites with a row of results, if only to say why it is empty."""
+        return [site for site in self.tables.summary["site"].unique() if site not in (MEAN, ALL)]
+
+    @cached_property
+    def tested(self) -> list[str]:
+        return [name for name, site in self.record.sites.items() if site.test_set != "none"]
+
+    @cached_property
+    def training(self) -> list[str]:
+        return [name for name, site in self.record.sites.items() if site.trains]
+
+    def with_overall(self, overall: str) -> list[str]:
+        """The tested sites, after MEAN or ALL unless that would repeat the only one."""
+        return [overall, *self.tested] if len(self.tested) > 1 else self.tested
+
+    def notices(self, topic: str, site: str | None = None) -> list[str]:
+        return [one.text for one in self.record.notices if one.topic == topic and site in (None, one.site)]
+
+    def borrowing(self, site: str) -> list[str]:
+        """The arms that have a model for each site, but none for this one."""
+        if site not in self.tested or site in self.training:
+            return []
+        return [name for name, arm in self.arms.items() if arm.kind in ("local", "transfer")]
+
+    @cached_property
+    def summary(self) -> dict[tuple[str, str, str], Summary]:
+        """By arm, site and metric."""
+        rows = rows_of(self.tables.summary, "method", "site", "metric", *Summary._fields)
+        return {(arm, site, metric): Summary(*figures) for arm, site, metric, *figures in rows}
+
+    def caveat(self, arm: str, site: str, metric: str) -> str:
+        """Why a mean over trials is undefined, or what it leaves out."""
+        notes = self._notes.get((arm, site, metric), {})
+        trials, parts = self.record.trials, []
+        for undefined in (True, False):
+            if found := {note: times for (note, gap), times in notes.items() if gap == undefined}:
+                times = sum(found.values())
+                when = "" if times == trials else f" in {times} of {trials} trials"
+                lead = "No value" if undefined else "The mean is taken"
+                text = listing(list(found), most=3, last="or")
+                parts.append(f"{lead}{when}{':' if undefined else ''} {text}.")
+        return " ".join(parts)
+
+    @cached_property
+    def _notes(self) -> dict[tuple[str, str, str], dict[tuple[str, bool], int]]:
+        noted = self.tables.metrics[self.tables.metrics["note"] != ""]
+        notes: dict[tuple[str, str, str], dict[tuple[str, bool], int]] = {}
+        for arm, site, metric, note, value in rows_of(noted, "method", "site", "metric", "note", "value"):
+            found, key = notes.setdefault((arm, site, metric), {}), (note, math.isnan(value))
+            found[key] = found.get(key, 0) + 1
+        return notes
+
+    @cached_property
+    def comparisons(self) -> dict[tuple[str, Pair], Comparison]:
+        """By site and pair. Each pair is there once, the way round that a reader would ask about it."""
+        kinds, found = list(_KINDS), {}
+        for row in rows_of(self.tables.comparisons, *(field.name for field in fields(Comparison))):
+            one = Comparison(*row)
+            if kinds.index(self.arms[one.method].kind) > kinds.index(self.arms[one.reference].kind):
+                one = one.reversed()
+            found[one.site, frozenset((one.method, one.reference))] = one
+        return {(one.site, (one.method, one.reference)): one for one in found.values()}
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return sorted((pair for site, pair in self.comparisons if site == MEAN), key=self.rank)
+
+    @cached_property
+    def leading(self) -> list[Pair]:
+        """The pairs that answer the most wanted question that this study can."""
+        return [pair for pair in self.pairs if self.rank(pair) == self.rank(self.pairs[0])]
+
+    def rank(self, pair: Pair) -> int:
+        kinds = self.arms[pair[0]].kind, self.arms[pair[1]].kind
+        return QUESTIONS.index(kinds) if kinds in QUESTIONS else len(QUESTIONS) + (kinds[1] == "majority")
+
+    def family_size(self, site: str) -> int:
+        """How many tests Holm's adjustment ran over, where this site's are among them."""
+        return self._family_sizes[site == MEAN]
+
+    @cached_property
+    def _family_sizes(self) -> list[int]:
+        overall = [one.site == MEAN for one in self.comparisons.values() if not one.note]
+        return [overall.count(False), overall.count(True)]
+
+
+def views_of(results: Results, record: RunRecord) -> list[View]:
+    resolved = record.study["variants"]
+    names = list(dict.fromkeys(arm for variant in resolved.values() for arm in variant["methods"]))
+    split = {table: groups_of(getattr(results, table), "variant") for table in COLUMNS}
+    return [
+        View(
+            name,
+            settings,
+            record.variants[name],
+            {arm: Arm(arm, names.index(arm), its) for arm, its in settings["methods"].items()},
+            Results(
+                results.folder,
+                **{table: split[table].get((name,), getattr(results, table)[:0]) for table in COLUMNS},
+            ),
+        )
+        for name, settings in resolved.items()
+    ]
+
+
+def rows_of(table: pd.DataFrame, *columns: str) -> list[tuple[Any, ...]]:
+    return list(zip(*(table[name].tolist() for name in columns), strict=True))
+
+
+def groups_of(table: pd.DataFrame, *columns: str) -> dict[tuple[Any, ...], pd.DataFrame]:
+    return dict(iter(table.groupby(list(columns), sort=False)))
+
+
+def site_name(site: str) -> str:
+    return {MEAN: "Overall", ALL: "All sites together"}.get(site, site)
