@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fedstudy.evaluation.compare import Comparison
+from fedstudy.evaluation.compare import FEW_CASES, Comparison
 from fedstudy.evaluation.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Pair, View
@@ -27,7 +27,6 @@ _CLAIMS = {
     UNTESTED: "{one} could not be tested against {other}",
 }
 _RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
-_MOST_FINDINGS = 6
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,11 @@ def answer(view: View, site: str) -> Answer:
         return Answer(site, "", _only_arm(view, site), [], cautions)
     leading = [view.comparisons[site, pair] for pair in view.leading]
     verdicts = {verdict_of(one) for one in leading}
-    if len(leading) > _MOST_FINDINGS:
-        cautions.append(f"The other {len(leading) - _MOST_FINDINGS} such comparisons are under Differences.")
     return Answer(
         site,
         verdicts.pop() if len(verdicts) == 1 else "",
         _headline(view, leading),
-        [_finding(view, one) for one in leading[:_MOST_FINDINGS]],
+        [_finding(view, one) for one in leading],
         cautions,
     )
 
@@ -78,7 +75,7 @@ def by_hospital(view: View) -> list[Answer]:
 def further_findings(view: View) -> list[Finding]:
     """Overall: the rest of the comparisons with training alone, then training together with pooling."""
     pairs = [pair for pair in view.pairs if pair not in view.leading and view.rank(pair) < len(QUESTIONS)]
-    return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs[:_MOST_FINDINGS]]
+    return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs]
 
 
 def tally(answers: list[Answer]) -> dict[str, list[str]]:
@@ -96,6 +93,8 @@ def _headline(view: View, leading: list[Comparison]) -> str:
     # With one site that trains, no arm trains together, whatever its type.
     if rank < len(QUESTIONS) and len(view.training) > 1:
         one, other = (_SIDES[kind] for kind in QUESTIONS[rank])
+        if QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
+            other = "using another hospital’s own model"
         several = len({reference for _, reference in view.leading}) > 1
         sentences = []
         for verdict, group in groups.items():
@@ -140,7 +139,7 @@ def _certainty(view: View, one: Comparison) -> str:
         return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
     if one.verdict != "unclear":
         small = one.low < view.margin and one.high > -view.margin
-        change = "gain" if one.verdict == "better" else "loss"
+        change = "gain" if one.verdict == "better" else "shortfall"
         return f"This is unlikely to be chance ({p})" + (
             f", though the true {change} may lie inside {margin}." if small else "."
         )
@@ -148,10 +147,10 @@ def _certainty(view: View, one: Comparison) -> str:
         if one.p >= ALPHA:
             return f"The interval excludes 0, but the test does not rule out chance ({p})."
         return (
-            f"The interval excludes 0, but this is one of {view.family_size(one.site)} comparisons, and one of so "
-            f"many can do that by chance. Allowing for them all, it is not established ({p})."
+            f"The interval excludes 0, but this is one of {view.family_size(one.site)} comparisons, and among so "
+            f"many that can happen by chance. Allowing for them all, the difference is not established ({p})."
         )
-    return f"The data fit no difference, and also one large enough to matter ({p})."
+    return f"The true difference could be 0, or it could be large enough to matter ({p})."
 
 
 def _only_arm(view: View, site: str) -> str:
@@ -173,18 +172,33 @@ def _overall_cautions(view: View) -> list[str]:
             "No federated arm is compared with a local one, so this study does not say whether "
             "federated training beats training alone."
         )
-    cautions += filter(None, (_unlike(view, pair) for pair in view.leading[:_MOST_FINDINGS]))
-    arms = dict.fromkeys(arm for pair in view.leading for arm in pair) or view.arms
-    cautions += dict.fromkeys(
-        view.caveat(arm, MEAN, view.metric) for arm in arms if not math.isnan(view.summary[arm, MEAN, view.metric].mean)
-    )
+    cautions += filter(None, (_unlike(view, pair) for pair in view.leading))
+    cautions += _gaps(view, MEAN)
+    tested = [sum(each) for each in zip(*(site.tested_patients for site in view.record.sites.values()), strict=True)]
+    fewest = min(filter(None, tested))
+    if fewest <= FEW_CASES and any(view.comparisons[MEAN, pair].verdict != "unclear" for pair in view.leading):
+        cautions.append(
+            f'Only {counted(fewest, "patient")} of class "{view.classes[tested.index(fewest)]}" took part in testing. '
+            "With so few, a verdict is wrong more often than its p-value says."
+        )
     if borrowers := [site for site in view.tested if view.borrowing(site)]:
         cautions.append(_borrowed(view, borrowers))
-    return list(filter(None, cautions))
+    return cautions
 
 
 def _site_cautions(view: View, site: str) -> list[str]:
-    return view.notices("size", site) + ([_borrowed(view, [site])] if view.borrowing(site) else [])
+    borrowed = [_borrowed(view, [site])] if view.borrowing(site) else []
+    return view.notices("size", site) + borrowed + (_gaps(view, site) if site in view.tested else [])
+
+
+def _gaps(view: View, site: str) -> list[str]:
+    """What the means that an answer quotes leave out."""
+    quoted = dict.fromkeys(arm for pair in view.leading for arm in pair) or view.arms
+    defined = [arm for arm in quoted if not math.isnan(view.summary[arm, site, view.metric].mean)]
+    caveats = {arm: view.caveat(arm, site, view.metric) for arm in defined}
+    if len(set(caveats.values())) == 1:
+        return list(filter(None, set(caveats.values())))
+    return [f"Arm {arm}. {caveat}" for arm, caveat in caveats.items() if caveat]
 
 
 def _borrowed(view: View, sites: list[str]) -> str:

@@ -80,7 +80,7 @@ class Cohort:
         label = self.view.settings["data"]["label"]
         rows = [
             Row("Records", [Cell(count(self.flow("included", site))) for site in self._sites], "total"),
-            Row(f"{label} (the outcome)", []),
+            Row(f"Outcome ({label})", []),
             *self._levels("label", label, self.view.classes),
         ]
         return self._tables(rows, self._features[:_FEATURES_SHOWN])

@@ -64,14 +64,11 @@ def _sites(view: View) -> str:
     simulate, text = view.settings["simulate"], f"{counted(len(view.record.sites), 'site')}"
     if simulate is None:
         text += ", each read from its own source."
-    elif simulate["by"]:
+    elif not view.dealt:
         text += f", made from one source by its column {simulate['by']}."
     else:
         detail = {"label-skew": f", ks = {simulate['ks']}", "dirichlet": f", alpha = {simulate['alpha']}"}
-        text += (
-            f", dealt at random from one source (split = {simulate['split']}{detail.get(simulate['split'], '')})."
-            " They are not real hospitals."
-        )
+        text += f", dealt at random from one source (split = {simulate['split']}{detail.get(simulate['split'], '')})."
     untrained = [site for site in view.tested if site not in view.training]
     return text + (f" Tested on, but never trained on: {listing(untrained)}." if untrained else "")
 

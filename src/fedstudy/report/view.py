@@ -1,6 +1,7 @@
 """One variant's share of a results folder, arranged for looking things up."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -98,6 +99,11 @@ class View:
     def training(self) -> list[str]:
         return [name for name, site in self.record.sites.items() if site.trains]
 
+    @property
+    def dealt(self) -> bool:
+        """Whether the sites are random shares of one source."""
+        return bool(self.settings["simulate"]) and not self.settings["simulate"]["by"]
+
     def with_overall(self, overall: str) -> list[str]:
         """The tested sites, after MEAN or ALL unless that would repeat the only one."""
         return [overall, *self.tested] if len(self.tested) > 1 else self.tested
@@ -119,25 +125,27 @@ class View:
 
     def caveat(self, arm: str, site: str, metric: str) -> str:
         """Why a mean over trials is undefined, or what it leaves out."""
-        notes = self._notes.get((arm, site, metric), {})
-        trials, parts = self.record.trials, []
-        for undefined in (True, False):
-            if found := {note: times for (note, gap), times in notes.items() if gap == undefined}:
-                times = sum(found.values())
-                when = "" if times == trials else f" in {times} of {trials} trials"
-                lead = "No value" if undefined else "The mean is taken"
-                text = listing(list(found), most=3, last="or")
-                parts.append(f"{lead}{when}{':' if undefined else ''} {text}.")
-        return " ".join(parts)
+        trials, sentences = self.record.trials, []
+        if reasons := self._gaps.get((arm, site, metric)):
+            when = "" if reasons.total() == trials else f" in {reasons.total()} of {trials} trials"
+            such = ", or the like" if len(reasons) > 1 else ""
+            sentences.append(f"No value{when}: {reasons.most_common(1)[0][0]}{such}.")
+        if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean):
+            gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.tested}
+            always = listing([name for name, times in gaps.items() if times == trials])
+            at_times = listing([name for name, times in gaps.items() if 0 < times < trials])
+            if left_out := ", and ".join(filter(None, [always, at_times and f"in some trials {at_times}"])):
+                sentences.append(f"The overall figure leaves out {left_out}, where the metric has no value.")
+        return " ".join(sentences)
 
     @cached_property
-    def _notes(self) -> dict[tuple[str, str, str], dict[tuple[str, bool], int]]:
-        noted = self.tables.metrics[self.tables.metrics["note"] != ""]
-        notes: dict[tuple[str, str, str], dict[tuple[str, bool], int]] = {}
-        for arm, site, metric, note, value in rows_of(noted, "method", "site", "metric", "note", "value"):
-            found, key = notes.setdefault((arm, site, metric), {}), (note, math.isnan(value))
-            found[key] = found.get(key, 0) + 1
-        return notes
+    def _gaps(self) -> dict[tuple[str, str, str], Counter[str]]:
+        """By arm, site and metric: how many trials lack a value for each reason."""
+        undefined = self.tables.metrics[self.tables.metrics["value"].isna()]
+        gaps: dict[tuple[str, str, str], Counter[str]] = {}
+        for arm, site, metric, note in rows_of(undefined, "method", "site", "metric", "note"):
+            gaps.setdefault((arm, site, metric), Counter())[note] += 1
+        return gaps
 
     @cached_property
     def comparisons(self) -> dict[tuple[str, Pair], Comparison]:

@@ -67,7 +67,7 @@ def p_value(p: float) -> str:
 
 
 def p_equals(p: float) -> str:
-    return f"p {p_value(p)}" if p < 0.001 else f"p = {p_value(p)}"
+    return (f"p {p_value(p)}" if p < 0.001 else f"p = {p_value(p)}").replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def count(value: float) -> str:

@@ -32,11 +32,9 @@ def boxes(view: View) -> Iterator[Picture]:
         left=max(map(canvas.text_width, labels)),
         gap=16,
     )
-    lowest, highest = chosen["value"].min(), chosen["value"].max()
-    room = 0.06 * (highest - lowest) or 0.05
     for site, axes in zip(sites, grid, strict=True):
-        axes.set(xlim=(lowest - room, highest + room), ylim=(len(labels) - 0.4, -0.6), yticks=[])
-        axes.locator_params(axis="x", nbins=4)
+        axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
+        axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
         axes.grid(axis="x", color=canvas.PALE)
         axes.set_axisbelow(True)
         for at, arm in enumerate(view.arms.values()):
@@ -48,7 +46,8 @@ def boxes(view: View) -> Iterator[Picture]:
             axes.set_yticks(range(len(labels)), labels, size=9)
     caption = (
         "A box spans the quartiles, with a line at the median and whiskers to the last trial within 1.5 box "
-        "lengths. Marks are single trials. Trials share patients, so the boxes show spread and test nothing."
+        "lengths. Marks are single trials. Each panel has its own scale. Trials share patients, so the boxes "
+        "show spread and test nothing."
     )
     yield canvas.finished(figure, "trials", f"{metric} over {view.record.trials} trials", caption + cut)
 

@@ -134,7 +134,7 @@ def panels(
     across = max(min(across, len(titles)), 2)
     width = (WIDTH - left - 12) / across - gap
     height, arms = height or min(width, 220), list(legend)
-    labels = [fitted(arm.name, 270) for arm in arms]
+    labels = [fitted(arm.name, 260) for arm in arms]
     keys_across = max(int((WIDTH - 30) // (max(map(text_width, labels), default=0) + 50)), 1)
     top = -(-len(arms) // keys_across) * 14 + 6
     step, down = height + 42, -(-len(titles) // across)

@@ -19,7 +19,6 @@ _TRIAL = ["repeat", "fold", "seed"]
 
 def training_curves(view: View) -> Iterator[Picture]:
     history = view.tables.history
-    # An arm with a shared model stops a trial at all sites at once.
     last_rounds = history.groupby(["method", "site", *_TRIAL])["round"].max()
     first_stops = last_rounds.groupby(["method", "site"]).min().to_dict()
     for (part, metric), table in groups_of(history, "part", "metric").items():
@@ -37,12 +36,15 @@ def training_curves(view: View) -> Iterator[Picture]:
             axes.locator_params(axis="x", nbins=4, integer=True, steps=[1, 2, 5, 10])
             for arm in (arm for arm in arms if (site, arm.name) in series):
                 rounds, means = mean_by_round(series[site, arm.name])
+                # A site may sit rounds out, so a shared model's stop is read from its overall rows.
                 stop = first_stops.get((arm.name, ALL)) or first_stops[arm.name, site]
                 kept = view.record.kept_epochs[arm.name]
                 _curve(axes, arm, rounds, means, stop, kept.get(site, kept.get(ALL, 0)))
                 stopped |= stop < rounds[-1]
             axes.set_xlim(left=0)
         caption = "The mean over trials. The mark is at the epoch whose model was kept (the median over trials)."
+        if part == "train" and any(arm.settings["method"].get("participation", 1) < 1 for arm in arms):
+            caption += " A site that sits a round out keeps its last value."
         if stopped:
             caption += (
                 " A line turns faint where the first trial stopped. From there a stopped trial counts with its"
