@@ -4,7 +4,7 @@ from base64 import b64decode
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-_EMPTY = {"meta", "img"}
+_EMPTY = {"meta", "img", "br"}
 
 
 class _Builder(HTMLParser):

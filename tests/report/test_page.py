@@ -117,6 +117,11 @@ def test_rates_by_class_agree_with_scikit_learn(run):
     assert set(classes) <= set(labels(figures(page)["ROC curves of each class against the rest, all sites together"]))
 
 
+def test_calibration_names_the_arms_whose_loss_distorts_risks(run):
+    results = run(methods={"local": {}, "fedavg": {"training": {"class_weights": True}}})
+    assert "as used by fedavg, can distort" in words(section(read_page(results), "calibration"))
+
+
 def test_one_trial_has_no_sd_and_no_boxes(run):
     results = run(evaluation={"repeats": 1})
     part, found = (

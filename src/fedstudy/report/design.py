@@ -55,6 +55,12 @@ def arms_table(view: View) -> Table:
     return Table("Arm", ["What it is", "Its own settings"], rows)
 
 
+def reweighted(view: View) -> list[str]:
+    """The arms whose loss does not aim at true risks."""
+    trainings = {name: arm.settings["training"] for name, arm in view.arms.items() if arm.kind != "majority"}
+    return [name for name, training in trainings.items() if training["loss"] == "focal" or training["class_weights"]]
+
+
 def _usual(view: View) -> Arm:
     """The arm whose settings the others' are told apart from."""
     return min(view.arms.values(), key=lambda arm: arm.kind == "majority")

@@ -30,7 +30,7 @@ def boxes(view: View) -> Iterator[Picture]:
         metric,
         height=max(17 * len(labels), 40),
         left=max(map(canvas.text_width, labels)),
-        gap=16,
+        gap=24,
     )
     for site, axes in zip(sites, grid, strict=True):
         axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
@@ -44,11 +44,12 @@ def boxes(view: View) -> Iterator[Picture]:
             canvas.say_empty(axes, "no value")
         if axes.get_position().x0 == grid[0].get_position().x0:
             axes.set_yticks(range(len(labels)), labels, size=9)
-    caption = (
-        "A box spans the quartiles, with a line at the median and whiskers to the last trial within 1.5 box "
-        "lengths. Marks are single trials. Each panel has its own scale. Trials share patients, so the boxes "
-        "show spread and test nothing."
-    )
+    caption = "Marks are single trials. Each panel has its own scale. Trials share patients, so this tests nothing."
+    if view.record.trials >= _LEAST_FOR_BOX:
+        caption = (
+            "A box spans the quartiles, with a line at the median and whiskers to the last trial within 1.5 box "
+            f"lengths. {caption}"
+        )
     yield canvas.finished(figure, "trials", f"{metric} over {view.record.trials} trials", caption + cut)
 
 
