@@ -2,8 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,6 +28,24 @@ def write_whole(path: Path, content: bytes | str) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_new(path: Path, content: str) -> None:
+    """For a file that the user named: never replaces one."""
+    if path.exists():
+        raise StudyError(Problem(str(path), "This exists already.", "Choose another name with --out, or remove it."))
+    with writable(path):
+        write_whole(path, content)
+
+
+@contextmanager
+def writable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StudyError(
+            Problem(str(path), f"This cannot be written: {error.strerror}.", "Choose another --out.")
+        ) from None
 
 
 def folder_name(name: str) -> str:
@@ -52,7 +74,6 @@ def read_table(path: Path, columns: list[str], numbers: list[str]) -> "pd.DataFr
         dtype=dict.fromkeys(texts, str),
         keep_default_na=False,
         na_values={name: [""] for name in columns if name in numbers},
-        float_precision="round_trip",
     )
     for name in columns:
         table[name] = table[name].str.removeprefix("'") if name in texts else pd.to_numeric(table[name])

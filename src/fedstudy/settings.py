@@ -12,9 +12,7 @@ class Settings(BaseModel):
     A validator's ValueError is shown to the user: its last sentence is the remedy, the rest the cause.
     """
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, serialize_by_alias=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -127,9 +127,7 @@ def test_the_range_is_inclusive_and_comes_after_multiply(column):
 
 
 def test_cuts_include_their_upper_bound(column):
-    parsed = column(
-        ["0.2", "0.21", "1.1", "1.2", ""], category("s", "m", "l"), {"cuts": [20, 110], "multiply": 100}
-    )
+    parsed = column(["0.2", "0.21", "1.1", "1.2", ""], category("s", "m", "l"), {"cuts": [20, 110], "multiply": 100})
     assert_values(parsed, [0, 1, 1, 2, GAP])
 
 
@@ -139,9 +137,7 @@ def test_levels(column):
 
 
 def test_a_code_is_the_same_however_it_is_written(column):
-    parsed = column(
-        ["1", "1.0", "01", "1,0", "1e0", "m", "0"], category("f", "m"), {"map": {"1": "f", "0": ""}}
-    )
+    parsed = column(["1", "1.0", "01", "1,0", "1e0", "m", "0"], category("f", "m"), {"map": {"1": "f", "0": ""}})
     assert_values(parsed, [0, 0, 0, 0, 0, 1, GAP])
 
 

@@ -255,9 +255,7 @@ def test_errors_matter_only_in_the_study_s_columns(workbook):
         sheet.merge_cells("E3:E4")
 
     assert_clean(read(workbook(spoil, data=[HEADER, *ROWS])))
-    assert "merged in row 2" in refusal(
-        workbook(lambda sheet: sheet.merge_cells("B2:B3"), data=[HEADER, *ROWS])
-    )
+    assert "merged in row 2" in refusal(workbook(lambda sheet: sheet.merge_cells("B2:B3"), data=[HEADER, *ROWS]))
 
 
 @pytest.mark.parametrize("name", ["coded.sav", "coded.dta"])
@@ -291,9 +289,7 @@ def test_spss_missing_values_and_labels_that_look_like_something_else(tmp_path):
     assert parsed.labels.tolist() == [0, 1, 1]
 
     pyreadstat.write_sav(frame, path, variable_value_labels={"y": {1: "2", 2: "1"}})
-    assert "either could be meant" in refusal(
-        path, Schema(label="y", classes=[1, 2], columns={"pain": NUMBER})
-    )
+    assert "either could be meant" in refusal(path, Schema(label="y", classes=[1, 2], columns={"pain": NUMBER}))
 
 
 def test_what_is_not_a_readable_file(tmp_path, written):

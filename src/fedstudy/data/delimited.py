@@ -109,9 +109,7 @@ def _separator(lines: Texts, source: Source, wanted: Wanted) -> str:
     def shows_columns(found: tuple[int, ...]) -> bool:
         return bool(found[0] and (source.header is not None or found[1] > 1 or found[2] > 1))
 
-    best = max(
-        (_ONE_COLUMN, *(each for each in _SEPARATORS if any(each in line for line in filled))), key=fit
-    )
+    best = max((_ONE_COLUMN, *(each for each in _SEPARATORS if any(each in line for line in filled))), key=fit)
     if not shows_columns(fit(best)) and fit(" ")[0] > fit(best)[0]:
         return " "
     return best

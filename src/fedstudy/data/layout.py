@@ -24,9 +24,7 @@ _TOTAL = re.compile(
     r"|moyenne|count)\s*(:|\(.*\))?",
     re.IGNORECASE,
 )
-_NOTE = re.compile(
-    r"[#*(].*[a-z].*|.*[a-z]: .*|\S+\s+\S+\s+\S.*|\d+ (rows|records)", re.IGNORECASE | re.DOTALL
-)
+_NOTE = re.compile(r"[#*(].*[a-z].*|.*[a-z]: .*|\S+\s+\S+\s+\S.*|\d+ (rows|records)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,7 @@ def is_header(row: Sequence[str]) -> bool:
     return not any(map(is_number, filled)) and len(set(filled)) > 0.9 * len(filled)
 
 
-def check_title(
-    name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str]
-) -> list[Problem]:
+def check_title(name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str]) -> list[Problem]:
     """Sorting a sheet can move patients above its header, where they would be skipped as a title."""
     width = sum(bool(cell.strip()) for cell in header)
     full = [

@@ -86,17 +86,13 @@ class _Marks:
             marked = used & plain & ~cells.stored
             if marked.any():
                 marked &= pc.match_substring(texts, mark).to_numpy(zero_copy_only=False)
-            either[mark] = (
-                marked & fitting(texts, f"{_FIRST_GROUP}[{mark}][0-9]{{3}}") if marked.any() else marked
-            )
+            either[mark] = marked & fitting(texts, f"{_FIRST_GROUP}[{mark}][0-9]{{3}}") if marked.any() else marked
             decimal[mark] = marked & ~either[mark]
             grouped[mark] = odd & ~plain & fitting(texts, _grouped(mark, other)) if odd.any() else odd
         return cls(texts, plain, decimal, either, grouped)
 
     def shown(self) -> set[str]:
-        return {
-            mark for mark, other in _OTHER.items() if self.decimal[mark].any() or self.grouped[other].any()
-        }
+        return {mark for mark, other in _OTHER.items() if self.decimal[mark].any() or self.grouped[other].any()}
 
 
 def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
@@ -109,9 +105,7 @@ def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-def read_numbers(
-    cells: Cells, used: Mask, given: str | None, usual: str | None
-) -> tuple[Floats, dict[Flaw, Mask]]:
+def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None) -> tuple[Floats, dict[Flaw, Mask]]:
     """The spellings at `used` as numbers, and those that are none by their flaw.
 
     `given` is the `decimal` key and `usual` the file's `decimal_mark`. Other columns can show that the mark

@@ -116,9 +116,7 @@ class _Parser:
             if name == self.schema.patient:  # patient 999 is a patient, though 999 is a gap elsewhere
                 missing = [key for key in missing if not is_number(key)]
             where = f'{table.name}, column "{table.header[places[name]]}"'
-            recoders[name] = Recoder(
-                where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual
-            )
+            recoders[name] = Recoder(where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual)
         return recoders
 
     def _locate(self, table: Table) -> dict[str, int]:
@@ -148,9 +146,7 @@ class _Parser:
         if len(lacking) > 1 and not table.columns:
             cause = f"It has none of the columns {listing([self._origin(name) for name in lacking])}."
             remedy = "If it has no header row, list its columns under `header`. If it names them otherwise, "
-            remedy += (
-                "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
-            )
+            remedy += "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
             self.problems.append(Problem(table.name, cause, remedy))
             return
         for name in lacking:

@@ -66,8 +66,8 @@ class Recoder:
         return found[self.cells.rows]
 
     def names(self, by_label: bool = False) -> Cells:
-        """The column as written, with "" for its gaps."""
-        cells, gaps = self._mapped(())
+        """The column as written, with "" for its gaps. A name that `map` gives is one, even NA."""
+        cells, gaps = self._mapped({code(name) for name in self.rule.map.values()} - {""})
         self.refuse(SHEET_FLAW, ~gaps & fitting(cells.texts, SHEET_ERROR))
         texts = cells.texts
         if by_label and cells.labels:
@@ -113,9 +113,7 @@ class Recoder:
         changed = np.zeros(len(gaps), bool)
         changed[list(changes)] = True
         gaps[[at for at, new in changes.items() if code(new) in USUAL_GAPS - set(declared)]] = True
-        texts = pc.replace_with_mask(
-            cells.texts, changed, texts_of([changes[at].strip() for at in sorted(changes)])
-        )
+        texts = pc.replace_with_mask(cells.texts, changed, texts_of([changes[at].strip() for at in sorted(changes)]))
         # A code that the map gives is the study's, so the file's label for that code is not its label.
         given = {code(new) for new in changes.values()}
         labels = {key: label for key, label in cells.labels.items() if key not in given}

@@ -50,9 +50,7 @@ def deal(
     """The simulated sites, and the rows that were left out before they had a site."""
     if simulate.by is not None:
         groups, undealt = _by_column(parsed, simulate, file)
-        return _hold_out(
-            {name: admit(rows, schema, file) for name, rows in groups.items()}, simulate, seed
-        ), undealt
+        return _hold_out({name: admit(rows, schema, file) for name, rows in groups.items()}, simulate, seed), undealt
 
     everyone = admit(parsed, schema, file)
     apart = _hold_out({"": everyone}, simulate, seed)
@@ -79,16 +77,10 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     # A site is called by its commonest spelling.
     commonest_last = sorted(written, key=lambda spelling: (written[spelling], spelling))
     found = {code(spelling): spelling for spelling in commonest_last if code(spelling)}
-    names = simulate.only or [
-        found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key))
-    ]
+    names = simulate.only or [found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key))]
     if not 0 < len(names) <= MAX_SITES:
-        cause = (
-            f'Column "{simulate.by}" names {counted(len(names), "site")}, and 1 to {MAX_SITES:,} can be run.'
-        )
-        raise StudyError(
-            Problem("simulate.by", cause, "Name the hospital's column, or keep some with `only`.")
-        )
+        cause = f'Column "{simulate.by}" names {counted(len(names), "site")}, and 1 to {MAX_SITES:,} can be run.'
+        raise StudyError(Problem("simulate.by", cause, "Name the hospital's column, or keep some with `only`."))
     if unknown := [name for name in names if code(name) not in found]:
         raise StudyError(
             *(
@@ -108,9 +100,7 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     return {name: parsed.take(sites == at) for at, name in enumerate(names)}, undealt
 
 
-def _one_site_a_patient(
-    ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path
-) -> Ints:
+def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path) -> Ints:
     shared = np.flatnonzero(np.isin(ids, straddlers(ids, sites)))
     if len(shared) and simulate.repeated_ids is None:
         raise StudyError(
@@ -137,14 +127,10 @@ def _hold_out(cohorts: dict[str, Cohort], simulate: Simulate, seed: int) -> dict
     count = int(simulate.holdout) if simulate.holdout >= 1 else share_of(total, simulate.holdout)
     if not 0 < count < total:
         cause = f"This sets aside {count:,} of {counted(total, 'patient')}."
-        raise StudyError(
-            Problem("simulate.holdout", cause, "Set aside at least one, and leave some to train on.")
-        )
+        raise StudyError(Problem("simulate.holdout", cause, "Set aside at least one, and leave some to train on."))
     chosen = draw(np.concatenate(classes), count, generator(seed, HOLDOUT))
     left, taken = dict(cohorts), []
-    for name, mine in zip(
-        names, np.split(chosen, np.cumsum([len(one) for one in classes])[:-1]), strict=True
-    ):
+    for name, mine in zip(names, np.split(chosen, np.cumsum([len(one) for one in classes])[:-1]), strict=True):
         records = cohorts[name].records
         rows = mine[records.by_patient()[1]]
         taken.append(records.take(rows))
@@ -161,9 +147,7 @@ def _sites_of(classes: Ints, simulate: Simulate, sites: int, rng: np.random.Gene
     else:
         counts = _dirichlet(totals, sites, simulate.alpha, rng)
     dealt = np.empty(len(classes), dtype=np.int64)
-    dealt[shuffled_by_class(classes, rng)] = np.repeat(
-        np.tile(np.arange(sites), len(totals)), counts.T.ravel()
-    )
+    dealt[shuffled_by_class(classes, rng)] = np.repeat(np.tile(np.arange(sites), len(totals)), counts.T.ravel())
     return dealt
 
 
@@ -189,14 +173,12 @@ def _dirichlet(totals: Ints, sites: int, alpha: float, rng: np.random.Generator)
         if counts.sum(axis=1).all():
             return counts
     raise StudyError(
-        Problem(
-            "simulate.alpha", "Every draw left a site with no patient.", "Raise it, or ask for fewer sites."
-        )
+        Problem("simulate.alpha", "Every draw left a site with no patient.", "Raise it, or ask for fewer sites.")
     )
 
 
 def _whole(shares: Floats, totals: Ints) -> Ints:
     """Whole patients [site, class] in proportion to `shares`, adding up to each class's total."""
     running = shares.cumsum(axis=0)
-    edges = np.rint(running / np.where(running[-1] > 0, running[-1], 1) * totals).astype(np.int64)
+    edges: Ints = np.rint(running / np.where(running[-1] > 0, running[-1], 1) * totals).astype(np.int64)
     return np.diff(edges, axis=0, prepend=0)

@@ -98,9 +98,7 @@ class Splits:
         rng = generator(self._seed, "cross-fit", trial.repeat, trial.fold, self._site)
         groups = np.zeros_like(parts)
         # Tiny sites would otherwise all fill the first group.
-        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[
-            rotate(self._classes[training], CROSS_FIT_GROUPS, rng)
-        ]
+        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._classes[training], CROSS_FIT_GROUPS, rng)]
         return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
 
     def _parts(self, trial: Trial) -> Ints:

@@ -23,9 +23,7 @@ MAX_SHEET_CELLS = 100_000_000  # calamine holds a sheet's whole rectangle in mem
 _CELL = rb'<(?:\w+:)?c\b[^>]*?\br="([A-Z]+)(\d+)"'
 _FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>")
 _ERROR = re.compile(_CELL + rb'[^>]*?\bt="e"[^>]*(?<!/)>.*?v>(#[^<]*)<', re.DOTALL)
-_UNCALCULATED = re.compile(
-    _CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
-)
+_UNCALCULATED = re.compile(_CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 
 
 def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
@@ -52,9 +50,7 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
     else:
         filled = [any(row[at] != "" for row in rows) for at in range(len(rows[0]))]
         # A sheet ends with its last filled column.
-        header = layout.place_header(
-            name, source.header, filled + [False] * (len(source.header) - len(filled))
-        )
+        header = layout.place_header(name, source.header, filled + [False] * (len(source.header) - len(filled)))
         rows = [row + [""] * (len(header) - len(row)) for row in rows]
         start = int(list(map(code, top[0])) == list(map(code, header)))
     rows, lines, top = rows[start:], lines[start:], top[start:]
@@ -70,9 +66,7 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
         if lines[0] <= first + 1 <= lines[-1] and any(left <= at <= right for at in places)
     ]
     if merged:
-        cause = (
-            f"Cells are merged in {rows_named(sorted(set(merged)))}, so all but one of them read as empty."
-        )
+        cause = f"Cells are merged in {rows_named(sorted(set(merged)))}, so all but one of them read as empty."
         problems.append(Problem(name, cause, "Unmerge them and fill in each cell."))
     columns = {at: Cells.from_objects(row[at] for row in rows) for at in places}
     return Table(name, header, columns, lines, regional=True, problems=problems)
@@ -107,9 +101,7 @@ def _check_extent(name: str, archive: zipfile.ZipFile, part: str) -> None:
 def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) -> str:
     titles = book.sheet_names
     if source.sheet is not None:
-        named = [
-            title for title in titles if isinstance(source.sheet, str) and code(title) == code(source.sheet)
-        ]
+        named = [title for title in titles if isinstance(source.sheet, str) and code(title) == code(source.sheet)]
         if named:
             return source.sheet if source.sheet in named else named[0]
         if str(source.sheet).isdecimal() and 1 <= int(source.sheet) <= len(titles):

@@ -95,9 +95,7 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out="it is empty")
     if names.is_personal(name):
         return Guess(name, left_out="its name suggests that it identifies a person")
-    if names.is_id(name) and (
-        distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)
-    ):
+    if names.is_id(name) and (distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)):
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
         return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
@@ -121,12 +119,8 @@ def count_levels(files: Sequence[Seen], measured: bool) -> dict[str, int]:
         for at, text in seen.cells.spellings(seen.measured if measured else seen.filled).items():
             plain = number_code(text) if is_number(text) else " ".join(text.split())
             spellings.setdefault(code(plain), Counter())[plain] += int(seen.counts[at])
-    order = next((pair for pair in PAIRS if set(pair) == set(spellings)), None) or sorted(
-        spellings, key=_natural
-    )
-    return {
-        max(sorted(spellings[key]), key=spellings[key].__getitem__): spellings[key].total() for key in order
-    }
+    order = next((pair for pair in PAIRS if set(pair) == set(spellings)), None) or sorted(spellings, key=_natural)
+    return {max(sorted(spellings[key]), key=spellings[key].__getitem__): spellings[key].total() for key in order}
 
 
 def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
@@ -138,11 +132,7 @@ def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
 
 def _natural(key: str) -> tuple[int, float, list[str]]:
     """Numbers by size, then words, with stage 2 before stage 10."""
-    return (
-        (0, float(key), [key])
-        if is_number(key)
-        else (1, 0, [re.sub(r"\d+", lambda n: n[0].zfill(9), key), key])
-    )
+    return (0, float(key), [key]) if is_number(key) else (1, 0, [re.sub(r"\d+", lambda n: n[0].zfill(9), key), key])
 
 
 def _share(files: Sequence[Seen], pattern: str) -> float:
@@ -220,14 +210,10 @@ def _sentinels(values: Floats) -> list[str]:
 
 
 def _guess_category(name: str, files: Sequence[Seen], filled: int, distinct: int) -> Guess:
-    if _share(files, SHEET_ERROR) or any(
-        (seen.cells.stored & fitting(seen.cells.texts, DATE)).any() for seen in files
-    ):
+    if _share(files, SHEET_ERROR) or any((seen.cells.stored & fitting(seen.cells.texts, DATE)).any() for seen in files):
         return Guess(name, left_out="it has spreadsheet errors or dates among its values")
     if distinct > FEW and _share(files, r"[<>≤≥]? ?[+-]?[\d.,]+ ?[^\d\s.,]*(/\S+)?") > 0.9:
-        return Guess(
-            name, left_out="it has units or other text beside its numbers; remove them from the file"
-        )
+        return Guess(name, left_out="it has units or other text beside its numbers; remove them from the file")
     if distinct > 10 * MOST_LEVELS or names.is_note(name):
         return Guess(name, left_out=FREE_TEXT)
     counts = count_levels(files, measured=False)

@@ -59,9 +59,7 @@ def draft_study(
     features = guess_features(files, taken | ({code(ids.name)} if ids else set()))
     if ids and ids.left_out:
         features, ids = [ids, *features], None
-    plan = _Plan(
-        dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features
-    )
+    plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
     plan = plan.without_leaks(parsed)
     paths = dict(zip(plan.files, (_relative(path, out) for path in data), strict=True))
@@ -153,9 +151,7 @@ class _Plan:
         kept = [guess for guess in self.features if not guess.left_out]
         if not kept:
             reasons = listing([f"{quoted(guess.name)} ({guess.left_out})" for guess in self.features])
-            cause = (
-                f"No column can be a feature: {reasons}." if reasons else "It has no column but the label."
-            )
+            cause = f"No column can be a feature: {reasons}." if reasons else "It has no column but the label."
             raise StudyError(Problem("DATA", cause, "Add columns that were known before the outcome."))
         if len(kept) > MAX_COLUMNS:
             cause = f"It has {len(kept):,} features, and the limit is {MAX_COLUMNS:,}."
@@ -226,9 +222,7 @@ class _Plan:
         count = len(set(spelt.values()) - {""})
         if count < 2 or count > len(ids) / 2:
             cause = f"It has {counted(count, 'different value')} in {counted(len(ids), 'row')}."
-            raise StudyError(
-                Problem(where, cause, "Give --site-column the column that names each row's hospital.")
-            )
+            raise StudyError(Problem(where, cause, "Give --site-column the column that names each row's hospital."))
         lines, remarks = [entry("by", self.site_column, "each of its values is a site")], []
         visits = {(patient, spelt[site]) for patient, site in zip(ids, parsed.sites, strict=True) if site}
         if len(visits) > len({patient for patient, _ in visits}):
@@ -249,13 +243,9 @@ class _Plan:
             entry("classes", _plain(self.label.levels), " ".join(self.label.checks)),
         ]
         if self.patient:
-            lines.append(
-                entry("patient", self.patient.name, "a patient's rows stay on one side of every split")
-            )
+            lines.append(entry("patient", self.patient.name, "a patient's rows stay on one side of every split"))
         lines.append("\n[data.columns]")
-        lines.append(
-            comment("The features. Give a number its range = [lowest, highest] to catch typing errors.")
-        )
+        lines.append(comment("The features. Give a number its range = [lowest, highest] to catch typing errors."))
         lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.kept]
         if left_out := [guess for guess in self.features if guess.left_out]:
             lines.append("\n# Left out:")
@@ -265,9 +255,7 @@ class _Plan:
             lines += ["\n[source]", *(entry(name, value) for name, value in self.reading.items())]
         for site, file in self.files.items():
             table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
-            keys = (
-                {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | self.site_keys(file)
-            )
+            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | self.site_keys(file)
             lines += [f"\n[{table}]", *(entry(name, value) for name, value in keys.items())]
             if rules := self.rules(file):
                 lines.append(f"[{table}.columns]")
@@ -293,9 +281,7 @@ class _Plan:
         remarks += [f"Check {listing(names, most=12)}. {check}" for check, names in checks.items()]
         for site, file in self.files.items():
             if absent := [quoted(name) for name, rule in self.rules(file).items() if "absent" in rule]:
-                remarks.append(
-                    f"Site {site} lacks {listing(absent)}, marked absent; `from` matches another name."
-                )
+                remarks.append(f"Site {site} lacks {listing(absent)}, marked absent; `from` matches another name.")
             unnamed = [file.table.columns[at] for at, name in enumerate(file.table.header) if not code(name)]
             if count := sum(any(cells.texts.to_pylist()) for cells in unnamed):
                 remarks.append(f"Left out {counted(count, 'column')} with no name in {file.table.name}.")

@@ -36,8 +36,7 @@ def is_suspect(values: Floats, labels: Ints, is_category: bool) -> bool:
     groups = _groups(values[recorded], labels[recorded], is_category)
     found = (_explained(_counts(groups, labels[recorded])), _explained(_counts(recorded, labels)))
     return any(
-        explained >= least and chance < _CHANCE
-        for (explained, chance), least in zip(found, (0.35, 0.15), strict=True)
+        explained >= least and chance < _CHANCE for (explained, chance), least in zip(found, (0.35, 0.15), strict=True)
     )
 
 

@@ -21,11 +21,7 @@ def patient_rank(name: str) -> int:
     if words in ("case", "fall", "record", "study"):
         return 0
     numbers = r"mrn|pid|ssn|(nhs|medical record|hospital record) ?(no|number)"
-    return (
-        2
-        if re.fullmatch(rf"(\w+ )?({_PATIENT}) ?({_ID})|({_ID}) ?({_PATIENT})|{_PATIENT}|{numbers}", words)
-        else 0
-    )
+    return 2 if re.fullmatch(rf"(\w+ )?({_PATIENT}) ?({_ID})|({_ID}) ?({_PATIENT})|{_PATIENT}|{numbers}", words) else 0
 
 
 def is_id(name: str) -> bool:
@@ -39,13 +35,9 @@ def is_counter(name: str) -> bool:
 
 def is_personal(name: str) -> bool:
     people = rf"(({_PERSON}|{_STAFF}) ?)*(name|initials)|{_STAFF}"
-    details = (
-        r"address|street|phone|telephone|mobile (no|number)|e ?mail|post ?code|postal code|zip(code)?|dob"
-    )
+    details = r"address|street|phone|telephone|mobile (no|number)|e ?mail|post ?code|postal code|zip(code)?|dob"
     words = _words(name)
-    return bool(
-        re.fullmatch(people, words) or re.search(rf"\b({details}|birth ?date|date of birth)\b", words)
-    )
+    return bool(re.fullmatch(people, words) or re.search(rf"\b({details}|birth ?date|date of birth)\b", words))
 
 
 def is_note(name: str) -> bool:

@@ -42,9 +42,7 @@ class File:
         named = {at: code(name) for at, name in enumerate(table.header) if code(name)}
         doubled = {key for key, count in Counter(named.values()).items() if count > 1}
         cells = {key: with_labels(table.columns[at]) for at, key in named.items() if key not in doubled}
-        decimal = decimal_mark(
-            table, [each for each in cells.values() if 2 * each.numeric.sum() > len(each.texts)]
-        )
+        decimal = decimal_mark(table, [each for each in cells.values() if 2 * each.numeric.sum() > len(each.texts)])
         columns = {key: Seen(each, decimal) for key, each in cells.items()}
         return cls(table, decimal, columns, {key: table.header[at] for at, key in named.items()}, doubled)
 
@@ -74,22 +72,14 @@ def guess_label(name: str, files: Sequence[File]) -> Guess:
     counts = {} if many else count_levels(seen, measured)
     if not many and len(counts) < 2:
         cause = "It has only one class." if counts else "It is empty."
-        raise StudyError(
-            Problem(where, cause, "Choose a column with at least two classes, or add such patients.")
-        )
+        raise StudyError(Problem(where, cause, "Choose a column with at least two classes, or add such patients."))
     fractions = any(is_number(level) and "." in level for level in counts) and len(counts) > 4
     thin = len(counts) > 2 and sum(counts.values()) < 3 * len(counts)
     if many or fractions or thin or len(counts) > (FEW if is_numeric(seen) else MOST_CLASSES):
-        cause = (
-            "It has too many different values for classes: it looks like a measurement, an id or free text."
-        )
-        raise StudyError(
-            Problem(where, cause, "Choose another column, or add one that groups it into classes.")
-        )
+        cause = "It has too many different values for classes: it looks like a measurement, an id or free text."
+        raise StudyError(Problem(where, cause, "Choose another column, or add one that groups it into classes."))
     if any(re.fullmatch(DATE, level) for level in counts):
-        raise StudyError(
-            Problem(where, "It holds dates.", "Add a column that says yes or no, and choose that.")
-        )
+        raise StudyError(Problem(where, "It holds dates.", "Add a column that says yes or no, and choose that."))
 
     classes = list(counts)
     checks = [f"It has {len(classes)} classes; `map` under [source.columns] can merge them."]
@@ -102,9 +92,7 @@ def guess_label(name: str, files: Sequence[File]) -> Guess:
             checks = [f"The last class, {quoted(classes[1])}, is the positive one."]
         checks[0] += " Swap them if that is wrong."
     if few := [level for level in classes if counts[level] < 10]:
-        checks.append(
-            f"{counted(len(few), 'class has', 'classes have')} under 10 rows, too few to judge a model by."
-        )
+        checks.append(f"{counted(len(few), 'class has', 'classes have')} under 10 rows, too few to judge a model by.")
     spelt = [set(map(code, count_levels([each], measured))) for each in seen]
     if any(len(one) > 1 and other and one.isdisjoint(other) for one in spelt for other in spelt):
         checks.append("Some sites have no class in common; if they spell them differently, set `map`.")
@@ -130,9 +118,7 @@ def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
         if len(seen) < len(files) or any(map(np.any, unusable)):
             reason = "it looks like a patient id with repeats, but not every row has one. Fill it in and set "
             return Guess(name, left_out=reason + "`patient`, or a patient can be in both training and test")
-        return Guess(
-            name, checks=["It repeats, so it is taken as the patient id: a patient's rows stay together."]
-        )
+        return Guess(name, checks=["It repeats, so it is taken as the patient id: a patient's rows stay together."])
     return None
 
 

@@ -47,9 +47,7 @@ def entry(name: str, value: Any, note: str = "") -> str:
     line = f"{key(name)} = {_value(value)}"
     if not note:
         return line
-    return (
-        f"{line}  # {_printable(note)}" if len(line) + len(note) + 4 <= WIDTH else f"{comment(note)}\n{line}"
-    )
+    return f"{line}  # {_printable(note)}" if len(line) + len(note) + 4 <= WIDTH else f"{comment(note)}\n{line}"
 
 
 def comment(text: str) -> str:

@@ -23,9 +23,7 @@ def resamples(site: Site, patients: Ints, cells: int) -> Iterator[tuple[slice, F
     block = max(_BLOCK // (len(patients) + cells), 1)
     for first in range(0, REPLICATES, block):
         last = min(first + block, REPLICATES)
-        drawn = np.array(
-            [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(first, last)]
-        )
+        drawn = np.array([np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(first, last)])
         yield slice(first, last), drawn[:, patient_of_row].astype(np.float64)
 
 

@@ -37,9 +37,7 @@ def slope(others: Floats, own: Floats, grid: Floats) -> Floats:
     highest = [np.where(side > 0, grid, -np.inf).max(axis=-1, initial=-np.inf) for side in (others, own)]
     overlap = (lowest[0] < highest[1]) & (lowest[1] < highest[0])
     slopes = np.full(overlap.shape, np.nan)
-    slopes[overlap] = _newton(
-        (others + own)[overlap], own[overlap], np.broadcast_to(grid, own.shape)[overlap]
-    )
+    slopes[overlap] = _newton((others + own)[overlap], own[overlap], np.broadcast_to(grid, own.shape)[overlap])
     return slopes
 
 

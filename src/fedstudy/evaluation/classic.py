@@ -39,9 +39,7 @@ def classic_tests(by_arm: Mapping[str, Floats]) -> list[ClassicTest]:
             differences = by_arm[one] - by_arm[other]
             paired = stats.ttest_1samp(differences[~np.isnan(differences)], 0)
             apart = stats.ttest_ind(samples[one], samples[other])
-            tests.append(
-                ClassicTest("one-sample t", one, other, float(paired.statistic), float(paired.pvalue))
-            )
+            tests.append(ClassicTest("one-sample t", one, other, float(paired.statistic), float(paired.pvalue)))
             tests.append(ClassicTest("two-sample t", one, other, float(apart.statistic), float(apart.pvalue)))
         normal = all(np.ptp(values) and stats.shapiro(values).pvalue >= ALPHA for values in samples.values())
         return tests + (_anova if normal else _kruskal)(samples, pairs)
@@ -55,9 +53,7 @@ def _anova(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[
     for one, other in pairs:
         apart = stats.ttest_ind(samples[one], samples[other])
         tests.append(
-            ClassicTest(
-                "Bonferroni", one, other, float(apart.statistic), min(float(apart.pvalue) * len(pairs), 1)
-            )
+            ClassicTest("Bonferroni", one, other, float(apart.statistic), min(float(apart.pvalue) * len(pairs), 1))
         )
     return tests
 

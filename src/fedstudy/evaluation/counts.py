@@ -73,15 +73,11 @@ class Marks:
     grid: Floats
 
     @classmethod
-    def of(
-        cls, logits: Floats, labels: Ints, threshold: float, bins: int | None = None, shared: bool = False
-    ) -> Self:
+    def of(cls, logits: Floats, labels: Ints, threshold: float, bins: int | None = None, shared: bool = False) -> Self:
         """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked."""
         rows, classes = logits.shape
         curves = curve_classes(classes)
-        odds = np.array(
-            [logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves]
-        )
+        odds = np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves])
         if shared and bins is not None:
             grid = shared_grid(classes, bins)
             binned = np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * bins, 0, max(bins - 1, 0)).astype(np.int64)

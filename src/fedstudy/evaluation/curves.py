@@ -20,10 +20,6 @@ def curves(counts: Counts) -> State:
             false, true = (np.append(0, side[::-1].cumsum()) / side.sum() for side in (others, own))
             roc[curve], drawn[curve] = np.interp(FALSE_POSITIVE_RATES, false, true), 1
         if rows.any():
-            group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(
-                int
-            )
-            groups[curve] = [
-                np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * expit(logits), own)
-            ]
+            group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
+            groups[curve] = [np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * expit(logits), own)]
     return {"roc": roc, "roc_drawn": drawn, "risk_groups": groups}

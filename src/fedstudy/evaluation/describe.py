@@ -74,11 +74,5 @@ class Describe(Task[Description]):
 def _figures(values: Floats) -> dict[str, float]:
     if not len(values):
         return {}
-    quartiles = dict(
-        zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True)
-    )
-    return (
-        {"mean": float(values.mean())}
-        | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
-        | quartiles
-    )
+    quartiles = dict(zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True))
+    return {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {}) | quartiles

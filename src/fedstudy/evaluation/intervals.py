@@ -24,26 +24,16 @@ class Evidence:
     deviations: Floats | None  # [replicate], if the test set is fixed
 
     @classmethod
-    def of(
-        cls, scores: Scores, metric: str, tested: Sequence[int], redrawn: tuple[float, float] | None
-    ) -> "Evidence":
+    def of(cls, scores: Scores, metric: str, tested: Sequence[int], redrawn: tuple[float, float] | None) -> "Evidence":
         at, summed = list(METRICS).index(metric), scores.summed
         deviations = (
-            ratio(summed["deviations"], summed["deviations_defined"])[:, at]
-            if "deviations" in summed
-            else None
+            ratio(summed["deviations"], summed["deviations_defined"])[:, at] if "deviations" in summed else None
         )
         return cls(scores.values[:, at], scores.sizes, _basis(scores, metric, tested), redrawn, deviations)
 
     def minus(self, other: "Evidence") -> "Evidence":
-        paired = (
-            None
-            if self.deviations is None or other.deviations is None
-            else self.deviations - other.deviations
-        )
-        return replace(
-            self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired
-        )
+        paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
+        return replace(self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired)
 
 
 @dataclass(frozen=True)
@@ -79,9 +69,7 @@ class Estimate:
     def p(self) -> float:
         if self.steady:
             # The sign test's answer when every patient points one way.
-            return (
-                1.0 if abs(self.mean) < 1e-12 else min(2 * 0.5 ** (self.basis * min(abs(self.mean), 1)), 1.0)
-            )
+            return 1.0 if abs(self.mean) < 1e-12 else min(2 * 0.5 ** (self.basis * min(abs(self.mean), 1)), 1.0)
         return float(2 * stdtr(self.freedom, -abs(self.mean) / self.error))
 
 
@@ -111,13 +99,9 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
         freedom, tests = max(len(repeated) - 1, 1), ["corrected t"]
     if resampled := [(site.deviations, share) for site, share in used if site.deviations is not None]:
         # Sites' patients are independent, so their variances add.
-        variance += sum(
-            share**2 * _variance(deviations[~np.isnan(deviations)]) for deviations, share in resampled
-        )
+        variance += sum(share**2 * _variance(deviations[~np.isnan(deviations)]) for deviations, share in resampled)
         freedom, tests = min(freedom, max(basis - 1, 1)), [*tests, "bootstrap"]
-    return Estimate(
-        means, float(np.nanmean(means)), float(np.sqrt(variance)), freedom, basis, " + ".join(tests)
-    )
+    return Estimate(means, float(np.nanmean(means)), float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
 
 
 def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:

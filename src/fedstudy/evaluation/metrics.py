@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedstudy.data.records import Floats
 from fedstudy.evaluation import calibration
@@ -14,7 +15,7 @@ from fedstudy.evaluation.counts import Counts
 Rate = Literal["precision", "recall", "f1", "specificity"]
 
 
-def ratio(top: Floats, bottom: Floats) -> Floats:
+def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
     shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
     result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
     return result
@@ -37,9 +38,7 @@ def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
     """Over the classes that the rows hold. One that is never predicted has precision 0."""
     true = counts.confusion.sum(axis=-1)
     weights = true if weighted else (true > 0).astype(np.float64)
-    return ratio(
-        (np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1)
-    )
+    return ratio((np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1))
 
 
 def _if_mixed(counts: Counts, values: Floats) -> Floats:
@@ -100,9 +99,7 @@ _RATES: tuple[Rate, ...] = ("precision", "recall", "f1")
 METRICS: dict[str, Metric] = {
     "auroc": _of_curves(_auroc),
     "auprc": _of_curves(_auprc),
-    "accuracy": Metric(
-        lambda counts: _per_row(counts, np.trace(counts.confusion, axis1=-2, axis2=-1)), "all"
-    ),
+    "accuracy": Metric(lambda counts: _per_row(counts, np.trace(counts.confusion, axis1=-2, axis2=-1)), "all"),
     "balanced_accuracy": Metric(lambda counts: _if_mixed(counts, _averaged(counts, "recall")), "rarest"),
     "sensitivity": Metric(partial(_plain, rate="recall"), "cases"),
     "specificity": Metric(partial(_plain, rate="specificity"), "controls"),

@@ -43,7 +43,7 @@ class Scores(Message):
 
     @property
     def sizes(self) -> Floats:
-        return np.rint(self.confusion[:, Part.TEST].sum(axis=(1, 2)))
+        return np.asarray(np.rint(self.confusion[:, Part.TEST].sum(axis=(1, 2))))
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
@@ -58,9 +58,7 @@ def opened(site: Site, held: Held) -> Predictor:
     return site.store.read(held, Predictor) if isinstance(held, str) else held
 
 
-def logits_of(
-    site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part
-) -> tuple[Floats, Inputs]:
+def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part) -> tuple[Floats, Inputs]:
     predictor = opened(site, held)
     inputs = Pipeline(site.schema, recipe.preprocess).inputs(site, predictor.preprocessing, trials, part)
     logits = recipe.model.scores(predictor.weights, inputs.features)
@@ -101,9 +99,7 @@ class Score(Task[Scores]):
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
         if self.bootstrap:
             total |= site_deviations(site, coarse, site.rows(self.trials[0], Part.TEST).patients)
-        return Scores(
-            values=defined_mean(np.array(values)), confusion=confusion / len(self.predictors), summed=total
-        )
+        return Scores(values=defined_mean(np.array(values)), confusion=confusion / len(self.predictors), summed=total)
 
 
 class CountScores(Task[Sums]):
@@ -173,9 +169,7 @@ class Testing:
                 deviations(self._counts(total["replicates"], COARSE), self._counts(total["cells"][0], COARSE))
                 for total in totals
             )
-        return Scores(
-            values=np.array([measure(trial) for trial in counts]), confusion=confusion, summed=summed
-        )
+        return Scores(values=np.array([measure(trial) for trial in counts]), confusion=confusion, summed=summed)
 
     def _counts(self, cells: Floats, bins: int) -> Counts:
         return Counts(cells, self.classes, shared_grid(self.classes, bins))

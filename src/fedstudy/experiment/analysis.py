@@ -35,28 +35,20 @@ class Analysis:
         ]
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
-        return (
-            estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
-        )
+        return estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
 
     def comparisons(self) -> Iterator[Comparison]:
         """Two references are compared both ways round, but count as one test."""
         if not self.survey.tested:
             return
         variant = self.survey.variant
-        wanted = [
-            (arm, reference) for arm in variant.arms for reference in variant.references if arm != reference
-        ]
+        wanted = [(arm, reference) for arm in variant.arms for reference in variant.references if arm != reference]
         pairs = [pair for at, pair in enumerate(wanted) if pair[::-1] not in wanted[:at]]
         # The overall answer is one family of tests, and the hospitals' answers together are another.
         for family in (self.survey.reported, [MEAN]):
             contrasts = [self._contrast(site, *pair) for site in family for pair in pairs]
             judged = judge(contrasts, variant.evaluation.metric, variant.evaluation.margin)
-            found = {
-                (one.site, one.method, one.reference): one
-                for each in judged
-                for one in (each, each.reversed())
-            }
+            found = {(one.site, one.method, one.reference): one for each in judged for one in (each, each.reversed())}
             yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
 
     def _contrast(self, site: str, arm: str, reference: str) -> Contrast:
@@ -86,6 +78,5 @@ class Analysis:
     def _groups(self) -> dict[str, tuple[list[int], tuple[float, float] | None]]:
         members = {site: [site] for site in self._tested} | {ALL: self._tested}
         return {
-            group: (self.survey.tested_patients(sites), self.survey.redrawn(sites))
-            for group, sites in members.items()
+            group: (self.survey.tested_patients(sites), self.survey.redrawn(sites)) for group, sites in members.items()
         }

@@ -35,16 +35,14 @@ def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) 
     for part in Part:
         yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
     yield from (
-        ("label", schema.label, name, "count", count)
-        for name, count in zip(schema.classes, records, strict=True)
+        ("label", schema.label, name, "count", count) for name, count in zip(schema.classes, records, strict=True)
     )
 
     for name, column in schema.columns.items():
         summaries = [site.columns[name] for site in sites]
         levels = np.sum([summary.levels for summary in summaries], axis=0)
         yield from (
-            ("feature", name, level, "count", count)
-            for level, count in zip(column.levels, levels, strict=True)
+            ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
         )
         figures = summaries[0].figures if len(sites) == 1 else _pooled(summaries, sites)
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())

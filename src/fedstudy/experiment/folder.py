@@ -86,28 +86,21 @@ def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord 
     if not names:
         return None
     if RECORD not in names:
-        raise StudyError(
-            Problem(str(folder), f"This folder holds other files, such as {min(names)}.", _ELSEWHERE)
-        )
+        raise StudyError(Problem(str(folder), f"This folder holds other files, such as {min(names)}.", _ELSEWHERE))
     held = read_record(folder)
     if held.study_hash != fresh.study_hash:
         keys = listing(
-            list(_differences(held.study | {"about": {}}, fresh.study | {"about": {}}))
-            or ["the order of its entries"],
+            list(_differences(held.study | {"about": {}}, fresh.study | {"about": {}})) or ["the order of its entries"],
             most=3,
         )
-        raise StudyError(
-            Problem(str(folder), f"This folder holds another study, which differs in {keys}.", _ELSEWHERE)
-        )
+        raise StudyError(Problem(str(folder), f"This folder holds another study, which differs in {keys}.", _ELSEWHERE))
     changed = [
         site
         for name, variant in fresh.variants.items()
         for site in variant.sites | held.variants[name].sites
         if _fingerprint(variant, site) != _fingerprint(held.variants[name], site)
     ]
-    if changed or any(
-        variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()
-    ):
+    if changed or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
         cause = f"The data of {listing(list(dict.fromkeys(changed))) or 'the source'} has changed since this run began."
         raise StudyError(Problem(str(folder), cause, f"Restore the data to resume. {_ELSEWHERE}"))
     return held

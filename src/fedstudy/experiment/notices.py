@@ -34,18 +34,12 @@ def _design(survey: Survey) -> Iterator[Notice]:
             "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
         )
     if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
-        texts.append(
-            f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used."
-        )
+        texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     counts = np.array([survey.sites[site].records for site in survey.training])
-    if unseen := [
-        name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows
-    ]:
-        texts.append(
-            f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
-        )
+    if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
+        texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
     if simulate and simulate.split != "iid":
         reached = label_skew(counts)
         text = f"The sites' labels differ by a mean Kolmogorov-Smirnov statistic of {reached:.2f}."
@@ -64,16 +58,12 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
     if not trains and not survey.variant.is_test_site(name):
         yield f"{name} has no training rows, so all its rows are test rows."
     if absent := [label for label, rows in zip(classes, site.records, strict=True) if not rows]:
-        what = (
-            f'no case (no record of class "{classes[1]}")'
-            if absent == classes[1:]
-            else f"no record of class {listing([f'{chr(34)}{label}{chr(34)}' for label in absent], last='or')}"
-        )
-        text = f"{name} has {counted(patients, 'patient')} and {what}. AUROC cannot be computed there"
+        lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
+        lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
+        alone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
         yield (
-            text
-            + (", and a model trained there alone cannot learn what it never sees." if trains else ".")
-            + " Its rows still count overall."
+            f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}. "
+            "Its rows still count in the figures for all records together."
         )
     elif site.has(Part.TEST):
         rarest = int(np.argmin(site.tested))
@@ -81,29 +71,23 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         if site.tested[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
         elif site.tested[rarest] <= FEW_CASES:
-            yield f"{has}. With so few, the tests call equally good arms different more often than the nominal 5%."
+            yield f"{has}. With so few, false verdicts are more common than the 5% that the tests aim for."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."
-    rare = [
-        label for label, count in zip(classes, site.patients, strict=True) if 0 < count < evaluation.folds
-    ]
+    rare = [label for label, count in zip(classes, site.patients, strict=True) if 0 < count < evaluation.folds]
     if trains and rare:
-        yield f"{name} has fewer patients of class {listing(rare)} than there are folds, so some folds validate on none."
-    if (
-        trains
-        and not site.has(Part.VALIDATION)
-        and any(arm.training.watched for arm in survey.variant.arms.values())
-    ):
+        yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
+    if trains and not site.has(Part.VALIDATION) and any(arm.training.watched for arm in survey.variant.arms.values()):
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
 
 def _values(name: str, site: Description) -> Iterator[str]:
     for column, summary in site.columns.items():
         if summary.out_of_range:
-            yield f"{name}: {counted(summary.out_of_range, 'value')} of {column} outside the declared range became missing."
+            yield f"{name}: {counted(summary.out_of_range, 'value')} of {column} outside the range became missing."
         if summary.undeclared:
             yield (
-                f"{name}: {counted(summary.undeclared, 'value')} of {column} outside the declared levels became missing. "
+                f"{name}: {counted(summary.undeclared, 'value')} of {column} outside the levels became missing. "
                 "If the file spells a level another way, add a `map`."
             )
     if empty := [column for column, summary in site.columns.items() if summary.missing == sum(site.records)]:

@@ -23,9 +23,7 @@ class Outcome(Message):
         return cls(
             scores={site: Scores.join([batch.scores[site] for batch in batches]) for site in first.scores},
             history={
-                site: {
-                    name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures
-                }
+                site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
                 for site, figures in first.history.items()
             },
             kept={site: np.concatenate([batch.kept[site] for batch in batches]) for site in first.kept},
@@ -39,6 +37,4 @@ class Outcome(Message):
 def _side_by_side(batches: list[Floats]) -> Floats:
     """[round, trial] arrays, of which some stopped early."""
     rounds = max(map(len, batches))
-    return np.hstack(
-        [np.pad(batch, [(0, rounds - len(batch)), (0, 0)], constant_values=np.nan) for batch in batches]
-    )
+    return np.hstack([np.pad(batch, [(0, rounds - len(batch)), (0, 0)], constant_values=np.nan) for batch in batches])

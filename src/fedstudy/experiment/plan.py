@@ -15,7 +15,7 @@ from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import Arm
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.problems import Problem, StudyError, counted, listing
+from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.checks import check_sites
 from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
@@ -79,9 +79,7 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
         raise StudyError(*findings.problems)
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
-        replies = federation.ask(
-            dict.fromkeys(simulation.sites, Describe(trials=variant.evaluation.trials()))
-        )
+        replies = federation.ask(dict.fromkeys(simulation.sites, Describe(trials=variant.evaluation.trials())))
     return Survey(variant, {site: replies[site] for site in simulation.sites}, simulation.undealt)
 
 
@@ -91,9 +89,7 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
-    seen = [
-        name for at, name in enumerate(variant.schema.classes) if any(site.records[at] for site in training)
-    ]
+    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.records[at] for site in training)]
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
@@ -102,14 +98,10 @@ def _problems(survey: Survey) -> Iterator[Problem]:
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         if arm.training.watched and not any(site.has(Part.VALIDATION) for site in training):
             cause = "No site has validation rows to choose a model by."
-            yield Problem(
-                "training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience."
-            )
+            yield Problem("training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience.")
         gappy = [
-            name
-            for name in variant.schema.columns
-            if any(site.columns[name].missing for site in survey.sites.values())
+            name for name in variant.schema.columns if any(site.columns[name].missing for site in survey.sites.values())
         ]
         if arm.preprocess.impute == "none" and gappy:
-            cause = f"The model cannot take gaps, and {counted(len(gappy), 'column')} with gaps would reach it: {listing(gappy)}."
+            cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')

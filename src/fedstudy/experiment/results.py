@@ -43,9 +43,7 @@ class Results:
 def read_results(folder: Path) -> Results:
     if read_record(folder).status != "complete":
         raise StudyError(
-            Problem(
-                str(folder), "This run has not finished.", "Repeat its `fedstudy run` command to resume it."
-            )
+            Problem(str(folder), "This run has not finished.", "Repeat its `fedstudy run` command to resume it.")
         )
     tables = {}
     for name, columns in COLUMNS.items():
@@ -54,7 +52,5 @@ def read_results(folder: Path) -> Results:
             tables[name] = read_table(path, columns, numbers=_NUMBERS.split())
         except (OSError, ValueError):
             cause = "This table is missing, or is no longer as fedstudy wrote it."
-            raise StudyError(
-                Problem(str(path), cause, "Restore it, or run the study into a new folder.")
-            ) from None
+            raise StudyError(Problem(str(path), cause, "Restore it, or run the study into a new folder.")) from None
     return Results(folder, **tables)

@@ -26,9 +26,7 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Run
 Progress = Callable[[str, str, float], None]
 
 
-def run_plan(
-    plan: Plan, folder: Path, progress: Progress | None = None, beside: Collection[str] = ()
-) -> None:
+def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside: Collection[str] = ()) -> None:
     with claimed(folder, plan, beside) as record:
         if record.status != "complete":
             tables = []
@@ -45,9 +43,7 @@ def run_plan(
                 outcomes = {arm.name: experiment.outcome(arm) for arm in survey.variant.arms.values()}
                 tables.append(tables_of(survey, outcomes))
                 record.seconds[name] = {arm: round(outcome.seconds, 2) for arm, outcome in outcomes.items()}
-                record.variants[name].kept_epochs = {
-                    arm: outcome.typical_epochs() for arm, outcome in outcomes.items()
-                }
+                record.variants[name].kept_epochs = {arm: outcome.typical_epochs() for arm, outcome in outcomes.items()}
             for table in tables[0]:
                 write_table(folder / f"{table}.csv", pd.concat([variant[table] for variant in tables]))
             write_record(folder, record.model_copy(update={"status": "complete", "finished": now()}))
@@ -67,14 +63,10 @@ class _Experiment:
         variant, cut = self.survey.variant, batches(self.survey, arm)
         final_fit = variant.evaluation.final_fit
         runs = [self._run(arm, trials, at, len(cut) + final_fit) for at, trials in enumerate(cut)]
-        outcome = Outcome.join(
-            [self._batch(run, test=True, save=run is runs[0] and not final_fit) for run in runs]
-        )
+        outcome = Outcome.join([self._batch(run, test=True, save=run is runs[0] and not final_fit) for run in runs])
         if final_fit:
             # It has no validation rows, so it trains for as long as the trials found best.
-            run = replace(
-                self._run(arm, [FINAL_FIT], len(cut), len(cut) + 1), epochs=outcome.typical_epochs()
-            )
+            run = replace(self._run(arm, [FINAL_FIT], len(cut), len(cut) + 1), epochs=outcome.typical_epochs())
             seconds = outcome.seconds + self._batch(run, test=False, save=True).seconds
             outcome = outcome.model_copy(update={"seconds": seconds})
         self.progress(variant.name, arm.name, 1)
@@ -117,7 +109,7 @@ class _Experiment:
         others: list[Held] = [fitted.shared] if fitted.shared else []
         if not others and set(survey.tested) - set(fitted.own):
             others += release(run, fitted).values()
-        predictors = {
+        predictors: dict[str, list[Held]] = {
             site: [fitted.own[site]] if site in fitted.own else others
             for site in survey.sites
             if site in survey.training or site in survey.tested

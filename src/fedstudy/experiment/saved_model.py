@@ -17,7 +17,7 @@ from fedstudy.data.source import Source
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import log_probabilities, predicted
 from fedstudy.federation.wire import WireError, decode, encode, pick
-from fedstudy.files import write_whole
+from fedstudy.files import writable, write_table, write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor
 from fedstudy.preprocess.pipeline import Pipeline
@@ -30,9 +30,7 @@ from fedstudy.study.study import Variant
 FORMAT = 1
 _CARD, _WEIGHTS = "model.json", "weights.safetensors"
 _ROWS_AT_ONCE = 50_000
-_KINDS = MODELS | {
-    kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model
-}
+_KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
 
 class _Card(BaseModel):
@@ -78,6 +76,19 @@ class Predictions:
     table: pd.DataFrame  # id, predicted, then p_CLASS
     notices: list[str]
 
+    def write(self, path: Path) -> None:
+        """Replaces earlier predictions, and nothing else."""
+        header = self.table.head(0).to_csv(index=False, lineterminator="\n").encode()
+        with writable(path):
+            if path.is_file() and path.stat().st_size:
+                with path.open("rb") as file:
+                    if file.read(len(header)) != header:
+                        cause = "This file holds something other than predictions."
+                        raise StudyError(Problem(str(path), cause, "Choose another name with --out."))
+            elif path.exists() and not path.is_file():
+                raise StudyError(Problem(str(path), "This is not a file.", "Name a CSV file with --out."))
+            write_table(path, self.table)
+
 
 class SavedModel:
     """What `load_model` returns. `classes` and `predict_proba` are public."""
@@ -103,13 +114,9 @@ class SavedModel:
         if isinstance(data, pd.DataFrame):
             parsed = parse_frame(data, schema, spelling, labelled=False)
         else:
-            parsed = parse(
-                schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False
-            )
+            parsed = parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
         logits = self._logits(parsed)
-        table = pd.DataFrame(
-            np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes]
-        )
+        table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
         table.insert(0, "predicted", np.array(self.classes)[predicted(logits, self._card.threshold)])
         table.insert(0, "id", np.arange(1, len(table) + 1) if parsed.ids is None else parsed.ids)
         notices = self._notices(parsed)
@@ -127,16 +134,14 @@ class SavedModel:
         )
         gappy = np.isnan(parsed.features).any(axis=1)
         if self._card.preprocess.impute == "none" and gappy.any():
-            cause = f'This model was trained with impute = "none", and there are gaps in rows {listing(parsed.lines[gappy].tolist())}.'
+            cause = f'This model has impute = "none", and there are gaps in {_named(parsed.lines[gappy].tolist())}.'
             raise StudyError(Problem("data", cause, "Fill or remove those rows."))
-        blocks = np.array_split(parsed.features, len(gappy) // _ROWS_AT_ONCE + 1)
+        blocks = np.array_split(parsed.features, len(parsed.features) // _ROWS_AT_ONCE + 1)
         with np.errstate(over="ignore", invalid="ignore"):
             inputs = (pipeline.apply(fitted, block).astype(np.float32)[None] for block in blocks)
-            logits = np.concatenate(
-                [self._model.scores(self._predictor.weights, block)[0] for block in inputs]
-            )
+            logits = np.concatenate([self._model.scores(self._predictor.weights, block)[0] for block in inputs])
         if (wild := ~np.isfinite(logits).all(axis=1)).any():
-            cause = f"Rows {listing(parsed.lines[wild].tolist())} hold numbers too large to score."
+            cause = f"There are numbers too large to score in {_named(parsed.lines[wild].tolist())}."
             raise StudyError(Problem("data", cause, "Mend or remove those rows."))
         return logits
 
@@ -145,24 +150,22 @@ class SavedModel:
         for name, faults in zip(schema.columns, parsed.faults.T, strict=True):
             for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
                 if rows := parsed.lines[faults == fault].tolist():
-                    notices.append(
-                        f"{name}: {counted(len(rows), 'value')} outside the study's {what}, treated as missing (rows {listing(rows)})."
-                    )
+                    notices.append(f"{name}: outside the study's {what}, so treated as missing, in {_named(rows)}.")
         most = len(schema.columns) - 1 if schema.max_missing is None else schema.max_missing
         if rows := parsed.lines[np.isnan(parsed.features).sum(axis=1) > most].tolist():
-            notices.append(
-                f"Rows {listing(rows)} lack more than {counted(most, 'feature')}, so their scores rest on imputed values."
-            )
+            notices.append(f"Over {counted(most, 'feature')} had to be imputed in {_named(rows)}.")
         return notices
+
+
+def _named(rows: list[int]) -> str:
+    return f"{'row' if len(rows) == 1 else 'rows'} {listing(rows)}"
 
 
 def load_model(path: str | Path) -> SavedModel:
     """Opens a folder under a results folder's `models/`."""
     folder = Path(path)
     if not (folder / _CARD).is_file():
-        inside = sorted(
-            str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + _CARD)
-        )
+        inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + _CARD))
         remedy = (
             f"Use one of: {listing(inside, last='or')}."
             if inside
@@ -178,7 +181,5 @@ def load_model(path: str | Path) -> SavedModel:
         return SavedModel(card, model, decode((folder / _WEIGHTS).read_bytes(), [Predictor]))
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(
-            Problem(
-                str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again."
-            )
+            Problem(str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again.")
         ) from None

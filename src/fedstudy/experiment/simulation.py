@@ -35,20 +35,14 @@ class Simulation:
         """The sites, and the one site that pools their training rows."""
         terms = Terms(variant.schema, variant.origin.seed, variant.arms, TASKS)
         training = [
-            name
-            for name, cohort in self._cohorts.items()
-            if not variant.is_test_site(name) and _trains(cohort)
+            name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and _trains(cohort)
         ]
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, test_only=name not in training)
             for name, cohort in self._cohorts.items()
         }
-        sites = {
-            name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()
-        }
-        pool = Site(
-            POOL, Pool([splits[name] for name in sorted(training, key=code)]), terms, Store(stores / POOL)
-        )
+        sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
+        pool = Site(POOL, Pool([splits[name] for name in sorted(training, key=code)]), terms, Store(stores / POOL))
         return InProcess({name: site.handle for name, site in sites.items()}), InProcess({POOL: pool.handle})
 
 
@@ -84,13 +78,9 @@ class Reader:
             raise StudyError(*problems)
         return Simulation(cohorts, {})
 
-    def _parse(
-        self, schema: Schema, source: Source, key: str, site_column: str | None
-    ) -> tuple[Parsed, Path]:
+    def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Parsed, Path]:
         if source.path is None:
-            raise StudyError(
-                Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].')
-            )
+            raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
         if not Path(source.path).exists():
             remedy = "Mend the path, which is relative to the file that holds it."
             raise StudyError(Problem(f"{key}.path", f"There is no file {source.path}.", remedy))

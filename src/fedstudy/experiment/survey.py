@@ -50,11 +50,7 @@ class Survey:
             for site in sites
             if self.sites[site].has(Part.TEST) and site not in fixed
         ]
-        return (
-            (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes))
-            if sizes
-            else None
-        )
+        return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
 
     def tested_patients(self, sites: list[str]) -> list[int]:
         return [sum(counts) for counts in zip(*(self.sites[site].tested for site in sites), strict=True)]

@@ -54,9 +54,7 @@ def _metrics(analysis: Analysis) -> Rows:
             if site == MEAN:
                 gaps = [name for name, one in zip(tested, behind, strict=True) if np.isnan(one.values[at])]
                 rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
-                note = (
-                    "no site has a value" if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
-                )
+                note = "no site has a value" if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
             elif behind:
                 rows, confusion = behind[0].sizes[at], outcome.scores[site].confusion[at, Part.TEST]
                 note = reason(metric, confusion, variant.schema.classes) if np.isnan(value) else ""
@@ -83,9 +81,7 @@ def _history(analysis: Analysis) -> Rows:
 
 def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
     return (
-        (arm, site, scores)
-        for arm, outcome in analysis.outcomes.items()
-        for site, scores in outcome.scores.items()
+        (arm, site, scores) for arm, outcome in analysis.outcomes.items() for site, scores in outcome.scores.items()
     )
 
 
@@ -125,7 +121,5 @@ def _classic(analysis: Analysis) -> Rows:
     evaluation = analysis.survey.variant.evaluation
     metrics = dict.fromkeys([evaluation.metric, *CLASSIC_METRICS]) if evaluation.classic_tests else {}
     for site, metric in product(analysis.sites, metrics):
-        values = {
-            arm: analysis.estimate(analysis.evidence(arm, site, metric)).values for arm in analysis.outcomes
-        }
+        values = {arm: analysis.estimate(analysis.evidence(arm, site, metric)).values for arm in analysis.outcomes}
         yield from ((site, metric, *test) for test in classic_tests(values))

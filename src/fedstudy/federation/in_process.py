@@ -6,7 +6,7 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.federation.task import Failure, Reply, SiteError, Sums, Task
-from fedstudy.federation.wire import State, decode, encode
+from fedstudy.federation.wire import Message, State, decode, encode
 
 
 class InProcess:
@@ -20,7 +20,9 @@ class InProcess:
 
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         total: State = {}
-        for _, reply in self._replies(tasks):
+        for site, reply in self._replies(tasks):
+            if not reply.finite():
+                raise SiteError(site, "not-finite")
             for name, part in reply.arrays.items():
                 total[name] = np.asarray(total.get(name, 0.0) + part.astype(np.float64))
         return total
@@ -28,7 +30,8 @@ class InProcess:
     def _replies(self, tasks: Mapping[str, Task[Reply]]) -> Iterator[tuple[str, Reply]]:
         for site in sorted(tasks, key=code):
             kind = tasks[site].reply_kind()
-            reply = decode(self._send[site](encode(tasks[site])), [kind, Failure])
+            accepted: list[type[Message]] = [kind, Failure]
+            reply = decode(self._send[site](encode(tasks[site])), accepted)
             if isinstance(reply, Failure):
                 raise SiteError(site, reply.code)
             assert isinstance(reply, kind)

@@ -79,8 +79,8 @@ class Site:
             return Failure(code="unknown-task")
         try:
             reply: Message = task.run(self)
-            # Checked here because a total no longer shows whose part was bad.
-            if isinstance(reply, Sums) and not all(np.isfinite(part).all() for part in reply.arrays.values()):
+            # Checked before it leaves, so that one bad part cannot spoil a total.
+            if isinstance(reply, Sums) and not reply.finite():
                 raise NotFiniteError
         except NotFiniteError:
             return Failure(code="not-finite")

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Protocol, TypeVar
 
+import numpy as np
+
 from fedstudy.federation.wire import Message, State
 from fedstudy.problems import RunError
 
@@ -12,10 +14,12 @@ if TYPE_CHECKING:
 
 Reply = TypeVar("Reply", bound=Message)
 
+# What leaves a site: figures about it, a part of a total, or its own weights.
+Release = Literal["summary", "sum", "model"]
+
 
 class Task(Message, Generic[Reply]):
-    # What leaves: figures about this site, a part of a total, or this site's own weights.
-    release: ClassVar[Literal["summary", "sum", "model"]]
+    release: ClassVar[Release]
 
     @abstractmethod
     def run(self, site: "Site") -> Reply: ...
@@ -31,6 +35,9 @@ class Sums(Message):
     """Wanted only as part of a total."""
 
     arrays: State
+
+    def finite(self) -> bool:
+        return all(np.isfinite(part).all() for part in self.arrays.values())
 
 
 FailureCode = Literal["unknown-task", "not-finite", "error"]

@@ -58,13 +58,9 @@ class TrainAlone(Task[Progress]):
         earlier, this = f"{self.name} after {self.round - 1}", f"{self.name} after {self.round}"
         version = site.store.find(this, _Version)
         if version is None:
-            version = self._train(
-                site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site)
-            )
+            version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
             if version.progress.kept is not None:
-                site.store.add(
-                    self.name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights)
-                )
+                site.store.add(self.name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
             site.store.add(this, version)
         site.store.discard(earlier)
         return version.progress
@@ -77,9 +73,7 @@ class TrainAlone(Task[Progress]):
             preprocessing = Pipeline(site.schema, arm.preprocess).fit_at(site, self.arm, self.trials)
             weights = first_weights(arm, site.schema, site.seed, self.trials)
         best = Best.before_training(weights, len(self.trials))
-        return _Version(
-            preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress()
-        )
+        return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 
     def _train(self, site: Site, version: _Version) -> _Version:
         arm, best = site.arm(self.arm, Arm), version.best

@@ -12,7 +12,7 @@ from fedstudy.evaluation.counts import FINE, Counts, shared_grid
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import CountScores
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Sums, Task
+from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Array, Message, State, pick
 from fedstudy.methods.best import Best
 from fedstudy.methods.history import during, extended
@@ -43,7 +43,7 @@ class _RoundTask(Message):
 class TrainRound(_RoundTask, Task[Sums]):
     """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
 
-    release: ClassVar = "sum"
+    release: ClassVar[Release] = "sum"
 
     chosen: Array  # [trial]: whether the site takes part
 
@@ -52,17 +52,14 @@ class TrainRound(_RoundTask, Task[Sums]):
         assert isinstance(arm.method, FedAvg)
         rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
         stepper = network_of(arm).stepper(Start(before, arm.training, correction=arm.method.correction()))
-        for epoch in range(
-            (self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs
-        ):
+        for epoch in range((self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs):
             loss = rows.epoch(stepper, epoch, self.chosen)
         sizes = rows.inputs.sizes * self.chosen
         site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes}))
 
         share = sizes if arm.method.weighting == "samples" else np.minimum(sizes, 1)
         changes = {
-            name: ((after.astype(np.float64) - before[name]).T * share).T
-            for name, after in stepper.weights().items()
+            name: ((after.astype(np.float64) - before[name]).T * share).T for name, after in stepper.weights().items()
         }
         return Sums(arrays=changes | {_SHARE: share})
 
@@ -70,7 +67,7 @@ class TrainRound(_RoundTask, Task[Sums]):
 class ReviewRound(_RoundTask, Task[RoundFigures]):
     """The site's training loss in a round, and how the round's shared model does on its validation rows."""
 
-    release: ClassVar = "summary"
+    release: ClassVar[Release] = "summary"
 
     def run(self, site: Site) -> RoundFigures:
         idle = RoundFigures(
@@ -144,19 +141,14 @@ class FedAvg(Method):
             round=number,
             weights=weights,
             best=before.best.after(number * training.local_epochs, weights, figures[ALL], training),
-            history={
-                site: extended(before.history.get(site, {}), latest, active)
-                for site, latest in figures.items()
-            },
+            history={site: extended(before.history.get(site, {}), latest, active) for site, latest in figures.items()},
         )
 
     def _participants(self, run: Run, number: int) -> dict[str, Mask]:
         """For each site, the trials in which it trains this round."""
         sites = sorted(run.sites, key=code)
         count = max(share_of(len(sites), self.participation), 1)
-        places = [
-            generator(run.seed, trial, "participants", number).permutation(len(sites)) for trial in run.trials
-        ]
+        places = [generator(run.seed, trial, "participants", number).permutation(len(sites)) for trial in run.trials]
         return dict(zip(sites, count > np.array(places).T, strict=True))
 
     def _averaged(self, weights: State, sums: State, buffers: set[str]) -> State:
@@ -165,18 +157,14 @@ class FedAvg(Method):
             # Counters are not averaged. Running statistics are, but a server rate could make a variance negative.
             if np.issubdtype(before.dtype, np.floating):
                 change = (sums[name].T / np.maximum(sums[_SHARE], 1)).T
-                averaged[name] = (before + change * (1 if name in buffers else self.server_rate)).astype(
-                    before.dtype
-                )
+                averaged[name] = (before + change * (1 if name in buffers else self.server_rate)).astype(before.dtype)
         return averaged
 
 
 def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:
     """The round's figures at each site, and over all of them."""
     replies = run.federation.ask(
-        dict.fromkeys(
-            run.sites, ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared)
-        )
+        dict.fromkeys(run.sites, ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared))
     )
     overall = {}
     for part in ("train", "validation"):
@@ -186,11 +174,7 @@ def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:
     watched, classes = run.arm.training.watched, len(run.schema.classes)
     if watched and watched != "loss":
         bins = FINE if METRICS[watched].needs_scores else 0
-        task = CountScores(
-            arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins
-        )
+        task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
         cells = run.federation.total(dict.fromkeys(run.sites, task))["cells"]
-        overall[f"validation/{watched}"] = METRICS[watched].compute(
-            Counts(cells, classes, shared_grid(classes, bins))
-        )
+        overall[f"validation/{watched}"] = METRICS[watched].compute(Counts(cells, classes, shared_grid(classes, bins)))
     return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

@@ -23,6 +23,4 @@ def during(arm: str, round_number: int) -> Iterator[None]:
     try:
         yield
     except SiteError as error:
-        raise RunError(
-            f"Arm {arm}, round {round_number}: {error} The model from before that round is kept."
-        ) from error
+        raise RunError(f"Arm {arm}, round {round_number}: {error} The model from before that round is kept.") from error

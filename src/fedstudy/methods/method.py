@@ -23,7 +23,7 @@ from fedstudy.settings import Settings
 ALL = "all"
 POOL = "pooled"
 
-ModelKind = type[Model]
+ModelKind = type
 TaskKinds = tuple[type[Task[Any]], ...]
 
 
@@ -86,9 +86,7 @@ class Run:
         found = self.checkpoints.find(name, _Preprocessing)
         if found is None:
             pipeline = Pipeline(self.schema, self.arm.preprocess)
-            found = _Preprocessing(
-                fitted=pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials)
-            )
+            found = _Preprocessing(fitted=pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials))
             self.checkpoints.save(name, found)
         return found.fitted
 
@@ -102,8 +100,5 @@ def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]
     """The same for every method and site."""
     width = Pipeline(schema, recipe.preprocess).width
     return stack(
-        [
-            network_of(recipe).start(width, len(schema.classes), generator(seed, trial, "weights"))
-            for trial in trials
-        ]
+        [network_of(recipe).start(width, len(schema.classes), generator(seed, trial, "weights")) for trial in trials]
     )

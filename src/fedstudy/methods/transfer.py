@@ -26,9 +26,7 @@ class Transfer(Method):
     def fit(self, run: Run) -> Fitted:
         by_code = {code(site): site for site in sorted(run.sites, key=code)}
         source = (
-            max(by_code.values(), key=run.sites.__getitem__)
-            if self.source == LARGEST
-            else by_code[code(self.source)]
+            max(by_code.values(), key=run.sites.__getitem__) if self.source == LARGEST else by_code[code(self.source)]
         )
         share = run.sites[source] / sum(run.sites.values())
         first = train_alone(replace(run, advance=lambda done: run.advance(done * share)), [source])
@@ -37,22 +35,14 @@ class Transfer(Method):
             [site for site in run.sites if site != source],
             Borrowed(predictor=release(run, first)[source], freeze=self.freeze),
         )
-        return Fitted(
-            own=first.own | tuned.own, history=first.history | tuned.history, kept=first.kept | tuned.kept
-        )
+        return Fitted(own=first.own | tuned.own, history=first.history | tuned.history, kept=first.kept | tuned.kept)
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
-        if (
-            training_sites is not None
-            and self.source != LARGEST
-            and code(self.source) not in map(code, training_sites)
-        ):
+        if training_sites is not None and self.source != LARGEST and code(self.source) not in map(code, training_sites):
             yield Problem(
                 "source",
                 f'"{self.source}" is not a site that trains.',
                 suggest(self.source, [LARGEST, *training_sites]),
             )
         if isinstance(model, Network) and self.freeze > len(model.stages()):
-            yield Problem(
-                "freeze", f"The model has {counted(len(model.stages()), 'stage')} to freeze.", "Lower it."
-            )
+            yield Problem("freeze", f"The model has {counted(len(model.stages()), 'stage')} to freeze.", "Lower it.")

@@ -44,7 +44,7 @@ class Loop:
         batch = min(self.training.batch_size, int(sizes.max()))
         steps = -(-int(sizes.max()) // batch)
         order = np.zeros((len(sizes), steps * batch), dtype=np.int64)
-        for trial in np.flatnonzero(sizes):
+        for trial in np.flatnonzero(sizes).tolist():
             order[trial, : sizes[trial]] = rngs[trial].permutation(sizes[trial])
         order += np.arange(len(sizes))[:, None] * inputs.labels.shape[1]
         labels = inputs.labels.take(order)
@@ -59,7 +59,7 @@ class Loop:
             )
             divided = shares / torch.from_numpy(np.maximum(counts, 1))[..., None]
             logits = [
-                stepper.step(Minibatch(features.index_select(0, at).unflatten(0, (-1, batch)), *rest), rate)
+                stepper.step(Minibatch(torch.unflatten(features.index_select(0, at), 0, (-1, batch)), *rest), rate)
                 for at, *rest in zip(rows.flatten(1), targets, divided, counts, strict=True)
             ]
             losses = (row_losses(torch.stack(logits), targets, self.training.gamma) * shares).sum((0, 2))
@@ -68,9 +68,7 @@ class Loop:
     def loss(self, logits: Floats, inputs: Inputs) -> Floats:
         """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
         with _one_core():
-            losses = row_losses(
-                torch.from_numpy(logits), torch.from_numpy(inputs.labels), self.training.gamma
-            )
+            losses = row_losses(torch.from_numpy(logits), torch.from_numpy(inputs.labels), self.training.gamma)
         total = (losses.numpy() * self._weights(inputs.labels, inputs.present)).sum(axis=1)
         return np.where(inputs.sizes > 0, total / np.maximum(inputs.sizes, 1), np.nan)
 

@@ -31,16 +31,12 @@ class Mlp(Network):
         values = features.astype(np.float64)
         for depth, layer in enumerate(self._layers()):
             values = np.maximum(values, 0) if depth else values
-            values = (
-                values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
-            )
+            values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
         return values
 
     def size(self, width: int, classes: int) -> tuple[int, int]:
         shapes = self._shapes(width, classes)
-        return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(
-            outputs for _, outputs in shapes
-        )
+        return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)
 
     def module(self, weights: State) -> "nn.Module":
         from torch import nn

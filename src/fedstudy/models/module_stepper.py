@@ -30,9 +30,7 @@ class _Learner:
         self._trained: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad
         }
-        self._anchors = [
-            parameter.detach().clone() for parameter in self._trained.values() if start.correction
-        ]
+        self._anchors = [parameter.detach().clone() for parameter in self._trained.values() if start.correction]
         self._optimiser = _OPTIMISERS[start.training.optimizer](
             self._trained.values(), lr=start.training.learning_rate, weight_decay=start.training.decay
         )

@@ -19,18 +19,14 @@ _BETAS, _EPSILON = np.array([0.9, 0.999]), 1e-8  # torch.optim.Adam's defaults
 class StackStepper:
     def __init__(self, layers: list[str], start: Start) -> None:
         self._start = start
-        arrays = {
-            name: start.weights[name] for layer in layers for name in (f"{layer}.weight", f"{layer}.bias")
-        }
+        arrays = {name: start.weights[name] for layer in layers for name in (f"{layer}.weight", f"{layer}.bias")}
         sizes = [array[0].size for array in arrays.values()]
         flat = torch.from_numpy(np.hstack([array.reshape(len(array), -1) for array in arrays.values()]))
         self._views = {
             name: part.view(array.shape)
-            for (name, array), part in zip(arrays.items(), flat.split(sizes, 1), strict=True)
+            for (name, array), part in zip(arrays.items(), torch.split(flat, sizes, 1), strict=True)
         }
-        self._layers = [
-            (self._views[f"{layer}.weight"], self._views[f"{layer}.bias"][..., None]) for layer in layers
-        ]
+        self._layers = [(self._views[f"{layer}.weight"], self._views[f"{layer}.bias"][..., None]) for layer in layers]
         self._trained = flat[:, sum(sizes[: 2 * start.freeze]) :]
         self._anchor = self._trained.clone()
         earlier = start.optimiser or {
@@ -54,9 +50,7 @@ class StackStepper:
             if depth > self._start.freeze:
                 back = self._layers[depth][0].mT
                 # With one output this is an outer product, which broadcasting does several times faster.
-                slope = (back * slope if slope.shape[1] == 1 else torch.bmm(back, slope)).mul_(
-                    inputs[depth].sign()
-                )
+                slope = (back * slope if slope.shape[1] == 1 else torch.bmm(back, slope)).mul_(inputs[depth].sign())
         self._update_only(batch.sizes > 0, torch.cat(gradients, 1), rate)
         return logits.mT
 

@@ -54,9 +54,7 @@ class Training(Settings):
         weights = np.ones_like(counts)
         if self.class_weights:
             seen = (counts > 0).sum(axis=1, keepdims=True)
-            weights = np.divide(
-                counts.sum(axis=1, keepdims=True), seen * counts, out=weights, where=counts > 0
-            )
+            weights = np.divide(counts.sum(axis=1, keepdims=True), seen * counts, out=weights, where=counts > 0)
         if self.loss == "focal" and self.focal_alpha:
             weights = weights * [1 - self.focal_alpha, self.focal_alpha]
         return weights

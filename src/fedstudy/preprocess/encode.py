@@ -62,9 +62,7 @@ class TargetCodes:
         return state | {"codes": codes if len(prior) > 2 else codes[..., 1:]}
 
 
-def encoded(
-    schema: Schema, settings: Preprocess, state: State, features: Floats, groups: Ints | None
-) -> Floats:
+def encoded(schema: Schema, settings: Preprocess, state: State, features: Floats, groups: Ints | None) -> Floats:
     """[row, input], gaps filled. `groups` is given for the very rows that `state` was fitted on."""
     features = filled(schema, settings, state, features)
     if settings.encode == "ordinal" or not schema.categories:
@@ -79,7 +77,5 @@ def encoded(
         inputs[row, starts[schema.categories][column] + levels[row, column].astype(int)] = 1
     else:
         places = starts[schema.categories][:, None] + np.arange(state["codes"].shape[-1])
-        inputs[:, places] = state["codes"][
-            -1 if groups is None else groups[:, None], _levels(schema, features)
-        ]
+        inputs[:, places] = state["codes"][-1 if groups is None else groups[:, None], _levels(schema, features)]
     return inputs

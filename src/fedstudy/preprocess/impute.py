@@ -20,9 +20,7 @@ class Count:
     def summarise(self, state: State, rows: Rows) -> State:
         recorded = ~np.isnan(rows.features)
         levels = {
-            f"levels_{at}": np.bincount(
-                rows.features[recorded[:, at], at].astype(int), minlength=len(column.levels)
-            )
+            f"levels_{at}": np.bincount(rows.features[recorded[:, at], at].astype(int), minlength=len(column.levels))
             for at, column in enumerate(self.schema.columns.values())
             if column.type == "category"
         }
@@ -39,9 +37,7 @@ class Count:
             if column.type == "category":
                 levels = sums[f"levels_{at}"]
                 by_median = column.ordered and self.settings.impute == "median"
-                fill[at] = (
-                    np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
-                )
+                fill[at] = np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
         return {"classes": sums["classes"], "recorded": recorded, "fill": fill}
 
 
@@ -50,7 +46,5 @@ def filled(schema: Schema, settings: Preprocess, state: State, features: Floats)
         return features
     fill = state["fill"].copy()
     if "middle" in state:
-        fill[schema.numbers] = np.where(
-            state["recorded"][schema.numbers] > 0, state["middle"].mean(axis=1), 0
-        )
+        fill[schema.numbers] = np.where(state["recorded"][schema.numbers] > 0, state["middle"].mean(axis=1), 0)
     return np.where(np.isnan(features), fill, features)

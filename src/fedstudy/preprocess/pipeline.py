@@ -60,9 +60,7 @@ class Pipeline:
         inputs = encoded(self.schema, self.settings, state, features, groups)
         return scaled(self.schema, self.settings, state, inputs)
 
-    def fit_across(
-        self, federation: Federation, sites: Iterable[str], arm: str, trials: Sequence[Trial]
-    ) -> State:
+    def fit_across(self, federation: Federation, sites: Iterable[str], arm: str, trials: Sequence[Trial]) -> State:
         return self._fit(lambda task: federation.total(dict.fromkeys(sites, task)), arm, trials)
 
     def fit_at(self, site: Site, arm: str, trials: Sequence[Trial]) -> State:
@@ -77,14 +75,10 @@ class Pipeline:
         fitted: State = {}
         for at, step in enumerate(self.steps()):
             sums = total(Summarise(arm=arm, trials=list(trials), step=at, fitted=fitted))
-            fitted = stack(
-                [step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))]
-            )
+            fitted = stack([step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))])
         return fitted
 
-    def inputs(
-        self, site: Site, fitted: State, trials: Sequence[Trial], part: Part, cross_fit: bool = False
-    ) -> Inputs:
+    def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part, cross_fit: bool = False) -> Inputs:
         """`cross_fit` is for the training rows that `fitted` was fitted on."""
 
         def build() -> Inputs:
@@ -100,9 +94,7 @@ class Pipeline:
             return Inputs(features, labels, sizes)
 
         digest = hashlib.sha256(b"".join(fitted[name].tobytes() for name in sorted(fitted))).digest()
-        return site.remember(
-            f"inputs of {part.name}", (self.settings, digest, tuple(trials), cross_fit), build
-        )
+        return site.remember(f"inputs of {part.name}", (self.settings, digest, tuple(trials), cross_fit), build)
 
 
 class Summarise(Task[Sums]):
@@ -116,7 +108,6 @@ class Summarise(Task[Sums]):
     def run(self, site: Site) -> Sums:
         step = Pipeline(site.schema, site.arm(self.arm, Preprocessed).preprocess).steps()[self.step]
         sums = [
-            step.summarise(pick(self.fitted, at), site.rows(trial, Part.TRAIN))
-            for at, trial in enumerate(self.trials)
+            step.summarise(pick(self.fitted, at), site.rows(trial, Part.TRAIN)) for at, trial in enumerate(self.trials)
         ]
         return Sums(arrays=stack(sums))

@@ -49,7 +49,7 @@ class RankPass:
 
     def _grid(self, state: State) -> NDArray[np.uint64]:
         keys = state.get(self.name, np.zeros(self._wanted(state).shape, dtype=np.uint64))
-        return keys[..., None] + (np.arange(1 << _BITS, dtype=np.uint64) << np.uint64(self.shift))
+        return np.asarray(keys[..., None] + (np.arange(1 << _BITS, dtype=np.uint64) << np.uint64(self.shift)))
 
 
 def middle(last: Floats) -> Floats:
@@ -61,6 +61,4 @@ def extreme(last: Floats) -> Floats:
 
 
 def rank_search(name: str, columns: list[int], ranks: Ranks) -> list[RankPass]:
-    return (
-        [RankPass(name, columns, ranks, shift) for shift in range(64 - _BITS, -1, -_BITS)] if columns else []
-    )
+    return [RankPass(name, columns, ranks, shift) for shift in range(64 - _BITS, -1, -_BITS)] if columns else []

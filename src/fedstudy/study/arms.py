@@ -16,9 +16,7 @@ from fedstudy.study.origin import clashes
 MAX_ARMS = 100
 
 
-def resolve_arms(
-    document: Table, schema: Schema | None, evaluation: Evaluation, findings: Findings
-) -> dict[str, Arm]:
+def resolve_arms(document: Table, schema: Schema | None, evaluation: Evaluation, findings: Findings) -> dict[str, Arm]:
     """Only the arms whose method and model are known."""
     model = _model(findings.table("model", document.get("model", {})), "model", None, findings)
     preprocess = findings.settle(Preprocess, "preprocess", document.get("preprocess", {})) or Preprocess()
@@ -42,13 +40,10 @@ def resolve_arms(
         key = f"methods.{name}"
         table = dict(findings.table(key, given))
         own = {
-            part: findings.table(f"{key}.{part}", table.pop(part, {}))
-            for part in ("model", "training", "preprocess")
+            part: findings.table(f"{key}.{part}", table.pop(part, {})) for part in ("model", "training", "preprocess")
         }
         method = _method(name, table, findings)
-        arm_model = (
-            _model(own["model"], f"{key}.model", model, findings) if model or "type" in own["model"] else None
-        )
+        arm_model = _model(own["model"], f"{key}.model", model, findings) if model or "type" in own["model"] else None
         arm_training = _over(training, own["training"], f"{key}.training", findings)
         arm_preprocess = _over(preprocess, own["preprocess"], f"{key}.preprocess", findings)
         if own["training"] and findings.sound("training"):
@@ -81,9 +76,7 @@ def _model(table: Table, key: str, base: Model | None, findings: Findings) -> Mo
         return _over(base, table, key, findings)
     if "type" not in table:
         if findings.sound(f"{key}.type"):
-            findings.add(
-                f"{key}.type", "This key is required.", f'Add type = "{next(iter(MODELS))}" to [{key}].'
-            )
+            findings.add(f"{key}.type", "This key is required.", f'Add type = "{next(iter(MODELS))}" to [{key}].')
         return None
     known = findings.choose(f"{key}.type", table["type"], MODELS, "a model")
     return findings.settle(MODELS[table["type"]], key, table) if known else None
@@ -94,9 +87,7 @@ def _method(name: str, table: Table, findings: Findings) -> Method | None:
     if not name.strip():
         findings.add(key, "An arm has no name.", "Give it one.")
     if findings.choose(f"{key}.type" if "type" in table else key, kind, METHODS, "a method"):
-        return findings.settle(
-            METHODS[kind], key, table | {"type": kind}, beside=["model", "training", "preprocess"]
-        )
+        return findings.settle(METHODS[kind], key, table | {"type": kind}, beside=["model", "training", "preprocess"])
     return None
 
 

@@ -16,23 +16,15 @@ MAX_TRIALS = 10_000
 MAX_NAME = 100  # characters, since sites and arms name folders
 
 
-def check_evaluation(
-    evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings
-) -> None:
-    findings.choose(
-        "evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better"
-    )
+def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings) -> None:
+    findings.choose("evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better")
     for reference in evaluation.reference or [] if arms else []:
         findings.choose("evaluation.reference", reference, arms, "an arm of this study")
     drawn = 0 if schema and schema.split else evaluation.test
     if drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
-        findings.add(
-            "evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them."
-        )
+        findings.add("evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them.")
     elif evaluation.validation and evaluation.folds > 1:
-        findings.add(
-            "evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them."
-        )
+        findings.add("evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them.")
     trials = evaluation.repeats * evaluation.folds * evaluation.seeds
     if trials > MAX_TRIALS:
         cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."

@@ -22,9 +22,7 @@ def read_toml(path: Path) -> Table:
             raise StudyError(Problem(str(path), cause, "Check that it is not the data."))
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        problem = Problem(
-            str(path), f"This cannot be read: {error.strerror}.", "Give the path of a TOML file."
-        )
+        problem = Problem(str(path), f"This cannot be read: {error.strerror}.", "Give the path of a TOML file.")
     except UnicodeDecodeError:
         problem = Problem(str(path), "This is not UTF-8 text.", "Save it with the encoding UTF-8.")
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -36,16 +34,10 @@ def read_toml(path: Path) -> Table:
 def anchored(value: Any, folder: Path, key: str = "") -> Any:
     """With every data path made absolute, wherever it stands: in [source], a site, [vary] or a variant."""
     if isinstance(value, dict):
-        return {
-            name: anchored(inner, folder, f"{key}.{name}" if key else name) for name, inner in value.items()
-        }
+        return {name: anchored(inner, folder, f"{key}.{name}" if key else name) for name, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder, key) for inner in value]
-    return (
-        str(folder / Path(value).expanduser())
-        if isinstance(value, str) and _PATH_KEY.fullmatch(key)
-        else value
-    )
+    return str(folder / Path(value).expanduser()) if isinstance(value, str) and _PATH_KEY.fullmatch(key) else value
 
 
 def parse_changes(assignments: list[str]) -> Table:

@@ -41,13 +41,7 @@ def keys_of(kind: type[Settings]) -> list[str]:
 
 
 def shown(value: object) -> str:
-    text = (
-        f'"{value}"'
-        if isinstance(value, str)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-    )
+    text = f'"{value}"' if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
     return text if len(text) <= 60 else "The value"
 
 
@@ -89,11 +83,7 @@ class Findings:
         prefix = f"{table}." if table else ""
         home = self._homes.get(name)
         if home is not None and home != table:
-            remedy = (
-                f"Move it under [{home}]."
-                if home
-                else "Move it to the top of the file, above the first table."
-            )
+            remedy = f"Move it under [{home}]." if home else "Move it to the top of the file, above the first table."
             self._broken.add(f"{home}.{name}" if home else name)
         else:
             remedy = suggest(name, known)

@@ -102,9 +102,7 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
         raise StudyFileError(
             *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
         )
-    return Study(
-        document["name"], about, [attempt.variant for attempt in attempts.values() if attempt.variant]
-    )
+    return Study(document["name"], about, [attempt.variant for attempt in attempts.values() if attempt.variant])
 
 
 def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
@@ -146,8 +144,7 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
 
     def sound(table: str) -> bool:
         return all(
-            key.startswith("columns.") and key.split(".")[1] != origin.data.label
-            for key in findings.broken_in(table)
+            key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in findings.broken_in(table)
         )
 
     if not (
@@ -168,9 +165,7 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
     sites = {site: source for site, source in origin.sites.items() if sound(f"sites.{site}")}
     data = origin.data.model_copy(update={"columns": columns})
     return (
-        origin.model_copy(
-            update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate}
-        )
+        origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})
         if columns
         else None
     )

@@ -36,9 +36,7 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
         check_source(source, key, schema, findings, site_column)
     sites = {name: overridden(default, source) for name, source in own.items()}
     _check_files(sites, findings)
-    for key, source in (
-        {f"sites.{name}": source for name, source in sites.items()} or {"source": default}
-    ).items():
+    for key, source in ({f"sites.{name}": source for name, source in sites.items()} or {"source": default}).items():
         _check_leak(source, key, schema, findings)
     return Origin(seed=seed, data=schema, sites=sites, source=default, simulate=simulate)
 
@@ -49,9 +47,7 @@ def overridden(default: Source, own: Source) -> Source:
     return default.model_copy(update=given | {"columns": default.columns | own.columns})
 
 
-def check_source(
-    source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None
-) -> None:
+def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
     """Whether each entry of `columns` can give what the study declares."""
     levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.classes}
     if schema.split:
@@ -59,9 +55,7 @@ def check_source(
     known = [*levels, *filter(None, [schema.patient, site_column])]
     for name, column in source.columns.items():
         where = f"{key}.columns.{name}".lstrip(".")
-        if not findings.sound(
-            f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"
-        ):
+        if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):
             continue
         if name not in known:
             findings.add(where, "The study has no column of this name.", suggest(name, known))
@@ -86,9 +80,7 @@ def _check_recoding(column: SourceColumn, levels: list[str], where: str, finding
     for target in dict.fromkeys(column.map.values()):
         if levels and not column.cuts:
             if code(target) not in map(code, levels):
-                findings.add(
-                    f"{where}.map", f'"{target}" is not one of the declared levels.', suggest(target, levels)
-                )
+                findings.add(f"{where}.map", f'"{target}" is not one of the declared levels.', suggest(target, levels))
         elif not _is_number(target):
             findings.add(
                 f"{where}.map",
@@ -122,9 +114,7 @@ def _check_names(schema: Schema, findings: Findings) -> None:
                 "Remove it here.",
             )
     if len(set(roles.values())) < len(roles):
-        findings.add(
-            "data.label", "Label, patient and split do not name different columns.", "Give each its own."
-        )
+        findings.add("data.label", "Label, patient and split do not name different columns.", "Give each its own.")
 
 
 def _check_leak(source: Source, key: str, schema: Schema, findings: Findings) -> None:
@@ -134,9 +124,7 @@ def _check_leak(source: Source, key: str, schema: Schema, findings: Findings) ->
     for name in schema.columns:
         if read_from(name) == read_from(schema.label) and findings.sound(f"data.columns.{name}"):
             cause = f'The feature "{name}" is read from the same column as the label.'
-            findings.add(
-                f"data.columns.{name}", cause, f"Remove the feature, or mend `from` in [{key}.columns]."
-            )
+            findings.add(f"data.columns.{name}", cause, f"Remove the feature, or mend `from` in [{key}.columns].")
 
 
 def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Findings) -> None:
@@ -151,17 +139,11 @@ def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Fi
     elif own:
         findings.add("simulate", "A study has either [sites] or [simulate].", "Remove one of them.")
     elif (simulate.by is None) == (simulate.sites is None):
-        findings.add(
-            "simulate", "It needs exactly one of `by` and `sites`.", 'Set by = "COLUMN", or sites = 4.'
-        )
+        findings.add("simulate", "It needs exactly one of `by` and `sites`.", 'Set by = "COLUMN", or sites = 4.')
     elif simulate.by is None and simulate.only:
-        findings.add(
-            "simulate.only", "It picks among the values of `by`, which is not set.", "Remove it, or set `by`."
-        )
+        findings.add("simulate.only", "It picks among the values of `by`, which is not set.", "Remove it, or set `by`.")
     elif simulate.by is not None and simulate.split != "iid":
-        findings.add(
-            "simulate.split", "With `by`, the column decides who goes where.", "Remove it, or use `sites`."
-        )
+        findings.add("simulate.split", "With `by`, the column decides who goes where.", "Remove it, or use `sites`.")
 
 
 def _check_files(sites: dict[str, Source], findings: Findings) -> None:
@@ -172,9 +154,5 @@ def _check_files(sites: dict[str, Source], findings: Findings) -> None:
             and first.setdefault((source.path, source.sheet), name) != name
             and findings.sound(f"sites.{name}.path")
         ):
-            cause = (
-                f"Site {first[source.path, source.sheet]} reads the same file, so patients would be at both."
-            )
-            findings.add(
-                f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate]."
-            )
+            cause = f"Site {first[source.path, source.sheet]} reads the same file, so patients would be at both."
+            findings.add(f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate].")

@@ -18,15 +18,11 @@ def load_source(path: Path, schema: Schema) -> Source:
         sites = findings.table("sites", document.get("sites", {}))
         if any(set(findings.table(f"sites.{site}", keys)) - {"path"} for site, keys in sites.items()):
             remedy = "Copy the keys for this data into a source file of their own."
-            raise StudyError(
-                Problem(str(path), "This study's sites spell their data in different ways.", remedy)
-            )
+            raise StudyError(Problem(str(path), "This study's sites spell their data in different ways.", remedy))
         site_column = findings.table("simulate", document.get("simulate") or {}).get("by")
         document = document.get("source", {})
     source = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
     check_source(source, "", schema, findings, site_column)
     if findings.problems:
-        raise StudyError(
-            *(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems)
-        )
+        raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))
     return source

@@ -63,8 +63,7 @@ class Variant:
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
             "methods": {
-                name: arm.model_dump(mode="json", exclude={"name", "threshold"})
-                for name, arm in self.arms.items()
+                name: arm.model_dump(mode="json", exclude={"name", "threshold"}) for name, arm in self.arms.items()
             },
         }
 

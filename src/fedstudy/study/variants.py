@@ -46,9 +46,7 @@ def variant_changes(document: Table, findings: Findings) -> dict[str, Table]:
                 findings.add(f"{table}.{key}", "[vary] sets this key too.", "Keep it in one of the two.")
     count = max(len(named), 1) * math.prod(map(len, grid.values()))
     if count > MAX_VARIANTS:
-        findings.add(
-            "vary", f"This makes {count:,} variants, and the limit is {MAX_VARIANTS}.", "Vary fewer values."
-        )
+        findings.add("vary", f"This makes {count:,} variants, and the limit is {MAX_VARIANTS}.", "Vary fewer values.")
         return {MAIN: {}}
     return {
         ",".join(filter(None, [name, *(label for label, _ in cell)])) or MAIN: changes

@@ -1,0 +1,3 @@
+from fedstudy.cli.main import main
+
+main()

@@ -1,0 +1,152 @@
+"""The commands. Each imports what it needs when it runs, so that --help is instant."""
+
+from collections.abc import Collection
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedstudy.cli.errors import explained
+
+app = typer.Typer(
+    help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    # Its tracebacks can show local variables, which here are patients' values.
+    pretty_exceptions_enable=False,
+)
+
+StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
+]
+
+
+class DemoKind(StrEnum):
+    TABLE = "table"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"fedstudy {version('fedstudy')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    kind: Annotated[DemoKind, typer.Argument(help="The kind of data.")] = DemoKind.TABLE,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")] = Path("fedstudy-demo"),
+) -> None:
+    """Run a whole study with no download."""
+    from fedstudy.draft.demo import STUDY, write_demo
+
+    beside = write_demo(out)
+    _run(out / STUDY, out, [], beside)
+    typer.echo(f"To go on, edit {out / STUDY} and run it with another --out.")
+
+
+@app.command()
+def init(
+    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="One table, or one for each hospital.")],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The outcome to predict.")],
+    site_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's hospital.")] = None,
+    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Groups one patient's rows.")] = None,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file, such as cp1252.")] = "utf-8",
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
+) -> None:
+    """Draft a study file from your data."""
+    import shlex
+
+    from fedstudy.draft.init import draft_study
+    from fedstudy.files import write_new
+
+    draft = draft_study(data, label, out, site_column, patient, encoding, sheet)
+    write_new(out, draft.text)
+    for remark in draft.remarks:
+        typer.echo(f"- {remark}")
+    typer.echo(f"Wrote {out}. Read it through, then run: fedstudy check {shlex.quote(str(out))}")
+
+
+@app.command()
+def check(study: StudyFile, changes: Changes = None) -> None:
+    """Read all data and list every problem, without training."""
+    from fedstudy.cli.overview import show_plan
+    from fedstudy.experiment.plan import plan_file
+    from fedstudy.study.document import parse_changes
+
+    show_plan(plan_file(study, parse_changes(changes or [])))
+
+
+@app.command()
+def run(
+    study: StudyFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The results folder.")] = Path("results"),
+    changes: Changes = None,
+) -> None:
+    """Run a study, or resume the one that DIR holds."""
+    _run(study, out, changes or [])
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results folder.")]) -> None:
+    """Rebuild the report of a finished run."""
+    from fedstudy.experiment.results import read_results
+    from fedstudy.report.page import write_report
+
+    write_report(read_results(folder))
+    typer.echo(f"Report: {folder / 'report.html'}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="Such as results/models/main/fedavg.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with the study's features.")],
+    out: Annotated[Path, typer.Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
+    source: Annotated[Path | None, typer.Option(metavar="FILE", help="Says how DATA is spelt.")] = None,
+) -> None:
+    """Score new rows with a saved model."""
+    from fedstudy.experiment.saved_model import load_model
+    from fedstudy.problems import counted
+
+    predictions = load_model(model).predictions(data, source)
+    predictions.write(out)
+    for notice in predictions.notices:
+        typer.echo(notice, err=True)
+    typer.echo(f"Wrote {counted(len(predictions.table), 'prediction')} to {out}.")
+
+
+def _run(study: Path, out: Path, changes: list[str], beside: Collection[str] = ()) -> None:
+    from fedstudy.experiment.plan import plan_file
+    from fedstudy.study.document import parse_changes
+
+    plan = plan_file(study, parse_changes(changes))
+
+    from fedstudy.cli.overview import show_results
+    from fedstudy.cli.progress import progress_bars
+    from fedstudy.experiment.results import read_results
+    from fedstudy.experiment.runner import run_plan
+    from fedstudy.report.page import write_report
+
+    with progress_bars(plan.study) as progress:
+        run_plan(plan, out, progress, beside)
+    results = read_results(out)
+    write_report(results)
+    show_results(plan, results)
+
+
+def main() -> None:
+    with explained():
+        app(prog_name="fedstudy")

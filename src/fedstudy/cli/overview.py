@@ -1,0 +1,103 @@
+"""What `check` and `run` print."""
+
+import math
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fedstudy.data.records import Part
+from fedstudy.experiment.notices import notices
+from fedstudy.experiment.plan import Plan
+from fedstudy.experiment.results import Results
+from fedstudy.experiment.survey import Survey
+from fedstudy.problems import counted, listing
+from fedstudy.study.study import MEAN
+
+_UNFOLDED = 400  # a log has no right edge to fold names at
+
+
+def _console() -> Console:
+    # Names are the user's text, never markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _UNFOLDED
+    return console
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column(first, overflow="fold")
+    for name in others:
+        table.add_column(name, justify="right", overflow="fold")
+    return table
+
+
+def show_plan(plan: Plan) -> None:
+    console = _console()
+    console.print(plan.study.name, style="bold")
+    for survey in plan.surveys:
+        variant = survey.variant
+        if len(plan.surveys) > 1:
+            console.print(f"\nVariant {variant.name}", style="bold")
+        console.print(_cohorts(survey))
+        if undealt := sum(survey.undealt.values()):
+            console.out(
+                f"{counted(undealt, 'more row')} of the file went to no site. The report's patient flow says why."
+            )
+        for notice in notices(survey):
+            console.out(f"- {notice.text}")
+        arms = [
+            f"{name} ({counted(arm.training.epochs, 'epoch')})" if arm.method.fixed_model is None else name
+            for name, arm in variant.arms.items()
+        ]
+        final = ", then a final fit" if variant.evaluation.final_fit else ""
+        trials, features = counted(len(survey.repeats), "trial"), counted(len(variant.schema.columns), "feature")
+        console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
+    console.out("No problem found.")
+
+
+def _cohorts(survey: Survey) -> Table:
+    schema = survey.variant.schema
+    table = _table(
+        "Site",
+        "Patients",
+        "Records",
+        "Excluded",
+        " / ".join(schema.classes),
+        "Gaps",
+        *(part.name.title() for part in Part),
+    )
+    for name, site in survey.sites.items():
+        cells = sum(site.records) * len(schema.columns)
+        table.add_row(
+            name,
+            *(f"{sum(counts):,}" for counts in (site.patients, site.records, site.excluded.values())),
+            " / ".join(f"{count:,}" for count in site.records),
+            f"{sum(column.missing for column in site.columns.values()) / max(cells, 1):.1%}",
+            *(f"{size:,.0f}" for size in site.sizes.mean(axis=0)),
+        )
+    return table
+
+
+def show_results(plan: Plan, results: Results) -> None:
+    console = _console()
+    for survey in (survey for survey in plan.surveys if survey.tested):
+        name, metric = survey.variant.name, survey.variant.evaluation.metric
+        summary, comparisons = (
+            rows[(rows["variant"] == name) & (rows["site"] == MEAN) & (rows["metric"] == metric)]
+            for rows in (results.summary, results.comparisons)
+        )
+        reference = survey.variant.references[0]
+        verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
+        table = _table(
+            name if len(plan.surveys) > 1 else "Arm",
+            f"{metric}, mean of sites",
+            "95% interval",
+            f"Against {reference}",
+        )
+        for arm, mean, low, high in summary[["method", "mean", "low", "high"]].to_numpy():
+            interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
+            table.add_row(arm, "undefined" if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
+        console.print(table)
+    console.out(f"Report: {results.folder / 'report.html'}")

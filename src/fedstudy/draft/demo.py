@@ -1,0 +1,54 @@
+"""`fedstudy demo`: a study file and its data, from the table that scikit-learn ships."""
+
+from pathlib import Path
+
+from fedstudy.draft.text import TRAINING
+from fedstudy.files import write_new
+from fedstudy.problems import Problem, StudyError
+
+STUDY, DATA = "study.toml", "breast_cancer.csv"
+
+_HEAD = """\
+name = "Breast tumour diagnosis in four simulated hospitals"
+
+[about]
+aim = "Does training together tell malignant from benign tumours better than each hospital training alone?"
+data = "Wisconsin Diagnostic Breast Cancer (Wolberg, Street and Mangasarian), as shipped with scikit-learn. \
+Its 569 patients come from one centre, and are dealt to hospitals at random."
+
+[data]
+kind = "table"
+label = "diagnosis"
+classes = ["benign", "malignant"]   # the last is the positive class
+
+[data.columns]
+"""
+_SITES = f"""
+[source]
+path = "{DATA}"
+
+[simulate]
+sites = 4
+split = "iid"   # try "label-skew" or "dirichlet" for hospitals that differ
+
+"""
+
+
+def write_demo(folder: Path) -> list[str]:
+    """Returns the names of its files. A folder that holds this very demo is left as it is."""
+    from sklearn.datasets import load_breast_cancer
+
+    bundle = load_breast_cancer(as_frame=True)
+    table = bundle.data.rename(columns=lambda name: name.replace(" ", "_"))
+    columns = "".join(f'{name} = {{ type = "number" }}\n' for name in table)
+    table["diagnosis"] = bundle.target_names[bundle.target]
+    files = {STUDY: _HEAD + columns + _SITES + TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
+
+    ours = (folder / STUDY).is_file() and (folder / STUDY).read_bytes() == files[STUDY].encode()
+    if not ours and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        cause = "This holds other files, or a demo that has been edited."
+        raise StudyError(Problem(str(folder), cause, "Choose a new or empty folder with --out."))
+    for name, text in files.items():
+        if not (folder / name).exists():
+            write_new(folder / name, text)
+    return list(files)

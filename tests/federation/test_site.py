@@ -1,0 +1,38 @@
+from itertools import permutations
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from consortium import Consortium
+from studies import write_study
+
+from fedstudy.federation.in_process import InProcess
+from fedstudy.federation.task import SiteError, Sums, Task
+from fedstudy.federation.wire import encode
+from fedstudy.methods.alone import ReleasePredictor
+
+
+class Give(Task[Sums]):
+    release: ClassVar = "sum"
+
+    def run(self, site):
+        raise NotImplementedError
+
+
+def test_totals_are_in_float64_and_site_name_order_whoever_is_asked_first():
+    parts = {"a": 2.0**60, "b": 1.0, "c": -(2.0**60), "d": 2.0**30, "e": 1.0}
+    replies = {name: encode(Sums(arrays={"x": np.array([part], np.float32)})) for name, part in parts.items()}
+    federation = InProcess({name: lambda request, reply=reply: reply for name, reply in replies.items()})
+    totals = {federation.total(dict.fromkeys(order, Give()))["x"].item() for order in permutations(parts)}
+    assert totals == {2.0**30 + 1}
+
+
+def test_an_errors_text_stays_at_the_site(tmp_path):
+    sites, replies = Consortium(write_study(tmp_path)), []
+    sites.tap(lambda site, request, reply: replies.append(reply))
+    with pytest.raises(SiteError) as caught:
+        sites.federation.ask({"south": ReleasePredictor(name="patient P00123")})
+    assert (caught.value.site, caught.value.code) == ("south", "error")
+    assert "P00123" not in str(caught.value) and b"P00123" not in replies[0]
+    assert caught.value.__cause__ is None and caught.value.__context__ is None
+    assert "P00123" in (sites.work / "sites" / "south" / "errors.log").read_text()

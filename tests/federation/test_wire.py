@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from fedstudy.federation.store import Store
+from fedstudy.federation.task import Failure, Sums
+from fedstudy.federation.wire import WireError, decode, encode
+
+DTYPES = st.sampled_from(["float32", "float64", "int64", "uint64", "int8", "bool"])
+STATES = st.dictionaries(st.text(), arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0)), max_size=4)
+
+
+@given(STATES)
+def test_arrays_arrive_bit_for_bit_however_they_lie_in_memory(state):
+    state = {name: array.T for name, array in state.items()}
+    arrived = decode(encode(Sums(arrays=state)), [Sums]).arrays
+    assert list(arrived) == list(state)
+    for name, array in state.items():
+        assert (arrived[name].dtype, arrived[name].shape) == (array.dtype, array.shape)
+        assert arrived[name].tobytes() == array.tobytes()
+
+
+@given(st.integers(0, 150))
+def test_a_cut_message_is_refused(length):
+    with pytest.raises(WireError):
+        decode(encode(Sums(arrays={"a": np.arange(9.0)}))[:length], [Sums])
+
+
+@pytest.mark.parametrize(
+    "envelope",
+    [
+        {"format": 2, "kind": "Failure", "body": {"code": "error"}},
+        {"format": 1, "kind": "Failure", "body": {"code": "error", "text": "more"}},
+        {"format": 1, "kind": "Failure", "body": {"code": "any text"}},
+        {"format": 1, "kind": "Sums", "body": {"arrays": {"a": "no such array"}}},
+        [],
+    ],
+)
+def test_fields_are_validated(envelope):
+    content = safetensors.numpy.save({"json": np.frombuffer(json.dumps(envelope).encode(), np.uint8)})
+    with pytest.raises(WireError):
+        decode(content, [Failure, Sums])
+
+
+def test_a_stored_version_never_changes_and_its_name_is_no_path(tmp_path):
+    store = Store(tmp_path / "store")
+    store.add("../outside", Failure(code="error"))
+    store.add("../outside", Failure(code="not-finite"))
+    assert store.read("../outside", Failure).code == "error"
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]

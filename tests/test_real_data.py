@@ -1,0 +1,39 @@
+"""Public hospital data, found through FEDSTUDY_DATA. The study files lie in a folder beside it."""
+
+import html
+
+import pandas as pd
+from studies import fedstudy, one, rows, train
+
+import fedstudy as package
+
+
+def auroc(results, arm):
+    return one(results.summary, method=arm, site="mean", metric="auroc")["mean"]
+
+
+def test_heart_disease_in_four_hospitals(real_data, tmp_path):
+    results = package.run(real_data.parent / "studies" / "heart.toml", tmp_path)
+    assert auroc(results, "fedavg") >= max(0.80, auroc(results, "pooled") - 0.02)
+    patients = rows(results.cohort, item="included", statistic="patients").set_index("site")["value"]
+    assert patients.to_dict() == {"cleveland": 303, "hungary": 294, "switzerland": 123, "long_beach": 200, "all": 920}
+    assert one(results.cohort, site="switzerland", item="cholesterol", statistic="missing")["value"] == 123
+
+
+def test_the_registry_protocol_briefly(real_data, tmp_path):
+    brief = {"training.rounds": 2, "evaluation.repeats": 6}
+    results = train(real_data.parent / "studies" / "registry.toml", tmp_path, brief)
+    assert min(auroc(results, arm) for arm in ("local", "pooled", "transfer", "fedavg")) > 0.76
+    assert not results.classic_tests.empty
+
+
+def test_a_newcomer_with_a_hospital_of_three_rows_and_no_case(real_data, tmp_path):
+    data = real_data / "indo_rct" / "indo_rct.csv"
+    assert fedstudy("init", data, "--label", "outcome", "--site-column", "site", cwd=tmp_path).returncode == 0
+    checked = fedstudy("check", "study.toml", cwd=tmp_path)
+    assert checked.returncode == 0 and "4_Case has 3 patients and no case" in checked.stdout
+    assert fedstudy("run", "study.toml", "--out", "out", cwd=tmp_path).returncode == 0
+    assert "has 3 patients and no case" in html.unescape((tmp_path / "out" / "report.html").read_text(encoding="utf-8"))
+    assert set(rows(pd.read_csv(tmp_path / "out" / "comparisons.csv"), site="4_Case")["verdict"]) == {"unclear"}
+    assert fedstudy("predict", "out/models/main/fedavg", data, "--out", "p.csv", cwd=tmp_path).returncode == 0
+    assert len(pd.read_csv(tmp_path / "p.csv")) == 602
