@@ -14,3 +14,11 @@ def real_data():
     if "FEDSTUDY_DATA" not in os.environ:
         pytest.skip("FEDSTUDY_DATA is not set")
     return Path(os.environ["FEDSTUDY_DATA"]).resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("FEDSTUDY_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"FEDSTUDY_NO_SKIPS is set, and this was {report.longrepr[-1]}"
+    return report

@@ -160,6 +160,7 @@ def test_a_site_with_no_rows_or_no_test_rows_is_explained(tmp_path):
     results = train(write_study(tmp_path, table, methods=EVERY_METHOD))
     assert set(results.metrics.loc[results.metrics["site"].isin(["pair", "void"]), "note"]) == {"no test rows"}
     assert "void has no usable record" in notices(results) and "pair has no test rows" in notices(results)
+    assert set(rows(results.cohort, statistic="median")["site"]) == {"north", "south"}
 
 
 def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeypatch):

@@ -233,7 +233,7 @@ def _guess_category(name: str, files: Sequence[Seen], filled: int, distinct: int
 
     guess = Guess(name, [level for level in counts if level not in lone], gap_codes(files, measured=False))
     if lone:
-        guess.checks.append(f"Values that only one row has ({len(lone)}) are not listed, and become gaps.")
+        guess.checks.append("A value that only one row has is not listed as a level, so it becomes a gap.")
     if 0 < sum(map(is_number, counts)) < len(counts):
         guess.checks.append("It mixes numbers and text, and is drafted as a category.")
     spelt = [levels for seen in files if (levels := set(map(code, count_levels([seen], measured=False))))]

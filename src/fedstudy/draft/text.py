@@ -10,7 +10,7 @@ WIDTH = 110
 
 TRAINING = """\
 [model]
-type = "mlp"            # a small network; "logistic" gives odds ratios
+type = "mlp"            # a small neural network
 hidden = [16, 10]       # units in each layer
 
 [training]
@@ -19,7 +19,7 @@ local_epochs = 1        # passes over a site's rows in each round
 batch_size = 32
 learning_rate = 0.003
 keep_best = "loss"      # keep the round with the lowest validation loss
-patience = 10           # stop after this many rounds with no gain
+patience = 10           # stop after this many epochs with no gain
 
 [methods]
 local = {}              # each site alone

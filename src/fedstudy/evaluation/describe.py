@@ -10,6 +10,9 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Array, Message
 
+# The quartiles of a handful of patients are those patients' own values.
+LEAST_FOR_QUARTILES = 10
+
 
 class ColumnSummary(Message):
     missing: int  # includes the next two
@@ -74,5 +77,7 @@ class Describe(Task[Description]):
 def _figures(values: Floats) -> dict[str, float]:
     if not len(values):
         return {}
-    quartiles = dict(zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True))
-    return {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {}) | quartiles
+    figures = {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
+    if len(values) >= LEAST_FOR_QUARTILES:
+        figures |= zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True)
+    return figures

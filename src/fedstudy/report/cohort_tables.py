@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES
 from fedstudy.methods.method import ALL
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of, site_name
@@ -132,6 +133,8 @@ class Cohort:
             return Cell(median, f"{q1} to {q3}")
         if site == ALL:
             return undefined("Sites share only summaries, and quartiles cannot be combined from those.")
+        if (site, "feature", name, "", "mean") in self._values:
+            return undefined(f"Of fewer than {LEAST_FOR_QUARTILES} values, quartiles would show single patients.")
         return self._nothing(site)
 
     def _nothing(self, site: str) -> Cell:

@@ -55,7 +55,7 @@ def calibration_curves(view: View) -> Iterator[Picture]:
         _square(axes, min(max(rows["x"].max(), rows["y"].max(), 0.01) * 1.05, 1))
         for (arm,), points in groups_of(rows, "method").items():
             look = canvas.line(view.arms[arm])
-            axes.plot(*points[["x", "y"]].to_numpy().T, linewidth=1, markersize=3.2, **look)
+            axes.plot(*points.sort_values("x")[["x", "y"]].to_numpy().T, linewidth=1, markersize=3.2, **look)
     yield canvas.finished(figure, "calibration", title, _CALIBRATION + cut)
 
 

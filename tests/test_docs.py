@@ -1,0 +1,89 @@
+"""The documented commands run, and the references name every key."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from studies import fedstudy, rows
+
+import fedstudy as package
+from fedstudy.data.schema import Column, Schema
+from fedstudy.data.simulate import Simulate
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.evaluation.metrics import METRICS
+from fedstudy.evaluation.settings import Evaluation
+from fedstudy.experiment.results import COLUMNS
+from fedstudy.models.training import Training
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.findings import keys_of
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        ("README.md", ["fedstudy-demo/report.html", "fedstudy-demo/study.toml", "results/report.html"]),
+        ("docs/tutorial.md", ["results/report.html", "predictions.csv", "results-python/report.html"]),
+    ],
+)
+def test_the_documented_commands_run(checkout, page, made):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("fedstudy "):
+            done = fedstudy(*shlex.split(line, comments=True)[1:], cwd=checkout)
+            assert done.returncode == 0, f"{line}\n{done.stderr}"
+    for program in blocks(page, "python"):
+        subprocess.run([sys.executable, "-c", program], cwd=checkout, check=True)
+    assert [name for name in made if not (checkout / name).exists()] == []
+
+
+def test_the_demo_learns_and_can_be_run_again(tmp_path):
+    assert [fedstudy("demo", "table", "--out", tmp_path).returncode for _ in range(2)] == [0, 0]
+    summary = rows(pd.read_csv(tmp_path / "summary.csv"), site="mean", metric="auroc")
+    assert summary["method"].tolist() == ["local", "pooled", "fedavg"] and (summary["mean"] > 0.97).all()
+
+
+@pytest.mark.parametrize(("example", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
+def test_the_other_examples_learn(tmp_path, example, changes):
+    results = package.run(package.load_study(ROOT / "examples" / f"{example}.toml", changes), tmp_path)
+    assert rows(results.summary, method="fedavg", site="mean", metric="auroc")["mean"].min() > 0.7
+
+
+def test_the_references_example_is_a_sound_study(checkout):
+    (checkout / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0], encoding="utf-8")
+    assert fedstudy("check", "study.toml", cwd=checkout).returncode == 0
+
+
+def test_every_key_metric_and_column_is_documented():
+    kinds = [Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Evaluation]
+    keys = {key for kind in [*kinds, *MODELS.values(), *METHODS.values()] for key in keys_of(kind)}
+    reference = text("docs/study-file.md") + text("docs/data.md")
+    assert [key for key in [*keys, *METHODS] if f"`{key}`" not in reference] == []
+    assert [name for name in METRICS if f"`{name}`" not in text("docs/statistics.md")] == []
+    assert [name for name, columns in COLUMNS.items() if ",".join(columns[1:]) not in text("docs/commands.md")] == []
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)[^)]*\)", text(page))]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
