@@ -138,7 +138,7 @@ def test_one_patient_s_words_are_not_a_level(drafted):
     study, made = drafted(cohort(home=["with Zed", *cycle("alone", "family")[1:]]))
     assert study["data"]["columns"]["home"]["levels"] == ["alone", "family"]
     assert "Zed" not in made.text
-    assert any('"home"' in remark and "become gaps" in remark for remark in made.remarks)
+    assert any('"home"' in remark and "becomes a gap" in remark for remark in made.remarks)
 
 
 def test_sentinels_are_pointed_out_but_not_removed(drafted):
