@@ -81,6 +81,28 @@ def init(
 
 
 @app.command()
+def harmonise(
+    study: StudyFile,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The hospital's table.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file, such as cp1252.")] = "utf-8",
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
+    changes: Changes = None,
+) -> None:
+    """Draft a hospital's source file against the study's columns."""
+    from fedstudy.draft.harmonise import draft_source
+    from fedstudy.files import write_new
+    from fedstudy.study.document import parse_changes
+    from fedstudy.study.load import load_study
+
+    draft = draft_source(load_study(study, parse_changes(changes or [])), data, out, encoding, sheet)
+    write_new(out, draft.text)
+    for remark in draft.remarks:
+        typer.echo(f"- {remark}")
+    typer.echo(f"Wrote {out}. Read it through, and settle every entry that is marked DECIDE.")
+
+
+@app.command()
 def check(study: StudyFile, changes: Changes = None) -> None:
     """Read all data and list every problem, without training."""
     from fedstudy.cli.overview import show_plan

@@ -18,6 +18,7 @@ class Column(Settings):
     unit: str | None = None
     levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct)] = []
     ordered: bool = False
+    synonyms: list[Annotated[str, Field(min_length=1)]] = []  # other names, for `harmonise` to look for
 
     @field_validator("range")
     @classmethod

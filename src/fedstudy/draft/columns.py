@@ -161,7 +161,7 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out=IDENTIFIER)
 
     guess = Guess(name, missing=gap_codes(files, measured=True))
-    odd = _sentinels(values)
+    odd = sentinels(values)
     if odd:
         guess.checks.append(f"{listing(odd)} may stand for a missing value; if so, list it under `missing`.")
     if any(seen.cells.labels for seen in files) and not odd:
@@ -192,7 +192,7 @@ def _numbers_rows(name: str, values: Floats) -> bool:
     return bool(packed or names.is_counter(name) or (long and (distinct % 10 != 0).mean() > 0.5))
 
 
-def _sentinels(values: Floats) -> list[str]:
+def sentinels(values: Floats) -> list[str]:
     """The usual codes for a gap that lie far from a column's other values."""
     rest = values[~np.isin(values, _SENTINELS)]
     if not len(rest):

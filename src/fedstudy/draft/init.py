@@ -1,6 +1,5 @@
 """`fedstudy init`: drafts a commented study that runs, from the data alone."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from fedstudy.data.codes import code
-from fedstudy.data.layout import Wanted
 from fedstudy.data.parse import parse_table
 from fedstudy.data.records import NO_LABEL, Parsed
 from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import Source
-from fedstudy.data.tables import read_table
 from fedstudy.draft import leaks
 from fedstudy.draft.columns import Guess
+from fedstudy.draft.reading import check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.draft.survey import File, guess_features, guess_label, guess_patient
 from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -47,8 +44,8 @@ def draft_study(
     roles = {"--label": label, "--site-column": site_column, "--patient": patient}
     named = {option: name for option, name in roles.items() if name is not None}
     _check_request(data, named, encoding)
-    reading = ({} if encoding == "utf-8" else {"encoding": encoding}) | ({"sheet": sheet} if sheet else {})
-    files = _read(data, reading, named)
+    reading = reading_keys(encoding, sheet)
+    files = read_files(data, reading, named.values(), named)
 
     def spelt(name: str | None) -> str | None:
         return None if name is None else files[0].spellings[code(name)]
@@ -62,7 +59,7 @@ def draft_study(
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
     plan = plan.without_leaks(parsed)
-    paths = dict(zip(plan.files, (_relative(path, out) for path in data), strict=True))
+    paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealing, advice = plan.dealing(parsed[0]) if len(files) == 1 else ([], [])
     return Draft(plan.text(paths, dealing), plan.remarks() + advice)
 
@@ -78,29 +75,9 @@ def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str) -
         problems.append(Problem("--site-column", cause, "Leave it out, or give one file."))
     if len(set(map(code, named.values()))) < len(named):
         problems.append(Problem(listing(list(named)), "Two name the same column.", "Give each its own."))
-    try:
-        Source(encoding=encoding)
-    except ValidationError:
-        problems.append(Problem("--encoding", "There is no such encoding.", 'Try "cp1252" or "utf-16".'))
+    problems += check_encoding(encoding)
     if problems:
         raise StudyError(*problems)
-
-
-def _read(data: Sequence[Path], reading: dict[str, Any], named: dict[str, str]) -> list[File]:
-    files: list[File] = []
-    problems: list[Problem] = []
-    wanted = Wanted(set(map(code, named.values())), everything=True)
-    for path in data:
-        try:
-            files.append(File.of(read_table(Source(path=str(path.absolute()), **reading), wanted)))
-        except StudyError as error:
-            problems += error.problems
-            continue
-        problems += files[-1].table.problems
-        problems += [problem for option, name in named.items() for problem in files[-1].lacks(name, option)]
-    if problems:
-        raise StudyError(*problems)
-    return files
 
 
 def _site_names(data: Sequence[Path]) -> list[str]:
@@ -116,14 +93,6 @@ def _site_names(data: Sequence[Path]) -> list[str]:
             name = f"{base}_{number}"
         names.append(name)
     return names
-
-
-def _relative(path: Path, out: Path) -> str:
-    whole = path.parent.resolve() / path.name
-    try:
-        return Path(os.path.relpath(whole, out.parent.resolve())).as_posix()
-    except ValueError:  # on another drive
-        return whole.as_posix()
 
 
 def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
@@ -158,11 +127,6 @@ class _Plan:
             raise StudyError(Problem("DATA", cause, "Export fewer columns."))
         return kept
 
-    def site_keys(self, file: File) -> dict[str, Any]:
-        # Written out wherever the evidence for it might lie in a column that the study leaves out.
-        stated = file.decimal == "," or (file.decimal is not None and file.table.regional)
-        return {"decimal": file.decimal} if stated else {}
-
     def rules(self, file: File) -> dict[str, dict[str, Any]]:
         rules: dict[str, dict[str, Any]] = {}
         for guess in (self.label, *self.kept):
@@ -185,7 +149,7 @@ class _Plan:
         )
         parsed = []
         for file in self.files.values():
-            source = Source.model_validate(self.site_keys(file) | {"columns": self.rules(file)})
+            source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file)})
             parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
         return parsed
 
@@ -255,7 +219,7 @@ class _Plan:
             lines += ["\n[source]", *(entry(name, value) for name, value in self.reading.items())]
         for site, file in self.files.items():
             table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
-            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | self.site_keys(file)
+            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | decimal_key(file)
             lines += [f"\n[{table}]", *(entry(name, value) for name, value in keys.items())]
             if rules := self.rules(file):
                 lines.append(f"[{table}.columns]")

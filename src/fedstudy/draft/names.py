@@ -8,14 +8,14 @@ _PERSON = r"patient|pat|pt|first|last|full|given|family|middle|maiden|sur|fore|v
 _STAFF = r"doctor|physician|surgeon|nurse|clinician|gp"
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     """'PatientID' and 'patient_id' are both 'patient id'."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def patient_rank(name: str) -> int:
     """How surely the name is that of a patient id: 0 not at all, 1 perhaps, 2 surely."""
-    words = _words(name)
+    words = words_of(name)
     if re.fullmatch(rf"id|(case|fall|record|study) ?({_ID})", words):
         return 1
     if words in ("case", "fall", "record", "study"):
@@ -25,24 +25,24 @@ def patient_rank(name: str) -> int:
 
 
 def is_id(name: str) -> bool:
-    return bool(patient_rank(name) or re.search(r"\b(id|uuid|guid|mrn|identifier|accession)\b", _words(name)))
+    return bool(patient_rank(name) or re.search(r"\b(id|uuid|guid|mrn|identifier|accession)\b", words_of(name)))
 
 
 def is_counter(name: str) -> bool:
     """Also the name of many a measurement, so the values must bear it out."""
-    return bool(re.search(rf"({_ID}|index|row|rownames|unnamed \d+)$", _words(name))) or not _words(name)
+    return bool(re.search(rf"({_ID}|index|row|rownames|unnamed \d+)$", words_of(name))) or not words_of(name)
 
 
 def is_personal(name: str) -> bool:
     people = rf"(({_PERSON}|{_STAFF}) ?)*(name|initials)|{_STAFF}"
     details = r"address|street|phone|telephone|mobile (no|number)|e ?mail|post ?code|postal code|zip(code)?|dob"
-    words = _words(name)
+    words = words_of(name)
     return bool(re.fullmatch(people, words) or re.search(rf"\b({details}|birth ?date|date of birth)\b", words))
 
 
 def is_note(name: str) -> bool:
-    return bool(re.search(r"\b(notes?|comments?|remarks?|text|description|narrative)\b", _words(name)))
+    return bool(re.search(r"\b(notes?|comments?|remarks?|text|description|narrative)\b", words_of(name)))
 
 
 def is_date(name: str) -> bool:
-    return bool(re.search(r"dat(e|um)\b|\bdatetime\b|\btimestamp\b", _words(name)))
+    return bool(re.search(r"dat(e|um)\b|\bdatetime\b|\btimestamp\b", words_of(name)))

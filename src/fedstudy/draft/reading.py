@@ -1,0 +1,61 @@
+"""Reads whole tables to draft from, and gives the keys of [source] that read them the same way again."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedstudy.data.codes import code
+from fedstudy.data.layout import Wanted
+from fedstudy.data.source import Source
+from fedstudy.data.tables import read_table
+from fedstudy.draft.survey import File
+from fedstudy.problems import Problem, StudyError
+
+
+def check_encoding(encoding: str) -> list[Problem]:
+    try:
+        Source(encoding=encoding)
+    except ValidationError:
+        return [Problem("--encoding", "There is no such encoding.", 'Try "cp1252" or "utf-16".')]
+    return []
+
+
+def reading_keys(encoding: str, sheet: str | None) -> dict[str, Any]:
+    return ({} if encoding == "utf-8" else {"encoding": encoding}) | ({"sheet": sheet} if sheet else {})
+
+
+def read_files(
+    data: Sequence[Path], reading: dict[str, Any], likely: Iterable[str], needed: Mapping[str, str]
+) -> list[File]:
+    """The header is found by the `likely` names. `needed` are columns that must be there, by the option that asks."""
+    files: list[File] = []
+    problems: list[Problem] = []
+    wanted = Wanted(set(map(code, likely)), everything=True)
+    for path in data:
+        try:
+            files.append(File.of(read_table(Source(path=str(path.absolute()), **reading), wanted)))
+        except StudyError as error:
+            problems += error.problems
+            continue
+        problems += files[-1].table.problems
+        problems += [problem for option, name in needed.items() for problem in files[-1].lacks(name, option)]
+    if problems:
+        raise StudyError(*problems)
+    return files
+
+
+def decimal_key(file: File) -> dict[str, Any]:
+    # Written out wherever the evidence for it might lie in a column that the study leaves out.
+    stated = file.decimal == "," or (file.decimal is not None and file.table.regional)
+    return {"decimal": file.decimal} if stated else {}
+
+
+def relative(path: Path, out: Path) -> str:
+    whole = path.parent.resolve() / path.name
+    try:
+        return Path(os.path.relpath(whole, out.parent.resolve())).as_posix()
+    except ValueError:  # on another drive
+        return whole.as_posix()
