@@ -37,7 +37,7 @@ class PlainStudy:
         self.arm = variant.arms["fedavg"]
         self.pipeline = Pipeline(variant.schema, self.arm.preprocess)
         self.sites = {
-            name: Splits(name, cohort, variant.evaluation, variant.origin.seed, test_only=False)
+            name: Splits(name, cohort, variant.evaluation, variant.origin.seed, place=0)
             for name, cohort in planned.simulations[0]._cohorts.items()
         }
         self.largest = max(self.sites, key=lambda name: len(self.sites[name].cohort.records))

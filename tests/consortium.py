@@ -34,7 +34,7 @@ class Consortium:
             seed=self.variant.origin.seed,
             trials=self.trials,
             federation=self.federation,
-            sites=self.survey.training,
+            classes=self.survey.classes,
             pool=self.pool,
             checkpoints=Checkpoints(self.work / "coordinator"),
             **fields,

@@ -85,3 +85,19 @@ def one(table, **wanted):
 def fedstudy(*arguments, cwd=None):
     command = [sys.executable, "-m", "fedstudy", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+
+
+def arm(method, model="mlp"):
+    """An arm with what its method needs."""
+    sgd = {"training": {"optimizer": "sgd", "learning_rate": 0.2}} if method == "scaffold" else {}
+    return {"type": method, "model": {"type": model}} | sgd
+
+
+def every_method():
+    """One arm for each method in the catalogue, with the first model that it accepts."""
+    from fedstudy.study.catalogue import METHODS, MODELS
+
+    return {
+        name: arm(name, next(model for model, kind in MODELS.items() if issubclass(kind, method.needs)))
+        for name, method in METHODS.items()
+    }

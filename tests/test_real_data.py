@@ -37,3 +37,10 @@ def test_a_newcomer_with_a_hospital_of_three_rows_and_no_case(real_data, tmp_pat
     assert set(rows(pd.read_csv(tmp_path / "out" / "comparisons.csv"), site="4_Case")["verdict"]) == {"unclear"}
     assert fedstudy("predict", "out/models/main/fedavg", data, "--out", "p.csv", cwd=tmp_path).returncode == 0
     assert len(pd.read_csv(tmp_path / "p.csv")) == 602
+
+
+def test_two_differently_recorded_cohorts_fit_exactly(real_data, tmp_path):
+    results = package.run(real_data.parent / "studies" / "harmonise.toml", tmp_path)
+    exact, pooled = (rows(results.coefficients, method=arm).set_index("term") for arm in ("exact", "pooled"))
+    pd.testing.assert_frame_equal(exact.drop(columns="method"), pooled.drop(columns="method"), rtol=1e-8)
+    assert exact.loc["nodes", "low"] > 1 and auroc(results, "exact") > 0.65

@@ -15,16 +15,16 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from consortium import Consortium, flat
-from studies import COLUMNS, fedstudy, patients, rows, train, write_study
+from studies import COLUMNS, every_method, fedstudy, patients, rows, train, write_study
 
 import fedstudy as package
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Failure
 from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.alone import TrainAlone
-from fedstudy.study.catalogue import METHODS, TASKS
+from fedstudy.study.catalogue import TASKS
 
-EVERY_METHOD = {name: {} for name in METHODS}
+EVERY_METHOD = every_method()
 SOURCE = Path(package.__file__).parent
 
 
@@ -48,7 +48,7 @@ class TestOneBoundary:
         assert makers == {"simulation.py", "simulate.py"}
 
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):
-        study = write_study(tmp_path, methods={name: {} for name in METHODS if name != "pooled"})
+        study = write_study(tmp_path, methods=EVERY_METHOD | {"pooled": False})
         here, apart = Consortium(study, work="here"), Consortium(study, work="apart")
         serve = f"""
 import sys, pathlib
@@ -223,10 +223,11 @@ class TestMethodsAreComparedFairly:
             np.testing.assert_allclose(flat(sites.weights(arm)), alone, atol=1e-6)
 
     def test_all_start_from_the_same_weights_and_get_the_same_epochs(self, tmp_path):
-        methods = {name: {} for name in METHODS if name != "majority"}
+        methods = {name: arm for name, arm in EVERY_METHOD.items() if name not in ("majority", "exact")}
+        methods["scaffold"] = {"training": {"optimizer": "sgd"}}
         sites = Consortium(write_study(tmp_path, methods=methods, training={"learning_rate": 1e-30}))
         starts = [flat(predictor.weights) for arm in methods for predictor in sites.predictors(arm).values()]
-        assert len(starts) == 9 and all(np.array_equal(start, starts[0]) for start in starts)
+        assert len(starts) == 12 and all(np.array_equal(start, starts[0]) for start in starts)
         assert not np.array_equal(starts[0][0], starts[0][1])
         assert {int(epochs) for arm in methods for kept in sites.fit(arm).kept.values() for epochs in kept} == {6}
 

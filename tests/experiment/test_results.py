@@ -6,14 +6,13 @@ import pandas as pd
 import pytest
 from consortium import Consortium, flat
 from sklearn.metrics import brier_score_loss, confusion_matrix, roc_auc_score
-from studies import COLUMNS, one, patients, rows, train, write_study
+from studies import COLUMNS, every_method, one, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment import plan
-from fedstudy.study.catalogue import METHODS
 
-EVERY_METHOD = {name: {} for name in METHODS}
+EVERY_METHOD = every_method()
 
 
 def notices(results):
@@ -45,14 +44,14 @@ def test_the_tables_have_the_promised_columns_and_every_metric(known):
     }
     for name, header in headers.items():
         assert (results.folder / f"{name}.csv").read_text().splitlines()[0] == header
-    assert len(results.metrics) == len(results.summary) == 6 * 5 * 20
+    assert len(results.metrics) == len(results.summary) == len(EVERY_METHOD) * 5 * 20
     assert set(results.metrics["metric"]) == set(METRICS)
     defined = results.summary.dropna(subset="mean")
     assert ((defined["low"] <= defined["mean"]) & (defined["mean"] <= defined["high"])).all()
     assert (results.metrics.loc[results.metrics["value"].isna(), "note"] != "").all()
 
 
-@pytest.mark.parametrize("arm", ["majority", "pooled", "fedavg", "fedprox"])
+@pytest.mark.parametrize("arm", ["majority", "pooled", "fedavg", "incremental", "exact"])
 def test_a_shared_models_results_equal_scikit_learn_on_its_predictions(known, arm):
     results, tested = known
     tested = tested.assign(risk=risk(results, arm, tested))

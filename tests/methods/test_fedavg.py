@@ -85,16 +85,16 @@ class Normalised(Network):
         return features * states["1.weight"]
 
 
-@pytest.mark.parametrize("server_rate", [1.0, 3.0])
-def test_batchnorm_statistics_are_averaged_and_their_counters_are_not(tmp_path, server_rate):
+@pytest.mark.parametrize("method", [{}, {"server_rate": 3}, {"type": "fedopt"}, {"type": "scaffold"}], ids=str)
+def test_batchnorm_statistics_are_averaged_and_their_counters_are_not(tmp_path, method):
     table = patients({"small": 30, "large": 90}).assign(age=[-0.1, 0.1] * 15 + [3.9, 4.1] * 45)
     study = write_study(
         tmp_path,
         table,
         data={"columns": {"age": {"type": "number"}}},
         preprocess={"scale": "none"},
-        training=ONE_FULL_STEP | {"rounds": 2},
-        methods={"fedavg": {"server_rate": server_rate}},
+        training=ONE_FULL_STEP | {"rounds": 20, "learning_rate": 0.01},
+        methods={"fedavg": method},
         evaluation={"test": 0, "repeats": 1},
     )
     after, before = Consortium(study, Normalised()).weights("fedavg"), Normalised().start(1, 2, None)

@@ -41,6 +41,7 @@ def epochs(stepper, training, inputs, classes, numbers, active=(True,) * 4):
         ([7], {"weight_decay": 0.1, "class_weights": True}, {}),
         ([7, 5], {"loss": "focal"}, {}),
         ([7], {"loss": "focal", "focal_gamma": 0.5}, {}),
+        ([], {"loss": "hinge"}, {}),
         ([7, 5], {}, {"freeze": 1}),
         ([7, 5], {}, {"freeze": 2}),
         ([7], {"optimizer": "sgd"}, {"correction": lambda moved: 3 * moved}),
@@ -100,9 +101,11 @@ def test_a_stepper_carries_on_exactly_where_another_stopped(kind):
 def test_focal_loss_on_paper():
     # A case given probability 0.8: (1 - 0.8)^2 x -ln 0.8. A control given the same: 0.8^2 x -ln 0.2.
     expected = [0.04 * -np.log(0.8), 0.64 * -np.log(0.2)]
-    np.testing.assert_allclose(row_losses(torch.tensor([[4.0], [4.0]]).log(), torch.tensor([1, 0]), 2), expected, 1e-5)
+    np.testing.assert_allclose(
+        row_losses(torch.tensor([[4.0], [4.0]]).log(), torch.tensor([1, 0]), Training(loss="focal")), expected, 1e-5
+    )
     three = torch.tensor([[0.1, 0.1, 0.8], [0.2, 0.7, 0.1]]).log()
-    np.testing.assert_allclose(row_losses(three, torch.tensor([2, 0]), 2), expected, 1e-5)
+    np.testing.assert_allclose(row_losses(three, torch.tensor([2, 0]), Training(loss="focal")), expected, 1e-5)
 
 
 @pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])

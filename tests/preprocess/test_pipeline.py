@@ -36,7 +36,7 @@ class Fitted:
 )
 def test_the_median_over_two_sites_is_the_pooled_one_exactly(values, cut):
     values = np.array([*values, 2.5])[:, None]
-    sites = [Rows(part, *[np.zeros(len(part), int)] * 3) for part in np.split(values, [cut])]
+    sites = [Rows(part, *[np.zeros(len(part), int)] * 4) for part in np.split(values, [cut])]
     state = {"recorded": (~np.isnan(values)).sum(axis=0)}
     for step in rank_search("middle", [0], middle):
         state = step.update(state, {"below": sum(step.summarise(state, site)["below"] for site in sites)})

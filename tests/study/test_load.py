@@ -51,6 +51,20 @@ MISTAKES = [
     ({"methods": {"fedavg": {"mu": 1}}}, "methods.fedavg.mu", "unknown"),
     ({"methods": {"fedavg": {"trainng": {}}}}, "methods.fedavg.trainng", 'mean "training"'),
     ({"methods": {"fedavg": {"training": {"rounds": -1}}}}, "methods.fedavg.training.rounds", "at least 1"),
+    ({"methods": {"exact": {}}}, "methods.exact", "or the model logistic or naive_bayes"),
+    ({"methods": {"scaffold": {}}}, "methods.scaffold.training.optimizer", "plain SGD"),
+    ({"methods": {"fedavg": {"model": {"type": "logistic"}}}}, "methods.fedavg", "pooled or exact"),
+    ({"methods": {"local": {"model": {"type": "svm", "hidden": [3]}}}}, "methods.local.model.hidden", "unknown"),
+    (
+        {"methods": {"exact": {"model": {"type": "naive_bayes"}}}, "preprocess": {"scale": "standard"}},
+        "methods.exact.preprocess.scale",
+        "no negative input",
+    ),
+    (
+        {"methods": {"incremental": {"order": ["site2"]}}, "simulate": {"by": None, "sites": 2}},
+        "methods.incremental.order",
+        "leaves out site1",
+    ),
     ({"methods": {"transfer": {"freeze": 2}}}, "methods.transfer.freeze", "1 stage"),
     (
         {"methods": {"transfer": {"source": "site9"}}, "simulate": {"by": None, "sites": 2}},

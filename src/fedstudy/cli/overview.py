@@ -11,6 +11,7 @@ from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.results import Results
 from fedstudy.experiment.survey import Survey
+from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import MEAN
 
@@ -48,7 +49,7 @@ def show_plan(plan: Plan) -> None:
         for notice in notices(survey):
             console.out(f"- {notice.text}")
         arms = [
-            f"{name} ({counted(arm.training.epochs, 'epoch')})" if arm.method.fixed_model is None else name
+            f"{name} ({counted(arm.training.epochs, 'epoch')})" if isinstance(arm.model, Network) else name
             for name, arm in variant.arms.items()
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""

@@ -95,6 +95,7 @@ class Rows(_ByRow):
     labels: Ints
     patients: Ints
     groups: Ints  # which cross-fitting group the row's patient is in
+    sites: Ints  # its site's place among the training sites
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -72,9 +72,10 @@ def share_of(patients: int, share: float) -> int:
 class Splits:
     """One site's cohort, cut for any trial."""
 
-    def __init__(self, site: str, cohort: Cohort, splitting: Splitting, seed: int, test_only: bool) -> None:
-        self.cohort = cohort
-        self._site, self._splitting, self._seed, self._test_only = code(site), splitting, seed, test_only
+    def __init__(self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None) -> None:
+        """`place` is among the training sites, in name order. A site with none is only tested on."""
+        self.cohort, self.place = cohort, place
+        self._site, self._splitting, self._seed, self._test_only = code(site), splitting, seed, place is None
         self._first, self._patient_of_row = cohort.records.by_patient()
         self._classes = cohort.records.patient_classes()
         self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
@@ -90,6 +91,7 @@ class Splits:
             records.labels[at],
             self._patient_of_row[at],
             groups[at].astype(np.int64),
+            np.full(len(at), self.place or 0),
         )
 
     def _cut(self, trial: Trial) -> NDArray[np.int8]:
@@ -127,6 +129,8 @@ class Splits:
 
 class Pool:
     """The training sites' rows in one place, each in the part that it has at its own site."""
+
+    place = None
 
     def __init__(self, sites: Sequence[Splits]) -> None:
         self._sites = sites

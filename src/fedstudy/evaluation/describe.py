@@ -18,6 +18,7 @@ class ColumnSummary(Message):
     missing: int  # includes the next two
     out_of_range: int
     undeclared: int
+    signed: bool  # whether any value is negative
     levels: list[int]
     figures: dict[str, float]  # of a number: mean, sd and quartiles, where it has them
 
@@ -58,6 +59,7 @@ class Describe(Task[Description]):
                 missing=len(values) - len(recorded),
                 out_of_range=int((faults == Fault.OUT_OF_RANGE).sum()),
                 undeclared=int((faults == Fault.UNDECLARED_LEVEL).sum()),
+                signed=bool((recorded < 0).any()),
                 levels=np.bincount(recorded.astype(int), minlength=len(column.levels)).tolist()
                 if column.levels
                 else [],

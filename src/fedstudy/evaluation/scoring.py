@@ -61,7 +61,7 @@ def opened(site: Site, held: Held) -> Predictor:
 def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part) -> tuple[Floats, Inputs]:
     predictor = opened(site, held)
     inputs = Pipeline(site.schema, recipe.preprocess).inputs(site, predictor.preprocessing, trials, part)
-    logits = recipe.model.scores(predictor.weights, inputs.features)
+    logits = recipe.model.scores(recipe.model.at_site(predictor.weights, site.place), inputs.features)
     if not np.isfinite(logits).all():
         raise NotFiniteError
     return logits, inputs

@@ -10,6 +10,8 @@ from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.describe import Description
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
+from fedstudy.models.summed import SummedModel
+from fedstudy.models.training import Training
 from fedstudy.problems import counted, listing
 
 _SKEW_TOLERANCE = 0.02
@@ -37,6 +39,12 @@ def _design(survey: Survey) -> Iterator[Notice]:
         texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
+    if deaf := [
+        arm.name for arm in variant.arms.values() if isinstance(arm.model, SummedModel) and _weighs(arm.training)
+    ]:
+        texts.append(
+            f"[training] is for networks, so its loss, class weights and keep_best do not apply to {listing(deaf)}."
+        )
     counts = np.array([survey.sites[site].records for site in survey.training])
     if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
         texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
@@ -47,6 +55,10 @@ def _design(survey: Survey) -> Iterator[Notice]:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
     return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _weighs(training: Training) -> bool:
+    return training.class_weights or training.loss != "cross_entropy" or training.watched is not None
 
 
 def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from fedstudy.data.records import Floats
 from fedstudy.evaluation.scoring import Scores
 from fedstudy.federation.wire import Message, State
+from fedstudy.models.model import Predictor
 
 
 class Outcome(Message):
@@ -16,6 +17,8 @@ class Outcome(Message):
     history: dict[str, State]
     kept: State
     seconds: float
+    remarks: list[str]
+    regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
@@ -27,6 +30,8 @@ class Outcome(Message):
                 for site, figures in first.history.items()
             },
             kept={site: np.concatenate([batch.kept[site] for batch in batches]) for site in first.kept},
+            remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
+            regressions=first.regressions,
             seconds=sum(batch.seconds for batch in batches),
         )
 

@@ -13,7 +13,9 @@ from fedstudy.evaluation.counts import FINE
 from fedstudy.evaluation.describe import Describe
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.survey import Survey
+from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
+from fedstudy.models.network import Network
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.checks import check_sites
@@ -93,10 +95,20 @@ def _problems(survey: Survey) -> Iterator[Problem]:
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
+    signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
         for problem in arm.method.problems(arm.model, list(survey.training)):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
-        if arm.training.watched and not any(site.has(Part.VALIDATION) for site in training):
+        for problem in arm.model.problems(arm.preprocess, signed):
+            yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
+        if isinstance(arm.method, Incremental) and not any(sum(map(bool, site.records)) > 1 for site in training):
+            cause = "Every site holds one class only, so the model would skip them all."
+            yield Problem(f"methods.{arm.name}", cause, "Use fedavg or exact instead.")
+        if (
+            isinstance(arm.model, Network)
+            and arm.training.watched
+            and not any(site.has(Part.VALIDATION) for site in training)
+        ):
             cause = "No site has validation rows to choose a model by."
             yield Problem("training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience.")
         gappy = [

@@ -19,10 +19,12 @@ COLUMNS = {
         "cohort": "site section item level statistic value",
         "curves": "method site curve class x y n",
         "confusion": "method site part true predicted count",
+        "coefficients": "method site term estimate std_error odds_ratio low high p class note",
         "classic_tests": "site metric test method reference test_statistic p",
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
+_NUMBERS += " estimate std_error odds_ratio"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Results:
     cohort: pd.DataFrame
     curves: pd.DataFrame
     confusion: pd.DataFrame
+    coefficients: pd.DataFrame
     classic_tests: pd.DataFrame
 
 

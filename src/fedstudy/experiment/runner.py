@@ -13,6 +13,7 @@ from fedstudy.evaluation.scoring import Held, Scores, Testing
 from fedstudy.experiment.folder import WORK, claimed, now, write_record
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.plan import Plan, batches
+from fedstudy.experiment.record import Notice
 from fedstudy.experiment.saved_model import save_model
 from fedstudy.experiment.survey import Survey
 from fedstudy.experiment.tables import tables_of
@@ -21,6 +22,8 @@ from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name, write_table
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
+from fedstudy.models.logistic import Logistic
+from fedstudy.models.model import Predictor
 
 # Told the variant, the arm and what share of that arm is done.
 Progress = Callable[[str, str, float], None]
@@ -44,6 +47,11 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
                 tables.append(tables_of(survey, outcomes))
                 record.seconds[name] = {arm: round(outcome.seconds, 2) for arm, outcome in outcomes.items()}
                 record.variants[name].kept_epochs = {arm: outcome.typical_epochs() for arm, outcome in outcomes.items()}
+                record.variants[name].notices += [
+                    Notice(site="", topic="design", text=f"Arm {arm}. {remark}")
+                    for arm, outcome in outcomes.items()
+                    for remark in outcome.remarks
+                ]
             for table in tables[0]:
                 write_table(folder / f"{table}.csv", pd.concat([variant[table] for variant in tables]))
             write_record(folder, record.model_copy(update={"status": "complete", "finished": now()}))
@@ -67,8 +75,14 @@ class _Experiment:
         if final_fit:
             # It has no validation rows, so it trains for as long as the trials found best.
             run = replace(self._run(arm, [FINAL_FIT], len(cut), len(cut) + 1), epochs=outcome.typical_epochs())
-            seconds = outcome.seconds + self._batch(run, test=False, save=True).seconds
-            outcome = outcome.model_copy(update={"seconds": seconds})
+            final = self._batch(run, test=False, save=True)
+            outcome = outcome.model_copy(
+                update={
+                    "seconds": outcome.seconds + final.seconds,
+                    "remarks": list(dict.fromkeys(outcome.remarks + final.remarks)),
+                    "regressions": final.regressions,
+                }
+            )
         self.progress(variant.name, arm.name, 1)
         return outcome
 
@@ -80,7 +94,7 @@ class _Experiment:
             seed=variant.origin.seed,
             trials=trials,
             federation=self.federation,
-            sites=self.survey.training,
+            classes=self.survey.classes,
             pool=self.pool,
             checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
             # An arm is not done until it has been tested.
@@ -95,10 +109,14 @@ class _Experiment:
             run.advance(0)
             fitted = run.arm.method.fit(run)
             scores = self._test(run, fitted) if test and self.survey.tested else {}
-            if save:
-                self._save(run, fitted)
+            saved = self._save(run, fitted) if save else {}
             outcome = Outcome(
-                scores=scores, history=fitted.history, kept=fitted.kept, seconds=time.perf_counter() - began
+                scores=scores,
+                history=fitted.history,
+                kept=fitted.kept,
+                seconds=time.perf_counter() - began,
+                remarks=fitted.remarks + (run.arm.model.remarks(fitted.shared.weights) if fitted.shared else []),
+                regressions=saved if isinstance(run.arm.model, Logistic) else {},
             )
             run.checkpoints.save(name, outcome)
         return outcome
@@ -126,9 +144,12 @@ class _Experiment:
         by_site = testing.by_site()
         return by_site | {ALL: testing.overall(by_site)}
 
-    def _save(self, run: Run, fitted: Fitted) -> None:
+    def _save(self, run: Run, fitted: Fitted) -> dict[str, Predictor]:
+        """Returns the first trial's predictors, by site or under ALL."""
         folder = self.models / folder_name(run.arm.name)
-        if fitted.shared:
-            save_model(folder, self.survey.variant, run.arm, fitted.shared, run.trials[0])
-        for site, predictor in release(run, fitted).items():
-            save_model(folder / folder_name(site), self.survey.variant, run.arm, predictor, run.trials[0])
+        predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
+        saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
+        for site, predictor in saved.items():
+            home = folder if fitted.shared else folder / folder_name(site)
+            save_model(home, self.survey.variant, run.arm, predictor, run.trials[0])
+        return saved

@@ -46,7 +46,6 @@ class _Card(BaseModel):
 
 
 def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial) -> None:
-    """Saves the first of the predictor's trials, which is `trial`."""
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     card = _Card(
         method=arm.name,
@@ -61,7 +60,7 @@ def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, t
             if column.type == "number" and any(_converts(source, name) for source in sources)
         ],
     )
-    write_whole(folder / _WEIGHTS, encode(predictor.of_trials(slice(1))))
+    write_whole(folder / _WEIGHTS, encode(predictor))
     write_whole(folder / _CARD, card.model_dump_json(indent=1))
 
 

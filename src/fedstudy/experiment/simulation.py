@@ -37,12 +37,13 @@ class Simulation:
         training = [
             name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and _trains(cohort)
         ]
+        places = {name: at for at, name in enumerate(sorted(training, key=code))}
         splits = {
-            name: Splits(name, cohort, variant.evaluation, terms.seed, test_only=name not in training)
+            name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
             for name, cohort in self._cohorts.items()
         }
         sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
-        pool = Site(POOL, Pool([splits[name] for name in sorted(training, key=code)]), terms, Store(stores / POOL))
+        pool = Site(POOL, Pool([splits[name] for name in places]), terms, Store(stores / POOL))
         return InProcess({name: site.handle for name, site in sites.items()}), InProcess({POOL: pool.handle})
 
 

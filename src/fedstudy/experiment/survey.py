@@ -22,6 +22,11 @@ class Survey:
         return {name: sum(site.records) for name, site in self.sites.items() if site.has(Part.TRAIN)}
 
     @property
+    def classes(self) -> dict[str, list[int]]:
+        """The training sites' records, by class."""
+        return {name: self.sites[name].records for name in self.training}
+
+    @property
     def tested(self) -> list[str]:
         return [name for name, site in self.sites.items() if site.has(Part.TEST)]
 

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from fedstudy.data.codes import code
 from fedstudy.data.records import Part
 from fedstudy.evaluation.classic import CLASSIC_METRICS, classic_tests
 from fedstudy.evaluation.counts import curve_classes
@@ -19,6 +20,10 @@ from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.results import COLUMNS
 from fedstudy.experiment.survey import Survey
+from fedstudy.federation.wire import pick
+from fedstudy.models.coefficients import coefficients
+from fedstudy.models.logistic import Logistic
+from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 from fedstudy.study.study import MEAN
 
@@ -35,6 +40,7 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
         "cohort": cohort_rows(survey),
         "curves": _curves(analysis),
         "confusion": _confusion(analysis),
+        "coefficients": _coefficients(analysis),
         "classic_tests": _classic(analysis),
     }
     return {
@@ -115,6 +121,17 @@ def _confusion(analysis: Analysis) -> Rows:
         if matrix.any():
             cells = zip(product(classes, classes), matrix.ravel(), strict=True)
             yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
+
+
+def _coefficients(analysis: Analysis) -> Rows:
+    variant, sites = analysis.survey.variant, sorted(analysis.survey.training, key=code)
+    for name, outcome in analysis.outcomes.items():
+        arm = variant.arms[name]
+        for site, fit in outcome.regressions.items():
+            assert isinstance(arm.model, Logistic)
+            pipeline = Pipeline(variant.schema, arm.preprocess)
+            terms = coefficients(arm.model, pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
+            yield from ((name, site, *term) for term in terms)
 
 
 def _classic(analysis: Analysis) -> Rows:

@@ -25,6 +25,9 @@ class Holdings(Protocol):
     @property
     def cohort(self) -> Cohort: ...
 
+    @property
+    def place(self) -> int | None: ...
+
     def rows(self, trial: Trial, part: Part) -> Rows: ...
 
 
@@ -41,6 +44,7 @@ class Terms:
 class Site:
     def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
+        self.place = holdings.place  # among the training sites
         self._holdings, self._terms = holdings, terms
         self._remembered: dict[str, tuple[Hashable, object]] = {}
 

@@ -36,6 +36,10 @@ class Sums(Message):
 
     arrays: State
 
+    def alone(self) -> State:
+        """As the total, where one site trains by itself."""
+        return {name: part.astype(np.float64) for name, part in self.arrays.items()}
+
     def finite(self) -> bool:
         return all(np.isfinite(part).all() for part in self.arrays.values())
 

@@ -43,7 +43,7 @@ def stack(states: Sequence[State]) -> State:
     return {name: np.stack([state[name] for state in states]) for name in states[0]}
 
 
-def pick(stacked: State, trials: int | slice) -> State:
+def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:
     return {name: array[trials] for name, array in stacked.items()}
 
 

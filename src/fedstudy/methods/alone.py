@@ -1,4 +1,4 @@
-"""A site trains a model of its own. Local, pooled and transfer are all made of this.
+"""A site trains a model of its own. Local, pooled, transfer and incremental are all made of this.
 
 The epochs are cut into rounds only to checkpoint and show progress: the optimiser carries on across them.
 """
@@ -6,17 +6,23 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 from collections.abc import Iterable
 from typing import ClassVar
 
+import numpy as np
+
+from fedstudy.data.records import Mask, Part
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
+from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
 from fedstudy.methods.history import during, extended
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Start
+from fedstudy.models.summed import SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import listing
 
 
 class Progress(Message):
@@ -39,7 +45,12 @@ class Borrowed(Message):
     """Another site's predictor to continue from."""
 
     predictor: Predictor
-    freeze: int
+    freeze: int = 0
+    visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
+    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
+
+    def learns(self, site: Site, trials: list[Trial]) -> Mask:
+        return np.array([not self.visiting or len(set(site.rows(trial, Part.TRAIN).labels)) > 1 for trial in trials])
 
 
 class TrainAlone(Task[Progress]):
@@ -73,18 +84,21 @@ class TrainAlone(Task[Progress]):
             preprocessing = Pipeline(site.schema, arm.preprocess).fit_at(site, self.arm, self.trials)
             weights = first_weights(arm, site.schema, site.seed, self.trials)
         best = Best.before_training(weights, len(self.trials))
+        if self.borrowed:
+            best = best.model_copy(update={"active": self.borrowed.learns(site, self.trials)})
         return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 
     def _train(self, site: Site, version: _Version) -> _Version:
         arm, best = site.arm(self.arm, Arm), version.best
-        training, freeze = arm.training, self.borrowed.freeze if self.borrowed else 0
-        rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit=self.borrowed is None)
+        training, borrowed = arm.training, self.borrowed
+        freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
+        rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.visiting)
         stepper = network_of(arm).stepper(Start(version.weights, training, version.optimiser, freeze))
-        budget = min(self.epochs, training.epochs)
+        budget = min(max(self.epochs, 1), training.epochs)
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}
         for epoch in range((self.round - 1) * training.local_epochs, last):
-            loss = rows.epoch(stepper, epoch, best.active)
+            loss = rows.epoch(stepper, earlier + epoch, best.active)
             if training.watched or epoch + 1 == last:
                 latest = {"train/loss": loss} | rows.validate(stepper.weights())
                 # A trial that stops within the round keeps its last epoch's figures.
@@ -104,6 +118,44 @@ class TrainAlone(Task[Progress]):
         )
 
 
+class Remarks(Message):
+    texts: list[str]
+
+
+class SumAlone(Task[Remarks]):
+    """Makes all of a summed model's passes at one site, and writes the predictor as `name`."""
+
+    release: ClassVar = "summary"
+
+    arm: str
+    trials: list[Trial]
+    name: str
+    sites: int
+    borrowed: Borrowed | None
+
+    def run(self, site: Site) -> Remarks:
+        arm = site.arm(self.arm, Arm)
+        predictor = site.store.find(self.name, Predictor) or self._fit(site, arm)
+        site.store.add(self.name, predictor)
+        return Remarks(texts=arm.model.remarks(predictor.weights))
+
+    def _fit(self, site: Site, arm: Arm) -> Predictor:
+        pipeline, borrowed = Pipeline(site.schema, arm.preprocess), self.borrowed
+        if borrowed:
+            preprocessing = borrowed.predictor.preprocessing
+            weights = borrowed.predictor.weights | {"done": ~borrowed.learns(site, self.trials)}
+        else:
+            preprocessing = pipeline.fit_at(site, self.arm, self.trials)
+            weights = first_states(arm, pipeline, preprocessing, self.sites)
+        while not weights["done"].all():
+            predictor = Predictor(preprocessing=preprocessing, weights=weights)
+            task = SumRows(
+                arm=self.arm, trials=self.trials, predictor=predictor, cross_fit=not borrowed or borrowed.visiting
+            )
+            weights = one_pass(summed_model(arm), task, lambda task: task.run(site).alone())
+        return Predictor(preprocessing=preprocessing, weights=weights)
+
+
 class ReleasePredictor(Task[Predictor]):
     release: ClassVar = "model"
 
@@ -113,11 +165,28 @@ class ReleasePredictor(Task[Predictor]):
         return site.store.read(self.name, Predictor)
 
 
+ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
+
+
 def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None) -> Fitted:
     """Arms that would train the same model at a site find it there already."""
-    training = run.arm.training
-    origin = f"tuned by {run.arm.name}" if borrowed else "alone"
+    origin = f"continued by {run.arm.name} from epoch {borrowed.first_epoch}" if borrowed else "alone"
     name = f"{origin}, recipe {run.arm.recipe_digest()}, trials {run.trials[0]} to {run.trials[-1]}"
+    fit = _from_sums if isinstance(run.arm.model, SummedModel) else _in_rounds
+    return fit(run, list(sites), name, borrowed)
+
+
+def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
+    task = SumAlone(arm=run.arm.name, trials=run.trials, name=name, sites=len(run.sites), borrowed=borrowed)
+    with during(run.arm.name, 1):
+        replies = run.federation.ask(dict.fromkeys(sites, task))
+    texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)
+    remarks = [f"At {listing([site for site in sites if text in replies[site].texts])}: {text}" for text in texts]
+    return Fitted(own=dict.fromkeys(sites, name), remarks=remarks)
+
+
+def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
+    training = run.arm.training
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
     for number in range(1, training.rounds + 1):
         tasks = {

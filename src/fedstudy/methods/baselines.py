@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from fedstudy.methods.alone import ReleasePredictor, TrainAlone, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
 from fedstudy.models.model import ClassShares, Model, Predictor
 
@@ -20,7 +20,8 @@ class Majority(Method):
 
 
 class Local(Method):
-    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    needs: ClassVar = Model
+    tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
 
     def fit(self, run: Run) -> Fitted:
@@ -28,7 +29,8 @@ class Local(Method):
 
 
 class Pooled(Method):
-    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    needs: ClassVar = Model
+    tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
 
     def fit(self, run: Run) -> Fitted:
@@ -36,6 +38,6 @@ class Pooled(Method):
         fitted = train_alone(run, [POOL])
         return Fitted(
             shared=release(run, fitted)[POOL],
-            history={ALL: fitted.history[POOL]},
-            kept={ALL: fitted.kept[POOL]},
+            history={ALL: fitted.history[POOL]} if fitted.history else {},
+            kept={ALL: fitted.kept[POOL]} if fitted.kept else {},
         )

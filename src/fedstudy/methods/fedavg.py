@@ -1,12 +1,14 @@
 """Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.data.codes import code
-from fedstudy.data.records import Mask, Part
+from fedstudy.data.records import Floats, Ints, Mask, Part
 from fedstudy.data.splits import Trial, share_of
 from fedstudy.evaluation.counts import FINE, Counts, shared_grid
 from fedstudy.evaluation.metrics import METRICS, ratio
@@ -16,13 +18,18 @@ from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Array, Message, State, pick
 from fedstudy.methods.best import Best
 from fedstudy.methods.history import during, extended
-from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, first_weights, network_of
+from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Correction, Start
 from fedstudy.seeds import generator
 
 _SHARE = "share"  # among the summed changes: what they are to be divided by
+
+
+def by_trial(array: Floats, factors: NDArray[Any]) -> Floats:
+    """Each trial's part of `array` times its own factor."""
+    return np.asarray((array.T * factors).T)
 
 
 class RoundFigures(Message):
@@ -48,20 +55,24 @@ class TrainRound(_RoundTask, Task[Sums]):
     chosen: Array  # [trial]: whether the site takes part
 
     def run(self, site: Site) -> Sums:
+        return Sums(arrays=self.train(site)[0])
+
+    def train(self, site: Site, offset: State | None = None) -> tuple[State, State, Ints]:
+        """The sums to release, how far the weights moved, and each trial's training rows."""
         arm, before = site.arm(self.arm, Arm), self.shared.weights
         assert isinstance(arm.method, FedAvg)
         rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
-        stepper = network_of(arm).stepper(Start(before, arm.training, correction=arm.method.correction()))
+        stepper = network_of(arm).stepper(
+            Start(before, arm.training, correction=arm.method.correction(), offset=offset)
+        )
         for epoch in range((self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs):
             loss = rows.epoch(stepper, epoch, self.chosen)
-        sizes = rows.inputs.sizes * self.chosen
-        site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes}))
+        sizes = rows.inputs.sizes
+        site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
 
-        share = sizes if arm.method.weighting == "samples" else np.minimum(sizes, 1)
-        changes = {
-            name: ((after.astype(np.float64) - before[name]).T * share).T for name, after in stepper.weights().items()
-        }
-        return Sums(arrays=changes | {_SHARE: share})
+        moved = {name: after.astype(np.float64) - before[name] for name, after in stepper.weights().items()}
+        share = arm.method.share(sizes) * self.chosen
+        return {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}, moved, sizes
 
 
 class ReviewRound(_RoundTask, Task[RoundFigures]):
@@ -89,6 +100,7 @@ class _Checkpoint(Message):
     weights: State
     best: Best
     history: dict[str, State]
+    memory: State = {}  # what the coordinator carries between rounds, beside the weights
 
 
 class FedAvg(Method):
@@ -96,11 +108,28 @@ class FedAvg(Method):
     weighting: Literal["samples", "equal"] = "samples"
     server_rate: Annotated[float, Field(gt=0)] = 1.0
 
-    tasks: ClassVar = (TrainRound, ReviewRound)
+    tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound)
 
     def correction(self) -> Correction | None:
         """What the sites add to their gradients."""
         return None
+
+    def share(self, rows: Ints) -> Ints:
+        """A site's weight in the average."""
+        return rows if self.weighting == "samples" else np.minimum(rows, 1)
+
+    def round_tasks(
+        self, run: Run, number: int, shared: Predictor, memory: State, chosen: Mapping[str, Mask]
+    ) -> Mapping[str, TrainRound]:
+        return {
+            site: TrainRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, chosen=trials)
+            for site, trials in chosen.items()
+            if trials.any()
+        }
+
+    def server_step(self, changes: State, memory: State, sums: State) -> tuple[State, State]:
+        """From the parameters' averaged changes: their step before `server_rate`, and the next memory."""
+        return changes, memory
 
     def fit(self, run: Run) -> Fitted:
         training, preprocessing, name = (
@@ -126,20 +155,14 @@ class FedAvg(Method):
     def _round(self, run: Run, preprocessing: State, before: _Checkpoint) -> _Checkpoint:
         number, active, training = before.round + 1, before.best.active, run.arm.training
         shared = Predictor(preprocessing=preprocessing, weights=before.weights)
-        sums = run.federation.total(
-            {
-                site: TrainRound(
-                    arm=run.arm.name, trials=run.trials, round=number, shared=shared, chosen=chosen & active
-                )
-                for site, chosen in self._participants(run, number).items()
-                if (chosen & active).any()
-            }
-        )
-        weights = self._averaged(before.weights, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
+        chosen = {site: trials & active for site, trials in self._participants(run, number).items()}
+        sums = run.federation.total(self.round_tasks(run, number, shared, before.memory, chosen))
+        weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
         figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights))
         return _Checkpoint(
             round=number,
             weights=weights,
+            memory=memory,
             best=before.best.after(number * training.local_epochs, weights, figures[ALL], training),
             history={site: extended(before.history.get(site, {}), latest, active) for site, latest in figures.items()},
         )
@@ -151,14 +174,19 @@ class FedAvg(Method):
         places = [generator(run.seed, trial, "participants", number).permutation(len(sites)) for trial in run.trials]
         return dict(zip(sites, count > np.array(places).T, strict=True))
 
-    def _averaged(self, weights: State, sums: State, buffers: set[str]) -> State:
-        averaged = dict(weights)
-        for name, before in weights.items():
-            # Counters are not averaged. Running statistics are, but a server rate could make a variance negative.
-            if np.issubdtype(before.dtype, np.floating):
-                change = (sums[name].T / np.maximum(sums[_SHARE], 1)).T
-                averaged[name] = (before + change * (1 if name in buffers else self.server_rate)).astype(before.dtype)
-        return averaged
+    def _averaged(self, before: _Checkpoint, sums: State, buffers: set[str]) -> tuple[State, State]:
+        # Counters are not averaged. Running statistics are, but a server step could make a variance negative.
+        changes = {
+            name: by_trial(sums[name], 1 / np.maximum(sums[_SHARE], 1))
+            for name, array in before.weights.items()
+            if np.issubdtype(array.dtype, np.floating)
+        }
+        parameters = {name: change for name, change in changes.items() if name not in buffers}
+        steps, memory = self.server_step(parameters, before.memory, sums)
+        changes |= {name: self.server_rate * step for name, step in steps.items()}
+        return {
+            name: (array + changes.get(name, 0)).astype(array.dtype) for name, array in before.weights.items()
+        }, memory
 
 
 def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import SerializeAsAny
@@ -14,6 +15,7 @@ from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message, State, stack
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.models.network import Network
+from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
 from fedstudy.seeds import generator
@@ -34,6 +36,7 @@ class Fitted(Message):
     own: dict[str, str] = {}
     history: dict[str, State] = {}  # by site, then "PART/METRIC": [round, trial], NaN where not run
     kept: State = {}  # by site or ALL: [trial], the epochs behind the kept weights
+    remarks: list[str] = []  # what the report must say of this arm
 
 
 class Method(Settings):
@@ -49,6 +52,9 @@ class Method(Settings):
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         """What is wrong with its settings, by its own keys. The sites are None until they are known."""
+        yield from ()
+
+    def training_problems(self, training: Training) -> Iterator[Problem]:
         yield from ()
 
 
@@ -74,11 +80,16 @@ class Run:
     seed: int
     trials: list[Trial]
     federation: Federation
-    sites: Mapping[str, int]  # the training sites, with their numbers of records
+    classes: Mapping[str, list[int]]  # the training sites' records, by class
     pool: Federation  # one site, POOL, with all their training rows
     checkpoints: Checkpoints  # this batch's, shared by the arms
     advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
     epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop
+
+    @cached_property
+    def sites(self) -> dict[str, int]:
+        """The training sites, with their numbers of records."""
+        return {site: sum(counts) for site, counts in self.classes.items()}
 
     def shared_preprocessing(self) -> State:
         """Fitted on all training sites' training rows."""

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from fedstudy.data.codes import Spelling, code
-from fedstudy.methods.alone import Borrowed, ReleasePredictor, TrainAlone, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, Borrowed, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
-from fedstudy.models.model import Model
+from fedstudy.models.model import Continuing, Model
 from fedstudy.models.network import Network
 from fedstudy.problems import Problem, counted, suggest
 
@@ -20,7 +20,8 @@ class Transfer(Method):
     source: Spelling = LARGEST
     freeze: Annotated[int, Field(ge=0)] = 0
 
-    tasks: ClassVar = (TrainAlone, ReleasePredictor)
+    needs: ClassVar = Continuing
+    tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
 
     def fit(self, run: Run) -> Fitted:
@@ -44,5 +45,6 @@ class Transfer(Method):
                 f'"{self.source}" is not a site that trains.',
                 suggest(self.source, [LARGEST, *training_sites]),
             )
-        if isinstance(model, Network) and self.freeze > len(model.stages()):
-            yield Problem("freeze", f"The model has {counted(len(model.stages()), 'stage')} to freeze.", "Lower it.")
+        stages = len(model.stages()) if isinstance(model, Network) else 0
+        if self.freeze > stages:
+            yield Problem("freeze", f"The model has {counted(stages, 'stage')} to freeze.", "Lower it.")

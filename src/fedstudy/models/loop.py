@@ -62,13 +62,15 @@ class Loop:
                 stepper.step(Minibatch(torch.unflatten(features.index_select(0, at), 0, (-1, batch)), *rest), rate)
                 for at, *rest in zip(rows.flatten(1), targets, divided, counts, strict=True)
             ]
-            losses = (row_losses(torch.stack(logits), targets, self.training.gamma) * shares).sum((0, 2))
+            losses = (row_losses(torch.stack(logits), targets, self.training) * shares).sum((0, 2))
         return np.where(sizes > 0, losses.numpy() / np.maximum(sizes, 1), np.nan)
 
     def loss(self, logits: Floats, inputs: Inputs) -> Floats:
         """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
         with _one_core():
-            losses = row_losses(torch.from_numpy(logits), torch.from_numpy(inputs.labels), self.training.gamma)
+            # Of two classes, the network's own output is the second logit.
+            outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
+            losses = row_losses(torch.from_numpy(outputs), torch.from_numpy(inputs.labels), self.training)
         total = (losses.numpy() * self._weights(inputs.labels, inputs.present)).sum(axis=1)
         return np.where(inputs.sizes > 0, total / np.maximum(inputs.sizes, 1), np.nan)
 

@@ -1,5 +1,6 @@
 """A multilayer perceptron with ReLU. With no hidden layer it is logistic regression."""
 
+from abc import abstractmethod
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-class Mlp(Network):
-    type: str = "mlp"
-    hidden: Annotated[list[Annotated[int, Field(ge=1, le=8_192)]], Field(max_length=20)] = [16, 10]
+class Perceptron(Network):
+    @property
+    @abstractmethod
+    def units(self) -> list[int]:
+        """The hidden layers' sizes."""
 
     def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
         weights = {}
@@ -57,7 +60,16 @@ class Mlp(Network):
 
     def _layers(self) -> list[str]:
         # Their places in the Sequential, where a ReLU stands between each two.
-        return [str(2 * depth) for depth in range(len(self.hidden) + 1)]
+        return [str(2 * depth) for depth in range(len(self.units) + 1)]
 
     def _shapes(self, width: int, classes: int) -> list[tuple[int, int]]:
-        return list(pairwise([width, *self.hidden, classes if classes > 2 else 1]))
+        return list(pairwise([width, *self.units, classes if classes > 2 else 1]))
+
+
+class Mlp(Perceptron):
+    type: str = "mlp"
+    hidden: Annotated[list[Annotated[int, Field(ge=1, le=8_192)]], Field(max_length=20)] = [16, 10]
+
+    @property
+    def units(self) -> list[int]:
+        return self.hidden

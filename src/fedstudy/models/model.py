@@ -1,15 +1,18 @@
 """What every model can do, and what an arm trains."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
-from fedstudy.data.records import Floats
+from fedstudy.data.records import Floats, Ints
 from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.training import Training
-from fedstudy.preprocess.step import Preprocessed
+from fedstudy.preprocess.step import Preprocess, Preprocessed
+from fedstudy.problems import Problem
 from fedstudy.settings import Settings
 
 
@@ -20,6 +23,25 @@ class Model(Settings):
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         """[trial, row, output] logits. Two classes may share one output, the second's."""
 
+    def usual_preprocess(self) -> dict[str, Any]:
+        """Its defaults for [preprocess], where they differ."""
+        return {}
+
+    def trained_by(self, training: Training) -> Training:
+        return training
+
+    def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
+        """Why it cannot take these inputs. `signed` are the columns known to hold negative numbers."""
+        yield from ()
+
+    def at_site(self, states: State, place: int | None) -> State:
+        """As it is used at one of the training sites, or with None anywhere else."""
+        return states
+
+    def remarks(self, states: State) -> list[str]:
+        """What a reader must be told about these fits."""
+        return []
+
     def size(self, width: int, classes: int) -> tuple[int, int]:
         """How many numbers it holds, and how many it makes for each row. Batches are cut by these."""
         return classes, classes
@@ -29,6 +51,10 @@ class Model(Settings):
         # Rounded, so that equal rows tie wherever they stand in the matrix.
         logits = self.outputs(states, features).astype(np.float32).astype(np.float64)
         return np.concatenate([np.zeros_like(logits), logits], axis=-1) if logits.shape[-1] == 1 else logits
+
+
+class Continuing(Model):
+    """A model that one site can take over from another, and train further."""
 
 
 class ClassShares(Model):
@@ -57,5 +83,5 @@ class Predictor(Message):
     preprocessing: State
     weights: State
 
-    def of_trials(self, trials: slice) -> "Predictor":
+    def of_trials(self, trials: slice | Ints) -> "Predictor":
         return Predictor(preprocessing=pick(self.preprocessing, trials), weights=pick(self.weights, trials))

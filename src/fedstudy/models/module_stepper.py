@@ -31,6 +31,7 @@ class _Learner:
             name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad
         }
         self._anchors = [parameter.detach().clone() for parameter in self._trained.values() if start.correction]
+        self._offset = {name: torch.tensor(array).float() for name, array in pick(start.offset or {}, trial).items()}
         self._optimiser = _OPTIMISERS[start.training.optimizer](
             self._trained.values(), lr=start.training.learning_rate, weight_decay=start.training.decay
         )
@@ -41,11 +42,14 @@ class _Learner:
     def step(self, features: Tensor, labels: Tensor, shares: Tensor, rate: float) -> Tensor:
         self._optimiser.zero_grad()
         logits: Tensor = self.module(features)
-        torch.autograd.backward((row_losses(logits, labels, self._start.training.gamma) * shares).sum())
+        torch.autograd.backward((row_losses(logits, labels, self._start.training) * shares).sum())
         if self._start.correction:
             for parameter, anchor in zip(self._trained.values(), self._anchors, strict=True):
                 assert parameter.grad is not None
                 parameter.grad += self._start.correction(parameter.detach() - anchor)
+        for name, parameter in self._trained.items():
+            if name in self._offset and parameter.grad is not None:
+                parameter.grad += self._offset[name]
         self._optimiser.param_groups[0]["lr"] = rate
         self._optimiser.step()
         return logits.detach()

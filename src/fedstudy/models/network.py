@@ -9,7 +9,7 @@ import numpy as np
 
 from fedstudy.data.records import Ints
 from fedstudy.federation.wire import State
-from fedstudy.models.model import Model
+from fedstudy.models.model import Continuing
 from fedstudy.models.training import Training
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Start:
     optimiser: State | None = None  # as an earlier stepper of the same kind left it
     freeze: int = 0  # stages, from the input
     correction: Correction | None = None
+    offset: State | None = None  # by parameter: added to its gradient at every step
 
 
 class Minibatch(NamedTuple):
@@ -46,7 +47,7 @@ class Stepper(Protocol):
     def optimiser(self) -> State: ...
 
 
-class Network(Model):
+class Network(Continuing):
     @abstractmethod
     def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
         """One trial's first weights, named as the module's state_dict names them."""

@@ -29,6 +29,8 @@ class StackStepper:
         self._layers = [(self._views[f"{layer}.weight"], self._views[f"{layer}.bias"][..., None]) for layer in layers]
         self._trained = flat[:, sum(sizes[: 2 * start.freeze]) :]
         self._anchor = self._trained.clone()
+        offsets = [start.offset[name].reshape(len(flat), -1) for name in arrays] if start.offset else []
+        self._offset = torch.from_numpy(np.hstack(offsets[2 * start.freeze :])).float() if offsets else None
         earlier = start.optimiser or {
             "moments": np.zeros((len(flat), 2, self._trained.shape[1]), dtype=np.float32),
             "steps": np.zeros(len(flat)),
@@ -43,7 +45,7 @@ class StackStepper:
         weight, bias = self._layers[-1]
         logits = torch.baddbmm(bias, weight, inputs[-1])
 
-        slope = slopes(logits, batch.labels, self._start.training.gamma).mul_(batch.shares[:, None])
+        slope = slopes(logits, batch.labels, self._start.training).mul_(batch.shares[:, None])
         gradients: list[Tensor] = []
         for depth in range(len(self._layers) - 1, self._start.freeze - 1, -1):
             gradients[:0] = torch.bmm(slope, inputs[depth].mT).flatten(1), slope.sum(2)
@@ -76,6 +78,8 @@ class StackStepper:
         training, trained = self._start.training, self._trained
         if self._start.correction:
             gradient += self._start.correction(trained - self._anchor)
+        if self._offset is not None:
+            gradient += self._offset
         if training.decay and training.optimizer == "adamw":
             trained.mul_(1 - rate * training.decay)
         elif training.decay:

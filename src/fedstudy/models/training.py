@@ -20,7 +20,7 @@ class Training(Settings):
     learning_rate: Annotated[float, Field(gt=0)] = 0.001
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     weight_decay: Annotated[float, Field(ge=0)] | None = None
-    loss: Literal["cross_entropy", "focal"] = "cross_entropy"
+    loss: Literal["cross_entropy", "focal", "hinge"] = "cross_entropy"
     focal_gamma: Annotated[float, Field(ge=0)] = 2.0
     focal_alpha: Fraction | None = None
     class_weights: bool = False

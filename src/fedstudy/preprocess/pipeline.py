@@ -17,7 +17,7 @@ from fedstudy.federation.wire import State, pick, stack
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
 from fedstudy.preprocess.impute import Count
 from fedstudy.preprocess.ranks import extreme, middle, rank_search
-from fedstudy.preprocess.scale import Moment, scaled, unbounded
+from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
 from fedstudy.preprocess.step import FromSums, Preprocess, Preprocessed
 
 
@@ -58,7 +58,20 @@ class Pipeline:
 
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
         inputs = encoded(self.schema, self.settings, state, features, groups)
-        return scaled(self.schema, self.settings, state, inputs)
+        centre, factor = centre_and_factor(self.schema, self.settings, state)
+        return (inputs - centre) * factor
+
+    def names(self) -> list[str]:
+        """Of the inputs."""
+        names = []
+        for (name, column), width in zip(self.schema.columns.items(), widths(self.schema, self.settings), strict=True):
+            if column.type == "number" or self.settings.encode == "ordinal":
+                names.append(name)
+            elif self.settings.encode == "onehot":
+                names += [f"{name}={level}" for level in column.levels]
+            else:
+                names += [f"{name} (share of {label})" for label in self.schema.classes[-width:]]
+        return names
 
     def fit_across(self, federation: Federation, sites: Iterable[str], arm: str, trials: Sequence[Trial]) -> State:
         return self._fit(lambda task: federation.total(dict.fromkeys(sites, task)), arm, trials)
@@ -66,7 +79,7 @@ class Pipeline:
     def fit_at(self, site: Site, arm: str, trials: Sequence[Trial]) -> State:
         """From one site's rows. Nothing leaves it."""
         return self._fit(
-            lambda task: {name: part.astype(np.float64) for name, part in task.run(site).arrays.items()},
+            lambda task: task.run(site).alone(),
             arm,
             trials,
         )

@@ -37,7 +37,7 @@ def unbounded(schema: Schema) -> list[int]:
     return [at for at in schema.numbers if columns[at].range is None]
 
 
-def scaled(schema: Schema, settings: Preprocess, state: State, inputs: Floats) -> Floats:
+def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tuple[Floats, Floats]:
     sizes = widths(schema, settings)
     if settings.scale == "standard":
         centre, spread = state["moment_1"], np.sqrt(state["moment_2"])
@@ -53,9 +53,7 @@ def scaled(schema: Schema, settings: Preprocess, state: State, inputs: Floats) -
     centre, spread = np.where(hot, 0, centre), np.where(hot, 1, spread)
     # What never varied in training has untrained weights, so it must not vary later either.
     varies: Mask = np.repeat(state["recorded"] > 0, sizes) & (spread > _CONSTANT * np.abs(centre))
-    factor = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
-    result: Floats = (inputs - np.where(varies, centre, 0)) * factor
-    return result
+    return np.where(varies, centre, 0), np.divide(1, spread, out=np.zeros_like(spread), where=varies)
 
 
 def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:

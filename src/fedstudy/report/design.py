@@ -14,6 +14,10 @@ _WHAT_ARMS_DO = {
     "transfer": "One hospital trains a model, and each of the others fine-tunes a copy on its own rows.",
     "fedavg": "Federated: in each round, hospitals train a shared model and their changes are averaged.",
     "fedprox": "Federated, as fedavg, with a penalty that holds each hospital near the shared model.",
+    "scaffold": "Federated, as fedavg, with each hospital’s steps corrected for how its patients differ.",
+    "fedopt": "Federated, as fedavg, with the averaged change passed through an optimiser.",
+    "incremental": "Federated: one model visits the hospitals in turn, and each trains it further.",
+    "exact": "Federated: hospitals send only sums, which give the same model as pooling their rows.",
 }
 _RECIPE = {"model": "Model", "training": "Training", "preprocess": "Preprocessing"}
 
@@ -32,7 +36,7 @@ def design(view: View) -> dict[str, str]:
         "Features": f"{counted(len(data['columns']), 'column')}.",
         "Splits": _splits(view),
         "Trials": f"{_trials(view)} The study’s seed is {seed}.",
-        **{heading: _spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items()},
+        **{heading: _spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items() if usual.settings[key]},
         "Saved models": "Trained once more, on every row of the training sites."
         if view.settings["evaluation"]["final_fit"]
         else "Those of the first trial.",
@@ -58,7 +62,11 @@ def arms_table(view: View) -> Table:
 def reweighted(view: View) -> list[str]:
     """The arms whose loss does not aim at true risks."""
     trainings = {name: arm.settings["training"] for name, arm in view.arms.items() if arm.kind != "majority"}
-    return [name for name, training in trainings.items() if training["loss"] == "focal" or training["class_weights"]]
+    return [
+        name
+        for name, training in trainings.items()
+        if training and (training["loss"] != "cross_entropy" or training["class_weights"])
+    ]
 
 
 def _usual(view: View) -> Arm:

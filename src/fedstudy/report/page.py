@@ -18,6 +18,7 @@ from fedstudy.report.figures.canvas import Picture, drawing
 from fedstudy.report.figures.curves import calibration_curves, roc_curves
 from fedstudy.report.figures.forest import forests, variants_forest
 from fedstudy.report.figures.training import training_curves
+from fedstudy.report.odds_ratios import odds_ratios
 from fedstudy.report.view import View, site_name, views_of
 from fedstudy.study.study import MEAN
 
@@ -78,6 +79,7 @@ def _templates() -> Environment:
         words=words,
         Cohort=Cohort,
         confusion=confusion,
+        odds_ratios=odds_ratios,
         counted=counted,
         listing=listing,
         site_name=site_name,

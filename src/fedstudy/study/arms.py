@@ -49,14 +49,18 @@ def resolve_arms(document: Table, schema: Schema | None, evaluation: Evaluation,
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, key, findings):
-            arms[name] = Arm(
+            arm_model = method.fixed_model or arm_model
+            arms[name] = arm = Arm(
                 name=name,
                 method=method,
-                model=method.fixed_model or arm_model,
-                training=arm_training,
-                preprocess=arm_preprocess,
+                model=arm_model,
+                training=arm_model.trained_by(arm_training),
+                preprocess=Preprocess.model_validate(arm_model.usual_preprocess() | _given(arm_preprocess)),
                 threshold=evaluation.threshold,
             )
+            for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
+                if findings.sound(problem.where, f"{key}.{problem.where}"):
+                    findings.add(f"{key}.{problem.where}", problem.cause, problem.remedy)
     if tables and all(given is False for given in tables.values()):
         findings.add("methods", "Every arm is switched off.", "Keep at least one.")
     return arms
@@ -95,7 +99,7 @@ def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
     if not isinstance(model, method.needs):
         methods = [name for name, kind in METHODS.items() if isinstance(model, kind.needs)]
         models = [name for name, kind in MODELS.items() if issubclass(kind, method.needs)]
-        remedy = f"Use the method {listing(methods, last='or')}, or the model {listing(models, last='or')}."
+        remedy = f"Use the method {listing(methods, most=20, last='or')}, or the model {listing(models, last='or')}."
         findings.add(key, f"{method.type} cannot train a model of type {model.type}.", remedy)
     return isinstance(model, method.needs)
 

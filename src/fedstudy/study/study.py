@@ -11,6 +11,7 @@ from fedstudy.data.simulate import HOLDOUT, Simulate
 from fedstudy.data.source import Source
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm
+from fedstudy.models.network import Network
 from fedstudy.settings import Settings
 
 MAIN = "main"  # the variant's name when nothing varies
@@ -63,7 +64,9 @@ class Variant:
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
             "methods": {
-                name: arm.model_dump(mode="json", exclude={"name", "threshold"}) for name, arm in self.arms.items()
+                name: arm.model_dump(mode="json", exclude={"name", "threshold"})
+                | ({} if isinstance(arm.model, Network) else {"training": {}})
+                for name, arm in self.arms.items()
             },
         }
 

@@ -1,0 +1,79 @@
+"""One model visits the sites in order, and each continues it: with more epochs, or more counts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from fedstudy.data.codes import Spelling, code, distinct
+from fedstudy.federation.wire import State
+from fedstudy.methods.alone import ALONE_TASKS, Borrowed, release, train_alone
+from fedstudy.methods.exact import first_states
+from fedstudy.methods.method import Fitted, Method, Run, first_weights
+from fedstudy.models.model import Continuing, Model, Predictor
+from fedstudy.models.network import Network
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem, listing, suggest
+
+
+class Incremental(Method):
+    order: Literal["cases"] | list[Spelling] = "cases"
+    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
+
+    needs: ClassVar = Continuing
+    tasks: ClassVar = ALONE_TASKS
+
+    @field_validator("order")
+    @classmethod
+    def _each_once(cls, order: Any) -> Any:
+        return order if order == "cases" else distinct(order)
+
+    def fit(self, run: Run) -> Fitted:
+        arm, preprocessing = run.arm, run.shared_preprocessing()
+        skipped = [site for site in run.sites if np.count_nonzero(run.classes[site]) < 2]
+        sites = [site for site in self._ordered(run) if site not in skipped]
+        if isinstance(arm.model, Network):
+            cycles, weights = self.cycles, first_weights(arm, run.schema, run.seed, run.trials)
+        else:
+            # A second cycle would count every row again.
+            cycles, weights = 1, first_states(arm, Pipeline(run.schema, arm.preprocess), preprocessing, len(run.sites))
+        predictor = Predictor(preprocessing=preprocessing, weights=weights)
+        # The cycles share the epochs that every other method gets.
+        edges = [arm.training.epochs * cycle // cycles for cycle in range(cycles + 1)]
+        visits = [(cycle, site) for cycle, site in product(range(cycles), sites) if edges[cycle + 1] > edges[cycle]]
+        history: dict[str, State] = {}
+        kept: State = {}
+        for at, (cycle, site) in enumerate(visits):
+            epochs = edges[cycle + 1] - edges[cycle]
+            visit = replace(run, epochs={site: min(run.epochs.get(site, epochs), epochs)}, advance=lambda done: None)
+            fitted = train_alone(visit, [site], Borrowed(predictor=predictor, visiting=True, first_epoch=edges[cycle]))
+            predictor = release(run, fitted)[site]
+            for name, rounds in fitted.history.get(site, {}).items():
+                earlier = history.setdefault(site, {}).get(name, rounds[:0])
+                history[site][name] = np.concatenate([earlier, rounds])
+            kept |= fitted.kept
+            run.advance((at + 1) / len(visits))
+        remarks = [f"It skips {listing(skipped)}, where all records are of one class."] if skipped else []
+        return Fitted(shared=predictor, history=history, kept=kept, remarks=remarks)
+
+    def _ordered(self, run: Run) -> list[str]:
+        by_code = {code(site): site for site in sorted(run.sites, key=code)}
+        if self.order != "cases":
+            return [by_code[code(site)] for site in self.order]
+        # Of more than two classes, the rarest counts as the cases.
+        totals = np.sum(list(run.classes.values()), axis=0)
+        cases = 1 if len(totals) == 2 else int(np.argmin(totals))
+        return sorted(by_code.values(), key=lambda site: -run.classes[site][cases])
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        if training_sites is None or self.order == "cases":
+            return
+        strangers = [site for site in self.order if code(site) not in map(code, training_sites)]
+        for site in strangers:
+            yield Problem("order", f'"{site}" is not a site that trains.', suggest(site, training_sites))
+        lacking = [site for site in training_sites if code(site) not in map(code, self.order)]
+        if lacking and not strangers:
+            yield Problem("order", f"It leaves out {listing(lacking)}.", "List every site that trains.")

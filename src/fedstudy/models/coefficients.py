@@ -1,0 +1,85 @@
+"""A logistic regression's terms in the study's units, each with the reason if it cannot be given."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from fedstudy.data.records import Floats
+from fedstudy.federation.wire import State
+from fedstudy.models.logistic import Logistic
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.scale import centre_and_factor
+from fedstudy.problems import listing
+
+# How many times a term's variance has grown since the first pass, if it is running off to infinity.
+_RUNAWAY = 1e5
+_Z = float(ndtri(0.975))
+
+
+class Coefficient(NamedTuple):
+    term: str
+    estimate: float
+    std_error: float
+    odds_ratio: float
+    low: float  # of the odds ratio
+    high: float
+    p: float
+    outcome: str  # the class whose odds against the first these are
+    note: str
+
+
+def coefficients(
+    model: Logistic, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+) -> Iterator[Coefficient]:
+    """Of one trial. `sites` are the training sites, in their order."""
+    names, contrasts = zip(*_terms(model, pipeline, preprocessing, state, sites), strict=True)
+    withheld = "no interval: l2 shrinks the estimates" if model.l2 else ""
+    if pipeline.settings.encode == "target" and pipeline.schema.categories:
+        withheld = "no interval: target codes are fitted on the outcome"
+    for at, outcome in enumerate(pipeline.schema.classes[1:]):
+        matrix = np.kron(np.eye(len(state["parameters"]))[at], np.array(contrasts))
+        estimates = matrix @ state["parameters"].ravel()
+        errors = np.sqrt(np.maximum(((matrix @ state["covariance"]) * matrix).sum(axis=1), 0))
+        for name, estimate, error, obstacle in zip(
+            names, estimates, errors, _obstacles(names, matrix, state), strict=True
+        ):
+            estimate, error = (np.nan, np.nan) if obstacle else (estimate, np.nan if withheld else error)
+            with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+                ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
+                p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
+            note = obstacle or withheld or ("cluster-robust" if state["clustered"] else "")
+            yield Coefficient(name, estimate, error, ratio, low, high, p, outcome, note)
+
+
+def _terms(
+    model: Logistic, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+) -> Iterator[tuple[str, Floats]]:
+    """Each term as a weighted sum of one class's parameters, which undoes the scaling."""
+    centre, factor = (
+        part[state["used"]] for part in centre_and_factor(pipeline.schema, pipeline.settings, preprocessing)
+    )
+    shares = state["site_shares"]
+    yield "intercept", np.concatenate([shares, -centre * factor])
+    if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1:
+        for place in np.flatnonzero(state["site_rows"]).tolist():
+            yield f"site={sites[place]}", np.concatenate([np.eye(len(shares))[place] - shares, 0 * factor])
+    names = (name for name, used in zip(pipeline.names(), state["used"], strict=True) if used)
+    for name, slope in zip(names, np.diag(np.where(factor > 0, factor, 1)), strict=True):
+        yield name, np.concatenate([0 * shares, slope])
+
+
+def _obstacles(names: Sequence[str], matrix: Floats, state: State) -> Iterator[str]:
+    unknown = matrix @ state["unknown"]
+    first_variance = ((matrix @ state["basis"]) ** 2).sum(axis=1)
+    free = (unknown**2).sum(axis=1) > 1e-8 * first_variance
+    runaway = state["separated"] & (((matrix @ state["inverse"]) * matrix).sum(axis=1) > _RUNAWAY * first_variance)
+    lengths = np.linalg.norm(unknown, axis=1)
+    tied = np.abs(unknown @ unknown.T) > 1e-6 * np.outer(lengths, lengths)
+    for at in range(len(names)):
+        partners = [name for other, name in enumerate(names) if other != at and free[other] and tied[at, other]]
+        if free[at]:
+            yield f"collinear with {listing(partners)}" if partners else "it does not vary in the training rows"
+        else:
+            yield "separation: the classes do not overlap on it, so no estimate is finite" if runaway[at] else ""

@@ -1,0 +1,33 @@
+"""Models that are fitted from sums, and so come out the same however the rows are dealt to sites."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from fedstudy.data.records import Floats, Ints
+from fedstudy.federation.wire import State
+from fedstudy.models.model import Model
+from fedstudy.preprocess.pipeline import Pipeline
+
+
+class Design(NamedTuple):
+    """One trial's training rows, as the model's inputs."""
+
+    features: Floats
+    labels: Ints
+    patients: Ints
+    sites: Ints  # each row's site, as its place among the training sites
+
+
+class SummedModel(Model):
+    """Passes are made until the state's `done` is true. All states are one trial's."""
+
+    @abstractmethod
+    def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State: ...
+
+    @abstractmethod
+    def summarise(self, state: State, rows: Design) -> State:
+        """At a site: arrays that can be added to other sites'."""
+
+    @abstractmethod
+    def update(self, state: State, sums: State) -> State:
+        """At the coordinator: the next state."""

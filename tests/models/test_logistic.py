@@ -1,0 +1,156 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from studies import COLUMNS, one, patients, rows, train, write_study
+
+import fedstudy
+
+FORMULA = "case ~ age + dose + sex + stage"
+TERMS = {"Intercept": "intercept", "sex[T.m]": "sex=m", "stage[T.II]": "stage=II", "stage[T.III]": "stage=III"}
+TERMS |= {"age": "age", "dose": "dose"}
+
+
+def cohort(**options):
+    table = patients(gaps=0, **options)
+    return table.assign(case=(table["outcome"] == "yes").astype(int))
+
+
+def fit(tmp_path, table, model=None, run=train, **changes):
+    changes = {"methods": {"exact": {}, "pooled": {}}, "evaluation": {"test": 0, "repeats": 1}} | changes
+    study = write_study(tmp_path, table, model={"type": "logistic", "hidden": None} | (model or {}), **changes)
+    return run(study, tmp_path / "out")
+
+
+def terms(results, method="exact", site="all"):
+    return rows(results.coefficients, method=method, site=site).set_index("term")
+
+
+def assert_equal(found, reference, names=TERMS):
+    found, theirs = found.loc[list(names.values())], list(names)
+    np.testing.assert_allclose(found["estimate"], reference.params[theirs], rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(found["std_error"], reference.bse[theirs], rtol=1e-6)
+    np.testing.assert_allclose(found["p"], reference.pvalues[theirs], rtol=1e-5)
+    np.testing.assert_allclose(found[["low", "high"]], np.exp(reference.conf_int().loc[theirs]), rtol=1e-5)
+    np.testing.assert_allclose(found["odds_ratio"], np.exp(found["estimate"]))
+
+
+@pytest.mark.parametrize("scale", ["standard", "minmax", "none"])
+def test_exact_pooled_and_local_equal_statsmodels_in_the_studys_units(tmp_path, scale):
+    table = cohort().assign(dose=lambda table: table["dose"] * 1e4)
+    results = fit(tmp_path, table, preprocess={"scale": scale}, methods={"exact": {}, "pooled": {}, "local": {}})
+    reference = smf.logit(FORMULA, table).fit(disp=0)
+    assert_equal(terms(results), reference)
+    assert_equal(terms(results, "pooled"), reference)
+    assert_equal(terms(results, "local", "south"), smf.logit(FORMULA, table.query("hospital == 'south'")).fit(disp=0))
+    risks = fedstudy.load_model(results.folder / "models/main/exact").predict_proba(table)[:, 1]
+    np.testing.assert_allclose(risks, reference.predict(table), atol=1e-6)
+
+
+def test_several_records_a_patient_give_cluster_robust_errors(tmp_path):
+    table = cohort().assign(patient=np.arange(260) // 4)
+    reference = smf.logit(FORMULA, table).fit(disp=0, cov_type="cluster", cov_kwds={"groups": table["patient"]})
+    found = terms(fit(tmp_path, table))
+    assert_equal(found, reference)
+    assert set(found["note"]) == {"cluster-robust"}
+
+
+def test_three_classes_equal_statsmodels_multinomial(tmp_path):
+    table = cohort(classes=("a", "b", "c"))
+    results = fit(tmp_path, table, data={"classes": ["a", "b", "c"]})
+    reference = smf.mnlogit(FORMULA, table.assign(case=table["outcome"].map({"a": 0, "b": 1, "c": 2}))).fit(disp=0)
+    for at, outcome in enumerate("bc"):
+        found = rows(terms(results), **{"class": outcome}).loc[list(TERMS.values())]
+        np.testing.assert_allclose(found["estimate"], reference.params.loc[list(TERMS), at], rtol=1e-6)
+        np.testing.assert_allclose(found["std_error"], reference.bse.loc[list(TERMS), at], rtol=1e-6)
+
+
+def test_site_intercepts_serve_their_sites_and_a_new_site_gets_their_mean(tmp_path):
+    table = cohort(sizes={"north": 150, "south": 150, "west": 120, "new": 50}).assign(
+        part=np.resize(["train", "train", "test"], 470)
+    )
+    evaluation = {"repeats": 1, "test_sites": ["new"]}
+    results = fit(tmp_path, table, {"site_intercepts": True}, data={"split": "part"}, evaluation=evaluation)
+    trained = table.query("hospital != 'new' and part == 'train'")
+    reference = smf.logit(f"{FORMULA} + C(hospital, Sum)", trained).fit(disp=0)
+    for method in ("exact", "pooled"):
+        assert_equal(terms(results, method), reference, TERMS | {"C(hospital, Sum)[S.south]": "site=south"})
+    south, new = table.query("hospital == 'south' and part == 'test'"), table.query("hospital == 'new'")
+    mean = np.mean(
+        [reference.predict(new.assign(hospital=site), which="linear") for site in set(trained["hospital"])], axis=0
+    )
+    expected = {
+        "south": log_loss(south["case"], reference.predict(south)),
+        "new": log_loss(new["case"], 1 / (1 + np.exp(-mean))),
+    }
+    for site, loss in expected.items():
+        assert one(results.metrics, method="exact", site=site, metric="loss")["value"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_cohort_with_no_case_is_named_and_does_not_drag_the_mean_intercept(tmp_path):
+    table = cohort()
+    table.loc[table["hospital"] == "west", ["outcome", "case"]] = ["no", 0]
+    found = terms(fit(tmp_path, table, {"site_intercepts": True}))
+    assert_equal(found, smf.logit(f"{FORMULA} + C(hospital, Sum)", table.query("hospital != 'west'")).fit(disp=0))
+    assert np.isnan(found.loc["site=west", "estimate"]) and "separation" in found.loc["site=west", "note"]
+
+
+def test_l2_equals_scikit_learn_and_withholds_intervals(tmp_path):
+    table = cohort()
+    found = terms(fit(tmp_path, table, {"l2": 5}, preprocess={"scale": "none"}))
+    inputs = pd.get_dummies(table[list(COLUMNS)], drop_first=True)
+    reference = LogisticRegression(C=1 / 5, solver="newton-cholesky", tol=1e-12).fit(inputs, table["case"])
+    np.testing.assert_allclose(found["estimate"], [*reference.intercept_, *reference.coef_[0]], rtol=1e-6)
+    assert found[["std_error", "low", "high", "p"]].isna().all(axis=None) and found["note"].str.contains("l2").all()
+
+
+def test_a_level_with_only_cases_is_named_and_the_other_terms_stand(tmp_path):
+    table = cohort()
+    table.loc[table["stage"] == "III", ["outcome", "case"]] = ["yes", 1]
+    results = fit(tmp_path, table, run=fedstudy.run)
+    found, others = terms(results), {theirs: ours for theirs, ours in TERMS.items() if ours != "stage=III"}
+    assert found.index[found["note"].str.startswith("separation")].tolist() == ["stage=III"]
+    assert found.loc["stage=III", ["estimate", "odds_ratio", "p"]].isna().all()
+    assert_equal(found, smf.logit(FORMULA, table.query("stage != 'III'")).fit(disp=0), others)
+    page = (results.folder / "report.html").read_text(encoding="utf-8")
+    assert "separates the classes" in page and f"{found.loc['stage=II', 'odds_ratio']:.2f}" in page
+
+
+def test_complete_separation_gives_no_estimate_but_still_ranks(tmp_path):
+    table = cohort().assign(outcome=lambda table: np.where(table["age"] > 60, "yes", "no"))
+    results = fit(tmp_path, table)
+    assert terms(results)["estimate"].isna().all()
+    risks = fedstudy.load_model(results.folder / "models/main/exact").predict_proba(table)[:, 1]
+    assert ((risks > 0.5) == (table["age"] > 60)).all()
+
+
+def test_collinear_constant_and_unseen_terms_are_named_and_the_others_stand(tmp_path):
+    table = cohort().assign(months=lambda table: table["age"] * 12, one=1.0)
+    columns = COLUMNS | {"months": {"type": "number"}, "one": {"type": "number"}}
+    columns["stage"] = {"type": "category", "levels": ["I", "II", "III", "IV"]}
+    found = terms(fit(tmp_path, table, data={"columns": columns}))
+    assert found.loc[found["estimate"].isna(), "note"].to_dict() == {
+        "age": "collinear with months",
+        "months": "collinear with age",
+        "stage=IV": "it does not vary in the training rows",
+        "one": "it does not vary in the training rows",
+    }
+    assert_equal(found, smf.logit(FORMULA, table).fit(disp=0), {k: v for k, v in TERMS.items() if k != "age"})
+
+
+def test_an_unseen_reference_level_withholds_its_columns_odds_ratios(tmp_path):
+    found = terms(fit(tmp_path, cohort().query("stage != 'I'")))
+    assert found.index[found["estimate"].isna()].tolist() == ["intercept", "stage=II", "stage=III"]
+
+
+def test_a_level_seen_at_one_site_only_is_estimated(tmp_path):
+    table = cohort()
+    table.loc[table["hospital"] != "west", "sex"] = "f"
+    assert_equal(terms(fit(tmp_path, table)), smf.logit(FORMULA, table).fit(disp=0))
+
+
+def test_coefficients_come_from_the_final_fit(tmp_path):
+    results = fit(tmp_path, cohort(), evaluation={"repeats": 2, "final_fit": True})
+    assert_equal(terms(results), smf.logit(FORMULA, cohort()).fit(disp=0))

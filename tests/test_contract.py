@@ -1,0 +1,72 @@
+"""What every method must do with every model that it accepts. Being in the catalogue is enough to be tested."""
+
+import numpy as np
+import pytest
+from consortium import Consortium
+from sklearn.metrics import accuracy_score
+from studies import COLUMNS, arm, one, patients, write_study
+
+import fedstudy
+from fedstudy.study.catalogue import METHODS, MODELS
+
+ARMS = {
+    f"{method}-{model}": arm(method, model)
+    for method, kind in METHODS.items()
+    for model in MODELS
+    if issubclass(MODELS[model], kind.needs)
+}
+every_arm = pytest.mark.parametrize("name", ARMS)
+
+
+def study_of(folder, table, classes):
+    return write_study(
+        folder,
+        table,
+        data={"classes": list(classes), "split": "part"},
+        model={"hidden": None},
+        training={"rounds": 8},
+        methods=ARMS,
+        evaluation={"repeats": 1, "seeds": 2, "reference": "local-mlp"},
+    )
+
+
+def cohort(classes):
+    """With gaps, a site of one class, and a level that only one site has."""
+    table = patients({"north": 300, "south": 150, "tiny": 6}, classes=classes)
+    table.loc[table["hospital"] == "tiny", "outcome"] = classes[0]
+    table.loc[table["hospital"] != "north", "sex"] = "f"
+    return table.assign(part=np.resize(["train", "train", "test"], len(table)))
+
+
+@pytest.fixture(scope="module", params=[("no", "yes"), ("low", "middle", "high")], ids=["two", "three"])
+def finished(request, tmp_path_factory):
+    folder, table = tmp_path_factory.mktemp("contract"), cohort(request.param)
+    return fedstudy.run(study_of(folder, table, request.param), folder / "out"), table
+
+
+@every_arm
+def test_it_learns(finished, name):
+    auroc = one(finished[0].summary, method=name, site="north", metric="auroc")["mean"]
+    assert auroc == 0.5 if name.startswith("majority") else auroc > 0.55
+
+
+@every_arm
+def test_its_saved_model_gives_the_reported_result(finished, name):
+    results, table = finished
+    folder = results.folder / "models" / "main" / name
+    model = fedstudy.load_model(folder if (folder / "model.json").exists() else folder / "north")
+    tested = table.query("hospital == 'north' and part == 'test'")
+    risks = model.predict_proba(tested)
+    np.testing.assert_allclose(risks.sum(axis=1), 1)
+    reported = one(results.metrics, method=name, site="north", metric="accuracy", seed=0)["value"]
+    assert accuracy_score(tested["outcome"], np.array(model.classes)[risks.argmax(axis=1)]) == pytest.approx(reported)
+
+
+def test_no_fit_depends_on_test_rows_row_order_or_a_repeated_task(tmp_path):
+    table = cohort(("no", "yes"))
+    before = Consortium(study_of(tmp_path / "a", table, ("no", "yes"))).fitted_bytes()
+    other, tested = patients({"x": len(table)}, seed=7, gaps=0.3), table["part"] == "test"
+    table.loc[tested, list(COLUMNS)] = other.loc[tested, list(COLUMNS)]
+    twice = Consortium(study_of(tmp_path / "b", table.sample(frac=1, random_state=0), ("no", "yes")))
+    twice.tap(lambda site, request, reply: twice.sites[site].handle(request))
+    assert [key for key, fitted in twice.fitted_bytes().items() if fitted != before[key]] == []
