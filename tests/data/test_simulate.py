@@ -77,6 +77,18 @@ def test_an_id_at_two_hospitals_is_a_question_for_the_user(tmp_path):
         dealt(tmp_path, table, by="hospital")
     for choice, sizes in {"one-patient": [119, 81, 60], "different-patients": [120, 80, 60]}.items():
         assert list(dealt(tmp_path, table, by="hospital", repeated_ids=choice).survey.training.values()) == sizes
+    assert notices(dealt(tmp_path, table, by="hospital", repeated_ids="one-patient").survey)[0].text.startswith(
+        "1 row moved"
+    )
+
+
+def test_a_real_site_called_holdout_is_not_replaced(tmp_path):
+    with pytest.raises(StudyError, match="already has a site"):
+        dealt(tmp_path, patients().replace("west", "Holdout"), by="hospital", holdout=0.1)
+
+
+def test_a_key_with_no_effect_is_pointed_out(tmp_path):
+    assert "simulate.alpha is set, but has no effect" in notices(dealt(tmp_path, sites=2, alpha=0.1).survey)[0].text
 
 
 @pytest.mark.parametrize(

@@ -158,12 +158,25 @@ def test_a_repeated_id_is_the_patient(drafted):
     assert list(study["data"]["columns"]) == ["age", "creat", "sex"]
 
     study, made = drafted(cohort(who=ids, site=cycle("A", "B")), site_column="site", patient="who")
-    assert study["simulate"] == {"by": "site", "repeated_ids": "one-patient"}
-    assert "different-patients" in made.text
+    assert study["simulate"] == {"by": "site", "repeated_ids": "different-patients"}
+    assert "one-patient" in made.text
 
     study, made = drafted(cohort(mrn=["", *ids[1:]]))
     assert "patient" not in study["data"]
     assert any("not every row has one" in remark for remark in made.remarks)
+
+
+def test_hospitals_that_each_count_from_one_keep_their_own_patients(drafted):
+    rows = range(len(cohort()))
+    study, _ = drafted(cohort(who=[at // 4 for at in rows], site=cycle("A", "B")), site_column="site", patient="who")
+    assert study["simulate"]["repeated_ids"] == "different-patients"
+    study, _ = drafted(cohort(who=[1, *rows[1:]], site=cycle("A", "B")), site_column="site", patient="who")
+    assert study["simulate"]["repeated_ids"] == "one-patient"
+
+
+def test_a_split_column_is_no_feature(drafted):
+    study, made = drafted(cohort(part=cycle("Train", "train", "test")))
+    assert "part" not in study["data"]["columns"] and any('split = "part"' in remark for remark in made.remarks)
 
 
 def test_several_files_are_sites(tmp_path):

@@ -147,6 +147,24 @@ def test_fixed_intervals_agree_with_delong_and_the_binomial(fixed, site):
     assert half_width(accuracy) == pytest.approx(1.96 * np.sqrt(right * (1 - right) / len(there)), rel=0.1)
 
 
+@pytest.mark.parametrize("cases", [1, 2, 4])
+def test_many_sites_with_few_cases_each_invent_no_certainty(tmp_path, cases):
+    """On noise, a site's AUROC has the variance of the Mann-Whitney statistic."""
+    sites, size = [f"s{at}" for at in range(30)], 20
+    table = patients({"north": 60} | dict.fromkeys(sites, size), gaps=0)
+    table["outcome"] = np.resize(["yes"] * cases + ["no"] * (size - cases), len(table))
+    evaluation = {"test": 0, "repeats": 1, "test_sites": sites, "reference": "majority"}
+    results = train(write_study(tmp_path, table, methods={"majority": {}, "pooled": {}}, evaluation=evaluation))
+    true = 1.96 * np.sqrt((size + 1) / (12 * cases * (size - cases)) / len(sites))
+    assert 0.9 * true < half_width(one(results.comparisons, site="mean")) < (2 if cases == 1 else 1.4) * true
+
+
+def test_a_patient_counts_for_every_class_among_their_records(tmp_path):
+    table = patients({"north": 480, "south": 480}).assign(patient=np.arange(960) // 8)
+    results = train(write_study(tmp_path, table, evaluation={"repeats": 1}))
+    assert set(results.comparisons["note"]) == {""}
+
+
 def test_repeats_do_not_narrow_the_interval_at_a_test_only_site(tmp_path):
     study = write_study(tmp_path, methods={"pooled": {}, "fedavg": {}}, evaluation={"test_sites": ["west"]})
     few, many = (train(study, tmp_path / str(count), {"evaluation.repeats": count}) for count in (2, 12))

@@ -52,9 +52,31 @@ def test_a_row_scores_the_same_alone_in_a_frame_and_from_a_hospitals_own_file(mo
 def test_units_converted_in_training_are_not_forgotten_in_silence(tmp_path):
     study = write_study(tmp_path, source={"columns": {"dose": {"multiply": 1000}}})
     loaded = load_model(train(study).folder / "models/main/pooled")
-    with pytest.warns(UserWarning, match="converted the units or missing codes of dose"):
+    with pytest.warns(UserWarning, match="converted the units or codes of dose"):
         raw = loaded.predict_proba(patients(gaps=0))
     assert not np.allclose(raw, loaded.predict_proba(patients(gaps=0), source=study))
+
+
+def test_swapped_codes_are_not_forgotten_in_silence(tmp_path):
+    columns = {"stage": {"map": {"I": "III", "III": "I"}}, "sex": {"map": {"w": "f"}}}
+    loaded = load_model(train(write_study(tmp_path, source={"columns": columns})).folder / "models/main/pooled")
+    with pytest.warns(UserWarning, match=r"codes of stage\. "):
+        loaded.predict_proba(patients(gaps=0))
+
+
+def test_an_empty_row_between_numbered_ones_is_pointed_out(model, tmp_path):
+    (tmp_path / "new.csv").write_text("age,dose,sex,stage\n50,1,f,I\n,,,\n60,1,f,I\n")
+    found = load_model(model).predictions(tmp_path / "new.csv", None)
+    assert found.table["id"].tolist() == [1, 2] and "what follows row 2" in found.notices[0]
+
+
+def test_a_study_whose_sites_spell_alike_serves_as_the_source_file(model, tmp_path):
+    patients(gaps=0).assign(age="?").to_csv(tmp_path / "own.csv", index=False)
+    sites = {name: {"path": f"{name}.csv", "columns": {"age": {"missing": ["?"]}}} for name in "ab"}
+    assert len(load_model(model).predict_proba(tmp_path / "own.csv", write_study(tmp_path, sites=sites))) == 260
+    sites["b"]["decimal"] = ","
+    with pytest.raises(StudyError, match="in different ways"):
+        load_model(model).predict_proba(tmp_path / "own.csv", write_study(tmp_path, sites=sites))
 
 
 def test_predictions_replace_only_earlier_predictions(model, tmp_path):

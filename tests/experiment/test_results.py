@@ -145,6 +145,13 @@ def test_the_final_fit_trains_on_every_row_for_the_epochs_that_the_trials_kept(t
     assert saved.preprocessing["moment_1"][0, 0] == pytest.approx(patients(gaps=0)["age"][:200].mean())
 
 
+def test_a_class_too_rare_for_any_verdict_is_named(tmp_path):
+    table = patients()
+    table.loc[[0, 150], "outcome"] = "odd"
+    results = train(write_study(tmp_path, table, data={"classes": ["no", "yes", "odd"]}))
+    assert "No verdict is possible" in notices(results) and set(results.comparisons["verdict"]) == {"unclear"}
+
+
 def test_with_no_test_rows_models_are_still_saved(tmp_path):
     results = train(write_study(tmp_path, evaluation={"test": 0, "repeats": 1, "classic_tests": True}))
     assert results.metrics.empty and results.comparisons.empty and not results.history.empty

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field, field_validator
@@ -44,13 +44,17 @@ class Simulate(Settings):
         return [f"site{number}" for number in range(1, (self.sites or 0) + 1)]
 
 
-def deal(
-    parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Path
-) -> tuple[dict[str, Cohort], Exclusions]:
-    """The simulated sites, and the rows that were left out before they had a site."""
+class Dealt(NamedTuple):
+    cohorts: dict[str, Cohort]
+    undealt: Exclusions  # rows that were left out before they had a site
+    moved: int = 0  # rows that went to their patient's main site, not the one that they name
+
+
+def deal(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Path) -> Dealt:
     if simulate.by is not None:
-        groups, undealt = _by_column(parsed, simulate, file)
-        return _hold_out({name: admit(rows, schema, file) for name, rows in groups.items()}, simulate, seed), undealt
+        groups, undealt, moved = _by_column(parsed, simulate, file)
+        cohorts = {name: admit(rows, schema, file) for name, rows in groups.items()}
+        return Dealt(_hold_out(cohorts, simulate, seed), undealt, moved)
 
     everyone = admit(parsed, schema, file)
     apart = _hold_out({"": everyone}, simulate, seed)
@@ -61,7 +65,7 @@ def deal(
         raise StudyError(Problem("simulate.sites", cause, "Ask for fewer sites."))
     site_of_row = _sites_of(classes, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
     dealt = {name: Cohort(records.take(site_of_row == at), {}) for at, name in enumerate(names)}
-    return dealt | apart, everyone.excluded
+    return Dealt(dealt | apart, everyone.excluded)
 
 
 def label_skew(class_counts: Floats) -> float:
@@ -71,7 +75,7 @@ def label_skew(class_counts: Floats) -> float:
     return float(np.mean(distances)) if distances else 0.0
 
 
-def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str, Parsed], Exclusions]:
+def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str, Parsed], Exclusions, int]:
     assert parsed.sites is not None
     written = Counter(parsed.sites.tolist())
     # A site is called by its commonest spelling.
@@ -95,9 +99,10 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     no_site = sum(count for spelling, count in written.items() if not code(spelling))
     undealt = {"no_site": no_site, "other_sites": int((sites < 0).sum()) - no_site}
     parsed, sites = parsed.take(sites >= 0), sites[sites >= 0]
+    named = sites.copy()
     if parsed.ids is not None and simulate.repeated_ids != "different-patients":
         sites = _one_site_a_patient(ranks(parsed.ids.tolist()), sites, names, parsed.lines, simulate, file)
-    return {name: parsed.take(sites == at) for at, name in enumerate(names)}, undealt
+    return {name: parsed.take(sites == at) for at, name in enumerate(names)}, undealt, int((sites != named).sum())
 
 
 def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path) -> Ints:
@@ -121,6 +126,9 @@ def _hold_out(cohorts: dict[str, Cohort], simulate: Simulate, seed: int) -> dict
     """The same cohorts without the patients set aside, who become one more site."""
     if not simulate.holdout:
         return cohorts
+    if HOLDOUT in map(code, cohorts):
+        cause = f'The data already has a site called "{HOLDOUT}".'
+        raise StudyError(Problem("simulate.holdout", cause, "List that site in evaluation.test_sites instead."))
     names = sorted(cohorts, key=code)
     classes = [cohorts[name].records.patient_classes() for name in names]
     total = sum(map(len, classes))

@@ -1,6 +1,7 @@
 """`fedstudy init`: drafts a commented study that runs, from the data alone."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.data.parse import parse_table
-from fedstudy.data.records import NO_LABEL, Parsed
+from fedstudy.data.records import NO_LABEL, Parsed, Part
 from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import leaks
@@ -163,7 +164,10 @@ class _Plan:
                 continue
             values = np.concatenate([values[known] for values, _, known in sites])
             labels = np.concatenate([labels[known] for _, labels, known in sites])
-            if reason := leaks.gives_away(values, labels, bool(guess.levels)):
+            if len(guess.levels) > 1 and set(map(code, guess.levels)) <= {code(part.name) for part in Part}:
+                advice = f"it marks a split; to use that split, add split = {quoted(guess.name)} to [data]"
+                judged[guess.name] = replace(guess, left_out=advice)
+            elif reason := leaks.gives_away(values, labels, bool(guess.levels)):
                 judged[guess.name] = replace(guess, left_out=reason)
             elif leaks.is_suspect(values, labels, bool(guess.levels)):
                 check = "It predicts the label unusually well; remove it if it was not known beforehand."
@@ -189,12 +193,16 @@ class _Plan:
             raise StudyError(Problem(where, cause, "Give --site-column the column that names each row's hospital."))
         lines, remarks = [entry("by", self.site_column, "each of its values is a site")], []
         visits = {(patient, spelt[site]) for patient, site in zip(ids, parsed.sites, strict=True) if site}
-        if len(visits) > len({patient for patient, _ in visits}):
-            note = 'an id at several sites is one patient; the other choice is "different-patients"'
-            lines.append(entry("repeated_ids", "one-patient", note))
+        homes = Counter(patient for patient, _ in visits)
+        recurring = sum(sites > 1 for sites in homes.values())
+        # Few patients are treated at two hospitals, while hospitals that each count from 1 share most ids.
+        if recurring:
+            choices = ["one-patient", "different-patients"]
+            chosen, other = choices[::-1] if recurring > len(visits) / count / 2 else choices
+            lines.append(entry("repeated_ids", chosen, f'for an id at several sites; the other choice is "{other}"'))
             remarks.append(
-                "Some patient ids recur at several sites, and each is taken as one patient. If every site "
-                'numbers its own patients, set repeated_ids = "different-patients".'
+                f"{counted(recurring, 'patient id')} recur at several sites. The draft says repeated_ids = "
+                f'"{chosen}"; if that is not what they are, set it to "{other}".'
             )
         return lines, remarks
 

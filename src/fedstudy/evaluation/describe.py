@@ -6,6 +6,7 @@ import numpy as np
 
 from fedstudy.data.records import Fault, Floats, Part
 from fedstudy.data.splits import Trial
+from fedstudy.evaluation.intervals import Tested
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Array, Message
@@ -28,7 +29,7 @@ class Description(Message):
     excluded: dict[str, int]
     records: list[int]  # by class
     patients: list[int]  # by class
-    tested: list[int]  # by class: patients who are tested in some trial
+    tested: Tested
     sizes: Array  # [trial, Part] records
     columns: dict[str, ColumnSummary]
 
@@ -50,6 +51,9 @@ class Describe(Task[Description]):
             tested[parts[Part.TEST].patients] = True
             sizes.append([len(rows) for rows in parts])
 
+        has_class = np.zeros((len(tested), classes), dtype=bool)
+        has_class[records.by_patient()[1], records.labels] = True
+
         columns = {}
         for (name, column), values, faults in zip(
             site.schema.columns.items(), records.features.T, records.faults.T, strict=True
@@ -70,7 +74,7 @@ class Describe(Task[Description]):
             excluded=site.cohort.excluded,
             records=np.bincount(records.labels, minlength=classes).tolist(),
             patients=np.bincount(patient_classes, minlength=classes).tolist(),
-            tested=np.bincount(patient_classes[tested], minlength=classes).tolist(),
+            tested=Tested(int(tested.sum()), has_class[tested].sum(axis=0).tolist()),
             sizes=np.array(sizes),
             columns=columns,
         )

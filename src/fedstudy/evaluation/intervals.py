@@ -2,15 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
 
 from fedstudy.data.records import Floats, Ints, Part
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Scores
 
 ALPHA = 0.05
+
+
+class Tested(NamedTuple):
+    """The patients who are tested in some trial."""
+
+    patients: int
+    by_class: list[int]  # those with a record of the class
 
 
 @dataclass(frozen=True)
@@ -22,14 +30,26 @@ class Evidence:
     basis: float  # how many patients it rests on
     redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
     deviations: Floats | None  # [replicate], if the test set is fixed
+    bounded: bool = True
 
     @classmethod
-    def of(cls, scores: Scores, metric: str, tested: Sequence[int], redrawn: tuple[float, float] | None) -> "Evidence":
+    def of(cls, scores: Scores, metric: str, tested: Tested, redrawn: tuple[float, float] | None) -> "Evidence":
         at, summed = list(METRICS).index(metric), scores.summed
         deviations = (
             ratio(summed["deviations"], summed["deviations_defined"])[:, at] if "deviations" in summed else None
         )
-        return cls(scores.values[:, at], scores.sizes, _basis(scores, metric, tested), redrawn, deviations)
+        bounded = METRICS[metric].bounds[1] < np.inf
+        return cls(scores.values[:, at], scores.sizes, _basis(scores, metric, tested), redrawn, deviations, bounded)
+
+    @property
+    def bootstrap_variance(self) -> float:
+        """Resampling k patients shows only (k - 1) / k of their variance, which adds up over many small sites."""
+        assert self.deviations is not None
+        seen = _variance(self.deviations[~np.isnan(self.deviations)])
+        if self.basis >= 2:
+            return seen * self.basis / (self.basis - 1)
+        # One patient shows none, so take the most that a value between 0 and 1 can have.
+        return float(np.fmax(seen, 0.25)) if self.bounded else seen
 
     def minus(self, other: "Evidence") -> "Evidence":
         paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
@@ -97,20 +117,24 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
         repeated, (test, train) = per_repeat(means, repeats), np.sum(redrawn, axis=0)
         variance += _variance(repeated) * (1 / len(repeated) + test / train)
         freedom, tests = max(len(repeated) - 1, 1), ["corrected t"]
-    if resampled := [(site.deviations, share) for site, share in used if site.deviations is not None]:
-        # Sites' patients are independent, so their variances add.
-        variance += sum(share**2 * _variance(deviations[~np.isnan(deviations)]) for deviations, share in resampled)
-        freedom, tests = min(freedom, max(basis - 1, 1)), [*tests, "bootstrap"]
+    if resampled := [(site, share) for site, share in used if site.deviations is not None]:
+        # Sites' patients are independent, so their variances add. Satterthwaite's rule gives the freedom.
+        parts = np.array([share**2 * site.bootstrap_variance for site, share in resampled])
+        spread = (parts**2 / [max(site.basis - 1, 1) for site, _ in resampled]).sum()
+        variance += parts.sum()
+        freedom = min(freedom, parts.sum() ** 2 / spread if spread > 0 else max(basis - 1, 1))
+        tests.append("bootstrap")
     return Estimate(means, float(np.nanmean(means)), float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
 
 
 def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:
     lowest, highest = METRICS[metric].bounds
     low, high = found.interval
-    if found.test == "bootstrap" and len(sites) == 1 and not np.isnan(found.error):
-        # Percentiles follow the skew that a metric has near its bounds.
-        assert sites[0].deviations is not None
-        low, high = found.mean + np.nanquantile(sites[0].deviations, [ALPHA / 2, 1 - ALPHA / 2])
+    deviations = sites[0].deviations if found.test == "bootstrap" and len(sites) == 1 else None
+    if deviations is not None and found.basis >= 2 and found.error > 0 and not found.steady:
+        # Percentiles follow the skew that a metric has near its bounds. They are widened as a t interval is.
+        widening = (high - found.mean) / (ndtri(1 - ALPHA / 2) * np.nanstd(deviations, ddof=1))
+        low, high = found.mean + widening * np.nanquantile(deviations, [ALPHA / 2, 1 - ALPHA / 2])
     if highest == 1 and np.isclose(found.mean, [lowest, highest]).any():
         # A perfect score never varies, however few patients are behind it.
         reach = found.unseen_rate * (highest - lowest)
@@ -122,13 +146,12 @@ def _variance(values: Floats) -> float:
     return float(values.var(ddof=1)) if len(values) > 1 else np.nan
 
 
-def _basis(scores: Scores, metric: str, tested: Sequence[int]) -> float:
+def _basis(scores: Scores, metric: str, tested: Tested) -> float:
     rests_on = METRICS[metric].rests_on
     if rests_on == "all":
-        return sum(tested)
-    if rests_on == "rarest" or len(tested) > 2:
-        return min((count for count in tested if count), default=0)
+        return tested.patients
+    if rests_on == "rarest" or len(tested.by_class) > 2:
+        return min((count for count in tested.by_class if count), default=0)
     if metric == "precision":
-        called = scores.confusion[:, Part.TEST, :, 1].sum() / max(scores.sizes.sum(), 1)
-        return float(min(called * sum(tested), sum(tested)))
-    return tested[rests_on == "cases"]
+        return float(scores.confusion[:, Part.TEST, :, 1].sum() / max(scores.sizes.sum(), 1) * tested.patients)
+    return tested.by_class[rests_on == "cases"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.data.records import Ints
 from fedstudy.evaluation.compare import Comparison, Contrast, judge
-from fedstudy.evaluation.intervals import Estimate, Evidence, estimate
+from fedstudy.evaluation.intervals import Estimate, Evidence, Tested, estimate
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import ALL
@@ -75,7 +75,7 @@ class Analysis:
         return self.survey.tested
 
     @cached_property
-    def _groups(self) -> dict[str, tuple[list[int], tuple[float, float] | None]]:
+    def _groups(self) -> dict[str, tuple[Tested, tuple[float, float] | None]]:
         members = {site: [site] for site in self._tested} | {ALL: self._tested}
         return {
             group: (self.survey.tested_patients(sites), self.survey.redrawn(sites)) for group, sites in members.items()

@@ -127,7 +127,7 @@ def _variant_record(survey: Survey) -> VariantRecord:
                 trains=name in training,
                 test_set="fixed" if name in fixed else "redrawn" if name in tested else "none",
                 patients=site.patients,
-                tested_patients=site.tested,
+                tested_patients=site.tested.by_class,
             )
             for name, site in survey.sites.items()
         },

@@ -8,11 +8,13 @@ from fedstudy.data.records import Part
 from fedstudy.data.simulate import label_skew
 from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.describe import Description
+from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
 from fedstudy.models.summed import SummedModel
 from fedstudy.models.training import Training
 from fedstudy.problems import counted, listing
+from fedstudy.study.study import Variant
 
 _SKEW_TOLERANCE = 0.02
 
@@ -37,6 +39,24 @@ def _design(survey: Survey) -> Iterator[Notice]:
         )
     if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
         texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
+    if variant.schema.split and evaluation.folds > 1:
+        texts.append(f"The folds rotate validation through all rows that {variant.schema.split} does not mark as test.")
+    elif variant.schema.split and evaluation.validation:
+        texts.append(
+            f"evaluation.validation applies only at sites where {variant.schema.split} marks no validation row."
+        )
+    texts += (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
+    if survey.moved:
+        texts.append(
+            f"{counted(survey.moved, 'row')} moved to the site with most of their patient's records. If each site "
+            'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
+        )
+    testable = sum(min(survey.sites[site].tested.by_class) for site in survey.tested)
+    if survey.tested and METRICS[evaluation.metric].needs_scores and testable < LEAST_FOR_VERDICT:
+        texts.append(
+            f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
+            "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
+        )
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     if deaf := [
@@ -55,6 +75,18 @@ def _design(survey: Survey) -> Iterator[Notice]:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
     return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
+    """Not errors, since another variant may use them."""
+    simulate = variant.origin.simulate
+    for key, split in (("ks", "label-skew"), ("alpha", "dirichlet")):
+        if simulate and key in simulate.model_fields_set and simulate.split != split:
+            yield f"simulate.{key}", f'split = "{split}"'
+    trainings = [arm.training for arm in variant.arms.values()]
+    if all(training.loss != "focal" for training in trainings):
+        given = {key for training in trainings for key in training.model_fields_set}
+        yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))
 
 
 def _weighs(training: Training) -> bool:
@@ -78,11 +110,11 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
             "Its rows still count in the figures for all records together."
         )
     elif site.has(Part.TEST):
-        rarest = int(np.argmin(site.tested))
-        has = f'{name} is tested on {counted(site.tested[rarest], "patient")} of class "{classes[rarest]}"'
-        if site.tested[rarest] < LEAST_FOR_VERDICT:
+        rarest = int(np.argmin(site.tested.by_class))
+        has = f'{name} is tested on {counted(site.tested.by_class[rarest], "patient")} of class "{classes[rarest]}"'
+        if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
-        elif site.tested[rarest] <= FEW_CASES:
+        elif site.tested.by_class[rarest] <= FEW_CASES:
             yield f"{has}. With so few, false verdicts are more common than the 5% that the tests aim for."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."

@@ -82,7 +82,7 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
         replies = federation.ask(dict.fromkeys(simulation.sites, Describe(trials=variant.evaluation.trials())))
-    return Survey(variant, {site: replies[site] for site in simulation.sites}, simulation.undealt)
+    return Survey(variant, {site: replies[site] for site in simulation.sites}, simulation.undealt, simulation.moved)
 
 
 def _problems(survey: Survey) -> Iterator[Problem]:

@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
+from fedstudy.data.cells import is_number
+from fedstudy.data.codes import code
 from fedstudy.data.parse import parse, parse_frame
 from fedstudy.data.records import Fault, Floats, Parsed
-from fedstudy.data.schema import Schema
-from fedstudy.data.source import Source
+from fedstudy.data.schema import Column, Schema
+from fedstudy.data.source import Source, SourceColumn
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import log_probabilities, predicted
 from fedstudy.federation.wire import WireError, decode, encode, pick
@@ -42,7 +44,7 @@ class _Card(BaseModel):
     preprocess: Preprocess
     model: dict[str, Any]
     threshold: float
-    converted: list[str]  # number columns that some site had to recode. How, only that site knows
+    converted: list[str]  # columns that some site had to recode. How, only that site knows
 
 
 def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial) -> None:
@@ -57,17 +59,21 @@ def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, t
         converted=[
             name
             for name, column in variant.schema.columns.items()
-            if column.type == "number" and any(_converts(source, name) for source in sources)
+            if any(_converts(source, name, column) for source in sources)
         ],
     )
     write_whole(folder / _WEIGHTS, encode(predictor))
     write_whole(folder / _CARD, card.model_dump_json(indent=1))
 
 
-def _converts(source: Source, name: str) -> bool:
-    column = source.columns.get(name)
-    numeric_codes = any(character.isdigit() for spelling in source.missing for character in spelling)
-    return numeric_codes or (column is not None and bool(column.multiply or column.map or column.missing))
+def _converts(source: Source, name: str, column: Column) -> bool:
+    """Whether the site's file, read without its source, would give other values and no sign of it."""
+    rule = source.columns.get(name, SourceColumn())
+    gaps = set(map(code, [*source.missing, *rule.missing]))
+    if column.type == "number":
+        return bool(rule.multiply or rule.map) or any(map(is_number, gaps))
+    changed = {code(key) for key, level in rule.map.items() if code(key) != code(level)}
+    return bool(rule.cuts or (changed | gaps) & set(map(code, column.levels)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,7 @@ class SavedModel:
         notices = self._notices(parsed)
         if source is None and self._card.converted:
             notices.append(
-                f"For training, a site converted the units or missing codes of {listing(self._card.converted)}. "
+                f"For training, a site converted the units or codes of {listing(self._card.converted)}. "
                 "These rows were read as they stand: if they need the same, give the source file."
             )
         return Predictions(table, notices)
@@ -150,6 +156,8 @@ class SavedModel:
             for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
                 if rows := parsed.lines[faults == fault].tolist():
                     notices.append(f"{name}: outside the study's {what}, so treated as missing, in {_named(rows)}.")
+        if parsed.ids is None and (skips := parsed.lines[:-1][np.diff(parsed.lines) > 1].tolist()):
+            notices.append(f"An empty row gets no prediction and no id. Check what follows {_named(skips)}.")
         most = len(schema.columns) - 1 if schema.max_missing is None else schema.max_missing
         if rows := parsed.lines[np.isnan(parsed.features).sum(axis=1) > most].tolist():
             notices.append(f"Over {counted(most, 'feature')} had to be imputed in {_named(rows)}.")

@@ -26,6 +26,7 @@ from fedstudy.study.study import Origin, Variant
 class Simulation:
     _cohorts: dict[str, Cohort]
     undealt: Exclusions  # rows that were left out before they had a site
+    moved: int = 0
 
     @property
     def sites(self) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from fedstudy.data.cohort import Exclusions
 from fedstudy.data.records import Ints, Part
 from fedstudy.evaluation.describe import Description
+from fedstudy.evaluation.intervals import Tested
 from fedstudy.study.study import Variant
 
 
@@ -15,6 +16,7 @@ class Survey:
     variant: Variant
     sites: dict[str, Description]
     undealt: Exclusions
+    moved: int  # rows that went to their patient's main site, not the one that they name
 
     @property
     def training(self) -> dict[str, int]:
@@ -57,5 +59,6 @@ class Survey:
         ]
         return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
 
-    def tested_patients(self, sites: list[str]) -> list[int]:
-        return [sum(counts) for counts in zip(*(self.sites[site].tested for site in sites), strict=True)]
+    def tested_patients(self, sites: list[str]) -> Tested:
+        tested = [self.sites[site].tested for site in sites]
+        return Tested(sum(one.patients for one in tested), np.sum([one.by_class for one in tested], axis=0).tolist())

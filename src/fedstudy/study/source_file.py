@@ -7,21 +7,24 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.document import anchored, read_toml
-from fedstudy.study.findings import Findings
-from fedstudy.study.origin import check_source
+from fedstudy.study.findings import Findings, Table
+from fedstudy.study.origin import check_source, overridden
 
 
 def load_source(path: Path, schema: Schema) -> Source:
-    """A study file will do as well, if its [source] speaks for every site."""
+    """A study file will do as well, if all its sites spell their data alike."""
     document, findings, site_column = read_toml(path), Findings(), None
+    own: Table = {}
     if "data" in document:
         sites = findings.table("sites", document.get("sites", {}))
-        if any(set(findings.table(f"sites.{site}", keys)) - {"path"} for site, keys in sites.items()):
+        own, *others = [findings.table(f"sites.{site}", keys) | {"path": ""} for site, keys in sites.items()] or [{}]
+        if any(other != own for other in others):
             remedy = "Copy the keys for this data into a source file of their own."
             raise StudyError(Problem(str(path), "This study's sites spell their data in different ways.", remedy))
         site_column = findings.table("simulate", document.get("simulate") or {}).get("by")
         document = document.get("source", {})
-    source = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
+    default = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
+    source = overridden(default, findings.settle(Source, "", own) or Source())
     check_source(source, "", schema, findings, site_column)
     if findings.problems:
         raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))
