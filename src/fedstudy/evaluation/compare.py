@@ -87,7 +87,7 @@ def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -
     p = np.nan if note else found.p
     verdict: Verdict = "unclear"
     if contrast.same_model and not np.isnan(found.mean):
-        low, high, p, p_adjusted, verdict = 0.0, 0.0, 1.0, 1.0, "equivalent"
+        low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
     elif found.steady:
         # Arms that agree on 15 patients may well disagree on the 16th.
         low, high = found.mean - found.unseen_rate, found.mean + found.unseen_rate

@@ -85,7 +85,7 @@ class Score(Task[Scores]):
     def run(self, site: Site) -> Scores:
         recipe, classes = site.arm(self.arm, Recipe), len(site.schema.classes)
         confusion = np.zeros((len(self.trials), len(Part), classes, classes))
-        values, summed, coarse = [], [], []
+        values, summed, resampled = [], [], []
         for predictor in self.predictors:
             for part in Part:
                 scored = by_trial(*logits_of(site, recipe, self.trials, predictor, part))
@@ -95,10 +95,11 @@ class Score(Task[Scores]):
                     counts = [Marks.of(*rows, recipe.threshold).count() for rows in scored]
                     values.append([measure(trial) for trial in counts])
                     summed.append(added(map(curves, counts)))
-                    coarse += [Marks.of(*rows, recipe.threshold, COARSE) for rows in scored if self.bootstrap]
+                if part == Part.TEST and self.bootstrap:
+                    coarse = [Marks.of(*rows, recipe.threshold, COARSE) for rows in scored]
+                    resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
-        if self.bootstrap:
-            total |= site_deviations(site, coarse, site.rows(self.trials[0], Part.TEST).patients)
+        total |= added(resampled)
         return Scores(values=defined_mean(np.array(values)), confusion=confusion / len(self.predictors), summed=total)
 
 

@@ -56,8 +56,8 @@ class Analysis:
             both = zip(self.evidence(arm, site, metric), self.evidence(reference, site, metric), strict=True)
             return [one.minus(other) for one, other in both]
 
-        # Two different models never have exactly the same loss in every trial.
-        same_model = not any(np.nan_to_num(loss.values).any() for loss in differences("loss"))
+        # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
+        same_model = not any((np.abs(loss.values) > 1e-8).any() for loss in differences("loss"))
         return Contrast(
             site,
             arm,
