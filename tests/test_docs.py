@@ -78,7 +78,7 @@ def test_the_references_example_is_a_sound_study(checkout):
 def test_every_key_metric_and_column_is_documented():
     kinds = [Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Evaluation]
     keys = {key for kind in [*kinds, *MODELS.values(), *METHODS.values()] for key in keys_of(kind)}
-    reference = text("docs/study-file.md") + text("docs/data.md")
+    reference = "".join(text(page) for page in PAGES if page.stem in ("study-file", "data", "trees"))
     assert [key for key in [*keys, *METHODS] if f"`{key}`" not in reference] == []
     assert [name for name in METRICS if f"`{name}`" not in text("docs/statistics.md")] == []
     assert [name for name, columns in COLUMNS.items() if ",".join(columns[1:]) not in text("docs/commands.md")] == []

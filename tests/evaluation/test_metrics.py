@@ -18,8 +18,16 @@ def scored(classes, rows=400, seed=0, ties=False, spread=1.0):
     return logits, labels
 
 
+def bars(threshold, classes=2):
+    return np.array([0, np.log(threshold / (1 - threshold))] if classes == 2 else [0] * classes)
+
+
 def ours(logits, labels, threshold=0.5, **binning):
-    return dict(zip(METRICS, measure(Marks.of(logits, labels, threshold, **binning).count()), strict=True))
+    return dict(
+        zip(
+            METRICS, measure(Marks.of(logits, labels, bars(threshold, logits.shape[1]), **binning).count()), strict=True
+        )
+    )
 
 
 def theirs(logits, labels, threshold=0.5):
@@ -63,7 +71,7 @@ def test_summed_histograms_give_the_pooled_figures_on_a_rare_outcome():
     rng = np.random.default_rng(1)
     odds = rng.normal(-5, 1, 30_000)
     logits, labels = np.column_stack([0 * odds, odds]), (rng.logistic(size=len(odds)) < odds).astype(int)
-    sites = [Marks.of(logits[at::3], labels[at::3], 0.02, FINE, shared=True).count() for at in range(3)]
+    sites = [Marks.of(logits[at::3], labels[at::3], bars(0.02), FINE, shared=True).count() for at in range(3)]
     found = dict(zip(METRICS, measure(Counts(sum(site.cells for site in sites), 2, sites[0].grid)), strict=True))
     expected = theirs(logits, labels, 0.02)
     assert found["auroc"] == pytest.approx(expected["auroc"], abs=1e-4)
@@ -111,7 +119,11 @@ def test_constant_or_separating_scores_have_no_calibration_slope():
 def test_a_recount_equals_counting_the_resampled_rows():
     logits, labels = scored(3, rows=150)
     drawn = np.random.default_rng(2).integers(150, size=(4, 150))
-    found = measure(Marks.of(logits, labels, 0.5).recount(np.array([np.bincount(one, minlength=150) for one in drawn])))
+    found = measure(
+        Marks.of(logits, labels, np.zeros(logits.shape[1])).recount(
+            np.array([np.bincount(one, minlength=150) for one in drawn])
+        )
+    )
     for replicate, rows in zip(found, drawn, strict=True):
         assert dict(zip(METRICS, replicate, strict=True)) == pytest.approx(theirs(logits[rows], labels[rows]), abs=1e-6)
 
@@ -121,11 +133,11 @@ def test_curves_equal_scikit_learns():
 
     logits, labels = scored(2, rows=397)
     risk = softmax(logits, axis=1)[:, 1]
-    found = curves(Marks.of(logits, labels, 0.5).count())
+    found = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())
     false, true, _ = sk.roc_curve(labels, risk)
     np.testing.assert_allclose(found["roc"][0], np.interp(FALSE_POSITIVE_RATES, false, true))
 
     logits, labels = scored(2, rows=400)
-    rows, expected, observed = curves(Marks.of(logits, labels, 0.5).count())["risk_groups"][0]
+    rows, expected, observed = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
     reference = calibration_curve(labels, softmax(logits, axis=1)[:, 1], n_bins=10, strategy="quantile")
     np.testing.assert_allclose([observed / rows, expected / rows], reference)

@@ -182,14 +182,12 @@ def test_fedprox_is_fedavg_at_mu_0_and_drifts_less_at_mu_10(tmp_path):
 def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path):
     from sklearn.metrics import roc_auc_score
 
-    from fedstudy.evaluation.scoring import by_trial, logits_of
+    from fedstudy.evaluation.scoring import scored_rows
 
     study = write_study(tmp_path, training={"keep_best": "auroc", "rounds": 6}, evaluation={"validation": 0.25})
     sites = Consortium(study)
     fitted, arm = sites.fit("fedavg"), sites.variant.arms["fedavg"]
-    scored = [
-        by_trial(*logits_of(site, arm, sites.trials, fitted.shared, Part.VALIDATION)) for site in sites.sites.values()
-    ]
+    scored = [scored_rows(site, arm, sites.trials, fitted.shared, Part.VALIDATION) for site in sites.sites.values()]
     for trial, best in enumerate(fitted.history["all"]["validation/auroc"].max(axis=0)):
         logits, labels = (np.concatenate(part) for part in zip(*(site[trial] for site in scored), strict=True))
         assert roc_auc_score(labels, logits[:, 1]) == pytest.approx(best, abs=2e-3)

@@ -25,6 +25,12 @@ class Trial(NamedTuple):
     repeat: int
     fold: int
     seed: int
+    without: int = -1  # the place of the training site that is left out, and tested on
+
+    @property
+    def draw(self) -> tuple[int, int, int]:
+        """What random draws derive from, so that they are the same whichever site is left out."""
+        return self.repeat, self.fold, self.seed
 
 
 FINAL_FIT = Trial(-1, -1, -1)
@@ -38,6 +44,12 @@ class Splitting(Settings):
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     seeds: Annotated[int, Field(ge=1, le=1_000)] = 1
+    leave_one_site_out: bool = False
+
+    @property
+    def tested(self) -> float:
+        """The share of a site's patients that is tested on while the site trains."""
+        return 0.0 if self.leave_one_site_out else self.test
 
     def trials(self) -> list[Trial]:
         return [Trial(*at) for at in product(range(self.repeats), range(self.folds), range(self.seeds))]
@@ -85,6 +97,8 @@ class Splits:
         if split not in self._cuts:
             self._cuts[split] = self._cut(trial)
         parts, groups = self._cuts[split]
+        if trial.without == self.place:
+            parts = np.full_like(parts, Part.TEST)
         at, records = np.flatnonzero(parts == part), self.cohort.records
         return Rows(
             records.features.take(at, axis=0),
@@ -111,7 +125,7 @@ class Splits:
         if fixed is not None:
             parts = fixed[self._first]
         else:
-            count = min(share_of(len(classes), splitting.test), len(classes) - 1)
+            count = min(share_of(len(classes), splitting.tested), len(classes) - 1)
             tested = draw(classes, count, generator(self._seed, "test", trial.repeat, self._site))
             parts = np.where(tested, Part.TEST, Part.TRAIN)
 

@@ -19,10 +19,11 @@ def log_probabilities(logits: Floats) -> Floats:
     return result
 
 
-def predicted(logits: Floats, threshold: float) -> Ints:
+def predicted(logits: Floats, bars: Floats) -> Ints:
+    """The class whose logit is highest above its bar. A risk that equals the threshold is a case."""
     if logits.shape[-1] > 2:
-        return np.asarray(logits.argmax(axis=-1))
-    return np.asarray(logits[..., 1] - logits[..., 0] >= np.log(threshold / (1 - threshold)), dtype=np.int64)
+        return np.asarray((logits - bars).argmax(axis=-1))
+    return np.asarray(logits[..., 1] - logits[..., 0] >= bars[1] - bars[0], dtype=np.int64)
 
 
 def curve_classes(classes: int) -> range:
@@ -73,7 +74,7 @@ class Marks:
     grid: Floats
 
     @classmethod
-    def of(cls, logits: Floats, labels: Ints, threshold: float, bins: int | None = None, shared: bool = False) -> Self:
+    def of(cls, logits: Floats, labels: Ints, bars: Floats, bins: int | None = None, shared: bool = False) -> Self:
         """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked."""
         rows, classes = logits.shape
         curves = curve_classes(classes)
@@ -88,7 +89,7 @@ class Marks:
         logs = log_probabilities(logits)
         squares = ((np.exp(logs) - truth)[:, curves.start :] ** 2).sum(axis=1)
         sums = np.full(rows, classes**2)
-        places = [labels * classes + predicted(logits, threshold), sums, sums + 1]
+        places = [labels * classes + predicted(logits, bars), sums, sums + 1]
         amounts = [np.ones(rows), squares, -logs[truth]]
         if grid.size:
             curve = truth.T[curves.start :] * len(curves) + np.arange(len(curves))[:, None]

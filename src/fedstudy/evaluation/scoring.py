@@ -16,7 +16,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, NotFiniteError, Sums, Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.preprocess.pipeline import Inputs
 
 # A predictor, or the name of one in the site's own store.
 Held = Predictor | str
@@ -60,16 +60,22 @@ def opened(site: Site, held: Held) -> Predictor:
 
 def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part) -> tuple[Floats, Inputs]:
     predictor = opened(site, held)
-    inputs = Pipeline(site.schema, recipe.preprocess).inputs(site, predictor.preprocessing, trials, part)
-    logits = recipe.model.scores(recipe.model.at_site(predictor.weights, site.place), inputs.features)
+    inputs = recipe.pipeline(site.schema).inputs(site, predictor.preprocessing, trials, part)
+    logits = predictor.logits(recipe.model, inputs.features, site.place)
     if not np.isfinite(logits).all():
         raise NotFiniteError
     return logits, inputs
 
 
-def by_trial(logits: Floats, inputs: Inputs) -> list[tuple[Floats, Ints]]:
-    """Each trial's logits and labels, without the padding."""
-    return [(logits[at, :size], inputs.labels[at, :size]) for at, size in enumerate(inputs.sizes)]
+def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[tuple[Floats, Ints, Floats]]:
+    """Each trial's logits, labels and bars, without the padding."""
+    return [(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
+
+
+def scored_rows(
+    site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor, part: Part
+) -> list[tuple[Floats, Ints, Floats]]:
+    return by_trial(*logits_of(site, recipe, trials, predictor, part), predictor.bars(recipe.threshold))
 
 
 class Score(Task[Scores]):
@@ -86,17 +92,17 @@ class Score(Task[Scores]):
         recipe, classes = site.arm(self.arm, Recipe), len(site.schema.classes)
         confusion = np.zeros((len(self.trials), len(Part), classes, classes))
         values, summed, resampled = [], [], []
-        for predictor in self.predictors:
+        for predictor in (opened(site, held) for held in self.predictors):
             for part in Part:
-                scored = by_trial(*logits_of(site, recipe, self.trials, predictor, part))
-                for at, (logits, labels) in enumerate(scored):
-                    np.add.at(confusion[at, part], (labels, predicted(logits, recipe.threshold)), 1)
+                scored = scored_rows(site, recipe, self.trials, predictor, part)
+                for at, (logits, labels, bars) in enumerate(scored):
+                    np.add.at(confusion[at, part], (labels, predicted(logits, bars)), 1)
                 if part == Part.TEST:
-                    counts = [Marks.of(*rows, recipe.threshold).count() for rows in scored]
+                    counts = [Marks.of(*rows).count() for rows in scored]
                     values.append([measure(trial) for trial in counts])
                     summed.append(added(map(curves, counts)))
                 if part == Part.TEST and self.bootstrap:
-                    coarse = [Marks.of(*rows, recipe.threshold, COARSE) for rows in scored]
+                    coarse = [Marks.of(*rows, COARSE) for rows in scored]
                     resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
         total |= added(resampled)
@@ -125,8 +131,8 @@ class CountScores(Task[Sums]):
         if self.bootstrap is not None:
             one = slice(self.bootstrap, self.bootstrap + 1)
             held, trials = opened(site, held).of_trials(one), trials[one]
-        scored = by_trial(*logits_of(site, recipe, trials, held, self.part))
-        marks = [Marks.of(*rows, recipe.threshold, self.bins, shared=True) for rows in scored]
+        scored = scored_rows(site, recipe, trials, opened(site, held), self.part)
+        marks = [Marks.of(*rows, self.bins, shared=True) for rows in scored]
         sums = {"cells": np.array([trial.count().cells for trial in marks])}
         if self.bootstrap is not None and self.resample:
             blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells)

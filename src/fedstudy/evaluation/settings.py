@@ -14,7 +14,7 @@ class Evaluation(Splitting):
     metric: str = "auroc"
     reference: Annotated[list[str], Field(min_length=1)] | None = None
     margin: Annotated[float, Field(ge=0)] = 0.02
-    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
     classic_tests: bool = False
 
     @field_validator("reference", mode="before")

@@ -68,6 +68,11 @@ def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
     width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
     parameters, units = arm.model.size(width, classes)
     rows = sum(sum(site.records) for site in survey.sites.values())
+    if arm.training.balance:
+        # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
+        rows *= 1 + (
+            math.ceil(classes / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
+        )
     # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
@@ -114,6 +119,6 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         gappy = [
             name for name in variant.schema.columns if any(site.columns[name].missing for site in survey.sites.values())
         ]
-        if arm.preprocess.impute == "none" and gappy:
+        if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')

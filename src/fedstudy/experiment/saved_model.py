@@ -21,7 +21,7 @@ from fedstudy.evaluation.counts import log_probabilities, predicted
 from fedstudy.federation.wire import WireError, decode, encode, pick
 from fedstudy.files import writable, write_table, write_whole
 from fedstudy.methods.method import Arm
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model, Predictor, Threshold
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -43,7 +43,7 @@ class _Card(BaseModel):
     data: Schema
     preprocess: Preprocess
     model: dict[str, Any]
-    threshold: float
+    threshold: Threshold
     converted: list[str]  # columns that some site had to recode. How, only that site knows
 
 
@@ -122,7 +122,9 @@ class SavedModel:
             parsed = parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
         logits = self._logits(parsed)
         table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
-        table.insert(0, "predicted", np.array(self.classes)[predicted(logits, self._card.threshold)])
+        table.insert(
+            0, "predicted", np.array(self.classes)[predicted(logits, self._predictor.bars(self._card.threshold)[0])]
+        )
         table.insert(0, "id", np.arange(1, len(table) + 1) if parsed.ids is None else parsed.ids)
         notices = self._notices(parsed)
         if source is None and self._card.converted:
@@ -138,13 +140,13 @@ class SavedModel:
             pick(self._predictor.preprocessing, 0),
         )
         gappy = np.isnan(parsed.features).any(axis=1)
-        if self._card.preprocess.impute == "none" and gappy.any():
+        if self._card.preprocess.impute == "none" and gappy.any() and not self._model.takes_gaps:
             cause = f'This model has impute = "none", and there are gaps in {_named(parsed.lines[gappy].tolist())}.'
             raise StudyError(Problem("data", cause, "Fill or remove those rows."))
         blocks = np.array_split(parsed.features, len(parsed.features) // _ROWS_AT_ONCE + 1)
         with np.errstate(over="ignore", invalid="ignore"):
             inputs = (pipeline.apply(fitted, block).astype(np.float32)[None] for block in blocks)
-            logits = np.concatenate([self._model.scores(self._predictor.weights, block)[0] for block in inputs])
+            logits = np.concatenate([self._predictor.logits(self._model, block)[0] for block in inputs])
         if (wild := ~np.isfinite(logits).all(axis=1)).any():
             cause = f"There are numbers too large to score in {_named(parsed.lines[wild].tolist())}."
             raise StudyError(Problem("data", cause, "Mend or remove those rows."))

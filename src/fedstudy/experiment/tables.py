@@ -66,7 +66,7 @@ def _metrics(analysis: Analysis) -> Rows:
                 note = reason(metric, confusion, variant.schema.classes) if np.isnan(value) else ""
             else:
                 rows, note = 0, "no test rows"
-            yield arm, site, *trial, metric, value, int(rows), note
+            yield arm, site, *trial.draw, metric, value, int(rows), note
 
 
 def _summary(analysis: Analysis) -> Rows:
@@ -82,7 +82,7 @@ def _history(analysis: Analysis) -> Rows:
         for site, figures in outcome.history.items():
             for name, values in figures.items():
                 for at, rounds in zip(*np.nonzero(~np.isnan(values.T)), strict=True):
-                    yield arm, site, *trials[at], rounds + 1, *name.split("/"), values[rounds, at]
+                    yield arm, site, *trials[at].draw, rounds + 1, *name.split("/"), values[rounds, at]
 
 
 def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:

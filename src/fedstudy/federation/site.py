@@ -56,7 +56,7 @@ class Site:
         return self._holdings.rows(trial, part)
 
     def rng(self, trial: Trial, *purpose: object) -> np.random.Generator:
-        return generator(self.seed, trial, code(self.name), *purpose)
+        return generator(self.seed, trial.draw, code(self.name), *purpose)
 
     def arm(self, name: str, kind: type[T]) -> T:
         """An arm's settings, as the kind that the asking layer knows."""

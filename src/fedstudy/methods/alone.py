@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.data.records import Mask, Part
+from fedstudy.data.records import Mask
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -49,8 +49,14 @@ class Borrowed(Message):
     visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
     first_epoch: int = 0  # where the rate schedule and the order of rows go on from
 
-    def learns(self, site: Site, trials: list[Trial]) -> Mask:
-        return np.array([not self.visiting or len(set(site.rows(trial, Part.TRAIN).labels)) > 1 for trial in trials])
+    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
+        return np.array(
+            [not self.visiting or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)]
+        )
+
+    def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
+        fitted = self.predictor.preprocessing
+        return fitted if self.visiting else arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
 
 
 class TrainAlone(Task[Progress]):
@@ -79,13 +85,18 @@ class TrainAlone(Task[Progress]):
     def _first(self, site: Site) -> _Version:
         arm = site.arm(self.arm, Arm)
         if self.borrowed:
-            preprocessing, weights = self.borrowed.predictor.preprocessing, self.borrowed.predictor.weights
+            preprocessing, weights = (
+                self.borrowed.preprocessing(site, arm, self.trials),
+                self.borrowed.predictor.weights,
+            )
         else:
-            preprocessing = Pipeline(site.schema, arm.preprocess).fit_at(site, self.arm, self.trials)
+            preprocessing = arm.pipeline(site.schema).fit_at(site, self.arm, self.trials)
             weights = first_weights(arm, site.schema, site.seed, self.trials)
         best = Best.before_training(weights, len(self.trials))
         if self.borrowed:
-            best = best.model_copy(update={"active": self.borrowed.learns(site, self.trials)})
+            best = best.model_copy(
+                update={"active": self.borrowed.learns(site, arm.pipeline(site.schema), self.trials)}
+            )
         return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 
     def _train(self, site: Site, version: _Version) -> _Version:
@@ -140,10 +151,10 @@ class SumAlone(Task[Remarks]):
         return Remarks(texts=arm.model.remarks(predictor.weights))
 
     def _fit(self, site: Site, arm: Arm) -> Predictor:
-        pipeline, borrowed = Pipeline(site.schema, arm.preprocess), self.borrowed
+        pipeline, borrowed = arm.pipeline(site.schema), self.borrowed
         if borrowed:
-            preprocessing = borrowed.predictor.preprocessing
-            weights = borrowed.predictor.weights | {"done": ~borrowed.learns(site, self.trials)}
+            preprocessing = borrowed.preprocessing(site, arm, self.trials)
+            weights = borrowed.predictor.weights | {"done": ~borrowed.learns(site, pipeline, self.trials)}
         else:
             preprocessing = pipeline.fit_at(site, self.arm, self.trials)
             weights = first_states(arm, pipeline, preprocessing, self.sites)
@@ -177,7 +188,7 @@ def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None
 
 
 def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
-    task = SumAlone(arm=run.arm.name, trials=run.trials, name=name, sites=len(run.sites), borrowed=borrowed)
+    task = SumAlone(arm=run.arm.name, trials=run.trials, name=name, sites=run.places, borrowed=borrowed)
     with during(run.arm.name, 1):
         replies = run.federation.ask(dict.fromkeys(sites, task))
     texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)

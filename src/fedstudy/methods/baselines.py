@@ -23,6 +23,7 @@ class Local(Method):
     needs: ClassVar = Model
     tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
+    is_solitary: ClassVar = True
 
     def fit(self, run: Run) -> Fitted:
         return train_alone(run, run.sites)

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.data.records import Part
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
@@ -34,9 +33,9 @@ class SumRows(Task[Sums]):
 
     def run(self, site: Site) -> Sums:
         recipe, sums = site.arm(self.arm, Recipe), []
-        pipeline = Pipeline(site.schema, recipe.preprocess)
-        for at, trial in enumerate(self.trials):
-            rows, fitted = site.rows(trial, Part.TRAIN), pick(self.predictor.preprocessing, at)
+        pipeline = recipe.pipeline(site.schema)
+        for at, rows in enumerate(pipeline.training_rows(site, self.predictor.preprocessing, self.trials)):
+            fitted = pick(self.predictor.preprocessing, at)
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
             design = Design(features, rows.labels, rows.patients, rows.sites)
             sums.append(summed_model(recipe).summarise(pick(self.predictor.weights, at), design))
@@ -70,9 +69,8 @@ class Exact(Method):
 
     def fit(self, run: Run) -> Fitted:
         preprocessing, name = run.shared_preprocessing(), f"passes of {run.arm.name}"
-        pipeline = Pipeline(run.schema, run.arm.preprocess)
         reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(
-            round=0, weights=first_states(run.arm, pipeline, preprocessing, len(run.sites))
+            round=0, weights=first_states(run.arm, run.pipeline, preprocessing, run.places)
         )
         while not reached.weights["done"].all():
             predictor = Predictor(preprocessing=preprocessing, weights=reached.weights)

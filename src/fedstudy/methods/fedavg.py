@@ -171,7 +171,9 @@ class FedAvg(Method):
         """For each site, the trials in which it trains this round."""
         sites = sorted(run.sites, key=code)
         count = max(share_of(len(sites), self.participation), 1)
-        places = [generator(run.seed, trial, "participants", number).permutation(len(sites)) for trial in run.trials]
+        places = [
+            generator(run.seed, trial.draw, "participants", number).permutation(len(sites)) for trial in run.trials
+        ]
         return dict(zip(sites, count > np.array(places).T, strict=True))
 
     def _averaged(self, before: _Checkpoint, sums: State, buffers: set[str]) -> tuple[State, State]:

@@ -15,7 +15,7 @@ from fedstudy.methods.exact import first_states
 from fedstudy.methods.method import Fitted, Method, Run, first_weights
 from fedstudy.models.model import Continuing, Model, Predictor
 from fedstudy.models.network import Network
-from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.balance import case_class
 from fedstudy.problems import Problem, listing, suggest
 
 
@@ -39,7 +39,7 @@ class Incremental(Method):
             cycles, weights = self.cycles, first_weights(arm, run.schema, run.seed, run.trials)
         else:
             # A second cycle would count every row again.
-            cycles, weights = 1, first_states(arm, Pipeline(run.schema, arm.preprocess), preprocessing, len(run.sites))
+            cycles, weights = 1, first_states(arm, run.pipeline, preprocessing, run.places)
         predictor = Predictor(preprocessing=preprocessing, weights=weights)
         # The cycles share the epochs that every other method gets.
         edges = [arm.training.epochs * cycle // cycles for cycle in range(cycles + 1)]
@@ -62,10 +62,8 @@ class Incremental(Method):
     def _ordered(self, run: Run) -> list[str]:
         by_code = {code(site): site for site in sorted(run.sites, key=code)}
         if self.order != "cases":
-            return [by_code[code(site)] for site in self.order]
-        # Of more than two classes, the rarest counts as the cases.
-        totals = np.sum(list(run.classes.values()), axis=0)
-        cases = 1 if len(totals) == 2 else int(np.argmin(totals))
+            return [by_code[code(site)] for site in self.order if code(site) in by_code]
+        cases = case_class(np.sum([run.classes[site] for site in run.sites], axis=0))
         return sorted(by_code.values(), key=lambda site: -run.classes[site][cases])
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:

@@ -45,6 +45,7 @@ class Method(Settings):
     needs: ClassVar[ModelKind] = Network
     tasks: ClassVar[TaskKinds] = ()  # joins the sites' allow-list
     is_baseline: ClassVar[bool] = False  # other arms are compared with it, unless the study says otherwise
+    is_solitary: ClassVar[bool] = False  # a site's model owes nothing to which other sites take part
     fixed_model: ClassVar[Model | None] = None  # used whatever [model] says
 
     @abstractmethod
@@ -85,19 +86,29 @@ class Run:
     checkpoints: Checkpoints  # this batch's, shared by the arms
     advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
     epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop
+    left_out: str | None = None  # the training site that these trials only test on
 
     @cached_property
     def sites(self) -> dict[str, int]:
-        """The training sites, with their numbers of records."""
-        return {site: sum(counts) for site, counts in self.classes.items()}
+        """The sites that train, with their numbers of records."""
+        return {site: sum(counts) for site, counts in self.classes.items() if site != self.left_out}
+
+    @property
+    def places(self) -> int:
+        """How many training sites there are, counting one that is left out."""
+        return len(self.classes)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.arm.pipeline(self.schema)
 
     def shared_preprocessing(self) -> State:
         """Fitted on all training sites' training rows."""
-        name = f"preprocessing {self.arm.preprocess.digest()}"
+        name = f"preprocessing {self.arm.preparation()}"
         found = self.checkpoints.find(name, _Preprocessing)
         if found is None:
-            pipeline = Pipeline(self.schema, self.arm.preprocess)
-            found = _Preprocessing(fitted=pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials))
+            fitted = self.pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials)
+            found = _Preprocessing(fitted=fitted)
             self.checkpoints.save(name, found)
         return found.fitted
 
@@ -109,7 +120,10 @@ def network_of(recipe: Recipe) -> Network:
 
 def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]) -> State:
     """The same for every method and site."""
-    width = Pipeline(schema, recipe.preprocess).width
+    width = recipe.pipeline(schema).width
     return stack(
-        [network_of(recipe).start(width, len(schema.classes), generator(seed, trial, "weights")) for trial in trials]
+        [
+            network_of(recipe).start(width, len(schema.classes), generator(seed, trial.draw, "weights"))
+            for trial in trials
+        ]
     )

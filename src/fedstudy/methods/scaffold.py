@@ -42,7 +42,7 @@ class ScaffoldRound(TrainRound):
 
         training = arm.training
         epochs = range((self.round - 1) * training.local_epochs, self.round * training.local_epochs)
-        rates = np.ceil(sizes / training.batch_size) * sum(map(training.rate, epochs))
+        rates = np.ceil(np.maximum(sizes, 1) / training.batch_size) * sum(map(training.rate, epochs))
         new = {name: -offset[name] - by_trial(moved[name], 1 / rates) for name in zeros}
         changes = {name: by_trial(new[name] - own[name], self.chosen) for name in zeros}
         site.store.add(

@@ -16,7 +16,7 @@ from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import State
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.network import Stepper
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.preprocess.pipeline import Inputs
 
 if TYPE_CHECKING:
     from fedstudy.models.loop import Loop
@@ -32,8 +32,8 @@ class SiteTraining:
 
     @cached_property
     def inputs(self) -> Inputs:
-        pipeline = Pipeline(self.site.schema, self.recipe.preprocess)
-        return pipeline.inputs(self.site, self.preprocessing, self.trials, Part.TRAIN, self.cross_fit)
+        pipeline = self.recipe.pipeline(self.site.schema)
+        return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
 
     def epoch(self, stepper: Stepper, epoch: int, active: Mask) -> Floats:
         """Epochs count from 0 across rounds. Every method shows a site's rows in the same order."""
@@ -47,9 +47,12 @@ class SiteTraining:
         """The loss that is trained on, and the watched metric. NaN without validation rows."""
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
-        figures, watched = {"validation/loss": self._loop.loss(logits, inputs)}, self.recipe.training.watched
+        figures = {"validation/loss": self._loop.loss(logits - predictor.shift[:, None], inputs, self._thinning)}
+        watched = self.recipe.training.watched
         if watched and watched != "loss":
-            counts = (Marks.of(*rows, self.recipe.threshold).count() for rows in by_trial(logits, inputs))
+            counts = (
+                Marks.of(*rows).count() for rows in by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
+            )
             figures[f"validation/{watched}"] = np.array([METRICS[watched].compute(trial) for trial in counts])
         return figures
 
@@ -58,4 +61,16 @@ class SiteTraining:
         from fedstudy.models.loop import Loop
 
         training = self.recipe.training
-        return Loop(training, training.weights_of_classes(self.preprocessing["classes"]))
+        return Loop(training, training.weights_of_classes(self._trained))
+
+    @property
+    def _trained(self) -> Floats:
+        return self.preprocessing.get("trained", self.preprocessing["classes"])
+
+    @property
+    def _thinning(self) -> Floats:
+        """[trial, class] weights that give validation rows, which are never balanced, the training rows' shares."""
+        trained, true = (
+            rows / rows.sum(axis=1, keepdims=True) for rows in (self._trained, self.preprocessing["classes"])
+        )
+        return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))

@@ -26,9 +26,9 @@ class Transfer(Method):
 
     def fit(self, run: Run) -> Fitted:
         by_code = {code(site): site for site in sorted(run.sites, key=code)}
-        source = (
-            max(by_code.values(), key=run.sites.__getitem__) if self.source == LARGEST else by_code[code(self.source)]
-        )
+        # While a named source is left out, the largest stands in.
+        named = None if self.source == LARGEST else by_code.get(code(self.source))
+        source = named or max(by_code.values(), key=run.sites.__getitem__)
         share = run.sites[source] / sum(run.sites.values())
         first = train_alone(replace(run, advance=lambda done: run.advance(done * share)), [source])
         tuned = train_alone(

@@ -60,7 +60,7 @@ class Logistic(SummedModel):
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         truth = np.eye(logits.shape[1], dtype=bool)[rows.labels]
         risks, others = np.exp(logs[:, 1:]), range(logits.shape[1] - 1)
-        scores = ((truth[:, 1:] - risks)[:, :, None] * columns[:, None]).reshape(len(columns), -1)
+        scores = ((truth[:, 1:] - risks)[:, :, None] * columns[:, None]).reshape(len(columns), state["parameters"].size)
         by_patient = np.add.reduceat(scores, np.flatnonzero(np.diff(rows.patients, prepend=-1)))
         blocks = [[columns.T * (risks[:, a] * ((a == b) - risks[:, b])) @ columns for b in others] for a in others]
         return {

@@ -65,13 +65,14 @@ class Loop:
             losses = (row_losses(torch.stack(logits), targets, self.training) * shares).sum((0, 2))
         return np.where(sizes > 0, losses.numpy() / np.maximum(sizes, 1), np.nan)
 
-    def loss(self, logits: Floats, inputs: Inputs) -> Floats:
+    def loss(self, logits: Floats, inputs: Inputs, thinning: Floats) -> Floats:
         """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
         with _one_core():
             # Of two classes, the network's own output is the second logit.
             outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
             losses = row_losses(torch.from_numpy(outputs), torch.from_numpy(inputs.labels), self.training)
-        total = (losses.numpy() * self._weights(inputs.labels, inputs.present)).sum(axis=1)
+        weights = self._weights(inputs.labels, inputs.present) * np.take_along_axis(thinning, inputs.labels, axis=1)
+        total = (losses.numpy() * weights).sum(axis=1)
         return np.where(inputs.sizes > 0, total / np.maximum(inputs.sizes, 1), np.nan)
 
     def _weights(self, labels: Ints, present: Mask) -> NDArray[np.float32]:

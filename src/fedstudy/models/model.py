@@ -2,22 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
 from fedstudy.data.records import Floats, Ints
+from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.training import Training
-from fedstudy.preprocess.step import Preprocess, Preprocessed
+from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
+from fedstudy.preprocess.step import FromSums, Preprocess
 from fedstudy.problems import Problem
 from fedstudy.settings import Settings
+
+Threshold = float | Literal["youden"] | None
 
 
 class Model(Settings):
     type: str
+
+    takes_gaps: ClassVar[bool] = False
 
     @abstractmethod
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
@@ -26,6 +32,14 @@ class Model(Settings):
     def usual_preprocess(self) -> dict[str, Any]:
         """Its defaults for [preprocess], where they differ."""
         return {}
+
+    def steps(self, pipeline: Pipeline) -> list[FromSums]:
+        """Fitted steps of its own, which follow the preprocessing's and add to its state."""
+        return []
+
+    def preparation(self) -> str:
+        """Equal for models whose `steps` are, so that they can share them."""
+        return ""
 
     def trained_by(self, training: Training) -> Training:
         return training
@@ -41,6 +55,14 @@ class Model(Settings):
     def remarks(self, states: State) -> list[str]:
         """What a reader must be told about these fits."""
         return []
+
+    def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
+        """One trial's SHAP values [row, input then the baseline, output], if it has its own way to them."""
+        return None
+
+    def splits(self, state: State) -> State:
+        """Of one trial's trees: the number of `splits` on each input, and their total `gain`."""
+        return {}
 
     def size(self, width: int, classes: int) -> tuple[int, int]:
         """How many numbers it holds, and how many it makes for each row. Batches are cut by these."""
@@ -62,6 +84,9 @@ class ClassShares(Model):
 
     type: str = "class_shares"
 
+    def trained_by(self, training: Training) -> Training:
+        return training.model_copy(update={"balance": None})
+
     def fit(self, counts: Floats) -> State:
         return {"logits": np.log(np.maximum(counts / counts.sum(axis=1, keepdims=True), np.finfo(float).eps))}
 
@@ -74,7 +99,15 @@ class Recipe(Preprocessed):
 
     model: SerializeAsAny[Model]
     training: Training
-    threshold: float
+    threshold: Threshold
+
+    def pipeline(self, schema: Schema) -> Pipeline:
+        return Pipeline(schema, self.preprocess, self.training.balance, self.model.steps)
+
+    def preparation(self) -> str:
+        """Equal for arms whose fitted preprocessing is."""
+        balance = self.training.balance
+        return f"{self.preprocess.digest()} {balance and balance.digest()} {self.model.preparation()}"
 
 
 class Predictor(Message):
@@ -82,6 +115,25 @@ class Predictor(Message):
 
     preprocessing: State
     weights: State
+    chosen: State = {}  # `bars`, once a threshold has been chosen from rows
 
     def of_trials(self, trials: slice | Ints) -> "Predictor":
-        return Predictor(preprocessing=pick(self.preprocessing, trials), weights=pick(self.weights, trials))
+        return Predictor(**{name: pick(state, trials) for name, state in self})
+
+    def logits(self, model: Model, inputs: NDArray[np.float32], place: int | None = None) -> Floats:
+        """[trial, row, class], after any prior correction."""
+        return model.scores(model.at_site(self.weights, place), inputs) + self.shift[:, None]
+
+    @property
+    def shift(self) -> Floats:
+        """[trial, class]."""
+        return self.preprocessing.get("shift", np.zeros_like(self.preprocessing["classes"]))
+
+    def bars(self, threshold: Threshold) -> Floats:
+        """[trial, class]: the class whose logit is highest above its bar is predicted.
+
+        With no threshold given, the prior correction changes risks and no prediction.
+        """
+        if isinstance(threshold, float) and self.shift.shape[1] == 2:
+            return np.tile([0, np.log(threshold / (1 - threshold))], (len(self.shift), 1))
+        return self.chosen.get("bars", self.shift)

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedstudy.data.records import Floats
+from fedstudy.preprocess.balance import Balance
 from fedstudy.settings import Settings
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
@@ -26,6 +27,7 @@ class Training(Settings):
     class_weights: bool = False
     keep_best: str | None = None
     patience: Count | None = None
+    balance: Balance | None = None
 
     @property
     def epochs(self) -> int:

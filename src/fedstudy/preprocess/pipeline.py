@@ -1,24 +1,27 @@
 """Fits the steps in order, at one site or across many, and turns rows into a model's inputs."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints, Mask, Part
+from fedstudy.data.records import Floats, Ints, Mask, Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
+from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
 from fedstudy.preprocess.impute import Count
 from fedstudy.preprocess.ranks import extreme, middle, rank_search
 from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
-from fedstudy.preprocess.step import FromSums, Preprocess, Preprocessed
+from fedstudy.preprocess.sifting import Sifting
+from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Inputs:
 class Pipeline:
     schema: Schema
     settings: Preprocess
+    balance: Balance | None = None
+    model_steps: Callable[["Pipeline"], list[FromSums]] = lambda pipeline: []
 
     @property
     def width(self) -> int:
@@ -50,16 +55,37 @@ class Pipeline:
             steps += rank_search("middle", schema.numbers, middle)
         if settings.encode == "target" and schema.categories:
             steps.append(TargetCodes(schema, settings))
+        steps.append(Moment(schema, settings, 1))
         if settings.scale == "standard":
-            steps += [Moment(schema, settings, 1), Moment(schema, settings, 2)]
+            steps.append(Moment(schema, settings, 2))
         if settings.scale == "minmax":
             steps += rank_search("extreme", unbounded(schema), extreme)
-        return steps
+        return steps + self.model_steps(self)
 
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
         inputs = encoded(self.schema, self.settings, state, features, groups)
         centre, factor = centre_and_factor(self.schema, self.settings, state)
         return (inputs - centre) * factor
+
+    def mean_inputs(self, state: State) -> Floats:
+        """Of the training rows. Explanations start from here."""
+        centre, factor = centre_and_factor(self.schema, self.settings, state)
+        return np.asarray((state["moment_1"] - centre) * factor)
+
+    def sifting(self, site: Site) -> Sifting:
+        return Sifting(site, self.balance)
+
+    def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
+        """What a model learns from in each trial: no outliers, and balanced wherever that was possible."""
+        sifting = self.sifting(site)
+        if not self.balance:
+            return sifting.curated(trials)
+        each = zip(sifting.balanced(trials), sifting.curated(trials), fitted["balanced"], strict=True)
+        return (balanced if possible else curated for (balanced, _), curated, possible in each)
+
+    def with_own_shares(self, site: Site, arm: str, trials: Sequence[Trial], fitted: State) -> State:
+        """Another site's preprocessing, with the prior correction that this site's rows need."""
+        return fitted | self._shares(lambda task: task.run(site).alone(), arm, trials)
 
     def names(self) -> list[str]:
         """Of the inputs."""
@@ -78,36 +104,64 @@ class Pipeline:
 
     def fit_at(self, site: Site, arm: str, trials: Sequence[Trial]) -> State:
         """From one site's rows. Nothing leaves it."""
-        return self._fit(
-            lambda task: task.run(site).alone(),
-            arm,
-            trials,
-        )
+        return self._fit(lambda task: task.run(site).alone(), arm, trials)
 
-    def _fit(self, total: Callable[["Summarise"], State], arm: str, trials: Sequence[Trial]) -> State:
+    def _fit(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
         fitted: State = {}
         for at, step in enumerate(self.steps()):
             sums = total(Summarise(arm=arm, trials=list(trials), step=at, fitted=fitted))
             fitted = stack([step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))])
-        return fitted
+        return fitted | self._shares(total, arm, trials)
 
-    def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part, cross_fit: bool = False) -> Inputs:
-        """`cross_fit` is for the training rows that `fitted` was fitted on."""
+    def _shares(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
+        """The classes as a model sees them, and the `shift` of its logits back to their true shares."""
+        if not self.balance:
+            return {}
+        counts = total(CountClasses(arm=arm, trials=list(trials)))
+        possible = counts["balanced"].sum(axis=1) > 0
+        trained = np.where(possible[:, None], counts["balanced"], counts["true"])
+        shift = np.log(np.divide(counts["true"], trained, out=np.ones_like(trained), where=trained > 0))
+        return {"balanced": possible, "trained": trained, "shift": shift * self.balance.prior_correction}
 
-        def build() -> Inputs:
-            sizes = np.array([len(site.rows(trial, part)) for trial in trials])
-            features = np.zeros((len(trials), sizes.max(), self.width), dtype=np.float32)
-            labels = np.zeros(features.shape[:2], dtype=np.int64)
-            for at, trial in enumerate(trials):
-                rows = site.rows(trial, part)
-                labels[at, : len(rows)] = rows.labels
-                features[at, : len(rows)] = self.apply(
-                    pick(fitted, at), rows.features, rows.groups if cross_fit else None
-                )
-            return Inputs(features, labels, sizes)
+    def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
+        """To score."""
+        key = (self.settings, _digest(fitted), tuple(trials))
+        return site.remember(
+            f"inputs of {part.name}",
+            key,
+            lambda: self._padded(fitted, lambda: (site.rows(trial, part) for trial in trials), cross_fit=False),
+        )
 
-        digest = hashlib.sha256(b"".join(fitted[name].tobytes() for name in sorted(fitted))).digest()
-        return site.remember(f"inputs of {part.name}", (self.settings, digest, tuple(trials), cross_fit), build)
+    def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
+        """`cross_fit` is for the rows that `fitted` was fitted on."""
+        key = (self.settings, self.balance, _digest(fitted), tuple(trials), cross_fit)
+        return site.remember(
+            f"inputs of {Part.TRAIN.name}",
+            key,
+            lambda: self._padded(fitted, lambda: self.training_rows(site, fitted, trials), cross_fit),
+        )
+
+    def _padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
+        sizes = np.array([len(rows) for rows in each()])
+        features = np.zeros((len(sizes), sizes.max(), self.width), dtype=np.float32)
+        labels = np.zeros(features.shape[:2], dtype=np.int64)
+        for at, rows in enumerate(each()):
+            labels[at, : len(rows)] = rows.labels
+            features[at, : len(rows)] = self.apply(pick(fitted, at), rows.features, rows.groups if cross_fit else None)
+        return Inputs(features, labels, sizes)
+
+
+def _digest(fitted: State) -> bytes:
+    return hashlib.sha256(b"".join(fitted[name].tobytes() for name in sorted(fitted))).digest()
+
+
+class Preprocessed(Settings):
+    """What this layer needs to know of an arm."""
+
+    preprocess: Preprocess
+
+    def pipeline(self, schema: Schema) -> Pipeline:
+        return Pipeline(schema, self.preprocess)
 
 
 class Summarise(Task[Sums]):
@@ -119,8 +173,28 @@ class Summarise(Task[Sums]):
     fitted: State
 
     def run(self, site: Site) -> Sums:
-        step = Pipeline(site.schema, site.arm(self.arm, Preprocessed).preprocess).steps()[self.step]
-        sums = [
-            step.summarise(pick(self.fitted, at), site.rows(trial, Part.TRAIN)) for at, trial in enumerate(self.trials)
-        ]
-        return Sums(arrays=stack(sums))
+        pipeline = site.arm(self.arm, Preprocessed).pipeline(site.schema)
+        step, curated = pipeline.steps()[self.step], pipeline.sifting(site).curated(self.trials)
+        return Sums(arrays=stack([step.summarise(pick(self.fitted, at), rows) for at, rows in enumerate(curated)]))
+
+
+class CountClasses(Task[Sums]):
+    """Training rows [trial, class], before and after balancing."""
+
+    release: ClassVar = "sum"
+
+    arm: str
+    trials: list[Trial]
+
+    def run(self, site: Site) -> Sums:
+        sifting, classes = (
+            site.arm(self.arm, Preprocessed).pipeline(site.schema).sifting(site),
+            len(site.schema.classes),
+        )
+        both = {"true": sifting.curated(self.trials), "balanced": (rows for rows, _ in sifting.balanced(self.trials))}
+        return Sums(
+            arrays={
+                name: np.array([np.bincount(rows.labels, minlength=classes) for rows in each])
+                for name, each in both.items()
+            }
+        )

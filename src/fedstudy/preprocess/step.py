@@ -16,12 +16,6 @@ class Preprocess(Settings):
     smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
 
 
-class Preprocessed(Settings):
-    """What this layer needs to know of an arm."""
-
-    preprocess: Preprocess
-
-
 class FromSums(Protocol):
     """One pass over the training rows of one trial."""
 

@@ -14,19 +14,10 @@ from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Method
 from fedstudy.methods.scaffold import Scaffold
 from fedstudy.methods.transfer import Transfer
-from fedstudy.models.logistic import Logistic
-from fedstudy.models.mlp import Mlp
-from fedstudy.models.model import Model
-from fedstudy.models.naive_bayes import NaiveBayes
-from fedstudy.models.svm import Svm
-from fedstudy.preprocess.pipeline import Summarise
+from fedstudy.preprocess.pipeline import CountClasses, Summarise
+from fedstudy.study.models import MODELS
 
-MODELS: dict[str, type[Model]] = {
-    "mlp": Mlp,
-    "svm": Svm,
-    "logistic": Logistic,
-    "naive_bayes": NaiveBayes,
-}
+__all__ = ["METHODS", "MODELS", "TASKS"]
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,
@@ -44,6 +35,7 @@ METHODS: dict[str, type[Method]] = {
 TASKS: set[type[Task[Any]]] = {
     Describe,
     Summarise,
+    CountClasses,
     Score,
     CountScores,
     *(task for method in METHODS.values() for task in method.tasks),

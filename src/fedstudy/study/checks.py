@@ -20,7 +20,7 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     findings.choose("evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better")
     for reference in evaluation.reference or [] if arms else []:
         findings.choose("evaluation.reference", reference, arms, "an arm of this study")
-    drawn = 0 if schema and schema.split else evaluation.test
+    drawn = 0 if schema and schema.split else evaluation.tested
     if drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
         findings.add("evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them.")
     elif evaluation.validation and evaluation.folds > 1:
@@ -29,7 +29,7 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     if trials > MAX_TRIALS:
         cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."
         findings.add("evaluation.repeats", cause, "Lower one of them.")
-    if schema and len(schema.classes) > 2 and evaluation.threshold != 0.5:
+    if schema and len(schema.classes) > 2 and evaluation.threshold not in (None, 0.5):
         cause = "With more than two classes, the most probable one is predicted."
         findings.add("evaluation.threshold", cause, "Remove it.")
     for name in arms:

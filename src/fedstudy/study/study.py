@@ -63,12 +63,15 @@ class Variant:
         return self.origin.model_dump(mode="json", exclude={"source", "sites"}) | {
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
-            "methods": {
-                name: arm.model_dump(mode="json", exclude={"name", "threshold"})
-                | ({} if isinstance(arm.model, Network) else {"training": {}})
-                for name, arm in self.arms.items()
-            },
+            "methods": {name: _resolved(arm) for name, arm in self.arms.items()},
         }
+
+
+def _resolved(arm: Arm) -> dict[str, Any]:
+    settings = arm.model_dump(mode="json", exclude={"name", "threshold"})
+    if not isinstance(arm.model, Network):
+        settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
+    return settings
 
 
 def is_test_site(site: str, origin: Origin, evaluation: Evaluation) -> bool:

@@ -1,0 +1,130 @@
+"""`training.balance`: evens out the classes in one site's training rows."""
+
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.settings import Settings
+
+# Controls this near a case, in standard deviations, are all close matches.
+CALIPER = 0.2
+_FIRST_LOOK = 2_000  # random controls, among which a close match is nearly always found
+_MISMATCH = 3.0  # how far apart two levels are, or a value and a gap
+
+
+class Balance(Settings):
+    method: Literal["downsample", "smote"] = "downsample"
+    ratio: Annotated[float, Field(ge=0.1, le=100)] = 1.0  # controls to a case
+    match: list[str] = []
+    replace: bool = False
+    neighbours: Annotated[int, Field(ge=1, le=100)] = 5
+    prior_correction: bool = True
+
+    @model_validator(mode="after")
+    def _fits_its_method(self) -> Self:
+        if self.method == "smote" and (self.match or self.replace):
+            raise ValueError('SMOTE draws no controls. Remove `match` and `replace`, or set method = "downsample".')
+        if self.method == "downsample" and self.neighbours != 5:
+            raise ValueError('Only SMOTE has neighbours. Remove them, or set method = "smote".')
+        return self
+
+
+def case_class(counts: Ints) -> int:
+    """Of two classes the last, and of more the rarest that the rows hold."""
+    return 1 if len(counts) == 2 else int(np.argmin(np.where(counts > 0, counts, np.inf)))
+
+
+def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Generator) -> tuple[Rows, Ints]:
+    """The rows to train on, and the given row that each comes from. Rows of one class cannot be balanced: none stay."""
+    counts = np.bincount(rows.labels, minlength=len(schema.classes))
+    if np.count_nonzero(counts) < 2:
+        return rows.take(counts[:0]), counts[:0]
+    if balance.method == "smote":
+        return _with_smote(rows, counts, balance, schema, rng)
+    cases = np.flatnonzero(rows.labels == case_class(counts))
+    columns = [list(schema.columns).index(name) for name in dict.fromkeys(balance.match)]
+    points, kept = _points(rows.features, schema, columns), [cases]
+    for label in np.setdiff1d(np.flatnonzero(counts), case_class(counts)):
+        controls = np.flatnonzero(rows.labels == label)
+        wanted = max(round(balance.ratio * len(cases)), 1)
+        if not balance.replace and wanted >= len(controls):
+            kept.append(controls)
+        elif not columns:
+            kept.append(rng.choice(controls, wanted, replace=balance.replace))
+        else:
+            # Every case gets a first control before any gets a second.
+            turns = np.resize(rng.permutation(cases), wanted)
+            kept.append(controls[_matches(points[turns], points[controls], balance.replace, rng)])
+    origins = np.sort(np.concatenate(kept))
+    return rows.take(origins), origins
+
+
+def _matches(cases: Floats, controls: Floats, reuse: bool, rng: np.random.Generator) -> Ints:
+    """For each case in turn, a control drawn from its close matches, or else from the nearest."""
+    free, left, chosen = rng.permutation(len(controls)), len(controls), []
+    for case in cases:
+        places = np.arange(left) if left <= _FIRST_LOOK else rng.integers(left, size=_FIRST_LOOK)
+        squares = ((controls[free[places]] - case) ** 2).sum(axis=1)
+        if squares.min() > CALIPER**2 and left > _FIRST_LOOK:
+            places = np.arange(left)
+            squares = ((controls[free[:left]] - case) ** 2).sum(axis=1)
+        close = places[squares <= max(CALIPER**2, squares.min())]
+        place = close[rng.integers(len(close))]
+        chosen.append(free[place])
+        if not reuse:
+            left -= 1
+            free[place] = free[left]
+    return np.array(chosen)
+
+
+def _points(features: Floats, schema: Schema, columns: list[int]) -> Floats:
+    """Rows as points whose distances compare: numbers in standard deviations, levels and gaps `_MISMATCH` apart."""
+    axes, kinds = [np.zeros(len(features))], list(schema.columns.values())
+    for at in columns:
+        values, gaps = features[:, at], np.isnan(features[:, at])
+        if gaps.all():
+            continue
+        if kinds[at].type == "category" and not kinds[at].ordered:
+            codes = np.where(gaps, -1, values)
+            axes += [(codes == level) * _MISMATCH / np.sqrt(2) for level in np.unique(codes)]
+        else:
+            axes.append(np.where(gaps, 0, (values - np.nanmean(values)) / (np.nanstd(values) or 1)))
+            axes += [gaps * _MISMATCH] if gaps.any() else []
+    return np.column_stack(axes)
+
+
+def _with_smote(
+    rows: Rows, counts: Ints, balance: Balance, schema: Schema, rng: np.random.Generator
+) -> tuple[Rows, Ints]:
+    """SMOTE-NC (Chawla et al. 2002), with gaps. A made row counts as the patient whose row it starts from."""
+    from scipy.stats import mode
+    from sklearn.neighbors import NearestNeighbors
+
+    points = _points(rows.features, schema, list(range(len(schema.columns))))
+    features, origins = [rows.features], [np.arange(len(rows))]
+    for label, count in enumerate(counts):
+        wanted = round(counts.max() / max(balance.ratio, 1 if count == counts.max() else 0)) - count
+        if count < 2 or wanted <= 0:
+            continue
+        members = np.flatnonzero(rows.labels == label)
+        finder = NearestNeighbors(n_neighbors=min(balance.neighbours, count - 1), algorithm="ball_tree")
+        near = members[finder.fit(points[members]).kneighbors(return_distance=False)]
+        starts = np.resize(rng.permutation(count), wanted)
+        start = rows.features[members[starts]]
+        end = rows.features[near[starts, rng.integers(near.shape[1], size=wanted)]]
+        made = start + rng.random((wanted, 1)) * np.nan_to_num(end - start)
+        if schema.categories:
+            # Shuffled, so that a tied vote does not always go to the first level.
+            levels = np.nan_to_num(rows.features[:, schema.categories], nan=-1).astype(np.int64) + 1
+            codes = rng.permutation(levels.max() + 1)
+            votes = np.argsort(codes)[mode(codes[levels[near]], axis=1).mode][starts]
+            made[:, schema.categories] = np.where(votes > 0, votes - 1, np.nan)
+        features.append(made)
+        origins.append(members[starts])
+    order = np.argsort(np.concatenate(origins), kind="stable")
+    origin = np.concatenate(origins)[order]
+    return replace(rows.take(origin), features=np.concatenate(features)[order]), origin
