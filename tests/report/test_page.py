@@ -24,8 +24,8 @@ def assert_no_nan(page):
 def test_sections_come_in_order(usual):
     page = read_page(usual)
     assert [one.get("id") for one in page.iter("section")] == [
-        "answer", "differences", "flow", "table-1", "results", "roc", "calibration", "confusion", "training",
-        "classic", "design", "about", "files",
+        "answer", "differences", "flow", "table-1", "curation", "results", "roc", "calibration", "confusion",
+        "training", "classic", "design", "about", "files",
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
@@ -139,6 +139,7 @@ def test_a_study_without_test_rows_still_describes_its_patients(run):
         "answer",
         "flow",
         "table-1",
+        "curation",
         "training",
         "design",
         "files",

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 
 from fedstudy.data.records import Part
+from fedstudy.experiment.cohort_table import cohort_rows
+from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS, Curated
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.results import Results
@@ -48,6 +50,7 @@ def show_plan(plan: Plan) -> None:
             )
         for notice in notices(survey):
             console.out(f"- {notice.text}")
+        _show_curation(console, survey)
         arms = [
             f"{name} ({counted(arm.training.epochs, 'epoch')})" if isinstance(arm.model, Network) else name
             for name, arm in variant.arms.items()
@@ -79,6 +82,24 @@ def _cohorts(survey: Survey) -> Table:
             *(f"{size:,.0f}" for size in site.sizes.mean(axis=0)),
         )
     return table
+
+
+def _show_curation(console: Console, survey: Survey) -> None:
+    curated = Curated(cohort_rows(survey), has_ids=bool(survey.variant.schema.patient))
+    counts = ROW_COUNTS | COLUMN_COUNTS
+    # What no site has gets no column, so that the table fits a terminal.
+    shown = [statistic for statistic in counts if curated.count(statistic)]
+    if shown:
+        table = _table("Site", *(counts[statistic] for statistic in shown))
+        sites = [site for site in curated.sites if any(curated.count(statistic, site) for statistic in shown)]
+        for site in sites:
+            table.add_row(site, *(f"{curated.count(statistic, site):,}" for statistic in shown))
+        console.out("\nCuration: rows with gaps, duplicates or outliers, then columns. These are only reported.")
+        console.print(table)
+    else:
+        console.out("Curation found no gap, duplicate, outlier, or constant or correlated column.")
+    for sentence in (*curated.cautions(), *curated.findings(), *curated.limits()):
+        console.out(f"- {sentence}")
 
 
 def show_results(plan: Plan, results: Results) -> None:

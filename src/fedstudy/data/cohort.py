@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedstudy.data.codes import code
+from fedstudy.data.duplicates import repeated_rows
 from fedstudy.data.records import NO_LABEL, Ints, Parsed, Records
+from fedstudy.data.sample import canonical
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -48,14 +50,17 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     order = np.lexsort([*kept.faults.T[::-1], *kept.features.T[::-1], *leading[::-1]])
     kept = kept.take(order)
     records = Records(
-        # One bit pattern for zero and one for a gap, since the fingerprint reads bytes.
-        features=np.where(np.isnan(kept.features), np.nan, kept.features + 0.0),
+        features=canonical(kept.features),
         faults=kept.faults,
         labels=kept.labels,
         patients=np.arange(len(order)) if ids is None else ids[order],
         parts=kept.parts,
     )
-    return Cohort(records, {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum())})
+    excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum())}
+    if schema.drop_duplicates:
+        repeated = repeated_rows(records, schema)
+        records, excluded["duplicate"] = records.take(~repeated), int(repeated.sum())
+    return Cohort(records, excluded)
 
 
 def ranks(spellings: list[str]) -> Ints:

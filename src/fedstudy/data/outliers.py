@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from fedstudy.data.density import NEIGHBOURS, outlier_factors
 from fedstudy.data.records import Floats, Mask
 from fedstudy.data.sample import digests
 from fedstudy.data.schema import Schema
@@ -14,12 +15,8 @@ Detector = Literal["iqr", "zscore", "density"]
 LEAST_VALUES = 10  # fewer say nothing of what is usual
 SDS = 3.0
 IQRS = 1.5
-NEIGHBOURS = 20
 FACTOR = 2.0  # the local outlier factor above which a row is flagged
 
-_REFERENCE_ROWS = 1_000  # neighbours are sought among this many, so that time grows only in step with the rows
-_LONG, _REFERENCE_ROWS_IF_LONG = 100_000, 250
-_DONORS = 10
 _FAR = 1e4  # in interquartile ranges; a farther value would drown other distances in rounding
 
 
@@ -72,7 +69,7 @@ def isolated(schema: Schema, features: Floats) -> Mask:
     judged = ~np.isnan(points[first]).all(axis=1)
     flagged = np.zeros(len(first), dtype=bool)
     if judged.sum() > 2 * NEIGHBOURS:
-        flagged[judged] = _factors(points[first[judged]]) > FACTOR
+        flagged[judged] = outlier_factors(points[first[judged]], FACTOR) > FACTOR
     rows: Mask = (flagged & (copies <= NEIGHBOURS))[places]
     return rows
 
@@ -87,32 +84,3 @@ def _scaled(schema: Schema, features: Floats) -> Floats:
             first, median, third = np.quantile(values, [0.25, 0.5, 0.75])
             columns.append(np.clip((column - median) / (third - first), -_FAR, _FAR))
     return np.array(columns).reshape(len(columns), len(features)).T
-
-
-def _factors(points: Floats) -> Floats:
-    """Of distinct rows in the order of their digests, so that the first are a fair sample."""
-    from sklearn.neighbors import LocalOutlierFactor
-
-    reference, rest = np.split(points, [_REFERENCE_ROWS if len(points) <= _LONG else _REFERENCE_ROWS_IF_LONG])
-    detector = LocalOutlierFactor(NEIGHBOURS, algorithm="brute", novelty=True).fit(_filled(reference, reference))
-    factors = -detector.score_samples(np.nan_to_num(rest)) if len(rest) else np.zeros(0)
-    # The median is a quick filling, but can itself put a row where no patient is. Such rows get a second look.
-    doubted = np.flatnonzero((factors > FACTOR) & np.isnan(rest).any(axis=1))
-    for start in range(0, len(doubted), _REFERENCE_ROWS):
-        rows = doubted[start : start + _REFERENCE_ROWS]
-        factors[rows] = -detector.score_samples(_filled(rest[rows], reference))
-    return np.concatenate([-detector.negative_outlier_factor_, factors])
-
-
-def _filled(points: Floats, reference: Floats) -> Floats:
-    """Each gap takes the mean of the nearest rows, else the median. KNNImputer is too slow for wide tables."""
-    from sklearn.metrics.pairwise import nan_euclidean_distances
-
-    filled, rows = points.copy(), np.isnan(points).any(axis=1)
-    if rows.any():
-        distances = nan_euclidean_distances(points[rows], reference)
-        near = np.zeros(distances.shape)
-        np.put_along_axis(near, np.argpartition(distances, _DONORS, axis=1)[:, :_DONORS], 1, axis=1)
-        means = near @ np.nan_to_num(reference) / np.maximum(near @ ~np.isnan(reference), 1)
-        filled[rows] = np.where(np.isnan(points[rows]), means, points[rows])
-    return filled

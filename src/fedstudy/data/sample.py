@@ -8,12 +8,16 @@ from fedstudy.data.records import Floats, Ints
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
+def canonical(values: Floats) -> Floats:
+    """With one bit pattern for zero and one for a gap, for whatever reads bytes."""
+    return np.where(np.isnan(values), np.nan, values + 0.0)
+
+
 def digests(values: Floats) -> NDArray[np.uint64]:
     """64 bits for each row. Equal rows, gaps included, get equal ones, and their order is as good as random."""
     found = np.zeros(len(values), dtype=np.uint64)
     for column in values.T:
-        # One bit pattern for zero and one for a gap.
-        found += np.where(np.isnan(column), np.nan, column + 0.0).view(np.uint64)
+        found += canonical(column).view(np.uint64)
         for _ in range(2):
             found ^= found >> np.uint64(32)
             found *= _ODD

@@ -45,6 +45,7 @@ class Schema(Settings):
     patient: str | None = None
     split: str | None = None
     max_missing: Annotated[int, Field(ge=0)] | None = None
+    drop_duplicates: bool = False
     columns: Annotated[dict[str, Column], Field(min_length=1, max_length=MAX_COLUMNS)]
 
     @property

@@ -1,4 +1,4 @@
-"""A site's account of its cohort: the patient flow, Table 1, and the sizes of its splits."""
+"""A site's account of its cohort: the patient flow, Table 1, curation, and the sizes of its splits."""
 
 from typing import ClassVar
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from fedstudy.data.records import Fault, Floats, Part
 from fedstudy.data.splits import Trial
+from fedstudy.evaluation.curation import Curation, curate
 from fedstudy.evaluation.intervals import Tested
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -32,6 +33,7 @@ class Description(Message):
     tested: Tested
     sizes: Array  # [trial, Part] records
     columns: dict[str, ColumnSummary]
+    curation: Curation
 
     def has(self, part: Part) -> bool:
         return bool(self.sizes[:, part].any())
@@ -77,6 +79,7 @@ class Describe(Task[Description]):
             tested=Tested(int(tested.sum()), has_class[tested].sum(axis=0).tolist()),
             sizes=np.array(sizes),
             columns=columns,
+            curation=curate(records, site.schema),
         )
 
 

@@ -1,4 +1,4 @@
-"""cohort.csv: the patient flow and Table 1, for each site and for all."""
+"""cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,14 @@ from fedstudy.data.cohort import Exclusions
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.describe import ColumnSummary, Description
+from fedstudy.experiment.curation import curation_entries
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import ALL
 
 # Section, item, level, statistic, value.
 Entry = tuple[str, str, str, str, float]
 
-_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps")
+_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
 
 
 def cohort_rows(survey: Survey) -> Iterator[tuple[object, ...]]:
@@ -48,6 +49,7 @@ def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) 
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
             yield "feature", name, "", gap, sum(getattr(summary, gap) for summary in summaries)
+    yield from curation_entries([site.curation for site in sites])
 
 
 def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:

@@ -16,6 +16,7 @@ _REASONS = {
     "other_sites": "At a site outside the study",
     "no_label": "No outcome",
     "too_many_gaps": "Too many missing values",
+    "duplicate": "Duplicate row",
 }
 _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 _SITES_ACROSS = 7

@@ -10,7 +10,7 @@ from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
 from fedstudy.files import folder_name, write_whole
 from fedstudy.problems import counted, listing
-from fedstudy.report import answer, design, result_tables, words
+from fedstudy.report import answer, curation, design, result_tables, words
 from fedstudy.report.cohort_tables import Cohort
 from fedstudy.report.confusion import confusion
 from fedstudy.report.figures.boxes import boxes
@@ -74,6 +74,7 @@ def _templates() -> Environment:
     templates.filters["data_url"] = lambda svg: f"data:image/svg+xml;base64,{b64encode(svg).decode()}"
     templates.globals.update(
         answers=answer,
+        curation=curation,
         design=design,
         tables=result_tables,
         words=words,

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedstudy.evaluation.compare import Comparison
 from fedstudy.evaluation.metrics import METRICS
+from fedstudy.experiment.curation import Curated
 from fedstudy.experiment.record import RunRecord, VariantRecord
 from fedstudy.experiment.results import COLUMNS, Results
 from fedstudy.methods.method import ALL
@@ -107,6 +108,14 @@ class View:
     def with_overall(self, overall: str) -> list[str]:
         """The tested sites, after MEAN or ALL unless that would repeat the only one."""
         return [overall, *self.tested] if len(self.tested) > 1 else self.tested
+
+    @cached_property
+    def curated(self) -> Curated:
+        rows = rows_of(self.tables.cohort, *COLUMNS["cohort"][1:])
+        return Curated(rows, has_ids=bool(self.settings["data"]["patient"]))
+
+    def named(self, arms: list[str]) -> str:
+        return "every arm" if len(arms) == len(self.arms) > 1 else listing(arms, most=12)
 
     def notices(self, topic: str, site: str | None = None) -> list[str]:
         return [one.text for one in self.record.notices if one.topic == topic and site in (None, one.site)]

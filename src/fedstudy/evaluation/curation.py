@@ -1,0 +1,92 @@
+"""What a site finds amiss in its own records. Only counts and column names are in it."""
+
+import numpy as np
+
+from fedstudy.data.association import LEAST_SHARED, Association
+from fedstudy.data.duplicates import repeated_columns, repeated_rows
+from fedstudy.data.outliers import LEAST_VALUES, isolated, unusual
+from fedstudy.data.records import Floats, Ints, Records
+from fedstudy.data.sample import sampled
+from fedstudy.data.schema import Schema
+from fedstudy.federation.wire import Message
+
+HIGHLY_CORRELATED = 0.9
+MOST_PAIRS = 100
+
+# Every `check` and `run` pays for this, so the costly parts see a bounded sample.
+_DENSITY_ROWS, _DENSITY_CELLS = 5_000, 200_000
+_PAIR_ROWS, _PAIR_PRODUCTS = 20_000, 1_000_000_000
+_PAIR_WIDTH = 2_000  # a number counts once, and a category once for each level
+_LEAST_SAMPLE = 500
+
+
+class Curation(Message):
+    incomplete_rows: int
+    duplicate_rows: int
+    outlying_rows: dict[str, int]  # by detector
+    outlying_values: dict[str, dict[str, int]]  # by detector, then column, where there are any
+    constant: list[str]
+    duplicated: dict[str, str]  # a column, and the earlier one that it equals
+    correlated: list[tuple[str, str]]  # the first MOST_PAIRS, likewise the later column first
+    correlated_pairs: int
+    density_sample: int  # rows
+    correlation_sample: int
+    uncompared_columns: int
+
+
+def curate(records: Records, schema: Schema) -> Curation:
+    features, names = records.features, list(schema.columns)
+    gaps = np.isnan(features)
+    recorded = len(features) - gaps.sum(axis=0)
+    varies = np.fmin.reduce(features, axis=0, initial=np.inf) < np.fmax.reduce(features, axis=0, initial=-np.inf)
+    # In a handful of rows, columns are constant or equal by chance.
+    telling = np.flatnonzero(varies & (recorded >= LEAST_SHARED)).tolist()
+    duplicated = repeated_columns(features, telling)
+
+    rows = {kind: np.zeros(len(features), dtype=bool) for kind in ("zscore", "iqr")}
+    values: dict[str, dict[str, int]] = {kind: {} for kind in rows}
+    for at in schema.numbers:
+        for kind, flagged in unusual(features[:, at]).items():
+            rows[kind] |= flagged
+            if flagged.any():
+                values[kind][names[at]] = int(flagged.sum())
+    dense = _sample(features, min(_DENSITY_CELLS // max(len(schema.numbers), 1), _DENSITY_ROWS))
+    rows["density"] = isolated(schema, dense)
+
+    distinct = [at for at in telling if at not in duplicated]
+    compared, width = _first_that_fit(schema, distinct)
+    paired = _sample(features, min(_PAIR_PRODUCTS // max(width, 1) ** 2, _PAIR_ROWS))
+    pairs = _correlated(schema, paired, compared)
+    return Curation(
+        incomplete_rows=int(gaps.any(axis=1).sum()),
+        duplicate_rows=int(repeated_rows(records, schema).sum()),
+        outlying_rows={kind: int(flagged.sum()) for kind, flagged in rows.items()},
+        outlying_values=values,
+        constant=[names[at] for at in np.flatnonzero(~varies & (recorded >= LEAST_VALUES))],
+        duplicated={names[later]: names[earlier] for later, earlier in duplicated.items()},
+        correlated=[(names[compared[later]], names[compared[earlier]]) for later, earlier in pairs[:MOST_PAIRS]],
+        correlated_pairs=len(pairs),
+        density_sample=len(dense),
+        correlation_sample=len(paired),
+        uncompared_columns=len(distinct) - len(compared),
+    )
+
+
+def _sample(features: Floats, rows: int) -> Floats:
+    return features[sampled(features, max(rows, _LEAST_SAMPLE))]
+
+
+def _first_that_fit(schema: Schema, wanted: list[int]) -> tuple[list[int], int]:
+    columns = list(schema.columns.values())
+    widths = np.cumsum([len(columns[at].levels) or 1 for at in wanted])
+    fitting = widths[widths <= _PAIR_WIDTH]
+    return wanted[: len(fitting)], int(fitting.max(initial=0))
+
+
+def _correlated(schema: Schema, features: Floats, compared: list[int]) -> Ints:
+    """[pair, (later, earlier)], as places in `compared`."""
+    columns, values = list(schema.columns.values()), features[:, compared]
+    association = Association([columns[at] for at in compared])
+    means = np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
+    strength, _ = association.strengths(association.sums(values, means))
+    return np.argwhere(np.tril(strength, -1) >= HIGHLY_CORRELATED)

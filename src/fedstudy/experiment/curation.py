@@ -1,0 +1,125 @@
+"""The curation rows of cohort.csv, and what they say in words. `check` and the report both read them from here."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from fedstudy.evaluation.curation import HIGHLY_CORRELATED, MOST_PAIRS, Curation
+from fedstudy.methods.method import ALL
+from fedstudy.problems import counted, listing
+
+SECTION = "curation"
+
+# The statistics of a whole site, under their headings.
+ROW_COUNTS = {
+    "incomplete_rows": "With gaps",
+    "duplicate_rows": "Duplicate",
+    "zscore_rows": "z-score",
+    "iqr_rows": "IQR",
+    "density_rows": "Density",
+}
+COLUMN_COUNTS = {"constant_columns": "Constant", "duplicated_columns": "Duplicated", "correlated_pairs": "Correlated"}
+
+_NAMED = 6
+_ABOUT_COLUMNS = {
+    "constant": ("Constant columns", "{0}"),
+    "duplicated": ("Duplicated columns", "{0} equals {1}"),
+    "correlated": (f"Columns correlated at {HIGHLY_CORRELATED:g} or more", "{0} with {1}"),
+}
+
+
+def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str, str, int]]:
+    """Added up over these sites, so a finding about a column counts the sites that have it."""
+    total: Counter[tuple[str, str, str]] = Counter()
+    for site in sites:
+        whole = site.model_dump(exclude={"outlying_rows", "outlying_values", *_ABOUT_COLUMNS})
+        whole |= {f"{kind}_rows": rows for kind, rows in site.outlying_rows.items()}
+        whole |= {"constant_columns": len(site.constant), "duplicated_columns": len(site.duplicated)}
+        total.update({("", "", statistic): count for statistic, count in whole.items()})
+        for kind, counts in site.outlying_values.items():
+            total.update({(name, "", kind): count for name, count in counts.items()})
+        total.update((name, "", "constant") for name in site.constant)
+        total.update((*pair, "duplicated") for pair in site.duplicated.items())
+        total.update((*pair, "correlated") for pair in site.correlated)
+    return ((SECTION, *key, count) for key, count in total.items())
+
+
+class Curated:
+    """From rows of cohort.csv: site, section, item, level, statistic and value."""
+
+    def __init__(self, rows: Iterable[tuple[Any, ...]], has_ids: bool) -> None:
+        self.has_ids = has_ids
+        # By statistic, then item and level, then site.
+        self._found: dict[str, dict[tuple[str, str], dict[str, int]]] = {}
+        for site, section, item, level, statistic, value in rows:
+            if section == "flow" and statistic == "records":
+                statistic, item = item, ""
+            elif section != SECTION and statistic != "missing":
+                continue
+            self._found.setdefault(statistic, {}).setdefault((item, level), {})[site] = int(value)
+        self.sites = [site for site, records in self._found["included"]["", ""].items() if records and site != ALL]
+
+    def count(self, statistic: str, site: str = ALL, column: str = "") -> int:
+        return self._found.get(statistic, {}).get((column, ""), {}).get(site, 0)
+
+    def columns(self, statistic: str) -> list[str]:
+        """Those with any such value, the most first."""
+        counts = {name: sites[ALL] for (name, _), sites in self._found.get(statistic, {}).items() if sites[ALL]}
+        return sorted(counts, key=lambda name: -counts[name])
+
+    def sites_with(self, statistic: str, column: str = "") -> list[str]:
+        return [site for site in self.sites if self.count(statistic, site, column)]
+
+    def findings(self, named: int = _NAMED) -> list[str]:
+        """A sentence for each kind of finding, however many sites have it."""
+        found = [self._most("Gaps", "missing", named), self._duplicates()]
+        found += [self._most("Outliers by z-score", "zscore", named), self._most("Outliers by IQR", "iqr", named)]
+        for statistic, (heading, wording) in _ABOUT_COLUMNS.items():
+            commonest = sorted(self._found.get(statistic, {}).items(), key=lambda each: -each[1][ALL])
+            each = [f"{wording.format(*names)} ({self._where(sites)})" for names, sites in commonest]
+            found.append(f"{heading}: {listing(each, named)}." if each else "")
+        return [sentence for sentence in found if sentence]
+
+    def cautions(self) -> list[str]:
+        if self.has_ids or not self.count("duplicate"):
+            return []
+        share = self.count("duplicate") / (self.count("duplicate") + self.count("included"))
+        return [
+            f"data.drop_duplicates left out {counted(self.count('duplicate'), 'row')} ({share:.1%}). The study has no "
+            "patient ids, so they may be different patients who look alike, and leaving those out distorts every "
+            "share and risk. Set data.patient, or be sure that they are copies."
+        ]
+
+    def limits(self) -> list[str]:
+        """What was not looked at."""
+        found = []
+        for statistic, what in (("density_sample", "Density"), ("correlation_sample", "Correlation")):
+            if sites := [site for site in self.sites if self.count(statistic, site) < self.count("included", site)]:
+                rows = counted(max(self.count(statistic, site) for site in sites), "row")
+                found.append(f"{what} was judged on a sample of up to {rows} ({self._where(sites)}).")
+        if sites := self.sites_with("uncompared_columns"):
+            most = counted(max(self.count("uncompared_columns", site) for site in sites), "column")
+            found.append(f"The last {most} were not checked for correlation ({self._where(sites)}).")
+        if any(self.count("correlated_pairs", site) > MOST_PAIRS for site in self.sites):
+            found.append(f"A site names only its first {MOST_PAIRS} correlated pairs.")
+        return found
+
+    def _most(self, heading: str, statistic: str, named: int) -> str:
+        each = [f"{name} ({self.count(statistic, column=name):,})" for name in self.columns(statistic)]
+        return f"{heading}: {listing(each, named)}." if each else ""
+
+    def _duplicates(self) -> str:
+        if not (rows := self.count("duplicate_rows")):
+            return ""
+        advice = (
+            "Set data.drop_duplicates = true to leave them out."
+            if self.has_ids
+            else "The study has no patient ids, so they may be different patients who look alike."
+        )
+        return f"Rows that repeat another: {rows:,} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
+
+    def _where(self, sites: Iterable[str]) -> str:
+        names = [site for site in sites if site != ALL]
+        if len(names) == len(self.sites) > 1:
+            return "at every site"
+        return f"at {listing(names)}" if len(names) <= 3 else f"at {len(names)} of {len(self.sites)} sites"

@@ -1,0 +1,67 @@
+"""The curation tables, from cohort.csv."""
+
+from fedstudy.data.outliers import FACTOR, IQRS, SDS
+from fedstudy.evaluation.curation import HIGHLY_CORRELATED
+from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS
+from fedstudy.methods.method import ALL
+from fedstudy.problems import listing
+from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.view import View, site_name
+from fedstudy.report.words import percent
+
+KEY = (
+    f"The first five counts are records. z-score: a number over {SDS:g} SDs from the site’s mean. IQR: a number over "
+    f"{IQRS:g} interquartile ranges beyond a quartile. Density: a record far from its neighbours (local outlier factor "
+    f"above {FACTOR:g}). Constant and duplicated count columns, and correlated counts pairs at {HIGHLY_CORRELATED:g} "
+    "or more."
+)
+_MOST_COLUMNS = 200
+_BY_COLUMN = {"missing": "Gaps", "zscore": "Outliers by z-score", "iqr": "Outliers by IQR"}
+
+
+def removal(view: View) -> str:
+    """Which keys acted on such findings."""
+    sentences = []
+    if view.settings["data"]["drop_duplicates"]:
+        sentences.append("Duplicate rows had been left out already: the patient flow counts them.")
+    for key, does in (
+        ("outliers", "Outliers were left out of the training rows of {}, and never out of the test rows."),
+        ("drop_correlated", "The later of two near-duplicate columns was dropped for {}."),
+    ):
+        if arms := [name for name, arm in view.arms.items() if arm.settings["preprocess"].get(key)]:
+            sentences.append(does.format(view.named(arms)))
+    return " ".join(sentences) or "Nothing here was removed."
+
+
+def by_site(view: View) -> Table:
+    curated, counts = view.curated, ROW_COUNTS | COLUMN_COUNTS
+    rows = [
+        Row(site, [_count(curated.count(statistic, site)) for statistic in ("included", *counts)])
+        for site in curated.sites
+    ]
+    if len(rows) > 1:
+        # A column that is constant at two sites is not two columns.
+        totals = [_count(curated.count(statistic)) for statistic in ("included", *ROW_COUNTS)]
+        rows.append(Row(site_name(ALL), totals + [Cell("")] * len(COLUMN_COUNTS), "total"))
+    return Table("Site", ["Records", *counts.values()], rows)
+
+
+def by_column(view: View) -> Table:
+    curated = view.curated
+    found = {name for statistic in _BY_COLUMN for name in curated.columns(statistic)}
+    names = [name for name in view.settings["data"]["columns"] if name in found]
+
+    def cell(statistic: str, name: str) -> Cell:
+        count = curated.count(statistic, column=name)
+        if not count:
+            return _count(0)
+        where = listing(curated.sites_with(statistic, name), most=2) if len(curated.sites) > 1 else ""
+        return Cell(f"{count:,} ({percent(count, curated.count('included'))})", where)
+
+    rows = [Row(name, [cell(statistic, name) for statistic in _BY_COLUMN]) for name in names[:_MOST_COLUMNS]]
+    cut = f"The first {_MOST_COLUMNS} columns; cohort.csv has all" if len(names) > _MOST_COLUMNS else ""
+    return Table("Column", list(_BY_COLUMN.values()), rows, caption=cut)
+
+
+def _count(count: int) -> Cell:
+    return Cell(f"{count:,}", style="" if count else "quiet")
