@@ -5,7 +5,7 @@ from scipy.special import logit, softmax
 from sklearn import metrics as sk
 
 from fedstudy.evaluation.counts import FINE, Counts, Marks
-from fedstudy.evaluation.curves import FALSE_POSITIVE_RATES, curves
+from fedstudy.evaluation.curves import RATES, curves
 from fedstudy.evaluation.metrics import METRICS, measure, reason
 
 
@@ -135,7 +135,7 @@ def test_curves_equal_scikit_learns():
     risk = softmax(logits, axis=1)[:, 1]
     found = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())
     false, true, _ = sk.roc_curve(labels, risk)
-    np.testing.assert_allclose(found["roc"][0], np.interp(FALSE_POSITIVE_RATES, false, true))
+    np.testing.assert_allclose(found["roc"][0], np.interp(RATES, false, true))
 
     logits, labels = scored(2, rows=400)
     rows, expected, observed = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]

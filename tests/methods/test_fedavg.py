@@ -189,5 +189,5 @@ def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path):
     fitted, arm = sites.fit("fedavg"), sites.variant.arms["fedavg"]
     scored = [scored_rows(site, arm, sites.trials, fitted.shared, Part.VALIDATION) for site in sites.sites.values()]
     for trial, best in enumerate(fitted.history["all"]["validation/auroc"].max(axis=0)):
-        logits, labels = (np.concatenate(part) for part in zip(*(site[trial] for site in scored), strict=True))
+        logits, labels = (np.concatenate(part) for part in zip(*(site[trial][:2] for site in scored), strict=True))
         assert roc_auc_score(labels, logits[:, 1]) == pytest.approx(best, abs=2e-3)

@@ -23,6 +23,12 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
 ]
+ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="Such as results/models/main/fedavg.")]
+SourceFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Says how DATA is spelt.")]
+
+
+class Explanation(StrEnum):
+    SHAP = "shap"
 
 
 class DemoKind(StrEnum):
@@ -134,10 +140,10 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="Such as results/models/main/fedavg.")],
+    model: ModelFolder,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with the study's features.")],
     out: Annotated[Path, typer.Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
-    source: Annotated[Path | None, typer.Option(metavar="FILE", help="Says how DATA is spelt.")] = None,
+    source: SourceFile = None,
 ) -> None:
     """Score new rows with a saved model."""
     from fedstudy.experiment.saved_model import load_model
@@ -148,6 +154,28 @@ def predict(
     for notice in predictions.notices:
         typer.echo(notice, err=True)
     typer.echo(f"Wrote {counted(len(predictions.table), 'prediction')} to {out}.")
+
+
+@app.command()
+def explain(
+    model: ModelFolder,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with the records to explain.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")] = Path("explanations"),
+    method: Annotated[Explanation, typer.Option(help="The kind of explanation.")] = Explanation.SHAP,
+    source: SourceFile = None,
+) -> None:
+    """Show why a saved model gives each record its risk."""
+    from fedstudy.experiment.explanation import explanations, write_beside
+    from fedstudy.experiment.saved_model import load_model
+    from fedstudy.problems import counted
+    from fedstudy.report.explanations import write_explanations
+
+    found = explanations(load_model(model), data, source)
+    page = write_beside(found, out)
+    write_explanations(found.table, f"{data.name}, explained by {model.absolute().name}", page)
+    for notice in found.notices:
+        typer.echo(notice, err=True)
+    typer.echo(f"Explained {counted(found.table['row'].max(), 'record')} in {page} and {page.with_suffix('.csv')}.")
 
 
 def _run(study: Path, out: Path, changes: list[str], beside: Collection[str] = ()) -> None:

@@ -36,6 +36,11 @@ def shared_grid(classes: int, bins: int) -> Floats:
     return np.tile(centres, (len(curve_classes(classes)), 1))
 
 
+def shared_edge(at: int, bins: int) -> float:
+    """The logit at which a shared bin begins."""
+    return float(np.sinh((at / bins * 2 - 1) * _REACH))
+
+
 @dataclass(frozen=True)
 class Counts:
     """Any leading axes of `cells` are separate groups, such as trials or bootstrap replicates."""

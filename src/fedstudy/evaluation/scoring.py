@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
+from scipy.special import expit
 
 from fedstudy.data.records import Floats, Ints, Part
 from fedstudy.data.splits import Trial
@@ -39,6 +40,7 @@ class Scores(Message):
 
     values: Array  # [trial, metric]
     confusion: Array  # [trial, Part, true class, predicted class]
+    thresholds: Array  # [trial]: of two classes, the risk from which a case is predicted
     summed: State  # over trials: curves and, for a fixed test set, bootstrap deviations
 
     @property
@@ -50,6 +52,7 @@ class Scores(Message):
         return cls(
             values=np.concatenate([batch.values for batch in batches]),
             confusion=np.concatenate([batch.confusion for batch in batches]),
+            thresholds=np.concatenate([batch.thresholds for batch in batches]),
             summed=added(batch.summed for batch in batches),
         )
 
@@ -91,8 +94,9 @@ class Score(Task[Scores]):
     def run(self, site: Site) -> Scores:
         recipe, classes = site.arm(self.arm, Recipe), len(site.schema.classes)
         confusion = np.zeros((len(self.trials), len(Part), classes, classes))
-        values, summed, resampled = [], [], []
+        values, summed, resampled, thresholds = [], [], [], []
         for predictor in (opened(site, held) for held in self.predictors):
+            thresholds.append(expit(np.diff(predictor.bars(recipe.threshold))[:, -1]))
             for part in Part:
                 scored = scored_rows(site, recipe, self.trials, predictor, part)
                 for at, (logits, labels, bars) in enumerate(scored):
@@ -106,7 +110,12 @@ class Score(Task[Scores]):
                     resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
         total |= added(resampled)
-        return Scores(values=defined_mean(np.array(values)), confusion=confusion / len(self.predictors), summed=total)
+        return Scores(
+            values=defined_mean(np.array(values)),
+            confusion=confusion / len(self.predictors),
+            thresholds=np.mean(thresholds, axis=0),
+            summed=total,
+        )
 
 
 class CountScores(Task[Sums]):
@@ -148,7 +157,7 @@ class Testing:
 
     federation: Federation
     arm: str
-    trials: list[Trial]
+    trials: Mapping[str, list[Trial]]  # by site; they differ only in which site is left out
     classes: int
     predictors: Mapping[str, list[Held]]
     fixed: set[str]  # the sites whose test rows are the same in every trial
@@ -157,7 +166,7 @@ class Testing:
     def by_site(self) -> dict[str, Scores]:
         return self.federation.ask(
             {
-                site: Score(arm=self.arm, trials=self.trials, predictors=held, bootstrap=site in self.fixed)
+                site: Score(arm=self.arm, trials=self.trials[site], predictors=held, bootstrap=site in self.fixed)
                 for site, held in self.predictors.items()
             }
         )
@@ -171,12 +180,13 @@ class Testing:
         counts = [self._counts(cells, FINE) for cells in self._total(FINE)["cells"]]
         summed = added(map(curves, counts))
         if self.fixed:
-            totals = (self._total(COARSE, trial) for trial in range(len(self.trials)))
+            totals = (self._total(COARSE, trial) for trial in range(len(counts)))
             summed |= added(
                 deviations(self._counts(total["replicates"], COARSE), self._counts(total["cells"][0], COARSE))
                 for total in totals
             )
-        return Scores(values=np.array([measure(trial) for trial in counts]), confusion=confusion, summed=summed)
+        values = np.array([measure(trial) for trial in counts])
+        return Scores(values=values, confusion=confusion, thresholds=np.full(len(values), np.nan), summed=summed)
 
     def _counts(self, cells: Floats, bins: int) -> Counts:
         return Counts(cells, self.classes, shared_grid(self.classes, bins))
@@ -186,7 +196,7 @@ class Testing:
             {
                 site: CountScores(
                     arm=self.arm,
-                    trials=self.trials,
+                    trials=self.trials[site],
                     predictors=held,
                     part=Part.TEST,
                     bins=bins,

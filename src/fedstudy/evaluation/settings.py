@@ -1,6 +1,6 @@
 """[evaluation]."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -14,8 +14,15 @@ class Evaluation(Splitting):
     metric: str = "auroc"
     reference: Annotated[list[str], Field(min_length=1)] | None = None
     margin: Annotated[float, Field(ge=0)] = 0.02
-    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
+
+    @field_validator("threshold", mode="before")
+    @classmethod
+    def _a_risk_or_a_rule(cls, given: Any) -> Any:
+        if given in (None, "youden") or (isinstance(given, float) and 0 < given < 1):
+            return given
+        raise ValueError('This is neither a risk nor a rule. Give a number between 0 and 1, or "youden".')
 
     @field_validator("reference", mode="before")
     @classmethod

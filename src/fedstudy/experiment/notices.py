@@ -11,7 +11,7 @@ from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
-from fedstudy.models.summed import SummedModel
+from fedstudy.models.network import Network
 from fedstudy.models.training import Training
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import Variant
@@ -39,6 +39,13 @@ def _design(survey: Survey) -> Iterator[Notice]:
         )
     if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
         texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
+    if evaluation.leave_one_site_out and evaluation.test and "test" in evaluation.model_fields_set:
+        texts.append("Each site in turn is left out and tested on whole, so evaluation.test is not used.")
+    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in survey.sites.values()):
+        texts.append(
+            "The threshold is chosen on training rows, on which a flexible model looks too sure. "
+            "Set evaluation.validation to choose it on other rows."
+        )
     if variant.schema.split and evaluation.folds > 1:
         texts.append(f"The folds rotate validation through all rows that {variant.schema.split} does not mark as test.")
     elif variant.schema.split and evaluation.validation:
@@ -60,11 +67,11 @@ def _design(survey: Survey) -> Iterator[Notice]:
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     if deaf := [
-        arm.name for arm in variant.arms.values() if isinstance(arm.model, SummedModel) and _weighs(arm.training)
+        arm.name
+        for arm in variant.arms.values()
+        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _weighs(arm.training)
     ]:
-        texts.append(
-            f"[training] is for networks, so its loss, class weights and keep_best do not apply to {listing(deaf)}."
-        )
+        texts.append(f"The loss, class weights and keep_best are for networks, and do not apply to {listing(deaf)}.")
     counts = np.array([survey.sites[site].records for site in survey.training])
     if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
         texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")

@@ -16,6 +16,9 @@ class Outcome(Message):
     scores: dict[str, Scores]  # by site, and for ALL
     history: dict[str, State]
     kept: State
+    cuts: State  # by site or ALL: [trial], the logits chosen as thresholds
+    importance: State  # by kind: [trial, column]
+    sifted: dict[str, State]  # by site
     seconds: float
     remarks: list[str]
     regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
@@ -29,7 +32,10 @@ class Outcome(Message):
                 site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
                 for site, figures in first.history.items()
             },
-            kept={site: np.concatenate([batch.kept[site] for batch in batches]) for site in first.kept},
+            kept=_in_turn([batch.kept for batch in batches]),
+            cuts=_in_turn([batch.cuts for batch in batches]),
+            importance=_in_turn([batch.importance for batch in batches]),
+            sifted={site: _in_turn([batch.sifted[site] for batch in batches]) for site in first.sifted},
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
             seconds=sum(batch.seconds for batch in batches),
@@ -37,6 +43,14 @@ class Outcome(Message):
 
     def typical_epochs(self) -> dict[str, int]:
         return {site: math.ceil(np.median(epochs)) for site, epochs in self.kept.items()}
+
+    def typical_cuts(self) -> State:
+        found = {site: cuts[~np.isnan(cuts)] for site, cuts in self.cuts.items()}
+        return {site: np.median(cuts, keepdims=True) for site, cuts in found.items() if len(cuts)}
+
+
+def _in_turn(batches: list[State]) -> State:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _side_by_side(batches: list[Floats]) -> Floats:

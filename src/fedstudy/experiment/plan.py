@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedstudy.data.records import Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import FINE
-from fedstudy.evaluation.describe import Describe
 from fedstudy.experiment.simulation import Reader, Simulation
-from fedstudy.experiment.survey import Survey
+from fedstudy.experiment.survey import Survey, surveyed
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
@@ -86,8 +87,7 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
         raise StudyError(*findings.problems)
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
-        replies = federation.ask(dict.fromkeys(simulation.sites, Describe(trials=variant.evaluation.trials())))
-    return Survey(variant, {site: replies[site] for site in simulation.sites}, simulation.undealt, simulation.moved)
+        return surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
 
 
 def _problems(survey: Survey) -> Iterator[Problem]:
@@ -100,6 +100,8 @@ def _problems(survey: Survey) -> Iterator[Problem]:
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
+    if variant.evaluation.leave_one_site_out:
+        yield from _left_out_problems(survey)
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
         for problem in arm.method.problems(arm.model, list(survey.training)):
@@ -122,3 +124,14 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
+
+
+def _left_out_problems(survey: Survey) -> Iterator[Problem]:
+    key = "evaluation.leave_one_site_out"
+    if len(survey.training) < 2:
+        yield Problem(key, "Only one site trains, so none is left without it.", "Remove this key.")
+        return
+    for site in survey.training:
+        rest = np.sum([counts for other, counts in survey.classes.items() if other != site], axis=0)
+        if np.count_nonzero(rest) < 2:
+            yield Problem(key, f"Without {site}, all training records are of one class.", "Remove this key.")

@@ -20,11 +20,16 @@ COLUMNS = {
         "curves": "method site curve class x y n",
         "confusion": "method site part true predicted count",
         "coefficients": "method site term estimate std_error odds_ratio low high p class note",
+        "spread": "method metric sites mean sd lowest highest tau low high",
+        "thresholds": "method site repeat fold seed threshold",
+        "training_rows": "method site step item level statistic before after",
+        "importance": "method feature kind value sd rank rank_low rank_high top_five",
         "classic_tests": "site metric test method reference test_statistic p",
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
-_NUMBERS += " estimate std_error odds_ratio"
+_NUMBERS += " estimate std_error odds_ratio sites lowest highest tau threshold before after"
+_NUMBERS += " rank rank_low rank_high top_five"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,10 @@ class Results:
     curves: pd.DataFrame
     confusion: pd.DataFrame
     coefficients: pd.DataFrame
+    spread: pd.DataFrame
+    thresholds: pd.DataFrame
+    training_rows: pd.DataFrame
+    importance: pd.DataFrame
     classic_tests: pd.DataFrame
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from fedstudy.data.cells import is_number
@@ -78,17 +79,17 @@ def _converts(source: Source, name: str, column: Column) -> bool:
 
 @dataclass(frozen=True)
 class Predictions:
-    table: pd.DataFrame  # id, predicted, then p_CLASS
+    table: pd.DataFrame
     notices: list[str]
 
     def write(self, path: Path) -> None:
-        """Replaces earlier predictions, and nothing else."""
+        """Replaces an earlier table of the same kind, and nothing else."""
         header = self.table.head(0).to_csv(index=False, lineterminator="\n").encode()
         with writable(path):
             if path.is_file() and path.stat().st_size:
                 with path.open("rb") as file:
                     if file.read(len(header)) != header:
-                        cause = "This file holds something other than predictions."
+                        cause = "This file holds something other than what this command writes."
                         raise StudyError(Problem(str(path), cause, "Choose another name with --out."))
             elif path.exists() and not path.is_file():
                 raise StudyError(Problem(str(path), "This is not a file.", "Name a CSV file with --out."))
@@ -100,7 +101,8 @@ class SavedModel:
 
     def __init__(self, card: _Card, model: Model, predictor: Predictor) -> None:
         self.classes = list(card.data.classes)
-        self._card, self._model, self._predictor = card, model, predictor
+        self._card, self.model, self.predictor = card, model, predictor
+        self.pipeline = Pipeline(card.data, card.preprocess)
 
     def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
         """Probabilities [row, class], in the order of the rows and of `classes`.
@@ -114,16 +116,20 @@ class SavedModel:
         return found.table.iloc[:, 2:].to_numpy(copy=True)
 
     def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
+        return self.predictions_of(self.read(data, source), source)
+
+    def read(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Parsed:
         schema = self._card.data
         spelling = Source() if source is None else load_source(Path(source), schema)
         if isinstance(data, pd.DataFrame):
-            parsed = parse_frame(data, schema, spelling, labelled=False)
-        else:
-            parsed = parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
-        logits = self._logits(parsed)
+            return parse_frame(data, schema, spelling, labelled=False)
+        return parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
+
+    def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
+        logits = self.logits(parsed)
         table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
         table.insert(
-            0, "predicted", np.array(self.classes)[predicted(logits, self._predictor.bars(self._card.threshold)[0])]
+            0, "predicted", np.array(self.classes)[predicted(logits, self.predictor.bars(self._card.threshold)[0])]
         )
         table.insert(0, "id", np.arange(1, len(table) + 1) if parsed.ids is None else parsed.ids)
         notices = self._notices(parsed)
@@ -134,19 +140,18 @@ class SavedModel:
             )
         return Predictions(table, notices)
 
-    def _logits(self, parsed: Parsed) -> Floats:
-        pipeline, fitted = (
-            Pipeline(self._card.data, self._card.preprocess),
-            pick(self._predictor.preprocessing, 0),
-        )
+    def inputs(self, features: Floats) -> NDArray[np.float32]:
+        return self.pipeline.apply(pick(self.predictor.preprocessing, 0), features).astype(np.float32)
+
+    def logits(self, parsed: Parsed) -> Floats:
         gappy = np.isnan(parsed.features).any(axis=1)
-        if self._card.preprocess.impute == "none" and gappy.any() and not self._model.takes_gaps:
+        if self._card.preprocess.impute == "none" and gappy.any() and not self.model.takes_gaps:
             cause = f'This model has impute = "none", and there are gaps in {_named(parsed.lines[gappy].tolist())}.'
             raise StudyError(Problem("data", cause, "Fill or remove those rows."))
         blocks = np.array_split(parsed.features, len(parsed.features) // _ROWS_AT_ONCE + 1)
         with np.errstate(over="ignore", invalid="ignore"):
-            inputs = (pipeline.apply(fitted, block).astype(np.float32)[None] for block in blocks)
-            logits = np.concatenate([self._predictor.logits(self._model, block)[0] for block in inputs])
+            inputs = (self.inputs(block)[None] for block in blocks)
+            logits = np.concatenate([self.predictor.logits(self.model, block)[0] for block in inputs])
         if (wild := ~np.isfinite(logits).all(axis=1)).any():
             cause = f"There are numbers too large to score in {_named(parsed.lines[wild].tolist())}."
             raise StudyError(Problem("data", cause, "Mend or remove those rows."))

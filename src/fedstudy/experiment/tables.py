@@ -8,22 +8,23 @@ import numpy as np
 import pandas as pd
 
 from fedstudy.data.codes import code
-from fedstudy.data.records import Part
+from fedstudy.data.records import Floats, Part
 from fedstudy.evaluation.classic import CLASSIC_METRICS, classic_tests
 from fedstudy.evaluation.counts import curve_classes
-from fedstudy.evaluation.curves import FALSE_POSITIVE_RATES
+from fedstudy.evaluation.curves import RATES, RISK_THRESHOLDS, net_benefit
 from fedstudy.evaluation.intervals import metric_interval
 from fedstudy.evaluation.metrics import METRICS, reason
 from fedstudy.evaluation.scoring import Scores
+from fedstudy.evaluation.spread import spread
 from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.results import COLUMNS
+from fedstudy.experiment.sifting_table import sifting_rows
 from fedstudy.experiment.survey import Survey
-from fedstudy.federation.wire import pick
+from fedstudy.federation.wire import State, pick
 from fedstudy.models.coefficients import coefficients
 from fedstudy.models.logistic import Logistic
-from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 from fedstudy.study.study import MEAN
 
@@ -41,6 +42,10 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
         "curves": _curves(analysis),
         "confusion": _confusion(analysis),
         "coefficients": _coefficients(analysis),
+        "spread": _spread(analysis),
+        "thresholds": _thresholds(analysis),
+        "training_rows": _training_rows(analysis),
+        "importance": _importance(analysis),
         "classic_tests": _classic(analysis),
     }
     return {
@@ -95,23 +100,61 @@ def _curves(analysis: Analysis) -> Rows:
     classes = analysis.survey.variant.schema.classes
     for arm, site, scores in _scored(analysis):
         for curve, name in enumerate(classes[at] for at in curve_classes(len(classes))):
-            if drawn := scores.summed["roc_drawn"][curve]:
-                points = [
-                    (0, 0),
-                    *zip(FALSE_POSITIVE_RATES, scores.summed["roc"][curve] / drawn, strict=True),
-                ]
-                yield from ((arm, site, "roc", name, round(x, 2), y, scores.sizes.mean()) for x, y in points)
-            for rows, expected, observed in scores.summed["risk_groups"][curve].T:
+            sums = {name: part[curve] for name, part in scores.summed.items() if not name.startswith("deviations")}
+            for kind, xs, ys in _lines(sums):
+                yield from (
+                    (arm, site, kind, name, round(x, 2), y, scores.sizes.mean()) for x, y in zip(xs, ys, strict=True)
+                )
+            for rows, expected, observed in sums["risk_groups"].T:
                 if rows:
-                    yield (
-                        arm,
-                        site,
-                        "calibration",
-                        name,
-                        expected / rows,
-                        observed / rows,
-                        rows / len(scores.values),
-                    )
+                    yield arm, site, "calibration", name, expected / rows, observed / rows, rows / len(scores.values)
+
+
+def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
+    if sums["mixed"]:
+        yield "roc", np.append(0, RATES), np.append(0, sums["roc"] / sums["mixed"])
+        yield "pr", RATES, sums["precision"] / sums["mixed"]
+    if rows := sums["rows"].sum():
+        yield "net_benefit", RISK_THRESHOLDS, net_benefit(sums["flagged"], rows)
+        yield "treat_all", RISK_THRESHOLDS, net_benefit(sums["rows"], rows)
+
+
+def _spread(analysis: Analysis) -> Rows:
+    for arm, metric in product(analysis.outcomes, METRICS):
+        sites = [analysis.estimate(analysis.evidence(arm, site, metric)) for site in analysis.survey.tested]
+        if found := spread(sites, metric):
+            yield arm, metric, *found
+
+
+def _thresholds(analysis: Analysis) -> Rows:
+    variant = analysis.survey.variant
+    for (arm, outcome), site in product(analysis.outcomes.items(), analysis.survey.tested):
+        if len(variant.schema.classes) == 2:
+            each = zip(variant.evaluation.trials(), outcome.scores[site].thresholds, strict=True)
+            yield from ((arm, site, *trial.draw, round(threshold, 12)) for trial, threshold in each)
+
+
+def _training_rows(analysis: Analysis) -> Rows:
+    variant = analysis.survey.variant
+    for arm, outcome in analysis.outcomes.items():
+        yield from sifting_rows(variant.arms[arm], variant.schema, outcome.sifted)
+
+
+def _importance(analysis: Analysis) -> Rows:
+    from scipy.stats import rankdata
+
+    features = list(analysis.survey.variant.schema.columns)
+    for arm, outcome in analysis.outcomes.items():
+        for kind, values in outcome.importance.items():
+            values = values[~np.isnan(values).any(axis=1)]
+            if not len(values):
+                continue
+            # Tied features share the worst of their ranks, so that those which never matter are not among the first.
+            mean, ranks = values.mean(axis=0), rankdata(-values, "max", axis=1)
+            sd = values.std(axis=0, ddof=1) if len(values) > 1 else np.full_like(mean, np.nan)
+            figures = mean, sd, rankdata(-mean, "max"), ranks.min(axis=0), ranks.max(axis=0), (ranks <= 5).mean(axis=0)
+            for at in np.argsort(-mean, kind="stable"):
+                yield arm, features[at], kind, *(figure[at] for figure in figures)
 
 
 def _confusion(analysis: Analysis) -> Rows:
@@ -129,7 +172,7 @@ def _coefficients(analysis: Analysis) -> Rows:
         arm = variant.arms[name]
         for site, fit in outcome.regressions.items():
             assert isinstance(arm.model, Logistic)
-            pipeline = Pipeline(variant.schema, arm.preprocess)
+            pipeline = arm.pipeline(variant.schema)
             terms = coefficients(arm.model, pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
             yield from ((name, site, *term) for term in terms)
 

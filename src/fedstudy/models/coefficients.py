@@ -38,13 +38,25 @@ def coefficients(
     withheld = "no interval: l2 shrinks the estimates" if model.l2 else ""
     if pipeline.settings.encode == "target" and pipeline.schema.categories:
         withheld = "no interval: target codes are fitted on the outcome"
+    matched = pipeline.balance.match if pipeline.balance else []
+    if pipeline.balance:
+        withheld = "no interval: balancing resamples the rows"
+    columns = np.array(list(pipeline.schema.columns))[pipeline.owners[state["used"]]].tolist()
+    columns = [""] * (len(names) - len(columns)) + columns
+    dropped = pipeline.dropped(preprocessing)
+    shift = preprocessing.get("shift", np.zeros(len(pipeline.schema.classes)))
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
         matrix = np.kron(np.eye(len(state["parameters"]))[at], np.array(contrasts))
         estimates = matrix @ state["parameters"].ravel()
+        estimates[0] += shift[at + 1] - shift[0]
         errors = np.sqrt(np.maximum(((matrix @ state["covariance"]) * matrix).sum(axis=1), 0))
-        for name, estimate, error, obstacle in zip(
-            names, estimates, errors, _obstacles(names, matrix, state), strict=True
+        for name, column, estimate, error, obstacle in zip(
+            names, columns, estimates, errors, _obstacles(names, matrix, state), strict=True
         ):
+            if column in dropped:
+                obstacle = f"dropped as nearly a duplicate of {dropped[column]}"
+            elif column in matched:
+                obstacle = "controls were matched on it, which removes its effect"
             estimate, error = (np.nan, np.nan) if obstacle else (estimate, np.nan if withheld else error)
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])

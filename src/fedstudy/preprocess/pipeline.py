@@ -15,6 +15,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
 from fedstudy.preprocess.balance import Balance
+from fedstudy.preprocess.correlated import KEPT, Correlated
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
 from fedstudy.preprocess.impute import Count
 from fedstudy.preprocess.ranks import extreme, middle, rank_search
@@ -48,9 +49,16 @@ class Pipeline:
     def width(self) -> int:
         return sum(widths(self.schema, self.settings))
 
+    @property
+    def owners(self) -> Ints:
+        """Each input's column."""
+        return np.repeat(np.arange(len(self.schema.columns)), widths(self.schema, self.settings))
+
     def steps(self) -> list[FromSums]:
         schema, settings = self.schema, self.settings
         steps: list[FromSums] = [Count(schema, settings)]
+        if settings.drop_correlated:
+            steps.append(Correlated(schema, settings.drop_correlated))
         if settings.impute == "median":
             steps += rank_search("middle", schema.numbers, middle)
         if settings.encode == "target" and schema.categories:
@@ -65,7 +73,15 @@ class Pipeline:
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
         inputs = encoded(self.schema, self.settings, state, features, groups)
         centre, factor = centre_and_factor(self.schema, self.settings, state)
-        return (inputs - centre) * factor
+        inputs = (inputs - centre) * factor
+        # A gap would survive the factor.
+        inputs[:, factor == 0] = 0
+        return inputs
+
+    def dropped(self, fitted: State) -> dict[str, str]:
+        """The columns that `drop_correlated` made constant in any trial, each with the one that stands in for it."""
+        names, trials = list(self.schema.columns), np.atleast_2d(fitted.get("dropped_for", KEPT))
+        return {names[at]: names[trials[trial, at]] for trial, at in np.argwhere(trials != KEPT)}
 
     def mean_inputs(self, state: State) -> Floats:
         """Of the training rows. Explanations start from here."""
@@ -73,7 +89,7 @@ class Pipeline:
         return np.asarray((state["moment_1"] - centre) * factor)
 
     def sifting(self, site: Site) -> Sifting:
-        return Sifting(site, self.balance)
+        return Sifting(site, self.settings.outliers, self.balance)
 
     def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
         """What a model learns from in each trial: no outliers, and balanced wherever that was possible."""

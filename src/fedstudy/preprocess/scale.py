@@ -7,6 +7,7 @@ import numpy as np
 from fedstudy.data.records import Floats, Mask, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
+from fedstudy.preprocess.correlated import KEPT
 from fedstudy.preprocess.encode import encoded, level_starts, widths
 from fedstudy.preprocess.step import Preprocess
 
@@ -51,8 +52,9 @@ def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tup
         sizes,
     )
     centre, spread = np.where(hot, 0, centre), np.where(hot, 1, spread)
+    used = (state["recorded"] > 0) & (state.get("dropped_for", KEPT) == KEPT)
     # What never varied in training has untrained weights, so it must not vary later either.
-    varies: Mask = np.repeat(state["recorded"] > 0, sizes) & (spread > _CONSTANT * np.abs(centre))
+    varies: Mask = np.repeat(used, sizes) & (spread > _CONSTANT * np.abs(centre))
     return np.where(varies, centre, 0), np.divide(1, spread, out=np.zeros_like(spread), where=varies)
 
 

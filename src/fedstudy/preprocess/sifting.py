@@ -1,32 +1,54 @@
 """Which of a split's training rows are learnt from. Each site sifts its own, so the pool holds the same rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
+from fedstudy.data.outliers import Detector, outlying
 from fedstudy.data.records import Ints, Mask, Part, Rows
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance, balanced
 from fedstudy.seeds import generator
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Sifting:
     site: Site
+    outliers: list[Detector]
     balance: Balance | None
 
     def curated(self, trials: Sequence[Trial]) -> Iterator[Rows]:
-        """What preprocessing is fitted on."""
-        return (self.site.rows(trial, Part.TRAIN) for trial in trials)
+        """Without outliers. Preprocessing is fitted on these."""
+        each = (self.site.rows(trial, Part.TRAIN) for trial in trials)
+        return (
+            (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
+            if self.outliers
+            else each
+        )
+
+    def _left_out(self, rows: Rows, trial: Trial) -> Mask:
+        known: dict[Trial, Mask] = self.site.remember("outliers", tuple(self.outliers), dict)
+        split = trial._replace(seed=0)
+        if split not in known:
+            known[split] = np.zeros(len(rows), dtype=bool)
+            for _, own in _by_site(rows):
+                flagged = outlying(self.site.schema, rows.features[own], self.outliers)
+                # Where every row is unusual in some column, none is.
+                known[split][own] = flagged & ~flagged.all()
+        return known[split]
 
     def balanced(self, trials: Sequence[Trial]) -> list[tuple[Rows, Ints]]:
         """With the curated row that each comes from."""
-        return self._kept("balanced rows", trials, self._balance)
+        # Every pass of a fit asks again. Only the latest batch of trials is kept.
+        known: dict[Trial, tuple[Rows, Ints]] = self.site.remember(
+            "balanced", (tuple(self.outliers), self.balance), dict
+        )
+        if any(trial not in known for trial in trials):
+            known.clear()
+            known.update((trial, self._balance(trial)) for trial in trials)
+        return [known[trial] for trial in trials]
 
     def _balance(self, trial: Trial) -> tuple[Rows, Ints]:
         assert self.balance
@@ -38,14 +60,6 @@ class Sifting:
             origins.append(np.flatnonzero(own)[origin])
         origin = np.concatenate(origins)
         return replace(rows.take(origin), features=np.concatenate(pieces)), origin
-
-    def _kept(self, slot: str, trials: Sequence[Trial], build: Callable[[Trial], T]) -> list[T]:
-        """Every pass of a fit asks again. Only the latest batch of trials is kept."""
-        held: dict[Trial, T] = self.site.remember(slot, self.balance, dict)
-        if any(trial not in held for trial in trials):
-            held.clear()
-            held.update((trial, build(trial)) for trial in trials)
-        return [held[trial] for trial in trials]
 
 
 def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:

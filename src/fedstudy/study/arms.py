@@ -111,6 +111,8 @@ def _check_training(
         findings.choose(f"{key}.keep_best", training.keep_best, DIRECTED, "a metric to choose a model by")
     if schema is None:
         return
+    for name in training.balance.match if training.balance and findings.sound("data.columns") else []:
+        findings.choose(f"{key}.balance.match", name, schema.columns, "a column of [data.columns]")
     validates = evaluation.validation or evaluation.folds > 1 or schema.split
     watcher = f"{key}.{'keep_best' if training.keep_best else 'patience'}"
     if (

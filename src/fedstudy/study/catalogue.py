@@ -3,7 +3,10 @@
 from typing import Any
 
 from fedstudy.evaluation.describe import Describe
+from fedstudy.evaluation.importance import CountSplits, WeighColumns
 from fedstudy.evaluation.scoring import CountScores, Score
+from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.threshold import ChooseThreshold
 from fedstudy.federation.task import Task
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
@@ -38,5 +41,9 @@ TASKS: set[type[Task[Any]]] = {
     CountClasses,
     Score,
     CountScores,
+    ChooseThreshold,
+    DescribeSifting,
+    WeighColumns,
+    CountSplits,
     *(task for method in METHODS.values() for task in method.tasks),
 }

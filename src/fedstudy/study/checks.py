@@ -32,6 +32,9 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     if schema and len(schema.classes) > 2 and evaluation.threshold not in (None, 0.5):
         cause = "With more than two classes, the most probable one is predicted."
         findings.add("evaluation.threshold", cause, "Remove it.")
+    if schema and schema.split and evaluation.leave_one_site_out:
+        cause = f"The column {schema.split} already decides the test rows."
+        findings.add("evaluation.leave_one_site_out", cause, "Remove this key, or data.split.")
     for name in arms:
         if len(name) > MAX_NAME:
             findings.add(f"methods.{name}", f"The name has over {MAX_NAME} characters.", "Shorten it.")

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
+from types import NoneType
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
@@ -145,6 +146,8 @@ def _kind_at(kind: Any, path: tuple[str, ...]) -> type[Settings]:
     for step in path:
         is_settings = isinstance(kind, type) and issubclass(kind, Settings)
         kind = kind.model_fields[step].annotation if is_settings else get_args(kind)[-1]
+        if NoneType in get_args(kind):
+            kind = get_args(kind)[0]
     found: type[Settings] = kind
     return found
 

@@ -10,6 +10,7 @@ from pydantic import Field
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source
+from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
@@ -34,6 +35,7 @@ _TABLES = [
     "training",
     "methods",
     "evaluation",
+    "explain",
     "vary",
     "variants",
     "about",
@@ -128,6 +130,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     origin = resolve_origin(document, head.seed if head else 0, findings)
     schema = origin.data if origin else None
     evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
+    explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
     arms = resolve_arms(document, schema, evaluation, findings)
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
@@ -136,7 +139,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
         return _Attempt(None, None, findings.problems)
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
-    return _Attempt(Variant(name, origin, evaluation, arms), _readable(origin, findings), findings.problems)
+    return _Attempt(Variant(name, origin, evaluation, arms, explain), _readable(origin, findings), findings.problems)
 
 
 def _readable(origin: Origin, findings: Findings) -> Origin | None:

@@ -9,6 +9,7 @@ from fedstudy.data.codes import code
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import HOLDOUT, Simulate
 from fedstudy.data.source import Source
+from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
@@ -45,6 +46,7 @@ class Variant:
     origin: Origin
     evaluation: Evaluation
     arms: dict[str, Arm]
+    explain: Explain
 
     @property
     def schema(self) -> Schema:
@@ -63,6 +65,7 @@ class Variant:
         return self.origin.model_dump(mode="json", exclude={"source", "sites"}) | {
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
+            "explain": self.explain.model_dump(mode="json"),
             "methods": {name: _resolved(arm) for name, arm in self.arms.items()},
         }
 

@@ -1,0 +1,121 @@
+"""[explain]: how much each column matters to a model. Sites weigh their own rows, and only totals leave."""
+
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Ints, Part
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.counts import Marks
+from fedstudy.evaluation.metrics import METRICS, ratio
+from fedstudy.evaluation.scoring import Held, added, opened
+from fedstudy.evaluation.shapley import Inputs, shap_values
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.federation.wire import State, pick, stack
+from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.settings import Settings
+
+Kind = Literal["importance", "shap"]
+
+SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
+MOST_SHUFFLES = 20
+SHAP_ROWS = 200
+_NUMBERS_AT_ONCE = 10_000_000
+
+
+class Explain(Settings):
+    methods: list[Kind] = []
+
+
+class WeighColumns(Task[Sums]):
+    """Each kind's [trial, column] values times the site's rows, and those rows [trial]. Several predictors are averaged."""
+
+    release: ClassVar = "sum"
+
+    arm: str
+    trials: list[Trial]
+    predictors: list[Held]
+    part: Part
+    kinds: list[Kind]
+    metric: str
+
+    def run(self, site: Site) -> Sums:
+        each = [
+            stack(
+                [
+                    self._weigh(site, trial, predictor.of_trials(slice(at, at + 1)))
+                    for at, trial in enumerate(self.trials)
+                ]
+            )
+            for predictor in (opened(site, held) for held in self.predictors)
+        ]
+        return Sums(arrays={name: part / len(each) for name, part in added(each).items()})
+
+    def _weigh(self, site: Site, trial: Trial, predictor: Predictor) -> State:
+        recipe, rows, sums = site.arm(self.arm, Recipe), site.rows(trial, self.part), State()
+        pipeline, rng = recipe.pipeline(site.schema), site.rng(trial, "importance")
+        sample = rows.take(rng.permutation(len(rows))[:SHUFFLED_ROWS])
+        inputs = pipeline.apply(pick(predictor.preprocessing, 0), sample.features).astype(np.float32)
+        found = dict.fromkeys(
+            ("permutation" if kind == "importance" else kind for kind in self.kinds),
+            np.full(len(site.schema.columns), np.nan),
+        )
+        if len(rows) and "permutation" in found:
+            found["permutation"] = self._worsening(site, recipe, predictor, inputs, sample.labels, trial)
+        if len(rows) and "shap" in found:
+            values = shap_values(recipe.model, pipeline, predictor, inputs[:SHAP_ROWS], site.place, rng)
+            found["shap"] = np.abs(values).mean(axis=(0, 2))
+        for kind, values in found.items():
+            weights = ~np.isnan(values) * len(rows)
+            sums |= {kind: np.nan_to_num(values) * weights, f"rows of {kind}": weights}
+        return sums
+
+    def _worsening(
+        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Inputs, labels: Ints, trial: Trial
+    ) -> Floats:
+        """Of the metric, when a column is shuffled among the site's rows. The shuffles are scored as one group."""
+        rng, metric = site.rng(trial, "shuffles"), METRICS[self.metric]
+        shuffles = min(SHUFFLED_ROWS // len(inputs), MOST_SHUFFLES)
+        donors = np.concatenate([inputs[rng.permutation(len(inputs))] for _ in range(shuffles)])
+        inputs, labels = np.tile(inputs, (shuffles, 1)), np.tile(labels, shuffles)
+        owners, bars = recipe.pipeline(site.schema).owners, predictor.bars(recipe.threshold)[0]
+
+        def scored(columns: Ints) -> Iterator[float]:
+            shuffled = np.where((owners == columns[:, None])[:, None], donors, inputs)
+            logits = predictor.logits(recipe.model, shuffled.reshape(1, -1, len(owners)), site.place)
+            for one in logits.reshape(len(columns), len(labels), -1):
+                yield float(metric.compute(Marks.of(one, labels, bars).count()))
+
+        # No input belongs to column -1, so that one is the metric as it stands.
+        columns = np.arange(-1, owners[-1] + 1)
+        blocks = np.array_split(columns, min(len(columns) * inputs.size // _NUMBERS_AT_ONCE + 1, len(columns)))
+        values = np.array([value for block in blocks for value in scored(block)])
+        return np.asarray((values[0] - values[1:]) * metric.direction + 0.0)
+
+
+def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
+    """[trial, column] by kind: the sites' values, weighted by their rows."""
+    sums = federation.total(tasks)
+    return {kind: ratio(sums[kind], sums[f"rows of {kind}"]) for kind in ("permutation", "shap") if kind in sums}
+
+
+def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> State:
+    """[trial, column] by kind. Empty unless the model has trees."""
+    trials = [model.splits(pick(predictor.weights, at)) for at in range(len(predictor.shift))]
+    return stack([{kind: np.bincount(pipeline.owners, values) for kind, values in one.items()} for one in trials])
+
+
+class CountSplits(Task[Sums]):
+    """Of a site's own model."""
+
+    release: ClassVar = "sum"
+
+    arm: str
+    name: str
+
+    def run(self, site: Site) -> Sums:
+        recipe = site.arm(self.arm, Recipe)
+        return Sums(arrays=splits_by_column(recipe.model, recipe.pipeline(site.schema), opened(site, self.name)))

@@ -1,0 +1,71 @@
+"""A site's account of what outlier removal and balancing did to its training rows."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Ints, Part, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.metrics import ratio
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message, State, stack
+from fedstudy.models.model import Recipe
+from fedstudy.preprocess.balance import Balance, case_class
+
+
+class Sifted(Message):
+    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`. Differences [trial, term]: `before`, `after`."""
+
+    figures: State
+
+
+def matched_terms(schema: Schema, balance: Balance) -> list[tuple[str, str]]:
+    """Each number that is matched on, and each level of a category."""
+    return [(name, level) for name in dict.fromkeys(balance.match) for level in schema.columns[name].levels or [""]]
+
+
+class DescribeSifting(Task[Sifted]):
+    release: ClassVar = "summary"
+
+    arm: str
+    trials: list[Trial]
+
+    def run(self, site: Site) -> Sifted:
+        pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
+        sifting, each = pipeline.sifting(site), []
+
+        def counts(labels: Ints) -> Ints:
+            return np.bincount(labels, minlength=len(site.schema.classes))
+
+        for at, curated in enumerate(sifting.curated(self.trials)):
+            figures: State = {
+                "split": counts(site.rows(self.trials[at], Part.TRAIN).labels),
+                "curated": counts(curated.labels),
+            }
+            if pipeline.balance:
+                rows, origins = sifting.balanced(self.trials)[at]
+                terms, case = matched_terms(site.schema, pipeline.balance), case_class(figures["curated"])
+                (before, variance), (after, _) = (_apart(one, site.schema, terms, case) for one in (curated, rows))
+                # One denominator for both, so that a change is a change of the means.
+                figures |= {"before": ratio(before, variance**0.5), "after": ratio(after, variance**0.5)}
+                figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}
+            each.append(figures)
+        return Sifted(figures=stack(each))
+
+
+def _apart(rows: Rows, schema: Schema, terms: list[tuple[str, str]], case: int) -> tuple[Floats, Floats]:
+    """[term]: the cases' mean less the others', and the mean of the two groups' variances."""
+    values = np.zeros((len(rows), len(terms)))
+    for at, (name, level) in enumerate(terms):
+        column = rows.features[:, list(schema.columns).index(name)]
+        values[:, at] = (
+            np.where(np.isnan(column), np.nan, column == schema.columns[name].levels.index(level)) if level else column
+        )
+    means, variances = [], []
+    for group in (values[rows.labels == case], values[rows.labels != case]):
+        recorded = (~np.isnan(group)).sum(axis=0)
+        means.append(ratio(np.nansum(group, axis=0), recorded))
+        variances.append(ratio(np.nansum((group - means[-1]) ** 2, axis=0), recorded - 1))
+    return means[0] - means[1], np.mean(variances, axis=0)

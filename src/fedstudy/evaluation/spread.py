@@ -1,0 +1,36 @@
+"""How much a metric differs between sites, and what a new site can expect."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fedstudy.evaluation.intervals import ALPHA, Estimate
+from fedstudy.evaluation.metrics import METRICS
+
+
+class Spread(NamedTuple):
+    sites: int
+    mean: float
+    sd: float
+    lowest: float
+    highest: float
+    tau: float  # the SD between sites, beyond their sampling errors
+    low: float  # of the prediction interval
+    high: float
+
+
+def spread(sites: Sequence[Estimate], metric: str) -> Spread | None:
+    """Hedges' random-effects estimate. It weighs sites equally, since a small site's own variance is itself noisy."""
+    known = [site for site in sites if not np.isnan(site.mean)]
+    if len(known) < 2:
+        return None
+    values, count = np.array([site.mean for site in known]), len(known)
+    errors = [site.error**2 for site in known if not np.isnan(site.error)]
+    mean, variance = float(values.mean()), float(values.var(ddof=1))
+    sampling = float(np.mean(errors)) if errors else np.nan
+    between = float(np.maximum(variance - sampling, 0))
+    half = stdtrit(count - 2, 1 - ALPHA / 2) * np.sqrt(between + (between + sampling) / count) if count > 2 else np.nan
+    low, high = np.clip([mean - half, mean + half], *METRICS[metric].bounds)
+    return Spread(count, mean, variance**0.5, values.min(), values.max(), between**0.5, low, high)

@@ -1,0 +1,119 @@
+"""What follows training: an arm's predictors get their threshold, and are tested and explained at the sites."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedstudy.data.records import Part
+from fedstudy.evaluation.importance import CountSplits, WeighColumns, splits_by_column, weighed
+from fedstudy.evaluation.scoring import Held, Scores, Testing
+from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.threshold import ChooseThreshold, best_cuts, with_cuts
+from fedstudy.experiment.survey import Survey
+from fedstudy.federation.wire import State
+from fedstudy.methods.alone import release
+from fedstudy.methods.method import ALL, Fitted, Run
+
+
+def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, State]:
+    """With the logits [trial] that were chosen, by site or ALL. `given` replaces the choice."""
+    if run.arm.threshold != "youden":
+        return fitted, {}
+    if fitted.shared:
+        cuts = given.get(ALL)
+        if cuts is None:
+            cuts = best_cuts(
+                lambda task: run.federation.total(dict.fromkeys(run.sites, task)),
+                run.arm.name,
+                run.trials,
+                fitted.shared,
+            )
+        return fitted.model_copy(update={"shared": with_cuts(fitted.shared, cuts)}), {ALL: cuts}
+    replies = run.federation.ask(
+        {
+            site: ChooseThreshold(arm=run.arm.name, trials=run.trials, name=name, given=given.get(site))
+            for site, name in fitted.own.items()
+        }
+    )
+    own = {site: reply.name for site, reply in replies.items()}
+    return fitted.model_copy(update={"own": own}), {site: reply.logits for site, reply in replies.items()}
+
+
+@dataclass(frozen=True)
+class Examination:
+    survey: Survey
+    run: Run
+    fitted: Fitted
+    without: Mapping[str, Fitted]  # by the training site that each was trained without
+
+    def scores(self) -> dict[str, Scores]:
+        if not self.survey.tested:
+            return {}
+        testing = self._testing
+        by_site = testing.by_site()
+        if self.without:
+            # A left-out site has only test rows. Its training rows are scored by the model that saw them.
+            for site, seen in self._at_training_sites.by_site().items():
+                by_site[site] = by_site[site].model_copy(update={"confusion": by_site[site].confusion + seen.confusion})
+        return by_site | {ALL: testing.overall(by_site)}
+
+    def importance(self) -> State:
+        """[trial, column] by kind, from test rows if there are any."""
+        variant, run = self.survey.variant, self.run
+        if not variant.explain.methods or run.arm.method.fixed_model:
+            return {}
+        testing, part = (self._testing, Part.TEST) if self.survey.tested else (self._at_training_sites, Part.TRAIN)
+        tasks = {
+            site: WeighColumns(
+                arm=run.arm.name,
+                trials=testing.trials[site],
+                predictors=testing.predictors[site],
+                part=part,
+                kinds=variant.explain.methods,
+                metric=variant.evaluation.metric,
+            )
+            for site in self.survey.tested or run.sites
+        }
+        return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
+
+    def sifted(self) -> dict[str, State]:
+        run = self.run
+        if not (run.arm.training.balance or run.arm.preprocess.outliers):
+            return {}
+        replies = run.federation.ask(dict.fromkeys(run.sites, DescribeSifting(arm=run.arm.name, trials=run.trials)))
+        return {site: replies[site].figures for site in run.sites}
+
+    def _splits(self) -> State:
+        run, fitted = self.run, self.fitted
+        if fitted.shared:
+            return splits_by_column(run.arm.model, run.pipeline, fitted.shared)
+        tasks = {site: CountSplits(arm=run.arm.name, name=name) for site, name in fitted.own.items()}
+        return {kind: total / len(tasks) for kind, total in run.federation.total(tasks).items()}
+
+    @cached_property
+    def _testing(self) -> Testing:
+        survey = self.survey
+        sites = [site for site in survey.sites if site in survey.training or site in survey.tested]
+        return self._at(sites, self.without, survey.fixed)
+
+    @property
+    def _at_training_sites(self) -> Testing:
+        return self._at(list(self.run.sites), {}, set())
+
+    def _at(self, sites: list[str], without: Mapping[str, Fitted], fixed: set[str]) -> Testing:
+        run = self.run
+        return Testing(
+            run.federation,
+            run.arm.name,
+            {site: self.survey.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
+            len(run.schema.classes),
+            {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
+            fixed,
+            set(self.survey.tested),
+        )
+
+    def _serving(self, site: str, fitted: Fitted) -> list[Held]:
+        """A site with no model of its own is scored with each of the others'."""
+        if fitted.shared:
+            return [fitted.shared]
+        return [fitted.own[site]] if site in fitted.own else list(release(self.run, fitted).values())

@@ -1,0 +1,153 @@
+"""Leaving one site out, the spread between sites, chosen thresholds and decision curves."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from scipy import stats
+from sklearn.metrics import precision_recall_curve, recall_score, roc_auc_score, roc_curve
+from studies import every_method, one, patients, rows, train, write_study
+
+import fedstudy
+from fedstudy.evaluation.intervals import Estimate
+from fedstudy.evaluation.spread import spread
+
+SIZES = {"east": 150, "north": 200, "south": 120, "west": 90}
+SIMPLE = {
+    "data": {"columns": {"age": {"type": "number"}, "dose": {"type": "number"}}},
+    "model": {"type": "logistic", "hidden": None},
+}
+
+
+def risks(trained, tested):
+    fit = sm.Logit(trained["outcome"] == "yes", sm.add_constant(trained[["age", "dose"]])).fit(disp=False)
+    return fit.predict(sm.add_constant(tested[["age", "dose"]]))
+
+
+@pytest.fixture(scope="module")
+def left_out(tmp_path_factory):
+    table = patients(SIZES, gaps=0)
+    evaluation = {"repeats": 1, "leave_one_site_out": True, "test_sites": ["west"]}
+    methods = {"exact": {}, "pooled": {}, "local": {}}
+    return train(
+        write_study(tmp_path_factory.mktemp("left"), table, methods=methods, evaluation=evaluation, **SIMPLE)
+    ), table
+
+
+@pytest.mark.parametrize("site", SIZES)
+def test_each_site_is_tested_whole_on_a_fit_without_it(left_out, site):
+    results, table = left_out
+    tested, others = table[table["hospital"] == site], table[~table["hospital"].isin([site, "west"])]
+    truth = tested["outcome"] == "yes"
+    for arm in ("exact", "pooled"):
+        found = one(results.metrics, method=arm, site=site, metric="auroc")
+        assert (
+            found["value"] == pytest.approx(roc_auc_score(truth, risks(others, tested))) and found["n"] == SIZES[site]
+        )
+    alone = [roc_auc_score(truth, risks(own, tested)) for _, own in others.groupby("hospital")]
+    assert one(results.metrics, method="local", site=site, metric="auroc")["value"] == pytest.approx(np.mean(alone))
+
+
+def test_the_saved_fit_has_every_training_site_and_the_spread_is_reported(left_out):
+    results, table = left_out
+    saved = fedstudy.load_model(results.folder / "models/main/exact").predict_proba(table)[:, 1]
+    np.testing.assert_allclose(saved, risks(table[table["hospital"] != "west"], table), atol=1e-6)
+    values = rows(results.summary, method="exact", metric="auroc").set_index("site")["mean"][list(SIZES)]
+    found = one(results.spread, method="exact", metric="auroc")
+    assert found[["sites", "mean", "sd", "lowest", "highest"]].tolist() == pytest.approx(
+        [4, *values.agg(["mean", "std", "min", "max"])]
+    )
+    assert rows(results.confusion, method="exact", site="all").groupby("part")["count"].sum().to_dict() == {
+        "test": 560,
+        "train": 470,
+    }
+
+
+def test_the_spread_allows_for_sampling_error():
+    # The variance of 0.6, 0.7, 0.8 and 0.9 is 1/60, of which 0.05 squared is sampling.
+    found = spread([Estimate(np.array([]), mean, 0.05) for mean in (0.6, 0.7, 0.8, 0.9, np.nan)], "auroc")
+    assert found.tau == pytest.approx((1 / 60 - 0.0025) ** 0.5)
+    assert (found.low, found.high) == pytest.approx((0.75 - stats.t.ppf(0.975, 2) * (found.tau**2 + 1 / 240) ** 0.5, 1))
+
+
+def test_no_method_lets_a_left_out_sites_labels_reach_its_own_model(tmp_path):
+    table, found = patients({"a": 60, "b": 50, "c": 40}), []
+    methods = every_method() | {"adjusted": {"type": "exact", "model": {"type": "logistic", "site_intercepts": True}}}
+    methods["transfer"] |= {"source": "a"}
+    evaluation = {"repeats": 1, "leave_one_site_out": True, "threshold": "youden", "validation": 0.2}
+    flipped = table["outcome"].mask(table["hospital"] == "a", table["outcome"].map({"no": "yes", "yes": "no"}))
+    for name, outcome in (("plain", table["outcome"]), ("flipped", flipped)):
+        study = write_study(tmp_path / name, table.assign(outcome=outcome), methods=methods, evaluation=evaluation)
+        found.append(rows(train(study).metrics, site="a", metric="accuracy")["value"].to_numpy())
+    np.testing.assert_allclose(found[0], 1 - found[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data.split": "part"}, "already decides the test rows"),
+        ({"simulate.only": ["north"]}, "Only one site trains"),
+        ({"evaluation.threshold": "yoden"}, 'neither a risk nor a rule.*"youden"'),
+        ({"evaluation.threshold": 1}, "neither a risk nor a rule"),
+    ],
+)
+def test_what_cannot_be_done_is_named(tmp_path, changes, message):
+    study = write_study(tmp_path, patients().assign(part="train"), evaluation={"leave_one_site_out": True})
+    with pytest.raises(fedstudy.StudyError, match=message):
+        train(study, changes=changes)
+
+
+@pytest.fixture(scope="module")
+def chosen(tmp_path_factory):
+    table = patients({"north": 600, "south": 300}, gaps=0)
+    table["part"] = np.resize(["train", "validation", "test"], len(table))
+    study = write_study(
+        tmp_path_factory.mktemp("youden"),
+        table,
+        methods={"exact": {}, "local": {}},
+        evaluation={"repeats": 1, "threshold": "youden"},
+        **(SIMPLE | {"data": SIMPLE["data"] | {"split": "part"}}),
+    )
+    return train(study), table, study
+
+
+@pytest.mark.parametrize(("arm", "sites"), [("exact", ["north", "south"]), ("local", ["south"])])
+def test_youdens_threshold_is_the_best_on_validation_rows(chosen, arm, sites):
+    results, table, _ = chosen
+    parts = dict(list(table[table["hospital"].isin(sites)].groupby("part")))
+    threshold = one(results.thresholds, method=arm, site="south")["threshold"]
+    truth, risk = parts["validation"]["outcome"] == "yes", risks(parts["train"], parts["validation"])
+    false, true, _ = roc_curve(truth, risk)
+    assert (risk[truth] >= threshold).mean() - (risk[~truth] >= threshold).mean() == pytest.approx(max(true - false))
+    tested = parts["test"].query("hospital == 'south'")
+    called = risks(parts["train"], tested) >= threshold
+    reported = one(results.metrics, method=arm, site="south", metric="sensitivity")["value"]
+    assert reported == pytest.approx(recall_score(tested["outcome"] == "yes", called))
+    model = fedstudy.load_model(results.folder / "models/main" / arm / ("south" if arm == "local" else ""))
+    assert (model.predictions(tested, None).table["predicted"] == "yes").tolist() == called.tolist()
+
+
+def test_the_final_fit_keeps_the_trials_threshold(chosen, tmp_path):
+    results, table, study = chosen
+    model = fedstudy.load_model(train(study, tmp_path, {"evaluation.final_fit": True}).folder / "models/main/exact")
+    threshold, found = (
+        one(results.thresholds, method="exact", site="south")["threshold"],
+        model.predictions(table, None).table,
+    )
+    assert abs(threshold - 0.5) > 0.01 and ((found["p_yes"] >= threshold) == (found["predicted"] == "yes")).all()
+
+
+def test_precision_recall_and_net_benefit(chosen):
+    results, table, _ = chosen
+    tested = table.query("part == 'test' and hospital == 'north'")
+    truth, risk = (tested["outcome"] == "yes").to_numpy(), risks(table.query("part == 'train'"), tested).to_numpy()
+    lines = {
+        kind: part.set_index("x")["y"]
+        for kind, part in rows(results.curves, method="exact", site="north").groupby("curve")
+    }
+    precision, recall, _ = precision_recall_curve(truth, risk)
+    for at in (0.1, 0.5, 0.83, 1.0):
+        assert lines["pr"][at] == pytest.approx(precision[recall >= at - 1e-9][-1])
+    for at in (0.05, 0.3, 0.7):
+        flagged, odds = risk >= at, at / (1 - at)
+        assert lines["net_benefit"][at] == pytest.approx((flagged & truth).mean() - (flagged & ~truth).mean() * odds)
+        assert lines["treat_all"][at] == pytest.approx(truth.mean() - (1 - truth.mean()) * odds)
