@@ -4,9 +4,10 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 """
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from fedstudy.data.records import Mask
 from fedstudy.data.splits import Trial
@@ -16,11 +17,13 @@ from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
 from fedstudy.methods.history import during, extended
-from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
+from fedstudy.methods.method import Arm, Fitted, Method, Run, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
+from fedstudy.methods.trees import add_trees, boosting_of, grow_at
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Start
-from fedstudy.models.summed import SummedModel
+from fedstudy.models.summed import Summable
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
@@ -41,6 +44,16 @@ class _Version(Message):
     progress: Progress
 
 
+class Cycling(Method):
+    """A method that may come to a site several times."""
+
+    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
+
+    def share(self, budget: int, cycle: int) -> range:
+        """The cycles share the epochs or trees that a site gets under any other method."""
+        return range(budget)[budget * cycle // self.cycles : budget * (cycle + 1) // self.cycles]
+
+
 class Borrowed(Message):
     """Another site's predictor to continue from."""
 
@@ -48,6 +61,7 @@ class Borrowed(Message):
     freeze: int = 0
     visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
     first_epoch: int = 0  # where the rate schedule and the order of rows go on from
+    cycle: int = 0
 
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
         return np.array(
@@ -134,7 +148,7 @@ class Remarks(Message):
 
 
 class SumAlone(Task[Remarks]):
-    """Makes all of a summed model's passes at one site, and writes the predictor as `name`."""
+    """Makes all of a summed model's passes, or all of its trees, at one site, and writes the predictor as `name`."""
 
     release: ClassVar = "summary"
 
@@ -146,9 +160,22 @@ class SumAlone(Task[Remarks]):
 
     def run(self, site: Site) -> Remarks:
         arm = site.arm(self.arm, Arm)
-        predictor = site.store.find(self.name, Predictor) or self._fit(site, arm)
+        fit = self._boost if isinstance(arm.model, Boosting) else self._fit
+        predictor = site.store.find(self.name, Predictor) or fit(site, arm)
         site.store.add(self.name, predictor)
         return Remarks(texts=arm.model.remarks(predictor.weights))
+
+    def _boost(self, site: Site, arm: Arm) -> Predictor:
+        pipeline, borrowed, trials = arm.pipeline(site.schema), self.borrowed, self.trials
+        if not borrowed:
+            preprocessing = pipeline.fit_at(site, self.arm, trials)
+            return Predictor(preprocessing=preprocessing, weights=grow_at(site, arm, trials, preprocessing))
+        preprocessing, rounds = borrowed.preprocessing(site, arm, trials), boosting_of(arm).trees
+        if isinstance(arm.method, Cycling):
+            rounds = len(arm.method.share(rounds, borrowed.cycle))
+        start, learns = borrowed.predictor.weights, borrowed.learns(site, pipeline, trials)
+        weights = add_trees(site, arm, trials, preprocessing, start, rounds, learns, cross_fit=borrowed.visiting)
+        return Predictor(preprocessing=preprocessing, weights=weights)
 
     def _fit(self, site: Site, arm: Arm) -> Predictor:
         pipeline, borrowed = arm.pipeline(site.schema), self.borrowed
@@ -183,7 +210,7 @@ def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None
     """Arms that would train the same model at a site find it there already."""
     origin = f"continued by {run.arm.name} from epoch {borrowed.first_epoch}" if borrowed else "alone"
     name = f"{origin}, recipe {run.arm.recipe_digest()}, trials {run.trials[0]} to {run.trials[-1]}"
-    fit = _from_sums if isinstance(run.arm.model, SummedModel) else _in_rounds
+    fit = _from_sums if isinstance(run.arm.model, Summable) else _in_rounds
     return fit(run, list(sites), name, borrowed)
 
 

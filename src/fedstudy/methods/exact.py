@@ -1,6 +1,6 @@
 """Sites send only sums, and the result equals training on the pooled rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -11,9 +11,12 @@ from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, State, pick, stack
 from fedstudy.methods.history import during
 from fedstudy.methods.method import Fitted, Method, Run
-from fedstudy.models.model import Predictor, Recipe
-from fedstudy.models.summed import Design, SummedModel
+from fedstudy.methods.trees import TREE_TASKS, grow_across
+from fedstudy.models.boosting import Boosting
+from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.summed import Design, Summable, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem
 
 
 def summed_model(recipe: Recipe) -> SummedModel:
@@ -64,11 +67,21 @@ class _Checkpoint(Message):
 
 
 class Exact(Method):
-    needs: ClassVar = SummedModel
-    tasks: ClassVar = (SumRows,)
+    needs: ClassVar = Summable
+    tasks: ClassVar = (SumRows, *TREE_TASKS)
 
     def fit(self, run: Run) -> Fitted:
-        preprocessing, name = run.shared_preprocessing(), f"passes of {run.arm.name}"
+        preprocessing = run.shared_preprocessing()
+        fit = grow_across if isinstance(run.arm.model, Boosting) else self._passes
+        return Fitted(shared=Predictor(preprocessing=preprocessing, weights=fit(run, preprocessing)))
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        if isinstance(model, Boosting) and model.dropout:
+            remedy = "Give this arm model = { dropout = 0 }, or use the method incremental."
+            yield Problem("model.dropout", "exact does not grow trees with dropout (DART).", remedy)
+
+    def _passes(self, run: Run, preprocessing: State) -> State:
+        name = f"passes of {run.arm.name}"
         reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(
             round=0, weights=first_states(run.arm, run.pipeline, preprocessing, run.places)
         )
@@ -82,5 +95,4 @@ class Exact(Method):
             reached = _Checkpoint(round=reached.round + 1, weights=weights)
             run.checkpoints.save(name, reached)
             run.advance(float(weights["done"].mean()))
-        shared = Predictor(preprocessing=preprocessing, weights=reached.weights)
-        return Fitted(shared=shared)
+        return reached.weights

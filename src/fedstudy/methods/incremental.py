@@ -1,27 +1,28 @@
-"""One model visits the sites in order, and each continues it: with more epochs, or more counts."""
+"""One model visits the sites in order, and each continues it: with more epochs, trees or counts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from fedstudy.data.codes import Spelling, code, distinct
 from fedstudy.federation.wire import State
-from fedstudy.methods.alone import ALONE_TASKS, Borrowed, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, Borrowed, Cycling, release, train_alone
 from fedstudy.methods.exact import first_states
-from fedstudy.methods.method import Fitted, Method, Run, first_weights
+from fedstudy.methods.method import Fitted, Run, first_weights
+from fedstudy.methods.trees import no_trees
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Continuing, Model, Predictor
 from fedstudy.models.network import Network
 from fedstudy.preprocess.balance import case_class
 from fedstudy.problems import Problem, listing, suggest
 
 
-class Incremental(Method):
+class Incremental(Cycling):
     order: Literal["cases"] | list[Spelling] = "cases"
-    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
 
     needs: ClassVar = Continuing
     tasks: ClassVar = ALONE_TASKS
@@ -36,20 +37,21 @@ class Incremental(Method):
         skipped = [site for site in run.sites if np.count_nonzero(run.classes[site]) < 2]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if isinstance(arm.model, Network):
-            cycles, weights = self.cycles, first_weights(arm, run.schema, run.seed, run.trials)
+            budget, weights = arm.training.epochs, first_weights(arm, run.schema, run.seed, run.trials)
+        elif isinstance(arm.model, Boosting):
+            budget, weights = arm.model.trees, no_trees(arm, preprocessing)
         else:
             # A second cycle would count every row again.
-            cycles, weights = 1, first_states(arm, run.pipeline, preprocessing, run.places)
+            budget, weights = 1, first_states(arm, run.pipeline, preprocessing, run.places)
         predictor = Predictor(preprocessing=preprocessing, weights=weights)
-        # The cycles share the epochs that every other method gets.
-        edges = [arm.training.epochs * cycle // cycles for cycle in range(cycles + 1)]
-        visits = [(cycle, site) for cycle, site in product(range(cycles), sites) if edges[cycle + 1] > edges[cycle]]
+        visits = [(cycle, site) for cycle, site in product(range(self.cycles), sites) if self.share(budget, cycle)]
         history: dict[str, State] = {}
         kept: State = {}
         for at, (cycle, site) in enumerate(visits):
-            epochs = edges[cycle + 1] - edges[cycle]
+            epochs, first = len(self.share(budget, cycle)), self.share(budget, cycle).start
             visit = replace(run, epochs={site: min(run.epochs.get(site, epochs), epochs)}, advance=lambda done: None)
-            fitted = train_alone(visit, [site], Borrowed(predictor=predictor, visiting=True, first_epoch=edges[cycle]))
+            borrowed = Borrowed(predictor=predictor, visiting=True, first_epoch=first, cycle=cycle)
+            fitted = train_alone(visit, [site], borrowed)
             predictor = release(run, fitted)[site]
             for name, rounds in fitted.history.get(site, {}).items():
                 earlier = history.setdefault(site, {}).get(name, rounds[:0])

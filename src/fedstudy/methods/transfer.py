@@ -36,7 +36,12 @@ class Transfer(Method):
             [site for site in run.sites if site != source],
             Borrowed(predictor=release(run, first)[source], freeze=self.freeze),
         )
-        return Fitted(own=first.own | tuned.own, history=first.history | tuned.history, kept=first.kept | tuned.kept)
+        return Fitted(
+            own=first.own | tuned.own,
+            history=first.history | tuned.history,
+            kept=first.kept | tuned.kept,
+            remarks=first.remarks + tuned.remarks,
+        )
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         if training_sites is not None and self.source != LARGEST and code(self.source) not in map(code, training_sites):

@@ -18,7 +18,11 @@ class Design(NamedTuple):
     sites: Ints  # each row's site, as its place among the training sites
 
 
-class SummedModel(Model):
+class Summable(Model):
+    """A model that `exact` can fit: all it needs of the rows is sums."""
+
+
+class SummedModel(Summable):
     """Passes are made until the state's `done` is true. All states are one trial's."""
 
     @abstractmethod

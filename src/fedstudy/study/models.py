@@ -1,5 +1,6 @@
 """Every model that a study file can name."""
 
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.logistic import Logistic
 from fedstudy.models.mlp import Mlp
 from fedstudy.models.model import Model
@@ -11,4 +12,5 @@ MODELS: dict[str, type[Model]] = {
     "svm": Svm,
     "logistic": Logistic,
     "naive_bayes": NaiveBayes,
+    "boosting": Boosting,
 }
