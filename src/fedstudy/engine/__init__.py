@@ -1,0 +1,34 @@
+"""Carries opaque bytes between a hub and real hospitals, over NVIDIA FLARE with mutual TLS.
+
+    run -- hub's FLARE process == TLS == site's FLARE process -- `serve_site` and its handler
+
+FLARE runs no jobs here. Its two long-lived processes only relay, so a site can refuse all that FLARE could be told to
+do. Importing this package does not import FLARE.
+"""
+
+from fedstudy.engine.folders import Hub, Kit, read_hub, read_kit
+from fedstudy.engine.hub import HubStatus, SiteStatus, serve_hub, status
+from fedstudy.engine.link import HUB, Interrupted, Link, connect
+from fedstudy.engine.provision import DEFAULT_PORT, add, init, renew
+from fedstudy.engine.site import Notice, serve_site
+
+__all__ = [
+    "DEFAULT_PORT",
+    "HUB",
+    "Hub",
+    "HubStatus",
+    "Interrupted",
+    "Kit",
+    "Link",
+    "Notice",
+    "SiteStatus",
+    "add",
+    "connect",
+    "init",
+    "read_hub",
+    "read_kit",
+    "renew",
+    "serve_hub",
+    "serve_site",
+    "status",
+]

@@ -1,0 +1,146 @@
+"""The two ends of the relay, which run inside the FLARE processes.
+
+The hub sends a request in pieces, then asks for the reply's pieces, and the site answers each message. So neither
+process holds more than a piece for each site, and a site sends nothing unasked. While its handler works, the site
+answers with an empty piece each second. That tells a long task from a dead site.
+"""
+
+import enum
+import secrets
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fedstudy.engine import frames
+from fedstudy.engine.child import report
+
+PIECE = 2**20
+# Seconds of silence after which the other side counts as gone.
+SILENCE = 20.0
+
+_LABEL = struct.Struct("!16sB")  # which call a piece belongs to, and its steps
+_MORE, _END = b"+", b"."  # an answer's first byte
+
+
+class _Step(enum.IntFlag):
+    OPEN = 1
+    LISTEN = 2
+    DROP = 4
+
+
+class HubRelay:
+    """`ask` takes a piece to a site, and returns its answer if one comes."""
+
+    def __init__(self, ask: Callable[[str, bytes], bytes | None]) -> None:
+        self._ask = ask
+        self._heard: dict[str, float] = {}
+
+    def heard(self, site: str) -> None:
+        self._heard[site] = time.monotonic()
+
+    def lost(self, site: str) -> None:
+        self._heard.pop(site, None)
+
+    def listen(self, flare: Path) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        with frames.hub_address(flare) as address:
+            listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
+
+    def _serve(self, run: socket.socket) -> None:
+        with run, suppress(OSError):
+            site = frames.receive_json(run)
+            if site is None:
+                recent = time.monotonic() - SILENCE
+                frames.send_json(run, [site for site, when in self._heard.copy().items() if when > recent])
+                return
+            call = secrets.token_bytes(16)
+            try:
+                self._carry(run, site, call)
+            except OSError:
+                frames.hang_up(run)
+                self._ask(site, _LABEL.pack(call, _Step.DROP))
+
+    def _carry(self, run: socket.socket, site: str, call: bytes) -> None:
+        _, left = frames.receive_head(run)
+        piece, steps = frames.HEAD.pack(False, left), _Step.OPEN
+        gone = select.poll()
+        gone.register(run, select.POLLRDHUP)
+        while not gone.poll(0):
+            size = min(left, PIECE)
+            piece, left = piece + frames.receive_exactly(run, size), left - size
+            answer = self._ask(site, _LABEL.pack(call, steps if left else steps | _Step.LISTEN) + piece)
+            if not answer:
+                # A call that the run has given up says nothing about a site that has come back since.
+                if not gone.poll(0):
+                    self.lost(site)
+                break
+            # On a slow line, heartbeats queue behind pieces.
+            self.heard(site)
+            if len(answer) > 1:
+                run.sendall(memoryview(answer)[1:])
+            if answer[:1] == _END:
+                return
+            piece, steps = b"", _Step(0)
+        raise ConnectionError("The run or the site has gone")
+
+
+class SiteRelay:
+    """Has one call at a time. A new one ends the last."""
+
+    def __init__(self, parent: socket.socket) -> None:
+        self._parent = parent
+        self._lock = threading.Lock()
+        self._call: tuple[bytes, socket.socket] | None = None
+
+    def answer(self, message: bytes) -> bytes:
+        """Empty, if the call is not open."""
+        try:
+            call, steps = _LABEL.unpack_from(message)
+            end = self._find(call, steps)
+            if steps & _Step.DROP:
+                frames.hang_up(end)
+                return b""
+            if piece := memoryview(message)[_LABEL.size :]:
+                end.sendall(piece)
+            return _gather(end) if steps & _Step.LISTEN else _MORE
+        except (OSError, struct.error):
+            return b""
+
+    def _find(self, call: bytes, steps: int) -> socket.socket:
+        with self._lock:
+            if steps & _Step.OPEN:
+                if self._call:
+                    # Not closed, since another thread may be reading it.
+                    frames.hang_up(self._call[1])
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    report(self._parent, "call", call=theirs)
+                self._call = (call, ours)
+            if not self._call or self._call[0] != call:
+                raise ConnectionError("A newer call has ended this one")
+            return self._call[1]
+
+
+def _gather(end: socket.socket) -> bytes:
+    """The next piece of the reply, or as much of it as comes within a second."""
+    ready = select.poll()
+    ready.register(end, select.POLLIN)
+    parts, room = [_MORE], PIECE
+    while room and ready.poll(1000):
+        parts.append(end.recv(room))
+        if not parts[-1]:
+            parts[0] = _END
+            break
+        room -= len(parts[-1])
+    return b"".join(parts)

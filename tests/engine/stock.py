@@ -1,0 +1,99 @@
+"""FLARE as it comes, under a fedstudy hub's root: a hub that has jobs and an admin, and sites that obey it."""
+
+import json
+import os
+import runpy
+import sys
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+from fedstudy.engine.certificates import HUB_ID, ROOT, ROOT_KEY
+from fedstudy.engine.folders import site_id
+
+ADMIN = "admin@example.org"
+
+
+def provision(network, allowed=()):
+    """The folder that holds each party's workspace. Only paths, addresses and the allowed classes are changed."""
+    from nvflare.lighter.constants import CtxKey
+    from nvflare.lighter.entity import Project
+    from nvflare.lighter.impl.cert import CertBuilder
+    from nvflare.lighter.impl.static_file import StaticFileBuilder
+    from nvflare.lighter.impl.workspace import WorkspaceBuilder
+    from nvflare.lighter.provisioner import Provisioner
+    from nvflare.lighter.utils import load_private_key_file
+
+    hub = network.hub
+    root, key = (hub.flare / ROOT).read_bytes(), load_private_key_file(str(hub.flare / ROOT_KEY))
+    project = Project("fedstudy", "stock", serialized_root_cert=root, root_private_key=key)
+    project.set_server(HUB_ID, "fedstudy", {"fed_learn_port": hub.port, "default_host": "localhost"})
+    project.add_admin(ADMIN, "fedstudy", {"role": "project_admin"})
+    for site in hub.sites:
+        project.add_client(site_id(site), "fedstudy", {})
+    builders = [WorkspaceBuilder(), StaticFileBuilder(), CertBuilder()]
+    with redirect_stdout(StringIO()):
+        folder = Path(Provisioner(str(network.scratch / "stock"), builders).provision(project)[CtxKey.CURRENT_PROD_DIR])
+    server = folder / HUB_ID / "startup" / "fed_server.json"
+    server.write_text(server.read_text().replace(f"{HUB_ID}:{hub.port}", f"localhost:{hub.port}"))
+    for default in folder.glob("*/local/resources.json.default"):
+        resources = json.loads(default.read_text().replace("/tmp/nvflare", str(folder / "store")))
+        resources.get("class_allow_list", []).extend(allowed)
+        default.write_text(json.dumps(resources))
+    return folder
+
+
+def write_job(folder, workflow, executor, code=None):
+    files = {
+        "meta.json": {"name": folder.name, "min_clients": 1, "deploy_map": {"app": ["@ALL"]}},
+        "app/config/config_fed_server.json": {"format_version": 2, "workflows": [{"id": "only", **workflow}]},
+        "app/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": ["*"], "executor": executor}],
+        },
+    }
+    texts = {name: json.dumps(content) for name, content in files.items()}
+    for name, text in (texts | ({"app/custom/brought.py": code} if code else {})).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return str(folder)
+
+
+@contextmanager
+def admin(folder, timeout=60):
+    from nvflare.fuel.flare_api.flare_api import new_secure_session
+
+    from fedstudy.engine.flare import hide_own_address
+
+    hide_own_address()
+    session = new_secure_session(ADMIN, str(Path(folder) / ADMIN), timeout=timeout)
+    try:
+        yield session
+    finally:
+        session.close()
+
+
+def start(folder, party):
+    from fedstudy.engine.flare import hide_own_address
+
+    hide_own_address()
+    side = "server" if party == HUB_ID else "client"
+    settings = ["secure_train=true", "org=fedstudy", "config_folder=", f"uid={party}"]
+    sys.argv = [side, "-m", str(Path(folder) / party), "-s", f"fed_{side}.json", "--set", *settings]
+    runpy.run_module(f"nvflare.private.fed.app.{side}.{side}_train", run_name="__main__")
+
+
+def command(folder, timeout, *commands):
+    """Prints what comes back from each of an admin's commands."""
+    with admin(folder, float(timeout)) as session:
+        for line in commands:
+            print("answer", session.api.do_command(line), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        {"start": start, "command": command}[sys.argv[1]](*sys.argv[2:])
+    except Exception as error:
+        print("failed", repr(error), flush=True)
+    # FLARE's threads can hang Python at exit.
+    os._exit(0)

@@ -1,0 +1,213 @@
+"""One hub and two sites serve all of these tests. Each test leaves them running."""
+
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from engine.processes import Network, alive, eventually
+from engine.roles import SECRET
+
+from fedstudy import engine
+from fedstudy.engine.relay import PIECE, SILENCE
+from fedstudy.problems import RunError, StudyError
+
+NORTH, SOUTH = SITES = ("St. Olav-Nord", "Zürich Süd")
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    # The path is longer than a Unix socket's may be.
+    folder = tmp_path_factory.mktemp("engine") / ("a long name " * 10)
+    folder.mkdir()
+    with closing(Network(folder, SITES)) as network:
+        # One kit is used away from the hub, and brings settings that must be ignored.
+        network.kits = {NORTH: network.kit(NORTH), SOUTH: folder.parent / "hospital"}
+        shutil.move(network.kit(SOUTH), network.kits[SOUTH])
+        planted = network.kits[SOUTH] / "flare" / "work" / "local"
+        planted.mkdir(parents=True)
+        (planted / "resources.json").write_text('{"components": [{"id": "x", "path": "no.Such"}]}')
+        (planted / "privacy.json").write_text("not JSON")
+        network.server = network.role("hub", network.folder)
+        network.sites = {site: network.role("site", kit) for site, kit in network.kits.items()}
+        yield network
+
+
+@pytest.fixture
+def shown():
+    return []
+
+
+@pytest.fixture
+def link(net, shown):
+    with engine.connect(net.folder, SITES, wait=90, on_wait=lambda *whom: shown.append(whom)) as connected:
+        shown.clear()
+        yield connected
+
+
+@pytest.fixture
+def later():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit
+
+
+def kill_and_restart(process):
+    family = process.family()
+    process.end(signal.SIGKILL)
+    process.start()
+    eventually(lambda: not any(map(alive, family)))
+
+
+def test_bytes_of_any_size_come_back_whole(link):
+    for size in (0, 1, PIECE - 9, PIECE, PIECE + 1, 5 * PIECE + 3):
+        requests = {site: os.urandom(size) for site in SITES}
+        assert dict(link.exchange(requests)) == requests
+    assert list(link.exchange({})) == []
+
+
+def test_each_request_reaches_its_own_site_under_any_spelling(link):
+    replies = dict(link.exchange({"st.olav-nord": b"name", SOUTH: b"name"}))
+    assert replies == {"st.olav-nord": NORTH.encode(), SOUTH: SOUTH.encode()}
+    with pytest.raises(StudyError, match=f'Did you mean "{SOUTH}"'):
+        list(link.exchange({"Zurich Sud": b""}))
+
+
+def test_round_trips_wait_for_no_timer(link):
+    start = time.monotonic()
+    for count in range(100):
+        assert dict(link.exchange({NORTH: bytes([count])})) == {NORTH: bytes([count])}
+    assert time.monotonic() - start < 20
+
+
+def test_sites_work_in_parallel_and_leaving_early_cancels_the_rest(net, link):
+    with closing(link.exchange({NORTH: b"hold early", SOUTH: b"quick"})) as replies:
+        assert next(replies) == (SOUTH, b"quick")
+        net.sites[NORTH].says("holding early")
+    # The handler is still winding down, and fails if it is entered twice.
+    assert dict(link.exchange({NORTH: b"next"})) == {NORTH: b"next"}
+    assert "cancelled early" in net.sites[NORTH].output()
+
+
+def test_an_errors_text_stays_at_the_site(net, link):
+    with pytest.raises(RunError, match=f"Site {SOUTH} failed") as raised:
+        list(link.exchange({SOUTH: b"raise"}))
+    assert SECRET in net.sites[SOUTH].output()
+    assert dict(link.exchange({SOUTH: b"on"})) == {SOUTH: b"on"}
+    files = [*net.folder.rglob("*"), net.server.log, *(net.kits[SOUTH] / "flare").rglob("*")]
+    for text in [str(raised.value).encode(), *(path.read_bytes() for path in files if path.is_file())]:
+        assert b"patient-4711" not in text
+
+
+def test_only_the_hubs_one_port_is_open(net, link):
+    def listening(process):
+        ends = [end for member in process.family() for end in member.net_connections("all")]
+        return [end.laddr.port for end in ends if end.status == "LISTEN"]
+
+    assert listening(net.server) == [net.hub.port]
+    for site in net.sites.values():
+        assert listening(site) == []
+        assert [end.laddr for member in site.family() for end in member.net_connections("unix") if end.laddr] == []
+
+
+def test_a_second_hub_site_or_run_is_turned_away(net, link):
+    for arguments, message in [
+        (["hub", net.folder], "hub is running already"),
+        (["site", net.kits[NORTH]], "site is running already"),
+        (["caller", net.folder, NORTH, "hello"], "Another run is using this hub"),
+    ]:
+        net.role(*arguments).says(message)
+    assert dict(link.exchange({NORTH: b"unharmed"})) == {NORTH: b"unharmed"}
+
+
+def test_a_site_added_to_a_running_hub_is_named_while_late_and_then_joins(net):
+    kit = engine.add(net.folder, "late")
+    with pytest.raises(RunError, match="Site late is offline"), engine.connect(net.folder, ["late"], wait=0.2):
+        pass
+    site = net.role("site", kit.folder)
+    with engine.connect(net.folder, ["late", *SITES], wait=90) as link:
+        assert dict(link.exchange({"late": b"name"})) == {"late": b"late"}
+    status = engine.status(net.folder)
+    assert status.running
+    assert [site.online for site in status.sites] == [True] * 3
+    site.end()
+    eventually(lambda: not engine.status(net.folder).sites[2].online)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_ending_the_caller_cancels_its_request(net, how):
+    caller = net.role("caller", net.folder, NORTH, f"hold {how.name}")
+    net.sites[NORTH].says(f"holding {how.name}")
+    caller.end(how)
+    net.sites[NORTH].says(f"cancelled {how.name}")
+    with engine.connect(net.folder, SITES, wait=90) as link:
+        assert dict(link.exchange({NORTH: b"again"})) == {NORTH: b"again"}
+
+
+def test_a_killed_site_is_asked_again_and_the_others_are_not(net, link, shown, later):
+    (net.kits[SOUTH] / "resent").touch()
+    replies = later(dict, link.exchange(dict.fromkeys(SITES, b"hold resent")))
+    for site in net.sites.values():
+        site.says("holding resent")
+    kill_and_restart(net.sites[NORTH])
+    (net.kits[NORTH] / "resent").touch()
+    assert replies.result() == dict.fromkeys(SITES, b"hold resent")
+    assert net.sites[SOUTH].output().count("holding resent") == 1
+    assert ((NORTH,), (NORTH,)) in shown
+    assert shown[-1] == ((), ())
+
+
+def test_without_resending_a_loss_interrupts_once_the_site_is_back(net, link, later):
+    replies = later(dict, link.exchange(dict.fromkeys(SITES, b"hold masked"), resend=False))
+    for site in net.sites.values():
+        site.says("holding masked")
+    kill_and_restart(net.sites[NORTH])
+    with pytest.raises(engine.Interrupted, match=NORTH):
+        replies.result()
+    assert engine.status(net.folder).sites[0].online
+    assert "cancelled masked" in net.sites[SOUTH].output()
+    assert dict(link.exchange({NORTH: b"fresh"}, resend=False)) == {NORTH: b"fresh"}
+    assert "holding masked" not in net.sites[NORTH].output()
+
+
+def test_a_killed_hub_comes_back_with_renewed_certificates(net, link, shown, later):
+    south = net.sites[SOUTH]
+    waits = south.output().count("waiting")
+    replies = later(dict, link.exchange({SOUTH: b"hold hub"}))
+    south.says("holding hub")
+    engine.renew(net.folder)
+    kill_and_restart(net.server)
+    south.says("cancelled hub")
+    (net.kits[SOUTH] / "hub").touch()
+    assert replies.result() == {SOUTH: b"hold hub"}
+    assert ((SOUTH,), (engine.HUB,)) in shown
+    assert south.output().count("waiting") == waits + 1
+
+
+def test_a_silent_site_is_named_in_time_while_a_long_task_goes_on(net, shown, later):
+    """A frozen process closes no connection, like a machine that has lost its power."""
+    with engine.connect(net.folder, SITES, wait=90):
+        frozen = net.sites[NORTH].family()
+    with engine.connect(net.folder, SITES, wait=6, on_wait=lambda *whom: shown.append(whom)) as link:
+        replies = link.exchange({NORTH: b"hold silent", SOUTH: b"hold long"})
+        first = later(next, replies)
+        net.sites[NORTH].says("holding silent")
+        try:
+            for process in frozen:
+                process.suspend()
+            start = time.monotonic()
+            eventually(lambda: (SITES, (NORTH,)) in shown)
+            assert time.monotonic() - start < 30
+            time.sleep(max(0, start + SILENCE + 1 - time.monotonic()))
+            (net.kits[SOUTH] / "long").touch()
+            assert first.result() == (SOUTH, b"hold long")
+            with pytest.raises(RunError, match=f"Site {NORTH} is offline, after a wait of 6 seconds"):
+                next(replies)
+        finally:
+            for process in frozen:
+                process.resume()
+    assert net.sites[SOUTH].output().count("holding long") == 1
+    with engine.connect(net.folder, SITES, wait=90) as link:
+        assert dict(link.exchange({NORTH: b"thawed"})) == {NORTH: b"thawed"}

@@ -1,0 +1,126 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from fedstudy import engine
+from fedstudy.engine.certificates import ROOT, ROOT_KEY, credentials
+from fedstudy.engine.folders import site_id
+from fedstudy.problems import StudyError
+
+
+def test_any_name_gets_a_kit_of_its_own_that_names_no_other_site(tmp_path):
+    names = ["St. Olav's", "Zürich-Süd", "東京", "../up", "server", "a/b"]
+    hub = engine.init(tmp_path, "hub.example.org", 8002, names)
+    assert engine.read_hub(tmp_path) == hub
+    assert len(list((tmp_path / "kits").iterdir())) == len(names)
+    for name in names:
+        folder = hub.kit(name).folder
+        assert json.loads((folder / "kit.json").read_bytes()) == {
+            "format": 1,
+            "host": "hub.example.org",
+            "port": 8002,
+            "site": name,
+        }
+        assert sorted(path.name for path in folder.rglob("*")) == [
+            "client.crt",
+            "client.key",
+            "flare",
+            "kit.json",
+            ROOT,
+        ]
+        credentials(folder / "flare" / "client", site_id(name), "")
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.key")} == {0o600}
+    assert list(tmp_path.rglob(ROOT_KEY)) == [hub.flare / ROOT_KEY]
+
+
+def test_init_reports_every_mistake_and_writes_nothing(tmp_path):
+    (tmp_path / "mine.txt").write_text("kept")
+    with pytest.raises(StudyError) as raised:
+        engine.init(tmp_path, "https://hub:1", 70000, ["St Olav", "stolav", " ", "x" * 300])
+    assert [problem.where for problem in raised.value.problems] == [str(tmp_path), "--host", "--port", *["--site"] * 3]
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    with pytest.raises(StudyError, match="No site is named"):
+        engine.init(tmp_path / "new", "localhost", 8002, [])
+
+
+def test_add_leaves_other_kits_alone_and_refuses_a_second_spelling(network):
+    before = (network.kit("north") / "flare" / "client.key").read_bytes()
+    kit = engine.add(network.folder, "south")
+    assert engine.read_kit(kit.folder).site == "south"
+    assert list(engine.read_hub(network.folder).sites) == ["north", "south"]
+    assert (network.kit("north") / "flare" / "client.key").read_bytes() == before
+    with pytest.raises(StudyError, match='same site as "north"'):
+        engine.add(network.folder, "NORTH")
+
+
+def test_renewal_changes_keys_but_neither_the_root_nor_a_hospitals_own_files(network, tmp_path):
+    kit, copy = network.kit("north"), tmp_path / "at the hospital"
+    shutil.copytree(kit, copy)
+    for folder in (kit, copy):
+        (folder / "state").mkdir()
+    (copy / "policy.toml").write_text("min_rows = 50")
+    (copy / "state" / "audit").write_text("the hospital's")
+    (kit / "state" / "in place").write_text("kept")
+    before = {path: path.read_bytes() for path in network.folder.rglob("*") if path.is_file()}
+
+    engine.renew(network.folder)
+    changed = {path.name for path, content in before.items() if path.read_bytes() != content}
+    assert changed - {"hub.json"} == {"client.crt", "client.key", "server.crt", "server.key"}
+    shutil.copytree(kit, copy, dirs_exist_ok=True)
+    assert (copy / "policy.toml").read_text() == "min_rows = 50"
+    assert (copy / "state" / "audit").read_text() == "the hospital's"
+
+
+def test_status_of_a_stopped_hub_gives_expiries_even_if_a_kit_was_moved_away(network):
+    shutil.rmtree(network.kit("north"))
+    status, now = engine.status(network.folder), datetime.now(UTC)
+    assert not status.running
+    assert [(site.name, site.online) for site in status.sites] == [("north", False)]
+    for expires in (status.expires, status.sites[0].expires):
+        assert timedelta(days=359) < expires - now <= timedelta(days=360)
+    assert status.root_expires - now > timedelta(days=3600)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "not a kit"),
+        ("{", "damaged"),
+        ("[]", "damaged"),
+        ('{"format": 1}', "damaged"),
+        ('{"format": 2}', "version"),
+    ],
+)
+def test_a_bad_kit_is_explained(tmp_path, content, message):
+    if content:
+        (tmp_path / "kit.json").write_text(content)
+    with pytest.raises(StudyError, match=message):
+        engine.read_kit(tmp_path)
+
+
+def test_importing_the_engine_imports_nothing_slow():
+    script = "import sys, fedstudy.engine; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "fedstudy.engine.link" in loaded
+    assert not {"nvflare", "cryptography", "numpy", "pandas", "torch"} & set(loaded)
+
+
+def test_a_missing_extra_gives_the_install_command(tmp_path):
+    import pydantic
+
+    packages = tmp_path / "packages"
+    packages.mkdir()
+    for package in Path(pydantic.__file__).parents[1].iterdir():
+        if not package.name.startswith("nvflare"):
+            (packages / package.name).symlink_to(package)
+    path = os.pathsep.join([str(Path(engine.__file__).parents[2]), str(packages)])
+    arguments = [sys.executable, "-S", Path(__file__).with_name("roles.py"), "hub", tmp_path]
+    done = subprocess.run(arguments, capture_output=True, text=True, env={"PYTHONPATH": path})
+    assert done.stdout.count("\n") == 1
+    assert 'pip install ".[deploy]"' in done.stdout
