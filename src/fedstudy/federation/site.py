@@ -1,5 +1,7 @@
 """The owner of patient data. Bytes come in, bytes go out, and nothing else crosses."""
 
+import hmac
+import json
 import traceback
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -39,6 +41,7 @@ class Terms:
     seed: int
     arms: Mapping[str, Settings]
     tasks: Collection[type[Task[Any]]]
+    secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
 
 
 class Site:
@@ -57,6 +60,10 @@ class Site:
 
     def rng(self, trial: Trial, *purpose: object) -> np.random.Generator:
         return generator(self.seed, trial.draw, code(self.name), *purpose)
+
+    def noise_key(self, *purpose: object) -> bytes:
+        """32 bytes that a repeated task gets again, and that the hub cannot work out for a real site."""
+        return hmac.digest(self._terms.secret, json.dumps([self.seed, code(self.name), *purpose]).encode(), "sha256")
 
     def arm(self, name: str, kind: type[T]) -> T:
         """An arm's settings, as the kind that the asking layer knows."""

@@ -22,6 +22,7 @@ from fedstudy.study.checks import check_evaluation, check_sites
 from fedstudy.study.document import anchored, changed, read_toml
 from fedstudy.study.findings import Findings, Table, keys_of
 from fedstudy.study.origin import clashes, resolve_origin
+from fedstudy.study.privacy import Privacy
 from fedstudy.study.study import Origin, Study, Variant
 from fedstudy.study.variants import overlap, variant_changes
 
@@ -36,6 +37,7 @@ _TABLES = [
     "methods",
     "evaluation",
     "explain",
+    "privacy",
     "vary",
     "variants",
     "about",
@@ -56,6 +58,7 @@ _KINDS: list[tuple[str, type[Settings]]] = [
     *(("model", kind) for kind in MODELS.values()),
     ("training", Training),
     ("evaluation", Evaluation),
+    ("privacy", Privacy),
 ]
 _HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
 
@@ -131,6 +134,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     schema = origin.data if origin else None
     evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
+    privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
     arms = resolve_arms(document, schema, evaluation, findings)
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
@@ -139,7 +143,8 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
         return _Attempt(None, None, findings.problems)
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
-    return _Attempt(Variant(name, origin, evaluation, arms, explain), _readable(origin, findings), findings.problems)
+    variant = Variant(name, origin, evaluation, arms, explain, privacy)
+    return _Attempt(variant, _readable(origin, findings), findings.problems)
 
 
 def _readable(origin: Origin, findings: Findings) -> Origin | None:

@@ -14,6 +14,7 @@ from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
 from fedstudy.settings import Settings
+from fedstudy.study.privacy import Privacy
 
 MAIN = "main"  # the variant's name when nothing varies
 MEAN = "mean"  # the site name for the sites' weighted mean
@@ -47,6 +48,7 @@ class Variant:
     evaluation: Evaluation
     arms: dict[str, Arm]
     explain: Explain
+    privacy: Privacy
 
     @property
     def schema(self) -> Schema:
@@ -66,6 +68,7 @@ class Variant:
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
             "explain": self.explain.model_dump(mode="json"),
+            "privacy": self.privacy.model_dump(mode="json"),
             "methods": {name: _resolved(arm) for name, arm in self.arms.items()},
         }
 
