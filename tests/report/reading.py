@@ -31,8 +31,12 @@ class _Builder(HTMLParser):
 
 
 def read_page(results):
+    return parse(results.folder / "report.html")
+
+
+def parse(path):
     builder = _Builder()
-    builder.feed((results.folder / "report.html").read_text(encoding="utf-8"))
+    builder.feed(path.read_text(encoding="utf-8"))
     return builder.tree.close()
 
 

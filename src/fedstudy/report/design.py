@@ -5,6 +5,7 @@ from typing import Any
 
 from fedstudy.problems import counted, listing
 from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.thresholds import rule
 from fedstudy.report.view import Arm, View
 
 _WHAT_ARMS_DO = {
@@ -27,8 +28,7 @@ def design(view: View) -> dict[str, str]:
     data, seed = view.settings["data"], view.settings["seed"]
     outcome = f"{data['label']}, with the classes {listing(view.classes, most=20)}."
     if len(view.classes) == 2:
-        threshold = view.settings["evaluation"]["threshold"]
-        outcome += f" A case is a record of class {view.classes[1]}, predicted at a risk threshold of {threshold}."
+        outcome += f" A case is a record of class {view.classes[1]}. {rule(view)}"
     usual = _usual(view)
     return {
         "Sites": _sites(view),
@@ -65,7 +65,7 @@ def reweighted(view: View) -> list[str]:
     return [
         name
         for name, training in trainings.items()
-        if training and (training["loss"] != "cross_entropy" or training["class_weights"])
+        if training.get("loss", "cross_entropy") != "cross_entropy" or training.get("class_weights")
     ]
 
 

@@ -52,6 +52,11 @@ class Arm:
     def what(self) -> str:
         return _KINDS[self.kind]
 
+    @property
+    def balance(self) -> dict[str, Any]:
+        """Empty if its training rows are not balanced."""
+        return self.settings["training"].get("balance") or {}
+
     def __str__(self) -> str:
         return f"{self.name} ({self.what})"
 

@@ -1,0 +1,23 @@
+"""The pages' templates, in which every value is escaped."""
+
+from base64 import b64encode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedstudy.problems import counted, listing
+from fedstudy.report import words
+
+
+def render(template: str, **names: object) -> str:
+    templates = Environment(
+        loader=PackageLoader("fedstudy.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # As an image, a figure keeps its ids and styles to itself.
+    templates.filters["data_url"] = lambda svg: f"data:image/svg+xml;base64,{b64encode(svg).decode()}"
+    # As globals, they reach imported macros too.
+    templates.globals.update(names, words=words, counted=counted, listing=listing)
+    return templates.get_template(template).render()
