@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fedstudy.cli import hub
 from fedstudy.cli.errors import explained
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     # Its tracebacks can show local variables, which here are patients' values.
     pretty_exceptions_enable=False,
 )
+app.add_typer(hub.app, name="hub")
 
 StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
 Changes = Annotated[

@@ -6,6 +6,7 @@ FLARE runs no jobs here. Its two long-lived processes only relay, so a site can 
 do. Importing this package does not import FLARE.
 """
 
+from fedstudy.engine.child import require_flare
 from fedstudy.engine.folders import Hub, Kit, read_hub, read_kit
 from fedstudy.engine.hub import HubStatus, SiteStatus, serve_hub, status
 from fedstudy.engine.link import HUB, Interrupted, Link, connect
@@ -28,6 +29,7 @@ __all__ = [
     "read_hub",
     "read_kit",
     "renew",
+    "require_flare",
     "serve_hub",
     "serve_site",
     "status",
