@@ -11,6 +11,7 @@ from pydantic import SerializeAsAny
 from fedstudy.data.records import Floats, Ints
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import Message, State, pick
+from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
 from fedstudy.preprocess.step import FromSums, Preprocess
@@ -100,6 +101,7 @@ class Recipe(Preprocessed):
     model: SerializeAsAny[Model]
     training: Training
     threshold: Threshold
+    dp: DifferentialPrivacy | None = None
 
     def pipeline(self, schema: Schema) -> Pipeline:
         return Pipeline(schema, self.preprocess, self.training.balance, self.model.steps)

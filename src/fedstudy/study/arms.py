@@ -5,6 +5,7 @@ from fedstudy.evaluation.metrics import DIRECTED
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
+from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import listing
@@ -16,7 +17,9 @@ from fedstudy.study.origin import clashes
 MAX_ARMS = 100
 
 
-def resolve_arms(document: Table, schema: Schema | None, evaluation: Evaluation, findings: Findings) -> dict[str, Arm]:
+def resolve_arms(
+    document: Table, schema: Schema | None, evaluation: Evaluation, dp: DifferentialPrivacy | None, findings: Findings
+) -> dict[str, Arm]:
     """Only the arms whose method and model are known."""
     model = _model(findings.table("model", document.get("model", {})), "model", None, findings)
     preprocess = findings.settle(Preprocess, "preprocess", document.get("preprocess", {})) or Preprocess()
@@ -57,6 +60,7 @@ def resolve_arms(document: Table, schema: Schema | None, evaluation: Evaluation,
                 training=arm_model.trained_by(arm_training),
                 preprocess=Preprocess.model_validate(arm_model.usual_preprocess() | _given(arm_preprocess)),
                 threshold=evaluation.threshold,
+                dp=None if method.fixed_model else dp,
             )
             for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):

@@ -135,7 +135,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
     privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
-    arms = resolve_arms(document, schema, evaluation, findings)
+    arms = resolve_arms(document, schema, evaluation, privacy.dp, findings)
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
     check_evaluation(evaluation, schema, named, findings)

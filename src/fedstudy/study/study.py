@@ -74,7 +74,7 @@ class Variant:
 
 
 def _resolved(arm: Arm) -> dict[str, Any]:
-    settings = arm.model_dump(mode="json", exclude={"name", "threshold"})
+    settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp"})
     if not isinstance(arm.model, Network):
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
     return settings
