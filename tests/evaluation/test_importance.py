@@ -82,7 +82,7 @@ def test_permutation_and_shap_agree_with_independent_answers(planted):
     assert ours["shap", "marker"] == pytest.approx(linear, rel=0.1)
 
 
-def test_sampled_shap_values_are_near_shapleys_formula(planted):
+def test_sampled_shap_values_are_near_shapleys_formula(planted, monkeypatch):
     results, table = planted
     model = fedstudy.load_model(results.folder / "models/main/mlp")
     inputs, owners = model.inputs(model.read(table[:20], None).features), model.pipeline.owners
@@ -96,8 +96,15 @@ def test_sampled_shap_values_are_near_shapleys_formula(planted):
         for size in range(8):
             for others in combinations(set(range(8)) - {column}, size):
                 exact[:, column] += (worth([*others, column]) - worth(others)) / (8 * comb(7, size))
-    found = shap_values(model.model, model.pipeline, model.predictor, inputs, None, np.random.default_rng(0))[..., 0]
-    assert np.abs(exact).max() > 1 and np.abs(found - exact).max() < 0.04
+
+    def error():
+        found = shap_values(model.model, model.pipeline, model.predictor, inputs, None, np.random.default_rng(0))
+        return np.abs(found[..., 0] - exact).max() / np.abs(exact).max()
+
+    assert error() < 0.05
+    # What is left is chance, so it shrinks with more orders.
+    monkeypatch.setattr("fedstudy.evaluation.shapley.ORDERS", 1_600)
+    assert error() < 0.005
 
 
 @pytest.mark.parametrize("arm", ["logistic", "dart"])

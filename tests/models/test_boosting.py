@@ -65,7 +65,10 @@ def trees_of(loaded):
 
 
 def assert_equals_xgboost(fit, weights=None):
-    """Each tree must part the rows as XGBoost's does, with the same leaves, covers and gains."""
+    """Each tree must part the rows as XGBoost's does, with the same leaves, covers and gains.
+
+    In a leaf of a few rows two splits can tie, and XGBoost's rounding picks either. So leaves here are larger.
+    """
     codes, model, classes = fit.bins.codes(fit.inputs).T, fit.model, fit.labels.max() + 1
     rows = xgboost.DMatrix(np.where(codes, codes, np.nan), fit.labels, weight=weights, nthread=1)
     shares = np.bincount(fit.labels, weights) / np.bincount(fit.labels, weights).sum()
@@ -85,8 +88,11 @@ def assert_equals_xgboost(fit, weights=None):
     }
     theirs = xgboost.train(settings | start | {"max_bin": 2_000, "nthread": 1}, rows, model.trees)
     np.testing.assert_allclose(fit.logits(), theirs.predict(rows, output_margin=True, strict_shape=True), atol=1e-5)
-    leaves = fit.booster.predict(xgboost.DMatrix(fit.inputs, nthread=1), pred_leaf=True).T
-    for ours, their in zip(leaves, theirs.predict(rows, pred_leaf=True).T, strict=True):
+    leaves = (
+        loaded.predict(given, pred_leaf=True).reshape(len(codes), -1).T
+        for loaded, given in ((fit.booster, xgboost.DMatrix(fit.inputs, nthread=1)), (theirs, rows))
+    )
+    for ours, their in zip(*leaves, strict=True):
         assert len(set(ours)) == len(set(their)) == len(set(zip(ours, their, strict=True)))
     for ours, their in zip(trees_of(fit.booster), trees_of(theirs), strict=True):
         for field in ("sum_hessian", "loss_changes"):
@@ -96,7 +102,7 @@ def assert_equals_xgboost(fit, weights=None):
 
 @pytest.mark.parametrize("classes", [TWO, THREE])
 @pytest.mark.parametrize(
-    "model", [{}, {"depth": 6, "min_child_weight": 3, "bins": 32}, {"depth": 4, "l2": 0, "min_gain": 4}], ids=str
+    "model", [{}, {"depth": 6, "min_child_weight": 5, "bins": 32}, {"depth": 4, "l2": 0, "min_gain": 4}], ids=str
 )
 def test_exact_trees_are_xgboosts(tmp_path, classes, model):
     assert_equals_xgboost(Fit(consortium(tmp_path, classes, **model), "exact"))
@@ -133,8 +139,10 @@ def fit(request, sites):
     return Fit(sites, request.param, "west" if request.param.startswith("transfer") else "shared")
 
 
-def test_shap_values_and_importance_are_those_of_xgboosts_own_trees(sites):
-    fit = Fit(sites, "exact")
+@pytest.mark.parametrize("classes", [TWO, THREE])
+def test_shap_values_and_importance_are_those_of_xgboosts_own_trees(tmp_path, classes):
+    # Where a node has empty bins, several cuts part its rows alike but differ for SHAP. Large nodes have none.
+    fit = Fit(consortium(tmp_path, classes, bins=8, depth=2), "exact")
     theirs, rows = assert_equals_xgboost(fit)
     # Mirrored one-hot inputs can tie, so only the numbers are compared.
     values = fit.model.attributions(pick(fit.weights, 0), fit.inputs.astype(np.float32))
@@ -183,12 +191,13 @@ def test_no_rows_give_no_scores(fit):
 
 
 def test_a_row_falls_on_one_side_in_training_and_in_scoring(tmp_path):
-    """As float64, one value is below the edge that parts the classes. As float32, it is the edge."""
-    table = patients({"north": 60, "south": 60}).assign(age=np.resize([2**24 + 0.0, 2**24 + 1.9], 120))
-    table["outcome"] = np.resize(TWO, 120)
+    """As float64, the second value is below the edge that parts the classes. As float32, it is the edge."""
+    table = patients({"north": 60, "south": 60}).assign(age=np.resize([0.1, 0.3], 120), outcome=np.resize(TWO, 120))
     fit = Fit(consortium(tmp_path, table=table), "exact")
-    assert fit.bins.edges[0, 0] == 2**24 + 2
-    np.testing.assert_array_equal(fit.logits()[:, 0] > 0, fit.labels)
+    edge, inputs = fit.bins.edges[0, 0], fit.inputs[:3].copy()
+    inputs[:, 0] = np.nextafter(edge, np.float32(0)), float(edge) - 1e-12, edge
+    assert fit.bins.codes(inputs)[0].tolist() == [1, 2, 2]
+    assert (fit.logits(inputs)[:, 0] > 0).tolist() == [False, True, True]
 
 
 def test_xgboost_is_imported_only_to_train_and_torch_never(tmp_path):

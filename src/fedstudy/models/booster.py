@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,20 @@ def load(booster: bytes, **settings: Any) -> xgboost.Booster:
     return loaded
 
 
+@lru_cache(maxsize=16)
+def _to_read(booster: bytes) -> xgboost.Booster:
+    """Scoring comes back to the same boosters for each part of the rows, and loading takes longer than predicting."""
+    return load(booster)
+
+
 def logits(booster: bytes, features: Singles) -> Floats:
     """[row, output]."""
-    return _predicted(load(booster), features, output_margin=True)
+    return _predicted(_to_read(booster), features, output_margin=True)
 
 
 def shap_values(booster: bytes, features: Singles) -> Floats:
-    """[row, input then the baseline, output], by TreeSHAP. Rows are independent, so every core may help."""
-    return _predicted(load(booster, nthread=0), features, pred_contribs=True).mT
+    """[row, input then the baseline, output], by TreeSHAP."""
+    return _predicted(_to_read(booster), features, pred_contribs=True).mT
 
 
 def _predicted(loaded: xgboost.Booster, features: Singles, **kind: Any) -> Floats:
@@ -56,7 +63,7 @@ def _predicted(loaded: xgboost.Booster, features: Singles, **kind: Any) -> Float
 
 def splits(booster: bytes) -> State:
     """By input: how many `splits` use it, and their total `gain`."""
-    loaded, found = load(booster), {}
+    loaded, found = _to_read(booster), {}
     for name, kind in (("splits", "weight"), ("gain", "total_gain")):
         scores = loaded.get_score(importance_type=kind)
         found[name] = np.array([scores.get(f"f{at}", 0.0) for at in range(loaded.num_features())])

@@ -51,7 +51,7 @@ class Boosting(Summable, Continuing):
             "lambda": self.l2,
             "min_child_weight": self.min_child_weight,
             "gamma": self.min_gain,
-        } | ({"booster": "dart", "rate_drop": self.dropout} if self.dropout else {})
+        } | ({"rate_drop": self.dropout} if self.dropout else {})
 
     def nodes_at_once(self, cells: int) -> int:
         return max(_CELLS_AT_ONCE // cells, 1)

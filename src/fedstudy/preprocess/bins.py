@@ -23,6 +23,7 @@ BEYOND = np.finfo(np.float32).max  # above every input, so it pads grids and edg
 
 _FEWEST_ROWS = 5  # about the smallest bin: finer ones would draw single patients
 _POINTS_EACH, _POINTS_SHARED = 10, 2_000  # a finer grid's points: for every bin, and to share out by rows
+_ENDS = 3  # more points for each stretch of it: its two ends, and one for rounding
 _POWERS = np.array([float(f"1e{power}") for power in range(-46, 39)])
 _STEPS = np.outer(_POWERS, [1, 2, 5]).ravel()
 _DIGITS = np.outer(_POWERS[_POWERS >= 1e-37], np.arange(1, 10)).ravel()
@@ -73,7 +74,7 @@ class Bins:
 
 
 def grid_size(bins: int) -> int:
-    return (_POINTS_EACH + 3) * bins + _POINTS_SHARED
+    return (_POINTS_EACH + _ENDS) * bins + _POINTS_SHARED
 
 
 def edge_search(pipeline: Pipeline, bins: int) -> list[FromSums]:
@@ -153,7 +154,7 @@ class _Clear(_Pass):
 
 
 class _Found:
-    """One input's occupied grid cells, gathered into bins of about equal rows. A crowded cell is a bin by itself."""
+    """One input's occupied grid cells, gathered into bins of about equal rows. A crowded cell counts as one bin."""
 
     def __init__(self, grid: Singles, below: Floats, bins: int) -> None:
         occupied = np.flatnonzero(np.diff(below))
@@ -167,11 +168,15 @@ class _Found:
         places = np.minimum(np.floor(filled.cumsum() - filled / 2), max(int(filled.sum() + 1e-6), 1) - 1)
         self._first = np.flatnonzero(np.diff(places, prepend=-1))
         self._last = np.flatnonzero(np.diff(places, append=bins))
+        self._crowded, self._bins = np.flatnonzero(filled == 1), bins
 
     def finer_grid(self) -> Singles:
-        lows, highs = self._lows[self._first], self._highs[self._last]
-        rows = np.diff(self._rows.cumsum()[self._last], prepend=0)
-        parts = np.minimum(_POINTS_EACH + _POINTS_SHARED * rows // self._rows.sum(), 2 * rows)
+        # A crowded cell is divided by itself, or a far neighbour in its bin would thin its points.
+        bounds = np.unique(np.concatenate([self._first, self._last + 1, self._crowded, self._crowded + 1]))
+        lows, highs = self._lows[bounds[:-1]], self._highs[bounds[1:] - 1]
+        rows = np.diff(self._rows.cumsum()[bounds[1:] - 1], prepend=0)
+        each = min((_POINTS_EACH + _ENDS) * self._bins // max(len(rows), 1) - _ENDS, _POINTS_EACH)
+        parts = np.minimum(each + _POINTS_SHARED * rows // self._rows.sum(), 2 * rows)
         steps = _STEPS[np.searchsorted(_STEPS, (highs - lows) / parts * (1 - 1e-6))]
         first = np.ceil(lows / steps)
         counts = np.maximum(np.ceil(highs / steps) - first, 0).astype(np.int64)
