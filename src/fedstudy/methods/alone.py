@@ -17,7 +17,7 @@ from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
 from fedstudy.methods.history import during, extended
-from fedstudy.methods.method import Arm, Fitted, Method, Run, first_weights, network_of
+from fedstudy.methods.method import Arm, Fitted, Method, Run, first_weights
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
 from fedstudy.models.boosting import Boosting
@@ -64,9 +64,9 @@ class Borrowed(Message):
     cycle: int = 0
 
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
-        return np.array(
-            [not self.visiting or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)]
-        )
+        # Under dp the labels must not decide whether the model moves.
+        always = not self.visiting or pipeline.private
+        return np.array([always or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)])
 
     def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
         fitted = self.predictor.preprocessing
@@ -118,7 +118,7 @@ class TrainAlone(Task[Progress]):
         training, borrowed = arm.training, self.borrowed
         freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
         rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.visiting)
-        stepper = network_of(arm).stepper(Start(version.weights, training, version.optimiser, freeze))
+        stepper = rows.stepper(Start(version.weights, training, version.optimiser, freeze))
         budget = min(max(self.epochs, 1), training.epochs)
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}

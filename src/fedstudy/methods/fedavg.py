@@ -62,8 +62,8 @@ class TrainRound(_RoundTask, Task[Sums]):
         arm, before = site.arm(self.arm, Arm), self.shared.weights
         assert isinstance(arm.method, FedAvg)
         rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
-        stepper = network_of(arm).stepper(
-            Start(before, arm.training, correction=arm.method.correction(), offset=offset)
+        stepper = rows.stepper(
+            Start(before, arm.training, correction=arm.method.correction(), offset=offset), arm.method
         )
         for epoch in range((self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs):
             loss = rows.epoch(stepper, epoch, self.chosen)

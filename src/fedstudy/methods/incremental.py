@@ -34,7 +34,7 @@ class Incremental(Cycling):
 
     def fit(self, run: Run) -> Fitted:
         arm, preprocessing = run.arm, run.shared_preprocessing()
-        skipped = [site for site in run.sites if np.count_nonzero(run.classes[site]) < 2]
+        skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.classes[site]) < 2]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if isinstance(arm.model, Network):
             budget, weights = arm.training.epochs, first_weights(arm, run.schema, run.seed, run.trials)

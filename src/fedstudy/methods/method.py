@@ -63,10 +63,6 @@ class Arm(Recipe):
     name: str
     method: SerializeAsAny[Method]
 
-    def recipe_digest(self) -> str:
-        """Equal for arms that train alike, so that they can share work."""
-        return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()
-
 
 class _Preprocessing(Message):
     fitted: State

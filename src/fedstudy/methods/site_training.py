@@ -1,8 +1,9 @@
 """A site's half of any network's training: its rows behind one preprocessing, and the loop over them."""
 
+import hashlib
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -13,13 +14,15 @@ from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.scoring import by_trial, logits_of
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
-from fedstudy.federation.wire import State
+from fedstudy.federation.wire import State, pick
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.models.network import Stepper
+from fedstudy.models.network import Network, Start, Stepper
 from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.settings import Settings
 
 if TYPE_CHECKING:
     from fedstudy.models.loop import Loop
+    from fedstudy.models.private_stepper import PrivateStepper
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,45 @@ class SiteTraining:
         pipeline = self.recipe.pipeline(self.site.schema)
         return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
 
-    def epoch(self, stepper: Stepper, epoch: int, active: Mask) -> Floats:
-        """Epochs count from 0 across rounds. Every method shows a site's rows in the same order."""
-        rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
-        loss = self._loop.epoch(stepper, self.inputs, epoch, rngs, active)
+    def stepper(self, start: Start, method: Settings | None = None) -> "Stepper | PrivateStepper":
+        """`method` is given unless the site trains alone, which is the same under every method."""
+        network, dp = self.recipe.model, self.recipe.dp
+        assert isinstance(network, Network), "the study check refuses any other model"
+        if dp is None:
+            return network.stepper(start)
+        from fedstudy.models.private_stepper import PrivateStepper
+
+        settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
+        keys = [
+            partial(self.site.noise_key, *settings, trial, self._contents(start, at))
+            for at, trial in enumerate(self.trials)
+        ]
+        return PrivateStepper(network, start, dp, keys)
+
+    def _contents(self, start: Start, trial: int) -> str:
+        """Of all else that decides a trial's gradients.
+
+        The same noise on two different gradients could be subtracted away. With this in its key, noise repeats only
+        where the whole computation does, whatever another variant, study or repeated task changes.
+        """
+        rows, digest = self.inputs.sizes[trial], hashlib.sha256()
+        inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
+        given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
+        for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
+            for name, array in sorted(state.items()):
+                digest.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def epoch(self, stepper: "Stepper | PrivateStepper", epoch: int, active: Mask) -> Floats:
+        """Epochs count from 0 across rounds. Without dp, every method shows a site's rows in the same order."""
+        if self.recipe.dp:
+            from fedstudy.models.private_stepper import PrivateStepper
+
+            assert isinstance(stepper, PrivateStepper), "under dp, nothing else may train"
+            loss = stepper.epoch(self.inputs, self._loop.class_weights, epoch, active)
+        else:
+            rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
+            loss = self._loop.epoch(cast(Stepper, stepper), self.inputs, epoch, rngs, active)
         if not all(np.isfinite(array).all() for array in stepper.weights().values()):
             raise NotFiniteError
         return loss

@@ -16,7 +16,7 @@ from fedstudy.preprocess.pipeline import Inputs
 
 
 @contextmanager
-def _one_core() -> Iterator[None]:
+def one_core() -> Iterator[None]:
     """Small steps gain little from threads, and their rounding must not depend on the number of cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -52,7 +52,7 @@ class Loop:
         counts = np.clip(sizes - batch * np.arange(steps)[:, None], 0, batch)
 
         features, rate = torch.from_numpy(inputs.features).flatten(0, 1), self.training.rate(epoch)
-        with _one_core():
+        with one_core():
             rows, targets, shares = (
                 torch.from_numpy(array).view(-1, steps, batch).transpose(0, 1).contiguous()
                 for array in (order, labels, weights)
@@ -67,7 +67,7 @@ class Loop:
 
     def loss(self, logits: Floats, inputs: Inputs, thinning: Floats) -> Floats:
         """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
-        with _one_core():
+        with one_core():
             # Of two classes, the network's own output is the second logit.
             outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
             losses = row_losses(torch.from_numpy(outputs), torch.from_numpy(inputs.labels), self.training)

@@ -50,6 +50,9 @@ class Perceptron(Network):
     def stages(self) -> list[str]:
         return self._layers()[:-1]
 
+    def mixing_layers(self, width: int, classes: int) -> list[str]:
+        return []
+
     def buffers(self, weights: State) -> set[str]:
         return set()
 

@@ -104,12 +104,16 @@ class Recipe(Preprocessed):
     dp: DifferentialPrivacy | None = None
 
     def pipeline(self, schema: Schema) -> Pipeline:
-        return Pipeline(schema, self.preprocess, self.training.balance, self.model.steps)
+        return Pipeline(schema, self.preprocess, self.training.balance, self.model.steps, private=self.dp is not None)
+
+    def recipe_digest(self) -> str:
+        """Equal for arms that train alike, so that they can share work."""
+        return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()
 
     def preparation(self) -> str:
         """Equal for arms whose fitted preprocessing is."""
-        balance = self.training.balance
-        return f"{self.preprocess.digest()} {balance and balance.digest()} {self.model.preparation()}"
+        balance, private = self.training.balance, self.dp is not None
+        return f"{self.preprocess.digest()} {balance and balance.digest()} {self.model.preparation()} {private}"
 
 
 class Predictor(Message):

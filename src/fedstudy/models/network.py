@@ -60,6 +60,16 @@ class Network(Continuing):
     def stages(self) -> list[str]:
         """The names of the submodules that can be frozen, from the input on."""
 
+    def frozen(self) -> int:
+        """How many of the stages it never trains, whatever the method."""
+        return 0
+
+    def mixing_layers(self, width: int, classes: int) -> list[str]:
+        """The layers, such as an unfrozen BatchNorm, through which one record changes another's gradient."""
+        from fedstudy.models.module_stepper import built, mixing_layers
+
+        return mixing_layers(built(self, self.start(width, classes, np.random.default_rng(0))))
+
     def buffers(self, weights: State) -> set[str]:
         """The names that hold running statistics and counters, not parameters."""
         return {name for name, _ in self.module(weights).named_buffers()}

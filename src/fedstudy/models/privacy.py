@@ -1,15 +1,90 @@
-"""[privacy] dp."""
+"""[privacy] dp, and the noise that it asks of a site. Opacus, and so torch, is imported only to work that out."""
 
-from typing import Annotated
+import logging
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from fedstudy.models.training import Training
 from fedstudy.settings import Settings
+
+_HIGHEST_ORDER = 63  # of Opacus's Renyi accountant
+_SLACK = 0.02  # twice the tolerance of its search
+
+
+class Mechanism(NamedTuple):
+    """DP-SGD as one site runs it for one model. `steps` is the most that it takes."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
 
 
 class DifferentialPrivacy(Settings):
     """For each record, in each trained model."""
 
-    epsilon: Annotated[float, Field(gt=0)] = 8.0
+    epsilon: Annotated[float, Field(gt=0, le=1_000)] = 8.0
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        # What the accountant reports for endless noise.
+        floor = math.log1p(-1 / _HIGHEST_ORDER) - math.log(self.delta * _HIGHEST_ORDER) / (_HIGHEST_ORDER - 1)
+        least = math.ceil(100 * (max(floor, 0) + _SLACK)) / 100
+        if self.epsilon < least:
+            raise ValueError(f"The accountant cannot show so small an epsilon at this delta. Give at least {least:g}.")
+        return self
+
+    def mechanism(self, rows: int, training: Training) -> Mechanism:
+        """For a site with so many training rows. No method gives a site more than `training.epochs`."""
+        steps = steps_per_epoch(rows, training)
+        return _calibrated(self.epsilon, self.delta, 1 / steps, steps * training.epochs)
+
+    def spent(self, mechanisms: Iterable[Mechanism]) -> float:
+        """The epsilon, at `delta`, of all these together."""
+        with using_opacus():
+            from opacus.accountants import RDPAccountant
+
+            accountant = RDPAccountant()
+            steps: dict[tuple[float, float], int] = {}
+            for one in mechanisms:
+                steps[one[:2]] = steps.get(one[:2], 0) + one.steps
+            accountant.history = [(*kind, count) for kind, count in steps.items()]
+            return float(accountant.get_epsilon(self.delta))
+
+
+def steps_per_epoch(rows: int, training: Training) -> int:
+    """As many as without privacy. Each takes a row with one over this probability, as Opacus's own loader does."""
+    return -(-rows // training.batch_size)
+
+
+@lru_cache(maxsize=4_096)
+def _calibrated(epsilon: float, delta: float, sample_rate: float, steps: int) -> Mechanism:
+    with using_opacus():
+        from opacus.accountants.utils import get_noise_multiplier
+
+        noise = get_noise_multiplier(
+            target_epsilon=epsilon, target_delta=delta, sample_rate=sample_rate, steps=steps, accountant="rdp"
+        )
+    return Mechanism(float(noise), sample_rate, steps)
+
+
+@contextmanager
+def using_opacus() -> Iterator[None]:
+    """Without its side effects: an import that sets up the program's logging, and warnings that no user can act on."""
+    handlers = list(logging.root.handlers)
+    try:
+        with warnings.catch_warnings():
+            # The bound still holds. It is only looser than another order would give.
+            warnings.filterwarnings("ignore", "Optimal order is the")
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            yield
+    finally:
+        for added in [handler for handler in logging.root.handlers if handler not in handlers]:
+            logging.root.removeHandler(added)

@@ -7,6 +7,7 @@ import numpy as np
 from fedstudy.data.records import Floats, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
+from fedstudy.preprocess import declared
 from fedstudy.preprocess.step import Preprocess
 
 
@@ -44,7 +45,7 @@ class Count:
 def filled(schema: Schema, settings: Preprocess, state: State, features: Floats) -> Floats:
     if settings.impute == "none":
         return features
-    fill = state["fill"].copy()
+    fill = declared.fill(schema, settings) if settings.impute == "declared" else state["fill"].copy()
     if "middle" in state:
         fill[schema.numbers] = np.where(state["recorded"][schema.numbers] > 0, state["middle"].mean(axis=1), 0)
     return np.where(np.isnan(features), fill, features)

@@ -14,6 +14,7 @@ from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
+from fedstudy.preprocess import declared
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.correlated import KEPT, Correlated
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
@@ -44,6 +45,7 @@ class Pipeline:
     settings: Preprocess
     balance: Balance | None = None
     model_steps: Callable[["Pipeline"], list[FromSums]] = lambda pipeline: []
+    private: bool = False  # nothing at all is fitted, not even the classes' shares
 
     @property
     def width(self) -> int:
@@ -54,8 +56,19 @@ class Pipeline:
         """Each input's column."""
         return np.repeat(np.arange(len(self.schema.columns)), widths(self.schema, self.settings))
 
+    @property
+    def _declared(self) -> bool:
+        """Whether no input rests on a statistic."""
+        settings = self.settings
+        fitted = settings.encode == "target" or settings.drop_correlated
+        return settings.impute == settings.scale == "declared" and not fitted
+
     def steps(self) -> list[FromSums]:
         schema, settings = self.schema, self.settings
+        if self.private:
+            return []
+        if self._declared:
+            return [declared.ClassCounts(schema), *self.model_steps(self)]
         steps: list[FromSums] = [Count(schema, settings)]
         if settings.drop_correlated:
             steps.append(Correlated(schema, settings.drop_correlated))
@@ -84,7 +97,7 @@ class Pipeline:
         return {names[at]: names[trials[trial, at]] for trial, at in np.argwhere(trials != KEPT)}
 
     def mean_inputs(self, state: State) -> Floats:
-        """Of the training rows. Explanations start from here."""
+        """Of the training rows, or the declared middle if nothing is fitted. Explanations start from here."""
         centre, factor = centre_and_factor(self.schema, self.settings, state)
         return np.asarray((state["moment_1"] - centre) * factor)
 
@@ -123,7 +136,7 @@ class Pipeline:
         return self._fit(lambda task: task.run(site).alone(), arm, trials)
 
     def _fit(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
-        fitted: State = {}
+        fitted = stack([declared.state(self.schema, self.settings)] * len(trials)) if self._declared else {}
         for at, step in enumerate(self.steps()):
             sums = total(Summarise(arm=arm, trials=list(trials), step=at, fitted=fitted))
             fitted = stack([step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))])

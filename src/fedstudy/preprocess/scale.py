@@ -7,6 +7,7 @@ import numpy as np
 from fedstudy.data.records import Floats, Mask, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
+from fedstudy.preprocess import declared
 from fedstudy.preprocess.correlated import KEPT
 from fedstudy.preprocess.encode import encoded, level_starts, widths
 from fedstudy.preprocess.step import Preprocess
@@ -45,6 +46,9 @@ def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tup
     elif settings.scale == "minmax":
         centre, top = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
         spread = top - centre
+    elif settings.scale == "declared":
+        lowest, highest = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
+        centre, spread = (lowest + highest) / 2, (highest - lowest) / (2 * declared.REACH)
     else:
         centre, spread = np.zeros(sum(sizes)), np.ones(sum(sizes))
     hot = np.repeat(
@@ -60,8 +64,7 @@ def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tup
 
 def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:
     """[column, (lowest, highest)]."""
-    columns, starts = list(schema.columns.values()), level_starts(schema)
-    bounds = np.array([column.range or [0, len(column.levels) - 1] for column in columns], dtype=np.float64)
+    bounds, starts = declared.bounds(schema), level_starts(schema)
     if found := unbounded(schema):
         bounds[found] = np.where(state["recorded"][found, None] > 0, state["extreme"], 0)
     if settings.encode == "target":

@@ -11,9 +11,9 @@ from fedstudy.settings import Settings
 
 
 class Preprocess(Settings):
-    impute: Literal["median", "mean", "none"] = "median"
+    impute: Literal["median", "mean", "declared", "none"] = "median"
     encode: Literal["onehot", "target", "ordinal"] = "onehot"
-    scale: Literal["standard", "minmax", "none"] = "standard"
+    scale: Literal["standard", "minmax", "declared", "none"] = "standard"
     smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
     outliers: list[Detector] = []
     drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None

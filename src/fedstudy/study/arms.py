@@ -5,6 +5,7 @@ from fedstudy.evaluation.metrics import DIRECTED
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
+from fedstudy.models.network import Network
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
@@ -13,6 +14,7 @@ from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.findings import Findings, S, Table
 from fedstudy.study.origin import clashes
+from fedstudy.study.privacy import DECLARED, declared_problems, dp_problems
 
 MAX_ARMS = 100
 
@@ -53,21 +55,36 @@ def resolve_arms(
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, key, findings):
             arm_model = method.fixed_model or arm_model
+            usual = arm_model.usual_preprocess() | (
+                DECLARED if dp and (isinstance(arm_model, Network) or method.fixed_model) else {}
+            )
             arms[name] = arm = Arm(
                 name=name,
                 method=method,
                 model=arm_model,
                 training=arm_model.trained_by(arm_training),
-                preprocess=Preprocess.model_validate(arm_model.usual_preprocess() | _given(arm_preprocess)),
+                preprocess=Preprocess.model_validate(usual | _given(arm_preprocess)),
                 threshold=evaluation.threshold,
                 dp=None if method.fixed_model else dp,
             )
             for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
                     findings.add(f"{key}.{problem.where}", problem.cause, problem.remedy)
+            for problem in (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
+                where = _written_at(problem.where, key, own)
+                if findings.sound(where):
+                    findings.add(where, problem.cause, problem.remedy)
     if tables and all(given is False for given in tables.values()):
         findings.add("methods", "Every arm is switched off.", "Keep at least one.")
     return arms
+
+
+def _written_at(setting: str, arm: str, own: dict[str, Table]) -> str:
+    """The key to mend: the arm's, or that of the table which all arms share."""
+    table, _, name = setting.partition(".")
+    if table in own:
+        return f"{arm}.{setting}" if (name in own[table] if name else own[table]) else setting
+    return setting if name else f"{arm}.{setting}"
 
 
 def _given(settings: Settings) -> Table:
