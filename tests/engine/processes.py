@@ -99,4 +99,8 @@ class Network:
 
     def close(self):
         for process in self.started:
+            # A frozen child, or a stock FLARE job, would outlive its parent.
+            with suppress(psutil.NoSuchProcess):
+                for child in process.family()[1:] if process.popen.poll() is None else []:
+                    child.kill()
             process.end(signal.SIGKILL)

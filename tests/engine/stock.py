@@ -4,7 +4,8 @@ import json
 import os
 import runpy
 import sys
-from contextlib import contextmanager, redirect_stdout
+import time
+from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 
@@ -59,18 +60,16 @@ def write_job(folder, workflow, executor, code=None):
     return str(folder)
 
 
-@contextmanager
 def admin(folder, timeout=60):
-    from nvflare.fuel.flare_api.flare_api import new_secure_session
+    """An admin's session. Closing one is slow and leaving one hangs Python, so end the process with `os._exit`."""
+    from nvflare.fuel.flare_api.flare_api import Session
 
     from fedstudy.engine.flare import hide_own_address
 
     hide_own_address()
-    session = new_secure_session(ADMIN, str(Path(folder) / ADMIN), timeout=timeout)
-    try:
-        yield session
-    finally:
-        session.close()
+    session = Session(ADMIN, str(Path(folder) / ADMIN))
+    session.try_connect(timeout)
+    return session
 
 
 def start(folder, party):
@@ -85,15 +84,23 @@ def start(folder, party):
 
 def command(folder, timeout, *commands):
     """Prints what comes back from each of an admin's commands."""
-    with admin(folder, float(timeout)) as session:
-        for line in commands:
-            print("answer", session.api.do_command(line), flush=True)
+    session = admin(folder, float(timeout))
+    for line in commands:
+        print("answer", session.api.do_command(line), flush=True)
+
+
+def submit(folder, job, sites):
+    """Submits the job once so many sites are online."""
+    session = admin(folder)
+    while len(session.get_system_info().client_info) < int(sites):
+        time.sleep(0.2)
+    print("submitted", session.submit_job(job), flush=True)
 
 
 if __name__ == "__main__":
     try:
-        {"start": start, "command": command}[sys.argv[1]](*sys.argv[2:])
+        {"start": start, "command": command, "submit": submit}[sys.argv[1]](*sys.argv[2:])
     except Exception as error:
-        print("failed", repr(error), flush=True)
+        print("failed", type(error).__name__, error, flush=True)
     # FLARE's threads can hang Python at exit.
     os._exit(0)

@@ -1,17 +1,22 @@
 """What FLARE can be told to do stays switched off. These tests fail if an upgrade reopens a door."""
 
 import ast
+import json
 import shlex
+from argparse import Namespace
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from engine import stock
-from engine.processes import eventually
-from nvflare.fuel.f3.cellnet.defs import CellChannel, Encoding, MessageType
+from nvflare.apis.shareable import Shareable
+from nvflare.fuel.f3.cellnet.defs import CellChannel, CellChannelTopic, Encoding, MessageType
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey as Key
 from nvflare.fuel.f3.message import Message
+from nvflare.fuel.utils import fobs
+from nvflare.fuel.utils.fobs.datum import Datum
 from nvflare.private.fed.client.client_req_processors import ClientRequestProcessors
+from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
 from fedstudy import engine
 from fedstudy.engine.certificates import HUB_ID
@@ -42,22 +47,59 @@ def test_every_command_that_a_stock_site_obeys_becomes_a_refusal_without_being_d
     assert len(commands) > 15
     for channel in CHANNELS:
         for command in commands:
-            admitted = admit_at_site(message(MessageType.REQ, channel, command, command.encode() + b"words"), "site1")
+            admitted = admit_at_site(
+                message(MessageType.REQ, channel, command, command.encode() + b"words"), HUB_ID, "site1"
+            )
             assert (admitted.get_header(Key.CHANNEL), admitted.get_header(Key.TOPIC)) == ("fedstudy", "refused")
             assert admitted.get_header(Key.PAYLOAD_ENCODING) == Encoding.BYTES
             assert admitted.payload.startswith("The hub sent")
             assert "words" not in admitted.payload
         for kind in (MessageType.REPLY, MessageType.RETURN):
-            assert admit_at_site(message(kind, channel, "any"), "site1") is None
+            assert admit_at_site(message(kind, channel, "any"), HUB_ID, "site1") is None
 
 
 def test_a_piece_stays_bytes_and_its_headers_cannot_send_a_site_elsewhere():
     extra = {Key.CONN_URL: "tcp://localhost:1", Key.SECURE: True}
-    admitted = admit_at_site(message(MessageType.REQ, "fedstudy", "piece", b"abc", "site2", "site3", **extra), "site1")
+    admitted = admit_at_site(
+        message(MessageType.REQ, "fedstudy", "piece", b"abc", "site2", "site3", **extra), HUB_ID, "site1"
+    )
     assert admitted.payload == b"abc"
     assert admitted.headers == message(MessageType.REQ, "fedstudy", "piece").headers | {
         Key.PAYLOAD_ENCODING: Encoding.BYTES
     }
+
+
+def test_a_site_hears_only_the_holder_of_the_hubs_certificate():
+    for peer in (site_id("south"), stock.ADMIN, "N/A"):
+        assert admit_at_site(message(MessageType.REQ, "fedstudy", "piece", b"abc"), peer, "site1") is None
+
+
+def test_a_sites_headers_give_the_hub_no_orders():
+    orders = {Key.CONN_URL: "tcp://localhost:1", Key.SECURE: True, Key.ENCRYPTED: True, Key.ROUTE: 7}
+    plain, ordering = (
+        admit_at_hub(message(MessageType.REPLY, "fedstudy", "piece", b"", "site1", "server", **more), "site1")
+        for more in ({}, orders)
+    )
+    assert ordering.headers == plain.headers
+    assert plain.get_header(Key.PAYLOAD_ENCODING) == Encoding.BYTES
+
+
+def test_signing_in_carries_plain_values_and_no_file_or_object(tmp_path):
+    def admitted(payload):
+        signing_in = (CellChannel.SERVER_MAIN, CellChannelTopic.Register, payload)
+        at_site = admit_at_site(message(MessageType.REPLY, *signing_in), HUB_ID, "site1")
+        at_hub = admit_at_hub(message(MessageType.REQ, *signing_in, "site1", "server"), "site1")
+        return [at_site is not None, at_hub is not None]
+
+    nvflare_fobs_initialize()
+    (tmp_path / "file").write_text("FLARE would save this at the other end")
+    plain, *others = (
+        fobs.dumps(Shareable({"token": value}))
+        for value in ("abc", Datum.file_datum(str(tmp_path / "file")), [Namespace(any="thing")])
+    )
+    assert admitted(plain) == [True, True]
+    for payload in [*others, plain + plain, plain[:-1], plain[:10] + b"\xc1" * (len(plain) - 10), b""]:
+        assert admitted(payload) == [False, False]
 
 
 @pytest.mark.parametrize(
@@ -102,8 +144,13 @@ def test_a_site_refuses_the_jobs_and_commands_of_a_stock_hub_and_says_why(networ
 
 def test_no_admin_can_sign_in_to_the_hub(network):
     workspaces = stock.provision(network)
+    settings = workspaces / stock.ADMIN / "startup" / "fed_admin.json"
+    content = json.loads(settings.read_text())
+    content["admin"]["authenticate_msg_timeout"] = 2
+    settings.write_text(json.dumps(content))
     network.role("hub", network.folder).says("ready")
-    admin = network.python(stock.__file__, "command", workspaces, 3, "check_status server")
-    eventually(lambda: admin.popen.poll() is not None)
-    assert "failed" in admin.output()
+    admin = network.python(stock.__file__, "command", workspaces, 30, "check_status server")
+    admin.says("failed")
+    # It got as far as a connection, over which its first message went unanswered.
+    assert "failed to challenge server: timeout" in admin.output()
     assert "answer" not in admin.output()

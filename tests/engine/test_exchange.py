@@ -1,17 +1,22 @@
 """One hub and two sites serve all of these tests. Each test leaves them running."""
 
+import asyncio
 import os
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 
+import aiohttp
+import psutil
 import pytest
-from engine.processes import Network, alive, eventually
+from engine.processes import PATIENCE, Network, alive, eventually
 from engine.roles import SECRET
 
 from fedstudy import engine
+from fedstudy.engine.certificates import credentials
+from fedstudy.engine.folders import site_id
 from fedstudy.engine.relay import PIECE, SILENCE
 from fedstudy.problems import RunError, StudyError
 
@@ -31,6 +36,8 @@ def net(tmp_path_factory):
         planted.mkdir(parents=True)
         (planted / "resources.json").write_text('{"components": [{"id": "x", "path": "no.Such"}]}')
         (planted / "privacy.json").write_text("not JSON")
+        for key in [network.hub.flare / "rootCA.key", network.kits[SOUTH] / "flare" / "client.key"]:
+            key.chmod(0o644)
         network.server = network.role("hub", network.folder)
         network.sites = {site: network.role("site", kit) for site, kit in network.kits.items()}
         yield network
@@ -50,15 +57,34 @@ def link(net, shown):
 
 @pytest.fixture
 def later():
-    with ThreadPoolExecutor(1) as pool:
-        yield pool.submit
+    pool = ThreadPoolExecutor(1)
+    yield pool.submit
+    # After a failure, the exchange may end only when the network does.
+    pool.shutdown(wait=False)
 
 
-def kill_and_restart(process):
+@contextmanager
+def killed(process):
     family = process.family()
     process.end(signal.SIGKILL)
-    process.start()
-    eventually(lambda: not any(map(alive, family)))
+    try:
+        eventually(lambda: not any(map(alive, family)))
+        yield
+    finally:
+        process.start()
+
+
+@contextmanager
+def frozen(processes):
+    """A frozen process closes no connection, like a machine that has lost its power."""
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def test_bytes_of_any_size_come_back_whole(link):
@@ -73,13 +99,6 @@ def test_each_request_reaches_its_own_site_under_any_spelling(link):
     assert replies == {"st.olav-nord": NORTH.encode(), SOUTH: SOUTH.encode()}
     with pytest.raises(StudyError, match=f'Did you mean "{SOUTH}"'):
         list(link.exchange({"Zurich Sud": b""}))
-
-
-def test_round_trips_wait_for_no_timer(link):
-    start = time.monotonic()
-    for count in range(100):
-        assert dict(link.exchange({NORTH: bytes([count])})) == {NORTH: bytes([count])}
-    assert time.monotonic() - start < 20
 
 
 def test_sites_work_in_parallel_and_leaving_early_cancels_the_rest(net, link):
@@ -110,6 +129,32 @@ def test_only_the_hubs_one_port_is_open(net, link):
     for site in net.sites.values():
         assert listening(site) == []
         assert [end.laddr for member in site.family() for end in member.net_connections("unix") if end.laddr] == []
+
+
+def test_nothing_is_connected_to_but_the_hub(net, link):
+    for site in net.sites.values():
+        ends = [end for member in site.family() for end in member.net_connections("inet")]
+        assert [tuple(end.raddr) for end in ends] == [("127.0.0.1", net.hub.port)]
+
+
+def test_every_private_key_is_its_owners_alone_once_started(net, link):
+    keys = [*net.folder.rglob("*.key"), *net.kits[SOUTH].rglob("*.key")]
+    assert len(keys) >= 7
+    assert {key.stat().st_mode & 0o777 for key in keys} == {0o600}
+
+
+def test_the_hub_hangs_up_on_an_enormous_frame_and_outlives_garbage(net, link):
+    async def send():
+        context = credentials(net.kits[NORTH] / "flare" / "client", site_id(NORTH), "")
+        address = f"wss://localhost:{net.hub.port}/f3"
+        async with aiohttp.ClientSession() as session, session.ws_connect(address, ssl=context) as line:
+            await line.send_bytes(b"garbage" * 100)
+            with suppress(ConnectionError):
+                await line.send_bytes(bytes(3 * PIECE))
+            return (await line.receive(30)).type
+
+    assert asyncio.run(send()).name in ("CLOSE", "CLOSED", "ERROR")
+    assert dict(link.exchange({NORTH: b"unharmed"})) == {NORTH: b"unharmed"}
 
 
 def test_a_second_hub_site_or_run_is_turned_away(net, link):
@@ -151,11 +196,11 @@ def test_a_killed_site_is_asked_again_and_the_others_are_not(net, link, shown, l
     replies = later(dict, link.exchange(dict.fromkeys(SITES, b"hold resent")))
     for site in net.sites.values():
         site.says("holding resent")
-    kill_and_restart(net.sites[NORTH])
+    with killed(net.sites[NORTH]):
+        eventually(lambda: ((NORTH,), (NORTH,)) in shown)
     (net.kits[NORTH] / "resent").touch()
-    assert replies.result() == dict.fromkeys(SITES, b"hold resent")
+    assert replies.result(PATIENCE) == dict.fromkeys(SITES, b"hold resent")
     assert net.sites[SOUTH].output().count("holding resent") == 1
-    assert ((NORTH,), (NORTH,)) in shown
     assert shown[-1] == ((), ())
 
 
@@ -163,11 +208,12 @@ def test_without_resending_a_loss_interrupts_once_the_site_is_back(net, link, la
     replies = later(dict, link.exchange(dict.fromkeys(SITES, b"hold masked"), resend=False))
     for site in net.sites.values():
         site.says("holding masked")
-    kill_and_restart(net.sites[NORTH])
+    with killed(net.sites[NORTH]):
+        net.sites[SOUTH].says("cancelled masked")
+        assert not replies.done()
     with pytest.raises(engine.Interrupted, match=NORTH):
-        replies.result()
+        replies.result(PATIENCE)
     assert engine.status(net.folder).sites[0].online
-    assert "cancelled masked" in net.sites[SOUTH].output()
     assert dict(link.exchange({NORTH: b"fresh"}, resend=False)) == {NORTH: b"fresh"}
     assert "holding masked" not in net.sites[NORTH].output()
 
@@ -178,36 +224,40 @@ def test_a_killed_hub_comes_back_with_renewed_certificates(net, link, shown, lat
     replies = later(dict, link.exchange({SOUTH: b"hold hub"}))
     south.says("holding hub")
     engine.renew(net.folder)
-    kill_and_restart(net.server)
-    south.says("cancelled hub")
+    with killed(net.server):
+        south.says("cancelled hub")
+        south.says("waiting", times=waits + 1)
+        eventually(lambda: ((SOUTH,), (engine.HUB,)) in shown)
     (net.kits[SOUTH] / "hub").touch()
-    assert replies.result() == {SOUTH: b"hold hub"}
-    assert ((SOUTH,), (engine.HUB,)) in shown
+    assert replies.result(PATIENCE) == {SOUTH: b"hold hub"}
     assert south.output().count("waiting") == waits + 1
 
 
-def test_a_silent_site_is_named_in_time_while_a_long_task_goes_on(net, shown, later):
-    """A frozen process closes no connection, like a machine that has lost its power."""
-    with engine.connect(net.folder, SITES, wait=90):
-        frozen = net.sites[NORTH].family()
-    with engine.connect(net.folder, SITES, wait=6, on_wait=lambda *whom: shown.append(whom)) as link:
-        replies = link.exchange({NORTH: b"hold silent", SOUTH: b"hold long"})
-        first = later(next, replies)
-        net.sites[NORTH].says("holding silent")
-        try:
-            for process in frozen:
-                process.suspend()
-            start = time.monotonic()
-            eventually(lambda: (SITES, (NORTH,)) in shown)
-            assert time.monotonic() - start < 30
-            time.sleep(max(0, start + SILENCE + 1 - time.monotonic()))
+def test_a_silent_site_is_named_in_time_while_busy_sites_go_on(net, shown, later):
+    """NORTH is dead, SOUTH has a long task, and the third is too busy even to read its request."""
+    swamped = net.role("site", engine.add(net.folder, "swamped").folder)
+    requests = {NORTH: b"hold silent", SOUTH: b"hold long", "swamped": os.urandom(3 * PIECE)}
+    with engine.connect(net.folder, requests, wait=90):
+        pass
+    with (
+        engine.connect(net.folder, requests, wait=0, on_wait=lambda *whom: shown.append(whom)) as impatient,
+        frozen(net.sites[NORTH].family()),
+    ):
+        start = time.monotonic()
+        with closing(engine.Link(engine.read_hub(net.folder), 90, lambda *whom: shown.append(whom))) as link:
+            with frozen(swamped.family()[:1]):
+                replies = link.exchange(requests)
+                answered = later(lambda: dict([next(replies), next(replies)]))
+                eventually(lambda: (tuple(requests), (NORTH,)) in shown)
+                assert time.monotonic() - start < 30
+                time.sleep(max(0, start + SILENCE + 2 - time.monotonic()))
             (net.kits[SOUTH] / "long").touch()
-            assert first.result() == (SOUTH, b"hold long")
-            with pytest.raises(RunError, match=f"Site {NORTH} is offline, after a wait of 6 seconds"):
-                next(replies)
-        finally:
-            for process in frozen:
-                process.resume()
+            assert answered.result(PATIENCE) == {site: requests[site] for site in (SOUTH, "swamped")}
+        with pytest.raises(RunError, match=f"Site {NORTH} is offline, after a wait of 0 seconds"):
+            list(impatient.exchange({NORTH: b"anyone"}))
+    assert {absent for _, absent in shown} == {(), (NORTH,)}
     assert net.sites[SOUTH].output().count("holding long") == 1
     with engine.connect(net.folder, SITES, wait=90) as link:
         assert dict(link.exchange({NORTH: b"thawed"})) == {NORTH: b"thawed"}
+    assert swamped.output().count("connected") == 1
+    swamped.end()

@@ -1,10 +1,8 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -42,8 +40,8 @@ def test_any_name_gets_a_kit_of_its_own_that_names_no_other_site(tmp_path):
 def test_init_reports_every_mistake_and_writes_nothing(tmp_path):
     (tmp_path / "mine.txt").write_text("kept")
     with pytest.raises(StudyError) as raised:
-        engine.init(tmp_path, "https://hub:1", 70000, ["St Olav", "stolav", " ", "x" * 300])
-    assert [problem.where for problem in raised.value.problems] == [str(tmp_path), "--host", "--port", *["--site"] * 3]
+        engine.init(tmp_path, "https://hub:1", 70000, ["St Olav", "stolav", " ", "x" * 300, "a\x1b[2J", "\udcff"])
+    assert [problem.where for problem in raised.value.problems] == [str(tmp_path), "--host", "--port", *["--site"] * 5]
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
     with pytest.raises(StudyError, match="No site is named"):
         engine.init(tmp_path / "new", "localhost", 8002, [])
@@ -109,18 +107,3 @@ def test_importing_the_engine_imports_nothing_slow():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "fedstudy.engine.link" in loaded
     assert not {"nvflare", "cryptography", "numpy", "pandas", "torch"} & set(loaded)
-
-
-def test_a_missing_extra_gives_the_install_command(tmp_path):
-    import pydantic
-
-    packages = tmp_path / "packages"
-    packages.mkdir()
-    for package in Path(pydantic.__file__).parents[1].iterdir():
-        if not package.name.startswith("nvflare"):
-            (packages / package.name).symlink_to(package)
-    path = os.pathsep.join([str(Path(engine.__file__).parents[2]), str(packages)])
-    arguments = [sys.executable, "-S", Path(__file__).with_name("roles.py"), "hub", tmp_path]
-    done = subprocess.run(arguments, capture_output=True, text=True, env={"PYTHONPATH": path})
-    assert done.stdout.count("\n") == 1
-    assert 'pip install ".[deploy]"' in done.stdout

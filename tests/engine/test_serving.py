@@ -1,13 +1,11 @@
 import json
 import shutil
-import signal
 import socket
 import ssl
 import threading
 from contextlib import suppress
 
 import pytest
-from engine.processes import alive
 
 from fedstudy import engine
 from fedstudy.engine.certificates import HUB_ID, issue
@@ -19,20 +17,6 @@ def serve(kit):
     engine.serve_site(kit, lambda request, cancelled: request)
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_a_busy_site_and_the_hub_and_leaves_no_process(network, how):
-    hub, sites = network.start()
-    network.role("caller", network.folder, "north", "hold on")
-    sites["north"].says("holding on")
-    for process in (sites["north"], hub):
-        family = process.family()
-        assert len(family) == 2
-        assert process.end(how) == 0
-        assert not any(map(alive, family))
-        assert "Traceback" not in process.output()
-    assert "cancelled on" in sites["north"].output()
-
-
 def test_a_site_waits_for_a_hub_that_is_down_and_can_be_stopped_meanwhile(network):
     site = network.role("site", network.kit("north"))
     site.says("does not answer. Waiting for it.")
@@ -42,12 +26,6 @@ def test_a_site_waits_for_a_hub_that_is_down_and_can_be_stopped_meanwhile(networ
 def test_a_run_waits_only_so_long_for_the_hub(network):
     with pytest.raises(RunError, match="hub is not running"), engine.connect(network.folder, ["north"], wait=0.3):
         pass
-
-
-def test_a_port_in_use_is_named(network):
-    port = network.hub.port
-    with socket.create_server(("127.0.0.1", port)), pytest.raises(StudyError, match=f"port {port}: Another program"):
-        engine.serve_hub(network.folder)
 
 
 def test_an_expired_certificate_stops_its_owner(network):

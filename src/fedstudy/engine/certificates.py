@@ -2,6 +2,7 @@
 
 import secrets
 import ssl
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,6 +55,13 @@ def issue(root_folder: Path, stem: Path, name: str, *, host: str | None = None, 
     write_whole(stem.with_suffix(".crt"), utils.serialize_cert(made))
     write_whole(stem.with_name(ROOT), utils.serialize_cert(root))
     return expiry(stem.with_suffix(".crt"))
+
+
+def protect_keys(folder: Path) -> None:
+    """Mail, memory sticks and backups lose a file's mode."""
+    for key in folder.glob("*.key"):
+        with suppress(OSError):
+            key.chmod(0o600)
 
 
 def expiry(path: Path) -> datetime:

@@ -13,26 +13,41 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import msgpack
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
-from nvflare.fuel.f3.cellnet.defs import CellChannel, CellChannelTopic, Encoding, MessageType, ReturnCode
+from nvflare.fuel.f3.cellnet.defs import (
+    CELLNET_PREFIX,
+    CellChannel,
+    CellChannelTopic,
+    Encoding,
+    MessageType,
+    ReturnCode,
+)
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey as Key
 from nvflare.fuel.f3.cellnet.utils import make_reply
+from nvflare.fuel.f3.drivers import aio_http_driver
+from nvflare.fuel.f3.drivers.driver_params import DriverParams
 from nvflare.fuel.f3.message import Message
+from nvflare.fuel.utils.fobs.fobs import FOBS_TYPE
+from nvflare.fuel.utils.fobs.lobs import HEADER_LEN, HEADER_STRUCT, MARKER_MAIN
 from nvflare.private.defs import SysCommandTopic, TrainingTopic
 from nvflare.private.fed import authenticator
 
 from fedstudy.engine.certificates import HUB_ID, ROOT
 from fedstudy.engine.child import report
-from fedstudy.engine.relay import SILENCE, HubRelay, SiteRelay
+from fedstudy.engine.relay import PIECE, SILENCE, HubRelay, SiteRelay
 
 _SERVER, _PROJECT = "server", "fedstudy"
 _PIECE, _REFUSED = (_PROJECT, "piece"), (_PROJECT, "refused")
 _HEARTBEAT = (CellChannel.SERVER_MAIN, CellChannelTopic.HEART_BEAT)
 _SIGN_IN = [(CellChannel.SERVER_MAIN, CellChannelTopic.Challenge), (CellChannel.SERVER_MAIN, CellChannelTopic.Register)]
+_SIGN_IN_TYPES = ("nvflare.apis.shareable.Shareable", "nvflare.apis.fl_context.FLContext")
+_KEPT_HEADERS = (Key.MSG_TYPE, Key.REQ_ID, Key.REPLY_EXPECTED, Key.RETURN_CODE, Key.ERROR)
 
 _JOB = "The hub sent a FLARE job. This site runs no job, with or without custom code."
 _REASONS = {
@@ -97,6 +112,8 @@ def run_hub(flare: Path, address: str, parent: socket.socket) -> None:
         relay.listen(flare)
         report(parent, "ready")
 
+    # A site could otherwise make the hub hold 2 GB at a time.
+    _replace(aio_http_driver, "MAX_FRAME_SIZE", 2 * PIECE)
     _restrict(admit_at_hub, start)
     server_train.main(Namespace(workspace=str(work), fed_server="fed_server.json", set=_settings()))
 
@@ -106,16 +123,17 @@ def run_site(flare: Path, address: str, name: str, parent: socket.socket) -> Non
     from nvflare.private.fed.client.client_req_processors import ClientRequestProcessors
 
     server = {"name": _PROJECT, "identity": HUB_ID, "service": {"target": address, "scheme": "http"}}
-    client = _tls("client") | {"fqsn": name, "is_leaf": True, "client_register_interval": 0.2}
+    client = _tls("client") | {"fqsn": name, "is_leaf": True, "client_register_interval": 0.1}
     work = _workspace(flare, "client", {"servers": [server], "client": client})
     relay, heard, ready = SiteRelay(parent), threading.Event(), threading.Event()
 
     def admit(message: Any, peer: str) -> Any:
-        heard.set()
-        if _topic(message) == _HEARTBEAT and not ready.is_set():
-            ready.set()
-            report(parent, "ready")
-        return admit_at_site(message, name)
+        if admitted := admit_at_site(message, peer, name):
+            heard.set()
+            if _topic(admitted) == _HEARTBEAT and not ready.is_set():
+                ready.set()
+                report(parent, "ready")
+        return admitted
 
     def refuse(message: Any) -> Any:
         report(parent, "refused", message.payload)
@@ -135,15 +153,20 @@ def run_site(flare: Path, address: str, name: str, parent: socket.socket) -> Non
 
     threading.Thread(target=watch, daemon=True).start()
     ClientRequestProcessors.request_processors.clear()
+    # FLARE's start-up would sleep a whole second between its steps.
+    _replace(client_train, "time", SimpleNamespace(sleep=lambda long: time.sleep(long if ready.is_set() else 0.05)))
     _restrict(admit, start)
     settings = _settings(f"uid={name}", "heart_beat_interval=2")
     client_train.main(Namespace(workspace=str(work), fed_client="fed_client.json", set=settings, local_rank=0))
 
 
-def admit_at_site(message: Any, name: str) -> Any:
-    """What FLARE may see of a message from the hub, if anything. It is rebuilt, since headers too can give orders."""
+def admit_at_site(message: Any, peer: str, name: str) -> Any:
+    """What FLARE may see of a message from the hub, if anything. `peer` is the name in the sender's certificate."""
+    # FLARE checks no host name, so another hospital's certificate would get this far.
+    if peer != HUB_ID:
+        return None
     kind, topic = message.get_header(Key.MSG_TYPE), _topic(message)
-    if kind == MessageType.REPLY and topic in _SIGN_IN:
+    if kind == MessageType.REPLY and topic in _SIGN_IN and _is_plain(message):
         payload, encoding = message.payload, message.get_header(Key.PAYLOAD_ENCODING)
     elif kind == MessageType.REPLY and topic == _HEARTBEAT:
         payload, encoding = None, Encoding.NONE
@@ -156,10 +179,7 @@ def admit_at_site(message: Any, name: str) -> Any:
         topic, encoding = _REFUSED, Encoding.BYTES
     else:
         return None
-    kept = (Key.MSG_TYPE, Key.REQ_ID, Key.REPLY_EXPECTED, Key.RETURN_CODE, Key.ERROR)
-    headers = {key: message.headers[key] for key in kept if key in message.headers}
-    headers |= {Key.ORIGIN: _SERVER, Key.FROM_CELL: _SERVER, Key.DESTINATION: name, Key.PAYLOAD_ENCODING: encoding}
-    return Message(headers | {Key.CHANNEL: topic[0], Key.TOPIC: topic[1]}, payload)
+    return Message(_headers(message, _SERVER, name, topic, encoding), payload)
 
 
 def admit_at_hub(message: Any, peer: str) -> Any:
@@ -169,9 +189,37 @@ def admit_at_hub(message: Any, peer: str) -> Any:
         return None
     kind, topic = message.get_header(Key.MSG_TYPE), _topic(message)
     if kind == MessageType.REPLY and topic == _PIECE:
-        message.set_header(Key.PAYLOAD_ENCODING, Encoding.BYTES)
-        return message
-    return message if kind == MessageType.REQ and topic in [*_SIGN_IN, _HEARTBEAT] else None
+        encoding = Encoding.BYTES
+    elif kind == MessageType.REQ and topic in [*_SIGN_IN, _HEARTBEAT] and _is_plain(message):
+        encoding = message.get_header(Key.PAYLOAD_ENCODING)
+    else:
+        return None
+    # These say who is signing in, or has. They do not steer the message.
+    identity = {key: value for key, value in message.headers.items() if not str(key).startswith(CELLNET_PREFIX)}
+    return Message(identity | _headers(message, peer, _SERVER, topic, encoding), message.payload)
+
+
+def _headers(message: Any, origin: str, destination: str, topic: tuple[Any, Any], encoding: Any) -> dict[str, Any]:
+    """They are rebuilt, since headers too can give orders."""
+    kept = {key: message.headers[key] for key in _KEPT_HEADERS if key in message.headers}
+    route = {Key.ORIGIN: origin, Key.FROM_CELL: origin, Key.DESTINATION: destination}
+    return kept | route | {Key.CHANNEL: topic[0], Key.TOPIC: topic[1], Key.PAYLOAD_ENCODING: encoding}
+
+
+def _is_plain(message: Any) -> bool:
+    """Whether decoding it only builds values. FLARE's format can also write files, import classes and download."""
+    if message.get_header(Key.PAYLOAD_ENCODING) != Encoding.FOBS:
+        return True
+    content = bytes(message.payload or b"")
+    body = content[HEADER_LEN:]
+    if content[:HEADER_LEN] != HEADER_STRUCT.pack(MARKER_MAIN, 0, len(body)):
+        return False
+    values: list[dict[object, object]] = []
+    try:
+        msgpack.unpackb(body, object_hook=values.append)
+    except (ValueError, msgpack.UnpackException):
+        return False
+    return all(value[FOBS_TYPE] in _SIGN_IN_TYPES for value in values if FOBS_TYPE in value)
 
 
 def hide_own_address() -> None:
@@ -183,8 +231,8 @@ def _restrict(admit: Callable[[Any, str], Any], start: Callable[[Any], None]) ->
     receive = CoreCell.process_message
 
     def gate(cell: Any, endpoint: Any, connection: Any, app_id: int, message: Any) -> None:
-        # FLARE has already matched the endpoint's name to its certificate.
-        if admitted := admit(message, endpoint.name):
+        peer = connection.get_conn_properties().get(DriverParams.PEER_CN.value, "")
+        if message.headers and (admitted := admit(message, peer)):
             receive(cell, endpoint, connection, app_id, admitted)
 
     _replace(CoreCell, "process_message", gate)

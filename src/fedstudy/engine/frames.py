@@ -14,6 +14,10 @@ HEAD = struct.Struct("!?Q")
 LARGEST = 2**32
 
 
+class TooLarge(ConnectionError):
+    pass
+
+
 def send(end: socket.socket, content: bytes, failed: bool = False) -> None:
     end.sendall(HEAD.pack(failed, len(content)))
     if content:
@@ -23,7 +27,7 @@ def send(end: socket.socket, content: bytes, failed: bool = False) -> None:
 def receive_head(end: socket.socket) -> tuple[bool, int]:
     failed, size = HEAD.unpack(receive_exactly(end, HEAD.size))
     if size > LARGEST:
-        raise ConnectionError("The message is too large")
+        raise TooLarge
     return failed, size
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from fedstudy.engine.certificates import HUB_ID, ROOT, credentials, expiry
+from fedstudy.engine.certificates import HUB_ID, ROOT, credentials, expiry, protect_keys
 from fedstudy.engine.child import Child, require_flare, stop_on_signal
 from fedstudy.engine.folders import Hub, alone, read_hub, site_id
 from fedstudy.engine.link import online_ids
@@ -39,6 +39,7 @@ def serve_hub(folder: Path, on_ready: Callable[[], None] = lambda: None) -> None
     hub = read_hub(folder)
     busy = Problem(str(folder), "This hub is running already.", "Use that one, or stop it first.")
     with alone(hub.flare / "serve.lock", busy), stop_on_signal() as stop:
+        protect_keys(hub.flare)
         credentials(hub.flare / "server", HUB_ID, "Run `fedstudy hub renew`.")
         _require_port(hub)
         with closing(Child(hub)) as child:

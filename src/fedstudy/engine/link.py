@@ -1,6 +1,7 @@
 """The coordinator's side: requests go out to the sites, and replies come back as they are ready."""
 
 import queue
+import shlex
 import socket
 import threading
 import time
@@ -72,34 +73,40 @@ class _Call(threading.Thread):
         self._hub, self._request, self._ended = hub, request, ended
         self._end = socket.socket(socket.AF_UNIX)
         self._reply = SpooledTemporaryFile(PIECE, dir=str(hub.flare))  # noqa: SIM115
-        self._disk_error: OSError | None = None
+        self._trouble: str | None = None
         # Connected before the thread starts, so that `close` can always wake it.
         with suppress(OSError), frames.hub_address(hub.flare) as address:
             self._end.connect(address)
         self.start()
 
     def run(self) -> None:
-        with suppress(OSError):
+        try:
             frames.send_json(self._end, site_id(self.site))
             frames.send(self._end, self._request)
             self.failed, size = frames.receive_head(self._end)
-            for start in range(0, size, PIECE):
+            # The size is only the site's word, so nothing is set aside for it.
+            for start in range(0, 0 if self.failed else size, PIECE):
                 self._keep(frames.receive_exactly(self._end, min(PIECE, size - start)))
             self.answered = True
-        self._request = b""
-        self._ended.put(self)
+        except frames.TooLarge:
+            self._trouble = f"Site {self.site} sent a reply that is damaged, or larger than {frames.LARGEST:,} bytes."
+        except OSError:
+            pass
+        finally:
+            self._request = b""
+            self._ended.put(self)
 
     def _keep(self, piece: bytes) -> None:
         try:
             self._reply.write(piece)
         except OSError as error:
-            self._disk_error = error
+            self._trouble = f"A reply cannot be kept in {self._hub.flare}: {error.strerror}."
             raise
 
     def reply(self) -> bytes | None:
         """None, if the call was lost."""
-        if self._disk_error:
-            raise RunError(f"A reply cannot be kept in {self._hub.flare}: {self._disk_error.strerror}.")
+        if self._trouble:
+            raise RunError(self._trouble)
         if self.failed:
             raise RunError(f"Site {self.site} failed: it met an error, whose text stays at the site.")
         self._reply.seek(0)
@@ -191,7 +198,7 @@ class Link:
             if online is None:
                 raise RunError(
                     f"The hub is not running, after a wait of {self._wait:g} seconds. "
-                    f"Start it with `fedstudy hub start {self._hub.folder}`, and run again."
+                    f"Start it with `fedstudy hub start {shlex.quote(str(self._hub.folder))}`, and run again."
                 )
             who = f"Site {late[0]} is" if len(late) == 1 else f"Sites {listing(late, most=len(late))} are"
             raise RunError(

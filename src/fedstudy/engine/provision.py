@@ -1,6 +1,7 @@
 """Makes a hub's folder, and a kit for each hospital."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,6 +79,8 @@ def _check_names(sites: Sequence[str], taken: list[str]) -> Iterator[Problem]:
     for site in sites:
         if not code(site):
             yield Problem("--site", "A name is blank.", "Use the name that the study gives the site.")
+        elif any(unicodedata.category(letter) in ("Cc", "Cs") for letter in site):
+            yield Problem("--site", f"{site!a} holds a control character, or bytes that are not text.", "Retype it.")
         elif code(site) in seen:
             cause = f'"{site}" is the same site as "{seen[code(site)]}". Letter case and spaces do not count.'
             yield Problem("--site", cause, "Name each site once.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedstudy.engine import frames
-from fedstudy.engine.certificates import credentials
+from fedstudy.engine.certificates import credentials, protect_keys
 from fedstudy.engine.child import Child, Stop, require_flare, stop_on_signal
 from fedstudy.engine.folders import Kit, alone, read_kit, site_id
 from fedstudy.problems import Problem, RunError, StudyError
@@ -44,9 +44,7 @@ def serve_site(folder: Path, handle: Handler, on_notice: Callable[[Notice], None
     kit = read_kit(folder)
     busy = Problem(str(folder), "This site is running already.", "Use that one, or stop it first.")
     with alone(kit.flare / "serve.lock", busy), stop_on_signal() as stop, closing(_Desk(handle, on_notice)) as desk:
-        # Mail and memory sticks lose a file's mode.
-        with suppress(OSError):
-            (kit.flare / "client.key").chmod(0o600)
+        protect_keys(kit.flare)
         known, false_starts = False, 0
         while _await_hub(kit, known, stop, on_notice):
             known, false_starts = True, false_starts + 1
