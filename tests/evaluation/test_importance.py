@@ -7,11 +7,13 @@ import pytest
 from scipy.special import expit, logit
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import LogisticRegression
+from studies import COLUMNS as USUAL
 from studies import fedstudy as command
 from studies import patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.shapley import shap_values
+from fedstudy.experiment.folder import read_record
 from fedstudy.federation.wire import pick
 from fedstudy.study.catalogue import MODELS
 
@@ -137,3 +139,24 @@ def test_explain_takes_three_classes_and_replaces_no_other_file(tmp_path):
     (tmp_path / "explanations/explanations.csv").write_text("mine")
     assert command(*arguments, cwd=tmp_path).returncode == 2
     assert (tmp_path / "explanations/explanations.csv").read_text() == "mine"
+
+
+def test_columns_that_separate_the_classes_together_are_not_ranked_by_where_the_fit_stopped(tmp_path):
+    """Two columns nearly always agree, and the few patients in whom they do not are all controls."""
+    table = patients({"north": 500, "south": 400}, gaps=0)
+    odd = (table["outcome"] == "no") & (table["sex"] == "m") & (table.index % 20 == 0)
+    table["twin"] = table["sex"].mask(odd, "f")
+    study = write_study(
+        tmp_path,
+        table,
+        data={"columns": USUAL | {"twin": USUAL["sex"]}},
+        model={"type": "logistic", "hidden": None},
+        methods={"exact": {}, "shrunk": {"type": "exact", "model": {"l2": 1}}},
+        explain={"methods": ["importance", "shap"]},
+    )
+    results = train(study)
+    for kind in ("permutation", "shap"):
+        assert rows(results.importance, method="exact", kind=kind)["feature"].tolist() == ["age", "stage", "dose"]
+        assert len(rows(results.importance, method="shrunk", kind=kind)) == 5
+    (notice,) = (one.text for one in read_record(results.folder).variants["main"].notices if "separates" in one.text)
+    assert notice.startswith("Arm exact.") and "no importance" in notice

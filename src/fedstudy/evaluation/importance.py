@@ -1,11 +1,11 @@
 """[explain]: how much each column matters to a model. Sites weigh their own rows, and only totals leave."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Ints, Part
+from fedstudy.data.records import Floats, Ints, Mask, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import Marks
 from fedstudy.evaluation.metrics import METRICS, ratio
@@ -23,7 +23,6 @@ Kind = Literal["importance", "shap"]
 SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
 MOST_SHUFFLES = 20
 SHAP_ROWS = 200
-_NUMBERS_AT_ONCE = 10_000_000
 
 
 class Explain(Settings):
@@ -31,7 +30,7 @@ class Explain(Settings):
 
 
 class WeighColumns(Task[Sums]):
-    """Each kind's [trial, column] values times the site's rows, and those rows [trial]. Several predictors are averaged."""
+    """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
 
     release: ClassVar = "sum"
 
@@ -68,8 +67,11 @@ class WeighColumns(Task[Sums]):
         if len(rows) and "shap" in found:
             values = shap_values(recipe.model, pipeline, predictor, inputs[:SHAP_ROWS], site.place, rng)
             found["shap"] = np.abs(values).mean(axis=(0, 2))
+        unbounded = recipe.model.unbounded(pick(predictor.weights, 0))
         for kind, values in found.items():
             weights = ~np.isnan(values) * len(rows)
+            if unbounded is not None:
+                weights[pipeline.owners[unbounded]] = 0
             sums |= {kind: np.nan_to_num(values) * weights, f"rows of {kind}": weights}
         return sums
 
@@ -79,21 +81,33 @@ class WeighColumns(Task[Sums]):
         """Of the metric, when a column is shuffled among the site's rows. The shuffles are scored as one group."""
         rng, metric = site.rng(trial, "shuffles"), METRICS[self.metric]
         shuffles = min(SHUFFLED_ROWS // len(inputs), MOST_SHUFFLES)
-        donors = np.concatenate([inputs[rng.permutation(len(inputs))] for _ in range(shuffles)])
-        inputs, labels = np.tile(inputs, (shuffles, 1)), np.tile(labels, shuffles)
+        donors = np.concatenate([rng.permutation(len(inputs)) for _ in range(shuffles)])
+        takers = np.tile(np.arange(len(inputs)), shuffles)
         owners, bars = recipe.pipeline(site.schema).owners, predictor.bars(recipe.threshold)[0]
 
-        def scored(columns: Ints) -> Iterator[float]:
-            shuffled = np.where((owners == columns[:, None])[:, None], donors, inputs)
-            logits = predictor.logits(recipe.model, shuffled.reshape(1, -1, len(owners)), site.place)
-            for one in logits.reshape(len(columns), len(labels), -1):
-                yield float(metric.compute(Marks.of(one, labels, bars).count()))
+        def measured(logits: Floats) -> float:
+            return float(metric.compute(Marks.of(logits, labels[takers], bars).count()))
 
-        # No input belongs to column -1, so that one is the metric as it stands.
-        columns = np.arange(-1, owners[-1] + 1)
-        blocks = np.array_split(columns, min(len(columns) * inputs.size // _NUMBERS_AT_ONCE + 1, len(columns)))
-        values = np.array([value for block in blocks for value in scored(block)])
-        return np.asarray((values[0] - values[1:]) * metric.direction + 0.0)
+        def logits_of(rows: Inputs) -> Floats:
+            return np.asarray(predictor.logits(recipe.model, rows[None], site.place)[0])
+
+        intact = logits_of(inputs)[takers]
+
+        def shuffled(own: Mask) -> Floats:
+            """Most rows get their own level back, or one that they had in another shuffle. Only the rest are scored."""
+            values = np.ascontiguousarray(inputs[:, own])
+            _, kinds = np.unique(values.view(f"V{values[0].nbytes}").ravel(), return_inverse=True)
+            changed = np.flatnonzero(kinds[donors] != kinds[takers])
+            pairs = takers[changed] * len(inputs) + kinds[donors[changed]]
+            _, first, repeats = np.unique(pairs, return_index=True, return_inverse=True)
+            logits = intact.copy()
+            if len(changed):
+                new = changed[first]
+                logits[changed] = logits_of(np.where(own, inputs[donors[new]], inputs[takers[new]]))[repeats]
+            return logits
+
+        after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
+        return np.asarray((measured(intact) - after) * metric.direction + 0.0)
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:

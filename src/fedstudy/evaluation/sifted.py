@@ -16,7 +16,10 @@ from fedstudy.preprocess.balance import Balance, case_class
 
 
 class Sifted(Message):
-    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`. Differences [trial, term]: `before`, `after`."""
+    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`.
+
+    Differences [trial, term]: `before` and `after`.
+    """
 
     figures: State
 

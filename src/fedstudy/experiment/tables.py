@@ -146,15 +146,18 @@ def _importance(analysis: Analysis) -> Rows:
     features = list(analysis.survey.variant.schema.columns)
     for arm, outcome in analysis.outcomes.items():
         for kind, values in outcome.importance.items():
-            values = values[~np.isnan(values).any(axis=1)]
-            if not len(values):
+            values = values[~np.isnan(values).all(axis=1)]
+            # A feature whose effect had no finite size in some trial is not ranked.
+            known = np.flatnonzero(~np.isnan(values).any(axis=0))
+            values = values[:, known]
+            if not values.size:
                 continue
             # Tied features share the worst of their ranks, so that those which never matter are not among the first.
             mean, ranks = values.mean(axis=0), rankdata(-values, "max", axis=1)
             sd = values.std(axis=0, ddof=1) if len(values) > 1 else np.full_like(mean, np.nan)
             figures = mean, sd, rankdata(-mean, "max"), ranks.min(axis=0), ranks.max(axis=0), (ranks <= 5).mean(axis=0)
             for at in np.argsort(-mean, kind="stable"):
-                yield arm, features[at], kind, *(figure[at] for figure in figures)
+                yield arm, features[known[at]], kind, *(figure[at] for figure in figures)
 
 
 def _confusion(analysis: Analysis) -> Rows:

@@ -46,19 +46,19 @@ def _to_read(booster: bytes) -> xgboost.Booster:
 
 def logits(booster: bytes, features: Singles) -> Floats:
     """[row, output]."""
-    return _predicted(_to_read(booster), features, output_margin=True)
+    found = _to_read(booster).inplace_predict(_some(features), predict_type="margin", strict_shape=True)
+    return np.asarray(found[: len(features)], dtype=np.float64)
 
 
 def shap_values(booster: bytes, features: Singles) -> Floats:
     """[row, input then the baseline, output], by TreeSHAP."""
-    return _predicted(_to_read(booster), features, pred_contribs=True).mT
+    rows = xgboost.DMatrix(_some(features), nthread=1)
+    return _to_read(booster).predict(rows, pred_contribs=True, strict_shape=True)[: len(features)].astype(np.float64).mT
 
 
-def _predicted(loaded: xgboost.Booster, features: Singles, **kind: Any) -> Floats:
+def _some(features: Singles) -> Singles:
     # XGBoost warns of no rows, and then loses the shape.
-    rows = singles(features) if len(features) else np.zeros((1, features.shape[1]), dtype=np.float32)
-    found = loaded.predict(xgboost.DMatrix(rows, nthread=1), strict_shape=True, **kind)
-    return found[: len(features)].astype(np.float64)
+    return singles(features) if len(features) else np.zeros((1, features.shape[1]), dtype=np.float32)
 
 
 def splits(booster: bytes) -> State:

@@ -8,13 +8,11 @@ from scipy.special import ndtr, ndtri
 
 from fedstudy.data.records import Floats
 from fedstudy.federation.wire import State
-from fedstudy.models.logistic import Logistic
+from fedstudy.models.logistic import Logistic, runaway
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.scale import centre_and_factor
 from fedstudy.problems import listing
 
-# How many times a term's variance has grown since the first pass, if it is running off to infinity.
-_RUNAWAY = 1e5
 _Z = float(ndtri(0.975))
 
 
@@ -86,7 +84,7 @@ def _obstacles(names: Sequence[str], matrix: Floats, state: State) -> Iterator[s
     unknown = matrix @ state["unknown"]
     first_variance = ((matrix @ state["basis"]) ** 2).sum(axis=1)
     free = (unknown**2).sum(axis=1) > 1e-8 * first_variance
-    runaway = state["separated"] & (((matrix @ state["inverse"]) * matrix).sum(axis=1) > _RUNAWAY * first_variance)
+    infinite = runaway(matrix, state)
     lengths = np.linalg.norm(unknown, axis=1)
     tied = np.abs(unknown @ unknown.T) > 1e-6 * np.outer(lengths, lengths)
     for at in range(len(names)):
@@ -94,4 +92,4 @@ def _obstacles(names: Sequence[str], matrix: Floats, state: State) -> Iterator[s
         if free[at]:
             yield f"collinear with {listing(partners)}" if partners else "it does not vary in the training rows"
         else:
-            yield "separation: the classes do not overlap on it, so no estimate is finite" if runaway[at] else ""
+            yield "separation: the classes do not overlap on it, so no estimate is finite" if infinite[at] else ""

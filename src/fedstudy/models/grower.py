@@ -33,6 +33,7 @@ class Grower:
         self._room = model.nodes_at_once(ground.bins.cells)
         self._l2, self._lightest = model.l2 * ground.unit, max(model.min_child_weight * ground.unit, 1)
         self._input_of_cell = np.repeat(np.arange(len(ground.bins.sizes)), ground.bins.sizes)
+        self._open: list[_Open]
         self._begin_round()
 
     @property
@@ -68,7 +69,7 @@ class Grower:
 
     def _begin_round(self) -> None:
         roots = range(self._ground.outputs)
-        self._open: list[_Open] = [_Open(root) for root in roots]
+        self._open = [_Open(root) for root in roots]
         self._totals: list[complex] = [0j for _ in roots]
         self._depths = [0 for _ in roots]
         self._splits: list[tuple[int, int, int, bool]] = []

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.data.records import Floats
+from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.encode import widths
@@ -19,6 +19,8 @@ from fedstudy.preprocess.pipeline import Pipeline
 _MOST_PASSES = 100
 _COLLINEAR = 1e-10  # of the largest eigenvalue, with columns on one scale
 _SETTLED = 1e-6  # twice the gain in log-likelihood that one more step promises
+# How many times a term's variance has grown since the first pass, if it is running off to infinity.
+_RUNAWAY = 1e5
 
 
 class Logistic(SummedModel):
@@ -119,13 +121,26 @@ class Logistic(SummedModel):
         logits = features[..., states["used"][0]] @ slopes.mT + (intercepts @ states["site_shares"][..., None]).mT
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
+    def unbounded(self, state: State) -> Mask:
+        terms = runaway(np.eye(state["parameters"].size), state).reshape(state["parameters"].shape)
+        inputs = np.zeros_like(state["used"])
+        inputs[state["used"]] = terms[:, len(state["site_shares"]) :].any(axis=0)
+        return inputs
+
     def remarks(self, states: State) -> list[str]:
         if not states["separated"].any():
             return []
         return [
             "A feature, level or site separates the classes in some training rows, so the regression has no "
-            "finite solution and some of its risks are near 0 or 1. For features, merge rare levels or set l2 = 1."
+            "finite solution and some of its risks are near 0 or 1. Features with no finite estimate get no odds "
+            "ratio and no importance. For features, merge rare levels or set l2 = 1."
         ]
+
+
+def runaway(terms: Floats, state: State) -> Mask:
+    """Which of these weighted sums of one trial's parameters have no finite estimate."""
+    first, last = ((terms @ state["basis"]) ** 2).sum(axis=1), ((terms @ state["inverse"]) * terms).sum(axis=1)
+    return np.asarray(state["separated"] & (last > _RUNAWAY * first))
 
 
 def _directions(hessian: Floats) -> State:

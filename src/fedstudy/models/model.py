@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
-from fedstudy.data.records import Floats, Ints
+from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.privacy import DifferentialPrivacy
@@ -59,6 +59,10 @@ class Model(Settings):
 
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
         """One trial's SHAP values [row, input then the baseline, output], if it has its own way to them."""
+        return None
+
+    def unbounded(self, state: State) -> Mask | None:
+        """One trial's inputs whose effect has no finite size. Its weights for them are only where the fit stopped."""
         return None
 
     def splits(self, state: State) -> State:
