@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from consortium import Consortium
 from sklearn.metrics import accuracy_score
-from studies import COLUMNS, arm, one, patients, write_study
+from studies import COLUMNS, arm, one, patients, train, write_study
 
 import fedstudy
+from fedstudy.data.records import Part
 from fedstudy.study.catalogue import METHODS, MODELS
 
+BRIEFLY = {"boosting": {"type": "boosting", "trees": 10}}
 ARMS = {
-    f"{method}-{model}": arm(method, model)
+    f"{method}-{model}": arm(method, model) | {"model": BRIEFLY.get(model, {"type": model})}
     for method, kind in METHODS.items()
     for model in MODELS
     if issubclass(MODELS[model], kind.needs)
@@ -18,16 +20,16 @@ ARMS = {
 every_arm = pytest.mark.parametrize("name", ARMS)
 
 
-def study_of(folder, table, classes):
-    return write_study(
-        folder,
-        table,
-        data={"classes": list(classes), "split": "part"},
-        model={"hidden": None},
-        training={"rounds": 8},
-        methods=ARMS,
-        evaluation={"repeats": 1, "seeds": 2, "reference": "local-mlp"},
-    )
+def study_of(folder, table, classes, **changes):
+    usual = {
+        "data": {"classes": list(classes)},
+        "model": {"hidden": None},
+        "training": {"batch_size": 32},
+        "methods": ARMS,
+        # Redrawn test rows need no bootstrap, which would take longer than all the training.
+        "evaluation": {"repeats": 2, "test": 0.33, "reference": "local-mlp"},
+    }
+    return write_study(folder, table, **(usual | changes))
 
 
 def cohort(classes):
@@ -35,13 +37,17 @@ def cohort(classes):
     table = patients({"north": 300, "south": 150, "tiny": 6}, classes=classes)
     table.loc[table["hospital"] == "tiny", "outcome"] = classes[0]
     table.loc[table["hospital"] != "north", "sex"] = "f"
-    return table.assign(part=np.resize(["train", "train", "test"], len(table)))
+    return table
 
 
 @pytest.fixture(scope="module", params=[("no", "yes"), ("low", "middle", "high")], ids=["two", "three"])
 def finished(request, tmp_path_factory):
+    """The results, and the first trial's test rows at one site. One report of so many arms is enough."""
     folder, table = tmp_path_factory.mktemp("contract"), cohort(request.param)
-    return fedstudy.run(study_of(folder, table, request.param), folder / "out"), table
+    study = study_of(folder, table, request.param)
+    sites = Consortium(study)
+    tested = table.iloc[sites.sites["north"].rows(sites.trials[0], Part.TEST).patients]
+    return (fedstudy.run if len(request.param) == 2 else train)(study, folder / "out"), tested
 
 
 @every_arm
@@ -52,21 +58,26 @@ def test_it_learns(finished, name):
 
 @every_arm
 def test_its_saved_model_gives_the_reported_result(finished, name):
-    results, table = finished
+    results, tested = finished
     folder = results.folder / "models" / "main" / name
     model = fedstudy.load_model(folder if (folder / "model.json").exists() else folder / "north")
-    tested = table.query("hospital == 'north' and part == 'test'")
     risks = model.predict_proba(tested)
     np.testing.assert_allclose(risks.sum(axis=1), 1)
-    reported = one(results.metrics, method=name, site="north", metric="accuracy", seed=0)["value"]
+    reported = one(results.metrics, method=name, site="north", metric="accuracy", repeat=0)["value"]
     assert accuracy_score(tested["outcome"], np.array(model.classes)[risks.argmax(axis=1)]) == pytest.approx(reported)
 
 
 def test_no_fit_depends_on_test_rows_row_order_or_a_repeated_task(tmp_path):
     table = cohort(("no", "yes"))
-    before = Consortium(study_of(tmp_path / "a", table, ("no", "yes"))).fitted_bytes()
+    table["part"] = np.resize(["train", "train", "test"], len(table))
+    fixed = {
+        "data": {"split": "part"},
+        "evaluation": {"repeats": 1, "seeds": 2},
+        "training": {"rounds": 2, "local_epochs": 1},
+    }
+    before = Consortium(study_of(tmp_path / "a", table, ("no", "yes"), **fixed)).fitted_bytes()
     other, tested = patients({"x": len(table)}, seed=7, gaps=0.3), table["part"] == "test"
     table.loc[tested, list(COLUMNS)] = other.loc[tested, list(COLUMNS)]
-    twice = Consortium(study_of(tmp_path / "b", table.sample(frac=1, random_state=0), ("no", "yes")))
+    twice = Consortium(study_of(tmp_path / "b", table.sample(frac=1, random_state=0), ("no", "yes"), **fixed))
     twice.tap(lambda site, request, reply: twice.sites[site].handle(request))
     assert [key for key, fitted in twice.fitted_bytes().items() if fitted != before[key]] == []

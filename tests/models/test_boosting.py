@@ -204,7 +204,7 @@ def test_xgboost_is_imported_only_to_train_and_torch_never(tmp_path):
     consortium(tmp_path)
     program = (
         "import sys, fedstudy, fedstudy.cli.main\n"
-        "study = fedstudy.load_study('study.toml')\n"
+        "study = fedstudy.load_study('study.toml', {'methods': {'exact': {}}})\n"
         "assert not {'xgboost', 'torch'} & set(sys.modules)\n"
         "fedstudy.run(study, 'out')\n"
         "assert {'xgboost', 'torch'} & set(sys.modules) == {'xgboost'}"
