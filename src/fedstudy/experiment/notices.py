@@ -11,8 +11,9 @@ from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import Arm
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.network import Network
-from fedstudy.models.training import Training
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import Variant
 
@@ -69,9 +70,12 @@ def _design(survey: Survey) -> Iterator[Notice]:
     if deaf := [
         arm.name
         for arm in variant.arms.values()
-        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _weighs(arm.training)
+        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _ignores(arm)
     ]:
-        texts.append(f"The loss, class weights and keep_best are for networks, and do not apply to {listing(deaf)}.")
+        texts.append(
+            f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
+            "cannot use all that is set."
+        )
     counts = np.array([survey.sites[site].records for site in survey.training])
     if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
         texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
@@ -96,8 +100,9 @@ def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
         yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))
 
 
-def _weighs(training: Training) -> bool:
-    return training.class_weights or training.loss != "cross_entropy" or training.watched is not None
+def _ignores(arm: Arm) -> bool:
+    training, weighs = arm.training, isinstance(arm.model, Boosting)
+    return (training.class_weights and not weighs) or training.loss != "cross_entropy" or training.watched is not None
 
 
 def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
@@ -112,10 +117,8 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
         lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
         alone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
-        yield (
-            f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}. "
-            "Its rows still count in the figures for all records together."
-        )
+        counts = " Its rows still count in the figures for all records together." if site.has(Part.TEST) else ""
+        yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}.{counts}"
     elif site.has(Part.TEST):
         rarest = int(np.argmin(site.tested.by_class))
         has = f'{name} is tested on {counted(site.tested.by_class[rarest], "patient")} of class "{classes[rarest]}"'

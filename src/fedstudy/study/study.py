@@ -12,6 +12,7 @@ from fedstudy.data.source import Source
 from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.methods.method import Arm
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.network import Network
 from fedstudy.settings import Settings
 from fedstudy.study.privacy import Privacy
@@ -77,6 +78,8 @@ def _resolved(arm: Arm) -> dict[str, Any]:
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp"})
     if not isinstance(arm.model, Network):
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
+    if isinstance(arm.model, Boosting) and arm.training.class_weights:
+        settings["training"]["class_weights"] = True
     return settings
 
 
