@@ -24,8 +24,8 @@ def assert_no_nan(page):
 def test_sections_come_in_order(usual):
     page = read_page(usual)
     assert [one.get("id") for one in page.iter("section")] == [
-        "answer", "differences", "flow", "table-1", "curation", "results", "roc", "calibration", "confusion",
-        "training", "classic", "design", "about", "files",
+        "answer", "differences", "flow", "table-1", "curation", "results", "roc", "precision", "calibration",
+        "decision", "thresholds", "confusion", "training", "classic", "design", "about", "files",
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
@@ -35,7 +35,7 @@ def test_sections_come_in_order(usual):
 
 def test_the_figures_folder_holds_the_pages_figures(usual):
     saved = [path.read_bytes() for path in (usual.folder / "figures").iterdir()]
-    assert len(saved) == 7
+    assert len(saved) == 9
     assert sorted(saved) == sorted(figures(read_page(usual)).values())
 
 
@@ -177,8 +177,8 @@ def test_with_many_sites_panels_are_capped_and_tables_are_not(run):
     page = read_page(
         run(patients(dict.fromkeys(sites, 40)), methods={"local": {}, "fedavg": {}}, training={"rounds": 1})
     )
-    assert len(set(sites) & set(labels(figures(page)["ROC curves"]))) == 11
-    assert "see curves.csv for the other 19" in words(section(page, "roc"))
+    assert len(set(sites) & set(labels(figures(page)["ROC curves at each site"]))) == 20
+    assert "see curves.csv for the other 10" in words(section(page, "roc"))
     assert list(cells(section(page, "results").find(".//table")))[2:] == sites
     assert sum(map(int, re.findall(r"At (\d+) of 30:", words(page)))) == 30
     assert all(headline(hospital(page, site)) for site in sites)
@@ -210,7 +210,7 @@ def test_variants_get_an_overview_and_figures_of_their_own(run):
 
 def test_names_stay_text_in_figures(hostile):
     drawn = figures(read_page(hostile))
-    by_class = labels(drawn["Calibration of each class, all sites together"])
+    by_class = labels(drawn["Calibration of each class against the rest, all sites together"])
     assert {"_alone", "$\\bad$", '"><em>联邦', "<i>no", "$yes^$", "_third"} <= set(by_class)
     assert "北京协和医院" in labels(drawn["ROC curves at each site"])
     assert all(map(labels, drawn.values()))

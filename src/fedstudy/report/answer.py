@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from fedstudy.data.simulate import HOLDOUT
 from fedstudy.evaluation.compare import FEW_CASES, Comparison
 from fedstudy.evaluation.intervals import ALPHA
 from fedstudy.problems import counted, listing
-from fedstudy.report.view import QUESTIONS, Pair, View
+from fedstudy.report.view import QUESTIONS, Summary, View
 from fedstudy.report.words import capital, metric_name, p_equals, score, signed
 from fedstudy.study.study import MEAN
 
@@ -25,6 +26,13 @@ _CLAIMS = {
     "equivalent": "{one} was equivalent to {other}",
     "unclear": "the data cannot tell whether {one} beats {other}",
     UNTESTED: "{one} could not be tested against {other}",
+}
+_AGAINST = {
+    "better": "{arms} did better",
+    "worse": "{arms} did worse",
+    "equivalent": "{arms} {were} equivalent",
+    "unclear": "for {arms} the data cannot tell",
+    UNTESTED: "{arms} could not be tested",
 }
 _RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
 
@@ -57,6 +65,8 @@ def answer(view: View, site: str) -> Answer:
         return Answer(site, "", f"No patient was tested{where}, so there is no result.", [], cautions)
     if not view.pairs:
         return Answer(site, "", _only_arm(view, site), [], cautions)
+    if view.is_contest:
+        return _contest(view, site, cautions)
     leading = [view.comparisons[site, pair] for pair in view.leading]
     verdicts = {verdict_of(one) for one in leading}
     return Answer(
@@ -69,7 +79,28 @@ def answer(view: View, site: str) -> Answer:
 
 
 def by_hospital(view: View) -> list[Answer]:
-    return [answer(view, site) for site in view.record.sites]
+    untested = only_training(view)
+    return [answer(view, site) for site in view.record.sites if site not in untested]
+
+
+def only_training(view: View) -> list[str]:
+    """The sites that were never meant to have a result, though others were."""
+    return [site for site in view.training if view.tested and site not in view.reported]
+
+
+def setting(view: View) -> str:
+    """Where the results come from, for a study that tests only where it did not train."""
+    fixed, training = (
+        [site for site in view.tested if site not in view.training],
+        counted(len(view.training), "hospital"),
+    )
+    if view.leaves_sites_out:
+        also = f" No model at all was trained on {listing(fixed)}." if fixed else ""
+        return f"Each of {training} was left out in turn, and scored by models that never saw it.{also}"
+    text = f"The models were trained at {training} and tested only at {listing(fixed)}, which they never saw."
+    if (view.settings["simulate"] or {}).get("holdout"):
+        text += f" The site {HOLDOUT} is no other hospital: its patients were set aside from the same source."
+    return text
 
 
 def further_findings(view: View) -> list[Finding]:
@@ -84,6 +115,29 @@ def tally(answers: list[Answer]) -> dict[str, list[str]]:
     for one in answers:
         sites.setdefault(one.headline, []).append(one.site)
     return sites
+
+
+def _contest(view: View, site: str, cautions: list[str]) -> Answer:
+    reference = view.record.references[0]
+    found = [view.against(site, arm, reference) for arm in view.ranked if arm != reference]
+    groups = {verdict: [one.method for one in found if verdict_of(one) == verdict] for verdict in _AGAINST}
+    groups = {verdict: arms for verdict, arms in groups.items() if arms}
+    clauses = [
+        _AGAINST[verdict].format(arms=listing(arms, most=4), were="were" if arms[1:] else "was")
+        for verdict, arms in groups.items()
+    ]
+    headline = f"Against arm {reference}: {'; '.join(clauses)}."
+    best = view.summary[view.ranked[0], MEAN, view.metric]
+    if site == MEAN and not math.isnan(best.mean):
+        lead = f"The best {metric_name(view.metric)} of {len(view.arms)} arms was {_estimate(best)}"
+        headline = f"{lead}, for {view.ranked[0]}. {headline}"
+    verdict = next(iter(groups)) if len(groups) == 1 else ""
+    return Answer(site, verdict, headline, [_finding(view, one) for one in found], cautions)
+
+
+def _estimate(found: Summary) -> str:
+    interval = "" if math.isnan(found.low) else f" (95% interval {score(found.low)} to {score(found.high)})"
+    return score(found.mean) + interval
 
 
 def _headline(view: View, leading: list[Comparison]) -> str:
@@ -113,7 +167,11 @@ def _headline(view: View, leading: list[Comparison]) -> str:
 
 
 def _finding(view: View, one: Comparison) -> Finding:
-    arm, reference, metric = view.arms[one.method], view.arms[one.reference], metric_name(one.metric)
+    arm, reference = (
+        f"{name} (other hospitals’ own models)" if name in view.borrowing(one.site) else view.arms[name]
+        for name in (one.method, one.reference)
+    )
+    metric = metric_name(one.metric)
     if math.isnan(one.difference):
         reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
         return Finding(
@@ -159,8 +217,7 @@ def _only_arm(view: View, site: str) -> str:
     lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
     if math.isnan(found.mean):
         return f"{lead}There is no {metric}. {view.caveat(arm.name, site, view.metric)}"
-    interval = "" if math.isnan(found.low) else f" (95% interval {score(found.low)} to {score(found.high)})"
-    return f"{lead}{capital(metric)} was {score(found.mean)}{interval} for {arm}."
+    return f"{lead}{capital(metric)} was {_estimate(found)} for {arm}."
 
 
 def _overall_cautions(view: View) -> list[str]:
@@ -172,7 +229,17 @@ def _overall_cautions(view: View) -> list[str]:
             "No federated arm is compared with a local one, so this study does not say whether "
             "federated training beats training alone."
         )
-    cautions += filter(None, (_unlike(view, pair) for pair in view.leading))
+    elif view.pairs and view.external:
+        cautions.append(
+            "No hospital is tested with its own model, so this study does not say whether training together beats "
+            "training alone."
+        )
+    if view.is_contest:
+        cautions.append(
+            f"Arms are tested against {view.record.references[0]} and not against each other, so their order may be "
+            "chance. The best of several arms tends to look better than it will on new patients."
+        )
+    cautions += _unlike(view)
     cautions += _gaps(view, MEAN)
     tested = [sum(each) for each in zip(*(site.tested_patients for site in view.record.sites.values()), strict=True)]
     fewest = min(filter(None, tested))
@@ -187,7 +254,7 @@ def _overall_cautions(view: View) -> list[str]:
 
 
 def _site_cautions(view: View, site: str) -> list[str]:
-    borrowed = [_borrowed(view, [site])] if view.borrowing(site) else []
+    borrowed = [_borrowed(view, [site])] if view.borrowing(site) and not view.leaves_sites_out else []
     return view.notices("size", site) + borrowed + (_gaps(view, site) if site in view.tested else [])
 
 
@@ -202,19 +269,28 @@ def _gaps(view: View, site: str) -> list[str]:
 
 
 def _borrowed(view: View, sites: list[str]) -> str:
+    if view.leaves_sites_out:
+        return (
+            f"A hospital that is left out has no model of its own. Its result for {listing(view.borrowing(sites[0]))} "
+            "is the mean of the metrics of the other hospitals’ own models."
+        )
     return (
         f"No model was trained at {listing(sites)}. The result there for {listing(view.borrowing(sites[0]))} "
         "is the mean of the metrics of the training hospitals’ own models."
     )
 
 
-def _unlike(view: View, pair: Pair) -> str:
+def _unlike(view: View) -> list[str]:
     """Arms may differ in more than who shares what, and then sharing may not be the cause."""
-    one, other = (view.arms[name] for name in pair)
-    parts = [words for key, words in _RECIPE.items() if one.settings[key] != other.settings[key]]
-    if not parts or view.rank(pair) >= len(QUESTIONS):
-        return ""
-    return (
-        f"The arms {one.name} and {other.name} also differ in their {listing(parts)}, "
-        "which may account for any difference between them."
-    )
+    arms: dict[tuple[str, str], list[str]] = {}
+    for pair in view.leading:
+        one, other = (view.arms[name] for name in pair)
+        parts = [words for key, words in _RECIPE.items() if one.settings[key] != other.settings[key]]
+        if parts and view.rank(pair) < len(QUESTIONS):
+            arms.setdefault((other.name, listing(parts)), []).append(one.name)
+    cautions = []
+    for (reference, unlike), names in arms.items():
+        who = f"{listing(names, most=12)} also differ from {reference}"
+        who = who if names[1:] else f"{names[0]} and {reference} also differ"
+        cautions.append(f"The arms {who} in their {unlike}, which may account for any difference between them.")
+    return cautions

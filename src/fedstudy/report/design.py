@@ -28,18 +28,18 @@ def design(view: View) -> dict[str, str]:
     data, seed = view.settings["data"], view.settings["seed"]
     outcome = f"{data['label']}, with the classes {listing(view.classes, most=20)}."
     if len(view.classes) == 2:
-        outcome += f" A case is a record of class {view.classes[1]}. {rule(view)}"
+        outcome += f" A case is a record of class {view.classes[1]}."
     usual = _usual(view)
     return {
         "Sites": _sites(view),
-        "Outcome": outcome,
+        "Outcome": f"{outcome} {rule(view)}",
         "Features": f"{counted(len(data['columns']), 'column')}.",
         "Splits": _splits(view),
         "Trials": f"{_trials(view)} The study’s seed is {seed}.",
         **{heading: _spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items() if usual.settings[key]},
         "Saved models": "Trained once more, on every row of the training sites."
         if view.settings["evaluation"]["final_fit"]
-        else "Those of the first trial.",
+        else f"Those of the first trial{', with no training site left out' if view.leaves_sites_out else ''}.",
     }
 
 
@@ -49,24 +49,35 @@ def arms_table(view: View) -> Table:
         method = dict(arm.settings["method"])
         does = _WHAT_ARMS_DO.get(method["type"], "Federated.")
         if arm.kind != "majority":
-            method |= {
-                f"{key}.{name}": value
-                for key in _RECIPE
-                for name, value in arm.settings[key].items()
-                if value != usual.settings[key].get(name)
-            }
+            method |= {f"{key}.{name}": value for key in _RECIPE for name, value in _changes(arm, usual, key).items()}
         rows.append(Row(arm.name, [Cell(does, style="prose"), Cell(_spelt(method), style="prose")]))
     return Table("Arm", ["What it is", "Its own settings"], rows)
 
 
-def reweighted(view: View) -> list[str]:
-    """The arms whose loss does not aim at true risks."""
-    trainings = {name: arm.settings["training"] for name, arm in view.arms.items() if arm.kind != "majority"}
+def distortions(view: View) -> list[str]:
+    """Why some arms' risks cannot be taken at their word."""
+    causes: dict[str, list[str]] = {}
+    for arm in (arm for arm in view.arms.values() if arm.kind != "majority"):
+        training = arm.settings["training"]
+        reweighted = training.get("loss", "cross_entropy") != "cross_entropy" or training.get("class_weights")
+        for cause, applies in {
+            "The focal or hinge loss, or class weights": reweighted,
+            "Balancing without the prior correction": arm.balance and not arm.balance["prior_correction"],
+            "Naive Bayes": arm.settings["model"]["type"] == "naive_bayes",
+        }.items():
+            if applies:
+                causes.setdefault(cause, []).append(arm.name)
     return [
-        name
-        for name, training in trainings.items()
-        if training.get("loss", "cross_entropy") != "cross_entropy" or training.get("class_weights")
+        f"{cause}, as used by {view.named(arms)}, can distort predicted risks even where patients are ranked well."
+        for cause, arms in causes.items()
     ]
+
+
+def _changes(arm: Arm, usual: Arm, key: str) -> dict[str, Any]:
+    own, theirs = _in_use(arm.settings[key]), _in_use(usual.settings[key])
+    # A setting that this arm lacks is switched off, unless its model has no such setting.
+    off = [name for name in theirs if name not in own and (name == "balance" or arm.settings[key].get(name, 0) is None)]
+    return {name: value for name, value in own.items() if value != theirs.get(name)} | dict.fromkeys(off)
 
 
 def _usual(view: View) -> Arm:
@@ -91,6 +102,11 @@ def _splits(view: View) -> str:
     evaluation, column = view.settings["evaluation"], view.settings["data"]["split"]
     if column:
         text = f"The column {column} fixes the split."
+    elif view.leaves_sites_out:
+        text = (
+            "Each training site is left out in turn. Every arm, with its preprocessing, is fitted without that site "
+            "and tested on all its records."
+        )
     elif evaluation["test"]:
         drawn = "afresh in each repeat" if evaluation["repeats"] > 1 else "once"
         text = f"{evaluation['test'] * 100:g}% of each training site’s patients are drawn for testing, {drawn}."
@@ -115,12 +131,16 @@ def _in_use(settings: dict[str, Any]) -> dict[str, Any]:
         if value is not None
         and (not name.startswith("focal_") or settings["loss"] == "focal")
         and (name != "smoothing" or settings["encode"] == "target")
+        and (name != "neighbours" or settings["method"] == "smote")
     }
 
 
 def _spelt(settings: dict[str, Any]) -> str:
     """As a study file would have them, where `false` switches a setting off."""
-    return ", ".join(
-        f"{name} = {value if isinstance(value, str) else json.dumps(False if value is None else value)}"
-        for name, value in settings.items()
-    )
+    return ", ".join(f"{name} = {_value(value)}" for name, value in settings.items())
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {_spelt(_in_use(value))} }}"
+    return value if isinstance(value, str) else json.dumps(False if value is None else value, ensure_ascii=False)

@@ -53,7 +53,5 @@ def _record(rows: pd.DataFrame) -> Record:
     shown = sorted(pushes[:MOST_COLUMNS], key=lambda push: -push.contribution)
     if rest := pushes[MOST_COLUMNS:]:
         shown.append(Push(counted(len(rest), "other column"), "", sum(push.contribution for push in rest)))
-    row, name, predicted, about, risk, baseline = rows_of(rows, "row", "id", "predicted", "class", "risk", "baseline")[
-        0
-    ]
-    return Record(row, str(name), predicted, about, risk, baseline, shown)
+    one = rows.iloc[0]
+    return Record(one["row"], str(one["id"]), one["predicted"], one["class"], one["risk"], one["baseline"], shown)

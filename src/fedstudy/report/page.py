@@ -6,15 +6,20 @@ from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
 from fedstudy.files import folder_name, write_whole
-from fedstudy.report import answer, curation, design, result_tables
+from fedstudy.report import answer, curation, design, result_tables, thresholds, training_rows
+from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
 from fedstudy.report.cohort_tables import Cohort
 from fedstudy.report.confusion import confusion
 from fedstudy.report.figures.boxes import boxes
 from fedstudy.report.figures.canvas import Picture, drawing
-from fedstudy.report.figures.curves import calibration_curves, roc_curves
+from fedstudy.report.figures.curves import calibration_curves, decision_curves, precision_curves, roc_curves
 from fedstudy.report.figures.forest import forests, variants_forest
+from fedstudy.report.figures.importance import importance_figures
+from fedstudy.report.figures.spread import spread_figure
 from fedstudy.report.figures.training import training_curves
 from fedstudy.report.odds_ratios import odds_ratios
+from fedstudy.report.ranking import ranking
+from fedstudy.report.spread import spread_table
 from fedstudy.report.templating import render
 from fedstudy.report.view import View, site_name, views_of
 from fedstudy.study.study import MEAN
@@ -29,7 +34,11 @@ _FAMILIES = {
     "forests": forests,
     "boxes": boxes,
     "roc": roc_curves,
+    "precision": precision_curves,
     "calibration": calibration_curves,
+    "decision": decision_curves,
+    "spread": spread_figure,
+    "importance": importance_figures,
     "training": training_curves,
 }
 _HELPERS = {
@@ -37,11 +46,17 @@ _HELPERS = {
     "curation": curation,
     "design": design,
     "tables": result_tables,
+    "thresholds": thresholds,
+    "training_rows": training_rows,
+    "ranking": ranking,
+    "spread_table": spread_table,
+    "Biomarkers": Biomarkers,
     "Cohort": Cohort,
     "confusion": confusion,
     "odds_ratios": odds_ratios,
     "site_name": site_name,
     "MEAN": MEAN,
+    "MOST_COLUMNS": MOST_COLUMNS,
     "FEW_CASES": FEW_CASES,
     "LEAST_FOR_VERDICT": LEAST_FOR_VERDICT,
 }

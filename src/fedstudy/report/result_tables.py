@@ -19,7 +19,7 @@ def by_site(view: View) -> list[Table]:
     rows = [
         Row(
             site_name(site),
-            [_estimate(view, arm, site, view.metric) for arm in view.arms],
+            [estimate(view, arm, site, view.metric) for arm in view.arms],
             "total" if site in (MEAN, ALL) else "",
         )
         for site in _groups(view)
@@ -34,7 +34,7 @@ def every_metric(view: View) -> dict[str, list[Table]]:
             "Metric",
             list(view.arms),
             [
-                Row(capital(metric_name(metric)), [_estimate(view, arm, site, metric) for arm in view.arms])
+                Row(capital(metric_name(metric)), [estimate(view, arm, site, metric) for arm in view.arms])
                 for metric in METRICS
             ],
         ).narrowed(_ARMS_ACROSS)
@@ -47,12 +47,12 @@ def _groups(view: View) -> list[str]:
     return [MEAN, ALL, *view.reported] if len(view.tested) > 1 else view.reported
 
 
-def _estimate(view: View, arm: str, site: str, metric: str) -> Cell:
+def estimate(view: View, arm: str, site: str, metric: str) -> Cell:
     found, notes = view.summary[arm, site, metric], [view.caveat(arm, site, metric)]
     if math.isnan(found.mean):
         return undefined(notes[0])
     if arm in view.borrowing(site):
-        notes.append("No model was trained here: this is the mean of the metrics of the training sites’ models.")
+        notes.append("The site’s own model is not tested: this is the mean of the metrics of other sites’ models.")
     bounded = not math.isnan(found.low)
     if not bounded:
         notes.append("Too few repeats or resamples have a value to give an interval.")
@@ -126,7 +126,7 @@ def variant_scores(views: list[View]) -> list[Table]:
     def cell(view: View, arm: str) -> Cell:
         if arm not in view.arms:
             return undefined("The variant does not have this arm.")
-        return _estimate(view, arm, MEAN, view.metric) if view.tested else undefined("No patient was tested.")
+        return estimate(view, arm, MEAN, view.metric) if view.tested else undefined("No patient was tested.")
 
     rows = [Row(view.name, [Cell(metric_name(view.metric)), *(cell(view, arm) for arm in arms)]) for view in views]
     return Table("Variant", ["Metric", *arms], rows).narrowed(_ARMS_ACROSS + 1)

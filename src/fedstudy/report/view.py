@@ -106,6 +106,20 @@ class View:
         return [name for name, site in self.record.sites.items() if site.trains]
 
     @property
+    def leaves_sites_out(self) -> bool:
+        return bool(self.settings["evaluation"]["leave_one_site_out"])
+
+    @cached_property
+    def unseen(self) -> list[str]:
+        """The sites that are scored by models which were trained on none of their records."""
+        return [site for site in self.tested if self.leaves_sites_out or site not in self.training]
+
+    @property
+    def external(self) -> bool:
+        """Whether every result is from such a site."""
+        return 0 < len(self.unseen) == len(self.tested)
+
+    @property
     def dealt(self) -> bool:
         """Whether the sites are random shares of one source."""
         return bool(self.settings["simulate"]) and not self.settings["simulate"]["by"]
@@ -126,10 +140,12 @@ class View:
         return [one.text for one in self.record.notices if one.topic == topic and site in (None, one.site)]
 
     def borrowing(self, site: str) -> list[str]:
-        """The arms that have a model for each site, but none for this one."""
-        if site not in self.tested or site in self.training:
-            return []
-        return [name for name, arm in self.arms.items() if arm.kind in ("local", "transfer")]
+        """The arms that are scored here with other sites' own models. Overall, only if that is so everywhere."""
+        borrows = self.external if site in (MEAN, ALL) else site in self.unseen
+        return [name for name in self.arms if borrows and self.borrowing_anywhere(name)]
+
+    def borrowing_anywhere(self, arm: str) -> bool:
+        return bool(self.unseen) and self.arms[arm].kind in ("local", "transfer")
 
     @cached_property
     def summary(self) -> dict[tuple[str, str, str], Summary]:
@@ -171,6 +187,21 @@ class View:
                 one = one.reversed()
             found[one.site, frozenset((one.method, one.reference))] = one
         return {(one.site, (one.method, one.reference)): one for one in found.values()}
+
+    def against(self, site: str, arm: str, reference: str) -> Comparison:
+        """The way round that is asked for."""
+        return self.comparisons.get((site, (arm, reference))) or self.comparisons[site, (reference, arm)].reversed()
+
+    @cached_property
+    def ranked(self) -> list[str]:
+        """The arms, from the best overall result to the worst, then those with none."""
+        means = {arm: self.summary[arm, MEAN, self.metric].mean * METRICS[self.metric].direction for arm in self.arms}
+        return sorted(means, key=lambda arm: math.inf if math.isnan(means[arm]) else -means[arm])
+
+    @property
+    def is_contest(self) -> bool:
+        """Whether it sets several arms against one, and asks none of the questions about sharing."""
+        return len(self.pairs) > 1 and len(self.record.references) == 1 and self.rank(self.pairs[0]) >= len(QUESTIONS)
 
     @cached_property
     def pairs(self) -> list[Pair]:

@@ -30,6 +30,7 @@ METRIC_MEANINGS = {
 }
 # With more than two classes, these are means over the classes.
 BY_CLASS = ("auroc", "auprc", "sensitivity", "recall", "specificity", "precision", "f1")
+THRESHOLD_FREE = ("auroc", "auprc", "brier", "loss")
 
 
 def metric_name(metric: str) -> str:

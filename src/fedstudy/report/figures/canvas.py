@@ -6,7 +6,7 @@ Everything is placed by hand, in points, because a layout engine takes longer th
 import io
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from matplotlib.lines import Line2D
 from fedstudy.report.view import Arm
 
 WIDTH = 660
-MOST_PANELS = 12
+MOST_PANELS = 20
 INK, GREY, PALE = "#1c2530", "#6b7480", "#e4e8ec"
 
 # Okabe and Ito's colours without the yellow, which is lost on white, then three of Paul Tol's.
@@ -58,6 +58,7 @@ class Picture:
     title: str
     caption: str
     svg: bytes
+    folded: bool = False
 
 
 @contextmanager
@@ -128,15 +129,21 @@ def panels(
     height: float | None = None,
     left: float = 14,
     gap: float = 38,
+    keys: Mapping[str, dict[str, Any]] | None = None,
+    roomy: bool = False,
 ) -> tuple[Figure, list[Axes]]:
-    """A titled panel for each title, square unless given a `height`. Each has `gap` to its left, for ticks."""
+    """A titled panel for each title, square unless given a `height`. Each has `gap` to its left, for ticks.
+
+    `keys` are lines for the legend beside the arms', by label. `roomy` panels are as large as two abreast can be.
+    """
     across = 4 if len(titles) in (4, 7, 8) or len(titles) > 9 else 3
-    across = max(min(across, len(titles)), 2)
+    across = 2 if roomy else max(min(across, len(titles)), 2)
     width = (WIDTH - left - 12) / across - gap
-    height, arms = height or min(width, 220), list(legend)
-    labels = [fitted(arm.name, 260) for arm in arms]
+    height = height or (width if roomy else min(width, 220))
+    lines = [*((arm.name, line(arm)) for arm in legend), *(keys or {}).items()]
+    labels = [fitted(label, 260) for label, _ in lines]
     keys_across = max(int((WIDTH - 30) // (max(map(text_width, labels), default=0) + 50)), 1)
-    top = -(-len(arms) // keys_across) * 14 + 6
+    top = -(-len(lines) // keys_across) * 14 + 6
     step, down = height + 42, -(-len(titles) // across)
     figure, grid = new_figure(top + down * step + 18), []
     for at, title in enumerate(titles):
@@ -146,11 +153,11 @@ def panels(
     used = min(across, len(titles)) * (width + gap)
     write(figure, left + (gap + used) / 2, top + down * step + 7, x_label, ha="center")
     figure.text(8 / WIDTH, 0.5, y_label, rotation=90, ha="center", va="center")
-    if arms:
+    if lines:
         # Artists' own labels would be dropped if they began with an underscore.
         key = figure.legend(
-            [Line2D([], [], **line(arm)) for arm in arms],
-            ["arm"] * len(arms),
+            [Line2D([], [], **look) for _, look in lines],
+            ["arm"] * len(lines),
             loc="upper left",
             bbox_to_anchor=(left / WIDTH, 1),
             ncols=keys_across,

@@ -1,0 +1,140 @@
+"""What outlier removal and balancing did to the training rows, from training_rows.csv."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedstudy.methods.method import ALL
+from fedstudy.problems import listing
+from fedstudy.report.table import Cell, Row, Table, undefined
+from fedstudy.report.view import Arm, View, groups_of, rows_of, site_name
+from fedstudy.report.words import count, percent, score
+
+WELL_MATCHED = 0.1  # the usual bound on a standardised difference
+_DIFFERENCE = "standardised_difference"
+_NO_DIFFERENCE = "There is no difference to take: a class has too few values, or they do not vary."
+
+
+@dataclass(frozen=True)
+class Sifted:
+    """Of arms that trained on the same rows."""
+
+    view: View
+    arms: list[Arm]
+    figures: dict[tuple[str, str, str, str, str], tuple[float, float]]  # by site, step, item, level and statistic
+
+    @property
+    def title(self) -> str:
+        return self.view.named([arm.name for arm in self.arms])
+
+    def sentences(self) -> Iterator[str]:
+        balance, detectors = self.arms[0].balance, self.arms[0].settings["preprocess"]["outliers"]
+        if detectors:
+            before, after = self._total("outliers", "records")
+            yield (
+                f"Outlier removal ({listing(detectors)}) left out {count(before - after)} of {count(before)} "
+                f"training records ({percent(before - after, before)})."
+            )
+        if not balance:
+            return
+        how = "by making records between real ones (SMOTE)"
+        if balance["method"] != "smote":
+            matched = f"matched on {listing(balance['match'], most=12)}" if balance["match"] else "at random"
+            how = f"by drawing controls {matched}, {'with' if balance['replace'] else 'without'} replacement"
+        before, after = self._total("balance", "records")
+        yield f"Each site balanced its classes {how}, aiming at {balance['ratio']:g} : 1."
+        yield f"That turned {count(before)} records into {count(after)}."
+        yield (
+            "The prior correction moves predicted risks back to the classes’ true shares."
+            if balance["prior_correction"]
+            else "The prior correction is off, so predicted risks are those of the balanced rows, not of real patients."
+        )
+
+    def counts(self) -> Table:
+        classes, label = self.view.classes, self.view.settings["data"]["label"]
+        steps = {"outliers": "outliers removed", "balance": "balanced"}
+        columns = [
+            (step, name) for step in steps for name in classes if (ALL, step, label, name, "records") in self.figures
+        ]
+
+        def cell(site: str, step: str, name: str) -> Cell:
+            before, after = self.figures[site, step, label, name, "records"]
+            real = self.figures.get((site, step, label, name, "distinct_records"), (before, after))[1]
+            return Cell(f"{count(before)} → {count(after)}", f"from {count(real)} distinct" if real < after else "")
+
+        rows = []
+        for site in (*self._sites, ALL):
+            cells = [cell(site, *column) for column in columns]
+            if self._terms:
+                cells.append(self._largest({(site, *term): _term_name(*term) for term in self._terms}))
+            rows.append(Row(site_name(site), cells, "total" if site == ALL else ""))
+        names = [f"Class {name}, {steps[step]}" for step, name in columns]
+        return Table("Site", names + ["Largest difference left"] * bool(self._terms), rows)
+
+    def matching(self) -> Table:
+        rows = []
+        for term in self._terms:
+            overall = map(_difference, self.figures[ALL, "balance", *term, _DIFFERENCE])
+            rows.append(
+                Row(_term_name(*term), [*overall, self._largest({(site, *term): site for site in self._sites})])
+            )
+        return Table("Matched on", ["Before", "After", "Largest at a site, after"], rows)
+
+    def _largest(self, names: dict[tuple[str, str, str], str]) -> Cell:
+        """`names` says how each site, item and level is called."""
+        found = [
+            (self.figures[site, "balance", item, level, _DIFFERENCE][1], name)
+            for (site, item, level), name in names.items()
+        ]
+        # A binary column's two levels tie but for rounding.
+        known = sorted((one for one in found if not math.isnan(one[0])), key=lambda one: -round(abs(one[0]), 9))
+        if not known:
+            return undefined(_NO_DIFFERENCE)
+        value, name = known[0]
+        return _difference(value, name if abs(value) > 1e-9 else "")
+
+    def _total(self, step: str, statistic: str) -> tuple[float, float]:
+        label = self.view.settings["data"]["label"]
+        before, after = zip(
+            *(self.figures[ALL, step, label, name, statistic] for name in self.view.classes), strict=True
+        )
+        return sum(before), sum(after)
+
+    @cached_property
+    def _sites(self) -> list[str]:
+        return [site for site in dict.fromkeys(key[0] for key in self.figures) if site != ALL]
+
+    @cached_property
+    def _terms(self) -> list[tuple[str, str]]:
+        return [key[2:4] for key in self.figures if key[0] == ALL and key[4] == _DIFFERENCE]
+
+
+def sifted(view: View) -> list[Sifted]:
+    groups: dict[str, Sifted] = {}
+    for (name,), table in groups_of(view.tables.training_rows, "method").items():
+        arm, rows = view.arms[name], rows_of(table, "site", "step", "item", "level", "statistic", "before", "after")
+        same = repr((arm.balance, arm.settings["preprocess"]["outliers"], rows))
+        groups.setdefault(same, Sifted(view, [], {row[:5]: row[5:] for row in rows})).arms.append(arm)
+    return list(groups.values())
+
+
+def matching_caution(view: View) -> str:
+    arms = [name for name, arm in view.arms.items() if arm.balance.get("match")]
+    columns = list(dict.fromkeys(column for name in arms for column in view.arms[name].balance["match"]))
+    if not arms:
+        return ""
+    return (
+        f"For {view.named(arms)}, controls were matched on {listing(columns, most=12)}. That hides those columns’ "
+        "effect from the model, and the prior correction does not bring it back."
+    )
+
+
+def _term_name(item: str, level: str) -> str:
+    return f"{item} = {level}" if level else item
+
+
+def _difference(value: float, below: str = "") -> Cell:
+    if math.isnan(value):
+        return undefined(_NO_DIFFERENCE)
+    return Cell(score(value), below, style="strong" if abs(value) > WELL_MATCHED else "")
