@@ -5,10 +5,12 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from cryptography import x509
 
 from fedstudy import engine
 from fedstudy.engine.certificates import ROOT, ROOT_KEY, credentials
 from fedstudy.engine.folders import site_id
+from fedstudy.files import write_whole
 from fedstudy.problems import StudyError
 
 
@@ -60,19 +62,17 @@ def test_add_leaves_other_kits_alone_and_refuses_a_second_spelling(network):
 def test_renewal_changes_keys_but_neither_the_root_nor_a_hospitals_own_files(network, tmp_path):
     kit, copy = network.kit("north"), tmp_path / "at the hospital"
     shutil.copytree(kit, copy)
-    for folder in (kit, copy):
-        (folder / "state").mkdir()
-    (copy / "policy.toml").write_text("min_rows = 50")
-    (copy / "state" / "audit").write_text("the hospital's")
-    (kit / "state" / "in place").write_text("kept")
+    own = ["policy.toml", "identity.key", "peers.json", "audit.log", "errors.log", "studies/salt"]
+    for name in own:
+        write_whole(copy / name, "the hospital's")
+    write_whole(kit / "studies" / "in place", "kept")
     before = {path: path.read_bytes() for path in network.folder.rglob("*") if path.is_file()}
 
     engine.renew(network.folder)
     changed = {path.name for path, content in before.items() if path.read_bytes() != content}
     assert changed - {"hub.json"} == {"client.crt", "client.key", "server.crt", "server.key"}
     shutil.copytree(kit, copy, dirs_exist_ok=True)
-    assert (copy / "policy.toml").read_text() == "min_rows = 50"
-    assert (copy / "state" / "audit").read_text() == "the hospital's"
+    assert {(copy / name).read_text() for name in own} == {"the hospital's"}
 
 
 def test_status_of_a_stopped_hub_gives_expiries_even_if_a_kit_was_moved_away(network):
@@ -107,3 +107,13 @@ def test_importing_the_engine_imports_nothing_slow():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "fedstudy.engine.link" in loaded
     assert not {"nvflare", "cryptography", "numpy", "pandas", "torch"} & set(loaded)
+
+
+def test_a_hub_moves_by_a_change_of_address_and_a_renewal(network):
+    file = network.folder / "hub.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"host": "new.example.org", "port": 443}))
+    engine.renew(network.folder)
+    kit = engine.read_kit(network.kit("north"))
+    assert (kit.host, kit.port) == ("new.example.org", 443)
+    certificate = x509.load_pem_x509_certificate((network.hub.flare / "server.crt").read_bytes())
+    assert x509.DNSName(kit.host) in certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
