@@ -19,7 +19,7 @@ from studies import COLUMNS, every_method, fedstudy, patients, rows, train, writ
 
 import fedstudy as package
 from fedstudy.data.records import Part
-from fedstudy.federation.task import Failure
+from fedstudy.federation.failure import Failure
 from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.alone import TrainAlone
 from fedstudy.study.catalogue import TASKS
@@ -39,13 +39,13 @@ def numbers(folder):
 
 
 class TestOneBoundary:
-    def test_only_the_simulator_makes_a_site_or_reads_a_studys_data(self):
+    def test_only_the_simulator_and_a_hospital_make_a_site_or_read_a_studys_data(self):
         def calls(path):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             return {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and hasattr(node.func, "id")}
 
-        makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "admit", "deal"}}
-        assert makers == {"simulation.py", "simulate.py"}
+        makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "Cohort", "deal"}}
+        assert makers == {"simulation.py", "holdings.py", "simulate.py", "cohort.py", "splits.py"}
 
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):
         study = write_study(tmp_path, methods=EVERY_METHOD | {"pooled": False})
@@ -319,7 +319,7 @@ class TestTasksCanBeRepeated:
 
     def test_a_round_cannot_be_skipped(self, tmp_path):
         sites = Consortium(write_study(tmp_path))
-        task = TrainAlone(arm="local", trials=sites.trials, name="x", round=2, epochs=6, borrowed=None)
+        task = TrainAlone(arm="local", trials=sites.trials, round=2, epochs=6, borrowed=None)
         assert decode(sites.wires["north"](encode(task)), [Failure]).code == "error"
 
     @pytest.mark.parametrize("arm", ["local", "fedavg"])

@@ -2,19 +2,24 @@
 
 from pathlib import Path
 
-from fedstudy.experiment.plan import plan, plan_file
+from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import Results, read_results
 from fedstudy.experiment.runner import run_plan
 from fedstudy.report.page import write_report
 from fedstudy.study.study import Study
 
 
-def run(study: Study | str | Path, out: str | Path) -> Results:
+def run(
+    study: Study | str | Path, out: str | Path, *, hub: str | Path | None = None, wait: float | None = None
+) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
+    With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
-    run_plan(plan(study) if isinstance(study, Study) else plan_file(Path(study), {}), Path(out))
+    study, hub = study if isinstance(study, Study) else Path(study), None if hub is None else Path(hub)
+    with planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
+        run_plan(plan, Path(out))
     results = read_results(Path(out))
     write_report(results)
     return results

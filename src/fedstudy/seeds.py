@@ -6,6 +6,11 @@ import json
 import numpy as np
 
 
+def salted(seed: int, salt: str) -> int:
+    """A seed that only those who know the salt can work out."""
+    return int.from_bytes(hashlib.sha256(json.dumps([seed, salt]).encode()).digest()) if salt else seed
+
+
 def generator(seed: int, *purpose: object) -> np.random.Generator:
     """A stream that depends on the study's seed and the purpose, and on nothing drawn before."""
     digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()

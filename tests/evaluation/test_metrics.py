@@ -95,7 +95,7 @@ def test_with_no_case_what_needs_one_is_undefined_with_the_reason():
         *("auroc", "auprc", "balanced_accuracy", "sensitivity", "recall", "mcc"),
         *("calibration_slope", "calibration_intercept"),
     }
-    assert reason("auroc", np.array([[3, 1], [0, 0]]), ["no", "yes"]) == "no test row of class yes"
+    assert reason("auroc", [True, False], ["no", "yes"]) == "no test row of class yes"
     assert undefined(ours(logits[:0], labels[:0])) == set(METRICS)
 
 

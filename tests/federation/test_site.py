@@ -6,10 +6,11 @@ import pytest
 from consortium import Consortium
 from studies import write_study
 
+from fedstudy.federation.failure import SiteError
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.task import SiteError, Sums, Task
+from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import encode
-from fedstudy.methods.alone import ReleasePredictor
+from fedstudy.methods.own_model import ReleasePredictor
 
 
 class Give(Task[Sums]):
@@ -29,9 +30,10 @@ def test_totals_are_in_float64_and_site_name_order_whoever_is_asked_first():
 
 def test_an_errors_text_stays_at_the_site(tmp_path):
     sites, replies = Consortium(write_study(tmp_path)), []
+    name = f"recipe {sites.variant.arms['local'].recipe_digest()}, patient P00123"
     sites.tap(lambda site, request, reply: replies.append(reply))
     with pytest.raises(SiteError) as caught:
-        sites.federation.ask({"south": ReleasePredictor(name="patient P00123")})
+        sites.federation.ask({"south": ReleasePredictor(arm="local", name=name)})
     assert (caught.value.site, caught.value.code) == ("south", "error")
     assert "P00123" not in str(caught.value) and b"P00123" not in replies[0]
     assert caught.value.__cause__ is None and caught.value.__context__ is None

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from fedstudy.federation.failure import Failure
 from fedstudy.federation.store import Store
-from fedstudy.federation.task import Failure, Sums
+from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import WireError, decode, encode
 
 DTYPES = st.sampled_from(["float32", "float64", "int64", "uint64", "int8", "bool"])

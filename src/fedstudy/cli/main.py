@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from fedstudy.cli import hub
+from fedstudy.cli import hub, site
 from fedstudy.cli.errors import explained
+from fedstudy.cli.options import Changes, StudyFile
 
 app = typer.Typer(
     help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
@@ -19,12 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(hub.app, name="hub")
+app.add_typer(site.app, name="site")
 
-StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
-Changes = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
-]
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="Such as results/models/main/fedavg.")]
 SourceFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Says how DATA is spelt.")]
 
@@ -125,9 +122,15 @@ def run(
     study: StudyFile,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The results folder.")] = Path("results"),
     changes: Changes = None,
+    hub: Annotated[Path | None, typer.Option(metavar="DIR", help="Run across the hospitals of this hub.")] = None,
+    wait: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
+    ] = None,
 ) -> None:
     """Run a study, or resume the one that DIR holds."""
-    _run(study, out, changes or [])
+    if wait is not None and hub is None:
+        raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
+    _run(study, out, changes or [], hub=hub, wait=wait)
 
 
 @app.command()
@@ -180,20 +183,26 @@ def explain(
     typer.echo(f"Explained {counted(found.table['row'].max(), 'record')} in {page} and {page.with_suffix('.csv')}.")
 
 
-def _run(study: Path, out: Path, changes: list[str], beside: Collection[str] = ()) -> None:
-    from fedstudy.experiment.plan import plan_file
-    from fedstudy.study.document import parse_changes
-
-    plan = plan_file(study, parse_changes(changes))
-
+def _run(
+    study: Path,
+    out: Path,
+    changes: list[str],
+    beside: Collection[str] = (),
+    hub: Path | None = None,
+    wait: float | None = None,
+) -> None:
     from fedstudy.cli.overview import show_results
-    from fedstudy.cli.progress import progress_bars
+    from fedstudy.cli.progress import progress_display
+    from fedstudy.experiment.plan import planned
     from fedstudy.experiment.results import read_results
     from fedstudy.experiment.runner import run_plan
+    from fedstudy.study.document import parse_changes
+
+    with progress_display() as display, planned(study, parse_changes(changes), hub, wait, display.waiting) as plan:
+        run_plan(plan, out, display.progress(plan.study), beside)
+
     from fedstudy.report.page import write_report
 
-    with progress_bars(plan.study) as progress:
-        run_plan(plan, out, progress, beside)
     results = read_results(out)
     write_report(results)
     show_results(plan, results)

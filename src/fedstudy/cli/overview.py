@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fedstudy.data.records import Part
+from fedstudy.evaluation.small_counts import as_numbers, shown
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS, Curated
 from fedstudy.experiment.notices import notices
@@ -73,12 +74,12 @@ def _cohorts(survey: Survey) -> Table:
         *(part.name.title() for part in Part),
     )
     for name, site in survey.sites.items():
-        cells = sum(site.records) * len(schema.columns)
+        cells = site.size * len(schema.columns)
         table.add_row(
             name,
-            *(f"{sum(counts):,}" for counts in (site.patients, site.records, site.excluded.values())),
-            " / ".join(f"{count:,}" for count in site.records),
-            f"{sum(column.missing for column in site.columns.values()) / max(cells, 1):.1%}",
+            *map(shown, (site.people, site.size, as_numbers(list(site.excluded.values())).sum())),
+            " / ".join(map(shown, site.records)),
+            f"{as_numbers([column.missing for column in site.columns.values()]).sum() / max(cells, 1):.1%}",
             *(f"{size:,.0f}" for size in site.sizes.mean(axis=0)),
         )
     return table
@@ -88,12 +89,12 @@ def _show_curation(console: Console, survey: Survey) -> None:
     curated = Curated(cohort_rows(survey), has_ids=bool(survey.variant.schema.patient))
     counts = ROW_COUNTS | COLUMN_COUNTS
     # What no site has gets no column, so that the table fits a terminal.
-    shown = [statistic for statistic in counts if curated.count(statistic)]
-    if shown:
-        table = _table("Site", *(counts[statistic] for statistic in shown))
-        sites = [site for site in curated.sites if any(curated.count(statistic, site) for statistic in shown)]
+    found = [statistic for statistic in counts if curated.count(statistic)]
+    if found:
+        table = _table("Site", *(counts[statistic] for statistic in found))
+        sites = [site for site in curated.sites if any(curated.count(statistic, site) for statistic in found)]
         for site in sites:
-            table.add_row(site, *(f"{curated.count(statistic, site):,}" for statistic in shown))
+            table.add_row(site, *(shown(curated.count(statistic, site)) for statistic in found))
         console.out("\nCuration: rows with gaps, duplicates or outliers, then columns. These are only reported.")
         console.print(table)
     else:
@@ -104,13 +105,13 @@ def _show_curation(console: Console, survey: Survey) -> None:
 
 def show_results(plan: Plan, results: Results) -> None:
     console = _console()
-    for survey in (survey for survey in plan.surveys if survey.tested):
+    for survey in (survey for survey in plan.surveys if survey.tested and survey.references):
         name, metric = survey.variant.name, survey.variant.evaluation.metric
         summary, comparisons = (
             rows[(rows["variant"] == name) & (rows["site"] == MEAN) & (rows["metric"] == metric)]
             for rows in (results.summary, results.comparisons)
         )
-        reference = survey.variant.references[0]
+        reference, unavailable = survey.references[0], survey.unavailable
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
         table = _table(
             name if len(plan.surveys) > 1 else "Arm",
@@ -120,6 +121,7 @@ def show_results(plan: Plan, results: Results) -> None:
         )
         for arm, mean, low, high in summary[["method", "mean", "low", "high"]].to_numpy():
             interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
-            table.add_row(arm, "undefined" if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
+            gap = "unavailable" if arm in unavailable else "undefined"
+            table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
         console.print(table)
     console.out(f"Report: {results.folder / 'report.html'}")

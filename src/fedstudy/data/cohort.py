@@ -1,6 +1,6 @@
 """From the rows of a file to a site's cohort: exclusions, then an order that the file has no say in."""
 
-import hashlib
+import hmac
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.data.duplicates import repeated_rows
-from fedstudy.data.records import NO_LABEL, Ints, Parsed, Records
+from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part, Records
 from fedstudy.data.sample import canonical
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, StudyError, listing
@@ -21,10 +21,19 @@ Exclusions = dict[str, int]
 class Cohort:
     records: Records
     excluded: Exclusions
+    salt: str = ""
+
+    @property
+    def trains(self) -> bool:
+        parts = self.records.parts
+        return len(self.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
 
     def fingerprint(self) -> str:
-        """Changes with anything that the study reads, and not with how the file is saved."""
-        records, digest = self.records, hashlib.sha256(repr(self.excluded).encode())
+        """Changes with anything that the study reads, and not with how the file is saved.
+
+        The salt keeps a hub from confirming a guess at the data.
+        """
+        records, digest = self.records, hmac.new(self.salt.encode(), repr(self.excluded).encode(), "sha256")
         for array in (
             records.features,
             records.faults,

@@ -1,6 +1,7 @@
 """A site's table in the study's terms, or everything that is wrong with it."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedstudy.data.cells import Cells, fitting, is_number
 from fedstudy.data.codes import code
 from fedstudy.data.layout import Table, Wanted, check_size, is_header, rows_named
 from fedstudy.data.numbers import Flaw, decimal_mark
+from fedstudy.data.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.recode import GAP, UNDECLARED, Recoder
 from fedstudy.data.records import NO_LABEL, Fault, Ints, Mask, Parsed, Part
 from fedstudy.data.schema import Schema
@@ -28,6 +30,12 @@ def parse(schema: Schema, source: Source, *, site_column: str | None = None, lab
     """Every row of the file at `source.path`. With `labelled=False`, as a prediction needs them."""
     parser = _Parser(schema, source, site_column if labelled else None, labelled)
     return parser.parse(read_table(source, parser.wanted()))
+
+
+def parse_with_opt_outs(schema: Schema, source: Source) -> tuple[Parsed, OptOuts | None]:
+    """As `parse`, with what became of `source.exclude`."""
+    parser = _Parser(schema, source, None, labelled=True)
+    return parser.parse(read_table(source, parser.wanted())), parser.opted_out
 
 
 def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled: bool = True) -> Parsed:
@@ -48,6 +56,7 @@ class _Parser:
     site_column: str | None
     labelled: bool
     problems: list[Problem] = field(default_factory=list)
+    opted_out: OptOuts | None = None
 
     def wanted(self) -> Wanted:
         levels = [level for column in self.schema.columns.values() for level in column.levels]
@@ -58,6 +67,8 @@ class _Parser:
         self.problems += table.problems
         places = self._locate(table)
         table = self._without_repeated_header(table, set(places.values()))
+        if self.labelled and self.source.exclude and self.schema.patient in places:
+            table = self._without_opt_outs(table, places, Path(self.source.exclude))
         recoders = self._recoders(table, places)
         schema, count = self.schema, len(table.lines)
         check_size(table.name, cells=count * len(schema.columns))
@@ -176,6 +187,20 @@ class _Parser:
         columns = {at: _without(table.columns[at], repeated) for at in places}
         return replace(table, columns=columns, lines=table.lines[~repeated])
 
+    def _without_opt_outs(self, table: Table, places: dict[str, int], path: Path) -> Table:
+        patient = str(self.schema.patient)
+        cells, renamed = (
+            table.columns[places[patient]],
+            {code(old): code(new) for old, new in self._rule(patient).map.items()},
+        )
+        written = [code(text) for text in cells.texts.to_pylist()]
+        self.opted_out = opt_outs(path, {*written, *renamed.values()} - {""})
+        # A patient with two ids is left out under both, whichever is listed.
+        found = {renamed.get(one, one) for one in self.opted_out.found}
+        dropped = np.array([renamed.get(one, one) in found for one in written], dtype=bool)[cells.rows]
+        columns = {at: _without(table.columns[at], dropped) for at in places.values()}
+        return replace(table, columns=columns, lines=table.lines[~dropped])
+
     def _labels(self, recoder: Recoder) -> Ints:
         places = recoder.levels(self.schema.classes)
         if (unknown := places == UNDECLARED).any():
@@ -187,7 +212,7 @@ class _Parser:
 
     def _ids(self, recoder: Recoder) -> NDArray[Any]:
         ids = recoder.names()
-        recoder.refuse(_ROUNDED_ID, fitting(ids.texts, r"\d(?:[.,]\d+)?[eE]\+\d+"))
+        recoder.refuse(_ROUNDED_ID, fitting(ids.texts, ROUNDED))
         if self.labelled:
             remedy = "Fill it in or delete the row: without it, a patient could be in both training and test."
             recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))

@@ -49,6 +49,8 @@ class Source(Settings):
     encoding: str = "utf-8"
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
+    exclude: Annotated[str, Field(min_length=1)] | None = None
+    salt: Annotated[Spelling, Field(min_length=1)] | None = None
     columns: dict[str, SourceColumn] = {}
 
     @field_validator("separator")

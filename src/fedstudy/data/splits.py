@@ -11,7 +11,7 @@ from pydantic import Field
 from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort
 from fedstudy.data.records import Ints, Mask, Part, Records, Rows
-from fedstudy.seeds import generator
+from fedstudy.seeds import generator, salted
 from fedstudy.settings import Settings
 
 CROSS_FIT_GROUPS = 5
@@ -51,6 +51,11 @@ class Splitting(Settings):
         """The share of a site's patients that is tested on while the site trains."""
         return 0.0 if self.leave_one_site_out else self.test
 
+    @property
+    def cuts(self) -> tuple[float, ...]:
+        """Equal for settings that give the same trials."""
+        return self.tested, self.validation, self.repeats, self.folds, self.seeds
+
     def trials(self) -> list[Trial]:
         return [Trial(*at) for at in product(range(self.repeats), range(self.folds), range(self.seeds))]
 
@@ -87,7 +92,8 @@ class Splits:
     def __init__(self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None) -> None:
         """`place` is among the training sites, in name order. A site with none is only tested on."""
         self.cohort, self.place = cohort, place
-        self._site, self._splitting, self._seed, self._test_only = code(site), splitting, seed, place is None
+        self._site, self._splitting, self._test_only = code(site), splitting, place is None
+        self._seed = salted(seed, cohort.salt)
         self._first, self._patient_of_row = cohort.records.by_patient()
         self._classes = cohort.records.patient_classes()
         self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
@@ -107,6 +113,9 @@ class Splits:
             groups[at].astype(np.int64),
             np.full(len(at), self.place or 0),
         )
+
+    def seed_of(self, place: int | None) -> int:
+        return self._seed
 
     def _cut(self, trial: Trial) -> NDArray[np.int8]:
         parts = self._parts(trial)
@@ -146,8 +155,11 @@ class Pool:
 
     place = None
 
-    def __init__(self, sites: Sequence[Splits]) -> None:
-        self._sites = sites
+    def __init__(self, sites: Sequence[Splits], seed: int) -> None:
+        self._sites, self._seed = sites, seed
+
+    def seed_of(self, place: int | None) -> int:
+        return self._seed if place is None else self._sites[place].seed_of(place)
 
     @property
     def cohort(self) -> Cohort:

@@ -8,7 +8,6 @@ import numpy as np
 
 from fedstudy.evaluation.intervals import ALPHA, Estimate
 from fedstudy.evaluation.metrics import METRICS
-from fedstudy.problems import counted
 
 # Below this many patients in the class that a metric rests on, no test can be trusted.
 LEAST_FOR_VERDICT = 10
@@ -66,7 +65,7 @@ class Contrast:
         if np.isnan(self.difference.error):
             return "the metric has a value in one repeat only"
         if self.difference.basis < LEAST_FOR_VERDICT:
-            return f"too few for a verdict: it rests on {counted(round(self.difference.basis), 'patient')}"
+            return f"too few for a verdict: it rests on under {LEAST_FOR_VERDICT} patients"
         return ""
 
 

@@ -70,6 +70,29 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Crowd:
+    """Keeps a histogram from showing single patients."""
+
+    patients: Ints  # [row]
+    least: int
+
+    def merged(self, scores: Floats) -> Floats:
+        """Each score as the mean of its neighbours, who are `least` patients or more. Ties stay together."""
+        order = np.argsort(scores, kind="stable")
+        rising, patients = scores[order], self.patients[order].tolist()
+        ends, seen = [], set()
+        for at, may_end in enumerate((np.diff(rising, append=np.inf) > 0).tolist()):
+            seen.add(patients[at])
+            if may_end and len(seen) >= self.least:
+                ends.append(at + 1)
+                seen.clear()
+        # Those who are left over join the last group.
+        groups = np.empty(len(order), dtype=np.int64)
+        groups[order] = np.searchsorted(ends[:-1], np.arange(len(order)), side="right")
+        return np.asarray((np.bincount(groups, scores) / np.bincount(groups))[groups])
+
+
+@dataclass(frozen=True)
 class Marks:
     """What each row adds to which cell. It stays at the site."""
 
@@ -79,11 +102,21 @@ class Marks:
     grid: Floats
 
     @classmethod
-    def of(cls, logits: Floats, labels: Ints, bars: Floats, bins: int | None = None, shared: bool = False) -> Self:
+    def of(
+        cls,
+        logits: Floats,
+        labels: Ints,
+        bars: Floats,
+        bins: int | None = None,
+        shared: bool = False,
+        crowd: "Crowd | None" = None,
+    ) -> Self:
         """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked."""
         rows, classes = logits.shape
         curves = curve_classes(classes)
         odds = np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves])
+        if crowd and bins != 0:
+            odds = np.array([crowd.merged(scores) for scores in odds])
         if shared and bins is not None:
             grid = shared_grid(classes, bins)
             binned = np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * bins, 0, max(bins - 1, 0)).astype(np.int64)

@@ -8,6 +8,8 @@ from fedstudy.data.outliers import LEAST_VALUES, isolated, unusual
 from fedstudy.data.records import Floats, Ints, Records
 from fedstudy.data.sample import sampled
 from fedstudy.data.schema import Schema
+from fedstudy.evaluation.small_counts import Count, hidden
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.wire import Message
 
 HIGHLY_CORRELATED = 0.9
@@ -21,10 +23,10 @@ _LEAST_SAMPLE = 500
 
 
 class Curation(Message):
-    incomplete_rows: int
-    duplicate_rows: int
-    outlying_rows: dict[str, int]  # by detector
-    outlying_values: dict[str, dict[str, int]]  # by detector, then column, where there are any
+    incomplete_rows: Count
+    duplicate_rows: Count
+    outlying_rows: dict[str, Count]  # by detector
+    outlying_values: dict[str, dict[str, Count]]  # by detector, then column, where there are any
     constant: list[str]
     duplicated: dict[str, str]  # a column, and the earlier one that it equals
     correlated: list[tuple[str, str]]  # the first MOST_PAIRS, likewise the later column first
@@ -32,6 +34,23 @@ class Curation(Message):
     density_sample: int  # rows
     correlation_sample: int
     uncompared_columns: int
+
+    def hiding(self, limits: Limits, records: int, gaps_hidden: bool) -> "Curation":
+        """A count of rows goes where the counts of values behind it do, since it is nearly their sum."""
+
+        def hide(count: Count, regardless: bool = False) -> Count:
+            return count and (None if regardless else hidden(count, limits, among=records))
+
+        values = {kind: {name: hide(one) for name, one in each.items()} for kind, each in self.outlying_values.items()}
+        rows = {kind: hide(one, None in values.get(kind, {}).values()) for kind, one in self.outlying_rows.items()}
+        return self.model_copy(
+            update={
+                "incomplete_rows": hide(self.incomplete_rows, gaps_hidden),
+                "duplicate_rows": hide(self.duplicate_rows),
+                "outlying_rows": rows,
+                "outlying_values": values,
+            }
+        )
 
 
 def curate(records: Records, schema: Schema) -> Curation:
@@ -44,7 +63,7 @@ def curate(records: Records, schema: Schema) -> Curation:
     duplicated = repeated_columns(features, telling)
 
     rows = {kind: np.zeros(len(features), dtype=bool) for kind in ("zscore", "iqr")}
-    values: dict[str, dict[str, int]] = {kind: {} for kind in rows}
+    values: dict[str, dict[str, Count]] = {kind: {} for kind in rows}
     for at in schema.numbers:
         for kind, flagged in unusual(features[:, at]).items():
             rows[kind] |= flagged

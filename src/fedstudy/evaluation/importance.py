@@ -12,7 +12,7 @@ from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Held, added, opened
 from fedstudy.evaluation.shapley import Inputs, shap_values
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.preprocess.pipeline import Pipeline
@@ -29,10 +29,21 @@ class Explain(Settings):
     methods: list[Kind] = []
 
 
-class WeighColumns(Task[Sums]):
-    """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
+class _Explaining(Task[Sums]):
+    release: ClassVar[Release] = "sum"
 
-    release: ClassVar = "sum"
+    @property
+    def explains(self) -> set[Kind]:
+        return {"importance"}
+
+    @property
+    def unmasked(self) -> Release:
+        """One site's part is a figure about that site, as its metrics are."""
+        return "summary"
+
+
+class WeighColumns(_Explaining):
+    """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
 
     arm: str
     trials: list[Trial]
@@ -40,6 +51,10 @@ class WeighColumns(Task[Sums]):
     part: Part
     kinds: list[Kind]
     metric: str
+
+    @property
+    def explains(self) -> set[Kind]:
+        return set(self.kinds)
 
     def run(self, site: Site) -> Sums:
         each = [
@@ -122,10 +137,8 @@ def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> 
     return stack([{kind: np.bincount(pipeline.owners, values) for kind, values in one.items()} for one in trials])
 
 
-class CountSplits(Task[Sums]):
+class CountSplits(_Explaining):
     """Of a site's own model."""
-
-    release: ClassVar = "sum"
 
     arm: str
     name: str

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtr, stdtrit
 
-from fedstudy.data.records import Floats, Ints, Part
+from fedstudy.data.records import Floats, Ints
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Scores
 
@@ -153,5 +153,5 @@ def _basis(scores: Scores, metric: str, tested: Tested) -> float:
     if rests_on == "rarest" or len(tested.by_class) > 2:
         return min((count for count in tested.by_class if count), default=0)
     if metric == "precision":
-        return float(scores.confusion[:, Part.TEST, :, 1].sum() / max(scores.sizes.sum(), 1) * tested.patients)
+        return float(scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients)
     return tested.by_class[rests_on == "cases"]

@@ -1,6 +1,6 @@
 """Every metric, from counts. An undefined value is NaN, and `reason` says why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -122,9 +122,9 @@ def measure(counts: Counts) -> Floats:
     return np.stack([metric.compute(counts) for metric in METRICS.values()], axis=-1)
 
 
-def reason(metric: str, confusion: Floats, classes: list[str]) -> str:
-    """Why a metric has no value on rows with this confusion matrix."""
-    absent = [name for name, rows in zip(classes, confusion.sum(axis=1), strict=True) if not rows]
+def reason(metric: str, holds: Sequence[bool], classes: list[str]) -> str:
+    """Why a metric has no value on rows that hold these classes."""
+    absent = [name for name, held in zip(classes, holds, strict=True) if not held]
     if len(absent) == len(classes):
         return "no test rows"
     if metric == "precision":

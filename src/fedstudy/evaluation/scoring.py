@@ -10,17 +10,20 @@ from scipy.special import expit
 from fedstudy.data.records import Floats, Ints, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import REPLICATES, deviations, resamples, site_deviations
-from fedstudy.evaluation.counts import COARSE, FINE, Counts, Marks, predicted, shared_grid
+from fedstudy.evaluation.counts import COARSE, FINE, Counts, Crowd, Marks, predicted, shared_grid
 from fedstudy.evaluation.curves import curves
-from fedstudy.evaluation.metrics import measure, ratio
+from fedstudy.evaluation.metrics import METRICS, measure, ratio
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, NotFiniteError, Sums, Task
+from fedstudy.federation.task import Federation, NotFiniteError, Release, Sums, Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.preprocess.pipeline import Inputs
 
 # A predictor, or the name of one in the site's own store.
 Held = Predictor | str
+# Patients to a bin, where a histogram chooses a model or threshold. Simulated and masked ones are merged too, so that
+# the choice is the same as at real sites with the default min_count.
+CROWD_FOR_CHOICE = 5
 
 
 def added(states: Iterable[State]) -> State:
@@ -39,22 +42,37 @@ class Scores(Message):
     """One arm's test results for one group of rows."""
 
     values: Array  # [trial, metric]
-    confusion: Array  # [trial, Part, true class, predicted class]
+    confusion: Array  # [trial, Part, true class, predicted class]; NaN for a part with a count that the site hides
+    sizes: Array  # [trial] test records
+    flagged: Array  # [trial]: those predicted to be of the last class
+    holds: Array  # [trial, class]: whether the test rows have any
     thresholds: Array  # [trial]: of two classes, the risk from which a case is predicted
     summed: State  # over trials: curves and, for a fixed test set, bootstrap deviations
 
-    @property
-    def sizes(self) -> Floats:
-        return np.asarray(np.rint(self.confusion[:, Part.TEST].sum(axis=(1, 2))))
+    @classmethod
+    def of(cls, values: Floats, confusion: Floats, thresholds: Floats, summed: State) -> Self:
+        tested = confusion[:, Part.TEST]
+        return cls(
+            values=values,
+            confusion=confusion,
+            sizes=np.rint(tested.sum(axis=(1, 2))),
+            flagged=tested[..., -1].sum(axis=1),
+            holds=tested.sum(axis=2) > 0,
+            thresholds=thresholds,
+            summed=summed,
+        )
+
+    @classmethod
+    def empty(cls, trials: int, classes: int) -> Self:
+        """Of a model that could not be scored here."""
+        nothing = np.full((trials, len(METRICS)), np.nan)
+        return cls.of(nothing, np.zeros((trials, len(Part), classes, classes)), nothing[:, 0], {})
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
-        return cls(
-            values=np.concatenate([batch.values for batch in batches]),
-            confusion=np.concatenate([batch.confusion for batch in batches]),
-            thresholds=np.concatenate([batch.thresholds for batch in batches]),
-            summed=added(batch.summed for batch in batches),
-        )
+        by_trial = (name for name in cls.model_fields if name != "summed")
+        joined = {name: np.concatenate([getattr(batch, name) for batch in batches]) for name in by_trial}
+        return cls(**joined, summed=added(batch.summed for batch in batches))
 
 
 def opened(site: Site, held: Held) -> Predictor:
@@ -104,24 +122,30 @@ class Score(Task[Scores]):
                 if part == Part.TEST:
                     counts = [Marks.of(*rows).count() for rows in scored]
                     values.append([measure(trial) for trial in counts])
-                    summed.append(added(map(curves, counts)))
+                    summed.append(added(map(curves, self._for_curves(site, scored, counts))))
                 if part == Part.TEST and self.bootstrap:
                     coarse = [Marks.of(*rows, COARSE) for rows in scored]
                     resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
         total |= added(resampled)
-        return Scores(
-            values=defined_mean(np.array(values)),
-            confusion=confusion / len(self.predictors),
-            thresholds=np.mean(thresholds, axis=0),
-            summed=total,
-        )
+        confusion /= len(self.predictors)
+        scores = Scores.of(defined_mean(np.array(values)), confusion, np.mean(thresholds, axis=0), total)
+        if site.limits.min_count == 1:
+            return scores
+        small = np.asarray(((confusion > 0) & (confusion < site.limits.min_count)).any(axis=(0, 2, 3)))
+        return scores.model_copy(update={"confusion": np.where(small[:, None, None], np.nan, confusion)})
+
+    def _for_curves(self, site: Site, scored: list[tuple[Floats, Ints, Floats]], exact: list[Counts]) -> list[Counts]:
+        if site.limits.min_count == 1:
+            return exact
+        crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)
+        return [Marks.of(*rows, crowd=crowd).count() for rows, crowd in zip(scored, crowds, strict=True)]
 
 
 class CountScores(Task[Sums]):
     """`cells` [trial, cell] on the shared grid. With `bootstrap`, one trial's `replicates` [replicate, cell] too."""
 
-    release: ClassVar = "sum"
+    release: ClassVar[Release] = "sum"
 
     arm: str
     trials: list[Trial]
@@ -131,17 +155,36 @@ class CountScores(Task[Sums]):
     bootstrap: int | None = None  # the trial's place in `trials`
     resample: bool = False  # a site whose test set is redrawn adds the same counts to every replicate
 
+    def within(self, site: Site) -> bool:
+        return self.bins in (0, COARSE, FINE)
+
+    @property
+    def unmasked(self) -> Release:
+        return "summary" if self.part == Part.TEST else "sum"
+
     def run(self, site: Site) -> Sums:
-        each = added(self._count(site, predictor) for predictor in self.predictors)
+        return self.counted(site, self._crowd)
+
+    def in_clear(self, site: Site) -> Sums:
+        return self.counted(site, max(self._crowd, site.limits.min_count))
+
+    @property
+    def _crowd(self) -> int:
+        return 1 if self.part == Part.TEST else CROWD_FOR_CHOICE
+
+    def counted(self, site: Site, crowd: int) -> Sums:
+        """With at least `crowd` patients to a bin."""
+        each = added(self._count(site, predictor, crowd) for predictor in self.predictors)
         return Sums(arrays={name: part / len(self.predictors) for name, part in each.items()})
 
-    def _count(self, site: Site, held: Held) -> State:
+    def _count(self, site: Site, held: Held, crowd: int) -> State:
         recipe, trials = site.arm(self.arm, Recipe), self.trials
         if self.bootstrap is not None:
             one = slice(self.bootstrap, self.bootstrap + 1)
             held, trials = opened(site, held).of_trials(one), trials[one]
         scored = scored_rows(site, recipe, trials, opened(site, held), self.part)
-        marks = [Marks.of(*rows, self.bins, shared=True) for rows in scored]
+        crowds = (Crowd(site.rows(trial, self.part).patients, crowd) if crowd > 1 else None for trial in trials)
+        marks = [Marks.of(*rows, self.bins, True, one) for rows, one in zip(scored, crowds, strict=True)]
         sums = {"cells": np.array([trial.count().cells for trial in marks])}
         if self.bootstrap is not None and self.resample:
             blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells)
@@ -168,6 +211,7 @@ class Testing:
             {
                 site: Score(arm=self.arm, trials=self.trials[site], predictors=held, bootstrap=site in self.fixed)
                 for site, held in self.predictors.items()
+                if held
             }
         )
 
@@ -186,7 +230,8 @@ class Testing:
                 for total in totals
             )
         values = np.array([measure(trial) for trial in counts])
-        return Scores(values=values, confusion=confusion, thresholds=np.full(len(values), np.nan), summed=summed)
+        confusion[:, Part.TEST] = [trial.confusion for trial in counts]
+        return Scores.of(values, confusion, np.full(len(values), np.nan), summed)
 
     def _counts(self, cells: Floats, bins: int) -> Counts:
         return Counts(cells, self.classes, shared_grid(self.classes, bins))
@@ -204,5 +249,7 @@ class Testing:
                     resample=site in self.fixed,
                 )
                 for site, held in self.predictors.items()
+                # The others' zeros would only make a masked sum look wider than it is.
+                if site in self.tested
             }
         )

@@ -8,17 +8,19 @@ from fedstudy.data.records import Floats, Ints, Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.metrics import ratio
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message, State, stack
 from fedstudy.models.model import Recipe
 from fedstudy.preprocess.balance import Balance, case_class
 
+MANY_OUTLIERS = 0.2
+
 
 class Sifted(Message):
-    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`.
-
-    Differences [trial, term]: `before` and `after`.
+    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`. Differences [trial, term]: `before`
+    and `after`. Shortfalls [trial]: `many_outliers`, `one_class`, `lonely` and `few_controls`.
     """
 
     figures: State
@@ -47,6 +49,7 @@ class DescribeSifting(Task[Sifted]):
                 "split": counts(site.rows(self.trials[at], Part.TRAIN).labels),
                 "curated": counts(curated.labels),
             }
+            short = {"many_outliers": len(curated) < (1 - MANY_OUTLIERS) * figures["split"].sum()}
             if pipeline.balance:
                 rows, origins = sifting.balanced(self.trials)[at]
                 terms, case = matched_terms(site.schema, pipeline.balance), case_class(figures["curated"])
@@ -54,8 +57,28 @@ class DescribeSifting(Task[Sifted]):
                 # One denominator for both, so that a change is a change of the means.
                 figures |= {"before": ratio(before, variance**0.5), "after": ratio(after, variance**0.5)}
                 figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}
-            each.append(figures)
-        return Sifted(figures=stack(each))
+                short |= _shortfalls(pipeline.balance, figures["curated"], figures["balanced"])
+            each.append(figures | {name: np.asarray(found) for name, found in short.items()})
+        return Sifted(figures=_hiding(stack(each), site.limits))
+
+
+def _shortfalls(balance: Balance, before: Ints, after: Ints) -> dict[str, bool]:
+    smote, case = balance.method == "smote", case_class(before)
+    others = np.delete(after, case)
+    return {
+        "one_class": not after.any(),
+        "lonely": bool(smote and after.any() and (before == 1).any() and before.max() / balance.ratio >= 1.5),
+        "few_controls": bool(not smote and (others[others > 0] < round(balance.ratio * after[case])).any()),
+    }
+
+
+def _hiding(figures: State, limits: Limits) -> State:
+    """These counts follow from one another, so one small count hides them all."""
+    counts = [figures[name] for name in ("split", "curated", "balanced", "distinct") if name in figures]
+    telling = np.array([*counts, figures["split"] - figures["curated"]])
+    if not ((telling > 0) & (telling < limits.min_count)).any():
+        return figures
+    return {name: part if part.dtype == bool else np.full(part.shape, np.nan) for name, part in figures.items()}
 
 
 def _apart(rows: Rows, schema: Schema, terms: list[tuple[str, str]], case: int) -> tuple[Floats, Floats]:

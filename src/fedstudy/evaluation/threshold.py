@@ -61,6 +61,6 @@ class ChooseThreshold(Task[Cuts]):
     def run(self, site: Site) -> Cuts:
         predictor, name, cuts = site.store.read(self.name, Predictor), f"{self.name}, with a threshold", self.given
         if cuts is None:
-            cuts = best_cuts(lambda task: task.run(site).alone(), self.arm, self.trials, predictor)
+            cuts = best_cuts(lambda task: task.counted(site, crowd=1).alone(), self.arm, self.trials, predictor)
         site.store.add(name, with_cuts(predictor, cuts))
         return Cuts(name=name, logits=cuts)

@@ -25,13 +25,17 @@ class Analysis:
         """In the order of the result tables."""
         return [*self.survey.reported, MEAN, ALL] if self.survey.tested else []
 
+    @cached_property
+    def available(self) -> list[str]:
+        return [arm for arm in self.outcomes if arm not in self.survey.unavailable]
+
     def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
         """One entry for each site behind `site`. A site with no test rows has none."""
         scores = self.outcomes[arm].scores
         return [
             Evidence.of(scores[group], metric, *self._groups[group])
             for group in (self._tested if site == MEAN else [site])
-            if group in self._groups
+            if group in self._groups and group in scores
         ]
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
@@ -42,7 +46,9 @@ class Analysis:
         if not self.survey.tested:
             return
         variant = self.survey.variant
-        wanted = [(arm, reference) for arm in variant.arms for reference in variant.references if arm != reference]
+        wanted = [
+            (arm, reference) for arm in self.available for reference in self.survey.references if arm != reference
+        ]
         pairs = [pair for at, pair in enumerate(wanted) if pair[::-1] not in wanted[:at]]
         # The overall answer is one family of tests, and the hospitals' answers together are another.
         for family in (self.survey.reported, [MEAN]):

@@ -1,6 +1,5 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ from fedstudy.data.cohort import Exclusions
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.describe import ColumnSummary, Description
+from fedstudy.evaluation.small_counts import as_numbers
 from fedstudy.experiment.curation import curation_entries
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import ALL
@@ -27,12 +27,16 @@ def cohort_rows(survey: Survey) -> Iterator[tuple[object, ...]]:
 
 
 def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) -> Iterator[Entry]:
-    excluded = sum((Counter(site.excluded) for site in sites), Counter(undealt))
-    records = np.sum([site.records for site in sites], axis=0)
-    yield "flow", "read", "", "records", records.sum() + excluded.total()
+    """A count that one site hides is NaN, and so is every total of it."""
+    excluded = {
+        reason: undealt.get(reason, 0) + as_numbers([site.excluded.get(reason, 0) for site in sites]).sum()
+        for reason in _REASONS
+    }
+    records, included = np.sum([as_numbers(site.records) for site in sites], axis=0), sum(site.size for site in sites)
+    yield "flow", "read", "", "records", included + sum(excluded.values())
     yield from (("flow", reason, "", "records", excluded[reason]) for reason in _REASONS)
-    yield "flow", "included", "", "records", records.sum()
-    yield "flow", "included", "", "patients", sum(sum(site.patients) for site in sites)
+    yield "flow", "included", "", "records", included
+    yield "flow", "included", "", "patients", sum(site.people for site in sites)
     for part in Part:
         yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
     yield from (
@@ -41,25 +45,29 @@ def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) 
 
     for name, column in schema.columns.items():
         summaries = [site.columns[name] for site in sites]
-        levels = np.sum([summary.levels for summary in summaries], axis=0)
+        levels = np.sum([as_numbers(summary.levels) for summary in summaries], axis=0)
         yield from (
             ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
         )
         figures = summaries[0].figures if len(sites) == 1 else _pooled(summaries, sites)
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
-            yield "feature", name, "", gap, sum(getattr(summary, gap) for summary in summaries)
+            yield "feature", name, "", gap, as_numbers([getattr(summary, gap) for summary in summaries]).sum()
     yield from curation_entries([site.curation for site in sites])
 
 
 def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
-    """The mean and SD follow from the sites'. Quartiles do not."""
+    """The mean and SD follow from the sites'. Quartiles do not, nor does what a site hides."""
     known = [
-        (sum(site.records) - summary.missing, summary.figures["mean"], summary.figures.get("sd", 0))
+        (
+            site.size - as_numbers([summary.missing])[0],
+            summary.figures.get("mean", np.nan),
+            summary.figures.get("sd", 0),
+        )
         for summary, site in zip(summaries, sites, strict=True)
-        if summary.figures
+        if summary.missing != site.size
     ]
-    if not known:
+    if not known or np.isnan(known).any():
         return {}
     counts, means, sds = np.array(known).T
     mean = float(np.average(means, weights=counts))

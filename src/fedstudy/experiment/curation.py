@@ -1,10 +1,12 @@
 """The curation rows of cohort.csv, and what they say in words. `check` and the report both read them from here."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fedstudy.evaluation.curation import HIGHLY_CORRELATED, MOST_PAIRS, Curation
+from fedstudy.evaluation.small_counts import Count, as_numbers, shown
 from fedstudy.methods.method import ALL
 from fedstudy.problems import counted, listing
 
@@ -28,19 +30,24 @@ _ABOUT_COLUMNS = {
 }
 
 
-def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str, str, int]]:
+def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str, str, float]]:
     """Added up over these sites, so a finding about a column counts the sites that have it."""
-    total: Counter[tuple[str, str, str]] = Counter()
+    total: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+
+    def add(counts: Mapping[tuple[str, str, str], Count]) -> None:
+        for key, count in zip(counts, as_numbers(list(counts.values())), strict=True):
+            total[key] += count
+
     for site in sites:
         whole = site.model_dump(exclude={"outlying_rows", "outlying_values", *_ABOUT_COLUMNS})
         whole |= {f"{kind}_rows": rows for kind, rows in site.outlying_rows.items()}
         whole |= {"constant_columns": len(site.constant), "duplicated_columns": len(site.duplicated)}
-        total.update({("", "", statistic): count for statistic, count in whole.items()})
+        add({("", "", statistic): count for statistic, count in whole.items()})
         for kind, counts in site.outlying_values.items():
-            total.update({(name, "", kind): count for name, count in counts.items()})
-        total.update((name, "", "constant") for name in site.constant)
-        total.update((*pair, "duplicated") for pair in site.duplicated.items())
-        total.update((*pair, "correlated") for pair in site.correlated)
+            add({(name, "", kind): count for name, count in counts.items()})
+        add({(name, "", "constant"): 1 for name in site.constant})
+        add({(*pair, "duplicated"): 1 for pair in site.duplicated.items()})
+        add({(*pair, "correlated"): 1 for pair in site.correlated})
     return ((SECTION, *key, count) for key, count in total.items())
 
 
@@ -50,22 +57,25 @@ class Curated:
     def __init__(self, rows: Iterable[tuple[Any, ...]], has_ids: bool) -> None:
         self.has_ids = has_ids
         # By statistic, then item and level, then site.
-        self._found: dict[str, dict[tuple[str, str], dict[str, int]]] = {}
+        self._found: dict[str, dict[tuple[str, str], dict[str, float]]] = {}
         for site, section, item, level, statistic, value in rows:
             if section == "flow" and statistic == "records":
                 statistic, item = item, ""
             elif section != SECTION and statistic != "missing":
                 continue
-            self._found.setdefault(statistic, {}).setdefault((item, level), {})[site] = int(value)
+            self._found.setdefault(statistic, {}).setdefault((item, level), {})[site] = (
+                value if math.isnan(value) else int(value)
+            )
         self.sites = [site for site, records in self._found["included"]["", ""].items() if records and site != ALL]
 
-    def count(self, statistic: str, site: str = ALL, column: str = "") -> int:
+    def count(self, statistic: str, site: str = ALL, column: str = "") -> float:
+        """NaN where it is hidden, which it is only if it is not zero."""
         return self._found.get(statistic, {}).get((column, ""), {}).get(site, 0)
 
     def columns(self, statistic: str) -> list[str]:
         """Those with any such value, the most first."""
         counts = {name: sites[ALL] for (name, _), sites in self._found.get(statistic, {}).items() if sites[ALL]}
-        return sorted(counts, key=lambda name: -counts[name])
+        return sorted(counts, key=lambda name: 0 if math.isnan(counts[name]) else -counts[name])
 
     def sites_with(self, statistic: str, column: str = "") -> list[str]:
         return [site for site in self.sites if self.count(statistic, site, column)]
@@ -83,9 +93,14 @@ class Curated:
     def cautions(self) -> list[str]:
         if self.has_ids or not self.count("duplicate"):
             return []
-        share = self.count("duplicate") / (self.count("duplicate") + self.count("included"))
+        rows = self.count("duplicate")
+        some = (
+            "a few rows"
+            if math.isnan(rows)
+            else f"{counted(int(rows), 'row')} ({rows / (rows + self.count('included')):.1%})"
+        )
         return [
-            f"data.drop_duplicates left out {counted(self.count('duplicate'), 'row')} ({share:.1%}). The study has no "
+            f"data.drop_duplicates left out {some}. The study has no "
             "patient ids, so they may be different patients who look alike, and leaving those out distorts every "
             "share and risk. Set data.patient, or be sure that they are copies."
         ]
@@ -95,17 +110,17 @@ class Curated:
         found = []
         for statistic, what in (("density_sample", "Density"), ("correlation_sample", "Correlation")):
             if sites := [site for site in self.sites if self.count(statistic, site) < self.count("included", site)]:
-                rows = counted(max(self.count(statistic, site) for site in sites), "row")
+                rows = counted(int(max(self.count(statistic, site) for site in sites)), "row")
                 found.append(f"{what} was judged on a sample of up to {rows} ({self._where(sites)}).")
         if sites := self.sites_with("uncompared_columns"):
-            most = counted(max(self.count("uncompared_columns", site) for site in sites), "column")
+            most = counted(int(max(self.count("uncompared_columns", site) for site in sites)), "column")
             found.append(f"The last {most} were not checked for correlation ({self._where(sites)}).")
         if any(self.count("correlated_pairs", site) > MOST_PAIRS for site in self.sites):
             found.append(f"A site names only its first {MOST_PAIRS} correlated pairs.")
         return found
 
     def _most(self, heading: str, statistic: str, named: int) -> str:
-        each = [f"{name} ({self.count(statistic, column=name):,})" for name in self.columns(statistic)]
+        each = [f"{name} ({shown(self.count(statistic, column=name))})" for name in self.columns(statistic)]
         return f"{heading}: {listing(each, named)}." if each else ""
 
     def _duplicates(self) -> str:
@@ -116,7 +131,7 @@ class Curated:
             if self.has_ids
             else "The study has no patient ids, so they may be different patients who look alike."
         )
-        return f"Rows that repeat another: {rows:,} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
+        return f"Rows that repeat another: {shown(rows)} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
 
     def _where(self, sites: Iterable[str]) -> str:
         names = [site for site in sites if site != ALL]

@@ -51,6 +51,9 @@ class Examination:
             return {}
         testing = self._testing
         by_site = testing.by_site()
+        lacking = [site for site in (*self.survey.tested, ALL) if self.survey.lacks(self.run.arm, site)]
+        if lacking:
+            return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), len(self.run.schema.classes)))
         if self.without:
             # A left-out site has only test rows. Its training rows are scored by the model that saw them.
             for site, seen in self._at_training_sites.by_site().items():
@@ -73,6 +76,7 @@ class Examination:
                 metric=variant.evaluation.metric,
             )
             for site in self.survey.tested or run.sites
+            if testing.predictors[site]
         }
         return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
 
@@ -116,4 +120,6 @@ class Examination:
         """A site with no model of its own is scored with each of the others'."""
         if fitted.shared:
             return [fitted.shared]
-        return [fitted.own[site]] if site in fitted.own else list(release(self.run, fitted).values())
+        if site in fitted.own:
+            return [fitted.own[site]]
+        return [] if self.survey.lacks(self.run.arm, site) else list(release(self.run, fitted).values())

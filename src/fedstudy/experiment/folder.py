@@ -2,6 +2,7 @@
 
 import json
 import platform
+import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from fedstudy.evaluation.small_counts import all_hidden
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
@@ -56,6 +58,7 @@ def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[
         variants={survey.variant.name: _variant_record(survey) for survey in plan.surveys},
         libraries={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         started=now(),
+        run=secrets.token_hex(16) if plan.deployment else "",
     )
     lock = FileLock(folder / _LOCK, timeout=0)
     try:
@@ -94,6 +97,9 @@ def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord 
             most=3,
         )
         raise StudyError(Problem(str(folder), f"This folder holds another study, which differs in {keys}.", _ELSEWHERE))
+    if bool(held.run) != bool(fresh.run):
+        cause = f"This folder holds {'a run across real hospitals' if held.run else 'a simulation'} of this study."
+        raise StudyError(Problem(str(folder), cause, _ELSEWHERE))
     changed = [
         site
         for name, variant in fresh.variants.items()
@@ -126,13 +132,17 @@ def _variant_record(survey: Survey) -> VariantRecord:
                 fingerprint=site.fingerprint,
                 trains=name in training,
                 test_set="fixed" if name in fixed else "redrawn" if name in tested else "none",
+                people=site.people,
                 patients=site.patients,
-                tested_patients=site.tested.by_class,
+                tested_patients=all_hidden(site.tested.by_class) if None in site.patients else [*site.tested.by_class],
+                min_count=site.min_count,
             )
             for name, site in survey.sites.items()
         },
         undealt=survey.undealt,
-        references=survey.variant.references,
+        references=survey.references,
+        unavailable=survey.unavailable,
+        approximate=survey.approximate,
         trials=len(survey.repeats),
         notices=notices(survey),
     )

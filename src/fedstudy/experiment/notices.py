@@ -9,10 +9,13 @@ from fedstudy.data.simulate import label_skew
 from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
+from fedstudy.evaluation.small_counts import Count
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import Arm
 from fedstudy.models.boosting import Boosting
+from fedstudy.methods.incremental import Incremental
+from fedstudy.methods.method import ALL
 from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import Variant
@@ -24,7 +27,7 @@ def notices(survey: Survey) -> list[Notice]:
     found = list(_design(survey))
     for name, site in survey.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
-        if sum(site.records):
+        if site.size:
             found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
     return found
 
@@ -65,6 +68,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
             f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
         )
+    texts += _at_real_sites(survey)
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     if deaf := [
@@ -76,7 +80,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
             f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
             "cannot use all that is set."
         )
-    counts = np.array([survey.sites[site].records for site in survey.training])
+    counts = np.array(list(survey.classes.values()))
     if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
         texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
     if simulate and simulate.split != "iid":
@@ -86,6 +90,28 @@ def _design(survey: Survey) -> Iterator[Notice]:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
     return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _at_real_sites(survey: Survey) -> Iterator[str]:
+    arms, away = survey.variant.arms.values(), set(survey.tested) - set(survey.training)
+    yield from (f"Arm {arm} is {reason}." for arm, reason in survey.unavailable.items())
+    for arm in arms:
+        if survey.lacks(arm, ALL) and arm.name not in survey.unavailable:
+            yield (
+                f"Arm {arm.name} is unavailable at {listing(sorted(away))}, since a local model stays at its site. "
+                "Its overall figure and its comparisons are of the other sites."
+            )
+    if survey.approximate:
+        yield (
+            "Figures and curves for all sites together are approximate where they rest on scores, since the sites "
+            "merged those into groups of patients. Each site's own metrics, their mean and the verdicts are exact."
+        )
+    hiding = [site for site in survey.training if None in survey.sites[site].records]
+    if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
+        yield (
+            f"The number of cases is hidden at {listing(hiding)}, so incremental training takes it to be the lowest, "
+            "and may differ from a simulation. Give `order` a list to decide it."
+        )
 
 
 def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
@@ -107,13 +133,13 @@ def _ignores(arm: Arm) -> bool:
 
 def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
     classes, evaluation = survey.variant.schema.classes, survey.variant.evaluation
-    patients, trains = sum(site.patients), site.has(Part.TRAIN)
+    patients, trains = site.people, site.has(Part.TRAIN)
     if not patients:
         yield f"{name} has no usable record, and takes no part."
         return
     if not trains and not survey.variant.is_test_site(name):
         yield f"{name} has no training rows, so all its rows are test rows."
-    if absent := [label for label, rows in zip(classes, site.records, strict=True) if not rows]:
+    if absent := [label for label, held in zip(classes, site.holds, strict=True) if not held]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
         lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
         alone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
@@ -121,28 +147,34 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}.{counts}"
     elif site.has(Part.TEST):
         rarest = int(np.argmin(site.tested.by_class))
-        has = f'{name} is tested on {counted(site.tested.by_class[rarest], "patient")} of class "{classes[rarest]}"'
+        few = site.tested.by_class[rarest] < site.min_count
+        many = f"fewer than {site.min_count} patients" if few else counted(site.tested.by_class[rarest], "patient")
+        has = f'{name} is tested on {many} of class "{classes[rarest]}"'
         if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
         elif site.tested.by_class[rarest] <= FEW_CASES:
             yield f"{has}. With so few, false verdicts are more common than the 5% that the tests aim for."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."
-    rare = [label for label, count in zip(classes, site.patients, strict=True) if 0 < count < evaluation.folds]
+    rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]
     if trains and rare:
         yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
     if trains and not site.has(Part.VALIDATION) and any(arm.training.watched for arm in survey.variant.arms.values()):
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
 
+def _values_of(count: Count) -> str:
+    return "some values" if count is None else counted(count, "value")
+
+
 def _values(name: str, site: Description) -> Iterator[str]:
     for column, summary in site.columns.items():
-        if summary.out_of_range:
-            yield f"{name}: {counted(summary.out_of_range, 'value')} of {column} outside the range became missing."
-        if summary.undeclared:
+        if summary.out_of_range != 0:
+            yield f"{name}: {_values_of(summary.out_of_range)} of {column} outside the range became missing."
+        if summary.undeclared != 0:
             yield (
-                f"{name}: {counted(summary.undeclared, 'value')} of {column} outside the levels became missing. "
+                f"{name}: {_values_of(summary.undeclared)} of {column} outside the levels became missing. "
                 "If the file spells a level another way, add a `map`."
             )
-    if empty := [column for column, summary in site.columns.items() if summary.missing == sum(site.records)]:
+    if empty := [column for column, summary in site.columns.items() if summary.missing == site.size]:
         yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."

@@ -24,6 +24,13 @@ class Outcome(Message):
     regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
 
     @classmethod
+    def none(cls) -> Self:
+        """Of an arm that could not be trained."""
+        return cls(
+            scores={}, history={}, kept={}, cuts={}, importance={}, sifted={}, seconds=0, remarks=[], regressions={}
+        )
+
+    @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
         first = batches[0]
         return cls(

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from fedstudy.data.records import Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import FINE
+from fedstudy.experiment.deployment import Deployment, Waiting, deployed
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.survey import Survey, surveyed
 from fedstudy.methods.incremental import Incremental
@@ -19,7 +21,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
-from fedstudy.study.checks import check_sites
+from fedstudy.study.checks import check_sites, secure_sum_problems
 from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
 from fedstudy.study.study import Study, Variant
@@ -32,7 +34,8 @@ BATCH_BYTES = 1_000_000_000
 class Plan:
     study: Study
     surveys: list[Survey]
-    simulations: list[Simulation]
+    simulations: list[Simulation]  # one for each survey, unless the sites are real
+    deployment: Deployment | None = None
 
 
 def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
@@ -63,12 +66,37 @@ def plan(study: Study) -> Plan:
     return Plan(study, surveys, simulations)
 
 
+@contextmanager
+def planned(
+    study: Study | Path, changes: Mapping[str, Any], hub: Path | None, wait: float | None, waiting: Waiting
+) -> Iterator[Plan]:
+    """Simulated, or with a hub for as long as the connection to its sites stands."""
+    if hub is None:
+        yield plan(study) if isinstance(study, Study) else plan_file(study, changes)
+        return
+    with deployed(study if isinstance(study, Study) else load_study(study, changes), hub, wait, waiting) as deployment:
+        yield plan_deployed(deployment)
+
+
+def plan_deployed(deployment: Deployment) -> Plan:
+    surveys, problems = [], {}
+    for variant in deployment.study.variants:
+        try:
+            surveys.append(deployment.survey(variant))
+            problems[variant.name] = list(_problems(surveys[-1]))
+        except StudyError as error:
+            problems[variant.name] = list(error.problems)
+    if found := by_scope(problems):
+        raise StudyError(*found)
+    return Plan(deployment.study, surveys, [], deployment)
+
+
 def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
     """The trials in as few even batches as the memory budget allows."""
     schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
     width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
     parameters, units = arm.model.size(width, classes)
-    rows = sum(sum(site.records) for site in survey.sites.values())
+    rows = sum(site.size for site in survey.sites.values())
     if arm.training.balance:
         # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
         rows *= 1 + (
@@ -96,19 +124,21 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
-    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.records[at] for site in training)]
+    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.holds[at] for site in training)]
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
     if variant.evaluation.leave_one_site_out:
         yield from _left_out_problems(survey)
+    if variant.privacy.secure_sum:
+        yield from secure_sum_problems(variant, len(training))
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
         for problem in arm.method.problems(arm.model, list(survey.training)):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         for problem in arm.model.problems(arm.preprocess, signed):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
-        if isinstance(arm.method, Incremental) and not any(sum(map(bool, site.records)) > 1 for site in training):
+        if isinstance(arm.method, Incremental) and not any(sum(site.holds) > 1 for site in training):
             cause = "Every site holds one class only, so the model would skip them all."
             yield Problem(f"methods.{arm.name}", cause, "Use fedavg or exact instead.")
         if (
@@ -119,7 +149,9 @@ def _problems(survey: Survey) -> Iterator[Problem]:
             cause = "No site has validation rows to choose a model by."
             yield Problem("training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience.")
         gappy = [
-            name for name in variant.schema.columns if any(site.columns[name].missing for site in survey.sites.values())
+            name
+            for name in variant.schema.columns
+            if any(site.columns[name].missing != 0 for site in survey.sites.values())
         ]
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."

@@ -17,8 +17,10 @@ class SiteRecord(BaseModel):
     fingerprint: str
     trains: bool
     test_set: Literal["redrawn", "fixed", "none"]
-    patients: list[int]  # by class
-    tested_patients: list[int]  # by class, over all trials
+    people: int
+    patients: list[int | None]  # by class; None where the site hides it
+    tested_patients: list[int | None]  # by class, over all trials
+    min_count: int = 1
 
 
 class VariantRecord(BaseModel):
@@ -27,6 +29,8 @@ class VariantRecord(BaseModel):
     references: list[str]
     trials: int
     notices: list[Notice]
+    unavailable: dict[str, str] = {}  # arms with no result, and why
+    approximate: bool = False  # the figures over all records that rest on scores
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
 
 
@@ -40,4 +44,6 @@ class RunRecord(BaseModel):
     libraries: dict[str, str]
     started: str
     finished: str | None = None
+    run: str = ""  # names a run across real hospitals in their stores and audit logs
+    audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm

@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.experiment.deployment import keep_at_sites
 from fedstudy.experiment.examination import Examination, with_thresholds
 from fedstudy.experiment.folder import WORK, claimed, now, write_record
 from fedstudy.experiment.outcome import Outcome
@@ -19,6 +20,7 @@ from fedstudy.experiment.saved_model import save_model
 from fedstudy.experiment.sifting_table import shortfalls
 from fedstudy.experiment.survey import Survey
 from fedstudy.experiment.tables import tables_of
+from fedstudy.federation.remote import Remote
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import State
@@ -38,12 +40,20 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
     with claimed(folder, plan, beside) as record:
         if record.status != "complete":
             tables = []
-            for survey, simulation in zip(plan.surveys, plan.simulations, strict=True):
+            if plan.deployment:
+                plan.deployment.begin(plan.surveys, record.run)
+            for at, survey in enumerate(plan.surveys):
                 name = survey.variant.name
                 work = folder / WORK / folder_name(name)
+                federation, pool = (
+                    (plan.deployment.open(survey, record.run), None)
+                    if plan.deployment
+                    else plan.simulations[at].open(survey.variant, work / "sites")
+                )
                 experiment = _Experiment(
                     survey,
-                    *simulation.open(survey.variant, work / "sites"),
+                    federation,
+                    pool,
                     checkpoints=work / "coordinator",
                     models=folder / "models" / folder_name(name),
                     progress=progress or (lambda variant, arm, done: None),
@@ -55,7 +65,8 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
                 record.variants[name].notices += _notices(survey.variant, outcomes)
             for table in tables[0]:
                 write_table(folder / f"{table}.csv", pd.concat([variant[table] for variant in tables]))
-            write_record(folder, record.model_copy(update={"status": "complete", "finished": now()}))
+            audit = plan.deployment.end(plan.surveys, record.run) if plan.deployment else {}
+            write_record(folder, record.model_copy(update={"status": "complete", "finished": now(), "audit": audit}))
             shutil.rmtree(folder / WORK)
 
 
@@ -63,13 +74,16 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
 class _Experiment:
     survey: Survey
     federation: Federation
-    pool: Federation
+    pool: Federation | None
     checkpoints: Path
     models: Path
     progress: Progress
 
     def outcome(self, arm: Arm) -> Outcome:
         variant, cut = self.survey.variant, batches(self.survey, arm)
+        if arm.method.is_pooled and not self.pool:
+            self.progress(variant.name, arm.name, 1)
+            return Outcome.none()
         final_fit = variant.evaluation.final_fit
         left_out = list(self.survey.training) if variant.evaluation.leave_one_site_out else []
         fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
@@ -140,6 +154,9 @@ class _Experiment:
 
     def _save(self, run: Run, fitted: Fitted) -> dict[str, Predictor]:
         """Returns the first trial's predictors, by site or under ALL."""
+        if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
+            keep_at_sites(self.federation, run.arm.name, fitted.own, run.trials[0])
+            return {}
         folder = self.models / folder_name(run.arm.name)
         predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}

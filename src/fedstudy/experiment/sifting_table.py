@@ -4,17 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedstudy.data.records import Ints
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.metrics import ratio
 from fedstudy.evaluation.scoring import added, defined_mean
-from fedstudy.evaluation.sifted import matched_terms
+from fedstudy.evaluation.sifted import MANY_OUTLIERS, matched_terms
 from fedstudy.federation.wire import State
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.preprocess.balance import Balance, case_class
 from fedstudy.problems import listing
 
-_MANY = 0.2
 _DIFFERENCES = ("before", "after")
 
 
@@ -52,34 +49,16 @@ def _overall(sites: Mapping[str, State]) -> State:
 
 
 def shortfalls(arm: Arm, sites: Mapping[str, State]) -> Iterator[str]:
-    found: dict[str, list[str]] = {}
-    for site, figures in sites.items():
-        causes, balance = [], arm.training.balance
-        if (figures["curated"].sum(axis=1) < (1 - _MANY) * figures["split"].sum(axis=1)).any():
-            causes.append(
-                f"preprocess.outliers removes over {_MANY:.0%} of the training rows. Unusual need not mean wrong."
-            )
-        if balance:
-            causes += (_shortfall(balance, *both) for both in zip(figures["curated"], figures["balanced"], strict=True))
-        for cause in dict.fromkeys(filter(None, causes)):
-            found.setdefault(cause, []).append(site)
-    return (f"At {listing(names, most=20)}, in some or all trials, {cause}" for cause, names in found.items())
-
-
-def _shortfall(balance: Balance, before: Ints, after: Ints) -> str:
-    if not after.any():
-        return (
-            "the training rows hold one class and cannot be balanced. A shared model learns nothing from them, "
-            "and the site's own model trains on them as they are."
-        )
-    if balance.method == "smote":
-        lonely = (before == 1).any() and before.max() / balance.ratio >= 1.5
-        return "a class has one training row, and SMOTE needs two to make more." if lonely else ""
-    case = case_class(before)
-    others = np.delete(after, case)
-    if (others[others > 0] < round(balance.ratio * after[case])).any():
-        return (
-            f"there are too few controls to draw {balance.ratio:g} for each case, so all are kept and none is matched. "
-            "Lower training.balance.ratio, or set replace = true."
-        )
-    return ""
+    wanted = arm.training.balance.ratio if arm.training.balance else 0
+    causes = {
+        "many_outliers": f"preprocess.outliers removes over {MANY_OUTLIERS:.0%} of the training rows. "
+        "Unusual need not mean wrong.",
+        "one_class": "the training rows hold one class and cannot be balanced. A shared model learns nothing from "
+        "them, and the site's own model trains on them as they are.",
+        "lonely": "a class has one training row, and SMOTE needs two to make more.",
+        "few_controls": f"there are too few controls to draw {wanted:g} for each case, so all are kept and none is "
+        "matched. Lower training.balance.ratio, or set replace = true.",
+    }
+    for name, cause in causes.items():
+        if found := [site for site, figures in sites.items() if name in figures and figures[name].any()]:
+            yield f"At {listing(found, most=20)}, in some or all trials, {cause}"

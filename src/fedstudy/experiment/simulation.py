@@ -1,24 +1,24 @@
 """Stands up a variant's sites on this machine. No other coordinator code sees a site or a record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort, Exclusions, admit
 from fedstudy.data.parse import parse
-from fedstudy.data.records import Parsed, Part
+from fedstudy.data.records import Parsed
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import deal
 from fedstudy.data.source import Source
 from fedstudy.data.splits import Pool, Splits
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.site import Site
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
 from fedstudy.problems import Problem, StudyError
-from fedstudy.study.catalogue import TASKS
+from fedstudy.study.scope import Scope
 from fedstudy.study.study import Origin, Variant
 
 
@@ -34,23 +34,18 @@ class Simulation:
 
     def open(self, variant: Variant, stores: Path) -> tuple[Federation, Federation]:
         """The sites, and the one site that pools their training rows."""
-        terms = Terms(variant.schema, variant.origin.seed, variant.arms, TASKS)
-        training = [
-            name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and _trains(cohort)
-        ]
+        terms = Scope(variant, self.sites).terms()
+        training = [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
         places = {name: at for at, name in enumerate(sorted(training, key=code))}
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
             for name, cohort in self._cohorts.items()
         }
         sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
-        pool = Site(POOL, Pool([splits[name] for name in places]), terms, Store(stores / POOL))
-        return InProcess({name: site.handle for name, site in sites.items()}), InProcess({POOL: pool.handle})
-
-
-def _trains(cohort: Cohort) -> bool:
-    parts = cohort.records.parts
-    return len(cohort.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
+        pooled = Pool([splits[name] for name in places], terms.seed)
+        pool = Site(POOL, pooled, replace(terms, secure_sum=False), Store(stores / POOL))
+        wires = {name: site.handle for name, site in sites.items()}
+        return InProcess(wires, terms.secure_sum), InProcess({POOL: pool.handle})
 
 
 class Reader:
@@ -68,12 +63,14 @@ class Reader:
     def _build(self, origin: Origin) -> Simulation:
         if origin.simulate:
             parsed, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
-            return Simulation(*deal(parsed, origin.data, origin.simulate, origin.seed, file))
+            dealt, undealt, moved = deal(parsed, origin.data, origin.simulate, origin.seed, file)
+            salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
+            return Simulation(salted, undealt, moved)
         cohorts, problems = {}, list[Problem]()
         for name, source in origin.sites.items():
             try:
                 parsed, file = self._parse(origin.data, source, f"sites.{name}", None)
-                cohorts[name] = admit(parsed, origin.data, file)
+                cohorts[name] = replace(admit(parsed, origin.data, file), salt=source.salt or "")
             except StudyError as error:
                 problems += error.problems
         if problems:

@@ -10,7 +10,9 @@ from fedstudy.data.records import Ints, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.describe import Describe, Description
 from fedstudy.evaluation.intervals import Tested
+from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Federation
+from fedstudy.methods.method import ALL, Arm
 from fedstudy.study.study import Variant
 
 
@@ -20,16 +22,46 @@ class Survey:
     sites: dict[str, Description]
     undealt: Exclusions
     moved: int  # rows that went to their patient's main site, not the one that they name
+    real: bool  # the sites are hospitals, not simulated
 
     @property
     def training(self) -> dict[str, int]:
         """The sites that train, with their numbers of records."""
-        return {name: sum(site.records) for name, site in self.sites.items() if site.has(Part.TRAIN)}
+        return {name: site.size for name, site in self.sites.items() if site.has(Part.TRAIN)}
 
     @property
     def classes(self) -> dict[str, list[int]]:
-        """The training sites' records, by class."""
-        return {name: self.sites[name].records for name in self.training}
+        """The training sites' records, by class. Only for planning: hidden counts have stand-ins."""
+        return {name: _with_stand_ins(self.sites[name]) for name in self.training}
+
+    def lacks(self, arm: Arm, site: str) -> str:
+        """Why an arm cannot be scored at a site, or with ALL on every test record, if so."""
+        if self.real and arm.method.is_pooled:
+            return "unavailable on real sites, whose rows cannot be pooled"
+        away = self.tested if self.variant.evaluation.leave_one_site_out else set(self.tested) - set(self.training)
+        if self.real and arm.method.is_solitary and (site in away or (site == ALL and away)):
+            return "unavailable on real sites, where a local model is tested only at home"
+        return ""
+
+    @property
+    def unavailable(self) -> dict[str, str]:
+        """The arms that have no result at all, with the reason."""
+        reasons = {
+            name: [self.lacks(arm, site) for site in self.tested or [ALL]] for name, arm in self.variant.arms.items()
+        }
+        return {name: each[0] for name, each in reasons.items() if all(each)}
+
+    @property
+    def references(self) -> list[str]:
+        gone = self.unavailable
+        wanted = [name for name in self.variant.references if name not in gone]
+        return wanted or [name for name in self.variant.arms if name not in gone][:1]
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the figures over all records rest on histograms with merged bins."""
+        masked = self.variant.privacy.secure_sum and len(self.tested) >= LEAST_SITES
+        return len(self.tested) > 1 and not masked and any(self.sites[site].min_count > 1 for site in self.tested)
 
     @property
     def tested(self) -> list[str]:
@@ -72,10 +104,25 @@ class Survey:
         return Tested(sum(one.patients for one in tested), np.sum([one.by_class for one in tested], axis=0).tolist())
 
 
-def surveyed(variant: Variant, federation: Federation, sites: list[str], undealt: Exclusions, moved: int) -> Survey:
+def _with_stand_ins(site: Description) -> list[int]:
+    """One record for each hidden class, and the rest for the first of them."""
+    counts = [1 if count is None else count for count in site.records]
+    if None in site.records:
+        counts[site.records.index(None)] += site.size - sum(counts)
+    return counts
+
+
+def surveyed(
+    variant: Variant,
+    federation: Federation,
+    sites: list[str],
+    undealt: Exclusions | None = None,
+    moved: int = 0,
+    real: bool = False,
+) -> Survey:
     trials = variant.evaluation.trials()
     replies = federation.ask(dict.fromkeys(sites, Describe(trials=trials)))
-    survey = Survey(variant, {site: replies[site] for site in sites}, undealt, moved)
+    survey = Survey(variant, {site: replies[site] for site in sites}, undealt or {}, moved, real)
     if variant.evaluation.leave_one_site_out:
         tasks = {site: Describe(trials=survey.leaving_out(site, trials[:1])) for site in survey.training}
         for site, left_out in federation.ask(tasks).items():

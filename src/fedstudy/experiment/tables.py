@@ -23,12 +23,15 @@ from fedstudy.experiment.results import COLUMNS
 from fedstudy.experiment.sifting_table import sifting_rows
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import State, pick
+from fedstudy.methods.method import ALL
 from fedstudy.models.coefficients import coefficients
 from fedstudy.models.logistic import Logistic
 from fedstudy.problems import listing
 from fedstudy.study.study import MEAN
 
 Rows = Iterator[tuple[object, ...]]
+
+APPROXIMATE = "approximate: the sites merged their scores into groups of min_count patients"
 
 
 def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.DataFrame]:
@@ -55,20 +58,25 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
 
 
 def _metrics(analysis: Analysis) -> Rows:
-    variant, tested = analysis.survey.variant, analysis.survey.tested
+    survey, variant, tested = analysis.survey, analysis.survey.variant, analysis.survey.tested
     trials = variant.evaluation.trials()
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.sites):
         evidence = {metric: analysis.evidence(arm, site, metric) for metric in METRICS}
         values = {metric: analysis.estimate(found).values for metric, found in evidence.items()}
+        lacks = survey.unavailable.get(arm) or survey.lacks(variant.arms[arm], site)
+        merged = site == ALL and survey.approximate
         for (at, trial), metric in product(enumerate(trials), METRICS):
             value, behind = values[metric][at], evidence[metric]
-            if site == MEAN:
+            if lacks:
+                rows, note = 0, lacks
+            elif site == MEAN:
                 gaps = [name for name, one in zip(tested, behind, strict=True) if np.isnan(one.values[at])]
                 rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
                 note = "no site has a value" if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
             elif behind:
-                rows, confusion = behind[0].sizes[at], outcome.scores[site].confusion[at, Part.TEST]
-                note = reason(metric, confusion, variant.schema.classes) if np.isnan(value) else ""
+                rows, note = behind[0].sizes[at], APPROXIMATE if merged and METRICS[metric].needs_scores else ""
+                if np.isnan(value):
+                    note = reason(metric, outcome.scores[site].holds[at], variant.schema.classes)
             else:
                 rows, note = 0, "no test rows"
             yield arm, site, *trial.draw, metric, value, int(rows), note
@@ -92,7 +100,10 @@ def _history(analysis: Analysis) -> Rows:
 
 def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
     return (
-        (arm, site, scores) for arm, outcome in analysis.outcomes.items() for site, scores in outcome.scores.items()
+        (arm, site, scores)
+        for arm, outcome in analysis.outcomes.items()
+        for site, scores in outcome.scores.items()
+        if scores.summed
     )
 
 
@@ -120,7 +131,7 @@ def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
 
 
 def _spread(analysis: Analysis) -> Rows:
-    for arm, metric in product(analysis.outcomes, METRICS):
+    for arm, metric in product(analysis.available, METRICS):
         sites = [analysis.estimate(analysis.evidence(arm, site, metric)) for site in analysis.survey.tested]
         if found := spread(sites, metric):
             yield arm, metric, *found
@@ -129,7 +140,7 @@ def _spread(analysis: Analysis) -> Rows:
 def _thresholds(analysis: Analysis) -> Rows:
     variant = analysis.survey.variant
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.survey.tested):
-        if len(variant.schema.classes) == 2:
+        if len(variant.schema.classes) == 2 and not analysis.survey.lacks(variant.arms[arm], site):
             each = zip(variant.evaluation.trials(), outcome.scores[site].thresholds, strict=True)
             yield from ((arm, site, *trial.draw, round(threshold, 12)) for trial, threshold in each)
 
@@ -162,9 +173,14 @@ def _importance(analysis: Analysis) -> Rows:
 
 def _confusion(analysis: Analysis) -> Rows:
     classes = analysis.survey.variant.schema.classes
-    for (arm, site, scores), part in product(_scored(analysis), Part):
-        matrix = scores.confusion[:, part].mean(axis=0)
-        if matrix.any():
+    matrices = {
+        (arm, site, part): scores.confusion[:, part].mean(axis=0)
+        for (arm, site, scores), part in product(_scored(analysis), Part)
+    }
+    hidden = {(arm, part) for (arm, _, part), matrix in matrices.items() if np.isnan(matrix).any()}
+    for (arm, site, part), matrix in matrices.items():
+        # The total less the other sites would be the hidden one.
+        if matrix.any() and not np.isnan(matrix).any() and (site == ALL or (arm, part) not in hidden):
             cells = zip(product(classes, classes), matrix.ravel(), strict=True)
             yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
 
@@ -184,5 +200,5 @@ def _classic(analysis: Analysis) -> Rows:
     evaluation = analysis.survey.variant.evaluation
     metrics = dict.fromkeys([evaluation.metric, *CLASSIC_METRICS]) if evaluation.classic_tests else {}
     for site, metric in product(analysis.sites, metrics):
-        values = {arm: analysis.estimate(analysis.evidence(arm, site, metric)).values for arm in analysis.outcomes}
+        values = {arm: analysis.estimate(analysis.evidence(arm, site, metric)).values for arm in analysis.available}
         yield from ((site, metric, *test) for test in classic_tests(values))

@@ -3,9 +3,9 @@
 import hmac
 import json
 import traceback
-from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,13 @@ from fedstudy.data.cohort import Cohort
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
+from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.federation.failure import Failure, RefusedError
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.memory import Memory
+from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.store import Store
-from fedstudy.federation.task import Failure, NotFiniteError, Sums, Task
+from fedstudy.federation.task import NotFiniteError, Sums, Task
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.seeds import generator
 from fedstudy.settings import Settings
@@ -32,6 +37,8 @@ class Holdings(Protocol):
 
     def rows(self, trial: Trial, part: Part) -> Rows: ...
 
+    def seed_of(self, place: int | None) -> int: ...
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -41,25 +48,46 @@ class Terms:
     seed: int
     arms: Mapping[str, Settings]
     tasks: Collection[type[Task[Any]]]
+    admit: Callable[["Site", Task[Any]], None]  # raises RefusedError
+    sites: Collection[str]
+    secure_sum: bool
+    limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
 
 
+@dataclass
+class Receipt:
+    """What a request turned out to be, for the audit log."""
+
+    task: str = ""
+    arm: str = ""
+    release: str = ""
+    masked: bool = False
+
+
 class Site:
-    def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store) -> None:
+    def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store, masker: Masker | None = None) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
         self.place = holdings.place  # among the training sites
-        self._holdings, self._terms = holdings, terms
-        self._remembered: dict[str, tuple[Hashable, object]] = {}
+        self.limits = terms.limits
+        self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()
+        self.remember = Memory().remember
 
     @property
     def cohort(self) -> Cohort:
         return self._holdings.cohort
 
     def rows(self, trial: Trial, part: Part) -> Rows:
-        return self._holdings.rows(trial, part)
+        # Every long task asks for rows trial by trial.
+        stop_if_cancelled()
+        return self.limits.enough(self._holdings.rows(trial, part), _PARTS[part])
+
+    def seed_of(self, place: int | None) -> int:
+        """The study's seed with a site's salt. Only the pool holds other sites' rows."""
+        return self._holdings.seed_of(place)
 
     def rng(self, trial: Trial, *purpose: object) -> np.random.Generator:
-        return generator(self.seed, trial.draw, code(self.name), *purpose)
+        return generator(self.seed_of(self.place), trial.draw, code(self.name), *purpose)
 
     def noise_key(self, *purpose: object) -> bytes:
         """32 bytes that a repeated task gets again, and that the hub cannot work out for a real site."""
@@ -72,35 +100,50 @@ class Site:
             raise TypeError(f"Arm {name} is no {kind.__name__}")
         return arm
 
-    def remember(self, slot: str, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` gives, kept until the slot is asked for another key. Memory so stays flat."""
-        if slot not in self._remembered or self._remembered[slot][0] != key:
-            self._remembered.pop(slot, None)
-            self._remembered[slot] = (key, build())
-        return cast(T, self._remembered[slot][1])
-
     def handle(self, request: bytes) -> bytes:
-        return encode(self._reply(request))
+        try:
+            return encode(self.answer(request, Receipt()))
+        except Exception as error:
+            self.store.folder.mkdir(parents=True, exist_ok=True)
+            with (self.store.folder / "errors.log").open("a", encoding="utf-8") as log:
+                traceback.print_exc(file=log)
+            return encode(failure_of(error))
 
-    def _reply(self, request: bytes) -> Message:
-        try:
-            task = decode(request, self._terms.tasks)
-        except WireError:
-            self._log_error()
-            return Failure(code="unknown-task")
-        try:
-            reply: Message = task.run(self)
-            # Checked before it leaves, so that one bad part cannot spoil a total.
-            if isinstance(reply, Sums) and not reply.finite():
-                raise NotFiniteError
-        except NotFiniteError:
-            return Failure(code="not-finite")
-        except Exception:
-            self._log_error()
-            return Failure(code="error")
+    def answer(self, request: bytes, receipt: Receipt) -> Message:
+        """What it raises must not leave the site."""
+        terms = self._terms
+        accepted: list[type[Message]] = [*terms.tasks, Greet, Mask] if terms.secure_sum else [*terms.tasks]
+        message = decode(request, accepted)
+        receipt.task = type(message).__name__
+        if isinstance(message, Greet):
+            return self._masker.greet()
+        task = decode(message.task.tobytes(), terms.tasks) if isinstance(message, Mask) else message
+        assert isinstance(task, Task)
+        arm = getattr(task, "arm", "")
+        receipt.task, receipt.arm = type(task).__name__, arm if arm in terms.arms else ""
+        receipt.masked = isinstance(message, Mask)
+        receipt.release = task.release if receipt.masked else task.unmasked
+        if (receipt.release == "sum" and terms.secure_sum) != receipt.masked:
+            raise RefusedError("unmasked")
+        if isinstance(message, Mask):
+            self._masker.admit(self.name, message, terms.sites)
+        terms.admit(self, task)
+        reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
+        # Checked before it leaves, so that one bad part cannot spoil a total.
+        if isinstance(reply, Sums) and not reply.finite():
+            raise NotFiniteError
+        if isinstance(message, Mask):
+            assert isinstance(reply, Sums)
+            return self._masker.mask(self.name, message, reply.arrays, task.limbs)
         return reply
 
-    def _log_error(self) -> None:
-        self.store.folder.mkdir(parents=True, exist_ok=True)
-        with (self.store.folder / "errors.log").open("a", encoding="utf-8") as log:
-            traceback.print_exc(file=log)
+
+_PARTS = {Part.TRAIN: "training", Part.VALIDATION: "validation", Part.TEST: "test"}
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, RefusedError):
+        return Failure(code=error.code)
+    if isinstance(error, NotFiniteError):
+        return Failure(code="not-finite")
+    return Failure(code="unknown-task" if isinstance(error, WireError) else "error")

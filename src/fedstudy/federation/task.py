@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Protocol, TypeVar
 import numpy as np
 
 from fedstudy.federation.wire import Message, State
-from fedstudy.problems import RunError
 
 if TYPE_CHECKING:
     from fedstudy.federation.site import Site
@@ -19,10 +18,30 @@ Release = Literal["summary", "sum", "model"]
 
 
 class Task(Message, Generic[Reply]):
+    """A site holds the fields `arm` and `trials`, and any predictor, to its own copy of the study."""
+
     release: ClassVar[Release]
+    limbs: ClassVar[int] = 4  # of a masked sum: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
 
     @abstractmethod
     def run(self, site: "Site") -> Reply: ...
+
+    def within(self, site: "Site") -> bool:
+        """Whether its other fields are ones that the study can lead to."""
+        return True
+
+    def once(self) -> str | None:
+        """Of a task that trains: a name for its round, which a real site trains from one set of weights only."""
+        return None
+
+    @property
+    def unmasked(self) -> Release:
+        """What it releases where it is not masked."""
+        return self.release
+
+    def in_clear(self, site: "Site") -> Reply:
+        """Its reply where it is not masked."""
+        return self.run(site)
 
     @classmethod
     def reply_kind(cls) -> type[Reply]:
@@ -44,30 +63,8 @@ class Sums(Message):
         return all(np.isfinite(part).all() for part in self.arrays.values())
 
 
-FailureCode = Literal["unknown-task", "not-finite", "error"]
-
-_CAUSES: dict[FailureCode, str] = {
-    "unknown-task": "it was sent a task that it does not know. Install the same fedstudy everywhere",
-    "not-finite": "its numbers became infinite or undefined, so they were refused. If training diverged, "
-    "lower training.learning_rate or scale the features",
-    "error": "it met an error, whose text stays in errors.log in the site's store",
-}
-
-
-class Failure(Message):
-    """A code alone, since an error's text can hold a patient's values."""
-
-    code: FailureCode
-
-
 class NotFiniteError(ArithmeticError):
     """Raised at a site in place of releasing or keeping NaN."""
-
-
-class SiteError(RunError):
-    def __init__(self, site: str, code: FailureCode) -> None:
-        super().__init__(f"Site {site} failed: {_CAUSES[code]}.")
-        self.site, self.code = site, code
 
 
 class Federation(Protocol):

@@ -61,6 +61,19 @@ def encode(message: Message) -> bytes:
     return safetensors.numpy.save(arrays | {_ENVELOPE: np.frombuffer(envelope.encode(), dtype=np.uint8)})
 
 
+def as_array(message: Message) -> NDArray[np.uint8]:
+    """Its bytes, to go inside another message."""
+    return np.frombuffer(encode(message), dtype=np.uint8)
+
+
+def kind_of(content: bytes, kinds: Iterable[type[Message]]) -> str:
+    """The message's kind if it is one of these, else nothing."""
+    try:
+        return type(decode(content, kinds)).__name__
+    except WireError:
+        return ""
+
+
 def decode(content: bytes, accepted: Iterable[type[M]]) -> M:
     """The message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
     kinds = {kind.__name__: kind for kind in accepted}

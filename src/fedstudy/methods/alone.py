@@ -4,27 +4,22 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 """
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
-import numpy as np
-from pydantic import Field
-
-from fedstudy.data.records import Mask
-from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Task
+from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
 from fedstudy.methods.history import during, extended
-from fedstudy.methods.method import Arm, Fitted, Method, Run, first_weights
+from fedstudy.methods.method import Arm, Fitted, Run, first_weights
+from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePredictor, own_name
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Start
 from fedstudy.models.summed import Summable
-from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
 
@@ -44,54 +39,36 @@ class _Version(Message):
     progress: Progress
 
 
-class Cycling(Method):
-    """A method that may come to a site several times."""
+class TrainAlone(AloneTask, Task[Progress]):
+    """Reads version `round - 1` and writes version `round`. The last round also writes the predictor."""
 
-    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
+    release: ClassVar[Release] = "summary"
 
-    def share(self, budget: int, cycle: int) -> range:
-        """The cycles share the epochs or trees that a site gets under any other method."""
-        return range(budget)[budget * cycle // self.cycles : budget * (cycle + 1) // self.cycles]
-
-
-class Borrowed(Message):
-    """Another site's predictor to continue from."""
-
-    predictor: Predictor
-    freeze: int = 0
-    visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
-    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
-    cycle: int = 0
-
-    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
-        # Under dp the labels must not decide whether the model moves.
-        always = not self.visiting or pipeline.private
-        return np.array([always or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)])
-
-    def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
-        fitted = self.predictor.preprocessing
-        return fitted if self.visiting else arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
-
-
-class TrainAlone(Task[Progress]):
-    """Reads version `round - 1` and writes version `round`. The last round also writes the predictor, as `name`."""
-
-    release: ClassVar = "summary"
-
-    arm: str
-    trials: list[Trial]
-    name: str
     round: int
     epochs: int
-    borrowed: Borrowed | None
+
+    def within(self, site: Site) -> bool:
+        arm = site.arm(self.arm, Arm)
+        most = arm.training.epochs
+        if self.borrowed and isinstance(arm.method, Cycling):
+            most = len(arm.method.share(most, self.borrowed.cycle))
+        return (
+            super().within(site)
+            and self.epochs <= most
+            and 0 <= (self.round - 1) * arm.training.local_epochs < max(self.epochs, 1)
+        )
+
+    def once(self) -> str:
+        return f"round {self.round} from epoch {self.borrowed.first_epoch if self.borrowed else 0}"
 
     def run(self, site: Site) -> Progress:
-        earlier, this = f"{self.name} after {self.round - 1}", f"{self.name} after {self.round}"
+        name = self.name_at(site)
+        earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round}"
         version = site.store.find(this, _Version)
         if version is None:
             version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
             if version.progress.kept is not None:
-                site.store.add(self.name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
+                site.store.add(name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
             site.store.add(this, version)
         site.store.discard(earlier)
         return version.progress
@@ -147,22 +124,18 @@ class Remarks(Message):
     texts: list[str]
 
 
-class SumAlone(Task[Remarks]):
-    """Makes all of a summed model's passes, or all of its trees, at one site, and writes the predictor as `name`."""
+class SumAlone(AloneTask, Task[Remarks]):
+    """Makes all of a summed model's passes, or all of its trees, at one site, and writes the predictor."""
 
-    release: ClassVar = "summary"
+    release: ClassVar[Release] = "summary"
 
-    arm: str
-    trials: list[Trial]
-    name: str
     sites: int
-    borrowed: Borrowed | None
 
     def run(self, site: Site) -> Remarks:
         arm = site.arm(self.arm, Arm)
         fit = self._boost if isinstance(arm.model, Boosting) else self._fit
-        predictor = site.store.find(self.name, Predictor) or fit(site, arm)
-        site.store.add(self.name, predictor)
+        predictor = site.store.find(self.name_at(site), Predictor) or fit(site, arm)
+        site.store.add(self.name_at(site), predictor)
         return Remarks(texts=arm.model.remarks(predictor.weights))
 
     def _boost(self, site: Site, arm: Arm) -> Predictor:
@@ -194,28 +167,17 @@ class SumAlone(Task[Remarks]):
         return Predictor(preprocessing=preprocessing, weights=weights)
 
 
-class ReleasePredictor(Task[Predictor]):
-    release: ClassVar = "model"
-
-    name: str
-
-    def run(self, site: Site) -> Predictor:
-        return site.store.read(self.name, Predictor)
-
-
 ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
 
 
 def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None) -> Fitted:
-    """Arms that would train the same model at a site find it there already."""
-    origin = f"continued by {run.arm.name} from epoch {borrowed.first_epoch}" if borrowed else "alone"
-    name = f"{origin}, recipe {run.arm.recipe_digest()}, trials {run.trials[0]} to {run.trials[-1]}"
+    name = own_name(run.arm, run.trials, borrowed)
     fit = _from_sums if isinstance(run.arm.model, Summable) else _in_rounds
     return fit(run, list(sites), name, borrowed)
 
 
 def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
-    task = SumAlone(arm=run.arm.name, trials=run.trials, name=name, sites=run.places, borrowed=borrowed)
+    task = SumAlone(arm=run.arm.name, trials=run.trials, sites=run.places, borrowed=borrowed)
     with during(run.arm.name, 1):
         replies = run.federation.ask(dict.fromkeys(sites, task))
     texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)
@@ -231,7 +193,6 @@ def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
             site: TrainAlone(
                 arm=run.arm.name,
                 trials=run.trials,
-                name=name,
                 round=number,
                 epochs=run.epochs.get(site, training.epochs),
                 borrowed=borrowed,
@@ -255,4 +216,6 @@ def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
 
 def release(run: Run, fitted: Fitted) -> dict[str, Predictor]:
     """The sites' own predictors, brought to the coordinator."""
-    return run.federation.ask({site: ReleasePredictor(name=name) for site, name in fitted.own.items()})
+    return run.federation.ask(
+        {site: ReleasePredictor(arm=run.arm.name, name=name) for site, name in fitted.own.items()}
+    )

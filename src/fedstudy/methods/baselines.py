@@ -24,6 +24,7 @@ class Local(Method):
     tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
     is_solitary: ClassVar = True
+    takes_totals: ClassVar = False
 
     def fit(self, run: Run) -> Fitted:
         return train_alone(run, run.sites)
@@ -33,8 +34,11 @@ class Pooled(Method):
     needs: ClassVar = Model
     tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
+    is_pooled: ClassVar = True
+    takes_totals: ClassVar = False
 
     def fit(self, run: Run) -> Fitted:
+        assert run.pool, "real sites report this method as unavailable"
         run = replace(run, federation=run.pool, epochs={POOL: run.epochs[ALL]} if run.epochs else {})
         fitted = train_alone(run, [POOL])
         return Fitted(

@@ -43,6 +43,9 @@ class _RoundTask(Message):
     round: int
     shared: Predictor
 
+    def within(self, site: Site) -> bool:
+        return 1 <= self.round <= site.arm(self.arm, Arm).training.rounds
+
     def version(self, rounds_ago: int = 0) -> str:
         return f"{self.arm}, trials {self.trials[0]} to {self.trials[-1]}, after {self.round - rounds_ago}"
 
@@ -51,8 +54,12 @@ class TrainRound(_RoundTask, Task[Sums]):
     """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
 
     release: ClassVar[Release] = "sum"
+    limbs: ClassVar[int] = 2
 
     chosen: Array  # [trial]: whether the site takes part
+
+    def once(self) -> str:
+        return f"round {self.round}"
 
     def run(self, site: Site) -> Sums:
         return Sums(arrays=self.train(site)[0])
@@ -118,6 +125,9 @@ class FedAvg(Method):
         """A site's weight in the average."""
         return rows if self.weighting == "samples" else np.minimum(rows, 1)
 
+    def fewest_sites(self, sites: int) -> int:
+        return max(share_of(sites, self.participation), 1)
+
     def round_tasks(
         self, run: Run, number: int, shared: Predictor, memory: State, chosen: Mapping[str, Mask]
     ) -> Mapping[str, TrainRound]:
@@ -170,7 +180,7 @@ class FedAvg(Method):
     def _participants(self, run: Run, number: int) -> dict[str, Mask]:
         """For each site, the trials in which it trains this round."""
         sites = sorted(run.sites, key=code)
-        count = max(share_of(len(sites), self.participation), 1)
+        count = self.fewest_sites(len(sites))
         places = [
             generator(run.seed, trial.draw, "participants", number).permutation(len(sites)) for trial in run.trials
         ]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedstudy.data.records import Mask
-from fedstudy.federation.task import SiteError
+from fedstudy.federation.failure import SiteError
 from fedstudy.federation.wire import State
 from fedstudy.problems import RunError
 

@@ -10,9 +10,10 @@ from pydantic import field_validator
 
 from fedstudy.data.codes import Spelling, code, distinct
 from fedstudy.federation.wire import State
-from fedstudy.methods.alone import ALONE_TASKS, Borrowed, Cycling, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.exact import first_states
 from fedstudy.methods.method import Fitted, Run, first_weights
+from fedstudy.methods.own_model import Borrowed, Cycling
 from fedstudy.methods.trees import no_trees
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Continuing, Model, Predictor
@@ -26,6 +27,7 @@ class Incremental(Cycling):
 
     needs: ClassVar = Continuing
     tasks: ClassVar = ALONE_TASKS
+    passes_models: ClassVar = True
 
     @field_validator("order")
     @classmethod
@@ -37,13 +39,12 @@ class Incremental(Cycling):
         skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.classes[site]) < 2]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if isinstance(arm.model, Network):
-            budget, weights = arm.training.epochs, first_weights(arm, run.schema, run.seed, run.trials)
+            weights = first_weights(arm, run.schema, run.seed, run.trials)
         elif isinstance(arm.model, Boosting):
-            budget, weights = arm.model.trees, no_trees(arm, preprocessing)
+            weights = no_trees(arm, preprocessing)
         else:
-            # A second cycle would count every row again.
-            budget, weights = 1, first_states(arm, run.pipeline, preprocessing, run.places)
-        predictor = Predictor(preprocessing=preprocessing, weights=weights)
+            weights = first_states(arm, run.pipeline, preprocessing, run.places)
+        budget, predictor = self.budget(arm), Predictor(preprocessing=preprocessing, weights=weights)
         visits = [(cycle, site) for cycle, site in product(range(self.cycles), sites) if self.share(budget, cycle)]
         history: dict[str, State] = {}
         kept: State = {}

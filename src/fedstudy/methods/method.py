@@ -46,6 +46,9 @@ class Method(Settings):
     tasks: ClassVar[TaskKinds] = ()  # joins the sites' allow-list
     is_baseline: ClassVar[bool] = False  # other arms are compared with it, unless the study says otherwise
     is_solitary: ClassVar[bool] = False  # a site's model owes nothing to which other sites take part
+    takes_totals: ClassVar[bool] = True  # its model rests on sums over the sites
+    is_pooled: ClassVar[bool] = False  # it needs all rows in one place, so only simulated sites have it
+    passes_models: ClassVar[bool] = False  # a site's own weights go to other sites
     fixed_model: ClassVar[Model | None] = None  # used whatever [model] says
 
     @abstractmethod
@@ -55,6 +58,14 @@ class Method(Settings):
         """What is wrong with its settings, by its own keys. The sites are None until they are known."""
         yield from ()
 
+    def may_release(self, site: str, continued: bool) -> bool:
+        """Whether a real site hands over a model that it has continued, or one that it has trained alone."""
+        return self.passes_models and continued
+
+    def fewest_sites(self, sites: int) -> int:
+        """The fewest whose rows are in one of its totals, when so many train."""
+        return sites
+
     def training_problems(self, training: Training) -> Iterator[Problem]:
         yield from ()
 
@@ -62,6 +73,11 @@ class Method(Settings):
 class Arm(Recipe):
     name: str
     method: SerializeAsAny[Method]
+
+    @property
+    def takes_totals(self) -> bool:
+        """A pooled model's threshold is chosen at the sites, as any shared model's is."""
+        return self.method.takes_totals or (self.method.is_pooled and self.threshold == "youden")
 
 
 class _Preprocessing(Message):
@@ -78,7 +94,7 @@ class Run:
     trials: list[Trial]
     federation: Federation
     classes: Mapping[str, list[int]]  # the training sites' records, by class
-    pool: Federation  # one site, POOL, with all their training rows
+    pool: Federation | None  # one site, POOL, with all their training rows. Real sites have none
     checkpoints: Checkpoints  # this batch's, shared by the arms
     advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
     epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop

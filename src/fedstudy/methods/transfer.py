@@ -7,8 +7,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from fedstudy.data.codes import Spelling, code
-from fedstudy.methods.alone import ALONE_TASKS, Borrowed, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
+from fedstudy.methods.own_model import Borrowed
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.network import Network
 from fedstudy.problems import Problem, counted, suggest
@@ -23,6 +24,11 @@ class Transfer(Method):
     needs: ClassVar = Continuing
     tasks: ClassVar = ALONE_TASKS
     is_baseline: ClassVar = True
+    passes_models: ClassVar = True
+    takes_totals: ClassVar = False
+
+    def may_release(self, site: str, continued: bool) -> bool:
+        return continued or self.source == LARGEST or code(self.source) == code(site)
 
     def fit(self, run: Run) -> Fitted:
         by_code = {code(site): site for site in sorted(run.sites, key=code)}

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.data.splits import Trial
+from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import Array, Message, State, encode, pick
@@ -154,6 +155,7 @@ def grow_at(site: Site, recipe: Recipe, trials: list[Trial], preprocessing: Stat
     for ground, inputs, labels in _training(site, recipe, trials, preprocessing):
         rows, grower = BinnedRows(ground, inputs, labels), Grower(model, ground, Grown.bare())
         while not grower.done:
+            stop_if_cancelled()
             grower.absorb(rows.histograms(grower.forest, grower.wanted()))
         boosters.append(booster.written(ground, grower.grown))
     return booster.as_state(boosters)

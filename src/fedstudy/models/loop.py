@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedstudy.data.records import Floats, Ints, Mask
+from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.loss import row_losses
 from fedstudy.models.network import Minibatch, Stepper
 from fedstudy.models.training import Training
@@ -58,10 +59,11 @@ class Loop:
                 for array in (order, labels, weights)
             )
             divided = shares / torch.from_numpy(np.maximum(counts, 1))[..., None]
-            logits = [
-                stepper.step(Minibatch(torch.unflatten(features.index_select(0, at), 0, (-1, batch)), *rest), rate)
-                for at, *rest in zip(rows.flatten(1), targets, divided, counts, strict=True)
-            ]
+            logits = []
+            for at, *rest in zip(rows.flatten(1), targets, divided, counts, strict=True):
+                stop_if_cancelled()
+                shown = torch.unflatten(features.index_select(0, at), 0, (-1, batch))
+                logits.append(stepper.step(Minibatch(shown, *rest), rate))
             losses = (row_losses(torch.stack(logits), targets, self.training) * shares).sum((0, 2))
         return np.where(sizes > 0, losses.numpy() / np.maximum(sizes, 1), np.nan)
 

@@ -22,11 +22,10 @@ class Sifting:
     def curated(self, trials: Sequence[Trial]) -> Iterator[Rows]:
         """Without outliers. Preprocessing is fitted on these."""
         each = (self.site.rows(trial, Part.TRAIN) for trial in trials)
-        return (
-            (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
-            if self.outliers
-            else each
-        )
+        if not self.outliers:
+            return each
+        kept = (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
+        return (self.site.limits.enough(rows, "training, without outliers,") for rows in kept)
 
     def _left_out(self, rows: Rows, trial: Trial) -> Mask:
         known: dict[Trial, Mask] = self.site.remember("outliers", tuple(self.outliers), dict)
@@ -54,12 +53,13 @@ class Sifting:
         assert self.balance
         (rows,), pieces, origins = self.curated([trial]), [], []
         for place, own in _by_site(rows):
-            rng = generator(self.site.seed, trial.draw, "balance", place)
+            rng = generator(self.site.seed_of(place), trial.draw, "balance", place)
             piece, origin = balanced(rows.take(own), self.balance, self.site.schema, rng)
             pieces.append(piece.features)
             origins.append(np.flatnonzero(own)[origin])
         origin = np.concatenate(origins)
-        return replace(rows.take(origin), features=np.concatenate(pieces)), origin
+        drawn = replace(rows.take(origin), features=np.concatenate(pieces))
+        return self.site.limits.enough(drawn, "balanced training"), origin
 
 
 def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:

@@ -241,11 +241,15 @@ def _overall_cautions(view: View) -> list[str]:
         )
     cautions += _unlike(view)
     cautions += _gaps(view, MEAN)
-    tested = [sum(each) for each in zip(*(site.tested_patients for site in view.record.sites.values()), strict=True)]
+    by_class = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
+    # A hidden count is one at least.
+    tested = [sum(1 if count is None else count for count in each) for each in by_class]
     fewest = min(filter(None, tested))
     if fewest <= FEW_CASES and any(view.comparisons[MEAN, pair].verdict != "unclear" for pair in view.leading):
+        rarest = tested.index(fewest)
+        many = "Perhaps few patients" if None in by_class[rarest] else f"Only {counted(fewest, 'patient')}"
         cautions.append(
-            f'Only {counted(fewest, "patient")} of class "{view.classes[tested.index(fewest)]}" took part in testing. '
+            f'{many} of class "{view.classes[rarest]}" took part in testing. '
             "With so few, a verdict is wrong more often than its p-value says."
         )
     if borrowers := [site for site in view.tested if view.borrowing(site)]:

@@ -1,5 +1,6 @@
 """The patient flow and Table 1, from cohort.csv."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any
 
 from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES
 from fedstudy.methods.method import ALL
-from fedstudy.report.table import Cell, Row, Table, undefined
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of, site_name
 from fedstudy.report.words import count, measured, percent
 
@@ -23,6 +24,10 @@ _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
 # Sites times features. A browser crawls on much more.
 _MOST_ENTRIES = 20_000
+
+
+def _count(value: float) -> Cell:
+    return HIDDEN if math.isnan(value) else Cell(count(value))
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Cohort:
         rows = [
             Row(
                 site_name(site),
-                [Cell(count(self.flow(item, site, unit))) for item, unit in steps.values()],
+                [_count(self.flow(item, site, unit)) for item, unit in steps.values()],
                 "total" if site == ALL else "",
             )
             for site in (*self.view.record.sites, ALL)
@@ -111,17 +116,20 @@ class Cohort:
 
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
         counts = {site: [self._values[site, section, item, level, "count"] for level in levels] for site in self._sites}
-        recorded = {site: sum(each) for site, each in counts.items()}
+        gaps = {site: self._values.get((site, section, item, "", "missing"), 0) for site in counts}
+        recorded = {site: self.flow("included", site) - gaps[site] for site in counts}
         for at, level in enumerate(levels):
             yield Row(level, [self._share(site, counts[site][at], recorded[site]) for site in counts], "inner")
 
     def _share(self, site: str, part: float, whole: float) -> Cell:
+        if math.isnan(part) or math.isnan(whole):
+            return _count(part)
         return Cell(f"{count(part)} ({percent(part, whole)})") if whole else self._nothing(site)
 
     def _mean(self, site: str, name: str) -> Cell:
         mean, sd = (self._values.get((site, "feature", name, "", figure)) for figure in ("mean", "sd"))
         if mean is None:
-            return self._nothing(site)
+            return self._no_figure(site, name)
         if sd is None:
             return Cell(measured(mean), note="One value has no SD.")
         return Cell(f"{measured(mean)} ({measured(sd)})")
@@ -135,8 +143,13 @@ class Cohort:
         if site == ALL:
             return undefined("Sites share only summaries, and quartiles cannot be combined from those.")
         if (site, "feature", name, "", "mean") in self._values:
-            return undefined(f"Of fewer than {LEAST_FOR_QUARTILES} values, quartiles would show single patients.")
-        return self._nothing(site)
+            least = max(LEAST_FOR_QUARTILES, 4 * self.view.record.sites[site].min_count)
+            return undefined(f"Of fewer than {least} values, quartiles would show single patients.")
+        return self._no_figure(site, name)
+
+    def _no_figure(self, site: str, name: str) -> Cell:
+        all_missing = self._values[site, "feature", name, "", "missing"] == self.flow("included", site)
+        return self._nothing(site) if all_missing else HIDDEN
 
     def _nothing(self, site: str) -> Cell:
         return undefined("No value is recorded." if self.flow("included", site) else "The site has no records.")

@@ -1,11 +1,13 @@
 """The curation tables, from cohort.csv."""
 
+import math
+
 from fedstudy.data.outliers import FACTOR, IQRS, SDS
 from fedstudy.evaluation.curation import HIGHLY_CORRELATED
 from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
-from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.table import HIDDEN, Cell, Row, Table
 from fedstudy.report.view import View, site_name
 from fedstudy.report.words import percent
 
@@ -53,8 +55,8 @@ def by_column(view: View) -> Table:
 
     def cell(statistic: str, name: str) -> Cell:
         count = curated.count(statistic, column=name)
-        if not count:
-            return _count(0)
+        if not count or math.isnan(count):
+            return _count(count)
         where = listing(curated.sites_with(statistic, name), most=2) if len(curated.sites) > 1 else ""
         return Cell(f"{count:,} ({percent(count, curated.count('included'))})", where)
 
@@ -63,5 +65,5 @@ def by_column(view: View) -> Table:
     return Table("Column", list(_BY_COLUMN.values()), rows, caption=cut)
 
 
-def _count(count: int) -> Cell:
-    return Cell(f"{count:,}", style="" if count else "quiet")
+def _count(count: float) -> Cell:
+    return HIDDEN if math.isnan(count) else Cell(f"{count:,.0f}", style="" if count else "quiet")

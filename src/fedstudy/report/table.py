@@ -20,6 +20,9 @@ class Row(NamedTuple):
     style: str = ""
 
 
+HIDDEN = Cell("hidden", note="A site hides small counts, and any figure that would give one away.", style="quiet")
+
+
 def undefined(reason: str) -> Cell:
     return Cell(DASH, note=reason)
 

@@ -75,6 +75,7 @@ class View:
     record: VariantRecord
     arms: dict[str, Arm]
     tables: Results
+    real: bool  # the sites are hospitals, not simulated
 
     @property
     def metric(self) -> str:
@@ -145,7 +146,7 @@ class View:
         return [name for name in self.arms if borrows and self.borrowing_anywhere(name)]
 
     def borrowing_anywhere(self, arm: str) -> bool:
-        return bool(self.unseen) and self.arms[arm].kind in ("local", "transfer")
+        return bool(self.unseen) and self.arms[arm].kind in (("transfer",) if self.real else ("local", "transfer"))
 
     @cached_property
     def summary(self) -> dict[tuple[str, str, str], Summary]:
@@ -235,14 +236,27 @@ def views_of(results: Results, record: RunRecord) -> list[View]:
             name,
             settings,
             record.variants[name],
-            {arm: Arm(arm, names.index(arm), its) for arm, its in settings["methods"].items()},
+            {
+                arm: Arm(arm, names.index(arm), its)
+                for arm, its in settings["methods"].items()
+                if arm not in record.variants[name].unavailable
+            },
             Results(
                 results.folder,
-                **{table: split[table].get((name,), getattr(results, table)[:0]) for table in COLUMNS},
+                **{
+                    table: _available(split[table].get((name,), getattr(results, table)[:0]), record.variants[name])
+                    for table in COLUMNS
+                },
             ),
+            real=bool(record.run),
         )
         for name, settings in resolved.items()
     ]
+
+
+def _available(table: pd.DataFrame, record: VariantRecord) -> pd.DataFrame:
+    """A notice says why the other arms have no results."""
+    return table[~table["method"].isin(record.unavailable)] if record.unavailable and "method" in table else table
 
 
 def rows_of(table: pd.DataFrame, *columns: str) -> list[tuple[Any, ...]]:

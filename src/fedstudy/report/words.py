@@ -72,7 +72,9 @@ def p_equals(p: float) -> str:
 
 
 def count(value: float) -> str:
-    """A count, or a mean of counts."""
+    """A count, or a mean of counts. NaN is one that a site hides."""
+    if math.isnan(value):
+        return "hidden"
     if abs(value - round(value)) < 1e-9:
         return f"{round(value):,}"
     return f"{value:,.1f}" if value >= 0.05 else "< 0.1"

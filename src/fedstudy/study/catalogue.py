@@ -20,7 +20,7 @@ from fedstudy.methods.transfer import Transfer
 from fedstudy.preprocess.pipeline import CountClasses, Summarise
 from fedstudy.study.models import MODELS
 
-__all__ = ["METHODS", "MODELS", "TASKS"]
+__all__ = ["COMMON_TASKS", "EXPLAINING_TASKS", "METHODS", "MODELS", "TASKS"]
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,
@@ -35,7 +35,9 @@ METHODS: dict[str, type[Method]] = {
     "exact": Exact,
 }
 
-TASKS: set[type[Task[Any]]] = {
+EXPLAINING_TASKS = (WeighColumns, CountSplits)
+# Those that any arm can lead to.
+COMMON_TASKS: set[type[Task[Any]]] = {
     Describe,
     Summarise,
     CountClasses,
@@ -43,7 +45,6 @@ TASKS: set[type[Task[Any]]] = {
     CountScores,
     ChooseThreshold,
     DescribeSifting,
-    WeighColumns,
-    CountSplits,
-    *(task for method in METHODS.values() for task in method.tasks),
+    *EXPLAINING_TASKS,
 }
+TASKS = COMMON_TASKS | {task for method in METHODS.values() for task in method.tasks}

@@ -1,16 +1,18 @@
 """Cross-checks of [evaluation], and of everything that names a site."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 
 from fedstudy.data.codes import code
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.metrics import DIRECTED
 from fedstudy.evaluation.settings import Evaluation
+from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
-from fedstudy.problems import suggest
+from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.findings import Findings
 from fedstudy.study.origin import clashes
-from fedstudy.study.study import MEAN, Origin, is_test_site
+from fedstudy.study.study import MEAN, Origin, Study, Variant, is_test_site
 
 MAX_TRIALS = 10_000
 MAX_NAME = 100  # characters, since sites and arms name folders
@@ -38,6 +40,40 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     for name in arms:
         if len(name) > MAX_NAME:
             findings.add(f"methods.{name}", f"The name has over {MAX_NAME} characters.", "Shorten it.")
+
+
+def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Problem]:
+    sites = training_sites - variant.evaluation.leave_one_site_out
+    summing = [arm for arm in variant.arms.values() if arm.takes_totals]
+    if summing and sites < LEAST_SITES:
+        left_out = " while one is left out" if variant.evaluation.leave_one_site_out else ""
+        cause = f"A masked sum needs at least {LEAST_SITES} sites, and {sites} would train{left_out}."
+        yield Problem("privacy.secure_sum", cause, "Add sites, or remove this key.")
+        return
+    for arm in summing:
+        if (chosen := arm.method.fewest_sites(sites)) < LEAST_SITES:
+            cause = f"A masked sum needs at least {LEAST_SITES} sites, and {chosen} would train in a round."
+            yield Problem(f"methods.{arm.name}.participation", cause, "Raise it, or remove privacy.secure_sum.")
+
+
+def check_deployable(study: Study) -> None:
+    problems: list[Problem] = []
+    for variant in study.variants:
+        if variant.privacy.secure_sum and not variant.origin.simulate:
+            problems += secure_sum_problems(variant, len(variant.training_sites))
+        if variant.origin.simulate:
+            remedy = "Replace it with the hospitals' names, such as [sites.north]."
+            problems.append(Problem("simulate", "Real hospitals cannot be dealt their patients.", remedy))
+        elif all(arm.method.is_pooled for arm in variant.arms.values()):
+            remedy = "Add an arm such as fedavg or exact."
+            problems.append(Problem("methods", "Pooled training is unavailable on real sites.", remedy))
+    if len({json.dumps(variant.resolved()) for variant in study.variants}) < len(
+        {(json.dumps(variant.resolved()), variant.origin.digest()) for variant in study.variants}
+    ):
+        cause = "Some variants differ only in their source keys, and a real hospital has one source file."
+        problems.append(Problem("variants", cause, "Remove those variants."))
+    if problems:
+        raise StudyError(*problems)
 
 
 def check_sites(

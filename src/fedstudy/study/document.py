@@ -12,7 +12,7 @@ from fedstudy.study.findings import Findings, Table
 
 MAX_BYTES = 5_000_000
 
-_PATH_KEY = re.compile(r"(.*\.)?(source|sites\..+)\.path")
+_PATH_KEY = re.compile(r"(.*\.)?(source|sites\..+)\.(path|exclude)")
 
 
 def read_toml(path: Path) -> Table:

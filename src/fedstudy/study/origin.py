@@ -49,6 +49,9 @@ def overridden(default: Source, own: Source) -> Source:
 
 def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
     """Whether each entry of `columns` can give what the study declares."""
+    if source.exclude and not schema.patient and findings.sound("data.patient"):
+        cause = "This lists patient ids, and the study has no column of them."
+        findings.add(f"{key}.exclude".lstrip("."), cause, "Set data.patient, or take those rows out of the file.")
     levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.classes}
     if schema.split:
         levels[schema.split] = _PARTS

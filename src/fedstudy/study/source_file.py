@@ -11,13 +11,17 @@ from fedstudy.study.findings import Findings, Table
 from fedstudy.study.origin import check_source, overridden
 
 
-def load_source(path: Path, schema: Schema) -> Source:
-    """A study file will do as well, if all its sites spell their data alike."""
+def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
+    """A study file will do as well, if it has the keys of `site`, or all its sites spell their data alike."""
     document, findings, site_column = read_toml(path), Findings(), None
     own: Table = {}
     if "data" in document:
         sites = findings.table("sites", document.get("sites", {}))
-        own, *others = [findings.table(f"sites.{site}", keys) | {"path": ""} for site, keys in sites.items()] or [{}]
+        each = {name: findings.table(f"sites.{name}", keys) for name, keys in sites.items()}
+        if site in each:
+            own, others = anchored(each[site], path.absolute().parent, "source"), []
+        else:
+            own, *others = [keys | dict.fromkeys(("path", "exclude", "salt"), False) for keys in each.values()] or [{}]
         if any(other != own for other in others):
             remedy = "Copy the keys for this data into a source file of their own."
             raise StudyError(Problem(str(path), "This study's sites spell their data in different ways.", remedy))

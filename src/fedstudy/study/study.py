@@ -60,6 +60,11 @@ class Variant:
         baselines = [name for name, arm in self.arms.items() if arm.method.is_baseline]
         return list(dict.fromkeys(self.evaluation.reference or baselines or list(self.arms)[:1]))
 
+    @property
+    def training_sites(self) -> list[str]:
+        """Of those under [sites], in name order."""
+        return sorted((site for site in self.origin.sites if not self.is_test_site(site)), key=code)
+
     def is_test_site(self, site: str) -> bool:
         return is_test_site(site, self.origin, self.evaluation)
 

@@ -1,0 +1,44 @@
+"""Hides a site's small counts, with any count that would give them away. None is a count that is not zero."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedstudy.data.records import Floats
+from fedstudy.federation.limits import Limits
+
+Count = int | None
+
+
+def hidden(count: int, limits: Limits, among: int = 0) -> Count:
+    """`among` is a known total, from which the rest could be worked out."""
+    return None if limits.small(count) or limits.small(among - count) else count
+
+
+def hidden_parts(counts: Sequence[int], limits: Limits) -> list[Count]:
+    """Of counts whose total is known.
+
+    Large ones go too, until the hidden total says little. They are taken in the given order, since taking the
+    smallest would bound it by those that are left.
+    """
+    shown: list[Count] = [hidden(count, limits) for count in counts]
+    total, covered = sum(count for count in counts if limits.small(count)), None not in shown
+    for at, count in enumerate(counts):
+        if shown[at] and not covered:
+            shown[at], total = None, total + count
+            covered = total >= 3 * limits.min_count
+    return shown
+
+
+def all_hidden(counts: Sequence[Count]) -> list[Count]:
+    return [0 if count == 0 else None for count in counts]
+
+
+def as_numbers(counts: Sequence[Count]) -> Floats:
+    """With NaN for the hidden, so that no total of them looks known."""
+    return np.array([np.nan if count is None else count for count in counts], dtype=np.float64)
+
+
+def shown(count: float | None) -> str:
+    return "hidden" if count is None or math.isnan(count) else f"{count:,.0f}"

@@ -1,0 +1,79 @@
+"""A study's real sites, reached through a hub. Nothing here opens a site's file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedstudy import engine
+from fedstudy.data.splits import Trial
+from fedstudy.experiment.survey import Survey, surveyed
+from fedstudy.federation.failure import REFUSALS, SiteError
+from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Remote
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.checks import check_deployable
+from fedstudy.study.study import Study, Variant
+
+WAIT = 600.0  # seconds for which a site may be offline
+
+# Told the sites that are waited for, and those of them that are offline.
+Waiting = Callable[[tuple[str, ...], tuple[str, ...]], None]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    study: Study
+    line: Line
+
+    def survey(self, variant: Variant) -> Survey:
+        federation, sites = self._federation(variant, "", {}), list(variant.origin.sites)
+        _require_consent(federation, sites)
+        return surveyed(variant, federation, sites, real=True)
+
+    def open(self, survey: Survey, run: str) -> Remote:
+        fingerprints = {name: site.fingerprint for name, site in survey.sites.items()}
+        return self._federation(survey.variant, run, fingerprints)
+
+    def begin(self, surveys: list[Survey], run: str) -> None:
+        for survey in surveys:
+            _require_consent(self.open(survey, run), list(survey.sites))
+
+    def end(self, surveys: list[Survey], run: str) -> dict[str, str]:
+        """Each site's last audit digest."""
+        last = {site: survey for survey in surveys for site in survey.sites}
+        return {
+            site: reply.digest
+            for site, survey in last.items()
+            for _, reply in self.open(survey, run).replies({site: End()}, Logged)
+        }
+
+    def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str]) -> Remote:
+        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints)
+        return Remote(self.line, address, variant.privacy.secure_sum)
+
+
+def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Trial) -> None:
+    """Each site saves its own model in its kit."""
+    dict(federation.replies({site: Keep(arm=arm, name=name, trial=trial) for site, name in own.items()}, Done))
+
+
+def _require_consent(federation: Remote, sites: list[str]) -> None:
+    """Names every site that refuses, not only the first."""
+    problems = []
+    for site in sites:
+        try:
+            dict(federation.replies({site: Begin()}, Done))
+        except SiteError as error:
+            if error.code not in REFUSALS:
+                raise
+            problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
+    if problems:
+        raise StudyError(*problems)
+
+
+@contextmanager
+def deployed(study: Study, hub: Path, wait: float | None, waiting: Waiting) -> Iterator[Deployment]:
+    check_deployable(study)
+    sites = dict.fromkeys(site for variant in study.variants for site in variant.origin.sites)
+    with engine.connect(hub, sites, WAIT if wait is None else wait, waiting) as link:
+        yield Deployment(study, link)

@@ -1,0 +1,95 @@
+"""The coordinator's half of every federation: tasks become bytes, and replies are checked and added in order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+
+import numpy as np
+
+from fedstudy.data.codes import code
+from fedstudy.federation.failure import Failure, SiteError
+from fedstudy.federation.fixed_point import from_limbs
+from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked
+from fedstudy.federation.task import Reply, Sums, Task
+from fedstudy.federation.wire import M, Message, State, WireError, as_array, decode
+from fedstudy.problems import RunError, listing
+
+_ATTEMPTS = 5
+
+
+class Coordinator(ABC):
+    def __init__(self, secure_sum: bool) -> None:
+        self._secure_sum, self._attempt = secure_sum, 0
+        self._greetings: dict[str, Greeting] = {}
+
+    @abstractmethod
+    def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
+        """Each site's reply, in the order of `requests`."""
+
+    def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
+        if any(task.release == "sum" for task in tasks.values()):
+            raise TypeError("A sum is released only as part of a total")
+        return dict(self.replies(tasks, next(iter(tasks.values())).reply_kind())) if tasks else {}
+
+    def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
+        if self._secure_sum and len(tasks) >= LEAST_SITES:
+            return self._masked_total(tasks)
+        if self._secure_sum and any(task.unmasked == "sum" for task in tasks.values()):
+            raise RunError(f"A secure sum needs {LEAST_SITES} sites, and this one has only {listing(list(tasks))}.")
+        return _added((site, _finite(site, reply)) for site, reply in self.replies(tasks, Sums))
+
+    def _masked_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
+        """A site that drops out takes its masks with it, so the whole sum starts again with new ones."""
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            self._greetings |= self.replies({site: Greet() for site in tasks if site not in self._greetings}, Greeting)
+            self._attempt += 1
+            peers = {site: self._greetings[site] for site in tasks}
+            wrapped = {
+                id(task): Mask(task=as_array(task), attempt=self._attempt, peers=peers) for task in tasks.values()
+            }
+            try:
+                replies = self.replies({site: wrapped[id(task)] for site, task in tasks.items()}, Masked)
+                total = _added((site, reply.limbs) for site, reply in replies)
+                break
+            except SiteError as error:
+                if error.code != "stale-keys" or not attempts_left:
+                    raise
+                self._greetings.clear()
+        return {name: from_limbs(wide.reshape(len(wide), -1)).reshape(wide.shape[1:]) for name, wide in total.items()}
+
+    def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
+        """In site-name order."""
+        accepted: list[type[Message]] = [kind, Failure]
+        with closing(self._exchange({site: requests[site] for site in sorted(requests, key=code)})) as replies:
+            for site, content in replies:
+                try:
+                    reply = decode(content, accepted)
+                except WireError as error:
+                    remedy = "Install the same version of fedstudy everywhere."
+                    raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
+                if isinstance(reply, Failure):
+                    raise SiteError(site, reply.code)
+                assert isinstance(reply, kind)
+                yield site, reply
+
+
+def _finite(site: str, reply: Sums) -> State:
+    if not reply.finite():
+        raise SiteError(site, "not-finite")
+    return reply.alone()
+
+
+def _added(parts: Iterable[tuple[str, State]]) -> State:
+    total: State | None = None
+    for site, part in parts:
+        if total is None:
+            total = part
+        elif _shapes(part) == _shapes(total):
+            total = {name: np.asarray(array + part[name]) for name, array in total.items()}
+        else:
+            raise RunError(f"Site {site}'s sums do not match the others'. Install the same fedstudy everywhere.")
+    return total or {}
+
+
+def _shapes(state: State) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in state.items()}

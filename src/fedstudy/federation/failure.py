@@ -1,0 +1,104 @@
+"""Why a site gave no reply. Only a code leaves it, since an error's text can hold a patient's values."""
+
+from typing import Literal
+
+from fedstudy.federation.wire import Message
+from fedstudy.problems import RunError
+
+Code = Literal[
+    "unknown-task",
+    "not-finite",
+    "error",
+    "cancelled",
+    "overflow",
+    "stale-keys",
+    "unapproved",
+    "changed",
+    "expired",
+    "withdrawn",
+    "outside-study",
+    "extra-round",
+    "unmasked",
+    "peer-key",
+    "unreadable",
+    "data-changed",
+    "policy-file",
+    "min_rows",
+    "allow_models",
+    "require_secure_sum",
+    "max_trials",
+    "max_epsilon",
+]
+
+_APPROVE = "Ask its staff to run `fedstudy site approve` on this study file, with the same --set."
+_SAME = "Install the same version of fedstudy everywhere."
+_POLICY = "Change the study, or ask its staff about their policy."
+
+# The cause and the remedy, for those who run the study.
+FAULTS: dict[Code, tuple[str, str]] = {
+    "unknown-task": ("it was sent a task that it does not know.", _SAME),
+    "not-finite": (
+        "its numbers became infinite or undefined, so they were refused.",
+        "If training diverged, lower training.learning_rate or scale the features.",
+    ),
+    "error": ("it met an error.", "The text stays in errors.log at the site."),
+    "cancelled": ("it was told to stop.", "Run again."),
+    "overflow": (
+        "a number is too large for a secure sum, which never clips one.",
+        "Give the features smaller units, or lower training.learning_rate if training diverged.",
+    ),
+    "stale-keys": ("it restarted during every attempt at a secure sum.", "Ask its staff to look at its errors.log."),
+}
+REFUSALS: dict[Code, tuple[str, str]] = {
+    "unapproved": ("it has not approved this study.", _APPROVE),
+    "changed": ("the study has changed since the site approved it.", _APPROVE),
+    "expired": ("its approval of this study has expired.", _APPROVE),
+    "withdrawn": ("it has withdrawn its approval of this study.", "Ask its staff why, or take it out of the study."),
+    "outside-study": ("the task is outside the study that it approved.", _SAME),
+    "extra-round": (
+        "it has trained this round from other weights, so this one is outside the study that it approved.",
+        "Run the study into a new folder.",
+    ),
+    "unmasked": ("the study has privacy.secure_sum, and this sum would not be masked among three sites.", _SAME),
+    "peer-key": (
+        "another site's key for secure sums is not the one that it pinned.",
+        "The sites should compare `fedstudy site peers` by phone.",
+    ),
+    "unreadable": ("it cannot read its data or its approval.", "Its staff will find the cause in errors.log."),
+    "data-changed": ("its data or opt-outs have changed since this run began.", "Run the study into a new folder."),
+    "policy-file": ("its policy.toml has a mistake.", "Its staff will find the cause in errors.log."),
+    "min_rows": (
+        "its policy's min_rows forbids an update, sum or metric from so few patients.",
+        "Make the training, validation and test parts larger, or ask its staff about their policy.",
+    ),
+    "allow_models": (
+        "its policy has allow_models = false, and transfer and incremental pass a site's own model on.",
+        _POLICY,
+    ),
+    "require_secure_sum": ("its policy has require_secure_sum = true.", "Set privacy.secure_sum = true."),
+    "max_trials": ("the study has more trials than its policy's max_trials.", "Lower evaluation.repeats or seeds."),
+    "max_epsilon": (
+        "its policy's max_epsilon requires differential privacy, within what is left of that budget.",
+        "Set privacy.dp, with a lower epsilon or fewer arms and trials.",
+    ),
+}
+
+
+class Failure(Message):
+    code: Code
+
+
+class RefusedError(Exception):
+    """Raised at a site. `detail` is for its own staff, and stays there."""
+
+    def __init__(self, code: Code, detail: str = "") -> None:
+        super().__init__(detail or (FAULTS | REFUSALS)[code][0])
+        self.code = code
+
+
+class SiteError(RunError):
+    def __init__(self, site: str, code: Code) -> None:
+        self.site, self.code = site, code
+        cause, self.remedy = (FAULTS | REFUSALS)[code]
+        self.cause = f"Site {site} {'refused' if code in REFUSALS else 'failed'}: {cause}"
+        super().__init__(f"{self.cause} {self.remedy}")

@@ -1,0 +1,89 @@
+"""A federation of real sites, reached through a hub."""
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+from pydantic import Field
+
+from fedstudy.data.splits import Trial
+from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.secure_sum import Hex
+from fedstudy.federation.wire import Array, Message, as_array, encode
+
+
+class Request(Message):
+    """A message for one variant of one approved study."""
+
+    study: Hex  # its hash
+    title: str  # tells a changed study from an unknown one
+    variant: str
+    run: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")]  # empty until there is a results folder
+    fingerprint: str  # of the site's data when the run began
+    message: Array  # its bytes
+
+
+class Begin(Message):
+    """Asks whether a site will take part: by its approval, its policy and, once there is a run, its budget."""
+
+
+class End(Message):
+    """Tells a site that the run is complete, so that it can empty its store."""
+
+
+class Keep(Message):
+    """Asks a site to save a model of its own in its kit, as the first of its trials left it."""
+
+    arm: str
+    name: str
+    trial: Trial
+
+
+class Done(Message):
+    pass
+
+
+class Logged(Message):
+    digest: Hex  # of the last entry in the site's audit log
+
+
+class Line(Protocol):
+    def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        """Each site's reply, as it arrives."""
+
+
+@dataclass(frozen=True)
+class Address:
+    study: str
+    title: str
+    variant: str
+    run: str
+    fingerprints: Mapping[str, str]
+
+
+class Remote(Coordinator):
+    def __init__(self, line: Line, address: Address, secure_sum: bool) -> None:
+        super().__init__(secure_sum)
+        self._line, self._address = line, address
+
+    def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
+        to, waiting = self._address, list(requests)
+        early: dict[str, bytes] = {}
+        contents = {
+            site: encode(
+                Request(
+                    study=to.study,
+                    title=to.title,
+                    variant=to.variant,
+                    run=to.run,
+                    fingerprint=to.fingerprints.get(site, ""),
+                    message=as_array(request),
+                )
+            )
+            for site, request in requests.items()
+        }
+        for site, reply in self._line.exchange(contents):
+            early[site] = reply
+            while waiting and waiting[0] in early:
+                first = waiting.pop(0)
+                yield first, early.pop(first)

@@ -1,0 +1,109 @@
+"""A site's half of a secure sum. Each pair of sites agrees on a mask, which one adds and the other subtracts.
+
+A mask derives from the pair's X25519 secret, a random number from each of the two, and the attempt's number. A site
+takes each attempt's number once, and forgets its random number when it stops, so it never uses a mask twice.
+"""
+
+import json
+import secrets
+from collections.abc import Callable, Collection
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedstudy.data.codes import code
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.fixed_point import FULL, carried, to_limbs
+from fedstudy.federation.wire import Array, Message, State
+
+LEAST_SITES = 3  # of two, each could take its own part from the total
+_BLOCK = 1 << 16  # limbs masked at once, so that they stay in the cache
+
+Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Greet(Message):
+    """Asks a site for its public key and a new random number."""
+
+
+class Greeting(Message):
+    key: Hex
+    nonce: Hex
+
+
+class Mask(Message):
+    """Asks for a task's sums, masked among these sites."""
+
+    task: Array  # its bytes
+    attempt: int
+    peers: dict[str, Greeting]
+
+
+class Masked(Message):
+    limbs: State  # [limb, ...]
+
+
+def public_key(private: bytes) -> str:
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw().hex()
+
+
+class Masker:
+    def __init__(self, private: bytes | None = None, pin: Callable[[str, str], None] = lambda peer, key: None) -> None:
+        """`pin` is told each peer's name and public key, and may refuse."""
+        self._private, self._pin = private or secrets.token_bytes(32), pin
+        self._greeting: Greeting | None = None
+        self._attempt = 0
+        self._secrets: dict[str, bytes] = {}
+
+    def greet(self) -> Greeting:
+        self._greeting, self._attempt = Greeting(key=public_key(self._private), nonce=secrets.token_hex(32)), 0
+        return self._greeting
+
+    def admit(self, site: str, request: Mask, sites: Collection[str]) -> None:
+        """Before any work is done. `sites` are the study's."""
+        keys = {peer.key for peer in request.peers.values()}
+        if not request.peers.keys() <= set(sites) or not len(request.peers) == len(keys) >= LEAST_SITES:
+            raise RefusedError("unmasked")
+        if self._greeting is None or request.peers.get(site) != self._greeting or request.attempt <= self._attempt:
+            raise RefusedError("stale-keys")
+        self._attempt = request.attempt
+        for name, peer in request.peers.items():
+            if name != site:
+                self._pin(name, peer.key)
+
+    def mask(self, site: str, request: Mask, sums: State, limbs: int) -> Masked:
+        streams = [
+            (self._stream(site, peer, request), np.add if code(site) < code(peer) else np.subtract)
+            for peer in request.peers
+            if peer != site
+        ]
+        masked = {}
+        for name in sorted(sums):
+            try:
+                wide = to_limbs(sums[name], limbs, len(request.peers))
+            except OverflowError:
+                raise RefusedError("overflow") from None
+            for start in range(0, wide.size, _BLOCK):
+                block = wide.reshape(-1)[start : start + _BLOCK]
+                for stream, apply in streams:
+                    apply(block, np.frombuffer(stream(bytes(block.nbytes)), dtype="<i8") & FULL, out=block)
+            masked[name] = carried(wide).reshape(limbs, *np.shape(sums[name]))
+        return Masked(limbs=masked)
+
+    def _stream(self, site: str, peer: str, request: Mask) -> Callable[[bytes], bytes]:
+        from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+        from cryptography.hazmat.primitives.hashes import SHA256
+        from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+        key = request.peers[peer].key
+        if key not in self._secrets:
+            own = X25519PrivateKey.from_private_bytes(self._private)
+            self._secrets[key] = own.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
+        nonces = [request.peers[name].nonce for name in sorted((site, peer), key=code)]
+        purpose = json.dumps(["fedstudy mask", *nonces, request.attempt]).encode()
+        seed = HKDF(SHA256(), 32, salt=None, info=purpose).derive(self._secrets[key])
+        return Cipher(algorithms.ChaCha20(seed, bytes(16)), mode=None).encryptor().update

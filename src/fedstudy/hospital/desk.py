@@ -1,0 +1,202 @@
+"""All that reaches a real site comes through here: consent, then policy, then the task, then the audit log."""
+
+import hashlib
+import hmac
+import json
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from fedstudy.experiment.saved_model import save_model
+from fedstudy.federation.cancel import cancellable
+from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
+from fedstudy.federation.memory import Memory
+from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Request
+from fedstudy.federation.secure_sum import Masker
+from fedstudy.federation.site import Receipt, Site, Terms, failure_of
+from fedstudy.federation.wire import Message, decode, encode, kind_of
+from fedstudy.files import folder_name
+from fedstudy.hospital import audit, ledger, peers
+from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of
+from fedstudy.hospital.guard import Guard
+from fedstudy.hospital.holdings import open_site, read_holdings, try_every_split
+from fedstudy.hospital.kept import ERRORS, identity
+from fedstudy.hospital.policy import Policy, read_policy
+from fedstudy.methods.method import Arm
+from fedstudy.models.model import Predictor
+from fedstudy.problems import StudyError
+from fedstudy.study.study import Study, Variant
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A request that consent and policy allow, with all that it is answered from."""
+
+    request: Request
+    approval: Approval
+    policy: Policy
+    study: Study
+    variant: Variant
+    site: Site
+
+
+class Desk:
+    def __init__(self, kit: Path, tell: Callable[[str], None] = lambda text: None) -> None:
+        """`tell` is for the site's own staff."""
+        self._kit, self._tell, self._identity = kit, tell, identity(kit)
+        self._remember = Memory().remember
+
+    def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
+        """Nothing is returned unless it has been logged."""
+        request, receipt = None, Receipt()
+        try:
+            request = decode(content, [Request])
+            receipt.task = kind_of(request.message.tobytes(), [Begin, End, Keep])
+            case = self._case(request)
+            if receipt.task == End.__name__:
+                return self._end(case)
+            reply = self._answer(case, receipt, cancelled)
+        except Exception as error:
+            reply = self._failure(error)
+        answer = encode(reply)
+        entry = audit.Entry(
+            event="answered",
+            study=request and request.study,
+            run=(request and request.run) or None,
+            variant=None if isinstance(reply, Failure) or not request else request.variant,
+            arm=receipt.arm or None,
+            task=receipt.task or None,
+            release=receipt.release or None,
+            masked=receipt.masked or None,
+            size=len(answer),
+            digest=hashlib.sha256(answer).hexdigest(),
+        )
+        if isinstance(reply, Failure):
+            event = "refused" if reply.code in REFUSALS else "failed"
+            entry = entry.model_copy(update={"event": event, "note": reply.code, "release": None, "masked": None})
+        audit.append(self._kit, entry)
+        return answer
+
+    def _answer(self, case: _Case, receipt: Receipt, cancelled: Callable[[], bool]) -> Message:
+        request, record = case.request, record_of(self._kit, case.request.study)
+        stamp = _stamp(record)
+
+        def stopped() -> bool:
+            if _stamp(record) != stamp:
+                consent(self._kit, request.study, request.title)
+            return cancelled()
+
+        with cancellable(stopped):
+            if receipt.task == Begin.__name__:
+                reply = self._begin(case)
+            elif receipt.task == Keep.__name__:
+                reply = self._keep(case, decode(request.message.tobytes(), [Keep]))
+            else:
+                reply = case.site.answer(request.message.tobytes(), receipt)
+        # Consent may have ended while the task ran.
+        consent(self._kit, request.study, request.title)
+        return reply
+
+    def _case(self, request: Request) -> _Case:
+        kit = self._kit
+        with _as("unreadable"):
+            approval = consent(kit, request.study, request.title)
+            study = self._remember("study", (approval.study, approval.approved), lambda: approved_study(kit, approval))
+        with _as("policy-file"):
+            policy = read_policy(kit)
+        if conflict := self._remember(
+            "conflict", (request.study, policy), lambda: next(policy.conflicts(study, approval.site), None)
+        ):
+            raise RefusedError(conflict.code, str(conflict))
+        variant = next((one for one in study.variants if one.name == request.variant), None)
+        if variant is None or approval.site not in variant.origin.sites:
+            raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
+
+        # Files are read again when they change, so that a new opt-out holds at once.
+        source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
+        files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude))
+        with _as("unreadable"):
+            cohort = self._remember("cohort", files, lambda: read_holdings(variant.schema, source).cohort)
+            fingerprint = self._remember("fingerprint", files, cohort.fingerprint)
+        if request.run and request.fingerprint != fingerprint:
+            raise RefusedError("data-changed", "The data or the opt-outs have changed since this run began.")
+
+        def guarded(terms: Terms) -> Terms:
+            guard = Guard(kit, request.study, request.run, variant.name, policy, fingerprint, folder, terms.admit)
+            purpose = json.dumps(["noise", request.study, request.run, variant.name]).encode()
+            return replace(terms, admit=guard.admit, secret=hmac.digest(self._identity, purpose, "sha256"))
+
+        def opened() -> Site:
+            store, masker = folder / "stores" / folder_name(variant.name), Masker(self._identity, self._pin)
+            return open_site(approval.site, variant, cohort, policy.limits, store, guarded, masker)
+
+        with _as("unreadable"):
+            site = self._remember("site", (request.study, variant.name, request.run, files, policy), opened)
+        return _Case(request, approval, policy, study, variant, site)
+
+    def _begin(self, case: _Case) -> Message:
+        if case.request.run:
+            ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
+            self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
+        else:
+            try_every_split(case.site, case.variant)
+        return Done()
+
+    def _keep(self, case: _Case, keep: Keep) -> Message:
+        arm = case.site.arm(keep.arm, Arm)
+        if not keep.name.startswith(f"recipe {arm.recipe_digest()}, "):
+            raise RefusedError("outside-study", "The task is outside the approved study: it names another model.")
+        models = folder_of(self._kit, case.approval.study) / "models"
+        folder = models / folder_name(case.variant.name) / folder_name(arm.name)
+        predictor = case.site.store.read(keep.name, Predictor).of_trials(slice(1))
+        origin = case.variant.origin.model_copy(update={"sites": {case.site.name: case.approval.source}})
+        save_model(folder, replace(case.variant, origin=origin), arm, predictor, keep.trial)
+        self._tell(f"This site's own model is in {folder}.")
+        return Done()
+
+    def _end(self, case: _Case) -> bytes:
+        stores = case.site.store.folder.parent
+        if case.request.run and stores.exists():
+            shutil.rmtree(stores)
+        self._remember = Memory().remember
+        self._tell(f'The run of "{case.study.name}" is complete.')
+        entry = audit.Entry(event="ended", study=case.request.study, run=case.request.run)
+        return encode(Logged(digest=audit.append(self._kit, entry)))
+
+    def _pin(self, peer: str, key: str) -> None:
+        if peers.pin(self._kit, peer, key):
+            audit.append(self._kit, audit.Entry(event="pinned", note=f"{peer}: {peers.fingerprint(key)}"))
+            self._tell(f"Pinned the key of {peer}: {peers.fingerprint(key)}. Compare it with theirs by phone.")
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = failure_of(error)
+        if failure.code in ("cancelled", "stale-keys"):
+            return failure
+        with (self._kit / ERRORS).open("a", encoding="utf-8") as log:
+            text = f"{error}\n" if isinstance(error, RefusedError) else traceback.format_exc()
+            log.write(f"{datetime.now().astimezone().isoformat(timespec='seconds')} {failure.code}: {text}")
+        # A service's output may be collected elsewhere, so an error's text is not printed.
+        refused = failure.code in REFUSALS
+        self._tell(f"Refused: {error}" if refused else f"A task failed ({failure.code}). See {self._kit / ERRORS}.")
+        return failure
+
+
+def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
+    try:
+        found = Path(path).stat() if path else None
+    except OSError:
+        return None
+    return found and (found.st_ino, found.st_ctime_ns, found.st_size)
+
+
+@contextmanager
+def _as(code: Code) -> Iterator[None]:
+    """A problem with the site's own files names them, so the hub is told only of what kind it is."""
+    try:
+        yield
+    except StudyError as error:
+        raise RefusedError(code, str(error)) from None

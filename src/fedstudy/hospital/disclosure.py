@@ -1,0 +1,153 @@
+"""What an approval means, in plain words, for whoever has to give it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedstudy.data.records import Fault
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.hospital import ledger
+from fedstudy.hospital.approval import record_of
+from fedstudy.hospital.holdings import Holdings
+from fedstudy.hospital.peers import own_fingerprint
+from fedstudy.hospital.review import Review
+from fedstudy.methods.method import Arm
+from fedstudy.models.network import Network
+from fedstudy.preprocess.scale import unbounded
+from fedstudy.problems import counted, listing
+from fedstudy.study.study import Variant
+
+_ALL = 10_000
+
+
+def disclosure(review: Review) -> dict[str, list[str]]:
+    """Points by heading. One that holds for several variants is made once."""
+    study, approval = review.study, review.draft.approval
+    sections = {
+        "The study": [f"Name: {study.name}", f"Hash: {approval.study}", *(f"{k}: {v}" for k, v in study.about.items())],
+        "What will be read": [f"File: {approval.source.path}"],
+        "What will be computed here": [],
+        "What will leave this site": [],
+        "What never leaves": [
+            "Rows, patient ids, file names, single patients' scores, the text of errors, and the source file."
+        ],
+        "Be aware": [],
+        "This site's policy": list(review.policy.lines().values()),
+        "This approval": list(_terms(review)),
+    }
+    if len(review.variants) > 1:
+        sections["The study"].append(f"It is run in {len(review.variants)} variants.")
+    for variant, holdings in review.variants:
+        trains = not variant.is_test_site(approval.site)
+        arms = [arm for arm in variant.arms.values() if not arm.method.is_pooled]
+        sections["The study"].append(f"Sites: {listing(list(variant.origin.sites), _ALL)}")
+        sections["What will be read"] += _read(variant, holdings, approval.source)
+        sections["What will be computed here"] += _computed(variant, arms, trains)
+        sections["What will leave this site"] += _leaves(review, variant, arms, trains)
+        sections["Be aware"] += _cautions(variant, arms) if trains else []
+    return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
+
+
+def _read(variant: Variant, holdings: Holdings, source: Source) -> Iterator[str]:
+    schema, records = variant.schema, holdings.cohort.records
+
+    def named(name: str) -> str:
+        rule = source.columns.get(name, SourceColumn())
+        return f"{name} (absent here)" if rule.absent else f'{name} (from "{rule.origin}")' if rule.origin else name
+
+    classes = np.bincount(records.labels, minlength=len(schema.classes))
+    by_class = listing([f"{count:,} {name}" for name, count in zip(schema.classes, classes, strict=True)], _ALL)
+    yield f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}: {by_class}."
+    if excluded := sum(holdings.cohort.excluded.values()):
+        yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
+    if holdings.opt_outs:
+        listed, found = counted(holdings.opt_outs.listed, "id"), len(holdings.opt_outs.found)
+        yield f"Opt-outs: {source.exclude} lists {listed}, of which {found:,} are in the data and are left out."
+    yield f"Outcome: {named(schema.label)}"
+    yield f"Features: {listing(list(map(named, schema.columns)), _ALL)}"
+    if helpers := [named(name) for name in (schema.patient, schema.split) if name]:
+        yield f"Only to split the patients: {listing(helpers)}"
+    for name, faults in zip(schema.columns, records.faults.T, strict=True):
+        for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
+            if count := int((faults == fault).sum()):
+                yield f"{name}: {counted(count, 'value')} outside the study's {what} will count as missing."
+    yield "No other column is read."
+
+
+def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
+    evaluation = variant.evaluation
+    if not trains:
+        yield "Nothing is trained here. The other sites' models are tested on this site's patients."
+        return
+    for arm in arms:
+        rounds = f", {counted(arm.training.rounds, 'round')}" if isinstance(arm.model, Network) else ""
+        yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
+    more = [", and again without each other site"] * evaluation.leave_one_site_out
+    more += [", then once on every row"] * evaluation.final_fit
+    yield f"Each arm is trained in {counted(len(evaluation.trials()), 'trial')}{''.join(more)}."
+
+
+def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
+    least, privacy = review.policy.min_count, variant.privacy
+    hidden = f" Counts below {least} are hidden, and curves are drawn from groups of {least} patients or more."
+    explained = ", and how much each column matters" if variant.explain.methods else ""
+    yield (
+        f"Summaries of this site: its patient flow, Table 1, each model's metrics and curves{explained}."
+        + (hidden if least > 1 else " No count is hidden, and curves can show single patients' risks.")
+    )
+    if not trains:
+        return
+    if summed := [arm.name for arm in arms if arm.takes_totals]:
+        how = (
+            f"They are masked, so the hub sees only totals over {LEAST_SITES} sites or more."
+            if privacy.secure_sum
+            else "They are not masked, so the hub sees this site's part, small counts included."
+        )
+        yield f"Sums over patients, for {listing(summed, _ALL)}: counts, means and updates to the model. {how}"
+    for arm in (arm for arm in arms if arm.method.passes_models):
+        first = arm.method.may_release(review.draft.approval.site, continued=False)
+        local = " If this site is the source, that is its local model." if first else ""
+        yield f"A model as this site leaves it, for {arm.name}, unmasked, to the hub and the other sites.{local}"
+    if not any(arm.method.passes_models for arm in arms):
+        yield "No model that is trained here alone."
+    if privacy.dp:
+        yield (
+            f"Training has differential privacy: epsilon {privacy.dp.epsilon:g} and delta {privacy.dp.delta:g} for "
+            f"each model and record. A whole run spends {ledger.cost(review.study, review.draft.approval.site):g}, "
+            f"and this site has spent {ledger.spent(review.kit)[0]:g} so far. Summaries are not covered."
+        )
+
+
+def _cautions(variant: Variant, arms: list[Arm]) -> Iterator[str]:
+    sites, shared = len(variant.training_sites), [arm for arm in arms if not arm.method.is_solitary]
+    if variant.privacy.secure_sum and variant.evaluation.leave_one_site_out:
+        yield "Totals are taken with and without each site (leave-one-site-out), which can reveal this site's part."
+    if variant.privacy.secure_sum and any(arm.method.fewest_sites(sites) < sites for arm in arms):
+        yield "Totals are taken over different sets of sites in each round, which can reveal this site's part."
+    if shared and not variant.privacy.dp:
+        yield "There is no differential privacy, and a trained model can reveal something of its patients."
+    columns = list(variant.schema.columns)
+    if (free := unbounded(variant.schema)) and any(arm.preprocess.scale == "minmax" for arm in shared):
+        yield (
+            f"Scaling finds the lowest and highest {listing([columns[at] for at in free])}, which are single "
+            "patients' values. Ask for a `range` to be declared to avoid that."
+        )
+    if any(arm.method.type == "exact" and arm.model.type == "boosting" for arm in arms):
+        yield "Exact trees need fine histograms, in which a cell can hold one patient."
+
+
+def _terms(review: Review) -> Iterator[str]:
+    approval = review.draft.approval
+    if approval.expired:
+        yield f"It expired after {approval.expires}, which is in the past, so the site will refuse the study."
+    else:
+        until = f"to the end of {approval.expires}, or " if approval.expires else ""
+        yield f"It holds {until}until `fedstudy site withdraw`, for any number of runs of this exact study."
+    if review.draft.salt_drawn:
+        where = record_of(review.kit, approval.study)
+        yield f"A secret salt decides who is in each split. The source has none, so one is drawn and kept in {where}."
+    else:
+        yield "The source's salt decides who is in each split. It protects only while the hub cannot know or guess it."
+    if any(variant.privacy.secure_sum for variant, _ in review.variants):
+        yield f"This site's key for secure sums: {own_fingerprint(review.kit)}"

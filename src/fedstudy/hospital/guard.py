@@ -1,0 +1,57 @@
+"""What a real site asks of a task, beyond its being part of the approved study."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.describe import Describe
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.site import Site
+from fedstudy.federation.store import Checkpoints
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message, encode
+from fedstudy.hospital import ledger
+from fedstudy.hospital.policy import Policy
+from fedstudy.methods.method import Arm
+from fedstudy.methods.own_model import ReleasePredictor
+
+
+class _Trained(Message):
+    digests: dict[str, str] = {}  # by trial: of the task that trained it in this round
+
+
+@dataclass(frozen=True)
+class Guard:
+    kit: Path
+    study: str
+    run: str
+    variant: str
+    policy: Policy
+    fingerprint: str
+    folder: Path  # of the run
+    within_study: Callable[[Site, Task[Any]], None]
+
+    def admit(self, site: Site, task: Task[Any]) -> None:
+        self.within_study(site, task)
+        if not self.run and not isinstance(task, Describe):
+            raise RefusedError("outside-study", "The task is outside the approved study: it belongs to no run.")
+        if task.release == "model" and not self.policy.allow_models:
+            raise RefusedError("allow_models", "allow_models is false, and the hub asked for a model.")
+        if task.release == "model" and not (isinstance(task, ReleasePredictor) and task.is_needed(site)):
+            raise RefusedError("outside-study", "The task is outside the approved study: that model stays here.")
+        if (step := task.once()) is not None:
+            fields = vars(task)
+            self._train_once(site.arm(fields["arm"], Arm), fields["trials"], step, task)
+
+    def _train_once(self, arm: Arm, trials: list[Trial], step: str, task: Task[Any]) -> None:
+        """The same task may come again, and gets the same reply. Another would be one more round, with old noise."""
+        rounds, name = Checkpoints(self.folder / "rounds"), str((self.variant, arm.name, step))
+        digest = hashlib.sha256(self.fingerprint.encode() + encode(task)).hexdigest()
+        before = (rounds.find(name, _Trained) or _Trained()).digests
+        if any(before.get(str(trial), digest) != digest for trial in trials):
+            raise RefusedError("extra-round", f"Arm {arm.name} has had its {step} already, from other weights.")
+        ledger.charge(self.kit, self.study, self.run, self.variant, arm, trials, self.policy.max_epsilon)
+        rounds.save(name, _Trained(digests=before | {str(trial): digest for trial in trials}))

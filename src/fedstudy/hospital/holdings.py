@@ -1,0 +1,68 @@
+"""A real site's patients, for one variant of a study."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from fedstudy.data.cohort import Cohort, admit
+from fedstudy.data.opt_outs import OptOuts
+from fedstudy.data.parse import parse_with_opt_outs
+from fedstudy.data.records import Part
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.data.splits import FINAL_FIT, Splits
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.secure_sum import Masker
+from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.store import Store
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.scope import Scope
+from fedstudy.study.study import Variant
+
+
+@dataclass(frozen=True)
+class Holdings:
+    cohort: Cohort
+    opt_outs: OptOuts | None
+
+
+def read_holdings(schema: Schema, source: Source) -> Holdings:
+    if source.path is None:
+        raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
+    parsed, opt_outs = parse_with_opt_outs(schema, source)
+    return Holdings(replace(admit(parsed, schema, Path(source.path)), salt=source.salt or ""), opt_outs)
+
+
+def open_site(
+    name: str,
+    variant: Variant,
+    cohort: Cohort,
+    limits: Limits,
+    store: Path,
+    amend: Callable[[Terms], Terms] = lambda terms: terms,
+    masker: Masker | None = None,
+) -> Site:
+    if not len(cohort.records):
+        raise StudyError(Problem(name, "No record is usable.", "Check the label's missing codes and data.max_missing."))
+    # The others count on it when they work out their own places.
+    if not cohort.trains and not variant.is_test_site(name):
+        cause = f"The column {variant.schema.split} marks no row for training."
+        raise StudyError(Problem(name, cause, "Ask for this site to be listed in evaluation.test_sites."))
+    place = variant.training_sites.index(name) if name in variant.training_sites else None
+    splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place)
+    unpooled = replace(variant, arms={key: arm for key, arm in variant.arms.items() if not arm.method.is_pooled})
+    terms = replace(Scope(unpooled, list(variant.origin.sites)).terms(), limits=limits)
+    return Site(name, splits, amend(terms), Store(store), masker)
+
+
+def try_every_split(site: Site, variant: Variant) -> None:
+    """Raises now what min_rows would raise in the middle of a run."""
+    trials = variant.evaluation.trials() + [FINAL_FIT] * variant.evaluation.final_fit
+    for trial, part in product(trials, Part):
+        site.rows(trial, part)
+    pipelines = (arm.pipeline(site.schema) for arm in variant.arms.values() if not arm.method.is_pooled)
+    for pipeline in {(tuple(one.settings.outliers), str(one.balance)): one for one in pipelines}.values():
+        sifting = pipeline.sifting(site)
+        for trial in trials if site.place is not None else []:
+            list(sifting.balanced([trial]) if sifting.balance else sifting.curated([trial]))

@@ -1,0 +1,90 @@
+"""The privacy budget that a site has spent: a study's whole epsilon for each model, charged as its training starts."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedstudy.data.splits import Trial
+from fedstudy.federation.failure import RefusedError
+from fedstudy.hospital.kept import Kept, changing
+from fedstudy.methods.method import Arm
+from fedstudy.study.study import Study
+
+_FILE = "ledger.json"
+_ROUNDING = 1e-9
+
+
+class _Charge(BaseModel):
+    study: str
+    run: str
+    variant: str
+    arm: str
+    epsilon: float
+    delta: float
+    trials: list[Trial]
+
+
+class _Ledger(Kept):
+    charges: list[_Charge] = []
+
+
+def _read(kit: Path) -> list[_Charge]:
+    return _Ledger.read(kit / _FILE).charges if (kit / _FILE).exists() else []
+
+
+def _epsilon(charges: Sequence[_Charge]) -> float:
+    return math.fsum(charge.epsilon * len(charge.trials) for charge in charges)
+
+
+def spent(kit: Path) -> tuple[float, float]:
+    """Epsilon and delta, over all studies."""
+    charges = _read(kit)
+    return _epsilon(charges), math.fsum(charge.delta * len(charge.trials) for charge in charges)
+
+
+def cost(study: Study, site: str) -> float:
+    """The epsilon of one whole run."""
+    total = 0.0
+    for variant in (variant for variant in study.variants if site in variant.training_sites):
+        evaluation = variant.evaluation
+        for arm in variant.arms.values():
+            fits = len(variant.training_sites) if evaluation.leave_one_site_out and not arm.method.is_solitary else 1
+            if arm.dp and not arm.method.is_pooled:
+                total += arm.dp.epsilon * (len(evaluation.trials()) * fits + evaluation.final_fit)
+    return total
+
+
+def require_budget(kit: Path, study: Study, site: str, run: str | None, most: float | None) -> None:
+    """For a whole run, of which some may have been charged already. With no run named, for the study's latest."""
+    charges, digest = _read(kit), study.digest()
+    # An approval that is renewed to resume a run must not pay for it twice. A new run is checked when it begins.
+    run = run or next((one.run for one in reversed(charges) if one.study == digest), None)
+    _require(_epsilon([one for one in charges if (one.study, one.run) != (digest, run)]), cost(study, site), most)
+
+
+def charge(kit: Path, study: str, run: str, variant: str, arm: Arm, trials: list[Trial], most: float | None) -> None:
+    if arm.dp is None:
+        return
+    with changing(kit):
+        charges, key = _read(kit), (study, run, variant, arm.name)
+        paid = {trial for one in charges if (one.study, one.run, one.variant, one.arm) == key for trial in one.trials}
+        if new := [trial for trial in trials if trial not in paid]:
+            _require(_epsilon(charges), arm.dp.epsilon * len(new), most)
+            one = _Charge(
+                study=study,
+                run=run,
+                variant=variant,
+                arm=arm.name,
+                epsilon=arm.dp.epsilon,
+                delta=arm.dp.delta,
+                trials=new,
+            )
+            _Ledger(charges=[*charges, one]).write(kit / _FILE)
+
+
+def _require(before: float, more: float, most: float | None) -> None:
+    if most is not None and more and before + more > most + _ROUNDING:
+        cause = f"This needs an epsilon of {more:g}, {before:g} is spent already, and max_epsilon is {most:g}."
+        raise RefusedError("max_epsilon", cause)

@@ -1,0 +1,51 @@
+"""`site log`: the audit log for people to read."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedstudy.data.codes import code
+from fedstudy.experiment.folder import RECORD, read_record
+from fedstudy.hospital import audit, ledger
+from fedstudy.hospital.approval import approvals
+from fedstudy.problems import Problem, StudyError, counted
+
+
+def logbook(kit: Path) -> Iterator[str]:
+    """A line for each entry, then totals."""
+    replies, sizes, refused = Counter[str](), Counter[str](), 0
+    for entry in audit.entries(kit):
+        if entry is None:
+            yield "A damaged line. Run this command with --verify."
+            continue
+        left = f"{'masked ' if entry.masked else ''}{entry.release}" if entry.release else ""
+        if left:
+            replies[left] += 1
+            sizes[left] += entry.size or 0
+        refused += entry.event == "refused"
+        size = f"{left}, {counted(entry.size or 0, 'byte')}, digest {(entry.digest or '')[:12]}" if left else ""
+        study = entry.study and f"study {entry.study[:8]}"
+        parts = (entry.time, entry.event, study, entry.task, entry.arm and f"arm {entry.arm}", size, entry.note)
+        yield "  ".join(filter(None, parts))
+    yield ""
+    for approval in approvals(kit):
+        yield f'Study {approval.study[:8]}, "{approval.title}": {approval.state}.'
+    for left, count in sorted(replies.items()):
+        yield f"Released as {left}: {counted(count, 'reply', 'replies')}, {counted(sizes[left], 'byte')}."
+    yield f"{'' if replies else 'Nothing has been released. '}Refused: {counted(refused, 'request')}."
+    epsilon, delta = ledger.spent(kit)
+    if epsilon:
+        yield f"Privacy budget spent: epsilon {epsilon:g}, delta {delta:g}."
+
+
+def verification(kit: Path, site: str, results: Path | None) -> str:
+    """Raises StudyError unless the log is whole."""
+    witnesses = {}
+    if results:
+        folder = results.parent if results.name == RECORD else results
+        witnesses = {str(folder): one for name, one in read_record(folder).audit.items() if code(name) == code(site)}
+        if not witnesses:
+            cause = f"These results hold no audit digest of site {site}."
+            raise StudyError(Problem(str(results), cause, "Name a finished run that this site took part in."))
+    count, last = audit.verify(kit, witnesses)
+    return f"The audit log is whole: {counted(count, 'entry', 'entries')}." + (f" Last digest: {last}" if last else "")

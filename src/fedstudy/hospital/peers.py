@@ -1,0 +1,56 @@
+"""The other sites' keys for secure sums. Each is pinned when it is first seen."""
+
+import hashlib
+import textwrap
+from pathlib import Path
+
+from fedstudy.data.codes import code
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.secure_sum import public_key
+from fedstudy.hospital.kept import Kept, changing, identity
+from fedstudy.problems import Problem, StudyError, suggest
+
+_FILE = "peers.json"
+
+
+class _Peers(Kept):
+    keys: dict[str, str] = {}
+
+
+def fingerprint(key: str) -> str:
+    """Short enough to read out."""
+    return " ".join(textwrap.wrap(hashlib.sha256(bytes.fromhex(key)).hexdigest()[:32], 4))
+
+
+def own_fingerprint(kit: Path) -> str:
+    return fingerprint(public_key(identity(kit)))
+
+
+def pinned(kit: Path) -> dict[str, str]:
+    return _Peers.read(kit / _FILE).keys if (kit / _FILE).exists() else {}
+
+
+def pin(kit: Path, peer: str, key: str) -> bool:
+    """Whether the peer is new."""
+    with changing(kit):
+        keys = pinned(kit)
+        known = next((one for name, one in keys.items() if code(name) == code(peer)), None)
+        if known is None:
+            _Peers(keys=keys | {peer: key}).write(kit / _FILE)
+        elif known != key:
+            raise RefusedError(
+                "peer-key",
+                f"The key of {peer} is now {fingerprint(key)}, and {fingerprint(known)} is pinned. If its staff "
+                "confirm the new one by phone, run `fedstudy site peers` with --forget.",
+            )
+    return known is None
+
+
+def forget(kit: Path, peer: str) -> None:
+    with changing(kit):
+        keys = pinned(kit)
+        others = {name: key for name, key in keys.items() if code(name) != code(peer)}
+        if others == keys:
+            remedy = suggest(peer, keys) if keys else "Keys are pinned in a site's first secure sum."
+            raise StudyError(Problem(peer, "No key of this name is pinned.", remedy))
+        _Peers(keys=others).write(kit / _FILE)

@@ -1,0 +1,58 @@
+"""`site approve` up to the question: reads the data, and finds every conflict with the site's policy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from fedstudy.federation.failure import RefusedError
+from fedstudy.hospital import ledger, policy
+from fedstudy.hospital.approval import Draft, name_in
+from fedstudy.hospital.holdings import Holdings, open_site, read_holdings, try_every_split
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.checks import check_deployable
+from fedstudy.study.document import parse_changes
+from fedstudy.study.load import load_study
+from fedstudy.study.source_file import load_source
+from fedstudy.study.study import Study, Variant
+
+
+@dataclass(frozen=True)
+class Review:
+    kit: Path
+    study: Study
+    draft: Draft
+    policy: policy.Policy
+    variants: list[tuple[Variant, Holdings]]  # those that name this site
+
+
+def review(
+    kit: Path, site: str, study_file: Path, changes: list[str], source_file: Path, expires: date | None
+) -> Review:
+    study = load_study(study_file, parse_changes(changes))
+    check_deployable(study)
+    site, rules = name_in(study, site), policy.read_policy(kit)
+    variants = [variant for variant in study.variants if site in variant.origin.sites]
+    sources = [load_source(source_file, variant.schema, site) for variant in variants]
+    draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
+    read = {one.digest(): one for one in (variant.schema for variant in variants)}
+    holdings = {digest: read_holdings(schema, draft.approval.source) for digest, schema in read.items()}
+    found = Review(kit, study, draft, rules, [(variant, holdings[variant.schema.digest()]) for variant in variants])
+    if conflicts := list(_conflicts(found)):
+        remedy = "Ask for the study to be changed, or change the policy."
+        raise StudyError(*(Problem(f"{kit / policy.FILE}, {one.code}", str(one), remedy) for one in conflicts))
+    return found
+
+
+def _conflicts(found: Review) -> Iterator[RefusedError]:
+    name, rules = found.draft.approval.site, found.policy
+    yield from rules.conflicts(found.study, name)
+    try:
+        ledger.require_budget(found.kit, found.study, name, None, rules.max_epsilon)
+    except RefusedError as conflict:
+        yield conflict
+    for variant, holdings in found.variants:
+        try:
+            try_every_split(open_site(name, variant, holdings.cohort, rules.limits, found.kit), variant)
+        except RefusedError as conflict:
+            yield conflict

@@ -1,0 +1,37 @@
+"""`site start`: puts the desk behind the engine."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fedstudy import engine
+from fedstudy.hospital import audit
+from fedstudy.hospital.approval import approvals
+from fedstudy.hospital.desk import Desk
+from fedstudy.hospital.kept import ERRORS
+from fedstudy.hospital.peers import own_fingerprint
+from fedstudy.hospital.policy import offer_policy, read_policy
+
+
+def serve(folder: Path, tell: Callable[[str], None]) -> None:
+    """Returns after Ctrl-C or SIGTERM."""
+    kit = engine.read_kit(folder)
+    offer_policy(kit.folder)
+    read_policy(kit.folder)
+    desk = Desk(kit.folder, tell)
+    tell(f"Site {kit.site}. Its key for secure sums: {own_fingerprint(kit.folder)}")
+    for line in [f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)] or ["No study is approved yet."]:
+        tell(line)
+
+    def notice(one: engine.Notice) -> None:
+        if one.kind == "error":
+            with (kit.folder / ERRORS).open("a", encoding="utf-8") as log:
+                log.write(one.text)
+            tell(f"A request failed, and nothing was sent. See {kit.folder / ERRORS}.")
+        elif one.kind == "refused":
+            audit.append(kit.folder, audit.Entry(event="refused", note=one.text))
+            tell(f"Refused: {one.text}")
+        else:
+            tell(one.text)
+
+    engine.serve_site(folder, lambda request, cancelled: desk.handle(request, cancelled.is_set), notice)
+    tell("Stopped.")

@@ -1,0 +1,98 @@
+"""A model in one site's store: what it continues from, what it is called, and when it may leave."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedstudy.data.records import Mask
+from fedstudy.data.splits import Trial
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message, State
+from fedstudy.methods.method import Arm, Method
+from fedstudy.models.boosting import Boosting
+from fedstudy.models.model import Predictor
+from fedstudy.models.summed import Summable
+from fedstudy.preprocess.pipeline import Pipeline
+
+
+class Cycling(Method):
+    """A method that may come to a site several times."""
+
+    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
+
+    def budget(self, arm: Arm) -> int:
+        """The epochs or trees that a site adds. Counts are added once, or cycles would recount every row."""
+        if isinstance(arm.model, Boosting):
+            return arm.model.trees
+        return 1 if isinstance(arm.model, Summable) else arm.training.epochs
+
+    def share(self, budget: int, cycle: int) -> range:
+        """The cycles share the epochs or trees that a site gets under any other method."""
+        return range(budget)[budget * cycle // self.cycles : budget * (cycle + 1) // self.cycles]
+
+
+class Borrowed(Message):
+    """Another site's predictor to continue from."""
+
+    predictor: Predictor
+    freeze: int = 0
+    visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
+    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
+    cycle: int = 0
+
+    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
+        # Under dp the labels must not decide whether the model moves.
+        always = not self.visiting or pipeline.private
+        return np.array([always or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)])
+
+    def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
+        fitted = self.predictor.preprocessing
+        return fitted if self.visiting else arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
+
+
+def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None) -> str:
+    """Arms that would train the same model at a site find it there already."""
+    origin = f"continued by {arm.name} from epoch {borrowed.first_epoch}" if borrowed else "alone"
+    return f"recipe {arm.recipe_digest()}, {origin}, trials {trials[0]} to {trials[-1]}"
+
+
+class AloneTask(Message):
+    arm: str
+    trials: list[Trial]
+    borrowed: Borrowed | None
+
+    def name_at(self, site: Site) -> str:
+        """The site names the predictor itself, so that a name says what is behind it."""
+        return own_name(site.arm(self.arm, Arm), self.trials, self.borrowed)
+
+    def within(self, site: Site) -> bool:
+        arm, borrowed = site.arm(self.arm, Arm), self.borrowed
+        if not isinstance(arm.method, Cycling):
+            return not borrowed or (arm.method.passes_models and not borrowed.visiting and not borrowed.first_epoch)
+        budget = arm.method.budget(arm)
+        return (
+            borrowed is not None
+            and 0 <= borrowed.cycle < arm.method.cycles
+            and borrowed.first_epoch == arm.method.share(budget, borrowed.cycle).start
+        )
+
+
+class ReleasePredictor(Task[Predictor]):
+    release: ClassVar = "model"
+
+    arm: str
+    name: str
+
+    def within(self, site: Site) -> bool:
+        return self.name.startswith(f"recipe {site.arm(self.arm, Arm).recipe_digest()}, ")
+
+    def is_needed(self, site: Site) -> bool:
+        """By the arm's method. A simulation also takes local models, to save them and to test them elsewhere."""
+        arm = site.arm(self.arm, Arm)
+        continued = self.name.startswith(f"recipe {arm.recipe_digest()}, continued by {arm.name} from epoch ")
+        return arm.method.may_release(site.name, continued)
+
+    def run(self, site: Site) -> Predictor:
+        return site.store.read(self.name, Predictor)

@@ -1,0 +1,87 @@
+"""Holds every task to the study: no other arm, trial, method or model. Simulated sites do so too."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message
+from fedstudy.methods.method import Arm
+from fedstudy.models.model import Predictor
+from fedstudy.models.network import Network
+from fedstudy.study.catalogue import COMMON_TASKS, EXPLAINING_TASKS, TASKS
+from fedstudy.study.study import Variant
+
+
+class Scope:
+    def __init__(self, variant: Variant, sites: Sequence[str]) -> None:
+        self._variant, self._sites = variant, sites
+        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
+
+    def terms(self) -> Terms:
+        variant = self._variant
+        return Terms(
+            variant.schema,
+            variant.origin.seed,
+            variant.arms,
+            TASKS,
+            self.admit,
+            self._sites,
+            variant.privacy.secure_sum,
+        )
+
+    def admit(self, site: Site, task: Task[Any]) -> None:
+        # No reason repeats what the task says, since the site's staff read them.
+        if reason := next(self._breaches(site, task), ""):
+            raise RefusedError("outside-study", f"The task is outside the approved study: {reason}.")
+
+    def _breaches(self, site: Site, task: Task[Any]) -> Iterator[str]:
+        variant, trials = self._variant, getattr(task, "trials", [])
+        if len(set(trials)) < len(trials) or not all(map(self._has, trials)):
+            yield "it names another trial"
+        if hasattr(task, "arm"):
+            arm = variant.arms.get(task.arm)
+            if arm is None:
+                yield "it names another arm"
+                return
+            if type(task) not in (*COMMON_TASKS, *arm.method.tasks):
+                yield "it belongs to another method"
+            if not all(self._fits(arm, predictor) for predictor in _predictors(task)):
+                yield "it brings another model"
+        if isinstance(task, EXPLAINING_TASKS) and not task.explains <= set(variant.explain.methods):
+            yield "it asks for another explanation"
+        if not task.within(site):
+            yield "it asks for another round or step"
+
+    def _has(self, trial: Trial) -> bool:
+        if trial == FINAL_FIT:
+            return self._variant.evaluation.final_fit
+        places = len(self._sites) if self._variant.evaluation.leave_one_site_out else 0
+        return trial.draw in self._draws and -1 <= trial.without < places
+
+    @cached_property
+    def _draws(self) -> set[tuple[int, int, int]]:
+        return {trial.draw for trial in self._variant.evaluation.trials()}
+
+    def _fits(self, arm: Arm, predictor: Predictor) -> bool:
+        """A network would take its layers from whatever weights it was given."""
+        if not isinstance(arm.model, Network):
+            return True
+        if arm.name not in self._shapes:
+            schema = self._variant.schema
+            first = arm.model.start(arm.pipeline(schema).width, len(schema.classes), np.random.default_rng(0))
+            self._shapes[arm.name] = {name: array.shape for name, array in first.items()}
+        return {name: array.shape[1:] for name, array in predictor.weights.items()} == self._shapes[arm.name]
+
+
+def _predictors(value: object) -> Iterator[Predictor]:
+    if isinstance(value, Predictor):
+        yield value
+    elif isinstance(value, Message | list):
+        for inner in value if isinstance(value, list) else vars(value).values():
+            yield from _predictors(inner)

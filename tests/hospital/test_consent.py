@@ -1,0 +1,267 @@
+"""A site does what it has approved, within its policy, and nothing else."""
+
+import json
+from datetime import date, timedelta
+
+import numpy as np
+import pytest
+from hospitals import Hospitals
+from studies import COLUMNS, patients, rows
+
+from fedstudy.data.records import Part
+from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.importance import WeighColumns
+from fedstudy.evaluation.scoring import CountScores
+from fedstudy.federation.failure import Failure, SiteError
+from fedstudy.federation.wire import decode
+from fedstudy.hospital import audit, ledger
+from fedstudy.hospital.approval import withdraw
+from fedstudy.hospital.disclosure import disclosure
+from fedstudy.methods.alone import TrainAlone
+from fedstudy.methods.exact import SumRows
+from fedstudy.methods.fedavg import TrainRound
+from fedstudy.methods.method import first_weights
+from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
+from fedstudy.models.model import Predictor
+from fedstudy.problems import RunError, StudyError
+
+RANGES = {
+    "columns": COLUMNS | {"age": {"type": "number", "range": [20, 100]}, "dose": {"type": "number", "range": [0, 40]}}
+}
+PRIVATE = {"data": RANGES, "privacy": {"dp": {"epsilon": 2.0}}, "evaluation": {"repeats": 2}}
+
+
+def refusals(action):
+    with pytest.raises(StudyError) as caught:
+        action()
+    return {problem.where: problem.cause for problem in caught.value.problems}
+
+
+def test_each_site_says_why_it_has_no_approval(tmp_path):
+    sites = Hospitals(tmp_path, patients(dict.fromkeys(["a", "b", "c", "d", "e"], 60)))
+    sites.approve("training.rounds=4", sites=["b"]).approve(sites=["c"], expires=date.today() - timedelta(days=1))
+    sites.approve(sites=["d", "e"], expires=date.today() + timedelta(days=1))
+    withdraw(sites.kits["d"], str(sites.study), [])
+    assert refusals(sites.run) == {
+        "sites.a": "Site a refused: it has not approved this study.",
+        "sites.b": "Site b refused: the study has changed since the site approved it.",
+        "sites.c": "Site c refused: its approval of this study has expired.",
+        "sites.d": "Site d refused: it has withdrawn its approval of this study.",
+    }
+    assert not (tmp_path / "deployed").exists()
+    assert [entry.note for entry in audit.entries(sites.kits["c"]) if entry.event == "refused"] == ["expired"]
+
+
+def test_consent_is_to_the_study_and_not_to_its_sources_or_prose(tmp_path):
+    sites = Hospitals(tmp_path, methods={"majority": {}}).approve()
+    assert sites.plan('sites.north.path="elsewhere.csv"', 'source.salt="x"', 'about.aim="New words"').surveys
+    for change in ("seed=1", "data.columns.age.range=[0, 99]", "evaluation.repeats=4", "privacy.secure_sum=true"):
+        assert "has changed" in refusals(lambda change=change: sites.plan(change))["sites.north"]
+
+
+def test_withdrawing_stops_a_run_and_approving_again_resumes_it(tmp_path):
+    sites = Hospitals(tmp_path, methods={"fedavg": {}}).approve()
+    unbroken = sites.run(out="unbroken")
+    sites.listen = lambda site, request, reply: (
+        b'"round": 2' in request and withdraw(sites.kits["north"], "A generated study", [])
+    )
+    with pytest.raises(RunError, match="round 2: Site north refused: it has withdrawn"):
+        sites.run()
+    sites.listen = lambda site, request, reply: None
+    assert sites.approve(sites=["north"]).run().metrics.equals(unbroken.metrics)
+
+
+def test_training_stops_within_a_few_batches_when_cancelled_or_withdrawn(tmp_path):
+    sites, sent = Hospitals(tmp_path, methods={"local": {}}, training={"local_epochs": 50}).approve(), []
+    federation, survey = sites.federation()
+    sites.exchange = lambda requests: sent.extend(requests.values()) or iter([])
+    federation.ask(
+        {"north": TrainAlone(arm="local", trials=survey.variant.evaluation.trials(), round=1, epochs=50, borrowed=None)}
+    )
+    for code in ("cancelled", "withdrawn"):
+        looks = []
+
+        def cancelled(looks=looks, code=code):
+            looks.append(1)
+            if len(looks) == 200 and code == "withdrawn":
+                withdraw(sites.kits["north"], "A generated study", [])
+            return len(looks) == 200 and code == "cancelled"
+
+        assert decode(sites.desks["north"].handle(sent[0], cancelled), [Failure]).code == code
+        assert len(looks) == 200
+
+
+@pytest.fixture(scope="module")
+def approved(tmp_path_factory):
+    methods = {"local": {}, "pooled": {}, "fedavg": {}, "transfer": {"source": "south"}}
+    sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods).approve()
+    federation, survey = sites.federation()
+    arm, schema, trials = survey.variant.arms["fedavg"], survey.variant.schema, [Trial(0, 0, 0)]
+    fitted = arm.pipeline(schema).fit_across(federation, survey.training, "fedavg", trials)
+    shared = Predictor(preprocessing=fitted, weights=first_weights(arm, schema, 0, trials))
+    return (
+        sites,
+        federation,
+        TrainRound(arm="fedavg", trials=trials, round=1, shared=shared, chosen=np.ones(1, bool)),
+        survey,
+    )
+
+
+def answer(federation, task):
+    """The code of north's refusal, if any."""
+    try:
+        dict(federation.replies({"north": task}, task.reply_kind()))
+    except SiteError as error:
+        return error.code
+    return "answered"
+
+
+def test_a_task_outside_the_approved_study_is_refused(approved):
+    sites, federation, good, survey = approved
+    arm, trials, shared = survey.variant.arms["fedavg"], good.trials, good.shared
+    wider = arm.model_copy(update={"model": arm.model.model_copy(update={"hidden": [64]})})
+    other = Predictor(
+        preprocessing=shared.preprocessing, weights=first_weights(wider, survey.variant.schema, 0, trials)
+    )
+    alone = TrainAlone(arm="local", trials=trials, round=1, epochs=6, borrowed=None)
+    assert [answer(federation, task) for task in (good, alone)] == ["answered", "answered"]
+    outside = [
+        *(
+            good.model_copy(update=change)
+            for change in ({"round": 4}, {"round": 0}, {"arm": "other"}, {"arm": "local"})
+        ),
+        *(good.model_copy(update={"trials": [one]}) for one in (Trial(3, 0, 0), Trial(0, 0, 0, 1), FINAL_FIT)),
+        good.model_copy(update={"trials": trials * 2}),
+        good.model_copy(update={"shared": other}),
+        *(alone.model_copy(update=change) for change in ({"round": 4}, {"epochs": 7}, {"arm": "pooled"})),
+        alone.model_copy(update={"borrowed": Borrowed(predictor=shared)}),
+        alone.model_copy(update={"arm": "transfer", "borrowed": Borrowed(predictor=shared, first_epoch=6)}),
+        SumRows(arm="fedavg", trials=trials, predictor=shared),
+        CountScores(arm="fedavg", trials=trials, predictors=[shared], part=Part.TEST, bins=10**6),
+        WeighColumns(arm="fedavg", trials=trials, predictors=[shared], part=Part.TEST, kinds=["shap"], metric="auroc"),
+    ]
+    assert [answer(federation, task) for task in outside] == ["outside-study"] * len(outside)
+    assert "it brings another model" in (sites.kits["north"] / "errors.log").read_text()
+    assert answer(sites.federation(run="")[0], good) == "outside-study"
+
+
+def test_a_round_may_be_repeated_but_not_from_other_weights_even_after_a_restart(approved):
+    sites, federation, good, _ = approved
+    moved = good.shared.model_copy(update={"weights": {name: part + 1 for name, part in good.shared.weights.items()}})
+    assert [answer(federation, good) for _ in range(2)] == ["answered"] * 2
+    sites.restart("north")
+    assert answer(federation, good.model_copy(update={"shared": moved})) == "extra-round"
+
+
+def test_a_local_model_never_leaves_under_another_arms_name(approved):
+    _, federation, good, survey = approved
+    for number in (1, 2, 3):
+        task = TrainAlone(arm="local", trials=good.trials, round=number, epochs=6, borrowed=None)
+        federation.ask({"north": task, "south": task})
+    name = own_name(survey.variant.arms["local"], good.trials, None)
+    assert [answer(federation, ReleasePredictor(arm=arm, name=name)) for arm in ("local", "transfer")] == [
+        "outside-study"
+    ] * 2
+    assert federation.ask({"south": ReleasePredictor(arm="transfer", name=name)})["south"].weights
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ("min_rows = 25", "The test rows are of 24 patients, and min_rows is 25."),
+        ("allow_models = false", "allow_models is false, and a model would leave under transfer."),
+        ("require_secure_sum = true", "require_secure_sum is true, and privacy.secure_sum is not."),
+        ("max_trials = 2", "The study has 3 trials, and max_trials is 2."),
+        ("max_epsilon = 100", "max_epsilon requires differential privacy, and privacy.dp is not set."),
+    ],
+)
+def test_a_breach_of_policy_is_named_at_approval_and_before_round_one(tmp_path, rule, cause):
+    sites, key = Hospitals(tmp_path, methods={"transfer": {}, "fedavg": {}}).approve(), rule.split()[0]
+    (sites.kits["north"] / "policy.toml").write_text(rule)
+    assert refusals(lambda: sites.review("north")) == {f"{sites.kits['north'] / 'policy.toml'}, {key}": cause}
+    ((where, told),) = refusals(sites.run).items()
+    assert where == "sites.north" and key in told and "24" not in told
+    assert not any(entry.release for kit in sites.kits.values() for entry in audit.entries(kit))
+
+
+def test_an_update_from_too_few_patients_is_refused_however_they_came_to_be_few(tmp_path):
+    table = patients()
+    table.loc[table["hospital"] == "north", "outcome"] = ["yes"] * 3 + ["no"] * 117
+    sites = Hospitals(tmp_path / "balanced", table, methods={"fedavg": {}}, training={"balance": {"ratio": 1}})
+    assert "balanced training rows are of" in str(refusals(lambda: sites.review("north")))
+    table = patients()
+    table.loc[table["hospital"] == "north", "patient"] = "one patient"
+    sites = Hospitals(tmp_path / "one", table, methods={"fedavg": {}})
+    assert "training rows are of 1 patient," in str(refusals(lambda: sites.review("north")))
+
+
+def test_a_mistake_in_the_policy_stops_the_site_rather_than_lifting_a_limit(tmp_path):
+    sites = Hospitals(tmp_path, methods={"majority": {}}).approve()
+    (sites.kits["west"] / "policy.toml").write_text("min_row = 500")
+    with pytest.raises(StudyError, match='Did you mean "min_rows"'):
+        sites.review("west")
+    assert "policy.toml has a mistake" in refusals(sites.run)["sites.west"]
+
+
+def test_the_ledger_adds_up_trials_arms_and_runs_and_survives_a_restart(tmp_path):
+    sites = Hospitals(tmp_path, methods={"local": {}, "fedavg": {}}, policy="max_epsilon = 17", **PRIVATE).approve()
+
+    def interrupt(site, request, reply):
+        if site == "north" and b"TrainRound" in request and b'"round": 2' in request:
+            raise KeyboardInterrupt
+
+    sites.listen = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        sites.run()
+    sites.listen = lambda site, request, reply: None
+    sites.restart("north")
+    first = sites.run()
+    assert ledger.spent(sites.kits["north"]) == (2 * 2 * 2.0, pytest.approx(4e-5))
+    second = sites.run(out="second")
+    assert ledger.spent(sites.kits["north"])[0] == 16
+    # The noise owes nothing to what the hub knows, so it is not the same twice.
+    assert not rows(first.metrics, metric="loss")["value"].isin(rows(second.metrics, metric="loss")["value"]).any()
+    assert "max_epsilon" in refusals(lambda: sites.run(out="third"))["sites.north"]
+    assert "16 is spent already" in str(refusals(lambda: sites.review("north", "seed=1")))
+
+
+def test_a_new_opt_out_holds_at_once_and_ends_the_run_under_way(tmp_path):
+    sites, listed = Hospitals(tmp_path, methods={"fedavg": {}}), tmp_path / "out.txt"
+    (tmp_path / "north.toml").write_text('path = "north.csv"\nexclude = "out.txt"')
+    listed.write_text("P00001\nQ7\n")
+    assert "lists 2 ids, of which 1 are in the data" in str(disclosure(sites.review("north")))
+    sites.approve().listen = lambda site, request, reply: (
+        b'"round": 2' in request and listed.write_text("P00001\nP00002")
+    )
+    with pytest.raises(RunError, match="Site north refused: its data or opt-outs have changed"):
+        sites.run()
+    assert "has changed since this run began" in str(refusals(sites.run))
+    assert sites.plan().surveys[0].sites["north"].size == 118
+
+
+def test_approval_says_what_is_read_and_what_leaves(tmp_path):
+    changes = {"privacy": {"secure_sum": True}, "evaluation": {"leave_one_site_out": True, "repeats": 1}}
+    sites = Hospitals(tmp_path, patients(dict.fromkeys("abcd", 50)), methods={"fedavg": {}, "transfer": {}}, **changes)
+    said = {heading: " ".join(points) for heading, points in disclosure(sites.review("a")).items()}
+    assert "50 records of 50 patients" in said["What will be read"]
+    assert "Features: age, dose, sex and stage" in said["What will be read"]
+    assert "for fedavg: counts, means and updates to the model. They are masked" in said["What will leave this site"]
+    assert "for transfer, unmasked" in said["What will leave this site"]
+    assert "leave-one-site-out), which can reveal this site's part" in said["Be aware"]
+    assert "They are not masked" in str(disclosure(sites.review("a", "privacy={}")))
+    assert not list(sites.kits["a"].glob("studies/*"))
+
+
+def test_a_study_that_real_sites_cannot_run_is_not_approved(tmp_path):
+    sites = Hospitals(tmp_path)
+    assert "does not name" in str(refusals(lambda: sites.review("north", "sites={ a = {}, b = {} }")))
+    assert "simulate" in refusals(lambda: sites.review("north", "sites={}", "simulate.sites=2"))
+    assert "methods" in refusals(lambda: sites.review("north", "methods={ pooled = {} }"))
+
+
+def test_an_edited_copy_of_the_study_is_no_longer_approved(tmp_path):
+    sites = Hospitals(tmp_path).approve()
+    (copy,) = sites.kits["south"].glob("studies/*/study.toml")
+    copy.write_text(copy.read_text().replace("rounds = 3", "rounds = 30"))
+    assert list(refusals(sites.run)) == ["sites.south"]
+    assert json.loads(copy.with_name("approval.json").read_text())["format"] == 1
