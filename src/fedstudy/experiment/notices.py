@@ -12,10 +12,9 @@ from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.small_counts import Count
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
-from fedstudy.methods.method import Arm
-from fedstudy.models.boosting import Boosting
 from fedstudy.methods.incremental import Incremental
-from fedstudy.methods.method import ALL
+from fedstudy.methods.method import ALL, Arm
+from fedstudy.models.boosting import Boosting
 from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import Variant

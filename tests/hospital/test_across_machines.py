@@ -1,0 +1,203 @@
+"""Real commands, processes and mutual TLS on loopback. One hub and four sites serve all of these tests."""
+
+import shutil
+import signal
+import time
+import tomllib
+from contextlib import closing
+
+import pytest
+import tomlkit
+from engine.processes import PATIENCE, Network, eventually
+from hospitals import assert_same_numbers, write_sites
+from pandas.testing import assert_frame_equal
+from studies import patients, train
+
+import fedstudy
+from fedstudy.cli.main import app
+from fedstudy.experiment.results import read_results
+from fedstudy.hospital import audit
+from fedstudy.problems import StudyError
+
+SITES = ["cleveland", "hungary", "switzerland", "long_beach"]
+MARKER = "ZQXMARKER"
+
+
+class Consortium(Network):
+    def __init__(self, folder):
+        super().__init__(folder, SITES)
+        self.kits = {site: shutil.move(self.kit(site), folder / "hospitals" / site) for site in SITES}
+        self.server = self.command("hub", "start", self.folder)
+        self.sites = {site: self.command("site", "start", kit) for site, kit in self.kits.items()}
+        for site in self.sites.values():
+            site.says("Connected")
+
+    def command(self, *arguments):
+        return self.python("-m", "fedstudy", *arguments)
+
+    def run(self, study, out, *more):
+        return self.command("run", study, "--hub", self.folder, "--out", out, *more)
+
+    def approve(self, study, *more, sites=SITES):
+        for site in sites:
+            staff("approve", self.kits[site], study, "--source", study.with_name(f"{site}.toml"), "--yes", *more)
+
+    def answered(self, task, site=SITES[0]):
+        return sum(bool(entry and entry.task == task) for entry in audit.entries(self.kits[site]))
+
+
+def staff(*arguments):
+    """A site's command, without the time that Python takes to start."""
+    app(["site", *map(str, arguments)], standalone_mode=False)
+
+
+def ended(process):
+    return process.popen.wait(4 * PATIENCE), process.output()
+
+
+@pytest.fixture(scope="module")
+def consortium(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("consortium")
+    (folder / "hospitals").mkdir()
+    with closing(Consortium(folder)) as running:
+        yield running
+
+
+def generated(folder, name, table=None, **changes):
+    table = patients(dict.fromkeys(SITES, 60)) if table is None else table
+    return write_sites(folder, table, name=name, **{"methods": {"fedavg": {}}, "evaluation": {"repeats": 1}} | changes)
+
+
+def test_the_heart_study_with_trees_and_odds_ratios_gives_the_simulations_numbers(consortium, real_data, tmp_path):
+    original = real_data.parent / "studies" / "heart.toml"
+    document = tomllib.loads(original.read_text(encoding="utf-8"))
+    document["methods"] |= {
+        "trees": {"type": "incremental", "model": {"type": "boosting", "trees": 5, "dropout": 0.3}},
+        "odds": {"type": "exact", "model": {"type": "logistic"}},
+    }
+    for site, keys in document["sites"].items():
+        keys |= {"path": str(original.parent / keys["path"]), "salt": f"known only at {site}"}
+        (tmp_path / f"{site}.toml").write_text(tomlkit.dumps(document["source"] | keys), encoding="utf-8")
+    whole, bare = tmp_path / "whole.toml", tmp_path / "bare.toml"
+    whole.write_text(tomlkit.dumps(document), encoding="utf-8")
+    bare.write_text(tomlkit.dumps(document | {"source": {}, "sites": {site: {} for site in SITES}}), encoding="utf-8")
+
+    consortium.approve(whole)
+    run = consortium.run(bare, tmp_path / "deployed")
+    simulated = train(whole)
+    status, output = ended(run)
+    assert status == 0 and "unavailable" in output, output
+    deployed = read_results(tmp_path / "deployed")
+    assert_same_numbers(simulated, deployed)
+    assert_frame_equal(deployed.coefficients, simulated.coefficients, check_exact=True)
+    assert (deployed.folder / "report.html").exists()
+    staff("log", consortium.kits["hungary"], "--verify", "--results", deployed.folder)
+
+
+def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):
+    study = generated(tmp_path, "Refused")
+    consortium.approve(study, "--set", "seed=1", sites=["hungary"])
+    consortium.approve(study, "--expires", "2020-01-01", sites=["switzerland"])
+    consortium.approve(study, sites=["long_beach"])
+    staff("withdraw", consortium.kits["long_beach"], study)
+    status, output = ended(consortium.run(study, tmp_path / "out"))
+    assert status == 2 and "Traceback" not in output
+    for site, why in zip(SITES, ["not approved", "has changed", "expired", "withdrawn"], strict=True):
+        assert why in output.split(f"Site {site} refused: ")[1].splitlines()[0]
+        assert why in consortium.sites[site].output().split("Refused: ")[-1]
+    capsys.readouterr()
+    staff("log", consortium.kits["switzerland"])
+    assert "refused" in capsys.readouterr().out
+
+    changes = {"methods": {"transfer": {}}, "evaluation": {"repeats": 2}}
+    study, policy = generated(tmp_path, "Against policy", **changes), consortium.kits["hungary"] / "policy.toml"
+    consortium.approve(study)
+    rules = ["min_rows = 13", "allow_models = false", "require_secure_sum = true", "max_trials = 1", "max_epsilon = 9"]
+    try:
+        for rule in rules:
+            policy.write_text(rule)
+            with pytest.raises(StudyError, match=f"Site hungary refused: .*{rule.split()[0]}"):
+                fedstudy.run(study, tmp_path / "out", hub=consortium.folder, wait=PATIENCE)
+    finally:
+        policy.unlink()
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_marker_in_ids_file_names_and_errors_never_reaches_the_hub(consortium, tmp_path):
+    table = patients(dict.fromkeys(SITES, 60))
+    study = generated(
+        tmp_path / MARKER, "Marked", table.assign(patient=MARKER + table["patient"]), methods={"transfer": {}}
+    )
+    consortium.approve(study)
+    at_hub, kit = tmp_path / "hub side", consortium.kits["hungary"]
+    at_hub.mkdir()
+    shutil.copy(study, at_hub)
+    runs = [consortium.run(at_hub / study.name, at_hub / "whole")]
+    assert ended(runs[-1])[0] == 0
+
+    # A full disk, say. The error's text names a folder of the site's.
+    (stores,) = (path.parent / "runs" for path in kit.glob("studies/*/approval.json") if "Marked" in path.read_text())
+    shutil.rmtree(stores)
+    stores.symlink_to(tmp_path / MARKER / "hungary.csv")
+    data = tmp_path / MARKER / "cleveland.csv"
+    runs.append(consortium.run(at_hub / study.name, at_hub / "failed"))
+    status, output = ended(runs[-1])
+    assert status == 1 and "Site hungary failed: it met an error" in output
+    data.unlink()
+    runs.append(consortium.run(at_hub / study.name, at_hub / "failed"))
+    status, output = ended(runs[-1])
+    assert status == 2 and "Site cleveland refused: it cannot read its data" in output
+    assert "cleveland.csv" in (consortium.kits["cleveland"] / "errors.log").read_text()
+    assert "NotADirectoryError" in (kit / "errors.log").read_text()
+
+    files = [path for folder in (at_hub, consortium.folder) for path in folder.rglob("*") if path.is_file()]
+    files = [path for path in files if path.name != study.name] + [one.log for one in (consortium.server, *runs)]
+    secrets = [MARKER, "cleveland.csv", "hungary.csv", "NotADirectory", "the salt of", str(kit)]
+    assert len(files) > 30
+    assert [(path, text) for path in files for text in secrets if text.encode() in path.read_bytes()] == []
+
+
+def test_killing_a_site_the_hub_and_the_run_ends_in_the_unbroken_numbers(consortium, tmp_path):
+    changes = {"methods": {"scaffold": {}}, "privacy": {"secure_sum": True}}
+    study = generated(tmp_path, "Killed", training={"rounds": 120, "local_epochs": 1, "optimizer": "sgd"}, **changes)
+    consortium.approve(study)
+    run = consortium.run(study, tmp_path / "out")
+
+    def further():
+        reached = consortium.answered("ScaffoldRound")
+        eventually(lambda: consortium.answered("ScaffoldRound") > reached + 3, run.output)
+
+    for victim, shown in ((consortium.sites["hungary"], "hungary, which is offline"), (consortium.server, "the hub")):
+        further()
+        victim.end(signal.SIGKILL)
+        run.says(f"Waiting for {shown}")
+        victim.start()
+    further()
+    assert run.end(signal.SIGKILL) == -signal.SIGKILL
+    run.start()
+    further()
+    assert run.end(signal.SIGINT) == 1 and "The same command resumes" in run.output()
+    run.start()
+    unbroken = train(study, tmp_path / "unbroken")
+    assert ended(run)[0] == 0, run.output()
+    for table in ("metrics", "summary", "history"):
+        assert_frame_equal(getattr(read_results(tmp_path / "out"), table), getattr(unbroken, table), check_exact=True)
+    assert consortium.answered("ScaffoldRound") < 135
+    assert all(
+        entry.masked
+        for entry in audit.entries(consortium.kits["hungary"])
+        if entry.task == "ScaffoldRound" and entry.release
+    )
+    assert all(audit.verify(kit, {})[0] > 240 for kit in consortium.kits.values())
+
+
+def test_a_site_that_stays_dead_is_named_and_the_others_stop_cleanly(consortium, tmp_path):
+    study = generated(tmp_path, "Dead", training={"rounds": 5_000})
+    consortium.approve(study)
+    reached, run = consortium.answered("TrainRound"), consortium.run(study, tmp_path / "out", "--wait", 1)
+    eventually(lambda: consortium.answered("TrainRound") > reached, run.output)
+    consortium.sites["switzerland"].end(signal.SIGKILL)
+    died = time.monotonic()
+    status, output = ended(run)
+    assert status == 1 and "Site switzerland is offline" in output and time.monotonic() - died < 30
+    assert [consortium.sites["hungary"].end(signal.SIGINT), consortium.sites["cleveland"].end()] == [0, 0]
