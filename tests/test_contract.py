@@ -20,9 +20,9 @@ ARMS = {
 every_arm = pytest.mark.parametrize("name", ARMS)
 
 
-def study_of(folder, table, classes, **changes):
+def study_of(folder, table, classes, data=(), **changes):
     usual = {
-        "data": {"classes": list(classes)},
+        "data": {"classes": list(classes), "columns": COLUMNS | {"months": {"type": "number"}}} | dict(data),
         "model": {"hidden": None},
         "training": {"batch_size": 32},
         "methods": ARMS,
@@ -33,11 +33,11 @@ def study_of(folder, table, classes, **changes):
 
 
 def cohort(classes):
-    """With gaps, a site of one class, and a level that only one site has."""
+    """With gaps, collinear columns, a site of one class, and a level that only one site has."""
     table = patients({"north": 300, "south": 150, "tiny": 6}, classes=classes)
     table.loc[table["hospital"] == "tiny", "outcome"] = classes[0]
     table.loc[table["hospital"] != "north", "sex"] = "f"
-    return table
+    return table.assign(months=table["age"] * 12)
 
 
 @pytest.fixture(scope="module", params=[("no", "yes"), ("low", "middle", "high")], ids=["two", "three"])

@@ -160,3 +160,22 @@ def test_columns_that_separate_the_classes_together_are_not_ranked_by_where_the_
         assert len(rows(results.importance, method="shrunk", kind=kind)) == 5
     (notice,) = (one.text for one in read_record(results.folder).variants["main"].notices if "separates" in one.text)
     assert notice.startswith("Arm exact.") and "no importance" in notice
+
+
+def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case_voids_nothing(tmp_path):
+    table = patients({"north": 400, "south": 400, "healthy": 30})
+    table.loc[table["hospital"] == "healthy", "outcome"] = "no"
+    table["sex"] = np.where(
+        (table["hospital"] == "south") & (table["outcome"] == "yes") & (table.index % 5 == 0), "m", "f"
+    )
+    models = {"logistic": {"type": "logistic"}, "bayes": {"type": "naive_bayes", "kind": "gaussian"}}
+    arms = {
+        f"{method}_{name}": {"type": method, "model": models[name]} for method in ("exact", "local") for name in models
+    }
+    results = train(write_study(tmp_path, table, methods=arms, explain={"methods": ["shap"]}))
+    for arm in arms:
+        *first, last = rows(results.importance, method=arm)["feature"]
+        assert (set(first), last) == ({"age", "stage"}, "dose"), arm
+    notices = " ".join(notice.text for notice in read_record(results.folder).variants["main"].notices)
+    for about in ("exact_bayes.", "local_bayes. At south:"):
+        assert f"{about} A feature or level does not vary within one class" in notices

@@ -82,12 +82,18 @@ class WeighColumns(_Explaining):
         if len(rows) and "shap" in found:
             values = shap_values(recipe.model, pipeline, predictor, inputs[:SHAP_ROWS], site.place, rng)
             found["shap"] = np.abs(values).mean(axis=(0, 2))
-        unbounded = recipe.model.unbounded(pick(predictor.weights, 0))
+        unbounded = np.zeros(len(site.schema.columns), dtype=bool)
+        if (marked := recipe.model.unbounded(pick(predictor.weights, 0))) is not None:
+            unbounded[pipeline.owners[marked]] = True
         for kind, values in found.items():
-            weights = ~np.isnan(values) * len(rows)
-            if unbounded is not None:
-                weights[pipeline.owners[unbounded]] = 0
-            sums |= {kind: np.nan_to_num(values) * weights, f"rows of {kind}": weights}
+            # A fit with no finite effect, as at a site with no case, is passed over. Else it would void every column.
+            telling = not unbounded.any() or bool(np.nan_to_num(values[~unbounded]).any())
+            weights = ~np.isnan(values) * len(rows) * telling
+            sums |= {
+                kind: np.nan_to_num(values) * weights * ~unbounded,
+                f"rows of {kind}": weights,
+                f"unbounded in {kind}": (unbounded & (weights > 0)).astype(np.int64),
+            }
         return sums
 
     def _worsening(
@@ -126,9 +132,13 @@ class WeighColumns(_Explaining):
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
-    """[trial, column] by kind: the sites' values, weighted by their rows."""
+    """[trial, column] by kind: the sites' values, weighted by their rows. NaN where an effect has no finite size."""
     sums = federation.total(tasks)
-    return {kind: ratio(sums[kind], sums[f"rows of {kind}"]) for kind in ("permutation", "shap") if kind in sums}
+    return {
+        kind: np.where(sums[f"unbounded in {kind}"] > 0, np.nan, ratio(sums[kind], sums[f"rows of {kind}"]))
+        for kind in ("permutation", "shap")
+        if kind in sums
+    }
 
 
 def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> State:

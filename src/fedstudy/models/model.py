@@ -62,7 +62,7 @@ class Model(Settings):
         return None
 
     def unbounded(self, state: State) -> Mask | None:
-        """One trial's inputs whose effect has no finite size. Its weights for them are only where the fit stopped."""
+        """One trial's inputs whose effect has no finite size. Only a floor or the fit's end holds it back."""
         return None
 
     def splits(self, state: State) -> State:

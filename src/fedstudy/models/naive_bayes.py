@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.data.records import Floats
-from fedstudy.federation.wire import State
+from fedstudy.data.records import Floats, Mask
+from fedstudy.federation.wire import State, pick
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
@@ -73,6 +73,27 @@ class NaiveBayes(SummedModel, Continuing):
         joint = np.where(seen, joint, np.where(seen, joint, 0).min(axis=2, keepdims=True) - _UNSEEN)
         logits: Floats = joint - joint.max(axis=2, keepdims=True)
         return logits
+
+    def unbounded(self, state: State) -> Mask | None:
+        """Inputs that vary, but not within some class. The floor alone then decides how unlikely other values are."""
+        if self.kind != "gaussian":
+            return None
+        rows, sums, squares = state["rows"], state["sums"], state["squares"]
+        within, overall = (
+            _moments(rows[:, None], sums, squares)[1],
+            _moments(rows.sum(), sums.sum(0), squares.sum(0))[1],
+        )
+        return np.asarray((within[rows > 0] < _VARIANCE_FLOOR * overall).any(axis=0))
+
+    def remarks(self, states: State) -> list[str]:
+        each = (self.unbounded(pick(states, at)) for at in range(len(states["rows"])))
+        if not any(inputs is not None and inputs.any() for inputs in each):
+            return []
+        return [
+            "A feature or level does not vary within one class in some training rows, so Gaussian naive Bayes takes "
+            "any other value as impossible there, and some of its risks are 0 or 1. Such features get no importance. "
+            'Merge rare levels, or use kind = "multinomial".'
+        ]
 
 
 def _moments(rows: Floats, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:
