@@ -147,7 +147,7 @@ def test_training_rows_show_the_balance_reached_and_the_outliers_removed(contest
         f"{three(ages['after'][worst])} {worst}",
     ]
     kept = rows(contest.training_rows, method="whole", site="all").set_index("level")
-    assert trimmed["All sites together"]["Class no, outliers removed"].endswith(f"→ {kept['after']['no']:.0f}")
+    assert trimmed["All sites together"]["Class no, less outliers"].endswith(f"→ {kept['after']['no']:.0f}")
     assert f"left out {505 - kept['after'].sum():.0f} of 505 training records" in words(part)
 
 

@@ -26,4 +26,5 @@ def ranking(view: View) -> Table:
         rows.append(Row(arm, cells))
     spread = "mean (SD over trials)" if view.record.trials > 1 else "from one trial,"
     caption = f"{capital(metric_name(view.metric))}, {spread} above its 95% interval"
+    caption += "" if view.higher_is_better else ". Lower is better"
     return Table("Arm", [*map(site_name, sites), f"Overall, against {reference}"], rows, caption=caption)

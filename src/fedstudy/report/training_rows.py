@@ -53,7 +53,7 @@ class Sifted:
 
     def counts(self) -> Table:
         classes, label = self.view.classes, self.view.settings["data"]["label"]
-        steps = {"outliers": "outliers removed", "balance": "balanced"}
+        steps = {"outliers": "less outliers", "balance": "balanced"}
         columns = [
             (step, name) for step in steps for name in classes if (ALL, step, label, name, "records") in self.figures
         ]
