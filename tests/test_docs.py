@@ -9,16 +9,18 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from studies import fedstudy, rows
+from studies import fedstudy, rows, train
 
 import fedstudy as package
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source, SourceColumn
+from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.experiment.results import COLUMNS
 from fedstudy.models.training import Training
+from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.findings import keys_of
@@ -45,7 +47,10 @@ def checkout(tmp_path):
     ("page", "made"),
     [
         ("README.md", ["fedstudy-demo/report.html", "fedstudy-demo/study.toml", "results/report.html"]),
-        ("docs/tutorial.md", ["results/report.html", "predictions.csv", "results-python/report.html"]),
+        (
+            "docs/tutorial.md",
+            ["results/report.html", "predictions.csv", "explanations/explanations.html", "results-python/report.html"],
+        ),
     ],
 )
 def test_the_documented_commands_run(checkout, page, made):
@@ -70,13 +75,20 @@ def test_the_other_examples_learn(tmp_path, example, changes):
     assert rows(results.summary, method="fedavg", site="mean", metric="auroc")["mean"].min() > 0.7
 
 
+def test_the_cohorts_example_learns_the_generated_risk_factors(tmp_path):
+    results = train(ROOT / "examples" / "cohorts.toml", tmp_path, {"evaluation.seeds": 1})
+    assert rows(results.summary, method="exact_logistic", site="mean", metric="auroc")["mean"].item() > 0.7
+    # Of the columns, only sex has no part in the generated outcome.
+    assert rows(results.importance, method="exact_logistic", kind="shap")["feature"].iloc[-1] == "sex"
+
+
 def test_the_references_example_is_a_sound_study(checkout):
     (checkout / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0], encoding="utf-8")
     assert fedstudy("check", "study.toml", cwd=checkout).returncode == 0
 
 
 def test_every_key_metric_and_column_is_documented():
-    kinds = [Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Evaluation]
+    kinds = [Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Balance, Evaluation, Explain]
     keys = {key for kind in [*kinds, *MODELS.values(), *METHODS.values()] for key in keys_of(kind)}
     reference = "".join(text(page) for page in PAGES if page.stem in ("study-file", "data", "trees"))
     assert [key for key in [*keys, *METHODS] if f"`{key}`" not in reference] == []
