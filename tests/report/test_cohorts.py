@@ -1,5 +1,7 @@
 """What a study of many cohorts adds to the page agrees with the CSV files, and with the data."""
 
+import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,7 +11,10 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from studies import one, patients, rows, write_study
 
 import fedstudy
+from fedstudy.experiment.folder import read_record
 from fedstudy.report.figures.curves import case_share
+from fedstudy.report.training_rows import sifted
+from fedstudy.report.view import views_of
 
 LOGISTIC = {"type": "logistic", "hidden": None}
 EXTRA = ["x0", "x1", "x2"]
@@ -149,6 +154,16 @@ def test_training_rows_show_the_balance_reached_and_the_outliers_removed(contest
     kept = rows(contest.training_rows, method="whole", site="all").set_index("level")
     assert trimmed["All sites together"]["Class no, less outliers"].endswith(f"→ {kept['after']['no']:.0f}")
     assert f"left out {505 - kept['after'].sum():.0f} of 505 training records" in words(part)
+
+
+def test_counts_that_a_site_hides_are_not_shown_as_numbers(contest):
+    table = contest.training_rows.copy()
+    table.loc[table["site"].isin(["b", "all"]), ["before", "after"]] = np.nan
+    (view,) = views_of(replace(contest, training_rows=table), read_record(contest.folder))
+    for found in sifted(view):
+        assert not re.search(r"\bnan\b|hidden records", " ".join(found.sentences()))
+        shown = {row.label: row.cells[0].text for row in found.counts().rows}
+        assert [site for site, text in shown.items() if text == "hidden"] == ["b", "All sites together"]
 
 
 def test_biomarkers_are_ranked_by_kind_with_their_stability(contest):

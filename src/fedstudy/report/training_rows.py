@@ -7,13 +7,13 @@ from functools import cached_property
 
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
-from fedstudy.report.table import Cell, Row, Table, undefined
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
 from fedstudy.report.view import Arm, View, groups_of, rows_of, site_name
 from fedstudy.report.words import count, percent, score
 
 WELL_MATCHED = 0.1  # the usual bound on a standardised difference
 _DIFFERENCE = "standardised_difference"
-_NO_DIFFERENCE = "There is no difference to take: a class has too few values, or they do not vary."
+_NO_DIFFERENCE = "No figure: a class has too few values, they do not vary, or a site hides its counts."
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,11 @@ class Sifted:
         balance, detectors = self.arms[0].balance, self.arms[0].settings["preprocess"]["outliers"]
         if detectors:
             before, after = self._total("outliers", "records")
-            yield (
-                f"Outlier removal ({listing(detectors)}) left out {count(before - after)} of {count(before)} "
-                f"training records ({percent(before - after, before)})."
-            )
+            some = "a hidden number of training records"
+            if not math.isnan(before):
+                removed = before - after
+                some = f"{count(removed)} of {count(before)} training records ({percent(removed, before)})"
+            yield f"Outlier removal ({listing(detectors)}) left out {some}."
         if not balance:
             return
         how = "by making records between real ones (SMOTE)"
@@ -44,7 +45,8 @@ class Sifted:
             how = f"by drawing controls {matched}, {'with' if balance['replace'] else 'without'} replacement"
         before, after = self._total("balance", "records")
         yield f"Each site balanced its classes {how}, aiming at {balance['ratio']:g} : 1."
-        yield f"That turned {count(before)} records into {count(after)}."
+        if not math.isnan(before):
+            yield f"That turned {count(before)} records into {count(after)}."
         yield (
             "The prior correction moves predicted risks back to the classes’ true shares."
             if balance["prior_correction"]
@@ -60,6 +62,8 @@ class Sifted:
 
         def cell(site: str, step: str, name: str) -> Cell:
             before, after = self.figures[site, step, label, name, "records"]
+            if math.isnan(before):
+                return HIDDEN
             real = self.figures.get((site, step, label, name, "distinct_records"), (before, after))[1]
             return Cell(f"{count(before)} → {count(after)}", f"from {count(real)} distinct" if real < after else "")
 
