@@ -5,10 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from private import private_study
 from studies import fedstudy, rows, train
 
 import fedstudy as package
@@ -19,6 +21,7 @@ from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.experiment.results import COLUMNS
+from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.step import Preprocess
@@ -94,6 +97,16 @@ def test_every_key_metric_and_column_is_documented():
     assert [key for key in [*keys, *METHODS] if f"`{key}`" not in reference] == []
     assert [name for name in METRICS if f"`{name}`" not in text("docs/statistics.md")] == []
     assert [name for name, columns in COLUMNS.items() if ",".join(columns[1:]) not in text("docs/commands.md")] == []
+
+
+def test_differential_privacy_is_documented(tmp_path):
+    page = "docs/differential-privacy.md"
+    assert [
+        name for name in (*keys_of(DifferentialPrivacy), *COLUMNS["privacy"]) if f"`{name}`" not in text(page)
+    ] == []
+    example = tomllib.loads(blocks(page, "toml")[0])
+    (variant,) = package.load_study(private_study(tmp_path, **example)).variants
+    assert variant.arms["fedavg"].dp == DifferentialPrivacy()
 
 
 def test_links_lead_somewhere():

@@ -10,6 +10,7 @@ from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.small_counts import Count
+from fedstudy.experiment.privacy_table import privacy_warnings
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.incremental import Incremental
@@ -24,6 +25,7 @@ _SKEW_TOLERANCE = 0.02
 
 def notices(survey: Survey) -> list[Notice]:
     found = list(_design(survey))
+    found += [Notice(site="", topic="privacy", text=text) for text in privacy_warnings(survey)]
     for name, site in survey.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
         if site.size:

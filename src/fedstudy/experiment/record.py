@@ -9,7 +9,7 @@ FORMAT = 1
 
 class Notice(BaseModel):
     site: str  # empty if it is about the whole study
-    topic: Literal["design", "size", "values"]
+    topic: Literal["design", "size", "values", "privacy"]
     text: str
 
 

@@ -24,12 +24,14 @@ COLUMNS = {
         "thresholds": "method site repeat fold seed threshold",
         "training_rows": "method site step item level statistic before after",
         "importance": "method feature kind value sd rank rank_low rank_high top_five",
+        "privacy": "method site epsilon delta noise_multiplier sample_rate steps rows models total_epsilon",
         "classic_tests": "site metric test method reference test_statistic p",
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
 _NUMBERS += " estimate std_error odds_ratio sites lowest highest tau threshold before after"
 _NUMBERS += " rank rank_low rank_high top_five"
+_NUMBERS += " epsilon delta noise_multiplier sample_rate steps rows models total_epsilon"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,7 @@ class Results:
     thresholds: pd.DataFrame
     training_rows: pd.DataFrame
     importance: pd.DataFrame
+    privacy: pd.DataFrame
     classic_tests: pd.DataFrame
 
 

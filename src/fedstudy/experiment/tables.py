@@ -19,6 +19,7 @@ from fedstudy.evaluation.spread import spread
 from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.outcome import Outcome
+from fedstudy.experiment.privacy_table import privacy_rows
 from fedstudy.experiment.results import COLUMNS
 from fedstudy.experiment.sifting_table import sifting_rows
 from fedstudy.experiment.survey import Survey
@@ -49,6 +50,7 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
         "thresholds": _thresholds(analysis),
         "training_rows": _training_rows(analysis),
         "importance": _importance(analysis),
+        "privacy": (row for arm in outcomes for row in privacy_rows(survey, survey.variant.arms[arm])),
         "classic_tests": _classic(analysis),
     }
     return {

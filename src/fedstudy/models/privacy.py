@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -48,15 +49,8 @@ class DifferentialPrivacy(Settings):
 
     def spent(self, mechanisms: Iterable[Mechanism]) -> float:
         """The epsilon, at `delta`, of all these together."""
-        with using_opacus():
-            from opacus.accountants import RDPAccountant
-
-            accountant = RDPAccountant()
-            steps: dict[tuple[float, float], int] = {}
-            for one in mechanisms:
-                steps[one[:2]] = steps.get(one[:2], 0) + one.steps
-            accountant.history = [(*kind, count) for kind, count in steps.items()]
-            return float(accountant.get_epsilon(self.delta))
+        times = sorted(Counter(mechanisms).items())
+        return _epsilon(tuple(one._replace(steps=one.steps * count) for one, count in times), self.delta)
 
 
 def steps_per_epoch(rows: int, training: Training) -> int:
@@ -73,6 +67,16 @@ def _calibrated(epsilon: float, delta: float, sample_rate: float, steps: int) ->
             target_epsilon=epsilon, target_delta=delta, sample_rate=sample_rate, steps=steps, accountant="rdp"
         )
     return Mechanism(float(noise), sample_rate, steps)
+
+
+@lru_cache(maxsize=4_096)
+def _epsilon(history: tuple[Mechanism, ...], delta: float) -> float:
+    with using_opacus():
+        from opacus.accountants import RDPAccountant
+
+        accountant = RDPAccountant()
+        accountant.history = list(history)
+        return float(accountant.get_epsilon(delta))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedstudy.data.records import Floats, Mask
+from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.keystream import Keystream
 from fedstudy.models.loop import one_core
 from fedstudy.models.loss import row_losses
@@ -63,6 +64,7 @@ class _PrivateLearner:
         self._optimiser.stream = Keystream(keys("noise"))
         total = 0.0
         for rows in map(torch.from_numpy, batches):
+            stop_if_cancelled()
             self._optimiser.zero_grad(set_to_none=True)
             if len(rows):
                 loss = (row_losses(self._module(features[rows]), labels[rows], self._training) * weights[rows]).sum()

@@ -201,6 +201,9 @@ class Summarise(Task[Sums]):
     step: int
     fitted: State
 
+    def within(self, site: Site) -> bool:
+        return 0 <= self.step < len(site.arm(self.arm, Preprocessed).pipeline(site.schema).steps())
+
     def run(self, site: Site) -> Sums:
         pipeline = site.arm(self.arm, Preprocessed).pipeline(site.schema)
         step, curated = pipeline.steps()[self.step], pipeline.sifting(site).curated(self.trials)
@@ -214,6 +217,9 @@ class CountClasses(Task[Sums]):
 
     arm: str
     trials: list[Trial]
+
+    def within(self, site: Site) -> bool:
+        return site.arm(self.arm, Preprocessed).pipeline(site.schema).balance is not None
 
     def run(self, site: Site) -> Sums:
         sifting, classes = (

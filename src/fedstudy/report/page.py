@@ -6,7 +6,7 @@ from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
 from fedstudy.files import folder_name, write_whole
-from fedstudy.report import answer, curation, design, result_tables, thresholds, training_rows
+from fedstudy.report import answer, curation, design, privacy, result_tables, thresholds, training_rows
 from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
 from fedstudy.report.cohort_tables import Cohort
 from fedstudy.report.confusion import confusion
@@ -54,6 +54,7 @@ _HELPERS = {
     "Cohort": Cohort,
     "confusion": confusion,
     "odds_ratios": odds_ratios,
+    "privacy": privacy,
     "site_name": site_name,
     "MEAN": MEAN,
     "MOST_COLUMNS": MOST_COLUMNS,

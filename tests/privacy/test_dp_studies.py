@@ -1,0 +1,263 @@
+"""Whole studies under differential privacy."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+from consortium import Consortium, flat
+from hospitals import Hospitals
+from private import DP, RANGED, accountant, private_study
+from studies import arm, one, patients, rows, train
+
+import fedstudy
+from fedstudy.experiment.plan import plan_file
+from fedstudy.experiment.runner import run_plan
+from fedstudy.federation.failure import Failure
+from fedstudy.federation.wire import decode, encode
+from fedstudy.methods.site_training import SiteTraining
+from fedstudy.models.model import Predictor
+from fedstudy.models.network import Network, Start
+from fedstudy.models.private_stepper import _KeyedOptimizer
+from fedstudy.preprocess.pipeline import CountClasses, Summarise
+from fedstudy.problems import StudyError
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.load import load_study
+
+SITES = ["north", "south", "west"]
+NETWORK_ARMS = {name: arm(name) for name, kind in METHODS.items() if issubclass(Network, kind.needs)}
+NETWORK_ARMS["incremental"] |= {"order": SITES, "cycles": 2}
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    """By arm and site, then trial: how often noise was added, by multiplier and expected share of the rows."""
+    taken, place = defaultdict(lambda: defaultdict(Counter)), []
+    epoch, add_noise = SiteTraining.epoch, _KeyedOptimizer.add_noise
+
+    def watched_epoch(self, *arguments):
+        place[:] = [self]
+        return epoch(self, *arguments)
+
+    def watched_noise(self):
+        (trial,), (size,) = place[0].trials, place[0].inputs.sizes
+        mechanism = self.noise_multiplier, round(self.expected_batch_size / size, 12)
+        taken[place[0].recipe.name, place[0].site.name][trial][mechanism] += 1
+        add_noise(self)
+
+    monkeypatch.setattr(SiteTraining, "epoch", watched_epoch)
+    monkeypatch.setattr(_KeyedOptimizer, "add_noise", watched_noise)
+    return taken
+
+
+def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_path, steps_taken):
+    # Transfer would otherwise find its source's model trained by `local`.
+    methods = NETWORK_ARMS | {"transfer": {"training": {"learning_rate": 0.01}}}
+    evaluation = {"leave_one_site_out": True, "final_fit": True, "validation": 0.25}
+    data, training = patients({"north": 12, "south": 48, "west": 46}), {"batch_size": 12}
+    table = train(private_study(tmp_path, data, methods=methods, evaluation=evaluation, training=training)).privacy
+    assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 22
+    for (name, site), models in steps_taken.items():
+        row = one(table, method=name, site="all" if site == "pooled" else site)
+        runs = [[(*mechanism, steps) for mechanism, steps in model.items()] for model in models.values()]
+        shown = row["noise_multiplier"], row["sample_rate"], row["steps"]
+        assert row["models"] == len(runs) and row["delta"] == 1e-5
+        assert row["epsilon"] == pytest.approx(max(accountant(*run) for run in set(map(tuple, runs))), rel=1e-9)
+        assert row["epsilon"] == pytest.approx(accountant(shown), rel=1e-9)
+        assert row["total_epsilon"] == pytest.approx(accountant(*sorted(chain(*runs))), rel=1e-9)
+        assert 7.99 <= row["epsilon"] <= 8 < row["total_epsilon"]
+
+
+def test_a_run_that_is_killed_in_round_5_of_10_ends_the_same(tmp_path):
+    methods, training = {"scaffold": arm("scaffold"), "local": {}}, {"rounds": 10, "batch_size": 8}
+    study = private_study(tmp_path, patients(dict.fromkeys(SITES, 60)), methods=methods, training=training)
+    killed = f"""
+import os, signal, pathlib, fedstudy
+from fedstudy.methods.site_training import SiteTraining
+epoch = SiteTraining.epoch
+def dying(self, stepper, number, active):
+    loss = epoch(self, stepper, number, active)
+    if (number, self.site.name) == (4, "south"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return loss
+SiteTraining.epoch = dying
+fedstudy.run({str(study)!r}, {str(tmp_path / "broken")!r})
+"""
+    assert subprocess.run([sys.executable, "-c", killed], check=False).returncode == -signal.SIGKILL
+
+    def stop(variant, name, done):
+        if name == "local" and done > 0.45:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_plan(plan_file(study, {}), tmp_path / "broken", stop)
+
+    def files(results):
+        paths = [results.folder / "privacy.csv", *results.folder.glob("models/**/*.safetensors")]
+        return {path.relative_to(results.folder): path.read_bytes() for path in paths}
+
+    resumed = files(train(study, tmp_path / "broken"))
+    assert len(resumed) == 5 and resumed == files(train(study, tmp_path / "whole"))
+
+
+def test_real_sites_spend_the_same_but_with_noise_of_their_own(tmp_path):
+    methods, training = {"pooled": {}, "fedavg": {}}, {"batch_size": 1_000}
+    settings = {"data": {"columns": RANGED}, "privacy": {"dp": DP}, "evaluation": {"repeats": 1}}
+    hospitals = Hospitals(tmp_path, methods=methods, training=training, **settings).approve()
+    real, simulated = hospitals.run(), train(hospitals.study)
+    assert real.privacy.equals(rows(simulated.privacy, method="fedavg").reset_index(drop=True))
+    models = [
+        flat(fedstudy.load_model(one.folder / "models/main/fedavg").predictor.weights) for one in (real, simulated)
+    ]
+    assert np.abs(models[0] - models[1]).mean() > 0.005
+
+
+def test_no_statistic_of_the_rows_is_asked_for_or_kept(tmp_path):
+    def fitted(folder, table):
+        sites, kinds = Consortium(private_study(folder, table, methods=NETWORK_ARMS | {"majority": False})), set()
+        sites.tap(lambda _, request, __: kinds.add(json.loads(bytes(safetensors.numpy.load(request)["json"]))["kind"]))
+        predictors = [predictor for name in sites.variant.arms for predictor in sites.predictors(name).values()]
+        assert "TrainRound" in kinds and not kinds & {"Summarise", "CountClasses"}
+        return sites, {encode(predictor.model_copy(update={"weights": {}})) for predictor in predictors}
+
+    other = patients({"north": 50, "south": 70, "west": 30}, seed=1, gaps=0.3).assign(dose=np.nan)
+    (sites, kept), (_, other_kept) = fitted(tmp_path / "a", patients()), fitted(tmp_path / "b", other)
+    assert len(kept) == 1 and kept == other_kept
+    about = {"arm": "fedavg", "trials": sites.trials}
+    for task in (Summarise(**about, step=0, fitted={}), CountClasses(**about)):
+        assert decode(sites.wires["north"](encode(task)), [Failure]).code == "outside-study"
+
+
+def test_the_majority_holds_class_counts_and_nothing_else_of_the_rows(tmp_path):
+    def fitted(folder, table):
+        return Consortium(private_study(folder, table, methods={"majority": {}})).fit("majority").shared
+
+    usual = fitted(tmp_path / "a", patients())
+    assert encode(usual) == encode(fitted(tmp_path / "b", patients().assign(age=np.nan, dose=1, sex="f", stage="I")))
+    assert usual.preprocessing["classes"].sum() == 0.8 * 260
+
+
+def test_incremental_trains_at_a_site_of_one_class_too(tmp_path):
+    table = patients()
+    table.loc[table["hospital"] == "south", "outcome"] = "no"
+    fitted = Consortium(private_study(tmp_path, table, methods={"incremental": {"order": SITES}})).fit("incremental")
+    assert list(fitted.history) == SITES and np.isfinite(fitted.history["south"]["train/loss"]).all()
+
+
+@pytest.mark.parametrize(
+    ("encode", "expected"),
+    [
+        ("onehot", [[-3, 3, 1, 0, 0, 0, 1], [1.5, -2, 0, 1, 1, 0, 0], [0, 0, 0, 0, 0, 0, 0]]),
+        ("ordinal", [[-3, 3, -3, 3], [1.5, -2, 3, -3], [0, 0, 0, 0]]),
+    ],
+)
+def test_a_saved_model_scales_and_fills_by_the_declared_ranges(tmp_path, encode, expected):
+    settings = {"methods": {"fedavg": {}}, "model": {"hidden": []}, "explain": {"methods": ["shap", "importance"]}}
+    results = train(private_study(tmp_path, preprocess={"encode": encode}, **settings))
+    folder = results.folder / "models/main/fedavg"
+    new = pd.DataFrame([[20, 60, "f", "III"], [80, 10, "m", "I"], [None] * 4], columns=list(RANGED))
+    with pytest.warns(UserWarning, match="imputed"):
+        risks = fedstudy.load_model(folder).predict_proba(new)[:, 1]
+    weights = decode((folder / "weights.safetensors").read_bytes(), [Predictor]).weights
+    logits = np.array(expected) @ weights["0.weight"][0, 0] + weights["0.bias"][0]
+    np.testing.assert_allclose(risks, 1 / (1 + np.exp(-logits)), atol=1e-6)
+    assert len(results.importance.dropna(subset="value")) == 8
+
+
+def test_a_private_model_learns(tmp_path):
+    training = {"rounds": 4, "batch_size": 100, "learning_rate": 0.1}
+    table = patients(dict.fromkeys(SITES, 500))
+    variants = {"noised": {}, "plain": {"privacy.dp": False}}
+    summary = train(
+        private_study(tmp_path, table, methods={"fedavg": {}}, training=training, variants=variants)
+    ).summary
+    noised, plain = rows(summary, site="mean", metric="auroc")["mean"]
+    assert noised > plain - 0.05 > 0.7
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "remedy"),
+    [
+        ({"data": {"columns": RANGED | {"age": {"type": "number"}}}}, "data.columns.age.range", "Add range"),
+        ({"preprocess": {"encode": "target"}}, "preprocess.encode", "onehot"),
+        ({"preprocess": {"impute": "median"}}, "preprocess.impute", "declared"),
+        ({"preprocess": {"scale": "minmax"}}, "preprocess.scale", "declared"),
+        ({"preprocess": {"outliers": ["iqr"]}}, "preprocess.outliers", "ranges"),
+        ({"preprocess": {"drop_correlated": 0.9}}, "preprocess.drop_correlated", "data.columns"),
+        ({"training": {"class_weights": True}}, "training.class_weights", "focal_alpha"),
+        ({"training": {"balance": {"ratio": 1}}}, "training.balance", "focal_alpha"),
+        ({"training": {"keep_best": "f1"}, "evaluation": {"validation": 0.2}}, "training.keep_best", "rounds"),
+        ({"training": {"patience": 2}, "evaluation": {"validation": 0.2}}, "training.patience", "rounds"),
+        ({"evaluation": {"threshold": "youden"}}, "evaluation.threshold", "Give a risk"),
+        ({"methods": {"incremental": {}}}, "methods.incremental.order", "List them"),
+        ({"methods": {"local": {"training": {"class_weights": True}}}}, "methods.local.training.class_weights", "Rem"),
+        ({"methods": {"exact": arm("exact", "logistic")}}, "methods.exact.model.type", "hidden = []"),
+        ({"model": {"type": "boosting", "hidden": None}, "methods": {"local": {}}}, "model.type", "mlp or svm"),
+        ({"privacy": {"dp": {"epsilon": 0.1}}}, "privacy.dp", "at least 0.13"),
+        (
+            {"privacy": {"dp": False}, "preprocess": {"scale": "declared"}, "methods": {"x": arm("exact", "logistic")}},
+            "preprocess.scale",
+            "Remove it",
+        ),
+    ],
+)
+def test_what_cannot_be_covered_is_refused_with_a_remedy(tmp_path, changes, key, remedy):
+    with pytest.raises(StudyError) as error:
+        load_study(private_study(tmp_path, **changes))
+    (problem,) = error.value.problems
+    assert problem.where == key and remedy in problem.remedy
+
+
+@pytest.mark.parametrize("epsilon", [0.13, 1_000])
+def test_the_most_and_least_epsilon_allowed_can_be_met(tmp_path, epsilon):
+    study = private_study(tmp_path, methods={"pooled": {}}, privacy={"dp": DP | {"epsilon": epsilon}})
+    assert epsilon - 0.01 <= train(study).privacy["epsilon"].item() <= epsilon
+
+
+class Normalised(Network):
+    type: str = "normalised"
+    freeze: int = 0
+    affine: bool = True
+
+    def module(self, weights):
+        stage = torch.nn.Sequential(torch.nn.Linear(7, 4), torch.nn.BatchNorm1d(4, affine=self.affine))
+        return torch.nn.Sequential(stage, torch.nn.Linear(4, 1))
+
+    def start(self, width, classes, rng):
+        state = self.module({}).state_dict()
+        return {name: np.ones_like(tensor.numpy()) for name, tensor in state.items()}
+
+    def stages(self):
+        return ["0"]
+
+    def frozen(self):
+        return self.freeze
+
+    def outputs(self, states, features):
+        return features[..., :4] @ states["1.weight"].mT
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_batchnorm_is_refused_unless_its_stage_is_frozen(tmp_path, monkeypatch, affine):
+    monkeypatch.setitem(MODELS, "normalised", Normalised)
+    study = private_study(tmp_path, model={"type": "normalised", "hidden": None, "affine": affine})
+    with pytest.raises(StudyError, match=r"model: .*BatchNorm \(0\.1\).*Freeze the stages"):
+        load_study(study)
+
+    sites = Consortium(study, model__freeze=1)
+    moved = [name for name, array in sites.weights("fedavg").items() if (array != 1).any()]
+    assert moved == ["1.weight", "1.bias"] and np.isfinite(flat(sites.weights("local", "north"))).all()
+
+    # A site does not rely on the study's check.
+    unfrozen = sites.variant.arms["fedavg"].model_copy(update={"model": Normalised(affine=affine)})
+    shared = sites.fit("fedavg").shared
+    training = SiteTraining(sites.sites["north"], unfrozen, sites.trials, shared.preprocessing)
+    with pytest.raises(ValueError, match="cannot cover the layers"):
+        training.epoch(training.stepper(Start(shared.weights, unfrozen.training)), 0, np.array([True]))

@@ -1,0 +1,31 @@
+"""Small studies under differential privacy."""
+
+from functools import cache
+
+from studies import COLUMNS, write_study
+
+DP = {"epsilon": 8.0, "delta": 1e-5, "max_grad_norm": 1.0}
+RANGED = COLUMNS | {"age": {"type": "number", "range": [20, 100]}, "dose": {"type": "number", "range": [0, 60]}}
+
+
+def private_study(folder, table=None, **changes):
+    usual = {
+        "data": {"columns": RANGED},
+        "privacy": {"dp": DP},
+        "evaluation": {"repeats": 1},
+        # The accountant takes a second or more for each sample rate below 1.
+        "training": {"rounds": 2, "local_epochs": 1, "batch_size": 1_000},
+    }
+    return write_study(folder, table, **changes | {key: table | changes.get(key, {}) for key, table in usual.items()})
+
+
+@cache
+def accountant(*runs, delta=1e-5):
+    """Opacus's epsilon, stepped through each (noise multiplier, sample rate, steps) as its own engine would."""
+    from opacus.accountants import RDPAccountant
+
+    ledger = RDPAccountant()
+    for noise, rate, steps in runs:
+        for _ in range(int(steps)):
+            ledger.step(noise_multiplier=noise, sample_rate=rate)
+    return ledger.get_epsilon(delta)

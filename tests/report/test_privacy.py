@@ -1,0 +1,57 @@
+import math
+
+import pytest
+from private import DP, private_study
+from report.reading import cells, read_page, section, with_class, words
+from studies import one, patients
+
+import fedstudy
+from fedstudy.experiment.notices import notices
+from fedstudy.experiment.plan import plan_file
+
+
+def up(value):
+    return f"{math.ceil(value * 100) / 100:.2f}"
+
+
+def test_each_variant_says_what_it_covered(tmp_path):
+    table = patients()
+    table.loc[1, "patient"] = table.loc[0, "patient"]
+    variants = {
+        "open": {"privacy.dp": False},
+        "noised": {"privacy.dp.delta": 0.01},
+        "masked": {"privacy.dp": False, "privacy.secure_sum": True},
+    }
+    methods = {"majority": {}, "pooled": {}, "transfer": {}, "fedavg": {}}
+    study = private_study(tmp_path, table, methods=methods, variants=variants, evaluation={"seeds": 2, "test": 0})
+    results = fedstudy.run(study, tmp_path / "out")
+    page, spent = read_page(results), results.privacy
+    assert section(page, "v1-privacy") is None and set(spent["variant"]) == {"noised"}
+
+    noised = section(page, "v2-privacy")
+    shown, west = cells(noised.find(".//table")), one(spent, method="fedavg", site="west")
+    assert shown["transfer, fedavg", "west"] == {
+        "ε of one model": "8.00",
+        "Noise multiplier": f"{west['noise_multiplier']:.2f}",
+        "Sample rate": "1",
+        "Steps": "2",
+        "Training rows": "60",
+        "Models": "2",
+        "ε of all": up(west["total_epsilon"]),
+    }
+    together = sum(spent["total_epsilon"][spent["method"] == name].max() for name in list(methods)[1:])
+    assert "The models of pooled, transfer and fedavg were" in words(noised) and "Secure sums" not in words(noised)
+    assert "ε = 8.00 at δ = 0.01" in words(noised) and f"ε = {up(together)} at δ = 0.03" in words(noised)
+    warned = " ".join(map(words, with_class(noised, "notice")))
+    for warning in ("not private", "260 records", "at north have several records", "does not cover majority"):
+        assert warning in warned
+
+    masked = words(section(page, "v3-privacy"))
+    assert "pass on in transfer" in masked and "pooled, for which" in masked
+    assert "Differential privacy" not in masked and "different sets" not in masked
+
+
+@pytest.mark.parametrize(("delta", "warnings"), [(1 / 256, 1), (1 / 257, 0)])
+def test_delta_must_be_below_one_over_the_rows(tmp_path, delta, warnings):
+    study = private_study(tmp_path, patients({"north": 200, "south": 56}), privacy={"dp": DP | {"delta": delta}})
+    assert [notice.topic for notice in notices(plan_file(study, {}).surveys[0])].count("privacy") == warnings
