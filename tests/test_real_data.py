@@ -1,9 +1,13 @@
 """Public hospital data, found through FEDSTUDY_DATA. The study files lie in a folder beside it."""
 
 import html
+import tomllib
 
 import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
 from studies import fedstudy, one, rows, train
+from xgboost import XGBClassifier
 
 import fedstudy as package
 
@@ -44,3 +48,24 @@ def test_two_differently_recorded_cohorts_fit_exactly(real_data, tmp_path):
     exact, pooled = (rows(results.coefficients, method=arm).set_index("term") for arm in ("exact", "pooled"))
     pd.testing.assert_frame_equal(exact.drop(columns="method"), pooled.drop(columns="method"), rtol=1e-8)
     assert exact.loc["nodes", "low"] > 1 and auroc(results, "exact") > 0.65
+
+
+def test_trees_carry_over_to_two_stroke_cohorts_that_they_never_saw(real_data, tmp_path):
+    study = real_data.parent / "studies" / "cohorts.toml"
+    given = tomllib.loads(study.read_text(encoding="utf-8"))
+
+    def trained(arm, changes):
+        return train(study, tmp_path / arm, {"methods": {arm: given["methods"][arm]}, "explain.methods": []} | changes)
+
+    assert auroc(trained("dart_3", {}), "dart_3") >= 0.76
+    # Without balancing or dropout, every seed gives the same trees.
+    exact = trained("exact_trees", {"evaluation.seeds": 1})
+    table = pd.read_csv(real_data / "stroke_ist" / "ist.csv", low_memory=False).dropna(subset="ID14")
+    inputs, unseen = pd.get_dummies(table[list(given["data"]["columns"])]), given["evaluation"]["test_sites"]
+    seen = table["COUNTRY"].isin(set(given["simulate"]["only"]) - set(unseen))
+    pooled = XGBClassifier(n_estimators=100, max_depth=3, learning_rate=0.1, n_jobs=1)
+    pooled.fit(inputs[seen], table["ID14"][seen])
+    for site in unseen:
+        there = table["COUNTRY"] == site
+        theirs = roc_auc_score(table["ID14"][there], pooled.predict_proba(inputs[there])[:, 1])
+        assert one(exact.summary, site=site, metric="auroc")["mean"] == pytest.approx(theirs, abs=0.015)
