@@ -31,11 +31,11 @@ def test_a_reply_ends_where_it_said_it_would(exchange):
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (b"." + HEAD.pack(False, 2**63), "Site north sent a reply that is damaged, or larger"),
+        (b"+" + HEAD.pack(False, 2**63), "Site north sent a reply that is damaged, or larger"),
         (b"+" + b"garbage" * 9, "Site north sent a reply that is damaged, or larger"),
         (b"+" + HEAD.pack(True, LARGEST), "Site north failed"),
-        (b"." + HEAD.pack(False, LARGEST) + b"no more", "site north broke 5 times"),
-        (b".\0", "site north broke 5 times"),
+        (b"." + HEAD.pack(False, LARGEST) + b"no more", "Site north is offline"),
+        (b".\0", "Site north is offline"),
         (b"?" + HEAD.pack(False, 1) + b"a", "site north broke 5 times"),
     ],
     ids=["enormous", "garbage", "endless failure", "cut short", "half a head", "unknown answer"],

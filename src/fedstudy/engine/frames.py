@@ -31,6 +31,11 @@ def receive_head(end: socket.socket) -> tuple[bool, int]:
     return failed, size
 
 
+def is_whole(head: bytes, length: int) -> bool:
+    """Whether a message that starts with `head` is complete at `length` bytes."""
+    return len(head) == HEAD.size and length >= HEAD.size + HEAD.unpack(head)[1]
+
+
 def receive_exactly(end: socket.socket, size: int) -> bytes:
     parts = []
     while size:

@@ -81,16 +81,21 @@ class HubRelay:
     def _carry(self, run: socket.socket, site: str, call: bytes) -> None:
         _, left = frames.receive_head(run)
         piece, steps, busy = frames.HEAD.pack(False, left), _Step.OPEN, False
+        head, passed = b"", 0  # of the reply
         gone = select.poll()
         gone.register(run, select.POLLRDHUP)
         while not gone.poll(0):
             size = 0 if busy else min(left, PIECE)
             piece, left = piece + frames.receive_exactly(run, size), left - size
             answer = self._ask(site, _LABEL.pack(call, steps if left else steps | _Step.LISTEN) + piece)
-            if not answer:
-                # A call that the run has given up says nothing about a site that has come back since.
-                if not gone.poll(0):
-                    self.lost(site)
+            # A call that the run has given up says nothing about a site that has come back since.
+            if gone.poll(0):
+                break
+            answer = answer or b""
+            head, passed = head + answer[1 : 1 + frames.HEAD.size - len(head)], passed + len(answer) - 1
+            # A reply ends short when its site is killed. FLARE's process lives a moment longer.
+            if not answer or (answer[:1] == _END and not frames.is_whole(head, passed)):
+                self.lost(site)
                 break
             # On a slow line, heartbeats queue behind pieces.
             self.heard(site)
