@@ -61,7 +61,7 @@ def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_p
     # Transfer would otherwise find its source's model trained by `local`.
     methods = NETWORK_ARMS | {"transfer": {"training": {"learning_rate": 0.01}}}
     evaluation = {"leave_one_site_out": True, "final_fit": True, "validation": 0.25}
-    data, training = patients({"north": 12, "south": 48, "west": 46}), {"batch_size": 12}
+    data, training = patients({"north": 12, "south": 120, "west": 8}), {"batch_size": 36}
     table = train(private_study(tmp_path, data, methods=methods, evaluation=evaluation, training=training)).privacy
     assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 22
     for (name, site), models in steps_taken.items():
@@ -172,7 +172,7 @@ def test_a_saved_model_scales_and_fills_by_the_declared_ranges(tmp_path, encode,
 
 
 def test_a_private_model_learns(tmp_path):
-    training = {"rounds": 4, "batch_size": 100, "learning_rate": 0.1}
+    training = {"rounds": 2, "local_epochs": 10, "learning_rate": 0.05}
     table = patients(dict.fromkeys(SITES, 500))
     variants = {"noised": {}, "plain": {"privacy.dp": False}}
     summary = train(
