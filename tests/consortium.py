@@ -76,3 +76,16 @@ class Consortium:
 def flat(weights):
     """[trial, number]"""
     return np.hstack([weights[name].reshape(len(weights[name]), -1) for name in sorted(weights)])
+
+
+def in_fives(scores):
+    """Each score as the mean of a group of at least five neighbours, as a site releases them."""
+    scores, groups = np.asarray(scores), [[]]
+    for score in sorted(scores):
+        if len(groups[-1]) >= 5 and not np.isclose(score, groups[-1][-1], rtol=0, atol=1e-9):
+            groups.append([])
+        groups[-1].append(score)
+    if len(groups[-1]) < 5:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    means = {score: np.mean(group) for group in groups for score in group}
+    return np.array([means[score] for score in scores])

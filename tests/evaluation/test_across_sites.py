@@ -1,9 +1,12 @@
 """Leaving one site out, the spread between sites, chosen thresholds and decision curves."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
+from consortium import in_fives
 from scipy import stats
+from scipy.special import expit, logit
 from sklearn.metrics import precision_recall_curve, recall_score, roc_auc_score, roc_curve
 from studies import every_method, one, patients, rows, train, write_study
 
@@ -116,6 +119,8 @@ def test_youdens_threshold_is_the_best_on_validation_rows(chosen, arm, sites):
     parts = dict(list(table[table["hospital"].isin(sites)].groupby("part")))
     threshold = one(results.thresholds, method=arm, site="south")["threshold"]
     truth, risk = parts["validation"]["outcome"] == "yes", risks(parts["train"], parts["validation"])
+    if arm == "exact":
+        risk = expit(pd.Series(logit(risk), truth.index).groupby(parts["validation"]["hospital"]).transform(in_fives))
     false, true, _ = roc_curve(truth, risk)
     assert (risk[truth] >= threshold).mean() - (risk[~truth] >= threshold).mean() == pytest.approx(max(true - false))
     tested = parts["test"].query("hospital == 'south'")

@@ -140,7 +140,7 @@ def test_the_final_fit_trains_on_every_row_for_the_epochs_that_the_trials_kept(t
 
     again = Consortium(study, training__rounds=kept["fedavg"]["all"])
     again.trials = [FINAL_FIT]
-    saved = fedstudy.load_model(results.folder / "models/main/fedavg")._predictor
+    saved = fedstudy.load_model(results.folder / "models/main/fedavg").predictor
     np.testing.assert_array_equal(flat(saved.weights), flat(again.weights("fedavg")))
     assert saved.preprocessing["moment_1"][0, 0] == pytest.approx(patients(gaps=0)["age"][:200].mean())
 

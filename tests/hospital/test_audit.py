@@ -65,6 +65,8 @@ def test_a_changed_log_fails_verification_also_after_more_is_written(kit, change
 def test_a_log_that_was_rewritten_whole_fails_against_the_results(kit, finished):
     for name in ("audit.log", "audit.head"):
         (kit / name).unlink()
+    with pytest.raises(StudyError, match="lacks the approval"):
+        verification(kit, "north", None)
     audit.append(kit, audit.Entry(event="approved"))
     assert audit.verify(kit, {})[0] == 1
     with pytest.raises(StudyError, match="lacks the entry that"):

@@ -23,6 +23,7 @@ from fedstudy.methods.fedavg import TrainRound
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.models.model import Predictor
+from fedstudy.preprocess.pipeline import Summarise
 from fedstudy.problems import RunError, StudyError
 
 RANGES = {
@@ -136,6 +137,7 @@ def test_a_task_outside_the_approved_study_is_refused(approved):
         *(alone.model_copy(update=change) for change in ({"round": 4}, {"epochs": 7}, {"arm": "pooled"})),
         alone.model_copy(update={"borrowed": Borrowed(predictor=shared)}),
         alone.model_copy(update={"arm": "transfer", "borrowed": Borrowed(predictor=shared, first_epoch=6)}),
+        Summarise(arm="local", trials=trials, step=0, fitted={}),
         SumRows(arm="fedavg", trials=trials, predictor=shared),
         CountScores(arm="fedavg", trials=trials, predictors=[shared], part=Part.TEST, bins=10**6),
         WeighColumns(arm="fedavg", trials=trials, predictors=[shared], part=Part.TEST, kinds=["shap"], metric="auroc"),
@@ -257,6 +259,16 @@ def test_a_study_that_real_sites_cannot_run_is_not_approved(tmp_path):
     assert "does not name" in str(refusals(lambda: sites.review("north", "sites={ a = {}, b = {} }")))
     assert "simulate" in refusals(lambda: sites.review("north", "sites={}", "simulate.sites=2"))
     assert "methods" in refusals(lambda: sites.review("north", "methods={ pooled = {} }"))
+    named = ["evaluation.leave_one_site_out=true", 'methods={ transfer = { source = "west" } }']
+    assert "methods.transfer.source" in refusals(lambda: sites.review("north", *named))
+
+
+def test_site_intercepts_are_no_secure_sum(tmp_path):
+    model = {"type": "logistic", "hidden": None, "site_intercepts": True}
+    sites = Hospitals(tmp_path, model=model, methods={"exact": {}}, privacy={"secure_sum": True})
+    assert "a total shows this site's own class counts" in str(disclosure(sites.review("north"))["Be aware"])
+    (sites.kits["north"] / "policy.toml").write_text("require_secure_sum = true")
+    assert "site_intercepts" in str(refusals(lambda: sites.review("north")))
 
 
 def test_an_edited_copy_of_the_study_is_no_longer_approved(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from hospitals import Hospitals
 from studies import COLUMNS, one, patients, rows
 
-from fedstudy.evaluation.counts import FINE, Counts, Crowd, shared_grid
+from fedstudy.evaluation.counts import FINE, Counts, Crowd, Marks, shared_grid
 from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.small_counts import hidden_parts
 from fedstudy.federation.limits import Limits
@@ -104,3 +104,23 @@ def test_whoever_knows_the_rule_cannot_tell_a_small_count_from_what_is_shown(tot
         for at, values in enumerate(zip(*tables, strict=True)):
             if any(0 < value < 5 for value in values):
                 assert shown[at] is None and set(values) >= {1, 2, 3, 4}, (shown, tables)
+
+
+def test_many_records_of_one_patient_are_still_one_patient(tmp_path):
+    table = patients(gaps=0)
+    table.loc[:119, ["dose", "stage"]] = [np.nan, "I"]
+    table.loc[:23, ["patient", "dose", "stage"]] = [["often here", 40.0 + at, "III"] for at in range(24)]
+    north = Hospitals(tmp_path, table).approve().plan().surveys[0].sites["north"]
+    assert north.columns["dose"].figures == {} and north.columns["dose"].missing is None
+    assert north.columns["stage"].levels == [None, 0, None]
+    assert north.columns["age"].figures["mean"] == pytest.approx(table.loc[:119, "age"].mean())
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_resampled_errors_that_leave_are_those_of_the_bins(classes):
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=(40, classes)), rng.integers(classes, size=40)
+    exact = Marks.of(logits, labels, np.zeros(classes), FINE, shared=True)
+    np.testing.assert_allclose(exact.with_errors_of_bins().amounts, exact.amounts, atol=0.01)
+    merged = Marks.of(logits, labels, np.zeros(classes), FINE, True, Crowd(np.arange(40), 20)).with_errors_of_bins()
+    assert len(np.unique(merged.amounts[:, 2])) <= 2 * classes

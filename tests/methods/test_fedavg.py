@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from consortium import Consortium, flat
+from consortium import Consortium, flat, in_fives
 from studies import patients, write_study
 
 from fedstudy import RunError
@@ -189,5 +189,6 @@ def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path):
     fitted, arm = sites.fit("fedavg"), sites.variant.arms["fedavg"]
     scored = [scored_rows(site, arm, sites.trials, fitted.shared, Part.VALIDATION) for site in sites.sites.values()]
     for trial, best in enumerate(fitted.history["all"]["validation/auroc"].max(axis=0)):
-        logits, labels = (np.concatenate(part) for part in zip(*(site[trial][:2] for site in scored), strict=True))
-        assert roc_auc_score(labels, logits[:, 1]) == pytest.approx(best, abs=2e-3)
+        scores = np.concatenate([in_fives(site[trial][0][:, 1]) for site in scored])
+        labels = np.concatenate([site[trial][1] for site in scored])
+        assert roc_auc_score(labels, scores) == pytest.approx(best, abs=2e-3)

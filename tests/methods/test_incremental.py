@@ -31,7 +31,7 @@ def test_the_model_is_handed_on_in_order_within_the_epoch_budget(tmp_path, metho
     final = sites.fit("incremental").shared
     visits = [(site, task) for site, task in tasks if isinstance(task, TrainAlone) and task.round == 1]
     assert [(site, task.epochs) for site, task in visits] == expected
-    left = [sites.sites[site].store.read(task.name, type(final)) for site, task in visits]
+    left = [sites.sites[site].store.read(task.name_at(sites.sites[site]), type(final)) for site, task in visits]
     for handed, taken in zip(left, [*(task.borrowed.predictor for _, task in visits[1:]), final], strict=True):
         np.testing.assert_array_equal(flat(handed.weights), flat(taken.weights))
 

@@ -16,10 +16,13 @@ REPLICATES = 1_000
 _BLOCK = 5_000_000  # numbers held at once
 
 
-def resamples(site: Site, patients: Ints, cells: int) -> Iterator[tuple[slice, Floats]]:
-    """Blocks of [replicate, row]: how often each row's patient was drawn."""
+def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator[tuple[slice, Floats]]:
+    """Blocks of [replicate, row]: how often each row's patient was drawn.
+
+    Counts that leave have a `purpose` of their own, or they would show the draws behind the site's own metrics.
+    """
     distinct, patient_of_row = np.unique(patients, return_inverse=True)
-    count, rng = len(distinct), generator(site.seed_of(site.place), "bootstrap", code(site.name))
+    count, rng = len(distinct), generator(site.seed_of(site.place), "bootstrap", code(site.name), *purpose)
     block = max(_BLOCK // (len(patients) + cells), 1)
     for first in range(0, REPLICATES, block):
         last = min(first + block, REPLICATES)

@@ -1,6 +1,6 @@
 """Scored rows as counts that add up across sites. Every metric and curve is computed from these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -134,6 +134,16 @@ class Marks:
             places += list(classes**2 + 2 + curve * grid.shape[1] + binned)
             amounts += [np.ones(rows)] * len(curves)
         return cls(np.column_stack(places), np.column_stack(amounts), classes, grid)
+
+    def with_errors_of_bins(self) -> Self:
+        """Each row's two errors as if its score were its bin's, so that they say no more than the histogram."""
+        sides, curves, bins = np.unravel_index(self.places[:, 3:] - self.classes**2 - 2, (2, *self.grid.shape))
+        # How far the score is from being sure of the truth, for each curve.
+        wrong = self.grid[curves, bins] * (1 - 2 * sides)
+        amounts, own = self.amounts.copy(), sides if self.classes > 2 else 1
+        amounts[:, 1] = (np.exp(-np.logaddexp(0, -wrong)) ** 2).sum(axis=1)
+        amounts[:, 2] = (np.logaddexp(0, wrong) * own).sum(axis=1)
+        return replace(self, amounts=amounts)
 
     @property
     def cells(self) -> int:

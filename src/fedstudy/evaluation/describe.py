@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Fault, Floats, Part
+from fedstudy.data.records import Fault, Floats, Ints, Part
 from fedstudy.data.schema import Column
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.curation import Curation, curate
@@ -61,21 +61,22 @@ class Describe(Task[Description]):
         records, classes, limits = site.cohort.records, len(site.schema.classes), site.limits
         patients = np.bincount(records.patient_classes(), minlength=classes).tolist()
         by_patient = hidden_parts(patients, limits)
-        by_record = hidden_parts(np.bincount(records.labels, minlength=classes).tolist(), limits)
+        by_record = _parts(records.labels, classes, records.patients, limits)
         hides = None in by_patient + by_record
         if hides:
             by_patient, by_record = all_hidden(by_patient), all_hidden(by_record)
         columns = {
-            name: _summary(column, values, faults, limits)
+            name: _summary(column, values, faults, records.patients, limits)
             for (name, column), values, faults in zip(
                 site.schema.columns.items(), records.features.T, records.faults.T, strict=True
             )
         }
         gaps_hidden = any(summary.missing is None for summary in columns.values())
+        cautious = limits.for_records(records.patients)
         return Description(
             fingerprint=site.cohort.fingerprint(),
             min_count=limits.min_count,
-            excluded={reason: hidden(count, limits) for reason, count in site.cohort.excluded.items()},
+            excluded={reason: hidden(count, cautious) for reason, count in site.cohort.excluded.items()},
             size=len(records),
             people=sum(patients),
             records=by_record,
@@ -84,7 +85,7 @@ class Describe(Task[Description]):
             tested=_tested(site, self.trials[:1] if hides else self.trials),
             sizes=np.array([[len(site.rows(trial, part)) for part in Part] for trial in self.trials]),
             columns=columns,
-            curation=curate(records, site.schema).hiding(limits, len(records), gaps_hidden),
+            curation=curate(records, site.schema).hiding(cautious, len(records), gaps_hidden),
         )
 
 
@@ -96,42 +97,59 @@ def _tested(site: Site, trials: list[Trial]) -> Tested:
     return Tested(int(has_class.any(axis=1).sum()), has_class.sum(axis=0).tolist())
 
 
-def _summary(column: Column, values: Floats, faults: NDArray[np.int8], limits: Limits) -> ColumnSummary:
-    recorded = values[~np.isnan(values)]
-    gaps = len(values) - len(recorded)
-    counts = np.bincount(recorded.astype(int), minlength=len(column.levels)).tolist() if column.levels else []
-    *levels, missing = hidden_parts([*(counts or [len(recorded)]), gaps], limits)
-
-    def among_gaps(fault: Fault) -> Count:
-        count = int((faults == fault).sum())
-        return count and (None if missing is None else hidden(count, limits, among=gaps))
-
-    return ColumnSummary(
-        missing=missing,
-        out_of_range=among_gaps(Fault.OUT_OF_RANGE),
-        undeclared=among_gaps(Fault.UNDECLARED_LEVEL),
-        signed=bool((recorded < 0).any()),
-        levels=levels if column.levels else [],
-        figures={} if column.levels else _figures(recorded, limits, rounded=missing is None),
+def _parts(groups: Ints, size: int, patients: Ints, limits: Limits) -> list[Count]:
+    """The records in each group."""
+    counts: list[int] = np.bincount(groups, minlength=size).tolist()
+    if limits.min_count == 1:
+        return [*counts]
+    return hidden_parts(
+        counts, limits, np.bincount(np.unique(patients * size + groups) % size, minlength=size).tolist()
     )
 
 
-def _figures(values: Floats, limits: Limits, rounded: bool) -> dict[str, float]:
-    if len(values) < limits.min_rows:
+def _summary(column: Column, values: Floats, faults: NDArray[np.int8], patients: Ints, limits: Limits) -> ColumnSummary:
+    gaps, width = np.isnan(values), len(column.levels) or 1
+    recorded = values[~gaps]
+    *levels, missing = _parts(
+        np.where(gaps, width, values if column.levels else 0).astype(int), width + 1, patients, limits
+    )
+    causes = _parts(faults[gaps].astype(int), len(Fault), patients[gaps], limits)
+    causes = all_hidden(causes) if missing is None else causes
+    return ColumnSummary(
+        missing=missing,
+        out_of_range=causes[Fault.OUT_OF_RANGE],
+        undeclared=causes[Fault.UNDECLARED_LEVEL],
+        signed=bool((recorded < 0).any()),
+        levels=levels if column.levels else [],
+        figures={} if column.levels else _allowed(recorded, patients[~gaps], limits, rounded=missing is None),
+    )
+
+
+def _figures(values: Floats) -> dict[str, float]:
+    if not len(values):
         return {}
     figures = {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
     if len(values) >= LEAST_FOR_QUARTILES:
         figures |= zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True)
-    if limits.min_count == 1:
+    return figures
+
+
+def _allowed(values: Floats, patients: Ints, limits: Limits, rounded: bool) -> dict[str, float]:
+    figures = _figures(values)
+    if limits == Limits():
         return figures
+    people = len(np.unique(patients))
+    if people < limits.min_rows:
+        return {}
+    distinct, counts = np.unique(values, return_counts=True)
     # Where nearly all have one value, the mean and SD count the few others.
-    if limits.small(len(values) - np.unique(values, return_counts=True)[1].max()):
+    if limits.small(len(np.unique(patients[values != distinct[counts.argmax()]]))):
         return {}
     # A quartile with few patients beyond it is as good as an extreme.
-    if len(values) < 4 * limits.min_count:
+    if people < 4 * limits.min_count:
         figures = {name: value for name, value in figures.items() if name in ("mean", "sd")}
     if rounded and figures.get("sd"):
-        # All the digits of a mean show what it was divided by.
+        # All the digits of a figure show how many values are behind it.
         digits = 1 - math.floor(math.log10(figures["sd"]))
-        figures |= {name: round(figures[name], digits) for name in ("mean", "sd")}
+        figures = {name: round(value, digits) for name, value in figures.items()}
     return figures

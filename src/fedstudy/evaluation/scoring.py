@@ -132,7 +132,8 @@ class Score(Task[Scores]):
         scores = Scores.of(defined_mean(np.array(values)), confusion, np.mean(thresholds, axis=0), total)
         if site.limits.min_count == 1:
             return scores
-        small = np.asarray(((confusion > 0) & (confusion < site.limits.min_count)).any(axis=(0, 2, 3)))
+        least = site.limits.for_records(site.cohort.records.patients).min_count
+        small = np.asarray(((confusion > 0) & (confusion < least)).any(axis=(0, 2, 3)))
         return scores.model_copy(update={"confusion": np.where(small[:, None, None], np.nan, confusion)})
 
     def _for_curves(self, site: Site, scored: list[tuple[Floats, Ints, Floats]], exact: list[Counts]) -> list[Counts]:
@@ -185,9 +186,12 @@ class CountScores(Task[Sums]):
         scored = scored_rows(site, recipe, trials, opened(site, held), self.part)
         crowds = (Crowd(site.rows(trial, self.part).patients, crowd) if crowd > 1 else None for trial in trials)
         marks = [Marks.of(*rows, self.bins, True, one) for rows, one in zip(scored, crowds, strict=True)]
+        if self.bootstrap is not None and crowd > 1:
+            # Many replicates of exact errors could be solved for a patient who is alone in a cell.
+            marks = [one.with_errors_of_bins() for one in marks]
         sums = {"cells": np.array([trial.count().cells for trial in marks])}
         if self.bootstrap is not None and self.resample:
-            blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells)
+            blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells, "of all sites")
             sums["replicates"] = np.concatenate([marks[0].recount(repeats).cells for _, repeats in blocks])
         elif self.bootstrap is not None:
             sums["replicates"] = np.repeat(sums["cells"], REPLICATES, axis=0)

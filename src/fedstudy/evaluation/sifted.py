@@ -59,7 +59,7 @@ class DescribeSifting(Task[Sifted]):
                 figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}
                 short |= _shortfalls(pipeline.balance, figures["curated"], figures["balanced"])
             each.append(figures | {name: np.asarray(found) for name, found in short.items()})
-        return Sifted(figures=_hiding(stack(each), site.limits))
+        return Sifted(figures=_hiding(stack(each), site.limits.for_records(site.cohort.records.patients)))
 
 
 def _shortfalls(balance: Balance, before: Ints, after: Ints) -> dict[str, bool]:
@@ -78,7 +78,10 @@ def _hiding(figures: State, limits: Limits) -> State:
     telling = np.array([*counts, figures["split"] - figures["curated"]])
     if not ((telling > 0) & (telling < limits.min_count)).any():
         return figures
-    return {name: part if part.dtype == bool else np.full(part.shape, np.nan) for name, part in figures.items()}
+    # `lonely` says that a count is one.
+    kept = {name: part for name, part in figures.items() if part.dtype == bool}
+    kept |= {"lonely": np.zeros_like(kept["lonely"])} if "lonely" in kept else {}
+    return {name: np.full(part.shape, np.nan) for name, part in figures.items()} | kept
 
 
 def _apart(rows: Rows, schema: Schema, terms: list[tuple[str, str]], case: int) -> tuple[Floats, Floats]:

@@ -16,15 +16,16 @@ def hidden(count: int, limits: Limits, among: int = 0) -> Count:
     return None if limits.small(count) or limits.small(among - count) else count
 
 
-def hidden_parts(counts: Sequence[int], limits: Limits) -> list[Count]:
-    """Of counts whose total is known.
+def hidden_parts(counts: Sequence[int], limits: Limits, patients: Sequence[int] | None = None) -> list[Count]:
+    """Of counts whose total is known. Counts of records are judged by the `patients` behind each.
 
     Large ones go too, until the hidden total says little. They are taken in the given order, since taking the
     smallest would bound it by those that are left.
     """
-    shown: list[Count] = [hidden(count, limits) for count in counts]
-    total, covered = sum(count for count in counts if limits.small(count)), None not in shown
-    for at, count in enumerate(counts):
+    behind = patients or counts
+    shown = [None if limits.small(few) else count for count, few in zip(counts, behind, strict=True)]
+    total, covered = sum(filter(limits.small, behind)), None not in shown
+    for at, count in enumerate(behind):
         if shown[at] and not covered:
             shown[at], total = None, total + count
             covered = total >= 3 * limits.min_count

@@ -12,11 +12,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from fedstudy.evaluation.small_counts import all_hidden
+from fedstudy.evaluation.describe import Description
+from fedstudy.evaluation.small_counts import Count, all_hidden, hidden_parts
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
 from fedstudy.experiment.survey import Survey
+from fedstudy.federation.limits import Limits
 from fedstudy.files import PARTIAL, write_whole
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -134,7 +136,7 @@ def _variant_record(survey: Survey) -> VariantRecord:
                 test_set="fixed" if name in fixed else "redrawn" if name in tested else "none",
                 people=site.people,
                 patients=site.patients,
-                tested_patients=all_hidden(site.tested.by_class) if None in site.patients else [*site.tested.by_class],
+                tested_patients=_tested_patients(site),
                 min_count=site.min_count,
             )
             for name, site in survey.sites.items()
@@ -146,3 +148,8 @@ def _variant_record(survey: Survey) -> VariantRecord:
         trials=len(survey.repeats),
         notices=notices(survey),
     )
+
+
+def _tested_patients(site: Description) -> list[Count]:
+    counts = site.tested.by_class
+    return all_hidden(counts) if None in site.patients else hidden_parts(counts, Limits(min_count=site.min_count))

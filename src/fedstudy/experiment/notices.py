@@ -105,9 +105,14 @@ def _at_real_sites(survey: Survey) -> Iterator[str]:
     if survey.approximate:
         yield (
             "Figures and curves for all sites together are approximate where they rest on scores, since the sites "
-            "merged those into groups of patients. Each site's own metrics, their mean and the verdicts are exact."
+            "merged those into groups of patients. Each site's own metrics and their mean are exact."
         )
     hiding = [site for site in survey.training if None in survey.sites[site].records]
+    if hiding and survey.variant.evaluation.repeats > 1:
+        yield (
+            f"A class count is hidden at {listing(hiding)}. Only the first trial's test patients there count towards "
+            f"the {LEAST_FOR_VERDICT} that a verdict needs, so a simulation may give a verdict where this run does not."
+        )
     if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
         yield (
             f"The number of cases is hidden at {listing(hiding)}, so incremental training takes it to be the lowest, "

@@ -34,9 +34,9 @@ class Simulation:
 
     def open(self, variant: Variant, stores: Path) -> tuple[Federation, Federation]:
         """The sites, and the one site that pools their training rows."""
-        terms = Scope(variant, self.sites).terms()
         training = [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
         places = {name: at for at, name in enumerate(sorted(training, key=code))}
+        terms = Scope(variant, self.sites, len(places)).terms()
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
             for name, cohort in self._cohorts.items()

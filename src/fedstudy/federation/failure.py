@@ -75,7 +75,10 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         "its policy has allow_models = false, and transfer and incremental pass a site's own model on.",
         _POLICY,
     ),
-    "require_secure_sum": ("its policy has require_secure_sum = true.", "Set privacy.secure_sum = true."),
+    "require_secure_sum": (
+        "its policy has require_secure_sum = true.",
+        "Set privacy.secure_sum = true, and use no site_intercepts.",
+    ),
     "max_trials": ("the study has more trials than its policy's max_trials.", "Lower evaluation.repeats or seeds."),
     "max_epsilon": (
         "its policy's max_epsilon requires differential privacy, within what is left of that budget.",

@@ -1,10 +1,10 @@
 """What a site's policy changes in the work itself. Simulated sites have no limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.data.records import Rows
+from fedstudy.data.records import Ints, Rows
 from fedstudy.federation.failure import RefusedError
 from fedstudy.problems import counted
 
@@ -20,6 +20,11 @@ class Limits:
             cause = f"The {what} rows are of {counted(patients, 'patient')}, and min_rows is {self.min_rows}."
             raise RefusedError("min_rows", cause)
         return rows
+
+    def for_records(self, patients: Ints) -> "Limits":
+        """For counts of records whose patients are not at hand: so many that they must be of min_count patients."""
+        most = int(np.bincount(patients).max(initial=1))
+        return replace(self, min_count=(self.min_count - 1) * most + 1)
 
     def small(self, count: float) -> bool:
         return 0 < count < self.min_count

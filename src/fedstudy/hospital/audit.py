@@ -87,27 +87,29 @@ def entries(kit: Path) -> Iterator[Entry | None]:
     return map(_parsed, _lines(kit))
 
 
+def broken(kit: Path, cause: str) -> StudyError:
+    return StudyError(Problem(str(kit / LOG), f"The audit log fails verification. {cause}", _KEEP))
+
+
 def verify(kit: Path, witnesses: Mapping[str, str]) -> tuple[int, str]:
     """The number of entries and the last hash. `witnesses` are hashes that must be in the log, by who holds them."""
-
-    def broken(cause: str) -> StudyError:
-        return StudyError(Problem(str(kit / LOG), f"The audit log fails verification. {cause}", _KEEP))
-
     with changing(kit):
         head, last, number = _head(kit), "", 0
         sought = {digest: holder for holder, digest in {_HEAD: head.digest, **witnesses}.items() if digest}
         for number, line in enumerate(_lines(kit), 1):
             entry = _parsed(line)
             if entry is None:
-                raise broken(f"Line {number:,} is not an entry.")
+                raise broken(kit, f"Line {number:,} is not an entry.")
             if (entry.number, entry.previous) != (number, last):
-                raise broken(f"Line {number:,} does not follow from the one before: one was changed, moved or removed.")
+                raise broken(
+                    kit, f"Line {number:,} does not follow from the one before: one was changed, moved or removed."
+                )
             last = _hash(line)
             sought.pop(last, None)
     if number < head.number:
-        raise broken(f"It has {number:,} entries, and {head.number:,} were written: its end was cut off.")
+        raise broken(kit, f"It has {number:,} entries, and {head.number:,} were written: its end was cut off.")
     if sought:
-        raise broken(f"It lacks the entry that {min(sought.values())} records, so it was changed or cut short.")
+        raise broken(kit, f"It lacks the entry that {min(sought.values())} records, so it was changed or cut short.")
     if number > head.number + 1 or (number and not head.number):
-        raise broken(f"It has {number:,} entries, and {_HEAD} records {head.number:,}.")
+        raise broken(kit, f"It has {number:,} entries, and {_HEAD} records {head.number:,}.")
     return number, last

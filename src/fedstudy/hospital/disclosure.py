@@ -30,7 +30,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         "What will be computed here": [],
         "What will leave this site": [],
         "What never leaves": [
-            "Rows, patient ids, file names, single patients' scores, the text of errors, and the source file."
+            "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file."
         ],
         "Be aware": [],
         "This site's policy": list(review.policy.lines().values()),
@@ -46,6 +46,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         sections["What will be computed here"] += _computed(variant, arms, trains)
         sections["What will leave this site"] += _leaves(review, variant, arms, trains)
         sections["Be aware"] += _cautions(variant, arms) if trains else []
+        sections["Be aware"] += _rare_class(review, variant, holdings, trains)
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
 
 
@@ -96,6 +97,8 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
         f"Summaries of this site: its patient flow, Table 1, each model's metrics and curves{explained}."
         + (hidden if least > 1 else " No count is hidden, and curves can show single patients' risks.")
     )
+    if privacy.secure_sum:
+        yield "Masked counts of test scores. Their total can show a score and its outcome, but not whose or where."
     if not trains:
         return
     if summed := [arm.name for arm in arms if arm.takes_totals]:
@@ -107,7 +110,7 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
         yield f"Sums over patients, for {listing(summed, _ALL)}: counts, means and updates to the model. {how}"
     for arm in (arm for arm in arms if arm.method.passes_models):
         first = arm.method.may_release(review.draft.approval.site, continued=False)
-        local = " If this site is the source, that is its local model." if first else ""
+        local = " The hub may take this site as the source, and that is then its local model." if first else ""
         yield f"A model as this site leaves it, for {arm.name}, unmasked, to the hub and the other sites.{local}"
     if not any(arm.method.passes_models for arm in arms):
         yield "No model that is trained here alone."
@@ -125,6 +128,8 @@ def _cautions(variant: Variant, arms: list[Arm]) -> Iterator[str]:
         yield "Totals are taken with and without each site (leave-one-site-out), which can reveal this site's part."
     if variant.privacy.secure_sum and any(arm.method.fewest_sites(sites) < sites for arm in arms):
         yield "Totals are taken over different sets of sites in each round, which can reveal this site's part."
+    if variant.privacy.secure_sum and any(arm.model.sums_by_site and arm.method.takes_totals for arm in arms):
+        yield "With site_intercepts, a total shows this site's own class counts and feature sums, masked or not."
     if shared and not variant.privacy.dp:
         yield "There is no differential privacy, and a trained model can reveal something of its patients."
     columns = list(variant.schema.columns)
@@ -135,6 +140,20 @@ def _cautions(variant: Variant, arms: list[Arm]) -> Iterator[str]:
         )
     if any(arm.method.type == "exact" and arm.model.type == "boosting" for arm in arms):
         yield "Exact trees need fine histograms, in which a cell can hold one patient."
+
+
+def _rare_class(review: Review, variant: Variant, holdings: Holdings, trains: bool) -> Iterator[str]:
+    counts, evaluation = np.bincount(holdings.cohort.records.patient_classes()), variant.evaluation
+    if any(map(review.policy.limits.small, counts)) and (
+        evaluation.leave_one_site_out or evaluation.final_fit or not trains
+    ):
+        how = (
+            "a final model that is fitted on every record"
+            if evaluation.final_fit and trains
+            else "the metrics, since every record is tested on"
+        )
+        few = f"A class has fewer than {review.policy.min_count} patients here."
+        yield f"{few} Table 1 hides that count, but it can be worked out from {how}."
 
 
 def _terms(review: Review) -> Iterator[str]:

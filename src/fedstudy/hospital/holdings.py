@@ -52,7 +52,7 @@ def open_site(
     place = variant.training_sites.index(name) if name in variant.training_sites else None
     splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place)
     unpooled = replace(variant, arms={key: arm for key, arm in variant.arms.items() if not arm.method.is_pooled})
-    terms = replace(Scope(unpooled, list(variant.origin.sites)).terms(), limits=limits)
+    terms = replace(Scope(unpooled, list(variant.origin.sites), len(variant.training_sites)).terms(), limits=limits)
     return Site(name, splits, amend(terms), Store(store), masker)
 
 

@@ -48,4 +48,7 @@ def verification(kit: Path, site: str, results: Path | None) -> str:
             cause = f"These results hold no audit digest of site {site}."
             raise StudyError(Problem(str(results), cause, "Name a finished run that this site took part in."))
     count, last = audit.verify(kit, witnesses)
+    logged = {entry.study for entry in audit.entries(kit) if entry and entry.event == "approved"}
+    if lacking := [approval.title for approval in approvals(kit) if approval.study not in logged]:
+        raise audit.broken(kit, f'It lacks the approval of "{lacking[0]}", so it was removed or begun again.')
     return f"The audit log is whole: {counted(count, 'entry', 'entries')}." + (f" Last digest: {last}" if last else "")

@@ -46,17 +46,16 @@ class Policy(Settings):
     def conflicts(self, study: Study, site: str) -> Iterator[RefusedError]:
         """Those that need no data."""
         variants = [variant for variant in study.variants if site in variant.origin.sites]
-        passing = [
-            arm.name
-            for variant in variants
-            for arm in variant.arms.values()
-            if arm.method.passes_models and not variant.is_test_site(site)
-        ]
+        trained = [arm for variant in variants for arm in variant.arms.values() if not variant.is_test_site(site)]
+        passing = [arm.name for arm in trained if arm.method.passes_models]
         if passing and not self.allow_models:
             arms = listing(list(dict.fromkeys(passing)))
             yield RefusedError("allow_models", f"allow_models is false, and a model would leave under {arms}.")
         if self.require_secure_sum and not all(variant.privacy.secure_sum for variant in variants):
             yield RefusedError("require_secure_sum", "require_secure_sum is true, and privacy.secure_sum is not.")
+        elif self.require_secure_sum and any(arm.model.sums_by_site and arm.method.takes_totals for arm in trained):
+            cause = "require_secure_sum is true, and with site_intercepts a total shows this site's own sums."
+            yield RefusedError("require_secure_sum", cause)
         # Variants that cut the same patients in the same way share their trials.
         cuts = {
             (variant.origin.seed, variant.schema.digest(), variant.evaluation.cuts): len(variant.evaluation.trials())

@@ -28,6 +28,10 @@ class Logistic(SummedModel):
     l2: Annotated[float, Field(ge=0)] = 0.0
     site_intercepts: bool = False
 
+    @property
+    def sums_by_site(self) -> bool:
+        return self.site_intercepts
+
     def size(self, width: int, classes: int) -> tuple[int, int]:
         return ((width + 1) * (classes - 1)) ** 2, width * classes
 

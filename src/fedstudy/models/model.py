@@ -30,6 +30,11 @@ class Model(Settings):
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         """[trial, row, output] logits. Two classes may share one output, the second's."""
 
+    @property
+    def sums_by_site(self) -> bool:
+        """Whether its totals have a row for each site, which no mask can hide."""
+        return False
+
     def usual_preprocess(self) -> dict[str, Any]:
         """Its defaults for [preprocess], where they differ."""
         return {}

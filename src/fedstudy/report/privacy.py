@@ -63,6 +63,10 @@ def of_types(view: View, *types: str) -> list[str]:
     return [name for name, arm in view.arms.items() if arm.settings["method"]["type"] in types]
 
 
+def with_site_intercepts(view: View) -> list[str]:
+    return [name for name in of_types(view, "exact") if view.arms[name].settings["model"].get("site_intercepts")]
+
+
 def changing_sites(view: View) -> list[str]:
     """The settings under which totals are taken over different sets of sites."""
     partial = any(arm.settings["method"].get("participation", 1) < 1 for arm in view.arms.values())

@@ -9,6 +9,7 @@ from fedstudy.evaluation.metrics import DIRECTED
 from fedstudy.evaluation.settings import Evaluation
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
+from fedstudy.methods.transfer import LARGEST, Transfer
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.findings import Findings
 from fedstudy.study.origin import clashes
@@ -67,6 +68,13 @@ def check_deployable(study: Study) -> None:
         elif all(arm.method.is_pooled for arm in variant.arms.values()):
             remedy = "Add an arm such as fedavg or exact."
             problems.append(Problem("methods", "Pooled training is unavailable on real sites.", remedy))
+        if variant.evaluation.leave_one_site_out:
+            cause = "While the source is left out, another site would have to hand over its local model."
+            problems += (
+                Problem(f"methods.{arm.name}.source", cause, 'Use "largest", which every site then approves.')
+                for arm in variant.arms.values()
+                if isinstance(arm.method, Transfer) and arm.method.source != LARGEST
+            )
     if len({json.dumps(variant.resolved()) for variant in study.variants}) < len(
         {(json.dumps(variant.resolved()), variant.origin.digest()) for variant in study.variants}
     ):

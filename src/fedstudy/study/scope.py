@@ -19,8 +19,8 @@ from fedstudy.study.study import Variant
 
 
 class Scope:
-    def __init__(self, variant: Variant, sites: Sequence[str]) -> None:
-        self._variant, self._sites = variant, sites
+    def __init__(self, variant: Variant, sites: Sequence[str], training_sites: int) -> None:
+        self._variant, self._sites, self._places = variant, sites, training_sites
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
 
     def terms(self) -> Terms:
@@ -51,6 +51,8 @@ class Scope:
                 return
             if type(task) not in (*COMMON_TASKS, *arm.method.tasks):
                 yield "it belongs to another method"
+            if task.unmasked == "sum" and not arm.takes_totals:
+                yield "this arm takes no sums"
             if not all(self._fits(arm, predictor) for predictor in _predictors(task)):
                 yield "it brings another model"
         if isinstance(task, EXPLAINING_TASKS) and not task.explains <= set(variant.explain.methods):
@@ -61,7 +63,7 @@ class Scope:
     def _has(self, trial: Trial) -> bool:
         if trial == FINAL_FIT:
             return self._variant.evaluation.final_fit
-        places = len(self._sites) if self._variant.evaluation.leave_one_site_out else 0
+        places = self._places if self._variant.evaluation.leave_one_site_out else 0
         return trial.draw in self._draws and -1 <= trial.without < places
 
     @cached_property
