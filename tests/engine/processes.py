@@ -14,10 +14,6 @@ from fedstudy import engine
 
 PATIENCE = 90
 
-# A shell starts background jobs with Ctrl-C ignored. Children inherit that, but not a handler.
-if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-    signal.signal(signal.SIGINT, lambda *_: None)
-
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -9,6 +9,8 @@ from pandas.testing import assert_frame_equal
 from studies import every_method, one, patients, rows, train
 
 import fedstudy
+from fedstudy.experiment.plan import batches
+from fedstudy.hospital.review import review
 from fedstudy.problems import StudyError
 from fedstudy.report.page import write_report
 
@@ -48,7 +50,29 @@ def test_every_method_gives_the_simulations_numbers(tmp_path):
     page = (deployed.folder / "report.html").read_text(encoding="utf-8")
     audit = json.loads((deployed.folder / "run.json").read_text())["audit"]
     assert "Arm pooled is unavailable on real sites" in page and "approximate" in page and audit["west"] in page
-    assert "simulated on one machine" not in page
+    assert "simulated on one machine" not in page and "Sums were <b>not masked</b>" in page
+
+
+def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedstudy.experiment.plan.BATCH_BYTES", 2_000_000)
+    table = patients({"north": 150, "South": 120, "west": 90}, classes=("no", "mild", "yes"))
+    table["part"] = np.resize(["train", "train", "train", "test"], len(table))
+    sites = Hospitals(
+        tmp_path,
+        table,
+        data={"classes": ["no", "mild", "yes"]},
+        methods={"local": {}, "fedavg": {"participation": 0.7}},
+        evaluation={"repeats": 1, "folds": 2, "seeds": 2},
+        variants={"drawn": {}, "fixed": {"data.split": "part", "training.keep_best": "f1"}},
+    ).approve()
+    simulated, deployed = train(sites.study), sites.run()
+    assert len(batches(sites.plan().surveys[0], sites.plan().surveys[0].variant.arms["fedavg"])) > 1
+    assert_same_numbers(simulated, deployed)
+    assert_frame_equal(deployed.comparisons, simulated.comparisons, check_exact=True)
+    assert (
+        sites.review("South").draft.approval.site
+        == review(sites.kits["South"], "s outh", sites.study, [], tmp_path / "South.toml", None).draft.approval.site
+    )
 
 
 def test_masked_sums_give_the_simulations_figures_for_all_records_too(tmp_path):

@@ -121,6 +121,11 @@ class View:
         return 0 < len(self.unseen) == len(self.tested)
 
     @property
+    def min_count(self) -> int:
+        """The strictest site's."""
+        return max(site.min_count for site in self.record.sites.values())
+
+    @property
     def dealt(self) -> bool:
         """Whether the sites are random shares of one source."""
         return bool(self.settings["simulate"]) and not self.settings["simulate"]["by"]
