@@ -76,7 +76,10 @@ def test_exact_trees_are_the_same_bytes_however_the_rows_are_dealt(tmp_path, cla
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_incremental_trees_are_those_of_one_booster_that_xgboost_keeps_training(tmp_path, dropout):
-    sites = Consortium(study_of(tmp_path, patients(SIZES), model={"dropout": dropout}, methods={"incremental": {}}))
+    # XGBoost differs in where it sends a gap that a tree never saw. So only the first site has gaps.
+    table = patients(SIZES)
+    table = table[(table["hospital"] == "north") | table.notna().all(axis=1)]
+    sites = Consortium(study_of(tmp_path, table, model={"dropout": dropout}, methods={"incremental": {}}))
     predictor, run = sites.predictors("incremental")["shared"], sites.run("incremental")
     fitted = pick(predictor.preprocessing, 0)
     inputs = {site: run.pipeline.apply(fitted, sites.training_rows(site).features) for site in SIZES}
@@ -85,7 +88,8 @@ def test_incremental_trees_are_those_of_one_booster_that_xgboost_keeps_training(
         site: xgboost.DMatrix(np.where(codes[site], codes[site], np.nan), sites.training_rows(site).labels, nthread=1)
         for site in SIZES
     }
-    settings = {"objective": "binary:logistic", "base_score": 0.5, "max_depth": 3, "eta": 0.3, "nthread": 1}
+    share = (table["outcome"] == "yes").mean()
+    settings = {"objective": "binary:logistic", "base_score": share, "max_depth": 3, "eta": 0.3, "nthread": 1}
     settings |= {"booster": "dart", "rate_drop": dropout, "seed_per_iteration": True} if dropout else {}
     theirs = xgboost.Booster(settings, list(given.values()))
     for visit, site in enumerate(SIZES):
@@ -94,8 +98,11 @@ def test_incremental_trees_are_those_of_one_booster_that_xgboost_keeps_training(
             theirs.update(given[site], 6 * visit + number)
     (ours,) = booster.in_state(predictor.weights)
     for site in SIZES:
-        expected = theirs.predict(given[site], output_margin=True)
-        np.testing.assert_allclose(booster.logits(ours, inputs[site])[:, 0], expected, atol=1e-5)
+        expected, whole = theirs.predict(given[site], output_margin=True), codes[site].all(axis=1)
+        np.testing.assert_allclose(booster.logits(ours, inputs[site])[whole, 0], expected[whole], atol=1e-5)
+    if not dropout:
+        first = booster.load(ours)[:6].inplace_predict(inputs["north"], predict_type="margin")
+        np.testing.assert_allclose(first, theirs[:6].predict(given["north"], output_margin=True), atol=1e-5)
     weights = json.loads(booster.load(ours).save_raw("json"))["learner"]["gradient_booster"].get("weight_drop", [1])
     assert (min(weights) < 0.5) == bool(dropout)
 
@@ -194,6 +201,21 @@ def test_a_run_killed_within_a_tree_and_between_sites_resumes_to_the_same_bytes(
     resumed = train(study)
     pd.testing.assert_frame_equal(resumed.metrics, unbroken.metrics, check_exact=True)
     assert [trees(saved(resumed, arm)) for arm in methods] == [trees(saved(unbroken, arm)) for arm in methods]
+
+
+@pytest.mark.parametrize(("encode", "rare"), [("onehot", "f"), ("onehot", "m"), ("target", "m")])
+def test_a_gap_that_training_never_saw_goes_with_most_patients(tmp_path, encode, rare):
+    """A tenth of the patients have the rare level, a tenth a high dose and a tenth a low age. Only they are cases."""
+    table, usual = patients(SIZES, gaps=0).assign(stage="I"), {"f": "m", "m": "f"}[rare]
+    group = table.index % 10
+    table = table.assign(sex=np.where(group == 0, rare, usual), dose=np.where(group == 1, 9.0, 1.0))
+    table = table.assign(age=np.where(group == 2, 20.0, 60.0), outcome=np.where(group < 3, "yes", "no"))
+    methods = {arm: ARMS[arm] for arm in ("exact", "incremental", "dart")}
+    results = train(study_of(tmp_path, table, methods=methods, preprocess={"encode": encode}))
+    for arm in methods:
+        model, typical = saved(results, arm), table[9:10]
+        risks = [model.predict_proba(typical.assign(**{name: np.nan}))[0, 1] for name in ("sex", "dose", "age")]
+        assert risks == pytest.approx([model.predict_proba(typical)[0, 1]] * 3, abs=0.02) and risks[0] < 0.2, arm
 
 
 def test_exact_refuses_dropout(tmp_path):

@@ -142,7 +142,7 @@ def fit(request, sites):
 @pytest.mark.parametrize("classes", [TWO, THREE])
 def test_shap_values_and_importance_are_those_of_xgboosts_own_trees(tmp_path, classes):
     # Where a node has empty bins, several cuts part its rows alike but differ for SHAP. Large nodes have none.
-    fit = Fit(consortium(tmp_path, classes, bins=8, depth=2), "exact")
+    fit = Fit(consortium(tmp_path, classes, bins=8, depth=2, min_child_weight=30), "exact")
     theirs, rows = assert_equals_xgboost(fit)
     # Mirrored one-hot inputs can tie, so only the numbers are compared.
     values = fit.model.attributions(pick(fit.weights, 0), fit.inputs.astype(np.float32))

@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints
+from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.federation.wire import State
 from fedstudy.models.forest import Ground, Grown
 from fedstudy.preprocess.bins import Bins, Singles, singles
@@ -172,9 +172,38 @@ def continued(booster: bytes, ground: Ground, inputs: Floats, labels: Ints, roun
         seed_per_iteration=True,
         **settings,
     )
-    for number in range(loaded.num_boosted_rounds(), loaded.num_boosted_rounds() + rounds):
+    earlier = loaded.num_boosted_rounds()
+    for number in range(earlier, earlier + rounds):
         loaded.update(rows, number)
-    return _with_thresholds(bytes(loaded.save_raw("ubj")), ground.bins, _as_edges)
+    grown = _with_unseen_gaps_settled(bytes(loaded.save_raw("ubj")), earlier * ground.outputs, codes)
+    return _with_thresholds(grown, ground.bins, _as_edges)
+
+
+def _with_unseen_gaps_settled(booster: bytes, first: int, codes: NDArray[np.uint16]) -> bytes:
+    """Where a node saw no gap, XGBoost sends later ones to a fixed side, and so to an extreme. They go with most rows.
+
+    `codes` [row, input] are what the trees from `first` on were grown from.
+    """
+    content, gappy = bytearray(booster), codes[~codes.all(axis=1)]
+    fields = (
+        (b"left_children[$l", ">i4"),
+        (b"right_children[$l", ">i4"),
+        (b"split_indices[$l", ">i4"),
+        (b"split_conditions[$d", ">f4"),
+        (b"default_left[$U", "u1"),
+        (b"sum_hessian[$d", ">f4"),
+    )
+    trees = zip(*(_arrays(content, *field)[first:] for field in fields), strict=True)
+    for lefts, rights, inputs, conditions, gaps_left, covers in trees:
+        unseen: Mask = lefts != _LEAF
+        rows, at = np.arange(len(gappy)), np.zeros(len(gappy), dtype=np.int64)
+        while (going := lefts[at] != _LEAF).any():
+            rows, at = rows[going], at[going]
+            found = gappy[rows, inputs[at]]
+            unseen[at[found == 0]] = False
+            at = np.where(np.where(found == 0, gaps_left[at], found < conditions[at]), lefts[at], rights[at])
+        gaps_left[unseen] = covers[lefts[unseen]] >= covers[rights[unseen]]
+    return bytes(content)
 
 
 def _as_codes(floors: Singles, thresholds: Singles) -> NDArray[Any]:

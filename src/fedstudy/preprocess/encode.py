@@ -63,7 +63,7 @@ class TargetCodes:
 
 
 def encoded(schema: Schema, settings: Preprocess, state: State, features: Floats, groups: Ints | None) -> Floats:
-    """[row, input], gaps filled. `groups` is given for the very rows that `state` was fitted on."""
+    """[row, input], gaps filled or else NaN. `groups` is given for the very rows that `state` was fitted on."""
     features = filled(schema, settings, state, features)
     if settings.encode == "ordinal" or not schema.categories:
         return features
@@ -78,4 +78,7 @@ def encoded(schema: Schema, settings: Preprocess, state: State, features: Floats
     else:
         places = starts[schema.categories][:, None] + np.arange(state["codes"].shape[-1])
         inputs[:, places] = state["codes"][-1 if groups is None else groups[:, None], _levels(schema, features)]
+    if settings.impute == "none":
+        # Any number in a gap's place would send it down a tree with some real level.
+        inputs[np.repeat(np.isnan(features), sizes, axis=1)] = np.nan
     return inputs
