@@ -57,3 +57,11 @@ def test_a_trial_whose_only_case_is_tested_passes_the_site_by(tmp_path):
     sites = Consortium(write_study(tmp_path, table, methods={"incremental": {}}, evaluation={"repeats": 12}))
     has_case = [sites.training_rows("south", trial).labels.any() for trial in range(12)]
     assert not all(has_case) and (sites.fit("incremental").kept["south"] > 0).tolist() == has_case
+
+
+def test_leaving_out_the_only_site_with_both_classes_is_refused(tmp_path):
+    table = patients()
+    table["outcome"] = table["hospital"].map({"south": "no", "west": "yes"}).fillna(table["outcome"])
+    evaluation = {"repeats": 1, "leave_one_site_out": True}
+    with pytest.raises(StudyError, match="With north left out, every site holds one class"):
+        train(write_study(tmp_path, table, methods={"incremental": {}}, evaluation=evaluation))

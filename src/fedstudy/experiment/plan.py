@@ -18,6 +18,7 @@ from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.survey import Survey, surveyed
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
+from fedstudy.models.logistic import Logistic
 from fedstudy.models.network import Network
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
@@ -138,9 +139,13 @@ def _problems(survey: Survey) -> Iterator[Problem]:
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         for problem in arm.model.problems(arm.preprocess, signed):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
-        if isinstance(arm.method, Incremental) and not any(sum(site.holds) > 1 for site in training):
-            cause = "Every site holds one class only, so the model would skip them all."
-            yield Problem(f"methods.{arm.name}", cause, "Use fedavg or exact instead.")
+        if isinstance(arm.method, Incremental):
+            yield from _skipping_problems(survey, arm)
+        by_site = isinstance(arm.model, Logistic) and arm.model.site_intercepts
+        if by_site and arm.training.balance and not arm.method.is_solitary:
+            cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
+            remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
+            yield Problem(f"methods.{arm.name}.model.site_intercepts", cause, remedy)
         if (
             isinstance(arm.model, Network)
             and arm.training.watched
@@ -156,6 +161,17 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
+
+
+def _skipping_problems(survey: Survey, arm: Arm) -> Iterator[Problem]:
+    mixed = [name for name in survey.training if sum(survey.sites[name].holds) > 1]
+    if not mixed:
+        cause = "Every site holds one class only, so the model would skip them all."
+    elif len(mixed) == 1 < len(survey.training) and survey.variant.evaluation.leave_one_site_out:
+        cause = f"With {mixed[0]} left out, every site holds one class only, so the model would skip them all."
+    else:
+        return
+    yield Problem(f"methods.{arm.name}", cause, "Use fedavg or exact instead.")
 
 
 def _left_out_problems(survey: Survey) -> Iterator[Problem]:
