@@ -45,11 +45,13 @@ class _Card(BaseModel):
     preprocess: Preprocess
     model: dict[str, Any]
     threshold: Threshold
+    threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
     converted: list[str]  # columns that some site had to recode. How, only that site knows
 
 
 def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
+    bars = predictor.bars(arm.threshold)
     card = _Card(
         method=arm.name,
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
@@ -57,6 +59,7 @@ def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, t
         preprocess=arm.preprocess,
         model=arm.model.model_dump(),
         threshold=arm.threshold,
+        threshold_risk=round(float(np.exp(log_probabilities(bars))[0, 1]), 12) if bars.shape[1] == 2 else None,
         converted=[
             name
             for name, column in variant.schema.columns.items()
