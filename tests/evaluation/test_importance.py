@@ -151,15 +151,16 @@ def test_columns_that_separate_the_classes_together_are_not_ranked_by_where_the_
         table,
         data={"columns": USUAL | {"twin": USUAL["sex"]}},
         model={"type": "logistic", "hidden": None},
-        methods={"exact": {}, "shrunk": {"type": "exact", "model": {"l2": 1}}},
+        methods={"exact": {}},
         explain={"methods": ["importance", "shap"]},
     )
     results = train(study)
     for kind in ("permutation", "shap"):
-        assert rows(results.importance, method="exact", kind=kind)["feature"].tolist() == ["age", "stage", "dose"]
-        assert len(rows(results.importance, method="shrunk", kind=kind)) == 5
+        found = rows(results.importance, method="exact", kind=kind).set_index("feature")["value"]
+        assert found.index[:2].tolist() == ["age", "stage"] and len(found) == 5
+        assert found[["sex", "twin"]].max() < found["stage"] / 4
     (notice,) = (one.text for one in read_record(results.folder).variants["main"].notices if "separates" in one.text)
-    assert notice.startswith("Arm exact.") and "no importance" in notice
+    assert notice.startswith("Arm exact.") and "leaves that effect out" in notice
 
 
 def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case_voids_nothing(tmp_path):
@@ -179,3 +180,33 @@ def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case
     notices = " ".join(notice.text for notice in read_record(results.folder).variants["main"].notices)
     for about in ("exact_bayes.", "local_bayes. At south:"):
         assert f"{about} A feature or level does not vary within one class" in notices
+
+
+@pytest.mark.parametrize("metric", ["auroc", "loss"])
+@pytest.mark.parametrize("levels", [["I", "II", "III", "IV"], ["IV", "I", "II", "III"]], ids=["last", "reference"])
+def test_a_rare_level_that_separates_leaves_its_columns_importance_as_it_is_without_it(tmp_path, levels, metric):
+    table = patients({"north": 300, "south": 300}, gaps=0)
+    planted = 3 * (table["stage"] == "III") - 2 + np.random.default_rng(1).logistic(size=600)
+    table["outcome"] = np.where(planted > 0, "yes", "no")
+    table.loc[:2, ["stage", "outcome"]] = ["IV", "no"]
+    models = {"logistic": {"type": "logistic"}, "bayes": {"type": "naive_bayes", "kind": "gaussian"}}
+    changes = {
+        "data": {"columns": USUAL | {"stage": {"type": "category", "levels": levels}}},
+        "methods": {name: {"type": "exact", "model": model} for name, model in models.items()},
+        "evaluation": {"repeats": 1, "test": 0, "metric": metric},
+        "explain": {"methods": ["importance", "shap"]},
+    }
+    found, without = (
+        train(write_study(tmp_path / name, part, **changes)).importance
+        for name, part in (("with", table), ("without", table[3:]))
+    )
+    assert len(found) == 16 and set(rows(found, rank=1)["feature"]) == {"stage"}
+    np.testing.assert_allclose(rows(found, rank=1)["value"], rows(without, rank=1)["value"], rtol=0.15)
+
+
+def test_a_column_that_separates_many_is_first_by_permutation_and_has_no_shap_value(tmp_path):
+    table = patients(gaps=0).assign(outcome=lambda table: np.where(table["age"] > 60, "yes", "no"))
+    changes = {"methods": {"exact": {}}, "model": {"type": "logistic", "hidden": None}}
+    found = train(write_study(tmp_path, table, explain={"methods": ["importance", "shap"]}, **changes)).importance
+    assert set(found["kind"]) == {"permutation"} and found["feature"][0] == "age"
+    assert found["value"][0] == pytest.approx(0.5, abs=0.05)

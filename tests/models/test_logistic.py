@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -154,3 +156,66 @@ def test_a_level_seen_at_one_site_only_is_estimated(tmp_path):
 def test_coefficients_come_from_the_final_fit(tmp_path):
     results = fit(tmp_path, cohort(), evaluation={"repeats": 2, "final_fit": True})
     assert_equal(terms(results), smf.logit(FORMULA, cohort()).fit(disp=0))
+
+
+@pytest.mark.parametrize("healthy_site", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_skewed_marker_is_not_taken_for_separation(tmp_path, seed, healthy_site):
+    table, rng = cohort(sizes={"north": 300, "south": 300, "west": 40}, seed=seed), np.random.default_rng(seed)
+    fitted = (table["hospital"] != "west") | (not healthy_site)
+    case = (rng.random(640) < 0.25) & fitted
+    dose = np.where(case, rng.lognormal(4, 3, 640), rng.lognormal(1, 0.7, 640)).round(2)
+    table = table.assign(case=case.astype(int), outcome=np.where(case, "yes", "no"), dose=dose)
+    found = terms(fit(tmp_path, table, {"site_intercepts": True}, methods={"exact": {}}))
+    with np.errstate(over="ignore"):
+        assert_equal(found, smf.logit(f"{FORMULA} + C(hospital, Sum)", table[fitted]).fit(disp=0, maxiter=100))
+    assert found.index[found["note"].str.startswith("separation", na=False)].tolist() == ["site=west"] * healthy_site
+
+
+def test_l2_gives_no_number_to_what_the_rows_say_nothing_of(tmp_path):
+    table = cohort().assign(dose=np.nan).query("stage != 'I'")
+    table.loc[table["hospital"] == "west", "outcome"] = "no"
+    table.loc[table["sex"] == "m", "outcome"] = "no"
+    results = fit(tmp_path, table, {"l2": 1}, methods={"exact": {}, "local": {}})
+    assert terms(results)["estimate"].dropna().index.tolist() == ["age", "sex=m"]
+    assert terms(results).loc["dose", "note"] == "it does not vary in the training rows"
+    assert terms(results, "local", "west")["estimate"].isna().all()
+
+
+@pytest.mark.parametrize("holders", [1, 2])
+def test_a_collapsed_robust_error_is_withheld_and_the_others_stand(tmp_path, holders):
+    table = cohort().assign(patient=np.arange(260) // 4)
+    held = table["patient"] < holders
+    table.loc[held, ["stage", "age", "dose", "sex"]] = ["IV", 60, 5, "f"]
+    table.loc[held, "case"] = [1, 1, 1, 0] * holders
+    table["outcome"] = np.where(table["case"], "yes", "no")
+    columns = COLUMNS | {"stage": {"type": "category", "levels": ["I", "II", "III", "IV"]}}
+    found = terms(fit(tmp_path, table, data={"columns": columns}))
+    reference = smf.logit(FORMULA, table).fit(disp=0, cov_type="cluster", cov_kwds={"groups": table["patient"]})
+    assert found.loc["stage=IV", ["std_error", "low", "high", "p"]].isna().all()
+    assert "too few patients" in found.loc["stage=IV", "note"]
+    assert found.loc["stage=IV", "estimate"] == pytest.approx(reference.params["stage[T.IV]"])
+    assert_equal(found, reference)
+
+
+def test_matching_withholds_the_intercept_and_the_matched_columns_stand_in(tmp_path):
+    table = cohort().assign(dose=lambda table: table["age"] * 12)
+    balance = {"match": ["dose"], "replace": True}
+    found = terms(fit(tmp_path, table, training={"balance": balance}, preprocess={"drop_correlated": 0.95}))
+    assert found.index[found["estimate"].isna()].tolist() == ["intercept", "age", "dose"]
+    assert "matched on its near duplicate dose" in found.loc["age", "note"]
+
+
+def test_site_intercepts_are_refused_with_balance(tmp_path):
+    with pytest.raises(fedstudy.StudyError, match=r"(?s)exact.*balance = false.*pooled"):
+        fit(tmp_path, cohort(), {"site_intercepts": True}, training={"balance": {}})
+
+
+@pytest.mark.parametrize("threshold", ["youden", 0.3])
+def test_the_saved_model_shows_the_risk_that_it_predicts_from(tmp_path, threshold):
+    results = fit(tmp_path, cohort(), evaluation={"repeats": 1, "threshold": threshold})
+    folder = results.folder / "models/main/exact"
+    shown = json.loads((folder / "model.json").read_text())["threshold_risk"]
+    assert shown == pytest.approx(one(results.thresholds, method="exact", site="north")["threshold"]) and shown != 0.5
+    found = fedstudy.load_model(folder).predictions(cohort(), None).table
+    assert ((found["p_yes"] >= shown) == (found["predicted"] == "yes")).all()

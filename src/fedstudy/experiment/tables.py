@@ -12,6 +12,7 @@ from fedstudy.data.records import Floats, Part
 from fedstudy.evaluation.classic import CLASSIC_METRICS, classic_tests
 from fedstudy.evaluation.counts import curve_classes
 from fedstudy.evaluation.curves import RATES, RISK_THRESHOLDS, net_benefit
+from fedstudy.evaluation.importance import MOST_VOID
 from fedstudy.evaluation.intervals import metric_interval
 from fedstudy.evaluation.metrics import METRICS, reason
 from fedstudy.evaluation.scoring import Scores
@@ -160,17 +161,19 @@ def _importance(analysis: Analysis) -> Rows:
     for arm, outcome in analysis.outcomes.items():
         for kind, values in outcome.importance.items():
             values = values[~np.isnan(values).all(axis=1)]
-            # A feature whose effect had no finite size in some trial is not ranked.
-            known = np.flatnonzero(~np.isnan(values).any(axis=0))
-            values = values[:, known]
             if not values.size:
                 continue
+            # A feature has no value in a trial where its effect had no finite size.
+            known = np.flatnonzero(np.isnan(values).mean(axis=0) <= MOST_VOID)
+            values = values[:, known]
             # Tied features share the worst of their ranks, so that those which never matter are not among the first.
-            mean, ranks = values.mean(axis=0), rankdata(-values, "max", axis=1)
-            sd = values.std(axis=0, ddof=1) if len(values) > 1 else np.full_like(mean, np.nan)
-            figures = mean, sd, rankdata(-mean, "max"), ranks.min(axis=0), ranks.max(axis=0), (ranks <= 5).mean(axis=0)
-            for at in np.argsort(-mean, kind="stable"):
-                yield arm, features[known[at]], kind, *(figure[at] for figure in figures)
+            means, ranks = np.nanmean(values, axis=0), rankdata(-values, "max", axis=1, nan_policy="omit")
+            overall = rankdata(-means, "max")
+            for at in np.argsort(-means, kind="stable"):
+                own, places = (part[~np.isnan(values[:, at]), at] for part in (values, ranks))
+                sd = own.std(ddof=1) if len(own) > 1 else np.nan
+                stability = int(places.min()), int(places.max()), (places <= 5).mean()
+                yield arm, features[known[at]], kind, means[at], sd, overall[at], *stability
 
 
 def _confusion(analysis: Analysis) -> Rows:

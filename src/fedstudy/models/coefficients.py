@@ -8,12 +8,13 @@ from scipy.special import ndtr, ndtri
 
 from fedstudy.data.records import Floats
 from fedstudy.federation.wire import State
-from fedstudy.models.logistic import Logistic, runaway
+from fedstudy.models.logistic import Logistic, collapsed, runaway, variances
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.scale import centre_and_factor
 from fedstudy.problems import listing
 
 _Z = float(ndtri(0.975))
+_COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
 
 
 class Coefficient(NamedTuple):
@@ -42,24 +43,31 @@ def coefficients(
     columns = np.array(list(pipeline.schema.columns))[pipeline.owners[state["used"]]].tolist()
     columns = [""] * (len(names) - len(columns)) + columns
     dropped = pipeline.dropped(preprocessing)
+    stand_ins = {dropped[column]: column for column in matched if column in dropped}
     shift = preprocessing.get("shift", np.zeros(len(pipeline.schema.classes)))
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
         matrix = np.kron(np.eye(len(state["parameters"]))[at], np.array(contrasts))
         estimates = matrix @ state["parameters"].ravel()
         estimates[0] += shift[at + 1] - shift[0]
-        errors = np.sqrt(np.maximum(((matrix @ state["covariance"]) * matrix).sum(axis=1), 0))
-        for name, column, estimate, error, obstacle in zip(
-            names, columns, estimates, errors, _obstacles(names, matrix, state), strict=True
+        errors = np.sqrt(variances(matrix, state["covariance"]))
+        doubts = [withheld or (_COLLAPSED if thin else "") for thin in collapsed(matrix, state)]
+        obstacles = list(_obstacles(names, matrix, state))
+        if matched:
+            obstacles[0] = "controls were matched, so it is not the patients' baseline"
+        for name, column, estimate, error, obstacle, doubt in zip(
+            names, columns, estimates, errors, obstacles, doubts, strict=True
         ):
             if column in dropped:
                 obstacle = f"dropped as nearly a duplicate of {dropped[column]}"
             elif column in matched:
                 obstacle = "controls were matched on it, which removes its effect"
-            estimate, error = (np.nan, np.nan) if obstacle else (estimate, np.nan if withheld else error)
+            elif column in stand_ins:
+                obstacle = f"controls were matched on its near duplicate {stand_ins[column]}, which removes its effect"
+            estimate, error = (np.nan, np.nan) if obstacle else (estimate, np.nan if doubt else error)
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
                 p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
-            note = obstacle or withheld or ("cluster-robust" if state["clustered"] else "")
+            note = obstacle or doubt or ("cluster-robust" if state["clustered"] else "")
             yield Coefficient(name, estimate, error, ratio, low, high, p, outcome, note)
 
 

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State
+from fedstudy.models.runaway import FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.encode import widths
 from fedstudy.preprocess.pipeline import Pipeline
@@ -19,11 +20,14 @@ from fedstudy.preprocess.pipeline import Pipeline
 _MOST_PASSES = 100
 _COLLINEAR = 1e-10  # of the largest eigenvalue, with columns on one scale
 _SETTLED = 1e-6  # twice the gain in log-likelihood that one more step promises
-# How many times a term's variance has grown since the first pass, if it is running off to infinity.
-_RUNAWAY = 1e5
+_CONVERGED = 1e-16
+_SETTLED_PASSES = 3  # enough for a finite solution, since each pass then squares that gain
+# Under separation each pass moves some rows' logits by about 1, so the variance along that direction grows by e.
+_GROWTH = 1.25
+_FLAT = 1e-15  # a curvature, against the first pass's, that is only rounding
 
 
-class Logistic(SummedModel):
+class Logistic(SummedModel, MayRunAway):
     type: str = "logistic"
     l2: Annotated[float, Field(ge=0)] = 0.0
     site_intercepts: bool = False
@@ -48,11 +52,18 @@ class Logistic(SummedModel):
             "step": parameters,
             "loss": np.array(np.inf),
             "passes": np.array(0),
+            "settled": np.array(0),
             "site_shares": np.full(intercepts, 1 / intercepts),  # what a new site's intercept is made of
             "basis": square,  # whitens the directions that the rows determine; its other columns are zero
             "unknown": square,  # its columns span the directions that they do not
-            "inverse": square,
+            "penalised_basis": square,  # l2 determines those too
+            "inverse": square,  # of the Hessian without the penalty
             "covariance": square,
+            # The parts of `inverse` along which no estimate is finite, and along which patients' scores do not vary.
+            "runaway": square,
+            "collapsed": square,
+            "bounded": parameters,
+            "decisive": np.zeros_like(parameters, dtype=bool),
             "site_rows": np.zeros(intercepts),
             "clustered": np.array(False),
             "separated": np.array(False),
@@ -90,29 +101,35 @@ class Logistic(SummedModel):
         gradient = sums["gradient"] - (penalty * parameters).ravel()
         hessian = sums["hessian"] + np.diag(penalty.ravel())
         if passes == 1:
-            state = state | _directions(hessian) | _sites(sums["site_classes"])
-        basis = state["basis"][:, state["basis"].any(axis=0)]
-        curvatures, axes = np.linalg.eigh(basis.T @ hessian @ basis)
-        root = axes / np.sqrt(np.maximum(curvatures, 1e-15))
-        whitened = root @ (root.T @ (basis.T @ gradient))
-        root, step, moved = basis @ root, basis @ whitened, np.linalg.norm(whitened)
-        # Under separation the likelihood levels off, while each step still moves some row's logit by about 1.
-        separated = (step @ gradient < _SETTLED and moved > 0.3) or passes >= _MOST_PASSES
-        done = separated or moved < 1e-7
-        step = step.reshape(parameters.shape)
-        return (
+            state = state | _directions(sums["hessian"]) | _sites(sums["site_classes"])
+            state["penalised_basis"] = _directions(hessian)["basis"]
+        stepper = _root(hessian, state["penalised_basis"])
+        step = (stepper @ (stepper.T @ gradient)).reshape(parameters.shape)
+        gain = step.ravel() @ gradient
+        settled = (state["settled"] + 1) * (gain < _SETTLED)
+        done = gain < _CONVERGED or settled >= _SETTLED_PASSES
+        root = _root(sums["hessian"], state["basis"]) if self.l2 else stepper
+        if done:
+            away = _growing(root, sums["hessian"], state["inverse"]) if passes > 1 else root[:, :0]
+        else:
+            # A fit that never ends vouches for no term.
+            away = root if passes >= _MOST_PASSES else root[:, :0]
+        state = (
             state
-            | _covariance(root @ root.T, sums, basis.shape[1])
+            | _covariance(root, sums)
             | {
                 "inverse": root @ root.T,
-                "parameters": parameters + step * (not separated),
+                "runaway": away @ away.T,
+                "parameters": parameters + step,
                 "step": step,
                 "loss": np.array(loss),
                 "passes": np.array(passes),
-                "separated": np.array(separated),
-                "done": np.array(done),
+                "settled": np.array(settled),
+                "separated": np.array(away.size > 0),
+                "done": np.array(done or passes >= _MOST_PASSES),
             }
         )
+        return state | _without(away, state, sums["site_classes"].sum(axis=0)) if away.size else state
 
     def at_site(self, states: State, place: int | None) -> State:
         if not self.site_intercepts or place is None:
@@ -126,10 +143,13 @@ class Logistic(SummedModel):
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
     def unbounded(self, state: State) -> Mask:
-        terms = runaway(np.eye(state["parameters"].size), state).reshape(state["parameters"].shape)
-        inputs = np.zeros_like(state["used"])
-        inputs[state["used"]] = terms[:, len(state["site_shares"]) :].any(axis=0)
-        return inputs
+        return _by_input(runaway(np.eye(state["parameters"].size), state), state)
+
+    def bounded(self, state: State) -> State:
+        return state | {"parameters": state["bounded"]} if state["separated"] else state
+
+    def decisive(self, state: State) -> Mask:
+        return _by_input(state["decisive"], state)
 
     def remarks(self, states: State) -> list[str]:
         if not states["separated"].any():
@@ -137,14 +157,73 @@ class Logistic(SummedModel):
         return [
             "A feature, level or site separates the classes in some training rows, so the regression has no "
             "finite solution and some of its risks are near 0 or 1. Features with no finite estimate get no odds "
-            "ratio and no importance. For features, merge rare levels or set l2 = 1."
+            "ratio, and their SHAP importance leaves that effect out. For features, merge rare levels or set l2 = 1."
         ]
 
 
 def runaway(terms: Floats, state: State) -> Mask:
     """Which of these weighted sums of one trial's parameters have no finite estimate."""
-    first, last = ((terms @ state["basis"]) ** 2).sum(axis=1), ((terms @ state["inverse"]) * terms).sum(axis=1)
-    return np.asarray(state["separated"] & (last > _RUNAWAY * first))
+    return variances(terms, state["runaway"]) > 0.01 * variances(terms, state["inverse"])
+
+
+def collapsed(terms: Floats, state: State) -> Mask:
+    """Which have a cluster-robust variance that cannot be believed.
+
+    The scores of a level's patients add up to 0. So one patient's are 0, and two patients' can nearly be.
+    """
+    plain = variances(terms, state["inverse"])
+    lone = variances(terms, state["collapsed"]) > 0.01 * plain
+    return np.asarray(lone | (variances(terms, state["covariance"]) < 0.1 * plain))
+
+
+def variances(terms: Floats, covariance: Floats) -> Floats:
+    return np.asarray(np.maximum(((terms @ covariance) * terms).sum(axis=1), 0))
+
+
+def _by_input(marked: Mask, state: State) -> Mask:
+    inputs = np.zeros_like(state["used"])
+    inputs[state["used"]] = marked.reshape(state["parameters"].shape)[:, len(state["site_shares"]) :].any(axis=0)
+    return inputs
+
+
+def _root(hessian: Floats, basis: Floats) -> Floats:
+    """Times its own transpose, the Hessian's inverse within the basis."""
+    basis = basis[:, basis.any(axis=0)]
+    curvatures, axes = np.linalg.eigh(basis.T @ hessian @ basis)
+    root: Floats = basis @ axes / np.sqrt(np.maximum(curvatures, _FLAT))
+    # Beside large curvatures, a skewed input's small one has few right digits. Once all are near 1, it has them all.
+    curved = curvatures > 100 * _FLAT
+    curvatures, axes = np.linalg.eigh(root[:, curved].T @ hessian @ root[:, curved])
+    root[:, curved] = root[:, curved] @ axes / np.sqrt(np.maximum(curvatures, 0.1))
+    return root
+
+
+def _growing(root: Floats, hessian: Floats, earlier_inverse: Floats) -> Floats:
+    """The directions whose variance still grows though the likelihood has levelled off.
+
+    How far it has grown says nothing: a skewed input's also grows a millionfold, and then stops.
+    """
+    dual = hessian @ root
+    shares, axes = np.linalg.eigh(dual.T @ earlier_inverse @ dual)
+    return np.asarray(root @ axes[:, shares < 1 / _GROWTH])
+
+
+def _without(away: Floats, state: State, classes: Floats) -> State:
+    """The smallest slopes that fit the rows which are not separated, and the slopes that decide many which are."""
+    parameters, basis = state["parameters"], state["basis"]
+    infinite, errors = runaway(np.eye(parameters.size), state), np.linalg.norm(basis, axis=1)
+    slopes = infinite & np.tile(np.arange(parameters.shape[1]) >= len(state["site_shares"]), len(parameters))
+    # Made orthonormal in the first pass's Hessian, where a direction's length counts the rows that it moves.
+    scale = np.where(errors > 0, errors, 1)[:, None]
+    away = basis @ np.linalg.qr(np.linalg.lstsq(basis / scale, away / scale)[0])[0] * infinite[:, None]
+    excess = np.linalg.lstsq((away / scale)[slopes], (parameters.ravel() / scale[:, 0])[slopes], rcond=1e-4)[0]
+    # The last step moved each separated row's logit by about 1.
+    row_weight, lengths = (len(classes) - 1) / len(classes) ** 2, (away**2).sum(axis=1)
+    many = state["step"].ravel() ** 2 > FEW * classes[classes > 0].min() * row_weight * lengths
+    return {
+        "bounded": parameters - (away @ excess).reshape(parameters.shape),
+        "decisive": (slopes & many).reshape(parameters.shape),
+    }
 
 
 def _directions(hessian: Floats) -> State:
@@ -162,10 +241,16 @@ def _sites(counts: Floats) -> State:
     return {"site_rows": rows, "site_shares": counted / counted.sum()}
 
 
-def _covariance(inverse: Floats, sums: State, rank: int) -> State:
+def _covariance(root: Floats, sums: State) -> State:
     """Cluster-robust if some patient has several records, with the usual small-sample factor."""
     rows, patients = sums["site_classes"].sum(), sums["patients"]
     if patients == rows:
-        return {"covariance": inverse, "clustered": np.array(False)}
-    factor = patients / max(patients - 1, 1) * (rows - 1) / max(rows - rank, 1)
-    return {"covariance": factor * inverse @ sums["meat"] @ inverse, "clustered": np.array(True)}
+        return {"covariance": root @ root.T, "clustered": np.array(False)}
+    factor = patients / max(patients - 1, 1) * (rows - 1) / max(rows - root.shape[1], 1)
+    spreads, axes = np.linalg.eigh(root.T @ sums["meat"] @ root)
+    axes = root @ axes
+    return {
+        "covariance": factor * (axes * spreads) @ axes.T,
+        "collapsed": (axes * (spreads < 1e-4)) @ axes.T,
+        "clustered": np.array(True),
+    }

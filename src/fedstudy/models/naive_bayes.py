@@ -10,6 +10,7 @@ from pydantic import Field
 from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State, pick
 from fedstudy.models.model import Continuing
+from fedstudy.models.runaway import FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
@@ -19,7 +20,7 @@ _VARIANCE_FLOOR = 1e-9  # of the largest variance, as in scikit-learn
 _UNSEEN = 50.0  # how far a class with no training row scores below the lowest other
 
 
-class NaiveBayes(SummedModel, Continuing):
+class NaiveBayes(SummedModel, Continuing, MayRunAway):
     type: str = "naive_bayes"
     kind: Literal["multinomial", "gaussian"] = "multinomial"
     alpha: Annotated[float, Field(gt=0)] = 1.0
@@ -28,8 +29,9 @@ class NaiveBayes(SummedModel, Continuing):
         return {"scale": "minmax" if self.kind == "multinomial" else "none"}
 
     def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
-        if self.kind == "multinomial" and (preprocess.scale == "standard" or (preprocess.scale == "none" and signed)):
-            found = "standard scaling makes some" if preprocess.scale == "standard" else f"{listing(signed)} has some"
+        centred = preprocess.scale in ("standard", "declared")
+        if self.kind == "multinomial" and (centred or (preprocess.scale == "none" and signed)):
+            found = f"{preprocess.scale} scaling makes some" if centred else f"{listing(signed)} has some"
             cause = f"Multinomial naive Bayes takes no negative input, and {found}."
             yield Problem("preprocess.scale", cause, 'Use "minmax", or kind = "gaussian".')
 
@@ -50,6 +52,9 @@ class NaiveBayes(SummedModel, Continuing):
 
     def summarise(self, state: State, rows: Design) -> State:
         members, away = np.eye(len(state["rows"]))[rows.labels].T, rows.features - state["origin"]
+        if self.kind == "multinomial":
+            # Behind another site's scaling, a value can lie below the lowest. No count is less than 0.
+            away = np.maximum(away, 0)
         return {"rows": members.sum(axis=1), "sums": members @ away, "squares": members @ away**2}
 
     def update(self, state: State, sums: State) -> State:
@@ -76,14 +81,20 @@ class NaiveBayes(SummedModel, Continuing):
 
     def unbounded(self, state: State) -> Mask | None:
         """Inputs that vary, but not within some class. The floor alone then decides how unlikely other values are."""
-        if self.kind != "gaussian":
-            return None
-        rows, sums, squares = state["rows"], state["sums"], state["squares"]
-        within, overall = (
-            _moments(rows[:, None], sums, squares)[1],
-            _moments(rows.sum(), sums.sum(0), squares.sum(0))[1],
-        )
-        return np.asarray((within[rows > 0] < _VARIANCE_FLOOR * overall).any(axis=0))
+        return np.asarray(_constant(state).any(axis=0)) if self.kind == "gaussian" else None
+
+    def bounded(self, state: State) -> State:
+        shares, marked = state["rows"][:, None] / state["rows"].sum(), _constant(state).any(axis=0)
+        return state | {
+            name: np.where(marked, shares * state[name].sum(0), state[name]) for name in ("sums", "squares")
+        }
+
+    def decisive(self, state: State) -> Mask:
+        rows, sums, squares = state["rows"], state["sums"].sum(axis=0), state["squares"].sum(axis=0)
+        values = state["sums"] / np.maximum(rows, 1)[:, None]
+        # The first squared over the second counts the rows with another value, exactly so for a level.
+        first, second = sums - rows.sum() * values, squares - 2 * values * sums + rows.sum() * values**2
+        return np.asarray((_constant(state) & (first**2 > FEW * rows[rows > 0].min() * second)).any(axis=0))
 
     def remarks(self, states: State) -> list[str]:
         each = (self.unbounded(pick(states, at)) for at in range(len(states["rows"])))
@@ -91,9 +102,16 @@ class NaiveBayes(SummedModel, Continuing):
             return []
         return [
             "A feature or level does not vary within one class in some training rows, so Gaussian naive Bayes takes "
-            "any other value as impossible there, and some of its risks are 0 or 1. Such features get no importance. "
-            'Merge rare levels, or use kind = "multinomial".'
+            "any other value as impossible there, and some of its risks are 0 or 1. SHAP importance leaves that "
+            'effect out. Merge rare levels, or use kind = "multinomial".'
         ]
+
+
+def _constant(state: State) -> Mask:
+    """[class, input]."""
+    rows, sums, squares = state["rows"][:, None], state["sums"], state["squares"]
+    within, overall = _moments(rows, sums, squares)[1], _moments(rows.sum(), sums.sum(0), squares.sum(0))[1]
+    return np.asarray((rows > 0) & (within < _VARIANCE_FLOOR * overall))
 
 
 def _moments(rows: Floats, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:

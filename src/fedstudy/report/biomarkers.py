@@ -95,8 +95,8 @@ class Biomarkers:
         return tables
 
     def unranked(self, arm: str) -> list[str]:
-        """The columns that importance.csv lacks, since they separate the classes."""
-        ranked = {one.feature for weights in self.weights[arm].values() for one in weights}
+        """The columns that some kind lacks, since they separate the classes."""
+        ranked = set.intersection(*({one.feature for one in weights} for weights in self.weights[arm].values()))
         return [name for name in self.view.settings["data"]["columns"] if name not in ranked]
 
     def axis(self, kind: str) -> str:
@@ -115,7 +115,7 @@ def _mean_rank(weights: list[Weight]) -> float:
 
 def _rank(one: Weight | None) -> Cell:
     if one is None:
-        return undefined("Not ranked: in some trial the column’s effect had no finite size.")
+        return undefined("Not ranked: the column separates the classes, so its effect has no finite size.")
     if one.value <= 0:
         return undefined("The column does nothing for this model: its value is 0 or less.")
     return Cell(f"{one.rank:.0f}", style=next((shade for most, shade in _SHADES if one.rank <= most), "shade0"))
