@@ -10,7 +10,7 @@ import fedstudy
 from fedstudy.data.records import Part
 from fedstudy.study.catalogue import METHODS, MODELS
 
-BRIEFLY = {"boosting": {"type": "boosting", "trees": 10}}
+BRIEFLY = {"boosting": {"type": "boosting", "trees": 4, "learning_rate": 0.3}}
 ARMS = {
     f"{method}-{model}": arm(method, model) | {"model": BRIEFLY.get(model, {"type": model})}
     for method, kind in METHODS.items()

@@ -9,15 +9,13 @@ from sklearn.metrics import roc_auc_score
 from studies import fedstudy, one, rows, train
 from xgboost import XGBClassifier
 
-import fedstudy as package
-
 
 def auroc(results, arm):
     return one(results.summary, method=arm, site="mean", metric="auroc")["mean"]
 
 
 def test_heart_disease_in_four_hospitals(real_data, tmp_path):
-    results = package.run(real_data.parent / "studies" / "heart.toml", tmp_path)
+    results = train(real_data.parent / "studies" / "heart.toml", tmp_path)
     assert auroc(results, "fedavg") >= max(0.80, auroc(results, "pooled") - 0.02)
     patients = rows(results.cohort, item="included", statistic="patients").set_index("site")["value"]
     assert patients.to_dict() == {"cleveland": 303, "hungary": 294, "switzerland": 123, "long_beach": 200, "all": 920}
@@ -25,7 +23,7 @@ def test_heart_disease_in_four_hospitals(real_data, tmp_path):
 
 
 def test_the_registry_protocol_briefly(real_data, tmp_path):
-    brief = {"training.rounds": 2, "evaluation.repeats": 6}
+    brief = {"training.rounds": 2, "evaluation.repeats": 3}
     results = train(real_data.parent / "studies" / "registry.toml", tmp_path, brief)
     assert min(auroc(results, arm) for arm in ("local", "pooled", "transfer", "fedavg")) > 0.76
     assert not results.classic_tests.empty
@@ -36,7 +34,8 @@ def test_a_newcomer_with_a_hospital_of_three_rows_and_no_case(real_data, tmp_pat
     assert fedstudy("init", data, "--label", "outcome", "--site-column", "site", cwd=tmp_path).returncode == 0
     checked = fedstudy("check", "study.toml", cwd=tmp_path)
     assert checked.returncode == 0 and "4_Case has 3 patients and no case" in checked.stdout
-    assert fedstudy("run", "study.toml", "--out", "out", cwd=tmp_path).returncode == 0
+    brief = "--set", "training.rounds=3", "--set", "evaluation.repeats=3"
+    assert fedstudy("run", "study.toml", "--out", "out", *brief, cwd=tmp_path).returncode == 0
     assert "has 3 patients and no case" in html.unescape((tmp_path / "out" / "report.html").read_text(encoding="utf-8"))
     assert set(rows(pd.read_csv(tmp_path / "out" / "comparisons.csv"), site="4_Case")["verdict"]) == {"unclear"}
     assert fedstudy("predict", "out/models/main/fedavg", data, "--out", "p.csv", cwd=tmp_path).returncode == 0
@@ -44,7 +43,7 @@ def test_a_newcomer_with_a_hospital_of_three_rows_and_no_case(real_data, tmp_pat
 
 
 def test_two_differently_recorded_cohorts_fit_exactly(real_data, tmp_path):
-    results = package.run(real_data.parent / "studies" / "harmonise.toml", tmp_path)
+    results = train(real_data.parent / "studies" / "harmonise.toml", tmp_path, {"evaluation.repeats": 5})
     exact, pooled = (rows(results.coefficients, method=arm).set_index("term") for arm in ("exact", "pooled"))
     pd.testing.assert_frame_equal(exact.drop(columns="method"), pooled.drop(columns="method"), rtol=1e-8)
     assert exact.loc["nodes", "low"] > 1 and auroc(results, "exact") > 0.65

@@ -120,6 +120,7 @@ def hard(request, tmp_path_factory):
         tmp_path_factory.mktemp("hard"),
         table,
         classes,
+        {"trees": 3},
         evaluation={"leave_one_site_out": True} if classes == TWO else {"test": 0.3, "repeats": 2, "final_fit": True},
         training={"balance": {"ratio": 2, "match": ["sex"]}, "class_weights": True},
         explain={"methods": ["importance"]},
@@ -141,7 +142,7 @@ def test_every_method_learns_from_balanced_rows_and_names_what_fell_short(hard):
 
 
 def test_trees_are_counted_as_the_manual_says(hard):
-    expected = {"exact": 6, "local/south": 6, "transfer/north": 6, "transfer/south": 12, "incremental": 18, "dart": 18}
+    expected = {"exact": 3, "local/south": 3, "transfer/north": 3, "transfer/south": 6, "incremental": 9, "dart": 9}
     assert {arm: booster.load(trees(saved(hard[0], arm))).num_boosted_rounds() for arm in expected} == expected
 
 
