@@ -11,12 +11,16 @@ import tomlkit
 from engine.processes import PATIENCE, Network, eventually
 from hospitals import assert_same_numbers, write_sites
 from pandas.testing import assert_frame_equal
-from studies import patients, train
+from studies import one, patients, train
 
 import fedstudy
 from fedstudy.cli.main import app
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.describe import Describe
+from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import read_results
-from fedstudy.hospital import audit
+from fedstudy.federation.failure import SiteError
+from fedstudy.hospital import audit, ledger
 from fedstudy.problems import StudyError
 
 SITES = ["cleveland", "hungary", "switzerland", "long_beach"]
@@ -26,7 +30,7 @@ MARKER = "ZQXMARKER"
 class Consortium(Network):
     def __init__(self, folder):
         super().__init__(folder, SITES)
-        self.kits = {site: shutil.move(self.kit(site), folder / "hospitals" / site) for site in SITES}
+        self.kits = {site: shutil.move(self.kit(site), folder / MARKER / site) for site in SITES}
         self.server = self.command("hub", "start", self.folder)
         self.sites = {site: self.command("site", "start", kit) for site, kit in self.kits.items()}
         for site in self.sites.values():
@@ -58,7 +62,7 @@ def ended(process):
 @pytest.fixture(scope="module")
 def consortium(tmp_path_factory):
     folder = tmp_path_factory.mktemp("consortium")
-    (folder / "hospitals").mkdir()
+    (folder / MARKER).mkdir()
     with closing(Consortium(folder)) as running:
         yield running
 
@@ -122,6 +126,12 @@ def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):
         policy.unlink()
     assert not (tmp_path / "out").exists()
 
+    with planned(study, {}, consortium.folder, PATIENCE, lambda sites, offline: None) as plan:
+        federation = plan.deployment.open(plan.surveys[0], run="0" * 32)
+        with pytest.raises(SiteError, match="Site hungary refused: the task is outside the study"):
+            federation.ask({"hungary": Describe(trials=[Trial(2, 0, 0)])})
+    assert "it names another trial" in consortium.sites["hungary"].output()
+
 
 def test_a_marker_in_ids_file_names_and_errors_never_reaches_the_hub(consortium, tmp_path):
     table = patients(dict.fromkeys(SITES, 60))
@@ -148,7 +158,7 @@ def test_a_marker_in_ids_file_names_and_errors_never_reaches_the_hub(consortium,
     status, output = ended(runs[-1])
     assert status == 2 and "Site cleveland refused: it cannot read its data" in output
     assert "cleveland.csv" in (consortium.kits["cleveland"] / "errors.log").read_text()
-    assert "NotADirectoryError" in (kit / "errors.log").read_text()
+    assert MARKER in (kit / "errors.log").read_text().split("NotADirectoryError")[-1]
 
     files = [path for folder in (at_hub, consortium.folder) for path in folder.rglob("*") if path.is_file()]
     files = [path for path in files if path.name != study.name] + [one.log for one in (consortium.server, *runs)]
@@ -189,6 +199,24 @@ def test_killing_a_site_the_hub_and_the_run_ends_in_the_unbroken_numbers(consort
         if entry.task == "ScaffoldRound" and entry.release
     )
     assert all(audit.verify(kit, {})[0] > 240 for kit in consortium.kits.values())
+
+
+def test_a_private_run_reports_opacus_epsilon_and_is_charged_once_despite_a_restart(consortium, tmp_path):
+    from opacus.accountants import RDPAccountant
+
+    data = {"columns": {"age": {"type": "number", "range": [20, 100]}}}
+    study = generated(tmp_path, "Private", data=data, training={"rounds": 10}, privacy={"dp": {"epsilon": 3.0}})
+    consortium.approve(study)
+    reached, run = consortium.answered("TrainRound"), consortium.run(study, tmp_path / "out")
+    eventually(lambda: consortium.answered("TrainRound") > reached + 3, run.output)
+    consortium.sites["cleveland"].end(signal.SIGKILL)
+    consortium.sites["cleveland"].start()
+    assert ended(run)[0] == 0, run.output()
+    spent, accountant = one(read_results(tmp_path / "out").privacy, site="cleveland"), RDPAccountant()
+    # 48 training rows are three batches of 16, in each of 20 epochs.
+    accountant.history = [(spent["noise_multiplier"], 1 / 3, 60)]
+    assert spent["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9) and spent["epsilon"] <= 3
+    assert ledger.spent(consortium.kits["cleveland"]) == (3, 1e-5)
 
 
 def test_a_site_that_stays_dead_is_named_and_the_others_stop_cleanly(consortium, tmp_path):
