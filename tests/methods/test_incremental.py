@@ -65,3 +65,18 @@ def test_leaving_out_the_only_site_with_both_classes_is_refused(tmp_path):
     evaluation = {"repeats": 1, "leave_one_site_out": True}
     with pytest.raises(StudyError, match="With north left out, every site holds one class"):
         train(write_study(tmp_path, table, methods={"incremental": {}}, evaluation=evaluation))
+
+
+def test_the_labels_of_a_fixed_test_set_decide_neither_the_order_nor_who_is_skipped(tmp_path):
+    table = patients({"north": 90, "south": 90, "west": 60})
+    table["part"] = np.resize(["train", "test", "test"], len(table))
+    table.loc[(table["hospital"] == "west") & (table["part"] == "train"), "outcome"] = "no"
+    fits = []
+    for many_cases in ("north", "south"):
+        table.loc[table["part"] == "test", "outcome"] = (
+            table["hospital"].isin([many_cases, "west"]).map({True: "yes", False: "no"})
+        )
+        study = write_study(tmp_path / many_cases, table, data={"split": "part"}, methods={"incremental": {}})
+        fits.append(Consortium(study).fit("incremental"))
+    np.testing.assert_array_equal(*(flat(fit.shared.weights) for fit in fits))
+    assert "It skips west" in fits[0].remarks[0]

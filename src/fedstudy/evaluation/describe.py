@@ -38,6 +38,8 @@ class Description(Message):
     people: int
     records: list[Count]  # by class
     patients: list[Count]  # by class
+    trainable: list[Count]  # records by class, without those that a split column marks as test
+    trainable_size: int
     tested: Tested
     sizes: Array  # [trial, Part] records
     columns: dict[str, ColumnSummary]
@@ -62,9 +64,11 @@ class Describe(Task[Description]):
         patients = np.bincount(records.patient_classes(), minlength=classes).tolist()
         by_patient = hidden_parts(patients, limits)
         by_record = _parts(records.labels, classes, records.patients, limits)
+        free = slice(None) if records.parts is None else records.parts != Part.TEST
+        trainable = _parts(records.labels[free], classes, records.patients[free], limits)
         hides = None in by_patient + by_record
         if hides:
-            by_patient, by_record = all_hidden(by_patient), all_hidden(by_record)
+            by_patient, by_record, trainable = map(all_hidden, (by_patient, by_record, trainable))
         columns = {
             name: _summary(column, values, faults, records.patients, limits)
             for (name, column), values, faults in zip(
@@ -81,6 +85,8 @@ class Describe(Task[Description]):
             people=sum(patients),
             records=by_record,
             patients=by_patient,
+            trainable=trainable,
+            trainable_size=len(records.labels[free]),
             # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
             tested=_tested(site, self.trials[:1] if hides else self.trials),
             sizes=np.array([[len(site.rows(trial, part)) for part in Part] for trial in self.trials]),

@@ -107,7 +107,7 @@ def _at_real_sites(survey: Survey) -> Iterator[str]:
             "Figures and curves for all sites together are approximate where they rest on scores, since the sites "
             "merged those into groups of patients. Each site's own metrics and their mean are exact."
         )
-    hiding = [site for site in survey.training if None in survey.sites[site].records]
+    hiding = [site for site in survey.training if None in survey.sites[site].trainable]
     if hiding and survey.variant.evaluation.repeats > 1:
         yield (
             f"A class count is hidden at {listing(hiding)}. Only the first trial's test patients there count towards "

@@ -125,7 +125,7 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
-    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.holds[at] for site in training)]
+    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.trainable[at] != 0 for site in training)]
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
@@ -164,7 +164,7 @@ def _problems(survey: Survey) -> Iterator[Problem]:
 
 
 def _skipping_problems(survey: Survey, arm: Arm) -> Iterator[Problem]:
-    mixed = [name for name in survey.training if sum(survey.sites[name].holds) > 1]
+    mixed = [name for name, counts in survey.classes.items() if np.count_nonzero(counts) > 1]
     if not mixed:
         cause = "Every site holds one class only, so the model would skip them all."
     elif len(mixed) == 1 < len(survey.training) and survey.variant.evaluation.leave_one_site_out:

@@ -31,7 +31,7 @@ class Survey:
 
     @property
     def classes(self) -> dict[str, list[int]]:
-        """The training sites' records, by class. Only for planning: hidden counts have stand-ins."""
+        """The records that each site can train on, by class. Only for planning: hidden counts have stand-ins."""
         return {name: _with_stand_ins(self.sites[name]) for name in self.training}
 
     def lacks(self, arm: Arm, site: str) -> str:
@@ -106,9 +106,9 @@ class Survey:
 
 def _with_stand_ins(site: Description) -> list[int]:
     """One record for each hidden class, and the rest for the first of them."""
-    counts = [1 if count is None else count for count in site.records]
-    if None in site.records:
-        counts[site.records.index(None)] += site.size - sum(counts)
+    counts = [1 if count is None else count for count in site.trainable]
+    if None in site.trainable:
+        counts[site.trainable.index(None)] += site.trainable_size - sum(counts)
     return counts
 
 

@@ -59,7 +59,7 @@ class Incremental(Cycling):
                 history[site][name] = np.concatenate([earlier, rounds])
             kept |= fitted.kept
             run.advance((at + 1) / len(visits))
-        remarks = [f"It skips {listing(skipped)}, where all records are of one class."] if skipped else []
+        remarks = [f"It skips {listing(skipped)}, where all training records are of one class."] if skipped else []
         return Fitted(shared=predictor, history=history, kept=kept, remarks=remarks)
 
     def _ordered(self, run: Run) -> list[str]:
