@@ -45,7 +45,7 @@ class PlainStudy:
     def prepare(self, trial):
         """Tensors by (whose preprocessing, site, part), on fedstudy's own splits."""
         tensors = {}
-        for owner, holder in (self.sites | {"shared": Pool(list(self.sites.values()))}).items():
+        for owner, holder in (self.sites | {"shared": Pool(list(self.sites.values()), 0)}).items():
             state = {}
             for step in self.pipeline.steps():
                 state = step.update(state, step.summarise(state, holder.rows(trial, Part.TRAIN)))
