@@ -9,7 +9,7 @@ do. Importing this package does not import FLARE.
 from fedstudy.engine.child import require_flare
 from fedstudy.engine.folders import Hub, Kit, read_hub, read_kit
 from fedstudy.engine.hub import HubStatus, SiteStatus, serve_hub, status
-from fedstudy.engine.link import HUB, Interrupted, Link, connect
+from fedstudy.engine.link import HUB, Interrupted, Link, OnWait, connect
 from fedstudy.engine.provision import DEFAULT_PORT, add, init, renew
 from fedstudy.engine.site import Notice, serve_site
 
@@ -22,6 +22,7 @@ __all__ = [
     "Kit",
     "Link",
     "Notice",
+    "OnWait",
     "SiteStatus",
     "add",
     "connect",

@@ -19,6 +19,7 @@ from fedstudy.federation.wire import Array, Message
 
 # The quartiles of a handful of patients are those patients' own values.
 LEAST_FOR_QUARTILES = 10
+QUARTERS = 4  # each must hold min_count patients
 
 
 class ColumnSummary(Message):
@@ -152,7 +153,7 @@ def _allowed(values: Floats, patients: Ints, limits: Limits, rounded: bool) -> d
     if limits.small(len(np.unique(patients[values != distinct[counts.argmax()]]))):
         return {}
     # A quartile with few patients beyond it is as good as an extreme.
-    if people < 4 * limits.min_count:
+    if people < QUARTERS * limits.min_count:
         figures = {name: value for name, value in figures.items() if name in ("mean", "sd")}
     if rounded and figures.get("sd"):
         # All the digits of a figure show how many values are behind it.

@@ -1,6 +1,6 @@
 """A study's real sites, reached through a hub. Nothing here opens a site's file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,6 @@ from fedstudy.study.checks import check_deployable
 from fedstudy.study.study import Study, Variant
 
 WAIT = 600.0  # seconds for which a site may be offline
-
-# Told the sites that are waited for, and those of them that are offline.
-Waiting = Callable[[tuple[str, ...], tuple[str, ...]], None]
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ def _require_consent(federation: Remote, sites: list[str]) -> None:
 
 
 @contextmanager
-def deployed(study: Study, hub: Path, wait: float | None, waiting: Waiting) -> Iterator[Deployment]:
+def deployed(study: Study, hub: Path, wait: float | None, waiting: engine.OnWait) -> Iterator[Deployment]:
     check_deployable(study)
     sites = dict.fromkeys(site for variant in study.variants for site in variant.origin.sites)
     with engine.connect(hub, sites, WAIT if wait is None else wait, waiting) as link:

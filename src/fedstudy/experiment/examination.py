@@ -122,4 +122,11 @@ class Examination:
             return [fitted.shared]
         if site in fitted.own:
             return [fitted.own[site]]
-        return [] if self.survey.lacks(self.run.arm, site) else list(release(self.run, fitted).values())
+        if self.survey.lacks(self.run.arm, site):
+            return []
+        return self._released if fitted is self.fitted else list(release(self.run, fitted).values())
+
+    @cached_property
+    def _released(self) -> list[Held]:
+        """Fetched once, however many test-only sites there are."""
+        return list(release(self.run, self.fitted).values())

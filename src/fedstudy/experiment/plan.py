@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,13 @@ import numpy as np
 
 from fedstudy.data.records import Part
 from fedstudy.data.splits import Trial
+from fedstudy.engine import OnWait
 from fedstudy.evaluation.counts import FINE
-from fedstudy.experiment.deployment import Deployment, Waiting, deployed
+from fedstudy.experiment.deployment import Deployment, deployed
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.survey import Survey, surveyed
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
-from fedstudy.models.logistic import Logistic
 from fedstudy.models.network import Network
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
@@ -54,22 +54,18 @@ def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
 
 
 def plan(study: Study) -> Plan:
-    reader, surveys, simulations, problems = Reader(), [], [], {}
-    for variant in study.variants:
-        try:
-            simulations.append(reader.simulation(variant.origin))
-            surveys.append(_survey(variant, simulations[-1]))
-            problems[variant.name] = list(_problems(surveys[-1]))
-        except StudyError as error:
-            problems[variant.name] = list(error.problems)
-    if found := by_scope(problems):
-        raise StudyError(*found)
-    return Plan(study, surveys, simulations)
+    reader, simulations = Reader(), []
+
+    def survey(variant: Variant) -> Survey:
+        simulations.append(reader.simulation(variant.origin))
+        return _survey(variant, simulations[-1])
+
+    return Plan(study, _checked_surveys(study, survey), simulations)
 
 
 @contextmanager
 def planned(
-    study: Study | Path, changes: Mapping[str, Any], hub: Path | None, wait: float | None, waiting: Waiting
+    study: Study | Path, changes: Mapping[str, Any], hub: Path | None, wait: float | None, waiting: OnWait
 ) -> Iterator[Plan]:
     """Simulated, or with a hub for as long as the connection to its sites stands."""
     if hub is None:
@@ -80,16 +76,21 @@ def planned(
 
 
 def plan_deployed(deployment: Deployment) -> Plan:
+    return Plan(deployment.study, _checked_surveys(deployment.study, deployment.survey), [], deployment)
+
+
+def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[Survey]:
+    """Raises the problems of every variant together."""
     surveys, problems = [], {}
-    for variant in deployment.study.variants:
+    for variant in study.variants:
         try:
-            surveys.append(deployment.survey(variant))
+            surveys.append(survey(variant))
             problems[variant.name] = list(_problems(surveys[-1]))
         except StudyError as error:
             problems[variant.name] = list(error.problems)
     if found := by_scope(problems):
         raise StudyError(*found)
-    return Plan(deployment.study, surveys, [], deployment)
+    return surveys
 
 
 def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
@@ -141,8 +142,7 @@ def _problems(survey: Survey) -> Iterator[Problem]:
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         if isinstance(arm.method, Incremental):
             yield from _skipping_problems(survey, arm)
-        by_site = isinstance(arm.model, Logistic) and arm.model.site_intercepts
-        if by_site and arm.training.balance and not arm.method.is_solitary:
+        if arm.model.sums_by_site and arm.training.balance and not arm.method.is_solitary:
             cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
             remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
             yield Problem(f"methods.{arm.name}.model.site_intercepts", cause, remedy)

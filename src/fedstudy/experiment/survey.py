@@ -36,10 +36,12 @@ class Survey:
 
     def lacks(self, arm: Arm, site: str) -> str:
         """Why an arm cannot be scored at a site, or with ALL on every test record, if so."""
-        if self.real and arm.method.is_pooled:
+        if not self.real:
+            return ""
+        if arm.method.is_pooled:
             return "unavailable on real sites, whose rows cannot be pooled"
         away = self.tested if self.variant.evaluation.leave_one_site_out else set(self.tested) - set(self.training)
-        if self.real and arm.method.is_solitary and (site in away or (site == ALL and away)):
+        if arm.method.is_solitary and (site in away or (site == ALL and away)):
             return "unavailable on real sites, where a local model is tested only at home"
         return ""
 

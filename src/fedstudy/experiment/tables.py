@@ -62,11 +62,11 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
 
 def _metrics(analysis: Analysis) -> Rows:
     survey, variant, tested = analysis.survey, analysis.survey.variant, analysis.survey.tested
-    trials = variant.evaluation.trials()
+    trials, unavailable = variant.evaluation.trials(), survey.unavailable
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.sites):
         evidence = {metric: analysis.evidence(arm, site, metric) for metric in METRICS}
         values = {metric: analysis.estimate(found).values for metric, found in evidence.items()}
-        lacks = survey.unavailable.get(arm) or survey.lacks(variant.arms[arm], site)
+        lacks = unavailable.get(arm) or survey.lacks(variant.arms[arm], site)
         merged = site == ALL and survey.approximate
         for (at, trial), metric in product(enumerate(trials), METRICS):
             value, behind = values[metric][at], evidence[metric]
@@ -155,7 +155,9 @@ def _training_rows(analysis: Analysis) -> Rows:
 
 
 def _importance(analysis: Analysis) -> Rows:
-    from scipy.stats import rankdata
+    if not any(outcome.importance for outcome in analysis.outcomes.values()):
+        return
+    from scipy.stats import rankdata  # slow to import
 
     features = list(analysis.survey.variant.schema.columns)
     for arm, outcome in analysis.outcomes.items():

@@ -40,13 +40,14 @@ class Coordinator(ABC):
 
     def _masked_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """A site that drops out takes its masks with it, so the whole sum starts again with new ones."""
+        # Sites often get the same task, which can hold a whole model.
+        distinct = {id(task): task for task in tasks.values()}
+        encoded = {key: as_array(task) for key, task in distinct.items()}
         for attempts_left in reversed(range(_ATTEMPTS)):
             self._greetings |= self.replies({site: Greet() for site in tasks if site not in self._greetings}, Greeting)
             self._attempt += 1
             peers = {site: self._greetings[site] for site in tasks}
-            wrapped = {
-                id(task): Mask(task=as_array(task), attempt=self._attempt, peers=peers) for task in tasks.values()
-            }
+            wrapped = {key: Mask(task=task, attempt=self._attempt, peers=peers) for key, task in encoded.items()}
             try:
                 replies = self.replies({site: wrapped[id(task)] for site, task in tasks.items()}, Masked)
                 total = _added((site, reply.limbs) for site, reply in replies)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES
+from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES, QUARTERS
 from fedstudy.methods.method import ALL
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of, site_name
@@ -143,7 +143,7 @@ class Cohort:
         if site == ALL:
             return undefined("Sites share only summaries, and quartiles cannot be combined from those.")
         if (site, "feature", name, "", "mean") in self._values:
-            least = max(LEAST_FOR_QUARTILES, 4 * self.view.record.sites[site].min_count)
+            least = max(LEAST_FOR_QUARTILES, QUARTERS * self.view.record.sites[site].min_count)
             return undefined(f"Of fewer than {least} values, quartiles would show single patients.")
         return self._no_figure(site, name)
 
