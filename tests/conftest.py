@@ -8,9 +8,17 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+# Tests run side by side, and threads that spin for one another would then take longer than one.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # A shell starts background jobs with Ctrl-C ignored. Children inherit that, but not a handler.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache(tmp_path_factory):
+    os.environ["FEDSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -93,11 +93,12 @@ def arm(method, model="mlp"):
     return {"type": method, "model": {"type": model}} | sgd
 
 
-def every_method():
-    """One arm for each method in the catalogue, with the first model that it accepts."""
+def every_method(validating=False):
+    """One arm for each method in the catalogue, with the first model that it accepts. An ensemble needs validation."""
     from fedstudy.study.catalogue import METHODS, MODELS
 
     return {
         name: arm(name, next(model for model, kind in MODELS.items() if issubclass(kind, method.needs)))
         for name, method in METHODS.items()
+        if validating or name != "ensemble"
     }

@@ -15,7 +15,7 @@ ARMS = {
     f"{method}-{model}": arm(method, model) | {"model": BRIEFLY.get(model, {"type": model})}
     for method, kind in METHODS.items()
     for model in MODELS
-    if issubclass(MODELS[model], kind.needs)
+    if issubclass(MODELS[model], kind.needs) and MODELS[model].takes == "table"
 }
 every_arm = pytest.mark.parametrize("name", ARMS)
 
@@ -27,7 +27,7 @@ def study_of(folder, table, classes, data=(), **changes):
         "training": {"batch_size": 32},
         "methods": ARMS,
         # Redrawn test rows need no bootstrap, which would take longer than all the training.
-        "evaluation": {"repeats": 2, "test": 0.33, "reference": "local-mlp"},
+        "evaluation": {"repeats": 2, "test": 0.33, "validation": 0.1, "reference": "local-mlp"},
     }
     return write_study(folder, table, **(usual | changes))
 
@@ -72,7 +72,7 @@ def test_no_fit_depends_on_test_rows_row_order_or_a_repeated_task(tmp_path):
     table["part"] = np.resize(["train", "train", "test"], len(table))
     fixed = {
         "data": {"split": "part"},
-        "evaluation": {"repeats": 1, "seeds": 2},
+        "evaluation": {"repeats": 1, "seeds": 2, "validation": 0.1},
         "training": {"rounds": 2, "local_epochs": 1},
     }
     before = Consortium(study_of(tmp_path / "a", table, ("no", "yes"), **fixed)).fitted_bytes()

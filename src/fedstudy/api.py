@@ -1,24 +1,34 @@
 """A whole study in one call."""
 
+import warnings
 from pathlib import Path
 
 from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import Results, read_results
 from fedstudy.experiment.runner import run_plan
+from fedstudy.models.device import AUTO, using_device
 from fedstudy.report.page import write_report
 from fedstudy.study.study import Study
 
 
 def run(
-    study: Study | str | Path, out: str | Path, *, hub: str | Path | None = None, wait: float | None = None
+    study: Study | str | Path,
+    out: str | Path,
+    *,
+    hub: str | Path | None = None,
+    wait: float | None = None,
+    device: str = AUTO,
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
     With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
+    `device` is where simulated sites run networks for images.
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
     study, hub = study if isinstance(study, Study) else Path(study), None if hub is None else Path(hub)
-    with planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
+    with using_device(device), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
+        for remark in plan.remarks:
+            warnings.warn(remark, stacklevel=2)
         run_plan(plan, Path(out))
     results = read_results(Path(out))
     write_report(results)

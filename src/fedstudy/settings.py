@@ -3,7 +3,10 @@
 import hashlib
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+# For a key that most studies lack. It stays out of the resolved study, and so out of its hash, until it is set.
+UNLESS_SET = Field(exclude_if=lambda value: value is None)
 
 
 class Settings(BaseModel):

@@ -74,7 +74,9 @@ def test_the_spread_allows_for_sampling_error():
 
 def test_no_method_lets_a_left_out_sites_labels_reach_its_own_model(tmp_path):
     table, found = patients({"a": 60, "b": 50, "c": 40}), []
-    methods = every_method() | {"adjusted": {"type": "exact", "model": {"type": "logistic", "site_intercepts": True}}}
+    methods = every_method(validating=True) | {
+        "adjusted": {"type": "exact", "model": {"type": "logistic", "site_intercepts": True}}
+    }
     methods["transfer"] |= {"source": "a"}
     evaluation = {"repeats": 1, "leave_one_site_out": True, "threshold": "youden", "validation": 0.2}
     flipped = table["outcome"].mask(table["hospital"] == "a", table["outcome"].map({"no": "yes", "yes": "no"}))

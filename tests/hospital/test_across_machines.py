@@ -5,17 +5,20 @@ import signal
 import time
 import tomllib
 from contextlib import closing
+from functools import partial
 
 import pytest
 import tomlkit
 from engine.processes import PATIENCE, Network, eventually
 from hospitals import assert_same_numbers, write_sites
+from images import scan_study, tile_study
 from pandas.testing import assert_frame_equal
 from studies import one, patients, train
 
 import fedstudy
 from fedstudy.cli.main import app
 from fedstudy.data.splits import Trial
+from fedstudy.draft.generated import write_phantoms, write_tiles
 from fedstudy.evaluation.describe import Describe
 from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import read_results
@@ -96,6 +99,69 @@ def test_the_heart_study_with_trees_and_odds_ratios_gives_the_simulations_number
     assert_frame_equal(deployed.coefficients, simulated.coefficients, check_exact=True)
     assert (deployed.folder / "report.html").exists()
     staff("log", consortium.kits["hungary"], "--verify", "--results", deployed.folder)
+
+
+def imaging(consortium, folder, write, generate, source, **changes):
+    """Three sites with images of their own, under names that hold the marker. Gives both runs' results."""
+    sites = {}
+    for seed, site in enumerate(SITES[:3]):
+        generate(folder / MARKER / site, 30, seed=seed)
+        sites[site] = source | {"path": f"{MARKER}/{site}/{source['path']}", "salt": f"known only at {site}"}
+        (folder / f"{site}.toml").write_text(tomlkit.dumps(sites[site]), encoding="utf-8")
+        (consortium.kits[site] / "policy.toml").write_text("min_rows = 5")
+    evaluation = {"test": 0.4, "validation": 0.2}
+    study = write(folder, 0, source=None, simulate=None, sites=sites, evaluation=evaluation, **changes)
+    try:
+        consortium.approve(study, sites=sites)
+        run = consortium.run(study, folder / "deployed")
+        simulated = train(study)
+        assert run.popen.wait(12 * PATIENCE) == 0, run.output()
+    finally:
+        for site in sites:
+            (consortium.kits[site] / "policy.toml").unlink()
+    deployed = read_results(folder / "deployed")
+    assert_same_numbers(simulated, deployed)
+    at_hub = [path for home in (deployed.folder, consortium.folder) for path in home.rglob("*") if path.is_file()]
+    telling = (MARKER.encode(), b"P007_", b"P007.nii", b"\x89PNG\r\n", b"image/png")
+    assert [path for path in at_hub if any(text in path.read_bytes() for text in telling)] == []
+    pages = consortium.kits["hungary"].glob(
+        f"studies/{fedstudy.load_study(study).digest()[:16]}/pictures/pictures.html"
+    )
+    return simulated, deployed, next(pages).read_text(encoding="utf-8")
+
+
+def test_an_image_study_gives_the_simulations_numbers_and_its_pictures_stay_at_the_sites(consortium, tmp_path):
+    simulated, deployed, page = imaging(
+        consortium,
+        tmp_path,
+        tile_study,
+        partial(write_tiles, each=2),
+        {"path": ".", "patient_pattern": r"^P\d+"},
+        model={"head": [8], "dropout": 0.2},
+        training={"rounds": 2, "keep_best": "loss", "augment": "histology"},
+        methods={"local": {}, "fedavg": {}},
+        select={"method": "fedavg", "over": {"preprocess.size": [24, 32]}, "set": {"training.rounds": 1}},
+        explain={"methods": ["gradcam", "lime"], "samples": 50},
+        privacy={"secure_sum": True},
+    )
+    assert_frame_equal(simulated.selection, deployed.selection)
+    assert "LIME: kept" in page and "test rows at hungary" in page and "cleveland" not in page
+
+
+def test_a_scan_study_with_an_ensemble_gives_the_simulations_numbers(consortium, tmp_path):
+    simulated, deployed, page = imaging(
+        consortium,
+        tmp_path,
+        scan_study,
+        write_phantoms,
+        {"path": "manifest.csv"},
+        preprocess={"spacing": 3.0, "size": 16},
+        training={"batch_size": 12, "augment": "basic"},
+        methods={"fedavg": {}, "ensemble": {"epochs": 1, "freeze": 4, "weights": "local"}},
+        explain={"methods": ["hirescam"]},
+    )
+    assert_frame_equal(simulated.ensemble, deployed.ensemble, check_exact=True)
+    assert "Central slices" in page and "HiResCAM of a scan" in page
 
 
 def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):

@@ -19,7 +19,7 @@ FOUR = {"north": 120, "south": 80, "west": 70, "east": 60}
 
 
 def test_every_method_gives_the_simulations_numbers(tmp_path):
-    methods = every_method() | {
+    methods = every_method(validating=True) | {
         "dart": {"type": "incremental", "cycles": 2, "model": TREES | {"dropout": 0.3}},
         "trees": {"type": "exact", "model": TREES},
         "odds": {"type": "exact", "model": {"type": "logistic", "site_intercepts": True}},

@@ -192,3 +192,21 @@ def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path):
         scores = np.concatenate([in_fives(site[trial][0][:, 1]) for site in scored])
         labels = np.concatenate([site[trial][1] for site in scored])
         assert roc_auc_score(labels, scores) == pytest.approx(best, abs=2e-3)
+
+
+def test_keep_best_local_sends_the_epoch_with_the_best_validation_loss(tmp_path):
+    training = {"rounds": 1, "local_epochs": 30, "learning_rate": 0.1, "keep_best_local": "loss"}
+    methods = {
+        "fedavg": {},
+        "local": {"training": {"keep_best": "loss"}},
+        "last": {"type": "fedavg", "training": {"keep_best_local": False}},
+    }
+    sites = Consortium(
+        write_study(
+            tmp_path, patients({"north": 90}), methods=methods, training=training, evaluation={"validation": 0.3}
+        )
+    )
+    # At one site, one round is that site's local training.
+    assert (sites.fit("local").kept["north"] < 30).all()
+    np.testing.assert_allclose(flat(sites.weights("fedavg")), flat(sites.weights("local", "north")), atol=1e-6)
+    assert np.abs(flat(sites.weights("fedavg")) - flat(sites.weights("last"))).max() > 0.1

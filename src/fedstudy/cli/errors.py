@@ -9,12 +9,19 @@ from fedstudy.problems import RunError, StudyError, counted
 WRONG_INPUT, RUN_FAILED = 2, 1
 
 
+def printable(text: str) -> str:
+    """A control character in a study or a file's name could hide part of what is shown."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
     except StudyError as error:
-        entries = (f"\n{problem.where}\n  {problem.cause}\n  {problem.remedy}\n" for problem in error.problems)
+        entries = (
+            f"\n{printable(one.where)}\n  {printable(one.cause)}\n  {printable(one.remedy)}\n" for one in error.problems
+        )
         print(f"Found {counted(len(error.problems), 'problem')}:\n", *entries, sep="", end="", file=sys.stderr)
         sys.exit(WRONG_INPUT)
     except RunError as error:

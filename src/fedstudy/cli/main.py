@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from fedstudy.cli import hub, site
-from fedstudy.cli.errors import explained
-from fedstudy.cli.options import Changes, StudyFile
+from fedstudy.cli.errors import explained, printable
+from fedstudy.cli.options import Changes, Device, StudyFile
 
 app = typer.Typer(
     help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
@@ -28,10 +28,15 @@ SourceFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Says how 
 
 class Explanation(StrEnum):
     SHAP = "shap"
+    GRADCAM = "gradcam"
+    HIRESCAM = "hirescam"
+    LIME = "lime"
 
 
 class DemoKind(StrEnum):
     TABLE = "table"
+    IMAGE = "image"
+    VOLUME = "volume"
 
 
 def _show_version(asked: bool) -> None:
@@ -57,17 +62,27 @@ def demo(
     """Run a whole study with no download."""
     from fedstudy.draft.demo import STUDY, write_demo
 
-    beside = write_demo(out)
+    beside = write_demo(out, kind.value)
     _run(out / STUDY, out, [], beside)
     typer.echo(f"To go on, edit {out / STUDY} and run it with another --out.")
 
 
 @app.command()
 def init(
-    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="One table, or one for each hospital.")],
-    label: Annotated[str, typer.Option(metavar="COLUMN", help="The outcome to predict.")],
+    data: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="DATA...", help="A table, manifest or folder of class folders, or one for each hospital."
+        ),
+    ],
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The outcome to predict. Folders need none.")
+    ] = None,
     site_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's hospital.")] = None,
     patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Groups one patient's rows.")] = None,
+    patient_pattern: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Finds the patient in an image's name.")
+    ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file, such as cp1252.")] = "utf-8",
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
@@ -78,7 +93,7 @@ def init(
     from fedstudy.draft.init import draft_study
     from fedstudy.files import write_new
 
-    draft = draft_study(data, label, out, site_column, patient, encoding, sheet)
+    draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern)
     write_new(out, draft.text)
     for remark in draft.remarks:
         typer.echo(f"- {remark}")
@@ -126,11 +141,12 @@ def run(
     wait: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
     ] = None,
+    device: Device = "auto",
 ) -> None:
     """Run a study, or resume the one that DIR holds."""
     if wait is not None and hub is None:
         raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
-    _run(study, out, changes or [], hub=hub, wait=wait)
+    _run(study, out, changes or [], hub=hub, wait=wait, device=device)
 
 
 @app.command()
@@ -146,15 +162,18 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results
 @app.command()
 def predict(
     model: ModelFolder,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with the study's features.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table. For images, a folder, manifest or file.")],
     out: Annotated[Path, typer.Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
     source: SourceFile = None,
+    device: Device = "auto",
 ) -> None:
-    """Score new rows with a saved model."""
+    """Score new rows or images with a saved model."""
     from fedstudy.experiment.saved_model import load_model
+    from fedstudy.models.device import using_device
     from fedstudy.problems import counted
 
-    predictions = load_model(model).predictions(data, source)
+    with using_device(device):
+        predictions = load_model(model).predictions(data, source)
     predictions.write(out)
     for notice in predictions.notices:
         typer.echo(notice, err=True)
@@ -164,20 +183,33 @@ def predict(
 @app.command()
 def explain(
     model: ModelFolder,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table with the records to explain.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The records to explain, as for predict.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")] = Path("explanations"),
-    method: Annotated[Explanation, typer.Option(help="The kind of explanation.")] = Explanation.SHAP,
+    method: Annotated[Explanation | None, typer.Option(help="[default: shap for tables, else gradcam]")] = None,
     source: SourceFile = None,
+    device: Device = "auto",
 ) -> None:
     """Show why a saved model gives each record its risk."""
     from fedstudy.experiment.explanation import explanations, write_beside
     from fedstudy.experiment.saved_model import load_model
+    from fedstudy.models.device import using_device
     from fedstudy.problems import counted
     from fedstudy.report.explanations import write_explanations
 
-    found = explanations(load_model(model), data, source)
+    saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
+    if saved.pipeline.schema.kind != "table":
+        from fedstudy.experiment.image_explanation import PAGE, TABLE, explain_images
+        from fedstudy.report.galleries import write_gallery
+
+        with using_device(device):
+            write_gallery(explain_images(saved, data, source, method, out), title, out / PAGE)
+        typer.echo(f"Explained them in {out / PAGE} and {out / TABLE}.")
+        return
+    if method not in (None, Explanation.SHAP):
+        raise typer.BadParameter("This model is for tables. Use shap.", param_hint="--method")
+    found = explanations(saved, data, source)
     page = write_beside(found, out)
-    write_explanations(found.table, f"{data.name}, explained by {model.absolute().name}", page)
+    write_explanations(found.table, title, page)
     for notice in found.notices:
         typer.echo(notice, err=True)
     typer.echo(f"Explained {counted(found.table['row'].max(), 'record')} in {page} and {page.with_suffix('.csv')}.")
@@ -190,15 +222,23 @@ def _run(
     beside: Collection[str] = (),
     hub: Path | None = None,
     wait: float | None = None,
+    device: str = "auto",
 ) -> None:
     from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
     from fedstudy.experiment.plan import planned
     from fedstudy.experiment.results import read_results
     from fedstudy.experiment.runner import run_plan
+    from fedstudy.models.device import using_device
     from fedstudy.study.document import parse_changes
 
-    with progress_display() as display, planned(study, parse_changes(changes), hub, wait, display.waiting) as plan:
+    with (
+        using_device(device),
+        progress_display() as display,
+        planned(study, parse_changes(changes), hub, wait, display.waiting) as plan,
+    ):
+        for remark in plan.remarks:
+            display.say(printable(remark))
         run_plan(plan, out, display.progress(plan.study), beside)
 
     from fedstudy.report.page import write_report

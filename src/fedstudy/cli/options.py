@@ -10,3 +10,6 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
 ]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="For images and scans: auto, cpu, cuda, cuda:N or mps. Tables use the CPU.")
+]

@@ -6,10 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
 from fedstudy.evaluation.small_counts import as_numbers, shown
 from fedstudy.experiment.cohort_table import cohort_rows
-from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS, Curated
+from fedstudy.experiment.curation import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.results import Results
@@ -58,7 +59,12 @@ def show_plan(plan: Plan) -> None:
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""
         trials, features = counted(len(survey.repeats), "trial"), counted(len(variant.schema.columns), "feature")
+        features = {"image": "pictures", "volume": "scans"}.get(variant.schema.kind, features)
+        for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
+            console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
         console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
+    for remark in plan.remarks:
+        console.out(f"- {printable(remark)}")
     console.out("No problem found.")
 
 
@@ -70,24 +76,26 @@ def _cohorts(survey: Survey) -> Table:
         "Records",
         "Excluded",
         " / ".join(schema.classes),
-        "Gaps",
+        *["Gaps"] * bool(schema.columns),
         *(part.name.title() for part in Part),
     )
     for name, site in survey.sites.items():
         cells = site.size * len(schema.columns)
+        gaps = as_numbers([column.missing for column in site.columns.values()]).sum()
         table.add_row(
             name,
             *map(shown, (site.people, site.size, as_numbers(list(site.excluded.values())).sum())),
             " / ".join(map(shown, site.records)),
-            f"{as_numbers([column.missing for column in site.columns.values()]).sum() / max(cells, 1):.1%}",
+            *[f"{gaps / max(cells, 1):.1%}"] * bool(schema.columns),
             *(f"{size:,.0f}" for size in site.sizes.mean(axis=0)),
         )
     return table
 
 
 def _show_curation(console: Console, survey: Survey) -> None:
-    curated = Curated(cohort_rows(survey), has_ids=bool(survey.variant.schema.patient))
-    counts = ROW_COUNTS | COLUMN_COUNTS
+    schema = survey.variant.schema
+    curated = Curated(cohort_rows(survey), has_ids=bool(schema.patient) or schema.kind != "table")
+    counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.kind != "table" else {})
     # What no site has gets no column, so that the table fits a terminal.
     found = [statistic for statistic in counts if curated.count(statistic)]
     if found:
@@ -97,6 +105,8 @@ def _show_curation(console: Console, survey: Survey) -> None:
             table.add_row(site, *(shown(curated.count(statistic, site)) for statistic in found))
         console.out("\nCuration: rows with gaps, duplicates or outliers, then columns. These are only reported.")
         console.print(table)
+    elif not schema.columns:
+        console.out("Curation found no duplicate image.")
     else:
         console.out("Curation found no gap, duplicate, outlier, or constant or correlated column.")
     for sentence in (*curated.cautions(), *curated.findings(), *curated.limits()):

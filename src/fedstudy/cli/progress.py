@@ -11,6 +11,7 @@ from rich.console import Console
 
 from fedstudy.engine import HUB
 from fedstudy.experiment.runner import Progress
+from fedstudy.experiment.selection import candidate_names
 from fedstudy.problems import RunError, listing
 from fedstudy.study.study import Study
 
@@ -39,10 +40,15 @@ class Display:
         self._last_line = time.monotonic()
 
     def progress(self, study: Study) -> Progress:
-        self._done = {(variant.name, arm): 0.0 for variant in study.variants for arm in variant.arms}
+        self._done = {
+            (variant.name, arm): 0.0 for variant in study.variants for arm in (*candidate_names(variant), *variant.arms)
+        }
         self.bars.reset(self._study, total=len(self._done), visible=True, waiting="")
         several = len(study.variants) > 1
         return lambda variant, arm, done: self._advance(f"{arm} ({variant})" if several else arm, (variant, arm), done)
+
+    def say(self, text: str) -> None:
+        self._line(text)
 
     def waiting(self, sites: tuple[str, ...], offline: tuple[str, ...]) -> None:
         self.bars.update(self._study, waiting=f", waiting for {listing(sites)}" if sites else "")

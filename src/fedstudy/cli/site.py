@@ -1,28 +1,22 @@
 """`fedstudy site`: the commands of a hospital's own staff."""
 
 from datetime import datetime
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedstudy.cli.errors import printable
 from fedstudy.cli.hub import deployed
-from fedstudy.cli.options import Changes, StudyFile
+from fedstudy.cli.options import Changes, Device, StudyFile
 
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The folder that the hub's team gave you.")]
 
 
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-
-
 def _say(text: str, err: bool = False) -> None:
-    """A study's text is someone else's, and a control character could hide part of what is being approved."""
-    typer.echo("".join(letter if letter.isprintable() else " " for letter in text), err=err)
+    typer.echo(printable(text), err=err)
 
 
 def _news(text: str) -> None:
@@ -81,12 +75,13 @@ def withdraw(
 @app.command()
 def start(
     kit: KitFolder,
-    device: Annotated[Device, typer.Option(help="Where to train. Tables always use the CPU.")] = Device.AUTO,
+    device: Device = "auto",
 ) -> None:
     """Connect to the hub and answer approved studies, until Ctrl-C."""
     from fedstudy.hospital.service import serve
+    from fedstudy.models.device import using_device
 
-    with deployed():
+    with deployed(), using_device(device):
         serve(kit, _news)
 
 

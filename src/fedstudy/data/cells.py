@@ -106,6 +106,10 @@ class Cells:
         return cls(texts, np.full(len(texts), stored), encoded.indices.to_numpy())
 
     @classmethod
+    def verbatim(cls, texts: list[str]) -> Self:
+        return cls(texts_of(texts), np.zeros(len(texts), bool), np.arange(len(texts), dtype=np.int32))
+
+    @classmethod
     def from_objects(cls, values: Iterable[object]) -> Self:
         places: dict[tuple[type, Any], int] = {}
         # With the type in the key, True is not 1 and text is not a stored number.

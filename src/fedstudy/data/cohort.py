@@ -1,6 +1,7 @@
 """From the rows of a file to a site's cohort: exclusions, then an order that the file has no say in."""
 
 import hmac
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.data.duplicates import repeated_rows
+from fedstudy.data.imaging.cache import digests
 from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part, Records
 from fedstudy.data.sample import canonical
 from fedstudy.data.schema import Schema
@@ -40,6 +42,7 @@ class Cohort:
             records.labels,
             records.by_patient()[1],
             records.parts,
+            None if records.images is None else digests(records.images),
         ):
             digest.update(b"" if array is None else array.tobytes())
         return digest.hexdigest()
@@ -49,13 +52,17 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     labelled = parsed.labels != NO_LABEL
     gaps = np.isnan(parsed.features).sum(axis=1)
     sparse = labelled & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
-    kept = parsed.take(labelled & ~sparse)
+    kept, unusable = parsed.take(labelled & ~sparse), []
+    if kept.images is not None:
+        reasons = np.array([image.entry.reason for image in kept.images.tolist()], dtype=str)
+        kept, unusable = kept.take(reasons == ""), sorted(filter(None, reasons.tolist()))
     ids = None if kept.ids is None else ranks(kept.ids.tolist())
     if ids is not None and kept.parts is not None:
         _refuse_patients_in_two_parts(ids, kept.parts, kept.lines, f"{file.name}, column {schema.split}")
 
     # Part and label come before the values, so a test row's values cannot move a training row.
     leading = [key for key in (ids, kept.parts, kept.labels) if key is not None]
+    leading += [] if kept.images is None else [np.unique(digests(kept.images), return_inverse=True)[1]]
     order = np.lexsort([*kept.faults.T[::-1], *kept.features.T[::-1], *leading[::-1]])
     kept = kept.take(order)
     records = Records(
@@ -64,8 +71,9 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         labels=kept.labels,
         patients=np.arange(len(order)) if ids is None else ids[order],
         parts=kept.parts,
+        images=kept.images,
     )
-    excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum())}
+    excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
         records, excluded["duplicate"] = records.take(~repeated), int(repeated.sum())

@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 
+from fedstudy.data.imaging.copies import repeated_images
 from fedstudy.data.records import Floats, Mask, Records
 from fedstudy.data.sample import canonical, digests
 from fedstudy.data.schema import Schema
@@ -11,6 +12,8 @@ from fedstudy.data.schema import Schema
 
 def repeated_rows(records: Records, schema: Schema) -> Mask:
     """The rows that equal an earlier one in features, label, fixed part and, if the study has them, patient id."""
+    if records.images is not None:
+        return repeated_images(records.images, records.labels)
     repeated = np.zeros(len(records), dtype=bool)
     if schema.patient and len(records.by_patient()[0]) == len(records):
         return repeated

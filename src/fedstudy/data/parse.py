@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,31 +26,31 @@ _ROUNDED_ID = Flaw(
 )
 
 
+class Reading(NamedTuple):
+    parsed: Parsed
+    opt_outs: OptOuts | None
+    remarks: list[str]  # they name files, so they are only for those who hold them
+
+
 def parse(schema: Schema, source: Source, *, site_column: str | None = None, labelled: bool = True) -> Parsed:
     """Every row of the file at `source.path`. With `labelled=False`, as a prediction needs them."""
-    parser = _Parser(schema, source, site_column if labelled else None, labelled)
+    parser = Parser(schema, source, site_column if labelled else None, labelled)
     return parser.parse(read_table(source, parser.wanted()))
-
-
-def parse_with_opt_outs(schema: Schema, source: Source) -> tuple[Parsed, OptOuts | None]:
-    """As `parse`, with what became of `source.exclude`."""
-    parser = _Parser(schema, source, None, labelled=True)
-    return parser.parse(read_table(source, parser.wanted())), parser.opted_out
 
 
 def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled: bool = True) -> Parsed:
     """As `parse`. Every row of `frame` is kept, and messages count them from 1."""
-    parser = _Parser(schema, source, None, labelled)
+    parser = Parser(schema, source, None, labelled)
     return parser.parse(frame_table(frame, parser.wanted()))
 
 
 def parse_table(table: Table, schema: Schema, source: Source, *, site_column: str | None = None) -> Parsed:
     """As `parse`, for a table that has been read already."""
-    return _Parser(schema, source, site_column, labelled=True).parse(table)
+    return Parser(schema, source, site_column, labelled=True).parse(table)
 
 
 @dataclass
-class _Parser:
+class Parser:
     schema: Schema
     source: Source
     site_column: str | None

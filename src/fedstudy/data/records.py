@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Objects = NDArray[np.object_]
 
 NO_LABEL = -1
 
@@ -61,6 +62,7 @@ class Parsed(_ByRow):
     ids: NDArray[Any] | None = None  # patient ids as written, trimmed
     parts: Ints | None = None  # the fixed split, as Part
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
+    images: Objects | None = None  # of Image, or None where there is no label
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,15 @@ class Records(_ByRow):
     labels: Ints
     patients: Ints  # rises with the row; equal for one patient's records
     parts: Ints | None
+    images: Objects | None = None  # of Image
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def has_masks(self) -> bool:
+        """A source's scans all have one, or none has."""
+        return self.images is not None and len(self.images) > 0 and self.images[0].files.mask is not None
 
     def by_patient(self) -> tuple[Ints, Ints]:
         """Each patient's first row, and each row's patient counted from 0."""
@@ -96,6 +104,7 @@ class Rows(_ByRow):
     patients: Ints
     groups: Ints  # which cross-fitting group the row's patient is in
     sites: Ints  # its site's place among the training sites
+    images: Objects | None = None  # of Image
 
     def __len__(self) -> int:
         return len(self.labels)

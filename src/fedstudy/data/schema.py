@@ -1,8 +1,8 @@
 """[data]: what the study means, in its own names. Every site sees this."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedstudy.data.codes import Spelling, distinct
 from fedstudy.settings import Settings
@@ -10,6 +10,8 @@ from fedstudy.settings import Settings
 MAX_CLASSES = 100
 MAX_LEVELS = 1_000
 MAX_COLUMNS = 10_000
+
+Kind = Literal["table", "image", "volume"]
 
 
 class Column(Settings):
@@ -39,14 +41,27 @@ class Column(Settings):
 
 
 class Schema(Settings):
-    kind: Literal["table"] = "table"
+    kind: Kind = "table"
     label: str
     classes: Annotated[list[Spelling], Field(min_length=2, max_length=MAX_CLASSES), AfterValidator(distinct)]
     patient: str | None = None
     split: str | None = None
     max_missing: Annotated[int, Field(ge=0)] | None = None
     drop_duplicates: bool = False
-    columns: Annotated[dict[str, Column], Field(min_length=1, max_length=MAX_COLUMNS)]
+    columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]  # beside images, they only describe
+
+    @model_validator(mode="before")
+    @classmethod
+    def _folders_have_no_columns(cls, given: Any) -> Any:
+        imaging = isinstance(given, dict) and given.get("kind") in ("image", "volume")
+        return {"label": "label", "columns": {}} | given if imaging else given
+
+    @field_validator("columns")
+    @classmethod
+    def _a_table_has_features(cls, columns: dict[str, Column], info: ValidationInfo) -> dict[str, Column]:
+        if not columns and info.data.get("kind") == "table":
+            raise ValueError('This has too few entries. List the features, such as age = { type = "number" }.')
+        return columns
 
     @property
     def numbers(self) -> list[int]:

@@ -11,12 +11,13 @@ from pydantic import AfterValidator, Field, field_validator
 
 from fedstudy.data.codes import Spelling, code, distinct
 from fedstudy.data.cohort import Cohort, Exclusions, admit, ranks, straddlers
+from fedstudy.data.imaging.scanners import shifted
 from fedstudy.data.records import Floats, Ints, Parsed, Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import draw, rotate, share_of, shuffled_by_class
 from fedstudy.problems import Problem, StudyError, counted, listing, suggest
 from fedstudy.seeds import generator
-from fedstudy.settings import Settings
+from fedstudy.settings import UNLESS_SET, Settings
 
 HOLDOUT = "holdout"
 MAX_SITES = 1_000
@@ -32,6 +33,14 @@ class Simulate(Settings):
     ks: Annotated[float, Field(ge=0, le=1)] = 0.4
     alpha: Annotated[float, Field(gt=0)] = 0.5
     holdout: Annotated[float, Field(ge=0)] | None = None
+    histogram_shift: Annotated[list[Annotated[int, Field(ge=0, le=100)]] | None, UNLESS_SET] = None
+
+    @field_validator("histogram_shift")
+    @classmethod
+    def _can_bend(cls, points: list[int] | None) -> list[int] | None:
+        if points and {1, 2} & set(points):
+            raise ValueError("The two ends stay where they are, so this bends nothing. Give 0, or 3 or more.")
+        return points
 
     @field_validator("holdout")
     @classmethod
@@ -51,6 +60,13 @@ class Dealt(NamedTuple):
 
 
 def deal(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Path) -> Dealt:
+    dealt = _dealt(parsed, schema, simulate, seed, file)
+    if simulate.histogram_shift is None:
+        return dealt
+    return dealt._replace(cohorts=shifted(dealt.cohorts, simulate.histogram_shift, seed, bool(simulate.holdout)))
+
+
+def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Path) -> Dealt:
     if simulate.by is not None:
         groups, undealt, moved = _by_column(parsed, simulate, file)
         cohorts = {name: admit(rows, schema, file) for name, rows in groups.items()}

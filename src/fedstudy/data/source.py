@@ -1,6 +1,7 @@
 """[source]: where one site's data is and how it is spelt. It is never sent to anyone."""
 
 import codecs
+import re
 from itertools import pairwise
 from typing import Annotated, Literal
 
@@ -52,6 +53,17 @@ class Source(Settings):
     exclude: Annotated[str, Field(min_length=1)] | None = None
     salt: Annotated[Spelling, Field(min_length=1)] | None = None
     columns: dict[str, SourceColumn] = {}
+    patient_pattern: Annotated[str, Field(min_length=1)] | None = None
+    skip_unreadable: bool = False
+
+    @field_validator("patient_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"This is no regular expression: {error.msg}. Write one such as '^P[0-9]+'.") from None
+        return pattern
 
     @field_validator("separator")
     @classmethod

@@ -112,6 +112,7 @@ class Splits:
             self._patient_of_row[at],
             groups[at].astype(np.int64),
             np.full(len(at), self.place or 0),
+            None if records.images is None else records.images[at],
         )
 
     def seed_of(self, place: int | None) -> int:

@@ -1,9 +1,11 @@
-"""`fedstudy demo`: a study file and its data, from the table that scikit-learn ships."""
+"""`fedstudy demo`: a study file and its data, from the table that scikit-learn ships or from generated images."""
 
 from pathlib import Path
 
+from fedstudy.data.imaging import require_imaging
+from fedstudy.draft import imaging_demos
 from fedstudy.draft.text import TRAINING
-from fedstudy.files import write_new
+from fedstudy.files import PARTIAL, write_new
 from fedstudy.problems import Problem, StudyError
 
 STUDY, DATA = "study.toml", "breast_cancer.csv"
@@ -34,15 +36,34 @@ split = "iid"   # try "label-skew" or "dirichlet" for hospitals that differ
 """
 
 
-def write_demo(folder: Path) -> list[str]:
+def write_demo(folder: Path, kind: str = "table") -> list[str]:
     """Returns the names of its files. A folder that holds this very demo is left as it is."""
+    if kind == "table":
+        return _written(folder, _table_files())
+    require_imaging()
+    from fedstudy.draft.generated import write_phantoms, write_tiles
+
+    names = _written(folder, {STUDY: imaging_demos.IMAGE if kind == "image" else imaging_demos.VOLUME})
+    name, write, patients = ("tiles", write_tiles, 80) if kind == "image" else ("phantoms", write_phantoms, 96)
+    data = folder / name
+    partial = data.with_name(data.name + PARTIAL)
+    if not data.exists():
+        write(partial, patients)
+        partial.rename(data)
+    return [*names, data.name]
+
+
+def _table_files() -> dict[str, str]:
     from sklearn.datasets import load_breast_cancer
 
     bundle = load_breast_cancer(as_frame=True)
     table = bundle.data.rename(columns=lambda name: name.replace(" ", "_"))
     columns = "".join(f'{name} = {{ type = "number" }}\n' for name in table)
     table["diagnosis"] = bundle.target_names[bundle.target]
-    files = {STUDY: _HEAD + columns + _SITES + TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
+    return {STUDY: _HEAD + columns + _SITES + TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
+
+
+def _written(folder: Path, files: dict[str, str]) -> list[str]:
 
     ours = (folder / STUDY).is_file() and (folder / STUDY).read_bytes() == files[STUDY].encode()
     if not ours and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

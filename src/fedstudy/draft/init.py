@@ -1,7 +1,6 @@
 """`fedstudy init`: drafts a commented study that runs, from the data alone."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,14 +15,14 @@ from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import leaks
 from fedstudy.draft.columns import Guess
+from fedstudy.draft.dealing import dealing
+from fedstudy.draft.images import ImagingDraft, manifest_kind
 from fedstudy.draft.reading import check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.draft.survey import File, guess_features, guess_label, guess_patient
 from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 RESERVED_SITES = ("mean", "all", "holdout", "pooled")
-MOST_SITES = 4
-PATIENTS_A_SITE = 50
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,32 @@ class Draft:
 
 def draft_study(
     data: Sequence[Path],
-    label: str,
+    label: str | None,
     out: Path,
     site_column: str | None = None,
     patient: str | None = None,
     encoding: str = "utf-8",
     sheet: str | None = None,
+    patient_pattern: str | None = None,
 ) -> Draft:
     """Several files are several sites. Paths in the draft are relative to the folder of `out`."""
     roles = {"--label": label, "--site-column": site_column, "--patient": patient}
     named = {option: name for option, name in roles.items() if name is not None}
     _check_request(data, named, encoding)
     reading = reading_keys(encoding, sheet)
+    pattern = {"patient_pattern": patient_pattern} if patient_pattern else {}
+    if all(path.is_dir() for path in data):
+        if patient:
+            raise StudyError(Problem("--patient", "Folders have no columns.", "Give --patient-pattern, or a manifest."))
+        return _of_images(ImagingDraft.of_folders(data, site_column), data, pattern, out)
+    if label is None:
+        raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
     files = read_files(data, reading, named.values(), named)
+    if kind := manifest_kind(files[0], data[0].parent):
+        draft = ImagingDraft.of_manifests(kind, files, label, patient, site_column)
+        return _of_images(draft, data, reading | pattern, out)
+    if patient_pattern:
+        raise StudyError(Problem("--patient-pattern", "This table names no images.", "Give --patient instead."))
 
     def spelt(name: str | None) -> str | None:
         return None if name is None else files[0].spellings[code(name)]
@@ -61,8 +73,21 @@ def draft_study(
     parsed = plan.parse()
     plan = plan.without_leaks(parsed)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
-    dealing, advice = plan.dealing(parsed[0]) if len(files) == 1 else ([], [])
-    return Draft(plan.text(paths, dealing), plan.remarks() + advice)
+    dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
+    return Draft(plan.text(paths, dealt), plan.remarks() + advice)
+
+
+def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
+    draft.source |= keys
+    parsed, places = draft.read(data), [entry(name, value) for name, value in draft.source.items()]
+    if len(data) > 1:
+        places = ["\n[source]", *places] if places else []
+        for site, path in zip(_site_names(data), data, strict=True):
+            places += [f"\n[sites.{key(site)}]", entry("path", relative(path, out))]
+        return Draft(draft.text(parsed, places), draft.remarks)
+    dealt, advice = dealing(parsed[0], draft.site_column)
+    places = ["\n[source]", entry("path", relative(data[0], out)), *places, "\n[simulate]", *dealt]
+    return Draft(draft.text(parsed, places), draft.remarks + advice)
 
 
 def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str) -> None:
@@ -173,38 +198,6 @@ class _Plan:
                 check = "It predicts the label unusually well; remove it if it was not known beforehand."
                 judged[guess.name] = replace(guess, checks=[*guess.checks, check])
         return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
-
-    def dealing(self, parsed: Parsed) -> tuple[list[str], list[str]]:
-        """The lines of [simulate] for a single file, and remarks on them."""
-        parsed = parsed.take(parsed.labels != NO_LABEL)
-        ids = parsed.lines.tolist() if parsed.ids is None else [code(each) for each in parsed.ids]
-        if self.site_column is None or parsed.sites is None:
-            rarest = int(np.bincount(parsed.labels).min())
-            sites = max(2, min(MOST_SITES, len(set(ids)) // PATIENTS_A_SITE, rarest // 10))
-            lines = [entry("sites", sites, "the file is dealt out to this many simulated sites")]
-            lines.append(entry("split", "iid", "at random; label-skew and dirichlet make the sites differ"))
-            return lines, [f"The file is dealt at random to {sites} sites; --site-column names real ones."]
-
-        spelt = {site: code(site) for site in set(parsed.sites)}
-        where = f"Column {quoted(self.site_column)}"
-        count = len(set(spelt.values()) - {""})
-        if count < 2 or count > len(ids) / 2:
-            cause = f"It has {counted(count, 'different value')} in {counted(len(ids), 'row')}."
-            raise StudyError(Problem(where, cause, "Give --site-column the column that names each row's hospital."))
-        lines, remarks = [entry("by", self.site_column, "each of its values is a site")], []
-        visits = {(patient, spelt[site]) for patient, site in zip(ids, parsed.sites, strict=True) if site}
-        homes = Counter(patient for patient, _ in visits)
-        recurring = sum(sites > 1 for sites in homes.values())
-        # Few patients are treated at two hospitals, while hospitals that each count from 1 share most ids.
-        if recurring:
-            choices = ["one-patient", "different-patients"]
-            chosen, other = choices[::-1] if recurring > len(visits) / count / 2 else choices
-            lines.append(entry("repeated_ids", chosen, f'for an id at several sites; the other choice is "{other}"'))
-            remarks.append(
-                f"{counted(recurring, 'patient id')} recur at several sites. The draft says repeated_ids = "
-                f'"{chosen}"; if that is not what they are, set it to "{other}".'
-            )
-        return lines, remarks
 
     def text(self, paths: dict[str, str], dealing: list[str]) -> str:
         lines = [

@@ -11,6 +11,7 @@ from fedstudy.data.records import Floats
 from fedstudy.evaluation.intervals import ALPHA
 
 CLASSIC_METRICS = ("accuracy", "precision", "recall", "f1")
+BONFERRONI, DUNN = "Bonferroni", "Dunn"
 _LEAST_TRIALS = 3  # for Shapiro-Wilk
 
 
@@ -53,7 +54,7 @@ def _anova(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[
     for one, other in pairs:
         apart = stats.ttest_ind(samples[one], samples[other])
         tests.append(
-            ClassicTest("Bonferroni", one, other, float(apart.statistic), min(float(apart.pvalue) * len(pairs), 1))
+            ClassicTest(BONFERRONI, one, other, float(apart.statistic), min(float(apart.pvalue) * len(pairs), 1))
         )
     return tests
 
@@ -67,7 +68,7 @@ def _kruskal(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> lis
     return [
         ClassicTest("Kruskal-Wallis", "", "", float(overall.statistic), float(overall.pvalue)),
         *(
-            ClassicTest("Dunn", one, other, np.nan, float(dunn[arms.index(one), arms.index(other)]))
+            ClassicTest(DUNN, one, other, np.nan, float(dunn[arms.index(one), arms.index(other)]))
             for one, other in pairs
         ),
     ]

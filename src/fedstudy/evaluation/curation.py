@@ -1,5 +1,7 @@
 """What a site finds amiss in its own records. Only counts and column names are in it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedstudy.data.association import LEAST_SHARED, Association
@@ -34,6 +36,7 @@ class Curation(Message):
     density_sample: int  # rows
     correlation_sample: int
     uncompared_columns: int
+    copies: dict[str, Count] = {}  # of images, by statistic
 
     def hiding(self, limits: Limits, records: int, gaps_hidden: bool) -> "Curation":
         """A count of rows goes where the counts of values behind it do, since it is nearly their sum."""
@@ -47,13 +50,14 @@ class Curation(Message):
             update={
                 "incomplete_rows": hide(self.incomplete_rows, gaps_hidden),
                 "duplicate_rows": hide(self.duplicate_rows),
+                "copies": {name: hide(count) for name, count in self.copies.items()},
                 "outlying_rows": rows,
                 "outlying_values": values,
             }
         )
 
 
-def curate(records: Records, schema: Schema) -> Curation:
+def curate(records: Records, schema: Schema, copies: Mapping[str, int] | None = None) -> Curation:
     features, names = records.features, list(schema.columns)
     gaps = np.isnan(features)
     recorded = len(features) - gaps.sum(axis=0)
@@ -88,6 +92,7 @@ def curate(records: Records, schema: Schema) -> Curation:
         density_sample=len(dense),
         correlation_sample=len(paired),
         uncompared_columns=len(distinct) - len(compared),
+        copies=dict(copies or {}),
     )
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedstudy.data.records import Fault, Floats, Ints, Part
 from fedstudy.data.schema import Column
 from fedstudy.data.splits import Trial
+from fedstudy.evaluation.copies import copies_at
 from fedstudy.evaluation.curation import Curation, curate
 from fedstudy.evaluation.intervals import Tested
 from fedstudy.evaluation.small_counts import Count, all_hidden, hidden, hidden_parts
@@ -45,6 +46,7 @@ class Description(Message):
     sizes: Array  # [trial, Part] records
     columns: dict[str, ColumnSummary]
     curation: Curation
+    masks: bool = False  # whether its scans have them
 
     def has(self, part: Part) -> bool:
         return bool(self.sizes[:, part].any())
@@ -78,6 +80,7 @@ class Describe(Task[Description]):
         }
         gaps_hidden = any(summary.missing is None for summary in columns.values())
         cautious = limits.for_records(records.patients)
+        curation = curate(records, site.schema, copies_at(site, self.trials))
         return Description(
             fingerprint=site.cohort.fingerprint(),
             min_count=limits.min_count,
@@ -92,7 +95,8 @@ class Describe(Task[Description]):
             tested=_tested(site, self.trials[:1] if hides else self.trials),
             sizes=np.array([[len(site.rows(trial, part)) for part in Part] for trial in self.trials]),
             columns=columns,
-            curation=curate(records, site.schema).hiding(cautious, len(records), gaps_hidden),
+            curation=curation.hiding(cautious, len(records), gaps_hidden),
+            masks=records.has_masks,
         )
 
 

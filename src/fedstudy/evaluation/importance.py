@@ -1,7 +1,7 @@
 """[explain]: how much each column matters to a model. Sites weigh their own rows, and only totals leave."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import Marks
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Held, added, opened
+from fedstudy.evaluation.settings import Explanation
 from fedstudy.evaluation.shapley import Inputs, shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
@@ -17,9 +18,6 @@ from fedstudy.federation.wire import State, pick, stack
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.models.runaway import MayRunAway
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.settings import Settings
-
-Kind = Literal["importance", "shap"]
 
 SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
 MOST_SHUFFLES = 20
@@ -28,15 +26,11 @@ MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack 
 _ROUNDING = 1e-5
 
 
-class Explain(Settings):
-    methods: list[Kind] = []
-
-
 class _Explaining(Task[Sums]):
     release: ClassVar[Release] = "sum"
 
     @property
-    def explains(self) -> set[Kind]:
+    def explains(self) -> set[Explanation]:
         return {"importance"}
 
     @property
@@ -52,11 +46,11 @@ class WeighColumns(_Explaining):
     trials: list[Trial]
     predictors: list[Held]
     part: Part
-    kinds: list[Kind]
+    kinds: list[Explanation]
     metric: str
 
     @property
-    def explains(self) -> set[Kind]:
+    def explains(self) -> set[Explanation]:
         return set(self.kinds)
 
     def run(self, site: Site) -> Sums:

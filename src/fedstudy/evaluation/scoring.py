@@ -82,7 +82,7 @@ def opened(site: Site, held: Held) -> Predictor:
 def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part) -> tuple[Floats, Inputs]:
     predictor = opened(site, held)
     inputs = recipe.pipeline(site.schema).inputs(site, predictor.preprocessing, trials, part)
-    logits = predictor.logits(recipe.model, inputs.features, site.place)
+    logits = predictor.logits(recipe.model, inputs, site.place)
     if not np.isfinite(logits).all():
         raise NotFiniteError
     return logits, inputs

@@ -1,11 +1,27 @@
-"""[evaluation]."""
+"""[evaluation] and [explain]."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from fedstudy.data.codes import Spelling
+from fedstudy.data.schema import Kind
 from fedstudy.data.splits import Splitting
+from fedstudy.settings import Settings
+
+Explanation = Literal["importance", "shap", "lime", "gradcam", "hirescam"]
+EXPLANATIONS: dict[Kind, tuple[Explanation, ...]] = {
+    "table": ("importance", "shap"),
+    "image": ("gradcam", "hirescam", "lime"),
+    "volume": ("gradcam", "hirescam"),
+}
+LIME_SAMPLES = 1_000
+
+
+class Explain(Settings):
+    methods: list[Explanation] = []
+    examples: Annotated[int, Field(ge=1, le=20, exclude_if=lambda count: count == 1)] = 1  # of each class
+    samples: Annotated[int, Field(ge=50, le=100_000, exclude_if=lambda count: count == LIME_SAMPLES)] = LIME_SAMPLES
 
 
 class Evaluation(Splitting):

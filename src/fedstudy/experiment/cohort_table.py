@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedstudy.data.cohort import Exclusions
+from fedstudy.data.imaging.originals import REASONS
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.describe import ColumnSummary, Description
@@ -30,11 +31,11 @@ def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) 
     """A count that one site hides is NaN, and so is every total of it."""
     excluded = {
         reason: undealt.get(reason, 0) + as_numbers([site.excluded.get(reason, 0) for site in sites]).sum()
-        for reason in _REASONS
+        for reason in (*_REASONS, *(() if schema.kind == "table" else REASONS))
     }
     records, included = np.sum([as_numbers(site.records) for site in sites], axis=0), sum(site.size for site in sites)
     yield "flow", "read", "", "records", included + sum(excluded.values())
-    yield from (("flow", reason, "", "records", excluded[reason]) for reason in _REASONS)
+    yield from (("flow", reason, "", "records", count) for reason, count in excluded.items())
     yield "flow", "included", "", "records", included
     yield "flow", "included", "", "patients", sum(site.people for site in sites)
     for part in Part:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fedstudy.evaluation.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.curation import HIGHLY_CORRELATED, MOST_PAIRS, Curation
 from fedstudy.evaluation.small_counts import Count, as_numbers, shown
 from fedstudy.methods.method import ALL
@@ -19,6 +20,12 @@ ROW_COUNTS = {
     "zscore_rows": "z-score",
     "iqr_rows": "IQR",
     "density_rows": "Density",
+}
+COPY_COUNTS = {
+    "duplicate_rows": "Duplicate",
+    IN_TRAINING: "Across splits",
+    AT_OTHER_SITES: "Across sites",
+    IN_TWO_CLASSES: "In two classes",
 }
 COLUMN_COUNTS = {"constant_columns": "Constant", "duplicated_columns": "Duplicated", "correlated_pairs": "Correlated"}
 
@@ -39,7 +46,7 @@ def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str,
             total[key] += count
 
     for site in sites:
-        whole = site.model_dump(exclude={"outlying_rows", "outlying_values", *_ABOUT_COLUMNS})
+        whole = site.model_dump(exclude={"outlying_rows", "outlying_values", "copies", *_ABOUT_COLUMNS}) | site.copies
         whole |= {f"{kind}_rows": rows for kind, rows in site.outlying_rows.items()}
         whole |= {"constant_columns": len(site.constant), "duplicated_columns": len(site.duplicated)}
         add({("", "", statistic): count for statistic, count in whole.items()})
@@ -55,6 +62,7 @@ class Curated:
     """From rows of cohort.csv: site, section, item, level, statistic and value."""
 
     def __init__(self, rows: Iterable[tuple[Any, ...]], has_ids: bool) -> None:
+        """Images identify themselves, as ids do."""
         self.has_ids = has_ids
         # By statistic, then item and level, then site.
         self._found: dict[str, dict[tuple[str, str], dict[str, float]]] = {}

@@ -45,7 +45,7 @@ class Deployment:
         }
 
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str]) -> Remote:
-        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints)
+        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step)
         return Remote(self.line, address, variant.privacy.secure_sum)
 
 

@@ -63,7 +63,7 @@ class Examination:
     def importance(self) -> State:
         """[trial, column] by kind, from test rows if there are any."""
         variant, run = self.survey.variant, self.run
-        if not variant.explain.methods or run.arm.method.fixed_model:
+        if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
             return {}
         testing, part = (self._testing, Part.TEST) if self.survey.tested else (self._at_training_sites, Part.TRAIN)
         tasks = {

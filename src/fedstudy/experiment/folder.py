@@ -17,6 +17,7 @@ from fedstudy.evaluation.small_counts import Count, all_hidden, hidden_parts
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
+from fedstudy.experiment.starts import start_digests
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.limits import Limits
 from fedstudy.files import PARTIAL, write_whole
@@ -26,6 +27,7 @@ RECORD = "run.json"
 WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
 _LOCK = ".fedstudy.lock"
 _LIBRARIES = ("fedstudy", "numpy", "opacus", "pandas", "scipy", "torch")
+_IMAGING = ("monai", "pillow", "pydicom", "simpleitk", "timm")
 _ELSEWHERE = "Choose a new or empty folder with --out."
 
 
@@ -53,12 +55,15 @@ def write_record(folder: Path, record: RunRecord) -> None:
 @contextmanager
 def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[RunRecord]:
     """The run that the folder holds, or a new one. `beside` names files that may be there already."""
+    imaging = any(variant.schema.kind != "table" for variant in plan.study.variants)
+    libraries = (*_LIBRARIES, *(_IMAGING if imaging else ()))
     fresh = RunRecord(
         status="running",
         study=plan.study.resolved(),
         study_hash=plan.study.digest(),
         variants={survey.variant.name: _variant_record(survey) for survey in plan.surveys},
-        libraries={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        libraries={"python": platform.python_version()} | {name: version(name) for name in libraries},
+        starts=start_digests(plan.study),
         started=now(),
         run=secrets.token_hex(16) if plan.deployment else "",
     )
@@ -102,6 +107,9 @@ def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord 
     if bool(held.run) != bool(fresh.run):
         cause = f"This folder holds {'a run across real hospitals' if held.run else 'a simulation'} of this study."
         raise StudyError(Problem(str(folder), cause, _ELSEWHERE))
+    if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
+        cause = f"The weights in {listing(swapped)} have changed since this run began."
+        raise StudyError(Problem(str(folder), cause, f"Restore them to resume. {_ELSEWHERE}"))
     changed = [
         site
         for name, variant in fresh.variants.items()

@@ -7,12 +7,14 @@ import numpy as np
 from fedstudy.data.records import Part
 from fedstudy.data.simulate import label_skew
 from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
+from fedstudy.evaluation.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.small_counts import Count
+from fedstudy.evaluation.small_counts import Count, shown
 from fedstudy.experiment.privacy_table import privacy_warnings
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.survey import Survey
+from fedstudy.methods.fedavg import FedAvg
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.models.boosting import Boosting
@@ -70,6 +72,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
         )
     texts += _at_real_sites(survey)
+    texts += _copies(survey)
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     if deaf := [
@@ -91,6 +94,18 @@ def _design(survey: Survey) -> Iterator[Notice]:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
     return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _copies(survey: Survey) -> Iterator[str]:
+    flatters = "That flatters the results. Remove the copies, or set data.drop_duplicates = true."
+    for statistic, what in (
+        (IN_TRAINING, f"are in two parts of a split. {flatters}"),
+        (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
+        (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
+    ):
+        counts = {name: site.curation.copies.get(statistic, 0) for name, site in survey.sites.items()}
+        if found := [f"{name} ({shown(count)})" for name, count in counts.items() if count != 0]:
+            yield f"Some duplicate images at {listing(found)} {what}"
 
 
 def _at_real_sites(survey: Survey) -> Iterator[str]:
@@ -127,6 +142,11 @@ def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
         if simulate and key in simulate.model_fields_set and simulate.split != split:
             yield f"simulate.{key}", f'split = "{split}"'
     trainings = [arm.training for arm in variant.arms.values()]
+    if any(training.keep_best_local for training in trainings) and not any(
+        isinstance(arm.method, FedAvg) and arm.training.keep_best_local and arm.training.local_epochs > 1
+        for arm in variant.every_arm.values()
+    ):
+        yield "training.keep_best_local", "several local_epochs under fedavg or its kin"
     if all(training.loss != "focal" for training in trainings):
         given = {key for training in trainings for key in training.model_fields_set}
         yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 
 from fedstudy.data.records import Floats
-from fedstudy.evaluation.scoring import Scores
+from fedstudy.evaluation.scoring import Scores, defined_mean
 from fedstudy.federation.wire import Message, State
+from fedstudy.methods.method import ALL, Tally
 from fedstudy.models.model import Predictor
 
 
@@ -22,6 +23,7 @@ class Outcome(Message):
     seconds: float
     remarks: list[str]
     regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
+    tally: Tally | None = None
 
     @classmethod
     def none(cls) -> Self:
@@ -45,11 +47,21 @@ class Outcome(Message):
             sifted={site: _in_turn([batch.sifted[site] for batch in batches]) for site in first.sifted},
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
+            tally=first.tally
+            and Tally(
+                copies=first.tally.copies,
+                scores=_in_turn([batch.tally.scores for batch in batches if batch.tally]),
+                votes=_in_turn([batch.tally.votes for batch in batches if batch.tally]),
+            ),
             seconds=sum(batch.seconds for batch in batches),
         )
 
     def typical_epochs(self) -> dict[str, int]:
         return {site: math.ceil(np.median(epochs)) for site, epochs in self.kept.items()}
+
+    def typical_ratings(self) -> State:
+        scores = self.tally.scores if self.tally else {}
+        return {site: defined_mean(own)[None] for site, own in scores.items() if site != ALL}
 
     def typical_cuts(self) -> State:
         found = {site: cuts[~np.isnan(cuts)] for site, cuts in self.cuts.items()}

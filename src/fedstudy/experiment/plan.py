@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,14 @@ import numpy as np
 from fedstudy.data.records import Part
 from fedstudy.data.splits import Trial
 from fedstudy.engine import OnWait
+from fedstudy.evaluation.copies import AT_OTHER_SITES
 from fedstudy.evaluation.counts import FINE
 from fedstudy.experiment.deployment import Deployment, deployed
+from fedstudy.experiment.joining import earlier
 from fedstudy.experiment.simulation import Reader, Simulation
+from fedstudy.experiment.starts import network_problems
 from fedstudy.experiment.survey import Survey, surveyed
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
@@ -38,6 +42,11 @@ class Plan:
     simulations: list[Simulation]  # one for each survey, unless the sites are real
     deployment: Deployment | None = None
 
+    @property
+    def remarks(self) -> list[str]:
+        """About files, by name."""
+        return list(dict.fromkeys(remark for simulation in self.simulations for remark in simulation.remarks))
+
 
 def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
     """Where the study file is wrong, its data is still read as far as that is safe."""
@@ -54,7 +63,7 @@ def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
 
 
 def plan(study: Study) -> Plan:
-    reader, simulations = Reader(), []
+    reader, simulations = Reader(study.variants), []
 
     def survey(variant: Variant) -> Survey:
         simulations.append(reader.simulation(variant.origin))
@@ -85,10 +94,11 @@ def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[
     for variant in study.variants:
         try:
             surveys.append(survey(variant))
-            problems[variant.name] = list(_problems(surveys[-1]))
+            each = (replace(surveys[-1], variant=possible) for possible in variant.possible)
+            problems[variant.name] = [problem for one in each for problem in _problems(one)]
         except StudyError as error:
             problems[variant.name] = list(error.problems)
-    if found := by_scope(problems):
+    if found := by_scope(problems) + list(network_problems(study, fetch=True)):
         raise StudyError(*found)
     return surveys
 
@@ -96,6 +106,8 @@ def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[
 def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
     """The trials in as few even batches as the memory budget allows."""
     schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
+    if schema.kind != "table":
+        return [[trial] for trial in trials]
     width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
     parameters, units = arm.model.size(width, classes)
     rows = sum(site.size for site in survey.sites.values())
@@ -106,6 +118,7 @@ def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
         )
     # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
+    each += 32 * parameters * len(survey.training) * isinstance(arm.method, Ensemble)
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
 
@@ -117,7 +130,10 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
         raise StudyError(*findings.problems)
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
-        return surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
+        survey = surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
+    for name, count in simulation.copies.items():
+        survey.sites[name].curation.copies[AT_OTHER_SITES] = count
+    return survey
 
 
 def _problems(survey: Survey) -> Iterator[Problem]:
@@ -130,6 +146,8 @@ def _problems(survey: Survey) -> Iterator[Problem]:
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
+    if variant.schema.kind != "table":
+        yield from _imaging_problems(survey)
     if variant.evaluation.leave_one_site_out:
         yield from _left_out_problems(survey)
     if variant.privacy.secure_sum:
@@ -140,19 +158,22 @@ def _problems(survey: Survey) -> Iterator[Problem]:
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         for problem in arm.model.problems(arm.preprocess, signed):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
+        try:
+            earlier(survey, arm)
+        except StudyError as error:
+            yield from error.problems
         if isinstance(arm.method, Incremental):
             yield from _skipping_problems(survey, arm)
         if arm.model.sums_by_site and arm.training.balance and not arm.method.is_solitary:
             cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
             remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
             yield Problem(f"methods.{arm.name}.model.site_intercepts", cause, remedy)
-        if (
-            isinstance(arm.model, Network)
-            and arm.training.watched
-            and not any(site.has(Part.VALIDATION) for site in training)
-        ):
-            cause = "No site has validation rows to choose a model by."
-            yield Problem("training.keep_best", cause, "Raise evaluation.validation, or remove keep_best and patience.")
+        if not any(site.has(Part.VALIDATION) for site in training):
+            cause, remedy = "No site has validation rows to choose a model by.", "Raise evaluation.validation"
+            if isinstance(arm.model, Network) and (arm.training.watched or arm.training.keep_best_local):
+                yield Problem("training.keep_best", cause, f"{remedy}, or remove keep_best and patience.")
+            if arm.stage or isinstance(arm.method, Ensemble):
+                yield Problem("select" if arm.stage else f"methods.{arm.name}", cause, f"{remedy}.")
         gappy = [
             name
             for name in variant.schema.columns
@@ -161,6 +182,17 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
+
+
+def _imaging_problems(survey: Survey) -> Iterator[Problem]:
+    sites = {name: site for name, site in survey.sites.items() if site.size}
+    for at, name in enumerate(survey.variant.schema.classes):
+        if not any(site.holds[at] for site in sites.values()):
+            remedy = "Fill its folder, mend the name, or remove it from the list."
+            yield Problem("data.classes", f'No site has a usable image of class "{name}".', remedy)
+    if 0 < len(bare := [name for name, site in sites.items() if not site.masks]) < len(sites):
+        cause = f"The scans of {listing(bare)} have no masks, and the others' have."
+        yield Problem("sites", cause, "Give every manifest a column `mask`, or none.")
 
 
 def _skipping_problems(survey: Survey, arm: Arm) -> Iterator[Problem]:

@@ -32,6 +32,7 @@ class VariantRecord(BaseModel):
     unavailable: dict[str, str] = {}  # arms with no result, and why
     approximate: bool = False  # the figures over all records that rest on scores
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
+    selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
 
 
 class RunRecord(BaseModel):
@@ -42,6 +43,7 @@ class RunRecord(BaseModel):
     study_hash: str
     variants: dict[str, VariantRecord]
     libraries: dict[str, str]
+    starts: dict[str, str] = {}  # digests of the files of weights that training starts from
     started: str
     finished: str | None = None
     run: str = ""  # names a run across real hospitals in their stores and audit logs

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.folder import read_record
 from fedstudy.files import read_table
 from fedstudy.problems import Problem, StudyError
 
+_TESTED = " ".join(f"test_{metric}" for metric in METRICS)
 COLUMNS = {
     name: ["variant", *columns.split()]
     for name, columns in {
@@ -26,12 +28,16 @@ COLUMNS = {
         "importance": "method feature kind value sd rank rank_low rank_high top_five",
         "privacy": "method site epsilon delta noise_multiplier sample_rate steps rows models total_epsilon",
         "classic_tests": "site metric test method reference test_statistic p",
+        "validation": "method repeat fold seed metric value",
+        "ensemble": "method site copy repeat fold seed score weight",
+        "selection": "stage method candidate chosen epochs kept_epoch metric validation " + _TESTED,
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
 _NUMBERS += " estimate std_error odds_ratio sites lowest highest tau threshold before after"
 _NUMBERS += " rank rank_low rank_high top_five"
 _NUMBERS += " epsilon delta noise_multiplier sample_rate steps rows models total_epsilon"
+_NUMBERS += f" score weight stage chosen epochs kept_epoch validation {_TESTED}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,9 @@ class Results:
     importance: pd.DataFrame
     privacy: pd.DataFrame
     classic_tests: pd.DataFrame
+    validation: pd.DataFrame
+    ensemble: pd.DataFrame
+    selection: pd.DataFrame
 
 
 def read_results(folder: Path) -> Results:

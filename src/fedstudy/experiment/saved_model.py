@@ -1,7 +1,10 @@
 """A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers."""
 
 import json
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +16,8 @@ from pydantic import BaseModel
 
 from fedstudy.data.cells import is_number
 from fedstudy.data.codes import code
+from fedstudy.data.imaging.listing import MAX_IMAGES
+from fedstudy.data.imaging.manifests import read_unlabelled
 from fedstudy.data.parse import parse, parse_frame
 from fedstudy.data.records import Fault, Floats, Parsed
 from fedstudy.data.schema import Column, Schema
@@ -23,7 +28,8 @@ from fedstudy.federation.wire import WireError, decode, encode, pick
 from fedstudy.files import writable, write_table, write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
-from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.images import ImagePipeline, pipeline_kind
+from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.catalogue import METHODS, MODELS
@@ -31,7 +37,7 @@ from fedstudy.study.source_file import load_source
 from fedstudy.study.study import Variant
 
 FORMAT = 1
-_CARD, _WEIGHTS = "model.json", "weights.safetensors"
+_CARD, WEIGHTS = "model.json", "weights.safetensors"
 _ROWS_AT_ONCE = 50_000
 _KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
@@ -47,9 +53,12 @@ class _Card(BaseModel):
     threshold: Threshold
     threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
     converted: list[str]  # columns that some site had to recode. How, only that site knows
+    masks: bool = False  # whether it was trained on scans that were cut to their masks
 
 
-def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial) -> None:
+def save_model(
+    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
+) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     bars = predictor.bars(arm.threshold)
     card = _Card(
@@ -57,7 +66,8 @@ def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, t
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
         data=variant.schema,
         preprocess=arm.preprocess,
-        model=arm.model.model_dump(),
+        model=arm.model.model_dump(mode="json"),
+        masks=masks,
         threshold=arm.threshold,
         threshold_risk=round(float(np.exp(log_probabilities(bars))[0, 1]), 12) if bars.shape[1] == 2 else None,
         converted=[
@@ -66,7 +76,7 @@ def save_model(folder: Path, variant: Variant, arm: Arm, predictor: Predictor, t
             if any(_converts(source, name, column) for source in sources)
         ],
     )
-    write_whole(folder / _WEIGHTS, encode(predictor))
+    write_whole(folder / WEIGHTS, encode(predictor))
     write_whole(folder / _CARD, card.model_dump_json(indent=1))
 
 
@@ -105,13 +115,14 @@ class SavedModel:
     def __init__(self, card: _Card, model: Model, predictor: Predictor) -> None:
         self.classes = list(card.data.classes)
         self._card, self.model, self.predictor = card, model, predictor
-        self.pipeline = Pipeline(card.data, card.preprocess)
+        self.pipeline = pipeline_kind(card.data)(card.data, card.preprocess)
 
     def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
         """Probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
         `source` says how it is spelt. Values that had to be treated as gaps are named in a warning.
+        For images or scans it is the path of a folder, a manifest or one file.
         """
         found = self.predictions(data, source)
         for notice in found.notices:
@@ -119,7 +130,44 @@ class SavedModel:
         return found.table.iloc[:, 2:].to_numpy(copy=True)
 
     def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
-        return self.predictions_of(self.read(data, source), source)
+        if self._card.data.kind == "table":
+            return self.predictions_of(self.read(data, source), source)
+        if isinstance(data, pd.DataFrame):
+            raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
+        with self.images(Path(data), source) as (names, inputs):
+            return self.image_predictions(names, inputs)
+
+    @contextmanager
+    def images(
+        self, data: Path, source: str | Path | None, most: int = MAX_IMAGES
+    ) -> Iterator[tuple[list[str], Inputs]]:
+        """With their names. Their decoded pixels are deleted afterwards."""
+        card = self._card
+        assert isinstance(self.pipeline, ImagePipeline)
+        spelling = Source() if source is None else load_source(Path(source), card.data)
+        spelling = spelling.model_copy(update={"path": str(data.absolute())})
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            renderings = [card.preprocess.rendering()]
+            names, images = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
+            pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), images)
+            labels = np.zeros((1, len(names)), dtype=np.int64)
+            yield names, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(names)]), [pixels])
+
+    def image_predictions(self, names: list[str], inputs: Inputs) -> Predictions:
+        assert inputs.pixels
+        pixels, notices = inputs.pixels[0], []
+        if pixels.box:
+            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
+            if larger := [name for name, shape in zip(names, shapes, strict=True) if (shape > pixels.box).any()]:
+                notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
+        return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], names), notices)
+
+    def _table(self, logits: Floats, ids: Any) -> pd.DataFrame:
+        table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
+        called = predicted(logits, self.predictor.bars(self._card.threshold)[0])
+        table.insert(0, "predicted", np.array(self.classes)[called])
+        table.insert(0, "id", ids)
+        return table
 
     def read(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Parsed:
         schema = self._card.data
@@ -129,12 +177,8 @@ class SavedModel:
         return parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
 
     def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
-        logits = self.logits(parsed)
-        table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
-        table.insert(
-            0, "predicted", np.array(self.classes)[predicted(logits, self.predictor.bars(self._card.threshold)[0])]
-        )
-        table.insert(0, "id", np.arange(1, len(table) + 1) if parsed.ids is None else parsed.ids)
+        ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
+        table = self._table(self.logits(parsed), ids)
         notices = self._notices(parsed)
         if source is None and self._card.converted:
             notices.append(
@@ -195,7 +239,7 @@ def load_model(path: str | Path) -> SavedModel:
             raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
         card = _Card.model_validate(fields)
         model = _KINDS[card.model["type"]].model_validate(card.model)
-        return SavedModel(card, model, decode((folder / _WEIGHTS).read_bytes(), [Predictor]))
+        return SavedModel(card, model, decode((folder / WEIGHTS).read_bytes(), [Predictor]))
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(
             Problem(str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again.")

@@ -1,13 +1,16 @@
 """Stands up a variant's sites on this machine. No other coordinator code sees a site or a record."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort, Exclusions, admit
-from fedstudy.data.parse import parse
-from fedstudy.data.records import Parsed
-from fedstudy.data.schema import Schema
+from fedstudy.data.imaging.copies import at_other_sites, named_copies
+from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.parse import Reading
+from fedstudy.data.reading import read_source
+from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.simulate import deal
 from fedstudy.data.source import Source
 from fedstudy.data.splits import Pool, Splits
@@ -27,16 +30,22 @@ class Simulation:
     _cohorts: dict[str, Cohort]
     undealt: Exclusions  # rows that were left out before they had a site
     moved: int = 0
+    remarks: tuple[str, ...] = ()  # they name files, so they are shown and never stored
 
     @property
     def sites(self) -> list[str]:
         return list(self._cohorts)
 
-    def open(self, variant: Variant, stores: Path) -> tuple[Federation, Federation]:
+    @property
+    def copies(self) -> dict[str, int]:
+        """Each site's images that another holds too."""
+        return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
+
+    def open(self, variant: Variant, stores: Path, pictures: Path | None = None) -> tuple[Federation, Federation]:
         """The sites, and the one site that pools their training rows."""
         training = [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
         places = {name: at for at, name in enumerate(sorted(training, key=code))}
-        terms = Scope(variant, self.sites, len(places)).terms()
+        terms = Scope(variant, self.sites, len(places)).terms(pictures or stores)
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
             for name, cohort in self._cohorts.items()
@@ -51,8 +60,12 @@ class Simulation:
 class Reader:
     """Reads each file once, however many variants use it."""
 
-    def __init__(self) -> None:
-        self._parsed: dict[tuple[str, str, str | None], Parsed | StudyError] = {}
+    def __init__(self, variants: Iterable[Variant] = ()) -> None:
+        """Images are decoded once for all that these variants will ask of them."""
+        self._renderings: dict[Kind, set[Rendering]] = {}
+        for variant in variants:
+            self._renderings.setdefault(variant.schema.kind, set()).update(variant.renderings)
+        self._parsed: dict[tuple[str, str, str | None], Reading | StudyError] = {}
         self._simulations: dict[str, Simulation] = {}
 
     def simulation(self, origin: Origin) -> Simulation:
@@ -62,22 +75,23 @@ class Reader:
 
     def _build(self, origin: Origin) -> Simulation:
         if origin.simulate:
-            parsed, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
-            dealt, undealt, moved = deal(parsed, origin.data, origin.simulate, origin.seed, file)
+            reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
+            dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
-            return Simulation(salted, undealt, moved)
-        cohorts, problems = {}, list[Problem]()
+            return Simulation(salted, undealt, moved, _with_copies(reading.remarks, salted))
+        cohorts, problems, remarks = {}, list[Problem](), []
         for name, source in origin.sites.items():
             try:
-                parsed, file = self._parse(origin.data, source, f"sites.{name}", None)
-                cohorts[name] = replace(admit(parsed, origin.data, file), salt=source.salt or "")
+                reading, file = self._parse(origin.data, source, f"sites.{name}", None)
+                cohorts[name] = replace(admit(reading.parsed, origin.data, file), salt=source.salt or "")
+                remarks += [f"{name}: {remark}" for remark in reading.remarks]
             except StudyError as error:
                 problems += error.problems
         if problems:
             raise StudyError(*problems)
-        return Simulation(cohorts, {})
+        return Simulation(cohorts, {}, remarks=_with_copies(remarks, cohorts))
 
-    def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Parsed, Path]:
+    def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Reading, Path]:
         if source.path is None:
             raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
         if not Path(source.path).exists():
@@ -86,10 +100,14 @@ class Reader:
         request = (schema.digest(), source.digest(), site_column)
         if request not in self._parsed:
             try:
-                self._parsed[request] = parse(schema, source, site_column=site_column)
+                self._parsed[request] = read_source(schema, source, site_column, self._renderings.get(schema.kind, ()))
             except StudyError as error:
                 self._parsed[request] = error
         found = self._parsed[request]
         if isinstance(found, StudyError):
             raise found
         return found, Path(source.path)
+
+
+def _with_copies(remarks: list[str], cohorts: dict[str, Cohort]) -> tuple[str, ...]:
+    return (*remarks, *named_copies({name: cohort.records for name, cohort in cohorts.items()}))

@@ -1,6 +1,6 @@
 """One variant's rows of each result table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 from itertools import product
 
@@ -10,7 +10,7 @@ import pandas as pd
 from fedstudy.data.codes import code
 from fedstudy.data.records import Floats, Part
 from fedstudy.evaluation.classic import CLASSIC_METRICS, classic_tests
-from fedstudy.evaluation.counts import curve_classes
+from fedstudy.evaluation.counts import Counts, curve_classes
 from fedstudy.evaluation.curves import RATES, RISK_THRESHOLDS, net_benefit
 from fedstudy.evaluation.importance import MOST_VOID
 from fedstudy.evaluation.intervals import metric_interval
@@ -36,7 +36,9 @@ Rows = Iterator[tuple[object, ...]]
 APPROXIMATE = "approximate: the sites merged their scores into groups of min_count patients"
 
 
-def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.DataFrame]:
+def tables_of(
+    survey: Survey, outcomes: Mapping[str, Outcome], selection: Iterable[tuple[object, ...]] = ()
+) -> dict[str, pd.DataFrame]:
     analysis = Analysis(survey, outcomes)
     rows = {
         "metrics": _metrics(analysis),
@@ -53,6 +55,9 @@ def tables_of(survey: Survey, outcomes: Mapping[str, Outcome]) -> dict[str, pd.D
         "importance": _importance(analysis),
         "privacy": (row for arm in outcomes for row in privacy_rows(survey, survey.variant.arms[arm])),
         "classic_tests": _classic(analysis),
+        "validation": _validation(analysis),
+        "ensemble": _ensemble(analysis),
+        "selection": selection,
     }
     return {
         name: pd.DataFrame([(survey.variant.name, *row) for row in table], columns=COLUMNS[name])
@@ -190,6 +195,25 @@ def _confusion(analysis: Analysis) -> Rows:
         if matrix.any() and not np.isnan(matrix).any() and (site == ALL or (arm, part) not in hidden):
             cells = zip(product(classes, classes), matrix.ravel(), strict=True)
             yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
+
+
+def _validation(analysis: Analysis) -> Rows:
+    """The metrics that follow from the confusion matrix of all sites' validation rows."""
+    variant = analysis.survey.variant
+    for arm, site, scores in _scored(analysis):
+        matrices = scores.confusion[:, Part.VALIDATION]
+        if site == ALL and matrices.any() and not np.isnan(matrices).any():
+            counts = Counts(matrices.reshape(len(matrices), -1), len(variant.schema.classes), np.zeros((0, 0)))
+            for name in (name for name, metric in METRICS.items() if metric.direction > 0 and not metric.needs_scores):
+                each = zip(variant.evaluation.trials(), METRICS[name].compute(counts), strict=True)
+                yield from ((arm, *trial.draw, name, value) for trial, value in each)
+
+
+def _ensemble(analysis: Analysis) -> Rows:
+    trials = analysis.survey.variant.evaluation.trials()
+    for arm, tally in ((arm, outcome.tally) for arm, outcome in analysis.outcomes.items() if outcome.tally):
+        for site, (at, trial), (place, copy) in product(tally.votes, enumerate(trials), enumerate(tally.copies)):
+            yield arm, site, copy, *trial.draw, tally.scores[site][at, place], tally.votes[site][at, place]
 
 
 def _coefficients(analysis: Analysis) -> Rows:

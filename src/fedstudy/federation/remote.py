@@ -21,6 +21,7 @@ class Request(Message):
     run: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")]  # empty until there is a results folder
     fingerprint: str  # of the site's data when the run began
     message: Array  # its bytes
+    step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
 
 
 class Begin(Message):
@@ -59,6 +60,7 @@ class Address:
     variant: str
     run: str
     fingerprints: Mapping[str, str]
+    step: tuple[tuple[int, ...], bool] = ((), False)
 
 
 class Remote(Coordinator):
@@ -78,6 +80,7 @@ class Remote(Coordinator):
                     run=to.run,
                     fingerprint=to.fingerprints.get(site, ""),
                     message=as_array(request),
+                    step=to.step,
                 )
             )
             for site, request in requests.items()

@@ -5,6 +5,7 @@ import json
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import NotFiniteError, Sums, Task
 from fedstudy.federation.wire import Message, WireError, decode, encode
+from fedstudy.files import folder_name
 from fedstudy.seeds import generator
 from fedstudy.settings import Settings
 
@@ -51,6 +53,7 @@ class Terms:
     admit: Callable[["Site", Task[Any]], None]  # raises RefusedError
     sites: Collection[str]
     secure_sum: bool
+    pictures: Path  # under which a site writes its galleries. No reply ever holds one
     limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
 
@@ -69,7 +72,7 @@ class Site:
     def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store, masker: Masker | None = None) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
         self.place = holdings.place  # among the training sites
-        self.limits = terms.limits
+        self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
         self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()
         self.remember = Memory().remember
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from fedstudy.evaluation.pictures.gallery import PICTURES
 from fedstudy.experiment.saved_model import save_model
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
@@ -29,7 +30,8 @@ from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.problems import StudyError
-from fedstudy.study.study import Study, Variant
+from fedstudy.report.galleries import write_pictures
+from fedstudy.study.study import Step, Study, Variant
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Desk:
     def __init__(self, kit: Path, tell: Callable[[str], None] = lambda text: None) -> None:
         """`tell` is for the site's own staff."""
         self._kit, self._tell, self._identity = kit, tell, identity(kit)
-        self._remember = Memory().remember
+        self._remember, self._surveys = Memory().remember, 0
 
     def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
         """Nothing is returned unless it has been logged."""
@@ -56,6 +58,7 @@ class Desk:
         try:
             request = decode(content, [Request])
             receipt.task = kind_of(request.message.tobytes(), [Begin, End, Keep])
+            self._surveys += receipt.task == Begin.__name__ and not request.run
             case = self._case(request)
             if receipt.task == End.__name__:
                 return self._end(case)
@@ -116,26 +119,35 @@ class Desk:
         if variant is None or approval.site not in variant.origin.sites:
             raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
 
-        # Files are read again when they change, so that a new opt-out holds at once.
+        if (step := Step(*request.step)) != Step():
+            selection = variant.selection
+            if not (selection and selection.allows(step)):
+                raise RefusedError(
+                    "outside-study", "The task is outside the approved study: it names another candidate."
+                )
+            with _as("outside-study"):
+                variant = self._remember("step", (request.study, variant.name, step), lambda: selection.at(step))
+        # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
-        files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude))
+        files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
         with _as("unreadable"):
-            cohort = self._remember("cohort", files, lambda: read_holdings(variant.schema, source).cohort)
+            cohort = self._remember("cohort", files, lambda: read_holdings(variant.schema, source, study, kit).cohort)
             fingerprint = self._remember("fingerprint", files, cohort.fingerprint)
         if request.run and request.fingerprint != fingerprint:
             raise RefusedError("data-changed", "The data or the opt-outs have changed since this run began.")
 
         def guarded(terms: Terms) -> Terms:
-            guard = Guard(kit, request.study, request.run, variant.name, policy, fingerprint, folder, terms.admit)
-            purpose = json.dumps(["noise", request.study, request.run, variant.name]).encode()
+            guard = Guard(kit, request.study, request.run, variant.key, policy, fingerprint, folder, terms.admit)
+            purpose = json.dumps(["noise", request.study, request.run, variant.key]).encode()
             return replace(terms, admit=guard.admit, secret=hmac.digest(self._identity, purpose, "sha256"))
 
         def opened() -> Site:
-            store, masker = folder / "stores" / folder_name(variant.name), Masker(self._identity, self._pin)
-            return open_site(approval.site, variant, cohort, policy.limits, store, guarded, masker)
+            store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
+            pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
+            return open_site(approval.site, variant, cohort, policy.limits, store, pictures, guarded, masker)
 
         with _as("unreadable"):
-            site = self._remember("site", (request.study, variant.name, request.run, files, policy), opened)
+            site = self._remember("site", (request.study, variant.key, request.run, files, policy), opened)
         return _Case(request, approval, policy, study, variant, site)
 
     def _begin(self, case: _Case) -> Message:
@@ -151,10 +163,12 @@ class Desk:
         if not keep.name.startswith(f"recipe {arm.recipe_digest()}, "):
             raise RefusedError("outside-study", "The task is outside the approved study: it names another model.")
         models = folder_of(self._kit, case.approval.study) / "models"
-        folder = models / folder_name(case.variant.name) / folder_name(arm.name)
+        folder = models / folder_name(case.variant.key if arm.stage else case.variant.name) / folder_name(arm.name)
         predictor = case.site.store.read(keep.name, Predictor).of_trials(slice(1))
         origin = case.variant.origin.model_copy(update={"sites": {case.site.name: case.approval.source}})
-        save_model(folder, replace(case.variant, origin=origin), arm, predictor, keep.trial)
+        save_model(
+            folder, replace(case.variant, origin=origin), arm, predictor, keep.trial, case.site.cohort.records.has_masks
+        )
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 
@@ -163,6 +177,8 @@ class Desk:
         if case.request.run and stores.exists():
             shutil.rmtree(stores)
         self._remember = Memory().remember
+        if page := write_pictures(folder_of(self._kit, case.approval.study) / PICTURES, case.study.name):
+            self._tell(f"This site's pictures, which stay here, are in {page}.")
         self._tell(f'The run of "{case.study.name}" is complete.')
         entry = audit.Entry(event="ended", study=case.request.study, run=case.request.run)
         return encode(Logged(digest=audit.append(self._kit, entry)))

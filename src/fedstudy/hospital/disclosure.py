@@ -6,10 +6,11 @@ import numpy as np
 
 from fedstudy.data.records import Fault
 from fedstudy.data.source import Source, SourceColumn
+from fedstudy.evaluation.pictures.gallery import PICTURES
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.hospital import ledger
 from fedstudy.hospital.approval import record_of
-from fedstudy.hospital.holdings import Holdings
+from fedstudy.hospital.holdings import CACHE, Holdings
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.review import Review
 from fedstudy.methods.method import Arm
@@ -30,7 +31,8 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         "What will be computed here": [],
         "What will leave this site": [],
         "What never leaves": [
-            "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file."
+            "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file.",
+            *(_images_stay(review) if any(variant.schema.kind != "table" for variant, _ in review.variants) else ()),
         ],
         "Be aware": [],
         "This site's policy": list(review.policy.lines().values()),
@@ -40,7 +42,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         sections["The study"].append(f"It is run in {len(review.variants)} variants.")
     for variant, holdings in review.variants:
         trains = not variant.is_test_site(approval.site)
-        arms = [arm for arm in variant.arms.values() if not arm.method.is_pooled]
+        arms = [arm for one in variant.possible for arm in one.every_arm.values() if not arm.method.is_pooled]
         sections["The study"].append(f"Sites: {listing(list(variant.origin.sites), _ALL)}")
         sections["What will be read"] += _read(variant, holdings, approval.source)
         sections["What will be computed here"] += _computed(variant, arms, trains)
@@ -48,6 +50,11 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         sections["Be aware"] += _cautions(variant, arms) if trains else []
         sections["Be aware"] += _rare_class(review, variant, holdings, trains)
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
+
+
+def _images_stay(review: Review) -> Iterator[str]:
+    pictures = record_of(review.kit, review.draft.approval.study).with_name(PICTURES)
+    yield f"Images and heat maps. Pictures are written to {pictures}, and decoded images to {review.kit / CACHE}."
 
 
 def _read(variant: Variant, holdings: Holdings, source: Source) -> Iterator[str]:
@@ -66,7 +73,12 @@ def _read(variant: Variant, holdings: Holdings, source: Source) -> Iterator[str]
         listed, found = counted(holdings.opt_outs.listed, "id"), len(holdings.opt_outs.found)
         yield f"Opt-outs: {source.exclude} lists {listed}, of which {found:,} are in the data and are left out."
     yield f"Outcome: {named(schema.label)}"
-    yield f"Features: {listing(list(map(named, schema.columns)), _ALL)}"
+    if schema.kind != "table":
+        yield f"Each record's {'picture' if schema.kind == 'image' else 'scan'}{' and mask' * records.has_masks}."
+        yield from holdings.remarks
+    if schema.columns:
+        role = "Features" if schema.kind == "table" else "Only to describe the patients"
+        yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"
     if helpers := [named(name) for name in (schema.patient, schema.split) if name]:
         yield f"Only to split the patients: {listing(helpers)}"
     for name, faults in zip(schema.columns, records.faults.T, strict=True):
@@ -84,6 +96,8 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
     for arm in arms:
         rounds = f", {counted(arm.training.rounds, 'round')}" if isinstance(arm.model, Network) else ""
         yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
+    for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
+        yield f"First, selection stage {number} trains {stage.method} with each of: {'; '.join(stage.candidates)}."
     more = [", and again without each other site"] * evaluation.leave_one_site_out
     more += [", then once on every row"] * evaluation.final_fit
     yield f"Each arm is trained in {counted(len(evaluation.trials()), 'trial')}{''.join(more)}."
@@ -92,7 +106,9 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
 def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
     least, privacy = review.policy.min_count, variant.privacy
     hidden = f" Counts below {least} are hidden, and curves are drawn from groups of {least} patients or more."
-    explained = ", and how much each column matters" if variant.explain.methods else ""
+    explained = (
+        ", and how much each column matters" if variant.explain.methods and variant.schema.kind == "table" else ""
+    )
     yield (
         f"Summaries of this site: its patient flow, Table 1, each model's metrics and curves{explained}."
         + (hidden if least > 1 else " No count is hidden, and curves can show single patients' risks.")
@@ -101,7 +117,7 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
         yield "Masked counts of test scores. Their total can show a score and its outcome, but not whose or where."
     if not trains:
         return
-    if summed := [arm.name for arm in arms if arm.takes_totals]:
+    if summed := list(dict.fromkeys(arm.name for arm in arms if arm.takes_totals)):
         how = (
             f"They are masked, so the hub sees only totals over {LEAST_SITES} sites or more."
             if privacy.secure_sum

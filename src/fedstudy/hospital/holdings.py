@@ -6,8 +6,9 @@ from itertools import product
 from pathlib import Path
 
 from fedstudy.data.cohort import Cohort, admit
+from fedstudy.data.imaging.copies import named_copies
 from fedstudy.data.opt_outs import OptOuts
-from fedstudy.data.parse import parse_with_opt_outs
+from fedstudy.data.reading import read_source
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
@@ -18,20 +19,26 @@ from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.store import Store
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.scope import Scope
-from fedstudy.study.study import Variant
+from fedstudy.study.study import Study, Variant
+
+CACHE = "cache"
 
 
 @dataclass(frozen=True)
 class Holdings:
     cohort: Cohort
     opt_outs: OptOuts | None
+    remarks: list[str]
 
 
-def read_holdings(schema: Schema, source: Source) -> Holdings:
+def read_holdings(schema: Schema, source: Source, study: Study, kit: Path) -> Holdings:
+    """Decoded images stay in the kit, with all else that is private."""
     if source.path is None:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
-    parsed, opt_outs = parse_with_opt_outs(schema, source)
-    return Holdings(replace(admit(parsed, schema, Path(source.path)), salt=source.salt or ""), opt_outs)
+    renderings = {one for variant in study.variants if variant.schema.kind == schema.kind for one in variant.renderings}
+    parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
+    cohort = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
+    return Holdings(cohort, opt_outs, [*remarks, *named_copies({"": cohort.records})])
 
 
 def open_site(
@@ -40,6 +47,7 @@ def open_site(
     cohort: Cohort,
     limits: Limits,
     store: Path,
+    pictures: Path,
     amend: Callable[[Terms], Terms] = lambda terms: terms,
     masker: Masker | None = None,
 ) -> Site:
@@ -52,7 +60,9 @@ def open_site(
     place = variant.training_sites.index(name) if name in variant.training_sites else None
     splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place)
     unpooled = replace(variant, arms={key: arm for key, arm in variant.arms.items() if not arm.method.is_pooled})
-    terms = replace(Scope(unpooled, list(variant.origin.sites), len(variant.training_sites)).terms(), limits=limits)
+    terms = replace(
+        Scope(unpooled, list(variant.origin.sites), len(variant.training_sites)).terms(pictures), limits=limits
+    )
     return Site(name, splits, amend(terms), Store(store), masker)
 
 

@@ -45,7 +45,7 @@ class Policy(Settings):
 
     def conflicts(self, study: Study, site: str) -> Iterator[RefusedError]:
         """Those that need no data."""
-        variants = [variant for variant in study.variants if site in variant.origin.sites]
+        variants = [variant for variant in study.possible if site in variant.origin.sites]
         trained = [arm for variant in variants for arm in variant.arms.values() if not variant.is_test_site(site)]
         passing = [arm.name for arm in trained if arm.method.passes_models]
         if passing and not self.allow_models:

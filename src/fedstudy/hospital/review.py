@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from fedstudy.experiment.starts import network_problems
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.approval import Draft, name_in
@@ -31,12 +32,14 @@ def review(
 ) -> Review:
     study = load_study(study_file, parse_changes(changes))
     check_deployable(study)
+    if problems := list(network_problems(study, fetch=False)):
+        raise StudyError(*problems)
     site, rules = name_in(study, site), policy.read_policy(kit)
     variants = [variant for variant in study.variants if site in variant.origin.sites]
     sources = [load_source(source_file, variant.schema, site) for variant in variants]
     draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
     read = {one.digest(): one for one in (variant.schema for variant in variants)}
-    holdings = {digest: read_holdings(schema, draft.approval.source) for digest, schema in read.items()}
+    holdings = {digest: read_holdings(schema, draft.approval.source, study, kit) for digest, schema in read.items()}
     found = Review(kit, study, draft, rules, [(variant, holdings[variant.schema.digest()]) for variant in variants])
     if conflicts := list(_conflicts(found)):
         remedy = "Ask for the study to be changed, or change the policy."
@@ -51,8 +54,8 @@ def _conflicts(found: Review) -> Iterator[RefusedError]:
         ledger.require_budget(found.kit, found.study, name, None, rules.max_epsilon)
     except RefusedError as conflict:
         yield conflict
-    for variant, holdings in found.variants:
+    for variant, holdings in ((one, held) for each, held in found.variants for one in each.possible):
         try:
-            try_every_split(open_site(name, variant, holdings.cohort, rules.limits, found.kit), variant)
+            try_every_split(open_site(name, variant, holdings.cohort, rules.limits, found.kit, found.kit), variant)
         except RefusedError as conflict:
             yield conflict

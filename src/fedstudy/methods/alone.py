@@ -12,7 +12,7 @@ from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
 from fedstudy.methods.history import during, extended
-from fedstudy.methods.method import Arm, Fitted, Run, first_weights
+from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
 from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePredictor, own_name
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
@@ -46,10 +46,11 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     round: int
     epochs: int
+    first: Predictor | None = None  # only its weights, for a network that starts at the coordinator
 
     def within(self, site: Site) -> bool:
         arm = site.arm(self.arm, Arm)
-        most = arm.training.epochs
+        most = arm.method.epochs_alone(arm)
         if self.borrowed and isinstance(arm.method, Cycling):
             most = len(arm.method.share(most, self.borrowed.cycle))
         return (
@@ -82,7 +83,8 @@ class TrainAlone(AloneTask, Task[Progress]):
             )
         else:
             preprocessing = arm.pipeline(site.schema).fit_at(site, self.arm, self.trials)
-            weights = first_weights(arm, site.schema, site.seed, self.trials)
+            assert self.first or not network_of(arm).starts_at_coordinator
+            weights = self.first.weights if self.first else first_weights(arm, site.schema, site.seed, self.trials)
         best = Best.before_training(weights, len(self.trials))
         if self.borrowed:
             best = best.model_copy(
@@ -94,18 +96,21 @@ class TrainAlone(AloneTask, Task[Progress]):
         arm, best = site.arm(self.arm, Arm), version.best
         training, borrowed = arm.training, self.borrowed
         freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
-        rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.visiting)
+        rows = SiteTraining(
+            site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.fitted_here
+        )
         stepper = rows.stepper(Start(version.weights, training, version.optimiser, freeze))
-        budget = min(max(self.epochs, 1), training.epochs)
+        budget = min(max(self.epochs, 1), arm.method.epochs_alone(arm))
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}
         for epoch in range((self.round - 1) * training.local_epochs, last):
             loss = rows.epoch(stepper, earlier + epoch, best.active)
             if training.watched or epoch + 1 == last:
-                latest = {"train/loss": loss} | rows.validate(stepper.weights())
+                weights = stepper.weights()
+                latest = {"train/loss": loss} | rows.validate(weights, training.watched)
                 # A trial that stops within the round keeps its last epoch's figures.
                 figures = where_trials(best.active, latest, figures or latest)
-                best = best.after(epoch + 1, stepper.weights(), latest, training)
+                best = best.after(epoch + 1, weights, latest, training)
         progress = Progress(
             round=self.round,
             history=extended(version.progress.history, figures, version.best.active),
@@ -186,15 +191,20 @@ def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
 
 
 def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
-    training = run.arm.training
+    epochs = run.arm.method.epochs_alone(run.arm)
+    rounds = -(-epochs // run.arm.training.local_epochs)
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
-    for number in range(1, training.rounds + 1):
+    for number in range(1, rounds + 1):
+        first = None
+        if number == 1 and not borrowed and network_of(run.arm).starts_at_coordinator:
+            first = Predictor(preprocessing={}, weights=first_weights(run.arm, run.schema, run.seed, run.trials))
         tasks = {
             site: TrainAlone(
                 arm=run.arm.name,
                 trials=run.trials,
                 round=number,
-                epochs=run.epochs.get(site, training.epochs),
+                epochs=run.epochs.get(site, epochs),
+                first=first,
                 borrowed=borrowed,
             )
             for site, reached in progress.items()
@@ -206,7 +216,7 @@ def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
             run.checkpoints.save(f"{name} at {site}", reply)
         progress |= replies
         if replies:
-            run.advance(number / training.rounds)
+            run.advance(number / rounds)
     return Fitted(
         own=dict.fromkeys(progress, name),
         history={site: reached.history for site, reached in progress.items()},

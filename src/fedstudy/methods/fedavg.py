@@ -1,7 +1,7 @@
 """Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, fi
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Correction, Start
+from fedstudy.models.training import Training
 from fedstudy.seeds import generator
 
 _SHARE = "share"  # among the summed changes: what they are to be divided by
@@ -35,6 +36,13 @@ def by_trial(array: Floats, factors: NDArray[Any]) -> Floats:
 class RoundFigures(Message):
     figures: State  # "PART/METRIC": [trial]
     rows: State  # by PART: [trial]
+
+
+class Trained(NamedTuple):
+    sums: State  # to release
+    moved: State
+    sizes: Ints  # [trial] training rows
+    epochs: Ints  # [trial]: those behind the weights that were kept
 
 
 class _RoundTask(Message):
@@ -62,24 +70,30 @@ class TrainRound(_RoundTask, Task[Sums]):
         return f"round {self.round}"
 
     def run(self, site: Site) -> Sums:
-        return Sums(arrays=self.train(site)[0])
+        return Sums(arrays=self.train(site).sums)
 
-    def train(self, site: Site, offset: State | None = None) -> tuple[State, State, Ints]:
-        """The sums to release, how far the weights moved, and each trial's training rows."""
+    def train(self, site: Site, offset: State | None = None) -> Trained:
         arm, before = site.arm(self.arm, Arm), self.shared.weights
         assert isinstance(arm.method, FedAvg)
         rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
         stepper = rows.stepper(
             Start(before, arm.training, correction=arm.method.correction(), offset=offset), arm.method
         )
-        for epoch in range((self.round - 1) * arm.training.local_epochs, self.round * arm.training.local_epochs):
-            loss = rows.epoch(stepper, epoch, self.chosen)
+        epochs = arm.training.local_epochs
+        watched = arm.training.keep_best_local if epochs > 1 else None
+        best, choosing = Best.before_training(before, len(self.trials)), Training(keep_best=watched)
+        for epoch in range(epochs):
+            loss = rows.epoch(stepper, (self.round - 1) * epochs + epoch, self.chosen)
+            if watched:
+                best = best.after(epoch + 1, stepper.weights(), rows.validate(stepper.weights(), watched), choosing)
+        kept, still = best.weights if watched else stepper.weights(), network_of(arm).still(pick(before, 0))
         sizes = rows.inputs.sizes
         site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
 
-        moved = {name: after.astype(np.float64) - before[name] for name, after in stepper.weights().items()}
+        moved = {name: after.astype(np.float64) - before[name] for name, after in kept.items() if name not in still}
         share = arm.method.share(sizes) * self.chosen
-        return {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}, moved, sizes
+        sums = {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}
+        return Trained(sums, moved, sizes, best.epoch if watched else np.full(len(sizes), epochs))
 
 
 class ReviewRound(_RoundTask, Task[RoundFigures]):
@@ -94,9 +108,10 @@ class ReviewRound(_RoundTask, Task[RoundFigures]):
         )
         trained = site.store.find(self.version(), RoundFigures) or idle
         site.store.discard(self.version(rounds_ago=1))
-        rows = SiteTraining(site, site.arm(self.arm, Arm), self.trials, self.shared.preprocessing)
+        arm = site.arm(self.arm, Arm)
+        rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
         return RoundFigures(
-            figures=trained.figures | rows.validate(self.shared.weights),
+            figures=trained.figures | rows.validate(self.shared.weights, arm.training.watched),
             rows=trained.rows
             | {"validation": np.array([len(site.rows(trial, Part.VALIDATION)) for trial in self.trials])},
         )
@@ -191,7 +206,7 @@ class FedAvg(Method):
         changes = {
             name: by_trial(sums[name], 1 / np.maximum(sums[_SHARE], 1))
             for name, array in before.weights.items()
-            if np.issubdtype(array.dtype, np.floating)
+            if np.issubdtype(array.dtype, np.floating) and name in sums
         }
         parameters = {name: change for name, change in changes.items() if name not in buffers}
         steps, memory = self.server_step(parameters, before.memory, sums)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import SerializeAsAny
 
@@ -29,6 +29,21 @@ ModelKind = type
 TaskKinds = tuple[type[Task[Any]], ...]
 
 
+class Tally(Message):
+    """How an ensemble's copies fared. Arrays are [trial, copy], by the site that judged or for ALL."""
+
+    copies: list[str] = []  # the sites that tuned them
+    scores: State = {}
+    votes: State = {}
+
+
+class Earlier(NamedTuple):
+    """A saved ensemble that more sites join."""
+
+    base: Predictor
+    copies: Mapping[str, State]  # by site
+
+
 class Fitted(Message):
     """One arm's predictors for a batch of trials: a shared one, or one in each site's store."""
 
@@ -37,6 +52,8 @@ class Fitted(Message):
     history: dict[str, State] = {}  # by site, then "PART/METRIC": [round, trial], NaN where not run
     kept: State = {}  # by site or ALL: [trial], the epochs behind the kept weights
     remarks: list[str] = []  # what the report must say of this arm
+    tally: Tally | None = None
+    base: Predictor | None = None  # that an ensemble's copies were tuned from
 
 
 class Method(Settings):
@@ -62,6 +79,10 @@ class Method(Settings):
         """Whether a real site hands over a model that it has continued, or one that it has trained alone."""
         return self.passes_models and continued
 
+    def epochs_alone(self, arm: "Arm") -> int:
+        """The most for which a site trains a model of its own."""
+        return arm.training.epochs
+
     def fewest_sites(self, sites: int) -> int:
         """The fewest whose rows are in one of its totals, when so many train."""
         return sites
@@ -73,11 +94,12 @@ class Method(Settings):
 class Arm(Recipe):
     name: str
     method: SerializeAsAny[Method]
+    base: "Arm | None" = None  # of an ensemble
 
     @property
     def takes_totals(self) -> bool:
-        """A pooled model's threshold is chosen at the sites, as any shared model's is."""
-        return self.method.takes_totals or (self.method.is_pooled and self.threshold == "youden")
+        """A pooled model's threshold is chosen at the sites, as any shared model's is. So is a candidate judged."""
+        return self.method.takes_totals or bool(self.stage) or (self.method.is_pooled and self.threshold == "youden")
 
 
 class _Preprocessing(Message):
@@ -99,6 +121,8 @@ class Run:
     advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
     epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop
     left_out: str | None = None  # the training site that these trials only test on
+    ratings: State = field(default_factory=dict)  # for the final fit: an ensemble's scores, by site
+    earlier: Earlier | None = None
 
     @cached_property
     def sites(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A model in one site's store: what it continues from, what it is called, and when it may leave."""
 
+from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -12,9 +13,11 @@ from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message, State
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.boosting import Boosting
-from fedstudy.models.model import Predictor
+from fedstudy.models.model import Model, Predictor
+from fedstudy.models.network import Network
 from fedstudy.models.summed import Summable
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem, counted
 
 
 class Cycling(Method):
@@ -41,6 +44,11 @@ class Borrowed(Message):
     visiting: bool = False  # its preprocessing is all sites', and it passes by training rows of one class
     first_epoch: int = 0  # where the rate schedule and the order of rows go on from
     cycle: int = 0
+    everyones: bool = False  # its preprocessing is all sites'
+
+    @property
+    def fitted_here(self) -> bool:
+        return self.visiting or self.everyones
 
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
         # Under dp the labels must not decide whether the model moves.
@@ -49,7 +57,13 @@ class Borrowed(Message):
 
     def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
         fitted = self.predictor.preprocessing
-        return fitted if self.visiting else arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
+        return fitted if self.fitted_here else arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
+
+
+def freeze_problems(model: Model, freeze: int) -> Iterator[Problem]:
+    stages = len(model.stages()) if isinstance(model, Network) else 0
+    if freeze > stages:
+        yield Problem("freeze", f"The model has {counted(stages, 'stage')} to freeze.", "Lower it.")
 
 
 def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None) -> str:

@@ -15,14 +15,18 @@ from fedstudy.evaluation.scoring import by_trial, logits_of
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import State, pick
+from fedstudy.models.image_network import ImageNetwork
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.network import Network, Start, Stepper
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
 if TYPE_CHECKING:
+    from fedstudy.models.image_stepper import ImageStepper
     from fedstudy.models.loop import Loop
     from fedstudy.models.private_stepper import PrivateStepper
+
+    AnyStepper = Stepper | ImageStepper | PrivateStepper
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,14 @@ class SiteTraining:
         pipeline = self.recipe.pipeline(self.site.schema)
         return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
 
-    def stepper(self, start: Start, method: Settings | None = None) -> "Stepper | PrivateStepper":
+    def stepper(self, start: Start, method: Settings | None = None) -> "AnyStepper":
         """`method` is given unless the site trains alone, which is the same under every method."""
         network, dp = self.recipe.model, self.recipe.dp
         assert isinstance(network, Network), "the study check refuses any other model"
+        if dp is None and isinstance(network, ImageNetwork):
+            from fedstudy.models.image_stepper import ImageStepper
+
+            return ImageStepper(network, start)
         if dp is None:
             return network.stepper(start)
         from fedstudy.models.private_stepper import PrivateStepper
@@ -61,13 +69,14 @@ class SiteTraining:
         """
         rows, digest = self.inputs.sizes[trial], hashlib.sha256()
         inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
+        inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
         given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
         for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
             for name, array in sorted(state.items()):
                 digest.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
 
-    def epoch(self, stepper: "Stepper | PrivateStepper", epoch: int, active: Mask) -> Floats:
+    def epoch(self, stepper: "AnyStepper", epoch: int, active: Mask) -> Floats:
         """Epochs count from 0 across rounds. Without dp, every method shows a site's rows in the same order."""
         if self.recipe.dp:
             from fedstudy.models.private_stepper import PrivateStepper
@@ -76,17 +85,19 @@ class SiteTraining:
             loss = stepper.epoch(self.inputs, self._loop.class_weights, epoch, active)
         else:
             rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
-            loss = self._loop.epoch(cast(Stepper, stepper), self.inputs, epoch, rngs, active)
+            if self.inputs.pixels:
+                loss = cast("ImageStepper", stepper).epoch(self.inputs, self._loop.class_weights, epoch, rngs, active)
+            else:
+                loss = self._loop.epoch(cast(Stepper, stepper), self.inputs, epoch, rngs, active)
         if not all(np.isfinite(array).all() for array in stepper.weights().values()):
             raise NotFiniteError
         return loss
 
-    def validate(self, weights: State) -> State:
+    def validate(self, weights: State, watched: str | None) -> State:
         """The loss that is trained on, and the watched metric. NaN without validation rows."""
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
         figures = {"validation/loss": self._loop.loss(logits - predictor.shift[:, None], inputs, self._thinning)}
-        watched = self.recipe.training.watched
         if watched and watched != "loss":
             counts = (
                 Marks.of(*rows).count() for rows in by_trial(logits, inputs, predictor.bars(self.recipe.threshold))

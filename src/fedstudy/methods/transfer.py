@@ -9,10 +9,9 @@ from pydantic import Field
 from fedstudy.data.codes import Spelling, code
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
-from fedstudy.methods.own_model import Borrowed
+from fedstudy.methods.own_model import Borrowed, freeze_problems
 from fedstudy.models.model import Continuing, Model
-from fedstudy.models.network import Network
-from fedstudy.problems import Problem, counted, suggest
+from fedstudy.problems import Problem, suggest
 
 LARGEST = "largest"
 
@@ -56,6 +55,4 @@ class Transfer(Method):
                 f'"{self.source}" is not a site that trains.',
                 suggest(self.source, [LARGEST, *training_sites]),
             )
-        stages = len(model.stages()) if isinstance(model, Network) else 0
-        if self.freeze > stages:
-            yield Problem("freeze", f"The model has {counted(stages, 'stage')} to freeze.", "Lower it.")
+        yield from freeze_problems(model, self.freeze)

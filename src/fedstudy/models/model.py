@@ -2,21 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
 from fedstudy.data.records import Floats, Ints, Mask
-from fedstudy.data.schema import Schema
+from fedstudy.data.schema import Kind, Schema
 from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
+from fedstudy.preprocess.images import pipeline_kind
+from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
 from fedstudy.preprocess.step import FromSums, Preprocess
 from fedstudy.problems import Problem
-from fedstudy.settings import Settings
+from fedstudy.settings import UNLESS_SET, Settings
+
+ANYWHERE = "anywhere"
 
 Threshold = float | Literal["youden"] | None
 
@@ -24,6 +27,7 @@ Threshold = float | Literal["youden"] | None
 class Model(Settings):
     type: str
 
+    takes: ClassVar[Kind] = "table"
     takes_gaps: ClassVar[bool] = False
 
     @abstractmethod
@@ -78,10 +82,14 @@ class Model(Settings):
         """How many numbers it holds, and how many it makes for each row. Batches are cut by these."""
         return classes, classes
 
-    def scores(self, states: State, features: NDArray[np.float32]) -> Floats:
+    def outputs_for(self, states: State, inputs: Inputs) -> Floats:
+        return self.outputs(states, inputs.features)
+
+    def scores(self, states: State, inputs: Inputs | NDArray[np.float32]) -> Floats:
         """[trial, row, class] logits."""
+        outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self.outputs(states, inputs)
         # Rounded, so that equal rows tie wherever they stand in the matrix.
-        logits = self.outputs(states, features).astype(np.float32).astype(np.float64)
+        logits = outputs.astype(np.float32).astype(np.float64)
         return np.concatenate([np.zeros_like(logits), logits], axis=-1) if logits.shape[-1] == 1 else logits
 
 
@@ -111,9 +119,11 @@ class Recipe(Preprocessed):
     training: Training
     threshold: Threshold
     dp: DifferentialPrivacy | None = None
+    stage: Annotated[int | None, UNLESS_SET] = None  # of [select], in which it is a candidate
 
     def pipeline(self, schema: Schema) -> Pipeline:
-        return Pipeline(schema, self.preprocess, self.training.balance, self.model.steps, private=self.dp is not None)
+        kind = pipeline_kind(schema)
+        return kind(schema, self.preprocess, self.training.balance, self.model.steps, private=self.dp is not None)
 
     def recipe_digest(self) -> str:
         """Equal for arms that train alike, so that they can share work."""
@@ -131,13 +141,25 @@ class Predictor(Message):
     preprocessing: State
     weights: State
     chosen: State = {}  # `bars`, once a threshold has been chosen from rows
+    copies: list[State] = []  # of an ensemble, in place of `weights`
+    votes: State = {}  # [trial, copy], by a training site's place or for ANYWHERE
 
     def of_trials(self, trials: slice | Ints) -> "Predictor":
-        return Predictor(**{name: pick(state, trials) for name, state in self})
+        states = {name: pick(state, trials) for name, state in self if name != "copies"}
+        return Predictor(**states, copies=[pick(copy, trials) for copy in self.copies])
 
-    def logits(self, model: Model, inputs: NDArray[np.float32], place: int | None = None) -> Floats:
+    def voters(self, place: int | None = None) -> list[tuple[State, Floats]]:
+        """Each set of weights, with its share [trial] of the logits."""
+        if not self.copies:
+            return [(self.weights, np.ones(len(self.shift)))]
+        return list(zip(self.copies, self.votes.get(str(place), self.votes[ANYWHERE]).T, strict=True))
+
+    def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
         """[trial, row, class], after any prior correction."""
-        return model.scores(model.at_site(self.weights, place), inputs) + self.shift[:, None]
+        each = (
+            model.scores(model.at_site(own, place), inputs) * vote[:, None, None] for own, vote in self.voters(place)
+        )
+        return sum(each, self.shift[:, None])
 
     @property
     def shift(self) -> Floats:

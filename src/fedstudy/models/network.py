@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,6 +48,8 @@ class Stepper(Protocol):
 
 
 class Network(Continuing):
+    starts_at_coordinator: ClassVar[bool] = False  # a site is sent the first weights, and need fetch none
+
     @abstractmethod
     def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
         """One trial's first weights, named as the module's state_dict names them."""
@@ -63,6 +65,19 @@ class Network(Continuing):
     def frozen(self) -> int:
         """How many of the stages it never trains, whatever the method."""
         return 0
+
+    def fix(self, module: "nn.Module", also: int) -> None:
+        """Freezes its own stages, and the first `also`."""
+        for stage in self.stages()[: max(also, self.frozen())]:
+            # In evaluation mode, BatchNorm's running statistics stay as they are too.
+            module.get_submodule(stage).requires_grad_(False).eval()
+
+    def still(self, weights: State) -> set[str]:
+        """Names that training never changes, so that no update need carry them."""
+        return set()
+
+    def shapes(self, width: int, classes: int) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.start(width, classes, np.random.default_rng(0)).items()}
 
     def mixing_layers(self, width: int, classes: int) -> list[str]:
         """The layers, such as an unfrozen BatchNorm, through which one record changes another's gradient."""

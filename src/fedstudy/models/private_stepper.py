@@ -1,14 +1,17 @@
 """DP-SGD (Abadi et al. 2016) through Opacus, one trial after another."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedstudy.data.records import Floats, Mask
+from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.models.device import seeded
+from fedstudy.models.image_stepper import shown
 from fedstudy.models.keystream import Keystream
 from fedstudy.models.loop import one_core
 from fedstudy.models.loss import row_losses
@@ -36,8 +39,8 @@ class _KeyedOptimizer(DPOptimizer):  # type: ignore[misc]
         noise = torch.from_numpy(self.stream.normal(sum(sizes)) * (self.noise_multiplier * self.max_grad_norm))
         for parameter, part in zip(self.params, torch.split(noise, sizes), strict=True):
             # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
-            noised = parameter.summed_grad.double() + part.view_as(parameter)
-            parameter.grad = noised.to(parameter.dtype)
+            noised = parameter.summed_grad.cpu().double() + part.view_as(parameter)
+            parameter.grad = noised.to(parameter)
 
 
 class _PrivateLearner:
@@ -58,16 +61,17 @@ class _PrivateLearner:
             expected_batch_size=rows * mechanism.sample_rate,
         )
 
-    def epoch(self, features: Tensor, labels: Tensor, weights: Tensor, rate: float, keys: Keys) -> float:
+    def epoch(self, show: Callable[[Ints], Tensor], labels: Tensor, weights: Tensor, rate: float, keys: Keys) -> float:
         """The mean loss of the rows that were drawn."""
         batches = Keystream(keys("sampling")).poisson_batches(len(labels), steps_per_epoch(len(labels), self._training))
         self._optimiser.stream = Keystream(keys("noise"))
         total = 0.0
-        for rows in map(torch.from_numpy, batches):
+        for rows in batches:
             stop_if_cancelled()
             self._optimiser.zero_grad(set_to_none=True)
             if len(rows):
-                loss = (row_losses(self._module(features[rows]), labels[rows], self._training) * weights[rows]).sum()
+                logits = self._module(show(rows)).cpu()
+                loss = (row_losses(logits, labels[rows], self._training) * weights[rows]).sum()
                 torch.autograd.backward(loss)
                 total += loss.item()
             else:
@@ -96,17 +100,25 @@ class PrivateStepper(Learners):
         if not max(self._epochs, default=-1) < epoch < training.epochs:
             raise ValueError(f"The privacy budget does not cover epoch {epoch}")
         self._epochs.append(epoch)
-        with one_core(), using_opacus():
+        with nullcontext() if inputs.pixels else one_core(), using_opacus():
             for trial in np.flatnonzero(inputs.sizes * active).tolist():
                 rows = int(inputs.sizes[trial])
                 if trial not in self._private:
                     self._private[trial] = _PrivateLearner(self._learners[trial], self._start, self._dp, rows)
-                labels = inputs.labels[trial, :rows]
-                losses[trial] = self._private[trial].epoch(
-                    torch.from_numpy(inputs.features[trial, :rows]),
-                    torch.from_numpy(labels),
-                    torch.from_numpy(class_weights[trial, labels]).float(),
-                    training.rate(epoch),
-                    partial(self._keys[trial], self._epochs),
-                )
+                labels, keys = inputs.labels[trial, :rows], partial(self._keys[trial], self._epochs)
+                # Draws go by a record's place in its batch. Were they known, one record would change the others' parts.
+                rng = np.random.default_rng(int.from_bytes(keys("augment")))
+                with seeded(int(rng.integers(2**63))):
+                    losses[trial] = self._private[trial].epoch(
+                        self._shown(inputs, trial, rng),
+                        torch.from_numpy(labels),
+                        torch.from_numpy(class_weights[trial, labels]).float(),
+                        training.rate(epoch),
+                        keys,
+                    )
         return losses
+
+    def _shown(self, inputs: Inputs, trial: int, rng: np.random.Generator) -> Callable[[Ints], Tensor]:
+        if inputs.pixels:
+            return shown(self._learners[trial].module, inputs.pixels[trial], self._start.training, rng)
+        return lambda rows: torch.from_numpy(inputs.features[trial, rows])

@@ -19,6 +19,7 @@ from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.correlated import KEPT, Correlated
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
 from fedstudy.preprocess.impute import Count
+from fedstudy.preprocess.pixels import Pixels
 from fedstudy.preprocess.ranks import extreme, middle, rank_search
 from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
 from fedstudy.preprocess.sifting import Sifting
@@ -33,6 +34,7 @@ class Inputs:
     features: NDArray[np.float32]  # [trial, row, input]
     labels: Ints  # [trial, row]
     sizes: Ints  # [trial]
+    pixels: list[Pixels] | None = None  # by trial, in place of any features
 
     @property
     def present(self) -> Mask:
@@ -82,6 +84,10 @@ class Pipeline:
         if settings.scale == "minmax":
             steps += rank_search("extreme", unbounded(schema), extreme)
         return steps + self.model_steps(self)
+
+    def unfitted(self) -> State:
+        """The state before the first step."""
+        return declared.state(self.schema, self.settings) if self._declared else {}
 
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
         inputs = encoded(self.schema, self.settings, state, features, groups)
@@ -136,7 +142,7 @@ class Pipeline:
         return self._fit(lambda task: task.run(site).alone(), arm, trials)
 
     def _fit(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
-        fitted = stack([declared.state(self.schema, self.settings)] * len(trials)) if self._declared else {}
+        fitted = stack([self.unfitted()] * len(trials))
         for at, step in enumerate(self.steps()):
             sums = total(Summarise(arm=arm, trials=list(trials), step=at, fitted=fitted))
             fitted = stack([step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))])
@@ -158,7 +164,7 @@ class Pipeline:
         return site.remember(
             f"inputs of {part.name}",
             key,
-            lambda: self._padded(fitted, lambda: (site.rows(trial, part) for trial in trials), cross_fit=False),
+            lambda: self.padded(fitted, lambda: (site.rows(trial, part) for trial in trials), cross_fit=False),
         )
 
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
@@ -167,10 +173,10 @@ class Pipeline:
         return site.remember(
             f"inputs of {Part.TRAIN.name}",
             key,
-            lambda: self._padded(fitted, lambda: self.training_rows(site, fitted, trials), cross_fit),
+            lambda: self.padded(fitted, lambda: self.training_rows(site, fitted, trials), cross_fit),
         )
 
-    def _padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
+    def padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
         sizes = np.array([len(rows) for rows in each()])
         features = np.zeros((len(sizes), sizes.max(), self.width), dtype=np.float32)
         labels = np.zeros(features.shape[:2], dtype=np.int64)

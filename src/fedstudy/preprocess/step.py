@@ -4,10 +4,21 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field, field_validator
 
+from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.outliers import Detector
 from fedstudy.data.records import Rows
+from fedstudy.data.schema import Kind
 from fedstudy.federation.wire import State
-from fedstudy.settings import Settings
+from fedstudy.settings import UNLESS_SET, Settings
+
+LARGEST = "largest"
+MAX_SIDE = 1_024  # pixels or voxels
+TABLE_KEYS = ("impute", "encode", "scale", "smoothing", "outliers", "drop_correlated")
+# Each kind's keys, with the defaults that its models share.
+IMAGING: dict[Kind, dict[str, Any]] = {
+    "image": {"size": 224, "normalise": "network", "window": None},
+    "volume": {"spacing": [1.0] * 3, "mask_margin": 0.2, "size": LARGEST, "normalise": "standard", "window": None},
+}
 
 
 class Preprocess(Settings):
@@ -17,6 +28,42 @@ class Preprocess(Settings):
     smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
     outliers: list[Detector] = []
     drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None
+    size: Annotated[int | list[int] | Literal["largest"] | None, UNLESS_SET] = None
+    normalise: Annotated[Literal["network", "macenko", "standard", "none"] | None, UNLESS_SET] = None
+    window: Annotated[list[float] | None, UNLESS_SET] = None
+    spacing: Annotated[list[float] | None, UNLESS_SET] = None  # millimetres
+    mask_margin: Annotated[Annotated[float, Field(ge=0, le=10)] | None, UNLESS_SET] = None
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _sides(cls, given: Any) -> Any:
+        sides = given if isinstance(given, list) else [given]
+        if given in (None, LARGEST) or all(type(side) is int and 8 <= side <= MAX_SIDE for side in sides):
+            return given
+        raise ValueError(
+            f'This is not a size. Give sides from 8 to {MAX_SIDE:,} as whole numbers, or for scans "largest".'
+        )
+
+    @field_validator("spacing", mode="before")
+    @classmethod
+    def _by_axis(cls, given: Any) -> Any:
+        each = given if isinstance(given, list) else [given] * 3
+        if given is None or (len(each) == 3 and all(type(one) in (int, float) and 0.01 <= one <= 100 for one in each)):
+            return given and each
+        raise ValueError("This is not a spacing. Give millimetres from 0.01 to 100, as one number or as [x, y, z].")
+
+    @field_validator("window")
+    @classmethod
+    def _rises(cls, window: list[float] | None) -> list[float] | None:
+        if window is not None and (len(window) != 2 or window[0] >= window[1]):
+            raise ValueError("This is not a window. Write [the value that is black, the one that is white].")
+        return window
+
+    def rendering(self) -> Rendering:
+        window = tuple(self.window) if self.window else None
+        if self.spacing:
+            return Rendering(window, spacing=tuple(self.spacing), mask_margin=self.mask_margin or 0.0)
+        return Rendering(window, self.size if isinstance(self.size, int) else 0, self.normalise == "macenko")
 
     @field_validator("outliers", mode="before")
     @classmethod

@@ -1,10 +1,11 @@
 """The answer in plain words. Every claim follows from a verdict in comparisons.csv."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 from fedstudy.data.simulate import HOLDOUT
-from fedstudy.evaluation.compare import FEW_CASES, Comparison
+from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
@@ -14,6 +15,7 @@ from fedstudy.study.study import MEAN
 # A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
 UNTESTED = "no verdict"
 
+_USEFUL = 0.05  # half an interval's width
 _SIDES = {
     "federated": "training together",
     "transfer": "fine-tuning one hospital’s model",
@@ -252,9 +254,25 @@ def _overall_cautions(view: View) -> list[str]:
             f'{many} of class "{view.classes[rarest]}" took part in testing. '
             "With so few, a verdict is wrong more often than its p-value says."
         )
+    if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
+        cautions += _too_few(view, sum(tested), fewest)
     if borrowers := [site for site in view.tested if view.borrowing(site)]:
         cautions.append(_borrowed(view, borrowers))
     return cautions
+
+
+def _too_few(view: View, patients: int, fewest: int) -> list[str]:
+    """How little so small a test set can show, and how large one would have to be."""
+    widths = [(found.high - found.low) / 2 for found in (view.summary[arm, MEAN, view.metric] for arm in view.arms)]
+    known = [width for width in widths if width > 0]
+    if fewest >= LEAST_FOR_VERDICT or not known or (reach := statistics.median(known)) <= _USEFUL:
+        return []
+    needed = float(f"{patients * (reach / _USEFUL) ** 2:.1g}")
+    return [
+        f"The test set is too small to name a winner. Each arm’s {metric_name(view.metric)} is known only to about "
+        f"±{reach:.2f}, so their order may be chance, and no more trials can mend that. It would take roughly "
+        f"{needed:,.0f} test patients to know it to ±{_USEFUL:g}."
+    ]
 
 
 def _site_cautions(view: View, site: str) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fedstudy.data.imaging.originals import REASONS
 from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES, QUARTERS
 from fedstudy.methods.method import ALL
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
@@ -18,6 +19,7 @@ _REASONS = {
     "no_label": "No outcome",
     "too_many_gaps": "Too many missing values",
     "duplicate": "Duplicate row",
+    **REASONS,
 }
 _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 _SITES_ACROSS = 7
@@ -45,7 +47,8 @@ class Cohort:
         return [ALL, *sites] if len(sites) > 1 else sites
 
     def flow(self, item: str, site: str = ALL, unit: str = "records") -> float:
-        return self._values[site, "flow", item, "", unit]
+        key = (site, "flow", item, "", unit)
+        return self._values.get(key, 0) if item in REASONS else self._values[key]
 
     def exclusions(self) -> dict[str, float]:
         return {words: self.flow(reason) for reason, words in _REASONS.items() if self.flow(reason)}

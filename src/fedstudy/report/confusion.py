@@ -21,10 +21,12 @@ def confusion(view: View, part: str) -> list[tuple[Table, Table]]:
     """For each arm, its matrix and its rates by class."""
     table, classes = view.tables.confusion, view.classes
     chosen = table[(table["site"] == ALL) & (table["part"] == part)]
+    # A few scans have means such as 2.3, which are harder to read than their sums.
+    times = view.record.trials if view.kind == "volume" else 1
     matrices: dict[str, Floats] = {}
     for arm, true, predicted, records in rows_of(chosen, "method", "true", "predicted", "count"):
         matrix = matrices.setdefault(arm, np.zeros((len(classes), len(classes))))
-        matrix[classes.index(true), classes.index(predicted)] = records
+        matrix[classes.index(true), classes.index(predicted)] = records * times
     return [
         (_matrix(matrix, classes, str(view.arms[arm])), _by_class(matrix, classes)) for arm, matrix in matrices.items()
     ]

@@ -3,8 +3,9 @@
 import math
 
 from fedstudy.data.outliers import FACTOR, IQRS, SDS
+from fedstudy.evaluation.copies import AT_OTHER_SITES
 from fedstudy.evaluation.curation import HIGHLY_CORRELATED
-from fedstudy.experiment.curation import COLUMN_COUNTS, ROW_COUNTS
+from fedstudy.experiment.curation import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.report.table import HIDDEN, Cell, Row, Table
@@ -45,6 +46,17 @@ def by_site(view: View) -> Table:
         # A column that is constant at two sites is not two columns.
         totals = [_count(curated.count(statistic)) for statistic in ("included", *ROW_COUNTS)]
         rows.append(Row(site_name(ALL), totals + [Cell("")] * len(COLUMN_COUNTS), "total"))
+    return Table("Site", ["Records", *counts.values()], rows)
+
+
+def any_copies(view: View) -> bool:
+    return any(map(view.curated.count, COPY_COUNTS))
+
+
+def copies(view: View) -> Table:
+    counts = {name: title for name, title in COPY_COUNTS.items() if not (view.real and name == AT_OTHER_SITES)}
+    sites = view.curated.sites
+    rows = [Row(site, [_count(view.curated.count(name, site)) for name in ("included", *counts)]) for site in sites]
     return Table("Site", ["Records", *counts.values()], rows)
 
 

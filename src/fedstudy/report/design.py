@@ -18,8 +18,10 @@ _WHAT_ARMS_DO = {
     "scaffold": "Federated, as fedavg, with each hospital’s steps corrected for how its patients differ.",
     "fedopt": "Federated, as fedavg, with the averaged change passed through an optimiser.",
     "incremental": "Federated: one model visits the hospitals in turn, and each trains it further.",
+    "ensemble": "Federated: each hospital fine-tunes a copy of a shared model, and the copies vote with weights.",
     "exact": "Federated: hospitals send only sums, which give the same model as pooling their rows.",
 }
+_IMAGES = {"image": "Each record’s picture, and no column.", "volume": "Each record’s scan, and no column."}
 _RECIPE = {"model": "Model", "training": "Training", "preprocess": "Preprocessing"}
 
 
@@ -33,10 +35,11 @@ def design(view: View) -> dict[str, str]:
     return {
         "Sites": _sites(view),
         "Outcome": f"{outcome} {rule(view)}",
-        "Features": f"{counted(len(data['columns']), 'column')}.",
+        "Features": _IMAGES.get(view.kind) or f"{counted(len(data['columns']), 'column')}.",
         "Splits": _splits(view),
         "Trials": f"{_trials(view)} The study’s seed is {seed}.",
-        **{heading: _spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items() if usual.settings[key]},
+        **({"Selection": "The settings below hold the winners."} if view.stages else {}),
+        **{heading: spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items() if usual.settings[key]},
         "Saved models": "Trained once more, on every row of the training sites."
         if view.settings["evaluation"]["final_fit"]
         else f"Those of the first trial{', with no training site left out' if view.leaves_sites_out else ''}.",
@@ -50,7 +53,7 @@ def arms_table(view: View) -> Table:
         does = _WHAT_ARMS_DO.get(method["type"], "Federated.")
         if arm.kind != "majority":
             method |= {f"{key}.{name}": value for key in _RECIPE for name, value in _changes(arm, usual, key).items()}
-        rows.append(Row(arm.name, [Cell(does, style="prose"), Cell(_spelt(method), style="prose")]))
+        rows.append(Row(arm.name, [Cell(does, style="prose"), Cell(spelt(method), style="prose")]))
     return Table("Arm", ["What it is", "Its own settings"], rows)
 
 
@@ -94,6 +97,8 @@ def _sites(view: View) -> str:
     else:
         detail = {"label-skew": f", ks = {simulate['ks']}", "dirichlet": f", alpha = {simulate['alpha']}"}
         text += f", dealt at random from one source (split = {simulate['split']}{detail.get(simulate['split'], '')})."
+    if points := (simulate or {}).get("histogram_shift"):
+        text += f" Their intensities were bent by random rising curves of {listing(points, most=20)} control points."
     untrained = [site for site in view.tested if site not in view.training]
     return text + (f" Tested on, but never trained on: {listing(untrained)}." if untrained else "")
 
@@ -135,12 +140,12 @@ def _in_use(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _spelt(settings: dict[str, Any]) -> str:
+def spelt(settings: dict[str, Any]) -> str:
     """As a study file would have them, where `false` switches a setting off."""
     return ", ".join(f"{name} = {_value(value)}" for name, value in settings.items())
 
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{ {_spelt(_in_use(value))} }}"
+        return f"{{ {spelt(_in_use(value))} }}"
     return value if isinstance(value, str) else json.dumps(False if value is None else value, ensure_ascii=False)

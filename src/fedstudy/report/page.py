@@ -3,20 +3,25 @@
 from pathlib import Path
 
 from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
+from fedstudy.evaluation.pictures.gallery import PICTURES, galleries
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
 from fedstudy.files import folder_name, write_whole
-from fedstudy.report import answer, curation, design, privacy, result_tables, thresholds, training_rows
+from fedstudy.report import answer, choices, curation, design, privacy, result_tables, thresholds, training_rows
 from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
 from fedstudy.report.cohort_tables import Cohort
 from fedstudy.report.confusion import confusion
 from fedstudy.report.figures.boxes import boxes
 from fedstudy.report.figures.canvas import Picture, drawing
+from fedstudy.report.figures.consortium import by_number_of_sites
 from fedstudy.report.figures.curves import calibration_curves, decision_curves, precision_curves, roc_curves
 from fedstudy.report.figures.forest import forests, variants_forest
+from fedstudy.report.figures.images import class_counts, tumour_positions
 from fedstudy.report.figures.importance import importance_figures
 from fedstudy.report.figures.spread import spread_figure
 from fedstudy.report.figures.training import training_curves
+from fedstudy.report.figures.validation import validation_against_test, votes
+from fedstudy.report.galleries import Album
 from fedstudy.report.odds_ratios import odds_ratios
 from fedstudy.report.ranking import ranking
 from fedstudy.report.spread import spread_table
@@ -40,9 +45,13 @@ _FAMILIES = {
     "spread": spread_figure,
     "importance": importance_figures,
     "training": training_curves,
+    "classes": class_counts,
+    "validation": validation_against_test,
+    "votes": votes,
 }
 _HELPERS = {
     "answers": answer,
+    "choices": choices,
     "curation": curation,
     "design": design,
     "tables": result_tables,
@@ -69,17 +78,20 @@ def write_report(results: Results) -> None:
     views = views_of(results, record)
     several = len(views) > 1
     with drawing():
-        overview = _saved(list(variants_forest(views)) if several else [], figures)
+        overview = _saved([*by_number_of_sites(views), *variants_forest(views)] if several else [], figures)
         chapters = [
-            (view, _pictures(view, figures / folder_name(view.name) if several else figures))
-            for view in views[:MOST_VARIANTS]
+            _chapter(view, figures / folder_name(view.name) if several else figures) for view in views[:MOST_VARIANTS]
         ]
     page = render("page.html", record=record, views=views, overview=overview, chapters=chapters, **_HELPERS)
     write_whole(results.folder / REPORT, page)
 
 
-def _pictures(view: View, folder: Path) -> dict[str, list[Picture]]:
-    return {name: _saved(list(family(view)), folder) for name, family in _FAMILIES.items()}
+def _chapter(view: View, folder: Path) -> tuple[View, dict[str, list[Picture]], Album]:
+    found = galleries(view.tables.folder / PICTURES / folder_name(view.name))
+    album = Album.of(found, list(view.record.sites), list(view.arms))
+    pictures = {name: _saved(list(family(view)), folder) for name, family in _FAMILIES.items()}
+    # It shows single patients, so it is on the page only for as long as their pictures are.
+    return view, pictures | {"positions": list(tumour_positions(view, album.positions))}, album
 
 
 def _saved(pictures: list[Picture], folder: Path) -> list[Picture]:

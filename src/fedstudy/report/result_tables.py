@@ -2,7 +2,9 @@
 
 import math
 
+from fedstudy.evaluation.classic import BONFERRONI, DUNN
 from fedstudy.evaluation.compare import Comparison
+from fedstudy.evaluation.intervals import ALPHA
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.methods.method import ALL
 from fedstudy.report.answer import answer, verdict_of
@@ -113,6 +115,22 @@ def classic_tests(view: View) -> dict[str, list[Table]]:
             ]
         tables[site] = [Table("", [capital(metric_name(metric)) for metric in metrics], rows)]
     return tables
+
+
+def pairwise_matrix(view: View) -> list[Table]:
+    """The classic tests between every two arms, overall and on the study's metric."""
+    table = view.tables.classic_tests
+    own = table[(table["site"] == MEAN) & (table["metric"] == view.metric) & table["test"].isin([BONFERRONI, DUNN])]
+    found = {frozenset(pair): p for *pair, p in rows_of(own, "method", "reference", "p")}
+
+    def cell(p: float) -> Cell:
+        return Cell("" if math.isnan(p) else p_value(p), style="shade3" if p < ALPHA else "")
+
+    if not found:
+        return []
+    rows = [Row(arm, [cell(found.get(frozenset((arm, other)), math.nan)) for other in view.arms]) for arm in view.arms]
+    caption = f"{capital(own['test'].iloc[0])}: p for each pair of arms, on overall {metric_name(view.metric)}"
+    return Table("", list(view.arms), rows, caption=caption).narrowed(_ARMS_ACROSS + 2)
 
 
 def variant_answers(views: list[View]) -> Table:

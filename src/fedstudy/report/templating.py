@@ -17,7 +17,9 @@ def render(template: str, **names: object) -> str:
         lstrip_blocks=True,
     )
     # As an image, a figure keeps its ids and styles to itself.
-    templates.filters["data_url"] = lambda svg: f"data:image/svg+xml;base64,{b64encode(svg).decode()}"
+    templates.filters["data_url"] = lambda image, kind="svg+xml": (
+        f"data:image/{kind};base64,{b64encode(image).decode()}"
+    )
     # As globals, they reach imported macros too.
     templates.globals.update(names, words=words, counted=counted, listing=listing)
     return templates.get_template(template).render()

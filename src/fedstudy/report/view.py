@@ -76,6 +76,15 @@ class View:
     arms: dict[str, Arm]
     tables: Results
     real: bool  # the sites are hospitals, not simulated
+    planned: dict[str, Any]  # as `settings`, before any selection
+
+    @property
+    def kind(self) -> str:
+        return str(self.settings["data"]["kind"])
+
+    @property
+    def stages(self) -> list[dict[str, Any]]:
+        return list(self.planned.get("select", []))
 
     @property
     def metric(self) -> str:
@@ -137,7 +146,7 @@ class View:
     @cached_property
     def curated(self) -> Curated:
         rows = rows_of(self.tables.cohort, *COLUMNS["cohort"][1:])
-        return Curated(rows, has_ids=bool(self.settings["data"]["patient"]))
+        return Curated(rows, has_ids=bool(self.settings["data"]["patient"]) or self.kind != "table")
 
     def named(self, arms: list[str]) -> str:
         return "every arm" if len(arms) == len(self.arms) > 1 else listing(arms, most=12)
@@ -233,7 +242,8 @@ class View:
 
 
 def views_of(results: Results, record: RunRecord) -> list[View]:
-    resolved = record.study["variants"]
+    planned = record.study["variants"]
+    resolved = {name: record.variants[name].selected or settings for name, settings in planned.items()}
     names = list(dict.fromkeys(arm for variant in resolved.values() for arm in variant["methods"]))
     split = {table: groups_of(getattr(results, table), "variant") for table in COLUMNS}
     return [
@@ -254,6 +264,7 @@ def views_of(results: Results, record: RunRecord) -> list[View]:
                 },
             ),
             real=bool(record.run),
+            planned=planned[name],
         )
         for name, settings in resolved.items()
     ]

@@ -12,7 +12,9 @@ from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import listing
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.ensembles import with_base
 from fedstudy.study.findings import Findings, S, Table
+from fedstudy.study.imaging import arm_problems, model_problems, with_defaults
 from fedstudy.study.origin import clashes
 from fedstudy.study.privacy import DECLARED, declared_problems, dp_problems
 
@@ -38,7 +40,7 @@ def resolve_arms(
     for one, other in clashes(tables):
         findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
 
-    arms = {}
+    arms, kind = {}, schema.kind if schema else model.takes if model else "table"
     for name, given in tables.items():
         if given is False:
             continue
@@ -54,29 +56,36 @@ def resolve_arms(
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, key, findings):
+            misfits = list(model_problems(arm_model, kind)) if schema and findings.sound("data.kind") else []
             arm_model = method.fixed_model or arm_model
-            usual = arm_model.usual_preprocess() | (
-                DECLARED if dp and (isinstance(arm_model, Network) or method.fixed_model) else {}
-            )
+            declared = dp and kind == "table" and (isinstance(arm_model, Network) or method.fixed_model)
+            usual = arm_model.usual_preprocess() | (DECLARED if declared else {})
             arms[name] = arm = Arm(
                 name=name,
                 method=method,
                 model=arm_model,
                 training=arm_model.trained_by(arm_training),
-                preprocess=Preprocess.model_validate(usual | _given(arm_preprocess)),
+                preprocess=Preprocess.model_validate(usual | with_defaults(_given(arm_preprocess), kind)),
                 threshold=evaluation.threshold,
                 dp=None if method.fixed_model else dp,
             )
             for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
                     findings.add(f"{key}.{problem.where}", problem.cause, problem.remedy)
-            for problem in (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
+            if schema and findings.sound("data.kind") and not misfits:
+                misfits = list(arm_problems(arm, arm_preprocess, kind))
+            for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
                 where = _written_at(problem.where, key, own)
                 if findings.sound(where):
                     findings.add(where, problem.cause, problem.remedy)
     if tables and all(given is False for given in tables.values()):
         findings.add("methods", "Every arm is switched off.", "Keep at least one.")
-    return arms
+    validates = _validates(schema, evaluation) or schema is None
+    return {name: with_base(arm, arms, evaluation, validates, findings) for name, arm in arms.items()}
+
+
+def _validates(schema: Schema | None, evaluation: Evaluation) -> bool:
+    return bool(evaluation.validation or evaluation.folds > 1 or (schema and schema.split))
 
 
 def _written_at(setting: str, arm: str, own: dict[str, Table]) -> str:
@@ -119,8 +128,9 @@ def _method(name: str, table: Table, findings: Findings) -> Method | None:
 def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
     if not isinstance(model, method.needs):
         methods = [name for name, kind in METHODS.items() if isinstance(model, kind.needs)]
-        models = [name for name, kind in MODELS.items() if issubclass(kind, method.needs)]
-        remedy = f"Use the method {listing(methods, most=20, last='or')}, or the model {listing(models, last='or')}."
+        models = [name for name, kind in MODELS.items() if issubclass(kind, method.needs) and kind.takes == model.takes]
+        remedy = f"Use the method {listing(methods, most=20, last='or')}"
+        remedy += f", or the model {listing(models, last='or')}." if models else "."
         findings.add(key, f"{method.type} cannot train a model of type {model.type}.", remedy)
     return isinstance(model, method.needs)
 
@@ -128,17 +138,18 @@ def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
 def _check_training(
     training: Training, key: str, schema: Schema | None, evaluation: Evaluation, findings: Findings
 ) -> None:
-    if training.keep_best is not None:
-        findings.choose(f"{key}.keep_best", training.keep_best, DIRECTED, "a metric to choose a model by")
+    for name in ("keep_best", "keep_best_local"):
+        if getattr(training, name) is not None:
+            findings.choose(f"{key}.{name}", getattr(training, name), DIRECTED, "a metric to choose a model by")
     if schema is None:
         return
     for name in training.balance.match if training.balance and findings.sound("data.columns") else []:
         findings.choose(f"{key}.balance.match", name, schema.columns, "a column of [data.columns]")
-    validates = evaluation.validation or evaluation.folds > 1 or schema.split
-    watcher = f"{key}.{'keep_best' if training.keep_best else 'patience'}"
+    watchers = [name for name in ("keep_best", "patience", "keep_best_local") if getattr(training, name)]
+    watcher = f"{key}.{next(iter(watchers), '')}"
     if (
-        training.watched
-        and not validates
+        watchers
+        and not _validates(schema, evaluation)
         and findings.sound(watcher, "evaluation.validation", "evaluation.folds", "data.split")
     ):
         findings.add(

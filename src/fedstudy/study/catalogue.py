@@ -4,11 +4,14 @@ from typing import Any
 
 from fedstudy.evaluation.describe import Describe
 from fedstudy.evaluation.importance import CountSplits, WeighColumns
+from fedstudy.evaluation.pictures.examples import DrawExamples
+from fedstudy.evaluation.pictures.samples import DrawSamples
 from fedstudy.evaluation.scoring import CountScores, Score
 from fedstudy.evaluation.sifted import DescribeSifting
 from fedstudy.evaluation.threshold import ChooseThreshold
 from fedstudy.federation.task import Task
 from fedstudy.methods.baselines import Local, Majority, Pooled
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.exact import Exact
 from fedstudy.methods.fedavg import FedAvg
 from fedstudy.methods.fedopt import FedOpt
@@ -32,6 +35,7 @@ METHODS: dict[str, type[Method]] = {
     "scaffold": Scaffold,
     "fedopt": FedOpt,
     "incremental": Incremental,
+    "ensemble": Ensemble,
     "exact": Exact,
 }
 
@@ -45,6 +49,8 @@ COMMON_TASKS: set[type[Task[Any]]] = {
     CountScores,
     ChooseThreshold,
     DescribeSifting,
+    DrawSamples,
+    DrawExamples,
     *EXPLAINING_TASKS,
 }
 TASKS = COMMON_TASKS | {task for method in METHODS.values() for task in method.tasks}

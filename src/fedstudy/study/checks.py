@@ -1,6 +1,7 @@
 """Cross-checks of [evaluation], and of everything that names a site."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from fedstudy.data.codes import code
@@ -10,6 +11,7 @@ from fedstudy.evaluation.settings import Evaluation
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
 from fedstudy.methods.transfer import LARGEST, Transfer
+from fedstudy.models.image_network import ImageNetwork
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.findings import Findings
 from fedstudy.study.origin import clashes
@@ -45,7 +47,7 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
 
 def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Problem]:
     sites = training_sites - variant.evaluation.leave_one_site_out
-    summing = [arm for arm in variant.arms.values() if arm.takes_totals]
+    summing = [arm for arm in variant.every_arm.values() if arm.takes_totals]
     if summing and sites < LEAST_SITES:
         left_out = " while one is left out" if variant.evaluation.leave_one_site_out else ""
         cause = f"A masked sum needs at least {LEAST_SITES} sites, and {sites} would train{left_out}."
@@ -57,14 +59,26 @@ def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Probl
             yield Problem(f"methods.{arm.name}.participation", cause, "Raise it, or remove privacy.secure_sum.")
 
 
+def check_weights_files(variants: list[Variant], findings: Findings) -> None:
+    """The resolved study knows a weights file by its name alone."""
+    models = (arm.model for variant in variants for one in variant.possible for arm in one.arms.values())
+    files = {model.weights_file for model in models if isinstance(model, ImageNetwork) and model.weights_file}
+    for name, count in Counter(file.name for file in files).items():
+        if count > 1:
+            findings.add("model.weights", f"{count} different files are called {name}.", "Rename all but one.")
+
+
 def check_deployable(study: Study) -> None:
     problems: list[Problem] = []
-    for variant in study.variants:
+    for variant in study.possible:
         if variant.privacy.secure_sum and not variant.origin.simulate:
             problems += secure_sum_problems(variant, len(variant.training_sites))
         if variant.origin.simulate:
             remedy = "Replace it with the hospitals' names, such as [sites.north]."
             problems.append(Problem("simulate", "Real hospitals cannot be dealt their patients.", remedy))
+        elif variant.step.trying and all(arm.method.is_pooled for arm in variant.arms.values()):
+            remedy = 'Choose with another, such as method = "fedavg".'
+            problems.append(Problem("select.method", "Pooled training is unavailable on real sites.", remedy))
         elif all(arm.method.is_pooled for arm in variant.arms.values()):
             remedy = "Add an arm such as fedavg or exact."
             problems.append(Problem("methods", "Pooled training is unavailable on real sites.", remedy))

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedstudy.models.image_network import NAMED_WEIGHTS
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.findings import Findings, Table
 
 MAX_BYTES = 5_000_000
 
-_PATH_KEY = re.compile(r"(.*\.)?(source|sites\..+)\.(path|exclude)")
+_PATH_KEY = re.compile(r"(.*\.)?((source|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.extends)")
 
 
 def read_toml(path: Path) -> Table:
@@ -37,7 +38,19 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         return {name: anchored(inner, folder, f"{key}.{name}" if key else name) for name, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder, key) for inner in value]
-    return str(folder / Path(value).expanduser()) if isinstance(value, str) and _PATH_KEY.fullmatch(key) else value
+    return str(folder / Path(value).expanduser()) if is_path(key, value) else value
+
+
+def is_path(key: str, value: object) -> bool:
+    named = key.endswith(".weights") and value in NAMED_WEIGHTS
+    return isinstance(value, str) and bool(_PATH_KEY.fullmatch(key)) and not named
+
+
+def without_folders(key: str, value: Any) -> Any:
+    """As it may stand in the resolved study, which holds no path."""
+    if isinstance(value, dict):
+        return {name: without_folders(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
+    return Path(value).name if is_path(key, value) else value
 
 
 def parse_changes(assignments: list[str]) -> Table:

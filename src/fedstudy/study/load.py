@@ -10,19 +10,21 @@ from pydantic import Field
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source
-from fedstudy.evaluation.importance import Explain
-from fedstudy.evaluation.settings import Evaluation
+from fedstudy.evaluation.settings import Evaluation, Explain
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 from fedstudy.study.arms import resolve_arms
 from fedstudy.study.catalogue import MODELS
-from fedstudy.study.checks import check_evaluation, check_sites
+from fedstudy.study.checks import check_evaluation, check_sites, check_weights_files
 from fedstudy.study.document import anchored, changed, read_toml
 from fedstudy.study.findings import Findings, Table, keys_of
+from fedstudy.study.imaging import check_kind
 from fedstudy.study.origin import clashes, resolve_origin
 from fedstudy.study.privacy import Privacy
+from fedstudy.study.selection import with_selection
+from fedstudy.study.stages import check_design, read_stages
 from fedstudy.study.study import Origin, Study, Variant
 from fedstudy.study.variants import overlap, variant_changes
 
@@ -40,6 +42,7 @@ _TABLES = [
     "privacy",
     "vary",
     "variants",
+    "select",
     "about",
 ]
 
@@ -101,7 +104,8 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
                 "Every variant sets this, so the change would do nothing.",
                 "Change [vary] or [variants] instead, as in --set 'vary={}'.",
             )
-    attempts = {name: _attempt(name, document, varied) for name, varied in by_variant.items()}
+    attempts = {name: _selecting(name, document, varied) for name, varied in by_variant.items()}
+    check_weights_files([attempt.variant for attempt in attempts.values() if attempt.variant], findings)
     problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
     if problems:
         raise StudyFileError(
@@ -124,6 +128,33 @@ def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
     ]
 
 
+def _selecting(name: str, document: Table, varied: Table) -> _Attempt:
+    if document.get("select", False) is False and not any(overlap(key, "select") for key in varied):
+        return _attempt(name, document, varied)
+    findings = Findings(_HOMES)
+    document = changed(document, varied, findings)
+    stages = read_stages(document, varied, findings)
+    first = _attempt(
+        name, document, {key: value for stage in stages for key, value in next(iter(stage.candidates.values())).items()}
+    )
+    if first.variant and (stages or findings.problems):
+        check_design(
+            first.variant.evaluation, bool(first.variant.schema.split), bool(first.variant.privacy.dp), findings
+        )
+    if not stages or not first.variant or first.problems or findings.problems:
+        return replace(first, problems=first.problems + findings.problems)
+
+    def resolved(changed_document: Table) -> Variant:
+        attempt = _attempt(name, changed_document, {})
+        if attempt.problems or not attempt.variant:
+            raise StudyError(*attempt.problems)
+        return attempt.variant
+
+    return _Attempt(
+        with_selection(first.variant, document, stages, resolved, findings), first.readable, findings.problems
+    )
+
+
 def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     findings = Findings(_HOMES)
     document = changed(document, varied, findings)
@@ -141,6 +172,8 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     check_evaluation(evaluation, schema, named, findings)
     if origin is None:
         return _Attempt(None, None, findings.problems)
+    if findings.sound("data.kind"):
+        check_kind(origin, explain, findings)
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
     variant = Variant(name, origin, evaluation, arms, explain, privacy)
@@ -174,6 +207,6 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
     data = origin.data.model_copy(update={"columns": columns})
     return (
         origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})
-        if columns
+        if columns or (origin.data.kind != "table" and findings.sound("data.kind"))
         else None
     )

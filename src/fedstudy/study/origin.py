@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from fedstudy.data.codes import code
+from fedstudy.data.imaging.originals import FILE_COLUMNS
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import MAX_SITES, Simulate
 from fedstudy.data.source import Source, SourceColumn
@@ -49,13 +50,16 @@ def overridden(default: Source, own: Source) -> Source:
 
 def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
     """Whether each entry of `columns` can give what the study declares."""
-    if source.exclude and not schema.patient and findings.sound("data.patient"):
+    for name in ("patient_pattern", "skip_unreadable"):
+        if schema.kind == "table" and getattr(source, name) and findings.sound("data.kind"):
+            findings.add(f"{key}.{name}".lstrip("."), "This is for images and scans.", "Remove it, or set data.kind.")
+    if source.exclude and schema.kind == "table" and not schema.patient and findings.sound("data.patient"):
         cause = "This lists patient ids, and the study has no column of them."
         findings.add(f"{key}.exclude".lstrip("."), cause, "Set data.patient, or take those rows out of the file.")
     levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.classes}
     if schema.split:
         levels[schema.split] = _PARTS
-    known = [*levels, *filter(None, [schema.patient, site_column])]
+    known = [*levels, *filter(None, [schema.patient, site_column]), *(FILE_COLUMNS if schema.kind != "table" else ())]
     for name, column in source.columns.items():
         where = f"{key}.columns.{name}".lstrip(".")
         if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):

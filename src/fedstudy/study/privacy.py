@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 
 from fedstudy.data.schema import Schema
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
+from fedstudy.models.image_network import STAGES, ImageNetwork
+from fedstudy.models.mlp import Perceptron
 from fedstudy.models.network import Network
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.preprocess.scale import unbounded
+from fedstudy.preprocess.step import LARGEST
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
 from fedstudy.study.models import MODELS
@@ -27,17 +31,26 @@ def _uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:
 def dp_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
     """Each way in which a record would reach the arm's model without noise. Keys are relative to the arm."""
     if not isinstance(arm.model, Network) and not arm.method.fixed_model:
-        networks = listing([name for name, kind in MODELS.items() if issubclass(kind, Network)], last="or")
+        networks = listing([name for name, kind in MODELS.items() if issubclass(kind, Perceptron)], last="or")
         remedy = f"Use {networks}. An mlp with hidden = [] is a logistic regression."
         yield _uncovered("model.type", f"The model {arm.model.type} is fitted from exact sums", remedy)
         return
-    yield from _preprocess_problems(arm)
+    if schema is None or schema.kind == "table":
+        yield from _preprocess_problems(arm)
+    elif arm.preprocess.size == LARGEST:
+        yield _uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
     if not isinstance(arm.model, Network):
         return
     yield from _training_problems(arm)
     if isinstance(arm.method, Incremental) and arm.method.order == "cases":
         yield _uncovered("order", "The sites would be ordered by their cases", 'List them: order = ["first", ...].')
-    if schema and (mixing := arm.model.mixing_layers(arm.pipeline(schema).width, len(schema.classes))):
+    if isinstance(arm.method, Ensemble):
+        yield _uncovered("type", "The copies' votes are exact figures of the validation rows", "Use fedavg.")
+    if isinstance(arm.model, ImageNetwork):
+        if len(arm.model.frozen_stages()) < STAGES:
+            what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
+            yield _uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
+    elif schema and (mixing := arm.model.mixing_layers(arm.pipeline(schema).width, len(schema.classes))):
         what = f"Layers such as BatchNorm ({listing(mixing, most=3)}) mix the records of a batch"
         yield _uncovered("model", what, "Freeze the stages that hold them, or use a network without them.")
 
@@ -65,7 +78,7 @@ def _training_problems(arm: Arm) -> Iterator[Problem]:
         yield _uncovered("training.class_weights", "These come from exact class counts", fixed_weight)
     if training.balance:
         yield _uncovered("training.balance", "This picks and repeats rows by the other rows' values", fixed_weight)
-    for key in ("keep_best", "patience"):
+    for key in ("keep_best", "patience", "keep_best_local"):
         if getattr(training, key):
             what = "This chooses the model by exact figures of the validation rows"
             yield _uncovered(f"training.{key}", what, "Remove it, and set training.rounds beforehand.")

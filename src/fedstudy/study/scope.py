@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.pictures.examples import DrawExamples
+from fedstudy.evaluation.settings import Explain
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Network
@@ -23,16 +25,17 @@ class Scope:
         self._variant, self._sites, self._places = variant, sites, training_sites
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
 
-    def terms(self) -> Terms:
+    def terms(self, pictures: Path) -> Terms:
         variant = self._variant
         return Terms(
             variant.schema,
             variant.origin.seed,
-            variant.arms,
+            variant.every_arm,
             TASKS,
             self.admit,
             self._sites,
             variant.privacy.secure_sum,
+            pictures,
         )
 
     def admit(self, site: Site, task: Task[Any]) -> None:
@@ -45,7 +48,7 @@ class Scope:
         if len(set(trials)) < len(trials) or not all(map(self._has, trials)):
             yield "it names another trial"
         if hasattr(task, "arm"):
-            arm = variant.arms.get(task.arm)
+            arm = variant.every_arm.get(task.arm)
             if arm is None:
                 yield "it names another arm"
                 return
@@ -56,6 +59,8 @@ class Scope:
             if not all(self._fits(arm, predictor) for predictor in _predictors(task)):
                 yield "it brings another model"
         if isinstance(task, EXPLAINING_TASKS) and not task.explains <= set(variant.explain.methods):
+            yield "it asks for another explanation"
+        if isinstance(task, DrawExamples) and task.explain not in (variant.explain, Explain()):
             yield "it asks for another explanation"
         if not task.within(site):
             yield "it asks for another round or step"
@@ -76,9 +81,11 @@ class Scope:
             return True
         if arm.name not in self._shapes:
             schema = self._variant.schema
-            first = arm.model.start(arm.pipeline(schema).width, len(schema.classes), np.random.default_rng(0))
-            self._shapes[arm.name] = {name: array.shape for name, array in first.items()}
-        return {name: array.shape[1:] for name, array in predictor.weights.items()} == self._shapes[arm.name]
+            self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, len(schema.classes))
+        if predictor.copies and not isinstance(arm.method, Ensemble):
+            return False
+        each = predictor.copies or [predictor.weights]
+        return all({name: array.shape[1:] for name, array in own.items()} == self._shapes[arm.name] for own in each)
 
 
 def _predictors(value: object) -> Iterator[Predictor]:

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from fedstudy.data.codes import code
+from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.schema import Schema
 from fedstudy.data.simulate import HOLDOUT, Simulate
 from fedstudy.data.source import Source
-from fedstudy.evaluation.importance import Explain
-from fedstudy.evaluation.settings import Evaluation
+from fedstudy.evaluation.settings import Evaluation, Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.network import Network
+from fedstudy.preprocess.step import TABLE_KEYS
 from fedstudy.settings import Settings
+from fedstudy.study.document import without_folders
 from fedstudy.study.privacy import Privacy
 
 MAIN = "main"  # the variant's name when nothing varies
@@ -43,13 +46,71 @@ class Origin(Settings):
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One [select] table."""
+
+    key: str  # for messages
+    method: str
+    candidates: dict[str, dict[str, Any]]  # sets of changes, by label
+    fixed: dict[str, Any]  # `set`
+
+    def resolved(self) -> dict[str, Any]:
+        over = [without_folders("", changes) for changes in self.candidates.values()]
+        return {"method": self.method, "over": over, "set": without_folders("", self.fixed)}
+
+
+class Step(NamedTuple):
+    """How far a selection has come."""
+
+    choices: tuple[int, ...] = ()  # a candidate's place in each stage so far
+    trying: bool = False  # the last of them is being tried, and has not won
+
+
+@dataclass(frozen=True)
+class Selection:
+    stages: list[Stage]
+    at: Callable[[Step], "Variant"]  # raises StudyError
+    examples: Sequence["Variant"] = ()  # each candidate as it is tried and as it would be used, after first choices
+
+    def allows(self, step: Step) -> bool:
+        within = all(0 <= at < len(stage.candidates) for at, stage in zip(step.choices, self.stages, strict=False))
+        return within and len(step.choices) in range(1 if step.trying else len(self.stages), len(self.stages) + 1)
+
+
+@dataclass(frozen=True)
 class Variant:
+    """With a selection, it is first resolved as if each stage's first candidate had won."""
+
     name: str
     origin: Origin
     evaluation: Evaluation
     arms: dict[str, Arm]
     explain: Explain
     privacy: Privacy
+    selection: Selection | None = None
+    step: Step = field(default_factory=Step)
+
+    @property
+    def key(self) -> str:
+        """Tells apart the work of a selection's steps."""
+        if not self.step.choices:
+            return self.name
+        return f"{self.name}, {'trying' if self.step.trying else 'with'} {' '.join(map(str, self.step.choices))}"
+
+    @property
+    def possible(self) -> list["Variant"]:
+        """Between them, these show every setting that may be trained with."""
+        return [self, *(self.selection.examples if self.selection else ())]
+
+    @property
+    def every_arm(self) -> dict[str, Arm]:
+        """With the ensembles' bases."""
+        return {arm.base.name: arm.base for arm in self.arms.values() if arm.base} | self.arms
+
+    @property
+    def renderings(self) -> set[Rendering]:
+        arms = (arm for variant in self.possible for arm in variant.arms.values())
+        return set() if self.schema.kind == "table" else {arm.preprocess.rendering() for arm in arms}
 
     @property
     def schema(self) -> Schema:
@@ -75,12 +136,15 @@ class Variant:
             "evaluation": self.evaluation.model_dump(mode="json"),
             "explain": self.explain.model_dump(mode="json"),
             "privacy": self.privacy.model_dump(mode="json"),
-            "methods": {name: _resolved(arm) for name, arm in self.arms.items()},
+            "methods": {name: _resolved(arm, self.schema) for name, arm in self.arms.items()},
+            **({"select": [stage.resolved() for stage in self.selection.stages]} if self.selection else {}),
         }
 
 
-def _resolved(arm: Arm) -> dict[str, Any]:
-    settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp"})
+def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
+    settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage"})
+    if schema.kind != "table":
+        settings["preprocess"] = {key: value for key, value in settings["preprocess"].items() if key not in TABLE_KEYS}
     if not isinstance(arm.model, Network):
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
     if isinstance(arm.model, Boosting) and arm.training.class_weights:
@@ -100,6 +164,10 @@ class Study:
     name: str
     about: dict[str, str]
     variants: list[Variant]
+
+    @property
+    def possible(self) -> list[Variant]:
+        return [one for variant in self.variants for one in variant.possible]
 
     def resolved(self) -> dict[str, Any]:
         variants = {variant.name: variant.resolved() for variant in self.variants}

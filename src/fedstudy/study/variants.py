@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedstudy.study.document import dotted
+from fedstudy.study.document import dotted, is_path
 from fedstudy.study.findings import Findings, Table, shown
 from fedstudy.study.study import MAIN
 
@@ -28,7 +28,7 @@ def variant_changes(document: Table, findings: Findings) -> dict[str, Table]:
         elif len({json.dumps(value, default=str) for value in values}) < len(values):
             findings.add(f"vary.{key}", "A value is listed twice.", "List each once.")
         else:
-            grid[key] = list(zip(_labels(key, values), values, strict=True))
+            grid[key] = list(zip(labels(key, values), values, strict=True))
     named = {
         name: dict(dotted(findings.table(f"variants.{name}", changes)))
         for name, changes in findings.table("variants", document.get("variants", {})).items()
@@ -61,15 +61,15 @@ def overlap(key: str, other: str) -> bool:
     return f"{key}.".startswith(f"{other}.")
 
 
-def _labels(key: str, values: list[Any]) -> list[str]:
+def labels(key: str, values: list[Any], numbered: bool = True) -> list[str]:
     """`key=value`. A path shows as its file's name, and long or clashing values are numbered instead."""
     texts = [
-        (Path(value).name if key.endswith("path") else value)
+        (Path(value).name if is_path(key, value) else value)
         if isinstance(value, str)
         else json.dumps(value, separators=(",", ":"), default=str)
         for value in values
     ]
     tables = any(isinstance(value, dict) for value in values)
-    if tables or len({text.casefold() for text in texts}) < len(texts) or max(map(len, texts)) > 40:
+    if numbered and (tables or len({text.casefold() for text in texts}) < len(texts) or max(map(len, texts)) > 40):
         texts = [f"#{number}" for number in range(1, len(values) + 1)]
     return [f"{key}={text}" for text in texts]

@@ -1,7 +1,8 @@
-"""Box plots of the study's metric over trials."""
+"""Box plots, or for scans violins, of the study's metric over trials."""
 
 from collections.abc import Iterator
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cbook import boxplot_stats
 from matplotlib.colors import to_rgba
@@ -32,6 +33,7 @@ def boxes(view: View) -> Iterator[Picture]:
         left=max(map(canvas.text_width, labels)),
         gap=24,
     )
+    draw = _violin if view.kind == "volume" else _box
     for site, axes in zip(sites, grid, strict=True):
         axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
         axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
@@ -39,18 +41,33 @@ def boxes(view: View) -> Iterator[Picture]:
         axes.set_axisbelow(True)
         for at, arm in enumerate(view.arms.values()):
             if (site, arm.name) in values:
-                _box(axes, at, arm, values[site, arm.name]["value"].to_numpy())
+                draw(axes, at, arm, values[site, arm.name]["value"].to_numpy())
         if not axes.lines:
             canvas.say_empty(axes, "no value")
         if axes.get_position().x0 == grid[0].get_position().x0:
             axes.set_yticks(range(len(labels)), labels, size=9)
     caption = "Marks are single trials. Each panel has its own scale. Trials share patients, so this tests nothing."
-    if view.record.trials >= _LEAST_FOR_BOX:
+    if draw is _violin:
+        caption = f"A violin is the smoothed spread of the trials, with a line at their median. {caption}"
+    elif view.record.trials >= _LEAST_FOR_BOX:
         caption = (
             "A box spans the quartiles, with a line at the median and whiskers to the last trial within 1.5 box "
             f"lengths. {caption}"
         )
     yield canvas.finished(figure, "trials", f"{metric} over {view.record.trials} trials", caption + cut)
+
+
+def _violin(axes: Axes, at: int, arm: Arm, values: Floats) -> None:
+    from scipy.stats import gaussian_kde
+
+    look = canvas.point(arm)
+    if len(values) > 2 and np.ptp(values) > 1e-9:
+        xs = np.linspace(values.min(), values.max(), 40)
+        density = gaussian_kde(values)(xs)
+        half = density / density.max() * 0.4
+        axes.fill_between(xs, at - half, at + half, facecolor=to_rgba(look["color"], 0.3), linewidth=0)
+    axes.plot([np.median(values)] * 2, [at - 0.4, at + 0.4], color=canvas.INK)
+    axes.plot(values, [at] * len(values), linestyle="", markersize=3.5, markerfacecolor="none", **look)
 
 
 def _box(axes: Axes, at: int, arm: Arm, values: Floats) -> None:

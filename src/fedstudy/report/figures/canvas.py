@@ -93,6 +93,10 @@ def point(arm: Arm) -> dict[str, Any]:
     return {"color": _COLOURS[arm.place % len(_COLOURS)], "marker": _MARKERS[arm.place % len(_MARKERS)]}
 
 
+def mark(arm: Arm) -> dict[str, Any]:
+    return point(arm) | {"linestyle": "", "markerfacecolor": "none"}
+
+
 def line(arm: Arm) -> dict[str, Any]:
     return point(arm) | {"dashes": _DASHES[arm.place % len(_DASHES)]}
 

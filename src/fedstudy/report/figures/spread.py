@@ -33,7 +33,7 @@ def spread_figure(view: View) -> Iterator[Picture]:
         else:
             write(figure, _RIGHT + 55, y, DASH)
         axes.plot([one.mean] * 2, [at - 0.4, at + 0.4], color=INK)
-        axes.plot(values, [at] * len(values), linestyle="", markerfacecolor="none", **canvas.point(view.arms[arm]))
+        axes.plot(values, [at] * len(values), **canvas.mark(view.arms[arm]))
         write(figure, 2, y, label)
         write(figure, _RIGHT + 12, y, score(one.mean))
     write(figure, (left + _RIGHT) / 2, bottom + 28, metric, ha="center")

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from fedstudy.data.records import Floats
+from fedstudy.methods.ensemble import TUNING
 from fedstudy.methods.method import ALL
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import Picture
@@ -19,6 +20,12 @@ _TRIAL = ["repeat", "fold", "seed"]
 
 def training_curves(view: View) -> Iterator[Picture]:
     history = view.tables.history
+    tuned = history["part"].str.startswith(TUNING)
+    yield from _curves(view, history[~tuned], tuning=False)
+    yield from _curves(view, history[tuned], tuning=True)
+
+
+def _curves(view: View, history: pd.DataFrame, tuning: bool) -> Iterator[Picture]:
     last_rounds = history.groupby(["method", "site", *_TRIAL])["round"].max()
     first_stops = last_rounds.groupby(["method", "site"]).min().to_dict()
     for (part, metric), table in groups_of(history, "part", "metric").items():
@@ -26,9 +33,8 @@ def training_curves(view: View) -> Iterator[Picture]:
         sites, cut = canvas.first_panels([site for site in (ALL, *view.training) if site in drawn], "history.csv")
         series = groups_of(table[table["site"].isin(sites)], "site", "method")
         arms = [arm for name, arm in view.arms.items() if any((site, name) in series for site in sites)]
-        title = (
-            f"{'Training' if part == 'train' else 'Validation'} {'loss' if metric == 'loss' else metric_name(metric)}"
-        )
+        title = "Training " if part.endswith("train") else "Validation "
+        title += "loss" if metric == "loss" else metric_name(metric)
         figure, grid = canvas.panels([site_name(site) for site in sites], "Epoch", title, arms, height=110, gap=42)
         stopped = False
         for site, axes in zip(sites, grid, strict=True):
@@ -39,7 +45,9 @@ def training_curves(view: View) -> Iterator[Picture]:
                 # A site may sit rounds out, so a shared model's stop is read from its overall rows.
                 stop = first_stops.get((arm.name, ALL)) or first_stops[arm.name, site]
                 kept = view.record.kept_epochs[arm.name]
-                _curve(axes, arm, rounds, means, stop, kept.get(site, kept.get(ALL, 0)))
+                shared = arm.settings["method"]["type"] == "ensemble" and not tuning
+                epoch = kept.get(ALL, 0) if shared else kept.get(site, kept.get(ALL, 0))
+                _curve(axes, arm, rounds, means, stop, epoch, arm.settings["method"]["epochs"] if tuning else np.inf)
                 stopped |= stop < rounds[-1]
             axes.set_xlim(left=0)
         caption = "The mean over trials. The mark is at the epoch whose model was kept (the median over trials)."
@@ -50,7 +58,9 @@ def training_curves(view: View) -> Iterator[Picture]:
                 " A line turns faint where the first trial stopped. From there a stopped trial counts with its"
                 " last value, since a mean of only those still running would favour the ones that improved."
             )
-        yield canvas.finished(figure, f"{part}-{metric}", title, caption + cut)
+        yield canvas.finished(
+            figure, f"{part}-{metric}", title + " while the copies are fine-tuned" * tuning, caption + cut
+        )
 
 
 def mean_by_round(rows: pd.DataFrame) -> tuple[Floats, Floats]:
@@ -59,8 +69,8 @@ def mean_by_round(rows: pd.DataFrame) -> tuple[Floats, Floats]:
     return means.index.to_numpy(dtype=float), means.to_numpy()
 
 
-def _curve(axes: Axes, arm: Arm, rounds: Floats, means: Floats, stop: int, kept: int) -> None:
-    epochs = rounds * arm.settings["training"]["local_epochs"]
+def _curve(axes: Axes, arm: Arm, rounds: Floats, means: Floats, stop: int, kept: int, most: float) -> None:
+    epochs = np.minimum(rounds * arm.settings["training"]["local_epochs"], most)
     look: dict[str, Any] = canvas.line(arm) | {"marker": ""}
     axes.plot(epochs[rounds <= stop], means[rounds <= stop], **look)
     if stop < rounds[-1]:

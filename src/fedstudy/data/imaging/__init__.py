@@ -1,0 +1,13 @@
+"""Pictures and scans: finding them, decoding them once, and the cache that holds them."""
+
+from importlib.util import find_spec
+
+from fedstudy.problems import Problem, StudyError
+
+_LIBRARIES = ("PIL", "SimpleITK", "monai", "platformdirs", "pydicom", "skimage", "timm")
+
+
+def require_imaging() -> None:
+    if not all(map(find_spec, _LIBRARIES)):
+        remedy = 'In the checkout, run: pip install ".[imaging]"'
+        raise StudyError(Problem("data.kind", "Images and scans need the extra `imaging`.", remedy))

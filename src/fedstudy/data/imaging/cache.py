@@ -1,0 +1,207 @@
+"""One source's images, decoded once into files that are mapped into memory a batch at a time."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
+from fedstudy.data.records import Objects
+from fedstudy.data.schema import Kind
+from fedstudy.files import write_whole
+from fedstudy.problems import Problem, StudyError
+
+FORMAT = 1
+KEPT_DAYS = 30  # since a source was last read
+_PREFIX = "images-"
+_MOST_THREADS = 8
+
+
+def usual_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("FEDSTUDY_CACHE") or user_cache_path("fedstudy"))
+
+
+class Entry(NamedTuple):
+    """What decoding found."""
+
+    digest: str
+    facts: dict[str, float]
+    reason: str = ""  # why it cannot be used
+    cause: str = ""
+    remedy: str = ""
+
+
+class _Stack:
+    """One rendering of every image, end to end in one file."""
+
+    def __init__(self, path: Path, shapes: list[list[int]], dtype: str) -> None:
+        # Held open, since another run may replace it.
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self.shapes, self._dtype = np.array(shapes, dtype=np.int64), dtype
+        self._starts = np.append(0, self.shapes.prod(axis=1).cumsum())
+
+    def read(self, slots: Sequence[int]) -> list[NDArray[Any]]:
+        # A lasting map would keep every page that was ever read in the process's memory.
+        whole = np.asarray(np.memmap(self._file, self._dtype, "r"))
+        return [whole[self._starts[at] : self._starts[at + 1]].reshape(self.shapes[at]).copy() for at in slots]
+
+
+class ImageSet:
+    def __init__(
+        self, kind: Kind, files: list[Files], renderings: Collection[Rendering], cache: Path, home: str
+    ) -> None:
+        """`home` names the source. Its earlier decodings are deleted, so that nobody who opted out stays in them."""
+        self.kind, self.files, self.cache = kind, files, cache
+        self.folder = cache / f"{_PREFIX}{_hash([kind, home])}"
+        libraries = [version(name) for name in ("pillow", "pydicom", "simpleitk")]
+        self._key = _hash([FORMAT, libraries, [_stamps(path) for one in files for path in one if path]])
+        self._stacks: dict[Rendering, _Stack] = {}
+        self.entries: list[Entry] = []
+        self.remembered: dict[str, Any] = {}  # by whoever computes something from each image
+        with self._locked():
+            _prune(cache, self.folder, self._key)
+            if self._path("entries").exists():
+                self.entries = [Entry(*one) for one in json.loads(self._path("entries").read_bytes())]
+            self._open(renderings)
+
+    def stack(self, rendering: Rendering) -> _Stack:
+        if rendering not in self._stacks:
+            with self._locked():
+                self._open([rendering])
+        return self._stacks[rendering]
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.cache.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self.folder / ".lock"):
+                yield
+        except OSError as error:
+            cause = f"Decoded images cannot be kept here: {error.strerror}."
+            raise StudyError(Problem(str(self.cache), cause, "Make room, or set FEDSTUDY_CACHE to a folder.")) from None
+
+    def _path(self, what: Rendering | str, suffix: str = "json") -> Path:
+        return self.folder / f"{self._key}-{_hash(repr(what))}.{suffix}"
+
+    def _open(self, renderings: Collection[Rendering]) -> None:
+        lacking = [one for one in renderings if not (self._path(one).exists() and self._path(one, "bin").exists())]
+        if lacking or not self.entries:
+            self._decode(lacking)
+        for one in renderings:
+            dtype = "uint8" if self.kind == "image" else "float16"
+            self._stacks[one] = _Stack(self._path(one, "bin"), json.loads(self._path(one).read_bytes()), dtype)
+
+    def _decode(self, renderings: list[Rendering]) -> None:
+        entries, shapes = [], [list[tuple[int, ...]]() for _ in renderings]
+        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        block = threads * (32 if self.kind == "image" else 1)
+        with ExitStack() as open_files, ThreadPoolExecutor(threads) as pool:
+            outputs = [open_files.enter_context(self._path(one, "bin").open("wb")) for one in renderings]
+            for first in range(0, len(self.files), block):
+                some = self.files[first : first + block]
+                for entry, arrays in pool.map(lambda files: self._decoded(files, renderings), some):
+                    entries.append(entry)
+                    for output, own, array in zip(outputs, shapes, arrays, strict=True):
+                        output.write(array.tobytes())
+                        own.append(array.shape)
+            for output in outputs:
+                output.flush()
+                os.fsync(output.fileno())
+        if self.entries and [one.digest for one in self.entries] != [one.digest for one in entries]:
+            raise StudyError(Problem("source.path", "Some images have changed since they were read.", "Run again."))
+        self.entries = entries
+        write_whole(self._path("entries"), json.dumps(entries))
+        for one, own in zip(renderings, shapes, strict=True):
+            write_whole(self._path(one), json.dumps(own))
+
+    def _decoded(self, files: Files, renderings: list[Rendering]) -> tuple[Entry, list[NDArray[Any]]]:
+        try:
+            original = read_original(self.kind, files)
+        except UnusableError as error:
+            return Entry("", {}, error.reason, error.cause, error.remedy), [np.zeros((0, 0, 0))] * len(renderings)
+        try:
+            return Entry(original.digest(), original.facts()), [original.render(one) for one in renderings]
+        except UnusableError as error:
+            # The study's settings are at fault, so this is not kept as a fact about the file.
+            raise StudyError(Problem(str(files.image), error.cause, error.remedy)) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """One record's picture or scan."""
+
+    among: ImageSet
+    slot: int
+    row: int  # of the manifest, or 0
+    curve: tuple[float, ...] = ()  # a simulated scanner's: what evenly spaced intensities become
+
+    @property
+    def entry(self) -> Entry:
+        return self.among.entries[self.slot]
+
+    @property
+    def files(self) -> Files:
+        return self.among.files[self.slot]
+
+
+def by_set(images: Objects) -> Iterator[tuple[ImageSet, list[int], list[int]]]:
+    """Each set, with its images' places among these and their slots in it."""
+    places: dict[ImageSet, list[int]] = {}
+    for at, image in enumerate(images.tolist()):
+        places.setdefault(image.among, []).append(at)
+    return ((among, own, [images[at].slot for at in own]) for among, own in places.items())
+
+
+def rendered(images: Objects, rendering: Rendering) -> list[NDArray[Any]]:
+    arrays: dict[int, NDArray[Any]] = {}
+    for among, places, slots in by_set(images):
+        arrays |= zip(places, among.stack(rendering).read(slots), strict=True)
+    return [arrays[at] for at in range(len(images))]
+
+
+def digests(images: Objects) -> NDArray[np.bytes_]:
+    return np.array([image.entry.digest for image in images.tolist()], dtype="S64")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+def _stamps(path: Path) -> list[object]:
+    """Change with the file's content. A series has many files, and a header's data lies beside it."""
+    try:
+        parts = [path, *sorted(path.iterdir())] if path.is_dir() else [path]
+        if path.suffix.lower() in (".mhd", ".nhdr"):
+            parts += sorted(other for other in path.parent.iterdir() if other.name.startswith(f"{path.stem}."))
+        return [str(path), *((found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in map(Path.stat, parts))]
+    except OSError:
+        return [str(path)]
+
+
+def _prune(cache: Path, own: Path, key: str) -> None:
+    os.utime(own)
+    for path in own.iterdir():
+        if not path.name.startswith((key, ".")):
+            with suppress(OSError):
+                path.unlink()
+    for folder in cache.glob(f"{_PREFIX}{'?' * 24}"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86_400:
+                shutil.rmtree(folder)

@@ -1,0 +1,67 @@
+"""Which of a folder's files are pictures or scans."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fedstudy.data.schema import Kind
+from fedstudy.problems import Problem, StudyError
+
+MAX_IMAGES = 2_000_000
+_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom")
+# Listed, so that they are refused by name and not passed over.
+_OTHER_PICTURES = (".gif", ".webp", ".heic", ".avif", ".jp2", ".svs", ".ndpi", ".czi", ".pgm", ".ppm")
+_SCANS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+_CLUTTER = frozenset(["thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir", "icon\r"])
+
+
+class Listing(NamedTuple):
+    images: list[Path]  # relative to the folder, in the order of their paths
+    others: list[Path]
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _CLUTTER
+
+
+def is_dicom(path: Path) -> bool:
+    """Scanners name these files anything."""
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def dicom_files(folder: Path) -> list[Path]:
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and not _is_clutter(path.name))
+    return [path for path in files if path.suffix.lower() == ".dcm" or is_dicom(path)]
+
+
+def is_image(path: Path, kind: Kind) -> bool:
+    """Of a single file."""
+    names = _PICTURES + _OTHER_PICTURES if kind == "image" else _SCANS
+    return path.name.lower().endswith(names) or (path.is_file() and is_dicom(path))
+
+
+def listed(folder: Path, kind: Kind) -> Listing:
+    """A folder of DICOM slices is one scan."""
+    found = Listing([], [])
+    for inner, names in _walk(folder):
+        slices = set(dicom_files(inner)) if kind == "volume" else set()
+        found.images.extend([inner.relative_to(folder)] if slices else [])
+        for path in (inner / name for name in names if inner / name not in slices):
+            (found.images if is_image(path, kind) else found.others).append(path.relative_to(folder))
+        if len(found.images) + len(found.others) > MAX_IMAGES:
+            raise StudyError(Problem(str(folder), f"It holds over {MAX_IMAGES:,} files.", "Name a smaller folder."))
+    return Listing(sorted(found.images, key=Path.as_posix), sorted(found.others))
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    def refuse(error: OSError) -> None:
+        raise StudyError(Problem(str(error.filename), "This folder cannot be opened.", "Check that you may read it."))
+
+    for name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        inner = Path(name)
+        # A link to a folder above would never end.
+        above = {inner.resolve(), *(parent.resolve() for parent in inner.parents)}
+        folders[:] = [one for one in folders if not _is_clutter(one) and (inner / one).resolve() not in above]
+        yield inner, [file for file in files if not _is_clutter(file)]

@@ -1,0 +1,207 @@
+"""A source of pictures or scans as parsed rows, each with its image. Every file is decoded, or named."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import pandas as pd
+
+from fedstudy.data.cells import Cells
+from fedstudy.data.codes import code
+from fedstudy.data.imaging import require_imaging
+from fedstudy.data.imaging.cache import Entry, Image, ImageSet
+from fedstudy.data.imaging.folders import folder_manifest
+from fedstudy.data.imaging.listing import MAX_IMAGES, dicom_files, is_image, listed
+from fedstudy.data.imaging.originals import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE, Files, Rendering
+from fedstudy.data.layout import Table, Wanted, rows_named
+from fedstudy.data.parse import Parser, Reading
+from fedstudy.data.records import NO_LABEL, Objects
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.tables import frame_table, read_table
+from fedstudy.problems import Problem, StudyError, counted, listing
+
+_PATIENT = "patient"
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Manifest:
+    table: Table
+    root: Path  # that its paths start from
+    written: bool  # a file, and not a folder's listing
+    remarks: tuple[str, ...] = ()
+
+    def column(self, source: Source, *names: str) -> list[str] | None:
+        """The first of these that it has, row by row."""
+        renamed = [origin for name in names if (origin := source.columns.get(name, SourceColumn()).origin)]
+        for name in renamed or names:
+            for at, cells in self.table.columns.items():
+                if code(self.table.header[at]) == code(name):
+                    texts = cells.texts.to_pylist()
+                    return [texts[row] for row in cells.rows.tolist()]
+        if renamed:
+            raise StudyError(Problem(self.table.name, f'It has no column "{renamed[0]}".', "Mend its `from`."))
+        return None
+
+    def names(self, source: Source) -> list[str]:
+        """Of each row's image."""
+        names = self.column(source, *((PATH, IMAGE) if self.written else (PATH,)))
+        if names is None:
+            remedy = "Name the column of files so, or set `from` in source.columns.path."
+            raise StudyError(Problem(self.table.name, 'It has no column "path" or "image".', remedy))
+        if len(names) > MAX_IMAGES:
+            raise StudyError(Problem(self.table.name, f"It has over {MAX_IMAGES:,} rows.", "List fewer images."))
+        return names
+
+    def masks(self, schema: Schema, source: Source) -> list[str] | None:
+        names = self.column(source, MASK) if schema.kind == "volume" and self.written else None
+        return names if names and any(names) else None
+
+    def path(self, name: str) -> Path:
+        # A manifest from Windows has the other slash.
+        return self.root / (name.replace("\\", "/") if self.written else name)
+
+
+def read_images(
+    schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, site_column: str | None = None
+) -> Reading:
+    """Those who opted out, and rows with no label, are never opened."""
+    assert source.path is not None
+    path, parser = Path(source.path), Parser(_with_patients(schema, source), source, site_column, labelled=True)
+    if source.exclude and not parser.schema.patient:
+        cause = "This lists patient ids, and the images have none."
+        raise StudyError(Problem("source.exclude", cause, "Set patient_pattern or data.patient."))
+    if path.is_file() and is_image(path, schema.kind):
+        raise StudyError(Problem(str(path), "This is one image.", "Name a folder of class folders, or a manifest."))
+    manifest = _of_folders(path, parser.schema, source, site_column) if path.is_dir() else _written(source, parser)
+    names = manifest.names(source)
+    parsed = parser.parse(_with_ids(manifest.table, names, parser.schema, source))
+    rows = np.searchsorted(manifest.table.lines, parsed.lines[parsed.labels != NO_LABEL]).tolist()
+    images = np.full(len(parsed.labels), None, dtype=object)
+    masks = manifest.masks(schema, source)
+    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, masks, schema, source, renderings, cache)
+    refused = [] if source.skip_unreadable else [(name, entry) for name, entry in faults if entry.reason == UNREADABLE]
+    if refused:
+        raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
+    remarks = [*manifest.remarks, *(f"Left out {problem}" for problem in _problems(manifest, faults, ""))]
+    return Reading(replace(parsed, images=images), parser.opted_out, remarks)
+
+
+def read_unlabelled(
+    schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, masks: bool, most: int
+) -> tuple[list[str], Objects]:
+    """The names and images of a folder, a manifest or one file. Each is usable, or this raises.
+
+    `masks` says whether the model needs them. If not, any that a manifest names are not used.
+    """
+    require_imaging()
+    assert source.path is not None
+    path = Path(source.path)
+    if not path.exists():
+        raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
+    if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
+        manifest = _listing(path, [one.as_posix() for one in listed(path, schema.kind).images])
+    elif path.is_dir() or is_image(path, schema.kind):
+        manifest = _listing(path.parent, [path.name])
+    else:
+        manifest = _written(source, None)
+    names = manifest.names(source)
+    if not names:
+        raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
+    if len(names) > most:
+        raise StudyError(
+            Problem(str(path), f"It holds {len(names):,} images, and the limit is {most:,}.", "Give fewer.")
+        )
+    outlines = manifest.masks(schema, source) if masks else None
+    if masks and not outlines:
+        cause = "The model was trained on scans that were cut to their masks, and these have none."
+        raise StudyError(Problem(str(path), cause, "Give a manifest with the columns `image` and `mask`."))
+    images, faults = _decoded(manifest, list(range(len(names))), outlines, schema, source, renderings, cache)
+    if faults:
+        raise StudyError(*_problems(manifest, faults, ""))
+    return [name.replace("\\", "/") for name in names] if manifest.written else names, images
+
+
+def _with_patients(schema: Schema, source: Source) -> Schema:
+    """A site may find ids in its files' names where the study has no column of them."""
+    return schema.model_copy(update={"patient": schema.patient or _PATIENT}) if source.patient_pattern else schema
+
+
+def _written(source: Source, parser: Parser | None) -> Manifest:
+    wanted = parser.wanted() if parser else Wanted(set())
+    files = {code(source.columns.get(name, SourceColumn()).origin or name) for name in FILE_COLUMNS}
+    table = read_table(source, replace(wanted, names={*wanted.names, *files}))
+    if table.problems and not parser:
+        raise StudyError(*table.problems)
+    return Manifest(table, Path(str(source.path)).parent, written=True)
+
+
+def _as_written(frame: pd.DataFrame, name: str) -> Table:
+    """A file's name can start or end with a space, which a table's cells lose."""
+    table = frame_table(frame, Wanted(set(), everything=True), name)
+    at = table.header.index(PATH)
+    return replace(table, columns=table.columns | {at: Cells.verbatim(frame[PATH].tolist())})
+
+
+def _listing(root: Path, names: list[str]) -> Manifest:
+    return Manifest(_as_written(pd.DataFrame({PATH: names}, dtype=str), root.name), root, written=False)
+
+
+def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | None) -> Manifest:
+    if schema.patient and not source.patient_pattern:
+        remedy = "Set patient_pattern to find the id in each file's name, or name a manifest."
+        raise StudyError(Problem(str(root), "The study has data.patient, and folders have no columns.", remedy))
+    found = listed(root, schema.kind)
+    # A manifest or a licence beside the class folders is no surprise.
+    others = [path.as_posix() for path in found.others if len(path.parts) > 1]
+    remark = f"In {root.name}, passed over {counted(len(others), 'file')} of other kinds: {listing(others, most=3)}."
+    table = _as_written(folder_manifest(root, found, schema, source, site_column), root.name)
+    return Manifest(table, root, written=False, remarks=(remark,) * bool(others))
+
+
+def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
+    """The pattern's first group, or its whole match. With a / in it, it is shown the folders too."""
+    if not source.patient_pattern:
+        return table
+    pattern, paths = re.compile(source.patient_pattern), [PurePosixPath(name.replace("\\", "/")) for name in names]
+    matches = [pattern.search(str(path) if "/" in pattern.pattern else path.name) for path in paths]
+    ids = [match and match[min(pattern.groups, 1)] for match in matches]
+    if lacking := [name for name, found in zip(names, ids, strict=True) if not found]:
+        cause = f"It finds no id in {counted(len(lacking), 'name')}: {listing(lacking, most=3)}."
+        remedy = "Mend it or rename those: without an id, a patient could be in both training and test."
+        raise StudyError(Problem(f"{table.name}, patient_pattern", cause, remedy))
+    name = source.columns.get(str(schema.patient), SourceColumn()).origin or str(schema.patient)
+    others = {at: cells for at, cells in table.columns.items() if code(table.header[at]) != code(name)}
+    return replace(table, header=[*table.header, name], columns=others | {len(table.header): Cells.from_objects(ids)})
+
+
+def _decoded(
+    manifest: Manifest,
+    rows: list[int],
+    masks: list[str] | None,
+    schema: Schema,
+    source: Source,
+    renderings: Collection[Rendering],
+    cache: Path,
+) -> tuple[Objects, list[tuple[str, Entry]]]:
+    """The images of these rows, and the names of those that cannot be used."""
+    names, lines = manifest.names(source), manifest.table.lines
+    for what, column in (("file", names), ("mask, though others have one,", masks)):
+        if column and (blank := [int(lines[row]) for row in rows if not column[row]]):
+            cause = f"It names no {what} in {rows_named(blank)}."
+            raise StudyError(Problem(manifest.table.name, cause, "Fill it in, or delete the row."))
+    files = [Files(manifest.path(names[row]), manifest.path(masks[row]) if masks else None) for row in rows]
+    among = ImageSet(schema.kind, files, renderings, cache, f"{source.path} {source.sheet}")
+    images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)
+    return images, [(names[row], entry) for row, entry in zip(rows, among.entries, strict=True) if entry.reason]
+
+
+def _problems(manifest: Manifest, faults: list[tuple[str, Entry]], or_else: str) -> Iterator[Problem]:
+    by_cause: dict[tuple[str, str], list[str]] = {}
+    for name, entry in faults:
+        by_cause.setdefault((entry.cause, entry.remedy), []).append(name)
+    for (cause, remedy), names in by_cause.items():
+        yield Problem(f"{listing(names, most=_MOST_NAMED)}, of {manifest.table.name}", cause, remedy + or_else)

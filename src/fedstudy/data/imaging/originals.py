@@ -1,0 +1,80 @@
+"""What the readers of pictures and of scans have in common."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from fedstudy.data.schema import Kind
+
+FILE_COLUMNS = PATH, IMAGE, MASK = "path", "image", "mask"
+MAX_BYTES = 2_000_000_000
+UNREADABLE = "unreadable"
+# Why an image is left out, as the patient flow says it.
+REASONS = {
+    UNREADABLE: "Unreadable file",
+    "not_one_scan": "Not one 3D scan",
+    "empty_mask": "Empty mask",
+    "mask_elsewhere": "Mask outside its scan",
+}
+
+
+class Files(NamedTuple):
+    image: Path
+    mask: Path | None = None
+
+
+class UnusableError(Exception):
+    """Its text may be shown at the site, and never elsewhere."""
+
+    def __init__(self, cause: str, remedy: str, reason: str = UNREADABLE) -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.reason = cause, remedy, reason
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """The steps that need no fitting, and whose result is cached."""
+
+    window: tuple[float, ...] | None = None
+    size: int = 0  # of a picture
+    macenko: bool = False
+    spacing: tuple[float, ...] = ()  # of a scan
+    mask_margin: float = 0.0
+
+
+class Original(Protocol):
+    """A decoded file."""
+
+    def digest(self) -> str:
+        """Of what it shows, however it was saved."""
+
+    def facts(self) -> dict[str, float]: ...
+
+    def render(self, rendering: Rendering) -> NDArray[Any]: ...
+
+
+def read_original(kind: Kind, files: Files) -> Original:
+    """Raises only UnusableError."""
+    for path, what in ((files.image, "file"), (files.mask, "mask file")):
+        if path and not path.exists():
+            raise UnusableError(f"There is no such {what}.", "Mend its path, which is relative to the manifest.")
+        if path and path.stat().st_size > MAX_BYTES:
+            raise UnusableError(f"The {what} is over {MAX_BYTES / 1e9:g} GB.", "Save a smaller part of it.")
+    try:
+        if kind == "image":
+            from fedstudy.data.imaging.pictures import read_picture
+
+            return read_picture(files.image)
+        from fedstudy.data.imaging.scans import read_scan
+
+        return read_scan(files)
+    except (UnusableError, MemoryError):
+        raise
+    except PermissionError:
+        raise UnusableError("It cannot be opened.", "Check that you may read it.") from None
+    except Exception:
+        # Each library fails in its own ways.
+        formats = "PNG, JPEG, TIFF, BMP or DICOM" if kind == "image" else "NIfTI-1, NRRD, MHA or DICOM"
+        raise UnusableError(f"It is damaged or cut short, or is not {formats}.", "Copy or export it again.") from None

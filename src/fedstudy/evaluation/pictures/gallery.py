@@ -1,0 +1,87 @@
+"""A folder of PNG files, with gallery.json to say where each belongs on a page."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel
+
+from fedstudy.federation.wire import Message
+from fedstudy.files import write_whole
+from fedstudy.problems import Problem, StudyError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMAT = 1
+INDEX = "gallery.json"
+PICTURES = "pictures"  # the folder of galleries, in a results folder or a kit
+
+Topic = Literal["samples", "slices", "augmentation", "shift", "explanations", "hits"]
+
+
+class Drawn(Message):
+    """Says nothing."""
+
+
+class Tile(BaseModel):
+    topic: Topic
+    panel: str
+    row: str
+    column: str = ""
+    caption: str = ""
+    file: str = ""
+
+
+class Position(BaseModel):
+    """A tumour's centre, as shares of the way to the scan's right, front and top."""
+
+    label: int
+    x: float
+    y: float
+    z: float
+
+
+class Index(BaseModel):
+    format: int = FORMAT
+    site: str
+    scans: bool
+    arm: str = ""
+    tiles: list[Tile] = []
+    positions: list[Position] = []
+
+
+@dataclass
+class Gallery:
+    folder: Path
+    index: Index
+    _count: int = field(default=0, init=False)
+
+    def add(self, picture: "Image", topic: Topic, panel: str, row: str, column: str = "", caption: str = "") -> Path:
+        # Numbered, since a name could be a patient's.
+        self._count += 1
+        path = self.folder / f"{self._count}.png"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        picture.save(path)
+        self.index.tiles.append(Tile(topic=topic, panel=panel, row=row, column=column, caption=caption, file=path.name))
+        return path
+
+    def close(self) -> None:
+        write_whole(self.folder / INDEX, self.index.model_dump_json(indent=1))
+
+
+def galleries(folder: Path) -> Iterator[tuple[Path, Index]]:
+    """Of every site under this folder."""
+    for path in sorted(folder.glob(f"*/*/{INDEX}")):
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format"] > FORMAT:
+                raise StudyError(Problem(str(path), "A newer fedstudy wrote this.", "Upgrade fedstudy."))
+            index = Index.model_validate(fields)
+        except (ValueError, KeyError, TypeError):
+            raise StudyError(Problem(str(path), "This is damaged.", "Restore it, or delete its folder.")) from None
+        # Pictures may have been deleted before the folder was shared.
+        index.tiles = [tile for tile in index.tiles if (path.parent / Path(tile.file).name).is_file()]
+        yield path.parent, index

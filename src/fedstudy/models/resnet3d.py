@@ -1,0 +1,82 @@
+"""MONAI's ResNet for scans, laid out so that MedicalNet's weights fit (Chen et al. 2019)."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import field_validator
+
+from fedstudy.federation.wire import State
+from fedstudy.models.image_network import RANDOM, ImageNetwork
+from fedstudy.problems import Problem, StudyError, listing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedstudy.models.image_module import Backbone
+
+DEPTHS = (10, 18, 34, 50, 101, 152, 200)
+_STAGES = ["layer1", "layer2", "layer3", "layer4"]
+
+
+class Resnet3d(ImageNetwork):
+    type: str = "resnet3d"
+    depth: int = 10
+    weights: str = RANDOM
+
+    takes: ClassVar = "volume"
+
+    @field_validator("depth")
+    @classmethod
+    def _exists(cls, depth: int) -> int:
+        if depth not in DEPTHS:
+            raise ValueError(f"There is no such ResNet. Use {listing(DEPTHS, last='or')}.")
+        return depth
+
+    def backbone(self, width: int) -> "Backbone":
+        from monai.networks.nets import resnet
+
+        from fedstudy.models.image_module import Backbone
+
+        bias, shortcut = resnet.get_medicalnet_pretrained_resnet_args(self.depth)
+        # MedicalNet's first layer has a stride of 2, and MONAI's default of 1 is eight times the work.
+        module = getattr(resnet, f"resnet{self.depth}")(
+            n_input_channels=1, conv1_t_stride=2, feed_forward=False, shortcut_type=shortcut, bias_downsample=bias
+        )
+        return Backbone(module, _run, _as_it_is, _STAGES, (module.in_planes,))
+
+    def trained_backbone(self, width: int) -> State:
+        from fedstudy.models.image_module import template
+        from fedstudy.models.weights_file import fitted_to, read_checkpoint
+
+        path = self.weights_file or self._fetched()
+        # MedicalNet was trained to segment, and its head is called so.
+        return fitted_to(
+            template(self, width).module,
+            read_checkpoint(path),
+            path.name,
+            lambda key: key.startswith(("conv_seg", "fc")),
+        )
+
+    def _fetched(self) -> Path:
+
+        from huggingface_hub import hf_hub_download
+
+        home = f"TencentMedicalNet/MedicalNet-Resnet{self.depth}"
+        # Only the smaller ones were also trained on all 23 data sets.
+        file = f"resnet_{self.depth}{'_23dataset' * (self.depth <= 50)}.pth"
+        try:
+            return Path(hf_hub_download(home, file))
+        except Exception as error:
+            cause = f"MedicalNet's weights cannot be fetched from huggingface.co ({type(error).__name__})."
+            remedy = f'Download {file} from {home} elsewhere and name that file here, or use "random".'
+            raise StudyError(Problem("model.weights", cause, remedy)) from None
+
+
+def _run(module: Any, scans: "Tensor") -> "Tensor":
+    for name in ("conv1", "bn1", "act", "maxpool", *_STAGES):
+        scans = getattr(module, name)(scans)
+    return scans
+
+
+def _as_it_is(output: "Tensor") -> "Tensor":
+    return output

@@ -1,0 +1,25 @@
+"""`training.augment`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from fedstudy.data.schema import Kind
+from fedstudy.settings import Settings
+
+Preset = Literal["basic", "histology", "strong", "extended"]
+PRESETS: dict[Kind, tuple[Preset, ...]] = {
+    "table": (),
+    "image": ("basic", "histology"),
+    "volume": ("basic", "strong", "extended"),
+}
+
+
+class Augment(Settings):
+    preset: Preset = "basic"
+    probability: Annotated[float, Field(ge=0, le=1)] = 1.0  # of each step, for each image
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_name_alone(cls, given: Any) -> Any:
+        return {"preset": given} if isinstance(given, str) else given

@@ -1,0 +1,42 @@
+"""Each arm's result against the number of training sites, where variants differ in it."""
+
+import json
+import math
+from collections.abc import Iterator
+
+from fedstudy.report.figures import canvas
+from fedstudy.report.figures.canvas import Picture
+from fedstudy.report.view import View
+from fedstudy.report.words import capital, metric_name
+from fedstudy.study.study import MEAN
+
+_VARIED = "simulate.sites="
+
+
+def by_number_of_sites(views: list[View]) -> Iterator[Picture]:
+    groups: dict[str, list[View]] = {}
+    for view in (view for view in views if view.tested and view.dealt):
+        others = view.planned | {"simulate": view.planned["simulate"] | {"sites": None}}
+        groups.setdefault(json.dumps(others), []).append(view)
+    series = [sorted(group, key=lambda view: len(view.training)) for group in groups.values() if len(group) > 1]
+    series = [group for group in series if group[0].metric == series[0][0].metric][: canvas.MOST_PANELS]
+    if not series:
+        return
+    metric, arms = series[0][0].metric, {name: arm for group in series for name, arm in group[0].arms.items()}
+    titles = [", ".join(part for part in group[0].name.split(",") if not part.startswith(_VARIED)) for group in series]
+    titles = titles if len(series) > 1 else [""]
+    figure, grid = canvas.panels(
+        titles, "Training sites", capital(metric_name(metric)), arms.values(), 170, 26, roomy=True
+    )
+    for group, axes in zip(series, grid, strict=True):
+        sites = [len(view.training) for view in group]
+        axes.set_xticks(sites)
+        for at, arm in enumerate(group[0].arms.values()):
+            found = [view.summary[arm.name, MEAN, metric] for view in group]
+            # Side by side, so that the intervals do not hide one another.
+            xs = [count + (at - (len(arms) - 1) / 2) * (sites[-1] - sites[0]) / 60 for count in sites]
+            axes.plot(xs, [one.mean for one in found], **canvas.line(arm))
+            for x, one in ((x, one) for x, one in zip(xs, found, strict=True) if not math.isnan(one.low)):
+                axes.plot([x, x], [one.low, one.high], color=canvas.point(arm)["color"], linewidth=0.8)
+    caption = "The same records are dealt to more and so smaller sites. Upright lines are 95% intervals."
+    yield canvas.finished(figure, "sites", f"{capital(metric_name(metric))} against the number of sites", caption)

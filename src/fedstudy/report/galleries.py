@@ -1,0 +1,63 @@
+"""Sites' galleries, arranged for a page: in a simulation's report, at a real site, or from `fedstudy explain`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from fedstudy.evaluation.pictures.gallery import Gallery, Index, Position, galleries
+from fedstudy.files import write_whole
+from fedstudy.report.templating import render
+
+PAGE = "pictures.html"
+MOST_EXPLAINED = 100  # images on the page of `fedstudy explain`
+
+
+class Shown(NamedTuple):
+    png: bytes
+    column: str
+    caption: str
+
+
+@dataclass
+class Album:
+    """By topic, panel and row."""
+
+    topics: dict[str, dict[str, dict[str, list[Shown]]]] = field(default_factory=dict)
+    positions: list[Position] = field(default_factory=list)
+    scans: bool = False  # each picture is three slices wide
+
+    @classmethod
+    def of(cls, found: Iterable[tuple[Path, Index]], sites: Sequence[str] = (), arms: Sequence[str] = ()) -> "Album":
+        """In the order of these sites and arms, and then of the trials."""
+
+        def place(gallery: tuple[Path, Index]) -> tuple[int, int, int, str]:
+            folder, index = gallery
+            arm = arms.index(index.arm) if index.arm in arms else -1
+            return arm, sites.index(index.site) if index.site in sites else 0, len(folder.name), folder.name
+
+        album = cls()
+        for folder, index in sorted(found, key=place):
+            album.scans |= index.scans
+            album.positions += index.positions
+            for tile in index.tiles:
+                row = album.topics.setdefault(tile.topic, {}).setdefault(tile.panel, {}).setdefault(tile.row, [])
+                row.append(Shown((folder / Path(tile.file).name).read_bytes(), tile.column, tile.caption))
+        return album
+
+
+def write_pictures(folder: Path, study: str) -> Path | None:
+    """A real site's own page, of every variant under the folder."""
+    variants = sorted(path for path in folder.glob("*") if path.is_dir())
+    if not variants:
+        return None
+    albums = {path.name: Album.of(galleries(path)) for path in variants}
+    write_whole(folder / PAGE, render("pictures.html", title=f"{study}: this site’s pictures", albums=albums, more=0))
+    return folder / PAGE
+
+
+def write_gallery(gallery: Gallery, title: str, path: Path) -> None:
+    rows = list(dict.fromkeys(tile.row for tile in gallery.index.tiles))
+    first = [tile for tile in gallery.index.tiles if tile.row in rows[:MOST_EXPLAINED]]
+    album = Album.of([(gallery.folder, gallery.index.model_copy(update={"tiles": first}))])
+    write_whole(path, render("pictures.html", title=title, albums={"": album}, more=len(rows[MOST_EXPLAINED:])))

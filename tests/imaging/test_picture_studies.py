@@ -1,0 +1,220 @@
+"""Whole studies on generated tiles, whose class is a planted patch."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from consortium import Consortium, flat
+from images import tile_study
+from PIL import Image
+from studies import one, rows, train
+from typer.testing import CliRunner
+
+import fedstudy
+from fedstudy.cli.main import app
+from fedstudy.data.records import Part
+from fedstudy.draft.generated import PATCH, write_tiles
+from fedstudy.experiment.plan import plan_file
+from fedstudy.experiment.runner import run_plan
+from fedstudy.models.cnn import Cnn
+from fedstudy.problems import StudyError
+from fedstudy.study.catalogue import METHODS
+
+SGD = {"training": {"optimizer": "sgd", "learning_rate": 0.05}}
+ARMS = {
+    name: {"scaffold": SGD, "fedopt": {"server_rate": 0.005}, "ensemble": {"epochs": 1, "freeze": 2}}.get(name, {})
+    for name, kind in METHODS.items()
+    if issubclass(Cnn, kind.needs)
+}
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def every_method(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("methods")
+    training = {"rounds": 3, "local_epochs": 2, "keep_best": "loss", "keep_best_local": "loss", "augment": "basic"}
+    study = tile_study(
+        folder, 60, 3, methods=ARMS, training=training, privacy={"secure_sum": True}, evaluation={"validation": 0.2}
+    )
+    return train(study), Consortium(study).sites["holdout"].cohort.records
+
+
+@pytest.mark.parametrize("name", ARMS)
+def test_every_method_learns_and_its_saved_model_gives_the_reported_result(every_method, tmp_path, name):
+    results, tested = every_method
+    auroc = one(results.summary, method=name, site="holdout", metric="auroc")["mean"]
+    assert auroc == 0.5 if name == "majority" else auroc > 0.8
+    pd.DataFrame({"path": [image.files.image for image in tested.images]}).to_csv(tmp_path / "list.csv", index=False)
+    home, losses = results.folder / "models" / "main" / name, []
+    for card in home.glob("**/model.json"):
+        risks = fedstudy.load_model(card.parent).predict_proba(tmp_path / "list.csv")
+        losses.append(-np.log(risks[np.arange(len(risks)), tested.labels]).mean())
+    assert np.mean(losses) == pytest.approx(
+        one(results.metrics, method=name, site="holdout", metric="loss")["value"], rel=1e-4
+    )
+
+
+def test_no_fit_depends_on_test_images_a_repeated_task_or_masks(tmp_path):
+    changes = {
+        "methods": {name: ARMS[name] for name in ("local", "fedavg", "ensemble")},
+        "model": {"head": [8], "dropout": 0.3},
+        "training": {"augment": "histology", "keep_best": "accuracy"},
+        "preprocess": {"normalise": "macenko"},
+    }
+    sites = Consortium(tile_study(tmp_path / "a", **changes))
+    before = sites.fitted_bytes()
+    study = tile_study(tmp_path / "b", **changes)
+    for image in sites.sites["holdout"].rows(sites.trials[0], Part.TEST).images:
+        noise = np.random.default_rng(image.slot).integers(256, size=(40, 50, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(tmp_path / "b" / image.files.image.relative_to(tmp_path / "a"))
+    twice = Consortium(study)
+    twice.tap(lambda site, request, reply: twice.sites[site].handle(request))
+    assert [key for key, fitted in twice.fitted_bytes().items() if fitted != before[key]] == []
+    masked = Consortium(study, work="masked", privacy__secure_sum=True).weights("fedavg")
+    np.testing.assert_allclose(flat(masked), flat(sites.weights("fedavg")), rtol=0, atol=1e-7)
+
+
+def test_a_stopped_run_resumes_to_the_same_numbers_unless_its_weights_file_changed(tmp_path):
+    import timm
+    import torch
+
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "w.pth")
+    changes = {"methods": {"pooled": {}, "fedavg": {}}, "training": {"rounds": 3, "augment": "basic"}}
+    study = tile_study(tmp_path, model={"weights": "w.pth", "dropout": 0.2}, **changes)
+    for arm in ("pooled", "fedavg"):
+
+        def stop(variant, name, done, arm=arm):
+            if name == arm and done > 0.5:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            run_plan(plan_file(study, {}), tmp_path / "broken", stop)
+    resumed, whole = train(study, tmp_path / "broken"), train(study)
+    pd.testing.assert_frame_equal(resumed.history, whole.history, check_exact=True)
+    pd.testing.assert_frame_equal(resumed.metrics, whole.metrics, check_exact=True)
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "w.pth")
+    with pytest.raises(StudyError, match=r"weights in w\.pth have changed"):
+        train(study)
+
+
+def test_differential_privacy_trains_the_head_of_a_frozen_backbone(tmp_path):
+    study = tile_study(
+        tmp_path,
+        600,
+        1,
+        model={"name": "resnet18.a1_in1k", "weights": "pretrained", "freeze": 4},
+        training={"rounds": 2, "local_epochs": 20, "batch_size": 250, "learning_rate": 0.01},
+        simulate={"sites": 1, "holdout": 100},
+        evaluation={"validation": None},
+        privacy={"dp": {"epsilon": 8.0}},
+    )
+    results = train(study)
+    assert 7.9 < results.privacy["epsilon"].item() <= 8
+    assert one(results.summary, site="holdout", metric="auroc")["mean"] > 0.8
+
+
+def test_private_noise_depends_on_the_images_and_repeats_with_augmentation(tmp_path):
+    changes = {
+        "model": {"freeze": 4, "dropout": 0.2},
+        "training": {"augment": "basic"},
+        "privacy": {"dp": {"epsilon": 0.5}},
+    }
+    study = tile_study(tmp_path, simulate={"sites": 1}, source={"patient_pattern": r"^P\d+_\d"}, **changes)
+    first, again = (Consortium(study, work=work) for work in ("a", "b"))
+    weights = first.weights("fedavg")["head.out.weight"]
+    assert (weights == again.weights("fedavg")["head.out.weight"]).all()
+    # The same noise on two data sets could be subtracted away. So much noise decides the sign of nearly every step.
+    Image.new("RGB", (9, 9)).save(first.training_rows("site1").images[0].files.image)
+    other = Consortium(study, work="c").weights("fedavg")["head.out.weight"]
+    assert np.abs(other - weights).mean() > 0.003
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    assert command("demo", "image", "--out", folder / "demo").exit_code == 0
+    return folder / "demo", write_tiles(folder / "new", 10, 1, seed=1), folder / "new"
+
+
+def test_the_demo_learns_and_its_report_has_its_pictures(demo):
+    folder = demo[0]
+    assert one(pd.read_csv(folder / "summary.csv"), method="fedavg", site="holdout", metric="accuracy")["mean"] > 0.95
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    for words in ("Classes at each site", "Samples of each class", "Grad-CAM", "HiResCAM", "LIME: kept", "Hits"):
+        assert words in page
+    assert page.count("data:image/png") == len(list(folder.glob("pictures/**/*.png"))) > 60
+    stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.suffix in (".json", ".csv", ".html"))
+    assert b"P007" not in stored.replace(page.encode(), b"") and str(folder).encode() not in stored
+
+
+def test_the_report_can_be_rebuilt_without_the_pictures(demo, tmp_path):
+    shutil.copytree(demo[0], tmp_path / "shared", ignore=shutil.ignore_patterns("pictures", "tiles", "models"))
+    assert command("report", tmp_path / "shared").exit_code == 0
+    assert "data:image/png" not in (tmp_path / "shared" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("method", ["gradcam", "hirescam", "lime"])
+def test_each_explanation_points_at_the_patch(demo, tmp_path, method):
+    folder, corners, new = demo
+    shutil.copytree(new, tmp_path / "new", ignore=shutil.ignore_patterns("P00[2-9]*" if method == "lime" else ""))
+    model = folder / "models" / "main" / "fedavg"
+    assert command("explain", model, tmp_path / "new", "--out", tmp_path / "out", "--method", method).exit_code == 0
+    table = pd.read_csv(tmp_path / "out" / "explanations.csv")
+    assert len(table) == (2 if method == "lime" else 10)
+    for row in table.itertuples():
+        (x, y), evidence = corners[new / row.id], np.load(tmp_path / "out" / row.map)
+        assert x <= row.peak_x < x + PATCH and y <= row.peak_y < y + PATCH
+        assert evidence[y : y + PATCH, x : x + PATCH].mean() > 2 * np.abs(evidence).mean()
+        assert (tmp_path / "out" / row.picture).exists() and row.predicted == row.id.split("/")[0]
+
+
+def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
+    model, new = demo[0] / "models" / "main" / "fedavg", demo[2]
+
+    def predicted(data):
+        assert command("predict", model, data, "--out", tmp_path / "out.csv", "--device", "cpu").exit_code == 0
+        return pd.read_csv(tmp_path / "out.csv")
+
+    whole = predicted(new)
+    assert list(whole) == ["id", "predicted", "p_blue", "p_brown"]
+    assert whole["id"].tolist() == sorted(path.relative_to(new).as_posix() for path in demo[1])
+    assert (whole["predicted"] == whole["id"].str.split("/").str[0]).all()
+    shutil.copytree(new, tmp_path / "new")
+    whole["id"][::-1].rename("path").to_csv(tmp_path / "new" / "list.csv", index=False)
+    pd.testing.assert_frame_equal(
+        predicted(tmp_path / "new" / "list.csv"), whole[::-1].reset_index(drop=True), atol=1e-5
+    )
+    alone = predicted(new / whole["id"][3])
+    assert alone["id"][0] == "P006_0.png" and alone["p_blue"][0] == pytest.approx(whole["p_blue"][3], abs=1e-5)
+
+    (tmp_path / "new" / "blue" / "cut.png").write_bytes(b"\x89PNG")
+    with pytest.raises(StudyError, match=r"blue/cut\.png"):
+        predicted(tmp_path / "new")
+    with pytest.raises(StudyError, match="no device cuda:99"):
+        command("predict", model, new, "--device", "cuda:99")
+
+
+def test_a_selection_among_networks_and_the_number_of_sites_are_in_the_report(tmp_path):
+    select = {
+        "method": "pooled",
+        "over": {"model.name": ["test_resnet", "test_convnext"]},
+        "set": {"preprocess.size": 40},
+    }
+    study = tile_study(
+        tmp_path, select=select, vary={"simulate.sites": [2, 3]}, explain={"methods": ["lime"], "samples": 50}
+    )
+    results = fedstudy.run(study, tmp_path / "out")
+    page = (results.folder / "report.html").read_text(encoding="utf-8")
+    assert "Accuracy against the number of sites" in page and "pooled, the winner of selection stage 1" in page
+    for variant in ("simulate.sites=2", "simulate.sites=3"):
+        winner = rows(results.selection, variant=variant, chosen=1)["candidate"].item().removeprefix("model.name=")
+        cards = [
+            json.loads((results.folder / home / "model.json").read_bytes())
+            for home in (f"models/{variant}/fedavg", f"selected/{variant}/stage1/pooled")
+        ]
+        assert [(card["model"]["name"], card["preprocess"]["size"]) for card in cards] == [(winner, 32), (winner, 40)]
