@@ -1,9 +1,17 @@
 """Small studies on generated pictures and scans."""
 
+import contextlib
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import SimpleITK
 import tomlkit
+from typer.testing import CliRunner
 
+from fedstudy.cli.main import app
 from fedstudy.data.imaging.cache import rendered
 from fedstudy.data.reading import read_source
 from fedstudy.data.schema import Schema
@@ -58,6 +66,21 @@ def scan_study(folder, patients=16, **changes):
         "evaluation": {"test": 0, "validation": 0.3},
     }
     return _written(folder, study, changes)
+
+
+def follow_tutorial(page, folder):
+    """Runs a page's commands in this process, which has torch loaded already."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    with contextlib.chdir(folder):
+        for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
+            if line.startswith("fedstudy "):
+                command(*shlex.split(line)[1:])
+            else:
+                subprocess.run(line, shell=True, check=True)
+
+
+def command(*arguments):
+    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
 
 
 def read(path, classes=("blue", "brown"), rendering=None, data=(), **source):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from studies import write_study
 
+from fedstudy.draft.generated import write_tiles
+
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
 
@@ -23,3 +25,8 @@ def test_the_plain_loop_is_compared_on_every_arm(tmp_path):
 
 def test_exact_trees_are_compared_with_xgboost():
     assert "times XGBoost's time" in output("exact_trees.py", "--rows", 2_000, "--trees", 3, "--repeats", 1)
+
+
+def test_training_on_pictures_is_compared_with_a_plain_loop(tmp_path):
+    write_tiles(tmp_path, 8)
+    assert "times faster" in output("image_training.py", "pictures", tmp_path, "--name", "test_resnet", "--epochs", 1)

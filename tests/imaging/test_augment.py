@@ -64,11 +64,12 @@ def test_the_bias_field_is_monais():
 
 
 @pytest.mark.parametrize(("preset", "reach"), [("basic", 5), ("strong", 20), ("extended", 20)])
-def test_each_preset_moves_a_scan_as_far_as_it_says(preset, reach):
-    scans = torch.from_numpy(blob((45, 45, 45), (22, 22, 22)) * 1e4).expand(25, 1, 45, 45, 45)
+def test_each_preset_moves_a_scan_as_far_as_it_says_and_never_out_of_a_small_box(preset, reach):
+    shape, centre = (101, 31, 15), (50, 15, 7)
+    scans = torch.from_numpy(blob(shape, centre) * 1e4).expand(25, 1, *shape)
     found = augmented_scans(scans, (1, 1, 1), Augment(preset=preset), np.random.default_rng(0))
-    peaks = np.array(np.unravel_index(found.flatten(1).argmax(dim=1).numpy(), (45, 45, 45))) - 22
-    assert 0.8 * reach <= np.abs(peaks).max() <= reach
+    peaks = np.array(np.unravel_index(found.flatten(1).argmax(dim=1).numpy(), shape)).T - centre
+    np.testing.assert_allclose(np.abs(peaks).max(axis=0), [reach, min(reach, 6), 3], rtol=0.15)
     untouched = augmented_scans(scans[:2], (1, 1, 1), Augment(preset=preset, probability=0), np.random.default_rng(0))
     np.testing.assert_allclose(untouched, scans[:2], atol=0.1)
 

@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from consortium import Consortium, flat
-from images import tile_study
+from images import command, follow_tutorial, tile_study
 from PIL import Image
 from studies import one, rows, train
-from typer.testing import CliRunner
 
 import fedstudy
-from fedstudy.cli.main import app
 from fedstudy.data.records import Part
 from fedstudy.draft.generated import PATCH, write_tiles
+from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.runner import run_plan
 from fedstudy.models.cnn import Cnn
@@ -28,10 +27,6 @@ ARMS = {
     for name, kind in METHODS.items()
     if issubclass(Cnn, kind.needs)
 }
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")
@@ -137,15 +132,23 @@ def test_private_noise_depends_on_the_images_and_repeats_with_augmentation(tmp_p
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    assert command("demo", "image", "--out", folder / "demo").exit_code == 0
-    return folder / "demo", write_tiles(folder / "new", 10, 1, seed=1), folder / "new"
+    follow_tutorial("images.md", folder)
+    return folder / "tiles-demo", write_tiles(folder / "new", 10, 1, seed=1), folder / "new"
 
 
 def test_the_demo_learns_and_its_report_has_its_pictures(demo):
     folder = demo[0]
-    assert one(pd.read_csv(folder / "summary.csv"), method="fedavg", site="holdout", metric="accuracy")["mean"] > 0.95
+    assert one(pd.read_csv(folder / "summary.csv"), method="fedavg", site="mean", metric="accuracy")["mean"] > 0.95
     page = (folder / "report.html").read_text(encoding="utf-8")
-    for words in ("Classes at each site", "Samples of each class", "Grad-CAM", "HiResCAM", "LIME: kept", "Hits"):
+    for words in (
+        "Classes at each site",
+        "Samples of each class",
+        "Grad-CAM",
+        "HiResCAM",
+        "LIME: kept",
+        "Hits",
+        "Validation accuracy",
+    ):
         assert words in page
     assert page.count("data:image/png") == len(list(folder.glob("pictures/**/*.png"))) > 60
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.suffix in (".json", ".csv", ".html"))
@@ -154,7 +157,7 @@ def test_the_demo_learns_and_its_report_has_its_pictures(demo):
 
 def test_the_report_can_be_rebuilt_without_the_pictures(demo, tmp_path):
     shutil.copytree(demo[0], tmp_path / "shared", ignore=shutil.ignore_patterns("pictures", "tiles", "models"))
-    assert command("report", tmp_path / "shared").exit_code == 0
+    command("report", tmp_path / "shared")
     assert "data:image/png" not in (tmp_path / "shared" / "report.html").read_text(encoding="utf-8")
 
 
@@ -163,7 +166,7 @@ def test_each_explanation_points_at_the_patch(demo, tmp_path, method):
     folder, corners, new = demo
     shutil.copytree(new, tmp_path / "new", ignore=shutil.ignore_patterns("P00[2-9]*" if method == "lime" else ""))
     model = folder / "models" / "main" / "fedavg"
-    assert command("explain", model, tmp_path / "new", "--out", tmp_path / "out", "--method", method).exit_code == 0
+    command("explain", model, tmp_path / "new", "--out", tmp_path / "out", "--method", method)
     table = pd.read_csv(tmp_path / "out" / "explanations.csv")
     assert len(table) == (2 if method == "lime" else 10)
     for row in table.itertuples():
@@ -177,7 +180,7 @@ def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
     model, new = demo[0] / "models" / "main" / "fedavg", demo[2]
 
     def predicted(data):
-        assert command("predict", model, data, "--out", tmp_path / "out.csv", "--device", "cpu").exit_code == 0
+        command("predict", model, data, "--out", tmp_path / "out.csv", "--device", "cpu")
         return pd.read_csv(tmp_path / "out.csv")
 
     whole = predicted(new)
@@ -197,6 +200,18 @@ def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
         predicted(tmp_path / "new")
     with pytest.raises(StudyError, match="no device cuda:99"):
         command("predict", model, new, "--device", "cuda:99")
+
+
+def test_a_candidate_too_large_for_the_studys_own_size_is_compared_but_cannot_win(tmp_path):
+    select = {"over": {"model.name": ["densenet121", "test_resnet"]}, "set": {"preprocess.size": 32}}
+    study = tile_study(
+        tmp_path, 12, 1, select=select, preprocess={"size": 16}, simulate={"sites": 1}, model={"freeze": 4}
+    )
+    assert any("densenet121 is tried, but cannot win" in one.text for one in notices(plan_file(study, {}).surveys[0]))
+    table = train(study).selection
+    assert table["chosen"].tolist() == [0, 1] and table["note"][0].startswith("16 pixels is too small")
+    with pytest.raises(StudyError, match="16 pixels is too small"):
+        plan_file(study, {"select.over": {"model.name": ["densenet121", "vgg16"]}})
 
 
 def test_a_selection_among_networks_and_the_number_of_sites_are_in_the_report(tmp_path):

@@ -5,27 +5,21 @@ import numpy as np
 import pandas as pd
 import pytest
 from consortium import Consortium
-from images import saved, scan_study, volume
+from images import command, follow_tutorial, saved, scan_study, volume
 from studies import one, train
-from typer.testing import CliRunner
 
 import fedstudy
-from fedstudy.cli.main import app
 from fedstudy.data.imaging.cache import rendered
 from fedstudy.data.records import Part
 from fedstudy.draft.generated import write_phantoms
 from fedstudy.problems import StudyError
 
 
-def command(*arguments):
-    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
-
-
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    command("demo", "volume", "--out", folder / "demo")
-    return folder / "demo", write_phantoms(folder / "new", 6, seed=1)
+    follow_tutorial("scans.md", folder)
+    return folder / "scans-demo", write_phantoms(folder / "new", 6, seed=1)
 
 
 @pytest.mark.parametrize("arm", ["fedavg", "ensemble"])

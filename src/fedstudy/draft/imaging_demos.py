@@ -17,7 +17,6 @@ patient_pattern = '^P\\d+'     # one patient's tiles stay on one side of every s
 
 [simulate]
 sites = 3
-holdout = 0.25                # patients that no site trains on
 
 [preprocess]
 size = 64
@@ -40,7 +39,7 @@ local = {}                    # each site alone
 fedavg = {}                   # federated: only the model's weights travel
 
 [evaluation]
-test = 0
+test = 0.25                   # shares of each site's patients
 validation = 0.15
 metric = "accuracy"
 

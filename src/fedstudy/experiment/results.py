@@ -30,7 +30,7 @@ COLUMNS = {
         "classic_tests": "site metric test method reference test_statistic p",
         "validation": "method repeat fold seed metric value",
         "ensemble": "method site copy repeat fold seed score weight",
-        "selection": "stage method candidate chosen epochs kept_epoch metric validation " + _TESTED,
+        "selection": f"stage method candidate chosen epochs kept_epoch metric validation {_TESTED} note",
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"

@@ -10,6 +10,7 @@ from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.fitting import Fitting
 from fedstudy.experiment.outcome import Outcome
+from fedstudy.experiment.starts import too_small
 from fedstudy.study.study import MEAN, Stage, Step, Variant
 
 Row = tuple[object, ...]
@@ -41,7 +42,9 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> Sel
         scores = [opened(*each).validation(each[0].arms[stage.method]) for each in zip(candidates, names, strict=True)]
         # As under keep_best, the loss breaks ties and stands in for an undefined metric.
         ranks = [(_worse(score[metric], metric), _worse(score["loss"], "loss")) for score in scores]
-        winner = ranks.index(min(ranks))
+        later = (0,) * (len(selection.stages) - number)
+        notes = [too_small(selection.at(Step((*choices, at, *later)))) for at in range(len(candidates))]
+        winner = min(range(len(ranks)), key=lambda at: (bool(notes[at]), ranks[at]))
         for at, (label, candidate) in enumerate(zip(stage.candidates, candidates, strict=True)):
             fitting = opened(candidate, names[at])
             outcome = fitting.outcome(candidate.arms[stage.method], shown=at == winner)
@@ -51,7 +54,7 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> Sel
                 scores[at][metric],
                 *_tested(fitting, stage, outcome),
             )
-            rows.append((number, stage.method, label, int(at == winner), *figures))
+            rows.append((number, stage.method, label, int(at == winner), *figures, notes[at]))
         choices = (*choices, winner)
     return Selected(selection.at(Step(choices)), rows)
 

@@ -222,10 +222,10 @@ def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:
         dict.fromkeys(run.sites, ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared))
     )
     overall = {}
-    for part in ("train", "validation"):
-        losses = np.array([reply.figures[f"{part}/loss"] for reply in replies.values()])
-        rows = np.array([reply.rows[part] for reply in replies.values()])
-        overall[f"{part}/loss"] = ratio(np.nansum(losses * rows, axis=0), rows.sum(axis=0))
+    for name in (name for name in next(iter(replies.values())).figures if name.endswith(("/loss", "/accuracy"))):
+        means = np.array([reply.figures[name] for reply in replies.values()])
+        rows = np.array([reply.rows[name.partition("/")[0]] for reply in replies.values()])
+        overall[name] = ratio(np.nansum(means * rows, axis=0), rows.sum(axis=0))
     watched, classes = run.arm.training.watched, len(run.schema.classes)
     if watched and watched != "loss":
         bins = FINE if METRICS[watched].needs_scores else 0

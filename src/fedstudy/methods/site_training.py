@@ -98,11 +98,12 @@ class SiteTraining:
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
         figures = {"validation/loss": self._loop.loss(logits - predictor.shift[:, None], inputs, self._thinning)}
-        if watched and watched != "loss":
-            counts = (
-                Marks.of(*rows).count() for rows in by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
+        # Curves of accuracy are what imaging studies publish.
+        for metric in sorted({watched or "loss", "accuracy" if inputs.pixels else "loss"} - {"loss"}):
+            scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
+            figures[f"validation/{metric}"] = np.array(
+                [METRICS[metric].compute(Marks.of(*rows).count()) for rows in scored]
             )
-            figures[f"validation/{watched}"] = np.array([METRICS[watched].compute(trial) for trial in counts])
         return figures
 
     @cached_property

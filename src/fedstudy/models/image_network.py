@@ -66,15 +66,19 @@ class ImageNetwork(Network):
         """Equal for models whose backbones have the same layers."""
         return self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
 
-    def readiness(self, width: int, classes: int, fetch: bool) -> Iterator[Problem]:
-        """Why it cannot be trained. Only the coordinator fetches the weights."""
+    def unbuildable(self, width: int, classes: int) -> Iterator[Problem]:
         from fedstudy.models.image_module import parameters_of
 
         try:
             if (parameters := parameters_of(self, width, classes)) > MAX_PARAMETERS:
                 cause = f"The network would have {parameters:,} weights, and the limit is {MAX_PARAMETERS:,}."
                 yield Problem("model", cause, "Use a smaller head, size or network.")
-            elif fetch and self.weights != RANDOM:
+        except StudyError as error:
+            yield from error.problems
+
+    def unfetchable(self, width: int) -> Iterator[Problem]:
+        try:
+            if self.weights != RANDOM:
                 self.trained_backbone(width)
         except StudyError as error:
             yield from error.problems

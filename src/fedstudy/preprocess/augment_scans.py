@@ -13,6 +13,7 @@ from fedstudy.data.records import Floats
 from fedstudy.preprocess.augment import Augment
 
 DEGREES = 45
+MOST_MOVED = 0.2  # of a side. The presets were made for boxes of 100 voxels, and would empty a small one
 BIAS_DEGREE, BIAS = 3, 0.1
 GAMMA = (0.8, 1.5)
 
@@ -49,7 +50,7 @@ def augmented_scans(scans: Tensor, spacing: Sequence[float], augment: Augment, r
         spacing,
         zooms=drawn(1 - strengths.zoom, 1 + strengths.zoom, idle=1),
         degrees=drawn(-DEGREES, DEGREES, 3),
-        moves=drawn(-strengths.translation, strengths.translation, 3),
+        moves=drawn(-1, 1, 3) * np.minimum(strengths.translation, MOST_MOVED * np.array(scans.shape[2:])),
     )
     if not strengths.contrast:
         return scans

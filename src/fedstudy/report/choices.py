@@ -26,7 +26,9 @@ def selection_tables(view: View) -> Iterator[Table]:
                 one["candidate"] + " (chosen)" * bool(one["chosen"]),
                 [
                     *(Cell("" if math.isnan(one[name]) else count(one[name])) for name in ("epochs", "kept_epoch")),
-                    _score(one["validation"]),
+                    _score(one["validation"])._replace(note=f"It could not win: {one['note']}")
+                    if one["note"]
+                    else _score(one["validation"]),
                     *(_score(one[f"test_{metric}"]) for metric in metrics),
                 ],
                 "total" if one["chosen"] else "",
