@@ -63,6 +63,17 @@ def test_test_rows_have_no_part_in_the_choice(tmp_path):
     assert before["test_auroc"].idxmax() == after["test_auroc"].idxmin() == 1
 
 
+def test_a_candidate_that_does_not_go_with_an_earlier_winner_is_listed_untried(tmp_path):
+    stages = [
+        {"over": [{"training.learning_rate": 1e-6}, {"training.optimizer": "adam", "training.learning_rate": 0.03}]},
+        {"over": {"methods.shared.type": ["fedavg", "scaffold"]}},
+    ]
+    changes = {"training": {"optimizer": "sgd"}, "methods": {"shared": {"type": "fedavg"}}}
+    table = train(write_study(tmp_path, evaluation=FIXED, select=stages, **changes)).selection
+    assert table["chosen"].tolist() == [0, 1, 1, 0] and np.isnan(table["validation"][3])
+    assert "does not go with the earlier winners" in table["note"][3]
+
+
 def test_patience_shows_in_the_epochs_run_and_any_model_can_be_a_candidate(tmp_path):
     over = [
         {"training.patience": 2, "training.learning_rate": 0.5, "training.rounds": 40},
@@ -88,6 +99,7 @@ def test_patience_shows_in_the_epochs_run_and_any_model_can_be_a_candidate(tmp_p
         ({"select.over": {"methods.fedprox.mu": [0.5, 1.0]}}, "names no arm"),
         ({"select.method": "poled"}, 'Did you mean "pooled"'),
         ({"select.ovr": 1}, 'Did you mean "over"'),
+        ({"training.learning_rate": 0.5}, "chooses this, so the change would do nothing"),
         ({"vary": {"training.learning_rate": [0.1, 0.2]}}, "A variant sets this key too"),
     ],
 )

@@ -13,7 +13,7 @@ import torch
 from captum.attr import LayerGradCam, LayerGradientXActivation
 from consortium import Consortium
 from images import TINY, scan_study, tile_study
-from monai.networks.nets import resnet10
+from monai.networks.nets import resnet10, resnet18
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -120,6 +120,15 @@ def test_nothing_in_a_checkpoint_is_run(tmp_path):
     with pytest.raises(StudyError, match="holds more than tensors"):
         plan_file(tile_study(tmp_path, model={"weights": "w.pth"}), {})
     assert not (tmp_path / "touched").exists()
+
+
+def test_padded_shortcuts_give_monais_output_and_the_true_gradient():
+    ours = Resnet3d(depth=18).backbone(0).module.layer2[0].double().eval()
+    theirs = resnet18(n_input_channels=1, shortcut_type="A").layer2[0].double().eval()
+    theirs.load_state_dict(ours.state_dict())
+    maps = torch.tensor(RNG(0).normal(size=(1, 64, 3, 4, 5)), requires_grad=True)
+    torch.testing.assert_close(ours(maps), theirs(maps))
+    assert torch.autograd.gradcheck(ours, maps, fast_mode=True)
 
 
 def test_a_checkpoint_with_medicalnets_layout_loads(tmp_path):

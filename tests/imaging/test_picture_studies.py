@@ -202,6 +202,21 @@ def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
         command("predict", model, new, "--device", "cuda:99")
 
 
+def test_explain_replaces_only_its_own_pictures_and_names_files_that_it_passes_over(demo, tmp_path):
+    model, out = demo[0] / "models" / "main" / "fedavg", tmp_path / "out"
+    shutil.copy(next(iter(demo[1])), tmp_path / "a.png")
+    shutil.copy(tmp_path / "a.png", tmp_path / "b.png.bak")
+    with pytest.warns(UserWarning, match=r"passed over 1 file of other kinds: b\.png\.bak"):
+        assert len(fedstudy.load_model(model).predict_proba(tmp_path)) == 1
+    command("explain", model, tmp_path / "a.png", "--out", out)
+    with pytest.raises(StudyError, match="holds images that are to be explained"):
+        command("explain", model, out / "pictures" / "1.png", "--out", out)
+    (out / "pictures" / "notes.txt").write_text("mine")
+    with pytest.raises(StudyError, match=r"holds other files: notes\.txt"):
+        command("explain", model, tmp_path / "a.png", "--out", out)
+    assert {"1.png", "notes.txt"} < {path.name for path in (out / "pictures").iterdir()}
+
+
 def test_a_candidate_too_large_for_the_studys_own_size_is_compared_but_cannot_win(tmp_path):
     select = {"over": {"model.name": ["densenet121", "test_resnet"]}, "set": {"preprocess.size": 32}}
     study = tile_study(

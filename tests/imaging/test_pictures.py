@@ -1,5 +1,7 @@
 """One picture, however it was saved."""
 
+import struct
+
 import numpy as np
 import pydicom
 import pytest
@@ -62,6 +64,36 @@ def test_a_deep_ramp_keeps_its_contrast(tmp_path, name, top):
         image = SimpleITK.GetImageFromArray(np.dstack([values] * 3) if colour else values, isVector=colour)
         SimpleITK.WriteImage(image, tmp_path / name)
     np.testing.assert_allclose(pixels(tmp_path / name), np.dstack([RAMP * 255] * 3), atol=0.6)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{"orientation": turn} for turn in range(1, 9)]
+    + [{"planarconfig": "separate"}, {"planarconfig": "separate", "compression": "lzw"}, {"photometric": "miniswhite"}],
+)
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32, np.float64])
+def test_a_deep_tiff_looks_as_pillow_shows_its_8_bit_twin(tmp_path, how, dtype):
+    how = {"photometric": "rgb"} | how
+    turn = [(274, "H", 1, how.pop("orientation", 1))]
+    values = np.stack([GREY, GREY.T, GREY[::-1]], 0 if "planarconfig" in how else -1)
+    values = values if how["photometric"] == "rgb" else GREY
+    tifffile.imwrite(tmp_path / "8.tif", values, extratags=turn, **how)
+    tifffile.imwrite(tmp_path / "deep.tif", values.astype(dtype) * 16, extratags=turn, **how)
+    assert (pixels(tmp_path / "deep.tif", window=(0, 255 * 16)) == pixels(tmp_path / "8.tif")).all()
+
+
+def test_a_16_bit_bmp_is_read_and_a_picture_of_no_numbers_is_refused(tmp_path):
+    header = struct.pack("<2sI4xIIiiHHI20x3I", b"BM", 74, 66, 40, 2, 2, 1, 16, 3, 0xF800, 0x07E0, 0x001F)
+    (tmp_path / "red.bmp").write_bytes(header + b"\x00\xf8" * 4)
+    assert (pixels(tmp_path / "red.bmp", 2) == [255, 0, 0]).all()
+    tifffile.imwrite(tmp_path / "nan.tif", np.full((8, 8), np.nan, np.float32))
+    assert "None of its pixels holds a number" in refusal(tmp_path / "nan.tif")
+
+
+def test_an_8_bit_dicom_is_the_same_picture_as_its_png(tmp_path):
+    Image.fromarray(GREY).save(tmp_path / "a.png")
+    assert opened(dicom(tmp_path / "1", GREY)).digest() == opened(tmp_path / "a.png").digest()
+    assert (pixels(dicom(tmp_path / "2", 255 - GREY, "MONOCHROME1"), window=(0, 4_095))[..., 0] == GREY).all()
 
 
 def test_a_window_keeps_deep_pictures_comparable(tmp_path):

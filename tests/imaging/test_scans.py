@@ -8,11 +8,12 @@ import pandas as pd
 import pydicom
 import pytest
 import SimpleITK
-from images import saved, scan_study, volume
+from images import read, saved, scan_study, volume
 from pydicom.dataset import FileMetaDataset
 from scipy.spatial.transform import Rotation
 from studies import one
 
+from fedstudy.data.imaging.cache import digests
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
 from fedstudy.data.imaging.scanners import curve
 from fedstudy.draft.init import draft_study
@@ -200,6 +201,37 @@ def test_the_public_scans_read_as_other_libraries_read_them(real_data):
 )
 def test_the_other_public_scans_are_refused_with_the_cause(real_data, name, cause):
     assert cause in refusal(real_data / "odd_files" / name)
+
+
+def test_masks_in_class_folders_are_not_taken_for_scans(tmp_path):
+    for grade in ("low", "high"):
+        (tmp_path / grade).mkdir()
+        for part, name in zip(world(side=24), ("t1.nii", "outline.nii"), strict=True):
+            saved(part, tmp_path / grade / name)
+    with pytest.raises(StudyError, match=r"must be masks: high/outline\.nii and low/outline\.nii"):
+        read(tmp_path, ["low", "high"], data={"kind": "volume"})
+
+
+def test_a_header_is_read_again_when_its_data_file_changes(tmp_path):
+    for grade in ("low", "high"):
+        (tmp_path / grade).mkdir()
+        saved(world(side=24)[0], tmp_path / grade / "first.mhd").rename(tmp_path / grade / "renamed.mhd")
+
+    def different():
+        return len(set(digests(read(tmp_path, ["low", "high"], data={"kind": "volume"})[0].parsed.images)))
+
+    assert different() == 1
+    (np.fromfile(raw := tmp_path / "low" / "first.raw", np.float32) + 1).tofile(raw)
+    assert different() == 2
+
+
+def test_one_scan_with_two_masks_is_a_copy_across_the_split(tmp_path):
+    study = scan_study(tmp_path, 8, data={"patient": None, "split": "part"}, simulate={"sites": 1, "holdout": None})
+    table = pd.read_csv(manifest := tmp_path / "phantoms" / "manifest.csv").assign(part=["train"] * 6 + ["test"] * 2)
+    saved(SimpleITK.BinaryDilate(SimpleITK.ReadImage(manifest.parent / table["mask"][0])), manifest.parent / "2.nii")
+    pd.concat([table, table[:1].assign(mask="2.nii", part="test")]).to_csv(manifest, index=False)
+    rows = cohort_rows(plan_file(study, {"evaluation.validation": 0}).surveys[0])
+    assert {row[-1] for row in rows if row[-2] == "copies_in_training"} == {1}
 
 
 def test_a_histogram_shift_is_monotone_each_sites_own_and_spares_the_holdout(tmp_path):

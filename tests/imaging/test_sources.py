@@ -1,5 +1,6 @@
 """Class folders and manifests, as laboratories keep them."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -167,6 +168,29 @@ def test_files_are_decoded_once_and_again_when_they_change(tmp_path):
     assert (after[0] == 255).all() and (after[1] == before[1]).all() and not any(map(Path.exists, stamps))
     # A run that is under way keeps what it began with.
     assert (cache.rendered(reading.parsed.images, SMALL)[0] == before[0]).all()
+
+
+def test_a_file_that_could_not_be_read_is_tried_again(tmp_path):
+    write_tiles(tmp_path, 4, 1)
+    images = read(tmp_path, rendering=SMALL)[0].parsed.images
+    # As the cache stands after a drive has failed for a moment.
+    entries = images[0].among._path("entries")
+    entries.write_text(
+        json.dumps([cache.Entry("", {}, "unreadable", "Cause.", "Remedy."), *images[0].among.entries[1:]])
+    )
+    assert cache.digests(read(tmp_path)[0].parsed.images).tolist() == cache.digests(images).tolist()
+
+
+def test_a_name_that_is_not_utf_8_is_named(tmp_path):
+    study = tile_study(tmp_path)
+    shutil.copy(tmp_path / "tiles/blue/P000_0.png", tmp_path / "tiles/blue" / os.fsdecode(b"P000_M\xfcller.png"))
+    assert "not in UTF-8: blue/P000_M\ufffdller.png" in refusal(study)
+
+
+def test_init_names_a_class_folder_without_images(tmp_path):
+    write_tiles(tmp_path / "tiles", 8, 1)
+    (tmp_path / "tiles" / "green").mkdir()
+    assert "No image lies in green" in " ".join(draft_study([tmp_path / "tiles"], None, tmp_path / "s.toml").remarks)
 
 
 def test_whoever_opted_out_is_never_opened_and_leaves_the_cache(tmp_path):

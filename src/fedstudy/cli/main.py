@@ -202,7 +202,10 @@ def explain(
         from fedstudy.report.galleries import write_gallery
 
         with using_device(device):
-            write_gallery(explain_images(saved, data, source, method, out), title, out / PAGE)
+            gallery, notices = explain_images(saved, data, source, method, out)
+        write_gallery(gallery, title, out / PAGE)
+        for notice in notices:
+            typer.echo(notice, err=True)
         typer.echo(f"Explained them in {out / PAGE} and {out / TABLE}.")
         return
     if method not in (None, Explanation.SHAP):

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from fedstudy.data.codes import code
 from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.folders import PARTS
-from fedstudy.data.imaging.listing import is_image, listed
+from fedstudy.data.imaging.listing import is_clutter, is_image, listed
 from fedstudy.data.imaging.originals import IMAGE, PATH
 from fedstudy.data.reading import read_source
 from fedstudy.data.records import NO_LABEL, Parsed
@@ -122,6 +122,10 @@ class ImagingDraft:
             counts = Counter(code(name) for own in labels for name in own)
             classes.sort(key=lambda name: -counts[code(name)])
         draft = cls(kind, {"classes": classes} | ({"split": "part"} if split else {}), site_column=site_column)
+        level = "/".join("*" * (1 + split + bool(site_column))) + "/"
+        named = {path.name for folder in folders for path in folder.glob(level) if not is_clutter(path.name)}
+        if empty := sorted(name for name in named if code(name) not in map(code, classes)):
+            draft.remarks.append(f"No image lies in {listing(empty)}, so the draft has no such class.")
         return draft._with_healthy_first()
 
     @classmethod

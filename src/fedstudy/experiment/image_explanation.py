@@ -1,5 +1,6 @@
 """`fedstudy explain` for pictures and scans: what a saved model saw in each."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,10 +17,13 @@ from fedstudy.problems import Problem, StudyError, listing
 
 MAX_IMAGES = 1_000
 TABLE, PAGE, FOLDER = "explanations.csv", "explanations.html", "pictures"
+_OWN = re.compile(rf"\d+\.(png|npy|nii\.gz)|{INDEX}|\.DS_Store|Thumbs\.db")
 
 
-def explain_images(saved: SavedModel, data: Path, source: Path | None, method: str | None, out: Path) -> Gallery:
-    """Writes the table and the pictures. Only earlier explanations are replaced."""
+def explain_images(
+    saved: SavedModel, data: Path, source: Path | None, method: str | None, out: Path
+) -> tuple[Gallery, list[str]]:
+    """Writes the table and the pictures, and returns them with any notices. Only earlier explanations are replaced."""
     from fedstudy.evaluation.pictures.explainer import Explainer, plain, save_in_geometry
 
     kind = saved.pipeline.schema.kind
@@ -34,10 +38,17 @@ def explain_images(saved: SavedModel, data: Path, source: Path | None, method: s
         raise StudyError(
             Problem(str(out), f"It has a {PAGE} or {FOLDER} already.", "Choose another folder with --out.")
         )
+    if others := [path.name for path in gallery.folder.glob("*") if not _OWN.fullmatch(path.name)]:
+        cause = f"This would be replaced, and it holds other files: {listing(others, most=3)}."
+        raise StudyError(Problem(str(gallery.folder), cause, "Move them, or choose another folder with --out."))
 
-    with saved.images(data, source, MAX_IMAGES) as (names, inputs):
+    with saved.images(data, source, MAX_IMAGES) as (read, inputs):
         assert inputs.pixels
-        predictions, pixels = saved.image_predictions(names, inputs).table, inputs.pixels[0]
+        names, pixels = read.names, inputs.pixels[0]
+        if any(image.files.image.resolve().is_relative_to(gallery.folder.resolve()) for image in pixels.images):
+            cause = "This would be replaced, and it holds images that are to be explained."
+            raise StudyError(Problem(str(gallery.folder), cause, "Choose another folder with --out."))
+        predictions, notices = (scored := saved.image_predictions(read, inputs)).table, scored.notices
         columns = ["id", "predicted", "probability", "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
         Predictions(pd.DataFrame(columns=columns), []).write(out / TABLE)
         with writable(out):
@@ -61,7 +72,7 @@ def explain_images(saved: SavedModel, data: Path, source: Path | None, method: s
             rows.append((name, called, sure, method, f"{FOLDER}/{path.name}", f"{FOLDER}/{numbers.name}", *peak))
     gallery.close()
     Predictions(pd.DataFrame(rows, columns=columns), []).write(out / TABLE)
-    return gallery
+    return gallery, notices
 
 
 def _peak(evidence: Floats, facts: dict[str, float]) -> tuple[int, int]:

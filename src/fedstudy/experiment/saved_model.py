@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from fedstudy.data.cells import is_number
 from fedstudy.data.codes import code
 from fedstudy.data.imaging.listing import MAX_IMAGES
-from fedstudy.data.imaging.manifests import read_unlabelled
+from fedstudy.data.imaging.manifests import Unlabelled, read_unlabelled
 from fedstudy.data.parse import parse, parse_frame
 from fedstudy.data.records import Fault, Floats, Parsed
 from fedstudy.data.schema import Column, Schema
@@ -134,28 +134,28 @@ class SavedModel:
             return self.predictions_of(self.read(data, source), source)
         if isinstance(data, pd.DataFrame):
             raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
-        with self.images(Path(data), source) as (names, inputs):
-            return self.image_predictions(names, inputs)
+        with self.images(Path(data), source) as (found, inputs):
+            return self.image_predictions(found, inputs)
 
     @contextmanager
     def images(
         self, data: Path, source: str | Path | None, most: int = MAX_IMAGES
-    ) -> Iterator[tuple[list[str], Inputs]]:
-        """With their names. Their decoded pixels are deleted afterwards."""
+    ) -> Iterator[tuple[Unlabelled, Inputs]]:
+        """Their decoded pixels are deleted afterwards."""
         card = self._card
         assert isinstance(self.pipeline, ImagePipeline)
         spelling = Source() if source is None else load_source(Path(source), card.data)
         spelling = spelling.model_copy(update={"path": str(data.absolute())})
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
             renderings = [card.preprocess.rendering()]
-            names, images = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
-            pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), images)
-            labels = np.zeros((1, len(names)), dtype=np.int64)
-            yield names, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(names)]), [pixels])
+            found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
+            pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
+            labels = np.zeros((1, len(pixels)), dtype=np.int64)
+            yield found, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
 
-    def image_predictions(self, names: list[str], inputs: Inputs) -> Predictions:
+    def image_predictions(self, found: Unlabelled, inputs: Inputs) -> Predictions:
         assert inputs.pixels
-        pixels, notices = inputs.pixels[0], []
+        pixels, names, notices = inputs.pixels[0], found.names, list(found.remarks)
         if pixels.box:
             shapes = pixels.images[0].among.stack(pixels.rendering).shapes
             if larger := [name for name, shape in zip(names, shapes, strict=True) if (shape > pixels.box).any()]:

@@ -11,6 +11,7 @@ from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.fitting import Fitting
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.starts import too_small
+from fedstudy.problems import Problem, StudyError
 from fedstudy.study.study import MEAN, Stage, Step, Variant
 
 Row = tuple[object, ...]
@@ -37,15 +38,26 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> Sel
         return Selected(variant, rows)
     metric = variant.evaluation.metric
     for number, stage in enumerate(selection.stages, 1):
-        candidates = [selection.at(Step((*choices, at), True)) for at in range(len(stage.candidates))]
-        names = [candidate_name(number, label) for label in stage.candidates]
-        scores = [opened(*each).validation(each[0].arms[stage.method]) for each in zip(candidates, names, strict=True)]
-        # As under keep_best, the loss breaks ties and stands in for an undefined metric.
-        ranks = [(_worse(score[metric], metric), _worse(score["loss"], "loss")) for score in scores]
         later = (0,) * (len(selection.stages) - number)
-        notes = [too_small(selection.at(Step((*choices, at, *later)))) for at in range(len(candidates))]
-        winner = min(range(len(ranks)), key=lambda at: (bool(notes[at]), ranks[at]))
-        for at, (label, candidate) in enumerate(zip(stage.candidates, candidates, strict=True)):
+        labels, candidates, notes = list(stage.candidates), dict[int, Variant](), list[str]()
+        for at in range(len(labels)):
+            try:
+                notes.append(too_small(selection.at(Step((*choices, at, *later)))))
+                candidates[at] = selection.at(Step((*choices, at), True))
+            except StudyError as error:
+                notes[at:] = [f"It does not go with the earlier winners. {error.problems[0].cause}"]
+        if all(notes):
+            raise StudyError(Problem(stage.key, f"No candidate can win. {notes[0]}", "Change this stage's keys."))
+        names = [candidate_name(number, label) for label in labels]
+        scores = {at: opened(one, names[at]).validation(one.arms[stage.method]) for at, one in candidates.items()}
+        # As under keep_best, the loss breaks ties and stands in for an undefined metric.
+        ranks = {at: (_worse(score[metric], metric), _worse(score["loss"], "loss")) for at, score in scores.items()}
+        winner = min(ranks, key=lambda at: (bool(notes[at]), ranks[at]))
+        for at, label in enumerate(labels):
+            if (candidate := candidates.get(at)) is None:
+                untried = (math.nan, math.nan, metric, *[math.nan] * (1 + len(METRICS)))
+                rows.append((number, stage.method, label, 0, *untried, notes[at]))
+                continue
             fitting = opened(candidate, names[at])
             outcome = fitting.outcome(candidate.arms[stage.method], shown=at == winner)
             figures = (

@@ -46,6 +46,8 @@ def device() -> "torch.device":
     found = torch.device(_present()[0] if _asked[-1] == AUTO else _asked[-1])
     if found.type == "cuda":
         torch.backends.cudnn.deterministic = True
+        # Else float32 convolutions keep only 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
     return found
 
 

@@ -44,4 +44,4 @@ def _signs(labels: Tensor, outputs: int, axis: int) -> Tensor:
     """1 for an output's own class and -1 for the rest. A single output is the second class's."""
     shape = [1] * labels.dim()
     shape[axis] = outputs
-    return torch.where(labels == torch.arange(outputs).view(shape) + (outputs == 1), 1.0, -1.0)
+    return torch.where(labels == torch.arange(outputs, device=labels.device).view(shape) + (outputs == 1), 1.0, -1.0)

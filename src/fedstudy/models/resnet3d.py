@@ -1,5 +1,6 @@
 """MONAI's ResNet for scans, laid out so that MedicalNet's weights fit (Chen et al. 2019)."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -42,6 +43,9 @@ class Resnet3d(ImageNetwork):
         module = getattr(resnet, f"resnet{self.depth}")(
             n_input_channels=1, conv1_t_stride=2, feed_forward=False, shortcut_type=shortcut, bias_downsample=bias
         )
+        for block in module.modules():
+            if isinstance(narrow := getattr(block, "downsample", None), partial):
+                block.downsample = partial(_padded_shortcut, narrow.keywords["planes"], narrow.keywords["stride"])
         return Backbone(module, _run, _as_it_is, _STAGES, (module.in_planes,))
 
     def trained_backbone(self, width: int) -> State:
@@ -58,7 +62,6 @@ class Resnet3d(ImageNetwork):
         )
 
     def _fetched(self) -> Path:
-
         from huggingface_hub import hf_hub_download
 
         home = f"TencentMedicalNet/MedicalNet-Resnet{self.depth}"
@@ -70,6 +73,13 @@ class Resnet3d(ImageNetwork):
             cause = f"MedicalNet's weights cannot be fetched from huggingface.co ({type(error).__name__})."
             remedy = f'Download {file} from {home} elsewhere and name that file here, or use "random".'
             raise StudyError(Problem("model.weights", cause, remedy)) from None
+
+
+def _padded_shortcut(channels: int, stride: int, scans: "Tensor") -> "Tensor":
+    """MONAI's own cuts the gradient, which would make heat maps wrong at depths 18 and 34."""
+    from torch.nn.functional import pad
+
+    return pad(scans[..., ::stride, ::stride, ::stride], (0,) * 7 + (channels - scans.shape[1],))
 
 
 def _run(module: Any, scans: "Tensor") -> "Tensor":

@@ -105,13 +105,22 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
                 "Change [vary] or [variants] instead, as in --set 'vary={}'.",
             )
     attempts = {name: _selecting(name, document, varied) for name, varied in by_variant.items()}
-    check_weights_files([attempt.variant for attempt in attempts.values() if attempt.variant], findings)
+    resolved = [attempt.variant for attempt in attempts.values() if attempt.variant]
+    for key in changes:
+        if resolved and all(_is_selected(key, variant) for variant in resolved):
+            findings.add(key, "[select] chooses this, so the change would do nothing.", "Add --set select=false.")
+    check_weights_files(resolved, findings)
     problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
     if problems:
         raise StudyFileError(
             *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
         )
-    return Study(document["name"], about, [attempt.variant for attempt in attempts.values() if attempt.variant])
+    return Study(document["name"], about, resolved)
+
+
+def _is_selected(key: str, variant: Variant) -> bool:
+    stages = variant.selection.stages if variant.selection else []
+    return any(all(any(overlap(key, one) for one in each) for each in stage.candidates.values()) for stage in stages)
 
 
 def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import weakref
@@ -18,7 +19,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
+from fedstudy.data.imaging.originals import UNREADABLE, Files, Rendering, UnusableError, read_original
 from fedstudy.data.records import Objects
 from fedstudy.data.schema import Kind
 from fedstudy.files import write_whole
@@ -28,6 +29,7 @@ FORMAT = 1
 KEPT_DAYS = 30  # since a source was last read
 _PREFIX = "images-"
 _MOST_THREADS = 8
+_DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:)(.+)", re.MULTILINE)
 
 
 def usual_folder() -> Path:
@@ -44,6 +46,7 @@ class Entry(NamedTuple):
     reason: str = ""  # why it cannot be used
     cause: str = ""
     remedy: str = ""
+    unmasked: str = ""  # the digest of a scan without its mask
 
 
 class _Stack:
@@ -69,7 +72,7 @@ class ImageSet:
         """`home` names the source. Its earlier decodings are deleted, so that nobody who opted out stays in them."""
         self.kind, self.files, self.cache = kind, files, cache
         self.folder = cache / f"{_PREFIX}{_hash([kind, home])}"
-        libraries = [version(name) for name in ("pillow", "pydicom", "simpleitk")]
+        libraries = [version(name) for name in ("imagecodecs", "pillow", "pydicom", "simpleitk", "tifffile")]
         self._key = _hash([FORMAT, libraries, [_stamps(path) for one in files for path in one if path]])
         self._stacks: dict[Rendering, _Stack] = {}
         self.entries: list[Entry] = []
@@ -78,7 +81,14 @@ class ImageSet:
             _prune(cache, self.folder, self._key)
             if self._path("entries").exists():
                 self.entries = [Entry(*one) for one in json.loads(self._path("entries").read_bytes())]
+            if any(self._reads_now(*each) for each in zip(files, self.entries, strict=False)):
+                _prune(cache, self.folder, ".")
+                self.entries = []
             self._open(renderings)
+
+    def _reads_now(self, files: Files, entry: Entry) -> bool:
+        """A network drive's fault, or a missing permission, can pass while the file stays the same."""
+        return entry.reason == UNREADABLE and self._decoded(files, [])[0] != entry
 
     def stack(self, rendering: Rendering) -> _Stack:
         if rendering not in self._stacks:
@@ -137,7 +147,8 @@ class ImageSet:
         except UnusableError as error:
             return Entry("", {}, error.reason, error.cause, error.remedy), [np.zeros((0, 0, 0))] * len(renderings)
         try:
-            return Entry(original.digest(), original.facts()), [original.render(one) for one in renderings]
+            entry = Entry(original.digest(), original.facts(), unmasked=original.digest(False) if files.mask else "")
+            return entry, [original.render(one) for one in renderings]
         except UnusableError as error:
             # The study's settings are at fault, so this is not kept as a fact about the file.
             raise StudyError(Problem(str(files.image), error.cause, error.remedy)) from None
@@ -180,6 +191,11 @@ def digests(images: Objects) -> NDArray[np.bytes_]:
     return np.array([image.entry.digest for image in images.tolist()], dtype="S64")
 
 
+def unmasked_digests(images: Objects) -> NDArray[np.bytes_]:
+    """One scan with two masks is two records, and still one patient."""
+    return np.array([image.entry.unmasked or image.entry.digest for image in images.tolist()], dtype="S64")
+
+
 def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
@@ -189,8 +205,11 @@ def _stamps(path: Path) -> list[object]:
     try:
         parts = [path, *sorted(path.iterdir())] if path.is_dir() else [path]
         if path.suffix.lower() in (".mhd", ".nhdr"):
-            parts += sorted(other for other in path.parent.iterdir() if other.name.startswith(f"{path.stem}."))
-        return [str(path), *((found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in map(Path.stat, parts))]
+            named = [path.parent / os.fsdecode(name.strip()) for name in _DATA_FILE.findall(path.read_bytes())]
+            # Else it is a list or a pattern of files.
+            parts += [other for other in named if other.is_file()] or sorted(path.parent.iterdir())
+        found = (part.stat() for part in parts if part is path or part.exists())
+        return [str(path), *((one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found)]
     except OSError:
         return [str(path)]
 

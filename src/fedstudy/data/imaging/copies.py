@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedstudy.data.imaging.cache import digests
+from fedstudy.data.imaging.cache import digests, unmasked_digests
 from fedstudy.data.records import Ints, Mask, Objects, Records
 from fedstudy.problems import counted, listing
 
@@ -28,7 +28,7 @@ def in_two_classes(images: Objects, labels: Ints) -> int:
 
 def at_other_sites(sites: Mapping[str, Records]) -> dict[str, int]:
     """Each site's images that another holds too. Only a simulation can know."""
-    own = {name: digests(records.images) for name, records in sites.items() if records.images is not None}
+    own = {name: unmasked_digests(records.images) for name, records in sites.items() if records.images is not None}
     holders = Counter(digest for one in own.values() for digest in set(one.tolist()))
     return {name: sum(holders[digest] > 1 for digest in one.tolist()) for name, one in own.items()}
 

@@ -30,11 +30,14 @@ def read_dicom_picture(path: Path) -> Picture:
         return Picture(apply_color_lut(values, header)[..., :3])
     if values.ndim == 3:
         return Picture(values)
-    window = (0.0, 255.0) if values.dtype == np.uint8 and header.get("RescaleSlope") in (None, 1) else None
+    window = None
     if header.get("WindowWidth") and header.get("WindowCenter") is not None:
         centre, width = (float(np.ravel(header.get(name))[0]) for name in ("WindowCenter", "WindowWidth"))
         window = (centre - width / 2, centre + width / 2 - 1) if width > 1 else None
-    return Picture(_rescaled(header), window, inverted=colours == "MONOCHROME1")
+    rescaled, inverted = _rescaled(header), colours == "MONOCHROME1"
+    if values.dtype == np.uint8 and window in (None, (0, 255)) and (rescaled == values).all():
+        return Picture(np.dstack([255 - values if inverted else values] * 3))
+    return Picture(rescaled, window, inverted)
 
 
 def _rescaled(header: pydicom.Dataset) -> NDArray[np.float32]:

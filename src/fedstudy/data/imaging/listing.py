@@ -1,12 +1,13 @@
 """Which of a folder's files are pictures or scans."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fedstudy.data.schema import Kind
-from fedstudy.problems import Problem, StudyError
+from fedstudy.problems import Problem, StudyError, listing
 
 MAX_IMAGES = 2_000_000
 _PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom")
@@ -14,6 +15,8 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", 
 _OTHER_PICTURES = (".gif", ".webp", ".heic", ".avif", ".jp2", ".svs", ".ndpi", ".czi", ".pgm", ".ppm")
 _SCANS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 _CLUTTER = frozenset(["thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir", "icon\r"])
+# What Python makes of a name's bytes that are not UTF-8, as from a zip file made on Windows.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Listing(NamedTuple):
@@ -21,7 +24,7 @@ class Listing(NamedTuple):
     others: list[Path]
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _CLUTTER
 
 
@@ -32,7 +35,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def dicom_files(folder: Path) -> list[Path]:
-    files = (path for path in sorted(folder.iterdir()) if path.is_file() and not _is_clutter(path.name))
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and not is_clutter(path.name))
     return [path for path in files if path.suffix.lower() == ".dcm" or is_dicom(path)]
 
 
@@ -52,6 +55,9 @@ def listed(folder: Path, kind: Kind) -> Listing:
             (found.images if is_image(path, kind) else found.others).append(path.relative_to(folder))
         if len(found.images) + len(found.others) > MAX_IMAGES:
             raise StudyError(Problem(str(folder), f"It holds over {MAX_IMAGES:,} files.", "Name a smaller folder."))
+    if odd := [path.as_posix() for path in found.images if _UNDECODED.search(str(path))]:
+        shown = listing([os.fsencode(name).decode(errors="replace") for name in odd], most=3)
+        raise StudyError(Problem(str(folder), f"Some names are not in UTF-8: {shown}.", "Rename those files."))
     return Listing(sorted(found.images, key=Path.as_posix), sorted(found.others))
 
 
@@ -63,5 +69,5 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         inner = Path(name)
         # A link to a folder above would never end.
         above = {inner.resolve(), *(parent.resolve() for parent in inner.parents)}
-        folders[:] = [one for one in folders if not _is_clutter(one) and (inner / one).resolve() not in above]
-        yield inner, [file for file in files if not _is_clutter(file)]
+        folders[:] = [one for one in folders if not is_clutter(one) and (inner / one).resolve() not in above]
+        yield inner, [file for file in files if not is_clutter(file)]

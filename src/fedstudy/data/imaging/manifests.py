@@ -1,9 +1,12 @@
 """A source of pictures or scans as parsed rows, each with its image. Every file is decoded, or named."""
 
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,6 +28,7 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 
 _PATIENT = "patient"
 _MOST_NAMED = 20
+_MOST_OUTLINES = 16  # labels in a mask
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,12 @@ class Manifest:
         return self.root / (name.replace("\\", "/") if self.written else name)
 
 
+class Unlabelled(NamedTuple):
+    names: list[str]
+    images: Objects
+    remarks: tuple[str, ...]
+
+
 def read_images(
     schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, site_column: str | None = None
 ) -> Reading:
@@ -92,8 +102,8 @@ def read_images(
 
 def read_unlabelled(
     schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, masks: bool, most: int
-) -> tuple[list[str], Objects]:
-    """The names and images of a folder, a manifest or one file. Each is usable, or this raises.
+) -> Unlabelled:
+    """The images of a folder, a manifest or one file. Each is usable, or this raises.
 
     `masks` says whether the model needs them. If not, any that a manifest names are not used.
     """
@@ -103,7 +113,9 @@ def read_unlabelled(
     if not path.exists():
         raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
     if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
-        manifest = _listing(path, [one.as_posix() for one in listed(path, schema.kind).images])
+        found = listed(path, schema.kind)
+        manifest = _listing(path, [one.as_posix() for one in found.images])
+        manifest = replace(manifest, remarks=_passed_over(path, found.others))
     elif path.is_dir() or is_image(path, schema.kind):
         manifest = _listing(path.parent, [path.name])
     else:
@@ -122,7 +134,8 @@ def read_unlabelled(
     images, faults = _decoded(manifest, list(range(len(names))), outlines, schema, source, renderings, cache)
     if faults:
         raise StudyError(*_problems(manifest, faults, ""))
-    return [name.replace("\\", "/") for name in names] if manifest.written else names, images
+    names = [name.replace("\\", "/") for name in names] if manifest.written else names
+    return Unlabelled(names, images, manifest.remarks)
 
 
 def _with_patients(schema: Schema, source: Source) -> Schema:
@@ -156,10 +169,14 @@ def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | N
         raise StudyError(Problem(str(root), "The study has data.patient, and folders have no columns.", remedy))
     found = listed(root, schema.kind)
     # A manifest or a licence beside the class folders is no surprise.
-    others = [path.as_posix() for path in found.others if len(path.parts) > 1]
-    remark = f"In {root.name}, passed over {counted(len(others), 'file')} of other kinds: {listing(others, most=3)}."
+    remarks = _passed_over(root, [path for path in found.others if len(path.parts) > 1])
     table = _as_written(folder_manifest(root, found, schema, source, site_column), root.name)
-    return Manifest(table, root, written=False, remarks=(remark,) * bool(others))
+    return Manifest(table, root, written=False, remarks=remarks)
+
+
+def _passed_over(root: Path, others: list[Path]) -> tuple[str, ...]:
+    names = listing([os.fsencode(path.as_posix()).decode(errors="replace") for path in others], most=3)
+    return (f"In {root.name}, passed over {counted(len(others), 'file')} of other kinds: {names}.",) * bool(others)
 
 
 def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
@@ -195,6 +212,10 @@ def _decoded(
             raise StudyError(Problem(manifest.table.name, cause, "Fill it in, or delete the row."))
     files = [Files(manifest.path(names[row]), manifest.path(masks[row]) if masks else None) for row in rows]
     among = ImageSet(schema.kind, files, renderings, cache, f"{source.path} {source.sheet}")
+    few = (entry.facts.get("intensities", np.inf) <= _MOST_OUTLINES for entry in among.entries)
+    if not manifest.written and (outlines := list(compress((names[row] for row in rows), few))):
+        cause = f"Some files hold so few intensities that they must be masks: {listing(outlines, most=3)}."
+        raise StudyError(Problem(manifest.table.name, cause, "List the files in a manifest, under `image` and `mask`."))
     images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)
     return images, [(names[row], entry) for row, entry in zip(rows, among.entries, strict=True) if entry.reason]
 

@@ -47,7 +47,7 @@ class Rendering:
 class Original(Protocol):
     """A decoded file."""
 
-    def digest(self) -> str:
+    def digest(self, masked: bool = True) -> str:
         """Of what it shows, however it was saved."""
 
     def facts(self) -> dict[str, float]: ...

@@ -2,12 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from fedstudy.data.imaging.listing import is_dicom
 from fedstudy.data.imaging.originals import Rendering, UnusableError
@@ -24,7 +25,7 @@ class Picture:
     window: tuple[float, ...] | None = None  # the file's own
     inverted: bool = False
 
-    def digest(self) -> str:
+    def digest(self, masked: bool = True) -> str:
         about = repr((self.values.shape, self.values.dtype.name, self.window, self.inverted))
         return hashlib.sha256(about.encode() + self.values.tobytes()).hexdigest()
 
@@ -52,13 +53,31 @@ def check_pixels(pixels: int) -> None:
         raise UnusableError(f"It has over {MAX_PIXELS // 1_000_000} million pixels.", _TILE_IT)
 
 
+def check_pages(sizes: list[int]) -> None:
+    """Of a TIFF's first two. Smaller pages are thumbnails or a pyramid's levels."""
+    if len(sizes) > 1 and sizes[1] >= sizes[0]:
+        raise UnusableError("It holds several pictures.", "Save each page as a file of its own.")
+
+
 def read_picture(path: Path) -> Picture:
     if path.is_dir():
         raise UnusableError("It is a folder, not a picture.", 'For DICOM series, set data.kind = "volume".')
+    picture = _read(path)
+    if picture.values.dtype.kind == "f" and not np.isfinite(picture.values).any():
+        raise UnusableError("None of its pixels holds a number.", "Export it again.")
+    return picture
+
+
+def _read(path: Path) -> Picture:
+    from fedstudy.data.imaging import deep
+
     if is_dicom(path):
         from fedstudy.data.imaging.dicom import read_dicom_picture
 
         return read_dicom_picture(path)
+    with path.open("rb") as file:
+        if file.read(4) in TiffImagePlugin.PREFIXES and (picture := deep.read_deep_tiff(path)):
+            return picture
     try:
         opened = Image.open(path, formats=_FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -66,37 +85,16 @@ def read_picture(path: Path) -> Picture:
         raise
     with opened as image:
         check_pixels(image.width * image.height)
-        _refuse_stack(image)
-        if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args):
-            return Picture(_deep_colour(path, image))
-        return Picture(_values(ImageOps.exif_transpose(image)))
+        if image.format == "PNG" and ";16" in str(image.tile[0].args):
+            return deep.read_deep_png(path, image)
+        if image.format == "TIFF":
+            check_pages([page.width * page.height for page in islice(ImageSequence.Iterator(image), 2)])
+            image.seek(0)
+        return Picture(_colours(ImageOps.exif_transpose(image)))
 
 
-def _refuse_stack(image: Image.Image) -> None:
-    """Smaller pages are thumbnails or a pyramid's levels."""
-    if image.format == "TIFF" and getattr(image, "is_animated", False):
-        first = image.size
-        image.seek(1)
-        if image.size[0] * image.size[1] >= first[0] * first[1]:
-            raise UnusableError("It holds several pictures.", "Save each page as a file of its own.")
-        image.seek(0)
-
-
-def _values(image: Image.Image) -> NDArray[Any]:
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image).astype(np.float32)
+def _colours(image: Image.Image) -> NDArray[np.uint8]:
     if image.has_transparency_data:
         # What lies under a transparent pixel is never seen, and can be anything.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
-
-
-def _deep_colour(path: Path, image: Image.Image) -> NDArray[np.float32]:
-    """Pillow keeps only the upper byte, of which a 12-bit camera uses a sixteenth."""
-    import SimpleITK
-
-    image.load()
-    values = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path, imageIO=f"{image.format}ImageIO"))
-    colours = values[..., :3] if values.shape[-1] > 2 else values[..., 0]
-    opacity = values[..., -1:] / 65_535 if image.mode == "RGBA" else np.ones((1, 1, 1))
-    return np.asarray(colours * (opacity if colours.ndim == 3 else opacity[..., 0]), dtype=np.float32)

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import SimpleITK
 from numpy.typing import NDArray
 from scipy import ndimage
@@ -97,18 +98,18 @@ class Scan:
     image: SimpleITK.Image  # the same voxels, with the axes as near RAS as they go
     mask: SimpleITK.Image | None  # on the grid of `image`
 
-    def digest(self) -> str:
+    def digest(self, masked: bool = True) -> str:
         image = self.image
         geometry = np.round([*image.GetSize(), *image.GetSpacing(), *image.GetDirection()], 3) + 0.0
         digest = hashlib.sha256(geometry.tobytes())
-        for part in (image, self.mask):
+        for part in (image, self.mask if masked else None):
             digest.update(b"" if part is None else SimpleITK.GetArrayViewFromImage(part).tobytes())
         return digest.hexdigest()
 
     def facts(self) -> dict[str, float]:
         """The tumour's volume, and its centre as a share of the way across the scan."""
         if self.mask is None:
-            return {}
+            return {"intensities": len(pd.unique(SimpleITK.GetArrayViewFromImage(self.image).ravel()))}
         voxels = np.argwhere(_values(self.mask))
         centre = np.array(self.image.TransformContinuousIndexToPhysicalPoint(voxels.mean(axis=0).tolist())) * RAS
         low, high = _corners(self.image, np.zeros(3, dtype=np.int64), np.array(self.image.GetSize()))
