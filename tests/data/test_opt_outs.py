@@ -10,6 +10,7 @@ LISTS = {
     "from Windows": b"\xef\xbb\xbfP00003\r\nP00007",
     "from an old Mac": b"P00003\rP00007\r",
     "typed": b"\n  p00003 \n\n\tP 00007\nP00003\nof another hospital\n",
+    "copied from an email": "\u200eP00003\u200b\n\u202aP00007\u202c\n".encode(),
     "from a spreadsheet": b'Patient id;;\n"P00003";;\nP00007,\n',
 }
 
@@ -41,6 +42,10 @@ def test_a_patient_with_two_ids_is_dropped_under_both(tmp_path):
     assert len(parsed.ids) == 258 and "P00004" not in parsed.ids
 
 
+def test_another_hospitals_ids_are_not_taken_apart(tmp_path):
+    assert len(read(tmp_path, b"2019/12\nB-7\n", patients().assign(patient=range(260))).ids) == 260
+
+
 def test_numbers_match_however_they_are_written(tmp_path):
     assert len(read(tmp_path, b"007\n12.0\n", patients().assign(patient=range(260))).ids) == 258
 
@@ -51,6 +56,12 @@ def test_numbers_match_however_they_are_written(tmp_path):
         (b"P00001\nP00003, P00007\n", "among other text in row 2"),
         (b"P00003 # withdrew in May\n", "among other text in row 1"),
         (b"P00003;2030-01-01\n", "among other text in row 1"),
+        (b"P 00003;2030-01-01\n", "among other text in row 1"),
+        ("“P00003”\n•P00004\n(P00005)\nP00006.\nID:P00007\n".encode(), "other text in rows 1, 2, 3, 4 and 5"),
+        (b"P00003/P00007\nP00010-P00012\n", "among other text in rows 1 and 2"),
+        (b"P-00003\n", "only in its punctuation in row 1"),
+        (b"P00003\n#REF!\n", "spreadsheet error stands in place of an id in row 2"),
+        (b"{\\rtf1\\ansi\nP00003\\\nP00007}", "rich text"),
         (b"1.23457E+11\n", "lost its last digits"),
         ("P00003\n".encode("utf-16"), "not UTF-8 text"),
         ("P00003\n".encode("utf-16-le"), "not UTF-8 text"),

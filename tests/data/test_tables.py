@@ -5,6 +5,7 @@ import datetime
 import io
 import os
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -104,6 +105,9 @@ SAME = {
     ),
     "space before a quote": (CLEAN.replace(",calm", ', "calm, awake"'), [2, 3, 4]),
     "note on several lines": (CLEAN.replace("calm", '"calm,\n\nsays ""fine"""'), [2, 5, 6]),
+    "values kept as text by a formula": (CLEAN.replace("P1", '="P1"').replace("47", '"=""47"""'), [2, 3, 4]),
+    "#N/A in German": (CLEAN.replace("80,", "80,#NV"), [2, 3, 4]),
+    "headings above the names": (",Tests,,,,\n" + CLEAN, [3, 4, 5]),
     "mess in a note": (CLEAN.replace("calm", "5' 11\" \0").replace("tired", '"very" tired'), [2, 3, 4]),
 }
 
@@ -126,6 +130,14 @@ REFUSED = {
     ),
     "repeated header": (CLEAN + CLEAN, "header comes again in row 5"),
     "totals": (CLEAN + "Total,188,1.334,,,\n", "totals or a note, in row 5"),
+    "totals in French": (CLEAN + "Total général,188,1.334,,,\n", "totals or a note, in row 5"),
+    "mean, then more": (CLEAN + "Mean,62,0.7,,,\nSD,16,0.8,,,\n", "totals or a note, in rows 5 and 6"),
+    "units": (CLEAN.replace("P1", ",years,mg/dl,,,\nP1"), "units or more names, and no patient, in row 2"),
+    "dashes from SQL": (CLEAN.replace("P1", "--,--,--,--,--,--\nP1"), "and no patient, in row 2"),
+    "names in two rows": ("patient,Tests,,,,\n" + CLEAN.removeprefix("patient"), "spread over rows 1 and 2"),
+    "whole lines in quotes": ("".join(f'"{line}"\n' for line in CLEAN.splitlines()), "all in one cell"),
+    "error in Spanish": (CLEAN.replace("male,tired", "#¡VALOR!,tired"), "a spreadsheet error"),
+    "error in Russian": (CLEAN.replace("male,tired", "#ДЕЛ/0!,tired"), "a spreadsheet error"),
     "note": (CLEAN + "Source: the registry,,,,,\n", "totals or a note, in row 5"),
     "data above the header": (BODY.replace("P", "Q") + CLEAN, "data above the header, in rows 1, 2 and 3"),
     "doubled name": (CLEAN.replace("note", "Age"), "Columns 2 and 5 all have this name"),
@@ -150,6 +162,7 @@ def test_ambiguous_text_is_refused_without_its_values(written, text, says):
 def test_keys_settle_what_the_file_cannot(written):
     assert_clean(read(written(CLEAN.encode("cp1252")), encoding="cp1252"))
     assert_clean(read(written(CLEAN.encode("utf-16")), encoding="utf-16"))
+    assert_clean(read(written(CLEAN.replace(",", "\t")), separator=r"\t"))
     assert_clean(read(written(CLEAN.replace(",", "~")), separator="~"))
     assert_clean(read(written(CLEAN.replace("note", "Age")), columns={"age": {"from": "age"}}))
 
@@ -198,6 +211,84 @@ def test_every_format_gives_the_clean_result(tmp_path, written, name):
     assert "cannot be read as" in refusal(written(whole[:100], name))
     assert "cannot be read as" in refusal(written(CLEAN, name))
     assert "which its name does not say" in refusal(written(whole))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """ROWS as xlwt, pyxlsbwriter, XlsxWriter, odfpy and ReadStat wrote them, some with the first age spoilt."""
+    with zipfile.ZipFile(Path(__file__).with_name("saved.zip")) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["ward.xls", "ward.xlsb", "ward.xlsm", "ward.sas7bdat"])
+def test_formats_that_other_programs_write(saved, written, name):
+    assert_clean(read(saved / name))
+    assert "cannot be read as" in refusal(written((saved / name).read_bytes()[:1500], name))
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("merged.xls", "merged in row 2"),
+        ("merged.ods", "merged in row 2"),
+        ("date.xls", "a date or time in row 2"),
+        ("formula.xlsx", "a formula with no saved result in row 2"),
+    ],
+)
+def test_spoilt_cells_that_other_programs_write(saved, name, says):
+    assert says in refusal(saved / name)
+
+
+def rewritten(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert any(old in part for part in parts.values())
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part.replace(old, new))
+    return path
+
+
+def test_a_formula_that_excel_worked_out_may_be_zero(saved):
+    assert read(rewritten(saved / "formula.xlsx", b' fullCalcOnLoad="1"', b"")).features[0, 0] == 0
+
+
+def test_an_error_cell_in_open_document(saved):
+    cell = (
+        b'<table:table-cell xmlns:c="urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0" '
+        b'office:value-type="string" office:string-value="" c:value-type="error">'
+        b"<text:p>#DIV/0!</text:p></table:table-cell>"
+    )
+    message = refusal(rewritten(saved / "merged.ods", b"<table:covered-table-cell/>", cell))
+    assert 'column "age": It should hold numbers, but has a spreadsheet error' in message and "in row 3" in message
+
+
+def test_a_header_of_two_rows_with_merged_cells(workbook):
+    def merge(sheet):
+        for cells in ("A1:A2", "B1:C1", "D1:D2", "E1:E2", "F1:F2"):
+            sheet.merge_cells(cells)
+
+    rows = [["patient", "Tests", None, "sex", "note", "outcome"], [None, "age", "creat"], *ROWS]
+    assert_clean(read(workbook(merge, data=rows)))
+    assert "and no patient, in row 2" in refusal(workbook(data=rows))
+
+
+def test_a_csv_file_that_a_spreadsheet_left_in_one_column(workbook):
+    assert "all in one cell" in refusal(workbook(data=[[line] for line in CLEAN.splitlines()]))
+
+
+def test_a_first_patient_with_only_gap_codes_is_a_patient(written):
+    parsed = read(written(CLEAN.replace("P1", "P0,?,?,,,\nP1")), missing=["?"])
+    assert parsed.ids.tolist() == ["P0", "P1", "P2", "P3"]
+
+
+@pytest.mark.parametrize("date", ["05-Mar", "5-Mar-24", "05.03.2024"])
+def test_a_level_that_a_spreadsheet_made_a_date_of(written, date):
+    schema = Schema(label="y", classes=[0, 1], columns={"nodes": {"type": "category", "levels": ["0-2", "3-5"]}})
+    path = written(f"nodes;y\n0-2;0\n{date};1\n")
+    assert "a date or time in row 3" in refusal(path, schema)
+    assert read(path, schema, columns={"nodes": {"map": {date: "3-5"}}}).features.tolist() == [[0], [1]]
 
 
 def test_open_document(tmp_path):
@@ -295,6 +386,8 @@ def test_spss_missing_values_and_labels_that_look_like_something_else(tmp_path):
 def test_what_is_not_a_readable_file(tmp_path, written):
     path = written(CLEAN)
     assert 'no such file. Did you mean "ward.csv"?' in refusal(tmp_path / "wards.csv")
+    assert "Windows drive" in refusal(tmp_path / "C:/data/ward.csv")
+    assert "It is a web page" in refusal(written("\ufeff<html><table>", "export.xls"))
     assert "It is a folder" in refusal(tmp_path)
     path.chmod(0)
     if not os.access(path, os.R_OK):

@@ -234,3 +234,20 @@ def test_the_indomethacin_trial(real_data, tmp_path):
     assert {"id", "bleed", "site"}.isdisjoint(study["data"]["columns"])
     assert {"age", "risk", "rx"} <= set(study["data"]["columns"])
     assert np.bincount(read_as_drafted(study, tmp_path)["only"].labels).tolist() == [523, 79]
+
+
+@pytest.mark.parametrize(
+    ("content", "label", "says"),
+    [
+        (cohort().to_csv(index=False, header=False).encode(), "yes", "no header row"),
+        (cohort().to_csv(index=False, header=False).encode(), "died", "no header row"),
+        (cohort().to_csv(index=False).replace("\n", "\nyears,mg/dl,,\n", 1).encode(), "died", "units or more names"),
+        (cohort(ward="Süd").to_csv(index=False).encode("cp1252"), "died", "Set --encoding"),
+        (b'"age,died"\n"61,no"\n"47,yes"\n', "died", "all in one cell"),
+    ],
+    ids=["a value as the label", "no header", "units", "cp1252", "one column"],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, content, label, says):
+    (tmp_path / "ward.csv").write_bytes(content)
+    with pytest.raises(StudyError, match=says):
+        draft_study([tmp_path / "ward.csv"], label, tmp_path / "study.toml")

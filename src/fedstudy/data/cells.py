@@ -20,6 +20,9 @@ from fedstudy.data.records import Floats, Mask
 Texts = Any  # a pyarrow array of strings with no nulls
 
 NUMBER = r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
+USUAL_GAPS = frozenset(
+    ["", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "#null!", "none", "\\n"]
+) | {"#nv", "#n/d", "#n/b", "#i/t", "#saknas!", "#puuttuu!", "#\u043d/\u0434"}  # Excel's #N/A in other languages
 _NUMBER = re.compile(NUMBER)
 _EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
 _PADDING = " \t\r\n\v\f\u00a0\u2007\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"

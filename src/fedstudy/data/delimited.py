@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,15 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
     if source.header is None:
         at = layout.find_header(top, wanted)
         header, start = top[at], at + 1
-        problems += layout.check_title(name, top[:at], numbers, header)
+        problems += layout.check_title(name, top[:at], numbers, header, wanted)
     else:
         header = source.header
         start = int(list(map(code, top[0])) == list(map(code, header)))
     records, numbers, top = records[start:], numbers[start:], top[start:]
     if not len(records):
         raise layout.no_rows(name)
+    if subheader := layout.check_subheader(name, top, numbers, wanted):
+        records, numbers, top, problems = records[1:], numbers[1:], top[1:], problems + subheader
     layout.check_size(name, len(records), len(header), len(records) * len(wanted.places(header)))
 
     widths = _widths(records, separator)
@@ -67,9 +70,16 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
         records, numbers = records.filter(~ragged), numbers[~ragged]
 
     places = wanted.places(header)
-    columns = map(Cells.from_arrow, _columns(records, separator, width, places))
+    columns = (_unwrapped(Cells.from_arrow(each)) for each in _columns(records, separator, width, places))
     names = [cell.strip() for cell in header]
     return Table(name, names, dict(zip(places, columns, strict=True)), numbers, separator in ";\t", problems)
+
+
+def _unwrapped(cells: Cells) -> Cells:
+    """Exports write ="007" so that a spreadsheet keeps the zeros."""
+    if not pc.any(pc.starts_with(cells.texts, '="')).as_py():
+        return cells
+    return replace(cells, texts=pc.replace_substring_regex(cells.texts, r'^="\s*([^"]*?)\s*"$', r"\1"))
 
 
 def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedstudy.data.cells import Cells, is_number
+from fedstudy.data.cells import USUAL_GAPS, Cells, is_number
 from fedstudy.data.codes import code
 from fedstudy.data.records import Ints
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -21,7 +21,9 @@ LAST_ROWS = 5  # and a footer in this many
 
 _TOTAL = re.compile(
     r"(grand |sub)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|mean|average|median|mittelwert"
-    r"|moyenne|count)\s*(:|\(.*\))?",
+    r"|moyenne|count|gesamtergebnis|gesamtsumme|ergebnis|insgesamt|durchschnitt|total g[eé]n[eé]ral|total geral"
+    r"|totale complessivo|eindtotaal|gemiddelde|promedio|somma|soma|summa|totalt|i alt|yhteensä|razem|celkem|toplam"
+    r"|итого|合计|总计|合計|総計|합계)\s*(:|\(.*\))?",
     re.IGNORECASE,
 )
 _NOTE = re.compile(r"[#*(].*[a-z].*|.*[a-z]: .*|\S+\s+\S+\s+\S.*|\d+ (rows|records)", re.IGNORECASE | re.DOTALL)
@@ -88,8 +90,14 @@ def is_header(row: Sequence[str]) -> bool:
     return not any(map(is_number, filled)) and len(set(filled)) > 0.9 * len(filled)
 
 
-def check_title(name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str]) -> list[Problem]:
+def check_title(
+    name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str], wanted: Wanted
+) -> list[Problem]:
     """Sorting a sheet can move patients above its header, where they would be skipped as a title."""
+    lacking = set(wanted.names) - set(map(code, header))
+    if above and any(code(over) in lacking and not code(cell) for over, cell in zip(above[-1], header, strict=False)):
+        cause = f"The columns' names are spread over {rows_named(lines[len(above) - 1 : len(above) + 1])}."
+        return [Problem(name, cause, "Put each column's name in the lower row.")]
     width = sum(bool(cell.strip()) for cell in header)
     full = [
         line
@@ -102,22 +110,49 @@ def check_title(name: str, above: Sequence[Sequence[str]], lines: Ints, header: 
     return [Problem(name, cause, "Move the header above all the data, or delete what is not data.")]
 
 
+def check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted: Wanted) -> list[Problem]:
+    """Whether the first row of data holds units or more names: words above numbers, and nothing that patients have."""
+    words = {at: code(cell) for at, cell in enumerate(top[0]) if code(cell) not in USUAL_GAPS}
+    if any(is_number(word) or word in wanted.levels for word in words.values()):
+        return []
+    over_numbers = 0
+    for at, word in words.items():
+        below = {code(row[at]) for row in top[1:] if at < len(row)} - USUAL_GAPS
+        if word in below:
+            return []
+        over_numbers += bool(below) and all(map(is_number, below))
+    if over_numbers < 2:
+        return []
+    cause = f"There seem to be units or more names, and no patient, in {rows_named(lines[:1])}."
+    return [Problem(name, cause, "Put each column's name in one row, and delete the other.")]
+
+
+def check_unsplit(name: str, header: Sequence[str], lacking: Collection[str]) -> list[Problem]:
+    """Whether the `lacking` columns are all in one, as when a spreadsheet opens a CSV file of another region."""
+    named = [cell for cell in header if cell]
+    if len(named) != 1 or set(map(code, lacking)).isdisjoint(map(code, re.split(r'[,;\t|"]', named[0]))):
+        return []
+    remedy = "Use the file as it was before a spreadsheet saved it, or split it with Text to Columns. "
+    return [Problem(name, "Each row is all in one cell.", remedy + "If `separator` is set, check it.")]
+
+
 def check_footer(
     name: str, top: Sequence[Sequence[str]], last: Sequence[Sequence[str]], lines: Ints, wanted: Wanted
 ) -> list[Problem]:
     """`last` are the rows that end at `lines[-1]`, and `top` some rows from before them."""
     usual = {code(cell) for row in top for cell in row[:3]}
-    footer = []
-    for line, row in zip(lines[::-1], last[::-1], strict=False):
+    footer = 0
+    for count, row in enumerate(last[::-1], start=1):
         filled = [cell.strip() for cell in row if cell.strip()]
         if not filled or code(filled[0]) in usual or code(filled[0]) in wanted.levels:
             break
-        if not (_TOTAL.fullmatch(filled[0]) or (len(filled) == 1 < len(row) and _NOTE.fullmatch(filled[0]))):
-            break
-        footer.append(line)
+        # Below a mean come rows with any name, such as SD and Max.
+        note = footer == count - 1 and len(filled) == 1 < len(row) and _NOTE.fullmatch(filled[0])
+        if note or _TOTAL.fullmatch(filled[0]):
+            footer = count
     if not footer:
         return []
-    cause = f"It seems to end with totals or a note, in {rows_named(footer[::-1])}."
+    cause = f"It seems to end with totals or a note, in {rows_named(lines[-footer:])}."
     return [Problem(name, cause, "Delete what lies below the last patient.")]
 
 

@@ -25,7 +25,7 @@ DATE = "|".join(
         rf"{_MONTH}[-/., ]+\d{{1,4}}(?:[-/., ]+\d{{2,4}})?",
     ]
 )
-SHEET_ERROR = r"#[A-Z][A-Z/0_]*[!?]|#{3,}|Err:\d+"
+SHEET_ERROR = r"#[¡¿]?\p{Lu}[\p{Lu}/0_.]*[!?]|#{3,}|Err:\d+"  # in any language of Excel
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ ROUNDED = r"\d(?:[.,]\d+)?[eE]\+\d+"
 
 # A spreadsheet pads a line with separators and quotes.
 _PADDING = " \t,;\"'\x1a\ufeff"
-_BETWEEN = re.compile(r"[\s,;|\"'#]+")
+_UNSEEN = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"))
+# An id may hold spaces, and hyphens, points or slashes.
+_BETWEEN = [re.compile(r"[\t,;|\"'#]+"), re.compile(r"[\s,;|\"'#]+"), re.compile(r"[^\w./-]+")]
+_PUNCTUATION = re.compile(r"[\W_]+")
 
 
 class OptOuts(NamedTuple):
@@ -24,11 +27,20 @@ class OptOuts(NamedTuple):
 def opt_outs(path: Path, patients: set[str]) -> OptOuts:
     """Which of these patients, given as codes, the file lists. A line that may or may not mean one is an error."""
     lines = {number: text for number, line in enumerate(_read(path), 1) if (text := line.strip(_PADDING))}
+    # An id that is copied from an email or a web page brings marks with it that nobody can see.
+    lines = {number: line if code(line) in patients else line.translate(_UNSEEN) for number, line in lines.items()}
     unmatched = {number: line for number, line in lines.items() if code(line) not in patients}
     problems = []
-    if mixed := [number for number, line in unmatched.items() if patients & set(map(code, _BETWEEN.split(line)))]:
+    if mixed := [number for number, line in unmatched.items() if _holds_an_id(line, patients)]:
         cause = f"A patient's id stands among other text in {rows_named(mixed)}."
         problems.append(Problem(path.name, cause, "Put each id alone on its line."))
+    bare = {_bare(patient) for patient in patients} - {""} if unmatched else set()
+    if respelt := sorted({number for number, line in unmatched.items() if _bare(line) in bare} - set(mixed)):
+        cause = f"An id differs from a patient's only in its punctuation in {rows_named(respelt)}."
+        problems.append(Problem(path.name, cause, "Write it as the table does, or delete it if it is someone else's."))
+    if errors := [number for number, line in unmatched.items() if re.fullmatch(r"#\S+[!?]|#{3,}|#N/A", line)]:
+        cause = f"A spreadsheet error stands in place of an id in {rows_named(errors)}."
+        problems.append(Problem(path.name, cause, "Mend the formula, and save the list again."))
     if rounded := [number for number, line in unmatched.items() if re.fullmatch(ROUNDED, line)]:
         cause = f"An id has lost its last digits in {rows_named(rounded)}, as long numbers do in a spreadsheet."
         problems.append(Problem(path.name, cause, "Export the ids as text."))
@@ -36,6 +48,19 @@ def opt_outs(path: Path, patients: set[str]) -> OptOuts:
         raise StudyError(*problems)
     listed = set(map(code, lines.values()))
     return OptOuts(len(listed), listed & patients)
+
+
+def _holds_an_id(line: str, patients: set[str]) -> bool:
+    if line.isalnum():
+        return False
+    words = {code(word) for between in _BETWEEN for part in between.split(line) for word in (part, part.strip("./-"))}
+    # P1/P2 is two patients, but 2019/12 may be another hospital's id, and not patient 12.
+    pieces = {code(piece) for piece in _PUNCTUATION.split(line) if piece and not piece.isdecimal()}
+    return not patients.isdisjoint(words | pieces)
+
+
+def _bare(text: str) -> str:
+    return code(_PUNCTUATION.sub("", text))
 
 
 def _read(path: Path) -> list[str]:
@@ -51,4 +76,6 @@ def _read(path: Path) -> list[str]:
         text = "\0"
     if "\0" in text:
         raise StudyError(Problem(str(path), "This is not UTF-8 text.", as_text))
+    if text.startswith("{\\rtf"):
+        raise StudyError(Problem(str(path), "This is a rich text document.", as_text))
     return text.splitlines()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedstudy.data.cells import Cells, fitting, is_number
 from fedstudy.data.codes import code
-from fedstudy.data.layout import Table, Wanted, check_size, is_header, rows_named
+from fedstudy.data.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
 from fedstudy.data.numbers import Flaw, decimal_mark
 from fedstudy.data.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.recode import GAP, UNDECLARED, Recoder
@@ -61,6 +61,7 @@ class Parser:
     def wanted(self) -> Wanted:
         levels = [level for column in self.schema.columns.values() for level in column.levels]
         levels += [*self.schema.classes, *(key for rule in self.source.columns.values() for key in rule.map)]
+        levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
         return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
 
     def parse(self, table: Table) -> Parsed:
@@ -154,6 +155,9 @@ class Parser:
         others = [name for at, name in enumerate(table.header) if at not in table.columns and name]
         # What was taken for the header may be a patient's row, and must then not be repeated.
         trusted = self.source.header is not None or len(table.columns) > 1 or is_header(table.header)
+        if unsplit := check_unsplit(table.name, table.header, list(map(self._origin, lacking))):
+            self.problems += unsplit
+            return
         if len(lacking) > 1 and not table.columns:
             cause = f"It has none of the columns {listing([self._origin(name) for name in lacking])}."
             remedy = "If it has no header row, list its columns under `header`. If it names them otherwise, "

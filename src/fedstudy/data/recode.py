@@ -1,5 +1,6 @@
 """One column from a site's spelling to the study's: missing, map, multiply, cuts, then range or levels."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.cells import Cells, fitting, is_number, number_code, texts_of
+from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of
 from fedstudy.data.codes import code
 from fedstudy.data.layout import rows_named
 from fedstudy.data.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, read_numbers
@@ -15,9 +16,6 @@ from fedstudy.data.records import Fault, Floats, Ints, Mask
 from fedstudy.data.source import SourceColumn
 from fedstudy.problems import Problem
 
-USUAL_GAPS = frozenset(
-    ["", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "#null!", "none", "\\n"]
-)
 GAP = -1
 UNDECLARED = -2
 
@@ -62,7 +60,9 @@ class Recoder:
         found[gaps] = GAP
         if (unknown := found == UNDECLARED).any():
             self.refuse(SHEET_FLAW, unknown & fitting(cells.texts, SHEET_ERROR))
-            self.refuse(DATE_FLAW, unknown & cells.stored & fitting(cells.texts, DATE))
+            # A spreadsheet makes a date of a level such as 1-2, and saves that as text in a CSV file.
+            datelike = any(re.fullmatch(r"\d\d?[-/]\d\d?", code(key)) for key in (*levels, *self.rule.map))
+            self.refuse(DATE_FLAW, unknown & (cells.stored | datelike) & fitting(cells.texts, DATE))
         return found[self.cells.rows]
 
     def names(self, by_label: bool = False) -> Cells:

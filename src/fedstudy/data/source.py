@@ -65,6 +65,11 @@ class Source(Settings):
             raise ValueError(f"This is no regular expression: {error.msg}. Write one such as '^P[0-9]+'.") from None
         return pattern
 
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _tab_in_single_quotes(cls, separator: object) -> object:
+        return "\t" if separator == "\\t" else separator
+
     @field_validator("separator")
     @classmethod
     def _can_separate(cls, separator: str | None) -> str | None:

@@ -1,5 +1,7 @@
 """Reads the wanted columns of a table, in whichever format the hospital keeps it."""
 
+import codecs
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +32,10 @@ _SIGNATURES = {
     b"HEADER RECORD*": ("a SAS transport file", (".xpt",)),
     b"\x1f\x8b": ("a compressed file", ()),
     b"%PDF": ("a PDF document", ()),
+    b"{\\rtf": ("a rich text document", ()),
+    # Many record systems export these under the name .xls.
+    **dict.fromkeys([b"<html", b"<HTML", b"<!DOCTYPE", b"<!doctype", b"<table", b"<TABLE"], ("a web page", ())),
+    b"<?xml": ("an XML document", ()),
 }
 
 
@@ -70,6 +76,9 @@ def frame_table(frame: pd.DataFrame, wanted: Wanted, name: str = "The DataFrame"
 def _check_file(path: Path) -> None:
     if path.is_dir():
         raise StudyError(Problem(str(path), "It is a folder, not a table.", "Set `path` to a file in it."))
+    if not path.is_file() and any(re.fullmatch("[A-Za-z]:", part) for part in path.parts[1:]):
+        cause = "It is a path on a Windows drive, which this computer does not have."
+        raise StudyError(Problem(str(path), cause, "Give the file's path here, or one relative to the study."))
     if not path.is_file():
         others = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         match = nearest(path.name, set(others) - {path.name})
@@ -79,12 +88,16 @@ def _check_file(path: Path) -> None:
         cause = f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB."
         raise StudyError(Problem(path.name, cause, "Export only the study's patients and columns."))
     with path.open("rb") as file:
-        start = file.read(16)
+        start = file.read(32)
     if not start:
         raise StudyError(Problem(path.name, "It is empty.", "Export it again, or correct `path`."))
     for signature, (kind, suffixes) in _SIGNATURES.items():
         # A header may well start with the gene PAR1.
-        if start.startswith(signature) and path.suffix.lower() not in suffixes and start[:5] != b"PAR1,":
+        if (
+            start.removeprefix(codecs.BOM_UTF8).startswith(signature)
+            and path.suffix.lower() not in suffixes
+            and start[:5] != b"PAR1,"
+        ):
             remedy = f"End its name with {suffixes[0]}." if suffixes else "Give the table itself, as CSV."
             raise StudyError(Problem(path.name, f"It is {kind}, which its name does not say.", remedy))
 

@@ -15,6 +15,8 @@ from fedstudy.data import layout
 from fedstudy.data.cells import Cells, as_text
 from fedstudy.data.codes import code
 from fedstudy.data.layout import LAST_ROWS, MAX_BYTES, TOP_ROWS, Table, Wanted, rows_named
+from fedstudy.data.open_document import Span, errors_and_merges
+from fedstudy.data.records import Ints
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, listing, suggest
 
@@ -34,8 +36,11 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
     with book:
         title = _choose(path, book, source, wanted)
         name = path.name if len(book.sheet_names) == 1 else f'{path.name}, sheet "{title}"'
-        faulty = _faulty_cells(path, title)
         sheet = book.get_sheet_by_name(title)
+    if path.suffix.lower() == ".ods":
+        faulty, spans = errors_and_merges(path, title)
+    else:
+        faulty, spans = _faulty_cells(path, title), sheet.merged_cell_ranges or []
     numbered = list(_filled_rows(sheet, faulty))
     if not numbered:
         raise layout.no_rows(name)
@@ -44,9 +49,10 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
     top = [list(map(as_text, row)) for row in rows[:TOP_ROWS]]
     problems = []
     if source.header is None:
-        at = layout.find_header(top, wanted)
-        header, start = [cell.strip() for cell in top[at]], at + 1
-        problems += layout.check_title(name, top[:at], lines, header)
+        shown = _merged_down(top, lines, spans)
+        at = layout.find_header(shown, wanted)
+        header, start = [cell.strip() for cell in shown[at]], at + 1
+        problems += layout.check_title(name, top[:at], lines, header, wanted)
     else:
         filled = [any(row[at] != "" for row in rows) for at in range(len(rows[0]))]
         # A sheet ends with its last filled column.
@@ -56,13 +62,15 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
     rows, lines, top = rows[start:], lines[start:], top[start:]
     if not rows:
         raise layout.no_rows(name)
+    if subheader := layout.check_subheader(name, top, lines, wanted):
+        rows, lines, top, problems = rows[1:], lines[1:], top[1:], problems + subheader
 
     last = [list(map(as_text, row)) for row in rows[-LAST_ROWS:]]
     problems += layout.check_footer(name, top[: len(rows) - LAST_ROWS], last, lines, wanted)
     places = wanted.places(header)
     merged = [
         first + 1
-        for (first, left), (_, right) in sheet.merged_cell_ranges or []
+        for (first, left), (_, right) in spans
         if lines[0] <= first + 1 <= lines[-1] and any(left <= at <= right for at in places)
     ]
     if merged:
@@ -70,6 +78,15 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
         problems.append(Problem(name, cause, "Unmerge them and fill in each cell."))
     columns = {at: Cells.from_objects(row[at] for row in rows) for at in places}
     return Table(name, header, columns, lines, regional=True, problems=problems)
+
+
+def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[list[str]]:
+    """In a header of two rows, a name that is merged over both belongs to the lower one too."""
+    shown = {int(line) - 1: list(row) for line, row in zip(lines, top, strict=False)}
+    for (first, left), (last, _) in spans:
+        if first in shown and last in shown and left < len(shown[first]):
+            shown[last][left] = shown[first][left]
+    return list(shown.values())
 
 
 def _checked(path: Path) -> Path:
@@ -148,8 +165,8 @@ def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
     if path.suffix.lower() not in (".xlsx", ".xlsm"):
         return {}
     with zipfile.ZipFile(path) as archive:
-        sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
-        sheet = next(sheet for sheet in sheets if sheet.get("name") == title)
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        sheet = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == title)
         link = next(value for key, value in sheet.items() if key.endswith("}id"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
         target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
@@ -157,6 +174,9 @@ def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
     faulty: dict[int, dict[int, str]] = {}
     for cell in _ERROR.finditer(xml) if b't="e"' in xml else ():
         faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = cell[3].decode()
+    # XlsxWriter, which pandas uses, saves 0 as every formula's result and asks Excel to work them out.
+    if book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None and not re.search(rb"</f><v>(?!0?</v>)", xml):
+        xml = xml.replace(b"</f><v>0</v>", b"</f>")
     for cell in _UNCALCULATED.finditer(xml) if b"<f" in xml else ():
         faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = "#FORMULA!"
     return faulty

@@ -8,10 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fedstudy.data.cells import Cells, fitting, is_number, number_code, texts_of
+from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of
 from fedstudy.data.codes import code
 from fedstudy.data.numbers import DATE, SHEET_ERROR, Flaw, read_numbers
-from fedstudy.data.recode import USUAL_GAPS
 from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.draft import names
 from fedstudy.problems import counted, listing

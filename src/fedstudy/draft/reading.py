@@ -1,6 +1,7 @@
 """Reads whole tables to draft from, and gives the keys of [source] that read them the same way again."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,19 @@ def read_files(
         try:
             files.append(File.of(read_table(Source(path=str(path.absolute()), **reading), wanted)))
         except StudyError as error:
-            problems += error.problems
+            problems += map(_with_options, error.problems)
             continue
         problems += files[-1].table.problems
         problems += [problem for option, name in needed.items() for problem in files[-1].lacks(name, option)]
     if problems:
         raise StudyError(*problems)
     return files
+
+
+def _with_options(problem: Problem) -> Problem:
+    """There is no study file yet to set these keys in."""
+    cause, remedy = (re.sub("`(encoding|sheet)`", r"--\1", text) for text in (problem.cause, problem.remedy))
+    return Problem(problem.where, cause, remedy)
 
 
 def decimal_key(file: File) -> dict[str, Any]:

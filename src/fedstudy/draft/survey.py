@@ -9,7 +9,7 @@ import numpy as np
 
 from fedstudy.data.cells import fitting, is_number
 from fedstudy.data.codes import code
-from fedstudy.data.layout import Table, is_header
+from fedstudy.data.layout import Table, check_unsplit, is_header
 from fedstudy.data.numbers import DATE, decimal_mark
 from fedstudy.draft import names
 from fedstudy.draft.columns import (
@@ -51,7 +51,13 @@ class File:
         if code(name) in self.doubled:
             return [Problem(where, "Several columns have this name.", "Rename all but one.")]
         if code(name) in self.columns:
-            return []
+            seen = self.columns[code(name)]
+            if is_header(self.table.header) or seen.counts[seen.among({code(name)})].sum() < len(self.table.lines) / 10:
+                return []
+            cause = f"The file seems to have no header row: {option} names one of this column's values."
+            return [Problem(where, cause, "Add a row that names the columns.")]
+        if unsplit := check_unsplit(self.table.name, self.table.header, [name]):
+            return unsplit
         if not is_header(self.table.header):
             remedy = "If the file has no header row, add one that names the columns."
         elif match := nearest(name, self.spellings.values()):
