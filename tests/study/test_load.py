@@ -6,6 +6,7 @@ from studies import COLUMNS, write_study
 
 from fedstudy import StudyError, load_study
 from fedstudy.study.document import parse_changes
+from fedstudy.study.source_file import load_source
 
 
 def problems(study, changes=None):
@@ -72,7 +73,7 @@ MISTAKES = [
         "site1",
     ),
     ({"data": {"label": None, "lable": "outcome"}}, "data.lable", 'mean "label"'),
-    ({"data": {"kind": "image"}}, "data.kind", "table"),
+    ({"data": {"kind": "image"}}, "model.type", "table"),
     ({"data": {"classes": ["yes"]}}, "data.classes", "at least 2"),
     ({"data": {"classes": [1, "1.0"]}}, "data.classes", "the same"),
     (column(age={"type": "numbr"}), "data.columns.age.type", 'mean "number"'),
@@ -147,6 +148,81 @@ def test_a_study_file_as_editors_save_it(tmp_path):
     study.write_text(text.replace('"A generated study"', "“A generated study”"), encoding="utf-8")
     assert "line 1" in problems(study)[str(study)]
     assert "No such file" in problems(tmp_path / "other.toml")[str(tmp_path / "other.toml")]
+
+
+SLIPS = {
+    "a = “text”": "curly quote",
+    'a = "text”': "curly quote",
+    "a = [„x“]": "curly quote",
+    "a =\u00a01": "special space",
+    "\u200ba = 1": "invisible mark",
+    r'path = "C:\Users\ward.csv"': "backslash",
+    r'path = "data\ward.csv"': "backslash",
+    r'path = "tables\"': "backslash",
+    "a = 0,2": "comma in a number",
+    "a = { b = 17,1 }": "comma in a number",
+    "a = [−1]": "dash in place of a minus",
+    "a = 20%": "percentage",
+    "a = .5": "starts with its point",
+    "a = [01, 02]": "starts with 0",
+    "a = True": "capitals",
+    "a = adam": "without quotes",
+    "a = [no, yes]": "without quotes",
+    "a =": "no value",
+    "a: 1": "colon",
+    "seed = 2": "given twice",
+    "a = { b = 1, }": "ends with a comma",
+    "a = { b = 1": "left open",
+    "blood pressure = 1": "A name has a space",
+    "Größe = 1": "an accent",
+    "[sites.St Mary]": "A name has a space",
+    "```toml": "Markdown",
+    "{\\rtf1\\ansi": "rich text",
+}
+
+
+@pytest.mark.parametrize(("line", "says"), SLIPS.items())
+def test_a_slip_in_toml_is_named_with_its_line(tmp_path, line, says):
+    (tmp_path / "study.toml").write_text(f"seed = 1\n{line}\n", encoding="utf-8")
+    (message,) = problems(tmp_path / "study.toml").values()
+    assert says in message and "(line 2," in message
+
+
+def test_paths_as_windows_writes_them(tmp_path):
+    study = write_study(tmp_path)
+    text = study.read_text()
+    for written, meant in [(r"'data\new.csv'", "data/new.csv"), ('"~ward.csv"', "~ward.csv")]:
+        study.write_text(text.replace('"data.csv"', written))
+        assert load_study(study).variants[0].origin.source.path == str(tmp_path / meant)
+    study.write_text(text.replace('"data.csv"', r'"data\new.csv"'))
+    assert "single quotes" in problems(study)["source.path"]
+
+
+def test_a_name_with_a_point_needs_quotes(tmp_path):
+    study = write_study(tmp_path, **column(bp={"sys": {"type": "number"}}), **spelt(age={"map": {"0": {"5": 1}}}))
+    found = problems(study)
+    assert list(found) == ["data.columns.bp.sys", "source.columns.age.map.0"]
+    assert '"bp.sys" in quotes' in found["data.columns.bp.sys"] and '"0.5"' in found["source.columns.age.map.0"]
+
+
+def test_curly_quotes_in_set_are_not_taken_for_text():
+    with pytest.raises(StudyError, match="curly quotes"):
+        parse_changes(["data.label=“died”"])
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ('data = "ward.csv"\n[columns]\ndose = { multiply = 2 }', "data: This key is unknown"),
+        ('[data]\npath = "ward.csv"\n[columns]\ndose = { multiply = 2 }', "data: This key is unknown"),
+        ("[source.columns]\ndose = { multiply = 2 }", "not under"),
+    ],
+)
+def test_a_source_files_keys_are_never_passed_over(tmp_path, text, says):
+    schema = load_study(write_study(tmp_path)).variants[0].schema
+    (tmp_path / "source.toml").write_text(text)
+    with pytest.raises(StudyError, match=says):
+        load_source(tmp_path / "source.toml", schema)
 
 
 def test_an_arm_overrides_only_what_it_names_and_false_switches_off(tmp_path):

@@ -121,7 +121,11 @@ class Findings:
                 break
             path += (str(step),)
         where = ".".join(filter(None, [key, *path]))
-        if detail["type"] == "extra_forbidden":
+        if dotted := _dotted_name(kind, path, detail):
+            table_key = ".".join(filter(None, [key, *path[: -1 - (detail["type"] == "extra_forbidden")]]))
+            self.add(where, "TOML reads the point in a name as the start of a table.", f'Write "{dotted}" in quotes.')
+            self._broken.add(table_key)
+        elif detail["type"] == "extra_forbidden":
             known = [*keys_of(_kind_at(kind, path[:-1])), *(() if path[:-1] else beside)]
             self.unknown(".".join(filter(None, [key, *path[:-1]])), path[-1], known)
         elif detail["type"] == "missing":
@@ -136,6 +140,18 @@ class Findings:
         elif self.sound(where):
             self.add(where, *_explained(detail))
         return path
+
+
+def _dotted_name(kind: type[Settings], path: tuple[str, ...], detail: ErrorDetails) -> str | None:
+    """A column such as bp.sys, or a code such as 0.5 under `map`, that was written without quotes."""
+    given = detail["input"]
+    if not (isinstance(given, dict) and given):
+        return None
+    if detail["type"] == "string_type" and path[-2:-1] == ("map",):
+        return f"{path[-1]}.{next(iter(given))}"
+    if detail["type"] == "extra_forbidden" and len(path) == 3 and path[0] == "columns":
+        return ".".join(path[1:]) if set(given) <= set(keys_of(_kind_at(kind, path[:-1]))) else None
+    return None
 
 
 def _inner(table: Table, path: tuple[str, ...]) -> Any:

@@ -7,7 +7,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.document import anchored, read_toml
-from fedstudy.study.findings import Findings, Table
+from fedstudy.study.findings import Findings, Table, keys_of
 from fedstudy.study.origin import check_source, overridden
 
 
@@ -15,7 +15,7 @@ def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
     """A study file will do as well, if it has the keys of `site`, or all its sites spell their data alike."""
     document, findings, site_column = read_toml(path), Findings(), None
     own: Table = {}
-    if "data" in document:
+    if isinstance(document.get("data"), dict) and document.keys().isdisjoint(keys_of(Source)):
         sites = findings.table("sites", document.get("sites", {}))
         each = {name: findings.table(f"sites.{name}", keys) for name, keys in sites.items()}
         if site in each:
@@ -26,7 +26,10 @@ def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
             remedy = "Copy the keys for this data into a source file of their own."
             raise StudyError(Problem(str(path), "This study's sites spell their data in different ways.", remedy))
         site_column = findings.table("simulate", document.get("simulate") or {}).get("by")
-        document = document.get("source", {})
+        document = findings.table("source", document.get("source", {}))
+    elif isinstance(document.get("source"), dict):
+        remedy = "Delete the line [source], and write [columns] for [source.columns]."
+        raise StudyError(Problem(str(path), "A source file has its keys at the top, not under [source].", remedy))
     default = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
     source = overridden(default, findings.settle(Source, "", own) or Source())
     check_source(source, "", schema, findings, site_column)
