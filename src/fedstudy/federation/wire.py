@@ -85,5 +85,5 @@ def decode(content: bytes, accepted: Iterable[type[M]]) -> M:
         if envelope["kind"] not in kinds:
             raise WireError("it is not of an accepted kind")
         return kinds[envelope["kind"]].model_validate(envelope["body"], context=arrays)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise WireError("it is damaged, or has fields that its kind does not") from error
