@@ -1,7 +1,7 @@
 """Generated studies whose truth is known, taken from rows to verdicts.
 
-Splits, each site's scores and resamples, intervals, Holm's adjustment and verdicts are fedstudy's. To be quick, a design
-is planned once, no message or curve is made, and the regressions are fitted here, all trials at once.
+Splits, each site's scores and resamples, intervals, Holm's adjustment and verdicts are fedstudy's. To be quick, a
+design is planned once, no message or curve is made, and the regressions are fitted here, all trials at once.
 tests/test_verdicts_benchmark.py shows that a whole run on the same rows gives the same results.
 """
 
