@@ -24,8 +24,9 @@ def assert_no_nan(page):
 def test_sections_come_in_order(usual):
     page = read_page(usual)
     assert [one.get("id") for one in page.iter("section")] == [
-        "answer", "differences", "flow", "table-1", "curation", "results", "roc", "precision", "calibration",
-        "decision", "thresholds", "confusion", "training", "classic", "design", "about", "files",
+        "answer", "differences", "flow", "table-1", "size", "curation", "results", "roc", "precision", "calibration",
+        "decision", "thresholds", "confusion", "training", "classic", "design", "methods", "card", "checklist",
+        "about", "files",
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
@@ -97,7 +98,11 @@ def test_classic_tests_come_with_their_warning(usual):
     part = section(read_page(usual), "classic")
     found = one(usual.classic_tests, site="mean", metric="f1", test="two-sample t", method="fedavg", reference="local")
     assert "overstate significance" in words(part)
-    assert cells(part.find(".//table"))["Two-sample t", "fedavg − local"]["F1"].startswith(f"{found.p:.3f}")
+    assert cells(part.find(".//details//table"))["Two-sample t", "fedavg − local"]["F1"].startswith(f"{found.p:.3f}")
+    pairs = rows(usual.classic_tests, site="mean", metric="auroc", method="fedavg", reference="local")
+    (p,) = pairs["p"][pairs["test"].str.contains("Dunn|Bonferroni")]
+    matrix = cells(part.find(".//table"))
+    assert matrix["fedavg"]["local"] == matrix["local"]["fedavg"] == p_value(p)
 
 
 def test_rates_by_class_agree_with_scikit_learn(run):
@@ -139,9 +144,13 @@ def test_a_study_without_test_rows_still_describes_its_patients(run):
         "answer",
         "flow",
         "table-1",
+        "size",
         "curation",
         "training",
         "design",
+        "methods",
+        "card",
+        "checklist",
         "files",
     ]
 

@@ -15,7 +15,7 @@ name = "Breast tumour diagnosis in four simulated hospitals"
 
 [about]
 aim = "Does training together tell malignant from benign tumours better than each hospital training alone?"
-data = "Wisconsin Diagnostic Breast Cancer (Wolberg, Street and Mangasarian), as shipped with scikit-learn. \
+data_sources = "Wisconsin Diagnostic Breast Cancer (Wolberg, Street and Mangasarian), as shipped with scikit-learn. \
 Its 569 patients come from one centre, and are dealt to hospitals at random."
 
 [data]

@@ -5,7 +5,7 @@ name = "Generated tiles in three simulated laboratories"
 
 [about]
 aim = "Does training together tell the two kinds of patch apart better than each laboratory training alone?"
-data = "Generated. Each tile has one planted patch, whose colour is its class, so an explanation should point at it."
+data_sources = "Generated. Each tile has one planted patch, whose colour is its class. Explanations should point at it."
 
 [data]
 kind = "image"
@@ -53,7 +53,7 @@ name = "Generated scans in three simulated hospitals"
 
 [about]
 aim = "Can hospitals with different scanners grade a lesion by its texture together?"
-data = "Generated. Each phantom has its own spacing, orientation and gain. Only its lesion's texture gives its grade."
+data_sources = "Generated. Spacing, orientation and gain vary. Only a lesion's texture gives its phantom's grade."
 
 [data]
 kind = "volume"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedstudy.data.codes import Spelling
 from fedstudy.data.schema import Kind
@@ -24,6 +24,23 @@ class Explain(Settings):
     samples: Annotated[int, Field(ge=50, le=100_000, exclude_if=lambda count: count == LIME_SAMPLES)] = LIME_SAMPLES
 
 
+class Subgroup(Settings):
+    column: str
+    cuts: list[float] = []  # of a number: the upper ends of its bands
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, given: Any) -> Any:
+        return {"column": given} if isinstance(given, str) else given
+
+    @field_validator("cuts")
+    @classmethod
+    def _rise(cls, cuts: list[float]) -> list[float]:
+        if cuts != sorted(set(cuts)):
+            raise ValueError("The cuts do not rise. List each once, from the lowest to the highest.")
+        return cuts
+
+
 class Evaluation(Splitting):
     test_sites: list[Spelling] = []
     final_fit: bool = False
@@ -32,6 +49,7 @@ class Evaluation(Splitting):
     margin: Annotated[float, Field(ge=0)] = 0.02
     threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
+    subgroups: Annotated[list[Subgroup], Field(exclude_if=lambda subgroups: not subgroups)] = []
 
     @field_validator("threshold", mode="before")
     @classmethod
@@ -40,7 +58,7 @@ class Evaluation(Splitting):
             return given
         raise ValueError('This is neither a risk nor a rule. Give a number between 0 and 1, or "youden".')
 
-    @field_validator("reference", mode="before")
+    @field_validator("reference", "subgroups", mode="before")
     @classmethod
-    def _one_or_several(cls, reference: Any) -> Any:
-        return [reference] if isinstance(reference, str) else reference
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given

@@ -8,6 +8,7 @@ from fedstudy.data.records import Part
 from fedstudy.evaluation.importance import CountSplits, WeighColumns, splits_by_column, weighed
 from fedstudy.evaluation.scoring import Held, Scores, Testing
 from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.subgroups import LevelScores, ScoreSubgroups
 from fedstudy.evaluation.threshold import ChooseThreshold, best_cuts, with_cuts
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import State
@@ -59,6 +60,25 @@ class Examination:
             for site, seen in self._at_training_sites.by_site().items():
                 by_site[site] = by_site[site].model_copy(update={"confusion": by_site[site].confusion + seen.confusion})
         return by_site | {ALL: testing.overall(by_site)}
+
+    def subgroups(self) -> dict[str, list[LevelScores]]:
+        """By tested site."""
+        if not (subgroups := self.survey.variant.evaluation.subgroups):
+            return {}
+        testing, arm = self._testing, self.run.arm.name
+        tasks = {
+            site: ScoreSubgroups(
+                arm=arm,
+                trials=testing.trials[site],
+                predictors=testing.predictors[site],
+                bootstrap=site in testing.fixed,
+                subgroups=subgroups,
+            )
+            for site in self.survey.tested
+            if testing.predictors[site]
+        }
+        replies = self.run.federation.ask(tasks)
+        return {site: replies[site].levels for site in tasks}
 
     def importance(self) -> State:
         """[trial, column] by kind, from test rows if there are any."""

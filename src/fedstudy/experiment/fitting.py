@@ -140,6 +140,7 @@ class Fitting:
             outcome = Outcome(
                 scores=scores,
                 importance=examination.importance() if explain and not run.arm.stage else {},
+                subgroups=examination.subgroups() if tried and not run.arm.stage else {},
                 tally=fitted.tally,
                 sifted=examination.sifted() if tried else {},
                 history=fitted.history,

@@ -17,6 +17,7 @@ from fedstudy.evaluation.small_counts import Count, all_hidden, hidden_parts
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
+from fedstudy.experiment.sample_size import sample_size
 from fedstudy.experiment.starts import start_digests
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.limits import Limits
@@ -154,6 +155,7 @@ def _variant_record(survey: Survey) -> VariantRecord:
         unavailable=survey.unavailable,
         approximate=survey.approximate,
         trials=len(survey.repeats),
+        size=sample_size(survey),
         notices=notices(survey),
     )
 

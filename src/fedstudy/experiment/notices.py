@@ -13,6 +13,7 @@ from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.small_counts import Count, shown
 from fedstudy.experiment.privacy_table import privacy_warnings
 from fedstudy.experiment.record import Notice
+from fedstudy.experiment.sample_size import few_events
 from fedstudy.experiment.starts import cannot_win
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.fedavg import FedAvg
@@ -74,6 +75,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
         )
     texts += _at_real_sites(survey)
     texts += _copies(survey)
+    texts += few_events(survey)
     texts += (
         f"The candidate {label} is tried, but cannot win: {cause}" for (_, label), cause in cannot_win(variant).items()
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedstudy.data.records import Floats
 from fedstudy.evaluation.scoring import Scores, defined_mean
+from fedstudy.evaluation.subgroups import LevelScores
 from fedstudy.federation.wire import Message, State
 from fedstudy.methods.method import ALL, Tally
 from fedstudy.models.model import Predictor
@@ -24,6 +25,7 @@ class Outcome(Message):
     remarks: list[str]
     regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
     tally: Tally | None = None
+    subgroups: dict[str, list[LevelScores]] = {}  # by site
 
     @classmethod
     def none(cls) -> Self:
@@ -53,6 +55,10 @@ class Outcome(Message):
                 scores=_in_turn([batch.tally.scores for batch in batches if batch.tally]),
                 votes=_in_turn([batch.tally.votes for batch in batches if batch.tally]),
             ),
+            subgroups={
+                site: list(map(LevelScores.join, zip(*(batch.subgroups[site] for batch in batches), strict=True)))
+                for site in first.subgroups
+            },
             seconds=sum(batch.seconds for batch in batches),
         )
 

@@ -23,11 +23,27 @@ class SiteRecord(BaseModel):
     min_count: int = 1
 
 
+class SampleSize(BaseModel):
+    rarest: str  # the class whose records are the events
+    events: dict[str, int | None]  # by training site, in a trial's training rows; None where the site hides it
+    parameters: int | None  # that a regression on the columns would have. Images have none
+    weights: dict[str, int]  # by arm, of networks
+
+    @property
+    def known(self) -> int:
+        return sum(count or 0 for count in self.events.values())
+
+    def per_parameter(self, events: int) -> str:
+        """Rounded down, so that it never seems to reach a floor that it misses."""
+        return f"{10 * events // (self.parameters or 1) / 10:,.1f}"
+
+
 class VariantRecord(BaseModel):
     sites: dict[str, SiteRecord]
     undealt: dict[str, int]
     references: list[str]
     trials: int
+    size: SampleSize
     notices: list[Notice]
     unavailable: dict[str, str] = {}  # arms with no result, and why
     approximate: bool = False  # the figures over all records that rest on scores

@@ -31,6 +31,7 @@ COLUMNS = {
         "validation": "method repeat fold seed metric value",
         "ensemble": "method site copy repeat fold seed score weight",
         "selection": f"stage method candidate chosen epochs kept_epoch metric validation {_TESTED} note",
+        "subgroups": "method site column level metric mean sd low high n note",
     }.items()
 }
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
@@ -62,6 +63,7 @@ class Results:
     validation: pd.DataFrame
     ensemble: pd.DataFrame
     selection: pd.DataFrame
+    subgroups: pd.DataFrame
 
 
 def read_results(folder: Path) -> Results:

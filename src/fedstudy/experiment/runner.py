@@ -15,6 +15,7 @@ from fedstudy.experiment.notices import notices
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import Notice, RunRecord
+from fedstudy.experiment.sample_size import sample_size
 from fedstudy.experiment.selection import selected
 from fedstudy.experiment.sifting_table import shortfalls
 from fedstudy.experiment.tables import tables_of
@@ -71,7 +72,7 @@ def _run_variant(plan: Plan, at: int, folder: Path, record: RunRecord, progress:
     record.seconds[name] = {arm: round(outcome.seconds, 2) for arm, outcome in outcomes.items()}
     own = record.variants[name]
     if selection:
-        own.selected, own.notices = variant.resolved(), notices(fitting.survey)
+        own.selected, own.notices, own.size = variant.resolved(), notices(fitting.survey), sample_size(fitting.survey)
     own.kept_epochs = {arm: outcome.typical_epochs() for arm, outcome in outcomes.items()}
     own.notices += _notices(variant, outcomes)
     return tables_of(fitting.survey, outcomes, selection)

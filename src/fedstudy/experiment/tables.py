@@ -23,6 +23,7 @@ from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.privacy_table import privacy_rows
 from fedstudy.experiment.results import COLUMNS
 from fedstudy.experiment.sifting_table import sifting_rows
+from fedstudy.experiment.subgroup_table import subgroup_rows
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import State, pick
 from fedstudy.methods.method import ALL
@@ -58,6 +59,7 @@ def tables_of(
         "validation": _validation(analysis),
         "ensemble": _ensemble(analysis),
         "selection": selection,
+        "subgroups": subgroup_rows(analysis),
     }
     return {
         name: pd.DataFrame([(survey.variant.name, *row) for row in table], columns=COLUMNS[name])

@@ -113,6 +113,12 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
         f"Summaries of this site: its patient flow, Table 1, each model's metrics and curves{explained}."
         + (hidden if least > 1 else " No count is hidden, and curves can show single patients' risks.")
     )
+    if subgroups := variant.evaluation.subgroups:
+        each = [f"{one.column} (cut at {listing(one.cuts, _ALL)})" if one.cuts else one.column for one in subgroups]
+        yield (
+            f"Each model's metrics within the levels of {listing(each, _ALL)}. A level with under "
+            f"{review.policy.min_rows} test patients, or a class of under {least}, is withheld."
+        )
     if privacy.secure_sum:
         yield "Masked counts of test scores. Their total can show a score and its outcome, but not whose or where."
     if not trains:

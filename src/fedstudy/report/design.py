@@ -40,10 +40,14 @@ def design(view: View) -> dict[str, str]:
         "Trials": f"{_trials(view)} The study’s seed is {seed}.",
         **({"Selection": "The settings below hold the winners."} if view.stages else {}),
         **{heading: spelt(_in_use(usual.settings[key])) for key, heading in _RECIPE.items() if usual.settings[key]},
-        "Saved models": "Trained once more, on every row of the training sites."
-        if view.settings["evaluation"]["final_fit"]
-        else f"Those of the first trial{', with no training site left out' if view.leaves_sites_out else ''}.",
+        "Saved models": saved_models(view),
     }
+
+
+def saved_models(view: View) -> str:
+    if view.settings["evaluation"]["final_fit"]:
+        return "Trained once more, on every row of the training sites."
+    return f"Those of the first trial{', with no training site left out' if view.leaves_sites_out else ''}."
 
 
 def arms_table(view: View) -> Table:

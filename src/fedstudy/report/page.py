@@ -6,8 +6,19 @@ from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.pictures.gallery import PICTURES, galleries
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
+from fedstudy.experiment.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER
 from fedstudy.files import folder_name, write_whole
-from fedstudy.report import answer, choices, curation, design, privacy, result_tables, thresholds, training_rows
+from fedstudy.report import (
+    answer,
+    choices,
+    curation,
+    design,
+    privacy,
+    result_tables,
+    sample_size,
+    thresholds,
+    training_rows,
+)
 from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
 from fedstudy.report.cohort_tables import Cohort
 from fedstudy.report.confusion import confusion
@@ -19,13 +30,17 @@ from fedstudy.report.figures.forest import forests, variants_forest
 from fedstudy.report.figures.images import class_counts, tumour_positions
 from fedstudy.report.figures.importance import importance_figures
 from fedstudy.report.figures.spread import spread_figure
+from fedstudy.report.figures.subgroups import subgroup_figure
 from fedstudy.report.figures.training import training_curves
 from fedstudy.report.figures.validation import validation_against_test, votes
 from fedstudy.report.galleries import Album
+from fedstudy.report.journal.answers import Facts, answers, checklist_for
+from fedstudy.report.journal.card import CARD, Card, leading_arm
 from fedstudy.report.odds_ratios import odds_ratios
 from fedstudy.report.ranking import ranking
 from fedstudy.report.spread import spread_table
-from fedstudy.report.templating import render
+from fedstudy.report.subgroups import Subgroups
+from fedstudy.report.templating import templates_with
 from fedstudy.report.view import View, site_name, views_of
 from fedstudy.study.study import MEAN
 
@@ -43,6 +58,7 @@ _FAMILIES = {
     "calibration": calibration_curves,
     "decision": decision_curves,
     "spread": spread_figure,
+    "subgroups": subgroup_figure,
     "importance": importance_figures,
     "training": training_curves,
     "classes": class_counts,
@@ -61,6 +77,15 @@ _HELPERS = {
     "spread_table": spread_table,
     "Biomarkers": Biomarkers,
     "Cohort": Cohort,
+    "Subgroups": Subgroups,
+    "sample_size": sample_size,
+    "Facts": Facts,
+    "Card": Card,
+    "leading_arm": leading_arm,
+    "checklist_for": checklist_for,
+    "checklist_answers": answers,
+    "LEAST_PER_PARAMETER": LEAST_PER_PARAMETER,
+    "LEAST_IMAGES": LEAST_IMAGES,
     "confusion": confusion,
     "odds_ratios": odds_ratios,
     "privacy": privacy,
@@ -73,7 +98,7 @@ _HELPERS = {
 
 
 def write_report(results: Results) -> None:
-    """Writes report.html and figures/ into the results folder. The same results give the same bytes."""
+    """Writes report.html, figures/ and the model cards. The same results give the same bytes."""
     record, figures = read_record(results.folder), results.folder / FIGURES
     views = views_of(results, record)
     several = len(views) > 1
@@ -82,8 +107,12 @@ def write_report(results: Results) -> None:
         chapters = [
             _chapter(view, figures / folder_name(view.name) if several else figures) for view in views[:MOST_VARIANTS]
         ]
-    page = render("page.html", record=record, views=views, overview=overview, chapters=chapters, **_HELPERS)
-    write_whole(results.folder / REPORT, page)
+    templates = templates_with(record=record, views=views, overview=overview, chapters=chapters, **_HELPERS)
+    write_whole(results.folder / REPORT, templates.get_template("page.html").render())
+    for view, arm in ((one, arm) for one in views for arm in one.arms):
+        if (home := results.folder / "models" / folder_name(view.name) / folder_name(arm)).is_dir():
+            card = Card(view, arm, record.libraries, record.study["about"])
+            write_whole(home / CARD, templates.get_template("card.html").render(card=card))
 
 
 def _chapter(view: View, folder: Path) -> tuple[View, dict[str, list[Picture]], Album]:

@@ -9,6 +9,10 @@ from fedstudy.report import words
 
 
 def render(template: str, **names: object) -> str:
+    return templates_with(**names).get_template(template).render()
+
+
+def templates_with(**names: object) -> Environment:
     templates = Environment(
         loader=PackageLoader("fedstudy.report"),
         autoescape=True,
@@ -22,4 +26,4 @@ def render(template: str, **names: object) -> str:
     )
     # As globals, they reach imported macros too.
     templates.globals.update(names, words=words, counted=counted, listing=listing)
-    return templates.get_template(template).render()
+    return templates

@@ -8,6 +8,7 @@ from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.pictures.samples import DrawSamples
 from fedstudy.evaluation.scoring import CountScores, Score
 from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.subgroups import ScoreSubgroups
 from fedstudy.evaluation.threshold import ChooseThreshold
 from fedstudy.federation.task import Task
 from fedstudy.methods.baselines import Local, Majority, Pooled
@@ -46,6 +47,7 @@ COMMON_TASKS: set[type[Task[Any]]] = {
     Summarise,
     CountClasses,
     Score,
+    ScoreSubgroups,
     CountScores,
     ChooseThreshold,
     DescribeSifting,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from fedstudy.data.codes import code
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.metrics import DIRECTED
-from fedstudy.evaluation.settings import Evaluation
+from fedstudy.evaluation.settings import Evaluation, Subgroup
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
 from fedstudy.methods.transfer import LARGEST, Transfer
@@ -18,6 +18,7 @@ from fedstudy.study.origin import clashes
 from fedstudy.study.study import MEAN, Origin, Study, Variant, is_test_site
 
 MAX_TRIALS = 10_000
+MAX_SUBGROUPS = 100
 MAX_NAME = 100  # characters, since sites and arms name folders
 
 
@@ -40,9 +41,27 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     if schema and schema.split and evaluation.leave_one_site_out:
         cause = f"The column {schema.split} already decides the test rows."
         findings.add("evaluation.leave_one_site_out", cause, "Remove this key, or data.split.")
+    if schema and findings.sound("data.columns"):
+        _check_subgroups(evaluation.subgroups, schema, findings)
     for name in arms:
         if len(name) > MAX_NAME:
             findings.add(f"methods.{name}", f"The name has over {MAX_NAME} characters.", "Shorten it.")
+
+
+def _check_subgroups(subgroups: list[Subgroup], schema: Schema, findings: Findings) -> None:
+    key, levels = "evaluation.subgroups", 0
+    for at, (name, cuts) in enumerate((one.column, one.cuts) for one in subgroups):
+        if (column := schema.columns.get(name)) is None:
+            findings.add(key, f'"{name}" is not in [data.columns].', f"{suggest(name, schema.columns)} Or declare it.")
+        elif name in (one.column for one in subgroups[:at]):
+            findings.add(key, f'"{name}" is listed twice.', "List it once.")
+        elif bool(cuts) == bool(column.levels):
+            example = f'Write {{ column = "{name}", cuts = [50, 70] }}, with the upper ends of its bands.'
+            findings.add(key, f'"{name}" is a {column.type}.', "Remove its cuts." if cuts else example)
+        else:
+            levels += len(column.levels) or len(cuts) + 1
+    if levels > MAX_SUBGROUPS:
+        findings.add(key, f"These make {levels:,} subgroups, and the limit is {MAX_SUBGROUPS}.", "List fewer columns.")
 
 
 def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from typing import Any
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.settings import Explain
+from fedstudy.evaluation.subgroups import ScoreSubgroups
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
@@ -62,6 +63,8 @@ class Scope:
             yield "it asks for another explanation"
         if isinstance(task, DrawExamples) and task.explain not in (variant.explain, Explain()):
             yield "it asks for another explanation"
+        if isinstance(task, ScoreSubgroups) and task.subgroups != variant.evaluation.subgroups:
+            yield "it asks for other subgroups"
         if not task.within(site):
             yield "it asks for another round or step"
 

@@ -1,0 +1,71 @@
+"""Events per parameter: whether there are enough cases for what the models have to learn."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedstudy.data.records import Part
+from fedstudy.experiment.record import SampleSize
+from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import Arm
+from fedstudy.models.image_network import ImageNetwork
+from fedstudy.models.network import Network
+from fedstudy.problems import counted, listing
+
+# The customary floor for a regression (Peduzzi et al. 1996).
+LEAST_PER_PARAMETER = 10
+# Images have no parameters to count, and this many of a class is little for any network.
+LEAST_IMAGES = 100
+FEW_EVENTS = "Cases are few"
+
+
+def sample_size(survey: Survey) -> SampleSize:
+    schema = survey.variant.schema
+    totals, events = np.sum(list(survey.classes.values()), axis=0), {}
+    rarest = int(np.flatnonzero(totals == totals.min())[-1])
+    for name in survey.training:
+        site = survey.sites[name]
+        count, share = site.trainable[rarest], site.sizes[:, Part.TRAIN].mean() / site.trainable_size
+        events[name] = None if count is None else round(count * share)
+    terms = sum(max(len(column.levels) - 1, 1) for column in schema.columns.values())
+    return SampleSize(
+        rarest=schema.classes[rarest],
+        events=events,
+        parameters=terms * (len(schema.classes) - 1) if schema.kind == "table" else None,
+        weights={name: count for name, arm in survey.variant.arms.items() if (count := _weights(arm, survey))},
+    )
+
+
+def _weights(arm: Arm, survey: Survey) -> int:
+    """Of a network."""
+    schema = survey.variant.schema
+    width, classes = arm.pipeline(schema).width, len(schema.classes)
+    if isinstance(arm.model, ImageNetwork):
+        from fedstudy.models.image_module import parameters_of
+
+        return parameters_of(arm.model, width, classes)
+    return sum(map(math.prod, arm.model.shapes(width, classes).values())) if isinstance(arm.model, Network) else 0
+
+
+def least_events(size: SampleSize) -> int:
+    return LEAST_PER_PARAMETER * size.parameters if size.parameters else LEAST_IMAGES
+
+
+def few_events(survey: Survey) -> Iterator[str]:
+    size = sample_size(survey)
+    least = least_events(size)
+    shown = f'{"at least " * (None in size.events.values())}{counted(size.known, "record")} of class "{size.rarest}"'
+    advice = "Models are likely to overfit, and their risks to be too extreme."
+    if size.known < least and size.parameters:
+        ratio = f"{size.per_parameter(size.known)} events per parameter"
+        yield (
+            f"{FEW_EVENTS}: training has {shown} for {counted(size.parameters, 'predictor parameter')}. That is "
+            f"{ratio}, and {LEAST_PER_PARAMETER} is the usual floor. {advice}"
+        )
+    elif size.known < least:
+        yield f"{FEW_EVENTS}: training has {shown}. {advice}"
+    elif any(arm.method.is_solitary for arm in survey.variant.arms.values()):
+        floor = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
+        if few := [site for site, count in size.events.items() if (count or 0) < least]:
+            yield f"Alone, {listing(few)} would train on fewer than {floor}, so a local model there may overfit."

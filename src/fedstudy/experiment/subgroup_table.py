@@ -1,0 +1,54 @@
+"""subgroups.csv: each level's metrics at each tested site, and their mean over sites."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fedstudy.data.records import Mask
+from fedstudy.evaluation.compare import LEAST_FOR_VERDICT
+from fedstudy.evaluation.intervals import Evidence, metric_interval
+from fedstudy.evaluation.metrics import METRICS, reason
+from fedstudy.evaluation.subgroups import MISSING, LevelScores, levels_of
+from fedstudy.experiment.analysis import Analysis
+from fedstudy.problems import listing
+from fedstudy.study.study import MEAN
+
+WITHHELD = "withheld by the site: too few patients in this level or in the rest"
+FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
+
+
+def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
+    variant = analysis.survey.variant
+    for arm, outcome in analysis.outcomes.items():
+        for at, level in enumerate(levels_of(variant.evaluation.subgroups, variant.schema)):
+            found = {site: own[at] for site, own in outcome.subgroups.items()}
+            if found and (level.name != MISSING or any(one.patients.any() for one in found.values())):
+                for site in (*found, MEAN):
+                    sites = found if site == MEAN else {site: found[site]}
+                    yield from ((arm, site, *level, *row) for row in _rows(analysis, sites))
+
+
+def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tuple[object, ...]]:
+    redrawn = {site: analysis.survey.redrawn([site]) for site in sites}
+    tested = {site: one.tested for site, one in sites.items()}
+    for metric in METRICS:
+        evidence = [Evidence.of(one.scores, metric, tested[site], redrawn[site]) for site, one in sites.items()]
+        found = analysis.estimate(evidence)
+        known = ~np.isnan(found.values)
+        records = sum(np.where(np.isnan(one.values), 0, one.sizes) for one in evidence)
+        size = np.asarray(records)[known].mean() if known.any() else np.nan
+        gaps = {site: np.isnan(one.values) for site, one in zip(sites, evidence, strict=True)}
+        notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
+        notes += _gaps(sites, gaps, metric, analysis.survey.variant.schema.classes)
+        yield metric, found.mean, found.sd, *metric_interval(found, evidence, metric), size, "; ".join(notes)
+
+
+def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, classes: list[str]) -> list[str]:
+    """Why some trials or sites have no value."""
+    by_cause: dict[str, list[str]] = {}
+    for site, one in sites.items():
+        if gaps[site].any():
+            first = int(gaps[site].argmax())
+            cause = WITHHELD if np.isnan(one.patients[first, 0]) else reason(metric, one.scores.holds[first], classes)
+            by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
+    return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]
