@@ -18,9 +18,8 @@ import fedstudy as package
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source, SourceColumn
-from fedstudy.evaluation.importance import Explain
 from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.settings import Evaluation
+from fedstudy.evaluation.settings import Evaluation, Explain
 from fedstudy.experiment.results import COLUMNS
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
@@ -76,7 +75,8 @@ def test_the_imaging_pages_settings_are_known_keys(tmp_path, page):
         if write:
             study = write(tmp_path, 0, simulate={"sites": 3})
         else:
-            study = write_study(tmp_path, methods={"fedprox": {}}, evaluation={"repeats": 1, "validation": 0.2})
+            evaluation = {"repeats": 1, "validation": 0.2}
+            study = write_study(tmp_path, model={"hidden": [8, 4]}, methods={"fedprox": {}}, evaluation=evaluation)
         assert package.load_study(study, changes).digest() != package.load_study(study).digest()
 
 

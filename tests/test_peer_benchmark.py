@@ -41,8 +41,12 @@ def test_it_refuses_without_unshare(tmp_path, monkeypatch):
 
 
 def test_a_command_sees_only_loopback_and_its_detached_process_is_counted_and_ended(tmp_path, monkeypatch):
+    """Where the machine refuses namespaces, the command must not run at all."""
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.call([*sandbox["UNSHARE"], "true"]):
-        pytest.skip("needs network and process namespaces")
+        with pytest.raises(SystemExit):
+            sandbox["measure"](MARK, tmp_path)
+        assert not (tmp_path / "ran").exists()
+        return
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
     measured = sandbox["measure"]([sys.executable, "-c", DETACHES], tmp_path)
     interfaces, environment, home = json.loads(measured["output"])

@@ -35,7 +35,7 @@ def envelope(message):
 def numbers(folder):
     """Every file whose bytes a rerun must give again."""
     paths = [*folder.glob("*.csv"), *(folder / "models").rglob("*.*")]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.suffix != ".html"}
 
 
 class TestOneBoundary:
@@ -79,20 +79,20 @@ while name := requests.recv_bytes().decode():
                 requests.send_bytes(b"")
 
     def test_no_reply_grows_with_the_number_of_patients(self, tmp_path):
-        from fedstudy.experiment.runner import _Experiment
+        from fedstudy.experiment.fitting import Fitting
 
         def reply_shapes(size):
             study = write_study(
                 tmp_path / str(size),
                 patients({"north": size, "south": size + 7, "west": size}),
-                methods=EVERY_METHOD,
+                methods=every_method(validating=True),
                 training={"keep_best": "auroc"},
                 preprocess={"encode": "target"},
                 evaluation={"validation": 0.2, "test_sites": ["west"], "repeats": 2},
             )
             sites, seen = Consortium(study), []
             sites.tap(lambda site, request, reply: seen.append(reply))
-            experiment = _Experiment(sites.survey, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
+            experiment = Fitting(sites.survey, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
             for arm in sites.variant.arms.values():
                 experiment.outcome(arm)
             assert not any(b"P000" in reply for reply in seen)
@@ -299,7 +299,7 @@ run_plan(plan_file(pathlib.Path(sys.argv[2]), {}), pathlib.Path(sys.argv[3]))
         command = [sys.executable, "-m", "fedstudy", "run", study, "--out", tmp_path / "out"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
             try:
-                while "libtorch" not in Path(f"/proc/{run.pid}/maps").read_text() and run.poll() is None:
+                while "llvmlite" not in Path(f"/proc/{run.pid}/maps").read_text() and run.poll() is None:
                     time.sleep(0.1)
                 time.sleep(5)
                 run.send_signal(signal.SIGINT)

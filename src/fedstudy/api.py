@@ -6,6 +6,7 @@ from pathlib import Path
 from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import Results, read_results
 from fedstudy.experiment.runner import run_plan
+from fedstudy.models.cores import using_jobs
 from fedstudy.models.device import AUTO, using_device
 from fedstudy.report.page import write_report
 from fedstudy.study.study import Study
@@ -18,15 +19,16 @@ def run(
     hub: str | Path | None = None,
     wait: float | None = None,
     device: str = AUTO,
+    jobs: int | None = None,
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
     With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
-    `device` is where simulated sites run networks for images.
+    `device` is where simulated sites run networks for images. `jobs` is the most trials that train at once.
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
     study, hub = study if isinstance(study, Study) else Path(study), None if hub is None else Path(hub)
-    with using_device(device), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
+    with using_device(device), using_jobs(jobs), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
         for remark in plan.remarks:
             warnings.warn(remark, stacklevel=2)
         run_plan(plan, Path(out))

@@ -12,6 +12,11 @@ import fedstudy
 from fedstudy.evaluation.classic import classic_tests
 from fedstudy.evaluation.compare import Contrast, judge
 from fedstudy.evaluation.intervals import Estimate, Evidence, estimate, metric_interval
+from fedstudy.evaluation.metrics import METRICS
+from fedstudy.evaluation.scoring import Scores
+from fedstudy.experiment.analysis import Analysis
+from fedstudy.experiment.outcome import Outcome
+from fedstudy.experiment.plan import plan_file
 
 ARMS = {"majority": {}, "local": {}, "transfer": {}, "fedavg": {}}
 
@@ -198,3 +203,25 @@ def test_the_classic_appendix_covers_every_pair_and_five_metrics(redrawn):
     paired = rows(redrawn.classic_tests, site="mean", test="one-sample t")
     assert set(paired["metric"]) == {"auroc", "accuracy", "precision", "recall", "f1"}
     assert len(rows(paired, metric="auroc")) == 6
+
+
+def test_an_arm_that_may_know_nothing_is_not_called_better(tmp_path):
+    table = patients({"north": 600})
+    table["outcome"] = np.resize(["no", "yes"], 600)
+    plan = plan_file(write_study(tmp_path, table, methods={"local": {}, "fedavg": {}}, evaluation={"repeats": 4}), {})
+
+    def verdict(ahead):
+        def outcome(aurocs):
+            confusion = np.full((4, 3, 2, 2), 30.0)
+            scores = Scores.of(np.tile(np.array(aurocs)[:, None], len(METRICS)), confusion, np.zeros(4), {})
+            return Outcome.none().model_copy(update={"scores": {"north": scores}})
+
+        wobble = np.array([0.02, -0.02, 0.01, -0.01])
+        outcomes = {"local": outcome(ahead - 0.1 + 0.9 * wobble), "fedavg": outcome(ahead + wobble)}
+        found = list(Analysis(plan.surveys[0], outcomes).comparisons())[-1]
+        assert found.p_adjusted < 0.001
+        return found.verdict, found.note[:34]
+
+    # The interval reaches 3.18 x 0.0183 x sqrt(1/4 + 1/4) = 0.041 to each side.
+    assert verdict(0.54) == ("unclear", "neither arm is clearly better than")
+    assert verdict(0.545) == ("better", "")

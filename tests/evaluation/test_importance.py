@@ -22,7 +22,9 @@ COLUMNS = {name: {"type": "number"} for name in [*NOISE, "marker"]} | {
     "ward": {"type": "category", "levels": list("abcd")},
     "gene": {"type": "category", "levels": list("xyz")},
 }
-ARMS = {model: {"type": "incremental", "model": {"type": model}} for model in MODELS} | {
+ARMS = {
+    model: {"type": "incremental", "model": {"type": model}} for model, kind in MODELS.items() if kind.takes == "table"
+} | {
     "logistic": {"type": "exact", "model": {"type": "logistic"}},
     "naive_bayes": {"type": "exact", "model": {"type": "naive_bayes", "kind": "gaussian"}},
     "boosting": {"type": "exact", "model": {"type": "boosting", "trees": 15, "depth": 2}},

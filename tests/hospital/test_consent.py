@@ -277,3 +277,10 @@ def test_an_edited_copy_of_the_study_is_no_longer_approved(tmp_path):
     copy.write_text(copy.read_text().replace("rounds = 3", "rounds = 30"))
     assert list(refusals(sites.run)) == ["sites.south"]
     assert json.loads(copy.with_name("approval.json").read_text())["format"] == 1
+
+
+def test_a_policy_that_an_editor_saved_as_text_is_not_passed_over(tmp_path):
+    sites = Hospitals(tmp_path)
+    (sites.kits["north"] / "policy.toml.txt").write_text("min_rows = 50")
+    with pytest.raises(StudyError, match="would not be read"):
+        sites.review("north")

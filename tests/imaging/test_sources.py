@@ -187,6 +187,16 @@ def test_a_name_that_is_not_utf_8_is_named(tmp_path):
     assert "not in UTF-8: blue/P000_M\ufffdller.png" in refusal(study)
 
 
+def test_a_manifest_finds_a_name_in_either_form_of_its_accent_and_names_a_lack_of_labels(tmp_path):
+    study = tile_study(tmp_path, source={"path": "tiles/m.csv"})
+    (tmp_path / "tiles/blue/P000_0.png").rename(tmp_path / "tiles/blue/P000_\u00e9.png")
+    table = manifest(tmp_path / "tiles")
+    table.assign(path=table["path"].str.normalize("NFD")).to_csv(tmp_path / "tiles" / "m.csv", index=False)
+    assert sum(site.size for site in plan_file(study, {}).surveys[0].sites.values()) == 48
+    table.assign(label="").to_csv(tmp_path / "tiles" / "m.csv", index=False)
+    assert "0 patients" in refusal(study)
+
+
 def test_init_names_a_class_folder_without_images(tmp_path):
     write_tiles(tmp_path / "tiles", 8, 1)
     (tmp_path / "tiles" / "green").mkdir()

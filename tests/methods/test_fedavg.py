@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from consortium import Consortium, flat, in_fives
+from plain import Autograd
 from studies import patients, write_study
 
 from fedstudy import RunError
@@ -77,6 +78,9 @@ class Normalised(Network):
 
     def start(self, width, classes, rng):
         return {name: tensor.numpy() for name, tensor in self.module({}).state_dict().items()}
+
+    def stepper(self, start):
+        return Autograd(self, start)
 
     def stages(self):
         return ["0"]
@@ -168,7 +172,7 @@ def test_fedprox_adds_the_gradient_of_half_mu_times_the_squared_distance():
     penalty = 2 / 2 * moved.square().sum()
     penalty.backward()
     assert penalty.item() == 25
-    assert FedProx(type="fedprox", mu=2).correction()(moved).tolist() == moved.grad.tolist() == [6, 8]
+    assert (FedProx(type="fedprox", mu=2).pull() * moved).tolist() == moved.grad.tolist() == [6, 8]
 
 
 def test_fedprox_is_fedavg_at_mu_0_and_drifts_less_at_mu_10(tmp_path):

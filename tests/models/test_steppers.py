@@ -1,16 +1,17 @@
-"""The stack's hand-written gradients and optimiser, against autograd and torch.optim."""
+"""A perceptron's compiled gradients and optimiser, against autograd and torch.optim."""
 
 import numpy as np
 import pytest
 import torch
 from consortium import flat
+from plain import Autograd
 from sklearn.utils.class_weight import compute_class_weight
 
 from fedstudy.federation.wire import pick, stack
-from fedstudy.models.loop import Loop
+from fedstudy.models import perceptron_stepper
+from fedstudy.models.cores import using_jobs
 from fedstudy.models.loss import row_losses
 from fedstudy.models.mlp import Mlp
-from fedstudy.models.module_stepper import ModuleStepper
 from fedstudy.models.network import Start
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Inputs
@@ -25,9 +26,9 @@ def problem(classes, hidden):
 
 
 def epochs(stepper, training, inputs, classes, numbers, active=(True,) * 4):
-    loop = Loop(training, training.weights_of_classes(np.tile(np.arange(1.0, classes + 1), (4, 1))))
+    weights = training.weights_of_classes(np.tile(np.arange(1.0, classes + 1), (4, 1)))
     rngs = {number: [np.random.default_rng([number, trial]) for trial in range(4)] for number in numbers}
-    return np.array([loop.epoch(stepper, inputs, number, rngs[number], np.array(active)) for number in numbers])
+    return np.array([stepper.epoch(inputs, weights, number, rngs[number], np.array(active)) for number in numbers])
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -44,20 +45,20 @@ def epochs(stepper, training, inputs, classes, numbers, active=(True,) * 4):
         ([], {"loss": "hinge"}, {}),
         ([7, 5], {}, {"freeze": 1}),
         ([7, 5], {}, {"freeze": 2}),
-        ([7], {"optimizer": "sgd"}, {"correction": lambda moved: 3 * moved}),
+        ([7], {"optimizer": "sgd"}, {"pull": 3}),
     ],
 )
-def test_stacked_training_equals_the_plain_stepper(classes, hidden, settings, start):
+def test_compiled_training_equals_autograds(classes, hidden, settings, start):
     model, inputs, weights = problem(classes, hidden)
     training = Training(batch_size=8, learning_rate=0.02, **settings)
-    stacked, plain = (
+    compiled, plain = (
         model.stepper(Start(weights, training, **start)),
-        ModuleStepper(model, Start(weights, training, **start)),
+        Autograd(model, Start(weights, training, **start)),
     )
-    losses = [epochs(stepper, training, inputs, classes, range(4)) for stepper in (stacked, plain)]
+    losses = [epochs(stepper, training, inputs, classes, range(4)) for stepper in (compiled, plain)]
     np.testing.assert_allclose(*losses, rtol=1e-4)
-    np.testing.assert_allclose(flat(stacked.weights()), flat(plain.weights()), atol=2e-5)
-    for name, after in stacked.weights().items():
+    np.testing.assert_allclose(flat(compiled.weights()), flat(plain.weights()), atol=2e-5)
+    for name, after in compiled.weights().items():
         assert np.array_equal(after, weights[name]) == (name.split(".")[0] in model.stages()[: start.get("freeze", 0)])
 
 
@@ -84,7 +85,7 @@ def test_the_loop_equals_a_textbook_pytorch_loop():
     np.testing.assert_allclose(scores[:, 1] - scores[:, 0], network(features)[:, 0].detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [Mlp.stepper, ModuleStepper])
+@pytest.mark.parametrize("kind", [Mlp.stepper, Autograd])
 def test_a_stepper_carries_on_exactly_where_another_stopped(kind):
     model, inputs, weights = problem(3, [6])
     training, resting = Training(batch_size=8), (True, False, True, True)
@@ -96,6 +97,19 @@ def test_a_stepper_carries_on_exactly_where_another_stopped(kind):
     for stepper in (whole, second):
         epochs(stepper, training, inputs, 3, [1, 2])
     np.testing.assert_array_equal(flat(second.weights()), flat(whole.weights()))
+
+
+def test_neither_threads_nor_pauses_change_a_bit(monkeypatch):
+    def trained(jobs):
+        model, inputs, weights = problem(3, [40, 30])
+        stepper = model.stepper(Start(weights, training := Training(batch_size=4)))
+        with using_jobs(jobs):
+            return epochs(stepper, training, inputs, 3, range(3)).round(12).tobytes(), flat(stepper.weights()).tobytes()
+
+    alone = trained(1)
+    monkeypatch.setattr(perceptron_stepper, "_LITTLE", 0)
+    monkeypatch.setattr(perceptron_stepper, "_AT_ONCE", 1)
+    assert trained(3) == alone
 
 
 def test_focal_loss_on_paper():

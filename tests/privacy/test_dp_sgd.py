@@ -26,7 +26,7 @@ KEY = bytes(range(1, 33))
 
 
 def keys(*purpose):
-    return {"sampling": KEY, "noise": KEY[::-1]}[purpose[-1]]
+    return {"sampling": KEY, "noise": KEY[::-1], "augment": bytes(32)}[purpose[-1]]
 
 
 def test_the_stream_is_chacha20():
@@ -64,7 +64,7 @@ def test_an_epoch_equals_dp_sgd_worked_out_by_hand(corrected):
     start = Start(weights, training)
     if corrected:
         offset = {name: np.full(array.shape, 2.0) for name, array in weights.items()}
-        start = replace(start, correction=lambda moved: 3 * moved, offset=offset)
+        start = replace(start, pull=3, offset=offset)
     stepper = PrivateStepper(network, start, dp, [keys])
     stepper.epoch(Inputs(x[None], y[None], np.array([rows])), np.ones((1, 2)), 0, np.array([True]))
 

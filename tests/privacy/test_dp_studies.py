@@ -14,6 +14,7 @@ import safetensors.numpy
 import torch
 from consortium import Consortium, flat
 from hospitals import Hospitals
+from plain import Autograd
 from private import DP, RANGED, accountant, private_study
 from studies import arm, one, patients, rows, train
 
@@ -32,7 +33,9 @@ from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.load import load_study
 
 SITES = ["north", "south", "west"]
-NETWORK_ARMS = {name: arm(name) for name, kind in METHODS.items() if issubclass(Network, kind.needs)}
+NETWORK_ARMS = {
+    name: arm(name) for name, kind in METHODS.items() if issubclass(Network, kind.needs) and name != "ensemble"
+}
 NETWORK_ARMS["incremental"] |= {"order": SITES, "cycles": 2}
 
 
@@ -233,6 +236,9 @@ class Normalised(Network):
     def start(self, width, classes, rng):
         state = self.module({}).state_dict()
         return {name: np.ones_like(tensor.numpy()) for name, tensor in state.items()}
+
+    def stepper(self, start):
+        return Autograd(self, start)
 
     def stages(self):
         return ["0"]

@@ -16,6 +16,7 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 import fedstudy
+from fedstudy.evaluation.settings import Subgroup
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.settings import Settings
@@ -85,6 +86,8 @@ def value_of(kind, rng):
     plain = {NoneType: [None], bool: [False, True], int: [1, 2, 7], float: FLOATS, str: TEXTS}
     if kind in plain or issubclass(kind, enum.Enum):
         return one_of(plain.get(kind) or list(kind), rng)
+    if kind is Subgroup:
+        return kind(column=one_of(TEXTS, rng), cuts=[-1.5, 2.0][: rng.integers(3)])
     if issubclass(kind, Settings):
         return kind()
     if issubclass(kind, BaseModel):

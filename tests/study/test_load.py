@@ -5,6 +5,7 @@ import pytest
 from studies import COLUMNS, write_study
 
 from fedstudy import StudyError, load_study
+from fedstudy.experiment.plan import plan_file
 from fedstudy.study.document import parse_changes
 from fedstudy.study.source_file import load_source
 
@@ -288,3 +289,9 @@ def test_the_hash_follows_meaning_and_leaves_out_sources_and_prose(tmp_path):
     same = {"about.aim": "x", "source.path": "elsewhere.csv", "source.missing": ["?"], "evaluation.test": 0.2}
     assert load_study(study, same).digest() == load_study(study).digest() != load_study(study, {"seed": 1}).digest()
     assert "data.csv" not in str(load_study(study).resolved())
+
+
+def test_a_varied_key_that_every_arm_overrides_is_remarked_on(tmp_path):
+    study = write_study(tmp_path, methods={"fedavg": {"training": {"rounds": 2}}}, vary={"training.rounds": [3, 9]})
+    assert "training.rounds=3 and training.rounds=9 are the same study" in plan_file(study, {}).remarks[0]
+    assert plan_file(study, {"methods.fedavg": {}}).remarks == []

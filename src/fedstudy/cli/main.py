@@ -9,7 +9,7 @@ import typer
 
 from fedstudy.cli import hub, site
 from fedstudy.cli.errors import explained, printable
-from fedstudy.cli.options import Changes, Device, StudyFile
+from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 
 app = typer.Typer(
     help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
@@ -142,11 +142,12 @@ def run(
         float | None, typer.Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
     ] = None,
     device: Device = "auto",
+    jobs: Jobs = None,
 ) -> None:
     """Run a study, or resume the one that DIR holds."""
     if wait is not None and hub is None:
         raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
-    _run(study, out, changes or [], hub=hub, wait=wait, device=device)
+    _run(study, out, changes or [], hub=hub, wait=wait, device=device, jobs=jobs)
 
 
 @app.command()
@@ -226,17 +227,20 @@ def _run(
     hub: Path | None = None,
     wait: float | None = None,
     device: str = "auto",
+    jobs: int | None = None,
 ) -> None:
     from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
     from fedstudy.experiment.plan import planned
     from fedstudy.experiment.results import read_results
     from fedstudy.experiment.runner import run_plan
+    from fedstudy.models.cores import using_jobs
     from fedstudy.models.device import using_device
     from fedstudy.study.document import parse_changes
 
     with (
         using_device(device),
+        using_jobs(jobs),
         progress_display() as display,
         planned(study, parse_changes(changes), hub, wait, display.waiting) as plan,
     ):

@@ -10,6 +10,9 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
 ]
+Jobs = Annotated[
+    int | None, typer.Option(metavar="N", help="Trials of a perceptron that train at once. Default: one for each core.")
+]
 Device = Annotated[
     str, typer.Option(metavar="NAME", help="For images and scans: auto, cpu, cuda, cuda:N or mps. Tables use the CPU.")
 ]

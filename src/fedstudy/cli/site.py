@@ -8,7 +8,7 @@ import typer
 
 from fedstudy.cli.errors import printable
 from fedstudy.cli.hub import deployed
-from fedstudy.cli.options import Changes, Device, StudyFile
+from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -76,12 +76,14 @@ def withdraw(
 def start(
     kit: KitFolder,
     device: Device = "auto",
+    jobs: Jobs = None,
 ) -> None:
     """Connect to the hub and answer approved studies, until Ctrl-C."""
     from fedstudy.hospital.service import serve
+    from fedstudy.models.cores import using_jobs
     from fedstudy.models.device import using_device
 
-    with deployed(), using_device(device):
+    with deployed(), using_device(device), using_jobs(jobs):
         serve(kit, _news)
 
 

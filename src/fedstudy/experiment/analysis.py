@@ -64,13 +64,11 @@ class Analysis:
 
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
         same_model = not any((np.abs(loss.values) > 1e-8).any() for loss in differences("loss"))
-        return Contrast(
-            site,
-            arm,
-            reference,
-            self.estimate(differences(self.survey.variant.evaluation.metric)),
-            same_model,
-        )
+        metric = self.survey.variant.evaluation.metric
+        found = self.estimate(differences(metric))
+        ahead = self.evidence(arm if found.mean > 0 else reference, site, metric)
+        at_chance = metric == "auroc" and any(one.redrawn for one in ahead) and self.estimate(ahead).interval[0] <= 0.5
+        return Contrast(site, arm, reference, found, same_model, at_chance)
 
     @cached_property
     def _repeats(self) -> Ints:

@@ -75,7 +75,6 @@ def _design(survey: Survey) -> Iterator[Notice]:
         )
     texts += _at_real_sites(survey)
     texts += _copies(survey)
-    texts += few_events(survey)
     texts += (
         f"The candidate {label} is tried, but cannot win: {cause}" for (_, label), cause in cannot_win(variant).items()
     )
@@ -99,6 +98,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
         if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
+    texts += few_events(survey)
     return (Notice(site="", topic="design", text=text) for text in texts)
 
 
@@ -185,7 +185,7 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
         elif site.tested.by_class[rarest] <= FEW_CASES:
-            yield f"{has}. With so few, false verdicts are more common than the 5% that the tests aim for."
+            yield f"{has}. With so few, false verdicts can be more common than the 5% that the tests aim for."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."
     rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]

@@ -1,5 +1,6 @@
 """Reads all of a study's data and trains nothing: every problem at once, or the work to be done."""
 
+import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -44,8 +45,13 @@ class Plan:
 
     @property
     def remarks(self) -> list[str]:
-        """About files, by name."""
-        return list(dict.fromkeys(remark for simulation in self.simulations for remark in simulation.remarks))
+        """About files, by name, and about variants that repeat another."""
+        remarks = list(dict.fromkeys(remark for simulation in self.simulations for remark in simulation.remarks))
+        alike: dict[tuple[str, str], list[str]] = {}
+        for variant in self.study.variants:
+            alike.setdefault((json.dumps(variant.resolved()), variant.origin.digest()), []).append(variant.name)
+        cause = "are the same study: no arm uses what they change, or each overrides it."
+        return remarks + [f"The variants {listing(names)} {cause}" for names in alike.values() if len(names) > 1]
 
 
 def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:

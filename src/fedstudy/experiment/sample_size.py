@@ -7,6 +7,7 @@ import numpy as np
 
 from fedstudy.data.records import Part
 from fedstudy.experiment.record import SampleSize
+from fedstudy.experiment.starts import too_small
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import Arm
 from fedstudy.models.image_network import ImageNetwork
@@ -44,7 +45,8 @@ def _weights(arm: Arm, survey: Survey) -> int:
     if isinstance(arm.model, ImageNetwork):
         from fedstudy.models.image_module import parameters_of
 
-        return parameters_of(arm.model, width, classes)
+        # Before a selection, the first candidate may not fit the study's size.
+        return 0 if too_small(survey.variant) else parameters_of(arm.model, width, classes)
     return sum(map(math.prod, arm.model.shapes(width, classes).values())) if isinstance(arm.model, Network) else 0
 
 

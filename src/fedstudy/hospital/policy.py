@@ -10,7 +10,7 @@ from pydantic import Field
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import Limits
 from fedstudy.files import write_whole
-from fedstudy.problems import StudyError, counted, listing
+from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.settings import Settings
 from fedstudy.study.document import read_toml
 from fedstudy.study.findings import Findings
@@ -71,6 +71,8 @@ class Policy(Settings):
 
 def read_policy(kit: Path) -> Policy:
     path, findings = kit / FILE, Findings()
+    if misnamed := next(kit.glob("[pP]olicy*.txt"), None):  # as Notepad saves it
+        raise StudyError(Problem(str(misnamed), "A policy in this file would not be read.", f"Name it {FILE}."))
     policy = findings.settle(Policy, "", read_toml(path)) if path.exists() else Policy()
     if policy is None or findings.problems:
         raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))

@@ -21,7 +21,7 @@ from fedstudy.methods.history import during, extended
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.models.model import Predictor
-from fedstudy.models.network import Correction, Start
+from fedstudy.models.network import Start
 from fedstudy.models.training import Training
 from fedstudy.seeds import generator
 
@@ -76,9 +76,7 @@ class TrainRound(_RoundTask, Task[Sums]):
         arm, before = site.arm(self.arm, Arm), self.shared.weights
         assert isinstance(arm.method, FedAvg)
         rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
-        stepper = rows.stepper(
-            Start(before, arm.training, correction=arm.method.correction(), offset=offset), arm.method
-        )
+        stepper = rows.stepper(Start(before, arm.training, pull=arm.method.pull(), offset=offset), arm.method)
         epochs = arm.training.local_epochs
         watched = arm.training.keep_best_local if epochs > 1 else None
         best, choosing = Best.before_training(before, len(self.trials)), Training(keep_best=watched)
@@ -132,9 +130,9 @@ class FedAvg(Method):
 
     tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound)
 
-    def correction(self) -> Correction | None:
-        """What the sites add to their gradients."""
-        return None
+    def pull(self) -> float:
+        """How strongly a site's weights are drawn back to the shared ones."""
+        return 0.0
 
     def share(self, rows: Ints) -> Ints:
         """A site's weight in the average."""

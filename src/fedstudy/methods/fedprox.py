@@ -5,11 +5,10 @@ from typing import Annotated
 from pydantic import Field
 
 from fedstudy.methods.fedavg import FedAvg
-from fedstudy.models.network import Correction
 
 
 class FedProx(FedAvg):
     mu: Annotated[float, Field(ge=0)] = 0.01
 
-    def correction(self) -> Correction | None:
-        return lambda moved: self.mu * moved
+    def pull(self) -> float:
+        return self.mu

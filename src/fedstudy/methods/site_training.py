@@ -10,23 +10,20 @@ import numpy as np
 from fedstudy.data.records import Floats, Mask, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import Marks
-from fedstudy.evaluation.metrics import METRICS
+from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import by_trial, logits_of
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import State, pick
-from fedstudy.models.image_network import ImageNetwork
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.network import Network, Start, Stepper
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
 if TYPE_CHECKING:
-    from fedstudy.models.image_stepper import ImageStepper
-    from fedstudy.models.loop import Loop
     from fedstudy.models.private_stepper import PrivateStepper
 
-    AnyStepper = Stepper | ImageStepper | PrivateStepper
+    AnyStepper = Stepper | PrivateStepper
 
 
 @dataclass(frozen=True)
@@ -46,10 +43,6 @@ class SiteTraining:
         """`method` is given unless the site trains alone, which is the same under every method."""
         network, dp = self.recipe.model, self.recipe.dp
         assert isinstance(network, Network), "the study check refuses any other model"
-        if dp is None and isinstance(network, ImageNetwork):
-            from fedstudy.models.image_stepper import ImageStepper
-
-            return ImageStepper(network, start)
         if dp is None:
             return network.stepper(start)
         from fedstudy.models.private_stepper import PrivateStepper
@@ -82,13 +75,10 @@ class SiteTraining:
             from fedstudy.models.private_stepper import PrivateStepper
 
             assert isinstance(stepper, PrivateStepper), "under dp, nothing else may train"
-            loss = stepper.epoch(self.inputs, self._loop.class_weights, epoch, active)
+            loss = stepper.epoch(self.inputs, self._class_weights, epoch, active)
         else:
             rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
-            if self.inputs.pixels:
-                loss = cast("ImageStepper", stepper).epoch(self.inputs, self._loop.class_weights, epoch, rngs, active)
-            else:
-                loss = self._loop.epoch(cast(Stepper, stepper), self.inputs, epoch, rngs, active)
+            loss = cast(Stepper, stepper).epoch(self.inputs, self._class_weights, epoch, rngs, active)
         if not all(np.isfinite(array).all() for array in stepper.weights().values()):
             raise NotFiniteError
         return loss
@@ -97,7 +87,7 @@ class SiteTraining:
         """The loss that is trained on, and the watched metric. NaN without validation rows."""
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
-        figures = {"validation/loss": self._loop.loss(logits - predictor.shift[:, None], inputs, self._thinning)}
+        figures = {"validation/loss": self._loss(logits - predictor.shift[:, None], inputs)}
         # Curves of accuracy are what imaging studies publish.
         for metric in sorted({watched or "loss", "accuracy" if inputs.pixels else "loss"} - {"loss"}):
             scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
@@ -106,12 +96,20 @@ class SiteTraining:
             )
         return figures
 
-    @cached_property
-    def _loop(self) -> "Loop":
-        from fedstudy.models.loop import Loop
+    def _loss(self, logits: Floats, inputs: Inputs) -> Floats:
+        """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
+        from fedstudy.models.compiled import row_losses
 
-        training = self.recipe.training
-        return Loop(training, training.weights_of_classes(self._trained))
+        # Of two classes, the network's own output is the second logit.
+        outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
+        flat, training = outputs.reshape(-1, outputs.shape[-1]).T.astype(np.float32, order="C"), self.recipe.training
+        losses = row_losses(flat, inputs.labels.flatten(), training.loss == "hinge", float(training.gamma))
+        weights = np.take_along_axis(self._class_weights * self._thinning, inputs.labels, axis=1) * inputs.present
+        return ratio((losses.reshape(weights.shape) * weights).sum(axis=1), inputs.sizes)
+
+    @cached_property
+    def _class_weights(self) -> Floats:
+        return self.recipe.training.weights_of_classes(self._trained.astype(np.float64))
 
     @property
     def _trained(self) -> Floats:

@@ -11,7 +11,7 @@ from pydantic import Field, field_serializer, field_validator
 
 from fedstudy.data.records import Floats
 from fedstudy.federation.wire import State, pick
-from fedstudy.models.network import Network
+from fedstudy.models.network import Network, Start, Stepper
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.problems import Problem, StudyError
 
@@ -97,6 +97,11 @@ class ImageNetwork(Network):
         from fedstudy.models.image_module import assembled
 
         return assembled(self, int(weights["width"]), max(len(weights["head.out.bias"]), 2))
+
+    def stepper(self, start: Start) -> Stepper:
+        from fedstudy.models.image_stepper import ImageStepper
+
+        return ImageStepper(self, start)
 
     def stages(self) -> list[str]:
         return [f"stage {number}" for number in range(1, STAGES + 1)]

@@ -46,7 +46,6 @@ class ImageStepper(Learners):
     def epoch(
         self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
     ) -> Floats:
-        """Each active trial's mean loss on the way, NaN for the others."""
         assert inputs.pixels is not None
         training, losses = self._training, np.full(len(active), np.nan)
         for trial in np.flatnonzero(inputs.sizes * active).tolist():

@@ -57,9 +57,9 @@ class Perceptron(Network):
         return set()
 
     def stepper(self, start: Start) -> Stepper:
-        from fedstudy.models.stack_stepper import StackStepper
+        from fedstudy.models.perceptron_stepper import PerceptronStepper
 
-        return StackStepper(self._layers(), start)
+        return PerceptronStepper(self._layers(), start)
 
     def _layers(self) -> list[str]:
         # Their places in the Sequential, where a ReLU stands between each two.

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedstudy.federation.wire import State, pick, stack
 from fedstudy.models.image_module import ImageModule
 from fedstudy.models.loss import row_losses
-from fedstudy.models.network import Minibatch, Network, Start
+from fedstudy.models.network import Network, Start
 
 _OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
@@ -62,7 +62,7 @@ class Learner:
         self._trained: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad
         }
-        self._anchors = [parameter.detach().clone() for parameter in self._trained.values() if start.correction]
+        self._anchors = [parameter.detach().clone() for parameter in self._trained.values() if start.pull]
         offsets = pick(start.offset or {}, trial)
         self._offset = {
             name: torch.tensor(offsets[name]).to(own) for name, own in self._trained.items() if name in offsets
@@ -88,10 +88,10 @@ class Learner:
 
     def move(self, rate: float) -> None:
         """By the gradients as they stand, and their corrections."""
-        if self._start.correction:
+        if self._start.pull:
             for parameter, anchor in zip(self._trained.values(), self._anchors, strict=True):
                 if parameter.grad is not None:
-                    parameter.grad += self._start.correction(parameter.detach() - anchor)
+                    parameter.grad += self._start.pull * (parameter.detach() - anchor)
         for name, parameter in self._trained.items():
             if name in self._offset and parameter.grad is not None:
                 parameter.grad += self._offset[name]
@@ -123,18 +123,3 @@ class Learners:
         # A trial that has not stepped yet has no state, which is the same as zeros.
         zeros = {name: np.zeros_like(array) for name, array in max(states, key=len).items()}
         return stack([zeros | state for state in states])
-
-
-class ModuleStepper(Learners):
-    def step(self, batch: Minibatch, rate: float) -> Tensor:
-        stepped = {
-            trial: learner.step(
-                batch.features[trial, :size], batch.labels[trial, :size], batch.shares[trial, :size], rate
-            )
-            for trial, (learner, size) in enumerate(zip(self._learners, batch.sizes, strict=True))
-            if size
-        }
-        logits = torch.zeros(*batch.labels.shape, next(iter(stepped.values())).shape[-1])
-        for trial, outputs in stepped.items():
-            logits[trial, : len(outputs)] = outputs
-        return logits

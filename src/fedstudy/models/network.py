@@ -1,22 +1,20 @@
-"""Models that learn by gradient steps. Torch is imported only once one is trained."""
+"""Models that learn by gradient steps. Torch and Numba are imported only once one is trained."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
-from fedstudy.data.records import Ints
+from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State
 from fedstudy.models.model import Continuing
 from fedstudy.models.training import Training
+from fedstudy.preprocess.pipeline import Inputs
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-# From how far the parameters have moved since the stepper began, to what is added to their gradient.
-Correction = Callable[["Tensor"], "Tensor"]
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -27,20 +25,15 @@ class Start:
     training: Training
     optimiser: State | None = None  # as an earlier stepper of the same kind left it
     freeze: int = 0  # stages, from the input
-    correction: Correction | None = None
+    pull: float = 0.0  # times how far a parameter has moved from here, is added to its gradient
     offset: State | None = None  # by parameter: added to its gradient at every step
 
 
-class Minibatch(NamedTuple):
-    features: "Tensor"  # [trial, row, input]
-    labels: "Tensor"  # [trial, row]
-    shares: "Tensor"  # [trial, row]: the row's weight in the loss, 0 for padding
-    sizes: Ints  # [trial]; a trial with no rows must not move at all
-
-
 class Stepper(Protocol):
-    def step(self, batch: Minibatch, rate: float) -> "Tensor":
-        """One optimiser step. Returns the [trial, row, output] logits from before it."""
+    def epoch(
+        self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
+    ) -> Floats:
+        """Shows each active trial its rows once. Returns their mean loss on the way, NaN for the others."""
 
     def weights(self) -> State: ...
 
@@ -89,7 +82,5 @@ class Network(Continuing):
         """The names that hold running statistics and counters, not parameters."""
         return {name for name, _ in self.module(weights).named_buffers()}
 
-    def stepper(self, start: Start) -> Stepper:
-        from fedstudy.models.module_stepper import ModuleStepper
-
-        return ModuleStepper(self, start)
+    @abstractmethod
+    def stepper(self, start: Start) -> Stepper: ...

@@ -1,7 +1,7 @@
 """DP-SGD (Abadi et al. 2016) through Opacus, one trial after another."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,6 @@ from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.device import seeded
 from fedstudy.models.image_stepper import shown
 from fedstudy.models.keystream import Keystream
-from fedstudy.models.loop import one_core
 from fedstudy.models.loss import row_losses
 from fedstudy.models.module_stepper import Learner, Learners, mixing_layers
 from fedstudy.models.network import Network, Start
@@ -27,6 +26,17 @@ with using_opacus():
 
 # One trial's secret key for a purpose.
 Keys = Callable[..., bytes]
+
+
+@contextmanager
+def _one_core() -> Iterator[None]:
+    """Small steps gain little from threads, and their rounding must not depend on the number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _KeyedOptimizer(DPOptimizer):  # type: ignore[misc]
@@ -86,7 +96,7 @@ class _PrivateLearner:
 
 
 class PrivateStepper(Learners):
-    """It has no `step`: the guarantee rests on the rows that it draws for itself."""
+    """It is given no generator: the guarantee rests on the rows that it draws for itself."""
 
     def __init__(self, network: Network, start: Start, dp: DifferentialPrivacy, keys: Sequence[Keys]) -> None:
         super().__init__(network, start)
@@ -100,7 +110,7 @@ class PrivateStepper(Learners):
         if not max(self._epochs, default=-1) < epoch < training.epochs:
             raise ValueError(f"The privacy budget does not cover epoch {epoch}")
         self._epochs.append(epoch)
-        with nullcontext() if inputs.pixels else one_core(), using_opacus():
+        with nullcontext() if inputs.pixels else _one_core(), using_opacus():
             for trial in np.flatnonzero(inputs.sizes * active).tolist():
                 rows = int(inputs.sizes[trial])
                 if trial not in self._private:

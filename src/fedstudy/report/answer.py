@@ -252,7 +252,7 @@ def _overall_cautions(view: View) -> list[str]:
         many = "Perhaps few patients" if None in by_class[rarest] else f"Only {counted(fewest, 'patient')}"
         cautions.append(
             f'{many} of class "{view.classes[rarest]}" took part in testing. '
-            "With so few, a verdict is wrong more often than its p-value says."
+            "With so few, a verdict can be wrong more often than its p-value says."
         )
     if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
         cautions += _too_few(view, sum(tested), fewest)

@@ -33,7 +33,7 @@ def _count(value: float) -> Cell:
 
 
 @dataclass(frozen=True)
-class Cohort:
+class CohortTables:
     view: View
 
     @cached_property

@@ -20,7 +20,7 @@ from fedstudy.report import (
     training_rows,
 )
 from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
-from fedstudy.report.cohort_tables import Cohort
+from fedstudy.report.cohort_tables import CohortTables
 from fedstudy.report.confusion import confusion
 from fedstudy.report.figures.boxes import boxes
 from fedstudy.report.figures.canvas import Picture, drawing
@@ -76,7 +76,7 @@ _HELPERS = {
     "ranking": ranking,
     "spread_table": spread_table,
     "Biomarkers": Biomarkers,
-    "Cohort": Cohort,
+    "CohortTables": CohortTables,
     "Subgroups": Subgroups,
     "sample_size": sample_size,
     "Facts": Facts,

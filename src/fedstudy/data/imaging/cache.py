@@ -56,7 +56,7 @@ class _Stack:
         # Held open, since another run may replace it.
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
-        self.shapes, self._dtype = np.array(shapes, dtype=np.int64), dtype
+        self.shapes, self._dtype = np.array(shapes, dtype=np.int64).reshape(-1, 3), dtype
         self._starts = np.append(0, self.shapes.prod(axis=1).cumsum())
 
     def read(self, slots: Sequence[int]) -> list[NDArray[Any]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -65,8 +66,12 @@ class Manifest:
         return names if names and any(names) else None
 
     def path(self, name: str) -> Path:
-        # A manifest from Windows has the other slash.
-        return self.root / (name.replace("\\", "/") if self.written else name)
+        if not self.written:
+            return self.root / name
+        # A manifest from Windows has the other slash, and a Mac writes an accent as a letter of its own.
+        spelt = name.replace("\\", "/")
+        paths = [self.root / one for one in dict.fromkeys([spelt, normalize("NFC", spelt), normalize("NFD", spelt)])]
+        return next(filter(Path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 
 class Unlabelled(NamedTuple):

@@ -71,7 +71,7 @@ class DrawSamples(Task[Drawn]):
 def _positions(records: Records) -> list[Position]:
     assert records.images is not None
     each = zip(records.labels.tolist(), (image.entry.facts for image in records.images.tolist()), strict=True)
-    return [Position(label=label, **{axis: round(own[axis], 3) for axis in "xyz"}) for label, own in each if own]
+    return [Position(label=label, **{axis: round(own[axis], 3) for axis in "xyz"}) for label, own in each if "x" in own]
 
 
 def _augmentation(gallery: Gallery, site: Site, pixels: Pixels, used: Augment, rng: np.random.Generator) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fedstudy.problems import listing
 from fedstudy.report import privacy
-from fedstudy.report.cohort_tables import Cohort
+from fedstudy.report.cohort_tables import CohortTables
 from fedstudy.report.journal.checklists import CLAIM, TRIPOD, Checklist, Item
 from fedstudy.report.journal.methods import Methods
 from fedstudy.report.words import count
@@ -108,7 +108,7 @@ class Facts(Methods):
         return f"{drawn}{apart}".strip() if self.view.tested else _NO_TEST
 
     def numbers(self) -> str:
-        parts = [f"{count(records)} for {part.lower()}" for part, records in Cohort(self.view).parts().items()]
+        parts = [f"{count(records)} for {part.lower()}" for part, records in CohortTables(self.view).parts().items()]
         return f"Records in a trial: {listing(parts)}. The confusion matrices count each part’s classes."
 
     def saved(self) -> str:
@@ -134,7 +134,7 @@ class Facts(Methods):
         return "fedstudy predict treats a value outside its declared range or levels as missing, and says so."
 
     def disjoint(self) -> str:
-        cohort = Cohort(self.view)
+        cohort = CohortTables(self.view)
         if self.view.settings["data"]["patient"] or cohort.flow("included") > cohort.flow("included", unit="patients"):
             return "The patient."
         return Lacking("The image: no two shared a patient id. Say whether a patient can have several.")

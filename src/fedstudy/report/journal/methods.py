@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedstudy.evaluation.bootstrap import REPLICATES
 from fedstudy.problems import counted, listing
 from fedstudy.report import privacy
-from fedstudy.report.cohort_tables import Cohort
+from fedstudy.report.cohort_tables import CohortTables
 from fedstudy.report.journal import recipe
 from fedstudy.report.thresholds import rule
 from fedstudy.report.view import Arm, View
@@ -84,7 +84,7 @@ class Methods:
         return f"Patients of one source were dealt at random to {sites}, {how}.{shift}"
 
     def records(self) -> str:
-        cohort = Cohort(self.view)
+        cohort = CohortTables(self.view)
         included, patients = (count(cohort.flow("included", unit=unit)) for unit in ("records", "patients"))
         reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in cohort.exclusions().items()]
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
