@@ -1,7 +1,8 @@
 """A perceptron's training steps, compiled by Numba.
 
 At these sizes a library call costs more than its arithmetic, so the backward pass and the optimiser are written out.
-Parameters are one vector, with each layer's weights and then its biases. Activations are [unit, row].
+Parameters are one vector, with each layer's weights and then its biases. Activations are [unit, row], and
+inputs [row, input].
 """
 
 import math
@@ -150,14 +151,18 @@ def train(
 
     for first in range(0, len(order), batch):
         size = min(batch, len(order) - first)
-        below = _matrix(values, 0, units[0], size)
+        below = shown = _matrix(values, 0, size, units[0])
         for row in range(size):
             source = order[first + row]
             for unit in range(units[0]):
-                below[unit, row] = features[source, unit]
+                shown[row, unit] = features[source, unit]
         for at in range(layers):
             above, biases = _matrix(values, places[at + 1], units[at + 1], size), starts[at + 1] - units[at + 1]
-            np.dot(_matrix(parameters, starts[at], units[at + 1], units[at]), below, above)
+            weights = _matrix(parameters, starts[at], units[at + 1], units[at])
+            if at:
+                np.dot(weights, below, above)
+            else:
+                np.dot(weights, shown.T, above)
             floor = np.float32(0 if at + 1 < layers else -np.inf)
             for unit in range(units[at + 1]):
                 bias = parameters[biases + unit]
@@ -173,7 +178,11 @@ def train(
             total += weight * row_loss(slopes, row, label, rule.hinge, rule.gamma, weight / size)
         for at in range(layers - 1, frozen - 1, -1):
             below, biases = _matrix(values, places[at], units[at], size), starts[at + 1] - units[at + 1]
-            np.dot(slopes, below.T, _matrix(gradient, starts[at], units[at + 1], units[at]))
+            change = _matrix(gradient, starts[at], units[at + 1], units[at])
+            if at:
+                np.dot(slopes, below.T, change)
+            else:
+                np.dot(slopes, shown, change)
             for unit in range(units[at + 1]):
                 summed = np.float32(0)
                 for row in range(size):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
@@ -34,6 +34,11 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
 def side_by_side(work: Callable[[int], None], trials: Sequence[int], worth_it: bool) -> None:
     """Each on one thread, so that its rounding owes nothing to the number of cores."""
     jobs = min(_asked[-1] or min(os.cpu_count() or 1, _MOST), len(trials)) if worth_it else 1
@@ -48,8 +53,11 @@ def side_by_side(work: Callable[[int], None], trials: Sequence[int], worth_it: b
             waiting.clear()
 
     turns = iter(waiting)
-    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(max(jobs - 1, 1)) as pool:
-        others = [pool.submit(copy_context().run, take_turns) for _ in range(jobs - 1)]
-        take_turns()
+    with _libraries().limit(limits=1, user_api="blas"):
+        others = [_pool(jobs - 1).submit(copy_context().run, take_turns) for _ in range(jobs - 1)]
+        try:
+            take_turns()
+        finally:
+            wait(others)
         for other in others:
             other.result()
