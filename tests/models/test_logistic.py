@@ -219,3 +219,14 @@ def test_the_saved_model_shows_the_risk_that_it_predicts_from(tmp_path, threshol
     assert shown == pytest.approx(one(results.thresholds, method="exact", site="north")["threshold"]) and shown != 0.5
     found = fedstudy.load_model(folder).predictions(cohort(), None).table
     assert ((found["p_yes"] >= shown) == (found["predicted"] == "yes")).all()
+
+
+def test_too_many_coefficients_are_refused_before_any_data_is_read(tmp_path):
+    def study(columns):
+        declared = {f"x{at}": {"type": "category", "levels": list(map(str, range(11)))} for at in range(columns)}
+        model = {"type": "logistic", "hidden": None}
+        return write_study(tmp_path, data={"columns": declared}, model=model, methods={"exact": {}})
+
+    assert fedstudy.load_study(study(299)).name
+    with pytest.raises(fedstudy.StudyError, match="3,001 coefficients, and the limit is 3,000"):
+        fedstudy.load_study(study(300))

@@ -20,6 +20,7 @@ from fedstudy.methods.fedavg import FedAvg
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.models.boosting import Boosting
+from fedstudy.models.logistic import INSTEAD, MANY_COEFFICIENTS, Logistic
 from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import Variant
@@ -98,6 +99,12 @@ def _design(survey: Survey) -> Iterator[Notice]:
         if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
+    for arm in variant.arms.values():
+        if (
+            isinstance(arm.model, Logistic)
+            and arm.model.coefficients_for(arm.pipeline(variant.schema)) > MANY_COEFFICIENTS
+        ):
+            texts.append(f"Arm {arm.name} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}")
     texts += few_events(survey)
     return (Notice(site="", topic="design", text=text) for text in texts)
 

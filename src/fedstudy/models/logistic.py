@@ -25,6 +25,9 @@ _SETTLED_PASSES = 3  # enough for a finite solution, since each pass then square
 # Under separation each pass moves some rows' logits by about 1, so the variance along that direction grows by e.
 _GROWTH = 1.25
 _FLAT = 1e-15  # a curvature, against the first pass's, that is only rounding
+# Each Newton step takes time as the cube of the coefficients.
+MANY_COEFFICIENTS, MAX_COEFFICIENTS = 500, 3_000
+INSTEAD = 'For so many, use type = "mlp" with hidden = [], which is a logistic regression by gradient descent.'
 
 
 class Logistic(SummedModel, MayRunAway):
@@ -35,6 +38,11 @@ class Logistic(SummedModel, MayRunAway):
     @property
     def sums_by_site(self) -> bool:
         return self.site_intercepts
+
+    def coefficients_for(self, pipeline: Pipeline) -> int:
+        schema = pipeline.schema
+        references = len(schema.categories) * (pipeline.settings.encode == "onehot")
+        return (pipeline.width - references + 1) * (len(schema.classes) - 1)
 
     def size(self, width: int, classes: int) -> tuple[int, int]:
         return ((width + 1) * (classes - 1)) ** 2, width * classes

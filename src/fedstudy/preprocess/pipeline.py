@@ -20,7 +20,7 @@ from fedstudy.preprocess.correlated import KEPT, Correlated
 from fedstudy.preprocess.encode import TargetCodes, encoded, widths
 from fedstudy.preprocess.impute import Count
 from fedstudy.preprocess.pixels import Pixels
-from fedstudy.preprocess.ranks import extreme, middle, rank_search
+from fedstudy.preprocess.ranks import RankPass, extreme, middle, rank_search
 from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
 from fedstudy.preprocess.sifting import Sifting
 from fedstudy.preprocess.step import FromSums, Preprocess
@@ -213,6 +213,12 @@ class Summarise(Task[Sums]):
     def run(self, site: Site) -> Sums:
         pipeline = site.arm(self.arm, Preprocessed).pipeline(site.schema)
         step, curated = pipeline.steps()[self.step], pipeline.sifting(site).curated(self.trials)
+        if isinstance(step, RankPass):
+            key = (tuple(self.trials), tuple(pipeline.settings.outliers), tuple(step.columns))
+            ordered = site.remember("ordered", key, lambda: list(map(step.ordered, curated)))
+            if not step.shift:
+                site.remember("ordered", None, list)
+            return Sums(arrays=stack([step.counted(pick(self.fitted, at), own) for at, own in enumerate(ordered)]))
         return Sums(arrays=stack([step.summarise(pick(self.fitted, at), rows) for at, rows in enumerate(curated)]))
 
 

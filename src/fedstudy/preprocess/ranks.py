@@ -36,7 +36,14 @@ class RankPass:
     shift: int
 
     def summarise(self, state: State, rows: Rows) -> State:
-        grids, ordered = _floats(self._grid(state)), np.sort(rows.features.T[self.columns])
+        return self.counted(state, self.ordered(rows))
+
+    def ordered(self, rows: Rows) -> Floats:
+        """[column, row]. It is the same in every pass."""
+        return np.sort(rows.features.T[self.columns])
+
+    def counted(self, state: State, ordered: Floats) -> State:
+        grids = _floats(self._grid(state))
         return {"below": np.stack([np.searchsorted(*column) for column in zip(ordered, grids, strict=True)])}
 
     def update(self, state: State, sums: State) -> State:

@@ -12,6 +12,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
 from fedstudy.methods.transfer import LARGEST, Transfer
 from fedstudy.models.image_network import ImageNetwork
+from fedstudy.models.logistic import INSTEAD, MAX_COEFFICIENTS, Logistic
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.findings import Findings
 from fedstudy.study.origin import clashes
@@ -62,6 +63,14 @@ def _check_subgroups(subgroups: list[Subgroup], schema: Schema, findings: Findin
             levels += len(column.levels) or len(cuts) + 1
     if levels > MAX_SUBGROUPS:
         findings.add(key, f"These make {levels:,} subgroups, and the limit is {MAX_SUBGROUPS}.", "List fewer columns.")
+
+
+def check_coefficients(arms: Iterable[Arm], schema: Schema, findings: Findings) -> None:
+    for arm in arms:
+        count = arm.model.coefficients_for(arm.pipeline(schema)) if isinstance(arm.model, Logistic) else 0
+        if count > MAX_COEFFICIENTS:
+            cause = f"The regression would have {count:,} coefficients, and the limit is {MAX_COEFFICIENTS:,}."
+            findings.add(f"methods.{arm.name}.model", cause, INSTEAD)
 
 
 def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Problem]:

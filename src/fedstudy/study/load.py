@@ -17,7 +17,7 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 from fedstudy.study.arms import resolve_arms
 from fedstudy.study.catalogue import MODELS
-from fedstudy.study.checks import check_evaluation, check_sites, check_weights_files
+from fedstudy.study.checks import check_coefficients, check_evaluation, check_sites, check_weights_files
 from fedstudy.study.document import anchored, changed, read_toml
 from fedstudy.study.findings import Findings, Table, keys_of
 from fedstudy.study.imaging import check_kind
@@ -183,6 +183,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):
         check_kind(origin, explain, findings)
+    check_coefficients(arms.values(), origin.data, findings)
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
     variant = Variant(name, origin, evaluation, arms, explain, privacy)
