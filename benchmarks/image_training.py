@@ -89,7 +89,7 @@ def plain_scans(given):
     turn = np.pi / 4
     steps = [
         transforms.LoadImaged(both, ensure_channel_first=True),
-        transforms.Orientationd(both, "RAS"),
+        transforms.Orientationd(both, "RAS", labels=None),
         transforms.Spacingd(both, given.spacing, mode=["bilinear", "nearest"]),
         transforms.CropForegroundd(both, "mask", margin=2),
         transforms.MaskIntensityd("image", mask_key="mask"),
@@ -121,7 +121,7 @@ def plain_loop(given, line):
         from monai.data import DataLoader
     else:
         from torch.utils.data import DataLoader
-    loader = DataLoader(data, given.batch, shuffle=True, num_workers=given.workers)
+    loader = DataLoader(data, batch_size=given.batch, shuffle=True, num_workers=given.workers)
     optimiser = torch.optim.Adam(network.parameters(), 0.001)
     line.send(time.perf_counter() - began)
     while line.recv():
@@ -138,6 +138,7 @@ def compare(given, folder):
     line, theirs = context.Pipe()
     process = context.Process(target=plain_loop, args=(given, theirs))
     process.start()
+    theirs.close()  # so that its death ends the wait
     setting_up, began = line.recv(), time.perf_counter()
     plan = plan_file(
         (picture_study if given.what == "pictures" else scan_study)(folder, given, given.epochs, given.data), {}

@@ -38,6 +38,11 @@ class _Version(Message):
     best: Best
     progress: Progress
 
+    def lean(self) -> "_Version":
+        """Without a second copy of the weights, where the latest are the best."""
+        same = all(self.best.weights[name] is array for name, array in self.weights.items())
+        return self.model_copy(update={"best": self.best.model_copy(update={"weights": {}})}) if same else self
+
 
 class TrainAlone(AloneTask, Task[Progress]):
     """Reads version `round - 1` and writes version `round`. The last round also writes the predictor."""
@@ -70,7 +75,7 @@ class TrainAlone(AloneTask, Task[Progress]):
             version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
             if version.progress.kept is not None:
                 site.store.add(name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
-            site.store.add(this, version)
+            site.store.add(this, version.lean())
         site.store.discard(earlier)
         return version.progress
 
@@ -94,6 +99,7 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     def _train(self, site: Site, version: _Version) -> _Version:
         arm, best = site.arm(self.arm, Arm), version.best
+        best = best.model_copy(update={"weights": best.weights or version.weights})
         training, borrowed = arm.training, self.borrowed
         freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
         rows = SiteTraining(
@@ -103,6 +109,7 @@ class TrainAlone(AloneTask, Task[Progress]):
         budget = min(max(self.epochs, 1), arm.method.epochs_alone(arm))
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}
+        weights = version.weights
         for epoch in range((self.round - 1) * training.local_epochs, last):
             loss = rows.epoch(stepper, earlier + epoch, best.active)
             if training.watched or epoch + 1 == last:
@@ -118,7 +125,7 @@ class TrainAlone(AloneTask, Task[Progress]):
         )
         return _Version(
             preprocessing=version.preprocessing,
-            weights=stepper.weights(),
+            weights=weights,
             optimiser=stepper.optimiser(),
             best=best,
             progress=progress,

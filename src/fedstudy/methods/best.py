@@ -9,6 +9,8 @@ from fedstudy.models.training import Training
 
 
 def where_trials(chosen: Mask, these: State, others: State) -> State:
+    if chosen.all():
+        return these
     return {
         name: np.where(chosen.reshape(-1, *[1] * (array.ndim - 1)), array, others[name])
         for name, array in these.items()
