@@ -27,7 +27,7 @@ from fedstudy.problems import Problem, StudyError, listing
 RECORD = "run.json"
 WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
 _LOCK = ".fedstudy.lock"
-_LIBRARIES = ("fedstudy", "numpy", "opacus", "pandas", "scipy", "torch")
+_LIBRARIES = ("fedstudy", "numba", "numpy", "opacus", "pandas", "scipy", "torch", "xgboost")
 _IMAGING = ("monai", "pillow", "pydicom", "simpleitk", "timm")
 _ELSEWHERE = "Choose a new or empty folder with --out."
 

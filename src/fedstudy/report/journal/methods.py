@@ -88,7 +88,7 @@ class Methods:
         included, patients = (count(cohort.flow("included", unit=unit)) for unit in ("records", "patients"))
         reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in cohort.exclusions().items()]
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
-        whose = "each taken to be of another patient" if included == patients else f"of {patients} patients"
+        whose = "each taken to be of a different patient" if included == patients else f"of {patients} patients"
         whose = "one for each patient" if included == patients and self.view.settings["data"]["patient"] else whose
         return f"The analysis included {included} records, {whose}.{left_out}"
 
@@ -219,11 +219,12 @@ class Methods:
         text = f"95% intervals{' and tests of paired differences' * bool(view.pairs)} used {listing(ways)}."
         if not view.pairs:
             return text
+        above = " and the better arm’s own interval lay above 0.5" * (view.metric == "auroc" and "redrawn" in kinds)
         return (
             f"{text} Arms were compared with {listing(view.record.references, most=20)}. P-values were adjusted by "
             "Holm’s method, over the overall comparisons and separately over those at the sites. Two arms were "
             f"equivalent if the interval of their difference lay within ±{view.margin:g}, and otherwise different if "
-            "the adjusted p was below 0.05."
+            f"the adjusted p was below 0.05{above}."
         )
 
     def subgroups(self) -> str:
