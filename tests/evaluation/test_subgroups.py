@@ -110,6 +110,21 @@ def test_a_real_site_withholds_a_small_level_and_enough_others_to_hide_it(tmp_pa
     assert "(north and west)" in one(real, site="mean", level="I", metric="auroc")["note"]
 
 
+def test_a_level_that_table_one_hides_is_withheld_in_every_trial(tmp_path):
+    table = patients({"north": 600, "south": 171}, gaps=0)
+    # At south, the other two levels are withheld for their few cases. Showing the first would count the one gap.
+    table.loc[600:, "stage"] = ["I"] * 100 + ["II"] * 30 + ["III"] * 40 + [None]
+    cases = ["yes"] * 30 + ["no"] * 70 + ["yes"] * 3 + ["no"] * 27 + ["yes"] * 2 + ["no"] * 39
+    table.loc[600:, "outcome"], table.loc[0, "stage"] = cases, None
+    evaluation = {"repeats": 6, "test": 0.4, "test_sites": ["south"], "subgroups": "stage"}
+    found = rows(
+        Hospitals(tmp_path, table, evaluation=evaluation, **EXACT).approve().run().subgroups, metric="accuracy"
+    )
+    assert rows(found, site="south")["n"].isna().all() and one(found, site="north", level="III")["n"] > 50
+    # North's one gap is among the test rows of some trials only.
+    assert one(found, site="north", level="(missing)")["note"].startswith("withheld")
+
+
 def test_a_site_refuses_other_cuts(tmp_path):
     sites = Consortium(write_study(tmp_path, evaluation={"subgroups": SUBGROUPS}))
     other = [Subgroup(column="sex"), Subgroup(column="age", cuts=[55.0, 66.0])]

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from hospitals import Hospitals
 from matplotlib.colors import to_rgb
+from private import private_study
 from report.reading import cells, overall, parse, read_page, section, with_class, words
 from skimage.color import deltaE_ciede2000, rgb2lab
 from studies import COLUMNS, one, patients, rows, write_study
@@ -40,7 +42,7 @@ def test_the_methods_say_where_arms_differ(run):
     trees = {"type": "boosting", "trees": 3, "dropout": 0.2}
     arms = {
         "dart": {"type": "incremental", "model": trees, "training": {"balance": {"match": ["age"]}}},
-        "fedprox": {"mu": 0.5, "training": {"loss": "focal", "keep_best": "auroc"}},
+        "fedprox": {"mu": 0.5, "training": {"loss": "focal", "keep_best": "auroc", "keep_best_local": "loss"}},
     }
     evaluation = {"repeats": 1, "test": 0, "validation": 0.2, "test_sites": ["west"]}
     text = methods(run(methods=arms, evaluation=evaluation))
@@ -51,6 +53,7 @@ def test_the_methods_say_where_arms_differ(run):
         "For dart, each site’s training rows were balanced by downsampling to a ratio of 1 to 1, matched on age",
         "For fedprox, it was trained on the focal loss (gamma 2)",
         "best validation AUROC",
+        "each site sent its best epoch by validation loss",
         "1,000 bootstrap resamples",
     ):
         assert said in text
@@ -76,6 +79,23 @@ def test_check_warns_below_ten_events_per_parameter(tmp_path, cases, warned):
     table = patients({"north": 200}).assign(outcome=["yes"] * cases + ["no"] * (200 - cases))
     survey = plan_file(write_study(tmp_path, table, evaluation={"test": 0}), {}).surveys[0]
     assert any("That is 9.8 events per parameter" in notice.text for notice in notices(survey)) == warned
+
+
+def test_events_are_of_the_class_that_is_known_to_be_rarest_and_of_the_models_that_are_tested(tmp_path):
+    table = patients({"a": 503, "b": 340})
+    table["outcome"] = ["no"] * 3 + ["yes"] * 500 + ["no"] * 40 + ["yes"] * 300
+    survey = Hospitals(tmp_path / "real", table, methods={"fedavg": {}}).approve().plan().surveys[0]
+    assert any('at least 32 records of class "no"' in notice.text for notice in notices(survey))
+
+    table = patients(dict.fromkeys("abc", 100)).assign(outcome=np.resize(["yes"] + ["no"] * 4, 300))
+    survey = plan_file(write_study(tmp_path, table, evaluation={"leave_one_site_out": True}), {}).surveys[0]
+    assert any("That is 8.0 events per parameter" in notice.text for notice in notices(survey))
+
+
+def test_only_a_private_arms_card_claims_privacy(tmp_path):
+    methods = {"majority": {}, "fedavg": {}}
+    models = fedstudy.run(private_study(tmp_path, methods=methods), tmp_path / "out").folder / "models" / "main"
+    assert ["DP-SGD" in words(parse(models / arm / "card.html")) for arm in methods] == [False, True]
 
 
 def test_the_checklists_have_every_number_once():

@@ -66,9 +66,9 @@ class Describe(Task[Description]):
         records, classes, limits = site.cohort.records, len(site.schema.classes), site.limits
         patients = np.bincount(records.patient_classes(), minlength=classes).tolist()
         by_patient = hidden_parts(patients, limits)
-        by_record = _parts(records.labels, classes, records.patients, limits)
+        by_record = records_by_group(records.labels, classes, records.patients, limits)
         free = slice(None) if records.parts is None else records.parts != Part.TEST
-        trainable = _parts(records.labels[free], classes, records.patients[free], limits)
+        trainable = records_by_group(records.labels[free], classes, records.patients[free], limits)
         hides = None in by_patient + by_record
         if hides:
             by_patient, by_record, trainable = map(all_hidden, (by_patient, by_record, trainable))
@@ -108,7 +108,7 @@ def _tested(site: Site, trials: list[Trial]) -> Tested:
     return Tested(int(has_class.any(axis=1).sum()), has_class.sum(axis=0).tolist())
 
 
-def _parts(groups: Ints, size: int, patients: Ints, limits: Limits) -> list[Count]:
+def records_by_group(groups: Ints, size: int, patients: Ints, limits: Limits) -> list[Count]:
     """The records in each group."""
     counts: list[int] = np.bincount(groups, minlength=size).tolist()
     if limits.min_count == 1:
@@ -121,10 +121,10 @@ def _parts(groups: Ints, size: int, patients: Ints, limits: Limits) -> list[Coun
 def _summary(column: Column, values: Floats, faults: NDArray[np.int8], patients: Ints, limits: Limits) -> ColumnSummary:
     gaps, width = np.isnan(values), len(column.levels) or 1
     recorded = values[~gaps]
-    *levels, missing = _parts(
+    *levels, missing = records_by_group(
         np.where(gaps, width, values if column.levels else 0).astype(int), width + 1, patients, limits
     )
-    causes = _parts(faults[gaps].astype(int), len(Fault), patients[gaps], limits)
+    causes = records_by_group(faults[gaps].astype(int), len(Fault), patients[gaps], limits)
     causes = all_hidden(causes) if missing is None else causes
     return ColumnSummary(
         missing=missing,

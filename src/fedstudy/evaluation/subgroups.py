@@ -1,16 +1,17 @@
 """An arm's test results within each level of some columns, where a site's limits allow them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Ints, Mask, Part, Rows
+from fedstudy.data.records import Floats, Ints, Mask, Part, Records, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import site_deviations
 from fedstudy.evaluation.counts import COARSE, Marks
+from fedstudy.evaluation.describe import records_by_group
 from fedstudy.evaluation.intervals import Tested
 from fedstudy.evaluation.metrics import METRICS, measure
 from fedstudy.evaluation.scoring import Held, Scores, defined_mean, opened, scored_rows
@@ -76,8 +77,8 @@ class ScoreSubgroups(Task[SubgroupScores]):
     def run(self, site: Site) -> SubgroupScores:
         recipe, tested = site.arm(self.arm, Recipe), [site.rows(trial, Part.TEST) for trial in self.trials]
         scored = [scored_rows(site, recipe, self.trials, opened(site, held), Part.TEST) for held in self.predictors]
-        members = [[rows for one in self.subgroups for rows in _members(site, one, own)] for own in tested]
-        return SubgroupScores(levels=[self._level(site, tested, scored, own) for own in zip(*members, strict=True)])
+        members = [level for one in self.subgroups for level in _members(site, one, tested)]
+        return SubgroupScores(levels=[self._level(site, tested, scored, level) for level in members])
 
     def _level(
         self,
@@ -103,24 +104,41 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return LevelScores(scores=scores.model_copy(update={"confusion": confusion[:, :0]}), patients=patients)
 
 
-def _patients(rows: Rows, inside: Mask, classes: int) -> list[int]:
+def _patients(rows: Rows | Records, inside: Mask, classes: int) -> list[int]:
     groups = [inside, *(inside & (rows.labels == label) for label in range(classes))]
     return [len(np.unique(rows.patients[group])) for group in groups]
 
 
-def _members(site: Site, subgroup: Subgroup, rows: Rows) -> Iterator[Mask | None]:
-    """Each level's rows, or None if it is withheld."""
+def _places(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
+    """Each row's level."""
     values = rows.features[:, list(site.schema.columns).index(subgroup.column)]
-    count, classes = len(_names(subgroup, site.schema)), len(site.schema.classes)
-    places = np.where(np.isnan(values), count - 1, np.searchsorted(subgroup.cuts, values) if subgroup.cuts else values)
+    known = np.searchsorted(subgroup.cuts, values) if subgroup.cuts else values
+    return np.where(np.isnan(values), len(_names(subgroup, site.schema)) - 1, known).astype(np.int64)
 
-    def too_few(inside: Mask) -> bool:
-        everyone, *by_class = _patients(rows, inside, classes)
+
+def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set[int]) -> set[int]:
+    places, classes = _places(site, subgroup, rows), len(site.schema.classes)
+
+    def too_few(levels: set[int]) -> bool:
+        everyone, *by_class = _patients(rows, np.isin(places, list(levels)), classes)
         return 0 < everyone < site.limits.min_rows or any(map(site.limits.small, by_class))
 
-    held = [at for at in range(count) if site.limits != Limits() and too_few(places == at)]
+    present = np.unique(places).tolist()
+    held = already | {at for at in present if too_few({at})}
     # The site's own results less those of the other levels would be the withheld ones'.
-    for at in range(count):
-        if held and at not in held and (places == at).any() and too_few(np.isin(places, held)):
-            held.append(at)
-    return (None if at in held else places == at for at in range(count))
+    for at in present:
+        held |= {at} if too_few(held) else set()
+    return held
+
+
+def _members(site: Site, subgroup: Subgroup, tested: list[Rows]) -> list[list[Mask | None]]:
+    """[level, trial]: the level's rows, or None if it is withheld."""
+    count, held = len(_names(subgroup, site.schema)), [set[int]()] * len(tested)
+    if site.limits != Limits():
+        # What Table 1 hides stays hidden. So does a small level in every trial, or its turning up would count it.
+        cohort = site.cohort.records
+        table = records_by_group(_places(site, subgroup, cohort), count, cohort.patients, site.limits)
+        always = _withheld(site, subgroup, cohort, {at for at, records in enumerate(table) if records is None})
+        held = [_withheld(site, subgroup, rows, always) for rows in tested]
+    each = list(zip((_places(site, subgroup, rows) for rows in tested), held, strict=True))
+    return [[None if at in own else places == at for places, own in each] for at in range(count)]

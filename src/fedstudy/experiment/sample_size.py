@@ -23,10 +23,11 @@ FEW_EVENTS = "Cases are few"
 
 def sample_size(survey: Survey) -> SampleSize:
     schema = survey.variant.schema
-    totals, events = np.sum(list(survey.classes.values()), axis=0), {}
+    sites, events = {name: survey.sites[name] for name in survey.training}, {}
+    # A site that hides one class's count hides them all. If every site does, the study's last class stands in.
+    totals = np.sum([[count or 0 for count in site.trainable] for site in sites.values()], axis=0)
     rarest = int(np.flatnonzero(totals == totals.min())[-1])
-    for name in survey.training:
-        site = survey.sites[name]
+    for name, site in sites.items():
         count, share = site.trainable[rarest], site.sizes[:, Part.TRAIN].mean() / site.trainable_size
         events[name] = None if count is None else round(count * share)
     terms = sum(max(len(column.levels) - 1, 1) for column in schema.columns.values())
@@ -57,17 +58,22 @@ def least_events(size: SampleSize) -> int:
 def few_events(survey: Survey) -> Iterator[str]:
     size = sample_size(survey)
     least = least_events(size)
-    shown = f'{"at least " * (None in size.events.values())}{counted(size.known, "record")} of class "{size.rarest}"'
-    advice = "Models are likely to overfit, and their risks to be too extreme."
-    if size.known < least and size.parameters:
-        ratio = f"{size.per_parameter(size.known)} events per parameter"
+    floor = "at least " * (None in size.events.values())
+    lead = f"{FEW_EVENTS}{', as far as the sites show them' * bool(floor)}: training has {floor}"
+    events, advice = size.known, "Models are likely to overfit, and their risks to be too extreme."
+    if survey.variant.evaluation.leave_one_site_out:
+        events -= max(count or 0 for count in size.events.values())
+        lead = lead.replace(": training", ": without the site that has most, training")
+    shown = f'{lead}{counted(events, "record")} of class "{size.rarest}"'
+    if events < least and size.parameters:
         yield (
-            f"{FEW_EVENTS}: training has {shown} for {counted(size.parameters, 'predictor parameter')}. That is "
-            f"{ratio}, and {LEAST_PER_PARAMETER} is the usual floor. {advice}"
+            f"{shown} for {counted(size.parameters, 'predictor parameter')}. That is {floor}"
+            f"{size.per_parameter(events)} events per parameter, and {LEAST_PER_PARAMETER} is the usual floor. {advice}"
         )
-    elif size.known < least:
-        yield f"{FEW_EVENTS}: training has {shown}. {advice}"
+    elif events < least:
+        yield f"{shown}. {advice}"
     elif any(arm.method.is_solitary for arm in survey.variant.arms.values()):
-        floor = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
+        usual = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
         if few := [site for site, count in size.events.items() if (count or 0) < least]:
-            yield f"Alone, {listing(few)} would train on fewer than {floor}, so a local model there may overfit."
+            would = "may" if floor else "would"
+            yield f"Alone, {listing(few)} {would} train on fewer than {usual}, so a local model there may overfit."

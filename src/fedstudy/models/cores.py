@@ -27,6 +27,11 @@ def using_jobs(jobs: int | None) -> Iterator[None]:
         _asked.pop()
 
 
+def _cores() -> int:
+    """Those that this process may use, where the system says."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _libraries() -> ThreadpoolController:
     import scipy.linalg  # noqa: F401  Numba multiplies with its BLAS
@@ -41,7 +46,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 def side_by_side(work: Callable[[int], None], trials: Sequence[int], worth_it: bool) -> None:
     """Each on one thread, so that its rounding owes nothing to the number of cores."""
-    jobs = min(_asked[-1] or min(os.cpu_count() or 1, _MOST), len(trials)) if worth_it else 1
+    jobs = min(_asked[-1] or min(_cores(), _MOST), len(trials)) if worth_it else 1
     waiting = list(trials)
 
     def take_turns() -> None:

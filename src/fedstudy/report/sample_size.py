@@ -15,7 +15,12 @@ def events_table(view: View) -> Table:
             floor = "≥ " * (site == ALL and None in size.events.values())
             texts = [f"{events:,}", *[size.per_parameter(events)] * bool(size.parameters)]
             cells = [Cell(floor + text) for text in texts]
-        few = Cell("too few", style="strong") if (events or 0) < least_events(size) else Cell("")
+        unsure = events is None or (site == ALL and None in size.events.values())
+        few = (
+            Cell("perhaps too few" if unsure else "too few", style="strong")
+            if (events or 0) < least_events(size)
+            else Cell("")
+        )
         rows.append(Row(site_name(site), [*cells, few], "total" if site == ALL else ""))
     return Table("Trained at", ["Events", *["Per parameter"] * bool(size.parameters), "Warning"], rows)
 

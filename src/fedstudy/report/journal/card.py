@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedstudy.experiment.sample_size import FEW_EVENTS
 from fedstudy.problems import listing
+from fedstudy.report import privacy
 from fedstudy.report.design import distortions, saved_models
 from fedstudy.report.journal.answers import Facts, written
 from fedstudy.report.journal.methods import method
@@ -66,7 +67,7 @@ class Card:
         yield from (text for text in view.notices("design") if text.startswith(FEW_EVENTS))
         if not facts.subgroups():
             yield "It was not tested within subgroups, so it may serve some patients worse than others."
-        if not (view.real and view.settings["privacy"]["dp"]):
+        if not (view.real and self.arm in privacy.covered(view)):
             yield "Its weights can reveal something of the patients that it was trained on."
 
     def inputs(self) -> Table:

@@ -123,7 +123,12 @@ class Methods:
             texts.append(f"Validation rotated through the other patients in {evaluation['folds']} folds.")
         elif evaluation["validation"] and not column:
             texts.append(f"{evaluation['validation'] * 100:g}% of a training site’s patients served for validation.")
-        texts += ["Draws were stratified by class."] * (not column and bool(texts) and not view.leaves_sites_out)
+        elif evaluation["validation"]:
+            texts.append(f"Where it marked no validation rows, {evaluation['validation'] * 100:g}% of the rest served.")
+        tests = evaluation["test"] and not column and not view.leaves_sites_out
+        texts += ["Draws were stratified by class."] * bool(
+            tests or evaluation["validation"] or evaluation["folds"] > 1
+        )
         texts.append("All of a patient’s records stayed in one part." if view.tested else "No record was tested on.")
         texts += [f"Each split was trained with {evaluation['seeds']} seeds."] * (evaluation["seeds"] > 1)
         return _joined(*texts)
@@ -131,7 +136,8 @@ class Methods:
     def events(self) -> str:
         size = self.view.record.size
         floor = "at least" if None in size.events.values() else "about"
-        text = f"The training rows held {floor} {counted(size.known, 'record')} of the rarest class, “{size.rarest}”"
+        rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
+        text = f"{rows} held {floor} {counted(size.known, 'record')} of the rarest class, “{size.rarest}”"
         if not size.parameters:
             return f"{text}."
         return (
@@ -188,9 +194,16 @@ class Methods:
 
     def privacy(self) -> str:
         on, texts = privacy.settings(self.view), []
-        if "secure_sum" in on:
-            texts.append("Sums were masked by secure aggregation, so that the coordinator saw only their totals.")
-        if "dp" in on and privacy.covered(self.view):
+        summing = [name for name, arm in self.view.arms.items() if arm.kind == "federated"]
+        if "secure_sum" in on and summing:
+            texts.append(
+                f"For {listing(summing, most=100)}, sums over training rows were masked by secure aggregation."
+            )
+            if privacy.with_site_intercepts(self.view) or privacy.changing_sites(self.view):
+                texts.append("Under this design, their totals can still reveal one site’s part.")
+            if privacy.of_types(self.view, "incremental", "ensemble"):
+                texts.append("Models that passed between sites were not masked.")
+        if "dp" in on and set(privacy.covered(self.view)) & set(self.view.arms):
             texts.append(
                 f"Networks were trained by DP-SGD with gradients clipped to {on['dp']['max_grad_norm']:g}, at "
                 f"{privacy.of_one_model(self.view)} for each model and record."

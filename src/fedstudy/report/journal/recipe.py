@@ -137,11 +137,18 @@ def choice(arm: Arm) -> str:
     """Of the epoch to keep."""
     own = arm.settings["training"]
     watched = own.get("keep_best") or (own.get("patience") and "loss")
+    within = ""
+    if own.get("keep_best_local") and own["local_epochs"] > 1 and "server_rate" in arm.settings["method"]:
+        within = f" Within a round, each site sent its best epoch by validation {_figure(own['keep_best_local'])}."
     if not watched:
-        return "The weights at the end of training were kept." if "rounds" in own else ""
+        return f"The weights at the end of training were kept.{within}" if "rounds" in own else ""
     stop = f", and training stopped after {counted(own['patience'], 'epoch')} without a gain" if own["patience"] else ""
-    figure = "loss" if watched == "loss" else metric_name(watched)
-    return f"The weights with the best validation {figure} were kept{stop}."
+    return f"The weights with the best validation {_figure(watched)} were kept{stop}.{within}"
+
+
+def _figure(watched: str) -> str:
+    """The loss here is the one that is trained on."""
+    return "loss" if watched == "loss" else metric_name(watched)
 
 
 def imbalance(arm: Arm) -> str:
