@@ -32,7 +32,7 @@ from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
 from fedstudy.study.study import Study, Variant
 
-# A constant, not the machine's free memory, because the size of a stack can change rounding.
+# A constant, not the machine's free memory, because the size of a batch can change rounding.
 BATCH_BYTES = 1_000_000_000
 
 
