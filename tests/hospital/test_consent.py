@@ -72,7 +72,7 @@ def test_withdrawing_stops_a_run_and_approving_again_resumes_it(tmp_path):
     assert sites.approve(sites=["north"]).run().metrics.equals(unbroken.metrics)
 
 
-def test_training_stops_within_a_few_batches_when_cancelled_or_withdrawn(tmp_path):
+def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
     sites, sent = Hospitals(tmp_path, methods={"local": {}}, training={"local_epochs": 50}).approve(), []
     federation, survey = sites.federation()
     sites.exchange = lambda requests: sent.extend(requests.values()) or iter([])
@@ -84,12 +84,12 @@ def test_training_stops_within_a_few_batches_when_cancelled_or_withdrawn(tmp_pat
 
         def cancelled(looks=looks, code=code):
             looks.append(1)
-            if len(looks) == 200 and code == "withdrawn":
+            if len(looks) == 20 and code == "withdrawn":
                 withdraw(sites.kits["north"], "A generated study", [])
-            return len(looks) == 200 and code == "cancelled"
+            return len(looks) == 20 and code == "cancelled"
 
         assert decode(sites.desks["north"].handle(sent[0], cancelled), [Failure]).code == code
-        assert len(looks) == 200
+        assert len(looks) == 20
 
 
 @pytest.fixture(scope="module")

@@ -221,7 +221,9 @@ def test_mixed_precision_gives_true_gradients_on_the_smallest_maps(shape):
         with mixed_precision(torch.device("cpu")):
             output = layer(maps)
         (mixed,) = torch.autograd.grad(output.float().square().sum(), layer.weight)
-        assert (mixed - exact).norm() < 0.02 * exact.norm() and (output.dtype == torch.bfloat16) == (min(shape[2:]) > 2)
+        assert (mixed - exact).norm() < 0.02 * exact.norm()
+        # A small 3D map goes through a matrix product, which has no such fault.
+        assert output.dtype == (torch.float32 if shape[2:] == (1, 1) else torch.bfloat16)
 
 
 def test_running_statistics_are_the_images_own_after_a_few_steps(tmp_path):
