@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from images import tile_study
 from studies import write_study
 
 from fedstudy.draft.generated import write_tiles
@@ -30,3 +31,12 @@ def test_exact_trees_are_compared_with_xgboost():
 def test_training_on_pictures_is_compared_with_a_plain_loop(tmp_path):
     write_tiles(tmp_path, 8)
     assert "times faster" in output("image_training.py", "pictures", tmp_path, "--name", "test_resnet", "--epochs", 1)
+
+
+def test_each_patient_but_those_kept_in_training_is_scored_once(tmp_path):
+    study = tile_study(tmp_path, methods={"pooled": {}, "fedavg": {}})
+    rows = [f"{path.relative_to(tmp_path)},{path.parent.name},{path.name[:4]}" for path in tmp_path.glob("tiles/*/*")]
+    (tmp_path / "manifest.csv").write_text("\n".join(["path,label,patient", *rows]), encoding="utf-8")
+    kept = [f"--always=P{patient:03}" for patient in range(20)]
+    printed = output("unseen_groups.py", study, tmp_path / "manifest.csv", "patient", "--folds", 1, *kept)
+    assert "of 8 pictures" in printed and "P020" in printed and "P019" not in printed
