@@ -204,20 +204,6 @@ def test_a_killed_site_is_asked_again_and_the_others_are_not(net, link, shown, l
     assert shown[-1] == ((), ())
 
 
-def test_without_resending_a_loss_interrupts_once_the_site_is_back(net, link, later):
-    replies = later(dict, link.exchange(dict.fromkeys(SITES, b"hold masked"), resend=False))
-    for site in net.sites.values():
-        site.says("holding masked")
-    with killed(net.sites[NORTH]):
-        net.sites[SOUTH].says("cancelled masked")
-        assert not replies.done()
-    with pytest.raises(engine.Interrupted, match=NORTH):
-        replies.result(PATIENCE)
-    assert engine.status(net.folder).sites[0].online
-    assert dict(link.exchange({NORTH: b"fresh"}, resend=False)) == {NORTH: b"fresh"}
-    assert "holding masked" not in net.sites[NORTH].output()
-
-
 def test_a_killed_hub_comes_back_with_renewed_certificates(net, link, shown, later):
     south = net.sites[SOUTH]
     waits = south.output().count("waiting")

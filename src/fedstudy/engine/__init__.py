@@ -9,7 +9,7 @@ do. Importing this package does not import FLARE.
 from fedstudy.engine.child import require_flare
 from fedstudy.engine.folders import Hub, Kit, read_hub, read_kit
 from fedstudy.engine.hub import HubStatus, SiteStatus, serve_hub, status
-from fedstudy.engine.link import HUB, Interrupted, Link, OnWait, connect
+from fedstudy.engine.link import HUB, Link, OnWait, connect
 from fedstudy.engine.provision import DEFAULT_PORT, add, init, renew
 from fedstudy.engine.site import Notice, serve_site
 
@@ -18,7 +18,6 @@ __all__ = [
     "HUB",
     "Hub",
     "HubStatus",
-    "Interrupted",
     "Kit",
     "Link",
     "Notice",

@@ -27,14 +27,6 @@ _LOOK_EVERY = 0.5
 _MOST_LOSSES = 5
 
 
-class Interrupted(RunError):
-    """A request that must not be sent twice was lost. Its sites are back, so a new one can be made."""
-
-    def __init__(self, sites: Iterable[str]) -> None:
-        self.sites = tuple(sites)
-        super().__init__(f"The connection to {listing(self.sites)} broke during a request.")
-
-
 def online_ids(hub: Hub) -> set[str] | None:
     """None, if the hub is not running."""
     try:
@@ -132,11 +124,10 @@ class Link:
         self._losses: Counter[str] = Counter()
         self._shown: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
-    def exchange(self, requests: Mapping[str, bytes], *, resend: bool = True) -> Iterator[tuple[str, bytes]]:
+    def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         """Each site's reply, as it arrives. Leaving the loop early cancels the rest.
 
-        A request that is lost with its site or the hub is sent again. Without `resend`, none is sent until all the
-        sites are online, none is sent twice, and a loss raises `Interrupted`.
+        A request that is lost with its site or the hub is sent again.
         """
         self._hub.require(list(requests))
         if any(len(request) > frames.LARGEST for request in requests.values()):
@@ -145,9 +136,6 @@ class Link:
         calls = self._calls = {}
         ended: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         pending, quiet = dict(requests), False
-        if not resend:
-            self.await_sites(pending)
-            calls |= {site: _Call(self._hub, site, request, ended) for site, request in pending.items()}
         try:
             while pending:
                 if quiet or len(calls) < len(pending):
@@ -169,10 +157,6 @@ class Link:
                     del reply
                     continue
                 self._count_loss(call.site)
-                if not resend:
-                    _close_all(calls)
-                    self.await_sites(requests)
-                    raise Interrupted([call.site])
         finally:
             _close_all(calls)
             self._show((), ())
