@@ -271,18 +271,3 @@ def test_each_trial_starts_from_weights_of_its_own_and_torchs_generator_is_left_
     first, again, other = (stack([network.start(32, 2, RNG(seed))]) for seed in (0, 0, 1))
     assert not moved(first, again) and {"conv1", "head"} <= moved(first, other)
     assert (torch.get_rng_state() == state).all()
-
-
-@pytest.mark.parametrize(("shape", "kernel", "stride"), [((2, 2, 2), 3, 1), ((3, 4, 5), 3, 2), ((3, 4, 3), 1, 2)])
-def test_a_deep_convolution_of_a_scan_has_torchs_output_and_gradients(shape, kernel, stride):
-    layer = torch.nn.Conv3d(6, 5, kernel, stride, kernel // 2).double()
-    maps = torch.tensor(RNG(0).normal(size=(2, 6, *shape)), requires_grad=True)
-
-    def found():
-        output = layer(maps)
-        return output, *torch.autograd.grad(output.sin().sum(), [maps, *layer.parameters()])
-
-    expected = found()
-    # Autocast leaves float64 as it is.
-    with mixed_precision(torch.device("cpu")):
-        torch.testing.assert_close(found(), expected)

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedstudy.federation.wire import State
+from fedstudy.models.convolutions import RearrangedInFloat32
 from fedstudy.models.device import device, keep_freed_memory, seeded
 from fedstudy.models.image_network import RANDOM, STAGES, ImageNetwork
 from fedstudy.models.mixed import has_fast_bfloat16, mixed_precision
@@ -44,8 +45,14 @@ class ImageModule(nn.Module):
             self.register_buffer(name, torch.tensor(value))
 
     def last_output(self, images: Tensor) -> Tensor:
-        with mixed_precision(images.device) if self.mixed else nullcontext():
+        with self._arithmetic(images.device):
             return self._run(self.backbone, images.contiguous(memory_format=self.layout))
+
+    def _arithmetic(self, where: torch.device) -> AbstractContextManager[object]:
+        if self.mixed:
+            return mixed_precision(where)
+        learns = self.training and not self.backbone_fixed
+        return RearrangedInFloat32() if learns and where.type == "cpu" else nullcontext()
 
     def embedding(self, last_output: Tensor) -> Tensor:
         last = self.as_map(last_output).float()

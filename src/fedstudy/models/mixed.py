@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_FEW_CELLS = 64
+from fedstudy.models.convolutions import as_product, is_plain
+
+_FEW_CELLS = 64  # on a map so small, moving the weights is most of the work
 
 
 def has_fast_bfloat16(where: torch.device) -> bool:
@@ -36,19 +37,6 @@ def _is_ordinary(
     return bool((kernel % 2).all() and (maps.shape[2:] >= kernel + (kernel > 3)).all() and np.max(stride) <= 2)
 
 
-def _is_deep(maps: Tensor, weight: Tensor, *rest: Any) -> bool:
-    """A plain convolution on a map so small that moving the weights is most of the work."""
-    return len(rest) == 5 and maps[0, 0].numel() <= _FEW_CELLS and np.max(rest[3]) == rest[4] == 1
-
-
-def _as_product(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
-    """One matrix product, which takes channels-last weights as they lie. oneDNN would reorder them at each step."""
-    patches = functional.pad(maps, [side for pad in reversed(padding) for side in (pad, pad)]).movedim(1, -1)
-    for axis, (size, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
-        patches = patches.unfold(axis, size, step)
-    return functional.linear(patches.movedim(4, -1).flatten(4), weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
-
-
 class _OddConvolutionsInFloat32(TorchFunctionMode):
     """On a map no larger than the kernel, oneDNN's bfloat16 gradient is read from memory that it never wrote.
 
@@ -56,8 +44,8 @@ class _OddConvolutionsInFloat32(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv3d and not kwargs and _is_deep(*args):
-            return _as_product(*args[:5])
+        if func is torch.conv3d and not kwargs and is_plain(*args) and args[0][0, 0].numel() <= _FEW_CELLS:
+            return as_product(*args[:5])
         if func in (torch.conv2d, torch.conv3d) and not _is_ordinary(*args, **kwargs or {}):
             with torch.autocast("cpu", enabled=False):
                 return func(args[0].float(), *args[1:], **kwargs or {})
