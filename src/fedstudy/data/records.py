@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 Objects = NDArray[np.object_]
 
 NO_LABEL = -1
+_WHOLE = 2.0**20
 
 
 class Part(IntEnum):
@@ -108,3 +109,11 @@ class Rows(_ByRow):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def shares(self) -> Floats:
+        """Each row's share of its patient. Any rows are of at least as many patients as their shares add up to.
+
+        Shares are rounded up to a power of two's multiple, so that their sums are exact in any order.
+        """
+        return np.asarray(np.ceil(_WHOLE / np.bincount(self.patients)[self.patients]) / _WHOLE)

@@ -9,9 +9,11 @@ from fedstudy import engine
 from fedstudy.data.splits import Trial
 from fedstudy.experiment.survey import Survey, surveyed
 from fedstudy.federation.failure import REFUSALS, SiteError
-from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Remote
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.checks import check_deployable
+from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Study, Variant
 
 WAIT = 600.0  # seconds for which a site may be offline
@@ -23,13 +25,14 @@ class Deployment:
     line: Line
 
     def survey(self, variant: Variant) -> Survey:
-        federation, sites = self._federation(variant, "", {}), list(variant.origin.sites)
-        _require_consent(federation, sites)
-        return surveyed(variant, federation, sites, real=True)
+        sites = list(variant.origin.sites)
+        policies = _require_consent(self._federation(variant, "", {}, Limits()), sites)
+        variant = under_rules(variant, len(variant.training_sites), policies)
+        return surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
 
     def open(self, survey: Survey, run: str) -> Remote:
         fingerprints = {name: site.fingerprint for name, site in survey.sites.items()}
-        return self._federation(survey.variant, run, fingerprints)
+        return self._federation(survey.variant, run, fingerprints, survey.policies or Limits())
 
     def begin(self, surveys: list[Survey], run: str) -> None:
         for survey in surveys:
@@ -44,8 +47,8 @@ class Deployment:
             for _, reply in self.open(survey, run).replies({site: End()}, Logged)
         }
 
-    def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str]) -> Remote:
-        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step)
+    def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
+        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step, limits)
         return Remote(self.line, address, variant.privacy.secure_sum)
 
 
@@ -54,18 +57,19 @@ def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Tria
     dict(federation.replies({site: Keep(arm=arm, name=name, trial=trial) for site, name in own.items()}, Done))
 
 
-def _require_consent(federation: Remote, sites: list[str]) -> None:
-    """Names every site that refuses, not only the first."""
-    problems = []
+def _require_consent(federation: Remote, sites: list[str]) -> Limits:
+    """Returns the strictest of their limits. Names every site that refuses, not only the first."""
+    problems, limits = [], Limits()
     for site in sites:
         try:
-            dict(federation.replies({site: Begin()}, Done))
+            limits = limits.stricter(dict(federation.replies({site: Begin()}, Ready))[site].limits)
         except SiteError as error:
             if error.code not in REFUSALS:
                 raise
             problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
     if problems:
         raise StudyError(*problems)
+    return limits
 
 
 @contextmanager

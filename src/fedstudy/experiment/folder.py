@@ -12,15 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from fedstudy.evaluation.describe import Description
-from fedstudy.evaluation.small_counts import Count, all_hidden, hidden_parts
-from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
-from fedstudy.experiment.record import FORMAT, RunRecord, SiteRecord, VariantRecord
-from fedstudy.experiment.sample_size import sample_size
+from fedstudy.experiment.record import VariantRecord
+from fedstudy.experiment.recording import variant_record
+from fedstudy.experiment.run_record import FORMAT, RunRecord
 from fedstudy.experiment.starts import start_digests
-from fedstudy.experiment.survey import Survey
-from fedstudy.federation.limits import Limits
 from fedstudy.files import PARTIAL, write_whole
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -62,7 +58,7 @@ def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[
         status="running",
         study=plan.study.resolved(),
         study_hash=plan.study.digest(),
-        variants={survey.variant.name: _variant_record(survey) for survey in plan.surveys},
+        variants={survey.variant.name: variant_record(survey) for survey in plan.surveys},
         libraries={"python": platform.python_version()} | {name: version(name) for name in libraries},
         starts=start_digests(plan.study),
         started=now(),
@@ -133,33 +129,3 @@ def _differences(one: object, other: object, key: str = "") -> Iterator[str]:
             yield from _differences(one.get(name), other.get(name), f"{key}.{name}")
     elif one != other:
         yield key.removeprefix(".variants.main").lstrip(".")
-
-
-def _variant_record(survey: Survey) -> VariantRecord:
-    training, fixed, tested = survey.training, survey.fixed, survey.tested
-    return VariantRecord(
-        sites={
-            name: SiteRecord(
-                fingerprint=site.fingerprint,
-                trains=name in training,
-                test_set="fixed" if name in fixed else "redrawn" if name in tested else "none",
-                people=site.people,
-                patients=site.patients,
-                tested_patients=_tested_patients(site),
-                min_count=site.min_count,
-            )
-            for name, site in survey.sites.items()
-        },
-        undealt=survey.undealt,
-        references=survey.references,
-        unavailable=survey.unavailable,
-        approximate=survey.approximate,
-        trials=len(survey.repeats),
-        size=sample_size(survey),
-        notices=notices(survey),
-    )
-
-
-def _tested_patients(site: Description) -> list[Count]:
-    counts = site.tested.by_class
-    return all_hidden(counts) if None in site.patients else hidden_parts(counts, Limits(min_count=site.min_count))

@@ -21,15 +21,17 @@ from fedstudy.experiment.joining import earlier
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.starts import network_problems
 from fedstudy.experiment.survey import Survey, surveyed
+from fedstudy.federation.limits import Limits
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
-from fedstudy.study.checks import check_sites, secure_sum_problems
+from fedstudy.study.checks import check_sites
 from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
+from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Study, Variant
 
 # A constant, not the machine's free memory, because the size of a batch can change rounding.
@@ -100,7 +102,7 @@ def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[
     for variant in study.variants:
         try:
             surveys.append(survey(variant))
-            each = (replace(surveys[-1], variant=possible) for possible in variant.possible)
+            each = (replace(surveys[-1], variant=possible) for possible in surveys[-1].variant.possible)
             problems[variant.name] = [problem for one in each for problem in _problems(one)]
         except StudyError as error:
             problems[variant.name] = list(error.problems)
@@ -134,6 +136,7 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
     check_sites(simulation.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
     if findings.problems:
         raise StudyError(*findings.problems)
+    variant = under_rules(variant, len(simulation.training(variant)), Limits())
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
         survey = surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
@@ -156,8 +159,6 @@ def _problems(survey: Survey) -> Iterator[Problem]:
         yield from _imaging_problems(survey)
     if variant.evaluation.leave_one_site_out:
         yield from _left_out_problems(survey)
-    if variant.privacy.secure_sum:
-        yield from secure_sum_problems(variant, len(training))
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
         for problem in arm.method.problems(arm.model, list(survey.training)):

@@ -1,10 +1,8 @@
-"""run.json: what was run, on what, and how it went."""
+"""What run.json says of one variant."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel
-
-FORMAT = 1
 
 
 class Notice(BaseModel):
@@ -49,19 +47,3 @@ class VariantRecord(BaseModel):
     approximate: bool = False  # the figures over all records that rest on scores
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
     selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
-
-
-class RunRecord(BaseModel):
-    program: Literal["fedstudy"] = "fedstudy"
-    format: int = FORMAT
-    status: Literal["running", "complete"]
-    study: dict[str, Any]
-    study_hash: str
-    variants: dict[str, VariantRecord]
-    libraries: dict[str, str]
-    starts: dict[str, str] = {}  # digests of the files of weights that training starts from
-    started: str
-    finished: str | None = None
-    run: str = ""  # names a run across real hospitals in their stores and audit logs
-    audit: dict[str, str] = {}  # by site: the last digest of its audit log
-    seconds: dict[str, dict[str, float]] = {}  # by variant, then arm

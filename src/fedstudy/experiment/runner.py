@@ -14,7 +14,8 @@ from fedstudy.experiment.illustration import draw_samples
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.plan import Plan
-from fedstudy.experiment.record import Notice, RunRecord
+from fedstudy.experiment.record import Notice
+from fedstudy.experiment.run_record import RunRecord
 from fedstudy.experiment.sample_size import sample_size
 from fedstudy.experiment.selection import selected
 from fedstudy.experiment.sifting_table import shortfalls

@@ -41,20 +41,22 @@ class Simulation:
         """Each site's images that another holds too."""
         return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
 
+    def training(self, variant: Variant) -> list[str]:
+        return [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
+
     def open(self, variant: Variant, stores: Path, pictures: Path | None = None) -> tuple[Federation, Federation]:
         """The sites, and the one site that pools their training rows."""
-        training = [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
-        places = {name: at for at, name in enumerate(sorted(training, key=code))}
-        terms = Scope(variant, self.sites, len(places)).terms(pictures or stores)
+        places = {name: at for at, name in enumerate(sorted(self.training(variant), key=code))}
+        terms = replace(Scope(variant, self.sites, len(places)).terms(pictures or stores), fewest=None)
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
             for name, cohort in self._cohorts.items()
         }
         sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
         pooled = Pool([splits[name] for name in places], terms.seed)
-        pool = Site(POOL, pooled, replace(terms, secure_sum=False), Store(stores / POOL))
+        pool = Site(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
-        return InProcess(wires, terms.secure_sum), InProcess({POOL: pool.handle})
+        return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
 
 
 class Reader:

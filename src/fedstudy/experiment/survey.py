@@ -10,6 +10,7 @@ from fedstudy.data.records import Ints, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.describe import Describe, Description
 from fedstudy.evaluation.intervals import Tested
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Federation
 from fedstudy.methods.method import ALL, Arm
@@ -22,7 +23,11 @@ class Survey:
     sites: dict[str, Description]
     undealt: Exclusions
     moved: int  # rows that went to their patient's main site, not the one that they name
-    real: bool  # the sites are hospitals, not simulated
+    policies: Limits | None  # the strictest of real sites'. Simulated ones have none
+
+    @property
+    def real(self) -> bool:
+        return self.policies is not None
 
     @property
     def training(self) -> dict[str, int]:
@@ -120,11 +125,11 @@ def surveyed(
     sites: list[str],
     undealt: Exclusions | None = None,
     moved: int = 0,
-    real: bool = False,
+    policies: Limits | None = None,
 ) -> Survey:
     trials = variant.evaluation.trials()
     replies = federation.ask(dict.fromkeys(sites, Describe(trials=trials)))
-    survey = Survey(variant, {site: replies[site] for site in sites}, undealt or {}, moved, real)
+    survey = Survey(variant, {site: replies[site] for site in sites}, undealt or {}, moved, policies)
     if variant.evaluation.leave_one_site_out:
         tasks = {site: Describe(trials=survey.leaving_out(site, trials[:1])) for site in survey.training}
         for site, left_out in federation.ask(tasks).items():

@@ -12,12 +12,14 @@ from fedstudy.federation.fixed_point import from_limbs
 from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked
 from fedstudy.federation.task import Reply, Sums, Task
 from fedstudy.federation.wire import M, Message, State, WireError, as_array, decode
-from fedstudy.problems import RunError, listing
+from fedstudy.problems import RunError
 
 _ATTEMPTS = 5
 
 
 class Coordinator(ABC):
+    simulated = False
+
     def __init__(self, secure_sum: bool) -> None:
         self._secure_sum, self._attempt = secure_sum, 0
         self._greetings: dict[str, Greeting] = {}
@@ -32,13 +34,16 @@ class Coordinator(ABC):
         return dict(self.replies(tasks, next(iter(tasks.values())).reply_kind())) if tasks else {}
 
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
-        if self._secure_sum and len(tasks) >= LEAST_SITES:
-            return self._masked_total(tasks)
-        if self._secure_sum and any(task.unmasked == "sum" for task in tasks.values()):
-            raise RunError(f"A secure sum needs {LEAST_SITES} sites, and this one has only {listing(list(tasks))}.")
-        return _added((site, _finite(site, reply)) for site, reply in self.replies(tasks, Sums))
+        # Between two sites, masks still keep each part from the hub. A part that may leave as a summary needs none.
+        fewest = 2 if any(task.unmasked == "sum" for task in tasks.values()) else LEAST_SITES
+        if self._secure_sum and len(tasks) >= fewest:
+            return self._secure_total(tasks)
+        return added(self._parts(tasks))
 
-    def _masked_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
+    def _parts(self, tasks: Mapping[str, Task[Sums]]) -> Iterator[tuple[str, State]]:
+        return ((site, _finite(site, reply)) for site, reply in self.replies(tasks, Sums))
+
+    def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """A site that drops out takes its masks with it, so the whole sum starts again with new ones."""
         # Sites often get the same task, which can hold a whole model.
         distinct = {id(task): task for task in tasks.values()}
@@ -50,13 +55,13 @@ class Coordinator(ABC):
             wrapped = {key: Mask(task=task, attempt=self._attempt, peers=peers) for key, task in encoded.items()}
             try:
                 replies = self.replies({site: wrapped[id(task)] for site, task in tasks.items()}, Masked)
-                total = _added((site, reply.limbs) for site, reply in replies)
+                total = added((site, reply.limbs) for site, reply in replies)
                 break
             except SiteError as error:
                 if error.code != "stale-keys" or not attempts_left:
                     raise
                 self._greetings.clear()
-        return {name: from_limbs(wide.reshape(len(wide), -1)).reshape(wide.shape[1:]) for name, wide in total.items()}
+        return {name: from_limbs(wide) for name, wide in total.items()}
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
         """In site-name order."""
@@ -80,7 +85,7 @@ def _finite(site: str, reply: Sums) -> State:
     return reply.alone()
 
 
-def _added(parts: Iterable[tuple[str, State]]) -> State:
+def added(parts: Iterable[tuple[str, State]]) -> State:
     total: State | None = None
     for site, part in parts:
         if total is None:

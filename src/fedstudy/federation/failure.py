@@ -23,7 +23,7 @@ Code = Literal[
     "unreadable",
     "data-changed",
     "policy-file",
-    "min_rows",
+    "stricter",
     "allow_models",
     "require_secure_sum",
     "max_trials",
@@ -59,7 +59,7 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         "it has trained this round from other weights, so this one is outside the study that it approved.",
         "Run the study into a new folder.",
     ),
-    "unmasked": ("the study has privacy.secure_sum, and this sum would not be masked among three sites.", _SAME),
+    "unmasked": ("the study has privacy.secure_sum, and this sum would not be masked among enough sites.", _SAME),
     "peer-key": (
         "another site's key for secure sums is not the one that it pinned.",
         "The sites should compare `fedstudy site peers` by phone.",
@@ -67,10 +67,7 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     "unreadable": ("it cannot read its data or its approval.", "Its staff will find the cause in errors.log."),
     "data-changed": ("its data or opt-outs have changed since this run began.", "Run the study into a new folder."),
     "policy-file": ("its policy.toml has a mistake.", "Its staff will find the cause in errors.log."),
-    "min_rows": (
-        "its policy's min_rows forbids an update, sum or metric from so few patients.",
-        "Make the training, validation and test parts larger, or ask its staff about their policy.",
-    ),
+    "stricter": ("it has raised min_rows or min_count since this run began.", "Run the study into a new folder."),
     "allow_models": (
         "its policy has allow_models = false, and transfer and incremental pass a site's own model on.",
         _POLICY,

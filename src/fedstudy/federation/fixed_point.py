@@ -17,10 +17,10 @@ FULL = (1 << BITS) - 1
 
 def to_limbs(values: NDArray[Any], limbs: int, terms: int) -> Ints:
     """Raises OverflowError unless `terms` such numbers can be added."""
-    numbers = np.ravel(values).astype(np.float64)
+    numbers = np.asarray(values, dtype=np.float64)
     if not (np.abs(numbers) < 2.0 ** (BITS * limbs // 2 - 1) / terms).all():
         raise OverflowError
-    rest, wide = np.rint(np.ldexp(numbers, BITS * limbs // 2)), np.empty((limbs, len(numbers)), dtype=np.int64)
+    rest, wide = np.rint(np.ldexp(numbers, BITS * limbs // 2)), np.empty((limbs, *numbers.shape), dtype=np.int64)
     # Scaling by a power of two and taking off leading bits are both exact.
     for at in reversed(range(limbs)):
         wide[at] = limb = np.trunc(np.ldexp(rest, -BITS * at))

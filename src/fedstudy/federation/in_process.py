@@ -1,15 +1,35 @@
 """A federation of simulated sites. Every task and reply still crosses as bytes."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 
-from fedstudy.federation.coordinator import Coordinator
-from fedstudy.federation.wire import Message, encode
+from fedstudy.federation.coordinator import Coordinator, added
+from fedstudy.federation.failure import SiteError
+from fedstudy.federation.fixed_point import from_limbs, to_limbs
+from fedstudy.federation.task import Sums, Task
+from fedstudy.federation.wire import Message, State, encode
 
 
 class InProcess(Coordinator):
+    simulated = True
+
     def __init__(self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False) -> None:
         super().__init__(secure_sum)
         self._send = dict(sites)
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
         return ((site, self._send[site](encode(request))) for site, request in requests.items())
+
+    def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
+        """In the arithmetic of masked sums, so that it rounds as they do, but with no masks to pay for."""
+        task = next(iter(tasks.values()))
+        if task.exact:
+            return added(self._parts(tasks))
+
+        def widened() -> Iterator[tuple[str, State]]:
+            for site, part in self._parts(tasks):
+                try:
+                    yield site, {name: to_limbs(array, task.limbs, len(tasks)) for name, array in part.items()}
+                except OverflowError:
+                    raise SiteError(site, "overflow") from None
+
+        return {name: from_limbs(wide) for name, wide in added(widened()).items()}

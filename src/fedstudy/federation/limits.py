@@ -1,25 +1,21 @@
-"""What a site's policy changes in the work itself. Simulated sites have no limits."""
+"""How few patients may stand behind what leaves a site."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.data.records import Ints, Rows
-from fedstudy.federation.failure import RefusedError
-from fedstudy.problems import counted
+from fedstudy.data.records import Ints
+from fedstudy.settings import Settings
+
+MIN_ROWS, MIN_COUNT = 10, 5  # the defaults of a study and of a site's policy
 
 
 @dataclass(frozen=True)
 class Limits:
+    """For a site's own figures. A simulated site has none, since its user holds the data anyway."""
+
     min_rows: int = 1
     min_count: int = 1
-
-    def enough(self, rows: Rows, what: str) -> Rows:
-        """The rows, unless they are of too few patients. Nothing can be learnt from none at all."""
-        if self.min_rows > 1 and 0 < (patients := len(np.unique(rows.patients))) < self.min_rows:
-            cause = f"The {what} rows are of {counted(patients, 'patient')}, and min_rows is {self.min_rows}."
-            raise RefusedError("min_rows", cause)
-        return rows
 
     def for_records(self, patients: Ints) -> "Limits":
         """For counts of records whose patients are not at hand: so many that they must be of min_count patients."""
@@ -28,3 +24,15 @@ class Limits:
 
     def small(self, count: float) -> bool:
         return 0 < count < self.min_count
+
+    def stricter(self, other: "Limits") -> "Limits":
+        return Limits(max(self.min_rows, other.min_rows), max(self.min_count, other.min_count))
+
+
+class Rules(Settings):
+    """For an arm's training. They change its model, so they hold in a simulation too."""
+
+    min_rows: int = 1
+    min_count: int = 1
+    apart: bool = False  # someone can see one site's part by itself, so each site must keep the rules alone
+    moments_apart: bool = False  # that goes for its second moments too

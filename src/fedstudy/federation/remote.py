@@ -1,13 +1,14 @@
 """A federation of real sites, reached through a hub."""
 
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Protocol
 
 from pydantic import Field
 
 from fedstudy.data.splits import Trial
 from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
 from fedstudy.federation.wire import Array, Message, as_array, encode
 
@@ -22,10 +23,15 @@ class Request(Message):
     fingerprint: str  # of the site's data when the run began
     message: Array  # its bytes
     step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
+    limits: Limits = Limits()  # the strictest of the sites' policies, once they have told them
 
 
 class Begin(Message):
     """Asks whether a site will take part: by its approval, its policy and, once there is a run, its budget."""
+
+
+class Ready(Message):
+    limits: Limits  # of the site's policy
 
 
 class End(Message):
@@ -61,6 +67,7 @@ class Address:
     run: str
     fingerprints: Mapping[str, str]
     step: tuple[tuple[int, ...], bool] = ((), False)
+    limits: Limits = field(default_factory=Limits)
 
 
 class Remote(Coordinator):
@@ -81,6 +88,7 @@ class Remote(Coordinator):
                     fingerprint=to.fingerprints.get(site, ""),
                     message=as_array(request),
                     step=to.step,
+                    limits=to.limits,
                 )
             )
             for site, request in requests.items()

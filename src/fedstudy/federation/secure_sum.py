@@ -17,7 +17,7 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.fixed_point import FULL, carried, to_limbs
 from fedstudy.federation.wire import Array, Message, State
 
-LEAST_SITES = 3  # of two, each could take its own part from the total
+LEAST_SITES = 3  # for a total to hide each part from everyone. Of two, each could take its own from it
 _BLOCK = 1 << 16  # limbs masked at once, so that they stay in the cache
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -62,10 +62,10 @@ class Masker:
         self._greeting, self._attempt = Greeting(key=public_key(self._private), nonce=secrets.token_hex(32)), 0
         return self._greeting
 
-    def admit(self, site: str, request: Mask, sites: Collection[str]) -> None:
-        """Before any work is done. `sites` are the study's."""
+    def admit(self, site: str, request: Mask, sites: Collection[str], fewest: int) -> None:
+        """Before any work is done. `sites` are the study's, and this sum must have `fewest` of them."""
         keys = {peer.key for peer in request.peers.values()}
-        if not request.peers.keys() <= set(sites) or not len(request.peers) == len(keys) >= LEAST_SITES:
+        if not request.peers.keys() <= set(sites) or not len(request.peers) == len(keys) >= max(fewest, 2):
             raise RefusedError("unmasked")
         if self._greeting is None or request.peers.get(site) != self._greeting or request.attempt <= self._attempt:
             raise RefusedError("stale-keys")
@@ -90,7 +90,7 @@ class Masker:
                 block = wide.reshape(-1)[start : start + _BLOCK]
                 for stream, apply in streams:
                     apply(block, np.frombuffer(stream(bytes(block.nbytes)), dtype="<i8") & FULL, out=block)
-            masked[name] = carried(wide).reshape(limbs, *np.shape(sums[name]))
+            masked[name] = carried(wide)
         return Masked(limbs=masked)
 
     def _stream(self, site: str, peer: str, request: Mask) -> Callable[[bytes], bytes]:

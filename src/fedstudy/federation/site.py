@@ -52,7 +52,7 @@ class Terms:
     tasks: Collection[type[Task[Any]]]
     admit: Callable[["Site", Task[Any]], None]  # raises RefusedError
     sites: Collection[str]
-    secure_sum: bool
+    fewest: Callable[[Task[Any]], int] | None  # sites in a task's total, if its sums leave only masked
     pictures: Path  # under which a site writes its galleries. No reply ever holds one
     limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
@@ -83,7 +83,7 @@ class Site:
     def rows(self, trial: Trial, part: Part) -> Rows:
         # Every long task asks for rows trial by trial.
         stop_if_cancelled()
-        return self.limits.enough(self._holdings.rows(trial, part), _PARTS[part])
+        return self._holdings.rows(trial, part)
 
     def seed_of(self, place: int | None) -> int:
         """The study's seed with a site's salt. Only the pool holds other sites' rows."""
@@ -115,7 +115,7 @@ class Site:
     def answer(self, request: bytes, receipt: Receipt) -> Message:
         """What it raises must not leave the site."""
         terms = self._terms
-        accepted: list[type[Message]] = [*terms.tasks, Greet, Mask] if terms.secure_sum else [*terms.tasks]
+        accepted: list[type[Message]] = [*terms.tasks, Greet, Mask] if terms.fewest else [*terms.tasks]
         message = decode(request, accepted)
         receipt.task = type(message).__name__
         if isinstance(message, Greet):
@@ -126,10 +126,11 @@ class Site:
         receipt.task, receipt.arm = type(task).__name__, arm if arm in terms.arms else ""
         receipt.masked = isinstance(message, Mask)
         receipt.release = task.release if receipt.masked else task.unmasked
-        if (receipt.release == "sum" and terms.secure_sum) != receipt.masked:
+        fewest = terms.fewest(task) if terms.fewest and receipt.release == "sum" else 0
+        if isinstance(message, Mask) and fewest:
+            self._masker.admit(self.name, message, terms.sites, fewest)
+        elif receipt.masked or fewest > 1:
             raise RefusedError("unmasked")
-        if isinstance(message, Mask):
-            self._masker.admit(self.name, message, terms.sites)
         terms.admit(self, task)
         reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
         # Checked before it leaves, so that one bad part cannot spoil a total.
@@ -139,9 +140,6 @@ class Site:
             assert isinstance(reply, Sums)
             return self._masker.mask(self.name, message, reply.arrays, task.limbs)
         return reply
-
-
-_PARTS = {Part.TRAIN: "training", Part.VALIDATION: "validation", Part.TEST: "test"}
 
 
 def failure_of(error: Exception) -> Failure:

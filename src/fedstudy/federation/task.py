@@ -21,7 +21,9 @@ class Task(Message, Generic[Reply]):
     """A site holds the fields `arm` and `trials`, and any predictor, to its own copy of the study."""
 
     release: ClassVar[Release]
+    leaves: ClassVar[str] = ""  # what its reply holds, in the words of the approval and of `site log`
     limbs: ClassVar[int] = 4  # of a masked sum: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
+    exact: ClassVar[bool] = False  # whether its sums add up with no rounding, as counts do
 
     @abstractmethod
     def run(self, site: "Site") -> Reply: ...
@@ -68,6 +70,10 @@ class NotFiniteError(ArithmeticError):
 
 
 class Federation(Protocol):
+    @property
+    def simulated(self) -> bool:
+        """Whether the user holds every site's data. The numbers must be the same, by a shorter way if there is one."""
+
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         """Each site's reply."""
 

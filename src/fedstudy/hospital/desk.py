@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from fedstudy.evaluation.pictures.gallery import PICTURES
@@ -16,7 +17,7 @@ from fedstudy.experiment.saved_model import save_model
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
 from fedstudy.federation.memory import Memory
-from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Request
+from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request
 from fedstudy.federation.secure_sum import Masker
 from fedstudy.federation.site import Receipt, Site, Terms, failure_of
 from fedstudy.federation.wire import Message, decode, encode, kind_of
@@ -24,13 +25,14 @@ from fedstudy.files import folder_name
 from fedstudy.hospital import audit, ledger, peers
 from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of
 from fedstudy.hospital.guard import Guard
-from fedstudy.hospital.holdings import open_site, read_holdings, try_every_split
+from fedstudy.hospital.holdings import open_site, read_holdings
 from fedstudy.hospital.kept import ERRORS, identity
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.problems import StudyError
 from fedstudy.report.galleries import write_pictures
+from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Step, Study, Variant
 
 
@@ -59,7 +61,7 @@ class Desk:
             request = decode(content, [Request])
             receipt.task = kind_of(request.message.tobytes(), [Begin, End, Keep])
             self._surveys += receipt.task == Begin.__name__ and not request.run
-            case = self._case(request)
+            case = self._case(request, receipt.task == Begin.__name__)
             if receipt.task == End.__name__:
                 return self._end(case)
             reply = self._answer(case, receipt, cancelled)
@@ -104,7 +106,7 @@ class Desk:
         consent(self._kit, request.study, request.title)
         return reply
 
-    def _case(self, request: Request) -> _Case:
+    def _case(self, request: Request, beginning: bool) -> _Case:
         kit = self._kit
         with _as("unreadable"):
             approval = consent(kit, request.study, request.title)
@@ -118,6 +120,12 @@ class Desk:
         variant = next((one for one in study.variants if one.name == request.variant), None)
         if variant is None or approval.site not in variant.origin.sites:
             raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
+        if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
+            raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
+        ruled = (request.study, variant.name, request.limits)
+        variant = self._remember(
+            "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits)
+        )
 
         if (step := Step(*request.step)) != Step():
             selection = variant.selection
@@ -126,7 +134,7 @@ class Desk:
                     "outside-study", "The task is outside the approved study: it names another candidate."
                 )
             with _as("outside-study"):
-                variant = self._remember("step", (request.study, variant.name, step), lambda: selection.at(step))
+                variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
         # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
         files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
@@ -147,16 +155,14 @@ class Desk:
             return open_site(approval.site, variant, cohort, policy.limits, store, pictures, guarded, masker)
 
         with _as("unreadable"):
-            site = self._remember("site", (request.study, variant.key, request.run, files, policy), opened)
+            site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
         return _Case(request, approval, policy, study, variant, site)
 
     def _begin(self, case: _Case) -> Message:
         if case.request.run:
             ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
             self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
-        else:
-            try_every_split(case.site, case.variant)
-        return Done()
+        return Ready(limits=case.policy.limits)
 
     def _keep(self, case: _Case, keep: Keep) -> Message:
         arm = case.site.arm(keep.arm, Arm)

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 from fedstudy.data.cohort import Cohort, admit
 from fedstudy.data.imaging.copies import named_copies
 from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.reading import read_source
-from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.data.splits import FINAL_FIT, Splits
+from fedstudy.data.splits import Splits
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Masker
 from fedstudy.federation.site import Site, Terms
@@ -64,15 +62,3 @@ def open_site(
         Scope(unpooled, list(variant.origin.sites), len(variant.training_sites)).terms(pictures), limits=limits
     )
     return Site(name, splits, amend(terms), Store(store), masker)
-
-
-def try_every_split(site: Site, variant: Variant) -> None:
-    """Raises now what min_rows would raise in the middle of a run."""
-    trials = variant.evaluation.trials() + [FINAL_FIT] * variant.evaluation.final_fit
-    for trial, part in product(trials, Part):
-        site.rows(trial, part)
-    pipelines = (arm.pipeline(site.schema) for arm in variant.arms.values() if not arm.method.is_pooled)
-    for pipeline in {(tuple(one.settings.outliers), str(one.balance)): one for one in pipelines}.values():
-        sifting = pipeline.sifting(site)
-        for trial in trials if site.place is not None else []:
-            list(sifting.balanced([trial]) if sifting.balance else sifting.curated([trial]))

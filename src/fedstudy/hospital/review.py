@@ -9,7 +9,7 @@ from fedstudy.experiment.starts import network_problems
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.approval import Draft, name_in
-from fedstudy.hospital.holdings import Holdings, open_site, read_holdings, try_every_split
+from fedstudy.hospital.holdings import Holdings, open_site, read_holdings
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.checks import check_deployable
 from fedstudy.study.document import parse_changes
@@ -55,7 +55,4 @@ def _conflicts(found: Review) -> Iterator[RefusedError]:
     except RefusedError as conflict:
         yield conflict
     for variant, holdings in ((one, held) for each, held in found.variants for one in each.possible):
-        try:
-            try_every_split(open_site(name, variant, holdings.cohort, rules.limits, found.kit, found.kit), variant)
-        except RefusedError as conflict:
-            yield conflict
+        open_site(name, variant, holdings.cohort, rules.limits, found.kit, found.kit)

@@ -10,6 +10,7 @@ from pydantic import SerializeAsAny
 
 from fedstudy.data.records import Floats, Ints, Mask
 from fedstudy.data.schema import Kind, Schema
+from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
@@ -119,11 +120,12 @@ class Recipe(Preprocessed):
     training: Training
     threshold: Threshold
     dp: DifferentialPrivacy | None = None
+    rules: Rules = Rules()
     stage: Annotated[int | None, UNLESS_SET] = None  # of [select], in which it is a candidate
 
     def pipeline(self, schema: Schema) -> Pipeline:
         kind = pipeline_kind(schema)
-        return kind(schema, self.preprocess, self.training.balance, self.model.steps, private=self.dp is not None)
+        return kind(schema, self.preprocess, self.training.balance, self.model.steps, self.dp is not None, self.rules)
 
     def recipe_digest(self) -> str:
         """Equal for arms that train alike, so that they can share work."""
@@ -132,7 +134,8 @@ class Recipe(Preprocessed):
     def preparation(self) -> str:
         """Equal for arms whose fitted preprocessing is."""
         balance, private = self.training.balance, self.dp is not None
-        return f"{self.preprocess.digest()} {balance and balance.digest()} {self.model.preparation()} {private}"
+        parts = self.preprocess.digest(), balance and balance.digest(), self.model.preparation(), self.rules.digest()
+        return str((*parts, private))
 
 
 class Predictor(Message):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedstudy.data.records import Floats, Ints, Mask, Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
+from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
@@ -48,6 +49,7 @@ class Pipeline:
     balance: Balance | None = None
     model_steps: Callable[["Pipeline"], list[FromSums]] = lambda pipeline: []
     private: bool = False  # nothing at all is fitted, not even the classes' shares
+    rules: Rules = field(default_factory=Rules)
 
     @property
     def width(self) -> int:

@@ -24,8 +24,7 @@ class Sifting:
         each = (self.site.rows(trial, Part.TRAIN) for trial in trials)
         if not self.outliers:
             return each
-        kept = (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
-        return (self.site.limits.enough(rows, "training, without outliers,") for rows in kept)
+        return (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
 
     def _left_out(self, rows: Rows, trial: Trial) -> Mask:
         known: dict[Trial, Mask] = self.site.remember("outliers", tuple(self.outliers), dict)
@@ -59,7 +58,7 @@ class Sifting:
             origins.append(np.flatnonzero(own)[origin])
         origin = np.concatenate(origins)
         drawn = replace(rows.take(origin), features=np.concatenate(pieces))
-        return self.site.limits.enough(drawn, "balanced training"), origin
+        return drawn, origin
 
 
 def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:

@@ -11,8 +11,9 @@ import pandas as pd
 from fedstudy.evaluation.compare import AT_CHANCE, Comparison
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.curation import Curated
-from fedstudy.experiment.record import RunRecord, VariantRecord
+from fedstudy.experiment.record import VariantRecord
 from fedstudy.experiment.results import COLUMNS, Results
+from fedstudy.experiment.run_record import RunRecord
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.study.study import MEAN

@@ -2,13 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from fedstudy.data.codes import code
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.metrics import DIRECTED
 from fedstudy.evaluation.settings import Evaluation, Subgroup
-from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import ALL, POOL, Arm
 from fedstudy.methods.transfer import LARGEST, Transfer
 from fedstudy.models.image_network import ImageNetwork
@@ -73,20 +72,6 @@ def check_coefficients(arms: Iterable[Arm], schema: Schema, findings: Findings) 
             findings.add(f"methods.{arm.name}.model", cause, INSTEAD)
 
 
-def secure_sum_problems(variant: Variant, training_sites: int) -> Iterator[Problem]:
-    sites = training_sites - variant.evaluation.leave_one_site_out
-    summing = [arm for arm in variant.every_arm.values() if arm.takes_totals]
-    if summing and sites < LEAST_SITES:
-        left_out = " while one is left out" if variant.evaluation.leave_one_site_out else ""
-        cause = f"A masked sum needs at least {LEAST_SITES} sites, and {sites} would train{left_out}."
-        yield Problem("privacy.secure_sum", cause, "Add sites, or remove this key.")
-        return
-    for arm in summing:
-        if (chosen := arm.method.fewest_sites(sites)) < LEAST_SITES:
-            cause = f"A masked sum needs at least {LEAST_SITES} sites, and {chosen} would train in a round."
-            yield Problem(f"methods.{arm.name}.participation", cause, "Raise it, or remove privacy.secure_sum.")
-
-
 def check_weights_files(variants: list[Variant], findings: Findings) -> None:
     """The resolved study knows a weights file by its name alone."""
     models = (arm.model for variant in variants for one in variant.possible for arm in one.arms.values())
@@ -99,8 +84,6 @@ def check_weights_files(variants: list[Variant], findings: Findings) -> None:
 def check_deployable(study: Study) -> None:
     problems: list[Problem] = []
     for variant in study.possible:
-        if variant.privacy.secure_sum and not variant.origin.simulate:
-            problems += secure_sum_problems(variant, len(variant.training_sites))
         if variant.origin.simulate:
             remedy = "Replace it with the hospitals' names, such as [sites.north]."
             problems.append(Problem("simulate", "Real hospitals cannot be dealt their patients.", remedy))

@@ -1,8 +1,12 @@
 """[privacy], and the settings that differential privacy cannot cover."""
 
 from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
 
 from fedstudy.data.schema import Schema
+from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
@@ -20,8 +24,14 @@ DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults of [prepr
 
 
 class Privacy(Settings):
-    secure_sum: bool = False
+    secure_sum: bool = True
+    min_rows: Annotated[int, Field(ge=1)] = MIN_ROWS
+    min_count: Annotated[int, Field(ge=1)] = MIN_COUNT
     dp: DifferentialPrivacy | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.min_rows, self.min_count)
 
 
 def _uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:

@@ -10,6 +10,7 @@ from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.settings import Explain
 from fedstudy.evaluation.subgroups import ScoreSubgroups
 from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
@@ -18,6 +19,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Network
 from fedstudy.study.catalogue import COMMON_TASKS, EXPLAINING_TASKS, TASKS
+from fedstudy.study.rules import fewest_in_a_total
 from fedstudy.study.study import Variant
 
 
@@ -35,9 +37,16 @@ class Scope:
             TASKS,
             self.admit,
             self._sites,
-            variant.privacy.secure_sum,
+            self._fewest if variant.privacy.secure_sum else None,
             pictures,
         )
+
+    def _fewest(self, task: Task[Any]) -> int:
+        """With fewer than LEAST_SITES, the arm's rules hold at each site apart."""
+        arm = self._variant.every_arm.get(getattr(task, "arm", ""))
+        if arm is None or task.unmasked != "sum":
+            return LEAST_SITES
+        return min(fewest_in_a_total(self._variant, arm, self._places), LEAST_SITES)
 
     def admit(self, site: Site, task: Task[Any]) -> None:
         # No reason repeats what the task says, since the site's staff read them.

@@ -142,7 +142,7 @@ class Variant:
 
 
 def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
-    settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage"})
+    settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
     if schema.kind != "table":
         settings["preprocess"] = {key: value for key, value in settings["preprocess"].items() if key not in TABLE_KEYS}
     if not isinstance(arm.model, Network):

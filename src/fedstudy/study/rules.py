@@ -1,0 +1,51 @@
+"""Gives each arm its disclosure rules. They depend on who can see what, and so on how many sites train."""
+
+from dataclasses import replace
+
+from fedstudy.federation.limits import Limits, Rules
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.methods.method import Arm
+from fedstudy.study.study import Selection, Variant
+
+
+def fewest_in_a_total(variant: Variant, arm: Arm, sites: int) -> int:
+    """When so many train."""
+    return arm.method.fewest_sites(sites - variant.evaluation.leave_one_site_out)
+
+
+def under_rules(variant: Variant, sites: int, policies: Limits) -> Variant:
+    """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter."""
+    limits = variant.privacy.limits.stricter(policies)
+
+    def ruled(arm: Arm) -> Arm:
+        return arm.model_copy(
+            update={"rules": _rules(variant, arm, sites, limits), "base": arm.base and ruled(arm.base)}
+        )
+
+    selection = variant.selection
+    return replace(
+        variant,
+        arms={name: ruled(arm) for name, arm in variant.arms.items()},
+        selection=selection
+        and Selection(
+            selection.stages,
+            lambda step: under_rules(selection.at(step), sites, policies),
+            [under_rules(example, sites, policies) for example in selection.examples],
+        ),
+    )
+
+
+def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
+    if arm.dp:
+        # Noise protects each patient, and any rule that looked at the rows would undo its guarantee.
+        return Rules()
+    # Totals over different sets of sites differ by a site's part.
+    hidden = variant.privacy.secure_sum and fewest_in_a_total(variant, arm, sites) == sites >= LEAST_SITES
+    shown = arm.method.takes_totals and not hidden
+    return Rules(
+        min_rows=limits.min_rows,
+        min_count=limits.min_count,
+        apart=not arm.method.is_pooled
+        and (shown or arm.method.passes_models or arm.method.is_solitary or arm.model.sums_by_site),
+        moments_apart=shown,
+    )
