@@ -22,6 +22,7 @@ class Task(Message, Generic[Reply]):
 
     release: ClassVar[Release]
     leaves: ClassVar[str] = ""  # what its reply holds, in the words of the approval and of `site log`
+    before_run: ClassVar[bool] = False  # whether a real site answers it while a run is only being planned
     limbs: ClassVar[int] = 4  # of a masked sum: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
     exact: ClassVar[bool] = False  # whether its sums add up with no rounding, as counts do
 

@@ -36,7 +36,7 @@ class Guard:
 
     def admit(self, site: Site, task: Task[Any]) -> None:
         self.within_study(site, task)
-        if not self.run and not isinstance(task, Describe):
+        if not self.run and not (task.before_run or isinstance(task, Describe)):
             raise RefusedError("outside-study", "The task is outside the approved study: it belongs to no run.")
         if task.release == "model" and not self.policy.allow_models:
             raise RefusedError("allow_models", "allow_models is false, and the hub asked for a model.")

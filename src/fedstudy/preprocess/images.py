@@ -57,12 +57,12 @@ class ImagePipeline(Pipeline):
     def padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
         trials = list(each())
         sizes = np.array([len(rows) for rows in trials])
-        labels, pixels = np.zeros((len(sizes), sizes.max()), dtype=np.int64), []
+        (labels, patients), pixels = np.zeros((2, len(sizes), sizes.max()), dtype=np.int64), []
         for at, rows in enumerate(trials):
             assert rows.images is not None
-            labels[at, : len(rows)] = rows.labels
+            labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             pixels.append(self.pixels(pick(fitted, at), rows.images))
-        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels)
+        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients)
 
 
 def pipeline_kind(schema: Schema) -> type[Pipeline]:

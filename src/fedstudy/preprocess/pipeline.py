@@ -36,6 +36,7 @@ class Inputs:
     labels: Ints  # [trial, row]
     sizes: Ints  # [trial]
     pixels: list[Pixels] | None = None  # by trial, in place of any features
+    patients: Ints | None = None  # [trial, row], rising with the row. Only training rows need them
 
     @property
     def present(self) -> Mask:
@@ -181,11 +182,11 @@ class Pipeline:
     def padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
         sizes = np.array([len(rows) for rows in each()])
         features = np.zeros((len(sizes), sizes.max(), self.width), dtype=np.float32)
-        labels = np.zeros(features.shape[:2], dtype=np.int64)
+        labels, patients = np.zeros((2, *features.shape[:2]), dtype=np.int64)
         for at, rows in enumerate(each()):
-            labels[at, : len(rows)] = rows.labels
+            labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             features[at, : len(rows)] = self.apply(pick(fitted, at), rows.features, rows.groups if cross_fit else None)
-        return Inputs(features, labels, sizes)
+        return Inputs(features, labels, sizes, patients=patients)
 
 
 def _digest(fitted: State) -> bytes:
