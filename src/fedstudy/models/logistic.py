@@ -44,6 +44,9 @@ class Logistic(SummedModel, MayRunAway):
         references = len(schema.categories) * (pipeline.settings.encode == "onehot")
         return (pipeline.width - references + 1) * (len(schema.classes) - 1)
 
+    def second_moments(self, pipeline: Pipeline) -> int:
+        return self.coefficients_for(pipeline)
+
     def size(self, width: int, classes: int) -> tuple[int, int]:
         return ((width + 1) * (classes - 1)) ** 2, width * classes
 

@@ -40,6 +40,10 @@ class Model(Settings):
         """Whether its totals have a row for each site, which no mask can hide."""
         return False
 
+    def second_moments(self, pipeline: Pipeline) -> int:
+        """Its number of parameters if fitting it across sites releases the inputs' cross products, and else 0."""
+        return 0
+
     def usual_preprocess(self) -> dict[str, Any]:
         """Its defaults for [preprocess], where they differ."""
         return {}
