@@ -138,9 +138,10 @@ class Desk:
         # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
         files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
+        read = partial(read_holdings, variant.schema, source, study, kit, policy.limits, answering=True)
         with _as("unreadable"):
-            cohort = self._remember("cohort", files, lambda: read_holdings(variant.schema, source, study, kit).cohort)
-            fingerprint = self._remember("fingerprint", files, cohort.fingerprint)
+            cohort = self._remember("cohort", (files, policy.limits), read).cohort
+            fingerprint = self._remember("fingerprint", (files, policy.limits), cohort.fingerprint)
         if request.run and request.fingerprint != fingerprint:
             raise RefusedError("data-changed", "The data or the opt-outs have changed since this run began.")
 

@@ -72,7 +72,7 @@ def _read(variant: Variant, holdings: Holdings, source: Source) -> Iterator[str]
     yield f"Outcome: {named(schema.label)}"
     if schema.kind != "table":
         yield f"Each record's {'picture' if schema.kind == 'image' else 'scan'}{' and mask' * records.has_masks}."
-        yield from holdings.remarks
+    yield from holdings.remarks
     if schema.columns:
         role = "Features" if schema.kind == "table" else "Only to describe the patients"
         yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"

@@ -29,7 +29,9 @@ class Holdings:
     remarks: list[str]
 
 
-def read_holdings(schema: Schema, source: Source, study: Study, kit: Path) -> Holdings:
+def read_holdings(
+    schema: Schema, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
+) -> Holdings:
     """Decoded images stay in the kit, with all else that is private."""
     if source.path is None:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))

@@ -39,7 +39,8 @@ def review(
     sources = [load_source(source_file, variant.schema, site) for variant in variants]
     draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
     read = {one.digest(): one for one in (variant.schema for variant in variants)}
-    holdings = {digest: read_holdings(schema, draft.approval.source, study, kit) for digest, schema in read.items()}
+    source = draft.approval.source
+    holdings = {digest: read_holdings(schema, source, study, kit, rules.limits) for digest, schema in read.items()}
     found = Review(kit, study, draft, rules, [(variant, holdings[variant.schema.digest()]) for variant in variants])
     if conflicts := list(_conflicts(found)):
         remedy = "Ask for the study to be changed, or change the policy."
