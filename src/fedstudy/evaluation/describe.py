@@ -44,6 +44,7 @@ class Description(Message):
     trainable_size: int
     tested: Tested
     sizes: Array  # [trial, Part] records
+    patients_in: Array  # [trial, Part] patients
     columns: dict[str, ColumnSummary]
     curation: Curation
     masks: bool = False  # whether its scans have them
@@ -81,6 +82,7 @@ class Describe(Task[Description]):
         gaps_hidden = any(summary.missing is None for summary in columns.values())
         cautious = limits.for_records(records.patients)
         curation = curate(records, site.schema, copies_at(site, self.trials))
+        parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]
         return Description(
             fingerprint=site.cohort.fingerprint(),
             min_count=limits.min_count,
@@ -93,7 +95,8 @@ class Describe(Task[Description]):
             trainable_size=len(records.labels[free]),
             # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
             tested=_tested(site, self.trials[:1] if hides else self.trials),
-            sizes=np.array([[len(site.rows(trial, part)) for part in Part] for trial in self.trials]),
+            sizes=np.array([[len(part) for part in trial] for trial in parts]),
+            patients_in=np.array([[len(np.unique(part)) for part in trial] for trial in parts]),
             columns=columns,
             curation=curation.hiding(cautious, len(records), gaps_hidden),
             masks=records.has_masks,

@@ -30,7 +30,7 @@ _SKEW_TOLERANCE = 0.02
 
 def notices(survey: Survey) -> list[Notice]:
     found = list(_design(survey))
-    found += [Notice(site="", topic="privacy", text=text) for text in privacy_warnings(survey)]
+    found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(survey), *survey.screening)]
     for name, site in survey.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
         if site.size:

@@ -1,6 +1,6 @@
 """What the coordinator knows of a variant's sites before anything is trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Survey:
     undealt: Exclusions
     moved: int  # rows that went to their patient's main site, not the one that they name
     policies: Limits | None  # the strictest of real sites'. Simulated ones have none
+    screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
 
     @property
     def real(self) -> bool:
@@ -134,5 +135,6 @@ def surveyed(
         tasks = {site: Describe(trials=survey.leaving_out(site, trials[:1])) for site in survey.training}
         for site, left_out in federation.ask(tasks).items():
             both = {"tested": left_out.tested, "sizes": replies[site].sizes + left_out.sizes}
+            both["patients_in"] = replies[site].patients_in + left_out.patients_in
             survey.sites[site] = replies[site].model_copy(update=both)
     return survey
