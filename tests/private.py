@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from studies import COLUMNS, write_study
+import numpy as np
+from studies import COLUMNS, patients, write_study
 
 DP = {"epsilon": 8.0, "delta": 1e-5, "max_grad_norm": 1.0}
 RANGED = COLUMNS | {"age": {"type": "number", "range": [20, 100]}, "dose": {"type": "number", "range": [0, 60]}}
@@ -17,6 +18,14 @@ def private_study(folder, table=None, **changes):
         "training": {"rounds": 2, "local_epochs": 1, "batch_size": 1_000},
     }
     return write_study(folder, table, **changes | {key: table | changes.get(key, {}) for key, table in usual.items()})
+
+
+def with_visits(sizes, most=4, seed=0):
+    """`sizes` is patients by hospital. Each has from one to `most` records, which differ."""
+    rng = np.random.default_rng(seed)
+    records = {site: rng.integers(1, most + 1, size) for site, size in sizes.items()}
+    ids = [f"{site} {patient}" for site, own in records.items() for patient in np.repeat(np.arange(len(own)), own)]
+    return patients({site: int(own.sum()) for site, own in records.items()}, seed).assign(patient=ids)
 
 
 @cache

@@ -1,5 +1,7 @@
 """The mechanism: sampling, clipping and noise."""
 
+import hashlib
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import combinations
 
@@ -7,18 +9,21 @@ import numpy as np
 import pytest
 import torch
 from consortium import Consortium, flat
+from images import tile_study
 from private import DP, accountant, private_study
 from scipy import stats
 from studies import arm, patients
 
 from fedstudy.data.splits import Trial
+from fedstudy.federation.wire import pick
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.site_training import SiteTraining
+from fedstudy.models.image_scoring import embeddings, scoring_module
 from fedstudy.models.keystream import Keystream
 from fedstudy.models.mlp import Mlp
 from fedstudy.models.network import Start
-from fedstudy.models.privacy import DifferentialPrivacy
-from fedstudy.models.private_stepper import PrivateStepper
+from fedstudy.models.privacy import DifferentialPrivacy, using_opacus
+from fedstudy.models.private_stepper import PrivateStepper, _KeyedOptimizer
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Inputs
 
@@ -26,7 +31,40 @@ KEY = bytes(range(1, 33))
 
 
 def keys(*purpose):
-    return {"sampling": KEY, "noise": KEY[::-1], "augment": bytes(32)}[purpose[-1]]
+    return KEY if purpose[-1] == "sampling" else hashlib.sha256(repr(purpose).encode()).digest()
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Each step's clipped sum, and the noise that was added to it."""
+    seen, add_noise = [], _KeyedOptimizer.add_noise
+
+    def watched(self):
+        add_noise(self)
+        clipped, noised = (
+            np.concatenate([getattr(parameter, name).flatten().double() for parameter in self.params])
+            for name in ("summed_grad", "grad")
+        )
+        seen.append((clipped, noised - clipped))
+
+    monkeypatch.setattr(_KeyedOptimizer, "add_noise", watched)
+    return seen
+
+
+def one_epoch(network, start, dp, x, y, owners):
+    """Its loss, and the weights after it."""
+    stepper = PrivateStepper(network, start, dp, [keys])
+    inputs = Inputs(x[None].astype(np.float32), y[None], np.array([len(y)]), patients=owners[None])
+    return stepper.epoch(inputs, np.ones((1, 2)), 0, np.array([True])).item(), stepper.weights()
+
+
+def start_of(network, width, classes=2, **training):
+    weights = {name: array[None] for name, array in network.start(width, classes, np.random.default_rng(1)).items()}
+    return Start(weights, Training(rounds=1, local_epochs=1, optimizer="sgd", **training))
+
+
+def clipped_sum(gradients, clip):
+    return sum(one * min(1, clip / np.linalg.norm(one)) for one in gradients)
 
 
 def test_the_stream_is_chacha20():
@@ -41,13 +79,13 @@ def test_noise_is_normal_and_every_byte_of_the_key_counts():
     assert len({Keystream(key).normal(1)[0] for key in [KEY, *others]}) == 33
 
 
-def test_each_row_is_in_each_batch_by_its_own_coin():
+def test_each_patient_is_in_each_batch_by_its_own_coin():
     stream, epochs = Keystream(KEY), 8_000
     taken = np.zeros((epochs, 3, 2), dtype=int)
     for epoch in taken:
-        for step, batch in zip(epoch, stream.poisson_batches(rows=2, steps=3), strict=True):
+        for step, batch in zip(epoch, stream.poisson_batches(patients=2, steps=3), strict=True):
             np.add.at(step, batch, 1)
-    # All 64 outcomes of the six coins, so also empty batches and rows that are drawn in every step.
+    # All 64 outcomes of the six coins, so also empty batches and patients who are drawn in every step.
     seen = np.bincount(taken.reshape(epochs, 6) @ 2 ** np.arange(6), minlength=64)
     heads = np.bitwise_count(np.arange(64)).astype(int)
     assert taken.max() == 1
@@ -55,32 +93,100 @@ def test_each_row_is_in_each_batch_by_its_own_coin():
 
 
 @pytest.mark.parametrize("corrected", [False, True])
-def test_an_epoch_equals_dp_sgd_worked_out_by_hand(corrected):
-    rng, rows, clip, rate = np.random.default_rng(0), 11, 0.7, 0.1
-    x, y = (rng.normal(size=(rows, 3)) * rng.choice([0.1, 9], (rows, 1))).astype(np.float32), rng.integers(2, size=rows)
+@pytest.mark.parametrize("records", [[1] * 11, [1, 3, 2, 9, 1, 1, 4, 2, 30, 1, 2]], ids=["one record", "several"])
+def test_an_epoch_equals_dp_sgd_worked_out_by_hand(steps, records, corrected):
+    rng, clip, rate = np.random.default_rng(0), 0.7, 0.1
+    # Patients are numbered over all parts of the split, so the training patients' numbers have gaps.
+    owners = np.repeat(3 * np.arange(11), records)
+    x, y = rng.normal(size=(len(owners), 3)) * rng.choice([0.1, 9], (31, 1))[owners], rng.integers(2, size=len(owners))
     network, dp = Mlp(hidden=[]), DifferentialPrivacy(max_grad_norm=clip)
-    training = Training(rounds=1, local_epochs=1, batch_size=2, optimizer="sgd", learning_rate=rate)
-    weights = {name: array[None] for name, array in network.start(3, 2, rng).items()}
-    start = Start(weights, training)
+    start = start_of(network, 3, batch_size=2, learning_rate=rate)
     if corrected:
-        offset = {name: np.full(array.shape, 2.0) for name, array in weights.items()}
+        offset = {name: np.full(array.shape, 2.0) for name, array in start.weights.items()}
         start = replace(start, pull=3, offset=offset)
-    stepper = PrivateStepper(network, start, dp, [keys])
-    stepper.epoch(Inputs(x[None], y[None], np.array([rows])), np.ones((1, 2)), 0, np.array([True]))
+    loss, after = one_epoch(network, start, dp, x, y, owners)
 
-    sigma = dp.mechanism(rows, training).noise_multiplier
-    assert 7.99 <= accountant((sigma, 1 / 6, 6)) <= 8
-    batches, noise = Keystream(KEY).poisson_batches(rows, 6), Keystream(KEY[::-1])
-    design, norms = np.column_stack([x, np.ones(rows)]), []
-    w = first = np.append(weights["0.weight"], weights["0.bias"]).astype(float)
-    for batch in batches:
-        gradients = [(1 / (1 + np.exp(-design[row] @ w)) - y[row]) * design[row] for row in batch]
+    batches, design, norms, losses = (
+        Keystream(KEY).poisson_batches(11, 6),
+        np.column_stack([x, np.ones(len(x))]),
+        [],
+        [],
+    )
+    w = first = np.append(start.weights["0.weight"], start.weights["0.bias"]).astype(float)
+    for batch, (_, noise) in zip(batches, steps, strict=True):
+        risks, own = 1 / (1 + np.exp(-design @ w)), [owners == 3 * patient for patient in batch]
+        gradients = [((risks - y)[rows, None] * design[rows]).mean(axis=0) for rows in own]
         norms += map(np.linalg.norm, gradients)
-        clipped = sum(one * min(1, clip / np.linalg.norm(one)) for one in gradients)
-        noised = (clipped + sigma * clip * noise.normal(4)) / (rows / 6)
-        w = w - rate * (noised + corrected * (3 * (w - first) + 2))
+        losses += [np.logaddexp(0, (1 - 2 * y) * (design @ w))[rows].mean() for rows in own]
+        w = w - rate * ((clipped_sum(gradients, clip) + noise) / (11 / 6) + corrected * (3 * (w - first) + 2))
     assert min(map(len, batches)) == 0 and min(norms) < clip < max(norms)
-    np.testing.assert_allclose(np.append(*stepper.weights().values()), w, atol=1e-5)
+    assert 3 in np.concatenate(batches), "a patient with more records than are taken at once"
+    np.testing.assert_allclose(np.append(*after.values()), w, atol=1e-5)
+    assert loss == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_every_step_has_its_own_noise_of_the_size_that_the_accountant_asks_for(steps):
+    network, dp, owners = Mlp(hidden=[4_000]), DifferentialPrivacy(max_grad_norm=0.7), np.repeat(np.arange(11), 5)
+    start = start_of(network, 3, batch_size=2)
+    one_epoch(network, start, dp, np.ones((55, 3)), owners % 2, owners)
+    sigma = dp.mechanism(11, start.training).noise_multiplier
+    assert 7.99 <= accountant((sigma, 1 / 6, 6)) <= 8
+    noise = np.array([noise for _, noise in steps]) / (sigma * 0.7)
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 0.001
+    np.testing.assert_allclose(np.cov(noise), np.eye(6), atol=0.05)
+
+
+def test_patients_are_clipped_as_opacus_clips_samples_that_hold_several_records(steps):
+    rng, network, records = np.random.default_rng(0), Mlp(hidden=[5]), np.array([1, 6, 2, 3, 6, 1, 4])
+    x, y, held = 3 * rng.normal(size=(7, 6, 4)), rng.integers(3, size=(7, 6)), np.arange(6) < records[:, None]
+    start, dp = start_of(network, 4, classes=3, batch_size=7), DifferentialPrivacy(max_grad_norm=2)
+    stepper = PrivateStepper(network, start, dp, [keys])
+    inputs = Inputs(x[held][None].astype(np.float32), y[held][None], held.sum()[None], patients=held.nonzero()[0][None])
+    stepper.epoch(inputs, np.ones((1, 3)), 0, np.array([True]))
+
+    with using_opacus():
+        from opacus import GradSampleModule
+        from opacus.optimizers import DPOptimizer
+
+        plain = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.ReLU(), torch.nn.Linear(5, 3))
+        plain.load_state_dict({name: torch.tensor(array[0]) for name, array in start.weights.items()})
+        sgd = torch.optim.SGD(plain.parameters())
+        optimiser = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=2, expected_batch_size=7)
+        logits = GradSampleModule(plain, loss_reduction="sum")(torch.tensor(x).float())
+        losses = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(y), reduction="none")
+        (losses * torch.tensor(held / records[:, None])).sum().backward()
+        norms = torch.cat([one.flatten(1) for one in optimiser.grad_samples], dim=1).norm(dim=1)
+        optimiser.clip_and_accumulate()
+    assert norms.min() < 2 < norms.max()
+    expected = np.concatenate([parameter.summed_grad.flatten() for parameter in plain.parameters()])
+    np.testing.assert_allclose(steps[0][0], expected, atol=1e-5)
+
+
+def test_a_patient_with_many_records_moves_a_sum_by_no_more_than_the_clipping_norm(steps):
+    rng, network, dp = np.random.default_rng(0), Mlp(hidden=[5]), DifferentialPrivacy(max_grad_norm=0.3)
+    x, y = np.vstack([rng.normal(size=(20, 3)), np.full((500, 3), 30)]), np.append(rng.integers(2, size=20), [0] * 500)
+    owners, start = np.minimum(np.arange(520), 20), start_of(network, 3, batch_size=21)
+    for rows in (20, 520):
+        one_epoch(network, start, dp, x[:rows], y[:rows], owners[:rows])
+    (without, _), (with_them, _) = steps
+    assert np.linalg.norm(with_them - without) == pytest.approx(0.3, abs=1e-5)
+
+
+def test_a_patients_pictures_are_clipped_together(tmp_path, steps):
+    training, privacy = {"batch_size": 100}, {"dp": DP | {"max_grad_norm": 1e-3}}
+    study = tile_study(tmp_path, 12, 3, model={"freeze": 4}, training=training, privacy=privacy, simulate={"sites": 1})
+    sites = Consortium(study)
+    rows, start = training_at(sites, "fedavg", "site1")
+    rows.epoch(rows.stepper(start), 0, np.array([True]))
+
+    weights, pixels, y = pick(start.weights, 0), rows.inputs.pixels[0], rows.inputs.labels[0]
+    seen = embeddings(scoring_module(rows.recipe.model, weights), pixels)(np.arange(len(y))).numpy()
+    design = np.column_stack([seen, np.ones(len(y))])
+    risks = 1 / (1 + np.exp(-design @ np.append(weights["head.out.weight"], weights["head.out.bias"])))
+    names = np.array([image.files.image.name[:4] for image in pixels.images])
+    gradients = [((risks - y)[:, None] * design)[names == name].mean(axis=0) for name in set(names)]
+    assert len(y) == 3 * len(gradients) == 3 * rows.sizes.item()
+    np.testing.assert_allclose(steps[0][0], clipped_sum(gradients, 1e-3), atol=1e-7)
 
 
 def training_at(sites, name, site="north", trial=None):
@@ -111,6 +217,11 @@ def test_noise_is_never_used_on_two_different_gradients(tmp_path):
     sites, table = Consortium(private_study(tmp_path / "a", **settings)), patients()
     table.loc[table["hospital"] == "north", "dose"] += 0.01
     changed = Consortium(private_study(tmp_path / "b", table, **settings))
+    # With no test rows, the same rows train in the same order, and only their patients differ.
+    paired, untested = patients(), settings | {"evaluation": {"test": 0}}
+    single = Consortium(private_study(tmp_path / "d", paired, **untested))
+    paired.loc[1, "patient"] = paired.loc[0, "patient"]
+    grouped = Consortium(private_study(tmp_path / "e", paired, **untested))
     secret = Consortium(private_study(tmp_path / "c", **settings))
     secret.sites["north"]._terms = replace(secret.sites["north"]._terms, secret=KEY)
 
@@ -123,9 +234,27 @@ def test_noise_is_never_used_on_two_different_gradients(tmp_path):
 
     assert np.array_equal(moved(), moved(name="twin"))
     draws = [moved(), moved(epoch=1), moved(nudge=1e-4), moved(site="south"), moved(changed), moved(secret)]
+    draws += [moved(single), moved(grouped)]
     draws += [moved(name=name) for name in ("fedprox", "harder", "faster")]
     draws += [moved(trial=trial) for trial in (Trial(0, 0, 1), Trial(0, 0, 0, without=2))]
     assert max(abs(np.corrcoef(one, other)[0, 1]) for one, other in combinations(draws, 2)) < 0.15
+
+
+@pytest.mark.parametrize("change", ["precision", "scale"])
+def test_noise_is_drawn_afresh_when_only_the_arithmetic_changes(steps, change):
+    """The keys are the same, as they are for a task that is repeated on another machine or after an upgrade."""
+    rng, network = np.random.default_rng(0), Mlp(hidden=[400])
+    rows, start = (rng.normal(size=(9, 3)), rng.integers(2, size=9), np.arange(9)), start_of(network, 3)
+    for _ in range(2):
+        one_epoch(network, start, DifferentialPrivacy(), *rows)
+    with torch.autocast("cpu", torch.bfloat16) if change == "precision" else nullcontext():
+        # Another accountant would find a slightly different noise multiplier.
+        one_epoch(network, start, DifferentialPrivacy(epsilon=8.1 if change == "scale" else 8), *rows)
+    (clipped, noise), (_, repeated), (other_clipped, other_noise) = steps
+    assert np.array_equal(noise, repeated)
+    assert np.corrcoef(clipped, other_clipped)[0, 1] > 0.99
+    assert np.array_equal(clipped, other_clipped) == (change == "scale")
+    assert abs(np.corrcoef(noise, other_noise)[0, 1]) < 0.1
 
 
 def test_a_model_owes_nothing_to_other_arms_other_trials_or_torchs_seed(tmp_path):

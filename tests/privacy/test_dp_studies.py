@@ -15,14 +15,19 @@ import torch
 from consortium import Consortium, flat
 from hospitals import Hospitals
 from plain import Autograd
-from private import DP, RANGED, accountant, private_study
+from private import DP, RANGED, accountant, private_study, with_visits
 from studies import arm, one, patients, rows, train
 
 import fedstudy
+from fedstudy.data.splits import Trial
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.runner import run_plan
 from fedstudy.federation.failure import Failure
 from fedstudy.federation.wire import decode, encode
+from fedstudy.hospital import ledger
+from fedstudy.methods.fedavg import TrainRound
+from fedstudy.methods.method import first_weights
+from fedstudy.methods.scaffold import ScaffoldRound
 from fedstudy.methods.site_training import SiteTraining
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Network, Start
@@ -41,7 +46,7 @@ NETWORK_ARMS["incremental"] |= {"order": SITES, "cycles": 2}
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    """By arm and site, then trial: how often noise was added, by multiplier and expected share of the rows."""
+    """By arm and site, then trial: how often noise was added, by multiplier and expected share of the patients."""
     taken, place = defaultdict(lambda: defaultdict(Counter)), []
     epoch, add_noise = SiteTraining.epoch, _KeyedOptimizer.add_noise
 
@@ -50,7 +55,7 @@ def steps_taken(monkeypatch):
         return epoch(self, *arguments)
 
     def watched_noise(self):
-        (trial,), (size,) = place[0].trials, place[0].inputs.sizes
+        (trial,), size = place[0].trials, len(set(place[0].inputs.patients[0].tolist()))
         mechanism = self.noise_multiplier, round(self.expected_batch_size / size, 12)
         taken[place[0].recipe.name, place[0].site.name][trial][mechanism] += 1
         add_noise(self)
@@ -64,7 +69,7 @@ def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_p
     # Transfer would otherwise find its source's model trained by `local`.
     methods = NETWORK_ARMS | {"transfer": {"training": {"learning_rate": 0.01}}}
     evaluation = {"leave_one_site_out": True, "final_fit": True, "validation": 0.25}
-    data, training = patients({"north": 12, "south": 120, "west": 8}), {"batch_size": 36}
+    data, training = with_visits({"north": 12, "south": 120, "west": 8}), {"batch_size": 36}
     table = train(private_study(tmp_path, data, methods=methods, evaluation=evaluation, training=training)).privacy
     assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 22
     for (name, site), models in steps_taken.items():
@@ -76,6 +81,59 @@ def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_p
         assert row["epsilon"] == pytest.approx(accountant(shown), rel=1e-9)
         assert row["total_epsilon"] == pytest.approx(accountant(*sorted(chain(*runs))), rel=1e-9)
         assert 7.99 <= row["epsilon"] <= 8 < row["total_epsilon"]
+
+
+def test_the_table_counts_patients_and_their_records(tmp_path):
+    table = with_visits({"north": 30, "south": 20, "west": 10})
+    study = private_study(tmp_path, table, evaluation={"test": 0}, training={"batch_size": 30})
+    spent, records = train(study).privacy, table["hospital"].value_counts().to_dict() | {"all": len(table)}
+    for name, site, people, steps in [("fedavg", "north", 30, 1), ("local", "west", 10, 1), ("pooled", "all", 60, 2)]:
+        row = one(spent, method=name, site=site)
+        assert (row["patients"], row["sample_rate"], row["steps"]) == (people, 1 / steps, 2 * steps)
+        assert row["rows"] == records[site] > 2 * people
+
+
+def first_round(sites, name, kind=TrainRound, **fields):
+    recipe, schema = sites.variant.arms[name], sites.variant.schema
+    weights = first_weights(recipe, schema, 0, sites.trials)
+    shared = Predictor(preprocessing=sites.run(name).shared_preprocessing(), weights=weights)
+    return kind(arm=name, trials=sites.trials, round=1, shared=shared, chosen=np.array([True]), **fields)
+
+
+def test_a_site_is_weighed_and_its_steps_are_counted_by_its_patients(tmp_path):
+    """By its records, one patient could scale the site's whole update."""
+    settings = {"evaluation": {"test": 0}, "training": {"batch_size": 15}, "methods": {"scaffold": arm("scaffold")}}
+    sites = Consortium(private_study(tmp_path, with_visits(dict.fromkeys(SITES, 30)), **settings))
+    sums = first_round(sites, "scaffold", ScaffoldRound, control={}).run(sites.sites["north"]).arrays
+    assert sums["share"] == sums["share of everyone"] == 30
+    # The first variate is the mean gradient of the round's two steps, at a rate of 0.2.
+    np.testing.assert_allclose(sums["control/0.weight"], -sums["0.weight"] / (2 * 0.2))
+
+
+def test_a_round_that_is_repeated_in_another_precision_gives_its_first_update(tmp_path):
+    study = private_study(tmp_path, methods={"fedavg": {}})
+
+    def update(work):
+        sites = Consortium(study, work=work)
+        return encode(first_round(sites, "fedavg").run(sites.sites["north"]))
+
+    first = update("work")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert update("work") == first != update("elsewhere")
+
+
+def test_a_ledger_says_what_was_spent_record_by_record(tmp_path):
+    charge = {"study": "s", "run": "r", "variant": "main", "arm": "fedavg", "epsilon": 3.0, "delta": 1e-5}
+    recipe = load_study(private_study(tmp_path)).variants[0].arms["fedavg"]
+    kits = old, new = tmp_path / "old", tmp_path / "new"
+    for kit in kits:
+        kit.mkdir()
+    (old / "ledger.json").write_text(json.dumps({"format": 1, "charges": [charge | {"trials": [[0, 0, 0, -1]]}]}))
+    assert ledger.statement(new) == ""
+    for kit in kits:
+        ledger.charge(kit, "t", "r", "main", recipe, [Trial(0, 0, 0)], most=11)
+    assert ledger.statement(new) == "Privacy budget spent: epsilon 8, delta 1e-05."
+    assert "epsilon 11, delta 2e-05. Of that epsilon, 3 was spent on each record" in ledger.statement(old)
 
 
 def test_a_run_that_is_killed_in_round_5_of_10_ends_the_same(tmp_path):

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from private import DP, private_study
+from private import DP, private_study, with_visits
 from report.reading import cells, read_page, section, with_class, words
 from studies import one, patients
 
@@ -18,8 +18,8 @@ def test_each_variant_says_what_it_covered(tmp_path):
     table = patients()
     table.loc[1, "patient"] = table.loc[0, "patient"]
     variants = {
-        "open": {"privacy.dp": False},
-        "noised": {"privacy.dp.delta": 0.01},
+        "open": {"privacy.dp": False, "privacy.secure_sum": False},
+        "noised": {"privacy.dp.delta": 0.01, "privacy.secure_sum": False},
         "masked": {"privacy.dp": False, "privacy.secure_sum": True},
     }
     methods = {"majority": {}, "pooled": {}, "transfer": {}, "fedavg": {}}
@@ -35,15 +35,16 @@ def test_each_variant_says_what_it_covered(tmp_path):
         "Noise multiplier": f"{west['noise_multiplier']:.2f}",
         "Sample rate": "1",
         "Steps": "2",
-        "Training rows": "60",
+        "Training patients": "60",
         "Models": "2",
         "ε of all": up(west["total_epsilon"]),
     }
     together = sum(spent["total_epsilon"][spent["method"] == name].max() for name in list(methods)[1:])
     assert "The models of pooled, transfer and fedavg were" in words(noised) and "Secure sums" not in words(noised)
     assert "ε = 8.00 at δ = 0.01" in words(noised) and f"ε = {up(together)} at δ = 0.03" in words(noised)
+    assert "For one patient, with all of their records, and" in words(noised)
     warned = " ".join(map(words, with_class(noised, "notice")))
-    for warning in ("not private", "260 records", "at north have several records", "does not cover majority"):
+    for warning in ("not private", "259 patients", "does not cover majority"):
         assert warning in warned
 
     masked = words(section(page, "v3-privacy"))
@@ -52,6 +53,6 @@ def test_each_variant_says_what_it_covered(tmp_path):
 
 
 @pytest.mark.parametrize(("delta", "warnings"), [(1 / 256, 1), (1 / 257, 0)])
-def test_delta_must_be_below_one_over_the_rows(tmp_path, delta, warnings):
-    study = private_study(tmp_path, patients({"north": 200, "south": 56}), privacy={"dp": DP | {"delta": delta}})
+def test_delta_must_be_below_one_over_the_patients(tmp_path, delta, warnings):
+    study = private_study(tmp_path, with_visits({"north": 200, "south": 56}), privacy={"dp": DP | {"delta": delta}})
     assert [notice.topic for notice in notices(plan_file(study, {}).surveys[0])].count("privacy") == warnings

@@ -26,7 +26,7 @@ COLUMNS = {
         "thresholds": "method site repeat fold seed threshold",
         "training_rows": "method site step item level statistic before after",
         "importance": "method feature kind value sd rank rank_low rank_high top_five",
-        "privacy": "method site epsilon delta noise_multiplier sample_rate steps rows models total_epsilon",
+        "privacy": "method site epsilon delta noise_multiplier sample_rate steps rows models total_epsilon patients",
         "classic_tests": "site metric test method reference test_statistic p",
         "validation": "method repeat fold seed metric value",
         "ensemble": "method site copy repeat fold seed score weight",
@@ -37,8 +37,10 @@ COLUMNS = {
 _NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
 _NUMBERS += " estimate std_error odds_ratio sites lowest highest tau threshold before after"
 _NUMBERS += " rank rank_low rank_high top_five"
-_NUMBERS += " epsilon delta noise_multiplier sample_rate steps rows models total_epsilon"
+_NUMBERS += " epsilon delta noise_multiplier sample_rate steps rows models total_epsilon patients"
 _NUMBERS += f" score weight stage chosen epochs kept_epoch validation {_TESTED}"
+# Columns that older folders lack. They are read as missing numbers.
+_ADDED = {"privacy": {"patients"}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +77,9 @@ def read_results(folder: Path) -> Results:
     for name, columns in COLUMNS.items():
         path = folder / f"{name}.csv"
         try:
-            tables[name] = read_table(path, columns, numbers=_NUMBERS.split())
+            lacking = _ADDED.get(name, set()).difference(pd.read_csv(path, nrows=0).columns)
+            held = [column for column in columns if column not in lacking]
+            tables[name] = read_table(path, held, numbers=_NUMBERS.split()).reindex(columns=columns)
         except (OSError, ValueError):
             cause = "This table is missing, or is no longer as fedstudy wrote it."
             raise StudyError(Problem(str(path), cause, "Restore it, or run the study into a new folder.")) from None

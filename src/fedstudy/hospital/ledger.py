@@ -1,8 +1,9 @@
-"""The privacy budget that a site has spent: a study's whole epsilon for each model, charged as its training starts."""
+"""The budget that a site has spent of each patient's privacy: the whole epsilon for each model, as training starts."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -24,6 +25,7 @@ class _Charge(BaseModel):
     epsilon: float
     delta: float
     trials: list[Trial]
+    per: Literal["patient", "record"] = "record"  # a charge that does not say was made record by record
 
 
 class _Ledger(Kept):
@@ -42,6 +44,18 @@ def spent(kit: Path) -> tuple[float, float]:
     """Epsilon and delta, over all studies."""
     charges = _read(kit)
     return _epsilon(charges), math.fsum(charge.delta * len(charge.trials) for charge in charges)
+
+
+def statement(kit: Path) -> str:
+    """What has been spent, in words. Empty if nothing has."""
+    epsilon, delta = spent(kit)
+    words = f"Privacy budget spent: epsilon {epsilon:g}, delta {delta:g}." if epsilon else ""
+    if by_record := _epsilon([one for one in _read(kit) if one.per == "record"]):
+        words += (
+            f" Of that epsilon, {by_record:g} was spent on each record, by fedstudy 0.1."
+            " A patient with several records spent it once for each."
+        )
+    return words
 
 
 def cost(study: Study, site: str) -> float:
@@ -80,6 +94,7 @@ def charge(kit: Path, study: str, run: str, variant: str, arm: Arm, trials: list
                 epsilon=arm.dp.epsilon,
                 delta=arm.dp.delta,
                 trials=new,
+                per="patient",
             )
             _Ledger(charges=[*charges, one]).write(kit / _FILE)
 

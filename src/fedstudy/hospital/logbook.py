@@ -33,9 +33,8 @@ def logbook(kit: Path) -> Iterator[str]:
     for left, count in sorted(replies.items()):
         yield f"Released as {left}: {counted(count, 'reply', 'replies')}, {counted(sizes[left], 'byte')}."
     yield f"{'' if replies else 'Nothing has been released. '}Refused: {counted(refused, 'request')}."
-    epsilon, delta = ledger.spent(kit)
-    if epsilon:
-        yield f"Privacy budget spent: epsilon {epsilon:g}, delta {delta:g}."
+    if spent := ledger.statement(kit):
+        yield spent
 
 
 def verification(kit: Path, site: str, results: Path | None) -> str:

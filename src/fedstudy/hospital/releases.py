@@ -60,7 +60,7 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
     if privacy.dp:
         yield (
             f"Training has differential privacy: epsilon {privacy.dp.epsilon:g} and delta {privacy.dp.delta:g} for "
-            f"each model and record. A whole run spends {ledger.cost(review.study, review.draft.approval.site):g}, "
+            f"each model and patient. A whole run spends {ledger.cost(review.study, review.draft.approval.site):g}, "
             f"and this site has spent {ledger.spent(review.kit)[0]:g} so far. Summaries are not covered."
         )
 

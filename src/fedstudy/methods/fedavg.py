@@ -41,7 +41,7 @@ class RoundFigures(Message):
 class Trained(NamedTuple):
     sums: State  # to release
     moved: State
-    sizes: Ints  # [trial] training rows
+    sizes: Ints  # [trial] training rows, or under dp patients
     epochs: Ints  # [trial]: those behind the weights that were kept
 
 
@@ -85,10 +85,11 @@ class TrainRound(_RoundTask, Task[Sums]):
             if watched:
                 best = best.after(epoch + 1, stepper.weights(), rows.validate(stepper.weights(), watched), choosing)
         kept, still = best.weights if watched else stepper.weights(), network_of(arm).still(pick(before, 0))
-        sizes = rows.inputs.sizes
+        sizes = rows.sizes
         site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
 
         moved = {name: after.astype(np.float64) - before[name] for name, after in kept.items() if name not in still}
+        moved = rows.first_update(self.version(), moved)
         share = arm.method.share(sizes) * self.chosen
         sums = {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}
         return Trained(sums, moved, sizes, best.epoch if watched else np.full(len(sizes), epochs))

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Mask, Part
+from fedstudy.data.records import Floats, Ints, Mask, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import Marks
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import by_trial, logits_of
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
-from fedstudy.federation.wire import State, pick
+from fedstudy.federation.wire import Message, State, pick
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.network import Network, Start, Stepper
+from fedstudy.models.privacy import records_by_patient
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from fedstudy.models.private_stepper import PrivateStepper
 
     AnyStepper = Stepper | PrivateStepper
+
+
+class _Update(Message):
+    changes: State
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,13 @@ class SiteTraining:
     def inputs(self) -> Inputs:
         pipeline = self.recipe.pipeline(self.site.schema)
         return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """[trial]: what an epoch is cut from and the site is weighed by. Rows, or under dp patients."""
+        if self.recipe.dp is None:
+            return self.inputs.sizes
+        return np.array([len(records_by_patient(self.inputs, trial)) for trial in range(len(self.trials))])
 
     def stepper(self, start: Start, method: Settings | None = None) -> "AnyStepper":
         """`method` is given unless the site trains alone, which is the same under every method."""
@@ -55,13 +67,14 @@ class SiteTraining:
         return PrivateStepper(network, start, dp, keys)
 
     def _contents(self, start: Start, trial: int) -> str:
-        """Of all else that decides a trial's gradients.
+        """Of a trial's rows and of where it starts.
 
-        The same noise on two different gradients could be subtracted away. With this in its key, noise repeats only
-        where the whole computation does, whatever another variant, study or repeated task changes.
+        With this in the keys, other data never get the same batches. If they did, equal models would show that the
+        patient who differs had not been drawn.
         """
         rows, digest = self.inputs.sizes[trial], hashlib.sha256()
         inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
+        inputs["records"] = records_by_patient(self.inputs, trial)
         inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
         given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
         for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
@@ -82,6 +95,16 @@ class SiteTraining:
         if not all(np.isfinite(array).all() for array in stepper.weights().values()):
             raise NotFiniteError
         return loss
+
+    def first_update(self, version: str, changes: State) -> State:
+        """Under dp, a round that is repeated gives the update that it gave before.
+
+        After a change of device or library it would have new noise, and a second update would spend the budget again.
+        """
+        if self.recipe.dp is None:
+            return changes
+        self.site.store.add(f"update of {version}", _Update(changes=changes))
+        return self.site.store.read(f"update of {version}", _Update).changes
 
     def validate(self, weights: State, watched: str | None) -> State:
         """The loss that is trained on, and the watched metric. NaN without validation rows."""

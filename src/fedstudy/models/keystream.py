@@ -23,14 +23,14 @@ class Keystream:
     def normal(self, count: int) -> Floats:
         return ndtri(self.uniform(count))
 
-    def poisson_batches(self, rows: int, steps: int) -> list[Ints]:
-        """Each step takes each row with probability 1 / steps, whatever else was taken. A batch can be empty."""
+    def poisson_batches(self, patients: int, steps: int) -> list[Ints]:
+        """Each step takes each patient with probability 1 / steps, whoever else was taken. A batch can be empty."""
         if steps == 1:
-            return [np.arange(rows)]
-        # One coin for each step and row. The waits between heads are geometric, and far fewer than the coins.
+            return [np.arange(patients)]
+        # One coin for each step and patient. The waits between heads are geometric, and far fewer than the coins.
         heads = np.array([-1])
-        while heads[-1] < steps * rows:
-            waits = np.ceil(np.log(self.uniform(rows)) / math.log1p(-1 / steps)).astype(np.int64)
+        while heads[-1] < steps * patients:
+            waits = np.ceil(np.log(self.uniform(patients)) / math.log1p(-1 / steps)).astype(np.int64)
             heads = np.append(heads, heads[-1] + waits.cumsum())
-        edges = np.searchsorted(heads, rows * np.arange(steps + 1))
-        return np.split(heads % rows, edges)[1:-1]
+        edges = np.searchsorted(heads, patients * np.arange(steps + 1))
+        return np.split(heads % patients, edges)[1:-1]

@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Annotated, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
+from fedstudy.data.records import Ints
 from fedstudy.models.training import Training
+from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
 _HIGHEST_ORDER = 63  # of Opacus's Renyi accountant
@@ -27,7 +30,7 @@ class Mechanism(NamedTuple):
 
 
 class DifferentialPrivacy(Settings):
-    """For each record, in each trained model."""
+    """For each patient, with all their records, in each trained model."""
 
     epsilon: Annotated[float, Field(gt=0, le=1_000)] = 8.0
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -42,9 +45,9 @@ class DifferentialPrivacy(Settings):
             raise ValueError(f"The accountant cannot show so small an epsilon at this delta. Give at least {least:g}.")
         return self
 
-    def mechanism(self, rows: int, training: Training) -> Mechanism:
-        """For a site with so many training rows. No method gives a site more than `training.epochs`."""
-        steps = steps_per_epoch(rows, training)
+    def mechanism(self, patients: int, training: Training) -> Mechanism:
+        """For a site with so many training patients. No method gives a site more than `training.epochs`."""
+        steps = steps_per_epoch(patients, training)
         return _calibrated(self.epsilon, self.delta, 1 / steps, steps * training.epochs)
 
     def spent(self, mechanisms: Iterable[Mechanism]) -> float:
@@ -53,9 +56,15 @@ class DifferentialPrivacy(Settings):
         return _epsilon(tuple(one._replace(steps=one.steps * count) for one, count in times), self.delta)
 
 
-def steps_per_epoch(rows: int, training: Training) -> int:
-    """As many as without privacy. Each takes a row with one over this probability, as Opacus's own loader does."""
-    return -(-rows // training.batch_size)
+def records_by_patient(inputs: Inputs, trial: int) -> Ints:
+    """How many of a trial's training rows each patient has. A patient's rows follow one another."""
+    assert inputs.patients is not None
+    return np.unique(inputs.patients[trial, : inputs.sizes[trial]], return_counts=True)[1]
+
+
+def steps_per_epoch(patients: int, training: Training) -> int:
+    """Each takes a patient with one over this probability, as Opacus's own loader does."""
+    return -(-patients // training.batch_size)
 
 
 @lru_cache(maxsize=4_096)

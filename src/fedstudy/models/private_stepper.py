@@ -1,5 +1,6 @@
-"""DP-SGD (Abadi et al. 2016) through Opacus, one trial after another."""
+"""DP-SGD (Abadi et al. 2016) through Opacus, one trial after another. Patients are sampled and clipped, not records."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,7 +17,7 @@ from fedstudy.models.keystream import Keystream
 from fedstudy.models.loss import row_losses
 from fedstudy.models.module_stepper import Learner, Learners, mixing_layers
 from fedstudy.models.network import Network, Start
-from fedstudy.models.privacy import DifferentialPrivacy, steps_per_epoch, using_opacus
+from fedstudy.models.privacy import DifferentialPrivacy, records_by_patient, steps_per_epoch, using_opacus
 from fedstudy.preprocess.pipeline import Inputs
 
 with using_opacus():
@@ -26,6 +27,7 @@ with using_opacus():
 
 # One trial's secret key for a purpose.
 Keys = Callable[..., bytes]
+Show = Callable[[Ints], Tensor]
 
 
 @contextmanager
@@ -42,61 +44,81 @@ def _one_core() -> Iterator[None]:
 class _KeyedOptimizer(DPOptimizer):  # type: ignore[misc]
     """Opacus would draw the noise from torch's Mersenne Twister, whose seed has 32 bits."""
 
-    stream: Keystream
+    keys: Keys  # of the coming step
 
     def add_noise(self) -> None:
+        # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
+        clipped = torch.cat([parameter.summed_grad.flatten() for parameter in self.params]).double().numpy()
+        scale = self.noise_multiplier * self.max_grad_norm
+        # The same noise on another sum, or at another scale, could be subtracted away. So both are in its key, and
+        # it is drawn afresh after any change to the arithmetic: another device, processor or library.
+        stream = Keystream(self.keys("noise", scale, hashlib.sha256(clipped.data).hexdigest()))
+        noised = torch.from_numpy(clipped + scale * stream.normal(len(clipped)))
         sizes = [parameter.numel() for parameter in self.params]
-        noise = torch.from_numpy(self.stream.normal(sum(sizes)) * (self.noise_multiplier * self.max_grad_norm))
-        for parameter, part in zip(self.params, torch.split(noise, sizes), strict=True):
-            # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
-            noised = parameter.summed_grad.cpu().double() + part.view_as(parameter)
-            parameter.grad = noised.to(parameter)
+        for parameter, part in zip(self.params, torch.split(noised, sizes), strict=True):
+            parameter.grad = part.view_as(parameter).to(parameter)
 
 
 class _PrivateLearner:
-    """One trial at one site."""
+    """One trial at one site. A patient's gradient is the mean of their records', so each patient weighs the same."""
 
-    def __init__(self, learner: Learner, start: Start, dp: DifferentialPrivacy, rows: int) -> None:
+    def __init__(self, learner: Learner, start: Start, dp: DifferentialPrivacy, records: Ints) -> None:
         if mixing := mixing_layers(learner.module):
             raise ValueError(f"Differential privacy cannot cover the layers {mixing}")
         ModuleValidator.validate(learner.module, strict=True)
         self._learner, self._training = learner, start.training
-        mechanism = dp.mechanism(rows, start.training)
+        self._records, self._first_rows = records, records.cumsum() - records  # by patient
+        mechanism = dp.mechanism(len(records), start.training)
         self._module: nn.Module = GradSampleModule(learner.module, loss_reduction="sum")
         self._optimiser = _KeyedOptimizer(
             learner.torch_optimiser,
             noise_multiplier=mechanism.noise_multiplier,
             max_grad_norm=dp.max_grad_norm,
             # The batch's true size would tell who is in it.
-            expected_batch_size=rows * mechanism.sample_rate,
+            expected_batch_size=len(records) * mechanism.sample_rate,
         )
 
-    def epoch(self, show: Callable[[Ints], Tensor], labels: Tensor, weights: Tensor, rate: float, keys: Keys) -> float:
-        """The mean loss of the rows that were drawn."""
-        batches = Keystream(keys("sampling")).poisson_batches(len(labels), steps_per_epoch(len(labels), self._training))
-        self._optimiser.stream = Keystream(keys("noise"))
-        total = 0.0
-        for rows in batches:
-            stop_if_cancelled()
+    def epoch(self, show: Show, labels: Tensor, weights: Tensor, rate: float, keys: Keys) -> float:
+        """The mean loss of the patients that were drawn."""
+        patients, total = len(self._records), 0.0
+        batches = Keystream(keys("sampling")).poisson_batches(patients, steps_per_epoch(patients, self._training))
+        for step, batch in enumerate(batches):
             self._optimiser.zero_grad(set_to_none=True)
-            if len(rows):
-                logits = self._module(show(rows)).cpu()
-                loss = (row_losses(logits, labels[rows], self._training) * weights[rows]).sum()
-                torch.autograd.backward(loss)
-                total += loss.item()
-            else:
-                # It is still a step, of noise alone. Not every layer can be run on no rows.
-                for parameter in self._optimiser.params:
-                    parameter.grad_sample = parameter.new_zeros(0, *parameter.shape)
+            total += self._find_gradients(batch, show, labels, weights)
+            self._optimiser.keys = partial(keys, step)
+            # An empty batch is still a step, of noise alone.
             self._optimiser.pre_step()
             # FedProx's and SCAFFOLD's terms come from noised weights, so they are added after clipping.
             self._learner.move(rate)
         drawn = sum(map(len, batches))
         return total / drawn if drawn else np.nan
 
+    def _find_gradients(self, batch: Ints, show: Show, labels: Tensor, weights: Tensor) -> float:
+        """Leaves one gradient for each patient of the batch, for Opacus to clip. Returns the sum of their losses."""
+        records, parameters, total = self._records[batch], self._optimiser.params, 0.0
+        owners = np.repeat(np.arange(len(batch)), records)
+        rows = np.arange(len(owners)) + (self._first_rows[batch] - (records.cumsum() - records))[owners]
+        shares = weights[rows] / torch.from_numpy(records[owners])
+        # On the CPU, where sums by index are always taken in the same order.
+        gradients = [torch.zeros(len(batch), *parameter.shape) for parameter in parameters]
+        # One patient can have thousands of records, and each record's gradient is as large as the model.
+        at_once = 2 * self._training.batch_size
+        for piece in (slice(first, first + at_once) for first in range(0, len(rows), at_once)):
+            stop_if_cancelled()
+            logits = self._module(show(rows[piece])).cpu()
+            loss = (row_losses(logits, labels[rows[piece]], self._training) * shares[piece]).sum()
+            torch.autograd.backward(loss)
+            total += loss.item()
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                gradient.index_add_(0, torch.from_numpy(owners[piece]), parameter.grad_sample.to(gradient))
+                parameter.grad_sample = None
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad_sample = gradient
+        return total
+
 
 class PrivateStepper(Learners):
-    """It is given no generator: the guarantee rests on the rows that it draws for itself."""
+    """It is given no generator: the guarantee rests on the patients that it draws for itself."""
 
     def __init__(self, network: Network, start: Start, dp: DifferentialPrivacy, keys: Sequence[Keys]) -> None:
         super().__init__(network, start)
@@ -112,11 +134,12 @@ class PrivateStepper(Learners):
         self._epochs.append(epoch)
         with nullcontext() if inputs.pixels else _one_core(), using_opacus():
             for trial in np.flatnonzero(inputs.sizes * active).tolist():
-                rows = int(inputs.sizes[trial])
                 if trial not in self._private:
-                    self._private[trial] = _PrivateLearner(self._learners[trial], self._start, self._dp, rows)
-                labels, keys = inputs.labels[trial, :rows], partial(self._keys[trial], self._epochs)
-                # Draws go by a record's place in its batch. Were they known, one record would change the others' parts.
+                    self._private[trial] = _PrivateLearner(
+                        self._learners[trial], self._start, self._dp, records_by_patient(inputs, trial)
+                    )
+                labels, keys = inputs.labels[trial, : inputs.sizes[trial]], partial(self._keys[trial], self._epochs)
+                # Draws go by place in the batch. Were they known, one patient would change the others' parts.
                 rng = np.random.default_rng(int.from_bytes(keys("augment")))
                 with seeded(int(rng.integers(2**63))):
                     losses[trial] = self._private[trial].epoch(
@@ -128,7 +151,7 @@ class PrivateStepper(Learners):
                     )
         return losses
 
-    def _shown(self, inputs: Inputs, trial: int, rng: np.random.Generator) -> Callable[[Ints], Tensor]:
+    def _shown(self, inputs: Inputs, trial: int, rng: np.random.Generator) -> Show:
         if inputs.pixels:
             return shown(self._learners[trial].module, inputs.pixels[trial], self._start.training, rng)
         return lambda rows: torch.from_numpy(inputs.features[trial, rows])

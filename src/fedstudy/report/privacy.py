@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View, groups_of, rows_of, site_name
 
-_SHOWN = ("site", "epsilon", "noise_multiplier", "sample_rate", "steps", "rows", "models", "total_epsilon")
-
 
 class Guarantee(NamedTuple):
     epsilon: float
@@ -25,12 +23,18 @@ def rounded_up(epsilon: float) -> str:
 
 
 def settings(view: View) -> dict[str, Any]:
-    """Those of [privacy] that are on."""
-    return {key: value for key, value in view.settings.get("privacy", {}).items() if value}
+    """The protections of [privacy] that are on."""
+    given = view.settings.get("privacy", {})
+    return {key: given[key] for key in ("secure_sum", "dp") if given.get(key)}
 
 
 def covered(view: View) -> list[str]:
     return list(view.tables.privacy["method"].unique())
+
+
+def unit(view: View) -> str:
+    """Whom an epsilon is for. Results that name no patients were trained record by record."""
+    return "record" if view.tables.privacy["patients"].isna().any() else "patient"
 
 
 def of_one_model(view: View) -> Guarantee:
@@ -47,15 +51,17 @@ def of_every_model(view: View) -> Guarantee:
 def budgets(view: View) -> Table:
     """Arms whose figures are the same share their rows."""
     arms: dict[tuple[tuple[Any, ...], ...], list[str]] = {}
+    size, heading = ("patients", "Training patients") if unit(view) == "patient" else ("rows", "Training rows")
+    shown = ("site", "epsilon", "noise_multiplier", "sample_rate", "steps", size, "models", "total_epsilon")
     for (arm,), table in groups_of(view.tables.privacy, "method").items():
-        arms.setdefault(tuple(rows_of(table, *_SHOWN)), []).append(arm)
+        arms.setdefault(tuple(rows_of(table, *shown)), []).append(arm)
     lines = []
     for sites, names in arms.items():
         lines.append(Row(", ".join(names), []))
         for site, epsilon, noise, rate, *counts, total in sites:
             texts = [rounded_up(epsilon), f"{noise:.2f}", f"{rate:.3g}", *(f"{count:,.0f}" for count in counts)]
             lines.append(Row(site_name(site), [Cell(text) for text in (*texts, rounded_up(total))]))
-    columns = ["ε of one model", "Noise multiplier", "Sample rate", "Steps", "Training rows", "Models", "ε of all"]
+    columns = ["ε of one model", "Noise multiplier", "Sample rate", "Steps", heading, "Models", "ε of all"]
     return Table("Site", columns, lines)
 
 

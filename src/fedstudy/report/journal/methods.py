@@ -206,7 +206,7 @@ class Methods:
         if "dp" in on and set(privacy.covered(self.view)) & set(self.view.arms):
             texts.append(
                 f"Networks were trained by DP-SGD with gradients clipped to {on['dp']['max_grad_norm']:g}, at "
-                f"{privacy.of_one_model(self.view)} for each model and record."
+                f"{privacy.of_one_model(self.view)} for each model and {privacy.unit(self.view)}."
             )
         return _joined(*texts)
 
