@@ -14,6 +14,9 @@ COLUMNS = {
     "stage": {"type": "category", "levels": ["I", "II", "III"], "ordered": True},
 }
 
+# For a test of arithmetic against a library that knows no disclosure rules.
+NO_RULES = {"min_count": 1, "min_rows": 1}
+
 
 def patients(sizes=None, seed=0, classes=("no", "yes"), gaps=0.05):
     """One row for each patient. Age and stage predict the outcome; `sizes` is patients by hospital."""

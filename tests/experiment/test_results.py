@@ -174,7 +174,7 @@ def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeyp
     evaluation = {"repeats": 5, "validation": 0.2, "test_sites": ["west"]}
     study = write_study(tmp_path, methods={"transfer": {}, "fedavg": {}}, training=training, evaluation=evaluation)
     whole = train(study, tmp_path / "whole")
-    monkeypatch.setattr(plan, "BATCH_BYTES", 1_300_000)
+    monkeypatch.setattr("fedstudy.experiment.batches.BATCH_BYTES", 1_300_000)
     survey = plan.plan_file(study, {}).surveys[0]
     assert list(map(len, plan.batches(survey, survey.variant.arms["fedavg"]))) == [1, 2, 2]
     cut = train(study, tmp_path / "cut")

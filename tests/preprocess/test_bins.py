@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from searches import searched
 
-from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
+from fedstudy.federation.limits import Rules
 from fedstudy.models.boosting import Boosting
 from fedstudy.preprocess.bins import BEYOND, Bins, singles
 from fedstudy.preprocess.pipeline import Pipeline
@@ -15,13 +16,10 @@ RNG = np.random.default_rng(0)
 
 
 def fitted(*sites, bins=256):
-    pipeline = Pipeline(SCHEMA, Preprocess(impute="none", scale="none"), None, Boosting(bins=bins).steps)
-    dealt = [Rows(np.array(values, float)[:, None], *np.zeros((4, len(values)), int)) for values in sites]
-    state = {}
-    for step in pipeline.steps():
-        sums = [step.summarise(state, rows) for rows in dealt]
-        state = step.update(state, {name: sum(each[name].astype(float) for each in sums) for name in sums[0]})
-    return Bins(state["edges"])
+    settings = Preprocess(impute="none", scale="none")
+    pipeline = Pipeline(SCHEMA, settings, None, Boosting(bins=bins).steps, rules=Rules(min_count=5))
+    state = {"centre": np.zeros((1, 1)), "factor": np.ones((1, 1))}
+    return Bins(searched(pipeline.steps()[-1], sites, state)["edges"])
 
 
 def edges(*sites, bins=256):
@@ -48,9 +46,9 @@ def test_bins_hold_about_equal_rows(values, bins):
 
 
 def test_each_common_value_gets_a_bin_with_round_edges_between():
-    ages = np.repeat(np.arange(18.0, 100), RNG.integers(5, 300, 82))
+    ages = np.repeat(np.arange(18.0, 100), RNG.integers(9, 300, 82))
     np.testing.assert_array_equal(edges(ages), np.arange(18.5, 99))
-    np.testing.assert_array_equal(edges([0] * 100_000 + [1] * 6 + [2] * 6), [0.5, 1.5])
+    np.testing.assert_array_equal(edges([0] * 100_000 + [1] * 9 + [2] * 9), [0.5, 1.5])
 
 
 def test_a_crowded_value_leaves_its_share_of_bins_to_the_rest():
@@ -59,11 +57,13 @@ def test_a_crowded_value_leaves_its_share_of_bins_to_the_rest():
 
 @pytest.mark.parametrize("decimals", [0, 1, 2, 3, 9])
 @pytest.mark.parametrize("rows", [30, 400, 30_000])
-def test_no_edge_is_a_patients_value(decimals, rows):
+def test_edges_are_round_numbers_that_owe_nothing_to_a_patients_last_digits(decimals, rows):
     values = np.random.default_rng(rows).normal(120, 20, rows).round(decimals)
     found = edges(values)
     assert 3 <= len(found) < rows / 5
-    assert not np.isin(found, values.astype(np.float32)).any()
+    # Everyone who is alone in a value, and not at an edge, moves a little.
+    lone = (np.unique(values, return_counts=True)[1] == 1)[np.unique(values, return_inverse=True)[1]]
+    np.testing.assert_array_equal(edges(values + 1e-7 * lone), found)
 
 
 @pytest.mark.parametrize("values", [[], [np.nan] * 9, [7] * 90, [1, 2, 3]])

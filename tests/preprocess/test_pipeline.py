@@ -2,23 +2,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from consortium import Consortium
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler, TargetEncoder
-from studies import COLUMNS, patients, write_study
+from studies import COLUMNS, NO_RULES, patients, write_study
 
 from fedstudy.data.records import Part, Rows
 from fedstudy.federation.wire import pick
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.ranks import middle, rank_search
 
 
 class Fitted:
     """Preprocessing fitted across sites, beside the pooled training rows that it never saw as one."""
 
-    def __init__(self, tmp_path, table=None, data=None, **preprocess):
-        self.sites = Consortium(write_study(tmp_path, table, preprocess=preprocess, data=data or {}))
+    def __init__(self, tmp_path, table=None, data=None, privacy=None, **preprocess):
+        self.sites = Consortium(write_study(tmp_path, table, preprocess=preprocess, data=data or {}, privacy=privacy))
         self.pipeline = Pipeline(self.sites.variant.schema, self.sites.variant.arms["fedavg"].preprocess)
         self.state = pick(self.sites.run("fedavg").shared_preprocessing(), 1)
         self.train, self.test = (
@@ -30,26 +27,13 @@ class Fitted:
         return self.pipeline.apply(self.state, np.array(features, dtype=float), groups)
 
 
-@given(
-    st.lists(st.floats(-1e300, 1e300) | st.sampled_from([0.0, 1.0, np.nan]), min_size=1, max_size=30),
-    st.integers(0, 30),
-)
-def test_the_median_over_two_sites_is_the_pooled_one_exactly(values, cut):
-    values = np.array([*values, 2.5])[:, None]
-    sites = [Rows(part, *[np.zeros(len(part), int)] * 4) for part in np.split(values, [cut])]
-    state = {"recorded": (~np.isnan(values)).sum(axis=0)}
-    for step in rank_search("middle", [0], middle):
-        state = step.update(state, {"below": sum(step.summarise(state, site)["below"] for site in sites)})
-    assert state["middle"].mean() == np.nanmedian(values)
-
-
 @pytest.mark.parametrize("impute", ["median", "mean"])
 @pytest.mark.parametrize(("scale", "scaler"), [("standard", StandardScaler), ("minmax", MinMaxScaler)])
 def test_numbers_equal_scikit_learn_on_the_pooled_training_rows(tmp_path, impute, scale, scaler):
     table = patients(gaps=0.2)
     table.loc[table["hospital"] == "west", "dose"] += 40  # a median of medians would now be far off
     table["age"] += 1e9  # and raw squares would cancel
-    fitted = Fitted(tmp_path, table, impute=impute, scale=scale)
+    fitted = Fitted(tmp_path, table, privacy=NO_RULES, impute=impute, scale=scale)
     imputer = SimpleImputer(strategy=impute).fit(fitted.train.features[:, :2])
     reference = scaler().fit(imputer.transform(fitted.train.features[:, :2]))
     expected = reference.transform(imputer.transform(fitted.test.features[:, :2]))

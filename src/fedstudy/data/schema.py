@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedstudy.data.codes import Spelling, distinct
+from fedstudy.data.records import Ints
 from fedstudy.settings import Settings
 
 MAX_CLASSES = 100
@@ -72,3 +74,8 @@ class Schema(Settings):
     def categories(self) -> list[int]:
         """Positions of the category columns."""
         return [at for at, column in enumerate(self.columns.values()) if column.type == "category"]
+
+    @property
+    def level_starts(self) -> Ints:
+        """Where each column's levels begin in one list of all levels. The last entry is their number."""
+        return np.cumsum([0, *(len(column.levels) for column in self.columns.values())])

@@ -14,12 +14,12 @@ from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import FINE, Counts, shared_grid
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.scoring import CountScores, defined_mean
+from fedstudy.experiment.batches import batches
 from fedstudy.experiment.deployment import keep_at_sites
 from fedstudy.experiment.examination import Examination, with_thresholds
 from fedstudy.experiment.illustration import draw_examples
 from fedstudy.experiment.joining import earlier, save_origin
 from fedstudy.experiment.outcome import Outcome
-from fedstudy.experiment.plan import batches
 from fedstudy.experiment.saved_model import save_model
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.remote import Remote
@@ -29,6 +29,7 @@ from fedstudy.federation.wire import Array, Message, State
 from fedstudy.files import folder_name
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
+from fedstudy.methods.standing import standing_alone
 from fedstudy.models.logistic import Logistic
 from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.problems import listing
@@ -155,8 +156,10 @@ class Fitting:
 
     def _save(self, run: Run, fitted: Fitted) -> dict[str, Predictor]:
         """Returns the first trial's predictors, by site or under ALL."""
+        # Models get passed on, so one that rests on too few patients is not saved.
+        safe = standing_alone(replace(run, trials=run.trials[:1])) if run.arm.method.is_solitary else run.sites
         if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
-            keep_at_sites(self.federation, run.arm.name, fitted.own, run.trials[0])
+            keep_at_sites(self.federation, run.arm.name, {site: fitted.own[site] for site in safe}, run.trials[0])
             return {}
         folder = self.models / folder_name(run.arm.name)
         predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
@@ -164,8 +167,8 @@ class Fitting:
             save_origin(folder, self.survey, run.arm, fitted, run.trials[0])
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
         for site, predictor in saved.items():
-            home = folder if fitted.shared else folder / folder_name(site)
-            self._write(home, run, predictor)
+            if fitted.shared or site in safe:
+                self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
         return saved
 
     def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:

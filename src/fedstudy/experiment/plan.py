@@ -1,7 +1,6 @@
 """Reads all of a study's data and trains nothing: every problem at once, or the work to be done."""
 
 import json
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from fedstudy.data.records import Part
-from fedstudy.data.splits import Trial
 from fedstudy.engine import OnWait
 from fedstudy.evaluation.copies import AT_OTHER_SITES
-from fedstudy.evaluation.counts import FINE
 from fedstudy.experiment.deployment import Deployment, deployed
 from fedstudy.experiment.joining import earlier
+from fedstudy.experiment.screening import screened
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.starts import network_problems
 from fedstudy.experiment.survey import Survey, surveyed
@@ -26,16 +24,12 @@ from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
-from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.checks import check_sites
 from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
 from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Study, Variant
-
-# A constant, not the machine's free memory, because the size of a batch can change rounding.
-BATCH_BYTES = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +71,11 @@ def plan(study: Study) -> Plan:
         simulations.append(reader.simulation(variant.origin))
         return _survey(variant, simulations[-1])
 
-    return Plan(study, _checked_surveys(study, survey), simulations)
+    def screen(survey: Survey) -> Survey:
+        with tempfile.TemporaryDirectory() as stores:
+            return screened(survey, lambda variant: simulations[-1].open(variant, Path(stores)))
+
+    return Plan(study, _checked_surveys(study, survey, screen), simulations)
 
 
 @contextmanager
@@ -93,10 +91,15 @@ def planned(
 
 
 def plan_deployed(deployment: Deployment) -> Plan:
-    return Plan(deployment.study, _checked_surveys(deployment.study, deployment.survey), [], deployment)
+    def screen(survey: Survey) -> Survey:
+        return screened(survey, lambda variant: (deployment.open(replace(survey, variant=variant), ""), None))
+
+    return Plan(deployment.study, _checked_surveys(deployment.study, deployment.survey, screen), [], deployment)
 
 
-def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[Survey]:
+def _checked_surveys(
+    study: Study, survey: Callable[[Variant], Survey], screen: Callable[[Survey], Survey]
+) -> list[Survey]:
     """Raises the problems of every variant together."""
     surveys, problems = [], {}
     for variant in study.variants:
@@ -104,31 +107,13 @@ def _checked_surveys(study: Study, survey: Callable[[Variant], Survey]) -> list[
             surveys.append(survey(variant))
             each = (replace(surveys[-1], variant=possible) for possible in surveys[-1].variant.possible)
             problems[variant.name] = [problem for one in each for problem in _problems(one)]
+            if not problems[variant.name]:
+                surveys[-1] = screen(surveys[-1])
         except StudyError as error:
             problems[variant.name] = list(error.problems)
     if found := by_scope(problems) + list(network_problems(study, fetch=True)):
         raise StudyError(*found)
     return surveys
-
-
-def batches(survey: Survey, arm: Arm) -> list[list[Trial]]:
-    """The trials in as few even batches as the memory budget allows."""
-    schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
-    if schema.kind != "table":
-        return [[trial] for trial in trials]
-    width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
-    parameters, units = arm.model.size(width, classes)
-    rows = sum(site.size for site in survey.sites.values())
-    if arm.training.balance:
-        # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
-        rows *= 1 + (
-            math.ceil(classes / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
-        )
-    # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
-    each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
-    each += 32 * parameters * len(survey.training) * isinstance(arm.method, Ensemble)
-    count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
-    return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
 
 
 def _survey(variant: Variant, simulation: Simulation) -> Survey:

@@ -11,10 +11,11 @@ from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.methods.best import Best, where_trials
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
-from fedstudy.methods.history import during, extended
+from fedstudy.methods.history import during, extended, of_parts
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
 from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePredictor, own_name
 from fedstudy.methods.site_training import SiteTraining
+from fedstudy.methods.standing import curve_parts
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Predictor
@@ -48,6 +49,9 @@ class TrainAlone(AloneTask, Task[Progress]):
     """Reads version `round - 1` and writes version `round`. The last round also writes the predictor."""
 
     release: ClassVar[Release] = "summary"
+    leaves: ClassVar = (
+        "the loss of its own network in each round, if it has enough patients, and the epoch that it kept"
+    )
 
     round: int
     epochs: int
@@ -77,7 +81,8 @@ class TrainAlone(AloneTask, Task[Progress]):
                 site.store.add(name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
             site.store.add(this, version.lean())
         site.store.discard(earlier)
-        return version.progress
+        history = of_parts(version.progress.history, curve_parts(site, self.trials))
+        return version.progress.model_copy(update={"history": history})
 
     def _first(self, site: Site) -> _Version:
         arm = site.arm(self.arm, Arm)
@@ -140,6 +145,7 @@ class SumAlone(AloneTask, Task[Remarks]):
     """Makes all of a summed model's passes, or all of its trees, at one site, and writes the predictor."""
 
     release: ClassVar[Release] = "summary"
+    leaves: ClassVar = "whether the fit of its own model went wrong, if it has enough patients"
 
     sites: int
 
@@ -148,7 +154,7 @@ class SumAlone(AloneTask, Task[Remarks]):
         fit = self._boost if isinstance(arm.model, Boosting) else self._fit
         predictor = site.store.find(self.name_at(site), Predictor) or fit(site, arm)
         site.store.add(self.name_at(site), predictor)
-        return Remarks(texts=arm.model.remarks(predictor.weights))
+        return Remarks(texts=arm.model.remarks(predictor.weights) * ("train" in curve_parts(site, self.trials)))
 
     def _boost(self, site: Site, arm: Arm) -> Predictor:
         pipeline, borrowed, trials = arm.pipeline(site.schema), self.borrowed, self.trials
@@ -234,5 +240,5 @@ def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
 def release(run: Run, fitted: Fitted) -> dict[str, Predictor]:
     """The sites' own predictors, brought to the coordinator."""
     return run.federation.ask(
-        {site: ReleasePredictor(arm=run.arm.name, name=name) for site, name in fitted.own.items()}
+        {site: ReleasePredictor(arm=run.arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}
     )

@@ -28,22 +28,27 @@ from fedstudy.problems import Problem
 
 TUNING = "tuning_"  # before the parts' names in the history
 _BASE_SHARE = 0.7  # of the progress bar
+_EQUAL = "No site has {} validation patients to judge the copies by in some or all trials, so their votes are equal."
 
 
 class Rating(Message):
-    scores: Array  # [trial]; NaN without validation rows
+    scores: Array  # [trial]; NaN with too few validation patients
 
 
 class RateCopy(Task[Rating]):
     release: ClassVar = "summary"
+    leaves: ClassVar = "each copy's macro F1 on its validation patients, if it has enough"
 
     arm: str
     trials: list[Trial]
     predictor: Predictor
 
     def run(self, site: Site) -> Rating:
-        scored = scored_rows(site, site.arm(self.arm, Arm), self.trials, self.predictor, Part.VALIDATION)
-        return Rating(scores=np.array([METRICS["f1_macro"].compute(Marks.of(*rows).count()) for rows in scored]))
+        arm = site.arm(self.arm, Arm)
+        scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)
+        scores = [METRICS["f1_macro"].compute(Marks.of(*rows).count()) for rows in scored]
+        patients = np.array([len(np.unique(site.rows(trial, Part.VALIDATION).patients)) for trial in self.trials])
+        return Rating(scores=np.where(patients >= arm.rules.min_rows, scores, np.nan))
 
 
 def votes_of(scores: Floats, otherwise: Floats) -> Floats:
@@ -97,6 +102,7 @@ class Ensemble(Method):
             kept=base.kept | tuned.kept,
             tally=Tally(copies=list(copies), scores=scores | {ALL: overall}, votes=votes),
             base=base.shared,
+            remarks=[_EQUAL.format(run.arm.rules.min_rows)] * bool(np.isnan(overall).any()),
         )
 
     def _base(self, run: Run) -> Fitted:

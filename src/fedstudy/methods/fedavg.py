@@ -1,6 +1,6 @@
 """Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -12,14 +12,15 @@ from fedstudy.data.records import Floats, Ints, Mask, Part
 from fedstudy.data.splits import Trial, share_of
 from fedstudy.evaluation.counts import FINE, Counts, shared_grid
 from fedstudy.evaluation.metrics import METRICS, ratio
-from fedstudy.evaluation.scoring import CountScores
+from fedstudy.evaluation.scoring import CountScores, added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Array, Message, State, pick
 from fedstudy.methods.best import Best
-from fedstudy.methods.history import during, extended
+from fedstudy.methods.history import during, extended, of_parts, part_of
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
+from fedstudy.methods.standing import AskStanding, curve_parts
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Start
 from fedstudy.models.training import Training
@@ -36,6 +37,11 @@ def by_trial(array: Floats, factors: NDArray[Any]) -> Floats:
 class RoundFigures(Message):
     figures: State  # "PART/METRIC": [trial]
     rows: State  # by PART: [trial]
+
+    def weighted(self) -> State:
+        """The rows, and the means among the figures as sums over them."""
+        means = (name for name in self.figures if name.endswith(("/loss", "/accuracy")))
+        return self.rows | {name: np.nan_to_num(self.figures[name]) * self.rows[part_of(name)] for name in means}
 
 
 class Trained(NamedTuple):
@@ -62,6 +68,7 @@ class TrainRound(_RoundTask, Task[Sums]):
     """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
 
     release: ClassVar[Release] = "sum"
+    leaves: ClassVar[str] = "the change that training on its patients makes to the shared network"
     limbs: ClassVar[int] = 2
 
     chosen: Array  # [trial]: whether the site takes part
@@ -95,25 +102,42 @@ class TrainRound(_RoundTask, Task[Sums]):
         return Trained(sums, moved, sizes, best.epoch if watched else np.full(len(sizes), epochs))
 
 
-class ReviewRound(_RoundTask, Task[RoundFigures]):
+class _Reviewing(_RoundTask):
     """The site's training loss in a round, and how the round's shared model does on its validation rows."""
 
-    release: ClassVar[Release] = "summary"
+    parts: list[str]
 
-    def run(self, site: Site) -> RoundFigures:
-        idle = RoundFigures(
-            figures={"train/loss": np.full(len(self.trials), np.nan)},
-            rows={"train": np.zeros(len(self.trials))},
-        )
+    def figures(self, site: Site, parts: Collection[str]) -> RoundFigures:
+        """NaN, and no rows, for the other parts."""
+        nothing = np.full(len(self.trials), np.nan)
+        idle = RoundFigures(figures={"train/loss": nothing}, rows={"train": np.zeros(len(self.trials))})
         trained = site.store.find(self.version(), RoundFigures) or idle
         site.store.discard(self.version(rounds_ago=1))
         arm = site.arm(self.arm, Arm)
-        rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
+        training = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
+        figures = trained.figures | training.validate(self.shared.weights, arm.training.watched)
+        rows = trained.rows | {"validation": np.array([len(site.rows(one, Part.VALIDATION)) for one in self.trials])}
         return RoundFigures(
-            figures=trained.figures | rows.validate(self.shared.weights, arm.training.watched),
-            rows=trained.rows
-            | {"validation": np.array([len(site.rows(trial, Part.VALIDATION)) for trial in self.trials])},
+            figures=of_parts(figures, parts), rows={part: own * (part in parts) for part, own in rows.items()}
         )
+
+
+class ReviewRound(_Reviewing, Task[RoundFigures]):
+    release: ClassVar[Release] = "summary"
+    leaves: ClassVar = "its loss in each round of training, if every site has enough patients to show one"
+
+    def run(self, site: Site) -> RoundFigures:
+        return self.figures(site, set(self.parts) & set(curve_parts(site, self.trials)))
+
+
+class SumRound(_Reviewing, Task[Sums]):
+    """For the parts in which some site has too few patients to show its own figures."""
+
+    release: ClassVar[Release] = "sum"
+    leaves: ClassVar = "its patients' summed loss in each round of training"
+
+    def run(self, site: Site) -> Sums:
+        return Sums(arrays=self.figures(site, self.parts).weighted())
 
 
 class _Checkpoint(Message):
@@ -129,7 +153,7 @@ class FedAvg(Method):
     weighting: Literal["samples", "equal"] = "samples"
     server_rate: Annotated[float, Field(gt=0)] = 1.0
 
-    tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound)
+    tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound, SumRound)
 
     def pull(self) -> float:
         """How strongly a site's weights are drawn back to the shared ones."""
@@ -168,21 +192,24 @@ class FedAvg(Method):
                 round=0, weights=weights, best=Best.before_training(weights, len(run.trials)), history={}
             )
         rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
+        standings = run.federation.ask(dict.fromkeys(run.sites, AskStanding(arm=run.arm.name, trials=run.trials)))
+        # One site's figures are the total less the others', so all sites show theirs or none does.
+        shown = [part for part in ("train", "validation") if all(part in one.curves for one in standings.values())]
         while reached.round < rounds and reached.best.active.any():
             with during(run.arm.name, reached.round + 1):
-                reached = self._round(run, preprocessing, reached)
+                reached = self._round(run, preprocessing, reached, shown)
             run.checkpoints.save(name, reached)
             run.advance(reached.round / rounds)
         shared = Predictor(preprocessing=preprocessing, weights=reached.best.weights)
         return Fitted(shared=shared, history=reached.history, kept={ALL: reached.best.epoch})
 
-    def _round(self, run: Run, preprocessing: State, before: _Checkpoint) -> _Checkpoint:
+    def _round(self, run: Run, preprocessing: State, before: _Checkpoint, shown: list[str]) -> _Checkpoint:
         number, active, training = before.round + 1, before.best.active, run.arm.training
         shared = Predictor(preprocessing=preprocessing, weights=before.weights)
         chosen = {site: trials & active for site, trials in self._participants(run, number).items()}
         sums = run.federation.total(self.round_tasks(run, number, shared, before.memory, chosen))
         weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
-        figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights))
+        figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights), shown)
         return _Checkpoint(
             round=number,
             weights=weights,
@@ -215,18 +242,23 @@ class FedAvg(Method):
         }, memory
 
 
-def _review(run: Run, number: int, shared: Predictor) -> dict[str, State]:
+def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
     """The round's figures at each site, and over all of them."""
-    replies = run.federation.ask(
-        dict.fromkeys(run.sites, ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared))
-    )
-    overall = {}
-    for name in (name for name in next(iter(replies.values())).figures if name.endswith(("/loss", "/accuracy"))):
-        means = np.array([reply.figures[name] for reply in replies.values()])
-        rows = np.array([reply.rows[name.partition("/")[0]] for reply in replies.values()])
-        overall[name] = ratio(np.nansum(means * rows, axis=0), rows.sum(axis=0))
+    review = ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, parts=shown)
+    replies = run.federation.ask(dict.fromkeys(run.sites, review))
+    parts = [reply.weighted() for reply in replies.values()]
+    # Without the screening's word, nobody knows whether all sites together have enough patients.
+    validates = shared.preprocessing.get("validates", np.full(len(run.trials), "validation" in shown)).all()
+    summable = ["train"] * ("validates" in shared.preprocessing) + ["validation"] * bool(validates)
+    if others := [part for part in summable if part not in shown]:
+        parts.append(run.federation.total(dict.fromkeys(run.sites, SumRound(**dict(review) | {"parts": others}))))
+    sums = added(parts)
+    overall = {name: ratio(sums[name], sums[part_of(name)]) for name in sums if "/" in name}
+    overall = of_parts(overall, ["train", "validation"] if validates else ["train"])
     watched, classes = run.arm.training.watched, len(run.schema.classes)
-    if watched and watched != "loss":
+    if watched and not validates:
+        overall[f"validation/{watched}"] = overall["validation/loss"]
+    elif watched and watched != "loss":
         bins = FINE if METRICS[watched].needs_scores else 0
         task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
         cells = run.federation.total(dict.fromkeys(run.sites, task))["cells"]

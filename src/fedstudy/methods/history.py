@@ -1,6 +1,6 @@
 """Figures by round, for the training curves."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,6 +15,15 @@ def extended(history: State, figures: State, active: Mask) -> State:
     """[round, trial] arrays with one more round. A trial that had stopped gets NaN."""
     latest = {name: np.where(active, values, np.nan)[None] for name, values in figures.items()}
     return {name: np.concatenate([history[name], row]) if history else row for name, row in latest.items()}
+
+
+def part_of(figure: str) -> str:
+    return figure.partition("/")[0]
+
+
+def of_parts(figures: State, parts: Collection[str]) -> State:
+    """With NaN in place of the other parts' figures."""
+    return {name: own if part_of(name) in parts else np.full(own.shape, np.nan) for name, own in figures.items()}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -95,6 +95,12 @@ class Arm(Recipe):
     name: str
     method: SerializeAsAny[Method]
     base: "Arm | None" = None  # of an ensemble
+
+    def pipeline(self, schema: Schema) -> Pipeline:
+        pipeline, moments = super().pipeline(schema), 0
+        if self.method.takes_totals and schema.kind == "table":
+            moments = max(self.model.second_moments(pipeline), pipeline.width if self.preprocess.drop_correlated else 0)
+        return replace(pipeline, moments=moments, solitary=self.method.is_solitary)
 
     @property
     def takes_totals(self) -> bool:

@@ -12,6 +12,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message, State
 from fedstudy.methods.method import Arm, Method
+from fedstudy.methods.standing import stands_alone
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Model, Predictor
 from fedstudy.models.network import Network
@@ -52,8 +53,8 @@ class Borrowed(Message):
 
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
         # Under dp the labels must not decide whether the model moves.
-        always = not self.visiting or pipeline.private
-        return np.array([always or len(set(rows.labels)) > 1 for rows in pipeline.sifting(site).curated(trials)])
+        classes = 2 if self.visiting and not pipeline.private else 1
+        return np.array([len(set(rows.labels)) >= classes for rows in pipeline.sifting(site).curated(trials)])
 
     def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
         fitted = self.predictor.preprocessing
@@ -95,8 +96,10 @@ class AloneTask(Message):
 
 class ReleasePredictor(Task[Predictor]):
     release: ClassVar = "model"
+    leaves: ClassVar = "a model as training on its patients left it, with the scaling of its inputs"
 
     arm: str
+    trials: list[Trial]
     name: str
 
     def within(self, site: Site) -> bool:
@@ -106,7 +109,9 @@ class ReleasePredictor(Task[Predictor]):
         """By the arm's method. A simulation also takes local models, to save them and to test them elsewhere."""
         arm = site.arm(self.arm, Arm)
         continued = self.name.startswith(f"recipe {arm.recipe_digest()}, continued by {arm.name} from epoch ")
-        return arm.method.may_release(site.name, continued)
+        # A model that it continues has learnt nothing from too few patients. One that it trains alone has.
+        crowded = self.name.startswith(own_name(arm, self.trials, None)) and stands_alone(site, arm, self.trials)
+        return arm.method.may_release(site.name, continued) and (continued or crowded)
 
     def run(self, site: Site) -> Predictor:
         return site.store.read(self.name, Predictor)

@@ -13,7 +13,7 @@ from fedstudy.data.records import Mask
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import Message, State, pick
-from fedstudy.methods.fedavg import FedAvg, ReviewRound, TrainRound, by_trial
+from fedstudy.methods.fedavg import FedAvg, ReviewRound, SumRound, TrainRound, by_trial
 from fedstudy.methods.method import Arm, Run, network_of
 from fedstudy.models.model import Predictor
 from fedstudy.models.training import Training
@@ -28,6 +28,8 @@ class _Control(Message):
 
 class ScaffoldRound(TrainRound):
     """Reads the site's variate of the round before, and writes this round's."""
+
+    leaves: ClassVar = "the change that training on its patients makes to the shared network, and its mean gradient"
 
     control: State
 
@@ -60,7 +62,7 @@ class ScaffoldRound(TrainRound):
 
 
 class Scaffold(FedAvg):
-    tasks: ClassVar = (ScaffoldRound, ReviewRound)
+    tasks: ClassVar = (ScaffoldRound, ReviewRound, SumRound)
 
     def training_problems(self, training: Training) -> Iterator[Problem]:
         if training.optimizer != "sgd":

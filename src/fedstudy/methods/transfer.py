@@ -10,6 +10,7 @@ from fedstudy.data.codes import Spelling, code
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
 from fedstudy.methods.own_model import Borrowed, freeze_problems
+from fedstudy.methods.standing import standing_alone
 from fedstudy.models.model import Continuing, Model
 from fedstudy.problems import Problem, suggest
 
@@ -30,7 +31,7 @@ class Transfer(Method):
         return continued or self.source == LARGEST or code(self.source) == code(site)
 
     def fit(self, run: Run) -> Fitted:
-        by_code = {code(site): site for site in sorted(run.sites, key=code)}
+        by_code = {code(site): site for site in sorted(standing_alone(run), key=code)}
         # While a named source is left out, the largest stands in.
         named = None if self.source == LARGEST else by_code.get(code(self.source))
         source = named or max(by_code.values(), key=run.sites.__getitem__)

@@ -14,7 +14,7 @@ from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
 from fedstudy.preprocess.bins import edge_search, grid_size
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.step import FromSums
+from fedstudy.preprocess.step import Step
 
 _CELLS_AT_ONCE = 1 << 20  # in one trial's reply, at 16 bytes each
 
@@ -35,7 +35,7 @@ class Boosting(Summable, Continuing):
     def usual_preprocess(self) -> dict[str, Any]:
         return {"impute": "none", "scale": "none"}
 
-    def steps(self, pipeline: Pipeline) -> list[FromSums]:
+    def steps(self, pipeline: Pipeline) -> list[Step]:
         return edge_search(pipeline, self.bins)
 
     def preparation(self) -> str:

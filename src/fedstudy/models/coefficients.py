@@ -10,7 +10,6 @@ from fedstudy.data.records import Floats
 from fedstudy.federation.wire import State
 from fedstudy.models.logistic import Logistic, collapsed, runaway, variances
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.scale import centre_and_factor
 from fedstudy.problems import listing
 
 _Z = float(ndtri(0.975))
@@ -44,6 +43,7 @@ def coefficients(
     columns = [""] * (len(names) - len(columns)) + columns
     dropped = pipeline.dropped(preprocessing)
     stand_ins = {dropped[column]: column for column in matched if column in dropped}
+    screened, including = _screened(pipeline, preprocessing)
     shift = preprocessing.get("shift", np.zeros(len(pipeline.schema.classes)))
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
         matrix = np.kron(np.eye(len(state["parameters"]))[at], np.array(contrasts))
@@ -57,7 +57,9 @@ def coefficients(
         for name, column, estimate, error, obstacle, doubt in zip(
             names, columns, estimates, errors, obstacles, doubts, strict=True
         ):
-            if column in dropped:
+            if name in screened:
+                obstacle = screened[name]
+            elif column in dropped:
                 obstacle = f"dropped as nearly a duplicate of {dropped[column]}"
             elif column in matched:
                 obstacle = "controls were matched on it, which removes its effect"
@@ -68,16 +70,31 @@ def coefficients(
                 ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
                 p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
             note = obstacle or doubt or ("cluster-robust" if state["clustered"] else "")
+            note = "; ".join(filter(None, [note, "" if obstacle else including.get(name, "")]))
             yield Coefficient(name, estimate, error, ratio, low, high, p, outcome, note)
+
+
+def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
+    """By term: why the disclosure rules leave it without an estimate, and which rare levels it includes."""
+    if (screening := pipeline.screening) is None:
+        return {}, {}
+    names, least = np.array(pipeline.names()), pipeline.rules.min_count
+    unused = f"left out: under {least} training patients differ from the rest in it"
+    lacking = dict.fromkeys(names[~preprocessing["used"][pipeline.owners]].tolist(), unused)
+    guests: dict[str, list[str]] = {}
+    for column, level, home in screening.homes(preprocessing):
+        lacking[f"{column}={level}"] = f"merged into {home}, as it has under {least} training patients"
+        guests.setdefault(f"{column}={home}", []).append(level)
+        if level == pipeline.schema.columns[column].levels[0]:
+            lacking[f"{column}={home}"] = f"the reference, together with {level}, which is too rare to stand alone"
+    return lacking, {name: f"includes {listing(levels)}" for name, levels in guests.items()}
 
 
 def _terms(
     model: Logistic, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
 ) -> Iterator[tuple[str, Floats]]:
     """Each term as a weighted sum of one class's parameters, which undoes the scaling."""
-    centre, factor = (
-        part[state["used"]] for part in centre_and_factor(pipeline.schema, pipeline.settings, preprocessing)
-    )
+    centre, factor = (preprocessing[name][state["used"]] for name in ("centre", "factor"))
     shares = state["site_shares"]
     yield "intercept", np.concatenate([shares, -centre * factor])
     if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1:

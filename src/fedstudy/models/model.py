@@ -16,7 +16,7 @@ from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.images import pipeline_kind
 from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
-from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.step import Preprocess, Step
 from fedstudy.problems import Problem
 from fedstudy.settings import UNLESS_SET, Settings
 
@@ -48,7 +48,7 @@ class Model(Settings):
         """Its defaults for [preprocess], where they differ."""
         return {}
 
-    def steps(self, pipeline: Pipeline) -> list[FromSums]:
+    def steps(self, pipeline: Pipeline) -> list[Step]:
         """Fitted steps of its own, which follow the preprocessing's and add to its state."""
         return []
 

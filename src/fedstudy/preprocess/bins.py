@@ -1,8 +1,4 @@
-"""Bin edges for trees, from summed counts on grids of round numbers.
-
-Three passes narrow the grid to where the rows are, and a fourth moves each edge off any value that a patient has.
-Counts are integers, so the edges do not depend on how rows are dealt to sites. Everything is in float32, as scoring is.
-"""
+"""Bin edges for trees, from summed counts below round numbers. Everything is in float32, as scoring is."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,25 +6,20 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.data.records import Floats, Ints, Mask, Rows
 from fedstudy.federation.wire import State
-from fedstudy.preprocess.encode import widths
+from fedstudy.preprocess.bisection import Bisection, Cells, roundest
+from fedstudy.preprocess.encode import one_hot
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.step import FromSums
+from fedstudy.preprocess.step import Step, Total, trials_in
 
 Singles = NDArray[np.float32]
 
 _LIMIT = 1e38  # inputs are clipped to this
 BEYOND = np.finfo(np.float32).max  # above every input, so it pads grids and edges
 
-_FEWEST_ROWS = 5  # about the smallest bin: finer ones would draw single patients
-_POINTS_EACH, _POINTS_SHARED = 10, 2_000  # a finer grid's points: for every bin, and to share out by rows
-_ENDS = 3  # more points for each stretch of it: its two ends, and one for rounding
-_POWERS = np.array([float(f"1e{power}") for power in range(-46, 39)])
-_STEPS = np.outer(_POWERS, [1, 2, 5]).ravel()
-_DIGITS = np.outer(_POWERS[_POWERS >= 1e-37], np.arange(1, 10)).ravel()
-_FIRST_GRID = np.concatenate([-_DIGITS[_DIGITS <= _LIMIT][::-1], [0], _DIGITS[_DIGITS <= 2 * _LIMIT]])
-_NUDGES = np.array([0, 0.5, 0.05, 0.005, 0.0005])  # how far down an edge may move, in units of its last digit
+_FEWEST_ROWS = 5  # about the smallest bin, whatever min_count is
+_CELLS_A_BIN = 3  # the search ends with about so many, from which bins of about equal rows are gathered
 
 
 def singles(inputs: Floats | Singles) -> Singles:
@@ -74,121 +65,66 @@ class Bins:
 
 
 def grid_size(bins: int) -> int:
-    return (_POINTS_EACH + _ENDS) * bins + _POINTS_SHARED
+    """About how many numbers a site sends for each input, in one pass of the search."""
+    return 8 * _CELLS_A_BIN * bins
 
 
-def edge_search(pipeline: Pipeline, bins: int) -> list[FromSums]:
-    """The last pass leaves [input, edge] in the state, under "edges"."""
-    schema, settings = pipeline.schema, pipeline.settings
-    hot = [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()]
-    searched = np.flatnonzero(~np.repeat(hot, widths(schema, settings)))
-    narrow, clear = _Narrow(pipeline, searched, bins), _Clear(pipeline, searched, bins)
-    return [narrow, narrow, _Choose(pipeline, searched, bins), clear] if len(searched) else [clear]
+def edge_search(pipeline: Pipeline, bins: int) -> list[Step]:
+    """Leaves [input, edge] in the state, under "edges"."""
+    return [_Edges(pipeline.rules.min_count, pipeline, bins)]
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Edges(Bisection):
     pipeline: Pipeline
-    searched: Ints  # the inputs that are not one-hot
     bins: int
 
-    def _ordered(self, state: State, rows: Rows) -> Singles:
-        """[searched input, row], with gaps last."""
-        inputs = singles(self.pipeline.apply(state, rows.features, rows.groups))
-        return np.sort(inputs.T[self.searched])
+    precision = np.float32
+
+    @cached_property
+    def _searched(self) -> Ints:
+        """The inputs that are not one-hot."""
+        return np.flatnonzero(~one_hot(self.pipeline.schema, self.pipeline.settings))
+
+    def values(self, state: State, rows: Rows) -> Floats:
+        return singles(self.pipeline.apply(state, rows.features, rows.groups)[:, self._searched]).astype(np.float64)
+
+    @property
+    def passes(self) -> int:
+        return 28
+
+    def wanted(self, cells: Cells) -> Mask:
+        return cells.rows > np.maximum(self._full(cells)[:, None] / _CELLS_A_BIN, _FEWEST_ROWS)
+
+    def fit(self, fitted: State, total: Total) -> State:
+        return super().fit(fitted, total) if len(self._searched) else fitted | {"edges": self._of_levels(fitted)}
+
+    def found(self, fitted: State, cells: Cells) -> State:
+        edges, found = self._of_levels(fitted), np.full((len(cells.mean), self.bins - 1), BEYOND)
+        for line, full in enumerate(self._full(cells)):
+            own = _between_bins(cells.lows[line], cells.highs[line], cells.rows[line], full)
+            found[line, : len(own)] = own
+        edges[:, self._searched] = found.reshape(len(edges), -1, self.bins - 1)
+        return fitted | {"edges": edges}
+
+    def _of_levels(self, fitted: State) -> Singles:
+        """As if every input were one-hot."""
+        edges = np.full((trials_in(fitted), self.pipeline.width, self.bins - 1), BEYOND)
+        edges[..., 0] = 0.5
+        return edges
+
+    def _full(self, cells: Cells) -> Floats:
+        """[line]: the rows to a bin, once the cells that hold more than that have each taken one."""
+        largest = -np.sort(-cells.rows)[:, : self.bins]
+        rest = cells.rows.sum(axis=1, keepdims=True) - largest.cumsum(axis=1) + largest
+        even = np.where(largest > 0, rest / (self.bins - np.arange(largest.shape[1])), np.inf).min(axis=1)
+        return np.asarray(np.maximum(even, max(_FEWEST_ROWS, self.min_count)))
 
 
-class _Count(_Pass):
-    def summarise(self, state: State, rows: Rows) -> State:
-        below = [np.searchsorted(*pair) for pair in zip(self._ordered(state, rows), self._grids(state), strict=True)]
-        return {"below": np.array(below, dtype=np.int32)}
-
-    def _grids(self, state: State) -> Singles:
-        first = np.broadcast_to(_FIRST_GRID.astype(np.float32), (len(self.searched), len(_FIRST_GRID)))
-        return state.get("grids", first)
-
-    def _found(self, state: State, sums: State) -> list["_Found"]:
-        return [_Found(*pair, self.bins) for pair in zip(self._grids(state), sums["below"], strict=True)]
-
-
-class _Narrow(_Count):
-    def update(self, state: State, sums: State) -> State:
-        grids = np.full((len(self.searched), grid_size(self.bins)), BEYOND)
-        for grid, found in zip(grids, self._found(state, sums), strict=True):
-            points = found.finer_grid()
-            grid[: len(points)] = points
-        return state | {"grids": grids}
-
-
-class _Choose(_Count):
-    def update(self, state: State, sums: State) -> State:
-        offers = np.full((len(self.searched), self.bins - 1, len(_NUDGES)), BEYOND)
-        for offer, found in zip(offers, self._found(state, sums), strict=True):
-            edges = found.offered_edges()
-            offer[: len(edges)] = edges
-        return state | {"grids": offers}
-
-
-class _Clear(_Pass):
-    """Of the places offered for an edge, takes the first that is no row's value."""
-
-    def summarise(self, state: State, rows: Rows) -> State:
-        offers = self._offers(state)
-        hits = [
-            np.searchsorted(values, offer, side="right") - np.searchsorted(values, offer)
-            for values, offer in zip(self._ordered(state, rows), offers, strict=True)
-        ]
-        return {"hits": np.array(hits, dtype=np.int32).reshape(offers.shape)}
-
-    def update(self, state: State, sums: State) -> State:
-        edges = np.full((self.pipeline.width, self.bins - 1), BEYOND)
-        edges[:, 0] = 0.5
-        edges[self.searched] = BEYOND
-        chosen = np.take_along_axis(self._offers(state), sums["hits"].argmin(axis=2, keepdims=True), axis=2)
-        for at, points in zip(self.searched, map(np.unique, chosen), strict=True):
-            edges[at, : len(points)] = points
-        return {name: part for name, part in state.items() if name != "grids"} | {"edges": edges}
-
-    def _offers(self, state: State) -> Singles:
-        return state.get("grids", np.empty((0, self.bins - 1, len(_NUDGES)), dtype=np.float32))
-
-
-class _Found:
-    """One input's occupied grid cells, gathered into bins of about equal rows. A crowded cell counts as one bin."""
-
-    def __init__(self, grid: Singles, below: Floats, bins: int) -> None:
-        occupied = np.flatnonzero(np.diff(below))
-        self._lows, self._highs = grid[occupied].astype(np.float64), grid[occupied + 1].astype(np.float64)
-        self._rows = np.diff(below)[occupied]
-        # The rows to a bin, once the cells that hold more than that have each taken one.
-        largest = np.sort(self._rows)[::-1][:bins]
-        even = (self._rows.sum() - largest.cumsum() + largest) / (bins - np.arange(len(largest)))
-        full = max(even.min(initial=np.inf), _FEWEST_ROWS)
-        filled = np.minimum(self._rows / full, 1)
-        places = np.minimum(np.floor(filled.cumsum() - filled / 2), max(int(filled.sum() + 1e-6), 1) - 1)
-        self._first = np.flatnonzero(np.diff(places, prepend=-1))
-        self._last = np.flatnonzero(np.diff(places, append=bins))
-        self._crowded, self._bins = np.flatnonzero(filled == 1), bins
-
-    def finer_grid(self) -> Singles:
-        # A crowded cell is divided by itself, or a far neighbour in its bin would thin its points.
-        bounds = np.unique(np.concatenate([self._first, self._last + 1, self._crowded, self._crowded + 1]))
-        lows, highs = self._lows[bounds[:-1]], self._highs[bounds[1:] - 1]
-        rows = np.diff(self._rows.cumsum()[bounds[1:] - 1], prepend=0)
-        each = min((_POINTS_EACH + _ENDS) * self._bins // max(len(rows), 1) - _ENDS, _POINTS_EACH)
-        parts = np.minimum(each + _POINTS_SHARED * rows // self._rows.sum(), 2 * rows)
-        steps = _STEPS[np.searchsorted(_STEPS, (highs - lows) / parts * (1 - 1e-6))]
-        first = np.ceil(lows / steps)
-        counts = np.maximum(np.ceil(highs / steps) - first, 0).astype(np.int64)
-        multiples = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-        return np.unique(np.concatenate([lows, highs, multiples * np.repeat(steps, counts)]).astype(np.float32))
-
-    def offered_edges(self) -> Singles:
-        """[edge, place]. Where no row lies between two bins, the edge is a round number near the middle."""
-        before, after = self._last[:-1], self._first[1:]
-        low, high = self._highs[before], self._lows[after]
-        apart = high > low
-        room = np.where(apart, high - low, low - self._lows[before])
-        units = _POWERS[np.searchsorted(_POWERS, np.where(apart, 0.9, 1.01) * room) - 1]
-        edges = np.where(apart, np.rint((low + high) / 2 / units) * units, high)
-        return np.asarray(edges[:, None] - units[:, None] * _NUDGES, dtype=np.float32)
+def _between_bins(lows: Floats, highs: Floats, rows: Floats, full: float) -> Singles:
+    """Gathers one input's cells into bins. Where no row lies between two, the edge is a round number midway."""
+    lows, highs, filled = lows[rows > 0], highs[rows > 0], np.minimum(rows[rows > 0] / full, 1)
+    places = np.minimum(np.floor(filled.cumsum() - filled / 2), max(int(filled.sum() + 1e-6), 1) - 1)
+    before = np.flatnonzero(np.diff(places))
+    low, high = highs[before], lows[before + 1]
+    return np.unique(np.where(high > low, roundest((low + high) / 2, (high - low) / 4), high).astype(np.float32))

@@ -8,12 +8,13 @@ from fedstudy.data.association import Association
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
+from fedstudy.preprocess.step import FromSums
 
 KEPT = -1
 
 
 @dataclass(frozen=True)
-class Correlated:
+class Correlated(FromSums):
     """Runs on raw rows, after `Count`. `dropped_for` is KEPT, or the kept column that stands in for this one."""
 
     schema: Schema
@@ -24,7 +25,9 @@ class Correlated:
         return Association(list(self.schema.columns.values()))
 
     def summarise(self, state: State, rows: Rows) -> State:
-        return self.association.sums(rows.features, centre=state["fill"])
+        # Sums over the rows that record a column, less those over all rows, are of the patients who lack it.
+        few = np.isnan(rows.features) & state.get("few_gaps", False)
+        return self.association.sums(np.where(few, state["fill"], rows.features), centre=state["fill"])
 
     def update(self, state: State, sums: State) -> State:
         strength, shared = self.association.strengths(sums)

@@ -7,7 +7,7 @@ import numpy as np
 from fedstudy.data.records import Floats, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.step import FromSums, Preprocess
 
 # A range becomes -3 to 3, as if it held the mean and three standard deviations on either side.
 REACH = 3
@@ -40,7 +40,7 @@ def state(schema: Schema, settings: Preprocess) -> State:
 
 
 @dataclass(frozen=True)
-class ClassCounts:
+class ClassCounts(FromSums):
     """All that is left to fit, for class weights and the majority's shares."""
 
     schema: Schema

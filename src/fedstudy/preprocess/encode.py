@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.data.records import Floats, Ints, Mask, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import CROSS_FIT_GROUPS
 from fedstudy.federation.wire import State
 from fedstudy.preprocess.impute import filled
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.step import FromSums, Preprocess
 
 
 def widths(schema: Schema, settings: Preprocess) -> list[int]:
@@ -23,20 +23,21 @@ def widths(schema: Schema, settings: Preprocess) -> list[int]:
     ]
 
 
-def level_starts(schema: Schema) -> Ints:
-    """Where each column's levels begin in one list of all levels. The last entry is their number."""
-    return np.cumsum([0, *(len(column.levels) for column in schema.columns.values())])
+def one_hot(schema: Schema, settings: Preprocess) -> Mask:
+    """Which inputs stand for a level each."""
+    hot = [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()]
+    return np.repeat(hot, widths(schema, settings))
 
 
 def _levels(schema: Schema, features: Floats) -> Ints:
     """[row, category] places in the list of all levels. A gap gets the place after the last."""
-    starts = level_starts(schema)
+    starts = schema.level_starts
     places = features[:, schema.categories] + starts[schema.categories]
     return np.where(np.isnan(places), starts[-1], places).astype(np.int64)
 
 
 @dataclass(frozen=True)
-class TargetCodes:
+class TargetCodes(FromSums):
     """Each level's class shares, smoothed to the prior.
 
     `codes` is [table, level, class]. Table g leaves out cross-fitting group g, so that no training row's
@@ -47,7 +48,7 @@ class TargetCodes:
     settings: Preprocess
 
     def summarise(self, state: State, rows: Rows) -> State:
-        shape = (CROSS_FIT_GROUPS, level_starts(self.schema)[-1] + 1, len(self.schema.classes))
+        shape = (CROSS_FIT_GROUPS, self.schema.level_starts[-1] + 1, len(self.schema.classes))
         levels = _levels(self.schema, filled(self.schema, self.settings, state, rows.features))
         cells = (rows.groups[:, None] * shape[1] + levels) * shape[2] + rows.labels[:, None]
         return {"cases": np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)}
@@ -57,7 +58,7 @@ class TargetCodes:
         everyone = by_group.sum(axis=0, keepdims=True)
         counts = np.concatenate([everyone - by_group, everyone])
         counts[:, -1] = 0
-        prior = state["classes"] / state["classes"].sum()
+        prior = state["classes"] / max(state["classes"].sum(), 1)
         codes = (counts + smoothing * prior) / (counts.sum(axis=-1, keepdims=True) + smoothing)
         return state | {"codes": codes if len(prior) > 2 else codes[..., 1:]}
 

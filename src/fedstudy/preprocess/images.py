@@ -13,25 +13,34 @@ from fedstudy.federation.wire import State, pick
 from fedstudy.preprocess.declared import ClassCounts
 from fedstudy.preprocess.pipeline import Inputs, Pipeline
 from fedstudy.preprocess.pixels import Pixels
-from fedstudy.preprocess.step import LARGEST, MAX_SIDE, FromSums
+from fedstudy.preprocess.step import LARGEST, MAX_SIDE, Step, Total, trials_in
 
 BOX_STEP = 16  # voxels
 
 
 @dataclass(frozen=True)
-class LargestBox:
-    """Sites count the scans that exceed each multiple of BOX_STEP, so no scan's own size leaves."""
+class LargestBox(Step):
+    """Grows a side while min_count patients' scans exceed it. For fewer, it grows once more without looking."""
 
     rendering: Rendering
+    min_count: int
 
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.images is not None
-        shapes = [among.stack(self.rendering).shapes[slots] for among, _, slots in by_set(rows.images)]
-        sides = np.concatenate([np.zeros((0, 3)), *shapes])
-        return {"exceeding": (sides[..., None] > np.arange(0, MAX_SIDE, BOX_STEP)).sum(axis=0)}
+        exceeding = np.zeros((len(rows), 3), dtype=bool)
+        for among, places, slots in by_set(rows.images):
+            exceeding[places] = among.stack(self.rendering).shapes[slots] > state["box"]
+        return {"patients": np.array([len(np.unique(rows.patients[side])) for side in exceeding.T])}
 
-    def update(self, state: State, sums: State) -> State:
-        return state | {"box": np.maximum((sums["exceeding"] > 0).sum(axis=1), 1) * BOX_STEP}
+    def fit(self, fitted: State, total: Total) -> State:
+        box = np.full((trials_in(fitted), 3), BOX_STEP)
+        while True:
+            patients = total(fitted | {"box": box})["patients"]
+            if not (growing := (patients >= self.min_count) & (box < MAX_SIDE)).any():
+                break
+            box = box + BOX_STEP * growing
+        margin = np.maximum(box // 4 // BOX_STEP, 1) * BOX_STEP * (patients > 0)
+        return fitted | {"box": np.minimum(box + margin, MAX_SIDE)}
 
 
 class ImagePipeline(Pipeline):
@@ -40,9 +49,12 @@ class ImagePipeline(Pipeline):
         """A picture's side. A network for scans takes any size."""
         return self.settings.rendering().size
 
-    def steps(self) -> list[FromSums]:
-        steps: list[FromSums] = [] if self.private else [ClassCounts(self.schema)]
-        return steps + [LargestBox(self.settings.rendering())] * (self.settings.size == LARGEST and not self.private)
+    def _input_steps(self) -> list[Step]:
+        box = [LargestBox(self.settings.rendering(), self.rules.min_count)] * (self.settings.size == LARGEST)
+        return [] if self.private else [ClassCounts(self.schema), *box]
+
+    def finished(self, state: State) -> State:
+        return state
 
     def unfitted(self) -> State:
         return {"classes": np.ones(len(self.schema.classes))}

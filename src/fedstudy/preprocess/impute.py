@@ -8,11 +8,12 @@ from fedstudy.data.records import Floats, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
 from fedstudy.preprocess import declared
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.rare import merged
+from fedstudy.preprocess.step import FromSums, Preprocess
 
 
 @dataclass(frozen=True)
-class Count:
+class Count(FromSums):
     """The first pass: classes, recorded values, means and levels."""
 
     schema: Schema
@@ -39,13 +40,24 @@ class Count:
                 levels = sums[f"levels_{at}"]
                 by_median = column.ordered and self.settings.impute == "median"
                 fill[at] = np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
-        return {"classes": sums["classes"], "recorded": recorded, "fill": fill}
+        return state | {"classes": sums["classes"], "recorded": recorded, "fill": fill}
+
+
+def fill_of(schema: Schema, settings: Preprocess, state: State) -> Floats:
+    """[column], with NaN where a gap stays."""
+    if settings.impute == "none":
+        return np.full(len(schema.columns), np.nan)
+    fill = declared.fill(schema, settings) if settings.impute == "declared" else state["fill"].copy()
+    if "middle" in state:
+        fill[schema.numbers] = state["middle"].mean(axis=1)
+    return fill
 
 
 def filled(schema: Schema, settings: Preprocess, state: State, features: Floats) -> Floats:
-    if settings.impute == "none":
-        return features
-    fill = declared.fill(schema, settings) if settings.impute == "declared" else state["fill"].copy()
-    if "middle" in state:
-        fill[schema.numbers] = np.where(state["recorded"][schema.numbers] > 0, state["middle"].mean(axis=1), 0)
-    return np.where(np.isnan(features), fill, features)
+    """With rare levels merged, too."""
+    features = merged(schema, state, features)
+    return (
+        features
+        if settings.impute == "none"
+        else np.where(np.isnan(features), fill_of(schema, settings, state), features)
+    )

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -17,15 +18,26 @@ from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
 from fedstudy.preprocess import declared
 from fedstudy.preprocess.balance import Balance
+from fedstudy.preprocess.bisection import Bisection, settled
 from fedstudy.preprocess.correlated import KEPT, Correlated
-from fedstudy.preprocess.encode import TargetCodes, encoded, widths
-from fedstudy.preprocess.impute import Count
+from fedstudy.preprocess.encode import TargetCodes, encoded, one_hot, widths
+from fedstudy.preprocess.impute import Count, fill_of
 from fedstudy.preprocess.pixels import Pixels
-from fedstudy.preprocess.ranks import RankPass, extreme, middle, rank_search
+from fedstudy.preprocess.quantiles import Bounds, Medians
 from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
+from fedstudy.preprocess.screening import Screening, learnt
 from fedstudy.preprocess.sifting import Sifting
-from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.step import Preprocess, Step
+from fedstudy.problems import Problem, StudyError
 from fedstudy.settings import Settings
+
+PATIENTS_A_PARAMETER = 3
+MASKED_INSTEAD = (
+    "Use fedavg or exact across three sites or more, with secure sums and without leave_one_site_out, "
+    "participation or site_intercepts."
+)
+_STATISTICS = {"recorded", "middle", "bounds", "moment_1", "moment_2", "few_gaps"}
+_SAVED = {"merged", "fill", "codes", "centre", "factor", "typical", "shift", "box"}
 
 
 @dataclass(frozen=True)
@@ -48,9 +60,11 @@ class Pipeline:
     schema: Schema
     settings: Preprocess
     balance: Balance | None = None
-    model_steps: Callable[["Pipeline"], list[FromSums]] = lambda pipeline: []
+    model_steps: Callable[["Pipeline"], list[Step]] = lambda pipeline: []
     private: bool = False  # nothing at all is fitted, not even the classes' shares
     rules: Rules = field(default_factory=Rules)
+    moments: int = 0  # the parameters of any second moments that leave
+    solitary: bool = False  # its model stays at the site, which so trains on however few patients
 
     @property
     def width(self) -> int:
@@ -68,36 +82,73 @@ class Pipeline:
         fitted = settings.encode == "target" or settings.drop_correlated
         return settings.impute == settings.scale == "declared" and not fitted
 
-    def steps(self) -> list[FromSums]:
-        schema, settings = self.schema, self.settings
+    @property
+    def screening(self) -> Screening | None:
+        return Screening(self.schema, self.settings, self.rules) if self.rules.min_count > 1 else None
+
+    @property
+    def least_patients(self) -> int:
+        """In the smallest group whose sums can be seen."""
+        return max(self.rules.min_rows, PATIENTS_A_PARAMETER * self.moments * (self.rules.min_count > 1))
+
+    @property
+    def least_at_a_site(self) -> int:
+        """Where its part can be seen by itself."""
+        return self.least_patients if self.rules.moments_apart else self.rules.min_rows
+
+    def steps(self) -> list[Step]:
+        """Those that decide the inputs, and then the model's own."""
+        return self._input_steps() + ([] if self.private else self.model_steps(self))
+
+    def _input_steps(self) -> list[Step]:
+        schema, settings, least = self.schema, self.settings, self.rules.min_count
         if self.private:
             return []
         if self._declared:
-            return [declared.ClassCounts(schema), *self.model_steps(self)]
-        steps: list[FromSums] = [Count(schema, settings)]
+            return [declared.ClassCounts(schema)]
+        steps: list[Step] = [Count(schema, settings)]
         if settings.drop_correlated:
             steps.append(Correlated(schema, settings.drop_correlated))
-        if settings.impute == "median":
-            steps += rank_search("middle", schema.numbers, middle)
+        if settings.impute == "median" and schema.numbers:
+            steps.append(Medians(least, schema.numbers))
         if settings.encode == "target" and schema.categories:
             steps.append(TargetCodes(schema, settings))
         steps.append(Moment(schema, settings, 1))
-        if settings.scale == "standard":
+        if settings.scale == "standard" or (settings.scale == "minmax" and unbounded(schema)):
             steps.append(Moment(schema, settings, 2))
-        if settings.scale == "minmax":
-            steps += rank_search("extreme", unbounded(schema), extreme)
-        return steps + self.model_steps(self)
+        if settings.scale == "minmax" and unbounded(schema):
+            steps.append(Bounds(least, unbounded(schema)))
+        return steps
 
     def unfitted(self) -> State:
         """The state before the first step."""
         return declared.state(self.schema, self.settings) if self._declared else {}
 
+    def finished(self, state: State) -> State:
+        """One trial's, with what `apply` needs in place of the statistics that led to it."""
+        schema, settings = self.schema, self.settings
+        if "used" in state:
+            state = state | {"recorded": state["recorded"] * state["used"]}
+        centre, factor = centre_and_factor(schema, settings, state)
+        typical = (state["moment_1"] - centre) * factor
+        if self.screening and not self._declared:
+            # Exact shares of levels would be counts of patients.
+            step = max(2 * self.rules.min_count / max(state["classes"].sum(), 1), 0.01)
+            coarse = np.rint(typical / step) * step
+            totals = np.bincount(self.owners, coarse)[self.owners]
+            typical = np.where(one_hot(schema, settings), coarse / np.where(totals > 0, totals, 1), typical)
+        kept = {name: array for name, array in state.items() if name not in _STATISTICS}
+        return kept | {"fill": fill_of(schema, settings, state), "centre": centre, "factor": factor, "typical": typical}
+
+    def saved(self, fitted: State) -> State:
+        """What prediction and explanation need of a batch of trials."""
+        kept = {name: array for name, array in fitted.items() if name in _SAVED}
+        return kept | ({"codes": kept["codes"][:, -1:]} if "codes" in kept else {})
+
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
-        inputs = encoded(self.schema, self.settings, state, features, groups)
-        centre, factor = centre_and_factor(self.schema, self.settings, state)
-        inputs = (inputs - centre) * factor
+        inputs = (encoded(self.schema, self.settings, state, features, groups) - state["centre"]) * state["factor"]
         # A gap would survive the factor.
-        inputs[:, factor == 0] = 0
+        inputs[:, state["factor"] == 0] = 0
         return inputs
 
     def dropped(self, fitted: State) -> dict[str, str]:
@@ -107,23 +158,30 @@ class Pipeline:
 
     def mean_inputs(self, state: State) -> Floats:
         """Of the training rows, or the declared middle if nothing is fitted. Explanations start from here."""
-        centre, factor = centre_and_factor(self.schema, self.settings, state)
-        return np.asarray((state["moment_1"] - centre) * factor)
+        return state["typical"]
 
     def sifting(self, site: Site) -> Sifting:
-        return Sifting(site, self.settings.outliers, self.balance)
+        if not self.rules.apart:
+            return Sifting(site, self.settings.outliers, self.balance)
+        min_rows = None if self.solitary else self.least_at_a_site
+        return Sifting(site, self.settings.outliers, self.balance, self.rules.min_count, min_rows)
 
     def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
         """What a model learns from in each trial: no outliers, and balanced wherever that was possible."""
         sifting = self.sifting(site)
-        if not self.balance:
-            return sifting.curated(trials)
-        each = zip(sifting.balanced(trials), sifting.curated(trials), fitted["balanced"], strict=True)
-        return (balanced if possible else curated for (balanced, _), curated, possible in each)
+        rows = sifting.curated(trials)
+        if self.balance:
+            each = zip(sifting.balanced(trials), rows, fitted["balanced"], strict=True)
+            rows = (balanced if possible else curated for (balanced, _), curated, possible in each)
+        return (learnt(pick(fitted, at), own) for at, own in enumerate(rows))
 
     def with_own_shares(self, site: Site, arm: str, trials: Sequence[Trial], fitted: State) -> State:
         """Another site's preprocessing, with the prior correction that this site's rows need."""
-        return fitted | self._shares(lambda task: task.run(site).alone(), arm, trials)
+        own = self._shares(lambda task: task.run(site).alone(), arm, trials)
+        for at in np.flatnonzero(~own["trained"].any(axis=1)) if own else ():
+            # A site that sits out uses the model as it came.
+            own["shift"][at], own["trained"][at] = fitted["shift"][at], fitted["trained"][at]
+        return fitted | own
 
     def names(self) -> list[str]:
         """Of the inputs."""
@@ -144,11 +202,60 @@ class Pipeline:
         """From one site's rows. Nothing leaves it."""
         return self._fit(lambda task: task.run(site).alone(), arm, trials)
 
+    def counted(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> list[State]:
+        """Each trial's patients, of the rows that the model would learn from."""
+        sums, found = total(CountPatients(arm=arm, trials=list(trials))), []
+        for own in (pick(sums, at) for at in range(len(trials))):
+            stage = "balanced" if own.get("balanced patients") else "curated"
+            counts = {name.removeprefix(f"{stage} "): part for name, part in own.items() if name.startswith(stage)}
+            found.append(counts | {name: part for name, part in own.items() if name.startswith("validation")})
+        return found
+
+    def _screened(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
+        if (screening := self.screening) is None:
+            return {}
+        each = self.counted(total, arm, trials)
+        if not self.solitary and (problem := next(self.shortfalls(each, arm), None)):
+            raise StudyError(problem)
+        return stack([screening.decided(counts) for counts in each])
+
+    def shortfalls(self, each: list[State], arm: str, sites: int = 1) -> Iterator[Problem]:
+        """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
+        least, key = self.rules.min_count, f"methods.{arm}"
+        lower = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
+        for counts in each:
+            common = (counts["classes"] >= least) & (counts["sites"] >= sites)
+            if self.rules.apart and common.sum() < 2:
+                cause = (
+                    f"A site's part of this arm can be seen by itself, so only sites with {self.least_at_a_site} "
+                    f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
+                )
+                yield Problem(key, cause, f"{MASKED_INSTEAD} {lower}")
+            elif common.sum() < 2 or (self.balance and (counts["classes"][~common] > 0).any()):
+                cause = f"A class has under {least} training patients at all sites together."
+                yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {lower}")
+            elif counts["patients"] < self.rules.min_rows:
+                cause = f"All sites together have under {self.rules.min_rows} training patients."
+                yield Problem(key, cause, f"Add patients. {lower}")
+            elif counts["patients"] < self.least_patients:
+                cause = (
+                    f"Its sums of products could be solved for single patients: {self.moments:,} parameters need "
+                    f"{self.least_patients:,} training patients, and there are fewer."
+                )
+                remedy = 'Use fewer columns or levels, or fedavg with type = "mlp" and hidden = [], which sends none.'
+                yield Problem(key, cause, remedy)
+
     def _fit(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
-        fitted = stack([self.unfitted()] * len(trials))
-        for at, step in enumerate(self.steps()):
-            sums = total(Summarise(arm=arm, trials=list(trials), step=at, fitted=fitted))
-            fitted = stack([step.update(pick(fitted, trial), pick(sums, trial)) for trial in range(len(trials))])
+        def summed(step: int, fitted: State) -> State:
+            return total(Summarise(arm=arm, trials=list(trials), step=step, fitted=fitted))
+
+        fitted = stack([self.unfitted()] * len(trials)) | self._screened(total, arm, trials)
+        steps, inputs = list(enumerate(self.steps())), len(self._input_steps())
+        for at, step in steps[:inputs]:
+            fitted = step.fit(fitted, partial(summed, at))
+        fitted = stack([self.finished(pick(fitted, trial)) for trial in range(len(trials))])
+        for at, step in steps[inputs:]:
+            fitted = step.fit(fitted, partial(summed, at))
         return fitted | self._shares(total, arm, trials)
 
     def _shares(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
@@ -172,7 +279,7 @@ class Pipeline:
 
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
         """`cross_fit` is for the rows that `fitted` was fitted on."""
-        key = (self.settings, self.balance, _digest(fitted), tuple(trials), cross_fit)
+        key = (self.settings, self.balance, self.rules, self.solitary, _digest(fitted), tuple(trials), cross_fit)
         return site.remember(
             f"inputs of {Part.TRAIN.name}",
             key,
@@ -202,8 +309,37 @@ class Preprocessed(Settings):
         return Pipeline(schema, self.preprocess)
 
 
+class CountPatients(Task[Sums]):
+    release: ClassVar = "sum"
+    leaves: ClassVar = (
+        "counts of its patients by class and level, which decide what is too rare to sum and are not kept"
+    )
+    before_run: ClassVar = True
+    exact: ClassVar = True
+
+    arm: str
+    trials: list[Trial]
+
+    def within(self, site: Site) -> bool:
+        return site.arm(self.arm, Preprocessed).pipeline(site.schema).screening is not None
+
+    def run(self, site: Site) -> Sums:
+        pipeline = site.arm(self.arm, Preprocessed).pipeline(site.schema)
+        screening, sifting = pipeline.screening, pipeline.sifting(site)
+        assert screening
+        stages = {"curated": map(screening.counts, sifting.curated(self.trials))}
+        stages["validation"] = map(screening.classes, (site.rows(trial, Part.VALIDATION) for trial in self.trials))
+        # SMOTE keeps every patient, and the rows that it makes would only flatter the counts.
+        if pipeline.balance and pipeline.balance.method != "smote":
+            stages["balanced"] = map(screening.counts, (rows for rows, _ in sifting.balanced(self.trials)))
+        return Sums(
+            arrays={f"{stage} {name}": part for stage, each in stages.items() for name, part in stack([*each]).items()}
+        )
+
+
 class Summarise(Task[Sums]):
     release: ClassVar = "sum"
+    leaves: ClassVar = "counts and sums over its patients, from which gaps are filled and inputs are coded and scaled"
 
     arm: str
     trials: list[Trial]
@@ -215,20 +351,27 @@ class Summarise(Task[Sums]):
 
     def run(self, site: Site) -> Sums:
         pipeline = site.arm(self.arm, Preprocessed).pipeline(site.schema)
-        step, curated = pipeline.steps()[self.step], pipeline.sifting(site).curated(self.trials)
-        if isinstance(step, RankPass):
-            key = (tuple(self.trials), tuple(pipeline.settings.outliers), tuple(step.columns))
-            ordered = site.remember("ordered", key, lambda: list(map(step.ordered, curated)))
-            if not step.shift:
-                site.remember("ordered", None, list)
-            return Sums(arrays=stack([step.counted(pick(self.fitted, at), own) for at, own in enumerate(ordered)]))
-        return Sums(arrays=stack([step.summarise(pick(self.fitted, at), rows) for at, rows in enumerate(curated)]))
+        step, states = pipeline.steps()[self.step], [pick(self.fitted, at) for at in range(len(self.trials))]
+
+        def screened() -> Iterator[tuple[State, Rows]]:
+            screening = pipeline.screening
+            for state, rows in zip(states, pipeline.sifting(site).curated(self.trials), strict=True):
+                yield state, screening.rows(state, rows) if screening else rows
+
+        if isinstance(step, Bisection):
+            key = (self.arm, self.step, tuple(self.trials), _digest(settled(self.fitted)))
+            ordered = site.remember("ordered", key, lambda: [step.ordered(*trial) for trial in screened()])
+            return Sums(arrays=stack([step.counted(*trial) for trial in zip(states, ordered, strict=True)]))
+        site.remember("ordered", None, list)
+        return Sums(arrays=stack([step.summarise(*trial) for trial in screened()]))
 
 
 class CountClasses(Task[Sums]):
     """Training rows [trial, class], before and after balancing."""
 
     release: ClassVar = "sum"
+    leaves: ClassVar = "counts of its training records by class, before and after balancing"
+    exact: ClassVar = True
 
     arm: str
     trials: list[Trial]

@@ -8,16 +8,14 @@ from fedstudy.data.records import Floats, Mask, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import State
 from fedstudy.preprocess import declared
+from fedstudy.preprocess.bisection import ROUNDING
 from fedstudy.preprocess.correlated import KEPT
-from fedstudy.preprocess.encode import encoded, level_starts, widths
-from fedstudy.preprocess.step import Preprocess
-
-# A spread this small beside the centre is rounding, not variation.
-_CONSTANT = 1e-12
+from fedstudy.preprocess.encode import encoded, one_hot, widths
+from fedstudy.preprocess.step import FromSums, Preprocess
 
 
 @dataclass(frozen=True)
-class Moment:
+class Moment(FromSums):
     """The mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
 
     schema: Schema
@@ -34,7 +32,7 @@ class Moment:
 
 
 def unbounded(schema: Schema) -> list[int]:
-    """The number columns with no declared range. Only their extremes are looked for in the data."""
+    """The number columns with no declared range. Only their bounds are looked for in the data."""
     columns = list(schema.columns.values())
     return [at for at in schema.numbers if columns[at].range is None]
 
@@ -46,27 +44,27 @@ def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tup
     elif settings.scale == "minmax":
         centre, top = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
         spread = top - centre
+        if "moment_2" in state:
+            # Bounds that stop short of the extremes can meet, though the column varies.
+            spread = np.where(spread > 0, spread, np.sqrt(state["moment_2"]))
     elif settings.scale == "declared":
         lowest, highest = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
         centre, spread = (lowest + highest) / 2, (highest - lowest) / (2 * declared.REACH)
     else:
         centre, spread = np.zeros(sum(sizes)), np.ones(sum(sizes))
-    hot = np.repeat(
-        [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()],
-        sizes,
-    )
+    hot = one_hot(schema, settings)
     centre, spread = np.where(hot, 0, centre), np.where(hot, 1, spread)
     used = (state["recorded"] > 0) & (state.get("dropped_for", KEPT) == KEPT)
     # What never varied in training has untrained weights, so it must not vary later either.
-    varies: Mask = np.repeat(used, sizes) & (spread > _CONSTANT * np.abs(centre))
+    varies: Mask = np.repeat(used, sizes) & (spread > ROUNDING * np.abs(centre))
     return np.where(varies, centre, 0), np.divide(1, spread, out=np.zeros_like(spread), where=varies)
 
 
 def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:
     """[column, (lowest, highest)]."""
-    bounds, starts = declared.bounds(schema), level_starts(schema)
+    bounds, starts = declared.bounds(schema), schema.level_starts
     if found := unbounded(schema):
-        bounds[found] = np.where(state["recorded"][found, None] > 0, state["extreme"], 0)
+        bounds[found] = state["bounds"]
     if settings.encode == "target":
         for at in schema.categories:
             codes = state["codes"][:, starts[at] : starts[at + 1]]

@@ -1,6 +1,8 @@
 """[preprocess], and what every fitted step has in common."""
 
-from typing import Annotated, Any, Literal, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -8,7 +10,7 @@ from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.outliers import Detector
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Kind
-from fedstudy.federation.wire import State
+from fedstudy.federation.wire import State, pick, stack
 from fedstudy.settings import UNLESS_SET, Settings
 
 LARGEST = "largest"
@@ -71,11 +73,33 @@ class Preprocess(Settings):
         return [] if given is False else [given] if isinstance(given, str) else given
 
 
-class FromSums(Protocol):
-    """One pass over the training rows of one trial."""
+# From the fitted state of a batch of trials to the total of the sites' sums under it.
+Total = Callable[[State], State]
 
+
+class Step(ABC):
+    """A part of the preprocessing that is fitted from sums over the training rows."""
+
+    @abstractmethod
     def summarise(self, state: State, rows: Rows) -> State:
-        """At a site: arrays that can be added to other sites'."""
+        """At a site, for one trial: arrays that can be added to other sites'."""
 
+    @abstractmethod
+    def fit(self, fitted: State, total: Total) -> State:
+        """At the coordinator, for a batch of trials: the next state, after any number of totals."""
+
+
+class FromSums(Step):
+    """A step of one pass."""
+
+    @abstractmethod
     def update(self, state: State, sums: State) -> State:
-        """At the coordinator: the next state."""
+        """One trial's next state."""
+
+    def fit(self, fitted: State, total: Total) -> State:
+        sums = total(fitted)
+        return stack([self.update(pick(fitted, at), pick(sums, at)) for at in range(trials_in(sums))])
+
+
+def trials_in(stacked: State) -> int:
+    return len(next(iter(stacked.values())))

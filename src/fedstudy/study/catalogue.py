@@ -20,8 +20,9 @@ from fedstudy.methods.fedprox import FedProx
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Method
 from fedstudy.methods.scaffold import Scaffold
+from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
-from fedstudy.preprocess.pipeline import CountClasses, Summarise
+from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.models import MODELS
 
 __all__ = ["COMMON_TASKS", "EXPLAINING_TASKS", "METHODS", "MODELS", "TASKS"]
@@ -44,6 +45,8 @@ EXPLAINING_TASKS = (WeighColumns, CountSplits)
 # Those that any arm can lead to.
 COMMON_TASKS: set[type[Task[Any]]] = {
     Describe,
+    AskStanding,
+    CountPatients,
     Summarise,
     CountClasses,
     Score,

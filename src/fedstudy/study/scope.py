@@ -64,7 +64,7 @@ class Scope:
                 return
             if type(task) not in (*COMMON_TASKS, *arm.method.tasks):
                 yield "it belongs to another method"
-            if task.unmasked == "sum" and not arm.takes_totals:
+            if task.unmasked == "sum" and not (arm.takes_totals or arm.method.is_pooled):
                 yield "this arm takes no sums"
             if not all(self._fits(arm, predictor) for predictor in _predictors(task)):
                 yield "it brings another model"

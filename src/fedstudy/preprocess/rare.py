@@ -1,0 +1,87 @@
+"""Values that too few patients have. A sum over them would be those patients' own values."""
+
+import numpy as np
+
+from fedstudy.data.records import Floats, Ints, Mask, Rows
+from fedstudy.data.schema import Schema
+from fedstudy.federation.wire import State
+
+# By column: some rows, and the values that stand in for theirs.
+Recodings = dict[int, tuple[Ints, Floats]]
+
+
+def patients_by(groups: Ints, size: int, patients: Ints) -> Ints:
+    """How many patients have a row in each group. `patients` rise."""
+    if (np.diff(patients) == 0).any():
+        groups = np.unique(patients * size + groups) % size
+    return np.bincount(groups, minlength=size)
+
+
+def level_patients(values: Floats, levels: int, patients: Ints) -> Ints:
+    """With those who have a gap last."""
+    return patients_by(np.where(np.isnan(values), levels, values).astype(np.int64), levels + 1, patients)
+
+
+def commonest(values: Floats, patients: Ints) -> tuple[float, Ints]:
+    """A number's commonest value, and the patients who have it, another value and a gap."""
+    gaps = np.isnan(values)
+    distinct, rows = np.unique(values[~gaps], return_counts=True)
+    value = float(distinct[rows.argmax()]) if len(distinct) else np.nan
+    return value, patients_by(np.where(gaps, 2, values != value), 3, patients)
+
+
+def homes(patients: Floats | Ints, min_count: int, ordered: bool) -> Ints:
+    """The level that each is filed under: itself if common, else its nearest common neighbour or the commonest."""
+    places = np.arange(len(patients))
+    common = places[patients >= min_count]
+    common = common[np.argsort(-patients[common], kind="stable")]
+    if not len(common):
+        return places
+    others = common[np.abs(places[:, None] - common).argmin(axis=1)] if ordered else common[0]
+    return np.where(patients >= min_count, places, others)
+
+
+def merged(schema: Schema, state: State, features: Floats) -> Floats:
+    """With each level as the one that it is filed under."""
+    if "merged" not in state:
+        return features
+    starts, filed = schema.level_starts, state["merged"]
+    moved = np.flatnonzero(filed != np.arange(len(filed)) - np.repeat(starts[:-1], np.diff(starts)))
+    features = features.copy() if len(moved) else features
+    for at in np.unique(np.searchsorted(starts, moved, side="right") - 1):
+        recorded = ~np.isnan(features[:, at])
+        features[recorded, at] = filed[starts[at] + features[recorded, at].astype(np.int64)]
+    return features
+
+
+def recodings(schema: Schema, rows: Rows, min_count: int) -> Recodings:
+    """What makes every value common among these rows.
+
+    A rare gap is recoded too, since what fills it could be rare here. Where no value is common, all become gaps.
+    """
+    found = {}
+    for at, column in enumerate(schema.columns.values()):
+        values = rows.features[:, at]
+        gaps: Mask = np.isnan(values)
+        if column.levels:
+            *each, lacking = level_patients(values, len(column.levels), rows.patients)
+            filed, usual = homes(np.array(each), min_count, column.ordered), float(np.argmax(each))
+            new, having = np.where(gaps, np.nan, filed[np.nan_to_num(values).astype(np.int64)]), max(each)
+        else:
+            usual, (having, away, lacking) = commonest(values, rows.patients)
+            if away >= min_count:
+                continue
+            new = np.where(gaps, np.nan, usual)
+        if having < min_count:
+            new[:] = np.nan
+        elif lacking < min_count:
+            new[gaps] = usual
+        if len(changed := np.flatnonzero((new != values) & ~(gaps & np.isnan(new)))):
+            found[at] = changed, new[changed]
+    return found
+
+
+def is_crowd(rows: Rows, classes: int, min_rows: int, min_count: int) -> bool:
+    """Whether they are of enough patients, and of enough in each class that they hold."""
+    each = patients_by(rows.labels, classes, rows.patients)
+    return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from searches import rows_of, searched
+
+from fedstudy.preprocess.bisection import POINTS
+from fedstudy.preprocess.quantiles import Bounds, Medians
+
+RNG = np.random.default_rng(0)
+
+
+def median(*sites, min_count=5, **more):
+    return searched(Medians(min_count, [0]), sites, **more)["middle"].mean()
+
+
+def bounds(*sites, min_count=5, **more):
+    return searched(Bounds(min_count, [0]), sites, **more)["bounds"][0]
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9).map(lambda one: round(one, 6)) | st.sampled_from([0.0, 1.0, np.nan]), max_size=30),
+    st.integers(0, 30),
+)
+def test_with_no_rules_the_median_and_bounds_over_two_sites_are_the_pooled_ones(values, cut):
+    values = np.array([*values, 2.5])
+    assert median(*np.split(values, [cut]), min_count=1) == pytest.approx(np.nanmedian(values), rel=1e-14)
+    found = bounds(*np.split(values, [cut]), min_count=1)
+    assert found == pytest.approx([np.nanmin(values), np.nanmax(values)], rel=1e-14)
+
+
+@pytest.mark.parametrize("rows", [30, 400, 20_001])
+@pytest.mark.parametrize("draw", [RNG.normal, RNG.lognormal, lambda size: RNG.normal(2e9, 1, size)])
+def test_a_median_is_within_a_cell_of_the_middle_and_is_nobodys_value(draw, rows):
+    values = draw(size=rows)
+    found = median(values)
+    assert abs((values < found).sum() - rows / 2) <= 5 and found not in values
+    assert median(values[7:], values[:7]) == found
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 2])
+def test_a_median_that_many_patients_share_is_exact(decimals):
+    values = RNG.normal(7, 1, 20_001).round(decimals)
+    assert median(values) == np.median(values)
+    assert median(np.append(np.zeros(600), values[:400])) == 0
+
+
+@pytest.mark.parametrize("find", [median, bounds])
+def test_the_oldest_patient_could_be_older_for_all_that_the_counts_show(find):
+    ages, seen = RNG.normal(60, 10, 500).round(), {104: [], 109: []}
+    for oldest, log in seen.items():
+        find([*ages, oldest], seen=lambda state, total, log=log: log.append((state.get(POINTS), total.get("below"))))
+    for one, other in zip(seen[104][2:], seen[109][2:], strict=True):
+        np.testing.assert_array_equal(one[0], other[0])
+        np.testing.assert_array_equal(one[1], other[1])
+
+
+def test_bounds_leave_patients_beyond_them_unless_many_share_the_extreme():
+    values = RNG.normal(60, 10, 500)
+    low, high = bounds(values)
+    assert 2 <= (values < low).sum() <= 9 and 2 <= (values > high).sum() <= 9
+    assert bounds(RNG.integers(0, 4, 500)).tolist() == [0, 3]
+
+
+def test_one_patients_many_records_are_not_a_crowd():
+    others = RNG.normal(60, 10, 40)
+    values = [*others, *[61.37] * 100]
+    assert median(values) == 61.37
+    assert abs(median(rows_of(values, [*range(40), *[40] * 100])) - 61.37) > 0.01
