@@ -1,22 +1,22 @@
 """Trees in XGBoost's format. A booster is its UBJSON bytes, with thresholds in the units of the model's inputs."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import xgboost
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints, Mask
+from fedstudy.data.records import Floats, Ints, Mask, Rows
 from fedstudy.federation.wire import State
 from fedstudy.models.forest import Ground, Grown
+from fedstudy.models.pruning import pruned
+from fedstudy.models.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.bins import Bins, Singles, singles
 
-_NO_PARENT = 2**31 - 1
-_LEAF = -1
+_STEPS_TO_A_HALVING = 4  # of the shares that a saved tree keeps in place of its covers
 
 
 def as_state(boosters: Sequence[bytes]) -> State:
@@ -129,9 +129,9 @@ def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
     fields = {
         "base_weights": values,
         "default_left": by_node(gaps_left, 0),
-        "left_children": by_node(places[lefts], _LEAF),
-        "right_children": by_node(places[lefts + 1], _LEAF),
-        "parents": np.concatenate([np.full(outputs, _NO_PARENT), np.repeat(places[parted], 2)]),
+        "left_children": by_node(places[lefts], LEAF),
+        "right_children": by_node(places[lefts + 1], LEAF),
+        "parents": np.concatenate([np.full(outputs, NO_PARENT), np.repeat(places[parted], 2)]),
         "loss_changes": by_node(grown.gains[splits], 0),
         "split_conditions": by_node(ground.bins.floors[inputs, cuts - 1], values),
         "split_indices": by_node(inputs, 0),
@@ -154,18 +154,18 @@ def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
     ]
 
 
-def continued(booster: bytes, ground: Ground, inputs: Floats, labels: Ints, rounds: int, **settings: Any) -> bytes:
-    """With more rounds of XGBoost's own trees.
+def continued(booster: bytes, ground: Ground, rows: Rows, rounds: int, **settings: Any) -> bytes:
+    """With more rounds of XGBoost's own trees, from rows whose features are the model's inputs.
 
     It is shown only bin codes, so it cannot put a threshold at a patient's value. Thresholds are turned into codes
     for the visit, and back into edges after it.
     """
-    codes = ground.bins.codes(inputs).T
-    rows = xgboost.DMatrix(
-        np.where(codes, codes, np.float32(np.nan)), label=labels, weight=ground.weights[labels], nthread=1
+    codes = ground.bins.codes(rows.features).T
+    shown = xgboost.DMatrix(
+        np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=ground.weights[rows.labels], nthread=1
     )
     loaded = load(
-        _with_thresholds(booster, ground.bins, _as_codes),
+        with_thresholds(booster, partial(_as_codes, ground.bins)),
         tree_method="hist",
         max_bin=int(ground.bins.sizes.max()),
         # Else DART's draws would depend on how many trees this process had grown before.
@@ -174,65 +174,78 @@ def continued(booster: bytes, ground: Ground, inputs: Floats, labels: Ints, roun
     )
     earlier = loaded.num_boosted_rounds()
     for number in range(earlier, earlier + rounds):
-        loaded.update(rows, number)
-    grown = _with_unseen_gaps_settled(bytes(loaded.save_raw("ubj")), earlier * ground.outputs, codes)
-    return _with_thresholds(grown, ground.bins, _as_edges)
+        loaded.update(shown, number)
+    content, smaller = bytearray(loaded.save_raw("ubj")), {}
+    fields = {name: arrays(content, name) for name in FIELDS}
+    for number in range(earlier * ground.outputs, (earlier + rounds) * ground.outputs):
+        tree = {name: each[number] for name, each in fields.items()}
+        leaves, saw_gaps = _followed(tree, codes)
+        _settle_unseen_gaps(tree, saw_gaps)
+        if ground.min_count > 1 and (new := pruned(tree, leaves, rows.patients, ground.min_count, settings["eta"])):
+            smaller[number] = new
+    return with_thresholds(bytes(with_trees(content, smaller)), partial(_as_edges, ground.bins))
 
 
-def _with_unseen_gaps_settled(booster: bytes, first: int, codes: NDArray[np.uint16]) -> bytes:
-    """Where a node saw no gap, XGBoost sends later ones to a fixed side, and so to an extreme. They go with most rows.
-
-    `codes` [row, input] are what the trees from `first` on were grown from.
-    """
-    content, gappy = bytearray(booster), codes[~codes.all(axis=1)]
-    fields = (
-        (b"left_children[$l", ">i4"),
-        (b"right_children[$l", ">i4"),
-        (b"split_indices[$l", ">i4"),
-        (b"split_conditions[$d", ">f4"),
-        (b"default_left[$U", "u1"),
-        (b"sum_hessian[$d", ">f4"),
-    )
-    trees = zip(*(_arrays(content, *field)[first:] for field in fields), strict=True)
-    for lefts, rights, inputs, conditions, gaps_left, covers in trees:
-        unseen: Mask = lefts != _LEAF
-        rows, at = np.arange(len(gappy)), np.zeros(len(gappy), dtype=np.int64)
-        while (going := lefts[at] != _LEAF).any():
-            rows, at = rows[going], at[going]
-            found = gappy[rows, inputs[at]]
-            unseen[at[found == 0]] = False
-            at = np.where(np.where(found == 0, gaps_left[at], found < conditions[at]), lefts[at], rights[at])
-        gaps_left[unseen] = covers[lefts[unseen]] >= covers[rights[unseen]]
-    return bytes(content)
+def _followed(tree: State, codes: NDArray[np.uint16]) -> tuple[Ints, Mask]:
+    """The leaf of each row of `codes` [row, input], and the nodes that asked some row for a value that it lacks."""
+    lefts, inputs = tree["left_children"].astype(np.int64), tree["split_indices"].astype(np.int64)
+    conditions, gaps_right = tree["split_conditions"].astype(np.float32), tree["default_left"] == 0
+    leaves, saw_gaps = np.zeros(len(codes), dtype=np.int64), np.zeros(len(lefts), dtype=bool)
+    rows = np.arange(len(codes))
+    while len(rows := rows[lefts[leaves[rows]] != LEAF]):
+        at = leaves[rows]
+        found = codes[rows, inputs[at]]
+        saw_gaps[at[found == 0]] = True
+        leaves[rows] = lefts[at] + np.where(found == 0, gaps_right[at], found >= conditions[at])
+    return leaves, saw_gaps
 
 
-def _as_codes(floors: Singles, thresholds: Singles) -> NDArray[Any]:
-    return np.asarray((floors < thresholds[:, None]).sum(axis=1) + 1)
+def _settle_unseen_gaps(tree: State, saw_gaps: Mask) -> None:
+    """Where a node saw no gap, XGBoost sends later ones to a fixed side, and so to an extreme. They go with most."""
+    lefts, rights, covers = tree["left_children"], tree["right_children"], tree["sum_hessian"]
+    unseen = (lefts != LEAF) & ~saw_gaps
+    tree["default_left"][unseen] = covers[lefts[unseen]] >= covers[rights[unseen]]
 
 
-def _as_edges(floors: Singles, thresholds: Singles) -> NDArray[Any]:
+def _as_codes(bins: Bins, inputs: Ints, thresholds: Singles) -> NDArray[Any]:
+    codes = np.empty(len(inputs))
+    for at in np.unique(inputs):
+        codes[inputs == at] = np.searchsorted(bins.floors[at], thresholds[inputs == at]) + 1
+    return codes
+
+
+def _as_edges(bins: Bins, inputs: Ints, thresholds: Singles) -> NDArray[Any]:
     # To part gaps from all recorded values, XGBoost puts a threshold outside the codes.
-    codes = np.clip(np.ceil(thresholds), 1, floors.shape[1]).astype(np.int64)
-    return floors[np.arange(len(floors)), codes - 1]
+    return bins.floors[inputs, np.clip(np.ceil(thresholds), 1, bins.floors.shape[1]).astype(np.int64) - 1]
 
 
-def _with_thresholds(booster: bytes, bins: Bins, change: Callable[[Singles, Singles], NDArray[Any]]) -> bytes:
-    """Edits the bytes in place, since going through JSON would take longer than the training."""
+def with_thresholds(booster: bytes, change: Callable[[Ints, Singles], NDArray[Any]]) -> bytes:
+    """`change` is given every split's input and threshold, and returns the new thresholds."""
     content = bytearray(booster)
-    for lefts, inputs, conditions in zip(
-        _arrays(content, b"left_children[$l", ">i4"),
-        _arrays(content, b"split_indices[$l", ">i4"),
-        _arrays(content, b"split_conditions[$d", ">f4"),
-        strict=True,
-    ):
-        parted = lefts != _LEAF
-        conditions[parted] = change(bins.floors[inputs[parted]], conditions[parted])
+    parted, conditions = of_all_trees(content, "left_children") != LEAF, of_all_trees(content, "split_conditions")
+    conditions[parted] = change(of_all_trees(content, "split_indices")[parted], conditions[parted])
+    overwrite(content, "split_conditions", conditions)
     return bytes(content)
 
 
-def _arrays(content: bytearray, opening: bytes, kind: str) -> list[NDArray[Any]]:
-    """Each tree's array of that name and type. In UBJSON, "#L" and a count come before the big-endian values."""
-    found = list(re.finditer(re.escape(opening) + b"#L(.{8})", content, re.DOTALL))
-    if len(found) != content.count(b"tree_param{"):
-        raise ValueError("This XGBoost writes trees in another layout")
-    return [np.frombuffer(content, kind, int.from_bytes(array[1]), array.end()) for array in found]
+def without_sums(booster: bytes) -> bytes:
+    """With the same risks, but with no gains and no sums of hessians, which count patients.
+
+    TreeSHAP needs only the share of a node's cover that each child has, so that is kept, to within a tenth.
+    """
+    content = bytearray(booster)
+    sizes = np.array([len(tree) for tree in arrays(content, "parents")], dtype=np.int64)
+    lefts, covers = of_all_trees(content, "left_children"), of_all_trees(content, "sum_hessian")
+    parted, roots = lefts != LEAF, np.cumsum(sizes) - sizes
+    lefts, shares, nodes = lefts + np.repeat(roots, sizes), np.ones(len(covers)), roots
+    while len(nodes := nodes[parted[nodes]]):
+        left, right = lefts[nodes], lefts[nodes] + 1
+        lighter = np.where(covers[left] < covers[right], left, right)
+        halvings = np.log2(np.maximum(covers[lighter] / (covers[left] + covers[right]), 1e-6))
+        shares[lighter] = shares[nodes] * 2 ** (np.rint(halvings * _STEPS_TO_A_HALVING) / _STEPS_TO_A_HALVING)
+        shares[left + right - lighter] = shares[nodes] - shares[lighter]
+        nodes = np.concatenate([left, right])
+    overwrite(content, "sum_hessian", shares)
+    overwrite(content, "loss_changes", np.zeros(len(shares)))
+    overwrite(content, "base_weights", np.where(parted, 0, of_all_trees(content, "split_conditions")))
+    return bytes(content)

@@ -16,7 +16,7 @@ from fedstudy.preprocess.bins import edge_search, grid_size
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 
-_CELLS_AT_ONCE = 1 << 20  # in one trial's reply, at 16 bytes each
+_CELLS_AT_ONCE = 700_000  # in one trial's reply, at up to 24 bytes each
 
 
 class Boosting(Summable, Continuing):

@@ -25,7 +25,7 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 _TINY = 1e-30
 
 
-def _compiled(function: Function) -> Function:
+def compiled(function: Function) -> Function:
     """Sums may be reordered, and NaN still spreads. Machine code is kept beside this file, or in the user's cache."""
     compiler = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
     try:
@@ -47,7 +47,7 @@ class Rule(NamedTuple):
     pull: float  # added to the gradient, times the way from the start
 
 
-@_compiled
+@compiled
 def row_loss(logits: Singles, row: int, label: int, hinge: bool, gamma: float, share: float) -> float:
     """Of logits [output, row], whose column becomes the loss's gradient times `share`. One output is class 1's."""
     outputs, loss = len(logits), 0.0
@@ -86,7 +86,7 @@ def row_loss(logits: Singles, row: int, label: int, hinge: bool, gamma: float, s
     return loss
 
 
-@_compiled
+@compiled
 def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> NDArray[np.float64]:
     """Overwrites the logits [output, row]."""
     losses = np.empty(len(labels))
@@ -95,7 +95,7 @@ def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> NDAr
     return losses
 
 
-@_compiled
+@compiled
 def _move(state: Singles, gradient: Singles, first: int, step: float, rule: Rule) -> None:
     """`state` has the rows: parameters, Adam's two moments, the start, and an offset to the gradient."""
     own, mean, square = state[0, first:], state[1, first:], state[2, first:]
@@ -119,12 +119,12 @@ def _move(state: Singles, gradient: Singles, first: int, step: float, rule: Rule
         own[at] = shrink * own[at] - rate * mean[at] / (np.sqrt(square[at]) * scale + single(_EPSILON))
 
 
-@_compiled
+@compiled
 def _matrix(vector: Singles, start: int, rows: int, columns: int) -> Singles:
     return vector[start : start + rows * columns].reshape(rows, columns)
 
 
-@_compiled
+@compiled
 def train(
     state: Singles,
     units: Ints,

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.data.records import Floats
 from fedstudy.federation.wire import Array, Message, State
-from fedstudy.models.training import Training
+from fedstudy.models.model import Recipe
 from fedstudy.preprocess.bins import Bins
 
 _MOST_BITS = 30
@@ -21,11 +21,13 @@ class Ground:
     bins: Bins
     counts: Floats  # training rows, by class
     weights: Floats  # of a row, by class
+    min_count: int  # the fewest patients behind a leaf or a sum of gradients
 
     @classmethod
-    def of(cls, training: Training, preprocessing: State) -> Self:
+    def of(cls, recipe: Recipe, preprocessing: State) -> Self:
         counts = preprocessing.get("trained", preprocessing["classes"])
-        return cls(Bins(preprocessing["edges"]), counts, training.weights_of_classes(counts[None])[0])
+        weights = recipe.training.weights_of_classes(counts[None])[0]
+        return cls(Bins(preprocessing["edges"]), counts, weights, recipe.rules.min_count)
 
     @property
     def outputs(self) -> int:

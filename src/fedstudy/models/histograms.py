@@ -1,29 +1,41 @@
 """A site's half of growing trees: follows its rows down the forest, and sums their gradients by node and bin.
 
-A gradient and its hessian are held as one complex number, so that one sweep adds both. Each is an integer.
+Gradients and hessians are integers, and shares of patients are multiples of a power of two. So every sum is exact.
 """
-
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csc_array
 
-from fedstudy.data.records import Floats, Ints
+from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.models.compiled import compiled
 from fedstudy.models.forest import Forest, Ground
 
-Pairs = NDArray[np.complex128]
-
-_BLOCK = 1 << 17  # values added in one call: enough to pay for the call, and few enough to stay in the cache
 _NO_CODE = np.iinfo(np.uint16).max
+
+
+@compiled
+def _add(sums: Floats, slots: Ints, bins: NDArray[np.int32], gradients: Floats, hessians: Floats, shares: Floats) -> None:
+    """Adds each row to its bins [row, input], in its slot of `sums`. A row with the slot -1 is passed over."""
+    for row in range(len(slots)):
+        if slots[row] >= 0:
+            node, gradient, hessian, share = sums[slots[row]], gradients[row], hessians[row], shares[row]
+            for place in bins[row]:
+                node[place, 0] += gradient
+                node[place, 1] += hessian
+                node[place, 2] += share
 
 
 class BinnedRows:
     """One trial's training rows. What it keeps between calls only saves time: replies depend on the forest alone."""
 
-    def __init__(self, ground: Ground, inputs: Floats, labels: Ints) -> None:
-        self._ground, self._codes = ground, ground.bins.codes(inputs)
-        self._cells = np.ascontiguousarray(self._codes.T) + ground.bins.starts.astype(np.int32)
+    def __init__(self, ground: Ground, rows: Rows) -> None:
+        """The rows' features are the model's inputs."""
+        labels, self._shares = rows.labels, rows.shares
+        self._ground, self._codes = ground, ground.bins.codes(rows.features)
+        # Compiled code checks no index.
+        if (self._codes >= ground.bins.sizes[:, None]).any():
+            raise ValueError("The edges do not rise")
+        self._bins = np.ascontiguousarray(self._codes.T) + ground.bins.starts.astype(np.int32)
         self._gappy = not self._codes.all()
         self._truth = labels == np.arange(len(ground.counts))[-ground.outputs :, None]
         self._weights = ground.weights[labels] * ground.unit
@@ -31,35 +43,15 @@ class BinnedRows:
         self._seen: Forest | None = None
 
     def histograms(self, forest: Forest, nodes: Ints) -> Floats:
-        """[node, cell, (gradient, hessian)] for leaves of the round that is growing."""
+        """[node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
         self._follow(forest)
-        outputs, cells = self._ground.outputs, self._ground.bins.cells
-        splits, _ = forest.span(len(forest.ends), outputs)
-        slots = np.full(outputs + 2 * (splits.stop - splits.start), len(nodes), dtype=np.min_scalar_type(len(nodes)))
+        splits, _ = forest.span(len(forest.ends), self._ground.outputs)
+        slots = np.full(self._ground.outputs + 2 * (splits.stop - splits.start), -1)
         slots[nodes] = np.arange(len(nodes))
-        sums = np.zeros((len(nodes), cells), dtype=np.complex128)
-        for at, gradients in zip(self._at, self._gradients, strict=True):
-            of_row = slots.take(at)
-            rows = np.flatnonzero(of_row < len(nodes))
-            if len(nodes) > 1:
-                rows = rows.take(np.argsort(of_row.take(rows), kind="stable"))
-            self._add(sums, rows, of_row.take(rows), gradients.take(rows))
-        return sums.view(np.float64).reshape(len(nodes), cells, 2)
-
-    def _add(self, sums: Pairs, rows: Ints, slots: Ints, gradients: Pairs) -> None:
-        """A sparse matrix with a 1 for each of a row's cells, times the gradients. `slots` rise."""
-        width, cells = self._cells.shape[1], sums.shape[1]
-        blocks = -(-len(rows) * width // max(_BLOCK, 4 * cells))
-        ones = np.ones(-(-len(rows) // max(blocks, 1)) * width, dtype=np.complex128)
-        for start, stop in pairwise(len(rows) * np.arange(blocks + 1) // max(blocks, 1)):
-            first, last = int(slots[start]), int(slots[stop - 1])
-            places = self._cells.take(rows[start:stop], axis=0)
-            if last > first:
-                places += (slots[start:stop, None].astype(np.int32) - first) * cells
-            ends = np.arange(0, places.size + 1, width, dtype=np.int32)
-            shape = ((last + 1 - first) * cells, stop - start)
-            matrix = csc_array((ones[: places.size], places.ravel(), ends), shape=shape)
-            sums[first : last + 1] += np.asarray(matrix @ gradients[start:stop]).reshape(-1, cells)
+        sums = np.zeros((len(nodes), self._ground.bins.cells, 3))
+        for at, gradients, hessians in zip(self._at, self._gradients, self._hessians, strict=True):
+            _add(sums, slots.take(at), self._bins, gradients, hessians, self._shares)
+        return sums
 
     def _follow(self, forest: Forest) -> None:
         # Forgotten meanwhile, in case a faulty forest stops this half-way.
@@ -86,10 +78,9 @@ class BinnedRows:
             # Class by class, since numpy's own order of adding depends on the number of rows.
             risks = odds / sum(odds)
             curvatures = 2 * risks * (1 - risks)
-        self._gradients = np.empty(risks.shape, dtype=np.complex128)
-        self._gradients.real = np.rint((risks - self._truth) * self._weights)
+        self._gradients = np.rint((risks - self._truth) * self._weights)
         # Never 0, so that only an empty cell has no hessian.
-        self._gradients.imag = np.maximum(np.rint(curvatures * self._weights), 1)
+        self._hessians = np.maximum(np.rint(curvatures * self._weights), 1)
         self._at: Ints = np.repeat(np.arange(len(risks))[:, None], len(self._rows), axis=1)
 
     def _descend(self, splits: Ints, done: int) -> None:
