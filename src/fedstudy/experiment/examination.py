@@ -14,6 +14,7 @@ from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import State
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Fitted, Run
+from fedstudy.models.model import Predictor
 
 
 def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, State]:
@@ -27,7 +28,7 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
                 lambda task: run.federation.total(dict.fromkeys(run.sites, task)),
                 run.arm.name,
                 run.trials,
-                fitted.shared,
+                fitted.shared.for_scoring(run.arm, run.schema),
             )
         return fitted.model_copy(update={"shared": with_cuts(fitted.shared, cuts)}), {ALL: cuts}
     replies = run.federation.ask(
@@ -139,14 +140,22 @@ class Examination:
     def _serving(self, site: str, fitted: Fitted) -> list[Held]:
         """A site with no model of its own is scored with each of the others'."""
         if fitted.shared:
-            return [fitted.shared]
+            return [self._shared if fitted is self.fitted else self._sent(fitted.shared)]
         if site in fitted.own:
             return [fitted.own[site]]
         if self.survey.lacks(self.run.arm, site):
             return []
-        return self._released if fitted is self.fitted else list(release(self.run, fitted).values())
+        return self._released if fitted is self.fitted else list(map(self._sent, release(self.run, fitted).values()))
 
     @cached_property
     def _released(self) -> list[Held]:
         """Fetched once, however many test-only sites there are."""
-        return list(release(self.run, self.fitted).values())
+        return list(map(self._sent, release(self.run, self.fitted).values()))
+
+    @cached_property
+    def _shared(self) -> Held:
+        assert self.fitted.shared
+        return self._sent(self.fitted.shared)
+
+    def _sent(self, predictor: Predictor) -> Held:
+        return predictor.for_scoring(self.run.arm, self.run.schema)

@@ -60,7 +60,7 @@ class Fitting:
                     site: CountScores(
                         arm=arm.name,
                         trials=trials,
-                        predictors=[fitted.shared or fitted.own[site]],
+                        predictors=[fitted.shared.for_scoring(arm, run.schema) if fitted.shared else fitted.own[site]],
                         part=Part.VALIDATION,
                         bins=FINE,
                     )

@@ -181,7 +181,7 @@ class SumAlone(AloneTask, Task[Remarks]):
             task = SumRows(
                 arm=self.arm, trials=self.trials, predictor=predictor, cross_fit=not borrowed or borrowed.visiting
             )
-            weights = one_pass(summed_model(arm), task, lambda task: task.run(site).alone())
+            weights = one_pass(summed_model(arm), task, lambda task: task.summed(site, leaving=False).alone())
         return Predictor(preprocessing=preprocessing, weights=weights)
 
 

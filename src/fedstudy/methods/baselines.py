@@ -14,9 +14,8 @@ class Majority(Method):
 
     def fit(self, run: Run) -> Fitted:
         preprocessing = run.shared_preprocessing()
-        return Fitted(
-            shared=Predictor(preprocessing=preprocessing, weights=ClassShares().fit(preprocessing["classes"]))
-        )
+        weights = ClassShares().fit(preprocessing["classes"], run.arm.rules.min_count)
+        return Fitted(shared=Predictor(preprocessing=preprocessing, weights=weights))
 
 
 class Local(Method):

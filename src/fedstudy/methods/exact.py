@@ -1,10 +1,13 @@
 """Sites send only sums, and the result equals training on the pooled rows."""
 
+import hashlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
+from fedstudy.data.records import Floats, Rows
 from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
@@ -28,6 +31,7 @@ class SumRows(Task[Sums]):
     """One pass over the training rows, for the trials that are not done."""
 
     release: ClassVar[Release] = "sum"
+    leaves: ClassVar = "sums over its patients for fitting a regression or naive Bayes"
 
     arm: str
     trials: list[Trial]
@@ -35,14 +39,33 @@ class SumRows(Task[Sums]):
     cross_fit: bool = True
 
     def run(self, site: Site) -> Sums:
+        return self.summed(site, leaving=True)
+
+    def summed(self, site: Site, leaving: bool) -> Sums:
+        """Sums that never leave the site need no secret weights."""
         recipe, sums = site.arm(self.arm, Recipe), []
-        pipeline = recipe.pipeline(site.schema)
+        pipeline, secret = recipe.pipeline(site.schema), leaving and recipe.rules.min_count > 1
         for at, rows in enumerate(pipeline.training_rows(site, self.predictor.preprocessing, self.trials)):
             fitted = pick(self.predictor.preprocessing, at)
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
-            design = Design(features, rows.labels, rows.patients, rows.sites)
+            weights = partial(_secret_weights, site, self.trials[at], rows, fitted)
+            design = Design(
+                features, rows.labels, rows.patients, rows.sites, weights if secret else partial(np.ones, len(rows))
+            )
             sums.append(summed_model(recipe).summarise(pick(self.predictor.weights, at), design))
-        return Sums(arrays=stack(sums))
+        zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}
+        return Sums(arrays=stack([zeros | trial for trial in sums]))
+
+
+def _secret_weights(site: Site, trial: Trial, rows: Rows, fitted: State) -> Floats:
+    """They are drawn afresh if the rows change, here or, as the shared preprocessing shows, at any other site.
+
+    So no site's rows cancel when one run's total is taken from another's.
+    """
+    digest = hashlib.sha256()
+    for array in (rows.features, rows.labels, *(fitted[name] for name in sorted(fitted))):
+        digest.update(array.tobytes())
+    return site.rng(trial, "secret weights", digest.hexdigest()).uniform(0.25, 1.75, len(rows))
 
 
 def first_states(recipe: Recipe, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
@@ -55,7 +78,9 @@ def one_pass(model: SummedModel, task: SumRows, total: Callable[[SumRows], State
     weights = task.predictor.weights
     states, waiting = [pick(weights, at) for at in range(len(task.trials))], np.flatnonzero(~weights["done"])
     trials = [task.trials[at] for at in waiting]
-    sums = total(task.model_copy(update={"trials": trials, "predictor": task.predictor.of_trials(waiting)}))
+    needed = {name: weights[name] for name in model.sums_from}
+    predictor = task.predictor.model_copy(update={"weights": needed}).of_trials(waiting)
+    sums = total(task.model_copy(update={"trials": trials, "predictor": predictor}))
     for place, at in enumerate(waiting):
         states[at] = model.update(states[at], pick(sums, place))
     return stack(states)

@@ -130,7 +130,8 @@ class SumGradients(_OfNodes):
         ends = self.ends
         return Sums(
             arrays={
-                str(at): sums if ends is None else by_cell(sums[..., :2], ends[at]) for at, sums in self.histograms(site)
+                str(at): sums if ends is None else by_cell(sums[..., :2], ends[at])
+                for at, sums in self.histograms(site)
             }
         )
 

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.data.records import Floats
-from fedstudy.federation.wire import State, stack
+from fedstudy.data.records import Floats, Ints
+from fedstudy.federation.wire import State, pick, stack
 from fedstudy.models.forest import outputs_for
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
-from fedstudy.preprocess.bins import edge_search, grid_size
+from fedstudy.preprocess.bins import BEYOND, Singles, edge_search, grid_size
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 
@@ -69,6 +69,20 @@ class Boosting(Summable, Continuing):
 
         pairs = zip(booster.in_state(states), features, strict=True)
         return np.stack([booster.logits(trees, rows) for trees, rows in pairs])
+
+    def for_prediction(self, states: State) -> State:
+        from fedstudy.models import booster
+
+        return booster.as_state(list(map(booster.without_sums, booster.in_state(states))))
+
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        from fedstudy.models import booster
+
+        def moved(inputs: Ints, thresholds: Singles) -> Floats:
+            # A split that only parts gaps from recorded values has a threshold beyond every number.
+            return np.where(np.abs(thresholds) < BEYOND, (thresholds - offset[inputs]) / factor[inputs], thresholds)
+
+        return pick(booster.as_state([booster.with_thresholds(booster.in_state(stack([state]))[0], moved)]), 0)
 
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats:
         from fedstudy.models import booster

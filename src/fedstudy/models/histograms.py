@@ -14,7 +14,9 @@ _NO_CODE = np.iinfo(np.uint16).max
 
 
 @compiled
-def _add(sums: Floats, slots: Ints, bins: NDArray[np.int32], gradients: Floats, hessians: Floats, shares: Floats) -> None:
+def _add(
+    sums: Floats, slots: Ints, bins: NDArray[np.int32], gradients: Floats, hessians: Floats, shares: Floats
+) -> None:
     """Adds each row to its bins [row, input], in its slot of `sums`. A row with the slot -1 is passed over."""
     for row in range(len(slots)):
         if slots[row] >= 0:
@@ -35,7 +37,7 @@ class BinnedRows:
         # Compiled code checks no index.
         if (self._codes >= ground.bins.sizes[:, None]).any():
             raise ValueError("The edges do not rise")
-        self._bins = np.ascontiguousarray(self._codes.T) + ground.bins.starts.astype(np.int32)
+        self._bins = (self._codes.T + ground.bins.starts).astype(np.int32, order="C")
         self._gappy = not self._codes.all()
         self._truth = labels == np.arange(len(ground.counts))[-ground.outputs :, None]
         self._weights = ground.weights[labels] * ground.unit

@@ -4,14 +4,14 @@ A trial's parameters are [class after the first, column]. The columns are the in
 site), then the inputs. A category's first level is its reference, and has no column.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.data.records import Floats, Mask
-from fedstudy.federation.wire import State
+from fedstudy.federation.wire import State, pick
 from fedstudy.models.runaway import FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.encode import widths
@@ -34,6 +34,9 @@ class Logistic(SummedModel, MayRunAway):
     type: str = "logistic"
     l2: Annotated[float, Field(ge=0)] = 0.0
     site_intercepts: bool = False
+
+    predicts_from: ClassVar = ("used", "parameters", "site_shares")
+    sums_from: ClassVar = (*predicts_from, "passes", "clustered")
 
     @property
     def sums_by_site(self) -> bool:
@@ -73,8 +76,9 @@ class Logistic(SummedModel, MayRunAway):
             # The parts of `inverse` along which no estimate is finite, and along which patients' scores do not vary.
             "runaway": square,
             "collapsed": square,
-            "bounded": parameters,
-            "decisive": np.zeros_like(parameters, dtype=bool),
+            "bounded_parameters": parameters,
+            "unbounded": np.zeros_like(used),
+            "decisive": np.zeros_like(used),
             "site_rows": np.zeros(intercepts),
             "clustered": np.array(False),
             "separated": np.array(False),
@@ -88,17 +92,23 @@ class Logistic(SummedModel, MayRunAway):
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         truth = np.eye(logits.shape[1], dtype=bool)[rows.labels]
         risks, others = np.exp(logs[:, 1:]), range(logits.shape[1] - 1)
-        scores = ((truth[:, 1:] - risks)[:, :, None] * columns[:, None]).reshape(len(columns), state["parameters"].size)
-        by_patient = np.add.reduceat(scores, np.flatnonzero(np.diff(rows.patients, prepend=-1)))
-        blocks = [[columns.T * (risks[:, a] * ((a == b) - risks[:, b])) @ columns for b in others] for a in others]
-        return {
+        # In the first pass all rows have one risk, so the Hessian would be a multiple of X'X. Two of those differ by
+        # exactly the records that only one of them holds. Weights change the first step, and not where the fit ends.
+        weighted = columns if state["passes"] else columns * rows.secret_weights()[:, None]
+        errors, firsts = truth[:, 1:] - risks, np.flatnonzero(np.diff(rows.patients, prepend=-1))
+        blocks = [[weighted.T * (risks[:, a] * ((a == b) - risks[:, b])) @ columns for b in others] for a in others]
+        sums = {
             "loss": np.array(-logs[truth].sum()),
-            "gradient": scores.sum(axis=0),
+            "gradient": (errors.T @ weighted).ravel(),
             "hessian": np.block(blocks),
-            "meat": by_patient.T @ by_patient,
             "site_classes": intercepts.T @ truth,
-            "patients": np.array(len(by_patient)),
+            "patients": np.array(len(firsts)),
         }
+        if state["clustered"]:
+            scores = (errors[:, :, None] * columns[:, None]).reshape(len(columns), state["parameters"].size)
+            by_patient = np.add.reduceat(scores, firsts)
+            sums["meat"] = by_patient.T @ by_patient
+        return sums
 
     def update(self, state: State, sums: State) -> State:
         parameters, passes = state["parameters"], state["passes"] + 1
@@ -116,25 +126,27 @@ class Logistic(SummedModel, MayRunAway):
             state["penalised_basis"] = _directions(hessian)["basis"]
         stepper = _root(hessian, state["penalised_basis"])
         step = (stepper @ (stepper.T @ gradient)).reshape(parameters.shape)
+        root = _root(sums["hessian"], state["basis"]) if self.l2 else stepper
+        moved = {"inverse": root @ root.T, "parameters": parameters + step, "step": step, "passes": np.array(passes)}
+        if passes == 1:
+            # Its rows may have had secret weights, so it says nothing of the loss or of convergence.
+            return state | moved | {"clustered": np.array(sums["patients"] < sums["site_classes"].sum())}
         gain = step.ravel() @ gradient
         settled = (state["settled"] + 1) * (gain < _SETTLED)
         done = gain < _CONVERGED or settled >= _SETTLED_PASSES
-        root = _root(sums["hessian"], state["basis"]) if self.l2 else stepper
         if done:
-            away = _growing(root, sums["hessian"], state["inverse"]) if passes > 1 else root[:, :0]
+            away = _growing(root, sums["hessian"], state["inverse"])
         else:
             # A fit that never ends vouches for no term.
             away = root if passes >= _MOST_PASSES else root[:, :0]
         state = (
             state
-            | _covariance(root, sums)
+            | moved
+            | (_robust(root, sums) if state["clustered"] else {"covariance": moved["inverse"]})
             | {
-                "inverse": root @ root.T,
                 "runaway": away @ away.T,
-                "parameters": parameters + step,
-                "step": step,
+                "bounded_parameters": moved["parameters"],
                 "loss": np.array(loss),
-                "passes": np.array(passes),
                 "settled": np.array(settled),
                 "separated": np.array(away.size > 0),
                 "done": np.array(done or passes >= _MOST_PASSES),
@@ -153,14 +165,26 @@ class Logistic(SummedModel, MayRunAway):
         logits = features[..., states["used"][0]] @ slopes.mT + (intercepts @ states["site_shares"][..., None]).mT
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
-    def unbounded(self, state: State) -> Mask:
-        return _by_input(runaway(np.eye(state["parameters"].size), state), state)
+    def for_saving(self, states: State) -> State:
+        each = (self._std_errors(pick(states, at)) for at in range(len(states["parameters"])))
+        return super().for_saving(states) | {"std_errors": np.stack(list(each))}
 
-    def bounded(self, state: State) -> State:
-        return state | {"parameters": state["bounded"]} if state["separated"] else state
+    def _std_errors(self, state: State) -> Floats:
+        """Of the parameters. NaN where a penalty, collinearity, separation or too few patients leave none."""
+        each = np.eye(state["parameters"].size)
+        free = (state["unknown"] ** 2).sum(axis=1) > 1e-8 * (state["basis"] ** 2).sum(axis=1)
+        void = free | runaway(each, state) | collapsed(each, state) | bool(self.l2)
+        return np.where(void, np.nan, np.sqrt(variances(each, state["covariance"]))).reshape(state["parameters"].shape)
 
-    def decisive(self, state: State) -> Mask:
-        return _by_input(state["decisive"], state)
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        sites, factor, offset = len(state["site_shares"]), factor[state["used"]], offset[state["used"]]
+        (intercepts, slopes), errors = np.hsplit(state["parameters"], [sites]), state["std_errors"].copy()
+        errors[:, sites:] *= factor
+        if offset.any():
+            # The new intercepts' errors would need the covariance.
+            errors[:, :sites] = np.nan
+        parameters = np.hstack([intercepts + (slopes @ offset)[:, None], slopes * factor])
+        return state | {"parameters": parameters, "std_errors": errors}
 
     def remarks(self, states: State) -> list[str]:
         if not states["separated"].any():
@@ -232,13 +256,14 @@ def _without(away: Floats, state: State, classes: Floats) -> State:
     row_weight, lengths = (len(classes) - 1) / len(classes) ** 2, (away**2).sum(axis=1)
     many = state["step"].ravel() ** 2 > FEW * classes[classes > 0].min() * row_weight * lengths
     return {
-        "bounded": parameters - (away @ excess).reshape(parameters.shape),
-        "decisive": (slopes & many).reshape(parameters.shape),
+        "bounded_parameters": parameters - (away @ excess).reshape(parameters.shape),
+        "unbounded": _by_input(infinite, state),
+        "decisive": _by_input(slopes & many, state),
     }
 
 
 def _directions(hessian: Floats) -> State:
-    """From the first pass, in which every row weighs the same."""
+    """From the first pass, in which every row weighs about the same."""
     scale = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
     values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
     known, vectors = values > _COLLINEAR * values.max(), vectors / scale[:, None]
@@ -248,20 +273,17 @@ def _directions(hessian: Floats) -> State:
 def _sites(counts: Floats) -> State:
     """A site that lacks a class has an infinite intercept, which must not reach the mean that other sites get."""
     rows, mixed = counts.sum(axis=1), counts.all(axis=1)
-    counted = mixed if mixed.any() else rows > 0
+    counted = mixed if mixed.any() else (rows > 0) | (not rows.any())
     return {"site_rows": rows, "site_shares": counted / counted.sum()}
 
 
-def _covariance(root: Floats, sums: State) -> State:
-    """Cluster-robust if some patient has several records, with the usual small-sample factor."""
+def _robust(root: Floats, sums: State) -> State:
+    """The cluster-robust covariance, for patients with several records, with the usual small-sample factor."""
     rows, patients = sums["site_classes"].sum(), sums["patients"]
-    if patients == rows:
-        return {"covariance": root @ root.T, "clustered": np.array(False)}
     factor = patients / max(patients - 1, 1) * (rows - 1) / max(rows - root.shape[1], 1)
     spreads, axes = np.linalg.eigh(root.T @ sums["meat"] @ root)
     axes = root @ axes
     return {
         "covariance": factor * (axes * spreads) @ axes.T,
         "collapsed": (axes * (spreads < 1e-4)) @ axes.T,
-        "clustered": np.array(True),
     }

@@ -37,6 +37,10 @@ class Perceptron(Network):
             values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
         return values
 
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        weight, bias = state["0.weight"], state["0.bias"] + state["0.weight"] @ offset
+        return state | {"0.weight": (weight * factor).astype(np.float32), "0.bias": bias.astype(np.float32)}
+
     def size(self, width: int, classes: int) -> tuple[int, int]:
         shapes = self._shapes(width, classes)
         return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)

@@ -1,7 +1,7 @@
 """What every model can do, and what an arm trains."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -30,6 +30,7 @@ class Model(Settings):
 
     takes: ClassVar[Kind] = "table"
     takes_gaps: ClassVar[bool] = False
+    predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads. No other is saved
 
     @abstractmethod
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
@@ -43,6 +44,22 @@ class Model(Settings):
     def second_moments(self, pipeline: Pipeline) -> int:
         """Its number of parameters if fitting it across sites releases the inputs' cross products, and else 0."""
         return 0
+
+    def for_prediction(self, states: State) -> State:
+        """Only what `outputs` and `attributions` need, without the counts and sums that they were fitted from."""
+        return {name: states[name] for name in self.predicts_from}
+
+    def for_scoring(self, states: State) -> State:
+        """What a site is sent to test and explain it."""
+        return self.for_prediction(states)
+
+    def for_saving(self, states: State) -> State:
+        """What a saved model holds."""
+        return self.for_prediction(states)
+
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        """One trial's saved arrays, changed so that inputs x give what x * factor + offset gave."""
+        raise NotImplementedError
 
     def usual_preprocess(self) -> dict[str, Any]:
         """Its defaults for [preprocess], where they differ."""
@@ -107,10 +124,17 @@ class ClassShares(Model):
 
     type: str = "class_shares"
 
+    predicts_from: ClassVar = ("logits",)
+
     def trained_by(self, training: Training) -> Training:
         return training.model_copy(update={"balance": None})
 
-    def fit(self, counts: Floats) -> State:
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        return state
+
+    def fit(self, counts: Floats, min_count: int) -> State:
+        """Counts are rounded to multiples of `min_count`, since exact shares would give them back."""
+        counts = np.maximum(np.rint(counts / min_count), counts > 0)
         return {"logits": np.log(np.maximum(counts / counts.sum(axis=1, keepdims=True), np.finfo(float).eps))}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
@@ -155,6 +179,22 @@ class Predictor(Message):
         states = {name: pick(state, trials) for name, state in self if name != "copies"}
         return Predictor(**states, copies=[pick(copy, trials) for copy in self.copies])
 
+    def for_scoring(self, recipe: Recipe, schema: Schema) -> "Predictor":
+        """What sites are sent to test and explain it. From the fit's totals, a site could take away its own part."""
+        return self._only(recipe.pipeline(schema), recipe.model.for_scoring)
+
+    def for_saving(self, recipe: Recipe, schema: Schema) -> "Predictor":
+        return self._only(recipe.pipeline(schema), recipe.model.for_saving)
+
+    def _only(self, pipeline: Pipeline, kept: Callable[[State], State]) -> "Predictor":
+        return self.model_copy(
+            update={
+                "preprocessing": self.preprocessing,
+                "weights": self.weights and kept(self.weights),
+                "copies": list(map(kept, self.copies)),
+            }
+        )
+
     def voters(self, place: int | None = None) -> list[tuple[State, Floats]]:
         """Each set of weights, with its share [trial] of the logits."""
         if not self.copies:
@@ -171,7 +211,7 @@ class Predictor(Message):
     @property
     def shift(self) -> Floats:
         """[trial, class]."""
-        return self.preprocessing.get("shift", np.zeros_like(self.preprocessing["classes"]))
+        return self.preprocessing["shift"] if "shift" in self.preprocessing else 0 * self.preprocessing["classes"]
 
     def bars(self, threshold: Threshold) -> Floats:
         """[trial, class]: the class whose logit is highest above its bar is predicted.

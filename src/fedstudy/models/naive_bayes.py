@@ -1,16 +1,20 @@
-"""Naive Bayes, from each class's counts and sums. More rows are simply added on."""
+"""Naive Bayes, from each class's counts and sums. More rows are simply added on.
+
+It predicts from a discriminant: for each class, an intercept, and a slope and a curvature along each input. These are
+kept as differences between the classes, so that they hold no class's counts or moments.
+"""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.data.records import Floats, Mask
-from fedstudy.federation.wire import State, pick
+from fedstudy.federation.wire import State
 from fedstudy.models.model import Continuing
-from fedstudy.models.runaway import FEW, MayRunAway
+from fedstudy.models.runaway import BOUNDED, FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
@@ -24,6 +28,9 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
     type: str = "naive_bayes"
     kind: Literal["multinomial", "gaussian"] = "multinomial"
     alpha: Annotated[float, Field(gt=0)] = 1.0
+
+    predicts_from: ClassVar = ("origin", "seen", "intercepts", "slopes", "curvatures")
+    sums_from: ClassVar = ("origin", "seen")
 
     def usual_preprocess(self) -> dict[str, Any]:
         return {"scale": "minmax" if self.kind == "multinomial" else "none"}
@@ -42,63 +49,80 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
         classes, gaps = len(pipeline.schema.classes), np.full((1, len(pipeline.schema.columns)), np.nan)
         # Squares are taken about a typical row, since raw ones would cancel for large values.
         typical = np.nan_to_num(pipeline.apply(preprocessing, gaps)[0])
-        return {
+        sums = {
             "origin": typical * (self.kind == "gaussian"),
             "rows": np.zeros(classes),
             "sums": np.zeros((classes, pipeline.width)),
             "squares": np.zeros((classes, pipeline.width)),
             "done": np.array(False),
         }
+        return self.fitted(sums)
 
     def summarise(self, state: State, rows: Design) -> State:
-        members, away = np.eye(len(state["rows"]))[rows.labels].T, rows.features - state["origin"]
+        members, away = np.eye(len(state["seen"]))[rows.labels].T, rows.features - state["origin"]
         if self.kind == "multinomial":
             # Behind another site's scaling, a value can lie below the lowest. No count is less than 0.
             away = np.maximum(away, 0)
-        return {"rows": members.sum(axis=1), "sums": members @ away, "squares": members @ away**2}
+        squares = {"squares": members @ away**2} if self.kind == "gaussian" else {}
+        return {"rows": members.sum(axis=1), "sums": members @ away} | squares
 
     def update(self, state: State, sums: State) -> State:
-        return state | {name: state[name] + part for name, part in sums.items()} | {"done": np.array(True)}
+        return self.fitted(state | {name: state[name] + part for name, part in sums.items()} | {"done": np.array(True)})
+
+    def fitted(self, state: State) -> State:
+        """One trial's counts and sums, with the discriminant that they give."""
+        rows, sums, squares = state["rows"], state["sums"], state["squares"]
+        constant = _constant(state) & (self.kind == "gaussian")
+        marked, shares = constant.any(axis=0), rows[:, None] / max(rows.sum(), 1)
+        evened = (np.where(marked, shares * part.sum(axis=0), part) for part in (sums, squares))
+        decisive = np.asarray((constant & _others_are_many(state)).any(axis=0))
+        return (
+            state
+            | self._discriminant(rows, sums, squares)
+            | {BOUNDED + name: array for name, array in self._discriminant(rows, *evened).items()}
+            # Inputs that vary, but not within some class. The floor alone then decides how unlikely other values are.
+            | {"seen": rows > 0, "unbounded": np.asarray(marked), "decisive": decisive}
+        )
+
+    def _discriminant(self, rows: Floats, sums: Floats, squares: Floats) -> State:
+        intercepts = np.log(np.maximum(rows, 1))
+        if self.kind == "multinomial":
+            counts = sums + self.alpha
+            slopes, curvatures = np.log(counts / counts.sum(axis=1, keepdims=True)), np.zeros_like(sums)
+        else:
+            means, variances = _moments(rows[:, None], sums, squares)
+            overall = _moments(rows.sum(), sums.sum(axis=0), squares.sum(axis=0))[1]
+            variances += _VARIANCE_FLOOR * max(overall.max(), _VARIANCE_FLOOR)
+            # An input with one value in all rows tells no class from another, though its terms would be huge.
+            varies = overall > 0
+            slopes, curvatures = means / variances * varies, -0.5 / variances * varies
+            intercepts = intercepts - 0.5 * (means * slopes + np.log(variances) * varies).sum(axis=1)
+        terms = {"intercepts": intercepts, "slopes": slopes, "curvatures": curvatures}
+        return {name: ((term - term[rows.argmax()]).T * (rows > 0)).T for name, term in terms.items()}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        rows, away = states["rows"], features - states["origin"][:, None]
-        if self.kind == "multinomial":
-            counts = states["sums"] + self.alpha
-            likelihood = away @ np.log(counts / counts.sum(axis=2, keepdims=True)).mT
-        else:
-            means, variances = _moments(rows[..., None], states["sums"], states["squares"])
-            overall = _moments(rows.sum(axis=1)[:, None], states["sums"].sum(axis=1), states["squares"].sum(axis=1))[1]
-            variances += _VARIANCE_FLOOR * np.maximum(overall.max(axis=1), _VARIANCE_FLOOR)[:, None, None]
-            by_class = [
-                ((away - means[:, None, at]) ** 2 / variances[:, None, at] + np.log(variances[:, None, at])).sum(axis=2)
-                for at in range(rows.shape[1])
-            ]
-            likelihood = -0.5 * np.stack(by_class, axis=2)
-        seen, joint = rows[:, None] > 0, likelihood + np.log(np.maximum(rows, 1))[:, None]
-        joint = np.where(seen, joint, np.where(seen, joint, 0).min(axis=2, keepdims=True) - _UNSEEN)
+        away, seen = features - states["origin"][:, None], states["seen"][:, None]
+        joint = states["intercepts"][:, None] + away @ states["slopes"].mT + away**2 @ states["curvatures"].mT
+        joint = np.where(seen, joint, joint.min(axis=2, keepdims=True) - _UNSEEN)
         logits: Floats = joint - joint.max(axis=2, keepdims=True)
         return logits
 
-    def unbounded(self, state: State) -> Mask | None:
-        """Inputs that vary, but not within some class. The floor alone then decides how unlikely other values are."""
-        return np.asarray(_constant(state).any(axis=0)) if self.kind == "gaussian" else None
-
-    def bounded(self, state: State) -> State:
-        shares, marked = state["rows"][:, None] / state["rows"].sum(), _constant(state).any(axis=0)
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        origin = (state["origin"] - offset) / factor
         return state | {
-            name: np.where(marked, shares * state[name].sum(0), state[name]) for name in ("sums", "squares")
+            "origin": origin,
+            "slopes": state["slopes"] * factor,
+            "curvatures": state["curvatures"] * factor**2,
         }
 
-    def decisive(self, state: State) -> Mask:
-        rows, sums, squares = state["rows"], state["sums"].sum(axis=0), state["squares"].sum(axis=0)
-        values = state["sums"] / np.maximum(rows, 1)[:, None]
-        # The first squared over the second counts the rows with another value, exactly so for a level.
-        first, second = sums - rows.sum() * values, squares - 2 * values * sums + rows.sum() * values**2
-        return np.asarray((_constant(state) & (first**2 > FEW * rows[rows > 0].min() * second)).any(axis=0))
+    def about(self, state: State, origin: Floats) -> State:
+        """One trial's discriminant, written about another origin."""
+        way, slopes, curvatures = origin - state["origin"], state["slopes"], state["curvatures"]
+        intercepts = state["intercepts"] + slopes @ way + curvatures @ way**2
+        return state | {"origin": origin, "intercepts": intercepts, "slopes": slopes + 2 * curvatures * way}
 
     def remarks(self, states: State) -> list[str]:
-        each = (self.unbounded(pick(states, at)) for at in range(len(states["rows"])))
-        if not any(inputs is not None and inputs.any() for inputs in each):
+        if not states["unbounded"].any():
             return []
         return [
             "A feature or level does not vary within one class in some training rows, so Gaussian naive Bayes takes "
@@ -112,6 +136,15 @@ def _constant(state: State) -> Mask:
     rows, sums, squares = state["rows"][:, None], state["sums"], state["squares"]
     within, overall = _moments(rows, sums, squares)[1], _moments(rows.sum(), sums.sum(0), squares.sum(0))[1]
     return np.asarray((rows > 0) & (within < _VARIANCE_FLOOR * overall))
+
+
+def _others_are_many(state: State) -> Mask:
+    """[class, input]: whether more than FEW rows have another value than that class's mean."""
+    rows, sums, squares = state["rows"], state["sums"].sum(axis=0), state["squares"].sum(axis=0)
+    values = state["sums"] / np.maximum(rows, 1)[:, None]
+    # The first squared over the second counts the rows with another value, exactly so for a level.
+    first, second = sums - rows.sum() * values, squares - 2 * values * sums + rows.sum() * values**2
+    return np.asarray(first**2 > FEW * rows[rows > 0].min(initial=rows.sum()) * second)
 
 
 def _moments(rows: Floats, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:

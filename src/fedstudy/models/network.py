@@ -55,6 +55,10 @@ class Network(Continuing):
     def stages(self) -> list[str]:
         """The names of the submodules that can be frozen, from the input on."""
 
+    def for_prediction(self, states: State) -> State:
+        """A network's state is its layers, and nothing else."""
+        return states
+
     def frozen(self) -> int:
         """How many of the stages it never trains, whatever the method."""
         return 0
