@@ -3,10 +3,7 @@
 import hashlib
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-
-# For a key that most studies lack. It stays out of the resolved study, and so out of its hash, until it is set.
-UNLESS_SET = Field(exclude_if=lambda value: value is None)
+from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Settings(BaseModel):

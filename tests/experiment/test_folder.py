@@ -48,6 +48,18 @@ def test_the_prose_can_be_edited_after_the_run(tmp_path):
     assert json.loads((tmp_path / "out" / "run.json").read_text())["study"]["about"] == {"funding": "None."}
 
 
+def test_a_run_is_not_resumed_with_other_libraries_and_a_finished_one_needs_none(tmp_path):
+    study, path = write_study(tmp_path, methods={"majority": {}}), tmp_path / "out" / "run.json"
+    train(study)
+    record = json.loads(path.read_text())
+    record["libraries"]["numpy"] = "1.26.0"
+    path.write_text(json.dumps(record))
+    train(study)
+    path.write_text(json.dumps(record | {"status": "running"}))
+    with pytest.raises(StudyError, match=r"began with numpy 1\.26\.0 \(now "):
+        train(study)
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     study = write_study(tmp_path)
     with claimed(tmp_path / "out", plan_file(study, {})), pytest.raises(StudyError, match="Another run"):
@@ -59,7 +71,7 @@ def test_a_newer_format_or_a_lost_table_is_named(tmp_path):
     (folder / "summary.csv").write_text("edited")
     with pytest.raises(StudyError, match=r"summary\.csv"):
         read_results(folder)
-    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 1', '"format": 2'))
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(StudyError, match="Upgrade"):
         read_results(folder)
 

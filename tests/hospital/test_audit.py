@@ -41,7 +41,7 @@ def test_each_reply_is_in_the_log_before_it_leaves(finished):
 
 
 CHANGES = {
-    "an edited line": lambda lines: [*lines[:5], lines[5].replace(b"answered", b"refused"), *lines[6:]],
+    "an edited line": lambda lines: [*lines[:5], lines[5].replace(b'"time":"2', b'"time":"1'), *lines[6:]],
     "an edited last line": lambda lines: [*lines[:-1], lines[-1].replace(b"ended", b"failed")],
     "a removed line": lambda lines: lines[:5] + lines[6:],
     "a removed first line": lambda lines: lines[1:],

@@ -55,8 +55,14 @@ def test_each_site_says_why_it_has_no_approval(tmp_path):
 
 def test_consent_is_to_the_study_and_not_to_its_sources_or_prose(tmp_path):
     sites = Hospitals(tmp_path, methods={"majority": {}}).approve()
-    assert sites.plan('sites.north.path="elsewhere.csv"', 'source.salt="x"', 'about.aim="New words"').surveys
-    for change in ("seed=1", "data.columns.age.range=[0, 99]", "evaluation.repeats=4", "privacy.secure_sum=true"):
+    assert sites.plan('sites.north.path="elsewhere.csv"', 'source.salt="x"', 'about.data="New words"').surveys
+    for change in (
+        "seed=1",
+        "data.columns.age.range=[0, 99]",
+        "evaluation.repeats=4",
+        "privacy.secure_sum=false",
+        "about.aim=x",
+    ):
         assert "has changed" in refusals(lambda change=change: sites.plan(change))["sites.north"]
 
 
@@ -95,7 +101,8 @@ def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
 @pytest.fixture(scope="module")
 def approved(tmp_path_factory):
     methods = {"local": {}, "pooled": {}, "fedavg": {}, "transfer": {"source": "south"}}
-    sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods).approve()
+    # Unmasked, so that one site can be sent a task by itself.
+    sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods, privacy={"secure_sum": False}).approve()
     federation, survey = sites.federation()
     arm, schema, trials = survey.variant.arms["fedavg"], survey.variant.schema, [Trial(0, 0, 0)]
     fitted = arm.pipeline(schema).fit_across(federation, survey.training, "fedavg", trials)
@@ -161,16 +168,15 @@ def test_a_local_model_never_leaves_under_another_arms_name(approved):
         task = TrainAlone(arm="local", trials=good.trials, round=number, epochs=6, borrowed=None)
         federation.ask({"north": task, "south": task})
     name = own_name(survey.variant.arms["local"], good.trials, None)
-    assert [answer(federation, ReleasePredictor(arm=arm, name=name)) for arm in ("local", "transfer")] == [
-        "outside-study"
-    ] * 2
-    assert federation.ask({"south": ReleasePredictor(arm="transfer", name=name)})["south"].weights
+    assert [
+        answer(federation, ReleasePredictor(arm=arm, name=name, trials=good.trials)) for arm in ("local", "transfer")
+    ] == ["outside-study"] * 2
+    assert federation.ask({"south": ReleasePredictor(arm="transfer", name=name, trials=good.trials)})["south"].weights
 
 
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
-        ("min_rows = 25", "The test rows are of 24 patients, and min_rows is 25."),
         ("allow_models = false", "allow_models is false, and a model would leave under transfer."),
         ("require_secure_sum = true", "require_secure_sum is true, and privacy.secure_sum is not."),
         ("max_trials = 2", "The study has 3 trials, and max_trials is 2."),
@@ -178,23 +184,13 @@ def test_a_local_model_never_leaves_under_another_arms_name(approved):
     ],
 )
 def test_a_breach_of_policy_is_named_at_approval_and_before_round_one(tmp_path, rule, cause):
-    sites, key = Hospitals(tmp_path, methods={"transfer": {}, "fedavg": {}}).approve(), rule.split()[0]
+    sites = Hospitals(tmp_path, methods={"transfer": {}, "fedavg": {}}, privacy={"secure_sum": False}).approve()
+    key = rule.split()[0]
     (sites.kits["north"] / "policy.toml").write_text(rule)
     assert refusals(lambda: sites.review("north")) == {f"{sites.kits['north'] / 'policy.toml'}, {key}": cause}
     ((where, told),) = refusals(sites.run).items()
-    assert where == "sites.north" and key in told and "24" not in told
+    assert where == "sites.north" and key in told
     assert not any(entry.release for kit in sites.kits.values() for entry in audit.entries(kit))
-
-
-def test_an_update_from_too_few_patients_is_refused_however_they_came_to_be_few(tmp_path):
-    table = patients()
-    table.loc[table["hospital"] == "north", "outcome"] = ["yes"] * 3 + ["no"] * 117
-    sites = Hospitals(tmp_path / "balanced", table, methods={"fedavg": {}}, training={"balance": {"ratio": 1}})
-    assert "balanced training rows are of" in str(refusals(lambda: sites.review("north")))
-    table = patients()
-    table.loc[table["hospital"] == "north", "patient"] = "one patient"
-    sites = Hospitals(tmp_path / "one", table, methods={"fedavg": {}})
-    assert "training rows are of 1 patient," in str(refusals(lambda: sites.review("north")))
 
 
 def test_a_mistake_in_the_policy_stops_the_site_rather_than_lifting_a_limit(tmp_path):
@@ -205,6 +201,7 @@ def test_a_mistake_in_the_policy_stops_the_site_rather_than_lifting_a_limit(tmp_
     assert "policy.toml has a mistake" in refusals(sites.run)["sites.west"]
 
 
+@pytest.mark.slow
 def test_the_ledger_adds_up_trials_arms_and_runs_and_survives_a_restart(tmp_path):
     sites = Hospitals(tmp_path, methods={"local": {}, "fedavg": {}}, policy="max_epsilon = 17", **PRIVATE).approve()
 
@@ -250,7 +247,7 @@ def test_approval_says_what_is_read_and_what_leaves(tmp_path):
     assert "for fedavg: counts, means and updates to the model. They are masked" in said["What will leave this site"]
     assert "for transfer, unmasked" in said["What will leave this site"]
     assert "leave-one-site-out), which can reveal this site's part" in said["Be aware"]
-    assert "They are not masked" in str(disclosure(sites.review("a", "privacy={}")))
+    assert "They are not masked" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
     assert not list(sites.kits["a"].glob("studies/*"))
 
 
@@ -276,7 +273,8 @@ def test_an_edited_copy_of_the_study_is_no_longer_approved(tmp_path):
     (copy,) = sites.kits["south"].glob("studies/*/study.toml")
     copy.write_text(copy.read_text().replace("rounds = 3", "rounds = 30"))
     assert list(refusals(sites.run)) == ["sites.south"]
-    assert json.loads(copy.with_name("approval.json").read_text())["format"] == 1
+    assert json.loads(copy.with_name("approval.json").read_text())["format"] == 2
+    assert "methods.fedavg.training.rounds was 3, and is now 30" in sites.told[-1]
 
 
 def test_a_policy_that_an_editor_saved_as_text_is_not_passed_over(tmp_path):

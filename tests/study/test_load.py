@@ -286,8 +286,9 @@ def test_set_replaces_whole_values_and_reads_paths_from_the_working_directory(tm
 
 def test_the_hash_follows_meaning_and_leaves_out_sources_and_prose(tmp_path):
     study = write_study(tmp_path)
-    same = {"about.aim": "x", "source.path": "elsewhere.csv", "source.missing": ["?"], "evaluation.test": 0.2}
+    same = {"about.data": "x", "source.path": "elsewhere.csv", "source.missing": ["?"], "evaluation.test": 0.2}
     assert load_study(study, same).digest() == load_study(study).digest() != load_study(study, {"seed": 1}).digest()
+    assert load_study(study, {"about.aim": "x"}).digest() != load_study(study).digest()
     assert "data.csv" not in str(load_study(study).resolved())
 
 

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from fedstudy.cli.errors import RUN_FAILED, WRONG_INPUT
 from fedstudy.problems import RunError, StudyError, counted
+from fedstudy.version import VERSION
 
 if TYPE_CHECKING:
     from fedstudy.engine import HubStatus, Kit
@@ -121,8 +122,9 @@ def status(folder: Folder) -> None:
     from fedstudy import engine
 
     with deployed():
-        found = engine.status(folder)
+        found, name = engine.status(folder), engine.HubName.of(engine.read_hub(folder))
     typer.echo(f"The hub at {found.host}:{found.port} is {'running' if found.running else 'not running'}.")
+    typer.echo(f"Runs from here use fedstudy {VERSION}. Approvals name it as {name}.")
     typer.echo(f"Its certificate is valid until {found.expires.date()}, its root until {found.root_expires.date()}.")
     rows = [(site.name, "online" if site.online else "offline", f"{site.expires:%Y-%m-%d}") for site in found.sites]
     rows.insert(0, ("Site", "State", "Newest kit valid until"))

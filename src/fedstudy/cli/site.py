@@ -13,6 +13,9 @@ from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The folder that the hub's team gave you.")]
+By = Annotated[
+    str, typer.Option(metavar="NAME", show_default=False, help="Who decides, for the log. Your login is logged too.")
+]
 
 
 def _say(text: str, err: bool = False) -> None:
@@ -32,6 +35,7 @@ def approve(
     expires: Annotated[
         datetime | None, typer.Option(metavar="DATE", formats=["%Y-%m-%d"], help="The last day, as 2030-12-31.")
     ] = None,
+    by: By = "",
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Check your data, see what a study reads and releases, and consent to it."""
@@ -53,7 +57,7 @@ def approve(
     if not yes and not typer.confirm("Approve this study?"):
         typer.echo("Nothing was approved.")
         raise typer.Exit(1)
-    found.draft.give(own.folder)
+    found.draft.give(own.folder, by)
     _say(f'"{found.study.name}" is {found.draft.approval.state}.')
     _say(f"Unless the site is running already, start it: fedstudy site start {shlex.quote(str(kit))}")
 
@@ -63,13 +67,24 @@ def withdraw(
     kit: KitFolder,
     study: Annotated[str, typer.Argument(metavar="STUDY", help="The study's file, name or hash.")],
     changes: Annotated[list[str] | None, typer.Option("--set", hidden=True)] = None,
+    by: By = "",
 ) -> None:
     """End consent to every version of a study, also one that is under way."""
     from fedstudy.engine import read_kit
     from fedstudy.hospital import approval
 
-    for one in approval.withdraw(read_kit(kit).folder, study, changes or []):
+    for one in approval.withdraw(read_kit(kit).folder, study, changes or [], by):
         _say(f'Withdrawn: "{one.title}", hash {one.study[:16]}. Nothing more leaves for it.')
+
+
+@app.command()
+def studies(kit: KitFolder) -> None:
+    """List the approvals, and say which still hold."""
+    from fedstudy.engine import read_kit
+    from fedstudy.hospital import standing
+
+    for line in standing.studies(read_kit(kit).folder):
+        _say(line)
 
 
 @app.command()
@@ -90,6 +105,8 @@ def start(
 @app.command()
 def log(
     kit: KitFolder,
+    runs: Annotated[bool, typer.Option("--runs", help="List the runs that this site took part in.")] = False,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Say in plain words what left in one run.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Check that the log is whole and unchanged.")] = False,
     results: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Verify against the digest in a results folder too.")
@@ -98,9 +115,15 @@ def log(
     """Show what was asked, released and refused."""
     from fedstudy.engine import read_kit
     from fedstudy.hospital.logbook import logbook, verification
+    from fedstudy.hospital.runs import account, listed_runs
 
     own = read_kit(kit)
-    for line in [verification(own.folder, own.site, results)] if verify or results else logbook(own.folder):
+    lines = [verification(own.folder, own.site, results)] if verify or results else []
+    if runs:
+        lines += listed_runs(own.folder)
+    if run is not None:
+        lines += account(own.folder, run)
+    for line in lines or logbook(own.folder):
         _say(line)
 
 

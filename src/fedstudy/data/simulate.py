@@ -17,7 +17,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.splits import draw, rotate, share_of, shuffled_by_class
 from fedstudy.problems import Problem, StudyError, counted, listing, suggest
 from fedstudy.seeds import generator
-from fedstudy.settings import UNLESS_SET, Settings
+from fedstudy.settings import Settings
 
 HOLDOUT = "holdout"
 MAX_SITES = 1_000
@@ -33,7 +33,7 @@ class Simulate(Settings):
     ks: Annotated[float, Field(ge=0, le=1)] = 0.4
     alpha: Annotated[float, Field(gt=0)] = 0.5
     holdout: Annotated[float, Field(ge=0)] | None = None
-    histogram_shift: Annotated[list[Annotated[int, Field(ge=0, le=100)]] | None, UNLESS_SET] = None
+    histogram_shift: list[Annotated[int, Field(ge=0, le=100)]] | None = None
 
     @field_validator("histogram_shift")
     @classmethod

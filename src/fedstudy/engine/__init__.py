@@ -10,6 +10,7 @@ from fedstudy.engine.child import require_flare
 from fedstudy.engine.folders import Hub, Kit, read_hub, read_kit
 from fedstudy.engine.hub import HubStatus, SiteStatus, serve_hub, status
 from fedstudy.engine.link import HUB, Link, OnWait, connect
+from fedstudy.engine.naming import HubName, hub_of
 from fedstudy.engine.provision import DEFAULT_PORT, add, init, renew
 from fedstudy.engine.site import Notice, serve_site
 
@@ -17,6 +18,7 @@ __all__ = [
     "DEFAULT_PORT",
     "HUB",
     "Hub",
+    "HubName",
     "HubStatus",
     "Kit",
     "Link",
@@ -25,6 +27,7 @@ __all__ = [
     "SiteStatus",
     "add",
     "connect",
+    "hub_of",
     "init",
     "read_hub",
     "read_kit",

@@ -1,7 +1,9 @@
 """One root for each hub, and the certificates under it. Files have the names that FLARE gives them."""
 
+import hashlib
 import secrets
 import ssl
+import textwrap
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -68,6 +70,16 @@ def expiry(path: Path) -> datetime:
     return _read(path).not_valid_after_utc
 
 
+def fingerprint(path: Path) -> str:
+    """The start of the certificate's SHA-256, short enough to read out."""
+    with accessible(path):
+        try:
+            digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(path.read_text().strip())).hexdigest()
+        except ValueError:
+            raise _damaged(path) from None
+    return " ".join(textwrap.wrap(digest[:32], 4))
+
+
 def credentials(stem: Path, name: str, remedy: str) -> ssl.SSLContext:
     """A client's TLS settings that trust only this root, after checking what a peer would reject without a word."""
     from cryptography.exceptions import InvalidSignature
@@ -100,7 +112,11 @@ def _read(path: Path) -> "Certificate":
         try:
             return load_pem_x509_certificate(path.read_bytes())
         except ValueError:
-            raise StudyError(Problem(str(path), "This certificate is damaged.", "Restore it from a copy.")) from None
+            raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> StudyError:
+    return StudyError(Problem(str(path), "This certificate is damaged.", "Restore it from a copy."))
 
 
 def _write_secret(path: Path, content: bytes) -> None:

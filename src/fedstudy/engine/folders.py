@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedstudy.data.codes import code
 from fedstudy.files import folder_name, write_whole
+from fedstudy.formats import Upgrade, upgraded
 from fedstudy.problems import Problem, StudyError, suggest
 
-FORMAT = 1
+_UPGRADES: list[Upgrade] = []  # of hub.json and kit.json
 # Dotted labels, so also an IPv4 address. FLARE cannot take an IPv6 one.
 HOST = r"^[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?(\.[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?)*$"
 
@@ -41,7 +42,7 @@ class _Folder(BaseModel):
         return self.flare / "flare.log"
 
     def save(self) -> None:
-        content = {"format": FORMAT} | self.model_dump(mode="json")
+        content = {"format": len(_UPGRADES) + 1} | self.model_dump(mode="json")
         write_whole(self.folder / self.file, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -82,10 +83,8 @@ def read_kit(folder: Path) -> Kit:
 def _read(kind: type[F], folder: Path, noun: str, remedy: str) -> F:
     path = folder / kind.file
     try:
-        content = json.loads(path.read_bytes())
-        if content.pop("format") != FORMAT:
-            cause = "Another version of fedstudy wrote this."
-            raise StudyError(Problem(str(path), cause, "Install the same version at the hub and at every site."))
+        content = upgraded(json.loads(path.read_bytes()), _UPGRADES, path)
+        del content["format"]
         return kind.model_validate(content | {"folder": folder.resolve()})
     except (FileNotFoundError, NotADirectoryError):
         raise StudyError(Problem(str(folder), f"This is not {noun}: it has no {kind.file}.", remedy)) from None

@@ -20,8 +20,8 @@ LIME_SAMPLES = 1_000
 
 class Explain(Settings):
     methods: list[Explanation] = []
-    examples: Annotated[int, Field(ge=1, le=20, exclude_if=lambda count: count == 1)] = 1  # of each class
-    samples: Annotated[int, Field(ge=50, le=100_000, exclude_if=lambda count: count == LIME_SAMPLES)] = LIME_SAMPLES
+    examples: Annotated[int, Field(ge=1, le=20)] = 1  # of each class
+    samples: Annotated[int, Field(ge=50, le=100_000)] = LIME_SAMPLES
 
 
 class Subgroup(Settings):
@@ -49,7 +49,7 @@ class Evaluation(Splitting):
     margin: Annotated[float, Field(ge=0)] = 0.02
     threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
-    subgroups: Annotated[list[Subgroup], Field(exclude_if=lambda subgroups: not subgroups)] = []
+    subgroups: list[Subgroup] = []
 
     @field_validator("threshold", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedstudy import engine
 from fedstudy.data.splits import Trial
 from fedstudy.experiment.survey import Survey, surveyed
-from fedstudy.federation.failure import REFUSALS, SiteError
+from fedstudy.federation.failure import REFUSALS, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
 from fedstudy.problems import Problem, StudyError
@@ -58,13 +58,13 @@ def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Tria
 
 
 def _require_consent(federation: Remote, sites: list[str]) -> Limits:
-    """Returns the strictest of their limits. Names every site that refuses, not only the first."""
+    """Returns the strictest of their limits. Names every site that refuses or runs another version."""
     problems, limits = [], Limits()
     for site in sites:
         try:
             limits = limits.stricter(dict(federation.replies({site: Begin()}, Ready))[site].limits)
-        except SiteError as error:
-            if error.code not in REFUSALS:
+        except (SiteError, SiteVersionError) as error:
+            if isinstance(error, SiteError) and error.code not in REFUSALS:
                 raise
             problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
     if problems:

@@ -10,20 +10,25 @@ from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import VariantRecord
 from fedstudy.experiment.recording import variant_record
-from fedstudy.experiment.run_record import FORMAT, RunRecord
+from fedstudy.experiment.run_record import RunRecord
+from fedstudy.experiment.run_upgrades import UPGRADES
 from fedstudy.experiment.starts import start_digests
 from fedstudy.files import PARTIAL, write_whole
+from fedstudy.formats import upgraded
 from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.study.differences import differences
+from fedstudy.study.study import Study
+from fedstudy.study.upgrades import as_read_by
+from fedstudy.version import VERSION
 
 RECORD = "run.json"
 WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
 _LOCK = ".fedstudy.lock"
-_LIBRARIES = ("fedstudy", "numba", "numpy", "opacus", "pandas", "scipy", "torch", "xgboost")
+_LIBRARIES = ("numba", "numpy", "opacus", "pandas", "scipy", "torch", "xgboost")
 _IMAGING = ("monai", "pillow", "pydicom", "simpleitk", "timm")
 _ELSEWHERE = "Choose a new or empty folder with --out."
 
@@ -35,10 +40,9 @@ def now() -> str:
 def read_record(folder: Path) -> RunRecord:
     try:
         fields = json.loads((folder / RECORD).read_bytes())
-        if fields["program"] == "fedstudy" and fields["format"] > FORMAT:
-            raise StudyError(Problem(str(folder), "A newer fedstudy wrote this folder.", "Upgrade fedstudy."))
-        return RunRecord.model_validate(fields)
-    except (OSError, ValueError, KeyError, TypeError, ValidationError):
+        ours = fields["program"] == "fedstudy"
+        return RunRecord.model_validate(upgraded(fields, UPGRADES, folder) if ours else fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         cause = f"This is not a results folder: it has no {RECORD} that fedstudy wrote."
         raise StudyError(
             Problem(str(folder), cause, "Name a folder that `fedstudy run` made, or a new one to run in.")
@@ -59,54 +63,123 @@ def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[
         study=plan.study.resolved(),
         study_hash=plan.study.digest(),
         variants={survey.variant.name: variant_record(survey) for survey in plan.surveys},
-        libraries={"python": platform.python_version()} | {name: version(name) for name in libraries},
+        libraries={"python": platform.python_version(), "fedstudy": VERSION}
+        | {name: version(name) for name in libraries},
         starts=start_digests(plan.study),
         started=now(),
         run=secrets.token_hex(16) if plan.deployment else "",
+        limits={survey.variant.name: survey.policies for survey in plan.surveys if survey.policies},
     )
-    lock = FileLock(folder / _LOCK, timeout=0)
+    # Once before the lock, whose file must not land in a stranger's folder, and once under it.
+    with _usable(folder):
+        _held(folder, plan.study, fresh, beside)
+    with _locked(folder):
+        held = _held(folder, plan.study, fresh, beside)
+        if held is None:
+            write_record(folder, fresh)
+        yield _with_prose(folder, held, plan.study) if held else fresh
+
+
+def reopen(folder: Path, study: Study) -> bool:
+    """Whether the folder holds this study's finished run across hospitals. If so, it takes the study's [about].
+
+    No site is needed for that. Raises StudyError where asking the sites could not make the folder usable.
+    """
+    if not (folder / RECORD).is_file():
+        return False
+    _require_study(folder, read_record(folder), study, real=True)
+    with _locked(folder):
+        held = read_record(folder)
+        return held.status == "complete" and bool(_with_prose(folder, held, study))
+
+
+@contextmanager
+def _usable(folder: Path) -> Iterator[None]:
     try:
-        # Once before the lock, whose file must not land in a stranger's folder, and once under it.
-        _held(folder, fresh, beside)
+        yield
+    except Timeout:
+        raise _refusal(folder, "Another run is writing to this folder.", "Wait for it, or stop it.") from None
+    except OSError as error:
+        raise _refusal(folder, f"This cannot be a results folder: {error.strerror}.") from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=0)
+    with _usable(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-    except Timeout:
-        raise StudyError(
-            Problem(str(folder), "Another run is writing to this folder.", "Wait for it, or stop it.")
-        ) from None
-    except OSError as error:
-        raise StudyError(
-            Problem(str(folder), f"This cannot be a results folder: {error.strerror}.", _ELSEWHERE)
-        ) from None
     try:
-        record = (_held(folder, fresh, beside) or fresh).model_copy(update={"study": fresh.study})
-        write_record(folder, record)
-        yield record
+        yield
     finally:
         lock.release()
 
 
-def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord | None:
+def _refusal(folder: Path, cause: str, remedy: str = _ELSEWHERE) -> StudyError:
+    return StudyError(Problem(str(folder), cause, remedy))
+
+
+def _with_prose(folder: Path, held: RunRecord, study: Study) -> RunRecord:
+    """The stored settings stay those that were run, whatever the study file means today."""
+    if list(held.study["about"].items()) != list(study.about.items()):
+        held = held.model_copy(update={"study": held.study | {"about": study.about}})
+        write_record(folder, held)
+    return held
+
+
+def _held(folder: Path, study: Study, fresh: RunRecord, beside: Collection[str]) -> RunRecord | None:
     if not folder.exists():
         return None
     names = {path.name for path in folder.iterdir()} - {_LOCK, RECORD + PARTIAL, *beside}
     if not names:
         return None
     if RECORD not in names:
-        raise StudyError(Problem(str(folder), f"This folder holds other files, such as {min(names)}.", _ELSEWHERE))
+        raise _refusal(folder, f"This folder holds other files, such as {min(names)}.")
     held = read_record(folder)
-    if held.study_hash != fresh.study_hash:
-        keys = listing(
-            list(_differences(held.study | {"about": {}}, fresh.study | {"about": {}})) or ["the order of its entries"],
-            most=3,
-        )
-        raise StudyError(Problem(str(folder), f"This folder holds another study, which differs in {keys}.", _ELSEWHERE))
-    if bool(held.run) != bool(fresh.run):
-        cause = f"This folder holds {'a run across real hospitals' if held.run else 'a simulation'} of this study."
-        raise StudyError(Problem(str(folder), cause, _ELSEWHERE))
+    _require_study(folder, held, study, real=bool(fresh.run))
+    if held.status != "complete":
+        _require_arithmetic(folder, held, fresh)
+    _require_inputs(folder, held, fresh)
+    return held
+
+
+def _require_study(folder: Path, held: RunRecord, study: Study, real: bool) -> None:
+    unfinished = held.status != "complete"
+    if unfinished and held.version != VERSION:
+        cause = f"fedstudy {held.version} began this run, and {VERSION} cannot finish it: their arithmetic differs."
+        remedy = f"Start again in a new folder with --out, or finish it with {held.version}. This one is untouched."
+        raise _refusal(folder, cause, remedy)
+    if found := differences(held.study | {"about": {}}, as_read_by(held.version, study).resolved() | {"about": {}}):
+        keys = listing([one.key for one in found], most=3)
+        raise _refusal(folder, f"This folder holds another study, which differs in {keys}.")
+    if bool(held.run) != real:
+        kind = "a run across real hospitals" if held.run else "a simulation"
+        raise _refusal(folder, f"This folder holds {kind} of this study.")
+    if unfinished and real and held.study_hash != study.digest():
+        cause = "The hospitals began this run under another about.aim."
+        raise _refusal(folder, cause, "Restore the aim to resume. It can be edited once the run is complete.")
+
+
+def _require_arithmetic(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
+    """The rounds to come must be computed as those in the checkpoints were."""
+    before = held.libraries
+    if moved := [name for name, found in fresh.libraries.items() if name != "python" and before.get(name) != found]:
+        each = listing([f"{name} {before.get(name)} (now {fresh.libraries[name]})" for name in moved])
+        cause = f"This run began with {each}, so its numbers could change part-way."
+        raise _refusal(folder, cause, f"Install the earlier version to resume. {_ELSEWHERE}")
+    for name, limits in fresh.limits.items():
+        if (agreed := held.limits[name]) != limits:
+            cause = (
+                f"This run began under the hospitals' min_rows = {agreed.min_rows} and min_count = {agreed.min_count}, "
+                f"and their policies now need {limits.min_rows} and {limits.min_count}."
+            )
+            raise _refusal(folder, cause)
+
+
+def _require_inputs(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
     if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
         cause = f"The weights in {listing(swapped)} have changed since this run began."
-        raise StudyError(Problem(str(folder), cause, f"Restore them to resume. {_ELSEWHERE}"))
+        raise _refusal(folder, cause, f"Restore them to resume. {_ELSEWHERE}")
     changed = [
         site
         for name, variant in fresh.variants.items()
@@ -115,17 +188,8 @@ def _held(folder: Path, fresh: RunRecord, beside: Collection[str]) -> RunRecord 
     ]
     if changed or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
         cause = f"The data of {listing(list(dict.fromkeys(changed))) or 'the source'} has changed since this run began."
-        raise StudyError(Problem(str(folder), cause, f"Restore the data to resume. {_ELSEWHERE}"))
-    return held
+        raise _refusal(folder, cause, f"Restore the data to resume. {_ELSEWHERE}")
 
 
 def _fingerprint(variant: VariantRecord, site: str) -> str | None:
     return variant.sites[site].fingerprint if site in variant.sites else None
-
-
-def _differences(one: object, other: object, key: str = "") -> Iterator[str]:
-    if isinstance(one, dict) and isinstance(other, dict):
-        for name in one | other:
-            yield from _differences(one.get(name), other.get(name), f"{key}.{name}")
-    elif one != other:
-        yield key.removeprefix(".variants.main").lstrip(".")

@@ -1,9 +1,11 @@
 """Why a site gave no reply. Only a code leaves it, since an error's text can hold a patient's values."""
 
+from pathlib import Path
 from typing import Literal
 
 from fedstudy.federation.wire import Message
 from fedstudy.problems import RunError
+from fedstudy.version import VERSION
 
 Code = Literal[
     "unknown-task",
@@ -14,6 +16,9 @@ Code = Literal[
     "stale-keys",
     "unapproved",
     "changed",
+    "lapsed",
+    "other-hub",
+    "other-version",
     "expired",
     "withdrawn",
     "outside-study",
@@ -52,6 +57,9 @@ FAULTS: dict[Code, tuple[str, str]] = {
 REFUSALS: dict[Code, tuple[str, str]] = {
     "unapproved": ("it has not approved this study.", _APPROVE),
     "changed": ("the study has changed since the site approved it.", _APPROVE),
+    "lapsed": ("it approved this study under an earlier version of fedstudy, and must approve it again.", _APPROVE),
+    "other-hub": ("it approved this study for another hub.", _APPROVE),
+    "other-version": ("another version of fedstudy began this run there.", "Run the study into a new folder."),
     "expired": ("its approval of this study has expired.", _APPROVE),
     "withdrawn": ("it has withdrawn its approval of this study.", "Ask its staff why, or take it out of the study."),
     "outside-study": ("the task is outside the study that it approved.", _SAME),
@@ -94,6 +102,21 @@ class RefusedError(Exception):
     def __init__(self, code: Code, detail: str = "") -> None:
         super().__init__(detail or (FAULTS | REFUSALS)[code][0])
         self.code = code
+
+
+class OtherVersionError(RefusedError, RunError):
+    """Work that one release began is never continued by another, whose arithmetic may differ."""
+
+    def __init__(self, folder: Path, version: str) -> None:
+        cause = f"fedstudy {version} began the work in {folder}, and {VERSION} cannot finish it."
+        super().__init__("other-version", f"{cause} Run the study into a new folder.")
+
+
+class SiteVersionError(RunError):
+    def __init__(self, site: str, version: str) -> None:
+        self.cause = f"Site {site} runs fedstudy {version}, and the hub runs {VERSION}."
+        self.remedy = "Install the same version everywhere, and restart the site."
+        super().__init__(f"{self.cause} {self.remedy}")
 
 
 class SiteError(RunError):

@@ -8,9 +8,10 @@ from pydantic import Field
 
 from fedstudy.data.splits import Trial
 from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.failure import SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
-from fedstudy.federation.wire import Array, Message, as_array, encode
+from fedstudy.federation.wire import Array, Message, as_array, encode, other_version
 
 
 class Request(Message):
@@ -94,6 +95,8 @@ class Remote(Coordinator):
             for site, request in requests.items()
         }
         for site, reply in self._line.exchange(contents):
+            if version := other_version(reply):
+                raise SiteVersionError(site, version)
             early[site] = reply
             while waiting and waiting[0] in early:
                 first = waiting.pop(0)

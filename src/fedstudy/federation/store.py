@@ -3,7 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from fedstudy.federation.wire import M, Message, decode, encode
+from fedstudy.federation.failure import OtherVersionError
+from fedstudy.federation.wire import M, Message, decode, encode, other_version
 from fedstudy.files import write_whole
 
 
@@ -13,7 +14,12 @@ class _Folder:
 
     def find(self, name: str, kind: type[M]) -> M | None:
         path = self._path(name)
-        return decode(path.read_bytes(), [kind]) if path.exists() else None
+        if not path.exists():
+            return None
+        content = path.read_bytes()
+        if version := other_version(content):
+            raise OtherVersionError(self.folder, version)
+        return decode(content, [kind])
 
     def _path(self, name: str) -> Path:
         # Names come in messages, so none is used as a path.

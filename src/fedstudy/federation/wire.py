@@ -1,6 +1,7 @@
 """Messages as bytes, for the wire and for disk: one safetensors file, with the JSON as one more tensor."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -9,8 +10,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
+from fedstudy.version import FIRST, VERSION
+
 FORMAT = 1
-_ENVELOPE = "json"
+_ENVELOPE, _WRITER = "json", "fedstudy"
 
 
 class WireError(Exception):
@@ -58,20 +61,27 @@ def encode(message: Message) -> bytes:
     arrays: dict[str, NDArray[Any]] = {}
     body = message.model_dump(mode="json", context=arrays)
     envelope = json.dumps({"format": FORMAT, "kind": type(message).__name__, "body": body})
-    return safetensors.numpy.save(arrays | {_ENVELOPE: np.frombuffer(envelope.encode(), dtype=np.uint8)})
+    arrays[_ENVELOPE] = np.frombuffer(envelope.encode(), dtype=np.uint8)
+    return safetensors.numpy.save(arrays, metadata={_WRITER: VERSION})
+
+
+def other_version(content: bytes) -> str | None:
+    """The release of fedstudy that wrote a message, unless it is this one or the bytes are no message.
+
+    It stands in the safetensors header, so every release can read it whatever becomes of the message's own fields.
+    """
+    try:
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        found: str = header.get("__metadata__", {}).get(_WRITER, FIRST)
+        # It is shown and logged, so it must be no free text.
+        return found if found != VERSION and re.fullmatch(r"[0-9][0-9a-z.+]{0,31}", found) else None
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        return None
 
 
 def as_array(message: Message) -> NDArray[np.uint8]:
     """Its bytes, to go inside another message."""
     return np.frombuffer(encode(message), dtype=np.uint8)
-
-
-def kind_of(content: bytes, kinds: Iterable[type[Message]]) -> str:
-    """The message's kind if it is one of these, else nothing."""
-    try:
-        return type(decode(content, kinds)).__name__
-    except WireError:
-        return ""
 
 
 def decode(content: bytes, accepted: Iterable[type[M]]) -> M:

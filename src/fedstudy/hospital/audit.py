@@ -4,23 +4,43 @@ A chain cannot show that its end was cut off. So a second file holds the last ha
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, ClassVar, Literal
 
+from pydantic import BaseModel
+
+from fedstudy.engine import HubName
+from fedstudy.hospital.audit_upgrades import UPGRADES
 from fedstudy.hospital.kept import Kept, changing
 from fedstudy.problems import Problem, StudyError
+from fedstudy.version import VERSION
 
 LOG, _HEAD = "audit.log", "audit.head"
-_LONGEST_LINE = 1 << 16
 _KEEP = "Keep the file as it is, and tell your data protection officer."
 
 Event = Literal["approved", "withdrawn", "answered", "refused", "failed", "ended", "pinned", "unpinned"]
 
 
+class Terms(BaseModel):
+    """What an approval covers, for whoever reads the log years later."""
+
+    title: str
+    aim: str
+    hub: HubName | None = None
+    sites: list[str]
+    file: str
+    opt_outs: str | None = None
+    columns: list[str]
+    images: bool
+
+
 class Entry(Kept):
+    upgrades: ClassVar = UPGRADES
+
     event: Event
     study: str | None = None  # its hash
     run: str | None = None
@@ -29,9 +49,15 @@ class Entry(Kept):
     task: str | None = None
     release: str | None = None  # the class of what left
     masked: bool | None = None
+    leaves: str | None = None  # what it was, in plain words
+    seen: str | None = None  # by whom, in plain words
+    patients: int | None = None  # whose records the site read, as it agreed to take part
     size: int | None = None  # of the reply, in bytes
     digest: str | None = None  # of the reply
     note: str | None = None
+    by: str | None = None  # who approved or withdrew
+    terms: Terms | None = None  # of an approval
+    version: str = VERSION
     number: int = 0
     time: str = ""
     previous: str = ""
@@ -50,25 +76,32 @@ def _head(kit: Path) -> _Head:
     return _Head.read(kit / _HEAD) if (kit / _HEAD).exists() else _Head()
 
 
-def _parsed(line: bytes) -> Entry | None:
-    try:
-        return Entry.model_validate_json(line) if line.endswith(b"\n") else None
-    except ValueError:
-        return None
+def _parsed(kit: Path, line: bytes) -> Entry | None:
+    return Entry.parse(line, kit / LOG) if line.endswith(b"\n") else None
+
+
+def _last_line(log: BinaryIO) -> bytes:
+    """An approval lists every column, so a line can be of any length."""
+    size, reach = log.seek(0, os.SEEK_END), 1 << 12
+    while True:
+        log.seek(max(size - reach, 0))
+        lines = log.readlines()
+        if len(lines) > 1 or reach >= size:
+            return lines[-1] if lines else b""
+        reach *= 16
 
 
 def append(kit: Path, entry: Entry) -> str:
     """Returns the new line's hash, once it is on disk. It follows the head, so damage stays visible for good."""
     with changing(kit), (kit / LOG).open("a+b") as log:
         head = _head(kit)
-        log.seek(max(log.seek(0, os.SEEK_END) - _LONGEST_LINE, 0))
-        last = (log.readlines() or [b""])[-1]
+        last = _last_line(log)
         # A kill between the two writes leaves the head one line behind.
-        if (found := _parsed(last)) and found.previous == head.digest and found.number == head.number + 1:
+        if (found := _parsed(kit, last)) and found.previous == head.digest and found.number == head.number + 1:
             head = _Head(number=found.number, digest=_hash(last))
         time = datetime.now(UTC).isoformat(timespec="seconds")
         entry = entry.model_copy(update={"number": head.number + 1, "time": time, "previous": head.digest})
-        line = entry.model_dump_json(exclude_none=True).encode() + b"\n"
+        line = json.dumps(entry.fields(exclude_none=True), separators=(",", ":")).encode() + b"\n"
         log.write(line if last.endswith(b"\n") or not last else b"\n" + line)
         log.flush()
         os.fsync(log.fileno())
@@ -84,7 +117,7 @@ def _lines(kit: Path) -> Iterator[bytes]:
 
 def entries(kit: Path) -> Iterator[Entry | None]:
     """None for a line that cannot be read."""
-    return map(_parsed, _lines(kit))
+    return (_parsed(kit, line) for line in _lines(kit))
 
 
 def broken(kit: Path, cause: str) -> StudyError:
@@ -97,7 +130,7 @@ def verify(kit: Path, witnesses: Mapping[str, str]) -> tuple[int, str]:
         head, last, number = _head(kit), "", 0
         sought = {digest: holder for holder, digest in {_HEAD: head.digest, **witnesses}.items() if digest}
         for number, line in enumerate(_lines(kit), 1):
-            entry = _parsed(line)
+            entry = _parsed(kit, line)
             if entry is None:
                 raise broken(kit, f"Line {number:,} is not an entry.")
             if (entry.number, entry.previous) != (number, last):

@@ -18,12 +18,13 @@ from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
 from fedstudy.federation.memory import Memory
 from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request
-from fedstudy.federation.secure_sum import Masker
+from fedstudy.federation.secure_sum import Mask, Masker
 from fedstudy.federation.site import Receipt, Site, Terms, failure_of
-from fedstudy.federation.wire import Message, decode, encode, kind_of
+from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.files import folder_name
 from fedstudy.hospital import audit, ledger, peers
-from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of
+from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
+from fedstudy.hospital.audience import audience
 from fedstudy.hospital.guard import Guard
 from fedstudy.hospital.holdings import open_site, read_holdings
 from fedstudy.hospital.kept import ERRORS, identity
@@ -32,8 +33,12 @@ from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.problems import StudyError
 from fedstudy.report.galleries import write_pictures
+from fedstudy.study.catalogue import TASKS
 from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Step, Study, Variant
+from fedstudy.version import VERSION
+
+_LEAVES = {task.__name__: task.leaves for task in TASKS}
 
 
 @dataclass(frozen=True)
@@ -56,15 +61,18 @@ class Desk:
 
     def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
         """Nothing is returned unless it has been logged."""
-        request, receipt = None, Receipt()
+        if version := other_version(content):
+            return self._other_version(version)
+        request, receipt, described = None, Receipt(), {}
         try:
             request = decode(content, [Request])
-            receipt.task = kind_of(request.message.tobytes(), [Begin, End, Keep])
+            peers = _look(request, receipt)
             self._surveys += receipt.task == Begin.__name__ and not request.run
             case = self._case(request, receipt.task == Begin.__name__)
             if receipt.task == End.__name__:
                 return self._end(case)
             reply = self._answer(case, receipt, cancelled)
+            described = _described(case, receipt, peers)
         except Exception as error:
             reply = self._failure(error)
         answer = encode(reply)
@@ -79,11 +87,20 @@ class Desk:
             masked=receipt.masked or None,
             size=len(answer),
             digest=hashlib.sha256(answer).hexdigest(),
-        )
+        ).model_copy(update=described)
         if isinstance(reply, Failure):
             event = "refused" if reply.code in REFUSALS else "failed"
             entry = entry.model_copy(update={"event": event, "note": reply.code, "release": None, "masked": None})
         audit.append(self._kit, entry)
+        return answer
+
+    def _other_version(self, version: str) -> bytes:
+        """The request is not opened. Every release knows this refusal, and its header tells the hub this version."""
+        mismatch = f"The hub runs fedstudy {version}, and this site runs {VERSION}."
+        answer = encode(Failure(code="unknown-task"))
+        digest = hashlib.sha256(answer).hexdigest()
+        audit.append(self._kit, audit.Entry(event="refused", size=len(answer), digest=digest, note=mismatch))
+        self._tell(f"Refused: {mismatch} Install the same version everywhere.")
         return answer
 
     def _answer(self, case: _Case, receipt: Receipt, cancelled: Callable[[], bool]) -> Message:
@@ -111,6 +128,7 @@ class Desk:
         with _as("unreadable"):
             approval = consent(kit, request.study, request.title)
             study = self._remember("study", (approval.study, approval.approved), lambda: approved_study(kit, approval))
+            require_hub(kit, approval)
         with _as("policy-file"):
             policy = read_policy(kit)
         if conflict := self._remember(
@@ -206,6 +224,28 @@ class Desk:
         refused = failure.code in REFUSALS
         self._tell(f"Refused: {error}" if refused else f"A task failed ({failure.code}). See {self._kit / ERRORS}.")
         return failure
+
+
+def _look(request: Request, receipt: Receipt) -> list[str]:
+    """Notes a message that is for the desk itself. Returns the sites among which a sum is to be masked."""
+    kinds: list[type[Message]] = [Begin, End, Keep, Mask]
+    try:
+        message = decode(request.message.tobytes(), kinds)
+    except WireError:
+        return []
+    if isinstance(message, Mask):
+        return list(message.peers)
+    receipt.task = type(message).__name__
+    return []
+
+
+def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, object]:
+    """The words are logged with the reply, since a later release may mean something else by its task's name."""
+    if receipt.task == Begin.__name__:
+        return {"patients": len(case.site.cohort.records.by_patient()[0])}
+    if not receipt.release:
+        return {}
+    return {"leaves": _LEAVES[receipt.task] or None, "seen": audience(receipt, case.variant, peers)}
 
 
 def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:

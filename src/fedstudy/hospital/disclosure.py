@@ -7,14 +7,15 @@ import numpy as np
 from fedstudy.data.records import Fault
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.evaluation.pictures.gallery import PICTURES
-from fedstudy.hospital.approval import record_of
+from fedstudy.hospital.approval import obstacle, record_of, stored_study, versions
 from fedstudy.hospital.holdings import CACHE, Holdings
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.releases import releases
 from fedstudy.hospital.review import Review
 from fedstudy.methods.method import Arm
 from fedstudy.models.network import Network
-from fedstudy.problems import counted, listing
+from fedstudy.problems import StudyError, counted, listing
+from fedstudy.study.differences import differences, table_differences
 from fedstudy.study.study import Variant
 
 _ALL = 10_000
@@ -22,9 +23,10 @@ _ALL = 10_000
 
 def disclosure(review: Review) -> dict[str, list[str]]:
     """Points by heading. One that holds for several variants is made once."""
-    study, approval = review.study, review.draft.approval
+    approval = review.draft.approval
     sections = {
-        "The study": [f"Name: {study.name}", f"Hash: {approval.study}", *(f"{k}: {v}" for k, v in study.about.items())],
+        "The study": list(_study(review)),
+        "What has changed": list(_changes(review)),
         "What will be read": [f"File: {approval.source.path}"],
         "What will be computed here": [],
         "What will leave this site": [],
@@ -47,6 +49,38 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         for heading, points in releases(review, variant, holdings).items():
             sections[heading] += points
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
+
+
+def _study(review: Review) -> Iterator[str]:
+    study, approval = review.study, review.draft.approval
+    yield f"Name: {study.name}"
+    yield f"Aim: {study.aim}" if study.aim else "It gives no aim. You can ask for one, as aim under [about]."
+    yield f"Hash: {approval.study}"
+    if approval.hub:
+        yield f"Hub: {approval.hub}. Its team sees the same in `fedstudy hub status`."
+    yield from (f"{key} (may be edited later): {text}" for key, text in study.about.items() if key != "aim")
+
+
+def _changes(review: Review) -> Iterator[str]:
+    kit, approval, earlier = review.kit, review.draft.approval, review.draft.earlier
+    if earlier is None:
+        return
+    given = f"approved on {earlier.approved.astimezone().date()} by {earlier.by}"
+    ended = f", and {earlier.state}" if earlier.withdrawn or earlier.expired else ""
+    yield f"Against version {earlier.study[:16]}, which was {given}{ended}:"
+    try:
+        changes = list(map(str, differences(stored_study(kit, earlier), review.draft.stored)))
+    except StudyError:
+        changes = ["Its settings can no longer be read, so read all of this as a new study"]
+    sources = (one.source.model_dump(mode="json", exclude={"salt"}) for one in (earlier, approval))
+    changes += map(str, table_differences("source", *sources))
+    if earlier.source.salt != approval.source.salt:
+        changes.append("The salt is another, so the patients are split anew")
+    if earlier.hub and earlier.hub != approval.hub:
+        changes.append(f"The hub was {earlier.hub}, and is now {approval.hub}")
+    if earlier.version != approval.version:
+        changes.append(f"fedstudy was {earlier.version}, and is now {approval.version}")
+    yield from (f"{change}." for change in changes or ["Nothing has changed"])
 
 
 def _images_stay(review: Review) -> Iterator[str]:
@@ -107,9 +141,14 @@ def _terms(review: Review) -> Iterator[str]:
     else:
         until = f"to the end of {approval.expires}, or " if approval.expires else ""
         yield f"It holds {until}until `fedstudy site withdraw`, for any number of runs of this exact study."
+    yield "A change to the aim or to any setting needs a new approval, and so does another hub."
+    others = (one for one in versions(review.kit, approval.title) if one.study != approval.study)
+    if live := [one.study[:16] for one in others if not (one.withdrawn or one.expired or obstacle(review.kit, one))]:
+        yield f"Other versions stay approved: {listing(live, _ALL)}. To end them, withdraw the study first."
     if review.draft.salt_drawn:
         where = record_of(review.kit, approval.study)
-        yield f"A secret salt decides who is in each split. The source has none, so one is drawn and kept in {where}."
+        how = "the earlier version's is" if review.draft.earlier else "one is drawn and"
+        yield f"A secret salt decides who is in each split. The source has none, so {how} kept in {where}."
     else:
         yield "The source's salt decides who is in each split. It protects only while the hub cannot know or guess it."
     if any(variant.privacy.secure_sum for variant, _ in review.variants):

@@ -3,18 +3,18 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from fedstudy.files import write_whole
+from fedstudy.formats import Fields, Upgrade, upgraded
 from fedstudy.problems import Problem, StudyError
 
-FORMAT = 1
 ERRORS = "errors.log"
 _IDENTITY = "identity.key"
 
@@ -23,21 +23,30 @@ class Kept(BaseModel):
     """One JSON file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+    upgrades: ClassVar[Sequence[Upgrade]] = ()  # each turns one format of this kind of file into the next
 
-    format: int = FORMAT
+    @classmethod
+    def parse(cls, content: bytes, path: Path) -> Self | None:
+        """None if it is damaged."""
+        try:
+            fields = upgraded(json.loads(content), cls.upgrades, path)
+            del fields["format"]
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError):
+            return None
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            fields = json.loads(path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise StudyError(Problem(str(path), "A newer fedstudy wrote this.", "Upgrade fedstudy."))
-            return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError):
-            raise StudyError(Problem(str(path), "This is damaged.", "Restore it from a backup.")) from None
+        found = cls.parse(path.read_bytes(), path)
+        if found is None:
+            raise StudyError(Problem(str(path), "This is damaged.", "Restore it from a backup."))
+        return found
+
+    def fields(self, exclude_none: bool = False) -> Fields:
+        return {"format": len(self.upgrades) + 1} | self.model_dump(mode="json", exclude_none=exclude_none)
 
     def write(self, path: Path) -> None:
-        write_whole(path, self.model_dump_json(indent=1, exclude_none=True) + "\n")
+        write_whole(path, json.dumps(self.fields(), indent=1) + "\n")
 
 
 @contextmanager

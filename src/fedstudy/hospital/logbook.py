@@ -8,6 +8,7 @@ from fedstudy.data.codes import code
 from fedstudy.experiment.folder import RECORD, read_record
 from fedstudy.hospital import audit, ledger
 from fedstudy.hospital.approval import approvals
+from fedstudy.hospital.standing import standing
 from fedstudy.problems import Problem, StudyError, counted
 
 
@@ -25,11 +26,12 @@ def logbook(kit: Path) -> Iterator[str]:
         refused += entry.event == "refused"
         size = f"{left}, {counted(entry.size or 0, 'byte')}, digest {(entry.digest or '')[:12]}" if left else ""
         study = entry.study and f"study {entry.study[:8]}"
-        parts = (entry.time, entry.event, study, entry.task, entry.arm and f"arm {entry.arm}", size, entry.note)
+        arm, by = entry.arm and f"arm {entry.arm}", entry.by and f"by {entry.by}"
+        parts = (entry.time, entry.event, study, entry.task, arm, size, entry.note, by)
         yield "  ".join(filter(None, parts))
     yield ""
     for approval in approvals(kit):
-        yield f'Study {approval.study[:8]}, "{approval.title}": {approval.state}.'
+        yield f'Study {approval.study[:8]}, "{approval.title}": {standing(kit, approval)}.'
     for left, count in sorted(replies.items()):
         yield f"Released as {left}: {counted(count, 'reply', 'replies')}, {counted(sizes[left], 'byte')}."
     yield f"{'' if replies else 'Nothing has been released. '}Refused: {counted(refused, 'request')}."

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from fedstudy import engine
 from fedstudy.hospital import audit
-from fedstudy.hospital.approval import approvals
+from fedstudy.hospital.approval import approvals, obstacle
 from fedstudy.hospital.desk import Desk
 from fedstudy.hospital.kept import ERRORS
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.policy import offer_policy, read_policy
+from fedstudy.version import VERSION
 
 
 def serve(folder: Path, tell: Callable[[str], None]) -> None:
@@ -18,8 +19,9 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
     offer_policy(kit.folder)
     read_policy(kit.folder)
     desk = Desk(kit.folder, tell)
-    tell(f"Site {kit.site}. Its key for secure sums: {own_fingerprint(kit.folder)}")
-    for line in [f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)] or ["No study is approved yet."]:
+    tell(f"Site {kit.site}, on fedstudy {VERSION}. Its key for secure sums: {own_fingerprint(kit.folder)}")
+    lines = [obstacle(kit.folder, one) or f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)]
+    for line in lines or ["No study is approved yet."]:
         tell(line)
 
     def notice(one: engine.Notice) -> None:

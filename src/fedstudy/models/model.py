@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from fedstudy.preprocess.images import pipeline_kind
 from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
 from fedstudy.preprocess.step import Preprocess, Step
 from fedstudy.problems import Problem
-from fedstudy.settings import UNLESS_SET, Settings
+from fedstudy.settings import Settings
 
 ANYWHERE = "anywhere"
 
@@ -149,7 +149,7 @@ class Recipe(Preprocessed):
     threshold: Threshold
     dp: DifferentialPrivacy | None = None
     rules: Rules = Rules()
-    stage: Annotated[int | None, UNLESS_SET] = None  # of [select], in which it is a candidate
+    stage: int | None = None  # of [select], in which it is a candidate
 
     def pipeline(self, schema: Schema) -> Pipeline:
         kind = pipeline_kind(schema)

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedstudy.data.records import Floats
 from fedstudy.preprocess.augment import Augment
 from fedstudy.preprocess.balance import Balance
-from fedstudy.settings import UNLESS_SET, Settings
+from fedstudy.settings import Settings
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -29,9 +29,9 @@ class Training(Settings):
     keep_best: str | None = None
     patience: Count | None = None
     balance: Balance | None = None
-    keep_best_local: Annotated[str | None, UNLESS_SET] = None
-    augment: Annotated[Augment | None, UNLESS_SET] = None
-    precision: Annotated[Literal["auto", "float32"] | None, UNLESS_SET] = None
+    keep_best_local: str | None = None
+    augment: Augment | None = None
+    precision: Literal["auto", "float32"] | None = None
 
     @property
     def augments(self) -> bool:

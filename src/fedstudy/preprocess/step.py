@@ -11,7 +11,7 @@ from fedstudy.data.outliers import Detector
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Kind
 from fedstudy.federation.wire import State, pick, stack
-from fedstudy.settings import UNLESS_SET, Settings
+from fedstudy.settings import Settings
 
 LARGEST = "largest"
 MAX_SIDE = 1_024  # pixels or voxels
@@ -30,11 +30,11 @@ class Preprocess(Settings):
     smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
     outliers: list[Detector] = []
     drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None
-    size: Annotated[int | list[int] | Literal["largest"] | None, UNLESS_SET] = None
-    normalise: Annotated[Literal["network", "macenko", "standard", "none"] | None, UNLESS_SET] = None
-    window: Annotated[list[float] | None, UNLESS_SET] = None
-    spacing: Annotated[list[float] | None, UNLESS_SET] = None  # millimetres
-    mask_margin: Annotated[Annotated[float, Field(ge=0, le=10)] | None, UNLESS_SET] = None
+    size: int | list[int] | Literal["largest"] | None = None
+    normalise: Literal["network", "macenko", "standard", "none"] | None = None
+    window: list[float] | None = None
+    spacing: list[float] | None = None  # millimetres
+    mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
 
     @field_validator("size", mode="before")
     @classmethod

@@ -86,9 +86,14 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
 
     `changes` replaces values by dotted key, as `--set` does. Raises StudyError with every problem found.
     """
-    path, findings = Path(path), Findings(_HOMES)
-    changes = anchored(dict(changes or {}), Path.cwd())
-    document = changed(anchored(read_toml(path), path.absolute().parent), changes, findings)
+    path, changes = Path(path), anchored(dict(changes or {}), Path.cwd())
+    return resolve_study(anchored(read_toml(path), path.absolute().parent), changes)
+
+
+def resolve_study(document: Table, changes: Table) -> Study:
+    """From a study file's tables, whose paths are absolute."""
+    findings = Findings(_HOMES)
+    document = changed(document, changes, findings)
     about = findings.table("about", document.get("about", {}))
     for key, text in about.items():
         if not isinstance(text, str):
@@ -115,7 +120,7 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
         raise StudyFileError(
             *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
         )
-    return Study(document["name"], about, resolved)
+    return Study(document["name"], about, resolved, document)
 
 
 def _is_selected(key: str, variant: Variant) -> bool:

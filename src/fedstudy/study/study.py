@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fedstudy.data.codes import code
@@ -18,6 +19,7 @@ from fedstudy.models.network import Network
 from fedstudy.preprocess.step import TABLE_KEYS
 from fedstudy.settings import Settings
 from fedstudy.study.document import without_folders
+from fedstudy.study.findings import Table
 from fedstudy.study.privacy import Privacy
 
 MAIN = "main"  # the variant's name when nothing varies
@@ -71,6 +73,15 @@ class Selection:
     stages: list[Stage]
     at: Callable[[Step], "Variant"]  # raises StudyError
     examples: Sequence["Variant"] = ()  # each candidate as it is tried and as it would be used, after first choices
+
+    def resolved(self) -> list[dict[str, Any]]:
+        """Each stage as it is written, with the arms that each candidate resolves to."""
+        pairs = zip(self.examples[::2], self.examples[1::2], strict=True)
+        arms = ({"tried": tried.resolved_arms(), "chosen": chosen.resolved_arms()} for tried, chosen in pairs)
+        return [
+            stage.resolved() | {"candidates": {label: next(arms) for label in stage.candidates}}
+            for stage in self.stages
+        ]
 
     def allows(self, step: Step) -> bool:
         within = all(0 <= at < len(stage.candidates) for at, stage in zip(step.choices, self.stages, strict=False))
@@ -130,19 +141,24 @@ class Variant:
         return is_test_site(site, self.origin, self.evaluation)
 
     def resolved(self) -> dict[str, Any]:
-        """All that the sites may know of it, so without the sources."""
+        """Every setting, written out, but for the sources, which the sites may not know of each other."""
         return self.origin.model_dump(mode="json", exclude={"source", "sites"}) | {
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
             "explain": self.explain.model_dump(mode="json"),
             "privacy": self.privacy.model_dump(mode="json"),
-            "methods": {name: _resolved(arm, self.schema) for name, arm in self.arms.items()},
-            **({"select": [stage.resolved() for stage in self.selection.stages]} if self.selection else {}),
+            "methods": self.resolved_arms(),
+            "select": self.selection.resolved() if self.selection else [],
         }
+
+    def resolved_arms(self) -> dict[str, Any]:
+        return {name: _resolved(arm, self.schema) for name, arm in self.arms.items()}
 
 
 def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
+    """Keys that do nothing for its model or kind of data are left out, whatever their values."""
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
+    settings["base"] = arm.base and arm.base.method.model_dump(mode="json")
     if schema.kind != "table":
         settings["preprocess"] = {key: value for key, value in settings["preprocess"].items() if key not in TABLE_KEYS}
     if not isinstance(arm.model, Network):
@@ -164,6 +180,11 @@ class Study:
     name: str
     about: dict[str, str]
     variants: list[Variant]
+    document: Table = field(repr=False, compare=False)  # the study file, after any --set
+
+    @property
+    def aim(self) -> str:
+        return self.about.get("aim", "")
 
     @property
     def possible(self) -> list[Variant]:
@@ -173,6 +194,14 @@ class Study:
         variants = {variant.name: variant.resolved() for variant in self.variants}
         return {"name": self.name, "about": self.about, "variants": variants}
 
+    def approvable(self) -> dict[str, Any]:
+        """What a site approves: every setting and the aim. The rest of [about] is the report's prose."""
+        return self.resolved() | {"about": {"aim": self.aim}}
+
     def digest(self) -> str:
-        """Leaves out [about], so that the report's prose can be edited after a run."""
-        return hashlib.sha256(json.dumps(self.resolved() | {"about": {}}).encode()).hexdigest()
+        """Names the study between a hub and its sites. A changed default changes it, as any other setting does."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.approvable()).encode()).hexdigest()

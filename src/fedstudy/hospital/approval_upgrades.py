@@ -1,0 +1,14 @@
+"""Turns the approval.json of an earlier release into today's."""
+
+from fedstudy.formats import Fields, Upgrade
+from fedstudy.version import FIRST
+
+UNNAMED = "someone whose name was not recorded"
+
+
+def _1_to_2(approval: Fields) -> Fields:
+    """It keeps its hash, which no study has today, so it covers nothing until it is given again."""
+    return approval | {"version": FIRST, "hub": None, "by": UNNAMED}
+
+
+UPGRADES: list[Upgrade] = [_1_to_2]

@@ -1,0 +1,29 @@
+"""Who sees a reply, in the words that the audit log keeps."""
+
+from collections.abc import Collection
+
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.site import Receipt
+from fedstudy.study.rules import fewest_in_a_total
+from fedstudy.study.study import Variant
+
+_UNMASKED = {
+    "summary": "the hub, and readers of the results",
+    "sum": "the hub, which saw this site's own part",
+    "model": "the hub, the other sites, and holders of the results",
+}
+
+
+def audience(receipt: Receipt, variant: Variant, peers: Collection[str]) -> str:
+    """`peers` are the sites among which it was masked, this one included."""
+    if not receipt.masked:
+        return _UNMASKED[receipt.release]
+    arm, sites = variant.every_arm.get(receipt.arm), len(variant.training_sites)
+    seen = f"the hub, only in a total over {len(peers)} sites"
+    if len(peers) < LEAST_SITES:
+        return f"{seen}, from which the other site can work out this site's part"
+    if arm and arm.model.sums_by_site:
+        return f"{seen}, which can have a row for each site"
+    if arm and fewest_in_a_total(variant, arm, sites) < sites:
+        return f"{seen}, though totals over different sites can show this site's part"
+    return seen
