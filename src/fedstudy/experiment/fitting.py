@@ -27,9 +27,9 @@ from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.files import folder_name
-from fedstudy.methods.alone import release
+from fedstudy.methods.alone import release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
-from fedstudy.methods.standing import standing_alone
+from fedstudy.methods.standing import standings
 from fedstudy.models.logistic import Logistic
 from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.problems import listing
@@ -134,7 +134,7 @@ class Fitting:
             fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
             without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
             examination, tried = Examination(self.survey, run, fitted, without), run.trials != [FINAL_FIT]
-            saved = self._save(run, fitted) if save else {}
+            saved = self._save(run, fitted, cuts) if save else {}
             scores = examination.scores() if tried else {}
             if explain:
                 draw_examples(self.survey, run, fitted)
@@ -154,12 +154,12 @@ class Fitting:
             run.checkpoints.save(name, outcome)
         return outcome
 
-    def _save(self, run: Run, fitted: Fitted) -> dict[str, Predictor]:
+    def _save(self, run: Run, fitted: Fitted, cuts: State) -> dict[str, Predictor]:
         """Returns the first trial's predictors, by site or under ALL."""
-        # Models get passed on, so one that rests on too few patients is not saved.
-        safe = standing_alone(replace(run, trials=run.trials[:1])) if run.arm.method.is_solitary else run.sites
+        if run.arm.method.is_solitary:
+            fitted = _fit_to_save(run, fitted, cuts)
         if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
-            keep_at_sites(self.federation, run.arm.name, {site: fitted.own[site] for site in safe}, run.trials[0])
+            keep_at_sites(self.federation, run.arm.name, fitted.own, run.trials[0])
             return {}
         folder = self.models / folder_name(run.arm.name)
         predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
@@ -167,8 +167,7 @@ class Fitting:
             save_origin(folder, self.survey, run.arm, fitted, run.trials[0])
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
         for site, predictor in saved.items():
-            if fitted.shared or site in safe:
-                self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
+            self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
         return saved
 
     def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:
@@ -181,6 +180,15 @@ class Fitting:
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
                 self._write(folder / folder_name(site), run, own)
+
+
+def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
+    """The sites' own models, as they may be passed on: fitted again without rare values, or left out."""
+    first = replace(run, trials=run.trials[:1], advance=lambda done: None)
+    able = {site: standing for site, standing in standings(first).items() if standing.alone}
+    again = train_alone(first, [site for site in able if able[site].rare])
+    again = with_thresholds(first, again, {site: own[:1] for site, own in cuts.items()})[0]
+    return Fitted(own={site: again.own.get(site, name) for site, name in fitted.own.items() if site in able})
 
 
 def _fit_without(run: Run, everyone: Fitted) -> Fitted:

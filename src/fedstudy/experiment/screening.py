@@ -10,15 +10,21 @@ from fedstudy.experiment.batches import batches
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import State
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import POOL, Arm
 from fedstudy.methods.standing import AskStanding, Standing
 from fedstudy.methods.transfer import LARGEST, Transfer
-from fedstudy.preprocess.pipeline import MASKED_INSTEAD, Pipeline
+from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.study import Variant
 
 # Gives a variant's sites, and their pool if they are simulated.
 Opener = Callable[[Variant], tuple[Federation, Federation | None]]
+
+_MASKED_INSTEAD = (
+    "Use fedavg or exact across three sites or more, with secure sums and without leave_one_site_out "
+    "or site_intercepts."
+)
 
 
 def screened(survey: Survey, opened: Opener) -> Survey:
@@ -37,7 +43,7 @@ def screened(survey: Survey, opened: Opener) -> Survey:
             # Arms that prepare their rows alike get the same answers.
             screen = replace(screen, twin=known.setdefault(screen.key, screen))
             problems += screen.problems()
-            for remark in screen.remarks() if variant is survey.variant and arm.name in variant.arms else ():
+            for remark in screen.remarks() if variant is survey.variant else ():
                 arms.setdefault(remark, []).append(arm.name)
     if problems:
         raise StudyError(*problems)
@@ -55,15 +61,17 @@ class _Screen:
     @property
     def key(self) -> str:
         pipeline = self._pipeline
-        return f"{self.arm.preparation()} {self._shared} {pipeline.solitary} {pipeline.least_at_a_site}"
+        return f"{self.arm.preparation()} {self._shared} {pipeline.least_at_a_site}"
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        return self.arm.pipeline(self.survey.variant.schema)
+        return self.arm.with_screening(True).pipeline(self.survey.variant.schema)
 
     @property
     def _shared(self) -> bool:
-        return self.arm.method.takes_totals or self.arm.method.is_pooled
+        """Whether it has a preprocessing of its own that is fitted on all sites' rows."""
+        method = self.arm.method
+        return (method.takes_totals or method.is_pooled) and not isinstance(method, Ensemble)
 
     @property
     def _batches(self) -> list[list[Trial]]:
@@ -86,7 +94,7 @@ class _Screen:
     @cached_property
     def _standings(self) -> dict[str, list[Standing]]:
         """By site and batch."""
-        if self.twin or not self.arm.rules.apart:
+        if self.twin or not (self.arm.rules.apart or self.arm.rules.sampled):
             return self.twin._standings if self.twin else {}
         sites = self.survey.training
         each = [
@@ -110,29 +118,62 @@ class _Screen:
             able = [code(site) for site in self.survey.training if site not in self._short]
             if len(able) < sites or (method.source != LARGEST and code(method.source) not in able):
                 cause = f"The source hands on its own model, so it needs {self._needs}."
-                remedy = "Name a larger source." if len(able) >= sites else MASKED_INSTEAD
+                remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
-        return list(self._pipeline.shortfalls(self._counts, self.arm.name, sites))[:1]
+        return list(_shortfalls(self._pipeline, self._counts, self.arm.name, sites))[:1]
 
     def remarks(self) -> Iterator[str]:
         screening, rules = self._pipeline.screening, self.arm.rules
         assert screening
-        if self.arm.method.fixed_model is None:
+        method, short = self.arm.method, listing(self._short, most=20)
+        rare = {name for each in self._standings.values() for one in each for name in one.rare}
+        columns = listing([name for name in screening.schema.columns if name in rare], most=30)
+        recoded = f"values that under {rules.min_count} of a site's training patients have are recoded to common ones"
+        if not method.fixed_model:
             yield from screening.remarks([screening.decided(counts) for counts in self._counts])
-            recoded = {name for each in self._standings.values() for one in each for name in one.recoded}
-            if names := [name for name in screening.schema.columns if name in recoded]:
-                yield (
-                    f"A site's part can be seen by itself, so a value that under {rules.min_count} of its training "
-                    f"patients have is recoded there to a common one, in {listing(names, most=30)}."
-                )
-        if short := listing(self._short, most=20):
-            what = "is tested but not saved" if self.arm.method.is_solitary else "would be seen by itself"
-            then = "" if self.arm.method.is_solitary else ", and it adds nothing in the trials where it falls short"
-            whose = "own model" if self.arm.method.is_solitary else "part"
-            yield f"At {short}, the site's {whose} {what}{then}. A site needs {self._needs}."
+        if columns and method.is_solitary:
+            yield f"A site's own model is tested as it is. For the copy that is saved, {recoded}, in {columns}."
+        elif columns and not method.fixed_model:
+            yield f"A site's part can be seen by itself, so {recoded}, in {columns}."
+        if short and method.is_solitary:
+            yield f"The own models of {short} are not saved, since for that a site needs {self._needs}."
+        elif short and rules.sampled:
+            yield f"To be drawn for a round, a site needs {self._needs}. Where {short} cannot, all sites take part."
+        elif short:
+            yield (
+                f"A site's part can be seen by itself, so it needs {self._needs}. "
+                f"In some or all trials, nothing is learnt from {short}."
+            )
         validated = (screening.decided(counts)["validates"] for counts in self._counts[: len(self.survey.repeats)])
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
             yield (
                 f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "
                 f"together, and {rules.min_count} of each class. Raise evaluation.validation."
             )
+
+
+def _shortfalls(pipeline: Pipeline, each: list[State], arm: str, sites: int) -> Iterator[Problem]:
+    """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
+    least, key = pipeline.rules.min_count, f"methods.{arm}"
+    lower = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
+    for counts in each:
+        common = (counts["classes"] >= least) & (counts["sites"] >= sites)
+        if pipeline.rules.apart and common.sum() < 2:
+            cause = (
+                f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
+                f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
+            )
+            yield Problem(key, cause, f"{_MASKED_INSTEAD} {lower}")
+        elif common.sum() < 2 or (pipeline.balance and (counts["classes"][~common] > 0).any()):
+            cause = f"A class has under {least} training patients at all sites together."
+            yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {lower}")
+        elif counts["patients"] < pipeline.rules.min_rows:
+            cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
+            yield Problem(key, cause, f"Add patients. {lower}")
+        elif counts["patients"] < pipeline.least_patients:
+            cause = (
+                f"Its sums of products could be solved for single patients: {pipeline.moments:,} parameters need "
+                f"{pipeline.least_patients:,} training patients, and there are fewer."
+            )
+            remedy = 'Use fewer columns or levels, or fedavg with type = "mlp" and hidden = [], which sends none.'
+            yield Problem(key, cause, remedy)

@@ -4,7 +4,8 @@ import hmac
 import json
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -52,7 +53,7 @@ class Terms:
     tasks: Collection[type[Task[Any]]]
     admit: Callable[["Site", Task[Any]], None]  # raises RefusedError
     sites: Collection[str]
-    fewest: Callable[[Task[Any]], int] | None  # sites in a task's total, if its sums leave only masked
+    fewest: Callable[["Site", Task[Any]], int] | None  # sites in a task's total, if sums leave only masked
     pictures: Path  # under which a site writes its galleries. No reply ever holds one
     limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
@@ -103,6 +104,12 @@ class Site:
             raise TypeError(f"Arm {name} is no {kind.__name__}")
         return arm
 
+    def with_arm(self, name: str, arm: Settings) -> "Site":
+        """The same site, store and memory, for the tasks that one task runs in its turn."""
+        other = copy(self)
+        other._terms = replace(self._terms, arms={**self._terms.arms, name: arm})
+        return other
+
     def handle(self, request: bytes) -> bytes:
         try:
             return encode(self.answer(request, Receipt()))
@@ -126,12 +133,12 @@ class Site:
         receipt.task, receipt.arm = type(task).__name__, arm if arm in terms.arms else ""
         receipt.masked = isinstance(message, Mask)
         receipt.release = task.release if receipt.masked else task.unmasked
-        fewest = terms.fewest(task) if terms.fewest and receipt.release == "sum" else 0
+        terms.admit(self, task)
+        fewest = terms.fewest(self, task) if terms.fewest and receipt.release == "sum" else 0
         if isinstance(message, Mask) and fewest:
             self._masker.admit(self.name, message, terms.sites, fewest)
         elif receipt.masked or fewest > 1:
             raise RefusedError("unmasked")
-        terms.admit(self, task)
         reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
         # Checked before it leaves, so that one bad part cannot spoil a total.
         if isinstance(reply, Sums) and not reply.finite():

@@ -69,10 +69,13 @@ class TrainAlone(AloneTask, Task[Progress]):
         )
 
     def once(self) -> str:
-        return f"round {self.round} from epoch {self.borrowed.first_epoch if self.borrowed else 0}"
+        return (
+            f"round {self.round} from epoch {self.borrowed.first_epoch if self.borrowed else 0}"
+            + ", screened" * self.screened
+        )
 
     def run(self, site: Site) -> Progress:
-        name = self.name_at(site)
+        site, name = self.as_asked(site), self.name_at(site)
         earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round}"
         version = site.store.find(this, _Version)
         if version is None:
@@ -150,6 +153,7 @@ class SumAlone(AloneTask, Task[Remarks]):
     sites: int
 
     def run(self, site: Site) -> Remarks:
+        site = self.as_asked(site)
         arm = site.arm(self.arm, Arm)
         fit = self._boost if isinstance(arm.model, Boosting) else self._fit
         predictor = site.store.find(self.name_at(site), Predictor) or fit(site, arm)
@@ -188,14 +192,14 @@ class SumAlone(AloneTask, Task[Remarks]):
 ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
 
 
-def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None) -> Fitted:
-    name = own_name(run.arm, run.trials, borrowed)
+def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None, screened: bool = True) -> Fitted:
     fit = _from_sums if isinstance(run.arm.model, Summable) else _in_rounds
-    return fit(run, list(sites), name, borrowed)
+    return fit(run, list(sites), borrowed, screened)
 
 
-def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
-    task = SumAlone(arm=run.arm.name, trials=run.trials, sites=run.places, borrowed=borrowed)
+def _from_sums(run: Run, sites: list[str], borrowed: Borrowed | None, screened: bool) -> Fitted:
+    name = own_name(run.arm, run.trials, borrowed, screened)
+    task = SumAlone(arm=run.arm.name, trials=run.trials, sites=run.places, borrowed=borrowed, screened=screened)
     with during(run.arm.name, 1):
         replies = run.federation.ask(dict.fromkeys(sites, task))
     texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)
@@ -203,7 +207,8 @@ def _from_sums(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
     return Fitted(own=dict.fromkeys(sites, name), remarks=remarks)
 
 
-def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None) -> Fitted:
+def _in_rounds(run: Run, sites: list[str], borrowed: Borrowed | None, screened: bool) -> Fitted:
+    name = own_name(run.arm, run.trials, borrowed, screened)
     epochs = run.arm.method.epochs_alone(run.arm)
     rounds = -(-epochs // run.arm.training.local_epochs)
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
@@ -219,6 +224,7 @@ def _in_rounds(run: Run, sites: list[str], name: str, borrowed: Borrowed | None)
                 epochs=run.epochs.get(site, epochs),
                 first=first,
                 borrowed=borrowed,
+                screened=screened,
             )
             for site, reached in progress.items()
             if reached.kept is None and reached.round < number

@@ -26,7 +26,7 @@ class Local(Method):
     takes_totals: ClassVar = False
 
     def fit(self, run: Run) -> Fitted:
-        return train_alone(run, run.sites)
+        return train_alone(run, run.sites, screened=False)
 
 
 class Pooled(Method):

@@ -20,7 +20,7 @@ from fedstudy.methods.best import Best
 from fedstudy.methods.history import during, extended, of_parts, part_of
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, first_weights, network_of
 from fedstudy.methods.site_training import SiteTraining
-from fedstudy.methods.standing import AskStanding, curve_parts
+from fedstudy.methods.standing import curve_parts, standings
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Start
 from fedstudy.models.training import Training
@@ -192,21 +192,24 @@ class FedAvg(Method):
                 round=0, weights=weights, best=Best.before_training(weights, len(run.trials)), history={}
             )
         rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
-        standings = run.federation.ask(dict.fromkeys(run.sites, AskStanding(arm=run.arm.name, trials=run.trials)))
+        each = standings(run).values()
         # One site's figures are the total less the others', so all sites show theirs or none does.
-        shown = [part for part in ("train", "validation") if all(part in one.curves for one in standings.values())]
+        shown = [part for part in ("train", "validation") if all(part in one.curves for one in each)]
+        sampling = not run.arm.rules.sampled or all(one.alone for one in each)
         while reached.round < rounds and reached.best.active.any():
             with during(run.arm.name, reached.round + 1):
-                reached = self._round(run, preprocessing, reached, shown)
+                reached = self._round(run, preprocessing, reached, shown, sampling)
             run.checkpoints.save(name, reached)
             run.advance(reached.round / rounds)
         shared = Predictor(preprocessing=preprocessing, weights=reached.best.weights)
         return Fitted(shared=shared, history=reached.history, kept={ALL: reached.best.epoch})
 
-    def _round(self, run: Run, preprocessing: State, before: _Checkpoint, shown: list[str]) -> _Checkpoint:
+    def _round(
+        self, run: Run, preprocessing: State, before: _Checkpoint, shown: list[str], sampling: bool
+    ) -> _Checkpoint:
         number, active, training = before.round + 1, before.best.active, run.arm.training
         shared = Predictor(preprocessing=preprocessing, weights=before.weights)
-        chosen = {site: trials & active for site, trials in self._participants(run, number).items()}
+        chosen = {site: (drawn | (not sampling)) & active for site, drawn in self._participants(run, number).items()}
         sums = run.federation.total(self.round_tasks(run, number, shared, before.memory, chosen))
         weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
         figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights), shown)

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import SerializeAsAny
+from pydantic import Field, SerializeAsAny
 
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
@@ -95,12 +95,17 @@ class Arm(Recipe):
     name: str
     method: SerializeAsAny[Method]
     base: "Arm | None" = None  # of an ensemble
+    screened: Annotated[bool | None, Field(exclude=True)] = None  # as a task says, if not as the method does
+
+    def with_screening(self, screened: bool) -> "Arm":
+        return self.model_copy(update={"screened": screened})
 
     def pipeline(self, schema: Schema) -> Pipeline:
         pipeline, moments = super().pipeline(schema), 0
         if self.method.takes_totals and schema.kind == "table":
             moments = max(self.model.second_moments(pipeline), pipeline.width if self.preprocess.drop_correlated else 0)
-        return replace(pipeline, moments=moments, solitary=self.method.is_solitary)
+        screened = not self.method.is_solitary if self.screened is None else self.screened
+        return replace(pipeline, moments=moments, screened=screened)
 
     @property
     def takes_totals(self) -> bool:

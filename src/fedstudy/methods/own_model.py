@@ -12,7 +12,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message, State
 from fedstudy.methods.method import Arm, Method
-from fedstudy.methods.standing import stands_alone
+from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Model, Predictor
 from fedstudy.models.network import Network
@@ -67,9 +67,13 @@ def freeze_problems(model: Model, freeze: int) -> Iterator[Problem]:
         yield Problem("freeze", f"The model has {counted(stages, 'stage')} to freeze.", "Lower it.")
 
 
-def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None) -> str:
+def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None, screened: bool) -> str:
     """Arms that would train the same model at a site find it there already."""
-    origin = f"continued by {arm.name} from epoch {borrowed.first_epoch}" if borrowed else "alone"
+    origin = (
+        f"continued by {arm.name} from epoch {borrowed.first_epoch}"
+        if borrowed
+        else "alone" + " and screened" * screened
+    )
     return f"recipe {arm.recipe_digest()}, {origin}, trials {trials[0]} to {trials[-1]}"
 
 
@@ -77,13 +81,19 @@ class AloneTask(Message):
     arm: str
     trials: list[Trial]
     borrowed: Borrowed | None
+    screened: bool  # whether it keeps the disclosure rules, as one that continues another's always does
+
+    def as_asked(self, site: Site) -> Site:
+        return site.with_arm(self.arm, site.arm(self.arm, Arm).with_screening(self.screened))
 
     def name_at(self, site: Site) -> str:
         """The site names the predictor itself, so that a name says what is behind it."""
-        return own_name(site.arm(self.arm, Arm), self.trials, self.borrowed)
+        return own_name(site.arm(self.arm, Arm), self.trials, self.borrowed, self.screened)
 
     def within(self, site: Site) -> bool:
         arm, borrowed = site.arm(self.arm, Arm), self.borrowed
+        if borrowed and not self.screened:
+            return False
         if not isinstance(arm.method, Cycling):
             return not borrowed or (arm.method.passes_models and not borrowed.visiting and not borrowed.first_epoch)
         budget = arm.method.budget(arm)
@@ -109,9 +119,13 @@ class ReleasePredictor(Task[Predictor]):
         """By the arm's method. A simulation also takes local models, to save them and to test them elsewhere."""
         arm = site.arm(self.arm, Arm)
         continued = self.name.startswith(f"recipe {arm.recipe_digest()}, continued by {arm.name} from epoch ")
-        # A model that it continues has learnt nothing from too few patients. One that it trains alone has.
-        crowded = self.name.startswith(own_name(arm, self.trials, None)) and stands_alone(site, arm, self.trials)
-        return arm.method.may_release(site.name, continued) and (continued or crowded)
+        if not arm.method.may_release(site.name, continued):
+            return False
+        # A model that it continues has learnt nothing from too few patients. One that it trains alone may have.
+        screened = self.name.startswith(own_name(arm, self.trials, None, True))
+        plain = self.name.startswith(own_name(arm, self.trials, None, False))
+        safe = screened or (plain and not rare_columns(site, arm, self.trials))
+        return continued or (safe and stands_alone(site, arm, self.trials))
 
     def run(self, site: Site) -> Predictor:
         return site.store.read(self.name, Predictor)

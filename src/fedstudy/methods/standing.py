@@ -15,7 +15,7 @@ class Standing(Message):
     """Each answer is for all the trials that were named, since one for each would come near to a count."""
 
     alone: bool  # whether it keeps the arm's rules by itself
-    recoded: list[str]  # the columns in which it then recodes rare values
+    rare: list[str]  # if so, the columns in which it has values to recode
     curves: list[str]  # the parts whose loss it can show
 
 
@@ -29,16 +29,18 @@ class AskStanding(Task[Standing]):
 
     def run(self, site: Site) -> Standing:
         arm = site.arm(self.arm, Arm)
-        alone, names = stands_alone(site, arm, self.trials), list(site.schema.columns)
-        recoded = arm.pipeline(site.schema).sifting(site).recoded(self.trials) if alone else set()
-        return Standing(
-            alone=alone, recoded=[names[at] for at in sorted(recoded)], curves=curve_parts(site, self.trials)
-        )
+        alone = stands_alone(site, arm, self.trials)
+        rare = rare_columns(site, arm, self.trials) if alone else []
+        return Standing(alone=alone, rare=rare, curves=curve_parts(site, self.trials))
 
 
 def stands_alone(site: Site, arm: Arm, trials: list[Trial]) -> bool:
-    pipeline = arm.pipeline(site.schema)
-    return not arm.rules.apart or all(pipeline.sifting(site).crowds(trials, pipeline.least_at_a_site))
+    return all(arm.with_screening(True).pipeline(site.schema).sifting(site).crowds(trials))
+
+
+def rare_columns(site: Site, arm: Arm, trials: list[Trial]) -> list[str]:
+    rare = arm.with_screening(True).pipeline(site.schema).sifting(site).rare(trials)
+    return [name for at, name in enumerate(site.schema.columns) if at in rare]
 
 
 def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
@@ -53,7 +55,5 @@ def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
     return site.remember("curve parts", tuple(trials), lambda: [part.name.lower() for part in parts if shown(part)])
 
 
-def standing_alone(run: Run) -> list[str]:
-    """The training sites whose own models may be passed on or saved."""
-    replies = run.federation.ask(dict.fromkeys(run.sites, AskStanding(arm=run.arm.name, trials=run.trials)))
-    return [site for site in run.sites if replies[site].alone]
+def standings(run: Run) -> dict[str, Standing]:
+    return run.federation.ask(dict.fromkeys(run.sites, AskStanding(arm=run.arm.name, trials=run.trials)))

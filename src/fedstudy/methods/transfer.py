@@ -10,7 +10,7 @@ from fedstudy.data.codes import Spelling, code
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
 from fedstudy.methods.own_model import Borrowed, freeze_problems
-from fedstudy.methods.standing import standing_alone
+from fedstudy.methods.standing import standings
 from fedstudy.models.model import Continuing, Model
 from fedstudy.problems import Problem, suggest
 
@@ -31,12 +31,15 @@ class Transfer(Method):
         return continued or self.source == LARGEST or code(self.source) == code(site)
 
     def fit(self, run: Run) -> Fitted:
-        by_code = {code(site): site for site in sorted(standing_alone(run), key=code)}
+        able = {site: standing for site, standing in standings(run).items() if standing.alone}
+        by_code = {code(site): site for site in sorted(able, key=code)}
         # While a named source is left out, the largest stands in.
         named = None if self.source == LARGEST else by_code.get(code(self.source))
         source = named or max(by_code.values(), key=run.sites.__getitem__)
         share = run.sites[source] / sum(run.sites.values())
-        first = train_alone(replace(run, advance=lambda done: run.advance(done * share)), [source])
+        # With no rare value to recode, the source's model is its local one, which may be trained already.
+        alone = replace(run, advance=lambda done: run.advance(done * share))
+        first = train_alone(alone, [source], screened=bool(able[source].rare))
         tuned = train_alone(
             replace(run, advance=lambda done: run.advance(share + done * (1 - share))),
             [site for site in run.sites if site != source],

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
@@ -28,14 +28,9 @@ from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
 from fedstudy.preprocess.screening import Screening, learnt
 from fedstudy.preprocess.sifting import Sifting
 from fedstudy.preprocess.step import Preprocess, Step
-from fedstudy.problems import Problem, StudyError
 from fedstudy.settings import Settings
 
 PATIENTS_A_PARAMETER = 3
-MASKED_INSTEAD = (
-    "Use fedavg or exact across three sites or more, with secure sums and without leave_one_site_out, "
-    "participation or site_intercepts."
-)
 _STATISTICS = {"recorded", "middle", "bounds", "moment_1", "moment_2", "few_gaps"}
 _SAVED = {"merged", "fill", "codes", "centre", "factor", "typical", "shift", "box"}
 
@@ -64,7 +59,7 @@ class Pipeline:
     private: bool = False  # nothing at all is fitted, not even the classes' shares
     rules: Rules = field(default_factory=Rules)
     moments: int = 0  # the parameters of any second moments that leave
-    solitary: bool = False  # its model stays at the site, which so trains on however few patients
+    screened: bool = True  # not for a model that stays at its site, which may learn from rare values
 
     @property
     def width(self) -> int:
@@ -84,7 +79,7 @@ class Pipeline:
 
     @property
     def screening(self) -> Screening | None:
-        return Screening(self.schema, self.settings, self.rules) if self.rules.min_count > 1 else None
+        return Screening(self.schema, self.settings, self.rules) if self.screened and self.rules.min_count > 1 else None
 
     @property
     def least_patients(self) -> int:
@@ -131,7 +126,7 @@ class Pipeline:
             state = state | {"recorded": state["recorded"] * state["used"]}
         centre, factor = centre_and_factor(schema, settings, state)
         typical = (state["moment_1"] - centre) * factor
-        if self.screening and not self._declared:
+        if self.rules.min_count > 1 and not self._declared:
             # Exact shares of levels would be counts of patients.
             step = max(2 * self.rules.min_count / max(state["classes"].sum(), 1), 0.01)
             coarse = np.rint(typical / step) * step
@@ -161,10 +156,10 @@ class Pipeline:
         return state["typical"]
 
     def sifting(self, site: Site) -> Sifting:
-        if not self.rules.apart:
-            return Sifting(site, self.settings.outliers, self.balance)
-        min_rows = None if self.solitary else self.least_at_a_site
-        return Sifting(site, self.settings.outliers, self.balance, self.rules.min_count, min_rows)
+        rules, plain = self.rules, Sifting(site, self.settings.outliers, self.balance)
+        if not (self.screened and (rules.apart or rules.sampled)):
+            return plain
+        return replace(plain, min_count=rules.min_count, min_rows=self.least_at_a_site, sits_out=rules.apart)
 
     def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
         """What a model learns from in each trial: no outliers, and balanced wherever that was possible."""
@@ -214,36 +209,7 @@ class Pipeline:
     def _screened(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
         if (screening := self.screening) is None:
             return {}
-        each = self.counted(total, arm, trials)
-        if not self.solitary and (problem := next(self.shortfalls(each, arm), None)):
-            raise StudyError(problem)
-        return stack([screening.decided(counts) for counts in each])
-
-    def shortfalls(self, each: list[State], arm: str, sites: int = 1) -> Iterator[Problem]:
-        """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
-        least, key = self.rules.min_count, f"methods.{arm}"
-        lower = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
-        for counts in each:
-            common = (counts["classes"] >= least) & (counts["sites"] >= sites)
-            if self.rules.apart and common.sum() < 2:
-                cause = (
-                    f"A site's part of this arm can be seen by itself, so only sites with {self.least_at_a_site} "
-                    f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
-                )
-                yield Problem(key, cause, f"{MASKED_INSTEAD} {lower}")
-            elif common.sum() < 2 or (self.balance and (counts["classes"][~common] > 0).any()):
-                cause = f"A class has under {least} training patients at all sites together."
-                yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {lower}")
-            elif counts["patients"] < self.rules.min_rows:
-                cause = f"All sites together have under {self.rules.min_rows} training patients."
-                yield Problem(key, cause, f"Add patients. {lower}")
-            elif counts["patients"] < self.least_patients:
-                cause = (
-                    f"Its sums of products could be solved for single patients: {self.moments:,} parameters need "
-                    f"{self.least_patients:,} training patients, and there are fewer."
-                )
-                remedy = 'Use fewer columns or levels, or fedavg with type = "mlp" and hidden = [], which sends none.'
-                yield Problem(key, cause, remedy)
+        return stack([screening.decided(counts) for counts in self.counted(total, arm, trials)])
 
     def _fit(self, total: Callable[[Task[Sums]], State], arm: str, trials: Sequence[Trial]) -> State:
         def summed(step: int, fitted: State) -> State:
@@ -279,7 +245,7 @@ class Pipeline:
 
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
         """`cross_fit` is for the rows that `fitted` was fitted on."""
-        key = (self.settings, self.balance, self.rules, self.solitary, _digest(fitted), tuple(trials), cross_fit)
+        key = (self.settings, self.balance, self.rules, self.screened, _digest(fitted), tuple(trials), cross_fit)
         return site.remember(
             f"inputs of {Part.TRAIN.name}",
             key,

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -20,41 +19,50 @@ class Sifting:
     site: Site
     outliers: list[Detector]
     balance: Balance | None
-    # Where this site's part can be seen by itself, values that are rare here are recoded.
+    # Where its part can be seen by itself, the site recodes the values that under min_count of its patients have.
     min_count: int = 1
-    # With this many patients at least, and min_count of each class, it takes part. Without, it has no rows.
-    min_rows: int | None = None
+    min_rows: int = 0
+    # With too few patients for that, it has no rows, unless they can stay inside a total over all sites.
+    sits_out: bool = True
 
     def curated(self, trials: Sequence[Trial]) -> Iterator[Rows]:
         """Without outliers. Preprocessing is fitted on these."""
-        each = zip(trials, self._typical(trials), self._taking_part(trials), strict=True)
-        return (self._guarded(rows, trial, "curated", takes_part) for trial, rows, takes_part in each)
+        each = zip(trials, self._typical(trials), self.crowds(trials), strict=True)
+        return (self._guarded(rows, trial, "curated", crowd) for trial, rows, crowd in each)
 
     def balanced(self, trials: Sequence[Trial]) -> list[tuple[Rows, Ints]]:
         """With the curated row that each comes from."""
-        each = zip(trials, self._balanced(trials), self._taking_part(trials), strict=True)
-        return [
-            (self._guarded(rows, trial, "balanced", takes_part), origins if takes_part else origins[:0])
-            for trial, (rows, origins), takes_part in each
-        ]
+        each = zip(trials, self._balanced(trials), self.crowds(trials), strict=True)
+        guarded = ((self._guarded(rows, trial, "balanced", crowd), origins) for trial, (rows, origins), crowd in each)
+        return [(rows, origins[: len(rows)]) for rows, origins in guarded]
 
-    def crowds(self, trials: Sequence[Trial], min_rows: int) -> list[bool]:
+    def crowds(self, trials: Sequence[Trial]) -> list[bool]:
         """Whether each trial's rows are of enough patients to be seen by themselves, before and after balancing."""
-        known: dict[Trial, bool] = self.site.remember("crowds", (*self._key, min_rows), dict)
+        if self.min_count == 1 and self.min_rows <= 1:
+            return [True] * len(trials)
+        known: dict[Trial, bool] = self.site.remember("crowds", (*self._key, self.min_rows), dict)
         if any(trial not in known for trial in trials):
-            crowd = partial(
-                is_crowd, classes=len(self.site.schema.classes), min_rows=min_rows, min_count=self.min_count
-            )
-            known.update(zip(trials, map(crowd, self._typical(trials)), strict=True))
-            for trial, (rows, _) in zip(trials, self._balanced(trials), strict=True) if self.balance else ():
-                known[trial] &= not len(rows) or crowd(rows)
+            found = dict.fromkeys(trials, True)
+            for trial, stage, rows in self._stages(trials):
+                if len(rows) or stage == "curated":
+                    found[trial] &= is_crowd(rows, len(self.site.schema.classes), self.min_rows, self.min_count)
+            known |= found
         return [known[trial] for trial in trials]
 
-    def recoded(self, trials: Sequence[Trial]) -> set[int]:
-        """The columns that have a rare value in some trial's rows."""
-        stage = "balanced" if self.balance else "curated"
-        each = (rows for rows, _ in self._balanced(trials)) if self.balance else self._typical(trials)
-        return {at for trial, rows in zip(trials, each, strict=True) for at in self._recodings(rows, trial, stage)}
+    def rare(self, trials: Sequence[Trial]) -> set[int]:
+        """The columns that have a rare value, other than a gap, in some trial's rows."""
+        return {
+            column
+            for trial, stage, rows in self._stages(trials)
+            for column, (changed, _) in self._recodings(rows, trial, stage).items()
+            if not np.isnan(rows.features[changed, column]).all()
+        }
+
+    def _stages(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, str, Rows]]:
+        yield from ((trial, "curated", rows) for trial, rows in zip(trials, self._typical(trials), strict=True))
+        if self.balance:
+            each = zip(trials, self._balanced(trials), strict=True)
+            yield from ((trial, "balanced", rows) for trial, (rows, _) in each)
 
     def _recodings(self, rows: Rows, trial: Trial, stage: str) -> Recodings:
         if self.min_count == 1 or rows.images is not None:
@@ -68,12 +76,9 @@ class Sifting:
     def _key(self) -> tuple[Hashable, ...]:
         return tuple(self.outliers), self.balance and self.balance.digest(), self.min_count
 
-    def _taking_part(self, trials: Sequence[Trial]) -> list[bool]:
-        return [True] * len(trials) if self.min_rows is None else self.crowds(trials, self.min_rows)
-
-    def _guarded(self, rows: Rows, trial: Trial, stage: str, takes_part: bool) -> Rows:
-        if not takes_part:
-            return rows.take(rows.labels[:0])
+    def _guarded(self, rows: Rows, trial: Trial, stage: str, crowd: bool) -> Rows:
+        if not crowd:
+            return rows.take(rows.labels[:0]) if self.sits_out else rows
         found = self._recodings(rows, trial, stage)
         features = rows.features.copy() if found else rows.features
         for column, (changed, values) in found.items():

@@ -8,11 +8,6 @@ from fedstudy.methods.method import Arm
 from fedstudy.study.study import Selection, Variant
 
 
-def fewest_in_a_total(variant: Variant, arm: Arm, sites: int) -> int:
-    """When so many train."""
-    return arm.method.fewest_sites(sites - variant.evaluation.leave_one_site_out)
-
-
 def under_rules(variant: Variant, sites: int, policies: Limits) -> Variant:
     """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter."""
     limits = variant.privacy.limits.stricter(policies)
@@ -39,13 +34,15 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
     if arm.dp:
         # Noise protects each patient, and any rule that looked at the rows would undo its guarantee.
         return Rules()
-    # Totals over different sets of sites differ by a site's part.
-    hidden = variant.privacy.secure_sum and fewest_in_a_total(variant, arm, sites) == sites >= LEAST_SITES
-    shown = arm.method.takes_totals and not hidden
+    method = arm.method
+    # Totals with and without a site differ by its part.
+    hidden = variant.privacy.secure_sum and sites >= LEAST_SITES and not variant.evaluation.leave_one_site_out
+    shown = method.takes_totals and not hidden
+    apart = not method.is_pooled and (shown or method.passes_models or method.is_solitary or arm.model.sums_by_site)
     return Rules(
         min_rows=limits.min_rows,
         min_count=limits.min_count,
-        apart=not arm.method.is_pooled
-        and (shown or arm.method.passes_models or arm.method.is_solitary or arm.model.sums_by_site),
+        apart=apart,
         moments_apart=shown,
+        sampled=not apart and method.fewest_sites(sites) < sites,
     )

@@ -15,11 +15,12 @@ from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.ensemble import Ensemble
+from fedstudy.methods.fedavg import TrainRound
 from fedstudy.methods.method import Arm
+from fedstudy.methods.standing import stands_alone
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Network
 from fedstudy.study.catalogue import COMMON_TASKS, EXPLAINING_TASKS, TASKS
-from fedstudy.study.rules import fewest_in_a_total
 from fedstudy.study.study import Variant
 
 
@@ -41,12 +42,15 @@ class Scope:
             pictures,
         )
 
-    def _fewest(self, task: Task[Any]) -> int:
-        """With fewer than LEAST_SITES, the arm's rules hold at each site apart."""
+    def _fewest(self, site: Site, task: Task[Any]) -> int:
+        """Fewer than LEAST_SITES only where this site keeps the arm's rules alone."""
         arm = self._variant.every_arm.get(getattr(task, "arm", ""))
         if arm is None or task.unmasked != "sum":
             return LEAST_SITES
-        return min(fewest_in_a_total(self._variant, arm, self._places), LEAST_SITES)
+        sites = self._places - self._variant.evaluation.leave_one_site_out
+        if isinstance(task, TrainRound) and (not arm.rules.sampled or stands_alone(site, arm, task.trials)):
+            sites = arm.method.fewest_sites(sites)
+        return min(sites, LEAST_SITES)
 
     def admit(self, site: Site, task: Task[Any]) -> None:
         # No reason repeats what the task says, since the site's staff read them.
