@@ -18,6 +18,7 @@ from fedstudy.hospital.approval import approvals, withdraw
 from fedstudy.hospital.disclosure import disclosure
 from fedstudy.hospital.standing import studies
 from fedstudy.problems import StudyError
+from fedstudy.version import VERSION
 
 
 def changes(review):
@@ -124,6 +125,16 @@ def test_a_run_is_not_resumed_under_other_limits(tmp_path, before, after):
         (kit / "policy.toml").write_text(after)
     with pytest.raises(StudyError, match=r"began under the hospitals' min_rows = 1[02] .* now need 1[02] and 5"):
         sites.run()
+
+
+@pytest.mark.parametrize(("stages", "state"), [(1, "approved"), (2, "no longer covered")])
+def test_an_approval_outlasts_an_upgrade_unless_its_candidates_combine(tmp_path, stages, state):
+    select = [{"over": {"model.hidden": [[2], [3]]}}, {"over": {"training.rounds": [1, 2]}}][:stages]
+    sites = Hospitals(tmp_path, methods={"fedavg": {}}, evaluation={"repeats": 1, "validation": 0.2}, select=select)
+    kit = sites.approve(sites=["north"]).kits["north"]
+    (record,) = kit.glob("studies/*/approval.json")
+    record.write_text(record.read_text().replace(f'"{VERSION}"', '"0.1.9"'))
+    assert next(studies(kit)) == f'"A generated study": {state}'
 
 
 @pytest.mark.slow

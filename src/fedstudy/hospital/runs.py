@@ -55,7 +55,7 @@ def _runs(kit: Path) -> list[Run]:
                 name = f"line-{entry.number}"
                 asking[study] = runs[name] = Run(name, approved.get(study))
             asking[study].entries.append(entry)
-    return [run for run in runs.values() if any(entry.event == "answered" for entry in run.entries)]
+    return [run for run in runs.values() if any(entry.release for entry in run.entries)]
 
 
 def _begins_again(run: Run, entry: audit.Entry) -> bool:
@@ -74,7 +74,7 @@ def listed_runs(kit: Path) -> Iterator[str]:
     runs = _runs(kit)
     for run in runs:
         left = counted(sum(bool(entry.release) for entry in run.entries), "reply", "replies")
-        yield f'Run {_short(run)}  {_when(run.entries[0])}  "{run.title}": {run.state}, {left} left.'
+        yield f'Run {_short(run)}  {_when(run.entries[0])}  "{run.title}": {run.state}, {left} sent.'
     yield "To see what left in one, add --run ID." if runs else "This site has taken part in no run."
 
 
@@ -138,6 +138,8 @@ def _left(run: Run) -> Iterator[str]:
         what = leaves[0].upper() + leaves[1:].rstrip(".") + (f" (for {listing(arms, len(arms))})" if arms else "")
         often = counted(len(entries), "reply", "replies")
         yield f"{what}. {often}, {'masked' if masked else 'not masked'}. Seen by {seen}."
-    yield "Nothing else about patients left. No row, patient id or image did." if kinds else "Nothing about patients."
+    if any(entry.release == "sum" for entry in run.entries):
+        yield "What the hub made of the totals, such as a shared model, went to the other sites and into the results."
+    yield "Nothing else about patients left: no row, patient id or image."
     for note, count in Counter(one.note for one in run.entries if one.event in ("refused", "failed")).items():
         yield f"The site gave no reply to {counted(count, 'request')}: {_REASONS.get(note, note)}"
