@@ -79,7 +79,8 @@ def test_incremental_trees_are_those_of_one_booster_that_xgboost_keeps_training(
     # XGBoost differs in where it sends a gap that a tree never saw. So only the first site has gaps.
     table = patients(SIZES)
     table = table[(table["hospital"] == "north") | table.notna().all(axis=1)]
-    sites = Consortium(study_of(tmp_path, table, model={"dropout": dropout}, methods={"incremental": {}}))
+    changes = {"methods": {"incremental": {}}, "privacy": {"min_count": 1, "min_rows": 1}}
+    sites = Consortium(study_of(tmp_path, table, model={"dropout": dropout}, **changes))
     predictor, run = sites.predictors("incremental")["shared"], sites.run("incremental")
     fitted = pick(predictor.preprocessing, 0)
     inputs = {site: run.pipeline.apply(fitted, sites.training_rows(site).features) for site in SIZES}

@@ -40,6 +40,8 @@ def consortium(folder, classes=TWO, table=None, columns=COLUMNS, training=None, 
         training=training or {},
         methods=ARMS,
         evaluation={"repeats": 1, "test": 0},
+        # XGBoost has no rule for patients.
+        privacy={"min_count": 1, "min_rows": 1},
     )
     return Consortium(study)
 

@@ -219,6 +219,24 @@ def explain(
     typer.echo(f"Explained {counted(found.table['row'].max(), 'record')} in {page} and {page.with_suffix('.csv')}.")
 
 
+@app.command()
+def scrub(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model's folder, or a results folder or kit.")],
+) -> None:
+    """Rewrite models that an earlier version saved, without patients' values."""
+    from fedstudy.experiment import scrubbing
+    from fedstudy.problems import StudyError, counted
+
+    done = scrubbing.scrub(path)
+    for folder, lost in done.rewritten.items():
+        typer.echo(printable(f"{folder}: removed its {lost}."))
+    typer.echo(f"Rewrote {counted(len(done.rewritten), 'model')}, and {len(done.current):,} needed nothing.")
+    for warning in done.warnings:
+        typer.echo(f"- {warning}")
+    if done.problems:
+        raise StudyError(*done.problems)
+
+
 def _run(
     study: Path,
     out: Path,

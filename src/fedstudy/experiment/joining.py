@@ -4,25 +4,33 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
+
 from fedstudy.data.codes import code
 from fedstudy.data.splits import Trial
-from fedstudy.experiment.saved_model import WEIGHTS, load_model
+from fedstudy.experiment.model_upgrades import OldOrigin, scrubbed
+from fedstudy.experiment.saved_model import WEIGHTS, read_files
 from fedstudy.experiment.survey import Survey
-from fedstudy.federation.wire import Message, WireError, decode, encode
+from fedstudy.federation.wire import Array, Message, WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import Arm, Earlier, Fitted
 from fedstudy.models.model import Predictor
 from fedstudy.problems import Problem, StudyError, listing
 
-_BASE = "base.safetensors"
+BASE = "base.safetensors"
 
 
-class _Origin(Message):
+class Origin(Message):
     base: Predictor
+    class_shares: Array  # [1, class], to one digit: they weigh the classes at a site that joins
     fingerprints: dict[str, str]  # of each copy's site, in the order of the copies
     splits: str
-    recipe: str
+
+
+def _class_shares(base: Predictor) -> Array:
+    counts = base.preprocessing["classes"]
+    return np.array([[float(f"{share:.0e}") for share in counts[0] / counts[0].sum()]])
 
 
 def _splits(survey: Survey, trial: Trial) -> str:
@@ -32,30 +40,33 @@ def _splits(survey: Survey, trial: Trial) -> str:
     return hashlib.sha256(json.dumps([*about, variant.evaluation.folds, trial]).encode()).hexdigest()
 
 
-def _recipe(arm: Arm) -> str:
-    return f"{arm.model.digest()} {arm.preprocess.digest()}"
-
-
 def save_origin(folder: Path, survey: Survey, arm: Arm, fitted: Fitted, trial: Trial) -> None:
     assert fitted.base and fitted.tally and isinstance(arm.method, Ensemble)
-    known = _origin(Path(arm.method.extends)).fingerprints if arm.method.extends else {}
+    known = read_origin(Path(arm.method.extends)).fingerprints if arm.method.extends else {}
     fingerprints = {site: known.get(site) or survey.sites[site].fingerprint for site in fitted.tally.copies}
-    origin = _Origin(
-        base=fitted.base.of_trials(slice(1)),
+    origin = Origin(
+        base=fitted.base.of_trials(slice(1)).for_saving(arm, survey.variant.schema),
+        class_shares=_class_shares(fitted.base),
         fingerprints=fingerprints,
         splits=_splits(survey, trial),
-        recipe=_recipe(arm),
     )
-    write_whole(folder / _BASE, encode(origin))
+    write_whole(folder / BASE, encode(origin))
 
 
-def _origin(folder: Path) -> _Origin:
-    return decode((folder / _BASE).read_bytes(), [_Origin])
+def read_origin(folder: Path) -> Origin:
+    """One of format 1 is scrubbed as it is read, since it goes into the next ensemble."""
+    kinds: list[type[Origin | OldOrigin]] = [Origin, OldOrigin]
+    found = decode((folder / BASE).read_bytes(), kinds)
+    if isinstance(found, Origin):
+        return found
+    card, model, _ = read_files(folder)
+    base, shares = scrubbed(card.pipeline, model, found.base), _class_shares(found.base)
+    return Origin(base=base, class_shares=shares, fingerprints=found.fingerprints, splits=found.splits)
 
 
 def earlier_files(arm: Arm) -> list[Path]:
     extends = isinstance(arm.method, Ensemble) and arm.method.extends
-    return [Path(extends) / name for name in (_BASE, WEIGHTS)] if extends else []
+    return [Path(extends) / name for name in (BASE, WEIGHTS)] if extends else []
 
 
 def earlier(survey: Survey, arm: Arm) -> Earlier | None:
@@ -68,10 +79,11 @@ def earlier(survey: Survey, arm: Arm) -> Earlier | None:
         return StudyError(Problem(f"methods.{arm.name}.extends", cause, remedy))
 
     try:
-        origin = _origin(folder)
+        origin = read_origin(folder)
     except (OSError, WireError):
         raise refuse(f"{folder} holds no ensemble.", "Name a folder such as results/models/main/ensemble.") from None
-    if origin.recipe != _recipe(arm):
+    card, model, predictor = read_files(folder)
+    if (model.digest(), card.preprocess.digest()) != (arm.model.digest(), arm.preprocess.digest()):
         raise refuse("That ensemble has another [model] or [preprocess].", "Use the earlier study's.")
     if origin.splits != _splits(survey, survey.variant.evaluation.trials()[0]):
         cause = "That ensemble was trained on another split, so its training rows could be tested on here."
@@ -88,4 +100,6 @@ def earlier(survey: Survey, arm: Arm) -> Earlier | None:
     if moved:
         cause = f"At {listing(moved)}, the data, salt, name or role has changed, so training rows could be tested on."
         raise refuse(cause, "Keep those as they were. A real site needs its earlier salt in its source file.")
-    return Earlier(origin.base, dict(zip(origin.fingerprints, load_model(folder).predictor.copies, strict=True)))
+    shares = {"classes": origin.class_shares, "trained": origin.class_shares}
+    base = origin.base.model_copy(update={"preprocessing": origin.base.preprocessing | shares})
+    return Earlier(base, dict(zip(origin.fingerprints, scrubbed(card.pipeline, model, predictor).copies, strict=True)))

@@ -1,4 +1,7 @@
-"""A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers."""
+"""A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers.
+
+It holds only the arrays that its model and its preprocessing name, so no count or sum is saved by oversight.
+"""
 
 import json
 import tempfile
@@ -24,25 +27,26 @@ from fedstudy.data.schema import Column, Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import log_probabilities, predicted
+from fedstudy.experiment.model_upgrades import upgraded
 from fedstudy.federation.wire import WireError, decode, encode, pick
 from fedstudy.files import writable, write_table, write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
 from fedstudy.preprocess.images import ImagePipeline, pipeline_kind
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.pipeline import Inputs, Pipeline
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.source_file import load_source
 from fedstudy.study.study import Variant
 
-FORMAT = 1
-_CARD, WEIGHTS = "model.json", "weights.safetensors"
+FORMAT = 2
+CARD, WEIGHTS = "model.json", "weights.safetensors"
 _ROWS_AT_ONCE = 50_000
 _KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
 
-class _Card(BaseModel):
+class Card(BaseModel):
     program: Literal["fedstudy"] = "fedstudy"
     format: int = FORMAT
     method: str
@@ -55,13 +59,17 @@ class _Card(BaseModel):
     converted: list[str]  # columns that some site had to recode. How, only that site knows
     masks: bool = False  # whether it was trained on scans that were cut to their masks
 
+    @property
+    def pipeline(self) -> Pipeline:
+        return pipeline_kind(self.data)(self.data, self.preprocess)
+
 
 def save_model(
     folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
 ) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     bars = predictor.bars(arm.threshold)
-    card = _Card(
+    card = Card(
         method=arm.name,
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
         data=variant.schema,
@@ -76,8 +84,8 @@ def save_model(
             if any(_converts(source, name, column) for source in sources)
         ],
     )
-    write_whole(folder / WEIGHTS, encode(predictor))
-    write_whole(folder / _CARD, card.model_dump_json(indent=1))
+    write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
+    write_whole(folder / CARD, card.model_dump_json(indent=1))
 
 
 def _converts(source: Source, name: str, column: Column) -> bool:
@@ -112,10 +120,10 @@ class Predictions:
 class SavedModel:
     """What `load_model` returns. `classes` and `predict_proba` are public."""
 
-    def __init__(self, card: _Card, model: Model, predictor: Predictor) -> None:
+    def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
         self.classes = list(card.data.classes)
         self._card, self.model, self.predictor = card, model, predictor
-        self.pipeline = pipeline_kind(card.data)(card.data, card.preprocess)
+        self.pipeline = card.pipeline
 
     def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
         """Probabilities [row, class], in the order of the rows and of `classes`.
@@ -224,9 +232,14 @@ def _named(rows: list[int]) -> str:
 
 def load_model(path: str | Path) -> SavedModel:
     """Opens a folder under a results folder's `models/`."""
-    folder = Path(path)
-    if not (folder / _CARD).is_file():
-        inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + _CARD))
+    card, model, predictor = read_files(Path(path))
+    return SavedModel(card, model, upgraded(card.pipeline, model, predictor))
+
+
+def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
+    """The predictor is as it was written, in any format."""
+    if not (folder / CARD).is_file():
+        inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + CARD))
         remedy = (
             f"Use one of: {listing(inside, last='or')}."
             if inside
@@ -234,12 +247,12 @@ def load_model(path: str | Path) -> SavedModel:
         )
         raise StudyError(Problem(str(folder), "This is not the folder of one model.", remedy))
     try:
-        fields = json.loads((folder / _CARD).read_bytes())
+        fields = json.loads((folder / CARD).read_bytes())
         if fields["format"] > FORMAT:
             raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
-        card = _Card.model_validate(fields)
+        card = Card.model_validate(fields)
         model = _KINDS[card.model["type"]].model_validate(card.model)
-        return SavedModel(card, model, decode((folder / WEIGHTS).read_bytes(), [Predictor]))
+        return card, model, decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(
             Problem(str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again.")

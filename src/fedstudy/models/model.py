@@ -181,15 +181,16 @@ class Predictor(Message):
 
     def for_scoring(self, recipe: Recipe, schema: Schema) -> "Predictor":
         """What sites are sent to test and explain it. From the fit's totals, a site could take away its own part."""
-        return self._only(recipe.pipeline(schema), recipe.model.for_scoring)
+        return self.reduced(recipe.pipeline(schema), recipe.model.for_scoring)
 
     def for_saving(self, recipe: Recipe, schema: Schema) -> "Predictor":
-        return self._only(recipe.pipeline(schema), recipe.model.for_saving)
+        return self.reduced(recipe.pipeline(schema), recipe.model.for_saving)
 
-    def _only(self, pipeline: Pipeline, kept: Callable[[State], State]) -> "Predictor":
+    def reduced(self, pipeline: Pipeline, kept: Callable[[State], State]) -> "Predictor":
+        """With the preprocessing that prediction needs, and what `kept` leaves of each set of weights."""
         return self.model_copy(
             update={
-                "preprocessing": self.preprocessing,
+                "preprocessing": pipeline.saved(self.preprocessing) | {"shift": self.shift},
                 "weights": self.weights and kept(self.weights),
                 "copies": list(map(kept, self.copies)),
             }
