@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Receipt
-from fedstudy.study.rules import fewest_in_a_total
 from fedstudy.study.study import Variant
 
 _UNMASKED = {
@@ -24,6 +23,6 @@ def audience(receipt: Receipt, variant: Variant, peers: Collection[str]) -> str:
         return f"{seen}, from which the other site can work out this site's part"
     if arm and arm.model.sums_by_site:
         return f"{seen}, which can have a row for each site"
-    if arm and fewest_in_a_total(variant, arm, sites) < sites:
+    if arm and (variant.evaluation.leave_one_site_out or arm.method.fewest_sites(sites) < sites):
         return f"{seen}, though totals over different sites can show this site's part"
     return seen
