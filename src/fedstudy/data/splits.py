@@ -1,6 +1,7 @@
 """Which of a site's patients are trained on, validated on and tested on, in each trial."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import product
 from typing import Annotated, NamedTuple
 
@@ -15,6 +16,7 @@ from fedstudy.seeds import generator, salted
 from fedstudy.settings import Settings
 
 CROSS_FIT_GROUPS = 5
+STEADY = 5  # patients: the default min_count, but fixed, so that no site's policy changes a split
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -75,6 +77,16 @@ def draw(classes: Ints, count: int, rng: np.random.Generator) -> Mask:
     return chosen
 
 
+def with_counts(chosen: Mask, classes: Ints, wanted: Ints, rng: np.random.Generator) -> Mask:
+    """A draw with as few patients swapped, at random, as gives it the `wanted` number of each class."""
+    swapped = chosen.copy()
+    for label, excess in enumerate(np.bincount(classes[chosen], minlength=len(wanted)) - wanted):
+        if excess:
+            candidates = np.flatnonzero((classes == label) & (chosen == (excess > 0)))
+            swapped[rng.choice(candidates, abs(excess), replace=False)] = excess < 0
+    return swapped
+
+
 def rotate(classes: Ints, groups: int, rng: np.random.Generator) -> Ints:
     """A group for each patient, dealt like cards so that sizes and classes are even."""
     dealt = np.empty(len(classes), dtype=np.int64)
@@ -127,17 +139,29 @@ class Splits:
         groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._classes[training], CROSS_FIT_GROUPS, rng)]
         return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
 
+    def _tested(self, repeat: int) -> Mask:
+        """A class's test count is its share rounded up or down, so its mean over repeats would give the cohort's."""
+        classes, rng = self._classes, generator(self._seed, "test", repeat, self._site)
+        tested = draw(classes, min(share_of(len(classes), self._splitting.tested), len(classes) - 1), rng)
+        return tested if not repeat or self._steady is None else with_counts(tested, classes, self._steady, rng)
+
+    @cached_property
+    def _steady(self) -> Ints | None:
+        """The first repeat's test patients by class, if every repeat keeps to them.
+
+        They do where each class has STEADY test patients, so that one more or less hardly matters. They also do where
+        a class has fewer than that in all, since a real site then hides its count.
+        """
+        held = np.bincount(self._classes)
+        counts = np.bincount(self._classes[self._tested(0)], minlength=len(held))
+        return counts if (counts[held > 0] >= STEADY).all() or (held[held > 0] < STEADY).any() else None
+
     def _parts(self, trial: Trial) -> Ints:
         """Each patient's part. A draw always leaves one patient to train on."""
         classes, splitting, fixed = self._classes, self._splitting, self.cohort.records.parts
         if self._test_only or trial == FINAL_FIT:
             return np.full(len(classes), Part.TEST if self._test_only else Part.TRAIN)
-        if fixed is not None:
-            parts = fixed[self._first]
-        else:
-            count = min(share_of(len(classes), splitting.tested), len(classes) - 1)
-            tested = draw(classes, count, generator(self._seed, "test", trial.repeat, self._site))
-            parts = np.where(tested, Part.TEST, Part.TRAIN)
+        parts = np.where(self._tested(trial.repeat), Part.TEST, Part.TRAIN) if fixed is None else fixed[self._first]
 
         rest = np.flatnonzero(parts != Part.TEST)
         rng = generator(self._seed, "validation", trial.repeat, self._site)

@@ -43,4 +43,13 @@ def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> Stat
         for marks in scored:
             for name, part in deviations(marks.recount(repeats), marks.count()).items():
                 sums[name][block] += part
-    return sums
+    return {name: in_secret_order(site, part) for name, part in sums.items()}
+
+
+def in_secret_order(site: Site, replicates: Floats) -> Floats:
+    """[replicate, metric], with each metric in an order of its own that is the same for every arm.
+
+    Side by side, two metrics could be regressed on each other for the risk of a patient who moves them both.
+    """
+    rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "order")
+    return np.take_along_axis(replicates, rng.permuted(np.indices(replicates.shape)[0], axis=0), axis=0)

@@ -68,6 +68,15 @@ class Counts:
         both = self.cells[..., self.classes**2 + 2 :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
         return both[..., 0, :, :], both[..., 1, :, :]
 
+    def with_errors_of_bins(self) -> Self:
+        """With the two sums of errors as if each score were its bin's, so that they say no more than the histograms."""
+        (others, own), cells = self.histograms, self.cells.copy()
+        # The log loss of a row of the other classes, and of one of the curve's own.
+        high, low = np.logaddexp(0, self.grid), np.logaddexp(0, -self.grid)
+        cells[..., self.classes**2] = (others * np.exp(-2 * low) + own * np.exp(-2 * high)).sum(axis=(-2, -1))
+        cells[..., self.classes**2 + 1] = (others * high * (self.classes == 2) + own * low).sum(axis=(-2, -1))
+        return replace(self, cells=cells)
+
 
 @dataclass(frozen=True)
 class Crowd:
@@ -135,15 +144,24 @@ class Marks:
             amounts += [np.ones(rows)] * len(curves)
         return cls(np.column_stack(places), np.column_stack(amounts), classes, grid)
 
-    def with_errors_of_bins(self) -> Self:
-        """Each row's two errors as if its score were its bin's, so that they say no more than the histogram."""
-        sides, curves, bins = np.unravel_index(self.places[:, 3:] - self.classes**2 - 2, (2, *self.grid.shape))
-        # How far the score is from being sure of the truth, for each curve.
-        wrong = self.grid[curves, bins] * (1 - 2 * sides)
-        amounts, own = self.amounts.copy(), sides if self.classes > 2 else 1
-        amounts[:, 1] = (np.exp(-np.logaddexp(0, -wrong)) ** 2).sum(axis=1)
-        amounts[:, 2] = (np.logaddexp(0, wrong) * own).sum(axis=1)
-        return replace(self, amounts=amounts)
+    @property
+    def bins(self) -> Ints:
+        """[row, curve]: the bin that each row is in."""
+        return np.asarray((self.places[:, 3:] - self.classes**2 - 2) % self.grid.shape[1])
+
+    def in_cells(self, edges: Ints) -> Self:
+        """With neighbouring bins merged into cells, and without the errors. `edges` [curve, cell] are their first bins.
+
+        The cells' logits are left at 0, for whoever chose the edges to fill in.
+        """
+        first, bins = self.classes**2 + 2, self.bins
+        cells = np.column_stack([np.searchsorted(own, bins[:, at], "right") - 1 for at, own in enumerate(edges)])
+        places, amounts = self.places.copy(), self.amounts.copy()
+        places[:, 3:] = first + (places[:, 3:] - first) // self.grid.shape[1] * edges.shape[1] + np.maximum(cells, 0)
+        amounts[:, 1:3] = 0
+        # A row that lies before the first edge counts nowhere.
+        amounts *= (cells >= 0).all(axis=1, keepdims=True)
+        return replace(self, places=places, amounts=amounts, grid=np.zeros(edges.shape))
 
     @property
     def cells(self) -> int:

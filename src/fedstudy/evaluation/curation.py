@@ -1,6 +1,6 @@
 """What a site finds amiss in its own records. Only counts and column names are in it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Curation(Message):
     incomplete_rows: Count
     duplicate_rows: Count
     outlying_rows: dict[str, Count]  # by detector
-    outlying_values: dict[str, dict[str, Count]]  # by detector, then column, where there are any
+    outlying_values: dict[str, dict[str, Count]]  # by detector, then column, unless there are none
     constant: list[str]
     duplicated: dict[str, str]  # a column, and the earlier one that it equals
     correlated: list[tuple[str, str]]  # the first MOST_PAIRS, likewise the later column first
@@ -38,13 +38,25 @@ class Curation(Message):
     uncompared_columns: int
     copies: dict[str, Count] = {}  # of images, by statistic
 
-    def hiding(self, limits: Limits, records: int, gaps_hidden: bool) -> "Curation":
-        """A count of rows goes where the counts of values behind it do, since it is nearly their sum."""
+    def hiding(
+        self, limits: Limits, records: Records, schema: Schema, gaps_hidden: bool, silent: Collection[str]
+    ) -> "Curation":
+        """A count of rows goes where the counts of values behind it do, since it is nearly their sum.
+
+        Nothing is said of the `silent` columns, nor of a site with fewer than min_rows patients.
+        """
+        if limits == Limits():
+            return self
+        cautious, few = limits.for_records(records.patients), len(np.unique(records.patients)) < limits.min_rows
 
         def hide(count: Count, regardless: bool = False) -> Count:
-            return count and (None if regardless else hidden(count, limits, among=records))
+            return None if few or regardless or count is None else count and hidden(count, cautious, len(records))
 
-        values = {kind: {name: hide(one) for name, one in each.items()} for kind, each in self.outlying_values.items()}
+        numbers = [name for name, column in schema.columns.items() if not column.levels]
+        values = {
+            kind: {name: found for name in numbers if (found := hide(each.get(name, 0), name in silent)) != 0}
+            for kind, each in self.outlying_values.items()
+        }
         rows = {kind: hide(one, None in values.get(kind, {}).values()) for kind, one in self.outlying_rows.items()}
         return self.model_copy(
             update={
@@ -57,10 +69,13 @@ class Curation(Message):
         )
 
 
-def curate(records: Records, schema: Schema, copies: Mapping[str, int] | None = None) -> Curation:
+def curate(
+    records: Records, schema: Schema, copies: Mapping[str, int] | None = None, silent: Collection[str] = ()
+) -> Curation:
+    """No finding names one of the `silent` columns as constant, duplicated or correlated."""
     features, names = records.features, list(schema.columns)
     gaps = np.isnan(features)
-    recorded = len(features) - gaps.sum(axis=0)
+    recorded = (len(features) - gaps.sum(axis=0)) * np.array([name not in silent for name in names], dtype=bool)
     varies = np.fmin.reduce(features, axis=0, initial=np.inf) < np.fmax.reduce(features, axis=0, initial=-np.inf)
     # In a handful of rows, columns are constant or equal by chance.
     telling = np.flatnonzero(varies & (recorded >= LEAST_SHARED)).tolist()

@@ -1,51 +1,50 @@
 """A site's account of its cohort: the patient flow, Table 1, curation, and the sizes of its splits."""
 
-import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedstudy.data.records import Fault, Floats, Ints, Part
-from fedstudy.data.schema import Column
+from fedstudy.data.records import Floats, Ints, Part
 from fedstudy.data.splits import Trial
+from fedstudy.evaluation.census import (
+    CLASSES,
+    Census,
+    ColumnSummary,
+    Hiding,
+    census_of,
+    column_topic,
+    shown_tables,
+    tallies_of,
+)
 from fedstudy.evaluation.copies import copies_at
 from fedstudy.evaluation.curation import Curation, curate
-from fedstudy.evaluation.intervals import Tested
-from fedstudy.evaluation.small_counts import Count, all_hidden, hidden, hidden_parts
+from fedstudy.evaluation.number_figures import figures_of, figures_topic, rounded
+from fedstudy.evaluation.withholding import Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
-from fedstudy.federation.wire import Array, Message
-
-# The quartiles of a handful of patients are those patients' own values.
-LEAST_FOR_QUARTILES = 10
-QUARTERS = 4  # each must hold min_count patients
+from fedstudy.federation.wire import Array
 
 
-class ColumnSummary(Message):
-    missing: Count  # includes the next two
-    out_of_range: Count
-    undeclared: Count
-    signed: bool  # whether any value is negative
-    levels: list[Count]
-    figures: dict[str, float]  # of a number: mean, sd and quartiles, where it has them
+class Tested(NamedTuple):
+    """The patients who are tested in some trial."""
+
+    patients: int
+    by_class: list[int]  # those with a record of the class
 
 
-class Description(Message):
+class Description(Census):
     fingerprint: str
     min_count: int
-    excluded: dict[str, Count]
+    min_rows: int
     size: int  # records
     people: int
-    records: list[Count]  # by class
-    patients: list[Count]  # by class
-    trainable: list[Count]  # records by class, without those that a split column marks as test
     trainable_size: int
-    tested: Tested
     sizes: Array  # [trial, Part] records
     patients_in: Array  # [trial, Part] patients
-    columns: dict[str, ColumnSummary]
+    hiding: Hiding
+    withheld: Withheld  # of its test results
+    tested: Tested | None  # unless it withholds its results. Where it covers the classes, `by_class` is an estimate
     curation: Curation
     masks: bool = False  # whether its scans have them
 
@@ -54,116 +53,92 @@ class Description(Message):
 
     @property
     def holds(self) -> list[bool]:
-        """Whether it has a record of each class."""
+        """Whether it has a record of each class, or may have."""
         return [count != 0 for count in self.records]
+
+    @property
+    def too_small(self) -> bool:
+        """Whether it says nothing but its size."""
+        return 0 < self.people < self.min_rows
+
+    @property
+    def hidden(self) -> list[str]:
+        """The topics of Table 1 in which it hides anything."""
+        topics = [CLASSES] * (None in self.records)
+        topics += [column_topic(name) for name, one in self.columns.items() if None in (*one.levels, one.missing)]
+        return topics + [figures_topic(name) for name, one in self.columns.items() if not (one.levels or one.figures)]
+
+    @property
+    def covers_classes(self) -> bool:
+        return CLASSES in self.hiding.covered
 
 
 class Describe(Task[Description]):
     release: ClassVar = "summary"
+    before_run: ClassVar = True
+    leaves: ClassVar = (
+        "the site's numbers of patients and records, in all and in each part of each split, and a salted fingerprint "
+        "of its data; with at least min_rows patients also its patient flow, Table 1 and curation findings, without "
+        "small counts"
+    )
 
     trials: list[Trial]
+    hiding: Hiding = Hiding()
 
     def run(self, site: Site) -> Description:
-        records, classes, limits = site.cohort.records, len(site.schema.classes), site.limits
-        patients = np.bincount(records.patient_classes(), minlength=classes).tolist()
-        by_patient = hidden_parts(patients, limits)
-        by_record = records_by_group(records.labels, classes, records.patients, limits)
-        free = slice(None) if records.parts is None else records.parts != Part.TEST
-        trainable = records_by_group(records.labels[free], classes, records.patients[free], limits)
-        hides = None in by_patient + by_record
-        if hides:
-            by_patient, by_record, trainable = map(all_hidden, (by_patient, by_record, trainable))
+        records, limits, covering = site.cohort.records, site.limits, CLASSES in self.hiding.covered
+        census = census_of(shown_tables(tallies_of(site.cohort, site.schema, limits), limits, self.hiding), site.schema)
         columns = {
-            name: _summary(column, values, faults, records.patients, limits)
-            for (name, column), values, faults in zip(
-                site.schema.columns.items(), records.features.T, records.faults.T, strict=True
-            )
+            name: summary
+            if summary.levels or figures_topic(name) in self.hiding.covered
+            else _with_figures(summary, values, records.patients, limits)
+            for (name, summary), values in zip(census.columns.items(), records.features.T, strict=True)
         }
-        gaps_hidden = any(summary.missing is None for summary in columns.values())
-        cautious = limits.for_records(records.patients)
-        curation = curate(records, site.schema, copies_at(site, self.trials))
+        people, withheld = len(np.unique(records.patients)), withheld_at(site, self.trials, covering)
         parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]
+        # That a column is constant, or follows another, would give away what Table 1 hides of it.
+        silent = {
+            name for name, one in columns.items() if (None in one.levels if one.levels else "mean" not in one.figures)
+        }
+        curation = curate(records, site.schema, copies_at(site, self.trials), silent)
+        gaps_hidden = any(summary.missing is None for summary in columns.values())
         return Description(
+            **dict(census) | {"columns": columns},
             fingerprint=site.cohort.fingerprint(),
             min_count=limits.min_count,
-            excluded={reason: hidden(count, cautious) for reason, count in site.cohort.excluded.items()},
+            min_rows=limits.min_rows,
             size=len(records),
-            people=sum(patients),
-            records=by_record,
-            patients=by_patient,
-            trainable=trainable,
-            trainable_size=len(records.labels[free]),
-            # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
-            tested=_tested(site, self.trials[:1] if hides else self.trials),
+            people=people,
+            trainable_size=len(records) if records.parts is None else int((records.parts != Part.TEST).sum()),
             sizes=np.array([[len(part) for part in trial] for trial in parts]),
             patients_in=np.array([[len(np.unique(part)) for part in trial] for trial in parts]),
-            columns=columns,
-            curation=curation.hiding(cautious, len(records), gaps_hidden),
+            hiding=self.hiding,
+            withheld=withheld,
+            tested=None if withheld == Withheld.RESULTS else self._tested(site, covering),
+            curation=curation.hiding(limits, records, site.schema, gaps_hidden, silent),
             masks=records.has_masks,
         )
 
+    def _tested(self, site: Site, covering: bool) -> Tested:
+        tested = tested_at(site, self.trials)
+        if not covering:
+            return tested
+        # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
+        first = tested_at(site, self.trials[:1])
+        return Tested(tested.patients, [count * tested.patients // max(first.patients, 1) for count in first.by_class])
 
-def _tested(site: Site, trials: list[Trial]) -> Tested:
-    """The patients who are tested in some trial."""
+
+def tested_at(site: Site, trials: list[Trial]) -> Tested:
     has_class = np.zeros((len(site.cohort.records), len(site.schema.classes)), dtype=bool)
     for rows in (site.rows(trial, Part.TEST) for trial in trials):
         has_class[rows.patients, rows.labels] = True
     return Tested(int(has_class.any(axis=1).sum()), has_class.sum(axis=0).tolist())
 
 
-def records_by_group(groups: Ints, size: int, patients: Ints, limits: Limits) -> list[Count]:
-    """The records in each group."""
-    counts: list[int] = np.bincount(groups, minlength=size).tolist()
-    if limits.min_count == 1:
-        return [*counts]
-    return hidden_parts(
-        counts, limits, np.bincount(np.unique(patients * size + groups) % size, minlength=size).tolist()
+def _with_figures(summary: ColumnSummary, values: Floats, patients: Ints, limits: Limits) -> ColumnSummary:
+    recorded = ~np.isnan(values)
+    figures = figures_of(values[recorded], patients[recorded], limits)
+    signed = bool(figures) and len(np.unique(patients[values < 0])) >= limits.min_count
+    return summary.model_copy(
+        update={"figures": rounded(figures) if summary.missing is None else figures, "signed": signed}
     )
-
-
-def _summary(column: Column, values: Floats, faults: NDArray[np.int8], patients: Ints, limits: Limits) -> ColumnSummary:
-    gaps, width = np.isnan(values), len(column.levels) or 1
-    recorded = values[~gaps]
-    *levels, missing = records_by_group(
-        np.where(gaps, width, values if column.levels else 0).astype(int), width + 1, patients, limits
-    )
-    causes = records_by_group(faults[gaps].astype(int), len(Fault), patients[gaps], limits)
-    causes = all_hidden(causes) if missing is None else causes
-    return ColumnSummary(
-        missing=missing,
-        out_of_range=causes[Fault.OUT_OF_RANGE],
-        undeclared=causes[Fault.UNDECLARED_LEVEL],
-        signed=bool((recorded < 0).any()),
-        levels=levels if column.levels else [],
-        figures={} if column.levels else _allowed(recorded, patients[~gaps], limits, rounded=missing is None),
-    )
-
-
-def _figures(values: Floats) -> dict[str, float]:
-    if not len(values):
-        return {}
-    figures = {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
-    if len(values) >= LEAST_FOR_QUARTILES:
-        figures |= zip(("q1", "median", "q3"), np.quantile(values, [0.25, 0.5, 0.75]).tolist(), strict=True)
-    return figures
-
-
-def _allowed(values: Floats, patients: Ints, limits: Limits, rounded: bool) -> dict[str, float]:
-    figures = _figures(values)
-    if limits == Limits():
-        return figures
-    people = len(np.unique(patients))
-    if people < limits.min_rows:
-        return {}
-    distinct, counts = np.unique(values, return_counts=True)
-    # Where nearly all have one value, the mean and SD count the few others.
-    if limits.small(len(np.unique(patients[values != distinct[counts.argmax()]]))):
-        return {}
-    # A quartile with few patients beyond it is as good as an extreme.
-    if people < QUARTERS * limits.min_count:
-        figures = {name: value for name, value in figures.items() if name in ("mean", "sd")}
-    if rounded and figures.get("sd"):
-        # All the digits of a figure show how many values are behind it.
-        digits = 1 - math.floor(math.log10(figures["sd"]))
-        figures = {name: round(value, digits) for name, value in figures.items()}
-    return figures

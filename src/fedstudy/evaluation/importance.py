@@ -12,6 +12,7 @@ from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Held, added, opened
 from fedstudy.evaluation.settings import Explanation
 from fedstudy.evaluation.shapley import Inputs, shap_values
+from fedstudy.evaluation.withholding import Withheld, require_masks, withheld_at
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.federation.wire import State, pick, stack
@@ -24,6 +25,7 @@ MOST_SHUFFLES = 20
 SHAP_ROWS = 200
 MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack a value and still be ranked
 _ROUNDING = 1e-5
+_DIGITS = 3
 
 
 class _Explaining(Task[Sums]):
@@ -38,9 +40,19 @@ class _Explaining(Task[Sums]):
         """One site's part is a figure about that site, as its metrics are."""
         return "summary"
 
+    def in_clear(self, site: Site) -> Sums:
+        if withheld_at(site, getattr(self, "trials", [])) == Withheld.RESULTS:
+            require_masks(site)
+        return self.run(site)
+
 
 class WeighColumns(_Explaining):
     """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
+
+    leaves: ClassVar = (
+        "the site's part of each column's importance: how much a metric worsens when the column is shuffled, or its "
+        "mean SHAP value; masked among three sites or more, and else only from a site that shows its own results"
+    )
 
     arm: str
     trials: list[Trial]
@@ -48,6 +60,9 @@ class WeighColumns(_Explaining):
     part: Part
     kinds: list[Explanation]
     metric: str
+    # Of a site that withholds its results, in place of its own rows. It then rounds its values too, since a weight
+    # or the digits of a fraction would show whether it has a value, and so whether it has a case among these rows.
+    weight: float | None = None
 
     @property
     def explains(self) -> set[Explanation]:
@@ -84,13 +99,14 @@ class WeighColumns(_Explaining):
         if len(rows) and "shap" in found:
             values = shap_values(recipe.model, pipeline, bounded, inputs[:SHAP_ROWS], site.place, rng)
             found["shap"] = np.abs(values).mean(axis=(0, 2))
+        weight = len(rows) if self.weight is None else self.weight
         for kind, values in found.items():
             nothing = ~(np.abs(values) > _ROUNDING)
             void = (decisive | involved & nothing) & (kind in endless)
             # A fit with no finite effect, as at a site with no case, is passed over. Else it would void every column.
-            weights = ~np.isnan(values) * len(rows) * (not involved.any() or not (nothing | void).all())
+            weights = ~np.isnan(values) * weight * (not involved.any() or not (nothing | void).all())
             sums |= {
-                kind: np.nan_to_num(values) * weights * ~void,
+                kind: np.nan_to_num(values if self.weight is None else values.round(_DIGITS)) * weights * ~void,
                 f"rows of {kind}": weights * ~void,
                 f"void rows of {kind}": weights * void,
             }
@@ -162,7 +178,7 @@ def _separation(model: Model, pipeline: Pipeline, predictor: Predictor) -> tuple
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
     """[trial, column] by kind: the sites' values, weighted by their rows. NaN where an effect has no finite size."""
-    sums = federation.total(tasks)
+    sums = federation.total(tasks) if tasks else {}
     found = State()
     for kind in ("permutation", "shap"):
         if kind in sums:
@@ -179,6 +195,11 @@ def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> 
 
 class CountSplits(_Explaining):
     """Of a site's own model."""
+
+    leaves: ClassVar = (
+        "how many splits of the site's own trees use each column, and their gain; masked among three sites or more, "
+        "and else only from a site that shows its own results"
+    )
 
     arm: str
     name: str

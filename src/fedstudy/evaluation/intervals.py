@@ -2,23 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtr, stdtrit
 
 from fedstudy.data.records import Floats, Ints
+from fedstudy.evaluation.describe import Tested
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import Scores
+from fedstudy.evaluation.small_sites import GroupScores
+from fedstudy.federation.wire import State
 
 ALPHA = 0.05
-
-
-class Tested(NamedTuple):
-    """The patients who are tested in some trial."""
-
-    patients: int
-    by_class: list[int]  # those with a record of the class
 
 
 @dataclass(frozen=True)
@@ -31,23 +26,38 @@ class Evidence:
     redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
     deviations: Floats | None  # [replicate], if the test set is fixed
     bounded: bool = True
+    sites: int = 0  # how many were resampled, where that was done to sites and not to patients
 
     @classmethod
     def of(cls, scores: Scores, metric: str, tested: Tested, redrawn: tuple[float, float] | None) -> "Evidence":
-        at, summed = list(METRICS).index(metric), scores.summed
-        deviations = (
-            ratio(summed["deviations"], summed["deviations_defined"])[:, at] if "deviations" in summed else None
-        )
-        bounded = METRICS[metric].bounds[1] < np.inf
-        return cls(scores.values[:, at], scores.sizes, _basis(scores, metric, tested), redrawn, deviations, bounded)
+        at, bounded = list(METRICS).index(metric), METRICS[metric].bounds[1] < np.inf
+        basis = _basis(metric, tested, scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients)
+        return cls(scores.values[:, at], scores.sizes, basis, redrawn, _deviations(scores.summed, at), bounded)
+
+    @classmethod
+    def of_group(
+        cls, group: GroupScores, metric: str, tested: Tested, redrawn: tuple[float, float] | None, size: float
+    ) -> "Evidence":
+        """Each site with a value weighs as one of `size` test records."""
+        at = list(METRICS).index(metric)
+        sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
+        # A site with a precision has flagged one patient at least.
+        basis = _basis(metric, tested, flagged=sites.max())
+        deviations = _deviations(group.summed, at)
+        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()))
+
+    @property
+    def resampled(self) -> float:
+        """How many patients or sites the bootstrap drew from."""
+        return self.sites or self.basis
 
     @property
     def bootstrap_variance(self) -> float:
         """Resampling k patients shows only (k - 1) / k of their variance, which adds up over many small sites."""
         assert self.deviations is not None
         seen = _variance(self.deviations[~np.isnan(self.deviations)])
-        if self.basis >= 2:
-            return seen * self.basis / (self.basis - 1)
+        if self.resampled >= 2:
+            return seen * self.resampled / (self.resampled - 1)
         # One patient shows none, so take the most that a value between 0 and 1 can have.
         return float(np.fmax(seen, 0.25)) if self.bounded else seen
 
@@ -120,7 +130,7 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
     if resampled := [(site, share) for site, share in used if site.deviations is not None]:
         # Sites' patients are independent, so their variances add. Satterthwaite's rule gives the freedom.
         parts = np.array([share**2 * site.bootstrap_variance for site, share in resampled])
-        spread = (parts**2 / [max(site.basis - 1, 1) for site, _ in resampled]).sum()
+        spread = (parts**2 / [max(site.resampled - 1, 1) for site, _ in resampled]).sum()
         variance += parts.sum()
         freedom = min(freedom, parts.sum() ** 2 / spread if spread > 0 else max(basis - 1, 1))
         tests.append("bootstrap")
@@ -146,12 +156,18 @@ def _variance(values: Floats) -> float:
     return float(values.var(ddof=1)) if len(values) > 1 else np.nan
 
 
-def _basis(scores: Scores, metric: str, tested: Tested) -> float:
+def _deviations(summed: State, metric: int) -> Floats | None:
+    if "deviations" not in summed:
+        return None
+    return ratio(summed["deviations"][:, metric], summed["deviations_defined"][:, metric])
+
+
+def _basis(metric: str, tested: Tested, flagged: float) -> float:
     rests_on = METRICS[metric].rests_on
     if rests_on == "all":
         return tested.patients
     if rests_on == "rarest" or len(tested.by_class) > 2:
         return min((count for count in tested.by_class if count), default=0)
     if metric == "precision":
-        return float(scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients)
+        return float(flagged)
     return tested.by_class[rests_on == "cases"]

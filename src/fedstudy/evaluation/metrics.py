@@ -82,6 +82,7 @@ class Metric:
     direction: Literal[1, -1, 0] = 1  # whether more is better, less is, or neither
     bounds: tuple[float, float] = (0, 1)
     needs_scores: bool = False
+    needs_risks: bool = False  # each patient's own, and not only their order or their side of the threshold
 
 
 def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: Literal[1, 0] = 1) -> Metric:
@@ -91,6 +92,7 @@ def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: L
         direction,
         bounds=(0, 1) if direction else (-np.inf, np.inf),
         needs_scores=True,
+        needs_risks=not direction,
     )
 
 
@@ -105,8 +107,8 @@ METRICS: dict[str, Metric] = {
     "specificity": Metric(partial(_plain, rate="specificity"), "controls"),
     **{rate: Metric(partial(_plain, rate=rate), "cases") for rate in _RATES},
     "mcc": Metric(_mcc, "rarest", bounds=(-1, 1)),
-    "brier": Metric(lambda counts: _per_row(counts, counts.squared_error), "all", -1, (0, 2)),
-    "loss": Metric(lambda counts: _per_row(counts, counts.log_loss), "all", -1, (0, np.inf)),
+    "brier": Metric(lambda counts: _per_row(counts, counts.squared_error), "all", -1, (0, 2), needs_risks=True),
+    "loss": Metric(lambda counts: _per_row(counts, counts.log_loss), "all", -1, (0, np.inf), needs_risks=True),
     "calibration_slope": _of_curves(calibration.slope, 0),
     "calibration_intercept": _of_curves(calibration.intercept, 0),
     **{f"{rate}_macro": Metric(partial(_averaged, rate=rate), "rarest") for rate in _RATES},
@@ -115,6 +117,7 @@ METRICS: dict[str, Metric] = {
 
 # The metrics by which one model can be called better than another.
 DIRECTED = [name for name, metric in METRICS.items() if metric.direction]
+NEEDS_RISKS = np.array([metric.needs_risks for metric in METRICS.values()])
 
 
 def measure(counts: Counts) -> Floats:

@@ -1,7 +1,6 @@
 """Scores predictors where the rows are. Metrics, curves and counts leave; no row's score does."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Self
 
 import numpy as np
@@ -9,21 +8,20 @@ from scipy.special import expit
 
 from fedstudy.data.records import Floats, Ints, Part
 from fedstudy.data.splits import Trial
-from fedstudy.evaluation.bootstrap import REPLICATES, deviations, resamples, site_deviations
-from fedstudy.evaluation.counts import COARSE, FINE, Counts, Crowd, Marks, predicted, shared_grid
+from fedstudy.evaluation.bootstrap import site_deviations
+from fedstudy.evaluation.counts import COARSE, Counts, Crowd, Marks, predicted
 from fedstudy.evaluation.curves import curves
-from fedstudy.evaluation.metrics import METRICS, measure, ratio
+from fedstudy.evaluation.metrics import METRICS, NEEDS_RISKS, measure, ratio
+from fedstudy.evaluation.small_counts import any_small
+from fedstudy.evaluation.withholding import Withheld, withheld_at
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, NotFiniteError, Release, Sums, Task
+from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.preprocess.pipeline import Inputs
 
 # A predictor, or the name of one in the site's own store.
 Held = Predictor | str
-# Patients to a bin, where a histogram chooses a model or threshold. Simulated and masked ones are merged too, so that
-# the choice is the same as at real sites with the default min_count.
-CROWD_FOR_CHOICE = 5
 
 
 def added(states: Iterable[State]) -> State:
@@ -99,22 +97,65 @@ def scored_rows(
     return by_trial(*logits_of(site, recipe, trials, predictor, part), predictor.bars(recipe.threshold))
 
 
+def results_of(site: Site, arm: str, trials: Sequence[Trial], predictors: Sequence[Held]) -> Floats:
+    """[trial, metric] on the test rows. With several predictors, the mean of their results."""
+    recipe = site.arm(arm, Recipe)
+    each = (scored_rows(site, recipe, trials, opened(site, held), Part.TEST) for held in predictors)
+    return defined_mean(np.array([[measure(Marks.of(*rows).count()) for rows in scored] for scored in each]))
+
+
 class Score(Task[Scores]):
     """With several predictors, gives the mean of their results."""
 
     release: ClassVar = "summary"
+    leaves: ClassVar = (
+        "a model's threshold and the number of test records; unless the site withholds them for having too few "
+        "patients, also the model's metrics and confusion matrices there, its curves from groups of min_count "
+        "patients, and for a fixed test set how each metric varies in 1,000 resamples"
+    )
 
     arm: str
     trials: list[Trial]
     predictors: list[Held]
     bootstrap: bool
+    # What the site said of all the study's trials, of which these may be a few.
+    withheld: Withheld = Withheld.NOTHING
+    covering: bool = False  # whether it hides its classes for another site's sake
 
     def run(self, site: Site) -> Scores:
+        withheld = max(self.withheld, withheld_at(site, self.trials, self.covering))
+        thresholds = self._thresholds(site, hiding=self.covering or withheld == Withheld.RESULTS)
+        if withheld == Withheld.RESULTS:
+            nothing = Scores.empty(len(self.trials), len(site.schema.classes))
+            sizes = np.array([len(site.rows(trial, Part.TEST)) for trial in self.trials], dtype=np.float64)
+            return nothing.model_copy(
+                update={"confusion": nothing.confusion * np.nan, "sizes": sizes, "thresholds": thresholds}
+            )
+        values, confusion, summed = self._scored(site)
+        if withheld == Withheld.RISKS:
+            values = np.where(NEEDS_RISKS, np.nan, values)
+            summed |= {name: part * ~NEEDS_RISKS for name, part in summed.items() if name.startswith("deviations")}
+        if site.limits.min_count > 1:
+            # The test rows' matrix follows from the metrics, so it is shown with them.
+            cautious = site.limits.for_records(site.cohort.records.patients)
+            for part in (Part.TRAIN, Part.VALIDATION):
+                if confusion[:, part].any() and (self.covering or any_small(confusion[:, part], cautious)):
+                    confusion[:, part] = np.nan
+        return Scores.of(values, confusion, thresholds, summed)
+
+    def _thresholds(self, site: Site, hiding: bool) -> Floats:
+        """Under the prior correction, the threshold of a site's own model is its share of cases."""
+        recipe = site.arm(self.arm, Recipe)
+        bars = [opened(site, held).bars(recipe.threshold) for held in self.predictors]
+        thresholds: Floats = np.mean([expit(np.diff(own)[:, -1]) for own in bars], axis=0)
+        telling = recipe.training.balance and any(isinstance(held, str) for held in self.predictors)
+        return thresholds * np.nan if hiding and telling else thresholds
+
+    def _scored(self, site: Site) -> tuple[Floats, Floats, State]:
         recipe, classes = site.arm(self.arm, Recipe), len(site.schema.classes)
         confusion = np.zeros((len(self.trials), len(Part), classes, classes))
-        values, summed, resampled, thresholds = [], [], [], []
+        values, summed, resampled = [], [], []
         for predictor in (opened(site, held) for held in self.predictors):
-            thresholds.append(expit(np.diff(predictor.bars(recipe.threshold))[:, -1]))
             for part in Part:
                 scored = scored_rows(site, recipe, self.trials, predictor, part)
                 for at, (logits, labels, bars) in enumerate(scored):
@@ -127,133 +168,10 @@ class Score(Task[Scores]):
                     coarse = [Marks.of(*rows, COARSE) for rows in scored]
                     resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
         total = {name: part / len(self.predictors) for name, part in added(summed).items()}
-        total |= added(resampled)
-        confusion /= len(self.predictors)
-        scores = Scores.of(defined_mean(np.array(values)), confusion, np.mean(thresholds, axis=0), total)
-        if site.limits.min_count == 1:
-            return scores
-        least = site.limits.for_records(site.cohort.records.patients).min_count
-        small = np.asarray(((confusion > 0) & (confusion < least)).any(axis=(0, 2, 3)))
-        return scores.model_copy(update={"confusion": np.where(small[:, None, None], np.nan, confusion)})
+        return defined_mean(np.array(values)), confusion / len(self.predictors), total | added(resampled)
 
     def _for_curves(self, site: Site, scored: list[tuple[Floats, Ints, Floats]], exact: list[Counts]) -> list[Counts]:
         if site.limits.min_count == 1:
             return exact
         crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)
         return [Marks.of(*rows, crowd=crowd).count() for rows, crowd in zip(scored, crowds, strict=True)]
-
-
-class CountScores(Task[Sums]):
-    """`cells` [trial, cell] on the shared grid. With `bootstrap`, one trial's `replicates` [replicate, cell] too."""
-
-    release: ClassVar[Release] = "sum"
-
-    arm: str
-    trials: list[Trial]
-    predictors: list[Held]
-    part: Part
-    bins: int
-    bootstrap: int | None = None  # the trial's place in `trials`
-    resample: bool = False  # a site whose test set is redrawn adds the same counts to every replicate
-
-    def within(self, site: Site) -> bool:
-        return self.bins in (0, COARSE, FINE)
-
-    @property
-    def unmasked(self) -> Release:
-        return "summary" if self.part == Part.TEST else "sum"
-
-    def run(self, site: Site) -> Sums:
-        return self.counted(site, self._crowd)
-
-    def in_clear(self, site: Site) -> Sums:
-        return self.counted(site, max(self._crowd, site.limits.min_count))
-
-    @property
-    def _crowd(self) -> int:
-        return 1 if self.part == Part.TEST else CROWD_FOR_CHOICE
-
-    def counted(self, site: Site, crowd: int) -> Sums:
-        """With at least `crowd` patients to a bin."""
-        each = added(self._count(site, predictor, crowd) for predictor in self.predictors)
-        return Sums(arrays={name: part / len(self.predictors) for name, part in each.items()})
-
-    def _count(self, site: Site, held: Held, crowd: int) -> State:
-        recipe, trials = site.arm(self.arm, Recipe), self.trials
-        if self.bootstrap is not None:
-            one = slice(self.bootstrap, self.bootstrap + 1)
-            held, trials = opened(site, held).of_trials(one), trials[one]
-        scored = scored_rows(site, recipe, trials, opened(site, held), self.part)
-        crowds = (Crowd(site.rows(trial, self.part).patients, crowd) if crowd > 1 else None for trial in trials)
-        marks = [Marks.of(*rows, self.bins, True, one) for rows, one in zip(scored, crowds, strict=True)]
-        if self.bootstrap is not None and crowd > 1:
-            # Many replicates of exact errors could be solved for a patient who is alone in a cell.
-            marks = [one.with_errors_of_bins() for one in marks]
-        sums = {"cells": np.array([trial.count().cells for trial in marks])}
-        if self.bootstrap is not None and self.resample:
-            blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells, "of all sites")
-            sums["replicates"] = np.concatenate([marks[0].recount(repeats).cells for _, repeats in blocks])
-        elif self.bootstrap is not None:
-            sums["replicates"] = np.repeat(sums["cells"], REPLICATES, axis=0)
-        return sums
-
-
-@dataclass(frozen=True)
-class Testing:
-    """The coordinator's half: one arm's predictors for a batch of trials, at every site that it serves."""
-
-    federation: Federation
-    arm: str
-    trials: Mapping[str, list[Trial]]  # by site; they differ only in which site is left out
-    classes: int
-    predictors: Mapping[str, list[Held]]
-    fixed: set[str]  # the sites whose test rows are the same in every trial
-    tested: set[str]
-
-    def by_site(self) -> dict[str, Scores]:
-        return self.federation.ask(
-            {
-                site: Score(arm=self.arm, trials=self.trials[site], predictors=held, bootstrap=site in self.fixed)
-                for site, held in self.predictors.items()
-                if held
-            }
-        )
-
-    def overall(self, by_site: Mapping[str, Scores]) -> Scores:
-        """Every test record as one group."""
-        confusion = np.sum([scores.confusion for scores in by_site.values()], axis=0)
-        if len(self.tested) == 1:
-            # That site's exact figures are better than binned ones.
-            return by_site[min(self.tested)].model_copy(update={"confusion": confusion})
-        counts = [self._counts(cells, FINE) for cells in self._total(FINE)["cells"]]
-        summed = added(map(curves, counts))
-        if self.fixed:
-            totals = (self._total(COARSE, trial) for trial in range(len(counts)))
-            summed |= added(
-                deviations(self._counts(total["replicates"], COARSE), self._counts(total["cells"][0], COARSE))
-                for total in totals
-            )
-        values = np.array([measure(trial) for trial in counts])
-        confusion[:, Part.TEST] = [trial.confusion for trial in counts]
-        return Scores.of(values, confusion, np.full(len(values), np.nan), summed)
-
-    def _counts(self, cells: Floats, bins: int) -> Counts:
-        return Counts(cells, self.classes, shared_grid(self.classes, bins))
-
-    def _total(self, bins: int, bootstrap: int | None = None) -> State:
-        return self.federation.total(
-            {
-                site: CountScores(
-                    arm=self.arm,
-                    trials=self.trials[site],
-                    predictors=held,
-                    part=Part.TEST,
-                    bins=bins,
-                    bootstrap=bootstrap,
-                    resample=site in self.fixed,
-                )
-                for site, held in self.predictors.items()
-                # The others' zeros would only make a masked sum look wider than it is.
-                if site in self.tested
-            }
-        )

@@ -7,7 +7,11 @@ import numpy as np
 from fedstudy.data.records import Floats, Ints, Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
+from fedstudy.evaluation.census import CLASSES, column_topic
 from fedstudy.evaluation.metrics import ratio
+from fedstudy.evaluation.number_figures import figures_topic
+from fedstudy.evaluation.small_counts import any_small
+from fedstudy.evaluation.withholding import hides_classes
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -33,9 +37,15 @@ def matched_terms(schema: Schema, balance: Balance) -> list[tuple[str, str]]:
 
 class DescribeSifting(Task[Sifted]):
     release: ClassVar = "summary"
+    leaves: ClassVar = (
+        "the training records of each class before and after outlier removal and balancing, and how far cases and "
+        "controls differ in the matched columns, unless a count behind them is small or hidden"
+    )
 
     arm: str
     trials: list[Trial]
+    # The topics that the site hides in Table 1, for its own sake or another's.
+    hidden: list[str] = []
 
     def run(self, site: Site) -> Sifted:
         pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
@@ -59,7 +69,31 @@ class DescribeSifting(Task[Sifted]):
                 figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}
                 short |= _shortfalls(pipeline.balance, figures["curated"], figures["balanced"])
             each.append(figures | {name: np.asarray(found) for name, found in short.items()})
-        return Sifted(figures=_hiding(stack(each), site.limits.for_records(site.cohort.records.patients)))
+        return Sifted(figures=self._hiding(site, stack(each), pipeline.balance))
+
+    def _hiding(self, site: Site, figures: State, balance: Balance | None) -> State:
+        """These counts follow from one another, so one small count hides them all."""
+        if site.limits == Limits():
+            return figures
+        patients = site.cohort.records.patients
+        counts = [figures[name] for name in ("split", "curated", "balanced", "distinct") if name in figures]
+        telling = np.array([*counts, figures["split"] - figures["curated"]])
+        if CLASSES in self.hidden or hides_classes(site) or any_small(telling, site.limits.for_records(patients)):
+            # The shortfalls of balancing bound a class's count, and the more so over many trials.
+            many = figures["many_outliers"] & (len(np.unique(patients)) >= site.limits.min_rows)
+            nothing = {
+                name: np.zeros_like(part) if part.dtype == bool else np.full(part.shape, np.nan)
+                for name, part in figures.items()
+            }
+            return nothing | {"many_outliers": many}
+        if not balance:
+            return figures
+        # A level's difference follows from its counts, and a number's from a few patients if the rest share a value.
+        hidden = [
+            (column_topic(name) if level else figures_topic(name)) in self.hidden
+            for name, level in matched_terms(site.schema, balance)
+        ]
+        return figures | {when: np.where(hidden, np.nan, figures[when]) for when in ("before", "after")}
 
 
 def _shortfalls(balance: Balance, before: Ints, after: Ints) -> dict[str, bool]:
@@ -70,18 +104,6 @@ def _shortfalls(balance: Balance, before: Ints, after: Ints) -> dict[str, bool]:
         "lonely": bool(smote and after.any() and (before == 1).any() and before.max() / balance.ratio >= 1.5),
         "few_controls": bool(not smote and (others[others > 0] < round(balance.ratio * after[case])).any()),
     }
-
-
-def _hiding(figures: State, limits: Limits) -> State:
-    """These counts follow from one another, so one small count hides them all."""
-    counts = [figures[name] for name in ("split", "curated", "balanced", "distinct") if name in figures]
-    telling = np.array([*counts, figures["split"] - figures["curated"]])
-    if not ((telling > 0) & (telling < limits.min_count)).any():
-        return figures
-    # `lonely` says that a count is one.
-    kept = {name: part for name, part in figures.items() if part.dtype == bool}
-    kept |= {"lonely": np.zeros_like(kept["lonely"])} if "lonely" in kept else {}
-    return {name: np.full(part.shape, np.nan) for name, part in figures.items()} | kept
 
 
 def _apart(rows: Rows, schema: Schema, terms: list[tuple[str, str]], case: int) -> tuple[Floats, Floats]:

@@ -1,11 +1,11 @@
-"""Hides a site's small counts, with any count that would give them away. None is a count that is not zero."""
+"""Hides small counts, with any count that would give them away. None is a hidden count, which can be zero."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from fedstudy.data.records import Floats
+from fedstudy.data.records import Floats, Ints
 from fedstudy.federation.limits import Limits
 
 Count = int | None
@@ -34,6 +34,15 @@ def hidden_parts(counts: Sequence[int], limits: Limits, patients: Sequence[int] 
 
 def all_hidden(counts: Sequence[Count]) -> list[Count]:
     return [0 if count == 0 else None for count in counts]
+
+
+def patients_by_group(groups: Ints, size: int, patients: Ints) -> Ints:
+    """How many patients have a record in each of `size` groups."""
+    return np.bincount(np.unique(patients * size + groups) % size, minlength=size)
+
+
+def any_small(counts: Ints | Floats, limits: Limits) -> bool:
+    return bool(((counts > 0) & (counts < limits.min_count)).any())
 
 
 def as_numbers(counts: Sequence[Count]) -> Floats:

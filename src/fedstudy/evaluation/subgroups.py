@@ -1,7 +1,7 @@
 """An arm's test results within each level of some columns, where a site's limits allow them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -10,12 +10,14 @@ from fedstudy.data.records import Floats, Ints, Mask, Part, Records, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import site_deviations
+from fedstudy.evaluation.census import CLASSES, Hiding, column_topic, tally
 from fedstudy.evaluation.counts import COARSE, Marks
-from fedstudy.evaluation.describe import records_by_group
-from fedstudy.evaluation.intervals import Tested
+from fedstudy.evaluation.describe import Tested
 from fedstudy.evaluation.metrics import METRICS, measure
 from fedstudy.evaluation.scoring import Held, Scores, defined_mean, opened, scored_rows
 from fedstudy.evaluation.settings import Subgroup
+from fedstudy.evaluation.small_counts import hidden_parts, patients_by_group
+from fedstudy.evaluation.withholding import Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -67,18 +69,63 @@ class ScoreSubgroups(Task[SubgroupScores]):
     """With several predictors, gives the mean of their results."""
 
     release: ClassVar = "summary"
+    leaves: ClassVar = (
+        "a model's metrics and the test patients of each class within each level of the study's subgroups, and for a "
+        "fixed test set how each metric varies in 1,000 resamples, except for levels that rest on too few patients"
+    )
 
     arm: str
     trials: list[Trial]
     predictors: list[Held]
     bootstrap: bool
     subgroups: list[Subgroup]
+    withheld: Withheld = Withheld.NOTHING  # as the site said of all the study's trials
+    hiding: Hiding = Hiding()
 
     def run(self, site: Site) -> SubgroupScores:
         recipe, tested = site.arm(self.arm, Recipe), [site.rows(trial, Part.TEST) for trial in self.trials]
         scored = [scored_rows(site, recipe, self.trials, opened(site, held), Part.TEST) for held in self.predictors]
-        members = [level for one in self.subgroups for level in _members(site, one, tested)]
+        places = [[_places(site, one, rows) for one in self.subgroups] for rows in tested]
+        held = self._held(site, tested, places)
+        members = [
+            [None if level in held[trial][at] else own[at] == level for trial, own in enumerate(places)]
+            for at, one in enumerate(self.subgroups)
+            for level in range(len(_names(one, site.schema)))
+        ]
         return SubgroupScores(levels=[self._level(site, tested, scored, level) for level in members])
+
+    def _held(self, site: Site, tested: list[Rows], places: list[list[Ints]]) -> list[list[set[int]]]:
+        """[trial, subgroup]: the levels that are withheld."""
+        if site.limits == Limits():
+            return [[set() for _ in self.subgroups] for _ in tested]
+        every = [set(range(len(_names(one, site.schema)))) for one in self.subgroups]
+        if max(self.withheld, withheld_at(site, self.trials, CLASSES in self.hiding.covered)) == Withheld.RESULTS:
+            return [every for _ in tested]
+        whole = any(len(rows) == len(site.cohort.records) for rows in tested)
+        always = [self._always_held(site, one, whole) for one in self.subgroups]
+        held = []
+        for rows, own in zip(tested, places, strict=True):
+            found = [_withheld(site, one, rows, levels) for one, levels in zip(self.subgroups, always, strict=True)]
+            for earlier, later in combinations(range(len(own)), 2):
+                seen = [np.where(np.isin(own[at], list(found[at])), len(every[at]), own[at]) for at in (earlier, later)]
+                if nearly_agree(seen[0], seen[1], rows.patients, site.limits):
+                    found[later] = every[later]
+            held.append(found)
+        return held
+
+    def _always_held(self, site: Site, subgroup: Subgroup, whole: bool) -> set[int]:
+        """What Table 1 hides stays hidden. So does a small level in every trial, or its turning up would count it."""
+        cohort, count = site.cohort.records, len(_names(subgroup, site.schema))
+        topic = column_topic(subgroup.column)
+        # Only where the `whole` cohort is tested do the levels' sizes count what is hidden for another site's sake.
+        if whole and topic in self.hiding.covered:
+            return set(range(count))
+        records, patients = tally(_places(site, subgroup, cohort), count, cohort.patients, site.limits).tolist()
+        hidden = {at for at, shown in enumerate(hidden_parts(records, site.limits, patients)) if shown is None}
+        # A number's table has two cells, of which the last is its gaps.
+        rare = self.hiding.rare.get(f"{topic}/levels", [])
+        rare = [count - 1] * bool(rare) if subgroup.cuts else [at for at in rare if whole or at == count - 1]
+        return _withheld(site, subgroup, cohort, hidden | set(rare))
 
     def _level(
         self,
@@ -131,14 +178,19 @@ def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set
     return held
 
 
-def _members(site: Site, subgroup: Subgroup, tested: list[Rows]) -> list[list[Mask | None]]:
-    """[level, trial]: the level's rows, or None if it is withheld."""
-    count, held = len(_names(subgroup, site.schema)), [set[int]()] * len(tested)
-    if site.limits != Limits():
-        # What Table 1 hides stays hidden. So does a small level in every trial, or its turning up would count it.
-        cohort = site.cohort.records
-        table = records_by_group(_places(site, subgroup, cohort), count, cohort.patients, site.limits)
-        always = _withheld(site, subgroup, cohort, {at for at, records in enumerate(table) if records is None})
-        held = [_withheld(site, subgroup, rows, always) for rows in tested]
-    each = list(zip((_places(site, subgroup, rows) for rows in tested), held, strict=True))
-    return [[None if at in own else places == at for places, own in each] for at in range(count)]
+def nearly_agree(first: Ints, second: Ints, patients: Ints, limits: Limits) -> bool:
+    """Whether some levels of one column hold the same rows as some of another, but for a few patients.
+
+    Their results would then differ by those patients' own. Two levels are linked if they share enough patients, and
+    each set of linked levels is tried.
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    second = second + first.max(initial=0) + 1
+    size = int(second.max(initial=0)) + 1
+    shared = patients_by_group(first * size + second, size * size, patients).reshape(size, size)
+    _, linked = connected_components(shared >= limits.min_count, directed=False)
+    one, other = linked[first], linked[second]
+    return any(
+        limits.small(len(np.unique(patients[(one == at) != (other == at)]))) for at in np.intersect1d(one, other)
+    )

@@ -8,10 +8,10 @@ import numpy as np
 from fedstudy.data.records import Floats, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import FINE, Counts, shared_edge, shared_grid
-from fedstudy.evaluation.scoring import CountScores
+from fedstudy.evaluation.histograms import CountScores
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
-from fedstudy.federation.wire import Array, Message, State
+from fedstudy.federation.wire import Array, Message
 from fedstudy.models.model import Predictor
 
 
@@ -27,13 +27,13 @@ def youden(controls: Floats, cases: Floats) -> float:
     return shared_edge((below + 1 + above[0]) // 2, FINE)
 
 
-def best_cuts(total: Callable[[CountScores], State], arm: str, trials: list[Trial], predictor: Predictor) -> Floats:
+def best_cuts(count: Callable[[CountScores], Counts], arm: str, trials: list[Trial], predictor: Predictor) -> Floats:
     """[trial] logits, from validation rows where they give one, else from training rows."""
     cuts = np.full(len(trials), np.nan)
     for part in (Part.VALIDATION, Part.TRAIN):
         if np.isnan(cuts).any():
-            cells = total(CountScores(arm=arm, trials=trials, predictors=[predictor], part=part, bins=FINE))["cells"]
-            controls, cases = Counts(cells, 2, shared_grid(2, FINE)).histograms
+            task = CountScores(arm=arm, trials=trials, predictors=[predictor], part=part, bins=FINE)
+            controls, cases = count(task).histograms
             cuts = np.where(np.isnan(cuts), list(map(youden, controls[:, 0], cases[:, 0])), cuts)
     return cuts
 
@@ -52,6 +52,7 @@ class ChooseThreshold(Task[Cuts]):
     """For a site's own model, from its own rows."""
 
     release: ClassVar = "summary"
+    leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of min_count patients"
 
     arm: str
     trials: list[Trial]
@@ -60,7 +61,11 @@ class ChooseThreshold(Task[Cuts]):
 
     def run(self, site: Site) -> Cuts:
         predictor, name, cuts = site.store.read(self.name, Predictor), f"{self.name}, with a threshold", self.given
+
+        def count(task: CountScores) -> Counts:
+            return Counts(task.run(site).alone()["cells"], 2, shared_grid(2, FINE))
+
         if cuts is None:
-            cuts = best_cuts(lambda task: task.counted(site, crowd=1).alone(), self.arm, self.trials, predictor)
+            cuts = best_cuts(count, self.arm, self.trials, predictor)
         site.store.add(name, with_cuts(predictor, cuts))
         return Cuts(name=name, logits=cuts)

@@ -6,9 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from fedstudy.data.records import Ints
+from fedstudy.data.records import Ints, Part
 from fedstudy.evaluation.compare import Comparison, Contrast, judge
-from fedstudy.evaluation.intervals import Estimate, Evidence, Tested, estimate
+from fedstudy.evaluation.describe import Tested
+from fedstudy.evaluation.intervals import Estimate, Evidence, estimate
+from fedstudy.evaluation.metrics import METRICS
+from fedstudy.evaluation.small_sites import GroupScores
+from fedstudy.evaluation.withholding import Withheld
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import ALL
@@ -30,13 +34,29 @@ class Analysis:
         return [arm for arm in self.outcomes if arm not in self.survey.unavailable]
 
     def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
-        """One entry for each site behind `site`. A site with no test rows has none."""
-        scores = self.outcomes[arm].scores
-        return [
+        """One entry for each site behind `site` that shows its results, then one for the group of those that do not.
+
+        A site with no test rows has none.
+        """
+        scores, survey = self.outcomes[arm].scores, self.survey
+        if site == MEAN and self.lacks_mean(metric):
+            return []
+        found = [
             Evidence.of(scores[group], metric, *self._groups[group])
-            for group in (self._tested if site == MEAN else [site])
+            for group in (self._showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
+        if site == MEAN and survey.group and scores:
+            group = self.outcomes[arm].group or GroupScores.empty(len(self._repeats))
+            found.append(Evidence.of_group(group, metric, survey.group, *self._small_sites))
+        return found
+
+    def lacks_mean(self, metric: str) -> bool:
+        """The mean with a site's withheld metric would give that away, and without it would be another mean.
+
+        The study's own metric has the mean of the other sites, since there would be no answer otherwise.
+        """
+        return self._risks_withheld and METRICS[metric].needs_risks and metric != self.survey.variant.evaluation.metric
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
         return estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
@@ -58,12 +78,16 @@ class Analysis:
             yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
 
     def _contrast(self, site: str, arm: str, reference: str) -> Contrast:
-        def differences(metric: str) -> list[Evidence]:
+        def differences(metric: str, site: str = site) -> list[Evidence]:
             both = zip(self.evidence(arm, site, metric), self.evidence(reference, site, metric), strict=True)
             return [one.minus(other) for one, other in both]
 
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
-        same_model = not any((np.abs(loss.values) > 1e-8).any() for loss in differences("loss"))
+        # Nothing else shows it, so models are not taken for the same where a site withholds or rounds its loss.
+        behind = self.survey.counted if site == MEAN else [site]
+        same_model = all(self.survey.sites[one].withheld == Withheld.NOTHING for one in behind) and not any(
+            (np.abs(loss.values) > 1e-8).any() for one in behind for loss in differences("loss", one)
+        )
         metric = self.survey.variant.evaluation.metric
         found = self.estimate(differences(metric))
         ahead = self.evidence(arm if found.mean > 0 else reference, site, metric)
@@ -75,12 +99,21 @@ class Analysis:
         return self.survey.repeats
 
     @cached_property
-    def _tested(self) -> list[str]:
-        return self.survey.tested
+    def _showing(self) -> list[str]:
+        return self.survey.showing
+
+    @cached_property
+    def _risks_withheld(self) -> bool:
+        return any(self.survey.sites[site].withheld == Withheld.RISKS for site in self._showing)
+
+    @cached_property
+    def _small_sites(self) -> tuple[tuple[float, float] | None, float]:
+        sites = self.survey.grouped
+        return self.survey.redrawn(sites), self.survey.mean_size(sites, Part.TEST)
 
     @cached_property
     def _groups(self) -> dict[str, tuple[Tested, tuple[float, float] | None]]:
-        members = {site: [site] for site in self._tested} | {ALL: self._tested}
+        members = {site: [site] for site in self._showing} | {ALL: self.survey.counted}
         return {
             group: (self.survey.tested_patients(sites), self.survey.redrawn(sites)) for group, sites in members.items()
         }

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedstudy.data.cohort import Exclusions
-from fedstudy.data.imaging.originals import REASONS
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
-from fedstudy.evaluation.describe import ColumnSummary, Description
+from fedstudy.evaluation.census import Census, ColumnSummary, reasons_of
+from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.small_counts import as_numbers
 from fedstudy.experiment.curation import curation_entries
 from fedstudy.experiment.survey import Survey
@@ -21,19 +21,22 @@ _REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
 
 
 def cohort_rows(survey: Survey) -> Iterator[tuple[object, ...]]:
-    schema = survey.variant.schema
+    schema, sites = survey.variant.schema, list(survey.sites.values())
     for name, site in survey.sites.items():
-        yield from ((name, *entry) for entry in _entries(schema, [site], {}))
-    yield from ((ALL, *entry) for entry in _entries(schema, list(survey.sites.values()), survey.undealt))
+        yield from ((name, *entry) for entry in _entries(schema, [site], [site], {}))
+    counts: Sequence[Census] = [survey.overall] if survey.overall else sites
+    yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, survey.undealt))
 
 
-def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) -> Iterator[Entry]:
-    """A count that one site hides is NaN, and so is every total of it."""
+def _entries(
+    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Exclusions
+) -> Iterator[Entry]:
+    """`counts` are the sites' own, or their masked total. A hidden count is NaN, and so is every sum of it."""
     excluded = {
-        reason: undealt.get(reason, 0) + as_numbers([site.excluded.get(reason, 0) for site in sites]).sum()
-        for reason in (*_REASONS, *(() if schema.kind == "table" else REASONS))
+        reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
+        for reason in dict.fromkeys((*_REASONS, *reasons_of(schema)))
     }
-    records, included = np.sum([as_numbers(site.records) for site in sites], axis=0), sum(site.size for site in sites)
+    records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)
     yield "flow", "read", "", "records", included + sum(excluded.values())
     yield from (("flow", reason, "", "records", count) for reason, count in excluded.items())
     yield "flow", "included", "", "records", included
@@ -45,12 +48,14 @@ def _entries(schema: Schema, sites: Sequence[Description], undealt: Exclusions) 
     )
 
     for name, column in schema.columns.items():
-        summaries = [site.columns[name] for site in sites]
+        summaries = [one.columns[name] for one in counts]
         levels = np.sum([as_numbers(summary.levels) for summary in summaries], axis=0)
         yield from (
             ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
         )
-        figures = summaries[0].figures if len(sites) == 1 else _pooled(summaries, sites)
+        figures = summaries[0].figures if len(counts) == 1 else _pooled(summaries, sites)
+        # Where every site shows a number that is constant there, the total was not asked for it.
+        figures = figures or _pooled([site.columns[name] for site in sites], sites)
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
             yield "feature", name, "", gap, as_numbers([getattr(summary, gap) for summary in summaries]).sum()

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedstudy.evaluation.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.curation import HIGHLY_CORRELATED, MOST_PAIRS, Curation
-from fedstudy.evaluation.small_counts import Count, as_numbers, shown
+from fedstudy.evaluation.small_counts import Count, as_numbers
 from fedstudy.methods.method import ALL
 from fedstudy.problems import counted, listing
 
@@ -77,16 +77,26 @@ class Curated:
         self.sites = [site for site, records in self._found["included"]["", ""].items() if records and site != ALL]
 
     def count(self, statistic: str, site: str = ALL, column: str = "") -> float:
-        """NaN where it is hidden, which it is only if it is not zero."""
+        """NaN where it is hidden."""
         return self._found.get(statistic, {}).get((column, ""), {}).get(site, 0)
 
     def columns(self, statistic: str) -> list[str]:
-        """Those with any such value, the most first."""
-        counts = {name: sites[ALL] for (name, _), sites in self._found.get(statistic, {}).items() if sites[ALL]}
-        return sorted(counts, key=lambda name: 0 if math.isnan(counts[name]) else -counts[name])
+        """Those that are known to have any such value, the most first."""
+        counts = {name: self.known(statistic, name) for name, _ in self._found.get(statistic, {})}
+        return sorted((name for name in counts if counts[name]), key=lambda name: -counts[name])
+
+    def known(self, statistic: str, column: str = "") -> int:
+        """Over all sites, or if that is hidden over those that show it."""
+        total = self.count(statistic, column=column)
+        each = (self.count(statistic, site, column) for site in self.sites_with(statistic, column))
+        return int(sum(each) if math.isnan(total) else total)
+
+    def in_words(self, statistic: str, column: str = "") -> str:
+        return f"{'at least ' * math.isnan(self.count(statistic, column=column))}{self.known(statistic, column):,}"
 
     def sites_with(self, statistic: str, column: str = "") -> list[str]:
-        return [site for site in self.sites if self.count(statistic, site, column)]
+        """Those that show any."""
+        return [site for site in self.sites if self.count(statistic, site, column) > 0]
 
     def findings(self, named: int = _NAMED) -> list[str]:
         """A sentence for each kind of finding, however many sites have it."""
@@ -128,18 +138,19 @@ class Curated:
         return found
 
     def _most(self, heading: str, statistic: str, named: int) -> str:
-        each = [f"{name} ({shown(self.count(statistic, column=name))})" for name in self.columns(statistic)]
+        each = [f"{name} ({self.in_words(statistic, name)})" for name in self.columns(statistic)]
         return f"{heading}: {listing(each, named)}." if each else ""
 
     def _duplicates(self) -> str:
-        if not (rows := self.count("duplicate_rows")):
+        if not self.known("duplicate_rows"):
             return ""
         advice = (
             "Set data.drop_duplicates = true to leave them out."
             if self.has_ids
             else "The study has no patient ids, so they may be different patients who look alike."
         )
-        return f"Rows that repeat another: {shown(rows)} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
+        rows = self.in_words("duplicate_rows")
+        return f"Rows that repeat another: {rows} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
 
     def _where(self, sites: Iterable[str]) -> str:
         names = [site for site in sites if site != ALL]

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedstudy.data.records import Part
+from fedstudy.evaluation.histograms import counts_for_choice
 from fedstudy.evaluation.importance import CountSplits, WeighColumns, splits_by_column, weighed
-from fedstudy.evaluation.scoring import Held, Scores, Testing
+from fedstudy.evaluation.scoring import Held, Scores
 from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.small_sites import GroupScores
 from fedstudy.evaluation.subgroups import LevelScores, ScoreSubgroups
+from fedstudy.evaluation.testing import Testing
 from fedstudy.evaluation.threshold import ChooseThreshold, best_cuts, with_cuts
+from fedstudy.evaluation.withholding import Withheld
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import State
 from fedstudy.methods.alone import release
@@ -25,7 +29,7 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
         cuts = given.get(ALL)
         if cuts is None:
             cuts = best_cuts(
-                lambda task: run.federation.total(dict.fromkeys(run.sites, task)),
+                lambda task: counts_for_choice(run.federation, dict.fromkeys(run.sites, task), 2, run.arm.rules),
                 run.arm.name,
                 run.trials,
                 fitted.shared.for_scoring(run.arm, run.schema),
@@ -54,16 +58,26 @@ class Examination:
         testing = self._testing
         by_site = testing.by_site()
         lacking = [site for site in (*self.survey.tested, ALL) if self.survey.lacks(self.run.arm, site)]
+        lacking += [] if self.survey.counted else [ALL]
         if lacking:
             return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), len(self.run.schema.classes)))
         if self.without:
             # A left-out site has only test rows. Its training rows are scored by the model that saw them.
             for site, seen in self._at_training_sites.by_site().items():
                 by_site[site] = by_site[site].model_copy(update={"confusion": by_site[site].confusion + seen.confusion})
-        return by_site | {ALL: testing.overall(by_site)}
+        counted = self.survey.counted
+        least = self.survey.limits.min_count if self.survey.masks(counted) else 1
+        return by_site | {ALL: testing.overall(by_site, counted, least)}
+
+    def group(self) -> GroupScores | None:
+        """Of the sites that withhold their own results. An arm that one of them cannot score has none."""
+        sites = self.survey.grouped
+        if not sites or not all(self._testing.predictors[site] for site in sites):
+            return None
+        return self._testing.group(sites, self.survey.limits)
 
     def subgroups(self) -> dict[str, list[LevelScores]]:
-        """By tested site."""
+        """By site that shows its results."""
         if not (subgroups := self.survey.variant.evaluation.subgroups):
             return {}
         testing, arm = self._testing, self.run.arm.name
@@ -74,8 +88,10 @@ class Examination:
                 predictors=testing.predictors[site],
                 bootstrap=site in testing.fixed,
                 subgroups=subgroups,
+                withheld=self.survey.sites[site].withheld,
+                hiding=self.survey.sites[site].hiding,
             )
-            for site in self.survey.tested
+            for site in self.survey.showing
             if testing.predictors[site]
         }
         replies = self.run.federation.ask(tasks)
@@ -87,6 +103,7 @@ class Examination:
         if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
             return {}
         testing, part = (self._testing, Part.TEST) if self.survey.tested else (self._at_training_sites, Part.TRAIN)
+        weights = self._weights([site for site in self.survey.tested or run.sites if testing.predictors[site]], part)
         tasks = {
             site: WeighColumns(
                 arm=run.arm.name,
@@ -95,24 +112,45 @@ class Examination:
                 part=part,
                 kinds=variant.explain.methods,
                 metric=variant.evaluation.metric,
+                weight=weight,
             )
-            for site in self.survey.tested or run.sites
-            if testing.predictors[site]
+            for site, weight in weights.items()
         }
         return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
+
+    def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
+        """The sites that may add to a total of importance. Those that withhold their results all weigh the same."""
+        survey = self.survey
+        small = [site for site in sites if survey.sites[site].withheld == Withheld.RESULTS]
+        weights: dict[str, float | None] = {site: None for site in sites if site not in small}
+        if part == Part.TEST:
+            small = [site for site in small if site in survey.grouped]
+        people = sum(survey.sites[site].patients_in[:, part].min() for site in small)
+        if survey.masks(small) and people >= survey.limits.min_rows:
+            weights |= dict.fromkeys(small, survey.mean_size(small, part))
+        return weights
 
     def sifted(self) -> dict[str, State]:
         run = self.run
         if not (run.arm.training.balance or run.arm.preprocess.outliers):
             return {}
-        replies = run.federation.ask(dict.fromkeys(run.sites, DescribeSifting(arm=run.arm.name, trials=run.trials)))
+        replies = run.federation.ask(
+            {
+                site: DescribeSifting(arm=run.arm.name, trials=run.trials, hidden=self.survey.sites[site].hidden)
+                for site in run.sites
+            }
+        )
         return {site: replies[site].figures for site in run.sites}
 
     def _splits(self) -> State:
         run, fitted = self.run, self.fitted
         if fitted.shared:
             return splits_by_column(run.arm.model, run.pipeline, fitted.shared)
-        tasks = {site: CountSplits(arm=run.arm.name, name=name) for site, name in fitted.own.items()}
+        tasks = {
+            site: CountSplits(arm=run.arm.name, name=name)
+            for site, name in fitted.own.items()
+            if self.survey.masks(fitted.own) or self.survey.sites[site].withheld < Withheld.RESULTS
+        }
         return {kind: total / len(tasks) for kind, total in run.federation.total(tasks).items()}
 
     @cached_property
@@ -134,7 +172,7 @@ class Examination:
             len(run.schema.classes),
             {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
             fixed,
-            set(self.survey.tested),
+            self.survey.sites,
         )
 
     def _serving(self, site: str, fitted: Fitted) -> list[Held]:

@@ -12,8 +12,9 @@ from fedstudy.data.codes import code
 from fedstudy.data.records import Part
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import FINE, Counts, shared_grid
+from fedstudy.evaluation.histograms import CountScores, counts_for_choice
 from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.scoring import CountScores, defined_mean
+from fedstudy.evaluation.scoring import defined_mean
 from fedstudy.experiment.batches import batches
 from fedstudy.experiment.deployment import keep_at_sites
 from fedstudy.experiment.examination import Examination, with_thresholds
@@ -66,7 +67,7 @@ class Fitting:
                     )
                     for site in run.sites
                 }
-                found = _Validated(cells=run.federation.total(tasks)["cells"])
+                found = _Validated(cells=counts_for_choice(run.federation, tasks, classes, arm.rules).cells)
                 run.checkpoints.save("validation", found)
             cells.append(found.cells)
         counts = Counts(np.concatenate(cells), classes, shared_grid(classes, FINE))
@@ -140,6 +141,7 @@ class Fitting:
                 draw_examples(self.survey, run, fitted)
             outcome = Outcome(
                 scores=scores,
+                group=examination.group() if tried else None,
                 importance=examination.importance() if explain and not run.arm.stage else {},
                 subgroups=examination.subgroups() if tried and not run.arm.stage else {},
                 tally=fitted.tally,

@@ -63,7 +63,7 @@ def _examples(survey: Survey, sites: list[str]) -> Iterator[tuple[str, list[int]
 
     for name in sorted(described, key=seen):
         site = described[name]
-        held = [count > 0 for count in site.tested.by_class] if site.has(Part.TEST) else site.holds
+        held = [count > 0 for count in site.tested.by_class] if site.tested and site.has(Part.TEST) else site.holds
         if survey.real:
             yield name, lacking
         elif own := [label for label in lacking if held[label]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedstudy.data.records import Part
 from fedstudy.data.simulate import label_skew
+from fedstudy.evaluation.census import ColumnSummary, column_topic
 from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
 from fedstudy.evaluation.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.describe import Description
@@ -16,6 +17,7 @@ from fedstudy.experiment.record import Notice
 from fedstudy.experiment.sample_size import few_events
 from fedstudy.experiment.starts import cannot_win
 from fedstudy.experiment.survey import Survey
+from fedstudy.experiment.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.methods.fedavg import FedAvg
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import ALL, Arm
@@ -31,11 +33,12 @@ _SKEW_TOLERANCE = 0.02
 def notices(survey: Survey) -> list[Notice]:
     found = list(_design(survey))
     found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(survey), *survey.screening)]
+    found += [Notice(site="", topic="privacy", text=text) for text in hidden_in_tables(survey)]
     for name, site in survey.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
         if site.size:
             found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
-    return found
+    return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(survey)]
 
 
 def _design(survey: Survey) -> Iterator[Notice]:
@@ -68,8 +71,10 @@ def _design(survey: Survey) -> Iterator[Notice]:
             f"{counted(survey.moved, 'row')} moved to the site with most of their patient's records. If each site "
             'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
         )
-    testable = sum(min(survey.sites[site].tested.by_class) for site in survey.tested)
-    if survey.tested and METRICS[evaluation.metric].needs_scores and testable < LEAST_FOR_VERDICT:
+    testable = sum(
+        min(survey.tested_patients(sites).by_class) for sites in (*([site] for site in survey.showing), survey.grouped)
+    )
+    if survey.counted and METRICS[evaluation.metric].needs_scores and testable < LEAST_FOR_VERDICT:
         texts.append(
             f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
@@ -116,7 +121,9 @@ def _copies(survey: Survey) -> Iterator[str]:
         (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
         (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
     ):
-        counts = {name: site.curation.copies.get(statistic, 0) for name, site in survey.sites.items()}
+        counts = {
+            name: site.curation.copies.get(statistic, 0) for name, site in survey.sites.items() if not site.too_small
+        }
         if found := [f"{name} ({shown(count)})" for name, count in counts.items() if count != 0]:
             yield f"Some duplicate images at {listing(found)} {what}"
 
@@ -130,20 +137,11 @@ def _at_real_sites(survey: Survey) -> Iterator[str]:
                 f"Arm {arm.name} is unavailable at {listing(sorted(away))}, since a local model stays at its site. "
                 "Its overall figure and its comparisons are of the other sites."
             )
-    if survey.approximate:
-        yield (
-            "Figures and curves for all sites together are approximate where they rest on scores, since the sites "
-            "merged those into groups of patients. Each site's own metrics and their mean are exact."
-        )
+    yield from withheld_results(survey)
     hiding = [site for site in survey.training if None in survey.sites[site].trainable]
-    if hiding and survey.variant.evaluation.repeats > 1:
-        yield (
-            f"A class count is hidden at {listing(hiding)}. Only the first trial's test patients there count towards "
-            f"the {LEAST_FOR_VERDICT} that a verdict needs, so a simulation may give a verdict where this run does not."
-        )
     if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
         yield (
-            f"The number of cases is hidden at {listing(hiding)}, so incremental training takes it to be the lowest, "
+            f"The number of cases is hidden at {listing(hiding)}, so incremental training goes by a guess at it, "
             "and may differ from a simulation. Give `order` a list to decide it."
         )
 
@@ -182,12 +180,11 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
         lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
         alone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
-        counts = " Its rows still count in the figures for all records together." if site.has(Part.TEST) else ""
+        counts = " Its rows still count in the figures for all records together." if name in survey.counted else ""
         yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}.{counts}"
-    elif site.has(Part.TEST):
+    elif site.tested and site.has(Part.TEST):
         rarest = int(np.argmin(site.tested.by_class))
-        few = site.tested.by_class[rarest] < site.min_count
-        many = f"fewer than {site.min_count} patients" if few else counted(site.tested.by_class[rarest], "patient")
+        many = "about " * site.covers_classes + counted(site.tested.by_class[rarest], "patient")
         has = f'{name} is tested on {many} of class "{classes[rarest]}"'
         if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
@@ -206,14 +203,32 @@ def _values_of(count: Count) -> str:
     return "some values" if count is None else counted(count, "value")
 
 
+def _faults(where: str, column: str, summary: ColumnSummary) -> Iterator[str]:
+    if summary.out_of_range != 0:
+        yield f"{where}: {_values_of(summary.out_of_range)} of {column} outside the range became missing."
+    if summary.undeclared != 0:
+        yield (
+            f"{where}: {_values_of(summary.undeclared)} of {column} outside the levels became missing. "
+            "If the file spells a level another way, add a `map`."
+        )
+
+
+def _speaks_of(site: Description, column: str) -> bool:
+    """Whether a count of its faults that it hides is sure not to be zero."""
+    topic = column_topic(column)
+    return not (site.too_small or topic in site.hiding.covered or f"{topic}/gaps" in site.hiding.rare)
+
+
+def _hidden_values(survey: Survey) -> Iterator[str]:
+    """Of the columns in which some site cannot be named."""
+    for column, summary in survey.overall.columns.items() if survey.overall else ():
+        if not all(_speaks_of(site, column) for site in survey.sites.values()):
+            yield from _faults("All sites together", column, summary)
+
+
 def _values(name: str, site: Description) -> Iterator[str]:
     for column, summary in site.columns.items():
-        if summary.out_of_range != 0:
-            yield f"{name}: {_values_of(summary.out_of_range)} of {column} outside the range became missing."
-        if summary.undeclared != 0:
-            yield (
-                f"{name}: {_values_of(summary.undeclared)} of {column} outside the levels became missing. "
-                "If the file spells a level another way, add a `map`."
-            )
+        if _speaks_of(site, column):
+            yield from _faults(name, column, summary)
     if empty := [column for column, summary in site.columns.items() if summary.missing == site.size]:
         yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedstudy.data.records import Floats
 from fedstudy.evaluation.scoring import Scores, defined_mean
+from fedstudy.evaluation.small_sites import GroupScores
 from fedstudy.evaluation.subgroups import LevelScores
 from fedstudy.federation.wire import Message, State
 from fedstudy.methods.method import ALL, Tally
@@ -26,6 +27,7 @@ class Outcome(Message):
     regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
     tally: Tally | None = None
     subgroups: dict[str, list[LevelScores]] = {}  # by site
+    group: GroupScores | None = None  # of the sites that withhold their own scores
 
     @classmethod
     def none(cls) -> Self:
@@ -39,6 +41,7 @@ class Outcome(Message):
         first = batches[0]
         return cls(
             scores={site: Scores.join([batch.scores[site] for batch in batches]) for site in first.scores},
+            group=first.group and GroupScores.join([batch.group for batch in batches if batch.group]),
             history={
                 site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
                 for site, figures in first.history.items()

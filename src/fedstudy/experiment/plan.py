@@ -166,11 +166,7 @@ def _problems(survey: Survey) -> Iterator[Problem]:
                 yield Problem("training.keep_best", cause, f"{remedy}, or remove keep_best and patience.")
             if arm.stage or isinstance(arm.method, Ensemble):
                 yield Problem("select" if arm.stage else f"methods.{arm.name}", cause, f"{remedy}.")
-        gappy = [
-            name
-            for name in variant.schema.columns
-            if any(site.columns[name].missing != 0 for site in survey.sites.values())
-        ]
+        gappy = survey.gappy
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')

@@ -19,6 +19,17 @@ class SiteRecord(BaseModel):
     patients: list[int | None]  # by class; None where the site hides it
     tested_patients: list[int | None]  # by class, over all trials
     min_count: int = 1
+    # Of its own test results. "risks" are the metrics that rest on each patient's own risk.
+    withholds: Literal["nothing", "risks", "results"] = "nothing"
+    counted: bool = True  # whether its test rows, if it has any, are in the overall results
+
+
+class Disclosure(BaseModel):
+    """The limits that a run kept in training, and where its overall counts came from."""
+
+    min_rows: int
+    min_count: int
+    totals: bool  # whether Table 1 for all sites came from masked totals
 
 
 class SampleSize(BaseModel):
@@ -26,10 +37,16 @@ class SampleSize(BaseModel):
     events: dict[str, int | None]  # by training site, in a trial's training rows; None where the site hides it
     parameters: int | None  # that a regression on the columns would have. Images have none
     weights: dict[str, int]  # by arm, of networks
+    total: int | None = None  # over the sites, from a masked total where some hide theirs
+
+    @property
+    def exact(self) -> bool:
+        """Whether `known` is all the events, and not only those that sites show."""
+        return self.total is not None or None not in self.events.values()
 
     @property
     def known(self) -> int:
-        return sum(count or 0 for count in self.events.values())
+        return sum(count or 0 for count in self.events.values()) if self.total is None else self.total
 
     def per_parameter(self, events: int) -> str:
         """Rounded down, so that it never seems to reach a floor that it misses."""
@@ -47,3 +64,5 @@ class VariantRecord(BaseModel):
     approximate: bool = False  # the figures over all records that rest on scores
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
     selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
+    disclosure: Disclosure | None = None  # a run that was older than these rules has none
+    tested_patients: list[int] | None = None  # by class, behind the overall results, where a site hides its own

@@ -1,16 +1,22 @@
 """A variant's part of run.json, from what its sites have said."""
 
+from typing import Literal
+
 from fedstudy.evaluation.describe import Description
-from fedstudy.evaluation.small_counts import Count, all_hidden, hidden_parts
+from fedstudy.evaluation.small_counts import Count
+from fedstudy.evaluation.withholding import Withheld
 from fedstudy.experiment.notices import notices
-from fedstudy.experiment.record import SiteRecord, VariantRecord
+from fedstudy.experiment.record import Disclosure, SiteRecord, VariantRecord
 from fedstudy.experiment.sample_size import sample_size
 from fedstudy.experiment.survey import Survey
-from fedstudy.federation.limits import Limits
+
+_WITHHOLDS: tuple[Literal["nothing", "risks", "results"], ...] = ("nothing", "risks", "results")
 
 
 def variant_record(survey: Survey) -> VariantRecord:
-    training, fixed, tested = survey.training, survey.fixed, survey.tested
+    training, fixed, tested, counted = survey.training, survey.fixed, survey.tested, survey.counted
+    limits = survey.variant.privacy.limits.stricter(survey.limits)
+    hides = any(None in _tested_patients(survey.sites[site]) for site in tested)
     return VariantRecord(
         sites={
             name: SiteRecord(
@@ -21,6 +27,8 @@ def variant_record(survey: Survey) -> VariantRecord:
                 patients=site.patients,
                 tested_patients=_tested_patients(site),
                 min_count=site.min_count,
+                withholds=_WITHHOLDS[site.withheld if name in tested else Withheld.NOTHING],
+                counted=name in counted or name not in tested,
             )
             for name, site in survey.sites.items()
         },
@@ -31,9 +39,15 @@ def variant_record(survey: Survey) -> VariantRecord:
         trials=len(survey.repeats),
         size=sample_size(survey),
         notices=notices(survey),
+        disclosure=Disclosure(
+            min_rows=limits.min_rows,
+            min_count=limits.min_count,
+            totals=survey.overall is not None,
+        ),
+        tested_patients=survey.tested_patients(counted).by_class if hides else None,
     )
 
 
 def _tested_patients(site: Description) -> list[Count]:
-    counts = site.tested.by_class
-    return all_hidden(counts) if None in site.patients else hidden_parts(counts, Limits(min_count=site.min_count))
+    """Where the site shows its metrics, those give these back."""
+    return [None] * len(site.patients) if site.tested is None or site.covers_classes else [*site.tested.by_class]

@@ -24,16 +24,24 @@ FEW_EVENTS = "Cases are few"
 def sample_size(survey: Survey) -> SampleSize:
     schema = survey.variant.schema
     sites, events = {name: survey.sites[name] for name in survey.training}, {}
+    # The masked total is of every site, so it counts the events only if all train.
+    overall = survey.overall.trainable if survey.overall and len(sites) == len(survey.sites) else [None]
     # A site that hides one class's count hides them all. If every site does, the study's last class stands in.
-    totals = np.sum([[count or 0 for count in site.trainable] for site in sites.values()], axis=0)
+    counts = [site.trainable for site in sites.values()] if None in overall else [overall]
+    totals = np.sum([[count or 0 for count in each] for each in counts], axis=0)
     rarest = int(np.flatnonzero(totals == totals.min())[-1])
+    trained = {name: site.sizes[:, Part.TRAIN].mean() for name, site in sites.items()}
     for name, site in sites.items():
-        count, share = site.trainable[rarest], site.sizes[:, Part.TRAIN].mean() / site.trainable_size
-        events[name] = None if count is None else round(count * share)
+        count = site.trainable[rarest]
+        events[name] = None if count is None else round(count * trained[name] / site.trainable_size)
+    total = None
+    if None in events.values() and None not in overall:
+        total = round(totals[rarest] * sum(trained.values()) / totals.sum())
     terms = sum(max(len(column.levels) - 1, 1) for column in schema.columns.values())
     return SampleSize(
         rarest=schema.classes[rarest],
         events=events,
+        total=total,
         parameters=terms * (len(schema.classes) - 1) if schema.kind == "table" else None,
         weights={name: count for name, arm in survey.variant.arms.items() if (count := _weights(arm, survey))},
     )
@@ -58,7 +66,7 @@ def least_events(size: SampleSize) -> int:
 def few_events(survey: Survey) -> Iterator[str]:
     size = sample_size(survey)
     least = least_events(size)
-    floor = "at least " * (None in size.events.values())
+    floor = "at least " * (not size.exact)
     lead = f"{FEW_EVENTS}{', as far as the sites show them' * bool(floor)}: training has {floor}"
     events, advice = size.known, "Models are likely to overfit, and their risks to be too extreme."
     if survey.variant.evaluation.leave_one_site_out:
@@ -74,6 +82,7 @@ def few_events(survey: Survey) -> Iterator[str]:
         yield f"{shown}. {advice}"
     elif any(arm.method.is_solitary for arm in survey.variant.arms.values()):
         usual = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
-        if few := [site for site, count in size.events.items() if (count or 0) < least]:
-            would = "may" if floor else "would"
+        known = {site: survey.classes[site][survey.variant.schema.classes.index(size.rarest)] for site in size.events}
+        if few := [site for site, count in size.events.items() if (known[site] if count is None else count) < least]:
+            would = "may" if None in size.events.values() else "would"
             yield f"Alone, {listing(few)} {would} train on fewer than {usual}, so a local model there may overfit."

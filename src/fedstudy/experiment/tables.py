@@ -17,6 +17,7 @@ from fedstudy.evaluation.intervals import metric_interval
 from fedstudy.evaluation.metrics import METRICS, reason
 from fedstudy.evaluation.scoring import Scores
 from fedstudy.evaluation.spread import spread
+from fedstudy.evaluation.withholding import Withheld
 from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.outcome import Outcome
@@ -34,7 +35,12 @@ from fedstudy.study.study import MEAN
 
 Rows = Iterator[tuple[object, ...]]
 
-APPROXIMATE = "approximate: the sites merged their scores into groups of min_count patients"
+APPROXIMATE = "approximate: scores were merged into groups of min_count patients"
+WITHHELD = "withheld, since the site’s own results could give a patient away"
+RISKS_WITHHELD = "withheld, since it would show the risks of the few test patients of one class"
+NO_MEAN = "withheld, since a site withholds this metric"
+NO_RESULTS = "withheld, since the tested sites have too few patients even together"
+SMALL_SITES = "the small sites"
 
 
 def tables_of(
@@ -68,28 +74,53 @@ def tables_of(
 
 
 def _metrics(analysis: Analysis) -> Rows:
-    survey, variant, tested = analysis.survey, analysis.survey.variant, analysis.survey.tested
+    survey, variant = analysis.survey, analysis.survey.variant
     trials, unavailable = variant.evaluation.trials(), survey.unavailable
+    members = [*survey.showing, *[SMALL_SITES] * bool(survey.group)]
+    left_out = [site for site in survey.tested if site not in survey.counted]
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.sites):
         evidence = {metric: analysis.evidence(arm, site, metric) for metric in METRICS}
         values = {metric: analysis.estimate(found).values for metric, found in evidence.items()}
         lacks = unavailable.get(arm) or survey.lacks(variant.arms[arm], site)
+        reasons = {metric: lacks or _withheld(analysis, site, metric) for metric in METRICS}
         merged = site == ALL and survey.approximate
         for (at, trial), metric in product(enumerate(trials), METRICS):
             value, behind = values[metric][at], evidence[metric]
-            if lacks:
-                rows, note = 0, lacks
+            if reasons[metric]:
+                rows, note = 0, reasons[metric]
             elif site == MEAN:
-                gaps = [name for name, one in zip(tested, behind, strict=True) if np.isnan(one.values[at])]
+                gaps = [name for name, one in zip(members, behind, strict=True) if np.isnan(one.values[at])] + left_out
                 rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
-                note = "no site has a value" if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
+                none = "too few sites have a value" if survey.group else "no site has a value"
+                note = none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
             elif behind:
-                rows, note = behind[0].sizes[at], APPROXIMATE if merged and METRICS[metric].needs_scores else ""
+                rests_on_scores = METRICS[metric].needs_scores or METRICS[metric].needs_risks
+                rows, note = behind[0].sizes[at], APPROXIMATE if merged and rests_on_scores else ""
+                if site == ALL and left_out:
+                    note = "; ".join(filter(None, [note, f"without {listing(left_out)}"]))
                 if np.isnan(value):
                     note = reason(metric, outcome.scores[site].holds[at], variant.schema.classes)
             else:
                 rows, note = 0, "no test rows"
-            yield arm, site, *trial.draw, metric, value, int(rows), note
+            yield arm, site, *trial.draw, metric, value, round(rows), note
+
+
+def _withheld(analysis: Analysis, site: str, metric: str) -> str:
+    """Why real sites give no such figure, if so."""
+    survey = analysis.survey
+    if not survey.real:
+        return ""
+    if site in (MEAN, ALL):
+        if not survey.counted:
+            return NO_RESULTS
+        if site == MEAN or len(survey.counted) == 1:
+            alone = survey.sites[survey.counted[0]].withheld == Withheld.RISKS and METRICS[metric].needs_risks
+            return NO_MEAN if analysis.lacks_mean(metric) or (alone and len(survey.counted) == 1) else ""
+        return ""
+    withheld = survey.sites[site].withheld if survey.sites[site].has(Part.TEST) else Withheld.NOTHING
+    if withheld == Withheld.RISKS:
+        return RISKS_WITHHELD if METRICS[metric].needs_risks else ""
+    return WITHHELD if withheld else ""
 
 
 def _summary(analysis: Analysis) -> Rows:
@@ -142,7 +173,7 @@ def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
 
 def _spread(analysis: Analysis) -> Rows:
     for arm, metric in product(analysis.available, METRICS):
-        sites = [analysis.estimate(analysis.evidence(arm, site, metric)) for site in analysis.survey.tested]
+        sites = [analysis.estimate(analysis.evidence(arm, site, metric)) for site in analysis.survey.showing]
         if found := spread(sites, metric):
             yield arm, metric, *found
 
@@ -152,7 +183,9 @@ def _thresholds(analysis: Analysis) -> Rows:
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.survey.tested):
         if len(variant.schema.classes) == 2 and not analysis.survey.lacks(variant.arms[arm], site):
             each = zip(variant.evaluation.trials(), outcome.scores[site].thresholds, strict=True)
-            yield from ((arm, site, *trial.draw, round(threshold, 12)) for trial, threshold in each)
+            yield from (
+                (arm, site, *trial.draw, round(threshold, 12)) for trial, threshold in each if not np.isnan(threshold)
+            )
 
 
 def _training_rows(analysis: Analysis) -> Rows:
@@ -187,14 +220,9 @@ def _importance(analysis: Analysis) -> Rows:
 
 def _confusion(analysis: Analysis) -> Rows:
     classes = analysis.survey.variant.schema.classes
-    matrices = {
-        (arm, site, part): scores.confusion[:, part].mean(axis=0)
-        for (arm, site, scores), part in product(_scored(analysis), Part)
-    }
-    hidden = {(arm, part) for (arm, _, part), matrix in matrices.items() if np.isnan(matrix).any()}
-    for (arm, site, part), matrix in matrices.items():
-        # The total less the other sites would be the hidden one.
-        if matrix.any() and not np.isnan(matrix).any() and (site == ALL or (arm, part) not in hidden):
+    for (arm, site, scores), part in product(_scored(analysis), Part):
+        matrix = scores.confusion[:, part].mean(axis=0)
+        if matrix.any() and not np.isnan(matrix).any():
             cells = zip(product(classes, classes), matrix.ravel(), strict=True)
             yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
 

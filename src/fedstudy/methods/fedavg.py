@@ -10,9 +10,10 @@ from pydantic import Field
 from fedstudy.data.codes import code
 from fedstudy.data.records import Floats, Ints, Mask, Part
 from fedstudy.data.splits import Trial, share_of
-from fedstudy.evaluation.counts import FINE, Counts, shared_grid
+from fedstudy.evaluation.counts import FINE
+from fedstudy.evaluation.histograms import CountScores, counts_for_choice
 from fedstudy.evaluation.metrics import METRICS, ratio
-from fedstudy.evaluation.scoring import CountScores, added
+from fedstudy.evaluation.scoring import added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Array, Message, State, pick
@@ -264,6 +265,6 @@ def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[
     elif watched and watched != "loss":
         bins = FINE if METRICS[watched].needs_scores else 0
         task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
-        cells = run.federation.total(dict.fromkeys(run.sites, task))["cells"]
-        overall[f"validation/{watched}"] = METRICS[watched].compute(Counts(cells, classes, shared_grid(classes, bins)))
+        counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), classes, run.arm.rules)
+        overall[f"validation/{watched}"] = METRICS[watched].compute(counts)
     return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

@@ -65,6 +65,8 @@ def answer(view: View, site: str) -> Answer:
     if not view.tested or site not in (MEAN, *view.tested):
         where = "" if site == MEAN else " here"
         return Answer(site, "", f"No patient was tested{where}, so there is no result.", [], cautions)
+    if site == MEAN and not (view.showing or view.grouped):
+        return Answer(site, "", "The sites have too few test patients for any result to be shown.", [], [])
     if not view.pairs:
         return Answer(site, "", _only_arm(view, site), [], cautions)
     if view.is_contest:
@@ -82,7 +84,11 @@ def answer(view: View, site: str) -> Answer:
 
 def by_hospital(view: View) -> list[Answer]:
     untested = only_training(view)
-    return [answer(view, site) for site in view.record.sites if site not in untested]
+    return [answer(view, site) for site in view.record.sites if site not in (*untested, *withholding(view))]
+
+
+def withholding(view: View) -> list[str]:
+    return [site for site in view.tested if site not in view.showing]
 
 
 def only_training(view: View) -> list[str]:
@@ -244,12 +250,13 @@ def _overall_cautions(view: View) -> list[str]:
     cautions += _unlike(view)
     cautions += _gaps(view, MEAN)
     by_class = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
-    # A hidden count is one at least.
-    tested = [sum(1 if count is None else count for count in each) for each in by_class]
-    fewest = min(filter(None, tested))
+    # Where there is no total, a hidden count is one at least.
+    tested = view.record.tested_patients or [sum(1 if count is None else count for count in each) for each in by_class]
+    fewest = min(filter(None, tested), default=0)
     if fewest <= FEW_CASES and any(view.comparisons[MEAN, pair].verdict != "unclear" for pair in view.leading):
         rarest = tested.index(fewest)
         many = "Perhaps few patients" if None in by_class[rarest] else f"Only {counted(fewest, 'patient')}"
+        many = "Few patients" if view.record.tested_patients else many
         cautions.append(
             f'{many} of class "{view.classes[rarest]}" took part in testing. '
             "With so few, a verdict can be wrong more often than its p-value says."

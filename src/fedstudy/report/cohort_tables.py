@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from fedstudy.data.imaging.originals import REASONS
-from fedstudy.evaluation.describe import LEAST_FOR_QUARTILES, QUARTERS
+from fedstudy.evaluation.number_figures import LEAST_FOR_QUARTILES, QUARTERS
 from fedstudy.methods.method import ALL
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of, site_name

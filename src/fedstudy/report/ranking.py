@@ -13,7 +13,7 @@ _MOST_SITES = 3
 
 
 def ranking(view: View) -> Table:
-    sites = view.with_overall(MEAN) if len(view.tested) <= _MOST_SITES else [MEAN]
+    sites = view.with_overall(MEAN) if len(view.showing) <= _MOST_SITES else [MEAN]
     reference, rows = view.record.references[0], []
     for arm in view.ranked:
         cells = [estimate(view, arm, site, view.metric) for site in sites]

@@ -46,7 +46,7 @@ def every_metric(view: View) -> dict[str, list[Table]]:
 
 
 def _groups(view: View) -> list[str]:
-    return [MEAN, ALL, *view.reported] if len(view.tested) > 1 else view.reported
+    return [MEAN, ALL, *view.listed] if len(view.tested) > 1 else view.reported
 
 
 def estimate(view: View, arm: str, site: str, metric: str) -> Cell:

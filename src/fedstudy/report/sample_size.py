@@ -12,10 +12,10 @@ def events_table(view: View) -> Table:
     for site, events in (size.events | {ALL: size.known}).items():
         cells = [HIDDEN] * (1 + bool(size.parameters))
         if events is not None:
-            floor = "≥ " * (site == ALL and None in size.events.values())
+            floor = "≥ " * (site == ALL and not size.exact)
             texts = [f"{events:,}", *[size.per_parameter(events)] * bool(size.parameters)]
             cells = [Cell(floor + text) for text in texts]
-        unsure = events is None or (site == ALL and None in size.events.values())
+        unsure = events is None or (site == ALL and not size.exact)
         few = (
             Cell("perhaps too few" if unsure else "too few", style="strong")
             if (events or 0) < least_events(size)

@@ -62,7 +62,7 @@ class Subgroups:
         return [table for metric in _ALSO if metric != self.view.metric for table in self.tables(metric)]
 
     def by_site(self) -> dict[str, list[Table]]:
-        return {site: self.tables(self.view.metric, site) for site in self.view.tested}
+        return {site: self.tables(self.view.metric, site) for site in self.view.showing}
 
 
 def _cell(found: Found) -> Cell:

@@ -20,7 +20,11 @@ class Row(NamedTuple):
     style: str = ""
 
 
-HIDDEN = Cell("hidden", note="A site hides small counts, and any figure that would give one away.", style="quiet")
+HIDDEN = Cell(
+    "hidden",
+    note="A site hides small counts, and any figure that would give away one of its own or of another site.",
+    style="quiet",
+)
 
 
 def undefined(reason: str) -> Cell:

@@ -16,6 +16,7 @@ from fedstudy.experiment.results import COLUMNS, Results
 from fedstudy.experiment.run_record import RunRecord
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
+from fedstudy.report.words import capital
 from fedstudy.study.study import MEAN
 
 Kind = Literal["federated", "transfer", "pooled", "local", "majority"]
@@ -113,6 +114,30 @@ class View:
         return [name for name, site in self.record.sites.items() if site.test_set != "none"]
 
     @cached_property
+    def showing(self) -> list[str]:
+        """The tested sites that do not withhold their results."""
+        return [name for name in self.tested if self.record.sites[name].withholds != "results"]
+
+    @cached_property
+    def grouped(self) -> list[str]:
+        """The tested sites that count towards the overall results only together."""
+        return [name for name in self.tested if name not in self.showing and self.record.sites[name].counted]
+
+    @cached_property
+    def listed(self) -> list[str]:
+        """The sites that get a row in a table of results. A notice names those that withhold theirs."""
+        return [site for site in self.reported if site in self.showing or site not in self.tested]
+
+    @property
+    def weighting(self) -> str:
+        """How the sites count in their mean."""
+        if not self.grouped:
+            return "weighted by test size"
+        return (
+            "weighted by test size, with those that show no result weighted alike" if self.showing else "weighted alike"
+        )
+
+    @cached_property
     def training(self) -> list[str]:
         return [name for name, site in self.record.sites.items() if site.trains]
 
@@ -141,8 +166,8 @@ class View:
         return bool(self.settings["simulate"]) and not self.settings["simulate"]["by"]
 
     def with_overall(self, overall: str) -> list[str]:
-        """The tested sites, after MEAN or ALL unless that would repeat the only one."""
-        return [overall, *self.tested] if len(self.tested) > 1 else self.tested
+        """The sites with results, after MEAN or ALL unless that would repeat the only one."""
+        return [overall, *self.showing] if len(self.tested) > 1 else self.tested
 
     @cached_property
     def curated(self) -> Curated:
@@ -175,9 +200,12 @@ class View:
         if reasons := self._gaps.get((arm, site, metric)):
             when = "" if reasons.total() == trials else f" in {reasons.total()} of {trials} trials"
             such = ", or the like" if len(reasons) > 1 else ""
-            sentences.append(f"No value{when}: {reasons.most_common(1)[0][0]}{such}.")
+            reason = reasons.most_common(1)[0][0]
+            sentences.append(
+                f"{capital(reason)}." if reason.startswith("withheld") else f"No value{when}: {reason}{such}."
+            )
         if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean):
-            gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.tested}
+            gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
             always = listing([name for name, times in gaps.items() if times == trials])
             at_times = listing([name for name, times in gaps.items() if 0 < times < trials])
             if left_out := ", and ".join(filter(None, [always, at_times and f"in some trials {at_times}"])):

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.describe import Describe
+from fedstudy.evaluation.histograms import CountRanges, CountScores
 from fedstudy.evaluation.importance import CountSplits, WeighColumns
 from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.pictures.samples import DrawSamples
-from fedstudy.evaluation.scoring import CountScores, Score
+from fedstudy.evaluation.scoring import Score
 from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.small_sites import AddResults, CountTested
 from fedstudy.evaluation.subgroups import ScoreSubgroups
 from fedstudy.evaluation.threshold import ChooseThreshold
 from fedstudy.federation.task import Task
@@ -44,13 +47,19 @@ METHODS: dict[str, type[Method]] = {
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
 # Those that any arm can lead to.
 COMMON_TASKS: set[type[Task[Any]]] = {
+    CountCohort,
+    SumNumbers,
+    FindHidden,
     Describe,
+    CountTested,
     AskStanding,
     CountPatients,
     Summarise,
     CountClasses,
     Score,
     ScoreSubgroups,
+    AddResults,
+    CountRanges,
     CountScores,
     ChooseThreshold,
     DescribeSifting,

@@ -38,7 +38,7 @@ def roc_curves(view: View) -> Iterator[Picture]:
     caption = "Each curve is the mean over trials. The diagonal is chance."
     family = _Family("roc", "ROC curves", "roc", ("1 − specificity", "Sensitivity"), caption, _roc)
     yield from _pictures(view, family)
-    if len(view.classes) > 2 and len(view.tested) > 1:
+    if len(view.classes) > 2 and len(view.tested) > 1 and view.showing:
         caption = "Each curve is the mean over trials, and over the classes that the site is tested on."
         yield from _at_each_site(view, replace(family, caption=caption))
 
@@ -88,7 +88,7 @@ def _pictures(view: View, family: _Family) -> Iterator[Picture]:
         yield _picture(
             family, family.name, title, [(one, overall[overall["class"] == one]) for one in shown], arms, cut
         )
-    elif len(view.tested) < _PANELS_AT_A_GLANCE:
+    elif len(view.showing) < _PANELS_AT_A_GLANCE:
         yield _picture(family, family.name, family.title, _by_site(table, view.with_overall(ALL)), arms)
     else:
         yield _picture(family, family.name, family.title, _by_site(table, [ALL]), arms)
@@ -96,7 +96,7 @@ def _pictures(view: View, family: _Family) -> Iterator[Picture]:
 
 
 def _at_each_site(view: View, family: _Family) -> Iterator[Picture]:
-    (sites, cut), arms = canvas.first_panels(view.tested, "curves.csv"), list(view.arms.values())
+    (sites, cut), arms = canvas.first_panels(view.showing, "curves.csv"), list(view.arms.values())
     table, many = _rows(view, family), len(sites) >= _PANELS_AT_A_GLANCE
     parts = -(-len(arms) // _ARMS_IN_A_SMALL_PANEL) if many else 1
     for at, places in enumerate(np.array_split(range(len(arms)), parts) if len(table) else [], 1):

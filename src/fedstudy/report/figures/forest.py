@@ -23,17 +23,17 @@ class _Entry(NamedTuple):
 
 
 def forests(view: View) -> Iterator[Picture]:
-    if not view.pairs:
+    if not view.pairs or not (view.showing or view.grouped):
         return
     entries = [_entry(view, _pair_name(pair), MEAN, pair) for pair in view.pairs[:_MOST_ROWS]]
     cut = f" Only the first {_MOST_ROWS} pairs are drawn." if len(view.pairs) > _MOST_ROWS else ""
     yield _forest(view, {"": entries}, "differences", "Differences between arms, overall", cut)
 
-    if len(view.tested) > 1:
-        sites = view.tested[:_MOST_ROWS]
+    if len(view.tested) > 1 and view.showing:
+        sites = view.showing[:_MOST_ROWS]
         pairs = view.leading[: max(_MOST_ROWS // (len(sites) + 1), 1)]
         groups = {_pair_name(pair): [_entry(view, site, site, pair) for site in sites] for pair in pairs}
-        cut = f" Only the first {_MOST_ROWS} sites are drawn." if len(view.tested) > len(sites) else ""
+        cut = f" Only the first {_MOST_ROWS} sites are drawn." if len(view.showing) > len(sites) else ""
         cut += " The table below has every pair at every site."
         yield _forest(view, groups, "differences-by-site", "The leading differences, at each site", cut)
 

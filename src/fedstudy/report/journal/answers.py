@@ -62,7 +62,10 @@ class Facts(Methods):
     def by_site(self) -> str:
         if len(self.view.tested) < 2:
             return "Fewer than two sites were tested on, so differences between them were not measured."
-        return "Each site has its own results: see Results by site. spread.csv has their SD beyond chance."
+        if len(self.view.showing) < 2:
+            return "The sites were too small to show results of their own, so differences between them are not given."
+        each = "Each site" if self.view.showing == self.view.tested else "Each site that was large enough"
+        return f"{each} has its own results: see Results by site. spread.csv has their SD beyond chance."
 
     def updating(self) -> str:
         if self.view.settings["evaluation"]["final_fit"]:

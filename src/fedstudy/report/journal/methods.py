@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedstudy.evaluation.bootstrap import REPLICATES
 from fedstudy.problems import counted, listing
-from fedstudy.report import privacy
+from fedstudy.report import disclosure, privacy
 from fedstudy.report.cohort_tables import CohortTables
 from fedstudy.report.journal import recipe
 from fedstudy.report.thresholds import rule
@@ -135,7 +135,7 @@ class Methods:
 
     def events(self) -> str:
         size = self.view.record.size
-        floor = "at least" if None in size.events.values() else "about"
+        floor = "about" if size.exact else "at least"
         rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
         text = f"{rows} held {floor} {counted(size.known, 'record')} of the rarest class, “{size.rarest}”"
         if not size.parameters:
@@ -152,11 +152,24 @@ class Methods:
         return f"The study had {counted(len(self.view.arms), 'arm')}: {each}."
 
     def gaps(self) -> str:
-        return self._by_arm(recipe.gaps)
+        text = self._by_arm(recipe.gaps)
+        rounded = self._limited and any(arm.settings["preprocess"].get("impute") == "median" for arm in self._models)
+        return _joined(text, "A number’s median was a round number near it, and no patient’s own value." * rounded)
 
     def preprocessing(self) -> str:
         categories = any(column["levels"] for column in self.view.settings["data"]["columns"].values())
-        return self._by_arm(lambda arm: recipe.preprocessing(arm, categories))
+        text = self._by_arm(lambda arm: recipe.preprocessing(arm, categories))
+        rounded = self._limited and any(arm.settings["preprocess"].get("scale") == "minmax" for arm in self._models)
+        bounds = "Without a declared range, the bounds for that were round numbers near the ends of the training rows."
+        return _joined(text, bounds * rounded)
+
+    @property
+    def _models(self) -> list[Arm]:
+        return [arm for arm in self.view.arms.values() if arm.kind != "majority"]
+
+    @property
+    def _limited(self) -> bool:
+        return disclosure.training_limits(self.view) is not None
 
     def model(self) -> str:
         return self._by_arm(lambda arm: f"The model was {recipe.model(arm)}.")
@@ -172,7 +185,7 @@ class Methods:
 
     def _by_arm(self, say: Callable[[Arm], str]) -> str:
         """Each text once, with its arms unless all have it."""
-        arms, texts = [arm for arm in self.view.arms.values() if arm.kind != "majority"], dict[str, list[str]]()
+        arms, texts = self._models, dict[str, list[str]]()
         for arm in arms:
             texts.setdefault(say(arm), []).append(arm.name)
         return _joined(
@@ -195,10 +208,10 @@ class Methods:
     def privacy(self) -> str:
         on, texts = privacy.settings(self.view), []
         summing = [name for name, arm in self.view.arms.items() if arm.kind == "federated"]
-        if "secure_sum" in on and summing:
-            texts.append(
-                f"For {listing(summing, most=100)}, sums over training rows were masked by secure aggregation."
-            )
+        texts += [disclosure.in_training(self.view), disclosure.in_figures(self.view)]
+        if "secure_sum" in on and summing and len(self.view.training) > 1:
+            masked = "were masked by" if self.view.real or not self.view.record.disclosure else "were added as under"
+            texts.append(f"For {listing(summing, most=100)}, sums over training rows {masked} secure aggregation.")
             if privacy.with_site_intercepts(self.view) or privacy.changing_sites(self.view):
                 texts.append("Under this design, their totals can still reveal one site’s part.")
             if privacy.of_types(self.view, "incremental", "ensemble"):
@@ -214,7 +227,13 @@ class Methods:
         view = self.view
         if not view.tested:
             return ""
-        where = " at each site and as the sites’ mean, weighted by test size" * (len(view.tested) > 1)
+        each = "each site" if view.showing == view.tested else "each site that was large enough to show it,"
+        where = f" at {each} and" * bool(view.showing) + f" as the sites’ mean, {view.weighting}"
+        where *= len(view.tested) > 1
+        if left_out := [site for site in view.tested if not view.record.sites[site].counted]:
+            where += (
+                f". The test records of {listing(left_out, most=20)} were too few to be reported, and were left out"
+            )
         curves = "ROC, precision-recall and calibration curves" + " and net benefit" * (len(view.classes) == 2)
         return f"The primary metric was {metric_name(view.metric)} on test records{where}. We also report {curves}."
 
@@ -224,7 +243,9 @@ class Methods:
     def statistics(self) -> str:
         view, kinds = self.view, {site.test_set for site in self.view.record.sites.values()}
         ways = ["the corrected resampled t-test of Nadeau and Bengio"] * ("redrawn" in kinds)
-        ways += [f"{REPLICATES:,} bootstrap resamples of the test patients"] * ("fixed" in kinds)
+        drawn = "the test patients" + ", or of the sites that show no result," * bool(view.grouped and view.showing)
+        drawn = "the sites" if view.grouped and not view.showing else drawn
+        ways += [f"{REPLICATES:,} bootstrap resamples of {drawn}".rstrip(",")] * ("fixed" in kinds)
         if not ways:
             return ""
         if len(ways) > 1:

@@ -1,0 +1,147 @@
+"""The mean result of the sites that are too small to show their own, from masked totals.
+
+The sites of such a group count alike, and round their values. Weights of their own, or all the digits of a fraction,
+would show which of them had a case among its test rows.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+import numpy as np
+
+from fedstudy.data.codes import code
+from fedstudy.data.records import Floats, Mask
+from fedstudy.data.splits import Trial
+from fedstudy.evaluation.bootstrap import REPLICATES, in_secret_order
+from fedstudy.evaluation.describe import Tested, tested_at
+from fedstudy.evaluation.metrics import METRICS, NEEDS_RISKS, ratio
+from fedstudy.evaluation.scoring import Held, added, results_of
+from fedstudy.evaluation.small_counts import any_small
+from fedstudy.evaluation.withholding import require_masks, tested_by_class
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.wire import Array, Message, State, encode
+from fedstudy.seeds import generator
+
+DIGITS = 2  # that a site keeps of each value
+
+
+class _GroupTotal(Task[Sums]):
+    release: ClassVar[Release] = "sum"
+
+    trials: list[Trial]
+
+    @property
+    def unmasked(self) -> Release:
+        """It is about test rows, whatever the arm's training takes, and is masked only among three sites or more."""
+        return "summary"
+
+    def in_clear(self, site: Site) -> Sums:
+        require_masks(site)
+        return self.run(site)
+
+
+class CountTested(_GroupTotal):
+    before_run: ClassVar = True
+    exact: ClassVar = True
+    leaves: ClassVar = (
+        "at a site that withholds its results, its part of the number of patients of each class who are ever "
+        "tested, masked among three such sites or more"
+    )
+
+    def run(self, site: Site) -> Sums:
+        tested = tested_at(site, self.trials)
+        return Sums(arrays={"patients": np.array([tested.patients, *tested.by_class])})
+
+
+def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], limits: Limits) -> Tested | None:
+    """The test patients of these sites, unless they have too few of a class to be shown even together."""
+    total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})["patients"]
+    patients, *by_class = np.rint(total).astype(int).tolist()
+    return None if any_small(total[1:], limits) else Tested(patients, by_class)
+
+
+class _Results(Message):
+    values: Array  # [trial, metric]
+
+
+class AddResults(_GroupTotal):
+    """Is asked up to three times. Each reply is [trial, metric], or for the last [replicate, metric].
+
+    First `sites` says which values the site has. Then, given the `wanted` ones, `values` has those. Then, given their
+    `means` and `sites` too, `deviations` resamples the group's sites: each adds its distance from the mean times a
+    secret random number, which is the same for every arm.
+    """
+
+    leaves: ClassVar = (
+        "at a site that withholds its results, its part of the number of such sites that have each metric, of their "
+        "test patients of each class, of the sum of each metric to two decimals, and of 1,000 resamples of that "
+        "sum, masked among three such sites or more"
+    )
+
+    arm: str
+    predictors: list[Held]
+    wanted: Array | None = None
+    means: Array | None = None
+    sites: Array | None = None
+
+    def run(self, site: Site) -> Sums:
+        values = self._values(site)
+        if self.wanted is None:
+            return Sums(arrays={"sites": 1.0 * ~np.isnan(values), "classes": tested_by_class(site, self.trials)})
+        if self.means is None or self.sites is None:
+            return Sums(arrays={"values": np.nan_to_num(values) * self.wanted})
+        away = (np.nan_to_num(ratio(values - self.means, self.sites)) * self.wanted).sum(axis=0)
+        rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "of small sites")
+        return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(REPLICATES, 1)) * away)})
+
+    def _values(self, site: Site) -> Floats:
+        """Scoring images is slow, so it is done once for all three."""
+        first = AddResults(arm=self.arm, trials=self.trials, predictors=self.predictors)
+        name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
+        found = site.store.find(name, _Results)
+        if found is None:
+            found = _Results(values=results_of(site, self.arm, self.trials, self.predictors).round(DIGITS))
+            site.store.add(name, found)
+        return found.values
+
+
+class GroupScores(Message):
+    """One arm's test results at the sites that withhold their own."""
+
+    values: Array  # [trial, metric]: the mean over the sites with a value; NaN where those are too few
+    sites: Array  # [trial, metric]: how many they are, or 0 where they are too few
+    summed: State  # over trials: bootstrap deviations, if a test set is fixed
+
+    @classmethod
+    def empty(cls, trials: int) -> Self:
+        """Of a model that could not be scored there."""
+        return cls(values=np.full((trials, len(METRICS)), np.nan), sites=np.zeros((trials, len(METRICS))), summed={})
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        return cls(
+            values=np.concatenate([batch.values for batch in batches]),
+            sites=np.concatenate([batch.sites for batch in batches]),
+            summed=added(batch.summed for batch in batches),
+        )
+
+
+def group_scores(
+    federation: Federation, tasks: Mapping[str, AddResults], limits: Limits, bootstrap: bool
+) -> GroupScores:
+    def total(**fields: Floats | Mask) -> State:
+        return federation.total({site: task.model_copy(update=fields) for site, task in tasks.items()})
+
+    first = total()
+    rare = np.array([any_small(classes, limits) for classes in first["classes"]])
+    wanted = (first["sites"] >= LEAST_SITES) & ~(rare[:, None] & NEEDS_RISKS)
+    sites, summed = first["sites"] * wanted, State()
+    means = ratio(total(wanted=wanted)["values"], sites)
+    if bootstrap:
+        summed = total(wanted=wanted, means=np.nan_to_num(means), sites=sites)
+        summed["deviations_defined"] = np.broadcast_to(wanted.sum(axis=0), (REPLICATES, len(METRICS))).astype(float)
+    return GroupScores(values=means, sites=sites, summed=summed)
