@@ -11,7 +11,7 @@ import pytest
 import xgboost
 from consortium import Consortium
 from sklearn.metrics import roc_auc_score
-from studies import one, patients, rows, train, write_study
+from studies import NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.experiment.folder import read_record
@@ -79,7 +79,7 @@ def test_incremental_trees_are_those_of_one_booster_that_xgboost_keeps_training(
     # XGBoost differs in where it sends a gap that a tree never saw. So only the first site has gaps.
     table = patients(SIZES)
     table = table[(table["hospital"] == "north") | table.notna().all(axis=1)]
-    changes = {"methods": {"incremental": {}}, "privacy": {"min_count": 1, "min_rows": 1}}
+    changes = {"methods": {"incremental": {}}, "privacy": NO_RULES}
     sites = Consortium(study_of(tmp_path, table, model={"dropout": dropout}, **changes))
     predictor, run = sites.predictors("incremental")["shared"], sites.run("incremental")
     fitted = pick(predictor.preprocessing, 0)
@@ -125,6 +125,8 @@ def hard(request, tmp_path_factory):
         evaluation={"leave_one_site_out": True} if classes == TWO else {"test": 0.3, "repeats": 2, "final_fit": True},
         training={"balance": {"ratio": 2, "match": ["sex"]}, "class_weights": True},
         explain={"methods": ["importance"]},
+        # Leaving sites out shows each one's part, so under the rules they would train on other rows than the pool.
+        privacy=NO_RULES if classes == TWO else {},
     )
     return train(study), table
 

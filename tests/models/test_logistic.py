@@ -6,7 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from studies import COLUMNS, one, patients, rows, train, write_study
+from studies import COLUMNS, NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
 
@@ -49,6 +49,12 @@ def test_exact_pooled_and_local_equal_statsmodels_in_the_studys_units(tmp_path, 
     assert_equal(terms(results, "local", "south"), smf.logit(FORMULA, table.query("hospital == 'south'")).fit(disp=0))
     risks = fedstudy.load_model(results.folder / "models/main/exact").predict_proba(table)[:, 1]
     np.testing.assert_allclose(risks, reference.predict(table), atol=1e-6)
+
+
+def test_exact_equals_pooled_though_its_first_step_has_secret_weights(tmp_path):
+    results = fit(tmp_path, cohort())
+    for name in ("estimate", "std_error"):
+        np.testing.assert_allclose(terms(results)[name], terms(results, "pooled")[name], rtol=1e-8)
 
 
 def test_several_records_a_patient_give_cluster_robust_errors(tmp_path):
@@ -132,7 +138,7 @@ def test_collinear_constant_and_unseen_terms_are_named_and_the_others_stand(tmp_
     table = cohort().assign(months=lambda table: table["age"] * 12, one=1.0)
     columns = COLUMNS | {"months": {"type": "number"}, "one": {"type": "number"}}
     columns["stage"] = {"type": "category", "levels": ["I", "II", "III", "IV"]}
-    found = terms(fit(tmp_path, table, data={"columns": columns}))
+    found = terms(fit(tmp_path, table, data={"columns": columns}, privacy=NO_RULES))
     assert found.loc[found["estimate"].isna(), "note"].to_dict() == {
         "age": "collinear with months",
         "months": "collinear with age",
@@ -143,7 +149,7 @@ def test_collinear_constant_and_unseen_terms_are_named_and_the_others_stand(tmp_
 
 
 def test_an_unseen_reference_level_withholds_its_columns_odds_ratios(tmp_path):
-    found = terms(fit(tmp_path, cohort().query("stage != 'I'")))
+    found = terms(fit(tmp_path, cohort().query("stage != 'I'"), privacy=NO_RULES))
     assert found.index[found["estimate"].isna()].tolist() == ["intercept", "stage=II", "stage=III"]
 
 
@@ -166,7 +172,9 @@ def test_a_skewed_marker_is_not_taken_for_separation(tmp_path, seed, healthy_sit
     case = (rng.random(640) < 0.25) & fitted
     dose = np.where(case, rng.lognormal(4, 3, 640), rng.lognormal(1, 0.7, 640)).round(2)
     table = table.assign(case=case.astype(int), outcome=np.where(case, "yes", "no"), dose=dose)
-    found = terms(fit(tmp_path, table, {"site_intercepts": True}, methods={"exact": {}}))
+    # With an intercept of its own, a site that has a few cases would sit out.
+    privacy = NO_RULES if 0 < case[600:].sum() < 5 else {}
+    found = terms(fit(tmp_path, table, {"site_intercepts": True}, methods={"exact": {}}, privacy=privacy))
     with np.errstate(over="ignore"):
         assert_equal(found, smf.logit(f"{FORMULA} + C(hospital, Sum)", table[fitted]).fit(disp=0, maxiter=100))
     assert found.index[found["note"].str.startswith("separation", na=False)].tolist() == ["site=west"] * healthy_site
@@ -176,7 +184,7 @@ def test_l2_gives_no_number_to_what_the_rows_say_nothing_of(tmp_path):
     table = cohort().assign(dose=np.nan).query("stage != 'I'")
     table.loc[table["hospital"] == "west", "outcome"] = "no"
     table.loc[table["sex"] == "m", "outcome"] = "no"
-    results = fit(tmp_path, table, {"l2": 1}, methods={"exact": {}, "local": {}})
+    results = fit(tmp_path, table, {"l2": 1}, methods={"exact": {}, "local": {}}, privacy=NO_RULES)
     assert terms(results)["estimate"].dropna().index.tolist() == ["age", "sex=m"]
     assert terms(results).loc["dose", "note"] == "it does not vary in the training rows"
     assert terms(results, "local", "west")["estimate"].isna().all()
@@ -190,7 +198,7 @@ def test_a_collapsed_robust_error_is_withheld_and_the_others_stand(tmp_path, hol
     table.loc[held, "case"] = [1, 1, 1, 0] * holders
     table["outcome"] = np.where(table["case"], "yes", "no")
     columns = COLUMNS | {"stage": {"type": "category", "levels": ["I", "II", "III", "IV"]}}
-    found = terms(fit(tmp_path, table, data={"columns": columns}))
+    found = terms(fit(tmp_path, table, data={"columns": columns}, privacy=NO_RULES))
     reference = smf.logit(FORMULA, table).fit(disp=0, cov_type="cluster", cov_kwds={"groups": table["patient"]})
     assert found.loc["stage=IV", ["std_error", "low", "high", "p"]].isna().all()
     assert "too few patients" in found.loc["stage=IV", "note"]

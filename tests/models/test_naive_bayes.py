@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.preprocessing import MinMaxScaler
-from studies import COLUMNS, patients, train, write_study
+from studies import COLUMNS, NO_RULES, patients, train, write_study
 
 import fedstudy
 
@@ -16,6 +16,8 @@ def study(tmp_path, table, classes=("no", "yes"), **model):
         model={"type": "naive_bayes", "hidden": None} | model,
         methods={"exact": {}, "pooled": {}, "incremental": {"cycles": 3}},
         evaluation={"test": 0, "repeats": 1},
+        # scikit-learn scales by the extremes.
+        privacy={} if model.get("kind") == "gaussian" else NO_RULES,
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import statsmodels.formula.api as smf
 import xgboost
 from hospitals import Hospitals
-from studies import COLUMNS, patients, train, write_study
+from studies import COLUMNS, NO_RULES, patients, train, write_study
 
 import fedstudy
 from fedstudy.federation.coordinator import Coordinator
@@ -16,7 +16,6 @@ from fedstudy.methods.exact import SumRows
 from fedstudy.methods.trees import SumGradients
 from fedstudy.models import booster
 
-OFF = {"min_count": 1, "min_rows": 1}
 EVERY_ROW = {"repeats": 1, "test": 0}
 DEEP = {"type": "boosting", "hidden": None, "trees": 3, "depth": 6, "learning_rate": 0.3, "min_child_weight": 0}
 LOGISTIC = {"type": "logistic", "hidden": None}
@@ -71,7 +70,7 @@ def test_every_leaf_rests_on_five_patients_of_the_site_that_grew_it(tmp_path, cl
         model=DEEP,
         methods=methods,
         evaluation=EVERY_ROW,
-        privacy={} if guarded else OFF,
+        privacy={} if guarded else NO_RULES,
     )
     results, each = train(study), [[site] for site in SIZES]
     grown_by = {"exact": [list(SIZES)], "incremental": each, "dart": each}
@@ -103,7 +102,7 @@ def test_a_pruned_trees_new_leaf_takes_the_step_of_all_its_rows(tmp_path):
 
     share, cases = (table["outcome"] == "yes").mean(), (table["outcome"][old] == "yes").sum()
     step = (cases - share * old.sum()) / (old.sum() * share * (1 - share) + 1)
-    assert np.ptp(logits("off", OFF)) > 0.5
+    assert np.ptp(logits("off", NO_RULES)) > 0.5
     np.testing.assert_allclose(logits("on", {}), np.log(share / (1 - share)) + 0.3 * step, atol=1e-5)
 
 
@@ -156,7 +155,7 @@ def test_a_real_site_refuses_gradients_by_bin(tmp_path):
 def test_two_first_hessians_do_not_differ_by_the_one_patient_who_left(tmp_path, totals, guarded):
     table, changes = patients(gaps=0), {"methods": {"exact": {}}, "evaluation": EVERY_ROW}
     for name, own in (("before", table), ("after", table.drop(7))):
-        privacy = {} if guarded else OFF
+        privacy = {} if guarded else NO_RULES
         train(
             write_study(tmp_path / name, own, model=LOGISTIC, preprocess={"scale": "none"}, privacy=privacy, **changes)
         )

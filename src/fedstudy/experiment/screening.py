@@ -113,7 +113,8 @@ class _Screen:
         return f"{least} training patients, and {self.arm.rules.min_count} of each class that it holds"
 
     def problems(self) -> list[Problem]:
-        method, sites = self.arm.method, 1 + self.survey.variant.evaluation.leave_one_site_out
+        method = self.arm.method
+        sites = 1 + (self.survey.variant.evaluation.leave_one_site_out and not method.is_pooled)
         if isinstance(method, Transfer):
             able = [code(site) for site in self.survey.training if site not in self._short]
             if len(able) < sites or (method.source != LARGEST and code(method.source) not in able):
