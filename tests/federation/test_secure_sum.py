@@ -1,3 +1,4 @@
+import re
 from fractions import Fraction
 from typing import ClassVar
 
@@ -5,19 +6,18 @@ import numpy as np
 import pytest
 from consortium import Consortium, flat
 from hospitals import Hospitals
-from studies import every_method, patients, train, write_study
+from studies import NO_RULES, every_method, patients, train, write_study
 
+from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import Failure, RefusedError, SiteError
 from fedstudy.federation.fixed_point import FULL, from_limbs
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.secure_sum import Greet, Mask, Masked, Masker
+from fedstudy.federation.secure_sum import Greet, Greeting, Mask, Masked, Masker
 from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import as_array, decode, encode
 from fedstudy.hospital import peers
-from fedstudy.preprocess.pipeline import Summarise
+from fedstudy.preprocess.pipeline import CountPatients
 from fedstudy.problems import RunError, StudyError
-
-SECURE = {"privacy": {"secure_sum": True}}
 
 
 class Give(Task[Sums]):
@@ -45,17 +45,26 @@ class Party:
         if isinstance(request, Greet):
             return encode(self.masker.greet())
         try:
-            self.masker.admit(self.name, request, self.names)
+            self.masker.admit(self.name, request, self.names, 3)
             self.sent.append(self.masker.mask(self.name, request, {"x": self.values}, self.limbs))
         except RefusedError as error:
             return encode(Failure(code=error.code))
         return encode(self.sent[-1])
 
 
+class Wired(Coordinator):
+    def __init__(self, sites):
+        super().__init__(secure_sum=True)
+        self.sites = sites
+
+    def _exchange(self, requests):
+        return ((site, self.sites[site](encode(request))) for site, request in requests.items())
+
+
 def parties(values, limbs=4):
     names = [f"site{at}" for at in range(len(values))]
     each = {name: Party(name, own, names, limbs) for name, own in zip(names, values, strict=True)}
-    federation = InProcess(each, secure_sum=True)
+    federation = Wired(each)
     return list(each.values()), lambda: federation.total(dict.fromkeys(names, Give()))["x"]
 
 
@@ -65,6 +74,16 @@ def test_twenty_sites_with_values_from_a_millionth_to_a_million_give_the_exact_s
     values = rng.choice([-1, 1], (20, 3, 50)) * 10.0 ** (np.linspace(-6, 5.9, 50) + rng.uniform(0, 0.1, (20, 3, 50)))
     exact = np.array([float(sum(map(Fraction, column))) for column in values.reshape(20, -1).T]).reshape(3, 50)
     np.testing.assert_allclose(parties(values, limbs)[1](), exact, rtol=5e-16, atol=error)
+
+
+@pytest.mark.parametrize("limbs", [2, 4])
+def test_a_simulation_gets_the_very_same_total_without_masks(limbs):
+    values = np.random.default_rng(1).normal(size=(5, 2_000)) * 10.0 ** np.linspace(-12, 6, 2_000)
+    sites = {f"site{at}": lambda request, own=own: encode(Sums(arrays={"x": own})) for at, own in enumerate(values)}
+    task = type("Give", (Give,), {"limbs": limbs, "__module__": __name__})()
+    simulated = InProcess(sites, secure_sum=True).total(dict.fromkeys(sites, task))["x"]
+    np.testing.assert_array_equal(simulated, parties(values, limbs)[1]())
+    assert (simulated != values.sum(axis=0)).any()
 
 
 def test_counts_come_back_whole_and_a_lone_number_keeps_its_shape():
@@ -105,12 +124,16 @@ def test_a_site_that_restarts_aborts_the_attempt_and_the_next_has_new_masks():
 
 
 def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_unmasked(tmp_path):
-    sites = Consortium(write_study(tmp_path, **SECURE))
-    task = Summarise(arm="fedavg", trials=sites.trials, step=0, fitted={})
-    greetings = {name: site._masker.greet() for name, site in sites.sites.items()}
+    federation, survey = Hospitals(tmp_path).approve().federation()
+    task = CountPatients(arm="fedavg", trials=survey.variant.evaluation.trials())
+    greetings = dict(federation.replies(dict.fromkeys(survey.sites, Greet()), Greeting))
 
     def ask(request):
-        return getattr(decode(sites.wires["north"](encode(request)), [Failure, Masked]), "code", "masked")
+        try:
+            dict(federation.replies({"north": request}, Masked))
+        except SiteError as error:
+            return error.code
+        return "masked"
 
     def masked(attempt, **others):
         return Mask(task=as_array(task), attempt=attempt, peers={"north": greetings["north"], **others})
@@ -121,44 +144,67 @@ def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_un
     assert list(map(ask, unsafe)) == ["unmasked"] * 4
 
 
-def test_every_method_gives_the_same_model_masked_and_no_sum_crosses_in_clear(tmp_path):
-    study = write_study(tmp_path, methods=every_method(), evaluation={"repeats": 1})
-    plain, secure, kinds = Consortium(study, work="plain"), Consortium(study, privacy=SECURE["privacy"]), set()
-    secure.tap(
-        lambda site, request, reply: kinds.update(kind for kind in (b"Sums", b"Masked") if b'"%s"' % kind in reply)
-    )
+def test_every_method_gives_the_same_model_with_masks_off(tmp_path):
+    study = write_study(tmp_path, methods=every_method(), evaluation={"repeats": 1}, privacy=NO_RULES)
+    plain, secure = Consortium(study, work="plain", privacy__secure_sum=False), Consortium(study)
     for arm in plain.variant.arms:
         for site, predictor in plain.predictors(arm).items():
             masked = secure.predictors(arm)[site]
             np.testing.assert_allclose(flat(masked.preprocessing), flat(predictor.preprocessing), rtol=1e-9, atol=1e-12)
             np.testing.assert_allclose(flat(masked.weights), flat(predictor.weights), rtol=1e-6, atol=1e-9)
-    assert kinds == {b"Masked"}
+
+
+def sums_heard(sites):
+    """The kinds of reply that hold sums for training, over a whole run."""
+    kinds = set()
+
+    def listen(site, request, reply):
+        if not re.search(b'"kind": "(CountScores|WeighColumns)"', request):
+            kinds.update(kind for kind in (b"Sums", b"Masked") if b'"%s"' % kind in reply)
+
+    sites.listen = listen
+    sites.approve().run()
+    return kinds
+
+
+def test_with_nothing_set_no_method_sends_a_sum_in_clear(tmp_path):
+    assert sums_heard(Hospitals(tmp_path, methods=every_method(), evaluation={"repeats": 2})) == {b"Masked"}
 
 
 def test_two_test_sites_are_scored_though_their_histograms_cannot_be_masked(tmp_path):
     evaluation = {"test": 0, "test_sites": ["d", "e"], "repeats": 1}
     changes = {"methods": {"fedavg": {}}, "evaluation": evaluation, "explain": {"methods": ["importance"]}}
     study = write_study(tmp_path, patients(dict.fromkeys("abcde", 40)), **changes)
-    plain, secure = train(study), train(study, tmp_path / "secure", SECURE)
+    plain, secure = train(study, changes={"privacy.secure_sum": False}), train(study, tmp_path / "secure")
     for table in ("metrics", "importance"):
         np.testing.assert_allclose(getattr(secure, table)["value"], getattr(plain, table)["value"], atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    "changes",
     [
-        ({"evaluation.test_sites": ["west"]}, "privacy.secure_sum: .* at least 3 sites, and 2 would train"),
-        ({"evaluation.leave_one_site_out": True}, "2 would train while one is left out"),
-        ({"methods.fedavg.participation": 0.67}, "participation: .* 2 would train in a round"),
+        {"evaluation": {"repeats": 2, "test_sites": ["west"]}},
+        {"evaluation": {"repeats": 1, "leave_one_site_out": True}},
+        {"methods": {"fedavg": {"participation": 0.67}}},
     ],
+    ids=["two sites", "one left out", "two drawn"],
 )
-def test_fewer_than_three_sites_in_a_sum_are_refused_before_training(tmp_path, changes, message):
-    with pytest.raises(StudyError, match=message):
-        train(write_study(tmp_path, **SECURE), changes=changes)
+def test_two_sites_mask_their_sums_unless_a_policy_wants_three(tmp_path, changes):
+    changes = {"methods": {"fedavg": {}}} | changes
+    assert sums_heard(Hospitals(tmp_path / "usual", **changes)) == {b"Masked"}
+    with pytest.raises(StudyError, match="under fedavg this site's sums would not be masked among 3 sites"):
+        Hospitals(tmp_path / "strict", policy="require_secure_sum = true", **changes).approve()
+
+
+def test_a_study_may_switch_masks_off_only_where_the_policy_says_so(tmp_path):
+    changes = {"methods": {"fedavg": {}}, "privacy": {"secure_sum": False}}
+    with pytest.raises(StudyError, match=r"privacy\.secure_sum is false"):
+        Hospitals(tmp_path / "usual", **changes).approve()
+    assert sums_heard(Hospitals(tmp_path / "lax", policy="require_secure_sum = false", **changes)) == {b"Sums"}
 
 
 def test_a_peers_key_is_pinned_until_the_site_forgets_it(tmp_path):
-    sites = Hospitals(tmp_path, methods={"majority": {}}, **SECURE).approve()
+    sites = Hospitals(tmp_path, methods={"majority": {}}).approve()
     sites.run(out="first")
     north, south = sites.kits["north"], sites.kits["south"]
     assert peers.fingerprint(peers.pinned(north)["south"]) == peers.own_fingerprint(south)

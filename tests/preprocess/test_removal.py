@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from studies import one, patients, rows, train, write_study
+from studies import NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.experiment.folder import read_record
@@ -24,7 +24,10 @@ def test_outliers_leave_the_training_rows_only(tmp_path):
         methods={"exact": {"preprocess": {"outliers": ["zscore"]}}, "whole": {"type": "exact"}},
         evaluation={"repeats": 1, "test": 0, "test_sites": ["west"]},
     )
-    results = train(study)
+    counts = rows(train(study, tmp_path / "ruled").training_rows, site="all", step="outliers")
+    # Four others go with each site's one outlier, or two arms' sums would differ by that patient.
+    assert (counts["before"].sum(), counts["after"].sum()) == (500, 490)
+    results = train(study, changes={"privacy": NO_RULES})
     for arm, used in (("exact", table[:500].query("age < 600")), ("whole", table[:500])):
         reference = sm.Logit(used["outcome"] == "yes", sm.add_constant(used["age"])).fit(disp=False)
         np.testing.assert_allclose(rows(results.coefficients, method=arm)["estimate"], reference.params, atol=1e-6)

@@ -4,8 +4,10 @@ import hmac
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedstudy.data.codes import code
 from fedstudy.data.duplicates import repeated_rows
@@ -24,6 +26,7 @@ class Cohort:
     records: Records
     excluded: Exclusions
     salt: str = ""
+    origins: NDArray[Any] | None = None  # [record]: its patient's id as written, or else its row in the file
 
     @property
     def trains(self) -> bool:
@@ -74,10 +77,11 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         images=kept.images,
     )
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
+    origins = kept.lines if kept.ids is None else kept.ids
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
-        records, excluded["duplicate"] = records.take(~repeated), int(repeated.sum())
-    return Cohort(records, excluded)
+        records, origins, excluded["duplicate"] = records.take(~repeated), origins[~repeated], int(repeated.sum())
+    return Cohort(records, excluded, origins=origins)
 
 
 def ranks(spellings: list[str]) -> Ints:

@@ -110,7 +110,8 @@ class _Screen:
     @property
     def _needs(self) -> str:
         least = self._pipeline.least_at_a_site
-        return f"{least} training patients, and {self.arm.rules.min_count} of each class that it holds"
+        count = self.arm.rules.min_count
+        return f"{least} training patients, {count} of each class that it holds, and {count} set aside if any are"
 
     def problems(self) -> list[Problem]:
         method = self.arm.method
@@ -121,7 +122,7 @@ class _Screen:
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
-        return list(_shortfalls(self._pipeline, self._counts, self.arm.name, sites))[:1]
+        return list(_shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites))[:1]
 
     def remarks(self) -> Iterator[str]:
         screening, rules = self._pipeline.screening, self.arm.rules

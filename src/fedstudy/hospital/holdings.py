@@ -15,7 +15,8 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Masker
 from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.store import Store
-from fedstudy.problems import Problem, StudyError
+from fedstudy.hospital.cohorts import distinct
+from fedstudy.problems import Problem, StudyError, counted
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Study, Variant
 
@@ -32,12 +33,21 @@ class Holdings:
 def read_holdings(
     schema: Schema, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
 ) -> Holdings:
-    """Decoded images stay in the kit, with all else that is private."""
+    """When `answering`, the kit remembers the cohort. Decoded images stay there, with all else that is private."""
     if source.path is None:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
     renderings = {one for variant in study.variants if variant.schema.kind == schema.kind for one in variant.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
-    cohort = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
+    admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
+    cohort = distinct(kit, admitted, schema, Path(source.path), limits.min_count, remember=answering)
+    if held := len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0]):
+        near = f"under {limits.min_count} patients from a cohort that this site has answered on"
+        if not len(cohort.records):
+            cause = f"These patients differ by {near}, and are too few to hide that."
+            raise StudyError(
+                Problem(source.path, cause, "Wait for more patients, or ask to be taken out of the study.")
+            )
+        remarks = [*remarks, f"Held back, since the data differs by {near}: {counted(held, 'patient')}."]
     return Holdings(cohort, opt_outs, [*remarks, *named_copies({"": cohort.records})])
 
 

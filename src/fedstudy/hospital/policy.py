@@ -1,47 +1,58 @@
 """KIT/policy.toml: what a site allows, whatever it has approved. It is read again for every request."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedstudy.federation.failure import RefusedError
-from fedstudy.federation.limits import Limits
+from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
+from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.settings import Settings
 from fedstudy.study.document import read_toml
 from fedstudy.study.findings import Findings
-from fedstudy.study.study import Study
+from fedstudy.study.study import Study, Variant
 
 FILE = "policy.toml"
 
 _COMMENTS = {
-    "min_rows": "No update, sum or metric from fewer patients.",
-    "min_count": "Smaller counts in tables about patients are hidden.",
+    "min_rows": "No figure, model or update of this site's own from fewer patients.",
+    "min_count": "Smaller counts are hidden, rarer values are merged, and two cohorts differ by so many patients.",
     "allow_models": "Whether a model trained here may leave, as transfer and incremental need.",
-    "require_secure_sum": "Whether sums leave only masked.",
+    "require_secure_sum": "With true, sums leave only masked among three sites. With false, masks may be switched off.",
     "max_trials": "Many sums over overlapping splits can be solved for single patients.",
     "max_epsilon": "A number requires differential privacy, and caps the total that all studies spend.",
 }
+# Version 0.1.0 wrote this comment, which now names the wrong default.
+_ONCE_OFFERED = b"\n# Whether sums leave only masked.\n# require_secure_sum = false\n"
 
 
 class Policy(Settings):
-    min_rows: Annotated[int, Field(ge=1)] = 10
-    min_count: Annotated[int, Field(ge=1)] = 5
+    min_rows: Annotated[int, Field(ge=1)] = MIN_ROWS
+    min_count: Annotated[int, Field(ge=1)] = MIN_COUNT
     allow_models: bool = True
-    require_secure_sum: bool = False
+    require_secure_sum: bool | Literal["when-possible"] = "when-possible"
     max_trials: Annotated[int, Field(ge=1)] = 100
     max_epsilon: Annotated[float, Field(ge=0)] | None = None
+
+    @field_validator("require_secure_sum", mode="before")
+    @classmethod
+    def _one_of_three(cls, given: object) -> object:
+        if isinstance(given, bool) or given == "when-possible":
+            return given
+        raise ValueError('This is none of its three values. Write true, false or "when-possible".')
 
     @property
     def limits(self) -> Limits:
         return Limits(self.min_rows, self.min_count)
 
     def lines(self) -> dict[str, str]:
-        return {key: f"{key} = {str(False if value is None else value).lower()}" for key, value in self}
+        return {key: f"{key} = {json.dumps(False if value is None else value)}" for key, value in self}
 
     def conflicts(self, study: Study, site: str) -> Iterator[RefusedError]:
         """Those that need no data."""
@@ -52,10 +63,10 @@ class Policy(Settings):
             arms = listing(list(dict.fromkeys(passing)))
             yield RefusedError("allow_models", f"allow_models is false, and a model would leave under {arms}.")
         if self.require_secure_sum and not all(variant.privacy.secure_sum for variant in variants):
-            yield RefusedError("require_secure_sum", "require_secure_sum is true, and privacy.secure_sum is not.")
-        elif self.require_secure_sum and any(arm.model.sums_by_site and arm.method.takes_totals for arm in trained):
-            cause = "require_secure_sum is true, and with site_intercepts a total shows this site's own sums."
-            yield RefusedError("require_secure_sum", cause)
+            yield RefusedError("require_secure_sum", "require_secure_sum is set, and privacy.secure_sum is false.")
+        elif self.require_secure_sum is True and (shown := _seen_alone(variants, site)):
+            cause = f"require_secure_sum is true, and under {listing(shown)} this site's sums would not be masked"
+            yield RefusedError("require_secure_sum", f"{cause} among {LEAST_SITES} sites.")
         # Variants that cut the same patients in the same way share their trials.
         cuts = {
             (variant.origin.seed, variant.schema.digest(), variant.evaluation.cuts): len(variant.evaluation.trials())
@@ -67,6 +78,19 @@ class Policy(Settings):
             )
         if self.max_epsilon is not None and not all(variant.privacy.dp for variant in variants):
             yield RefusedError("max_epsilon", "max_epsilon requires differential privacy, and privacy.dp is not set.")
+
+
+def _seen_alone(variants: list[Variant], site: str) -> list[str]:
+    """The arms in whose totals a site has fewer than two others to hide among, or a row of its own."""
+    names = (
+        arm.name
+        for variant in variants
+        for arm in variant.every_arm.values()
+        if arm.takes_totals and site in variant.training_sites
+        if arm.model.sums_by_site
+        or arm.method.fewest_sites(len(variant.training_sites) - variant.evaluation.leave_one_site_out) < LEAST_SITES
+    )
+    return list(dict.fromkeys(names))
 
 
 def read_policy(kit: Path) -> Policy:
@@ -81,8 +105,10 @@ def read_policy(kit: Path) -> Policy:
 
 def offer_policy(kit: Path) -> None:
     """Writes the defaults as comments, for the site's staff to find and change."""
-    if not (kit / FILE).exists():
+    path = kit / FILE
+    offered = {key: f"\n# {_COMMENTS[key]}\n# {line}\n" for key, line in Policy().lines().items()}
+    if not path.exists():
         head = "# This site's limits, at their defaults. Remove a # to change one. A change holds at once.\n"
-        write_whole(
-            kit / FILE, head + "".join(f"\n# {_COMMENTS[key]}\n# {line}\n" for key, line in Policy().lines().items())
-        )
+        write_whole(path, head + "".join(offered.values()))
+    elif _ONCE_OFFERED in (content := path.read_bytes()):
+        write_whole(path, content.replace(_ONCE_OFFERED, offered["require_secure_sum"].encode()))

@@ -156,7 +156,7 @@ class Pipeline:
         return state["typical"]
 
     def sifting(self, site: Site) -> Sifting:
-        rules, plain = self.rules, Sifting(site, self.settings.outliers, self.balance)
+        rules, plain = self.rules, Sifting(site, self.settings.outliers, self.balance, self.rules.min_count)
         if not (self.screened and (rules.apart or rules.sampled)):
             return plain
         return replace(plain, min_count=rules.min_count, min_rows=self.least_at_a_site, sits_out=rules.apart)

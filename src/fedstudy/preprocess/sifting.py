@@ -19,6 +19,8 @@ class Sifting:
     site: Site
     outliers: list[Detector]
     balance: Balance | None
+    # Sums with and without some rows differ by them, so none are left out as outliers, or this many patients.
+    fewest_outliers: int = 1
     # Where its part can be seen by itself, the site recodes the values that under min_count of its patients have.
     min_count: int = 1
     min_rows: int = 0
@@ -46,7 +48,10 @@ class Sifting:
             for trial, stage, rows in self._stages(trials):
                 if len(rows) or stage == "curated":
                     found[trial] &= is_crowd(rows, len(self.site.schema.classes), self.min_rows, self.min_count)
-            known |= found
+            for trial in trials:
+                # The rest of the cohort can be seen too, as its sums less these.
+                rest = self._people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
+                known[trial] = found[trial] and not 0 < rest < self.min_count
         return [known[trial] for trial in trials]
 
     def rare(self, trials: Sequence[Trial]) -> set[int]:
@@ -73,8 +78,16 @@ class Sifting:
         return known[trial, stage]
 
     @property
+    def _people(self) -> int:
+        return int(self.site.cohort.records.by_patient()[0].size)
+
+    @property
+    def _outlying(self) -> tuple[Hashable, ...]:
+        return (*self.outliers, self.fewest_outliers) if self.outliers else ()
+
+    @property
     def _key(self) -> tuple[Hashable, ...]:
-        return tuple(self.outliers), self.balance and self.balance.digest(), self.min_count
+        return self._outlying, self.balance and self.balance.digest(), self.min_count
 
     def _guarded(self, rows: Rows, trial: Trial, stage: str, crowd: bool) -> Rows:
         if not crowd:
@@ -92,21 +105,23 @@ class Sifting:
         return (rows.take(~self._left_out(rows, trial)) for rows, trial in zip(each, trials, strict=True))
 
     def _left_out(self, rows: Rows, trial: Trial) -> Mask:
-        known: dict[Trial, Mask] = self.site.remember("outliers", tuple(self.outliers), dict)
+        known: dict[Trial, Mask] = self.site.remember("outliers", self._outlying, dict)
         split = trial._replace(seed=0)
         if split not in known:
             known[split] = np.zeros(len(rows), dtype=bool)
-            for _, own in _by_site(rows):
-                flagged = outlying(self.site.schema, rows.features[own], self.outliers)
+            for place, own in _by_site(rows):
+                flagged, patients = outlying(self.site.schema, rows.features[own], self.outliers), rows.patients[own]
+                if 0 < (found := len(np.unique(patients[flagged]))) < self.fewest_outliers:
+                    rng = generator(self.site.seed_of(place), split.draw, "with outliers", place)
+                    others = rng.permutation(np.setdiff1d(patients, patients[flagged]))
+                    flagged |= np.isin(patients, others[: self.fewest_outliers - found])
                 # Where every row is unusual in some column, none is.
                 known[split][own] = flagged & ~flagged.all()
         return known[split]
 
     def _balanced(self, trials: Sequence[Trial]) -> list[tuple[Rows, Ints]]:
         # Every pass of a fit asks again. Only the latest batch of trials is kept.
-        known: dict[Trial, tuple[Rows, Ints]] = self.site.remember(
-            "balanced", (tuple(self.outliers), self.balance), dict
-        )
+        known: dict[Trial, tuple[Rows, Ints]] = self.site.remember("balanced", (self._outlying, self.balance), dict)
         if any(trial not in known for trial in trials):
             known.clear()
             known.update((trial, self._balance(trial)) for trial in trials)

@@ -1,0 +1,103 @@
+"""A site never answers on two cohorts that differ by a few patients."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hospitals import Hospitals
+from studies import COLUMNS, patients
+
+from fedstudy.data.source import Source
+from fedstudy.federation.limits import Limits
+from fedstudy.hospital.disclosure import disclosure
+from fedstudy.hospital.holdings import read_holdings
+from fedstudy.problems import StudyError
+from fedstudy.study.load import load_study
+
+
+class Registry:
+    """One site's file, in which `dose` tells the patients apart."""
+
+    def __init__(self, folder, ids=True, size=60):
+        self.table = patients({"north": 200}, gaps=0).assign(dose=np.arange(200.0))
+        self.sites = Hospitals(folder, self.table[:size], data={"patient": "patient" if ids else None})
+
+    def answered(self, table, answering=True, **changes):
+        path, study = self.sites.folder / "north.csv", load_study(self.sites.study, changes)
+        table.to_csv(path, index=False)
+        schema, kit = study.variants[0].schema, self.sites.kits["north"]
+        held = read_holdings(schema, Source(path=str(path)), study, kit, Limits(10, 5), answering)
+        return frozenset(held.cohort.records.features[:, list(schema.columns).index("dose")].astype(int).tolist())
+
+
+@pytest.fixture(params=[True, False], ids=["ids", "no ids"])
+def registry(request, tmp_path):
+    return Registry(tmp_path, request.param)
+
+
+def test_one_who_leaves_takes_four_others_and_always_the_same(registry):
+    everyone = registry.answered(registry.table[:60])
+    rest = registry.answered(registry.table[1:60])
+    assert len(everyone) == 60 and len(rest) == 55 and rest < everyone and 0 not in rest
+    assert registry.answered(registry.table[1:60].sample(frac=1, random_state=0)) == rest
+    assert registry.answered(registry.table[:60]) == everyone
+
+
+def test_the_others_are_drawn_in_secret(tmp_path):
+    kits = [Registry(tmp_path / name) for name in "ab"]
+    assert len({(one.answered(one.table[:60]), one.answered(one.table[1:60])) for one in kits}) == 2
+
+
+def test_newcomers_wait_until_there_are_five(registry):
+    assert [len(registry.answered(registry.table[:size])) for size in (60, 61, 64, 65, 66)] == [60, 60, 60, 65, 65]
+
+
+@pytest.mark.parametrize("how", ["corrected", "out of range"])
+def test_a_value_that_changes_counts_as_its_patient(registry, how):
+    table = registry.table[:60].copy()
+    table.loc[7, "age"] = 104
+    registry.answered(table)
+    if how == "corrected":
+        after = registry.answered(table.replace({"age": {104: 40}}))
+    else:
+        after = registry.answered(table, **{"data.columns.age.range": [0, 100]})
+    assert len(after) == 55 and 7 not in after
+
+
+def test_a_study_of_other_columns_is_held_to_the_same_patients(registry):
+    table = registry.table[:60].copy()
+    table.loc[7, "sex"] = None
+    registry.answered(table)
+    columns = {name: column for name, column in COLUMNS.items() if name != "stage"}
+    after = registry.answered(table, **{"data.columns": columns, "data.max_missing": 0})
+    assert len(after) == 55 and 7 not in after
+
+
+def test_any_history_of_small_changes_keeps_every_pair_apart_and_loses_few(registry):
+    rng, present, cohorts = np.random.default_rng(0), set(range(100)), []
+    for step in range(25):
+        present = present - {rng.choice(sorted(present))} if rng.random() < 0.6 else present | {100 + step}
+        cohorts.append(registry.answered(registry.table.iloc[sorted(present)]))
+        assert cohorts[-1] <= present and len(present - cohorts[-1]) <= 25
+    assert all(one == other or len(one ^ other) >= 5 for one, other in combinations(cohorts, 2))
+
+
+def test_only_a_cohort_that_was_answered_on_is_remembered(registry):
+    registry.answered(registry.table[:60], answering=False)
+    assert len(registry.answered(registry.table[1:60])) == 59
+
+
+def test_the_kit_holds_no_id_and_the_approval_says_who_is_held_back(tmp_path):
+    registry = Registry(tmp_path)
+    registry.answered(registry.table[:60])
+    registry.answered(registry.table[1:60], answering=False)
+    assert "has answered on: 4 patients." in str(disclosure(registry.sites.review("north")))
+    stored = b"".join(path.read_bytes() for path in (registry.sites.kits["north"] / "cohorts").iterdir())
+    assert len(stored) > 2 * 60 * 8 and b"P000" not in stored
+
+
+def test_a_site_too_small_to_hide_a_change_says_so(tmp_path):
+    registry = Registry(tmp_path, size=3)
+    registry.answered(registry.table[:3])
+    with pytest.raises(StudyError, match="too few to hide that"):
+        registry.answered(registry.table[:2])
