@@ -125,12 +125,14 @@ def plain_loop(given, line):
     optimiser = torch.optim.Adam(network.parameters(), 0.001)
     line.send(time.perf_counter() - began)
     while line.recv():
-        began = time.perf_counter()
+        began, total = time.perf_counter(), 0.0
         for images, labels in map(unpack, loader):
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(network(images), labels).backward()
+            loss = torch.nn.functional.cross_entropy(network(images), labels)
+            loss.backward()
             optimiser.step()
-        line.send(time.perf_counter() - began)
+            total += loss.item() * len(labels)
+        line.send((time.perf_counter() - began, total / len(data)))
 
 
 def compare(given, folder):
@@ -145,18 +147,24 @@ def compare(given, folder):
     )
     print(f"Imports and reading: plain {setting_up:.1f} s, fedstudy {time.perf_counter() - began:.1f} s")
     seconds, clock = {"plain": [], "fedstudy": []}, [time.perf_counter()]
+    losses = {"plain": []}
 
     def after_each_round(variant, arm, done):
         if 0 < done < 1:
             seconds["fedstudy"].append(time.perf_counter() - clock[0])
             line.send(True)
-            seconds["plain"].append(line.recv())
+            taken, loss = line.recv()
+            seconds["plain"].append(taken)
+            losses["plain"].append(loss)
         clock[0] = time.perf_counter()
 
     run_plan(plan, folder / "out", after_each_round)
     line.send(False)
     process.join()
+    history = pd.read_csv(folder / "out" / "history.csv")
+    losses["fedstudy"] = history.query("part == 'train' and metric == 'loss'")["value"].tolist()
     for name, each in seconds.items():
+        print(f"{name}'s training loss went from {losses[name][0]:.3f} to {losses[name][-1]:.3f}")
         print(f"{name}: {statistics.median(each):.1f} s an epoch ({', '.join(f'{one:.1f}' for one in each)})")
     print(f"{statistics.median(seconds['plain']) / statistics.median(seconds['fedstudy']):.2f} times faster")
 

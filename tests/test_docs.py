@@ -1,4 +1,4 @@
-"""The documented commands run, and the references name every key."""
+"""The documented commands and settings do what their pages say, and the references give every key and its default."""
 
 import re
 import shlex
@@ -6,21 +6,28 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import chdir, suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
-from images import scan_study, tile_study
-from private import private_study
-from studies import fedstudy, rows, train, write_study
+from images import TINY, scan_study, tile_study
+from private import accountant, private_study
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from studies import fedstudy, one, patients, rows, train, write_study
 
 import fedstudy as package
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source, SourceColumn
+from fedstudy.draft.generated import write_phantoms, write_tiles
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.settings import Evaluation, Explain
-from fedstudy.experiment.results import COLUMNS
+from fedstudy.experiment.results import COLUMNS, read_results
+from fedstudy.hospital.policy import Policy
 from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.augment import Augment
@@ -28,9 +35,15 @@ from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.findings import keys_of
+from fedstudy.study.privacy import Privacy
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ADMISSIONS = pd.read_csv(ROOT / "examples" / "data" / "admissions.csv")
+KINDS = [
+    *(Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Balance, Augment, Evaluation, Explain),
+    *(Privacy, *MODELS.values(), *METHODS.values()),
+]
 
 
 def text(page):
@@ -47,37 +60,119 @@ def checkout(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    ("page", "made"),
-    [
-        ("README.md", ["fedstudy-demo/report.html", "fedstudy-demo/study.toml", "results/report.html"]),
-        (
-            "docs/tutorial.md",
-            ["results/report.html", "predictions.csv", "explanations/explanations.html", "results-python/report.html"],
-        ),
-    ],
-)
-def test_the_documented_commands_run(checkout, page, made):
+def follow(page, checkout):
+    """Runs a page's commands and programs. Returns what the programs print."""
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("fedstudy "):
             done = fedstudy(*shlex.split(line, comments=True)[1:], cwd=checkout)
             assert done.returncode == 0, f"{line}\n{done.stderr}"
-    for program in blocks(page, "python"):
-        subprocess.run([sys.executable, "-c", program], cwd=checkout, check=True)
-    assert [name for name in made if not (checkout / name).exists()] == []
+    commands = ([sys.executable, "-c", program] for program in blocks(page, "python"))
+    return "".join(subprocess.check_output(command, cwd=checkout, text=True) for command in commands)
 
 
-@pytest.mark.parametrize("page", ["images", "scans", "selection", "ensemble"])
-def test_the_imaging_pages_settings_are_known_keys(tmp_path, page):
-    write = {"images": tile_study, "scans": scan_study}.get(page)
-    for block in blocks(f"docs/{page}.md", "toml"):
-        changes = tomllib.loads(block)
-        if write:
-            study = write(tmp_path, 0, simulate={"sites": 3})
-        else:
-            evaluation = {"repeats": 1, "validation": 0.2}
-            study = write_study(tmp_path, model={"hidden": [8, 4]}, methods={"fedprox": {}}, evaluation=evaluation)
-        assert package.load_study(study, changes).digest() != package.load_study(study).digest()
+def aurocs(results, site="mean"):
+    return rows(results.summary, site=site, metric="auroc").set_index("method")["mean"]
+
+
+def reported(folder):
+    """The folder's results, once its report is seen to give each arm's AUROC."""
+    results, page = read_results(folder), (folder / "report.html").read_text(encoding="utf-8")
+    assert [name for name, auroc in aurocs(results).items() if f"{auroc:.3f}" not in page] == []
+    return results
+
+
+def regression(new=ADMISSIONS, columns=slice("age", "diabetes")):
+    """The risks that scikit-learn's logistic regression on all admissions gives."""
+    inputs = pd.get_dummies(pd.concat([ADMISSIONS.loc[:, columns], new.loc[:, columns]]), dtype=float)
+    inputs = ((inputs - inputs.mean()) / inputs.std()).fillna(0).to_numpy()
+    fit = LogisticRegression().fit(inputs[: len(ADMISSIONS)], ADMISSIONS["readmitted"])
+    return fit.predict_proba(inputs[len(ADMISSIONS) :])[:, 1]
+
+
+def assert_the_drafted_study_ran(results):
+    """Four hospitals, three arms and 20 splits, with the AUROC that these patients allow."""
+    scores = rows(results.metrics, method="fedavg", metric="auroc").query("site not in ['mean', 'all']")
+    assert scores["site"].value_counts().to_dict() == dict.fromkeys(ADMISSIONS["hospital"], 20)
+    found, best = aurocs(results), roc_auc_score(ADMISSIONS["readmitted"], regression())
+    assert found.index.tolist() == ["local", "pooled", "fedavg"]
+    assert found[["pooled", "fedavg"]].tolist() == pytest.approx([best, best], abs=0.04)
+    assert 0.7 < found["local"] < found["fedavg"]
+
+
+def test_the_readmes_commands_train_models_that_learn(checkout):
+    follow("README.md", checkout)
+    assert (aurocs(reported(checkout / "fedstudy-demo")) > 0.97).all()
+    assert package.load_study(checkout / "fedstudy-demo/study.toml").name.startswith("Breast tumour diagnosis")
+    assert_the_drafted_study_ran(reported(checkout / "results"))
+
+
+@pytest.mark.slow
+def test_the_tutorial_gives_what_it_says(checkout):
+    printed = follow("docs/tutorial.md", checkout)
+    assert_the_drafted_study_ran(reported(checkout / "results"))
+
+    island = reported(checkout / "results-island")
+    assert "island" not in set(island.history["site"]) and aurocs(island, "island")[["transfer", "fedavg"]].min() > 0.75
+    new = pd.read_csv(checkout / "examples/data/new_patients.csv")
+    risks = pd.read_csv(checkout / "predictions.csv")["p_yes"]
+    assert np.corrcoef(risks, regression(new))[0, 1] > 0.8 and np.abs(risks - regression(new)).mean() < 0.08
+
+    explained = pd.read_csv(checkout / "explanations/explanations.csv").groupby("row")
+    np.testing.assert_allclose(expit(explained["baseline"].first() + explained["contribution"].sum()), risks, atol=1e-4)
+    assert "ejection_fraction" in (checkout / "explanations/explanations.html").read_text(encoding="utf-8")
+
+    # The hospital with its own columns, codes and units does as well as it does in the common file.
+    own_files = reported(checkout / "results-python")
+    lakeside = ADMISSIONS["hospital"] == "lakeside"
+    expected = roc_auc_score(ADMISSIONS["readmitted"][lakeside], regression()[lakeside])
+    assert aurocs(own_files, "lakeside")["fedavg"] == pytest.approx(expected, abs=0.08)
+    assert str(package.load_model(checkout / "results-python/models/main/fedavg").predict_proba(new)) in printed
+
+
+def example(page, at=0):
+    return tomllib.loads(blocks(f"docs/{page}.md", "toml")[at])
+
+
+def test_the_pictures_pages_settings_build_the_network_and_explanations_that_they_name(tmp_path):
+    study = tile_study(tmp_path, 0, simulate={"sites": 3})
+    (variant,) = package.load_study(study, example("images", 0) | example("images", 1)).variants
+    shapes = variant.arms["fedavg"].model.model_copy(update={"weights": "random"}).shapes(32, 2)
+    assert (shapes["backbone.layer4.2.conv3.weight"], shapes["head.dense0.weight"][0]) == ((2048, 512, 1, 1), 1024)
+    assert variant.arms["fedavg"].model.dropout == 0.2
+    assert (variant.explain.methods, variant.explain.examples) == (["gradcam", "hirescam", "lime"], 2)
+
+
+def test_the_scans_pages_variants_skew_the_labels_and_shift_the_scanners(tmp_path):
+    study = scan_study(tmp_path, 0, simulate={"sites": 3})
+    skewed, shifted = (variant.origin.simulate for variant in package.load_study(study, example("scans")).variants)
+    assert (skewed.split, skewed.ks, not skewed.histogram_shift) == ("label-skew", 0.4, True)
+    assert (shifted.split, shifted.histogram_shift) == ("iid", [0, 10, 5])
+
+
+def validating_study(folder, changes):
+    evaluation = {"repeats": 1, "validation": 0.2}
+    return write_study(
+        folder, **{"model": {"hidden": [8, 4]}, "methods": {"fedprox": {}}} | changes, evaluation=evaluation
+    )
+
+
+def test_the_selection_pages_stages_each_choose_their_best_candidate(tmp_path):
+    tried = train(validating_study(tmp_path, example("selection"))).selection
+    assert tried.groupby(["stage", "method"]).size().to_dict() == {(1, "pooled"): 4, (2, "fedprox"): 2}
+    assert tried.query("stage == 1")["validation"].nunique() > 1
+    best = tried.groupby("stage")["validation"].max().tolist()
+    assert tried.query("chosen == 1")["validation"].tolist() == best and min(best) > 0.7
+
+
+def test_the_ensemble_pages_copies_vote_by_their_scores_and_a_new_site_joins(tmp_path):
+    results = train(validating_study(tmp_path, example("ensemble")), tmp_path / "results")
+    votes = rows(results.ensemble, site="north")
+    np.testing.assert_allclose(votes["weight"], votes["score"] / votes["score"].sum())
+    assert len(votes) == 3 and aurocs(results)["ensemble"] > 0.7
+
+    table = pd.concat([patients(), patients({"east": 70}, seed=1).assign(patient=lambda new: "E" + new["patient"])])
+    joined = train(validating_study(tmp_path, example("ensemble", 1) | {"table": table}))
+    assert set(joined.ensemble["copy"]) == set(table["hospital"])
 
 
 def test_the_demo_learns_and_can_be_run_again(tmp_path):
@@ -86,9 +181,9 @@ def test_the_demo_learns_and_can_be_run_again(tmp_path):
     assert summary["method"].tolist() == ["local", "pooled", "fedavg"] and (summary["mean"] > 0.97).all()
 
 
-@pytest.mark.parametrize(("example", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
-def test_the_other_examples_learn(tmp_path, example, changes):
-    results = package.run(package.load_study(ROOT / "examples" / f"{example}.toml", changes), tmp_path)
+@pytest.mark.parametrize(("name", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
+def test_the_other_examples_learn(tmp_path, name, changes):
+    results = package.run(package.load_study(ROOT / "examples" / f"{name}.toml", changes), tmp_path)
     assert rows(results.summary, method="fedavg", site="mean", metric="auroc")["mean"].min() > 0.7
 
 
@@ -99,35 +194,91 @@ def test_the_cohorts_example_learns_the_generated_risk_factors(tmp_path):
     assert rows(results.importance, method="exact_logistic", kind="shap")["feature"].iloc[-1] == "sex"
 
 
-@pytest.mark.parametrize("example", ["cells", "tissue", "scans"])
-def test_the_published_imaging_protocols_are_sound_studies(tmp_path, example):
-    whole = re.sub(r"(?m)^# (?=\[\[select|method|over)", "", text(f"examples/{example}.toml"))
+@pytest.mark.parametrize("name", ["cells", "tissue", "scans"])
+def test_the_published_imaging_protocols_are_sound_studies(tmp_path, name):
+    whole = re.sub(r"(?m)^# (?=\[\[select|method|over)", "", text(f"examples/{name}.toml"))
     (tmp_path / "study.toml").write_text(whole, encoding="utf-8")
     variants = package.load_study(tmp_path / "study.toml").variants
     stages = {len(variant.selection.stages) if variant.selection else 0 for variant in variants}
-    assert (len(variants), stages) == {"cells": (3, {0}), "tissue": (1, {1}), "scans": (3, {6})}[example]
+    assert (len(variants), stages) == {"cells": (3, {0}), "tissue": (1, {1}), "scans": (3, {6})}[name]
 
 
-def test_the_references_example_is_a_sound_study(checkout):
+def shrunk(name, folder, changes):
+    """A published protocol's results, on generated images and with less to train."""
+    shutil.copy(ROOT / "examples" / f"{name}.toml", folder)
+    with chdir(folder):
+        return train(folder / f"{name}.toml", changes=changes)
+
+
+TILES = {"data.classes": ["blue", "brown"], "source.path": "tiles", "source.patient_pattern": r"^P\d+"}
+TILES |= {"preprocess.size": 32, "model.weights": "random", "training.batch_size": 8, "training.learning_rate": 0.003}
+
+
+@pytest.mark.slow
+def test_the_cells_protocol_learns_generated_pictures_with_both_networks(tmp_path):
+    write_tiles(tmp_path / "tiles", 120, 2)
+    changes = {"model.name": TINY["name"], "methods.densenet.model.name": "test_efficientnet", "training.rounds": 4}
+    results = shrunk("cells", tmp_path, TILES | changes | {"evaluation.seeds": 1, "vary": {"simulate.sites": [4]}})
+    assert aurocs(results).index.tolist() == ["resnet", "densenet"] and aurocs(results).min() > 0.9
+
+
+@pytest.mark.slow
+def test_the_tissue_protocol_trains_the_network_that_won(tmp_path):
+    write_tiles(tmp_path / "tiles", 200, 1)
+    select = {"over": {"model.name": [TINY["name"], "test_efficientnet"]}, "set": {"training.rounds": 2}}
+    changes = {f"select.{key}": value for key, value in select.items()} | {"training.local_epochs": 3}
+    results = shrunk("tissue", tmp_path, TILES | changes | {"training.rounds": 6, "explain.methods": []})
+    winner = one(results.selection, chosen=1)
+    assert winner["validation"] == results.selection["validation"].max()
+    assert package.load_model(results.folder / "models/main/fedavg").recipe.model.name in winner["candidate"]
+    assert aurocs(results, "all")["fedavg"] > 0.9
+
+
+@pytest.mark.slow
+def test_the_scans_protocol_tests_every_arm_of_every_scenario_on_one_holdout(tmp_path):
+    write_phantoms(tmp_path / "meningioma", 60)
+    manifest = pd.read_csv(tmp_path / "meningioma/manifest.csv")
+    manifest.replace({"grade": {"low": "1", "high": "3"}}).to_csv(tmp_path / "meningioma/manifest.csv", index=False)
+    changes = {"model.weights": "random", "preprocess.spacing": 4, "simulate.holdout": 12, "explain.methods": []}
+    changes |= {"training.rounds": 1, "methods.ensemble.training.rounds": 1, "methods.ensemble.epochs": 1}
+    results = shrunk("scans", tmp_path, changes | {"evaluation.folds": 2, "evaluation.seeds": 1})
+    scores = rows(results.metrics, site="holdout", metric="f1_macro")
+    assert len(scores.dropna(subset="value")) == 3 * 5 * 2 and set(scores["n"]) == {12}
+    # Six of each grade, all given one: an F1 of 2/3 for that grade and 0 for the other.
+    assert rows(scores, method="majority")["value"].tolist() == pytest.approx([1 / 3] * 6)
+
+
+def test_the_references_example_learns_what_its_two_columns_hold(checkout):
     (checkout / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0], encoding="utf-8")
     assert fedstudy("check", "study.toml", cwd=checkout).returncode == 0
+    found = aurocs(train(checkout / "study.toml", changes={"evaluation.repeats": 10}))
+    best = roc_auc_score(ADMISSIONS["readmitted"], regression(columns=["age", "nyha"]))
+    assert found.index.tolist() == ["local", "fedavg", "slow"] and found["fedavg"] == pytest.approx(best, abs=0.04)
+
+
+def documented_defaults():
+    """Each key in a table with a column of defaults, with its default if that is a TOML value."""
+    for page in PAGES:
+        for table in re.findall(r"(?m)(?:^\|.*\n)+", text(page)):
+            head, _, *lines = ([cell.strip(" `") for cell in line.split("|")] for line in table.splitlines())
+            key = next((at for at, cell in enumerate(head) if cell.startswith("Key")), None)
+            for line in lines if key and "Default" in head else ():
+                with suppress(tomllib.TOMLDecodeError):
+                    yield line[key], tomllib.loads(f"value = {line[head.index('Default')]}")["value"]
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    real = {}
+    for kind in (*KINDS, DifferentialPrivacy, Policy):
+        for key, field in zip(keys_of(kind), kind.model_fields.values(), strict=True):
+            if not field.is_required() and field.default is not None:
+                real.setdefault(key, []).append(field.get_default(call_default_factory=True))
+    documented = [(key, value) for key, value in documented_defaults() if key in real]
+    assert len(documented) > 50 and [(key, value) for key, value in documented if value not in real[key]] == []
 
 
 def test_every_key_metric_and_column_is_documented():
-    kinds = [
-        Schema,
-        Column,
-        Source,
-        SourceColumn,
-        Simulate,
-        Preprocess,
-        Training,
-        Balance,
-        Augment,
-        Evaluation,
-        Explain,
-    ]
-    keys = {key for kind in [*kinds, *MODELS.values(), *METHODS.values()] for key in keys_of(kind)}
+    keys = {key for kind in KINDS for key in keys_of(kind)}
     reference = "".join(
         text(page) for page in PAGES if page.stem in ("study-file", "data", "trees", "images", "scans", "ensemble")
     )
@@ -142,11 +293,23 @@ def test_differential_privacy_is_documented(tmp_path):
     assert [
         name for name in (*keys_of(DifferentialPrivacy), *COLUMNS["privacy"]) if f"`{name}`" not in text(page)
     ] == []
-    example = tomllib.loads(blocks(page, "toml")[0])
-    (variant,) = package.load_study(private_study(tmp_path, **example)).variants
-    assert variant.arms["fedavg"].dp == DifferentialPrivacy()
+    study = private_study(tmp_path, **example("differential-privacy"), methods={"fedavg": {}})
+    assert package.load_study(study).variants[0].arms["fedavg"].dp == DifferentialPrivacy()
+    spent = one(train(study).privacy, site="north")
+    assert 7.99 <= accountant((spent["noise_multiplier"], spent["sample_rate"], spent["steps"])) <= 8
 
 
-def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)[^)]*\)", text(page))]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", text(page)))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_a_heading_in_it():
+    links = [
+        (page.name, page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text(page))
+    ]
+    assert links and [link for link in links if not link[1].exists()] == []
+    assert [(page, file.name, anchor) for page, file, anchor in links if anchor and anchor not in anchors(file)] == []
