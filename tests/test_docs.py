@@ -230,7 +230,7 @@ def test_the_tissue_protocol_trains_the_network_that_won(tmp_path):
     results = shrunk("tissue", tmp_path, TILES | changes | {"training.rounds": 6, "explain.methods": []})
     winner = one(results.selection, chosen=1)
     assert winner["validation"] == results.selection["validation"].max()
-    assert package.load_model(results.folder / "models/main/fedavg").recipe.model.name in winner["candidate"]
+    assert re.search(r"test_\w+", winner["candidate"])[0] in text(results.folder / "models/main/fedavg/model.json")
     assert aurocs(results, "all")["fedavg"] > 0.9
 
 

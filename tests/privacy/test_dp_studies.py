@@ -122,6 +122,22 @@ def test_a_round_that_is_repeated_in_another_precision_gives_its_first_update(tm
         assert update("work") == first != update("elsewhere")
 
 
+def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone(tmp_path):
+    settings = {"data": {"columns": RANGED}, "privacy": {"dp": DP, "secure_sum": False}, "evaluation": {"repeats": 1}}
+    hospitals = Hospitals(tmp_path, methods={"fedavg": {}}, training={"batch_size": 1_000}, **settings).approve()
+    rounds = []
+
+    def repeat(site, request, reply):
+        if site == "north" and b"TrainRound" in request:
+            rounds.append(request)
+            with torch.autocast("cpu", torch.bfloat16):
+                assert hospitals.desks[site].handle(request) == reply
+
+    hospitals.listen = repeat
+    hospitals.run()
+    assert [decode(hospitals.desks["north"].handle(one), [Failure]).code for one in rounds] == ["extra-round"] * 3
+
+
 def test_a_ledger_says_what_was_spent_record_by_record(tmp_path):
     charge = {"study": "s", "run": "r", "variant": "main", "arm": "fedavg", "epsilon": 3.0, "delta": 1e-5}
     recipe = load_study(private_study(tmp_path)).variants[0].arms["fedavg"]

@@ -25,7 +25,7 @@ from fedstudy.files import folder_name
 from fedstudy.hospital import audit, ledger, peers
 from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
 from fedstudy.hospital.audience import audience
-from fedstudy.hospital.guard import Guard
+from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.holdings import open_site, read_holdings
 from fedstudy.hospital.kept import ERRORS, identity
 from fedstudy.hospital.policy import Policy, read_policy
@@ -200,6 +200,7 @@ class Desk:
     def _end(self, case: _Case) -> bytes:
         stores = case.site.store.folder.parent
         if case.request.run and stores.exists():
+            (stores.parent / ENDED).touch()
             shutil.rmtree(stores)
         self._remember = Memory().remember
         if page := write_pictures(folder_of(self._kit, case.approval.study) / PICTURES, case.study.name):

@@ -18,6 +18,8 @@ from fedstudy.hospital.policy import Policy
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 
+ENDED = "ended"  # a file in a run's folder, once its stores are gone
+
 
 class _Trained(Message):
     digests: dict[str, str] = {}  # by trial: of the task that trained it in this round
@@ -48,6 +50,8 @@ class Guard:
 
     def _train_once(self, arm: Arm, trials: list[Trial], step: str, task: Task[Any]) -> None:
         """The same task may come again, and gets the same reply. Another would be one more round, with old noise."""
+        if arm.dp and (self.folder / ENDED).exists():
+            raise RefusedError("extra-round", "The run has ended, and to train for it again would spend more privacy.")
         rounds, name = Checkpoints(self.folder / "rounds"), str((self.variant, arm.name, step))
         digest = hashlib.sha256(self.fingerprint.encode() + encode(task)).hexdigest()
         before = (rounds.find(name, _Trained) or _Trained()).digests

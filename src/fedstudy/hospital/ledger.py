@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
 from fedstudy.data.splits import Trial
 from fedstudy.federation.failure import RefusedError
+from fedstudy.formats import Fields
 from fedstudy.hospital.kept import Kept, changing
 from fedstudy.methods.method import Arm
 from fedstudy.study.study import Study
@@ -25,10 +26,16 @@ class _Charge(BaseModel):
     epsilon: float
     delta: float
     trials: list[Trial]
-    per: Literal["patient", "record"] = "record"  # a charge that does not say was made record by record
+    per: Literal["patient", "record"]  # whom the epsilon is for
+
+
+def _1_to_2(ledger: Fields) -> Fields:
+    return ledger | {"charges": [one | {"per": "record"} for one in ledger["charges"]]}
 
 
 class _Ledger(Kept):
+    upgrades: ClassVar = (_1_to_2,)
+
     charges: list[_Charge] = []
 
 
@@ -52,7 +59,7 @@ def statement(kit: Path) -> str:
     words = f"Privacy budget spent: epsilon {epsilon:g}, delta {delta:g}." if epsilon else ""
     if by_record := _epsilon([one for one in _read(kit) if one.per == "record"]):
         words += (
-            f" Of that epsilon, {by_record:g} was spent on each record, by fedstudy 0.1."
+            f" Of that epsilon, {by_record:g} was spent on each record, by fedstudy 0.1.0."
             " A patient with several records spent it once for each."
         )
     return words
