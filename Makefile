@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests start hundreds of processes, and each would compile all of fedstudy again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint
 

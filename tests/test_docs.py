@@ -175,6 +175,7 @@ def test_the_ensemble_pages_copies_vote_by_their_scores_and_a_new_site_joins(tmp
     assert set(joined.ensemble["copy"]) == set(table["hospital"])
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_can_be_run_again(tmp_path):
     assert [fedstudy("demo", "table", "--out", tmp_path).returncode for _ in range(2)] == [0, 0]
     summary = rows(pd.read_csv(tmp_path / "summary.csv"), site="mean", metric="auroc")
@@ -182,11 +183,13 @@ def test_the_demo_learns_and_can_be_run_again(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
+@pytest.mark.slow
 def test_the_other_examples_learn(tmp_path, name, changes):
     results = package.run(package.load_study(ROOT / "examples" / f"{name}.toml", changes), tmp_path)
     assert rows(results.summary, method="fedavg", site="mean", metric="auroc")["mean"].min() > 0.7
 
 
+@pytest.mark.slow
 def test_the_cohorts_example_learns_the_generated_risk_factors(tmp_path):
     results = train(ROOT / "examples" / "cohorts.toml", tmp_path, {"evaluation.seeds": 1})
     assert rows(results.summary, method="exact_logistic", site="mean", metric="auroc")["mean"].item() > 0.7

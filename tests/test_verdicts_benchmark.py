@@ -41,6 +41,7 @@ class OwnColumns(Logistic):
 @pytest.mark.parametrize(
     "changes", [{"repeats": 4}, {"repeats": 4, "method": "local"}, {"records": 2, "folds": 3}], ids=str
 )
+@pytest.mark.slow
 def test_a_whole_run_on_the_same_rows_gives_the_same_results(verdicts, monkeypatch, tmp_path, changes):
     design = verdicts.Design(40, gaps=False, **changes)
     studies = verdicts.Studies(design, tmp_path)

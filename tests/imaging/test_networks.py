@@ -47,6 +47,7 @@ def moved(before, after):
 
 
 @pytest.mark.parametrize("name", [*ALIASES, "test_vit", "test_convnext"])
+@pytest.mark.slow
 def test_each_network_trains_a_step_and_explains_a_picture(tmp_path, name):
     size = {"inception_v3": 75, "test_vit": 64}.get(name, 32)
     changes = {"preprocess": {"size": size}, "training": {"learning_rate": 1e-4}, "simulate": {"sites": 2}}
@@ -78,6 +79,7 @@ def test_pretrained_weights_and_their_normalisation_are_timms(tmp_path):
     np.testing.assert_allclose(arm.model.outputs_for(weights, inputs)[0], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_fetched_are_named_with_the_remedy(tmp_path):
     study = tile_study(tmp_path, model={"weights": "pretrained"})
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}

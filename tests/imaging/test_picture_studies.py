@@ -29,6 +29,21 @@ ARMS = {
 }
 
 
+def test_a_study_learns_reports_and_saves_a_model_that_points_at_the_patch(tmp_path):
+    training = {"rounds": 3, "local_epochs": 2, "augment": "basic"}
+    study = tile_study(tmp_path, 60, 3, training=training, explain={"methods": ["gradcam"]}, preprocess={"size": 64})
+    results = fedstudy.run(study, tmp_path / "out")
+    assert one(results.summary, method="fedavg", site="holdout", metric="auroc")["mean"] > 0.95
+    assert "Grad-CAM" in (results.folder / "report.html").read_text(encoding="utf-8")
+    corners = write_tiles(tmp_path / "new", 6, 1, seed=1)
+    command("explain", results.folder / "models/main/fedavg", tmp_path / "new", "--out", tmp_path / "why")
+    table = pd.read_csv(tmp_path / "why" / "explanations.csv")
+    assert table["predicted"].tolist() == ["blue"] * 3 + ["brown"] * 3
+    for row in table.itertuples():
+        (x, y), evidence = corners[tmp_path / "new" / row.id], np.load(tmp_path / "why" / row.map)
+        assert evidence[y : y + PATCH, x : x + PATCH].mean() > np.abs(evidence).mean()
+
+
 @pytest.fixture(scope="module")
 def every_method(tmp_path_factory):
     folder = tmp_path_factory.mktemp("methods")
@@ -40,6 +55,7 @@ def every_method(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ARMS)
+@pytest.mark.slow
 def test_every_method_learns_and_its_saved_model_gives_the_reported_result(every_method, tmp_path, name):
     results, tested = every_method
     auroc = one(results.summary, method=name, site="holdout", metric="auroc")["mean"]
@@ -97,6 +113,7 @@ def test_a_stopped_run_resumes_to_the_same_numbers_unless_its_weights_file_chang
         train(study)
 
 
+@pytest.mark.slow
 def test_differential_privacy_trains_the_head_of_a_frozen_backbone(tmp_path):
     study = tile_study(
         tmp_path,
@@ -136,6 +153,7 @@ def demo(tmp_path_factory):
     return folder / "tiles-demo", write_tiles(folder / "new", 10, 1, seed=1), folder / "new"
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_its_report_has_its_pictures(demo):
     folder = demo[0]
     assert one(pd.read_csv(folder / "summary.csv"), method="fedavg", site="mean", metric="accuracy")["mean"] > 0.95
@@ -155,6 +173,7 @@ def test_the_demo_learns_and_its_report_has_its_pictures(demo):
     assert b"P007" not in stored.replace(page.encode(), b"") and str(folder).encode() not in stored
 
 
+@pytest.mark.slow
 def test_the_report_can_be_rebuilt_without_the_pictures(demo, tmp_path):
     shutil.copytree(demo[0], tmp_path / "shared", ignore=shutil.ignore_patterns("pictures", "tiles", "models"))
     command("report", tmp_path / "shared")
@@ -162,6 +181,7 @@ def test_the_report_can_be_rebuilt_without_the_pictures(demo, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gradcam", "hirescam", "lime"])
+@pytest.mark.slow
 def test_each_explanation_points_at_the_patch(demo, tmp_path, method):
     folder, corners, new = demo
     shutil.copytree(new, tmp_path / "new", ignore=shutil.ignore_patterns("P00[2-9]*" if method == "lime" else ""))
@@ -176,6 +196,7 @@ def test_each_explanation_points_at_the_patch(demo, tmp_path, method):
         assert (tmp_path / "out" / row.picture).exists() and row.predicted == row.id.split("/")[0]
 
 
+@pytest.mark.slow
 def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
     model, new = demo[0] / "models" / "main" / "fedavg", demo[2]
 
@@ -202,6 +223,7 @@ def test_predict_takes_a_folder_a_manifest_or_one_file(demo, tmp_path):
         command("predict", model, new, "--device", "cuda:99")
 
 
+@pytest.mark.slow
 def test_explain_replaces_only_its_own_pictures_and_names_files_that_it_passes_over(demo, tmp_path):
     model, out = demo[0] / "models" / "main" / "fedavg", tmp_path / "out"
     shutil.copy(next(iter(demo[1])), tmp_path / "a.png")
@@ -217,6 +239,7 @@ def test_explain_replaces_only_its_own_pictures_and_names_files_that_it_passes_o
     assert {"1.png", "notes.txt"} < {path.name for path in (out / "pictures").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_candidate_too_large_for_the_studys_own_size_is_compared_but_cannot_win(tmp_path):
     select = {"over": {"model.name": ["densenet121", "test_resnet"]}, "set": {"preprocess.size": 32}}
     study = tile_study(
@@ -229,6 +252,7 @@ def test_a_candidate_too_large_for_the_studys_own_size_is_compared_but_cannot_wi
         plan_file(study, {"select.over": {"model.name": ["densenet121", "vgg16"]}})
 
 
+@pytest.mark.slow
 def test_a_selection_among_networks_and_the_number_of_sites_are_in_the_report(tmp_path):
     select = {
         "method": "pooled",

@@ -23,11 +23,13 @@ def demo(tmp_path_factory):
 
 
 @pytest.mark.parametrize("arm", ["fedavg", "ensemble"])
+@pytest.mark.slow
 def test_the_lesions_texture_is_learnt_across_spacings_and_orientations(demo, arm):
     assert one(pd.read_csv(demo[0] / "summary.csv"), method=arm, site="holdout", metric="auroc")["mean"] >= 0.9
 
 
 @pytest.mark.parametrize(("arm", "method"), [("fedavg", "gradcam"), ("ensemble", "hirescam")])
+@pytest.mark.slow
 def test_a_saved_map_overlays_its_scan_and_peaks_in_the_lesion(demo, tmp_path, arm, method):
     folder, manifest = demo
     command("explain", folder / "models" / "main" / arm, manifest, "--out", tmp_path, "--method", method)
@@ -43,6 +45,7 @@ def test_a_saved_map_overlays_its_scan_and_peaks_in_the_lesion(demo, tmp_path, a
         assert peak == (row.peak_x, row.peak_y, row.peak_z) and mask.get_fdata()[peak]
 
 
+@pytest.mark.slow
 def test_predict_needs_masks_if_training_had_them(demo):
     model = fedstudy.load_model(demo[0] / "models" / "main" / "ensemble")
     risks = model.predict_proba(demo[1])[:, 1]
@@ -51,6 +54,7 @@ def test_predict_needs_masks_if_training_had_them(demo):
         model.predict_proba(demo[1].with_name("P000.nii.gz"))
 
 
+@pytest.mark.slow
 def test_the_report_has_the_protocols_figures_and_names_no_winner_among_few_scans(tmp_path):
     study = scan_study(
         tmp_path,
@@ -90,7 +94,7 @@ def test_the_box_holds_the_largest_training_scan_and_owes_nothing_to_a_test_scan
     assert again.run("fedavg").shared_preprocessing()["box"].tolist() == [expected]
 
 
-@pytest.mark.parametrize("freeze", [0, 4])
+@pytest.mark.parametrize("freeze", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_peak_lies_in_a_bright_cube_with_or_without_a_frozen_backbone(tmp_path, freeze):
     rng, corners = np.random.default_rng(0), {}
     for at in range(36):

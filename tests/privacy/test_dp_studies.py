@@ -17,8 +17,10 @@ from hospitals import Hospitals
 from plain import Autograd
 from private import DP, RANGED, accountant, private_study, with_visits
 from studies import arm, one, patients, rows, train
+from typer.testing import CliRunner
 
 import fedstudy
+from fedstudy.cli.main import app
 from fedstudy.data.splits import Trial
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.runner import run_plan
@@ -65,6 +67,7 @@ def steps_taken(monkeypatch):
     return taken
 
 
+@pytest.mark.slow
 def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_path, steps_taken):
     # Transfer would otherwise find its source's model trained by `local`.
     methods = NETWORK_ARMS | {"transfer": {"training": {"learning_rate": 0.01}}}
@@ -138,6 +141,16 @@ def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone
     assert [decode(hospitals.desks["north"].handle(one), [Failure]).code for one in rounds] == ["extra-round"] * 3
 
 
+def test_results_that_were_trained_record_by_record_still_say_so(tmp_path):
+    folder = train(private_study(tmp_path, methods={"fedavg": {}})).folder
+    pd.read_csv(folder / "privacy.csv").drop(columns="patients").to_csv(folder / "privacy.csv", index=False)
+    assert CliRunner().invoke(app, ["report", str(folder)], catch_exceptions=False).exit_code == 0
+    page = " ".join((folder / "report.html").read_text(encoding="utf-8").split())
+    for words in ("each record’s gradient", "For one record and", "Training rows", "for each model and record"):
+        assert words in page
+    assert "For one patient" not in page
+
+
 def test_a_ledger_says_what_was_spent_record_by_record(tmp_path):
     charge = {"study": "s", "run": "r", "variant": "main", "arm": "fedavg", "epsilon": 3.0, "delta": 1e-5}
     recipe = load_study(private_study(tmp_path)).variants[0].arms["fedavg"]
@@ -152,6 +165,7 @@ def test_a_ledger_says_what_was_spent_record_by_record(tmp_path):
     assert "epsilon 11, delta 2e-05. Of that epsilon, 3 was spent on each record" in ledger.statement(old)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_in_round_5_of_10_ends_the_same(tmp_path):
     methods, training = {"scaffold": arm("scaffold"), "local": {}}, {"rounds": 10, "batch_size": 8}
     study = private_study(tmp_path, patients(dict.fromkeys(SITES, 60)), methods=methods, training=training)
@@ -248,6 +262,7 @@ def test_a_saved_model_scales_and_fills_by_the_declared_ranges(tmp_path, encode,
     assert len(results.importance.dropna(subset="value")) == 8
 
 
+@pytest.mark.slow
 def test_a_private_model_learns(tmp_path):
     training = {"rounds": 2, "local_epochs": 10, "learning_rate": 0.05}
     table = patients(dict.fromkeys(SITES, 500))
