@@ -58,7 +58,7 @@ def preprocessing(arm: Arm, categories: bool) -> str:
 def _of_images(own: Settings) -> str:
     window = f"windowed from {own['window'][0]:g} to {own['window'][1]:g}, " if own.get("window") else ""
     intensities = _INTENSITIES[own["normalise"]]
-    if "spacing" not in own:
+    if not own["spacing"]:
         return f"Pictures were {window}resized to {own['size']} × {own['size']} pixels and {intensities}."
     box = "the size of the largest" if own["size"] == "largest" else f"{_times(own['size'])} voxels"
     return (
