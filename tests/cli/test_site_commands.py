@@ -15,6 +15,7 @@ def kit(tmp_path):
     return engine.init(tmp_path / "hub", "localhost", 8002, ["North"]).kit("North").folder
 
 
+@pytest.mark.slow
 def test_nothing_is_approved_without_a_yes_and_a_studys_text_cannot_hide_lines(kit, tmp_path):
     study = write_sites(tmp_path, about={"aim": "Harmless\x1b[2J\rtext"})
     command = [sys.executable, "-m", "fedstudy", "site", "approve", kit, study, "--source", study]

@@ -116,6 +116,7 @@ def test_a_site_speaks_only_for_itself_and_only_to_the_hub(kind, channel, origin
     assert (admit_at_hub(message(kind, channel, "piece", b"", origin, to), "site1") is not None) == admitted
 
 
+@pytest.mark.slow
 def test_a_site_refuses_the_jobs_and_commands_of_a_stock_hub_and_says_why(network, tmp_path):
     workspaces, north = stock.provision(network), site_id("north")
     network.python(stock.__file__, "start", workspaces, HUB_ID)
@@ -142,6 +143,7 @@ def test_a_site_refuses_the_jobs_and_commands_of_a_stock_hub_and_says_why(networ
     assert len(site.family()) == 2
 
 
+@pytest.mark.slow
 def test_no_admin_can_sign_in_to_the_hub(network):
     workspaces = stock.provision(network)
     settings = workspaces / stock.ADMIN / "startup" / "fed_admin.json"

@@ -20,6 +20,8 @@ from fedstudy.engine.folders import site_id
 from fedstudy.engine.relay import PIECE, SILENCE
 from fedstudy.problems import RunError, StudyError
 
+pytestmark = pytest.mark.slow
+
 NORTH, SOUTH = SITES = ("St. Olav-Nord", "Zürich Süd")
 
 

@@ -68,6 +68,7 @@ def test_a_root_near_its_end_needs_a_new_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_stops_a_busy_site_and_the_hub_and_leaves_no_process(network, how):
     engine.add(network.folder, "south")
     server = network.python("-m", "fedstudy", "hub", "start", network.folder)
@@ -86,6 +87,7 @@ def test_a_signal_stops_a_busy_site_and_the_hub_and_leaves_no_process(network, h
     assert "cancelled on" in site.output()
 
 
+@pytest.mark.slow
 def test_a_hub_at_an_address_serves_until_its_flare_process_dies(network):
     shutil.rmtree(network.folder)
     hub("init", network.folder, "--host", "127.0.0.1", "--port", network.hub.port, "--site", "north")

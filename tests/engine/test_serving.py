@@ -17,6 +17,7 @@ def serve(kit):
     engine.serve_site(kit, lambda request, cancelled: request)
 
 
+@pytest.mark.slow
 def test_a_site_waits_for_a_hub_that_is_down_and_can_be_stopped_meanwhile(network):
     site = network.role("site", network.kit("north"))
     site.says("does not answer. Waiting for it.")
@@ -62,6 +63,7 @@ def test_a_port_that_is_no_hub_is_explained(network):
             serve(network.kit("north"))
 
 
+@pytest.mark.slow
 def test_a_foreign_kit_and_a_wrong_host_name_are_explained(network, tmp_path):
     network.role("hub", network.folder).says("ready")
     foreign = engine.init(tmp_path / "other", "localhost", network.hub.port, ["north"])
@@ -74,6 +76,7 @@ def test_a_foreign_kit_and_a_wrong_host_name_are_explained(network, tmp_path):
     assert not engine.status(network.folder).sites[0].online
 
 
+@pytest.mark.slow
 def test_a_hub_whose_certificate_runs_out_is_explained_at_the_site(network):
     flare = network.hub.flare
     issue(flare, flare / "server", HUB_ID, host="localhost", days=-0.5)

@@ -222,6 +222,19 @@ def test_the_log_tells_what_left_in_an_old_run_as_it_was_then(old):
     assert re.search(r"An update to the shared model.*replies, masked", "\n".join(account(kit, private)))
 
 
+def test_the_staffs_commands_work_on_an_old_kit(old, capsys):
+    def staff(command, *more):
+        app(["site", command, str(old / "hub" / "kits" / "north"), *more], standalone_mode=False)
+        return capsys.readouterr().out
+
+    run = read_record(old / "real").run
+    assert '"Relapse": no longer covered' in staff("studies") and "Released as sum" in staff("log")
+    assert f"Run {run[:8]}" in staff("log", "--runs") and "What left" in staff("log", "--run", run)
+    assert "is whole" in staff("log", "--verify", "--results", str(old / "real"))
+    staff("withdraw", "Relapse", "--by", "Dr Okafor")
+    assert "Withdrawn by Dr Okafor" in staff("studies")
+
+
 def test_a_file_of_a_later_release_is_named_and_not_called_damaged(old):
     kit = old / "hub" / "kits" / "north"
     for path in (kit / "audit.log", next(kit.glob("studies/*/approval.json"))):
