@@ -10,8 +10,8 @@ from studies import COLUMNS, patients, rows
 
 from fedstudy.data.records import Part
 from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.histograms import CountScores
 from fedstudy.evaluation.importance import WeighColumns
-from fedstudy.evaluation.scoring import CountScores
 from fedstudy.federation.failure import Failure, SiteError
 from fedstudy.federation.wire import decode
 from fedstudy.hospital import audit, ledger
