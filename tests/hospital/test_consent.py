@@ -30,6 +30,7 @@ RANGES = {
     "columns": COLUMNS | {"age": {"type": "number", "range": [20, 100]}, "dose": {"type": "number", "range": [0, 40]}}
 }
 PRIVATE = {"data": RANGES, "privacy": {"dp": {"epsilon": 2.0}}, "evaluation": {"repeats": 2}}
+UNMASKED = {"policy": "require_secure_sum = false", "privacy": {"secure_sum": False}}
 
 
 def refusals(action):
@@ -83,7 +84,16 @@ def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
     federation, survey = sites.federation()
     sites.exchange = lambda requests: sent.extend(requests.values()) or iter([])
     federation.ask(
-        {"north": TrainAlone(arm="local", trials=survey.variant.evaluation.trials(), round=1, epochs=50, borrowed=None)}
+        {
+            "north": TrainAlone(
+                arm="local",
+                trials=survey.variant.evaluation.trials(),
+                round=1,
+                epochs=50,
+                borrowed=None,
+                screened=False,
+            )
+        }
     )
     for code in ("cancelled", "withdrawn"):
         looks = []
@@ -102,7 +112,7 @@ def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
 def approved(tmp_path_factory):
     methods = {"local": {}, "pooled": {}, "fedavg": {}, "transfer": {"source": "south"}}
     # Unmasked, so that one site can be sent a task by itself.
-    sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods, privacy={"secure_sum": False}).approve()
+    sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods, **UNMASKED).approve()
     federation, survey = sites.federation()
     arm, schema, trials = survey.variant.arms["fedavg"], survey.variant.schema, [Trial(0, 0, 0)]
     fitted = arm.pipeline(schema).fit_across(federation, survey.training, "fedavg", trials)
@@ -131,7 +141,7 @@ def test_a_task_outside_the_approved_study_is_refused(approved):
     other = Predictor(
         preprocessing=shared.preprocessing, weights=first_weights(wider, survey.variant.schema, 0, trials)
     )
-    alone = TrainAlone(arm="local", trials=trials, round=1, epochs=6, borrowed=None)
+    alone = TrainAlone(arm="local", trials=trials, round=1, epochs=6, borrowed=None, screened=False)
     assert [answer(federation, task) for task in (good, alone)] == ["answered", "answered"]
     outside = [
         *(
@@ -165,9 +175,9 @@ def test_a_round_may_be_repeated_but_not_from_other_weights_even_after_a_restart
 def test_a_local_model_never_leaves_under_another_arms_name(approved):
     _, federation, good, survey = approved
     for number in (1, 2, 3):
-        task = TrainAlone(arm="local", trials=good.trials, round=number, epochs=6, borrowed=None)
+        task = TrainAlone(arm="local", trials=good.trials, round=number, epochs=6, borrowed=None, screened=False)
         federation.ask({"north": task, "south": task})
-    name = own_name(survey.variant.arms["local"], good.trials, None)
+    name = own_name(survey.variant.arms["local"], good.trials, None, screened=False)
     assert [
         answer(federation, ReleasePredictor(arm=arm, name=name, trials=good.trials)) for arm in ("local", "transfer")
     ] == ["outside-study"] * 2
@@ -178,15 +188,15 @@ def test_a_local_model_never_leaves_under_another_arms_name(approved):
     ("rule", "cause"),
     [
         ("allow_models = false", "allow_models is false, and a model would leave under transfer."),
-        ("require_secure_sum = true", "require_secure_sum is true, and privacy.secure_sum is not."),
+        ("require_secure_sum = true", "require_secure_sum is set, and privacy.secure_sum is false."),
         ("max_trials = 2", "The study has 3 trials, and max_trials is 2."),
         ("max_epsilon = 100", "max_epsilon requires differential privacy, and privacy.dp is not set."),
     ],
 )
 def test_a_breach_of_policy_is_named_at_approval_and_before_round_one(tmp_path, rule, cause):
-    sites = Hospitals(tmp_path, methods={"transfer": {}, "fedavg": {}}, privacy={"secure_sum": False}).approve()
+    sites = Hospitals(tmp_path, methods={"transfer": {}, "fedavg": {}}, **UNMASKED).approve()
     key = rule.split()[0]
-    (sites.kits["north"] / "policy.toml").write_text(rule)
+    (sites.kits["north"] / "policy.toml").write_text(rule if "secure" in rule else f"{rule}\n{UNMASKED['policy']}")
     assert refusals(lambda: sites.review("north")) == {f"{sites.kits['north'] / 'policy.toml'}, {key}": cause}
     ((where, told),) = refusals(sites.run).items()
     assert where == "sites.north" and key in told
@@ -235,7 +245,8 @@ def test_a_new_opt_out_holds_at_once_and_ends_the_run_under_way(tmp_path):
     with pytest.raises(RunError, match="Site north refused: its data or opt-outs have changed"):
         sites.run()
     assert "has changed since this run began" in str(refusals(sites.run))
-    assert sites.plan().surveys[0].sites["north"].size == 118
+    # It answered on 119 patients before, and two cohorts differ by min_count.
+    assert sites.plan().surveys[0].sites["north"].size == 119 - 5
 
 
 def test_approval_says_what_is_read_and_what_leaves(tmp_path):
@@ -247,6 +258,7 @@ def test_approval_says_what_is_read_and_what_leaves(tmp_path):
     assert "for fedavg: counts, means and updates to the model. They are masked" in said["What will leave this site"]
     assert "for transfer, unmasked" in said["What will leave this site"]
     assert "leave-one-site-out), which can reveal this site's part" in said["Be aware"]
+    (sites.kits["a"] / "policy.toml").write_text(UNMASKED["policy"])
     assert "They are not masked" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
     assert not list(sites.kits["a"].glob("studies/*"))
 

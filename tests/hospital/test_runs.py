@@ -48,7 +48,8 @@ def test_the_account_of_a_run_holds_all_that_left_and_needs_only_the_log(tmp_pat
     ],
 )
 def test_it_says_who_could_see_this_sites_part(tmp_path, sizes, change, words):
-    sites = Hospitals(tmp_path, patients(dict.fromkeys(sizes.split(), 80)), methods={"fedavg": {}}, **ONCE)
+    table = patients(dict.fromkeys(sizes.split(), 80))
+    sites = Hospitals(tmp_path, table, "require_secure_sum = false", methods={"fedavg": {}}, **ONCE)
     assert words in told(sites, change)[1]
 
 

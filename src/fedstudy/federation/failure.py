@@ -81,8 +81,8 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         _POLICY,
     ),
     "require_secure_sum": (
-        "its policy has require_secure_sum = true.",
-        "Set privacy.secure_sum = true, and use no site_intercepts.",
+        "its policy's require_secure_sum lets sums leave only masked.",
+        "Keep privacy.secure_sum = true. Where the policy says true, use three sites a total and no site_intercepts.",
     ),
     "max_trials": ("the study has more trials than its policy's max_trials.", "Lower evaluation.repeats or seeds."),
     "max_epsilon": (
