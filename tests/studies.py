@@ -105,3 +105,16 @@ def every_method(validating=False):
         for name, method in METHODS.items()
         if validating or name != "ensemble"
     }
+
+
+def every_pair():
+    """An arm for each method with each model for tables that it accepts."""
+    from fedstudy.study.catalogue import METHODS, MODELS
+
+    briefly = {"boosting": {"type": "boosting", "trees": 4, "learning_rate": 0.3}}
+    return {
+        f"{method}-{model}": arm(method, model) | {"model": briefly.get(model, {"type": model})}
+        for method, kind in METHODS.items()
+        for model in MODELS
+        if issubclass(MODELS[model], kind.needs) and MODELS[model].takes == "table"
+    }

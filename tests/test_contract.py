@@ -4,19 +4,12 @@ import numpy as np
 import pytest
 from consortium import Consortium
 from sklearn.metrics import accuracy_score
-from studies import COLUMNS, arm, one, patients, train, write_study
+from studies import COLUMNS, every_pair, one, patients, train, write_study
 
 import fedstudy
 from fedstudy.data.records import Part
-from fedstudy.study.catalogue import METHODS, MODELS
 
-BRIEFLY = {"boosting": {"type": "boosting", "trees": 4, "learning_rate": 0.3}}
-ARMS = {
-    f"{method}-{model}": arm(method, model) | {"model": BRIEFLY.get(model, {"type": model})}
-    for method, kind in METHODS.items()
-    for model in MODELS
-    if issubclass(MODELS[model], kind.needs) and MODELS[model].takes == "table"
-}
+ARMS = every_pair()
 every_arm = pytest.mark.parametrize("name", ARMS)
 
 

@@ -1,6 +1,4 @@
-"""Who sees a reply, in the words that the audit log keeps."""
-
-from collections.abc import Collection
+"""Who sees a reply, in the words of the approval and of the audit log."""
 
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Receipt
@@ -8,18 +6,18 @@ from fedstudy.study.study import Variant
 
 _UNMASKED = {
     "summary": "the hub, and readers of the results",
-    "sum": "the hub, which saw this site's own part",
+    "sum": "the hub, as this site's own part",
     "model": "the hub, the other sites, and holders of the results",
 }
 
 
-def audience(receipt: Receipt, variant: Variant, peers: Collection[str]) -> str:
-    """`peers` are the sites among which it was masked, this one included."""
+def audience(receipt: Receipt, variant: Variant, peers: int) -> str:
+    """`peers` is the number of sites among which it is masked, this one included."""
     if not receipt.masked:
         return _UNMASKED[receipt.release]
     arm, sites = variant.every_arm.get(receipt.arm), len(variant.training_sites)
-    seen = f"the hub, only in a total over {len(peers)} sites"
-    if len(peers) < LEAST_SITES:
+    seen = f"the hub, only in a total over {peers} sites"
+    if peers < LEAST_SITES:
         return f"{seen}, from which the other site can work out this site's part"
     if arm and arm.model.sums_by_site:
         return f"{seen}, which can have a row for each site"

@@ -246,7 +246,7 @@ def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, obj
         return {"patients": len(case.site.cohort.records.by_patient()[0])}
     if not receipt.release:
         return {}
-    return {"leaves": _LEAVES[receipt.task] or None, "seen": audience(receipt, case.variant, peers)}
+    return {"leaves": _LEAVES[receipt.task] or None, "seen": audience(receipt, case.variant, len(peers))}
 
 
 def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:

@@ -34,6 +34,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
             "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file.",
             *(_images_stay(review) if any(variant.schema.kind != "table" for variant, _ in review.variants) else ()),
         ],
+        "What protects it": [],
         "Be aware": [],
         "This site's policy": list(review.policy.lines().values()),
         "This approval": list(_terms(review)),
@@ -46,7 +47,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         sections["The study"].append(f"Sites: {listing(list(variant.origin.sites), _ALL)}")
         sections["What will be read"] += _read(variant, holdings, approval.source)
         sections["What will be computed here"] += _computed(variant, arms, trains)
-        for heading, points in releases(review, variant, holdings).items():
+        for heading, points in releases(review, variant).items():
             sections[heading] += points
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
 

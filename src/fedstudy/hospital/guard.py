@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fedstudy.data.splits import Trial
-from fedstudy.evaluation.describe import Describe
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.store import Checkpoints
@@ -38,7 +37,7 @@ class Guard:
 
     def admit(self, site: Site, task: Task[Any]) -> None:
         self.within_study(site, task)
-        if not self.run and not (task.before_run or isinstance(task, Describe)):
+        if not self.run and not task.before_run:
             raise RefusedError("outside-study", "The task is outside the approved study: it belongs to no run.")
         if task.release == "model" and not self.policy.allow_models:
             raise RefusedError("allow_models", "allow_models is false, and the hub asked for a model.")

@@ -69,8 +69,6 @@ def open_site(
         raise StudyError(Problem(name, cause, "Ask for this site to be listed in evaluation.test_sites."))
     place = variant.training_sites.index(name) if name in variant.training_sites else None
     splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place)
-    unpooled = replace(variant, arms={key: arm for key, arm in variant.arms.items() if not arm.method.is_pooled})
-    terms = replace(
-        Scope(unpooled, list(variant.origin.sites), len(variant.training_sites)).terms(pictures), limits=limits
-    )
+    scope = Scope(variant, list(variant.origin.sites), len(variant.training_sites), real=True)
+    terms = replace(scope.terms(pictures), limits=limits)
     return Site(name, splits, amend(terms), Store(store), masker)

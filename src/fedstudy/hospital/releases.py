@@ -1,63 +1,97 @@
-"""What will leave a site under a study, and who sees it."""
+"""What will leave a site under a study, and who sees it. It is read from the duties that the site holds tasks to."""
 
 from collections.abc import Iterator
 
-import numpy as np
-
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.site import Receipt
+from fedstudy.federation.task import Task
 from fedstudy.hospital import ledger
-from fedstudy.hospital.holdings import Holdings
+from fedstudy.hospital.audience import audience
 from fedstudy.hospital.review import Review
 from fedstudy.methods.method import Arm
-from fedstudy.preprocess.scale import unbounded
 from fedstudy.problems import listing
+from fedstudy.study.duties import TaskKind, duties
+from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Variant
 
 _ALL = 10_000
 
 
-def releases(review: Review, variant: Variant, holdings: Holdings) -> dict[str, list[str]]:
+def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
     """Points by heading."""
     trains = not variant.is_test_site(review.draft.approval.site)
-    arms = [arm for one in variant.possible for arm in one.every_arm.values() if not arm.method.is_pooled]
-    cautions = [*(_cautions(variant, arms) if trains else []), *_rare_class(review, variant, holdings, trains)]
-    return {"What will leave this site": list(_leaves(review, variant, arms, trains)), "Be aware": cautions}
+    variant = under_rules(variant, len(variant.training_sites), review.policy.limits)
+    arms = [arm for one in variant.possible for arm in one.every_arm.values() if trains and not arm.method.is_pooled]
+    return {
+        "What will leave this site": [*_replies(variant, trains), *_models(review, arms)],
+        "What protects it": list(_protections(review, variant, arms)),
+        "Be aware": list(_cautions(review, variant, arms)),
+    }
 
 
-def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
-    least, privacy = review.policy.min_count, variant.privacy
-    hidden = f" Counts below {least} are hidden, and curves are drawn from groups of {least} patients or more."
-    explained = (
-        ", and how much each column matters" if variant.explain.methods and variant.schema.kind == "table" else ""
-    )
-    yield (
-        f"Summaries of this site: its patient flow, Table 1, each model's metrics and curves{explained}."
-        + (hidden if least > 1 else " No count is hidden, and curves can show single patients' risks.")
-    )
+def _replies(variant: Variant, trains: bool) -> Iterator[str]:
+    arms: dict[tuple[str, str], list[str]] = {}
+    for one in variant.possible:
+        for arm, kinds in duties(one, trains, real=True).items():
+            for kind in kinds:
+                arms.setdefault((kind.leaves, _audience(kind, one, arm)), []).append(arm)
+    for (leaves, seen), names in sorted(arms.items(), key=lambda each: each[0][1], reverse=True):
+        named = listing([name for name in dict.fromkeys(names) if name], _ALL)
+        yield f"{f'For {named}: {leaves}' if named else leaves[0].upper() + leaves[1:]}. Seen by {seen}."
     if subgroups := variant.evaluation.subgroups:
         each = [f"{one.column} (cut at {listing(one.cuts, _ALL)})" if one.cuts else one.column for one in subgroups]
+        yield f"The subgroups are the levels of {listing(each, _ALL)}."
+
+
+def _audience(kind: TaskKind, variant: Variant, name: str) -> str:
+    """Where the fewest sites take part."""
+    arm, sites = variant.every_arm.get(name), len(variant.origin.sites)
+    if kind.release != "sum" or not variant.privacy.secure_sum:
+        return audience(Receipt(release=kind.release), variant, 0)
+    if kind.unmasked is not Task.unmasked:
+        return f"the hub: only in a total if {LEAST_SITES} sites or more add to it, and else as this site's own"
+    if arm:
+        sites = len(variant.training_sites) - variant.evaluation.leave_one_site_out
+        sites = arm.method.fewest_sites(sites) if kind.once is not Task.once else sites
+    return audience(Receipt(arm=name, release="sum", masked=sites > 1), variant, sites)
+
+
+def _models(review: Review, arms: list[Arm]) -> Iterator[str]:
+    if shared := list(dict.fromkeys(arm.name for arm in arms if arm.method.takes_totals)):
         yield (
-            f"Each model's metrics within the levels of {listing(each, _ALL)}. A level with under "
-            f"{review.policy.min_rows} test patients, or a class of under {least}, is withheld."
+            f"The shared model of {listing(shared, _ALL)}, which is made from the totals. Seen by the hub, the other "
+            "sites, and holders of the results."
         )
-    if privacy.secure_sum:
-        yield "Masked counts of test scores. Their total can show a score and its outcome, but not whose or where."
-    if not trains:
-        return
-    if summed := list(dict.fromkeys(arm.name for arm in arms if arm.takes_totals)):
-        how = (
-            f"They are masked, so the hub sees only totals over {LEAST_SITES} sites or more."
-            if privacy.secure_sum
-            else "They are not masked, so the hub sees this site's part, small counts included."
-        )
-        yield f"Sums over patients, for {listing(summed, _ALL)}: counts, means and updates to the model. {how}"
-    for arm in (arm for arm in arms if arm.method.passes_models):
-        first = arm.method.may_release(review.draft.approval.site, continued=False)
-        local = " The hub may take this site as the source, and that is then its local model." if first else ""
-        yield f"A model as this site leaves it, for {arm.name}, unmasked, to the hub and the other sites.{local}"
+    for arm in arms:
+        if arm.method.may_release(review.draft.approval.site, continued=False):
+            yield f"Under {arm.name} the hub may take this site as the source. What leaves is then its local model."
     if not any(arm.method.passes_models for arm in arms):
         yield "No model that is trained here alone."
-    if privacy.dp:
+
+
+def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str]:
+    own, privacy = review.policy.limits, variant.privacy
+    if own != Limits():
+        yield (
+            f"Counts below {own.min_count} are hidden, with whatever would give them back. With under {own.min_rows} "
+            f"test patients, or under {own.min_count} of a class, this site shows no result of its own."
+        )
+    if own.min_count > 1:
+        yield f"If the data changes by under {own.min_count} patients between runs, a few more are held back."
+    ruled = [arm for arm in arms if arm.rules.min_count > 1 and not arm.method.is_solitary]
+    if ruled:
+        yield (
+            f"Before training, levels and values that under {ruled[0].rules.min_count} patients have are merged or "
+            "left out. No extreme is sought, and a saved model holds no count."
+        )
+    for arm in (arm for arm in ruled if arm.rules.apart or arm.rules.sampled):
+        pipeline = arm.pipeline(variant.schema)
+        yield (
+            f"Under {arm.name} this site's part could be seen by itself. It is, only where it rests on "
+            f"{pipeline.least_at_a_site} patients and {arm.rules.min_count} of each class, with rare values recoded."
+        )
+    if privacy.dp and arms:
         yield (
             f"Training has differential privacy: epsilon {privacy.dp.epsilon:g} and delta {privacy.dp.delta:g} for "
             f"each model and patient. A whole run spends {ledger.cost(review.study, review.draft.approval.site):g}, "
@@ -65,35 +99,13 @@ def _leaves(review: Review, variant: Variant, arms: list[Arm], trains: bool) -> 
         )
 
 
-def _cautions(variant: Variant, arms: list[Arm]) -> Iterator[str]:
-    sites, shared = len(variant.training_sites), [arm for arm in arms if not arm.method.is_solitary]
-    if variant.privacy.secure_sum and variant.evaluation.leave_one_site_out:
-        yield "Totals are taken with and without each site (leave-one-site-out), which can reveal this site's part."
-    if variant.privacy.secure_sum and any(arm.method.fewest_sites(sites) < sites for arm in arms):
-        yield "Totals are taken over different sets of sites in each round, which can reveal this site's part."
-    if variant.privacy.secure_sum and any(arm.model.sums_by_site and arm.method.takes_totals for arm in arms):
-        yield "With site_intercepts, a total shows this site's own class counts and feature sums, masked or not."
-    if shared and not variant.privacy.dp:
-        yield "There is no differential privacy, and a trained model can reveal something of its patients."
-    columns = list(variant.schema.columns)
-    if (free := unbounded(variant.schema)) and any(arm.preprocess.scale == "minmax" for arm in shared):
+def _cautions(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str]:
+    if review.policy.min_count == 1:
+        yield "This site's min_count is 1, so no count is hidden, and its figures can show single patients."
+    if not variant.privacy.secure_sum:
+        yield "The study switches secure sums off, so the hub sees this site's part of every sum."
+    if not variant.privacy.dp and any(not arm.method.is_solitary for arm in arms):
         yield (
-            f"Scaling finds the lowest and highest {listing([columns[at] for at in free])}, which are single "
-            "patients' values. Ask for a `range` to be declared to avoid that."
+            "There is no differential privacy. Someone who has a patient's record may be able to tell from a model "
+            "that it was trained on, and a hub that crafts its requests could learn more than is listed here."
         )
-    if any(arm.method.type == "exact" and arm.model.type == "boosting" for arm in arms):
-        yield "Exact trees need fine histograms, in which a cell can hold one patient."
-
-
-def _rare_class(review: Review, variant: Variant, holdings: Holdings, trains: bool) -> Iterator[str]:
-    counts, evaluation = np.bincount(holdings.cohort.records.patient_classes()), variant.evaluation
-    if any(map(review.policy.limits.small, counts)) and (
-        evaluation.leave_one_site_out or evaluation.final_fit or not trains
-    ):
-        how = (
-            "a final model that is fitted on every record"
-            if evaluation.final_fit and trains
-            else "the metrics, since every record is tested on"
-        )
-        few = f"A class has fewer than {review.policy.min_count} patients here."
-        yield f"{few} Table 1 hides that count, but it can be worked out from {how}."

@@ -1,7 +1,5 @@
 """Every name that a study file or a task can use. Nothing else is ever run."""
 
-from typing import Any
-
 from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.describe import Describe
 from fedstudy.evaluation.histograms import CountRanges, CountScores
@@ -13,7 +11,6 @@ from fedstudy.evaluation.sifted import DescribeSifting
 from fedstudy.evaluation.small_sites import AddResults, CountTested
 from fedstudy.evaluation.subgroups import ScoreSubgroups
 from fedstudy.evaluation.threshold import ChooseThreshold
-from fedstudy.federation.task import Task
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.exact import Exact
@@ -21,14 +18,14 @@ from fedstudy.methods.fedavg import FedAvg
 from fedstudy.methods.fedopt import FedOpt
 from fedstudy.methods.fedprox import FedProx
 from fedstudy.methods.incremental import Incremental
-from fedstudy.methods.method import Method
+from fedstudy.methods.method import Method, TaskKinds
 from fedstudy.methods.scaffold import Scaffold
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
 from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.models import MODELS
 
-__all__ = ["COMMON_TASKS", "EXPLAINING_TASKS", "METHODS", "MODELS", "TASKS"]
+__all__ = ["EXPLAINING_TASKS", "METHODS", "MODELS", "STUDY_TASKS", "TASKS", "TESTING_TASKS", "TRAINING_TASKS"]
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,
@@ -45,26 +42,17 @@ METHODS: dict[str, type[Method]] = {
 }
 
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
-# Those that any arm can lead to.
-COMMON_TASKS: set[type[Task[Any]]] = {
-    CountCohort,
-    SumNumbers,
-    FindHidden,
-    Describe,
-    CountTested,
-    AskStanding,
-    CountPatients,
-    Summarise,
-    CountClasses,
+# Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
+STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested)
+TRAINING_TASKS: TaskKinds = (AskStanding, CountPatients, Summarise, CountClasses, DescribeSifting, ChooseThreshold)
+TESTING_TASKS: TaskKinds = (
     Score,
     ScoreSubgroups,
     AddResults,
     CountRanges,
     CountScores,
-    ChooseThreshold,
-    DescribeSifting,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,
-}
-TASKS = COMMON_TASKS | {task for method in METHODS.values() for task in method.tasks}
+)
+TASKS = {*STUDY_TASKS, *TRAINING_TASKS, *TESTING_TASKS, *(task for method in METHODS.values() for task in method.tasks)}

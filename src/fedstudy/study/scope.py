@@ -20,13 +20,15 @@ from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import stands_alone
 from fedstudy.models.model import Predictor
 from fedstudy.models.network import Network
-from fedstudy.study.catalogue import COMMON_TASKS, EXPLAINING_TASKS, TASKS
+from fedstudy.study.catalogue import EXPLAINING_TASKS, TASKS
+from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant
 
 
 class Scope:
-    def __init__(self, variant: Variant, sites: Sequence[str], training_sites: int) -> None:
+    def __init__(self, variant: Variant, sites: Sequence[str], training_sites: int, real: bool = False) -> None:
         self._variant, self._sites, self._places = variant, sites, training_sites
+        self._duties = {trains: duties(variant, trains, real) for trains in (True, False)}
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
 
     def terms(self, pictures: Path) -> Terms:
@@ -61,13 +63,13 @@ class Scope:
         variant, trials = self._variant, getattr(task, "trials", [])
         if len(set(trials)) < len(trials) or not all(map(self._has, trials)):
             yield "it names another trial"
-        if hasattr(task, "arm"):
-            arm = variant.every_arm.get(task.arm)
-            if arm is None:
-                yield "it names another arm"
-                return
-            if type(task) not in (*COMMON_TASKS, *arm.method.tasks):
-                yield "it belongs to another method"
+        allowed = self._duties[site.place is not None].get(getattr(task, "arm", ""))
+        if allowed is None:
+            yield "it names another arm"
+            return
+        if type(task) not in allowed:
+            yield "it is of a kind that the approval does not list"
+        if arm := variant.every_arm.get(getattr(task, "arm", "")):
             if task.unmasked == "sum" and not (arm.takes_totals or arm.method.is_pooled):
                 yield "this arm takes no sums"
             if not all(self._fits(arm, predictor) for predictor in _predictors(task)):

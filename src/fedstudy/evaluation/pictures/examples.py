@@ -24,6 +24,7 @@ _PARTS = {Part.TEST: "test", Part.VALIDATION: "validation", Part.TRAIN: "trainin
 
 class DrawExamples(Task[Drawn]):
     release: ClassVar = "summary"
+    leaves: ClassVar = "word that it has drawn heat maps and examples, which stay at the site"
 
     arm: str
     trials: list[Trial]

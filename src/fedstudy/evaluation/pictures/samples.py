@@ -23,6 +23,7 @@ _SIDE = 96
 
 class DrawSamples(Task[Drawn]):
     release: ClassVar = "summary"
+    leaves: ClassVar = "word that it has drawn galleries of its images, which stay at the site"
 
     arm: str
     presets: bool  # whether to show augmentation here

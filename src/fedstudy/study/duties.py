@@ -1,0 +1,80 @@
+"""The kinds of task that a study can lead to at one site.
+
+A site refuses any other, and its approval lists what each of these releases. So it cannot say less than what leaves.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
+from fedstudy.evaluation.importance import CountSplits, WeighColumns
+from fedstudy.evaluation.pictures.examples import DrawExamples
+from fedstudy.evaluation.pictures.samples import DrawSamples
+from fedstudy.evaluation.sifted import DescribeSifting
+from fedstudy.evaluation.small_sites import AddResults, CountTested
+from fedstudy.evaluation.subgroups import ScoreSubgroups
+from fedstudy.evaluation.threshold import ChooseThreshold
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.task import Task
+from fedstudy.methods.alone import SumAlone, TrainAlone
+from fedstudy.methods.exact import SumRows
+from fedstudy.methods.method import Arm
+from fedstudy.methods.own_model import ReleasePredictor
+from fedstudy.methods.trees import TREE_TASKS
+from fedstudy.models.boosting import Boosting
+from fedstudy.models.network import Network
+from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
+from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
+from fedstudy.study.study import Variant
+
+TaskKind = type[Task[Any]]
+
+
+def _shares(variant: Variant, arm: Arm) -> bool:
+    return arm.method.takes_totals or arm.method.is_pooled
+
+
+def _has_trees(variant: Variant, arm: Arm) -> bool:
+    return isinstance(arm.model, Boosting)
+
+
+def _of_images(variant: Variant, arm: Arm) -> bool:
+    return variant.schema.kind != "table"
+
+
+# A task that is not named here is a duty wherever the catalogue or a method lists it.
+_ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
+    CountPatients: lambda variant, arm: _shares(variant, arm) and not arm.dp,
+    Summarise: lambda variant, arm: _shares(variant, arm) and not arm.dp,
+    CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
+    DescribeSifting: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
+    ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
+    TrainAlone: lambda variant, arm: isinstance(arm.model, Network),
+    SumAlone: lambda variant, arm: not isinstance(arm.model, Network),
+    SumRows: lambda variant, arm: not _has_trees(variant, arm),
+    **dict.fromkeys(TREE_TASKS, _has_trees),
+    ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
+    WeighColumns: lambda variant, arm: bool(variant.explain.methods) and not _of_images(variant, arm),
+    CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
+    DrawSamples: _of_images,
+    DrawExamples: _of_images,
+}
+_AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
+
+
+def duties(variant: Variant, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
+    """By arm, and under "" those that name none. A simulation also takes local models, to save and test them."""
+    masks = variant.privacy.secure_sum and len(variant.origin.sites) >= LEAST_SITES
+    unwanted = set() if real and masks else _AMONG_THREE
+    found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
+    for name, arm in variant.every_arm.items():
+        kinds = [*TRAINING_TASKS, *arm.method.tasks] if trains or arm.method.is_pooled else []
+        found[name] = [
+            kind
+            for kind in (*kinds, *TESTING_TASKS)
+            if kind not in unwanted and (kind not in _ONLY_IF or _ONLY_IF[kind](variant, arm))
+            if kind is not ReleasePredictor or arm.method.passes_models or not real
+        ]
+    return {
+        name: kinds for name, kinds in found.items() if not (real and name and variant.every_arm[name].method.is_pooled)
+    }
