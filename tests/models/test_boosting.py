@@ -155,6 +155,11 @@ def test_shap_values_and_importance_are_those_of_xgboosts_own_trees(tmp_path, cl
         np.testing.assert_allclose(found[name][:2], [scores["f0"], scores["f1"]], rtol=1e-4)
 
 
+def test_logits_are_those_of_xgboosts_own_reading_of_the_model(fit):
+    expected = fit.booster.inplace_predict(fit.inputs, predict_type="margin", strict_shape=True)
+    np.testing.assert_allclose(fit.logits(), expected, atol=1e-6)
+
+
 def test_shap_values_add_up_to_the_logits(fit):
     values = fit.model.attributions(pick(fit.weights, 0), fit.inputs.astype(np.float32))
     assert values.shape[:2] == (len(fit.inputs), fit.inputs.shape[1] + 1)

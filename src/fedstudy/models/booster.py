@@ -41,7 +41,16 @@ def load(booster: bytes, **settings: Any) -> xgboost.Booster:
 @lru_cache(maxsize=16)
 def _to_read(booster: bytes) -> xgboost.Booster:
     """Scoring comes back to the same boosters for each part of the rows, and loading takes longer than predicting."""
-    return load(booster)
+    if b"weight_drop" not in booster:
+        return load(booster)
+    # XGBoost passes over all rows once for each of DART's trees. With their weights in their leaves, once will do.
+    content = json.loads(load(booster).save_raw("json"))
+    dart = content["learner"]["gradient_booster"]
+    for tree, weight in zip(dart["gbtree"]["model"]["trees"], dart["weight_drop"], strict=True):
+        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        tree["split_conditions"] = [value * weight if left == LEAF else value for value, left in nodes]
+    content["learner"]["gradient_booster"] = dart["gbtree"]
+    return load(json.dumps(content).encode())
 
 
 def logits(booster: bytes, features: Singles) -> Floats:
@@ -63,11 +72,12 @@ def _some(features: Singles) -> Singles:
 
 def splits(booster: bytes) -> State:
     """By input: how many `splits` use it, and their total `gain`."""
-    loaded, found = _to_read(booster), {}
-    for name, kind in (("splits", "weight"), ("gain", "total_gain")):
-        scores = loaded.get_score(importance_type=kind)
-        found[name] = np.array([scores.get(f"f{at}", 0.0) for at in range(loaded.num_features())])
-    return found
+    content = bytearray(booster)
+    parted = of_all_trees(content, "left_children") != LEAF
+    inputs, gains = of_all_trees(content, "split_indices")[parted], of_all_trees(content, "loss_changes")[parted]
+    each = {"splits": np.ones(len(inputs)), "gain": gains}
+    width = load(booster).num_features()
+    return {name: np.bincount(inputs, values, width).astype(np.float64) for name, values in each.items()}
 
 
 def written(ground: Ground, grown: Grown, dart: bool = False) -> bytes:
