@@ -15,6 +15,7 @@ from fedstudy.federation.wire import pick
 from fedstudy.methods.exact import SumRows
 from fedstudy.methods.trees import SumGradients
 from fedstudy.models import booster
+from fedstudy.models.model import ClassShares
 
 EVERY_ROW = {"repeats": 1, "test": 0}
 DEEP = {"type": "boosting", "hidden": None, "trees": 3, "depth": 6, "learning_rate": 0.3, "min_child_weight": 0}
@@ -224,7 +225,9 @@ def test_a_saved_regression_has_statsmodels_standard_errors(every_model):
 def test_the_majoritys_shares_do_not_give_the_count_of_cases(every_model):
     results, table = every_model
     assert table["outcome"].value_counts()[["no", "yes"]].tolist() == [272, 271]
-    assert saved(results, "majority").predict_proba(table[:1]).tolist() == [[0.5, 0.5]]
+    risks = saved(results, "majority").predict_proba(table[:1])[0]
+    assert risks[0] / risks[1] == pytest.approx(54.5 / 54)
+    assert np.array_equal(*ClassShares().fit(np.array([[272.0, 271.0], [270.0, 268.0]]), 5)["logits"])
 
 
 def test_saved_trees_keep_rough_shares_in_place_of_covers_and_no_gain(every_model):

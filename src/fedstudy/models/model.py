@@ -134,7 +134,11 @@ class ClassShares(Model):
 
     def fit(self, counts: Floats, min_count: int) -> State:
         """Counts are rounded to multiples of `min_count`, since exact shares would give them back."""
+        commonest = counts == counts.max(axis=1, keepdims=True)
         counts = np.maximum(np.rint(counts / min_count), counts > 0)
+        # Rounding must not let another class draw level with the commonest.
+        level = ((counts == counts.max(axis=1, keepdims=True)) & ~commonest).any(axis=1, keepdims=True)
+        counts = counts + 0.5 * (commonest & level)
         return {"logits": np.log(np.maximum(counts / counts.sum(axis=1, keepdims=True), np.finfo(float).eps))}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
