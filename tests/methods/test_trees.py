@@ -194,6 +194,7 @@ run_plan(plan_file(pathlib.Path("study.toml"), {}), pathlib.Path("out"))
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_within_a_tree_and_between_sites_resumes_to_the_same_bytes(tmp_path):
     methods = {"exact": {"model": {"trees": 30, "depth": 4}}, "dart": ARMS["dart"]}
     study = study_of(tmp_path, patients(SIZES), evaluation={"test": 0.3, "repeats": 2}, methods=methods)

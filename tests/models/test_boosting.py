@@ -116,6 +116,7 @@ def test_class_weights_are_xgboosts_row_weights(tmp_path):
     assert_equals_xgboost(fit, compute_sample_weight("balanced", fit.labels))
 
 
+@pytest.mark.slow
 def test_a_level_too_large_for_one_reply_takes_several(tmp_path):
     table = patients({"north": 3_000, "south": 2_500})
     noise = np.random.default_rng(0).normal(size=(len(table), 150)).round(4)
@@ -204,6 +205,7 @@ def test_a_row_falls_on_one_side_in_training_and_in_scoring(tmp_path):
     assert (fit.logits(inputs)[:, 0] > 0).tolist() == [False, True, True]
 
 
+@pytest.mark.slow
 def test_xgboost_is_imported_only_to_train_and_torch_never(tmp_path):
     consortium(tmp_path)
     program = (
