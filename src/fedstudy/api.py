@@ -3,12 +3,14 @@
 import warnings
 from pathlib import Path
 
+from fedstudy.experiment.folder import reopen
 from fedstudy.experiment.plan import planned
 from fedstudy.experiment.results import Results, read_results
 from fedstudy.experiment.runner import run_plan
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.device import AUTO, using_device
 from fedstudy.report.page import write_report
+from fedstudy.study.load import load_study
 from fedstudy.study.study import Study
 
 
@@ -28,10 +30,11 @@ def run(
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
     study, hub = study if isinstance(study, Study) else Path(study), None if hub is None else Path(hub)
-    with using_device(device), using_jobs(jobs), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
-        for remark in plan.remarks:
-            warnings.warn(remark, stacklevel=2)
-        run_plan(plan, Path(out))
+    if not (hub and reopen(Path(out), study if isinstance(study, Study) else load_study(study))):
+        with using_device(device), using_jobs(jobs), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
+            for remark in plan.remarks:
+                warnings.warn(remark, stacklevel=2)
+            run_plan(plan, Path(out))
     results = read_results(Path(out))
     write_report(results)
     return results

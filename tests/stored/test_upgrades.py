@@ -14,7 +14,7 @@ from studies import train
 import fedstudy
 from fedstudy import engine
 from fedstudy.cli.main import app
-from fedstudy.experiment.folder import read_record, reopen
+from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import read_results
 from fedstudy.federation.failure import Failure, SiteError
 from fedstudy.federation.remote import Address, Begin, Ready, Remote
@@ -114,9 +114,12 @@ def test_a_finished_simulation_is_run_again_without_training_and_takes_new_prose
             train(old / study, old / name, {key: value})
 
 
+@pytest.mark.slow
 def test_a_finished_run_across_hospitals_takes_new_prose_without_them(old):
-    assert reopen(old / "real", fedstudy.load_study(old / "study.toml", {"about.aim": "In other words."}))
-    assert read_record(old / "real").study["about"] == {"aim": "In other words."}
+    command = ["run", old / "study.toml", "--hub", old / "hub", "--out", old / "real", "--wait", 0]
+    app([*map(str, command), "--set", "about.aim=In other words."], standalone_mode=False)
+    assert "In other words." in (old / "real" / "report.html").read_text(encoding="utf-8")
+    assert len(fedstudy.run(old / "study.toml", old / "real", hub=old / "hub", wait=0).summary)
     assert "is whole" in verification(old / "hub" / "kits" / "north", "north", old / "real")
 
 

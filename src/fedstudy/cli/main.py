@@ -10,6 +10,7 @@ import typer
 from fedstudy.cli import hub, site
 from fedstudy.cli.errors import explained, printable
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
+from fedstudy.version import VERSION
 
 app = typer.Typer(
     help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
@@ -41,9 +42,7 @@ class DemoKind(StrEnum):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"fedstudy {version('fedstudy')}")
+        typer.echo(f"fedstudy {VERSION}")
         raise typer.Exit
 
 
@@ -249,13 +248,19 @@ def _run(
 ) -> None:
     from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
+    from fedstudy.experiment.folder import reopen
     from fedstudy.experiment.plan import planned
     from fedstudy.experiment.results import read_results
     from fedstudy.experiment.runner import run_plan
     from fedstudy.models.cores import using_jobs
     from fedstudy.models.device import using_device
     from fedstudy.study.document import parse_changes
+    from fedstudy.study.load import load_study
 
+    if hub and reopen(out, load_study(study, parse_changes(changes))):
+        typer.echo("This run is complete, so no hospital was asked again.")
+        report(out)
+        return
     with (
         using_device(device),
         using_jobs(jobs),
