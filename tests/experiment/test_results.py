@@ -11,6 +11,7 @@ from studies import COLUMNS, every_method, one, patients, rows, train, write_stu
 import fedstudy
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment import plan
+from fedstudy.experiment.batches import batches
 
 EVERY_METHOD = every_method()
 
@@ -176,7 +177,7 @@ def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeyp
     whole = train(study, tmp_path / "whole")
     monkeypatch.setattr("fedstudy.experiment.batches.BATCH_BYTES", 1_300_000)
     survey = plan.plan_file(study, {}).surveys[0]
-    assert list(map(len, plan.batches(survey, survey.variant.arms["fedavg"]))) == [1, 2, 2]
+    assert list(map(len, batches(survey, survey.variant.arms["fedavg"]))) == [1, 2, 2]
     cut = train(study, tmp_path / "cut")
     for table in ("metrics", "summary", "comparisons", "history", "curves", "confusion"):
         pd.testing.assert_frame_equal(getattr(cut, table), getattr(whole, table), rtol=1e-3, atol=1e-3)

@@ -174,7 +174,7 @@ def test_with_nothing_set_no_method_sends_a_sum_in_clear(tmp_path):
 def test_two_test_sites_are_scored_though_their_histograms_cannot_be_masked(tmp_path):
     evaluation = {"test": 0, "test_sites": ["d", "e"], "repeats": 1}
     changes = {"methods": {"fedavg": {}}, "evaluation": evaluation, "explain": {"methods": ["importance"]}}
-    study = write_study(tmp_path, patients(dict.fromkeys("abcde", 40)), **changes)
+    study = write_study(tmp_path, patients(dict.fromkeys("abcde", 40)), privacy=NO_RULES, **changes)
     plain, secure = train(study, changes={"privacy.secure_sum": False}), train(study, tmp_path / "secure")
     for table in ("metrics", "importance"):
         np.testing.assert_allclose(getattr(secure, table)["value"], getattr(plain, table)["value"], atol=1e-6)

@@ -1,6 +1,9 @@
 """A site never answers on two cohorts that differ by a few patients."""
 
+import os
 from itertools import combinations
+from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -22,9 +25,10 @@ class Registry:
         self.table = patients({"north": 200}, gaps=0).assign(dose=np.arange(200.0))
         self.sites = Hospitals(folder, self.table[:size], data={"patient": "patient" if ids else None})
 
-    def answered(self, table, answering=True, **changes):
+    def answered(self, table, answering=True, modified=0, **changes):
         path, study = self.sites.folder / "north.csv", load_study(self.sites.study, changes)
         table.to_csv(path, index=False)
+        os.utime(path, (modified, modified))
         schema, kit = study.variants[0].schema, self.sites.kits["north"]
         held = read_holdings(schema, Source(path=str(path)), study, kit, Limits(10, 5), answering)
         return frozenset(held.cohort.records.features[:, list(schema.columns).index("dose")].astype(int).tolist())
@@ -101,3 +105,11 @@ def test_a_site_too_small_to_hide_a_change_says_so(tmp_path):
     registry.answered(registry.table[:3])
     with pytest.raises(StudyError, match="too few to hide that"):
         registry.answered(registry.table[:2])
+
+
+@pytest.mark.parametrize(("modified", "size"), [(0, 60), (2**32, 55)])
+def test_a_change_since_the_first_release_answered_is_taken_to_be_small(registry, modified, size):
+    with ZipFile(Path(__file__).parents[1] / "stored" / "0.1.0.zip") as stored:
+        (registry.sites.kits["north"] / "audit.log").write_bytes(stored.read("hub/kits/north/audit.log"))
+    first = registry.answered(registry.table[:60], modified=modified)
+    assert len(first) == size and registry.answered(registry.table[:60]) == first

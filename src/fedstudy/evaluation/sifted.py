@@ -1,5 +1,6 @@
 """A site's account of what outlier removal and balancing did to its training rows."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -49,7 +50,8 @@ class DescribeSifting(Task[Sifted]):
 
     def run(self, site: Site) -> Sifted:
         pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
-        sifting, each = pipeline.sifting(site), []
+        # That a site sits out, or recodes rare values, is said elsewhere and is no shortfall of these steps.
+        sifting, each = replace(pipeline, screened=False).sifting(site), []
 
         def counts(labels: Ints) -> Ints:
             return np.bincount(labels, minlength=len(site.schema.classes))

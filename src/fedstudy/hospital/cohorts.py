@@ -9,6 +9,8 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +21,12 @@ from fedstudy.data.cohort import Cohort
 from fedstudy.data.imaging.cache import digests
 from fedstudy.data.records import Mask
 from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import Array, Message
+from fedstudy.hospital import audit
 from fedstudy.hospital.kept import Kept, changing
+from fedstudy.version import FIRST
 
 FOLDER = "cohorts"
 
@@ -34,39 +39,53 @@ class _Salt(Kept):
 
 class _Answered(Message):
     cohorts: list[Array] = []  # the sorted digests of each
+    guessed: list[Array] = []  # each stands for cohorts that may have been near it, and were not remembered
 
 
-def distinct(kit: Path, cohort: Cohort, schema: Schema, file: Path, min_count: int, remember: bool) -> Cohort:
+def distinct(kit: Path, cohort: Cohort, schema: Schema, source: Source, min_count: int, remember: bool) -> Cohort:
     """The most of `cohort` that the site may answer on. The same data always gives the same patients."""
     with changing(kit):
-        memory, views = Checkpoints(kit / FOLDER), _views(cohort, schema, file, _salt(kit))
-        earlier = {name: (memory.find(name, _Answered) or _Answered()).cohorts for name in views}
+        memory, views = Checkpoints(kit / FOLDER), _views(cohort, schema, Path(source.path or ""), _salt(kit))
+        found = {name: memory.find(name, _Answered) for name in views}
+        unsure = not any(found.values()) and _changed_unnoticed(kit, source)
+        earlier = {name: one or _Answered(guessed=[np.sort(views[name])] * unsure) for name, one in found.items()}
         kept = _kept(views, earlier, min_count)
         for name, view in views.items() if remember and kept.any() else ():
-            own = np.sort(view[kept])
-            if not any(np.array_equal(own, one) for one in earlier[name]):
-                memory.save(name, _Answered(cohorts=[*earlier[name], own]))
+            own, cohorts = np.sort(view[kept]), earlier[name].cohorts
+            if not any(np.array_equal(own, one) for one in cohorts):
+                memory.save(name, earlier[name].model_copy(update={"cohorts": [*cohorts, own]}))
     rows = kept[cohort.records.by_patient()[1]]
     return cohort if kept.all() else replace(cohort, records=cohort.records.take(rows), origins=None)
 
 
-def _kept(views: dict[str, Digests], earlier: dict[str, list[Digests]], min_count: int) -> Mask:
+def _changed_unnoticed(kit: Path, source: Source) -> bool:
+    """Whether the data or the opt-outs are newer than an answer of the first release, which remembered no cohorts."""
+    first = takewhile(lambda entry: entry.version == FIRST, filter(None, audit.entries(kit)))
+    answered = [datetime.fromisoformat(entry.time).timestamp() for entry in first if entry.release]
+    changed = (Path(path).stat().st_mtime for path in (source.path, source.exclude) if path)
+    return bool(answered) and max(changed) > answered[0]
+
+
+def _kept(views: dict[str, Digests], earlier: dict[str, _Answered], min_count: int) -> Mask:
     # By salted digest, so the same patients stay out from one run to the next and the hub cannot tell who they are.
     order = np.argsort(next(iter(views.values())))
     kept = np.ones(len(order), dtype=bool)
-    known = [(name, np.isin(view, one), len(one)) for name, view in views.items() for one in earlier[name]]
+    known = [
+        (name, np.isin(view, one), len(one), at < len(earlier[name].cohorts))
+        for name, view in views.items()
+        for at, one in enumerate([*earlier[name].cohorts, *earlier[name].guessed])
+    ]
     while kept.any():
-        # A patient whose values have changed has both joined and left, and counts once.
-        apart = [max((kept & ~was).sum(), size - (kept & was).sum()) for _, was, size in known]
-        repeated = {name for (name, _, _), count in zip(known, apart, strict=True) if not count}
-        near = [
-            was
-            for (name, was, _), count in zip(known, apart, strict=True)
-            if count < min_count and name not in repeated
-        ]
-        if not near:
+        near, repeated = [], set()
+        for name, was, size, sure in known:
+            # A patient whose values have changed has both joined and left, and counts once.
+            apart = max((kept & ~was).sum(), size - (kept & was).sum())
+            repeated |= {name} if sure and not apart else set()
+            near += [(name, was)] * int(apart < min_count)
+        nearest = next((was for name, was in near if name not in repeated), None)
+        if nearest is None:
             break
-        newcomers = kept & ~near[0]
+        newcomers = kept & ~nearest
         kept[order[(newcomers if newcomers.any() else kept)[order].argmax()]] = False
     return kept
 

@@ -39,7 +39,7 @@ def read_holdings(
     renderings = {one for variant in study.variants if variant.schema.kind == schema.kind for one in variant.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
-    cohort = distinct(kit, admitted, schema, Path(source.path), limits.min_count, remember=answering)
+    cohort = distinct(kit, admitted, schema, source, limits.min_count, remember=answering)
     if held := len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0]):
         near = f"under {limits.min_count} patients from a cohort that this site has answered on"
         if not len(cohort.records):

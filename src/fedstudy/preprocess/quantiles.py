@@ -37,8 +37,10 @@ class _Quantiles(Bisection):
         return wanted
 
     def found(self, fitted: State, cells: Cells) -> State:
-        parts = (cells.lows, cells.highs, cells.rows, cells.below[..., 0], cells.divisible(self.min_count))
-        lows, highs, rows, ends, shared = (np.take_along_axis(part, self._holding(cells), 1) for part in parts)
+        held = self._holding(cells)
+        parts = cells.lows, cells.highs, cells.rows, cells.below[..., 0]
+        lows, highs, rows, ends = (np.take_along_axis(part, held, 1) for part in parts)
+        shared = np.take_along_axis(cells.divisible(self.min_count), held, 1)
         # A cell with no far end stands for its near one.
         lows, highs = np.where(np.isinf(lows), highs, lows), np.where(np.isinf(highs), lows, highs)
         lows, highs = (np.where(np.isinf(side), cells.mean[:, None], side) for side in (lows, highs))
