@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from consortium import Consortium, flat
-from studies import patients, write_study
+from studies import NO_RULES, patients, write_study
 
 from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.alone import TrainAlone
@@ -15,6 +15,8 @@ OVERFITS = {"rounds": 25, "local_epochs": 1, "learning_rate": 0.1}
 def test_transfer_trains_the_source_once_and_tunes_behind_its_preprocessing(tmp_path):
     sites, trained = Consortium(write_study(tmp_path, methods={"local": {}, "transfer": {"freeze": 1}})), []
     local = sites.predictors("local")
+    # What a source hands on has its class counts rounded.
+    local["north"].preprocessing["classes"] = np.rint(local["north"].preprocessing["classes"] / 9) * 9
     sites.tap(
         lambda site, request, reply: trained.append(site) if isinstance(decode(request, TASKS), TrainAlone) else 0
     )
@@ -47,7 +49,7 @@ def test_rounds_do_not_show_in_a_model_trained_alone(tmp_path):
 
 def test_majority_predicts_the_training_shares(tmp_path):
     table = patients().assign(outcome=np.resize(["yes", "no", "no", "no"], 260))
-    sites = Consortium(write_study(tmp_path, table, methods={"majority": {}}))
+    sites = Consortium(write_study(tmp_path, table, methods={"majority": {}}, privacy=NO_RULES))
     np.testing.assert_allclose(np.exp(sites.weights("majority")["logits"]), [[0.75, 0.25]] * 3)
 
 

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from consortium import Consortium, flat, in_fives
+from consortium import Consortium, flat
 from plain import Autograd
 from studies import patients, write_study
 
@@ -183,19 +183,20 @@ def test_fedprox_is_fedavg_at_mu_0_and_drifts_less_at_mu_10(tmp_path):
     assert (drift["tied"] < drift["free"] / 3).all()
 
 
-def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path):
+@pytest.mark.parametrize(("min_count", "tolerance"), [(1, 2e-3), (5, 0.025)])
+def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path, min_count, tolerance):
     from sklearn.metrics import roc_auc_score
 
     from fedstudy.evaluation.scoring import scored_rows
 
     study = write_study(tmp_path, training={"keep_best": "auroc", "rounds": 6}, evaluation={"validation": 0.25})
-    sites = Consortium(study)
+    sites = Consortium(study, privacy__min_count=min_count)
     fitted, arm = sites.fit("fedavg"), sites.variant.arms["fedavg"]
     scored = [scored_rows(site, arm, sites.trials, fitted.shared, Part.VALIDATION) for site in sites.sites.values()]
     for trial, best in enumerate(fitted.history["all"]["validation/auroc"].max(axis=0)):
-        scores = np.concatenate([in_fives(site[trial][0][:, 1]) for site in scored])
+        scores = np.concatenate([site[trial][0][:, 1] for site in scored])
         labels = np.concatenate([site[trial][1] for site in scored])
-        assert roc_auc_score(labels, scores) == pytest.approx(best, abs=2e-3)
+        assert roc_auc_score(labels, scores) == pytest.approx(best, abs=tolerance)
 
 
 def test_keep_best_local_sends_the_epoch_with_the_best_validation_loss(tmp_path):

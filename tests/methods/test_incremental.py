@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from consortium import Consortium, flat
-from studies import patients, train, write_study
+from studies import NO_RULES, patients, train, write_study
 
 from fedstudy import StudyError
 from fedstudy.federation.wire import decode
@@ -54,7 +54,9 @@ def test_a_site_of_one_class_is_skipped_with_a_notice(tmp_path):
 def test_a_trial_whose_only_case_is_tested_passes_the_site_by(tmp_path):
     table = patients({"north": 100, "south": 10})
     table.loc[100:, "outcome"] = ["yes"] + ["no"] * 9
-    sites = Consortium(write_study(tmp_path, table, methods={"incremental": {}}, evaluation={"repeats": 12}))
+    sites = Consortium(
+        write_study(tmp_path, table, methods={"incremental": {}}, evaluation={"repeats": 12}, privacy=NO_RULES)
+    )
     has_case = [sites.training_rows("south", trial).labels.any() for trial in range(12)]
     assert not all(has_case) and (sites.fit("incremental").kept["south"] > 0).tolist() == has_case
 

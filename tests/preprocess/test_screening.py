@@ -100,6 +100,27 @@ def test_a_site_with_two_cases_adds_only_to_a_total_of_three(tmp_path, sizes, us
     np.testing.assert_allclose(train(study).coefficients["estimate"], reference.params, rtol=1e-6)
 
 
+@pytest.mark.parametrize("sizes", [None, TWO])
+def test_naive_bayes_holds_no_mean_of_a_class_in_which_one_patient_has_a_value(tmp_path, sizes):
+    table = patients(sizes, gaps=0)
+    cases = table.index[table["outcome"] == "yes"]
+    table.loc[cases, "dose"] = 0
+    changes = EXACT | {"model": {"type": "naive_bayes", "kind": "gaussian", "hidden": None}}
+    risks = []
+    for dose in (3, 30):
+        table.loc[cases[0], "dose"] = dose
+        results = train(write_study(tmp_path / str(dose), table, **changes))
+        risks.append(api.load_model(results.folder / "models/main/exact").predict_proba(patients(gaps=0)))
+    np.testing.assert_array_equal(*risks)
+
+
+def test_a_source_hands_on_its_class_counts_only_roughly(tmp_path):
+    sites = Consortium(write_study(tmp_path, methods={"transfer": {}}))
+    counts = sites.predictors("transfer")["north"].preprocessing["classes"][0]
+    exact = np.bincount(sites.training_rows("north").labels)
+    assert not (counts % 9).any() and np.abs(counts - exact).max() <= 4
+
+
 def test_a_rare_third_class_is_not_learnt(tmp_path):
     table = patients(gaps=0)
     table.loc[[0, 150], "outcome"] = "other"

@@ -128,4 +128,11 @@ class ReleasePredictor(Task[Predictor]):
         return continued or (safe and stands_alone(site, arm, self.trials))
 
     def run(self, site: Site) -> Predictor:
-        return site.store.read(self.name, Predictor)
+        predictor, arm = site.store.read(self.name, Predictor), site.arm(self.arm, Arm)
+        if isinstance(arm.method, Cycling) or not arm.method.passes_models:
+            return predictor
+        # Class weights need no more, and the site may be hiding its counts for a smaller one's sake.
+        step = 2 * arm.rules.min_count - 1
+        counts = {name: own for name, own in predictor.preprocessing.items() if name in ("classes", "trained")}
+        rounded = {name: np.maximum(np.rint(own / step), own > 0) * step for name, own in counts.items()}
+        return predictor.model_copy(update={"preprocessing": predictor.preprocessing | rounded})

@@ -30,6 +30,7 @@ class Model(Settings):
 
     takes: ClassVar[Kind] = "table"
     takes_gaps: ClassVar[bool] = False
+    sums_by_class: ClassVar[bool] = False  # whether each class's own sums can be read from it
     predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads. No other is saved
 
     @abstractmethod

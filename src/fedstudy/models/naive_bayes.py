@@ -29,6 +29,8 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
     kind: Literal["multinomial", "gaussian"] = "multinomial"
     alpha: Annotated[float, Field(gt=0)] = 1.0
 
+    sums_by_class: ClassVar = True
+
     predicts_from: ClassVar = ("origin", "seen", "intercepts", "slopes", "curvatures")
     sums_from: ClassVar = ("origin", "seen")
 

@@ -159,7 +159,13 @@ class Pipeline:
         rules, plain = self.rules, Sifting(site, self.settings.outliers, self.balance, self.rules.min_count)
         if not (self.screened and (rules.apart or rules.sampled)):
             return plain
-        return replace(plain, min_count=rules.min_count, min_rows=self.least_at_a_site, sits_out=rules.apart)
+        return replace(
+            plain,
+            min_count=rules.min_count,
+            min_rows=self.least_at_a_site,
+            by_class=rules.by_class,
+            sits_out=rules.apart,
+        )
 
     def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
         """What a model learns from in each trial: no outliers, and balanced wherever that was possible."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedstudy.data.records import Floats, Ints, Mask, Rows
-from fedstudy.data.schema import Schema
+from fedstudy.data.schema import Column, Schema
 from fedstudy.federation.wire import State
 
 # By column: some rows, and the values that stand in for theirs.
@@ -54,31 +54,44 @@ def merged(schema: Schema, state: State, features: Floats) -> Floats:
     return features
 
 
-def recodings(schema: Schema, rows: Rows, min_count: int) -> Recodings:
+def groups_of(rows: Rows, classes: int, by_class: bool) -> list[Mask]:
+    """Those whose sums of a number can be seen."""
+    return [rows.labels == label for label in range(classes)] if by_class else [np.ones(len(rows), dtype=bool)]
+
+
+def recodings(schema: Schema, rows: Rows, min_count: int, by_class: bool) -> Recodings:
     """What makes every value common among these rows.
 
-    A rare gap is recoded too, since what fills it could be rare here. Where no value is common, all become gaps.
+    A rare gap is recoded too if what fills it could be rare here. Where no value is common, all become gaps.
     """
-    found = {}
+    found, groups = {}, groups_of(rows, len(schema.classes), by_class)
     for at, column in enumerate(schema.columns.values()):
         values = rows.features[:, at]
-        gaps: Mask = np.isnan(values)
         if column.levels:
-            *each, lacking = level_patients(values, len(column.levels), rows.patients)
-            filed, usual = homes(np.array(each), min_count, column.ordered), float(np.argmax(each))
-            new, having = np.where(gaps, np.nan, filed[np.nan_to_num(values).astype(np.int64)]), max(each)
+            new = _common_levels(values, rows.patients, column, min_count)
         else:
-            usual, (having, away, lacking) = commonest(values, rows.patients)
-            if away >= min_count:
-                continue
-            new = np.where(gaps, np.nan, usual)
-        if having < min_count:
-            new[:] = np.nan
-        elif lacking < min_count:
-            new[gaps] = usual
-        if len(changed := np.flatnonzero((new != values) & ~(gaps & np.isnan(new)))):
+            new = values.copy()
+            for group in groups:
+                new[group] = _common_numbers(values[group], rows.patients[group], min_count)
+        if len(changed := np.flatnonzero((new != values) & ~(np.isnan(values) & np.isnan(new)))):
             found[at] = changed, new[changed]
     return found
+
+
+def _common_levels(values: Floats, patients: Ints, column: Column, min_count: int) -> Floats:
+    counts = level_patients(values, len(column.levels), patients)
+    if counts[:-1].max() < min_count:
+        return np.full(len(values), np.nan)
+    filed = homes(counts[:-1], min_count, column.ordered)[np.nan_to_num(values).astype(np.int64)]
+    exposed = counts[-1] < min_count and counts[:-1].min() < min_count
+    return np.where(np.isnan(values), counts[:-1].argmax() if exposed else np.nan, filed)
+
+
+def _common_numbers(values: Floats, patients: Ints, min_count: int) -> Floats:
+    usual, (having, away, lacking) = commonest(values, patients)
+    if away >= min_count:
+        return values
+    return np.where((np.isnan(values) & (lacking >= min_count)) | (having < min_count), np.nan, usual)
 
 
 def is_crowd(rows: Rows, classes: int, min_rows: int, min_count: int) -> bool:

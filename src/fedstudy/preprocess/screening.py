@@ -12,7 +12,7 @@ from fedstudy.data.records import Floats, Mask, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import State
-from fedstudy.preprocess.rare import commonest, homes, level_patients, merged, patients_by
+from fedstudy.preprocess.rare import commonest, groups_of, homes, level_patients, merged, patients_by
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import listing
 
@@ -33,15 +33,18 @@ class Screening:
         """A site's part."""
         schema, least = self.schema, self.rules.min_count
         starts, levels = schema.level_starts, np.zeros(schema.level_starts[-1], dtype=np.int64)
-        away, gaps, thin = np.zeros((3, len(schema.columns)), dtype=np.int64)
+        groups = groups_of(rows, len(schema.classes), self.rules.by_class)
+        away, thin = np.zeros((2, len(groups), len(schema.columns)), dtype=np.int64)
+        gaps = np.zeros(len(schema.columns), dtype=np.int64)
         for at, column in enumerate(schema.columns.values() if schema.kind == "table" else ()):
             if column.levels:
                 counts = level_patients(rows.features[:, at], len(column.levels), rows.patients)
                 levels[starts[at] : starts[at + 1]], gaps[at] = counts[:-1], counts[-1]
-            else:
+                continue
+            for place, group in enumerate(groups):
                 # Those away from this site's commonest value are at most those away from everyone's.
-                having, away[at], gaps[at] = commonest(rows.features[:, at], rows.patients)[1]
-                thin[at] = 0 < having < least
+                having, away[place, at], lacking = commonest(rows.features[group, at], rows.patients[group])[1]
+                thin[place, at], gaps[at] = 0 < having < least, gaps[at] + lacking
         own = self.classes(rows)
         return own | {
             "sites": np.minimum(own["classes"], 1),
@@ -64,7 +67,9 @@ class Screening:
     def _inputs(self, counts: State) -> State:
         least, starts = self.rules.min_count, self.schema.level_starts
         # A number that only differs from site to site is no patient's own, unless a site has few.
-        used: Mask = (counts["away"] >= least) | ((counts["away"] == 0) & (counts["thin"] == 0))
+        safe = (counts["away"] >= least) | ((counts["away"] == 0) & (counts["thin"] == 0))
+        seen = counts["classes"] >= least if self.rules.by_class else slice(None)
+        used: Mask = safe[seen].all(axis=0)
         filed = np.zeros(starts[-1], dtype=np.int64)
         for at, column in enumerate(self.schema.columns.values()):
             if column.levels:
@@ -107,8 +112,10 @@ class Screening:
         names = list(self.schema.columns)
         unused = {names[at] for state in states if "used" in state for at in np.flatnonzero(~state["used"])}
         if unused:
+            within = " of their class" * self.rules.by_class
             left = listing([name for name in names if name in unused], most=30)
-            yield f"Columns in which under {least} training patients differ from the rest are left out{trials}: {left}."
+            varying = f"under {least} training patients differ from the rest{within}"
+            yield f"Columns in which {varying} are left out{trials}: {left}."
         if classes := sorted({int(at) for state in states for at in np.flatnonzero(~state["learnt"])}):
             left = listing([f'"{self.schema.classes[at]}"' for at in classes])
             yield f"Classes with under {least} training patients are not learnt, nor predicted{trials}: {left}."

@@ -24,6 +24,7 @@ class Sifting:
     # Where its part can be seen by itself, the site recodes the values that under min_count of its patients have.
     min_count: int = 1
     min_rows: int = 0
+    by_class: bool = False
     # With too few patients for that, it has no rows, unless they can stay inside a total over all sites.
     sits_out: bool = True
 
@@ -74,7 +75,7 @@ class Sifting:
             return {}
         known: dict[tuple[Trial, str], Recodings] = self.site.remember("recodings", self._key, dict)
         if (trial, stage) not in known:
-            known[trial, stage] = recodings(self.site.schema, rows, self.min_count)
+            known[trial, stage] = recodings(self.site.schema, rows, self.min_count, self.by_class)
         return known[trial, stage]
 
     @property
@@ -87,7 +88,7 @@ class Sifting:
 
     @property
     def _key(self) -> tuple[Hashable, ...]:
-        return self._outlying, self.balance and self.balance.digest(), self.min_count
+        return self._outlying, self.balance and self.balance.digest(), self.min_count, self.by_class
 
     def _guarded(self, rows: Rows, trial: Trial, stage: str, crowd: bool) -> Rows:
         if not crowd:

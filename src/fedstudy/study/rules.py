@@ -44,5 +44,6 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
         min_count=limits.min_count,
         apart=apart,
         moments_apart=shown,
+        by_class=arm.model.sums_by_class,
         sampled=not apart and method.fewest_sites(sites) < sites,
     )
