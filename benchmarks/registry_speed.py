@@ -27,6 +27,7 @@ from fedstudy import load_study
 from fedstudy.data.records import Part
 from fedstudy.data.splits import Pool, Splits
 from fedstudy.experiment.plan import plan
+from fedstudy.federation.wire import pick, stack
 from fedstudy.preprocess.pipeline import Pipeline
 
 
@@ -42,13 +43,17 @@ class PlainStudy:
         }
         self.largest = max(self.sites, key=lambda name: len(self.sites[name].cohort.records))
 
+    def fitted(self, rows):
+        states = stack([self.pipeline.unfitted()])
+        for step in self.pipeline.steps():
+            states = step.fit(states, lambda states, step=step: stack([step.summarise(pick(states, 0), rows)]))
+        return self.pipeline.finished(pick(states, 0))
+
     def prepare(self, trial):
         """Tensors by (whose preprocessing, site, part), on fedstudy's own splits."""
         tensors = {}
         for owner, holder in (self.sites | {"shared": Pool(list(self.sites.values()), 0)}).items():
-            state = {}
-            for step in self.pipeline.steps():
-                state = step.update(state, step.summarise(state, holder.rows(trial, Part.TRAIN)))
+            state = self.fitted(holder.rows(trial, Part.TRAIN))
             for site, splits in self.sites.items():
                 for part in (Part.TRAIN, Part.TEST):
                     rows = splits.rows(trial, part)

@@ -59,12 +59,10 @@ def test_fedstudy_and_the_plain_loop_both_learn_the_pictures(tmp_path):
 
 @pytest.mark.slow
 def test_each_patient_but_those_kept_in_training_is_scored_once_by_a_model_that_learnt(tmp_path):
-    study = tile_study(
-        tmp_path, each=6, methods={"pooled": {}, "fedavg": {}}, training={"rounds": 6, "local_epochs": 3}
-    )
+    study = tile_study(tmp_path, 44, 3, methods={"pooled": {}, "fedavg": {}}, training={"rounds": 6, "local_epochs": 3})
     rows = [f"{path.relative_to(tmp_path)},{path.parent.name},{path.name[:4]}" for path in tmp_path.glob("tiles/*/*")]
     (tmp_path / "manifest.csv").write_text("\n".join(["path,label,patient", *rows]), encoding="utf-8")
-    kept = [f"--always=P{patient:03}" for patient in range(20)]
+    kept = [f"--always=P{patient:03}" for patient in range(40)]
     printed = output("unseen_groups.py", study, tmp_path / "manifest.csv", "patient", "--folds", 1, *kept)
-    assert dict(re.findall(r"(?m)^(P\d+) +(\d+)", printed)) == {f"P{patient:03}": "6" for patient in range(20, 24)}
-    assert "of 24 pictures" in printed and numbers(printed, "Accuracy")[0] > 0.9
+    assert dict(re.findall(r"(?m)^(P\d+) +(\d+)", printed)) == {f"P{patient:03}": "3" for patient in range(40, 44)}
+    assert "of 12 pictures" in printed and numbers(printed, "Accuracy")[0] > 0.9

@@ -73,7 +73,9 @@ def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_p
     methods = NETWORK_ARMS | {"transfer": {"training": {"learning_rate": 0.01}}}
     evaluation = {"leave_one_site_out": True, "final_fit": True, "validation": 0.25}
     data, training = with_visits({"north": 12, "south": 120, "west": 8}), {"batch_size": 36}
-    table = train(private_study(tmp_path, data, methods=methods, evaluation=evaluation, training=training)).privacy
+    # The sites are too small for `majority`, which has no noise and so keeps the disclosure rules.
+    settings = {"evaluation": evaluation, "training": training, "privacy": {"min_count": 1, "min_rows": 1}}
+    table = train(private_study(tmp_path, data, methods=methods, **settings)).privacy
     assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 22
     for (name, site), models in steps_taken.items():
         row = one(table, method=name, site="all" if site == "pooled" else site)
@@ -127,7 +129,8 @@ def test_a_round_that_is_repeated_in_another_precision_gives_its_first_update(tm
 
 def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone(tmp_path):
     settings = {"data": {"columns": RANGED}, "privacy": {"dp": DP, "secure_sum": False}, "evaluation": {"repeats": 1}}
-    hospitals = Hospitals(tmp_path, methods={"fedavg": {}}, training={"batch_size": 1_000}, **settings).approve()
+    settings |= {"methods": {"fedavg": {}}, "training": {"batch_size": 1_000}}
+    hospitals = Hospitals(tmp_path, policy="require_secure_sum = false", **settings).approve()
     rounds = []
 
     def repeat(site, request, reply):

@@ -26,7 +26,8 @@ def test_each_variant_says_what_it_covered(tmp_path):
     study = private_study(tmp_path, table, methods=methods, variants=variants, evaluation={"seeds": 2, "test": 0})
     results = fedstudy.run(study, tmp_path / "out")
     page, spent = read_page(results), results.privacy
-    assert section(page, "v1-privacy") is None and set(spent["variant"]) == {"noised"}
+    plain = words(section(page, "v1-privacy"))
+    assert "Differential privacy" not in plain and "Secure sums" not in plain and set(spent["variant"]) == {"noised"}
 
     noised = section(page, "v2-privacy")
     shown, west = cells(noised.find(".//table")), one(spent, method="fedavg", site="west")
