@@ -7,7 +7,7 @@ from studies import patients, write_study
 
 from fedstudy import StudyError
 from fedstudy.data.records import Part
-from fedstudy.data.splits import FINAL_FIT, Trial, draw
+from fedstudy.data.splits import FINAL_FIT, Trial, draw, with_counts
 
 
 def members(sites, trial, part, site="north"):
@@ -66,3 +66,23 @@ def test_a_split_column_that_parts_a_patient_is_refused(tmp_path):
 def test_a_site_of_one_patient_trains_on_them(tmp_path):
     study = write_study(tmp_path, patients({"north": 50, "solo": 1}), evaluation={"test": 0.6, "folds": 2})
     assert Consortium(study).survey.sites["solo"].sizes.tolist() == [[1, 0, 0]] * 6
+
+
+@given(st.lists(st.integers(0, 2), min_size=3, max_size=60), st.floats(0, 1), st.integers(0, 99))
+def test_a_draw_is_given_other_counts_by_the_fewest_swaps(classes, share, seed):
+    classes, rng = np.array(classes), np.random.default_rng(seed)
+    first, later = (draw(classes, int(share * len(classes)), rng) for _ in range(2))
+    wanted, had = (np.bincount(classes[chosen], minlength=3) for chosen in (first, later))
+    swapped = with_counts(later, classes, wanted, rng)
+    assert np.bincount(classes[swapped], minlength=3).tolist() == wanted.tolist()
+    assert (swapped != later).sum() == np.abs(wanted - had).sum()
+
+
+@pytest.mark.parametrize(("cases", "counts"), [(2, 1), (12, 2), (32, 1)])
+def test_the_repeats_test_counts_do_not_average_to_a_count_that_a_site_hides_or_covers(tmp_path, cases, counts):
+    table = patients({"north": 120, "south": 120})
+    table.loc[:119, "outcome"] = ["yes"] * cases + ["no"] * (120 - cases)
+    sites = Consortium(write_study(tmp_path, table, evaluation={"repeats": 30}))
+    tested = [sites.sites["north"].rows(trial, Part.TEST) for trial in sites.trials]
+    assert len({int(rows.labels.sum()) for rows in tested}) == counts
+    assert {len(rows) for rows in tested} == {24} and len({tuple(rows.patients) for rows in tested}) == 30

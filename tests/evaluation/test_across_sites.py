@@ -121,8 +121,7 @@ def test_youdens_threshold_is_the_best_on_validation_rows(chosen, arm, sites):
     parts = dict(list(table[table["hospital"].isin(sites)].groupby("part")))
     threshold = one(results.thresholds, method=arm, site="south")["threshold"]
     truth, risk = parts["validation"]["outcome"] == "yes", risks(parts["train"], parts["validation"])
-    if arm == "exact":
-        risk = expit(pd.Series(logit(risk), truth.index).groupby(parts["validation"]["hospital"]).transform(in_fives))
+    risk = expit(pd.Series(logit(risk), truth.index).groupby(parts["validation"]["hospital"]).transform(in_fives))
     false, true, _ = roc_curve(truth, risk)
     assert (risk[truth] >= threshold).mean() - (risk[~truth] >= threshold).mean() == pytest.approx(max(true - false))
     tested = parts["test"].query("hospital == 'south'")

@@ -104,6 +104,8 @@ def test_a_real_site_withholds_a_small_level_and_enough_others_to_hide_it(tmp_pa
     held = real[real["note"].str.startswith("withheld") & (real["site"] != "mean")]
     assert set(zip(held["site"], held["level"], strict=True)) == {
         ("north", "(missing)"), ("north", "I"), ("west", "III"), ("west", "I"),
+        # So few have a gap at all sites together that none may say it has none.
+        ("south", "(missing)"), ("west", "(missing)"),
     }  # fmt: skip
     assert held[["mean", "low", "n"]].isna().all(axis=None)
     pd.testing.assert_frame_equal(rows(real, level="II"), rows(simulated, level="II"), check_exact=True)

@@ -50,7 +50,7 @@ def test_every_method_gives_the_simulations_numbers(tmp_path):
     page = (deployed.folder / "report.html").read_text(encoding="utf-8")
     audit = json.loads((deployed.folder / "run.json").read_text())["audit"]
     assert "Arm pooled is unavailable on real sites" in page and "approximate" in page and audit["west"] in page
-    assert "simulated on one machine" not in page and "Sums were <b>not masked</b>" in page
+    assert "simulated on one machine" not in page and "Sums were <b>not masked</b>" not in page
 
 
 def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_numbers(tmp_path, monkeypatch):
@@ -75,13 +75,19 @@ def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_n
     )
 
 
-def test_masked_sums_give_the_simulations_figures_for_all_records_too(tmp_path):
+def test_masked_sums_give_the_simulations_figures_for_all_records_but_for_merged_scores(tmp_path):
     methods = {"local": {}, "fedavg": {}, "trees": {"type": "exact", "model": TREES}}
     changes = {"privacy": {"secure_sum": True}, "evaluation": {"repeats": 1}, "explain": {"methods": ["importance"]}}
     sites = Hospitals(tmp_path, methods=methods, policy="require_secure_sum = true", **changes).approve()
     simulated, deployed = train(sites.study), sites.run()
-    for table in ("metrics", "summary", "comparisons", "importance"):
+    for table in ("comparisons", "importance"):
         assert_frame_equal(getattr(deployed, table), getattr(simulated, table), check_exact=True)
+    merged = deployed.metrics["note"].str.startswith("approximate")
+    assert set(deployed.metrics[merged]["site"]) == {"all"}
+    assert_frame_equal(deployed.metrics[~merged], simulated.metrics[~merged], check_exact=True)
+    for metric, error in (("auroc", 0.04), ("brier", 0.015), ("loss", 0.04)):
+        both = (rows(run.summary, site="all", metric=metric)[["mean", "low", "high"]] for run in (deployed, simulated))
+        np.testing.assert_allclose(*both, atol=error)
 
 
 def test_a_local_model_is_not_tested_away_from_home(tmp_path):

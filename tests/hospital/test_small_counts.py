@@ -40,6 +40,8 @@ def test_counts_of_50_48_and_2_leave_the_2_hidden_in_the_reply_and_in_every_tota
         sex = rows(results.cohort, site=site, section="feature", item="sex").set_index(["level", "statistic"])["value"]
         assert sex[[("f", "count"), ("", "missing")]].isna().all() and sex["m", "count"] >= 48
         assert np.isnan(one(results.cohort, site=site, statistic="incomplete_rows")["value"])
+    # If the others said that they have no gap, the total of the training rows would be north's.
+    assert rows(results.cohort, item="sex", statistic="missing")["value"].isna().all()
     assert rows(results.cohort, site="south", item="stage", statistic="count")["value"].sum() == 99
 
 
@@ -57,13 +59,14 @@ def test_no_small_count_stands_in_a_table_about_patients(run):
     assert len(counts) > 100 and not counts["value"].between(0.1, 4.9).any()
     for site, item in product(("south", "all"), ("read", "no_label")):
         assert np.isnan(one(results.cohort, site=site, section="flow", item=item)["value"])
-    assert rows(results.cohort, section="label").set_index("site")["value"][["west", "all"]].isna().all()
+    labels = rows(results.cohort, section="label").set_index("site")["value"]
+    assert labels.drop("all").isna().all() and labels["all"].sum() == 299
     assert rows(results.training_rows, site="west")["before"].isna().all()
-    assert not results.confusion.query("site != 'all'")["count"].between(0.1, 4.9).any()
+    assert "west" not in set(results.confusion["site"])
     assert set(results.confusion["part"]) == {"test"}
     record = json.loads((results.folder / "run.json").read_text())["variants"]["main"]
     assert record["sites"]["west"]["patients"] == [None, None]
-    assert "The number of cases is hidden at west" in str(record["notices"])
+    assert "The number of cases is hidden at north, south and west" in str(record["notices"])
 
 
 def test_means_do_not_give_away_what_they_are_divided_by_or_count(run):
@@ -73,7 +76,9 @@ def test_means_do_not_give_away_what_they_are_divided_by_or_count(run):
     assert figures["age", "mean"] == round(figures["age", "mean"], 1)
     assert figures["dose", "mean"] == pytest.approx(table.loc[:99, "dose"].mean(), rel=1e-12)
     assert ("smoker", "mean") not in figures.index
-    assert rows(results.cohort, site="all", item="smoker", statistic="mean").empty
+    # The mean of all sites, less those of the others, would be north's.
+    smokers = rows(results.cohort, item="smoker", statistic="mean").set_index("site")["value"]
+    assert smokers.to_dict() == {"all": pytest.approx(table.dropna(subset="outcome")["smoker"].mean())}
 
 
 def test_the_report_says_hidden(run):
@@ -85,7 +90,7 @@ def test_the_report_says_hidden(run):
 def test_no_unmasked_histogram_has_a_bin_of_fewer_than_five(run):
     cells = [decode(reply, [Sums]).arrays["cells"] for _, request, reply in run[1] if b"CountScores" in request]
     bins = np.sum(Counts(np.concatenate(cells), 2, shared_grid(2, FINE)).histograms, axis=0)
-    assert len(cells) == 9 and bins[bins > 0].min() >= 5
+    assert len(cells) == 6 and bins[bins > 0].min() >= 5
     assert rows(run[0].curves, curve="calibration").query("site != 'all'")["n"].min() * 3 >= 5
 
 
@@ -121,6 +126,7 @@ def test_resampled_errors_that_leave_are_those_of_the_bins(classes):
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(40, classes)), rng.integers(classes, size=40)
     exact = Marks.of(logits, labels, np.zeros(classes), FINE, shared=True)
-    np.testing.assert_allclose(exact.with_errors_of_bins().amounts, exact.amounts, atol=0.01)
-    merged = Marks.of(logits, labels, np.zeros(classes), FINE, True, Crowd(np.arange(40), 20)).with_errors_of_bins()
-    assert len(np.unique(merged.amounts[:, 2])) <= 2 * classes
+    by_row = exact.recount(np.eye(40))
+    np.testing.assert_allclose(by_row.with_errors_of_bins().cells, by_row.cells, atol=0.01)
+    merged = Marks.of(logits, labels, np.zeros(classes), FINE, True, Crowd(np.arange(40), 20)).recount(np.eye(40))
+    assert len(np.unique(merged.with_errors_of_bins().log_loss)) <= 2 * classes

@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
+from fedstudy.evaluation.census import Census
+from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.small_counts import as_numbers, shown
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.curation import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
@@ -15,6 +18,7 @@ from fedstudy.experiment.notices import notices
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.results import Results
 from fedstudy.experiment.survey import Survey
+from fedstudy.methods.method import ALL
 from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.study.study import MEAN
@@ -79,16 +83,23 @@ def _cohorts(survey: Survey) -> Table:
         *["Gaps"] * bool(schema.columns),
         *(part.name.title() for part in Part),
     )
-    for name, site in survey.sites.items():
-        cells = site.size * len(schema.columns)
-        gaps = as_numbers([column.missing for column in site.columns.values()]).sum()
+
+    def add(name: str, sites: list[Description], counts: Census) -> None:
+        people, records = sum(site.people for site in sites), sum(site.size for site in sites)
+        gaps = as_numbers([column.missing for column in counts.columns.values()]).sum()
+        share = "hidden" if math.isnan(gaps) else f"{gaps / max(records * len(schema.columns), 1):.1%}"
         table.add_row(
             name,
-            *map(shown, (site.people, site.size, as_numbers(list(site.excluded.values())).sum())),
-            " / ".join(map(shown, site.records)),
-            *[f"{gaps / max(cells, 1):.1%}"] * bool(schema.columns),
-            *(f"{size:,.0f}" for size in site.sizes.mean(axis=0)),
+            *map(shown, (people, records, as_numbers(list(counts.excluded.values())).sum())),
+            " / ".join(map(shown, counts.records)),
+            *[share] * bool(schema.columns),
+            *(f"{size:,.0f}" for size in np.sum([site.sizes.mean(axis=0) for site in sites], axis=0)),
         )
+
+    for name, site in survey.sites.items():
+        add(name, [site], site)
+    if survey.overall:
+        add(ALL, list(survey.sites.values()), survey.overall)
     return table
 
 
@@ -131,7 +142,7 @@ def show_results(plan: Plan, results: Results) -> None:
         )
         for arm, mean, low, high in summary[["method", "mean", "low", "high"]].to_numpy():
             interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
-            gap = "unavailable" if arm in unavailable else "undefined"
+            gap = "unavailable" if arm in unavailable else "undefined" if survey.counted else "withheld"
             table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
         console.print(table)
     console.out(f"Report: {results.folder / 'report.html'}")
