@@ -146,14 +146,14 @@ def small(tmp_path_factory):
     return *overheard(sites), train(sites.study)
 
 
-def test_small_sites_count_in_the_mean_alike(small):
+def test_small_sites_count_in_the_mean_together(small):
     real, *_, simulated = small
     found = rows(simulated.metrics, method="exact", metric="auroc").set_index("site")
     group = found.loc[[f"s{at}" for at in range(6)]]
     assert rows(real.metrics, metric="auroc").set_index("site").loc[group.index, "value"].isna().all()
-    values, weights = [found["value"]["large"], group["value"].mean()], [found["n"]["large"], group["n"].sum()]
+    weights = [found["n"]["large"], group["n"].sum()]
     mean = one(real.summary, method="exact", site="mean", metric="auroc")
-    assert mean["mean"] == pytest.approx(np.average(values, weights=weights), abs=0.005)
+    assert mean["mean"] == pytest.approx(np.average(found["value"][:7], weights=found["n"][:7]), abs=0.001)
     # The small sites are resampled as sites, so their part of the variance is that of a mean of six values.
     large = one(simulated.summary, method="exact", site="large", metric="auroc")
     errors = np.array([(large["high"] - large["low"]) / 2 / 2.26, group["value"].sem()]) * weights / sum(weights)
@@ -187,7 +187,7 @@ def test_the_report_leads_with_the_overall_answer_and_names_the_small_sites_once
     page = read_page(small[0])
     answer = words(section(page, "answer"))
     assert answer.count("No results of their own are shown for s0, s1") == 1 and "95% interval" in answer
-    assert "masked totals" in words(section(page, "table-1")) and "weighted alike" in words(section(page, "methods"))
+    assert "masked totals" in words(section(page, "table-1")) and "weigh alike" in words(section(page, "methods"))
 
 
 def test_a_site_that_hides_its_cases_joins_no_group_whose_other_counts_are_known(tmp_path):
@@ -200,9 +200,35 @@ def test_a_site_that_hides_its_cases_joins_no_group_whose_other_counts_are_known
 
 def test_a_site_that_is_tested_whole_cannot_both_cover_and_show_its_results(tmp_path):
     table = with_cases(patients({"few": 40, "x": 100, "y": 120, "z": 140}), few=2)
-    evaluation = {"repeats": 1, "leave_one_site_out": True}
-    survey = Hospitals(tmp_path, table, evaluation=evaluation, **EXACT).approve().plan().surveys[0]
-    assert survey.showing == ["z"] and survey.grouped == ["few", "x", "y"]
+    evaluation = {"repeats": 1, "test_sites": ["few", "x", "y"]}
+    survey = Hospitals(tmp_path, table, evaluation=evaluation, methods={"local": {}}).approve().plan().surveys[0]
+    # Z covers first, since it can still show its results.
+    assert [site for site, found in survey.sites.items() if None in found.records] == ["few", "x", "z"]
+    assert survey.showing == ["y", "z"] and not survey.grouped
+
+
+def test_no_total_holds_a_small_site_that_the_training_sums_leave_out(tmp_path):
+    table = patients({"one": 1, "x": 100, "y": 120, "z": 140}, gaps=0)
+    sites, asked = Hospitals(tmp_path, table, evaluation={"leave_one_site_out": True}, **EXACT).approve(), []
+    sites.listen = lambda site, request, reply: asked.append(request)
+    # The means of all sites, less the sums that x, y and z train with, would be the one patient's record.
+    survey = sites.plan().surveys[0]
+    assert survey.overall is None and not any(
+        b"SumNumbers" in request or b"CountCohort" in request for request in asked
+    )
+    assert survey.showing == ["x", "y", "z"]
+
+
+def test_small_sites_that_lack_a_metric_leave_no_trace_of_which_they_are(tmp_path):
+    sizes = {f"s{at}": 20 + 5 * at for at in range(5)}
+    table = with_cases(patients(sizes, gaps=0), s0=0)
+    sites = Hospitals(tmp_path, table, data=NUMBERS, evaluation={"repeats": 2}, **EXACT)
+    real, _, totals = overheard(sites)
+    (weights,) = (total["weights"] for _, total in totals if "weights" in total)
+    # The test sizes are 4 to 8, so a sum of 26 would name s0 as the site without a case.
+    assert weights[:, [list(METRICS).index(name) for name in ("auroc", "accuracy")]].tolist() == [[4, 30]] * 2
+    each = rows(train(sites.study).metrics, metric="auroc").query("site in @sizes").groupby("repeat")["value"].mean()
+    assert rows(real.metrics, site="mean", metric="auroc")["value"].tolist() == pytest.approx(each, abs=0.005)
 
 
 def test_with_two_sites_no_total_has_what_one_hides(tmp_path):
@@ -261,7 +287,9 @@ def test_one_metrics_resamples_say_nothing_of_anothers_and_arms_stay_paired(lone
 
 def test_a_site_withholds_by_itself_whatever_the_hub_says(tmp_path):
     table = with_cases(patients({"north": 100, "south": 100, "west": 100}), west=2)
-    sites = Hospitals(tmp_path, table, privacy={"secure_sum": False}, methods={"local": {}}).approve()
+    sites = Hospitals(
+        tmp_path, table, policy="require_secure_sum = false", privacy={"secure_sum": False}, methods={"local": {}}
+    ).approve()
     federation, survey = sites.federation()
     trials = survey.variant.evaluation.trials()
     assert federation.ask({"west": Describe(trials=trials, hiding=Hiding())})["west"].records == [None, None]

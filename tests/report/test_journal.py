@@ -33,9 +33,12 @@ def test_the_methods_follow_the_study(usual):
         "cross-entropy by Adam (learning rate 0.02) in batches of 16, for 3 rounds of 2 epochs",
         "Nadeau and Bengio",
         "within ±0.02",
+        "A level with fewer than 5 training patients was merged into another",
+        "median was a round number near it",
+        "were added as under secure aggregation",
     ):
         assert said in text
-    assert not any(word in text for word in ("bootstrap", "secure", "balanced", "For "))
+    assert not any(word in text for word in ("bootstrap", "masked", "balanced", "For local", "hidden,"))
 
 
 def test_the_methods_say_where_arms_differ(run):

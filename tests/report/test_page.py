@@ -25,8 +25,8 @@ def test_sections_come_in_order(usual):
     page = read_page(usual)
     assert [one.get("id") for one in page.iter("section")] == [
         "answer", "differences", "flow", "table-1", "size", "curation", "results", "roc", "precision", "calibration",
-        "decision", "thresholds", "confusion", "training", "classic", "design", "methods", "card", "checklist",
-        "about", "files",
+        "decision", "thresholds", "confusion", "training", "privacy", "classic", "design", "methods", "card",
+        "checklist", "about", "files",
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
@@ -147,6 +147,7 @@ def test_a_study_without_test_rows_still_describes_its_patients(run):
         "size",
         "curation",
         "training",
+        "privacy",
         "design",
         "methods",
         "card",

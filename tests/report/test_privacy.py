@@ -27,7 +27,8 @@ def test_each_variant_says_what_it_covered(tmp_path):
     results = fedstudy.run(study, tmp_path / "out")
     page, spent = read_page(results), results.privacy
     plain = words(section(page, "v1-privacy"))
-    assert "Differential privacy" not in plain and "Secure sums" not in plain and set(spent["variant"]) == {"noised"}
+    assert "Small numbers" in plain and "Secure sums" not in plain and "Differential privacy" not in plain
+    assert set(spent["variant"]) == {"noised"}
 
     noised = section(page, "v2-privacy")
     shown, west = cells(noised.find(".//table")), one(spent, method="fedavg", site="west")

@@ -149,12 +149,12 @@ class Splits:
     def _steady(self) -> Ints | None:
         """The first repeat's test patients by class, if every repeat keeps to them.
 
-        They do where each class has STEADY test patients, so that one more or less hardly matters. They also do where
-        a class has fewer than that in all, since a real site then hides its count.
+        They do where each class has STEADY test patients. With fewer, keeping to one rounding would bias the share
+        of cases, and could leave a class untested in every repeat.
         """
         held = np.bincount(self._classes)
         counts = np.bincount(self._classes[self._tested(0)], minlength=len(held))
-        return counts if (counts[held > 0] >= STEADY).all() or (held[held > 0] < STEADY).any() else None
+        return counts if (counts[held > 0] >= STEADY).all() else None
 
     def _parts(self, trial: Trial) -> Ints:
         """Each patient's part. A draw always leaves one patient to train on."""

@@ -1,7 +1,7 @@
 """The mean result of the sites that are too small to show their own, from masked totals.
 
-The sites of such a group count alike, and round their values. Weights of their own, or all the digits of a fraction,
-would show which of them had a case among its test rows.
+Each is weighted by its test records if all have a value. Otherwise they count alike, since the sum of their weights
+would show which of them had a case among its test rows. So would all the digits of a fraction, so they round.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from fedstudy.data.codes import code
-from fedstudy.data.records import Floats, Mask
+from fedstudy.data.records import Floats, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import REPLICATES, in_secret_order
 from fedstudy.evaluation.describe import Tested, tested_at
@@ -71,9 +71,9 @@ class _Results(Message):
 class AddResults(_GroupTotal):
     """Is asked up to three times. Each reply is [trial, metric], or for the last [replicate, metric].
 
-    First `sites` says which values the site has. Then, given the `wanted` ones, `values` has those. Then, given their
-    `means` and `sites` too, `deviations` resamples the group's sites: each adds its distance from the mean times a
-    secret random number, which is the same for every arm.
+    First `sites` says which values the site has. Then `values` has those that enough `sites` have, times its weight.
+    Then, given their `means` and the total `weights`, `deviations` resamples the group's sites: each adds its part of
+    the distance from the mean times a secret random number, which is the same for every arm.
     """
 
     leaves: ClassVar = (
@@ -84,27 +84,30 @@ class AddResults(_GroupTotal):
 
     arm: str
     predictors: list[Held]
-    wanted: Array | None = None
+    members: int  # the sites in the group
+    sites: Array | None = None  # how many of them have each value, or 0 where it is not wanted
     means: Array | None = None
-    sites: Array | None = None
+    weights: Array | None = None
 
     def run(self, site: Site) -> Sums:
         values = self._values(site)
-        if self.wanted is None:
+        if self.sites is None:
             return Sums(arrays={"sites": 1.0 * ~np.isnan(values), "classes": tested_by_class(site, self.trials)})
-        if self.means is None or self.sites is None:
-            return Sums(arrays={"values": np.nan_to_num(values) * self.wanted})
-        away = (np.nan_to_num(ratio(values - self.means, self.sites)) * self.wanted).sum(axis=0)
+        records = np.array([[len(site.rows(trial, Part.TEST))] for trial in self.trials])
+        weights = np.where(self.sites == self.members, records, self.sites > 0) * ~np.isnan(values)
+        if self.means is None or self.weights is None:
+            return Sums(arrays={"values": (np.nan_to_num(values) * weights).round(DIGITS), "weights": weights})
+        away = np.nan_to_num(ratio((values - self.means) * weights, self.weights)).sum(axis=0)
         rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "of small sites")
         return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(REPLICATES, 1)) * away)})
 
     def _values(self, site: Site) -> Floats:
         """Scoring images is slow, so it is done once for all three."""
-        first = AddResults(arm=self.arm, trials=self.trials, predictors=self.predictors)
+        first = AddResults(arm=self.arm, trials=self.trials, predictors=self.predictors, members=self.members)
         name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
         found = site.store.find(name, _Results)
         if found is None:
-            found = _Results(values=results_of(site, self.arm, self.trials, self.predictors).round(DIGITS))
+            found = _Results(values=results_of(site, self.arm, self.trials, self.predictors))
             site.store.add(name, found)
         return found.values
 
@@ -133,15 +136,16 @@ class GroupScores(Message):
 def group_scores(
     federation: Federation, tasks: Mapping[str, AddResults], limits: Limits, bootstrap: bool
 ) -> GroupScores:
-    def total(**fields: Floats | Mask) -> State:
+    def total(**fields: Floats) -> State:
         return federation.total({site: task.model_copy(update=fields) for site, task in tasks.items()})
 
     first = total()
     rare = np.array([any_small(classes, limits) for classes in first["classes"]])
     wanted = (first["sites"] >= LEAST_SITES) & ~(rare[:, None] & NEEDS_RISKS)
     sites, summed = first["sites"] * wanted, State()
-    means = ratio(total(wanted=wanted)["values"], sites)
+    second = total(sites=sites)
+    means = ratio(second["values"], second["weights"])
     if bootstrap:
-        summed = total(wanted=wanted, means=np.nan_to_num(means), sites=sites)
+        summed = total(sites=sites, means=np.nan_to_num(means), weights=second["weights"])
         summed["deviations_defined"] = np.broadcast_to(wanted.sum(axis=0), (REPLICATES, len(METRICS))).astype(float)
     return GroupScores(values=means, sites=sites, summed=summed)

@@ -47,7 +47,10 @@ class Testing:
     def group(self, sites: list[str], limits: Limits) -> GroupScores:
         """The mean result of these sites, which withhold their own."""
         tasks = {
-            site: AddResults(arm=self.arm, trials=self.trials[site], predictors=self.predictors[site]) for site in sites
+            site: AddResults(
+                arm=self.arm, trials=self.trials[site], predictors=self.predictors[site], members=len(sites)
+            )
+            for site in sites
         }
         return group_scores(self.federation, tasks, limits, bootstrap=bool(self.fixed.intersection(sites)))
 

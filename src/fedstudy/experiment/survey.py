@@ -182,7 +182,7 @@ def surveyed(
 ) -> Survey:
     trials = variant.evaluation.trials()
     survey, hidings = Survey(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
-    if survey.limits != Limits() and survey.masks(sites):
+    if survey.limits != Limits() and survey.masks(sites) and _can_be_covered(variant):
         overall, hidings = overall_census(federation, sites, variant.schema, trials, survey.limits)
         survey = replace(survey, overall=overall)
     replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
@@ -196,6 +196,16 @@ def surveyed(
                 update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
             )
     return _with_group(survey, federation, tested_in)
+
+
+def _can_be_covered(variant: Variant) -> bool:
+    """Whether one site can cover for another.
+
+    It cannot where training sums leave the small sites out: a total of all sites, less those sums, would be theirs.
+    If another arm sums over them anyway, a cover at least keeps that from the readers of the results.
+    """
+    summing = [arm for one in variant.possible for arm in one.every_arm.values() if arm.method.takes_totals]
+    return not summing or not all(arm.rules.apart for arm in summing)
 
 
 def _with_group(survey: Survey, federation: Federation, trials: Mapping[str, list[Trial]]) -> Survey:

@@ -27,8 +27,8 @@ def withheld_results(survey: Survey) -> Iterator[str]:
     if survey.grouped:
         yield (
             f"No results of their own are shown for {_named(survey.grouped, survey)}. {why}. They count towards the "
-            "overall results together, through masked totals. There each weighs the same, and a trial counts if "
-            f"{LEAST_SITES} of them have a value."
+            "overall results together, through masked totals. A trial counts if "
+            f"{LEAST_SITES} of them have a value, and they weigh alike unless all have one."
         )
     if left_out:
         together = (

@@ -131,11 +131,8 @@ class View:
     @property
     def weighting(self) -> str:
         """How the sites count in their mean."""
-        if not self.grouped:
-            return "weighted by test size"
-        return (
-            "weighted by test size, with those that show no result weighted alike" if self.showing else "weighted alike"
-        )
+        alike = " (those that show no result weigh alike for a metric that some of them lack)"
+        return "weighted by test size" + alike * bool(self.grouped)
 
     @cached_property
     def training(self) -> list[str]:
