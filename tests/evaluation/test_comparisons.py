@@ -159,7 +159,9 @@ def test_many_sites_with_few_cases_each_invent_no_certainty(tmp_path, cases):
     table = patients({"north": 60} | dict.fromkeys(sites, size), gaps=0)
     table["outcome"] = np.resize(["yes"] * cases + ["no"] * (size - cases), len(table))
     evaluation = {"test": 0, "repeats": 1, "test_sites": sites, "reference": "majority"}
-    results = train(write_study(tmp_path, table, methods={"majority": {}, "pooled": {}}, evaluation=evaluation))
+    # North alone trains, on as few as three cases.
+    methods, privacy = {"majority": {}, "pooled": {}}, {"min_count": 1, "min_rows": 1}
+    results = train(write_study(tmp_path, table, methods=methods, evaluation=evaluation, privacy=privacy))
     true = 1.96 * np.sqrt((size + 1) / (12 * cases * (size - cases)) / len(sites))
     assert 0.9 * true < half_width(one(results.comparisons, site="mean")) < (2 if cases == 1 else 1.4) * true
 

@@ -143,7 +143,7 @@ def test_the_final_fit_trains_on_every_row_for_the_epochs_that_the_trials_kept(t
     again.trials = [FINAL_FIT]
     saved = fedstudy.load_model(results.folder / "models/main/fedavg").predictor
     np.testing.assert_array_equal(flat(saved.weights), flat(again.weights("fedavg")))
-    assert saved.preprocessing["moment_1"][0, 0] == pytest.approx(patients(gaps=0)["age"][:200].mean())
+    assert saved.preprocessing["centre"][0, 0] == pytest.approx(patients(gaps=0)["age"][:200].mean())
 
 
 def test_a_class_too_rare_for_any_verdict_is_named(tmp_path):

@@ -294,10 +294,10 @@ def test_a_site_withholds_by_itself_whatever_the_hub_says(tmp_path):
     trials = survey.variant.evaluation.trials()
     assert federation.ask({"west": Describe(trials=trials, hiding=Hiding())})["west"].records == [None, None]
     counting = CountScores(arm="local", trials=trials, predictors=[], part=Part.TEST, bins=FINE)
-    for task in (CountCohort(), counting):
+    for task, code in ((CountCohort(), "outside-study"), (counting, "unmasked")):
         with pytest.raises(SiteError) as refusal:
             federation.total({"west": task})
-        assert refusal.value.code == "unmasked"
+        assert refusal.value.code == code
     arm, checkpoints = survey.variant.arms["local"], Checkpoints(tmp_path / "work")
     run = Run(arm, survey.variant.schema, 0, trials, federation, survey.classes, None, checkpoints, lambda done: None)
     task = Score(arm="local", trials=trials, predictors=[arm.method.fit(run).own["west"]], bootstrap=False)
