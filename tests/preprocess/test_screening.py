@@ -182,3 +182,12 @@ def test_the_strictest_policy_holds_for_every_site(tmp_path):
     (sites.kits["west"] / "policy.toml").write_text("min_count = 9")
     with pytest.raises(StudyError, match="raised min_rows or min_count"):
         sites.plan().deployment.begin([survey], "a" * 32)
+
+
+@pytest.mark.parametrize("small", [1, 3])
+def test_a_rare_class_is_tested_steadily_only_where_its_ups_and_downs_would_count_it(tmp_path, small):
+    table = patients({"north": 200, "south": 200} | dict.fromkeys("abc"[:small], 40), gaps=0)
+    table.loc[400:, "outcome"] = np.resize(["yes"] * 2 + ["no"] * 38, 40 * small)
+    sites = Consortium(write_study(tmp_path, table, evaluation={"repeats": 60}))
+    tested = [2 - sites.training_rows("a", trial).labels.sum() for trial in range(60)]
+    assert len(set(tested)) == 1 if small == 1 else np.mean(tested) == pytest.approx(0.4, abs=0.15)

@@ -98,11 +98,23 @@ def share_of(patients: int, share: float) -> int:
     return int(patients * share + 0.5)
 
 
+def has_rare_class(cohort: Cohort) -> bool:
+    """A handful of patients has none to speak of, and says nothing by that."""
+    held = np.bincount(cohort.records.patient_classes())
+    return bool(held.sum() >= 2 * STEADY and (held[held > 0] < STEADY).any())
+
+
 class Splits:
     """One site's cohort, cut for any trial."""
 
-    def __init__(self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None) -> None:
-        """`place` is among the training sites, in name order. A site with none is only tested on."""
+    def __init__(
+        self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None, steady: bool = False
+    ) -> None:
+        """`place` is among the training sites, in name order. A site with none is only tested on.
+
+        With `steady`, each repeat tests as many of a rare class as the first.
+        """
+        self._steady_if_rare = steady
         self.cohort, self.place = cohort, place
         self._site, self._splitting, self._test_only = code(site), splitting, place is None
         self._seed = salted(seed, cohort.salt)
@@ -149,12 +161,13 @@ class Splits:
     def _steady(self) -> Ints | None:
         """The first repeat's test patients by class, if every repeat keeps to them.
 
-        They do where each class has STEADY test patients. With fewer, keeping to one rounding would bias the share
-        of cases, and could leave a class untested in every repeat.
+        They do where each class has STEADY test patients, so that one more or less hardly matters. With fewer,
+        keeping to one rounding can leave a class untested in every repeat, so it is done only where it must be.
         """
         held = np.bincount(self._classes)
         counts = np.bincount(self._classes[self._tested(0)], minlength=len(held))
-        return counts if (counts[held > 0] >= STEADY).all() else None
+        steady = (counts[held > 0] >= STEADY).all() or (self._steady_if_rare and has_rare_class(self.cohort))
+        return counts if steady else None
 
     def _parts(self, trial: Trial) -> Ints:
         """Each patient's part. A draw always leaves one patient to train on."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 from fedstudy import engine
@@ -13,7 +14,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.checks import check_deployable
-from fedstudy.study.rules import under_rules
+from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.study import Study, Variant
 
 WAIT = 600.0  # seconds for which a site may be offline
@@ -26,8 +27,10 @@ class Deployment:
 
     def survey(self, variant: Variant) -> Survey:
         sites = list(variant.origin.sites)
-        policies = _require_consent(self._federation(variant, "", {}, Limits()), sites)
-        variant = under_rules(variant, len(variant.training_sites), policies)
+        ready = _require_consent(self._federation(variant, "", {}, Limits()), sites)
+        policies = reduce(Limits.stricter, (site.limits for site in ready.values()))
+        rare = [ready[site].rare_class for site in variant.training_sites]
+        variant = under_rules(variant, len(rare), policies, needs_steady_tests(rare))
         return surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
 
     def open(self, survey: Survey, run: str) -> Remote:
@@ -48,7 +51,9 @@ class Deployment:
         }
 
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
-        address = Address(self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step, limits)
+        address = Address(
+            self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady
+        )
         return Remote(self.line, address, variant.privacy.secure_sum)
 
 
@@ -57,19 +62,19 @@ def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Tria
     dict(federation.replies({site: Keep(arm=arm, name=name, trial=trial) for site, name in own.items()}, Done))
 
 
-def _require_consent(federation: Remote, sites: list[str]) -> Limits:
-    """Returns the strictest of their limits. Names every site that refuses or runs another version."""
-    problems, limits = [], Limits()
+def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
+    """Names every site that refuses or runs another version."""
+    problems, ready = [], {}
     for site in sites:
         try:
-            limits = limits.stricter(dict(federation.replies({site: Begin()}, Ready))[site].limits)
+            ready |= dict(federation.replies({site: Begin()}, Ready))
         except (SiteError, SiteVersionError) as error:
             if isinstance(error, SiteError) and error.code not in REFUSALS:
                 raise
             problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
     if problems:
         raise StudyError(*problems)
-    return limits
+    return ready
 
 
 @contextmanager

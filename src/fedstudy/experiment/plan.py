@@ -19,7 +19,6 @@ from fedstudy.experiment.screening import screened
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.starts import network_problems
 from fedstudy.experiment.survey import Survey, surveyed
-from fedstudy.federation.limits import Limits
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
@@ -28,7 +27,6 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.checks import check_sites
 from fedstudy.study.findings import Findings
 from fedstudy.study.load import StudyFileError, by_scope, load_study
-from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Study, Variant
 
 
@@ -121,7 +119,7 @@ def _survey(variant: Variant, simulation: Simulation) -> Survey:
     check_sites(simulation.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
     if findings.problems:
         raise StudyError(*findings.problems)
-    variant = under_rules(variant, len(simulation.training(variant)), Limits())
+    variant = simulation.under_rules(variant)
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
         survey = surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)

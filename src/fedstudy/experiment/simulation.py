@@ -13,14 +13,16 @@ from fedstudy.data.reading import read_source
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.simulate import deal
 from fedstudy.data.source import Source
-from fedstudy.data.splits import Pool, Splits
+from fedstudy.data.splits import Pool, Splits, has_rare_class
 from fedstudy.federation.in_process import InProcess
+from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
 from fedstudy.problems import Problem, StudyError
+from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Origin, Variant
 
@@ -41,15 +43,19 @@ class Simulation:
         """Each site's images that another holds too."""
         return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
 
-    def training(self, variant: Variant) -> list[str]:
+    def under_rules(self, variant: Variant) -> Variant:
+        rare = [has_rare_class(self._cohorts[name]) for name in self._training(variant)]
+        return under_rules(variant, len(rare), Limits(), needs_steady_tests(rare))
+
+    def _training(self, variant: Variant) -> list[str]:
         return [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
 
     def open(self, variant: Variant, stores: Path, pictures: Path | None = None) -> tuple[Federation, Federation]:
         """The sites, and the one site that pools their training rows."""
-        places = {name: at for at, name in enumerate(sorted(self.training(variant), key=code))}
+        places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
         terms = replace(Scope(variant, self.sites, len(places)).terms(pictures or stores), fewest=None)
         splits = {
-            name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name))
+            name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
             for name, cohort in self._cohorts.items()
         }
         sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}

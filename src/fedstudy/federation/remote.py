@@ -25,6 +25,7 @@ class Request(Message):
     message: Array  # its bytes
     step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
     limits: Limits = Limits()  # the strictest of the sites' policies, once they have told them
+    steady: bool = False  # whether a site tests as many of a rare class in every repeat
 
 
 class Begin(Message):
@@ -33,6 +34,7 @@ class Begin(Message):
 
 class Ready(Message):
     limits: Limits  # of the site's policy
+    rare_class: bool  # whether it has one, as its hidden counts would show anyway
 
 
 class End(Message):
@@ -69,6 +71,7 @@ class Address:
     fingerprints: Mapping[str, str]
     step: tuple[tuple[int, ...], bool] = ((), False)
     limits: Limits = field(default_factory=Limits)
+    steady: bool = False
 
 
 class Remote(Coordinator):
@@ -90,6 +93,7 @@ class Remote(Coordinator):
                     message=as_array(request),
                     step=to.step,
                     limits=to.limits,
+                    steady=to.steady,
                 )
             )
             for site, request in requests.items()

@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from fedstudy.data.splits import has_rare_class
 from fedstudy.evaluation.pictures.gallery import PICTURES
 from fedstudy.experiment.saved_model import save_model
 from fedstudy.federation.cancel import cancellable
@@ -140,9 +141,9 @@ class Desk:
             raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
         if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
             raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
-        ruled = (request.study, variant.name, request.limits)
+        ruled = (request.study, variant.name, request.limits, request.steady)
         variant = self._remember(
-            "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits)
+            "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)
         )
 
         if (step := Step(*request.step)) != Step():
@@ -181,7 +182,7 @@ class Desk:
         if case.request.run:
             ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
             self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
-        return Ready(limits=case.policy.limits)
+        return Ready(limits=case.policy.limits, rare_class=has_rare_class(case.site.cohort))
 
     def _keep(self, case: _Case, keep: Keep) -> Message:
         arm = case.site.arm(keep.arm, Arm)

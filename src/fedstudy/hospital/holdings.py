@@ -68,7 +68,7 @@ def open_site(
         cause = f"The column {variant.schema.split} marks no row for training."
         raise StudyError(Problem(name, cause, "Ask for this site to be listed in evaluation.test_sites."))
     place = variant.training_sites.index(name) if name in variant.training_sites else None
-    splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place)
+    splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place, variant.steady)
     scope = Scope(variant, list(variant.origin.sites), len(variant.training_sites), real=True)
     terms = replace(scope.terms(pictures), limits=limits)
     return Site(name, splits, amend(terms), Store(store), masker)

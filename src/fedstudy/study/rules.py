@@ -1,5 +1,6 @@
 """Gives each arm its disclosure rules. They depend on who can see what, and so on how many sites train."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fedstudy.federation.limits import Limits, Rules
@@ -8,7 +9,15 @@ from fedstudy.methods.method import Arm
 from fedstudy.study.study import Selection, Variant
 
 
-def under_rules(variant: Variant, sites: int, policies: Limits) -> Variant:
+def needs_steady_tests(rare: Iterable[bool]) -> bool:
+    """From whether each training site has a rare class.
+
+    Over many repeats, the ups and downs of a total would count such a site's cases, unless they could be of several.
+    """
+    return sum(rare) < LEAST_SITES
+
+
+def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = False) -> Variant:
     """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter."""
     limits = variant.privacy.limits.stricter(policies)
 
@@ -20,12 +29,13 @@ def under_rules(variant: Variant, sites: int, policies: Limits) -> Variant:
     selection = variant.selection
     return replace(
         variant,
+        steady=steady and limits.min_count > 1,
         arms={name: ruled(arm) for name, arm in variant.arms.items()},
         selection=selection
         and Selection(
             selection.stages,
-            lambda step: under_rules(selection.at(step), sites, policies),
-            [under_rules(example, sites, policies) for example in selection.examples],
+            lambda step: under_rules(selection.at(step), sites, policies, steady),
+            [under_rules(example, sites, policies, steady) for example in selection.examples],
         ),
     )
 

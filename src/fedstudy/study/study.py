@@ -100,6 +100,7 @@ class Variant:
     privacy: Privacy
     selection: Selection | None = None
     step: Step = field(default_factory=Step)
+    steady: bool = False  # whether a site tests as many of a rare class in every repeat
 
     @property
     def key(self) -> str:
