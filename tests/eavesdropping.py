@@ -121,7 +121,7 @@ class Desks:
         self.study, self.kits = self.sites.study, self.sites.kits
 
     def approve(self):
-        self.sites.approve()
+        self.sites.approve(sites=load_study(self.study).variants[0].origin.sites)
 
     @contextmanager
     def deployment(self, study):

@@ -1,4 +1,4 @@
-"""Small studies on generated pictures and scans."""
+"""Studies on generated pictures and scans. They are kept too small for the disclosure rules, so those are off."""
 
 import contextlib
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK
 import tomlkit
+from studies import NO_RULES
 from typer.testing import CliRunner
 
 from fedstudy.cli.main import app
@@ -46,6 +47,7 @@ def tile_study(folder, patients=24, each=2, **changes):
         "training": {"rounds": 1, "local_epochs": 1, "batch_size": 8, "learning_rate": 0.003},
         "methods": {"fedavg": {}},
         "evaluation": {"test": 0, "validation": 0.3, "metric": "accuracy"},
+        "privacy": NO_RULES,
     }
     return _written(folder, study, changes)
 
@@ -64,6 +66,7 @@ def scan_study(folder, patients=16, **changes):
         "training": {"rounds": 1, "local_epochs": 1, "batch_size": 4},
         "methods": {"fedavg": {}},
         "evaluation": {"test": 0, "validation": 0.3},
+        "privacy": NO_RULES,
     }
     return _written(folder, study, changes)
 

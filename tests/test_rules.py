@@ -90,16 +90,22 @@ while name := requests.recv_bytes().decode():
                 preprocess={"encode": "target"},
                 evaluation={"validation": 0.2, "test_sites": ["west"], "repeats": 2},
             )
-            sites, seen = Consortium(study), []
-            sites.tap(lambda site, request, reply: seen.append(reply))
+            sites, seen, kinds = Consortium(study), [], []
+            sites.tap(lambda site, request, reply: (seen.append(reply), kinds.append(envelope(request)["kind"])))
             experiment = Fitting(sites.survey, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
             for arm in sites.variant.arms.values():
                 experiment.outcome(arm)
             assert not any(b"P000" in reply for reply in seen)
-            arrays = map(safetensors.numpy.load, seen)
-            return [sorted(array.shape for name, array in reply.items() if name != "json") for reply in arrays]
+            return {
+                (kind, array.shape[1:])
+                for kind, reply in zip(kinds, map(safetensors.numpy.load, seen), strict=True)
+                for name, array in reply.items()
+                if name != "json"
+            }
 
-        assert reply_shapes(50) == reply_shapes(333)
+        small, large = reply_shapes(50), reply_shapes(3000)
+        # The search for a median asks about one more round number in each of its 16 passes, at most.
+        assert len(small) > 20 and all(kind == "Summarise" and shape[1] < 20 for kind, shape in small ^ large)
 
     def test_a_sum_cannot_be_asked_of_one_site(self, tmp_path):
         from fedstudy.preprocess.pipeline import Summarise
@@ -319,7 +325,7 @@ class TestTasksCanBeRepeated:
 
     def test_a_round_cannot_be_skipped(self, tmp_path):
         sites = Consortium(write_study(tmp_path))
-        task = TrainAlone(arm="local", trials=sites.trials, round=2, epochs=6, borrowed=None)
+        task = TrainAlone(arm="local", trials=sites.trials, round=2, epochs=6, borrowed=None, screened=False)
         assert decode(sites.wires["north"](encode(task)), [Failure]).code == "error"
 
     @pytest.mark.parametrize("arm", ["local", "fedavg"])
@@ -333,6 +339,6 @@ class TestTasksCanBeRepeated:
         with pytest.raises(KeyboardInterrupt):
             Consortium(study).fit(arm, advance=stop_after_four)
         resumed, rounds = Consortium(study), set()
-        resumed.tap(lambda site, request, reply: rounds.add(envelope(request)["body"]["round"]))
+        resumed.tap(lambda site, request, reply: rounds.add(envelope(request)["body"].get("round")))
         resumed.fit(arm)
-        assert rounds == {5, 6}
+        assert rounds - {None} == {5, 6}

@@ -30,7 +30,7 @@ class Registry:
         table.to_csv(path, index=False)
         os.utime(path, (modified, modified))
         schema, kit = study.variants[0].schema, self.sites.kits["north"]
-        held = read_holdings(schema, Source(path=str(path)), study, kit, Limits(10, 5), answering)
+        held = read_holdings(study.variants[0], Source(path=str(path)), study, kit, Limits(10, 5), answering)
         return frozenset(held.cohort.records.features[:, list(schema.columns).index("dose")].astype(int).tolist())
 
 
@@ -86,6 +86,23 @@ def test_any_history_of_small_changes_keeps_every_pair_apart_and_loses_few(regis
     assert all(one == other or len(one ^ other) >= 5 for one, other in combinations(cohorts, 2))
 
 
+@pytest.mark.parametrize(("size", "kept"), [(60, 55), (19, 19)])
+def test_each_other_set_of_sites_costs_five_patients_where_they_can_be_spared(registry, size, kept):
+    def among(*others, **changes):
+        sites = {name: {"path": f"{name}.csv"} for name in ("north", *others)}
+        return registry.answered(registry.table[:size], sites=sites, **changes)
+
+    first = among("a", "b", "c")
+    later = [
+        among("a", "b"),
+        among("a", "b", "c", "d"),
+        among("a", "b", "c", **{"evaluation.leave_one_site_out": True}),
+    ]
+    assert len(first) == size and all(kept - 5 <= len(one) <= kept for one in later) and len(later[0]) == kept
+    assert all(len(one ^ other) >= size - kept for one, other in combinations([first, *later], 2))
+    assert (among("c", "b", "a"), among("a", "b"), among("a")) == (first, later[0], later[2])
+
+
 def test_only_a_cohort_that_was_answered_on_is_remembered(registry):
     registry.answered(registry.table[:60], answering=False)
     assert len(registry.answered(registry.table[1:60])) == 59
@@ -95,7 +112,7 @@ def test_the_kit_holds_no_id_and_the_approval_says_who_is_held_back(tmp_path):
     registry = Registry(tmp_path)
     registry.answered(registry.table[:60])
     registry.answered(registry.table[1:60], answering=False)
-    assert "has answered on: 4 patients." in str(disclosure(registry.sites.review("north")))
+    assert "no small site: 4 patients." in str(disclosure(registry.sites.review("north")))
     stored = b"".join(path.read_bytes() for path in (registry.sites.kits["north"] / "cohorts").iterdir())
     assert len(stored) > 2 * 60 * 8 and b"P000" not in stored
 

@@ -11,7 +11,7 @@ import SimpleITK
 from images import read, saved, scan_study, volume
 from pydicom.dataset import FileMetaDataset
 from scipy.spatial.transform import Rotation
-from studies import one
+from studies import NO_RULES, one
 
 from fedstudy.data.imaging.cache import digests
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
@@ -269,6 +269,6 @@ def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_pa
         sites = plan_file(study, changes).surveys[0].sites.values()
         assert np.sum([site.records for site in sites], axis=0).tolist() == expected
     (tmp_path / "drafted.toml").write_text(draft_study([path], "grade", tmp_path / "drafted.toml").text)
-    (survey,) = plan_file(tmp_path / "drafted.toml", {}).surveys
+    (survey,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).surveys
     assert (survey.variant.schema.kind, survey.variant.schema.patient) == ("volume", "patient")
     assert all(site.masks for site in survey.sites.values())

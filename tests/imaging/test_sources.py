@@ -216,7 +216,7 @@ def test_whoever_opted_out_is_never_opened_and_leaves_the_cache(tmp_path):
 @pytest.mark.parametrize("form", ["folder", "folders", "manifest"])
 def test_init_drafts_a_study_that_checks(tmp_path, form):
     for seed, name in enumerate(["north", "south"]):
-        write_tiles(tmp_path / name, 16, 2, seed)
+        write_tiles(tmp_path / name, 48, 1, seed)
         (tmp_path / name / "blue").rename(tmp_path / name / "Uninfected")
     manifest(tmp_path / "north").rename(columns={"who": "patient_id"}).to_csv(tmp_path / "north" / "m.csv", index=False)
     data = {"folder": ["north"], "folders": ["north", "south"], "manifest": ["north/m.csv"]}[form]
@@ -226,4 +226,4 @@ def test_init_drafts_a_study_that_checks(tmp_path, form):
     (variant,) = fedstudy.load_study(tmp_path / "study.toml").variants
     assert variant.arms["fedavg"].preprocess.size == 64 and variant.schema.classes == ["Uninfected", "brown"]
     sites = plan_file(tmp_path / "study.toml", {"model.weights": "random"}).surveys[0].sites.values()
-    assert sum(site.people for site in sites) == 16 * len(data)
+    assert sum(site.people for site in sites) == 48 * len(data)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import tomlkit
 from eavesdropping import TOTAL, numbers, numbers_in, opened
 from studies import COLUMNS, patients, rows
 
@@ -23,6 +24,13 @@ def planted(sizes=None, **values):
 
 def is_planted(record):
     return np.allclose(record, [AGE, DOSE], rtol=0, atol=0.01)
+
+
+def table_one(results, site):
+    """The sums of age and dose."""
+    own = rows(results.cohort, site=site)
+    means = [rows(own, item=name, statistic="mean")["value"].item() for name in ("age", "dose")]
+    return np.array(means) * rows(own, item="included", statistic="records")["value"].item()
 
 
 def in_units(row, task):
@@ -78,11 +86,6 @@ def test_one_who_opts_out_from_two_table_ones_or_two_fits(scene):
     (scene.folder / "opt-outs.txt").write_text(scene.table.loc[at, "patient"])
     after = scene.sites.run("after")
 
-    def table_one(hub, site):
-        own = rows(hub.results.cohort, site=site)
-        means = [rows(own, item=name, statistic="mean")["value"].item() for name in ("age", "dose")]
-        return np.array(means) * rows(own, item="included", statistic="records")["value"].item()
-
     def products(one):
         """The Hessian in the columns' own units, so that two runs' can be subtracted."""
         centre, factor = (one.task.predictor.preprocessing[name][0, :2] for name in ("centre", "factor"))
@@ -91,13 +94,31 @@ def test_one_who_opts_out_from_two_table_ones_or_two_fits(scene):
         return back @ one.sums["hessian"][0] @ back.T
 
     for site in ("west", "all"):
-        assert is_planted(table_one(before, site) - table_one(after, site)) != scene.guarded
+        assert is_planted(table_one(before.results, site) - table_one(after.results, site)) != scene.guarded
     # A level that only one of those who left has would give that one's record, whoever it is.
     records, found = table.query("hospital == 'west'")[["age", "dose"]].to_numpy(), []
     for one, other in zip(before.of("SumRows"), after.of("SumRows"), strict=False):
         gone = products(one) - products(other)
         found += [row[1:3] / row[0] for row in gone if abs(row[0]) > 1e-6]
     assert found and any(np.abs(records - one).max(axis=1).min() < 0.01 for one in found) != scene.guarded
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["dropped", "added"])
+def test_a_tiny_sites_patient_from_runs_with_and_without_that_site(scene, order):
+    table, _ = planted({"north": 120, "south": 80, "west": 1})
+    scene.prepare(table, evaluation=ALL_ROWS, **EXACT)
+    study, sums = tomlkit.parse(scene.sites.study.read_text()), {}
+    sites = dict(study["sites"])
+    for names in [["north", "south", "west"], ["north", "south"]][::order]:
+        study["sites"] = {name: sites[name] for name in names}
+        scene.sites.study.write_text(tomlkit.dumps(study))
+        scene.sites.approve()
+        results = scene.sites.run(f"of {len(names)}").results
+        sums[len(names)] = table_one(results, "all")
+    assert np.isfinite(sums[3] - sums[2]).all() and is_planted(sums[3] - sums[2]) != scene.guarded
+    assert (
+        "A few patients are held back at north and south" in (results.folder / "run.json").read_text()
+    ) == scene.guarded
 
 
 def test_a_sites_small_counts_from_its_sums(scene):
@@ -141,7 +162,7 @@ def test_one_patient_from_a_cell_of_exact_trees(scene):
 def test_a_hidden_count_of_cases_from_sizes_metrics_or_a_final_model(scene):
     table = patients({"north": 300, "south": 200, "west": 60}, gaps=0)
     table.loc[table["hospital"] == "west", "outcome"] = ["yes"] * 3 + ["no"] * 57
-    methods, evaluation = {"majority": {}, "exact": {}}, {"test": 0.33, "repeats": 3, "final_fit": True}
+    methods, evaluation = {"majority": {}, "exact": {}}, {"test": 0.33, "repeats": 30, "final_fit": True}
     hub = scene.run(table, model=LOGISTIC, methods=methods, evaluation=evaluation)
     results = hub.results
 

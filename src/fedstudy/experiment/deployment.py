@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
@@ -31,7 +31,8 @@ class Deployment:
         policies = reduce(Limits.stricter, (site.limits for site in ready.values()))
         rare = [ready[site].rare_class for site in variant.training_sites]
         variant = under_rules(variant, len(rare), policies, needs_steady_tests(rare))
-        return surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
+        survey = surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
+        return replace(survey, holding_back=[site for site in sites if ready[site].holds_back])
 
     def open(self, survey: Survey, run: str) -> Remote:
         fingerprints = {name: site.fingerprint for name, site in survey.sites.items()}
@@ -64,7 +65,8 @@ def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Tria
 
 def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
     """Names every site that refuses or runs another version."""
-    problems, ready = [], {}
+    problems = []
+    ready: dict[str, Ready] = {}
     for site in sites:
         try:
             ready |= dict(federation.replies({site: Begin()}, Ready))

@@ -19,6 +19,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Federation
 from fedstudy.methods.method import ALL, Arm
+from fedstudy.study.rules import can_be_covered
 from fedstudy.study.study import Variant
 
 
@@ -30,6 +31,7 @@ class Survey:
     moved: int  # rows that went to their patient's main site, not the one that they name
     policies: Limits | None  # the strictest of real sites'. Simulated ones have none
     screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
+    holding_back: list[str] = field(default_factory=list)  # sites, because of an earlier run or variant
     overall: Census | None = None  # of all real sites, from masked totals. Without it, the sites' own add up
     grouped: list[str] = field(default_factory=list)  # the sites that count towards the results only together
     group: Tested | None = None  # their test patients
@@ -182,7 +184,7 @@ def surveyed(
 ) -> Survey:
     trials = variant.evaluation.trials()
     survey, hidings = Survey(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
-    if survey.limits != Limits() and survey.masks(sites) and _can_be_covered(variant):
+    if survey.limits != Limits() and survey.masks(sites) and can_be_covered(variant):
         overall, hidings = overall_census(federation, sites, variant.schema, trials, survey.limits)
         survey = replace(survey, overall=overall)
     replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
@@ -196,16 +198,6 @@ def surveyed(
                 update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
             )
     return _with_group(survey, federation, tested_in)
-
-
-def _can_be_covered(variant: Variant) -> bool:
-    """Whether one site can cover for another.
-
-    It cannot where training sums leave the small sites out: a total of all sites, less those sums, would be theirs.
-    If another arm sums over them anyway, a cover at least keeps that from the readers of the results.
-    """
-    summing = [arm for one in variant.possible for arm in one.every_arm.values() if arm.method.takes_totals]
-    return not summing or not all(arm.rules.apart for arm in summing)
 
 
 def _with_group(survey: Survey, federation: Federation, trials: Mapping[str, list[Trial]]) -> Survey:

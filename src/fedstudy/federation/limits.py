@@ -38,3 +38,4 @@ class Rules(Settings):
     moments_apart: bool = False  # that goes for its second moments too
     by_class: bool = False  # the model has sums for each class, so a number must vary enough within each
     sampled: bool = False  # a round may draw a few sites, but only if every site keeps the rules alone
+    classes_only: bool = False  # no column is counted, since nothing is fitted to any

@@ -35,6 +35,7 @@ class Begin(Message):
 class Ready(Message):
     limits: Limits  # of the site's policy
     rare_class: bool  # whether it has one, as its hidden counts would show anyway
+    holds_back: bool  # whether it leaves some patients out, to keep two runs from being compared
 
 
 class End(Message):

@@ -2,6 +2,9 @@
 
 Otherwise the difference between two runs would be one patient's record. So when few have joined, changed or left, the
 site holds back the newcomers and, if need be, leaves out a few more, whom it draws in secret.
+
+Two totals over different sites would likewise differ by one site's part. So the same patients in other company count as
+a near cohort, not as the same one.
 """
 
 import hashlib
@@ -10,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +33,8 @@ from fedstudy.version import FIRST
 
 FOLDER = "cohorts"
 
+_SPARES = 4  # a site with under so many times min_count patients has none to spare for another site's sake
+
 Digests = NDArray[np.uint64]  # [patient]
 
 
@@ -39,21 +44,27 @@ class _Salt(Kept):
 
 class _Answered(Message):
     cohorts: list[Array] = []  # the sorted digests of each
+    companies: list[str] = []  # in which each was answered on
     guessed: list[Array] = []  # each stands for cohorts that may have been near it, and were not remembered
 
 
-def distinct(kit: Path, cohort: Cohort, schema: Schema, source: Source, min_count: int, remember: bool) -> Cohort:
-    """The most of `cohort` that the site may answer on. The same data always gives the same patients."""
+def distinct(
+    kit: Path, cohort: Cohort, schema: Schema, source: Source, company: str | None, min_count: int, remember: bool
+) -> Cohort:
+    """The most of `cohort` that the site may answer on. The same data and company always give the same patients."""
+    if min_count == 1 or len(cohort.records.by_patient()[0]) < _SPARES * min_count:
+        company = None
     with changing(kit):
         memory, views = Checkpoints(kit / FOLDER), _views(cohort, schema, Path(source.path or ""), _salt(kit))
         found = {name: memory.find(name, _Answered) for name in views}
         unsure = not any(found.values()) and _changed_unnoticed(kit, source)
         earlier = {name: one or _Answered(guessed=[np.sort(views[name])] * unsure) for name, one in found.items()}
-        kept = _kept(views, earlier, min_count)
+        kept = _kept(views, earlier, company, min_count)
         for name, view in views.items() if remember and kept.any() else ():
-            own, cohorts = np.sort(view[kept]), earlier[name].cohorts
-            if not any(np.array_equal(own, one) for one in cohorts):
-                memory.save(name, earlier[name].model_copy(update={"cohorts": [*cohorts, own]}))
+            own, before = np.sort(view[kept]), earlier[name]
+            if not any(np.array_equal(own, one) for one in before.cohorts):
+                added = {"cohorts": [*before.cohorts, own], "companies": [*before.companies, company or ""]}
+                memory.save(name, before.model_copy(update=added))
     rows = kept[cohort.records.by_patient()[1]]
     return cohort if kept.all() else replace(cohort, records=cohort.records.take(rows), origins=None)
 
@@ -66,21 +77,22 @@ def _changed_unnoticed(kit: Path, source: Source) -> bool:
     return bool(answered) and max(changed) > answered[0]
 
 
-def _kept(views: dict[str, Digests], earlier: dict[str, _Answered], min_count: int) -> Mask:
+def _kept(views: dict[str, Digests], earlier: dict[str, _Answered], company: str | None, min_count: int) -> Mask:
     # By salted digest, so the same patients stay out from one run to the next and the hub cannot tell who they are.
-    order = np.argsort(next(iter(views.values())))
+    # Each company has its own order, so that what one study loses the next need not lose too.
+    order = np.argsort(next(iter(views.values())) ^ _digests([(company or "").encode()], b""))
     kept = np.ones(len(order), dtype=bool)
     known = [
-        (name, np.isin(view, one), len(one), at < len(earlier[name].cohorts))
+        (name, np.isin(view, one), len(one), then is not None and company in (None, then))
         for name, view in views.items()
-        for at, one in enumerate([*earlier[name].cohorts, *earlier[name].guessed])
+        for one, then in zip_longest([*earlier[name].cohorts, *earlier[name].guessed], earlier[name].companies)
     ]
     while kept.any():
         near, repeated = [], set()
-        for name, was, size, sure in known:
+        for name, was, size, may_repeat in known:
             # A patient whose values have changed has both joined and left, and counts once.
             apart = max((kept & ~was).sum(), size - (kept & was).sum())
-            repeated |= {name} if sure and not apart else set()
+            repeated |= {name} if may_repeat and not apart else set()
             near += [(name, was)] * int(apart < min_count)
         nearest = next((was for name, was in near if name not in repeated), None)
         if nearest is None:

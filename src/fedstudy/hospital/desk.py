@@ -27,7 +27,7 @@ from fedstudy.hospital import audit, ledger, peers
 from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
 from fedstudy.hospital.audience import audience
 from fedstudy.hospital.guard import ENDED, Guard
-from fedstudy.hospital.holdings import open_site, read_holdings
+from fedstudy.hospital.holdings import holdings_key, open_site, read_holdings
 from fedstudy.hospital.kept import ERRORS, identity
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.methods.method import Arm
@@ -52,6 +52,7 @@ class _Case:
     study: Study
     variant: Variant
     site: Site
+    holds_back: bool
 
 
 class Desk:
@@ -141,6 +142,11 @@ class Desk:
             raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
         if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
             raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
+        # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
+        source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
+        key = self._remember("holdings key", (request.study, variant.name), partial(holdings_key, variant))
+        files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
+        read = partial(read_holdings, variant, source, study, kit, policy.limits, answering=True)
         ruled = (request.study, variant.name, request.limits, request.steady)
         variant = self._remember(
             "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)
@@ -154,13 +160,9 @@ class Desk:
                 )
             with _as("outside-study"):
                 variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
-        # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
-        source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
-        files = (variant.schema.digest(), source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
-        read = partial(read_holdings, variant.schema, source, study, kit, policy.limits, answering=True)
         with _as("unreadable"):
-            cohort = self._remember("cohort", (files, policy.limits), read).cohort
-            fingerprint = self._remember("fingerprint", (files, policy.limits), cohort.fingerprint)
+            held = self._remember("holdings", (files, policy.limits), read)
+            fingerprint = self._remember("fingerprint", (files, policy.limits), held.cohort.fingerprint)
         if request.run and request.fingerprint != fingerprint:
             raise RefusedError("data-changed", "The data or the opt-outs have changed since this run began.")
 
@@ -172,17 +174,17 @@ class Desk:
         def opened() -> Site:
             store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
-            return open_site(approval.site, variant, cohort, policy.limits, store, pictures, guarded, masker)
+            return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
 
         with _as("unreadable"):
             site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
-        return _Case(request, approval, policy, study, variant, site)
+        return _Case(request, approval, policy, study, variant, site, held.holds_back)
 
     def _begin(self, case: _Case) -> Message:
         if case.request.run:
             ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
             self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
-        return Ready(limits=case.policy.limits, rare_class=has_rare_class(case.site.cohort))
+        return Ready(limits=case.policy.limits, rare_class=has_rare_class(case.site.cohort), holds_back=case.holds_back)
 
     def _keep(self, case: _Case, keep: Keep) -> Message:
         arm = case.site.arm(keep.arm, Arm)

@@ -8,7 +8,6 @@ from fedstudy.data.cohort import Cohort, admit
 from fedstudy.data.imaging.copies import named_copies
 from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.reading import read_source
-from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.data.splits import Splits
 from fedstudy.federation.limits import Limits
@@ -17,6 +16,7 @@ from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.store import Store
 from fedstudy.hospital.cohorts import distinct
 from fedstudy.problems import Problem, StudyError, counted
+from fedstudy.study.rules import company
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Study, Variant
 
@@ -28,27 +28,35 @@ class Holdings:
     cohort: Cohort
     opt_outs: OptOuts | None
     remarks: list[str]
+    holds_back: bool
+
+
+def holdings_key(variant: Variant) -> tuple[str, str | None]:
+    """Variants that agree in this answer on the same patients."""
+    return variant.schema.digest(), company(variant)
 
 
 def read_holdings(
-    schema: Schema, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
+    variant: Variant, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
 ) -> Holdings:
     """When `answering`, the kit remembers the cohort. Decoded images stay there, with all else that is private."""
     if source.path is None:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
-    renderings = {one for variant in study.variants if variant.schema.kind == schema.kind for one in variant.renderings}
+    schema = variant.schema
+    renderings = {one for other in study.variants if other.schema.kind == schema.kind for one in other.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
-    cohort = distinct(kit, admitted, schema, source, limits.min_count, remember=answering)
+    cohort = distinct(kit, admitted, schema, source, company(variant), limits.min_count, remember=answering)
     if held := len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0]):
-        near = f"under {limits.min_count} patients from a cohort that this site has answered on"
         if not len(cohort.records):
+            near = f"under {limits.min_count} patients from a cohort that this site has answered on"
             cause = f"These patients differ by {near}, and are too few to hide that."
             raise StudyError(
                 Problem(source.path, cause, "Wait for more patients, or ask to be taken out of the study.")
             )
-        remarks = [*remarks, f"Held back, since the data differs by {near}: {counted(held, 'patient')}."]
-    return Holdings(cohort, opt_outs, [*remarks, *named_copies({"": cohort.records})])
+        why = "so that comparing this study with an earlier one shows no patient and no small site"
+        remarks = [*remarks, f"Held back, {why}: {counted(held, 'patient')}."]
+    return Holdings(cohort, opt_outs, [*remarks, *named_copies({"": cohort.records})], bool(held))
 
 
 def open_site(

@@ -78,7 +78,10 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
             f"test patients, or under {own.min_count} of a class, this site shows no result of its own."
         )
     if own.min_count > 1:
-        yield f"If the data changes by under {own.min_count} patients between runs, a few more are held back."
+        yield (
+            f"If the data changes by under {own.min_count} patients between runs, or the other sites change, a few "
+            "patients are held back."
+        )
     ruled = [arm for arm in arms if arm.rules.min_count > 1 and not arm.method.is_solitary]
     if ruled:
         yield (

@@ -9,7 +9,7 @@ from fedstudy.experiment.starts import network_problems
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.approval import Draft, name_in
-from fedstudy.hospital.holdings import Holdings, open_site, read_holdings
+from fedstudy.hospital.holdings import Holdings, holdings_key, open_site, read_holdings
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.checks import check_deployable
 from fedstudy.study.document import parse_changes
@@ -38,10 +38,9 @@ def review(
     variants = [variant for variant in study.variants if site in variant.origin.sites]
     sources = [load_source(source_file, variant.schema, site) for variant in variants]
     draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
-    read = {one.digest(): one for one in (variant.schema for variant in variants)}
-    source = draft.approval.source
-    holdings = {digest: read_holdings(schema, source, study, kit, rules.limits) for digest, schema in read.items()}
-    found = Review(kit, study, draft, rules, [(variant, holdings[variant.schema.digest()]) for variant in variants])
+    read, source = {holdings_key(variant): variant for variant in variants}, draft.approval.source
+    holdings = {key: read_holdings(variant, source, study, kit, rules.limits) for key, variant in read.items()}
+    found = Review(kit, study, draft, rules, [(variant, holdings[holdings_key(variant)]) for variant in variants])
     if conflicts := list(_conflicts(found)):
         remedy = "Ask for the study to be changed, or change the policy."
         raise StudyError(*(Problem(f"{kit / policy.FILE}, {one.code}", str(one), remedy) for one in conflicts))

@@ -151,7 +151,7 @@ def _cuts(lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> Floats:
 
 def roundest(middles: Floats, reach: Floats) -> Floats:
     """The number with the fewest digits within `reach` of each, as it would be read from a file."""
-    powers = np.floor(np.log10(np.maximum(reach, 1e-300)))
+    powers = np.floor(np.log10(np.maximum(reach, np.maximum(np.abs(middles) * 1e-17, 1e-300))))
     found = middles
     for step in (1, 5, 10, 100):
         multiples = np.rint(middles / 10.0**powers / step) * step

@@ -25,6 +25,10 @@ class Screening:
     settings: Preprocess
     rules: Rules
 
+    @property
+    def _has_columns(self) -> bool:
+        return self.schema.kind == "table" and not self.rules.classes_only
+
     def classes(self, rows: Rows) -> State:
         by_class = patients_by(rows.labels, len(self.schema.classes), rows.patients)
         return {"patients": np.array(len(np.unique(rows.patients))), "classes": by_class}
@@ -36,7 +40,7 @@ class Screening:
         groups = groups_of(rows, len(schema.classes), self.rules.by_class)
         away, thin = np.zeros((2, len(groups), len(schema.columns)), dtype=np.int64)
         gaps = np.zeros(len(schema.columns), dtype=np.int64)
-        for at, column in enumerate(schema.columns.values() if schema.kind == "table" else ()):
+        for at, column in enumerate(schema.columns.values() if self._has_columns else ()):
             if column.levels:
                 counts = level_patients(rows.features[:, at], len(column.levels), rows.patients)
                 levels[starts[at] : starts[at + 1]], gaps[at] = counts[:-1], counts[-1]
@@ -62,7 +66,7 @@ class Screening:
         state["validates"] = np.asarray(
             counts["validation patients"] >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
         )
-        return state | self._inputs(counts) if self.schema.kind == "table" else state
+        return state | self._inputs(counts) if self._has_columns else state
 
     def _inputs(self, counts: State) -> State:
         least, starts = self.rules.min_count, self.schema.level_starts

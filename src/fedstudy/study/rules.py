@@ -1,10 +1,13 @@
 """Gives each arm its disclosure rules. They depend on who can see what, and so on how many sites train."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fedstudy.data.codes import code
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import Arm
 from fedstudy.study.study import Selection, Variant
 
@@ -40,6 +43,29 @@ def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = F
     )
 
 
+def can_be_covered(variant: Variant) -> bool:
+    """Whether one site can cover for another.
+
+    It cannot where training sums leave the small sites out: a total of all sites, less those sums, would be theirs.
+    If another arm sums over them anyway, a cover at least keeps that from the readers of the results.
+    """
+    summing = [arm for one in variant.possible for arm in one.every_arm.values() if arm.method.takes_totals]
+    return not summing or not all(arm.rules.apart for arm in summing)
+
+
+def company(variant: Variant) -> str | None:
+    """Names the sites that hide in one another's totals. Totals of two companies differ by some sites' own parts.
+
+    It is empty where each site keeps the rules by itself, and None where an earlier run's cohorts must be kept.
+    """
+    if any(isinstance(arm.method, Ensemble) and arm.method.extends for arm in variant.arms.values()):
+        return None
+    sites, training = (sorted(map(code, names)) for names in (variant.origin.sites, variant.training_sites))
+    masked = variant.privacy.secure_sum and len(sites) >= LEAST_SITES
+    hide = masked and can_be_covered(under_rules(variant, len(training), Limits()))
+    return json.dumps([sites, training]) if hide else ""
+
+
 def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
     if arm.dp:
         # Noise protects each patient, and any rule that looked at the rows would undo its guarantee.
@@ -56,4 +82,5 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
         moments_apart=shown,
         by_class=arm.model.sums_by_class,
         sampled=not apart and method.fewest_sites(sites) < sites,
+        classes_only=variant.privacy.dp is not None,
     )
