@@ -4,9 +4,14 @@ import pty
 import subprocess
 import sys
 
+import pytest
+from hospitals import Hospitals
 from studies import fedstudy, patients, rows, write_study
+from typer.testing import CliRunner
 
 import fedstudy as package
+from fedstudy.cli.main import app
+from fedstudy.experiment.withheld_notices import hidden_in_tables, withheld_results
 
 FIVE_MISTAKES = """
 name = "Five mistakes"
@@ -64,6 +69,17 @@ def test_check_shows_the_cohorts_and_the_plan_and_writes_nothing(tmp_path):
     north = next(line for line in done.stdout.splitlines() if "[red]north" in line).split()
     assert north[1:4] == ["100", "100", "0"] and north[-3:] == ["80", "0", "20"]
     assert "tiny" in done.stdout and "3 trials of local (6 epochs), pooled" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"north": 200, "south": 150, "west": 20, "east": 3}, dict.fromkeys("abcde", 25), {"a": 200, "b": 20}]
+)
+def test_check_foretells_what_real_sites_withhold(tmp_path, sizes):
+    sites = Hospitals(tmp_path, patients(sizes)).approve()
+    (real,) = sites.plan().surveys
+    withheld = [*withheld_results(real), *hidden_in_tables(real)]
+    foretold = CliRunner().invoke(app, ["check", str(sites.study)]).stdout.partition("At real hospitals")[2]
+    assert len(withheld) > 1 and all(text in foretold for text in withheld)
 
 
 def test_run_gives_the_python_functions_results_and_report_rebuilds_the_page(tmp_path):

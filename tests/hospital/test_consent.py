@@ -255,11 +255,13 @@ def test_approval_says_what_is_read_and_what_leaves(tmp_path):
     said = {heading: " ".join(points) for heading, points in disclosure(sites.review("a")).items()}
     assert "50 records of 50 patients" in said["What will be read"]
     assert "Features: age, dose, sex and stage" in said["What will be read"]
-    assert "for fedavg: counts, means and updates to the model. They are masked" in said["What will leave this site"]
-    assert "for transfer, unmasked" in said["What will leave this site"]
-    assert "leave-one-site-out), which can reveal this site's part" in said["Be aware"]
+    update = "makes to the shared network. Seen by the hub"
+    shown = "though totals over different sites can show this site's part"
+    assert f"{update}, only in a total over 3 sites, {shown}" in said["What will leave this site"]
+    assert "Under transfer the hub may take this site as the source" in said["What will leave this site"]
+    assert "Under fedavg this site's part could be seen by itself" in said["What protects it"]
     (sites.kits["a"] / "policy.toml").write_text(UNMASKED["policy"])
-    assert "They are not masked" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
+    assert f"{update}, as this site's own part" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
     assert not list(sites.kits["a"].glob("studies/*"))
 
 
@@ -275,7 +277,7 @@ def test_a_study_that_real_sites_cannot_run_is_not_approved(tmp_path):
 def test_site_intercepts_are_no_secure_sum(tmp_path):
     model = {"type": "logistic", "hidden": None, "site_intercepts": True}
     sites = Hospitals(tmp_path, model=model, methods={"exact": {}}, privacy={"secure_sum": True})
-    assert "a total shows this site's own class counts" in str(disclosure(sites.review("north"))["Be aware"])
+    assert "can have a row for each site" in str(disclosure(sites.review("north"))["What will leave this site"])
     (sites.kits["north"] / "policy.toml").write_text("require_secure_sum = true")
     assert "site_intercepts" in str(refusals(lambda: sites.review("north")))
 

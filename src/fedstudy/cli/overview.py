@@ -15,9 +15,10 @@ from fedstudy.evaluation.small_counts import as_numbers, shown
 from fedstudy.experiment.cohort_table import cohort_rows
 from fedstudy.experiment.curation import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import Plan
+from fedstudy.experiment.plan import Plan, rehearsed
 from fedstudy.experiment.results import Results
 from fedstudy.experiment.survey import Survey
+from fedstudy.experiment.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.methods.method import ALL
 from fedstudy.models.network import Network
 from fedstudy.problems import counted, listing
@@ -45,7 +46,7 @@ def _table(first: str, *others: str) -> Table:
 def show_plan(plan: Plan) -> None:
     console = _console()
     console.print(plan.study.name, style="bold")
-    for survey in plan.surveys:
+    for survey, simulation in zip(plan.surveys, plan.simulations, strict=True):
         variant = survey.variant
         if len(plan.surveys) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
@@ -56,6 +57,7 @@ def show_plan(plan: Plan) -> None:
             )
         for notice in notices(survey):
             console.out(f"- {notice.text}")
+        _show_withheld(console, rehearsed(survey, simulation))
         _show_curation(console, survey)
         arms = [
             f"{name} ({counted(arm.training.epochs, 'epoch')})" if isinstance(arm.model, Network) else name
@@ -70,6 +72,14 @@ def show_plan(plan: Plan) -> None:
     for remark in plan.remarks:
         console.out(f"- {printable(remark)}")
     console.out("No problem found.")
+
+
+def _show_withheld(console: Console, real: Survey) -> None:
+    console.out("\nAt real hospitals with the default policy, though not in a simulation:")
+    hiding = [name for name, site in real.sites.items() if site.hidden]
+    table_one = [f"Table 1 hides some figures of {listing(hiding, most=6)}."] * bool(hiding)
+    for text in [*withheld_results(real), *table_one, *hidden_in_tables(real)] or ["Nothing is withheld."]:
+        console.out(f"- {text}")
 
 
 def _cohorts(survey: Survey) -> Table:

@@ -56,5 +56,5 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
 
 def require_masks(site: Site) -> None:
     """For a reply that is safe only as part of a masked total."""
-    if site.limits != Limits():
+    if site.limits != Limits() and not site.rehearses:
         raise RefusedError("unmasked")

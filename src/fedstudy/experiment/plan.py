@@ -19,6 +19,7 @@ from fedstudy.experiment.screening import screened
 from fedstudy.experiment.simulation import Reader, Simulation
 from fedstudy.experiment.starts import network_problems
 from fedstudy.experiment.survey import Survey, surveyed
+from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
@@ -46,6 +47,14 @@ class Plan:
             alike.setdefault((json.dumps(variant.resolved()), variant.origin.digest()), []).append(variant.name)
         cause = "are the same study: no arm uses what they change, or each overrides it."
         return remarks + [f"The variants {listing(names)} {cause}" for names in alike.values() if len(names) > 1]
+
+
+def rehearsed(survey: Survey, simulation: Simulation) -> Survey:
+    """As real hospitals with this data and the default policy would answer."""
+    policy, sites = Limits(MIN_ROWS, MIN_COUNT), [name for name, site in survey.sites.items() if site.size]
+    with tempfile.TemporaryDirectory() as stores:
+        federation, _ = simulation.open(survey.variant, Path(stores), policy=policy)
+        return surveyed(survey.variant, federation, sites, policies=policy)
 
 
 def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:

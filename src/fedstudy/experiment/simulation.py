@@ -50,10 +50,13 @@ class Simulation:
     def _training(self, variant: Variant) -> list[str]:
         return [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
 
-    def open(self, variant: Variant, stores: Path, pictures: Path | None = None) -> tuple[Federation, Federation]:
-        """The sites, and the one site that pools their training rows."""
+    def open(
+        self, variant: Variant, stores: Path, pictures: Path | None = None, policy: Limits | None = None
+    ) -> tuple[Federation, Federation]:
+        """The sites, and the one site that pools their training rows. With a `policy` they answer as real ones."""
         places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
-        terms = replace(Scope(variant, self.sites, len(places)).terms(pictures or stores), fewest=None)
+        terms = Scope(variant, self.sites, len(places), real=bool(policy)).terms(pictures or stores)
+        terms = replace(terms, fewest=None, limits=policy or Limits(), rehearsal=bool(policy))
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
             for name, cohort in self._cohorts.items()

@@ -57,6 +57,7 @@ class Terms:
     pictures: Path  # under which a site writes its galleries. No reply ever holds one
     limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # of a real site. Without it, simulated noise repeats from the seed
+    rehearsal: bool = False  # a simulated site keeps a real one's limits, and its sums count as masked
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Site:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
         self.place = holdings.place  # among the training sites
         self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
+        self.rehearses = terms.rehearsal
         self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()
         self.remember = Memory().remember
 
