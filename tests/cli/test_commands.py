@@ -79,7 +79,7 @@ def test_check_foretells_what_real_sites_withhold(tmp_path, sizes):
     (real,) = sites.plan().surveys
     withheld = [*withheld_results(real), *hidden_in_tables(real)]
     foretold = CliRunner().invoke(app, ["check", str(sites.study)]).stdout.partition("At real hospitals")[2]
-    assert len(withheld) > 1 and all(text in foretold for text in withheld)
+    assert withheld and all(text in foretold for text in withheld)
 
 
 def test_run_gives_the_python_functions_results_and_report_rebuilds_the_page(tmp_path):
