@@ -1,6 +1,7 @@
 """A hub that follows the protocol and keeps all that it receives, and what a reader finds in its results."""
 
 import json
+import shutil
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -154,6 +155,8 @@ class Processes(Desks):
         self.study = write_sites(folder, table, **changes)
         for kit in self.kits.values():
             (kit / "policy.toml").write_text(policy)
+            # The same kits serve every test, and would remember its patients.
+            shutil.rmtree(kit / "cohorts", ignore_errors=True)
 
     def approve(self):
         for site in load_study(self.study).variants[0].origin.sites:

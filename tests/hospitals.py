@@ -66,8 +66,8 @@ class Hospitals:
         return read_results(self.folder / out)
 
 
-def assert_same_numbers(simulated, deployed, without=("pooled",)):
-    """Exactly, for each site and for their mean."""
+def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False):
+    """Exactly, for each site and for their mean. If some are `withheld`, then all the metrics that are shown."""
     from pandas.testing import assert_frame_equal
 
     def shared(table):
@@ -75,5 +75,11 @@ def assert_same_numbers(simulated, deployed, without=("pooled",)):
         return kept.reset_index(drop=True)
 
     assert shared(deployed.metrics)["value"].notna().sum() > 50
+    if withheld:
+        real, same = shared(deployed.metrics), shared(simulated.metrics)
+        shown = real["value"].notna()
+        assert_frame_equal(real[shown], same[shown], check_exact=True)
+        assert 0.85 < shown.mean() < 1 and real["note"][~shown].ne("").all()
+        return
     for name in ("metrics", "summary", "history", "thresholds"):
         assert_frame_equal(shared(getattr(deployed, name)), shared(getattr(simulated, name)), check_exact=True)

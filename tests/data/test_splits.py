@@ -78,8 +78,8 @@ def test_a_draw_is_given_other_counts_by_the_fewest_swaps(classes, share, seed):
     assert (swapped != later).sum() == np.abs(wanted - had).sum()
 
 
-@pytest.mark.parametrize(("cases", "counts"), [(2, 2), (12, 2), (32, 1)])
-def test_every_repeat_tests_as_many_cases_where_they_are_enough(tmp_path, cases, counts):
+@pytest.mark.parametrize(("cases", "counts"), [(2, 1), (12, 2), (32, 1)])
+def test_every_repeat_tests_as_many_cases_where_they_are_enough_or_hidden(tmp_path, cases, counts):
     table = patients({"north": 120, "south": 120})
     table.loc[:119, "outcome"] = ["yes"] * cases + ["no"] * (120 - cases)
     sites = Consortium(write_study(tmp_path, table, evaluation={"repeats": 30}))

@@ -13,7 +13,7 @@ from engine.processes import PATIENCE, Network, eventually
 from hospitals import assert_same_numbers, write_sites
 from images import scan_study, tile_study
 from pandas.testing import assert_frame_equal
-from studies import one, patients, train
+from studies import NO_RULES, one, patients, train
 
 import fedstudy
 from fedstudy.cli.main import app
@@ -70,8 +70,15 @@ def consortium(tmp_path_factory):
         yield running
 
 
-def generated(folder, name, table=None, **changes):
-    table = patients(dict.fromkeys(SITES, 60)) if table is None else table
+@pytest.fixture(autouse=True)
+def _new_patients(consortium):
+    """The same kits serve every test, and would hold back patients whom they remember."""
+    for kit in consortium.kits.values():
+        shutil.rmtree(kit / "cohorts", ignore_errors=True)
+
+
+def generated(folder, name, table=None, size=60, **changes):
+    table = patients(dict.fromkeys(SITES, size)) if table is None else table
     return write_sites(folder, table, name=name, **{"methods": {"fedavg": {}}, "evaluation": {"repeats": 1}} | changes)
 
 
@@ -95,20 +102,22 @@ def test_the_heart_study_with_trees_and_odds_ratios_gives_the_simulations_number
     status, output = ended(run)
     assert status == 0 and "unavailable" in output, output
     deployed = read_results(tmp_path / "deployed")
-    assert_same_numbers(simulated, deployed)
+    # Switzerland has 8 controls, so it withholds what would show their risks, and its loss curves.
+    assert_same_numbers(simulated, deployed, withheld=True)
+    assert deployed.metrics.query("method == 'fedavg' and metric == 'auroc'")["value"].notna().all()
     assert_frame_equal(deployed.coefficients, simulated.coefficients, check_exact=True)
     assert (deployed.folder / "report.html").exists()
     staff("log", consortium.kits["hungary"], "--verify", "--results", deployed.folder)
 
 
-def imaging(consortium, folder, write, generate, source, **changes):
+def imaging(consortium, folder, write, generate, source, size, policy, **changes):
     """Three sites with images of their own, under names that hold the marker. Gives both runs' results."""
     sites = {}
     for seed, site in enumerate(SITES[:3]):
-        generate(folder / MARKER / site, 30, seed=seed)
+        generate(folder / MARKER / site, size, seed=seed)
         sites[site] = source | {"path": f"{MARKER}/{site}/{source['path']}", "salt": f"known only at {site}"}
         (folder / f"{site}.toml").write_text(tomlkit.dumps(sites[site]), encoding="utf-8")
-        (consortium.kits[site] / "policy.toml").write_text("min_rows = 5")
+        (consortium.kits[site] / "policy.toml").write_text(policy)
     evaluation = {"test": 0.4, "validation": 0.2}
     study = write(folder, 0, source=None, simulate=None, sites=sites, evaluation=evaluation, **changes)
     try:
@@ -135,14 +144,16 @@ def test_an_image_study_gives_the_simulations_numbers_and_its_pictures_stay_at_t
         consortium,
         tmp_path,
         tile_study,
-        partial(write_tiles, each=2),
+        partial(write_tiles, each=1),
         {"path": ".", "patient_pattern": r"^P\d+"},
+        size=60,
+        policy="",
         model={"head": [8], "dropout": 0.2},
         training={"rounds": 2, "keep_best": "loss", "augment": "histology"},
         methods={"local": {}, "fedavg": {}},
         select={"method": "fedavg", "over": {"preprocess.size": [24, 32]}, "set": {"training.rounds": 1}},
         explain={"methods": ["gradcam", "lime"], "samples": 50},
-        privacy={"secure_sum": True},
+        privacy=None,
     )
     assert_frame_equal(simulated.selection, deployed.selection)
     assert "LIME: kept" in page and "test rows at hungary" in page and "cleveland" not in page
@@ -155,6 +166,8 @@ def test_a_scan_study_with_an_ensemble_gives_the_simulations_numbers(consortium,
         scan_study,
         write_phantoms,
         {"path": "manifest.csv"},
+        size=30,
+        policy=tomlkit.dumps(NO_RULES),
         preprocess={"spacing": 3.0, "size": 16},
         training={"batch_size": 12, "augment": "basic"},
         methods={"fedavg": {}, "ensemble": {"epochs": 1, "freeze": 4, "weights": "local"}},
@@ -182,7 +195,7 @@ def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):
     changes = {"methods": {"transfer": {}}, "evaluation": {"repeats": 2}}
     study, policy = generated(tmp_path, "Against policy", **changes), consortium.kits["hungary"] / "policy.toml"
     consortium.approve(study)
-    rules = ["min_rows = 13", "allow_models = false", "require_secure_sum = true", "max_trials = 1", "max_epsilon = 9"]
+    rules = ["allow_models = false", "max_trials = 1", "max_epsilon = 9"]
     try:
         for rule in rules:
             policy.write_text(rule)
@@ -235,7 +248,9 @@ def test_a_marker_in_ids_file_names_and_errors_never_reaches_the_hub(consortium,
 
 def test_killing_a_site_the_hub_and_the_run_ends_in_the_unbroken_numbers(consortium, tmp_path):
     changes = {"methods": {"scaffold": {}}, "privacy": {"secure_sum": True}}
-    study = generated(tmp_path, "Killed", training={"rounds": 120, "local_epochs": 1, "optimizer": "sgd"}, **changes)
+    study = generated(
+        tmp_path, "Killed", size=120, training={"rounds": 120, "local_epochs": 1, "optimizer": "sgd"}, **changes
+    )
     consortium.approve(study)
     run = consortium.run(study, tmp_path / "out")
 

@@ -34,7 +34,7 @@ def test_the_account_of_a_run_holds_all_that_left_and_needs_only_the_log(tmp_pat
     left = [entry for entry in audit.entries(kit) if entry.release]
     assert sum(map(int, re.findall(r"(\d+) repl(?:y|ies), ", said))) == len(left)
     assert any(not entry.run for entry in left)
-    assert all(entry.seen and (entry.leaves or "") == LEAVES[entry.task] for entry in left)
+    assert all(entry.seen and bool(entry.leaves) == bool(LEAVES[entry.task]) for entry in left) and "{" not in said
     shutil.rmtree(kit / "studies")
     assert "\n".join(account(kit, run)) == said
 
@@ -42,7 +42,7 @@ def test_the_account_of_a_run_holds_all_that_left_and_needs_only_the_log(tmp_pat
 @pytest.mark.parametrize(
     ("sizes", "change", "words"),
     [
-        ("north south west", "privacy.secure_sum=false", "not masked. Seen by the hub, which saw this site's own part"),
+        ("north south west", "privacy.secure_sum=false", "not masked. Seen by the hub, as this site's own part"),
         ("north south", "seed=0", "over 2 sites, from which the other site can work out this site's part"),
         ("north a b c", "methods.fedavg.participation=0.75", "totals over different sites can show this site's part"),
     ],
@@ -51,6 +51,21 @@ def test_it_says_who_could_see_this_sites_part(tmp_path, sizes, change, words):
     table = patients(dict.fromkeys(sizes.split(), 80))
     sites = Hospitals(tmp_path, table, "require_secure_sum = false", methods={"fedavg": {}}, **ONCE)
     assert words in told(sites, change)[1]
+
+
+@pytest.mark.parametrize(("size", "shown"), [(120, True), (4, False)])
+def test_it_says_what_did_leave_and_not_what_might_have(tmp_path, size, shown):
+    sites = Hospitals(tmp_path, patients({"north": size, "south": 80, "west": 60}), **ONCE)
+    said = told(sites)[1]
+    assert [words in said for words in ("with its metrics", "with its loss", "its patient flow")] == [shown] * 3
+    assert [words in said for words in ("but no result", "without its loss", "no Table 1")] == [not shown] * 3
+
+
+def test_it_says_how_many_were_held_back(tmp_path):
+    sites = Hospitals(tmp_path, methods={"majority": {}}, **ONCE)
+    assert "Held back" not in told(sites)[1]
+    patients()[1:120].to_csv(tmp_path / "north.csv", index=False)
+    assert "compared with an earlier one: 4 patients." in told(sites, out="again")[1]
 
 
 def test_summaries_that_no_training_followed_are_listed_too(tmp_path):

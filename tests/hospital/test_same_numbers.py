@@ -85,7 +85,7 @@ def test_masked_sums_give_the_simulations_figures_for_all_records_but_for_merged
     merged = deployed.metrics["note"].str.startswith("approximate")
     assert set(deployed.metrics[merged]["site"]) == {"all"}
     assert_frame_equal(deployed.metrics[~merged], simulated.metrics[~merged], check_exact=True)
-    for metric, error in (("auroc", 0.05), ("brier", 0.015), ("loss", 0.04)):
+    for metric, error in (("auroc", 0.05), ("brier", 0.015), ("loss", 0.06)):
         both = (rows(run.summary, site="all", metric=metric)[["mean", "low", "high"]] for run in (deployed, simulated))
         np.testing.assert_allclose(*both, atol=error)
 

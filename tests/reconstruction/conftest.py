@@ -20,10 +20,8 @@ class Scene:
     def prepare(self, table, masks=True, **changes):
         """Without `masks`, secure sums are one of the guards that go off."""
         number, privacy = next(_STUDIES), None if self.guarded else NO_RULES | {"secure_sum": masks}
-        # The same kits may serve every test, and remember their patients.
-        self.table = table.assign(patient=f"{number}-" + table["patient"])
         policy = "" if self.guarded else UNGUARDED
-        self.sites.prepare(self.folder, self.table, policy, name=f"Study {number}", privacy=privacy, **changes)
+        self.sites.prepare(self.folder, table, policy, name=f"Study {number}", privacy=privacy, **changes)
 
     def run(self, table, **changes):
         self.prepare(table, **changes)

@@ -83,7 +83,7 @@ def test_one_who_opts_out_from_two_table_ones_or_two_fits(scene):
         source.write('exclude = "opt-outs.txt"\n')
     scene.sites.approve()
     before = scene.sites.run("before")
-    (scene.folder / "opt-outs.txt").write_text(scene.table.loc[at, "patient"])
+    (scene.folder / "opt-outs.txt").write_text(table.loc[at, "patient"])
     after = scene.sites.run("after")
 
     def products(one):
@@ -105,8 +105,8 @@ def test_one_who_opts_out_from_two_table_ones_or_two_fits(scene):
 
 @pytest.mark.parametrize("order", [1, -1], ids=["dropped", "added"])
 def test_a_tiny_sites_patient_from_runs_with_and_without_that_site(scene, order):
-    table, _ = planted({"north": 120, "south": 80, "west": 1})
-    scene.prepare(table, evaluation=ALL_ROWS, **EXACT)
+    table, _ = planted({"north": 19, "south": 16, "west": 1})
+    scene.prepare(table, evaluation=ALL_ROWS, methods={"local": {}})
     study, sums = tomlkit.parse(scene.sites.study.read_text()), {}
     sites = dict(study["sites"])
     for names in [["north", "south", "west"], ["north", "south"]][::order]:
@@ -116,9 +116,7 @@ def test_a_tiny_sites_patient_from_runs_with_and_without_that_site(scene, order)
         results = scene.sites.run(f"of {len(names)}").results
         sums[len(names)] = table_one(results, "all")
     assert np.isfinite(sums[3] - sums[2]).all() and is_planted(sums[3] - sums[2]) != scene.guarded
-    assert (
-        "A few patients are held back at north and south" in (results.folder / "run.json").read_text()
-    ) == scene.guarded
+    assert ("are held back at north and south" in (results.folder / "run.json").read_text()) == scene.guarded
 
 
 def test_a_sites_small_counts_from_its_sums(scene):

@@ -59,8 +59,8 @@ class _CohortTotal(Task[Sums]):
 class CountCohort(_CohortTotal):
     exact: ClassVar = True
     leaves: ClassVar = (
-        "the site's part of the counts of the patient flow and Table 1, and of the number of patients who differ "
-        "from a column's commonest value, masked among three sites or more"
+        "its part of the counts in the patient flow and Table 1, and of how many patients differ from a column's "
+        "commonest value"
     )
 
     def run(self, site: Site) -> Sums:
@@ -72,9 +72,7 @@ class CountCohort(_CohortTotal):
 class SumNumbers(_CohortTotal):
     """`sums` [column] of each value's distance from a centre, or of its square, in units of 1 + |centre|."""
 
-    leaves: ClassVar = (
-        "the site's part of the sum and the sum of squares of each number in Table 1, masked among three sites or more"
-    )
+    leaves: ClassVar = "its part of the sums behind the means and standard deviations in Table 1"
 
     centres: dict[str, float]  # by column
     squares: bool
@@ -102,8 +100,8 @@ class FindHidden(Task[HiddenCells]):
     release: ClassVar = "summary"
     before_run: ClassVar = True
     leaves: ClassVar = (
-        "the site's number of patients, whether it would hide each entry of its patient flow and Table 1, whether an "
-        "entry that it would show is zero, and whether it could show test results beside hidden class counts"
+        "its number of patients, which entries of Table 1 it would hide or show as zero, and whether it could show "
+        "test results"
     )
 
     trials: list[Trial]

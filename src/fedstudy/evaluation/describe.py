@@ -77,13 +77,17 @@ class Describe(Task[Description]):
     release: ClassVar = "summary"
     before_run: ClassVar = True
     leaves: ClassVar = (
-        "the site's numbers of patients and records, in all and in each part of each split, and a salted fingerprint "
-        "of its data; with at least min_rows patients also its patient flow, Table 1 and curation findings, without "
-        "small counts"
+        "its numbers of patients and records, also in each part of each split, and a salted fingerprint of its data; "
+        "with {min_rows} patients or more also its patient flow, Table 1 and curation findings, without small counts"
     )
 
     trials: list[Trial]
     hiding: Hiding = Hiding()
+
+    def held(self, reply: Description) -> str:
+        sizes = self.leaves.partition(";")[0]
+        tables = "its patient flow, Table 1 and curation findings, without small counts"
+        return f"{sizes}; {'no Table 1' if reply.too_small else tables}"
 
     def run(self, site: Site) -> Description:
         records, limits, covering = site.cohort.records, site.limits, CLASSES in self.hiding.covered

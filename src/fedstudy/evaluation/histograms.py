@@ -51,10 +51,7 @@ class _Binned(Message):
 class CountRanges(_OfScores):
     """`patients` in each `wanted` range of the shared bins. Only the first question brings the predictors."""
 
-    leaves: ClassVar = (
-        "the site's part of the number of patients whose risk lies in each of some wide ranges, without their "
-        "classes, masked among three sites or more"
-    )
+    leaves: ClassVar = "counts of its patients in wide bands of predicted risk, without their classes"
 
     name: str  # under which the site keeps the scores for the later questions
     wanted: Array  # [trial, curve, range]
@@ -90,9 +87,8 @@ class CountScores(_OfScores):
     """`cells` [trial, cell] of `Counts`. With `bootstrap`, one trial's `replicates` [replicate, cell] too."""
 
     leaves: ClassVar = (
-        "the site's part of a confusion matrix and of a histogram of risks by class, in which a bin holds min_count "
-        "patients or more, of all sites where it is masked among three or more, and else of this site; for a fixed "
-        "test set also of 1,000 resamples of both"
+        "counts of its patients by class and by predicted risk, in bands of {min_count} patients or more, and how "
+        "those counts vary by chance"
     )
 
     bins: int

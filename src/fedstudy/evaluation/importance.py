@@ -49,10 +49,7 @@ class _Explaining(Task[Sums]):
 class WeighColumns(_Explaining):
     """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
 
-    leaves: ClassVar = (
-        "the site's part of each column's importance: how much a metric worsens when the column is shuffled, or its "
-        "mean SHAP value; masked among three sites or more, and else only from a site that shows its own results"
-    )
+    leaves: ClassVar = "its part of each column's importance to a model"
 
     arm: str
     trials: list[Trial]
@@ -196,10 +193,7 @@ def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> 
 class CountSplits(_Explaining):
     """Of a site's own model."""
 
-    leaves: ClassVar = (
-        "how many splits of the site's own trees use each column, and their gain; masked among three sites or more, "
-        "and else only from a site that shows its own results"
-    )
+    leaves: ClassVar = "how often the site's own trees split on each column, and with what gain"
 
     arm: str
     name: str

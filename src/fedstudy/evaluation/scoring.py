@@ -109,9 +109,8 @@ class Score(Task[Scores]):
 
     release: ClassVar = "summary"
     leaves: ClassVar = (
-        "a model's threshold and the number of test records; unless the site withholds them for having too few "
-        "patients, also the model's metrics and confusion matrices there, its curves from groups of min_count "
-        "patients, and for a fixed test set how each metric varies in 1,000 resamples"
+        "a model's threshold and the number of test records; with enough patients also its metrics, confusion "
+        "matrices and curves, and how the metrics vary by chance"
     )
 
     arm: str
@@ -121,6 +120,13 @@ class Score(Task[Scores]):
     # What the site said of all the study's trials, of which these may be a few.
     withheld: Withheld = Withheld.NOTHING
     covering: bool = False  # whether it hides its classes for another site's sake
+
+    def held(self, reply: Scores) -> str:
+        tested = "a model's threshold and the number of test records"
+        if np.isnan(reply.values).all():
+            return f"{tested}, but no result"
+        resamples = ", and how the metrics vary by chance" * self.bootstrap
+        return f"{tested}, with its metrics, confusion matrices and curves{resamples}"
 
     def run(self, site: Site) -> Scores:
         withheld = max(self.withheld, withheld_at(site, self.trials, self.covering))

@@ -48,8 +48,7 @@ class CountTested(_GroupTotal):
     before_run: ClassVar = True
     exact: ClassVar = True
     leaves: ClassVar = (
-        "at a site that withholds its results, its part of the number of patients of each class who are ever "
-        "tested, masked among three such sites or more"
+        "if it is too small to show results, its part of the number of patients of each class who are tested"
     )
 
     def run(self, site: Site) -> Sums:
@@ -77,9 +76,8 @@ class AddResults(_GroupTotal):
     """
 
     leaves: ClassVar = (
-        "at a site that withholds its results, its part of the number of such sites that have each metric, of their "
-        "test patients of each class, of the sum of each metric to two decimals, and of 1,000 resamples of that "
-        "sum, masked among three such sites or more"
+        "if it is too small to show results, its part of the metrics of such sites together, of how those vary by "
+        "chance, and of their numbers of test patients of each class"
     )
 
     arm: str

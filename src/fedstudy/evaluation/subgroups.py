@@ -70,8 +70,8 @@ class ScoreSubgroups(Task[SubgroupScores]):
 
     release: ClassVar = "summary"
     leaves: ClassVar = (
-        "a model's metrics and the test patients of each class within each level of the study's subgroups, and for a "
-        "fixed test set how each metric varies in 1,000 resamples, except for levels that rest on too few patients"
+        "in each subgroup that has enough patients: their number in each class, a model's metrics, and how those vary"
+        " by chance"
     )
 
     arm: str
@@ -81,6 +81,10 @@ class ScoreSubgroups(Task[SubgroupScores]):
     subgroups: list[Subgroup]
     withheld: Withheld = Withheld.NOTHING  # as the site said of all the study's trials
     hiding: Hiding = Hiding()
+
+    def held(self, reply: SubgroupScores) -> str:
+        shown = any(np.nansum(level.patients) for level in reply.levels)
+        return self.leaves if shown else "word that no subgroup has enough patients"
 
     def run(self, site: Site) -> SubgroupScores:
         recipe, tested = site.arm(self.arm, Recipe), [site.rows(trial, Part.TEST) for trial in self.trials]

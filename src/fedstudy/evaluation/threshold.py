@@ -52,7 +52,7 @@ class ChooseThreshold(Task[Cuts]):
     """For a site's own model, from its own rows."""
 
     release: ClassVar = "summary"
-    leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of min_count patients"
+    leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of {min_count} patients"
 
     arm: str
     trials: list[Trial]

@@ -54,8 +54,8 @@ def hidden_in_tables(survey: Survey) -> Iterator[str]:
     sites, limits = survey.sites, survey.limits
     if survey.holding_back:
         yield (
-            f"A few patients are held back at {_named(survey.holding_back, survey)}. An earlier run or variant had "
-            "nearly the same patients, or the same among other sites, and the difference would show a few records."
+            f"A few patients or values are held back at {_named(survey.holding_back, survey)}. An earlier run or "
+            "variant had nearly the same ones, or the same among other sites, and the difference would show a few."
         )
     if tiny := [name for name, site in sites.items() if site.too_small]:
         yield f"Nothing but the size is shown of {_named(tiny, survey)}, for having under {limits.min_rows} patients."

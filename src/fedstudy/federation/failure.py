@@ -27,6 +27,7 @@ Code = Literal[
     "peer-key",
     "unreadable",
     "data-changed",
+    "too-near",
     "policy-file",
     "stricter",
     "allow_models",
@@ -74,6 +75,10 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     ),
     "unreadable": ("it cannot read its data or its approval.", "Its staff will find the cause in errors.log."),
     "data-changed": ("its data or opt-outs have changed since this run began.", "Run the study into a new folder."),
+    "too-near": (
+        "its few patients are nearly those of an earlier run, and the difference would show them.",
+        "Take it out of the study, or wait until it has more patients.",
+    ),
     "policy-file": ("its policy.toml has a mistake.", "Its staff will find the cause in errors.log."),
     "stricter": ("it has raised min_rows or min_count since this run began.", "Run the study into a new folder."),
     "allow_models": (

@@ -68,6 +68,7 @@ class Receipt:
     arm: str = ""
     release: str = ""
     masked: bool = False
+    held: str = ""  # in plain words
 
 
 class Site:
@@ -142,6 +143,7 @@ class Site:
         elif receipt.masked or fewest > 1:
             raise RefusedError("unmasked")
         reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
+        receipt.held = task.held(reply)
         # Checked before it leaves, so that one bad part cannot spoil a total.
         if isinstance(reply, Sums) and not reply.finite():
             raise NotFiniteError

@@ -21,7 +21,7 @@ class Task(Message, Generic[Reply]):
     """A site holds the fields `arm` and `trials`, and any predictor, to its own copy of the study."""
 
     release: ClassVar[Release]
-    leaves: ClassVar[str] = ""  # what its reply holds, in the words of the approval and of `site log`
+    leaves: ClassVar[str] = ""  # what its reply can hold, for the approval. It may name {min_count} and {min_rows}
     before_run: ClassVar[bool] = False  # whether a real site answers it while a run is only being planned
     limbs: ClassVar[int] = 4  # of a masked sum: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
     exact: ClassVar[bool] = False  # whether its sums add up with no rounding, as counts do
@@ -45,6 +45,10 @@ class Task(Message, Generic[Reply]):
     def in_clear(self, site: "Site") -> Reply:
         """Its reply where it is not masked."""
         return self.run(site)
+
+    def held(self, reply: Reply) -> str:
+        """What one reply did hold, for the audit log."""
+        return self.leaves
 
     @classmethod
     def reply_kind(cls) -> type[Reply]:

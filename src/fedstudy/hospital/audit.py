@@ -52,6 +52,7 @@ class Entry(Kept):
     leaves: str | None = None  # what it was, in plain words
     seen: str | None = None  # by whom, in plain words
     patients: int | None = None  # whose records the site read, as it agreed to take part
+    held_back: str | None = None  # how many patients or values it then left out, to keep two runs apart
     size: int | None = None  # of the reply, in bytes
     digest: str | None = None  # of the reply
     note: str | None = None

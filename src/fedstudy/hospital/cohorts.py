@@ -1,7 +1,8 @@
-"""Two cohorts that a site answers on are the same, or differ by min_count patients.
+"""Two cohorts that a site answers on are the same, or differ by min_count patients. So does each of their columns.
 
-Otherwise the difference between two runs would be one patient's record. So when few have joined, changed or left, the
-site holds back the newcomers and, if need be, leaves out a few more, whom it draws in secret.
+Otherwise the difference between two runs would be one patient's values. So when few have joined, changed or left, the
+site holds back the newcomers and, if need be, leaves out a few more, whom it draws in secret. In a column that has gaps
+it does that with values, and keeps their patients.
 
 Two totals over different sites would likewise differ by one site's part. So the same patients in other company count as
 a near cohort, not as the same one.
@@ -9,64 +10,145 @@ a near cohort, not as the same one.
 
 import hashlib
 import secrets
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort
-from fedstudy.data.imaging.cache import digests
-from fedstudy.data.records import Mask
+from fedstudy.data.records import Ints, Mask
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.federation.store import Checkpoints
-from fedstudy.federation.wire import Array, Message
 from fedstudy.hospital import audit
 from fedstudy.hospital.kept import Kept, changing
+from fedstudy.hospital.views import Digests, View, views_of
+from fedstudy.settings import Settings
 from fedstudy.version import FIRST
 
 FOLDER = "cohorts"
-
-_SPARES = 4  # a site with under so many times min_count patients has none to spare for another site's sake
-
-Digests = NDArray[np.uint64]  # [patient]
 
 
 class _Salt(Kept):
     salt: str
 
 
-class _Answered(Message):
-    cohorts: list[Array] = []  # the sorted digests of each
-    companies: list[str] = []  # in which each was answered on
-    guessed: list[Array] = []  # each stands for cohorts that may have been near it, and were not remembered
+class _Answer(Settings):
+    digests: str
+    named: str
+    terms: str
+    company: str | None = None  # None for a guess at an answer that was not remembered
+
+    @classmethod
+    def of(cls, view: View, among: Mask, company: str | None) -> "_Answer":
+        def packed(digests: Digests | None) -> str:
+            return "" if digests is None else np.sort(digests[among & (digests > 0)]).astype("<u8").tobytes().hex()
+
+        return cls(digests=packed(view.digests), named=packed(view.named), terms=view.terms, company=company)
+
+
+class _Answers(Kept):
+    """All that were given under one view."""
+
+    answers: list[_Answer] = []
 
 
 def distinct(
     kit: Path, cohort: Cohort, schema: Schema, source: Source, company: str | None, min_count: int, remember: bool
 ) -> Cohort:
     """The most of `cohort` that the site may answer on. The same data and company always give the same patients."""
-    if min_count == 1 or len(cohort.records.by_patient()[0]) < _SPARES * min_count:
-        company = None
+    if not len(cohort.records):
+        return cohort
     with changing(kit):
-        memory, views = Checkpoints(kit / FOLDER), _views(cohort, schema, Path(source.path or ""), _salt(kit))
-        found = {name: memory.find(name, _Answered) for name in views}
-        unsure = not any(found.values()) and _changed_unnoticed(kit, source)
-        earlier = {name: one or _Answered(guessed=[np.sort(views[name])] * unsure) for name, one in found.items()}
-        kept = _kept(views, earlier, company, min_count)
-        for name, view in views.items() if remember and kept.any() else ():
-            own, before = np.sort(view[kept]), earlier[name]
-            if not any(np.array_equal(own, one) for one in before.cohorts):
-                added = {"cohorts": [*before.cohorts, own], "companies": [*before.companies, company or ""]}
-                memory.save(name, before.model_copy(update=added))
-    rows = kept[cohort.records.by_patient()[1]]
-    return cohort if kept.all() else replace(cohort, records=cohort.records.take(rows), origins=None)
+        views = views_of(cohort, schema, source, _salt(kit), min_count)
+        everyone = np.ones(len(views[0].digests), dtype=bool)
+        paths = {view.name: _path(kit, view) for view in views}
+        earlier = {name: _Answers.read(path).answers if path.exists() else [] for name, path in paths.items()}
+        if not any(earlier.values()) and _changed_unnoticed(kit, source):
+            earlier = {view.name: [_Answer.of(view, everyone, None)] for view in views}
+
+        def safe(among: Mask, seen: list[View]) -> Mask:
+            # So few have none to spare for another site's sake, and show no figure of their own.
+            spare = among.sum() > min_count > 1
+            pairs = [_Pair.of(view, one, among, company, spare) for view in seen for one in earlier[view.name]]
+            return _kept(among, pairs, np.argsort(views[0].digests, kind="stable"), min_count)
+
+        gappy = {view.column for view in views if not view.digests.all()} - {None}
+        kept = safe(everyone, [view for view in views if view.column not in gappy])
+        shown = {}
+        for column in gappy:
+            own = [view for view in views if view.column == column]
+            shown[column] = safe(kept & (own[0].digests > 0), own)
+        for view in views if remember and kept.any() else ():
+            given = _Answer.of(view, shown.get(view.column, kept), company or "")
+            if given not in earlier[view.name]:
+                _Answers(answers=[*earlier[view.name], given]).write(paths[view.name])
+    return _without(cohort, kept, shown)
+
+
+def _path(kit: Path, view: View) -> Path:
+    return kit / FOLDER / f"{hashlib.sha256(view.name.encode()).hexdigest()[:32]}.json"
+
+
+def _without(cohort: Cohort, kept: Mask, shown: dict[int | None, Mask]) -> Cohort:
+    patient, features = cohort.records.by_patient()[1], cohort.records.features.copy()
+    for column, own in shown.items():
+        features[~own[patient], column] = np.nan
+    return replace(cohort, records=replace(cohort.records, features=features).take(kept[patient]), origins=None)
+
+
+@dataclass
+class _Pair:
+    """A view of today's patients, against one earlier answer."""
+
+    name: str
+    places: Ints  # [patient]: of their digest, among the distinct ones
+    excess: Ints  # [digest]: today's patients less the earlier ones
+    total: int  # the patients of both
+    may_repeat: bool
+
+    @classmethod
+    def of(cls, view: View, answer: _Answer, among: Mask, company: str | None, spare: bool) -> "_Pair":
+        today = view.digests
+        before, named = (np.frombuffer(bytes.fromhex(packed), "<u8") for packed in (answer.digests, answer.named))
+        if view.named is not None and 2 * np.isin(named, view.named).sum() > len(before):
+            today, before = view.named, named
+        found, places = np.unique(np.concatenate([today, before]), return_inverse=True)
+        now, then = np.split(places, [len(among)])
+        excess = np.bincount(now[among], minlength=len(found)) - np.bincount(then, minlength=len(found))
+        alike = company in (None, answer.company) and view.terms == answer.terms
+        may_repeat = answer.company is not None and (alike or not spare)
+        return cls(view.name, now, excess, int(among.sum()) + len(before), may_repeat)
+
+    @property
+    def left(self) -> int:
+        return int(-self.excess[self.excess < 0].sum())
+
+    @property
+    def apart(self) -> int:
+        """A patient whose values have changed has both joined and left, and counts once, unless nobody is in both."""
+        joined = int(self.excess[self.excess > 0].sum())
+        return self.total if joined + self.left == self.total else max(joined, self.left)
+
+
+def _kept(among: Mask, pairs: list[_Pair], order: Ints, min_count: int) -> Mask:
+    """`order` is by salted digest, so the same patients stay out of each run and the hub cannot tell who they are."""
+    kept = among.copy()
+    while kept.any():
+        pairs = [pair for pair in pairs if pair.left < min_count]
+        near = [pair for pair in pairs if pair.apart < min_count]
+        repeated = {pair.name for pair in near if pair.may_repeat and not pair.apart}
+        nearest = next((pair for pair in near if pair.name not in repeated), None)
+        if nearest is None:
+            break
+        newcomers = kept & (nearest.excess[nearest.places] > 0)
+        patient = order[(newcomers if newcomers.any() else kept)[order].argmax()]
+        kept[patient] = False
+        for pair in pairs:
+            pair.excess[pair.places[patient]] -= 1
+            pair.total -= 1
+    return kept
 
 
 def _changed_unnoticed(kit: Path, source: Source) -> bool:
@@ -75,63 +157,6 @@ def _changed_unnoticed(kit: Path, source: Source) -> bool:
     answered = [datetime.fromisoformat(entry.time).timestamp() for entry in first if entry.release]
     changed = (Path(path).stat().st_mtime for path in (source.path, source.exclude) if path)
     return bool(answered) and max(changed) > answered[0]
-
-
-def _kept(views: dict[str, Digests], earlier: dict[str, _Answered], company: str | None, min_count: int) -> Mask:
-    # By salted digest, so the same patients stay out from one run to the next and the hub cannot tell who they are.
-    # Each company has its own order, so that what one study loses the next need not lose too.
-    order = np.argsort(next(iter(views.values())) ^ _digests([(company or "").encode()], b""))
-    kept = np.ones(len(order), dtype=bool)
-    known = [
-        (name, np.isin(view, one), len(one), then is not None and company in (None, then))
-        for name, view in views.items()
-        for one, then in zip_longest([*earlier[name].cohorts, *earlier[name].guessed], earlier[name].companies)
-    ]
-    while kept.any():
-        near, repeated = [], set()
-        for name, was, size, may_repeat in known:
-            # A patient whose values have changed has both joined and left, and counts once.
-            apart = max((kept & ~was).sum(), size - (kept & was).sum())
-            repeated |= {name} if may_repeat and not apart else set()
-            near += [(name, was)] * int(apart < min_count)
-        nearest = next((was for name, was in near if name not in repeated), None)
-        if nearest is None:
-            break
-        newcomers = kept & ~nearest
-        kept[order[(newcomers if newcomers.any() else kept)[order].argmax()]] = False
-    return kept
-
-
-def _views(cohort: Cohort, schema: Schema, file: Path, salt: bytes) -> dict[str, Digests]:
-    """Ways to know a patient again, each under a name that says among which cohorts it holds."""
-    records, (first, _) = cohort.records, cohort.records.by_patient()
-    assert cohort.origins is not None
-    ids = [code(str(origin)).encode() for origin in cohort.origins[first]]
-    columns = sorted(range(len(schema.columns)), key=list(schema.columns).__getitem__)
-    rows = [row.tobytes() for row in np.column_stack([records.features[:, columns], records.labels])]
-    if records.images is not None:
-        rows = [row + bytes(image) for row, image in zip(rows, digests(records.images), strict=True)]
-    ends = [*first[1:], len(rows)]
-    values = (b"".join(sorted(rows[start:end])) for start, end in zip(first, ends, strict=False))
-    by_values = f"values of {[schema.kind, schema.label, *sorted(schema.columns)]}"
-    # Studies that read other columns can be compared only by who is in them.
-    if schema.patient:
-        named = (one + b"\0" + own for one, own in zip(ids, values, strict=True))
-        return {"ids": _digests(ids, salt), f"ids and {by_values}": _digests(named, salt)}
-    views = {by_values: _digests(values, salt)}
-    if schema.kind == "table":
-        with file.open("rb") as content:
-            views[f"rows of {hashlib.file_digest(content, 'sha256').hexdigest()}"] = _digests(ids, salt)
-    return views
-
-
-def _digests(patients: Iterable[bytes], salt: bytes) -> Digests:
-    """Patients who look alike are told apart by their number."""
-    seen, found = Counter[bytes](), bytearray()
-    for patient in patients:
-        seen[patient] += 1
-        found += hashlib.blake2b(b"%d %b" % (seen[patient], patient), key=salt, digest_size=8).digest()
-    return np.frombuffer(found, dtype="<u8")
 
 
 def _salt(kit: Path) -> bytes:

@@ -7,7 +7,7 @@ import shutil
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -27,19 +27,16 @@ from fedstudy.hospital import audit, ledger, peers
 from fedstudy.hospital.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
 from fedstudy.hospital.audience import audience
 from fedstudy.hospital.guard import ENDED, Guard
-from fedstudy.hospital.holdings import holdings_key, open_site, read_holdings
+from fedstudy.hospital.holdings import TooNearError, holdings_key, open_site, read_holdings
 from fedstudy.hospital.kept import ERRORS, identity
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.problems import StudyError
 from fedstudy.report.galleries import write_pictures
-from fedstudy.study.catalogue import TASKS
 from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Step, Study, Variant
 from fedstudy.version import VERSION
-
-_LEAVES = {task.__name__: task.leaves for task in TASKS}
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class _Case:
     study: Study
     variant: Variant
     site: Site
-    holds_back: bool
+    held_back: str
 
 
 class Desk:
@@ -178,13 +175,14 @@ class Desk:
 
         with _as("unreadable"):
             site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
-        return _Case(request, approval, policy, study, variant, site, held.holds_back)
+        return _Case(request, approval, policy, study, variant, site, held.held_back)
 
     def _begin(self, case: _Case) -> Message:
         if case.request.run:
             ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
             self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
-        return Ready(limits=case.policy.limits, rare_class=has_rare_class(case.site.cohort), holds_back=case.holds_back)
+        rare = has_rare_class(case.site.cohort)
+        return Ready(limits=case.policy.limits, rare_class=rare, holds_back=bool(case.held_back))
 
     def _keep(self, case: _Case, keep: Keep) -> Message:
         arm = case.site.arm(keep.arm, Arm)
@@ -246,10 +244,11 @@ def _look(request: Request, receipt: Receipt) -> list[str]:
 def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, object]:
     """The words are logged with the reply, since a later release may mean something else by its task's name."""
     if receipt.task == Begin.__name__:
-        return {"patients": len(case.site.cohort.records.by_patient()[0])}
+        return {"patients": len(case.site.cohort.records.by_patient()[0]), "held_back": case.held_back or None}
     if not receipt.release:
         return {}
-    return {"leaves": _LEAVES[receipt.task] or None, "seen": audience(receipt, case.variant, len(peers))}
+    leaves = receipt.held.format(**asdict(case.policy.limits))
+    return {"leaves": leaves or None, "seen": audience(receipt, case.variant, len(peers))}
 
 
 def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
@@ -266,4 +265,4 @@ def _as(code: Code) -> Iterator[None]:
     try:
         yield
     except StudyError as error:
-        raise RefusedError(code, str(error)) from None
+        raise RefusedError("too-near" if isinstance(error, TooNearError) else code, str(error)) from None

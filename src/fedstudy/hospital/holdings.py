@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from fedstudy.data.cohort import Cohort, admit
 from fedstudy.data.imaging.copies import named_copies
 from fedstudy.data.opt_outs import OptOuts
@@ -23,12 +25,16 @@ from fedstudy.study.study import Study, Variant
 CACHE = "cache"
 
 
+class TooNearError(StudyError):
+    """Every patient would have to be held back."""
+
+
 @dataclass(frozen=True)
 class Holdings:
     cohort: Cohort
     opt_outs: OptOuts | None
     remarks: list[str]
-    holds_back: bool
+    held_back: str  # how many patients, or else values, if any
 
 
 def holdings_key(variant: Variant) -> tuple[str, str | None]:
@@ -47,16 +53,16 @@ def read_holdings(
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
     cohort = distinct(kit, admitted, schema, source, company(variant), limits.min_count, remember=answering)
-    if held := len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0]):
-        if not len(cohort.records):
-            near = f"under {limits.min_count} patients from a cohort that this site has answered on"
-            cause = f"These patients differ by {near}, and are too few to hide that."
-            raise StudyError(
-                Problem(source.path, cause, "Wait for more patients, or ask to be taken out of the study.")
-            )
-        why = "so that comparing this study with an earlier one shows no patient and no small site"
-        remarks = [*remarks, f"Held back, {why}: {counted(held, 'patient')}."]
-    return Holdings(cohort, opt_outs, [*remarks, *named_copies({"": cohort.records})], bool(held))
+    patients = len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0])
+    if patients and not len(cohort.records):
+        near = f"under {limits.min_count} patients from a cohort that this site has answered on"
+        cause = f"These patients differ by {near}, and are too few to hide that."
+        raise TooNearError(Problem(source.path, cause, "Wait for more patients, or ask to be taken out of the study."))
+    values = int((~np.isnan(admitted.records.features)).sum() - (~np.isnan(cohort.records.features)).sum())
+    held = counted(patients, "patient") if patients else counted(values, "value") if values else ""
+    why = "so that comparing this study with an earlier one shows no patient and no small site"
+    remarks = [*remarks, *[f"Held back, {why}: {held}."] * bool(held), *named_copies({"": cohort.records})]
+    return Holdings(cohort, opt_outs, remarks, held)
 
 
 def open_site(

@@ -1,6 +1,7 @@
 """What will leave a site under a study, and who sees it. It is read from the duties that the site holds tasks to."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
@@ -11,7 +12,7 @@ from fedstudy.hospital.audience import audience
 from fedstudy.hospital.review import Review
 from fedstudy.methods.method import Arm
 from fedstudy.problems import listing
-from fedstudy.study.duties import TaskKind, duties
+from fedstudy.study.duties import AMONG_THREE, TaskKind, duties
 from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Variant
 
@@ -24,18 +25,19 @@ def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
     variant = under_rules(variant, len(variant.training_sites), review.policy.limits)
     arms = [arm for one in variant.possible for arm in one.every_arm.values() if trains and not arm.method.is_pooled]
     return {
-        "What will leave this site": [*_replies(variant, trains), *_models(review, arms)],
+        "What will leave this site": [*_replies(variant, trains, review.policy.limits), *_models(review, arms)],
         "What protects it": list(_protections(review, variant, arms)),
         "Be aware": list(_cautions(review, variant, arms)),
     }
 
 
-def _replies(variant: Variant, trains: bool) -> Iterator[str]:
+def _replies(variant: Variant, trains: bool, limits: Limits) -> Iterator[str]:
     arms: dict[tuple[str, str], list[str]] = {}
     for one in variant.possible:
         for arm, kinds in duties(one, trains, real=True).items():
             for kind in kinds:
-                arms.setdefault((kind.leaves, _audience(kind, one, arm)), []).append(arm)
+                leaves = kind.leaves.format(**asdict(limits))
+                arms.setdefault((leaves, _audience(kind, one, arm)), []).append(arm)
     for (leaves, seen), names in sorted(arms.items(), key=lambda each: each[0][1], reverse=True):
         named = listing([name for name in dict.fromkeys(names) if name], _ALL)
         yield f"{f'For {named}: {leaves}' if named else leaves[0].upper() + leaves[1:]}. Seen by {seen}."
@@ -50,7 +52,11 @@ def _audience(kind: TaskKind, variant: Variant, name: str) -> str:
     if kind.release != "sum" or not variant.privacy.secure_sum:
         return audience(Receipt(release=kind.release), variant, 0)
     if kind.unmasked is not Task.unmasked:
-        return f"the hub: only in a total if {LEAST_SITES} sites or more add to it, and else as this site's own"
+        own = "as this site's own figure, if it has enough patients"
+        total = f"the hub, only in a total over {LEAST_SITES} sites or more"
+        if kind in AMONG_THREE:
+            return total
+        return f"{total}, or where fewer add to it {own}" if sites >= LEAST_SITES else f"the hub, {own}"
     if arm:
         sites = len(variant.training_sites) - variant.evaluation.leave_one_site_out
         sites = arm.method.fewest_sites(sites) if kind.once is not Task.once else sites
@@ -91,8 +97,9 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
     for arm in (arm for arm in ruled if arm.rules.apart or arm.rules.sampled):
         pipeline = arm.pipeline(variant.schema)
         yield (
-            f"Under {arm.name} this site's part could be seen by itself. It is, only where it rests on "
-            f"{pipeline.least_at_a_site} patients and {arm.rules.min_count} of each class, with rare values recoded."
+            f"Under {arm.name} this site's part could be seen by itself. So the site recodes its rare values, and "
+            f"shows no part that rests on under {pipeline.least_at_a_site} patients, or under {arm.rules.min_count} of "
+            "a class."
         )
     if privacy.dp and arms:
         yield (

@@ -124,6 +124,8 @@ def _read(run: Run, terms: audit.Terms | None) -> Iterator[str]:
     yield f"File: {terms.file}"
     for patients in dict.fromkeys(entry.patients for entry in run.entries if entry.patients):
         yield f"The records of {counted(patients, 'patient')}."
+    for held in dict.fromkeys(entry.held_back for entry in run.entries if entry.held_back):
+        yield f"Held back in secret, so that this run cannot be compared with an earlier one: {held}."
     yield f"Columns: {listing(terms.columns, len(terms.columns))}{', with each image' * terms.images}."
     if terms.opt_outs:
         yield f"The patients who were then listed in {terms.opt_outs} were left out."

@@ -6,6 +6,8 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 from collections.abc import Iterable
 from typing import ClassVar
 
+import numpy as np
+
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Array, Message, State
@@ -49,9 +51,7 @@ class TrainAlone(AloneTask, Task[Progress]):
     """Reads version `round - 1` and writes version `round`. The last round also writes the predictor."""
 
     release: ClassVar[Release] = "summary"
-    leaves: ClassVar = (
-        "the loss of its own network in each round, if it has enough patients, and the epoch that it kept"
-    )
+    leaves: ClassVar = "the epoch of its own network that it kept, and with enough patients its loss in each round"
 
     round: int
     epochs: int
@@ -73,6 +73,10 @@ class TrainAlone(AloneTask, Task[Progress]):
             f"round {self.round} from epoch {self.borrowed.first_epoch if self.borrowed else 0}"
             + ", screened" * self.screened
         )
+
+    def held(self, reply: Progress) -> str:
+        shown = any(np.isfinite(curve).any() for curve in reply.history.values())
+        return f"how far the training of its own network had come, {'with' if shown else 'without'} its loss"
 
     def run(self, site: Site) -> Progress:
         site, name = self.as_asked(site), self.name_at(site)

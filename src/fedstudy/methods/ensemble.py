@@ -43,6 +43,10 @@ class RateCopy(Task[Rating]):
     trials: list[Trial]
     predictor: Predictor
 
+    def held(self, reply: Rating) -> str:
+        shown = np.isfinite(reply.scores).any()
+        return "a copy's macro F1 on its validation patients" if shown else "word that it has too few to rate a copy"
+
     def run(self, site: Site) -> Rating:
         arm = site.arm(self.arm, Arm)
         scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)

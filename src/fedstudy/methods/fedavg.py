@@ -127,6 +127,9 @@ class ReviewRound(_Reviewing, Task[RoundFigures]):
     release: ClassVar[Release] = "summary"
     leaves: ClassVar = "its loss in each round of training, if every site has enough patients to show one"
 
+    def held(self, reply: RoundFigures) -> str:
+        return "its loss in a round of training" if any(map(np.any, reply.rows.values())) else "word that a round ended"
+
     def run(self, site: Site) -> RoundFigures:
         return self.figures(site, set(self.parts) & set(curve_parts(site, self.trials)))
 

@@ -59,13 +59,13 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     DrawSamples: _of_images,
     DrawExamples: _of_images,
 }
-_AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
+AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
 
 
 def duties(variant: Variant, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
     """By arm, and under "" those that name none. A simulation also takes local models, to save and test them."""
     masks = variant.privacy.secure_sum and len(variant.origin.sites) >= LEAST_SITES
-    unwanted = set() if real and masks else _AMONG_THREE
+    unwanted = set() if real and masks else AMONG_THREE
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
         kinds = [*TRAINING_TASKS, *arm.method.tasks] if trains or arm.method.is_pooled else []

@@ -1,0 +1,90 @@
+"""Ways to know a site's patients and values again in a later study, as salted digests.
+
+A study may read other columns, or no ids, so a cohort is seen in several ways. Each has a name that says among which
+cohorts it can be compared.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedstudy.data.codes import code
+from fedstudy.data.cohort import Cohort
+from fedstudy.data.imaging.cache import digests
+from fedstudy.data.records import Floats, Records
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.preprocess.rare import level_patients
+
+Digests = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    digests: Digests  # [patient]; 0 for one who has no value
+    column: int | None = None  # of the features, if it is of one
+    terms: str = ""  # equal digests under other terms are no repeat of an earlier answer
+    named: Digests | None = None  # of who has which level, since those who join and leave can cancel out in its counts
+
+
+def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_count: int) -> list[View]:
+    """Those that tell patients apart best come first."""
+    records, patients = cohort.records, _patients(cohort, schema, Path(source.path or ""), salt)
+
+    def column(name: str, values: Floats, levels: list[str], at: int | None) -> list[View]:
+        # Its name in the site's file, which a study cannot change.
+        name = code(source.columns.get(name, SourceColumn()).origin or name)
+        own = _values(records, values, levels, salt)
+        if not levels:
+            return [View(f"column {name}", own, at)]
+        # Levels that are merged or listed in another order show other counts, which can add up to a hidden one.
+        counts = level_patients(values, len(levels), records.patients)
+        terms = json.dumps(levels) if ((counts > 0) & (counts < min_count)).any() else ""
+        both = (f"column {name}", own, ""), (f"levels of {name}", np.minimum(own, 1), terms)
+        return [View(name, one, at, terms, (one ^ patients[0].digests) * (one > 0)) for name, one, terms in both]
+
+    columns = column(schema.label, records.labels.astype(np.float64), schema.classes, None)
+    for at, (name, declared) in enumerate(schema.columns.items()):
+        columns += column(name, records.features[:, at], declared.levels, at)
+    columns.sort(key=lambda view: (-len(np.unique(view.digests)), view.name))
+    return [*patients, *{view.name: view for view in columns}.values()]
+
+
+def _patients(cohort: Cohort, schema: Schema, file: Path, salt: bytes) -> list[View]:
+    records, (first, _) = cohort.records, cohort.records.by_patient()
+    assert cohort.origins is not None
+    ids = [code(str(origin)).encode() for origin in cohort.origins[first]]
+    columns = sorted(range(len(schema.columns)), key=list(schema.columns).__getitem__)
+    rows = [row.tobytes() for row in np.column_stack([records.features[:, columns], records.labels])]
+    if records.images is not None:
+        rows = [row + bytes(image) for row, image in zip(rows, digests(records.images), strict=True)]
+    ends = [*first[1:], len(rows)]
+    values = (b"".join(sorted(rows[start:end])) for start, end in zip(first, ends, strict=False))
+    by_values = f"values of {[schema.kind, schema.label, *sorted(schema.columns)]}"
+    if schema.patient:
+        named = (one + b"\0" + own for one, own in zip(ids, values, strict=True))
+        return [View("ids", _digests(ids, salt)), View(f"ids and {by_values}", _digests(named, salt))]
+    views = [View(by_values, _digests(values, salt))]
+    if schema.kind == "table":
+        with file.open("rb") as content:
+            views.append(View(f"rows of {hashlib.file_digest(content, 'sha256').hexdigest()}", _digests(ids, salt)))
+    return views
+
+
+def _values(records: Records, values: Floats, levels: list[str], salt: bytes) -> Digests:
+    """Of all of a patient's records together."""
+    recorded, each = ~np.isnan(values), np.zeros(len(values), dtype=np.uint64)
+    distinct, places = np.unique(values[recorded], return_inverse=True)
+    spelt = (code(levels[int(value)]) if levels else repr(value) for value in distinct.tolist())
+    each[recorded] = _digests(map(str.encode, spelt), salt)[places]
+    return np.add.reduceat(each, records.by_patient()[0])
+
+
+def _digests(texts: Iterable[bytes], salt: bytes) -> Digests:
+    return np.frombuffer(b"".join(hashlib.blake2b(text, key=salt, digest_size=8).digest() for text in texts), "<u8")
