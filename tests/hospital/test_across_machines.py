@@ -26,6 +26,8 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.hospital import audit, ledger
 from fedstudy.problems import StudyError
 
+pytestmark = pytest.mark.slow
+
 SITES = ["cleveland", "hungary", "switzerland", "long_beach"]
 MARKER = "ZQXMARKER"
 
