@@ -273,8 +273,7 @@ def test_killing_a_site_the_hub_and_the_run_ends_in_the_unbroken_numbers(consort
     run.start()
     unbroken = train(study, tmp_path / "unbroken")
     assert ended(run)[0] == 0, run.output()
-    for table in ("metrics", "summary", "history"):
-        assert_frame_equal(getattr(read_results(tmp_path / "out"), table), getattr(unbroken, table), check_exact=True)
+    assert_same_numbers(unbroken, read_results(tmp_path / "out"))
     assert consortium.answered("ScaffoldRound") < 135
     assert all(
         entry.masked
