@@ -40,6 +40,7 @@ def test_the_plain_loop_learns_what_fedstudy_does_on_every_arm(tmp_path):
     assert "NaN" not in printed and "times faster" in printed
 
 
+@pytest.mark.slow
 def test_exact_trees_are_as_accurate_as_xgboosts():
     printed = output("exact_trees.py", "--rows", 4_000, "--trees", 10, "--repeats", 1)
     ours, theirs = (numbers(printed, name)[-1] for name in ("fedstudy exact", "XGBoost hist"))

@@ -22,6 +22,7 @@ def test_heart_disease_in_four_hospitals(real_data, tmp_path):
     assert one(results.cohort, site="switzerland", item="cholesterol", statistic="missing")["value"] == 123
 
 
+@pytest.mark.slow
 def test_the_registry_protocol_briefly(real_data, tmp_path):
     brief = {"training.rounds": 2, "evaluation.repeats": 3}
     results = train(real_data.parent / "studies" / "registry.toml", tmp_path, brief)
@@ -49,6 +50,7 @@ def test_two_differently_recorded_cohorts_fit_exactly(real_data, tmp_path):
     assert exact.loc["nodes", "low"] > 1 and auroc(results, "exact") > 0.65
 
 
+@pytest.mark.slow
 def test_trees_carry_over_to_two_stroke_cohorts_that_they_never_saw(real_data, tmp_path):
     study = real_data.parent / "studies" / "cohorts.toml"
     given = tomllib.loads(study.read_text(encoding="utf-8"))

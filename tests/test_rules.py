@@ -78,6 +78,7 @@ while name := requests.recv_bytes().decode():
             finally:
                 requests.send_bytes(b"")
 
+    @pytest.mark.slow
     def test_no_reply_grows_with_the_number_of_patients(self, tmp_path):
         from fedstudy.experiment.fitting import Fitting
 
@@ -153,6 +154,7 @@ class TestNothingIsFittedOnTestRows:
         [{}, {"encode": "target", "impute": "mean"}, {"encode": "ordinal", "scale": "minmax"}],
         ids=str,
     )
+    @pytest.mark.slow
     def test_drawn_test_rows_and_a_test_only_site(self, tmp_path, preprocess):
         table = patients()
         settings = {
@@ -197,6 +199,7 @@ class TestNothingIsFittedOnTestRows:
             assert sum(map(len, groups)) == 260
             assert sorted(patient for group in groups for patient in set(group)) == list(range(90))
 
+    @pytest.mark.slow
     def test_target_encoding_finds_nothing_in_noise(self, tmp_path):
         levels, scores = list(range(40)), []
         columns = {f"c{at}": {"type": "category", "levels": levels} for at in range(19)}
@@ -253,6 +256,7 @@ class TestMethodsAreComparedFairly:
 class TestRunsRepeat:
     @pytest.mark.parametrize("patient", ["patient", None])
     @pytest.mark.parametrize("simulate", [{"holdout": 30}, {"by": None, "sites": 3, "split": "dirichlet"}], ids=str)
+    @pytest.mark.slow
     def test_row_order_changes_nothing(self, tmp_path, patient, simulate):
         table = pd.concat([patients(), patients().head(15)])
         settings = {"data": {"patient": patient}, "simulate": simulate, "evaluation": {"repeats": 2}}
@@ -273,6 +277,7 @@ class TestRunsRepeat:
         study = write_study(tmp_path)
         assert Consortium(study, work="a").fitted_bytes() != Consortium(study, work="b", seed=1).fitted_bytes()
 
+    @pytest.mark.slow
     def test_a_killed_run_resumes_to_the_unbroken_runs_numbers(self, tmp_path):
         training = {"rounds": 6, "keep_best": "auroc"}
         evaluation = {"validation": 0.2, "final_fit": True}
@@ -300,6 +305,7 @@ run_plan(plan_file(pathlib.Path(sys.argv[2]), {}), pathlib.Path(sys.argv[3]))
         assert fedstudy("run", study, "--out", tmp_path / "out").returncode == 0
         assert numbers(tmp_path / "out") == numbers(unbroken.folder)
 
+    @pytest.mark.slow
     def test_ctrl_c_stops_in_the_middle_of_a_round(self, tmp_path):
         study = write_study(tmp_path, training={"rounds": 1, "local_epochs": 100_000})
         command = [sys.executable, "-m", "fedstudy", "run", study, "--out", tmp_path / "out"]

@@ -82,6 +82,7 @@ def test_check_foretells_what_real_sites_withhold(tmp_path, sizes):
     assert withheld and all(text in foretold for text in withheld)
 
 
+@pytest.mark.slow
 def test_run_gives_the_python_functions_results_and_report_rebuilds_the_page(tmp_path):
     study, out = write_study(tmp_path), tmp_path / "out"
     done = fedstudy("run", study, "--out", out, "--set", "evaluation.repeats=2")
@@ -97,6 +98,7 @@ def test_run_gives_the_python_functions_results_and_report_rebuilds_the_page(tmp
     assert fedstudy("report", tmp_path).returncode == 2 and not (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_with_time_left(tmp_path):
     command = [sys.executable, "-m", "fedstudy", "run", write_study(tmp_path), "--out", tmp_path / "out"]
     screen, terminal = pty.openpty()

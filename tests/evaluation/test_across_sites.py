@@ -72,6 +72,7 @@ def test_the_spread_allows_for_sampling_error():
     assert (found.low, found.high) == pytest.approx((0.75 - stats.t.ppf(0.975, 2) * (found.tau**2 + 1 / 240) ** 0.5, 1))
 
 
+@pytest.mark.slow
 def test_no_method_lets_a_left_out_sites_labels_reach_its_own_model(tmp_path):
     table, found = patients({"a": 60, "b": 50, "c": 40}), []
     methods = every_method(validating=True) | {

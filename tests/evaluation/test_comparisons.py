@@ -153,6 +153,7 @@ def test_fixed_intervals_agree_with_delong_and_the_binomial(fixed, site):
 
 
 @pytest.mark.parametrize("cases", [1, 2, 4])
+@pytest.mark.slow
 def test_many_sites_with_few_cases_each_invent_no_certainty(tmp_path, cases):
     """On noise, a site's AUROC has the variance of the Mann-Whitney statistic."""
     sites, size = [f"s{at}" for at in range(30)], 20
@@ -172,6 +173,7 @@ def test_a_patient_counts_for_every_class_among_their_records(tmp_path):
     assert set(results.comparisons["note"]) == {""}
 
 
+@pytest.mark.slow
 def test_repeats_do_not_narrow_the_interval_at_a_test_only_site(tmp_path):
     study = write_study(tmp_path, methods={"pooled": {}, "fedavg": {}}, evaluation={"test_sites": ["west"]})
     few, many = (train(study, tmp_path / str(count), {"evaluation.repeats": count}) for count in (2, 12))

@@ -112,6 +112,7 @@ def test_sampled_shap_values_are_near_shapleys_formula(planted, monkeypatch):
 
 
 @pytest.mark.parametrize("arm", ["logistic", "dart"])
+@pytest.mark.slow
 def test_explain_accounts_for_each_records_risk(planted, tmp_path, arm):
     results, table = planted
     folder, records = results.folder / "models/main" / arm, table[:7].assign(patient="=1+1<b>")

@@ -79,6 +79,7 @@ def test_the_report_shows_the_table(fixed):
 
 
 @pytest.mark.parametrize("evaluation", [{"repeats": 3}, {"repeats": 1, "leave_one_site_out": True}])
+@pytest.mark.slow
 def test_a_level_that_holds_everyone_has_the_sites_own_results(tmp_path, evaluation):
     table = patients(gaps=0).assign(sex="f")
     methods = {"local": {}, "fedavg": {}}

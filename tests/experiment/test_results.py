@@ -109,6 +109,7 @@ def test_the_patient_flow_and_table_1_equal_pandas(tmp_path):
 
 
 @pytest.mark.parametrize(("classes", "there"), [(("no", "yes"), ["no"]), (("a", "b", "c"), ["a", "c"])])
+@pytest.mark.slow
 def test_a_site_that_lacks_a_class_has_no_auroc_but_still_counts(tmp_path, classes, there):
     table = patients(classes=classes)
     table.loc[table["hospital"] == "west", "outcome"] = np.resize(there, 60)
@@ -127,6 +128,7 @@ def test_a_site_that_lacks_a_class_has_no_auroc_but_still_counts(tmp_path, class
     assert "west has 60 patients and no " in notices(results)
 
 
+@pytest.mark.slow
 def test_the_final_fit_trains_on_every_row_for_the_epochs_that_the_trials_kept(tmp_path):
     training = {"rounds": 20, "local_epochs": 1, "learning_rate": 0.1, "keep_best": "loss"}
     evaluation = {"validation": 0.2, "test_sites": ["west"], "final_fit": True}
@@ -170,6 +172,7 @@ def test_a_site_with_no_rows_or_no_test_rows_is_explained(tmp_path):
     assert set(rows(results.cohort, statistic="median")["site"]) == {"north", "south"}
 
 
+@pytest.mark.slow
 def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeypatch):
     training = {"keep_best": "loss", "patience": 2, "rounds": 8, "local_epochs": 1}
     evaluation = {"repeats": 5, "validation": 0.2, "test_sites": ["west"]}

@@ -27,6 +27,7 @@ STAGES = [
 ]
 
 
+@pytest.mark.slow
 def test_stages_run_in_order_and_the_study_is_the_one_with_the_winners_written_in(tmp_path):
     methods = {"local": {}, "fedprox": {}}
     study = write_study(tmp_path, methods=methods, evaluation=FIXED, select=STAGES)
@@ -108,6 +109,7 @@ def test_an_unsound_selection_is_refused(tmp_path, changes, words):
         fedstudy.load_study(write_study(tmp_path, evaluation=FIXED, select=RATES), changes)
 
 
+@pytest.mark.slow
 def test_real_sites_approve_every_candidate_and_no_other(tmp_path):
     stages = [RATES | {"method": "local"}, STAGES[1]]
     hospitals = Hospitals(

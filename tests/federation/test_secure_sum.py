@@ -189,6 +189,7 @@ def test_two_test_sites_are_scored_though_their_histograms_cannot_be_masked(tmp_
     ],
     ids=["two sites", "one left out", "two drawn"],
 )
+@pytest.mark.slow
 def test_two_sites_mask_their_sums_unless_a_policy_wants_three(tmp_path, changes):
     changes = {"methods": {"fedavg": {}}} | changes
     assert sums_heard(Hospitals(tmp_path / "usual", **changes)) == {b"Masked"}

@@ -54,6 +54,7 @@ def test_it_says_who_could_see_this_sites_part(tmp_path, sizes, change, words):
 
 
 @pytest.mark.parametrize(("size", "shown"), [(120, True), (4, False)])
+@pytest.mark.slow
 def test_it_says_what_did_leave_and_not_what_might_have(tmp_path, size, shown):
     sites = Hospitals(tmp_path, patients({"north": size, "south": 80, "west": 60}), **ONCE)
     said = told(sites)[1]

@@ -18,6 +18,7 @@ TREES = {"type": "boosting", "trees": 3, "depth": 2}
 FOUR = {"north": 120, "south": 80, "west": 70, "east": 60}
 
 
+@pytest.mark.slow
 def test_every_method_gives_the_simulations_numbers(tmp_path):
     methods = every_method(validating=True) | {
         "dart": {"type": "incremental", "cycles": 2, "model": TREES | {"dropout": 0.3}},
@@ -53,6 +54,7 @@ def test_every_method_gives_the_simulations_numbers(tmp_path):
     assert "simulated on one machine" not in page and "Sums were <b>not masked</b>" not in page
 
 
+@pytest.mark.slow
 def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_numbers(tmp_path, monkeypatch):
     monkeypatch.setattr("fedstudy.experiment.batches.BATCH_BYTES", 2_000_000)
     table = patients({"north": 150, "South": 120, "west": 90}, classes=("no", "mild", "yes"))
@@ -90,6 +92,7 @@ def test_masked_sums_give_the_simulations_figures_for_all_records_but_for_merged
         np.testing.assert_allclose(*both, atol=error)
 
 
+@pytest.mark.slow
 def test_a_local_model_is_not_tested_away_from_home(tmp_path):
     methods = {"local": {}, "transfer": {}, "fedavg": {}}
     sites = Hospitals(tmp_path, patients(FOUR), methods=methods, evaluation={"test_sites": ["east"]}).approve()
@@ -106,6 +109,7 @@ def test_a_local_model_is_not_tested_away_from_home(tmp_path):
     assert "Arm local is unavailable at east" in (deployed.folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_leaving_one_site_out_works_without_local_models(tmp_path):
     methods = {"local": {}, "fedavg": {}, "odds": {"type": "exact", "model": {"type": "logistic"}}}
     evaluation = {"leave_one_site_out": True, "repeats": 1}

@@ -152,6 +152,7 @@ def test_a_checkpoint_with_medicalnets_layout_loads(tmp_path):
     [(2, {"layer3", "layer4"}), (-1, {"conv1", "bn1", "layer1", "layer2", "layer3"}), ("all", set())],
 )
 @pytest.mark.parametrize("kind", ["pictures", "scans"])
+@pytest.mark.slow
 def test_frozen_stages_do_not_move_batchnorm_statistics_included(tmp_path, kind, freeze, trained):
     write = tile_study if kind == "pictures" else scan_study
     sites = Consortium(

@@ -90,6 +90,7 @@ def test_no_fit_depends_on_test_images_a_repeated_task_or_masks(tmp_path):
     np.testing.assert_allclose(flat(masked), flat(sites.weights("fedavg")), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_numbers_unless_its_weights_file_changed(tmp_path):
     import timm
     import torch

@@ -95,6 +95,7 @@ def test_the_box_holds_the_largest_training_scan_and_owes_nothing_to_a_test_scan
 
 
 @pytest.mark.parametrize("freeze", [0, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_peak_lies_in_a_bright_cube_with_or_without_a_frozen_backbone(tmp_path, freeze):
     rng, corners = np.random.default_rng(0), {}
     for at in range(36):

@@ -56,6 +56,7 @@ def test_votes_are_macro_f1_on_validation_rows_and_the_base_is_trained_once(tmp_
     )
 
 
+@pytest.mark.slow
 def test_local_weights_serve_their_site_and_global_ones_any_other(tmp_path):
     table = patients({"north": 120, "south": 80, "west": 60, "new": 50})
     arms = {name: {"type": "ensemble", "weights": name, "epochs": 12} for name in ("global", "local")}

@@ -141,6 +141,7 @@ def test_nan_that_gets_past_a_site_is_still_refused(tmp_path):
         sites.fit("fedavg")
 
 
+@pytest.mark.slow
 def test_memory_and_stores_are_flat_over_fifty_rounds_at_ten_sites(tmp_path):
     study = write_study(
         tmp_path,

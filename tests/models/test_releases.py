@@ -171,6 +171,7 @@ def test_two_first_hessians_do_not_differ_by_the_one_patient_who_left(tmp_path, 
 
 
 @pytest.mark.parametrize("records", [1, 4])
+@pytest.mark.slow
 def test_sites_get_only_parameters_and_send_scores_products_only_for_several_records(tmp_path, totals, records):
     table = patients(SIZES).assign(patient=np.arange(540) // records)
     methods = {"exact": {}, "bayes": {"type": "exact", "model": {"type": "naive_bayes", "kind": "gaussian"}}}

@@ -88,6 +88,7 @@ def test_three_classes_are_balanced_against_the_rarest(method, counts):
     assert np.bincount(kept.labels).tolist() == counts
 
 
+@pytest.mark.slow
 def test_the_prior_correction_restores_risks_and_changes_no_prediction(tmp_path):
     arms = {
         "whole": EXACT,

@@ -7,6 +7,8 @@ from studies import COLUMNS, every_pair, patients, train
 
 from fedstudy.study.catalogue import METHODS
 
+pytestmark = pytest.mark.slow
+
 ARMS = every_pair()
 MARK = 7_340_033.0  # the one patient's value of a column that is 0 for all the others
 LARGEST = 150

@@ -33,6 +33,7 @@ def test_a_hospital_with_no_case_is_told_why_it_has_no_verdict(usual):
 
 
 @pytest.mark.parametrize("metric", ["auroc", "brier"])
+@pytest.mark.slow
 def test_a_gain_is_a_gain_whichever_way_the_metric_points(run, metric):
     methods = {"local": STUCK, "fedavg": {}}
     results = run(patients(LARGE), methods=methods, evaluation={"repeats": 1, "metric": metric})
@@ -64,6 +65,7 @@ def test_arms_with_different_verdicts_are_named(run):
     assert "inside the margin of ±0.1" in words(answer)
 
 
+@pytest.mark.slow
 def test_an_interval_that_excludes_zero_names_no_winner_if_holm_does_not(run):
     # Many small hospitals, so that some intervals exclude 0 only narrowly.
     table = patients({f"h{number}": 150 for number in range(8)})
@@ -103,6 +105,7 @@ def test_one_arm_gets_its_score_and_no_comparison(run):
     assert section(page, "differences") is None
 
 
+@pytest.mark.slow
 def test_a_site_that_never_trains_is_told_whose_models_it_got(run):
     page = read_page(run(simulate={"holdout": 0.2}, evaluation={"test_sites": ["west"]}))
     for site in ("west", "holdout"):

@@ -222,6 +222,7 @@ def test_a_chosen_threshold_is_shown_with_its_range_and_origin(left_out):
     assert "It depends on the threshold" in words(section(page, "answer"))
 
 
+@pytest.mark.slow
 def test_many_sites_and_arms_are_drawn_a_few_arms_at_a_time(run):
     sites, arms = [f"h{at}" for at in range(6)], [f"arm{at}" for at in range(6)]
     methods = {arm: {"type": "majority"} for arm in arms}

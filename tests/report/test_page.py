@@ -182,6 +182,7 @@ def test_a_stopped_trial_stays_in_the_training_curve(run):
     assert "a stopped trial counts with its last value" in words(section(read_page(results), "training"))
 
 
+@pytest.mark.slow
 def test_with_many_sites_panels_are_capped_and_tables_are_not(run):
     sites = [f"h{number:02}" for number in range(30)]
     page = read_page(
@@ -204,6 +205,7 @@ def test_table_one_folds_the_columns_of_a_wide_table(run):
     assert ("gene99", "Mean (SD)") in cells(part.find(".//details//table"))
 
 
+@pytest.mark.slow
 def test_variants_get_an_overview_and_figures_of_their_own(run):
     variants = {"a/b": {"training.rounds": 1}, "..": {"training.rounds": 2}, "blind": {"evaluation.test": 0}}
     results = run(variants=variants, methods={"local": {}, "fedavg": {}})

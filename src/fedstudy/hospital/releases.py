@@ -34,7 +34,7 @@ def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
 def _replies(variant: Variant, trains: bool, limits: Limits) -> Iterator[str]:
     arms: dict[tuple[str, str], list[str]] = {}
     for one in variant.possible:
-        for arm, kinds in duties(one, trains, real=True).items():
+        for arm, kinds in duties(one, len(one.origin.sites), trains, real=True).items():
             for kind in kinds:
                 leaves = kind.leaves.format(**asdict(limits))
                 arms.setdefault((leaves, _audience(kind, one, arm)), []).append(arm)

@@ -62,9 +62,9 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
 AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
 
 
-def duties(variant: Variant, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
+def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
     """By arm, and under "" those that name none. A simulation also takes local models, to save and test them."""
-    masks = variant.privacy.secure_sum and len(variant.origin.sites) >= LEAST_SITES
+    masks = variant.privacy.secure_sum and sites >= LEAST_SITES
     unwanted = set() if real and masks else AMONG_THREE
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():

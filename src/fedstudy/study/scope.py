@@ -28,7 +28,7 @@ from fedstudy.study.study import Variant
 class Scope:
     def __init__(self, variant: Variant, sites: Sequence[str], training_sites: int, real: bool = False) -> None:
         self._variant, self._sites, self._places = variant, sites, training_sites
-        self._duties = {trains: duties(variant, trains, real) for trains in (True, False)}
+        self._duties = {trains: duties(variant, len(sites), trains, real) for trains in (True, False)}
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
 
     def terms(self, pictures: Path) -> Terms:
