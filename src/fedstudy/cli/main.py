@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
+import atexit
+import gc
 from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
@@ -257,6 +259,8 @@ def _run(
     from fedstudy.study.document import parse_changes
     from fedstudy.study.load import load_study
 
+    # What was imported stays for good, so the garbage collector need not look through it again and again.
+    gc.freeze()
     if hub and reopen(out, load_study(study, parse_changes(changes))):
         typer.echo("This run is complete, so no hospital was asked again.")
         report(out)
@@ -279,5 +283,7 @@ def _run(
 
 
 def main() -> None:
+    # Python's last sweep for garbage would take a second, for memory that is about to be given back.
+    atexit.register(gc.freeze)
     with explained():
         app(prog_name="fedstudy")

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from fedstudy.data.records import Floats
 from fedstudy.evaluation.intervals import ALPHA, Estimate
 from fedstudy.evaluation.metrics import METRICS
 
@@ -74,13 +75,17 @@ class Contrast:
 
 def judge(family: Sequence[Contrast], metric: str, margin: float) -> list[Comparison]:
     """Holm's adjustment runs over the contrasts that can be tested."""
-    from statsmodels.stats.multitest import multipletests
-
     testable = [at for at, contrast in enumerate(family) if not contrast.obstacle]
     adjusted = np.full(len(family), np.nan)
-    if testable:
-        adjusted[testable] = multipletests([family[at].difference.p for at in testable], method="holm")[1]
+    adjusted[testable] = _holm(np.array([family[at].difference.p for at in testable]))
     return [_judged(contrast, float(p), metric, margin) for contrast, p in zip(family, adjusted, strict=True)]
+
+
+def _holm(p: Floats) -> Floats:
+    """statsmodels' takes a second to import and collect garbage, which is a tenth of a small study."""
+    order, adjusted = np.argsort(p), np.empty(len(p))
+    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)), 1)
+    return adjusted
 
 
 def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -> Comparison:
