@@ -238,7 +238,7 @@ def test_a_new_opt_out_holds_at_once_and_ends_the_run_under_way(tmp_path):
     sites, listed = Hospitals(tmp_path, methods={"fedavg": {}}), tmp_path / "out.txt"
     (tmp_path / "north.toml").write_text('path = "north.csv"\nexclude = "out.txt"')
     listed.write_text("P00001\nQ7\n")
-    assert "lists 2 ids, of which 1 are in the data" in str(disclosure(sites.review("north")))
+    assert "lists 2 ids, of which 1 is in the data" in str(disclosure(sites.review("north")))
     sites.approve().listen = lambda site, request, reply: (
         b'"round": 2' in request and listed.write_text("P00001\nP00002")
     )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from fedstudy.data.codes import code
 from fedstudy.data.layout import rows_named
-from fedstudy.problems import Problem, StudyError
+from fedstudy.data.near_ids import nearly_the_same, same_numbers
+from fedstudy.problems import Problem, StudyError, counted
 
 MAX_BYTES = 200_000_000
 ROUNDED = r"\d(?:[.,]\d+)?[eE]\+\d+"
@@ -20,8 +21,18 @@ _PUNCTUATION = re.compile(r"[\W_]+")
 
 
 class OptOuts(NamedTuple):
+    """For those who hold the data. Neither the ids nor their number ever leaves a site."""
+
+    file: str
     listed: int
     found: set[str]  # as codes
+
+    def __str__(self) -> str:
+        lists, found = f"Opt-outs: {self.file} lists {counted(self.listed, 'id')}", len(self.found)
+        if not found:
+            return f"{lists}, and none is in the data, so nobody is left out."
+        are = "is" if found == 1 else "are"
+        return f"{lists}, of which {found:,} {are} in the data and {are} left out."
 
 
 def opt_outs(path: Path, patients: set[str]) -> OptOuts:
@@ -44,10 +55,35 @@ def opt_outs(path: Path, patients: set[str]) -> OptOuts:
     if rounded := [number for number, line in unmatched.items() if re.fullmatch(ROUNDED, line)]:
         cause = f"An id has lost its last digits in {rows_named(rounded)}, as long numbers do in a spreadsheet."
         problems.append(Problem(path.name, cause, "Export the ids as text."))
+    listed = set(map(code, lines.values()))
+    named = {*mixed, *respelt, *errors, *rounded}
+    others = {number: code(line) for number, line in unmatched.items() if number not in named}
+    if near := _near(others, patients, listed & patients):
+        cause = f"An id would be a patient's but for a prefix, a suffix or leading zeros, in {rows_named(near)}."
+        remedy = "Write it as the table does, or that patient stays in the study. If it is someone else's, delete it."
+        problems.append(Problem(path.name, cause, remedy))
     if problems:
         raise StudyError(*problems)
-    listed = set(map(code, lines.values()))
-    return OptOuts(len(listed), listed & patients)
+    return OptOuts(path.name, len(listed) - _has_heading(list(lines.values()), patients), listed & patients)
+
+
+def _near(unmatched: dict[int, str], patients: set[str], found: set[str]) -> list[int]:
+    """The lines that probably mean a patient who would stay in. A list may also hold other hospitals' ids."""
+    near = nearly_the_same(unmatched, patients - found)
+    if unmatched and not found:
+        # Nothing shows that this list spells ids as the table does, so a fainter likeness counts if it is the rule.
+        alike = near | same_numbers(unmatched, patients)
+        if 2 * len(alike) >= sum(map(_has_digit, unmatched.values())):
+            near = alike
+    return sorted(near)
+
+
+def _has_heading(lines: list[str], patients: set[str]) -> bool:
+    return bool(lines) and not _has_digit(lines[0]) and all(map(_has_digit, patients))
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdecimal, text))
 
 
 def _holds_an_id(line: str, patients: set[str]) -> bool:

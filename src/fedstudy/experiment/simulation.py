@@ -89,13 +89,13 @@ class Reader:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
-            return Simulation(salted, undealt, moved, _with_copies(reading.remarks, salted))
+            return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
         cohorts, problems, remarks = {}, list[Problem](), []
         for name, source in origin.sites.items():
             try:
                 reading, file = self._parse(origin.data, source, f"sites.{name}", None)
                 cohorts[name] = replace(admit(reading.parsed, origin.data, file), salt=source.salt or "")
-                remarks += [f"{name}: {remark}" for remark in reading.remarks]
+                remarks += [f"{name}: {remark}" for remark in _remarks(reading)]
             except StudyError as error:
                 problems += error.problems
         if problems:
@@ -118,6 +118,10 @@ class Reader:
         if isinstance(found, StudyError):
             raise found
         return found, Path(source.path)
+
+
+def _remarks(reading: Reading) -> list[str]:
+    return [*reading.remarks, str(reading.opt_outs)] if reading.opt_outs else reading.remarks
 
 
 def _with_copies(remarks: list[str], cohorts: dict[str, Cohort]) -> tuple[str, ...]:

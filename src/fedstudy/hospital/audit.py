@@ -53,6 +53,7 @@ class Entry(Kept):
     seen: str | None = None  # by whom, in plain words
     patients: int | None = None  # whose records the site read, as it agreed to take part
     held_back: str | None = None  # how many patients or values it then left out, to keep two runs apart
+    opt_outs: str | None = None  # how many ids its list then had, and how many were found
     size: int | None = None  # of the reply, in bytes
     digest: str | None = None  # of the reply
     note: str | None = None

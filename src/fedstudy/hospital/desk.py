@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.splits import has_rare_class
 from fedstudy.evaluation.pictures.gallery import PICTURES
 from fedstudy.experiment.saved_model import save_model
@@ -50,6 +51,7 @@ class _Case:
     variant: Variant
     site: Site
     held_back: str
+    opt_outs: OptOuts | None
 
 
 class Desk:
@@ -175,12 +177,14 @@ class Desk:
 
         with _as("unreadable"):
             site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
-        return _Case(request, approval, policy, study, variant, site, held.held_back)
+        return _Case(request, approval, policy, study, variant, site, held.held_back, held.opt_outs)
 
     def _begin(self, case: _Case) -> Message:
         if case.request.run:
             ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
             self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
+            if case.opt_outs:
+                self._tell(str(case.opt_outs))
         rare = has_rare_class(case.site.cohort)
         return Ready(limits=case.policy.limits, rare_class=rare, holds_back=bool(case.held_back))
 
@@ -244,7 +248,11 @@ def _look(request: Request, receipt: Receipt) -> list[str]:
 def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, object]:
     """The words are logged with the reply, since a later release may mean something else by its task's name."""
     if receipt.task == Begin.__name__:
-        return {"patients": len(case.site.cohort.records.by_patient()[0]), "held_back": case.held_back or None}
+        return {
+            "patients": len(case.site.cohort.records.by_patient()[0]),
+            "held_back": case.held_back or None,
+            "opt_outs": case.opt_outs and str(case.opt_outs),
+        }
     if not receipt.release:
         return {}
     leaves = receipt.held.format(**asdict(case.policy.limits))

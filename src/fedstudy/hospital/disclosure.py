@@ -102,8 +102,7 @@ def _read(variant: Variant, holdings: Holdings, source: Source) -> Iterator[str]
     if excluded := sum(holdings.cohort.excluded.values()):
         yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
     if holdings.opt_outs:
-        listed, found = counted(holdings.opt_outs.listed, "id"), len(holdings.opt_outs.found)
-        yield f"Opt-outs: {source.exclude} lists {listed}, of which {found:,} are in the data and are left out."
+        yield str(holdings.opt_outs._replace(file=str(source.exclude)))
     yield f"Outcome: {named(schema.label)}"
     if schema.kind != "table":
         yield f"Each record's {'picture' if schema.kind == 'image' else 'scan'}{' and mask' * records.has_masks}."

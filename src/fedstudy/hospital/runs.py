@@ -129,6 +129,7 @@ def _read(run: Run, terms: audit.Terms | None) -> Iterator[str]:
     yield f"Columns: {listing(terms.columns, len(terms.columns))}{', with each image' * terms.images}."
     if terms.opt_outs:
         yield f"The patients who were then listed in {terms.opt_outs} were left out."
+    yield from dict.fromkeys(entry.opt_outs for entry in run.entries if entry.opt_outs)
 
 
 def _left(run: Run) -> Iterator[str]:

@@ -1,0 +1,53 @@
+"""Ids that are no patient's as they are written, and would be with another prefix, suffix or number of zeros."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+# An id's runs of letters and its numbers: "p-0042" is ("p", "42").
+Parts = tuple[str, ...]
+
+_PART = re.compile(r"0*(\d+)|([^\W\d_]+)")
+_MOST_AFFIXED = 3  # parts, as in "MRN-01-P"
+
+
+def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
+    """The keys of ids that are a patient's but for zeros, for a start or end left off, or for letters put in front."""
+    numbered = dict(_numbered(ids))
+    whole = set(map(_parts, patients if numbered else ()))
+    wanted = set(numbered.values())
+    within = {form for parts in whole for form in _shortened(parts) if form in wanted}
+    # Never both at once, so S7 is not taken for N7.
+    return {key for key, parts in numbered.items() if parts in within or not whole.isdisjoint(_unlettered(parts))}
+
+
+def same_numbers(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
+    """The keys of ids that hold a patient's numbers, whatever the letters. Another hospital's ids can, by chance."""
+    known = {_numbers(_parts(patient)) for patient in patients}
+    return {key for key, parts in _numbered(ids) if not known.isdisjoint(_shortened(_numbers(parts)))}
+
+
+def _parts(text: str) -> Parts:
+    return tuple(number or letters for number, letters in _PART.findall(text))
+
+
+def _numbers(parts: Parts) -> Parts:
+    return tuple(filter(str.isdecimal, parts))
+
+
+def _numbered(ids: Mapping[int, str]) -> Iterator[tuple[int, Parts]]:
+    """A line with no number, such as a heading, is near nobody."""
+    return ((key, parts) for key, text in ids.items() if _numbers(parts := _parts(text)))
+
+
+def _shortened(parts: Parts) -> Iterator[Parts]:
+    """As it is, and without some of its start or its end."""
+    yield parts
+    for cut in range(1, min(len(parts), _MOST_AFFIXED + 1)):
+        yield from (parts[cut:], parts[:-cut])
+
+
+def _unlettered(parts: Parts) -> Iterator[Parts]:
+    """Without more and more of the letters before its first number."""
+    while not parts[0].isdecimal():
+        parts = parts[1:]
+        yield parts
