@@ -8,8 +8,10 @@ from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort, Exclusions, admit
 from fedstudy.data.imaging.copies import at_other_sites, named_copies
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.mismatch import refuse_mismatches
 from fedstudy.data.parse import Reading
 from fedstudy.data.reading import read_source
+from fedstudy.data.records import Records
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.simulate import deal
 from fedstudy.data.source import Source
@@ -88,6 +90,9 @@ class Reader:
         if origin.simulate:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
+            # Sites that are dealt at random are all one hospital's.
+            whole = {file.name: Cohort(Records.join([cohort.records for cohort in dealt.values()]), {})}
+            refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
             return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
         cohorts, problems, remarks = {}, list[Problem](), []
@@ -95,6 +100,7 @@ class Reader:
             try:
                 reading, file = self._parse(origin.data, source, f"sites.{name}", None)
                 cohorts[name] = replace(admit(reading.parsed, origin.data, file), salt=source.salt or "")
+                refuse_mismatches({name: cohorts[name]}, origin.data)
                 remarks += [f"{name}: {remark}" for remark in _remarks(reading)]
             except StudyError as error:
                 problems += error.problems

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from fedstudy.data.codes import code
-from fedstudy.federation.failure import Failure, SiteError
+from fedstudy.federation.failure import ColumnFailure, Failure, SiteError
 from fedstudy.federation.fixed_point import from_limbs
 from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked
 from fedstudy.federation.task import Reply, Sums, Task
@@ -65,7 +65,7 @@ class Coordinator(ABC):
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
         """In site-name order."""
-        accepted: list[type[Message]] = [kind, Failure]
+        accepted: list[type[Message]] = [kind, Failure, ColumnFailure]
         with closing(self._exchange({site: requests[site] for site in sorted(requests, key=code)})) as replies:
             for site, content in replies:
                 try:
@@ -74,7 +74,7 @@ class Coordinator(ABC):
                     remedy = "Install the same version of fedstudy everywhere."
                     raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
                 if isinstance(reply, Failure):
-                    raise SiteError(site, reply.code)
+                    raise SiteError(site, reply.code, reply.columns if isinstance(reply, ColumnFailure) else ())
                 assert isinstance(reply, kind)
                 yield site, reply
 

@@ -1,10 +1,11 @@
 """Why a site gave no reply. Only a code leaves it, since an error's text can hold a patient's values."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from fedstudy.federation.wire import Message
-from fedstudy.problems import RunError
+from fedstudy.problems import RunError, listing
 from fedstudy.version import VERSION
 
 Code = Literal[
@@ -26,6 +27,7 @@ Code = Literal[
     "unmasked",
     "peer-key",
     "unreadable",
+    "other-coding",
     "data-changed",
     "too-near",
     "policy-file",
@@ -74,6 +76,10 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         "The sites should compare `fedstudy site peers` by phone.",
     ),
     "unreadable": ("it cannot read its data or its approval.", "Its staff will find the cause in errors.log."),
+    "other-coding": (
+        "much of a column is outside the study's range or levels there, so it seems to have another unit or coding.",
+        "Its staff will see the detail in `fedstudy site approve`, and can set `multiply` or `map`.",
+    ),
     "data-changed": ("its data or opt-outs have changed since this run began.", "Run the study into a new folder."),
     "too-near": (
         "its few patients are nearly those of an earlier run, and the difference would show them.",
@@ -101,12 +107,16 @@ class Failure(Message):
     code: Code
 
 
+class ColumnFailure(Failure):
+    columns: list[str]  # as the study names them
+
+
 class RefusedError(Exception):
     """Raised at a site. `detail` is for its own staff, and stays there."""
 
-    def __init__(self, code: Code, detail: str = "") -> None:
+    def __init__(self, code: Code, detail: str = "", columns: Sequence[str] = ()) -> None:
         super().__init__(detail or (FAULTS | REFUSALS)[code][0])
-        self.code = code
+        self.code, self.columns = code, list(columns)
 
 
 class OtherVersionError(RefusedError, RunError):
@@ -125,8 +135,9 @@ class SiteVersionError(RunError):
 
 
 class SiteError(RunError):
-    def __init__(self, site: str, code: Code) -> None:
+    def __init__(self, site: str, code: Code, columns: Sequence[str] = ()) -> None:
         self.site, self.code = site, code
         cause, self.remedy = (FAULTS | REFUSALS)[code]
         self.cause = f"Site {site} {'refused' if code in REFUSALS else 'failed'}: {cause}"
+        self.cause += f" That is so of {listing(columns)}." if columns else ""
         super().__init__(f"{self.cause} {self.remedy}")

@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from fedstudy.data.mismatch import MismatchError
 from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.splits import has_rare_class
 from fedstudy.evaluation.pictures.gallery import PICTURES
@@ -159,7 +160,7 @@ class Desk:
                 )
             with _as("outside-study"):
                 variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
-        with _as("unreadable"):
+        with _as("unreadable"), _naming_columns(policy.limits.min_count):
             held = self._remember("holdings", (files, policy.limits), read)
             fingerprint = self._remember("fingerprint", (files, policy.limits), held.cohort.fingerprint)
         if request.run and request.fingerprint != fingerprint:
@@ -265,6 +266,16 @@ def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return found and (found.st_ino, found.st_ctime_ns, found.st_size)
+
+
+@contextmanager
+def _naming_columns(min_count: int) -> Iterator[None]:
+    """The hub learns which columns do not fit, unless that would tell of a few patients."""
+    try:
+        yield
+    except MismatchError as error:
+        columns = [name for name, patients in error.patients.items() if patients >= min_count]
+        raise RefusedError("other-coding", str(error), columns) from None
 
 
 @contextmanager

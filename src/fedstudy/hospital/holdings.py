@@ -8,6 +8,7 @@ import numpy as np
 
 from fedstudy.data.cohort import Cohort, admit
 from fedstudy.data.imaging.copies import named_copies
+from fedstudy.data.mismatch import refuse_mismatches
 from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.reading import read_source
 from fedstudy.data.source import Source
@@ -52,6 +53,7 @@ def read_holdings(
     renderings = {one for other in study.variants if other.schema.kind == schema.kind for one in other.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
+    refuse_mismatches({Path(source.path).name: admitted}, schema)
     cohort = distinct(kit, admitted, schema, source, company(variant), limits.min_count, remember=answering)
     patients = len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0])
     if patients and not len(cohort.records):
