@@ -1,5 +1,6 @@
 """Backbones, their weights, frozen stages and cached embeddings."""
 
+import json
 import os
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from images import TINY, scan_study, tile_study
 from monai.networks.nets import resnet10, resnet18
 from PIL import Image
 from safetensors.torch import save_file
+from torch.nn import functional
 
+import fedstudy
 from fedstudy.data.records import Part
 from fedstudy.evaluation.pictures.explainer import Explainer
 from fedstudy.evaluation.pictures.heat_maps import cells_of, heat_maps
@@ -133,6 +136,46 @@ def test_padded_shortcuts_give_monais_output_and_the_true_gradient():
     assert torch.autograd.gradcheck(ours, maps, fast_mode=True)
 
 
+def medicalnet(state, scans):
+    """The last map of MedicalNet's ResNet-10, as its paper and source lay it out."""
+
+    def layer(maps, conv, norm, stride=1, dilation=1):
+        weight = state[f"{conv}.weight"]
+        maps = functional.conv3d(maps, weight, None, stride, weight.shape[-1] // 2 * dilation, dilation)
+        return functional.batch_norm(
+            maps, *(state[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
+        )
+
+    maps = functional.max_pool3d(layer(scans, "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for stage, stride, dilation in ((1, 1, 1), (2, 2, 1), (3, 1, 2), (4, 1, 4)):
+        at = f"layer{stage}.0"
+        short = layer(maps, f"{at}.downsample.0", f"{at}.downsample.1", stride) if stage > 1 else maps
+        inner = layer(maps, f"{at}.conv1", f"{at}.bn1", stride, dilation).relu()
+        maps = (layer(inner, f"{at}.conv2", f"{at}.bn2", 1, dilation) + short).relu()
+    return maps
+
+
+@pytest.mark.parametrize("depth", [18, 50])
+def test_the_deeper_networks_are_dilated_too(depth):
+    backbone = Resnet3d(depth=depth, weights="medicalnet").backbone(0)
+    with torch.no_grad():
+        assert backbone.run(backbone.module.eval(), torch.zeros(1, 1, 16, 24, 16)).shape[2:] == (2, 3, 2)
+    assert {block.conv2.dilation for block in backbone.module.layer4} == {(4, 4, 4)}
+
+
+@pytest.mark.slow
+def test_a_scan_model_of_the_first_release_keeps_its_layout_and_risks(tmp_path):
+    torch.save(Resnet3d().backbone(0).module.state_dict(), tmp_path / "w.pth")
+    study = scan_study(tmp_path, model={"weights": "w.pth", "dilated": False, "freeze": 4})
+    folder, scans = fedstudy.run(study, tmp_path / "out").folder / "models/main/fedavg", tmp_path / "phantoms"
+    saved = fedstudy.load_model(folder)
+    risks, card = saved.predict_proba(scans / "manifest.csv"), json.loads((folder / "model.json").read_text())
+    del card["model"]["dilated"]
+    old = {key: value for key, value in card.items() if key not in ("digest", "digests")} | {"format": 1}
+    (folder / "model.json").write_text(json.dumps(old))
+    np.testing.assert_array_equal(fedstudy.load_model(folder).predict_proba(scans / "manifest.csv"), risks)
+
+
 def test_a_checkpoint_with_medicalnets_layout_loads(tmp_path):
     theirs = resnet10(n_input_channels=1, conv1_t_stride=2, feed_forward=False, bias_downsample=False).eval()
     # Saved from DataParallel, with the head that segments.
@@ -141,7 +184,10 @@ def test_a_checkpoint_with_medicalnets_layout_loads(tmp_path):
         {"state_dict": state | {"module.conv_seg.0.weight": torch.ones(2)}}, tmp_path / "resnet_10_23dataset.pth"
     )
     network = Resnet3d(weights=str(tmp_path / "resnet_10_23dataset.pth"))
-    ours, scans = scoring_module(network, network.start(0, 3, RNG(0))), torch.randn(2, 1, 16, 24, 16)
+    ours, scans = scoring_module(network, network.start(0, 3, RNG(0))), torch.randn(1, 1, 16, 40, 16)
+    torch.testing.assert_close(ours.last_output(scans), medicalnet(theirs.state_dict(), scans), atol=1e-4, rtol=1e-4)
+    strided = Resnet3d(weights=network.weights, dilated=False)
+    ours = scoring_module(strided, strided.start(0, 3, RNG(0)))
     torch.testing.assert_close(ours.embed(scans), theirs(scans), atol=1e-4, rtol=1e-4)
     with pytest.raises(StudyError, match="is of another network"):
         network.model_copy(update={"depth": 18}).trained_backbone(0)
@@ -229,6 +275,16 @@ def test_mixed_precision_gives_true_gradients_on_the_smallest_maps(shape):
         assert output.dtype == (torch.float32 if shape[2:] == (1, 1) else torch.bfloat16)
 
 
+@pytest.mark.parametrize("side", [2, 4, 6, 10])
+def test_mixed_precision_gives_true_gradients_of_dilated_layers(side):
+    layer, maps = torch.nn.Conv3d(32, 32, 3, padding=4, dilation=4), torch.randn(2, 32, side, side, side)
+    (exact,) = torch.autograd.grad(layer(maps).square().sum(), layer.weight)
+    with mixed_precision(torch.device("cpu")):
+        output = layer(maps)
+    (mixed,) = torch.autograd.grad(output.float().square().sum(), layer.weight)
+    assert (mixed - exact).norm() < 0.02 * exact.norm()
+
+
 def test_running_statistics_are_the_images_own_after_a_few_steps(tmp_path):
     sites = Consortium(tile_study(tmp_path, training={"learning_rate": 1e-9, "precision": "float32", "batch_size": 4}))
     arm, weights = sites.variant.arms["fedavg"], pick(sites.weights("fedavg"), 0)
@@ -266,7 +322,7 @@ def test_the_maps_are_captums_at_each_cells_own_centre(size, layer):
     close(ours["gradcam"].sum(), hirescam.sum())
     if layer == "layer4":
         gradcam = LayerGradCam(score, target).attribute(picture)[0, 0].detach().numpy()
-        close(heat_maps(module, picture, 2)["gradcam"][::32, ::32], gradcam)
+        close(heat_maps(module, picture, 2).maps["gradcam"][::32, ::32], gradcam)
 
 
 def test_each_trial_starts_from_weights_of_its_own_and_torchs_generator_is_left_alone():

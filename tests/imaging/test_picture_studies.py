@@ -34,7 +34,8 @@ def test_a_study_learns_reports_and_saves_a_model_that_points_at_the_patch(tmp_p
     study = tile_study(tmp_path, 60, 3, training=training, explain={"methods": ["gradcam"]}, preprocess={"size": 64})
     results = fedstudy.run(study, tmp_path / "out")
     assert one(results.summary, method="fedavg", site="holdout", metric="auroc")["mean"] > 0.95
-    assert "Grad-CAM" in (results.folder / "report.html").read_text(encoding="utf-8")
+    page = (results.folder / "report.html").read_text(encoding="utf-8")
+    assert "heat maps were drawn by XGrad-CAM on the network’s deepest" in page and "by Grad-CAM" not in page
     corners = write_tiles(tmp_path / "new", 6, 1, seed=1)
     command("explain", results.folder / "models/main/fedavg", tmp_path / "new", "--out", tmp_path / "why")
     table = pd.read_csv(tmp_path / "why" / "explanations.csv")

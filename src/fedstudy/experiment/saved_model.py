@@ -251,7 +251,9 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
         if fields["format"] > FORMAT:
             raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
         card = Card.model_validate(fields)
-        model = _KINDS[card.model["type"]].model_validate(card.model)
+        # 0.1.0 did not dilate, whatever the weights.
+        former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
+        model = _KINDS[card.model["type"]].model_validate(former | card.model)
         return card, model, decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(

@@ -1,5 +1,6 @@
-"""Any of timm's networks, up to its last map, for pictures."""
+"""One of timm's networks, up to its last map, for pictures."""
 
+import copy
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field, field_validator
@@ -8,7 +9,7 @@ from fedstudy.federation.wire import State
 from fedstudy.models.image_network import MEDICALNET, ImageNetwork
 
 if TYPE_CHECKING:
-    from fedstudy.models.image_module import Backbone
+    from fedstudy.models.image_module import Backbone, ImageModule
 
 # With the tags of their weights, since timm's defaults can change.
 ALIASES = {
@@ -51,6 +52,17 @@ class Cnn(ImageNetwork):
         from fedstudy.models.timm_backbone import backbone
 
         return backbone(self.timm_name, width)
+
+    def module(self, weights: State) -> "ImageModule":
+        from fedstudy.models.image_module import assembled, template
+        from fedstudy.models.timm_backbone import as_first_released
+
+        module, width = super().module(weights), int(weights["width"])
+        name, first = next(module.head.named_parameters())
+        if weights[f"head.{name}"].shape == first.shape:
+            return module
+        former = as_first_released(copy.deepcopy(template(self, width)))
+        return assembled(self, width, max(len(weights["head.out.bias"]), 2), former)
 
     def trained_backbone(self, width: int) -> State:
         from fedstudy.models.timm_backbone import fetched, from_file

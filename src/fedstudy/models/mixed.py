@@ -31,9 +31,15 @@ def mixed_precision(where: torch.device) -> Iterator[None]:
 
 
 def _is_ordinary(
-    maps: Tensor, weight: Tensor, bias: object = None, stride: Any = 1, *rest: object, **more: object
+    maps: Tensor,
+    weight: Tensor,
+    bias: object = None,
+    stride: Any = 1,
+    padding: object = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> bool:
-    kernel = np.array(weight.shape[2:])
+    kernel = (np.array(weight.shape[2:]) - 1) * dilation + 1
     return bool((kernel % 2).all() and (maps.shape[2:] >= kernel + (kernel > 3)).all() and np.max(stride) <= 2)
 
 

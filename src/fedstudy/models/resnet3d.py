@@ -1,30 +1,38 @@
-"""MONAI's ResNet for scans, laid out so that MedicalNet's weights fit (Chen et al. 2019)."""
+"""A ResNet for scans: MONAI's, or dilated as MedicalNet's is (Chen et al. 2019)."""
 
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from fedstudy.federation.wire import State
 from fedstudy.models.image_network import RANDOM, ImageNetwork
 from fedstudy.problems import Problem, StudyError, listing
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from fedstudy.models.image_module import Backbone
 
 DEPTHS = (10, 18, 34, 50, 101, 152, 200)
 _STAGES = ["layer1", "layer2", "layer3", "layer4"]
+_DILATIONS = {"layer3": 2, "layer4": 4}
 
 
 class Resnet3d(ImageNetwork):
     type: str = "resnet3d"
     depth: int = 10
     weights: str = RANDOM
+    dilated: bool = False
 
     takes: ClassVar = "volume"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _laid_out_as_trained(cls, given: Any) -> Any:
+        """Both layouts have the same weights, so no checkpoint tells which it was trained in."""
+        return {"dilated": given.get("weights", RANDOM) != RANDOM} | given if isinstance(given, dict) else given
 
     @field_validator("depth")
     @classmethod
@@ -43,6 +51,8 @@ class Resnet3d(ImageNetwork):
         module = getattr(resnet, f"resnet{self.depth}")(
             n_input_channels=1, conv1_t_stride=2, feed_forward=False, shortcut_type=shortcut, bias_downsample=bias
         )
+        for stage, dilation in _DILATIONS.items() if self.dilated else ():
+            _dilate(getattr(module, stage), dilation)
         for block in module.modules():
             if isinstance(narrow := getattr(block, "downsample", None), partial):
                 block.downsample = partial(_padded_shortcut, narrow.keywords["planes"], narrow.keywords["stride"])
@@ -73,6 +83,19 @@ class Resnet3d(ImageNetwork):
             cause = f"MedicalNet's weights cannot be fetched from huggingface.co ({type(error).__name__})."
             remedy = f'Download {file} from {home} elsewhere and name that file here, or use "random".'
             raise StudyError(Problem("model.weights", cause, remedy)) from None
+
+
+def _dilate(stage: "nn.Module", dilation: int) -> None:
+    """The stage keeps its map's size, and its kernels reach further instead."""
+    from torch import nn
+
+    for layer in stage.modules():
+        if isinstance(layer, nn.Conv3d):
+            layer.stride = (1, 1, 1)
+            if layer.kernel_size == (3, 3, 3):
+                layer.dilation = layer.padding = (dilation,) * 3
+        elif isinstance(narrow := getattr(layer, "downsample", None), partial):
+            narrow.keywords["stride"] = 1
 
 
 def _padded_shortcut(channels: int, stride: int, scans: "Tensor") -> "Tensor":

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 from bisect import bisect_left
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from fedstudy.models.image_module import Backbone
 from fedstudy.models.weights_file import KEY, fitted_to, read_checkpoint
 from fedstudy.problems import Problem, StudyError, nearest
 
-_UNFIT = (RuntimeError, AssertionError, ValueError, ZeroDivisionError)
+_UNFIT = (RuntimeError, AssertionError, ValueError, ZeroDivisionError, TypeError, IndexError)
+_MOST_CLASS_TOKENS = 2
 
 
 def _created(name: str, width: int, pretrained: bool = False) -> Any:
@@ -40,23 +42,55 @@ def _run(module: Any, pictures: Tensor) -> Tensor:
 
 
 def _as_map(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
-    """A transformer's tokens go back to their places, without the ones that stand for no patch."""
+    """A transformer's tokens go back to their places. Raises ValueError if the output is no map.
+
+    Not every family declares its layout. Pictures are square, so the shape tells it.
+    """
+    if not isinstance(output, Tensor) or output.dim() not in (3, 4) or not output.numel():
+        raise ValueError("no map")
     if output.dim() == 3:
-        side = math.isqrt(output.shape[1] - prefix)
-        return output[:, prefix:].mT.reshape(len(output), -1, side, side)
-    return output.permute(0, 3, 1, 2) if channels_last else output
+        # A class token may join only at the end, as in CaiT, or be undeclared, as in VOLO.
+        patches = [output.shape[1] - extra for extra in (prefix, *range(_MOST_CLASS_TOKENS + 1))]
+        side = next((math.isqrt(count) for count in patches if count > 0 and math.isqrt(count) ** 2 == count), 0)
+        if not side:
+            raise ValueError("no map")
+        # Those that stand for no patch come first.
+        return output[:, -(side**2) :].mT.reshape(len(output), -1, side, side)
+    first, middle, last = output.shape[1:]
+    if middle not in (first, last):
+        raise ValueError("no map")
+    return output.permute(0, 3, 1, 2) if first == middle and (channels_last or middle != last) else output
+
+
+def _rerolled(reroll: Any, output: Tensor) -> Tensor:
+    """Hiera orders its tokens for pooling, and not by rows."""
+    blocks = {math.prod(size): block for block, (_, size) in reroll.schedule.items()}
+    placed: Tensor = reroll(output, blocks[output.shape[1]])
+    return placed.permute(0, 3, 1, 2)
+
+
+def as_first_released(backbone: Backbone) -> Backbone:
+    """0.1.0 dealt an undeclared class token out among the patches, and the heads that it saved expect that."""
+
+    def as_map(output: Tensor) -> Tensor:
+        if output.shape[1:] != (tokens + 1, backbone.shape[0]):
+            return backbone.as_map(output)
+        return output.mT.reshape(len(output), -1, *backbone.shape[1:])
+
+    tokens = math.prod(backbone.shape[1:])
+    shape = (backbone.shape[0] * (tokens + 1) // tokens, *backbone.shape[1:])
+    return replace(backbone, as_map=as_map, shape=shape)
 
 
 def _tried(name: str, width: int) -> Backbone:
     module, used = _created(name, width), set[nn.Module]()
     as_map = partial(_as_map, getattr(module, "num_prefix_tokens", 0), getattr(module, "output_fmt", "") == "NHWC")
+    as_map = partial(_rerolled, module.reroll) if hasattr(module, "reroll") else as_map
     hooks = [layer.register_forward_pre_hook(lambda layer, _: used.add(layer)) for layer in module.modules()]
     with torch.no_grad():
         shape = as_map(_run(module.eval(), torch.zeros(1, 3, width, width))).shape[1:]
     for hook in hooks:
         hook.remove()
-    if len(shape) != 3 or not all(shape):
-        raise ValueError("no map")
     for child, layer in module.named_children():
         # Its own head. VGG's alone has 120 million weights.
         if used.isdisjoint(layer.modules()) and child.startswith(_HEADS):

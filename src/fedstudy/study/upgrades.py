@@ -24,6 +24,8 @@ def as_read_by(release: str, study: Study) -> Study:
     if release not in FORMER_DEFAULTS:
         return study
     tables = {name: former | study.document.get(name, {}) for name, former in FORMER_DEFAULTS[release].items()}
+    if study.document.get("model", {}).get("type") == "resnet3d":
+        tables["model"] = {"dilated": False} | study.document["model"]
     return resolve_study(study.document | tables, {})
 
 
@@ -47,5 +49,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     for arm in variant["methods"].values():
         yield arm, {"base": UNRECORDED if arm["method"]["type"] == "ensemble" else None}
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
+        if arm["model"]["type"] == "resnet3d":
+            yield arm["model"], {"dilated": False}
         if "rounds" in arm["training"]:
             yield arm["training"], dict.fromkeys(("keep_best_local", "augment", "precision"))

@@ -101,6 +101,8 @@ class _Drawing:
                     panel = f"{title}: {self.where}"
                     gallery.add(plain(pixels, row), "explanations", panel, example, "Image", self._said(row))
                 for found in explainer.explain(row, label, explain.methods, explain.samples):
+                    if found.last_map is not None:
+                        gallery.index.last_map = found.last_map
                     for view, picture in found.pictures.items():
                         if not pixels.box:
                             gallery.add(picture, "explanations", panel, example, view)

@@ -12,7 +12,7 @@ from PIL import Image
 from fedstudy.data.records import Floats
 from fedstudy.evaluation.counts import log_probabilities
 from fedstudy.evaluation.pictures import painting
-from fedstudy.evaluation.pictures.heat_maps import heat_maps
+from fedstudy.evaluation.pictures.heat_maps import HeatMaps, heat_maps
 from fedstudy.evaluation.pictures.lime import lime
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.wire import pick
@@ -24,12 +24,14 @@ from fedstudy.preprocess.pixels import Pixels, boxed
 from fedstudy.seeds import generator
 
 TITLES = {"gradcam": "Grad-CAM", "hirescam": "HiResCAM", "lime": "LIME"}
+_EARLIER_TITLES = TITLES | {"gradcam": "XGrad-CAM"}
 
 
 class Explained(NamedTuple):
     method: str
     evidence: Floats  # by pixel or voxel of the network's input; positive is for the class
     pictures: dict[str, Image.Image]  # by title
+    last_map: bool | None = None  # of a heat map: whether it is of the network's last map, or an earlier one
 
 
 class Explainer:
@@ -46,7 +48,7 @@ class Explainer:
         """A scan is cut through its centre, or through the strongest evidence."""
         pixels = self._pixels
         batch = pixels.batch(slice(row, row + 1))
-        image, maps = batch[0], list[dict[str, Floats]]()
+        image, maps = batch[0], list[HeatMaps]()
         for method in dict.fromkeys(methods):
             stop_if_cancelled()
             if method == "lime":
@@ -54,7 +56,7 @@ class Explainer:
                 continue
             maps = maps or [heat_maps(one, fed(one, batch, pixels.settings), label) for one, _ in self._voters]
             # The votes weigh logits, so they weigh gradients alike.
-            evidence = np.sum([own[method] * vote for own, (_, vote) in zip(maps, self._voters, strict=True)], axis=0)
+            evidence = np.sum([own.maps[method] * vote for own, (_, vote) in zip(maps, self._voters, strict=True)], 0)
             if pixels.box:
                 through = (
                     list(map(int, np.unravel_index(np.abs(evidence).argmax(), evidence.shape))) if at_peak else None
@@ -62,7 +64,8 @@ class Explainer:
                 picture = painting.slices(image, pixels.rendering.spacing, evidence, through)
             else:
                 picture = painting.as_picture(painting.under(image, evidence))
-            yield Explained(method, evidence, {TITLES[method]: picture})
+            titles = TITLES if maps[0].last else _EARLIER_TITLES
+            yield Explained(method, evidence, {titles[method]: picture}, maps[0].last)
 
     def _lime(self, picture: NDArray[np.uint8], label: int, samples: int) -> Explained:
         def log_odds(batch: NDArray[np.uint8]) -> Floats:

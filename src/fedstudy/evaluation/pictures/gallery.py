@@ -49,6 +49,7 @@ class Index(BaseModel):
     site: str
     scans: bool
     arm: str = ""
+    last_map: bool | None = None  # whether its heat maps are of the network's last map. 0.1.0 did not say
     tiles: list[Tile] = []
     positions: list[Position] = []
 

@@ -1,7 +1,7 @@
 """Grad-CAM (Selvaraju et al. 2017) and HiResCAM (Draelos and Carin 2020), with their signs kept.
 
 Both are meant for a network's last map. Of a small image that is a few cells, so an earlier one is explained, with two
-repairs. Grad-CAM averages the gradients with the activations as weights (Fu et al. 2020), or its sign would be chance.
+repairs. XGrad-CAM (Fu et al. 2020) stands in for Grad-CAM, whose sign would be chance there.
 And the maps of slightly shifted copies are averaged, since later strides pass gradients to only some of the cells.
 """
 
@@ -35,18 +35,23 @@ class Cells(NamedTuple):
         )
 
 
-def heat_maps(module: ImageModule, image: Tensor, label: int) -> dict[str, Floats]:
+class HeatMaps(NamedTuple):
+    maps: dict[str, Floats]  # by method
+    last: bool
+
+
+def heat_maps(module: ImageModule, image: Tensor, label: int) -> HeatMaps:
     """For one image [1, channel, ...space], at its own size. Positive is evidence for the class."""
     found, space = cells_of(module, image, label), tuple(image.shape[2:])
     if found.last:
-        return {method: found.enlarged(method, space) for method in found.maps}
+        return HeatMaps({method: found.enlarged(method, space) for method in found.maps}, last=True)
     shifts = np.rint(np.array(list(product(_SHIFTS[len(space)], repeat=len(space)))) * found.step)
     values, total = image.cpu().numpy(), {method: np.zeros(space) for method in found.maps}
     for shift in shifts:
         moved = torch.tensor(ndimage.shift(values, (0, 0, *shift), order=0, mode="reflect")).to(image)
         own = cells_of(module, moved, label)
         total = {method: so_far + own.enlarged(method, space, shift) / len(shifts) for method, so_far in total.items()}
-    return total
+    return HeatMaps(total, last=False)
 
 
 def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
@@ -60,10 +65,14 @@ def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
             reach = (np.array(layer.kernel_size) - 1) * np.array(getattr(layer, "dilation", 1)) / 2
             grids.setdefault(tuple(output.shape[2:]), (first + (reach - layer.padding) * step, step * layer.stride))
 
-    def keep(layer: nn.Module, given: object, output: Tensor) -> Tensor:
-        maps.append(output)
+    def keep(layer: nn.Module, given: object, output: Any) -> Any:
+        # Some stages pass on their class token, or their map's size, after the map.
+        own = output[0] if type(output) is tuple else output
+        if not _is_map(module, own) or not own.requires_grad:
+            return output
+        maps.append(own)
         # What follows may work in place.
-        return output.clone()
+        return (own.clone(), *output[1:]) if type(output) is tuple else own.clone()
 
     hooks = [layer.register_forward_hook(follow) for layer in module.backbone.modules() if isinstance(layer, _SLIDING)]
     hooks += [module.backbone.get_submodule(end).register_forward_hook(keep) for end in module.ends[:-1]]
@@ -86,6 +95,15 @@ def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
     return Cells(
         {name: one.sum(dim=0).cpu().double().numpy() for name, one in weighed.items()}, first, step, chosen is maps[-1]
     )
+
+
+def _is_map(module: ImageModule, output: Tensor) -> bool:
+    """Of the one image."""
+    try:
+        # TNT's inner tokens make a row of each patch.
+        return len(module.as_map(output)) == 1
+    except ValueError:
+        return False
 
 
 def _contrast(outputs: Tensor, label: int) -> Tensor:

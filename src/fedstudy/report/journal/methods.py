@@ -7,7 +7,7 @@ from fedstudy.evaluation.bootstrap import REPLICATES
 from fedstudy.problems import counted, listing
 from fedstudy.report import disclosure, privacy
 from fedstudy.report.cohort_tables import CohortTables
-from fedstudy.report.journal import recipe
+from fedstudy.report.journal import heat_maps, recipe
 from fedstudy.report.thresholds import rule
 from fedstudy.report.view import Arm, View
 from fedstudy.report.words import count, metric_name
@@ -29,8 +29,6 @@ _EXPLANATIONS = {
     "importance": "permutation importance",
     "shap": "SHAP values",
     "lime": "LIME",
-    "gradcam": "Grad-CAM",
-    "hirescam": "HiResCAM",
 }
 
 
@@ -268,8 +266,9 @@ class Methods:
         )
 
     def explanations(self) -> str:
-        methods = [_EXPLANATIONS[name] for name in self.view.settings["explain"]["methods"]]
-        return f"Models were explained by {listing(methods)}." if methods else ""
+        asked = self.view.settings["explain"]["methods"]
+        others = [_EXPLANATIONS[name] for name in asked if name in _EXPLANATIONS]
+        return _joined(f"Models were explained by {listing(others)}." * bool(others), heat_maps.described(self.view))
 
     def software(self) -> str:
         others = [f"{name} {version}" for name, version in self.libraries.items() if name != "fedstudy"]

@@ -105,6 +105,7 @@ def _image_network(own: Settings) -> str:
     name = f"the network {own['name']} of the timm library" if "name" in own else f"a 3D ResNet-{own['depth']}"
     start = {RANDOM: "random weights", PRETRAINED: "pretrained weights", "medicalnet": "MedicalNet’s weights"}
     parts = [f"started from {start.get(own['weights'], 'the weights in ' + own['weights'])}"]
+    parts += ["with its last two stages dilated as in MedicalNet"] if own.get("dilated") else []
     parts += [f"with a head of {_layers(own['head'], 'dense')}"] if own["head"] else []
     parts += [f"with dropout {own['dropout']:g}"] if own["dropout"] else []
     end = "first" if own["freeze"] > 0 else "last"
