@@ -1,5 +1,6 @@
 """Writing files so that a crash loses nothing, and a user's text stays text."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -17,6 +18,12 @@ PARTIAL = ".partial"
 # What a spreadsheet would run as a formula, bar plain numbers. The quote is here so that guarding undoes.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r']")
 _UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|\A\.|[. ]\Z')
+# The first letter of a Windows device's name, and the dot of a name that one of fedstudy's own files could have.
+_TAKEN = re.compile(
+    r"\A(?=(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)).|\.(?=(html|json|safetensors|svg|partial)\Z)",
+    re.IGNORECASE,
+)
+_LONGEST_NAME, _KEPT_OF_NAME = 255, 60  # bytes
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
@@ -49,8 +56,24 @@ def writable(path: Path) -> Iterator[None]:
 
 
 def folder_name(name: str) -> str:
-    """`name` as one path component on any system. Different names stay different."""
-    return _UNSAFE_IN_NAME.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    """`name` as one path component on any system. Different names stay different.
+
+    Letter case is kept, since a study refuses names that differ only in that.
+    """
+    safe = _escaped(_TAKEN, _escaped(_UNSAFE_IN_NAME, name)).encode()
+    if len(safe) > _LONGEST_NAME:
+        safe = safe[:_KEPT_OF_NAME] + b"%~" + hashlib.sha256(safe).hexdigest()[:16].encode()
+    return safe.decode(errors="ignore")
+
+
+def named_folder(parent: Path, name: str) -> Path:
+    """As `folder_name` has it, unless 0.1.0, which escaped less, has made the folder already."""
+    former = parent / _escaped(_UNSAFE_IN_NAME, name)
+    return former if os.path.isdir(former) else parent / folder_name(name)  # noqa: PTH112  Path raises on a long name
+
+
+def _escaped(letters: re.Pattern[str], name: str) -> str:
+    return letters.sub(lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedstudy.data.codes import code
-from fedstudy.files import folder_name, write_whole
+from fedstudy.files import named_folder, write_whole
 from fedstudy.formats import Upgrade, upgraded
 from fedstudy.problems import Problem, StudyError, suggest
 
@@ -59,7 +59,7 @@ class Hub(_Folder):
     sites: dict[str, datetime]
 
     def kit(self, site: str) -> Kit:
-        return Kit(folder=self.folder / "kits" / folder_name(site), host=self.host, port=self.port, site=site)
+        return Kit(folder=named_folder(self.folder / "kits", site), host=self.host, port=self.port, site=site)
 
     def require(self, sites: list[str]) -> None:
         known = set(map(code, self.sites))

@@ -10,7 +10,6 @@ from fedstudy.data.codes import code
 from fedstudy.engine.certificates import HUB_ID, issue, make_root
 from fedstudy.engine.child import require_flare
 from fedstudy.engine.folders import HOST, Hub, Kit, accessible, alone, read_hub, site_id
-from fedstudy.files import folder_name
 from fedstudy.problems import Problem, StudyError
 
 DEFAULT_PORT = 8002
@@ -84,6 +83,6 @@ def _check_names(sites: Sequence[str], taken: list[str]) -> Iterator[Problem]:
         elif code(site) in seen:
             cause = f'"{site}" is the same site as "{seen[code(site)]}". Letter case and spaces do not count.'
             yield Problem("--site", cause, "Name each site once.")
-        elif len(folder_name(site).encode()) > 255:
-            yield Problem("--site", f'"{site[:20]}..." is too long to name a folder.', "Shorten it.")
+        elif len(site) > 255:
+            yield Problem("--site", f'"{site[:20]}..." is too long for a name.', "Shorten it.")
         seen.setdefault(code(site), site)

@@ -1,10 +1,11 @@
 """Trains, tests and saves one variant's arms, skipping what the checkpoints already hold."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,14 +18,16 @@ from fedstudy.evaluation.metrics import METRICS
 from fedstudy.evaluation.scoring import defined_mean
 from fedstudy.experiment.batches import batches
 from fedstudy.experiment.deployment import keep_at_sites
+from fedstudy.experiment.digests import Digests, changed, digests_of
 from fedstudy.experiment.examination import Examination, with_thresholds
 from fedstudy.experiment.illustration import draw_examples
 from fedstudy.experiment.joining import earlier, save_origin
 from fedstudy.experiment.outcome import Outcome
-from fedstudy.experiment.saved_model import save_model
+from fedstudy.experiment.saved_model import model_files, save_model
 from fedstudy.experiment.survey import Survey
+from fedstudy.federation.failure import SiteError
 from fedstudy.federation.remote import Remote
-from fedstudy.federation.store import Checkpoints
+from fedstudy.federation.store import Checkpoints, FreshCheckpoints
 from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import Array, Message, State
 from fedstudy.files import folder_name
@@ -35,9 +38,15 @@ from fedstudy.models.logistic import Logistic
 from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.problems import listing
 
+T = TypeVar("T")
+
 
 class _Validated(Message):
     cells: Array  # [trial, cell]
+
+
+class _Saved(Message):
+    digests: Digests  # of an arm's model files
 
 
 @dataclass(frozen=True)
@@ -56,23 +65,27 @@ class Fitting:
             run = self._run(arm, trials, at, len(cut))
             found = run.checkpoints.find("validation", _Validated)
             if found is None:
-                fitted = with_thresholds(run, arm.method.fit(run), {})[0]
-                tasks = {
-                    site: CountScores(
-                        arm=arm.name,
-                        trials=trials,
-                        predictors=[fitted.shared.for_scoring(arm, run.schema) if fitted.shared else fitted.own[site]],
-                        part=Part.VALIDATION,
-                        bins=FINE,
-                    )
-                    for site in run.sites
-                }
-                found = _Validated(cells=counts_for_choice(run.federation, tasks, classes, arm.rules).cells)
+                found = _mended(self._validated, run)
                 run.checkpoints.save("validation", found)
             cells.append(found.cells)
         counts = Counts(np.concatenate(cells), classes, shared_grid(classes, FINE))
         wanted = (self.survey.variant.evaluation.metric, "loss")
         return {name: float(defined_mean(METRICS[name].compute(counts))) for name in wanted}
+
+    def _validated(self, run: Run) -> _Validated:
+        arm, classes = run.arm, len(run.schema.classes)
+        fitted = with_thresholds(run, arm.method.fit(run), {})[0]
+        tasks = {
+            site: CountScores(
+                arm=arm.name,
+                trials=run.trials,
+                predictors=[fitted.shared.for_scoring(arm, run.schema) if fitted.shared else fitted.own[site]],
+                part=Part.VALIDATION,
+                bins=FINE,
+            )
+            for site in run.sites
+        }
+        return _Validated(cells=counts_for_choice(run.federation, tasks, classes, arm.rules).cells)
 
     def outcome(self, arm: Arm, shown: bool = True) -> Outcome:
         """An arm that is not `shown` is neither saved nor explained."""
@@ -127,34 +140,40 @@ class Fitting:
         )
 
     def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> Outcome:
-        name = f"outcome of {run.arm.name}"
-        outcome = run.checkpoints.find(name, Outcome)
-        if outcome is None:
-            began = time.perf_counter()
-            run.advance(0)
-            fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
-            without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
-            examination, tried = Examination(self.survey, run, fitted, without), run.trials != [FINAL_FIT]
-            saved = self._save(run, fitted, cuts) if save else {}
-            scores = examination.scores() if tried else {}
-            if explain:
-                draw_examples(self.survey, run, fitted)
-            outcome = Outcome(
-                scores=scores,
-                group=examination.group() if tried else None,
-                importance=examination.importance() if explain and not run.arm.stage else {},
-                subgroups=examination.subgroups() if tried and not run.arm.stage else {},
-                tally=fitted.tally,
-                sifted=examination.sifted() if tried else {},
-                history=fitted.history,
-                kept=fitted.kept,
-                cuts=cuts,
-                remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
-                regressions=saved if isinstance(run.arm.model, Logistic) else {},
-                seconds=time.perf_counter() - began,
-            )
+        name, models = f"outcome of {run.arm.name}", f"models of {run.arm.name}"
+        outcome, saved = run.checkpoints.find(name, Outcome), run.checkpoints.find(models, _Saved)
+        if outcome is None or (save and (saved is None or changed(self.models, saved.digests))):
+            outcome = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
+            if save:
+                files = model_files(self.models / folder_name(run.arm.name))
+                run.checkpoints.save(models, _Saved(digests=digests_of(self.models, files)))
             run.checkpoints.save(name, outcome)
         return outcome
+
+    def _trained(self, run: Run, left_out: Sequence[Run], save: bool, explain: bool, cuts: State | None) -> Outcome:
+        began = time.perf_counter()
+        run.advance(0)
+        fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
+        without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
+        examination, tried = Examination(self.survey, run, fitted, without), run.trials != [FINAL_FIT]
+        saved = self._save(run, fitted, cuts) if save else {}
+        scores = examination.scores() if tried else {}
+        if explain:
+            draw_examples(self.survey, run, fitted)
+        return Outcome(
+            scores=scores,
+            group=examination.group() if tried else None,
+            importance=examination.importance() if explain and not run.arm.stage else {},
+            subgroups=examination.subgroups() if tried and not run.arm.stage else {},
+            tally=fitted.tally,
+            sifted=examination.sifted() if tried else {},
+            history=fitted.history,
+            kept=fitted.kept,
+            cuts=cuts,
+            remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
+            regressions=saved if isinstance(run.arm.model, Logistic) else {},
+            seconds=time.perf_counter() - began,
+        )
 
     def _save(self, run: Run, fitted: Fitted, cuts: State) -> dict[str, Predictor]:
         """Returns the first trial's predictors, by site or under ALL."""
@@ -182,6 +201,16 @@ class Fitting:
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
                 self._write(folder / folder_name(site), run, own)
+
+
+def _mended(work: Callable[..., T], *runs: Run) -> T:
+    """Tasks can be repeated, so a site that has lost a stored version makes it again when the work starts over."""
+    try:
+        return work(*runs)
+    except SiteError as error:
+        if error.code != "lost":
+            raise
+    return work(*(replace(run, checkpoints=FreshCheckpoints(run.checkpoints.folder)) for run in runs))
 
 
 def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:

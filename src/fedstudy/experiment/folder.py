@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fedstudy.experiment.digests import changed
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import VariantRecord
 from fedstudy.experiment.recording import variant_record
@@ -43,7 +44,7 @@ def read_record(folder: Path) -> RunRecord:
         ours = fields["program"] == "fedstudy"
         return RunRecord.model_validate(upgraded(fields, UPGRADES, folder) if ours else fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        cause = f"This is not a results folder: it has no {RECORD} that fedstudy wrote."
+        cause = f"This is not a results folder: its {RECORD} is missing, damaged or another program's."
         raise StudyError(
             Problem(str(folder), cause, "Name a folder that `fedstudy run` made, or a new one to run in.")
         ) from None
@@ -90,7 +91,17 @@ def reopen(folder: Path, study: Study) -> bool:
     _require_study(folder, read_record(folder), study, real=True)
     with _locked(folder):
         held = read_record(folder)
-        return held.status == "complete" and bool(_with_prose(folder, held, study))
+        if held.status == "complete":
+            require_whole(folder, _with_prose(folder, held, study))
+        return held.status == "complete"
+
+
+def require_whole(folder: Path, record: RunRecord) -> None:
+    """A finished run's checkpoints are gone, so what it has lost since cannot be put back."""
+    if lost := changed(folder, record.digests):
+        cause = f"This run is complete, but some of its files are missing or have changed: {listing(lost, most=3)}."
+        remedy = "Restore them, or run the study into a new folder with --out. `fedstudy report` needs only the tables."
+        raise _refusal(folder, cause, remedy)
 
 
 @contextmanager
@@ -180,14 +191,14 @@ def _require_inputs(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
     if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
         cause = f"The weights in {listing(swapped)} have changed since this run began."
         raise _refusal(folder, cause, f"Restore them to resume. {_ELSEWHERE}")
-    changed = [
+    moved = [
         site
         for name, variant in fresh.variants.items()
         for site in variant.sites | held.variants[name].sites
         if _fingerprint(variant, site) != _fingerprint(held.variants[name], site)
     ]
-    if changed or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
-        cause = f"The data of {listing(list(dict.fromkeys(changed))) or 'the source'} has changed since this run began."
+    if moved or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
+        cause = f"The data of {listing(list(dict.fromkeys(moved))) or 'the source'} has changed since this run began."
         raise _refusal(folder, cause, f"Restore the data to resume. {_ELSEWHERE}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedstudy.data.codes import code
 from fedstudy.data.splits import Trial
 from fedstudy.experiment.model_upgrades import OldOrigin, scrubbed
-from fedstudy.experiment.saved_model import WEIGHTS, read_files
+from fedstudy.experiment.saved_model import BASE, WEIGHTS, read_files
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import Array, Message, WireError, decode, encode
 from fedstudy.files import write_whole
@@ -17,8 +17,6 @@ from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import Arm, Earlier, Fitted
 from fedstudy.models.model import Predictor
 from fedstudy.problems import Problem, StudyError, listing
-
-BASE = "base.safetensors"
 
 
 class Origin(Message):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedstudy.evaluation.metrics import METRICS
+from fedstudy.experiment.digests import changed
 from fedstudy.experiment.folder import read_record
 from fedstudy.files import read_table
 from fedstudy.problems import Problem, StudyError
@@ -69,18 +70,28 @@ class Results:
 
 
 def read_results(folder: Path) -> Results:
-    if read_record(folder).status != "complete":
+    record = read_record(folder)
+    if record.status != "complete":
         raise StudyError(
             Problem(str(folder), "This run has not finished.", "Repeat its `fedstudy run` command to resume it.")
         )
+    if altered := changed(folder, {name: digest for name, digest in record.digests.items() if name.endswith(".csv")}):
+        raise StudyError(*(_altered(folder / name) for name in altered))
     tables = {}
     for name, columns in COLUMNS.items():
         path = folder / f"{name}.csv"
         try:
+            # Without a digest, this is the only sign of a table that was cut short.
+            if not record.digests and not path.read_bytes().endswith(b"\n"):
+                raise StudyError(_altered(path))
             lacking = _ADDED.get(name, set()).difference(pd.read_csv(path, nrows=0).columns)
             held = [column for column in columns if column not in lacking]
             tables[name] = read_table(path, held, numbers=_NUMBERS.split()).reindex(columns=columns)
         except (OSError, ValueError):
-            cause = "This table is missing, or is no longer as fedstudy wrote it."
-            raise StudyError(Problem(str(path), cause, "Restore it, or run the study into a new folder.")) from None
+            raise StudyError(_altered(path)) from None
     return Results(folder, **tables)
+
+
+def _altered(path: Path) -> Problem:
+    cause = "This table is missing, or is no longer as fedstudy wrote it."
+    return Problem(str(path), cause, "Restore it, or run the study into a new folder.")

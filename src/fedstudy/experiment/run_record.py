@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from fedstudy.experiment.digests import Digests
 from fedstudy.experiment.record import VariantRecord
 from fedstudy.experiment.run_upgrades import UPGRADES
 from fedstudy.federation.limits import Limits
@@ -24,6 +25,7 @@ class RunRecord(BaseModel):
     limits: dict[str, Limits] = {}  # by variant: the strictest of the real sites' policies
     audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm
+    digests: Digests = {}  # of the tables and models, once the run is complete. 0.1.0 wrote none
 
     @property
     def version(self) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from fedstudy.evaluation.pictures.gallery import PICTURES
+from fedstudy.experiment.digests import digests_of
 from fedstudy.experiment.fitting import Fitting
-from fedstudy.experiment.folder import WORK, claimed, now, write_record
+from fedstudy.experiment.folder import WORK, claimed, now, require_whole, write_record
 from fedstudy.experiment.illustration import draw_samples
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.outcome import Outcome
@@ -17,6 +18,7 @@ from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.run_record import RunRecord
 from fedstudy.experiment.sample_size import sample_size
+from fedstudy.experiment.saved_model import model_files
 from fedstudy.experiment.selection import selected
 from fedstudy.experiment.sifting_table import shortfalls
 from fedstudy.experiment.tables import tables_of
@@ -30,7 +32,9 @@ Progress = Callable[[str, str, float], None]
 
 def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside: Collection[str] = ()) -> None:
     with claimed(folder, plan, beside) as record:
-        if record.status != "complete":
+        if record.status == "complete":
+            require_whole(folder, record)
+        else:
             if plan.deployment:
                 plan.deployment.begin(plan.surveys, record.run)
             tell = progress or (lambda variant, arm, done: None)
@@ -38,6 +42,10 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
             for table in tables[0]:
                 write_table(folder / f"{table}.csv", pd.concat([variant[table] for variant in tables]))
             audit = plan.deployment.end(plan.surveys, record.run) if plan.deployment else {}
+            files = [folder / f"{table}.csv" for table in tables[0]]
+            record.digests = digests_of(
+                folder, files + model_files(folder / "models") + model_files(folder / "selected")
+            )
             write_record(folder, record.model_copy(update={"status": "complete", "finished": now(), "audit": audit}))
             shutil.rmtree(folder / WORK)
 

@@ -27,6 +27,7 @@ from fedstudy.data.schema import Column, Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.evaluation.counts import log_probabilities, predicted
+from fedstudy.experiment.digests import Digests, changed, digests_of
 from fedstudy.experiment.model_upgrades import upgraded
 from fedstudy.federation.wire import WireError, decode, encode, pick
 from fedstudy.files import writable, write_table, write_whole
@@ -41,8 +42,9 @@ from fedstudy.study.source_file import load_source
 from fedstudy.study.study import Variant
 
 FORMAT = 2
-CARD, WEIGHTS = "model.json", "weights.safetensors"
+CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
 _ROWS_AT_ONCE = 50_000
+_COPY_AGAIN = "Copy the whole folder again."
 _KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
 
@@ -58,6 +60,7 @@ class Card(BaseModel):
     threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
     converted: list[str]  # columns that some site had to recode. How, only that site knows
     masks: bool = False  # whether it was trained on scans that were cut to their masks
+    digests: Digests = {}  # of the files beside it. 0.1.0 wrote none
 
     @property
     def pipeline(self) -> Pipeline:
@@ -85,7 +88,18 @@ def save_model(
         ],
     )
     write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
-    write_whole(folder / CARD, card.model_dump_json(indent=1))
+    write_card(folder, card)
+
+
+def write_card(folder: Path, card: Card) -> None:
+    """Last, since it vouches for the other files."""
+    digests = digests_of(folder, (path for name in (WEIGHTS, BASE) if (path := folder / name).is_file()))
+    write_whole(folder / CARD, card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump_json(indent=1))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Of every model under this folder."""
+    return [path for name in (CARD, WEIGHTS, BASE) for path in folder.rglob(name) if path.is_file()]
 
 
 def _converts(source: Source, name: str, column: Column) -> bool:
@@ -254,8 +268,25 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
         # 0.1.0 did not dilate, whatever the weights.
         former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
         model = _KINDS[card.model["type"]].model_validate(former | card.model)
-        return card, model, decode((folder / WEIGHTS).read_bytes(), [Predictor])
+        predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
-        raise StudyError(
-            Problem(str(folder), "This model's files are damaged or incomplete.", "Copy the whole folder again.")
-        ) from None
+        raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", _COPY_AGAIN)) from None
+    # Only a site that joins an ensemble needs its base.
+    present = {name: digest for name, digest in card.digests.items() if (folder / name).exists()}
+    if others := changed(folder, present) if card.digests else [WEIGHTS] * (not _fits(card, model, predictor)):
+        cause = f"This is damaged, or belongs to another model than the {CARD} beside it."
+        raise StudyError(*(Problem(str(folder / name), cause, _COPY_AGAIN) for name in others))
+    return card, model, predictor
+
+
+def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
+    """Without a digest, all that can be asked of weights is that they suit the card's columns, model and classes."""
+    pipeline, classes = card.pipeline, len(card.data.classes)
+    try:
+        predictor = upgraded(pipeline, model, predictor)
+        if card.data.kind != "table":
+            return predictor.shift.shape == (1, classes) and "fill" not in predictor.preprocessing
+        inputs = pipeline.apply(pick(predictor.preprocessing, 0), np.zeros((1, len(card.data.columns))))
+        return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, classes)
+    except (ValueError, LookupError, TypeError):
+        return False

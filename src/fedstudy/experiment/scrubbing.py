@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedstudy.experiment.joining import BASE, read_origin
+from fedstudy.experiment.joining import read_origin
 from fedstudy.experiment.model_upgrades import is_old, scrubbed
-from fedstudy.experiment.saved_model import CARD, FORMAT, WEIGHTS, read_files
+from fedstudy.experiment.saved_model import BASE, CARD, FORMAT, WEIGHTS, read_files, write_card
 from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
 from fedstudy.models.boosting import Boosting
@@ -31,7 +31,7 @@ class Scrub:
 
 def scrub(path: Path) -> Scrub:
     """Each file is replaced whole, and a model can be read at every moment. After a crash, scrub it again."""
-    cards, done = sorted(path.rglob(CARD)), Scrub()
+    cards, done = sorted(filter(Path.is_file, path.rglob(CARD))), Scrub()
     if not cards:
         raise StudyError(Problem(str(path), "There is no saved model here.", "Name a model, results folder or kit."))
     for folder in (card.parent for card in cards):
@@ -57,7 +57,7 @@ def _rewrite(folder: Path, done: Scrub) -> None:
     if (folder / BASE).exists():
         write_whole(folder / BASE, encode(read_origin(folder)))
     write_whole(folder / WEIGHTS, encode(scrubbed(card.pipeline, model, predictor)))
-    write_whole(folder / CARD, card.model_copy(update={"format": FORMAT}).model_dump_json(indent=1))
+    write_card(folder, card)
     held = {"extremes": "extreme", "exact medians": "middle"}
     lost = ["counts", "sums", *(name for name, array in held.items() if array in predictor.preprocessing)]
     done.rewritten[folder] = listing(lost)

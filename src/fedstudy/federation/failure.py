@@ -15,6 +15,7 @@ Code = Literal[
     "cancelled",
     "overflow",
     "stale-keys",
+    "lost",
     "unapproved",
     "changed",
     "lapsed",
@@ -24,6 +25,7 @@ Code = Literal[
     "withdrawn",
     "outside-study",
     "extra-round",
+    "damaged-record",
     "unmasked",
     "peer-key",
     "unreadable",
@@ -56,6 +58,7 @@ FAULTS: dict[Code, tuple[str, str]] = {
         "Give the features smaller units, or lower training.learning_rate if training diverged.",
     ),
     "stale-keys": ("it restarted during every attempt at a secure sum.", "Ask its staff to look at its errors.log."),
+    "lost": ("what it had stored for this run is damaged or gone.", "If this happens again, have its disk checked."),
 }
 REFUSALS: dict[Code, tuple[str, str]] = {
     "unapproved": ("it has not approved this study.", _APPROVE),
@@ -69,6 +72,10 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     "extra-round": (
         "it has trained this round from other weights, so this one is outside the study that it approved.",
         "Run the study into a new folder.",
+    ),
+    "damaged-record": (
+        "its record of a round under differential privacy is damaged, and to train again could spend more privacy.",
+        "Ask its staff to restore the kit from a backup, or run the study into a new folder.",
     ),
     "unmasked": ("the study has privacy.secure_sum, and this sum would not be masked among enough sites.", _SAME),
     "peer-key": (

@@ -76,7 +76,7 @@ class Site:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
         self.place = holdings.place  # among the training sites
         self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
-        self.rehearses = terms.rehearsal
+        self.rehearses, self.is_real = terms.rehearsal, bool(terms.secret)
         self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()
         self.remember = Memory().remember
 

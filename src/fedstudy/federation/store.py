@@ -1,11 +1,27 @@
-"""Named messages on disk: a site's versions, and the coordinator's checkpoints."""
+"""Named messages on disk: a site's versions, and the coordinator's checkpoints.
+
+Each file carries a digest. A damaged one counts as absent, and what it held is worked out again.
+"""
 
 import hashlib
 from pathlib import Path
 
-from fedstudy.federation.failure import OtherVersionError
-from fedstudy.federation.wire import M, Message, decode, encode, other_version
+import numpy as np
+
+from fedstudy.federation.failure import OtherVersionError, RefusedError
+from fedstudy.federation.wire import Array, M, Message, WireError, decode, encode, other_version
 from fedstudy.files import write_whole
+
+
+class _Stored(Message):
+    digest: str  # of the name and the content, so that a file under another's name is damaged too
+    content: Array  # a message's bytes
+
+
+def _digest(name: str, content: bytes) -> str:
+    digest = hashlib.sha256(name.encode())
+    digest.update(content)
+    return digest.hexdigest()
 
 
 class _Folder:
@@ -13,13 +29,29 @@ class _Folder:
         self.folder = folder
 
     def find(self, name: str, kind: type[M]) -> M | None:
-        path = self._path(name)
+        content = self._whole(name, self._path(name))
+        return None if content is None else decode(content, [kind])
+
+    def is_damaged(self, name: str) -> bool:
+        return self._path(name).exists() and self._whole(name, self._path(name)) is None
+
+    def _whole(self, name: str, path: Path) -> bytes | None:
         if not path.exists():
             return None
-        content = path.read_bytes()
-        if version := other_version(content):
+        written = path.read_bytes()
+        if version := other_version(written):
             raise OtherVersionError(self.folder, version)
-        return decode(content, [kind])
+        try:
+            stored = decode(written, [_Stored])
+        except WireError:
+            return None
+        content = stored.content.tobytes()
+        return content if stored.digest == _digest(name, content) else None
+
+    def _write(self, name: str, message: Message) -> None:
+        content = encode(message)
+        stored = _Stored(digest=_digest(name, content), content=np.frombuffer(content, np.uint8))
+        write_whole(self._path(name), encode(stored))
 
     def _path(self, name: str) -> Path:
         # Names come in messages, so none is used as a path.
@@ -32,19 +64,46 @@ class Store(_Folder):
     def read(self, name: str, kind: type[M]) -> M:
         found = self.find(name, kind)
         if found is None:
-            raise LookupError(f"The store has no version {name}")
+            raise RefusedError("lost", f"The store has no whole version {name}")
         return found
 
+    def has(self, name: str) -> bool:
+        return self._whole(name, self._path(name)) is not None
+
     def add(self, name: str, version: Message) -> None:
-        if not self._path(name).exists():
-            write_whole(self._path(name), encode(version))
+        if not self.has(name):
+            self._write(name, version)
 
     def discard(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
 
 
 class Checkpoints(_Folder):
-    """How far the coordinator has come. Saving replaces what the name held."""
+    """How far the coordinator has come. The checkpoint before the last is kept, to go back to."""
+
+    def find(self, name: str, kind: type[M]) -> M | None:
+        content = self._whole(name, self._path(name)) or self._whole(name, self._earlier(name))
+        return None if content is None else decode(content, [kind])
 
     def save(self, name: str, checkpoint: Message) -> None:
-        write_whole(self._path(name), encode(checkpoint))
+        if self._path(name).exists():
+            self._path(name).replace(self._earlier(name))
+        self._write(name, checkpoint)
+
+    def _earlier(self, name: str) -> Path:
+        return self._path(name).with_suffix(".earlier.safetensors")
+
+
+class FreshCheckpoints(Checkpoints):
+    """Finds only what it has saved itself, so every task is set again and the sites rebuild what they have lost."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._saved: set[str] = set()
+
+    def find(self, name: str, kind: type[M]) -> M | None:
+        return super().find(name, kind) if name in self._saved else None
+
+    def save(self, name: str, checkpoint: Message) -> None:
+        super().save(name, checkpoint)
+        self._saved.add(name)

@@ -52,6 +52,8 @@ class Guard:
         if arm.dp and (self.folder / ENDED).exists():
             raise RefusedError("extra-round", "The run has ended, and to train for it again would spend more privacy.")
         rounds, name = Checkpoints(self.folder / "rounds"), str((self.variant, arm.name, step))
+        if arm.dp and rounds.is_damaged(name):
+            raise RefusedError("damaged-record")
         digest = hashlib.sha256(self.fingerprint.encode() + encode(task)).hexdigest()
         before = (rounds.find(name, _Trained) or _Trained()).digests
         if any(before.get(str(trial), digest) != digest for trial in trials):

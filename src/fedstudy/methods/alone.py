@@ -82,7 +82,7 @@ class TrainAlone(AloneTask, Task[Progress]):
         site, name = self.as_asked(site), self.name_at(site)
         earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round}"
         version = site.store.find(this, _Version)
-        if version is None:
+        if version is None or (version.progress.kept is not None and not site.store.has(name)):
             version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
             if version.progress.kept is not None:
                 site.store.add(name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))

@@ -32,4 +32,6 @@ def during(arm: str, round_number: int) -> Iterator[None]:
     try:
         yield
     except SiteError as error:
+        if error.code == "lost":  # which the run mends by itself
+            raise
         raise RunError(f"Arm {arm}, round {round_number}: {error} The model from before that round is kept.") from error

@@ -12,6 +12,7 @@ from fedstudy.data.splits import Trial
 from fedstudy.evaluation.counts import Marks
 from fedstudy.evaluation.metrics import METRICS, ratio
 from fedstudy.evaluation.scoring import by_trial, logits_of
+from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message, State, pick
@@ -103,6 +104,8 @@ class SiteTraining:
         """
         if self.recipe.dp is None:
             return changes
+        if self.site.is_real and self.site.store.is_damaged(f"update of {version}"):
+            raise RefusedError("damaged-record")
         self.site.store.add(f"update of {version}", _Update(changes=changes))
         return self.site.store.read(f"update of {version}", _Update).changes
 

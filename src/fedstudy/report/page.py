@@ -7,7 +7,7 @@ from fedstudy.evaluation.pictures.gallery import PICTURES, galleries
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
 from fedstudy.experiment.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER
-from fedstudy.files import folder_name, write_whole
+from fedstudy.files import folder_name, named_folder, write_whole
 from fedstudy.report import (
     answer,
     choices,
@@ -112,13 +112,13 @@ def write_report(results: Results) -> None:
     templates = templates_with(record=record, views=views, overview=overview, chapters=chapters, **_HELPERS)
     write_whole(results.folder / REPORT, templates.get_template("page.html").render())
     for view, arm in ((one, arm) for one in views for arm in one.arms):
-        if (home := results.folder / "models" / folder_name(view.name) / folder_name(arm)).is_dir():
+        if (home := named_folder(named_folder(results.folder / "models", view.name), arm)).is_dir():
             card = Card(view, arm, record.libraries, record.study["about"])
             write_whole(home / CARD, templates.get_template("card.html").render(card=card))
 
 
 def _chapter(view: View, folder: Path) -> tuple[View, dict[str, list[Picture]], Album]:
-    found = galleries(view.tables.folder / PICTURES / folder_name(view.name))
+    found = galleries(named_folder(view.tables.folder / PICTURES, view.name))
     album = Album.of(found, list(view.record.sites), list(view.arms))
     pictures = {name: _saved(list(family(view)), folder) for name, family in _FAMILIES.items()}
     # It shows single patients, so it is on the page only for as long as their pictures are.
