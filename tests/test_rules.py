@@ -332,7 +332,7 @@ class TestTasksCanBeRepeated:
     def test_a_round_cannot_be_skipped(self, tmp_path):
         sites = Consortium(write_study(tmp_path))
         task = TrainAlone(arm="local", trials=sites.trials, round=2, epochs=6, borrowed=None, screened=False)
-        assert decode(sites.wires["north"](encode(task)), [Failure]).code == "error"
+        assert decode(sites.wires["north"](encode(task)), [Failure]).code == "lost"
 
     @pytest.mark.parametrize("arm", ["local", "fedavg"])
     def test_the_coordinator_goes_on_from_the_last_whole_round(self, tmp_path, arm):

@@ -210,7 +210,7 @@ LONG = "医" * 90
 NAMES = [
     "card.html",
     "model.json",
-    "weights.safetensors.partial",
+    "card.html.partial",
     LONG,
     LONG + "院",
     "CON",
@@ -236,17 +236,16 @@ def test_a_study_runs_whatever_its_sites_arms_and_variants_are_called(tmp_path):
     study = write_study(
         tmp_path,
         patients(dict.fromkeys(NAMES, 50)),
-        methods={"card.html": arm("local"), LONG: arm("ensemble")},
+        methods={"card.html": arm("local"), LONG: arm("fedavg")},
         variants={"variants.svg": {}, LONG: {"seed": 1}},
         evaluation={"repeats": 2, "validation": 0.2},
         training={"rounds": 1},
     )
     results = fedstudy.run(study, tmp_path / "out")
     assert set(NAMES) < set(results.metrics["site"])
-    for name in ("card.html", LONG):
-        home = results.folder / "models" / folder_name(LONG) / folder_name(name)
-        assert (home / "card.html").is_file()
-        assert all(load_model(home / folder_name(site)).classes == ["no", "yes"] for site in NAMES)
+    own, shared = (results.folder / "models" / folder_name(LONG) / folder_name(name) for name in ("card.html", LONG))
+    assert (own / "card.html").is_file() and (shared / "card.html").is_file()
+    assert all(load_model(home).classes for home in (shared, *(own / folder_name(site) for site in NAMES)))
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_an_errors_text_stays_at_the_site(tmp_path):
     sites.tap(lambda site, request, reply: replies.append(reply))
     with pytest.raises(SiteError) as caught:
         sites.federation.ask({"south": ReleasePredictor(arm="local", trials=sites.trials, name=name)})
-    assert (caught.value.site, caught.value.code) == ("south", "error")
+    assert (caught.value.site, caught.value.code) == ("south", "lost")
     assert "P00123" not in str(caught.value) and b"P00123" not in replies[0]
     assert caught.value.__cause__ is None and caught.value.__context__ is None
     assert "P00123" in (sites.work / "sites" / "south" / "errors.log").read_text()

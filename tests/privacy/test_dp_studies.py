@@ -22,6 +22,7 @@ from typer.testing import CliRunner
 import fedstudy
 from fedstudy.cli.main import app
 from fedstudy.data.splits import Trial
+from fedstudy.experiment.folder import read_record, write_record
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.runner import run_plan
 from fedstudy.federation.failure import Failure
@@ -147,6 +148,7 @@ def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone
 def test_results_that_were_trained_record_by_record_still_say_so(tmp_path):
     folder = train(private_study(tmp_path, methods={"fedavg": {}})).folder
     pd.read_csv(folder / "privacy.csv").drop(columns="patients").to_csv(folder / "privacy.csv", index=False)
+    write_record(folder, read_record(folder).model_copy(update={"digests": {}}))
     assert CliRunner().invoke(app, ["report", str(folder)], catch_exceptions=False).exit_code == 0
     page = " ".join((folder / "report.html").read_text(encoding="utf-8").split())
     for words in ("each record’s gradient", "For one record and", "Training rows", "for each model and record"):

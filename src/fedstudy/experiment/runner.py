@@ -43,9 +43,8 @@ def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside:
                 write_table(folder / f"{table}.csv", pd.concat([variant[table] for variant in tables]))
             audit = plan.deployment.end(plan.surveys, record.run) if plan.deployment else {}
             files = [folder / f"{table}.csv" for table in tables[0]]
-            record.digests = digests_of(
-                folder, files + model_files(folder / "models") + model_files(folder / "selected")
-            )
+            files += model_files(folder / "models") + model_files(folder / "selected")
+            record.digests = digests_of(folder, files)
             write_record(folder, record.model_copy(update={"status": "complete", "finished": now(), "audit": audit}))
             shutil.rmtree(folder / WORK)
 

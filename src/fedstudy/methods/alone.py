@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Array, Message, State
@@ -81,6 +82,8 @@ class TrainAlone(AloneTask, Task[Progress]):
     def run(self, site: Site) -> Progress:
         site, name = self.as_asked(site), self.name_at(site)
         earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round}"
+        if site.is_real and site.arm(self.arm, Arm).dp and site.store.is_damaged(name):
+            raise RefusedError("damaged-record")  # it may have left already
         version = site.store.find(this, _Version)
         if version is None or (version.progress.kept is not None and not site.store.has(name)):
             version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
