@@ -188,3 +188,29 @@ def test_macenko_gives_two_stainings_of_one_tissue_the_reference_look():
 def test_macenko_leaves_a_tile_without_two_stains_alone(colour):
     blank = np.full((20, 20, 3), colour, dtype=np.uint8)
     assert (macenko(blank) == blank).all()
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "CMYK"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"), [(5, np.transpose), (6, np.rot90), (8, lambda one: np.rot90(one, -1))]
+)
+def test_an_uncompressed_tiff_that_is_not_square_is_turned_whole(tmp_path, mode, orientation, stored):
+    Image.fromarray(stored(GREY[:10])).convert(mode).save(tmp_path / "a.tif", tiffinfo={274: orientation})
+    assert (opened(tmp_path / "a.tif").values == GREY[:10, :, None]).all()
+
+
+@pytest.mark.parametrize("compression", ["jpeg2000", "webp", "zstd", "lzma", "jpegxl", "png", "packbits"])
+def test_any_lossless_compression_of_a_tiff_is_read_quietly(tmp_path, capfd, compression):
+    colour = np.dstack([GREY, GREY.T, GREY[::-1]])
+    lossless = {"lossless": True} if compression in ("webp", "jpegxl") else None
+    tifffile.imwrite(tmp_path / "a.tif", colour, compression=compression, compressionargs=lossless)
+    assert (pixels(tmp_path / "a.tif") == colour).all() and capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("suffix", ["webp", "gif", "jp2", "pgm"])
+def test_the_rarer_formats_are_read(tmp_path, suffix):
+    Image.fromarray(GREY).save(tmp_path / f"a.{suffix}", lossless=True)
+    assert (pixels(tmp_path / f"a.{suffix}") == GREY[..., None]).all()
+    if suffix in ("jp2", "pgm"):
+        Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / f"deep.{suffix}")
+        assert (pixels(tmp_path / f"deep.{suffix}", window=(0, 255 * 16)) == GREY[..., None]).all()

@@ -192,7 +192,7 @@ def test_the_public_scans_read_as_other_libraries_read_them(real_data):
     [
         ("nifti/example4d.nii.gz", "It holds 2 volumes"),
         ("nifti/functional.nii", "It holds 20 volumes"),
-        ("nifti/example_nifti2.nii.gz", "It is NIfTI-2"),
+        ("nifti/example_nifti2.nii.gz", "It holds 2 volumes"),
         ("dicom/MR2", "3 DICOM series"),
         ("dicom/MR700", "differ in direction"),
         ("dicom/siemens_mosaic", "mosaic"),

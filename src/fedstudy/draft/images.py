@@ -16,13 +16,14 @@ from pydantic import ValidationError
 from fedstudy.data.codes import code
 from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.folders import PARTS
-from fedstudy.data.imaging.listing import is_clutter, is_image, listed
-from fedstudy.data.imaging.originals import IMAGE, PATH
+from fedstudy.data.imaging.listing import is_clutter, listed
+from fedstudy.data.imaging.originals import IMAGE, MASK, PATH
 from fedstudy.data.reading import read_source
 from fedstudy.data.records import NO_LABEL, Parsed
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import names
+from fedstudy.draft.manifests import Listed, grouping
 from fedstudy.draft.survey import File, guess_label, guess_patient
 from fedstudy.draft.text import comment, entry, quoted
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -36,7 +37,7 @@ normalise = "network"  # "macenko" also evens out haematoxylin and eosin stains
 
 [model]
 type = "cnn"
-name = "resnet18.a1_in1k"  # any of timm's networks
+name = "resnet18.a1_in1k"  # or another of timm's networks
 weights = "pretrained"  # downloaded once; or "random", or a file
 freeze = 0  # 4 trains only the head, which without augmentation is quick on any machine
 
@@ -86,15 +87,6 @@ methods = ["gradcam"]
 _VOXELS_ACROSS = 48  # that a typical tumour, or a scan with no mask, is drafted to have
 
 
-def manifest_kind(file: File, folder: Path) -> Kind | None:
-    """If it lists files of pictures or scans."""
-    seen = file.columns.get(PATH) or file.columns.get(IMAGE)
-    paths = [folder / text.replace("\\", "/") for text in seen.cells.texts.to_pylist()[:20] if text] if seen else []
-    if any(path.is_dir() or (is_image(path, "volume") and not is_image(path, "image")) for path in paths):
-        return "volume"
-    return "image" if any(is_image(path, "image") for path in paths) else None
-
-
 @dataclass
 class ImagingDraft:
     kind: Kind
@@ -130,19 +122,25 @@ class ImagingDraft:
 
     @classmethod
     def of_manifests(
-        cls, kind: Kind, files: Sequence[File], label: str, patient: str | None, site_column: str | None
+        cls, found: Listed, files: Sequence[File], label: str, patient: str | None, site_column: str | None
     ) -> "ImagingDraft":
         outcome = guess_label(label, files)
-        taken = {code(name) for name in (label, site_column, PATH, IMAGE) if name}
+        taken = {code(name) for name in (label, site_column, found.images, found.masks) if name}
         guess = None if patient else guess_patient(files, taken)
         # Ids that never repeat still serve opt-outs.
         unique = (
             name for key, name in files[0].spellings.items() if key not in taken and names.patient_rank(name) == 2
         )
         patient = patient or (guess.name if guess and not guess.left_out else None if guess else next(unique, None))
+        group = None if patient or guess else grouping(files[0], taken)
+        patient = patient or group
         data = {"label": label, "classes": outcome.levels} | ({"patient": patient} if patient else {})
-        draft = cls(kind, data, {"classes": " ".join(outcome.checks)}, site_column=site_column)
-        draft.source = {"columns": {label: {"missing": outcome.missing}}} if outcome.missing else {}
+        draft = cls(found.kind, data, {"classes": " ".join(outcome.checks)}, site_column=site_column)
+        columns: dict[str, Any] = {label: {"missing": outcome.missing}} if outcome.missing else {}
+        columns |= {PATH: {"from": found.images}} if code(found.images) not in (PATH, IMAGE) else {}
+        columns |= {MASK: {"from": found.masks}} if found.masks and code(found.masks) != MASK else {}
+        draft.source = {"columns": columns} if columns else {}
+        draft.remarks += [f'Check "{group}". It repeats, so it is taken as the patient id.'] if group else []
         draft.remarks += [f'Check "{guess.name}": {guess.left_out}.'] if guess and guess.left_out else []
         return draft._with_healthy_first()
 

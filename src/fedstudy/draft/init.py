@@ -16,7 +16,8 @@ from fedstudy.data.source import Source
 from fedstudy.draft import leaks
 from fedstudy.draft.columns import Guess
 from fedstudy.draft.dealing import dealing
-from fedstudy.draft.images import ImagingDraft, manifest_kind
+from fedstudy.draft.images import ImagingDraft
+from fedstudy.draft.manifests import files_listed
 from fedstudy.draft.reading import check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.draft.survey import File, guess_features, guess_label, guess_patient
 from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
@@ -54,8 +55,8 @@ def draft_study(
     if label is None:
         raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
     files = read_files(data, reading, named.values(), named)
-    if kind := manifest_kind(files[0], data[0].parent):
-        draft = ImagingDraft.of_manifests(kind, files, label, patient, site_column)
+    if listed := files_listed(files[0], data[0].parent):
+        draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column)
         return _of_images(draft, data, reading | pattern, out)
     if patient_pattern:
         raise StudyError(Problem("--patient-pattern", "This table names no images.", "Give --patient instead."))

@@ -25,7 +25,7 @@ from fedstudy.data.schema import Kind
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError
 
-FORMAT = 1
+FORMAT = 2
 KEPT_DAYS = 30  # since a source was last read
 _PREFIX = "images-"
 _MOST_THREADS = 8
@@ -72,7 +72,7 @@ class ImageSet:
         """`home` names the source. Its earlier decodings are deleted, so that nobody who opted out stays in them."""
         self.kind, self.files, self.cache = kind, files, cache
         self.folder = cache / f"{_PREFIX}{_hash([kind, home])}"
-        libraries = [version(name) for name in ("imagecodecs", "pillow", "pydicom", "simpleitk", "tifffile")]
+        libraries = [version(name) for name in ("imagecodecs", "nibabel", "pillow", "pydicom", "simpleitk", "tifffile")]
         self._key = _hash([FORMAT, libraries, [_stamps(path) for one in files for path in one if path]])
         self._stacks: dict[Rendering, _Stack] = {}
         self.entries: list[Entry] = []

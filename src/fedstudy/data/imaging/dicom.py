@@ -1,122 +1,104 @@
-"""DICOM: one picture, or a folder of slices as one scan."""
+"""A DICOM file as frames, each with the attributes that hold for it."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydicom
-import SimpleITK
 from numpy.typing import NDArray
-from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+from pydicom import uid
+from pydicom.pixels.decoders.base import get_decoder
+from pydicom.pixels.processing import apply_modality_lut
+from pydicom.pixels.utils import pixel_array
 
-from fedstudy.data.imaging.listing import dicom_files
+from fedstudy.data.imaging import dicom_codecs
+from fedstudy.data.imaging.listing import is_dicom
 from fedstudy.data.imaging.originals import UnusableError
-from fedstudy.data.imaging.pictures import Picture, check_pixels
-from fedstudy.problems import counted
 
-_CONVERT = "Convert it to NIfTI, such as with dcm2niix."
-_UNEVEN = 0.05  # of the step between slices
+# An enhanced file keeps these in functional groups, for all frames or for each.
+_GROUPED = {
+    "PixelMeasuresSequence": ("PixelSpacing", "SpacingBetweenSlices", "SliceThickness"),
+    "PlaneOrientationSequence": ("ImageOrientationPatient",),
+    "PlanePositionSequence": ("ImagePositionPatient",),
+    "PixelValueTransformationSequence": ("RescaleSlope", "RescaleIntercept", "ModalityLUTSequence"),
+    "FrameVOILUTSequence": ("WindowCenter", "WindowWidth", "VOILUTFunction", "VOILUTSequence"),
+}
+# By whether the VR is implicit, and whether the bytes are little endian.
+_ENCODINGS = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
 
-
-def read_dicom_picture(path: Path) -> Picture:
-    header = pydicom.dcmread(path, defer_size="1 MB")
-    if "Rows" not in header:
-        raise UnusableError("This DICOM file holds no picture.", "Remove it.")
-    check_pixels(header.Rows * header.Columns)
-    if int(header.get("NumberOfFrames") or 1) > 1:
-        raise UnusableError("It holds several frames.", "Save the frame of interest as a file of its own.")
-    values, colours = header.pixel_array, header.PhotometricInterpretation
-    if colours == "PALETTE COLOR":
-        return Picture(apply_color_lut(values, header)[..., :3])
-    if values.ndim == 3:
-        return Picture(values)
-    window = None
-    if header.get("WindowWidth") and header.get("WindowCenter") is not None:
-        centre, width = (float(np.ravel(header.get(name))[0]) for name in ("WindowCenter", "WindowWidth"))
-        window = (centre - width / 2, centre + width / 2 - 1) if width > 1 else None
-    rescaled, inverted = _rescaled(header), colours == "MONOCHROME1"
-    if values.dtype == np.uint8 and window in (None, (0, 255)) and (rescaled == values).all():
-        return Picture(np.dstack([255 - values if inverted else values] * 3))
-    return Picture(rescaled, window, inverted)
+for _syntax in dicom_codecs.DECODER_DEPENDENCIES:
+    get_decoder(_syntax).add_plugin("fedstudy", (dicom_codecs.__name__, "decode_frame"))
 
 
-def _rescaled(header: pydicom.Dataset) -> NDArray[np.float32]:
-    return np.asarray(apply_modality_lut(header.pixel_array, header), dtype=np.float32)
+def opened(path: Path) -> pydicom.FileDataset:
+    """Its pixels are not read yet."""
+    header = pydicom.dcmread(path, defer_size="4 KB", force=is_dicom(path))
+    if "TransferSyntaxUID" not in header.file_meta:
+        implicit, little = header.original_encoding
+        header.file_meta.TransferSyntaxUID = _ENCODINGS[bool(implicit), bool(little)]
+    kind = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")
+    if "Rows" not in header and kind and "Image Storage" in kind.name:
+        raise EOFError
+    return header
 
 
-def _not_one(cause: str, remedy: str) -> UnusableError:
-    return UnusableError(cause, remedy, "not_one_scan")
+def frame_count(header: pydicom.Dataset) -> int:
+    return int(header.get("NumberOfFrames") or 1)
 
 
-def read_series(folder: Path, check_size: Callable[[int], None]) -> SimpleITK.Image:
-    """Slices are ordered by position, never by name or number."""
-    slices = [
-        one for one in (pydicom.dcmread(path, defer_size="4 KB") for path in dicom_files(folder)) if "Rows" in one
-    ]
-    # A slice that was exported twice is still one slice.
-    slices = list({one.get("SOPInstanceUID", at): one for at, one in enumerate(slices)}.values())
-    if not slices:
-        raise UnusableError("The folder holds no DICOM slice.", "Name the folder of the series itself.")
-    if (series := len({one.get("SeriesInstanceUID") for one in slices})) > 1:
-        raise _not_one(f"The folder holds {series} DICOM series.", "Give each its own folder, and name the right one.")
-    first = slices[0]
-    if "MOSAIC" in first.get("ImageType", []):
-        raise _not_one("It is a Siemens mosaic, with many slices in each picture.", _CONVERT)
-    if len(slices) == 1:
-        return read_frames(Path(str(first.filename)), check_size)
-    check_size(len(slices) * first.Rows * first.Columns)
-    if first.get("SamplesPerPixel", 1) > 1 or any(int(one.get("NumberOfFrames") or 1) > 1 for one in slices):
-        raise _not_one("Its files are in colour, or hold several frames each.", _CONVERT)
-    axes, slices, step = _stacked(slices)
-    image: SimpleITK.Image = SimpleITK.GetImageFromArray(np.stack([_rescaled(one) for one in slices]))
-    between_rows, between_columns = map(float, first.PixelSpacing)
-    image.SetSpacing((between_columns, between_rows, step))
-    image.SetOrigin(list(map(float, slices[0].ImagePositionPatient)))
-    image.SetDirection(axes.T.ravel().tolist())
-    return image
+def stored_values(header: pydicom.Dataset) -> NDArray[Any]:
+    """[frame, y, x], and then colour if it has any."""
+    syntax = header.file_meta.TransferSyntaxUID
+    try:
+        get_decoder(syntax)
+    except NotImplementedError:
+        cause = f"Its compression, {syntax.name}, is not one that can be read."
+        raise UnusableError(cause, "Export it uncompressed.") from None
+    values = pixel_array(header, allow_excess_frames=False)
+    return values if frame_count(header) > 1 else values[None]
 
 
-def read_frames(path: Path, check_size: Callable[[int], None]) -> SimpleITK.Image:
-    """One file that holds a whole scan."""
-    header = pydicom.dcmread(path, defer_size="4 KB")
-    frames = int(header.get("NumberOfFrames") or 1)
-    if frames == 1:
-        raise _not_one("It is one DICOM slice.", "Name the folder that holds the whole series.")
-    check_size(frames * header.Rows * header.Columns)
-    places = [
-        tuple(frame.PlanePositionSequence[0].ImagePositionPatient)
-        for frame in header.get("PerFrameFunctionalGroupsSequence", [])
-    ]
-    steps = np.diff(np.array(places, dtype=float).reshape(-1, 3), axis=0)
-    if len(set(places)) != frames or np.ptp(steps, axis=0).max() > _UNEVEN * np.linalg.norm(steps[0]):
-        raise _not_one("Its frames are not the evenly spaced slices of one scan.", _CONVERT)
-    # ITK would fill a file that is cut short with zeros.
-    header.convert_pixel_data()
-    image: SimpleITK.Image = SimpleITK.ReadImage(path, imageIO="GDCMImageIO")
-    if np.array(image.GetDirection()).reshape(3, 3)[:, 2] @ steps[0] < 0:
-        image.SetDirection((np.array(image.GetDirection()).reshape(3, 3) * [1, 1, -1]).ravel().tolist())
-    return image
+@dataclass(frozen=True)
+class Frame:
+    header: pydicom.Dataset  # of its file
+    index: int
+    own: pydicom.Dataset  # the attributes that can differ between frames
+
+    def rescaled(self, stored: NDArray[Any]) -> NDArray[np.float32]:
+        """In the modality's units, with NaN where it is only padding."""
+        # pydicom subtracts a table's first value in the array's own type, which could overflow.
+        wide = stored.astype(np.int64) if "ModalityLUTSequence" in self.own else stored
+        values = np.array(apply_modality_lut(wide, self.own), dtype=np.float32)
+        prefix = {"f4": "Float", "f8": "DoubleFloat"}.get(stored.dtype.str[1:], "")
+        if (padding := self.header.get(f"{prefix}PixelPaddingValue")) is not None:
+            limit = self.header.get(f"{prefix}PixelPaddingRangeLimit")
+            # Many files write a negative one as unsigned.
+            ends = np.array([padding, padding if limit is None else limit]).astype(stored.dtype)
+            values[(stored >= ends.min()) & (stored <= ends.max())] = np.nan
+        return values
 
 
-def _stacked(slices: list[pydicom.FileDataset]) -> tuple[NDArray[np.float64], list[pydicom.FileDataset], float]:
-    """The three axes as rows, the slices in order, and the step between them."""
-    needed = ("ImageOrientationPatient", "ImagePositionPatient", "PixelSpacing")
-    if not all(one.get(name) for one in slices for name in needed):
-        raise _not_one("Its slices do not say where they lie.", "Export the original series, not screen captures.")
-    grids = np.array(
-        [[*one.ImageOrientationPatient, *one.PixelSpacing, one.Rows, one.Columns] for one in slices], float
-    )
-    if np.ptp(grids, axis=0).max() > 1e-3:
-        raise _not_one("Its slices differ in direction or size, as localisers and projections do.", "Remove those.")
-    axes = np.array([grids[0, :3], grids[0, 3:6], np.cross(grids[0, :3], grids[0, 3:6])])
-    places = np.array([one.ImagePositionPatient for one in slices], dtype=float) @ axes.T
-    order = np.argsort(places[:, 2])
-    steps = np.diff(places[order, 2])
-    if repeated := int((steps < 1e-3).sum()):
-        cause = f"It has {counted(repeated, 'slice')} where another lies, as with several echoes or time points."
-        raise _not_one(cause, "Keep one of them.")
-    if np.ptp(steps) > 2 * _UNEVEN * steps.min():
-        raise _not_one("Its slices are unevenly spaced, so some may be missing.", "Export the whole series again.")
-    if np.ptp(places[:, :2], axis=0).max() > grids[0, 6:8].min():
-        raise _not_one("Its slices are sheared, as by a tilted gantry.", _CONVERT)
-    return axes, [slices[at] for at in order], float(steps.mean())
+def frames_of(header: pydicom.Dataset) -> list[Frame]:
+    shared, each = (list(header.get(f"{which}FunctionalGroupsSequence") or []) for which in ("Shared", "PerFrame"))
+    return [Frame(header, at, _attributes(header, shared + each[at : at + 1])) for at in range(frame_count(header))]
+
+
+def _attributes(header: pydicom.Dataset, groups: list[pydicom.Dataset]) -> pydicom.Dataset:
+    """Those that are present but empty count as absent."""
+    own = pydicom.Dataset()
+    own.file_meta = header.file_meta
+    for sequence, names in _GROUPED.items():
+        for holder in (header, *(item for group in groups for item in group.get(sequence) or [])):
+            for name in names:
+                if name in holder and not holder[name].is_empty:
+                    own[name] = holder[name]
+    # pydicom rescales only if it has both.
+    if "RescaleSlope" in own or "RescaleIntercept" in own:
+        own.setdefault("RescaleSlope", 1)
+        own.setdefault("RescaleIntercept", 0)
+    return own

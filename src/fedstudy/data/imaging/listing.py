@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from fedstudy.data.imaging.outlines import named_as_masks
 from fedstudy.data.schema import Kind
 from fedstudy.problems import Problem, StudyError, listing
 
 MAX_IMAGES = 2_000_000
-_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom")
+_RARER = (".gif", ".webp", ".jp2", ".pgm", ".ppm")
+_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom", ".ima", *_RARER)
 # Listed, so that they are refused by name and not passed over.
-_OTHER_PICTURES = (".gif", ".webp", ".heic", ".avif", ".jp2", ".svs", ".ndpi", ".czi", ".pgm", ".ppm")
+_OTHER_PICTURES = (".heic", ".avif", ".svs", ".ndpi", ".czi")
 _SCANS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+_FIRST_GROUPS = (b"\0\0", b"\2\0", b"\x08\0", b"\0\x08")
 _CLUTTER = frozenset(["thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir", "icon\r"])
 # What Python makes of a name's bytes that are not UTF-8, as from a zip file made on Windows.
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -22,6 +25,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class Listing(NamedTuple):
     images: list[Path]  # relative to the folder, in the order of their paths
     others: list[Path]
+    masks: list[Path]  # of the pictures
 
 
 def is_clutter(name: str) -> bool:
@@ -31,7 +35,15 @@ def is_clutter(name: str) -> bool:
 def is_dicom(path: Path) -> bool:
     """Scanners name these files anything."""
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+        start = file.read(1_024)
+    # With no preamble, a file opens on a tag of its first groups, and soon names its class.
+    return start[128:132] == b"DICM" or (start[:2] in _FIRST_GROUPS and b"1.2.840.10008." in start)
+
+
+def without_suffix(name: str) -> str:
+    """Only an image's suffix is removed."""
+    suffix = next((one for one in _SCANS + _PICTURES if name.lower().endswith(one)), "")
+    return name[: len(name) - len(suffix)]
 
 
 def dicom_files(folder: Path) -> list[Path]:
@@ -47,7 +59,7 @@ def is_image(path: Path, kind: Kind) -> bool:
 
 def listed(folder: Path, kind: Kind) -> Listing:
     """A folder of DICOM slices is one scan."""
-    found = Listing([], [])
+    found = Listing([], [], [])
     for inner, names in _walk(folder):
         slices = set(dicom_files(inner)) if kind == "volume" else set()
         found.images.extend([inner.relative_to(folder)] if slices else [])
@@ -58,7 +70,8 @@ def listed(folder: Path, kind: Kind) -> Listing:
     if odd := [path.as_posix() for path in found.images if _UNDECODED.search(str(path))]:
         shown = listing([os.fsencode(name).decode(errors="replace") for name in odd], most=3)
         raise StudyError(Problem(str(folder), f"Some names are not in UTF-8: {shown}.", "Rename those files."))
-    return Listing(sorted(found.images, key=Path.as_posix), sorted(found.others))
+    masks = named_as_masks(found.images) if kind == "image" else set()
+    return Listing(sorted(set(found.images) - masks, key=Path.as_posix), sorted(found.others), sorted(masks))
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:

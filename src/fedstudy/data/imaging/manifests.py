@@ -4,10 +4,9 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -17,8 +16,10 @@ from fedstudy.data.codes import code
 from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet
 from fedstudy.data.imaging.folders import folder_manifest
-from fedstudy.data.imaging.listing import MAX_IMAGES, dicom_files, is_image, listed
+from fedstudy.data.imaging.listing import MAX_IMAGES, Listing, dicom_files, is_image, listed
+from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE, Files, Rendering
+from fedstudy.data.imaging.outlines import MOST_LABELS, look_like_masks
 from fedstudy.data.layout import Table, Wanted, rows_named
 from fedstudy.data.parse import Parser, Reading
 from fedstudy.data.records import NO_LABEL, Objects
@@ -29,7 +30,6 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 
 _PATIENT = "patient"
 _MOST_NAMED = 20
-_MOST_OUTLINES = 16  # labels in a mask
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,8 @@ class Manifest:
         names = self.column(source, MASK) if schema.kind == "volume" and self.written else None
         return names if names and any(names) else None
 
-    def path(self, name: str) -> Path:
-        if not self.written:
-            return self.root / name
-        # A manifest from Windows has the other slash, and a Mac writes an accent as a letter of its own.
-        spelt = name.replace("\\", "/")
-        paths = [self.root / one for one in dict.fromkeys([spelt, normalize("NFC", spelt), normalize("NFD", spelt)])]
-        return next(filter(Path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
+    def paths(self, names: list[str]) -> list[Path]:
+        return located(self.root, names) if self.written else [self.root / name for name in names]
 
 
 class Unlabelled(NamedTuple):
@@ -120,7 +115,7 @@ def read_unlabelled(
     if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
         found = listed(path, schema.kind)
         manifest = _listing(path, [one.as_posix() for one in found.images])
-        manifest = replace(manifest, remarks=_passed_over(path, found.others))
+        manifest = replace(manifest, remarks=_passed_over(path, found))
     elif path.is_dir() or is_image(path, schema.kind):
         manifest = _listing(path.parent, [path.name])
     else:
@@ -174,14 +169,17 @@ def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | N
         raise StudyError(Problem(str(root), "The study has data.patient, and folders have no columns.", remedy))
     found = listed(root, schema.kind)
     # A manifest or a licence beside the class folders is no surprise.
-    remarks = _passed_over(root, [path for path in found.others if len(path.parts) > 1])
+    remarks = _passed_over(root, found._replace(others=[path for path in found.others if len(path.parts) > 1]))
     table = _as_written(folder_manifest(root, found, schema, source, site_column), root.name)
     return Manifest(table, root, written=False, remarks=remarks)
 
 
-def _passed_over(root: Path, others: list[Path]) -> tuple[str, ...]:
-    names = listing([os.fsencode(path.as_posix()).decode(errors="replace") for path in others], most=3)
-    return (f"In {root.name}, passed over {counted(len(others), 'file')} of other kinds: {names}.",) * bool(others)
+def _passed_over(root: Path, found: Listing) -> tuple[str, ...]:
+    remarks = []
+    for paths, noun, why in ((found.others, "file", "of other kinds"), (found.masks, "mask", "of its pictures")):
+        names = listing([os.fsencode(path.as_posix()).decode(errors="replace") for path in paths], most=3)
+        remarks += [f"In {root.name}, passed over {counted(len(paths), noun)} {why}: {names}."] * bool(paths)
+    return tuple(remarks)
 
 
 def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
@@ -215,14 +213,25 @@ def _decoded(
         if column and (blank := [int(lines[row]) for row in rows if not column[row]]):
             cause = f"It names no {what} in {rows_named(blank)}."
             raise StudyError(Problem(manifest.table.name, cause, "Fill it in, or delete the row."))
-    files = [Files(manifest.path(names[row]), manifest.path(masks[row]) if masks else None) for row in rows]
+    own = [names[row] for row in rows]
+    outlines = manifest.paths([masks[row] for row in rows]) if masks else []
+    files = [Files(*pair) for pair in zip_longest(manifest.paths(own), outlines)]
     among = ImageSet(schema.kind, files, renderings, cache, f"{source.path} {source.sheet}")
-    few = (entry.facts.get("intensities", np.inf) <= _MOST_OUTLINES for entry in among.entries)
-    if not manifest.written and (outlines := list(compress((names[row] for row in rows), few))):
-        cause = f"Some files hold so few intensities that they must be masks: {listing(outlines, most=3)}."
-        raise StudyError(Problem(manifest.table.name, cause, "List the files in a manifest, under `image` and `mask`."))
+    if not manifest.written:
+        _refuse_masks(manifest, own, among.entries)
     images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)
     return images, [(names[row], entry) for row, entry in zip(rows, among.entries, strict=True) if entry.reason]
+
+
+def _refuse_masks(manifest: Manifest, names: list[str], entries: list[Entry]) -> None:
+    scans = [
+        name for name, one in zip(names, entries, strict=True) if one.facts.get("intensities", np.inf) <= MOST_LABELS
+    ]
+    if found := scans or look_like_masks(names, [bool(one.facts.get("flat")) for one in entries]):
+        cause = f"Some files hold so few intensities that they must be masks: {listing(found, most=3)}."
+        remedy = "List the files in a manifest, under `image` and `mask`."
+        remedy = remedy if scans else "Move them out of the folder, or list the pictures in a manifest."
+        raise StudyError(Problem(manifest.table.name, cause, remedy))
 
 
 def _problems(manifest: Manifest, faults: list[tuple[str, Entry]], or_else: str) -> Iterator[Problem]:

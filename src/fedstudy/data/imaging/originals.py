@@ -62,6 +62,8 @@ def read_original(kind: Kind, files: Files) -> Original:
             raise UnusableError(f"There is no such {what}.", "Mend its path, which is relative to the manifest.")
         if path and path.stat().st_size > MAX_BYTES:
             raise UnusableError(f"The {what} is over {MAX_BYTES / 1e9:g} GB.", "Save a smaller part of it.")
+        if path and path.is_file() and not path.stat().st_size:
+            raise UnusableError(f"The {what} is empty.", "Copy or export it again.")
     try:
         if kind == "image":
             from fedstudy.data.imaging.pictures import read_picture
@@ -76,5 +78,4 @@ def read_original(kind: Kind, files: Files) -> Original:
         raise UnusableError("It cannot be opened.", "Check that you may read it.") from None
     except Exception:
         # Each library fails in its own ways.
-        formats = "PNG, JPEG, TIFF, BMP or DICOM" if kind == "image" else "NIfTI-1, NRRD, MHA or DICOM"
-        raise UnusableError(f"It is damaged or cut short, or is not {formats}.", "Copy or export it again.") from None
+        raise UnusableError("It is damaged or cut short.", "Copy or export it again.") from None

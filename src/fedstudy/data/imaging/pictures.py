@@ -2,45 +2,57 @@
 
 import hashlib
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from fedstudy.data.imaging.listing import is_dicom
 from fedstudy.data.imaging.originals import Rendering, UnusableError
+from fedstudy.data.imaging.outlines import MOST_LABELS
 from fedstudy.data.imaging.stains import macenko
 
 MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
 _TILE_IT = "Cut it into tiles, or scale it down."
 
 
 @dataclass(frozen=True)
 class Picture:
     values: NDArray[Any]  # [y, x] or [y, x, colour]. Only uint8 is ready to show
-    window: tuple[float, ...] | None = None  # the file's own
+    greys: NDArray[np.uint8] | None = None  # the same, in the file's own window or table
     inverted: bool = False
 
     def digest(self, masked: bool = True) -> str:
-        about = repr((self.values.shape, self.values.dtype.name, self.window, self.inverted))
-        return hashlib.sha256(about.encode() + self.values.tobytes()).hexdigest()
+        about = repr((self.values.shape, self.values.dtype.name, self.inverted))
+        greys = b"" if self.greys is None else self.greys.tobytes()
+        return hashlib.sha256(about.encode() + self.values.tobytes() + greys).hexdigest()
 
     def facts(self) -> dict[str, float]:
-        return {"height": self.values.shape[0], "width": self.values.shape[1]}
+        return {"height": self.values.shape[0], "width": self.values.shape[1], "flat": self._is_flat()}
+
+    def _is_flat(self) -> bool:
+        """A few colours on black, as a mask has."""
+        # Most pictures show that they have more in one row.
+        if len(pd.unique(self.values[len(self.values) // 2].ravel())) > 3 * MOST_LABELS:
+            return False
+        colours = [colour for _, colour in self.shown().getcolors(MOST_LABELS) or []]
+        return len(colours) > 1 and (0, 0, 0) in colours
 
     def shown(self, window: tuple[float, ...] | None = None) -> Image.Image:
-        """In 8-bit colour. Deeper values are stretched between the window's ends, else between their own extremes."""
-        values = self.values
-        if values.dtype != np.uint8:
-            known = values[np.isfinite(values)]
-            low, high = window or self.window or (float(known.min()), float(known.max()))
+        """In 8-bit colour. Deeper values go by the window, else by the file's own, else by their extremes."""
+        values, known = self.values, np.isfinite(self.values)
+        if self.greys is not None and not window:
+            values = self.greys
+        elif values.dtype != np.uint8:
+            low, high = window or (float(values[known].min()), float(values[known].max()))
             scaled = np.nan_to_num((values.astype(np.float64) - low) / ((high - low) or 1))
             values = np.rint(scaled.clip(0, 1) * 255).astype(np.uint8)
-        return Image.fromarray(255 - values if self.inverted else values).convert("RGB")
+        # Padding is black, inverted or not.
+        return Image.fromarray((255 - values if self.inverted else values) * ~np.isnan(self.values)).convert("RGB")
 
     def render(self, rendering: Rendering) -> NDArray[np.uint8]:
         square = (rendering.size, rendering.size)
@@ -53,12 +65,6 @@ def check_pixels(pixels: int) -> None:
         raise UnusableError(f"It has over {MAX_PIXELS // 1_000_000} million pixels.", _TILE_IT)
 
 
-def check_pages(sizes: list[int]) -> None:
-    """Of a TIFF's first two. Smaller pages are thumbnails or a pyramid's levels."""
-    if len(sizes) > 1 and sizes[1] >= sizes[0]:
-        raise UnusableError("It holds several pictures.", "Save each page as a file of its own.")
-
-
 def read_picture(path: Path) -> Picture:
     if path.is_dir():
         raise UnusableError("It is a folder, not a picture.", 'For DICOM series, set data.kind = "volume".')
@@ -69,28 +75,36 @@ def read_picture(path: Path) -> Picture:
 
 
 def _read(path: Path) -> Picture:
-    from fedstudy.data.imaging import deep
+    from fedstudy.data.imaging import tiff
 
     if is_dicom(path):
-        from fedstudy.data.imaging.dicom import read_dicom_picture
+        from fedstudy.data.imaging.dicom_pictures import read_dicom_picture
 
         return read_dicom_picture(path)
+    # Given a path, Pillow maps the file into memory, and then scrambles a TIFF that is to be turned.
     with path.open("rb") as file:
-        if file.read(4) in TiffImagePlugin.PREFIXES and (picture := deep.read_deep_tiff(path)):
+        start = file.read(4)
+        if start in TiffImagePlugin.PREFIXES and (picture := tiff.read_tiff(path)):
             return picture
-    try:
-        opened = Image.open(path, formats=_FORMATS)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        check_pixels(MAX_PIXELS + 1)
-        raise
-    with opened as image:
+        try:
+            image = Image.open(file, formats=_FORMATS)
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            check_pixels(MAX_PIXELS + 1)
+            raise
+        except UnidentifiedImageError:
+            # These begin a PNG and a JPEG.
+            if start.startswith((b"\x89PNG", b"\xff\xd8")):
+                raise
+            raise UnusableError(
+                "It is in no format of pictures that can be read.", "Export it as PNG or TIFF."
+            ) from None
         check_pixels(image.width * image.height)
         if image.format == "PNG" and ";16" in str(image.tile[0].args):
-            return deep.read_deep_png(path, image)
-        if image.format == "TIFF":
-            check_pages([page.width * page.height for page in islice(ImageSequence.Iterator(image), 2)])
-            image.seek(0)
-        return Picture(_colours(ImageOps.exif_transpose(image)))
+            return tiff.read_deep_png(path, image)
+        if image.format in ("GIF", "WEBP") and getattr(image, "is_animated", False):
+            raise UnusableError("It holds several frames.", "Save the frame of interest as a file of its own.")
+        upright = ImageOps.exif_transpose(image)
+        return Picture(np.asarray(upright, dtype=np.float32) if image.mode[0] in "IF" else _colours(upright))
 
 
 def _colours(image: Image.Image) -> NDArray[np.uint8]:

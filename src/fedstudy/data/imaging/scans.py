@@ -1,12 +1,9 @@
 """A 3D scan and its mask. All geometry is physical, so nothing depends on how a file orders its axes."""
 
-import gzip
 import hashlib
 import math
 from dataclasses import dataclass
-from io import BufferedIOBase
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,64 +11,13 @@ import SimpleITK
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from fedstudy.data.imaging.dicom import read_frames, read_series
-from fedstudy.data.imaging.listing import is_dicom
+from fedstudy.data.imaging.masks import mask_on
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
+from fedstudy.data.imaging.volume_files import read_volume
+from fedstudy.data.imaging.volumes import RAS
 from fedstudy.data.records import Floats
 
-MAX_VOXELS = 400_000_000
 MAX_RENDERED = 40_000_000
-# ITK's world runs to the left, the back and the top. Rendered scans run to the right, the front and the top.
-RAS = np.array([-1.0, -1.0, 1.0])
-_LEAST_INSIDE = 0.5  # of a mask's volume
-
-
-def _check_size(voxels: int) -> None:
-    if voxels > MAX_VOXELS:
-        raise UnusableError(f"It has over {MAX_VOXELS // 1_000_000} million voxels.", "Crop it, or scale it down.")
-
-
-def read_volume(path: Path) -> SimpleITK.Image:
-    if path.is_dir():
-        return read_series(path, _check_size)
-    if is_dicom(path):
-        return read_frames(path, _check_size)
-    reader = SimpleITK.ImageFileReader()
-    reader.SetFileName(str(path))
-    try:
-        reader.ReadImageInformation()
-    except RuntimeError as error:
-        if "orthonormal" in str(error):
-            raise UnusableError("Its axes are sheared.", "Resample it onto a rectangular grid.") from None
-        with _opened(path) as file:
-            if file.read(7)[4:] == b"n+2":
-                raise UnusableError("It is NIfTI-2.", "Save it as NIfTI-1.") from None
-        raise
-    size = reader.GetSize()
-    _check_size(math.prod(size))
-    if (volumes := math.prod(size[3:]) * reader.GetNumberOfComponents()) > 1:
-        cause = f"It holds {volumes} volumes or colours, such as a time series has."
-        raise UnusableError(cause, "Save the one of interest as a file of its own.", "not_one_scan")
-    if len(size) < 3 or min(size[:3]) < 2:
-        raise UnusableError("It is one slice.", 'Give the whole scan, or set data.kind = "image".', "not_one_scan")
-    if reader.HasMetaDataKey("vox_offset"):
-        _require_whole_nifti(path, reader)
-    image: SimpleITK.Image = reader.Execute()
-    return image[(slice(None),) * 3 + (0,) * (len(size) - 3)] if len(size) > 3 else image
-
-
-def _opened(path: Path) -> BufferedIOBase:
-    return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _require_whole_nifti(path: Path, reader: SimpleITK.ImageFileReader) -> None:
-    """ITK fills what is missing with zeros."""
-    needed = (
-        float(reader.GetMetaData("vox_offset")) + math.prod(reader.GetSize()) * int(reader.GetMetaData("bitpix")) / 8
-    )
-    with _opened(path) as file:
-        if file.seek(0, 2) < needed:
-            raise EOFError
 
 
 def _corners(image: SimpleITK.Image, start: NDArray[np.int64], size: NDArray[np.int64]) -> Floats:
@@ -168,26 +114,9 @@ def _resampled(image: SimpleITK.Image, grid: SimpleITK.Image) -> NDArray[np.floa
 
 
 def read_scan(files: Files) -> Scan:
-    stored = read_volume(files.image)
-    image = SimpleITK.DICOMOrient(SimpleITK.Cast(stored, SimpleITK.sitkFloat32), "RAS")
+    volume = read_volume(files.image)
+    stored = volume.image()
+    image = SimpleITK.DICOMOrient(stored, "RAS")
     # Some tools write NaN outside the body.
     image = like(np.nan_to_num(_values(image), posinf=0, neginf=0), image)
-    return Scan(stored, image, files.mask and _mask_on(image, files.mask))
-
-
-def _mask_on(image: SimpleITK.Image, path: Path) -> SimpleITK.Image:
-    try:
-        drawn = read_volume(path)
-    except UnusableError as error:
-        raise UnusableError(f"Its mask cannot be used. {error.cause}", error.remedy, error.reason) from None
-    except (RuntimeError, EOFError, OSError):
-        raise UnusableError("Its mask is damaged, or of an unknown format.", "Copy or export it again.") from None
-    drawn = SimpleITK.Cast(drawn, SimpleITK.sitkFloat32) > 0
-    mask: SimpleITK.Image = SimpleITK.Resample(drawn, image, SimpleITK.Transform(), SimpleITK.sitkNearestNeighbor)
-    whole, inside = (SimpleITK.GetArrayViewFromImage(one).sum() * math.prod(one.GetSpacing()) for one in (drawn, mask))
-    if not whole:
-        raise UnusableError("Its mask is empty.", "Outline the tumour, or remove the row.", "empty_mask")
-    if inside < _LEAST_INSIDE * whole:
-        remedy = "Check that it is this scan's mask, saved with its origin, spacing and direction."
-        raise UnusableError("Most or all of its mask lies outside it.", remedy, "mask_elsewhere")
-    return mask
+    return Scan(stored, image, files.mask and mask_on(image, volume, files.mask))
