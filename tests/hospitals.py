@@ -67,12 +67,16 @@ class Hospitals:
 
 
 def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False):
-    """Exactly, for each site and for their mean. If some are `withheld`, then all the metrics that are shown."""
+    """Exactly, bar overall figures from cells of scores. If some are `withheld`, then the metrics that are shown."""
     from pandas.testing import assert_frame_equal
 
     def shared(table):
         kept = table[(table["site"] != "all") & ~table["method"].isin(without)]
+        if "metric" in kept:
+            kept = kept[(kept["site"] != "mean") | ~kept["metric"].isin(merged)]
         return kept.reset_index(drop=True)
+
+    merged = deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
 
     assert shared(deployed.metrics)["value"].notna().sum() > 50
     if withheld:

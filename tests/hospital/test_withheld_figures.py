@@ -226,7 +226,7 @@ def test_small_sites_that_lack_a_metric_leave_no_trace_of_which_they_are(tmp_pat
     real, _, totals = overheard(sites)
     (weights,) = (total["weights"] for _, total in totals if "weights" in total)
     # The test sizes are 4 to 8, so a sum of 26 would name s0 as the site without a case.
-    assert weights[:, [list(METRICS).index(name) for name in ("auroc", "accuracy")]].tolist() == [[4, 30]] * 2
+    assert weights[:, [list(METRICS).index(name) for name in ("auroc", "accuracy")]].tolist() == [[4, 0]] * 2
     each = rows(train(sites.study).metrics, metric="auroc").query("site in @sizes").groupby("repeat")["value"].mean()
     assert rows(real.metrics, site="mean", metric="auroc")["value"].tolist() == pytest.approx(each, abs=0.005)
 
@@ -266,9 +266,15 @@ def lone(tmp_path_factory):
 
 def test_a_lone_test_patients_risk_is_in_no_metric_and_the_rest_are_the_simulations(lone):
     real, replies, _, simulated = lone
-    hidden = real.summary["metric"].isin(RISKS) & real.summary["site"].isin(["west", "mean"])
+    hidden = real.summary["metric"].isin(RISKS) & (real.summary["site"] == "west")
     assert real.summary[hidden]["mean"].isna().all()
-    shown = ~hidden & (real.summary["site"] != "all")
+    # An exact mean, less the other sites' figures, would be west's. So it comes from the cells of all sites.
+    overall, together = (
+        rows(real.summary, site=site).set_index("metric")["mean"][list(RISKS)] for site in ("mean", "all")
+    )
+    assert overall.tolist() == together.tolist()
+    from_cells = (real.summary["site"] == "mean") & real.summary["metric"].isin([*RISKS, "auprc", "accuracy"])
+    shown = ~hidden & ~from_cells & (real.summary["site"] != "all")
     pd.testing.assert_frame_equal(real.summary[shown], simulated.summary[shown], check_exact=True)
     for scores in said(replies, "west", Scores):
         assert not scores.summed["deviations"][:, [list(METRICS).index(name) for name in RISKS]].any()

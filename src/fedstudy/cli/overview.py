@@ -146,7 +146,7 @@ def show_results(plan: Plan, results: Results) -> None:
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
         table = _table(
             name if len(plan.surveys) > 1 else "Arm",
-            f"{metric}, mean of sites",
+            f"{metric}, overall",
             "95% interval",
             f"Against {reference}",
         )

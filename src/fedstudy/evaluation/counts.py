@@ -48,6 +48,7 @@ class Counts:
     cells: Floats  # [..., cell]: the confusion matrix, two sums of errors, then the histograms
     classes: int
     grid: Floats  # [curve, bin]: the logit that each bin stands for, rising
+    untied: int = 0  # a bin of up to so many rows is taken to hold scores that were merged, and not equal ones
 
     @property
     def confusion(self) -> Floats:

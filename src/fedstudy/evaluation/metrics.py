@@ -1,12 +1,13 @@
 """Every metric, from counts. An undefined value is NaN, and `reason` says why."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import digamma
 
 from fedstudy.data.records import Floats
 from fedstudy.evaluation import calibration
@@ -51,10 +52,6 @@ def _plain(counts: Counts, rate: Rate) -> Floats:
     return _if_mixed(counts, _averaged(counts, rate)) if rate == "specificity" else _averaged(counts, rate)
 
 
-def _per_row(counts: Counts, total: Floats) -> Floats:
-    return ratio(total, counts.confusion.sum(axis=(-2, -1)))
-
-
 def _mcc(counts: Counts) -> Floats:
     true, called = counts.confusion.sum(axis=-1), counts.confusion.sum(axis=-2)
     rows = true.sum(axis=-1)
@@ -68,10 +65,17 @@ def _auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
     return ratio((own * beaten).sum(axis=-1), own.sum(axis=-1) * others.sum(axis=-1))
 
 
-def _auprc(others: Floats, own: Floats, grid: Floats) -> Floats:
-    found, false = own[..., ::-1].cumsum(axis=-1), others[..., ::-1].cumsum(axis=-1)
+def _auprc(counts: Counts) -> Floats:
+    others, own = (side[..., ::-1] for side in counts.histograms)
+    found, false, rows = own.cumsum(axis=-1), others.cumsum(axis=-1), others + own
     precision = found / np.maximum(found + false, 1e-100)
-    return ratio((own[..., ::-1] * precision).sum(axis=-1), found[..., -1] * (false[..., -1] > 0))
+    if counts.untied:
+        # The precision at a merged bin's end is too low for its cases. This is their mean over every order of its rows.
+        before, density = found + false - rows, np.clip(np.nan_to_num(ratio(own - 1, rows - 1)), 0, 1)
+        reciprocal = ratio(digamma(before + rows + 1) - digamma(before + 1), rows)
+        expected = density + (found - own + 1 - density * (before + 1)) * reciprocal
+        precision = np.where((own >= 1) & (rows <= counts.untied), expected, precision)
+    return np.asarray(ratio((own * precision).sum(axis=-1), found[..., -1] * (false[..., -1] > 0)).mean(axis=-1))
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class Metric:
     bounds: tuple[float, float] = (0, 1)
     needs_scores: bool = False
     needs_risks: bool = False  # each patient's own, and not only their order or their side of the threshold
+    # Overall it is the sites' mean, or that of all their records. For a mean over records the two are the same.
+    overall: Literal["sites", "records", "either"] = "records"
 
 
 def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: Literal[1, 0] = 1) -> Metric:
@@ -96,19 +102,31 @@ def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: L
     )
 
 
+def _over_records(total: Callable[[Counts], Floats], worst: float = 0) -> Metric:
+    """With a `worst` value it is an error of the risks."""
+    return Metric(
+        lambda counts: ratio(total(counts), counts.confusion.sum(axis=(-2, -1))),
+        "all",
+        -1 if worst else 1,
+        bounds=(0, worst or 1),
+        needs_risks=bool(worst),
+        overall="either",
+    )
+
+
 _RATES: tuple[Rate, ...] = ("precision", "recall", "f1")
 
 METRICS: dict[str, Metric] = {
-    "auroc": _of_curves(_auroc),
-    "auprc": _of_curves(_auprc),
-    "accuracy": Metric(lambda counts: _per_row(counts, np.trace(counts.confusion, axis1=-2, axis2=-1)), "all"),
+    "auroc": replace(_of_curves(_auroc), overall="sites"),
+    "auprc": Metric(_auprc, "rarest", needs_scores=True),
+    "accuracy": _over_records(lambda counts: np.trace(counts.confusion, axis1=-2, axis2=-1)),
     "balanced_accuracy": Metric(lambda counts: _if_mixed(counts, _averaged(counts, "recall")), "rarest"),
     "sensitivity": Metric(partial(_plain, rate="recall"), "cases"),
     "specificity": Metric(partial(_plain, rate="specificity"), "controls"),
     **{rate: Metric(partial(_plain, rate=rate), "cases") for rate in _RATES},
     "mcc": Metric(_mcc, "rarest", bounds=(-1, 1)),
-    "brier": Metric(lambda counts: _per_row(counts, counts.squared_error), "all", -1, (0, 2), needs_risks=True),
-    "loss": Metric(lambda counts: _per_row(counts, counts.log_loss), "all", -1, (0, np.inf), needs_risks=True),
+    "brier": _over_records(lambda counts: counts.squared_error, worst=2),
+    "loss": _over_records(lambda counts: counts.log_loss, worst=np.inf),
     "calibration_slope": _of_curves(calibration.slope, 0),
     "calibration_intercept": _of_curves(calibration.intercept, 0),
     **{f"{rate}_macro": Metric(partial(_averaged, rate=rate), "rarest") for rate in _RATES},
@@ -118,6 +136,7 @@ METRICS: dict[str, Metric] = {
 # The metrics by which one model can be called better than another.
 DIRECTED = [name for name, metric in METRICS.items() if metric.direction]
 NEEDS_RISKS = np.array([metric.needs_risks for metric in METRICS.values()])
+WITHIN_SITES = np.array([metric.overall == "sites" for metric in METRICS.values()])
 
 
 def measure(counts: Counts) -> Floats:

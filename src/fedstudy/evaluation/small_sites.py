@@ -15,10 +15,10 @@ from fedstudy.data.records import Floats, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import REPLICATES, in_secret_order
 from fedstudy.evaluation.describe import Tested, tested_at
-from fedstudy.evaluation.metrics import METRICS, NEEDS_RISKS, ratio
+from fedstudy.evaluation.metrics import METRICS, WITHIN_SITES, ratio
 from fedstudy.evaluation.scoring import Held, added, results_of
 from fedstudy.evaluation.small_counts import any_small
-from fedstudy.evaluation.withholding import require_masks, tested_by_class
+from fedstudy.evaluation.withholding import require_masks
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
@@ -76,8 +76,7 @@ class AddResults(_GroupTotal):
     """
 
     leaves: ClassVar = (
-        "if it is too small to show results, its part of the metrics of such sites together, of how those vary by "
-        "chance, and of their numbers of test patients of each class"
+        "if it is too small to show results, its part of the mean AUROC of such sites, and of how that varies by chance"
     )
 
     arm: str
@@ -90,7 +89,7 @@ class AddResults(_GroupTotal):
     def run(self, site: Site) -> Sums:
         values = self._values(site)
         if self.sites is None:
-            return Sums(arrays={"sites": 1.0 * ~np.isnan(values), "classes": tested_by_class(site, self.trials)})
+            return Sums(arrays={"sites": 1.0 * ~np.isnan(values)})
         records = np.array([[len(site.rows(trial, Part.TEST))] for trial in self.trials])
         weights = np.where(self.sites == self.members, records, self.sites > 0) * ~np.isnan(values)
         if self.means is None or self.weights is None:
@@ -105,7 +104,10 @@ class AddResults(_GroupTotal):
         name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
         found = site.store.find(name, _Results)
         if found is None:
-            found = _Results(values=results_of(site, self.arm, self.trials, self.predictors))
+            # The other metrics come from the histogram of all records.
+            found = _Results(
+                values=np.where(WITHIN_SITES, results_of(site, self.arm, self.trials, self.predictors), np.nan)
+            )
             site.store.add(name, found)
         return found.values
 
@@ -131,15 +133,12 @@ class GroupScores(Message):
         )
 
 
-def group_scores(
-    federation: Federation, tasks: Mapping[str, AddResults], limits: Limits, bootstrap: bool
-) -> GroupScores:
+def group_scores(federation: Federation, tasks: Mapping[str, AddResults], bootstrap: bool) -> GroupScores:
     def total(**fields: Floats) -> State:
         return federation.total({site: task.model_copy(update=fields) for site, task in tasks.items()})
 
     first = total()
-    rare = np.array([any_small(classes, limits) for classes in first["classes"]])
-    wanted = (first["sites"] >= LEAST_SITES) & ~(rare[:, None] & NEEDS_RISKS)
+    wanted = first["sites"] >= LEAST_SITES
     sites, summed = first["sites"] * wanted, State()
     second = total(sites=sites)
     means = ratio(second["values"], second["weights"])

@@ -14,7 +14,6 @@ from fedstudy.evaluation.histograms import CountScores, Histograms
 from fedstudy.evaluation.metrics import measure
 from fedstudy.evaluation.scoring import Held, Score, Scores, added
 from fedstudy.evaluation.small_sites import AddResults, GroupScores, group_scores
-from fedstudy.federation.limits import Limits
 from fedstudy.federation.task import Federation
 
 
@@ -44,7 +43,7 @@ class Testing:
             }
         )
 
-    def group(self, sites: list[str], limits: Limits) -> GroupScores:
+    def group(self, sites: list[str]) -> GroupScores:
         """The mean result of these sites, which withhold their own."""
         tasks = {
             site: AddResults(
@@ -52,7 +51,7 @@ class Testing:
             )
             for site in sites
         }
-        return group_scores(self.federation, tasks, limits, bootstrap=bool(self.fixed.intersection(sites)))
+        return group_scores(self.federation, tasks, bootstrap=bool(self.fixed.intersection(sites)))
 
     def overall(self, by_site: Mapping[str, Scores], sites: list[str], least: int) -> Scores:
         """These sites' test records as one group, in shared cells of `least` patients if that is over 1."""
@@ -76,7 +75,9 @@ class Testing:
         }
         histograms = Histograms(self.federation, tasks, self.classes, least)
         total = histograms.counts()
-        counts = [Counts(cells, self.classes, total.grid) for cells in total.cells]
+        merged = max(self.sites[site].min_count for site in sites)
+        # Only equal scores fill a cell further than this.
+        counts = [Counts(cells, self.classes, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
         summed = added(map(curves, counts)) | (histograms.deviations() if fixed else {})
         values = np.array([measure(trial) for trial in counts])
         confusion[:, Part.TEST] = total.confusion

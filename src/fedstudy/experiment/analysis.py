@@ -39,8 +39,7 @@ class Analysis:
         A site with no test rows has none.
         """
         scores, survey = self.outcomes[arm].scores, self.survey
-        if site == MEAN and self.lacks_mean(metric):
-            return []
+        site = self.source(site, metric)
         found = [
             Evidence.of(scores[group], metric, *self._groups[group])
             for group in (self._showing if site == MEAN else [site])
@@ -51,12 +50,13 @@ class Analysis:
             found.append(Evidence.of_group(group, metric, survey.group, *self._small_sites))
         return found
 
-    def lacks_mean(self, metric: str) -> bool:
-        """The mean with a site's withheld metric would give that away, and without it would be another mean.
+    def source(self, site: str, metric: str) -> str:
+        """The group that gives a figure. Overall, that is all records, unless every site's value can stand for its own.
 
-        The study's own metric has the mean of the other sites, since there would be no answer otherwise.
+        The sites that have a value are otherwise those with a case, so their mean would be of too high a prevalence.
         """
-        return self._risks_withheld and METRICS[metric].needs_risks and metric != self.survey.variant.evaluation.metric
+        overall = METRICS[metric].overall
+        return ALL if site == MEAN and (overall == "records" or (overall == "either" and self._withheld)) else site
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
         return estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
@@ -103,8 +103,8 @@ class Analysis:
         return self.survey.showing
 
     @cached_property
-    def _risks_withheld(self) -> bool:
-        return any(self.survey.sites[site].withheld == Withheld.RISKS for site in self._showing)
+    def _withheld(self) -> bool:
+        return any(self.survey.sites[site].withheld for site in self.survey.counted)
 
     @cached_property
     def _small_sites(self) -> tuple[tuple[float, float] | None, float]:

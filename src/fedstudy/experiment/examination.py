@@ -74,7 +74,7 @@ class Examination:
         sites = self.survey.grouped
         if not sites or not all(self._testing.predictors[site] for site in sites):
             return None
-        return self._testing.group(sites, self.survey.limits)
+        return self._testing.group(sites)
 
     def subgroups(self) -> dict[str, list[LevelScores]]:
         """By site that shows its results."""

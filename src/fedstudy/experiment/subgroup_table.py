@@ -14,7 +14,10 @@ from fedstudy.problems import listing
 from fedstudy.study.study import MEAN
 
 WITHHELD = "withheld by the site: too few patients in this level or in the rest"
+SELECTIVE = "no mean, since it would rest only on the sites with the right classes in this level"
 FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
+_ANY_SITES = {"sensitivity", "recall", "specificity", "balanced_accuracy", "recall_weighted"}
+_NEED_PREVALENCE = {name for name, metric in METRICS.items() if metric.overall == "records"} - _ANY_SITES
 
 
 def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
@@ -33,6 +36,9 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tupl
     tested = {site: one.tested for site, one in sites.items()}
     for metric in METRICS:
         evidence = [Evidence.of(one.scores, metric, tested[site], redrawn[site]) for site, one in sites.items()]
+        if len(sites) > 1 and metric in _NEED_PREVALENCE and _is_selective(sites, evidence):
+            yield metric, *[np.nan] * 5, SELECTIVE
+            continue
         found = analysis.estimate(evidence)
         known = ~np.isnan(found.values)
         records = sum(np.where(np.isnan(one.values), 0, one.sizes) for one in evidence)
@@ -41,6 +47,12 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tupl
         notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
         notes += _gaps(sites, gaps, metric, analysis.survey.variant.schema.classes)
         yield metric, found.mean, found.sd, *metric_interval(found, evidence, metric), size, "; ".join(notes)
+
+
+def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) -> bool:
+    """Whether some site has records in a level, and in some trial lacks a class or a value there."""
+    each = zip(sites.values(), evidence, strict=True)
+    return any(((own.sizes > 0) & (np.isnan(own.values) | ~one.scores.holds.all(axis=1))).any() for one, own in each)
 
 
 def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, classes: list[str]) -> list[str]:

@@ -38,7 +38,6 @@ Rows = Iterator[tuple[object, ...]]
 APPROXIMATE = "approximate: scores were merged into groups of min_count patients"
 WITHHELD = "withheld, since the site’s own results could give a patient away"
 RISKS_WITHHELD = "withheld, since it would show the risks of the few test patients of one class"
-NO_MEAN = "withheld, since a site withholds this metric"
 NO_RESULTS = "withheld, since the tested sites have too few patients even together"
 SMALL_SITES = "the small sites"
 
@@ -81,25 +80,30 @@ def _metrics(analysis: Analysis) -> Rows:
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.sites):
         evidence = {metric: analysis.evidence(arm, site, metric) for metric in METRICS}
         values = {metric: analysis.estimate(found).values for metric, found in evidence.items()}
-        lacks = unavailable.get(arm) or survey.lacks(variant.arms[arm], site)
-        reasons = {metric: lacks or _withheld(analysis, site, metric) for metric in METRICS}
-        merged = site == ALL and survey.approximate
+        sources = {metric: analysis.source(site, metric) for metric in METRICS}
+        reasons = {
+            metric: unavailable.get(arm) or survey.lacks(variant.arms[arm], group) or _withheld(analysis, group, metric)
+            for metric, group in sources.items()
+        }
         for (at, trial), metric in product(enumerate(trials), METRICS):
-            value, behind = values[metric][at], evidence[metric]
+            value, behind, group = values[metric][at], evidence[metric], sources[metric]
             if reasons[metric]:
                 rows, note = 0, reasons[metric]
-            elif site == MEAN:
+            elif group == MEAN:
                 gaps = [name for name, one in zip(members, behind, strict=True) if np.isnan(one.values[at])] + left_out
                 rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
                 none = "too few sites have a value" if survey.group else "no site has a value"
                 note = none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
             elif behind:
                 rests_on_scores = METRICS[metric].needs_scores or METRICS[metric].needs_risks
-                rows, note = behind[0].sizes[at], APPROXIMATE if merged and rests_on_scores else ""
-                if site == ALL and left_out:
+                rows, note = (
+                    behind[0].sizes[at],
+                    APPROXIMATE * (group == ALL and survey.approximate and rests_on_scores),
+                )
+                if group == ALL and left_out:
                     note = "; ".join(filter(None, [note, f"without {listing(left_out)}"]))
                 if np.isnan(value):
-                    note = reason(metric, outcome.scores[site].holds[at], variant.schema.classes)
+                    note = reason(metric, outcome.scores[group].holds[at], variant.schema.classes)
             else:
                 rows, note = 0, "no test rows"
             yield arm, site, *trial.draw, metric, value, round(rows), note
@@ -113,10 +117,7 @@ def _withheld(analysis: Analysis, site: str, metric: str) -> str:
     if site in (MEAN, ALL):
         if not survey.counted:
             return NO_RESULTS
-        if site == MEAN or len(survey.counted) == 1:
-            alone = survey.sites[survey.counted[0]].withheld == Withheld.RISKS and METRICS[metric].needs_risks
-            return NO_MEAN if analysis.lacks_mean(metric) or (alone and len(survey.counted) == 1) else ""
-        return ""
+        return _withheld(analysis, survey.counted[0], metric) if len(survey.counted) == 1 else ""
     withheld = survey.sites[site].withheld if survey.sites[site].has(Part.TEST) else Withheld.NOTHING
     if withheld == Withheld.RISKS:
         return RISKS_WITHHELD if METRICS[metric].needs_risks else ""

@@ -4,7 +4,7 @@ A trial's parameters are [class after the first, column]. The columns are the in
 site), then the inputs. A category's first level is its reference, and has no column.
 """
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,14 @@ from pydantic import Field
 
 from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State, pick
+from fedstudy.models.ridge import best_penalty
 from fedstudy.models.runaway import FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.encode import widths
 from fedstudy.preprocess.pipeline import Pipeline
 
 _MOST_PASSES = 100
+_TUNING_PASSES = 15  # after so many, a penalty that still swings between two neighbours stays as it is
 _COLLINEAR = 1e-10  # of the largest eigenvalue, with columns on one scale
 _SETTLED = 1e-6  # twice the gain in log-likelihood that one more step promises
 _CONVERGED = 1e-16
@@ -32,7 +34,7 @@ INSTEAD = 'For so many, use type = "mlp" with hidden = [], which is a logistic r
 
 class Logistic(SummedModel, MayRunAway):
     type: str = "logistic"
-    l2: Annotated[float, Field(ge=0)] = 0.0
+    l2: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
     site_intercepts: bool = False
 
     predicts_from: ClassVar = ("used", "parameters", "site_shares")
@@ -65,6 +67,7 @@ class Logistic(SummedModel, MayRunAway):
             "parameters": parameters,
             "step": parameters,
             "loss": np.array(np.inf),
+            "l2": np.array(1.0 if self.l2 == "auto" else self.l2),
             "passes": np.array(0),
             "settled": np.array(0),
             "site_shares": np.full(intercepts, 1 / intercepts),  # what a new site's intercept is made of
@@ -112,13 +115,16 @@ class Logistic(SummedModel, MayRunAway):
 
     def update(self, state: State, sums: State) -> State:
         parameters, passes = state["parameters"], state["passes"] + 1
-        penalty = np.zeros_like(parameters)
-        penalty[:, len(state["site_shares"]) :] = self.l2
-        loss = sums["loss"] + (penalty * parameters**2).sum() / 2
-        if loss > state["loss"] + _SETTLED and passes < _MOST_PASSES:
+        slopes = np.broadcast_to(np.arange(parameters.shape[1]) >= len(state["site_shares"]), parameters.shape)
+        size = (parameters[slopes] ** 2).sum() / 2
+        if sums["loss"] + state["l2"] * size > state["loss"] + _SETTLED and passes < _MOST_PASSES:
             half = state["step"] / 2
             return state | {"parameters": parameters - half, "step": half, "passes": np.array(passes)}
 
+        if self.l2 == "auto" and passes <= _TUNING_PASSES:
+            chosen = best_penalty(parameters.ravel(), sums["gradient"], sums["hessian"], slopes.ravel())
+            state = state | {"l2": np.array(chosen)}
+        penalty, loss = state["l2"] * slopes, sums["loss"] + state["l2"] * size
         gradient = sums["gradient"] - (penalty * parameters).ravel()
         hessian = sums["hessian"] + np.diag(penalty.ravel())
         if passes == 1:
@@ -192,7 +198,8 @@ class Logistic(SummedModel, MayRunAway):
         return [
             "A feature, level or site separates the classes in some training rows, so the regression has no "
             "finite solution and some of its risks are near 0 or 1. Features with no finite estimate get no odds "
-            "ratio, and their SHAP importance leaves that effect out. For features, merge rare levels or set l2 = 1."
+            "ratio, and their SHAP importance leaves that effect out. For features, merge rare levels or set "
+            'l2 = "auto".'
         ]
 
 

@@ -131,7 +131,7 @@ class View:
     @property
     def weighting(self) -> str:
         """How the sites count in their mean."""
-        alike = " (those that show no result weigh alike for a metric that some of them lack)"
+        alike = " (those that show no result weigh alike where some of them have no value)"
         return "weighted by test size" + alike * bool(self.grouped)
 
     @cached_property
@@ -201,13 +201,34 @@ class View:
             sentences.append(
                 f"{capital(reason)}." if reason.startswith("withheld") else f"No value{when}: {reason}{such}."
             )
-        if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean):
+        if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean) and not self.pools(arm, metric):
             gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
             always = listing([name for name, times in gaps.items() if times == trials])
             at_times = listing([name for name, times in gaps.items() if 0 < times < trials])
             if left_out := ", and ".join(filter(None, [always, at_times and f"in some trials {at_times}"])):
                 sentences.append(f"The overall figure leaves out {left_out}, where the metric has no value.")
+            used, tested = (self._records.get((arm, group, metric), 0) for group in (MEAN, ALL))
+            if used < tested:
+                sentences.append(f"It rests on {used:,} of the {tested:,} test records, in the average trial.")
         return " ".join(sentences)
+
+    def pools(self, arm: str, metric: str) -> bool:
+        """Whether the overall figure is of all test records. In results of 0.1.0 each is the sites' mean."""
+        overall, together = (self.summary[arm, group, metric].mean for group in (MEAN, ALL))
+        return METRICS[metric].overall != "sites" and math.isclose(overall, together, abs_tol=1e-9)
+
+    @property
+    def overall(self) -> str:
+        """What the overall figure of the study's metric is."""
+        pooled = any(self.pools(arm, self.metric) for arm in self.arms)
+        return "that of all test records together" if pooled else f"the sites’ mean, {self.weighting}"
+
+    @cached_property
+    def _records(self) -> dict[tuple[str, str, str], int]:
+        """By arm, overall group and metric: the mean number of test records behind a value."""
+        overall = self.tables.metrics[self.tables.metrics["site"].isin([MEAN, ALL])]
+        means = overall.groupby(["method", "site", "metric"])["n"].mean().reset_index()
+        return {(arm, site, metric): round(n) for arm, site, metric, n in rows_of(means, *means.columns)}
 
     @cached_property
     def _gaps(self) -> dict[tuple[str, str, str], Counter[str]]:

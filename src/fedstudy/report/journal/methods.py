@@ -226,7 +226,7 @@ class Methods:
         if not view.tested:
             return ""
         each = "each site" if view.showing == view.tested else "each site that was large enough to show it,"
-        where = f" at {each} and" * bool(view.showing) + f" as the sites’ mean, {view.weighting}"
+        where = f" at {each} and" * bool(view.showing) + f" overall, as {view.overall}"
         where *= len(view.tested) > 1
         if left_out := [site for site in view.tested if not view.record.sites[site].counted]:
             where += (

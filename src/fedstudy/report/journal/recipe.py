@@ -82,7 +82,8 @@ def model(arm: Arm) -> str:
         case "svm":
             return "a linear support vector machine"
         case "logistic":
-            extras = [f"an L2 penalty of {own['l2']:g}"] * bool(own["l2"])
+            size = "chosen by marginal likelihood in the training rows" if own["l2"] == "auto" else f"of {own['l2']:g}"
+            extras = [f"an L2 penalty {size}"] * bool(own["l2"])
             extras += ["an intercept for each site"] * own["site_intercepts"]
             return "a logistic regression" + (f" with {listing(extras)}" if extras else "")
         case "naive_bayes":
