@@ -9,11 +9,13 @@ from consortium import Consortium
 from hospitals import Hospitals
 from scipy.special import expit
 from sklearn.metrics import average_precision_score
-from studies import one, rows, train, write_study
+from studies import NO_RULES, one, rows, train, write_study
 
 from fedstudy.data.records import Part
 from fedstudy.evaluation.counts import Counts
 from fedstudy.evaluation.metrics import METRICS
+from fedstudy.experiment.plan import plan_file
+from fedstudy.problems import StudyError
 from fedstudy.report.page import write_report
 
 STUDY = {
@@ -64,6 +66,14 @@ def test_the_auroc_within_hospitals_says_what_it_rests_on(results):
 def test_a_subgroup_has_no_mean_of_the_sites_with_a_case(results):
     women = rows(results.subgroups, site="mean", level="f").set_index("metric")["mean"]
     assert women[["auprc", "calibration_intercept"]].isna().all() and women[["auroc", "brier"]].notna().all()
+
+
+@pytest.mark.parametrize("change", ["model.site_intercepts", "evaluation.leave_one_site_out"])
+def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path, change):
+    study = write_study(tmp_path, small_sites(12, 80), evaluation={"repeats": 1}, **STUDY)
+    with pytest.raises(StudyError, match="they are chosen by their outcomes"):
+        plan_file(study, {change: True})
+    assert plan_file(study, {change: True, "privacy": NO_RULES}).surveys
 
 
 def test_merged_scores_give_the_mean_average_precision_over_their_orders():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedstudy.data.codes import code
+from fedstudy.data.records import Part
 from fedstudy.data.splits import FINAL_FIT, Trial
 from fedstudy.experiment.batches import batches
 from fedstudy.experiment.survey import Survey
@@ -25,6 +26,9 @@ _MASKED_INSTEAD = (
     "Use fedavg or exact across three sites or more, with secure sums and without leave_one_site_out "
     "or site_intercepts."
 )
+_LOWER = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
+# With fewer sites, or less of the patients, the model is simply that of the sites that the report names.
+_MANY_SITES, _MUCH = 3, 0.2
 
 
 def screened(survey: Survey, opened: Opener) -> Survey:
@@ -122,7 +126,21 @@ class _Screen:
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
-        return list(_shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites))[:1]
+        found = _shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites)
+        return [*found, *self._selective()][:1]
+
+    def _selective(self) -> Iterator[Problem]:
+        """Large enough sites sit out for having few of a class, so those that are left have too many of it."""
+        if not (self._shared and self.arm.rules.apart) or self.arm.method.fixed_model:
+            return
+        people = {site: self.survey.sites[site].patients_in[:, Part.TRAIN].max() for site in self.survey.training}
+        out = [site for site in self._short if people[site] >= self._pipeline.least_at_a_site]
+        if len(out) >= _MANY_SITES and sum(people[site] for site in out) > _MUCH * sum(people.values()):
+            cause = (
+                f"A site's part of this arm can be seen by itself, so it needs {self._needs}. {listing(out)} would sit "
+                "out, and a model of the other sites would give wrong risks, since they are chosen by their outcomes."
+            )
+            yield Problem(f"methods.{self.arm.name}", cause, f"{_MASKED_INSTEAD} {_LOWER}")
 
     def remarks(self) -> Iterator[str]:
         screening, rules = self._pipeline.screening, self.arm.rules
@@ -157,7 +175,6 @@ class _Screen:
 def _shortfalls(pipeline: Pipeline, each: list[State], arm: str, sites: int) -> Iterator[Problem]:
     """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
     least, key = pipeline.rules.min_count, f"methods.{arm}"
-    lower = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
     for counts in each:
         common = (counts["classes"] >= least) & (counts["sites"] >= sites)
         if pipeline.rules.apart and common.sum() < 2:
@@ -165,13 +182,13 @@ def _shortfalls(pipeline: Pipeline, each: list[State], arm: str, sites: int) -> 
                 f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
                 f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
             )
-            yield Problem(key, cause, f"{_MASKED_INSTEAD} {lower}")
+            yield Problem(key, cause, f"{_MASKED_INSTEAD} {_LOWER}")
         elif common.sum() < 2 or (pipeline.balance and (counts["classes"][~common] > 0).any()):
             cause = f"A class has under {least} training patients at all sites together."
-            yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {lower}")
+            yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {_LOWER}")
         elif counts["patients"] < pipeline.rules.min_rows:
             cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
-            yield Problem(key, cause, f"Add patients. {lower}")
+            yield Problem(key, cause, f"Add patients. {_LOWER}")
         elif counts["patients"] < pipeline.least_patients:
             cause = (
                 f"Its sums of products could be solved for single patients: {pipeline.moments:,} parameters need "
