@@ -137,7 +137,7 @@ def test_levels(column):
 
 
 def test_a_code_is_the_same_however_it_is_written(column):
-    parsed = column(["1", "1.0", "01", "1,0", "1e0", "m", "0"], category("f", "m"), {"map": {"1": "f", "0": ""}})
+    parsed = column(["1", "1.0", "1.00", "1,0", "1e0", "m", "0"], category("f", "m"), {"map": {"1": "f", "0": ""}})
     assert_values(parsed, [0, 0, 0, 0, 0, 1, GAP])
 
 

@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import os
+import struct
 import zipfile
 from pathlib import Path
 
@@ -12,13 +13,15 @@ import openpyxl
 import pandas as pd
 import pyreadstat
 import pytest
+import xlwt
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedstudy.data import layout
-from fedstudy.data.parse import parse
+from fedstudy.data.parse import parse, parse_table
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
+from fedstudy.data.tables import read_table
 from fedstudy.problems import StudyError
 
 NUMBER = {"type": "number"}
@@ -400,3 +403,72 @@ def test_limits(written):
     assert "limit of 2 GB" in refusal(path)
     spare = "," * layout.MAX_FILE_COLUMNS
     assert "the limit is 100,000" in refusal(written(CLEAN.replace("\n", f"{spare}\n")))
+
+
+def test_an_error_cell_in_xls(tmp_path):
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("data", cell_overwrite_ok=True)
+    for down, row in enumerate([HEADER, *ROWS]):
+        for across, value in enumerate(row):
+            sheet.write(down, across, value)
+    sheet.row(3).set_cell_error(2, "#N/A!")
+    book.save(tmp_path / "ward.xls")
+    assert_clean(read(tmp_path / "ward.xls"))
+    sheet.row(2).set_cell_error(1, "#DIV/0!")
+    book.save(tmp_path / "ward.xls")
+    assert "a spreadsheet error or a formula with no saved result in row 3" in refusal(tmp_path / "ward.xls")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "says"),
+    [
+        (
+            bytes([3, 9, 2, 0, 0, 0, 0, 0, 0, 0, 7]),
+            b"",
+            "a spreadsheet error or a formula with no saved result in row 4",
+        ),
+        (b"", b"\xb0\x01\x10" + struct.pack("<4I", 1, 2, 1, 1), "merged in row 2"),
+    ],
+    ids=["#DIV/0! in C4", "B2:B3 merged"],
+)
+def test_spoilt_cells_in_xlsb(saved, before, after, says):
+    end_of_rows = b"\x92\x01\x00"
+    assert says in refusal(rewritten(saved / "ward.xlsb", end_of_rows, before + end_of_rows + after))
+
+
+@pytest.mark.parametrize("last", [",188,1.334,,,", ",62.7,0.667,,,"], ids=["sums", "means"])
+def test_totals_with_no_label(written, last):
+    assert "totals or means of the rows above, in row 5" in refusal(written(f"{CLEAN}{last}\n"))
+
+
+def test_totals_under_any_label_but_no_patient_who_looks_like_them(written):
+    rows = "".join(f"P{at},{40 + at},1.5,male,,no\n" for at in range(20))
+    header = CLEAN.splitlines(keepends=True)[0]
+    assert "in row 22" in refusal(written(f"{header}{rows}Alle,990,30,,,\n"))
+    assert len(read(written(f"{header}{rows}P20,49.5,1.5,,,no\n")).labels) == 21
+
+
+def test_rows_that_go_on_in_another_sheet(workbook):
+    path = workbook(first=[HEADER, *ROWS], more=ROWS, notes=[["Exported", 2024]])
+    assert 'go on in sheet "more", with no header' in refusal(path)
+    assert_clean(read(path, sheet="first"))
+
+
+def test_a_stray_cell_far_down_is_named(workbook):
+    assert "row 900,000" in refusal(workbook(lambda sheet: sheet.__setitem__("H900000", "x"), data=[HEADER, *ROWS]))
+
+
+@pytest.mark.parametrize(("spelt", "encoding"), [("Müde", "latin-1"), ("Müde".encode().decode("latin-1"), "utf-8")])
+def test_an_old_stata_file_in_the_encoding_that_is_set(tmp_path, spelt, encoding):
+    pd.DataFrame({"x": [spelt], "y": [1]}).to_stata(tmp_path / "old.dta", version=117)
+    schema = Schema(label="y", classes=[0, 1], columns={"x": {"type": "category", "levels": ["wach", "müde"]}})
+    assert read(tmp_path / "old.dta", schema, encoding=encoding).features.tolist() == [[1]]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("ward.sav", "DATE11"), ("ward.dta", "%td")])
+def test_an_impossible_date_spoils_only_its_own_column(tmp_path, name, kind):
+    write = getattr(pyreadstat, f"write_{name[-3:]}")
+    write(FRAME.assign(seen=[1e15, 3, 4]), tmp_path / name, variable_format={"seen": kind})
+    table = read_table(Source(path=str(tmp_path / name)), layout.Wanted({"outcome"}, everything=True))
+    assert_clean(parse_table(table, SCHEMA, Source()))
+    assert "a date or time" in refusal(tmp_path / name, columns={"age": {"from": "seen"}})

@@ -84,8 +84,9 @@ def init(
     patient_pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Finds the patient in an image's name.")
     ] = None,
-    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file, such as cp1252.")] = "utf-8",
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cp1252, if it is not UTF-8.")] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
+    dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="A REDCap export's data dictionary.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
 ) -> None:
     """Draft a study file from your data."""
@@ -94,7 +95,7 @@ def init(
     from fedstudy.draft.init import draft_study
     from fedstudy.files import write_new
 
-    draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern)
+    draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern, dictionary)
     write_new(out, draft.text)
     for remark in draft.remarks:
         typer.echo(f"- {remark}")
@@ -106,7 +107,7 @@ def harmonise(
     study: StudyFile,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The hospital's table.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
-    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of a text file, such as cp1252.")] = "utf-8",
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cp1252, if it is not UTF-8.")] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
     changes: Changes = None,
 ) -> None:

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.codes import code
-from fedstudy.data.records import Floats, Mask
+from fedstudy.data.codes import code, padded_code
+from fedstudy.data.records import Floats, Ints, Mask
 
 Texts = Any  # a pyarrow array of strings with no nulls
 
@@ -170,6 +170,24 @@ class Cells:
         """As `find`, for the value labels."""
         named = {key: code(label) for key, label in self.labels.items() if code(label) in codes}
         return {at: named[key] for at, key in self.find(named, comma=False).items()}
+
+
+def zero_twins(cells: Cells, sites: Ints | None = None) -> set[int]:
+    """The spellings that differ only in leading zeros from another that the same site uses."""
+    padded = fitting(cells.texts, r"0\d+\.?\d*")
+    if not padded.any():
+        return set()
+    alike: dict[str, dict[str, list[int]]] = {}
+    for at, text in cells.spellings(np.isin(cells.values, cells.values[padded])).items():
+        alike.setdefault(code(text), {}).setdefault(padded_code(text), []).append(at)
+    twins = set()
+    for spellings in (each for each in alike.values() if len(each) > 1):
+        if sites is not None:
+            users = np.concatenate([np.unique(sites[np.isin(cells.rows, places)]) for places in spellings.values()])
+            if len(np.unique(users)) == len(users):
+                continue
+        twins |= {at for places in spellings.values() for at in places}
+    return twins
 
 
 def _casts_to_text(kind: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -21,6 +22,12 @@ def code(spelling: object) -> str:
     return "0" if digits == "-0" else digits
 
 
+def padded_code(spelling: str) -> str:
+    """`code` with a number's leading zeros, which tell the diagnosis 042 from 0042."""
+    zeros = re.match(r"0+(?=\d)", spelling.strip())
+    return zeros[0] + code(spelling) if zeros and _PLAIN_NUMBER.fullmatch(spelling.strip()) else code(spelling)
+
+
 def _as_text(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
@@ -31,16 +38,21 @@ def _as_text(value: Any) -> Any:
 Spelling = Annotated[str, BeforeValidator(_as_text)]
 
 
-def distinct(spellings: list[str]) -> list[str]:
+def distinct_codes(spellings: list[str]) -> list[str]:
+    """As `distinct`, for a column's values, which may differ in leading zeros alone."""
+    return distinct(spellings, padded_code)
+
+
+def distinct(spellings: list[str], same: Callable[[str], str] = code) -> list[str]:
     """Refuses a list that is blank somewhere, or spells one thing twice."""
     seen: dict[str, str] = {}
     for spelling in spellings:
         if not code(spelling):
             raise ValueError("An entry is blank. Give it a name, or remove it.")
-        if code(spelling) in seen:
+        if same(spelling) in seen:
             raise ValueError(
-                f'"{seen[code(spelling)]}" and "{spelling}" are the same, since letter case and spaces '
+                f'"{seen[same(spelling)]}" and "{spelling}" are the same, since letter case and spaces '
                 "do not count. Remove or rename one."
             )
-        seen[code(spelling)] = spelling
+        seen[same(spelling)] = spelling
     return spellings

@@ -28,7 +28,7 @@ _INSIDE_QUOTES = r'(?:[^"]|"")*'
 
 def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
     name = path.name
-    lines, announced = _lines(path, source.encoding)
+    lines, announced = _lines(path, source.encoding or "utf-8")
     separator = source.separator or announced or _separator(lines, source, wanted)
     records, numbers = _records(name, lines, separator)
     del lines
@@ -72,7 +72,15 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
     places = wanted.places(header)
     columns = (_unwrapped(Cells.from_arrow(each)) for each in _columns(records, separator, width, places))
     names = [cell.strip() for cell in header]
-    return Table(name, names, dict(zip(places, columns, strict=True)), numbers, separator in ";\t", problems)
+    regional = separator in ";\t" or _has_decimal_commas(records, separator)
+    return Table(name, names, dict(zip(places, columns, strict=True)), numbers, regional, problems)
+
+
+def _has_decimal_commas(records: Texts, separator: str) -> bool:
+    """In any column, since one that the study does not read shows the file's habits too."""
+    sep, quote = f"\\x{ord(separator):02x}", '"' if separator == "," else '"?'
+    number = r"[+-]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,}))"
+    return bool(pc.any(pc.match_substring_regex(records, f"(?:^|{sep}){quote} *{number} *{quote}(?:{sep}|$)")).as_py())
 
 
 def _unwrapped(cells: Cells) -> Cells:

@@ -1,7 +1,7 @@
 """What every format is read into, its limits, and where a table starts and ends among loose rows."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,8 +36,12 @@ class Wanted:
     names: Collection[str]  # codes of column names; the header is the row that has most of them
     everything: bool = False  # read the other columns too
     levels: Collection[str] = ()  # codes that are known to be data, even if they read like "total"
+    companions: Callable[[Sequence[str], Collection[str]], set[int]] = lambda header, names: set()  # read with these
 
     def places(self, header: Sequence[str]) -> list[int]:
+        return sorted({*self.own_places(header), *self.companions(header, self.names)})
+
+    def own_places(self, header: Sequence[str]) -> list[int]:
         return [at for at, name in enumerate(header) if self.everything or code(name) in self.names]
 
     def fit(self, row: Sequence[str]) -> tuple[int, int]:
@@ -56,6 +60,8 @@ class Table:
     lines: Ints  # each row's number as the user's own program shows it
     regional: bool = False  # laid out as programs do where the point may mark thousands
     problems: list[Problem] = field(default_factory=list)  # of rows that were left out of `columns`
+    from_redcap: bool = False
+    later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
 
 
 def rows_named(lines: Sequence[int] | Ints) -> str:

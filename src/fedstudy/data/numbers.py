@@ -119,7 +119,9 @@ def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None)
         kind = f"a decimal {_NAMES[rarer]}, while other rows have a decimal {_NAMES[_OTHER[rarer]]},"
         mixed = marks.decimal[rarer] | marks.grouped[_OTHER[rarer]]
         flaws[Flaw(kind, "Write one decimal mark throughout the column.")] = mixed
-    mark = given or (shown.pop() if len(shown) == 1 else usual)
+    # Beside 337 and 950, 1.040 is more likely a thousand than 1.04, whatever other columns show.
+    hundreds = used & marks.plain & ~marks.either["."] & ~marks.either[","] & (np.abs(cells.values) >= 100)
+    mark = given or (shown.pop() if len(shown) == 1 else usual if hundreds.sum() < 3 else None)
 
     texts, readable = marks.texts, used & marks.plain
     for each, other in _OTHER.items():

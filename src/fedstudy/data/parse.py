@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedstudy.data.blanks import blank_may_mean_no
 from fedstudy.data.cells import Cells, fitting, is_number
 from fedstudy.data.codes import code
 from fedstudy.data.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
@@ -16,9 +17,10 @@ from fedstudy.data.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.recode import GAP, UNDECLARED, Recoder
 from fedstudy.data.records import NO_LABEL, Fault, Ints, Mask, Parsed, Part
 from fedstudy.data.schema import Schema
+from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.data.tables import frame_table, read_table
-from fedstudy.problems import Problem, StudyError, listing, nearest
+from fedstudy.problems import Problem, StudyError, counted, listing, nearest
 
 _ROUNDED_ID = Flaw(
     "ids that have lost their last digits, as long numbers do in a spreadsheet,",
@@ -94,7 +96,9 @@ class Parser:
         if self.labelled and schema.split in recoders:
             parts = self._parts(recoders[schema.split])
         if self.site_column in recoders:
-            sites = _by_row(recoders[self.site_column].names(by_label=True))
+            sites = self._sites(recoders[self.site_column], labels)
+        if self.labelled and not table.from_redcap:
+            self._ask_about_blanks(recoders)
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
         return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites)
@@ -129,6 +133,9 @@ class Parser:
                 missing = [key for key in missing if not is_number(key)]
             where = f'{table.name}, column "{table.header[places[name]]}"'
             recoders[name] = Recoder(where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual)
+        if self.site_column in recoders:
+            sites = site_of_rows(recoders[self.site_column].names(by_label=True))
+            recoders = {name: replace(recoder, sites=sites) for name, recoder in recoders.items()}
         return recoders
 
     def _locate(self, table: Table) -> dict[str, int]:
@@ -222,6 +229,24 @@ class Parser:
             recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))
         return _by_row(ids)
 
+    def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
+        sites = _by_row(recoder.names(by_label=True))
+        blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
+        if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
+            cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
+            remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
+            remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
+            self.problems.append(Problem(recoder.where, cause, remedy))
+        return sites
+
+    def _ask_about_blanks(self, recoders: dict[str, Recoder]) -> None:
+        for name in (self.schema.label, *self.schema.columns):
+            recoder = recoders.get(name)
+            if recoder and not _says_what_blank_means(recoder) and blank_may_mean_no(recoder.cells, recoder.sites):
+                cause = 'It has mostly "yes" or a blank, so a blank may mean "no".'
+                remedy = f'Set `blank` in source.columns.{name} to the value that means no, or to "" for not recorded.'
+                self.problems.append(Problem(recoder.where, cause, remedy))
+
     def _parts(self, recoder: Recoder) -> Ints:
         parts = recoder.levels([part.name for part in Part])
         if (parts < 0).any():
@@ -232,6 +257,10 @@ class Parser:
 
 
 _AS_IT_IS = SourceColumn()
+
+
+def _says_what_blank_means(recoder: Recoder) -> bool:
+    return recoder.rule.blank is not None or "" in (*recoder.missing, *recoder.rule.missing)
 
 
 def _by_row(cells: Cells) -> NDArray[Any]:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of
-from fedstudy.data.codes import code
+from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of, zero_twins
+from fedstudy.data.codes import code, padded_code
 from fedstudy.data.layout import rows_named
 from fedstudy.data.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, read_numbers
 from fedstudy.data.records import Fault, Floats, Ints, Mask
@@ -18,6 +19,11 @@ from fedstudy.problems import Problem
 
 GAP = -1
 UNDECLARED = -2
+
+_UNCLEAR_ZEROS = Flaw(
+    "a code that differs from another only in leading zeros, and is not listed as it is written,",
+    "If they are different codes, keep their zeros in the file and list each as a level. If not, join them with `map`.",
+)
 
 
 @dataclass
@@ -31,6 +37,7 @@ class Recoder:
     missing: Sequence[str]  # the source's codes
     decimal: str | None  # the source's key
     usual_decimal: str | None  # what the file shows
+    sites: Ints | None = None  # of the rows, if the file has several
     problems: list[Problem] = field(default_factory=list)
 
     def numbers(self, bounds: Sequence[float] | None) -> tuple[Floats, NDArray[np.int8]]:
@@ -55,10 +62,13 @@ class Recoder:
             texts = texts_of([f"{value:.15g}" for value in values])
             cells, gaps = Cells(texts, np.ones(len(values), bool), self.cells.rows), np.isnan(values)
         found = np.full(len(gaps), UNDECLARED)
-        for at, key in self._find(cells, places, ~gaps).items():
-            found[at] = places[key]
+        own = np.asarray(pc.equal(cells.texts, self.cells.texts))  # neither mapped nor multiplied
+        named = self._named(cells, levels, ~gaps, own)
+        found[list(named)] = list(named.values())
         found[gaps] = GAP
         if (unknown := found == UNDECLARED).any():
+            listed = list(self.cells.find({*places, *map(code, self.rule.map)}, self._comma))
+            self.refuse(_UNCLEAR_ZEROS, unknown & own & self.cells.numeric & np.isin(np.arange(len(own)), listed))
             self.refuse(SHEET_FLAW, unknown & fitting(cells.texts, SHEET_ERROR))
             # A spreadsheet makes a date of a level such as 1-2, and saves that as text in a CSV file.
             datelike = any(re.fullmatch(r"\d\d?[-/]\d\d?", code(key)) for key in (*levels, *self.rule.map))
@@ -67,7 +77,7 @@ class Recoder:
 
     def names(self, by_label: bool = False) -> Cells:
         """The column as written, with "" for its gaps. A name that `map` gives is one, even NA."""
-        cells, gaps = self._mapped({code(name) for name in self.rule.map.values()} - {""})
+        cells, gaps = self._mapped({code(name) for name in self.rule.recoding.values()} - {""})
         self.refuse(SHEET_FLAW, ~gaps & fitting(cells.texts, SHEET_ERROR))
         texts = cells.texts
         if by_label and cells.labels:
@@ -100,14 +110,14 @@ class Recoder:
     def _mapped(self, declared: Collection[str]) -> tuple[Cells, Mask]:
         """The spellings after `map`, and which of them are gaps."""
         cells = self.cells
-        recoding = {code(key): value for key, value in self.rule.map.items()}
+        recoding, targets = list(self.rule.recoding), list(self.rule.recoding.values())
         listed = {code(key) for key in (*self.missing, *self.rule.missing)}
-        usual = USUAL_GAPS - {*declared, *recoding}
+        usual = USUAL_GAPS - {*declared, *map(code, recoding)}
         gaps = np.zeros(len(cells.texts), bool)
         gaps[list(cells.find(listed | usual, self._comma))] = True
         gaps[list(cells.find_labelled({key for key in listed if not is_number(key)}))] = True
 
-        changes = {at: recoding[key] for at, key in self._find(cells, recoding, ~gaps).items()}
+        changes = {at: targets[place] for at, place in self._named(cells, recoding, ~gaps, ~gaps).items()}
         if not changes:
             return cells, gaps
         changed = np.zeros(len(gaps), bool)
@@ -118,6 +128,29 @@ class Recoder:
         given = {code(new) for new in changes.values()}
         labels = {key: label for key, label in cells.labels.items() if key not in given}
         return Cells(texts, cells.stored | changed, cells.rows, labels), gaps
+
+    def _named(self, cells: Cells, names: Sequence[str], among: Mask, own: Mask) -> dict[int, int]:
+        """The place in `names` of each spelling that is one of them. `own` are the spellings as the file has them.
+
+        Leading zeros count only where they tell two of the names apart, or two values of one site.
+        """
+        places: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            places.setdefault(code(name), []).append(place)
+        named = {}
+        for at, key in self._find(cells, places, among).items():
+            fits = places[key]
+            if len(fits) > 1 and own[at] and cells.stored[at]:  # a stored number has lost its zeros
+                continue
+            if len(fits) > 1 or (own[at] and at in self._twins):
+                fits = [place for place in fits if padded_code(names[place]) == padded_code(cells.texts[at].as_py())]
+            if fits:
+                named[at] = fits[0]
+        return named
+
+    @cached_property
+    def _twins(self) -> set[int]:
+        return zero_twins(self.cells, self.sites)
 
     def _find(self, cells: Cells, codes: Collection[str], among: Mask) -> dict[int, str]:
         """Which spellings `codes` name, by their stored value or by their value label."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from fedstudy.data.codes import Spelling, distinct
+from fedstudy.data.codes import Spelling, distinct, distinct_codes
 from fedstudy.data.records import Ints
 from fedstudy.settings import Settings
 
@@ -20,7 +20,7 @@ class Column(Settings):
     type: Literal["number", "category"]
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     unit: str | None = None
-    levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct)] = []
+    levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct_codes)] = []
     ordered: bool = False
     synonyms: list[Annotated[str, Field(min_length=1)]] = []  # other names, for `harmonise` to look for
 

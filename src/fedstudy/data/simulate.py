@@ -14,6 +14,7 @@ from fedstudy.data.cohort import Cohort, Exclusions, admit, ranks, straddlers
 from fedstudy.data.imaging.scanners import shifted
 from fedstudy.data.records import Floats, Ints, Parsed, Records
 from fedstudy.data.schema import Schema
+from fedstudy.data.site_names import site_code, slips
 from fedstudy.data.splits import draw, rotate, share_of, shuffled_by_class
 from fedstudy.problems import Problem, StudyError, counted, listing, suggest
 from fedstudy.seeds import generator
@@ -96,12 +97,14 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     written = Counter(parsed.sites.tolist())
     # A site is called by its commonest spelling.
     commonest_last = sorted(written, key=lambda spelling: (written[spelling], spelling))
-    found = {code(spelling): spelling for spelling in commonest_last if code(spelling)}
-    names = simulate.only or [found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key))]
+    found = {site_code(spelling): spelling for spelling in commonest_last if code(spelling)}
+    names = simulate.only or [
+        found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), code(found[key])))
+    ]
     if not 0 < len(names) <= MAX_SITES:
         cause = f'Column "{simulate.by}" names {counted(len(names), "site")}, and 1 to {MAX_SITES:,} can be run.'
         raise StudyError(Problem("simulate.by", cause, "Name the hospital's column, or keep some with `only`."))
-    if unknown := [name for name in names if code(name) not in found]:
+    if unknown := [name for name in names if site_code(name) not in found]:
         raise StudyError(
             *(
                 Problem("simulate.only", f'No row has the site "{name}".', suggest(name, found.values()))
@@ -109,8 +112,17 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
             )
         )
 
-    place = {code(name): at for at, name in enumerate(names)}
-    site_of = {spelling: place.get(code(spelling), -1) for spelling in written}
+    if not simulate.only and (mistyped := list(slips({name: written[name] for name in names}))):
+        remedy = f"Join them with `map` in source.columns.{simulate.by}. If both are sites, list all under `only`."
+        raise StudyError(
+            *(
+                Problem("simulate.by", f'The site "{rare}" looks like a slip for "{usual}".', remedy)
+                for rare, usual in mistyped
+            )
+        )
+
+    place = {site_code(name): at for at, name in enumerate(names)}
+    site_of = {spelling: place.get(site_code(spelling), -1) for spelling in written}
     sites = np.array([site_of[spelling] for spelling in parsed.sites.tolist()], dtype=np.int64)
     no_site = sum(count for spelling, count in written.items() if not code(spelling))
     undealt = {"no_site": no_site, "other_sites": int((sites < 0).sum()) - no_site}

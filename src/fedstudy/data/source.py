@@ -7,24 +7,41 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fedstudy.data.codes import Spelling, distinct
+from fedstudy.data.codes import Spelling, distinct_codes
 from fedstudy.settings import Settings
+
+UNANSWERED = "?"  # what a draft writes where it asks
 
 
 class SourceColumn(Settings):
-    """Applied in the order: missing, map, multiply, cuts."""
+    """Applied in the order: missing, map and blank, multiply, cuts."""
 
     origin: str | None = Field(default=None, alias="from")
     missing: list[Spelling] = []
     map: dict[str, Spelling] = {}
+    blank: Spelling | None = None  # what an empty cell means; "" for a gap
     multiply: float | None = None
     cuts: Annotated[list[float], Field(min_length=1)] | None = None
     absent: bool = False  # the site never recorded it
 
+    @property
+    def recoding(self) -> dict[str, str]:
+        return self.map if self.blank is None else self.map | {"": self.blank}
+
+    @field_validator("blank")
+    @classmethod
+    def _answered(cls, meaning: str | None) -> str | None:
+        if meaning == UNANSWERED:
+            raise ValueError(
+                'This column has mostly "yes" or a blank, and only you know what a blank means. '
+                'Replace "?" with the level that means no, or with "" if a blank means not recorded.'
+            )
+        return meaning
+
     @field_validator("map")
     @classmethod
     def _one_entry_a_code(cls, recoding: dict[str, str]) -> dict[str, str]:
-        distinct(list(recoding))
+        distinct_codes(list(recoding))
         return recoding
 
     @field_validator("multiply")
@@ -47,7 +64,7 @@ class Source(Settings):
     header: Annotated[list[str], Field(min_length=1)] | None = None
     missing: list[Spelling] = []
     sheet: str | Annotated[int, Field(ge=1)] | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None  # UTF-8 for text, and otherwise what the file says
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     exclude: Annotated[str, Field(min_length=1)] | None = None
@@ -79,9 +96,9 @@ class Source(Settings):
 
     @field_validator("encoding")
     @classmethod
-    def _known(cls, encoding: str) -> str:
+    def _known(cls, encoding: str | None) -> str | None:
         try:
-            codecs.lookup(encoding)
+            codecs.lookup("utf-8" if encoding is None else encoding)
         except LookupError:
             raise ValueError('There is no such encoding. Try "utf-8", "cp1252" or "utf-16".') from None
         return encoding

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
-from fedstudy.data import layout
+from fedstudy.data import layout, redcap
 from fedstudy.data.cells import Cells, as_text
-from fedstudy.data.codes import code
 from fedstudy.data.delimited import read_delimited
 from fedstudy.data.layout import MAX_BYTES, Table, Wanted
 from fedstudy.data.source import Source
+from fedstudy.data.statistical import STATISTICAL, read_statistical
+from fedstudy.data.totals import check_totals
 from fedstudy.data.workbooks import read_workbook
 from fedstudy.problems import Problem, StudyError, nearest
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PARQUET = (".parquet", ".pq")
-_STATISTICAL = {".sav": "sav", ".zsav": "sav", ".dta": "dta", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
 # Only for saying why a file could not be read.
 _SIGNATURES = {
@@ -40,6 +40,11 @@ _SIGNATURES = {
 
 
 def read_table(source: Source, wanted: Wanted) -> Table:
+    table = _read_file(source, replace(wanted, companions=redcap.companions))
+    return redcap.as_records(replace(table, problems=table.problems or check_totals(table)), wanted)
+
+
+def _read_file(source: Source, wanted: Wanted) -> Table:
     if source.path is None:
         raise StudyError(Problem("source.path", "No data file is named.", "Set `path` to the table."))
     path = Path(source.path)
@@ -50,8 +55,8 @@ def read_table(source: Source, wanted: Wanted) -> Table:
             return read_workbook(path, source, wanted)
         if suffix in _PARQUET:
             return _read_parquet(path, wanted)
-        if suffix in _STATISTICAL:
-            return _read_statistical(path, source, wanted)
+        if suffix in STATISTICAL:
+            return read_statistical(path, source, wanted)
         return read_delimited(path, source, wanted)
     except PermissionError:
         remedy = "Close it in other programs, and check that you may read it."
@@ -62,15 +67,16 @@ def read_table(source: Source, wanted: Wanted) -> Table:
         # Each library fails in its own ways, calamine with a BaseException, and may quote the file's values.
         cause = f"It cannot be read as a {suffix or 'text'} file: it is damaged, or of another format."
         remedy = "Export it again, or correct the end of its name (.csv for text)."
-        if suffix in _STATISTICAL:
+        if suffix in STATISTICAL:
             remedy += " If it is from an old program, set `encoding`."
         raise StudyError(Problem(path.name, cause, remedy)) from None
 
 
 def frame_table(frame: pd.DataFrame, wanted: Wanted, name: str = "The DataFrame") -> Table:
     header = [as_text(column).strip() for column in frame.columns]
-    columns = {at: Cells.from_series(frame.iloc[:, at]) for at in wanted.places(header)}
-    return Table(name, header, columns, np.arange(1, len(frame) + 1))
+    places = replace(wanted, companions=redcap.companions).places(header)
+    columns = {at: Cells.from_series(frame.iloc[:, at]) for at in places}
+    return redcap.as_records(Table(name, header, columns, np.arange(1, len(frame) + 1)), wanted)
 
 
 def _check_file(path: Path) -> None:
@@ -114,28 +120,3 @@ def _read_parquet(path: Path, wanted: Wanted) -> Table:
     read = dict(zip(table.column_names, table.columns, strict=True))
     columns = {at: Cells.from_arrow(read[header[at]]) for at in places}
     return Table(path.name, header, columns, np.arange(1, rows + 1))
-
-
-def _read_statistical(path: Path, source: Source, wanted: Wanted) -> Table:
-    """SPSS, Stata and SAS. pyreadstat gives their user-defined missing values as gaps."""
-    import pyreadstat
-
-    read = getattr(pyreadstat, f"read_{_STATISTICAL[path.suffix.lower()]}")
-    # These files name their own encoding, so only one that the user has set overrides it.
-    encoding = None if code(source.encoding) in ("utf-8", "utf8") else source.encoding
-    _, about = read(str(path), metadataonly=True, encoding=encoding)
-    header, rows = about.column_names, about.number_rows or 0
-    places = wanted.places(header)
-    layout.check_size(path.name, rows, len(header), rows * len(places))
-    frame, about = read(str(path), usecols=[header[at] for at in places] or header[:1], encoding=encoding)
-    if not len(frame):
-        raise layout.no_rows(path.name)
-    columns = {}
-    for at in places:
-        series = frame[header[at]]
-        if about.readstat_variable_types[header[at]] == "float" and series.dtype == np.float64:
-            series = series.astype(np.float32)
-        labels = about.variable_value_labels.get(header[at], {})
-        by_code = {code(as_text(value)): str(label) for value, label in labels.items()}
-        columns[at] = replace(Cells.from_series(series), labels=by_code)
-    return Table(path.name, header, columns, np.arange(1, len(frame) + 1))

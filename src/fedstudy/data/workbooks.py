@@ -12,7 +12,8 @@ import numpy as np
 from python_calamine import CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum
 
 from fedstudy.data import layout
-from fedstudy.data.cells import Cells, as_text
+from fedstudy.data.binary_sheets import linked_part, xls_errors, xlsb_errors_and_merges
+from fedstudy.data.cells import Cells, as_text, is_number
 from fedstudy.data.codes import code
 from fedstudy.data.layout import LAST_ROWS, MAX_BYTES, TOP_ROWS, Table, Wanted, rows_named
 from fedstudy.data.open_document import Span, errors_and_merges
@@ -21,6 +22,7 @@ from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, listing, suggest
 
 MAX_SHEET_CELLS = 100_000_000  # calamine holds a sheet's whole rectangle in memory
+_SMALL_SHEET = 1_000_000  # cells. A larger rectangle must be filled enough to be a table
 
 _CELL = rb'<(?:\w+:)?c\b[^>]*?\br="([A-Z]+)(\d+)"'
 _FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>")
@@ -37,10 +39,14 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
         title = _choose(path, book, source, wanted)
         name = path.name if len(book.sheet_names) == 1 else f'{path.name}, sheet "{title}"'
         sheet = book.get_sheet_by_name(title)
+        others = {each: _top(book, each) for each in _worksheets(book) if each != title and source.sheet is None}
     if path.suffix.lower() == ".ods":
         faulty, spans = errors_and_merges(path, title)
+    elif path.suffix.lower() == ".xlsb":
+        faulty, spans = xlsb_errors_and_merges(path, title)
     else:
-        faulty, spans = _faulty_cells(path, title), sheet.merged_cell_ranges or []
+        errors = xls_errors if path.suffix.lower() == ".xls" else _faulty_cells
+        faulty, spans = errors(path, title), sheet.merged_cell_ranges or []
     numbered = list(_filled_rows(sheet, faulty))
     if not numbered:
         raise layout.no_rows(name)
@@ -67,6 +73,10 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
 
     last = [list(map(as_text, row)) for row in rows[-LAST_ROWS:]]
     problems += layout.check_footer(name, top[: len(rows) - LAST_ROWS], last, lines, wanted)
+    if more := [f'"{each}"' for each, first in others.items() if _continues(first, top)]:
+        cause = f"Its rows seem to go on in sheet {listing(more)}, with no header there."
+        remedy = "Put all patients on one sheet, or set `sheet` to read only one."
+        problems.append(Problem(name, cause, remedy))
     places = wanted.places(header)
     merged = [
         first + 1
@@ -78,6 +88,26 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
         problems.append(Problem(name, cause, "Unmerge them and fill in each cell."))
     columns = {at: Cells.from_objects(row[at] for row in rows) for at in places}
     return Table(name, header, columns, lines, regional=True, problems=problems)
+
+
+def _continues(other: list[list[str]], rows: list[list[str]]) -> bool:
+    """Whether another sheet's rows have numbers and words where the table's have them."""
+
+    def kinds(row: list[str]) -> set[tuple[int, bool]]:
+        return {(at, is_number(cell)) for at, cell in enumerate(row) if cell.strip()}
+
+    usual = set().union(*map(kinds, rows))
+    fewest = max(2, 0.75 * min(len(kinds(row)) for row in rows or [[]]))
+    alike = [len(kinds(row) & usual) >= max(fewest, 0.9 * len(kinds(row))) for row in other]
+    return any(number for _, number in usual) and 2 * sum(alike) > len(alike)
+
+
+def _worksheets(book: CalamineWorkbook) -> list[str]:
+    return [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+
+
+def _top(book: CalamineWorkbook, title: str) -> list[list[str]]:
+    return [list(map(as_text, row)) for _, row in islice(_filled_rows(book.get_sheet_by_name(title), {}), TOP_ROWS)]
 
 
 def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[list[str]]:
@@ -104,14 +134,17 @@ def _checked(path: Path) -> Path:
 def _check_extent(name: str, archive: zipfile.ZipFile, part: str) -> None:
     with archive.open(part) as file:
         declared = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
-    if declared and (_column(declared[1]) + 1) * int(declared[2]) <= MAX_SHEET_CELLS:
+    # A filled cell takes some twenty bytes, so a table has more bytes than cells.
+    most = min(max(_SMALL_SHEET, archive.getinfo(part).file_size), MAX_SHEET_CELLS)
+    if declared and (_column(declared[1]) + 1) * int(declared[2]) <= most:
         return
     height, letters = 0, {b"A"}
     for cell in _FILLED.finditer(archive.read(part)):
         height = max(height, int(cell[2]))
         letters.add(cell[1])
-    if height * (max(map(_column, letters)) + 1) > MAX_SHEET_CELLS:
-        cause = f"A sheet spans more than {MAX_SHEET_CELLS:,} cells."
+    if height * (max(map(_column, letters)) + 1) > most:
+        end = f"row {height:,} and column {max(letters, key=_column).decode()}"
+        cause = f"A sheet reaches to {end}, and so spans more than {most:,} cells."
         raise StudyError(Problem(name, cause, "Delete stray cells far from the table, or save it as CSV."))
 
 
@@ -126,13 +159,12 @@ def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) 
         cause = f'`sheet` is "{source.sheet}", but there is no such sheet.'
         raise StudyError(Problem(path.name, cause, suggest(str(source.sheet), titles)))
 
-    titles = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    titles = _worksheets(book)
     if len(titles) == 1:
         return titles[0]
     found = {}
     for title in titles:
-        top = islice(_filled_rows(book.get_sheet_by_name(title), {}), TOP_ROWS)
-        if fits := [wanted.fit(list(map(as_text, row)))[0] for _, row in top]:
+        if fits := [wanted.fit(row)[0] for row in _top(book, title)]:
             found[title] = max(fits)
     if not found:
         raise layout.no_rows(path.name)
@@ -162,15 +194,11 @@ def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Ite
 
 def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
     """By row and column, the errors and the formulas with no saved result. calamine reads both as empty."""
-    if path.suffix.lower() not in (".xlsx", ".xlsm"):
-        return {}
     with zipfile.ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         sheet = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == title)
         link = next(value for key, value in sheet.items() if key.endswith("}id"))
-        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
-        xml = archive.read("xl/" + target.removeprefix("/").removeprefix("xl/"))
+        xml = linked_part(archive, "xl/_rels/workbook.xml.rels", link)
     faulty: dict[int, dict[int, str]] = {}
     for cell in _ERROR.finditer(xml) if b't="e"' in xml else ():
         faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = cell[3].decode()

@@ -8,11 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of
-from fedstudy.data.codes import code
+from fedstudy.data.blanks import NO_FOR_YES, blank_may_mean_no
+from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of, zero_twins
+from fedstudy.data.codes import code, padded_code
 from fedstudy.data.numbers import DATE, SHEET_ERROR, Flaw, read_numbers
 from fedstudy.data.records import Floats, Ints, Mask
-from fedstudy.draft import names
+from fedstudy.draft import names, numerals
 from fedstudy.problems import counted, listing
 
 MOST_LEVELS = 50
@@ -21,6 +22,7 @@ FEW = 12  # distinct values; more than this must be well filled to count as leve
 IDENTIFIER = "it looks like an identifier or a row number"
 FREE_TEXT = "it looks like free text or an identifier"
 
+_PADDED = r"0\d{2,}\.?\d*"  # 01 is only how some people type 1
 _GAP_CODES = {"?", "??", "???", "missing", "#missing", "notrecorded", "notavailable"}
 # Among words, these can be an answer.
 _GAP_CODES_OF_NUMBERS = {"-", "--", "---", "–", "—", "unknown", "unk", "notknown", "notdone", "n.d.", "k.a."}
@@ -41,6 +43,7 @@ class Seen:
 
     cells: Cells
     decimal: str | None  # the file's mark
+    sites: Ints | None = None  # of the rows, if the file has several
 
     @cached_property
     def counts(self) -> Ints:
@@ -63,6 +66,11 @@ class Seen:
         return ~self.among(USUAL_GAPS | _GAP_CODES | _GAP_CODES_OF_NUMBERS)
 
     @cached_property
+    def twins(self) -> list[str]:
+        """Spellings that differ only in leading zeros from another at the same site."""
+        return sorted(self.cells.texts[at].as_py() for at in zero_twins(self.cells, self.sites))
+
+    @cached_property
     def numbers(self) -> tuple[Floats, dict[Flaw, Mask]]:
         return read_numbers(self.cells, self.measured, None, self.decimal)
 
@@ -74,6 +82,8 @@ class Guess:
     missing: list[str] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)  # sentences about what the user should look at
     left_out: str | None = None  # why
+    map: dict[str, str] = field(default_factory=dict)  # from the file's codes to the levels
+    no: str | None = None  # the level that a blank may mean, if the user has to be asked
 
 
 def with_labels(cells: Cells) -> Cells:
@@ -98,6 +108,10 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
         return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
+    if any(seen.twins for seen in files) and _share(files, _PADDED) > 0.01:
+        return _guess_codes(name, files, filled)
+    if distinct > 6 and is_numeric(files) and (names.is_code(name) or names.is_id(name)):
+        return _guess_codes(name, files, filled)
     if is_numeric(files):
         return _guess_number(name, files)
     return _guess_category(name, files, filled, distinct)
@@ -111,15 +125,32 @@ def is_numeric(files: Sequence[Seen]) -> bool:
     return numbers > 0 and numbers >= (0.5 if varied else 0.8) * measured
 
 
-def count_levels(files: Sequence[Seen], measured: bool) -> dict[str, int]:
-    """Rows by level, each under its commonest spelling, in an order that owes nothing to the rows'."""
+def count_levels(files: Sequence[Seen], measured: bool, zeros: bool = True) -> dict[str, int]:
+    """Rows by level, each under its commonest spelling, in an order that owes nothing to the rows'.
+
+    With `zeros`, 042 and 0042 are two levels if one site has both.
+    """
     spellings: dict[str, Counter[str]] = {}
+    twins = {code(text) for seen in files for text in seen.twins if zeros and re.match(_PADDED, text)}
     for seen in files:
         for at, text in seen.cells.spellings(seen.measured if measured else seen.filled).items():
             plain = number_code(text) if is_number(text) else " ".join(text.split())
-            spellings.setdefault(code(plain), Counter())[plain] += int(seen.counts[at])
+            plain = padded_code(text) if code(text) in twins else plain
+            spellings.setdefault(padded_code(plain), Counter())[plain] += int(seen.counts[at])
     order = next((pair for pair in PAIRS if set(pair) == set(spellings)), None) or sorted(spellings, key=_natural)
     return {max(sorted(spellings[key]), key=spellings[key].__getitem__): spellings[key].total() for key in order}
+
+
+def joined_zeros(guess: Guess, seen: Seen) -> dict[str, str]:
+    """The `map` that says that 01 is 1, where a site has both and the draft has one level."""
+    targets = {level: level for level in guess.levels} if not guess.map else guess.map
+    by_code, exact = {code(key): level for key, level in targets.items()}, set(map(padded_code, targets))
+    twins = seen.twins if targets else []
+    return {
+        padded_code(text): by_code[code(text)]
+        for text in twins
+        if padded_code(text) not in exact and code(text) in by_code
+    }
 
 
 def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
@@ -156,8 +187,12 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
     if whole and len(values) > FEW and _share(files, r"(19|20)\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])") > 0.95:
         return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
     padded = len(values) > FEW and _share(files, r"0\d{3,}") > 0.05
-    if whole and (padded or _numbers_rows(name, max(by_file, key=len))):
+    if whole and (padded or numerals.numbers_rows(name, max(by_file, key=len))):
         return Guess(name, left_out=IDENTIFIER)
+
+    rows = np.concatenate(by_file)
+    if (_share(files, _PADDED) > 0.05 and not numerals.is_dense(values)) or (whole and numerals.is_scattered(rows)):
+        return _guess_codes(name, files, len(rows))
 
     guess = Guess(name, missing=gap_codes(files, measured=True))
     odd = sentinels(values)
@@ -168,27 +203,36 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
     if any((seen.filled & seen.among({"none"})).any() for seen in files):
         guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
     codes = values[~np.isin(values, [float(each) for each in odd])]
-    if whole and len(codes) <= 6 and codes.min() >= -1 and codes.max() <= 9:
-        return replace(guess, levels=[str(int(value)) for value in values])
-    medians = [float(np.median(np.abs(each))) for each in by_file if len(each) >= 10]
-    if medians and 0 < 5 * min(medians) < max(medians):
-        guess.checks.append("Its size differs greatly between sites; if their units differ, set `multiply`.")
+    if len(codes) <= 6 and (
+        (whole and codes.min() >= -1 and codes.max() <= 9) or names.is_code(name) or names.is_id(name)
+    ):
+        return replace(guess, levels=list(count_levels(files, measured=True)))
+    if whole and not odd and numerals.is_unordered(rows):
+        return _guess_codes(name, files, len(rows))
+    if any(seen.twins for seen in files):
+        guess.checks.append("Some of its numbers have leading zeros; if they are codes, declare a category.")
     return guess
 
 
-def _numbers_rows(name: str, values: Floats) -> bool:
-    """Whether whole numbers count or name the rows, and do not measure them."""
-    distinct = np.unique(values)
-    if len(distinct) < 5:
-        return False
-    long = distinct[0] >= 1e5 and len({len(f"{end:.0f}") for end in distinct[[0, -1]]}) == 1
-    if long and distinct[0] >= 1e6 and (distinct % 10 != 0).mean() > 0.5:
-        return True
-    if len(distinct) < 0.95 * len(values):
-        return False
-    # A measurement that is this tightly packed would repeat itself.
-    packed = (np.diff(distinct) == 1).mean() >= (0.75 if len(distinct) >= 20 else 1)
-    return bool(packed or names.is_counter(name) or (long and (distinct % 10 != 0).mean() > 0.5))
+def _guess_codes(name: str, files: Sequence[Seen], filled: int) -> Guess:
+    """Numbers that stand for things, so that their size means nothing."""
+    many = max(int(seen.measured.sum()) for seen in files) > 10 * MOST_LEVELS
+    levels = [] if many else list(count_levels(files, measured=True))
+    if many or len(levels) > MOST_LEVELS or filled < len(levels) * (10 if len(levels) > FEW else 2):
+        return Guess(name, left_out="it looks like codes, and has too many for a category; group them with `map`")
+    check = "Its numbers look like codes, so it is drafted as a category."
+    return Guess(name, levels, gap_codes(files, measured=True), [check])
+
+
+def with_blank_as_no(guess: Guess, files: Sequence[Seen]) -> Guess:
+    """A column of "yes" and blanks has two levels, though only one may ever have been typed."""
+    if not any(blank_may_mean_no(seen.cells, seen.sites) for seen in files):
+        return guess
+    levels = list(count_levels(files, measured=False))
+    yes = next(level for level in levels if code(level) in NO_FOR_YES)
+    no = next((level for level in levels if code(level) in NO_FOR_YES.values()), NO_FOR_YES[code(yes)])
+    levels = [no, *(level for level in levels if level != no)]
+    return Guess(guess.name, levels, gap_codes(files, measured=False), no=no)
 
 
 def sentinels(values: Floats) -> list[str]:
@@ -235,7 +279,4 @@ def _guess_category(name: str, files: Sequence[Seen], filled: int, distinct: int
         guess.checks.append("A value that only one row has is not listed as a level, so it becomes a gap.")
     if 0 < sum(map(is_number, counts)) < len(counts):
         guess.checks.append("It mixes numbers and text, and is drafted as a category.")
-    spelt = [levels for seen in files if (levels := set(map(code, count_levels([seen], measured=False))))]
-    if any(len(one) > 1 and one.isdisjoint(other) for one in spelt for other in spelt):
-        guess.checks.append("Some sites have no level in common; if they spell them differently, set `map`.")
     return guess

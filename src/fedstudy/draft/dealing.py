@@ -6,6 +6,7 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.data.records import NO_LABEL, Parsed
+from fedstudy.data.site_names import site_code
 from fedstudy.draft.text import entry, quoted
 from fedstudy.problems import Problem, StudyError, counted
 
@@ -24,7 +25,7 @@ def dealing(parsed: Parsed, site_column: str | None) -> tuple[list[str], list[st
         lines.append(entry("split", "iid", "at random; label-skew and dirichlet make the sites differ"))
         return lines, [f"The file is dealt at random to {sites} sites; --site-column names real ones."]
 
-    spelt = {site: code(site) for site in set(parsed.sites)}
+    spelt = {site: site_code(site) for site in set(parsed.sites)}
     where = f"Column {quoted(site_column)}"
     count = len(set(spelt.values()) - {""})
     if count < 2 or count > len(ids) / 2:

@@ -48,7 +48,7 @@ class _Entry:
         return "\n".join([*lines, f"# {entry(name, self.rule)}", *stop])
 
 
-def draft_source(study: Study, data: Path, out: Path, encoding: str = "utf-8", sheet: str | None = None) -> Draft:
+def draft_source(study: Study, data: Path, out: Path, encoding: str | None = None, sheet: str | None = None) -> Draft:
     """Opens only `data`, whose path in the draft is relative to the folder of `out`."""
     targets = targets_of(study.variants[0].schema)
     problems = check_encoding(encoding)

@@ -24,7 +24,8 @@ from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import names
 from fedstudy.draft.manifests import Listed, grouping
-from fedstudy.draft.survey import File, guess_label, guess_patient
+from fedstudy.draft.patients import guess_patient
+from fedstudy.draft.survey import File, guess_label
 from fedstudy.draft.text import comment, entry, quoted
 from fedstudy.problems import Problem, StudyError, counted, listing
 

@@ -8,18 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from fedstudy.data.blanks import blank_may_mean_no
 from fedstudy.data.codes import code
 from fedstudy.data.parse import parse_table
-from fedstudy.data.records import NO_LABEL, Parsed, Part
+from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part
 from fedstudy.data.schema import MAX_COLUMNS, Schema
-from fedstudy.data.source import Source
+from fedstudy.data.source import UNANSWERED, Source
 from fedstudy.draft import leaks
-from fedstudy.draft.columns import Guess
+from fedstudy.draft.between_sites import differs_at_a_site
+from fedstudy.draft.columns import Guess, joined_zeros
 from fedstudy.draft.dealing import dealing
+from fedstudy.draft.dictionary import read_dictionary
+from fedstudy.draft.follow_up import FOLLOW_UP, is_follow_up
 from fedstudy.draft.images import ImagingDraft
 from fedstudy.draft.manifests import files_listed
+from fedstudy.draft.patients import guess_patient, may_be_patient
 from fedstudy.draft.reading import check_encoding, decimal_key, read_files, reading_keys, relative
-from fedstudy.draft.survey import File, guess_features, guess_label, guess_patient
+from fedstudy.draft.survey import File, guess_features, guess_label
 from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
 from fedstudy.problems import Problem, StudyError, counted, listing
 
@@ -38,9 +43,10 @@ def draft_study(
     out: Path,
     site_column: str | None = None,
     patient: str | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     sheet: str | None = None,
     patient_pattern: str | None = None,
+    dictionary: Path | None = None,
 ) -> Draft:
     """Several files are several sites. Paths in the draft are relative to the folder of `out`."""
     roles = {"--label": label, "--site-column": site_column, "--patient": patient}
@@ -65,9 +71,14 @@ def draft_study(
         return None if name is None else files[0].spellings[code(name)]
 
     taken = {code(name) for name in named.values()}
-    outcome = guess_label(spelt(label) or label, files)
+    files = [file.divided_by(site_column) if site_column else file for file in files]
+    if dictionary is None and files[0].table.from_redcap:
+        beside = [path for path in data[0].parent.glob("*.csv") if "dictionary" in path.name.casefold()]
+        dictionary = beside[0] if len(beside) == 1 else None
+    fields = read_dictionary(dictionary, encoding) if dictionary else {}
+    outcome = guess_label(spelt(label) or label, files, fields)
     ids = Guess(spelt(patient) or patient) if patient else guess_patient(files, taken)
-    features = guess_features(files, taken | ({code(ids.name)} if ids else set()))
+    features = guess_features(files, taken | ({code(ids.name)} if ids else set()), fields)
     if ids and ids.left_out:
         features, ids = [ids, *features], None
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
@@ -75,7 +86,11 @@ def draft_study(
     plan = plan.without_leaks(parsed)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
-    return Draft(plan.text(paths, dealt), plan.remarks() + advice)
+    if dictionary:
+        advice.append(f"The kinds of the columns and the names of their levels are from {dictionary.name}.")
+    elif files[0].table.from_redcap:
+        advice.append("Give --dictionary the project's data dictionary, so that no code is taken for a number.")
+    return Draft(plan.text(paths, dealt), plan.remarks() + advice + plan.questions())
 
 
 def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
@@ -91,7 +106,7 @@ def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], 
     return Draft(draft.text(parsed, places), draft.remarks + advice)
 
 
-def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str) -> None:
+def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str | None) -> None:
     problems = []
     if not data:
         problems.append(Problem("DATA", "No file is given.", "Name one table, or one for each site."))
@@ -154,14 +169,23 @@ class _Plan:
             raise StudyError(Problem("DATA", cause, "Export fewer columns."))
         return kept
 
-    def rules(self, file: File) -> dict[str, dict[str, Any]]:
+    def rules(self, file: File, asking: bool = True) -> dict[str, dict[str, Any]]:
+        """Without `asking`, a blank that may mean no is taken to."""
         rules: dict[str, dict[str, Any]] = {}
         for guess in (self.label, *self.kept):
             seen = file.columns.get(code(guess.name))
             if seen is None:
                 rules[guess.name] = {"absent": True}
-            elif missing := [each for each in guess.missing if seen.among({code(each)}).any()]:
-                rules[guess.name] = {"missing": missing}
+                continue
+            asks = guess.no and not file.table.from_redcap and blank_may_mean_no(seen.cells, seen.sites)
+            missing = [each for each in guess.missing if seen.among({code(each)}).any()]
+            rule = {
+                "missing": missing,
+                "map": guess.map | joined_zeros(guess, seen),
+                "blank": asks and (UNANSWERED if asking else guess.no),
+            }
+            if any(rule.values()):
+                rules[guess.name] = {name: value for name, value in rule.items() if value}
         return rules
 
     def parse(self) -> list[Parsed]:
@@ -176,12 +200,12 @@ class _Plan:
         )
         parsed = []
         for file in self.files.values():
-            source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file)})
+            source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file, asking=False)})
             parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
         return parsed
 
     def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
-        judged = {}
+        judged, rows = {}, self._rows_by_site(parsed)
         for at, guess in enumerate(self.kept):
             sites = [(site.features[:, at], site.labels, site.labels != NO_LABEL) for site in parsed]
             sites = [site for site in sites if not np.isnan(site[0][site[2]]).all()]
@@ -193,12 +217,30 @@ class _Plan:
             if len(guess.levels) > 1 and set(map(code, guess.levels)) <= {code(part.name) for part in Part}:
                 advice = f"it marks a split; to use that split, add split = {quoted(guess.name)} to [data]"
                 judged[guess.name] = replace(guess, left_out=advice)
-            elif reason := leaks.gives_away(values, labels, bool(guess.levels)):
+            elif reason := leaks.gives_away(values, labels, bool(guess.levels)) or differs_at_a_site(
+                {site: file.features[own, at] for site, (file, own) in rows.items()}, bool(guess.levels)
+            ):
                 judged[guess.name] = replace(guess, left_out=reason)
+            elif not guess.levels and is_follow_up(guess.name, self.label.name, values, labels):
+                judged[guess.name] = replace(guess, left_out=FOLLOW_UP)
             elif leaks.is_suspect(values, labels, bool(guess.levels)):
                 check = "It predicts the label unusually well; remove it if it was not known beforehand."
                 judged[guess.name] = replace(guess, checks=[*guess.checks, check])
         return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
+
+    def _rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
+        """Each site's file, and its rows there."""
+        sites, names = next(iter(self.files.values())).sites, parsed[0].sites
+        if sites is None or names is None:
+            return {site: (file, np.arange(len(file.lines))) for site, file in zip(self.files, parsed, strict=True)}
+        order = np.argsort(sites, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(sites[order])) + 1)
+        return {min(names[rows]): (parsed[0], rows) for rows in groups}
+
+    def questions(self) -> list[str]:
+        asked = [quoted(guess.name) for guess in (self.label, *self.kept) if guess.no]
+        question = f"Decide what a blank means in {listing(asked, most=12)}: no, or not recorded. "
+        return [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
 
     def text(self, paths: dict[str, str], dealing: list[str]) -> str:
         lines = [
@@ -226,11 +268,18 @@ class _Plan:
             if rules := self.rules(file):
                 lines.append(f"[{table}.columns]")
             for name, rule in rules.items():
-                note = "this file has no such column" if "absent" in rule else "taken to mean not recorded"
-                lines.append(entry(name, rule, note))
+                lines.append(entry(name, rule, self._note(name, rule)))
         if dealing:
             lines += ["\n[simulate]", *dealing]
         return "\n".join(lines) + "\n\n" + TRAINING
+
+    def _note(self, name: str, rule: dict[str, Any]) -> str:
+        if "blank" in rule:
+            no = next(guess.no for guess in (self.label, *self.kept) if guess.name == name)
+            return f'What does a blank mean? Write {quoted(str(no))} for no, or "" for not recorded'
+        if "absent" in rule:
+            return "this file has no such column"
+        return "taken to mean not recorded" if "map" not in rule else ""
 
     def remarks(self) -> list[str]:
         remarks = []
@@ -239,10 +288,15 @@ class _Plan:
             if guess.left_out:
                 reasons.setdefault(guess.left_out, []).append(quoted(guess.name))
         remarks += [f"Left out {listing(names, most=12)}: {reason}." for reason, names in reasons.items()]
+        files = list(self.files.values())
+        if not self.patient and (ids := [quoted(each.name) for each in self.features if may_be_patient(each, files)]):
+            remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")
         checks: dict[str, list[str]] = {}
         for guess in (self.label, *([self.patient] if self.patient else []), *self.kept):
             gaps = [f"{listing(list(map(quoted, guess.missing)))} is read as a gap."] if guess.missing else []
-            for check in guess.checks + gaps:
+            seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
+            zeros = ["Codes such as 1 and 01 are taken to be one."] * any(joined_zeros(guess, each) for each in seen)
+            for check in guess.checks + gaps + zeros:
                 checks.setdefault(check, []).append(quoted(guess.name))
         remarks += [f"Check {listing(names, most=12)}. {check}" for check, names in checks.items()]
         for site, file in self.files.items():

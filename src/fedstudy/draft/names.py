@@ -3,9 +3,18 @@
 import re
 
 _PATIENT = r"patient(en)?|pat|pt|subject|subj|usubj|participant|person|individual|case|fall|record|study"
-_ID = r"id|identifier|key|code|no|nr|num|number|nummer"
+_ID = r"id|identifier|key|code|no|nr|nbr|num|number|nummer"
 _PERSON = r"patient|pat|pt|first|last|full|given|family|middle|maiden|sur|fore|vor|nach|f|l"
 _STAFF = r"doctor|physician|surgeon|nurse|clinician|gp"
+_SYSTEMS = r"icd ?\d*(cm|pcs)?|icpc|drg|cpt|hcpcs|snomed|loinc|opcs\d?|ndc|rxnorm|meddra|fips"
+_KINDS = r"code|type|category|disposition|source|race|ethnicity|religion|occupation|specialty|speciality"
+_THINGS = (
+    r"hospital|hosp|site|cent(er|re)|clinic|inst|institution|facility|ward|unit|department|provider|practice|region"
+    r"|country|cntry|county|district|diagnosis|diagnose|diag|dx|procedure|cause|marital( status)?|insurance|payer"
+    r"|language|blood group|ethnic group|histology|drug|zentrum|klinik"
+)
+_WHICH = r"primary|main|principal|secondary|admission|admitting|discharge|study|treating|referring|fac|haupt"
+_AMOUNT = r"count|n|number of|num of|days|years|age|score|weight|time|per|total"
 
 
 def words_of(name: str) -> str:
@@ -20,7 +29,7 @@ def patient_rank(name: str) -> int:
         return 1
     if words in ("case", "fall", "record", "study"):
         return 0
-    numbers = r"mrn|pid|ssn|(nhs|medical record|hospital record) ?(no|number)"
+    numbers = r"mrn|(unique ?)?pid|ssn|(nhs|medical record|hospital record) ?(no|number)"
     return 2 if re.fullmatch(rf"(\w+ )?({_PATIENT}) ?({_ID})|({_ID}) ?({_PATIENT})|{_PATIENT}|{numbers}", words) else 0
 
 
@@ -31,6 +40,22 @@ def is_id(name: str) -> bool:
 def is_counter(name: str) -> bool:
     """Also the name of many a measurement, so the values must bear it out."""
     return bool(re.search(rf"({_ID}|index|row|rownames|unnamed \d+)$", words_of(name))) or not words_of(name)
+
+
+def is_code(name: str) -> bool:
+    """Whether numbers under this name would stand for things, and measure nothing."""
+    words = re.sub(r" ?\d+$", "", words_of(name))
+    if re.search(rf"\b({_AMOUNT})\b", words):
+        return False
+    return is_place_or_thing(words) or bool(re.search(rf"\b({_SYSTEMS})\b|\b({_KINDS})( id)?$", words))
+
+
+def is_place_or_thing(name: str) -> bool:
+    return bool(re.fullmatch(rf"(({_WHICH}) ?)?({_THINGS})( ?({_ID}))?", words_of(name)))
+
+
+def is_sex(name: str) -> bool:
+    return words_of(name) in ("sex", "gender", "male", "female", "geschlecht", "sexe", "sexo")
 
 
 def is_personal(name: str) -> bool:

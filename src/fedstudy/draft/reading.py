@@ -16,7 +16,7 @@ from fedstudy.draft.survey import File
 from fedstudy.problems import Problem, StudyError
 
 
-def check_encoding(encoding: str) -> list[Problem]:
+def check_encoding(encoding: str | None) -> list[Problem]:
     try:
         Source(encoding=encoding)
     except ValidationError:
@@ -24,8 +24,8 @@ def check_encoding(encoding: str) -> list[Problem]:
     return []
 
 
-def reading_keys(encoding: str, sheet: str | None) -> dict[str, Any]:
-    return ({} if encoding == "utf-8" else {"encoding": encoding}) | ({"sheet": sheet} if sheet else {})
+def reading_keys(encoding: str | None, sheet: str | None) -> dict[str, Any]:
+    return ({"encoding": encoding} if encoding else {}) | ({"sheet": sheet} if sheet else {})
 
 
 def read_files(

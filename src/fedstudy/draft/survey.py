@@ -1,17 +1,17 @@
-"""Looks through the files that a study is drafted from: its label, patient id and features."""
+"""Looks through the files that a study is drafted from: its label and features."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from fedstudy.data.cells import fitting, is_number
+from fedstudy.data.cells import is_number
 from fedstudy.data.codes import code
 from fedstudy.data.layout import Table, check_unsplit, is_header
 from fedstudy.data.numbers import DATE, decimal_mark
-from fedstudy.draft import names
+from fedstudy.data.records import Ints
+from fedstudy.data.redcap import AT, bookkeeping, choice_of_event
+from fedstudy.data.site_names import site_of_rows
 from fedstudy.draft.columns import (
     FEW,
     PAIRS,
@@ -21,8 +21,10 @@ from fedstudy.draft.columns import (
     gap_codes,
     guess_column,
     is_numeric,
+    with_blank_as_no,
     with_labels,
 )
+from fedstudy.draft.dictionary import Field, as_described, field_of, labelled
 from fedstudy.draft.text import quoted
 from fedstudy.problems import Problem, StudyError, counted, nearest
 
@@ -36,6 +38,7 @@ class File:
     columns: dict[str, Seen]  # by the code of the name
     spellings: dict[str, str]  # of those names, and of the doubled ones
     doubled: set[str]
+    sites: Ints | None = None  # of the rows, if the file has several
 
     @classmethod
     def of(cls, table: Table) -> "File":
@@ -45,6 +48,12 @@ class File:
         decimal = decimal_mark(table, [each for each in cells.values() if 2 * each.numeric.sum() > len(each.texts)])
         columns = {key: Seen(each, decimal) for key, each in cells.items()}
         return cls(table, decimal, columns, {key: table.header[at] for at, key in named.items()}, doubled)
+
+    def divided_by(self, site_column: str) -> "File":
+        sites = site_of_rows(self.columns[code(site_column)].cells)
+        return replace(
+            self, sites=sites, columns={key: replace(seen, sites=sites) for key, seen in self.columns.items()}
+        )
 
     def lacks(self, name: str, option: str) -> list[Problem]:
         where = f"{self.table.name}, column {quoted(name)}"
@@ -56,6 +65,8 @@ class File:
                 return []
             cause = f"The file seems to have no header row: {option} names one of this column's values."
             return [Problem(where, cause, "Add a row that names the columns.")]
+        if readings := [each for key, each in self.spellings.items() if key.startswith(code(name) + AT)]:
+            return [choice_of_event(self.table.name, name, readings, option)]
         if unsplit := check_unsplit(self.table.name, self.table.header, [name]):
             return unsplit
         if not is_header(self.table.header):
@@ -67,15 +78,17 @@ class File:
         return [Problem(where, f"The file has no such column for {option}.", remedy)]
 
 
-def guess_label(name: str, files: Sequence[File]) -> Guess:
+def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | None = None) -> Guess:
     """The label's classes, with the reason for their order as its first check."""
     seen = [file.columns[code(name)] for file in files]
     where = f"The label {quoted(name)}"
+    if (typed := with_blank_as_no(Guess(name), _typed_by_hand(files, code(name)))).no:
+        return replace(typed, checks=[f"The last class, {quoted(typed.levels[-1])}, is the positive one."])
     many = max(int(each.filled.sum()) for each in seen) > 10 * MOST_CLASSES
     # Beside two classes, "unknown" is a gap and not a third class.
     measured = not many and (is_numeric(seen) or len(count_levels(seen, measured=True)) == 2)
     measured &= is_numeric(seen) or not any(each.among({"none"}).any() for each in seen)
-    counts = {} if many else count_levels(seen, measured)
+    counts = {} if many else count_levels(seen, measured, zeros=False)
     if not many and len(counts) < 2:
         cause = "It has only one class." if counts else "It is empty."
         raise StudyError(Problem(where, cause, "Choose a column with at least two classes, or add such patients."))
@@ -87,10 +100,14 @@ def guess_label(name: str, files: Sequence[File]) -> Guess:
     if any(re.fullmatch(DATE, level) for level in counts):
         raise StudyError(Problem(where, "It holds dates.", "Add a column that says yes or no, and choose that."))
 
+    named = labelled(Guess(name, list(counts)), field_of(name, fields or {}))
+    counts = dict(zip(named.levels, counts.values(), strict=True))
     classes = list(counts)
     checks = [f"It has {len(classes)} classes; `map` under [source.columns] can merge them."]
     if len(classes) == 2:
         codes = [code(level) for level in classes]
+        if codes[::-1] in PAIRS:
+            classes, codes = classes[::-1], codes[::-1]
         if not (codes in PAIRS or all(level[0].isdigit() or is_number(level) for level in classes)):
             classes.sort(key=lambda level: -counts[level])
             checks = [f"The last class, {quoted(classes[1])}, is the positive one because it is the rarer."]
@@ -102,34 +119,17 @@ def guess_label(name: str, files: Sequence[File]) -> Guess:
     spelt = [set(map(code, count_levels([each], measured))) for each in seen]
     if any(len(one) > 1 and other and one.isdisjoint(other) for one in spelt for other in spelt):
         checks.append("Some sites have no class in common; if they spell them differently, set `map`.")
-    return Guess(name, classes, gap_codes(seen, measured), checks)
+    return Guess(name, classes, gap_codes(seen, measured), checks, map=named.map)
 
 
-def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
-    """The column that looks like a patient id and has patients with several rows."""
-    spellings = {key: name for file in reversed(files) for key, name in file.spellings.items()}
-    ranked = sorted(spellings.items(), key=lambda named: -names.patient_rank(named[1]))
-    for key, name in ranked:
-        if key in taken or not names.patient_rank(name):
-            continue
-        seen = [file.columns[key] for file in files if key in file.columns]
-        # Five ids among 500 rows are groups of some other kind.
-        if not any(each.filled.sum() > max(2, len(each.cells.rows) / 100) for each in seen):
-            continue
-        if all(each.counts[each.filled].max(initial=0) < 2 for each in seen):
-            if names.patient_rank(name) == 2:
-                return None
-            continue
-        unusable = [~each.filled | fitting(each.cells.texts, r".*[eE]\+\d+|#.*!|(?i:none)") for each in seen]
-        if len(seen) < len(files) or any(map(np.any, unusable)):
-            reason = "it looks like a patient id with repeats, but not every row has one. Fill it in and set "
-            return Guess(name, left_out=reason + "`patient`, or a patient can be in both training and test")
-        return Guess(name, checks=["It repeats, so it is taken as the patient id: a patient's rows stay together."])
-    return None
+def _typed_by_hand(files: Sequence[File], key: str) -> list[Seen]:
+    """In REDCap a blank is never an answer."""
+    return [file.columns[key] for file in files if key in file.columns and not file.table.from_redcap]
 
 
-def guess_features(files: Sequence[File], taken: set[str]) -> list[Guess]:
+def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, Field]) -> list[Guess]:
     spellings: dict[str, str] = {}
+    own = {code(file.table.header[at]) for file in files for at in bookkeeping(file.table.header)}
     for file in files:
         spellings |= {key: name for key, name in file.spellings.items() if key not in spellings}
     guesses = []
@@ -139,8 +139,13 @@ def guess_features(files: Sequence[File], taken: set[str]) -> list[Guess]:
         seen = [file.columns[key] for file in files if key in file.columns]
         if any(key in file.doubled for file in files):
             guess = Guess(name, left_out="several columns have this name")
+        elif key in own:
+            guess = Guess(name, left_out="it is REDCap's own, and says nothing of the patient")
+        elif any(key in file.table.later for file in files):
+            guess = Guess(name, left_out="it is from a later visit, so it may not be known beforehand")
         else:
-            guess = guess_column(name, seen)
+            guess = as_described(guess_column(name, seen), field_of(name, fields), seen)
+            guess = with_blank_as_no(guess, _typed_by_hand(files, key))
         if not guess.left_out and len(files) > 1 and len(seen) <= len(files) / 2:
             reason = f"it is in only {len(seen)} of the {len(files)} files; `from` can match other names"
             guess = replace(guess, left_out=reason)

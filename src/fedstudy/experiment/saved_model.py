@@ -106,6 +106,8 @@ def _converts(source: Source, name: str, column: Column) -> bool:
     """Whether the site's file, read without its source, would give other values and no sign of it."""
     rule = source.columns.get(name, SourceColumn())
     gaps = set(map(code, [*source.missing, *rule.missing]))
+    if rule.blank:
+        return True
     if column.type == "number":
         return bool(rule.multiply or rule.map) or any(map(is_number, gaps))
     changed = {code(key) for key, level in rule.map.items() if code(key) != code(level)}

@@ -84,13 +84,16 @@ def _check_recoding(column: SourceColumn, levels: list[str], where: str, finding
         findings.add(f"{where}.cuts", cause, f"Give {counted(len(levels) - 1, 'cut')}.")
     elif levels and not column.cuts and column.multiply is not None:
         findings.add(f"{where}.multiply", "Levels cannot be multiplied.", "Remove it, or add cuts.")
-    for target in dict.fromkeys(column.map.values()):
+    for target in dict.fromkeys(filter(code, column.recoding.values())):
+        key = "map" if target in column.map.values() else "blank"
         if levels and not column.cuts:
             if code(target) not in map(code, levels):
-                findings.add(f"{where}.map", f'"{target}" is not one of the declared levels.', suggest(target, levels))
+                findings.add(
+                    f"{where}.{key}", f'"{target}" is not one of the declared levels.', suggest(target, levels)
+                )
         elif not _is_number(target):
             findings.add(
-                f"{where}.map",
+                f"{where}.{key}",
                 f'"{target}" is not a number.',
                 "Map to numbers, or list the code under `missing`.",
             )

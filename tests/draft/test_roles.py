@@ -1,0 +1,161 @@
+"""`init` knows a patient id, a code and a follow-up time by what they do, and asks what it cannot know."""
+
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedstudy.draft.init import draft_study
+from fedstudy.experiment.plan import plan_file
+from fedstudy.problems import StudyError
+
+ROWS = 600
+
+
+def generator():
+    return np.random.default_rng(7)
+
+
+def cohort(**columns):
+    rng = np.random.default_rng(0)
+    made = {
+        "centre": rng.choice(["east", "hill", "port"], ROWS),
+        "years_old": rng.normal(62, 12, ROWS).round(),
+        "stature": rng.normal(170, 9, ROWS).round(),
+        "smokes": rng.choice(["no", "yes"], ROWS),
+        "relapse": rng.choice([0, 1], ROWS, p=[0.7, 0.3]),
+    }
+    return pd.DataFrame(made | columns)
+
+
+RELAPSE = cohort().relapse.to_numpy()
+
+
+@pytest.fixture
+def drafted(tmp_path):
+    def draft(frame, label="relapse"):
+        frame.to_csv(tmp_path / "ward.csv", index=False)
+        made = draft_study([tmp_path / "ward.csv"], label, tmp_path / "study.toml", "centre")
+        (tmp_path / "study.toml").write_text(made.text)
+        return tomllib.loads(made.text)["data"], " ".join(made.remarks)
+
+    return draft
+
+
+def stays(ids):
+    """One to four rows of each of 200 patients, shuffled."""
+    rng = generator()
+    table = cohort()[:200].assign(k=ids)
+    table = table.loc[table.index.repeat(rng.integers(1, 5, 200))]
+    return table.assign(pulse=rng.normal(80, 12, len(table)).round()).sample(frac=1, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.arange(200), generator().choice(90_000, 200, replace=False), [f"{at * 7919:x}z" for at in range(200)]],
+    ids=["counted", "scattered", "text"],
+)
+def test_the_patient_is_found_under_any_name(drafted, ids):
+    data, _ = drafted(stays(ids))
+    assert data["patient"] == "k"
+    assert list(data["columns"]) == ["years_old", "stature", "smokes", "pulse"]
+
+
+def test_the_patient_is_preferred_to_their_stays(drafted):
+    table = stays(np.arange(200) + 7_000_001)
+    table = table.assign(stay_id=np.arange(len(table)) + 5_000_001)
+    assert drafted(pd.concat([table, table.assign(pulse=table.pulse + 3)]))[0]["patient"] == "k"
+
+
+def test_each_site_may_count_its_patients_from_one(drafted):
+    assert drafted(stays(cohort()[:200].groupby("centre").cumcount()))[0]["patient"] == "k"
+
+
+def test_a_measurement_with_bands_cut_from_it_is_no_patient(drafted):
+    age = cohort().years_old
+    data, _ = drafted(cohort(decade=age // 10, old=age > 65, born=2020 - age))
+    assert "patient" not in data and "years_old" in data["columns"]
+
+
+def test_an_id_that_repeats_and_shows_nothing_is_asked_about(drafted):
+    data, remarks = drafted(cohort(k=[f"K{at // 2:04}" for at in range(ROWS)]))
+    assert "patient" not in data and 'Values of "k" repeat' in remarks
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [
+        ("k", ["0031", "031", "0389", "389", "4019"]),
+        ("k", [250, 401, 414, 428, 486, 5849]),
+        ("k", ["0031", "2859", "4019"]),
+        ("k", range(1, 9)),
+        ("admission_type_id", [*range(1, 9), *[2] * 9]),
+        ("diag_1", ["250.01", "250.8", "401.9", "414.01", "428.22", "486", "584.9"]),
+        ("ward", [12, 14, 31]),
+    ],
+)
+def test_codes_are_a_category(drafted, name, codes):
+    data, _ = drafted(cohort(**{name: generator().choice(codes, ROWS)}))
+    assert len(data["columns"][name]["levels"]) == len(set(codes))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("k", generator().choice([25, 50, 100, 150, 400], ROWS)),
+        ("k", (generator().lognormal(0.3, 0.4, ROWS).round(1) * 88.4).round()),
+        ("k", generator().poisson(3, ROWS)),
+        ("k", generator().lognormal(10, 1.2, ROWS).round()),
+        ("k", [f"{value:03.0f}" for value in generator().normal(110, 20, ROWS)]),
+        ("prothrombin_time", generator().normal(13, 2, ROWS).round(1)),
+        ("days_since_onset", generator().exponential(30 - 15 * RELAPSE).round()),
+        ("age_at_diagnosis", generator().normal(50, 9, ROWS).round()),
+        ("cd4", generator().exponential(400 - 150 * RELAPSE).round()),
+    ],
+    ids=["dose", "another unit", "count", "cost", "padded", "clotting", "onset", "age", "lower in cases"],
+)
+def test_measurements_stay_numbers(drafted, name, values):
+    assert drafted(cohort(**{name: values}))[0]["columns"][name] == {"type": "number"}
+
+
+TIMES = generator().exponential(900 - 500 * RELAPSE).round()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "reason"),
+    [
+        *((name, TIMES, "follow-up") for name in ("futime", "OS_MONTHS", "days_to_relapse", "watched_weeks")),
+        ("k", np.where(RELAPSE, TIMES % 365, np.minimum(TIMES, 365)), "follow-up"),
+        ("k", generator().choice(900_000, ROWS) + 1, "identifier"),
+        ("drg", generator().integers(1, 900, ROWS), "codes"),
+        ("k", generator().normal(80, 9, ROWS).round(1) * np.where(cohort().centre == "hill", 2.2, 1), '"hill"'),
+        ("k", np.where(cohort().centre == "hill", *generator().choice(["a", "b"], ROWS) + np.c_[["", "x"]]), '"hill"'),
+    ],
+    ids=range(9),
+)
+def test_what_would_mislead_as_a_feature_is_left_out(drafted, name, values, reason):
+    data, remarks = drafted(cohort(**{name: values}))
+    assert list(data["columns"]) == ["years_old", "stature", "smokes"]
+    assert reason in remarks
+
+
+def test_a_code_typed_with_and_without_its_zero_is_one_level(drafted):
+    data, remarks = drafted(
+        cohort(k=generator().choice(["1", "01", "2"], ROWS), relapse=np.resize(["0", "1", "01"], ROWS))
+    )
+    assert data["columns"]["k"]["levels"] == [1, 2] and data["classes"] == [0, 1]
+    assert "1 and 01 are taken to be one" in remarks
+
+
+def test_the_draft_asks_what_a_blank_means_and_runs_once_it_is_told(drafted, tmp_path):
+    ticked = generator().choice(["", "X"], ROWS)
+    data, remarks = drafted(cohort(fever=ticked, relapse=np.where(RELAPSE, "yes", "")))
+    assert data["classes"] == ["no", "yes"] and 'what a blank means in "relapse" and "fever"' in remarks
+    study = tmp_path / "study.toml"
+    with pytest.raises(StudyError, match="only you know what a blank means"):
+        plan_file(study, {})
+    study.write_text(study.read_text().replace('"?"', '"no"'))
+    sites = plan_file(study, {}).surveys[0].sites.values()
+    assert sum(site.size for site in sites) == ROWS
+    assert sum(site.columns["fever"].levels[0] for site in sites) == (ticked == "").sum()
