@@ -1,10 +1,14 @@
 """Each of timm's families is explained where its evidence lies, or is refused before training."""
 
+import shutil
+
 import numpy as np
 import pytest
 import timm
 import torch
+from images import command, tile_study
 
+import fedstudy
 from fedstudy.evaluation.pictures.heat_maps import heat_maps
 from fedstudy.models.cnn import Cnn
 from fedstudy.models.image_scoring import scoring_module
@@ -58,3 +62,18 @@ def test_a_volo_that_the_first_release_saved_gives_the_same_output():
         means = theirs.forward_features(pictures).mT.reshape(2, 408, 16).mean(dim=2).numpy()
         ours = scoring_module(network, weights)(pictures).numpy()
     np.testing.assert_allclose(ours, means @ weights["head.out.weight"].T + weights["head.out.bias"], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_methods_text_names_grad_cam_only_where_it_ran(tmp_path):
+    study = tile_study(
+        tmp_path, 12, 1, preprocess={"size": 224}, simulate={"sites": 2}, explain={"methods": ["gradcam"]}
+    )
+    folder = fedstudy.run(study, tmp_path / "out").folder
+    assert "drawn by Grad-CAM on the network’s last feature map." in (folder / "report.html").read_text(
+        encoding="utf-8"
+    )
+    # As at a hub, which has no galleries to ask.
+    shutil.rmtree(folder / "pictures")
+    command("report", folder)
+    assert "under seven cells across, by XGrad-CAM" in (folder / "report.html").read_text(encoding="utf-8")
