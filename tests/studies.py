@@ -41,6 +41,11 @@ def patients(sizes=None, seed=0, classes=("no", "yes"), gaps=0.05):
     return table
 
 
+def scorable(table):
+    """Without the rows that are too empty for a saved model to give a risk."""
+    return table[table[list(COLUMNS)].isna().sum(axis=1) <= 2].copy()
+
+
 def write_study(folder, table=None, **changes):
     """Writes data.csv and study.toml. Each keyword is merged into its table; None removes a table or key."""
     folder.mkdir(parents=True, exist_ok=True)

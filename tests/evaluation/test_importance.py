@@ -137,7 +137,7 @@ def test_explain_takes_three_classes_and_replaces_no_other_file(tmp_path):
     assert set(results.importance.query("rank <= 2")["feature"]) == {"age", "stage"}
     arguments = "explain", results.folder / "models/main/fedavg", "data.csv"
     assert command(*arguments, cwd=tmp_path).returncode == 0
-    found = pd.read_csv(tmp_path / "explanations/explanations.csv")
+    found = pd.read_csv(tmp_path / "explanations/explanations.csv").query("reason.isna()")
     assert (found["class"] == found["predicted"]).all() and (found.groupby("class")["baseline"].std() < 1e-4).all()
     (tmp_path / "explanations/explanations.csv").write_text("mine")
     assert command(*arguments, cwd=tmp_path).returncode == 2

@@ -7,7 +7,7 @@ from consortium import Consortium
 from hospitals import Hospitals
 from report.reading import cells, figures, labels, read_page, section
 from sklearn.metrics import brier_score_loss, recall_score, roc_auc_score
-from studies import one, patients, rows, train, write_study
+from studies import one, patients, rows, scorable, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.settings import Subgroup
@@ -22,7 +22,7 @@ EXACT = {"model": {"type": "logistic", "hidden": None}, "methods": {"exact": {}}
 @pytest.fixture(scope="module")
 def fixed(tmp_path_factory):
     """The results, and the test rows with their risks."""
-    folder, table = tmp_path_factory.mktemp("subgroups"), patients({"north": 900, "south": 500})
+    folder, table = tmp_path_factory.mktemp("subgroups"), scorable(patients({"north": 900, "south": 500}))
     table.loc[:59, "age"] = 55
     table["part"] = np.resize(["train", "test"], len(table))
     evaluation = {"repeats": 1, "subgroups": SUBGROUPS}

@@ -13,10 +13,10 @@ from studies import COLUMNS, arm, patients, train, write_study
 
 import fedstudy
 from fedstudy import RunError, StudyError, engine, load_model
+from fedstudy.experiment.model_folder import model_files
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.results import read_results
 from fedstudy.experiment.runner import run_plan
-from fedstudy.experiment.saved_model import model_files
 from fedstudy.experiment.scrubbing import scrub
 from fedstudy.federation.remote import Logged
 from fedstudy.federation.store import Checkpoints

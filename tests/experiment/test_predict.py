@@ -1,11 +1,15 @@
+import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from studies import fedstudy, patients, train, write_study
+from scipy.special import expit
+from studies import COLUMNS, arm, fedstudy, patients, train, write_study
 
 from fedstudy import StudyError, load_model
+from fedstudy.experiment.explanation import explanations
+from fedstudy.report.explanations import write_explanations
 
 
 @pytest.fixture(scope="module", params=["onehot", "target"])
@@ -16,19 +20,101 @@ def model(request, tmp_path_factory):
     return train(write_study(folder, table, preprocess={"encode": request.param})).folder / "models/main/fedavg"
 
 
-def test_rows_with_gaps_and_unseen_levels_are_scored_in_order(model, tmp_path):
+def test_rows_are_scored_in_order_and_an_empty_or_impossible_one_is_not(model, tmp_path):
     (tmp_path / "new.csv").write_text(
-        "Stage;Sex;age;dose;patient;comment\nIII;m;80,5;2;Z9;\nIII;other;80,5;2;=A1;\nIII;;80,5;2;007;\n;;;;Z1;none\nI;f;30;2;Z9;\n"
+        "Stage;Sex;age;dose;patient;comment\nIII;m;80,5;2;Z9;\nIII;man;80,5;2;=A1;\nIII;;80,5;2;007;\n;;;;Z1;none\nI;f;30;2;Z9;\n"
     )
     done = fedstudy("predict", model, tmp_path / "new.csv", "--out", tmp_path / "p.csv")
-    assert done.returncode == 0 and "sex: outside the study's levels, so treated as missing, in row 3" in done.stderr
+    assert done.returncode == 0 and "No risk for row 3. sex is not f or m." in done.stderr
+    assert "Wrote 3 predictions" in done.stdout and "2 more rows with no risk" in done.stdout
     found = pd.read_csv(tmp_path / "p.csv", dtype={"id": str})
-    assert list(found) == ["id", "predicted", "p_no", "p_yes"]
+    assert list(found) == ["id", "predicted", "p_no", "p_yes", "filled", "reason"]
     assert found["id"].tolist() == ["Z9", "'=A1", "007", "Z1", "Z9"]
-    np.testing.assert_allclose(found["p_no"] + found["p_yes"], 1)
-    # A gap and an unseen level both take the commonest level.
-    assert found["p_yes"][0] == found["p_yes"][1] == found["p_yes"][2] > 0.5 > found["p_yes"][4]
-    assert found["predicted"][[0, 4]].tolist() == ["yes", "no"]
+    np.testing.assert_allclose(found["p_no"] + found["p_yes"], [1, np.nan, 1, np.nan, 1])
+    assert found["p_yes"][0] == found["p_yes"][2] > 0.5 > found["p_yes"][4]
+    assert found["predicted"].fillna("").tolist() == ["yes", "", "yes", "", "no"]
+    assert found["filled"].fillna("").tolist() == ["", "", "sex = m", "", ""]
+    assert found["reason"].notna().tolist() == [False, True, False, True, False]
+    assert "no usable value in 4 of the model's 4 columns" in found["reason"][3]
+
+
+TYPICAL = {"age": 60, "dose": 5, "sex": "f", "stage": "II", "ward": "b", "unit": 7}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """`unit` never varies, so no model uses it."""
+    columns = COLUMNS | {
+        "dose": {"type": "number", "range": [0, 50], "unit": "mg"},
+        "ward": {"type": "category", "levels": ["a", "b", "c"]},
+        "unit": {"type": "number"},
+    }
+    table = patients(gaps=0).assign(ward=list("aabc") * 65, unit=7)
+    methods = {
+        "exact": arm("exact", "logistic"),
+        "strict": arm("exact", "logistic") | {"preprocess": {"impute": "none"}},
+        "trees": arm("exact") | {"model": {"type": "boosting", "trees": 3}},
+    }
+    folder = tmp_path_factory.mktemp("triage")
+    study = write_study(folder, table, data={"columns": columns}, methods=methods, evaluation={"repeats": 1})
+    home = train(study).folder / "models/main"
+    return {name: load_model(home / name) for name in methods}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("exact", {"dose": 600}, "dose is outside 0 to 50 mg."),
+        ("trees", {"dose": -1}, "dose is outside 0 to 50 mg."),
+        ("exact", {"stage": "IV", "sex": "w"}, "sex is not f or m. stage is not I, II or III."),
+        ("exact", {"age": 720}, "age is far from what the model was trained on"),
+        ("trees", {"age": 720}, "age is far from what the model was trained on"),
+        ("trees", {"age": 1e300}, "age is far from what the model was trained on"),
+        ("exact", {"age": None, "dose": None, "ward": "z"}, "3 of the model's 5 columns, and the limit is 2."),
+        ("trees", dict.fromkeys(["age", "dose", "sex", "stage", "ward"]), "Too little is recorded"),
+        ("strict", {"age": None}, "This model fills no gaps, and there is one in age."),
+    ],
+)
+def test_a_row_gets_no_risk_and_a_reason_and_the_others_keep_theirs(models, name, changes, reason):
+    model, rows = models[name], pd.DataFrame([TYPICAL | changes, TYPICAL])
+    with pytest.warns(UserWarning, match="No risk for row 1"):
+        found, risks, alone = model.predict(rows), model.predict_proba(rows), model.predict_proba(rows[:1])
+    assert reason in found["reason"][0] and found["reason"][1] == found["predicted"][0] == found["filled"][0] == ""
+    assert np.isnan(risks[0]).all() and np.isnan(alone).all()
+    np.testing.assert_allclose(risks[1:], model.predict_proba(rows[1:]))
+
+
+@pytest.mark.parametrize("name", ["exact", "trees"])
+def test_a_rare_but_real_value_gets_its_risk(models, name):
+    assert np.isfinite(models[name].predict_proba(pd.DataFrame([TYPICAL | {"age": age} for age in (2, 115)]))).all()
+
+
+@pytest.mark.filterwarnings("ignore:ward")
+def test_typing_in_what_was_filled_in_gives_the_same_risk(models):
+    rows = pd.DataFrame([TYPICAL | {"age": None, "ward": "z", "unit": None}])
+    (found,) = models["exact"].predict(rows).itertuples()
+    age = re.fullmatch(r"age = (\S+); ward = a \(its level is not one of the study's\)", found.filled)[1]
+    assert float(age) == pytest.approx(patients(gaps=0)["age"].median(), abs=2)
+    assert models["exact"].predict_proba(rows.assign(age=age, ward="a"))[0, 1] == pytest.approx(found.p_yes)
+    assert models["trees"].predict(rows.assign(ward="a", unit=7))["filled"][0] == "age taken as missing"
+
+
+@pytest.mark.parametrize("name", ["exact", "trees"])
+def test_explain_gives_no_risk_where_predict_gives_none(models, tmp_path, name):
+    rows = pd.DataFrame([TYPICAL | {"dose": 600}, TYPICAL | {"ward": None}, TYPICAL])
+    rows.to_csv(tmp_path / "new.csv", index=False)
+    table = explanations(models[name], tmp_path / "new.csv", None).table
+    each = table.groupby("row").agg({"risk": "max", "baseline": "max", "contribution": "sum", "reason": "max"})
+    np.testing.assert_allclose(each["risk"], models[name].predictions(rows, None).table["p_yes"])
+    np.testing.assert_allclose(expit(each["baseline"] + each["contribution"]), each["risk"], rtol=1e-5)
+    assert table["contribution"].isna().tolist() == [True] * 6 + [False] * 12
+    write_explanations(table, "New", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "This record gets no risk. dose is outside 0 to 50 mg." in page and page.count("The risk of") == 2
+    assert ("Filled in: ward = a." in page) == (name == "exact")
+
+    rows[:1].to_csv(tmp_path / "new.csv", index=False)
+    assert explanations(models[name], tmp_path / "new.csv", None).table["risk"].isna().all()
 
 
 def test_a_row_scores_the_same_alone_in_a_frame_and_from_a_hospitals_own_file(model, tmp_path):
@@ -83,6 +169,7 @@ def test_predictions_replace_only_earlier_predictions(model, tmp_path):
     data = tmp_path / "new.csv"
     patients().drop(columns="patient").to_csv(data, index=False)
     found, before = load_model(model).predictions(data, None), data.read_bytes()
+    (tmp_path / "p.csv").write_text("id,predicted,p_no,p_yes\n1,no,0.6,0.4\n")  # as 0.1.0 wrote it
     found.write(tmp_path / "p.csv")
     found.write(tmp_path / "p.csv")
     assert pd.read_csv(tmp_path / "p.csv")["id"].tolist() == list(range(1, 261))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from consortium import Consortium, flat
 from sklearn.metrics import brier_score_loss, confusion_matrix, roc_auc_score
-from studies import COLUMNS, every_method, one, patients, rows, train, write_study
+from studies import COLUMNS, every_method, one, patients, rows, scorable, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.metrics import METRICS
@@ -158,7 +158,7 @@ def test_a_class_too_rare_for_any_verdict_is_named(tmp_path):
 def test_with_no_test_rows_models_are_still_saved(tmp_path):
     results = train(write_study(tmp_path, evaluation={"test": 0, "repeats": 1, "classic_tests": True}))
     assert results.metrics.empty and results.comparisons.empty and not results.history.empty
-    table = patients()
+    table = scorable(patients())
     assert roc_auc_score(table["outcome"] == "yes", risk(results, "fedavg", table)) > 0.75
     assert "not compared" in notices(results)
 

@@ -11,7 +11,7 @@ import pytest
 import xgboost
 from consortium import Consortium
 from sklearn.metrics import roc_auc_score
-from studies import NO_RULES, one, patients, rows, train, write_study
+from studies import NO_RULES, one, patients, rows, scorable, train, write_study
 
 import fedstudy
 from fedstudy.experiment.folder import read_record
@@ -172,7 +172,7 @@ def test_the_prior_correction_gives_trees_the_true_share_of_cases(tmp_path):
     methods = {"exact": {}, "incremental": {}}
     results = train(study_of(tmp_path, table, model={"trees": 20}, training={"balance": {}}, methods=methods))
     for arm in methods:
-        risks = saved(results, arm).predict_proba(table)[:, 1]
+        risks = saved(results, arm).predict_proba(scorable(table))[:, 1]
         assert risks.mean() == pytest.approx((table["outcome"] == "yes").mean(), abs=0.05)
 
 

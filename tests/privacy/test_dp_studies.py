@@ -250,17 +250,16 @@ def test_incremental_trains_at_a_site_of_one_class_too(tmp_path):
 @pytest.mark.parametrize(
     ("encode", "expected"),
     [
-        ("onehot", [[-3, 3, 1, 0, 0, 0, 1], [1.5, -2, 0, 1, 1, 0, 0], [0, 0, 0, 0, 0, 0, 0]]),
-        ("ordinal", [[-3, 3, -3, 3], [1.5, -2, 3, -3], [0, 0, 0, 0]]),
+        ("onehot", [[-3, 3, 1, 0, 0, 0, 1], [1.5, -2, 0, 1, 1, 0, 0], [-3, 0, 0, 0, 0, 0, 1]]),
+        ("ordinal", [[-3, 3, -3, 3], [1.5, -2, 3, -3], [-3, 0, 0, 3]]),
     ],
 )
 def test_a_saved_model_scales_and_fills_by_the_declared_ranges(tmp_path, encode, expected):
     settings = {"methods": {"fedavg": {}}, "model": {"hidden": []}, "explain": {"methods": ["shap", "importance"]}}
     results = train(private_study(tmp_path, preprocess={"encode": encode}, **settings))
     folder = results.folder / "models/main/fedavg"
-    new = pd.DataFrame([[20, 60, "f", "III"], [80, 10, "m", "I"], [None] * 4], columns=list(RANGED))
-    with pytest.warns(UserWarning, match="imputed"):
-        risks = fedstudy.load_model(folder).predict_proba(new)[:, 1]
+    new = pd.DataFrame([[20, 60, "f", "III"], [80, 10, "m", "I"], [20, None, None, "III"]], columns=list(RANGED))
+    risks = fedstudy.load_model(folder).predict_proba(new)[:, 1]
     weights = decode((folder / "weights.safetensors").read_bytes(), [Predictor]).weights
     logits = np.array(expected) @ weights["0.weight"][0, 0] + weights["0.bias"][0]
     np.testing.assert_allclose(risks, 1 / (1 + np.exp(-logits)), atol=1e-6)

@@ -180,7 +180,9 @@ def predict(
     predictions.write(out)
     for notice in predictions.notices:
         typer.echo(notice, err=True)
-    typer.echo(f"Wrote {counted(len(predictions.table), 'prediction')} to {out}.")
+    typer.echo(f"Wrote {counted(len(predictions.table) - predictions.refused, 'prediction')} to {out}.")
+    if predictions.refused:
+        typer.echo(f"It has {counted(predictions.refused, 'more row')} with no risk. The column `reason` says why.")
 
 
 @app.command()
@@ -218,7 +220,8 @@ def explain(
     write_explanations(found.table, title, page)
     for notice in found.notices:
         typer.echo(notice, err=True)
-    typer.echo(f"Explained {counted(found.table['row'].max(), 'record')} in {page} and {page.with_suffix('.csv')}.")
+    explained = found.table["row"][found.table["reason"] == ""].nunique()
+    typer.echo(f"Explained {counted(explained, 'record')} in {page} and {page.with_suffix('.csv')}.")
 
 
 @app.command()

@@ -3,13 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from fedstudy.data.records import Floats
-from fedstudy.data.schema import Column
 from fedstudy.evaluation.counts import log_probabilities
 from fedstudy.evaluation.shapley import contrasts, shap_values
 from fedstudy.experiment.saved_model import Predictions, SavedModel
+from fedstudy.experiment.triage import as_text
 from fedstudy.problems import Problem, StudyError
 from fedstudy.seeds import generator
 
@@ -25,27 +23,31 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
             f"There are {records:,} records, and 1 to {MAX_CONTRIBUTIONS // len(columns):,} can be explained at once."
         )
         raise StudyError(Problem(str(data), cause, "Give a file with the records of interest."))
-    predictions, logits = saved.predictions_of(parsed, source), saved.logits(parsed)
-    inputs, everyone = saved.inputs(parsed.features), np.arange(records)
-    values = shap_values(saved.model, saved.pipeline, saved.predictor, inputs, None, generator(0, "explain"))
-    binary = len(saved.classes) == 2
-    about = (
-        np.ones(records, dtype=int) if binary else predictions.table["predicted"].map(saved.classes.index).to_numpy()
-    )
-    values = values[everyone, :, about - binary]
-    each = pd.DataFrame(
-        {
-            "id": predictions.table["id"],
-            "row": everyone + 1,
-            "predicted": predictions.table["predicted"],
-            "class": np.array(saved.classes)[about],
-            "risk": np.exp(log_probabilities(logits))[everyone, about],
-            "baseline": contrasts(logits)[everyone, about - binary] - values.sum(axis=1),
-        }
-    )
-    texts = np.array([_texts(column, own) for column, own in zip(columns.values(), parsed.features.T, strict=True)])
+    predictions = saved.predictions_of(parsed, source)
+    scored = (predictions.table["reason"] == "").to_numpy()
+    each = predictions.table[["id", "predicted"]].assign(risk=np.nan, baseline=np.nan)
+    each.insert(1, "row", np.arange(1, records + 1))
+    each.insert(3, "class", "")
+    contributions = np.full(parsed.features.shape, np.nan)
+    if scored.any():
+        binary = len(saved.classes) == 2
+        about = np.array([1 if binary else saved.classes.index(called) for called in each["predicted"][scored]])
+        logits, rows = saved.logits(parsed.features[scored]), np.arange(len(about))
+        inputs = saved.inputs(parsed.features[scored])
+        values = shap_values(saved.model, saved.pipeline, saved.predictor, inputs, None, generator(0, "explain"))
+        contributions[scored] = values[rows, :, about - binary]
+        each.loc[scored, "class"] = np.array(saved.classes)[about]
+        each.loc[scored, "risk"] = np.exp(log_probabilities(logits))[rows, about]
+        each.loc[scored, "baseline"] = contrasts(logits)[rows, about - binary] - contributions[scored].sum(axis=1)
+    texts = [
+        as_text(column, value) for row in parsed.features for column, value in zip(columns.values(), row, strict=True)
+    ]
     table = each.loc[each.index.repeat(len(columns))].assign(
-        feature=list(columns) * records, value=texts.T.ravel(), contribution=values.ravel()
+        feature=list(columns) * records,
+        value=texts,
+        contribution=contributions.ravel(),
+        filled=np.where(np.isnan(parsed.features) & scored[:, None], np.array(saved.triage.fills, object), "").ravel(),
+        reason=predictions.table["reason"].to_numpy().repeat(len(columns)),
     )
     return Predictions(table.reset_index(drop=True), predictions.notices)
 
@@ -57,7 +59,3 @@ def write_beside(found: Predictions, folder: Path) -> Path:
         raise StudyError(Problem(str(page), "This exists already.", "Choose another folder with --out."))
     found.write(table)
     return page
-
-
-def _texts(column: Column, values: Floats) -> list[str]:
-    return ["" if np.isnan(one) else column.levels[int(one)] if column.levels else f"{one:.12g}" for one in values]

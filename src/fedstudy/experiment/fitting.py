@@ -22,8 +22,8 @@ from fedstudy.experiment.digests import Digests, changed, digests_of
 from fedstudy.experiment.examination import Examination, with_thresholds
 from fedstudy.experiment.illustration import draw_examples
 from fedstudy.experiment.joining import earlier, save_origin
+from fedstudy.experiment.model_folder import model_files, save_model
 from fedstudy.experiment.outcome import Outcome
-from fedstudy.experiment.saved_model import model_files, save_model
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.remote import Remote

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedstudy.data.codes import code
 from fedstudy.data.splits import Trial
+from fedstudy.experiment.model_folder import BASE, WEIGHTS, read_files
 from fedstudy.experiment.model_upgrades import OldOrigin, scrubbed
-from fedstudy.experiment.saved_model import BASE, WEIGHTS, read_files
 from fedstudy.experiment.survey import Survey
 from fedstudy.federation.wire import Array, Message, WireError, decode, encode
 from fedstudy.files import write_whole

@@ -12,13 +12,13 @@ from fedstudy.experiment.digests import digests_of
 from fedstudy.experiment.fitting import Fitting
 from fedstudy.experiment.folder import WORK, claimed, now, require_whole, write_record
 from fedstudy.experiment.illustration import draw_samples
+from fedstudy.experiment.model_folder import model_files
 from fedstudy.experiment.notices import notices
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.plan import Plan
 from fedstudy.experiment.record import Notice
 from fedstudy.experiment.run_record import RunRecord
 from fedstudy.experiment.sample_size import sample_size
-from fedstudy.experiment.saved_model import model_files
 from fedstudy.experiment.selection import selected
 from fedstudy.experiment.sifting_table import shortfalls
 from fedstudy.experiment.tables import tables_of

@@ -1,117 +1,38 @@
-"""A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers.
+"""A saved model in use: risks for new rows and images."""
 
-It holds only the arrays that its model and its preprocessing name, so no count or sum is saved by oversight.
-"""
-
-import json
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pydantic import BaseModel
 
-from fedstudy.data.cells import is_number
-from fedstudy.data.codes import code
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.imaging.manifests import Unlabelled, read_unlabelled
 from fedstudy.data.parse import parse, parse_frame
 from fedstudy.data.records import Fault, Floats, Parsed
-from fedstudy.data.schema import Column, Schema
-from fedstudy.data.source import Source, SourceColumn
-from fedstudy.data.splits import FINAL_FIT, Trial
+from fedstudy.data.source import Source
 from fedstudy.evaluation.counts import log_probabilities, predicted
-from fedstudy.experiment.digests import Digests, changed, digests_of
+from fedstudy.experiment.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.experiment.model_upgrades import upgraded
-from fedstudy.federation.wire import WireError, decode, encode, pick
-from fedstudy.files import writable, write_table, write_whole
-from fedstudy.methods.method import Arm
-from fedstudy.models.model import Model, Predictor, Threshold
-from fedstudy.preprocess.images import ImagePipeline, pipeline_kind
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.experiment.triage import Triage
+from fedstudy.federation.wire import pick
+from fedstudy.files import writable, write_table
+from fedstudy.models.model import Model, Predictor
+from fedstudy.models.network import Network
+from fedstudy.preprocess.images import ImagePipeline
+from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
-from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.source_file import load_source
-from fedstudy.study.study import Variant
 
-FORMAT = 2
-CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
 _ROWS_AT_ONCE = 50_000
-_COPY_AGAIN = "Copy the whole folder again."
-_KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
-
-
-class Card(BaseModel):
-    program: Literal["fedstudy"] = "fedstudy"
-    format: int = FORMAT
-    method: str
-    trained_on: Literal["every row", "the first trial's training rows"]
-    data: Schema
-    preprocess: Preprocess
-    model: dict[str, Any]
-    threshold: Threshold
-    threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
-    converted: list[str]  # columns that some site had to recode. How, only that site knows
-    masks: bool = False  # whether it was trained on scans that were cut to their masks
-    digests: Digests = {}  # of the files beside it. 0.1.0 wrote none
-
-    @property
-    def pipeline(self) -> Pipeline:
-        return pipeline_kind(self.data)(self.data, self.preprocess)
-
-
-def save_model(
-    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
-) -> None:
-    sources = list(variant.origin.sites.values()) or [variant.origin.source]
-    bars = predictor.bars(arm.threshold)
-    card = Card(
-        method=arm.name,
-        trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
-        data=variant.schema,
-        preprocess=arm.preprocess,
-        model=arm.model.model_dump(mode="json"),
-        masks=masks,
-        threshold=arm.threshold,
-        threshold_risk=round(float(np.exp(log_probabilities(bars))[0, 1]), 12) if bars.shape[1] == 2 else None,
-        converted=[
-            name
-            for name, column in variant.schema.columns.items()
-            if any(_converts(source, name, column) for source in sources)
-        ],
-    )
-    write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
-    write_card(folder, card)
-
-
-def write_card(folder: Path, card: Card) -> None:
-    """Last, since it vouches for the other files."""
-    digests = digests_of(folder, (path for name in (WEIGHTS, BASE) if (path := folder / name).is_file()))
-    write_whole(folder / CARD, card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump_json(indent=1))
-
-
-def model_files(folder: Path) -> list[Path]:
-    """Of every model under this folder."""
-    return [path for name in (CARD, WEIGHTS, BASE) for path in folder.rglob(name) if path.is_file()]
-
-
-def _converts(source: Source, name: str, column: Column) -> bool:
-    """Whether the site's file, read without its source, would give other values and no sign of it."""
-    rule = source.columns.get(name, SourceColumn())
-    gaps = set(map(code, [*source.missing, *rule.missing]))
-    if rule.blank:
-        return True
-    if column.type == "number":
-        return bool(rule.multiply or rule.map) or any(map(is_number, gaps))
-    changed = {code(key) for key, level in rule.map.items() if code(key) != code(level)}
-    return bool(rule.cuts or (changed | gaps) & set(map(code, column.levels)))
+_MOST_REASONS = 10  # that are named outside the table
+_ADDED = ["filled", "reason"]  # columns that the output of 0.1.0 lacks
 
 
 @dataclass(frozen=True)
@@ -119,13 +40,19 @@ class Predictions:
     table: pd.DataFrame
     notices: list[str]
 
+    @property
+    def refused(self) -> int:
+        """The rows that have no risk."""
+        return int((self.table["predicted"] == "").sum())
+
     def write(self, path: Path) -> None:
         """Replaces an earlier table of the same kind, and nothing else."""
-        header = self.table.head(0).to_csv(index=False, lineterminator="\n").encode()
+        kinds = self.table.head(0), self.table.head(0).drop(columns=_ADDED, errors="ignore")
+        headers = tuple(kind.to_csv(index=False, lineterminator="\n").encode() for kind in kinds)
         with writable(path):
             if path.is_file() and path.stat().st_size:
                 with path.open("rb") as file:
-                    if file.read(len(header)) != header:
+                    if not file.read(len(headers[0])).startswith(headers):
                         cause = "This file holds something other than what this command writes."
                         raise StudyError(Problem(str(path), cause, "Choose another name with --out."))
             elif path.exists() and not path.is_file():
@@ -134,7 +61,7 @@ class Predictions:
 
 
 class SavedModel:
-    """What `load_model` returns. `classes` and `predict_proba` are public."""
+    """What `load_model` returns. `classes`, `predict` and `predict_proba` are public."""
 
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
         self.classes = list(card.data.classes)
@@ -145,13 +72,20 @@ class SavedModel:
         """Probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
-        `source` says how it is spelt. Values that had to be treated as gaps are named in a warning.
+        `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
         For images or scans it is the path of a folder, a manifest or one file.
         """
         found = self.predictions(data, source)
         for notice in found.notices:
             warnings.warn(notice, stacklevel=2)
-        return found.table.iloc[:, 2:].to_numpy(copy=True)
+        return found.table.iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
+
+    def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
+        """The table that `fedstudy predict` writes, which also says what was filled in and why a row has no risk."""
+        found = self.predictions(data, source)
+        for notice in found.notices:
+            warnings.warn(notice, stacklevel=2)
+        return found.table
 
     def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
         if self._card.data.kind == "table":
@@ -173,9 +107,17 @@ class SavedModel:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
             renderings = [card.preprocess.rendering()]
             found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
+            if not card.digests and isinstance(self.model, Network):
+                self._require_shapes(self.model.shapes(self.pipeline.width, len(self.classes)))
             pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
             labels = np.zeros((1, len(pixels)), dtype=np.int64)
             yield found, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
+
+    def _require_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Not asked as the model opens, which needs no imaging library."""
+        arrays = (item for state, _ in self.predictor.voters() for item in state.items())
+        if any(shapes.get(name) != array.shape[1:] for name, array in arrays):
+            raise StudyError(Problem(WEIGHTS, ANOTHERS, COPY_AGAIN))
 
     def image_predictions(self, found: Unlabelled, inputs: Inputs) -> Predictions:
         assert inputs.pixels
@@ -202,8 +144,15 @@ class SavedModel:
 
     def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
-        table = self._table(self.logits(parsed), ids)
-        notices = self._notices(parsed)
+        filled, reasons = self.triage.of(parsed)
+        logits = np.full((len(ids), len(self.classes)), np.nan)
+        logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
+        reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
+        refused = reasons != ""
+        table = self._table(np.where(refused[:, None], 0, logits), ids)
+        table.loc[refused, "predicted"], table.iloc[refused, 2:] = "", np.nan
+        table = table.assign(filled=np.where(refused, "", filled), reason=reasons)
+        notices = list(self._notices(parsed, table))
         if source is None and self._card.converted:
             notices.append(
                 f"For training, a site converted the units or codes of {listing(self._card.converted)}. "
@@ -211,35 +160,36 @@ class SavedModel:
             )
         return Predictions(table, notices)
 
+    @property
+    def triage(self) -> Triage:
+        return Triage(self.pipeline, pick(self.predictor.preprocessing, 0), self.model.takes_gaps, self._card.spans)
+
     def inputs(self, features: Floats) -> NDArray[np.float32]:
         return self.pipeline.apply(pick(self.predictor.preprocessing, 0), features).astype(np.float32)
 
-    def logits(self, parsed: Parsed) -> Floats:
-        gappy = np.isnan(parsed.features).any(axis=1)
-        if self._card.preprocess.impute == "none" and gappy.any() and not self.model.takes_gaps:
-            cause = f'This model has impute = "none", and there are gaps in {_named(parsed.lines[gappy].tolist())}.'
-            raise StudyError(Problem("data", cause, "Fill or remove those rows."))
-        blocks = np.array_split(parsed.features, len(parsed.features) // _ROWS_AT_ONCE + 1)
+    def logits(self, features: Floats) -> Floats:
+        logits = np.empty((len(features), len(self.classes)))
         with np.errstate(over="ignore", invalid="ignore"):
-            inputs = (self.inputs(block)[None] for block in blocks)
-            logits = np.concatenate([self.predictor.logits(self.model, block)[0] for block in inputs])
-        if (wild := ~np.isfinite(logits).all(axis=1)).any():
-            cause = f"There are numbers too large to score in {_named(parsed.lines[wild].tolist())}."
-            raise StudyError(Problem("data", cause, "Mend or remove those rows."))
+            for start in range(0, len(features), _ROWS_AT_ONCE):
+                block = slice(start, start + _ROWS_AT_ONCE)
+                logits[block] = self.predictor.logits(self.model, self.inputs(features[block])[None])[0]
         return logits
 
-    def _notices(self, parsed: Parsed) -> list[str]:
-        schema, notices = self._card.data, []
-        for name, faults in zip(schema.columns, parsed.faults.T, strict=True):
-            for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
-                if rows := parsed.lines[faults == fault].tolist():
-                    notices.append(f"{name}: outside the study's {what}, so treated as missing, in {_named(rows)}.")
+    def _notices(self, parsed: Parsed, table: pd.DataFrame) -> Iterator[str]:
+        reasons, scored = table["reason"].to_numpy(), (table["reason"] == "").to_numpy()
+        distinct = pd.unique(reasons[~scored])
+        for reason in distinct[:_MOST_REASONS]:
+            yield f"No risk for {_named(parsed.lines[reasons == reason].tolist())}. {reason}"
+        if rows := parsed.lines[table["reason"].isin(distinct[_MOST_REASONS:]).to_numpy()].tolist():
+            yield f"No risk for {_named(rows)}, for other reasons."
+        for name, faults in zip(self._card.data.columns, parsed.faults.T, strict=True):
+            if rows := parsed.lines[scored & (faults != Fault.NONE)].tolist():
+                yield f"{name}: not a value that the study declares, so treated as missing, in {_named(rows)}."
         if parsed.ids is None and (skips := parsed.lines[:-1][np.diff(parsed.lines) > 1].tolist()):
-            notices.append(f"An empty row gets no prediction and no id. Check what follows {_named(skips)}.")
-        most = len(schema.columns) - 1 if schema.max_missing is None else schema.max_missing
-        if rows := parsed.lines[np.isnan(parsed.features).sum(axis=1) > most].tolist():
-            notices.append(f"Over {counted(most, 'feature')} had to be imputed in {_named(rows)}.")
-        return notices
+            yield f"An empty row gets no prediction and no id. Check what follows {_named(skips)}."
+        most, gaps = self._card.data.max_missing, np.isnan(parsed.features).sum(axis=1)
+        if most is not None and (rows := parsed.lines[scored & (gaps > most)].tolist()):
+            yield f"The study left out rows with over {counted(most, 'gap')}, such as {_named(rows)}."
 
 
 def _named(rows: list[int]) -> str:
@@ -250,45 +200,3 @@ def load_model(path: str | Path) -> SavedModel:
     """Opens a folder under a results folder's `models/`."""
     card, model, predictor = read_files(Path(path))
     return SavedModel(card, model, upgraded(card.pipeline, model, predictor))
-
-
-def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
-    """The predictor is as it was written, in any format."""
-    if not (folder / CARD).is_file():
-        inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + CARD))
-        remedy = (
-            f"Use one of: {listing(inside, last='or')}."
-            if inside
-            else "Name a folder such as results/models/main/fedavg."
-        )
-        raise StudyError(Problem(str(folder), "This is not the folder of one model.", remedy))
-    try:
-        fields = json.loads((folder / CARD).read_bytes())
-        if fields["format"] > FORMAT:
-            raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
-        card = Card.model_validate(fields)
-        # 0.1.0 did not dilate, whatever the weights.
-        former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
-        model = _KINDS[card.model["type"]].model_validate(former | card.model)
-        predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
-    except (OSError, ValueError, KeyError, TypeError, WireError):
-        raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", _COPY_AGAIN)) from None
-    # Only a site that joins an ensemble needs its base.
-    present = {name: digest for name, digest in card.digests.items() if (folder / name).exists()}
-    if others := changed(folder, present) if card.digests else [WEIGHTS] * (not _fits(card, model, predictor)):
-        cause = f"This is damaged, or belongs to another model than the {CARD} beside it."
-        raise StudyError(*(Problem(str(folder / name), cause, _COPY_AGAIN) for name in others))
-    return card, model, predictor
-
-
-def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
-    """Without a digest, all that can be asked of weights is that they suit the card's columns, model and classes."""
-    pipeline, classes = card.pipeline, len(card.data.classes)
-    try:
-        predictor = upgraded(pipeline, model, predictor)
-        if card.data.kind != "table":
-            return predictor.shift.shape == (1, classes) and "fill" not in predictor.preprocessing
-        inputs = pipeline.apply(pick(predictor.preprocessing, 0), np.zeros((1, len(card.data.columns))))
-        return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, classes)
-    except (ValueError, LookupError, TypeError):
-        return False

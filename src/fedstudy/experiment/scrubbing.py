@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedstudy.experiment.joining import read_origin
+from fedstudy.experiment.model_folder import BASE, CARD, FORMAT, WEIGHTS, read_files, write_card
 from fedstudy.experiment.model_upgrades import is_old, scrubbed
-from fedstudy.experiment.saved_model import BASE, CARD, FORMAT, WEIGHTS, read_files, write_card
 from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
 from fedstudy.models.boosting import Boosting

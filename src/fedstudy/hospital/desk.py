@@ -16,7 +16,7 @@ from fedstudy.data.mismatch import MismatchError
 from fedstudy.data.opt_outs import OptOuts
 from fedstudy.data.splits import has_rare_class
 from fedstudy.evaluation.pictures.gallery import PICTURES
-from fedstudy.experiment.saved_model import save_model
+from fedstudy.experiment.model_folder import save_model
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
 from fedstudy.federation.memory import Memory

@@ -29,6 +29,8 @@ class Record(NamedTuple):
     risk: float
     baseline: float
     pushes: list[Push]
+    filled: list[str]  # its gaps, with what stood in for each
+    reason: str  # why it has no risk, if it has none
 
     @property
     def score(self) -> float:
@@ -54,4 +56,15 @@ def _record(rows: pd.DataFrame) -> Record:
     if rest := pushes[MOST_COLUMNS:]:
         shown.append(Push(counted(len(rest), "other column"), "", sum(push.contribution for push in rest)))
     one = rows.iloc[0]
-    return Record(one["row"], str(one["id"]), one["predicted"], one["class"], one["risk"], one["baseline"], shown)
+    filled = [f"{column} = {fill}" for column, fill in rows_of(rows, "feature", "filled") if fill]
+    return Record(
+        one["row"],
+        str(one["id"]),
+        one["predicted"],
+        one["class"],
+        one["risk"],
+        one["baseline"],
+        shown,
+        filled,
+        one["reason"],
+    )
