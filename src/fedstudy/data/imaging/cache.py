@@ -210,7 +210,7 @@ def _stamps(path: Path) -> list[object]:
             parts += [other for other in named if other.is_file()] or sorted(path.parent.iterdir())
         found = (part.stat() for part in parts if part is path or part.exists())
         return [str(path), *((one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found)]
-    except OSError:
+    except (OSError, ValueError):
         return [str(path)]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from fedstudy.data.imaging.listing import is_clutter, without_suffix
+from fedstudy.data.imaging.originals import exists
 from fedstudy.data.imaging.outlines import named_as_masks
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -14,9 +15,9 @@ _DEEPEST = 2  # folders below the manifest's
 def located(root: Path, names: Sequence[str]) -> list[Path]:
     """A name that stands for no file is returned as it is."""
     paths = [_spelt(root, name) for name in names]
-    lacking = {path for path in paths if not path.exists()}
+    lacking = {path for path in paths if not exists(path)}
     known: dict[Path, list[Path]] = {}
-    for folder in {path.parent for path in lacking}:
+    for folder in filter(exists, {path.parent for path in lacking}):
         known |= _by_name(folder, folder.glob("*"))
     # Only if none is found, or another folder's file could stand in for one that is missing.
     if len(lacking) == len(set(paths)) and lacking.isdisjoint(known):
@@ -33,7 +34,7 @@ def _spelt(root: Path, name: str) -> Path:
     # A manifest from Windows has the other slash, and a Mac writes an accent as a letter of its own.
     spelt = name.replace("\\", "/")
     paths = [root / one for one in dict.fromkeys([spelt, normalize("NFC", spelt), normalize("NFD", spelt)])]
-    return next(filter(Path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
+    return next(filter(exists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 
 def _by_name(folder: Path, paths: Iterable[Path]) -> dict[Path, list[Path]]:

@@ -1,5 +1,6 @@
 """What the readers of pictures and of scans have in common."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -55,10 +56,15 @@ class Original(Protocol):
     def render(self, rendering: Rendering) -> NDArray[Any]: ...
 
 
+def exists(path: Path) -> bool:
+    """Path.exists raises on a name that is too long, or in a folder that may not be opened."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def read_original(kind: Kind, files: Files) -> Original:
     """Raises only UnusableError."""
     for path, what in ((files.image, "file"), (files.mask, "mask file")):
-        if path and not path.exists():
+        if path and not exists(path):
             raise UnusableError(f"There is no such {what}.", "Mend its path, which is relative to the manifest.")
         if path and path.stat().st_size > MAX_BYTES:
             raise UnusableError(f"The {what} is over {MAX_BYTES / 1e9:g} GB.", "Save a smaller part of it.")
