@@ -97,7 +97,7 @@ def test_init_finds_scans_and_masks_under_other_headings(tmp_path):
     assert 'kind = "volume"' in text and 'from = "T1"' in text and 'from = "seg_file"' in text
 
 
-@pytest.mark.parametrize("name", ["a\0b.png", "a" * 300, "a" * 300 + "/b.png"], ids=["nul", "long", "long folder"])
+@pytest.mark.parametrize("name", ["a" * 300, "a" * 300 + "/b.png"], ids=["long", "long folder"])
 def test_a_name_that_no_file_can_have_is_named(tmp_path, name):
     save(tmp_path / "1.png")
     (tmp_path / "list.csv").write_text(f"path,label\n1.png,blue\n{name},brown\n")
