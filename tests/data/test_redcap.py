@@ -110,3 +110,25 @@ def test_init_drafts_from_the_export_and_its_dictionary(tmp_path):
         draft_study([tmp_path / "export.csv"], "weight", tmp_path / "study.toml")
     with pytest.raises(StudyError, match="not a REDCap data dictionary"):
         draft_study([tmp_path / "export.csv"], "y", tmp_path / "study.toml", dictionary=tmp_path / "export.csv")
+
+
+def test_an_export_of_labels(read):
+    text = (
+        "Study number,Event Name,Age,Drugs (choice=Aspirin),Complete?,y,Complete?\n"
+        "1,Intake (Arm 1: Usual care),61,Checked,Complete,,\n1,Week 4 (Arm 1: Usual care),,,,1,Complete\n"
+        "2,Intake (Arm 2: New),47,Unchecked,Incomplete,,\n2,Week 4 (Arm 2: New),,,,0,Complete\n"
+    )
+    aspirin = {"from": "Drugs (choice=Aspirin)", "map": {"Checked": 1, "Unchecked": 0}}
+    parsed = read(text, "age", "aspirin", columns={"aspirin": aspirin})
+    np.testing.assert_array_equal(parsed.features, [[61, 1], [47, GAP]])
+    assert parsed.labels.tolist() == [1, 0]
+
+
+def test_columns_that_were_moved(read):
+    text = (
+        "drugs_form_complete,y,redcap_event_name,drugs___a,end_complete,record_id\n"
+        "2,,a_arm_1,1,0,1\n,1,b_arm_1,,2,1\n0,,a_arm_1,0,2,2\n,0,b_arm_1,,2,2\n"
+    )
+    parsed = read(text, "drugs___a")
+    np.testing.assert_array_equal(parsed.features[:, 0], [1, GAP])
+    assert parsed.labels.tolist() == [1, 0]

@@ -159,3 +159,18 @@ def test_the_draft_asks_what_a_blank_means_and_runs_once_it_is_told(drafted, tmp
     sites = plan_file(study, {}).surveys[0].sites.values()
     assert sum(site.size for site in sites) == ROWS
     assert sum(site.columns["fever"].levels[0] for site in sites) == (ticked == "").sum()
+
+
+def test_a_site_that_counts_its_codes_from_one(drafted):
+    shift = cohort().centre == "hill"
+    data, remarks = drafted(cohort(k=generator().integers(0, 2, ROWS) + shift))
+    assert "k" not in data["columns"] and '"hill"' in remarks
+    with pytest.raises(StudyError, match=r'"hill".* spell its two classes differently'):
+        drafted(cohort(relapse=RELAPSE + shift))
+
+
+def test_a_small_site_in_a_far_other_unit(drafted):
+    frame = cohort(k=generator().lognormal(0, 0.3, ROWS).round(2))
+    frame.loc[:6, "centre"], frame.loc[:6, "k"] = "isle", frame.k[:7] * 88.4
+    data, remarks = drafted(frame)
+    assert "k" not in data["columns"] and '"isle"' in remarks

@@ -51,4 +51,6 @@ def blank_may_mean_no(cells: Cells, sites: Ints | None = None) -> bool:
     # Among many sites, some have no "no" by chance. Where blanks stand for it, they are also commoner than elsewhere.
     others = np.maximum(len(groups) - sizes, 1)
     seldom[:-1] &= (no[:-1] == 0) & (blank[:-1] * others > sizes * (blank[-1] - blank[:-1] + no[-1] / 2))
+    chance = ((yes[-1] - yes[:-1] + 1) / (yes[-1] - yes[:-1] + no[-1] + 2)) ** yes[:-1]
+    seldom[:-1] &= chance * len(sizes) < 0.05
     return bool((seldom & (yes >= 5) & (blank >= 10) & (5 * blank >= yes)).any())

@@ -16,44 +16,45 @@ from fedstudy.problems import Problem, StudyError, listing
 AT = "@"  # joins a field to its event or instance: sbp@baseline, sbp@first
 
 _EVENT, _FORM, _INSTANCE = "redcap_event_name", "redcap_repeat_instrument", "redcap_repeat_instance"
-_GROUP = "redcap_data_access_group"
-_BOX = re.compile(r"(.+?)___\w+")
+_GROUP, _ID = "redcap_data_access_group", "record_id"
+_BOX = re.compile(r"(.+?)___.+")
 _EMPTY = r"(?i)|na"  # R writes NA
 _UNSET = r"(?i)|na|0(\.0*)?|unchecked|incomplete"  # of a checkbox, or of a form's status
 _OUTSET = re.compile(r"baseline|screen|enrol|randomi|admission|intake")
 
 
 def is_export(header: Sequence[str]) -> bool:
-    names = [name.strip().casefold() for name in header]
+    names = _raw_names(header)
     boxes = any(map(_BOX.fullmatch, names)) and any(name.endswith("_complete") for name in names)
     return boxes or not {_EVENT, _INSTANCE, _GROUP}.isdisjoint(names)
 
 
 def bookkeeping(header: Sequence[str]) -> set[int]:
-    """The places of REDCap's own columns, and of the record's id, which comes first."""
+    """The places of REDCap's own columns, and of the record's id."""
     if not is_export(header):
         return set()
-    own = re.compile(r"redcap_.*|.*_(complete|timestamp)")
-    return {_id_place(header), *(at for at, name in enumerate(header) if own.fullmatch(code(name)))}
+    own = re.compile(rf"{_ID}|redcap_.*|.*_(complete|timestamp)")
+    places = {at for at, name in enumerate(_raw_names(header)) if own.fullmatch(name)}
+    return places | {_id_place(header)} if _has_visits(header) else places
 
 
 def companions(header: Sequence[str], names: Collection[str]) -> set[int]:
     """The other columns that it takes to read those with these names."""
-    if not (own := bookkeeping(header)):
+    if not is_export(header):
         return set()
-    fields = {name.partition(AT)[0] for name in names}
+    fields, raw = {name.partition(AT)[0] for name in names}, _raw_names(header)
     places = {at for at, name in enumerate(header) if code(name) in fields}
-    for form in _forms(header):
-        if any(at in places and _BOX.fullmatch(code(header[at])) for at in form):
+    for form in _forms(raw).values():
+        if any(at in places and _BOX.fullmatch(raw[at]) for at in form):
             places |= set(form)
-    return own | places
+    return bookkeeping(header) | places
 
 
 def as_records(table: Table, wanted: Wanted) -> Table:
     if not is_export(table.header):
         return table
     table = replace(table, columns=table.columns | dict(_unasked_boxes(table)), from_redcap=True)
-    if len(table.lines) and not {_EVENT, _INSTANCE}.isdisjoint(map(code, table.header)):
+    if len(table.lines) and _has_visits(table.header):
         table = _joined(table, wanted)
     return replace(table, columns={at: table.columns[at] for at in wanted.own_places(table.header)})
 
@@ -64,18 +65,37 @@ def choice_of_event(file: str, field: str, names: Sequence[str], how: str) -> Pr
     return Problem(f'{file}, column "{field}"', cause, f"Choose one with {how}: {choices}.")
 
 
+def _raw_names(header: Sequence[str]) -> list[str]:
+    """An export of labels has "Event Name", "Complete?" and "Drugs (choice=Aspirin)" for REDCap's own names."""
+    names = ["_".join(name.casefold().split()) for name in header]
+    if "complete?" not in names:
+        return names
+    own = {name.removeprefix("redcap_"): name for name in (_EVENT, _FORM, _INSTANCE, _GROUP)}
+    return [own.get(name) or re.sub(r"^complete\?.*", "_complete", name).replace("(choice=", "___") for name in names]
+
+
+def _has_visits(header: Sequence[str]) -> bool:
+    return not {_EVENT, _INSTANCE}.isdisjoint(_raw_names(header))
+
+
 def _id_place(header: Sequence[str]) -> int:
-    """R and pandas put a column of row numbers, with no name, before it."""
-    return next(at for at, name in enumerate(header) if code(name))
+    """A project may rename the id, which then is its first field. R and pandas put row numbers before it."""
+    names = _raw_names(header)
+    fields = (at for at, name in enumerate(names) if name and not name.startswith(("redcap_", "unnamed:")))
+    return names.index(_ID) if _ID in names else next(fields, 0)
 
 
-def _forms(header: Sequence[str]) -> Iterator[range]:
-    """Each form's places. The last is that of its status."""
-    start = 0
-    for at, name in enumerate(header):
-        if code(name).endswith("_complete"):
-            yield range(start, at + 1)
-            start = at + 1
+def _forms(names: Sequence[str]) -> dict[int, list[int]]:
+    """The places of each form's fields, by that of its status, which follows them unless columns were moved."""
+    forms: dict[int, list[int]] = {at: [] for at, name in enumerate(names) if name.endswith("_complete")}
+    for at, name in enumerate(names):
+        statuses = [status for status in forms if status >= at]
+        if box := _BOX.fullmatch(name):
+            statuses = [status for status in forms if names[status].startswith(f"{box[1]}_")] + statuses
+            statuses += list(forms) if len(forms) == 1 else []
+        if statuses:
+            forms[statuses[0]].append(at)
+    return forms
 
 
 def _rows(cells: Cells, pattern: str) -> Mask:
@@ -84,13 +104,13 @@ def _rows(cells: Cells, pattern: str) -> Mask:
 
 def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
     """REDCap writes 0 for every box of a form that nobody opened."""
-    own = bookkeeping(table.header)
-    for form in _forms(table.header):
+    own, raw = bookkeeping(table.header), _raw_names(table.header)
+    for status, form in _forms(raw).items():
         groups: dict[str, list[int]] = {}
         for at in (at for at in form if at in table.columns and at not in own):
-            box = _BOX.fullmatch(code(table.header[at]))
+            box = _BOX.fullmatch(raw[at])
             groups.setdefault(box[1] if box else "", []).append(at)
-        fields, marked = groups.pop("", []), ~_rows(table.columns[form[-1]], _UNSET)
+        fields, marked = groups.pop("", []), ~_rows(table.columns[status], _UNSET)
         ticks = {
             name: np.any([~_rows(table.columns[at], _UNSET) for at in boxes], axis=0) for name, boxes in groups.items()
         }
@@ -124,26 +144,26 @@ class _Visits:
 
     @classmethod
     def of(cls, table: Table) -> "_Visits":
+        raw = _raw_names(table.header)
+
         def texts(name: str, drop: str = "^na$") -> tuple[list[str], Ints]:
-            cells = next((table.columns[at] for at, each in enumerate(table.header) if code(each) == name), None)
-            if cells is None:
+            if name not in raw:
                 return [""], np.zeros(len(table.lines), np.int64)
+            cells = table.columns[raw.index(name)]
             plain = [re.sub(drop, "", text.casefold()) for text in cells.texts.to_pylist()]
             distinct, places = np.unique(np.array(plain, dtype=str), return_inverse=True)
             return distinct.tolist(), places[cells.rows]
 
-        id_name = table.header[_id_place(table.header)]
-        (spelt, ids), (numbers, instances) = texts(code(id_name), "^$"), texts(_INSTANCE)
-        records = np.column_stack([ids, texts(_GROUP)[1]])
-        visits = np.column_stack([records, texts(_EVENT)[1], texts(_FORM)[1], instances])
+        (spelt, ids), (numbers, instances) = texts(raw[_id_place(table.header)], "^$"), texts(_INSTANCE)
+        visits = np.column_stack([ids, texts(_EVENT)[1], texts(_FORM)[1], instances])
         _, visit, counts = np.unique(visits, axis=0, return_inverse=True, return_counts=True)
         if (unclear := (counts[visit] > 1) | ((ids == 0) & (spelt[0] == ""))).any():
             rows = rows_named(table.lines[unclear])
             cause = f"It is a REDCap export, but a record's id is lacking or its event comes twice, in {rows}."
             remedy = "Keep the id as the first column, and each project in its own file."
-            raise StudyError(Problem(table.name, cause, remedy))
-        _, firsts, places = np.unique(records, axis=0, return_index=True, return_inverse=True)
-        names, events = texts(_EVENT, r"_arm_\d+[a-z]?$")
+            raise StudyError(*table.problems, Problem(table.name, cause, remedy))
+        _, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
+        names, events = texts(_EVENT, r"_arm_\d+[a-z]?$| \(arm \d+: .*\)$")
         kinds = events * len(events) + texts(_FORM)[1]
         counted = np.array([int(float(number or 0)) for number in numbers])[instances]
         return cls(np.argsort(np.argsort(firsts))[places], np.sort(firsts), events, names, kinds, counted)

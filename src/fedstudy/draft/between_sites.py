@@ -1,5 +1,6 @@
 """Columns that one site keeps in another unit or coding. A draft has no range or levels yet to tell it by."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,30 +8,52 @@ import numpy as np
 from fedstudy.data.records import Floats
 from fedstudy.draft.text import quoted
 
-_ENOUGH = 15  # values at a site
+_FEWEST = 5  # values at a site
+_ENOUGH = 15  # to trust a small difference
+
+
+def other_codes(by_site: Mapping[str, Floats]) -> tuple[str, str] | None:
+    """Two sites that seem to spell a category differently, in quotes. The values are its levels' places."""
+    varied = {site: Counter(values.tolist()) for site, values in _varied(by_site).items() if len(values) >= _ENOUGH}
+    by_size = sorted(varied, key=lambda site: (varied[site].total(), site))
+    for site in by_size[:-1]:
+        own, usual = varied[site], varied[by_size[-1]]
+        # 0 and 1 at one site and 1 and 2 at the other have a level in common.
+        shifted = len(own) == len(usual) and _lacks_much_of(own, usual) and _lacks_much_of(usual, own)
+        if shifted or own.keys().isdisjoint(usual):
+            return quoted(site), quoted(by_size[-1])
+    return None
 
 
 def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str | None:
-    """Why the column should be left out, if it should. A category's values are its levels' places."""
-    recorded = {site: values[~np.isnan(values)] for site, values in by_site.items()}
-    # A column that describes the site itself has one value there.
-    varied = {site: values for site, values in recorded.items() if len(values) >= _ENOUGH and np.ptp(values)}
-    if len(varied) < 2:
-        return None
-    by_size = sorted(varied, key=lambda site: (len(varied[site]), site))
+    """Why a feature should be left out, if it should."""
     if is_category:
-        levels = {site: set(np.unique(values)) for site, values in varied.items()}
-        usual = by_size[-1]
-        if odd := next((site for site in by_size if levels[site].isdisjoint(levels[usual])), None):
-            sites = f"sites {quoted(odd)} and {quoted(usual)}"
-            return f"{sites} have no level in common; if they spell them differently, declare it with a `map`"
-        return None
+        sites = other_codes(by_site)
+        return (
+            sites
+            and f"sites {sites[0]} and {sites[1]} have other levels; if they mean the same, declare it with a `map`"
+        )
+    varied = _varied(by_site)
     spread = {site: np.quantile(values, [0.1, 0.5, 0.9]) for site, values in varied.items()}
-    usual = sorted(by_size, key=lambda site: spread[site][1])[len(by_size) // 2]
-    for site in by_size:
+    by_median = sorted(varied, key=lambda site: (spread[site][1], site))
+    for site in sorted(varied, key=lambda site: (len(varied[site]), site)):
+        usual = by_median[len(by_median) // 2]
         low, high = sorted([spread[site], spread[usual]], key=lambda each: each[1])
         # Pounds are the nearest of the usual other units, at 2.2 to a kilogram.
-        if low[2] < high[0] and 0 < 2 * low[1] < high[1]:
+        factor = 2 if min(len(varied[site]), len(varied[usual])) >= _ENOUGH else 10
+        if factor / 2 * low[2] < high[0] and 0 < factor * low[1] < high[1]:
             times = f"{high[1] / low[1]:,.0f}-fold between sites {quoted(site)} and {quoted(usual)}"
             return f"it differs {times}; if their units differ, convert one site's values and declare it"
     return None
+
+
+def _varied(by_site: Mapping[str, Floats]) -> dict[str, Floats]:
+    """A column that describes the site itself has one value there."""
+    recorded = {site: values[~np.isnan(values)] for site, values in by_site.items()}
+    return {site: values for site, values in recorded.items() if len(values) >= _FEWEST and np.ptp(values)}
+
+
+def _lacks_much_of(own: Counter[float], other: Counter[float]) -> bool:
+    """Whether a site has no row of a level of which it should have many, going by the other site."""
+    share = max((rows / other.total() for level, rows in other.items() if level not in own), default=0)
+    return share * own.total() >= 10

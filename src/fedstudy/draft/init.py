@@ -15,7 +15,7 @@ from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part
 from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import UNANSWERED, Source
 from fedstudy.draft import leaks
-from fedstudy.draft.between_sites import differs_at_a_site
+from fedstudy.draft.between_sites import differs_at_a_site, other_codes
 from fedstudy.draft.columns import Guess, joined_zeros
 from fedstudy.draft.dealing import dealing
 from fedstudy.draft.dictionary import read_dictionary
@@ -83,6 +83,7 @@ def draft_study(
         features, ids = [ids, *features], None
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
+    plan.refuse_other_classes(parsed)
     plan = plan.without_leaks(parsed)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
@@ -203,6 +204,15 @@ class _Plan:
             source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file, asking=False)})
             parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
         return parsed
+
+    def refuse_other_classes(self, parsed: list[Parsed]) -> None:
+        """Two classes in two spellings would be drafted as three or four."""
+        labels = {site: file.labels[own] for site, (file, own) in self._rows_by_site(parsed).items()}
+        known = {site: each[each != NO_LABEL].astype(float) for site, each in labels.items()}
+        if all(len(np.unique(each)) <= 2 for each in known.values()) and (sites := other_codes(known)):
+            cause = f"Sites {sites[0]} and {sites[1]} seem to spell its two classes differently."
+            remedy = "Spell them alike, or draft from the sites that agree and give the others a `map`."
+            raise StudyError(Problem(f"The label {quoted(self.label.name)}", cause, remedy))
 
     def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
         judged, rows = {}, self._rows_by_site(parsed)
