@@ -30,7 +30,9 @@ def cohort(classes):
     table = patients({"north": 300, "south": 150, "tiny": 6}, classes=classes)
     table.loc[table["hospital"] == "tiny", "outcome"] = classes[0]
     table.loc[table["hospital"] != "north", "sex"] = "f"
-    return table.assign(months=table["age"] * 12)
+    table = table.assign(months=table["age"] * 12)
+    # A saved model gives no risk for an emptier row.
+    return table[table.isna().sum(axis=1) <= 2].reset_index(drop=True)
 
 
 @pytest.fixture(scope="module", params=[("no", "yes"), ("low", "middle", "high")], ids=["two", "three"])
