@@ -141,13 +141,21 @@ def test_one_patient_s_words_are_not_a_level(drafted):
     assert any('"home"' in remark and "becomes a gap" in remark for remark in made.remarks)
 
 
-def test_sentinels_are_pointed_out_but_not_removed(drafted):
+def test_sentinels_are_gaps(drafted):
     frame = cohort(weight=cycle(*range(50, 99), 999, -99), pulse=cycle(*range(60, 120)))
     study, made = drafted(frame)
-    assert [remark for remark in made.remarks if "missing value" in remark] == [
-        'Check "weight". -99 and 999 may stand for a missing value; if so, list it under `missing`.'
-    ]
-    assert "columns" not in study["source"]
+    assert study["source"]["columns"] == {"weight": {"missing": ["-99", "999"]}}
+    assert any('"weight"' in remark and "is read as a gap" in remark for remark in made.remarks)
+
+
+def test_a_number_that_is_labelled_as_refused_is_a_gap(tmp_path):
+    frame = cohort(income=cycle(*range(20, 70), 77).astype(float))
+    pyreadstat.write_sav(
+        frame, tmp_path / "ward.sav", variable_value_labels={"income": {20: "20 or less", 77: "Refused"}}
+    )
+    study = tomllib.loads(draft_study([tmp_path / "ward.sav"], "died", tmp_path / "study.toml").text)
+    read = read_as_drafted(study, tmp_path)["only"].features[:, -1]
+    np.testing.assert_array_equal(read, frame.income.replace(77, np.nan))
 
 
 def test_a_repeated_id_is_the_patient(drafted):

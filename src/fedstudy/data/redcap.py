@@ -55,6 +55,8 @@ def as_records(table: Table, wanted: Wanted) -> Table:
         return table
     table = replace(table, columns=table.columns | dict(_unasked_boxes(table)), from_redcap=True)
     if len(table.lines) and _has_visits(table.header):
+        if table.problems:  # a row of totals would pass for one more event
+            raise StudyError(*table.problems)
         table = _joined(table, wanted)
     return replace(table, columns={at: table.columns[at] for at in wanted.own_places(table.header)})
 
@@ -92,7 +94,7 @@ def _forms(names: Sequence[str]) -> dict[int, list[int]]:
         statuses = [status for status in forms if status >= at]
         if box := _BOX.fullmatch(name):
             statuses = [status for status in forms if names[status].startswith(f"{box[1]}_")] + statuses
-            statuses += list(forms) if len(forms) == 1 else []
+            statuses += list(forms)[-1:]
         if statuses:
             forms[statuses[0]].append(at)
     return forms
@@ -159,9 +161,9 @@ class _Visits:
         _, visit, counts = np.unique(visits, axis=0, return_inverse=True, return_counts=True)
         if (unclear := (counts[visit] > 1) | ((ids == 0) & (spelt[0] == ""))).any():
             rows = rows_named(table.lines[unclear])
-            cause = f"It is a REDCap export, but a record's id is lacking or its event comes twice, in {rows}."
+            cause = f"It is a REDCap export, but a record's id or event is lacking or comes twice, in {rows}."
             remedy = "Keep the id as the first column, and each project in its own file."
-            raise StudyError(*table.problems, Problem(table.name, cause, remedy))
+            raise StudyError(Problem(table.name, cause, remedy))
         _, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
         names, events = texts(_EVENT, r"_arm_\d+[a-z]?$| \(arm \d+: .*\)$")
         kinds = events * len(events) + texts(_FORM)[1]
@@ -231,5 +233,5 @@ def _joined(table: Table, wanted: Wanted) -> Table:
                 header.append(name + ending)
                 later |= {code(name + ending)} if is_later else set()
     if problems:
-        raise StudyError(*table.problems, *problems)
+        raise StudyError(*problems)
     return replace(table, header=header, columns=columns, lines=table.lines[visits.firsts], later=later)

@@ -34,7 +34,7 @@ def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str |
             and f"sites {sites[0]} and {sites[1]} have other levels; if they mean the same, declare it with a `map`"
         )
     varied = _varied(by_site)
-    spread = {site: np.quantile(values, [0.1, 0.5, 0.9]) for site, values in varied.items()}
+    spread = {site: np.sort(values)[np.array([1, 5, 9]) * len(values) // 10] for site, values in varied.items()}
     by_median = sorted(varied, key=lambda site: (spread[site][1], site))
     for site in sorted(varied, key=lambda site: (len(varied[site]), site)):
         usual = by_median[len(by_median) // 2]

@@ -26,6 +26,9 @@ _PADDED = r"0\d{2,}\.?\d*"  # 01 is only how some people type 1
 _GAP_CODES = {"?", "??", "???", "missing", "#missing", "notrecorded", "notavailable"}
 # Among words, these can be an answer.
 _GAP_CODES_OF_NUMBERS = {"-", "--", "---", "–", "—", "unknown", "unk", "notknown", "notdone", "n.d.", "k.a."}
+_GAP_LABEL = re.compile(
+    r"(?i)missing|unknown|refus|declin|don.?t know|\bn/a\b|\bnot (known|done|recorded|applic|asked)"
+)
 _SENTINELS = (-9999, -999, -99, -9, -1, 9, 99, 999, 9999, 99999, 99.9, 999.9)
 
 # The second of each pair is the one that a study looks for.
@@ -195,14 +198,15 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
         return _guess_codes(name, files, len(rows))
 
     guess = Guess(name, missing=gap_codes(files, measured=True))
-    odd = sentinels(values)
-    if odd:
-        guess.checks.append(f"{listing(odd)} may stand for a missing value; if so, list it under `missing`.")
-    if any(seen.cells.labels for seen in files) and not odd:
-        guess.checks.append("Some of its values have labels; list any that mean a gap under `missing`.")
+    labelled = (key for seen in files for key, label in seen.cells.labels.items() if _GAP_LABEL.search(label))
+    odd = list(
+        dict.fromkeys([*sentinels(values), *(key for key in labelled if is_number(key) and float(key) in values)])
+    )
     if any((seen.filled & seen.among({"none"})).any() for seen in files):
         guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
     codes = values[~np.isin(values, [float(each) for each in odd])]
+    if not len(codes):
+        return Guess(name, left_out="it has only codes for a gap")
     if len(codes) <= 6 and (
         (whole and codes.min() >= -1 and codes.max() <= 9) or names.is_code(name) or names.is_id(name)
     ):
@@ -211,7 +215,7 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
         return _guess_codes(name, files, len(rows))
     if any(seen.twins for seen in files):
         guess.checks.append("Some of its numbers have leading zeros; if they are codes, declare a category.")
-    return guess
+    return replace(guess, missing=[*guess.missing, *odd])
 
 
 def _guess_codes(name: str, files: Sequence[Seen], filled: int) -> Guess:

@@ -66,6 +66,7 @@ def _taken(name: str, files: Sequence[File], because: str) -> Guess:
 @dataclass(frozen=True)
 class _Witness:
     key: str
+    is_sex: bool
     values: Ints  # by row, and -1 for a gap
     chance: float  # that two rows of one site agree
 
@@ -75,7 +76,12 @@ class _Witness:
         at = sites[values >= 0]
         alike = np.unique(at * len(seen.filled) + values[values >= 0], return_counts=True)[1]
         sizes = np.bincount(at)
-        return cls(key, values, float((alike * (alike - 1)).sum() + 1) / float((sizes * (sizes - 1)).sum() + 1))
+        return cls(
+            key,
+            names.is_sex(key),
+            values,
+            float((alike * (alike - 1)).sum() + 1) / float((sizes * (sizes - 1)).sum() + 1),
+        )
 
 
 def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool, int, str]]:
@@ -83,6 +89,7 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
     sites = np.zeros(len(file.table.lines), np.int64) if file.sites is None else file.sites
     witnesses = [_Witness.of(key, seen, sites) for key, seen in islice(file.columns.items(), _WITNESSES)]
     witnesses = [each for each in witnesses if each.chance < 0.8]
+    table = np.array([each.values for each in witnesses]).reshape(len(witnesses), len(sites))
     for key, seen in file.columns.items():
         if key not in spellings or seen.filled.sum() <= FEW or names.is_place_or_thing(spellings[key]):
             continue
@@ -94,10 +101,16 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
         groups = rank[seen.cells.rows[rows]] * (sites.max() + 1) + sites[rows]
         _, first, group = np.unique(groups, return_index=True, return_inverse=True)
         others = np.flatnonzero(first[group] != np.arange(len(rows)))
+        if not len(others):
+            continue
         others = others[:: len(others) // _PAIRS + 1]
-        evidence = _evidence(
-            [each for each in witnesses if each.key != key], rows[first], rows[first[group[others]]], rows[others]
-        )
+        one, other = rows[first[group[others]]], rows[others]
+        agree = (table[:, one] == table[:, other]) | (table[:, one] < 0) | (table[:, other] < 0)
+        # This sieve spares most of the work in a wide table.
+        likely = [
+            each for each, share in zip(witnesses, agree.mean(axis=1), strict=True) if share >= _MOSTLY or each.is_sex
+        ]
+        evidence = _evidence([each for each in likely if each.key != key], rows[first], one, other)
         if evidence * len(others) < _BEYOND_CHANCE or (len(rows) > _USUAL_ROWS * len(first) and evidence < _STRONG):
             continue
         is_id = guess_column(spellings[key], [seen]).left_out in (IDENTIFIER, FREE_TEXT)
@@ -117,7 +130,7 @@ def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Int
             run = values[firsts][values[firsts] >= 0]
             if np.count_nonzero(np.diff(run)) >= len(np.unique(run)):
                 evidence -= np.log(witness.chance)
-        elif names.is_sex(witness.key):
+        elif witness.is_sex:
             return 0.0
     return evidence
 
