@@ -472,3 +472,18 @@ def test_an_impossible_date_spoils_only_its_own_column(tmp_path, name, kind):
     table = read_table(Source(path=str(tmp_path / name)), layout.Wanted({"outcome"}, everything=True))
     assert_clean(parse_table(table, SCHEMA, Source()))
     assert "a date or time" in refusal(tmp_path / name, columns={"age": {"from": "seen"}})
+
+
+def test_a_stray_cell_in_other_workbooks(saved):
+    row = bytes([0, 25]) + struct.pack("<I", 999_999) + bytes(21)
+    cell = bytes([5, 16]) + struct.pack("<IId", 89, 0, 1)
+    end_of_rows = b"\x92\x01\x00"
+    assert "row 1,000,000 and column 90" in refusal(
+        rewritten(saved / "ward.xlsb", end_of_rows, row + cell + end_of_rows)
+    )
+    rows = (
+        b'<table:table-row table:number-rows-repeated="999995"><table:table-cell/></table:table-row><table:table-row>'
+        b'<table:table-cell table:number-columns-repeated="89"/><table:table-cell office:value-type="float" '
+        b'office:value="1"/><table:table-cell table:number-columns-repeated="900"/></table:table-row></table:table>'
+    )
+    assert "row 1,000,000 and column 90" in refusal(rewritten(saved / "merged.ods", b"</table:table>", rows))

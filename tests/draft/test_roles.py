@@ -128,11 +128,12 @@ TIMES = generator().exponential(900 - 500 * RELAPSE).round()
         *((name, TIMES, "follow-up") for name in ("futime", "OS_MONTHS", "days_to_relapse", "watched_weeks")),
         ("k", np.where(RELAPSE, TIMES % 365, np.minimum(TIMES, 365)), "follow-up"),
         ("k", generator().choice(900_000, ROWS) + 1, "identifier"),
+        ("years_followed", np.minimum(TIMES // 365, 5), "follow-up"),
         ("drg", generator().integers(1, 900, ROWS), "codes"),
         ("k", generator().normal(80, 9, ROWS).round(1) * np.where(cohort().centre == "hill", 2.2, 1), '"hill"'),
         ("k", np.where(cohort().centre == "hill", *generator().choice(["a", "b"], ROWS) + np.c_[["", "x"]]), '"hill"'),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_would_mislead_as_a_feature_is_left_out(drafted, name, values, reason):
     data, remarks = drafted(cohort(**{name: values}))
@@ -174,3 +175,9 @@ def test_a_small_site_in_a_far_other_unit(drafted):
     frame.loc[:6, "centre"], frame.loc[:6, "k"] = "isle", frame.k[:7] * 88.4
     data, remarks = drafted(frame)
     assert "k" not in data["columns"] and '"isle"' in remarks
+
+
+def test_an_uncommon_label_alone_shows_the_patient(drafted):
+    ids = np.arange(ROWS) // 4
+    frame = cohort(k=ids + 1, centre=np.where(ids < 75, "east", "hill"), relapse=(generator().random(150) < 0.1)[ids])
+    assert drafted(frame)[0]["patient"] == "k"

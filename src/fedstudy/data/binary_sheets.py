@@ -13,6 +13,7 @@ from fedstudy.data.open_document import Span
 
 # Record types of [MS-XLSB].
 _ROW, _CELL_ERROR, _FORMULA_ERROR, _SHEET, _MERGE = 0, 3, 11, 156, 176
+_VALUES = range(2, 12)
 
 
 def xls_errors(path: Path, title: str) -> dict[int, dict[int, str]]:
@@ -44,6 +45,16 @@ def xlsb_errors_and_merges(path: Path, title: str) -> tuple[dict[int, dict[int, 
             first, last, left, right = struct.unpack_from("<4I", body)
             spans.append(((first, left), (last, right)))
     return errors, spans
+
+
+def xlsb_cells(content: bytes) -> Iterator[tuple[int, int]]:
+    """The row and column of each filled cell of a sheet, counted from 0."""
+    row = 0
+    for kind, body in _records(content):
+        if kind == _ROW:
+            row = int.from_bytes(body[:4], "little")
+        elif kind in _VALUES:
+            yield row, int.from_bytes(body[:4], "little")
 
 
 def linked_part(archive: zipfile.ZipFile, links: str, link: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -32,6 +33,19 @@ def errors_and_merges(path: Path, title: str) -> tuple[dict[int, dict[int, str]]
             across += _count(cell, "columns-repeated")
         down += _count(row, "rows-repeated")
     return errors, spans
+
+
+def last_cells(xml: bytes) -> Iterator[list[tuple[int, int]]]:
+    """For each sheet, the row and column of each row's last filled cell, counted from 0."""
+    for sheet in re.split(rb"<table:table ", xml)[1:]:
+        cells, down = [], 0
+        for row in re.split(rb"<table:table-row\b", sheet)[1:]:
+            down += int(repeated[1]) if (repeated := re.match(rb'[^>]*rows-repeated="(\d+)"', row)) else 1
+            if (end := row.rfind(b"office:value-type=")) >= 0:
+                filled = row[: row.index(b">", end)]
+                more = sum(int(count) - 1 for count in re.findall(rb'columns-repeated="(\d+)"', filled))
+                cells.append((down - 1, len(re.findall(rb"<table:(?:covered-)?table-cell", filled)) + more - 1))
+        yield cells
 
 
 def _count(element: ElementTree.Element, what: str) -> int:

@@ -15,24 +15,21 @@ from fedstudy.data import layout
 from fedstudy.data.binary_sheets import linked_part, xls_errors, xlsb_errors_and_merges
 from fedstudy.data.cells import Cells, as_text, is_number
 from fedstudy.data.codes import code
-from fedstudy.data.layout import LAST_ROWS, MAX_BYTES, TOP_ROWS, Table, Wanted, rows_named
+from fedstudy.data.extents import CELL, check_extents, column_number
+from fedstudy.data.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
 from fedstudy.data.open_document import Span, errors_and_merges
 from fedstudy.data.records import Ints
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, listing, suggest
 
-MAX_SHEET_CELLS = 100_000_000  # calamine holds a sheet's whole rectangle in memory
-_SMALL_SHEET = 1_000_000  # cells. A larger rectangle must be filled enough to be a table
-
-_CELL = rb'<(?:\w+:)?c\b[^>]*?\br="([A-Z]+)(\d+)"'
-_FILLED = re.compile(_CELL + rb"[^>]*(?<!/)>")
-_ERROR = re.compile(_CELL + rb'[^>]*?\bt="e"[^>]*(?<!/)>.*?v>(#[^<]*)<', re.DOTALL)
-_UNCALCULATED = re.compile(_CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
+_ERROR = re.compile(CELL + rb'[^>]*?\bt="e"[^>]*(?<!/)>.*?v>(#[^<]*)<', re.DOTALL)
+_UNCALCULATED = re.compile(CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 
 
 def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
+    check_extents(path)
     try:
-        book = CalamineWorkbook.from_path(_checked(path))
+        book = CalamineWorkbook.from_path(path)
     except PasswordError:
         raise StudyError(Problem(path.name, "It has a password.", "Save a copy without one.")) from None
     with book:
@@ -119,35 +116,6 @@ def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[l
     return list(shown.values())
 
 
-def _checked(path: Path) -> Path:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
-                cause = f"Unpacked, it is larger than the limit of {MAX_BYTES / 1e9:g} GB."
-                raise StudyError(Problem(path.name, cause, "Save the sheet as CSV."))
-            for part in archive.namelist():
-                if re.fullmatch(r"xl/worksheets/[^/]*\.xml", part):
-                    _check_extent(path.name, archive, part)
-    return path
-
-
-def _check_extent(name: str, archive: zipfile.ZipFile, part: str) -> None:
-    with archive.open(part) as file:
-        declared = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
-    # A filled cell takes some twenty bytes, so a table has more bytes than cells.
-    most = min(max(_SMALL_SHEET, archive.getinfo(part).file_size), MAX_SHEET_CELLS)
-    if declared and (_column(declared[1]) + 1) * int(declared[2]) <= most:
-        return
-    height, letters = 0, {b"A"}
-    for cell in _FILLED.finditer(archive.read(part)):
-        height = max(height, int(cell[2]))
-        letters.add(cell[1])
-    if height * (max(map(_column, letters)) + 1) > most:
-        end = f"row {height:,} and column {max(letters, key=_column).decode()}"
-        cause = f"A sheet reaches to {end}, and so spans more than {most:,} cells."
-        raise StudyError(Problem(name, cause, "Delete stray cells far from the table, or save it as CSV."))
-
-
 def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) -> str:
     titles = book.sheet_names
     if source.sheet is not None:
@@ -201,15 +169,10 @@ def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
         xml = linked_part(archive, "xl/_rels/workbook.xml.rels", link)
     faulty: dict[int, dict[int, str]] = {}
     for cell in _ERROR.finditer(xml) if b't="e"' in xml else ():
-        faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = cell[3].decode()
+        faulty.setdefault(int(cell[2]), {})[column_number(cell[1])] = cell[3].decode()
     # XlsxWriter, which pandas uses, saves 0 as every formula's result and asks Excel to work them out.
     if book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None and not re.search(rb"</f><v>(?!0?</v>)", xml):
         xml = xml.replace(b"</f><v>0</v>", b"</f>")
     for cell in _UNCALCULATED.finditer(xml) if b"<f" in xml else ():
-        faulty.setdefault(int(cell[2]), {})[_column(cell[1])] = "#FORMULA!"
+        faulty.setdefault(int(cell[2]), {})[column_number(cell[1])] = "#FORMULA!"
     return faulty
-
-
-def _column(letters: bytes) -> int:
-    """A is 0, and AA is 26."""
-    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(letters[::-1])) - 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedstudy.data.blanks import blank_may_mean_no
+from fedstudy.data.cells import is_number
 from fedstudy.data.codes import code
 from fedstudy.data.parse import parse_table
 from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part
@@ -149,6 +150,11 @@ def _declared(guess: Guess) -> dict[str, Any]:
     return {"type": "category", "levels": _plain(guess.levels)} if guess.levels else {"type": "number"}
 
 
+def _could_be_a_time(guess: Guess) -> bool:
+    """A few whole years are drafted as levels, which are in their order."""
+    return len(guess.levels) != 2 and all(map(is_number, guess.levels))
+
+
 @dataclass(frozen=True)
 class _Plan:
     files: dict[str, File]  # by site
@@ -231,7 +237,7 @@ class _Plan:
                 {site: file.features[own, at] for site, (file, own) in rows.items()}, bool(guess.levels)
             ):
                 judged[guess.name] = replace(guess, left_out=reason)
-            elif not guess.levels and is_follow_up(guess.name, self.label.name, values, labels):
+            elif _could_be_a_time(guess) and is_follow_up(guess.name, self.label.name, values, labels):
                 judged[guess.name] = replace(guess, left_out=FOLLOW_UP)
             elif leaks.is_suspect(values, labels, bool(guess.levels)):
                 check = "It predicts the label unusually well; remove it if it was not known beforehand."

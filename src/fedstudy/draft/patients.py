@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.data.cells import fitting
 from fedstudy.data.codes import code
-from fedstudy.data.records import Ints
+from fedstudy.data.records import Floats, Ints
 from fedstudy.draft import names
 from fedstudy.draft.columns import FEW, FREE_TEXT, IDENTIFIER, Guess, Seen, guess_column
 from fedstudy.draft.survey import File
@@ -88,7 +88,7 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
     """The columns that group rows as patients do: whether each could be something else, its groups and its name."""
     sites = np.zeros(len(file.table.lines), np.int64) if file.sites is None else file.sites
     witnesses = [_Witness.of(key, seen, sites) for key, seen in islice(file.columns.items(), _WITNESSES)]
-    witnesses = [each for each in witnesses if each.chance < 0.8]
+    witnesses = [each for each in witnesses if each.chance < 0.97]
     table = np.array([each.values for each in witnesses]).reshape(len(witnesses), len(sites))
     for key, seen in file.columns.items():
         if key not in spellings or seen.filled.sum() <= FEW or names.is_place_or_thing(spellings[key]):
@@ -113,8 +113,11 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
         evidence = _evidence([each for each in likely if each.key != key], rows[first], one, other)
         if evidence * len(others) < _BEYOND_CHANCE or (len(rows) > _USUAL_ROWS * len(first) and evidence < _STRONG):
             continue
-        is_id = guess_column(spellings[key], [seen]).left_out in (IDENTIFIER, FREE_TEXT)
-        if is_id or (evidence > _STRONG and _could_number_patients(seen)):
+        values = np.unique(seen.cells.values[seen.filled])
+        is_id = _is_counted(values) or guess_column(spellings[key], [seen]).left_out in (IDENTIFIER, FREE_TEXT)
+        # Scores and flags are worked out from small measurements, so those need more to show.
+        dense = np.isnan(values[-1]) or 2 * len(values) > values[-1] - values[0]
+        if is_id or np.median(values) >= 1_000 or (dense and evidence > _STRONG):
             yield not is_id, len(first), spellings[key]
 
 
@@ -126,7 +129,7 @@ def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Int
         both = (values[one] >= 0) & (values[other] >= 0)
         if both.sum() < max(3, len(one) / 4):
             continue
-        if (values[one] == values[other])[both].mean() >= _MOSTLY:
+        if (values[one] == values[other])[both].mean() >= max(_MOSTLY, 1 - (1 - witness.chance) / 4):
             run = values[firsts][values[firsts] >= 0]
             if np.count_nonzero(np.diff(run)) >= len(np.unique(run)):
                 evidence -= np.log(witness.chance)
@@ -135,7 +138,6 @@ def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Int
     return evidence
 
 
-def _could_number_patients(seen: Seen) -> bool:
-    """Ids are counted up, or are long."""
-    values = np.unique(seen.cells.values[seen.filled])
-    return bool(np.isnan(values).any() or np.median(values) >= 1_000 or 2 * len(values) > values[-1] - values[0])
+def _is_counted(values: Floats) -> bool:
+    """A measurement would skip values in its tails."""
+    return bool(len(values) >= 50 and not 1 < values[0] < 100 and (np.diff(values) == 1).mean() > 0.98)
