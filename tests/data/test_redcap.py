@@ -50,6 +50,7 @@ def test_a_frame_is_joined_too(read, tmp_path):
     schema = Schema(label="y", classes=[0, 1], columns={"age": {"type": "number"}})
     parsed = parse_frame(pd.read_csv(tmp_path / "export.csv"), schema, Source(), labelled=False)
     assert parsed.features.tolist() == [[61], [47], [80]]
+    assert parsed.ids.tolist() == ["7", "3", "5"]
 
 
 def test_a_field_of_several_events_must_be_chosen(read):

@@ -61,6 +61,7 @@ class Table:
     regional: bool = False  # laid out as programs do where the point may mark thousands
     problems: list[Problem] = field(default_factory=list)  # of rows that were left out of `columns`
     from_redcap: bool = False
+    ids: Cells | None = None  # of records that were joined from several rows
     later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
 
 

@@ -93,6 +93,8 @@ class Parser:
             labels = self._labels(recoders[schema.label])
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
+        elif table.ids and not self.labelled:  # its predictions cannot be matched to the file by row
+            ids = _by_row(table.ids)
         if self.labelled and schema.split in recoders:
             parts = self._parts(recoders[schema.split])
         if self.site_column in recoders:

@@ -234,4 +234,5 @@ def _joined(table: Table, wanted: Wanted) -> Table:
                 later |= {code(name + ending)} if is_later else set()
     if problems:
         raise StudyError(*problems)
-    return replace(table, header=header, columns=columns, lines=table.lines[visits.firsts], later=later)
+    ids = _picked(table.columns[_id_place(table.header)], visits.firsts)
+    return replace(table, header=header, columns=columns, lines=table.lines[visits.firsts], ids=ids, later=later)
