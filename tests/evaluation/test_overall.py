@@ -9,7 +9,7 @@ from consortium import Consortium
 from hospitals import Hospitals
 from scipy.special import expit
 from sklearn.metrics import average_precision_score
-from studies import NO_RULES, one, rows, train, write_study
+from studies import one, rows, train, write_study
 
 from fedstudy.data.records import Part
 from fedstudy.evaluation.counts import Counts
@@ -68,12 +68,17 @@ def test_a_subgroup_has_no_mean_of_the_sites_with_a_case(results):
     assert women[["auprc", "calibration_intercept"]].isna().all() and women[["auroc", "brier"]].notna().all()
 
 
-@pytest.mark.parametrize("change", ["model.site_intercepts", "evaluation.leave_one_site_out"])
-def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path, change):
-    study = write_study(tmp_path, small_sites(12, 80), evaluation={"repeats": 1}, **STUDY)
-    with pytest.raises(StudyError, match="they are chosen by their outcomes"):
-        plan_file(study, {change: True})
-    assert plan_file(study, {change: True, "privacy": NO_RULES}).surveys
+def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path):
+    sites = Hospitals(tmp_path, small_sites(12, 80), evaluation={"repeats": 1}, **STUDY)
+    left_out, selective = "evaluation.leave_one_site_out=true", "they are chosen by their outcomes"
+    with pytest.raises(StudyError, match=selective):
+        plan_file(sites.study, {"model.site_intercepts": True})
+    with pytest.raises(StudyError, match=selective):
+        sites.approve(left_out).plan(left_out)
+    # In a simulation nobody sees a site's part, so all of them train.
+    (survey,) = plan_file(sites.study, {"evaluation.leave_one_site_out": True}).surveys
+    assert "can only be simulated" in survey.screening[0] and selective in survey.screening[0]
+    assert not survey.variant.arms["exact"].rules.apart and survey.variant.arms["exact"].rules.min_count == 5
 
 
 def test_merged_scores_give_the_mean_average_precision_over_their_orders():

@@ -136,7 +136,12 @@ def test_a_rare_third_class_is_not_learnt(tmp_path):
     [
         (None, 4, {}, "A class has under 5 training patients at all sites together. Add patients"),
         (dict.fromkeys("abc", 5), 7, {}, "6 parameters need 18 training patients, .* fedavg with"),
-        (dict.fromkeys("ab", 14), 8, {"model": {"type": "naive_bayes"}}, "Too few sites have that"),
+        (
+            dict.fromkeys("ab", 14),
+            8,
+            {"model": {"type": "naive_bayes"}, "methods": {"exact": {"type": "incremental"}}},
+            "Too few sites have that",
+        ),
         (dict.fromkeys("abc", 14), 12, {"methods": {"transfer": {}}, "model": {}}, "The source hands on its own model"),
     ],
 )

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,15 @@ def plan(study: Study) -> Plan:
 
     def screen(survey: Survey) -> Survey:
         with tempfile.TemporaryDirectory() as stores:
-            return screened(survey, lambda variant: simulations[-1].open(variant, Path(stores)))
+            opened = partial(simulations[-1].open, stores=Path(stores))
+            try:
+                return screened(survey, opened)
+            except StudyError as refusal:
+                # No real run has numbers to match. The rules on totals still hold, so its models may be passed on.
+                found = screened(replace(survey, variant=simulations[-1].under_rules(survey.variant, True)), opened)
+                why = dict.fromkeys(f"{one.where}: {one.cause}" for one in refusal.problems)
+                only = f"This study can only be simulated, and real hospitals would refuse it. {' '.join(why)}"
+                return replace(found, screening=[only, *found.screening])
 
     return Plan(study, _checked_surveys(study, survey, screen), simulations)
 

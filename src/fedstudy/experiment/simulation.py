@@ -45,9 +45,9 @@ class Simulation:
         """Each site's images that another holds too."""
         return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
 
-    def under_rules(self, variant: Variant) -> Variant:
+    def under_rules(self, variant: Variant, unseen: bool = False) -> Variant:
         rare = [has_rare_class(self._cohorts[name]) for name in self._training(variant)]
-        return under_rules(variant, len(rare), Limits(), needs_steady_tests(rare))
+        return under_rules(variant, len(rare), Limits(), needs_steady_tests(rare), unseen)
 
     def _training(self, variant: Variant) -> list[str]:
         return [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]

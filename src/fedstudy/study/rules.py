@@ -20,13 +20,16 @@ def needs_steady_tests(rare: Iterable[bool]) -> bool:
     return sum(rare) < LEAST_SITES
 
 
-def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = False) -> Variant:
-    """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter."""
+def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = False, unseen: bool = False) -> Variant:
+    """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter.
+
+    In a simulation, a site's part of a total can be taken as `unseen`, since nobody receives it.
+    """
     limits = variant.privacy.limits.stricter(policies)
 
     def ruled(arm: Arm) -> Arm:
         return arm.model_copy(
-            update={"rules": _rules(variant, arm, sites, limits), "base": arm.base and ruled(arm.base)}
+            update={"rules": _rules(variant, arm, sites, limits, unseen), "base": arm.base and ruled(arm.base)}
         )
 
     selection = variant.selection
@@ -37,8 +40,8 @@ def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = F
         selection=selection
         and Selection(
             selection.stages,
-            lambda step: under_rules(selection.at(step), sites, policies, steady),
-            [under_rules(example, sites, policies, steady) for example in selection.examples],
+            lambda step: under_rules(selection.at(step), sites, policies, steady, unseen),
+            [under_rules(example, sites, policies, steady, unseen) for example in selection.examples],
         ),
     )
 
@@ -66,14 +69,14 @@ def company(variant: Variant) -> str | None:
     return json.dumps([sites, training]) if hide else ""
 
 
-def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits) -> Rules:
+def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool) -> Rules:
     if arm.dp:
         # Noise protects each patient, and any rule that looked at the rows would undo its guarantee.
         return Rules()
     method = arm.method
     # Totals with and without a site differ by its part.
     hidden = variant.privacy.secure_sum and sites >= LEAST_SITES and not variant.evaluation.leave_one_site_out
-    shown = method.takes_totals and not hidden
+    shown = method.takes_totals and not (hidden or unseen)
     apart = not method.is_pooled and (shown or method.passes_models or method.is_solitary or arm.model.sums_by_site)
     return Rules(
         min_rows=limits.min_rows,
