@@ -1,4 +1,4 @@
-"""`fedstudy init`: drafts a commented study that runs, from the data alone."""
+"""`fedstudy init`: drafts a commented study from the data alone."""
 
 import re
 from collections.abc import Sequence
