@@ -1,8 +1,8 @@
-"""How often verdicts are false, gaps are found and intervals hold the truth, in generated studies of three hospitals.
+"""How often verdicts are false, gaps are found and intervals hold the truth, in generated studies.
 
     python benchmarks/verdicts.py [--studies 500] [--only TEXT]
 
-Each arm is a logistic regression on columns of its own. The twin's are as informative as the reference's, and two more
+Each arm learns from columns of its own. The twin's are as informative as the reference's, and two more
 arms' allow an AUROC that is higher by 0.025 and by 0.05. With redrawn test sets, the truth is the learner's expected
 AUROC over cohorts of that size. With a fixed test set, it is the AUROC of the models that were trained.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
-from verdicts_studies import REFERENCE, SITES, TWIN, Design, Studies, only_what_verdicts_use
+from verdicts_studies import REFERENCE, TWIN, Design, Studies, only_what_verdicts_use
 
 from fedstudy.evaluation.classic import classic_tests
 from fedstudy.evaluation.intervals import ALPHA, metric_interval
@@ -24,7 +24,7 @@ from fedstudy.seeds import generator
 from fedstudy.study.study import MEAN
 
 CASES = (20, 100, 400)
-# The corrected test suffers most from learners that fit mainly noise, and not the same noise.
+# Intervals suffer most from learners that fit mainly noise, and not the same noise.
 UNRELATED = {"alike": 0, "gaps": False}
 DESIGNS = {
     **{f"57 repeats, {cases} cases": Design(cases, 57) for cases in CASES},
@@ -32,6 +32,21 @@ DESIGNS = {
     "57 repeats, 100 cases, local": Design(100, 57, method="local", gaps=False),
     "57 repeats, 100 cases, weak": Design(100, 57, auroc=0.6, **UNRELATED),
     **{f"57 repeats, {cases} cases, noise": Design(cases, 57, auroc=0.5, **UNRELATED) for cases in (100, 400)},
+    **{f"{repeats} repeats, 100 cases": Design(100, repeats, gaps=False) for repeats in (2, 3)},
+    "2 repeats, 100 cases, noise": Design(100, 2, auroc=0.5, **UNRELATED),
+    **{
+        f"{repeats} repeats, 100 cases, {name}": Design(100, repeats, gaps=False, **changes)
+        for name, changes in {
+            "network": {"learner": "network"},
+            "trees": {"learner": "trees"},
+            "Brier score": {"metric": "brier"},
+            "40 small sites": {"small_sites": True},
+        }.items()
+        for repeats in (2, 10)
+    },
+    "10 repeats, 100 cases, network, noise": Design(100, 10, auroc=0.5, learner="network", **UNRELATED),
+    "10 repeats, 100 cases, trees, noise": Design(100, 10, auroc=0.5, learner="trees", **UNRELATED),
+    "10 repeats, 100 cases, Brier score, noise": Design(100, 10, auroc=0.5, metric="brier", **UNRELATED),
     **{f"fixed, {cases} cases": Design(cases) for cases in CASES},
     "fixed, 100 cases, 3 records": Design(100, records=3, gaps=False),
     "fixed, 100 cases, 5 folds": Design(100, folds=5, gaps=False),
@@ -43,22 +58,24 @@ CLASSIC = {
 }
 
 
-def findings(studies, inputs):
+def findings(studies, inputs, rng):
     """One study's results beside the truth: a row for each site and arm. The others' are less the reference's."""
-    fits = {arm: studies.fits(own) for arm, own in inputs.items()}
+    fits = {arm: studies.fits(own, rng) for arm, own in inputs.items()}
     outcomes = {arm: studies.outcome(inputs[arm], own) for arm, own in fits.items()}
-    true = {arm: studies.truths(arm, own) for arm, own in fits.items()}
+    true = {arm: studies.truths(arm, own, rng) for arm, own in fits.items()}
     twins = studies.analysis(outcomes, TWIN)
-    for site in (*SITES, MEAN):
-        evidence = twins.evidence(REFERENCE, site, "auroc")
-        low, high = metric_interval(twins.estimate(evidence), evidence, "auroc")
-        yield {"arm": REFERENCE, "site": site, "low": low, "high": high, "truth": true[REFERENCE][site]}
-    values = {arm: twins.estimate(twins.evidence(arm, MEAN, "auroc")).values for arm in twins.available}
+    metric = studies.design.metric
+    for site in (*studies.sites, MEAN):
+        evidence = twins.evidence(REFERENCE, site, metric)
+        own = twins.estimate(evidence)
+        interval = dict(zip(("low", "high"), metric_interval(own, evidence, metric), strict=True))
+        yield interval | {"arm": REFERENCE, "site": site, "estimate": own.mean, "truth": true[REFERENCE][site]}
+    values = {arm: twins.estimate(twins.evidence(arm, MEAN, metric)).values for arm in twins.available}
     classic = {name: test.p for test in classic_tests(values) for name, kinds in CLASSIC.items() if test.test in kinds}
     for arm in studies.design.arms[1:]:
         for one in studies.analysis(outcomes, arm).comparisons():
             found = {name: getattr(one, name) for name in ("site", "low", "high", "p_adjusted", "verdict")}
-            found |= {"arm": arm, "truth": true[arm][one.site] - true[REFERENCE][one.site]}
+            found |= {"arm": arm, "estimate": one.difference, "truth": true[arm][one.site] - true[REFERENCE][one.site]}
             yield found | (classic if (arm, one.site) == (TWIN, MEAN) else {})
 
 
@@ -70,7 +87,8 @@ def simulated(name, design, count):
         for at in range(count):
             # statsmodels collects garbage in each Holm adjustment, which is slow unless old objects are set aside.
             gc.freeze()
-            rows += [row | {"study": at} for row in findings(studies, studies.inputs(generator(0, name, at)))]
+            rng = generator(0, name, at)
+            rows += [row | {"study": at} for row in findings(studies, studies.inputs(rng), rng)]
     gc.unfreeze()
     table = pd.DataFrame(rows)
     if design.repeats:
@@ -87,14 +105,15 @@ def events(table):
         covered=table["truth"].between(table["low"], table["high"]),
     )
     overall = dict(list(table[table["site"] == MEAN].groupby("arm", sort=False)))
-    sites = dict(list(table[table["site"] != MEAN].groupby("arm")))
+    # A small site may test no case, and have no result.
+    sites = dict(list(table[(table["site"] != MEAN) & table["estimate"].notna()].groupby("arm")))
     twin = overall[TWIN]
     yield "equal arms called different: mean", twin["different"]
     yield "equal arms called different: any site", sites[TWIN].groupby("study")["different"].any()
     yield from ((f"equal arms called different: {name}", twin[name] < ALPHA) for name in CLASSIC if name in twin)
     yield "equal arms called equivalent: mean", twin["equivalent"]
     for where, groups in (("mean", overall), ("each site", sites)):
-        yield f"covered, an arm's AUROC: {where}", groups[REFERENCE]["covered"]
+        yield f"covered, an arm's result: {where}", groups[REFERENCE]["covered"]
         yield f"covered, equal arms' difference: {where}", groups[TWIN]["covered"]
     for arm in list(overall)[2:]:
         own, gap = overall[arm], f"gap of {overall[arm]['truth'].mean():.3f}"
@@ -102,6 +121,14 @@ def events(table):
         yield f"{gap} called better: any site", (sites[arm]["verdict"] == "better").groupby(sites[arm]["study"]).any()
         yield f"{gap} covered: mean", own["covered"]
         yield f"{gap} called equivalent though past the margin: mean", own["equivalent"][own["truth"] > own["margin"]]
+
+
+def widths(table):
+    """The median interval, over the narrowest of one width that would have covered 95%."""
+    for arm, what in ((REFERENCE, "an arm's result"), (TWIN, "equal arms' difference")):
+        own = table[(table["site"] == MEAN) & (table["arm"] == arm)]
+        needed = 2 * (own["estimate"] - own["truth"]).abs().quantile(1 - ALPHA)
+        yield f"width over what is needed, {what}: mean", (own["high"] - own["low"]).median() / needed
 
 
 def rate(happened):
@@ -127,6 +154,8 @@ def main():
         print(f"\n{name} ({time.process_time() - began:.1f} CPU s)")
         for measured, happened in events(table):
             print(f"  {measured:<62}{rate(happened)}", flush=True)
+        for measured, times in widths(table):
+            print(f"  {measured:<62}{times:5.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Generated studies whose truth is known, taken from rows to verdicts.
 
-Splits, each site's scores and resamples, intervals, Holm's adjustment and verdicts are fedstudy's. To be quick, a
-design is planned once, no message or curve is made, and the regressions are fitted here, all trials at once.
+Splits, each site's scores, resamples and influences, intervals, Holm's adjustment and verdicts are fedstudy's. To be
+quick, a design is planned once, no message or curve is made, and the models are fitted here.
 tests/test_verdicts_benchmark.py shows that a whole run on the same rows gives the same results.
 """
 
@@ -12,23 +12,29 @@ import numpy as np
 import pandas as pd
 import tomlkit
 from scipy.special import expit, ndtr, ndtri
+from sklearn.metrics import roc_auc_score
+from verdicts_learners import L2, LEARNERS, Regressions
 
 from fedstudy import load_study
 from fedstudy.data.records import Part
 from fedstudy.evaluation.bootstrap import deviations, resamples
-from fedstudy.evaluation.counts import COARSE, Marks
+from fedstudy.evaluation.counts import COARSE, FINE, Counts, Marks, shared_grid
+from fedstudy.evaluation.influence import Examined, Scale, as_deviations, influence, together
 from fedstudy.evaluation.metrics import METRICS, measure
 from fedstudy.evaluation.scoring import Scores, added
 from fedstudy.experiment.analysis import Analysis
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.plan import plan
+from fedstudy.methods.method import ALL
 
-SITES = {"a": (0.5, 4), "b": (0.3, 9), "c": (0.2, 6)}  # share of the cases, and controls for each case
+# Each site's share of the cases, and its controls for each case.
+THREE_SITES = {"a": (0.5, 4), "b": (0.3, 9), "c": (0.2, 6)}
+SMALL_SITES = {f"s{at:02}": ((1 + at % 4) / 100, 15) for at in range(40)}
 REFERENCE, TWIN = "reference", "twin"
 # How much higher the best AUROC is that an arm's columns allow. The smaller gap lies just past the margin.
 GAPS = {REFERENCE: 0, TWIN: 0, "small": 0.025, "large": 0.05}
 WITHIN_PATIENT = 0.7  # the correlation of one patient's records
-L2 = 1.0
+NEW_PATIENTS = 2_000  # of each class, on whom a model is tried where no formula gives its truth
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,13 @@ class Design:
     auroc: float = 0.75  # the best that the reference's columns allow
     alike: float = 0.8  # the correlation of two arms' columns
     gaps: bool = True
+    learner: str = "logistic"
+    metric: str = "auroc"
+    small_sites: bool = False
+
+    @property
+    def sites(self):
+        return SMALL_SITES if self.small_sites else THREE_SITES
 
     @property
     def arms(self):
@@ -54,7 +67,7 @@ class Design:
     def patients(self):
         each = [
             (site, part, label)
-            for site, (share, controls) in SITES.items()
+            for site, (share, controls) in self.sites.items()
             for part in (["train"] if self.repeats else ["train", "test"])
             for label in np.repeat([1, 0], np.array([1, controls]) * round(share * self.cases))
         ]
@@ -72,7 +85,8 @@ class Design:
             "preprocess": {"scale": "none"},
             "model": {"type": "logistic", "l2": L2},
             "methods": methods,
-            "evaluation": {"repeats": self.repeats or 1, "folds": self.folds, "reference": REFERENCE},
+            "evaluation": {"repeats": self.repeats or 1, "folds": self.folds, "reference": REFERENCE}
+            | {"metric": self.metric},
         }
         table.to_csv(folder / "rows.csv", index=False)
         (folder / "study.toml").write_text(tomlkit.dumps(study), encoding="utf-8")
@@ -81,24 +95,7 @@ class Design:
 
 def only_what_verdicts_use():
     """The other metrics would take most of the time."""
-    return patch.dict(METRICS, {name: METRICS[name] for name in ("auroc", "loss")}, clear=True)
-
-
-def regressions(inputs, labels, trained):
-    """[trial, intercept then columns], by Newton's method. `trained` is [trial, row]."""
-    rows = np.column_stack([np.ones(len(inputs)), inputs])
-    width = rows.shape[1]
-    squares, penalty = (rows[:, :, None] * rows[:, None]).reshape(len(rows), -1), L2 * (np.arange(width) > 0)
-    weights = np.zeros((len(trained), width))
-    for _ in range(50):
-        risks = expit(weights @ rows.T)
-        gradient = (trained * (labels - risks)) @ rows - penalty * weights
-        hessian = ((trained * risks * (1 - risks)) @ squares).reshape(-1, width, width) + np.diag(penalty)
-        step = np.linalg.solve(hessian, gradient[..., None])[..., 0]
-        weights += step
-        if np.abs(step).max() < 1e-4:
-            return weights
-    raise ArithmeticError("The regression did not converge.")
+    return patch.dict(METRICS, {name: METRICS[name] for name in ("auroc", "brier", "loss")}, clear=True)
 
 
 class Studies:
@@ -112,9 +109,11 @@ class Studies:
         planned = plan(load_study(design.study(folder, self.table.reset_index(), ["index"], methods)))
         self.survey = planned.surveys[0]
         federation, _ = planned.simulations[0].open(self.survey.variant, folder / "sites")
-        trials, self.trained, self.tested, self.resamples = self.survey.variant.evaluation.trials(), {}, {}, {}
-        for name, handle in federation._send.items():
-            site = handle.__self__
+        self.sites = {name: handle.__self__ for name, handle in federation._send.items()}
+        self.trials = trials = self.survey.variant.evaluation.trials()
+        self.trained, self.tested, self.patients, self.resamples = {}, {}, {}, {}
+        for name, site in self.sites.items():
+            self.patients[name] = [site.rows(trial, Part.TEST).patients for trial in trials]
             train, self.tested[name] = (
                 [site.rows(trial, part).features[:, 0].astype(int) for trial in trials]
                 for part in (Part.TRAIN, Part.TEST)
@@ -140,39 +139,76 @@ class Studies:
             own = {arm: np.where(training, common, errors) for arm, errors in own.items()}
         return {arm: errors + design.shift(arm) * self.labels[:, None] for arm, errors in own.items()}
 
-    def fits(self, inputs):
+    def fits(self, inputs, rng):
         """By site."""
+        learn = LEARNERS[self.design.learner]
         if self.design.method == "local":
             own = {site: trained.any(axis=0) for site, trained in self.trained.items()}
             return {
-                site: regressions(inputs[at], self.labels[at], self.trained[site][:, at]) for site, at in own.items()
+                site: learn(inputs[at], self.labels[at], self.trained[site][:, at], rng) for site, at in own.items()
             }
-        return dict.fromkeys(SITES, regressions(inputs, self.labels, sum(self.trained.values())))
+        return dict.fromkeys(self.sites, learn(inputs, self.labels, sum(self.trained.values()), rng))
 
-    def truths(self, arm, fits):
-        """The fits' AUROC on endless new patients, at each site and as their mean. A linear score is normal."""
-        true = {}
-        for site, weights in fits.items():
-            slopes = weights[:, 1:]
-            true[site] = ndtr(self.design.shift(arm) * slopes.sum(axis=1) / np.sqrt(2 * (slopes**2).sum(axis=1))).mean()
-        return true | {"mean": np.average(list(true.values()), weights=[len(self.tested[site][0]) for site in true])}
+    def truths(self, arm, fits, rng):
+        """The fits' result on new patients, at each site and as their mean."""
+        design, labels = self.design, np.repeat([0, 1], NEW_PATIENTS)
+        new, true = rng.normal(size=(len(labels), design.columns)) + design.shift(arm) * labels[:, None], {}
+        for site, fit in fits.items():
+            if design.metric == "brier":
+                share = np.mean([self.labels[rows].mean() for rows in self.tested[site]])
+                errors = (expit(fit(new, slice(1))[0]) - labels) ** 2
+                true[site] = np.average(errors, weights=np.where(labels, share, 1 - share))
+            elif isinstance(fit, Regressions):
+                # A linear score is normal.
+                slopes = fit.weights[:, 1:]
+                true[site] = ndtr(design.shift(arm) * slopes.sum(axis=1) / np.sqrt(2 * (slopes**2).sum(axis=1))).mean()
+            else:
+                true[site] = roc_auc_score(labels, fit(new, slice(1))[0])
+        # A site counts towards the mean in the trials that test a case there.
+        sizes = [sum(len(rows) * self.labels[rows].any() for rows in self.tested[site]) for site in true]
+        return true | {"mean": np.average(list(true.values()), weights=sizes)}
 
     def outcome(self, inputs, fits):
-        scores = {site: self._scores(site, inputs, weights) for site, weights in fits.items()}
+        logits = {id(fit): fit(inputs)[..., None] * [0, 1] for fit in {id(fit): fit for fit in fits.values()}.values()}
+        logits = {site: logits[id(fit)] for site, fit in fits.items()}
+        tested = {site: self._examined(site, own) for site, own in logits.items()}
+        scores = {site: self._scores(site, own, logits[site]) for site, own in tested.items()}
+        if self.design.metric == "brier":
+            scores[ALL] = self._of_all_records(tested)
         return Outcome.none().model_copy(update={"scores": scores})
 
     def analysis(self, outcomes, arm):
         """As a study of two arms, where Holm's adjustment guards `mean` least."""
         return Analysis(self.survey, {name: outcomes[name] for name in (REFERENCE, arm)})
 
-    def _scores(self, site, inputs, weights):
-        scored = [
-            (np.outer(inputs[rows] @ own[1:] + own[0], [0, 1]), self.labels[rows], np.zeros(2))
-            for rows, own in zip(self.tested[site], weights, strict=True)
+    def _examined(self, site, logits):
+        each = zip(self.trials, self.patients[site], self.tested[site], logits, strict=True)
+        return [
+            Examined(trial.repeat, patients, (own[rows], self.labels[rows], np.zeros(2)))
+            for trial, patients, rows, own in each
         ]
-        counts = [Marks.of(*rows).count() for rows in scored]
-        confusion = np.zeros((len(counts), len(Part), 2, 2))
-        confusion[:, Part.TEST] = [trial.confusion for trial in counts]
-        coarse = [Marks.of(*rows, COARSE) for rows in scored if site in self.resamples]
-        summed = added(deviations(marks.recount(self.resamples[site]), marks.count()) for marks in coarse)
-        return Scores.of(np.array([measure(trial) for trial in counts]), confusion, np.full(len(counts), 0.5), summed)
+
+    def _scores(self, site, tested, logits):
+        if site in self.resamples:
+            coarse = [Marks.of(*one.scored, COARSE) for one in tested]
+            summed = added(deviations(marks.recount(self.resamples[site]), marks.count()) for marks in coarse)
+        else:
+            scale = Scale.of_logits(logits[:, self.table["site"] == site])
+            summed = as_deviations(influence(self.sites[site], tested, scale, "own"), len(tested))
+        return _as_scores([Marks.of(*one.scored).count() for one in tested], summed)
+
+    def _of_all_records(self, tested):
+        cells = sum(
+            np.array([Marks.of(*one.scored, FINE, True).count().cells for one in own]) for own in tested.values()
+        )
+        counts = Counts(cells, 2, shared_grid(2, FINE))
+        scale = Scale.of_counts(counts)
+        among = together(counts, scale)
+        draws = sum(influence(self.sites[site], own, scale, "of all sites", among) for site, own in tested.items())
+        return _as_scores([Counts(own, 2, counts.grid) for own in cells], as_deviations(draws, len(cells)))
+
+
+def _as_scores(counts, summed):
+    confusion = np.zeros((len(counts), len(Part), 2, 2))
+    confusion[:, Part.TEST] = [trial.confusion for trial in counts]
+    return Scores.of(np.array([measure(trial) for trial in counts]), confusion, np.full(len(counts), 0.5), summed)

@@ -12,11 +12,6 @@ import fedstudy
 from fedstudy.evaluation.classic import classic_tests
 from fedstudy.evaluation.compare import Contrast, judge
 from fedstudy.evaluation.intervals import Estimate, Evidence, estimate, metric_interval
-from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.scoring import Scores
-from fedstudy.experiment.analysis import Analysis
-from fedstudy.experiment.outcome import Outcome
-from fedstudy.experiment.plan import plan_file
 
 ARMS = {"majority": {}, "local": {}, "transfer": {}, "fedavg": {}}
 
@@ -27,29 +22,9 @@ def redrawn(tmp_path_factory):
     return train(write_study(tmp_path_factory.mktemp("redrawn"), methods=ARMS, evaluation=evaluation))
 
 
-def by_repeat(results, method, site, metric="auroc"):
-    return rows(results.metrics, method=method, site=site, metric=metric).groupby("repeat")["value"].mean()
-
-
-@pytest.mark.parametrize("site", ["north", "mean"])
-def test_redrawn_test_sets_get_nadeau_and_bengios_variance(redrawn, site):
-    differences = by_repeat(redrawn, "fedavg", site) - by_repeat(redrawn, "local", site)
-    error = np.sqrt(differences.var() * (1 / 6 + 0.2 / 0.4))
-    found = one(redrawn.comparisons, site=site, method="fedavg", reference="local")
-    assert (found["low"], found["high"]) == pytest.approx(stats.t.interval(0.95, 5, differences.mean(), error))
-    assert found["p"] == pytest.approx(2 * stats.t.sf(abs(differences.mean()) / error, 5))
-    assert found["test"] == "corrected t"
-
-
-@pytest.mark.parametrize("site", ["south", "mean", "all"])
-def test_summary_intervals_get_it_too(redrawn, site):
-    values = by_repeat(redrawn, "fedavg", site, "brier")
-    expected = stats.t.interval(0.95, 5, values.mean(), np.sqrt(values.var() * (1 / 6 + 0.5)))
-    found = one(redrawn.summary, method="fedavg", site=site, metric="brier")
-    assert (found["low"], found["high"]) == pytest.approx(expected)
-    assert found["sd"] == pytest.approx(
-        rows(redrawn.metrics, method="fedavg", site=site, metric="brier")["value"].std()
-    )
+def test_the_sd_is_over_trials(redrawn):
+    trials = rows(redrawn.metrics, method="fedavg", site="south", metric="brier")["value"]
+    assert one(redrawn.summary, method="fedavg", site="south", metric="brier")["sd"] == pytest.approx(trials.std())
 
 
 def test_holm_runs_over_all_hospitals_together_and_over_the_mean_apart(redrawn):
@@ -180,10 +155,10 @@ def test_repeats_do_not_narrow_the_interval_at_a_test_only_site(tmp_path):
     widths = [half_width(one(results.summary, method="fedavg", site="west", metric="brier")) for results in (few, many)]
     assert widths[1] == pytest.approx(widths[0], rel=0.2)
     assert dict(zip(many.comparisons["site"], many.comparisons["test"], strict=True)) == {
-        "north": "corrected t",
-        "south": "corrected t",
+        "north": "influence",
+        "south": "influence",
         "west": "bootstrap",
-        "mean": "corrected t + bootstrap",
+        "mean": "influence + bootstrap",
     }
 
 
@@ -207,25 +182,3 @@ def test_the_classic_appendix_covers_every_pair_and_five_metrics(redrawn):
     paired = rows(redrawn.classic_tests, site="mean", test="one-sample t")
     assert set(paired["metric"]) == {"auroc", "accuracy", "precision", "recall", "f1"}
     assert len(rows(paired, metric="auroc")) == 6
-
-
-def test_an_arm_that_may_know_nothing_is_not_called_better(tmp_path):
-    table = patients({"north": 600})
-    table["outcome"] = np.resize(["no", "yes"], 600)
-    plan = plan_file(write_study(tmp_path, table, methods={"local": {}, "fedavg": {}}, evaluation={"repeats": 4}), {})
-
-    def verdict(ahead):
-        def outcome(aurocs):
-            confusion = np.full((4, 3, 2, 2), 30.0)
-            scores = Scores.of(np.tile(np.array(aurocs)[:, None], len(METRICS)), confusion, np.zeros(4), {})
-            return Outcome.none().model_copy(update={"scores": {"north": scores}})
-
-        wobble = np.array([0.02, -0.02, 0.01, -0.01])
-        outcomes = {"local": outcome(ahead - 0.1 + 0.9 * wobble), "fedavg": outcome(ahead + wobble)}
-        found = list(Analysis(plan.surveys[0], outcomes).comparisons())[-1]
-        assert found.p_adjusted < 0.001
-        return found.verdict, found.note[:34]
-
-    # The interval reaches 3.18 x 0.0183 x sqrt(1/4 + 1/4) = 0.041 to each side.
-    assert verdict(0.54) == ("unclear", "neither arm is clearly better than")
-    assert verdict(0.545) == ("better", "")

@@ -157,7 +157,7 @@ def test_small_sites_count_in_the_mean_together(small):
     # The small sites are resampled as sites, so their part of the variance is that of a mean of six values.
     large = one(simulated.summary, method="exact", site="large", metric="auroc")
     errors = np.array([(large["high"] - large["low"]) / 2 / 2.26, group["value"].sem()]) * weights / sum(weights)
-    assert 2 < (mean["mean"] - mean["low"]) / np.hypot(*errors) < 2.8
+    assert 2 < (mean["high"] - mean["low"]) / 2 / np.hypot(*errors) < 2.8
     assert one(real.comparisons, site="mean", method="majority")["verdict"] == "worse"
 
 

@@ -114,10 +114,3 @@ def test_a_site_that_never_trains_is_told_whose_models_it_got(run):
     assert "mean of the metrics" not in words(hospital(page, "north"))
     assert "Corrected t." in words(section(page, "design"))
     assert "Bootstrap." in words(section(page, "design"))
-
-
-def test_a_verdict_on_few_cases_says_so(run):
-    results = run(evaluation={"repeats": 1, "margin": 0.5})
-    cases = rows(results.confusion, method="local", site="all", part="test").groupby("true")["count"].sum().min()
-    assert one(results.comparisons, site="mean", method="fedavg", reference="local").verdict == "equivalent"
-    assert f"Only {cases:.0f} patients of class" in words(overall(read_page(results)))

@@ -116,7 +116,7 @@ class Splits:
         """
         self._steady_if_rare = steady
         self.cohort, self.place = cohort, place
-        self._site, self._splitting, self._test_only = code(site), splitting, place is None
+        self._site, self.splitting, self._test_only = code(site), splitting, place is None
         self._seed = salted(seed, cohort.salt)
         self._first, self._patient_of_row = cohort.records.by_patient()
         self._classes = cohort.records.patient_classes()
@@ -154,7 +154,7 @@ class Splits:
     def _tested(self, repeat: int) -> Mask:
         """A class's test count is its share rounded up or down, so its mean over repeats would give the cohort's."""
         classes, rng = self._classes, generator(self._seed, "test", repeat, self._site)
-        tested = draw(classes, min(share_of(len(classes), self._splitting.tested), len(classes) - 1), rng)
+        tested = draw(classes, min(share_of(len(classes), self.splitting.tested), len(classes) - 1), rng)
         return tested if not repeat or self._steady is None else with_counts(tested, classes, self._steady, rng)
 
     @cached_property
@@ -171,7 +171,7 @@ class Splits:
 
     def _parts(self, trial: Trial) -> Ints:
         """Each patient's part. A draw always leaves one patient to train on."""
-        classes, splitting, fixed = self._classes, self._splitting, self.cohort.records.parts
+        classes, splitting, fixed = self._classes, self.splitting, self.cohort.records.parts
         if self._test_only or trial == FINAL_FIT:
             return np.full(len(classes), Part.TEST if self._test_only else Part.TRAIN)
         parts = np.where(self._tested(trial.repeat), Part.TEST, Part.TRAIN) if fixed is None else fixed[self._first]
@@ -194,7 +194,7 @@ class Pool:
     place = None
 
     def __init__(self, sites: Sequence[Splits], seed: int) -> None:
-        self._sites, self._seed = sites, seed
+        self._sites, self._seed, self.splitting = sites, seed, sites[0].splitting
 
     def seed_of(self, place: int | None) -> int:
         return self._seed if place is None else self._sites[place].seed_of(place)

@@ -41,6 +41,22 @@ def slope(others: Floats, own: Floats, grid: Floats) -> Floats:
     return slopes
 
 
+def intercept_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    """What one more row of either side, in each bin, would add."""
+    risk = expit(grid + intercept(others, own, grid)[..., None])
+    information = ((others + own) * risk * (1 - risk)).sum(axis=-1, keepdims=True)
+    return -risk / information, (1 - risk) / information
+
+
+def slope_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    tilted = np.nan_to_num(slope(others, own, grid))[..., None] * grid
+    risk = expit(tilted + intercept(others, own, tilted)[..., None])
+    weight = (others + own) * risk * (1 - risk)
+    away = grid - (weight * grid).sum(axis=-1, keepdims=True) / weight.sum(axis=-1, keepdims=True)
+    lever = away / (weight * away**2).sum(axis=-1, keepdims=True)
+    return -risk * lever, (1 - risk) * lever
+
+
 def _newton(rows: Floats, cases: Floats, logits: Floats) -> Floats:
     """The slope of each [fit, bin] histogram. Finished fits drop out, so a slow one costs little."""
     centred = logits - ((rows * logits).sum(axis=1) / rows.sum(axis=1))[:, None]

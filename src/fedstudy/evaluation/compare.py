@@ -12,10 +12,6 @@ from fedstudy.evaluation.metrics import METRICS
 
 # Below this many patients in the class that a metric rests on, no test can be trusted.
 LEAST_FOR_VERDICT = 10
-# Up to this many, the corrected test can err more often than it says.
-FEW_CASES = 30
-# Models of noise keep their luck from one repeat to the next, which the corrected test cannot see.
-AT_CHANCE = "neither arm is clearly better than chance, and the test is then too eager"
 
 Verdict = Literal["better", "worse", "equivalent", "unclear"]
 
@@ -57,7 +53,6 @@ class Contrast:
     reference: str
     difference: Estimate
     same_model: bool
-    at_chance: bool = False  # the arm that is ahead may know nothing
 
     @property
     def obstacle(self) -> str:
@@ -66,8 +61,6 @@ class Contrast:
             return "the metric has no value here"
         if self.same_model:
             return "both arms use the same model here"
-        if np.isnan(self.difference.error):
-            return "the metric has a value in one repeat only"
         if self.difference.basis < LEAST_FOR_VERDICT:
             return f"too few for a verdict: it rests on under {LEAST_FOR_VERDICT} patients"
         return ""
@@ -100,8 +93,6 @@ def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -
         low, high = found.mean - found.unseen_rate, found.mean + found.unseen_rate
     if not note and -margin <= low and high <= margin:
         verdict = "equivalent"
-    elif not note and p_adjusted < ALPHA and contrast.at_chance:
-        note = AT_CHANCE
     elif not note and p_adjusted < ALPHA:
         verdict = "better" if found.mean * METRICS[metric].direction > 0 else "worse"
     return Comparison(

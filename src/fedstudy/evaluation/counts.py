@@ -1,11 +1,14 @@
 """Scored rows as counts that add up across sites. Every metric and curve is computed from these."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedstudy.data.records import Floats, Ints
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 FINE = 4_096  # shared bins for the figures over all sites
 COARSE = 256  # bins for bootstrap replicates, which only measure spread
@@ -23,7 +26,7 @@ def predicted(logits: Floats, bars: Floats) -> Ints:
     """The class whose logit is highest above its bar. A risk that equals the threshold is a case."""
     if logits.shape[-1] > 2:
         return np.asarray((logits - bars).argmax(axis=-1))
-    return np.asarray(logits[..., 1] - logits[..., 0] >= bars[1] - bars[0], dtype=np.int64)
+    return np.asarray(logits[..., 1] - logits[..., 0] >= bars[..., 1] - bars[..., 0], dtype=np.int64)
 
 
 def curve_classes(classes: int) -> range:
@@ -34,6 +37,16 @@ def curve_classes(classes: int) -> range:
 def shared_grid(classes: int, bins: int) -> Floats:
     centres = np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH)
     return np.tile(centres, (len(curve_classes(classes)), 1))
+
+
+def log_odds(logits: Floats) -> Floats:
+    """[curve, row]: each curve's class against the rest."""
+    curves = curve_classes(logits.shape[1])
+    return np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves])
+
+
+def shared_bins(odds: Floats, bins: int) -> Ints:
+    return np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * bins, 0, max(bins - 1, 0)).astype(np.int64)
 
 
 def shared_edge(at: int, bins: int) -> float:
@@ -120,16 +133,19 @@ class Marks:
         bins: int | None = None,
         shared: bool = False,
         crowd: "Crowd | None" = None,
+        odds: Floats | None = None,
     ) -> Self:
-        """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked."""
+        """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked.
+
+        `odds` [curve, row] are binned in place of the logits' own.
+        """
         rows, classes = logits.shape
         curves = curve_classes(classes)
-        odds = np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves])
+        odds = log_odds(logits) if odds is None else odds
         if crowd and bins != 0:
             odds = np.array([crowd.merged(scores) for scores in odds])
         if shared and bins is not None:
-            grid = shared_grid(classes, bins)
-            binned = np.clip((np.arcsinh(odds) / _REACH + 1) / 2 * bins, 0, max(bins - 1, 0)).astype(np.int64)
+            binned, grid = shared_bins(odds, bins), shared_grid(classes, bins)
         else:
             binned, grid = _by_rank(odds, bins or max(rows, 1))
 
@@ -172,15 +188,17 @@ class Marks:
         cells = np.bincount(self.places.ravel(), self.amounts.ravel(), minlength=self.cells)
         return Counts(cells.astype(np.float64), self.classes, self.grid)
 
-    def recount(self, repeats: Floats) -> Counts:
-        """With each row counted as often as `repeats` [replicate, row] says."""
+    def matrix(self) -> "csr_array[np.float64]":
+        """[row, cell]."""
         from scipy.sparse import csr_array
 
         rows, marks = self.places.shape
-        matrix = csr_array(
-            (self.amounts.ravel(), self.places.ravel(), np.arange(rows + 1) * marks), shape=(rows, self.cells)
-        )
-        return Counts(np.ascontiguousarray(repeats @ matrix), self.classes, self.grid)
+        starts = np.arange(rows + 1) * marks
+        return csr_array((self.amounts.ravel(), self.places.ravel(), starts), shape=(rows, self.cells))
+
+    def recount(self, repeats: Floats) -> Counts:
+        """With each row counted as often as `repeats` [replicate, row] says."""
+        return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.classes, self.grid)
 
 
 def _by_rank(odds: Floats, most: int) -> tuple[Ints, Floats]:

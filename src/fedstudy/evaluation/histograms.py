@@ -15,9 +15,10 @@ import numpy as np
 
 from fedstudy.data.records import Floats, Mask, Part
 from fedstudy.data.splits import Trial
-from fedstudy.evaluation.bootstrap import REPLICATES, deviations, resamples
+from fedstudy.evaluation.bootstrap import deviations, resamples
 from fedstudy.evaluation.cells import Cells, cells_of, find_ranges
 from fedstudy.evaluation.counts import COARSE, FINE, Counts, Crowd, Marks, curve_classes, shared_grid
+from fedstudy.evaluation.influence import Scale, as_deviations, examined, influence, together
 from fedstudy.evaluation.scoring import Held, added, opened, scored_rows
 from fedstudy.evaluation.small_counts import any_small, patients_by_group
 from fedstudy.evaluation.withholding import Withheld, require_masks, withheld_at
@@ -94,7 +95,6 @@ class CountScores(_OfScores):
     bins: int
     edges: Array | None = None  # [trial, curve, cell]: the first bins of shared cells. Else the site merges its own
     bootstrap: int | None = None  # the trial's place in `trials`
-    resample: bool = False  # a site whose test set is redrawn adds the same counts to every replicate
 
     def within(self, site: Site) -> bool:
         return self.bins in (0, COARSE, FINE) if self.edges is None else self.bins in (0, FINE)
@@ -131,21 +131,47 @@ class CountScores(_OfScores):
 
         sums = {"cells": np.array([cells(trial.count()) for trial in marks])}
         if merging:
-            sums["cells"] *= self._allowed(site, patients, least)[:, None]
-        if self.bootstrap is not None and self.resample:
+            sums["cells"] *= _may_be_seen(site, patients, least)[:, None]
+        if self.bootstrap is not None:
             blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells, "of all sites")
             sums["replicates"] = np.concatenate([cells(marks[0].recount(repeats)) for _, repeats in blocks])
             sums["replicates"] *= sums["cells"].any()
-        elif self.bootstrap is not None:
-            sums["replicates"] = np.repeat(sums["cells"], REPLICATES, axis=0)
         return sums
 
-    def _allowed(self, site: Site, patients: Sequence[Array], least: int) -> Mask:
-        """[trial]: a part that can be seen must fill one group, and must not count a class that the site hides."""
-        records = site.cohort.records
-        by_class = patients_by_group(records.labels, len(site.schema.classes), records.patients)
-        enough = np.array([len(np.unique(own)) >= least for own in patients])
-        return np.zeros_like(enough) if any_small(by_class, Limits(min_count=least)) else enough
+
+class AddInfluence(_OfScores):
+    """`draws` [draw, metric] of its patients' influence on the metrics of all records."""
+
+    exact: ClassVar = False
+    leaves: ClassVar = "its part of how the results of all sites together vary by chance"
+
+    among: Array  # [cell]: all sites' counts, added up over the trials
+    mean: Array  # [trial, curve] of their scores
+    sd: Array
+    merging: bool  # whether the sites merged their own scores for those counts
+
+    def in_clear(self, site: Site) -> Sums:
+        if not self.merging or withheld_at(site, self.trials) == Withheld.RESULTS:
+            require_masks(site)
+        return self.run(site)
+
+    def run(self, site: Site) -> Sums:
+        recipe, times = site.arm(self.arm, Recipe), len(self.predictors)
+        scored = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
+        tested = examined(site, self.trials, scored)
+        if self.merging and site.limits.min_count > 1:
+            seen = _may_be_seen(site, [one.patients for one in tested], site.limits.min_count)
+            tested = [one.only(np.full(len(one.patients), shown)) for one, shown in zip(tested, seen, strict=True)]
+        scale = Scale(np.tile(self.mean, (times, 1)), np.tile(self.sd, (times, 1)))
+        return Sums(arrays={"draws": influence(site, tested, scale, "of all sites", self.among) / times})
+
+
+def _may_be_seen(site: Site, patients: Sequence[Array], least: int) -> Mask:
+    """[trial]: a part that can be seen must fill one group, and must not count a class that the site hides."""
+    records = site.cohort.records
+    by_class = patients_by_group(records.labels, len(site.schema.classes), records.patients)
+    enough = np.array([len(np.unique(own)) >= least for own in patients])
+    return np.zeros_like(enough) if any_small(by_class, Limits(min_count=least)) else enough
 
 
 @dataclass(frozen=True)
@@ -176,6 +202,25 @@ class Histograms:
         trials = range(len(next(iter(self.tasks.values())).trials))
         cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
         return added(self._deviations(trial, cells) for trial in trials)
+
+    def influence(self, counts: Counts) -> State:
+        """As `deviations`, where test sets are redrawn."""
+        scale = Scale.of_counts(counts)
+        among = together(counts, scale)
+        tasks = {
+            site: AddInfluence(
+                arm=task.arm,
+                trials=task.trials,
+                predictors=task.predictors,
+                part=task.part,
+                among=among,
+                mean=scale.mean,
+                sd=scale.sd,
+                merging=self.least == 1,
+            )
+            for site, task in self.tasks.items()
+        }
+        return as_deviations(self.federation.total(tasks)["draws"], len(counts.cells))
 
     def _deviations(self, trial: int, cells: Cells | None) -> State:
         if cells is None:

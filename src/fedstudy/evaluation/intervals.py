@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri, stdtr, stdtrit
+from scipy.special import chdtri, expit, logit, ndtri, stdtr, stdtrit
 
 from fedstudy.data.records import Floats, Ints
 from fedstudy.evaluation.describe import Tested
@@ -14,6 +14,7 @@ from fedstudy.evaluation.small_sites import GroupScores
 from fedstudy.federation.wire import State
 
 ALPHA = 0.05
+_RARELY = 0.01  # how often repeats may differ by more than patients explain, by chance alone
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Evidence:
     sizes: Floats  # [trial] test records
     basis: float  # how many patients it rests on
     redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
-    deviations: Floats | None  # [replicate], if the test set is fixed
+    deviations: Floats | None  # [replicate] that chance might have given the mean
     bounded: bool = True
     sites: int = 0  # how many were resampled, where that was done to sites and not to patients
 
@@ -44,22 +45,21 @@ class Evidence:
         # A site with a precision has flagged one patient at least.
         basis = _basis(metric, tested, flagged=sites.max())
         deviations = _deviations(group.summed, at)
-        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()))
+        return cls(
+            group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()) * (not redrawn)
+        )
 
     @property
     def resampled(self) -> float:
-        """How many patients or sites the bootstrap drew from."""
+        """How many patients or sites the deviations come from."""
         return self.sites or self.basis
 
-    @property
-    def bootstrap_variance(self) -> float:
-        """Resampling k patients shows only (k - 1) / k of their variance, which adds up over many small sites."""
-        assert self.deviations is not None
-        seen = _variance(self.deviations[~np.isnan(self.deviations)])
+    def variance(self, otherwise: float) -> float:
+        """k patients show only (k - 1) / k of their variance, which adds up over many small sites. One shows none."""
+        seen = 0.0 if self.deviations is None else _variance(self.deviations[~np.isnan(self.deviations)])
         if self.resampled >= 2:
             return seen * self.resampled / (self.resampled - 1)
-        # One patient shows none, so take the most that a value between 0 and 1 can have.
-        return float(np.fmax(seen, 0.25)) if self.bounded else seen
+        return float(np.fmax(seen, otherwise)) if self.bounded else seen
 
     def minus(self, other: "Evidence") -> "Evidence":
         paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
@@ -120,21 +120,35 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
     shares = weights.sum(axis=1) / weights.sum()
     used = [(site, share) for site, share in zip(sites, shares, strict=True) if share]
     basis = sum(site.basis for site, _ in used)
-    variance, freedom, tests = 0.0, np.inf, []
+    mean = float(np.nanmean(means))
 
+    def of_one_patient(site: Evidence, share: float) -> float:
+        """Its squared distance from the other sites or, with few of those, the most that a share can vary."""
+        return float((np.nanmean(site.values) - mean) / (1 - share)) ** 2 if share < 0.2 else 0.25
+
+    # Sites' patients are independent, so their variances add.
+    parts = [share**2 * site.variance(of_one_patient(site, share)) for site, share in used]
+    freedoms = [max(site.resampled - 1, 1) for site, _ in used]
     if redrawn := [site.redrawn for site, _ in used if site.redrawn]:
-        # Nadeau and Bengio's correction for training sets that overlap.
-        repeated, (test, train) = per_repeat(means, repeats), np.sum(redrawn, axis=0)
-        variance += _variance(repeated) * (1 / len(repeated) + test / train)
-        freedom, tests = max(len(repeated) - 1, 1), ["corrected t"]
-    if resampled := [(site, share) for site, share in used if site.deviations is not None]:
-        # Sites' patients are independent, so their variances add. Satterthwaite's rule gives the freedom.
-        parts = np.array([share**2 * site.bootstrap_variance for site, share in resampled])
-        spread = (parts**2 / [max(site.resampled - 1, 1) for site, _ in resampled]).sum()
-        variance += parts.sum()
-        freedom = min(freedom, parts.sum() ** 2 / spread if spread > 0 else max(basis - 1, 1))
-        tests.append("bootstrap")
-    return Estimate(means, float(np.nanmean(means)), float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
+        repeated = per_repeat(means, repeats)
+        parts.append(_unexplained(repeated, sum(parts), *np.sum(redrawn, axis=0)))
+        freedoms.append(max(len(repeated) - 1, 1))
+    # Satterthwaite's rule.
+    variance, spread = sum(parts), (np.square(parts) / freedoms).sum()
+    freedom = variance**2 / spread if spread > 0 else max(basis - 1, 1)
+    tests = sorted({"influence" if site.redrawn else "bootstrap" for site, _ in used}, reverse=True)
+    return Estimate(means, mean, float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
+
+
+def _unexplained(repeated: Floats, explained: float, test: float, train: float) -> float:
+    """The variance that repeats show beyond what patients can explain, as when a network's start matters.
+
+    Theirs is Nadeau and Bengio's. From few repeats it is so uncertain that only a large excess counts.
+    """
+    if (freedom := len(repeated) - 1) < 1:
+        return 0
+    corrected = _variance(repeated) * (1 / len(repeated) + test / train)
+    return max(corrected - explained * float(chdtri(freedom, _RARELY)) / freedom, 0)
 
 
 def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:
@@ -145,6 +159,11 @@ def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> 
         # Percentiles follow the skew that a metric has near its bounds. They are widened as a t interval is.
         widening = (high - found.mean) / (ndtri(1 - ALPHA / 2) * np.nanstd(deviations, ddof=1))
         low, high = found.mean + widening * np.nanquantile(deviations, [ALPHA / 2, 1 - ALPHA / 2])
+    elif np.isfinite(highest) and lowest < found.mean < highest:
+        # A result varies less as it nears a bound, which the logit scale allows for.
+        share, span = (found.mean - lowest) / (highest - lowest), highest - lowest
+        half = (high - found.mean) / span / (share * (1 - share))
+        low, high = lowest + span * expit(logit(share) + np.array([-half, half]))
     if highest == 1 and np.isclose(found.mean, [lowest, highest]).any():
         # A perfect score never varies, however few patients are behind it.
         reach = found.unseen_rate * (highest - lowest)

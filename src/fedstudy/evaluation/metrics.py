@@ -14,6 +14,7 @@ from fedstudy.evaluation import calibration
 from fedstudy.evaluation.counts import Counts
 
 Rate = Literal["precision", "recall", "f1", "specificity"]
+Gradient = Callable[[Floats, Floats, Floats], tuple[Floats, Floats]]
 
 
 def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
@@ -65,6 +66,24 @@ def _auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
     return ratio((own * beaten).sum(axis=-1), own.sum(axis=-1) * others.sum(axis=-1))
 
 
+def _auroc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    """DeLong's placements, less their mean."""
+    value = _auroc(others, own, grid)[..., None]
+    controls, cases = others.sum(axis=-1, keepdims=True), own.sum(axis=-1, keepdims=True)
+    beaten, beating = (others.cumsum(axis=-1) - others / 2) / controls, 1 - (own.cumsum(axis=-1) - own / 2) / cases
+    return (beating - value) / controls, (beaten - value) / cases
+
+
+def _auprc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    """A row changes the precision of every case that scores no higher."""
+    found, called = (side[..., ::-1].cumsum(axis=-1)[..., ::-1] for side in (own, others + own))
+    cases, called = found[..., :1], np.maximum(called, 1)
+    precision = found / called
+    value = (own * precision).sum(axis=-1, keepdims=True) / cases
+    lowered, raised = ((own * share / called).cumsum(axis=-1) for share in (precision, 1 - precision))
+    return -lowered / cases, (precision + raised - value) / cases
+
+
 def _auprc(counts: Counts) -> Floats:
     others, own = (side[..., ::-1] for side in counts.histograms)
     found, false, rows = own.cumsum(axis=-1), others.cumsum(axis=-1), others + own
@@ -89,9 +108,13 @@ class Metric:
     needs_risks: bool = False  # each patient's own, and not only their order or their side of the threshold
     # Overall it is the sites' mean, or that of all their records. For a mean over records the two are the same.
     overall: Literal["sites", "records", "either"] = "records"
+    # Of a metric that needs scores: what one more row of either side of each curve, in each bin, would add.
+    gradient: Gradient | None = None
 
 
-def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: Literal[1, 0] = 1) -> Metric:
+def _of_curves(
+    compute: Callable[[Floats, Floats, Floats], Floats], gradient: Gradient, direction: Literal[1, 0] = 1
+) -> Metric:
     return Metric(
         lambda counts: compute(*counts.histograms, counts.grid).mean(axis=-1),
         "rarest",
@@ -99,6 +122,7 @@ def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats], direction: L
         bounds=(0, 1) if direction else (-np.inf, np.inf),
         needs_scores=True,
         needs_risks=not direction,
+        gradient=gradient,
     )
 
 
@@ -117,8 +141,8 @@ def _over_records(total: Callable[[Counts], Floats], worst: float = 0) -> Metric
 _RATES: tuple[Rate, ...] = ("precision", "recall", "f1")
 
 METRICS: dict[str, Metric] = {
-    "auroc": replace(_of_curves(_auroc), overall="sites"),
-    "auprc": Metric(_auprc, "rarest", needs_scores=True),
+    "auroc": replace(_of_curves(_auroc, _auroc_gradient), overall="sites"),
+    "auprc": Metric(_auprc, "rarest", needs_scores=True, gradient=_auprc_gradient),
     "accuracy": _over_records(lambda counts: np.trace(counts.confusion, axis1=-2, axis2=-1)),
     "balanced_accuracy": Metric(lambda counts: _if_mixed(counts, _averaged(counts, "recall")), "rarest"),
     "sensitivity": Metric(partial(_plain, rate="recall"), "cases"),
@@ -127,8 +151,8 @@ METRICS: dict[str, Metric] = {
     "mcc": Metric(_mcc, "rarest", bounds=(-1, 1)),
     "brier": _over_records(lambda counts: counts.squared_error, worst=2),
     "loss": _over_records(lambda counts: counts.log_loss, worst=np.inf),
-    "calibration_slope": _of_curves(calibration.slope, 0),
-    "calibration_intercept": _of_curves(calibration.intercept, 0),
+    "calibration_slope": _of_curves(calibration.slope, calibration.slope_gradient, 0),
+    "calibration_intercept": _of_curves(calibration.intercept, calibration.intercept_gradient, 0),
     **{f"{rate}_macro": Metric(partial(_averaged, rate=rate), "rarest") for rate in _RATES},
     **{f"{rate}_weighted": Metric(partial(_averaged, rate=rate, weighted=True), "all") for rate in _RATES},
 }
@@ -142,6 +166,23 @@ WITHIN_SITES = np.array([metric.overall == "sites" for metric in METRICS.values(
 def measure(counts: Counts) -> Floats:
     """[..., metric], in the order of METRICS."""
     return np.stack([metric.compute(counts) for metric in METRICS.values()], axis=-1)
+
+
+def gradient(counts: Counts) -> Floats:
+    """[cell, metric]: how each metric of one group changes with each cell. An undefined metric does not."""
+    first, found = counts.classes**2 + 2, np.zeros((len(counts.cells), len(METRICS)))
+    held = np.flatnonzero(counts.cells[:first])
+    # Metrics of the confusion matrix and the errors are cheap enough to be differentiated by a small step.
+    steps = 1e-4 * counts.cells[held]
+    moves = (held[:, None] == np.arange(first)) * steps[:, None]
+    stepped = Counts(counts.cells[:first] + np.stack([moves, -moves]), counts.classes, counts.grid[:, :0])
+    for at, metric in enumerate(METRICS.values()):
+        if metric.gradient:
+            with np.errstate(all="ignore"):
+                found[first:, at] = np.ravel(metric.gradient(*counts.histograms, counts.grid)) / len(counts.grid)
+        else:
+            found[held, at] = np.subtract(*metric.compute(stepped)) / (2 * steps)
+    return np.where(np.isfinite(found).all(axis=0), found, 0)
 
 
 def reason(metric: str, holds: Sequence[bool], classes: list[str]) -> str:

@@ -1,16 +1,20 @@
 """Scores predictors where the rows are. Metrics, curves and counts leave; no row's score does."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import ClassVar, Self
 
 import numpy as np
 from scipy.special import expit
 
-from fedstudy.data.records import Floats, Ints, Part
+from fedstudy.data.records import Floats, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import site_deviations
 from fedstudy.evaluation.counts import COARSE, Counts, Crowd, Marks, predicted
 from fedstudy.evaluation.curves import curves
+from fedstudy.evaluation.influence import Examined, Scale, Scored, as_deviations, examined, influence
 from fedstudy.evaluation.metrics import METRICS, NEEDS_RISKS, measure, ratio
 from fedstudy.evaluation.small_counts import any_small
 from fedstudy.evaluation.withholding import Withheld, withheld_at
@@ -45,7 +49,7 @@ class Scores(Message):
     flagged: Array  # [trial]: those predicted to be of the last class
     holds: Array  # [trial, class]: whether the test rows have any
     thresholds: Array  # [trial]: of two classes, the risk from which a case is predicted
-    summed: State  # over trials: curves and, for a fixed test set, bootstrap deviations
+    summed: State  # over trials: curves, and the deviations that chance might have given the metrics
 
     @classmethod
     def of(cls, values: Floats, confusion: Floats, thresholds: Floats, summed: State) -> Self:
@@ -86,22 +90,59 @@ def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, p
     return logits, inputs
 
 
-def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[tuple[Floats, Ints, Floats]]:
+def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[Scored]:
     """Each trial's logits, labels and bars, without the padding."""
     return [(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
 
 
-def scored_rows(
-    site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor, part: Part
-) -> list[tuple[Floats, Ints, Floats]]:
+def scored_rows(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor, part: Part) -> list[Scored]:
     return by_trial(*logits_of(site, recipe, trials, predictor, part), predictor.bars(recipe.threshold))
 
 
-def results_of(site: Site, arm: str, trials: Sequence[Trial], predictors: Sequence[Held]) -> Floats:
-    """[trial, metric] on the test rows. With several predictors, the mean of their results."""
-    recipe = site.arm(arm, Recipe)
-    each = (scored_rows(site, recipe, trials, opened(site, held), Part.TEST) for held in predictors)
-    return defined_mean(np.array([[measure(Marks.of(*rows).count()) for rows in scored] for scored in each]))
+@dataclass(frozen=True)
+class Scoring:
+    """Some predictors' scores of a site's rows, each found once."""
+
+    site: Site
+    arm: str
+    trials: Sequence[Trial]
+    predictors: Sequence[Held]
+
+    @cached_property
+    def parts(self) -> list[list[list[Scored]]]:
+        """[Part, predictor, trial]."""
+        recipe, each = self.site.arm(self.arm, Recipe), [opened(self.site, held) for held in self.predictors]
+        return [[scored_rows(self.site, recipe, self.trials, one, part) for one in each] for part in Part]
+
+    @cached_property
+    def counts(self) -> list[list[Counts]]:
+        """[predictor, trial] of the test rows."""
+        return [[Marks.of(*rows).count() for rows in scored] for scored in self.parts[Part.TEST]]
+
+    @property
+    def values(self) -> Floats:
+        """[trial, metric]. With several predictors, the mean of their results."""
+        return defined_mean(np.array([list(map(measure, each)) for each in self.counts]))
+
+    @cached_property
+    def tested(self) -> list[Examined]:
+        return examined(self.site, self.trials, self.parts[Part.TEST])
+
+    @cached_property
+    def scale(self) -> Scale:
+        """From all rows, which are the same in every trial."""
+        models = zip(*(chain(*part) for part in self.parts), strict=True)
+        return Scale.of_logits([np.concatenate([logits for logits, _, _ in parts]) for parts in models])
+
+    def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
+        """By the bootstrap for a `fixed` test set, else by influence. `tested` may be some of each model's rows."""
+        tested = tested or self.tested
+        held = [one for one in tested if len(one.patients)]
+        if not held:
+            return {}
+        if fixed:
+            return site_deviations(self.site, [Marks.of(*one.scored, COARSE) for one in held], held[0].patients)
+        return as_deviations(influence(self.site, tested, self.scale, "own"), len(held))
 
 
 class Score(Task[Scores]):
@@ -125,8 +166,7 @@ class Score(Task[Scores]):
         tested = "a model's threshold and the number of test records"
         if np.isnan(reply.values).all():
             return f"{tested}, but no result"
-        resamples = ", and how the metrics vary by chance" * self.bootstrap
-        return f"{tested}, with its metrics, confusion matrices and curves{resamples}"
+        return f"{tested}, with its metrics, confusion matrices and curves, and how the metrics vary by chance"
 
     def run(self, site: Site) -> Scores:
         withheld = max(self.withheld, withheld_at(site, self.trials, self.covering))
@@ -158,25 +198,18 @@ class Score(Task[Scores]):
         return thresholds * np.nan if hiding and telling else thresholds
 
     def _scored(self, site: Site) -> tuple[Floats, Floats, State]:
-        recipe, classes = site.arm(self.arm, Recipe), len(site.schema.classes)
+        scoring, classes = Scoring(site, self.arm, self.trials, self.predictors), len(site.schema.classes)
         confusion = np.zeros((len(self.trials), len(Part), classes, classes))
-        values, summed, resampled = [], [], []
-        for predictor in (opened(site, held) for held in self.predictors):
-            for part in Part:
-                scored = scored_rows(site, recipe, self.trials, predictor, part)
+        for part in Part:
+            for scored in scoring.parts[part]:
                 for at, (logits, labels, bars) in enumerate(scored):
                     np.add.at(confusion[at, part], (labels, predicted(logits, bars)), 1)
-                if part == Part.TEST:
-                    counts = [Marks.of(*rows).count() for rows in scored]
-                    values.append([measure(trial) for trial in counts])
-                    summed.append(added(map(curves, self._for_curves(site, scored, counts))))
-                if part == Part.TEST and self.bootstrap:
-                    coarse = [Marks.of(*rows, COARSE) for rows in scored]
-                    resampled.append(site_deviations(site, coarse, site.rows(self.trials[0], part).patients))
-        total = {name: part / len(self.predictors) for name, part in added(summed).items()}
-        return defined_mean(np.array(values)), confusion / len(self.predictors), total | added(resampled)
+        each = zip(scoring.parts[Part.TEST], scoring.counts, strict=True)
+        summed = added(curves(trial) for scored, counts in each for trial in self._for_curves(site, scored, counts))
+        total = {name: part / len(self.predictors) for name, part in summed.items()}
+        return scoring.values, confusion / len(self.predictors), total | scoring.deviations(self.bootstrap)
 
-    def _for_curves(self, site: Site, scored: list[tuple[Floats, Ints, Floats]], exact: list[Counts]) -> list[Counts]:
+    def _for_curves(self, site: Site, scored: list[Scored], exact: list[Counts]) -> list[Counts]:
         if site.limits.min_count == 1:
             return exact
         crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)

@@ -15,8 +15,9 @@ from fedstudy.data.records import Floats, Part
 from fedstudy.data.splits import Trial
 from fedstudy.evaluation.bootstrap import REPLICATES, in_secret_order
 from fedstudy.evaluation.describe import Tested, tested_at
+from fedstudy.evaluation.influence import DRAWS, influence
 from fedstudy.evaluation.metrics import METRICS, WITHIN_SITES, ratio
-from fedstudy.evaluation.scoring import Held, added, results_of
+from fedstudy.evaluation.scoring import Held, Scoring, added
 from fedstudy.evaluation.small_counts import any_small
 from fedstudy.evaluation.withholding import require_masks
 from fedstudy.federation.limits import Limits
@@ -65,14 +66,15 @@ def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], l
 
 class _Results(Message):
     values: Array  # [trial, metric]
+    influence: Array | None  # [draw, metric], if its test set is redrawn and has two patients of each class
 
 
 class AddResults(_GroupTotal):
     """Is asked up to three times. Each reply is [trial, metric], or for the last [replicate, metric].
 
     First `sites` says which values the site has. Then `values` has those that enough `sites` have, times its weight.
-    Then, given their `means` and the total `weights`, `deviations` resamples the group's sites: each adds its part of
-    the distance from the mean times a secret random number, which is the same for every arm.
+    Then, given their `means` and the total `weights`, `deviations` has its part of how chance might move the mean.
+    That is its patients' influence or, where that is unknown, its distance from the mean times secret random numbers.
     """
 
     leaves: ClassVar = (
@@ -82,34 +84,41 @@ class AddResults(_GroupTotal):
     arm: str
     predictors: list[Held]
     members: int  # the sites in the group
+    bootstrap: bool  # whether their test sets are all fixed
     sites: Array | None = None  # how many of them have each value, or 0 where it is not wanted
     means: Array | None = None
     weights: Array | None = None
 
     def run(self, site: Site) -> Sums:
-        values = self._values(site)
+        results = self._results(site)
+        values = results.values
         if self.sites is None:
             return Sums(arrays={"sites": 1.0 * ~np.isnan(values)})
         records = np.array([[len(site.rows(trial, Part.TEST))] for trial in self.trials])
         weights = np.where(self.sites == self.members, records, self.sites > 0) * ~np.isnan(values)
         if self.means is None or self.weights is None:
             return Sums(arrays={"values": (np.nan_to_num(values) * weights).round(DIGITS), "weights": weights})
+        if results.influence is not None:
+            return Sums(arrays={"deviations": results.influence * np.nansum(ratio(weights, self.weights), axis=0)})
         away = np.nan_to_num(ratio((values - self.means) * weights, self.weights)).sum(axis=0)
         rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "of small sites")
-        return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(REPLICATES, 1)) * away)})
+        draws = REPLICATES if self.bootstrap else DRAWS
+        return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(draws, 1)) * away)})
 
-    def _values(self, site: Site) -> Floats:
+    def _results(self, site: Site) -> _Results:
         """Scoring images is slow, so it is done once for all three."""
-        first = AddResults(arm=self.arm, trials=self.trials, predictors=self.predictors, members=self.members)
+        first = self.model_copy(update=dict.fromkeys(("sites", "means", "weights")))
         name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
         found = site.store.find(name, _Results)
         if found is None:
+            scoring, draws = Scoring(site, self.arm, self.trials, self.predictors), None
+            rarest = min(tested_at(site, self.trials).by_class)
+            if rarest > 1 and not self.bootstrap:
+                draws = influence(site, scoring.tested, scoring.scale, "own") * np.sqrt(rarest / (rarest - 1))
             # The other metrics come from the histogram of all records.
-            found = _Results(
-                values=np.where(WITHIN_SITES, results_of(site, self.arm, self.trials, self.predictors), np.nan)
-            )
+            found = _Results(values=np.where(WITHIN_SITES, scoring.values, np.nan), influence=draws)
             site.store.add(name, found)
-        return found.values
+        return found
 
 
 class GroupScores(Message):
@@ -117,7 +126,7 @@ class GroupScores(Message):
 
     values: Array  # [trial, metric]: the mean over the sites with a value; NaN where those are too few
     sites: Array  # [trial, metric]: how many they are, or 0 where they are too few
-    summed: State  # over trials: bootstrap deviations, if a test set is fixed
+    summed: State  # over trials: the deviations that chance might have given the means
 
     @classmethod
     def empty(cls, trials: int) -> Self:
@@ -133,16 +142,15 @@ class GroupScores(Message):
         )
 
 
-def group_scores(federation: Federation, tasks: Mapping[str, AddResults], bootstrap: bool) -> GroupScores:
+def group_scores(federation: Federation, tasks: Mapping[str, AddResults]) -> GroupScores:
     def total(**fields: Floats) -> State:
         return federation.total({site: task.model_copy(update=fields) for site, task in tasks.items()})
 
     first = total()
     wanted = first["sites"] >= LEAST_SITES
-    sites, summed = first["sites"] * wanted, State()
+    sites = first["sites"] * wanted
     second = total(sites=sites)
     means = ratio(second["values"], second["weights"])
-    if bootstrap:
-        summed = total(sites=sites, means=np.nan_to_num(means), weights=second["weights"])
-        summed["deviations_defined"] = np.broadcast_to(wanted.sum(axis=0), (REPLICATES, len(METRICS))).astype(float)
+    summed = total(sites=sites, means=np.nan_to_num(means), weights=second["weights"])
+    summed["deviations_defined"] = wanted.sum(axis=0, keepdims=True)
     return GroupScores(values=means, sites=sites, summed=summed)

@@ -1,20 +1,19 @@
 """An arm's test results within each level of some columns, where a site's limits allow them."""
 
 from collections.abc import Sequence
-from itertools import combinations, pairwise
+from itertools import combinations, cycle, pairwise
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Ints, Mask, Part, Records, Rows
+from fedstudy.data.records import Ints, Mask, Part, Records, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.data.splits import Trial
-from fedstudy.evaluation.bootstrap import site_deviations
 from fedstudy.evaluation.census import CLASSES, Hiding, column_topic, tally
-from fedstudy.evaluation.counts import COARSE, Marks
+from fedstudy.evaluation.counts import Marks
 from fedstudy.evaluation.describe import Tested
 from fedstudy.evaluation.metrics import METRICS, measure
-from fedstudy.evaluation.scoring import Held, Scores, defined_mean, opened, scored_rows
+from fedstudy.evaluation.scoring import Held, Scores, Scoring, defined_mean
 from fedstudy.evaluation.settings import Subgroup
 from fedstudy.evaluation.small_counts import hidden_parts, patients_by_group
 from fedstudy.evaluation.withholding import Withheld, withheld_at
@@ -22,7 +21,6 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Array, Message
-from fedstudy.models.model import Recipe
 
 MISSING = "(missing)"
 
@@ -87,8 +85,8 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return self.leaves if shown else "word that no subgroup has enough patients"
 
     def run(self, site: Site) -> SubgroupScores:
-        recipe, tested = site.arm(self.arm, Recipe), [site.rows(trial, Part.TEST) for trial in self.trials]
-        scored = [scored_rows(site, recipe, self.trials, opened(site, held), Part.TEST) for held in self.predictors]
+        tested = [site.rows(trial, Part.TEST) for trial in self.trials]
+        scoring = Scoring(site, self.arm, self.trials, self.predictors)
         places = [[_places(site, one, rows) for one in self.subgroups] for rows in tested]
         held = self._held(site, tested, places)
         members = [
@@ -96,7 +94,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
             for at, one in enumerate(self.subgroups)
             for level in range(len(_names(one, site.schema)))
         ]
-        return SubgroupScores(levels=[self._level(site, tested, scored, level) for level in members])
+        return SubgroupScores(levels=[self._level(scoring, tested, level) for level in members])
 
     def _held(self, site: Site, tested: list[Rows], places: list[list[Ints]]) -> list[list[set[int]]]:
         """[trial, subgroup]: the levels that are withheld."""
@@ -131,26 +129,20 @@ class ScoreSubgroups(Task[SubgroupScores]):
         rare = [count - 1] * bool(rare) if subgroup.cuts else [at for at in rare if whole or at == count - 1]
         return _withheld(site, subgroup, cohort, hidden | set(rare))
 
-    def _level(
-        self,
-        site: Site,
-        tested: list[Rows],
-        scored: list[list[tuple[Floats, Ints, Floats]]],
-        members: Sequence[Mask | None],
-    ) -> LevelScores:
-        classes, trials = len(site.schema.classes), len(tested)
+    def _level(self, scoring: Scoring, tested: list[Rows], members: Sequence[Mask | None]) -> LevelScores:
+        classes, trials = len(scoring.site.schema.classes), len(tested)
         values, patients = np.full((trials, len(METRICS)), np.nan), np.full((trials, 1 + classes), np.nan)
-        confusion, coarse = np.zeros((trials, len(Part), classes, classes)), []
+        confusion = np.zeros((trials, len(Part), classes, classes))
+        shown = [np.zeros(len(rows), bool) if own is None else own for rows, own in zip(tested, members, strict=True)]
+        within = [one.only(inside) for one, inside in zip(scoring.tested, cycle(shown))]
         for at, inside in enumerate(members):
             if inside is not None:
                 patients[at] = _patients(tested[at], inside, classes)
-            if inside is not None and inside.any():
-                each = [(logits[inside], labels[inside], bars) for logits, labels, bars in (one[at] for one in scored)]
-                counts = [Marks.of(*rows).count() for rows in each]
+            if shown[at].any():
+                counts = [Marks.of(*one.scored).count() for one in within[at::trials]]
                 values[at] = defined_mean(np.array([measure(one) for one in counts]))
                 confusion[at, Part.TEST] = np.mean([one.confusion for one in counts], axis=0)
-                coarse += [Marks.of(*rows, COARSE) for rows in each if self.bootstrap]
-        summed = site_deviations(site, coarse, tested[0].patients[members[0]]) if coarse else {}
+        summed = scoring.deviations(self.bootstrap, within)
         scores = Scores.of(values, confusion, np.full(trials, np.nan), summed)
         return LevelScores(scores=scores.model_copy(update={"confusion": confusion[:, :0]}), patients=patients)
 

@@ -47,11 +47,15 @@ class Testing:
         """The mean result of these sites, which withhold their own."""
         tasks = {
             site: AddResults(
-                arm=self.arm, trials=self.trials[site], predictors=self.predictors[site], members=len(sites)
+                arm=self.arm,
+                trials=self.trials[site],
+                predictors=self.predictors[site],
+                members=len(sites),
+                bootstrap=self.fixed.issuperset(sites),
             )
             for site in sites
         }
-        return group_scores(self.federation, tasks, bootstrap=bool(self.fixed.intersection(sites)))
+        return group_scores(self.federation, tasks)
 
     def overall(self, by_site: Mapping[str, Scores], sites: list[str], least: int) -> Scores:
         """These sites' test records as one group, in shared cells of `least` patients if that is over 1."""
@@ -60,7 +64,6 @@ class Testing:
             # That site's exact figures are better than binned ones.
             confusion[:, Part.TEST] = by_site[sites[0]].confusion[:, Part.TEST]
             return by_site[sites[0]].model_copy(update={"confusion": confusion})
-        fixed = self.fixed.intersection(sites)
         tasks = {
             site: CountScores(
                 arm=self.arm,
@@ -68,8 +71,6 @@ class Testing:
                 predictors=self.predictors[site],
                 part=Part.TEST,
                 bins=FINE,
-                # If only some sites resampled, the replicates' variance would give their own counts in each cell.
-                resample=site in fixed or least > 1,
             )
             for site in sites
         }
@@ -78,7 +79,8 @@ class Testing:
         merged = max(self.sites[site].min_count for site in sites)
         # Only equal scores fill a cell further than this.
         counts = [Counts(cells, self.classes, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
-        summed = added(map(curves, counts)) | (histograms.deviations() if fixed else {})
+        deviations = histograms.deviations() if self.fixed.issuperset(sites) else histograms.influence(total)
+        summed = added(map(curves, counts)) | deviations
         values = np.array([measure(trial) for trial in counts])
         confusion[:, Part.TEST] = total.confusion
         return Scores.of(values, confusion, np.full(len(values), np.nan), summed)

@@ -88,11 +88,8 @@ class Analysis:
         same_model = all(self.survey.sites[one].withheld == Withheld.NOTHING for one in behind) and not any(
             (np.abs(loss.values) > 1e-8).any() for one in behind for loss in differences("loss", one)
         )
-        metric = self.survey.variant.evaluation.metric
-        found = self.estimate(differences(metric))
-        ahead = self.evidence(arm if found.mean > 0 else reference, site, metric)
-        at_chance = metric == "auroc" and any(one.redrawn for one in ahead) and self.estimate(ahead).interval[0] <= 0.5
-        return Contrast(site, arm, reference, found, same_model, at_chance)
+        found = self.estimate(differences(self.survey.variant.evaluation.metric))
+        return Contrast(site, arm, reference, found, same_model)
 
     @cached_property
     def _repeats(self) -> Ints:

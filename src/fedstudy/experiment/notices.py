@@ -7,7 +7,7 @@ import numpy as np
 from fedstudy.data.records import Part
 from fedstudy.data.simulate import label_skew
 from fedstudy.evaluation.census import ColumnSummary, column_topic
-from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
+from fedstudy.evaluation.compare import LEAST_FOR_VERDICT
 from fedstudy.evaluation.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.describe import Description
 from fedstudy.evaluation.metrics import METRICS
@@ -188,8 +188,6 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
         has = f'{name} is tested on {many} of class "{classes[rarest]}"'
         if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
-        elif site.tested.by_class[rarest] <= FEW_CASES:
-            yield f"{has}. With so few, false verdicts can be more common than the 5% that the tests aim for."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."
     rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]

@@ -126,9 +126,7 @@ class Survey:
     @property
     def fixed(self) -> set[str]:
         """The sites whose test rows are the same in every trial."""
-        evaluation = self.variant.evaluation
-        redraws = evaluation.repeats > 1 and not self.variant.schema.split and not evaluation.leave_one_site_out
-        return set(self.tested) - set(self.training if redraws else ())
+        return set(self.tested) - set(self.training if self.variant.redraws else ())
 
     @property
     def repeats(self) -> Ints:

@@ -15,7 +15,7 @@ from fedstudy.data.codes import code
 from fedstudy.data.cohort import Cohort
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
-from fedstudy.data.splits import Trial
+from fedstudy.data.splits import Splitting, Trial
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.failure import ColumnFailure, Failure, RefusedError
 from fedstudy.federation.limits import Limits
@@ -37,6 +37,9 @@ class Holdings(Protocol):
 
     @property
     def place(self) -> int | None: ...
+
+    @property
+    def splitting(self) -> Splitting: ...
 
     def rows(self, trial: Trial, part: Part) -> Rows: ...
 
@@ -75,6 +78,7 @@ class Site:
     def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store, masker: Masker | None = None) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
         self.place = holdings.place  # among the training sites
+        self.splitting = holdings.splitting
         self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
         self.rehearses, self.is_real = terms.rehearsal, bool(terms.secret)
         self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from fedstudy.data.simulate import HOLDOUT
-from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT, Comparison
+from fedstudy.evaluation.compare import LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
@@ -253,14 +253,6 @@ def _overall_cautions(view: View) -> list[str]:
     # Where there is no total, a hidden count is one at least.
     tested = view.record.tested_patients or [sum(1 if count is None else count for count in each) for each in by_class]
     fewest = min(filter(None, tested), default=0)
-    if fewest <= FEW_CASES and any(view.comparisons[MEAN, pair].verdict != "unclear" for pair in view.leading):
-        rarest = tested.index(fewest)
-        many = "Perhaps few patients" if None in by_class[rarest] else f"Only {counted(fewest, 'patient')}"
-        many = "Few patients" if view.record.tested_patients else many
-        cautions.append(
-            f'{many} of class "{view.classes[rarest]}" took part in testing. '
-            "With so few, a verdict can be wrong more often than its p-value says."
-        )
     if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
         cautions += _too_few(view, sum(tested), fewest)
     if borrowers := [site for site in view.tested if view.borrowing(site)]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedstudy.evaluation.compare import FEW_CASES, LEAST_FOR_VERDICT
+from fedstudy.evaluation.compare import LEAST_FOR_VERDICT
 from fedstudy.evaluation.pictures.gallery import PICTURES, galleries
 from fedstudy.experiment.folder import read_record
 from fedstudy.experiment.results import Results
@@ -94,7 +94,6 @@ _HELPERS = {
     "site_name": site_name,
     "MEAN": MEAN,
     "MOST_COLUMNS": MOST_COLUMNS,
-    "FEW_CASES": FEW_CASES,
     "LEAST_FOR_VERDICT": LEAST_FOR_VERDICT,
 }
 

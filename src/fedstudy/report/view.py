@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
-from fedstudy.evaluation.compare import AT_CHANCE, Comparison
+from fedstudy.evaluation.compare import Comparison
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.curation import Curated
 from fedstudy.experiment.record import VariantRecord
@@ -284,7 +284,7 @@ class View:
 
     @cached_property
     def _family_sizes(self) -> list[int]:
-        overall = [one.site == MEAN for one in self.comparisons.values() if one.note in ("", AT_CHANCE)]
+        overall = [one.site == MEAN for one in self.comparisons.values() if not one.note]
         return [overall.count(False), overall.count(True)]
 
 

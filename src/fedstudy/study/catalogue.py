@@ -2,7 +2,7 @@
 
 from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.describe import Describe
-from fedstudy.evaluation.histograms import CountRanges, CountScores
+from fedstudy.evaluation.histograms import AddInfluence, CountRanges, CountScores
 from fedstudy.evaluation.importance import CountSplits, WeighColumns
 from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.pictures.samples import DrawSamples
@@ -51,6 +51,7 @@ TESTING_TASKS: TaskKinds = (
     AddResults,
     CountRanges,
     CountScores,
+    AddInfluence,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

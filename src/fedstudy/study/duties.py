@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
+from fedstudy.evaluation.histograms import AddInfluence
 from fedstudy.evaluation.importance import CountSplits, WeighColumns
 from fedstudy.evaluation.pictures.examples import DrawExamples
 from fedstudy.evaluation.pictures.samples import DrawSamples
@@ -53,6 +54,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     SumAlone: lambda variant, arm: not isinstance(arm.model, Network),
     SumRows: lambda variant, arm: not _has_trees(variant, arm),
     **dict.fromkeys(TREE_TASKS, _has_trees),
+    AddInfluence: lambda variant, arm: variant.redraws,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and not _of_images(variant, arm),
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),

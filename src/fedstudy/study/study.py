@@ -138,6 +138,11 @@ class Variant:
         """Of those under [sites], in name order."""
         return sorted((site for site in self.origin.sites if not self.is_test_site(site)), key=code)
 
+    @property
+    def redraws(self) -> bool:
+        """Whether the training sites test other patients in each repeat."""
+        return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
+
     def is_test_site(self, site: str) -> bool:
         return is_test_site(site, self.origin, self.evaluation)
 

@@ -240,7 +240,7 @@ class Methods:
 
     def statistics(self) -> str:
         view, kinds = self.view, {site.test_set for site in self.view.record.sites.values()}
-        ways = ["the corrected resampled t-test of Nadeau and Bengio"] * ("redrawn" in kinds)
+        ways = ["each patient’s influence, as a test record and through training"] * ("redrawn" in kinds)
         drawn = "the test patients" + ", or of the sites that show no result," * bool(view.grouped and view.showing)
         drawn = "the sites" if view.grouped and not view.showing else drawn
         ways += [f"{REPLICATES:,} bootstrap resamples of {drawn}".rstrip(",")] * ("fixed" in kinds)
@@ -251,12 +251,11 @@ class Methods:
         text = f"95% intervals{' and tests of paired differences' * bool(view.pairs)} used {listing(ways)}."
         if not view.pairs:
             return text
-        above = " and the better arm’s own interval lay above 0.5" * (view.metric == "auroc" and "redrawn" in kinds)
         return (
             f"{text} Arms were compared with {listing(view.record.references, most=20)}. P-values were adjusted by "
             "Holm’s method, over the overall comparisons and separately over those at the sites. Two arms were "
             f"equivalent if the interval of their difference lay within ±{view.margin:g}, and otherwise different if "
-            f"the adjusted p was below 0.05{above}."
+            f"the adjusted p was below 0.05."
         )
 
     def subgroups(self) -> str:
