@@ -72,7 +72,7 @@ def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path)
     sites = Hospitals(tmp_path, small_sites(12, 80), evaluation={"repeats": 1}, **STUDY)
     left_out, selective = "evaluation.leave_one_site_out=true", "they are chosen by their outcomes"
     with pytest.raises(StudyError, match=selective):
-        plan_file(sites.study, {"model.site_intercepts": True})
+        sites.approve("model.site_intercepts=true").plan("model.site_intercepts=true")
     with pytest.raises(StudyError, match=selective):
         sites.approve(left_out).plan(left_out)
     # In a simulation nobody sees a site's part, so all of them train.

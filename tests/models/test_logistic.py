@@ -75,7 +75,7 @@ def test_three_classes_equal_statsmodels_multinomial(tmp_path):
         np.testing.assert_allclose(found["std_error"], reference.bse.loc[list(TERMS), at], rtol=1e-6)
 
 
-def test_site_intercepts_serve_their_sites_and_a_new_site_gets_their_mean(tmp_path):
+def test_site_intercepts_serve_their_sites_and_a_new_site_gets_the_right_mean_risk(tmp_path):
     table = cohort(sizes={"north": 150, "south": 150, "west": 120, "new": 50}).assign(
         part=np.resize(["train", "train", "test"], 470)
     )
@@ -86,9 +86,8 @@ def test_site_intercepts_serve_their_sites_and_a_new_site_gets_their_mean(tmp_pa
     for method in ("exact", "pooled"):
         assert_equal(terms(results, method), reference, TERMS | {"C(hospital, Sum)[S.south]": "site=south"})
     south, new = table.query("hospital == 'south' and part == 'test'"), table.query("hospital == 'new'")
-    mean = np.mean(
-        [reference.predict(new.assign(hospital=site), which="linear") for site in set(trained["hospital"])], axis=0
-    )
+    slopes = [reference.predict(own.assign(hospital="north"), which="linear") for own in (trained, new)]
+    mean = slopes[1] + smf.logit("case ~ 1", trained, offset=slopes[0]).fit(disp=0).params["Intercept"]
     expected = {
         "south": log_loss(south["case"], reference.predict(south)),
         "new": log_loss(new["case"], 1 / (1 + np.exp(-mean))),
@@ -103,6 +102,24 @@ def test_a_cohort_with_no_case_is_named_and_does_not_drag_the_mean_intercept(tmp
     found = terms(fit(tmp_path, table, {"site_intercepts": True}))
     assert_equal(found, smf.logit(f"{FORMULA} + C(hospital, Sum)", table.query("hospital != 'west'")).fit(disp=0))
     assert np.isnan(found.loc["site=west", "estimate"]) and "separation" in found.loc["site=west", "note"]
+
+
+@pytest.mark.parametrize("method", ["exact", "pooled"])
+def test_site_intercepts_are_right_on_average_where_many_small_sites_have_no_case(tmp_path, method):
+    table = cohort(sizes=dict.fromkeys((f"s{at}" for at in range(40)), 20))
+    table["case"] *= np.random.default_rng(0).random(len(table)) < 0.12
+    table["outcome"] = np.where(table["case"], "yes", "no")
+    assert (table.groupby("hospital")["case"].sum() == 0).sum() > 8
+    # Every patient has a twin who is tested, so the test rows are as the training rows are.
+    twins = pd.concat([table.assign(part=part, patient=table["patient"] + part) for part in ("train", "test")])
+    changes = {"data": {"split": "part"}, "evaluation": {"repeats": 1}, "methods": {method: {}}}
+    results = fit(tmp_path, twins, {"site_intercepts": True}, **changes)
+    assert one(results.summary, site="mean", metric="calibration_intercept")["mean"] == pytest.approx(0, abs=2e-3)
+    model = fedstudy.load_model(results.folder / "models" / "main" / method)
+    assert model.predict_proba(table)[:, 1].mean() == pytest.approx(table["case"].mean(), rel=1e-4)
+    assert model.predictor.weights["site_shares"].size == 1
+    found = terms(results, method)["estimate"]
+    assert found["intercept at a new site"] < found["intercept"] - 0.2
 
 
 def test_l2_equals_scikit_learn_and_withholds_intervals(tmp_path):

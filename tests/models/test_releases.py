@@ -180,7 +180,7 @@ def test_sites_get_only_parameters_and_send_scores_products_only_for_several_rec
     passes = [(task, total) for task, total in totals if isinstance(task, SumRows)]
     assert any("meat" in total for _, total in passes) == (records > 1)
     sent = {name for task, _ in passes for name in task.predictor.weights}
-    assert sent == {"used", "parameters", "site_shares", "passes", "clustered", "origin", "seen"}
+    assert sent == {"used", "parameters", "site_shares", "offsets", "passes", "clustered", "origin", "seen"}
     scored = [predictor for task, _ in totals for predictor in getattr(task, "predictors", [])]
     assert len(scored) >= 6 and {name for predictor in scored for name in predictor.preprocessing} <= PREPROCESSING
     sent = {name.removeprefix("bounded_") for predictor in scored for name in predictor.weights}

@@ -12,6 +12,7 @@ from fedstudy.models.logistic import Logistic, collapsed, runaway, variances
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
+INTERCEPTS = "intercept", "intercept at a new site"
 _Z = float(ndtri(0.975))
 _COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
 
@@ -72,6 +73,10 @@ def coefficients(
             note = obstacle or doubt or ("cluster-robust" if state["clustered"] else "")
             note = "; ".join(filter(None, [note, "" if obstacle else including.get(name, "")]))
             yield Coefficient(name, estimate, error, ratio, low, high, p, outcome, note)
+        if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1 and "offsets" in state:
+            new = np.nan if obstacles[0] else estimates[0] + state["offsets"][0, at]
+            note = obstacles[0] or "the intercept that gives the right mean risk over all training rows"
+            yield Coefficient(INTERCEPTS[1], new, np.nan, np.exp(new), np.nan, np.nan, np.nan, outcome, note)
 
 
 def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
@@ -96,7 +101,7 @@ def _terms(
     """Each term as a weighted sum of one class's parameters, which undoes the scaling."""
     centre, factor = (preprocessing[name][state["used"]] for name in ("centre", "factor"))
     shares = state["site_shares"]
-    yield "intercept", np.concatenate([shares, -centre * factor])
+    yield INTERCEPTS[0], np.concatenate([shares, -centre * factor])
     if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1:
         for place in np.flatnonzero(state["site_rows"]).tolist():
             yield f"site={sites[place]}", np.concatenate([np.eye(len(shares))[place] - shares, 0 * factor])

@@ -14,6 +14,7 @@ from fedstudy.data.records import Floats, Mask
 from fedstudy.federation.wire import State, pick
 from fedstudy.models.ridge import best_penalty
 from fedstudy.models.runaway import FEW, MayRunAway
+from fedstudy.models.site_offsets import intercepts, offset_step, offset_sums
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.encode import widths
 from fedstudy.preprocess.pipeline import Pipeline
@@ -38,7 +39,7 @@ class Logistic(SummedModel, MayRunAway):
     site_intercepts: bool = False
 
     predicts_from: ClassVar = ("used", "parameters", "site_shares")
-    sums_from: ClassVar = (*predicts_from, "passes", "clustered")
+    sums_from: ClassVar = (*predicts_from, "offsets", "passes", "clustered")
 
     @property
     def sums_by_site(self) -> bool:
@@ -59,8 +60,8 @@ class Logistic(SummedModel, MayRunAway):
         schema, used = pipeline.schema, np.ones(pipeline.width, dtype=bool)
         if pipeline.settings.encode == "onehot":
             used[np.cumsum([0, *widths(schema, pipeline.settings)])[schema.categories]] = False
-        intercepts = sites if self.site_intercepts else 1
-        parameters = np.zeros((len(schema.classes) - 1, intercepts + used.sum()))
+        sites = sites if self.site_intercepts else 1
+        parameters = np.zeros((len(schema.classes) - 1, sites + used.sum()))
         square = np.zeros((parameters.size, parameters.size))
         return {
             "used": used,
@@ -70,7 +71,8 @@ class Logistic(SummedModel, MayRunAway):
             "l2": np.array(1.0 if self.l2 == "auto" else self.l2),
             "passes": np.array(0),
             "settled": np.array(0),
-            "site_shares": np.full(intercepts, 1 / intercepts),  # what a new site's intercept is made of
+            "site_shares": np.full(sites, 1 / sites),  # in the mean of the intercepts
+            "offsets": np.zeros((2, len(parameters))),
             "basis": square,  # whitens the directions that the rows determine; its other columns are zero
             "unknown": square,  # its columns span the directions that they do not
             "penalised_basis": square,  # l2 determines those too
@@ -82,15 +84,15 @@ class Logistic(SummedModel, MayRunAway):
             "bounded_parameters": parameters,
             "unbounded": np.zeros_like(used),
             "decisive": np.zeros_like(used),
-            "site_rows": np.zeros(intercepts),
+            "site_rows": np.zeros(sites),
             "clustered": np.array(False),
             "separated": np.array(False),
             "done": np.array(False),
         }
 
     def summarise(self, state: State, rows: Design) -> State:
-        intercepts = np.eye(len(state["site_shares"]))[rows.sites * self.site_intercepts]
-        columns = np.hstack([intercepts, rows.features[:, state["used"]]])
+        sites = np.eye(len(state["site_shares"]))[rows.sites * self.site_intercepts]
+        columns = np.hstack([sites, rows.features[:, state["used"]]])
         logits = np.column_stack([np.zeros(len(columns)), columns @ state["parameters"].T])
         logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         truth = np.eye(logits.shape[1], dtype=bool)[rows.labels]
@@ -104,9 +106,12 @@ class Logistic(SummedModel, MayRunAway):
             "loss": np.array(-logs[truth].sum()),
             "gradient": (errors.T @ weighted).ravel(),
             "hessian": np.block(blocks),
-            "site_classes": intercepts.T @ truth,
+            "site_classes": sites.T @ truth,
             "patients": np.array(len(firsts)),
         }
+        if self.site_intercepts:
+            slopes = columns[:, sites.shape[1] :] @ state["parameters"][:, sites.shape[1] :].T
+            sums |= offset_sums(state, slopes, rows.sites, truth[:, 1:])
         if state["clustered"]:
             scores = (errors[:, :, None] * columns[:, None]).reshape(len(columns), state["parameters"].size)
             by_patient = np.add.reduceat(scores, firsts)
@@ -137,7 +142,8 @@ class Logistic(SummedModel, MayRunAway):
         if passes == 1:
             # Its rows may have had secret weights, so it says nothing of the loss or of convergence.
             return state | moved | {"clustered": np.array(sums["patients"] < sums["site_classes"].sum())}
-        gain = step.ravel() @ gradient
+        shift, gain = offset_step(sums) if self.site_intercepts else (0, 0)
+        moved["offsets"], gain = state["offsets"] + shift, gain + step.ravel() @ gradient
         settled = (state["settled"] + 1) * (gain < _SETTLED)
         done = gain < _CONVERGED or settled >= _SETTLED_PASSES
         if done:
@@ -161,19 +167,27 @@ class Logistic(SummedModel, MayRunAway):
         return state | _without(away, state, sums["site_classes"].sum(axis=0)) if away.size else state
 
     def at_site(self, states: State, place: int | None) -> State:
-        if not self.site_intercepts or place is None:
+        if not self.site_intercepts:
             return states
-        shares = states["site_shares"]
-        return states | {"site_shares": np.where(shares[:, [place]] > 0, np.eye(shares.shape[1])[place], shares)}
+        new, own = intercepts(states)
+        slopes = states["parameters"][..., own.shape[-1] :]
+        parameters = np.concatenate([new[..., None] if place is None else own[..., [place]], slopes], axis=-1)
+        return {"used": states["used"], "parameters": parameters, "site_shares": np.ones((len(parameters), 1))}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        intercepts, slopes = np.split(states["parameters"], [states["site_shares"].shape[1]], axis=2)
-        logits = features[..., states["used"][0]] @ slopes.mT + (intercepts @ states["site_shares"][..., None]).mT
+        logits = features[..., states["used"][0]] @ states["parameters"][..., 1:].mT + states["parameters"][..., :1].mT
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
+    def for_scoring(self, states: State) -> State:
+        return super().for_scoring(states) | {"offsets": states["offsets"]}
+
     def for_saving(self, states: State) -> State:
-        each = (self._std_errors(pick(states, at)) for at in range(len(states["parameters"])))
-        return super().for_saving(states) | {"std_errors": np.stack(list(each))}
+        """Only a new site's intercept. A small site's own would tell of its patients' outcomes."""
+        errors = np.stack([self._std_errors(pick(states, at)) for at in range(len(states["parameters"]))])
+        errors = errors[..., states["site_shares"].shape[1] - 1 :]
+        if self.site_intercepts:
+            errors[..., 0] = np.nan
+        return super().for_saving(self.at_site(states, None)) | {"std_errors": errors}
 
     def _std_errors(self, state: State) -> Floats:
         """Of the parameters. NaN where a penalty, collinearity, separation or too few patients leave none."""
@@ -183,13 +197,13 @@ class Logistic(SummedModel, MayRunAway):
         return np.where(void, np.nan, np.sqrt(variances(each, state["covariance"]))).reshape(state["parameters"].shape)
 
     def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
-        sites, factor, offset = len(state["site_shares"]), factor[state["used"]], offset[state["used"]]
-        (intercepts, slopes), errors = np.hsplit(state["parameters"], [sites]), state["std_errors"].copy()
-        errors[:, sites:] *= factor
+        factor, offset = factor[state["used"]], offset[state["used"]]
+        (intercept, slopes), errors = np.hsplit(state["parameters"], [1]), state["std_errors"].copy()
+        errors[:, 1:] *= factor
         if offset.any():
-            # The new intercepts' errors would need the covariance.
-            errors[:, :sites] = np.nan
-        parameters = np.hstack([intercepts + (slopes @ offset)[:, None], slopes * factor])
+            # The new intercept's error would need the covariance.
+            errors[:, 0] = np.nan
+        parameters = np.hstack([intercept + (slopes @ offset)[:, None], slopes * factor])
         return state | {"parameters": parameters, "std_errors": errors}
 
     def remarks(self, states: State) -> list[str]:
@@ -278,7 +292,7 @@ def _directions(hessian: Floats) -> State:
 
 
 def _sites(counts: Floats) -> State:
-    """A site that lacks a class has an infinite intercept, which must not reach the mean that other sites get."""
+    """A site that lacks a class has an infinite intercept, which must not reach their mean."""
     rows, mixed = counts.sum(axis=1), counts.all(axis=1)
     counted = mixed if mixed.any() else (rows > 0) | (not rows.any())
     return {"site_rows": rows, "site_shares": counted / counted.sum()}

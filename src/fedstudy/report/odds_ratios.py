@@ -3,6 +3,7 @@
 import math
 
 from fedstudy.methods.method import ALL
+from fedstudy.models.coefficients import INTERCEPTS
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View, groups_of, rows_of
 from fedstudy.report.words import capital, p_value
@@ -17,7 +18,7 @@ def odds_ratios(view: View) -> dict[str, Table]:
     for arm, site, outcome in sorted(fits, key=lambda key: (key[1] != ALL, view.arms[key[0]].kind != "federated")):
         terms = rows_of(fits[arm, site, outcome], "term", "odds_ratio", "low", "high", "p", "note")
         name = f"{view.arms[arm]}{'' if site == ALL else f' at {site}'}: odds of {outcome} against {view.classes[0]}"
-        rows = [Row(_label(view, term), _cells(*rest)) for term, *rest in terms if term != "intercept"]
+        rows = [Row(_label(view, term), _cells(*rest)) for term, *rest in terms if term not in INTERCEPTS]
         tables[name] = Table("Term", ["Odds ratio", "95% interval", "p"], rows, caption=name)
     return dict(list(tables.items())[: max(_MOST_TABLES, sum(site == ALL for _, site, _ in fits))])
 
