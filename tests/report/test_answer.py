@@ -26,7 +26,7 @@ def test_each_answer_quotes_its_own_comparison(usual):
 def test_a_hospital_with_no_case_is_told_why_it_has_no_verdict(usual):
     page = read_page(usual)
     tiny = hospital(page, "tiny")
-    assert headline(tiny) == "Training together could not be tested against training alone."
+    assert headline(tiny) == "Training together got no verdict against training alone."
     assert "tiny has 3 patients and no case" in words(tiny)
     assert "no test row of class yes" in words(tiny)
     assert "The overall figure leaves out tiny" in words(overall(page))

@@ -168,7 +168,7 @@ def test_sites_with_nothing_to_test(run):
 
 def test_a_study_in_which_the_metric_never_has_a_value(run):
     page = read_page(run(patients().assign(outcome=lambda table: np.where(table["hospital"] == "west", "yes", "no"))))
-    assert headline(overall(page)) == "Training together could not be tested against training alone."
+    assert headline(overall(page)) == "Training together got no verdict against training alone."
     assert "no site has a value" in words(overall(page))
     assert_no_nan(page)
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from fedstudy.data.imaging import require_imaging
 from fedstudy.draft import imaging_demos
-from fedstudy.draft.text import TRAINING
 from fedstudy.files import PARTIAL, write_new
 from fedstudy.problems import Problem, StudyError
 
@@ -34,6 +33,30 @@ sites = 4
 split = "iid"   # try "label-skew" or "dirichlet" for hospitals that differ
 
 """
+_TRAINING = """\
+[model]
+type = "mlp"            # a small neural network
+hidden = [16, 10]       # units in each layer
+
+[training]
+rounds = 40
+local_epochs = 1        # passes over a site's rows in each round
+batch_size = 32
+learning_rate = 0.003
+keep_best = "loss"      # keep the round with the lowest validation loss
+patience = 10           # stop after this many epochs with no gain
+
+[methods]
+local = {}              # each site alone
+pooled = {}             # all rows in one place, as a yardstick
+fedavg = {}             # federated: only the model's weights travel
+
+[evaluation]
+test = 0.2              # shares of each site's patients
+validation = 0.15
+repeats = 20            # each draws a new test set
+metric = "auroc"        # what the verdicts are about
+"""
 
 
 def write_demo(folder: Path, kind: str = "table") -> list[str]:
@@ -60,7 +83,7 @@ def _table_files() -> dict[str, str]:
     table = bundle.data.rename(columns=lambda name: name.replace(" ", "_"))
     columns = "".join(f'{name} = {{ type = "number" }}\n' for name in table)
     table["diagnosis"] = bundle.target_names[bundle.target]
-    return {STUDY: _HEAD + columns + _SITES + TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
+    return {STUDY: _HEAD + columns + _SITES + _TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
 
 
 def _written(folder: Path, files: dict[str, str]) -> list[str]:

@@ -43,11 +43,12 @@ weights = "pretrained"  # downloaded once; or "random", or a file
 freeze = 0  # 4 trains only the head, which without augmentation is quick on any machine
 
 [training]
-rounds = 10
+rounds = 60  # at most
 local_epochs = 1
 batch_size = 16
 learning_rate = 0.001
 keep_best = "loss"  # keep the round with the lowest validation loss
+patience = 5  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}  # shifts and flips; remove it if left, right or up matters
 """,
     "volume": """\
@@ -62,12 +63,13 @@ depth = 10
 weights = "random"  # or "medicalnet", which is downloaded once, or a file
 
 [training]
-rounds = 20
+rounds = 60  # at most
 local_epochs = 1
 batch_size = 4
 learning_rate = 0.001
 class_weights = true
 keep_best = "loss"  # keep the round with the lowest validation loss
+patience = 10  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}
 """,
 }

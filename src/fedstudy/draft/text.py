@@ -9,28 +9,37 @@ import tomlkit
 WIDTH = 110
 
 TRAINING = """\
-[model]
-type = "mlp"            # a small neural network
-hidden = [16, 10]       # units in each layer
-
-[training]
-rounds = 40
-local_epochs = 1        # passes over a site's rows in each round
-batch_size = 32
-learning_rate = 0.003
-keep_best = "loss"      # keep the round with the lowest validation loss
-patience = 10           # stop after this many epochs with no gain
-
 [methods]
-local = {}              # each site alone
-pooled = {}             # all rows in one place, as a yardstick
-fedavg = {}             # federated: only the model's weights travel
+# Logistic regression, with a ridge penalty that is chosen from the training rows.
+local = { model = { type = "logistic", l2 = "auto" } }   # each site alone
+pooled = { model = { type = "logistic", l2 = "auto" } }  # all rows in one place, as a yardstick
+exact = { model = { type = "logistic", l2 = "auto" } }   # federated: the same fit, from the sites' sums
+fedavg = {}                                              # federated: the neural network below
+
+[methods.trees]         # federated boosted trees, which are small so that their risks are calibrated
+type = "exact"
+model = { type = "boosting", trees = 40, depth = 2, learning_rate = 0.2, l2 = 10, min_gain = 1.5, bins = 64 }
+
+[model]                 # of any arm that names none
+type = "mlp"
+hidden = [16]           # units in each layer
+
+[training]              # plain gradient steps, which suit small sites as well as large ones
+rounds = 50             # at most
+local_epochs = 10       # passes over a site's rows in each round
+batch_size = 256
+optimizer = "sgd"
+learning_rate = 0.15
+weight_decay = 0.005
+keep_best = "loss"      # keep the round with the lowest validation loss
+patience = 30           # stop after this many epochs with no gain
 
 [evaluation]
 test = 0.2              # shares of each site's patients
-validation = 0.15
+validation = 0.1
 repeats = 20            # each draws a new test set
 metric = "auroc"        # what the verdicts are about
+final_fit = true        # the saved models are fitted again, on all rows
 """
 
 

@@ -12,6 +12,7 @@ from fedstudy.evaluation.metrics import METRICS
 
 # Below this many patients in the class that a metric rests on, no test can be trusted.
 LEAST_FOR_VERDICT = 10
+STILL_IMPROVING = "was still improving when its training stopped, so give it more rounds"
 
 Verdict = Literal["better", "worse", "equivalent", "unclear"]
 
@@ -53,6 +54,7 @@ class Contrast:
     reference: str
     difference: Estimate
     same_model: bool
+    cut_short: frozenset[str] = frozenset()  # the arms that were still improving
 
     @property
     def obstacle(self) -> str:
@@ -95,6 +97,8 @@ def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -
         verdict = "equivalent"
     elif not note and p_adjusted < ALPHA:
         verdict = "better" if found.mean * METRICS[metric].direction > 0 else "worse"
+        if (behind := contrast.reference if verdict == "better" else contrast.method) in contrast.cut_short:
+            verdict, note = "unclear", f"{behind} {STILL_IMPROVING}"
     return Comparison(
         contrast.site, contrast.method, contrast.reference, metric,
         found.mean, low, high, p, p_adjusted, found.test, verdict, note,

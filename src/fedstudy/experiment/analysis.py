@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 
 from fedstudy.data.records import Ints, Part
 from fedstudy.evaluation.compare import Comparison, Contrast, judge
+from fedstudy.evaluation.convergence import Ending, ending
 from fedstudy.evaluation.describe import Tested
 from fedstudy.evaluation.intervals import Estimate, Evidence, estimate
 from fedstudy.evaluation.metrics import METRICS
@@ -89,7 +91,21 @@ class Analysis:
             (np.abs(loss.values) > 1e-8).any() for one in behind for loss in differences("loss", one)
         )
         found = self.estimate(differences(self.survey.variant.evaluation.metric))
-        return Contrast(site, arm, reference, found, same_model)
+        short = {one for one, other in permutations((arm, reference)) if self._cut_short(site, one, other)}
+        return Contrast(site, arm, reference, found, same_model, frozenset(short))
+
+    def _cut_short(self, site: str, arm: str, other: str) -> bool:
+        if (own := self._ending(site, arm)) is None:
+            return False
+        others = self._ending(site, other)
+        return own.cut_short(others.loss if others else self.estimate(self.evidence(other, site, "loss")).mean)
+
+    def _ending(self, site: str, arm: str) -> Ending | None:
+        """Of the models that were tested there."""
+        history, sizes = self.outcomes[arm].history, self.survey.training
+        names = [ALL] if ALL in history else [site] if site in history else list(history)
+        rounds = self.survey.variant.arms[arm].training.rounds
+        return ending([(history[name], sizes.get(name, 1)) for name in names], rounds)
 
     @cached_property
     def _repeats(self) -> Ints:

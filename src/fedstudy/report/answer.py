@@ -27,14 +27,14 @@ _CLAIMS = {
     "worse": "{one} did worse than {other}",
     "equivalent": "{one} was equivalent to {other}",
     "unclear": "the data cannot tell whether {one} beats {other}",
-    UNTESTED: "{one} could not be tested against {other}",
+    UNTESTED: "{one} got no verdict against {other}",
 }
 _AGAINST = {
     "better": "{arms} did better",
     "worse": "{arms} did worse",
     "equivalent": "{arms} {were} equivalent",
     "unclear": "for {arms} the data cannot tell",
-    UNTESTED: "{arms} could not be tested",
+    UNTESTED: "{arms} got no verdict",
 }
 _RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
-from fedstudy.evaluation.compare import Comparison
+from fedstudy.evaluation.compare import STILL_IMPROVING, Comparison
 from fedstudy.evaluation.metrics import METRICS
 from fedstudy.experiment.curation import Curated
 from fedstudy.experiment.record import VariantRecord
@@ -284,7 +284,8 @@ class View:
 
     @cached_property
     def _family_sizes(self) -> list[int]:
-        overall = [one.site == MEAN for one in self.comparisons.values() if not one.note]
+        tested = (one for one in self.comparisons.values() if not one.note or one.note.endswith(STILL_IMPROVING))
+        overall = [one.site == MEAN for one in tested]
         return [overall.count(False), overall.count(True)]
 
 

@@ -1,10 +1,12 @@
-"""The penalty of l2 = "auto" against scikit-learn's cross-validated ridge, on the same splits of a study's data.
+"""Runs what `fedstudy init` drafts, and sets its arms beside scikit-learn's cross-validated ridge on the same splits.
 
-python benchmarks/ridge.py STUDY.toml [--repeats 10]
+python benchmarks/drafts.py DATA.csv --label COLUMN --site-column COLUMN
 """
 
-import argparse
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from fedstudy.data.records import Part, Rows
 from fedstudy.experiment.plan import plan_file
 from fedstudy.experiment.results import read_results
-from fedstudy.experiment.runner import run_plan
+
+SHOWN = ["auroc", "brier", "calibration_slope", "calibration_intercept"]
 
 
 def cross_validated(schema, train, test):
@@ -32,24 +35,24 @@ def cross_validated(schema, train, test):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("study", type=Path)
-    parser.add_argument("--repeats", type=int, default=10)
-    given = parser.parse_args()
-    changes = {"model": {"type": "logistic", "l2": "auto"}, "training": {}, "methods": {"exact": {}}}
-    plan = plan_file(given.study, changes | {"evaluation": {"repeats": given.repeats}})
-    variant = plan.surveys[0].variant
-    with tempfile.TemporaryDirectory() as folder:
-        run_plan(plan, Path(folder) / "results")
-        ours = read_results(Path(folder) / "results").summary.query("site == 'all'").set_index("metric")["mean"]
-        federation, _ = plan.simulations[0].open(variant, Path(folder) / "sites")
+    with tempfile.TemporaryDirectory() as name:
+        study, out, began = Path(name) / "study.toml", Path(name) / "results", time.perf_counter()
+        for command in (["init", *sys.argv[1:], "--out", study], ["run", study, "--out", out]):
+            subprocess.run([sys.executable, "-m", "fedstudy", *command], check=True, stdout=subprocess.DEVNULL)
+        print(f"Drafted and run in {time.perf_counter() - began:.0f} s. Over all test records:")
+        table = read_results(out).summary.query("site == 'all'").pivot(index="method", columns="metric", values="mean")
+        plan = plan_file(study, {})
+        variant = plan.surveys[0].variant
+        federation, _ = plan.simulations[0].open(variant, Path(name) / "sites")
         sites = [handle.__self__ for handle in federation._send.values()]
         splits = (
             [Rows.join([site.rows(trial, part) for site in sites]) for part in (Part.TRAIN, Part.TEST)]
             for trial in variant.evaluation.trials()
         )
-        auroc, brier = np.mean([cross_validated(variant.schema, *split) for split in splits], axis=0)
-    print(f"AUROC {ours['auroc']:.4f} against {auroc:.4f}; Brier score {ours['brier']:.4f} against {brier:.4f}")
+        table.loc["scikit-learn", SHOWN[:2]] = np.mean(
+            [cross_validated(variant.schema, *own) for own in splits], axis=0
+        )
+    print(table[SHOWN].round(4).to_string(na_rep=""))
 
 
 if __name__ == "__main__":
