@@ -133,3 +133,15 @@ def test_columns_that_were_moved(read):
     parsed = read(text, "drugs___a")
     np.testing.assert_array_equal(parsed.features[:, 0], [1, GAP])
     assert parsed.labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("last", "by"), [("south", "redcap_data_access_group"), ("", None)])
+def test_init_takes_the_data_access_groups_for_sites_if_every_record_has_one(tmp_path, last, by):
+    rng, groups = np.random.default_rng(0), ["north", "south"] * 49 + ["north", last]
+    table = pd.DataFrame({"record_id": range(100), "redcap_data_access_group": groups})
+    table.assign(age=rng.normal(60, 9, 100).round(), died=rng.integers(2, size=100)).to_csv(
+        tmp_path / "e.csv", index=False
+    )
+    assert (
+        tomllib.loads(draft_study([tmp_path / "e.csv"], "died", tmp_path / "s.toml").text)["simulate"].get("by") == by
+    )

@@ -137,7 +137,7 @@ def test_copies_are_reported_across_splits_sites_and_classes(tmp_path):
     study = tile_study(
         tmp_path, 0, data={"split": "part"}, source=None, simulate=None, sites=sites, evaluation={"validation": None}
     )
-    plan = plan_file(study, {})
+    plan = plan_file(study, {"data.drop_duplicates": False})
     counts = cohort(plan).query("statistic.str.startswith('copies') and site != 'all' and value > 0")
     assert counts[["site", "statistic", "value"]].to_numpy().tolist() == [
         ["a", "copies_in_training", 1],
@@ -147,7 +147,7 @@ def test_copies_are_reported_across_splits_sites_and_classes(tmp_path):
     ]
     assert sum("duplicate images" in notice.text for notice in notices(plan.surveys[0])) == 3
     assert "test/blue/again.tif = train/blue/P000_0.png" in plan.remarks[0]
-    dropped = plan_file(study, {"data.drop_duplicates": True}).surveys[0].sites["a"]
+    dropped = plan_file(study, {}).surveys[0].sites["a"]
     assert (dropped.excluded["duplicate"], dropped.sizes[0].tolist()) == (1, [4, 0, 4])
 
 

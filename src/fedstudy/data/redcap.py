@@ -16,7 +16,7 @@ from fedstudy.problems import Problem, StudyError, listing
 AT = "@"  # joins a field to its event or instance: sbp@baseline, sbp@first
 
 _EVENT, _FORM, _INSTANCE = "redcap_event_name", "redcap_repeat_instrument", "redcap_repeat_instance"
-_GROUP, _ID = "redcap_data_access_group", "record_id"
+GROUP, _ID = "redcap_data_access_group", "record_id"
 _BOX = re.compile(r"(.+?)___.+")
 _EMPTY = r"(?i)|na"  # R writes NA
 _UNSET = r"(?i)|na|0(\.0*)?|unchecked|incomplete"  # of a checkbox, or of a form's status
@@ -26,7 +26,7 @@ _OUTSET = re.compile(r"baseline|screen|enrol|randomi|admission|intake")
 def is_export(header: Sequence[str]) -> bool:
     names = _raw_names(header)
     boxes = any(map(_BOX.fullmatch, names)) and any(name.endswith("_complete") for name in names)
-    return boxes or not {_EVENT, _INSTANCE, _GROUP}.isdisjoint(names)
+    return boxes or not {_EVENT, _INSTANCE, GROUP}.isdisjoint(names)
 
 
 def bookkeeping(header: Sequence[str]) -> set[int]:
@@ -72,7 +72,7 @@ def _raw_names(header: Sequence[str]) -> list[str]:
     names = ["_".join(name.casefold().split()) for name in header]
     if "complete?" not in names:
         return names
-    own = {name.removeprefix("redcap_"): name for name in (_EVENT, _FORM, _INSTANCE, _GROUP)}
+    own = {name.removeprefix("redcap_"): name for name in (_EVENT, _FORM, _INSTANCE, GROUP)}
     return [own.get(name) or re.sub(r"^complete\?.*", "_complete", name).replace("(choice=", "___") for name in names]
 
 

@@ -54,9 +54,10 @@ class Schema(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _folders_have_no_columns(cls, given: Any) -> Any:
+    def _defaults_for_images(cls, given: Any) -> Any:
         imaging = isinstance(given, dict) and given.get("kind") in ("image", "volume")
-        return {"label": "label", "columns": {}} | given if imaging else given
+        # No two patients have the same pixels, and a copy among the test images would flatter the results.
+        return {"label": "label", "columns": {}, "drop_duplicates": True} | given if imaging else given
 
     @field_validator("columns")
     @classmethod

@@ -13,6 +13,7 @@ from fedstudy.data.cells import is_number
 from fedstudy.data.codes import code
 from fedstudy.data.parse import parse_table
 from fedstudy.data.records import NO_LABEL, Ints, Parsed, Part
+from fedstudy.data.redcap import GROUP
 from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import UNANSWERED, Source
 from fedstudy.draft import leaks
@@ -72,6 +73,14 @@ def draft_study(
         return None if name is None else files[0].spellings[code(name)]
 
     taken = {code(name) for name in named.values()}
+    groups = files[0].columns.get(code(GROUP)) if len(files) == 1 and code(GROUP) not in taken else None
+    if (
+        site_column is None
+        and groups
+        and np.count_nonzero(groups.counts) > 1
+        and not groups.counts[~groups.filled].any()
+    ):
+        site_column, taken = GROUP, taken | {code(GROUP)}
     files = [file.divided_by(site_column) if site_column else file for file in files]
     if dictionary is None and files[0].table.from_redcap:
         beside = [path for path in data[0].parent.glob("*.csv") if "dictionary" in path.name.casefold()]

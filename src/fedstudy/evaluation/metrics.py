@@ -171,17 +171,19 @@ def measure(counts: Counts) -> Floats:
 def gradient(counts: Counts) -> Floats:
     """[cell, metric]: how each metric of one group changes with each cell. An undefined metric does not."""
     first, found = counts.classes**2 + 2, np.zeros((len(counts.cells), len(METRICS)))
-    held = np.flatnonzero(counts.cells[:first])
-    # Metrics of the confusion matrix and the errors are cheap enough to be differentiated by a small step.
-    steps = 1e-4 * counts.cells[held]
-    moves = (held[:, None] == np.arange(first)) * steps[:, None]
-    stepped = Counts(counts.cells[:first] + np.stack([moves, -moves]), counts.classes, counts.grid[:, :0])
     for at, metric in enumerate(METRICS.values()):
         if metric.gradient:
             with np.errstate(all="ignore"):
                 found[first:, at] = np.ravel(metric.gradient(*counts.histograms, counts.grid)) / len(counts.grid)
-        else:
-            found[held, at] = np.subtract(*metric.compute(stepped)) / (2 * steps)
+    # The others are cheap enough to be differentiated by a small step, for so many cells at a time as fit in memory.
+    used = np.flatnonzero(counts.cells[:first])
+    for cells in np.array_split(used, 1 + len(used) * first // 1_000_000):
+        steps = 1e-4 * counts.cells[cells]
+        moves = (cells[:, None] == np.arange(first)) * steps[:, None]
+        stepped = Counts(counts.cells[:first] + np.stack([moves, -moves]), counts.classes, counts.grid[:, :0])
+        for at, metric in enumerate(METRICS.values()):
+            if not metric.gradient:
+                found[cells, at] = np.subtract(*metric.compute(stepped)) / (2 * steps)
     return np.where(np.isfinite(found).all(axis=0), found, 0)
 
 

@@ -86,10 +86,11 @@ def _design(survey: Survey) -> Iterator[Notice]:
     )
     if len(survey.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
+    networks = any(isinstance(arm.model, Network) for arm in variant.arms.values())
     if deaf := [
         arm.name
         for arm in variant.arms.values()
-        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _ignores(arm)
+        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _ignores(arm, networks)
     ]:
         texts.append(
             f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
@@ -115,7 +116,7 @@ def _design(survey: Survey) -> Iterator[Notice]:
 
 
 def _copies(survey: Survey) -> Iterator[str]:
-    flatters = "That flatters the results. Remove the copies, or set data.drop_duplicates = true."
+    flatters = "That flatters the results. Remove the copies."
     for statistic, what in (
         (IN_TRAINING, f"are in two parts of a split. {flatters}"),
         (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
@@ -163,9 +164,11 @@ def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
         yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))
 
 
-def _ignores(arm: Arm) -> bool:
+def _ignores(arm: Arm, beside_networks: bool) -> bool:
+    """Beside a network, `keep_best` is plainly meant for that."""
     training, weighs = arm.training, isinstance(arm.model, Boosting)
-    return (training.class_weights and not weighs) or training.loss != "cross_entropy" or training.watched is not None
+    watches = training.watched is not None and not beside_networks
+    return (training.class_weights and not weighs) or training.loss != "cross_entropy" or watches
 
 
 def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
@@ -179,9 +182,9 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
     if absent := [label for label, held in zip(classes, site.holds, strict=True) if not held]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
         lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
-        alone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
+        lone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
         counts = " Its rows still count in the figures for all records together." if name in survey.counted else ""
-        yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{alone}.{counts}"
+        yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{lone}.{counts}"
     elif site.tested and site.has(Part.TEST):
         rarest = int(np.argmin(site.tested.by_class))
         many = "about " * site.covers_classes + counted(site.tested.by_class[rarest], "patient")
@@ -193,7 +196,9 @@ def _size(name: str, site: Description, survey: Survey) -> Iterator[str]:
     rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]
     if trains and rare:
         yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
-    if trains and not site.has(Part.VALIDATION) and any(arm.training.watched for arm in survey.variant.arms.values()):
+    alone = (arm for arm in survey.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
+    choosing = any(arm.training.watched and isinstance(arm.model, Network) for arm in alone)
+    if trains and choosing and not site.has(Part.VALIDATION):
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
 

@@ -15,7 +15,7 @@ from fedstudy.study.study import Study
 
 # By release, then table: what a study file got then, where it gets something else today.
 FORMER_DEFAULTS: dict[str, dict[str, Table]] = {
-    "0.1.0": {"privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1}},
+    "0.1.0": {"privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1}, "data": {"drop_duplicates": False}},
 }
 
 
