@@ -52,7 +52,8 @@ class PlainStudy:
     def prepare(self, trial):
         """Tensors by (whose preprocessing, site, part), on fedstudy's own splits."""
         tensors = {}
-        for owner, holder in (self.sites | {"shared": Pool(list(self.sites.values()), 0)}).items():
+        pool = Pool(list(self.sites.values()), self.variant.evaluation, 0)
+        for owner, holder in (self.sites | {"shared": pool}).items():
             state = self.fitted(holder.rows(trial, Part.TRAIN))
             for site, splits in self.sites.items():
                 for part in (Part.TRAIN, Part.TEST):

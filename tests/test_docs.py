@@ -90,13 +90,13 @@ def regression(new=ADMISSIONS, columns=slice("age", "diabetes")):
 
 
 def assert_the_drafted_study_ran(results):
-    """Four hospitals, three arms and 20 splits, with the AUROC that these patients allow."""
+    """Four hospitals, five arms and 20 splits, with the AUROC that these patients allow."""
     scores = rows(results.metrics, method="fedavg", metric="auroc").query("site not in ['mean', 'all']")
     assert scores["site"].value_counts().to_dict() == dict.fromkeys(ADMISSIONS["hospital"], 20)
     found, best = aurocs(results), roc_auc_score(ADMISSIONS["readmitted"], regression())
-    assert found.index.tolist() == ["local", "pooled", "fedavg"]
-    assert found[["pooled", "fedavg"]].tolist() == pytest.approx([best, best], abs=0.04)
-    assert 0.7 < found["local"] < found["fedavg"]
+    assert found.index.tolist() == ["local", "pooled", "exact", "fedavg", "trees"]
+    assert found[["exact", "fedavg"]].tolist() == pytest.approx([best, best], abs=0.04) and found["trees"] > 0.75
+    assert 0.7 < found["local"] < found["exact"] == pytest.approx(found["pooled"], abs=1e-4)
 
 
 def test_the_readmes_commands_train_models_that_learn(checkout):

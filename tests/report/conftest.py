@@ -17,6 +17,7 @@ def usual(tmp_path_factory):
         table,
         data={"columns": COLUMNS | {"age": {"type": "number", "range": [40, 110], "unit": "years"}}},
         methods={"majority": {}, "local": {}, "pooled": {}, "transfer": {}, "fedavg": {}},
+        training={"rounds": 10},
         evaluation={"repeats": 6, "validation": 0.2, "classic_tests": True},
         about={"aim": "To find out.", "ethics_approval": "Not needed."},
     )

@@ -4,8 +4,8 @@ import pytest
 from report.reading import headline, hospital, overall, plus, read_page, section, with_class, words
 from studies import one, patients, rows
 
-# An arm that cannot learn in the time that it has.
-STUCK = {"training": {"learning_rate": 1e-9}}
+# An arm whose steps are too small to move a weight, so more rounds would not help it.
+STUCK = {"training": {"learning_rate": 1e-12}}
 LARGE = {"north": 400, "south": 400}
 
 
@@ -112,5 +112,5 @@ def test_a_site_that_never_trains_is_told_whose_models_it_got(run):
         assert "another hospital’s own model" in headline(hospital(page, site))
         assert "for local is the mean of the metrics" in words(hospital(page, site))
     assert "mean of the metrics" not in words(hospital(page, "north"))
-    assert "Corrected t." in words(section(page, "design"))
+    assert "Influence." in words(section(page, "design"))
     assert "Bootstrap." in words(section(page, "design"))

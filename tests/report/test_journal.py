@@ -30,7 +30,7 @@ def test_the_methods_follow_the_study(usual):
         "4 predictors: age, dose, sex and stage",
         "20% of patients were drawn for testing, afresh in each of 6 repeats",
         "a perceptron with 1 hidden layer of 6 ReLU units",
-        "cross-entropy by Adam (learning rate 0.02) in batches of 16, for 3 rounds of 2 epochs",
+        "cross-entropy by Adam (learning rate 0.02) in batches of 16, for 10 rounds of 2 epochs",
         "each patient’s influence",
         "within ±0.02",
         "A level with fewer than 5 training patients was merged into another",

@@ -193,8 +193,8 @@ class Pool:
 
     place = None
 
-    def __init__(self, sites: Sequence[Splits], seed: int) -> None:
-        self._sites, self._seed, self.splitting = sites, seed, sites[0].splitting
+    def __init__(self, sites: Sequence[Splits], splitting: Splitting, seed: int) -> None:
+        self._sites, self.splitting, self._seed = sites, splitting, seed
 
     def seed_of(self, place: int | None) -> int:
         return self._seed if place is None else self._sites[place].seed_of(place)

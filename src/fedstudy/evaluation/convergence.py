@@ -10,6 +10,8 @@ from fedstudy.federation.wire import State
 
 # The last fifth of the rounds must have taken this share off the loss, or given this share of its whole fall.
 _OF_LOSS, _OF_FALL = 0.01, 0.1
+# Averaging weights in single precision moves a loss by less than this.
+_ROUNDING = 1e-6
 
 
 class Ending(NamedTuple):
@@ -30,7 +32,7 @@ def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | No
             means, weights = [_mean_curve(own, rounds) for own, _ in curves], [weight for _, weight in curves]
             best = np.average(means, axis=0, weights=weights)
             late = best[-1 - max(rounds // 5, 1)] - best[-1] if rounds > 1 else np.inf
-            falling = late > min(_OF_LOSS * best[-1], _OF_FALL * (best[0] - best[-1]))
+            falling = late > max(min(_OF_LOSS * best[-1], _OF_FALL * (best[0] - best[-1])), _ROUNDING)
             return Ending(bool(falling), part == "validation", float(best[-1]))
     return None
 

@@ -64,7 +64,7 @@ class Simulation:
             for name, cohort in self._cohorts.items()
         }
         sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
-        pooled = Pool([splits[name] for name in places], terms.seed)
+        pooled = Pool([splits[name] for name in places], variant.evaluation, terms.seed)
         pool = Site(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
         return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
