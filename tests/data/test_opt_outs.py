@@ -84,6 +84,9 @@ def test_ids_of_other_hospitals_and_of_patients_who_are_out_already_stop_nothing
         ("病{}", "1003", "row 1"),
         ("P{}", "Patient\nPT1003\nPT1004\nPT9999", "rows 2 and 3"),
         ("P{}", "1003, 1004", "row 1"),
+        ("RJ10{}", "01003\n01004", "rows 1 and 2"),
+        ("440{}", "01003", "row 1"),
+        ("{}", "4401003", "row 1"),
     ],
 )
 def test_an_id_that_would_match_but_for_a_prefix_or_zeros_is_refused_unquoted(tmp_path, pattern, listed, rows):

@@ -101,7 +101,7 @@ def test_init_drafts_from_the_export_and_its_dictionary(tmp_path):
     assert study["data"]["classes"] == ["Remission", "Relapse"]
     assert study["data"]["columns"] == {
         "job": {"type": "category", "levels": ["Farmer", "Clerk, retired", "None"]},
-        "weight@intake": {"type": "number"},
+        "weight@intake": {"type": "number", "range": [0, 200]},
     }
     parsed = parse(Schema(**study["data"]), Source(**study["source"] | {"path": str(tmp_path / "export.csv")}))
     np.testing.assert_array_equal(parsed.features.T, [intake.job.map({10: 0, 20: 1, 35: 2}), intake.weight])

@@ -66,14 +66,14 @@ def test_numbers_and_categories(drafted):
         "label": "died",
         "classes": ["no", "yes"],
         "columns": {
-            "age": {"type": "number"},
-            "creat": {"type": "number"},
+            "age": {"type": "number", "range": [0, 120]},
+            "creat": {"type": "number", "range": [0, 7]},
             "sex": {"type": "category", "levels": ["female", "male"]},
             "smoker": {"type": "category", "levels": [0, 1]},
             "stage": {"type": "category", "levels": ["T1", "T2", "T10"]},
             "pain": {"type": "category", "levels": ["mild", "None"]},
             "status": {"type": "category", "levels": ["married", "single"]},
-            "nodes": {"type": "number"},
+            "nodes": {"type": "number", "range": [0, 30]},
         },
     }
     assert study["source"]["columns"] == {"stage": {"missing": ["?"]}, "nodes": {"missing": ["-"]}}
@@ -145,7 +145,7 @@ def test_sentinels_are_gaps(drafted):
     frame = cohort(weight=cycle(*range(50, 99), 999, -99), pulse=cycle(*range(60, 120)))
     study, made = drafted(frame)
     assert study["source"]["columns"] == {"weight": {"missing": ["-99", "999"]}}
-    assert any('"weight"' in remark and "is read as a gap" in remark for remark in made.remarks)
+    assert any('"weight"' in remark and "Read as a gap" in remark for remark in made.remarks)
 
 
 def test_a_number_that_is_labelled_as_refused_is_a_gap(tmp_path):

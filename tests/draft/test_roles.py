@@ -93,6 +93,9 @@ def test_an_id_that_repeats_and_shows_nothing_is_asked_about(drafted):
         ("admission_type_id", [*range(1, 9), *[2] * 9]),
         ("diag_1", ["250.01", "250.8", "401.9", "414.01", "428.22", "486", "584.9"]),
         ("ward", [12, 14, 31]),
+        ("gp_practice", range(101, 131)),
+        ("cancer_site", [16, 18, 20, 22, 25, 34, 50, 61]),
+        ("k", ["250.1", "250.10", "401.9", "428.0", "486"]),
     ],
 )
 def test_codes_are_a_category(drafted, name, codes):
@@ -112,14 +115,23 @@ def test_codes_are_a_category(drafted, name, codes):
         ("days_since_onset", generator().exponential(30 - 15 * RELAPSE).round()),
         ("age_at_diagnosis", generator().normal(50, 9, ROWS).round()),
         ("cd4", generator().exponential(400 - 150 * RELAPSE).round()),
+        ("prothrombin_time", generator().normal(13 - RELAPSE, 2).round(1)),
+        ("exercise_time", generator().normal(9 - 2 * RELAPSE, 2).round(1)),
+        ("T", generator().normal(37, 0.7, ROWS).round(1)),
+        ("psa_diagnosis", generator().lognormal(2, 0.7, ROWS).round()),
+        (
+            "k",
+            generator().normal(np.where(cohort().centre == "hill", 84, 52), np.where(cohort().centre == "hill", 4, 11)),
+        ),
     ],
-    ids=["dose", "another unit", "count", "cost", "padded", "clotting", "onset", "age", "lower in cases"],
+    ids=range(14),
 )
 def test_measurements_stay_numbers(drafted, name, values):
-    assert drafted(cohort(**{name: values}))[0]["columns"][name] == {"type": "number"}
+    assert drafted(cohort(**{name: values}))[0]["columns"][name]["type"] == "number"
 
 
 TIMES = generator().exponential(900 - 500 * RELAPSE).round()
+FOLLOWED = "time2event daysalive days_since_enrolment time_since_randomisation ttdeath pyears age_at_last_contact T"
 
 
 @pytest.mark.parametrize(
@@ -132,8 +144,11 @@ TIMES = generator().exponential(900 - 500 * RELAPSE).round()
         ("drg", generator().integers(1, 900, ROWS), "codes"),
         ("k", generator().normal(80, 9, ROWS).round(1) * np.where(cohort().centre == "hill", 2.2, 1), '"hill"'),
         ("k", np.where(cohort().centre == "hill", *generator().choice(["a", "b"], ROWS) + np.c_[["", "x"]]), '"hill"'),
+        *((name, generator().exponential(500, ROWS).round(), "follow-up") for name in FOLLOWED.split()),
+        ("k", generator().normal(13, 1.6, ROWS).round(1) * np.where(cohort().centre == "hill", 0.62, 1), '"hill"'),
+        ("k", generator().lognormal(3, 1.1, ROWS).round() * np.where(cohort().centre == "hill", 0.1, 1), '"hill"'),
     ],
-    ids=range(10),
+    ids=lambda given: given if isinstance(given, str) else "",
 )
 def test_what_would_mislead_as_a_feature_is_left_out(drafted, name, values, reason):
     data, remarks = drafted(cohort(**{name: values}))
@@ -181,3 +196,59 @@ def test_an_uncommon_label_alone_shows_the_patient(drafted):
     ids = np.arange(ROWS) // 4
     frame = cohort(k=ids + 1, centre=np.where(ids < 75, "east", "hill"), relapse=(generator().random(150) < 0.1)[ids])
     assert drafted(frame)[0]["patient"] == "k"
+
+
+@pytest.mark.parametrize("name", ["hosp_no", "unit_number"])
+def test_a_hospital_number_that_is_a_patient_s(drafted, name):
+    ids = generator().choice(900_000, 200, replace=False)
+    assert drafted(stays(ids).rename(columns={"k": name}))[0]["patient"] == name
+
+
+def test_a_ward_is_no_patient_though_its_beds_stay_the_same(drafted):
+    ward = generator().integers(1, 25, ROWS)
+    assert "patient" not in drafted(cohort(ward=ward, beds=ward * 7 % 31, floor=ward % 5))[0]
+
+
+def test_patients_that_repeat_with_no_id_are_asked_about(drafted, tmp_path):
+    data, remarks = drafted(stays(0).drop(columns="k"))
+    assert data["patient"] == "?" and '"years_old", "stature"' in remarks.replace(" and ", ", ")
+    with pytest.raises(StudyError, match="Patients seem to have several rows"):
+        plan_file(tmp_path / "study.toml", {})
+
+
+def test_columns_worked_out_from_others_are_no_sign_of_repeats(drafted):
+    table = cohort(weight=generator().normal(80, 9, ROWS).round())
+    table = table.assign(bmi=table.weight / table.stature**2, area=np.sqrt(table.weight * table.stature))
+    assert "patient" not in drafted(table)[0]
+
+
+def values_of(tmp_path, name):
+    return [site.columns[name] for site in plan_file(tmp_path / "study.toml", {}).surveys[0].sites.values()]
+
+
+def test_a_zero_far_below_the_rest_is_a_gap_unless_none_can_be_given(drafted, tmp_path):
+    amounts = np.where(np.arange(ROWS) % 5, generator().normal(220, 30, ROWS).round(), 0)
+    drafted(cohort(k=amounts, dose=amounts, pressure=np.where(amounts, amounts, 888)))
+    rules = tomllib.loads((tmp_path / "study.toml").read_text())["source"]["columns"]
+    assert rules == {"k": {"missing": ["0"]}, "pressure": {"missing": ["888"]}}
+
+
+def test_a_blank_among_complications_is_a_level_of_its_own(drafted, tmp_path):
+    found = generator().choice(["", "bleeding", "infection"], ROWS, p=[0.7, 0.2, 0.1])
+    assert drafted(cohort(k=found))[0]["columns"]["k"]["levels"] == ["not given", "bleeding", "infection"]
+    assert sum(column.levels[0] for column in values_of(tmp_path, "k")) == (found == "").sum()
+
+
+def test_a_range_holds_every_value_and_no_slipped_digit(drafted):
+    skewed = generator().lognormal(0, 0.8, ROWS).round(2)
+    columns = drafted(cohort(k=skewed, change=generator().normal(0, 5, ROWS).round()))[0]["columns"]
+    assert columns["years_old"]["range"] in ([0, 150], [0, 200]) and columns["stature"]["range"] == [0, 300]
+    assert columns["k"]["range"][1] > 5 * skewed.max() and "range" not in columns["change"]
+
+
+@pytest.mark.parametrize(
+    ("sites", "says"), [(["1.1", "1.10", "2.1"], "two sites or one"), (["NA", "ZA", "BW"], "a gap")]
+)
+def test_a_site_s_name_that_could_be_misread_is_asked_about(drafted, sites, says):
+    with pytest.raises(StudyError, match=says):
+        drafted(cohort(centre=generator().choice(sites, ROWS, p=[0.05, 0.45, 0.5])))

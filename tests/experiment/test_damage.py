@@ -182,6 +182,17 @@ def test_another_models_weights_are_refused_even_if_they_have_the_same_shape(unb
         load_model(copy)
 
 
+def test_a_model_whose_card_was_edited_is_refused(unbroken, tmp_path):
+    card = shutil.copytree(unbroken[1] / "models/main/fedavg", tmp_path / "copy") / "model.json"
+    fields = json.loads(card.read_text())
+    card.write_text(json.dumps(fields, indent=4))
+    assert load_model(card.parent).classes == fields["data"]["classes"]
+    fields["data"]["classes"].reverse()
+    card.write_text(json.dumps(fields))
+    with pytest.raises(StudyError, match="changed after the model was saved"):
+        load_model(card.parent)
+
+
 def test_an_old_model_has_no_digest_and_refuses_weights_that_do_not_suit_it(tmp_path):
     shutil.unpack_archive(TESTS / "experiment/models_of_format_1.zip", tmp_path)
     names = ["logistic", "trees", "gaussian", "ensemble", "cnn"]

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.codes import code, padded_code
+from fedstudy.data.codes import LAST_ZERO, code, padded_code
 from fedstudy.data.records import Floats, Ints, Mask
 
 Texts = Any  # a pyarrow array of strings with no nulls
@@ -173,8 +173,8 @@ class Cells:
 
 
 def zero_twins(cells: Cells, sites: Ints | None = None) -> set[int]:
-    """The spellings that differ only in leading zeros from another that the same site uses."""
-    padded = fitting(cells.texts, r"0\d+\.?\d*")
+    """The spellings that differ only in leading zeros, or a last decimal one, from another that the same site uses."""
+    padded = fitting(cells.texts, rf"0\d+\.?\d*|{LAST_ZERO}")
     if not padded.any():
         return set()
     alike: dict[str, dict[str, list[int]]] = {}

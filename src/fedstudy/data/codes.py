@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+LAST_ZERO = r"[0-9]+\.[1-9]0|[0-9]{3}\.00"
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)", re.ASCII)
 
 
@@ -23,9 +24,12 @@ def code(spelling: object) -> str:
 
 
 def padded_code(spelling: str) -> str:
-    """`code` with a number's leading zeros, which tell the diagnosis 042 from 0042."""
-    zeros = re.match(r"0+(?=\d)", spelling.strip())
-    return zeros[0] + code(spelling) if zeros and _PLAIN_NUMBER.fullmatch(spelling.strip()) else code(spelling)
+    """`code` with the zeros that tell the diagnosis 042 from 0042, and 250.1 from 250.10."""
+    text = spelling.strip()
+    if re.fullmatch(LAST_ZERO, text):
+        return text
+    zeros = re.match(r"0+(?=\d)", text)
+    return zeros[0] + code(text) if zeros and _PLAIN_NUMBER.fullmatch(text) else code(spelling)
 
 
 def _as_text(value: Any) -> Any:
@@ -39,7 +43,7 @@ Spelling = Annotated[str, BeforeValidator(_as_text)]
 
 
 def distinct_codes(spellings: list[str]) -> list[str]:
-    """As `distinct`, for a column's values, which may differ in leading zeros alone."""
+    """As `distinct`, for a column's values, which may differ in their zeros alone."""
     return distinct(spellings, padded_code)
 
 

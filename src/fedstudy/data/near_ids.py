@@ -8,6 +8,7 @@ Parts = tuple[str, ...]
 
 _PART = re.compile(r"0*(\d+)|([^\W\d_]+)")
 _MOST_AFFIXED = 3  # parts, as in "MRN-01-P"
+_FEWEST_DIGITS = 4
 
 
 def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
@@ -23,7 +24,19 @@ def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[in
 def same_numbers(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
     """The keys of ids that hold a patient's numbers, whatever the letters. Another hospital's ids can, by chance."""
     known = {_numbers(_parts(patient)) for patient in patients}
-    return {key for key, parts in _numbered(ids) if not known.isdisjoint(_shortened(_numbers(parts)))}
+    numbered = {key: _numbers(parts) for key, parts in _numbered(ids)}
+    # A hospital's code may be digits too, or end in one, as in "RJ1" before "01003".
+    ends = {end for numbers in known if numbers for end in _ends(numbers[-1])}
+    return {
+        key
+        for key, numbers in numbered.items()
+        if not known.isdisjoint([*_shortened(numbers), *((end,) for end in _ends(numbers[-1]))]) or numbers[-1] in ends
+    }
+
+
+def _ends(number: str) -> list[str]:
+    """What is left without two or more of its first digits, if that is long enough to be no accident."""
+    return [number[cut:].lstrip("0") for cut in range(2, len(number) - _FEWEST_DIGITS + 1)]
 
 
 def _parts(text: str) -> Parts:

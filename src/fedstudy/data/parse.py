@@ -1,5 +1,6 @@
 """A site's table in the study's terms, or everything that is wrong with it."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedstudy.data.blanks import blank_may_mean_no
-from fedstudy.data.cells import Cells, fitting, is_number
-from fedstudy.data.codes import code
+from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
+from fedstudy.data.codes import LAST_ZERO, code
 from fedstudy.data.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
 from fedstudy.data.numbers import Flaw, decimal_mark
 from fedstudy.data.opt_outs import ROUNDED, OptOuts, opt_outs
@@ -232,7 +233,19 @@ class Parser:
         return _by_row(ids)
 
     def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
-        sites = _by_row(recoder.names(by_label=True))
+        names = recoder.names(by_label=True)
+        sites = _by_row(names)
+        for at in zero_twins(names):
+            if re.fullmatch(LAST_ZERO, text := names.texts[at].as_py()):
+                cause = f'"{text}" and "{code(text)}" may be two sites or one.'
+                remedy = "Spell one site one way, or give one of the two another name, in the file or with `map`."
+                self.problems.append(Problem(recoder.where, cause, remedy))
+        listed = "na" in map(code, (*recoder.missing, *recoder.rule.missing, *recoder.rule.map))
+        unnamed = fitting(names.texts, "")
+        if not listed and fitting(names.texts, "[A-Z]{2,3}|").all():
+            remedy = f'In source.columns.{self.site_column}, set `map` = {{ NA = "NA" }} or `missing` = ["NA"]; or '
+            flaw = Flaw('"NA", which may be a site or a gap,', remedy + "respell it in the file.")
+            recoder.refuse(flaw, unnamed & fitting(recoder.cells.texts, "NA"))
         blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
         if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
             cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."

@@ -21,7 +21,7 @@ GAP = -1
 UNDECLARED = -2
 
 _UNCLEAR_ZEROS = Flaw(
-    "a code that differs from another only in leading zeros, and is not listed as it is written,",
+    "a code that differs from another only in leading zeros or a last one, and is not listed as it is written,",
     "If they are different codes, keep their zeros in the file and list each as a level. If not, join them with `map`.",
 )
 

@@ -1,5 +1,6 @@
 """[data]: what the study means, in its own names. Every site sees this."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 
 from fedstudy.data.codes import Spelling, distinct, distinct_codes
 from fedstudy.data.records import Ints
+from fedstudy.data.source import UNANSWERED
 from fedstudy.settings import Settings
 
 MAX_CLASSES = 100
@@ -23,6 +25,11 @@ class Column(Settings):
     levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct_codes)] = []
     ordered: bool = False
     synonyms: list[Annotated[str, Field(min_length=1)]] = []  # other names, for `harmonise` to look for
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether a level is most like those beside it, as in a grade or stage, even if no order is declared."""
+        return self.ordered or all(re.search(r"\d|\b[IV]+[a-cA-C]?\b", level) for level in self.levels)
 
     @field_validator("range")
     @classmethod
@@ -58,6 +65,16 @@ class Schema(Settings):
         imaging = isinstance(given, dict) and given.get("kind") in ("image", "volume")
         # No two patients have the same pixels, and a copy among the test images would flatter the results.
         return {"label": "label", "columns": {}, "drop_duplicates": True} | given if imaging else given
+
+    @field_validator("patient")
+    @classmethod
+    def _is_answered(cls, patient: str | None) -> str | None:
+        if patient == UNANSWERED:
+            raise ValueError(
+                "Patients seem to have several rows, which would be in both training and test. Add a column of "
+                "their ids and name it here, or delete this line if each row is another patient."
+            )
+        return patient
 
     @field_validator("columns")
     @classmethod

@@ -5,7 +5,7 @@ import numpy as np
 from fedstudy.data.records import Floats, Mask
 from fedstudy.draft import units
 from fedstudy.draft.bands import Band, cuts_between
-from fedstudy.draft.columns import FEW, gap_codes, sentinels
+from fedstudy.draft.columns import FEW, gap_codes, has_stray_zero, sentinels
 from fedstudy.draft.proposal import Offered, Proposal, Target
 from fedstudy.draft.text import quoted
 from fedstudy.problems import counted, listing
@@ -60,9 +60,7 @@ def _whole(number: float) -> float:
 def _likely_gaps(values: Floats, offered: Offered) -> list[float]:
     distinct = np.unique(values)
     odd = [float(each) for each in sentinels(distinct)]
-    rest = distinct[~np.isin(distinct, [*odd, 0])]
-    # A true zero has neighbours, while a blood pressure of 0 lies far below the rest.
-    if 0 in distinct and len(rest) > FEW and rest[0] > max(5 * np.median(np.diff(rest)), 0.2 * np.median(rest)):
+    if has_stray_zero(distinct[~np.isin(distinct, odd)]):
         odd.append(0.0)
     labelled = [float(value) for value in offered.seen.cells.labels if value.lstrip("-").isdecimal()]
     if len(labelled) <= FEW < len(distinct):

@@ -10,6 +10,7 @@ from fedstudy.draft.text import quoted
 
 _FEWEST = 5  # values at a site
 _ENOUGH = 15  # to trust a small difference
+_PERCENTILES = np.array([10, 25, 50, 75, 90])
 
 
 def other_codes(by_site: Mapping[str, Floats]) -> tuple[str, str] | None:
@@ -34,17 +35,27 @@ def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str |
             and f"sites {sites[0]} and {sites[1]} have other levels; if they mean the same, declare it with a `map`"
         )
     varied = _varied(by_site)
-    spread = {site: np.sort(values)[np.array([1, 5, 9]) * len(values) // 10] for site, values in varied.items()}
-    by_median = sorted(varied, key=lambda site: (spread[site][1], site))
+    spread = {site: np.sort(values)[_PERCENTILES * len(values) // 100] for site, values in varied.items()}
+    by_median = sorted(varied, key=lambda site: (spread[site][2], site))
     for site in sorted(varied, key=lambda site: (len(varied[site]), site)):
         usual = by_median[len(by_median) // 2]
-        low, high = sorted([spread[site], spread[usual]], key=lambda each: each[1])
-        # Pounds are the nearest of the usual other units, at 2.2 to a kilogram.
-        factor = 2 if min(len(varied[site]), len(varied[usual])) >= _ENOUGH else 10
-        if factor / 2 * low[2] < high[0] and 0 < factor * low[1] < high[1]:
-            times = f"{high[1] / low[1]:,.0f}-fold between sites {quoted(site)} and {quoted(usual)}"
+        low, high = sorted([spread[site], spread[usual]], key=lambda each: each[2])
+        if low[2] > 0 and _is_rescaled(low, high, min(len(varied[site]), len(varied[usual]))):
+            times = f"{round(high[2] / low[2], 1):,g}-fold between sites {quoted(site)} and {quoted(usual)}"
             return f"it differs {times}; if their units differ, convert one site's values and declare it"
     return None
+
+
+def _is_rescaled(low: Floats, high: Floats, size: int) -> bool:
+    """Whether two sites' percentiles lie further apart than their patients could explain."""
+    ratio, apart = high[2] / low[2], low[-1] < high[0]
+    if size < _ENOUGH:
+        return bool(ratio > 10 and 5 * low[-1] < high[0])
+    # Another unit stretches the spread with the median. An older case mix does not.
+    stretched = 2 / 3 * ratio * np.ptp(low) < np.ptp(high) < 1.5 * ratio * np.ptp(low)
+    # Haemoglobin's units are the nearest, at 1.6. Skewed values overlap even at tenfold.
+    skewed = ratio > 6 and low[-2] < high[1]
+    return bool((apart and (ratio > 2 or (ratio > 1.45 and stretched))) or skewed)
 
 
 def _varied(by_site: Mapping[str, Floats]) -> dict[str, Floats]:

@@ -20,16 +20,22 @@ MOST_LEVELS = 50
 FEW = 12  # distinct values; more than this must be well filled to count as levels
 
 IDENTIFIER = "it looks like an identifier or a row number"
+MANY_CODES = "it looks like codes, and has too many for a category; group them with `map`"
+NOT_GIVEN = "not given"
 FREE_TEXT = "it looks like free text or an identifier"
 
 _PADDED = r"0\d{2,}\.?\d*"  # 01 is only how some people type 1
+_CODED = rf"{_PADDED}|\d{{3}}\.\d0"  # 250.10 is not the diagnosis 250.1
 _GAP_CODES = {"?", "??", "???", "missing", "#missing", "notrecorded", "notavailable"}
 # Among words, these can be an answer.
 _GAP_CODES_OF_NUMBERS = {"-", "--", "---", "–", "—", "unknown", "unk", "notknown", "notdone", "n.d.", "k.a."}
 _GAP_LABEL = re.compile(
     r"(?i)missing|unknown|refus|declin|don.?t know|\bn/a\b|\bnot (known|done|recorded|applic|asked)"
 )
-_SENTINELS = (-9999, -999, -99, -9, -1, 9, 99, 999, 9999, 99999, 99.9, 999.9)
+_SENTINELS = (
+    *(-9999, -999, -888, -777, -99, -98, -88, -77, -9, -8, -7, -1),
+    *(9, 77, 88, 98, 99, 777, 888, 997, 998, 999, 7777, 8888, 9997, 9998, 9999, 99999, 99.9, 999.9),
+)
 
 # The second of each pair is the one that a study looks for.
 _PAIRS = (
@@ -87,6 +93,8 @@ class Guess:
     left_out: str | None = None  # why
     map: dict[str, str] = field(default_factory=dict)  # from the file's codes to the levels
     no: str | None = None  # the level that a blank may mean, if the user has to be asked
+    blank: str | None = None  # the level that blanks are given without asking
+    range: list[float] | None = None
 
 
 def with_labels(cells: Cells) -> Cells:
@@ -111,7 +119,8 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
         return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
-    if any(seen.twins for seen in files) and _share(files, _PADDED) > 0.01:
+    padded = _share(files, _PADDED) > 0.01 or (distinct <= MOST_LEVELS and _share(files, _CODED) > 0.01)
+    if padded and any(seen.twins for seen in files):
         return _guess_codes(name, files, filled)
     if distinct > 6 and is_numeric(files) and (names.is_code(name) or names.is_id(name)):
         return _guess_codes(name, files, filled)
@@ -134,7 +143,7 @@ def count_levels(files: Sequence[Seen], measured: bool, zeros: bool = True) -> d
     With `zeros`, 042 and 0042 are two levels if one site has both.
     """
     spellings: dict[str, Counter[str]] = {}
-    twins = {code(text) for seen in files for text in seen.twins if zeros and re.match(_PADDED, text)}
+    twins = {code(text) for seen in files for text in seen.twins if zeros and re.match(_CODED, text)}
     for seen in files:
         for at, text in seen.cells.spellings(seen.measured if measured else seen.filled).items():
             plain = number_code(text) if is_number(text) else " ".join(text.split())
@@ -202,6 +211,8 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
     odd = list(
         dict.fromkeys([*sentinels(values), *(key for key in labelled if is_number(key) and float(key) in values)])
     )
+    if has_stray_zero(values[~np.isin(values, [float(each) for each in odd])]) and not names.is_given(name):
+        odd.append("0")
     if any((seen.filled & seen.among({"none"})).any() for seen in files):
         guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
     codes = values[~np.isin(values, [float(each) for each in odd])]
@@ -213,7 +224,7 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
         return replace(guess, levels=list(count_levels(files, measured=True)))
     if whole and not odd and numerals.is_unordered(rows):
         return _guess_codes(name, files, len(rows))
-    if any(seen.twins for seen in files):
+    if any(re.match(r"0\d", text) for seen in files for text in seen.twins):
         guess.checks.append("Some of its numbers have leading zeros; if they are codes, declare a category.")
     return replace(guess, missing=[*guess.missing, *odd])
 
@@ -223,7 +234,7 @@ def _guess_codes(name: str, files: Sequence[Seen], filled: int) -> Guess:
     many = max(int(seen.measured.sum()) for seen in files) > 10 * MOST_LEVELS
     levels = [] if many else list(count_levels(files, measured=True))
     if many or len(levels) > MOST_LEVELS or filled < len(levels) * (10 if len(levels) > FEW else 2):
-        return Guess(name, left_out="it looks like codes, and has too many for a category; group them with `map`")
+        return Guess(name, left_out=MANY_CODES)
     check = "Its numbers look like codes, so it is drafted as a category."
     return Guess(name, levels, gap_codes(files, measured=True), [check])
 
@@ -237,6 +248,19 @@ def with_blank_as_no(guess: Guess, files: Sequence[Seen]) -> Guess:
     no = next((level for level in levels if code(level) in NO_FOR_YES.values()), NO_FOR_YES[code(yes)])
     levels = [no, *(level for level in levels if level != no)]
     return Guess(guess.name, levels, gap_codes(files, measured=False), no=no)
+
+
+def with_blank_as_level(guess: Guess, files: Sequence[Seen]) -> Guess:
+    """A complication or drug is often left blank for none. As a level, a blank is right for that and for unknown."""
+    codes = set(map(code, guess.levels))
+    has_none = any(re.match(r"(?i)(\d_)?(no|none|nil|never|not|kein\w*|n)\b", level) for level in guess.levels)
+    if guess.no or not codes or has_none or any(map(is_number, codes)) or any(codes == set(pair) for pair in PAIRS):
+        return guess
+    blank = sum(int(seen.counts[seen.among({""})].sum()) for seen in files)
+    if blank < max(10, sum(len(seen.cells.rows) for seen in files) / 5):
+        return guess
+    check = f'Many rows are blank, which may mean none, so they are the level "{NOT_GIVEN}".'
+    return replace(guess, levels=[NOT_GIVEN, *guess.levels], blank=NOT_GIVEN, checks=[*guess.checks, check])
 
 
 def sentinels(values: Floats) -> list[str]:
@@ -254,6 +278,14 @@ def sentinels(values: Floats) -> list[str]:
             or value < 2 * rest[0] < 0
         )
     ]
+
+
+def has_stray_zero(values: Floats) -> bool:
+    """A true zero has neighbours, while a blood pressure of 0 lies far below the rest. `values` are distinct."""
+    rest = values[values != 0]
+    if len(rest) == len(values) or len(rest) <= FEW:
+        return False
+    return bool(rest[0] > max(5 * np.median(np.diff(rest)), 0.2 * np.median(rest)))
 
 
 def _guess_category(name: str, files: Sequence[Seen], filled: int, distinct: int) -> Guess:

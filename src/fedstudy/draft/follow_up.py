@@ -19,10 +19,16 @@ _SPAN = (
 )
 _FILLER = (
     r"up|overall|free|obs|observed|observation|event|death|last|contact|person|at|risk|in|of|study|total|length"
-    r"|alive|\d+"
+    r"|alive|dead|to|until|p|\d+"
 )
 _END = r"death|event|outcome|relapse|recurrence|progression|failure|discharge|readmission|censor\w*|last|end"
-_BEFORE = r"age|aged|since|before|prior|previous|past|pre|onset|gestation\w*|pack|history|education|school\w*|symptoms?"
+_START = r"enrol\w*|randomi[sz]\w*|rand|baseline|entry|inclusion|index|recruit\w*|start"
+_BEFORE = (
+    r"age|aged|since|before|prior|previous|past|pre|onset|gestation\w*|pack|history|education|school\w*|symptoms?"
+    r"|\w*thromb\w+|clotting|bleeding|refill|exercise|walk\w*|sleep\w*|bypass|clamp|ischa?emi\w+|operati\w+|door"
+)
+# Run together, as in "daysalive" and "pyears".
+_JOINED = re.compile(rf"\b(?:({_UNIT})(?:to|2)?({_SPAN}|{_END}|alive)|({_SPAN}|{_FILLER})({_UNIT}))\b")
 _STAY = r"los|(\w+ )*(length of stay|stay|los)( \w+)?|days in|(days|time) in (hospital|icu)|(hospital|icu) days"
 _DEATH = r"died|dead|death|deceased|mortality|surviv|alive|expire|verstorben|tod"
 
@@ -31,18 +37,25 @@ FOLLOW_UP = "it looks like a follow-up time, which is not known beforehand"
 
 def is_follow_up(name: str, label: str, values: Floats, labels: Ints) -> bool:
     """`values` are a number column's, by row."""
-    words, outcome = words_of(name), words_of(label)
+    words, outcome = re.sub(r"^t(?= )|(?<= )t$", "time", words_of(name)), words_of(label)
+    words = re.sub(rf"\btt(?=({_END})\b)", "time to ", words)
+    words = _JOINED.sub(lambda found: " ".join(filter(None, found.groups())), words)
+    if re.search(rf"\b(({_UNIT}) (since|from|after) ({_START})|age (at )?(last (?!birth)\w+|{_END}|exit)$)", words):
+        return True
     if _has(_BEFORE, words):
         return False
+    recorded = ~np.isnan(values)
+    values, labels = values[recorded], labels[recorded]
+    # T is also a temperature, which does not start near zero, and a stage.
+    if words == "t" and len(np.unique(values)) > FEW and values.min() < values.max() / 5:
+        return True
     own = [word for word in words.split() if word not in outcome.split() and not re.fullmatch(_FILLER, word)]
-    if (own and all(re.fullmatch(rf"{_UNIT}|{_SPAN}|t|[a-z]{{1,4}}time|({_SPAN})({_UNIT})", word) for word in own)) or (
+    if (own and all(re.fullmatch(rf"{_UNIT}|{_SPAN}|[a-z]{{1,4}}time", word) for word in own)) or (
         re.search(rf"\b({_UNIT}) (to|until|till|bis) (\w+ )?({_END}|{re.escape(outcome)})\b|\bfollow ?up\b", words)
     ):
         return True
     if re.fullmatch(_STAY, words) and re.search(_DEATH, outcome):
         return True
-    recorded = ~np.isnan(values)
-    values, labels = values[recorded], labels[recorded]
     if len(np.unique(labels)) != 2 or len(np.unique(values)) <= FEW or values.min() < 0:
         return False
     without, events = values[labels == labels.min()], values[labels == labels.max()]

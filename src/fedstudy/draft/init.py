@@ -23,11 +23,13 @@ from fedstudy.draft.dealing import dealing
 from fedstudy.draft.dictionary import read_dictionary
 from fedstudy.draft.follow_up import FOLLOW_UP, is_follow_up
 from fedstudy.draft.images import ImagingDraft
+from fedstudy.draft.lookalikes import repeated_in
 from fedstudy.draft.manifests import files_listed
 from fedstudy.draft.patients import guess_patient, may_be_patient
+from fedstudy.draft.ranges import wide_range
 from fedstudy.draft.reading import check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.draft.survey import File, guess_features, guess_label
-from fedstudy.draft.text import TRAINING, comment, entry, key, quoted
+from fedstudy.draft.text import comment, entry, key, quoted, training
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 RESERVED_SITES = ("mean", "all", "holdout", "pooled")
@@ -94,14 +96,15 @@ def draft_study(
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
     plan.refuse_other_classes(parsed)
-    plan = plan.without_leaks(parsed)
+    plan = plan.with_ranges(parsed).without_leaks(parsed).with_lookalikes(parsed, plan.kept)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
     if dictionary:
         advice.append(f"The kinds of the columns and the names of their levels are from {dictionary.name}.")
     elif files[0].table.from_redcap:
         advice.append("Give --dictionary the project's data dictionary, so that no code is taken for a number.")
-    return Draft(plan.text(paths, dealt), plan.remarks() + advice + plan.questions())
+    patients = sum(len(each.labels) if each.ids is None else len(set(each.ids)) for each in parsed)
+    return Draft(plan.text(paths, dealt) + training(patients), plan.remarks() + advice + plan.questions())
 
 
 def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
@@ -156,7 +159,9 @@ def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
 
 
 def _declared(guess: Guess) -> dict[str, Any]:
-    return {"type": "category", "levels": _plain(guess.levels)} if guess.levels else {"type": "number"}
+    if guess.levels:
+        return {"type": "category", "levels": _plain(guess.levels)}
+    return {"type": "number"} | ({"range": guess.range} if guess.range else {})
 
 
 def _could_be_a_time(guess: Guess) -> bool:
@@ -172,6 +177,7 @@ class _Plan:
     patient: Guess | None
     site_column: str | None
     features: list[Guess]
+    lookalike: Sequence[str] = ()  # columns which show that patients repeat, where none is their id
 
     @property
     def kept(self) -> list[Guess]:
@@ -186,7 +192,7 @@ class _Plan:
         return kept
 
     def rules(self, file: File, asking: bool = True) -> dict[str, dict[str, Any]]:
-        """Without `asking`, a blank that may mean no is taken to."""
+        """Without `asking`, a blank that may mean no is taken to, and any other is a gap."""
         rules: dict[str, dict[str, Any]] = {}
         for guess in (self.label, *self.kept):
             seen = file.columns.get(code(guess.name))
@@ -198,7 +204,7 @@ class _Plan:
             rule = {
                 "missing": missing,
                 "map": guess.map | joined_zeros(guess, seen),
-                "blank": asks and (UNANSWERED if asking else guess.no),
+                "blank": (asks and (UNANSWERED if asking else guess.no)) or (asking and guess.blank),
             }
             if any(rule.values()):
                 rules[guess.name] = {name: value for name, value in rule.items() if value}
@@ -228,6 +234,21 @@ class _Plan:
             cause = f"Sites {sites[0]} and {sites[1]} seem to spell its two classes differently."
             remedy = "Spell them alike, or draft from the sites that agree and give the others a `map`."
             raise StudyError(Problem(f"The label {quoted(self.label.name)}", cause, remedy))
+
+    def with_ranges(self, parsed: list[Parsed]) -> "_Plan":
+        ranges = {
+            guess.name: wide_range(guess.name, np.concatenate([file.features[:, at] for file in parsed]))
+            for at, guess in enumerate(self.kept)
+            if not guess.levels
+        }
+        return replace(self, features=[replace(guess, range=ranges.get(guess.name)) for guess in self.features])
+
+    def with_lookalikes(self, parsed: list[Parsed], columns: list[Guess]) -> "_Plan":
+        """`columns` are those of `parsed`."""
+        kept = {guess.name for guess in self.kept}
+        places = [at for at, guess in enumerate(columns) if guess.name in kept]
+        found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
+        return replace(self, lookalike=[columns[places[at]].name for at in next(filter(None, found), ())])
 
     def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
         judged, rows = {}, self._rows_by_site(parsed)
@@ -265,7 +286,12 @@ class _Plan:
     def questions(self) -> list[str]:
         asked = [quoted(guess.name) for guess in (self.label, *self.kept) if guess.no]
         question = f"Decide what a blank means in {listing(asked, most=12)}: no, or not recorded. "
-        return [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
+        questions = [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
+        if self.lookalike:
+            shared = f"Many rows share their {listing(list(map(quoted, self.lookalike)))} and label with another"
+            remedy = f'The study runs once patient = "{UNANSWERED}" is answered.'
+            questions.append(f"{shared}, as one patient's would, and no column says who is who. {remedy}")
+        return questions
 
     def text(self, paths: dict[str, str], dealing: list[str]) -> str:
         lines = [
@@ -277,8 +303,12 @@ class _Plan:
         ]
         if self.patient:
             lines.append(entry("patient", self.patient.name, "a patient's rows stay on one side of every split"))
+        elif self.lookalike:
+            lines.append(entry("patient", UNANSWERED, "name the id column, or delete this if no patient repeats"))
         lines.append("\n[data.columns]")
-        lines.append(comment("The features. Give a number its range = [lowest, highest] to catch typing errors."))
+        lines.append(
+            comment("The features. A number outside its range is taken for a slip; narrow those that you can.")
+        )
         lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.kept]
         if left_out := [guess for guess in self.features if guess.left_out]:
             lines.append("\n# Left out:")
@@ -296,15 +326,15 @@ class _Plan:
                 lines.append(entry(name, rule, self._note(name, rule)))
         if dealing:
             lines += ["\n[simulate]", *dealing]
-        return "\n".join(lines) + "\n\n" + TRAINING
+        return "\n".join(lines) + "\n\n"
 
     def _note(self, name: str, rule: dict[str, Any]) -> str:
-        if "blank" in rule:
+        if rule.get("blank") == UNANSWERED:
             no = next(guess.no for guess in (self.label, *self.kept) if guess.name == name)
             return f'What does a blank mean? Write {quoted(str(no))} for no, or "" for not recorded'
         if "absent" in rule:
             return "this file has no such column"
-        return "taken to mean not recorded" if "map" not in rule else ""
+        return "taken to mean not recorded" if set(rule) == {"missing"} else ""
 
     def remarks(self) -> list[str]:
         remarks = []
@@ -318,7 +348,7 @@ class _Plan:
             remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")
         checks: dict[str, list[str]] = {}
         for guess in (self.label, *([self.patient] if self.patient else []), *self.kept):
-            gaps = [f"{listing(list(map(quoted, guess.missing)))} is read as a gap."] if guess.missing else []
+            gaps = [f"Read as a gap: {listing(list(map(quoted, guess.missing)))}."] if guess.missing else []
             seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
             zeros = ["Codes such as 1 and 01 are taken to be one."] * any(joined_zeros(guess, each) for each in seen)
             for check in guess.checks + gaps + zeros:

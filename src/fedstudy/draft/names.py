@@ -13,6 +13,11 @@ _THINGS = (
     r"|country|cntry|county|district|diagnosis|diagnose|diag|dx|procedure|cause|marital( status)?|insurance|payer"
     r"|language|blood group|ethnic group|histology|drug|zentrum|klinik"
 )
+# These mean a place or kind after any word, unlike "psa_diagnosis" or "sbp_clinic".
+_ALWAYS_THINGS = (
+    r"hospital|site|cent(er|re)|institution|facility|ward|department|provider|practice|region|country|county|district"
+    r"|cause|payer|language|histology"
+)
 _WHICH = r"primary|main|principal|secondary|admission|admitting|discharge|study|treating|referring|fac|haupt"
 _AMOUNT = r"count|n|number of|num of|days|years|age|score|weight|time|per|total"
 
@@ -47,11 +52,22 @@ def is_code(name: str) -> bool:
     words = re.sub(r" ?\d+$", "", words_of(name))
     if re.search(rf"\b({_AMOUNT})\b", words):
         return False
+    if re.fullmatch(rf"\w+ ({_ALWAYS_THINGS})( ({_ID}))?", words):
+        return True
     return is_place_or_thing(words) or bool(re.search(rf"\b({_SYSTEMS})\b|\b({_KINDS})( id)?$", words))
 
 
 def is_place_or_thing(name: str) -> bool:
     return bool(re.fullmatch(rf"(({_WHICH}) ?)?({_THINGS})( ?({_ID}))?", words_of(name)))
+
+
+def is_given(name: str) -> bool:
+    """Whether it is an amount of which a patient can have had none."""
+    return bool(re.search(r"dos[ei]|given|received|infus|\b(units|gy|ml|packs?|cigs?|minutes|cost)\b", words_of(name)))
+
+
+def is_age(name: str) -> bool:
+    return bool(re.fullmatch(r"(age|alter|edad)( in)?( years| yrs| y)?", words_of(name)))
 
 
 def is_sex(name: str) -> bool:

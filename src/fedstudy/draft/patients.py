@@ -10,7 +10,7 @@ from fedstudy.data.cells import fitting
 from fedstudy.data.codes import code
 from fedstudy.data.records import Floats, Ints
 from fedstudy.draft import names
-from fedstudy.draft.columns import FEW, FREE_TEXT, IDENTIFIER, Guess, Seen, guess_column
+from fedstudy.draft.columns import FEW, FREE_TEXT, IDENTIFIER, MANY_CODES, Guess, Seen, guess_column
 from fedstudy.draft.survey import File
 
 _WITNESSES = 100  # columns that are looked at for whether they stay the same
@@ -19,6 +19,7 @@ _MOSTLY = 0.9  # an age can change between stays, and a height can be mistyped
 _STRONG = 3  # evidence: two strangers agree so far once in twenty
 _BEYOND_CHANCE = 15  # over all pairs of rows
 _USUAL_ROWS = 20  # of a patient. Larger groups are more often wards or surgeons
+_NAMELIKE = (IDENTIFIER, FREE_TEXT, MANY_CODES)
 
 
 def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
@@ -40,7 +41,7 @@ def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
     """Whether a column that was left out repeats as a patient's id would."""
     seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
     filled = all(each.counts[each.filled].sum() > _MOSTLY * len(each.cells.rows) for each in seen)
-    return guess.left_out in (IDENTIFIER, FREE_TEXT) and filled and _repeats(files, code(guess.name))
+    return guess.left_out in _NAMELIKE and filled and _repeats(files, code(guess.name))
 
 
 def _is_varied(files: Sequence[File], key: str) -> bool:
@@ -91,7 +92,7 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
     witnesses = [each for each in witnesses if each.chance < 0.97]
     table = np.array([each.values for each in witnesses]).reshape(len(witnesses), len(sites))
     for key, seen in file.columns.items():
-        if key not in spellings or seen.filled.sum() <= FEW or names.is_place_or_thing(spellings[key]):
+        if key not in spellings or seen.filled.sum() <= FEW:
             continue
         rows = np.flatnonzero(seen.filled[seen.cells.rows])
         if (seen.cells.values[seen.filled] % 1 > 0).any() or seen.counts[seen.filled].max() < 2:
@@ -111,10 +112,13 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
             each for each, share in zip(witnesses, agree.mean(axis=1), strict=True) if share >= _MOSTLY or each.is_sex
         ]
         evidence = _evidence([each for each in likely if each.key != key], rows[first], one, other)
-        if evidence * len(others) < _BEYOND_CHANCE or (len(rows) > _USUAL_ROWS * len(first) and evidence < _STRONG):
+        large, weak = len(rows) > _USUAL_ROWS * len(first), evidence < _STRONG
+        # A hospital number is a patient's, unless it is the hospital's.
+        doubtful = (large or weak) if names.is_place_or_thing(spellings[key]) else (large and weak)
+        if evidence * len(others) < _BEYOND_CHANCE or doubtful:
             continue
         values = np.unique(seen.cells.values[seen.filled])
-        is_id = _is_counted(values) or guess_column(spellings[key], [seen]).left_out in (IDENTIFIER, FREE_TEXT)
+        is_id = _is_counted(values) or guess_column(spellings[key], [seen]).left_out in _NAMELIKE
         # Scores and flags are worked out from small measurements, so those need more to show.
         dense = np.isnan(values[-1]) or 2 * len(values) > values[-1] - values[0]
         if is_id or np.median(values) >= 1_000 or (dense and evidence > _STRONG):

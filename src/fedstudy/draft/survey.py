@@ -21,6 +21,7 @@ from fedstudy.draft.columns import (
     gap_codes,
     guess_column,
     is_numeric,
+    with_blank_as_level,
     with_blank_as_no,
     with_labels,
 )
@@ -145,7 +146,8 @@ def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, 
             guess = Guess(name, left_out="it is from a later visit, so it may not be known beforehand")
         else:
             guess = as_described(guess_column(name, seen), field_of(name, fields), seen)
-            guess = with_blank_as_no(guess, _typed_by_hand(files, key))
+            typed = _typed_by_hand(files, key)
+            guess = with_blank_as_level(with_blank_as_no(guess, typed), typed)
         if not guess.left_out and len(files) > 1 and len(seen) <= len(files) / 2:
             reason = f"it is in only {len(seen)} of the {len(files)} files; `from` can match other names"
             guess = replace(guess, left_out=reason)

@@ -8,7 +8,7 @@ import tomlkit
 
 WIDTH = 110
 
-TRAINING = """\
+_TRAINING = """\
 [methods]
 # Logistic regression, with a ridge penalty that is chosen from the training rows.
 local = { model = { type = "logistic", l2 = "auto" } }   # each site alone
@@ -30,7 +30,7 @@ local_epochs = 10       # passes over a site's rows in each round
 batch_size = 256
 optimizer = "sgd"
 learning_rate = 0.15
-weight_decay = 0.005
+weight_decay = DECAY# stronger for few patients, whose validation rows cannot say when to stop
 keep_best = "loss"      # keep the round with the lowest validation loss
 patience = 30           # stop after this many epochs with no gain
 
@@ -41,6 +41,10 @@ repeats = 20            # each draws a new test set
 metric = "auroc"        # what the verdicts are about
 final_fit = true        # the saved models are fitted again, on all rows
 """
+
+
+def training(patients: int) -> str:
+    return _TRAINING.replace("DECAY", f"{min(max(6 / patients, 0.005), 0.05):<9.2g}")
 
 
 def quoted(text: str) -> str:

@@ -3,6 +3,7 @@
 It holds only the arrays that its model and its preprocessing name, so no count or sum is saved by oversight.
 """
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -34,6 +35,7 @@ FORMAT = 2
 CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
 ANOTHERS = f"This is damaged, or belongs to another model than the {CARD} beside it."
 COPY_AGAIN = "Copy the whole folder again."
+_SEAL = "own_digest"
 _KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
 
@@ -85,7 +87,13 @@ def save_model(
 def write_card(folder: Path, card: Card) -> None:
     """Last, since it vouches for the other files."""
     digests = digests_of(folder, (path for name in (WEIGHTS, BASE) if (path := folder / name).is_file()))
-    write_whole(folder / CARD, card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump_json(indent=1))
+    fields = card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump(mode="json")
+    write_whole(folder / CARD, json.dumps(fields | {_SEAL: _seal(fields)}, indent=1, ensure_ascii=False))
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    """Levels or columns in another order would give other risks with the same weights."""
+    return hashlib.sha256(json.dumps({name: own for name, own in fields.items() if name != _SEAL}).encode()).hexdigest()
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -119,6 +127,8 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
         fields = json.loads((folder / CARD).read_bytes())
         if fields["format"] > FORMAT:
             raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
+        if fields["format"] > 1 and fields.get(_SEAL) != _seal(fields):
+            raise StudyError(Problem(str(folder / CARD), "This was changed after the model was saved.", COPY_AGAIN))
         card = Card.model_validate(fields)
         # 0.1.0 did not dilate, whatever the weights.
         former = {"dilated": False} if card.model["type"] == "resnet3d" else {}

@@ -45,7 +45,11 @@ class Triage:
         each = [np.frombuffer(pattern.tobytes(), np.int8) for pattern in patterns]
         reasons = [" ".join(self._reasons(row)) for row in each]
         filled = ["" if why else "; ".join(self._fillings(row)) for row, why in zip(each, reasons, strict=True)]
-        return np.array(filled, object)[places], np.array(reasons, object)[places]
+        filled_in, refused = np.array(filled, object)[places], np.array(reasons, object)[places]
+        for at, level, text in self._merges():
+            rows = (parsed.features[:, at] == level) & (refused == "")
+            filled_in[rows] = np.where(filled_in[rows] == "", text, filled_in[rows] + f"; {text}")
+        return filled_in, refused
 
     @cached_property
     def fills(self) -> list[str]:
@@ -61,6 +65,15 @@ class Triage:
     def _used(self) -> Mask:
         """[column]."""
         return np.asarray(np.bincount(self.pipeline.owners, self.state["factor"] != 0) > 0)
+
+    def _merges(self) -> Iterator[tuple[int, int, str]]:
+        """Each column and level that the model files under another, and that in words."""
+        starts = self.pipeline.schema.level_starts
+        for at in np.flatnonzero(self._used & ("merged" in self.state)).tolist():
+            name, column = self._columns[at]
+            for level, home in enumerate(self.state["merged"][starts[at] : starts[at + 1]]):
+                if home != level:
+                    yield at, level, f"{name} {column.levels[level]} counts as {column.levels[home]}"
 
     def _cells(self, parsed: Parsed) -> NDArray[np.int8]:
         cells = np.isnan(parsed.features).astype(np.int8)

@@ -209,6 +209,8 @@ class Logistic(SummedModel, MayRunAway):
     def remarks(self, states: State) -> list[str]:
         if not states["separated"].any():
             return []
+        if self.l2:
+            return ["Some training rows lack a class, so the regression gives that class a risk near 0."]
         return [
             "A feature, level or site separates the classes in some training rows, so the regression has no "
             "finite solution and some of its risks are near 0 or 1. Features with no finite estimate get no odds "

@@ -82,7 +82,7 @@ def _common_levels(values: Floats, patients: Ints, column: Column, min_count: in
     counts = level_patients(values, len(column.levels), patients)
     if counts[:-1].max() < min_count:
         return np.full(len(values), np.nan)
-    filed = homes(counts[:-1], min_count, column.ordered)[np.nan_to_num(values).astype(np.int64)]
+    filed = homes(counts[:-1], min_count, column.has_neighbours)[np.nan_to_num(values).astype(np.int64)]
     exposed = counts[-1] < min_count and counts[:-1].min() < min_count
     return np.where(np.isnan(values), counts[:-1].argmax() if exposed else np.nan, filed)
 

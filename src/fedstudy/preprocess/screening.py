@@ -78,7 +78,7 @@ class Screening:
         for at, column in enumerate(self.schema.columns.values()):
             if column.levels:
                 patients = counts["levels"][starts[at] : starts[at + 1]]
-                own, used[at] = homes(patients, least, column.ordered), (patients >= least).sum() > 1
+                own, used[at] = homes(patients, least, column.has_neighbours), (patients >= least).sum() > 1
                 # A regression's reference is the first level, so the group that holds it goes by its name.
                 first = own[0] if self.settings.encode == "onehot" else 0
                 filed[starts[at] : starts[at + 1]] = np.where(own == first, 0, own) if used[at] else range(len(own))
