@@ -134,7 +134,12 @@ def test_a_rare_third_class_is_not_learnt(tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "cases", "changes", "message"),
     [
-        (None, 4, {}, "A class has under 5 training patients at all sites together. Add patients"),
+        (
+            None,
+            4,
+            {},
+            r"has \d+ records of \d+ patients. A class has under 5 training patients at all sites together. Add patients",
+        ),
         (dict.fromkeys("abc", 5), 7, {}, "6 parameters need 18 training patients, .* fedavg with"),
         (
             dict.fromkeys("ab", 14),

@@ -16,7 +16,7 @@ from fedstudy.methods.method import POOL, Arm
 from fedstudy.methods.standing import AskStanding, Standing
 from fedstudy.methods.transfer import LARGEST, Transfer
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.study import Variant
 
 # Gives a variant's sites, and their pool if they are simulated.
@@ -127,7 +127,11 @@ class _Screen:
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
         found = _shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites)
-        return [*found, *self._selective()][:1]
+        sizes = self.survey.sites.values()
+        noun = {"image": "picture", "volume": "scan"}.get(self.survey.variant.schema.kind, "record")
+        records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
+        held = f"The study has {records} of {counted(people, 'patient')}."
+        return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective()][:1]
 
     def _selective(self) -> Iterator[Problem]:
         """Large enough sites sit out for having few of a class, so those that are left have too many of it."""
