@@ -79,7 +79,9 @@ class _Marks:
         odd = used & ~plain
         if odd.any():
             # Only full-width digits, as East Asian keyboards type them. NFKC would also make 102 of 10².
-            texts = pc.if_else(fitting(texts, "[0-9０-９.．+＋－-]+"), pc.utf8_normalize(texts, "NFKC"), texts)
+            texts = pc.if_else(
+                fitting(texts, "[0-9.+\uff10-\uff19\uff0b\uff0d\uff0e-]+"), pc.utf8_normalize(texts, "NFKC"), texts
+            )
             texts = pc.replace_substring_regex(texts, "^[−–]", "-")
             spaced = fitting(texts, _grouped(" '’\u00a0\u202f\u2009", ".,"))
             texts = pc.if_else(spaced, pc.replace_substring_regex(texts, "[^0-9.,+-]", ""), texts)

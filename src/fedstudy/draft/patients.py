@@ -41,7 +41,8 @@ def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
     """Whether a column that was left out repeats as a patient's id would."""
     seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
     filled = all(each.counts[each.filled].sum() > _MOSTLY * len(each.cells.rows) for each in seen)
-    return guess.left_out in _NAMELIKE and filled and _repeats(files, code(guess.name))
+    small = all(len(each.cells.rows) <= _USUAL_ROWS * each.filled.sum() for each in seen)
+    return guess.left_out in _NAMELIKE and filled and small and _repeats(files, code(guess.name))
 
 
 def _is_varied(files: Sequence[File], key: str) -> bool:
