@@ -182,3 +182,9 @@ def test_the_classic_appendix_covers_every_pair_and_five_metrics(redrawn):
     paired = rows(redrawn.classic_tests, site="mean", test="one-sample t")
     assert set(paired["metric"]) == {"auroc", "accuracy", "precision", "recall", "f1"}
     assert len(rows(paired, metric="auroc")) == 6
+
+
+def test_a_difference_s_interval_stays_within_what_the_metric_can_differ_by():
+    two_cases = Estimate(np.array([-0.1]), mean=-0.1, error=0.55, freedom=1, basis=2)
+    [found] = judge([Contrast("isle", "fedavg", "local", two_cases, same_model=False)], "auroc", margin=0.02)
+    assert (found.low, found.high, found.verdict) == (-1, 1, "unclear")

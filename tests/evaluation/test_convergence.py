@@ -54,3 +54,12 @@ def test_the_report_says_why_there_is_no_verdict(tmp_path):
     page = (results.folder / "report.html").read_text(encoding="utf-8")
     assert "got no verdict against training alone" in page and "was still improving" in page
     assert "overall comparisons (1 tested)" in page
+
+
+@pytest.mark.parametrize(("trees", "rate", "verdict"), [(3, 0.05, "unclear"), (60, 1.0, "worse")])
+def test_too_few_trees_are_not_called_worse_but_too_many_are(tmp_path, trees, rate, verdict):
+    boosting = {"type": "exact", "model": {"type": "boosting", "trees": trees, "learning_rate": rate}}
+    evaluation = {"reference": "exact", "metric": "brier"}
+    methods, table = {"exact": LOGISTIC, "trees": boosting}, patients({"north": 400, "south": 300})
+    found = one(train(write_study(tmp_path, table, methods=methods, evaluation=evaluation)).comparisons, site="mean")
+    assert found["p_adjusted"] < 0.01 and found["verdict"] == verdict

@@ -12,7 +12,7 @@ from fedstudy.evaluation.metrics import METRICS
 
 # Below this many patients in the class that a metric rests on, no test can be trusted.
 LEAST_FOR_VERDICT = 10
-STILL_IMPROVING = "was still improving when its training stopped, so give it more rounds"
+STILL_IMPROVING = "was still improving when its training stopped, so give it more rounds or trees"
 
 Verdict = Literal["better", "worse", "equivalent", "unclear"]
 
@@ -88,6 +88,8 @@ def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -
     low, high = found.interval
     p = np.nan if note else found.p
     verdict: Verdict = "unclear"
+    span = METRICS[metric].bounds[1] - METRICS[metric].bounds[0]
+    low, high = float(np.clip(low, -span, span)), float(np.clip(high, -span, span))
     if contrast.same_model and not np.isnan(found.mean):
         low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
     elif found.steady:

@@ -18,6 +18,7 @@ from fedstudy.evaluation.withholding import Withheld
 from fedstudy.experiment.outcome import Outcome
 from fedstudy.experiment.survey import Survey
 from fedstudy.methods.method import ALL
+from fedstudy.models.boosting import Boosting
 from fedstudy.study.study import MEAN
 
 
@@ -95,6 +96,10 @@ class Analysis:
         return Contrast(site, arm, reference, found, same_model, frozenset(short))
 
     def _cut_short(self, site: str, arm: str, other: str) -> bool:
+        if isinstance(self.survey.variant.arms[arm].model, Boosting):
+            # Trees have no curve. While their risks are clearly too timid, more of them would lower the loss.
+            slopes = (self.estimate(self.evidence(arm, group, "calibration_slope")) for group in {site, MEAN})
+            return any(slope.interval[0] > 1 for slope in slopes)
         if (own := self._ending(site, arm)) is None:
             return False
         others = self._ending(site, other)
