@@ -47,6 +47,7 @@ DESIGNS = {
     "10 repeats, 100 cases, network, noise": Design(100, 10, auroc=0.5, learner="network", **UNRELATED),
     "10 repeats, 100 cases, trees, noise": Design(100, 10, auroc=0.5, learner="trees", **UNRELATED),
     "10 repeats, 100 cases, Brier score, noise": Design(100, 10, auroc=0.5, metric="brier", **UNRELATED),
+    **{f"5 repeats, {cases} cases, singly": Design(cases, 5, singly=True, gaps=False) for cases in (40, 100)},
     **{f"fixed, {cases} cases": Design(cases) for cases in CASES},
     "fixed, 100 cases, 3 records": Design(100, records=3, gaps=False),
     "fixed, 100 cases, 5 folds": Design(100, folds=5, gaps=False),

@@ -51,6 +51,7 @@ class Design:
     learner: str = "logistic"
     metric: str = "auroc"
     small_sites: bool = False
+    singly: bool = False  # whether a site scores one trial at a time, as it does for images
 
     @property
     def sites(self):
@@ -193,8 +194,12 @@ class Studies:
             coarse = [Marks.of(*one.scored, COARSE) for one in tested]
             summed = added(deviations(marks.recount(self.resamples[site]), marks.count()) for marks in coarse)
         else:
-            scale = Scale.of_logits(logits[:, self.table["site"] == site])
-            summed = as_deviations(influence(self.sites[site], tested, scale, "own"), len(tested))
+            own = logits[:, self.table["site"] == site]
+            batches = [slice(at, at + 1) for at in range(len(tested))] if self.design.singly else [slice(None)]
+            summed = added(
+                as_deviations(influence(self.sites[site], tested[at], Scale.of_logits(own[at]), "own"), len(own[at]))
+                for at in batches
+            )
         return _as_scores([Marks.of(*one.scored).count() for one in tested], summed)
 
     def _of_all_records(self, tested):

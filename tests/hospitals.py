@@ -87,3 +87,14 @@ def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False
         return
     for name in ("metrics", "summary", "history", "thresholds"):
         assert_frame_equal(shared(getattr(deployed, name)), shared(getattr(simulated, name)), check_exact=True)
+
+
+def assert_same_selection(simulated, deployed):
+    """Real sites give the figures over all records from cells of scores."""
+    from pandas.testing import assert_frame_equal
+
+    rough = deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
+    rough = [f"test_{metric}" for metric in rough]
+    assert "test_auroc" not in rough
+    assert_frame_equal(simulated.selection.drop(columns=rough), deployed.selection.drop(columns=rough))
+    assert_frame_equal(simulated.selection[["test_auprc"]], deployed.selection[["test_auprc"]], atol=0.03)

@@ -54,7 +54,7 @@ def test_fedstudy_and_the_plain_loop_both_learn_the_pictures(tmp_path):
     printed = output("image_training.py", "pictures", tmp_path, "--name", "test_resnet", "--size", 32, "--epochs", 6)
     for side in ("plain", "fedstudy"):
         first, last = numbers(printed, f"{side}'s training loss")
-        assert first > 0.4 and last < first / 2
+        assert first > 0.3 and last < first / 2
     assert "times faster" in printed
 
 

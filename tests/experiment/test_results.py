@@ -173,7 +173,7 @@ def test_a_site_with_no_rows_or_no_test_rows_is_explained(tmp_path):
 
 
 @pytest.mark.slow
-def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeypatch):
+def test_cutting_the_trials_into_batches_changes_no_estimate(tmp_path, monkeypatch):
     training = {"keep_best": "loss", "patience": 2, "rounds": 8, "local_epochs": 1}
     evaluation = {"repeats": 5, "validation": 0.2, "test_sites": ["west"]}
     study = write_study(tmp_path, methods={"transfer": {}, "fedavg": {}}, training=training, evaluation=evaluation)
@@ -183,7 +183,14 @@ def test_cutting_the_trials_into_batches_changes_only_rounding(tmp_path, monkeyp
     assert list(map(len, batches(survey, survey.variant.arms["fedavg"]))) == [1, 2, 2]
     cut = train(study, tmp_path / "cut")
     for table in ("metrics", "summary", "comparisons", "history", "curves", "confusion"):
-        pd.testing.assert_frame_equal(getattr(cut, table), getattr(whole, table), rtol=1e-3, atol=1e-3)
+        both = [
+            getattr(one, table).drop(columns=["low", "high", "p", "p_adjusted"], errors="ignore")
+            for one in (cut, whole)
+        ]
+        pd.testing.assert_frame_equal(*both, rtol=1e-3, atol=1e-3)
+    # Influences are found within a batch, so intervals are only about as wide.
+    widths = [one.summary["high"] - one.summary["low"] for one in (cut, whole)]
+    assert (widths[0] / widths[1]).quantile([0.1, 0.9]).between(0.8, 1.25).all()
 
 
 def test_each_variant_gives_what_it_would_alone(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from consortium import Consortium
-from hospitals import Hospitals, assert_same_numbers
+from hospitals import Hospitals, assert_same_numbers, assert_same_selection
 from sklearn.metrics import accuracy_score
 from studies import one, patients, rows, train, write_study
 
@@ -117,7 +117,7 @@ def test_real_sites_approve_every_candidate_and_no_other(tmp_path):
     ).approve()
     simulated, deployed = train(hospitals.study), hospitals.run()
     assert_same_numbers(simulated, deployed)
-    pd.testing.assert_frame_equal(simulated.selection, deployed.selection)
+    assert_same_selection(simulated, deployed)
     assert (
         json.loads((deployed.folder / "run.json").read_bytes())["variants"]["main"]["selected"]["methods"]["fedprox"][
             "method"

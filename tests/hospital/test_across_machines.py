@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import tomlkit
 from engine.processes import PATIENCE, Network, eventually
-from hospitals import assert_same_numbers, write_sites
+from hospitals import assert_same_numbers, assert_same_selection, write_sites
 from images import scan_study, tile_study
 from pandas.testing import assert_frame_equal
 from studies import NO_RULES, one, patients, train
@@ -157,7 +157,7 @@ def test_an_image_study_gives_the_simulations_numbers_and_its_pictures_stay_at_t
         explain={"methods": ["gradcam", "lime"], "samples": 50},
         privacy=None,
     )
-    assert_frame_equal(simulated.selection, deployed.selection)
+    assert_same_selection(simulated, deployed)
     assert "LIME: kept" in page and "test rows at hungary" in page and "cleveland" not in page
 
 

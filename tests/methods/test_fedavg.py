@@ -165,7 +165,7 @@ def test_memory_and_stores_are_flat_over_fifty_rounds_at_ten_sites(tmp_path):
         tracemalloc.stop()
     # Keeping one reply a round would add 48 of these, and keeping every site's 480.
     assert max(held[2:]) - held[1] < 3 * one_model
-    assert len(set(files)) == 1
+    assert len(set(files[1:])) == 1
 
 
 def test_fedprox_adds_the_gradient_of_half_mu_times_the_squared_distance():

@@ -185,7 +185,7 @@ def test_sites_get_only_parameters_and_send_scores_products_only_for_several_rec
     assert len(scored) >= 6 and {name for predictor in scored for name in predictor.preprocessing} <= PREPROCESSING
     sent = {name.removeprefix("bounded_") for predictor in scored for name in predictor.weights}
     assert sent - {"unbounded", "decisive"} == {
-        *("used", "parameters", "site_shares"),
+        *("used", "parameters", "site_shares", "offsets"),
         *("origin", "seen", "intercepts", "slopes", "curvatures"),
     }
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedstudy.data.records import Mask
+from fedstudy.data.records import Mask, Part
 from fedstudy.evaluation.compare import LEAST_FOR_VERDICT
+from fedstudy.evaluation.describe import Description, Tested
 from fedstudy.evaluation.intervals import Evidence, metric_interval
 from fedstudy.evaluation.metrics import METRICS, reason
 from fedstudy.evaluation.subgroups import MISSING, LevelScores, levels_of
@@ -33,7 +34,7 @@ def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
 
 def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tuple[object, ...]]:
     redrawn = {site: analysis.survey.redrawn([site]) for site in sites}
-    tested = {site: one.tested for site, one in sites.items()}
+    tested = {site: _over_repeats(one.tested, analysis.survey.sites[site]) for site, one in sites.items()}
     for metric in METRICS:
         evidence = [Evidence.of(one.scores, metric, tested[site], redrawn[site]) for site, one in sites.items()]
         if len(sites) > 1 and metric in _NEED_PREVALENCE and _is_selective(sites, evidence):
@@ -47,6 +48,14 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tupl
         notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
         notes += _gaps(sites, gaps, metric, analysis.survey.variant.schema.classes)
         yield metric, found.mean, found.sd, *metric_interval(found, evidence, metric), size, "; ".join(notes)
+
+
+def _over_repeats(fullest: Tested, site: Description) -> Tested:
+    """A level is only counted by trial. Over all repeats, it grows as the site's tested patients do."""
+    if site.tested is None:
+        return fullest
+    growth = max(site.tested.patients / max(site.patients_in[:, Part.TEST].max(), 1), 1)
+    return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_class])
 
 
 def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) -> bool:
