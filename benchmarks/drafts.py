@@ -1,8 +1,11 @@
 """Runs what `fedstudy init` drafts, and sets its arms beside scikit-learn's cross-validated ridge on the same splits.
 
-python benchmarks/drafts.py DATA.csv --label COLUMN --site-column COLUMN
+python benchmarks/drafts.py DATA.csv --label COLUMN --site-column COLUMN [--repeats 20]
+
+Other options are `init`'s.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -35,13 +38,17 @@ def cross_validated(schema, train, test):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--repeats", type=int, default=20)
+    given, drafting = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         study, out, began = Path(name) / "study.toml", Path(name) / "results", time.perf_counter()
-        for command in (["init", *sys.argv[1:], "--out", study], ["run", study, "--out", out]):
+        running = ["run", study, "--out", out, "--set", f"evaluation.repeats={given.repeats}"]
+        for command in (["init", *drafting, "--out", study], running):
             subprocess.run([sys.executable, "-m", "fedstudy", *command], check=True, stdout=subprocess.DEVNULL)
         print(f"Drafted and run in {time.perf_counter() - began:.0f} s. Over all test records:")
         table = read_results(out).summary.query("site == 'all'").pivot(index="method", columns="metric", values="mean")
-        plan = plan_file(study, {})
+        plan = plan_file(study, {"evaluation.repeats": given.repeats})
         variant = plan.surveys[0].variant
         federation, _ = plan.simulations[0].open(variant, Path(name) / "sites")
         sites = [handle.__self__ for handle in federation._send.values()]

@@ -10,6 +10,7 @@ from studies import one, patients, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.counts import Marks
+from fedstudy.evaluation.influence import evening
 from fedstudy.evaluation.intervals import Evidence, estimate
 from fedstudy.evaluation.metrics import METRICS, gradient
 from fedstudy.experiment import batches
@@ -108,3 +109,12 @@ def test_repeats_that_differ_by_more_than_patients_explain_widen_the_interval():
     failed = found([0.5, 0.8, 0.82])
     assert failed.error == pytest.approx(np.std([0.5, 0.8, 0.82], ddof=1) * np.sqrt(1 / 3 + 1 / 4), rel=0.02)
     assert failed.freedom == pytest.approx(2, rel=0.02)
+
+
+def test_patients_who_are_tested_unequally_often_show_as_much_of_their_variance_as_equals_would():
+    patients, labels = np.array([0, 0, 0, 0, 1, 2, 2, 3, 4]), np.array([1, 1, 1, 1, 1, 1, 1, 0, 0])
+    factors = evening(patients, labels)
+    values = np.random.default_rng(0).normal(size=(200_000, 3))[:, patients[:7]]
+    shown = ((values - values.mean(axis=1, keepdims=True)) * factors[:7]).var(axis=0)
+    np.testing.assert_allclose(shown, 2 / 3, atol=0.01)
+    np.testing.assert_allclose(factors[7:], 1)

@@ -113,11 +113,27 @@ def influence(
     repeats = np.concatenate([np.full(len(one.patients), one.repeat) for one in tested])
     contrasts = _contrasts(site, repeats, patients, count)
     rng = generator(site.seed_of(site.place), "influence", code(site.name), purpose)
+    evened = evening(patients, labels) if among is None else np.ones(len(patients))
     terms, buckets = np.append(patients, count + patients), min(2 * count, _BUCKETS)
-    weights = rng.choice([-1.0, 1.0], 2 * count)[terms] * np.append(np.ones(len(patients)), contrasts)
+    weights = rng.choice([-1.0, 1.0], 2 * count)[terms] * np.append(evened, contrasts)
     summing = csr_array((weights, (terms % buckets, np.tile(np.arange(len(patients)), 2))), (buckets, len(patients)))
     moved = summing @ marks.matrix() @ gradient(counts)
     return in_secret_order(site, rng.standard_normal((DRAWS, buckets)) @ moved)
+
+
+def evening(patients: Ints, labels: Ints) -> Floats:
+    """[row]. A patient who is tested more often than the rest of their class pulls its mean towards themselves.
+
+    Their influence then looks too small. These factors leave each the share (k - 1) / k of their variance that k
+    patients who weigh the same would show.
+    """
+    factors = np.ones(len(patients))
+    for label in np.unique(labels):
+        _, patient, rows = np.unique(patients[labels == label], return_inverse=True, return_counts=True)
+        if len(rows) > 1:
+            shares = rows / rows.sum()
+            factors[labels == label] = np.sqrt((1 - 1 / len(rows)) / (1 - 2 * shares + shares @ shares))[patient]
+    return factors
 
 
 def as_deviations(draws: Floats, trials: int) -> State:
