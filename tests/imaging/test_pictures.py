@@ -2,6 +2,7 @@
 
 import struct
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -214,3 +215,18 @@ def test_the_rarer_formats_are_read(tmp_path, suffix):
     if suffix in ("jp2", "pgm"):
         Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / f"deep.{suffix}")
         assert (pixels(tmp_path / f"deep.{suffix}", window=(0, 255 * 16)) == GREY[..., None]).all()
+
+
+def test_a_12_bit_jpeg_is_read_unless_it_is_cut_short(tmp_path):
+    content = imagecodecs.jpeg8_encode((RAMP * 4095).astype(np.uint16), level=100, bitspersample=12)
+    (tmp_path / "deep.jpg").write_bytes(content)
+    np.testing.assert_allclose(pixels(tmp_path / "deep.jpg")[..., 0], RAMP * 255, atol=1.5)
+    (tmp_path / "deep.jpg").write_bytes(content[:-20])
+    with pytest.raises(UnusableError, match="cut short"):
+        opened(tmp_path / "deep.jpg")
+
+
+def test_a_minc_1_scan_is_refused_for_its_format(tmp_path):
+    (tmp_path / "brain.mnc").write_bytes(b"CDF\x01" + bytes(400))
+    with pytest.raises(UnusableError, match="MINC 1"):
+        read_original("volume", Files(tmp_path / "brain.mnc"))

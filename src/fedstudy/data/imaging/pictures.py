@@ -92,6 +92,8 @@ def _read(path: Path) -> Picture:
             check_pixels(MAX_PIXELS + 1)
             raise
         except UnidentifiedImageError:
+            if start.startswith(b"\xff\xd8") and (picture := tiff.read_deep_jpeg(path.read_bytes())):
+                return picture
             # These begin a PNG and a JPEG.
             if start.startswith((b"\x89PNG", b"\xff\xd8")):
                 raise

@@ -1,5 +1,6 @@
-"""TIFF files, and PNGs of over 8 bits. Pillow keeps only a colour's upper byte, and cameras hardly use that."""
+"""TIFF files, and PNGs and JPEGs of over 8 bits. Pillow keeps only the upper byte, which cameras hardly use."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,15 @@ def read_deep_png(path: Path, image: Image.Image) -> Picture:
     values = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
     colours, turn = 3 if values.shape[-1] > 2 else 1, image.getexif().get(ExifTags.Base.Orientation, 1)
     return Picture(_seen(values, colours, values.shape[-1] > colours, turn))
+
+
+def read_deep_jpeg(content: bytes) -> Picture | None:
+    """None unless it has the header of a frame of 9 to 16 bits, and its end. libjpeg would fill in what is cut off."""
+    frames = re.findall(rb"\xff[\xc1-\xc3]\x00[\x0b\x11][\x09-\x10](..)(..)", content, re.DOTALL)
+    if not frames or not content.rstrip(b"\0").endswith(b"\xff\xd9"):
+        return None
+    check_pixels(max(int.from_bytes(height) * int.from_bytes(width) for height, width in frames))
+    return Picture(np.asarray(imagecodecs.jpeg8_decode(content)))
 
 
 def read_tiff(path: Path) -> Picture | None:

@@ -34,6 +34,8 @@ def read_volume(path: Path, layers: bool = False) -> Volume:
             # Only at its end does gzip check the sum.
             file.read(1)
             return volume
+    if start.startswith(b"CDF"):
+        raise UnusableError("It is MINC 1 or netCDF, which cannot be read.", "Export it as NIfTI.")
     return _read_by_itk(path, layers)
 
 
