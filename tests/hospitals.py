@@ -66,6 +66,10 @@ class Hospitals:
         return read_results(self.folder / out)
 
 
+def approximate_metrics(deployed):
+    return deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
+
+
 def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False):
     """Exactly, bar overall figures from cells of scores. If some are `withheld`, then the metrics that are shown."""
     from pandas.testing import assert_frame_equal
@@ -76,7 +80,7 @@ def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False
             kept = kept[(kept["site"] != "mean") | ~kept["metric"].isin(merged)]
         return kept.reset_index(drop=True)
 
-    merged = deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
+    merged = approximate_metrics(deployed)
 
     assert shared(deployed.metrics)["value"].notna().sum() > 50
     if withheld:
@@ -93,8 +97,7 @@ def assert_same_selection(simulated, deployed):
     """Real sites give the figures over all records from cells of scores."""
     from pandas.testing import assert_frame_equal
 
-    rough = deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
-    rough = [f"test_{metric}" for metric in rough]
+    rough = [f"test_{metric}" for metric in approximate_metrics(deployed)]
     assert "test_auroc" not in rough
     assert_frame_equal(simulated.selection.drop(columns=rough), deployed.selection.drop(columns=rough))
     assert_frame_equal(simulated.selection[["test_auprc"]], deployed.selection[["test_auprc"]], atol=0.03)

@@ -138,7 +138,8 @@ def test_a_rare_third_class_is_not_learnt(tmp_path):
             None,
             4,
             {},
-            r"has \d+ records of \d+ patients. A class has under 5 training patients at all sites together",
+            r"has \d+ records of \d+ patients. "
+            "A class has under 5 training patients at all sites together. Add patients",
         ),
         (dict.fromkeys("abc", 5), 7, {}, "6 parameters need 18 training patients, .* fedavg with"),
         (

@@ -235,6 +235,16 @@ class Parser:
     def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
         names = recoder.names(by_label=True)
         sites = _by_row(names)
+        self._refuse_unclear_sites(recoder, names)
+        blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
+        if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
+            cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
+            remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
+            remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
+            self.problems.append(Problem(recoder.where, cause, remedy))
+        return sites
+
+    def _refuse_unclear_sites(self, recoder: Recoder, names: Cells) -> None:
         for at in zero_twins(names):
             if re.fullmatch(LAST_ZERO, text := names.texts[at].as_py()):
                 cause = f'"{text}" and "{code(text)}" may be two sites or one.'
@@ -246,13 +256,6 @@ class Parser:
             remedy = f'In source.columns.{self.site_column}, set `map` = {{ NA = "NA" }} or `missing` = ["NA"]; or '
             flaw = Flaw('"NA", which may be a site or a gap,', remedy + "respell it in the file.")
             recoder.refuse(flaw, unnamed & fitting(recoder.cells.texts, "NA"))
-        blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
-        if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
-            cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
-            remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
-            remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
-            self.problems.append(Problem(recoder.where, cause, remedy))
-        return sites
 
     def _ask_about_blanks(self, recoders: dict[str, Recoder]) -> None:
         for name in (self.schema.label, *self.schema.columns):

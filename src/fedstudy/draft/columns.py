@@ -119,8 +119,7 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
         return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
-    padded = _share(files, _PADDED) > 0.01 or (distinct <= MOST_LEVELS and _share(files, _CODED) > 0.01)
-    if padded and any(seen.twins for seen in files):
+    if any(seen.twins for seen in files) and _share(files, _CODED if distinct <= MOST_LEVELS else _PADDED) > 0.01:
         return _guess_codes(name, files, filled)
     if distinct > 6 and is_numeric(files) and (names.is_code(name) or names.is_id(name)):
         return _guess_codes(name, files, filled)
@@ -211,11 +210,11 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
     odd = list(
         dict.fromkeys([*sentinels(values), *(key for key in labelled if is_number(key) and float(key) in values)])
     )
-    if has_stray_zero(values[~np.isin(values, [float(each) for each in odd])]) and not names.is_given(name):
-        odd.append("0")
+    codes = values[~np.isin(values, [float(each) for each in odd])]
+    if has_stray_zero(codes) and not names.is_given(name):
+        odd, codes = [*odd, "0"], codes[codes != 0]
     if any((seen.filled & seen.among({"none"})).any() for seen in files):
         guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
-    codes = values[~np.isin(values, [float(each) for each in odd])]
     if not len(codes):
         return Guess(name, left_out="it has only codes for a gap")
     if len(codes) <= 6 and (

@@ -3,7 +3,7 @@
 from itertools import combinations
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from fedstudy.data.records import NO_LABEL, Floats, Ints
 
@@ -22,15 +22,16 @@ def repeated_in(features: Floats, labels: Ints) -> tuple[int, ...]:
         by_chance = np.prod([chances[at] for at in columns]) * size * size / 2
         if by_chance > size / 4:
             continue
-        order = np.lexsort(features[:, columns].T)
-        keys = features[:, columns][order]
+        keys = features[:, columns]
+        order = np.lexsort(keys.T)
+        keys, ordered = keys[order], labels[order]
         repeats = (keys[1:] == keys[:-1]).all(axis=1)
-        pairs, alike = int(repeats.sum()), int((labels[order][1:] == labels[order][:-1])[repeats].sum())
+        pairs, alike = int(repeats.sum()), int((ordered[1:] == ordered[:-1])[repeats].sum())
         # A patient has a few rows. Large groups are a common answer, such as all scores being normal.
         common = (repeats[1:] & repeats[:-1]).sum() > 0.85 * pairs
         if pairs < max(size / 10, 4 * by_chance) or common or pairs - alike > 0.3 * (1 - same_label) * pairs:
             continue
-        if binom.sf(alike - 1, pairs, same_label) < _CHANCE:
+        if bdtrc(alike - 1, pairs, same_label) < _CHANCE:
             return tuple(sorted(columns))
     return ()
 
