@@ -21,8 +21,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fedstudy.data.records import Part, Rows
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.results import read_results
+from fedstudy.results.results_folder import read_results
+from fedstudy.runner.planning.plan import plan_file
 
 SHOWN = ["auroc", "brier", "calibration_slope", "calibration_intercept"]
 

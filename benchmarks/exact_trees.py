@@ -22,9 +22,9 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from fedstudy import load_study
-from fedstudy.experiment.plan import plan
 from fedstudy.federation.store import Checkpoints
 from fedstudy.methods.method import Run
+from fedstudy.runner.planning.plan import plan
 
 SITES = {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1}
 

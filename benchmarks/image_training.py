@@ -22,8 +22,8 @@ import numpy as np
 import pandas as pd
 import tomlkit
 
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 
 
 def study(folder, given, rounds, **tables):

@@ -24,11 +24,11 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from fedstudy import load_study
+from fedstudy.arrays import pick, stack
+from fedstudy.data.cohort.splits import Pool, Splits
 from fedstudy.data.records import Part
-from fedstudy.data.splits import Pool, Splits
-from fedstudy.experiment.plan import plan
-from fedstudy.federation.wire import pick, stack
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.runner.planning.plan import plan
 
 
 class PlainStudy:

@@ -18,8 +18,8 @@ import pandas as pd
 from scipy.stats import binomtest
 from verdicts_studies import REFERENCE, TWIN, Design, Studies, only_what_verdicts_use
 
-from fedstudy.evaluation.classic import classic_tests
-from fedstudy.evaluation.intervals import ALPHA, metric_interval
+from fedstudy.evaluation.comparison.classic import classic_tests
+from fedstudy.evaluation.comparison.intervals import ALPHA, metric_interval
 from fedstudy.seeds import generator
 from fedstudy.study.study import MEAN
 

@@ -17,15 +17,15 @@ from verdicts_learners import L2, LEARNERS, Regressions
 
 from fedstudy import load_study
 from fedstudy.data.records import Part
-from fedstudy.evaluation.bootstrap import deviations, resamples
-from fedstudy.evaluation.counts import COARSE, FINE, Counts, Marks, shared_grid
-from fedstudy.evaluation.influence import Examined, Scale, as_deviations, influence, together
-from fedstudy.evaluation.metrics import METRICS, measure
-from fedstudy.evaluation.scoring import Scores, added
-from fedstudy.experiment.analysis import Analysis
-from fedstudy.experiment.outcome import Outcome
-from fedstudy.experiment.plan import plan
+from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
+from fedstudy.evaluation.scoring.influence import Examined, Scale, as_deviations, influence, together
+from fedstudy.evaluation.scoring.scores import Scores, added
 from fedstudy.methods.method import ALL
+from fedstudy.outcomes.classes.counts import COARSE, FINE, Counts, Marks, shared_grid
+from fedstudy.outcomes.classes.metrics import METRICS, measure
+from fedstudy.results.analysis import Analysis
+from fedstudy.results.arm_result import Outcome
+from fedstudy.runner.planning.plan import plan
 
 # Each site's share of the cases, and its controls for each case.
 THREE_SITES = {"a": (0.5, 4), "b": (0.3, 9), "c": (0.2, 6)}

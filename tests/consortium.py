@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from fedstudy.data.records import Part
-from fedstudy.experiment.plan import plan
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import encode
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import Run
-from fedstudy.study.load import load_study
+from fedstudy.runner.planning.plan import plan
+from fedstudy.study.loading.load import load_study
 
 
 class Consortium:

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 import safetensors.numpy
-from engine.processes import Network
 from hospitals import Hospitals, write_sites
+from transport.processes import Network
 
 from fedstudy.cli.main import app
-from fedstudy.experiment.deployment import Deployment, deployed
-from fedstudy.experiment.plan import plan_deployed
-from fedstudy.experiment.results import read_results
-from fedstudy.experiment.runner import run_plan
 from fedstudy.federation.remote import Request
 from fedstudy.federation.secure_sum import Mask
 from fedstudy.federation.wire import WireError, decode
+from fedstudy.results.results_folder import read_results
+from fedstudy.runner.planning.deployment import Deployment, deployed
+from fedstudy.runner.planning.plan import plan_deployed
+from fedstudy.runner.variant_run import run_plan
 from fedstudy.study.catalogue import TASKS
-from fedstudy.study.load import load_study
+from fedstudy.study.loading.load import load_study
 
 SITES = ["north", "south", "west"]
 TOTAL = "total"
@@ -114,7 +114,7 @@ def numbers_in(folder):
     return numbers(found)
 
 
-class Desks:
+class Handlers:
     """Kits on disk, each behind its desk, in this process."""
 
     def prepare(self, folder, table, policy, **changes):
@@ -136,7 +136,7 @@ class Desks:
         return hub
 
 
-class Processes(Desks):
+class Processes(Handlers):
     """A hub and three sites as their staff start them, with mutual TLS on loopback."""
 
     def __init__(self, network):

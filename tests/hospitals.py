@@ -3,14 +3,14 @@
 import tomlkit
 from studies import patients, write_study
 
-from fedstudy.experiment.deployment import Deployment
-from fedstudy.experiment.plan import plan_deployed
-from fedstudy.experiment.results import read_results
-from fedstudy.experiment.runner import run_plan
-from fedstudy.hospital.desk import Desk
-from fedstudy.hospital.review import review
-from fedstudy.study.document import parse_changes
-from fedstudy.study.load import load_study
+from fedstudy.hospital.consent.review import review
+from fedstudy.hospital.handler import Handler
+from fedstudy.results.results_folder import read_results
+from fedstudy.runner.planning.deployment import Deployment
+from fedstudy.runner.planning.plan import plan_deployed
+from fedstudy.runner.variant_run import run_plan
+from fedstudy.study.loading.document import parse_changes
+from fedstudy.study.loading.load import load_study
 
 
 def write_sites(folder, table=None, **changes):
@@ -33,7 +33,7 @@ class Hospitals:
             kit.mkdir(parents=True)
             (kit / "policy.toml").write_text(policy)
         self.told, self.listen = [], lambda site, request, reply: None
-        self.desks = {name: Desk(kit, self.told.append) for name, kit in self.kits.items()}
+        self.desks = {name: Handler(kit, self.told.append) for name, kit in self.kits.items()}
 
     def review(self, site, *changes, expires=None):
         return review(self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires)
@@ -44,7 +44,7 @@ class Hospitals:
         return self
 
     def restart(self, site):
-        self.desks[site] = Desk(self.kits[site], self.told.append)
+        self.desks[site] = Handler(self.kits[site], self.told.append)
 
     def exchange(self, requests):
         # Last first, since replies may come in any order.

@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 
 from fedstudy.cli.main import app
 from fedstudy.data.imaging.cache import rendered
-from fedstudy.data.reading import read_source
+from fedstudy.data.readers.reader import read_source
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.draft.generated import write_phantoms, write_tiles
+from fedstudy.draft.demo.generated import write_phantoms, write_tiles
 
 TINY = {"type": "cnn", "name": "test_resnet", "weights": "random"}  # timm's own, of half a million weights
 

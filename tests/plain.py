@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from fedstudy.models.loss import row_losses
-from fedstudy.models.module_stepper import Learners
+from fedstudy.models.neural.loss import row_losses
+from fedstudy.models.neural.module_trainer import Learners
 
 
 class Autograd(Learners):

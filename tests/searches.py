@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fedstudy.arrays import pick
 from fedstudy.data.records import Rows
-from fedstudy.federation.wire import pick
 
 
 def rows_of(values, patients=None):

@@ -72,9 +72,9 @@ def write_study(folder, table=None, **changes):
 
 def train(study, out=None, changes=None):
     """The results, without the time that a report takes."""
-    from fedstudy.experiment.plan import plan_file
-    from fedstudy.experiment.results import read_results
-    from fedstudy.experiment.runner import run_plan
+    from fedstudy.results.results_folder import read_results
+    from fedstudy.runner.planning.plan import plan_file
+    from fedstudy.runner.variant_run import run_plan
 
     out = out or study.parent / "out"
     run_plan(plan_file(study, changes or {}), out)

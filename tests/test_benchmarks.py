@@ -12,7 +12,7 @@ import pytest
 from images import tile_study
 from studies import patients, write_study
 
-from fedstudy.draft.generated import write_tiles
+from fedstudy.draft.demo.generated import write_tiles
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 

@@ -20,22 +20,22 @@ from sklearn.metrics import roc_auc_score
 from studies import fedstudy, one, patients, rows, train, write_study
 
 import fedstudy as package
+from fedstudy.data.cohort.simulate import Simulate
 from fedstudy.data.schema import Column, Schema
-from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source, SourceColumn
-from fedstudy.draft.generated import write_phantoms, write_tiles
-from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.settings import Evaluation, Explain
-from fedstudy.experiment.results import COLUMNS, read_results
+from fedstudy.draft.demo.generated import write_phantoms, write_tiles
+from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
-from fedstudy.models.privacy import DifferentialPrivacy
 from fedstudy.models.training import Training
-from fedstudy.preprocess.augment import Augment
+from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.preprocess.balance import Balance
+from fedstudy.preprocess.images.augment import Augment
 from fedstudy.preprocess.step import Preprocess
+from fedstudy.privacy.budget import DifferentialPrivacy
+from fedstudy.results.results_folder import COLUMNS, read_results
 from fedstudy.study.catalogue import METHODS, MODELS
-from fedstudy.study.findings import keys_of
-from fedstudy.study.privacy import Privacy
+from fedstudy.study.loading.findings import keys_of
+from fedstudy.study.privacy_settings import Privacy
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -45,7 +45,7 @@ class TestOneBoundary:
             return {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and hasattr(node.func, "id")}
 
         makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "Cohort", "deal"}}
-        assert makers == {"simulation.py", "holdings.py", "simulate.py", "cohort.py", "splits.py"}
+        assert makers == {"simulation.py", "site_data.py", "simulate.py", "cohort.py", "splits.py"}
 
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):
         study = write_study(tmp_path, methods=EVERY_METHOD | {"pooled": False})
@@ -80,7 +80,7 @@ while name := requests.recv_bytes().decode():
 
     @pytest.mark.slow
     def test_no_reply_grows_with_the_number_of_patients(self, tmp_path):
-        from fedstudy.experiment.fitting import Fitting
+        from fedstudy.runner.fitting import Fitting
 
         def reply_shapes(size):
             study = write_study(
@@ -285,8 +285,8 @@ class TestRunsRepeat:
         unbroken = train(study, tmp_path / "unbroken")
         die_in_round_3 = """
 import os, signal, sys, pathlib
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 from fedstudy.federation.site import Site
 from test_rules import envelope
 handle = Site.handle

@@ -7,17 +7,17 @@ from fedstudy.problems import RunError, StudyError
 
 if TYPE_CHECKING:
     from fedstudy.api import run
-    from fedstudy.experiment.results import Results
-    from fedstudy.experiment.saved_model import load_model
-    from fedstudy.study.load import load_study
+    from fedstudy.predict.saved_model import load_model
+    from fedstudy.results.results_folder import Results
+    from fedstudy.study.loading.load import load_study
 
 __all__ = ["Results", "RunError", "StudyError", "load_model", "load_study", "run"]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    "Results": "experiment.results",
-    "load_model": "experiment.saved_model",
-    "load_study": "study.load",
+    "Results": "results.results_folder",
+    "load_model": "predict.saved_model",
+    "load_study": "study.loading.load",
     "run": "api",
 }
 

@@ -3,14 +3,14 @@
 import warnings
 from pathlib import Path
 
-from fedstudy.experiment.folder import reopen
-from fedstudy.experiment.plan import planned
-from fedstudy.experiment.results import Results, read_results
-from fedstudy.experiment.runner import run_plan
 from fedstudy.models.cores import using_jobs
-from fedstudy.models.device import AUTO, using_device
+from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.report.page import write_report
-from fedstudy.study.load import load_study
+from fedstudy.results.results_folder import Results, read_results
+from fedstudy.runner.claim import reopen
+from fedstudy.runner.planning.plan import planned
+from fedstudy.runner.variant_run import run_plan
+from fedstudy.study.loading.load import load_study
 from fedstudy.study.study import Study
 
 

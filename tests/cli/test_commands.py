@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import fedstudy as package
 from fedstudy.cli.main import app
-from fedstudy.experiment.withheld_notices import hidden_in_tables, withheld_results
+from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
 
 FIVE_MISTAKES = """
 name = "Five mistakes"

@@ -7,12 +7,12 @@ import pytest
 from hospitals import write_sites
 from studies import fedstudy
 
-from fedstudy import engine
+from fedstudy import transport
 
 
 @pytest.fixture
 def kit(tmp_path):
-    return engine.init(tmp_path / "hub", "localhost", 8002, ["North"]).kit("North").folder
+    return transport.init(tmp_path / "hub", "localhost", 8002, ["North"]).kit("North").folder
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.data.parse import parse, parse_frame
+from fedstudy.data.cohort.simulate import Simulate, deal
+from fedstudy.data.readers.parse import parse, parse_frame
 from fedstudy.data.schema import Schema
-from fedstudy.data.simulate import Simulate, deal
 from fedstudy.data.source import Source
 from fedstudy.problems import StudyError
 

@@ -6,8 +6,8 @@ import pytest
 from hospitals import Hospitals
 from studies import write_study
 
-from fedstudy.experiment.plan import plan_file
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.plan import plan_file
 
 STUDY = {
     "data": {

@@ -4,13 +4,13 @@ from studies import patients, train, write_study
 from typer.testing import CliRunner
 
 from fedstudy.cli.main import app
-from fedstudy.data.parse import parse
-from fedstudy.experiment.folder import read_record
-from fedstudy.experiment.plan import plan_file
-from fedstudy.hospital.disclosure import disclosure
-from fedstudy.hospital.runs import account
+from fedstudy.data.readers.parse import parse
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.log.runs import account
 from fedstudy.problems import StudyError
-from fedstudy.study.load import load_study
+from fedstudy.results.run_record import read_record
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.study.loading.load import load_study
 
 LISTS = {
     "plain": b"P00003\nP00007\n",

@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn.neighbors import LocalOutlierFactor
 from sklearn.preprocessing import robust_scale
 
-from fedstudy.data.outliers import outlying
-from fedstudy.data.sample import sampled
+from fedstudy.data.cohort.outliers import outlying
+from fedstudy.data.cohort.sample import sampled
 from fedstudy.data.schema import Schema
 
 KINDS = ["iqr", "zscore", "density"]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.data.parse import parse, parse_frame
+from fedstudy.data.readers.parse import parse, parse_frame
 from fedstudy.data.records import NO_LABEL, Fault, Part
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source

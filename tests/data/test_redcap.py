@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.data.parse import parse, parse_frame
+from fedstudy.data.readers.parse import parse, parse_frame
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.draft.init import draft_study
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
 
 GAP = np.nan

@@ -7,7 +7,7 @@ from scipy.stats import ks_2samp
 from studies import patients, write_study
 
 from fedstudy import StudyError
-from fedstudy.experiment.notices import notices
+from fedstudy.runner.planning.notices import notices
 
 
 def dealt(tmp_path, table=None, classes=("no", "yes"), **simulate):

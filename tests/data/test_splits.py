@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from studies import patients, write_study
 
 from fedstudy import StudyError
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial, draw, with_counts
 from fedstudy.data.records import Part
-from fedstudy.data.splits import FINAL_FIT, Trial, draw, with_counts
 
 
 def members(sites, trial, part, site="north"):

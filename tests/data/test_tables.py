@@ -17,11 +17,11 @@ import xlwt
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedstudy.data import layout
-from fedstudy.data.parse import parse, parse_table
+from fedstudy.data.readers.files import layout
+from fedstudy.data.readers.files.table_file import read_table
+from fedstudy.data.readers.parse import parse, parse_table
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.data.tables import read_table
 from fedstudy.problems import StudyError
 
 NUMBER = {"type": "number"}

@@ -8,7 +8,7 @@ from studies import fedstudy as command
 from studies import one, train
 
 import fedstudy
-from fedstudy.draft.init import draft_study
+from fedstudy.draft.init.table_study import draft_study
 
 
 @pytest.mark.slow

@@ -11,12 +11,12 @@ import pyreadstat
 import pytest
 from studies import fedstudy, patients, write_study
 
-from fedstudy.data.parse import parse
+from fedstudy.data.readers.parse import parse
 from fedstudy.data.schema import Schema
-from fedstudy.draft.harmonise import draft_source
+from fedstudy.draft.harmonise.source_draft import draft_source
 from fedstudy.problems import StudyError
-from fedstudy.study.load import load_study
-from fedstudy.study.source_file import load_source
+from fedstudy.study.loading.load import load_study
+from fedstudy.study.loading.source_file import load_source
 
 ROWS = 120
 NUMBER = {"type": "number"}

@@ -7,10 +7,10 @@ import pandas as pd
 import pyreadstat
 import pytest
 
-from fedstudy.data.parse import parse
+from fedstudy.data.readers.parse import parse
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.draft.init import draft_study
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
 
 ROWS = 240

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.draft.init import draft_study
-from fedstudy.experiment.plan import plan_file
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.plan import plan_file
 
 ROWS = 600
 

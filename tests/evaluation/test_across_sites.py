@@ -11,8 +11,8 @@ from sklearn.metrics import precision_recall_curve, recall_score, roc_auc_score,
 from studies import every_method, one, patients, rows, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.intervals import Estimate
-from fedstudy.evaluation.spread import spread
+from fedstudy.evaluation.comparison.intervals import Estimate
+from fedstudy.evaluation.comparison.spread import spread
 
 SIZES = {"east": 150, "north": 200, "south": 120, "west": 90}
 SIMPLE = {

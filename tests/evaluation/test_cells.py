@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedstudy.evaluation.cells import cells_of, find_ranges
-from fedstudy.evaluation.counts import FINE
-from fedstudy.evaluation.number_figures import figures_of
-from fedstudy.evaluation.subgroups import nearly_agree
+from fedstudy.evaluation.cohort.number_figures import figures_of
+from fedstudy.evaluation.scoring.score_cells import cells_of, find_ranges
+from fedstudy.evaluation.scoring.subgroup_scores import nearly_agree
 from fedstudy.federation.limits import Limits
+from fedstudy.outcomes.classes.counts import FINE
 
 LIMITS = Limits(10, 5)
 

@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 from studies import one, patients, rows, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.classic import classic_tests
-from fedstudy.evaluation.compare import Contrast, judge
-from fedstudy.evaluation.intervals import Estimate, Evidence, estimate, metric_interval
+from fedstudy.evaluation.comparison.classic import classic_tests
+from fedstudy.evaluation.comparison.compare import Contrast, judge
+from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate, metric_interval
 
 ARMS = {"majority": {}, "local": {}, "transfer": {}, "fedavg": {}}
 

@@ -3,7 +3,7 @@ import pytest
 from studies import one, patients, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.convergence import ending
+from fedstudy.evaluation.comparison.convergence import ending
 
 LOGISTIC = {"model": {"type": "logistic"}}
 

@@ -9,11 +9,11 @@ from sklearn import metrics
 from studies import one, patients, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.counts import Marks
-from fedstudy.evaluation.influence import evening
-from fedstudy.evaluation.intervals import Evidence, estimate
-from fedstudy.evaluation.metrics import METRICS, gradient
-from fedstudy.experiment import batches
+from fedstudy.evaluation.comparison.intervals import Evidence, estimate
+from fedstudy.evaluation.scoring.influence import evening
+from fedstudy.outcomes.classes.counts import Marks
+from fedstudy.outcomes.classes.metrics import METRICS, gradient
+from fedstudy.runner import batches
 
 
 def calibration(labels, logits, weights, **offset):

@@ -12,11 +12,11 @@ from sklearn.metrics import average_precision_score
 from studies import one, rows, train, write_study
 
 from fedstudy.data.records import Part
-from fedstudy.evaluation.counts import Counts
-from fedstudy.evaluation.metrics import METRICS
-from fedstudy.experiment.plan import plan_file
+from fedstudy.outcomes.classes.counts import Counts
+from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.problems import StudyError
 from fedstudy.report.page import write_report
+from fedstudy.runner.planning.plan import plan_file
 
 STUDY = {
     "data": {"columns": {"score": {"type": "number"}, "sex": {"type": "category", "levels": ["f", "m"]}}},

@@ -10,8 +10,8 @@ from sklearn.metrics import brier_score_loss, recall_score, roc_auc_score
 from studies import one, patients, rows, scorable, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.settings import Subgroup
-from fedstudy.evaluation.subgroups import ScoreSubgroups
+from fedstudy.evaluation.evaluation_settings import Subgroup
+from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.federation.failure import SiteError
 from fedstudy.problems import StudyError
 

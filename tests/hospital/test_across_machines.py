@@ -9,22 +9,23 @@ from functools import partial
 
 import pytest
 import tomlkit
-from engine.processes import PATIENCE, Network, eventually
 from hospitals import assert_same_numbers, assert_same_selection, write_sites
 from images import scan_study, tile_study
 from pandas.testing import assert_frame_equal
 from studies import NO_RULES, one, patients, train
+from transport.processes import PATIENCE, Network, eventually
 
 import fedstudy
 from fedstudy.cli.main import app
-from fedstudy.data.splits import Trial
-from fedstudy.draft.generated import write_phantoms, write_tiles
-from fedstudy.evaluation.describe import Describe
-from fedstudy.experiment.plan import planned
-from fedstudy.experiment.results import read_results
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.draft.demo.generated import write_phantoms, write_tiles
+from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.federation.failure import SiteError
-from fedstudy.hospital import audit, ledger
+from fedstudy.hospital import ledger
+from fedstudy.hospital.log import audit
 from fedstudy.problems import StudyError
+from fedstudy.results.results_folder import read_results
+from fedstudy.runner.planning.plan import planned
 
 pytestmark = pytest.mark.slow
 

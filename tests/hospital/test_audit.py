@@ -5,8 +5,8 @@ import shutil
 import pytest
 from hospitals import Hospitals
 
-from fedstudy.hospital import audit
-from fedstudy.hospital.logbook import logbook, verification
+from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.logbook import logbook, verification
 from fedstudy.problems import StudyError
 
 

@@ -13,10 +13,10 @@ from studies import COLUMNS, patients
 
 from fedstudy.data.source import Source
 from fedstudy.federation.limits import Limits
-from fedstudy.hospital.disclosure import disclosure
-from fedstudy.hospital.holdings import read_holdings
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.site_data import read_site_data
 from fedstudy.problems import StudyError
-from fedstudy.study.load import load_study
+from fedstudy.study.loading.load import load_study
 
 
 class Registry:
@@ -31,7 +31,7 @@ class Registry:
         table.to_csv(path, index=False)
         os.utime(path, (modified, modified))
         variant, kit = study.variants[0], self.sites.kits["north"]
-        held = read_holdings(variant, Source(path=str(path)), study, kit, Limits(10, 5), answering)
+        held = read_site_data(variant, Source(path=str(path)), study, kit, Limits(10, 5), answering)
         self.seen = pd.DataFrame(held.cohort.records.features, columns=list(variant.schema.columns))
         return frozenset(self.seen["dose"].astype(int))
 

@@ -8,19 +8,20 @@ import pytest
 from hospitals import Hospitals
 from studies import COLUMNS, patients, rows
 
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Part
-from fedstudy.data.splits import FINAL_FIT, Trial
-from fedstudy.evaluation.histograms import CountScores
-from fedstudy.evaluation.importance import WeighColumns
+from fedstudy.evaluation.scoring.score_histograms import CountScores
+from fedstudy.explain.importance import WeighColumns
 from fedstudy.federation.failure import Failure, SiteError
 from fedstudy.federation.wire import decode
-from fedstudy.hospital import audit, ledger
-from fedstudy.hospital.approval import withdraw
-from fedstudy.hospital.disclosure import disclosure
+from fedstudy.hospital import ledger
+from fedstudy.hospital.consent.approval import withdraw
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.log import audit
 from fedstudy.methods.alone import TrainAlone
 from fedstudy.methods.exact import SumRows
-from fedstudy.methods.fedavg import TrainRound
 from fedstudy.methods.method import first_weights
+from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.models.model import Predictor
 from fedstudy.preprocess.pipeline import Summarise

@@ -7,10 +7,10 @@ import pytest
 from hospitals import Hospitals
 from studies import COLUMNS, patients
 
-from fedstudy.experiment.folder import read_record
-from fedstudy.hospital import audit
-from fedstudy.hospital.runs import account, listed_runs
+from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.runs import account, listed_runs
 from fedstudy.problems import StudyError
+from fedstudy.results.run_record import read_record
 from fedstudy.study.catalogue import TASKS
 
 LEAVES = {task.__name__: task.leaves for task in TASKS}

@@ -9,10 +9,10 @@ from pandas.testing import assert_frame_equal
 from studies import every_method, one, patients, rows, train
 
 import fedstudy
-from fedstudy.experiment.batches import batches
-from fedstudy.hospital.review import review
+from fedstudy.hospital.consent.review import review
 from fedstudy.problems import StudyError
 from fedstudy.report.page import write_report
+from fedstudy.runner.batches import batches
 
 TREES = {"type": "boosting", "trees": 3, "depth": 2}
 FOUR = {"north": 120, "south": 80, "west": 70, "east": 60}
@@ -56,7 +56,7 @@ def test_every_method_gives_the_simulations_numbers(tmp_path):
 
 @pytest.mark.slow
 def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_numbers(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedstudy.experiment.batches.BATCH_BYTES", 2_000_000)
+    monkeypatch.setattr("fedstudy.runner.batches.BATCH_BYTES", 2_000_000)
     table = patients({"north": 150, "South": 120, "west": 90}, classes=("no", "mild", "yes"))
     table["part"] = np.resize(["train", "train", "train", "test"], len(table))
     sites = Hospitals(

@@ -8,12 +8,12 @@ import pytest
 from hospitals import Hospitals
 from studies import COLUMNS, one, patients, rows
 
-from fedstudy.evaluation.counts import FINE, Counts, Crowd, Marks, shared_grid
-from fedstudy.evaluation.describe import Description
-from fedstudy.evaluation.small_counts import hidden_parts
+from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import decode
+from fedstudy.outcomes.classes.counts import FINE, Counts, Crowd, Marks, shared_grid
+from fedstudy.privacy.small_counts import hidden_parts
 from fedstudy.report.page import write_report
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from engine.processes import PATIENCE, Process, free_port
 from studies import one
+from transport.processes import PATIENCE, Process, free_port
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,13 +11,14 @@ import pytest
 from hospitals import Hospitals
 
 import fedstudy
-from fedstudy import engine
-from fedstudy.experiment.folder import read_record, reopen
-from fedstudy.hospital import audit
-from fedstudy.hospital.approval import approvals, withdraw
-from fedstudy.hospital.disclosure import disclosure
-from fedstudy.hospital.standing import studies
+from fedstudy import transport
+from fedstudy.hospital.consent.approval import approvals, withdraw
+from fedstudy.hospital.consent.approval_status import studies
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.log import audit
 from fedstudy.problems import StudyError
+from fedstudy.results.run_record import read_record
+from fedstudy.runner.claim import reopen
 from fedstudy.version import VERSION
 
 
@@ -89,21 +90,21 @@ def test_the_log_records_who_approved_and_who_withdrew(tmp_path, monkeypatch):
 
 def test_an_approval_is_for_one_hub_which_may_renew_its_kits(tmp_path):
     sites = Hospitals(tmp_path, methods={"majority": {}})
-    first, other = (engine.init(tmp_path / name, "localhost", 8002, ["north"]) for name in ("first", "other"))
+    first, other = (transport.init(tmp_path / name, "localhost", 8002, ["north"]) for name in ("first", "other"))
 
     def install(hub):
         shutil.copytree(hub.kit("north").folder, sites.kits["north"], dirs_exist_ok=True)
 
     install(first)
-    assert f"Hub: {engine.HubName.of(first)}" in str(disclosure(sites.review("north"))["The study"])
+    assert f"Hub: {transport.HubName.of(first)}" in str(disclosure(sites.review("north"))["The study"])
     sites.approve()
-    install(engine.renew(first.folder))
+    install(transport.renew(first.folder))
     assert sites.plan().surveys
     install(other)
     with pytest.raises(StudyError, match="north refused: it approved this study for another hub"):
         sites.plan()
     assert "no longer covered" in next(studies(sites.kits["north"]))
-    assert changes(sites.review("north"))[0].startswith(f"The hub was {engine.HubName.of(first)}, and is now")
+    assert changes(sites.review("north"))[0].startswith(f"The hub was {transport.HubName.of(first)}, and is now")
     assert sites.approve().plan().surveys
 
 
@@ -140,7 +141,7 @@ def test_an_approval_outlasts_an_upgrade_unless_its_candidates_combine(tmp_path,
 @pytest.mark.slow
 def test_a_later_default_of_a_candidate_is_not_covered(tmp_path):
     """A copy of the package with another default stands for a later release."""
-    kit = engine.init(tmp_path / "hub", "localhost", 8002, ["north"]).kit("north").folder
+    kit = transport.init(tmp_path / "hub", "localhost", 8002, ["north"]).kit("north").folder
     select = {"over": {"model": [{"type": "logistic"}, {"type": "boosting"}]}}
     design = {"methods": {"exact": {}}, "evaluation": {"repeats": 1, "validation": 0.2}, "select": select}
     sites = Hospitals(tmp_path, model={"type": "logistic", "hidden": None}, **design)

@@ -10,21 +10,21 @@ from report.reading import read_page, section, words
 from studies import one, patients, rows, train
 
 from fedstudy.data.records import Part
-from fedstudy.evaluation.census import Hiding
-from fedstudy.evaluation.counts import FINE, Counts
-from fedstudy.evaluation.covering import Cell, CountCohort, HiddenCells, covers
-from fedstudy.evaluation.describe import Describe, Description
-from fedstudy.evaluation.histograms import CountScores
-from fedstudy.evaluation.metrics import METRICS
-from fedstudy.evaluation.scoring import Score, Scores
-from fedstudy.evaluation.sifted import Sifted
-from fedstudy.experiment.notices import notices
+from fedstudy.evaluation.cohort.census import Hiding
+from fedstudy.evaluation.cohort.covering import Cell, CountCohort, HiddenCells, covers
+from fedstudy.evaluation.cohort.describe import Describe, Description
+from fedstudy.evaluation.cohort.filtered_rows import Sifted
+from fedstudy.evaluation.scoring.score_histograms import CountScores
+from fedstudy.evaluation.scoring.scores import Score, Scores
 from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import decode
 from fedstudy.methods.method import Run
+from fedstudy.outcomes.classes.counts import FINE, Counts
+from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.report.page import write_report
+from fedstudy.runner.planning.notices import notices
 
 EXACT = {"model": {"type": "logistic", "hidden": None}, "methods": {"exact": {}}}
 NUMBERS = {"columns": {"age": {"type": "number"}, "dose": {"type": "number"}}}

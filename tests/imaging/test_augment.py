@@ -8,9 +8,9 @@ import torch
 from monai.transforms import RandBiasField
 from scipy import ndimage
 
-from fedstudy.preprocess.augment import Augment
-from fedstudy.preprocess.augment_pictures import augmented_pictures
-from fedstudy.preprocess.augment_scans import augmented_scans, bias_fields, warped
+from fedstudy.preprocess.images.augment import Augment
+from fedstudy.preprocess.images.augment_pictures import augmented_pictures
+from fedstudy.preprocess.images.augment_scans import augmented_scans, bias_fields, warped
 
 PICTURE = np.random.default_rng(0).integers(256, size=(20, 20, 3), dtype=np.uint8)
 

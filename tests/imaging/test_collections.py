@@ -7,10 +7,10 @@ from images import read
 from PIL import Image
 from studies import NO_RULES
 
-from fedstudy.draft.generated import write_phantoms
-from fedstudy.draft.init import draft_study
-from fedstudy.experiment.plan import plan_file
+from fedstudy.draft.demo.generated import write_phantoms
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.plan import plan_file
 
 OUTLINE = np.pad(np.full((8, 8), 255, np.uint8), 12)
 

@@ -9,9 +9,9 @@ import torch
 from images import command, tile_study
 
 import fedstudy
-from fedstudy.evaluation.pictures.heat_maps import heat_maps
-from fedstudy.models.cnn import Cnn
-from fedstudy.models.image_scoring import scoring_module
+from fedstudy.explain.pictures.heat_maps import heat_maps
+from fedstudy.models.imaging.cnn import Cnn
+from fedstudy.models.imaging.image_scoring import scoring_module
 
 AWKWARD = [
     "xcit_nano_12_p8_224", "cait_xxs24_224", "convit_tiny", "pit_ti_224", "mvitv2_tiny", "tnt_s_patch16_224",

@@ -20,21 +20,21 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 import fedstudy
+from fedstudy.arrays import pick, stack
 from fedstudy.data.records import Part
-from fedstudy.evaluation.pictures.explainer import Explainer
-from fedstudy.evaluation.pictures.heat_maps import cells_of, heat_maps
-from fedstudy.experiment.plan import plan_file
-from fedstudy.federation.wire import pick, stack
+from fedstudy.explain.pictures.explainer import Explainer
+from fedstudy.explain.pictures.heat_maps import cells_of, heat_maps
 from fedstudy.methods.method import first_weights
-from fedstudy.methods.site_training import SiteTraining
-from fedstudy.models.cnn import ALIASES, Cnn
-from fedstudy.models.feed import fed
-from fedstudy.models.image_scoring import scoring_module
-from fedstudy.models.mixed import mixed_precision
+from fedstudy.methods.network.site_training import SiteTraining
+from fedstudy.models.imaging.cnn import ALIASES, Cnn
+from fedstudy.models.imaging.feed import fed
+from fedstudy.models.imaging.image_scoring import scoring_module
+from fedstudy.models.imaging.mixed import mixed_precision
+from fedstudy.models.imaging.resnet3d import Resnet3d
 from fedstudy.models.model import Predictor
-from fedstudy.models.network import Start
-from fedstudy.models.resnet3d import Resnet3d
+from fedstudy.models.neural.network import Start
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.plan import plan_file
 
 RNG = np.random.default_rng
 
@@ -57,9 +57,9 @@ def test_each_network_trains_a_step_and_explains_a_picture(tmp_path, name):
     sites = Consortium(tile_study(tmp_path, 8, 1, model={"name": name, "head": [16], "dropout": 0.2}, **changes))
     arm, fitted, before = sites.variant.arms["fedavg"], sites.run("fedavg").shared_preprocessing(), start_of(sites)
     rows = SiteTraining(sites.sites["site1"], arm, sites.trials, fitted)
-    stepper = rows.stepper(Start(before, arm.training))
-    assert np.isfinite(rows.epoch(stepper, 0, np.array([True]))).all()
-    after = stepper.weights()
+    trainer = rows.trainer(Start(before, arm.training))
+    assert np.isfinite(rows.epoch(trainer, 0, np.array([True]))).all()
+    after = trainer.weights()
     assert "head" in moved(before, after) and len(moved(before, after)) > 1
 
     explainer = Explainer(arm.model, Predictor(preprocessing=fitted, weights=after), rows.inputs.pixels[0], None)

@@ -13,12 +13,12 @@ from studies import one, rows, train
 
 import fedstudy
 from fedstudy.data.records import Part
-from fedstudy.draft.generated import PATCH, write_tiles
-from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
-from fedstudy.models.cnn import Cnn
+from fedstudy.draft.demo.generated import PATCH, write_tiles
+from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 from fedstudy.study.catalogue import METHODS
 
 SGD = {"training": {"optimizer": "sgd", "learning_rate": 0.05}}

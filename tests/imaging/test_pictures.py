@@ -12,7 +12,7 @@ from PIL import Image
 from pydicom.dataset import FileMetaDataset
 
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
-from fedstudy.data.imaging.stains import REFERENCE, STRONGEST, macenko
+from fedstudy.data.imaging.pictures.stains import REFERENCE, STRONGEST, macenko
 
 GREY = np.random.default_rng(0).integers(256, size=(24, 24), dtype=np.uint8)
 RAMP = np.tile(np.linspace(0, 1, 24), (24, 1))

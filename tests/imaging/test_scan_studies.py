@@ -11,7 +11,7 @@ from studies import one, train
 import fedstudy
 from fedstudy.data.imaging.cache import rendered
 from fedstudy.data.records import Part
-from fedstudy.draft.generated import write_phantoms
+from fedstudy.draft.demo.generated import write_phantoms
 from fedstudy.problems import StudyError
 
 

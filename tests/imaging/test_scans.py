@@ -15,11 +15,11 @@ from studies import NO_RULES, one
 
 from fedstudy.data.imaging.cache import digests
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
-from fedstudy.data.imaging.scanners import curve
-from fedstudy.draft.init import draft_study
-from fedstudy.experiment.cohort_table import cohort_rows
-from fedstudy.experiment.plan import plan_file
+from fedstudy.data.imaging.scans.scanners import curve
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
+from fedstudy.results.tables.cohort_table import cohort_rows
+from fedstudy.runner.planning.plan import plan_file
 
 FINE = Rendering(spacing=(1.0, 1.0, 1.0), mask_margin=0.2)
 CENTRE, RADIUS = np.array([6.0, -4.0, 3.0]), 10.0  # in ITK's world, which runs left, back and up

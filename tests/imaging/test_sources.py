@@ -14,12 +14,12 @@ from studies import one
 import fedstudy
 from fedstudy.data.imaging import cache
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.draft.generated import write_tiles
-from fedstudy.draft.init import draft_study
-from fedstudy.experiment.cohort_table import cohort_rows
-from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import plan_file
+from fedstudy.draft.demo.generated import write_tiles
+from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
+from fedstudy.results.tables.cohort_table import cohort_rows
+from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.plan import plan_file
 
 SMALL = Rendering(size=16)
 

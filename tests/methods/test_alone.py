@@ -5,7 +5,7 @@ from studies import NO_RULES, patients, write_study
 
 from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.alone import TrainAlone
-from fedstudy.methods.best import Best
+from fedstudy.methods.network.best import Best
 from fedstudy.models.training import Training
 from fedstudy.study.catalogue import TASKS
 

@@ -6,8 +6,8 @@ from consortium import Consortium, flat
 from scipy.special import expit
 from studies import patients, write_study
 
-from fedstudy.methods.fedopt import FedOpt
 from fedstudy.methods.method import first_weights
+from fedstudy.methods.network.fedopt import FedOpt
 
 
 def test_fedopt_with_plain_sgd_at_rate_1_is_fedavg(tmp_path):

@@ -9,11 +9,12 @@ from sklearn.metrics import f1_score
 from studies import one, patients, rows, train, write_study
 
 import fedstudy
+from fedstudy.arrays import pick
 from fedstudy.data.records import Part
-from fedstudy.federation.wire import decode, pick
-from fedstudy.methods.fedavg import TrainRound
-from fedstudy.models.mlp import Mlp
+from fedstudy.federation.wire import decode
+from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.models.model import ANYWHERE, Predictor
+from fedstudy.models.neural.mlp import Mlp
 from fedstudy.problems import StudyError
 from fedstudy.study.catalogue import TASKS
 

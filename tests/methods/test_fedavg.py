@@ -11,10 +11,10 @@ from fedstudy import RunError
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import decode, encode
-from fedstudy.methods.fedavg import TrainRound
-from fedstudy.methods.fedprox import FedProx
 from fedstudy.methods.method import first_weights
-from fedstudy.models.network import Network
+from fedstudy.methods.network.fedavg import TrainRound
+from fedstudy.methods.network.fedprox import FedProx
+from fedstudy.models.neural.network import Network
 from fedstudy.study.catalogue import TASKS
 
 ONE_FULL_STEP = {"optimizer": "sgd", "batch_size": 1000, "local_epochs": 1, "learning_rate": 0.5}
@@ -79,7 +79,7 @@ class Normalised(Network):
     def start(self, width, classes, rng):
         return {name: tensor.numpy() for name, tensor in self.module({}).state_dict().items()}
 
-    def stepper(self, start):
+    def trainer(self, start):
         return Autograd(self, start)
 
     def stages(self):
@@ -188,7 +188,7 @@ def test_fedprox_is_fedavg_at_mu_0_and_drifts_less_at_mu_10(tmp_path):
 def test_keep_best_scores_all_sites_validation_rows_as_one_group(tmp_path, min_count, tolerance):
     from sklearn.metrics import roc_auc_score
 
-    from fedstudy.evaluation.scoring import scored_rows
+    from fedstudy.evaluation.scoring.scores import scored_rows
 
     study = write_study(tmp_path, training={"keep_best": "auroc", "rounds": 6}, evaluation={"validation": 0.25})
     sites = Consortium(study, privacy__min_count=min_count)

@@ -14,10 +14,10 @@ from sklearn.metrics import roc_auc_score
 from studies import NO_RULES, one, patients, rows, scorable, train, write_study
 
 import fedstudy
-from fedstudy.experiment.folder import read_record
-from fedstudy.federation.wire import pick
-from fedstudy.models import booster
-from fedstudy.preprocess.bins import Bins
+from fedstudy.arrays import pick
+from fedstudy.models.trees import booster
+from fedstudy.preprocess.steps.bins import Bins
+from fedstudy.results.run_record import read_record
 
 TWO, THREE = ("no", "yes"), ("low", "middle", "high")
 SIZES = {"north": 400, "south": 250, "west": 150}
@@ -178,8 +178,8 @@ def test_the_prior_correction_gives_trees_the_true_share_of_cases(tmp_path):
 
 KILLED = """
 import os, pathlib, signal, sys
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 from fedstudy.federation.site import Site
 handle, left = Site.handle, int(sys.argv[2])
 def dying(site, request):

@@ -11,10 +11,10 @@ from consortium import Consortium
 from sklearn.utils.class_weight import compute_sample_weight
 from studies import COLUMNS, NO_RULES, patients, write_study
 
+from fedstudy.arrays import pick
 from fedstudy.data.records import Rows
-from fedstudy.federation.wire import pick
-from fedstudy.models import booster
-from fedstudy.preprocess.bins import Bins
+from fedstudy.models.trees import booster
+from fedstudy.preprocess.steps.bins import Bins
 
 TWO, THREE = ("no", "yes"), ("low", "middle", "high")
 ARMS = {

@@ -10,12 +10,12 @@ from hospitals import Hospitals
 from studies import COLUMNS, NO_RULES, patients, train, write_study
 
 import fedstudy
+from fedstudy.arrays import pick
 from fedstudy.federation.coordinator import Coordinator
-from fedstudy.federation.wire import pick
 from fedstudy.methods.exact import SumRows
 from fedstudy.methods.trees import SumGradients
-from fedstudy.models import booster
 from fedstudy.models.model import ClassShares
+from fedstudy.models.trees import booster
 
 EVERY_ROW = {"repeats": 1, "test": 0}
 DEEP = {"type": "boosting", "hidden": None, "trees": 3, "depth": 6, "learning_rate": 0.3, "min_child_weight": 0}

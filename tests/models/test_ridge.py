@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal
 from sklearn.linear_model import LogisticRegression
 from studies import write_study
 
-from fedstudy.models.ridge import PENALTIES, best_penalty
+from fedstudy.models.regression.ridge import PENALTIES, best_penalty
 
 
 @pytest.mark.parametrize("spread", [0.02, 0.2, 1.0])

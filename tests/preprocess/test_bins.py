@@ -6,10 +6,10 @@ from searches import searched
 
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
-from fedstudy.models.boosting import Boosting
-from fedstudy.preprocess.bins import BEYOND, Bins, singles
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.steps.bins import BEYOND, Bins, singles
 
 SCHEMA = Schema.model_validate({"label": "y", "classes": ["a", "b"], "columns": {"x": {"type": "number"}}})
 RNG = np.random.default_rng(0)

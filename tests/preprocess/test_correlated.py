@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from scipy.stats.contingency import association
 
-from fedstudy.data.association import Association
+from fedstudy.data.cohort.association import Association
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.correlated import Correlated
-from fedstudy.preprocess.impute import Count
 from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.steps.correlated import Correlated
+from fedstudy.preprocess.steps.impute import Count
 
 NUMBER = {"type": "number"}
 

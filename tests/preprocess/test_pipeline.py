@@ -6,8 +6,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler, TargetEncoder
 from studies import COLUMNS, NO_RULES, patients, write_study
 
+from fedstudy.arrays import pick
 from fedstudy.data.records import Part, Rows
-from fedstudy.federation.wire import pick
 from fedstudy.preprocess.pipeline import Pipeline
 
 

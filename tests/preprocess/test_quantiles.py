@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from searches import rows_of, searched
 
-from fedstudy.preprocess.bisection import POINTS
-from fedstudy.preprocess.quantiles import Bounds, Medians
+from fedstudy.preprocess.steps.bisection import POINTS
+from fedstudy.preprocess.steps.quantiles import Bounds, Medians
 
 RNG = np.random.default_rng(0)
 

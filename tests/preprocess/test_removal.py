@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from studies import NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
-from fedstudy.experiment.folder import read_record
+from fedstudy.results.run_record import read_record
 
 NUMBER = {"type": "number"}
 LOGISTIC = {"type": "logistic", "hidden": None}

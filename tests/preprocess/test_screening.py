@@ -9,8 +9,8 @@ from hospitals import Hospitals
 from studies import COLUMNS, NO_RULES, fedstudy, one, patients, rows, train, write_study
 
 import fedstudy as api
-from fedstudy.experiment.plan import plan_file
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.plan import plan_file
 
 LOGISTIC = {"type": "logistic", "hidden": None}
 EXACT = {"model": LOGISTIC, "methods": {"exact": {}}, "evaluation": {"test": 0, "repeats": 1}}

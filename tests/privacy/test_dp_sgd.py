@@ -14,18 +14,18 @@ from private import DP, accountant, private_study
 from scipy import stats
 from studies import arm, patients
 
-from fedstudy.data.splits import Trial
-from fedstudy.federation.wire import pick
+from fedstudy.arrays import pick
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import first_weights
-from fedstudy.methods.site_training import SiteTraining
-from fedstudy.models.image_scoring import embeddings, scoring_module
-from fedstudy.models.keystream import Keystream
-from fedstudy.models.mlp import Mlp
-from fedstudy.models.network import Start
-from fedstudy.models.privacy import DifferentialPrivacy, using_opacus
-from fedstudy.models.private_stepper import PrivateStepper, _KeyedOptimizer
+from fedstudy.methods.network.site_training import SiteTraining
+from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
+from fedstudy.models.neural.mlp import Mlp
+from fedstudy.models.neural.network import Start
+from fedstudy.models.neural.private_trainer import PrivateTrainer, _KeyedOptimizer
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.privacy.budget import DifferentialPrivacy, using_opacus
+from fedstudy.privacy.keystream import Keystream
 
 KEY = bytes(range(1, 33))
 
@@ -53,9 +53,9 @@ def steps(monkeypatch):
 
 def one_epoch(network, start, dp, x, y, owners):
     """Its loss, and the weights after it."""
-    stepper = PrivateStepper(network, start, dp, [keys])
+    trainer = PrivateTrainer(network, start, dp, [keys])
     inputs = Inputs(x[None].astype(np.float32), y[None], np.array([len(y)]), patients=owners[None])
-    return stepper.epoch(inputs, np.ones((1, 2)), 0, np.array([True])).item(), stepper.weights()
+    return trainer.epoch(inputs, np.ones((1, 2)), 0, np.array([True])).item(), trainer.weights()
 
 
 def start_of(network, width, classes=2, **training):
@@ -140,9 +140,9 @@ def test_patients_are_clipped_as_opacus_clips_samples_that_hold_several_records(
     rng, network, records = np.random.default_rng(0), Mlp(hidden=[5]), np.array([1, 6, 2, 3, 6, 1, 4])
     x, y, held = 3 * rng.normal(size=(7, 6, 4)), rng.integers(3, size=(7, 6)), np.arange(6) < records[:, None]
     start, dp = start_of(network, 4, classes=3, batch_size=7), DifferentialPrivacy(max_grad_norm=2)
-    stepper = PrivateStepper(network, start, dp, [keys])
+    trainer = PrivateTrainer(network, start, dp, [keys])
     inputs = Inputs(x[held][None].astype(np.float32), y[held][None], held.sum()[None], patients=held.nonzero()[0][None])
-    stepper.epoch(inputs, np.ones((1, 3)), 0, np.array([True]))
+    trainer.epoch(inputs, np.ones((1, 3)), 0, np.array([True]))
 
     with using_opacus():
         from opacus import GradSampleModule
@@ -177,7 +177,7 @@ def test_a_patients_pictures_are_clipped_together(tmp_path, steps):
     study = tile_study(tmp_path, 12, 3, model={"freeze": 4}, training=training, privacy=privacy, simulate={"sites": 1})
     sites = Consortium(study)
     rows, start = training_at(sites, "fedavg", "site1")
-    rows.epoch(rows.stepper(start), 0, np.array([True]))
+    rows.epoch(rows.trainer(start), 0, np.array([True]))
 
     weights, pixels, y = pick(start.weights, 0), rows.inputs.pixels[0], rows.inputs.labels[0]
     seen = embeddings(scoring_module(rows.recipe.model, weights), pixels)(np.arange(len(y))).numpy()
@@ -196,15 +196,15 @@ def training_at(sites, name, site="north", trial=None):
     return rows, Start(first_weights(recipe, at.schema, 0, sites.trials[:1]), recipe.training)
 
 
-def test_no_epoch_beyond_the_budget_and_no_other_stepper_is_run(tmp_path):
+def test_no_epoch_beyond_the_budget_and_no_other_trainer_is_run(tmp_path):
     rows, start = training_at(Consortium(private_study(tmp_path)), "local")
-    stepper, active = rows.stepper(start), np.array([True])
-    rows.epoch(stepper, 1, active)
+    trainer, active = rows.trainer(start), np.array([True])
+    rows.epoch(trainer, 1, active)
     for epoch in (1, 2):
         with pytest.raises(ValueError, match="budget"):
-            rows.epoch(stepper, epoch, active)
+            rows.epoch(trainer, epoch, active)
     with pytest.raises(AssertionError, match="under dp"):
-        rows.epoch(rows.recipe.model.stepper(start), 0, active)
+        rows.epoch(rows.recipe.model.trainer(start), 0, active)
 
 
 def test_noise_is_never_used_on_two_different_gradients(tmp_path):
@@ -228,9 +228,9 @@ def test_noise_is_never_used_on_two_different_gradients(tmp_path):
     def moved(sites=sites, name="fedavg", epoch=0, nudge=0.0, **where):
         rows, start = training_at(sites, name, **where)
         start = replace(start, weights={key: array + np.float32(nudge) for key, array in start.weights.items()})
-        stepper = rows.stepper(start, rows.recipe.method)
-        rows.epoch(stepper, epoch, np.array([True]))
-        return (flat(stepper.weights()) - flat(start.weights))[0]
+        trainer = rows.trainer(start, rows.recipe.method)
+        rows.epoch(trainer, epoch, np.array([True]))
+        return (flat(trainer.weights()) - flat(start.weights))[0]
 
     assert np.array_equal(moved(), moved(name="twin"))
     draws = [moved(), moved(epoch=1), moved(nudge=1e-4), moved(site="south"), moved(changed), moved(secret)]

@@ -21,24 +21,24 @@ from typer.testing import CliRunner
 
 import fedstudy
 from fedstudy.cli.main import app
-from fedstudy.data.splits import Trial
-from fedstudy.experiment.folder import read_record, write_record
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import Failure
 from fedstudy.federation.wire import decode, encode
 from fedstudy.hospital import ledger
-from fedstudy.methods.fedavg import TrainRound
 from fedstudy.methods.method import first_weights
-from fedstudy.methods.scaffold import ScaffoldRound
-from fedstudy.methods.site_training import SiteTraining
+from fedstudy.methods.network.fedavg import TrainRound
+from fedstudy.methods.network.scaffold import ScaffoldRound
+from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.model import Predictor
-from fedstudy.models.network import Network, Start
-from fedstudy.models.private_stepper import _KeyedOptimizer
+from fedstudy.models.neural.network import Network, Start
+from fedstudy.models.neural.private_trainer import _KeyedOptimizer
 from fedstudy.preprocess.pipeline import CountClasses, Summarise
 from fedstudy.problems import StudyError
+from fedstudy.results.run_record import read_record, write_record
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 from fedstudy.study.catalogue import METHODS, MODELS
-from fedstudy.study.load import load_study
+from fedstudy.study.loading.load import load_study
 
 SITES = ["north", "south", "west"]
 NETWORK_ARMS = {
@@ -178,8 +178,8 @@ def test_a_run_that_is_killed_in_round_5_of_10_ends_the_same(tmp_path):
 import os, signal, pathlib, fedstudy
 from fedstudy.methods.site_training import SiteTraining
 epoch = SiteTraining.epoch
-def dying(self, stepper, number, active):
-    loss = epoch(self, stepper, number, active)
+def dying(self, trainer, number, active):
+    loss = epoch(self, trainer, number, active)
     if (number, self.site.name) == (4, "south"):
         os.kill(os.getpid(), signal.SIGKILL)
     return loss
@@ -330,7 +330,7 @@ class Normalised(Network):
         state = self.module({}).state_dict()
         return {name: np.ones_like(tensor.numpy()) for name, tensor in state.items()}
 
-    def stepper(self, start):
+    def trainer(self, start):
         return Autograd(self, start)
 
     def stages(self):
@@ -359,4 +359,4 @@ def test_batchnorm_is_refused_unless_its_stage_is_frozen(tmp_path, monkeypatch, 
     shared = sites.fit("fedavg").shared
     training = SiteTraining(sites.sites["north"], unfrozen, sites.trials, shared.preprocessing)
     with pytest.raises(ValueError, match="cannot cover the layers"):
-        training.epoch(training.stepper(Start(shared.weights, unfrozen.training)), 0, np.array([True]))
+        training.epoch(training.trainer(Start(shared.weights, unfrozen.training)), 0, np.array([True]))

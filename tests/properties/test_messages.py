@@ -16,7 +16,7 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 import fedstudy
-from fedstudy.evaluation.settings import Subgroup
+from fedstudy.evaluation.evaluation_settings import Subgroup
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.settings import Settings

@@ -9,11 +9,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from studies import patients, write_study
 
-from fedstudy.data.cohort import admit
+from fedstudy.data.cohort.admission import admit
+from fedstudy.data.cohort.simulate import HOLDOUT, Simulate, deal
+from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS, Splits, Splitting, Trial
 from fedstudy.data.records import Parsed, Part
 from fedstudy.data.schema import Schema
-from fedstudy.data.simulate import HOLDOUT, Simulate, deal
-from fedstudy.data.splits import CROSS_FIT_GROUPS, Splits, Splitting, Trial
 
 FILE = Path("ward.csv")
 NUMBER = {"type": "number"}

@@ -11,18 +11,18 @@ from pathlib import Path
 import pytest
 
 from fedstudy import StudyError, load_study
+from fedstudy.data.cohort.simulate import Simulate
 from fedstudy.data.schema import Column, Schema
-from fedstudy.data.simulate import Simulate
 from fedstudy.data.source import Source, SourceColumn
-from fedstudy.evaluation.settings import Evaluation, Explain
+from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.study.catalogue import METHODS, MODELS
-from fedstudy.study.document import parse_changes
-from fedstudy.study.findings import keys_of
-from fedstudy.study.privacy import Privacy
-from fedstudy.study.source_file import load_source
+from fedstudy.study.loading.document import parse_changes
+from fedstudy.study.loading.findings import keys_of
+from fedstudy.study.loading.source_file import load_source
+from fedstudy.study.privacy_settings import Privacy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXTS = {path.stem: path.read_text() for path in [*sorted(EXAMPLES.glob("*.toml")), EXAMPLES / "hospitals/study.toml"]}

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import pytest
-from eavesdropping import Desks, Processes
+from eavesdropping import Handlers, Processes
 from studies import NO_RULES
 
 UNGUARDED = "min_count = 1\nmin_rows = 1\nrequire_secure_sum = false\n"
@@ -13,7 +13,7 @@ _STUDIES = count()
 class Scene:
     """Sites with nothing set, or with the guards off. An attack must work just where they are off."""
 
-    sites: Desks
+    sites: Handlers
     guarded: bool
     folder: object
 
@@ -32,7 +32,7 @@ class Scene:
 @pytest.fixture(scope="session", params=["desks", pytest.param("processes", marks=pytest.mark.slow)])
 def sites(request, tmp_path_factory):
     if request.param == "desks":
-        yield Desks()
+        yield Handlers()
     else:
         with Processes.started(tmp_path_factory.mktemp("network")) as processes:
             yield processes

@@ -7,7 +7,7 @@ from images import tile_study
 from PIL import Image
 from studies import NO_RULES, arm
 
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
 from fedstudy.study.catalogue import METHODS
 
 ARMS = {

@@ -11,10 +11,10 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from studies import one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.experiment.folder import read_record
-from fedstudy.report.figures.curves import case_share
-from fedstudy.report.training_rows import sifted
+from fedstudy.report.figures.curve_plots import case_share
+from fedstudy.report.sections.training_rows import sifted
 from fedstudy.report.view import views_of
+from fedstudy.results.run_record import read_record
 
 LOGISTIC = {"type": "logistic", "hidden": None}
 EXTRA = ["x0", "x1", "x2"]

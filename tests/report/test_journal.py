@@ -10,12 +10,12 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 from studies import COLUMNS, one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import plan_file
 from fedstudy.report.figures import canvas
-from fedstudy.report.journal.answers import Facts
-from fedstudy.report.journal.checklists import CLAIM, TRIPOD
+from fedstudy.report.paper.checklist_answers import Facts
+from fedstudy.report.paper.checklists import CLAIM, TRIPOD
 from fedstudy.report.view import Arm
+from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.plan import plan_file
 
 
 def methods(results):

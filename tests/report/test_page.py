@@ -12,7 +12,7 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from sklearn.metrics import precision_recall_fscore_support
 from studies import one, patients, rows
 
-from fedstudy.report.figures.training import mean_by_round
+from fedstudy.report.figures.training_curves import mean_by_round
 from fedstudy.report.words import measured, p_value, percent, signed
 
 
@@ -44,7 +44,7 @@ def test_rebuilding_gives_the_same_bytes_and_needs_no_torch(usual, tmp_path):
     copy = shutil.copytree(usual.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html", "figures"))
     (tmp_path / "matplotlibrc").write_text("font.size: 30\nsvg.fonttype: path\naxes.grid: True\n")
     script = (
-        "import sys, pathlib; from fedstudy.experiment.results import read_results;"
+        "import sys, pathlib; from fedstudy.results.results_folder import read_results;"
         "from fedstudy.report.page import write_report; write_report(read_results(pathlib.Path('copy')));"
         "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
     )

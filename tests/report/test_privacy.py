@@ -6,8 +6,8 @@ from report.reading import cells, read_page, section, with_class, words
 from studies import one, patients
 
 import fedstudy
-from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import plan_file
+from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.plan import plan_file
 
 
 def up(value):

@@ -15,14 +15,14 @@ from contextlib import closing
 from pathlib import Path
 
 import tomlkit
-from engine.processes import Network
 from hospitals import Hospitals, write_sites
 from studies import COLUMNS, every_method, patients, write_study
+from transport.processes import Network
 
 import fedstudy
-from fedstudy.experiment.plan import plan_file
-from fedstudy.experiment.runner import run_plan
-from fedstudy.hospital.desk import Desk
+from fedstudy.hospital.handler import Handler
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.variant_run import run_plan
 
 SITES = {"north": 70, "south": 60, "west": 50}
 ARMS = {"local": {}, "fedavg": {}, "odds": {"type": "exact", "model": {"type": "logistic"}}}
@@ -81,7 +81,7 @@ def record_hospitals(folder):
     sites.listen = lambda site, request, reply: sent.append(request)
     sites.plan()
     (folder / "request.safetensors").write_bytes(sent[0])
-    (folder / "reply.safetensors").write_bytes(Desk(sites.kits["north"]).handle(b""))
+    (folder / "reply.safetensors").write_bytes(Handler(sites.kits["north"]).handle(b""))
 
 
 def record_settings(folder, checkout):

@@ -12,24 +12,25 @@ from hospitals import Hospitals
 from studies import train
 
 import fedstudy
-from fedstudy import engine
+from fedstudy import transport
 from fedstudy.cli.main import app
-from fedstudy.experiment.folder import read_record
-from fedstudy.experiment.results import read_results
 from fedstudy.federation.failure import Failure, SiteError
 from fedstudy.federation.remote import Address, Begin, Ready, Remote
 from fedstudy.federation.store import Checkpoints, Store
 from fedstudy.federation.wire import decode, other_version
-from fedstudy.hospital import audit, ledger, peers
-from fedstudy.hospital.approval import approvals, withdraw
-from fedstudy.hospital.disclosure import disclosure
-from fedstudy.hospital.logbook import verification
+from fedstudy.hospital import ledger, peers
+from fedstudy.hospital.consent.approval import approvals, withdraw
+from fedstudy.hospital.consent.approval_status import studies
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.logbook import verification
+from fedstudy.hospital.log.runs import account, listed_runs
 from fedstudy.hospital.policy import read_policy
-from fedstudy.hospital.runs import account, listed_runs
-from fedstudy.hospital.standing import studies
 from fedstudy.problems import RunError, StudyError
+from fedstudy.results.results_folder import read_results
+from fedstudy.results.run_record import read_record
 from fedstudy.study.differences import differences
-from fedstudy.study.upgrades import as_read_by, variant_1_to_2
+from fedstudy.study.study_upgrades import as_read_by, variant_1_to_2
 from fedstudy.version import VERSION
 
 ARCHIVE = Path(__file__).with_name("0.1.0.zip")
@@ -142,8 +143,8 @@ def test_no_store_or_checkpoint_of_another_release_is_read(old, kind):
 
 
 def test_the_hub_and_a_kits_own_files_open(old):
-    hub, kit = engine.read_hub(old / "hub"), old / "hub" / "kits" / "north"
-    assert tuple(hub.sites) == SITES and engine.hub_of(kit) == engine.HubName.of(hub)
+    hub, kit = transport.read_hub(old / "hub"), old / "hub" / "kits" / "north"
+    assert tuple(hub.sites) == SITES and transport.hub_of(kit) == transport.HubName.of(hub)
     assert (ledger.spent(kit)[0], set(peers.pinned(kit)), read_policy(kit).max_trials) == (2, {"south", "west"}, 50)
 
 

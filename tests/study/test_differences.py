@@ -3,7 +3,7 @@
 from studies import COLUMNS, write_study
 
 from fedstudy import load_study
-from fedstudy.models.svm import Svm
+from fedstudy.models.neural.svm import Svm
 from fedstudy.models.training import Training
 from fedstudy.study.differences import differences
 

@@ -5,9 +5,9 @@ import pytest
 from studies import COLUMNS, write_study
 
 from fedstudy import StudyError, load_study
-from fedstudy.experiment.plan import plan_file
-from fedstudy.study.document import parse_changes
-from fedstudy.study.source_file import load_source
+from fedstudy.runner.planning.plan import plan_file
+from fedstudy.study.loading.document import parse_changes
+from fedstudy.study.loading.source_file import load_source
 
 
 def problems(study, changes=None):

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from fedstudy.cli import hub, site
+from fedstudy.cli import hub_commands as hub
+from fedstudy.cli import site_commands as site
 from fedstudy.cli.errors import explained, printable
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 from fedstudy.version import VERSION
@@ -61,7 +62,7 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")] = Path("fedstudy-demo"),
 ) -> None:
     """Run a whole study with no download."""
-    from fedstudy.draft.demo import STUDY, write_demo
+    from fedstudy.draft.demo.table_demo import STUDY, write_demo
 
     beside = write_demo(out, kind.value)
     _run(out / STUDY, out, [], beside)
@@ -92,7 +93,7 @@ def init(
     """Draft a study file from your data."""
     import shlex
 
-    from fedstudy.draft.init import draft_study
+    from fedstudy.draft.init.table_study import draft_study
     from fedstudy.files import write_new
 
     draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern, dictionary)
@@ -112,10 +113,10 @@ def harmonise(
     changes: Changes = None,
 ) -> None:
     """Draft a hospital's source file against the study's columns."""
-    from fedstudy.draft.harmonise import draft_source
+    from fedstudy.draft.harmonise.source_draft import draft_source
     from fedstudy.files import write_new
-    from fedstudy.study.document import parse_changes
-    from fedstudy.study.load import load_study
+    from fedstudy.study.loading.document import parse_changes
+    from fedstudy.study.loading.load import load_study
 
     draft = draft_source(load_study(study, parse_changes(changes or [])), data, out, encoding, sheet)
     write_new(out, draft.text)
@@ -128,8 +129,8 @@ def harmonise(
 def check(study: StudyFile, changes: Changes = None) -> None:
     """Read all data and list every problem, without training."""
     from fedstudy.cli.overview import show_plan
-    from fedstudy.experiment.plan import plan_file
-    from fedstudy.study.document import parse_changes
+    from fedstudy.runner.planning.plan import plan_file
+    from fedstudy.study.loading.document import parse_changes
 
     show_plan(plan_file(study, parse_changes(changes or [])))
 
@@ -155,8 +156,8 @@ def run(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results folder.")]) -> None:
     """Rebuild the report of a finished run."""
-    from fedstudy.experiment.results import read_results
     from fedstudy.report.page import write_report
+    from fedstudy.results.results_folder import read_results
 
     write_report(read_results(folder))
     typer.echo(f"Report: {folder / 'report.html'}")
@@ -171,8 +172,8 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Score new rows or images with a saved model."""
-    from fedstudy.experiment.saved_model import load_model
-    from fedstudy.models.device import using_device
+    from fedstudy.models.imaging.device import using_device
+    from fedstudy.predict.saved_model import load_model
     from fedstudy.problems import counted
 
     with using_device(device):
@@ -195,15 +196,15 @@ def explain(
     device: Device = "auto",
 ) -> None:
     """Show why a saved model gives each record its risk."""
-    from fedstudy.experiment.explanation import explanations, write_beside
-    from fedstudy.experiment.saved_model import load_model
-    from fedstudy.models.device import using_device
+    from fedstudy.models.imaging.device import using_device
+    from fedstudy.predict.explanation import explanations, write_beside
+    from fedstudy.predict.saved_model import load_model
     from fedstudy.problems import counted
     from fedstudy.report.explanations import write_explanations
 
     saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
     if saved.pipeline.schema.kind != "table":
-        from fedstudy.experiment.image_explanation import PAGE, TABLE, explain_images
+        from fedstudy.predict.image_explanation import PAGE, TABLE, explain_images
         from fedstudy.report.galleries import write_gallery
 
         with using_device(device):
@@ -229,7 +230,7 @@ def scrub(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A model's folder, or a results folder or kit.")],
 ) -> None:
     """Rewrite models that an earlier version saved, without patients' values."""
-    from fedstudy.experiment import scrubbing
+    from fedstudy.predict import scrubbing
     from fedstudy.problems import StudyError, counted
 
     done = scrubbing.scrub(path)
@@ -254,14 +255,14 @@ def _run(
 ) -> None:
     from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
-    from fedstudy.experiment.folder import reopen
-    from fedstudy.experiment.plan import planned
-    from fedstudy.experiment.results import read_results
-    from fedstudy.experiment.runner import run_plan
     from fedstudy.models.cores import using_jobs
-    from fedstudy.models.device import using_device
-    from fedstudy.study.document import parse_changes
-    from fedstudy.study.load import load_study
+    from fedstudy.models.imaging.device import using_device
+    from fedstudy.results.results_folder import read_results
+    from fedstudy.runner.claim import reopen
+    from fedstudy.runner.planning.plan import planned
+    from fedstudy.runner.variant_run import run_plan
+    from fedstudy.study.loading.document import parse_changes
+    from fedstudy.study.loading.load import load_study
 
     # What was imported stays for good, so the garbage collector need not look through it again and again.
     gc.freeze()

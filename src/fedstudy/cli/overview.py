@@ -9,19 +9,19 @@ from rich.table import Table
 
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
-from fedstudy.evaluation.census import Census
-from fedstudy.evaluation.describe import Description
-from fedstudy.evaluation.small_counts import as_numbers, shown
-from fedstudy.experiment.cohort_table import cohort_rows
-from fedstudy.experiment.curation import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
-from fedstudy.experiment.notices import notices
-from fedstudy.experiment.plan import Plan, rehearsed
-from fedstudy.experiment.results import Results
-from fedstudy.experiment.survey import Survey
-from fedstudy.experiment.withheld_notices import hidden_in_tables, withheld_results
+from fedstudy.evaluation.cohort.census import Census
+from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
+from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
+from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
+from fedstudy.results.results_folder import Results
+from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.tables.cohort_table import cohort_rows
+from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.plan import Plan, rehearsed
+from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.study.study import MEAN
 
 _UNFOLDED = 400  # a log has no right edge to fold names at
@@ -74,7 +74,7 @@ def show_plan(plan: Plan) -> None:
     console.out("No problem found.")
 
 
-def _show_withheld(console: Console, real: Survey) -> None:
+def _show_withheld(console: Console, real: SiteSummary) -> None:
     console.out("\nAt real hospitals with the default policy, though not in a simulation:")
     hiding = [name for name, site in real.sites.items() if site.hidden]
     table_one = [f"Table 1 hides some figures of {listing(hiding, most=6)}."] * bool(hiding)
@@ -82,7 +82,7 @@ def _show_withheld(console: Console, real: Survey) -> None:
         console.out(f"- {text}")
 
 
-def _cohorts(survey: Survey) -> Table:
+def _cohorts(survey: SiteSummary) -> Table:
     schema = survey.variant.schema
     table = _table(
         "Site",
@@ -113,7 +113,7 @@ def _cohorts(survey: Survey) -> Table:
     return table
 
 
-def _show_curation(console: Console, survey: Survey) -> None:
+def _show_curation(console: Console, survey: SiteSummary) -> None:
     schema = survey.variant.schema
     curated = Curated(cohort_rows(survey), has_ids=bool(schema.patient) or schema.kind != "table")
     counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.kind != "table" else {})

@@ -9,11 +9,11 @@ from datetime import timedelta
 from rich import progress as rich
 from rich.console import Console
 
-from fedstudy.engine import HUB
-from fedstudy.experiment.runner import Progress
-from fedstudy.experiment.selection import candidate_names
 from fedstudy.problems import RunError, listing
+from fedstudy.runner.selection_run import candidate_names
+from fedstudy.runner.variant_run import Progress
 from fedstudy.study.study import Study
+from fedstudy.transport import HUB
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.data.codes import LAST_ZERO, code, padded_code
-from fedstudy.data.records import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.codes import LAST_ZERO, code, padded_code
 
 Texts = Any  # a pyarrow array of strings with no nulls
 

@@ -8,10 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
-Objects = NDArray[np.object_]
+from fedstudy.arrays import Floats, Ints, Mask, Objects
 
 NO_LABEL = -1
 _WHOLE = 2.0**20

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from fedstudy.data.codes import Spelling, distinct, distinct_codes
-from fedstudy.data.records import Ints
+from fedstudy.arrays import Ints
+from fedstudy.codes import Spelling, distinct, distinct_codes
 from fedstudy.data.source import UNANSWERED
 from fedstudy.settings import Settings
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from fedstudy.arrays import Ints
+from fedstudy.codes import code
 from fedstudy.data.cells import Cells
-from fedstudy.data.codes import code
-from fedstudy.data.records import Ints
 
 # Between digits a mark tells 1.2 from 12, and a last hyphen may be a minus.
 _MARKS = re.compile(r"(?<!\d)[.,;:'’\"`_-](?=.)|(?<=\d)[.,;:'’\"`_-](?=\D)|[.,;:'’\"`_*]+$|[\u0300-\u036f]")

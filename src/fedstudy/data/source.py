@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fedstudy.data.codes import Spelling, distinct_codes
+from fedstudy.codes import Spelling, distinct_codes
 from fedstudy.settings import Settings
 
 UNANSWERED = "?"  # what a draft writes where it asks

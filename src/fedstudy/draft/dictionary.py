@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedstudy.codes import code
 from fedstudy.data.cells import is_number
-from fedstudy.data.codes import code
-from fedstudy.data.layout import Wanted
-from fedstudy.data.redcap import AT
+from fedstudy.data.readers.files.layout import Wanted
+from fedstudy.data.readers.files.redcap import AT
+from fedstudy.data.readers.files.table_file import read_table
 from fedstudy.data.source import Source
-from fedstudy.data.tables import read_table
-from fedstudy.draft.columns import MOST_LEVELS, Guess, Seen, count_levels, gap_codes
+from fedstudy.draft.column_types import MOST_LEVELS, Guess, Seen, count_levels, gap_codes
 from fedstudy.problems import Problem, StudyError
 
 # As the web page downloads it, and as the API does.

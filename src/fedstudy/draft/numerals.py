@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedstudy.data.records import Floats
+from fedstudy.arrays import Floats
 from fedstudy.draft import names
 
 

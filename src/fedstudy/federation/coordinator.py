@@ -6,12 +6,13 @@ from contextlib import closing
 
 import numpy as np
 
-from fedstudy.data.codes import code
+from fedstudy.arrays import State
+from fedstudy.codes import code
 from fedstudy.federation.failure import ColumnFailure, Failure, SiteError
 from fedstudy.federation.fixed_point import from_limbs
 from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked
 from fedstudy.federation.task import Reply, Sums, Task
-from fedstudy.federation.wire import M, Message, State, WireError, as_array, decode
+from fedstudy.federation.wire import M, Message, WireError, as_array, decode
 from fedstudy.problems import RunError
 
 _ATTEMPTS = 5

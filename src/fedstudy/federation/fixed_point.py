@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints
+from fedstudy.arrays import Floats, Ints
 
 BITS = 48
 FULL = (1 << BITS) - 1

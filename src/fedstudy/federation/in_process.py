@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 
+from fedstudy.arrays import State
 from fedstudy.federation.coordinator import Coordinator, added
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.fixed_point import from_limbs, to_limbs
 from fedstudy.federation.task import Sums, Task
-from fedstudy.federation.wire import Message, State, encode
+from fedstudy.federation.wire import Message, encode
 
 
 class InProcess(Coordinator):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.data.records import Ints
+from fedstudy.arrays import Ints
 from fedstudy.settings import Settings
 
 MIN_ROWS, MIN_COUNT = 10, 5  # the defaults of a study and of a site's policy

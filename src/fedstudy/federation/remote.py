@@ -6,12 +6,13 @@ from typing import Annotated, Protocol
 
 from pydantic import Field
 
-from fedstudy.data.splits import Trial
+from fedstudy.arrays import Array
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
-from fedstudy.federation.wire import Array, Message, as_array, encode, other_version
+from fedstudy.federation.wire import Message, as_array, encode, other_version
 
 
 class Request(Message):

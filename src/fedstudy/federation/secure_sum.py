@@ -12,10 +12,11 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from fedstudy.data.codes import code
+from fedstudy.arrays import Array, State
+from fedstudy.codes import code
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.fixed_point import FULL, carried, to_limbs
-from fedstudy.federation.wire import Array, Message, State
+from fedstudy.federation.wire import Message
 
 LEAST_SITES = 3  # for a total to hide each part from everyone. Of two, each could take its own from it
 _BLOCK = 1 << 16  # limbs masked at once, so that they stay in the cache

@@ -11,11 +11,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from fedstudy.data.codes import code
-from fedstudy.data.cohort import Cohort
+from fedstudy.codes import code
+from fedstudy.data.cohort.admission import Cohort
+from fedstudy.data.cohort.splits import Splitting, Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
-from fedstudy.data.splits import Splitting, Trial
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.failure import ColumnFailure, Failure, RefusedError
 from fedstudy.federation.limits import Limits
@@ -31,7 +31,7 @@ from fedstudy.settings import Settings
 T = TypeVar("T")
 
 
-class Holdings(Protocol):
+class SiteData(Protocol):
     @property
     def cohort(self) -> Cohort: ...
 
@@ -75,27 +75,29 @@ class Receipt:
 
 
 class Site:
-    def __init__(self, name: str, holdings: Holdings, terms: Terms, store: Store, masker: Masker | None = None) -> None:
+    def __init__(
+        self, name: str, site_data: SiteData, terms: Terms, store: Store, masker: Masker | None = None
+    ) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
-        self.place = holdings.place  # among the training sites
-        self.splitting = holdings.splitting
+        self.place = site_data.place  # among the training sites
+        self.splitting = site_data.splitting
         self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
         self.rehearses, self.is_real = terms.rehearsal, bool(terms.secret)
-        self._holdings, self._terms, self._masker = holdings, terms, masker or Masker()
+        self._site_data, self._terms, self._masker = site_data, terms, masker or Masker()
         self.remember = Memory().remember
 
     @property
     def cohort(self) -> Cohort:
-        return self._holdings.cohort
+        return self._site_data.cohort
 
     def rows(self, trial: Trial, part: Part) -> Rows:
         # Every long task asks for rows trial by trial.
         stop_if_cancelled()
-        return self._holdings.rows(trial, part)
+        return self._site_data.rows(trial, part)
 
     def seed_of(self, place: int | None) -> int:
         """The study's seed with a site's salt. Only the pool holds other sites' rows."""
-        return self._holdings.seed_of(place)
+        return self._site_data.seed_of(place)
 
     def rng(self, trial: Trial, *purpose: object) -> np.random.Generator:
         return generator(self.seed_of(self.place), trial.draw, code(self.name), *purpose)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedstudy.arrays import Array
 from fedstudy.federation.failure import OtherVersionError, RefusedError
-from fedstudy.federation.wire import Array, M, Message, WireError, decode, encode, other_version
+from fedstudy.federation.wire import M, Message, WireError, decode, encode, other_version
 from fedstudy.files import write_whole
 
 

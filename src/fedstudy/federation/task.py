@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from fedstudy.federation.wire import Message, State
+from fedstudy.arrays import State
+from fedstudy.federation.wire import Message
 
 if TYPE_CHECKING:
     from fedstudy.federation.site import Site

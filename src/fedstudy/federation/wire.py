@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
+from pydantic import BaseModel, ConfigDict
 
 from fedstudy.version import FIRST, VERSION
 
@@ -18,36 +18,6 @@ _ENVELOPE, _WRITER = "json", "fedstudy"
 
 class WireError(Exception):
     """The bytes are not a message that the reader accepts."""
-
-
-def _put_array(array: NDArray[Any], info: SerializationInfo) -> str:
-    arrays = info.context
-    assert isinstance(arrays, dict)
-    name = str(len(arrays))
-    # safetensors writes the buffer as it lies in memory.
-    arrays[name] = np.asarray(array, order="C")
-    return name
-
-
-def _get_array(value: Any, info: ValidationInfo) -> NDArray[Any]:
-    array = info.context.get(value) if info.context and isinstance(value, str) else value
-    if not isinstance(array, np.ndarray):
-        raise ValueError("not an array")
-    return array
-
-
-Array = Annotated[NDArray[Any], PlainValidator(_get_array), PlainSerializer(_put_array)]
-
-# Weights, counts or statistics by name. In a message, the first axis is the trial.
-State = dict[str, Array]
-
-
-def stack(states: Sequence[State]) -> State:
-    return {name: np.stack([state[name] for state in states]) for name in states[0]}
-
-
-def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:
-    return {name: array[trials] for name, array in stacked.items()}
 
 
 class Message(BaseModel):

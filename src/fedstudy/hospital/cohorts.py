@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedstudy.data.cohort import Cohort
-from fedstudy.data.records import Ints, Mask
+from fedstudy.arrays import Ints, Mask
+from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.hospital import audit
-from fedstudy.hospital.kept import Kept, changing
+from fedstudy.hospital.kit_files import Kept, changing
+from fedstudy.hospital.log import audit
 from fedstudy.hospital.views import Digests, View, views_of
 from fedstudy.settings import Settings
 from fedstudy.version import FIRST

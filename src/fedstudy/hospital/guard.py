@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedstudy.data.splits import Trial
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.store import Checkpoints

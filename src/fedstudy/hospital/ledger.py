@@ -7,10 +7,10 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
-from fedstudy.data.splits import Trial
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
 from fedstudy.formats import Fields
-from fedstudy.hospital.kept import Kept, changing
+from fedstudy.hospital.kit_files import Kept, changing
 from fedstudy.methods.method import Arm
 from fedstudy.study.study import Study
 

@@ -4,10 +4,10 @@ import hashlib
 import textwrap
 from pathlib import Path
 
-from fedstudy.data.codes import code
+from fedstudy.codes import code
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.secure_sum import public_key
-from fedstudy.hospital.kept import Kept, changing, identity
+from fedstudy.hospital.kit_files import Kept, changing, identity
 from fedstudy.problems import Problem, StudyError, suggest
 
 _FILE = "peers.json"

@@ -14,8 +14,8 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.settings import Settings
-from fedstudy.study.document import read_toml
-from fedstudy.study.findings import Findings
+from fedstudy.study.loading.document import read_toml
+from fedstudy.study.loading.findings import Findings
 from fedstudy.study.study import Study, Variant
 
 FILE = "policy.toml"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fedstudy import engine
-from fedstudy.hospital import audit
-from fedstudy.hospital.approval import approvals, obstacle
-from fedstudy.hospital.desk import Desk
-from fedstudy.hospital.kept import ERRORS
+from fedstudy import transport
+from fedstudy.hospital.consent.approval import approvals, obstacle
+from fedstudy.hospital.handler import Handler
+from fedstudy.hospital.kit_files import ERRORS
+from fedstudy.hospital.log import audit
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.policy import offer_policy, read_policy
 from fedstudy.version import VERSION
@@ -15,16 +15,16 @@ from fedstudy.version import VERSION
 
 def serve(folder: Path, tell: Callable[[str], None]) -> None:
     """Returns after Ctrl-C or SIGTERM."""
-    kit = engine.read_kit(folder)
+    kit = transport.read_kit(folder)
     offer_policy(kit.folder)
     read_policy(kit.folder)
-    desk = Desk(kit.folder, tell)
+    desk = Handler(kit.folder, tell)
     tell(f"Site {kit.site}, on fedstudy {VERSION}. Its key for secure sums: {own_fingerprint(kit.folder)}")
     lines = [obstacle(kit.folder, one) or f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)]
     for line in lines or ["No study is approved yet."]:
         tell(line)
 
-    def notice(one: engine.Notice) -> None:
+    def notice(one: transport.Notice) -> None:
         if one.kind == "error":
             with (kit.folder / ERRORS).open("a", encoding="utf-8") as log:
                 log.write(one.text)
@@ -35,5 +35,5 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
         else:
             tell(one.text)
 
-    engine.serve_site(folder, lambda request, cancelled: desk.handle(request, cancelled.is_set), notice)
+    transport.serve_site(folder, lambda request, cancelled: desk.handle(request, cancelled.is_set), notice)
     tell("Stopped.")

@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.codes import code
-from fedstudy.data.cohort import Cohort
+from fedstudy.arrays import Floats
+from fedstudy.codes import code
+from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.imaging.cache import digests
-from fedstudy.data.records import Floats, Records
+from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.preprocess.rare import level_patients

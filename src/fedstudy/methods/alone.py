@@ -8,22 +8,23 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedstudy.arrays import Array, State
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
-from fedstudy.federation.wire import Array, Message, State
-from fedstudy.methods.best import Best, where_trials
+from fedstudy.federation.wire import Message
 from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
-from fedstudy.methods.history import during, extended, of_parts
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
+from fedstudy.methods.network.best import Best, where_trials
+from fedstudy.methods.network.history import during, extended, of_parts
+from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePredictor, own_name
-from fedstudy.methods.site_training import SiteTraining
 from fedstudy.methods.standing import curve_parts
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
-from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Predictor
-from fedstudy.models.network import Start
+from fedstudy.models.neural.network import Start
 from fedstudy.models.summed import Summable
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.problems import listing
 
 
@@ -120,15 +121,15 @@ class TrainAlone(AloneTask, Task[Progress]):
         rows = SiteTraining(
             site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.fitted_here
         )
-        stepper = rows.stepper(Start(version.weights, training, version.optimiser, freeze))
+        trainer = rows.trainer(Start(version.weights, training, version.optimiser, freeze))
         budget = min(max(self.epochs, 1), arm.method.epochs_alone(arm))
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}
         weights = version.weights
         for epoch in range((self.round - 1) * training.local_epochs, last):
-            loss = rows.epoch(stepper, earlier + epoch, best.active)
+            loss = rows.epoch(trainer, earlier + epoch, best.active)
             if training.watched or epoch + 1 == last:
-                weights = stepper.weights()
+                weights = trainer.weights()
                 latest = {"train/loss": loss} | rows.validate(weights, training.watched)
                 # A trial that stops within the round keeps its last epoch's figures.
                 figures = where_trials(best.active, latest, figures or latest)
@@ -141,7 +142,7 @@ class TrainAlone(AloneTask, Task[Progress]):
         return _Version(
             preprocessing=version.preprocessing,
             weights=weights,
-            optimiser=stepper.optimiser(),
+            optimiser=trainer.optimiser(),
             best=best,
             progress=progress,
         )

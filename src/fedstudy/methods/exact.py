@@ -7,17 +7,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Rows
-from fedstudy.data.splits import Trial
+from fedstudy.arrays import Floats, State, pick, stack
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
-from fedstudy.federation.wire import Message, State, pick, stack
-from fedstudy.methods.history import during
+from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Fitted, Method, Run
+from fedstudy.methods.network.history import during
 from fedstudy.methods.trees import TREE_TASKS, grow_across
-from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.models.summed import Design, Summable, SummedModel
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
 

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import field_validator
 
-from fedstudy.data.codes import Spelling, code, distinct
-from fedstudy.federation.wire import State
+from fedstudy.arrays import State
+from fedstudy.codes import Spelling, code, distinct
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.exact import first_states
 from fedstudy.methods.method import Fitted, Run, first_weights
 from fedstudy.methods.own_model import Borrowed, Cycling
 from fedstudy.methods.trees import no_trees
-from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Continuing, Model, Predictor
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.balance import case_class
 from fedstudy.problems import Problem, listing, suggest
 

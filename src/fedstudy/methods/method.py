@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field, SerializeAsAny
 
+from fedstudy.arrays import State, stack
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
-from fedstudy.data.splits import Trial
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
-from fedstudy.federation.wire import Message, State, stack
+from fedstudy.federation.wire import Message
 from fedstudy.models.model import Model, Predictor, Recipe
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem

@@ -6,17 +6,17 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedstudy.data.records import Mask
-from fedstudy.data.splits import Trial
+from fedstudy.arrays import Mask, State
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
-from fedstudy.federation.wire import Message, State
+from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Method
 from fedstudy.methods.standing import rare_columns, stands_alone
-from fedstudy.models.boosting import Boosting
 from fedstudy.models.model import Model, Predictor
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
 from fedstudy.models.summed import Summable
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, counted
 

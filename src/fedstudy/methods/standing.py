@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
-from fedstudy.data.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message

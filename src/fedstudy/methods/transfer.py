@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from fedstudy.data.codes import Spelling, code
+from fedstudy.codes import Spelling, code
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.method import Fitted, Method, Run
 from fedstudy.methods.own_model import Borrowed, freeze_problems

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Mask, Rows
-from fedstudy.data.splits import Trial
+from fedstudy.arrays import Array, Floats, Mask, State, pick
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Rows
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
-from fedstudy.federation.wire import Array, Message, State, encode, pick
-from fedstudy.methods.history import during
+from fedstudy.federation.wire import Message, encode
 from fedstudy.methods.method import Run
-from fedstudy.models.boosting import Boosting
-from fedstudy.models.forest import Forest, Ground, Grown
+from fedstudy.methods.network.history import during
 from fedstudy.models.model import Recipe
+from fedstudy.models.trees.boosting import Boosting
+from fedstudy.models.trees.forest import Forest, Ground, Grown
 
 if TYPE_CHECKING:
-    from fedstudy.models.grower import Grower
+    from fedstudy.models.trees.grower import Grower
 
 # Writing after every pass would take longer than the pass.
 _PASSES_TO_A_CHECKPOINT = 60
@@ -90,7 +91,7 @@ class _OfNodes(Task[Sums]):
     wanted: dict[int, _Wanted]
 
     def histograms(self, site: Site) -> Iterator[tuple[int, Floats]]:
-        from fedstudy.models.histograms import BinnedRows
+        from fedstudy.models.trees.histograms import BinnedRows
 
         recipe = site.arm(self.arm, Recipe)
         if any(len(wanted.forest.ends) >= boosting_of(recipe).trees for wanted in self.wanted.values()):
@@ -125,7 +126,7 @@ class SumGradients(_OfNodes):
         return self.ends is not None or site.limits.min_count == 1
 
     def run(self, site: Site) -> Sums:
-        from fedstudy.models.cells import by_cell
+        from fedstudy.models.trees.gradient_cells import by_cell
 
         ends = self.ends
         return Sums(
@@ -145,8 +146,8 @@ class _Checkpoint(Message):
 
 def grow_across(run: Run, preprocessing: State) -> State:
     """Each pass serves every trial that is not done, wherever it has got to."""
-    from fedstudy.models import booster
-    from fedstudy.models.grower import Grower
+    from fedstudy.models.trees import booster
+    from fedstudy.models.trees.grower import Grower
 
     model, name, bins = boosting_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
     grounds = [Ground.of(run.arm, pick(preprocessing, at)) for at in range(len(run.trials))]
@@ -190,7 +191,7 @@ def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
 
 def no_trees(recipe: Recipe, preprocessing: State) -> State:
     """Boosters that give every patient the training rows' class shares, to be continued."""
-    from fedstudy.models import booster
+    from fedstudy.models.trees import booster
 
     grounds = (Ground.of(recipe, pick(preprocessing, at)) for at in range(len(preprocessing["classes"])))
     return booster.as_state(
@@ -200,9 +201,9 @@ def no_trees(recipe: Recipe, preprocessing: State) -> State:
 
 def grow_at(site: Site, recipe: Recipe, trials: list[Trial], preprocessing: State) -> State:
     """The same passes as across sites, on one site's rows. DART is left to XGBoost."""
-    from fedstudy.models import booster
-    from fedstudy.models.grower import Grower
-    from fedstudy.models.histograms import BinnedRows
+    from fedstudy.models.trees import booster
+    from fedstudy.models.trees.grower import Grower
+    from fedstudy.models.trees.histograms import BinnedRows
 
     model, boosters = boosting_of(recipe), []
     if model.dropout:
@@ -228,7 +229,7 @@ def add_trees(
     cross_fit: bool,
 ) -> State:
     """XGBoost continues the boosters of the trials that `learns` marks."""
-    from fedstudy.models import booster
+    from fedstudy.models.trees import booster
 
     boosters, settings = booster.in_state(weights), boosting_of(recipe).xgboost_settings()
     for at, (ground, rows) in enumerate(_training(site, recipe, trials, preprocessing, cross_fit)):

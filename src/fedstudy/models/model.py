@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
-from fedstudy.data.records import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask, State, pick
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.federation.limits import Rules
-from fedstudy.federation.wire import Message, State, pick
-from fedstudy.models.privacy import DifferentialPrivacy
+from fedstudy.federation.wire import Message
 from fedstudy.models.training import Training
-from fedstudy.preprocess.images import pipeline_kind
+from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
 from fedstudy.preprocess.step import Preprocess, Step
+from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem
 from fedstudy.settings import Settings
 

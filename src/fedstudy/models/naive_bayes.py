@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.data.records import Floats, Mask
-from fedstudy.federation.wire import State
+from fedstudy.arrays import Floats, Mask, State
 from fedstudy.models.model import Continuing
-from fedstudy.models.runaway import BOUNDED, FEW, MayRunAway
+from fedstudy.models.regression.separation import BOUNDED, FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess

@@ -4,8 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from fedstudy.data.records import Floats, Ints
-from fedstudy.federation.wire import State
+from fedstudy.arrays import Floats, Ints, State
 from fedstudy.models.model import Model
 from fedstudy.preprocess.pipeline import Pipeline
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from fedstudy.data.records import Floats
-from fedstudy.preprocess.augment import Augment
+from fedstudy.arrays import Floats
 from fedstudy.preprocess.balance import Balance
+from fedstudy.preprocess.images.augment import Augment
 from fedstudy.settings import Settings
 
 Count = Annotated[int, Field(ge=1, le=100_000)]

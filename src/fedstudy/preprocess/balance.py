@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedstudy.data.records import Floats, Ints, Rows
+from fedstudy.arrays import Floats, Ints
+from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.settings import Settings
 

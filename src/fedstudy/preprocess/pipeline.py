@@ -9,25 +9,25 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.data.records import Floats, Ints, Mask, Part, Rows
+from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
-from fedstudy.data.splits import Trial
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
-from fedstudy.federation.wire import State, pick, stack
-from fedstudy.preprocess import declared
 from fedstudy.preprocess.balance import Balance
-from fedstudy.preprocess.bisection import Bisection, settled
-from fedstudy.preprocess.correlated import KEPT, Correlated
-from fedstudy.preprocess.encode import TargetCodes, encoded, one_hot, widths
-from fedstudy.preprocess.impute import Count, fill_of
-from fedstudy.preprocess.pixels import Pixels
-from fedstudy.preprocess.quantiles import Bounds, Medians
-from fedstudy.preprocess.scale import Moment, centre_and_factor, unbounded
+from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.preprocess.row_filter import Sifting
 from fedstudy.preprocess.screening import Screening, learnt
-from fedstudy.preprocess.sifting import Sifting
 from fedstudy.preprocess.step import Preprocess, Step
+from fedstudy.preprocess.steps import declared
+from fedstudy.preprocess.steps.bisection import Bisection, settled
+from fedstudy.preprocess.steps.correlated import KEPT, Correlated
+from fedstudy.preprocess.steps.encode import TargetCodes, encoded, one_hot, widths
+from fedstudy.preprocess.steps.impute import Count, fill_of
+from fedstudy.preprocess.steps.quantiles import Bounds, Medians
+from fedstudy.preprocess.steps.scale import Moment, centre_and_factor, unbounded
 from fedstudy.settings import Settings
 
 PATIENTS_A_PARAMETER = 3

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Ints, Mask, Rows
+from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.data.records import Rows
 from fedstudy.data.schema import Column, Schema
-from fedstudy.federation.wire import State
 
 # By column: some rows, and the values that stand in for theirs.
 Recodings = dict[int, tuple[Ints, Floats]]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.data.records import Floats, Mask, Rows
+from fedstudy.arrays import Floats, Mask, State
+from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
-from fedstudy.federation.wire import State
 from fedstudy.preprocess.rare import commonest, groups_of, homes, level_patients, merged, patients_by
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import listing

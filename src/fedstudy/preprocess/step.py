@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from fedstudy.arrays import State, pick, stack
+from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.outliers import Detector
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Kind
-from fedstudy.federation.wire import State, pick, stack
 from fedstudy.settings import Settings
 
 LARGEST = "largest"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fedstudy.evaluation.pictures.gallery import Gallery, Index, Position, galleries
+from fedstudy.explain.pictures.gallery import Gallery, Index, Position, galleries
 from fedstudy.files import write_whole
 from fedstudy.report.templating import render
 

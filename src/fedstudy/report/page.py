@@ -2,47 +2,39 @@
 
 from pathlib import Path
 
-from fedstudy.evaluation.compare import LEAST_FOR_VERDICT
-from fedstudy.evaluation.pictures.gallery import PICTURES, galleries
-from fedstudy.experiment.folder import read_record
-from fedstudy.experiment.results import Results
-from fedstudy.experiment.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER
+from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
+from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import folder_name, named_folder, write_whole
-from fedstudy.report import (
-    answer,
-    choices,
-    curation,
-    design,
-    disclosure,
-    privacy,
-    result_tables,
-    sample_size,
-    thresholds,
-    training_rows,
-)
-from fedstudy.report.biomarkers import MOST_COLUMNS, Biomarkers
-from fedstudy.report.cohort_tables import CohortTables
-from fedstudy.report.confusion import confusion
 from fedstudy.report.figures.boxes import boxes
 from fedstudy.report.figures.canvas import Picture, drawing
 from fedstudy.report.figures.consortium import by_number_of_sites
-from fedstudy.report.figures.curves import calibration_curves, decision_curves, precision_curves, roc_curves
-from fedstudy.report.figures.forest import forests, variants_forest
-from fedstudy.report.figures.images import class_counts, tumour_positions
-from fedstudy.report.figures.importance import importance_figures
-from fedstudy.report.figures.spread import spread_figure
-from fedstudy.report.figures.subgroups import subgroup_figure
-from fedstudy.report.figures.training import training_curves
+from fedstudy.report.figures.curve_plots import calibration_curves, decision_curves, precision_curves, roc_curves
+from fedstudy.report.figures.forest_plots import forests, variants_forest
+from fedstudy.report.figures.image_plots import class_counts, tumour_positions
+from fedstudy.report.figures.importance_plots import importance_figures
+from fedstudy.report.figures.spread_plot import spread_figure
+from fedstudy.report.figures.subgroup_plot import subgroup_figure
+from fedstudy.report.figures.training_curves import training_curves
 from fedstudy.report.figures.validation import validation_against_test, votes
 from fedstudy.report.galleries import Album
-from fedstudy.report.journal.answers import Facts, answers, checklist_for
-from fedstudy.report.journal.card import CARD, Card, leading_arm
-from fedstudy.report.odds_ratios import odds_ratios
-from fedstudy.report.ranking import ranking
-from fedstudy.report.spread import spread_table
-from fedstudy.report.subgroups import Subgroups
+from fedstudy.report.paper.card import CARD, Card, leading_arm
+from fedstudy.report.paper.checklist_answers import Facts, answers, checklist_for
+from fedstudy.report.sections import answer, choices, design, disclosure, result_tables, thresholds, training_rows
+from fedstudy.report.sections import curation_tables as curation
+from fedstudy.report.sections import privacy_section as privacy
+from fedstudy.report.sections import sample_size_table as sample_size
+from fedstudy.report.sections.biomarkers import MOST_COLUMNS, Biomarkers
+from fedstudy.report.sections.cohort_tables import CohortTables
+from fedstudy.report.sections.confusion import confusion
+from fedstudy.report.sections.odds_ratios import odds_ratios
+from fedstudy.report.sections.ranking import ranking
+from fedstudy.report.sections.spread_table import spread_table
+from fedstudy.report.sections.subgroup_tables import Subgroups
 from fedstudy.report.templating import templates_with
 from fedstudy.report.view import View, site_name, views_of
+from fedstudy.results.results_folder import Results
+from fedstudy.results.run_record import read_record
+from fedstudy.runner.planning.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER
 from fedstudy.study.study import MEAN
 
 REPORT = "report.html"

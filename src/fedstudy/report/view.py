@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
-from fedstudy.evaluation.compare import STILL_IMPROVING, Comparison
-from fedstudy.evaluation.metrics import METRICS
-from fedstudy.experiment.curation import Curated
-from fedstudy.experiment.record import VariantRecord
-from fedstudy.experiment.results import COLUMNS, Results
-from fedstudy.experiment.run_record import RunRecord
+from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
 from fedstudy.methods.method import ALL
+from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.problems import listing
 from fedstudy.report.words import capital
+from fedstudy.results.curation_rows import Curated
+from fedstudy.results.results_folder import COLUMNS, Results
+from fedstudy.results.run_record import RunRecord
+from fedstudy.results.variant_record import VariantRecord
 from fedstudy.study.study import MEAN
 
 Kind = Literal["federated", "transfer", "pooled", "local", "majority"]

@@ -2,7 +2,7 @@
 
 import math
 
-from fedstudy.evaluation.intervals import ALPHA
+from fedstudy.evaluation.comparison.intervals import ALPHA
 
 DASH = "–"
 

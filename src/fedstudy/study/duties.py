@@ -6,15 +6,15 @@ A site refuses any other, and its approval lists what each of these releases. So
 from collections.abc import Callable
 from typing import Any
 
-from fedstudy.evaluation.covering import CountCohort, FindHidden, SumNumbers
-from fedstudy.evaluation.histograms import AddInfluence
-from fedstudy.evaluation.importance import CountSplits, WeighColumns
-from fedstudy.evaluation.pictures.examples import DrawExamples
-from fedstudy.evaluation.pictures.samples import DrawSamples
-from fedstudy.evaluation.sifted import DescribeSifting
-from fedstudy.evaluation.small_sites import AddResults, CountTested
-from fedstudy.evaluation.subgroups import ScoreSubgroups
-from fedstudy.evaluation.threshold import ChooseThreshold
+from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
+from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
+from fedstudy.evaluation.scoring.score_histograms import AddInfluence
+from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
+from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
+from fedstudy.evaluation.scoring.threshold import ChooseThreshold
+from fedstudy.explain.importance import CountSplits, WeighColumns
+from fedstudy.explain.pictures.examples import DrawExamples
+from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.alone import SumAlone, TrainAlone
@@ -22,8 +22,8 @@ from fedstudy.methods.exact import SumRows
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.trees import TREE_TASKS
-from fedstudy.models.boosting import Boosting
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fedstudy.data.codes import code
+from fedstudy.codes import code
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.secure_sum import LEAST_SITES
-from fedstudy.methods.ensemble import Ensemble
 from fedstudy.methods.method import Arm
+from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.study.study import Selection, Variant
 
 

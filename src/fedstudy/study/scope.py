@@ -5,21 +5,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedstudy.data.splits import FINAL_FIT, Trial
-from fedstudy.evaluation.pictures.examples import DrawExamples
-from fedstudy.evaluation.settings import Explain
-from fedstudy.evaluation.subgroups import ScoreSubgroups
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.evaluation_settings import Explain
+from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
+from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.ensemble import Ensemble
-from fedstudy.methods.fedavg import TrainRound
 from fedstudy.methods.method import Arm
+from fedstudy.methods.network.ensemble import Ensemble
+from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.standing import stands_alone
 from fedstudy.models.model import Predictor
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
 from fedstudy.study.catalogue import EXPLAINING_TASKS, TASKS
 from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant

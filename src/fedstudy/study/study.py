@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fedstudy.data.codes import code
+from fedstudy.codes import code
+from fedstudy.data.cohort.simulate import HOLDOUT, Simulate
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.schema import Schema
-from fedstudy.data.simulate import HOLDOUT, Simulate
 from fedstudy.data.source import Source
-from fedstudy.evaluation.settings import Evaluation, Explain
+from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.methods.method import Arm
-from fedstudy.models.boosting import Boosting
-from fedstudy.models.network import Network
+from fedstudy.models.neural.network import Network
+from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.step import TABLE_KEYS
 from fedstudy.settings import Settings
-from fedstudy.study.document import without_folders
-from fedstudy.study.findings import Table
-from fedstudy.study.privacy import Privacy
+from fedstudy.study.loading.document import without_folders
+from fedstudy.study.loading.findings import Table
+from fedstudy.study.privacy_settings import Privacy
 
 MAIN = "main"  # the variant's name when nothing varies
 MEAN = "mean"  # the site name for the sites' weighted mean

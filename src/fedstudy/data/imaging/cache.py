@@ -19,8 +19,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from fedstudy.arrays import Objects
 from fedstudy.data.imaging.originals import UNREADABLE, Files, Rendering, UnusableError, read_original
-from fedstudy.data.records import Objects
 from fedstudy.data.schema import Kind
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError

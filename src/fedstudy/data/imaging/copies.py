@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from fedstudy.arrays import Ints, Mask, Objects
 from fedstudy.data.imaging.cache import digests, unmasked_digests
-from fedstudy.data.records import Ints, Mask, Objects, Records
+from fedstudy.data.records import Records
 from fedstudy.problems import counted, listing
 
 _EXAMPLES = 3

@@ -11,21 +11,22 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedstudy.arrays import Objects
+from fedstudy.codes import code
 from fedstudy.data.cells import Cells
-from fedstudy.data.codes import code
 from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet
-from fedstudy.data.imaging.folders import folder_manifest
+from fedstudy.data.imaging.class_folders import folder_manifest
 from fedstudy.data.imaging.listing import MAX_IMAGES, Listing, dicom_files, is_image, listed
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE, Files, Rendering
 from fedstudy.data.imaging.outlines import MOST_LABELS, look_like_masks
-from fedstudy.data.layout import Table, Wanted, rows_named
-from fedstudy.data.parse import Parser, Reading
-from fedstudy.data.records import NO_LABEL, Objects
+from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
+from fedstudy.data.readers.files.table_file import frame_table, read_table
+from fedstudy.data.readers.parse import Parser, Reading
+from fedstudy.data.records import NO_LABEL
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
-from fedstudy.data.tables import frame_table, read_table
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 _PATIENT = "patient"

@@ -72,10 +72,10 @@ def read_original(kind: Kind, files: Files) -> Original:
             raise UnusableError(f"The {what} is empty.", "Copy or export it again.")
     try:
         if kind == "image":
-            from fedstudy.data.imaging.pictures import read_picture
+            from fedstudy.data.imaging.pictures.picture_files import read_picture
 
             return read_picture(files.image)
-        from fedstudy.data.imaging.scans import read_scan
+        from fedstudy.data.imaging.scans.scan_files import read_scan
 
         return read_scan(files)
     except (UnusableError, MemoryError):

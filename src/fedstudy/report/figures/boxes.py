@@ -8,7 +8,7 @@ from matplotlib.cbook import boxplot_stats
 from matplotlib.colors import to_rgba
 from matplotlib.patches import Rectangle
 
-from fedstudy.data.records import Floats
+from fedstudy.arrays import Floats
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import Picture
 from fedstudy.report.view import Arm, View, groups_of, site_name

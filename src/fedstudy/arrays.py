@@ -1,0 +1,43 @@
+"""The array types that every layer shares."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Objects = NDArray[np.object_]
+
+
+def _put_array(array: NDArray[Any], info: SerializationInfo) -> str:
+    arrays = info.context
+    assert isinstance(arrays, dict)
+    name = str(len(arrays))
+    # safetensors writes the buffer as it lies in memory.
+    arrays[name] = np.asarray(array, order="C")
+    return name
+
+
+def _get_array(value: Any, info: ValidationInfo) -> NDArray[Any]:
+    array = info.context.get(value) if info.context and isinstance(value, str) else value
+    if not isinstance(array, np.ndarray):
+        raise ValueError("not an array")
+    return array
+
+
+Array = Annotated[NDArray[Any], PlainValidator(_get_array), PlainSerializer(_put_array)]
+
+# Weights, counts or statistics by name. In a message, the first axis is the trial.
+State = dict[str, Array]
+
+
+def stack(states: Sequence[State]) -> State:
+    return {name: np.stack([state[name] for state in states]) for name in states[0]}
+
+
+def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:
+    return {name: array[trials] for name, array in stacked.items()}

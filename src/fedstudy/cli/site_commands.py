@@ -1,0 +1,146 @@
+"""`fedstudy site`: the commands of a hospital's own staff."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedstudy.cli.errors import printable
+from fedstudy.cli.hub_commands import deployed
+from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
+
+app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
+
+KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The folder that the hub's team gave you.")]
+By = Annotated[
+    str, typer.Option(metavar="NAME", show_default=False, help="Who decides, for the log. Your login is logged too.")
+]
+
+
+def _say(text: str, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)
+
+
+def _news(text: str) -> None:
+    _say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}", err=True)
+
+
+@app.command()
+def approve(
+    kit: KitFolder,
+    study: StudyFile,
+    source: Annotated[Path, typer.Option(metavar="FILE", help="Says where your data is and how it is spelt.")],
+    changes: Changes = None,
+    expires: Annotated[
+        datetime | None, typer.Option(metavar="DATE", formats=["%Y-%m-%d"], help="The last day, as 2030-12-31.")
+    ] = None,
+    by: By = "",
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Check your data, see what a study reads and releases, and consent to it."""
+    import shlex
+
+    from fedstudy.hospital.consent.approval_text import disclosure
+    from fedstudy.hospital.consent.review import review
+    from fedstudy.hospital.policy import offer_policy
+    from fedstudy.transport import read_kit
+
+    own = read_kit(kit)
+    offer_policy(own.folder)
+    found = review(own.folder, own.site, study, changes or [], source, expires.date() if expires else None)
+    for heading, points in disclosure(found).items():
+        typer.echo(f"\n{heading}")
+        for point in points:
+            _say(f"  - {point}")
+    typer.echo()
+    if not yes and not typer.confirm("Approve this study?"):
+        typer.echo("Nothing was approved.")
+        raise typer.Exit(1)
+    found.draft.give(own.folder, by)
+    _say(f'"{found.study.name}" is {found.draft.approval.state}.')
+    _say(f"Unless the site is running already, start it: fedstudy site start {shlex.quote(str(kit))}")
+
+
+@app.command()
+def withdraw(
+    kit: KitFolder,
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="The study's file, name or hash.")],
+    changes: Annotated[list[str] | None, typer.Option("--set", hidden=True)] = None,
+    by: By = "",
+) -> None:
+    """End consent to every version of a study, also one that is under way."""
+    from fedstudy.hospital.consent import approval
+    from fedstudy.transport import read_kit
+
+    for one in approval.withdraw(read_kit(kit).folder, study, changes or [], by):
+        _say(f'Withdrawn: "{one.title}", hash {one.study[:16]}. Nothing more leaves for it.')
+
+
+@app.command()
+def studies(kit: KitFolder) -> None:
+    """List the approvals, and say which still hold."""
+    from fedstudy.hospital.consent import approval_status as standing
+    from fedstudy.transport import read_kit
+
+    for line in standing.studies(read_kit(kit).folder):
+        _say(line)
+
+
+@app.command()
+def start(
+    kit: KitFolder,
+    device: Device = "auto",
+    jobs: Jobs = None,
+) -> None:
+    """Connect to the hub and answer approved studies, until Ctrl-C."""
+    from fedstudy.hospital.service import serve
+    from fedstudy.models.cores import using_jobs
+    from fedstudy.models.imaging.device import using_device
+
+    with deployed(), using_device(device), using_jobs(jobs):
+        serve(kit, _news)
+
+
+@app.command()
+def log(
+    kit: KitFolder,
+    runs: Annotated[bool, typer.Option("--runs", help="List the runs that this site took part in.")] = False,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Say in plain words what left in one run.")] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Check that the log is whole and unchanged.")] = False,
+    results: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Verify against the digest in a results folder too.")
+    ] = None,
+) -> None:
+    """Show what was asked, released and refused."""
+    from fedstudy.hospital.log.logbook import logbook, verification
+    from fedstudy.hospital.log.runs import account, listed_runs
+    from fedstudy.transport import read_kit
+
+    own = read_kit(kit)
+    lines = [verification(own.folder, own.site, results)] if verify or results else []
+    if runs:
+        lines += listed_runs(own.folder)
+    if run is not None:
+        lines += account(own.folder, run)
+    for line in lines or logbook(own.folder):
+        _say(line)
+
+
+@app.command()
+def peers(
+    kit: KitFolder,
+    forget: Annotated[str | None, typer.Option(metavar="SITE", help="Accept this site's next key.")] = None,
+) -> None:
+    """Show the keys for secure sums, to compare by phone."""
+    from fedstudy.hospital import peers
+    from fedstudy.hospital.log import audit
+    from fedstudy.transport import read_kit
+
+    own = read_kit(kit)
+    if forget:
+        peers.forget(own.folder, forget)
+        audit.append(own.folder, audit.Entry(event="unpinned", note=forget))
+    _say(f"{peers.own_fingerprint(own.folder)}  {own.site} (this site)")
+    for name, key in peers.pinned(own.folder).items():
+        _say(f"{peers.fingerprint(key)}  {name}")

@@ -1,0 +1,36 @@
+"""Rows that repeat another, and columns that do."""
+
+import hashlib
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Mask
+from fedstudy.data.cohort.sample import canonical, digests
+from fedstudy.data.imaging.copies import repeated_images
+from fedstudy.data.records import Records
+from fedstudy.data.schema import Schema
+
+
+def repeated_rows(records: Records, schema: Schema) -> Mask:
+    """The rows that equal an earlier one in features, label, fixed part and, if the study has them, patient id."""
+    if records.images is not None:
+        return repeated_images(records.images, records.labels)
+    repeated = np.zeros(len(records), dtype=bool)
+    if schema.patient and len(records.by_patient()[0]) == len(records):
+        return repeated
+    keys = [digests(records.features), records.labels, records.parts, records.patients if schema.patient else None]
+    known = [key for key in keys if key is not None]
+    order = np.lexsort(known)
+    alike = np.all([key[order[1:]] == key[order[:-1]] for key in known], axis=0)
+    later, earlier = order[1:][alike], order[:-1][alike]
+    # No patient is removed on the word of a digest.
+    ours, theirs = records.features[later], records.features[earlier]
+    repeated[later] = ((ours == theirs) | (np.isnan(ours) & np.isnan(theirs))).all(axis=1)
+    return repeated
+
+
+def repeated_columns(features: Floats, among: list[int]) -> dict[int, int]:
+    """For each of these columns that equals an earlier one in every row, gaps included: the first such."""
+    firsts: dict[bytes, int] = {}
+    found = {at: firsts.setdefault(hashlib.sha256(canonical(features[:, at]).tobytes()).digest(), at) for at in among}
+    return {at: first for at, first in found.items() if first != at}

@@ -1,0 +1,208 @@
+"""Which of a site's patients are trained on, validated on and tested on, in each trial."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedstudy.arrays import Ints, Mask
+from fedstudy.codes import code
+from fedstudy.data.cohort.admission import Cohort
+from fedstudy.data.records import Part, Records, Rows
+from fedstudy.seeds import generator, salted
+from fedstudy.settings import Settings
+
+CROSS_FIT_GROUPS = 5
+STEADY = 5  # patients: the default min_count, but fixed, so that no site's policy changes a split
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Trial(NamedTuple):
+    """One split and one initialisation."""
+
+    repeat: int
+    fold: int
+    seed: int
+    without: int = -1  # the place of the training site that is left out, and tested on
+
+    @property
+    def draw(self) -> tuple[int, int, int]:
+        """What random draws derive from, so that they are the same whichever site is left out."""
+        return self.repeat, self.fold, self.seed
+
+
+FINAL_FIT = Trial(-1, -1, -1)
+
+
+class Splitting(Settings):
+    """The part of [evaluation] that decides the splits."""
+
+    test: Share = 0.2
+    validation: Share = 0.0
+    repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
+    folds: Annotated[int, Field(ge=1, le=100)] = 1
+    seeds: Annotated[int, Field(ge=1, le=1_000)] = 1
+    leave_one_site_out: bool = False
+
+    @property
+    def tested(self) -> float:
+        """The share of a site's patients that is tested on while the site trains."""
+        return 0.0 if self.leave_one_site_out else self.test
+
+    @property
+    def cuts(self) -> tuple[float, ...]:
+        """Equal for settings that give the same trials."""
+        return self.tested, self.validation, self.repeats, self.folds, self.seeds
+
+    def trials(self) -> list[Trial]:
+        return [Trial(*at) for at in product(range(self.repeats), range(self.folds), range(self.seeds))]
+
+
+def shuffled_by_class(classes: Ints, rng: np.random.Generator) -> Ints:
+    """Positions in random order, with each class's together."""
+    order = rng.permutation(len(classes))
+    return order[np.argsort(classes[order], kind="stable")]
+
+
+def draw(classes: Ints, count: int, rng: np.random.Generator) -> Mask:
+    """Exactly `count` patients. Each class gets its share to within one, and everyone is equally likely."""
+    chosen = np.zeros(len(classes), dtype=bool)
+    if count:
+        order = shuffled_by_class(classes, rng)
+        chosen[order[(np.arange(count) * len(order) + rng.integers(len(order))) // count]] = True
+    return chosen
+
+
+def with_counts(chosen: Mask, classes: Ints, wanted: Ints, rng: np.random.Generator) -> Mask:
+    """A draw with as few patients swapped, at random, as gives it the `wanted` number of each class."""
+    swapped = chosen.copy()
+    for label, excess in enumerate(np.bincount(classes[chosen], minlength=len(wanted)) - wanted):
+        if excess:
+            candidates = np.flatnonzero((classes == label) & (chosen == (excess > 0)))
+            swapped[rng.choice(candidates, abs(excess), replace=False)] = excess < 0
+    return swapped
+
+
+def rotate(classes: Ints, groups: int, rng: np.random.Generator) -> Ints:
+    """A group for each patient, dealt like cards so that sizes and classes are even."""
+    dealt = np.empty(len(classes), dtype=np.int64)
+    dealt[shuffled_by_class(classes, rng)] = np.arange(len(classes)) % groups
+    return dealt
+
+
+def share_of(patients: int, share: float) -> int:
+    return int(patients * share + 0.5)
+
+
+def has_rare_class(cohort: Cohort) -> bool:
+    """A handful of patients has none to speak of, and says nothing by that."""
+    held = np.bincount(cohort.records.patient_classes())
+    return bool(held.sum() >= 2 * STEADY and (held[held > 0] < STEADY).any())
+
+
+class Splits:
+    """One site's cohort, cut for any trial."""
+
+    def __init__(
+        self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None, steady: bool = False
+    ) -> None:
+        """`place` is among the training sites, in name order. A site with none is only tested on.
+
+        With `steady`, each repeat tests as many of a rare class as the first.
+        """
+        self._steady_if_rare = steady
+        self.cohort, self.place = cohort, place
+        self._site, self.splitting, self._test_only = code(site), splitting, place is None
+        self._seed = salted(seed, cohort.salt)
+        self._first, self._patient_of_row = cohort.records.by_patient()
+        self._classes = cohort.records.patient_classes()
+        self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
+
+    def rows(self, trial: Trial, part: Part) -> Rows:
+        split = (trial.repeat, trial.fold)
+        if split not in self._cuts:
+            self._cuts[split] = self._cut(trial)
+        parts, groups = self._cuts[split]
+        if trial.without == self.place:
+            parts = np.full_like(parts, Part.TEST)
+        at, records = np.flatnonzero(parts == part), self.cohort.records
+        return Rows(
+            records.features.take(at, axis=0),
+            records.labels[at],
+            self._patient_of_row[at],
+            groups[at].astype(np.int64),
+            np.full(len(at), self.place or 0),
+            None if records.images is None else records.images[at],
+        )
+
+    def seed_of(self, place: int | None) -> int:
+        return self._seed
+
+    def _cut(self, trial: Trial) -> NDArray[np.int8]:
+        parts = self._parts(trial)
+        training = np.flatnonzero(parts == Part.TRAIN)
+        rng = generator(self._seed, "cross-fit", trial.repeat, trial.fold, self._site)
+        groups = np.zeros_like(parts)
+        # Tiny sites would otherwise all fill the first group.
+        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._classes[training], CROSS_FIT_GROUPS, rng)]
+        return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
+
+    def _tested(self, repeat: int) -> Mask:
+        """A class's test count is its share rounded up or down, so its mean over repeats would give the cohort's."""
+        classes, rng = self._classes, generator(self._seed, "test", repeat, self._site)
+        tested = draw(classes, min(share_of(len(classes), self.splitting.tested), len(classes) - 1), rng)
+        return tested if not repeat or self._steady is None else with_counts(tested, classes, self._steady, rng)
+
+    @cached_property
+    def _steady(self) -> Ints | None:
+        """The first repeat's test patients by class, if every repeat keeps to them.
+
+        They do where each class has STEADY test patients, so that one more or less hardly matters. With fewer,
+        keeping to one rounding can leave a class untested in every repeat, so it is done only where it must be.
+        """
+        held = np.bincount(self._classes)
+        counts = np.bincount(self._classes[self._tested(0)], minlength=len(held))
+        steady = (counts[held > 0] >= STEADY).all() or (self._steady_if_rare and has_rare_class(self.cohort))
+        return counts if steady else None
+
+    def _parts(self, trial: Trial) -> Ints:
+        """Each patient's part. A draw always leaves one patient to train on."""
+        classes, splitting, fixed = self._classes, self.splitting, self.cohort.records.parts
+        if self._test_only or trial == FINAL_FIT:
+            return np.full(len(classes), Part.TEST if self._test_only else Part.TRAIN)
+        parts = np.where(self._tested(trial.repeat), Part.TEST, Part.TRAIN) if fixed is None else fixed[self._first]
+
+        rest = np.flatnonzero(parts != Part.TEST)
+        rng = generator(self._seed, "validation", trial.repeat, self._site)
+        if splitting.folds > 1:
+            held = (rotate(classes[rest], splitting.folds, rng) == trial.fold) & (len(rest) > 1)
+        elif len(rest) and not (parts == Part.VALIDATION).any():
+            held = draw(classes[rest], min(share_of(len(classes), splitting.validation), len(rest) - 1), rng)
+        else:
+            return parts
+        parts[rest] = np.where(held, Part.VALIDATION, Part.TRAIN)
+        return parts
+
+
+class Pool:
+    """The training sites' rows in one place, each in the part that it has at its own site."""
+
+    place = None
+
+    def __init__(self, sites: Sequence[Splits], splitting: Splitting, seed: int) -> None:
+        self._sites, self.splitting, self._seed = sites, splitting, seed
+
+    def seed_of(self, place: int | None) -> int:
+        return self._seed if place is None else self._sites[place].seed_of(place)
+
+    @property
+    def cohort(self) -> Cohort:
+        return Cohort(Records.join([site.cohort.records for site in self._sites]), {})
+
+    def rows(self, trial: Trial, part: Part) -> Rows:
+        return Rows.join([site.rows(trial, part) for site in self._sites])

@@ -1,0 +1,49 @@
+"""Class folders as the manifest that they stand for: [SITE/][PART/]CLASS/.../FILE."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from fedstudy.codes import code
+from fedstudy.data.imaging.listing import Listing
+from fedstudy.data.imaging.originals import PATH
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.problems import Problem, StudyError, counted, listing, nearest
+
+PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+PARTS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+
+
+def folder_manifest(
+    root: Path, found: Listing, schema: Schema, source: Source, site_column: str | None
+) -> pd.DataFrame:
+    levels = [name for name in (site_column, schema.split, schema.label) if name]
+    layout = "/".join(["SITE"] * bool(site_column) + ["PART"] * bool(schema.split) + ["CLASS", "FILE"])
+    if not found.images:
+        raise StudyError(Problem(str(root), "The folder holds no image.", f"Lay it out as {layout}."))
+    if loose := [path.as_posix() for path in found.images if len(path.parts) <= len(levels)]:
+        cause = f"{counted(len(loose), 'image')} with no class folder: {listing(loose, most=3)}."
+        raise StudyError(Problem(str(root), f"It has {cause}", f"Lay it out as {layout}, or name a manifest."))
+    frame = pd.DataFrame([path.parts[: len(levels)] for path in found.images], columns=levels)
+    if schema.split:
+        frame[schema.split] = [PARTS.get(code(name), name) for name in frame[schema.split]]
+    if problems := list(_unknown_classes(root, sorted(set(frame[schema.label])), schema, source)):
+        raise StudyError(*problems)
+    return frame.assign(**{PATH: [path.as_posix() for path in found.images]})
+
+
+def _unknown_classes(root: Path, folders: list[str], schema: Schema, source: Source) -> Iterator[Problem]:
+    rule = source.columns.get(schema.label, SourceColumn())
+    known = set(map(code, [*schema.classes, *rule.map, *rule.missing, *source.missing]))
+    unknown = [name for name in folders if code(name) not in known]
+    if unknown and not schema.split and all(code(name) in PARTS for name in unknown):
+        remedy = 'To use that split, add split = "part" to [data].'
+        yield Problem(str(root), f"Its folders {listing(unknown)} are parts of a split, not classes.", remedy)
+    elif unknown:
+        guess = nearest(unknown[0], schema.classes) if len(unknown) == 1 else None
+        remedy = f'Did you mean "{guess}"? ' if guess else ""
+        remedy += f"List each in data.classes, or under `map` or `missing` in source.columns.{schema.label}."
+        names = listing([f'"{name}"' for name in unknown])
+        yield Problem(str(root), f"No class of the study has the name of the folder {names}.", remedy)

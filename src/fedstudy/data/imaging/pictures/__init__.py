@@ -1,0 +1,1 @@
+"""Decodes 2D pictures."""

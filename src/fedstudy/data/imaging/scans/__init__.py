@@ -1,0 +1,1 @@
+"""Decodes 3D scans and their masks."""

@@ -1,0 +1,122 @@
+"""A 3D scan and its mask. All geometry is physical, so nothing depends on how a file orders its axes."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import SimpleITK
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from fedstudy.arrays import Floats
+from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
+from fedstudy.data.imaging.scans.masks import mask_on
+from fedstudy.data.imaging.scans.volume_files import read_volume
+from fedstudy.data.imaging.scans.volumes import RAS
+
+MAX_RENDERED = 40_000_000
+
+
+def _corners(image: SimpleITK.Image, start: NDArray[np.int64], size: NDArray[np.int64]) -> Floats:
+    """[(lowest, highest), axis] in RAS millimetres, of the centres of a box's voxels."""
+    ends = zip(start.tolist(), (start + size - 1).tolist(), strict=True)
+    points = np.array([image.TransformIndexToPhysicalPoint(corner) for corner in product(*ends)]) * RAS
+    return np.array([points.min(axis=0), points.max(axis=0)])
+
+
+def _values(image: SimpleITK.Image) -> NDArray[np.float32]:
+    """[x, y, z]."""
+    return np.asarray(SimpleITK.GetArrayFromImage(image).T)
+
+
+def like(values: NDArray[np.float32], grid: SimpleITK.Image) -> SimpleITK.Image:
+    image: SimpleITK.Image = SimpleITK.GetImageFromArray(np.ascontiguousarray(values.T))
+    image.CopyInformation(grid)
+    return image
+
+
+@dataclass(frozen=True)
+class Scan:
+    stored: SimpleITK.Image  # in the file's own geometry
+    image: SimpleITK.Image  # the same voxels, with the axes as near RAS as they go
+    mask: SimpleITK.Image | None  # on the grid of `image`
+
+    def digest(self, masked: bool = True) -> str:
+        image = self.image
+        geometry = np.round([*image.GetSize(), *image.GetSpacing(), *image.GetDirection()], 3) + 0.0
+        digest = hashlib.sha256(geometry.tobytes())
+        for part in (image, self.mask if masked else None):
+            digest.update(b"" if part is None else SimpleITK.GetArrayViewFromImage(part).tobytes())
+        return digest.hexdigest()
+
+    def facts(self) -> dict[str, float]:
+        """The tumour's volume, and its centre as a share of the way across the scan."""
+        if self.mask is None:
+            return {"intensities": len(pd.unique(SimpleITK.GetArrayViewFromImage(self.image).ravel()))}
+        voxels = np.argwhere(_values(self.mask))
+        centre = np.array(self.image.TransformContinuousIndexToPhysicalPoint(voxels.mean(axis=0).tolist())) * RAS
+        low, high = _corners(self.image, np.zeros(3, dtype=np.int64), np.array(self.image.GetSize()))
+        place = dict(zip("xyz", ((centre - low) / (high - low)).tolist(), strict=True))
+        return place | {"millilitres": len(voxels) * math.prod(self.image.GetSpacing()) / 1_000}
+
+    def render(self, rendering: Rendering) -> NDArray[np.float16]:
+        """[x, y, z] from 0 to 1, and NaN outside the grown mask."""
+        values = _values(self.crop(rendering))
+        low, high = rendering.window or (np.nanmin(values), np.nanmax(values))
+        return np.asarray(((values - low) / ((high - low) or 1)).clip(0, 1), dtype=np.float16)
+
+    def crop(self, rendering: Rendering) -> SimpleITK.Image:
+        """Resampled along RAS, and cut to the grown mask."""
+        spacing = np.array(rendering.spacing)
+        region, distances, reach = self._region(rendering.mask_margin, spacing.max())
+        bounds = _corners(region, np.zeros(3, dtype=np.int64), np.array(region.GetSize()))
+        size = np.floor((bounds[1] - bounds[0]) / spacing + 1e-3).astype(np.int64) + 1
+        if math.prod(size.tolist()) > MAX_RENDERED:
+            cause = f"At this spacing it would have over {MAX_RENDERED // 1_000_000} million voxels."
+            raise UnusableError(cause, "Raise preprocess.spacing, or check that the file's own is in millimetres.")
+        grid = SimpleITK.Image(size.tolist(), SimpleITK.sitkUInt8)
+        grid.SetSpacing(spacing.tolist())
+        grid.SetDirection(np.diag(RAS).ravel().tolist())
+        grid.SetOrigin(((bounds.mean(axis=0) - (size - 1) / 2 * spacing) * RAS).tolist())
+        # Detail finer than the new voxels would come back as false texture.
+        blur = (
+            np.maximum(np.abs(np.reshape(region.GetDirection(), (3, 3))).T @ spacing / region.GetSpacing() - 1, 0) / 2
+        )
+        values = _resampled(like(ndimage.gaussian_filter(_values(region), blur, mode="nearest"), region), grid)
+        if distances is not None:
+            away = np.nan_to_num(_resampled(like(distances, region), grid), nan=np.inf)
+            values[away > max(reach, away.min())] = np.nan
+        box = ndimage.find_objects((~np.isnan(values)).astype(np.int8))[0]
+        cut: SimpleITK.Image = like(values, grid)[box]
+        return cut
+
+    def _region(self, margin: float, coarsest: float) -> tuple[SimpleITK.Image, NDArray[np.float32] | None, float]:
+        """The part that matters, its voxels' distances from the tumour, and how far the mask grows."""
+        if self.mask is None:
+            return self.image, None, 0.0
+        mask, spacing = _values(self.mask) > 0, np.array(self.image.GetSpacing())
+        radius = (mask.sum() * spacing.prod() * 3 / (4 * np.pi)) ** (1 / 3)
+        reach = max(margin * radius, spacing.min() / 2)
+        room = np.ceil((reach + 2 * coarsest) / spacing).astype(int).tolist()
+        box = tuple(
+            slice(max(own.start - more, 0), min(own.stop + more, most))
+            for own, more, most in zip(ndimage.find_objects(mask.astype(np.int8))[0], room, mask.shape, strict=True)
+        )
+        distances = np.asarray(ndimage.distance_transform_edt(~mask[box], sampling=spacing), dtype=np.float32)
+        return self.image[box], distances, float(reach)
+
+
+def _resampled(image: SimpleITK.Image, grid: SimpleITK.Image) -> NDArray[np.float32]:
+    return _values(SimpleITK.Resample(image, grid, SimpleITK.Transform(), SimpleITK.sitkLinear, math.nan))
+
+
+def read_scan(files: Files) -> Scan:
+    volume = read_volume(files.image)
+    stored = volume.image()
+    image = SimpleITK.DICOMOrient(stored, "RAS")
+    # Some tools write NaN outside the body.
+    image = like(np.nan_to_num(_values(image), posinf=0, neginf=0), image)
+    return Scan(stored, image, files.mask and mask_on(image, volume, files.mask))

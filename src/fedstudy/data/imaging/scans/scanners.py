@@ -1,0 +1,35 @@
+"""`simulate.histogram_shift`: each simulated site's scanner bends intensities by a rising curve of its own."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedstudy.problems import Problem, StudyError, counted
+from fedstudy.seeds import generator
+
+if TYPE_CHECKING:
+    from fedstudy.data.cohort.admission import Cohort
+
+
+def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
+    """Each inner control point moves to anywhere between its neighbours, as in MONAI's RandHistogramShift."""
+    moved = np.linspace(0, 1, points)
+    for at in range(1, points - 1):
+        moved[at] = rng.uniform(moved[at - 1], moved[at + 1])
+    return tuple(moved.tolist())
+
+
+def shifted(cohorts: dict[str, "Cohort"], points: list[int], seed: int, holdout: bool) -> dict[str, "Cohort"]:
+    """Each curve is drawn once. The holdout, which comes last, is shifted only if it has an entry too."""
+    sites = len(cohorts) - holdout
+    if len(points) not in (sites, len(cohorts)):
+        cause = f"This has {counted(len(points), 'entry', 'entries')} for {counted(sites, 'site')}."
+        raise StudyError(Problem("simulate.histogram_shift", cause, "Give one for each, with 0 for no shift."))
+    found = dict(cohorts)
+    for at, ((name, cohort), count) in enumerate(zip(cohorts.items(), points, strict=False)):
+        if count and cohort.records.images is not None:
+            own = curve(count, generator(seed, "histogram shift", at))
+            images = np.array([replace(image, curve=own) for image in cohort.records.images.tolist()], dtype=object)
+            found[name] = replace(cohort, records=replace(cohort.records, images=images))
+    return found

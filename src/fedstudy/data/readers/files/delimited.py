@@ -1,0 +1,224 @@
+"""Tables kept as text: CSV, TSV and their kin."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fedstudy.arrays import Ints
+from fedstudy.codes import code
+from fedstudy.data.cells import Cells, Texts, fitting, texts_of
+from fedstudy.data.readers.files import layout
+from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
+from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError, counted
+
+_SEPARATORS = "\t;|,"  # the comma comes last, since it may be a decimal mark
+_ONE_COLUMN = "\x1f"
+_MAX_LINE = 8_000_000
+_INSIDE_QUOTES = r'(?:[^"]|"")*'
+
+
+def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
+    name = path.name
+    lines, announced = _lines(path, source.encoding or "utf-8")
+    separator = source.separator or announced or _separator(lines, source, wanted)
+    records, numbers = _records(name, lines, separator)
+    del lines
+    if not len(records):
+        raise layout.no_rows(name)
+
+    top = [_fields(record, separator) for record in records[:TOP_ROWS].to_pylist()]
+    problems = []
+    if source.header is None:
+        at = layout.find_header(top, wanted)
+        header, start = top[at], at + 1
+        problems += layout.check_title(name, top[:at], numbers, header, wanted)
+    else:
+        header = source.header
+        start = int(list(map(code, top[0])) == list(map(code, header)))
+    records, numbers, top = records[start:], numbers[start:], top[start:]
+    if not len(records):
+        raise layout.no_rows(name)
+    if subheader := layout.check_subheader(name, top, numbers, wanted):
+        records, numbers, top, problems = records[1:], numbers[1:], top[1:], problems + subheader
+    layout.check_size(name, len(records), len(header), len(records) * len(wanted.places(header)))
+
+    widths = _widths(records, separator)
+    width = int(np.bincount(widths).argmax())
+    layout.check_size(name, columns=width)
+    if source.header is not None and width != len(header):
+        table = _columns(records.filter(widths == width), separator, width, list(range(width)))
+        header = layout.place_header(name, header, [not fitting(cells, r"\s*").all() for cells in table])
+    elif width != len(header):
+        header, width = _fit_header(header, width, records.filter(widths == width), separator)
+
+    last = [_fields(record, separator) for record in records[-LAST_ROWS:].to_pylist()]
+    problems += layout.check_footer(name, top[: len(records) - LAST_ROWS], last, numbers, wanted)
+    if (ragged := widths != width).any():
+        cause = f"The header has {counted(width, 'column')}, but {rows_named(numbers[ragged])} "
+        cause += f"{'has' if ragged.sum() == 1 else 'have'} more or fewer."
+        remedy = "Put quotes round a value that holds the separator, fill up short rows and delete notes; "
+        problems.append(Problem(name, cause, remedy + "or set `separator`."))
+        records, numbers = records.filter(~ragged), numbers[~ragged]
+
+    places = wanted.places(header)
+    columns = (_unwrapped(Cells.from_arrow(each)) for each in _columns(records, separator, width, places))
+    names = [cell.strip() for cell in header]
+    regional = separator in ";\t" or _has_decimal_commas(records, separator)
+    return Table(name, names, dict(zip(places, columns, strict=True)), numbers, regional, problems)
+
+
+def _has_decimal_commas(records: Texts, separator: str) -> bool:
+    """In any column, since one that the study does not read shows the file's habits too."""
+    sep, quote = f"\\x{ord(separator):02x}", '"' if separator == "," else '"?'
+    number = r"[+-]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,}))"
+    return bool(pc.any(pc.match_substring_regex(records, f"(?:^|{sep}){quote} *{number} *{quote}(?:{sep}|$)")).as_py())
+
+
+def _unwrapped(cells: Cells) -> Cells:
+    """Exports write ="007" so that a spreadsheet keeps the zeros."""
+    if not pc.any(pc.starts_with(cells.texts, '="')).as_py():
+        return cells
+    return replace(cells, texts=pc.replace_substring_regex(cells.texts, r'^="\s*([^"]*?)\s*"$', r"\1"))
+
+
+def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
+    """The file's lines, and the separator if Excel's `sep=;` line gives it."""
+    remedy = 'Set `encoding`: "cp1252" for most Windows exports, "utf-16" for Excel\'s Unicode text.'
+    try:
+        text = path.read_text(encoding).removeprefix("\ufeff").removesuffix("\x1a")
+    except (UnicodeError, LookupError):
+        raise StudyError(Problem(path.name, f"It is not {encoding} text.", remedy)) from None
+    if "\0" in text[:32] or "\0\0" in text:  # one NUL in a note does no harm
+        raise StudyError(Problem(path.name, f"It is damaged, or is not {encoding} text.", remedy))
+    layout.check_size(path.name, rows=text.count("\n") - TOP_ROWS)
+    announced = re.match(r'"?sep=([\t -!#-~])"?[,;\t ]*\n', text, re.IGNORECASE)
+    whole = texts_of([text[announced.end() - 1 :] if announced else text])
+    del text
+    lines = pc.split_pattern(whole, "\n").flatten()
+    if pc.max(pc.binary_length(lines)).as_py() > _MAX_LINE:
+        cause = f"It has a line of more than {_MAX_LINE:,} characters."
+        raise StudyError(Problem(path.name, cause, "Export it as a table with one row on each line."))
+    return lines, announced[1] if announced else None
+
+
+def _separator(lines: Texts, source: Source, wanted: Wanted) -> str:
+    """The separator under which the first lines show the columns that are expected."""
+    filled = lines.take(np.flatnonzero(~fitting(lines, r'[\s,;|"]*'))[:TOP_ROWS]).to_pylist()
+    if not filled:
+        return ","
+
+    def fit(separator: str) -> tuple[int, ...]:
+        rows = [_fields(line, separator) for line in filled]
+        width = Counter(map(len, rows)).most_common(1)[0][0]
+        if source.header is not None:
+            return width >= len(source.header), width == len(source.header), width > 1
+        named, cells = max(map(wanted.fit, rows))
+        return (named, cells, max(len(row) for row in rows if wanted.fit(row)[0])) if named else (0, width)
+
+    def shows_columns(found: tuple[int, ...]) -> bool:
+        return bool(found[0] and (source.header is not None or found[1] > 1 or found[2] > 1))
+
+    best = max((_ONE_COLUMN, *(each for each in _SEPARATORS if any(each in line for line in filled))), key=fit)
+    if not shows_columns(fit(best)) and fit(" ")[0] > fit(best)[0]:
+        return " "
+    return best
+
+
+def _fields(record: str, separator: str) -> list[str]:
+    if '"' not in record:
+        return record.split() if separator == " " else record.split(separator)
+    try:
+        return next(csv.reader([record], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # a value longer than the csv module takes
+        return record.split(separator)
+
+
+def _records(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
+    """The rows that hold anything, and the line on which each starts."""
+    sep = f"\\x{ord(separator):02x}"
+    if separator == " ":
+        lines = pc.replace_substring_regex(pc.utf8_trim_whitespace(lines), " +", " ")
+    numbers = np.arange(1, len(lines) + 1)
+    if pc.any(pc.match_substring_regex(lines, '"')).as_py():
+        if pc.any(pc.match_substring_regex(lines, ' "')).as_py():
+            lines = pc.replace_substring_regex(lines, f'(^|{sep}) +"', r'\1"')
+        lines, numbers = _join_quoted(name, lines, separator)
+    filled = ~fitting(lines, rf'[\s\x{{a0}}"{sep}]*')
+    return lines.filter(filled), numbers[filled]
+
+
+def _join_quoted(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
+    """Joins the lines of a quoted value. A stray quote would swallow rows, so it is refused."""
+    sep = f"\\x{ord(separator):02x}"
+    value = f'(?:"{_INSIDE_QUOTES}"(?:[^"{sep}][^{sep}]*)?|[^"{sep}][^{sep}]*|)'
+    whole = fitting(lines, f"{value}(?:{sep}{value})*")
+    if whole.all():
+        return lines, np.arange(1, len(lines) + 1)
+    closes = fitting(lines, f'{_INSIDE_QUOTES}" *(?:{sep}{value})*')
+    reopens = fitting(lines, f'{_INSIDE_QUOTES}" *(?:{sep}{value})*{sep}"{_INSIDE_QUOTES}')
+    stops = np.flatnonzero(~(fitting(lines, _INSIDE_QUOTES) | reopens))
+    starts = np.ones(len(lines), bool)
+    for first in np.flatnonzero(~whole):
+        if not starts[first]:
+            continue
+        after = np.searchsorted(stops, first, side="right")
+        stray = after == len(stops) or not closes[stops[after]]
+        if not stray:
+            spanned = lines[first : stops[after] + 1].to_pylist()
+            # Two stray quotes can pair up. Then each line between them is as wide as a row.
+            width = len(_fields("\n".join(spanned), separator))
+            stray = width > 1 and all(line.count(separator) == width - 1 for line in spanned if line)
+        if stray:
+            cause = f"A quotation mark in {rows_named([int(first) + 1])} is not closed."
+            raise StudyError(Problem(name, cause, "Close it or remove it."))
+        starts[first + 1 : stops[after] + 1] = False
+    offsets = np.append(np.flatnonzero(starts), len(lines))
+    return _joined(lines, offsets), offsets[:-1] + 1
+
+
+def _joined(lines: Texts, offsets: Ints) -> Texts:
+    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, lines), pa.scalar("\n", lines.type))
+
+
+def _widths(records: Texts, separator: str) -> Ints:
+    sep = f"\\x{ord(separator):02x}"
+    widths: Ints = pc.count_substring(records, separator).to_numpy() + 1
+    # Only a row with the separator inside quotes needs them taken out.
+    plain = f'(?:"[^"{sep}]*"|[^"{sep}]*)'
+    if (quoted := ~fitting(records, f"{plain}(?:{sep}{plain})*")).any():
+        bare = pc.replace_substring_regex(records.filter(quoted), f'(^|{sep})"{_INSIDE_QUOTES}"', r"\1")
+        widths[quoted] = pc.count_substring(bare, separator).to_numpy() + 1
+    return widths
+
+
+def _fit_header(header: list[str], width: int, records: Texts, separator: str) -> tuple[list[str], int]:
+    """Allows for separators that trail only the header, or only the data."""
+    if width < len(header) and not "".join(header[width:]).strip():
+        return header[:width], width
+    trailing = rf"(?s:.*)(?:\x{ord(separator):02x} *){{{width - len(header)}}}"
+    if 0 < width - len(header) <= 1_000 and fitting(records, trailing).all():
+        return header + [""] * (width - len(header)), width
+    return header, len(header)
+
+
+def _columns(records: Texts, separator: str, width: int, places: list[int]) -> list[Any]:
+    if not places or not len(records):
+        return [texts_of([]) for _ in places]
+    names = [str(at) for at in places]
+    text = _joined(pa.concat_arrays([records, texts_of([""])]), np.array([0, len(records) + 1]))
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(text[0].as_buffer()),
+        pyarrow.csv.ReadOptions(column_names=[str(at) for at in range(width)], block_size=2 * _MAX_LINE),
+        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(include_columns=names, column_types=dict.fromkeys(names, pa.string())),
+    )
+    return list(table.columns)

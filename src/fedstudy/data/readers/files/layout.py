@@ -1,0 +1,177 @@
+"""What every format is read into, its limits, and where a table starts and ends among loose rows."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedstudy.arrays import Ints
+from fedstudy.codes import code
+from fedstudy.data.cells import USUAL_GAPS, Cells, is_number
+from fedstudy.problems import Problem, StudyError, counted, listing
+
+MAX_BYTES = 2_000_000_000
+MAX_ROWS = 20_000_000
+MAX_FILE_COLUMNS = 100_000
+MAX_CELLS = 500_000_000  # in the columns that are read
+
+TOP_ROWS = 50  # the header is looked for in this many rows
+LAST_ROWS = 5  # and a footer in this many
+
+_TOTAL = re.compile(
+    r"(grand |sub)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|mean|average|median|mittelwert"
+    r"|moyenne|count|gesamtergebnis|gesamtsumme|ergebnis|insgesamt|durchschnitt|total g[eé]n[eé]ral|total geral"
+    r"|totale complessivo|eindtotaal|gemiddelde|promedio|somma|soma|summa|totalt|i alt|yhteensä|razem|celkem|toplam"
+    r"|итого|合计|总计|合計|総計|합계)\s*(:|\(.*\))?",
+    re.IGNORECASE,
+)
+_NOTE = re.compile(r"[#*(].*[a-z].*|.*[a-z]: .*|\S+\s+\S+\s+\S.*|\d+ (rows|records)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a reader is asked for."""
+
+    names: Collection[str]  # codes of column names; the header is the row that has most of them
+    everything: bool = False  # read the other columns too
+    levels: Collection[str] = ()  # codes that are known to be data, even if they read like "total"
+    companions: Callable[[Sequence[str], Collection[str]], set[int]] = lambda header, names: set()  # read with these
+
+    def places(self, header: Sequence[str]) -> list[int]:
+        return sorted({*self.own_places(header), *self.companions(header, self.names)})
+
+    def own_places(self, header: Sequence[str]) -> list[int]:
+        return [at for at, name in enumerate(header) if self.everything or code(name) in self.names]
+
+    def fit(self, row: Sequence[str]) -> tuple[int, int]:
+        """Highest for the likeliest header."""
+        names = [code(cell) for cell in row if cell.strip()]
+        return len({name for name in names if name in self.names}), len(names)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The wanted columns of a file, without its empty rows."""
+
+    name: str  # for messages
+    header: list[str]
+    columns: dict[int, Cells]  # by place in the header
+    lines: Ints  # each row's number as the user's own program shows it
+    regional: bool = False  # laid out as programs do where the point may mark thousands
+    problems: list[Problem] = field(default_factory=list)  # of rows that were left out of `columns`
+    from_redcap: bool = False
+    ids: Cells | None = None  # of records that were joined from several rows
+    later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
+
+
+def rows_named(lines: Sequence[int] | Ints) -> str:
+    """'row 3', 'rows 3, 4 and 9'."""
+    return f"{'row' if len(lines) == 1 else 'rows'} {listing(np.asarray(lines).tolist(), most=5)}"
+
+
+def check_size(name: str, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+    limits = ((rows, MAX_ROWS, "rows"), (columns, MAX_FILE_COLUMNS, "columns"), (cells, MAX_CELLS, "values"))
+    for size, limit, noun in limits:
+        if size > limit:
+            cause = f"It has {size:,} {noun}, and the limit is {limit:,}."
+            raise StudyError(Problem(name, cause, "Export only the study's patients and columns."))
+
+
+def no_rows(name: str) -> StudyError:
+    return StudyError(Problem(name, "It has no rows of data.", "Export it again, or correct `path`."))
+
+
+def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int:
+    """Which of the first rows names the columns. Rows above it are a title."""
+    fits = [wanted.fit(row) for row in top]
+    if max(fits)[0]:
+        return fits.index(max(fits))
+    widest = max(filled for _, filled in fits)
+    return next(at for at, (_, filled) in enumerate(fits) if 2 * filled > widest or not widest)
+
+
+def is_header(row: Sequence[str]) -> bool:
+    """Whether a row reads as names and not as a patient's values."""
+    filled = [cell for cell in row if cell.strip()]
+    return not any(map(is_number, filled)) and len(set(filled)) > 0.9 * len(filled)
+
+
+def check_title(
+    name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str], wanted: Wanted
+) -> list[Problem]:
+    """Sorting a sheet can move patients above its header, where they would be skipped as a title."""
+    lacking = set(wanted.names) - set(map(code, header))
+    if above and any(code(over) in lacking and not code(cell) for over, cell in zip(above[-1], header, strict=False)):
+        cause = f"The columns' names are spread over {rows_named(lines[len(above) - 1 : len(above) + 1])}."
+        return [Problem(name, cause, "Put each column's name in the lower row.")]
+    width = sum(bool(cell.strip()) for cell in header)
+    full = [
+        line
+        for line, row in zip(lines, above, strict=False)
+        if any(map(is_number, row)) and sum(bool(cell.strip()) for cell in row) >= max(3, 0.75 * width)
+    ]
+    if not full:
+        return []
+    cause = f"There seems to be data above the header, in {rows_named(full)}."
+    return [Problem(name, cause, "Move the header above all the data, or delete what is not data.")]
+
+
+def check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted: Wanted) -> list[Problem]:
+    """Whether the first row of data holds units or more names: words above numbers, and nothing that patients have."""
+    words = {at: code(cell) for at, cell in enumerate(top[0]) if code(cell) not in USUAL_GAPS}
+    if any(is_number(word) or word in wanted.levels for word in words.values()):
+        return []
+    over_numbers = 0
+    for at, word in words.items():
+        below = {code(row[at]) for row in top[1:] if at < len(row)} - USUAL_GAPS
+        if word in below:
+            return []
+        over_numbers += bool(below) and all(map(is_number, below))
+    if over_numbers < 2:
+        return []
+    cause = f"There seem to be units or more names, and no patient, in {rows_named(lines[:1])}."
+    return [Problem(name, cause, "Put each column's name in one row, and delete the other.")]
+
+
+def check_unsplit(name: str, header: Sequence[str], lacking: Collection[str]) -> list[Problem]:
+    """Whether the `lacking` columns are all in one, as when a spreadsheet opens a CSV file of another region."""
+    named = [cell for cell in header if cell]
+    if len(named) != 1 or set(map(code, lacking)).isdisjoint(map(code, re.split(r'[,;\t|"]', named[0]))):
+        return []
+    remedy = "Use the file as it was before a spreadsheet saved it, or split it with Text to Columns. "
+    return [Problem(name, "Each row is all in one cell.", remedy + "If `separator` is set, check it.")]
+
+
+def check_footer(
+    name: str, top: Sequence[Sequence[str]], last: Sequence[Sequence[str]], lines: Ints, wanted: Wanted
+) -> list[Problem]:
+    """`last` are the rows that end at `lines[-1]`, and `top` some rows from before them."""
+    usual = {code(cell) for row in top for cell in row[:3]}
+    footer = 0
+    for count, row in enumerate(last[::-1], start=1):
+        filled = [cell.strip() for cell in row if cell.strip()]
+        if not filled or code(filled[0]) in usual or code(filled[0]) in wanted.levels:
+            break
+        # Below a mean come rows with any name, such as SD and Max.
+        note = footer == count - 1 and len(filled) == 1 < len(row) and _NOTE.fullmatch(filled[0])
+        if note or _TOTAL.fullmatch(filled[0]):
+            footer = count
+    if not footer:
+        return []
+    cause = f"It seems to end with totals or a note, in {rows_named(lines[-footer:])}."
+    return [Problem(name, cause, "Delete what lies below the last patient.")]
+
+
+def place_header(name: str, given: Sequence[str], filled: Sequence[bool]) -> list[str]:
+    """The `header` key laid over a file's columns, of which `filled` says which hold anything."""
+    used = np.flatnonzero(filled)
+    spare = len(filled) - len(given)
+    starts = [at for at in range(spare + 1) if not len(used) or at <= used[0] <= used[-1] < at + len(given)]
+    if len(starts) != 1 and starts[:1] != [0]:
+        cause = f"`header` names {counted(len(given), 'column')}, but the file has {len(filled):,}."
+        raise StudyError(Problem(name, cause, "Name every column in `header`, or set `separator`."))
+    if len(starts) > 1:
+        cause = "It has more columns than `header` names, and empty ones at both ends."
+        raise StudyError(Problem(name, cause, "Name every column in `header`, the empty ones too."))
+    return [*[""] * starts[0], *given, *[""] * (spare - starts[0])]

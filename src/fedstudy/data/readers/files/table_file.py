@@ -1,0 +1,122 @@
+"""Reads the wanted columns of a table, in whichever format the hospital keeps it."""
+
+import codecs
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet
+
+from fedstudy.data.cells import Cells, as_text
+from fedstudy.data.readers.files import layout, redcap
+from fedstudy.data.readers.files.delimited import read_delimited
+from fedstudy.data.readers.files.layout import MAX_BYTES, Table, Wanted
+from fedstudy.data.readers.files.statistical import STATISTICAL, read_statistical
+from fedstudy.data.readers.files.totals import check_totals
+from fedstudy.data.readers.files.workbooks import read_workbook
+from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError, nearest
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET = (".parquet", ".pq")
+
+# Only for saying why a file could not be read.
+_SIGNATURES = {
+    b"PK\x03\x04": ("a workbook or a zip archive", (".xlsx", ".xlsm", ".xlsb", ".ods")),
+    b"\xd0\xcf\x11\xe0": ("an Excel workbook", (".xls", ".xlsx")),
+    b"PAR1": ("a Parquet file", _PARQUET),
+    b"$FL": ("an SPSS file", (".sav", ".zsav")),
+    b"<stata_dta>": ("a Stata file", (".dta",)),
+    b"HEADER RECORD*": ("a SAS transport file", (".xpt",)),
+    b"\x1f\x8b": ("a compressed file", ()),
+    b"%PDF": ("a PDF document", ()),
+    b"{\\rtf": ("a rich text document", ()),
+    # Many record systems export these under the name .xls.
+    **dict.fromkeys([b"<html", b"<HTML", b"<!DOCTYPE", b"<!doctype", b"<table", b"<TABLE"], ("a web page", ())),
+    b"<?xml": ("an XML document", ()),
+}
+
+
+def read_table(source: Source, wanted: Wanted) -> Table:
+    table = _read_file(source, replace(wanted, companions=redcap.companions))
+    return redcap.as_records(replace(table, problems=table.problems or check_totals(table)), wanted)
+
+
+def _read_file(source: Source, wanted: Wanted) -> Table:
+    if source.path is None:
+        raise StudyError(Problem("source.path", "No data file is named.", "Set `path` to the table."))
+    path = Path(source.path)
+    suffix = path.suffix.lower()
+    try:
+        _check_file(path)
+        if suffix in _WORKBOOKS:
+            return read_workbook(path, source, wanted)
+        if suffix in _PARQUET:
+            return _read_parquet(path, wanted)
+        if suffix in STATISTICAL:
+            return read_statistical(path, source, wanted)
+        return read_delimited(path, source, wanted)
+    except PermissionError:
+        remedy = "Close it in other programs, and check that you may read it."
+        raise StudyError(Problem(str(path), "It cannot be opened.", remedy)) from None
+    except (StudyError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:
+        # Each library fails in its own ways, calamine with a BaseException, and may quote the file's values.
+        cause = f"It cannot be read as a {suffix or 'text'} file: it is damaged, or of another format."
+        remedy = "Export it again, or correct the end of its name (.csv for text)."
+        if suffix in STATISTICAL:
+            remedy += " If it is from an old program, set `encoding`."
+        raise StudyError(Problem(path.name, cause, remedy)) from None
+
+
+def frame_table(frame: pd.DataFrame, wanted: Wanted, name: str = "The DataFrame") -> Table:
+    header = [as_text(column).strip() for column in frame.columns]
+    places = replace(wanted, companions=redcap.companions).places(header)
+    columns = {at: Cells.from_series(frame.iloc[:, at]) for at in places}
+    return redcap.as_records(Table(name, header, columns, np.arange(1, len(frame) + 1)), wanted)
+
+
+def _check_file(path: Path) -> None:
+    if path.is_dir():
+        raise StudyError(Problem(str(path), "It is a folder, not a table.", "Set `path` to a file in it."))
+    if not path.is_file() and any(re.fullmatch("[A-Za-z]:", part) for part in path.parts[1:]):
+        cause = "It is a path on a Windows drive, which this computer does not have."
+        raise StudyError(Problem(str(path), cause, "Give the file's path here, or one relative to the study."))
+    if not path.is_file():
+        others = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        match = nearest(path.name, set(others) - {path.name})
+        remedy = f'Did you mean "{match}"?' if match else "Correct `path`."
+        raise StudyError(Problem(str(path), "There is no such file.", remedy))
+    if path.stat().st_size > MAX_BYTES:
+        cause = f"It is larger than the limit of {MAX_BYTES / 1e9:g} GB."
+        raise StudyError(Problem(path.name, cause, "Export only the study's patients and columns."))
+    with path.open("rb") as file:
+        start = file.read(32)
+    if not start:
+        raise StudyError(Problem(path.name, "It is empty.", "Export it again, or correct `path`."))
+    for signature, (kind, suffixes) in _SIGNATURES.items():
+        # A header may well start with the gene PAR1.
+        if (
+            start.removeprefix(codecs.BOM_UTF8).startswith(signature)
+            and path.suffix.lower() not in suffixes
+            and start[:5] != b"PAR1,"
+        ):
+            remedy = f"End its name with {suffixes[0]}." if suffixes else "Give the table itself, as CSV."
+            raise StudyError(Problem(path.name, f"It is {kind}, which its name does not say.", remedy))
+
+
+def _read_parquet(path: Path, wanted: Wanted) -> Table:
+    with pyarrow.parquet.ParquetFile(path) as file:
+        header, rows = file.schema_arrow.names, file.metadata.num_rows
+        places = wanted.places(header)
+        layout.check_size(path.name, rows, len(header), rows * len(places))
+        if not rows:
+            raise layout.no_rows(path.name)
+        names = list(dict.fromkeys(header[at] for at in places))
+        table = file.read(names)
+    read = dict(zip(table.column_names, table.columns, strict=True))
+    columns = {at: Cells.from_arrow(read[header[at]]) for at in places}
+    return Table(path.name, header, columns, np.arange(1, rows + 1))

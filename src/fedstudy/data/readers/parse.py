@@ -1,0 +1,292 @@
+"""A site's table in the study's terms, or everything that is wrong with it."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Ints, Mask
+from fedstudy.codes import LAST_ZERO, code
+from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
+from fedstudy.data.readers.blanks import blank_may_mean_no
+from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
+from fedstudy.data.readers.files.table_file import frame_table, read_table
+from fedstudy.data.readers.numbers import Flaw, decimal_mark
+from fedstudy.data.readers.opt_outs import ROUNDED, OptOuts, opt_outs
+from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
+from fedstudy.data.records import NO_LABEL, Fault, Parsed, Part
+from fedstudy.data.schema import Schema
+from fedstudy.data.site_names import site_of_rows
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.problems import Problem, StudyError, counted, listing, nearest
+
+_ROUNDED_ID = Flaw(
+    "ids that have lost their last digits, as long numbers do in a spreadsheet,",
+    "Export the ids as text: different patients could share what is left.",
+)
+
+
+class Reading(NamedTuple):
+    parsed: Parsed
+    opt_outs: OptOuts | None
+    remarks: list[str]  # they name files, so they are only for those who hold them
+
+
+def parse(schema: Schema, source: Source, *, site_column: str | None = None, labelled: bool = True) -> Parsed:
+    """Every row of the file at `source.path`. With `labelled=False`, as a prediction needs them."""
+    parser = Parser(schema, source, site_column if labelled else None, labelled)
+    return parser.parse(read_table(source, parser.wanted()))
+
+
+def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled: bool = True) -> Parsed:
+    """As `parse`. Every row of `frame` is kept, and messages count them from 1."""
+    parser = Parser(schema, source, None, labelled)
+    return parser.parse(frame_table(frame, parser.wanted()))
+
+
+def parse_table(table: Table, schema: Schema, source: Source, *, site_column: str | None = None) -> Parsed:
+    """As `parse`, for a table that has been read already."""
+    return Parser(schema, source, site_column, labelled=True).parse(table)
+
+
+@dataclass
+class Parser:
+    schema: Schema
+    source: Source
+    site_column: str | None
+    labelled: bool
+    problems: list[Problem] = field(default_factory=list)
+    opted_out: OptOuts | None = None
+
+    def wanted(self) -> Wanted:
+        levels = [level for column in self.schema.columns.values() for level in column.levels]
+        levels += [*self.schema.classes, *(key for rule in self.source.columns.values() for key in rule.map)]
+        levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
+        return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
+
+    def parse(self, table: Table) -> Parsed:
+        self.problems += table.problems
+        places = self._locate(table)
+        table = self._without_repeated_header(table, set(places.values()))
+        if self.labelled and self.source.exclude and self.schema.patient in places:
+            table = self._without_opt_outs(table, places, Path(self.source.exclude))
+        recoders = self._recoders(table, places)
+        schema, count = self.schema, len(table.lines)
+        check_size(table.name, cells=count * len(schema.columns))
+        # Column by column, then turned: writing down a column of a row-major array is slow.
+        features = np.full((len(schema.columns), count), np.nan)
+        faults = np.zeros(features.shape, np.int8)
+        for at, (name, column) in enumerate(schema.columns.items()):
+            if name not in recoders:
+                continue
+            if column.type == "number":
+                features[at], faults[at] = recoders[name].numbers(column.range)
+            else:
+                levels = recoders[name].levels(column.levels)
+                features[at] = np.where(levels < 0, np.nan, levels)
+                faults[at, levels == UNDECLARED] = Fault.UNDECLARED_LEVEL
+
+        labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
+        if self.labelled and schema.label in recoders:
+            labels = self._labels(recoders[schema.label])
+        if schema.patient in recoders:
+            ids = self._ids(recoders[schema.patient])
+        elif table.ids and not self.labelled:  # its predictions cannot be matched to the file by row
+            ids = _by_row(table.ids)
+        if self.labelled and schema.split in recoders:
+            parts = self._parts(recoders[schema.split])
+        if self.site_column in recoders:
+            sites = self._sites(recoders[self.site_column], labels)
+        if self.labelled and not table.from_redcap:
+            self._ask_about_blanks(recoders)
+        if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
+            raise StudyError(*problems)
+        return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites)
+
+    def _rule(self, name: str) -> SourceColumn:
+        return self.source.columns.get(name, _AS_IT_IS)
+
+    def _origin(self, name: str) -> str:
+        return self._rule(name).origin or name
+
+    def _needed(self) -> list[str]:
+        names = [*self.schema.columns, self.schema.patient]
+        names += [self.schema.label, self.schema.split, self.site_column] if self.labelled else []
+        return [name for name in dict.fromkeys(names) if name is not None and not self._rule(name).absent]
+
+    def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
+        columns = {name: table.columns[at] for name, at in places.items()}
+        numbers = [
+            cells
+            for name, cells in columns.items()
+            if self._rule(name).cuts or (name in self.schema.columns and not self.schema.columns[name].levels)
+        ]
+        usual = self.source.decimal or decimal_mark(table, numbers)
+        for name in (self.schema.split, self.site_column):
+            if self.labelled and name is not None and self._rule(name).absent:
+                cause = f'"{name}" is marked `absent`, but every row needs it.'
+                self.problems.append(Problem(table.name, cause, "Add the column, and remove `absent`."))
+        recoders = {}
+        for name, cells in columns.items():
+            missing = self.source.missing
+            if name == self.schema.patient:  # patient 999 is a patient, though 999 is a gap elsewhere
+                missing = [key for key in missing if not is_number(key)]
+            where = f'{table.name}, column "{table.header[places[name]]}"'
+            recoders[name] = Recoder(where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual)
+        if self.site_column in recoders:
+            sites = site_of_rows(recoders[self.site_column].names(by_label=True))
+            recoders = {name: replace(recoder, sites=sites) for name, recoder in recoders.items()}
+        return recoders
+
+    def _locate(self, table: Table) -> dict[str, int]:
+        """Where in the header each needed column is."""
+        by_code: dict[str, list[int]] = {}
+        for at in table.columns:
+            by_code.setdefault(code(table.header[at]), []).append(at)
+        places, lacking = {}, []
+        for name in self._needed():
+            found = by_code.get(code(self._origin(name)), [])
+            exact = [at for at in found if table.header[at] == self._rule(name).origin]
+            if len(found) == 1 or len(exact) == 1:
+                places[name] = (exact or found)[0]
+            elif found:
+                cause = f"Columns {listing([at + 1 for at in found])} all have this name."
+                remedy = "Rename all but one; if their letter case differs, give the exact name under `from`."
+                self.problems.append(Problem(f'{table.name}, column "{self._origin(name)}"', cause, remedy))
+            elif self.labelled or name != self.schema.patient:
+                lacking.append(name)
+        self._refuse_lacking(table, lacking)
+        return places
+
+    def _refuse_lacking(self, table: Table, lacking: list[str]) -> None:
+        others = [name for at, name in enumerate(table.header) if at not in table.columns and name]
+        # What was taken for the header may be a patient's row, and must then not be repeated.
+        trusted = self.source.header is not None or len(table.columns) > 1 or is_header(table.header)
+        if unsplit := check_unsplit(table.name, table.header, list(map(self._origin, lacking))):
+            self.problems += unsplit
+            return
+        if len(lacking) > 1 and not table.columns:
+            cause = f"It has none of the columns {listing([self._origin(name) for name in lacking])}."
+            remedy = "If it has no header row, list its columns under `header`. If it names them otherwise, "
+            remedy += "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
+            self.problems.append(Problem(table.name, cause, remedy))
+            return
+        for name in lacking:
+            match = nearest(self._origin(name), others) if trusted and table.columns else None
+            key = f"source.columns.{name}"
+            remedy = f'Did you mean "{match}"? Then set' if match else "If it has another name, set"
+            remedy += f" `from` in {key}."
+            if name in self.schema.columns:
+                remedy += " If it was never recorded, set `absent` = true there."
+            if not trusted:
+                remedy += " If the file has no header row, list its columns under `header`."
+            where = f'{table.name}, column "{self._origin(name)}"'
+            self.problems.append(Problem(where, "The file has no such column.", remedy))
+
+    def _without_repeated_header(self, table: Table, places: set[int]) -> Table:
+        """Refuses a second header once, rather than as text in each column."""
+        repeated = np.full(len(table.lines), len(places) > 1)
+        for at in places:
+            cells, heading = table.columns[at], code(table.header[at])
+            repeated &= np.isin(cells.rows, list(cells.find({heading}, comma=False)))
+            if not repeated.any() or is_number(heading):
+                return table
+        if not repeated.any():
+            return table
+        cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
+        self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
+        columns = {at: _without(table.columns[at], repeated) for at in places}
+        return replace(table, columns=columns, lines=table.lines[~repeated])
+
+    def _without_opt_outs(self, table: Table, places: dict[str, int], path: Path) -> Table:
+        patient = str(self.schema.patient)
+        cells, renamed = (
+            table.columns[places[patient]],
+            {code(old): code(new) for old, new in self._rule(patient).map.items()},
+        )
+        written = [code(text) for text in cells.texts.to_pylist()]
+        self.opted_out = opt_outs(path, {*written, *renamed.values()} - {""})
+        # A patient with two ids is left out under both, whichever is listed.
+        found = {renamed.get(one, one) for one in self.opted_out.found}
+        dropped = np.array([renamed.get(one, one) in found for one in written], dtype=bool)[cells.rows]
+        columns = {at: _without(table.columns[at], dropped) for at in places.values()}
+        return replace(table, columns=columns, lines=table.lines[~dropped])
+
+    def _labels(self, recoder: Recoder) -> Ints:
+        places = recoder.levels(self.schema.classes)
+        if (unknown := places == UNDECLARED).any():
+            classes = listing(self.schema.classes, last="or")
+            cause = f"The label is not {classes} in {rows_named(recoder.lines[unknown])}."
+            remedy = f"Give its class under `map` in source.columns.{self.schema.label}, or list it under "
+            self.problems.append(Problem(recoder.where, cause, remedy + "`missing` or `classes`."))
+        return np.where(places == GAP, NO_LABEL, places)
+
+    def _ids(self, recoder: Recoder) -> NDArray[Any]:
+        ids = recoder.names()
+        recoder.refuse(_ROUNDED_ID, fitting(ids.texts, ROUNDED))
+        if self.labelled:
+            remedy = "Fill it in or delete the row: without it, a patient could be in both training and test."
+            recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))
+        return _by_row(ids)
+
+    def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
+        names = recoder.names(by_label=True)
+        sites = _by_row(names)
+        self._refuse_unclear_sites(recoder, names)
+        blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
+        if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
+            cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
+            remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
+            remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
+            self.problems.append(Problem(recoder.where, cause, remedy))
+        return sites
+
+    def _refuse_unclear_sites(self, recoder: Recoder, names: Cells) -> None:
+        for at in zero_twins(names):
+            if re.fullmatch(LAST_ZERO, text := names.texts[at].as_py()):
+                cause = f'"{text}" and "{code(text)}" may be two sites or one.'
+                remedy = "Spell one site one way, or give one of the two another name, in the file or with `map`."
+                self.problems.append(Problem(recoder.where, cause, remedy))
+        listed = "na" in map(code, (*recoder.missing, *recoder.rule.missing, *recoder.rule.map))
+        unnamed = fitting(names.texts, "")
+        if not listed and fitting(names.texts, "[A-Z]{2,3}|").all():
+            remedy = f'In source.columns.{self.site_column}, set `map` = {{ NA = "NA" }} or `missing` = ["NA"]; or '
+            flaw = Flaw('"NA", which may be a site or a gap,', remedy + "respell it in the file.")
+            recoder.refuse(flaw, unnamed & fitting(recoder.cells.texts, "NA"))
+
+    def _ask_about_blanks(self, recoders: dict[str, Recoder]) -> None:
+        for name in (self.schema.label, *self.schema.columns):
+            recoder = recoders.get(name)
+            if recoder and not _says_what_blank_means(recoder) and blank_may_mean_no(recoder.cells, recoder.sites):
+                cause = 'It has mostly "yes" or a blank, so a blank may mean "no".'
+                remedy = f'Set `blank` in source.columns.{name} to the value that means no, or to "" for not recorded.'
+                self.problems.append(Problem(recoder.where, cause, remedy))
+
+    def _parts(self, recoder: Recoder) -> Ints:
+        parts = recoder.levels([part.name for part in Part])
+        if (parts < 0).any():
+            cause = f"It is not train, validation or test in {rows_named(recoder.lines[parts < 0])}."
+            remedy = f"Fill it in, or translate it with `map` in source.columns.{self.schema.split}."
+            self.problems.append(Problem(recoder.where, cause, remedy))
+        return parts
+
+
+_AS_IT_IS = SourceColumn()
+
+
+def _says_what_blank_means(recoder: Recoder) -> bool:
+    return recoder.rule.blank is not None or "" in (*recoder.missing, *recoder.rule.missing)
+
+
+def _by_row(cells: Cells) -> NDArray[Any]:
+    texts: NDArray[Any] = cells.texts.to_numpy(zero_copy_only=False)
+    return texts[cells.rows]
+
+
+def _without(cells: Cells, rows: Mask) -> Cells:
+    kept, places = np.unique(cells.rows[~rows], return_inverse=True)
+    return Cells(cells.texts.take(kept), cells.stored[kept], places.astype(np.int32), cells.labels)

@@ -1,0 +1,1 @@
+"""`fedstudy demo` writes a study with its data."""

@@ -1,0 +1,1 @@
+"""`fedstudy harmonise` matches a hospital's columns and codes to the study's."""

@@ -1,0 +1,115 @@
+"""Pairs the study's columns with a file's, by name and by values. A file's column serves at most one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedstudy.codes import code
+from fedstudy.draft import names
+from fedstudy.draft.column_types import FREE_TEXT, IDENTIFIER
+from fedstudy.draft.harmonise.amounts import propose_amounts
+from fedstudy.draft.harmonise.levels import propose_levels
+from fedstudy.draft.harmonise.likeness import Likeness, likeness
+from fedstudy.draft.harmonise.proposal import Offered, Proposal, Target
+from fedstudy.draft.harmonise.units import split_unit
+from fedstudy.draft.toml_text import quoted
+from fedstudy.problems import listing
+
+_ID_LIKENESS = (Likeness.NONE, Likeness.PART, Likeness.SHORT)  # by patient_rank
+
+
+@dataclass(frozen=True)
+class Match:
+    target: Target
+    offered: Offered
+    likeness: Likeness
+    proposal: Proposal
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        # Telling values lift a weak name over the other weak ones, but never over a sure one.
+        lifted = self.proposal.telling and Likeness.VALUES < self.likeness < Likeness.RESPELT
+        return max(self.likeness, Likeness.SHORT) if lifted else self.likeness, self.proposal.telling
+
+
+def match_columns(targets: Sequence[Target], columns: Sequence[Offered]) -> dict[str, Match]:
+    """By the study's name. A column with no candidate is left out."""
+    by_code = {code(offered.name): offered for offered in columns}
+    matches = {
+        target.name: Match(target, offered, Likeness.SAME, propose(target, offered))
+        for target in targets
+        if (offered := by_code.pop(code(target.name), None))
+    }
+    pairs = (_candidate(target, each) for target in targets if target.name not in matches for each in by_code.values())
+    # Best first, and not the best sum: two weak matches must never displace a good one.
+    candidates = sorted(filter(None, pairs), key=lambda match: match.rank, reverse=True)
+    while candidates:
+        best, *others = candidates
+        rivals = [each for each in others if each.target is best.target or each.offered is best.offered]
+        candidates = [each for each in others if each.target is not best.target and each.offered is not best.offered]
+        _weigh(best, rivals)
+        matches[best.target.name] = best
+    return matches
+
+
+def propose(target: Target, offered: Offered) -> Proposal:
+    if target.role == "patient":
+        return Proposal(doubts=[] if offered.seen.filled.all() else ["Some rows have no id: fill them in."])
+    if target.column.levels and not (target.is_banded and offered.is_numeric and not offered.guess.levels):
+        return propose_levels(target, offered)
+    return propose_amounts(target, offered)
+
+
+def _candidate(target: Target, offered: Offered) -> Match | None:
+    alike = _name_likeness(target, offered)
+    if alike == Likeness.RESPELT and target.role == "patient" and names.patient_rank(offered.name) == 1:
+        alike = Likeness.PART  # a bare "id" may number the rows
+    if alike >= Likeness.RESPELT:
+        return Match(target, offered, alike, propose(target, offered))
+    if target.role == "patient":
+        rank = names.patient_rank(offered.name)
+        alike = max(alike if alike >= Likeness.PART else Likeness.NONE, _ID_LIKENESS[rank])
+        return Match(target, offered, alike, propose(target, offered)) if alike and not offered.guess.levels else None
+    if not alike and not (target.column.levels and offered.guess.levels):
+        return None
+    if offered.guess.left_out in (IDENTIFIER, FREE_TEXT) or names.is_personal(offered.name):
+        return None
+    proposal = propose(target, offered)
+    if proposal.telling:
+        alike = max(alike, Likeness.VALUES)
+    # A category whose name is this close may just have its values in another language.
+    fits = proposal.fits or (alike >= Likeness.WORDS and bool(target.column.levels and offered.guess.levels))
+    return Match(target, offered, alike, proposal) if alike and fits else None
+
+
+def _name_likeness(target: Target, offered: Offered) -> Likeness:
+    if code(offered.name) in map(code, target.names):
+        return Likeness.SYNONYM
+    measured = target.role == "feature" and (not target.column.levels or target.is_banded)
+
+    def stem(name: str) -> str:
+        return split_unit(name, target.unit)[0] if measured else name
+
+    header = stem(offered.name)
+    return max(max(likeness(header, stem(name)), likeness(offered.name, name)) for name in target.names)
+
+
+def _weigh(match: Match, rivals: list[Match]) -> None:
+    """Adds the doubts that come from the match itself, ahead of those about its values."""
+    name, proposal = quoted(match.offered.name), match.proposal
+    sure = match.likeness >= Likeness.RESPELT
+    close = [each for each in rivals if not sure or each.likeness >= Likeness.RESPELT]
+    doubts = []
+    if match.likeness == Likeness.VALUES:
+        doubts.append(f"Only its values suggest {name}.")
+    elif match.target.role == "patient" and not sure:
+        doubts.append(f"{name} is named like a patient id.")
+    elif match.likeness == Likeness.SHORT and proposal.telling and match.target.role == "feature":
+        proposal.notes.append("Its name is short for the study's, and its values are the study's levels.")
+        close = [each for each in close if each.proposal.telling]
+    elif not sure:
+        doubts.append(f"The name {name} is only similar.")
+    if others := [quoted(each.offered.name) for each in close if each.target is match.target]:
+        doubts.append(f"It could also be {listing(others, last='or')}.")
+    if others := [quoted(each.target.name) for each in close if each.offered is match.offered]:
+        doubts.append(f"{name} could also be the study's {listing(others, last='or')}.")
+    proposal.doubts[:0] = doubts

@@ -1,0 +1,1 @@
+"""`fedstudy init` drafts a study from the data alone."""

@@ -1,0 +1,148 @@
+"""Finds the patient column by what it does: it repeats, and other columns stay the same within it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.codes import code
+from fedstudy.data.cells import fitting
+from fedstudy.draft import names
+from fedstudy.draft.column_types import FEW, FREE_TEXT, IDENTIFIER, MANY_CODES, Guess, Seen, guess_column
+from fedstudy.draft.roles import File
+
+_WITNESSES = 100  # columns that are looked at for whether they stay the same
+_PAIRS = 2_000
+_MOSTLY = 0.9  # an age can change between stays, and a height can be mistyped
+_STRONG = 3  # evidence: two strangers agree so far once in twenty
+_BEYOND_CHANCE = 15  # over all pairs of rows
+_USUAL_ROWS = 20  # of a patient. Larger groups are more often wards or surgeons
+_NAMELIKE = (IDENTIFIER, FREE_TEXT, MANY_CODES)
+
+
+def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
+    """The column that tells patients apart, if some have several rows."""
+    spellings = {key: name for file in reversed(files) for key, name in file.spellings.items() if key not in taken}
+    ranks = {key: names.patient_rank(name) for key, name in spellings.items()}
+    named = [key for key in sorted(spellings, key=lambda key: -ranks[key]) if ranks[key] and _repeats(files, key)]
+    if named and ranks[named[0]] == 2:
+        return _taken(spellings[named[0]], files, "It repeats")
+    # A stay's id lies within its patient's, so the one with the fewest groups is the patient.
+    if found := [each for file in files for each in _groupings(file, spellings)]:
+        return _taken(min(found)[-1], files, "It repeats, and other columns stay the same within it")
+    if any(rank == 2 and _is_varied(files, key) for key, rank in ranks.items()) or not named:
+        return None
+    return _taken(spellings[named[0]], files, "It repeats")
+
+
+def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
+    """Whether a column that was left out repeats as a patient's id would."""
+    seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
+    filled = all(each.counts[each.filled].sum() > _MOSTLY * len(each.cells.rows) for each in seen)
+    small = all(len(each.cells.rows) <= _USUAL_ROWS * each.filled.sum() for each in seen)
+    return guess.left_out in _NAMELIKE and filled and small and _repeats(files, code(guess.name))
+
+
+def _is_varied(files: Sequence[File], key: str) -> bool:
+    """Five ids among 500 rows are groups of some other kind."""
+    seen = [file.columns[key] for file in files if key in file.columns]
+    return any(each.filled.sum() > max(2, len(each.cells.rows) / 100) for each in seen)
+
+
+def _repeats(files: Sequence[File], key: str) -> bool:
+    seen = [file.columns[key] for file in files if key in file.columns]
+    return _is_varied(files, key) and any(each.counts[each.filled].max(initial=0) > 1 for each in seen)
+
+
+def _taken(name: str, files: Sequence[File], because: str) -> Guess:
+    seen = [file.columns[code(name)] for file in files if code(name) in file.columns]
+    unusable = [~each.filled | fitting(each.cells.texts, r".*[eE]\+\d+|#.*!|(?i:none)") for each in seen]
+    if len(seen) < len(files) or any(map(np.any, unusable)):
+        reason = "it looks like a patient id with repeats, but not every row has one. Fill it in and set "
+        return Guess(name, left_out=reason + "`patient`, or a patient can be in both training and test")
+    return Guess(name, checks=[f"{because}, so it is taken as the patient id: a patient's rows stay together."])
+
+
+@dataclass(frozen=True)
+class _Witness:
+    key: str
+    is_sex: bool
+    values: Ints  # by row, and -1 for a gap
+    chance: float  # that two rows of one site agree
+
+    @classmethod
+    def of(cls, key: str, seen: Seen, sites: Ints) -> "_Witness":
+        values = np.where(seen.filled[seen.cells.rows], seen.cells.rows, -1).astype(np.int64)
+        at = sites[values >= 0]
+        alike = np.unique(at * len(seen.filled) + values[values >= 0], return_counts=True)[1]
+        sizes = np.bincount(at)
+        return cls(
+            key,
+            names.is_sex(key),
+            values,
+            float((alike * (alike - 1)).sum() + 1) / float((sizes * (sizes - 1)).sum() + 1),
+        )
+
+
+def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool, int, str]]:
+    """The columns that group rows as patients do: whether each could be something else, its groups and its name."""
+    sites = np.zeros(len(file.table.lines), np.int64) if file.sites is None else file.sites
+    witnesses = [_Witness.of(key, seen, sites) for key, seen in islice(file.columns.items(), _WITNESSES)]
+    witnesses = [each for each in witnesses if each.chance < 0.97]
+    table = np.array([each.values for each in witnesses]).reshape(len(witnesses), len(sites))
+    for key, seen in file.columns.items():
+        if key not in spellings or seen.filled.sum() <= FEW:
+            continue
+        rows = np.flatnonzero(seen.filled[seen.cells.rows])
+        if (seen.cells.values[seen.filled] % 1 > 0).any() or seen.counts[seen.filled].max() < 2:
+            continue
+        # In the column's own order, where a band that was cut from it is one unbroken run.
+        rank = np.argsort(np.lexsort([seen.cells.texts.to_numpy(zero_copy_only=False), seen.cells.values]))
+        groups = rank[seen.cells.rows[rows]] * (sites.max() + 1) + sites[rows]
+        _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+        others = np.flatnonzero(first[group] != np.arange(len(rows)))
+        if not len(others):
+            continue
+        others = others[:: len(others) // _PAIRS + 1]
+        one, other = rows[first[group[others]]], rows[others]
+        agree = (table[:, one] == table[:, other]) | (table[:, one] < 0) | (table[:, other] < 0)
+        # This sieve spares most of the work in a wide table.
+        likely = [
+            each for each, share in zip(witnesses, agree.mean(axis=1), strict=True) if share >= _MOSTLY or each.is_sex
+        ]
+        evidence = _evidence([each for each in likely if each.key != key], rows[first], one, other)
+        large, weak = len(rows) > _USUAL_ROWS * len(first), evidence < _STRONG
+        # A hospital number is a patient's, unless it is the hospital's.
+        doubtful = (large or weak) if names.is_place_or_thing(spellings[key]) else (large and weak)
+        if evidence * len(others) < _BEYOND_CHANCE or doubtful:
+            continue
+        values = np.unique(seen.cells.values[seen.filled])
+        is_id = _is_counted(values) or guess_column(spellings[key], [seen]).left_out in _NAMELIKE
+        # Scores and flags are worked out from small measurements, so those need more to show.
+        dense = np.isnan(values[-1]) or 2 * len(values) > values[-1] - values[0]
+        if is_id or np.median(values) >= 1_000 or (dense and evidence > _STRONG):
+            yield not is_id, len(first), spellings[key]
+
+
+def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Ints) -> float:
+    """Minus the log of the chance that two rows agree in all the columns in which the rows `one` and `other` do."""
+    evidence = 0.0
+    for witness in witnesses:
+        values = witness.values
+        both = (values[one] >= 0) & (values[other] >= 0)
+        if both.sum() < max(3, len(one) / 4):
+            continue
+        if (values[one] == values[other])[both].mean() >= max(_MOSTLY, 1 - (1 - witness.chance) / 4):
+            run = values[firsts][values[firsts] >= 0]
+            if np.count_nonzero(np.diff(run)) >= len(np.unique(run)):
+                evidence -= np.log(witness.chance)
+        elif witness.is_sex:
+            return 0.0
+    return evidence
+
+
+def _is_counted(values: Floats) -> bool:
+    """A measurement would skip values in its tails."""
+    return bool(len(values) >= 50 and not 1 < values[0] < 100 and (np.diff(values) == 1).mean() > 0.98)

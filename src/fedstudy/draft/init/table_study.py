@@ -1,0 +1,365 @@
+"""`fedstudy init`: drafts a commented study from the data alone."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedstudy.arrays import Ints
+from fedstudy.codes import code
+from fedstudy.data.cells import is_number
+from fedstudy.data.readers.blanks import blank_may_mean_no
+from fedstudy.data.readers.files.redcap import GROUP
+from fedstudy.data.readers.parse import parse_table
+from fedstudy.data.records import NO_LABEL, Parsed, Part
+from fedstudy.data.schema import MAX_COLUMNS, Schema
+from fedstudy.data.source import UNANSWERED, Source
+from fedstudy.draft.column_types import Guess, joined_zeros
+from fedstudy.draft.dictionary import read_dictionary
+from fedstudy.draft.init import leaks
+from fedstudy.draft.init.between_sites import differs_at_a_site, other_codes
+from fedstudy.draft.init.dealing import dealing
+from fedstudy.draft.init.follow_up import FOLLOW_UP, is_follow_up
+from fedstudy.draft.init.image_study import ImagingDraft
+from fedstudy.draft.init.lookalikes import repeated_in
+from fedstudy.draft.init.manifest_columns import files_listed
+from fedstudy.draft.init.patients import guess_patient, may_be_patient
+from fedstudy.draft.init.ranges import wide_range
+from fedstudy.draft.roles import File, guess_features, guess_label
+from fedstudy.draft.toml_text import comment, entry, key, quoted, training
+from fedstudy.draft.whole_tables import check_encoding, decimal_key, read_files, reading_keys, relative
+from fedstudy.problems import Problem, StudyError, counted, listing
+
+RESERVED_SITES = ("mean", "all", "holdout", "pooled")
+
+
+@dataclass(frozen=True)
+class Draft:
+    text: str  # the study file
+    remarks: list[str]  # what was left out and why, and what to check
+
+
+def draft_study(
+    data: Sequence[Path],
+    label: str | None,
+    out: Path,
+    site_column: str | None = None,
+    patient: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    patient_pattern: str | None = None,
+    dictionary: Path | None = None,
+) -> Draft:
+    """Several files are several sites. Paths in the draft are relative to the folder of `out`."""
+    roles = {"--label": label, "--site-column": site_column, "--patient": patient}
+    named = {option: name for option, name in roles.items() if name is not None}
+    _check_request(data, named, encoding)
+    reading = reading_keys(encoding, sheet)
+    pattern = {"patient_pattern": patient_pattern} if patient_pattern else {}
+    if all(path.is_dir() for path in data):
+        if patient:
+            raise StudyError(Problem("--patient", "Folders have no columns.", "Give --patient-pattern, or a manifest."))
+        return _of_images(ImagingDraft.of_folders(data, site_column), data, pattern, out)
+    if label is None:
+        raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
+    files = read_files(data, reading, named.values(), named)
+    if listed := files_listed(files[0], data[0].parent):
+        draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column)
+        return _of_images(draft, data, reading | pattern, out)
+    if patient_pattern:
+        raise StudyError(Problem("--patient-pattern", "This table names no images.", "Give --patient instead."))
+
+    def spelt(name: str | None) -> str | None:
+        return None if name is None else files[0].spellings[code(name)]
+
+    taken = {code(name) for name in named.values()}
+    groups = files[0].columns.get(code(GROUP)) if len(files) == 1 and code(GROUP) not in taken else None
+    if (
+        site_column is None
+        and groups
+        and np.count_nonzero(groups.counts) > 1
+        and not groups.counts[~groups.filled].any()
+    ):
+        site_column, taken = GROUP, taken | {code(GROUP)}
+    files = [file.divided_by(site_column) if site_column else file for file in files]
+    if dictionary is None and files[0].table.from_redcap:
+        beside = [path for path in data[0].parent.glob("*.csv") if "dictionary" in path.name.casefold()]
+        dictionary = beside[0] if len(beside) == 1 else None
+    fields = read_dictionary(dictionary, encoding) if dictionary else {}
+    outcome = guess_label(spelt(label) or label, files, fields)
+    ids = Guess(spelt(patient) or patient) if patient else guess_patient(files, taken)
+    features = guess_features(files, taken | ({code(ids.name)} if ids else set()), fields)
+    if ids and ids.left_out:
+        features, ids = [ids, *features], None
+    plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
+    parsed = plan.parse()
+    plan.refuse_other_classes(parsed)
+    plan = plan.with_ranges(parsed).without_leaks(parsed).with_lookalikes(parsed, plan.kept)
+    paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
+    dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
+    if dictionary:
+        advice.append(f"The kinds of the columns and the names of their levels are from {dictionary.name}.")
+    elif files[0].table.from_redcap:
+        advice.append("Give --dictionary the project's data dictionary, so that no code is taken for a number.")
+    patients = sum(len(each.labels) if each.ids is None else len(set(each.ids)) for each in parsed)
+    return Draft(plan.text(paths, dealt) + training(patients), plan.remarks() + advice + plan.questions())
+
+
+def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
+    draft.source |= keys
+    parsed, places = draft.read(data), [entry(name, value) for name, value in draft.source.items()]
+    if len(data) > 1:
+        places = ["\n[source]", *places] if places else []
+        for site, path in zip(_site_names(data), data, strict=True):
+            places += [f"\n[sites.{key(site)}]", entry("path", relative(path, out))]
+        return Draft(draft.text(parsed, places), draft.remarks)
+    dealt, advice = dealing(parsed[0], draft.site_column)
+    places = ["\n[source]", entry("path", relative(data[0], out)), *places, "\n[simulate]", *dealt]
+    return Draft(draft.text(parsed, places), draft.remarks + advice)
+
+
+def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str | None) -> None:
+    problems = []
+    if not data:
+        problems.append(Problem("DATA", "No file is given.", "Name one table, or one for each site."))
+    if len({path.resolve() for path in data}) < len(data):
+        problems.append(Problem("DATA", "A file is given twice.", "Name each site's file once."))
+    if len(data) > 1 and "--site-column" in named:
+        cause = "With several files, each file is a site."
+        problems.append(Problem("--site-column", cause, "Leave it out, or give one file."))
+    if len(set(map(code, named.values()))) < len(named):
+        problems.append(Problem(listing(list(named)), "Two name the same column.", "Give each its own."))
+    problems += check_encoding(encoding)
+    if problems:
+        raise StudyError(*problems)
+
+
+def _site_names(data: Sequence[Path]) -> list[str]:
+    """From the files' names, or from their folders' if the files are all named alike."""
+    alike = len(data) > 1 and len({path.stem for path in data}) == 1
+    names: list[str] = []
+    for path in data:
+        stem = path.resolve().parent.name if alike else path.stem
+        base = re.sub(r"[^\w-]+", "_", stem).strip("_")[:60] or "site"
+        name, number = base, 1
+        while code(name) in (*RESERVED_SITES, *map(code, names)):
+            number += 1
+            name = f"{base}_{number}"
+        names.append(name)
+    return names
+
+
+def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
+    """Whole numbers without quotes, as users write them."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,8}", each) for each in spellings):
+        return [int(each) for each in spellings]
+    return list(spellings)
+
+
+def _declared(guess: Guess) -> dict[str, Any]:
+    if guess.levels:
+        return {"type": "category", "levels": _plain(guess.levels)}
+    return {"type": "number"} | ({"range": guess.range} if guess.range else {})
+
+
+def _could_be_a_time(guess: Guess) -> bool:
+    """A few whole years are drafted as levels, which are in their order."""
+    return len(guess.levels) != 2 and all(map(is_number, guess.levels))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    files: dict[str, File]  # by site
+    reading: dict[str, Any]  # keys of [source] from the command
+    label: Guess
+    patient: Guess | None
+    site_column: str | None
+    features: list[Guess]
+    lookalike: Sequence[str] = ()  # columns which show that patients repeat, where none is their id
+
+    @property
+    def kept(self) -> list[Guess]:
+        kept = [guess for guess in self.features if not guess.left_out]
+        if not kept:
+            reasons = listing([f"{quoted(guess.name)} ({guess.left_out})" for guess in self.features])
+            cause = f"No column can be a feature: {reasons}." if reasons else "It has no column but the label."
+            raise StudyError(Problem("DATA", cause, "Add columns that were known before the outcome."))
+        if len(kept) > MAX_COLUMNS:
+            cause = f"It has {len(kept):,} features, and the limit is {MAX_COLUMNS:,}."
+            raise StudyError(Problem("DATA", cause, "Export fewer columns."))
+        return kept
+
+    def rules(self, file: File, asking: bool = True) -> dict[str, dict[str, Any]]:
+        """Without `asking`, a blank that may mean no is taken to, and any other is a gap."""
+        rules: dict[str, dict[str, Any]] = {}
+        for guess in (self.label, *self.kept):
+            seen = file.columns.get(code(guess.name))
+            if seen is None:
+                rules[guess.name] = {"absent": True}
+                continue
+            asks = guess.no and not file.table.from_redcap and blank_may_mean_no(seen.cells, seen.sites)
+            missing = [each for each in guess.missing if seen.among({code(each)}).any()]
+            rule = {
+                "missing": missing,
+                "map": guess.map | joined_zeros(guess, seen),
+                "blank": (asks and (UNANSWERED if asking else guess.no)) or (asking and guess.blank),
+            }
+            if any(rule.values()):
+                rules[guess.name] = {name: value for name, value in rule.items() if value}
+        return rules
+
+    def parse(self) -> list[Parsed]:
+        """Reads the files as the study will, so that a draft that would not run is never offered."""
+        schema = Schema.model_validate(
+            {
+                "label": self.label.name,
+                "classes": self.label.levels,
+                "patient": self.patient.name if self.patient else None,
+                "columns": {guess.name: _declared(guess) for guess in self.kept},
+            }
+        )
+        parsed = []
+        for file in self.files.values():
+            source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file, asking=False)})
+            parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
+        return parsed
+
+    def refuse_other_classes(self, parsed: list[Parsed]) -> None:
+        """Two classes in two spellings would be drafted as three or four."""
+        labels = {site: file.labels[own] for site, (file, own) in self._rows_by_site(parsed).items()}
+        known = {site: each[each != NO_LABEL].astype(float) for site, each in labels.items()}
+        if all(len(np.unique(each)) <= 2 for each in known.values()) and (sites := other_codes(known)):
+            cause = f"Sites {sites[0]} and {sites[1]} seem to spell its two classes differently."
+            remedy = "Spell them alike, or draft from the sites that agree and give the others a `map`."
+            raise StudyError(Problem(f"The label {quoted(self.label.name)}", cause, remedy))
+
+    def with_ranges(self, parsed: list[Parsed]) -> "_Plan":
+        ranges = {
+            guess.name: wide_range(guess.name, np.concatenate([file.features[:, at] for file in parsed]))
+            for at, guess in enumerate(self.kept)
+            if not guess.levels
+        }
+        return replace(self, features=[replace(guess, range=ranges.get(guess.name)) for guess in self.features])
+
+    def with_lookalikes(self, parsed: list[Parsed], columns: list[Guess]) -> "_Plan":
+        """`columns` are those of `parsed`."""
+        kept = {guess.name for guess in self.kept}
+        places = [at for at, guess in enumerate(columns) if guess.name in kept]
+        found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
+        return replace(self, lookalike=[columns[places[at]].name for at in next(filter(None, found), ())])
+
+    def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
+        judged, rows = {}, self._rows_by_site(parsed)
+        for at, guess in enumerate(self.kept):
+            sites = [(site.features[:, at], site.labels, site.labels != NO_LABEL) for site in parsed]
+            sites = [site for site in sites if not np.isnan(site[0][site[2]]).all()]
+            if not sites:
+                judged[guess.name] = replace(guess, left_out="no row with a label has it")
+                continue
+            values = np.concatenate([values[known] for values, _, known in sites])
+            labels = np.concatenate([labels[known] for _, labels, known in sites])
+            if len(guess.levels) > 1 and set(map(code, guess.levels)) <= {code(part.name) for part in Part}:
+                advice = f"it marks a split; to use that split, add split = {quoted(guess.name)} to [data]"
+                judged[guess.name] = replace(guess, left_out=advice)
+            elif reason := leaks.gives_away(values, labels, bool(guess.levels)) or differs_at_a_site(
+                {site: file.features[own, at] for site, (file, own) in rows.items()}, bool(guess.levels)
+            ):
+                judged[guess.name] = replace(guess, left_out=reason)
+            elif _could_be_a_time(guess) and is_follow_up(guess.name, self.label.name, values, labels):
+                judged[guess.name] = replace(guess, left_out=FOLLOW_UP)
+            elif leaks.is_suspect(values, labels, bool(guess.levels)):
+                check = "It predicts the label unusually well; remove it if it was not known beforehand."
+                judged[guess.name] = replace(guess, checks=[*guess.checks, check])
+        return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
+
+    def _rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
+        """Each site's file, and its rows there."""
+        sites, names = next(iter(self.files.values())).sites, parsed[0].sites
+        if sites is None or names is None:
+            return {site: (file, np.arange(len(file.lines))) for site, file in zip(self.files, parsed, strict=True)}
+        order = np.argsort(sites, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(sites[order])) + 1)
+        return {min(names[rows]): (parsed[0], rows) for rows in groups}
+
+    def questions(self) -> list[str]:
+        asked = [quoted(guess.name) for guess in (self.label, *self.kept) if guess.no]
+        question = f"Decide what a blank means in {listing(asked, most=12)}: no, or not recorded. "
+        questions = [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
+        if self.lookalike:
+            shared = f"Many rows share their {listing(list(map(quoted, self.lookalike)))} and label with another"
+            remedy = f'The study runs once patient = "{UNANSWERED}" is answered.'
+            questions.append(f"{shared}, as one patient's would, and no column says who is who. {remedy}")
+        return questions
+
+    def text(self, paths: dict[str, str], dealing: list[str]) -> str:
+        lines = [
+            comment("Drafted from the data alone. Keep only the columns that are known before the outcome."),
+            entry("name", f"Predicting {self.label.name}"),
+            "\n[data]",
+            entry("label", self.label.name),
+            entry("classes", _plain(self.label.levels), " ".join(self.label.checks)),
+        ]
+        if self.patient:
+            lines.append(entry("patient", self.patient.name, "a patient's rows stay on one side of every split"))
+        elif self.lookalike:
+            lines.append(entry("patient", UNANSWERED, "name the id column, or delete this if no patient repeats"))
+        lines.append("\n[data.columns]")
+        lines.append(
+            comment("The features. A number outside its range is taken for a slip; narrow those that you can.")
+        )
+        lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.kept]
+        if left_out := [guess for guess in self.features if guess.left_out]:
+            lines.append("\n# Left out:")
+            lines += [comment(f"{key(guess.name)}: {guess.left_out}.") for guess in left_out]
+
+        if len(self.files) > 1 and self.reading:
+            lines += ["\n[source]", *(entry(name, value) for name, value in self.reading.items())]
+        for site, file in self.files.items():
+            table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
+            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | decimal_key(file)
+            lines += [f"\n[{table}]", *(entry(name, value) for name, value in keys.items())]
+            if rules := self.rules(file):
+                lines.append(f"[{table}.columns]")
+            for name, rule in rules.items():
+                lines.append(entry(name, rule, self._note(name, rule)))
+        if dealing:
+            lines += ["\n[simulate]", *dealing]
+        return "\n".join(lines) + "\n\n"
+
+    def _note(self, name: str, rule: dict[str, Any]) -> str:
+        if rule.get("blank") == UNANSWERED:
+            no = next(guess.no for guess in (self.label, *self.kept) if guess.name == name)
+            return f'What does a blank mean? Write {quoted(str(no))} for no, or "" for not recorded'
+        if "absent" in rule:
+            return "this file has no such column"
+        return "taken to mean not recorded" if set(rule) == {"missing"} else ""
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        reasons: dict[str, list[str]] = {}
+        for guess in self.features:
+            if guess.left_out:
+                reasons.setdefault(guess.left_out, []).append(quoted(guess.name))
+        remarks += [f"Left out {listing(names, most=12)}: {reason}." for reason, names in reasons.items()]
+        files = list(self.files.values())
+        if not self.patient and (ids := [quoted(each.name) for each in self.features if may_be_patient(each, files)]):
+            remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")
+        checks: dict[str, list[str]] = {}
+        for guess in (self.label, *([self.patient] if self.patient else []), *self.kept):
+            gaps = [f"Read as a gap: {listing(list(map(quoted, guess.missing)))}."] if guess.missing else []
+            seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
+            zeros = ["Codes such as 1 and 01 are taken to be one."] * any(joined_zeros(guess, each) for each in seen)
+            for check in guess.checks + gaps + zeros:
+                checks.setdefault(check, []).append(quoted(guess.name))
+        remarks += [f"Check {listing(names, most=12)}. {check}" for check, names in checks.items()]
+        for site, file in self.files.items():
+            if absent := [quoted(name) for name, rule in self.rules(file).items() if "absent" in rule]:
+                remarks.append(f"Site {site} lacks {listing(absent)}, marked absent; `from` matches another name.")
+            unnamed = [file.table.columns[at] for at, name in enumerate(file.table.header) if not code(name)]
+            if count := sum(any(cells.texts.to_pylist()) for cells in unnamed):
+                remarks.append(f"Left out {counted(count, 'column')} with no name in {file.table.name}.")
+        remarks.append("Only you know which columns were recorded after the outcome: remove any that remain.")
+        return remarks

@@ -1,0 +1,1 @@
+"""Describes each site's patients, under disclosure control."""

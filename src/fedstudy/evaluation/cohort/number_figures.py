@@ -1,0 +1,70 @@
+"""The mean, SD and quartiles of a number in Table 1, where they give no patient away."""
+
+import math
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.federation.limits import Limits
+
+# The quartiles of a handful of patients are those patients' own values.
+LEAST_FOR_QUARTILES = 10
+QUARTERS = 4  # each must hold min_count patients
+_QUARTILES = {"q1": 0.25, "median": 0.5, "q3": 0.75}
+
+
+def figures_topic(name: str) -> str:
+    return f"figures of {name}"
+
+
+def variety(values: Floats, patients: Ints) -> Ints:
+    """The patients who have a value, and those who have another than the commonest."""
+    distinct, counts = np.unique(values, return_counts=True)
+    away = patients[values != distinct[counts.argmax()]] if len(values) else patients
+    return np.array([len(np.unique(patients)), len(np.unique(away))])
+
+
+def has_figures(people: int, away: int, limits: Limits) -> bool:
+    """Where nearly all have one value, the mean and SD count the few others."""
+    return people >= limits.min_rows and not limits.small(away)
+
+
+def figures_of(values: Floats, patients: Ints, limits: Limits) -> dict[str, float]:
+    """Of the recorded values."""
+    if not len(values):
+        return {}
+    figures = {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
+    people, away = (len(values), 0) if limits == Limits() else variety(values, patients).tolist()
+    if not has_figures(people, away, limits):
+        return {}
+    # A quartile with few patients beyond it is as good as an extreme.
+    if len(values) < LEAST_FOR_QUARTILES or people < QUARTERS * limits.min_count:
+        return figures
+    if limits.min_count == 1:
+        return figures | dict(zip(_QUARTILES, np.quantile(values, [*_QUARTILES.values()]).tolist(), strict=True))
+    order = np.argsort(values, kind="stable")
+    near = [_near(values[order], patients[order], share, limits.min_count) for share in _QUARTILES.values()]
+    return figures | dict(zip(_QUARTILES, sorted(near), strict=True))
+
+
+def rounded(figures: dict[str, float]) -> dict[str, float]:
+    """For where the number of gaps is hidden, since all the digits of a figure show how many values are behind it."""
+    if not figures.get("sd"):
+        return figures
+    digits = 1 - math.floor(math.log10(figures["sd"]))
+    return {name: round(value, digits) for name, value in figures.items()}
+
+
+def _near(rising: Floats, patients: Ints, share: float, least: int) -> float:
+    """The roundest number among the values of the `least` patients who are nearest to a quantile."""
+    middle, reach = round(share * (len(rising) - 1)), least // 2
+    while len(np.unique(patients[cell := slice(max(middle - reach, 0), middle + reach + 1)])) < least:
+        reach += 1
+    low, high = rising[cell][[0, -1]].tolist()
+    if low == high:
+        return float(low)
+    digits = -math.ceil(math.log10(max(abs(low), abs(high)))) - 1
+    # The ends are single patients' values, so only a number between them will do, unless there is none.
+    inside = (found for more in range(20) if low < (found := round((low + high) / 2, digits + more)) < high)
+    tied = rising[middle] if len(np.unique(patients[rising == rising[middle]])) >= least else None
+    return float(next(inside, low) if tied is None else tied) + 0.0

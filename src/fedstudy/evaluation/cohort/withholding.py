@@ -1,0 +1,61 @@
+"""Which of its own test results a real site keeps back."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from fedstudy.arrays import Ints
+from fedstudy.data.cohort.splits import STEADY, Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.census import Hiding, class_tallies, shown_tables
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.site import Site
+from fedstudy.privacy.small_counts import any_small, patients_by_group
+
+# With more of its patients tested, a site's test counts say too well what its cohort's are.
+_MOST_TESTED = 1 / 3
+
+
+class Withheld(IntEnum):
+    NOTHING = 0
+    RISKS = 1  # the metrics that rest on each patient's own risk, and not only on ranks and the threshold
+    RESULTS = 2  # every test figure
+
+
+def hides_classes(site: Site) -> bool:
+    """Whether it has too few patients, in all or of a class, to say how many it has of each."""
+    if site.limits == Limits():
+        return False
+    tallies = class_tallies(site.cohort.records, len(site.schema.classes), site.limits)
+    return any(None in cells for cells in shown_tables(tallies, site.limits, Hiding()).values())
+
+
+def tested_by_class(site: Site, trials: Sequence[Trial]) -> Ints:
+    """[trial, class] test patients."""
+    each = (site.rows(trial, Part.TEST) for trial in trials)
+    return np.array([patients_by_group(rows.labels, len(site.schema.classes), rows.patients) for rows in each])
+
+
+def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> Withheld:
+    """Metrics give back the classes of the test rows. A site that is `covering` must not let them give its cohort's."""
+    if site.limits == Limits():
+        return Withheld.NOTHING
+    people = [len(np.unique(site.rows(trial, Part.TEST).patients)) for trial in trials]
+    if hides_classes(site) or any(0 < count < site.limits.min_rows for count in people):
+        return Withheld.RESULTS
+    by_class, records = tested_by_class(site, trials), site.cohort.records
+    if covering and any(people):
+        whole = len(np.unique(records.patients))
+        # A few test patients of a class are more in some repeats than in others, and their mean counts the cohort's.
+        drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_class > 0) & (by_class < STEADY)).any())
+        if max(people) == whole or (records.parts is None and (drifts or max(people) > _MOST_TESTED * whole)):
+            return Withheld.RESULTS
+    return Withheld.RISKS if any_small(by_class, site.limits) else Withheld.NOTHING
+
+
+def require_masks(site: Site) -> None:
+    """For a reply that is safe only as part of a masked total."""
+    if site.limits != Limits() and not site.rehearses:
+        raise RefusedError("unmasked")

@@ -1,0 +1,107 @@
+"""Whether one arm is better than another, at each site and overall."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from fedstudy.arrays import Floats
+from fedstudy.evaluation.comparison.intervals import ALPHA, Estimate
+from fedstudy.outcomes.classes.metrics import METRICS
+
+# Below this many patients in the class that a metric rests on, no test can be trusted.
+LEAST_FOR_VERDICT = 10
+STILL_IMPROVING = "was still improving when its training stopped, so give it more rounds or trees"
+
+Verdict = Literal["better", "worse", "equivalent", "unclear"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`difference` is method minus reference."""
+
+    site: str
+    method: str
+    reference: str
+    metric: str
+    difference: float
+    low: float
+    high: float
+    p: float
+    p_adjusted: float
+    test: str
+    verdict: Verdict
+    note: str
+
+    def reversed(self) -> "Comparison":
+        opposite: dict[Verdict, Verdict] = {"better": "worse", "worse": "better"}
+        return replace(
+            self,
+            method=self.reference,
+            reference=self.method,
+            difference=0 - self.difference,
+            low=0 - self.high,
+            high=0 - self.low,
+            verdict=opposite.get(self.verdict, self.verdict),
+        )
+
+
+@dataclass(frozen=True)
+class Contrast:
+    site: str
+    method: str
+    reference: str
+    difference: Estimate
+    same_model: bool
+    cut_short: frozenset[str] = frozenset()  # the arms that were still improving
+
+    @property
+    def obstacle(self) -> str:
+        """Why there is nothing to test, if so."""
+        if np.isnan(self.difference.mean):
+            return "the metric has no value here"
+        if self.same_model:
+            return "both arms use the same model here"
+        if self.difference.basis < LEAST_FOR_VERDICT:
+            return f"too few for a verdict: it rests on under {LEAST_FOR_VERDICT} patients"
+        return ""
+
+
+def judge(family: Sequence[Contrast], metric: str, margin: float) -> list[Comparison]:
+    """Holm's adjustment runs over the contrasts that can be tested."""
+    testable = [at for at, contrast in enumerate(family) if not contrast.obstacle]
+    adjusted = np.full(len(family), np.nan)
+    adjusted[testable] = _holm(np.array([family[at].difference.p for at in testable]))
+    return [_judged(contrast, float(p), metric, margin) for contrast, p in zip(family, adjusted, strict=True)]
+
+
+def _holm(p: Floats) -> Floats:
+    """statsmodels' takes a second to import and collect garbage, which is a tenth of a small study."""
+    order, adjusted = np.argsort(p), np.empty(len(p))
+    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)), 1)
+    return adjusted
+
+
+def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -> Comparison:
+    found, note = contrast.difference, contrast.obstacle
+    low, high = found.interval
+    p = np.nan if note else found.p
+    verdict: Verdict = "unclear"
+    span = METRICS[metric].bounds[1] - METRICS[metric].bounds[0]
+    low, high = float(np.clip(low, -span, span)), float(np.clip(high, -span, span))
+    if contrast.same_model and not np.isnan(found.mean):
+        low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
+    elif found.steady:
+        # Arms that agree on 15 patients may well disagree on the 16th.
+        low, high = found.mean - found.unseen_rate, found.mean + found.unseen_rate
+    if not note and -margin <= low and high <= margin:
+        verdict = "equivalent"
+    elif not note and p_adjusted < ALPHA:
+        verdict = "better" if found.mean * METRICS[metric].direction > 0 else "worse"
+        if (behind := contrast.reference if verdict == "better" else contrast.method) in contrast.cut_short:
+            verdict, note = "unclear", f"{behind} {STILL_IMPROVING}"
+    return Comparison(
+        contrast.site, contrast.method, contrast.reference, metric,
+        found.mean, low, high, p, p_adjusted, found.test, verdict, note,
+    )  # fmt: skip

@@ -1,0 +1,42 @@
+"""Whether a network was still improving when its training stopped. More rounds might then have closed any gap."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedstudy.arrays import Floats, State
+
+# The last fifth of the rounds must have taken this share off the loss, or given this share of its whole fall.
+_OF_LOSS, _OF_FALL = 0.01, 0.1
+# Averaging weights in single precision moves a loss by less than this.
+_ROUNDING = 1e-6
+
+
+class Ending(NamedTuple):
+    falling: bool
+    validated: bool  # whether the loss is of validation rows, or else of training rows
+    loss: float
+
+    def cut_short(self, others_loss: float) -> bool:
+        """An overfitting network's training loss falls too. It is then below that of the arm that beats it."""
+        return self.falling and (self.validated or self.loss > others_loss)
+
+
+def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | None:
+    """Of the mean curve of some models, each with its weight. None if they have no curve."""
+    for part in ("validation", "train"):
+        curves = [(own[name], weight) for own, weight in histories if (name := f"{part}/loss") in own]
+        if curves := [(own, weight) for own, weight in curves if np.isfinite(own[0]).any()]:
+            means, weights = [_mean_curve(own, rounds) for own, _ in curves], [weight for _, weight in curves]
+            best = np.average(means, axis=0, weights=weights)
+            late = best[-1 - max(rounds // 5, 1)] - best[-1] if rounds > 1 else np.inf
+            falling = late > max(min(_OF_LOSS * best[-1], _OF_FALL * (best[0] - best[-1])), _ROUNDING)
+            return Ending(bool(falling), part == "validation", float(best[-1]))
+    return None
+
+
+def _mean_curve(losses: Floats, rounds: int) -> Floats:
+    """[round]: the lowest loss so far. A trial that stopped early stays at its own."""
+    lowest = np.fmin.accumulate(np.pad(losses[:rounds], [(0, max(rounds - len(losses), 0)), (0, 0)], "edge"))
+    return np.asarray(lowest[:, ~np.isnan(lowest[0])].mean(axis=1))

@@ -1,0 +1,191 @@
+"""Means over trials, with intervals that allow for the same patients being used again and again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import chdtri, expit, logit, ndtri, stdtr, stdtrit
+
+from fedstudy.arrays import Floats, Ints, State
+from fedstudy.evaluation.cohort.describe import Tested
+from fedstudy.evaluation.scoring.scores import Scores
+from fedstudy.evaluation.scoring.small_sites import GroupScores
+from fedstudy.outcomes.classes.metrics import METRICS, ratio
+
+ALPHA = 0.05
+_RARELY = 0.01  # how often repeats may differ by more than patients explain, by chance alone
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One metric of one arm, or the difference between two arms, on one group of test rows."""
+
+    values: Floats  # [trial]
+    sizes: Floats  # [trial] test records
+    basis: float  # how many patients it rests on
+    redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
+    deviations: Floats | None  # [replicate] that chance might have given the mean
+    bounded: bool = True
+    sites: int = 0  # how many were resampled, where that was done to sites and not to patients
+
+    @classmethod
+    def of(cls, scores: Scores, metric: str, tested: Tested, redrawn: tuple[float, float] | None) -> "Evidence":
+        at, bounded = list(METRICS).index(metric), METRICS[metric].bounds[1] < np.inf
+        basis = _basis(metric, tested, scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients)
+        return cls(scores.values[:, at], scores.sizes, basis, redrawn, _deviations(scores.summed, at), bounded)
+
+    @classmethod
+    def of_group(
+        cls, group: GroupScores, metric: str, tested: Tested, redrawn: tuple[float, float] | None, size: float
+    ) -> "Evidence":
+        """Each site with a value weighs as one of `size` test records."""
+        at = list(METRICS).index(metric)
+        sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
+        # A site with a precision has flagged one patient at least.
+        basis = _basis(metric, tested, flagged=sites.max())
+        deviations = _deviations(group.summed, at)
+        return cls(
+            group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()) * (not redrawn)
+        )
+
+    @property
+    def resampled(self) -> float:
+        """How many patients or sites the deviations come from."""
+        return self.sites or self.basis
+
+    def variance(self, otherwise: float) -> float:
+        """k patients show only (k - 1) / k of their variance, which adds up over many small sites. One shows none."""
+        seen = 0.0 if self.deviations is None else _variance(self.deviations[~np.isnan(self.deviations)])
+        if self.resampled >= 2:
+            return seen * self.resampled / (self.resampled - 1)
+        return float(np.fmax(seen, otherwise)) if self.bounded else seen
+
+    def minus(self, other: "Evidence") -> "Evidence":
+        paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
+        return replace(self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    values: Floats  # [trial]
+    mean: float = np.nan
+    error: float = np.nan
+    freedom: float = np.nan
+    basis: float = 0
+    test: str = ""
+
+    @property
+    def sd(self) -> float:
+        defined = self.values[~np.isnan(self.values)]
+        return float(defined.std(ddof=1)) if len(defined) > 1 else np.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        half = float(stdtrit(self.freedom, 1 - ALPHA / 2)) * self.error
+        return self.mean - half, self.mean + half
+
+    @property
+    def steady(self) -> bool:
+        """Whether no repeat or resample moved it."""
+        return self.error < 1e-12
+
+    @property
+    def unseen_rate(self) -> float:
+        """The exact upper bound on the rate of something that none of the patients showed."""
+        return float(1 - (ALPHA / 2) ** (1 / max(self.basis, 1)))
+
+    @property
+    def p(self) -> float:
+        if self.steady:
+            # The sign test's answer when every patient points one way.
+            return 1.0 if abs(self.mean) < 1e-12 else min(2 * 0.5 ** (self.basis * min(abs(self.mean), 1)), 1.0)
+        return float(2 * stdtr(self.freedom, -abs(self.mean) / self.error))
+
+
+def per_repeat(values: Floats, repeats: Ints) -> Floats:
+    """Folds and seeds share their test rows, so they count once."""
+    defined = ~np.isnan(values)
+    means = ratio(np.bincount(repeats, np.where(defined, values, 0)), np.bincount(repeats, defined))
+    return means[~np.isnan(means)]
+
+
+def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
+    """Of the sites' mean, weighted by test size, in each trial over the sites that have a value."""
+    values, sizes = np.array([site.values for site in sites]), np.array([site.sizes for site in sites])
+    weights = np.where(np.isnan(values), 0, sizes)
+    means = ratio(np.nansum(values * weights, axis=0), weights.sum(axis=0))
+    if np.isnan(means).all():
+        return Estimate(means)
+    shares = weights.sum(axis=1) / weights.sum()
+    used = [(site, share) for site, share in zip(sites, shares, strict=True) if share]
+    basis = sum(site.basis for site, _ in used)
+    mean = float(np.nanmean(means))
+
+    def of_one_patient(site: Evidence, share: float) -> float:
+        """Its squared distance from the other sites or, with few of those, the most that a share can vary."""
+        return float((np.nanmean(site.values) - mean) / (1 - share)) ** 2 if share < 0.2 else 0.25
+
+    # Sites' patients are independent, so their variances add.
+    parts = [share**2 * site.variance(of_one_patient(site, share)) for site, share in used]
+    freedoms = [max(site.resampled - 1, 1) for site, _ in used]
+    if redrawn := [site.redrawn for site, _ in used if site.redrawn]:
+        repeated = per_repeat(means, repeats)
+        parts.append(_unexplained(repeated, sum(parts), *np.sum(redrawn, axis=0)))
+        freedoms.append(max(len(repeated) - 1, 1))
+    # Satterthwaite's rule.
+    variance, spread = sum(parts), (np.square(parts) / freedoms).sum()
+    freedom = variance**2 / spread if spread > 0 else max(basis - 1, 1)
+    tests = sorted({"influence" if site.redrawn else "bootstrap" for site, _ in used}, reverse=True)
+    return Estimate(means, mean, float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
+
+
+def _unexplained(repeated: Floats, explained: float, test: float, train: float) -> float:
+    """The variance that repeats show beyond what patients can explain, as when a network's start matters.
+
+    Theirs is Nadeau and Bengio's. From few repeats it is so uncertain that only a large excess counts.
+    """
+    if (freedom := len(repeated) - 1) < 1:
+        return 0
+    corrected = _variance(repeated) * (1 / len(repeated) + test / train)
+    return max(corrected - explained * float(chdtri(freedom, _RARELY)) / freedom, 0)
+
+
+def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:
+    lowest, highest = METRICS[metric].bounds
+    low, high = found.interval
+    deviations = sites[0].deviations if found.test == "bootstrap" and len(sites) == 1 else None
+    if deviations is not None and found.basis >= 2 and found.error > 0 and not found.steady:
+        # Percentiles follow the skew that a metric has near its bounds. They are widened as a t interval is.
+        widening = (high - found.mean) / (ndtri(1 - ALPHA / 2) * np.nanstd(deviations, ddof=1))
+        low, high = found.mean + widening * np.nanquantile(deviations, [ALPHA / 2, 1 - ALPHA / 2])
+    elif np.isfinite(highest) and lowest < found.mean < highest:
+        # A result varies less as it nears a bound, which the logit scale allows for.
+        share, span = (found.mean - lowest) / (highest - lowest), highest - lowest
+        half = (high - found.mean) / span / (share * (1 - share))
+        low, high = lowest + span * expit(logit(share) + np.array([-half, half]))
+    if highest == 1 and np.isclose(found.mean, [lowest, highest]).any():
+        # A perfect score never varies, however few patients are behind it.
+        reach = found.unseen_rate * (highest - lowest)
+        low, high = found.mean - reach, found.mean + reach
+    return float(np.clip(low, lowest, found.mean)), float(np.clip(high, found.mean, highest))
+
+
+def _variance(values: Floats) -> float:
+    return float(values.var(ddof=1)) if len(values) > 1 else np.nan
+
+
+def _deviations(summed: State, metric: int) -> Floats | None:
+    if "deviations" not in summed:
+        return None
+    return ratio(summed["deviations"][:, metric], summed["deviations_defined"][:, metric])
+
+
+def _basis(metric: str, tested: Tested, flagged: float) -> float:
+    rests_on = METRICS[metric].rests_on
+    if rests_on == "all":
+        return tested.patients
+    if rests_on == "rarest" or len(tested.by_class) > 2:
+        return min((count for count in tested.by_class if count), default=0)
+    if metric == "precision":
+        return float(flagged)
+    return tested.by_class[rests_on == "cases"]

@@ -1,0 +1,64 @@
+"""[evaluation] and [explain]."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from fedstudy.codes import Spelling
+from fedstudy.data.cohort.splits import Splitting
+from fedstudy.data.schema import Kind
+from fedstudy.settings import Settings
+
+Explanation = Literal["importance", "shap", "lime", "gradcam", "hirescam"]
+EXPLANATIONS: dict[Kind, tuple[Explanation, ...]] = {
+    "table": ("importance", "shap"),
+    "image": ("gradcam", "hirescam", "lime"),
+    "volume": ("gradcam", "hirescam"),
+}
+LIME_SAMPLES = 1_000
+
+
+class Explain(Settings):
+    methods: list[Explanation] = []
+    examples: Annotated[int, Field(ge=1, le=20)] = 1  # of each class
+    samples: Annotated[int, Field(ge=50, le=100_000)] = LIME_SAMPLES
+
+
+class Subgroup(Settings):
+    column: str
+    cuts: list[float] = []  # of a number: the upper ends of its bands
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, given: Any) -> Any:
+        return {"column": given} if isinstance(given, str) else given
+
+    @field_validator("cuts")
+    @classmethod
+    def _rise(cls, cuts: list[float]) -> list[float]:
+        if cuts != sorted(set(cuts)):
+            raise ValueError("The cuts do not rise. List each once, from the lowest to the highest.")
+        return cuts
+
+
+class Evaluation(Splitting):
+    test_sites: list[Spelling] = []
+    final_fit: bool = False
+    metric: str = "auroc"
+    reference: Annotated[list[str], Field(min_length=1)] | None = None
+    margin: Annotated[float, Field(ge=0)] = 0.02
+    threshold: float | Literal["youden"] | None = None
+    classic_tests: bool = False
+    subgroups: list[Subgroup] = []
+
+    @field_validator("threshold", mode="before")
+    @classmethod
+    def _a_risk_or_a_rule(cls, given: Any) -> Any:
+        if given in (None, "youden") or (isinstance(given, float) and 0 < given < 1):
+            return given
+        raise ValueError('This is neither a risk nor a rule. Give a number between 0 and 1, or "youden".')
+
+    @field_validator("reference", "subgroups", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given

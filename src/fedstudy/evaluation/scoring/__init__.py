@@ -1,0 +1,1 @@
+"""Tests models where the rows are."""

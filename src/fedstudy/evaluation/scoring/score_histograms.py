@@ -1,0 +1,269 @@
+"""Histograms of scores over several sites, in which no bin shows a single patient.
+
+Where the total is masked among three sites or more, the sites count their rows in shared cells of enough patients.
+Elsewhere a site's part can be seen, so each first merges its own scores into groups of enough patients.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.arrays import Array, Floats, Mask, State
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
+from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
+from fedstudy.evaluation.scoring.influence import Scale, as_deviations, examined, influence, together
+from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
+from fedstudy.evaluation.scoring.scores import Held, added, opened, scored_rows
+from fedstudy.federation.limits import Limits, Rules
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.wire import Message, encode
+from fedstudy.models.model import Recipe
+from fedstudy.outcomes.classes.counts import COARSE, FINE, Counts, Crowd, Marks, curve_classes, shared_grid
+from fedstudy.privacy.small_counts import any_small, patients_by_group
+
+
+class _OfScores(Task[Sums]):
+    """With several predictors, gives the mean of their counts."""
+
+    release: ClassVar[Release] = "sum"
+    exact: ClassVar = True
+
+    arm: str
+    trials: list[Trial]
+    predictors: list[Held]
+    part: Part
+
+    @property
+    def unmasked(self) -> Release:
+        return "summary" if self.part == Part.TEST else "sum"
+
+
+class _Binned(Message):
+    bins: list[Array]  # by trial: [predictor, row, curve]
+
+
+class CountRanges(_OfScores):
+    """`patients` in each `wanted` range of the shared bins. Only the first question brings the predictors."""
+
+    leaves: ClassVar = "counts of its patients in wide bands of predicted risk, without their classes"
+
+    name: str  # under which the site keeps the scores for the later questions
+    wanted: Array  # [trial, curve, range]
+
+    def in_clear(self, site: Site) -> Sums:
+        require_masks(site)
+        return self.run(site)
+
+    def run(self, site: Site) -> Sums:
+        name, ranges = f"scores {self.name}", self.wanted.shape[-1]
+        binned = self._binned(site) if self.predictors else site.store.read(name, _Binned)
+        if ranges < FINE:
+            site.store.add(name, binned)
+        patients = np.zeros(self.wanted.shape)
+        for at, bins in enumerate(binned.bins):
+            shares = np.tile(site.rows(self.trials[at], self.part).shares / len(bins), len(bins))
+            places = np.concatenate(bins).T // (FINE // ranges)
+            patients[at] = [np.bincount(curve, shares, minlength=ranges) for curve in places]
+        return Sums(arrays={"patients": patients[self.wanted]})
+
+    def _binned(self, site: Site) -> _Binned:
+        recipe = site.arm(self.arm, Recipe)
+        each = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
+        return _Binned(
+            bins=[
+                np.array([Marks.of(logits, labels, bars, FINE, True).bins for logits, labels, bars in trial], np.int16)
+                for trial in zip(*each, strict=True)
+            ]
+        )
+
+
+class CountScores(_OfScores):
+    """`cells` [trial, cell] of `Counts`. With `bootstrap`, one trial's `replicates` [replicate, cell] too."""
+
+    leaves: ClassVar = (
+        "counts of its patients by class and by predicted risk, in bands of {min_count} patients or more, and how "
+        "those counts vary by chance"
+    )
+
+    bins: int
+    edges: Array | None = None  # [trial, curve, cell]: the first bins of shared cells. Else the site merges its own
+    bootstrap: int | None = None  # the trial's place in `trials`
+
+    def within(self, site: Site) -> bool:
+        return self.bins in (0, COARSE, FINE) if self.edges is None else self.bins in (0, FINE)
+
+    def in_clear(self, site: Site) -> Sums:
+        if self.edges is not None or (self.part == Part.TEST and withheld_at(site, self.trials) == Withheld.RESULTS):
+            require_masks(site)
+        return self.run(site)
+
+    def run(self, site: Site) -> Sums:
+        each = added(self._count(site, predictor) for predictor in self.predictors)
+        return Sums(arrays={name: part / len(self.predictors) for name, part in each.items()})
+
+    def _count(self, site: Site, held: Held) -> State:
+        recipe, trials, predictor = site.arm(self.arm, Recipe), self.trials, opened(site, held)
+        if self.bootstrap is not None:
+            one = slice(self.bootstrap, self.bootstrap + 1)
+            predictor, trials = predictor.of_trials(one), trials[one]
+        scored = scored_rows(site, recipe, trials, predictor, self.part)
+        # A choice of model or threshold must be the same in a simulation, so there the arm's rules hold too.
+        least = max(site.limits.min_count, 1 if self.part == Part.TEST else recipe.rules.min_count)
+        merging = self.edges is None and least > 1
+        patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
+        marks = [
+            Marks.of(*rows, self.bins, True, Crowd(patients[at], least) if merging else None)
+            for at, rows in enumerate(scored)
+        ]
+        if self.edges is not None:
+            marks = [one.in_cells(edges) for one, edges in zip(marks, self.edges, strict=True)]
+
+        def cells(counts: Counts) -> Floats:
+            """Exact errors, less those that are known, could be solved for a patient who is alone in a class."""
+            return (counts.with_errors_of_bins() if merging else counts).cells
+
+        sums = {"cells": np.array([cells(trial.count()) for trial in marks])}
+        if merging:
+            sums["cells"] *= _may_be_seen(site, patients, least)[:, None]
+        if self.bootstrap is not None:
+            blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells, "of all sites")
+            sums["replicates"] = np.concatenate([cells(marks[0].recount(repeats)) for _, repeats in blocks])
+            sums["replicates"] *= sums["cells"].any()
+        return sums
+
+
+class AddInfluence(_OfScores):
+    """`draws` [draw, metric] of its patients' influence on the metrics of all records."""
+
+    exact: ClassVar = False
+    leaves: ClassVar = "its part of how the results of all sites together vary by chance"
+
+    among: Array  # [cell]: all sites' counts, added up over the trials
+    mean: Array  # [trial, curve] of their scores
+    sd: Array
+    merging: bool  # whether the sites merged their own scores for those counts
+
+    def in_clear(self, site: Site) -> Sums:
+        if not self.merging or withheld_at(site, self.trials) == Withheld.RESULTS:
+            require_masks(site)
+        return self.run(site)
+
+    def run(self, site: Site) -> Sums:
+        recipe, times = site.arm(self.arm, Recipe), len(self.predictors)
+        scored = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
+        tested = examined(site, self.trials, scored)
+        if self.merging and site.limits.min_count > 1:
+            seen = _may_be_seen(site, [one.patients for one in tested], site.limits.min_count)
+            tested = [one.only(np.full(len(one.patients), shown)) for one, shown in zip(tested, seen, strict=True)]
+        scale = Scale(np.tile(self.mean, (times, 1)), np.tile(self.sd, (times, 1)))
+        return Sums(arrays={"draws": influence(site, tested, scale, "of all sites", self.among) / times})
+
+
+def _may_be_seen(site: Site, patients: Sequence[Array], least: int) -> Mask:
+    """[trial]: a part that can be seen must fill one group, and must not count a class that the site hides."""
+    records = site.cohort.records
+    by_class = patients_by_group(records.labels, len(site.schema.classes), records.patients)
+    enough = np.array([len(np.unique(own)) >= least for own in patients])
+    return np.zeros_like(enough) if any_small(by_class, Limits(min_count=least)) else enough
+
+
+@dataclass(frozen=True)
+class Histograms:
+    """The coordinator's half: the sum of some sites' counts for one part of a batch of trials."""
+
+    federation: Federation
+    tasks: Mapping[str, CountScores]  # by site, for the FINE bins or for none
+    classes: int
+    least: int  # patients to a shared cell; 1 leaves it to each site to merge its own scores
+
+    def counts(self) -> Counts:
+        """[trial], on the shared grid."""
+        bins = next(iter(self.tasks.values())).bins
+        if self.least == 1:
+            return Counts(self._total()["cells"], self.classes, shared_grid(self.classes, bins))
+        cells = cells_of(self._ranges, self.least)
+        merged = self._total(bins=FINE, edges=cells.edges)["cells"]
+        sides = Counts(merged, self.classes, np.zeros(cells.edges.shape[1:])).histograms
+        spread = np.zeros((len(merged), 2, cells.edges.shape[1], FINE))
+        for (trial, curve), (side, counts) in product(np.ndindex(cells.edges.shape[:2]), enumerate(sides)):
+            spread[trial, side, curve] = np.bincount(cells.centres[trial, curve], counts[trial, curve], FINE)
+        whole = np.hstack([merged[:, : self.classes**2 + 2], spread.reshape(len(merged), -1)])
+        return Counts(whole, self.classes, shared_grid(self.classes, FINE)).with_errors_of_bins()
+
+    def deviations(self) -> State:
+        """Of the bootstrap's replicates, summed over trials."""
+        trials = range(len(next(iter(self.tasks.values())).trials))
+        cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
+        return added(self._deviations(trial, cells) for trial in trials)
+
+    def influence(self, counts: Counts) -> State:
+        """As `deviations`, where test sets are redrawn."""
+        scale = Scale.of_counts(counts)
+        among = together(counts, scale)
+        tasks = {
+            site: AddInfluence(
+                arm=task.arm,
+                trials=task.trials,
+                predictors=task.predictors,
+                part=task.part,
+                among=among,
+                mean=scale.mean,
+                sd=scale.sd,
+                merging=self.least == 1,
+            )
+            for site, task in self.tasks.items()
+        }
+        return as_deviations(self.federation.total(tasks)["draws"], len(counts.cells))
+
+    def _deviations(self, trial: int, cells: Cells | None) -> State:
+        if cells is None:
+            total, grid = self._total(bins=COARSE, bootstrap=trial), shared_grid(self.classes, COARSE)
+        else:
+            total = self._total(edges=cells.edges[trial : trial + 1], bootstrap=trial)
+            grid = shared_grid(2, FINE)[0, cells.centres[trial]]
+        both = (Counts(found, self.classes, grid) for found in (total["replicates"], total["cells"][0]))
+        return deviations(*(one if cells is None else one.with_errors_of_bins() for one in both))
+
+    def _total(self, **fields: object) -> State:
+        return self.federation.total({site: task.model_copy(update=fields) for site, task in self.tasks.items()})
+
+    @cached_property
+    def _ranges(self) -> Floats:
+        shape = len(next(iter(self.tasks.values())).trials), len(curve_classes(self.classes))
+        names = {site: hashlib.sha256(encode(task)).hexdigest() for site, task in self.tasks.items()}
+        asked = False
+
+        def ask(wanted: Mask) -> Floats:
+            nonlocal asked
+            tasks = {
+                site: CountRanges(
+                    arm=task.arm,
+                    trials=task.trials,
+                    predictors=[] if asked else task.predictors,
+                    part=task.part,
+                    name=names[site],
+                    wanted=wanted,
+                )
+                for site, task in self.tasks.items()
+            }
+            asked = True
+            return self.federation.total(tasks)["patients"]
+
+        if not self.federation.simulated:
+            return find_ranges(ask, *shape, self.least)
+        # One question gives a simulation the answers to all.
+        fine = ask(np.ones((*shape, FINE), dtype=bool))
+        return find_ranges(lambda wanted: fine.reshape(*wanted.shape, -1).sum(axis=-1)[wanted], *shape, self.least)
+
+
+def counts_for_choice(federation: Federation, tasks: Mapping[str, CountScores], classes: int, rules: Rules) -> Counts:
+    """[trial] counts by which a model or threshold is chosen, under an arm's rules. A simulation gets the same."""
+    return Histograms(federation, tasks, classes, 1 if rules.apart else rules.min_count).counts()

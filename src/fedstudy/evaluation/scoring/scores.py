@@ -1,0 +1,217 @@
+"""Scores predictors where the rows are. Metrics, curves and counts leave; no row's score does."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import ClassVar, Self
+
+import numpy as np
+from scipy.special import expit
+
+from fedstudy.arrays import Array, Floats, State
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
+from fedstudy.evaluation.scoring.bootstrap import site_deviations
+from fedstudy.evaluation.scoring.influence import Examined, Scale, Scored, as_deviations, examined, influence
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import NotFiniteError, Task
+from fedstudy.federation.wire import Message
+from fedstudy.models.model import Predictor, Recipe
+from fedstudy.outcomes.classes.counts import COARSE, Counts, Crowd, Marks, predicted
+from fedstudy.outcomes.classes.curves import curves
+from fedstudy.outcomes.classes.metrics import METRICS, NEEDS_RISKS, measure, ratio
+from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.privacy.small_counts import any_small
+
+# A predictor, or the name of one in the site's own store.
+Held = Predictor | str
+
+
+def added(states: Iterable[State]) -> State:
+    total: State = {}
+    for state in states:
+        total |= {name: total.get(name, 0) + part for name, part in state.items()}
+    return total
+
+
+def defined_mean(values: Floats) -> Floats:
+    """Over the first axis, of what is not NaN."""
+    return ratio(np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0))
+
+
+class Scores(Message):
+    """One arm's test results for one group of rows."""
+
+    values: Array  # [trial, metric]
+    confusion: Array  # [trial, Part, true class, predicted class]; NaN for a part with a count that the site hides
+    sizes: Array  # [trial] test records
+    flagged: Array  # [trial]: those predicted to be of the last class
+    holds: Array  # [trial, class]: whether the test rows have any
+    thresholds: Array  # [trial]: of two classes, the risk from which a case is predicted
+    summed: State  # over trials: curves, and the deviations that chance might have given the metrics
+
+    @classmethod
+    def of(cls, values: Floats, confusion: Floats, thresholds: Floats, summed: State) -> Self:
+        tested = confusion[:, Part.TEST]
+        return cls(
+            values=values,
+            confusion=confusion,
+            sizes=np.rint(tested.sum(axis=(1, 2))),
+            flagged=tested[..., -1].sum(axis=1),
+            holds=tested.sum(axis=2) > 0,
+            thresholds=thresholds,
+            summed=summed,
+        )
+
+    @classmethod
+    def empty(cls, trials: int, classes: int) -> Self:
+        """Of a model that could not be scored here."""
+        nothing = np.full((trials, len(METRICS)), np.nan)
+        return cls.of(nothing, np.zeros((trials, len(Part), classes, classes)), nothing[:, 0], {})
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        by_trial = (name for name in cls.model_fields if name != "summed")
+        joined = {name: np.concatenate([getattr(batch, name) for batch in batches]) for name in by_trial}
+        return cls(**joined, summed=added(batch.summed for batch in batches))
+
+
+def opened(site: Site, held: Held) -> Predictor:
+    return site.store.read(held, Predictor) if isinstance(held, str) else held
+
+
+def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, part: Part) -> tuple[Floats, Inputs]:
+    predictor = opened(site, held)
+    inputs = recipe.pipeline(site.schema).inputs(site, predictor.preprocessing, trials, part)
+    logits = predictor.logits(recipe.model, inputs, site.place)
+    if not np.isfinite(logits).all():
+        raise NotFiniteError
+    return logits, inputs
+
+
+def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[Scored]:
+    """Each trial's logits, labels and bars, without the padding."""
+    return [(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
+
+
+def scored_rows(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor, part: Part) -> list[Scored]:
+    return by_trial(*logits_of(site, recipe, trials, predictor, part), predictor.bars(recipe.threshold))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Some predictors' scores of a site's rows, each found once."""
+
+    site: Site
+    arm: str
+    trials: Sequence[Trial]
+    predictors: Sequence[Held]
+
+    @cached_property
+    def parts(self) -> list[list[list[Scored]]]:
+        """[Part, predictor, trial]."""
+        recipe, each = self.site.arm(self.arm, Recipe), [opened(self.site, held) for held in self.predictors]
+        return [[scored_rows(self.site, recipe, self.trials, one, part) for one in each] for part in Part]
+
+    @cached_property
+    def counts(self) -> list[list[Counts]]:
+        """[predictor, trial] of the test rows."""
+        return [[Marks.of(*rows).count() for rows in scored] for scored in self.parts[Part.TEST]]
+
+    @property
+    def values(self) -> Floats:
+        """[trial, metric]. With several predictors, the mean of their results."""
+        return defined_mean(np.array([list(map(measure, each)) for each in self.counts]))
+
+    @cached_property
+    def tested(self) -> list[Examined]:
+        return examined(self.site, self.trials, self.parts[Part.TEST])
+
+    @cached_property
+    def scale(self) -> Scale:
+        """From all rows, which are the same in every trial."""
+        models = zip(*(chain(*part) for part in self.parts), strict=True)
+        return Scale.of_logits([np.concatenate([logits for logits, _, _ in parts]) for parts in models])
+
+    def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
+        """By the bootstrap for a `fixed` test set, else by influence. `tested` may be some of each model's rows."""
+        tested = tested or self.tested
+        held = [one for one in tested if len(one.patients)]
+        if not held:
+            return {}
+        if fixed:
+            return site_deviations(self.site, [Marks.of(*one.scored, COARSE) for one in held], held[0].patients)
+        return as_deviations(influence(self.site, tested, self.scale, "own"), len(held))
+
+
+class Score(Task[Scores]):
+    """With several predictors, gives the mean of their results."""
+
+    release: ClassVar = "summary"
+    leaves: ClassVar = (
+        "a model's threshold and the number of test records; with enough patients also its metrics, confusion "
+        "matrices and curves, and how the metrics vary by chance"
+    )
+
+    arm: str
+    trials: list[Trial]
+    predictors: list[Held]
+    bootstrap: bool
+    # What the site said of all the study's trials, of which these may be a few.
+    withheld: Withheld = Withheld.NOTHING
+    covering: bool = False  # whether it hides its classes for another site's sake
+
+    def held(self, reply: Scores) -> str:
+        tested = "a model's threshold and the number of test records"
+        if np.isnan(reply.values).all():
+            return f"{tested}, but no result"
+        return f"{tested}, with its metrics, confusion matrices and curves, and how the metrics vary by chance"
+
+    def run(self, site: Site) -> Scores:
+        withheld = max(self.withheld, withheld_at(site, self.trials, self.covering))
+        thresholds = self._thresholds(site, hiding=self.covering or withheld == Withheld.RESULTS)
+        if withheld == Withheld.RESULTS:
+            nothing = Scores.empty(len(self.trials), len(site.schema.classes))
+            sizes = np.array([len(site.rows(trial, Part.TEST)) for trial in self.trials], dtype=np.float64)
+            return nothing.model_copy(
+                update={"confusion": nothing.confusion * np.nan, "sizes": sizes, "thresholds": thresholds}
+            )
+        values, confusion, summed = self._scored(site)
+        if withheld == Withheld.RISKS:
+            values = np.where(NEEDS_RISKS, np.nan, values)
+            summed |= {name: part * ~NEEDS_RISKS for name, part in summed.items() if name.startswith("deviations")}
+        if site.limits.min_count > 1:
+            # The test rows' matrix follows from the metrics, so it is shown with them.
+            cautious = site.limits.for_records(site.cohort.records.patients)
+            for part in (Part.TRAIN, Part.VALIDATION):
+                if confusion[:, part].any() and (self.covering or any_small(confusion[:, part], cautious)):
+                    confusion[:, part] = np.nan
+        return Scores.of(values, confusion, thresholds, summed)
+
+    def _thresholds(self, site: Site, hiding: bool) -> Floats:
+        """Under the prior correction, the threshold of a site's own model is its share of cases."""
+        recipe = site.arm(self.arm, Recipe)
+        bars = [opened(site, held).bars(recipe.threshold) for held in self.predictors]
+        thresholds: Floats = np.mean([expit(np.diff(own)[:, -1]) for own in bars], axis=0)
+        telling = recipe.training.balance and any(isinstance(held, str) for held in self.predictors)
+        return thresholds * np.nan if hiding and telling else thresholds
+
+    def _scored(self, site: Site) -> tuple[Floats, Floats, State]:
+        scoring, classes = Scoring(site, self.arm, self.trials, self.predictors), len(site.schema.classes)
+        confusion = np.zeros((len(self.trials), len(Part), classes, classes))
+        for part in Part:
+            for scored in scoring.parts[part]:
+                for at, (logits, labels, bars) in enumerate(scored):
+                    np.add.at(confusion[at, part], (labels, predicted(logits, bars)), 1)
+        each = zip(scoring.parts[Part.TEST], scoring.counts, strict=True)
+        summed = added(curves(trial) for scored, counts in each for trial in self._for_curves(site, scored, counts))
+        total = {name: part / len(self.predictors) for name, part in summed.items()}
+        return scoring.values, confusion / len(self.predictors), total | scoring.deviations(self.bootstrap)
+
+    def _for_curves(self, site: Site, scored: list[Scored], exact: list[Counts]) -> list[Counts]:
+        if site.limits.min_count == 1:
+            return exact
+        crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)
+        return [Marks.of(*rows, crowd=crowd).count() for rows, crowd in zip(scored, crowds, strict=True)]

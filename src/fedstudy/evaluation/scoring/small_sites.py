@@ -1,0 +1,157 @@
+"""The mean result of the sites that are too small to show their own, from masked totals.
+
+Each is weighted by its test records if all have a value. Otherwise they count alike, since the sum of their weights
+would show which of them had a case among its test rows. So would all the digits of a fraction, so they round.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+import numpy as np
+
+from fedstudy.arrays import Array, Floats, State
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.describe import Tested, tested_at
+from fedstudy.evaluation.cohort.withholding import require_masks
+from fedstudy.evaluation.scoring.bootstrap import REPLICATES, in_secret_order
+from fedstudy.evaluation.scoring.influence import DRAWS, influence
+from fedstudy.evaluation.scoring.scores import Held, Scoring, added
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.wire import Message, encode
+from fedstudy.outcomes.classes.metrics import METRICS, WITHIN_SITES, ratio
+from fedstudy.privacy.small_counts import any_small
+from fedstudy.seeds import generator
+
+DIGITS = 2  # that a site keeps of each value
+
+
+class _GroupTotal(Task[Sums]):
+    release: ClassVar[Release] = "sum"
+
+    trials: list[Trial]
+
+    @property
+    def unmasked(self) -> Release:
+        """It is about test rows, whatever the arm's training takes, and is masked only among three sites or more."""
+        return "summary"
+
+    def in_clear(self, site: Site) -> Sums:
+        require_masks(site)
+        return self.run(site)
+
+
+class CountTested(_GroupTotal):
+    before_run: ClassVar = True
+    exact: ClassVar = True
+    leaves: ClassVar = (
+        "if it is too small to show results, its part of the number of patients of each class who are tested"
+    )
+
+    def run(self, site: Site) -> Sums:
+        tested = tested_at(site, self.trials)
+        return Sums(arrays={"patients": np.array([tested.patients, *tested.by_class])})
+
+
+def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], limits: Limits) -> Tested | None:
+    """The test patients of these sites, unless they have too few of a class to be shown even together."""
+    total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})["patients"]
+    patients, *by_class = np.rint(total).astype(int).tolist()
+    return None if any_small(total[1:], limits) else Tested(patients, by_class)
+
+
+class _Results(Message):
+    values: Array  # [trial, metric]
+    influence: Array | None  # [draw, metric], if its test set is redrawn and has two patients of each class
+
+
+class AddResults(_GroupTotal):
+    """Is asked up to three times. Each reply is [trial, metric], or for the last [replicate, metric].
+
+    First `sites` says which values the site has. Then `values` has those that enough `sites` have, times its weight.
+    Then, given their `means` and the total `weights`, `deviations` has its part of how chance might move the mean.
+    That is its patients' influence or, where that is unknown, its distance from the mean times secret random numbers.
+    """
+
+    leaves: ClassVar = (
+        "if it is too small to show results, its part of the mean AUROC of such sites, and of how that varies by chance"
+    )
+
+    arm: str
+    predictors: list[Held]
+    members: int  # the sites in the group
+    bootstrap: bool  # whether their test sets are all fixed
+    sites: Array | None = None  # how many of them have each value, or 0 where it is not wanted
+    means: Array | None = None
+    weights: Array | None = None
+
+    def run(self, site: Site) -> Sums:
+        results = self._results(site)
+        values = results.values
+        if self.sites is None:
+            return Sums(arrays={"sites": 1.0 * ~np.isnan(values)})
+        records = np.array([[len(site.rows(trial, Part.TEST))] for trial in self.trials])
+        weights = np.where(self.sites == self.members, records, self.sites > 0) * ~np.isnan(values)
+        if self.means is None or self.weights is None:
+            return Sums(arrays={"values": (np.nan_to_num(values) * weights).round(DIGITS), "weights": weights})
+        if results.influence is not None:
+            return Sums(arrays={"deviations": results.influence * np.nansum(ratio(weights, self.weights), axis=0)})
+        away = np.nan_to_num(ratio((values - self.means) * weights, self.weights)).sum(axis=0)
+        rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "of small sites")
+        draws = REPLICATES if self.bootstrap else DRAWS
+        return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(draws, 1)) * away)})
+
+    def _results(self, site: Site) -> _Results:
+        """Scoring images is slow, so it is done once for all three."""
+        first = self.model_copy(update=dict.fromkeys(("sites", "means", "weights")))
+        name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
+        found = site.store.find(name, _Results)
+        if found is None:
+            scoring, draws = Scoring(site, self.arm, self.trials, self.predictors), None
+            rarest = min(tested_at(site, self.trials).by_class)
+            if rarest > 1 and not self.bootstrap:
+                draws = influence(site, scoring.tested, scoring.scale, "own") * np.sqrt(rarest / (rarest - 1))
+            # The other metrics come from the histogram of all records.
+            found = _Results(values=np.where(WITHIN_SITES, scoring.values, np.nan), influence=draws)
+            site.store.add(name, found)
+        return found
+
+
+class GroupScores(Message):
+    """One arm's test results at the sites that withhold their own."""
+
+    values: Array  # [trial, metric]: the mean over the sites with a value; NaN where those are too few
+    sites: Array  # [trial, metric]: how many they are, or 0 where they are too few
+    summed: State  # over trials: the deviations that chance might have given the means
+
+    @classmethod
+    def empty(cls, trials: int) -> Self:
+        """Of a model that could not be scored there."""
+        return cls(values=np.full((trials, len(METRICS)), np.nan), sites=np.zeros((trials, len(METRICS))), summed={})
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        return cls(
+            values=np.concatenate([batch.values for batch in batches]),
+            sites=np.concatenate([batch.sites for batch in batches]),
+            summed=added(batch.summed for batch in batches),
+        )
+
+
+def group_scores(federation: Federation, tasks: Mapping[str, AddResults]) -> GroupScores:
+    def total(**fields: Floats) -> State:
+        return federation.total({site: task.model_copy(update=fields) for site, task in tasks.items()})
+
+    first = total()
+    wanted = first["sites"] >= LEAST_SITES
+    sites = first["sites"] * wanted
+    second = total(sites=sites)
+    means = ratio(second["values"], second["weights"])
+    summed = total(sites=sites, means=np.nan_to_num(means), weights=second["weights"])
+    summed["deviations_defined"] = wanted.sum(axis=0, keepdims=True)
+    return GroupScores(values=means, sites=sites, summed=summed)

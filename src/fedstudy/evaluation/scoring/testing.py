@@ -1,0 +1,86 @@
+"""The coordinator's half of testing: one arm's predictors for a batch of trials, at every site that it serves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.describe import Description
+from fedstudy.evaluation.scoring.score_histograms import CountScores, Histograms
+from fedstudy.evaluation.scoring.scores import Held, Score, Scores, added
+from fedstudy.evaluation.scoring.small_sites import AddResults, GroupScores, group_scores
+from fedstudy.federation.task import Federation
+from fedstudy.outcomes.classes.counts import FINE, Counts
+from fedstudy.outcomes.classes.curves import curves
+from fedstudy.outcomes.classes.metrics import measure
+
+
+@dataclass(frozen=True)
+class Testing:
+    federation: Federation
+    arm: str
+    trials: Mapping[str, list[Trial]]  # by site; they differ only in which site is left out
+    classes: int
+    predictors: Mapping[str, list[Held]]
+    fixed: set[str]  # the sites whose test rows are the same in every trial
+    sites: Mapping[str, Description]
+
+    def by_site(self) -> dict[str, Scores]:
+        return self.federation.ask(
+            {
+                site: Score(
+                    arm=self.arm,
+                    trials=self.trials[site],
+                    predictors=held,
+                    bootstrap=site in self.fixed,
+                    withheld=self.sites[site].withheld,
+                    covering=self.sites[site].covers_classes,
+                )
+                for site, held in self.predictors.items()
+                if held
+            }
+        )
+
+    def group(self, sites: list[str]) -> GroupScores:
+        """The mean result of these sites, which withhold their own."""
+        tasks = {
+            site: AddResults(
+                arm=self.arm,
+                trials=self.trials[site],
+                predictors=self.predictors[site],
+                members=len(sites),
+                bootstrap=self.fixed.issuperset(sites),
+            )
+            for site in sites
+        }
+        return group_scores(self.federation, tasks)
+
+    def overall(self, by_site: Mapping[str, Scores], sites: list[str], least: int) -> Scores:
+        """These sites' test records as one group, in shared cells of `least` patients if that is over 1."""
+        confusion = np.sum([scores.confusion for scores in by_site.values()], axis=0)
+        if len(sites) == 1:
+            # That site's exact figures are better than binned ones.
+            confusion[:, Part.TEST] = by_site[sites[0]].confusion[:, Part.TEST]
+            return by_site[sites[0]].model_copy(update={"confusion": confusion})
+        tasks = {
+            site: CountScores(
+                arm=self.arm,
+                trials=self.trials[site],
+                predictors=self.predictors[site],
+                part=Part.TEST,
+                bins=FINE,
+            )
+            for site in sites
+        }
+        histograms = Histograms(self.federation, tasks, self.classes, least)
+        total = histograms.counts()
+        merged = max(self.sites[site].min_count for site in sites)
+        # Only equal scores fill a cell further than this.
+        counts = [Counts(cells, self.classes, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
+        deviations = histograms.deviations() if self.fixed.issuperset(sites) else histograms.influence(total)
+        summed = added(map(curves, counts)) | deviations
+        values = np.array([measure(trial) for trial in counts])
+        confusion[:, Part.TEST] = total.confusion
+        return Scores.of(values, confusion, np.full(len(values), np.nan), summed)

@@ -1,0 +1,72 @@
+"""`threshold = "youden"`: the risk at which sensitivity plus specificity is highest, found without test rows."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.arrays import Array, Floats
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.score_histograms import CountScores
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message
+from fedstudy.models.model import Predictor
+from fedstudy.outcomes.classes.counts import FINE, Counts, shared_edge, shared_grid
+
+
+def youden(controls: Floats, cases: Floats) -> float:
+    """A logit, midway between the nearest scores on either side. NaN if no cut beats chance."""
+    if not controls.any() or not cases.any():
+        return np.nan
+    index = controls.cumsum() / controls.sum() - cases.cumsum() / cases.sum()
+    below = int(np.argmax(index.round(12)))
+    above = below + 1 + np.flatnonzero((controls + cases)[below + 1 :])
+    if index[below] < 1e-12:
+        return np.nan
+    return shared_edge((below + 1 + above[0]) // 2, FINE)
+
+
+def best_cuts(count: Callable[[CountScores], Counts], arm: str, trials: list[Trial], predictor: Predictor) -> Floats:
+    """[trial] logits, from validation rows where they give one, else from training rows."""
+    cuts = np.full(len(trials), np.nan)
+    for part in (Part.VALIDATION, Part.TRAIN):
+        if np.isnan(cuts).any():
+            task = CountScores(arm=arm, trials=trials, predictors=[predictor], part=part, bins=FINE)
+            controls, cases = count(task).histograms
+            cuts = np.where(np.isnan(cuts), list(map(youden, controls[:, 0], cases[:, 0])), cuts)
+    return cuts
+
+
+def with_cuts(predictor: Predictor, cuts: Floats) -> Predictor:
+    bars = np.where(np.isnan(cuts)[:, None], predictor.shift, np.column_stack([np.zeros_like(cuts), cuts]))
+    return predictor.model_copy(update={"chosen": {"bars": bars}})
+
+
+class Cuts(Message):
+    name: str  # of the predictor that now has them
+    logits: Array  # [trial]
+
+
+class ChooseThreshold(Task[Cuts]):
+    """For a site's own model, from its own rows."""
+
+    release: ClassVar = "summary"
+    leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of {min_count} patients"
+
+    arm: str
+    trials: list[Trial]
+    name: str
+    given: Array | None  # the final fit has no validation rows, and takes what the trials found
+
+    def run(self, site: Site) -> Cuts:
+        predictor, name, cuts = site.store.read(self.name, Predictor), f"{self.name}, with a threshold", self.given
+
+        def count(task: CountScores) -> Counts:
+            return Counts(task.run(site).alone()["cells"], 2, shared_grid(2, FINE))
+
+        if cuts is None:
+            cuts = best_cuts(count, self.arm, self.trials, predictor)
+        site.store.add(name, with_cuts(predictor, cuts))
+        return Cuts(name=name, logits=cuts)

@@ -1,0 +1,1 @@
+"""Explains trained models."""

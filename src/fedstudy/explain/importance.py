@@ -1,0 +1,203 @@
+"""[explain]: how much each column matters to a model. Sites weigh their own rows, and only totals leave."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
+from fedstudy.evaluation.evaluation_settings import Explanation
+from fedstudy.evaluation.scoring.scores import Held, added, opened
+from fedstudy.explain.shapley import Inputs, shap_values
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.regression.separation import MayRunAway
+from fedstudy.outcomes.classes.counts import Marks
+from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.preprocess.pipeline import Pipeline
+
+SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
+MOST_SHUFFLES = 20
+SHAP_ROWS = 200
+MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack a value and still be ranked
+_ROUNDING = 1e-5
+_DIGITS = 3
+
+
+class _Explaining(Task[Sums]):
+    release: ClassVar[Release] = "sum"
+
+    @property
+    def explains(self) -> set[Explanation]:
+        return {"importance"}
+
+    @property
+    def unmasked(self) -> Release:
+        """One site's part is a figure about that site, as its metrics are."""
+        return "summary"
+
+    def in_clear(self, site: Site) -> Sums:
+        if withheld_at(site, getattr(self, "trials", [])) == Withheld.RESULTS:
+            require_masks(site)
+        return self.run(site)
+
+
+class WeighColumns(_Explaining):
+    """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
+
+    leaves: ClassVar = "its part of each column's importance to a model"
+
+    arm: str
+    trials: list[Trial]
+    predictors: list[Held]
+    part: Part
+    kinds: list[Explanation]
+    metric: str
+    # Of a site that withholds its results, in place of its own rows. It then rounds its values too, since a weight
+    # or the digits of a fraction would show whether it has a value, and so whether it has a case among these rows.
+    weight: float | None = None
+
+    @property
+    def explains(self) -> set[Explanation]:
+        return set(self.kinds)
+
+    def run(self, site: Site) -> Sums:
+        each = [
+            stack(
+                [
+                    self._weigh(site, trial, predictor.of_trials(slice(at, at + 1)))
+                    for at, trial in enumerate(self.trials)
+                ]
+            )
+            for predictor in (opened(site, held) for held in self.predictors)
+        ]
+        return Sums(arrays={name: part / len(each) for name, part in added(each).items()})
+
+    def _weigh(self, site: Site, trial: Trial, predictor: Predictor) -> State:
+        recipe, rows, sums = site.arm(self.arm, Recipe), site.rows(trial, self.part), State()
+        pipeline, rng = recipe.pipeline(site.schema), site.rng(trial, "importance")
+        sample = rows.take(rng.permutation(len(rows))[:SHUFFLED_ROWS])
+        inputs = pipeline.apply(pick(predictor.preprocessing, 0), sample.features).astype(np.float32)
+        found = dict.fromkeys(
+            ("permutation" if kind == "importance" else kind for kind in self.kinds),
+            np.full(len(site.schema.columns), np.nan),
+        )
+        bounded, involved, decisive = _separation(recipe.model, pipeline, predictor)
+        # The other metrics stay finite however far a logit runs.
+        endless = {"shap", "permutation"} if self.metric == "loss" else {"shap"}
+        if len(rows) and "permutation" in found:
+            scored = bounded if "permutation" in endless else predictor
+            held = None if scored is bounded or decisive.any() else bounded
+            found["permutation"] = self._worsening(site, recipe, scored, held, inputs, sample.labels, trial)
+        if len(rows) and "shap" in found:
+            values = shap_values(recipe.model, pipeline, bounded, inputs[:SHAP_ROWS], site.place, rng)
+            found["shap"] = np.abs(values).mean(axis=(0, 2))
+        weight = len(rows) if self.weight is None else self.weight
+        for kind, values in found.items():
+            nothing = ~(np.abs(values) > _ROUNDING)
+            void = (decisive | involved & nothing) & (kind in endless)
+            # A fit with no finite effect, as at a site with no case, is passed over. Else it would void every column.
+            weights = ~np.isnan(values) * weight * (not involved.any() or not (nothing | void).all())
+            sums |= {
+                kind: np.nan_to_num(values if self.weight is None else values.round(_DIGITS)) * weights * ~void,
+                f"rows of {kind}": weights * ~void,
+                f"void rows of {kind}": weights * void,
+            }
+        return sums
+
+    def _worsening(
+        self,
+        site: Site,
+        recipe: Recipe,
+        predictor: Predictor,
+        bounded: Predictor | None,
+        inputs: Inputs,
+        labels: Ints,
+        trial: Trial,
+    ) -> Floats:
+        """Of the metric, when a column is shuffled among the site's rows. The shuffles are scored as one group.
+
+        Infinite effects of two columns can cancel in all but a few patients, and a shuffle would set them loose in
+        everyone. So what a row gets beyond `bounded` is held between what it and its donor had.
+        """
+        rng, metric = site.rng(trial, "shuffles"), METRICS[self.metric]
+        shuffles = min(SHUFFLED_ROWS // len(inputs), MOST_SHUFFLES)
+        donors = np.concatenate([rng.permutation(len(inputs)) for _ in range(shuffles)])
+        takers = np.tile(np.arange(len(inputs)), shuffles)
+        owners, bars = recipe.pipeline(site.schema).owners, predictor.bars(recipe.threshold)[0]
+
+        def measured(logits: Floats) -> float:
+            return float(metric.compute(Marks.of(logits, labels[takers], bars).count()))
+
+        def logits_of(rows: Inputs) -> Floats:
+            """[row, the predictor and then any bounded one, class]."""
+            each = (predictor, bounded) if bounded else (predictor,)
+            return np.stack([one.logits(recipe.model, rows[None], site.place)[0] for one in each], axis=1)
+
+        def beyond(logits: Floats) -> Floats:
+            extra = logits[:, 0] - logits[:, -1]
+            return np.asarray(extra - extra[:, :1])
+
+        unshuffled = logits_of(inputs)
+        intact = unshuffled[takers]
+        least, most = np.sort([beyond(intact), beyond(unshuffled[donors])], axis=0)
+
+        def shuffled(own: Mask) -> Floats:
+            """Most rows get their own level back, or one that they had in another shuffle. Only the rest are scored."""
+            values = np.ascontiguousarray(inputs[:, own])
+            _, kinds = np.unique(values.view(f"V{values[0].nbytes}").ravel(), return_inverse=True)
+            changed = np.flatnonzero(kinds[donors] != kinds[takers])
+            pairs = takers[changed] * len(inputs) + kinds[donors[changed]]
+            _, first, repeats = np.unique(pairs, return_index=True, return_inverse=True)
+            logits = intact.copy()
+            if len(changed):
+                new = changed[first]
+                logits[changed] = logits_of(np.where(own, inputs[donors[new]], inputs[takers[new]]))[repeats]
+            excess = beyond(logits) - np.clip(beyond(logits), least, most)
+            return np.asarray(logits[:, 0] - np.where(np.abs(excess) > 0.01, excess, 0))
+
+        after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
+        return np.asarray((measured(intact[:, 0]) - after) * metric.direction + 0.0)
+
+
+def _separation(model: Model, pipeline: Pipeline, predictor: Predictor) -> tuple[Predictor, Mask, Mask]:
+    """The predictor without its infinite effects, the columns that have one, and those where it decides many rows."""
+    state, (involved, decisive) = pick(predictor.weights, 0), np.zeros((2, len(pipeline.schema.columns)), dtype=bool)
+    if isinstance(model, MayRunAway) and (marked := model.unbounded(state)) is not None and marked.any():
+        involved[pipeline.owners[marked]] = decisive[pipeline.owners[model.decisive(state)]] = True
+        predictor = predictor.model_copy(update={"weights": stack([model.bounded(state)])})
+    return predictor, involved, decisive
+
+
+def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
+    """[trial, column] by kind: the sites' values, weighted by their rows. NaN where an effect has no finite size."""
+    sums = federation.total(tasks) if tasks else {}
+    found = State()
+    for kind in ("permutation", "shap"):
+        if kind in sums:
+            rows, void = sums[f"rows of {kind}"], sums[f"void rows of {kind}"]
+            found[kind] = np.where(void > MOST_VOID * (rows + void), np.nan, ratio(sums[kind], rows))
+    return found
+
+
+def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> State:
+    """[trial, column] by kind. Empty unless the model has trees."""
+    trials = [model.splits(pick(predictor.weights, at)) for at in range(len(predictor.shift))]
+    return stack([{kind: np.bincount(pipeline.owners, values) for kind, values in one.items()} for one in trials])
+
+
+class CountSplits(_Explaining):
+    """Of a site's own model."""
+
+    leaves: ClassVar = "how often the site's own trees split on each column, and with what gain"
+
+    arm: str
+    name: str
+
+    def run(self, site: Site) -> Sums:
+        recipe = site.arm(self.arm, Recipe)
+        return Sums(arrays=splits_by_column(recipe.model, recipe.pipeline(site.schema), opened(site, self.name)))

@@ -1,0 +1,155 @@
+"""What an approval means, in plain words, for whoever has to give it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedstudy.data.records import Fault
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.explain.pictures.gallery import PICTURES
+from fedstudy.hospital.consent.approval import obstacle, record_of, stored_study, versions
+from fedstudy.hospital.consent.releases import releases
+from fedstudy.hospital.consent.review import Review
+from fedstudy.hospital.peers import own_fingerprint
+from fedstudy.hospital.site_data import CACHE, SiteData
+from fedstudy.methods.method import Arm
+from fedstudy.models.neural.network import Network
+from fedstudy.problems import StudyError, counted, listing
+from fedstudy.study.differences import differences, table_differences
+from fedstudy.study.study import Variant
+
+_ALL = 10_000
+
+
+def disclosure(review: Review) -> dict[str, list[str]]:
+    """Points by heading. One that holds for several variants is made once."""
+    approval = review.draft.approval
+    sections = {
+        "The study": list(_study(review)),
+        "What has changed": list(_changes(review)),
+        "What will be read": [f"File: {approval.source.path}"],
+        "What will be computed here": [],
+        "What will leave this site": [],
+        "What never leaves": [
+            "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file.",
+            *(_images_stay(review) if any(variant.schema.kind != "table" for variant, _ in review.variants) else ()),
+        ],
+        "What protects it": [],
+        "Be aware": [],
+        "This site's policy": list(review.policy.lines().values()),
+        "This approval": list(_terms(review)),
+    }
+    if len(review.variants) > 1:
+        sections["The study"].append(f"It is run in {len(review.variants)} variants.")
+    for variant, site_data in review.variants:
+        trains = not variant.is_test_site(approval.site)
+        arms = [arm for one in variant.possible for arm in one.every_arm.values() if not arm.method.is_pooled]
+        sections["The study"].append(f"Sites: {listing(list(variant.origin.sites), _ALL)}")
+        sections["What will be read"] += _read(variant, site_data, approval.source)
+        sections["What will be computed here"] += _computed(variant, arms, trains)
+        for heading, points in releases(review, variant).items():
+            sections[heading] += points
+    return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
+
+
+def _study(review: Review) -> Iterator[str]:
+    study, approval = review.study, review.draft.approval
+    yield f"Name: {study.name}"
+    yield f"Aim: {study.aim}" if study.aim else "It gives no aim. You can ask for one, as aim under [about]."
+    yield f"Hash: {approval.study}"
+    if approval.hub:
+        yield f"Hub: {approval.hub}. Its team sees the same in `fedstudy hub status`."
+    yield from (f"{key} (may be edited later): {text}" for key, text in study.about.items() if key != "aim")
+
+
+def _changes(review: Review) -> Iterator[str]:
+    kit, approval, earlier = review.kit, review.draft.approval, review.draft.earlier
+    if earlier is None:
+        return
+    given = f"approved on {earlier.approved.astimezone().date()} by {earlier.by}"
+    ended = f", and {earlier.state}" if earlier.withdrawn or earlier.expired else ""
+    yield f"Against version {earlier.study[:16]}, which was {given}{ended}:"
+    try:
+        changes = list(map(str, differences(stored_study(kit, earlier), review.draft.stored)))
+    except StudyError:
+        changes = ["Its settings can no longer be read, so read all of this as a new study"]
+    sources = (one.source.model_dump(mode="json", exclude={"salt"}) for one in (earlier, approval))
+    changes += map(str, table_differences("source", *sources))
+    if earlier.source.salt != approval.source.salt:
+        changes.append("The salt is another, so the patients are split anew")
+    if earlier.hub and earlier.hub != approval.hub:
+        changes.append(f"The hub was {earlier.hub}, and is now {approval.hub}")
+    if earlier.version != approval.version:
+        changes.append(f"fedstudy was {earlier.version}, and is now {approval.version}")
+    yield from (f"{change}." for change in changes or ["Nothing has changed"])
+
+
+def _images_stay(review: Review) -> Iterator[str]:
+    pictures = record_of(review.kit, review.draft.approval.study).with_name(PICTURES)
+    yield f"Images and heat maps. Pictures are written to {pictures}, and decoded images to {review.kit / CACHE}."
+
+
+def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str]:
+    schema, records = variant.schema, site_data.cohort.records
+
+    def named(name: str) -> str:
+        rule = source.columns.get(name, SourceColumn())
+        return f"{name} (absent here)" if rule.absent else f'{name} (from "{rule.origin}")' if rule.origin else name
+
+    classes = np.bincount(records.labels, minlength=len(schema.classes))
+    by_class = listing([f"{count:,} {name}" for name, count in zip(schema.classes, classes, strict=True)], _ALL)
+    yield f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}: {by_class}."
+    if excluded := sum(site_data.cohort.excluded.values()):
+        yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
+    if site_data.opt_outs:
+        yield str(site_data.opt_outs._replace(file=str(source.exclude)))
+    yield f"Outcome: {named(schema.label)}"
+    if schema.kind != "table":
+        yield f"Each record's {'picture' if schema.kind == 'image' else 'scan'}{' and mask' * records.has_masks}."
+    yield from site_data.remarks
+    if schema.columns:
+        role = "Features" if schema.kind == "table" else "Only to describe the patients"
+        yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"
+    if helpers := [named(name) for name in (schema.patient, schema.split) if name]:
+        yield f"Only to split the patients: {listing(helpers)}"
+    for name, faults in zip(schema.columns, records.faults.T, strict=True):
+        for fault, what in ((Fault.OUT_OF_RANGE, "range"), (Fault.UNDECLARED_LEVEL, "levels")):
+            if count := int((faults == fault).sum()):
+                yield f"{name}: {counted(count, 'value')} outside the study's {what} will count as missing."
+    yield "No other column is read."
+
+
+def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
+    evaluation = variant.evaluation
+    if not trains:
+        yield "Nothing is trained here. The other sites' models are tested on this site's patients."
+        return
+    for arm in arms:
+        rounds = f", {counted(arm.training.rounds, 'round')}" if isinstance(arm.model, Network) else ""
+        yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
+    for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
+        yield f"First, selection stage {number} trains {stage.method} with each of: {'; '.join(stage.candidates)}."
+    more = [", and again without each other site"] * evaluation.leave_one_site_out
+    more += [", then once on every row"] * evaluation.final_fit
+    yield f"Each arm is trained in {counted(len(evaluation.trials()), 'trial')}{''.join(more)}."
+
+
+def _terms(review: Review) -> Iterator[str]:
+    approval = review.draft.approval
+    if approval.expired:
+        yield f"It expired after {approval.expires}, which is in the past, so the site will refuse the study."
+    else:
+        until = f"to the end of {approval.expires}, or " if approval.expires else ""
+        yield f"It holds {until}until `fedstudy site withdraw`, for any number of runs of this exact study."
+    yield "A change to the aim or to any setting needs a new approval, and so does another hub."
+    others = (one for one in versions(review.kit, approval.title) if one.study != approval.study)
+    if live := [one.study[:16] for one in others if not (one.withdrawn or one.expired or obstacle(review.kit, one))]:
+        yield f"Other versions stay approved: {listing(live, _ALL)}. To end them, withdraw the study first."
+    if review.draft.salt_drawn:
+        where = record_of(review.kit, approval.study)
+        how = "the earlier version's is" if review.draft.earlier else "one is drawn and"
+        yield f"A secret salt decides who is in each split. The source has none, so {how} kept in {where}."
+    else:
+        yield "The source's salt decides who is in each split. It protects only while the hub cannot know or guess it."
+    if any(variant.privacy.secure_sum for variant, _ in review.variants):
+        yield f"This site's key for secure sums: {own_fingerprint(review.kit)}"

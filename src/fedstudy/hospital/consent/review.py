@@ -1,0 +1,58 @@
+"""`site approve` up to the question: reads the data, and finds every conflict with the site's policy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from fedstudy.federation.failure import RefusedError
+from fedstudy.hospital import ledger, policy
+from fedstudy.hospital.consent.approval import Draft, name_in
+from fedstudy.hospital.site_data import SiteData, open_site, read_site_data, site_data_key
+from fedstudy.problems import Problem, StudyError
+from fedstudy.runner.planning.starts import network_problems
+from fedstudy.study.loading.checks import check_deployable
+from fedstudy.study.loading.document import parse_changes
+from fedstudy.study.loading.load import load_study
+from fedstudy.study.loading.source_file import load_source
+from fedstudy.study.study import Study, Variant
+
+
+@dataclass(frozen=True)
+class Review:
+    kit: Path
+    study: Study
+    draft: Draft
+    policy: policy.Policy
+    variants: list[tuple[Variant, SiteData]]  # those that name this site
+
+
+def review(
+    kit: Path, site: str, study_file: Path, changes: list[str], source_file: Path, expires: date | None
+) -> Review:
+    study = load_study(study_file, parse_changes(changes))
+    check_deployable(study)
+    if problems := list(network_problems(study, fetch=False)):
+        raise StudyError(*problems)
+    site, rules = name_in(study, site), policy.read_policy(kit)
+    variants = [variant for variant in study.variants if site in variant.origin.sites]
+    sources = [load_source(source_file, variant.schema, site) for variant in variants]
+    draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
+    read, source = {site_data_key(variant): variant for variant in variants}, draft.approval.source
+    site_data = {key: read_site_data(variant, source, study, kit, rules.limits) for key, variant in read.items()}
+    found = Review(kit, study, draft, rules, [(variant, site_data[site_data_key(variant)]) for variant in variants])
+    if conflicts := list(_conflicts(found)):
+        remedy = "Ask for the study to be changed, or change the policy."
+        raise StudyError(*(Problem(f"{kit / policy.FILE}, {one.code}", str(one), remedy) for one in conflicts))
+    return found
+
+
+def _conflicts(found: Review) -> Iterator[RefusedError]:
+    name, rules = found.draft.approval.site, found.policy
+    yield from rules.conflicts(found.study, name)
+    try:
+        ledger.require_budget(found.kit, found.study, name, None, rules.max_epsilon)
+    except RefusedError as conflict:
+        yield conflict
+    for variant, site_data in ((one, held) for each, held in found.variants for one in each.possible):
+        open_site(name, variant, site_data.cohort, rules.limits, found.kit, found.kit)

@@ -1,0 +1,288 @@
+"""All that reaches a real site comes through here: consent, then policy, then the task, then the audit log."""
+
+import hashlib
+import hmac
+import json
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+from fedstudy.data.cohort.mismatch import MismatchError
+from fedstudy.data.cohort.splits import has_rare_class
+from fedstudy.data.readers.opt_outs import OptOuts
+from fedstudy.explain.pictures.gallery import PICTURES
+from fedstudy.federation.cancel import cancellable
+from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
+from fedstudy.federation.memory import Memory
+from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request
+from fedstudy.federation.secure_sum import Mask, Masker
+from fedstudy.federation.site import Receipt, Site, Terms, failure_of
+from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
+from fedstudy.files import folder_name
+from fedstudy.hospital import ledger, peers
+from fedstudy.hospital.consent.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
+from fedstudy.hospital.guard import ENDED, Guard
+from fedstudy.hospital.kit_files import ERRORS, identity
+from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.audience import audience
+from fedstudy.hospital.policy import Policy, read_policy
+from fedstudy.hospital.site_data import TooNearError, open_site, read_site_data, site_data_key
+from fedstudy.methods.method import Arm
+from fedstudy.models.model import Predictor
+from fedstudy.predict.model_folder import save_model
+from fedstudy.problems import StudyError
+from fedstudy.report.galleries import write_pictures
+from fedstudy.study.rules import under_rules
+from fedstudy.study.study import Step, Study, Variant
+from fedstudy.version import VERSION
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A request that consent and policy allow, with all that it is answered from."""
+
+    request: Request
+    approval: Approval
+    policy: Policy
+    study: Study
+    variant: Variant
+    site: Site
+    held_back: str
+    opt_outs: OptOuts | None
+
+
+class Handler:
+    def __init__(self, kit: Path, tell: Callable[[str], None] = lambda text: None) -> None:
+        """`tell` is for the site's own staff."""
+        self._kit, self._tell, self._identity = kit, tell, identity(kit)
+        self._remember, self._surveys = Memory().remember, 0
+
+    def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
+        """Nothing is returned unless it has been logged."""
+        if version := other_version(content):
+            return self._other_version(version)
+        request, receipt, described = None, Receipt(), {}
+        try:
+            request = decode(content, [Request])
+            peers = _look(request, receipt)
+            self._surveys += receipt.task == Begin.__name__ and not request.run
+            case = self._case(request, receipt.task == Begin.__name__)
+            if receipt.task == End.__name__:
+                return self._end(case)
+            reply = self._answer(case, receipt, cancelled)
+            described = _described(case, receipt, peers)
+        except Exception as error:
+            reply = self._failure(error)
+        answer = encode(reply)
+        entry = audit.Entry(
+            event="answered",
+            study=request and request.study,
+            run=(request and request.run) or None,
+            variant=None if isinstance(reply, Failure) or not request else request.variant,
+            arm=receipt.arm or None,
+            task=receipt.task or None,
+            release=receipt.release or None,
+            masked=receipt.masked or None,
+            size=len(answer),
+            digest=hashlib.sha256(answer).hexdigest(),
+        ).model_copy(update=described)
+        if isinstance(reply, Failure):
+            event = "refused" if reply.code in REFUSALS else "failed"
+            entry = entry.model_copy(update={"event": event, "note": reply.code, "release": None, "masked": None})
+        audit.append(self._kit, entry)
+        return answer
+
+    def _other_version(self, version: str) -> bytes:
+        """The request is not opened. Every release knows this refusal, and its header tells the hub this version."""
+        mismatch = f"The hub runs fedstudy {version}, and this site runs {VERSION}."
+        answer = encode(Failure(code="unknown-task"))
+        digest = hashlib.sha256(answer).hexdigest()
+        audit.append(self._kit, audit.Entry(event="refused", size=len(answer), digest=digest, note=mismatch))
+        self._tell(f"Refused: {mismatch} Install the same version everywhere.")
+        return answer
+
+    def _answer(self, case: _Case, receipt: Receipt, cancelled: Callable[[], bool]) -> Message:
+        request, record = case.request, record_of(self._kit, case.request.study)
+        stamp = _stamp(record)
+
+        def stopped() -> bool:
+            if _stamp(record) != stamp:
+                consent(self._kit, request.study, request.title)
+            return cancelled()
+
+        with cancellable(stopped):
+            if receipt.task == Begin.__name__:
+                reply = self._begin(case)
+            elif receipt.task == Keep.__name__:
+                reply = self._keep(case, decode(request.message.tobytes(), [Keep]))
+            else:
+                reply = case.site.answer(request.message.tobytes(), receipt)
+        # Consent may have ended while the task ran.
+        consent(self._kit, request.study, request.title)
+        return reply
+
+    def _case(self, request: Request, beginning: bool) -> _Case:
+        kit = self._kit
+        with _as("unreadable"):
+            approval = consent(kit, request.study, request.title)
+            study = self._remember("study", (approval.study, approval.approved), lambda: approved_study(kit, approval))
+            require_hub(kit, approval)
+        with _as("policy-file"):
+            policy = read_policy(kit)
+        if conflict := self._remember(
+            "conflict", (request.study, policy), lambda: next(policy.conflicts(study, approval.site), None)
+        ):
+            raise RefusedError(conflict.code, str(conflict))
+        variant = next((one for one in study.variants if one.name == request.variant), None)
+        if variant is None or approval.site not in variant.origin.sites:
+            raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
+        if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
+            raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
+        # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
+        source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
+        key = self._remember("site_data key", (request.study, variant.name), partial(site_data_key, variant))
+        files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
+        read = partial(read_site_data, variant, source, study, kit, policy.limits, answering=True)
+        ruled = (request.study, variant.name, request.limits, request.steady)
+        variant = self._remember(
+            "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)
+        )
+
+        if (step := Step(*request.step)) != Step():
+            selection = variant.selection
+            if not (selection and selection.allows(step)):
+                raise RefusedError(
+                    "outside-study", "The task is outside the approved study: it names another candidate."
+                )
+            with _as("outside-study"):
+                variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
+        with _as("unreadable"), _naming_columns(policy.limits.min_count):
+            held = self._remember("site_data", (files, policy.limits), read)
+            fingerprint = self._remember("fingerprint", (files, policy.limits), held.cohort.fingerprint)
+        if request.run and request.fingerprint != fingerprint:
+            raise RefusedError("data-changed", "The data or the opt-outs have changed since this run began.")
+
+        def guarded(terms: Terms) -> Terms:
+            guard = Guard(kit, request.study, request.run, variant.key, policy, fingerprint, folder, terms.admit)
+            purpose = json.dumps(["noise", request.study, request.run, variant.key]).encode()
+            return replace(terms, admit=guard.admit, secret=hmac.digest(self._identity, purpose, "sha256"))
+
+        def opened() -> Site:
+            store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
+            pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
+            return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
+
+        with _as("unreadable"):
+            site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
+        return _Case(request, approval, policy, study, variant, site, held.held_back, held.opt_outs)
+
+    def _begin(self, case: _Case) -> Message:
+        if case.request.run:
+            ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
+            self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
+            if case.opt_outs:
+                self._tell(str(case.opt_outs))
+        rare = has_rare_class(case.site.cohort)
+        return Ready(limits=case.policy.limits, rare_class=rare, holds_back=bool(case.held_back))
+
+    def _keep(self, case: _Case, keep: Keep) -> Message:
+        arm = case.site.arm(keep.arm, Arm)
+        if not keep.name.startswith(f"recipe {arm.recipe_digest()}, "):
+            raise RefusedError("outside-study", "The task is outside the approved study: it names another model.")
+        models = folder_of(self._kit, case.approval.study) / "models"
+        folder = models / folder_name(case.variant.key if arm.stage else case.variant.name) / folder_name(arm.name)
+        predictor = case.site.store.read(keep.name, Predictor).of_trials(slice(1))
+        origin = case.variant.origin.model_copy(update={"sites": {case.site.name: case.approval.source}})
+        save_model(
+            folder, replace(case.variant, origin=origin), arm, predictor, keep.trial, case.site.cohort.records.has_masks
+        )
+        self._tell(f"This site's own model is in {folder}.")
+        return Done()
+
+    def _end(self, case: _Case) -> bytes:
+        stores = case.site.store.folder.parent
+        if case.request.run and stores.exists():
+            (stores.parent / ENDED).touch()
+            shutil.rmtree(stores)
+        self._remember = Memory().remember
+        if page := write_pictures(folder_of(self._kit, case.approval.study) / PICTURES, case.study.name):
+            self._tell(f"This site's pictures, which stay here, are in {page}.")
+        self._tell(f'The run of "{case.study.name}" is complete.')
+        entry = audit.Entry(event="ended", study=case.request.study, run=case.request.run)
+        return encode(Logged(digest=audit.append(self._kit, entry)))
+
+    def _pin(self, peer: str, key: str) -> None:
+        if peers.pin(self._kit, peer, key):
+            audit.append(self._kit, audit.Entry(event="pinned", note=f"{peer}: {peers.fingerprint(key)}"))
+            self._tell(f"Pinned the key of {peer}: {peers.fingerprint(key)}. Compare it with theirs by phone.")
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = failure_of(error)
+        if failure.code in ("cancelled", "stale-keys"):
+            return failure
+        with (self._kit / ERRORS).open("a", encoding="utf-8") as log:
+            text = f"{error}\n" if isinstance(error, RefusedError) else traceback.format_exc()
+            log.write(f"{datetime.now().astimezone().isoformat(timespec='seconds')} {failure.code}: {text}")
+        # A service's output may be collected elsewhere, so an error's text is not printed.
+        refused = failure.code in REFUSALS
+        self._tell(f"Refused: {error}" if refused else f"A task failed ({failure.code}). See {self._kit / ERRORS}.")
+        return failure
+
+
+def _look(request: Request, receipt: Receipt) -> list[str]:
+    """Notes a message that is for the desk itself. Returns the sites among which a sum is to be masked."""
+    kinds: list[type[Message]] = [Begin, End, Keep, Mask]
+    try:
+        message = decode(request.message.tobytes(), kinds)
+    except WireError:
+        return []
+    if isinstance(message, Mask):
+        return list(message.peers)
+    receipt.task = type(message).__name__
+    return []
+
+
+def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, object]:
+    """The words are logged with the reply, since a later release may mean something else by its task's name."""
+    if receipt.task == Begin.__name__:
+        return {
+            "patients": len(case.site.cohort.records.by_patient()[0]),
+            "held_back": case.held_back or None,
+            "opt_outs": case.opt_outs and str(case.opt_outs),
+        }
+    if not receipt.release:
+        return {}
+    leaves = receipt.held.format(**asdict(case.policy.limits))
+    return {"leaves": leaves or None, "seen": audience(receipt, case.variant, len(peers))}
+
+
+def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
+    try:
+        found = Path(path).stat() if path else None
+    except OSError:
+        return None
+    return found and (found.st_ino, found.st_ctime_ns, found.st_size)
+
+
+@contextmanager
+def _naming_columns(min_count: int) -> Iterator[None]:
+    """The hub learns which columns do not fit, unless that would tell of a few patients."""
+    try:
+        yield
+    except MismatchError as error:
+        columns = [name for name, patients in error.patients.items() if patients >= min_count]
+        raise RefusedError("other-coding", str(error), columns) from None
+
+
+@contextmanager
+def _as(code: Code) -> Iterator[None]:
+    """A problem with the site's own files names them, so the hub is told only of what kind it is."""
+    try:
+        yield
+    except StudyError as error:
+        raise RefusedError("too-near" if isinstance(error, TooNearError) else code, str(error)) from None

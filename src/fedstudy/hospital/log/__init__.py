@@ -1,0 +1,1 @@
+"""The audit log, and the ways to read it."""

@@ -1,0 +1,134 @@
+"""The federated localized ensemble: every site fine-tunes a copy of a federated model, and the copies vote.
+
+A copy's vote is its macro F1 on validation rows: the mean over sites, or at one site its score there. Votes weigh the
+copies' logits. Were each copy's class chosen first, they would hardly matter.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, field_serializer
+
+from fedstudy.arrays import Array, Floats, State
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.scores import defined_mean, scored_rows
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import Message
+from fedstudy.methods.alone import TrainAlone, release, train_alone
+from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, Tally
+from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
+from fedstudy.models.model import ANYWHERE, Model, Predictor
+from fedstudy.outcomes.classes.counts import Marks
+from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.problems import Problem
+
+TUNING = "tuning_"  # before the parts' names in the history
+_BASE_SHARE = 0.7  # of the progress bar
+_EQUAL = "No site has {} validation patients to judge the copies by in some or all trials, so their votes are equal."
+
+
+class Rating(Message):
+    scores: Array  # [trial]; NaN with too few validation patients
+
+
+class RateCopy(Task[Rating]):
+    release: ClassVar = "summary"
+    leaves: ClassVar = "each copy's macro F1 on its validation patients, if it has enough"
+
+    arm: str
+    trials: list[Trial]
+    predictor: Predictor
+
+    def held(self, reply: Rating) -> str:
+        shown = np.isfinite(reply.scores).any()
+        return "a copy's macro F1 on its validation patients" if shown else "word that it has too few to rate a copy"
+
+    def run(self, site: Site) -> Rating:
+        arm = site.arm(self.arm, Arm)
+        scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)
+        scores = [METRICS["f1_macro"].compute(Marks.of(*rows).count()) for rows in scored]
+        patients = np.array([len(np.unique(site.rows(trial, Part.VALIDATION).patients)) for trial in self.trials])
+        return Rating(scores=np.where(patients >= arm.rules.min_rows, scores, np.nan))
+
+
+def votes_of(scores: Floats, otherwise: Floats) -> Floats:
+    """Scores [trial, copy] as shares of 1. `otherwise` stands in where they say nothing."""
+    total = scores.sum(axis=1, keepdims=True)
+    return np.asarray(np.divide(scores, total, out=otherwise.copy(), where=total > 0))
+
+
+class Ensemble(Method):
+    base: str = "fedavg"
+    epochs: Annotated[int, Field(ge=1, le=100_000)] = 5
+    freeze: Annotated[int, Field(ge=0)] = 0
+    weights: Literal["global", "local"] = "global"
+    extends: Annotated[str, Field(min_length=1)] | None = None
+
+    tasks: ClassVar = (TrainAlone, ReleasePredictor, RateCopy)
+    passes_models: ClassVar = True
+
+    @field_serializer("extends", when_used="json")
+    def _without_the_path(self, extends: str | None) -> str | None:
+        return extends and "an earlier ensemble"
+
+    def epochs_alone(self, arm: Arm) -> int:
+        return self.epochs
+
+    def fit(self, run: Run) -> Fitted:
+        base, earlier = self._base(run), run.earlier
+        assert base.shared
+        copies = dict(earlier.copies) if earlier else {}
+        joining = [site for site in sorted(run.sites, key=code) if code(site) not in map(code, copies)]
+        tuning = replace(run, advance=lambda done: run.advance(_BASE_SHARE + done * (1 - _BASE_SHARE)))
+        tuned = train_alone(tuning, joining, Borrowed(predictor=base.shared, freeze=self.freeze, everyones=not earlier))
+        copies |= {site: predictor.weights for site, predictor in release(run, tuned).items()}
+
+        scores = run.ratings or self._rated(run, base.shared.preprocessing, list(copies.values()))
+        overall = defined_mean(np.array(list(scores.values())))
+        votes = {ALL: votes_of(overall, np.full(overall.shape, 1 / len(copies)))}
+        votes |= {site: votes_of(own, votes[ALL]) for site, own in scores.items()}
+        used = {ANYWHERE: votes[ALL]}
+        if self.weights == "local":
+            used |= {str(at): votes[site] for at, site in enumerate(sorted(run.classes, key=code)) if site in votes}
+
+        history = {site: dict(figures) for site, figures in base.history.items()}
+        for site, figures in tuned.history.items():
+            history.setdefault(site, {}).update({TUNING + name: rounds for name, rounds in figures.items()})
+        return Fitted(
+            shared=Predictor(
+                preprocessing=base.shared.preprocessing, weights={}, copies=[*copies.values()], votes=used
+            ),
+            history=history,
+            kept=base.kept | tuned.kept,
+            tally=Tally(copies=list(copies), scores=scores | {ALL: overall}, votes=votes),
+            base=base.shared,
+            remarks=[_EQUAL.format(run.arm.rules.min_rows)] * bool(np.isnan(overall).any()),
+        )
+
+    def _base(self, run: Run) -> Fitted:
+        """If the study has this very arm, its checkpoints are found, and it is trained once."""
+        if run.earlier:
+            return Fitted(shared=run.earlier.base)
+        assert run.arm.base
+        return run.arm.base.method.fit(
+            replace(run, arm=run.arm.base, advance=lambda done: run.advance(done * _BASE_SHARE))
+        )
+
+    def _rated(self, run: Run, preprocessing: State, copies: list[State]) -> State:
+        """By site: [trial, copy]."""
+        tasks = (
+            RateCopy(
+                arm=run.arm.name, trials=run.trials, predictor=Predictor(preprocessing=preprocessing, weights=copy)
+            )
+            for copy in copies
+        )
+        replies = [run.federation.ask(dict.fromkeys(run.sites, task)) for task in tasks]
+        return {site: np.column_stack([reply[site].scores for reply in replies]) for site in replies[0]}
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        return freeze_problems(model, self.freeze)

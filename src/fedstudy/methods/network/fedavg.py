@@ -1,0 +1,274 @@
+"""Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedstudy.arrays import Array, Floats, Ints, Mask, State, pick
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import Trial, share_of
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
+from fedstudy.evaluation.scoring.scores import added
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import Release, Sums, Task
+from fedstudy.federation.wire import Message
+from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, first_weights, network_of
+from fedstudy.methods.network.best import Best
+from fedstudy.methods.network.history import during, extended, of_parts, part_of
+from fedstudy.methods.network.site_training import SiteTraining
+from fedstudy.methods.standing import curve_parts, standings
+from fedstudy.models.model import Predictor
+from fedstudy.models.neural.network import Start
+from fedstudy.models.training import Training
+from fedstudy.outcomes.classes.counts import FINE
+from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.seeds import generator
+
+_SHARE = "share"  # among the summed changes: what they are to be divided by
+
+
+def by_trial(array: Floats, factors: NDArray[Any]) -> Floats:
+    """Each trial's part of `array` times its own factor."""
+    return np.asarray((array.T * factors).T)
+
+
+class RoundFigures(Message):
+    figures: State  # "PART/METRIC": [trial]
+    rows: State  # by PART: [trial]
+
+    def weighted(self) -> State:
+        """The rows, and the means among the figures as sums over them."""
+        means = (name for name in self.figures if name.endswith(("/loss", "/accuracy")))
+        return self.rows | {name: np.nan_to_num(self.figures[name]) * self.rows[part_of(name)] for name in means}
+
+
+class Trained(NamedTuple):
+    sums: State  # to release
+    moved: State
+    sizes: Ints  # [trial] training rows, or under dp patients
+    epochs: Ints  # [trial]: those behind the weights that were kept
+
+
+class _RoundTask(Message):
+    arm: str
+    trials: list[Trial]
+    round: int
+    shared: Predictor
+
+    def within(self, site: Site) -> bool:
+        return 1 <= self.round <= site.arm(self.arm, Arm).training.rounds
+
+    def version(self, rounds_ago: int = 0) -> str:
+        return f"{self.arm}, trials {self.trials[0]} to {self.trials[-1]}, after {self.round - rounds_ago}"
+
+
+class TrainRound(_RoundTask, Task[Sums]):
+    """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
+
+    release: ClassVar[Release] = "sum"
+    leaves: ClassVar[str] = "the change that training on its patients makes to the shared network"
+    limbs: ClassVar[int] = 2
+
+    chosen: Array  # [trial]: whether the site takes part
+
+    def once(self) -> str:
+        return f"round {self.round}"
+
+    def run(self, site: Site) -> Sums:
+        return Sums(arrays=self.train(site).sums)
+
+    def train(self, site: Site, offset: State | None = None) -> Trained:
+        arm, before = site.arm(self.arm, Arm), self.shared.weights
+        assert isinstance(arm.method, FedAvg)
+        rows = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
+        trainer = rows.trainer(Start(before, arm.training, pull=arm.method.pull(), offset=offset), arm.method)
+        epochs = arm.training.local_epochs
+        watched = arm.training.keep_best_local if epochs > 1 else None
+        best, choosing = Best.before_training(before, len(self.trials)), Training(keep_best=watched)
+        for epoch in range(epochs):
+            loss = rows.epoch(trainer, (self.round - 1) * epochs + epoch, self.chosen)
+            if watched:
+                best = best.after(epoch + 1, trainer.weights(), rows.validate(trainer.weights(), watched), choosing)
+        kept, still = best.weights if watched else trainer.weights(), network_of(arm).still(pick(before, 0))
+        sizes = rows.sizes
+        site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
+
+        moved = {name: after.astype(np.float64) - before[name] for name, after in kept.items() if name not in still}
+        moved = rows.first_update(self.version(), moved)
+        share = arm.method.share(sizes) * self.chosen
+        sums = {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}
+        return Trained(sums, moved, sizes, best.epoch if watched else np.full(len(sizes), epochs))
+
+
+class _Reviewing(_RoundTask):
+    """The site's training loss in a round, and how the round's shared model does on its validation rows."""
+
+    parts: list[str]
+
+    def figures(self, site: Site, parts: Collection[str]) -> RoundFigures:
+        """NaN, and no rows, for the other parts."""
+        nothing = np.full(len(self.trials), np.nan)
+        idle = RoundFigures(figures={"train/loss": nothing}, rows={"train": np.zeros(len(self.trials))})
+        trained = site.store.find(self.version(), RoundFigures) or idle
+        site.store.discard(self.version(rounds_ago=1))
+        arm = site.arm(self.arm, Arm)
+        training = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
+        figures = trained.figures | training.validate(self.shared.weights, arm.training.watched)
+        rows = trained.rows | {"validation": np.array([len(site.rows(one, Part.VALIDATION)) for one in self.trials])}
+        return RoundFigures(
+            figures=of_parts(figures, parts), rows={part: own * (part in parts) for part, own in rows.items()}
+        )
+
+
+class ReviewRound(_Reviewing, Task[RoundFigures]):
+    release: ClassVar[Release] = "summary"
+    leaves: ClassVar = "its loss in each round of training, if every site has enough patients to show one"
+
+    def held(self, reply: RoundFigures) -> str:
+        return "its loss in a round of training" if any(map(np.any, reply.rows.values())) else "word that a round ended"
+
+    def run(self, site: Site) -> RoundFigures:
+        return self.figures(site, set(self.parts) & set(curve_parts(site, self.trials)))
+
+
+class SumRound(_Reviewing, Task[Sums]):
+    """For the parts in which some site has too few patients to show its own figures."""
+
+    release: ClassVar[Release] = "sum"
+    leaves: ClassVar = "its patients' summed loss in each round of training"
+
+    def run(self, site: Site) -> Sums:
+        return Sums(arrays=self.figures(site, self.parts).weighted())
+
+
+class _Checkpoint(Message):
+    round: int
+    weights: State
+    best: Best
+    history: dict[str, State]
+    memory: State = {}  # what the coordinator carries between rounds, beside the weights
+
+
+class FedAvg(Method):
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    weighting: Literal["samples", "equal"] = "samples"
+    server_rate: Annotated[float, Field(gt=0)] = 1.0
+
+    tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound, SumRound)
+
+    def pull(self) -> float:
+        """How strongly a site's weights are drawn back to the shared ones."""
+        return 0.0
+
+    def share(self, rows: Ints) -> Ints:
+        """A site's weight in the average."""
+        return rows if self.weighting == "samples" else np.minimum(rows, 1)
+
+    def fewest_sites(self, sites: int) -> int:
+        return max(share_of(sites, self.participation), 1)
+
+    def round_tasks(
+        self, run: Run, number: int, shared: Predictor, memory: State, chosen: Mapping[str, Mask]
+    ) -> Mapping[str, TrainRound]:
+        return {
+            site: TrainRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, chosen=trials)
+            for site, trials in chosen.items()
+            if trials.any()
+        }
+
+    def server_step(self, changes: State, memory: State, sums: State) -> tuple[State, State]:
+        """From the parameters' averaged changes: their step before `server_rate`, and the next memory."""
+        return changes, memory
+
+    def fit(self, run: Run) -> Fitted:
+        training, preprocessing, name = (
+            run.arm.training,
+            run.shared_preprocessing(),
+            f"rounds of {run.arm.name}",
+        )
+        reached = run.checkpoints.find(name, _Checkpoint)
+        if reached is None:
+            weights = first_weights(run.arm, run.schema, run.seed, run.trials)
+            reached = _Checkpoint(
+                round=0, weights=weights, best=Best.before_training(weights, len(run.trials)), history={}
+            )
+        rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
+        each = standings(run).values()
+        # One site's figures are the total less the others', so all sites show theirs or none does.
+        shown = [part for part in ("train", "validation") if all(part in one.curves for one in each)]
+        sampling = not run.arm.rules.sampled or all(one.alone for one in each)
+        while reached.round < rounds and reached.best.active.any():
+            with during(run.arm.name, reached.round + 1):
+                reached = self._round(run, preprocessing, reached, shown, sampling)
+            run.checkpoints.save(name, reached)
+            run.advance(reached.round / rounds)
+        shared = Predictor(preprocessing=preprocessing, weights=reached.best.weights)
+        return Fitted(shared=shared, history=reached.history, kept={ALL: reached.best.epoch})
+
+    def _round(
+        self, run: Run, preprocessing: State, before: _Checkpoint, shown: list[str], sampling: bool
+    ) -> _Checkpoint:
+        number, active, training = before.round + 1, before.best.active, run.arm.training
+        shared = Predictor(preprocessing=preprocessing, weights=before.weights)
+        chosen = {site: (drawn | (not sampling)) & active for site, drawn in self._participants(run, number).items()}
+        sums = run.federation.total(self.round_tasks(run, number, shared, before.memory, chosen))
+        weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
+        figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights), shown)
+        return _Checkpoint(
+            round=number,
+            weights=weights,
+            memory=memory,
+            best=before.best.after(number * training.local_epochs, weights, figures[ALL], training),
+            history={site: extended(before.history.get(site, {}), latest, active) for site, latest in figures.items()},
+        )
+
+    def _participants(self, run: Run, number: int) -> dict[str, Mask]:
+        """For each site, the trials in which it trains this round."""
+        sites = sorted(run.sites, key=code)
+        count = self.fewest_sites(len(sites))
+        places = [
+            generator(run.seed, trial.draw, "participants", number).permutation(len(sites)) for trial in run.trials
+        ]
+        return dict(zip(sites, count > np.array(places).T, strict=True))
+
+    def _averaged(self, before: _Checkpoint, sums: State, buffers: set[str]) -> tuple[State, State]:
+        # Counters are not averaged. Running statistics are, but a server step could make a variance negative.
+        changes = {
+            name: by_trial(sums[name], 1 / np.maximum(sums[_SHARE], 1))
+            for name, array in before.weights.items()
+            if np.issubdtype(array.dtype, np.floating) and name in sums
+        }
+        parameters = {name: change for name, change in changes.items() if name not in buffers}
+        steps, memory = self.server_step(parameters, before.memory, sums)
+        changes |= {name: self.server_rate * step for name, step in steps.items()}
+        return {
+            name: (array + changes.get(name, 0)).astype(array.dtype) for name, array in before.weights.items()
+        }, memory
+
+
+def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
+    """The round's figures at each site, and over all of them."""
+    review = ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, parts=shown)
+    replies = run.federation.ask(dict.fromkeys(run.sites, review))
+    parts = [reply.weighted() for reply in replies.values()]
+    # Without the screening's word, nobody knows whether all sites together have enough patients.
+    validates = shared.preprocessing.get("validates", np.full(len(run.trials), "validation" in shown)).all()
+    summable = ["train"] * ("validates" in shared.preprocessing) + ["validation"] * bool(validates)
+    if others := [part for part in summable if part not in shown]:
+        parts.append(run.federation.total(dict.fromkeys(run.sites, SumRound(**dict(review) | {"parts": others}))))
+    sums = added(parts)
+    overall = {name: ratio(sums[name], sums[part_of(name)]) for name in sums if "/" in name}
+    overall = of_parts(overall, ["train", "validation"] if validates else ["train"])
+    watched, classes = run.arm.training.watched, len(run.schema.classes)
+    if watched and not validates:
+        overall[f"validation/{watched}"] = overall["validation/loss"]
+    elif watched and watched != "loss":
+        bins = FINE if METRICS[watched].needs_scores else 0
+        task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
+        counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), classes, run.arm.rules)
+        overall[f"validation/{watched}"] = METRICS[watched].compute(counts)
+    return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

@@ -1,0 +1,150 @@
+"""A site's half of any network's training: its rows behind one preprocessing, and the loop over them."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints, Mask, State, pick
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.scores import by_trial, logits_of
+from fedstudy.federation.failure import RefusedError
+from fedstudy.federation.site import Site
+from fedstudy.federation.task import NotFiniteError
+from fedstudy.federation.wire import Message
+from fedstudy.models.model import Predictor, Recipe
+from fedstudy.models.neural.network import Network, Start, Trainer, records_by_patient
+from fedstudy.outcomes.classes.counts import Marks
+from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.settings import Settings
+
+if TYPE_CHECKING:
+    from fedstudy.models.neural.private_trainer import PrivateTrainer
+
+    AnyTrainer = Trainer | PrivateTrainer
+
+
+class _Update(Message):
+    changes: State
+
+
+@dataclass(frozen=True)
+class SiteTraining:
+    site: Site
+    recipe: Recipe
+    trials: list[Trial]
+    preprocessing: State
+    cross_fit: bool = True  # False if the preprocessing was fitted on another site's rows
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        pipeline = self.recipe.pipeline(self.site.schema)
+        return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """[trial]: what an epoch is cut from and the site is weighed by. Rows, or under dp patients."""
+        if self.recipe.dp is None:
+            return self.inputs.sizes
+        return np.array([len(records_by_patient(self.inputs, trial)) for trial in range(len(self.trials))])
+
+    def trainer(self, start: Start, method: Settings | None = None) -> "AnyTrainer":
+        """`method` is given unless the site trains alone, which is the same under every method."""
+        network, dp = self.recipe.model, self.recipe.dp
+        assert isinstance(network, Network), "the study check refuses any other model"
+        if dp is None:
+            return network.trainer(start)
+        from fedstudy.models.neural.private_trainer import PrivateTrainer
+
+        settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
+        keys = [
+            partial(self.site.noise_key, *settings, trial, self._contents(start, at))
+            for at, trial in enumerate(self.trials)
+        ]
+        return PrivateTrainer(network, start, dp, keys)
+
+    def _contents(self, start: Start, trial: int) -> str:
+        """Of a trial's rows and of where it starts.
+
+        With this in the keys, other data never get the same batches. If they did, equal models would show that the
+        patient who differs had not been drawn.
+        """
+        rows, digest = self.inputs.sizes[trial], hashlib.sha256()
+        inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
+        inputs["records"] = records_by_patient(self.inputs, trial)
+        inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
+        given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
+        for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
+            for name, array in sorted(state.items()):
+                digest.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def epoch(self, trainer: "AnyTrainer", epoch: int, active: Mask) -> Floats:
+        """Epochs count from 0 across rounds. Without dp, every method shows a site's rows in the same order."""
+        if self.recipe.dp:
+            from fedstudy.models.neural.private_trainer import PrivateTrainer
+
+            assert isinstance(trainer, PrivateTrainer), "under dp, nothing else may train"
+            loss = trainer.epoch(self.inputs, self._class_weights, epoch, active)
+        else:
+            rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
+            loss = cast(Trainer, trainer).epoch(self.inputs, self._class_weights, epoch, rngs, active)
+        if not all(np.isfinite(array).all() for array in trainer.weights().values()):
+            raise NotFiniteError
+        return loss
+
+    def first_update(self, version: str, changes: State) -> State:
+        """Under dp, a round that is repeated gives the update that it gave before.
+
+        After a change of device or library it would have new noise, and a second update would spend the budget again.
+        """
+        if self.recipe.dp is None:
+            return changes
+        if self.site.is_real and self.site.store.is_damaged(f"update of {version}"):
+            raise RefusedError("damaged-record")
+        self.site.store.add(f"update of {version}", _Update(changes=changes))
+        return self.site.store.read(f"update of {version}", _Update).changes
+
+    def validate(self, weights: State, watched: str | None) -> State:
+        """The loss that is trained on, and the watched metric. NaN without validation rows."""
+        predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
+        logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
+        figures = {"validation/loss": self._loss(logits - predictor.shift[:, None], inputs)}
+        # Curves of accuracy are what imaging studies publish.
+        for metric in sorted({watched or "loss", "accuracy" if inputs.pixels else "loss"} - {"loss"}):
+            scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
+            figures[f"validation/{metric}"] = np.array(
+                [METRICS[metric].compute(Marks.of(*rows).count()) for rows in scored]
+            )
+        return figures
+
+    def _loss(self, logits: Floats, inputs: Inputs) -> Floats:
+        """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
+        from fedstudy.models.neural.compiled import row_losses
+
+        # Of two classes, the network's own output is the second logit.
+        outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
+        flat, training = outputs.reshape(-1, outputs.shape[-1]).T.astype(np.float32, order="C"), self.recipe.training
+        losses = row_losses(flat, inputs.labels.flatten(), training.loss == "hinge", float(training.gamma))
+        weights = np.take_along_axis(self._class_weights * self._thinning, inputs.labels, axis=1) * inputs.present
+        return ratio((losses.reshape(weights.shape) * weights).sum(axis=1), inputs.sizes)
+
+    @cached_property
+    def _class_weights(self) -> Floats:
+        return self.recipe.training.weights_of_classes(self._trained.astype(np.float64))
+
+    @property
+    def _trained(self) -> Floats:
+        return self.preprocessing.get("trained", self.preprocessing["classes"])
+
+    @property
+    def _thinning(self) -> Floats:
+        """[trial, class] weights that give validation rows, which are never balanced, the training rows' shares."""
+        trained, true = (
+            rows / rows.sum(axis=1, keepdims=True) for rows in (self._trained, self.preprocessing["classes"])
+        )
+        return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))

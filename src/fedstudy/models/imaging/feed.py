@@ -1,0 +1,40 @@
+"""From cached images to what a network is shown, on its device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedstudy.models.imaging.image_module import ImageModule
+from fedstudy.preprocess.images.augment import Augment
+from fedstudy.preprocess.images.augment_pictures import augmented_pictures
+from fedstudy.preprocess.images.augment_scans import augmented_scans
+from fedstudy.preprocess.step import Preprocess
+
+Augmenting = tuple[Augment, np.random.Generator] | None
+
+
+def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
+    """[row, channel, ...space], from what `Pixels.batch` gives."""
+    images = torch.from_numpy(batch).to(module.mean.device)
+    if settings.spacing:
+        scans = normalised_scans(images[:, None], settings)
+        return augmented_scans(scans, settings.rendering().spacing, *augmenting) if augmenting else scans
+    pictures = (augmented_pictures(images, *augmenting) if augmenting else images.float()) / 255
+    if settings.normalise == "standard":
+        spread, mean = torch.std_mean(pictures, (1, 2, 3), keepdim=True)
+        pictures = (pictures - mean) / spread.clamp_min(1 / 255)
+    elif settings.normalise != "none":
+        pictures = (pictures - module.mean) / module.std
+    return pictures.permute(0, 3, 1, 2)
+
+
+def normalised_scans(scans: Tensor, settings: Preprocess) -> Tensor:
+    """By the voxels inside the mask. Those outside become 0."""
+    if settings.normalise == "standard":
+        over = (1, 2, 3, 4)
+        scans = scans - scans.nanmean(over, keepdim=True)
+        scans /= scans.square().nanmean(over, keepdim=True).sqrt().clamp_min(1e-3)
+    return scans.nan_to_num()

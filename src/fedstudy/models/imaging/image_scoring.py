@@ -1,0 +1,111 @@
+"""A trained image network's outputs, always in float32. A backbone that never trains sees each image once."""
+
+import hashlib
+import math
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedstudy.arrays import Floats, Ints, State
+from fedstudy.data.imaging.cache import by_set
+from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.models.imaging.feed import fed
+from fedstudy.models.imaging.image_module import ImageModule
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.models.neural.module_trainer import built
+from fedstudy.preprocess.images.pixels import Pixels
+
+_CELLS_AT_ONCE, _MOST_AT_ONCE = 500_000, 32
+_MOST_REMEMBERED = 32
+
+
+def digest_of(weights: State) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(np.ascontiguousarray(weights[name]).data)
+    return digest.digest()
+
+
+def rows_at_once(pixels: Pixels) -> int:
+    return min(math.ceil(_CELLS_AT_ONCE / pixels.cells), _MOST_AT_ONCE)
+
+
+def scoring_module(network: ImageNetwork, weights: State) -> ImageModule:
+    module = built(network, weights).eval()
+    assert isinstance(module, ImageModule)
+    module.place(mixed=False)
+    return module
+
+
+def outputs_of(network: ImageNetwork, weights: State, pixels: Pixels) -> Floats:
+    """[row, output]. Metrics, curves and bootstraps each ask again."""
+    key = digest_of(weights) + network.model_dump_json().encode()
+    if key not in pixels.scored:
+        if len(pixels.scored) >= _MOST_REMEMBERED:
+            del pixels.scored[next(iter(pixels.scored))]
+        module = scoring_module(network, weights)
+        shown = embeddings(module, pixels) if module.backbone_fixed else None
+        outputs = []
+        with torch.no_grad():
+            for rows in np.array_split(np.arange(len(pixels)), math.ceil(len(pixels) / rows_at_once(pixels))):
+                stop_if_cancelled()
+                outputs.append(module(shown(rows) if shown else fed(module, pixels.batch(rows), pixels.settings)))
+        pixels.scored[key] = torch.cat(outputs).cpu().double().numpy()
+    return pixels.scored[key]
+
+
+class _Embeddings:
+    """Of one set's images under one backbone. On disk, since a dense head's are as large as the images."""
+
+    def __init__(self, key: object, folder: Path, count: int, width: int) -> None:
+        self.key, self.known, self._shape = key, np.zeros(count, dtype=bool), (count, width)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(4 * count * width)
+
+    def mapped(self) -> NDArray[np.float32]:
+        return np.memmap(self._file, np.float32, "r+", shape=self._shape)
+
+
+def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
+    """Gives these rows' embeddings, and computes only those that no round, arm or part has asked for before."""
+    assert module.backbone_fixed and not module.mixed
+    state = {name: part.cpu().numpy() for name, part in module.state_dict().items() if not name.startswith("head.")}
+    width = next(module.head.parameters()).shape[1]
+    key, at_once = (digest_of(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
+    stores: list[tuple[_Embeddings, Ints, Ints]] = []
+    # Simulated scanners differ by site, and so by variant.
+    curves = np.array([repr(image.curve) for image in pixels.images])
+    for curve in np.unique(curves).tolist():
+        bent = np.flatnonzero(curves == curve)
+        for among, places, slots in by_set(pixels.images[bent]):
+            store = among.remembered.get(f"embeddings {curve}")
+            if store is None or store.key != key:
+                store = _Embeddings(key, among.cache, len(among.files), width)
+                among.remembered[f"embeddings {curve}"] = store
+            stores.append((store, bent[places], np.array(slots)))
+    store_of, slot_of = np.zeros((2, len(pixels)), dtype=np.int64)
+    for at, (store, own, own_slots) in enumerate(stores):
+        store_of[own], slot_of[own] = at, own_slots
+        lacking = own[~store.known[own_slots]]
+        for rows in (lacking[first : first + at_once] for first in range(0, len(lacking), at_once)):
+            stop_if_cancelled()
+            # Batches of one size round alike, whoever else is in them.
+            batch = fed(module, pixels.batch(np.resize(rows, at_once)), pixels.settings)
+            with torch.no_grad():
+                store.mapped()[slot_of[rows]] = module.embed(batch)[: len(rows)].cpu().numpy()
+            store.known[slot_of[rows]] = True
+
+    def of(rows: Ints) -> Tensor:
+        found = np.empty((len(rows), width), dtype=np.float32)
+        for at in np.unique(store_of[rows]).tolist():
+            found[store_of[rows] == at] = stores[at][0].mapped()[slot_of[rows][store_of[rows] == at]]
+        return torch.from_numpy(found).to(module.mean.device)
+
+    return of

@@ -1,0 +1,81 @@
+"""A multilayer perceptron with ReLU. With no hidden layer it is logistic regression."""
+
+from abc import abstractmethod
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedstudy.arrays import Floats, State
+from fedstudy.models.neural.network import Network, Start, Trainer
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Perceptron(Network):
+    @property
+    @abstractmethod
+    def units(self) -> list[int]:
+        """The hidden layers' sizes."""
+
+    def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
+        weights = {}
+        for layer, (inputs, outputs) in zip(self._layers(), self._shapes(width, classes), strict=True):
+            bound = inputs**-0.5  # PyTorch's default for a linear layer
+            weights[f"{layer}.weight"] = rng.uniform(-bound, bound, (outputs, inputs)).astype(np.float32)
+            weights[f"{layer}.bias"] = rng.uniform(-bound, bound, outputs).astype(np.float32)
+        return weights
+
+    def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
+        values = features.astype(np.float64)
+        for depth, layer in enumerate(self._layers()):
+            values = np.maximum(values, 0) if depth else values
+            values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
+        return values
+
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        weight, bias = state["0.weight"], state["0.bias"] + state["0.weight"] @ offset
+        return state | {"0.weight": (weight * factor).astype(np.float32), "0.bias": bias.astype(np.float32)}
+
+    def size(self, width: int, classes: int) -> tuple[int, int]:
+        shapes = self._shapes(width, classes)
+        return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)
+
+    def module(self, weights: State) -> "nn.Module":
+        from torch import nn
+
+        linear = [nn.Linear(*weights[f"{layer}.weight"].shape[::-1]) for layer in self._layers()]
+        return nn.Sequential(*[part for layer in linear for part in (layer, nn.ReLU())][:-1])
+
+    def stages(self) -> list[str]:
+        return self._layers()[:-1]
+
+    def mixing_layers(self, width: int, classes: int) -> list[str]:
+        return []
+
+    def buffers(self, weights: State) -> set[str]:
+        return set()
+
+    def trainer(self, start: Start) -> Trainer:
+        from fedstudy.models.neural.perceptron_trainer import PerceptronTrainer
+
+        return PerceptronTrainer(self._layers(), start)
+
+    def _layers(self) -> list[str]:
+        # Their places in the Sequential, where a ReLU stands between each two.
+        return [str(2 * depth) for depth in range(len(self.units) + 1)]
+
+    def _shapes(self, width: int, classes: int) -> list[tuple[int, int]]:
+        return list(pairwise([width, *self.units, classes if classes > 2 else 1]))
+
+
+class Mlp(Perceptron):
+    type: str = "mlp"
+    hidden: Annotated[list[Annotated[int, Field(ge=1, le=8_192)]], Field(max_length=20)] = [16, 10]
+
+    @property
+    def units(self) -> list[int]:
+        return self.hidden

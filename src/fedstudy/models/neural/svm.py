@@ -1,0 +1,15 @@
+"""A linear support vector machine: the hinge loss, minimised by gradient steps."""
+
+from fedstudy.models.neural.mlp import Perceptron
+from fedstudy.models.training import Training
+
+
+class Svm(Perceptron):
+    type: str = "svm"
+
+    @property
+    def units(self) -> list[int]:
+        return []
+
+    def trained_by(self, training: Training) -> Training:
+        return training.model_copy(update={"loss": "hinge"})

@@ -1,0 +1,106 @@
+"""A site's half of growing trees: follows its rows down the forest, and sums their gradients by node and bin.
+
+Gradients and hessians are integers, and shares of patients are multiples of a power of two. So every sum is exact.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.data.records import Rows
+from fedstudy.models.neural.compiled import compiled
+from fedstudy.models.trees.forest import Forest, Ground
+
+_NO_CODE = np.iinfo(np.uint16).max
+
+
+@compiled
+def _add(
+    sums: Floats, slots: Ints, bins: NDArray[np.int32], gradients: Floats, hessians: Floats, shares: Floats
+) -> None:
+    """Adds each row to its bins [row, input], in its slot of `sums`. A row with the slot -1 is passed over."""
+    for row in range(len(slots)):
+        if slots[row] >= 0:
+            node, gradient, hessian, share = sums[slots[row]], gradients[row], hessians[row], shares[row]
+            for place in bins[row]:
+                node[place, 0] += gradient
+                node[place, 1] += hessian
+                node[place, 2] += share
+
+
+class BinnedRows:
+    """One trial's training rows. What it keeps between calls only saves time: replies depend on the forest alone."""
+
+    def __init__(self, ground: Ground, rows: Rows) -> None:
+        """The rows' features are the model's inputs."""
+        labels, self._shares = rows.labels, rows.shares
+        self._ground, self._codes = ground, ground.bins.codes(rows.features)
+        # Compiled code checks no index.
+        if (self._codes >= ground.bins.sizes[:, None]).any():
+            raise ValueError("The edges do not rise")
+        self._bins = (self._codes.T + ground.bins.starts).astype(np.int32, order="C")
+        self._gappy = not self._codes.all()
+        self._truth = labels == np.arange(len(ground.counts))[-ground.outputs :, None]
+        self._weights = ground.weights[labels] * ground.unit
+        self._rows = np.arange(len(labels))
+        self._seen: Forest | None = None
+
+    def histograms(self, forest: Forest, nodes: Ints) -> Floats:
+        """[node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
+        self._follow(forest)
+        splits, _ = forest.span(len(forest.ends), self._ground.outputs)
+        slots = np.full(self._ground.outputs + 2 * (splits.stop - splits.start), -1)
+        slots[nodes] = np.arange(len(nodes))
+        sums = np.zeros((len(nodes), self._ground.bins.cells, 3))
+        for at, gradients, hessians in zip(self._at, self._gradients, self._hessians, strict=True):
+            _add(sums, slots.take(at), self._bins, gradients, hessians, self._shares)
+        return sums
+
+    def _follow(self, forest: Forest) -> None:
+        # Forgotten meanwhile, in case a faulty forest stops this half-way.
+        seen, self._seen = self._seen, None
+        if seen is None or not forest.extends(seen):
+            seen = Forest.bare()
+            self._logits = np.repeat(self._ground.prior[:, None], len(self._rows), axis=1)
+            self._begin_round()
+        for number in range(len(seen.ends), len(forest.ends) + 1):
+            splits, nodes = forest.span(number, self._ground.outputs)
+            self._descend(forest.splits[splits], max(len(seen.splits) - splits.start, 0))
+            if number < len(forest.ends):
+                self._logits += forest.values[nodes].astype(np.float64).take(self._at)
+                self._begin_round()
+        self._seen = forest
+
+    def _begin_round(self) -> None:
+        """The derivatives of the log loss, as XGBoost takes them."""
+        if self._ground.outputs == 1:
+            risks = 1 / (1 + np.exp(np.minimum(-self._logits, 700)))
+            curvatures = risks * (1 - risks)
+        else:
+            odds = np.exp(self._logits - self._logits.max(axis=0))
+            # Class by class, since numpy's own order of adding depends on the number of rows.
+            risks = odds / sum(odds)
+            curvatures = 2 * risks * (1 - risks)
+        self._gradients = np.rint((risks - self._truth) * self._weights)
+        # Never 0, so that only an empty cell has no hessian.
+        self._hessians = np.maximum(np.rint(curvatures * self._weights), 1)
+        self._at: Ints = np.repeat(np.arange(len(risks))[:, None], len(self._rows), axis=1)
+
+    def _descend(self, splits: Ints, done: int) -> None:
+        """Moves the rows through one round's splits after the first `done`, a level at a time."""
+        while done < len(splits):
+            known = self._ground.outputs + 2 * done
+            count = int(np.logical_and.accumulate(splits[done:, 0] < known).sum())
+            if not count:
+                raise ValueError("A split names a node that does not exist")
+            nodes, inputs, cuts, gaps_left = splits[done : done + count].astype(np.int64).T
+            left, start = np.arange(known), np.zeros(known, dtype=np.int64)
+            cut, gaps_right = np.full(known, _NO_CODE, dtype=np.uint16), np.zeros(known, dtype=bool)
+            left[nodes], start[nodes] = known + 2 * np.arange(count), inputs * len(self._rows)
+            cut[nodes], gaps_right[nodes] = cuts, gaps_left == 0
+            codes = self._codes.take(start.take(self._at) + self._rows)
+            right = codes >= cut.take(self._at)
+            if self._gappy:
+                right |= (codes == 0) & gaps_right.take(self._at)
+            self._at = left.take(self._at) + right
+            done += count

@@ -1,0 +1,1 @@
+"""An outcome that is one of several classes."""

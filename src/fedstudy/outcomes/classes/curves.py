@@ -1,0 +1,53 @@
+"""One trial's curves, on axes that let trials be added."""
+
+import numpy as np
+from scipy.special import expit, logit
+
+from fedstudy.arrays import Floats, State
+from fedstudy.outcomes.classes.counts import Counts
+
+RATES = np.linspace(0, 1, 101)  # of false positives for ROC, and of recall for precision
+RISK_THRESHOLDS = np.arange(1, 100) / 100
+RISK_GROUPS = 10
+
+
+def curves(counts: Counts) -> State:
+    """Each has the curve as its first axis.
+
+    `roc` and `precision` [rate] count only where `mixed`. `flagged` [(controls, cases), risk threshold] has
+    `rows` [(controls, cases)] behind it. `risk_groups` is [(rows, expected, observed), group].
+    """
+    each = [_curve(*histogram) for histogram in zip(*counts.histograms, counts.grid, strict=True)]
+    return {name: np.array([curve[name] for curve in each]) for name in each[0]}
+
+
+def _curve(others: Floats, own: Floats, logits: Floats) -> State:
+    rows, mixed = others + own, others.any() and own.any()
+    false, true = (np.append(0, side[::-1].cumsum()) for side in (others, own))
+    roc, precision, groups = np.zeros_like(RATES), np.zeros_like(RATES), np.zeros((3, RISK_GROUPS))
+    if mixed:
+        roc = np.interp(RATES, false / false[-1], true / true[-1])
+        # The precision at the first threshold that reaches each recall, as average precision takes it.
+        reached = np.searchsorted(true / true[-1], np.maximum(RATES, 1e-9) - 1e-12)
+        precision = true[reached] / (true + false)[reached]
+    if rows.any():
+        group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
+        groups = np.array([np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * expit(logits), own)])
+    # Empty bins hold no score, and are no part of the rising order.
+    above = len(logits) - np.searchsorted(
+        np.maximum.accumulate(np.where(rows > 0, logits, -np.inf)), logit(RISK_THRESHOLDS)
+    )
+    return {
+        "roc": roc,
+        "precision": precision,
+        "mixed": np.array(float(mixed)),
+        "flagged": np.array([false[above], true[above]]),
+        "rows": np.array([false[-1], true[-1]]),
+        "risk_groups": groups,
+    }
+
+
+def net_benefit(flagged: Floats, rows: float) -> Floats:
+    """Vickers and Elkin's: cases found, less controls flagged times the threshold's odds, for each record."""
+    controls, cases = flagged
+    return np.asarray((cases - controls * RISK_THRESHOLDS / (1 - RISK_THRESHOLDS)) / rows)

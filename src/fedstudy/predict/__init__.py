@@ -1,0 +1,1 @@
+"""Saves models, and uses them on new patients."""

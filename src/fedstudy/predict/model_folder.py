@@ -1,0 +1,157 @@
+"""A predictor as a folder: model.json says what it is, and weights.safetensors holds its numbers.
+
+It holds only the arrays that its model and its preprocessing name, so no count or sum is saved by oversight.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from fedstudy.arrays import pick
+from fedstudy.codes import code
+from fedstudy.data.cells import is_number
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.schema import Column, Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.federation.wire import WireError, decode, encode
+from fedstudy.files import write_whole
+from fedstudy.methods.method import Arm
+from fedstudy.models.model import Model, Predictor, Threshold
+from fedstudy.outcomes.classes.counts import log_probabilities
+from fedstudy.predict.digests import Digests, changed, digests_of
+from fedstudy.predict.model_upgrades import upgraded
+from fedstudy.predict.triage import Spans, spans_of
+from fedstudy.preprocess.images.image_pipeline import pipeline_kind
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.study import Variant
+
+FORMAT = 2
+CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
+ANOTHERS = f"This is damaged, or belongs to another model than the {CARD} beside it."
+COPY_AGAIN = "Copy the whole folder again."
+_SEAL = "own_digest"
+_KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
+
+
+class Card(BaseModel):
+    program: Literal["fedstudy"] = "fedstudy"
+    format: int = FORMAT
+    method: str
+    trained_on: Literal["every row", "the first trial's training rows"]
+    data: Schema
+    preprocess: Preprocess
+    model: dict[str, Any]
+    threshold: Threshold
+    threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
+    converted: list[str]  # columns that some site had to recode. How, only that site knows
+    masks: bool = False  # whether it was trained on scans that were cut to their masks
+    spans: Spans = {}  # of trees: roughly where most training rows' numbers lay
+    digests: Digests = {}  # of the files beside it. 0.1.0 wrote none
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return pipeline_kind(self.data)(self.data, self.preprocess)
+
+
+def save_model(
+    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
+) -> None:
+    sources = list(variant.origin.sites.values()) or [variant.origin.source]
+    bars = predictor.bars(arm.threshold)
+    card = Card(
+        method=arm.name,
+        trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
+        data=variant.schema,
+        preprocess=arm.preprocess,
+        model=arm.model.model_dump(mode="json"),
+        masks=masks,
+        spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
+        threshold=arm.threshold,
+        threshold_risk=round(float(np.exp(log_probabilities(bars))[0, 1]), 12) if bars.shape[1] == 2 else None,
+        converted=[
+            name
+            for name, column in variant.schema.columns.items()
+            if any(_converts(source, name, column) for source in sources)
+        ],
+    )
+    write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
+    write_card(folder, card)
+
+
+def write_card(folder: Path, card: Card) -> None:
+    """Last, since it vouches for the other files."""
+    digests = digests_of(folder, (path for name in (WEIGHTS, BASE) if (path := folder / name).is_file()))
+    fields = card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump(mode="json")
+    write_whole(folder / CARD, json.dumps(fields | {_SEAL: _seal(fields)}, indent=1, ensure_ascii=False))
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    """Levels or columns in another order would give other risks with the same weights."""
+    return hashlib.sha256(json.dumps({name: own for name, own in fields.items() if name != _SEAL}).encode()).hexdigest()
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Of every model under this folder."""
+    return [path for name in (CARD, WEIGHTS, BASE) for path in folder.rglob(name) if path.is_file()]
+
+
+def _converts(source: Source, name: str, column: Column) -> bool:
+    """Whether the site's file, read without its source, would give other values and no sign of it."""
+    rule = source.columns.get(name, SourceColumn())
+    gaps = set(map(code, [*source.missing, *rule.missing]))
+    if rule.blank:
+        return True
+    if column.type == "number":
+        return bool(rule.multiply or rule.map) or any(map(is_number, gaps))
+    changed = {code(key) for key, level in rule.map.items() if code(key) != code(level)}
+    return bool(rule.cuts or (changed | gaps) & set(map(code, column.levels)))
+
+
+def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
+    """The predictor is as it was written, in any format."""
+    if not (folder / CARD).is_file():
+        inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + CARD))
+        remedy = (
+            f"Use one of: {listing(inside, last='or')}."
+            if inside
+            else "Name a folder such as results/models/main/fedavg."
+        )
+        raise StudyError(Problem(str(folder), "This is not the folder of one model.", remedy))
+    try:
+        fields = json.loads((folder / CARD).read_bytes())
+        if fields["format"] > FORMAT:
+            raise StudyError(Problem(str(folder), "A newer fedstudy saved this model.", "Upgrade fedstudy."))
+        if fields["format"] > 1 and fields.get(_SEAL) != _seal(fields):
+            raise StudyError(Problem(str(folder / CARD), "This was changed after the model was saved.", COPY_AGAIN))
+        card = Card.model_validate(fields)
+        # 0.1.0 did not dilate, whatever the weights.
+        former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
+        model = _KINDS[card.model["type"]].model_validate(former | card.model)
+        predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
+    except (OSError, ValueError, KeyError, TypeError, WireError):
+        raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", COPY_AGAIN)) from None
+    # Only a site that joins an ensemble needs its base.
+    present = {name: digest for name, digest in card.digests.items() if (folder / name).exists()}
+    if others := changed(folder, present) if card.digests else [WEIGHTS] * (not _fits(card, model, predictor)):
+        raise StudyError(*(Problem(str(folder / name), ANOTHERS, COPY_AGAIN) for name in others))
+    return card, model, predictor
+
+
+def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
+    """Without a digest, all that can be asked of weights is that they suit the card's columns, model and classes."""
+    pipeline, classes = card.pipeline, len(card.data.classes)
+    try:
+        predictor = upgraded(pipeline, model, predictor)
+        if card.data.kind != "table":
+            return predictor.shift.shape == (1, classes) and "fill" not in predictor.preprocessing
+        inputs = pipeline.apply(pick(predictor.preprocessing, 0), np.zeros((1, len(card.data.columns))))
+        return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, classes)
+    except (ValueError, LookupError, TypeError):
+        return False

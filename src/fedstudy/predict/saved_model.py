@@ -1,0 +1,202 @@
+"""A saved model in use: risks for new rows and images."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Floats, pick
+from fedstudy.data.imaging.listing import MAX_IMAGES
+from fedstudy.data.imaging.manifests import Unlabelled, read_unlabelled
+from fedstudy.data.readers.parse import parse, parse_frame
+from fedstudy.data.records import Fault, Parsed
+from fedstudy.data.source import Source
+from fedstudy.files import writable, write_table
+from fedstudy.models.model import Model, Predictor
+from fedstudy.models.neural.network import Network
+from fedstudy.outcomes.classes.counts import log_probabilities, predicted
+from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
+from fedstudy.predict.model_upgrades import upgraded
+from fedstudy.predict.triage import Triage
+from fedstudy.preprocess.images.image_pipeline import ImagePipeline
+from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.problems import Problem, StudyError, counted, listing
+from fedstudy.study.loading.source_file import load_source
+
+_ROWS_AT_ONCE = 50_000
+_MOST_REASONS = 10  # that are named outside the table
+_ADDED = ["filled", "reason"]  # columns that the output of 0.1.0 lacks
+
+
+@dataclass(frozen=True)
+class Predictions:
+    table: pd.DataFrame
+    notices: list[str]
+
+    @property
+    def refused(self) -> int:
+        """The rows that have no risk."""
+        return int((self.table["predicted"] == "").sum())
+
+    def write(self, path: Path) -> None:
+        """Replaces an earlier table of the same kind, and nothing else."""
+        kinds = self.table.head(0), self.table.head(0).drop(columns=_ADDED, errors="ignore")
+        headers = tuple(kind.to_csv(index=False, lineterminator="\n").encode() for kind in kinds)
+        with writable(path):
+            if path.is_file() and path.stat().st_size:
+                with path.open("rb") as file:
+                    if not file.read(len(headers[0])).startswith(headers):
+                        cause = "This file holds something other than what this command writes."
+                        raise StudyError(Problem(str(path), cause, "Choose another name with --out."))
+            elif path.exists() and not path.is_file():
+                raise StudyError(Problem(str(path), "This is not a file.", "Name a CSV file with --out."))
+            write_table(path, self.table)
+
+
+class SavedModel:
+    """What `load_model` returns. `classes`, `predict` and `predict_proba` are public."""
+
+    def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
+        self.classes = list(card.data.classes)
+        self._card, self.model, self.predictor = card, model, predictor
+        self.pipeline = card.pipeline
+
+    def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
+        """Probabilities [row, class], in the order of the rows and of `classes`.
+
+        `data` is a DataFrame or a table's path, in the study's names and units unless the source file
+        `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
+        For images or scans it is the path of a folder, a manifest or one file.
+        """
+        found = self.predictions(data, source)
+        for notice in found.notices:
+            warnings.warn(notice, stacklevel=2)
+        return found.table.iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
+
+    def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
+        """The table that `fedstudy predict` writes, which also says what was filled in and why a row has no risk."""
+        found = self.predictions(data, source)
+        for notice in found.notices:
+            warnings.warn(notice, stacklevel=2)
+        return found.table
+
+    def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
+        if self._card.data.kind == "table":
+            return self.predictions_of(self.read(data, source), source)
+        if isinstance(data, pd.DataFrame):
+            raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
+        with self.images(Path(data), source) as (found, inputs):
+            return self.image_predictions(found, inputs)
+
+    @contextmanager
+    def images(
+        self, data: Path, source: str | Path | None, most: int = MAX_IMAGES
+    ) -> Iterator[tuple[Unlabelled, Inputs]]:
+        """Their decoded pixels are deleted afterwards."""
+        card = self._card
+        assert isinstance(self.pipeline, ImagePipeline)
+        spelling = Source() if source is None else load_source(Path(source), card.data)
+        spelling = spelling.model_copy(update={"path": str(data.absolute())})
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            renderings = [card.preprocess.rendering()]
+            found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
+            if not card.digests and isinstance(self.model, Network):
+                self._require_shapes(self.model.shapes(self.pipeline.width, len(self.classes)))
+            pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
+            labels = np.zeros((1, len(pixels)), dtype=np.int64)
+            yield found, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
+
+    def _require_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Not asked as the model opens, which needs no imaging library."""
+        arrays = (item for state, _ in self.predictor.voters() for item in state.items())
+        if any(shapes.get(name) != array.shape[1:] for name, array in arrays):
+            raise StudyError(Problem(WEIGHTS, ANOTHERS, COPY_AGAIN))
+
+    def image_predictions(self, found: Unlabelled, inputs: Inputs) -> Predictions:
+        assert inputs.pixels
+        pixels, names, notices = inputs.pixels[0], found.names, list(found.remarks)
+        if pixels.box:
+            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
+            if larger := [name for name, shape in zip(names, shapes, strict=True) if (shape > pixels.box).any()]:
+                notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
+        return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], names), notices)
+
+    def _table(self, logits: Floats, ids: Any) -> pd.DataFrame:
+        table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
+        called = predicted(logits, self.predictor.bars(self._card.threshold)[0])
+        table.insert(0, "predicted", np.array(self.classes)[called])
+        table.insert(0, "id", ids)
+        return table
+
+    def read(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Parsed:
+        schema = self._card.data
+        spelling = Source() if source is None else load_source(Path(source), schema)
+        if isinstance(data, pd.DataFrame):
+            return parse_frame(data, schema, spelling, labelled=False)
+        return parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
+
+    def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
+        ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
+        filled, reasons = self.triage.of(parsed)
+        logits = np.full((len(ids), len(self.classes)), np.nan)
+        logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
+        reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
+        refused = reasons != ""
+        table = self._table(np.where(refused[:, None], 0, logits), ids)
+        table.loc[refused, "predicted"], table.iloc[refused, 2:] = "", np.nan
+        table = table.assign(filled=np.where(refused, "", filled), reason=reasons)
+        notices = list(self._notices(parsed, table))
+        if source is None and self._card.converted:
+            notices.append(
+                f"For training, a site converted the units or codes of {listing(self._card.converted)}. "
+                "These rows were read as they stand: if they need the same, give the source file."
+            )
+        return Predictions(table, notices)
+
+    @property
+    def triage(self) -> Triage:
+        return Triage(self.pipeline, pick(self.predictor.preprocessing, 0), self.model.takes_gaps, self._card.spans)
+
+    def inputs(self, features: Floats) -> NDArray[np.float32]:
+        return self.pipeline.apply(pick(self.predictor.preprocessing, 0), features).astype(np.float32)
+
+    def logits(self, features: Floats) -> Floats:
+        logits = np.empty((len(features), len(self.classes)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(features), _ROWS_AT_ONCE):
+                block = slice(start, start + _ROWS_AT_ONCE)
+                logits[block] = self.predictor.logits(self.model, self.inputs(features[block])[None])[0]
+        return logits
+
+    def _notices(self, parsed: Parsed, table: pd.DataFrame) -> Iterator[str]:
+        reasons, scored = table["reason"].to_numpy(), (table["reason"] == "").to_numpy()
+        distinct = pd.unique(reasons[~scored])
+        for reason in distinct[:_MOST_REASONS]:
+            yield f"No risk for {_named(parsed.lines[reasons == reason].tolist())}. {reason}"
+        if rows := parsed.lines[table["reason"].isin(distinct[_MOST_REASONS:]).to_numpy()].tolist():
+            yield f"No risk for {_named(rows)}, for other reasons."
+        for name, faults in zip(self._card.data.columns, parsed.faults.T, strict=True):
+            if rows := parsed.lines[scored & (faults != Fault.NONE)].tolist():
+                yield f"{name}: not a value that the study declares, so treated as missing, in {_named(rows)}."
+        if parsed.ids is None and (skips := parsed.lines[:-1][np.diff(parsed.lines) > 1].tolist()):
+            yield f"An empty row gets no prediction and no id. Check what follows {_named(skips)}."
+        most, gaps = self._card.data.max_missing, np.isnan(parsed.features).sum(axis=1)
+        if most is not None and (rows := parsed.lines[scored & (gaps > most)].tolist()):
+            yield f"The study left out rows with over {counted(most, 'gap')}, such as {_named(rows)}."
+
+
+def _named(rows: list[int]) -> str:
+    return f"{'row' if len(rows) == 1 else 'rows'} {listing(rows)}"
+
+
+def load_model(path: str | Path) -> SavedModel:
+    """Opens a folder under a results folder's `models/`."""
+    card, model, predictor = read_files(Path(path))
+    return SavedModel(card, model, upgraded(card.pipeline, model, predictor))

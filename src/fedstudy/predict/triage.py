@@ -1,0 +1,144 @@
+"""Which new rows a saved model can give a risk, and what it fills in for them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Floats, Mask, Objects, State
+from fedstudy.data.records import Fault, Parsed
+from fedstudy.data.schema import Column
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.steps.bins import BEYOND
+from fedstudy.problems import counted, listing
+
+# How far out a number with no range may lie. By Chebyshev's inequality, at most 1 in 400 training rows did.
+_DEVIATIONS = 20
+_SPANS = 10  # where only the span of most training rows is known
+_FEWEST_EDGES = 8  # that show a span
+
+Spans = dict[str, tuple[float, float]]
+
+
+class Cell(IntEnum):
+    USABLE = 0
+    GAP = 1
+    NEW_LEVEL = 2  # of a category that has room for more. It is treated as a gap
+    IMPOSSIBLE = 3
+
+
+@dataclass(frozen=True)
+class Triage:
+    pipeline: Pipeline
+    state: State  # one trial's fitted preprocessing
+    takes_gaps: bool
+    spans: Spans
+
+    def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
+        """For each row: what is filled in, and why it gets no risk. At least one of the two is empty."""
+        cells = np.ascontiguousarray(self._cells(parsed))
+        # Many rows share a pattern, and each is put into words once.
+        patterns, places = np.unique(cells.view(f"V{cells.shape[1]}").ravel(), return_inverse=True)
+        each = [np.frombuffer(pattern.tobytes(), np.int8) for pattern in patterns]
+        reasons = [" ".join(self._reasons(row)) for row in each]
+        filled = ["" if why else "; ".join(self._fillings(row)) for row, why in zip(each, reasons, strict=True)]
+        filled_in, refused = np.array(filled, object)[places], np.array(reasons, object)[places]
+        for at, level, text in self._merges():
+            rows = (parsed.features[:, at] == level) & (refused == "")
+            filled_in[rows] = np.where(filled_in[rows] == "", text, filled_in[rows] + f"; {text}")
+        return filled_in, refused
+
+    @cached_property
+    def fills(self) -> list[str]:
+        """[column]: what stands in for a gap. Empty where the model takes the gap as it is, or ignores the column."""
+        each = zip(self._columns, self.state["fill"], self._used, strict=True)
+        return [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
+
+    @cached_property
+    def _columns(self) -> list[tuple[str, Column]]:
+        return list(self.pipeline.schema.columns.items())
+
+    @cached_property
+    def _used(self) -> Mask:
+        """[column]."""
+        return np.asarray(np.bincount(self.pipeline.owners, self.state["factor"] != 0) > 0)
+
+    def _merges(self) -> Iterator[tuple[int, int, str]]:
+        """Each column and level that the model files under another, and that in words."""
+        starts = self.pipeline.schema.level_starts
+        for at in np.flatnonzero(self._used & ("merged" in self.state)).tolist():
+            name, column = self._columns[at]
+            for level, home in enumerate(self.state["merged"][starts[at] : starts[at + 1]]):
+                if home != level:
+                    yield at, level, f"{name} {column.levels[level]} counts as {column.levels[home]}"
+
+    def _cells(self, parsed: Parsed) -> NDArray[np.int8]:
+        cells = np.isnan(parsed.features).astype(np.int8)
+        for at, (_, column) in enumerate(self._columns):
+            # A third sex or a fifth stage of four is a slip or another coding. One more ward need not be.
+            closed = column.ordered or len(column.levels) <= 2
+            cells[parsed.faults[:, at] != Fault.NONE, at] = Cell.IMPOSSIBLE if closed else Cell.NEW_LEVEL
+            if column.type == "number" and not column.range:
+                cells[self._far(parsed.features[:, at], at), at] = Cell.IMPOSSIBLE
+        return np.asarray(cells * self._used, np.int8)
+
+    def _far(self, values: Floats, column: int) -> Mask:
+        at, scale = np.searchsorted(self.pipeline.owners, column), self.pipeline.settings.scale
+        centre, unit = self.state["centre"][at], 1 / (self.state["factor"][at] or 1)
+        reach = {"none": float(BEYOND), "minmax": _SPANS * unit}.get(scale, _DEVIATIONS * unit)
+        if span := self.spans.get(self._columns[column][0]):
+            centre, reach = sum(span) / 2, _SPANS * (span[1] - span[0])
+        # A rare flag that is declared as a number lies far from its mean.
+        return np.asarray((np.abs(values - centre) > reach) & (values != 0) & (values != 1))
+
+    def _reasons(self, row: NDArray[np.int8]) -> Iterator[str]:
+        for at in np.flatnonzero(row == Cell.IMPOSSIBLE):
+            yield _impossible(*self._columns[at])
+        used, gaps = int(self._used.sum()), np.flatnonzero((row == Cell.GAP) | (row == Cell.NEW_LEVEL))
+        # A study that admits emptier rows has tested its model on them.
+        most = min(max(used // 2, self.pipeline.schema.max_missing or 0), max(used - 1, 0))
+        if len(gaps) > most:
+            lacking = f"{len(gaps):,} of the model's {counted(used, 'column')}"
+            yield f"Too little is recorded: there is no usable value in {lacking}, and the limit is {most:,}."
+        elif len(gaps) and self.pipeline.settings.impute == "none" and not self.takes_gaps:
+            yield f"This model fills no gaps, and there is one in {listing([self._columns[at][0] for at in gaps])}."
+
+    def _fillings(self, row: NDArray[np.int8]) -> Iterator[str]:
+        for at in np.flatnonzero(row):
+            name, fill = self._columns[at][0], self.fills[at]
+            new = " (its level is not one of the study's)" if row[at] == Cell.NEW_LEVEL else ""
+            yield f"{name} = {fill}{new}" if fill else f"{name} taken as missing{new}"
+
+
+def spans_of(pipeline: Pipeline, state: State) -> Spans:
+    """Of trees, which scale nothing: their outer bins' edges, rounded so far that they are nobody's values."""
+    if "edges" not in state or pipeline.settings.scale != "none":
+        return {}
+    spans, names = {}, list(pipeline.schema.columns)
+    for column in pipeline.schema.numbers:
+        edges = state["edges"][np.searchsorted(pipeline.owners, column)]
+        if len(edges := edges[edges < BEYOND].astype(float)) >= _FEWEST_EDGES:
+            digits = -int(np.floor(np.log10((edges[-1] - edges[0]) / 2)))
+            spans[names[column]] = round(float(edges[0]), digits), round(float(edges[-1]), digits)
+    return spans
+
+
+def _impossible(name: str, column: Column) -> str:
+    if column.levels:
+        return f"{name} is not {listing(column.levels, last='or')}."
+    if column.range:
+        return f"{name} is outside {column.range[0]:g} to {column.range[1]:g}{f' {column.unit}' * bool(column.unit)}."
+    return f"{name} is far from what the model was trained on, as with a slip or another unit."
+
+
+def as_text(column: Column, value: float, digits: int = 12) -> str:
+    """In the study's terms, and empty for a gap."""
+    if np.isnan(value):
+        return ""
+    if not column.levels:
+        return f"{value:.{digits}g}"
+    # Declared imputation can fill in the middle of two levels.
+    return " or ".join(dict.fromkeys(column.levels[int(place)] for place in (np.floor(value), np.ceil(value))))

@@ -1,0 +1,1 @@
+"""Prepares and augments pictures and scans."""

@@ -1,0 +1,81 @@
+"""The pipeline of pictures and scans. It fits the classes' counts and the box that holds the largest scan."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.arrays import Objects, State, pick
+from fedstudy.data.imaging.cache import by_set
+from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.records import Rows
+from fedstudy.data.schema import Schema
+from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.preprocess.step import LARGEST, MAX_SIDE, Step, Total, trials_in
+from fedstudy.preprocess.steps.declared import ClassCounts
+
+BOX_STEP = 16  # voxels
+
+
+@dataclass(frozen=True)
+class LargestBox(Step):
+    """Grows a side while min_count patients' scans exceed it. For fewer, it grows once more without looking."""
+
+    rendering: Rendering
+    min_count: int
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        assert rows.images is not None
+        exceeding = np.zeros((len(rows), 3), dtype=bool)
+        for among, places, slots in by_set(rows.images):
+            exceeding[places] = among.stack(self.rendering).shapes[slots] > state["box"]
+        return {"patients": np.array([len(np.unique(rows.patients[side])) for side in exceeding.T])}
+
+    def fit(self, fitted: State, total: Total) -> State:
+        box = np.full((trials_in(fitted), 3), BOX_STEP)
+        while True:
+            patients = total(fitted | {"box": box})["patients"]
+            if not (growing := (patients >= self.min_count) & (box < MAX_SIDE)).any():
+                break
+            box = box + BOX_STEP * growing
+        margin = np.maximum(box // 4 // BOX_STEP, 1) * BOX_STEP * (patients > 0)
+        return fitted | {"box": np.minimum(box + margin, MAX_SIDE)}
+
+
+class ImagePipeline(Pipeline):
+    @property
+    def width(self) -> int:
+        """A picture's side. A network for scans takes any size."""
+        return self.settings.rendering().size
+
+    def _input_steps(self) -> list[Step]:
+        box = [LargestBox(self.settings.rendering(), self.rules.min_count)] * (self.settings.size == LARGEST)
+        return [] if self.private else [ClassCounts(self.schema), *box]
+
+    def finished(self, state: State) -> State:
+        return state
+
+    def unfitted(self) -> State:
+        return {"classes": np.ones(len(self.schema.classes))}
+
+    def pixels(self, state: State, images: Objects) -> Pixels:
+        size = self.settings.size
+        box = size if isinstance(size, list) else state.get("box", np.zeros(0)).tolist()
+        if any(not 0 < side <= MAX_SIDE for side in box):
+            raise ValueError("The box is outside the limits")
+        return Pixels(images, self.settings, tuple(map(int, box)))
+
+    def padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
+        trials = list(each())
+        sizes = np.array([len(rows) for rows in trials])
+        (labels, patients), pixels = np.zeros((2, len(sizes), sizes.max()), dtype=np.int64), []
+        for at, rows in enumerate(trials):
+            assert rows.images is not None
+            labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
+            pixels.append(self.pixels(pick(fitted, at), rows.images))
+        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients)
+
+
+def pipeline_kind(schema: Schema) -> type[Pipeline]:
+    return Pipeline if schema.kind == "table" else ImagePipeline

@@ -1,0 +1,65 @@
+"""Some records' images behind one preprocessing, read from the cache a batch at a time."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Floats, Ints, Objects
+from fedstudy.data.imaging.cache import digests, rendered
+from fedstudy.data.imaging.originals import Rendering
+from fedstudy.preprocess.step import Preprocess
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    images: Objects
+    settings: Preprocess
+    box: tuple[int, ...] = ()  # of scans: the voxels that each is padded or cut to
+    scored: dict[bytes, Floats] = field(default_factory=dict)  # by the weights' digest
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def rendering(self) -> Rendering:
+        return self.settings.rendering()
+
+    @property
+    def cells(self) -> int:
+        """Pixels or voxels in one image."""
+        return math.prod(self.box) if self.box else self.rendering.size**2
+
+    def batch(self, rows: Ints | slice) -> NDArray[Any]:
+        """Pictures as uint8 [row, y, x, colour]. Scans as float32 [row, x, y, z] from 0 to 1, and NaN outside."""
+        images = self.images[rows]
+        arrays = [
+            _bent(array, image.curve) for array, image in zip(rendered(images, self.rendering), images, strict=True)
+        ]
+        return np.stack([boxed(array, self.box) for array in arrays] if self.box else arrays)
+
+    def contents(self) -> NDArray[np.bytes_]:
+        """Changes with anything that a batch could hold."""
+        return np.char.add(digests(self.images), [repr((image.curve, self.box)).encode() for image in self.images])
+
+
+def _bent(array: NDArray[Any], curve: tuple[float, ...]) -> NDArray[Any]:
+    if not curve:
+        return array
+    if array.dtype == np.uint8:
+        table = np.interp(np.arange(256), np.linspace(0, 255, len(curve)), curve)
+        return np.asarray(np.rint(table * 255).astype(np.uint8)[array])
+    return np.asarray(np.interp(array, np.linspace(0, 1, len(curve)), curve))
+
+
+def boxed(array: NDArray[Any], box: tuple[int, ...], outside: float = np.nan) -> NDArray[np.float32]:
+    """Centred in the box. Called with the first shape, it puts everything back where it was."""
+    whole = np.full(box, outside, dtype=np.float32)
+    own, theirs = (
+        tuple(slice(max(one - other, 0) // 2, max(one - other, 0) // 2 + min(one, other)) for one, other in pairs)
+        for pairs in (zip(array.shape, box, strict=True), zip(box, array.shape, strict=True))
+    )
+    whole[theirs] = array[own]
+    return whole

@@ -1,0 +1,1 @@
+"""The fitted steps for tables."""

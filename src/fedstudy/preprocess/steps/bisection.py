@@ -1,0 +1,161 @@
+"""Finds where a column's values lie, over all sites, without seeking any one patient's.
+
+Sites count their values below some round numbers, which cut the line into cells. A cell is cut in two only while both
+halves could hold min_count patients. The search starts at the mean and works outwards, and the outermost cells have
+no far end, so an extreme is never bounded. Counts add up exactly, so how rows are dealt to sites changes nothing.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Mask, State
+from fedstudy.data.records import Rows
+from fedstudy.preprocess.step import Step, Total
+
+POINTS, _MEAN = "search_points", "search_mean"
+ROUNDING = 1e-12  # a spread this small beside the mean is no variation
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Arrays are [line, cell], where a line is one trial's column. Empty cells at infinity pad the shorter lines."""
+
+    points: Floats  # [line, point], rising
+    below: Floats  # [line, point, (rows, patients)], with everyone as one more point
+    mean: Floats  # [line]
+
+    @cached_property
+    def lows(self) -> Floats:
+        return np.pad(self.points, [(0, 0), (1, 0)], constant_values=-np.inf)
+
+    @cached_property
+    def highs(self) -> Floats:
+        return np.pad(self.points, [(0, 0), (0, 1)], constant_values=np.inf)
+
+    @cached_property
+    def rows(self) -> Floats:
+        return np.diff(self.below[..., 0], prepend=0)
+
+    @cached_property
+    def patients(self) -> Floats:
+        return np.diff(self.below[..., 1], prepend=0)
+
+    def divisible(self, min_count: int) -> Mask:
+        return self.patients > 2 * (min_count - 1)
+
+
+class Ordered(NamedTuple):
+    """What a site counts from. It is the same in every pass."""
+
+    values: Floats  # [column, row], rising, with gaps last
+    patients: Floats | None  # [column, row + 1]: the shares of the rows before, unless each row is a patient
+
+
+@dataclass(frozen=True)
+class Bisection(Step):
+    min_count: int
+
+    precision: ClassVar[type[np.floating]] = np.float64
+
+    @abstractmethod
+    def values(self, state: State, rows: Rows) -> Floats:
+        """[row, column], with NaN for a gap."""
+
+    @property
+    @abstractmethod
+    def passes(self) -> int:
+        """The most. A value that many patients share would be narrowed for ever."""
+
+    @abstractmethod
+    def wanted(self, cells: Cells) -> Mask:
+        """The cells that are worth cutting."""
+
+    @abstractmethod
+    def found(self, fitted: State, cells: Cells) -> State:
+        """The next state."""
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        return self.counted(state, self.ordered(state, rows))
+
+    def ordered(self, state: State, rows: Rows) -> Ordered:
+        values, shares = self.values(state, rows).T.astype(np.float64), rows.shares
+        if (shares == 1).all():
+            return Ordered(np.sort(values), None)
+        order = np.argsort(values)
+        return Ordered(np.take_along_axis(values, order, 1), np.pad(shares[order].cumsum(axis=1), [(0, 0), (1, 0)]))
+
+    def counted(self, state: State, ordered: Ordered) -> State:
+        """The first pass sums the values, the second their squares, and the others count."""
+        values = ordered.values
+        if _MEAN not in state:
+            return {"sum": np.nansum(values, axis=1), "below": _below(ordered, np.zeros((len(values), 0)))}
+        if POINTS not in state:
+            return {"squares": np.nansum((values - state[_MEAN][:, None]) ** 2, axis=1)}
+        return {"below": _below(ordered, state[POINTS])}
+
+    def fit(self, fitted: State, total: Total) -> State:
+        first = total(fitted)
+        shape, recorded = first["sum"].shape, np.maximum(first["below"][..., 0, 0], 1)
+        mean = first["sum"] / recorded
+        sd = np.sqrt(total(fitted | {_MEAN: mean})["squares"] / recorded).ravel()
+        cells = Cells(np.zeros((mean.size, 0)), first["below"].reshape(mean.size, 1, 2), mean.ravel())
+        varies = sd > ROUNDING * np.abs(cells.mean)
+        # Coarse, and off any round number, so that the last digits of a sum cannot move a cut.
+        unit = 2.0 ** np.ceil(np.log2(np.where(varies, sd, 1) * 0.9371))
+        origin = np.floor(cells.mean / unit * 8 + 0.4637) * unit / 8
+        for _ in range(self.passes):
+            line, cell = np.nonzero(self.wanted(cells) & cells.divisible(self.min_count) & varies[:, None])
+            lows, highs = cells.lows[line, cell], cells.highs[line, cell]
+            cuts = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision)
+            if not (inside := (lows < cuts) & (cuts < highs)).any():
+                break
+            new = np.full(cells.rows.shape, np.inf)
+            new[line[inside], cell[inside]] = cuts[inside]
+            # A point between two empty cells tells nothing.
+            old = np.where(cells.rows[:, 1:] + cells.rows[:, :-1] > 0, cells.points, np.inf)
+            points = np.sort(np.hstack([old, new]))
+            points = points[:, : np.isfinite(points).sum(axis=1).max()]
+            below = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})["below"]
+            cells = Cells(points, below.reshape(mean.size, -1, 2), cells.mean)
+        return self.found(fitted, cells)
+
+
+def settled(fitted: State) -> State:
+    """The part of a state that stays the same throughout a search."""
+    return {name: array for name, array in fitted.items() if name not in (POINTS, _MEAN)}
+
+
+def _below(ordered: Ordered, points: Floats) -> Floats:
+    ends = np.hstack([points, np.full((len(points), 1), np.inf)])
+    rows = np.array([values.searchsorted(own) for values, own in zip(ordered.values, ends, strict=True)])
+    patients = rows if ordered.patients is None else np.take_along_axis(ordered.patients, rows, 1)
+    return np.stack([rows, patients], axis=-1, dtype=np.float64)
+
+
+def _cuts(lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> Floats:
+    """A round number inside each cell. One that spans several powers of ten is cut by them."""
+    whole, bounded = np.isinf(lows) & np.isinf(highs), np.isfinite(lows) & np.isfinite(highs)
+    lows, highs = np.where(whole, origin - unit / 2, lows), np.where(whole, origin + unit / 2, highs)
+    lows = np.where(np.isinf(lows), highs - np.maximum(unit, origin - highs), lows)
+    highs = np.where(np.isinf(highs), lows + np.maximum(unit, lows - origin), highs)
+    near, far = np.minimum(np.abs(lows), np.abs(highs)), np.maximum(np.abs(lows), np.abs(highs))
+    between = np.where(near > 0, np.sqrt(near) * np.sqrt(far), far / 8) * np.sign(lows + highs)
+    wide = bounded & (far > 8 * near)
+    cuts = roundest(np.where(wide, between, (lows + highs) / 2), np.where(wide, np.abs(between), highs - lows) / 4)
+    return np.where(bounded & (lows < 0) & (highs > 0), 0, cuts)
+
+
+def roundest(middles: Floats, reach: Floats) -> Floats:
+    """The number with the fewest digits within `reach` of each, as it would be read from a file."""
+    powers = np.floor(np.log10(np.maximum(reach, np.maximum(np.abs(middles) * 1e-17, 1e-300))))
+    found = middles
+    for step in (1, 5, 10, 100):
+        multiples = np.rint(middles / 10.0**powers / step) * step
+        # Dividing by a power of ten rounds as reading a decimal does. Multiplying by its inverse does not.
+        offered = multiples * 10.0 ** np.maximum(powers, 0) / 10.0 ** np.maximum(-powers, 0)
+        found = np.where(np.abs(offered - middles) <= reach, offered, found)
+    return found + 0.0

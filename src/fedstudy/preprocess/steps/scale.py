@@ -1,0 +1,72 @@
+"""Puts inputs on one scale: (input - centre) x factor. One-hot inputs stay 0 or 1."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Mask, State
+from fedstudy.data.records import Rows
+from fedstudy.data.schema import Schema
+from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.steps import declared
+from fedstudy.preprocess.steps.bisection import ROUNDING
+from fedstudy.preprocess.steps.correlated import KEPT
+from fedstudy.preprocess.steps.encode import encoded, one_hot, widths
+
+
+@dataclass(frozen=True)
+class Moment(FromSums):
+    """The mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
+
+    schema: Schema
+    settings: Preprocess
+    power: int
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        inputs = encoded(self.schema, self.settings, state, rows.features, rows.groups)
+        powers = (inputs - state.get("moment_1", 0.0)) ** self.power
+        return {"count": (~np.isnan(powers)).sum(axis=0), "sum": np.nansum(powers, axis=0)}
+
+    def update(self, state: State, sums: State) -> State:
+        return state | {f"moment_{self.power}": sums["sum"] / np.maximum(sums["count"], 1)}
+
+
+def unbounded(schema: Schema) -> list[int]:
+    """The number columns with no declared range. Only their bounds are looked for in the data."""
+    columns = list(schema.columns.values())
+    return [at for at in schema.numbers if columns[at].range is None]
+
+
+def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tuple[Floats, Floats]:
+    sizes = widths(schema, settings)
+    if settings.scale == "standard":
+        centre, spread = state["moment_1"], np.sqrt(state["moment_2"])
+    elif settings.scale == "minmax":
+        centre, top = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
+        spread = top - centre
+        if "moment_2" in state:
+            # Bounds that stop short of the extremes can meet, though the column varies.
+            spread = np.where(spread > 0, spread, np.sqrt(state["moment_2"]))
+    elif settings.scale == "declared":
+        lowest, highest = np.repeat(_bounds(schema, settings, state), sizes, axis=0).T
+        centre, spread = (lowest + highest) / 2, (highest - lowest) / (2 * declared.REACH)
+    else:
+        centre, spread = np.zeros(sum(sizes)), np.ones(sum(sizes))
+    hot = one_hot(schema, settings)
+    centre, spread = np.where(hot, 0, centre), np.where(hot, 1, spread)
+    used = (state["recorded"] > 0) & (state.get("dropped_for", KEPT) == KEPT)
+    # What never varied in training has untrained weights, so it must not vary later either.
+    varies: Mask = np.repeat(used, sizes) & (spread > ROUNDING * np.abs(centre))
+    return np.where(varies, centre, 0), np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+
+
+def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:
+    """[column, (lowest, highest)]."""
+    bounds, starts = declared.bounds(schema), schema.level_starts
+    if found := unbounded(schema):
+        bounds[found] = state["bounds"]
+    if settings.encode == "target":
+        for at in schema.categories:
+            codes = state["codes"][:, starts[at] : starts[at + 1]]
+            bounds[at] = codes.min(), codes.max()
+    return bounds

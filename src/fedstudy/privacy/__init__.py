@@ -1,0 +1,1 @@
+"""Differential privacy, and the hiding of small counts."""

@@ -1,0 +1,317 @@
+"""The answer in plain words. Every claim follows from a verdict in comparisons.csv."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from fedstudy.data.cohort.simulate import HOLDOUT
+from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT, Comparison
+from fedstudy.evaluation.comparison.intervals import ALPHA
+from fedstudy.problems import counted, listing
+from fedstudy.report.view import QUESTIONS, Summary, View
+from fedstudy.report.words import capital, metric_name, p_equals, score, signed
+from fedstudy.study.study import MEAN
+
+# A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
+UNTESTED = "no verdict"
+
+_USEFUL = 0.05  # half an interval's width
+_SIDES = {
+    "federated": "training together",
+    "transfer": "fine-tuning one hospital’s model",
+    "pooled": "pooling all data",
+    "local": "training alone",
+}
+_CLAIMS = {
+    "better": "{one} beat {other}",
+    "worse": "{one} did worse than {other}",
+    "equivalent": "{one} was equivalent to {other}",
+    "unclear": "the data cannot tell whether {one} beats {other}",
+    UNTESTED: "{one} got no verdict against {other}",
+}
+_AGAINST = {
+    "better": "{arms} did better",
+    "worse": "{arms} did worse",
+    "equivalent": "{arms} {were} equivalent",
+    "unclear": "for {arms} the data cannot tell",
+    UNTESTED: "{arms} got no verdict",
+}
+_RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str
+    size: str
+    certainty: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    site: str
+    verdict: str  # empty unless all the leading comparisons agree
+    headline: str
+    findings: list[Finding]
+    cautions: list[str]
+
+
+def verdict_of(one: Comparison) -> str:
+    return UNTESTED if one.verdict == "unclear" and one.note else one.verdict
+
+
+def answer(view: View, site: str) -> Answer:
+    """For one site, or overall for MEAN."""
+    cautions = _overall_cautions(view) if site == MEAN else _site_cautions(view, site)
+    if not view.tested or site not in (MEAN, *view.tested):
+        where = "" if site == MEAN else " here"
+        return Answer(site, "", f"No patient was tested{where}, so there is no result.", [], cautions)
+    if site == MEAN and not (view.showing or view.grouped):
+        return Answer(site, "", "The sites have too few test patients for any result to be shown.", [], [])
+    if not view.pairs:
+        return Answer(site, "", _only_arm(view, site), [], cautions)
+    if view.is_contest:
+        return _contest(view, site, cautions)
+    leading = [view.comparisons[site, pair] for pair in view.leading]
+    verdicts = {verdict_of(one) for one in leading}
+    return Answer(
+        site,
+        verdicts.pop() if len(verdicts) == 1 else "",
+        _headline(view, leading),
+        [_finding(view, one) for one in leading],
+        cautions,
+    )
+
+
+def by_hospital(view: View) -> list[Answer]:
+    untested = only_training(view)
+    return [answer(view, site) for site in view.record.sites if site not in (*untested, *withholding(view))]
+
+
+def withholding(view: View) -> list[str]:
+    return [site for site in view.tested if site not in view.showing]
+
+
+def only_training(view: View) -> list[str]:
+    """The sites that were never meant to have a result, though others were."""
+    return [site for site in view.training if view.tested and site not in view.reported]
+
+
+def setting(view: View) -> str:
+    """Where the results come from, for a study that tests only where it did not train."""
+    fixed, training = (
+        [site for site in view.tested if site not in view.training],
+        counted(len(view.training), "hospital"),
+    )
+    if view.leaves_sites_out:
+        also = f" No model at all was trained on {listing(fixed)}." if fixed else ""
+        return f"Each of {training} was left out in turn, and scored by models that never saw it.{also}"
+    text = f"The models were trained at {training} and tested only at {listing(fixed)}, which they never saw."
+    if (view.settings["simulate"] or {}).get("holdout"):
+        text += f" The site {HOLDOUT} is no other hospital: its patients were set aside from the same source."
+    return text
+
+
+def further_findings(view: View) -> list[Finding]:
+    """Overall: the rest of the comparisons with training alone, then training together with pooling."""
+    pairs = [pair for pair in view.pairs if pair not in view.leading and view.rank(pair) < len(QUESTIONS)]
+    return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs]
+
+
+def tally(answers: list[Answer]) -> dict[str, list[str]]:
+    """The sites that share each headline."""
+    sites: dict[str, list[str]] = {}
+    for one in answers:
+        sites.setdefault(one.headline, []).append(one.site)
+    return sites
+
+
+def _contest(view: View, site: str, cautions: list[str]) -> Answer:
+    reference = view.record.references[0]
+    found = [view.against(site, arm, reference) for arm in view.ranked if arm != reference]
+    groups = {verdict: [one.method for one in found if verdict_of(one) == verdict] for verdict in _AGAINST}
+    groups = {verdict: arms for verdict, arms in groups.items() if arms}
+    clauses = [
+        _AGAINST[verdict].format(arms=listing(arms, most=4), were="were" if arms[1:] else "was")
+        for verdict, arms in groups.items()
+    ]
+    headline = f"Against arm {reference}: {'; '.join(clauses)}."
+    best = view.summary[view.ranked[0], MEAN, view.metric]
+    if site == MEAN and not math.isnan(best.mean):
+        lead = f"The best {metric_name(view.metric)} of {len(view.arms)} arms was {_estimate(best)}"
+        headline = f"{lead}, for {view.ranked[0]}. {headline}"
+    verdict = next(iter(groups)) if len(groups) == 1 else ""
+    return Answer(site, verdict, headline, [_finding(view, one) for one in found], cautions)
+
+
+def _estimate(found: Summary) -> str:
+    interval = "" if math.isnan(found.low) else f" (95% interval {score(found.low)} to {score(found.high)})"
+    return score(found.mean) + interval
+
+
+def _headline(view: View, leading: list[Comparison]) -> str:
+    groups = {verdict: [one for one in leading if verdict_of(one) == verdict] for verdict in _CLAIMS}
+    groups = {verdict: group for verdict, group in groups.items() if group}
+    rank = view.rank(view.leading[0])
+    # With one site that trains, no arm trains together, whatever its type.
+    if rank < len(QUESTIONS) and len(view.training) > 1:
+        one, other = (_SIDES[kind] for kind in QUESTIONS[rank])
+        if QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
+            other = "using another hospital’s own model"
+        several = len({reference for _, reference in view.leading}) > 1
+        sentences = []
+        for verdict, group in groups.items():
+            arms = [f"{each.method} against {each.reference}" if several else each.method for each in group]
+            claim = _CLAIMS[verdict].format(one=one, other=other)
+            sentences.append(claim if len(groups) == 1 else f"with {listing(arms, most=4)}, {claim}")
+        return " ".join(f"{capital(sentence)}." for sentence in sentences)
+
+    sentences = []
+    for verdict, group in groups.items():
+        first = f"arm {group[0].method}"
+        claim = capital(_CLAIMS[verdict].format(one=first, other=f"arm {group[0].reference}"))
+        more = f", and likewise in {counted(len(group) - 1, 'other comparison')}" if len(group) > 1 else ""
+        sentences.append(f"{claim}{more}.")
+    return " ".join(sentences)
+
+
+def _finding(view: View, one: Comparison) -> Finding:
+    arm, reference = (
+        f"{name} (other hospitals’ own models)" if name in view.borrowing(one.site) else view.arms[name]
+        for name in (one.method, one.reference)
+    )
+    metric = metric_name(one.metric)
+    if math.isnan(one.difference):
+        reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
+        return Finding(
+            verdict_of(one),
+            f"{arm} and {reference} cannot be compared on {metric}.",
+            " ".join(dict.fromkeys(filter(None, reasons))) or f"{capital(one.note)}.",
+        )
+    means = [score(view.summary[name, one.site, one.metric].mean) for name in (one.method, one.reference)]
+    interval = "" if one.note else f" (95% interval {signed(one.low)} to {signed(one.high)})"
+    size = (
+        f"{capital(metric)} was {means[0]} for {arm} and {means[1]} for {reference}: "
+        f"a difference of {signed(one.difference)}{interval}."
+    )
+    return Finding(verdict_of(one), size, _certainty(view, one))
+
+
+def _certainty(view: View, one: Comparison) -> str:
+    if one.note:
+        return f"{capital(one.note)}."
+    margin, p = f"the margin of ±{view.margin:g}", f"adjusted {p_equals(one.p_adjusted)}"
+    if one.verdict == "equivalent":
+        real = f" It is unlikely to be chance ({p}), but it is small." if one.p_adjusted < ALPHA else ""
+        return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
+    if one.verdict != "unclear":
+        small = one.low < view.margin and one.high > -view.margin
+        change = "gain" if one.verdict == "better" else "shortfall"
+        return f"This is unlikely to be chance ({p})" + (
+            f", though the true {change} may lie inside {margin}." if small else "."
+        )
+    if one.low > 0 or one.high < 0:
+        if one.p >= ALPHA:
+            return f"The interval excludes 0, but the test does not rule out chance ({p})."
+        return (
+            f"The interval excludes 0, but this is one of {view.family_size(one.site)} comparisons, and among so "
+            f"many that can happen by chance. Allowing for them all, the difference is not established ({p})."
+        )
+    return f"The true difference could be 0, or it could be large enough to matter ({p})."
+
+
+def _only_arm(view: View, site: str) -> str:
+    arm = next(iter(view.arms.values()))
+    found, metric = view.summary[arm.name, site, view.metric], metric_name(view.metric)
+    lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
+    if math.isnan(found.mean):
+        return f"{lead}There is no {metric}. {view.caveat(arm.name, site, view.metric)}"
+    return f"{lead}{capital(metric)} was {_estimate(found)} for {arm}."
+
+
+def _overall_cautions(view: View) -> list[str]:
+    if not view.tested:
+        return []
+    cautions = []
+    if view.pairs and view.rank(view.pairs[0]):
+        cautions.append(
+            "No federated arm is compared with a local one, so this study does not say whether "
+            "federated training beats training alone."
+        )
+    elif view.pairs and view.external:
+        cautions.append(
+            "No hospital is tested with its own model, so this study does not say whether training together beats "
+            "training alone."
+        )
+    if view.is_contest:
+        cautions.append(
+            f"Arms are tested against {view.record.references[0]} and not against each other, so their order may be "
+            "chance. The best of several arms tends to look better than it will on new patients."
+        )
+    cautions += _unlike(view)
+    cautions += _gaps(view, MEAN)
+    by_class = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
+    # Where there is no total, a hidden count is one at least.
+    tested = view.record.tested_patients or [sum(1 if count is None else count for count in each) for each in by_class]
+    fewest = min(filter(None, tested), default=0)
+    if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
+        cautions += _too_few(view, sum(tested), fewest)
+    if borrowers := [site for site in view.tested if view.borrowing(site)]:
+        cautions.append(_borrowed(view, borrowers))
+    return cautions
+
+
+def _too_few(view: View, patients: int, fewest: int) -> list[str]:
+    """How little so small a test set can show, and how large one would have to be."""
+    widths = [(found.high - found.low) / 2 for found in (view.summary[arm, MEAN, view.metric] for arm in view.arms)]
+    known = [width for width in widths if width > 0]
+    if fewest >= LEAST_FOR_VERDICT or not known or (reach := statistics.median(known)) <= _USEFUL:
+        return []
+    needed = float(f"{patients * (reach / _USEFUL) ** 2:.1g}")
+    return [
+        f"The test set is too small to name a winner. Each arm’s {metric_name(view.metric)} is known only to about "
+        f"±{reach:.2f}, so their order may be chance, and no more trials can mend that. It would take roughly "
+        f"{needed:,.0f} test patients to know it to ±{_USEFUL:g}."
+    ]
+
+
+def _site_cautions(view: View, site: str) -> list[str]:
+    borrowed = [_borrowed(view, [site])] if view.borrowing(site) and not view.leaves_sites_out else []
+    return view.notices("size", site) + borrowed + (_gaps(view, site) if site in view.tested else [])
+
+
+def _gaps(view: View, site: str) -> list[str]:
+    """What the means that an answer quotes leave out."""
+    quoted = dict.fromkeys(arm for pair in view.leading for arm in pair) or view.arms
+    defined = [arm for arm in quoted if not math.isnan(view.summary[arm, site, view.metric].mean)]
+    caveats = {arm: view.caveat(arm, site, view.metric) for arm in defined}
+    if len(set(caveats.values())) == 1:
+        return list(filter(None, set(caveats.values())))
+    return [f"Arm {arm}. {caveat}" for arm, caveat in caveats.items() if caveat]
+
+
+def _borrowed(view: View, sites: list[str]) -> str:
+    if view.leaves_sites_out:
+        return (
+            f"A hospital that is left out has no model of its own. Its result for {listing(view.borrowing(sites[0]))} "
+            "is the mean of the metrics of the other hospitals’ own models."
+        )
+    return (
+        f"No model was trained at {listing(sites)}. The result there for {listing(view.borrowing(sites[0]))} "
+        "is the mean of the metrics of the training hospitals’ own models."
+    )
+
+
+def _unlike(view: View) -> list[str]:
+    """Arms may differ in more than who shares what, and then sharing may not be the cause."""
+    arms: dict[tuple[str, str], list[str]] = {}
+    for pair in view.leading:
+        one, other = (view.arms[name] for name in pair)
+        parts = [words for key, words in _RECIPE.items() if one.settings[key] != other.settings[key]]
+        if parts and view.rank(pair) < len(QUESTIONS):
+            arms.setdefault((other.name, listing(parts)), []).append(one.name)
+    cautions = []
+    for (reference, unlike), names in arms.items():
+        who = f"{listing(names, most=12)} also differ from {reference}"
+        who = who if names[1:] else f"{names[0]} and {reference} also differ"
+        cautions.append(f"The arms {who} in their {unlike}, which may account for any difference between them.")
+    return cautions

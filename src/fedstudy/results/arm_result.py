@@ -1,0 +1,87 @@
+"""What is kept of an arm once it has been trained and tested."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from fedstudy.arrays import Floats, State
+from fedstudy.evaluation.scoring.scores import Scores, defined_mean
+from fedstudy.evaluation.scoring.small_sites import GroupScores
+from fedstudy.evaluation.scoring.subgroup_scores import LevelScores
+from fedstudy.federation.wire import Message
+from fedstudy.methods.method import ALL, Tally
+from fedstudy.models.model import Predictor
+
+
+class ArmResult(Message):
+    scores: dict[str, Scores]  # by site, and for ALL
+    history: dict[str, State]
+    kept: State
+    cuts: State  # by site or ALL: [trial], the logits chosen as thresholds
+    importance: State  # by kind: [trial, column]
+    sifted: dict[str, State]  # by site
+    seconds: float
+    remarks: list[str]
+    regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
+    tally: Tally | None = None
+    subgroups: dict[str, list[LevelScores]] = {}  # by site
+    group: GroupScores | None = None  # of the sites that withhold their own scores
+
+    @classmethod
+    def none(cls) -> Self:
+        """Of an arm that could not be trained."""
+        return cls(
+            scores={}, history={}, kept={}, cuts={}, importance={}, sifted={}, seconds=0, remarks=[], regressions={}
+        )
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        first = batches[0]
+        return cls(
+            scores={site: Scores.join([batch.scores[site] for batch in batches]) for site in first.scores},
+            group=first.group and GroupScores.join([batch.group for batch in batches if batch.group]),
+            history={
+                site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
+                for site, figures in first.history.items()
+            },
+            kept=_in_turn([batch.kept for batch in batches]),
+            cuts=_in_turn([batch.cuts for batch in batches]),
+            importance=_in_turn([batch.importance for batch in batches]),
+            sifted={site: _in_turn([batch.sifted[site] for batch in batches]) for site in first.sifted},
+            remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
+            regressions=first.regressions,
+            tally=first.tally
+            and Tally(
+                copies=first.tally.copies,
+                scores=_in_turn([batch.tally.scores for batch in batches if batch.tally]),
+                votes=_in_turn([batch.tally.votes for batch in batches if batch.tally]),
+            ),
+            subgroups={
+                site: list(map(LevelScores.join, zip(*(batch.subgroups[site] for batch in batches), strict=True)))
+                for site in first.subgroups
+            },
+            seconds=sum(batch.seconds for batch in batches),
+        )
+
+    def typical_epochs(self) -> dict[str, int]:
+        return {site: math.ceil(np.median(epochs)) for site, epochs in self.kept.items()}
+
+    def typical_ratings(self) -> State:
+        scores = self.tally.scores if self.tally else {}
+        return {site: defined_mean(own)[None] for site, own in scores.items() if site != ALL}
+
+    def typical_cuts(self) -> State:
+        found = {site: cuts[~np.isnan(cuts)] for site, cuts in self.cuts.items()}
+        return {site: np.median(cuts, keepdims=True) for site, cuts in found.items() if len(cuts)}
+
+
+def _in_turn(batches: list[State]) -> State:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def _side_by_side(batches: list[Floats]) -> Floats:
+    """[round, trial] arrays, of which some stopped early."""
+    rounds = max(map(len, batches))
+    return np.hstack([np.pad(batch, [(0, rounds - len(batch)), (0, 0)], constant_values=np.nan) for batch in batches])

@@ -1,0 +1,221 @@
+"""What the coordinator knows of a variant's sites before anything is trained."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fedstudy.arrays import Ints
+from fedstudy.codes import code
+from fedstudy.data.cohort.admission import Exclusions
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.census import Census, Hiding
+from fedstudy.evaluation.cohort.covering import overall_census
+from fedstudy.evaluation.cohort.describe import Describe, Description, Tested
+from fedstudy.evaluation.cohort.withholding import Withheld
+from fedstudy.evaluation.scoring.small_sites import tested_together
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.task import Federation
+from fedstudy.methods.method import ALL, Arm
+from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.study.rules import can_be_covered
+from fedstudy.study.study import Variant
+
+
+@dataclass(frozen=True)
+class SiteSummary:
+    variant: Variant
+    sites: dict[str, Description]
+    undealt: Exclusions
+    moved: int  # rows that went to their patient's main site, not the one that they name
+    policies: Limits | None  # the strictest of real sites'. Simulated ones have none
+    screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
+    holding_back: list[str] = field(default_factory=list)  # sites, because of an earlier run or variant
+    overall: Census | None = None  # of all real sites, from masked totals. Without it, the sites' own add up
+    grouped: list[str] = field(default_factory=list)  # the sites that count towards the results only together
+    group: Tested | None = None  # their test patients
+
+    @property
+    def real(self) -> bool:
+        return self.policies is not None
+
+    @property
+    def training(self) -> dict[str, int]:
+        """The sites that train, with their numbers of records."""
+        return {name: site.size for name, site in self.sites.items() if site.has(Part.TRAIN)}
+
+    @property
+    def classes(self) -> dict[str, list[int]]:
+        """The records that each site can train on, by class. Only for planning: hidden counts have stand-ins."""
+        return {name: _with_stand_ins(self.sites[name], self.overall) for name in self.training}
+
+    def lacks(self, arm: Arm, site: str) -> str:
+        """Why an arm cannot be scored at a site, or with ALL on every test record, if so."""
+        if not self.real:
+            return ""
+        if arm.method.is_pooled:
+            return "unavailable on real sites, whose rows cannot be pooled"
+        away = self.tested if self.variant.evaluation.leave_one_site_out else set(self.tested) - set(self.training)
+        if arm.method.is_solitary and (site in away or (site == ALL and away)):
+            return "unavailable on real sites, where a local model is tested only at home"
+        return ""
+
+    @property
+    def unavailable(self) -> dict[str, str]:
+        """The arms that have no result at all, with the reason."""
+        reasons = {
+            name: [self.lacks(arm, site) for site in self.tested or [ALL]] for name, arm in self.variant.arms.items()
+        }
+        return {name: each[0] for name, each in reasons.items() if all(each)}
+
+    @property
+    def references(self) -> list[str]:
+        gone = self.unavailable
+        wanted = [name for name in self.variant.references if name not in gone]
+        return wanted or [name for name in self.variant.arms if name not in gone][:1]
+
+    @property
+    def limits(self) -> Limits:
+        """Of figures over several sites."""
+        return self.policies or Limits()
+
+    def masks(self, sites: Collection[str]) -> bool:
+        """Whether a total of figures over these sites hides each one's part."""
+        return self.variant.privacy.secure_sum and len(sites) >= LEAST_SITES
+
+    @property
+    def withholding(self) -> list[str]:
+        """The tested sites that show no result of their own."""
+        return [name for name in self.tested if self.sites[name].withheld == Withheld.RESULTS]
+
+    @property
+    def showing(self) -> list[str]:
+        return [name for name in self.tested if self.sites[name].withheld < Withheld.RESULTS]
+
+    @property
+    def counted(self) -> list[str]:
+        """The sites that the overall results are of."""
+        return [name for name in self.tested if name in self.grouped or self.sites[name].withheld < Withheld.RESULTS]
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the figures over all records rest on histograms with merged bins."""
+        return len(self.counted) > 1 and self.limits.min_count > 1
+
+    @property
+    def gappy(self) -> list[str]:
+        """The columns that are known to have gaps."""
+        known = [self.overall] if self.overall else [site for site in self.sites.values() if not site.too_small]
+        return [name for name in self.variant.schema.columns if any(one.columns[name].missing != 0 for one in known)]
+
+    @property
+    def tested(self) -> list[str]:
+        return [name for name, site in self.sites.items() if site.has(Part.TEST)]
+
+    def leaving_out(self, site: str, trials: list[Trial]) -> list[Trial]:
+        place = sorted(self.training, key=code).index(site)
+        return [trial._replace(without=place) for trial in trials]
+
+    @property
+    def reported(self) -> list[str]:
+        """The sites that get a row of results: those too small to have a test row get the reason."""
+        draws = bool(self.variant.evaluation.tested or self.variant.schema.split)
+        return list(self.sites) if draws and self.tested else self.tested
+
+    @property
+    def fixed(self) -> set[str]:
+        """The sites whose test rows are the same in every trial."""
+        return set(self.tested) - set(self.training if self.variant.redraws else ())
+
+    @property
+    def repeats(self) -> Ints:
+        """Each trial's repeat."""
+        return np.array([trial.repeat for trial in self.variant.evaluation.trials()])
+
+    def redrawn(self, sites: list[str]) -> tuple[float, float] | None:
+        """Mean test and training records, over those of these sites whose test rows are redrawn."""
+        fixed = self.fixed
+        sizes = [
+            self.sites[site].sizes.mean(axis=0)
+            for site in sites
+            if self.sites[site].has(Part.TEST) and site not in fixed
+        ]
+        return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
+
+    def mean_size(self, sites: list[str], part: Part) -> float:
+        """Records to a site and trial."""
+        return float(np.mean([self.sites[site].sizes[:, part] for site in sites]))
+
+    def tested_patients(self, sites: list[str]) -> Tested:
+        """Sites that withhold their results count only as the whole group."""
+        tested = [found for site in sites if (found := self.sites[site].tested)]
+        tested += [self.group] if self.group and set(self.grouped) <= set(sites) else []
+        by_class = sum((np.array(one.by_class) for one in tested), np.zeros(len(self.variant.schema.classes), int))
+        return Tested(sum(one.patients for one in tested), by_class.tolist())
+
+
+def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
+    """A site that covers for another has the shares of its test rows, or else of all sites.
+
+    Any other has one record of each hidden class, and the rest in the first of them.
+    """
+    if site.covers_classes and not site.too_small:
+        shares = site.tested.by_class if site.tested and site.tested.patients else overall and overall.trainable
+        if shares and None not in shares:
+            known = as_numbers(shares)
+            return [int(count) for count in np.ceil(known / known.sum() * site.trainable_size)]
+    counts = [1 if count is None else count for count in site.trainable]
+    if None in site.trainable:
+        first = site.trainable.index(None)
+        counts[first] = max(counts[first] + site.trainable_size - sum(counts), 0)
+    return counts
+
+
+def surveyed(
+    variant: Variant,
+    federation: Federation,
+    sites: list[str],
+    undealt: Exclusions | None = None,
+    moved: int = 0,
+    policies: Limits | None = None,
+) -> SiteSummary:
+    trials = variant.evaluation.trials()
+    survey, hidings = SiteSummary(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
+    if survey.limits != Limits() and survey.masks(sites) and can_be_covered(variant):
+        overall, hidings = overall_census(federation, sites, variant.schema, trials, survey.limits)
+        survey = replace(survey, overall=overall)
+    replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
+    survey, tested_in = replace(survey, sites={site: replies[site] for site in sites}), dict.fromkeys(sites, trials)
+    if variant.evaluation.leave_one_site_out:
+        tested_in |= {site: survey.leaving_out(site, trials[:1]) for site in survey.training}
+        tasks = {site: Describe(trials=tested_in[site], hiding=hidings[site]) for site in survey.training}
+        for site, left_out in federation.ask(tasks).items():
+            both = {name: getattr(replies[site], name) + getattr(left_out, name) for name in ("sizes", "patients_in")}
+            survey.sites[site] = replies[site].model_copy(
+                update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
+            )
+    return _with_group(survey, federation, tested_in)
+
+
+def _with_group(survey: SiteSummary, federation: Federation, trials: Mapping[str, list[Trial]]) -> SiteSummary:
+    """The total less the sites that show their results is one more group that can be seen, so it must keep the rules.
+
+    So must those of its sites that hide their classes, since the others' counts can be taken from it.
+    """
+
+    def together(sites: list[str]) -> Tested | None:
+        people = np.sum([survey.sites[site].patients_in[:, Part.TEST] for site in sites], axis=0)
+        if not survey.masks(sites) or people.min() < survey.limits.min_rows:
+            return None
+        return tested_together(federation, {site: trials[site] for site in sites}, survey.limits)
+
+    sites = survey.withholding
+    hiding = [site for site in sites if None in survey.sites[site].records]
+    group = together(hiding)
+    if group is None:
+        sites = [site for site in sites if site not in hiding]
+    if sites != hiding:
+        group = together(sites)
+    return replace(survey, grouped=sites, group=group) if group else survey

@@ -1,0 +1,81 @@
+"""cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedstudy.data.cohort.admission import Exclusions
+from fedstudy.data.records import Part
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.cohort.census import Census, ColumnSummary, reasons_of
+from fedstudy.evaluation.cohort.describe import Description
+from fedstudy.methods.method import ALL
+from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.results.curation_rows import curation_entries
+from fedstudy.results.site_summary import SiteSummary
+
+# Section, item, level, statistic, value.
+Entry = tuple[str, str, str, str, float]
+
+_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
+
+
+def cohort_rows(survey: SiteSummary) -> Iterator[tuple[object, ...]]:
+    schema, sites = survey.variant.schema, list(survey.sites.values())
+    for name, site in survey.sites.items():
+        yield from ((name, *entry) for entry in _entries(schema, [site], [site], {}))
+    counts: Sequence[Census] = [survey.overall] if survey.overall else sites
+    yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, survey.undealt))
+
+
+def _entries(
+    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Exclusions
+) -> Iterator[Entry]:
+    """`counts` are the sites' own, or their masked total. A hidden count is NaN, and so is every sum of it."""
+    excluded = {
+        reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
+        for reason in dict.fromkeys((*_REASONS, *reasons_of(schema)))
+    }
+    records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)
+    yield "flow", "read", "", "records", included + sum(excluded.values())
+    yield from (("flow", reason, "", "records", count) for reason, count in excluded.items())
+    yield "flow", "included", "", "records", included
+    yield "flow", "included", "", "patients", sum(site.people for site in sites)
+    for part in Part:
+        yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
+    yield from (
+        ("label", schema.label, name, "count", count) for name, count in zip(schema.classes, records, strict=True)
+    )
+
+    for name, column in schema.columns.items():
+        summaries = [one.columns[name] for one in counts]
+        levels = np.sum([as_numbers(summary.levels) for summary in summaries], axis=0)
+        yield from (
+            ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
+        )
+        figures = summaries[0].figures if len(counts) == 1 else _pooled(summaries, sites)
+        # Where every site shows a number that is constant there, the total was not asked for it.
+        figures = figures or _pooled([site.columns[name] for site in sites], sites)
+        yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
+        for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
+            yield "feature", name, "", gap, as_numbers([getattr(summary, gap) for summary in summaries]).sum()
+    yield from curation_entries([site.curation for site in sites])
+
+
+def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
+    """The mean and SD follow from the sites'. Quartiles do not, nor does what a site hides."""
+    known = [
+        (
+            site.size - as_numbers([summary.missing])[0],
+            summary.figures.get("mean", np.nan),
+            summary.figures.get("sd", 0),
+        )
+        for summary, site in zip(summaries, sites, strict=True)
+        if summary.missing != site.size
+    ]
+    if not known or np.isnan(known).any():
+        return {}
+    counts, means, sds = np.array(known).T
+    mean = float(np.average(means, weights=counts))
+    squares = ((counts - 1) * sds**2 + counts * (means - mean) ** 2).sum()
+    return {"mean": mean} | ({"sd": float(np.sqrt(squares / (counts.sum() - 1)))} if counts.sum() > 1 else {})

@@ -1,0 +1,61 @@
+"""privacy.csv: what each site's patients can give away through each arm's models. And the warnings that go with it."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fedstudy.arrays import Ints
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.describe import Description
+from fedstudy.methods.method import ALL, Arm
+from fedstudy.problems import counted, listing
+from fedstudy.results.site_summary import SiteSummary
+
+
+def privacy_rows(survey: SiteSummary, arm: Arm) -> Iterator[tuple[object, ...]]:
+    """A site's models can differ in their patients. The one with the highest epsilon is shown."""
+    if (dp := arm.dp) is None or (arm.method.is_pooled and survey.real):
+        return
+    records = _trained_on(survey, arm, lambda site: (site.sizes, site.size))
+    for site, patients in _trained_on(survey, arm, lambda site: (site.patients_in, site.people)).items():
+        mechanisms = [dp.mechanism(count, arm.training) for count in patients]
+        spent = [dp.spent([mechanism]) for mechanism in mechanisms]
+        at = max(range(len(spent)), key=lambda model: (spent[model], -patients[model]))
+        total = dp.spent(mechanisms)
+        yield arm.name, site, spent[at], dp.delta, *mechanisms[at], records[site][at], len(spent), total, patients[at]
+
+
+def _trained_on(
+    survey: SiteSummary, arm: Arm, counts: Callable[[Description], tuple[Ints, int]]
+) -> dict[str, list[int]]:
+    """For every model that the arm trains at each site, or under ALL in the pool.
+
+    `counts` gives a site's records or patients: by [trial, Part], and in all.
+    """
+    evaluation, sites = survey.variant.evaluation, survey.training
+    by_part, in_all = zip(*(counts(survey.sites[site]) for site in sites), strict=True)
+    trials = np.array(by_part)[..., Part.TRAIN]
+    fits = [trials]  # each [site, model]
+    if evaluation.leave_one_site_out and not arm.method.is_solitary:
+        fits += [trials * (np.arange(len(sites)) != out)[:, None] for out in range(len(sites))]
+    if evaluation.final_fit:
+        fits.append(np.array(in_all)[:, None])
+    sizes = np.hstack(fits)
+    by_site = {ALL: sizes.sum(axis=0)} if arm.method.is_pooled else dict(zip(sites, sizes, strict=True))
+    return {site: own[own > 0].tolist() for site, own in by_site.items()}
+
+
+def privacy_warnings(survey: SiteSummary) -> Iterator[str]:
+    variant, dp = survey.variant, survey.variant.privacy.dp
+    if dp is None:
+        return
+    # Even where each site trains alone, the study as a whole exposes all their patients.
+    patients = sum(survey.sites[site].people for site in survey.training)
+    if dp.delta * patients >= 1:
+        yield (
+            f"privacy.dp.delta is {dp.delta:g}, which is not below one over the training sites' "
+            f"{counted(patients, 'patient')}. Even publishing some patients' records outright would meet such a delta. "
+            f"Use {10.0 ** -len(str(patients)):g} or less."
+        )
+    if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
+        yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the exact class counts."

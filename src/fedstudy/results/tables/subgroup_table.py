@@ -1,0 +1,76 @@
+"""subgroups.csv: each level's metrics at each tested site, and their mean over sites."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fedstudy.arrays import Mask
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.describe import Description, Tested
+from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
+from fedstudy.evaluation.comparison.intervals import Evidence, metric_interval
+from fedstudy.evaluation.scoring.subgroup_scores import MISSING, LevelScores, levels_of
+from fedstudy.outcomes.classes.metrics import METRICS, reason
+from fedstudy.problems import listing
+from fedstudy.results.analysis import Analysis
+from fedstudy.study.study import MEAN
+
+WITHHELD = "withheld by the site: too few patients in this level or in the rest"
+SELECTIVE = "no mean, since it would rest only on the sites with the right classes in this level"
+FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
+_ANY_SITES = {"sensitivity", "recall", "specificity", "balanced_accuracy", "recall_weighted"}
+_NEED_PREVALENCE = {name for name, metric in METRICS.items() if metric.overall == "records"} - _ANY_SITES
+
+
+def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
+    variant = analysis.survey.variant
+    for arm, outcome in analysis.outcomes.items():
+        for at, level in enumerate(levels_of(variant.evaluation.subgroups, variant.schema)):
+            found = {site: own[at] for site, own in outcome.subgroups.items()}
+            if found and (level.name != MISSING or any(one.patients.any() for one in found.values())):
+                for site in (*found, MEAN):
+                    sites = found if site == MEAN else {site: found[site]}
+                    yield from ((arm, site, *level, *row) for row in _rows(analysis, sites))
+
+
+def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tuple[object, ...]]:
+    redrawn = {site: analysis.survey.redrawn([site]) for site in sites}
+    tested = {site: _over_repeats(one.tested, analysis.survey.sites[site]) for site, one in sites.items()}
+    for metric in METRICS:
+        evidence = [Evidence.of(one.scores, metric, tested[site], redrawn[site]) for site, one in sites.items()]
+        if len(sites) > 1 and metric in _NEED_PREVALENCE and _is_selective(sites, evidence):
+            yield metric, *[np.nan] * 5, SELECTIVE
+            continue
+        found = analysis.estimate(evidence)
+        known = ~np.isnan(found.values)
+        records = sum(np.where(np.isnan(one.values), 0, one.sizes) for one in evidence)
+        size = np.asarray(records)[known].mean() if known.any() else np.nan
+        gaps = {site: np.isnan(one.values) for site, one in zip(sites, evidence, strict=True)}
+        notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
+        notes += _gaps(sites, gaps, metric, analysis.survey.variant.schema.classes)
+        yield metric, found.mean, found.sd, *metric_interval(found, evidence, metric), size, "; ".join(notes)
+
+
+def _over_repeats(fullest: Tested, site: Description) -> Tested:
+    """A level is only counted by trial. Over all repeats, it grows as the site's tested patients do."""
+    if site.tested is None:
+        return fullest
+    growth = max(site.tested.patients / max(site.patients_in[:, Part.TEST].max(), 1), 1)
+    return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_class])
+
+
+def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) -> bool:
+    """Whether some site has records in a level, and in some trial lacks a class or a value there."""
+    each = zip(sites.values(), evidence, strict=True)
+    return any(((own.sizes > 0) & (np.isnan(own.values) | ~one.scores.holds.all(axis=1))).any() for one, own in each)
+
+
+def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, classes: list[str]) -> list[str]:
+    """Why some trials or sites have no value."""
+    by_cause: dict[str, list[str]] = {}
+    for site, one in sites.items():
+        if gaps[site].any():
+            first = int(gaps[site].argmax())
+            cause = WITHHELD if np.isnan(one.patients[first, 0]) else reason(metric, one.scores.holds[first], classes)
+            by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
+    return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]

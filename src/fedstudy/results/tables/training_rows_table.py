@@ -1,0 +1,64 @@
+"""training_rows.csv, and what a reader must be told where balancing fell short."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fedstudy.arrays import State
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.cohort.filtered_rows import MANY_OUTLIERS, matched_terms
+from fedstudy.evaluation.scoring.scores import added, defined_mean
+from fedstudy.methods.method import ALL, Arm
+from fedstudy.outcomes.classes.metrics import ratio
+from fedstudy.problems import listing
+
+_DIFFERENCES = ("before", "after")
+
+
+def sifting_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Iterator[tuple[object, ...]]:
+    balance = arm.training.balance
+    counts = [("outliers", "records", "split", "curated")] if arm.preprocess.outliers else []
+    counts += [("balance", "records", "curated", "balanced")] if balance else []
+    counts += [("balance", "distinct_records", "curated", "distinct")] if balance else []
+    for site, figures in (dict(sites) | ({ALL: _overall(sites)} if sites else {})).items():
+        means = {name: defined_mean(values.astype(np.float64)) for name, values in figures.items()}
+        for step, statistic, before, after in counts:
+            for at, name in enumerate(schema.classes):
+                yield arm.name, site, step, schema.label, name, statistic, means[before][at], means[after][at]
+        for at, term in enumerate(matched_terms(schema, balance) if balance else []):
+            yield (
+                arm.name,
+                site,
+                "balance",
+                *term,
+                "standardised_difference",
+                *(means[when][at] for when in _DIFFERENCES),
+            )
+
+
+def _overall(sites: Mapping[str, State]) -> State:
+    """Records add up. Matching is within sites, so their differences are averaged, weighted by balanced records."""
+    overall = added(
+        {name: one for name, one in figures.items() if name not in _DIFFERENCES} for figures in sites.values()
+    )
+    for when in _DIFFERENCES if "balanced" in overall else ():
+        values = np.array([figures[when] for figures in sites.values()])
+        weights = np.array([figures["balanced"].sum(axis=1, keepdims=True) for figures in sites.values()])
+        overall[when] = ratio(np.nansum(values * weights, axis=0), (~np.isnan(values) * weights).sum(axis=0))
+    return overall
+
+
+def shortfalls(arm: Arm, sites: Mapping[str, State]) -> Iterator[str]:
+    wanted = arm.training.balance.ratio if arm.training.balance else 0
+    causes = {
+        "many_outliers": f"preprocess.outliers removes over {MANY_OUTLIERS:.0%} of the training rows. "
+        "Unusual need not mean wrong.",
+        "one_class": "the training rows hold one class and cannot be balanced. A shared model learns nothing from "
+        "them, and the site's own model trains on them as they are.",
+        "lonely": "a class has one training row, and SMOTE needs two to make more.",
+        "few_controls": f"there are too few controls to draw {wanted:g} for each case, so all are kept and none is "
+        "matched. Lower training.balance.ratio, or set replace = true.",
+    }
+    for name, cause in causes.items():
+        if found := [site for site, figures in sites.items() if name in figures and figures[name].any()]:
+            yield f"At {listing(found, most=20)}, in some or all trials, {cause}"

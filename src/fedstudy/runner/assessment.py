@@ -1,0 +1,199 @@
+"""What follows training: an arm's predictors get their threshold, and are tested and explained at the sites."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedstudy.arrays import State
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
+from fedstudy.evaluation.cohort.withholding import Withheld
+from fedstudy.evaluation.scoring.score_histograms import counts_for_choice
+from fedstudy.evaluation.scoring.scores import Held, Scores
+from fedstudy.evaluation.scoring.small_sites import GroupScores
+from fedstudy.evaluation.scoring.subgroup_scores import LevelScores, ScoreSubgroups
+from fedstudy.evaluation.scoring.testing import Testing
+from fedstudy.evaluation.scoring.threshold import ChooseThreshold, best_cuts, with_cuts
+from fedstudy.explain.importance import CountSplits, WeighColumns, splits_by_column, weighed
+from fedstudy.methods.alone import release
+from fedstudy.methods.method import ALL, Fitted, Run
+from fedstudy.models.model import Predictor
+from fedstudy.results.site_summary import SiteSummary
+
+
+def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, State]:
+    """With the logits [trial] that were chosen, by site or ALL. `given` replaces the choice."""
+    if run.arm.threshold != "youden":
+        return fitted, {}
+    if fitted.shared:
+        cuts = given.get(ALL)
+        if cuts is None:
+            cuts = best_cuts(
+                lambda task: counts_for_choice(run.federation, dict.fromkeys(run.sites, task), 2, run.arm.rules),
+                run.arm.name,
+                run.trials,
+                fitted.shared.for_scoring(run.arm, run.schema),
+            )
+        return fitted.model_copy(update={"shared": with_cuts(fitted.shared, cuts)}), {ALL: cuts}
+    replies = run.federation.ask(
+        {
+            site: ChooseThreshold(arm=run.arm.name, trials=run.trials, name=name, given=given.get(site))
+            for site, name in fitted.own.items()
+        }
+    )
+    own = {site: reply.name for site, reply in replies.items()}
+    return fitted.model_copy(update={"own": own}), {site: reply.logits for site, reply in replies.items()}
+
+
+@dataclass(frozen=True)
+class Examination:
+    survey: SiteSummary
+    run: Run
+    fitted: Fitted
+    without: Mapping[str, Fitted]  # by the training site that each was trained without
+
+    def scores(self) -> dict[str, Scores]:
+        if not self.survey.tested:
+            return {}
+        testing = self._testing
+        by_site = testing.by_site()
+        lacking = [site for site in (*self.survey.tested, ALL) if self.survey.lacks(self.run.arm, site)]
+        lacking += [] if self.survey.counted else [ALL]
+        if lacking:
+            return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), len(self.run.schema.classes)))
+        if self.without:
+            # A left-out site has only test rows. Its training rows are scored by the model that saw them.
+            for site, seen in self._at_training_sites.by_site().items():
+                by_site[site] = by_site[site].model_copy(update={"confusion": by_site[site].confusion + seen.confusion})
+        counted = self.survey.counted
+        least = self.survey.limits.min_count if self.survey.masks(counted) else 1
+        return by_site | {ALL: testing.overall(by_site, counted, least)}
+
+    def group(self) -> GroupScores | None:
+        """Of the sites that withhold their own results. An arm that one of them cannot score has none."""
+        sites = self.survey.grouped
+        if not sites or not all(self._testing.predictors[site] for site in sites):
+            return None
+        return self._testing.group(sites)
+
+    def subgroups(self) -> dict[str, list[LevelScores]]:
+        """By site that shows its results."""
+        if not (subgroups := self.survey.variant.evaluation.subgroups):
+            return {}
+        testing, arm = self._testing, self.run.arm.name
+        tasks = {
+            site: ScoreSubgroups(
+                arm=arm,
+                trials=testing.trials[site],
+                predictors=testing.predictors[site],
+                bootstrap=site in testing.fixed,
+                subgroups=subgroups,
+                withheld=self.survey.sites[site].withheld,
+                hiding=self.survey.sites[site].hiding,
+            )
+            for site in self.survey.showing
+            if testing.predictors[site]
+        }
+        replies = self.run.federation.ask(tasks)
+        return {site: replies[site].levels for site in tasks}
+
+    def importance(self) -> State:
+        """[trial, column] by kind, from test rows if there are any."""
+        variant, run = self.survey.variant, self.run
+        if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
+            return {}
+        testing, part = (self._testing, Part.TEST) if self.survey.tested else (self._at_training_sites, Part.TRAIN)
+        weights = self._weights([site for site in self.survey.tested or run.sites if testing.predictors[site]], part)
+        tasks = {
+            site: WeighColumns(
+                arm=run.arm.name,
+                trials=testing.trials[site],
+                predictors=testing.predictors[site],
+                part=part,
+                kinds=variant.explain.methods,
+                metric=variant.evaluation.metric,
+                weight=weight,
+            )
+            for site, weight in weights.items()
+        }
+        return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
+
+    def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
+        """The sites that may add to a total of importance. Those that withhold their results all weigh the same."""
+        survey = self.survey
+        small = [site for site in sites if survey.sites[site].withheld == Withheld.RESULTS]
+        weights: dict[str, float | None] = {site: None for site in sites if site not in small}
+        if part == Part.TEST:
+            small = [site for site in small if site in survey.grouped]
+        people = sum(survey.sites[site].patients_in[:, part].min() for site in small)
+        if survey.masks(small) and people >= survey.limits.min_rows:
+            weights |= dict.fromkeys(small, survey.mean_size(small, part))
+        return weights
+
+    def sifted(self) -> dict[str, State]:
+        run = self.run
+        if not (run.arm.training.balance or run.arm.preprocess.outliers):
+            return {}
+        replies = run.federation.ask(
+            {
+                site: DescribeSifting(arm=run.arm.name, trials=run.trials, hidden=self.survey.sites[site].hidden)
+                for site in run.sites
+            }
+        )
+        return {site: replies[site].figures for site in run.sites}
+
+    def _splits(self) -> State:
+        run, fitted = self.run, self.fitted
+        if fitted.shared:
+            return splits_by_column(run.arm.model, run.pipeline, fitted.shared)
+        tasks = {
+            site: CountSplits(arm=run.arm.name, name=name)
+            for site, name in fitted.own.items()
+            if self.survey.masks(fitted.own) or self.survey.sites[site].withheld < Withheld.RESULTS
+        }
+        return {kind: total / len(tasks) for kind, total in run.federation.total(tasks).items()}
+
+    @cached_property
+    def _testing(self) -> Testing:
+        survey = self.survey
+        sites = [site for site in survey.sites if site in survey.training or site in survey.tested]
+        return self._at(sites, self.without, survey.fixed)
+
+    @property
+    def _at_training_sites(self) -> Testing:
+        return self._at(list(self.run.sites), {}, set())
+
+    def _at(self, sites: list[str], without: Mapping[str, Fitted], fixed: set[str]) -> Testing:
+        run = self.run
+        return Testing(
+            run.federation,
+            run.arm.name,
+            {site: self.survey.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
+            len(run.schema.classes),
+            {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
+            fixed,
+            self.survey.sites,
+        )
+
+    def _serving(self, site: str, fitted: Fitted) -> list[Held]:
+        """A site with no model of its own is scored with each of the others'."""
+        if fitted.shared:
+            return [self._shared if fitted is self.fitted else self._sent(fitted.shared)]
+        if site in fitted.own:
+            return [fitted.own[site]]
+        if self.survey.lacks(self.run.arm, site):
+            return []
+        return self._released if fitted is self.fitted else list(map(self._sent, release(self.run, fitted).values()))
+
+    @cached_property
+    def _released(self) -> list[Held]:
+        """Fetched once, however many test-only sites there are."""
+        return list(map(self._sent, release(self.run, self.fitted).values()))
+
+    @cached_property
+    def _shared(self) -> Held:
+        assert self.fitted.shared
+        return self._sent(self.fitted.shared)
+
+    def _sent(self, predictor: Predictor) -> Held:
+        return predictor.for_scoring(self.run.arm, self.run.schema)

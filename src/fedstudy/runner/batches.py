@@ -1,0 +1,33 @@
+"""Cuts an arm's trials into batches that fit in memory."""
+
+import math
+
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.methods.method import Arm
+from fedstudy.methods.network.ensemble import Ensemble
+from fedstudy.outcomes.classes.counts import FINE
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.results.site_summary import SiteSummary
+
+# A constant, not the machine's free memory, because the size of a batch can change rounding.
+BATCH_BYTES = 1_000_000_000
+
+
+def batches(survey: SiteSummary, arm: Arm) -> list[list[Trial]]:
+    """The trials in as few even batches as the memory budget allows."""
+    schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
+    if schema.kind != "table":
+        return [[trial] for trial in trials]
+    width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
+    parameters, units = arm.model.size(width, classes)
+    rows = sum(site.size for site in survey.sites.values())
+    if arm.training.balance:
+        # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
+        rows *= 1 + (
+            math.ceil(classes / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
+        )
+    # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
+    each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
+    each += 32 * parameters * len(survey.training) * isinstance(arm.method, Ensemble)
+    count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
+    return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]

@@ -1,0 +1,186 @@
+"""Who may write to a results folder: only the study that it already holds, on the same data."""
+
+import platform
+import secrets
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedstudy.files import PARTIAL
+from fedstudy.predict.digests import changed
+from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.results.run_record import RECORD, RunRecord, read_record, write_record
+from fedstudy.results.variant_record import VariantRecord
+from fedstudy.runner.planning.plan import Plan
+from fedstudy.runner.planning.starts import start_digests
+from fedstudy.runner.recording import variant_record
+from fedstudy.study.differences import differences
+from fedstudy.study.study import Study
+from fedstudy.study.study_upgrades import as_read_by
+from fedstudy.version import VERSION
+
+WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
+_LOCK = ".fedstudy.lock"
+_LIBRARIES = ("numba", "numpy", "opacus", "pandas", "scipy", "torch", "xgboost")
+_IMAGING = ("monai", "pillow", "pydicom", "simpleitk", "timm")
+_ELSEWHERE = "Choose a new or empty folder with --out."
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@contextmanager
+def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[RunRecord]:
+    """The run that the folder holds, or a new one. `beside` names files that may be there already."""
+    imaging = any(variant.schema.kind != "table" for variant in plan.study.variants)
+    libraries = (*_LIBRARIES, *(_IMAGING if imaging else ()))
+    fresh = RunRecord(
+        status="running",
+        study=plan.study.resolved(),
+        study_hash=plan.study.digest(),
+        variants={survey.variant.name: variant_record(survey) for survey in plan.surveys},
+        libraries={"python": platform.python_version(), "fedstudy": VERSION}
+        | {name: version(name) for name in libraries},
+        starts=start_digests(plan.study),
+        started=now(),
+        run=secrets.token_hex(16) if plan.deployment else "",
+        limits={survey.variant.name: survey.policies for survey in plan.surveys if survey.policies},
+    )
+    # Once before the lock, whose file must not land in a stranger's folder, and once under it.
+    with _usable(folder):
+        _held(folder, plan.study, fresh, beside)
+    with _locked(folder):
+        held = _held(folder, plan.study, fresh, beside)
+        if held is None:
+            write_record(folder, fresh)
+        yield _with_prose(folder, held, plan.study) if held else fresh
+
+
+def reopen(folder: Path, study: Study) -> bool:
+    """Whether the folder holds this study's finished run across hospitals. If so, it takes the study's [about].
+
+    No site is needed for that. Raises StudyError where asking the sites could not make the folder usable.
+    """
+    if not (folder / RECORD).is_file():
+        return False
+    _require_study(folder, read_record(folder), study, real=True)
+    with _locked(folder):
+        held = read_record(folder)
+        if held.status == "complete":
+            require_whole(folder, _with_prose(folder, held, study))
+        return held.status == "complete"
+
+
+def require_whole(folder: Path, record: RunRecord) -> None:
+    """A finished run's checkpoints are gone, so what it has lost since cannot be put back."""
+    if lost := changed(folder, record.digests):
+        cause = f"This run is complete, but some of its files are missing or have changed: {listing(lost, most=3)}."
+        remedy = "Restore them, or run the study into a new folder with --out. `fedstudy report` needs only the tables."
+        raise _refusal(folder, cause, remedy)
+
+
+@contextmanager
+def _usable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise _refusal(folder, "Another run is writing to this folder.", "Wait for it, or stop it.") from None
+    except OSError as error:
+        raise _refusal(folder, f"This cannot be a results folder: {error.strerror}.") from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=0)
+    with _usable(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _refusal(folder: Path, cause: str, remedy: str = _ELSEWHERE) -> StudyError:
+    return StudyError(Problem(str(folder), cause, remedy))
+
+
+def _with_prose(folder: Path, held: RunRecord, study: Study) -> RunRecord:
+    """The stored settings stay those that were run, whatever the study file means today."""
+    if list(held.study["about"].items()) != list(study.about.items()):
+        held = held.model_copy(update={"study": held.study | {"about": study.about}})
+        write_record(folder, held)
+    return held
+
+
+def _held(folder: Path, study: Study, fresh: RunRecord, beside: Collection[str]) -> RunRecord | None:
+    if not folder.exists():
+        return None
+    names = {path.name for path in folder.iterdir()} - {_LOCK, RECORD + PARTIAL, *beside}
+    if not names:
+        return None
+    if RECORD not in names:
+        raise _refusal(folder, f"This folder holds other files, such as {min(names)}.")
+    held = read_record(folder)
+    _require_study(folder, held, study, real=bool(fresh.run))
+    if held.status != "complete":
+        _require_arithmetic(folder, held, fresh)
+    _require_inputs(folder, held, fresh)
+    return held
+
+
+def _require_study(folder: Path, held: RunRecord, study: Study, real: bool) -> None:
+    unfinished = held.status != "complete"
+    if unfinished and held.version != VERSION:
+        cause = f"fedstudy {held.version} began this run, and {VERSION} cannot finish it: their arithmetic differs."
+        remedy = f"Start again in a new folder with --out, or finish it with {held.version}. This one is untouched."
+        raise _refusal(folder, cause, remedy)
+    if found := differences(held.study | {"about": {}}, as_read_by(held.version, study).resolved() | {"about": {}}):
+        keys = listing([one.key for one in found], most=3)
+        raise _refusal(folder, f"This folder holds another study, which differs in {keys}.")
+    if bool(held.run) != real:
+        kind = "a run across real hospitals" if held.run else "a simulation"
+        raise _refusal(folder, f"This folder holds {kind} of this study.")
+    if unfinished and real and held.study_hash != study.digest():
+        cause = "The hospitals began this run under another about.aim."
+        raise _refusal(folder, cause, "Restore the aim to resume. It can be edited once the run is complete.")
+
+
+def _require_arithmetic(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
+    """The rounds to come must be computed as those in the checkpoints were."""
+    before = held.libraries
+    if moved := [name for name, found in fresh.libraries.items() if name != "python" and before.get(name) != found]:
+        each = listing([f"{name} {before.get(name)} (now {fresh.libraries[name]})" for name in moved])
+        cause = f"This run began with {each}, so its numbers could change part-way."
+        raise _refusal(folder, cause, f"Install the earlier version to resume. {_ELSEWHERE}")
+    for name, limits in fresh.limits.items():
+        if (agreed := held.limits[name]) != limits:
+            cause = (
+                f"This run began under the hospitals' min_rows = {agreed.min_rows} and min_count = {agreed.min_count}, "
+                f"and their policies now need {limits.min_rows} and {limits.min_count}."
+            )
+            raise _refusal(folder, cause)
+
+
+def _require_inputs(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
+    if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
+        cause = f"The weights in {listing(swapped)} have changed since this run began."
+        raise _refusal(folder, cause, f"Restore them to resume. {_ELSEWHERE}")
+    moved = [
+        site
+        for name, variant in fresh.variants.items()
+        for site in variant.sites | held.variants[name].sites
+        if _fingerprint(variant, site) != _fingerprint(held.variants[name], site)
+    ]
+    if moved or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
+        cause = f"The data of {listing(list(dict.fromkeys(moved))) or 'the source'} has changed since this run began."
+        raise _refusal(folder, cause, f"Restore the data to resume. {_ELSEWHERE}")
+
+
+def _fingerprint(variant: VariantRecord, site: str) -> str | None:
+    return variant.sites[site].fingerprint if site in variant.sites else None

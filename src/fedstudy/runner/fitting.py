@@ -1,0 +1,238 @@
+"""Trains, tests and saves one variant's arms, skipping what the checkpoints already hold."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fedstudy.arrays import Array, State
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
+from fedstudy.evaluation.scoring.scores import defined_mean
+from fedstudy.federation.failure import SiteError
+from fedstudy.federation.remote import Remote
+from fedstudy.federation.store import Checkpoints, FreshCheckpoints
+from fedstudy.federation.task import Federation
+from fedstudy.federation.wire import Message
+from fedstudy.files import folder_name
+from fedstudy.methods.alone import release, train_alone
+from fedstudy.methods.method import ALL, Arm, Fitted, Run
+from fedstudy.methods.standing import standings
+from fedstudy.models.model import ANYWHERE, Predictor
+from fedstudy.models.regression.logistic import Logistic
+from fedstudy.outcomes.classes.counts import FINE, Counts, shared_grid
+from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.predict.digests import Digests, changed, digests_of
+from fedstudy.predict.model_folder import model_files, save_model
+from fedstudy.problems import listing
+from fedstudy.results.arm_result import ArmResult
+from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.assessment import Examination, with_thresholds
+from fedstudy.runner.batches import batches
+from fedstudy.runner.illustration import draw_examples
+from fedstudy.runner.joining import earlier, save_origin
+from fedstudy.runner.planning.deployment import keep_at_sites
+
+T = TypeVar("T")
+
+
+class _Validated(Message):
+    cells: Array  # [trial, cell]
+
+
+class _Saved(Message):
+    digests: Digests  # of an arm's model files
+
+
+@dataclass(frozen=True)
+class Fitting:
+    survey: SiteSummary
+    federation: Federation
+    pool: Federation | None
+    checkpoints: Path
+    models: Path
+    progress: Callable[[str, float], None]  # told the arm, and what share of it is done
+
+    def validation(self, arm: Arm) -> dict[str, float]:
+        """Each metric on all sites' validation rows, as a mean over trials. No test row is scored."""
+        cut, classes, cells = batches(self.survey, arm), len(self.survey.variant.schema.classes), []
+        for at, trials in enumerate(cut):
+            run = self._run(arm, trials, at, len(cut))
+            found = run.checkpoints.find("validation", _Validated)
+            if found is None:
+                found = _mended(self._validated, run)
+                run.checkpoints.save("validation", found)
+            cells.append(found.cells)
+        counts = Counts(np.concatenate(cells), classes, shared_grid(classes, FINE))
+        wanted = (self.survey.variant.evaluation.metric, "loss")
+        return {name: float(defined_mean(METRICS[name].compute(counts))) for name in wanted}
+
+    def _validated(self, run: Run) -> _Validated:
+        arm, classes = run.arm, len(run.schema.classes)
+        fitted = with_thresholds(run, arm.method.fit(run), {})[0]
+        tasks = {
+            site: CountScores(
+                arm=arm.name,
+                trials=run.trials,
+                predictors=[fitted.shared.for_scoring(arm, run.schema) if fitted.shared else fitted.own[site]],
+                part=Part.VALIDATION,
+                bins=FINE,
+            )
+            for site in run.sites
+        }
+        return _Validated(cells=counts_for_choice(run.federation, tasks, classes, arm.rules).cells)
+
+    def outcome(self, arm: Arm, shown: bool = True) -> ArmResult:
+        """An arm that is not `shown` is neither saved nor explained."""
+        variant, cut = self.survey.variant, batches(self.survey, arm)
+        if arm.method.is_pooled and not self.pool:
+            self.progress(arm.name, 1)
+            return ArmResult.none()
+        final_fit = variant.evaluation.final_fit
+        left_out = list(self.survey.training) if variant.evaluation.leave_one_site_out else []
+        fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
+
+        def run(trials: list[Trial], without: str | None = None) -> Run:
+            trials = self.survey.leaving_out(without, trials) if without else trials
+            return replace(self._run(arm, trials, next(done), fits), left_out=without)
+
+        outcome = ArmResult.join(
+            [
+                self._batch(
+                    run(trials), [run(trials, site) for site in left_out], shown and not at and not final_fit, shown
+                )
+                for at, trials in enumerate(cut)
+            ]
+        )
+        if final_fit:
+            # It has no validation rows, so it trains for as long as the trials found best, and takes their threshold.
+            last = replace(run([FINAL_FIT]), epochs=outcome.typical_epochs(), ratings=outcome.typical_ratings())
+            final = self._batch(last, [], save=True, explain=False, cuts=outcome.typical_cuts())
+            outcome = outcome.model_copy(
+                update={
+                    "seconds": outcome.seconds + final.seconds,
+                    "remarks": list(dict.fromkeys(outcome.remarks + final.remarks)),
+                    "regressions": final.regressions,
+                }
+            )
+        self.progress(arm.name, 1)
+        return outcome
+
+    def _run(self, arm: Arm, trials: list[Trial], place: int, places: int) -> Run:
+        variant = self.survey.variant
+        return Run(
+            arm=arm,
+            schema=variant.schema,
+            seed=variant.origin.seed,
+            trials=trials,
+            federation=self.federation,
+            classes=self.survey.classes,
+            pool=self.pool,
+            checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
+            # An arm is not done until it has been tested.
+            advance=lambda done: self.progress(arm.name, 0.99 * (place + done) / places),
+            earlier=earlier(self.survey, arm),
+        )
+
+    def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> ArmResult:
+        name, models = f"outcome of {run.arm.name}", f"models of {run.arm.name}"
+        outcome, saved = run.checkpoints.find(name, ArmResult), run.checkpoints.find(models, _Saved)
+        if outcome is None or (save and (saved is None or changed(self.models, saved.digests))):
+            outcome = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
+            if save:
+                files = model_files(self.models / folder_name(run.arm.name))
+                run.checkpoints.save(models, _Saved(digests=digests_of(self.models, files)))
+            run.checkpoints.save(name, outcome)
+        return outcome
+
+    def _trained(self, run: Run, left_out: Sequence[Run], save: bool, explain: bool, cuts: State | None) -> ArmResult:
+        began = time.perf_counter()
+        run.advance(0)
+        fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
+        without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
+        examination, tried = Examination(self.survey, run, fitted, without), run.trials != [FINAL_FIT]
+        saved = self._save(run, fitted, cuts) if save else {}
+        scores = examination.scores() if tried else {}
+        if explain:
+            draw_examples(self.survey, run, fitted)
+        return ArmResult(
+            scores=scores,
+            group=examination.group() if tried else None,
+            importance=examination.importance() if explain and not run.arm.stage else {},
+            subgroups=examination.subgroups() if tried and not run.arm.stage else {},
+            tally=fitted.tally,
+            sifted=examination.sifted() if tried else {},
+            history=fitted.history,
+            kept=fitted.kept,
+            cuts=cuts,
+            remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
+            regressions=saved if isinstance(run.arm.model, Logistic) else {},
+            seconds=time.perf_counter() - began,
+        )
+
+    def _save(self, run: Run, fitted: Fitted, cuts: State) -> dict[str, Predictor]:
+        """Returns the first trial's predictors, by site or under ALL."""
+        if run.arm.method.is_solitary:
+            fitted = _fit_to_save(run, fitted, cuts)
+        if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
+            keep_at_sites(self.federation, run.arm.name, fitted.own, run.trials[0])
+            return {}
+        folder = self.models / folder_name(run.arm.name)
+        predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
+        if fitted.base:
+            save_origin(folder, self.survey, run.arm, fitted, run.trials[0])
+        saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
+        for site, predictor in saved.items():
+            self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
+        return saved
+
+    def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:
+        masks = any(site.masks for site in self.survey.sites.values())
+        anywhere = {key: votes for key, votes in predictor.votes.items() if key == ANYWHERE}
+        save_model(
+            folder, self.survey.variant, run.arm, predictor.model_copy(update={"votes": anywhere}), run.trials[0], masks
+        )
+        for place, site in enumerate(sorted(run.classes, key=code)):
+            if str(place) in predictor.votes:
+                own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
+                self._write(folder / folder_name(site), run, own)
+
+
+def _mended(work: Callable[..., T], *runs: Run) -> T:
+    """Tasks can be repeated, so a site that has lost a stored version makes it again when the work starts over."""
+    try:
+        return work(*runs)
+    except SiteError as error:
+        if error.code != "lost":
+            raise
+    return work(*(replace(run, checkpoints=FreshCheckpoints(run.checkpoints.folder)) for run in runs))
+
+
+def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
+    """The sites' own models, as they may be passed on: fitted again without rare values, or left out."""
+    first = replace(run, trials=run.trials[:1], advance=lambda done: None)
+    able = {site: standing for site, standing in standings(first).items() if standing.alone}
+    again = train_alone(first, [site for site in able if able[site].rare])
+    again = with_thresholds(first, again, {site: own[:1] for site, own in cuts.items()})[0]
+    return Fitted(own={site: again.own.get(site, name) for site, name in fitted.own.items() if site in able})
+
+
+def _fit_without(run: Run, everyone: Fitted) -> Fitted:
+    if run.arm.method.is_solitary:
+        return Fitted(own={site: name for site, name in everyone.own.items() if site in run.sites})
+    return with_thresholds(run, run.arm.method.fit(run), {})[0]
+
+
+def _remarks(run: Run, fits: list[Fitted], saved: Mapping[str, Predictor]) -> Iterator[str]:
+    shared = [fitted.shared for fitted in fits if fitted.shared]
+    yield from (remark for predictor in shared for remark in run.arm.model.remarks(predictor.weights))
+    dropped = {pair for one in (*shared, *saved.values()) for pair in run.pipeline.dropped(one.preprocessing).items()}
+    if dropped:
+        pairs = [f"{column} (near {other})" for column, other in sorted(dropped)]
+        yield f"preprocess.drop_correlated drops {listing(pairs, most=20)}, in some or all fits."

@@ -1,0 +1,71 @@
+"""Which sites draw which pictures. Each real site draws its own. A simulation's report needs only a few."""
+
+from collections.abc import Iterator
+
+from fedstudy.data.records import Part
+from fedstudy.evaluation.evaluation_settings import Explain
+from fedstudy.explain.pictures.examples import DrawExamples
+from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.task import Federation
+from fedstudy.methods.method import Fitted, Run
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.results.site_summary import SiteSummary
+
+MOST_SITES = 12
+MOST_TRIALS = 10  # in which the same scan is explained
+
+
+def draw_samples(survey: SiteSummary, federation: Federation) -> None:
+    if survey.variant.schema.kind == "table":
+        return
+    arms = [arm for arm in survey.variant.arms.values() if not (survey.real and arm.method.is_pooled)]
+    arm = min(arms, key=lambda arm: (arm.method.fixed_model is not None, not arm.training.augments))
+    sites = [name for name, site in survey.sites.items() if site.size]
+    if not survey.real and survey.variant.schema.kind == "image":
+        sites = sites[: MOST_SITES - 1] + sites[MOST_SITES - 1 :][-1:]
+    augments = arm.training.augments
+    federation.ask(
+        {site: DrawSamples(arm=arm.name, presets=augments and (survey.real or site == sites[0])) for site in sites}
+    )
+
+
+def draw_examples(survey: SiteSummary, run: Run, fitted: Fitted) -> None:
+    """An image network's batch is one trial."""
+    if not isinstance(run.arm.model, ImageNetwork):
+        return
+    variant = survey.variant
+    number = variant.evaluation.trials().index(run.trials[0]) + 1
+    # Only a fixed test set holds the same scans in every trial.
+    again = variant.schema.kind == "volume" and variant.explain.methods and number <= MOST_TRIALS
+    tasks = {
+        site: DrawExamples(
+            arm=run.arm.name,
+            trials=run.trials,
+            predictors=[fitted.shared or fitted.own[site]],
+            explain=variant.explain if classes else Explain(),
+            classes=classes,
+            number=number,
+        )
+        for site, classes in _examples(survey, [site for site in survey.sites if fitted.shared or site in fitted.own])
+        if number == 1
+        or (again and site in survey.fixed and not (variant.evaluation.leave_one_site_out and site in survey.training))
+    }
+    run.federation.ask(tasks)
+
+
+def _examples(survey: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list[int]]]:
+    """Sites with their classes. Those that no model has seen come first."""
+    lacking = list(range(len(survey.variant.schema.classes)))
+    described = {name: survey.sites[name] for name in sites if survey.sites[name].size}
+
+    def seen(name: str) -> tuple[bool, bool, int]:
+        return not described[name].has(Part.TEST), name in survey.training, -described[name].size
+
+    for name in sorted(described, key=seen):
+        site = described[name]
+        held = [count > 0 for count in site.tested.by_class] if site.tested and site.has(Part.TEST) else site.holds
+        if survey.real:
+            yield name, lacking
+        elif own := [label for label in lacking if held[label]]:
+            lacking = [label for label in lacking if label not in own]
+            yield name, own

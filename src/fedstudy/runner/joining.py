@@ -1,0 +1,78 @@
+"""Saves an ensemble's origin, and decides whether a study may extend it."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.federation.wire import WireError, encode
+from fedstudy.files import write_whole
+from fedstudy.methods.method import Arm, Earlier, Fitted
+from fedstudy.methods.network.ensemble import Ensemble
+from fedstudy.predict.ensemble_origin import Origin, class_shares, read_origin
+from fedstudy.predict.model_folder import BASE, WEIGHTS, read_files
+from fedstudy.predict.model_upgrades import scrubbed
+from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.results.site_summary import SiteSummary
+
+
+def _splits(survey: SiteSummary, trial: Trial) -> str:
+    """Equal where a site with the same data has the same training rows."""
+    variant = survey.variant
+    about = [variant.origin.seed, variant.schema.digest(), variant.evaluation.tested, variant.evaluation.validation]
+    return hashlib.sha256(json.dumps([*about, variant.evaluation.folds, trial]).encode()).hexdigest()
+
+
+def save_origin(folder: Path, survey: SiteSummary, arm: Arm, fitted: Fitted, trial: Trial) -> None:
+    assert fitted.base and fitted.tally and isinstance(arm.method, Ensemble)
+    known = read_origin(Path(arm.method.extends)).fingerprints if arm.method.extends else {}
+    fingerprints = {site: known.get(site) or survey.sites[site].fingerprint for site in fitted.tally.copies}
+    origin = Origin(
+        base=fitted.base.of_trials(slice(1)).for_saving(arm, survey.variant.schema),
+        class_shares=class_shares(fitted.base),
+        fingerprints=fingerprints,
+        splits=_splits(survey, trial),
+    )
+    write_whole(folder / BASE, encode(origin))
+
+
+def earlier_files(arm: Arm) -> list[Path]:
+    extends = isinstance(arm.method, Ensemble) and arm.method.extends
+    return [Path(extends) / name for name in (BASE, WEIGHTS)] if extends else []
+
+
+def earlier(survey: SiteSummary, arm: Arm) -> Earlier | None:
+    """Raises StudyError unless every row that it was trained on is a training row here too, or absent."""
+    if not (isinstance(arm.method, Ensemble) and arm.method.extends):
+        return None
+    folder = Path(arm.method.extends)
+
+    def refuse(cause: str, remedy: str) -> StudyError:
+        return StudyError(Problem(f"methods.{arm.name}.extends", cause, remedy))
+
+    try:
+        origin = read_origin(folder)
+    except (OSError, WireError):
+        raise refuse(f"{folder} holds no ensemble.", "Name a folder such as results/models/main/ensemble.") from None
+    card, model, predictor = read_files(folder)
+    if (model.digest(), card.preprocess.digest()) != (arm.model.digest(), arm.preprocess.digest()):
+        raise refuse("That ensemble has another [model] or [preprocess].", "Use the earlier study's.")
+    if origin.splits != _splits(survey, survey.variant.evaluation.trials()[0]):
+        cause = "That ensemble was trained on another split, so its training rows could be tested on here."
+        raise refuse(
+            cause, "Keep the earlier study's seed, [data], test and validation. It needs no folds or final fit."
+        )
+    before = {code(site): fingerprint for site, fingerprint in origin.fingerprints.items()}
+    moved = [
+        name
+        for name, site in survey.sites.items()
+        if (code(name) in before or site.fingerprint in before.values())
+        and (before.get(code(name)) != site.fingerprint or name not in survey.training)
+    ]
+    if moved:
+        cause = f"At {listing(moved)}, the data, salt, name or role has changed, so training rows could be tested on."
+        raise refuse(cause, "Keep those as they were. A real site needs its earlier salt in its source file.")
+    shares = {"classes": origin.class_shares, "trained": origin.class_shares}
+    base = origin.base.model_copy(update={"preprocessing": origin.base.preprocessing | shares})
+    return Earlier(base, dict(zip(origin.fingerprints, scrubbed(card.pipeline, model, predictor).copies, strict=True)))

@@ -1,0 +1,1 @@
+"""Checks a study against its data before anything is trained."""

@@ -1,0 +1,87 @@
+"""A study's real sites, reached through a hub. Nothing here opens a site's file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+from fedstudy import transport
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.federation.failure import REFUSALS, SiteError, SiteVersionError
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
+from fedstudy.problems import Problem, StudyError
+from fedstudy.results.site_summary import SiteSummary, surveyed
+from fedstudy.study.loading.checks import check_deployable
+from fedstudy.study.rules import needs_steady_tests, under_rules
+from fedstudy.study.study import Study, Variant
+
+WAIT = 600.0  # seconds for which a site may be offline
+
+
+@dataclass(frozen=True)
+class Deployment:
+    study: Study
+    line: Line
+
+    def survey(self, variant: Variant) -> SiteSummary:
+        sites = list(variant.origin.sites)
+        ready = _require_consent(self._federation(variant, "", {}, Limits()), sites)
+        policies = reduce(Limits.stricter, (site.limits for site in ready.values()))
+        rare = [ready[site].rare_class for site in variant.training_sites]
+        variant = under_rules(variant, len(rare), policies, needs_steady_tests(rare))
+        survey = surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
+        return replace(survey, holding_back=[site for site in sites if ready[site].holds_back])
+
+    def open(self, survey: SiteSummary, run: str) -> Remote:
+        fingerprints = {name: site.fingerprint for name, site in survey.sites.items()}
+        return self._federation(survey.variant, run, fingerprints, survey.policies or Limits())
+
+    def begin(self, surveys: list[SiteSummary], run: str) -> None:
+        for survey in surveys:
+            _require_consent(self.open(survey, run), list(survey.sites))
+
+    def end(self, surveys: list[SiteSummary], run: str) -> dict[str, str]:
+        """Each site's last audit digest."""
+        last = {site: survey for survey in surveys for site in survey.sites}
+        return {
+            site: reply.digest
+            for site, survey in last.items()
+            for _, reply in self.open(survey, run).replies({site: End()}, Logged)
+        }
+
+    def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
+        address = Address(
+            self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady
+        )
+        return Remote(self.line, address, variant.privacy.secure_sum)
+
+
+def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Trial) -> None:
+    """Each site saves its own model in its kit."""
+    dict(federation.replies({site: Keep(arm=arm, name=name, trial=trial) for site, name in own.items()}, Done))
+
+
+def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
+    """Names every site that refuses or runs another version."""
+    problems = []
+    ready: dict[str, Ready] = {}
+    for site in sites:
+        try:
+            ready |= dict(federation.replies({site: Begin()}, Ready))
+        except (SiteError, SiteVersionError) as error:
+            if isinstance(error, SiteError) and error.code not in REFUSALS:
+                raise
+            problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
+    if problems:
+        raise StudyError(*problems)
+    return ready
+
+
+@contextmanager
+def deployed(study: Study, hub: Path, wait: float | None, waiting: transport.OnWait) -> Iterator[Deployment]:
+    check_deployable(study)
+    sites = dict.fromkeys(site for variant in study.variants for site in variant.origin.sites)
+    with transport.connect(hub, sites, WAIT if wait is None else wait, waiting) as link:
+        yield Deployment(study, link)

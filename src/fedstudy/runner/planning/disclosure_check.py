@@ -1,0 +1,202 @@
+"""Before any training: what the disclosure rules will merge, leave out or withhold, and which arms they rule out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fedstudy.arrays import State
+from fedstudy.codes import code
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.records import Part
+from fedstudy.federation.task import Federation
+from fedstudy.methods.method import POOL, Arm
+from fedstudy.methods.network.ensemble import Ensemble
+from fedstudy.methods.standing import AskStanding, Standing
+from fedstudy.methods.transfer import LARGEST, Transfer
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem, StudyError, counted, listing
+from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.batches import batches
+from fedstudy.study.study import Variant
+
+# Gives a variant's sites, and their pool if they are simulated.
+Opener = Callable[[Variant], tuple[Federation, Federation | None]]
+
+_MASKED_INSTEAD = (
+    "Use fedavg or exact across three sites or more, with secure sums and without leave_one_site_out "
+    "or site_intercepts."
+)
+_LOWER = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
+# With fewer sites, or less of the patients, the model is simply that of the sites that the report names.
+_MANY_SITES, _MUCH = 3, 0.2
+
+
+def screened(survey: SiteSummary, opened: Opener) -> SiteSummary:
+    """With the notices about its arms. Raises StudyError for any arm or candidate that has nothing safe left."""
+    problems: list[Problem] = []
+    arms: dict[str, list[str]] = {}
+    known: dict[str, _Screen] = {}
+    for variant in survey.variant.possible:
+        federation, pool = opened(variant)
+        for arm in variant.every_arm.values():
+            if arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
+                continue
+            screen = _Screen(
+                replace(survey, variant=variant), arm, pool if arm.method.is_pooled and pool else federation
+            )
+            # Arms that prepare their rows alike get the same answers.
+            screen = replace(screen, twin=known.setdefault(screen.key, screen))
+            problems += screen.problems()
+            for remark in screen.remarks() if variant is survey.variant else ():
+                arms.setdefault(remark, []).append(arm.name)
+    if problems:
+        raise StudyError(*problems)
+    about = {remark: f"Arm{'s' * (len(names) > 1)} {listing(names, len(names))}" for remark, names in arms.items()}
+    return replace(survey, screening=[f"{names}. {remark}" for remark, names in about.items()])
+
+
+@dataclass(frozen=True)
+class _Screen:
+    survey: SiteSummary
+    arm: Arm
+    federation: Federation
+    twin: "_Screen | None" = None
+
+    @property
+    def key(self) -> str:
+        pipeline = self._pipeline
+        return f"{self.arm.preparation()} {self._shared} {pipeline.least_at_a_site}"
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        return self.arm.with_screening(True).pipeline(self.survey.variant.schema)
+
+    @property
+    def _shared(self) -> bool:
+        """Whether it has a preprocessing of its own that is fitted on all sites' rows."""
+        method = self.arm.method
+        return (method.takes_totals or method.is_pooled) and not isinstance(method, Ensemble)
+
+    @property
+    def _batches(self) -> list[list[Trial]]:
+        return batches(self.survey, self.arm) + [[FINAL_FIT]] * self.survey.variant.evaluation.final_fit
+
+    @cached_property
+    def _counts(self) -> list[State]:
+        """By trial."""
+        if self.twin or not self._shared:
+            return self.twin._counts if self.twin else []
+        sites = [POOL] if self.arm.method.is_pooled else self.survey.training
+        each = (
+            self._pipeline.counted(
+                lambda task: self.federation.total(dict.fromkeys(sites, task)), self.arm.name, trials
+            )
+            for trials in self._batches
+        )
+        return [counts for batch in each for counts in batch]
+
+    @cached_property
+    def _standings(self) -> dict[str, list[Standing]]:
+        """By site and batch."""
+        if self.twin or not (self.arm.rules.apart or self.arm.rules.sampled):
+            return self.twin._standings if self.twin else {}
+        sites = self.survey.training
+        each = [
+            self.federation.ask(dict.fromkeys(sites, AskStanding(arm=self.arm.name, trials=trials)))
+            for trials in self._batches
+        ]
+        return {site: [replies[site] for replies in each] for site in sites}
+
+    @property
+    def _short(self) -> list[str]:
+        return [site for site, each in self._standings.items() if not all(one.alone for one in each)]
+
+    @property
+    def _needs(self) -> str:
+        least = self._pipeline.least_at_a_site
+        count = self.arm.rules.min_count
+        return f"{least} training patients, {count} of each class that it holds, and {count} set aside if any are"
+
+    def problems(self) -> list[Problem]:
+        method = self.arm.method
+        sites = 1 + (self.survey.variant.evaluation.leave_one_site_out and not method.is_pooled)
+        if isinstance(method, Transfer):
+            able = [code(site) for site in self.survey.training if site not in self._short]
+            if len(able) < sites or (method.source != LARGEST and code(method.source) not in able):
+                cause = f"The source hands on its own model, so it needs {self._needs}."
+                remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
+                return [Problem(f"methods.{self.arm.name}", cause, remedy)]
+        found = _shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites)
+        sizes = self.survey.sites.values()
+        noun = {"image": "picture", "volume": "scan"}.get(self.survey.variant.schema.kind, "record")
+        records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
+        held = f"The study has {records} of {counted(people, 'patient')}."
+        return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective()][:1]
+
+    def _selective(self) -> Iterator[Problem]:
+        """Large enough sites sit out for having few of a class, so those that are left have too many of it."""
+        if not (self._shared and self.arm.rules.apart) or self.arm.method.fixed_model:
+            return
+        people = {site: self.survey.sites[site].patients_in[:, Part.TRAIN].max() for site in self.survey.training}
+        out = [site for site in self._short if people[site] >= self._pipeline.least_at_a_site]
+        if len(out) >= _MANY_SITES and sum(people[site] for site in out) > _MUCH * sum(people.values()):
+            cause = (
+                f"A site's part of this arm can be seen by itself, so it needs {self._needs}. {listing(out)} would sit "
+                "out, and a model of the other sites would give wrong risks, since they are chosen by their outcomes."
+            )
+            yield Problem(f"methods.{self.arm.name}", cause, f"{_MASKED_INSTEAD} {_LOWER}")
+
+    def remarks(self) -> Iterator[str]:
+        screening, rules = self._pipeline.screening, self.arm.rules
+        assert screening
+        method, short = self.arm.method, listing(self._short, most=20)
+        rare = {name for each in self._standings.values() for one in each for name in one.rare}
+        columns = listing([name for name in screening.schema.columns if name in rare], most=30)
+        recoded = f"values that under {rules.min_count} of a site's training patients have are recoded to common ones"
+        if not method.fixed_model:
+            yield from screening.remarks([screening.decided(counts) for counts in self._counts])
+        if columns and method.is_solitary:
+            yield f"A site's own model is tested as it is. For the copy that is saved, {recoded}, in {columns}."
+        elif columns and not method.fixed_model:
+            yield f"A site's part can be seen by itself, so {recoded}, in {columns}."
+        if short and method.is_solitary:
+            yield f"The own models of {short} are not saved, since for that a site needs {self._needs}."
+        elif short and rules.sampled:
+            yield f"To be drawn for a round, a site needs {self._needs}. Where {short} cannot, all sites take part."
+        elif short:
+            yield (
+                f"A site's part can be seen by itself, so it needs {self._needs}. "
+                f"In some or all trials, nothing is learnt from {short}."
+            )
+        validated = (screening.decided(counts)["validates"] for counts in self._counts[: len(self.survey.repeats)])
+        if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
+            yield (
+                f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "
+                f"together, and {rules.min_count} of each class. Raise evaluation.validation."
+            )
+
+
+def _shortfalls(pipeline: Pipeline, each: list[State], arm: str, sites: int) -> Iterator[Problem]:
+    """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
+    least, key = pipeline.rules.min_count, f"methods.{arm}"
+    for counts in each:
+        common = (counts["classes"] >= least) & (counts["sites"] >= sites)
+        if pipeline.rules.apart and common.sum() < 2:
+            cause = (
+                f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
+                f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
+            )
+            yield Problem(key, cause, f"{_MASKED_INSTEAD} {_LOWER}")
+        elif common.sum() < 2 or (pipeline.balance and (counts["classes"][~common] > 0).any()):
+            cause = f"A class has under {least} training patients at all sites together."
+            yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {_LOWER}")
+        elif counts["patients"] < pipeline.rules.min_rows:
+            cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
+            yield Problem(key, cause, f"Add patients. {_LOWER}")
+        elif counts["patients"] < pipeline.least_patients:
+            cause = (
+                f"Its sums of products could be solved for single patients: {pipeline.moments:,} parameters need "
+                f"{pipeline.least_patients:,} training patients, and there are fewer."
+            )
+            remedy = 'Use fewer columns or levels, or fedavg with type = "mlp" and hidden = [], which sends none.'
+            yield Problem(key, cause, remedy)

@@ -1,0 +1,237 @@
+"""What a reader must be told about the data, though it stops nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedstudy.data.cohort.simulate import label_skew
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic
+from fedstudy.evaluation.cohort.describe import Description
+from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
+from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
+from fedstudy.methods.incremental import Incremental
+from fedstudy.methods.method import ALL, Arm
+from fedstudy.methods.network.fedavg import FedAvg
+from fedstudy.models.neural.network import Network
+from fedstudy.models.regression.logistic import INSTEAD, MANY_COEFFICIENTS, Logistic
+from fedstudy.models.trees.boosting import Boosting
+from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.privacy.small_counts import Count, shown
+from fedstudy.problems import counted, listing
+from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.tables.privacy_table import privacy_warnings
+from fedstudy.results.variant_record import Notice
+from fedstudy.runner.planning.sample_size import few_events
+from fedstudy.runner.planning.starts import cannot_win
+from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
+from fedstudy.study.study import Variant
+
+_SKEW_TOLERANCE = 0.02
+
+
+def notices(survey: SiteSummary) -> list[Notice]:
+    found = list(_design(survey))
+    found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(survey), *survey.screening)]
+    found += [Notice(site="", topic="privacy", text=text) for text in hidden_in_tables(survey)]
+    for name, site in survey.sites.items():
+        found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
+        if site.size:
+            found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
+    return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(survey)]
+
+
+def _design(survey: SiteSummary) -> Iterator[Notice]:
+    variant, texts = survey.variant, []
+    evaluation, simulate = variant.evaluation, variant.origin.simulate
+    if not survey.tested:
+        texts.append("No patient is set aside for testing, so models are trained and saved but not compared.")
+    elif evaluation.repeats > 1 and survey.fixed == set(survey.tested):
+        texts.append(
+            "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
+        )
+    if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
+        texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
+    if evaluation.leave_one_site_out and evaluation.test and "test" in evaluation.model_fields_set:
+        texts.append("Each site in turn is left out and tested on whole, so evaluation.test is not used.")
+    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in survey.sites.values()):
+        texts.append(
+            "The threshold is chosen on training rows, on which a flexible model looks too sure. "
+            "Set evaluation.validation to choose it on other rows."
+        )
+    if variant.schema.split and evaluation.folds > 1:
+        texts.append(f"The folds rotate validation through all rows that {variant.schema.split} does not mark as test.")
+    elif variant.schema.split and evaluation.validation:
+        texts.append(
+            f"evaluation.validation applies only at sites where {variant.schema.split} marks no validation row."
+        )
+    texts += (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
+    if survey.moved:
+        texts.append(
+            f"{counted(survey.moved, 'row')} moved to the site with most of their patient's records. If each site "
+            'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
+        )
+    testable = sum(
+        min(survey.tested_patients(sites).by_class) for sites in (*([site] for site in survey.showing), survey.grouped)
+    )
+    if survey.counted and METRICS[evaluation.metric].needs_scores and testable < LEAST_FOR_VERDICT:
+        texts.append(
+            f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
+            "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
+        )
+    texts += _at_real_sites(survey)
+    texts += _copies(survey)
+    texts += (
+        f"The candidate {label} is tried, but cannot win: {cause}" for (_, label), cause in cannot_win(variant).items()
+    )
+    if len(survey.training) == 1:
+        texts.append("Only one site trains, so there is nothing to gain from training together.")
+    networks = any(isinstance(arm.model, Network) for arm in variant.arms.values())
+    if deaf := [
+        arm.name
+        for arm in variant.arms.values()
+        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _ignores(arm, networks)
+    ]:
+        texts.append(
+            f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
+            "cannot use all that is set."
+        )
+    counts = np.array(list(survey.classes.values()))
+    if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
+        texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
+    if simulate and simulate.split != "iid":
+        reached = label_skew(counts)
+        text = f"The sites' labels differ by a mean Kolmogorov-Smirnov statistic of {reached:.2f}."
+        if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
+            text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
+        texts.append(text)
+    for arm in variant.arms.values():
+        if (
+            isinstance(arm.model, Logistic)
+            and arm.model.coefficients_for(arm.pipeline(variant.schema)) > MANY_COEFFICIENTS
+        ):
+            texts.append(f"Arm {arm.name} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}")
+    texts += few_events(survey)
+    return (Notice(site="", topic="design", text=text) for text in texts)
+
+
+def _copies(survey: SiteSummary) -> Iterator[str]:
+    flatters = "That flatters the results. Remove the copies."
+    for statistic, what in (
+        (IN_TRAINING, f"are in two parts of a split. {flatters}"),
+        (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
+        (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
+    ):
+        counts = {
+            name: site.curation.copies.get(statistic, 0) for name, site in survey.sites.items() if not site.too_small
+        }
+        if found := [f"{name} ({shown(count)})" for name, count in counts.items() if count != 0]:
+            yield f"Some duplicate images at {listing(found)} {what}"
+
+
+def _at_real_sites(survey: SiteSummary) -> Iterator[str]:
+    arms, away = survey.variant.arms.values(), set(survey.tested) - set(survey.training)
+    yield from (f"Arm {arm} is {reason}." for arm, reason in survey.unavailable.items())
+    for arm in arms:
+        if survey.lacks(arm, ALL) and arm.name not in survey.unavailable:
+            yield (
+                f"Arm {arm.name} is unavailable at {listing(sorted(away))}, since a local model stays at its site. "
+                "Its overall figure and its comparisons are of the other sites."
+            )
+    yield from withheld_results(survey)
+    hiding = [site for site in survey.training if None in survey.sites[site].trainable]
+    if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
+        yield (
+            f"The number of cases is hidden at {listing(hiding)}, so incremental training goes by a guess at it, "
+            "and may differ from a simulation. Give `order` a list to decide it."
+        )
+
+
+def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
+    """Not errors, since another variant may use them."""
+    simulate = variant.origin.simulate
+    for key, split in (("ks", "label-skew"), ("alpha", "dirichlet")):
+        if simulate and key in simulate.model_fields_set and simulate.split != split:
+            yield f"simulate.{key}", f'split = "{split}"'
+    trainings = [arm.training for arm in variant.arms.values()]
+    if any(training.keep_best_local for training in trainings) and not any(
+        isinstance(arm.method, FedAvg) and arm.training.keep_best_local and arm.training.local_epochs > 1
+        for arm in variant.every_arm.values()
+    ):
+        yield "training.keep_best_local", "several local_epochs under fedavg or its kin"
+    if all(training.loss != "focal" for training in trainings):
+        given = {key for training in trainings for key in training.model_fields_set}
+        yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))
+
+
+def _ignores(arm: Arm, beside_networks: bool) -> bool:
+    """Beside a network, `keep_best` is plainly meant for that."""
+    training, weighs = arm.training, isinstance(arm.model, Boosting)
+    watches = training.watched is not None and not beside_networks
+    return (training.class_weights and not weighs) or training.loss != "cross_entropy" or watches
+
+
+def _size(name: str, site: Description, survey: SiteSummary) -> Iterator[str]:
+    classes, evaluation = survey.variant.schema.classes, survey.variant.evaluation
+    patients, trains = site.people, site.has(Part.TRAIN)
+    if not patients:
+        yield f"{name} has no usable record, and takes no part."
+        return
+    if not trains and not survey.variant.is_test_site(name):
+        yield f"{name} has no training rows, so all its rows are test rows."
+    if absent := [label for label, held in zip(classes, site.holds, strict=True) if not held]:
+        lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
+        lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
+        lone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
+        counts = " Its rows still count in the figures for all records together." if name in survey.counted else ""
+        yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{lone}.{counts}"
+    elif site.tested and site.has(Part.TEST):
+        rarest = int(np.argmin(site.tested.by_class))
+        many = "about " * site.covers_classes + counted(site.tested.by_class[rarest], "patient")
+        has = f'{name} is tested on {many} of class "{classes[rarest]}"'
+        if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
+            yield f"{has}: too few for a verdict that rests on that class."
+    if trains and not site.has(Part.TEST) and name in survey.reported:
+        yield f"{name} has no test rows, so it has no results of its own."
+    rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]
+    if trains and rare:
+        yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
+    alone = (arm for arm in survey.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
+    choosing = any(arm.training.watched and isinstance(arm.model, Network) for arm in alone)
+    if trains and choosing and not site.has(Part.VALIDATION):
+        yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
+
+
+def _values_of(count: Count) -> str:
+    return "some values" if count is None else counted(count, "value")
+
+
+def _faults(where: str, column: str, summary: ColumnSummary) -> Iterator[str]:
+    if summary.out_of_range != 0:
+        yield f"{where}: {_values_of(summary.out_of_range)} of {column} outside the range became missing."
+    if summary.undeclared != 0:
+        yield (
+            f"{where}: {_values_of(summary.undeclared)} of {column} outside the levels became missing. "
+            "If the file spells a level another way, add a `map`."
+        )
+
+
+def _speaks_of(site: Description, column: str) -> bool:
+    """Whether a count of its faults that it hides is sure not to be zero."""
+    topic = column_topic(column)
+    return not (site.too_small or topic in site.hiding.covered or f"{topic}/gaps" in site.hiding.rare)
+
+
+def _hidden_values(survey: SiteSummary) -> Iterator[str]:
+    """Of the columns in which some site cannot be named."""
+    for column, summary in survey.overall.columns.items() if survey.overall else ():
+        if not all(_speaks_of(site, column) for site in survey.sites.values()):
+            yield from _faults("All sites together", column, summary)
+
+
+def _values(name: str, site: Description) -> Iterator[str]:
+    for column, summary in site.columns.items():
+        if _speaks_of(site, column):
+            yield from _faults(name, column, summary)
+    if empty := [column for column, summary in site.columns.items() if summary.missing == site.size]:
+        yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."

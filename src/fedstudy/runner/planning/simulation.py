@@ -1,0 +1,134 @@
+"""Stands up a variant's sites on this machine. No other coordinator code sees a site or a record."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedstudy.codes import code
+from fedstudy.data.cohort.admission import Cohort, Exclusions, admit
+from fedstudy.data.cohort.mismatch import refuse_mismatches
+from fedstudy.data.cohort.simulate import deal
+from fedstudy.data.cohort.splits import Pool, Splits, has_rare_class
+from fedstudy.data.imaging.copies import at_other_sites, named_copies
+from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.readers.parse import Reading
+from fedstudy.data.readers.reader import read_source
+from fedstudy.data.records import Records
+from fedstudy.data.schema import Kind, Schema
+from fedstudy.data.source import Source
+from fedstudy.federation.in_process import InProcess
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.site import Site
+from fedstudy.federation.store import Store
+from fedstudy.federation.task import Federation
+from fedstudy.files import folder_name
+from fedstudy.methods.method import POOL
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.rules import needs_steady_tests, under_rules
+from fedstudy.study.scope import Scope
+from fedstudy.study.study import Origin, Variant
+
+
+@dataclass(frozen=True)
+class Simulation:
+    _cohorts: dict[str, Cohort]
+    undealt: Exclusions  # rows that were left out before they had a site
+    moved: int = 0
+    remarks: tuple[str, ...] = ()  # they name files, so they are shown and never stored
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self._cohorts)
+
+    @property
+    def copies(self) -> dict[str, int]:
+        """Each site's images that another holds too."""
+        return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
+
+    def under_rules(self, variant: Variant, unseen: bool = False) -> Variant:
+        rare = [has_rare_class(self._cohorts[name]) for name in self._training(variant)]
+        return under_rules(variant, len(rare), Limits(), needs_steady_tests(rare), unseen)
+
+    def _training(self, variant: Variant) -> list[str]:
+        return [name for name, cohort in self._cohorts.items() if not variant.is_test_site(name) and cohort.trains]
+
+    def open(
+        self, variant: Variant, stores: Path, pictures: Path | None = None, policy: Limits | None = None
+    ) -> tuple[Federation, Federation]:
+        """The sites, and the one site that pools their training rows. With a `policy` they answer as real ones."""
+        places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
+        terms = Scope(variant, self.sites, len(places), real=bool(policy)).terms(pictures or stores)
+        terms = replace(terms, fewest=None, limits=policy or Limits(), rehearsal=bool(policy))
+        splits = {
+            name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
+            for name, cohort in self._cohorts.items()
+        }
+        sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
+        pooled = Pool([splits[name] for name in places], variant.evaluation, terms.seed)
+        pool = Site(POOL, pooled, terms, Store(stores / POOL))
+        wires = {name: site.handle for name, site in sites.items()}
+        return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
+
+
+class Reader:
+    """Reads each file once, however many variants use it."""
+
+    def __init__(self, variants: Iterable[Variant] = ()) -> None:
+        """Images are decoded once for all that these variants will ask of them."""
+        self._renderings: dict[Kind, set[Rendering]] = {}
+        for variant in variants:
+            self._renderings.setdefault(variant.schema.kind, set()).update(variant.renderings)
+        self._parsed: dict[tuple[str, str, str | None], Reading | StudyError] = {}
+        self._simulations: dict[str, Simulation] = {}
+
+    def simulation(self, origin: Origin) -> Simulation:
+        if origin.digest() not in self._simulations:
+            self._simulations[origin.digest()] = self._build(origin)
+        return self._simulations[origin.digest()]
+
+    def _build(self, origin: Origin) -> Simulation:
+        if origin.simulate:
+            reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
+            dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
+            # Sites that are dealt at random are all one hospital's.
+            whole = {file.name: Cohort(Records.join([cohort.records for cohort in dealt.values()]), {})}
+            refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
+            salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
+            return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
+        cohorts, problems, remarks = {}, list[Problem](), []
+        for name, source in origin.sites.items():
+            try:
+                reading, file = self._parse(origin.data, source, f"sites.{name}", None)
+                cohorts[name] = replace(admit(reading.parsed, origin.data, file), salt=source.salt or "")
+                refuse_mismatches({name: cohorts[name]}, origin.data)
+                remarks += [f"{name}: {remark}" for remark in _remarks(reading)]
+            except StudyError as error:
+                problems += error.problems
+        if problems:
+            raise StudyError(*problems)
+        return Simulation(cohorts, {}, remarks=_with_copies(remarks, cohorts))
+
+    def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Reading, Path]:
+        if source.path is None:
+            raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
+        if not Path(source.path).exists():
+            remedy = "Mend the path, which is relative to the file that holds it."
+            raise StudyError(Problem(f"{key}.path", f"There is no file {source.path}.", remedy))
+        request = (schema.digest(), source.digest(), site_column)
+        if request not in self._parsed:
+            try:
+                self._parsed[request] = read_source(schema, source, site_column, self._renderings.get(schema.kind, ()))
+            except StudyError as error:
+                self._parsed[request] = error
+        found = self._parsed[request]
+        if isinstance(found, StudyError):
+            raise found
+        return found, Path(source.path)
+
+
+def _remarks(reading: Reading) -> list[str]:
+    return [*reading.remarks, str(reading.opt_outs)] if reading.opt_outs else reading.remarks
+
+
+def _with_copies(remarks: list[str], cohorts: dict[str, Cohort]) -> tuple[str, ...]:
+    return (*remarks, *named_copies({name: cohort.records for name, cohort in cohorts.items()}))

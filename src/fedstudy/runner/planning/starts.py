@@ -1,0 +1,68 @@
+"""What a study's training starts from: networks that can be built, and weights that can be had."""
+
+import hashlib
+from collections.abc import Iterator
+
+from fedstudy.data.imaging import require_imaging
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.problems import Problem
+from fedstudy.runner.joining import earlier_files
+from fedstudy.study.study import Study, Variant
+
+_SIZE = "preprocess.size"
+# Building a network takes a second or so. By its digest, width and classes.
+_BUILT: dict[tuple[str, int, int], list[Problem]] = {}
+
+
+def _problems(variant: Variant, fetch: bool = False) -> Iterator[Problem]:
+    for arm in variant.arms.values():
+        if isinstance(network := arm.model, ImageNetwork):
+            require_imaging()
+            key = network.digest(), arm.pipeline(variant.schema).width, len(variant.schema.classes)
+            if key not in _BUILT:
+                _BUILT[key] = list(network.unbuildable(*key[1:]))
+            yield from _BUILT[key] or (network.unfetchable(key[1]) if fetch else ())
+
+
+def too_small(variant: Variant) -> str:
+    """Why a candidate, which was tried at another size, cannot be used in the study."""
+    return next((problem.cause for problem in _problems(variant) if problem.where == _SIZE), "")
+
+
+def cannot_win(variant: Variant) -> dict[tuple[int, str], str]:
+    """By stage and candidate, with the reason."""
+    selection = variant.selection
+    if selection is None:
+        return {}
+    each = [(number, label) for number, stage in enumerate(selection.stages, 1) for label in stage.candidates]
+    used = (one for one in selection.examples if not one.step.trying)
+    return {key: cause for key, one in zip(each, used, strict=True) if (cause := too_small(one))}
+
+
+def network_problems(study: Study, fetch: bool) -> Iterator[Problem]:
+    """Of every network that may be trained. A site fetches nothing."""
+    seen = set()
+    for variant in study.variants:
+        barred, stages = cannot_win(variant), enumerate(variant.selection.stages if variant.selection else [], 1)
+        usable = all(any((number, label) not in barred for label in stage.candidates) for number, stage in stages)
+        for one in variant.possible:
+            key = tuple((arm.model.model_dump_json(), arm.preprocess.digest()) for arm in one.arms.values())
+            excused = bool(barred) and usable and not one.step.trying
+            if (key, excused) not in seen:
+                seen.add((key, excused))
+                yield from (found for found in _problems(one, fetch) if not (excused and found.where == _SIZE))
+
+
+def start_digests(study: Study) -> dict[str, str]:
+    """Of the files that it starts from, which its hash knows only by name."""
+    files = {}
+    for variant in study.possible:
+        for arm in variant.arms.values():
+            if isinstance(arm.model, ImageNetwork) and arm.model.weights_file:
+                files[arm.model.weights_file.name] = arm.model.weights_file
+            files |= {f"{path.name} of {arm.name} in {variant.name}": path for path in earlier_files(arm)}
+    digests = {}
+    for name, path in files.items():
+        with path.open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests

@@ -1,0 +1,137 @@
+"""Cross-checks of [evaluation], and of everything that names a site."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from fedstudy.codes import code
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.evaluation_settings import Evaluation, Subgroup
+from fedstudy.methods.method import ALL, POOL, Arm
+from fedstudy.methods.transfer import LARGEST, Transfer
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.models.regression.logistic import INSTEAD, MAX_COEFFICIENTS, Logistic
+from fedstudy.outcomes.classes.metrics import DIRECTED
+from fedstudy.problems import Problem, StudyError, suggest
+from fedstudy.study.loading.findings import Findings
+from fedstudy.study.loading.origin import clashes
+from fedstudy.study.study import MEAN, Origin, Study, Variant, is_test_site
+
+MAX_TRIALS = 10_000
+MAX_SUBGROUPS = 100
+MAX_NAME = 100  # characters, since sites and arms name folders
+
+
+def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings) -> None:
+    findings.choose("evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better")
+    for reference in evaluation.reference or [] if arms else []:
+        findings.choose("evaluation.reference", reference, arms, "an arm of this study")
+    drawn = 0 if schema and schema.split else evaluation.tested
+    if drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
+        findings.add("evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them.")
+    elif evaluation.validation and evaluation.folds > 1:
+        findings.add("evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them.")
+    trials = evaluation.repeats * evaluation.folds * evaluation.seeds
+    if trials > MAX_TRIALS:
+        cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."
+        findings.add("evaluation.repeats", cause, "Lower one of them.")
+    if schema and len(schema.classes) > 2 and evaluation.threshold not in (None, 0.5):
+        cause = "With more than two classes, the most probable one is predicted."
+        findings.add("evaluation.threshold", cause, "Remove it.")
+    if schema and schema.split and evaluation.leave_one_site_out:
+        cause = f"The column {schema.split} already decides the test rows."
+        findings.add("evaluation.leave_one_site_out", cause, "Remove this key, or data.split.")
+    if schema and findings.sound("data.columns"):
+        _check_subgroups(evaluation.subgroups, schema, findings)
+    for name in arms:
+        if len(name) > MAX_NAME:
+            findings.add(f"methods.{name}", f"The name has over {MAX_NAME} characters.", "Shorten it.")
+
+
+def _check_subgroups(subgroups: list[Subgroup], schema: Schema, findings: Findings) -> None:
+    key, levels = "evaluation.subgroups", 0
+    for at, (name, cuts) in enumerate((one.column, one.cuts) for one in subgroups):
+        if (column := schema.columns.get(name)) is None:
+            findings.add(key, f'"{name}" is not in [data.columns].', f"{suggest(name, schema.columns)} Or declare it.")
+        elif name in (one.column for one in subgroups[:at]):
+            findings.add(key, f'"{name}" is listed twice.', "List it once.")
+        elif bool(cuts) == bool(column.levels):
+            example = f'Write {{ column = "{name}", cuts = [50, 70] }}, with the upper ends of its bands.'
+            findings.add(key, f'"{name}" is a {column.type}.', "Remove its cuts." if cuts else example)
+        else:
+            levels += len(column.levels) or len(cuts) + 1
+    if levels > MAX_SUBGROUPS:
+        findings.add(key, f"These make {levels:,} subgroups, and the limit is {MAX_SUBGROUPS}.", "List fewer columns.")
+
+
+def check_coefficients(arms: Iterable[Arm], schema: Schema, findings: Findings) -> None:
+    for arm in arms:
+        count = arm.model.coefficients_for(arm.pipeline(schema)) if isinstance(arm.model, Logistic) else 0
+        if count > MAX_COEFFICIENTS:
+            cause = f"The regression would have {count:,} coefficients, and the limit is {MAX_COEFFICIENTS:,}."
+            findings.add(f"methods.{arm.name}.model", cause, INSTEAD)
+
+
+def check_weights_files(variants: list[Variant], findings: Findings) -> None:
+    """The resolved study knows a weights file by its name alone."""
+    models = (arm.model for variant in variants for one in variant.possible for arm in one.arms.values())
+    files = {model.weights_file for model in models if isinstance(model, ImageNetwork) and model.weights_file}
+    for name, count in Counter(file.name for file in files).items():
+        if count > 1:
+            findings.add("model.weights", f"{count} different files are called {name}.", "Rename all but one.")
+
+
+def check_deployable(study: Study) -> None:
+    problems: list[Problem] = []
+    for variant in study.possible:
+        if variant.origin.simulate:
+            remedy = "Replace it with the hospitals' names, such as [sites.north]."
+            problems.append(Problem("simulate", "Real hospitals cannot be dealt their patients.", remedy))
+        elif variant.step.trying and all(arm.method.is_pooled for arm in variant.arms.values()):
+            remedy = 'Choose with another, such as method = "fedavg".'
+            problems.append(Problem("select.method", "Pooled training is unavailable on real sites.", remedy))
+        elif all(arm.method.is_pooled for arm in variant.arms.values()):
+            remedy = "Add an arm such as fedavg or exact."
+            problems.append(Problem("methods", "Pooled training is unavailable on real sites.", remedy))
+        if variant.evaluation.leave_one_site_out:
+            cause = "While the source is left out, another site would have to hand over its local model."
+            problems += (
+                Problem(f"methods.{arm.name}.source", cause, 'Use "largest", which every site then approves.')
+                for arm in variant.arms.values()
+                if isinstance(arm.method, Transfer) and arm.method.source != LARGEST
+            )
+    if len({json.dumps(variant.resolved()) for variant in study.variants}) < len(
+        {(json.dumps(variant.resolved()), variant.origin.digest()) for variant in study.variants}
+    ):
+        cause = "Some variants differ only in their source keys, and a real hospital has one source file."
+        problems.append(Problem("variants", cause, "Remove those variants."))
+    if problems:
+        raise StudyError(*problems)
+
+
+def check_sites(
+    sites: list[str] | None, origin: Origin, evaluation: Evaluation, arms: Iterable[Arm], findings: Findings
+) -> None:
+    """Called again once the data has named the sites, if the study file could not."""
+    training = None
+    if sites is not None:
+        key = "sites" if origin.simulate is None else "simulate.by"
+        remedy = "Rename it." if origin.simulate is None else "Rename it with a `map` in [source.columns]."
+        for site in sites:
+            if code(site) in (MEAN, ALL, POOL, "") or len(site) > MAX_NAME:
+                findings.add(
+                    key,
+                    f'"{site[:MAX_NAME]}" cannot name a site: it is blank, too long or a word of the results.',
+                    remedy,
+                )
+        for one, other in clashes(sites):
+            findings.add(key, f'"{one}" and "{other}" are the same site name.', remedy)
+        for site in evaluation.test_sites:
+            if code(site) not in map(code, sites):
+                findings.add("evaluation.test_sites", f'There is no site "{site}".', suggest(site, sites))
+        training = [site for site in sites if not is_test_site(site, origin, evaluation)]
+        if not training:
+            findings.add("evaluation.test_sites", "No site is left to train.", "Remove one from the list.")
+    for arm in arms:
+        for problem in arm.method.problems(arm.model, training or None):
+            findings.add(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)

@@ -1,0 +1,227 @@
+"""From a study file to a Study, or to every problem that it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fedstudy.data.cohort.simulate import Simulate
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
+from fedstudy.models.training import Training
+from fedstudy.preprocess.step import Preprocess
+from fedstudy.problems import Problem, StudyError, listing
+from fedstudy.settings import Settings
+from fedstudy.study.catalogue import MODELS
+from fedstudy.study.loading.arms import resolve_arms
+from fedstudy.study.loading.checks import check_coefficients, check_evaluation, check_sites, check_weights_files
+from fedstudy.study.loading.document import anchored, changed, read_toml
+from fedstudy.study.loading.findings import Findings, Table, keys_of
+from fedstudy.study.loading.kind_keys import check_kind
+from fedstudy.study.loading.origin import clashes, resolve_origin
+from fedstudy.study.loading.selection import with_selection
+from fedstudy.study.loading.stages import check_design, read_stages
+from fedstudy.study.loading.variants import overlap, variant_changes
+from fedstudy.study.privacy_settings import Privacy
+from fedstudy.study.study import Origin, Study, Variant
+
+_TABLES = [
+    "data",
+    "source",
+    "sites",
+    "simulate",
+    "preprocess",
+    "model",
+    "training",
+    "methods",
+    "evaluation",
+    "explain",
+    "privacy",
+    "vary",
+    "variants",
+    "select",
+    "about",
+]
+
+
+class _Head(Settings):
+    name: Annotated[str, Field(min_length=1)]
+    seed: int = 0
+
+
+_KINDS: list[tuple[str, type[Settings]]] = [
+    ("", _Head),
+    ("simulate", Simulate),
+    ("source", Source),
+    ("data", Schema),
+    ("preprocess", Preprocess),
+    *(("model", kind) for kind in MODELS.values()),
+    ("training", Training),
+    ("evaluation", Evaluation),
+    ("privacy", Privacy),
+]
+_HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
+
+
+class StudyFileError(StudyError):
+    """Also holds what is sound enough to read data by, so that the data's problems can be shown with these."""
+
+    def __init__(self, *problems: Problem, readable: list[Origin] | None = None) -> None:
+        super().__init__(*problems)
+        self.readable = readable or []
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    variant: Variant | None
+    readable: Origin | None
+    problems: list[Problem]
+
+
+def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> Study:
+    """Reads and checks a study file, without opening its data.
+
+    `changes` replaces values by dotted key, as `--set` does. Raises StudyError with every problem found.
+    """
+    path, changes = Path(path), anchored(dict(changes or {}), Path.cwd())
+    return resolve_study(anchored(read_toml(path), path.absolute().parent), changes)
+
+
+def resolve_study(document: Table, changes: Table) -> Study:
+    """From a study file's tables, whose paths are absolute."""
+    findings = Findings(_HOMES)
+    document = changed(document, changes, findings)
+    about = findings.table("about", document.get("about", {}))
+    for key, text in about.items():
+        if not isinstance(text, str):
+            findings.add(f"about.{key}", "This is not text.", "Put it in quotes.")
+
+    by_variant = variant_changes(document, findings)
+    for one, other in clashes(by_variant):
+        findings.add("variants", f'"{one}" and "{other}" are the same name.', "Rename one.")
+    for key in changes:
+        if all(any(overlap(key, other) for other in varied) for varied in by_variant.values()):
+            findings.add(
+                key,
+                "Every variant sets this, so the change would do nothing.",
+                "Change [vary] or [variants] instead, as in --set 'vary={}'.",
+            )
+    attempts = {name: _selecting(name, document, varied) for name, varied in by_variant.items()}
+    resolved = [attempt.variant for attempt in attempts.values() if attempt.variant]
+    for key in changes:
+        if resolved and all(_is_selected(key, variant) for variant in resolved):
+            findings.add(key, "[select] chooses this, so the change would do nothing.", "Add --set select=false.")
+    check_weights_files(resolved, findings)
+    problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
+    if problems:
+        raise StudyFileError(
+            *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
+        )
+    return Study(document["name"], about, resolved, document)
+
+
+def _is_selected(key: str, variant: Variant) -> bool:
+    stages = variant.selection.stages if variant.selection else []
+    return any(all(any(overlap(key, one) for one in each) for each in stage.candidates.values()) for stage in stages)
+
+
+def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
+    """Each problem once, naming its variants unless all have it."""
+    scopes: dict[Problem, list[str]] = {}
+    for variant, problems in by_variant.items():
+        for problem in dict.fromkeys(problems):
+            scopes.setdefault(problem, []).append(variant)
+    return [
+        problem
+        if len(variants) == len(by_variant)
+        else replace(problem, where=f"{problem.where} (in {listing(variants, most=3)})")
+        for problem, variants in scopes.items()
+    ]
+
+
+def _selecting(name: str, document: Table, varied: Table) -> _Attempt:
+    if document.get("select", False) is False and not any(overlap(key, "select") for key in varied):
+        return _attempt(name, document, varied)
+    findings = Findings(_HOMES)
+    document = changed(document, varied, findings)
+    stages = read_stages(document, varied, findings)
+    first = _attempt(
+        name, document, {key: value for stage in stages for key, value in next(iter(stage.candidates.values())).items()}
+    )
+    if first.variant and (stages or findings.problems):
+        check_design(
+            first.variant.evaluation, bool(first.variant.schema.split), bool(first.variant.privacy.dp), findings
+        )
+    if not stages or not first.variant or first.problems or findings.problems:
+        return replace(first, problems=first.problems + findings.problems)
+
+    def resolved(changed_document: Table) -> Variant:
+        attempt = _attempt(name, changed_document, {})
+        if attempt.problems or not attempt.variant:
+            raise StudyError(*attempt.problems)
+        return attempt.variant
+
+    return _Attempt(
+        with_selection(first.variant, document, stages, resolved, findings), first.readable, findings.problems
+    )
+
+
+def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
+    findings = Findings(_HOMES)
+    document = changed(document, varied, findings)
+    head = findings.settle(
+        _Head, "", {key: value for key, value in document.items() if key not in _TABLES}, beside=_TABLES
+    )
+    origin = resolve_origin(document, head.seed if head else 0, findings)
+    schema = origin.data if origin else None
+    evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
+    explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
+    privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
+    arms = resolve_arms(document, schema, evaluation, privacy.dp, findings)
+    methods = document.get("methods")
+    named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
+    check_evaluation(evaluation, schema, named, findings)
+    if origin is None:
+        return _Attempt(None, None, findings.problems)
+    if findings.sound("data.kind"):
+        check_kind(origin, explain, findings)
+    check_coefficients(arms.values(), origin.data, findings)
+    sites = origin.site_names() if findings.sound("simulate") else None
+    check_sites(sites or None, origin, evaluation, arms.values(), findings)
+    variant = Variant(name, origin, evaluation, arms, explain, privacy)
+    return _Attempt(variant, _readable(origin, findings), findings.problems)
+
+
+def _readable(origin: Origin, findings: Findings) -> Origin | None:
+    """The origin without the sites and columns that a wrong key would make us misread."""
+
+    def sound(table: str) -> bool:
+        return all(
+            key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in findings.broken_in(table)
+        )
+
+    if not (
+        sound("source")
+        and findings.sound("data.patient", "data.split")
+        and (findings.broken_in("source") or findings.sound("source"))
+    ):
+        return None
+    tables = ["data", "source", *(f"sites.{site}" for site in origin.sites)]
+    columns = {
+        name: column
+        for name, column in origin.data.columns.items()
+        if findings.sound(*(f"{table}.columns.{name}" for table in tables))
+    }
+    simulate = origin.simulate
+    if simulate and not findings.sound("simulate"):
+        simulate = Simulate(sites=1)
+    sites = {site: source for site, source in origin.sites.items() if sound(f"sites.{site}")}
+    data = origin.data.model_copy(update={"columns": columns})
+    return (
+        origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})
+        if columns or (origin.data.kind != "table" and findings.sound("data.kind"))
+        else None
+    )

@@ -1,0 +1,168 @@
+"""Resolves and cross-checks [data], [source], [sites] and [simulate]."""
+
+from collections.abc import Iterable
+
+from fedstudy.codes import code
+from fedstudy.data.cohort.simulate import MAX_SITES, Simulate
+from fedstudy.data.imaging.originals import FILE_COLUMNS
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source, SourceColumn
+from fedstudy.problems import counted, suggest
+from fedstudy.study.loading.findings import Findings, Table
+from fedstudy.study.study import Origin
+
+_PARTS = ["train", "validation", "test"]
+
+
+def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | None:
+    schema = findings.settle(Schema, "data", document.get("data", {}))
+    default = findings.settle(Source, "source", document.get("source", {})) or Source()
+    own = {
+        name: findings.settle(Source, f"sites.{name}", table) or Source()
+        for name, table in findings.table("sites", document.get("sites", {})).items()
+    }
+    simulate = None
+    if document.get("simulate", False) is not False:
+        simulate = findings.settle(Simulate, "simulate", document["simulate"])
+    _check_sites(own, simulate, findings)
+    if schema is None:
+        return None
+
+    _check_names(schema, findings)
+    site_column = simulate.by if simulate else None
+    for key, source in {
+        "source": default,
+        **{f"sites.{name}": source for name, source in own.items()},
+    }.items():
+        check_source(source, key, schema, findings, site_column)
+    sites = {name: overridden(default, source) for name, source in own.items()}
+    _check_files(sites, findings)
+    for key, source in ({f"sites.{name}": source for name, source in sites.items()} or {"source": default}).items():
+        _check_leak(source, key, schema, findings)
+    return Origin(seed=seed, data=schema, sites=sites, source=default, simulate=simulate)
+
+
+def overridden(default: Source, own: Source) -> Source:
+    """A site's key replaces the default, and its entry for a column replaces that column's."""
+    given = {name: getattr(own, name) for name in own.model_fields_set}
+    return default.model_copy(update=given | {"columns": default.columns | own.columns})
+
+
+def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
+    """Whether each entry of `columns` can give what the study declares."""
+    for name in ("patient_pattern", "skip_unreadable"):
+        if schema.kind == "table" and getattr(source, name) and findings.sound("data.kind"):
+            findings.add(f"{key}.{name}".lstrip("."), "This is for images and scans.", "Remove it, or set data.kind.")
+    if source.exclude and schema.kind == "table" and not schema.patient and findings.sound("data.patient"):
+        cause = "This lists patient ids, and the study has no column of them."
+        findings.add(f"{key}.exclude".lstrip("."), cause, "Set data.patient, or take those rows out of the file.")
+    levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.classes}
+    if schema.split:
+        levels[schema.split] = _PARTS
+    known = [*levels, *filter(None, [schema.patient, site_column]), *(FILE_COLUMNS if schema.kind != "table" else ())]
+    for name, column in source.columns.items():
+        where = f"{key}.columns.{name}".lstrip(".")
+        if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):
+            continue
+        if name not in known:
+            findings.add(where, "The study has no column of this name.", suggest(name, known))
+        elif column.absent and name not in schema.columns:
+            findings.add(f"{where}.absent", "Only a feature can be absent.", "Remove it.")
+        elif name in levels:
+            _check_recoding(column, levels[name], where, findings)
+
+
+def _check_recoding(column: SourceColumn, levels: list[str], where: str, findings: Findings) -> None:
+    if column.cuts and not levels:
+        findings.add(
+            f"{where}.cuts",
+            "Cuts make levels, and this column is a number.",
+            "Remove them, or declare a category.",
+        )
+    elif column.cuts and len(column.cuts) + 1 != len(levels):
+        cause = f"This makes {len(column.cuts) + 1} levels, and the study declares {len(levels)}."
+        findings.add(f"{where}.cuts", cause, f"Give {counted(len(levels) - 1, 'cut')}.")
+    elif levels and not column.cuts and column.multiply is not None:
+        findings.add(f"{where}.multiply", "Levels cannot be multiplied.", "Remove it, or add cuts.")
+    for target in dict.fromkeys(filter(code, column.recoding.values())):
+        key = "map" if target in column.map.values() else "blank"
+        if levels and not column.cuts:
+            if code(target) not in map(code, levels):
+                findings.add(
+                    f"{where}.{key}", f'"{target}" is not one of the declared levels.', suggest(target, levels)
+                )
+        elif not _is_number(target):
+            findings.add(
+                f"{where}.{key}",
+                f'"{target}" is not a number.',
+                "Map to numbers, or list the code under `missing`.",
+            )
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return abs(float(text)) < float("inf")
+    except ValueError:
+        return False
+
+
+def clashes(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Pairs of names that differ only in letter case or spaces."""
+    first: dict[str, str] = {}
+    return [(first[code(name)], name) for name in names if first.setdefault(code(name), name) != name]
+
+
+def _check_names(schema: Schema, findings: Findings) -> None:
+    for one, other in clashes(schema.columns):
+        findings.add(f"data.columns.{other}", f'This is the same name as "{one}".', "Remove or rename one.")
+    roles = {role: code(name) for role in ("label", "patient", "split") if (name := getattr(schema, role))}
+    for name in schema.columns:
+        for role in (role for role, column in roles.items() if column == code(name)):
+            findings.add(
+                f"data.columns.{name}",
+                f"This is also data.{role}, so it cannot be a feature.",
+                "Remove it here.",
+            )
+    if len(set(roles.values())) < len(roles):
+        findings.add("data.label", "Label, patient and split do not name different columns.", "Give each its own.")
+
+
+def _check_leak(source: Source, key: str, schema: Schema, findings: Findings) -> None:
+    def read_from(name: str) -> str:
+        return code(source.columns.get(name, SourceColumn()).origin or name)
+
+    for name in schema.columns:
+        if read_from(name) == read_from(schema.label) and findings.sound(f"data.columns.{name}"):
+            cause = f'The feature "{name}" is read from the same column as the label.'
+            findings.add(f"data.columns.{name}", cause, f"Remove the feature, or mend `from` in [{key}.columns].")
+
+
+def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Findings) -> None:
+    if len(own) > MAX_SITES:
+        findings.add("sites", f"There are over {MAX_SITES:,} sites.", "Merge or remove some.")
+    if not findings.sound("simulate"):
+        return
+    if simulate is None:
+        if not own and findings.sound("sites"):
+            remedy = 'Add [sites.NAME] with a path for each, or [simulate] with by = "COLUMN" or sites = 4.'
+            findings.add("sites", "The study has no sites.", remedy)
+    elif own:
+        findings.add("simulate", "A study has either [sites] or [simulate].", "Remove one of them.")
+    elif (simulate.by is None) == (simulate.sites is None):
+        findings.add("simulate", "It needs exactly one of `by` and `sites`.", 'Set by = "COLUMN", or sites = 4.')
+    elif simulate.by is None and simulate.only:
+        findings.add("simulate.only", "It picks among the values of `by`, which is not set.", "Remove it, or set `by`.")
+    elif simulate.by is not None and simulate.split != "iid":
+        findings.add("simulate.split", "With `by`, the column decides who goes where.", "Remove it, or use `sites`.")
+
+
+def _check_files(sites: dict[str, Source], findings: Findings) -> None:
+    first: dict[tuple[str, object], str] = {}
+    for name, source in sites.items():
+        if (
+            source.path
+            and first.setdefault((source.path, source.sheet), name) != name
+            and findings.sound(f"sites.{name}.path")
+        ):
+            cause = f"Site {first[source.path, source.sheet]} reads the same file, so patients would be at both."
+            findings.add(f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate].")

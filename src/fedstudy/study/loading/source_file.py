@@ -1,0 +1,38 @@
+"""A hospital's source file: the keys of [source], at the top level of a file of their own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError
+from fedstudy.study.loading.document import anchored, read_toml
+from fedstudy.study.loading.findings import Findings, Table, keys_of
+from fedstudy.study.loading.origin import check_source, overridden
+
+
+def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
+    """A study file will do as well, if it has the keys of `site`, or all its sites spell their data alike."""
+    document, findings, site_column = read_toml(path), Findings(), None
+    own: Table = {}
+    if isinstance(document.get("data"), dict) and document.keys().isdisjoint(keys_of(Source)):
+        sites = findings.table("sites", document.get("sites", {}))
+        each = {name: findings.table(f"sites.{name}", keys) for name, keys in sites.items()}
+        if site in each:
+            own, others = anchored(each[site], path.absolute().parent, "source"), []
+        else:
+            own, *others = [keys | dict.fromkeys(("path", "exclude", "salt"), False) for keys in each.values()] or [{}]
+        if any(other != own for other in others):
+            remedy = "Copy the keys for this data into a source file of their own."
+            raise StudyError(Problem(str(path), "This study's sites spell their data in different ways.", remedy))
+        site_column = findings.table("simulate", document.get("simulate") or {}).get("by")
+        document = findings.table("source", document.get("source", {}))
+    elif isinstance(document.get("source"), dict):
+        remedy = "Delete the line [source], and write [columns] for [source.columns]."
+        raise StudyError(Problem(str(path), "A source file has its keys at the top, not under [source].", remedy))
+    default = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
+    source = overridden(default, findings.settle(Source, "", own) or Source())
+    check_source(source, "", schema, findings, site_column)
+    if findings.problems:
+        raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))
+    return source

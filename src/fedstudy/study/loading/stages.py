@@ -1,0 +1,101 @@
+"""[select] and [[select]], as they are written."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from fedstudy.evaluation.evaluation_settings import Evaluation
+from fedstudy.study.catalogue import METHODS
+from fedstudy.study.loading.document import dotted, without_folders
+from fedstudy.study.loading.findings import Findings, Table
+from fedstudy.study.loading.variants import labels, overlap
+from fedstudy.study.study import Stage
+
+MAX_STAGES, MAX_CANDIDATES = 20, 100
+_KEYS = ["method", "over", "set"]
+# Any other key could move a patient between validation and test.
+_TABLES = ("model", "training", "preprocess", "methods")
+
+
+def read_stages(document: Table, varied: Table, findings: Findings) -> list[Stage]:
+    given = document.get("select", False)
+    tables = [] if given is False else given if isinstance(given, list) else [given]
+    if len(tables) > MAX_STAGES:
+        findings.add("select", f"There are over {MAX_STAGES} stages.", "Merge or remove some.")
+        return []
+    methods = document.get("methods")
+    arms = {name: own for name, own in methods.items() if isinstance(own, dict)} if isinstance(methods, dict) else {}
+    keys = (f"select[{at}]" if isinstance(given, list) else "select" for at in range(1, len(tables) + 1))
+    stages = [_Reader(key, arms, varied, findings).stage(table) for key, table in zip(keys, tables, strict=True)]
+    return [stage for stage in stages if stage] if all(stages) else []
+
+
+def check_design(evaluation: Evaluation, fixed_split: bool, private: bool, findings: Findings) -> None:
+    if evaluation.leave_one_site_out or (evaluation.repeats > 1 and evaluation.test and not fixed_split):
+        cause = "The test rows change between trials, so rows that chose the winner would later test it."
+        remedy = "Fix the test set: with repeats = 1, data.split, or test = 0 and a holdout or test sites."
+        findings.add("select", cause, remedy)
+    if not (evaluation.validation or evaluation.folds > 1 or fixed_split):
+        cause = "The winner is chosen on validation rows, and the study has none."
+        findings.add("select", cause, "Set evaluation.validation = 0.15, or evaluation.folds.")
+    if private:
+        cause = "This chooses by exact figures of the validation rows, which privacy.dp cannot cover."
+        findings.add("select", cause, "Choose on public data, and write the choice into the study.")
+
+
+@dataclass(frozen=True)
+class _Reader:
+    key: str
+    arms: dict[str, Table]
+    varied: Table
+    findings: Findings
+
+    def stage(self, given: object) -> Stage | None:
+        findings, before = self.findings, len(self.findings.problems)
+        table = findings.table(self.key, given)
+        for name in table.keys() - set(_KEYS):
+            findings.unknown(self.key, name, _KEYS)
+        trained = [name for name, own in self.arms.items() if own.get("type", name) != "majority"]
+        method = table.get("method", trained[0] if trained else "pooled")
+        findings.choose(f"{self.key}.method", method, dict.fromkeys([*self.arms, *METHODS]), "an arm or a method")
+        fixed = dict(dotted(findings.table(f"{self.key}.set", table.get("set", {}))))
+        candidates = self._candidates(table.get("over"))
+        for name in fixed:
+            self._check_key(f"{self.key}.set", name, str(method))
+        for name in dict.fromkeys(name for changes in candidates.values() for name in changes):
+            self._check_key(f"{self.key}.over", name, None)
+            if any(overlap(name, other) or overlap(other, name) for other in self.varied):
+                findings.add(f"{self.key}.over.{name}", "A variant sets this key too.", "Keep it in one of the two.")
+            if any(overlap(other, name) for other in fixed):
+                findings.add(f"{self.key}.over.{name}", "`set` has this key too.", "Keep it in one of the two.")
+        return Stage(self.key, method, candidates, fixed) if len(findings.problems) == before else None
+
+    def _candidates(self, over: object) -> dict[str, Table]:
+        key, sets = f"{self.key}.over", list[Table]()
+        if isinstance(over, list) and all(isinstance(one, dict) for one in over):
+            sets = [dict(dotted(one)) for one in over]
+        elif isinstance(over, dict) and all(isinstance(values, list) for _, values in dotted(over)):
+            grid = dict(dotted(over))
+            if math.prod(map(len, grid.values())) <= MAX_CANDIDATES:
+                sets = [dict(zip(grid, cell, strict=True)) for cell in product(*grid.values())]
+        if not 2 <= len(sets) <= MAX_CANDIDATES:
+            remedy = 'Write it like { "model.name" = ["vgg16", "resnet50"] }, or as a list of sets of changes.'
+            self.findings.add(key, f"This does not make 2 to {MAX_CANDIDATES} candidates.", remedy)
+            return {}
+        names = [", ".join(_label(*change) for change in one.items()) or "as it stands" for one in sets]
+        if len(set(names)) < len(names):
+            self.findings.add(key, "A candidate is listed twice.", "List each once.")
+        return dict(zip(names, sets, strict=True))
+
+    def _check_key(self, where: str, name: str, also: str | None) -> None:
+        table, _, rest = name.partition(".")
+        if table not in _TABLES:
+            remedy = "Choose among keys of model, training, preprocess and methods, and put others in [vary]."
+            self.findings.add(f"{where}.{name}", "Candidates must have the same data and splits.", remedy)
+        elif table == "methods" and not any(overlap(rest, arm) for arm in (*self.arms, *filter(None, [also]))):
+            self.findings.add(f"{where}.{name}", "This names no arm of the study.", "Write methods.ARM.KEY.")
+
+
+def _label(key: str, value: Any) -> str:
+    return labels(key, [without_folders(key, value)], numbered=False)[0]

@@ -1,0 +1,179 @@
+"""The two ends of the relay, which run inside the FLARE processes.
+
+The hub sends a request in pieces, then asks for the reply's pieces, and the site answers each message. So neither
+process holds more than a piece for each site, and a site sends nothing unasked. While its handler works, the site
+answers with an empty piece each second, and likewise while it is too busy to take a piece in. That tells a busy site
+from a dead one.
+"""
+
+import enum
+import secrets
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedstudy.transport import frames
+from fedstudy.transport.child import report
+
+PIECE = 2**20
+# Seconds of silence after which the other side counts as gone.
+SILENCE = 20.0
+
+_LABEL = struct.Struct("!16sB")  # which call a piece belongs to, and its steps
+# An answer's first byte: the piece was taken, the reply ends here, or the piece is still being taken.
+_MORE, _END, _BUSY = b"+", b".", b"~"
+
+
+class _Step(enum.IntFlag):
+    OPEN = 1
+    LISTEN = 2
+    DROP = 4
+
+
+class HubRelay:
+    """`ask` takes a piece to a site, and returns its answer if one comes."""
+
+    def __init__(self, ask: Callable[[str, bytes], bytes | None]) -> None:
+        self._ask = ask
+        self._heard: dict[str, float] = {}
+        self._runs: dict[str, socket.socket] = {}  # each site's newest call
+
+    def heard(self, site: str) -> None:
+        self._heard[site] = time.monotonic()
+
+    def lost(self, site: str) -> None:
+        self._heard.pop(site, None)
+        # Its call would otherwise wait out the silence, even if the site is back by then.
+        if run := self._runs.get(site):
+            frames.hang_up(run)
+
+    def listen(self, flare: Path) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        with frames.hub_address(flare) as address:
+            listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
+
+    def _serve(self, run: socket.socket) -> None:
+        with run, suppress(OSError):
+            site = frames.receive_json(run)
+            if site is None:
+                recent = time.monotonic() - SILENCE
+                frames.send_json(run, [site for site, when in self._heard.copy().items() if when > recent])
+                return
+            call, self._runs[site] = secrets.token_bytes(16), run
+            try:
+                self._carry(run, site, call)
+            except OSError:
+                frames.hang_up(run)
+                self._ask(site, _LABEL.pack(call, _Step.DROP))
+
+    def _carry(self, run: socket.socket, site: str, call: bytes) -> None:
+        _, left = frames.receive_head(run)
+        piece, steps, busy = frames.HEAD.pack(False, left), _Step.OPEN, False
+        head, passed = b"", 0  # of the reply
+        gone = select.poll()
+        gone.register(run, select.POLLRDHUP)
+        while not gone.poll(0):
+            size = 0 if busy else min(left, PIECE)
+            piece, left = piece + frames.receive_exactly(run, size), left - size
+            answer = self._ask(site, _LABEL.pack(call, steps if left else steps | _Step.LISTEN) + piece)
+            # A call that the run has given up says nothing about a site that has come back since.
+            if gone.poll(0):
+                break
+            answer = answer or b""
+            head, passed = head + answer[1 : 1 + frames.HEAD.size - len(head)], passed + len(answer) - 1
+            # A reply ends short when its site is killed. FLARE's process lives a moment longer.
+            if not answer or (answer[:1] == _END and not frames.is_whole(head, passed)):
+                self.lost(site)
+                break
+            # On a slow line, heartbeats queue behind pieces.
+            self.heard(site)
+            # The run reads only after it has sent, so passing on an early reply would block both for ever.
+            if answer not in (_MORE, _BUSY) and (left or answer[:1] not in (_MORE, _END)):
+                break
+            if len(answer) > 1:
+                run.sendall(memoryview(answer)[1:])
+            if answer[:1] == _END:
+                return
+            piece, steps, busy = b"", _Step(0), answer == _BUSY
+        raise ConnectionError("The run or the site has gone")
+
+
+@dataclass
+class _Call:
+    label: bytes
+    end: socket.socket
+    unsent: bytes | memoryview = b""
+
+    def takes(self, piece: memoryview) -> bool:
+        """Whether the site has now taken all that it was sent. Gives up after an idle second."""
+        if piece and self.unsent:
+            raise ConnectionError("The hub did not wait")
+        self.unsent = piece or self.unsent
+        room = select.poll()
+        room.register(self.end, select.POLLOUT)
+        while self.unsent and room.poll(1000):
+            self.unsent = self.unsent[self.end.send(self.unsent, socket.MSG_DONTWAIT) :]
+        return not self.unsent
+
+
+class SiteRelay:
+    """Has one call at a time. A new one ends the last."""
+
+    def __init__(self, parent: socket.socket) -> None:
+        self._parent = parent
+        self._lock = threading.Lock()
+        self._call: _Call | None = None
+
+    def answer(self, message: bytes) -> bytes:
+        """Empty, if the call is not open."""
+        try:
+            label, steps = _LABEL.unpack_from(message)
+            call = self._find(label, steps)
+            if steps & _Step.DROP:
+                frames.hang_up(call.end)
+                return b""
+            if not call.takes(memoryview(message)[_LABEL.size :]):
+                return _BUSY
+            return _gather(call.end) if steps & _Step.LISTEN else _MORE
+        except (OSError, struct.error):
+            return b""
+
+    def _find(self, label: bytes, steps: int) -> _Call:
+        with self._lock:
+            if steps & _Step.OPEN:
+                if self._call:
+                    # Not closed, since another thread may be reading it.
+                    frames.hang_up(self._call.end)
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    report(self._parent, "call", call=theirs)
+                self._call = _Call(label, ours)
+            if not self._call or self._call.label != label:
+                raise ConnectionError("A newer call has ended this one")
+            return self._call
+
+
+def _gather(end: socket.socket) -> bytes:
+    """The next piece of the reply, or as much of it as comes within a second."""
+    ready = select.poll()
+    ready.register(end, select.POLLIN)
+    parts, room = [_MORE], PIECE
+    while room and ready.poll(1000):
+        parts.append(end.recv(room))
+        if not parts[-1]:
+            parts[0] = _END
+            break
+        room -= len(parts[-1])
+    return b"".join(parts)
