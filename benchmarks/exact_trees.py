@@ -67,7 +67,7 @@ def exact(planned):
             seed=variant.origin.seed,
             trials=variant.evaluation.trials(),
             federation=federation,
-            classes=planned.surveys[0].classes,
+            strata=planned.surveys[0].strata,
             pool=pool,
             checkpoints=Checkpoints(Path(work) / "coordinator"),
         )

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.stats import binomtest
-from verdicts_studies import REFERENCE, TWIN, Design, Studies, only_what_verdicts_use
+from verdicts_studies import OUTCOME, REFERENCE, TWIN, Design, Studies, only_what_verdicts_use
 
 from fedstudy.evaluation.comparison.classic import classic_tests
 from fedstudy.evaluation.comparison.intervals import ALPHA, metric_interval
@@ -69,7 +69,7 @@ def findings(studies, inputs, rng):
     for site in (*studies.sites, MEAN):
         evidence = twins.evidence(REFERENCE, site, metric)
         own = twins.estimate(evidence)
-        interval = dict(zip(("low", "high"), metric_interval(own, evidence, metric), strict=True))
+        interval = dict(zip(("low", "high"), metric_interval(own, evidence, OUTCOME.metrics[metric]), strict=True))
         yield interval | {"arm": REFERENCE, "site": site, "estimate": own.mean, "truth": true[REFERENCE][site]}
     values = {arm: twins.estimate(twins.evidence(arm, MEAN, metric)).values for arm in twins.available}
     classic = {name: test.p for test in classic_tests(values) for name, kinds in CLASSIC.items() if test.test in kinds}

@@ -21,15 +21,17 @@ from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
 from fedstudy.evaluation.scoring.influence import Examined, Scale, as_deviations, influence, together
 from fedstudy.evaluation.scoring.scores import Scores, added
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.counts import COARSE, FINE, Counts, Marks, shared_grid
-from fedstudy.outcomes.classes.metrics import METRICS, measure
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.outcomes.counts import COARSE, FINE, Counts, Marks, Scored
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.arm_result import Outcome
+from fedstudy.results.arm_result import ArmResult
 from fedstudy.runner.planning.plan import plan
 
 # Each site's share of the cases, and its controls for each case.
 THREE_SITES = {"a": (0.5, 4), "b": (0.3, 9), "c": (0.2, 6)}
 SMALL_SITES = {f"s{at:02}": ((1 + at % 4) / 100, 15) for at in range(40)}
+OUTCOME = ClassOutcome("y", ["0", "1"], METRICS)
 REFERENCE, TWIN = "reference", "twin"
 # How much higher the best AUROC is that an arm's columns allow. The smaller gap lies just past the margin.
 GAPS = {REFERENCE: 0, TWIN: 0, "small": 0.025, "large": 0.05}
@@ -176,7 +178,7 @@ class Studies:
         scores = {site: self._scores(site, own, logits[site]) for site, own in tested.items()}
         if self.design.metric == "brier":
             scores[ALL] = self._of_all_records(tested)
-        return Outcome.none().model_copy(update={"scores": scores})
+        return ArmResult.none().model_copy(update={"scores": scores})
 
     def analysis(self, outcomes, arm):
         """As a study of two arms, where Holm's adjustment guards `mean` least."""
@@ -185,35 +187,40 @@ class Studies:
     def _examined(self, site, logits):
         each = zip(self.trials, self.patients[site], self.tested[site], logits, strict=True)
         return [
-            Examined(trial.repeat, patients, (own[rows], self.labels[rows], np.zeros(2)))
+            Examined(trial.repeat, patients, Scored(own[rows], self.labels[rows], np.zeros(2)))
             for trial, patients, rows, own in each
         ]
 
     def _scores(self, site, tested, logits):
         if site in self.resamples:
-            coarse = [Marks.of(*one.scored, COARSE) for one in tested]
-            summed = added(deviations(marks.recount(self.resamples[site]), marks.count()) for marks in coarse)
+            coarse = [Marks.of(OUTCOME, one.scored, COARSE) for one in tested]
+            summed = added(deviations(OUTCOME, marks.recount(self.resamples[site]), marks.count()) for marks in coarse)
         else:
             own = logits[:, self.table["site"] == site]
             batches = [slice(at, at + 1) for at in range(len(tested))] if self.design.singly else [slice(None)]
             summed = added(
-                as_deviations(influence(self.sites[site], tested[at], Scale.of_logits(own[at]), "own"), len(own[at]))
+                as_deviations(
+                    influence(self.sites[site], tested[at], Scale.of_logits(OUTCOME, own[at]), "own"), len(own[at])
+                )
                 for at in batches
             )
-        return _as_scores([Marks.of(*one.scored).count() for one in tested], summed)
+        return _as_scores([Marks.of(OUTCOME, one.scored).count() for one in tested], summed)
 
     def _of_all_records(self, tested):
         cells = sum(
-            np.array([Marks.of(*one.scored, FINE, True).count().cells for one in own]) for own in tested.values()
+            np.array([Marks.of(OUTCOME, one.scored, FINE, True).count().cells for one in own])
+            for own in tested.values()
         )
-        counts = Counts(cells, 2, shared_grid(2, FINE))
+        counts = Counts(cells, OUTCOME, OUTCOME.shared_grid(FINE))
         scale = Scale.of_counts(counts)
         among = together(counts, scale)
         draws = sum(influence(self.sites[site], own, scale, "of all sites", among) for site, own in tested.items())
-        return _as_scores([Counts(own, 2, counts.grid) for own in cells], as_deviations(draws, len(cells)))
+        return _as_scores([Counts(own, OUTCOME, counts.grid) for own in cells], as_deviations(draws, len(cells)))
 
 
 def _as_scores(counts, summed):
     confusion = np.zeros((len(counts), len(Part), 2, 2))
     confusion[:, Part.TEST] = [trial.confusion for trial in counts]
-    return Scores.of(np.array([measure(trial) for trial in counts]), confusion, np.full(len(counts), 0.5), summed)
+    return Scores.of(
+        np.array([OUTCOME.measure(trial) for trial in counts]), confusion, np.full(len(counts), 0.5), summed
+    )

@@ -34,7 +34,7 @@ class Consortium:
             seed=self.variant.origin.seed,
             trials=self.trials,
             federation=self.federation,
-            classes=self.survey.classes,
+            strata=self.survey.strata,
             pool=self.pool,
             checkpoints=Checkpoints(self.work / "coordinator"),
             **fields,

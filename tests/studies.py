@@ -7,6 +7,9 @@ import numpy as np
 import pandas as pd
 import tomlkit
 
+from fedstudy.data.schema import Schema
+from fedstudy.outcomes.counts import Marks, Scored
+
 COLUMNS = {
     "age": {"type": "number"},
     "dose": {"type": "number"},
@@ -123,3 +126,11 @@ def every_pair():
         for model in MODELS
         if issubclass(MODELS[model], kind.needs) and MODELS[model].takes == "table"
     }
+
+
+def outcome_of(classes=2):
+    return Schema(label="y", classes=list(range(classes)), columns={"x": {"type": "number"}}).outcome
+
+
+def marks_of(logits, labels, bars, *binning, **more):
+    return Marks.of(outcome_of(logits.shape[1]), Scored(logits, labels, bars), *binning, **more)

@@ -27,7 +27,7 @@ from fedstudy.draft.demo.generated import write_phantoms, write_tiles
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
 from fedstudy.models.training import Training
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.images.augment import Augment
 from fedstudy.preprocess.step import Preprocess
@@ -136,7 +136,7 @@ def example(page, at=0):
 def test_the_pictures_pages_settings_build_the_network_and_explanations_that_they_name(tmp_path):
     study = tile_study(tmp_path, 0, simulate={"sites": 3})
     (variant,) = package.load_study(study, example("images", 0) | example("images", 1)).variants
-    shapes = variant.arms["fedavg"].model.model_copy(update={"weights": "random"}).shapes(32, 2)
+    shapes = variant.arms["fedavg"].model.model_copy(update={"weights": "random"}).shapes(32, 1)
     assert (shapes["backbone.layer4.2.conv3.weight"], shapes["head.dense0.weight"][0]) == ((2048, 512, 1, 1), 1024)
     assert variant.arms["fedavg"].model.dropout == 0.2
     assert (variant.explain.methods, variant.explain.examples) == (["gradcam", "hirescam", "lime"], 2)

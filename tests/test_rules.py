@@ -45,7 +45,7 @@ class TestOneBoundary:
             return {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and hasattr(node.func, "id")}
 
         makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "Cohort", "deal"}}
-        assert makers == {"simulation.py", "site_data.py", "simulate.py", "cohort.py", "splits.py"}
+        assert makers == {"simulation.py", "site_data.py", "simulate.py", "admission.py", "splits.py"}
 
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):
         study = write_study(tmp_path, methods=EVERY_METHOD | {"pooled": False})

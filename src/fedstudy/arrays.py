@@ -41,3 +41,10 @@ def stack(states: Sequence[State]) -> State:
 
 def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:
     return {name: array[trials] for name, array in stacked.items()}
+
+
+def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
+    """Divides, and gives NaN wherever the bottom is not positive."""
+    shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
+    result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
+    return result

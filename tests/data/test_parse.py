@@ -246,7 +246,9 @@ def test_a_frame_s_problems_count_rows_from_one(cells, kind):
 
 
 def test_reading_does_not_import_torch():
-    script = "import sys, fedstudy.data.parse, fedstudy.draft.init; sys.exit('torch' in sys.modules)"
+    script = (
+        "import sys, fedstudy.data.readers.parse, fedstudy.draft.init.table_study; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 

@@ -8,7 +8,7 @@ from consortium import in_fives
 from scipy import stats
 from scipy.special import expit, logit
 from sklearn.metrics import precision_recall_curve, recall_score, roc_auc_score, roc_curve
-from studies import every_method, one, patients, rows, train, write_study
+from studies import every_method, one, outcome_of, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.comparison.intervals import Estimate
@@ -67,13 +67,15 @@ def test_the_saved_fit_has_every_training_site_and_the_spread_is_reported(left_o
 
 def test_the_spread_allows_for_sampling_error():
     # The variance of 0.6, 0.7, 0.8 and 0.9 is 1/60, of which 0.05 squared is sampling.
-    found = spread([Estimate(np.array([]), mean, 0.05) for mean in (0.6, 0.7, 0.8, 0.9, np.nan)], "auroc")
+    found = spread(
+        [Estimate(np.array([]), mean, 0.05) for mean in (0.6, 0.7, 0.8, 0.9, np.nan)], outcome_of().metrics["auroc"]
+    )
     assert found.tau == pytest.approx((1 / 60 - 0.0025) ** 0.5)
 
 
 def test_without_sampling_error_a_new_sites_interval_is_a_t_interval():
     values = np.array([0.7, 0.72, 0.75, 0.71, 0.74, 0.76])
-    found = spread([Estimate(np.array([]), mean, 0) for mean in values], "auroc")
+    found = spread([Estimate(np.array([]), mean, 0) for mean in values], outcome_of().metrics["auroc"])
     scale = np.sqrt(values.var(ddof=1) * 5 / 4 * (1 + 1 / 6))
     assert (found.low, found.high) == pytest.approx(stats.t.interval(0.95, 4, values.mean(), scale), abs=1e-5)
 
@@ -82,7 +84,9 @@ def test_without_sampling_error_a_new_sites_interval_is_a_t_interval():
 def test_a_new_sites_interval_covers_it_where_sampling_error_hides_the_spread(sites):
     true = np.random.default_rng(0).normal(0.6, 0.04, (400, sites + 1))
     seen = true[:, 1:] + np.random.default_rng(1).normal(0, 0.05, (400, sites))
-    found = [spread([Estimate(np.array([]), mean, 0.05) for mean in means], "auroc") for means in seen]
+    found = [
+        spread([Estimate(np.array([]), mean, 0.05) for mean in means], outcome_of().metrics["auroc"]) for means in seen
+    ]
     assert np.mean([one.low <= new <= one.high for one, new in zip(found, true[:, 0], strict=True)]) >= 0.93
 
 

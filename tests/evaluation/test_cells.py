@@ -9,7 +9,7 @@ from fedstudy.evaluation.cohort.number_figures import figures_of
 from fedstudy.evaluation.scoring.score_cells import cells_of, find_ranges
 from fedstudy.evaluation.scoring.subgroup_scores import nearly_agree
 from fedstudy.federation.limits import Limits
-from fedstudy.outcomes.classes.counts import FINE
+from fedstudy.outcomes.counts import FINE
 
 LIMITS = Limits(10, 5)
 

@@ -6,7 +6,7 @@ import pytest
 from scikit_posthocs import posthoc_dunn
 from scipy import stats
 from sklearn.metrics import roc_auc_score
-from studies import one, patients, rows, train, write_study
+from studies import one, outcome_of, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.comparison.classic import classic_tests
@@ -66,12 +66,14 @@ def test_references_default_to_the_baselines_and_mirror_each_other(redrawn):
 )
 def test_verdicts(mean, error, basis, metric, verdict):
     difference = Estimate(np.array([mean]), mean, error, freedom=30, basis=basis)
-    assert judge([Contrast("x", "a", "b", difference, same_model=False)], metric, 0.02)[0].verdict == verdict
+    assert (
+        judge([Contrast("x", "a", "b", difference, same_model=False)], outcome_of(), metric, 0.02)[0].verdict == verdict
+    )
 
 
 def test_a_perfect_score_on_few_patients_keeps_a_wide_interval():
     evidence = [Evidence(np.ones(1), np.array([30.0]), basis=6, redrawn=None, deviations=np.zeros(100))]
-    found = metric_interval(estimate(evidence, np.zeros(1, int)), evidence, "sensitivity")
+    found = metric_interval(estimate(evidence, np.zeros(1, int)), evidence, outcome_of().metrics["sensitivity"])
     assert found == pytest.approx(tuple(stats.binomtest(6, 6).proportion_ci()))
 
 
@@ -186,5 +188,7 @@ def test_the_classic_appendix_covers_every_pair_and_five_metrics(redrawn):
 
 def test_a_difference_s_interval_stays_within_what_the_metric_can_differ_by():
     two_cases = Estimate(np.array([-0.1]), mean=-0.1, error=0.55, freedom=1, basis=2)
-    [found] = judge([Contrast("isle", "fedavg", "local", two_cases, same_model=False)], "auroc", margin=0.02)
+    [found] = judge(
+        [Contrast("isle", "fedavg", "local", two_cases, same_model=False)], outcome_of(), "auroc", margin=0.02
+    )
     assert (found.low, found.high, found.verdict) == (-1, 1, "unclear")

@@ -6,13 +6,13 @@ import statsmodels.api as sm
 from scipy import stats
 from scipy.special import expit, softmax
 from sklearn import metrics
-from studies import one, patients, train, write_study
+from studies import marks_of, one, patients, train, write_study
 
 import fedstudy
 from fedstudy.evaluation.comparison.intervals import Evidence, estimate
 from fedstudy.evaluation.scoring.influence import evening
-from fedstudy.outcomes.classes.counts import Marks
-from fedstudy.outcomes.classes.metrics import METRICS, gradient
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.metric import gradient
 from fedstudy.runner import batches
 
 
@@ -34,8 +34,8 @@ WEIGHTED = {
 
 
 def assert_influences(logits, labels, metric, weighted):
-    marks = Marks.of(logits, labels, np.zeros(logits.shape[1]))
-    found = marks.matrix() @ gradient(marks.count())[:, list(METRICS).index(metric)]
+    marks = marks_of(logits, labels, np.zeros(logits.shape[1]))
+    found = marks.matrix() @ gradient(METRICS.values(), marks.count())[:, list(METRICS).index(metric)]
     expected = [(weighted(1 + step) - weighted(1 - step)) / 2e-4 for step in 1e-4 * np.eye(len(labels))[:12]]
     np.testing.assert_allclose(found[:12], expected, atol=1e-7)
 

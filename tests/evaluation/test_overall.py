@@ -9,11 +9,11 @@ from consortium import Consortium
 from hospitals import Hospitals
 from scipy.special import expit
 from sklearn.metrics import average_precision_score
-from studies import one, rows, train, write_study
+from studies import one, outcome_of, rows, train, write_study
 
 from fedstudy.data.records import Part
-from fedstudy.outcomes.classes.counts import Counts
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.counts import Counts
 from fedstudy.problems import StudyError
 from fedstudy.report.page import write_report
 from fedstudy.runner.planning.plan import plan_file
@@ -85,7 +85,7 @@ def test_merged_scores_give_the_mean_average_precision_over_their_orders():
     cells = [(1, 2), (3, 1), (0, 1), (2, 0)]  # controls and cases, from the highest scores down
     orders = product(*(set(permutations([0] * controls + [1] * cases)) for controls, cases in cells))
     each = [average_precision_score(np.concatenate(order), -np.arange(10)) for order in orders]
-    counts = Counts(np.append(np.zeros(6), np.array(cells)[::-1].T), 2, np.arange(4.0)[None], untied=25)
+    counts = Counts(np.append(np.zeros(6), np.array(cells)[::-1].T), outcome_of(), np.arange(4.0)[None], untied=25)
     assert METRICS["auprc"].compute(counts) == pytest.approx(np.mean(each))
 
 

@@ -6,13 +6,13 @@ from itertools import product
 import numpy as np
 import pytest
 from hospitals import Hospitals
-from studies import COLUMNS, one, patients, rows
+from studies import COLUMNS, marks_of, one, outcome_of, patients, rows
 
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import decode
-from fedstudy.outcomes.classes.counts import FINE, Counts, Crowd, Marks, shared_grid
+from fedstudy.outcomes.counts import FINE, Counts, Crowd
 from fedstudy.privacy.small_counts import hidden_parts
 from fedstudy.report.page import write_report
 
@@ -89,7 +89,7 @@ def test_the_report_says_hidden(run):
 
 def test_no_unmasked_histogram_has_a_bin_of_fewer_than_five(run):
     cells = [decode(reply, [Sums]).arrays["cells"] for _, request, reply in run[1] if b"CountScores" in request]
-    bins = np.sum(Counts(np.concatenate(cells), 2, shared_grid(2, FINE)).histograms, axis=0)
+    bins = np.sum(Counts(np.concatenate(cells), outcome_of(), outcome_of().shared_grid(FINE)).histograms, axis=0)
     assert len(cells) == 6 and bins[bins > 0].min() >= 5
     assert rows(run[0].curves, curve="calibration").query("site != 'all'")["n"].min() * 3 >= 5
 
@@ -125,8 +125,8 @@ def test_many_records_of_one_patient_are_still_one_patient(tmp_path):
 def test_resampled_errors_that_leave_are_those_of_the_bins(classes):
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(40, classes)), rng.integers(classes, size=40)
-    exact = Marks.of(logits, labels, np.zeros(classes), FINE, shared=True)
+    exact = marks_of(logits, labels, np.zeros(classes), FINE, shared=True)
     by_row = exact.recount(np.eye(40))
     np.testing.assert_allclose(by_row.with_errors_of_bins().cells, by_row.cells, atol=0.01)
-    merged = Marks.of(logits, labels, np.zeros(classes), FINE, True, Crowd(np.arange(40), 20)).recount(np.eye(40))
-    assert len(np.unique(merged.with_errors_of_bins().log_loss)) <= 2 * classes
+    merged = marks_of(logits, labels, np.zeros(classes), FINE, True, Crowd(np.arange(40), 20)).recount(np.eye(40))
+    assert len(np.unique(merged.with_errors_of_bins().loss)) <= 2 * classes

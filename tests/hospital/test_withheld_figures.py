@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hospitals import Hospitals
 from report.reading import read_page, section, words
-from studies import one, patients, rows, train
+from studies import one, outcome_of, patients, rows, train
 
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Hiding
@@ -21,8 +21,8 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import decode
 from fedstudy.methods.method import Run
-from fedstudy.outcomes.classes.counts import FINE, Counts
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.report.page import write_report
 from fedstudy.runner.planning.notices import notices
 
@@ -114,7 +114,7 @@ def test_a_covering_site_keeps_its_results_and_nothing_counts_its_cases(uneven):
     (middle,), (scores,) = said(replies, "middle", Description), said(replies, "middle", Scores)
     # With 62 cases, a free draw tests 12 or 13, and their mean over repeats is 62 x 32 / 161.
     (tested,) = set(scores.confusion[:, Part.TEST, 1].sum(axis=1))
-    assert middle.tested.by_class[1] == tested * middle.tested.patients // 32
+    assert middle.tested.by_stratum[1] == tested * middle.tested.patients // 32
     assert np.isnan(scores.confusion[:, : Part.TEST]).all()
     assert rows(results.training_rows, site="middle")[["before", "after"]].isna().all(axis=None)
     assert set(results.confusion.query("site != 'large'")["part"]) == {"test"}
@@ -174,8 +174,8 @@ def test_no_total_histogram_shows_a_patient_or_exact_errors(small):
     cells = [(task, total["cells"]) for task, total in asked if isinstance(task, CountScores)]
     assert len(cells) == 4
     for task, found in cells:
-        counts = Counts(found, 2, np.zeros(task.edges.shape[1:]))
-        assert np.sum(counts.histograms, axis=0).min() >= 5 and not counts.log_loss.any()
+        counts = Counts(found, outcome_of(), np.zeros(task.edges.shape[1:]))
+        assert np.sum(counts.histograms, axis=0).min() >= 5 and not counts.loss.any()
     both = [rows(run.summary, method="exact", site="all").set_index("metric")["mean"] for run in (real, simulated)]
     assert both[0]["accuracy"] == both[1]["accuracy"] and 0 < abs(both[0]["loss"] - both[1]["loss"]) < 0.03
     assert both[0]["auroc"] == pytest.approx(both[1]["auroc"], abs=0.03)
@@ -305,7 +305,7 @@ def test_a_site_withholds_by_itself_whatever_the_hub_says(tmp_path):
             federation.total({"west": task})
         assert refusal.value.code == code
     arm, checkpoints = survey.variant.arms["local"], Checkpoints(tmp_path / "work")
-    run = Run(arm, survey.variant.schema, 0, trials, federation, survey.classes, None, checkpoints, lambda done: None)
+    run = Run(arm, survey.variant.schema, 0, trials, federation, survey.strata, None, checkpoints, lambda done: None)
     task = Score(arm="local", trials=trials, predictors=[arm.method.fit(run).own["west"]], bootstrap=False)
     assert np.isnan(federation.ask({"west": task})["west"].values).all()
 
@@ -362,5 +362,5 @@ def test_a_threshold_and_a_best_round_are_chosen_from_cells_as_in_a_simulation(t
     chosen_by = [(task, total) for tasks, total in totals if isinstance(task := tasks.get("tiny"), CountScores)]
     assert len(chosen_by) == 3
     for task, total in chosen_by:
-        cells = np.sum(Counts(total["cells"], 2, np.zeros(task.edges.shape[1:])).histograms, axis=0)
+        cells = np.sum(Counts(total["cells"], outcome_of(), np.zeros(task.edges.shape[1:])).histograms, axis=0)
         assert cells[cells > 0].min() >= 5

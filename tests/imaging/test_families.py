@@ -23,7 +23,7 @@ AWKWARD = [
 @pytest.mark.parametrize("name", AWKWARD)
 def test_a_change_in_the_picture_shows_at_its_own_place_in_every_map(name):
     network, outputs = Cnn(name=name, weights="random"), []
-    module = scoring_module(network, network.start(64, 2, np.random.default_rng(0)))
+    module = scoring_module(network, network.start(64, 1, np.random.default_rng(0)))
     pictures = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)).repeat(2, 1, 1, 1)
     maps = heat_maps(module, pictures[:1], 1).maps
     assert all(one.shape == (64, 64) and np.isfinite(one).all() and one.any() for one in maps.values())
@@ -45,14 +45,14 @@ def test_a_change_in_the_picture_shows_at_its_own_place_in_every_map(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["coat_tiny", "crossvit_tiny_240", "efficientvim_m1"])
 def test_a_network_that_ends_in_several_maps_is_refused(name):
-    (problem,) = Cnn(name=name, weights="random").unbuildable(224, 2)
+    (problem,) = Cnn(name=name, weights="random").unbuildable(224, 1)
     assert problem.cause == f"{name} does not end in one map of features."
 
 
 @pytest.mark.slow
 def test_a_volo_that_the_first_release_saved_gives_the_same_output():
     network, pictures = Cnn(name="volo_d1_224", weights="random"), torch.randn(2, 3, 64, 64)
-    weights = network.start(64, 2, np.random.default_rng(0))
+    weights = network.start(64, 1, np.random.default_rng(0))
     # It read 17 tokens of 384 channels as 16 of 408.
     weights["head.out.weight"] = np.random.default_rng(0).normal(size=(1, 408)).astype(np.float32)
     theirs = timm.create_model("volo_d1_224", num_classes=0, img_size=64).eval()

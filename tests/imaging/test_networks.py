@@ -327,6 +327,6 @@ def test_the_maps_are_captums_at_each_cells_own_centre(size, layer):
 
 def test_each_trial_starts_from_weights_of_its_own_and_torchs_generator_is_left_alone():
     network, state = Cnn(**TINY), torch.get_rng_state()
-    first, again, other = (stack([network.start(32, 2, RNG(seed))]) for seed in (0, 0, 1))
+    first, again, other = (stack([network.start(32, 1, RNG(seed))]) for seed in (0, 0, 1))
     assert not moved(first, again) and {"conv1", "head"} <= moved(first, other)
     assert (torch.get_rng_state() == state).all()

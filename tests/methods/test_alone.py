@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from consortium import Consortium, flat
-from studies import NO_RULES, patients, write_study
+from studies import NO_RULES, outcome_of, patients, write_study
 
 from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.alone import TrainAlone
@@ -16,7 +16,7 @@ def test_transfer_trains_the_source_once_and_tunes_behind_its_preprocessing(tmp_
     sites, trained = Consortium(write_study(tmp_path, methods={"local": {}, "transfer": {"freeze": 1}})), []
     local = sites.predictors("local")
     # What a source hands on has its class counts rounded.
-    local["north"].preprocessing["classes"] = np.rint(local["north"].preprocessing["classes"] / 9) * 9
+    local["north"].preprocessing["strata"] = np.rint(local["north"].preprocessing["strata"] / 9) * 9
     sites.tap(
         lambda site, request, reply: trained.append(site) if isinstance(decode(request, TASKS), TrainAlone) else 0
     )
@@ -73,5 +73,5 @@ def test_the_loss_breaks_ties_and_stands_in_for_an_undefined_metric():
     best = Best.before_training({"w": np.zeros(4)}, 4)
     for epoch in (1, 2, 3):
         figures = {"validation/f1": np.array(f1[epoch - 1]), "validation/loss": np.array(loss[epoch - 1])}
-        best = best.after(epoch, {"w": np.full(4, epoch)}, figures, Training(keep_best="f1"))
+        best = best.after(epoch, {"w": np.full(4, epoch)}, figures, Training(keep_best="f1"), outcome_of())
     assert best.weights["w"].tolist() == best.epoch.tolist() == [2, 2, 1, 3]

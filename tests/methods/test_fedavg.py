@@ -76,7 +76,7 @@ class Normalised(Network):
     def module(self, weights):
         return torch.nn.Sequential(torch.nn.BatchNorm1d(1, momentum=1.0), torch.nn.Linear(1, 1))
 
-    def start(self, width, classes, rng):
+    def start(self, width, outputs, rng):
         return {name: tensor.numpy() for name, tensor in self.module({}).state_dict().items()}
 
     def trainer(self, start):
@@ -101,7 +101,7 @@ def test_batchnorm_statistics_are_averaged_and_their_counters_are_not(tmp_path, 
         methods={"fedavg": method},
         evaluation={"test": 0, "repeats": 1},
     )
-    after, before = Consortium(study, Normalised()).weights("fedavg"), Normalised().start(1, 2, None)
+    after, before = Consortium(study, Normalised()).weights("fedavg"), Normalised().start(1, 1, None)
     assert after["0.running_mean"].item() == pytest.approx((30 * 0 + 90 * 4) / 120)
     assert after["0.running_var"].item() == pytest.approx(0.01 * (30 * 30 / 29 + 90 * 90 / 89) / 120, rel=1e-3)
     assert after["0.num_batches_tracked"].item() == 0

@@ -22,7 +22,7 @@ SIZES = np.array([41, 17, 8, 33])  # so trials run out of batches at different s
 def problem(classes, hidden):
     rng, model = np.random.default_rng(0), Mlp(hidden=hidden)
     inputs = Inputs(rng.normal(size=(4, 41, 5)).astype(np.float32), rng.integers(classes, size=(4, 41)), SIZES)
-    return model, inputs, stack([model.start(5, classes, rng) for _ in SIZES])
+    return model, inputs, stack([model.start(5, classes if classes > 2 else 1, rng) for _ in SIZES])
 
 
 def epochs(trainer, training, inputs, classes, numbers, active=(True,) * 4):

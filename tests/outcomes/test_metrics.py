@@ -3,10 +3,11 @@ import pytest
 import statsmodels.api as sm
 from scipy.special import logit, softmax
 from sklearn import metrics as sk
+from studies import marks_of, outcome_of
 
-from fedstudy.outcomes.classes.counts import FINE, Counts, Marks
+from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.classes.curves import RATES, curves
-from fedstudy.outcomes.classes.metrics import METRICS, measure, reason
+from fedstudy.outcomes.counts import FINE, Counts
 
 
 def scored(classes, rows=400, seed=0, ties=False, spread=1.0):
@@ -18,6 +19,10 @@ def scored(classes, rows=400, seed=0, ties=False, spread=1.0):
     return logits, labels
 
 
+def measure(counts):
+    return counts.layout.measure(counts)
+
+
 def bars(threshold, classes=2):
     return np.array([0, np.log(threshold / (1 - threshold))] if classes == 2 else [0] * classes)
 
@@ -25,7 +30,7 @@ def bars(threshold, classes=2):
 def ours(logits, labels, threshold=0.5, **binning):
     return dict(
         zip(
-            METRICS, measure(Marks.of(logits, labels, bars(threshold, logits.shape[1]), **binning).count()), strict=True
+            METRICS, measure(marks_of(logits, labels, bars(threshold, logits.shape[1]), **binning).count()), strict=True
         )
     )
 
@@ -71,8 +76,10 @@ def test_summed_histograms_give_the_pooled_figures_on_a_rare_outcome():
     rng = np.random.default_rng(1)
     odds = rng.normal(-5, 1, 30_000)
     logits, labels = np.column_stack([0 * odds, odds]), (rng.logistic(size=len(odds)) < odds).astype(int)
-    sites = [Marks.of(logits[at::3], labels[at::3], bars(0.02), FINE, shared=True).count() for at in range(3)]
-    found = dict(zip(METRICS, measure(Counts(sum(site.cells for site in sites), 2, sites[0].grid)), strict=True))
+    sites = [marks_of(logits[at::3], labels[at::3], bars(0.02), FINE, shared=True).count() for at in range(3)]
+    found = dict(
+        zip(METRICS, measure(Counts(sum(site.cells for site in sites), outcome_of(), sites[0].grid)), strict=True)
+    )
     expected = theirs(logits, labels, 0.02)
     assert found["auroc"] == pytest.approx(expected["auroc"], abs=1e-4)
     assert found == pytest.approx(expected, abs=1e-3)
@@ -95,7 +102,7 @@ def test_with_no_case_what_needs_one_is_undefined_with_the_reason():
         *("auroc", "auprc", "balanced_accuracy", "sensitivity", "recall", "mcc"),
         *("calibration_slope", "calibration_intercept"),
     }
-    assert reason("auroc", [True, False], ["no", "yes"]) == "no test row of class yes"
+    assert outcome_of().why_undefined("auroc", [True, False]) == "no test row of class 1"
     assert undefined(ours(logits[:0], labels[:0])) == set(METRICS)
 
 
@@ -120,7 +127,7 @@ def test_a_recount_equals_counting_the_resampled_rows():
     logits, labels = scored(3, rows=150)
     drawn = np.random.default_rng(2).integers(150, size=(4, 150))
     found = measure(
-        Marks.of(logits, labels, np.zeros(logits.shape[1])).recount(
+        marks_of(logits, labels, np.zeros(logits.shape[1])).recount(
             np.array([np.bincount(one, minlength=150) for one in drawn])
         )
     )
@@ -133,11 +140,11 @@ def test_curves_equal_scikit_learns():
 
     logits, labels = scored(2, rows=397)
     risk = softmax(logits, axis=1)[:, 1]
-    found = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())
+    found = curves(marks_of(logits, labels, np.zeros(logits.shape[1])).count())
     false, true, _ = sk.roc_curve(labels, risk)
     np.testing.assert_allclose(found["roc"][0], np.interp(RATES, false, true))
 
     logits, labels = scored(2, rows=400)
-    rows, expected, observed = curves(Marks.of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
+    rows, expected, observed = curves(marks_of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
     reference = calibration_curve(labels, softmax(logits, axis=1)[:, 1], n_bins=10, strategy="quantile")
     np.testing.assert_allclose([observed / rows, expected / rows], reference)

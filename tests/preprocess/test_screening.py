@@ -116,7 +116,7 @@ def test_naive_bayes_holds_no_mean_of_a_class_in_which_one_patient_has_a_value(t
 
 def test_a_source_hands_on_its_class_counts_only_roughly(tmp_path):
     sites = Consortium(write_study(tmp_path, methods={"transfer": {}}))
-    counts = sites.predictors("transfer")["north"].preprocessing["classes"][0]
+    counts = sites.predictors("transfer")["north"].preprocessing["strata"][0]
     exact = np.bincount(sites.training_rows("north").labels)
     assert not (counts % 9).any() and np.abs(counts - exact).max() <= 4
 

@@ -59,7 +59,10 @@ def one_epoch(network, start, dp, x, y, owners):
 
 
 def start_of(network, width, classes=2, **training):
-    weights = {name: array[None] for name, array in network.start(width, classes, np.random.default_rng(1)).items()}
+    weights = {
+        name: array[None]
+        for name, array in network.start(width, classes if classes > 2 else 1, np.random.default_rng(1)).items()
+    }
     return Start(weights, Training(rounds=1, local_epochs=1, optimizer="sgd", **training))
 
 

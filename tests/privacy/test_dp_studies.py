@@ -237,7 +237,7 @@ def test_the_majority_holds_class_counts_and_nothing_else_of_the_rows(tmp_path):
 
     usual = fitted(tmp_path / "a", patients())
     assert encode(usual) == encode(fitted(tmp_path / "b", patients().assign(age=np.nan, dose=1, sex="f", stage="I")))
-    assert usual.preprocessing["classes"].sum() == 0.8 * 260
+    assert usual.preprocessing["strata"].sum() == 0.8 * 260
 
 
 def test_incremental_trains_at_a_site_of_one_class_too(tmp_path):
@@ -326,7 +326,7 @@ class Normalised(Network):
         stage = torch.nn.Sequential(torch.nn.Linear(7, 4), torch.nn.BatchNorm1d(4, affine=self.affine))
         return torch.nn.Sequential(stage, torch.nn.Linear(4, 1))
 
-    def start(self, width, classes, rng):
+    def start(self, width, outputs, rng):
         state = self.module({}).state_dict()
         return {name: np.ones_like(tensor.numpy()) for name, tensor in state.items()}
 

@@ -9,7 +9,7 @@ from sklearn.metrics import brier_score_loss, confusion_matrix, roc_auc_score
 from studies import COLUMNS, every_method, one, patients, rows, scorable, train, write_study
 
 import fedstudy
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.runner.batches import batches
 from fedstudy.runner.planning import plan
 

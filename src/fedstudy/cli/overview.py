@@ -89,7 +89,7 @@ def _cohorts(survey: SiteSummary) -> Table:
         "Patients",
         "Records",
         "Excluded",
-        " / ".join(schema.classes),
+        " / ".join(schema.outcome.strata),
         *["Gaps"] * bool(schema.columns),
         *(part.name.title() for part in Part),
     )

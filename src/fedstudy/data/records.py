@@ -87,7 +87,7 @@ class Records(_ByRow):
         starts = np.diff(self.patients, prepend=-1) != 0
         return np.flatnonzero(starts), np.cumsum(starts) - 1
 
-    def patient_classes(self) -> Ints:
+    def patient_strata(self) -> Ints:
         """What each patient is stratified by: the last class among their records, so any case counts."""
         first, _ = self.by_patient()
         return np.maximum.reduceat(self.labels, first) if len(first) else first

@@ -1,14 +1,19 @@
 """[data]: what the study means, in its own names. Every site sees this."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, distinct, distinct_codes
 from fedstudy.data.source import UNANSWERED
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.outcomes.metric import Metric
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.settings import Settings
 
 MAX_CLASSES = 100
@@ -59,6 +64,8 @@ class Schema(Settings):
     drop_duplicates: bool = False
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]  # beside images, they only describe
 
+    _metrics: Mapping[str, Metric] = PrivateAttr(default_factory=lambda: METRICS)
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_for_images(cls, given: Any) -> Any:
@@ -84,6 +91,16 @@ class Schema(Settings):
         return columns
 
     @property
+    def outcome(self) -> Outcome:
+        return ClassOutcome(self.label, self.classes, self._metrics)
+
+    def with_metrics(self, added: Mapping[str, Metric]) -> Self:
+        """Returns the same schema, whose outcome is also measured by these metrics from plug-ins."""
+        other = self.model_copy()
+        other._metrics = {**self._metrics, **added}
+        return other
+
+    @property
     def numbers(self) -> list[int]:
         """Positions of the number columns."""
         return [at for at, column in enumerate(self.columns.values()) if column.type == "number"]
@@ -97,3 +114,8 @@ class Schema(Settings):
     def level_starts(self) -> Ints:
         """Where each column's levels begin in one list of all levels. The last entry is their number."""
         return np.cumsum([0, *(len(column.levels) for column in self.columns.values())])
+
+
+def directed_metrics(schema: Schema | None) -> list[str]:
+    """The metrics that can choose between models. If [data] is faulty, those of the usual outcome are offered."""
+    return [name for name, metric in (schema.outcome.metrics if schema else METRICS).items() if metric.direction]

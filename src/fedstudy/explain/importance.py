@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
+from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
@@ -16,8 +16,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.models.regression.separation import MayRunAway
-from fedstudy.outcomes.classes.counts import Marks
-from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.outcomes.counts import Scored
 from fedstudy.preprocess.pipeline import Pipeline
 
 SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
@@ -124,14 +123,14 @@ class WeighColumns(_Explaining):
         Infinite effects of two columns can cancel in all but a few patients, and a shuffle would set them loose in
         everyone. So what a row gets beyond `bounded` is held between what it and its donor had.
         """
-        rng, metric = site.rng(trial, "shuffles"), METRICS[self.metric]
+        rng = site.rng(trial, "shuffles")
         shuffles = min(SHUFFLED_ROWS // len(inputs), MOST_SHUFFLES)
         donors = np.concatenate([rng.permutation(len(inputs)) for _ in range(shuffles)])
         takers = np.tile(np.arange(len(inputs)), shuffles)
         owners, bars = recipe.pipeline(site.schema).owners, predictor.bars(recipe.threshold)[0]
 
         def measured(logits: Floats) -> float:
-            return float(metric.compute(Marks.of(logits, labels[takers], bars).count()))
+            return site.schema.outcome.score(self.metric, Scored(logits, labels[takers], bars))
 
         def logits_of(rows: Inputs) -> Floats:
             """[row, the predictor and then any bounded one, class]."""
@@ -161,7 +160,7 @@ class WeighColumns(_Explaining):
             return np.asarray(logits[:, 0] - np.where(np.abs(excess) > 0.01, excess, 0))
 
         after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
-        return np.asarray((measured(intact[:, 0]) - after) * metric.direction + 0.0)
+        return np.asarray((measured(intact[:, 0]) - after) * site.schema.outcome.metrics[self.metric].direction + 0.0)
 
 
 def _separation(model: Model, pipeline: Pipeline, predictor: Predictor) -> tuple[Predictor, Mask, Mask]:

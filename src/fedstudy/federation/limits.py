@@ -36,6 +36,6 @@ class Rules(Settings):
     min_count: int = 1
     apart: bool = False  # someone can see one site's part by itself, so each site must keep the rules alone
     moments_apart: bool = False  # that goes for its second moments too
-    by_class: bool = False  # the model has sums for each class, so a number must vary enough within each
+    by_stratum: bool = False  # the model has sums for each class, so a number must vary enough within each
     sampled: bool = False  # a round may draw a few sites, but only if every site keeps the rules alone
-    classes_only: bool = False  # no column is counted, since nothing is fitted to any
+    strata_only: bool = False  # no column is counted, since nothing is fitted to any

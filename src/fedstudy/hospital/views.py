@@ -50,7 +50,7 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
         both = (f"column {name}", own, ""), (f"levels of {name}", np.minimum(own, 1), terms)
         return [View(name, one, at, terms, (one ^ patients[0].digests) * (one > 0)) for name, one, terms in both]
 
-    columns = column(schema.label, records.labels.astype(np.float64), schema.classes, None)
+    columns = column(schema.label, records.labels.astype(np.float64), schema.outcome.strata, None)
     for at, (name, declared) in enumerate(schema.columns.items()):
         columns += column(name, records.features[:, at], declared.levels, at)
     columns.sort(key=lambda view: (-len(np.unique(view.digests)), view.name))

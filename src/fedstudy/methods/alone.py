@@ -133,7 +133,7 @@ class TrainAlone(AloneTask, Task[Progress]):
                 latest = {"train/loss": loss} | rows.validate(weights, training.watched)
                 # A trial that stops within the round keeps its last epoch's figures.
                 figures = where_trials(best.active, latest, figures or latest)
-                best = best.after(epoch + 1, weights, latest, training)
+                best = best.after(epoch + 1, weights, latest, training, site.schema.outcome)
         progress = Progress(
             round=self.round,
             history=extended(version.progress.history, figures, version.best.active),

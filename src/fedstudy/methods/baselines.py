@@ -14,7 +14,7 @@ class Majority(Method):
 
     def fit(self, run: Run) -> Fitted:
         preprocessing = run.shared_preprocessing()
-        weights = ClassShares().fit(preprocessing["classes"], run.arm.rules.min_count)
+        weights = ClassShares().fit(preprocessing["strata"], run.arm.rules.min_count)
         return Fitted(shared=Predictor(preprocessing=preprocessing, weights=weights))
 
 

@@ -70,7 +70,7 @@ def _secret_weights(site: Site, trial: Trial, rows: Rows, fitted: State) -> Floa
 
 
 def first_states(recipe: Recipe, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
-    trials = range(len(preprocessing["classes"]))
+    trials = range(len(preprocessing["strata"]))
     return stack([summed_model(recipe).start(pipeline, pick(preprocessing, at), sites) for at in trials])
 
 

@@ -36,7 +36,7 @@ class Incremental(Cycling):
 
     def fit(self, run: Run) -> Fitted:
         arm, preprocessing = run.arm, run.shared_preprocessing()
-        skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.classes[site]) < 2]
+        skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.strata[site]) < 2]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if isinstance(arm.model, Network):
             weights = first_weights(arm, run.schema, run.seed, run.trials)
@@ -66,8 +66,8 @@ class Incremental(Cycling):
         by_code = {code(site): site for site in sorted(run.sites, key=code)}
         if self.order != "cases":
             return [by_code[code(site)] for site in self.order if code(site) in by_code]
-        cases = case_class(np.sum([run.classes[site] for site in run.sites], axis=0))
-        return sorted(by_code.values(), key=lambda site: -run.classes[site][cases])
+        cases = case_class(np.sum([run.strata[site] for site in run.sites], axis=0))
+        return sorted(by_code.values(), key=lambda site: -run.strata[site][cases])
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         if training_sites is None or self.order == "cases":

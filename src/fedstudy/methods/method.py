@@ -127,7 +127,7 @@ class Run:
     seed: int
     trials: list[Trial]
     federation: Federation
-    classes: Mapping[str, list[int]]  # the training sites' records, by class
+    strata: Mapping[str, list[int]]  # the training sites' records, by class
     pool: Federation | None  # one site, POOL, with all their training rows. Real sites have none
     checkpoints: Checkpoints  # this batch's, shared by the arms
     advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
@@ -139,12 +139,12 @@ class Run:
     @cached_property
     def sites(self) -> dict[str, int]:
         """The sites that train, with their numbers of records."""
-        return {site: sum(counts) for site, counts in self.classes.items() if site != self.left_out}
+        return {site: sum(counts) for site, counts in self.strata.items() if site != self.left_out}
 
     @property
     def places(self) -> int:
         """How many training sites there are, counting one that is left out."""
-        return len(self.classes)
+        return len(self.strata)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -171,7 +171,7 @@ def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]
     width = recipe.pipeline(schema).width
     return stack(
         [
-            network_of(recipe).start(width, len(schema.classes), generator(seed, trial.draw, "weights"))
+            network_of(recipe).start(width, schema.outcome.outputs, generator(seed, trial.draw, "weights"))
             for trial in trials
         ]
     )

@@ -53,8 +53,8 @@ class Borrowed(Message):
 
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
         # Under dp the labels must not decide whether the model moves.
-        classes = 2 if self.visiting and not pipeline.private else 1
-        return np.array([len(set(rows.labels)) >= classes for rows in pipeline.sifting(site).curated(trials)])
+        strata = 2 if self.visiting and not pipeline.private else 1
+        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.sifting(site).curated(trials)])
 
     def preprocessing(self, site: Site, arm: Arm, trials: list[Trial]) -> State:
         fitted = self.predictor.preprocessing
@@ -133,6 +133,6 @@ class ReleasePredictor(Task[Predictor]):
             return predictor
         # Class weights need no more, and the site may be hiding its counts for a smaller one's sake.
         step = 2 * arm.rules.min_count - 1
-        counts = {name: own for name, own in predictor.preprocessing.items() if name in ("classes", "trained")}
+        counts = {name: own for name, own in predictor.preprocessing.items() if name in ("strata", "trained")}
         rounded = {name: np.maximum(np.rint(own / step), own > 0) * step for name, own in counts.items()}
         return predictor.model_copy(update={"preprocessing": predictor.preprocessing | rounded})

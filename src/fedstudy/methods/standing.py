@@ -45,11 +45,11 @@ def rare_columns(site: Site, arm: Arm, trials: list[Trial]) -> list[str]:
 
 def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
     """Round after round, the loss of a few patients under known weights could be solved for their values."""
-    limits, classes = site.limits, len(site.schema.classes)
+    limits, strata = site.limits, len(site.schema.outcome.strata)
 
     def shown(part: Part) -> bool:
         each = (site.rows(trial, part) for trial in trials if limits.min_rows * limits.min_count > 1)
-        return all(not len(rows) or is_crowd(rows, classes, limits.min_rows, limits.min_count) for rows in each)
+        return all(not len(rows) or is_crowd(rows, strata, limits.min_rows, limits.min_count) for rows in each)
 
     parts = Part.TRAIN, Part.VALIDATION
     return site.remember("curve parts", tuple(trials), lambda: [part.name.lower() for part in parts if shown(part)])

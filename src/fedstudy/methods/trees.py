@@ -193,7 +193,7 @@ def no_trees(recipe: Recipe, preprocessing: State) -> State:
     """Boosters that give every patient the training rows' class shares, to be continued."""
     from fedstudy.models.trees import booster
 
-    grounds = (Ground.of(recipe, pick(preprocessing, at)) for at in range(len(preprocessing["classes"])))
+    grounds = (Ground.of(recipe, pick(preprocessing, at)) for at in range(len(preprocessing["strata"])))
     return booster.as_state(
         [booster.written(ground, Grown.bare(), boosting_of(recipe).dropout > 0) for ground in grounds]
     )

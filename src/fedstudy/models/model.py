@@ -101,9 +101,9 @@ class Model(Settings):
         """Of one trial's trees: the number of `splits` on each input, and their total `gain`."""
         return {}
 
-    def size(self, width: int, classes: int) -> tuple[int, int]:
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
         """How many numbers it holds, and how many it makes for each row. Batches are cut by these."""
-        return classes, classes
+        return max(outputs, 2), max(outputs, 2)
 
     def outputs_for(self, states: State, inputs: Inputs) -> Floats:
         return self.outputs(states, inputs.features)
@@ -217,7 +217,7 @@ class Predictor(Message):
     @property
     def shift(self) -> Floats:
         """[trial, class]."""
-        return self.preprocessing["shift"] if "shift" in self.preprocessing else 0 * self.preprocessing["classes"]
+        return self.preprocessing["shift"] if "shift" in self.preprocessing else 0 * self.preprocessing["strata"]
 
     def bars(self, threshold: Threshold) -> Floats:
         """[trial, class]: the class whose logit is highest above its bar is predicted.

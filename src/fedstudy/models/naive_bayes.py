@@ -43,7 +43,8 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
             cause = f"Multinomial naive Bayes takes no negative input, and {found}."
             yield Problem("preprocess.scale", cause, 'Use "minmax", or kind = "gaussian".')
 
-    def size(self, width: int, classes: int) -> tuple[int, int]:
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        classes = max(outputs, 2)
         return 2 * width * classes, width + classes
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:

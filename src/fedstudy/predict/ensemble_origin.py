@@ -18,8 +18,7 @@ class Origin(Message):
     splits: str
 
 
-def class_shares(base: Predictor) -> Array:
-    counts = base.preprocessing["classes"]
+def class_shares(counts: Array) -> Array:
     return np.array([[float(f"{share:.0e}") for share in counts[0] / counts[0].sum()]])
 
 
@@ -30,5 +29,5 @@ def read_origin(folder: Path) -> Origin:
     if isinstance(found, Origin):
         return found
     card, model, _ = read_files(folder)
-    base, shares = scrubbed(card.pipeline, model, found.base), class_shares(found.base)
+    base, shares = scrubbed(card.pipeline, model, found.base), class_shares(found.base.preprocessing["classes"])
     return Origin(base=base, class_shares=shares, fingerprints=found.fingerprints, splits=found.splits)

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from fedstudy.explain.shapley import contrasts, shap_values
-from fedstudy.outcomes.classes.counts import log_probabilities
 from fedstudy.predict.saved_model import Predictions, SavedModel
 from fedstudy.predict.triage import as_text
 from fedstudy.problems import Problem, StudyError
@@ -30,14 +29,15 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
     each.insert(3, "class", "")
     contributions = np.full(parsed.features.shape, np.nan)
     if scored.any():
-        binary = len(saved.classes) == 2
-        about = np.array([1 if binary else saved.classes.index(called) for called in each["predicted"][scored]])
+        outcome = saved.pipeline.schema.outcome
+        binary = outcome.has_threshold
+        about = np.array([1 if binary else outcome.strata.index(called) for called in each["predicted"][scored]])
         logits, rows = saved.logits(parsed.features[scored]), np.arange(len(about))
         inputs = saved.inputs(parsed.features[scored])
         values = shap_values(saved.model, saved.pipeline, saved.predictor, inputs, None, generator(0, "explain"))
         contributions[scored] = values[rows, :, about - binary]
-        each.loc[scored, "class"] = np.array(saved.classes)[about]
-        each.loc[scored, "risk"] = np.exp(log_probabilities(logits))[rows, about]
+        each.loc[scored, "class"] = np.array(outcome.strata)[about]
+        each.loc[scored, "risk"] = outcome.risks(logits)[rows, about]
         each.loc[scored, "baseline"] = contrasts(logits)[rows, about - binary] - contributions[scored].sum(axis=1)
     texts = [
         as_text(column, value) for row in parsed.features for column, value in zip(columns.values(), row, strict=True)

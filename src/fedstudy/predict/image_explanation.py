@@ -59,7 +59,9 @@ def explain_images(
             sure, label = predictions[f"p_{called}"][row], f"{row + 1}. {name}"
             if not pixels.box:
                 gallery.add(plain(pixels, row), "explanations", "", label, "Image", f"called {called} ({sure:.0%})")
-            (found,) = explainer.explain(row, saved.classes.index(called), [method], LIME_SAMPLES, at_peak=True)
+            (found,) = explainer.explain(
+                row, saved.pipeline.schema.outcome.strata.index(called), [method], LIME_SAMPLES, at_peak=True
+            )
             for title, picture in found.pictures.items():
                 said = f"called {called} ({sure:.0%})" if pixels.box else ""
                 path = gallery.add(picture, "explanations", "", label, title, said)

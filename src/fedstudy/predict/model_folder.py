@@ -21,7 +21,6 @@ from fedstudy.federation.wire import WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
-from fedstudy.outcomes.classes.counts import log_probabilities
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Spans, spans_of
@@ -64,7 +63,7 @@ def save_model(
     folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
 ) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
-    bars = predictor.bars(arm.threshold)
+    bars, outcome = predictor.bars(arm.threshold), variant.schema.outcome
     card = Card(
         method=arm.name,
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
@@ -74,7 +73,7 @@ def save_model(
         masks=masks,
         spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
         threshold=arm.threshold,
-        threshold_risk=round(float(np.exp(log_probabilities(bars))[0, 1]), 12) if bars.shape[1] == 2 else None,
+        threshold_risk=round(float(outcome.threshold(bars)[0]), 12) if outcome.has_threshold else None,
         converted=[
             name
             for name, column in variant.schema.columns.items()
@@ -146,12 +145,12 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
 
 def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
     """Without a digest, all that can be asked of weights is that they suit the card's columns, model and classes."""
-    pipeline, classes = card.pipeline, len(card.data.classes)
+    pipeline, strata = card.pipeline, len(card.data.outcome.strata)
     try:
         predictor = upgraded(pipeline, model, predictor)
         if card.data.kind != "table":
-            return predictor.shift.shape == (1, classes) and "fill" not in predictor.preprocessing
+            return predictor.shift.shape == (1, strata) and "fill" not in predictor.preprocessing
         inputs = pipeline.apply(pick(predictor.preprocessing, 0), np.zeros((1, len(card.data.columns))))
-        return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, classes)
+        return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, strata)
     except (ValueError, LookupError, TypeError):
         return False

@@ -34,7 +34,7 @@ def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
     if not is_old(predictor):
         return predictor
     old, weights = pick(predictor.preprocessing, 0), predictor.weights
-    state = old | (_applied(pipeline, old) if pipeline.schema.kind == "table" else {})
+    state = old | {"strata": old["classes"]} | (_applied(pipeline, old) if pipeline.schema.kind == "table" else {})
     if isinstance(model, NaiveBayes):
         weights = stack([model.fitted(pick(weights, 0))])
     whole = predictor.model_copy(update={"preprocessing": stack([state]), "weights": weights})

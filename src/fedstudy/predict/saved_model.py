@@ -21,7 +21,6 @@ from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
 from fedstudy.models.model import Model, Predictor
 from fedstudy.models.neural.network import Network
-from fedstudy.outcomes.classes.counts import log_probabilities, predicted
 from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage
@@ -64,7 +63,7 @@ class SavedModel:
     """What `load_model` returns. `classes`, `predict` and `predict_proba` are public."""
 
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
-        self.classes = list(card.data.classes)
+        self.classes = list(card.data.outcome.strata)
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline = card.pipeline
 
@@ -78,7 +77,7 @@ class SavedModel:
         found = self.predictions(data, source)
         for notice in found.notices:
             warnings.warn(notice, stacklevel=2)
-        return found.table.iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
+        return found.table.iloc[:, 2 : 2 + len(self._card.data.outcome.strata)].to_numpy(copy=True)
 
     def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
         """The table that `fedstudy predict` writes, which also says what was filled in and why a row has no risk."""
@@ -108,7 +107,7 @@ class SavedModel:
             renderings = [card.preprocess.rendering()]
             found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
             if not card.digests and isinstance(self.model, Network):
-                self._require_shapes(self.model.shapes(self.pipeline.width, len(self.classes)))
+                self._require_shapes(self.model.shapes(self.pipeline.width, card.data.outcome.outputs))
             pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
             labels = np.zeros((1, len(pixels)), dtype=np.int64)
             yield found, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
@@ -129,11 +128,8 @@ class SavedModel:
         return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], names), notices)
 
     def _table(self, logits: Floats, ids: Any) -> pd.DataFrame:
-        table = pd.DataFrame(np.exp(log_probabilities(logits)), columns=[f"p_{name}" for name in self.classes])
-        called = predicted(logits, self.predictor.bars(self._card.threshold)[0])
-        table.insert(0, "predicted", np.array(self.classes)[called])
-        table.insert(0, "id", ids)
-        return table
+        columns = self._card.data.outcome.prediction(logits, self.predictor.bars(self._card.threshold)[0])
+        return pd.DataFrame({"id": ids, **columns})
 
     def read(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Parsed:
         schema = self._card.data
@@ -145,7 +141,7 @@ class SavedModel:
     def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
-        logits = np.full((len(ids), len(self.classes)), np.nan)
+        logits = np.full((len(ids), len(self._card.data.outcome.strata)), np.nan)
         logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
@@ -168,7 +164,7 @@ class SavedModel:
         return self.pipeline.apply(pick(self.predictor.preprocessing, 0), features).astype(np.float32)
 
     def logits(self, features: Floats) -> Floats:
-        logits = np.empty((len(features), len(self.classes)))
+        logits = np.empty((len(features), len(self._card.data.outcome.strata)))
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(features), _ROWS_AT_ONCE):
                 block = slice(start, start + _ROWS_AT_ONCE)

@@ -41,7 +41,7 @@ def case_class(counts: Ints) -> int:
 
 def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Generator) -> tuple[Rows, Ints]:
     """The rows to train on, and the given row that each comes from. Rows of one class cannot be balanced: none stay."""
-    counts = np.bincount(rows.labels, minlength=len(schema.classes))
+    counts = np.bincount(rows.labels, minlength=len(schema.outcome.strata))
     if np.count_nonzero(counts) < 2:
         return rows.take(counts[:0]), counts[:0]
     if balance.method == "smote":

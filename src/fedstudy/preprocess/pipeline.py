@@ -128,7 +128,7 @@ class Pipeline:
         typical = (state["moment_1"] - centre) * factor
         if self.rules.min_count > 1 and not self._declared:
             # Exact shares of levels would be counts of patients.
-            step = max(2 * self.rules.min_count / max(state["classes"].sum(), 1), 0.01)
+            step = max(2 * self.rules.min_count / max(state["strata"].sum(), 1), 0.01)
             coarse = np.rint(typical / step) * step
             totals = np.bincount(self.owners, coarse)[self.owners]
             typical = np.where(one_hot(schema, settings), coarse / np.where(totals > 0, totals, 1), typical)
@@ -163,7 +163,7 @@ class Pipeline:
             plain,
             min_count=rules.min_count,
             min_rows=self.least_at_a_site,
-            by_class=rules.by_class,
+            by_stratum=rules.by_stratum,
             sits_out=rules.apart,
         )
 
@@ -193,7 +193,7 @@ class Pipeline:
             elif self.settings.encode == "onehot":
                 names += [f"{name}={level}" for level in column.levels]
             else:
-                names += [f"{name} (share of {label})" for label in self.schema.classes[-width:]]
+                names += [f"{name} (share of {label})" for label in self.schema.outcome.strata[-width:]]
         return names
 
     def fit_across(self, federation: Federation, sites: Iterable[str], arm: str, trials: Sequence[Trial]) -> State:
@@ -300,7 +300,7 @@ class CountPatients(Task[Sums]):
         screening, sifting = pipeline.screening, pipeline.sifting(site)
         assert screening
         stages = {"curated": map(screening.counts, sifting.curated(self.trials))}
-        stages["validation"] = map(screening.classes, (site.rows(trial, Part.VALIDATION) for trial in self.trials))
+        stages["validation"] = map(screening.strata, (site.rows(trial, Part.VALIDATION) for trial in self.trials))
         # SMOTE keeps every patient, and the rows that it makes would only flatter the counts.
         if pipeline.balance and pipeline.balance.method != "smote":
             stages["balanced"] = map(screening.counts, (rows for rows, _ in sifting.balanced(self.trials)))
@@ -352,14 +352,14 @@ class CountClasses(Task[Sums]):
         return site.arm(self.arm, Preprocessed).pipeline(site.schema).balance is not None
 
     def run(self, site: Site) -> Sums:
-        sifting, classes = (
+        sifting, strata = (
             site.arm(self.arm, Preprocessed).pipeline(site.schema).sifting(site),
-            len(site.schema.classes),
+            len(site.schema.outcome.strata),
         )
         both = {"true": sifting.curated(self.trials), "balanced": (rows for rows, _ in sifting.balanced(self.trials))}
         return Sums(
             arrays={
-                name: np.array([np.bincount(rows.labels, minlength=classes) for rows in each])
+                name: np.array([np.bincount(rows.labels, minlength=strata) for rows in each])
                 for name, each in both.items()
             }
         )

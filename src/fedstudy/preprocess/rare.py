@@ -54,17 +54,17 @@ def merged(schema: Schema, state: State, features: Floats) -> Floats:
     return features
 
 
-def groups_of(rows: Rows, classes: int, by_class: bool) -> list[Mask]:
+def groups_of(rows: Rows, strata: int, by_stratum: bool) -> list[Mask]:
     """Those whose sums of a number can be seen."""
-    return [rows.labels == label for label in range(classes)] if by_class else [np.ones(len(rows), dtype=bool)]
+    return [rows.labels == label for label in range(strata)] if by_stratum else [np.ones(len(rows), dtype=bool)]
 
 
-def recodings(schema: Schema, rows: Rows, min_count: int, by_class: bool) -> Recodings:
+def recodings(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> Recodings:
     """What makes every value common among these rows.
 
     A rare gap is recoded too if what fills it could be rare here. Where no value is common, all become gaps.
     """
-    found, groups = {}, groups_of(rows, len(schema.classes), by_class)
+    found, groups = {}, groups_of(rows, len(schema.outcome.strata), by_stratum)
     for at, column in enumerate(schema.columns.values()):
         values = rows.features[:, at]
         if column.levels:
@@ -94,7 +94,7 @@ def _common_numbers(values: Floats, patients: Ints, min_count: int) -> Floats:
     return np.where((np.isnan(values) & (lacking >= min_count)) | (having < min_count), np.nan, usual)
 
 
-def is_crowd(rows: Rows, classes: int, min_rows: int, min_count: int) -> bool:
+def is_crowd(rows: Rows, strata: int, min_rows: int, min_count: int) -> bool:
     """Whether they are of enough patients, and of enough in each class that they hold."""
-    each = patients_by(rows.labels, classes, rows.patients)
+    each = patients_by(rows.labels, strata, rows.patients)
     return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()

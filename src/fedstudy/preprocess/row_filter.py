@@ -25,7 +25,7 @@ class Sifting:
     # Where its part can be seen by itself, the site recodes the values that under min_count of its patients have.
     min_count: int = 1
     min_rows: int = 0
-    by_class: bool = False
+    by_stratum: bool = False
     # With too few patients for that, it has no rows, unless they can stay inside a total over all sites.
     sits_out: bool = True
 
@@ -49,7 +49,7 @@ class Sifting:
             found = dict.fromkeys(trials, True)
             for trial, stage, rows in self._stages(trials):
                 if len(rows) or stage == "curated":
-                    found[trial] &= is_crowd(rows, len(self.site.schema.classes), self.min_rows, self.min_count)
+                    found[trial] &= is_crowd(rows, len(self.site.schema.outcome.strata), self.min_rows, self.min_count)
             for trial in trials:
                 # The rest of the cohort can be seen too, as its sums less these.
                 rest = self._people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
@@ -76,7 +76,7 @@ class Sifting:
             return {}
         known: dict[tuple[Trial, str], Recodings] = self.site.remember("recodings", self._key, dict)
         if (trial, stage) not in known:
-            known[trial, stage] = recodings(self.site.schema, rows, self.min_count, self.by_class)
+            known[trial, stage] = recodings(self.site.schema, rows, self.min_count, self.by_stratum)
         return known[trial, stage]
 
     @property
@@ -89,7 +89,7 @@ class Sifting:
 
     @property
     def _key(self) -> tuple[Hashable, ...]:
-        return self._outlying, self.balance and self.balance.digest(), self.min_count, self.by_class
+        return self._outlying, self.balance and self.balance.digest(), self.min_count, self.by_stratum
 
     def _guarded(self, rows: Rows, trial: Trial, stage: str, crowd: bool) -> Rows:
         if not crowd:

@@ -27,17 +27,17 @@ class Screening:
 
     @property
     def _has_columns(self) -> bool:
-        return self.schema.kind == "table" and not self.rules.classes_only
+        return self.schema.kind == "table" and not self.rules.strata_only
 
-    def classes(self, rows: Rows) -> State:
-        by_class = patients_by(rows.labels, len(self.schema.classes), rows.patients)
-        return {"patients": np.array(len(np.unique(rows.patients))), "classes": by_class}
+    def strata(self, rows: Rows) -> State:
+        by_stratum = patients_by(rows.labels, len(self.schema.outcome.strata), rows.patients)
+        return {"patients": np.array(len(np.unique(rows.patients))), "strata": by_stratum}
 
     def counts(self, rows: Rows) -> State:
         """A site's part."""
         schema, least = self.schema, self.rules.min_count
         starts, levels = schema.level_starts, np.zeros(schema.level_starts[-1], dtype=np.int64)
-        groups = groups_of(rows, len(schema.classes), self.rules.by_class)
+        groups = groups_of(rows, len(schema.outcome.strata), self.rules.by_stratum)
         away, thin = np.zeros((2, len(groups), len(schema.columns)), dtype=np.int64)
         gaps = np.zeros(len(schema.columns), dtype=np.int64)
         for at, column in enumerate(schema.columns.values() if self._has_columns else ()):
@@ -49,9 +49,9 @@ class Screening:
                 # Those away from this site's commonest value are at most those away from everyone's.
                 having, away[place, at], lacking = commonest(rows.features[group, at], rows.patients[group])[1]
                 thin[place, at], gaps[at] = 0 < having < least, gaps[at] + lacking
-        own = self.classes(rows)
+        own = self.strata(rows)
         return own | {
-            "sites": np.minimum(own["classes"], 1),
+            "sites": np.minimum(own["strata"], 1),
             "levels": levels,
             "away": away,
             "gaps": gaps,
@@ -59,10 +59,10 @@ class Screening:
         }
 
     def decided(self, counts: State) -> State:
-        least, classes = self.rules.min_count, counts["classes"]
+        least, strata = self.rules.min_count, counts["strata"]
         # A site that keeps the rules alone has seen to its own classes.
-        state: State = {"learnt": (classes >= least) | (classes == 0) | self.rules.apart}
-        held = counts["validation classes"]
+        state: State = {"learnt": (strata >= least) | (strata == 0) | self.rules.apart}
+        held = counts["validation strata"]
         state["validates"] = np.asarray(
             counts["validation patients"] >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
         )
@@ -72,7 +72,7 @@ class Screening:
         least, starts = self.rules.min_count, self.schema.level_starts
         # A number that only differs from site to site is no patient's own, unless a site has few.
         safe = (counts["away"] >= least) | ((counts["away"] == 0) & (counts["thin"] == 0))
-        seen = counts["classes"] >= least if self.rules.by_class else slice(None)
+        seen = counts["strata"] >= least if self.rules.by_stratum else slice(None)
         used: Mask = safe[seen].all(axis=0)
         filed = np.zeros(starts[-1], dtype=np.int64)
         for at, column in enumerate(self.schema.columns.values()):
@@ -116,12 +116,12 @@ class Screening:
         names = list(self.schema.columns)
         unused = {names[at] for state in states if "used" in state for at in np.flatnonzero(~state["used"])}
         if unused:
-            within = " of their class" * self.rules.by_class
+            within = " of their class" * self.rules.by_stratum
             left = listing([name for name in names if name in unused], most=30)
             varying = f"under {least} training patients differ from the rest{within}"
             yield f"Columns in which {varying} are left out{trials}: {left}."
-        if classes := sorted({int(at) for state in states for at in np.flatnonzero(~state["learnt"])}):
-            left = listing([f'"{self.schema.classes[at]}"' for at in classes])
+        if strata := sorted({int(at) for state in states for at in np.flatnonzero(~state["learnt"])}):
+            left = listing([f'"{self.schema.outcome.strata[at]}"' for at in strata])
             yield f"Classes with under {least} training patients are not learnt, nor predicted{trials}: {left}."
 
 

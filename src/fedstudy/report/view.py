@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.problems import listing
 from fedstudy.report.words import capital
 from fedstudy.results.curation_rows import Curated

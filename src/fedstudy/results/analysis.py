@@ -17,7 +17,7 @@ from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimat
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.methods.method import ALL
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.study.study import MEAN
@@ -27,6 +27,10 @@ from fedstudy.study.study import MEAN
 class Analysis:
     survey: SiteSummary
     outcomes: Mapping[str, ArmResult]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self.survey.variant.schema.outcome
 
     @cached_property
     def sites(self) -> list[str]:
@@ -45,13 +49,13 @@ class Analysis:
         scores, survey = self.outcomes[arm].scores, self.survey
         site = self.source(site, metric)
         found = [
-            Evidence.of(scores[group], metric, *self._groups[group])
+            Evidence.of(scores[group], self.outcome, metric, *self._groups[group])
             for group in (self._showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
         if site == MEAN and survey.group and scores:
-            group = self.outcomes[arm].group or GroupScores.empty(len(self._repeats))
-            found.append(Evidence.of_group(group, metric, survey.group, *self._small_sites))
+            group = self.outcomes[arm].group or GroupScores.empty(len(self._repeats), self.outcome)
+            found.append(Evidence.of_group(group, self.outcome, metric, survey.group, *self._small_sites))
         return found
 
     def source(self, site: str, metric: str) -> str:
@@ -59,7 +63,7 @@ class Analysis:
 
         The sites that have a value are otherwise those with a case, so their mean would be of too high a prevalence.
         """
-        overall = METRICS[metric].overall
+        overall = self.outcome.metrics[metric].overall
         return ALL if site == MEAN and (overall == "records" or (overall == "either" and self._withheld)) else site
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
@@ -77,7 +81,7 @@ class Analysis:
         # The overall answer is one family of tests, and the hospitals' answers together are another.
         for family in (self.survey.reported, [MEAN]):
             contrasts = [self._contrast(site, *pair) for site in family for pair in pairs]
-            judged = judge(contrasts, variant.evaluation.metric, variant.evaluation.margin)
+            judged = judge(contrasts, self.outcome, variant.evaluation.metric, variant.evaluation.margin)
             found = {(one.site, one.method, one.reference): one for each in judged for one in (each, each.reversed())}
             yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
 

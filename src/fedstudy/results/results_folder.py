@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedstudy.files import read_table
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.run_record import read_record

@@ -47,7 +47,7 @@ class SiteSummary:
         return {name: site.size for name, site in self.sites.items() if site.has(Part.TRAIN)}
 
     @property
-    def classes(self) -> dict[str, list[int]]:
+    def strata(self) -> dict[str, list[int]]:
         """The records that each site can train on, by class. Only for planning: hidden counts have stand-ins."""
         return {name: _with_stand_ins(self.sites[name], self.overall) for name in self.training}
 
@@ -152,8 +152,10 @@ class SiteSummary:
         """Sites that withhold their results count only as the whole group."""
         tested = [found for site in sites if (found := self.sites[site].tested)]
         tested += [self.group] if self.group and set(self.grouped) <= set(sites) else []
-        by_class = sum((np.array(one.by_class) for one in tested), np.zeros(len(self.variant.schema.classes), int))
-        return Tested(sum(one.patients for one in tested), by_class.tolist())
+        by_stratum = sum(
+            (np.array(one.by_stratum) for one in tested), np.zeros(len(self.variant.schema.outcome.strata), int)
+        )
+        return Tested(sum(one.patients for one in tested), by_stratum.tolist())
 
 
 def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
@@ -161,8 +163,8 @@ def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
 
     Any other has one record of each hidden class, and the rest in the first of them.
     """
-    if site.covers_classes and not site.too_small:
-        shares = site.tested.by_class if site.tested and site.tested.patients else overall and overall.trainable
+    if site.covers_strata and not site.too_small:
+        shares = site.tested.by_stratum if site.tested and site.tested.patients else overall and overall.trainable
         if shares and None not in shares:
             known = as_numbers(shares)
             return [int(count) for count in np.ceil(known / known.sum() * site.trainable_size)]

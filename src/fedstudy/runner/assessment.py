@@ -29,7 +29,9 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
         cuts = given.get(ALL)
         if cuts is None:
             cuts = best_cuts(
-                lambda task: counts_for_choice(run.federation, dict.fromkeys(run.sites, task), 2, run.arm.rules),
+                lambda task: counts_for_choice(
+                    run.federation, dict.fromkeys(run.sites, task), run.schema.outcome, run.arm.rules
+                ),
                 run.arm.name,
                 run.trials,
                 fitted.shared.for_scoring(run.arm, run.schema),
@@ -60,7 +62,7 @@ class Examination:
         lacking = [site for site in (*self.survey.tested, ALL) if self.survey.lacks(self.run.arm, site)]
         lacking += [] if self.survey.counted else [ALL]
         if lacking:
-            return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), len(self.run.schema.classes)))
+            return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), self.run.schema.outcome))
         if self.without:
             # A left-out site has only test rows. Its training rows are scored by the model that saw them.
             for site, seen in self._at_training_sites.by_site().items():
@@ -169,7 +171,7 @@ class Examination:
             run.federation,
             run.arm.name,
             {site: self.survey.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
-            len(run.schema.classes),
+            run.schema.outcome,
             {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
             fixed,
             self.survey.sites,

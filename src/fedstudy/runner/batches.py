@@ -5,7 +5,7 @@ import math
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import Arm
 from fedstudy.methods.network.ensemble import Ensemble
-from fedstudy.outcomes.classes.counts import FINE
+from fedstudy.outcomes.counts import FINE
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.results.site_summary import SiteSummary
 
@@ -18,16 +18,16 @@ def batches(survey: SiteSummary, arm: Arm) -> list[list[Trial]]:
     schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
     if schema.kind != "table":
         return [[trial] for trial in trials]
-    width, classes = Pipeline(schema, arm.preprocess).width, len(schema.classes)
-    parameters, units = arm.model.size(width, classes)
+    width, strata = Pipeline(schema, arm.preprocess).width, len(schema.outcome.strata)
+    parameters, units = arm.model.size(width, schema.outcome.outputs)
     rows = sum(site.size for site in survey.sites.values())
     if arm.training.balance:
         # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
         rows *= 1 + (
-            math.ceil(classes / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
+            math.ceil(strata / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
         )
     # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
-    each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * classes
+    each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
     each += 32 * parameters * len(survey.training) * isinstance(arm.method, Ensemble)
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]

@@ -26,8 +26,7 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Run
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.models.regression.logistic import Logistic
-from fedstudy.outcomes.classes.counts import FINE, Counts, shared_grid
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_folder import model_files, save_model
 from fedstudy.problems import listing
@@ -61,7 +60,7 @@ class Fitting:
 
     def validation(self, arm: Arm) -> dict[str, float]:
         """Each metric on all sites' validation rows, as a mean over trials. No test row is scored."""
-        cut, classes, cells = batches(self.survey, arm), len(self.survey.variant.schema.classes), []
+        cut, outcome, cells = batches(self.survey, arm), self.survey.variant.schema.outcome, []
         for at, trials in enumerate(cut):
             run = self._run(arm, trials, at, len(cut))
             found = run.checkpoints.find("validation", _Validated)
@@ -69,12 +68,12 @@ class Fitting:
                 found = _mended(self._validated, run)
                 run.checkpoints.save("validation", found)
             cells.append(found.cells)
-        counts = Counts(np.concatenate(cells), classes, shared_grid(classes, FINE))
+        counts = Counts(np.concatenate(cells), outcome, outcome.shared_grid(FINE))
         wanted = (self.survey.variant.evaluation.metric, "loss")
-        return {name: float(defined_mean(METRICS[name].compute(counts))) for name in wanted}
+        return {name: float(defined_mean(outcome.metrics[name].compute(counts))) for name in wanted}
 
     def _validated(self, run: Run) -> _Validated:
-        arm, classes = run.arm, len(run.schema.classes)
+        arm = run.arm
         fitted = with_thresholds(run, arm.method.fit(run), {})[0]
         tasks = {
             site: CountScores(
@@ -86,7 +85,7 @@ class Fitting:
             )
             for site in run.sites
         }
-        return _Validated(cells=counts_for_choice(run.federation, tasks, classes, arm.rules).cells)
+        return _Validated(cells=counts_for_choice(run.federation, tasks, run.schema.outcome, arm.rules).cells)
 
     def outcome(self, arm: Arm, shown: bool = True) -> ArmResult:
         """An arm that is not `shown` is neither saved nor explained."""
@@ -132,7 +131,7 @@ class Fitting:
             seed=variant.origin.seed,
             trials=trials,
             federation=self.federation,
-            classes=self.survey.classes,
+            strata=self.survey.strata,
             pool=self.pool,
             checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
             # An arm is not done until it has been tested.
@@ -198,7 +197,7 @@ class Fitting:
         save_model(
             folder, self.survey.variant, run.arm, predictor.model_copy(update={"votes": anywhere}), run.trials[0], masks
         )
-        for place, site in enumerate(sorted(run.classes, key=code)):
+        for place, site in enumerate(sorted(run.strata, key=code)):
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
                 self._write(folder / folder_name(site), run, own)

@@ -42,11 +42,11 @@ def draw_examples(survey: SiteSummary, run: Run, fitted: Fitted) -> None:
             arm=run.arm.name,
             trials=run.trials,
             predictors=[fitted.shared or fitted.own[site]],
-            explain=variant.explain if classes else Explain(),
-            classes=classes,
+            explain=variant.explain if strata else Explain(),
+            strata=strata,
             number=number,
         )
-        for site, classes in _examples(survey, [site for site in survey.sites if fitted.shared or site in fitted.own])
+        for site, strata in _examples(survey, [site for site in survey.sites if fitted.shared or site in fitted.own])
         if number == 1
         or (again and site in survey.fixed and not (variant.evaluation.leave_one_site_out and site in survey.training))
     }
@@ -55,7 +55,7 @@ def draw_examples(survey: SiteSummary, run: Run, fitted: Fitted) -> None:
 
 def _examples(survey: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list[int]]]:
     """Sites with their classes. Those that no model has seen come first."""
-    lacking = list(range(len(survey.variant.schema.classes)))
+    lacking = list(range(len(survey.variant.schema.outcome.strata)))
     described = {name: survey.sites[name] for name in sites if survey.sites[name].size}
 
     def seen(name: str) -> tuple[bool, bool, int]:
@@ -63,7 +63,7 @@ def _examples(survey: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list
 
     for name in sorted(described, key=seen):
         site = described[name]
-        held = [count > 0 for count in site.tested.by_class] if site.tested and site.has(Part.TEST) else site.holds
+        held = [count > 0 for count in site.tested.by_stratum] if site.tested and site.has(Part.TEST) else site.holds
         if survey.real:
             yield name, lacking
         elif own := [label for label in lacking if held[label]]:

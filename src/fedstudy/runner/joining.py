@@ -30,7 +30,7 @@ def save_origin(folder: Path, survey: SiteSummary, arm: Arm, fitted: Fitted, tri
     fingerprints = {site: known.get(site) or survey.sites[site].fingerprint for site in fitted.tally.copies}
     origin = Origin(
         base=fitted.base.of_trials(slice(1)).for_saving(arm, survey.variant.schema),
-        class_shares=class_shares(fitted.base),
+        class_shares=class_shares(fitted.base.preprocessing["strata"]),
         fingerprints=fingerprints,
         splits=_splits(survey, trial),
     )
@@ -73,6 +73,6 @@ def earlier(survey: SiteSummary, arm: Arm) -> Earlier | None:
     if moved:
         cause = f"At {listing(moved)}, the data, salt, name or role has changed, so training rows could be tested on."
         raise refuse(cause, "Keep those as they were. A real site needs its earlier salt in its source file.")
-    shares = {"classes": origin.class_shares, "trained": origin.class_shares}
+    shares = {"strata": origin.class_shares, "trained": origin.class_shares}
     base = origin.base.model_copy(update={"preprocessing": origin.base.preprocessing | shares})
     return Earlier(base, dict(zip(origin.fingerprints, scrubbed(card.pipeline, model, predictor).copies, strict=True)))

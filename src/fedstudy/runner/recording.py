@@ -44,10 +44,10 @@ def variant_record(survey: SiteSummary) -> VariantRecord:
             min_count=limits.min_count,
             totals=survey.overall is not None,
         ),
-        tested_patients=survey.tested_patients(counted).by_class if hides else None,
+        tested_patients=survey.tested_patients(counted).by_stratum if hides else None,
     )
 
 
 def _tested_patients(site: Description) -> list[Count]:
     """Where the site shows its metrics, those give these back."""
-    return [None] * len(site.patients) if site.tested is None or site.covers_classes else [*site.tested.by_class]
+    return [None] * len(site.patients) if site.tested is None or site.covers_strata else [*site.tested.by_stratum]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.metric import Metric
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.arm_result import ArmResult
@@ -50,12 +50,13 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> Sel
             raise StudyError(Problem(stage.key, f"No candidate can win. {notes[0]}", "Change this stage's keys."))
         names = [candidate_name(number, label) for label in labels]
         scores = {at: opened(one, names[at]).validation(one.arms[stage.method]) for at, one in candidates.items()}
+        metrics = next(iter(candidates.values())).schema.outcome.metrics
         # As under keep_best, the loss breaks ties and stands in for an undefined metric.
-        ranks = {at: (_worse(score[metric], metric), _worse(score["loss"], "loss")) for at, score in scores.items()}
+        ranks = {at: [_worse(own[name], metrics[name]) for name in (metric, "loss")] for at, own in scores.items()}
         winner = min(ranks, key=lambda at: (bool(notes[at]), ranks[at]))
         for at, label in enumerate(labels):
             if (candidate := candidates.get(at)) is None:
-                untried = (math.nan, math.nan, metric, *[math.nan] * (1 + len(METRICS)))
+                untried = (math.nan, math.nan, metric, *[math.nan] * (1 + len(metrics)))
                 rows.append((number, stage.method, label, 0, *untried, notes[at]))
                 continue
             fitting = opened(candidate, names[at])
@@ -71,8 +72,8 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> Sel
     return Selected(selection.at(Step(choices)), rows)
 
 
-def _worse(score: float, metric: str) -> float:
-    return math.inf if math.isnan(score) else -score * METRICS[metric].direction
+def _worse(score: float, metric: Metric) -> float:
+    return math.inf if math.isnan(score) else -score * metric.direction
 
 
 def _epochs(candidate: Variant, stage: Stage, outcome: ArmResult) -> tuple[float, float]:
@@ -90,6 +91,8 @@ def _epochs(candidate: Variant, stage: Stage, outcome: ArmResult) -> tuple[float
 
 def _tested(fitting: Fitting, stage: Stage, outcome: ArmResult) -> list[float]:
     if not fitting.survey.tested:
-        return [math.nan] * len(METRICS)
+        return [math.nan] * len(fitting.survey.variant.schema.outcome.metrics)
     analysis = Analysis(fitting.survey, {stage.method: outcome})
-    return [analysis.estimate(analysis.evidence(stage.method, MEAN, metric)).mean for metric in METRICS]
+    return [
+        analysis.estimate(analysis.evidence(stage.method, MEAN, metric)).mean for metric in analysis.outcome.metrics
+    ]

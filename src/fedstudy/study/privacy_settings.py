@@ -60,7 +60,7 @@ def dp_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
         if len(arm.model.frozen_stages()) < STAGES:
             what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
             yield _uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
-    elif schema and (mixing := arm.model.mixing_layers(arm.pipeline(schema).width, len(schema.classes))):
+    elif schema and (mixing := arm.model.mixing_layers(arm.pipeline(schema).width, schema.outcome.outputs)):
         what = f"Layers such as BatchNorm ({listing(mixing, most=3)}) mix the records of a batch"
         yield _uncovered("model", what, "Freeze the stages that hold them, or use a network without them.")
 

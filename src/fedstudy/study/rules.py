@@ -84,7 +84,7 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool)
         min_count=limits.min_count,
         apart=apart,
         moments_apart=shown,
-        by_class=arm.model.sums_by_class,
+        by_stratum=arm.model.sums_by_class,
         sampled=not apart and method.fewest_sites(sites) < sites,
-        classes_only=variant.privacy.dp is not None,
+        strata_only=variant.privacy.dp is not None,
     )

@@ -99,7 +99,7 @@ class Scope:
             return True
         if arm.name not in self._shapes:
             schema = self._variant.schema
-            self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, len(schema.classes))
+            self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, schema.outcome.outputs)
         if predictor.copies and not isinstance(arm.method, Ensemble):
             return False
         each = predictor.copies or [predictor.weights]

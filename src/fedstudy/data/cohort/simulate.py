@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, field_validator
 from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import Spelling, code, distinct
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddlers
-from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_class
+from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_stratum
 from fedstudy.data.imaging.scans.scanners import shifted
 from fedstudy.data.records import Parsed, Records
 from fedstudy.data.schema import Schema
@@ -77,11 +77,11 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
     everyone = admit(parsed, schema, file)
     apart = _hold_out({"": everyone}, simulate, seed)
     records, names = apart.pop("").records, simulate.numbered_sites()
-    classes = records.patient_classes()
-    if len(classes) < len(names):
-        cause = f"There are {counted(len(classes), 'patient')} for {counted(len(names), 'site')}."
+    strata = records.patient_strata()
+    if len(strata) < len(names):
+        cause = f"There are {counted(len(strata), 'patient')} for {counted(len(names), 'site')}."
         raise StudyError(Problem("simulate.sites", cause, "Ask for fewer sites."))
-    site_of_row = _sites_of(classes, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
+    site_of_row = _sites_of(strata, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
     dealt = {name: Cohort(records.take(site_of_row == at), {}) for at, name in enumerate(names)}
     return Dealt(dealt | apart, everyone.excluded)
 
@@ -159,15 +159,15 @@ def _hold_out(cohorts: dict[str, Cohort], simulate: Simulate, seed: int) -> dict
         cause = f'The data already has a site called "{HOLDOUT}".'
         raise StudyError(Problem("simulate.holdout", cause, "List that site in evaluation.test_sites instead."))
     names = sorted(cohorts, key=code)
-    classes = [cohorts[name].records.patient_classes() for name in names]
-    total = sum(map(len, classes))
+    strata = [cohorts[name].records.patient_strata() for name in names]
+    total = sum(map(len, strata))
     count = int(simulate.holdout) if simulate.holdout >= 1 else share_of(total, simulate.holdout)
     if not 0 < count < total:
         cause = f"This sets aside {count:,} of {counted(total, 'patient')}."
         raise StudyError(Problem("simulate.holdout", cause, "Set aside at least one, and leave some to train on."))
-    chosen = draw(np.concatenate(classes), count, generator(seed, HOLDOUT))
+    chosen = draw(np.concatenate(strata), count, generator(seed, HOLDOUT))
     left, taken = dict(cohorts), []
-    for name, mine in zip(names, np.split(chosen, np.cumsum([len(one) for one in classes])[:-1]), strict=True):
+    for name, mine in zip(names, np.split(chosen, np.cumsum([len(one) for one in strata])[:-1]), strict=True):
         records = cohorts[name].records
         rows = mine[records.by_patient()[1]]
         taken.append(records.take(rows))
@@ -175,16 +175,16 @@ def _hold_out(cohorts: dict[str, Cohort], simulate: Simulate, seed: int) -> dict
     return left | {HOLDOUT: Cohort(Records.join(taken), {})}
 
 
-def _sites_of(classes: Ints, simulate: Simulate, sites: int, rng: np.random.Generator) -> Ints:
+def _sites_of(strata: Ints, simulate: Simulate, sites: int, rng: np.random.Generator) -> Ints:
     if simulate.split == "iid":
-        return rotate(classes, sites, rng)
-    totals = np.bincount(classes)
+        return rotate(strata, sites, rng)
+    totals = np.bincount(strata)
     if simulate.split == "label-skew":
         counts = _skewed(totals, sites, simulate.ks)
     else:
         counts = _dirichlet(totals, sites, simulate.alpha, rng)
-    dealt = np.empty(len(classes), dtype=np.int64)
-    dealt[shuffled_by_class(classes, rng)] = np.repeat(np.tile(np.arange(sites), len(totals)), counts.T.ravel())
+    dealt = np.empty(len(strata), dtype=np.int64)
+    dealt[shuffled_by_stratum(strata, rng)] = np.repeat(np.tile(np.arange(sites), len(totals)), counts.T.ravel())
     return dealt
 
 

@@ -63,35 +63,35 @@ class Splitting(Settings):
         return [Trial(*at) for at in product(range(self.repeats), range(self.folds), range(self.seeds))]
 
 
-def shuffled_by_class(classes: Ints, rng: np.random.Generator) -> Ints:
+def shuffled_by_stratum(strata: Ints, rng: np.random.Generator) -> Ints:
     """Positions in random order, with each class's together."""
-    order = rng.permutation(len(classes))
-    return order[np.argsort(classes[order], kind="stable")]
+    order = rng.permutation(len(strata))
+    return order[np.argsort(strata[order], kind="stable")]
 
 
-def draw(classes: Ints, count: int, rng: np.random.Generator) -> Mask:
+def draw(strata: Ints, count: int, rng: np.random.Generator) -> Mask:
     """Exactly `count` patients. Each class gets its share to within one, and everyone is equally likely."""
-    chosen = np.zeros(len(classes), dtype=bool)
+    chosen = np.zeros(len(strata), dtype=bool)
     if count:
-        order = shuffled_by_class(classes, rng)
+        order = shuffled_by_stratum(strata, rng)
         chosen[order[(np.arange(count) * len(order) + rng.integers(len(order))) // count]] = True
     return chosen
 
 
-def with_counts(chosen: Mask, classes: Ints, wanted: Ints, rng: np.random.Generator) -> Mask:
+def with_counts(chosen: Mask, strata: Ints, wanted: Ints, rng: np.random.Generator) -> Mask:
     """A draw with as few patients swapped, at random, as gives it the `wanted` number of each class."""
     swapped = chosen.copy()
-    for label, excess in enumerate(np.bincount(classes[chosen], minlength=len(wanted)) - wanted):
+    for label, excess in enumerate(np.bincount(strata[chosen], minlength=len(wanted)) - wanted):
         if excess:
-            candidates = np.flatnonzero((classes == label) & (chosen == (excess > 0)))
+            candidates = np.flatnonzero((strata == label) & (chosen == (excess > 0)))
             swapped[rng.choice(candidates, abs(excess), replace=False)] = excess < 0
     return swapped
 
 
-def rotate(classes: Ints, groups: int, rng: np.random.Generator) -> Ints:
+def rotate(strata: Ints, groups: int, rng: np.random.Generator) -> Ints:
     """A group for each patient, dealt like cards so that sizes and classes are even."""
-    dealt = np.empty(len(classes), dtype=np.int64)
-    dealt[shuffled_by_class(classes, rng)] = np.arange(len(classes)) % groups
+    dealt = np.empty(len(strata), dtype=np.int64)
+    dealt[shuffled_by_stratum(strata, rng)] = np.arange(len(strata)) % groups
     return dealt
 
 
@@ -101,7 +101,7 @@ def share_of(patients: int, share: float) -> int:
 
 def has_rare_class(cohort: Cohort) -> bool:
     """A handful of patients has none to speak of, and says nothing by that."""
-    held = np.bincount(cohort.records.patient_classes())
+    held = np.bincount(cohort.records.patient_strata())
     return bool(held.sum() >= 2 * STEADY and (held[held > 0] < STEADY).any())
 
 
@@ -120,7 +120,7 @@ class Splits:
         self._site, self.splitting, self._test_only = code(site), splitting, place is None
         self._seed = salted(seed, cohort.salt)
         self._first, self._patient_of_row = cohort.records.by_patient()
-        self._classes = cohort.records.patient_classes()
+        self._strata = cohort.records.patient_strata()
         self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
 
     def rows(self, trial: Trial, part: Part) -> Rows:
@@ -149,14 +149,14 @@ class Splits:
         rng = generator(self._seed, "cross-fit", trial.repeat, trial.fold, self._site)
         groups = np.zeros_like(parts)
         # Tiny sites would otherwise all fill the first group.
-        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._classes[training], CROSS_FIT_GROUPS, rng)]
+        groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._strata[training], CROSS_FIT_GROUPS, rng)]
         return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
 
     def _tested(self, repeat: int) -> Mask:
         """A class's test count is its share rounded up or down, so its mean over repeats would give the cohort's."""
-        classes, rng = self._classes, generator(self._seed, "test", repeat, self._site)
-        tested = draw(classes, min(share_of(len(classes), self.splitting.tested), len(classes) - 1), rng)
-        return tested if not repeat or self._steady is None else with_counts(tested, classes, self._steady, rng)
+        strata, rng = self._strata, generator(self._seed, "test", repeat, self._site)
+        tested = draw(strata, min(share_of(len(strata), self.splitting.tested), len(strata) - 1), rng)
+        return tested if not repeat or self._steady is None else with_counts(tested, strata, self._steady, rng)
 
     @cached_property
     def _steady(self) -> Ints | None:
@@ -165,24 +165,24 @@ class Splits:
         They do where each class has STEADY test patients, so that one more or less hardly matters. With fewer,
         keeping to one rounding can leave a class untested in every repeat, so it is done only where it must be.
         """
-        held = np.bincount(self._classes)
-        counts = np.bincount(self._classes[self._tested(0)], minlength=len(held))
+        held = np.bincount(self._strata)
+        counts = np.bincount(self._strata[self._tested(0)], minlength=len(held))
         steady = (counts[held > 0] >= STEADY).all() or (self._steady_if_rare and has_rare_class(self.cohort))
         return counts if steady else None
 
     def _parts(self, trial: Trial) -> Ints:
         """Each patient's part. A draw always leaves one patient to train on."""
-        classes, splitting, fixed = self._classes, self.splitting, self.cohort.records.parts
+        strata, splitting, fixed = self._strata, self.splitting, self.cohort.records.parts
         if self._test_only or trial == FINAL_FIT:
-            return np.full(len(classes), Part.TEST if self._test_only else Part.TRAIN)
+            return np.full(len(strata), Part.TEST if self._test_only else Part.TRAIN)
         parts = np.where(self._tested(trial.repeat), Part.TEST, Part.TRAIN) if fixed is None else fixed[self._first]
 
         rest = np.flatnonzero(parts != Part.TEST)
         rng = generator(self._seed, "validation", trial.repeat, self._site)
         if splitting.folds > 1:
-            held = (rotate(classes[rest], splitting.folds, rng) == trial.fold) & (len(rest) > 1)
+            held = (rotate(strata[rest], splitting.folds, rng) == trial.fold) & (len(rest) > 1)
         elif len(rest) and not (parts == Part.VALIDATION).any():
-            held = draw(classes[rest], min(share_of(len(classes), splitting.validation), len(rest) - 1), rng)
+            held = draw(strata[rest], min(share_of(len(strata), splitting.validation), len(rest) - 1), rng)
         else:
             return parts
         parts[rest] = np.where(held, Part.VALIDATION, Part.TRAIN)

@@ -36,13 +36,13 @@ def folder_manifest(
 
 def _unknown_classes(root: Path, folders: list[str], schema: Schema, source: Source) -> Iterator[Problem]:
     rule = source.columns.get(schema.label, SourceColumn())
-    known = set(map(code, [*schema.classes, *rule.map, *rule.missing, *source.missing]))
+    known = set(map(code, [*schema.outcome.strata, *rule.map, *rule.missing, *source.missing]))
     unknown = [name for name in folders if code(name) not in known]
     if unknown and not schema.split and all(code(name) in PARTS for name in unknown):
         remedy = 'To use that split, add split = "part" to [data].'
         yield Problem(str(root), f"Its folders {listing(unknown)} are parts of a split, not classes.", remedy)
     elif unknown:
-        guess = nearest(unknown[0], schema.classes) if len(unknown) == 1 else None
+        guess = nearest(unknown[0], schema.outcome.strata) if len(unknown) == 1 else None
         remedy = f'Did you mean "{guess}"? ' if guess else ""
         remedy += f"List each in data.classes, or under `map` or `missing` in source.columns.{schema.label}."
         names = listing([f'"{name}"' for name in unknown])

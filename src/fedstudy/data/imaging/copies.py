@@ -23,8 +23,8 @@ def repeated_images(images: Objects, labels: Ints) -> Mask:
 def in_two_classes(images: Objects, labels: Ints) -> int:
     """How many records have an image that another class has too."""
     own = digests(images)
-    distinct, classes = np.unique(own[~repeated_images(images, labels)], return_counts=True)
-    return int(np.isin(own, distinct[classes > 1]).sum())
+    distinct, strata = np.unique(own[~repeated_images(images, labels)], return_counts=True)
+    return int(np.isin(own, distinct[strata > 1]).sum())
 
 
 def at_other_sites(sites: Mapping[str, Records]) -> dict[str, int]:

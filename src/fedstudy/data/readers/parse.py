@@ -64,7 +64,7 @@ class Parser:
 
     def wanted(self) -> Wanted:
         levels = [level for column in self.schema.columns.values() for level in column.levels]
-        levels += [*self.schema.classes, *(key for rule in self.source.columns.values() for key in rule.map)]
+        levels += [*self.schema.outcome.strata, *(key for rule in self.source.columns.values() for key in rule.map)]
         levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
         return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
 
@@ -217,12 +217,10 @@ class Parser:
         return replace(table, columns=columns, lines=table.lines[~dropped])
 
     def _labels(self, recoder: Recoder) -> Ints:
-        places = recoder.levels(self.schema.classes)
+        places = recoder.levels(self.schema.outcome.strata)
         if (unknown := places == UNDECLARED).any():
-            classes = listing(self.schema.classes, last="or")
-            cause = f"The label is not {classes} in {rows_named(recoder.lines[unknown])}."
-            remedy = f"Give its class under `map` in source.columns.{self.schema.label}, or list it under "
-            self.problems.append(Problem(recoder.where, cause, remedy + "`missing` or `classes`."))
+            rows = rows_named(recoder.lines[unknown])
+            self.problems.append(Problem(recoder.where, *self.schema.outcome.unknown_label(rows)))
         return np.where(places == GAP, NO_LABEL, places)
 
     def _ids(self, recoder: Recoder) -> NDArray[Any]:

@@ -46,7 +46,7 @@ class Target:
 
 
 def targets_of(schema: Schema) -> list[Target]:
-    targets = [Target(schema.label, "label", Column(type="category", levels=schema.classes))]
+    targets = [Target(schema.label, "label", Column(type="category", levels=schema.outcome.strata))]
     if schema.patient:
         targets.append(Target(schema.patient, "patient", Column(type="number")))
     if schema.split:

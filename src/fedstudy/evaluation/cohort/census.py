@@ -20,8 +20,8 @@ from fedstudy.privacy.small_counts import Count, all_hidden, hidden_parts, patie
 Tallies = dict[str, Ints]
 Tables = dict[str, list[Count]]
 
-CLASSES = "classes"
-_CLASS_TABLES = ("records", "patients", "trainable")
+STRATA = "strata"
+_STRATUM_TABLES = ("records", "patients", "trainable")
 
 
 def column_topic(name: str) -> str:
@@ -69,18 +69,18 @@ def tally(groups: Ints, size: int, patients: Ints, limits: Limits) -> Ints:
     return np.array([records, records if limits.min_count == 1 else patients_by_group(groups, size, patients)])
 
 
-def class_tallies(records: Records, classes: int, limits: Limits) -> Tallies:
+def stratum_tallies(records: Records, strata: int, limits: Limits) -> Tallies:
     free = slice(None) if records.parts is None else records.parts != Part.TEST
     return {
-        f"{CLASSES}/records": tally(records.labels, classes, records.patients, limits),
-        f"{CLASSES}/patients": np.tile(np.bincount(records.patient_classes(), minlength=classes), (2, 1)),
-        f"{CLASSES}/trainable": tally(records.labels[free], classes, records.patients[free], limits),
+        f"{STRATA}/records": tally(records.labels, strata, records.patients, limits),
+        f"{STRATA}/patients": np.tile(np.bincount(records.patient_strata(), minlength=strata), (2, 1)),
+        f"{STRATA}/trainable": tally(records.labels[free], strata, records.patients[free], limits),
     }
 
 
 def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
     records = cohort.records
-    tallies = class_tallies(records, len(schema.classes), limits)
+    tallies = stratum_tallies(records, len(schema.outcome.strata), limits)
     # Rows that were left out have no patient, so each patient is taken to have had as many as any has.
     most = int(np.bincount(records.patients).max(initial=1))
     for reason in reasons_of(schema):
@@ -100,7 +100,7 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
 
 def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) -> Tables:
     """The records in each cell, or None. Of fewer than min_rows patients not even a zero is shown."""
-    few, covered = 0 < tallies[f"{CLASSES}/patients"][0].sum() < limits.min_rows, set(hiding.covered)
+    few, covered = 0 < tallies[f"{STRATA}/patients"][0].sum() < limits.min_rows, set(hiding.covered)
     tables: Tables = {}
     for name, counts in tallies.items():
         if few or topic_of(name) in covered:
@@ -108,8 +108,8 @@ def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) ->
             tables[name] = [0 if at in empty else None for at in range(counts.shape[1])]
         else:
             tables[name] = _cells(counts, limits, hiding.rare.get(name, []))
-    classes = [f"{CLASSES}/{name}" for name in _CLASS_TABLES]
-    following = classes if any(None in tables[name] for name in classes) else []
+    strata = [f"{STRATA}/{name}" for name in _STRATUM_TABLES]
+    following = strata if any(None in tables[name] for name in strata) else []
     following += [f"{topic_of(name)}/gaps" for name in tables if name.endswith("/levels") and tables[name][-1] is None]
     return tables | {name: all_hidden(tables[name]) for name in following}
 
@@ -137,5 +137,5 @@ def census_of(tables: Tables, schema: Schema) -> Census:
     return Census(
         excluded={reason: tables[f"excluded {reason}/records"][0] for reason in reasons_of(schema)},
         columns=columns,
-        **{name: tables[f"{CLASSES}/{name}"] for name in _CLASS_TABLES},
+        **{name: tables[f"{STRATA}/{name}"] for name in _STRATUM_TABLES},
     )

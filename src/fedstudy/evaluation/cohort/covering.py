@@ -14,7 +14,7 @@ from fedstudy.arrays import Floats, Ints
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import (
-    CLASSES,
+    STRATA,
     Census,
     Hiding,
     census_of,
@@ -138,7 +138,7 @@ def covers(plans: Mapping[str, HiddenCells], needless: Mapping[str, list[int]]) 
                 key=lambda site: (
                     own[site] != Cell.LARGE,
                     topic not in covered[site],
-                    topic == CLASSES and not plans[site].keeps_results,
+                    topic == STRATA and not plans[site].keeps_results,
                     plans[site].people,
                 )
             )
@@ -160,7 +160,7 @@ def overall_census(
     rare = {
         name: [at for at, count in enumerate(counts) if count is None]
         for name, counts in tables.items()
-        if None in counts and topic_of(name) != CLASSES
+        if None in counts and topic_of(name) != STRATA
     }
     plans = federation.ask(dict.fromkeys(sites, FindHidden(trials=trials, rare=rare)))
     empty = {name: np.flatnonzero(counts[0] == 0).tolist() for name, counts in totals.items() if not counts[0].all()}

@@ -8,7 +8,7 @@ from fedstudy.arrays import Array, Floats, Ints
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import (
-    CLASSES,
+    STRATA,
     Census,
     ColumnSummary,
     Hiding,
@@ -30,7 +30,7 @@ class Tested(NamedTuple):
     """The patients who are tested in some trial."""
 
     patients: int
-    by_class: list[int]  # those with a record of the class
+    by_stratum: list[int]  # those with a record of the class
 
 
 class Description(Census):
@@ -64,13 +64,13 @@ class Description(Census):
     @property
     def hidden(self) -> list[str]:
         """The topics of Table 1 in which it hides anything."""
-        topics = [CLASSES] * (None in self.records)
+        topics = [STRATA] * (None in self.records)
         topics += [column_topic(name) for name, one in self.columns.items() if None in (*one.levels, one.missing)]
         return topics + [figures_topic(name) for name, one in self.columns.items() if not (one.levels or one.figures)]
 
     @property
-    def covers_classes(self) -> bool:
-        return CLASSES in self.hiding.covered
+    def covers_strata(self) -> bool:
+        return STRATA in self.hiding.covered
 
 
 class Describe(Task[Description]):
@@ -90,7 +90,7 @@ class Describe(Task[Description]):
         return f"{sizes}; {'no Table 1' if reply.too_small else tables}"
 
     def run(self, site: Site) -> Description:
-        records, limits, covering = site.cohort.records, site.limits, CLASSES in self.hiding.covered
+        records, limits, covering = site.cohort.records, site.limits, STRATA in self.hiding.covered
         census = census_of(shown_tables(tallies_of(site.cohort, site.schema, limits), limits, self.hiding), site.schema)
         columns = {
             name: summary
@@ -129,11 +129,13 @@ class Describe(Task[Description]):
             return tested
         # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
         first = tested_at(site, self.trials[:1])
-        return Tested(tested.patients, [count * tested.patients // max(first.patients, 1) for count in first.by_class])
+        return Tested(
+            tested.patients, [count * tested.patients // max(first.patients, 1) for count in first.by_stratum]
+        )
 
 
 def tested_at(site: Site, trials: list[Trial]) -> Tested:
-    has_class = np.zeros((len(site.cohort.records), len(site.schema.classes)), dtype=bool)
+    has_class = np.zeros((len(site.cohort.records), len(site.schema.outcome.strata)), dtype=bool)
     for rows in (site.rows(trial, Part.TEST) for trial in trials):
         has_class[rows.patients, rows.labels] = True
     return Tested(int(has_class.any(axis=1).sum()), has_class.sum(axis=0).tolist())

@@ -5,19 +5,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, State, stack
+from fedstudy.arrays import Floats, Ints, State, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
-from fedstudy.evaluation.cohort.census import CLASSES, column_topic
+from fedstudy.evaluation.cohort.census import STRATA, column_topic
 from fedstudy.evaluation.cohort.number_figures import figures_topic
-from fedstudy.evaluation.cohort.withholding import hides_classes
+from fedstudy.evaluation.cohort.withholding import hides_strata
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Recipe
-from fedstudy.outcomes.classes.metrics import ratio
 from fedstudy.preprocess.balance import Balance, case_class
 from fedstudy.privacy.small_counts import any_small
 
@@ -55,7 +54,7 @@ class DescribeSifting(Task[Sifted]):
         sifting, each = replace(pipeline, screened=False).sifting(site), []
 
         def counts(labels: Ints) -> Ints:
-            return np.bincount(labels, minlength=len(site.schema.classes))
+            return np.bincount(labels, minlength=len(site.schema.outcome.strata))
 
         for at, curated in enumerate(sifting.curated(self.trials)):
             figures: State = {
@@ -81,7 +80,7 @@ class DescribeSifting(Task[Sifted]):
         patients = site.cohort.records.patients
         counts = [figures[name] for name in ("split", "curated", "balanced", "distinct") if name in figures]
         telling = np.array([*counts, figures["split"] - figures["curated"]])
-        if CLASSES in self.hidden or hides_classes(site) or any_small(telling, site.limits.for_records(patients)):
+        if STRATA in self.hidden or hides_strata(site) or any_small(telling, site.limits.for_records(patients)):
             # The shortfalls of balancing bound a class's count, and the more so over many trials.
             many = figures["many_outliers"] & (len(np.unique(patients)) >= site.limits.min_rows)
             nothing = {

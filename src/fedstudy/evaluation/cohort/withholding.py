@@ -8,7 +8,7 @@ import numpy as np
 from fedstudy.arrays import Ints
 from fedstudy.data.cohort.splits import STEADY, Trial
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.census import Hiding, class_tallies, shown_tables
+from fedstudy.evaluation.cohort.census import Hiding, shown_tables, stratum_tallies
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
@@ -24,18 +24,18 @@ class Withheld(IntEnum):
     RESULTS = 2  # every test figure
 
 
-def hides_classes(site: Site) -> bool:
+def hides_strata(site: Site) -> bool:
     """Whether it has too few patients, in all or of a class, to say how many it has of each."""
     if site.limits == Limits():
         return False
-    tallies = class_tallies(site.cohort.records, len(site.schema.classes), site.limits)
+    tallies = stratum_tallies(site.cohort.records, len(site.schema.outcome.strata), site.limits)
     return any(None in cells for cells in shown_tables(tallies, site.limits, Hiding()).values())
 
 
-def tested_by_class(site: Site, trials: Sequence[Trial]) -> Ints:
+def tested_by_stratum(site: Site, trials: Sequence[Trial]) -> Ints:
     """[trial, class] test patients."""
     each = (site.rows(trial, Part.TEST) for trial in trials)
-    return np.array([patients_by_group(rows.labels, len(site.schema.classes), rows.patients) for rows in each])
+    return np.array([patients_by_group(rows.labels, len(site.schema.outcome.strata), rows.patients) for rows in each])
 
 
 def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> Withheld:
@@ -43,16 +43,16 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
     if site.limits == Limits():
         return Withheld.NOTHING
     people = [len(np.unique(site.rows(trial, Part.TEST).patients)) for trial in trials]
-    if hides_classes(site) or any(0 < count < site.limits.min_rows for count in people):
+    if hides_strata(site) or any(0 < count < site.limits.min_rows for count in people):
         return Withheld.RESULTS
-    by_class, records = tested_by_class(site, trials), site.cohort.records
+    by_stratum, records = tested_by_stratum(site, trials), site.cohort.records
     if covering and any(people):
         whole = len(np.unique(records.patients))
         # A few test patients of a class are more in some repeats than in others, and their mean counts the cohort's.
-        drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_class > 0) & (by_class < STEADY)).any())
+        drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_stratum > 0) & (by_stratum < STEADY)).any())
         if max(people) == whole or (records.parts is None and (drifts or max(people) > _MOST_TESTED * whole)):
             return Withheld.RESULTS
-    return Withheld.RISKS if any_small(by_class, site.limits) else Withheld.NOTHING
+    return Withheld.RISKS if any_small(by_stratum, site.limits) else Withheld.NOTHING
 
 
 def require_masks(site: Site) -> None:

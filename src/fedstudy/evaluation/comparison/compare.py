@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.arrays import Floats
 from fedstudy.evaluation.comparison.intervals import ALPHA, Estimate
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.outcome import Outcome
 
 # Below this many patients in the class that a metric rests on, no test can be trusted.
 LEAST_FOR_VERDICT = 10
@@ -68,12 +68,12 @@ class Contrast:
         return ""
 
 
-def judge(family: Sequence[Contrast], metric: str, margin: float) -> list[Comparison]:
+def judge(family: Sequence[Contrast], outcome: Outcome, metric: str, margin: float) -> list[Comparison]:
     """Holm's adjustment runs over the contrasts that can be tested."""
     testable = [at for at, contrast in enumerate(family) if not contrast.obstacle]
     adjusted = np.full(len(family), np.nan)
     adjusted[testable] = _holm(np.array([family[at].difference.p for at in testable]))
-    return [_judged(contrast, float(p), metric, margin) for contrast, p in zip(family, adjusted, strict=True)]
+    return [_judged(contrast, float(p), outcome, metric, margin) for contrast, p in zip(family, adjusted, strict=True)]
 
 
 def _holm(p: Floats) -> Floats:
@@ -83,12 +83,12 @@ def _holm(p: Floats) -> Floats:
     return adjusted
 
 
-def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -> Comparison:
+def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str, margin: float) -> Comparison:
     found, note = contrast.difference, contrast.obstacle
     low, high = found.interval
     p = np.nan if note else found.p
     verdict: Verdict = "unclear"
-    span = METRICS[metric].bounds[1] - METRICS[metric].bounds[0]
+    span = np.ptp(outcome.metrics[metric].bounds)
     low, high = float(np.clip(low, -span, span)), float(np.clip(high, -span, span))
     if contrast.same_model and not np.isnan(found.mean):
         low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
@@ -98,7 +98,7 @@ def _judged(contrast: Contrast, p_adjusted: float, metric: str, margin: float) -
     if not note and -margin <= low and high <= margin:
         verdict = "equivalent"
     elif not note and p_adjusted < ALPHA:
-        verdict = "better" if found.mean * METRICS[metric].direction > 0 else "worse"
+        verdict = "better" if found.mean * outcome.metrics[metric].direction > 0 else "worse"
         if (behind := contrast.reference if verdict == "better" else contrast.method) in contrast.cut_short:
             verdict, note = "unclear", f"{behind} {STILL_IMPROVING}"
     return Comparison(

@@ -6,14 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import chdtri, expit, logit, ndtri, stdtr, stdtrit
 
-from fedstudy.arrays import Floats, Ints, State
+from fedstudy.arrays import Floats, Ints, State, ratio
 from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.scoring.scores import Scores
 from fedstudy.evaluation.scoring.small_sites import GroupScores
-from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.outcomes.metric import Metric
+from fedstudy.outcomes.outcome import Outcome
 
 ALPHA = 0.05
 _RARELY = 0.01  # how often repeats may differ by more than patients explain, by chance alone
+
+# The mean numbers of test and training records, if repeats redraw the test set.
+Redrawn = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -23,26 +27,27 @@ class Evidence:
     values: Floats  # [trial]
     sizes: Floats  # [trial] test records
     basis: float  # how many patients it rests on
-    redrawn: tuple[float, float] | None  # mean test and training records, if repeats redraw the test set
+    redrawn: Redrawn
     deviations: Floats | None  # [replicate] that chance might have given the mean
     bounded: bool = True
     sites: int = 0  # how many were resampled, where that was done to sites and not to patients
 
     @classmethod
-    def of(cls, scores: Scores, metric: str, tested: Tested, redrawn: tuple[float, float] | None) -> "Evidence":
-        at, bounded = list(METRICS).index(metric), METRICS[metric].bounds[1] < np.inf
-        basis = _basis(metric, tested, scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients)
+    def of(cls, scores: Scores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn) -> "Evidence":
+        at, bounded = outcome.place_of(metric), outcome.metrics[metric].bounds[1] < np.inf
+        flagged = scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients
+        basis = outcome.patients_behind(metric, *tested, flagged)
         return cls(scores.values[:, at], scores.sizes, basis, redrawn, _deviations(scores.summed, at), bounded)
 
     @classmethod
     def of_group(
-        cls, group: GroupScores, metric: str, tested: Tested, redrawn: tuple[float, float] | None, size: float
+        cls, group: GroupScores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn, size: float
     ) -> "Evidence":
         """Each site with a value weighs as one of `size` test records."""
-        at = list(METRICS).index(metric)
+        at = outcome.place_of(metric)
         sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
         # A site with a precision has flagged one patient at least.
-        basis = _basis(metric, tested, flagged=sites.max())
+        basis = outcome.patients_behind(metric, *tested, flagged=sites.max())
         deviations = _deviations(group.summed, at)
         return cls(
             group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()) * (not redrawn)
@@ -150,8 +155,8 @@ def _unexplained(repeated: Floats, explained: float, test: float, train: float) 
     return max(corrected - explained * float(chdtri(freedom, _RARELY)) / freedom, 0)
 
 
-def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: str) -> tuple[float, float]:
-    lowest, highest = METRICS[metric].bounds
+def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: Metric) -> tuple[float, float]:
+    lowest, highest = metric.bounds
     low, high = found.interval
     deviations = sites[0].deviations if found.test == "bootstrap" and len(sites) == 1 else None
     if deviations is not None and found.basis >= 2 and found.error > 0 and not found.steady:
@@ -178,14 +183,3 @@ def _deviations(summed: State, metric: int) -> Floats | None:
     if "deviations" not in summed:
         return None
     return ratio(summed["deviations"][:, metric], summed["deviations_defined"][:, metric])
-
-
-def _basis(metric: str, tested: Tested, flagged: float) -> float:
-    rests_on = METRICS[metric].rests_on
-    if rests_on == "all":
-        return tested.patients
-    if rests_on == "rarest" or len(tested.by_class) > 2:
-        return min((count for count in tested.by_class if count), default=0)
-    if metric == "precision":
-        return float(flagged)
-    return tested.by_class[rests_on == "cases"]

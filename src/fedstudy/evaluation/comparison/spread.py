@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from fedstudy.evaluation.comparison.intervals import ALPHA, Estimate
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.metric import Metric
 
 
 class Spread(NamedTuple):
@@ -21,7 +21,7 @@ class Spread(NamedTuple):
     high: float
 
 
-def spread(sites: Sequence[Estimate], metric: str) -> Spread | None:
+def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
     """Hedges' random-effects estimate. It weighs sites equally, since a small site's own variance is itself noisy."""
     known = [site for site in sites if not np.isnan(site.mean)]
     if len(known) < 2:
@@ -32,7 +32,7 @@ def spread(sites: Sequence[Estimate], metric: str) -> Spread | None:
     sampling = float(np.mean(errors)) if errors else np.nan
     between = float(np.maximum(variance - sampling, 0))
     half = _reach(count, variance, sampling) if count > 2 and errors else np.nan
-    low, high = np.clip([mean - half, mean + half], *METRICS[metric].bounds)
+    low, high = np.clip([mean - half, mean + half], *metric.bounds)
     return Spread(count, mean, variance**0.5, values.min(), values.max(), between**0.5, low, high)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.codes import code
 from fedstudy.federation.site import Site
-from fedstudy.outcomes.classes.counts import Counts, Marks
-from fedstudy.outcomes.classes.metrics import METRICS, measure
+from fedstudy.outcomes.counts import Counts, Marks
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 
 REPLICATES = 1_000
@@ -29,18 +29,19 @@ def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator
         yield slice(first, last), drawn[:, patient_of_row].astype(np.float64)
 
 
-def deviations(replicates: Counts, original: Counts) -> State:
+def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:
     """How far each replicate's metrics lie from the original's. Sums of these average over trials."""
-    away = measure(replicates) - measure(original)
+    away = outcome.measure(replicates) - outcome.measure(original)
     return {"deviations": np.nan_to_num(away), "deviations_defined": (~np.isnan(away)).astype(np.float64)}
 
 
 def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> State:
     """[replicate, metric], summed over several scorings of the same rows."""
-    sums = {name: np.zeros((REPLICATES, len(METRICS))) for name in ("deviations", "deviations_defined")}
+    outcome = site.schema.outcome
+    sums = {name: np.zeros((REPLICATES, len(outcome.metrics))) for name in ("deviations", "deviations_defined")}
     for block, repeats in resamples(site, patients, scored[0].cells):
         for marks in scored:
-            for name, part in deviations(marks.recount(repeats), marks.count()).items():
+            for name, part in deviations(outcome, marks.recount(repeats), marks.count()).items():
                 sums[name][block] += part
     return {name: in_secret_order(site, part) for name, part in sums.items()}
 

@@ -15,21 +15,20 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.bootstrap import in_secret_order
 from fedstudy.federation.site import Site
-from fedstudy.outcomes.classes.counts import Counts, Marks, log_odds, shared_bins, shared_grid
-from fedstudy.outcomes.classes.metrics import METRICS, gradient, ratio
+from fedstudy.outcomes.counts import Counts, Marks, Scored, shared_bins
+from fedstudy.outcomes.metric import gradient
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 
 DRAWS = 400
 _BINS = 1_024
 _BUCKETS = 2_048  # more influences than this are first added up with random signs, which keeps their variance
-
-Scored = tuple[Floats, Ints, Floats]  # logits, labels and bars
 
 
 class Scale(NamedTuple):
@@ -39,8 +38,8 @@ class Scale(NamedTuple):
     sd: Floats
 
     @classmethod
-    def of_logits(cls, logits: Sequence[Floats]) -> Self:
-        odds = list(map(log_odds, logits))
+    def of_logits(cls, outcome: Outcome, logits: Sequence[Floats]) -> Self:
+        odds = list(map(outcome.curve_scores, logits))
         return cls(np.array([own.mean(axis=1) for own in odds]), np.array([own.std(axis=1) for own in odds]))
 
     @classmethod
@@ -55,9 +54,9 @@ class Scale(NamedTuple):
         sd = self.sd[model, :, None]
         return (odds - self.mean[model, :, None]) / np.where(sd > 1e-9, sd, np.inf)
 
-    def grid(self, classes: int) -> Floats:
+    def grid(self, outcome: Outcome) -> Floats:
         """The logit that each bin of standard scores has in the average model."""
-        return np.asarray(self.mean.mean(axis=0)[:, None] + self.sd.mean(axis=0)[:, None] * shared_grid(classes, _BINS))
+        return np.asarray(self.mean.mean(axis=0)[:, None] + self.sd.mean(axis=0)[:, None] * outcome.shared_grid(_BINS))
 
 
 def together(counts: Counts, scale: Scale) -> Floats:
@@ -67,7 +66,7 @@ def together(counts: Counts, scale: Scale) -> Floats:
         bins = shared_bins(scale.standard(trial, counts.grid), _BINS)
         for side, curve in np.ndindex(sides.shape[:2]):
             histograms[side, curve] += np.bincount(bins[curve], sides[side, curve], _BINS)
-    return np.append(counts.cells[:, : counts.classes**2 + 2].sum(axis=0), histograms)
+    return np.append(counts.cells[:, : counts.layout.sums].sum(axis=0), histograms)
 
 
 class Examined(NamedTuple):
@@ -79,7 +78,7 @@ class Examined(NamedTuple):
 
     def only(self, rows: Mask) -> Self:
         logits, labels, bars = self.scored
-        return self._replace(patients=self.patients[rows], scored=(logits[rows], labels[rows], bars))
+        return self._replace(patients=self.patients[rows], scored=Scored(logits[rows], labels[rows], bars))
 
 
 def examined(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scored]]) -> list[Examined]:
@@ -101,13 +100,14 @@ def influence(
     """
     from scipy.sparse import csr_array
 
-    classes = len(site.schema.classes)
-    logits = np.concatenate([one.scored[0] for one in tested])
-    labels = np.concatenate([one.scored[1] for one in tested])
-    bars = np.concatenate([np.broadcast_to(one.scored[2], one.scored[0].shape) for one in tested])
-    standard = np.hstack([scale.standard(at, log_odds(one.scored[0])) for at, one in enumerate(tested)])
-    marks = replace(Marks.of(logits, labels, bars, _BINS, shared=True, odds=standard), grid=scale.grid(classes))
-    counts = marks.count() if among is None else Counts(among, classes, marks.grid)
+    outcome = site.schema.outcome
+    logits = np.concatenate([one.scored.logits for one in tested])
+    labels = np.concatenate([one.scored.labels for one in tested])
+    bars = np.concatenate([np.broadcast_to(one.scored.bars, one.scored.logits.shape) for one in tested])
+    standard = np.hstack([scale.standard(at, outcome.curve_scores(one.scored.logits)) for at, one in enumerate(tested)])
+    marks = Marks.of(outcome, Scored(logits, labels, bars), _BINS, shared=True, odds=standard)
+    marks = replace(marks, grid=scale.grid(outcome))
+    counts = marks.count() if among is None else Counts(among, outcome, marks.grid)
 
     patients, count = np.concatenate([one.patients for one in tested]), int(site.cohort.records.by_patient()[0].size)
     repeats = np.concatenate([np.full(len(one.patients), one.repeat) for one in tested])
@@ -117,7 +117,7 @@ def influence(
     terms, buckets = np.append(patients, count + patients), min(2 * count, _BUCKETS)
     weights = rng.choice([-1.0, 1.0], 2 * count)[terms] * np.append(evened, contrasts)
     summing = csr_array((weights, (terms % buckets, np.tile(np.arange(len(patients)), 2))), (buckets, len(patients)))
-    moved = summing @ marks.matrix() @ gradient(counts)
+    moved = summing @ marks.matrix() @ gradient(outcome.metrics.values(), counts)
     return in_secret_order(site, rng.standard_normal((DRAWS, buckets)) @ moved)
 
 
@@ -138,7 +138,10 @@ def evening(patients: Ints, labels: Ints) -> Floats:
 
 def as_deviations(draws: Floats, trials: int) -> State:
     """In the form of the bootstrap's, which are summed over trials."""
-    return {"deviations": (draws * trials).astype(np.float32), "deviations_defined": np.full((1, len(METRICS)), trials)}
+    return {
+        "deviations": (draws * trials).astype(np.float32),
+        "deviations_defined": np.full_like(draws[:1], trials, int),
+    }
 
 
 def _contrasts(site: Site, repeats: Ints, patients: Ints, count: int) -> Floats:

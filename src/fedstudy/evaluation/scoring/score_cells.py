@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.outcomes.classes.counts import FINE
+from fedstudy.outcomes.counts import FINE
 
 FIRST_RANGES = 16
 _ROOM = 3

@@ -26,7 +26,8 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
 from fedstudy.models.model import Recipe
-from fedstudy.outcomes.classes.counts import COARSE, FINE, Counts, Crowd, Marks, curve_classes, shared_grid
+from fedstudy.outcomes.counts import COARSE, FINE, Counts, Crowd, Marks
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
 
@@ -79,7 +80,7 @@ class CountRanges(_OfScores):
         each = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
         return _Binned(
             bins=[
-                np.array([Marks.of(logits, labels, bars, FINE, True).bins for logits, labels, bars in trial], np.int16)
+                np.array([Marks.of(site.schema.outcome, rows, FINE, True).bins for rows in trial], np.int16)
                 for trial in zip(*each, strict=True)
             ]
         )
@@ -120,7 +121,7 @@ class CountScores(_OfScores):
         merging = self.edges is None and least > 1
         patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
         marks = [
-            Marks.of(*rows, self.bins, True, Crowd(patients[at], least) if merging else None)
+            Marks.of(site.schema.outcome, rows, self.bins, True, Crowd(patients[at], least) if merging else None)
             for at, rows in enumerate(scored)
         ]
         if self.edges is not None:
@@ -170,9 +171,9 @@ class AddInfluence(_OfScores):
 def _may_be_seen(site: Site, patients: Sequence[Array], least: int) -> Mask:
     """[trial]: a part that can be seen must fill one group, and must not count a class that the site hides."""
     records = site.cohort.records
-    by_class = patients_by_group(records.labels, len(site.schema.classes), records.patients)
+    by_stratum = patients_by_group(records.labels, len(site.schema.outcome.strata), records.patients)
     enough = np.array([len(np.unique(own)) >= least for own in patients])
-    return np.zeros_like(enough) if any_small(by_class, Limits(min_count=least)) else enough
+    return np.zeros_like(enough) if any_small(by_stratum, Limits(min_count=least)) else enough
 
 
 @dataclass(frozen=True)
@@ -181,22 +182,22 @@ class Histograms:
 
     federation: Federation
     tasks: Mapping[str, CountScores]  # by site, for the FINE bins or for none
-    classes: int
+    outcome: Outcome
     least: int  # patients to a shared cell; 1 leaves it to each site to merge its own scores
 
     def counts(self) -> Counts:
         """[trial], on the shared grid."""
         bins = next(iter(self.tasks.values())).bins
         if self.least == 1:
-            return Counts(self._total()["cells"], self.classes, shared_grid(self.classes, bins))
+            return Counts(self._total()["cells"], self.outcome, self.outcome.shared_grid(bins))
         cells = cells_of(self._ranges, self.least)
         merged = self._total(bins=FINE, edges=cells.edges)["cells"]
-        sides = Counts(merged, self.classes, np.zeros(cells.edges.shape[1:])).histograms
+        sides = Counts(merged, self.outcome, np.zeros(cells.edges.shape[1:])).histograms
         spread = np.zeros((len(merged), 2, cells.edges.shape[1], FINE))
         for (trial, curve), (side, counts) in product(np.ndindex(cells.edges.shape[:2]), enumerate(sides)):
             spread[trial, side, curve] = np.bincount(cells.centres[trial, curve], counts[trial, curve], FINE)
-        whole = np.hstack([merged[:, : self.classes**2 + 2], spread.reshape(len(merged), -1)])
-        return Counts(whole, self.classes, shared_grid(self.classes, FINE)).with_errors_of_bins()
+        whole = np.hstack([merged[:, : self.outcome.sums], spread.reshape(len(merged), -1)])
+        return Counts(whole, self.outcome, self.outcome.shared_grid(FINE)).with_errors_of_bins()
 
     def deviations(self) -> State:
         """Of the bootstrap's replicates, summed over trials."""
@@ -225,19 +226,19 @@ class Histograms:
 
     def _deviations(self, trial: int, cells: Cells | None) -> State:
         if cells is None:
-            total, grid = self._total(bins=COARSE, bootstrap=trial), shared_grid(self.classes, COARSE)
+            total, grid = self._total(bins=COARSE, bootstrap=trial), self.outcome.shared_grid(COARSE)
         else:
             total = self._total(edges=cells.edges[trial : trial + 1], bootstrap=trial)
-            grid = shared_grid(2, FINE)[0, cells.centres[trial]]
-        both = (Counts(found, self.classes, grid) for found in (total["replicates"], total["cells"][0]))
-        return deviations(*(one if cells is None else one.with_errors_of_bins() for one in both))
+            grid = self.outcome.shared_grid(FINE)[0, cells.centres[trial]]
+        both = (Counts(found, self.outcome, grid) for found in (total["replicates"], total["cells"][0]))
+        return deviations(self.outcome, *(one if cells is None else one.with_errors_of_bins() for one in both))
 
     def _total(self, **fields: object) -> State:
         return self.federation.total({site: task.model_copy(update=fields) for site, task in self.tasks.items()})
 
     @cached_property
     def _ranges(self) -> Floats:
-        shape = len(next(iter(self.tasks.values())).trials), len(curve_classes(self.classes))
+        shape = len(next(iter(self.tasks.values())).trials), len(self.outcome.curves)
         names = {site: hashlib.sha256(encode(task)).hexdigest() for site, task in self.tasks.items()}
         asked = False
 
@@ -264,6 +265,8 @@ class Histograms:
         return find_ranges(lambda wanted: fine.reshape(*wanted.shape, -1).sum(axis=-1)[wanted], *shape, self.least)
 
 
-def counts_for_choice(federation: Federation, tasks: Mapping[str, CountScores], classes: int, rules: Rules) -> Counts:
+def counts_for_choice(
+    federation: Federation, tasks: Mapping[str, CountScores], outcome: Outcome, rules: Rules
+) -> Counts:
     """[trial] counts by which a model or threshold is chosen, under an arm's rules. A simulation gets the same."""
-    return Histograms(federation, tasks, classes, 1 if rules.apart else rules.min_count).counts()
+    return Histograms(federation, tasks, outcome, 1 if rules.apart else rules.min_count).counts()

@@ -7,21 +7,19 @@ from itertools import chain
 from typing import ClassVar, Self
 
 import numpy as np
-from scipy.special import expit
 
-from fedstudy.arrays import Array, Floats, State
+from fedstudy.arrays import Array, Floats, State, ratio
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.evaluation.scoring.bootstrap import site_deviations
-from fedstudy.evaluation.scoring.influence import Examined, Scale, Scored, as_deviations, examined, influence
+from fedstudy.evaluation.scoring.influence import Examined, Scale, as_deviations, examined, influence
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.outcomes.classes.counts import COARSE, Counts, Crowd, Marks, predicted
-from fedstudy.outcomes.classes.curves import curves
-from fedstudy.outcomes.classes.metrics import METRICS, NEEDS_RISKS, measure, ratio
+from fedstudy.outcomes.counts import COARSE, Counts, Crowd, Marks, Scored
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.privacy.small_counts import any_small
 
@@ -66,10 +64,10 @@ class Scores(Message):
         )
 
     @classmethod
-    def empty(cls, trials: int, classes: int) -> Self:
+    def empty(cls, trials: int, outcome: Outcome) -> Self:
         """Of a model that could not be scored here."""
-        nothing = np.full((trials, len(METRICS)), np.nan)
-        return cls.of(nothing, np.zeros((trials, len(Part), classes, classes)), nothing[:, 0], {})
+        nothing, strata = np.full((trials, len(outcome.metrics)), np.nan), len(outcome.strata)
+        return cls.of(nothing, np.zeros((trials, len(Part), strata, strata)), nothing[:, 0], {})
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
@@ -93,7 +91,7 @@ def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, p
 
 def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[Scored]:
     """Each trial's logits, labels and bars, without the padding."""
-    return [(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
+    return [Scored(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
 
 
 def scored_rows(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor, part: Part) -> list[Scored]:
@@ -110,6 +108,10 @@ class Scoring:
     predictors: Sequence[Held]
 
     @cached_property
+    def outcome(self) -> Outcome:
+        return self.site.schema.outcome
+
+    @cached_property
     def parts(self) -> list[list[list[Scored]]]:
         """[Part, predictor, trial]."""
         recipe, each = self.site.arm(self.arm, Recipe), [opened(self.site, held) for held in self.predictors]
@@ -118,12 +120,12 @@ class Scoring:
     @cached_property
     def counts(self) -> list[list[Counts]]:
         """[predictor, trial] of the test rows."""
-        return [[Marks.of(*rows).count() for rows in scored] for scored in self.parts[Part.TEST]]
+        return [[Marks.of(self.outcome, rows).count() for rows in scored] for scored in self.parts[Part.TEST]]
 
     @property
     def values(self) -> Floats:
         """[trial, metric]. With several predictors, the mean of their results."""
-        return defined_mean(np.array([list(map(measure, each)) for each in self.counts]))
+        return defined_mean(np.array([list(map(self.outcome.measure, each)) for each in self.counts]))
 
     @cached_property
     def tested(self) -> list[Examined]:
@@ -133,7 +135,7 @@ class Scoring:
     def scale(self) -> Scale:
         """From all rows, which are the same in every trial."""
         models = zip(*(chain(*part) for part in self.parts), strict=True)
-        return Scale.of_logits([np.concatenate([logits for logits, _, _ in parts]) for parts in models])
+        return Scale.of_logits(self.outcome, [np.concatenate([one.logits for one in parts]) for parts in models])
 
     def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
         """By the bootstrap for a `fixed` test set, else by influence. `tested` may be some of each model's rows."""
@@ -142,7 +144,9 @@ class Scoring:
         if not held:
             return {}
         if fixed:
-            return site_deviations(self.site, [Marks.of(*one.scored, COARSE) for one in held], held[0].patients)
+            return site_deviations(
+                self.site, [Marks.of(self.outcome, one.scored, COARSE) for one in held], held[0].patients
+            )
         return as_deviations(influence(self.site, tested, self.scale, "own"), len(held))
 
 
@@ -173,15 +177,16 @@ class Score(Task[Scores]):
         withheld = max(self.withheld, withheld_at(site, self.trials, self.covering))
         thresholds = self._thresholds(site, hiding=self.covering or withheld == Withheld.RESULTS)
         if withheld == Withheld.RESULTS:
-            nothing = Scores.empty(len(self.trials), len(site.schema.classes))
+            nothing = Scores.empty(len(self.trials), site.schema.outcome)
             sizes = np.array([len(site.rows(trial, Part.TEST)) for trial in self.trials], dtype=np.float64)
             return nothing.model_copy(
                 update={"confusion": nothing.confusion * np.nan, "sizes": sizes, "thresholds": thresholds}
             )
         values, confusion, summed = self._scored(site)
         if withheld == Withheld.RISKS:
-            values = np.where(NEEDS_RISKS, np.nan, values)
-            summed |= {name: part * ~NEEDS_RISKS for name, part in summed.items() if name.startswith("deviations")}
+            telling = np.array([metric.needs_risks for metric in site.schema.outcome.metrics.values()])
+            values = np.where(telling, np.nan, values)
+            summed |= {name: part * ~telling for name, part in summed.items() if name.startswith("deviations")}
         if site.limits.min_count > 1:
             # The test rows' matrix follows from the metrics, so it is shown with them.
             cautious = site.limits.for_records(site.cohort.records.patients)
@@ -194,19 +199,19 @@ class Score(Task[Scores]):
         """Under the prior correction, the threshold of a site's own model is its share of cases."""
         recipe = site.arm(self.arm, Recipe)
         bars = [opened(site, held).bars(recipe.threshold) for held in self.predictors]
-        thresholds: Floats = np.mean([expit(np.diff(own)[:, -1]) for own in bars], axis=0)
+        thresholds: Floats = np.mean([site.schema.outcome.threshold(own) for own in bars], axis=0)
         telling = recipe.training.balance and any(isinstance(held, str) for held in self.predictors)
         return thresholds * np.nan if hiding and telling else thresholds
 
     def _scored(self, site: Site) -> tuple[Floats, Floats, State]:
-        scoring, classes = Scoring(site, self.arm, self.trials, self.predictors), len(site.schema.classes)
-        confusion = np.zeros((len(self.trials), len(Part), classes, classes))
+        scoring, outcome = Scoring(site, self.arm, self.trials, self.predictors), site.schema.outcome
+        confusion = np.zeros((len(self.trials), len(Part), len(outcome.strata), len(outcome.strata)))
         for part in Part:
             for scored in scoring.parts[part]:
                 for at, (logits, labels, bars) in enumerate(scored):
-                    np.add.at(confusion[at, part], (labels, predicted(logits, bars)), 1)
+                    np.add.at(confusion[at, part], (labels, outcome.called(logits, bars)), 1)
         each = zip(scoring.parts[Part.TEST], scoring.counts, strict=True)
-        summed = added(curves(trial) for scored, counts in each for trial in self._for_curves(site, scored, counts))
+        summed = added(outcome.curve_sums(trial) for own in each for trial in self._for_curves(site, *own))
         total = {name: part / len(self.predictors) for name, part in summed.items()}
         return scoring.values, confusion / len(self.predictors), total | scoring.deviations(self.bootstrap)
 
@@ -214,4 +219,6 @@ class Score(Task[Scores]):
         if site.limits.min_count == 1:
             return exact
         crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)
-        return [Marks.of(*rows, crowd=crowd).count() for rows, crowd in zip(scored, crowds, strict=True)]
+        return [
+            Marks.of(site.schema.outcome, rows, crowd=one).count() for rows, one in zip(scored, crowds, strict=True)
+        ]

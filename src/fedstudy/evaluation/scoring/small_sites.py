@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, State
+from fedstudy.arrays import Array, Floats, State, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
@@ -24,7 +24,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
-from fedstudy.outcomes.classes.metrics import METRICS, WITHIN_SITES, ratio
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small
 from fedstudy.seeds import generator
 
@@ -55,14 +55,14 @@ class CountTested(_GroupTotal):
 
     def run(self, site: Site) -> Sums:
         tested = tested_at(site, self.trials)
-        return Sums(arrays={"patients": np.array([tested.patients, *tested.by_class])})
+        return Sums(arrays={"patients": np.array([tested.patients, *tested.by_stratum])})
 
 
 def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], limits: Limits) -> Tested | None:
     """The test patients of these sites, unless they have too few of a class to be shown even together."""
     total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})["patients"]
-    patients, *by_class = np.rint(total).astype(int).tolist()
-    return None if any_small(total[1:], limits) else Tested(patients, by_class)
+    patients, *by_stratum = np.rint(total).astype(int).tolist()
+    return None if any_small(total[1:], limits) else Tested(patients, by_stratum)
 
 
 class _Results(Message):
@@ -113,11 +113,12 @@ class AddResults(_GroupTotal):
         found = site.store.find(name, _Results)
         if found is None:
             scoring, draws = Scoring(site, self.arm, self.trials, self.predictors), None
-            rarest = min(tested_at(site, self.trials).by_class)
+            rarest = min(tested_at(site, self.trials).by_stratum)
             if rarest > 1 and not self.bootstrap:
                 draws = influence(site, scoring.tested, scoring.scale, "own") * np.sqrt(rarest / (rarest - 1))
             # The other metrics come from the histogram of all records.
-            found = _Results(values=np.where(WITHIN_SITES, scoring.values, np.nan), influence=draws)
+            within = [metric.overall == "sites" for metric in scoring.outcome.metrics.values()]
+            found = _Results(values=np.where(within, scoring.values, np.nan), influence=draws)
             site.store.add(name, found)
         return found
 
@@ -130,9 +131,10 @@ class GroupScores(Message):
     summed: State  # over trials: the deviations that chance might have given the means
 
     @classmethod
-    def empty(cls, trials: int) -> Self:
+    def empty(cls, trials: int, outcome: Outcome) -> Self:
         """Of a model that could not be scored there."""
-        return cls(values=np.full((trials, len(METRICS)), np.nan), sites=np.zeros((trials, len(METRICS))), summed={})
+        sites = np.zeros((trials, len(outcome.metrics)))
+        return cls(values=sites * np.nan, sites=sites, summed={})
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:

@@ -10,7 +10,7 @@ from fedstudy.arrays import Array, Ints, Mask
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Records, Rows
 from fedstudy.data.schema import Schema
-from fedstudy.evaluation.cohort.census import CLASSES, Hiding, column_topic, tally
+from fedstudy.evaluation.cohort.census import STRATA, Hiding, column_topic, tally
 from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.evaluation.evaluation_settings import Subgroup
@@ -19,8 +19,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.outcomes.classes.counts import Marks
-from fedstudy.outcomes.classes.metrics import METRICS, measure
+from fedstudy.outcomes.counts import Marks
 from fedstudy.privacy.small_counts import hidden_parts, patients_by_group
 
 MISSING = "(missing)"
@@ -56,8 +55,8 @@ class LevelScores(Message):
     @property
     def tested(self) -> Tested:
         """In the fullest trial. A count over all trials would be the cohort's own, which a site may hide."""
-        everyone, *by_class = np.nan_to_num(self.patients).max(axis=0).astype(int).tolist()
-        return Tested(everyone, by_class)
+        everyone, *by_stratum = np.nan_to_num(self.patients).max(axis=0).astype(int).tolist()
+        return Tested(everyone, by_stratum)
 
 
 class SubgroupScores(Message):
@@ -102,7 +101,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         if site.limits == Limits():
             return [[set() for _ in self.subgroups] for _ in tested]
         every = [set(range(len(_names(one, site.schema)))) for one in self.subgroups]
-        if max(self.withheld, withheld_at(site, self.trials, CLASSES in self.hiding.covered)) == Withheld.RESULTS:
+        if max(self.withheld, withheld_at(site, self.trials, STRATA in self.hiding.covered)) == Withheld.RESULTS:
             return [every for _ in tested]
         whole = any(len(rows) == len(site.cohort.records) for rows in tested)
         always = [self._always_held(site, one, whole) for one in self.subgroups]
@@ -131,25 +130,26 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return _withheld(site, subgroup, cohort, hidden | set(rare))
 
     def _level(self, scoring: Scoring, tested: list[Rows], members: Sequence[Mask | None]) -> LevelScores:
-        classes, trials = len(scoring.site.schema.classes), len(tested)
-        values, patients = np.full((trials, len(METRICS)), np.nan), np.full((trials, 1 + classes), np.nan)
-        confusion = np.zeros((trials, len(Part), classes, classes))
+        outcome, trials = scoring.outcome, len(tested)
+        strata = len(outcome.strata)
+        values, patients = np.full((trials, len(outcome.metrics)), np.nan), np.full((trials, 1 + strata), np.nan)
+        confusion = np.zeros((trials, len(Part), strata, strata))
         shown = [np.zeros(len(rows), bool) if own is None else own for rows, own in zip(tested, members, strict=True)]
         within = [one.only(inside) for one, inside in zip(scoring.tested, cycle(shown))]
         for at, inside in enumerate(members):
             if inside is not None:
-                patients[at] = _patients(tested[at], inside, classes)
+                patients[at] = _patients(tested[at], inside, strata)
             if shown[at].any():
-                counts = [Marks.of(*one.scored).count() for one in within[at::trials]]
-                values[at] = defined_mean(np.array([measure(one) for one in counts]))
+                counts = [Marks.of(outcome, one.scored).count() for one in within[at::trials]]
+                values[at] = defined_mean(np.array([outcome.measure(one) for one in counts]))
                 confusion[at, Part.TEST] = np.mean([one.confusion for one in counts], axis=0)
         summed = scoring.deviations(self.bootstrap, within)
         scores = Scores.of(values, confusion, np.full(trials, np.nan), summed)
         return LevelScores(scores=scores.model_copy(update={"confusion": confusion[:, :0]}), patients=patients)
 
 
-def _patients(rows: Rows | Records, inside: Mask, classes: int) -> list[int]:
-    groups = [inside, *(inside & (rows.labels == label) for label in range(classes))]
+def _patients(rows: Rows | Records, inside: Mask, strata: int) -> list[int]:
+    groups = [inside, *(inside & (rows.labels == label) for label in range(strata))]
     return [len(np.unique(rows.patients[group])) for group in groups]
 
 
@@ -161,11 +161,11 @@ def _places(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
 
 
 def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set[int]) -> set[int]:
-    places, classes = _places(site, subgroup, rows), len(site.schema.classes)
+    places, strata = _places(site, subgroup, rows), len(site.schema.outcome.strata)
 
     def too_few(levels: set[int]) -> bool:
-        everyone, *by_class = _patients(rows, np.isin(places, list(levels)), classes)
-        return 0 < everyone < site.limits.min_rows or any(map(site.limits.small, by_class))
+        everyone, *by_stratum = _patients(rows, np.isin(places, list(levels)), strata)
+        return 0 < everyone < site.limits.min_rows or any(map(site.limits.small, by_stratum))
 
     present = np.unique(places).tolist()
     held = already | {at for at in present if too_few({at})}

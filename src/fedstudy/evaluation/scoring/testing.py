@@ -12,9 +12,8 @@ from fedstudy.evaluation.scoring.score_histograms import CountScores, Histograms
 from fedstudy.evaluation.scoring.scores import Held, Score, Scores, added
 from fedstudy.evaluation.scoring.small_sites import AddResults, GroupScores, group_scores
 from fedstudy.federation.task import Federation
-from fedstudy.outcomes.classes.counts import FINE, Counts
-from fedstudy.outcomes.classes.curves import curves
-from fedstudy.outcomes.classes.metrics import measure
+from fedstudy.outcomes.counts import FINE, Counts
+from fedstudy.outcomes.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Testing:
     federation: Federation
     arm: str
     trials: Mapping[str, list[Trial]]  # by site; they differ only in which site is left out
-    classes: int
+    outcome: Outcome
     predictors: Mapping[str, list[Held]]
     fixed: set[str]  # the sites whose test rows are the same in every trial
     sites: Mapping[str, Description]
@@ -36,7 +35,7 @@ class Testing:
                     predictors=held,
                     bootstrap=site in self.fixed,
                     withheld=self.sites[site].withheld,
-                    covering=self.sites[site].covers_classes,
+                    covering=self.sites[site].covers_strata,
                 )
                 for site, held in self.predictors.items()
                 if held
@@ -74,13 +73,13 @@ class Testing:
             )
             for site in sites
         }
-        histograms = Histograms(self.federation, tasks, self.classes, least)
+        histograms = Histograms(self.federation, tasks, self.outcome, least)
         total = histograms.counts()
         merged = max(self.sites[site].min_count for site in sites)
         # Only equal scores fill a cell further than this.
-        counts = [Counts(cells, self.classes, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
+        counts = [Counts(cells, self.outcome, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
         deviations = histograms.deviations() if self.fixed.issuperset(sites) else histograms.influence(total)
-        summed = added(map(curves, counts)) | deviations
-        values = np.array([measure(trial) for trial in counts])
+        summed = added(map(self.outcome.curve_sums, counts)) | deviations
+        values = np.array([self.outcome.measure(trial) for trial in counts])
         confusion[:, Part.TEST] = total.confusion
         return Scores.of(values, confusion, np.full(len(values), np.nan), summed)

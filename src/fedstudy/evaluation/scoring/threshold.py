@@ -13,7 +13,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor
-from fedstudy.outcomes.classes.counts import FINE, Counts, shared_edge, shared_grid
+from fedstudy.outcomes.counts import FINE, Counts, shared_edge
 
 
 def youden(controls: Floats, cases: Floats) -> float:
@@ -64,7 +64,7 @@ class ChooseThreshold(Task[Cuts]):
         predictor, name, cuts = site.store.read(self.name, Predictor), f"{self.name}, with a threshold", self.given
 
         def count(task: CountScores) -> Counts:
-            return Counts(task.run(site).alone()["cells"], 2, shared_grid(2, FINE))
+            return Counts(task.run(site).alone()["cells"], site.schema.outcome, site.schema.outcome.shared_grid(FINE))
 
         if cuts is None:
             cuts = best_cuts(count, self.arm, self.trials, predictor)

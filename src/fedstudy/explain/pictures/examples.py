@@ -16,7 +16,6 @@ from fedstudy.federation.task import Task
 from fedstudy.files import folder_name
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.outcomes.classes.counts import log_probabilities, predicted
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.seeds import generator
 
@@ -31,7 +30,7 @@ class DrawExamples(Task[Drawn]):
     trials: list[Trial]
     predictors: list[Held]
     explain: Explain
-    classes: list[int]  # those to explain here
+    strata: list[int]  # those to explain here
     number: int  # the trial's, from 1
 
     def within(self, site: Site) -> bool:
@@ -50,8 +49,8 @@ class DrawExamples(Task[Drawn]):
             Gallery(folder, Index(site=site.name, scans=site.schema.kind == "volume", arm=title)),
             inputs.pixels[0],
             inputs.labels[0],
-            np.exp(log_probabilities(logits[0])),
-            predicted(logits[0], predictor.bars(recipe.threshold)[0]),
+            site.schema.outcome.risks(logits[0]),
+            site.schema.outcome.called(logits[0], predictor.bars(recipe.threshold)[0]),
             f"{_PARTS[part]} rows at {site.name}",
         )
         if self.number == 1 and not recipe.stage:
@@ -70,7 +69,7 @@ class _Drawing:
         self.labels, self.risks, self.called = labels, risks, called
 
     def _said(self, row: int) -> str:
-        return f"called {self.site.schema.classes[self.called[row]]} ({self.risks[row, self.called[row]]:.0%})"
+        return f"called {self.site.schema.outcome.strata[self.called[row]]} ({self.risks[row, self.called[row]]:.0%})"
 
     def hits_and_misses(self, title: str) -> None:
         from fedstudy.explain.pictures.explainer import plain
@@ -83,7 +82,7 @@ class _Drawing:
                 [(self.labels[rows[:at]] == self.labels[row]).sum() for at, row in enumerate(rows[:2_000])]
             )
             for row in rows[np.argsort(turns, kind="stable")[:most]].tolist():
-                caption = f"{self.site.schema.classes[self.labels[row]]}, {self._said(row)}"
+                caption = f"{self.site.schema.outcome.strata[self.labels[row]]}, {self._said(row)}"
                 self.gallery.add(plain(self.pixels, row, 128), "hits", f"{title}: {self.where}", name, caption=caption)
 
     def explanations(self, task: DrawExamples, recipe: Recipe, predictor: Predictor, title: str) -> None:
@@ -94,8 +93,8 @@ class _Drawing:
         explainer = Explainer(recipe.model, predictor, pixels, site.place)
         # By chance and not by the model, so that every arm and trial shows the same images, flattering or not.
         order = generator(site.seed_of(site.place), "examples", code(site.name)).permutation(len(pixels))
-        for label, name in enumerate(site.schema.classes):
-            rows = order[self.labels[order] == label][: explain.examples * (label in task.classes)]
+        for label, name in enumerate(site.schema.outcome.strata):
+            rows = order[self.labels[order] == label][: explain.examples * (label in task.strata)]
             for count, row in enumerate(rows.tolist(), 1):
                 example = name if explain.examples == 1 else f"{name}, example {count}"
                 if not pixels.box:

@@ -18,7 +18,6 @@ from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.imaging.image_scoring import rows_at_once, scoring_module
 from fedstudy.models.model import Predictor
-from fedstudy.outcomes.classes.counts import log_probabilities
 from fedstudy.preprocess.images.pixels import Pixels, boxed
 from fedstudy.seeds import generator
 
@@ -72,7 +71,7 @@ class Explainer:
             with torch.no_grad():
                 each = [one(fed(one, batch, self._pixels.settings)).cpu().numpy() * vote for one, vote in self._voters]
             outputs = np.sum(each, axis=0, dtype=np.float64)
-            logs = log_probabilities(np.pad(outputs, [(0, 0), (outputs.shape[1] == 1, 0)]))
+            logs = np.pad(outputs, [(0, 0), (outputs.shape[1] == 1, 0)])
             return np.asarray(logs[:, label] - np.logaddexp.reduce(np.delete(logs, label, axis=1), axis=1))
 
         found = lime(picture, log_odds, samples, rows_at_once(self._pixels), generator(0, "lime"))

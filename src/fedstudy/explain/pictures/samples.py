@@ -50,11 +50,11 @@ class DrawSamples(Task[Drawn]):
         if site.schema.kind == "volume":
             lines = [image.row for image in records.images.tolist()]
             for row in sorted(order[:MOST_SCANS].tolist(), key=lambda row: (records.labels[row], lines[row])):
-                line, name = lines[row], site.schema.classes[records.labels[row]]
+                line, name = lines[row], site.schema.outcome.strata[records.labels[row]]
                 gallery.add(plain(alone(row), 0), "slices", site.name, name, caption=f"row {line}" if line else "")
             gallery.index.positions = _positions(records)
         else:
-            for label, name in enumerate(site.schema.classes):
+            for label, name in enumerate(site.schema.outcome.strata):
                 for row in order[records.labels[order] == label][:SAMPLES].tolist():
                     gallery.add(plain(alone(row), 0, _SIDE), "samples", site.name, name)
         first = alone(int(order[0]))

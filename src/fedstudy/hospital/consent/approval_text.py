@@ -96,9 +96,9 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
         rule = source.columns.get(name, SourceColumn())
         return f"{name} (absent here)" if rule.absent else f'{name} (from "{rule.origin}")' if rule.origin else name
 
-    classes = np.bincount(records.labels, minlength=len(schema.classes))
-    by_class = listing([f"{count:,} {name}" for name, count in zip(schema.classes, classes, strict=True)], _ALL)
-    yield f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}: {by_class}."
+    strata = np.bincount(records.labels, minlength=len(schema.outcome.strata))
+    by_stratum = listing([f"{count:,} {name}" for name, count in zip(schema.outcome.strata, strata, strict=True)], _ALL)
+    yield f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}: {by_stratum}."
     if excluded := sum(site_data.cohort.excluded.values()):
         yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
     if site_data.opt_outs:

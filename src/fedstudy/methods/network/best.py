@@ -5,7 +5,7 @@ import numpy as np
 from fedstudy.arrays import Array, Floats, Mask, State
 from fedstudy.federation.wire import Message
 from fedstudy.models.training import Training
-from fedstudy.outcomes.classes.metrics import METRICS
+from fedstudy.outcomes.outcome import Outcome
 
 
 def where_trials(chosen: Mask, these: State, others: State) -> State:
@@ -36,7 +36,7 @@ class Best(Message):
             active=np.ones(trials, dtype=bool),
         )
 
-    def after(self, epoch: int, weights: State, figures: State, training: Training) -> "Best":
+    def after(self, epoch: int, weights: State, figures: State, training: Training, outcome: Outcome) -> "Best":
         """With one more model considered, given its validation figures.
 
         The loss breaks ties, as when F1 stays 0 on a rare outcome, and stands in for an undefined metric.
@@ -47,7 +47,7 @@ class Best(Message):
         improved = self.active
         if watched:
             score = np.nan_to_num(
-                figures[f"validation/{watched}"] * METRICS[watched].direction, nan=-np.inf, neginf=-np.inf
+                figures[f"validation/{watched}"] * outcome.metrics[watched].direction, nan=-np.inf, neginf=-np.inf
             )
             improved = improved & ((score > self.score) | ((score == self.score) & ~(loss >= self.loss)))
         kept = np.where(improved, epoch, self.epoch)

@@ -23,8 +23,6 @@ from fedstudy.methods.alone import TrainAlone, release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, Tally
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
 from fedstudy.models.model import ANYWHERE, Model, Predictor
-from fedstudy.outcomes.classes.counts import Marks
-from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.problems import Problem
 
 TUNING = "tuning_"  # before the parts' names in the history
@@ -51,7 +49,7 @@ class RateCopy(Task[Rating]):
     def run(self, site: Site) -> Rating:
         arm = site.arm(self.arm, Arm)
         scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)
-        scores = [METRICS["f1_macro"].compute(Marks.of(*rows).count()) for rows in scored]
+        scores = [site.schema.outcome.score("f1_macro", rows) for rows in scored]
         patients = np.array([len(np.unique(site.rows(trial, Part.VALIDATION).patients)) for trial in self.trials])
         return Rating(scores=np.where(patients >= arm.rules.min_rows, scores, np.nan))
 
@@ -94,7 +92,7 @@ class Ensemble(Method):
         votes |= {site: votes_of(own, votes[ALL]) for site, own in scores.items()}
         used = {ANYWHERE: votes[ALL]}
         if self.weights == "local":
-            used |= {str(at): votes[site] for at, site in enumerate(sorted(run.classes, key=code)) if site in votes}
+            used |= {str(at): votes[site] for at, site in enumerate(sorted(run.strata, key=code)) if site in votes}
 
         history = {site: dict(figures) for site, figures in base.history.items()}
         for site, figures in tuned.history.items():

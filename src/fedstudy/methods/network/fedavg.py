@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Array, Floats, Ints, Mask, State, pick
+from fedstudy.arrays import Array, Floats, Ints, Mask, State, pick, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial, share_of
 from fedstudy.data.records import Part
@@ -24,8 +24,7 @@ from fedstudy.methods.standing import curve_parts, standings
 from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Start
 from fedstudy.models.training import Training
-from fedstudy.outcomes.classes.counts import FINE
-from fedstudy.outcomes.classes.metrics import METRICS, ratio
+from fedstudy.outcomes.counts import FINE
 from fedstudy.seeds import generator
 
 _SHARE = "share"  # among the summed changes: what they are to be divided by
@@ -92,7 +91,13 @@ class TrainRound(_RoundTask, Task[Sums]):
         for epoch in range(epochs):
             loss = rows.epoch(trainer, (self.round - 1) * epochs + epoch, self.chosen)
             if watched:
-                best = best.after(epoch + 1, trainer.weights(), rows.validate(trainer.weights(), watched), choosing)
+                best = best.after(
+                    epoch + 1,
+                    trainer.weights(),
+                    rows.validate(trainer.weights(), watched),
+                    choosing,
+                    site.schema.outcome,
+                )
         kept, still = best.weights if watched else trainer.weights(), network_of(arm).still(pick(before, 0))
         sizes = rows.sizes
         site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
@@ -222,7 +227,7 @@ class FedAvg(Method):
             round=number,
             weights=weights,
             memory=memory,
-            best=before.best.after(number * training.local_epochs, weights, figures[ALL], training),
+            best=before.best.after(number * training.local_epochs, weights, figures[ALL], training, run.schema.outcome),
             history={site: extended(before.history.get(site, {}), latest, active) for site, latest in figures.items()},
         )
 
@@ -263,12 +268,12 @@ def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[
     sums = added(parts)
     overall = {name: ratio(sums[name], sums[part_of(name)]) for name in sums if "/" in name}
     overall = of_parts(overall, ["train", "validation"] if validates else ["train"])
-    watched, classes = run.arm.training.watched, len(run.schema.classes)
+    watched, outcome = run.arm.training.watched, run.schema.outcome
     if watched and not validates:
         overall[f"validation/{watched}"] = overall["validation/loss"]
     elif watched and watched != "loss":
-        bins = FINE if METRICS[watched].needs_scores else 0
+        bins = FINE if outcome.metrics[watched].needs_scores else 0
         task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
-        counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), classes, run.arm.rules)
-        overall[f"validation/{watched}"] = METRICS[watched].compute(counts)
+        counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), outcome, run.arm.rules)
+        overall[f"validation/{watched}"] = outcome.metrics[watched].compute(counts)
     return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

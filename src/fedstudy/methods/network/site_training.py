@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick
+from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import by_trial, logits_of
@@ -17,8 +17,6 @@ from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.neural.network import Network, Start, Trainer, records_by_patient
-from fedstudy.outcomes.classes.counts import Marks
-from fedstudy.outcomes.classes.metrics import METRICS, ratio
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
@@ -118,7 +116,7 @@ class SiteTraining:
         for metric in sorted({watched or "loss", "accuracy" if inputs.pixels else "loss"} - {"loss"}):
             scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
             figures[f"validation/{metric}"] = np.array(
-                [METRICS[metric].compute(Marks.of(*rows).count()) for rows in scored]
+                [self.site.schema.outcome.score(metric, rows) for rows in scored]
             )
         return figures
 
@@ -139,12 +137,12 @@ class SiteTraining:
 
     @property
     def _trained(self) -> Floats:
-        return self.preprocessing.get("trained", self.preprocessing["classes"])
+        return self.preprocessing.get("trained", self.preprocessing["strata"])
 
     @property
     def _thinning(self) -> Floats:
         """[trial, class] weights that give validation rows, which are never balanced, the training rows' shares."""
         trained, true = (
-            rows / rows.sum(axis=1, keepdims=True) for rows in (self._trained, self.preprocessing["classes"])
+            rows / rows.sum(axis=1, keepdims=True) for rows in (self._trained, self.preprocessing["strata"])
         )
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))

@@ -110,21 +110,21 @@ def template(network: ImageNetwork, width: int) -> Backbone:
     return _template(type(network), network.architecture().model_dump_json(), width)
 
 
-def _sizes(network: ImageNetwork, backbone: Backbone, classes: int) -> list[int]:
+def _sizes(network: ImageNetwork, backbone: Backbone, outputs: int) -> list[int]:
     inputs = int(np.prod(backbone.shape)) if network.head and network.flattens else backbone.shape[0]
-    return [inputs, *network.head, classes if classes > 2 else 1]
+    return [inputs, *network.head, outputs]
 
 
-def parameters_of(network: ImageNetwork, width: int, classes: int) -> int:
+def parameters_of(network: ImageNetwork, width: int, outputs: int) -> int:
     backbone = template(network, width)
-    head = sum((inputs + 1) * outputs for inputs, outputs in pairwise(_sizes(network, backbone, classes)))
+    head = sum((inputs + 1) * outputs for inputs, outputs in pairwise(_sizes(network, backbone, outputs)))
     return head + sum(part.numel() for part in backbone.module.parameters())
 
 
-def assembled(network: ImageNetwork, width: int, classes: int, backbone: Backbone | None = None) -> ImageModule:
+def assembled(network: ImageNetwork, width: int, outputs: int, backbone: Backbone | None = None) -> ImageModule:
     """Its head is not filled in."""
     backbone = backbone or copy.deepcopy(template(network, width))
-    layers, sizes = OrderedDict[str, nn.Module](), _sizes(network, backbone, classes)
+    layers, sizes = OrderedDict[str, nn.Module](), _sizes(network, backbone, outputs)
     for at, shape in enumerate(pairwise(sizes[:-1])):
         layers |= {f"dense{at}": nn.Linear(*shape, device="meta"), f"relu{at}": nn.ReLU()}
         layers[f"dropout{at}"] = nn.Dropout(network.dropout)
@@ -134,9 +134,9 @@ def assembled(network: ImageNetwork, width: int, classes: int, backbone: Backbon
     return ImageModule(backbone, nn.Sequential(layers), bool(network.head) and network.flattens, width)
 
 
-def first_state(network: ImageNetwork, width: int, classes: int, seed: int) -> State:
+def first_state(network: ImageNetwork, width: int, outputs: int, seed: int) -> State:
     trained = {} if network.weights == RANDOM else network.trained_backbone(width)
-    module = assembled(network, width, classes)
+    module = assembled(network, width, outputs)
     with seeded(seed):
         for layer in module.head.to_empty(device="cpu"):
             if isinstance(layer, nn.Linear):

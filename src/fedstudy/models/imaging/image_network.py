@@ -65,11 +65,11 @@ class ImageNetwork(Network):
         """Equal for models whose backbones have the same layers."""
         return self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
 
-    def unbuildable(self, width: int, classes: int) -> Iterator[Problem]:
+    def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
         from fedstudy.models.imaging.image_module import parameters_of
 
         try:
-            if (parameters := parameters_of(self, width, classes)) > MAX_PARAMETERS:
+            if (parameters := parameters_of(self, width, outputs)) > MAX_PARAMETERS:
                 cause = f"The network would have {parameters:,} weights, and the limit is {MAX_PARAMETERS:,}."
                 yield Problem("model", cause, "Use a smaller head, size or network.")
         except StudyError as error:
@@ -82,15 +82,15 @@ class ImageNetwork(Network):
         except StudyError as error:
             yield from error.problems
 
-    def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
+    def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         from fedstudy.models.imaging.image_module import first_state
 
-        return first_state(self, width, classes, int(rng.integers(2**63)))
+        return first_state(self, width, outputs, int(rng.integers(2**63)))
 
-    def shapes(self, width: int, classes: int) -> dict[str, tuple[int, ...]]:
+    def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         from fedstudy.models.imaging.image_module import assembled
 
-        return {name: tuple(part.shape) for name, part in assembled(self, width, classes).state_dict().items()}
+        return {name: tuple(part.shape) for name, part in assembled(self, width, outputs).state_dict().items()}
 
     def module(self, weights: State) -> "ImageModule":
         from fedstudy.models.imaging.image_module import assembled

@@ -21,12 +21,12 @@ class Perceptron(Network):
     def units(self) -> list[int]:
         """The hidden layers' sizes."""
 
-    def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
+    def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         weights = {}
-        for layer, (inputs, outputs) in zip(self._layers(), self._shapes(width, classes), strict=True):
+        for layer, (inputs, units) in zip(self._layers(), self._shapes(width, outputs), strict=True):
             bound = inputs**-0.5  # PyTorch's default for a linear layer
-            weights[f"{layer}.weight"] = rng.uniform(-bound, bound, (outputs, inputs)).astype(np.float32)
-            weights[f"{layer}.bias"] = rng.uniform(-bound, bound, outputs).astype(np.float32)
+            weights[f"{layer}.weight"] = rng.uniform(-bound, bound, (units, inputs)).astype(np.float32)
+            weights[f"{layer}.bias"] = rng.uniform(-bound, bound, units).astype(np.float32)
         return weights
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
@@ -40,8 +40,8 @@ class Perceptron(Network):
         weight, bias = state["0.weight"], state["0.bias"] + state["0.weight"] @ offset
         return state | {"0.weight": (weight * factor).astype(np.float32), "0.bias": bias.astype(np.float32)}
 
-    def size(self, width: int, classes: int) -> tuple[int, int]:
-        shapes = self._shapes(width, classes)
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        shapes = self._shapes(width, outputs)
         return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)
 
     def module(self, weights: State) -> "nn.Module":
@@ -53,7 +53,7 @@ class Perceptron(Network):
     def stages(self) -> list[str]:
         return self._layers()[:-1]
 
-    def mixing_layers(self, width: int, classes: int) -> list[str]:
+    def mixing_layers(self, width: int, outputs: int) -> list[str]:
         return []
 
     def buffers(self, weights: State) -> set[str]:
@@ -68,8 +68,8 @@ class Perceptron(Network):
         # Their places in the Sequential, where a ReLU stands between each two.
         return [str(2 * depth) for depth in range(len(self.units) + 1)]
 
-    def _shapes(self, width: int, classes: int) -> list[tuple[int, int]]:
-        return list(pairwise([width, *self.units, classes if classes > 2 else 1]))
+    def _shapes(self, width: int, outputs: int) -> list[tuple[int, int]]:
+        return list(pairwise([width, *self.units, outputs]))
 
 
 class Mlp(Perceptron):

@@ -43,7 +43,7 @@ class Network(Continuing):
     starts_at_coordinator: ClassVar[bool] = False  # a site is sent the first weights, and need fetch none
 
     @abstractmethod
-    def start(self, width: int, classes: int, rng: np.random.Generator) -> State:
+    def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         """One trial's first weights, named as the module's state_dict names them."""
 
     @abstractmethod
@@ -72,14 +72,14 @@ class Network(Continuing):
         """Names that training never changes, so that no update need carry them."""
         return set()
 
-    def shapes(self, width: int, classes: int) -> dict[str, tuple[int, ...]]:
-        return {name: array.shape for name, array in self.start(width, classes, np.random.default_rng(0)).items()}
+    def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.start(width, outputs, np.random.default_rng(0)).items()}
 
-    def mixing_layers(self, width: int, classes: int) -> list[str]:
+    def mixing_layers(self, width: int, outputs: int) -> list[str]:
         """The layers, such as an unfrozen BatchNorm, through which one record changes another's gradient."""
         from fedstudy.models.neural.module_trainer import built, mixing_layers
 
-        return mixing_layers(built(self, self.start(width, classes, np.random.default_rng(0))))
+        return mixing_layers(built(self, self.start(width, outputs, np.random.default_rng(0))))
 
     def buffers(self, weights: State) -> set[str]:
         """The names that hold running statistics and counters, not parameters."""

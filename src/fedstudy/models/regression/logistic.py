@@ -52,7 +52,8 @@ class Logistic(SummedModel, MayRunAway):
     def second_moments(self, pipeline: Pipeline) -> int:
         return self.coefficients_for(pipeline)
 
-    def size(self, width: int, classes: int) -> tuple[int, int]:
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        classes = max(outputs, 2)
         return ((width + 1) * (classes - 1)) ** 2, width * classes
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
@@ -134,9 +135,9 @@ class Logistic(SummedModel, MayRunAway):
         if passes == 1:
             state = state | _directions(sums["hessian"]) | _sites(sums["site_classes"])
             state["penalised_basis"] = _directions(hessian)["basis"]
-        trainer = _root(hessian, state["penalised_basis"])
-        step = (trainer @ (trainer.T @ gradient)).reshape(parameters.shape)
-        root = _root(sums["hessian"], state["basis"]) if self.l2 else trainer
+        penalised_root = _root(hessian, state["penalised_basis"])
+        step = (penalised_root @ (penalised_root.T @ gradient)).reshape(parameters.shape)
+        root = _root(sums["hessian"], state["basis"]) if self.l2 else penalised_root
         moved = {"inverse": root @ root.T, "parameters": parameters + step, "step": step, "passes": np.array(passes)}
         if passes == 1:
             # Its rows may have had secret weights, so it says nothing of the loss or of convergence.

@@ -10,7 +10,6 @@ from fedstudy.arrays import Floats, Ints, State, pick, stack
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
-from fedstudy.models.trees.forest import outputs_for
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
@@ -55,13 +54,13 @@ class Boosting(Summable, Continuing):
     def nodes_at_once(self, cells: int) -> int:
         return max(_CELLS_AT_ONCE // cells, 1)
 
-    def size(self, width: int, classes: int) -> tuple[int, int]:
-        outputs, cells = outputs_for(classes), width * (self.bins + 1)
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        cells = width * (self.bins + 1)
         level = outputs * cells << max(self.depth - 2, 0)
         # A reply and its copies, and the parents that wait at each depth.
         histograms = min(level, max(_CELLS_AT_ONCE, cells)) * (3 + self.depth) // 4
         nodes = self.trees * outputs << (self.depth + 1)
-        return max(histograms, width * grid_size(self.bins) // 3) + 2 * nodes, 4 * classes
+        return max(histograms, width * grid_size(self.bins) // 3) + 2 * nodes, 4 * max(outputs, 2)
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         from fedstudy.models.trees import booster

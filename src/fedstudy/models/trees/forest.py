@@ -25,13 +25,14 @@ class Ground:
 
     @classmethod
     def of(cls, recipe: Recipe, preprocessing: State) -> Self:
-        counts = preprocessing.get("trained", preprocessing["classes"])
+        counts = preprocessing.get("trained", preprocessing["strata"])
         weights = recipe.training.weights_of_classes(counts[None])[0]
         return cls(Bins(preprocessing["edges"]), counts, weights, recipe.rules.min_count)
 
     @property
     def outputs(self) -> int:
-        return outputs_for(len(self.counts))
+        """The trees in a round. Two classes share one."""
+        return len(self.counts) if len(self.counts) > 2 else 1
 
     @cached_property
     def prior(self) -> Floats:
@@ -43,11 +44,6 @@ class Ground:
     def unit(self) -> float:
         """Gradients are integers, of which this many make 1. Twice their total still fits float64 exactly."""
         return float(2 ** min(_MOST_BITS, 51 - int(self.counts @ self.weights).bit_length()))
-
-
-def outputs_for(classes: int) -> int:
-    """Trees in a round. Two classes share one."""
-    return classes if classes > 2 else 1
 
 
 class Forest(Message):

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from fedstudy.arrays import Floats, State
-from fedstudy.outcomes.classes.counts import Counts
+from fedstudy.outcomes.counts import Counts
 
 RATES = np.linspace(0, 1, 101)  # of false positives for ROC, and of recall for precision
 RISK_THRESHOLDS = np.arange(1, 100) / 100

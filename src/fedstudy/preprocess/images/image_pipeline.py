@@ -57,7 +57,7 @@ class ImagePipeline(Pipeline):
         return state
 
     def unfitted(self) -> State:
-        return {"classes": np.ones(len(self.schema.classes))}
+        return {"strata": np.ones(len(self.schema.outcome.strata))}
 
     def pixels(self, state: State, images: Objects) -> Pixels:
         size = self.settings.size

@@ -33,7 +33,7 @@ def state(schema: Schema, settings: Preprocess) -> State:
         for column, middle in zip(schema.columns.values(), fill(schema, settings), strict=True)
     ]
     return {
-        "classes": np.ones(len(schema.classes)),
+        "strata": np.ones(len(schema.outcome.strata)),
         "recorded": np.ones(len(schema.columns)),
         "moment_1": np.concatenate(middles),
     }
@@ -46,7 +46,7 @@ class ClassCounts(FromSums):
     schema: Schema
 
     def summarise(self, state: State, rows: Rows) -> State:
-        return {"classes": np.bincount(rows.labels, minlength=len(self.schema.classes))}
+        return {"strata": np.bincount(rows.labels, minlength=len(self.schema.outcome.strata))}
 
     def update(self, state: State, sums: State) -> State:
         return state | sums

@@ -14,7 +14,7 @@ from fedstudy.preprocess.steps.impute import filled
 
 def widths(schema: Schema, settings: Preprocess) -> list[int]:
     """How many inputs each column becomes."""
-    target = len(schema.classes) if len(schema.classes) > 2 else 1
+    target = schema.outcome.outputs
     return [
         1
         if column.type == "number"
@@ -48,7 +48,7 @@ class TargetCodes(FromSums):
     settings: Preprocess
 
     def summarise(self, state: State, rows: Rows) -> State:
-        shape = (CROSS_FIT_GROUPS, self.schema.level_starts[-1] + 1, len(self.schema.classes))
+        shape = (CROSS_FIT_GROUPS, self.schema.level_starts[-1] + 1, len(self.schema.outcome.strata))
         levels = _levels(self.schema, filled(self.schema, self.settings, state, rows.features))
         cells = (rows.groups[:, None] * shape[1] + levels) * shape[2] + rows.labels[:, None]
         return {"cases": np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)}
@@ -58,7 +58,7 @@ class TargetCodes(FromSums):
         everyone = by_group.sum(axis=0, keepdims=True)
         counts = np.concatenate([everyone - by_group, everyone])
         counts[:, -1] = 0
-        prior = state["classes"] / max(state["classes"].sum(), 1)
+        prior = state["strata"] / max(state["strata"].sum(), 1)
         codes = (counts + smoothing * prior) / (counts.sum(axis=-1, keepdims=True) + smoothing)
         return state | {"codes": codes if len(prior) > 2 else codes[..., 1:]}
 

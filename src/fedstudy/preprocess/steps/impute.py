@@ -27,7 +27,7 @@ class Count(FromSums):
             if column.type == "category"
         }
         return levels | {
-            "classes": np.bincount(rows.labels, minlength=len(self.schema.classes)),
+            "strata": np.bincount(rows.labels, minlength=len(self.schema.outcome.strata)),
             "recorded": recorded.sum(axis=0),
             "sum": np.nansum(rows.features, axis=0),
         }
@@ -40,7 +40,7 @@ class Count(FromSums):
                 levels = sums[f"levels_{at}"]
                 by_median = column.ordered and self.settings.impute == "median"
                 fill[at] = np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
-        return state | {"classes": sums["classes"], "recorded": recorded, "fill": fill}
+        return state | {"strata": sums["strata"], "recorded": recorded, "fill": fill}
 
 
 def fill_of(schema: Schema, settings: Preprocess, state: State) -> Floats:

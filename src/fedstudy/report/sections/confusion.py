@@ -4,7 +4,7 @@ import numpy as np
 
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.metrics import Rate, class_rates
+from fedstudy.outcomes.classes.class_metrics import Rate, class_rates
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of
 from fedstudy.report.words import count, percent, score

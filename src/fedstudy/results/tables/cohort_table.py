@@ -44,7 +44,8 @@ def _entries(
     for part in Part:
         yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
     yield from (
-        ("label", schema.label, name, "count", count) for name, count in zip(schema.classes, records, strict=True)
+        ("label", schema.label, name, "count", count)
+        for name, count in zip(schema.outcome.strata, records, strict=True)
     )
 
     for name, column in schema.columns.items():

@@ -10,7 +10,7 @@ from fedstudy.evaluation.cohort.describe import Description, Tested
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.evaluation.comparison.intervals import Evidence, metric_interval
 from fedstudy.evaluation.scoring.subgroup_scores import MISSING, LevelScores, levels_of
-from fedstudy.outcomes.classes.metrics import METRICS, reason
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.study.study import MEAN
@@ -19,7 +19,6 @@ WITHHELD = "withheld by the site: too few patients in this level or in the rest"
 SELECTIVE = "no mean, since it would rest only on the sites with the right classes in this level"
 FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
 _ANY_SITES = {"sensitivity", "recall", "specificity", "balanced_accuracy", "recall_weighted"}
-_NEED_PREVALENCE = {name for name, metric in METRICS.items() if metric.overall == "records"} - _ANY_SITES
 
 
 def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
@@ -36,9 +35,12 @@ def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
 def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tuple[object, ...]]:
     redrawn = {site: analysis.survey.redrawn([site]) for site in sites}
     tested = {site: _over_repeats(one.tested, analysis.survey.sites[site]) for site, one in sites.items()}
-    for metric in METRICS:
-        evidence = [Evidence.of(one.scores, metric, tested[site], redrawn[site]) for site, one in sites.items()]
-        if len(sites) > 1 and metric in _NEED_PREVALENCE and _is_selective(sites, evidence):
+    for metric, its in analysis.outcome.metrics.items():
+        evidence = [
+            Evidence.of(one.scores, analysis.outcome, metric, tested[site], redrawn[site])
+            for site, one in sites.items()
+        ]
+        if len(sites) > 1 and its.overall == "records" and metric not in _ANY_SITES and _is_selective(sites, evidence):
             yield metric, *[np.nan] * 5, SELECTIVE
             continue
         found = analysis.estimate(evidence)
@@ -47,8 +49,8 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tupl
         size = np.asarray(records)[known].mean() if known.any() else np.nan
         gaps = {site: np.isnan(one.values) for site, one in zip(sites, evidence, strict=True)}
         notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
-        notes += _gaps(sites, gaps, metric, analysis.survey.variant.schema.classes)
-        yield metric, found.mean, found.sd, *metric_interval(found, evidence, metric), size, "; ".join(notes)
+        notes += _gaps(sites, gaps, metric, analysis.outcome)
+        yield metric, found.mean, found.sd, *metric_interval(found, evidence, its), size, "; ".join(notes)
 
 
 def _over_repeats(fullest: Tested, site: Description) -> Tested:
@@ -56,7 +58,7 @@ def _over_repeats(fullest: Tested, site: Description) -> Tested:
     if site.tested is None:
         return fullest
     growth = max(site.tested.patients / max(site.patients_in[:, Part.TEST].max(), 1), 1)
-    return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_class])
+    return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_stratum])
 
 
 def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) -> bool:
@@ -65,12 +67,14 @@ def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) ->
     return any(((own.sizes > 0) & (np.isnan(own.values) | ~one.scores.holds.all(axis=1))).any() for one, own in each)
 
 
-def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, classes: list[str]) -> list[str]:
+def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, outcome: Outcome) -> list[str]:
     """Why some trials or sites have no value."""
     by_cause: dict[str, list[str]] = {}
     for site, one in sites.items():
         if gaps[site].any():
             first = int(gaps[site].argmax())
-            cause = WITHHELD if np.isnan(one.patients[first, 0]) else reason(metric, one.scores.holds[first], classes)
+            cause = (
+                WITHHELD if np.isnan(one.patients[first, 0]) else outcome.why_undefined(metric, one.scores.holds[first])
+            )
             by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
     return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]

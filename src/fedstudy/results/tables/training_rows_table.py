@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedstudy.arrays import State
+from fedstudy.arrays import State, ratio
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.filtered_rows import MANY_OUTLIERS, matched_terms
 from fedstudy.evaluation.scoring.scores import added, defined_mean
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.outcomes.classes.metrics import ratio
 from fedstudy.problems import listing
 
 _DIFFERENCES = ("before", "after")
@@ -23,7 +22,7 @@ def sifting_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Iterat
     for site, figures in (dict(sites) | ({ALL: _overall(sites)} if sites else {})).items():
         means = {name: defined_mean(values.astype(np.float64)) for name, values in figures.items()}
         for step, statistic, before, after in counts:
-            for at, name in enumerate(schema.classes):
+            for at, name in enumerate(schema.outcome.strata):
                 yield arm.name, site, step, schema.label, name, statistic, means[before][at], means[after][at]
         for at, term in enumerate(matched_terms(schema, balance) if balance else []):
             yield (

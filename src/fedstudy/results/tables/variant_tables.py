@@ -19,9 +19,8 @@ from fedstudy.explain.importance import MOST_VOID
 from fedstudy.methods.method import ALL
 from fedstudy.models.regression.coefficients import coefficients
 from fedstudy.models.regression.logistic import Logistic
-from fedstudy.outcomes.classes.counts import Counts, curve_classes
 from fedstudy.outcomes.classes.curves import RATES, RISK_THRESHOLDS, net_benefit
-from fedstudy.outcomes.classes.metrics import METRICS, reason
+from fedstudy.outcomes.counts import Counts
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.arm_result import ArmResult
@@ -78,14 +77,14 @@ def _metrics(analysis: Analysis) -> Rows:
     members = [*survey.showing, *[SMALL_SITES] * bool(survey.group)]
     left_out = [site for site in survey.tested if site not in survey.counted]
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.sites):
-        evidence = {metric: analysis.evidence(arm, site, metric) for metric in METRICS}
+        evidence = {metric: analysis.evidence(arm, site, metric) for metric in analysis.outcome.metrics}
         values = {metric: analysis.estimate(found).values for metric, found in evidence.items()}
-        sources = {metric: analysis.source(site, metric) for metric in METRICS}
+        sources = {metric: analysis.source(site, metric) for metric in analysis.outcome.metrics}
         reasons = {
             metric: unavailable.get(arm) or survey.lacks(variant.arms[arm], group) or _withheld(analysis, group, metric)
             for metric, group in sources.items()
         }
-        for (at, trial), metric in product(enumerate(trials), METRICS):
+        for (at, trial), metric in product(enumerate(trials), analysis.outcome.metrics):
             value, behind, group = values[metric][at], evidence[metric], sources[metric]
             if reasons[metric]:
                 rows, note = 0, reasons[metric]
@@ -95,7 +94,7 @@ def _metrics(analysis: Analysis) -> Rows:
                 none = "too few sites have a value" if survey.group else "no site has a value"
                 note = none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
             elif behind:
-                rests_on_scores = METRICS[metric].needs_scores or METRICS[metric].needs_risks
+                rests_on_scores = not analysis.outcome.metrics[metric].needs_threshold
                 rows, note = (
                     behind[0].sizes[at],
                     APPROXIMATE * (group == ALL and survey.approximate and rests_on_scores),
@@ -103,7 +102,7 @@ def _metrics(analysis: Analysis) -> Rows:
                 if group == ALL and left_out:
                     note = "; ".join(filter(None, [note, f"without {listing(left_out)}"]))
                 if np.isnan(value):
-                    note = reason(metric, outcome.scores[group].holds[at], variant.schema.classes)
+                    note = analysis.outcome.why_undefined(metric, outcome.scores[group].holds[at])
             else:
                 rows, note = 0, "no test rows"
             yield arm, site, *trial.draw, metric, value, round(rows), note
@@ -120,15 +119,22 @@ def _withheld(analysis: Analysis, site: str, metric: str) -> str:
         return _withheld(analysis, survey.counted[0], metric) if len(survey.counted) == 1 else ""
     withheld = survey.sites[site].withheld if survey.sites[site].has(Part.TEST) else Withheld.NOTHING
     if withheld == Withheld.RISKS:
-        return RISKS_WITHHELD if METRICS[metric].needs_risks else ""
+        return RISKS_WITHHELD if analysis.outcome.metrics[metric].needs_risks else ""
     return WITHHELD if withheld else ""
 
 
 def _summary(analysis: Analysis) -> Rows:
-    for arm, site, metric in product(analysis.outcomes, analysis.sites, METRICS):
+    for arm, site, metric in product(analysis.outcomes, analysis.sites, analysis.outcome.metrics):
         evidence = analysis.evidence(arm, site, metric)
         found = analysis.estimate(evidence)
-        yield arm, site, metric, found.mean, found.sd, *metric_interval(found, evidence, metric)
+        yield (
+            arm,
+            site,
+            metric,
+            found.mean,
+            found.sd,
+            *metric_interval(found, evidence, analysis.outcome.metrics[metric]),
+        )
 
 
 def _history(analysis: Analysis) -> Rows:
@@ -150,9 +156,9 @@ def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
 
 
 def _curves(analysis: Analysis) -> Rows:
-    classes = analysis.survey.variant.schema.classes
+    strata = analysis.survey.variant.schema.outcome.strata
     for arm, site, scores in _scored(analysis):
-        for curve, name in enumerate(classes[at] for at in curve_classes(len(classes))):
+        for curve, name in enumerate(strata[at] for at in analysis.outcome.curves):
             sums = {name: part[curve] for name, part in scores.summed.items() if not name.startswith("deviations")}
             for kind, xs, ys in _lines(sums):
                 yield from (
@@ -173,16 +179,16 @@ def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
 
 
 def _spread(analysis: Analysis) -> Rows:
-    for arm, metric in product(analysis.available, METRICS):
+    for arm, metric in product(analysis.available, analysis.outcome.metrics):
         sites = [analysis.estimate(analysis.evidence(arm, site, metric)) for site in analysis.survey.showing]
-        if found := spread(sites, metric):
+        if found := spread(sites, analysis.outcome.metrics[metric]):
             yield arm, metric, *found
 
 
 def _thresholds(analysis: Analysis) -> Rows:
     variant = analysis.survey.variant
     for (arm, outcome), site in product(analysis.outcomes.items(), analysis.survey.tested):
-        if len(variant.schema.classes) == 2 and not analysis.survey.lacks(variant.arms[arm], site):
+        if analysis.outcome.has_threshold and not analysis.survey.lacks(variant.arms[arm], site):
             each = zip(variant.evaluation.trials(), outcome.scores[site].thresholds, strict=True)
             yield from (
                 (arm, site, *trial.draw, round(threshold, 12)) for trial, threshold in each if not np.isnan(threshold)
@@ -220,11 +226,11 @@ def _importance(analysis: Analysis) -> Rows:
 
 
 def _confusion(analysis: Analysis) -> Rows:
-    classes = analysis.survey.variant.schema.classes
+    strata = analysis.survey.variant.schema.outcome.strata
     for (arm, site, scores), part in product(_scored(analysis), Part):
         matrix = scores.confusion[:, part].mean(axis=0)
         if matrix.any() and not np.isnan(matrix).any():
-            cells = zip(product(classes, classes), matrix.ravel(), strict=True)
+            cells = zip(product(strata, strata), matrix.ravel(), strict=True)
             yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
 
 
@@ -234,9 +240,13 @@ def _validation(analysis: Analysis) -> Rows:
     for arm, site, scores in _scored(analysis):
         matrices = scores.confusion[:, Part.VALIDATION]
         if site == ALL and matrices.any() and not np.isnan(matrices).any():
-            counts = Counts(matrices.reshape(len(matrices), -1), len(variant.schema.classes), np.zeros((0, 0)))
-            for name in (name for name, metric in METRICS.items() if metric.direction > 0 and not metric.needs_scores):
-                each = zip(variant.evaluation.trials(), METRICS[name].compute(counts), strict=True)
+            counts = Counts(matrices.reshape(len(matrices), -1), analysis.outcome, np.zeros((0, 0)))
+            for name in (
+                name
+                for name, metric in analysis.outcome.metrics.items()
+                if metric.direction > 0 and not metric.needs_scores
+            ):
+                each = zip(variant.evaluation.trials(), analysis.outcome.metrics[name].compute(counts), strict=True)
                 yield from ((arm, *trial.draw, name, value) for trial, value in each)
 
 

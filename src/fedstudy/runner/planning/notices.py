@@ -16,7 +16,6 @@ from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.models.neural.network import Network
 from fedstudy.models.regression.logistic import INSTEAD, MANY_COEFFICIENTS, Logistic
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.outcomes.classes.metrics import METRICS
 from fedstudy.privacy.small_counts import Count, shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
@@ -72,9 +71,14 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
             'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
         )
     testable = sum(
-        min(survey.tested_patients(sites).by_class) for sites in (*([site] for site in survey.showing), survey.grouped)
+        min(survey.tested_patients(sites).by_stratum)
+        for sites in (*([site] for site in survey.showing), survey.grouped)
     )
-    if survey.counted and METRICS[evaluation.metric].needs_scores and testable < LEAST_FOR_VERDICT:
+    if (
+        survey.counted
+        and survey.variant.schema.outcome.metrics[evaluation.metric].needs_scores
+        and testable < LEAST_FOR_VERDICT
+    ):
         texts.append(
             f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
@@ -96,8 +100,10 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
             f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
             "cannot use all that is set."
         )
-    counts = np.array(list(survey.classes.values()))
-    if unseen := [name for name, rows in zip(variant.schema.classes, counts.sum(axis=0), strict=True) if not rows]:
+    counts = np.array(list(survey.strata.values()))
+    if unseen := [
+        name for name, rows in zip(variant.schema.outcome.strata, counts.sum(axis=0), strict=True) if not rows
+    ]:
         texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
     if simulate and simulate.split != "iid":
         reached = label_skew(counts)
@@ -172,28 +178,28 @@ def _ignores(arm: Arm, beside_networks: bool) -> bool:
 
 
 def _size(name: str, site: Description, survey: SiteSummary) -> Iterator[str]:
-    classes, evaluation = survey.variant.schema.classes, survey.variant.evaluation
+    strata, evaluation = survey.variant.schema.outcome.strata, survey.variant.evaluation
     patients, trains = site.people, site.has(Part.TRAIN)
     if not patients:
         yield f"{name} has no usable record, and takes no part."
         return
     if not trains and not survey.variant.is_test_site(name):
         yield f"{name} has no training rows, so all its rows are test rows."
-    if absent := [label for label, held in zip(classes, site.holds, strict=True) if not held]:
+    if absent := [label for label, held in zip(strata, site.holds, strict=True) if not held]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
-        lack = f"no case ({lack})" if len(classes) == 2 and absent == classes[1:] else lack
+        lack = f"no case ({lack})" if len(strata) == 2 and absent == strata[1:] else lack
         lone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
         counts = " Its rows still count in the figures for all records together." if name in survey.counted else ""
         yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{lone}.{counts}"
     elif site.tested and site.has(Part.TEST):
-        rarest = int(np.argmin(site.tested.by_class))
-        many = "about " * site.covers_classes + counted(site.tested.by_class[rarest], "patient")
-        has = f'{name} is tested on {many} of class "{classes[rarest]}"'
-        if site.tested.by_class[rarest] < LEAST_FOR_VERDICT:
+        rarest = int(np.argmin(site.tested.by_stratum))
+        many = "about " * site.covers_strata + counted(site.tested.by_stratum[rarest], "patient")
+        has = f'{name} is tested on {many} of class "{strata[rarest]}"'
+        if site.tested.by_stratum[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
     if trains and not site.has(Part.TEST) and name in survey.reported:
         yield f"{name} has no test rows, so it has no results of its own."
-    rare = [label for label, count in zip(classes, site.patients, strict=True) if count and count < evaluation.folds]
+    rare = [label for label, count in zip(strata, site.patients, strict=True) if count and count < evaluation.folds]
     if trains and rare:
         yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
     alone = (arm for arm in survey.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)

@@ -152,7 +152,11 @@ def _problems(survey: SiteSummary) -> Iterator[Problem]:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
-    seen = [name for at, name in enumerate(variant.schema.classes) if any(site.trainable[at] != 0 for site in training)]
+    seen = [
+        name
+        for at, name in enumerate(variant.schema.outcome.strata)
+        if any(site.trainable[at] != 0 for site in training)
+    ]
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
@@ -190,7 +194,7 @@ def _problems(survey: SiteSummary) -> Iterator[Problem]:
 
 def _imaging_problems(survey: SiteSummary) -> Iterator[Problem]:
     sites = {name: site for name, site in survey.sites.items() if site.size}
-    for at, name in enumerate(survey.variant.schema.classes):
+    for at, name in enumerate(survey.variant.schema.outcome.strata):
         if not any(site.holds[at] for site in sites.values()):
             remedy = "Fill its folder, mend the name, or remove it from the list."
             yield Problem("data.classes", f'No site has a usable image of class "{name}".', remedy)
@@ -200,7 +204,7 @@ def _imaging_problems(survey: SiteSummary) -> Iterator[Problem]:
 
 
 def _skipping_problems(survey: SiteSummary, arm: Arm) -> Iterator[Problem]:
-    mixed = [name for name, counts in survey.classes.items() if np.count_nonzero(counts) > 1]
+    mixed = [name for name, counts in survey.strata.items() if np.count_nonzero(counts) > 1]
     if not mixed:
         cause = "Every site holds one class only, so the model would skip them all."
     elif len(mixed) == 1 < len(survey.training) and survey.variant.evaluation.leave_one_site_out:
@@ -216,6 +220,6 @@ def _left_out_problems(survey: SiteSummary) -> Iterator[Problem]:
         yield Problem(key, "Only one site trains, so none is left without it.", "Remove this key.")
         return
     for site in survey.training:
-        rest = np.sum([counts for other, counts in survey.classes.items() if other != site], axis=0)
+        rest = np.sum([counts for other, counts in survey.strata.items() if other != site], axis=0)
         if np.count_nonzero(rest) < 2:
             yield Problem(key, f"Without {site}, all training records are of one class.", "Remove this key.")

@@ -39,10 +39,10 @@ def sample_size(survey: SiteSummary) -> SampleSize:
         total = round(totals[rarest] * sum(trained.values()) / totals.sum())
     terms = sum(max(len(column.levels) - 1, 1) for column in schema.columns.values())
     return SampleSize(
-        rarest=schema.classes[rarest],
+        rarest=schema.outcome.strata[rarest],
         events=events,
         total=total,
-        parameters=terms * (len(schema.classes) - 1) if schema.kind == "table" else None,
+        parameters=terms * (len(schema.outcome.strata) - 1) if schema.kind == "table" else None,
         weights={name: count for name, arm in survey.variant.arms.items() if (count := _weights(arm, survey))},
     )
 
@@ -50,13 +50,13 @@ def sample_size(survey: SiteSummary) -> SampleSize:
 def _weights(arm: Arm, survey: SiteSummary) -> int:
     """Of a network."""
     schema = survey.variant.schema
-    width, classes = arm.pipeline(schema).width, len(schema.classes)
+    width, outputs = arm.pipeline(schema).width, schema.outcome.outputs
     if isinstance(arm.model, ImageNetwork):
         from fedstudy.models.imaging.image_module import parameters_of
 
         # Before a selection, the first candidate may not fit the study's size.
-        return 0 if too_small(survey.variant) else parameters_of(arm.model, width, classes)
-    return sum(map(math.prod, arm.model.shapes(width, classes).values())) if isinstance(arm.model, Network) else 0
+        return 0 if too_small(survey.variant) else parameters_of(arm.model, width, outputs)
+    return sum(map(math.prod, arm.model.shapes(width, outputs).values())) if isinstance(arm.model, Network) else 0
 
 
 def least_events(size: SampleSize) -> int:
@@ -82,7 +82,9 @@ def few_events(survey: SiteSummary) -> Iterator[str]:
         yield f"{shown}. {advice}"
     elif any(arm.method.is_solitary for arm in survey.variant.arms.values()):
         usual = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
-        known = {site: survey.classes[site][survey.variant.schema.classes.index(size.rarest)] for site in size.events}
+        known = {
+            site: survey.strata[site][survey.variant.schema.outcome.strata.index(size.rarest)] for site in size.events
+        }
         if few := [site for site, count in size.events.items() if (known[site] if count is None else count) < least]:
             would = "may" if None in size.events.values() else "would"
             yield f"Alone, {listing(few)} {would} train on fewer than {usual}, so a local model there may overfit."

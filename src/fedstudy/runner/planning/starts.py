@@ -10,7 +10,7 @@ from fedstudy.runner.joining import earlier_files
 from fedstudy.study.study import Study, Variant
 
 _SIZE = "preprocess.size"
-# Building a network takes a second or so. By its digest, width and classes.
+# Building a network takes a second or so. By its digest, width and outputs.
 _BUILT: dict[tuple[str, int, int], list[Problem]] = {}
 
 
@@ -18,7 +18,7 @@ def _problems(variant: Variant, fetch: bool = False) -> Iterator[Problem]:
     for arm in variant.arms.values():
         if isinstance(network := arm.model, ImageNetwork):
             require_imaging()
-            key = network.digest(), arm.pipeline(variant.schema).width, len(variant.schema.classes)
+            key = network.digest(), arm.pipeline(variant.schema).width, variant.schema.outcome.outputs
             if key not in _BUILT:
                 _BUILT[key] = list(network.unbuildable(*key[1:]))
             yield from _BUILT[key] or (network.unfetchable(key[1]) if fetch else ())

@@ -21,7 +21,7 @@ def withheld_results(survey: SiteSummary) -> Iterator[str]:
         f"A site needs {counted(limits.min_rows, 'test patient')}, and {counted(limits.min_count, 'patient')} of each "
         "class that it holds"
     )
-    if any(survey.sites[site].covers_classes for site in small):
+    if any(survey.sites[site].covers_strata for site in small):
         why += ", and its results must not give away what another site hides"
     left_out = [site for site in small if site not in survey.grouped]
     if survey.grouped:

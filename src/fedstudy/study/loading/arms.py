@@ -1,12 +1,11 @@
 """Resolves and cross-checks [methods], each arm over [model], [training] and [preprocess]."""
 
-from fedstudy.data.schema import Schema
+from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
-from fedstudy.outcomes.classes.metrics import DIRECTED
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import listing
@@ -140,7 +139,9 @@ def _check_training(
 ) -> None:
     for name in ("keep_best", "keep_best_local"):
         if getattr(training, name) is not None:
-            findings.choose(f"{key}.{name}", getattr(training, name), DIRECTED, "a metric to choose a model by")
+            findings.choose(
+                f"{key}.{name}", getattr(training, name), directed_metrics(schema), "a metric to choose a model by"
+            )
     if schema is None:
         return
     for name in training.balance.match if training.balance and findings.sound("data.columns") else []:
@@ -157,7 +158,7 @@ def _check_training(
             "This needs validation rows, and the study has none.",
             "Set evaluation.validation = 0.15, or remove it.",
         )
-    if training.focal_alpha and len(schema.classes) > 2:
+    if training.focal_alpha and not schema.outcome.has_threshold:
         findings.add(
             f"{key}.focal_alpha",
             "This weighs the positive one of two classes.",

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from fedstudy.codes import code
-from fedstudy.data.schema import Schema
+from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation, Subgroup
 from fedstudy.methods.method import ALL, POOL, Arm
 from fedstudy.methods.transfer import LARGEST, Transfer
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.regression.logistic import INSTEAD, MAX_COEFFICIENTS, Logistic
-from fedstudy.outcomes.classes.metrics import DIRECTED
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.loading.findings import Findings
 from fedstudy.study.loading.origin import clashes
@@ -23,7 +22,9 @@ MAX_NAME = 100  # characters, since sites and arms name folders
 
 
 def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings) -> None:
-    findings.choose("evaluation.metric", evaluation.metric, DIRECTED, "a metric by which one arm can be better")
+    findings.choose(
+        "evaluation.metric", evaluation.metric, directed_metrics(schema), "a metric by which one arm can be better"
+    )
     for reference in evaluation.reference or [] if arms else []:
         findings.choose("evaluation.reference", reference, arms, "an arm of this study")
     drawn = 0 if schema and schema.split else evaluation.tested
@@ -35,7 +36,7 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
     if trials > MAX_TRIALS:
         cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."
         findings.add("evaluation.repeats", cause, "Lower one of them.")
-    if schema and len(schema.classes) > 2 and evaluation.threshold not in (None, 0.5):
+    if schema and not schema.outcome.has_threshold and evaluation.threshold not in (None, 0.5):
         cause = "With more than two classes, the most probable one is predicted."
         findings.add("evaluation.threshold", cause, "Remove it.")
     if schema and schema.split and evaluation.leave_one_site_out:

@@ -56,7 +56,7 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
     if source.exclude and schema.kind == "table" and not schema.patient and findings.sound("data.patient"):
         cause = "This lists patient ids, and the study has no column of them."
         findings.add(f"{key}.exclude".lstrip("."), cause, "Set data.patient, or take those rows out of the file.")
-    levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.classes}
+    levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.outcome.strata}
     if schema.split:
         levels[schema.split] = _PARTS
     known = [*levels, *filter(None, [schema.patient, site_column]), *(FILE_COLUMNS if schema.kind != "table" else ())]

@@ -1,7 +1,8 @@
 """Scored rows as counts that add up across sites. Every metric and curve is computed from these."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -17,32 +18,48 @@ COARSE = 256  # bins for bootstrap replicates, which only measure spread
 _REACH = float(np.arcsinh(40.0))
 
 
-def log_probabilities(logits: Floats) -> Floats:
-    result: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
-    return result
+class Scored(NamedTuple):
+    """Some rows as one model scored them."""
+
+    logits: Floats  # [row, stratum]
+    labels: Ints  # [row]
+    bars: Floats  # [stratum]: how high each logit must be for its stratum to be called
 
 
-def predicted(logits: Floats, bars: Floats) -> Ints:
-    """The class whose logit is highest above its bar. A risk that equals the threshold is a case."""
-    if logits.shape[-1] > 2:
-        return np.asarray((logits - bars).argmax(axis=-1))
-    return np.asarray(logits[..., 1] - logits[..., 0] >= bars[..., 1] - bars[..., 0], dtype=np.int64)
+class Layout(ABC):
+    """The part of an outcome that decides what a scored row adds to the counts."""
 
+    strata: list[str]
 
-def curve_classes(classes: int) -> range:
-    """The classes that get a curve against the rest. Of two, only the positive one does."""
-    return range(1 if classes == 2 else 0, classes)
+    @property
+    @abstractmethod
+    def curves(self) -> range:
+        """The strata that have a histogram of scores, each against all the others."""
 
+    @abstractmethod
+    def called(self, logits: Floats, bars: Floats) -> Ints:
+        """The stratum that each row is predicted to be in."""
 
-def shared_grid(classes: int, bins: int) -> Floats:
-    centres = np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH)
-    return np.tile(centres, (len(curve_classes(classes)), 1))
+    @abstractmethod
+    def curve_scores(self, logits: Floats) -> Floats:
+        """Each row's log odds on each curve, as [curve, row]."""
 
+    @abstractmethod
+    def errors(self, logits: Floats, labels: Ints) -> tuple[Floats, Floats]:
+        """Each row's squared error and its loss."""
 
-def log_odds(logits: Floats) -> Floats:
-    """[curve, row]: each curve's class against the rest."""
-    curves = curve_classes(logits.shape[1])
-    return np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in curves])
+    @abstractmethod
+    def errors_of_bins(self, counts: "Counts") -> tuple[Floats, Floats]:
+        """The sums of both errors, as if each row's score were that of its bin."""
+
+    @property
+    def sums(self) -> int:
+        """How many cells come before the histograms."""
+        return len(self.strata) ** 2 + 2
+
+    def shared_grid(self, bins: int) -> Floats:
+        """The log odds at the centre of each shared bin, as [curve, bin]."""
+        return np.tile(np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH), (len(self.curves), 1))
 
 
 def shared_bins(odds: Floats, bins: int) -> Ints:
@@ -59,36 +76,34 @@ class Counts:
     """Any leading axes of `cells` are separate groups, such as trials or bootstrap replicates."""
 
     cells: Floats  # [..., cell]: the confusion matrix, two sums of errors, then the histograms
-    classes: int
+    layout: Layout
     grid: Floats  # [curve, bin]: the logit that each bin stands for, rising
     untied: int = 0  # a bin of up to so many rows is taken to hold scores that were merged, and not equal ones
 
     @property
     def confusion(self) -> Floats:
-        """[..., true class, predicted class]."""
-        return self.cells[..., : self.classes**2].reshape(*self.cells.shape[:-1], self.classes, self.classes)
+        """Records as [..., true stratum, predicted stratum]."""
+        strata = len(self.layout.strata)
+        return self.cells[..., : strata**2].reshape(*self.cells.shape[:-1], strata, strata)
 
     @property
     def squared_error(self) -> Floats:
-        return self.cells[..., self.classes**2]
+        return self.cells[..., self.layout.sums - 2]
 
     @property
-    def log_loss(self) -> Floats:
-        return self.cells[..., self.classes**2 + 1]
+    def loss(self) -> Floats:
+        return self.cells[..., self.layout.sums - 1]
 
     @property
     def histograms(self) -> tuple[Floats, Floats]:
-        """[..., curve, bin] of the other classes' rows, and of the curve's own."""
-        both = self.cells[..., self.classes**2 + 2 :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
+        """The rows of the other strata, and those of the curve's own, each as [..., curve, bin]."""
+        both = self.cells[..., self.layout.sums :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
         return both[..., 0, :, :], both[..., 1, :, :]
 
     def with_errors_of_bins(self) -> Self:
-        """With the two sums of errors as if each score were its bin's, so that they say no more than the histograms."""
-        (others, own), cells = self.histograms, self.cells.copy()
-        # The log loss of a row of the other classes, and of one of the curve's own.
-        high, low = np.logaddexp(0, self.grid), np.logaddexp(0, -self.grid)
-        cells[..., self.classes**2] = (others * np.exp(-2 * low) + own * np.exp(-2 * high)).sum(axis=(-2, -1))
-        cells[..., self.classes**2 + 1] = (others * high * (self.classes == 2) + own * low).sum(axis=(-2, -1))
+        """Replaces the sums of errors with ones that say no more than the histograms do."""
+        cells, end = self.cells.copy(), self.layout.sums
+        cells[..., end - 2], cells[..., end - 1] = self.layout.errors_of_bins(self)
         return replace(self, cells=cells)
 
 
@@ -121,57 +136,51 @@ class Marks:
 
     places: Ints  # [row, mark]
     amounts: Floats  # [row, mark]
-    classes: int
+    layout: Layout
     grid: Floats
 
     @classmethod
     def of(
         cls,
-        logits: Floats,
-        labels: Ints,
-        bars: Floats,
+        layout: Layout,
+        scored: Scored,
         bins: int | None = None,
         shared: bool = False,
-        crowd: "Crowd | None" = None,
+        crowd: Crowd | None = None,
         odds: Floats | None = None,
     ) -> Self:
         """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked.
 
         `odds` [curve, row] are binned in place of the logits' own.
         """
-        rows, classes = logits.shape
-        curves = curve_classes(classes)
-        odds = log_odds(logits) if odds is None else odds
+        (logits, labels, bars), rows = scored, len(scored.labels)
+        odds = layout.curve_scores(logits) if odds is None else odds
         if crowd and bins != 0:
             odds = np.array([crowd.merged(scores) for scores in odds])
         if shared and bins is not None:
-            binned, grid = shared_bins(odds, bins), shared_grid(classes, bins)
+            binned, grid = shared_bins(odds, bins), layout.shared_grid(bins)
         else:
             binned, grid = _by_rank(odds, bins or max(rows, 1))
-
-        truth = labels[:, None] == np.arange(classes)
-        logs = log_probabilities(logits)
-        squares = ((np.exp(logs) - truth)[:, curves.start :] ** 2).sum(axis=1)
-        sums = np.full(rows, classes**2)
-        places = [labels * classes + predicted(logits, bars), sums, sums + 1]
-        amounts = [np.ones(rows), squares, -logs[truth]]
+        end, curves = np.full(rows, layout.sums), len(odds)
+        places = [labels * len(layout.strata) + layout.called(logits, bars), end - 2, end - 1]
+        amounts = [np.ones(rows), *layout.errors(logits, labels)]
         if grid.size:
-            curve = truth.T[curves.start :] * len(curves) + np.arange(len(curves))[:, None]
-            places += list(classes**2 + 2 + curve * grid.shape[1] + binned)
-            amounts += [np.ones(rows)] * len(curves)
-        return cls(np.column_stack(places), np.column_stack(amounts), classes, grid)
+            side = np.array(layout.curves)[:, None] == labels
+            places += list(end + (side * curves + np.arange(curves)[:, None]) * grid.shape[1] + binned)
+            amounts += [np.ones(rows)] * curves
+        return cls(np.column_stack(places), np.column_stack(amounts), layout, grid)
 
     @property
     def bins(self) -> Ints:
         """[row, curve]: the bin that each row is in."""
-        return np.asarray((self.places[:, 3:] - self.classes**2 - 2) % self.grid.shape[1])
+        return np.asarray((self.places[:, 3:] - self.layout.sums) % self.grid.shape[1])
 
     def in_cells(self, edges: Ints) -> Self:
         """With neighbouring bins merged into cells, and without the errors. `edges` [curve, cell] are their first bins.
 
         The cells' logits are left at 0, for whoever chose the edges to fill in.
         """
-        first, bins = self.classes**2 + 2, self.bins
+        first, bins = self.layout.sums, self.bins
         cells = np.column_stack([np.searchsorted(own, bins[:, at], "right") - 1 for at, own in enumerate(edges)])
         places, amounts = self.places.copy(), self.amounts.copy()
         places[:, 3:] = first + (places[:, 3:] - first) // self.grid.shape[1] * edges.shape[1] + np.maximum(cells, 0)
@@ -182,11 +191,11 @@ class Marks:
 
     @property
     def cells(self) -> int:
-        return self.classes**2 + 2 + 2 * self.grid.size
+        return self.layout.sums + 2 * self.grid.size
 
     def count(self) -> Counts:
         cells = np.bincount(self.places.ravel(), self.amounts.ravel(), minlength=self.cells)
-        return Counts(cells.astype(np.float64), self.classes, self.grid)
+        return Counts(cells.astype(np.float64), self.layout, self.grid)
 
     def matrix(self) -> "csr_array[np.float64]":
         """[row, cell]."""
@@ -198,7 +207,7 @@ class Marks:
 
     def recount(self, repeats: Floats) -> Counts:
         """With each row counted as often as `repeats` [replicate, row] says."""
-        return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.classes, self.grid)
+        return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.layout, self.grid)
 
 
 def _by_rank(odds: Floats, most: int) -> tuple[Ints, Floats]:

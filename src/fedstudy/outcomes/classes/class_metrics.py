@@ -1,0 +1,170 @@
+"""The metrics of a class outcome."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from scipy.special import digamma
+
+from fedstudy.arrays import Floats, ratio
+from fedstudy.outcomes.classes import calibration
+from fedstudy.outcomes.counts import Counts
+from fedstudy.outcomes.metric import Gradient, Metric
+
+Rate = Literal["precision", "recall", "f1", "specificity"]
+
+
+def class_rates(confusion: Floats, rate: Rate) -> Floats:
+    """[..., class], each class against the rest."""
+    hits, true, called = (
+        np.diagonal(confusion, axis1=-2, axis2=-1),
+        confusion.sum(axis=-1),
+        confusion.sum(axis=-2),
+    )
+    if rate == "specificity":
+        rest = true.sum(axis=-1, keepdims=True) - true
+        return ratio(rest - (called - hits), rest)
+    return ratio(hits, {"precision": called, "recall": true, "f1": (true + called) / 2}[rate])
+
+
+def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
+    """Over the classes that the rows hold. One that is never predicted has precision 0."""
+    true = counts.confusion.sum(axis=-1)
+    weights = true if weighted else (true > 0).astype(np.float64)
+    return ratio((np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1))
+
+
+def _if_mixed(counts: Counts, values: Floats) -> Floats:
+    return np.where((counts.confusion.sum(axis=-1) > 0).sum(axis=-1) > 1, values, np.nan)
+
+
+def _plain(counts: Counts, rate: Rate) -> Floats:
+    if len(counts.layout.strata) == 2:
+        return class_rates(counts.confusion, rate)[..., 1]
+    return _if_mixed(counts, _averaged(counts, rate)) if rate == "specificity" else _averaged(counts, rate)
+
+
+def _mcc(counts: Counts) -> Floats:
+    true, called = counts.confusion.sum(axis=-1), counts.confusion.sum(axis=-2)
+    rows = true.sum(axis=-1)
+    covariance = np.trace(counts.confusion, axis1=-2, axis2=-1) * rows - (true * called).sum(axis=-1)
+    spreads = (rows**2 - (true**2).sum(axis=-1)) * (rows**2 - (called**2).sum(axis=-1))
+    return _if_mixed(counts, np.nan_to_num(ratio(covariance, np.sqrt(np.maximum(spreads, 0)))))
+
+
+def _auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
+    beaten = others.cumsum(axis=-1) - others / 2
+    return ratio((own * beaten).sum(axis=-1), own.sum(axis=-1) * others.sum(axis=-1))
+
+
+def _auroc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    """DeLong's placements, less their mean."""
+    value = _auroc(others, own, grid)[..., None]
+    controls, cases = others.sum(axis=-1, keepdims=True), own.sum(axis=-1, keepdims=True)
+    beaten, beating = (others.cumsum(axis=-1) - others / 2) / controls, 1 - (own.cumsum(axis=-1) - own / 2) / cases
+    return (beating - value) / controls, (beaten - value) / cases
+
+
+def _auprc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+    """A row changes the precision of every case that scores no higher."""
+    found, called = (side[..., ::-1].cumsum(axis=-1)[..., ::-1] for side in (own, others + own))
+    cases, called = found[..., :1], np.maximum(called, 1)
+    precision = found / called
+    value = (own * precision).sum(axis=-1, keepdims=True) / cases
+    lowered, raised = ((own * share / called).cumsum(axis=-1) for share in (precision, 1 - precision))
+    return -lowered / cases, (precision + raised - value) / cases
+
+
+def _auprc(counts: Counts) -> Floats:
+    others, own = (side[..., ::-1] for side in counts.histograms)
+    found, false, rows = own.cumsum(axis=-1), others.cumsum(axis=-1), others + own
+    precision = found / np.maximum(found + false, 1e-100)
+    if counts.untied:
+        # The precision at a merged bin's end is too low for its cases. This is their mean over every order of its rows.
+        before, density = found + false - rows, np.clip(np.nan_to_num(ratio(own - 1, rows - 1)), 0, 1)
+        reciprocal = ratio(digamma(before + rows + 1) - digamma(before + 1), rows)
+        expected = density + (found - own + 1 - density * (before + 1)) * reciprocal
+        precision = np.where((own >= 1) & (rows <= counts.untied), expected, precision)
+    return np.asarray(ratio((own * precision).sum(axis=-1), found[..., -1] * (false[..., -1] > 0)).mean(axis=-1))
+
+
+def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats]) -> Callable[[Counts], Floats]:
+    return lambda counts: compute(*counts.histograms, counts.grid).mean(axis=-1)
+
+
+def _calibration(name: str, compute: Callable[[Floats, Floats, Floats], Floats], gradient: Gradient) -> Metric:
+    return Metric(
+        f"calibration {name}", "", _of_curves(compute), "rarest", 0, (-np.inf, np.inf), True, True, gradient=gradient
+    )
+
+
+def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], worst: float = 0) -> Metric:
+    """A mean over records. With a `worst` value, it is an error of the risks."""
+    return Metric(
+        title,
+        meaning,
+        lambda counts: ratio(total(counts), counts.confusion.sum(axis=(-2, -1))),
+        "all",
+        -1 if worst else 1,
+        bounds=(0, worst or 1),
+        needs_risks=bool(worst),
+        overall="either",
+    )
+
+
+_RATES: dict[Rate, str] = {"precision": "precision", "recall": "recall", "f1": "F1"}
+_MEANS: tuple[tuple[str, bool, Literal["rarest", "all"]], ...] = (("macro", False, "rarest"), ("weighted", True, "all"))
+_FOUND = "the share of cases that are found"
+
+METRICS: dict[str, Metric] = {
+    "auroc": Metric(
+        "AUROC",
+        "how well a model ranks patients by risk: 0.5 is chance and 1 is perfect",
+        _of_curves(_auroc),
+        "rarest",
+        needs_scores=True,
+        overall="sites",
+        gradient=_auroc_gradient,
+    ),
+    "auprc": Metric(
+        "AUPRC",
+        "the precision of a model, averaged over all levels of recall: 1 is perfect",
+        _auprc,
+        "rarest",
+        needs_scores=True,
+        gradient=_auprc_gradient,
+    ),
+    "accuracy": _over_records(
+        "accuracy", "the share of records put in the right class", lambda counts: counts.confusion.trace(0, -2, -1)
+    ),
+    "balanced_accuracy": Metric(
+        "balanced accuracy",
+        "the share of each class that is recognised, averaged over the classes",
+        lambda counts: _if_mixed(counts, _averaged(counts, "recall")),
+        "rarest",
+    ),
+    "sensitivity": Metric("sensitivity", _FOUND, partial(_plain, rate="recall"), "cases"),
+    "specificity": Metric(
+        "specificity", "the share of non-cases that are cleared", partial(_plain, rate="specificity"), "controls"
+    ),
+    "precision": Metric(
+        "precision", "the share of predicted cases that are cases", partial(_plain, rate="precision"), "flagged"
+    ),
+    "recall": Metric("recall", _FOUND, partial(_plain, rate="recall"), "cases"),
+    "f1": Metric("F1", "the harmonic mean of precision and recall: 1 is perfect", partial(_plain, rate="f1"), "cases"),
+    "mcc": Metric(
+        "MCC", "the correlation of predicted and true classes: 0 is chance and 1 is perfect", _mcc, "rarest", 1, (-1, 1)
+    ),
+    "brier": _over_records(
+        "Brier score", "the mean squared error of the predicted risks: 0 is perfect", lambda one: one.squared_error, 2
+    ),
+    "loss": _over_records("log loss", "a penalty for confident mistakes: 0 is perfect", lambda one: one.loss, np.inf),
+    "calibration_slope": _calibration("slope", calibration.slope, calibration.slope_gradient),
+    "calibration_intercept": _calibration("intercept", calibration.intercept, calibration.intercept_gradient),
+    **{
+        f"{rate}_{mean}": Metric(f"{mean} {title}", "", partial(_averaged, rate=rate, weighted=weighted), rests_on)
+        for mean, weighted, rests_on in _MEANS
+        for rate, title in _RATES.items()
+    },
+}
