@@ -73,7 +73,7 @@ def shared_edge(at: int, bins: int) -> float:
 
 @dataclass(frozen=True)
 class Counts:
-    """Any leading axes of `cells` are separate groups, such as trials or bootstrap replicates."""
+    """The sums behind every metric. Leading axes of `cells` are separate groups, such as trials or resamples."""
 
     cells: Floats  # [..., cell]: the confusion matrix, two sums of errors, then the histograms
     layout: Layout
@@ -109,13 +109,13 @@ class Counts:
 
 @dataclass(frozen=True)
 class Crowd:
-    """Keeps a histogram from showing single patients."""
+    """Merges neighbouring scores, so that a histogram shows no single patient."""
 
     patients: Ints  # [row]
     least: int
 
     def merged(self, scores: Floats) -> Floats:
-        """Each score as the mean of its neighbours, who are `least` patients or more. Ties stay together."""
+        """Replaces each score with the mean of a run of `least` patients or more. Ties stay together."""
         order = np.argsort(scores, kind="stable")
         rising, patients = scores[order], self.patients[order].tolist()
         ends, seen = [], set()
@@ -132,7 +132,7 @@ class Crowd:
 
 @dataclass(frozen=True)
 class Marks:
-    """What each row adds to which cell. It stays at the site."""
+    """The amounts that each scored row adds to the cells of `Counts`. These never leave the site."""
 
     places: Ints  # [row, mark]
     amounts: Floats  # [row, mark]
@@ -149,7 +149,7 @@ class Marks:
         crowd: Crowd | None = None,
         odds: Floats | None = None,
     ) -> Self:
-        """By default each distinct score is a bin, which is exact. `bins` merges them, on the shared grid if asked.
+        """Marks the rows. Each distinct score is a bin unless `bins` merges them, on the `shared` grid if asked.
 
         `odds` [curve, row] are binned in place of the logits' own.
         """
@@ -172,11 +172,11 @@ class Marks:
 
     @property
     def bins(self) -> Ints:
-        """[row, curve]: the bin that each row is in."""
+        """The bin that each row is in, as [row, curve]."""
         return np.asarray((self.places[:, 3:] - self.layout.sums) % self.grid.shape[1])
 
     def in_cells(self, edges: Ints) -> Self:
-        """With neighbouring bins merged into cells, and without the errors. `edges` [curve, cell] are their first bins.
+        """Merges bins into cells that begin at `edges` [curve, cell], and drops the sums of errors.
 
         The cells' logits are left at 0, for whoever chose the edges to fill in.
         """
@@ -198,7 +198,7 @@ class Marks:
         return Counts(cells.astype(np.float64), self.layout, self.grid)
 
     def matrix(self) -> "csr_array[np.float64]":
-        """[row, cell]."""
+        """What each row adds to each cell, as a sparse [row, cell]."""
         from scipy.sparse import csr_array
 
         rows, marks = self.places.shape
@@ -206,12 +206,12 @@ class Marks:
         return csr_array((self.amounts.ravel(), self.places.ravel(), starts), shape=(rows, self.cells))
 
     def recount(self, repeats: Floats) -> Counts:
-        """With each row counted as often as `repeats` [replicate, row] says."""
+        """Counts each row as often as `repeats` [replicate, row] says."""
         return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.layout, self.grid)
 
 
 def _by_rank(odds: Floats, most: int) -> tuple[Ints, Floats]:
-    """Bins of neighbouring scores that never part a tie, and the mean score in each."""
+    """Bins neighbouring scores without parting a tie. Returns each row's bin, and each bin's mean score."""
     size = min(most, max(odds.shape[1], 1))
     binned, grid = np.zeros(odds.shape, dtype=np.int64), np.zeros((len(odds), size))
     for curve, scores in enumerate(odds):

@@ -12,12 +12,12 @@ Count = int | None
 
 
 def hidden(count: int, limits: Limits, among: int = 0) -> Count:
-    """`among` is a known total, from which the rest could be worked out."""
+    """Hides a count that is small, or that leaves a small rest of the known total `among`."""
     return None if limits.small(count) or limits.small(among - count) else count
 
 
 def hidden_parts(counts: Sequence[int], limits: Limits, patients: Sequence[int] | None = None) -> list[Count]:
-    """Of counts whose total is known. Counts of records are judged by the `patients` behind each.
+    """Hides the small ones among counts whose total is known. A count is judged by the `patients` behind it.
 
     Large ones go too, until the hidden total says little. They are taken in the given order, since taking the
     smallest would bound it by those that are left.
@@ -46,7 +46,7 @@ def any_small(counts: Ints | Floats, limits: Limits) -> bool:
 
 
 def as_numbers(counts: Sequence[Count]) -> Floats:
-    """With NaN for the hidden, so that no total of them looks known."""
+    """Turns hidden counts into NaN, so that no total of them looks known."""
     return np.array([np.nan if count is None else count for count in counts], dtype=np.float64)
 
 

@@ -33,7 +33,7 @@ def topic_of(table: str) -> str:
 
 
 def reasons_of(schema: Schema) -> list[str]:
-    """Why a site can leave a row out."""
+    """The reasons for which a site can leave a row out."""
     asked = {"no_label": True, "too_many_gaps": schema.max_missing is not None, "duplicate": schema.drop_duplicates}
     return [*(reason for reason, possible in asked.items() if possible), *(() if schema.kind == "table" else REASONS)]
 
@@ -64,7 +64,7 @@ class Census(Message):
 
 
 def tally(groups: Ints, size: int, patients: Ints, limits: Limits) -> Ints:
-    """[(records, patients), group]. Patients are counted only where a limit needs them."""
+    """Counts each group as [(records, patients), group]. Patients are counted only where a limit needs them."""
     records = np.bincount(groups, minlength=size)
     return np.array([records, records if limits.min_count == 1 else patients_by_group(groups, size, patients)])
 
@@ -99,7 +99,7 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
 
 
 def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) -> Tables:
-    """The records in each cell, or None. Of fewer than min_rows patients not even a zero is shown."""
+    """The records in each cell, or None if hidden. A site of under min_rows patients hides even its zeros."""
     few, covered = 0 < tallies[f"{STRATA}/patients"][0].sum() < limits.min_rows, set(hiding.covered)
     tables: Tables = {}
     for name, counts in tallies.items():
@@ -115,7 +115,7 @@ def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) ->
 
 
 def _cells(counts: Ints, limits: Limits, rare: list[int]) -> list[Count]:
-    """The rare cells count as one, so that what else is hidden says nothing of any one of them."""
+    """Hides small cells. The rare ones count as one, so that what else is hidden says nothing of any of them."""
     rest = [at for at in range(counts.shape[1]) if at not in rare]
     records = [int(counts[0, rare].sum()), *counts[0, rest].tolist()]
     patients = [int(counts[1, rare].max(initial=0)), *counts[1, rest].tolist()]
@@ -124,7 +124,7 @@ def _cells(counts: Ints, limits: Limits, rare: list[int]) -> list[Count]:
 
 
 def census_of(tables: Tables, schema: Schema) -> Census:
-    """Its numbers have no figures yet."""
+    """Arranges the tables as a census. The means and quartiles of its numbers are added later."""
     columns = {}
     for name, column in schema.columns.items():
         (*levels, missing), causes = (tables[f"{column_topic(name)}/{table}"] for table in ("levels", "gaps"))

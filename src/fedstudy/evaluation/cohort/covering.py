@@ -24,18 +24,18 @@ from fedstudy.evaluation.cohort.census import (
     topic_of,
 )
 from fedstudy.evaluation.cohort.number_figures import figures_topic, has_figures, rounded, variety
-from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
+from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message
 
 _VARIETY = "variety"
 
 
 def _varieties(site: Site) -> Ints:
-    """[number, (patients with a value, those away from the commonest)]."""
+    """For each number, counts the patients with a value, and those with another than the commonest."""
     records = site.cohort.records
     each = (records.features[:, at] for at in site.schema.numbers)
     found = [variety(values[~np.isnan(values)], records.patients[~np.isnan(values)]) for values in each]
@@ -47,16 +47,8 @@ def _numbers(schema: Schema) -> list[str]:
     return [names[at] for at in schema.numbers]
 
 
-class _CohortTotal(Task[Sums]):
-    release: ClassVar[Release] = "sum"
+class CountCohort(MaskedTotal):
     before_run: ClassVar = True
-
-    def in_clear(self, site: Site) -> Sums:
-        require_masks(site)
-        return self.run(site)
-
-
-class CountCohort(_CohortTotal):
     exact: ClassVar = True
     leaves: ClassVar = (
         "its part of the counts in the patient flow and Table 1, and of how many patients differ from a column's "
@@ -69,9 +61,10 @@ class CountCohort(_CohortTotal):
         return Sums(arrays=tallies | {_VARIETY: _varieties(site)})
 
 
-class SumNumbers(_CohortTotal):
-    """`sums` [column] of each value's distance from a centre, or of its square, in units of 1 + |centre|."""
+class SumNumbers(MaskedTotal):
+    """Sums each column's distances from a centre, or their squares, in units of 1 + |centre|."""
 
+    before_run: ClassVar = True
     leaves: ClassVar = "its part of the sums behind the means and standard deviations in Table 1"
 
     centres: dict[str, float]  # by column
@@ -152,7 +145,7 @@ def covers(plans: Mapping[str, HiddenCells], needless: Mapping[str, list[int]]) 
 def overall_census(
     federation: Federation, sites: list[str], schema: Schema, trials: list[Trial], limits: Limits
 ) -> tuple[Census, dict[str, Hiding]]:
-    """From masked totals, with what each site is to hide. The small counts that decide this are not kept."""
+    """Returns the census of all sites from masked totals, and what each is to hide. Small counts are not kept."""
     totals = {name: np.rint(part).astype(np.int64) for name, part in _total(federation, sites, CountCohort()).items()}
     varieties = dict(zip(_numbers(schema), totals.pop(_VARIETY).tolist(), strict=True))
     tables = shown_tables(totals, limits, Hiding())

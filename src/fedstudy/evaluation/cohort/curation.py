@@ -42,7 +42,7 @@ class Curation(Message):
     def hiding(
         self, limits: Limits, records: Records, schema: Schema, gaps_hidden: bool, silent: Collection[str]
     ) -> "Curation":
-        """A count of rows goes where the counts of values behind it do, since it is nearly their sum.
+        """Hides small counts. A count of rows is hidden with the counts of values behind it, being nearly their sum.
 
         Nothing is said of the `silent` columns, nor of a site with fewer than min_rows patients.
         """
@@ -73,7 +73,7 @@ class Curation(Message):
 def curate(
     records: Records, schema: Schema, copies: Mapping[str, int] | None = None, silent: Collection[str] = ()
 ) -> Curation:
-    """No finding names one of the `silent` columns as constant, duplicated or correlated."""
+    """Looks for gaps, outliers and repeats. No `silent` column is named as constant, duplicated or correlated."""
     features, names = records.features, list(schema.columns)
     gaps = np.isnan(features)
     recorded = (len(features) - gaps.sum(axis=0)) * np.array([name not in silent for name in names], dtype=bool)
@@ -124,7 +124,7 @@ def _first_that_fit(schema: Schema, wanted: list[int]) -> tuple[list[int], int]:
 
 
 def _correlated(schema: Schema, features: Floats, compared: list[int]) -> Ints:
-    """[pair, (later, earlier)], as places in `compared`."""
+    """The highly correlated pairs, as [pair, (later, earlier)] places in `compared`."""
     columns, values = list(schema.columns.values()), features[:, compared]
     association = Association([columns[at] for at in compared])
     means = np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)

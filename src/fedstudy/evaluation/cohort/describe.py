@@ -44,7 +44,7 @@ class Description(Census):
     patients_in: Array  # [trial, Part] patients
     hiding: Hiding
     withheld: Withheld  # of its test results
-    tested: Tested | None  # unless it withholds its results. Where it covers the classes, `by_class` is an estimate
+    tested: Tested | None  # unless it withholds its results. Where it covers the classes, `by_stratum` is an estimate
     curation: Curation
     masks: bool = False  # whether its scans have them
 

@@ -74,7 +74,7 @@ class DescribeSifting(Task[Sifted]):
         return Sifted(figures=self._hiding(site, stack(each), pipeline.balance))
 
     def _hiding(self, site: Site, figures: State, balance: Balance | None) -> State:
-        """These counts follow from one another, so one small count hides them all."""
+        """Applies the site's limits. These counts follow from one another, so one small count hides them all."""
         if site.limits == Limits():
             return figures
         patients = site.cohort.records.patients
@@ -109,7 +109,7 @@ def _shortfalls(balance: Balance, before: Ints, after: Ints) -> dict[str, bool]:
 
 
 def _apart(rows: Rows, schema: Schema, terms: list[tuple[str, str]], case: int) -> tuple[Floats, Floats]:
-    """[term]: the cases' mean less the others', and the mean of the two groups' variances."""
+    """For each term, gives the cases' mean less the others', and the mean of the two groups' variances."""
     values = np.zeros((len(rows), len(terms)))
     for at, (name, level) in enumerate(terms):
         column = rows.features[:, list(schema.columns).index(name)]

@@ -18,19 +18,19 @@ def figures_topic(name: str) -> str:
 
 
 def variety(values: Floats, patients: Ints) -> Ints:
-    """The patients who have a value, and those who have another than the commonest."""
+    """Counts the patients who have a value, and those who have another than the commonest."""
     distinct, counts = np.unique(values, return_counts=True)
     away = patients[values != distinct[counts.argmax()]] if len(values) else patients
     return np.array([len(np.unique(patients)), len(np.unique(away))])
 
 
 def has_figures(people: int, away: int, limits: Limits) -> bool:
-    """Where nearly all have one value, the mean and SD count the few others."""
+    """Whether a mean and SD may be shown. Where nearly all have one value, they would count the few others."""
     return people >= limits.min_rows and not limits.small(away)
 
 
 def figures_of(values: Floats, patients: Ints, limits: Limits) -> dict[str, float]:
-    """Of the recorded values."""
+    """Returns those of the mean, SD and quartiles that the limits allow."""
     if not len(values):
         return {}
     figures = {"mean": float(values.mean())} | ({"sd": float(values.std(ddof=1))} if len(values) > 1 else {})
@@ -48,7 +48,7 @@ def figures_of(values: Floats, patients: Ints, limits: Limits) -> dict[str, floa
 
 
 def rounded(figures: dict[str, float]) -> dict[str, float]:
-    """For where the number of gaps is hidden, since all the digits of a figure show how many values are behind it."""
+    """Rounds figures whose number of gaps is hidden, since all their digits would show how many values they have."""
     if not figures.get("sd"):
         return figures
     digits = 1 - math.floor(math.log10(figures["sd"]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fedstudy.evaluation.cohort.census import Hiding, shown_tables, stratum_tall
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
+from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
 # With more of its patients tested, a site's test counts say too well what its cohort's are.
@@ -33,13 +35,13 @@ def hides_strata(site: Site) -> bool:
 
 
 def tested_by_stratum(site: Site, trials: Sequence[Trial]) -> Ints:
-    """[trial, class] test patients."""
+    """Counts the test patients, as [trial, stratum]."""
     each = (site.rows(trial, Part.TEST) for trial in trials)
     return np.array([patients_by_group(rows.labels, len(site.schema.outcome.strata), rows.patients) for rows in each])
 
 
 def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> Withheld:
-    """Metrics give back the classes of the test rows. A site that is `covering` must not let them give its cohort's."""
+    """Decides what a site keeps back. Metrics give away the test rows' classes, which a `covering` site must hide."""
     if site.limits == Limits():
         return Withheld.NOTHING
     people = [len(np.unique(site.rows(trial, Part.TEST).patients)) for trial in trials]
@@ -56,6 +58,20 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
 
 
 def require_masks(site: Site) -> None:
-    """For a reply that is safe only as part of a masked total."""
+    """Refuses, at a real site, a reply that is safe only as part of a masked total."""
     if site.limits != Limits() and not site.rehearses:
         raise RefusedError("unmasked")
+
+
+class MaskedTotal(Task[Sums]):
+    """A sum that a real site sends only under a mask, unless `safe_in_clear` says otherwise."""
+
+    release: ClassVar[Release] = "sum"
+
+    def safe_in_clear(self, site: Site) -> bool:
+        return False
+
+    def in_clear(self, site: Site) -> Sums:
+        if not self.safe_in_clear(site):
+            require_masks(site)
+        return self.run(site)

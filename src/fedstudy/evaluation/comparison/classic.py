@@ -24,7 +24,7 @@ class ClassicTest(NamedTuple):
 
 
 def classic_tests(by_arm: Mapping[str, Floats]) -> list[ClassicTest]:
-    """From each arm's [trial] values of one metric at one site."""
+    """Runs the tests on each arm's [trial] values of one metric at one site."""
     from scipy import stats
 
     samples = {arm: values[~np.isnan(values)] for arm, values in by_arm.items()}

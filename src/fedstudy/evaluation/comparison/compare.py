@@ -19,7 +19,7 @@ Verdict = Literal["better", "worse", "equivalent", "unclear"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """`difference` is method minus reference."""
+    """A row of comparisons.csv. Its `difference` is the method's result less the reference's."""
 
     site: str
     method: str
@@ -58,7 +58,7 @@ class Contrast:
 
     @property
     def obstacle(self) -> str:
-        """Why there is nothing to test, if so."""
+        """Says why there is nothing to test, or is empty."""
         if np.isnan(self.difference.mean):
             return "the metric has no value here"
         if self.same_model:
@@ -69,7 +69,7 @@ class Contrast:
 
 
 def judge(family: Sequence[Contrast], outcome: Outcome, metric: str, margin: float) -> list[Comparison]:
-    """Holm's adjustment runs over the contrasts that can be tested."""
+    """Gives each contrast its verdict, with Holm's adjustment over those that can be tested."""
     testable = [at for at, contrast in enumerate(family) if not contrast.obstacle]
     adjusted = np.full(len(family), np.nan)
     adjusted[testable] = _holm(np.array([family[at].difference.p for at in testable]))
@@ -77,7 +77,7 @@ def judge(family: Sequence[Contrast], outcome: Outcome, metric: str, margin: flo
 
 
 def _holm(p: Floats) -> Floats:
-    """statsmodels' takes a second to import and collect garbage, which is a tenth of a small study."""
+    """Holm's adjusted p-values. Importing statsmodels for this would add a tenth to a small study's time."""
     order, adjusted = np.argsort(p), np.empty(len(p))
     adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)), 1)
     return adjusted
@@ -101,7 +101,5 @@ def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str
         verdict = "better" if found.mean * outcome.metrics[metric].direction > 0 else "worse"
         if (behind := contrast.reference if verdict == "better" else contrast.method) in contrast.cut_short:
             verdict, note = "unclear", f"{behind} {STILL_IMPROVING}"
-    return Comparison(
-        contrast.site, contrast.method, contrast.reference, metric,
-        found.mean, low, high, p, p_adjusted, found.test, verdict, note,
-    )  # fmt: skip
+    about = contrast.site, contrast.method, contrast.reference, metric
+    return Comparison(*about, found.mean, low, high, p, p_adjusted, found.test, verdict, note)

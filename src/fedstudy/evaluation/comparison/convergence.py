@@ -19,12 +19,12 @@ class Ending(NamedTuple):
     loss: float
 
     def cut_short(self, others_loss: float) -> bool:
-        """An overfitting network's training loss falls too. It is then below that of the arm that beats it."""
+        """Whether it stopped too soon. An overfitting network's training loss falls too, but lies below its rival's."""
         return self.falling and (self.validated or self.loss > others_loss)
 
 
 def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | None:
-    """Of the mean curve of some models, each with its weight. None if they have no curve."""
+    """Judges the weighted mean of some models' loss curves. Returns None if they have no curve."""
     for part in ("validation", "train"):
         curves = [(own[name], weight) for own, weight in histories if (name := f"{part}/loss") in own]
         if curves := [(own, weight) for own, weight in curves if np.isfinite(own[0]).any()]:
@@ -37,6 +37,6 @@ def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | No
 
 
 def _mean_curve(losses: Floats, rounds: int) -> Floats:
-    """[round]: the lowest loss so far. A trial that stopped early stays at its own."""
+    """The lowest loss up to each round, averaged over trials. A trial that stopped early stays at its own."""
     lowest = np.fmin.accumulate(np.pad(losses[:rounds], [(0, max(rounds - len(losses), 0)), (0, 0)], "edge"))
     return np.asarray(lowest[:, ~np.isnan(lowest[0])].mean(axis=1))

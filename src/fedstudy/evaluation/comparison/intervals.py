@@ -43,7 +43,7 @@ class Evidence:
     def of_group(
         cls, group: GroupScores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn, size: float
     ) -> "Evidence":
-        """Each site with a value weighs as one of `size` test records."""
+        """The evidence of a group of small sites, in which each site with a value weighs `size` test records."""
         at = outcome.place_of(metric)
         sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
         # A site with a precision has flagged one patient at least.
@@ -59,7 +59,7 @@ class Evidence:
         return self.sites or self.basis
 
     def variance(self, otherwise: float) -> float:
-        """k patients show only (k - 1) / k of their variance, which adds up over many small sites. One shows none."""
+        """The mean's variance, corrected since k patients show (k - 1) / k of theirs. One patient gets `otherwise`."""
         seen = 0.0 if self.deviations is None else _variance(self.deviations[~np.isnan(self.deviations)])
         if self.resampled >= 2:
             return seen * self.resampled / (self.resampled - 1)
@@ -108,14 +108,14 @@ class Estimate:
 
 
 def per_repeat(values: Floats, repeats: Ints) -> Floats:
-    """Folds and seeds share their test rows, so they count once."""
+    """Each repeat's mean. Its folds and seeds share their test rows, so they count once."""
     defined = ~np.isnan(values)
     means = ratio(np.bincount(repeats, np.where(defined, values, 0)), np.bincount(repeats, defined))
     return means[~np.isnan(means)]
 
 
 def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
-    """Of the sites' mean, weighted by test size, in each trial over the sites that have a value."""
+    """Estimates the sites' mean, weighted by test size. Each trial uses the sites that have a value in it."""
     values, sizes = np.array([site.values for site in sites]), np.array([site.sizes for site in sites])
     weights = np.where(np.isnan(values), 0, sizes)
     means = ratio(np.nansum(values * weights, axis=0), weights.sum(axis=0))
@@ -127,7 +127,7 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
     mean = float(np.nanmean(means))
 
     def of_one_patient(site: Evidence, share: float) -> float:
-        """Its squared distance from the other sites or, with few of those, the most that a share can vary."""
+        """A lone patient's variance: their squared distance from the other sites, or else the most possible."""
         return float((np.nanmean(site.values) - mean) / (1 - share)) ** 2 if share < 0.2 else 0.25
 
     # Sites' patients are independent, so their variances add.

@@ -37,7 +37,7 @@ def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
 
 
 def _reach(count: int, variance: float, sampling: float) -> float:
-    """Of the prediction interval, averaged over every tau by its likelihood. Few sites often give an estimate of 0."""
+    """Half the prediction interval. It averages over every tau by its likelihood, as few sites often estimate 0."""
     from scipy.optimize import brentq
 
     if not variance + sampling:

@@ -16,7 +16,7 @@ _BLOCK = 5_000_000  # numbers held at once
 
 
 def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator[tuple[slice, Floats]]:
-    """Blocks of [replicate, row]: how often each row's patient was drawn.
+    """Yields blocks of [replicate, row], which say how often each row's patient was drawn.
 
     Counts that leave have a `purpose` of their own, or they would show the draws behind the site's own metrics.
     """
@@ -36,7 +36,7 @@ def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:
 
 
 def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> State:
-    """[replicate, metric], summed over several scorings of the same rows."""
+    """The bootstrap's deviations [replicate, metric], summed over several scorings of the same rows."""
     outcome = site.schema.outcome
     sums = {name: np.zeros((REPLICATES, len(outcome.metrics))) for name in ("deviations", "deviations_defined")}
     for block, repeats in resamples(site, patients, scored[0].cells):
@@ -47,7 +47,7 @@ def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> Stat
 
 
 def in_secret_order(site: Site, replicates: Floats) -> Floats:
-    """[replicate, metric], with each metric in an order of its own that is the same for every arm.
+    """Shuffles each metric's replicates into an order of its own, which is the same for every arm.
 
     Side by side, two metrics could be regressed on each other for the risk of a patient who moves them both.
     """

@@ -50,7 +50,7 @@ class Scale(NamedTuple):
         return cls(mean, np.sqrt((shares * (counts.grid - mean[..., None]) ** 2).sum(axis=-1)))
 
     def standard(self, model: int, odds: Floats) -> Floats:
-        """[curve, row]. Rounding gives even a constant score a little spread."""
+        """Standardises log odds [curve, row]. A constant score stays 0, though rounding gives it some spread."""
         sd = self.sd[model, :, None]
         return (odds - self.mean[model, :, None]) / np.where(sd > 1e-9, sd, np.inf)
 
@@ -60,7 +60,7 @@ class Scale(NamedTuple):
 
 
 def together(counts: Counts, scale: Scale) -> Floats:
-    """The cells of several trials' counts as those of one test set, on one scale."""
+    """Adds several trials' counts up as one test set, with their scores on one scale."""
     histograms = np.zeros((2, len(counts.grid), _BINS))
     for trial, sides in enumerate(np.stack(counts.histograms, axis=1)):
         bins = shared_bins(scale.standard(trial, counts.grid), _BINS)
@@ -82,7 +82,7 @@ class Examined(NamedTuple):
 
 
 def examined(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scored]]) -> list[Examined]:
-    """`scored` is [predictor, trial]."""
+    """Pairs the `scored` rows [predictor, trial] with their repeats and patients."""
     patients = [site.rows(trial, Part.TEST).patients for trial in trials]
     return [
         Examined(trial.repeat, own, rows)
@@ -94,7 +94,7 @@ def examined(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scor
 def influence(
     site: Site, tested: Sequence[Examined], scale: Scale, purpose: str, among: Floats | None = None
 ) -> Floats:
-    """[draw, metric]: how far the metrics of these rows together might lie from their values.
+    """Draws how far the metrics of these rows together might lie from their values, as [draw, metric].
 
     With the cells of a larger group that the rows are `among`, it is their part of how far that group's might.
     """
@@ -122,7 +122,7 @@ def influence(
 
 
 def evening(patients: Ints, labels: Ints) -> Floats:
-    """[row]. A patient who is tested more often than the rest of their class pulls its mean towards themselves.
+    """A factor for each row. A patient who is tested more often than others pulls their class's mean closer.
 
     Their influence then looks too small. These factors leave each the share (k - 1) / k of their variance that k
     patients who weigh the same would show.
@@ -137,7 +137,7 @@ def evening(patients: Ints, labels: Ints) -> Floats:
 
 
 def as_deviations(draws: Floats, trials: int) -> State:
-    """In the form of the bootstrap's, which are summed over trials."""
+    """Puts draws in the form of the bootstrap's deviations, which are summed over trials."""
     return {
         "deviations": (draws * trials).astype(np.float32),
         "deviations_defined": np.full_like(draws[:1], trials, int),
@@ -145,7 +145,7 @@ def as_deviations(draws: Floats, trials: int) -> State:
 
 
 def _contrasts(site: Site, repeats: Ints, patients: Ints, count: int) -> Floats:
-    """[row] random weights that add up to 0 over the repeats that test a patient.
+    """Gives each row a random weight, such that a patient's add up to 0 over the repeats that test them.
 
     So they pick out how the patient's influence varies with who was trained on, in any batch of trials.
     """

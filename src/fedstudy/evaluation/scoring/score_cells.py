@@ -20,14 +20,14 @@ Counter = Callable[[Mask], Floats]
 
 
 class Cells(NamedTuple):
-    """Both are [trial, curve, cell]. Unused cells begin at FINE, as all do in a trial of too few patients."""
+    """Merged bins, as [trial, curve, cell]. Unused cells begin at FINE, as all do in a trial of too few patients."""
 
     edges: Ints  # the first bin of each
     centres: Ints  # the bin that stands for it
 
 
 def find_ranges(count: Counter, trials: int, curves: int, least: int) -> Floats:
-    """[(patients, width), trial, curve, bin] of the ranges that begin at each bin. Takes nine questions at most."""
+    """Halves ranges in up to nine questions. Returns [(patients, width), trial, curve, first bin of the range]."""
     wanted, ranges = np.ones((trials, curves, FIRST_RANGES), dtype=bool), np.zeros((2, trials, curves, FINE))
     while wanted.any():
         width, patients = FINE // wanted.shape[-1], np.zeros(wanted.shape)

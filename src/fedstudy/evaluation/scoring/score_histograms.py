@@ -9,32 +9,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, Mask, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
+from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
 from fedstudy.evaluation.scoring.influence import Scale, as_deviations, examined, influence, together
 from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
 from fedstudy.evaluation.scoring.scores import Held, added, opened, scored_rows
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.federation.wire import Message, encode
 from fedstudy.models.model import Recipe
-from fedstudy.outcomes.counts import COARSE, FINE, Counts, Crowd, Marks
+from fedstudy.outcomes.counts import COARSE, FINE, Counts, Crowd, Marks, Scored
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
+_Kind = TypeVar("_Kind", bound="_OfScores")
 
-class _OfScores(Task[Sums]):
-    """With several predictors, gives the mean of their counts."""
 
-    release: ClassVar[Release] = "sum"
+class _OfScores(MaskedTotal):
+    """A sum over a site's scored rows. With several predictors, it is the mean of their sums."""
+
     exact: ClassVar = True
 
     arm: str
@@ -46,22 +47,27 @@ class _OfScores(Task[Sums]):
     def unmasked(self) -> Release:
         return "summary" if self.part == Part.TEST else "sum"
 
+    def scored(self, site: Site) -> list[list[Scored]]:
+        """The scored rows, as [predictor, trial]."""
+        recipe = site.arm(self.arm, Recipe)
+        return [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
+
+    def asked_like(self, kind: type[_Kind], **fields: Any) -> _Kind:
+        """Another task about the same rows and predictors."""
+        return kind(**{name: getattr(self, name) for name in _OfScores.model_fields} | fields)
+
 
 class _Binned(Message):
     bins: list[Array]  # by trial: [predictor, row, curve]
 
 
 class CountRanges(_OfScores):
-    """`patients` in each `wanted` range of the shared bins. Only the first question brings the predictors."""
+    """Counts the `patients` in each `wanted` range of bins. Only the first question brings the predictors."""
 
     leaves: ClassVar = "counts of its patients in wide bands of predicted risk, without their classes"
 
     name: str  # under which the site keeps the scores for the later questions
     wanted: Array  # [trial, curve, range]
-
-    def in_clear(self, site: Site) -> Sums:
-        require_masks(site)
-        return self.run(site)
 
     def run(self, site: Site) -> Sums:
         name, ranges = f"scores {self.name}", self.wanted.shape[-1]
@@ -76,18 +82,13 @@ class CountRanges(_OfScores):
         return Sums(arrays={"patients": patients[self.wanted]})
 
     def _binned(self, site: Site) -> _Binned:
-        recipe = site.arm(self.arm, Recipe)
-        each = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
-        return _Binned(
-            bins=[
-                np.array([Marks.of(site.schema.outcome, rows, FINE, True).bins for rows in trial], np.int16)
-                for trial in zip(*each, strict=True)
-            ]
-        )
+        outcome, trials = site.schema.outcome, zip(*self.scored(site), strict=True)
+        bins = [[Marks.of(outcome, rows, FINE, True).bins for rows in trial] for trial in trials]
+        return _Binned(bins=[np.array(trial, np.int16) for trial in bins])
 
 
 class CountScores(_OfScores):
-    """`cells` [trial, cell] of `Counts`. With `bootstrap`, one trial's `replicates` [replicate, cell] too."""
+    """Gives the `cells` [trial, cell] of `Counts`. With `bootstrap`, it adds one trial's `replicates`."""
 
     leaves: ClassVar = (
         "counts of its patients by class and by predicted risk, in bands of {min_count} patients or more, and how "
@@ -101,10 +102,8 @@ class CountScores(_OfScores):
     def within(self, site: Site) -> bool:
         return self.bins in (0, COARSE, FINE) if self.edges is None else self.bins in (0, FINE)
 
-    def in_clear(self, site: Site) -> Sums:
-        if self.edges is not None or (self.part == Part.TEST and withheld_at(site, self.trials) == Withheld.RESULTS):
-            require_masks(site)
-        return self.run(site)
+    def safe_in_clear(self, site: Site) -> bool:
+        return self.edges is None and (self.part != Part.TEST or withheld_at(site, self.trials) != Withheld.RESULTS)
 
     def run(self, site: Site) -> Sums:
         each = added(self._count(site, predictor) for predictor in self.predictors)
@@ -128,7 +127,7 @@ class CountScores(_OfScores):
             marks = [one.in_cells(edges) for one, edges in zip(marks, self.edges, strict=True)]
 
         def cells(counts: Counts) -> Floats:
-            """Exact errors, less those that are known, could be solved for a patient who is alone in a class."""
+            """Exact sums of errors could be solved for a patient who is alone in a class, so they are not sent."""
             return (counts.with_errors_of_bins() if merging else counts).cells
 
         sums = {"cells": np.array([cells(trial.count()) for trial in marks])}
@@ -142,7 +141,7 @@ class CountScores(_OfScores):
 
 
 class AddInfluence(_OfScores):
-    """`draws` [draw, metric] of its patients' influence on the metrics of all records."""
+    """Gives `draws` [draw, metric] of its patients' influence on the metrics of all sites' records."""
 
     exact: ClassVar = False
     leaves: ClassVar = "its part of how the results of all sites together vary by chance"
@@ -152,15 +151,11 @@ class AddInfluence(_OfScores):
     sd: Array
     merging: bool  # whether the sites merged their own scores for those counts
 
-    def in_clear(self, site: Site) -> Sums:
-        if not self.merging or withheld_at(site, self.trials) == Withheld.RESULTS:
-            require_masks(site)
-        return self.run(site)
+    def safe_in_clear(self, site: Site) -> bool:
+        return self.merging and withheld_at(site, self.trials) != Withheld.RESULTS
 
     def run(self, site: Site) -> Sums:
-        recipe, times = site.arm(self.arm, Recipe), len(self.predictors)
-        scored = [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
-        tested = examined(site, self.trials, scored)
+        tested, times = examined(site, self.trials, self.scored(site)), len(self.predictors)
         if self.merging and site.limits.min_count > 1:
             seen = _may_be_seen(site, [one.patients for one in tested], site.limits.min_count)
             tested = [one.only(np.full(len(one.patients), shown)) for one, shown in zip(tested, seen, strict=True)]
@@ -169,7 +164,7 @@ class AddInfluence(_OfScores):
 
 
 def _may_be_seen(site: Site, patients: Sequence[Array], least: int) -> Mask:
-    """[trial]: a part that can be seen must fill one group, and must not count a class that the site hides."""
+    """Says which trials a site may send unmasked: those that fill one group, unless it hides a class's count."""
     records = site.cohort.records
     by_stratum = patients_by_group(records.labels, len(site.schema.outcome.strata), records.patients)
     enough = np.array([len(np.unique(own)) >= least for own in patients])
@@ -186,7 +181,7 @@ class Histograms:
     least: int  # patients to a shared cell; 1 leaves it to each site to merge its own scores
 
     def counts(self) -> Counts:
-        """[trial], on the shared grid."""
+        """Each trial's counts over all the sites, on the shared grid."""
         bins = next(iter(self.tasks.values())).bins
         if self.least == 1:
             return Counts(self._total()["cells"], self.outcome, self.outcome.shared_grid(bins))
@@ -200,26 +195,17 @@ class Histograms:
         return Counts(whole, self.outcome, self.outcome.shared_grid(FINE)).with_errors_of_bins()
 
     def deviations(self) -> State:
-        """Of the bootstrap's replicates, summed over trials."""
+        """How far the bootstrap's replicates lie from the metrics, summed over trials."""
         trials = range(len(next(iter(self.tasks.values())).trials))
         cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
         return added(self._deviations(trial, cells) for trial in trials)
 
     def influence(self, counts: Counts) -> State:
-        """As `deviations`, where test sets are redrawn."""
+        """Takes the place of `deviations` where each repeat draws a new test set."""
         scale = Scale.of_counts(counts)
         among = together(counts, scale)
         tasks = {
-            site: AddInfluence(
-                arm=task.arm,
-                trials=task.trials,
-                predictors=task.predictors,
-                part=task.part,
-                among=among,
-                mean=scale.mean,
-                sd=scale.sd,
-                merging=self.least == 1,
-            )
+            site: task.asked_like(AddInfluence, among=among, **scale._asdict(), merging=self.least == 1)
             for site, task in self.tasks.items()
         }
         return as_deviations(self.federation.total(tasks)["draws"], len(counts.cells))
@@ -240,22 +226,14 @@ class Histograms:
     def _ranges(self) -> Floats:
         shape = len(next(iter(self.tasks.values())).trials), len(self.outcome.curves)
         names = {site: hashlib.sha256(encode(task)).hexdigest() for site, task in self.tasks.items()}
-        asked = False
+        later: dict[str, Any] = {}
 
         def ask(wanted: Mask) -> Floats:
-            nonlocal asked
             tasks = {
-                site: CountRanges(
-                    arm=task.arm,
-                    trials=task.trials,
-                    predictors=[] if asked else task.predictors,
-                    part=task.part,
-                    name=names[site],
-                    wanted=wanted,
-                )
+                site: task.asked_like(CountRanges, name=names[site], wanted=wanted, **later)
                 for site, task in self.tasks.items()
             }
-            asked = True
+            later["predictors"] = []
             return self.federation.total(tasks)["patients"]
 
         if not self.federation.simulated:
@@ -268,5 +246,5 @@ class Histograms:
 def counts_for_choice(
     federation: Federation, tasks: Mapping[str, CountScores], outcome: Outcome, rules: Rules
 ) -> Counts:
-    """[trial] counts by which a model or threshold is chosen, under an arm's rules. A simulation gets the same."""
+    """The counts by which a model or threshold is chosen. They follow the arm's rules, in a simulation too."""
     return Histograms(federation, tasks, outcome, 1 if rules.apart else rules.min_count).counts()

@@ -35,11 +35,23 @@ def added(states: Iterable[State]) -> State:
 
 
 def defined_mean(values: Floats) -> Floats:
-    """Over the first axis, of what is not NaN."""
+    """The mean over the first axis, leaving out NaN."""
     return ratio(np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0))
 
 
-class Scores(Message):
+class ByTrial(Message):
+    """Results whose arrays have the trial as their first axis."""
+
+    summed: State  # over trials: any curves, and the deviations that chance might have given the metrics
+
+    @classmethod
+    def join(cls, batches: Sequence[Self]) -> Self:
+        by_trial = (name for name in cls.model_fields if name != "summed")
+        joined = {name: np.concatenate([getattr(batch, name) for batch in batches]) for name in by_trial}
+        return cls(**joined, summed=added(batch.summed for batch in batches))
+
+
+class Scores(ByTrial):
     """One arm's test results for one group of rows."""
 
     values: Array  # [trial, metric]
@@ -48,7 +60,6 @@ class Scores(Message):
     flagged: Array  # [trial]: those predicted to be of the last class
     holds: Array  # [trial, class]: whether the test rows have any
     thresholds: Array  # [trial]: of two classes, the risk from which a case is predicted
-    summed: State  # over trials: curves, and the deviations that chance might have given the metrics
 
     @classmethod
     def of(cls, values: Floats, confusion: Floats, thresholds: Floats, summed: State) -> Self:
@@ -65,15 +76,9 @@ class Scores(Message):
 
     @classmethod
     def empty(cls, trials: int, outcome: Outcome) -> Self:
-        """Of a model that could not be scored here."""
+        """The scores of a model that could not be tested here."""
         nothing, strata = np.full((trials, len(outcome.metrics)), np.nan), len(outcome.strata)
         return cls.of(nothing, np.zeros((trials, len(Part), strata, strata)), nothing[:, 0], {})
-
-    @classmethod
-    def join(cls, batches: Sequence[Self]) -> Self:
-        by_trial = (name for name in cls.model_fields if name != "summed")
-        joined = {name: np.concatenate([getattr(batch, name) for batch in batches]) for name in by_trial}
-        return cls(**joined, summed=added(batch.summed for batch in batches))
 
 
 def opened(site: Site, held: Held) -> Predictor:
@@ -100,7 +105,7 @@ def scored_rows(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Some predictors' scores of a site's rows, each found once."""
+    """Scores a site's rows with some predictors, and keeps the result for each figure that needs it."""
 
     site: Site
     arm: str
@@ -113,18 +118,18 @@ class Scoring:
 
     @cached_property
     def parts(self) -> list[list[list[Scored]]]:
-        """[Part, predictor, trial]."""
+        """The scored rows, as [Part, predictor, trial]."""
         recipe, each = self.site.arm(self.arm, Recipe), [opened(self.site, held) for held in self.predictors]
         return [[scored_rows(self.site, recipe, self.trials, one, part) for one in each] for part in Part]
 
     @cached_property
     def counts(self) -> list[list[Counts]]:
-        """[predictor, trial] of the test rows."""
+        """The counts of the test rows, as [predictor, trial]."""
         return [[Marks.of(self.outcome, rows).count() for rows in scored] for scored in self.parts[Part.TEST]]
 
     @property
     def values(self) -> Floats:
-        """[trial, metric]. With several predictors, the mean of their results."""
+        """The metrics, as [trial, metric]. With several predictors, they are the mean of their results."""
         return defined_mean(np.array([list(map(self.outcome.measure, each)) for each in self.counts]))
 
     @cached_property
@@ -133,12 +138,12 @@ class Scoring:
 
     @cached_property
     def scale(self) -> Scale:
-        """From all rows, which are the same in every trial."""
+        """Each model's scale is taken from all rows, since those are the same in every trial."""
         models = zip(*(chain(*part) for part in self.parts), strict=True)
         return Scale.of_logits(self.outcome, [np.concatenate([one.logits for one in parts]) for parts in models])
 
     def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
-        """By the bootstrap for a `fixed` test set, else by influence. `tested` may be some of each model's rows."""
+        """How chance might move the `tested` rows' metrics: by bootstrap if they are `fixed`, else by influence."""
         tested = tested or self.tested
         held = [one for one in tested if len(one.patients)]
         if not held:
@@ -151,7 +156,7 @@ class Scoring:
 
 
 class Score(Task[Scores]):
-    """With several predictors, gives the mean of their results."""
+    """Tests predictors at a site. With several, it gives the mean of their results."""
 
     release: ClassVar = "summary"
     leaves: ClassVar = (
@@ -196,7 +201,7 @@ class Score(Task[Scores]):
         return Scores.of(values, confusion, thresholds, summed)
 
     def _thresholds(self, site: Site, hiding: bool) -> Floats:
-        """Under the prior correction, the threshold of a site's own model is its share of cases."""
+        """The risk from which a case is called. After balancing, it would show a site's own share of cases."""
         recipe = site.arm(self.arm, Recipe)
         bars = [opened(site, held).bars(recipe.threshold) for held in self.predictors]
         thresholds: Floats = np.mean([site.schema.outcome.threshold(own) for own in bars], axis=0)

@@ -5,7 +5,7 @@ would show which of them had a case among its test rows. So would all the digits
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import numpy as np
@@ -15,14 +15,14 @@ from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Tested, tested_at
-from fedstudy.evaluation.cohort.withholding import require_masks
+from fedstudy.evaluation.cohort.withholding import MaskedTotal
 from fedstudy.evaluation.scoring.bootstrap import REPLICATES, in_secret_order
 from fedstudy.evaluation.scoring.influence import DRAWS, influence
-from fedstudy.evaluation.scoring.scores import Held, Scoring, added
+from fedstudy.evaluation.scoring.scores import ByTrial, Held, Scoring
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.federation.wire import Message, encode
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small
@@ -31,19 +31,13 @@ from fedstudy.seeds import generator
 DIGITS = 2  # that a site keeps of each value
 
 
-class _GroupTotal(Task[Sums]):
-    release: ClassVar[Release] = "sum"
-
+class _GroupTotal(MaskedTotal):
     trials: list[Trial]
 
     @property
     def unmasked(self) -> Release:
-        """It is about test rows, whatever the arm's training takes, and is masked only among three sites or more."""
+        """It is a figure about test rows, so it is masked only among three sites or more, whatever the arm does."""
         return "summary"
-
-    def in_clear(self, site: Site) -> Sums:
-        require_masks(site)
-        return self.run(site)
 
 
 class CountTested(_GroupTotal):
@@ -59,7 +53,7 @@ class CountTested(_GroupTotal):
 
 
 def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], limits: Limits) -> Tested | None:
-    """The test patients of these sites, unless they have too few of a class to be shown even together."""
+    """Counts these sites' test patients, or gives None if a class has too few to be shown even together."""
     total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})["patients"]
     patients, *by_stratum = np.rint(total).astype(int).tolist()
     return None if any_small(total[1:], limits) else Tested(patients, by_stratum)
@@ -71,7 +65,7 @@ class _Results(Message):
 
 
 class AddResults(_GroupTotal):
-    """Is asked up to three times. Each reply is [trial, metric], or for the last [replicate, metric].
+    """A small site's part of the group's mean result. It is asked three times, and replies [trial or draw, metric].
 
     First `sites` says which values the site has. Then `values` has those that enough `sites` have, times its weight.
     Then, given their `means` and the total `weights`, `deviations` has its part of how chance might move the mean.
@@ -107,7 +101,7 @@ class AddResults(_GroupTotal):
         return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(draws, 1)) * away)})
 
     def _results(self, site: Site) -> _Results:
-        """Scoring images is slow, so it is done once for all three."""
+        """Scores the rows once for all three questions, since scoring images is slow."""
         first = self.model_copy(update=dict.fromkeys(("sites", "means", "weights")))
         name = f"results {hashlib.sha256(encode(first)).hexdigest()}"
         found = site.store.find(name, _Results)
@@ -123,26 +117,17 @@ class AddResults(_GroupTotal):
         return found
 
 
-class GroupScores(Message):
+class GroupScores(ByTrial):
     """One arm's test results at the sites that withhold their own."""
 
     values: Array  # [trial, metric]: the mean over the sites with a value; NaN where those are too few
     sites: Array  # [trial, metric]: how many they are, or 0 where they are too few
-    summed: State  # over trials: the deviations that chance might have given the means
 
     @classmethod
     def empty(cls, trials: int, outcome: Outcome) -> Self:
-        """Of a model that could not be scored there."""
+        """The scores of a model that could not be tested there."""
         sites = np.zeros((trials, len(outcome.metrics)))
         return cls(values=sites * np.nan, sites=sites, summed={})
-
-    @classmethod
-    def join(cls, batches: Sequence[Self]) -> Self:
-        return cls(
-            values=np.concatenate([batch.values for batch in batches]),
-            sites=np.concatenate([batch.sites for batch in batches]),
-            summed=added(batch.summed for batch in batches),
-        )
 
 
 def group_scores(federation: Federation, tasks: Mapping[str, AddResults]) -> GroupScores:

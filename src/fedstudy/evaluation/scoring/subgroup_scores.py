@@ -42,7 +42,7 @@ def _names(subgroup: Subgroup, schema: Schema) -> list[str]:
 
 
 class LevelScores(Message):
-    """Of one level at one site."""
+    """The results within one level of a column, at one site."""
 
     scores: Scores  # whose confusion matrices are left empty
     patients: Array  # [trial, everyone and then each class]; NaN where the site withholds the level
@@ -54,7 +54,7 @@ class LevelScores(Message):
 
     @property
     def tested(self) -> Tested:
-        """In the fullest trial. A count over all trials would be the cohort's own, which a site may hide."""
+        """The patients in the fullest trial. A count over all trials would be the cohort's, which may be hidden."""
         everyone, *by_stratum = np.nan_to_num(self.patients).max(axis=0).astype(int).tolist()
         return Tested(everyone, by_stratum)
 
@@ -64,7 +64,7 @@ class SubgroupScores(Message):
 
 
 class ScoreSubgroups(Task[SubgroupScores]):
-    """With several predictors, gives the mean of their results."""
+    """Tests predictors within each subgroup. With several, it gives the mean of their results."""
 
     release: ClassVar = "summary"
     leaves: ClassVar = (
@@ -97,7 +97,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return SubgroupScores(levels=[self._level(scoring, tested, level) for level in members])
 
     def _held(self, site: Site, tested: list[Rows], places: list[list[Ints]]) -> list[list[set[int]]]:
-        """[trial, subgroup]: the levels that are withheld."""
+        """The levels that the site withholds, as [trial, subgroup]."""
         if site.limits == Limits():
             return [[set() for _ in self.subgroups] for _ in tested]
         every = [set(range(len(_names(one, site.schema)))) for one in self.subgroups]
@@ -116,7 +116,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return held
 
     def _always_held(self, site: Site, subgroup: Subgroup, whole: bool) -> set[int]:
-        """What Table 1 hides stays hidden. So does a small level in every trial, or its turning up would count it."""
+        """The levels withheld in every trial: those that Table 1 hides, and small ones, which would be counted."""
         cohort, count = site.cohort.records, len(_names(subgroup, site.schema))
         topic = column_topic(subgroup.column)
         # Only where the `whole` cohort is tested do the levels' sizes count what is hidden for another site's sake.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,53 +27,33 @@ class Testing:
     fixed: set[str]  # the sites whose test rows are the same in every trial
     sites: Mapping[str, Description]
 
+    def asking(self, site: str) -> dict[str, Any]:
+        """The fields that every task of testing has."""
+        return {"arm": self.arm, "trials": self.trials[site], "predictors": self.predictors[site]}
+
     def by_site(self) -> dict[str, Scores]:
-        return self.federation.ask(
-            {
-                site: Score(
-                    arm=self.arm,
-                    trials=self.trials[site],
-                    predictors=held,
-                    bootstrap=site in self.fixed,
-                    withheld=self.sites[site].withheld,
-                    covering=self.sites[site].covers_strata,
-                )
-                for site, held in self.predictors.items()
-                if held
-            }
-        )
+        tasks = {
+            site: Score(
+                **self.asking(site), bootstrap=site in self.fixed, withheld=its.withheld, covering=its.covers_strata
+            )
+            for site, its in ((site, self.sites[site]) for site, held in self.predictors.items() if held)
+        }
+        return self.federation.ask(tasks)
 
     def group(self, sites: list[str]) -> GroupScores:
-        """The mean result of these sites, which withhold their own."""
-        tasks = {
-            site: AddResults(
-                arm=self.arm,
-                trials=self.trials[site],
-                predictors=self.predictors[site],
-                members=len(sites),
-                bootstrap=self.fixed.issuperset(sites),
-            )
-            for site in sites
-        }
+        """Returns the mean result of sites that withhold their own."""
+        fixed = self.fixed.issuperset(sites)
+        tasks = {site: AddResults(**self.asking(site), members=len(sites), bootstrap=fixed) for site in sites}
         return group_scores(self.federation, tasks)
 
     def overall(self, by_site: Mapping[str, Scores], sites: list[str], least: int) -> Scores:
-        """These sites' test records as one group, in shared cells of `least` patients if that is over 1."""
+        """Scores these sites' test records as one group, in shared cells of `least` patients if that is over 1."""
         confusion = np.sum([scores.confusion for scores in by_site.values()], axis=0)
         if len(sites) == 1:
             # That site's exact figures are better than binned ones.
             confusion[:, Part.TEST] = by_site[sites[0]].confusion[:, Part.TEST]
             return by_site[sites[0]].model_copy(update={"confusion": confusion})
-        tasks = {
-            site: CountScores(
-                arm=self.arm,
-                trials=self.trials[site],
-                predictors=self.predictors[site],
-                part=Part.TEST,
-                bins=FINE,
-            )
-            for site in sites
-        }
+        tasks = {site: CountScores(**self.asking(site), part=Part.TEST, bins=FINE) for site in sites}
         histograms = Histograms(self.federation, tasks, self.outcome, least)
         total = histograms.counts()
         merged = max(self.sites[site].min_count for site in sites)

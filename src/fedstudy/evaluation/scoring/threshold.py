@@ -17,7 +17,7 @@ from fedstudy.outcomes.counts import FINE, Counts, shared_edge
 
 
 def youden(controls: Floats, cases: Floats) -> float:
-    """A logit, midway between the nearest scores on either side. NaN if no cut beats chance."""
+    """The best cut, as a logit midway between the nearest scores on either side. It is NaN if none beats chance."""
     if not controls.any() or not cases.any():
         return np.nan
     index = controls.cumsum() / controls.sum() - cases.cumsum() / cases.sum()
@@ -29,7 +29,7 @@ def youden(controls: Floats, cases: Floats) -> float:
 
 
 def best_cuts(count: Callable[[CountScores], Counts], arm: str, trials: list[Trial], predictor: Predictor) -> Floats:
-    """[trial] logits, from validation rows where they give one, else from training rows."""
+    """Each trial's cut, from its validation rows if they give one, and otherwise from its training rows."""
     cuts = np.full(len(trials), np.nan)
     for part in (Part.VALIDATION, Part.TRAIN):
         if np.isnan(cuts).any():
@@ -50,7 +50,7 @@ class Cuts(Message):
 
 
 class ChooseThreshold(Task[Cuts]):
-    """For a site's own model, from its own rows."""
+    """Chooses the threshold of a site's own model, from the site's own rows."""
 
     release: ClassVar = "summary"
     leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of {min_count} patients"

@@ -16,7 +16,7 @@ Rate = Literal["precision", "recall", "f1", "specificity"]
 
 
 def class_rates(confusion: Floats, rate: Rate) -> Floats:
-    """[..., class], each class against the rest."""
+    """A rate for each class against the rest, as [..., class]."""
     hits, true, called = (
         np.diagonal(confusion, axis1=-2, axis2=-1),
         confusion.sum(axis=-1),
@@ -29,7 +29,7 @@ def class_rates(confusion: Floats, rate: Rate) -> Floats:
 
 
 def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
-    """Over the classes that the rows hold. One that is never predicted has precision 0."""
+    """A rate's mean over the classes that the rows hold. One that is never predicted has precision 0."""
     true = counts.confusion.sum(axis=-1)
     weights = true if weighted else (true > 0).astype(np.float64)
     return ratio((np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1))

@@ -12,7 +12,7 @@ RISK_GROUPS = 10
 
 
 def curves(counts: Counts) -> State:
-    """Each has the curve as its first axis.
+    """Returns the sums behind the ROC, precision, decision and calibration plots, with the curve as first axis.
 
     `roc` and `precision` [rate] count only where `mixed`. `flagged` [(controls, cases), risk threshold] has
     `rows` [(controls, cases)] behind it. `risk_groups` is [(rows, expected, observed), group].
@@ -48,6 +48,6 @@ def _curve(others: Floats, own: Floats, logits: Floats) -> State:
 
 
 def net_benefit(flagged: Floats, rows: float) -> Floats:
-    """Vickers and Elkin's: cases found, less controls flagged times the threshold's odds, for each record."""
+    """Vickers and Elkin's net benefit: cases found, less controls flagged times the threshold's odds, per record."""
     controls, cases = flagged
     return np.asarray((cases - controls * RISK_THRESHOLDS / (1 - RISK_THRESHOLDS)) / rows)
