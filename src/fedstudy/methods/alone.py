@@ -22,7 +22,7 @@ from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePred
 from fedstudy.methods.standing import curve_parts
 from fedstudy.methods.trees import add_trees, boosting_of, grow_at
 from fedstudy.models.model import Predictor
-from fedstudy.models.neural.network import Start
+from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.summed import Summable
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.problems import listing
@@ -54,6 +54,7 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     release: ClassVar[Release] = "summary"
     leaves: ClassVar = "the epoch of its own network that it kept, and with enough patients its loss in each round"
+    needs: ClassVar = Network
 
     round: int
     epochs: int
@@ -157,6 +158,7 @@ class SumAlone(AloneTask, Task[Remarks]):
 
     release: ClassVar[Release] = "summary"
     leaves: ClassVar = "whether the fit of its own model went wrong, if it has enough patients"
+    needs: ClassVar = Summable
 
     sites: int
 
@@ -197,6 +199,7 @@ class SumAlone(AloneTask, Task[Remarks]):
         return Predictor(preprocessing=preprocessing, weights=weights)
 
 
+TRAINABLE = (Network, Summable)  # the models that a site can train alone
 ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
 
 

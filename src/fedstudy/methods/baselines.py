@@ -3,14 +3,21 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
+from fedstudy.methods.alone import ALONE_TASKS, TRAINABLE, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
 from fedstudy.models.model import ClassShares, Model, Predictor
 
 
 class Majority(Method):
+    role: ClassVar = "majority"
     needs: ClassVar = Model
     fixed_model: ClassVar = ClassShares()
+
+    def describe(self) -> str:
+        return "a baseline that predicts the class shares"
+
+    def summary(self) -> str:
+        return "No model: it predicts the class shares of the training rows."
 
     def fit(self, run: Run) -> Fitted:
         preprocessing = run.shared_preprocessing()
@@ -19,22 +26,34 @@ class Majority(Method):
 
 
 class Local(Method):
-    needs: ClassVar = Model
+    role: ClassVar = "local"
+    needs: ClassVar = TRAINABLE
     tasks: ClassVar = ALONE_TASKS
-    is_baseline: ClassVar = True
-    is_solitary: ClassVar = True
     takes_totals: ClassVar = False
+    keeps_dp: ClassVar = True
+
+    def describe(self) -> str:
+        return "training at each site alone"
+
+    def summary(self) -> str:
+        return "Each hospital trains a model on its own rows."
 
     def fit(self, run: Run) -> Fitted:
         return train_alone(run, run.sites, screened=False)
 
 
 class Pooled(Method):
-    needs: ClassVar = Model
+    role: ClassVar = "pooled"
+    needs: ClassVar = TRAINABLE
     tasks: ClassVar = ALONE_TASKS
-    is_baseline: ClassVar = True
-    is_pooled: ClassVar = True
     takes_totals: ClassVar = False
+    keeps_dp: ClassVar = True
+
+    def describe(self) -> str:
+        return "training on all records in one place"
+
+    def summary(self) -> str:
+        return "One model is trained on all rows in one place, which only a simulation can do."
 
     def fit(self, run: Run) -> Fitted:
         assert run.pool, "real sites report this method as unavailable"

@@ -32,7 +32,8 @@ class SumRows(Task[Sums]):
     """One pass over the training rows, for the trials that are not done."""
 
     release: ClassVar[Release] = "sum"
-    leaves: ClassVar = "sums over its patients for fitting a regression or naive Bayes"
+    leaves: ClassVar = "sums over its patients for fitting the model"
+    needs: ClassVar = SummedModel
 
     arm: str
     trials: list[Trial]
@@ -95,6 +96,12 @@ class _Checkpoint(Message):
 class Exact(Method):
     needs: ClassVar = Summable
     tasks: ClassVar = (SumRows, *TREE_TASKS)
+
+    def describe(self) -> str:
+        return "exact federated fitting from sums"
+
+    def summary(self) -> str:
+        return "Federated: hospitals send only sums, which give the same model as pooling their rows."
 
     def fit(self, run: Run) -> Fitted:
         preprocessing = run.shared_preprocessing()

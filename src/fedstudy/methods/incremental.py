@@ -1,6 +1,6 @@
 """One model visits the sites in order, and each continues it: with more epochs, trees or counts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any, ClassVar, Literal
@@ -15,11 +15,11 @@ from fedstudy.methods.exact import first_states
 from fedstudy.methods.method import Fitted, Run, first_weights
 from fedstudy.methods.own_model import Borrowed, Cycling
 from fedstudy.methods.trees import no_trees
-from fedstudy.models.model import Continuing, Model, Predictor
+from fedstudy.models.model import Continuing, Model, Predictor, uncovered
 from fedstudy.models.neural.network import Network
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.balance import case_class
-from fedstudy.problems import Problem, listing, suggest
+from fedstudy.problems import Problem, counted, listing, suggest
 
 
 class Incremental(Cycling):
@@ -33,6 +33,18 @@ class Incremental(Cycling):
     @classmethod
     def _each_once(cls, order: Any) -> Any:
         return order if order == "cases" else distinct(order)
+
+    def describe(self) -> str:
+        return "incremental training, in which one model visits the sites in turn"
+
+    def summary(self) -> str:
+        return "Federated: one model visits the hospitals in turn, and each trains it further."
+
+    def options(self) -> list[str]:
+        return [counted(self.cycles, "cycle")] if self.cycles > 1 else []
+
+    def describe_model(self, model: Model) -> str:
+        return model.describe_visiting()
 
     def fit(self, run: Run) -> Fitted:
         arm, preprocessing = run.arm, run.shared_preprocessing()
@@ -78,3 +90,21 @@ class Incremental(Cycling):
         lacking = [site for site in training_sites if code(site) not in map(code, self.order)]
         if lacking and not strangers:
             yield Problem("order", f"It leaves out {listing(lacking)}.", "List every site that trains.")
+
+    def data_problems(self, strata: Mapping[str, list[int]], leaves_one_out: bool) -> Iterator[Problem]:
+        mixed = [site for site, counts in strata.items() if np.count_nonzero(counts) > 1]
+        if not mixed or (leaves_one_out and len(mixed) == 1 < len(strata)):
+            which = f"With {mixed[0]} left out, every site" if mixed else "Every site"
+            cause = f"{which} holds one class only, so the model would skip them all."
+            yield Problem("", cause, "Use fedavg or exact instead.")
+
+    def dp_problems(self) -> Iterator[Problem]:
+        if self.order == "cases":
+            yield uncovered("order", "The sites would be ordered by their cases", 'List them: order = ["first", ...].')
+
+    def notices(self, hiding: list[str]) -> Iterator[str]:
+        if hiding and self.order == "cases":
+            yield (
+                f"The number of cases is hidden at {listing(hiding)}, so incremental training goes by a guess at it, "
+                "and may differ from a simulation. Give `order` a list to decide it."
+            )

@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, SerializeAsAny
 
@@ -14,19 +15,21 @@ from fedstudy.data.schema import Schema
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.described import Described
+from fedstudy.models.model import Model, Predictor, Recipe, uncovered
 from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.problems import Problem
+from fedstudy.problems import Problem, listing
 from fedstudy.seeds import generator
-from fedstudy.settings import Settings
 
 # The site name for figures over every site.
 ALL = "all"
 POOL = "pooled"
 
-ModelKind = type
+# A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
+Role = Literal["federated", "transfer", "pooled", "local", "majority"]
+ModelKind = type | tuple[type, ...]
 TaskKinds = tuple[type[Task[Any]], ...]
 
 
@@ -57,53 +60,171 @@ class Fitted(Message):
     base: Predictor | None = None  # that an ensemble's copies were tuned from
 
 
-class Method(Settings):
-    type: str
+class Method(Described):
+    """The settings of one way to train, with the coordinator's loop in `fit`. The sites' half is in its `tasks`."""
 
-    needs: ClassVar[ModelKind] = Network
-    tasks: ClassVar[TaskKinds] = ()  # joins the sites' allow-list
-    is_baseline: ClassVar[bool] = False  # other arms are compared with it, unless the study says otherwise
-    is_solitary: ClassVar[bool] = False  # a site's model owes nothing to which other sites take part
+    role: ClassVar[Role] = "federated"
+    needs: ClassVar[ModelKind] = Network  # the class of the models that it can train
+    tasks: ClassVar[TaskKinds] = ()  # sites refuse any other; one with a `needs` of its own is only for such models
     takes_totals: ClassVar[bool] = True  # its model rests on sums over the sites
-    is_pooled: ClassVar[bool] = False  # it needs all rows in one place, so only simulated sites have it
     passes_models: ClassVar[bool] = False  # a site's own weights go to other sites
-    fixed_model: ClassVar[Model | None] = None  # used whatever [model] says
+    averages_rounds: ClassVar[bool] = False  # it is fedavg or built on it, so it can be an ensemble's base
+    has_votes: ClassVar[bool] = False  # its model is copies that vote, weighted by their validation scores
+    keeps_dp: ClassVar[bool] = False  # under privacy.dp, records reach its model only through DP-SGD
+    fixed_model: ClassVar[Model | None] = None  # is used whatever [model] says
 
     @abstractmethod
-    def fit(self, run: "Run") -> Fitted: ...
+    def fit(self, run: "Run") -> Fitted:
+        """Trains one batch of trials, by sending tasks to `run.federation`."""
 
-    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
-        """What is wrong with its settings, by its own keys. The sites are None until they are known."""
-        yield from ()
+    def options(self) -> list[str]:
+        """Returns a phrase for each setting that is worth adding to `describe`, such as "2 cycles"."""
+        return []
+
+    def summary(self) -> str:
+        """Returns one plain sentence for the report's table of arms."""
+        return f"It uses {self.describe()}."
+
+    def describe_model(self, model: Model) -> str:
+        return model.describe()
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether other arms are compared with it, unless the study says otherwise."""
+        return self.role in ("local", "pooled", "transfer")
+
+    @property
+    def is_solitary(self) -> bool:
+        """Whether a site's model owes nothing to which other sites take part."""
+        return self.role == "local"
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it needs all rows in one place, which only a simulation has."""
+        return self.role == "pooled"
+
+    @property
+    def samples_sites(self) -> bool:
+        """Whether it draws only a share of the sites for each round."""
+        return False
+
+    @property
+    def votes_by_site(self) -> bool:
+        """Whether each training site weighs the copies' votes by its own scores."""
+        return False
+
+    @property
+    def base_name(self) -> str | None:
+        """The arm or method that trains the model which this one starts from."""
+        return None
+
+    @property
+    def earlier_folder(self) -> Path | None:
+        """The saved model that this method adds sites to."""
+        return None
+
+    @property
+    def named_source(self) -> str | None:
+        """The site whose own model the others start from, if the study names one."""
+        return None
 
     def may_release(self, site: str, continued: bool) -> bool:
         """Whether a real site hands over a model that it has continued, or one that it has trained alone."""
         return self.passes_models and continued
 
     def epochs_alone(self, arm: "Arm") -> int:
-        """The most for which a site trains a model of its own."""
+        """Returns the most epochs for which a site trains a model of its own."""
         return arm.training.epochs
 
     def fewest_sites(self, sites: int) -> int:
-        """The fewest whose rows are in one of its totals, when so many train."""
+        """Returns the fewest sites whose rows are in one of its totals, when so many train."""
         return sites
 
+    # Each problem's key is relative to the arm's table, and is empty for the arm as a whole.
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        """Yields what is wrong with its settings. The sites are None until they are known."""
+        yield from ()
+
     def training_problems(self, training: Training) -> Iterator[Problem]:
+        """Yields the settings of [training] that it cannot work with."""
+        yield from ()
+
+    def data_problems(self, strata: Mapping[str, list[int]], leaves_one_out: bool) -> Iterator[Problem]:
+        """Yields why it cannot train on sites with these numbers of records in each stratum."""
+        yield from ()
+
+    def dp_problems(self) -> Iterator[Problem]:
+        """Yields each way in which a record would reach its model without noise."""
+        if not self.keeps_dp:
+            yield uncovered("type", f"The method {self.type} may use exact figures of the rows", "Use fedavg.")
+
+    def notices(self, hiding: list[str]) -> Iterator[str]:
+        """Yields what the user should know before training, when these real sites hide their counts of cases."""
         yield from ()
 
 
 class Arm(Recipe):
+    """One entry of [methods]: a method, with the model, training and preprocessing that it is given."""
+
     name: str
     method: SerializeAsAny[Method]
-    base: "Arm | None" = None  # of an ensemble
-    screened: Annotated[bool | None, Field(exclude=True)] = None  # as a task says, if not as the method does
+    base: "Arm | None" = None  # the arm whose model an ensemble's copies start from
+    screened: Annotated[bool | None, Field(exclude=True)] = None  # a task may overrule what the method implies
+
+    def describe_method(self) -> str:
+        """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""
+        options = listing(self.method.options())
+        return self.method.describe() + (f", with {options}" if options else "")
+
+    def describe_model(self) -> str:
+        """Returns a noun phrase that can follow "The model was"."""
+        return self.method.describe_model(self.model)
+
+    def disclosures(self, site: str) -> Iterator[str]:
+        """Yields sentences for a training site's approval, beyond what each of `tasks` says that it releases."""
+        if self.method.may_release(site, continued=False):
+            yield f"Under {self.name} the hub may take this site as the source. What leaves is then its local model."
+        shares = self.method.takes_totals or self.method.passes_models
+        for text in filter(None, (self.method.discloses(), shares and self.model.discloses())):
+            yield f"About {self.name}: {text}"
+
+    def risk_cautions(self) -> list[str]:
+        """Returns each cause for which its predicted risks may be distorted, as the subject of a sentence."""
+        training, model = self.training, self.model
+        other_loss = model.trains_in_rounds and training.loss != "cross_entropy"
+        causes = {
+            "The focal or hinge loss, or class weights": other_loss
+            or (model.uses_class_weights and training.class_weights),
+            "Balancing without the prior correction": training.balance and not training.balance.prior_correction,
+            model.risk_caution: model.risk_caution,
+        }
+        return [cause for cause, applies in causes.items() if applies]
+
+    @property
+    def tasks(self) -> TaskKinds:
+        """The method's tasks that this model leads to."""
+        return tuple(task for task in self.method.tasks if isinstance(self.model, getattr(task, "needs", Model)))
+
+    def data_problems(
+        self, strata: Mapping[str, list[int]], signed: list[str], leaves_one_out: bool
+    ) -> Iterator[Problem]:
+        """Yields, by full key, why it cannot be trained on these sites. `signed` columns hold negative numbers."""
+        method, model = self.method, self.model
+        found = [*method.problems(model, list(strata)), *model.problems(self.preprocess, signed)]
+        found += method.data_problems(strata, leaves_one_out)
+        if model.sums_by_site and self.training.balance and not method.is_solitary:
+            cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
+            remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
+            found.append(Problem("model.site_intercepts", cause, remedy))
+        return (replace(one, where=".".join(filter(None, ["methods", self.name, one.where]))) for one in found)
 
     def with_screening(self, screened: bool) -> "Arm":
         return self.model_copy(update={"screened": screened})
 
     def pipeline(self, schema: Schema) -> Pipeline:
         pipeline, moments = super().pipeline(schema), 0
-        if self.method.takes_totals and schema.kind == "table":
+        if self.method.takes_totals:
             moments = max(self.model.second_moments(pipeline), pipeline.width if self.preprocess.drop_correlated else 0)
         screened = not self.method.is_solitary if self.screened is None else self.screened
         return replace(pipeline, moments=moments, screened=screened)

@@ -14,7 +14,6 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Method
 from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.model import Model, Predictor
-from fedstudy.models.neural.network import Network
 from fedstudy.models.summed import Summable
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import Pipeline
@@ -62,7 +61,7 @@ class Borrowed(Message):
 
 
 def freeze_problems(model: Model, freeze: int) -> Iterator[Problem]:
-    stages = len(model.stages()) if isinstance(model, Network) else 0
+    stages = len(model.stages())
     if freeze > stages:
         yield Problem("freeze", f"The model has {counted(stages, 'stage')} to freeze.", "Lower it.")
 

@@ -12,7 +12,7 @@ from fedstudy.methods.method import Fitted, Method, Run
 from fedstudy.methods.own_model import Borrowed, freeze_problems
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import Continuing, Model
-from fedstudy.problems import Problem, suggest
+from fedstudy.problems import Problem, counted, suggest
 
 LARGEST = "largest"
 
@@ -21,11 +21,25 @@ class Transfer(Method):
     source: Spelling = LARGEST
     freeze: Annotated[int, Field(ge=0)] = 0
 
+    role: ClassVar = "transfer"
     needs: ClassVar = Continuing
     tasks: ClassVar = ALONE_TASKS
-    is_baseline: ClassVar = True
     passes_models: ClassVar = True
     takes_totals: ClassVar = False
+    keeps_dp: ClassVar = True
+
+    def describe(self) -> str:
+        return f"transfer learning, in which each site fine-tunes the model of {self.named_source or 'the largest'}"
+
+    def summary(self) -> str:
+        return "One hospital trains a model, and each of the others fine-tunes a copy on its own rows."
+
+    def options(self) -> list[str]:
+        return [f"{counted(self.freeze, 'stage')} frozen"] if self.freeze else []
+
+    @property
+    def named_source(self) -> str | None:
+        return None if self.source == LARGEST else self.source
 
     def may_release(self, site: str, continued: bool) -> bool:
         return continued or self.source == LARGEST or code(self.source) == code(site)

@@ -60,6 +60,7 @@ class KeepBins(Task[Kept]):
 
     release: ClassVar = "summary"
     leaves: ClassVar = "word that it has stored the trees' bins"
+    needs: ClassVar = Boosting
 
     arm: str
     trials: list[Trial]
@@ -84,6 +85,7 @@ class _OfNodes(Task[Sums]):
 
     release: ClassVar[Release] = "sum"
     exact: ClassVar = True
+    needs: ClassVar = Boosting
 
     arm: str
     trials: list[Trial]

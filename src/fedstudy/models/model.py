@@ -1,8 +1,8 @@
 """What every model can do, and what an arm trains."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,30 +12,65 @@ from fedstudy.arrays import Floats, Ints, Mask, State, pick
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
+from fedstudy.models.described import Described
 from fedstudy.models.training import Training
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
 from fedstudy.preprocess.step import Preprocess, Step
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem
-from fedstudy.settings import Settings
 
 ANYWHERE = "anywhere"
 
 Threshold = float | Literal["youden"] | None
 
 
-class Model(Settings):
-    type: str
+class Coefficient(NamedTuple):
+    """One row of coefficients.csv, in the columns' own units."""
+
+    term: str
+    estimate: float
+    std_error: float
+    odds_ratio: float
+    low: float  # the ends of the odds ratio's 95% interval
+    high: float
+    p: float
+    outcome: str  # the class whose odds against the first class these are
+    note: str
+
+
+def uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:
+    """Returns the refusal of a setting through which a record would reach a model without noise."""
+    return Problem(key, f"{what}, which privacy.dp cannot cover.", remedy)
+
+
+class Model(Described):
+    """The settings of [model], with the functions that use its fitted arrays. It holds no arrays itself.
+
+    An argument called `states` holds a batch of trials, each array with the trial as its first axis. One called
+    `state` is a single trial's. To be fitted by the built-in methods, subclass `SummedModel` or `Network`.
+    """
 
     takes: ClassVar[Kind] = "table"
-    takes_gaps: ClassVar[bool] = False
-    sums_by_class: ClassVar[bool] = False  # whether each class's own sums can be read from it
-    predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads. No other is saved
+    takes_gaps: ClassVar[bool] = False  # its inputs may be NaN
+    trains_in_rounds: ClassVar[bool] = False  # it learns by gradient steps, so all of [training] applies
+    uses_class_weights: ClassVar[bool] = False
+    gives_coefficients: ClassVar[bool] = False
+    timid_if_cut_short: ClassVar[bool] = False  # it has no training curve, and too few steps show as timid risks
+    sums_by_class: ClassVar[bool] = False  # each class's own sums can be read from it
+    risk_caution: ClassVar[str] = ""  # its name at the start of a sentence, if its risks are badly calibrated
+    predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads; no other is saved
 
     @abstractmethod
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        """[trial, row, output] logits. Two classes may share one output, the second's."""
+        """Returns logits [trial, row, output] from features [trial, row, input].
+
+        Two classes may share one output, which is the second's logit.
+        """
+
+    def describe_visiting(self) -> str:
+        """Describes the model as it is when the sites train it one after another."""
+        return self.describe()
 
     @property
     def sums_by_site(self) -> bool:
@@ -43,54 +78,85 @@ class Model(Settings):
         return False
 
     def second_moments(self, pipeline: Pipeline) -> int:
-        """Its number of parameters if fitting it across sites releases the inputs' cross products, and else 0."""
+        """Returns its number of parameters if fitting it releases the inputs' cross products, and otherwise 0."""
         return 0
 
-    def for_prediction(self, states: State) -> State:
-        """Only what `outputs` and `attributions` need, without the counts and sums that they were fitted from."""
-        return {name: states[name] for name in self.predicts_from}
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        """Returns how many numbers it holds, and how many it makes for each row. Batches are cut by these."""
+        return max(outputs, 2), max(outputs, 2)
 
-    def for_scoring(self, states: State) -> State:
-        """What a site is sent to test and explain it."""
-        return self.for_prediction(states)
+    def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each array of one trial's weights, or nothing if they are not known before a fit."""
+        return {}
 
-    def for_saving(self, states: State) -> State:
-        """What a saved model holds."""
-        return self.for_prediction(states)
-
-    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
-        """One trial's saved arrays, changed so that inputs x give what x * factor + offset gave."""
-        raise NotImplementedError
+    def stages(self) -> list[str]:
+        """Returns the names of the parts that can be frozen, from the input on."""
+        return []
 
     def usual_preprocess(self) -> dict[str, Any]:
-        """Its defaults for [preprocess], where they differ."""
+        """Returns its defaults for [preprocess], where they differ from the usual ones."""
         return {}
 
     def steps(self, pipeline: Pipeline) -> list[Step]:
-        """Fitted steps of its own, which follow the preprocessing's and add to its state."""
+        """Returns fitted steps of its own, which follow the preprocessing's and add to its state."""
         return []
 
     def preparation(self) -> str:
-        """Equal for models whose `steps` are, so that they can share them."""
+        """Returns a key that is equal for models with the same `steps`, so that they can share the work."""
         return ""
 
     def trained_by(self, training: Training) -> Training:
+        """Returns [training] with any setting that this model overrules."""
         return training
 
     def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
-        """Why it cannot take these inputs. `signed` are the columns known to hold negative numbers."""
+        """Yields why it cannot take these inputs. `signed` names the columns known to hold negative numbers."""
         yield from ()
 
-    def at_site(self, states: State, place: int | None) -> State:
-        """As it is used at one of the training sites, or with None anywhere else."""
-        return states
+    def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
+        """Yields why it would be too large to fit on these inputs."""
+        yield from ()
+
+    def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
+        """Yields what in a model that trains in rounds would defeat DP-SGD. There is no pipeline if [data] is wrong."""
+        yield from ()
+
+    def notices(self, arm: str, pipeline: Pipeline) -> Iterator[str]:
+        """Yields what the user should know before the named arm is trained."""
+        yield from ()
 
     def remarks(self, states: State) -> list[str]:
-        """What a reader must be told about these fits."""
+        """Returns what a reader must be told about these fits."""
         return []
 
+    def for_prediction(self, states: State) -> State:
+        """Keeps what `outputs` and `attributions` need, and drops the counts and sums that it was fitted from."""
+        return {name: states[name] for name in self.predicts_from}
+
+    def for_scoring(self, states: State) -> State:
+        """Keeps what a site is sent to test and explain the model."""
+        return self.for_prediction(states)
+
+    def for_saving(self, states: State) -> State:
+        """Keeps what a saved model holds."""
+        return self.for_prediction(states)
+
+    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
+        """Changes saved arrays so that inputs x give what x * factor + offset gave. Only format 1 needs this."""
+        raise NotImplementedError
+
+    def at_site(self, states: State, place: int | None) -> State:
+        """Returns the arrays as they are used at the training site in this place, or with None anywhere else."""
+        return states
+
+    def coefficients(
+        self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+    ) -> Iterator[Coefficient]:
+        """Yields one trial's terms, if it `gives_coefficients`. `sites` are the training sites, in their order."""
+        yield from ()
+
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
-        """One trial's SHAP values [row, input then the baseline, output], if it has its own way to them."""
+        """Returns SHAP values [row, each input and then the baseline, output], if it has its own way to them."""
         return None
 
     def unbounded(self, state: State) -> Mask | None:
@@ -98,12 +164,8 @@ class Model(Settings):
         return None
 
     def splits(self, state: State) -> State:
-        """Of one trial's trees: the number of `splits` on each input, and their total `gain`."""
+        """Returns the number of `splits` [input] in its trees and their total `gain` [input], if it has trees."""
         return {}
-
-    def size(self, width: int, outputs: int) -> tuple[int, int]:
-        """How many numbers it holds, and how many it makes for each row. Batches are cut by these."""
-        return max(outputs, 2), max(outputs, 2)
 
     def outputs_for(self, states: State, inputs: Inputs) -> Floats:
         return self.outputs(states, inputs.features)
@@ -126,6 +188,9 @@ class ClassShares(Model):
     type: str = "class_shares"
 
     predicts_from: ClassVar = ("logits",)
+
+    def describe(self) -> str:
+        return "the training rows’ class shares"
 
     def trained_by(self, training: Training) -> Training:
         return training.model_copy(update={"balance": None})

@@ -29,9 +29,16 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
     alpha: Annotated[float, Field(gt=0)] = 1.0
 
     sums_by_class: ClassVar = True
-
+    risk_caution: ClassVar = "Naive Bayes"
     predicts_from: ClassVar = ("origin", "seen", "intercepts", "slopes", "curvatures")
     sums_from: ClassVar = ("origin", "seen")
+
+    def describe(self) -> str:
+        return f"{'Gaussian' if self.kind == 'gaussian' else 'multinomial'} naive Bayes"
+
+    def discloses(self) -> str:
+        squares = " and of its square" * (self.kind == "gaussian")
+        return f"Naive Bayes is fitted from each class's count of records, and its sums of each input{squares}."
 
     def usual_preprocess(self) -> dict[str, Any]:
         return {"scale": "minmax" if self.kind == "multinomial" else "none"}

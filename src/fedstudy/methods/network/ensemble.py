@@ -6,6 +6,7 @@ copies' logits. Were each copy's class chosen first, they would hardly matter.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -22,8 +23,8 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import TrainAlone, release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, Tally
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
-from fedstudy.models.model import ANYWHERE, Model, Predictor
-from fedstudy.problems import Problem
+from fedstudy.models.model import ANYWHERE, Model, Predictor, uncovered
+from fedstudy.problems import Problem, counted
 
 TUNING = "tuning_"  # before the parts' names in the history
 _BASE_SHARE = 0.7  # of the progress bar
@@ -69,10 +70,33 @@ class Ensemble(Method):
 
     tasks: ClassVar = (TrainAlone, ReleasePredictor, RateCopy)
     passes_models: ClassVar = True
+    has_votes: ClassVar = True
 
     @field_serializer("extends", when_used="json")
     def _without_the_path(self, extends: str | None) -> str | None:
         return extends and "an earlier ensemble"
+
+    def describe(self) -> str:
+        epochs = counted(self.epochs, "epoch")
+        return f"a federated localized ensemble with {self.weights} weights, whose copies were fine-tuned for {epochs}"
+
+    def summary(self) -> str:
+        return "Federated: each hospital fine-tunes a copy of a shared model, and the copies vote with weights."
+
+    def options(self) -> list[str]:
+        return [f"{counted(self.freeze, 'stage')} frozen"] if self.freeze else []
+
+    @property
+    def votes_by_site(self) -> bool:
+        return self.weights == "local"
+
+    @property
+    def base_name(self) -> str:
+        return self.base
+
+    @property
+    def earlier_folder(self) -> Path | None:
+        return Path(self.extends) if self.extends else None
 
     def epochs_alone(self, arm: Arm) -> int:
         return self.epochs
@@ -91,7 +115,7 @@ class Ensemble(Method):
         votes = {ALL: votes_of(overall, np.full(overall.shape, 1 / len(copies)))}
         votes |= {site: votes_of(own, votes[ALL]) for site, own in scores.items()}
         used = {ANYWHERE: votes[ALL]}
-        if self.weights == "local":
+        if self.votes_by_site:
             used |= {str(at): votes[site] for at, site in enumerate(sorted(run.strata, key=code)) if site in votes}
 
         history = {site: dict(figures) for site, figures in base.history.items()}
@@ -130,3 +154,6 @@ class Ensemble(Method):
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         return freeze_problems(model, self.freeze)
+
+    def dp_problems(self) -> Iterator[Problem]:
+        yield uncovered("type", "The copies' votes are exact figures of the validation rows", "Use fedavg.")

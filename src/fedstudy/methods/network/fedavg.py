@@ -164,6 +164,26 @@ class FedAvg(Method):
     server_rate: Annotated[float, Field(gt=0)] = 1.0
 
     tasks: ClassVar[TaskKinds] = (TrainRound, ReviewRound, SumRound)
+    averages_rounds: ClassVar = True
+    keeps_dp: ClassVar = True
+
+    def describe(self) -> str:
+        return "federated averaging"
+
+    def summary(self) -> str:
+        return "Federated: in each round, hospitals train a shared model and their changes are averaged."
+
+    def options(self) -> list[str]:
+        phrases = {
+            f"a share of {self.participation:g} of the sites in each round": self.samples_sites,
+            "sites weighted equally": self.weighting == "equal",
+            f"a server rate of {self.server_rate:g}": self.server_rate != 1,
+        }
+        return [phrase for phrase, applies in phrases.items() if applies]
+
+    @property
+    def samples_sites(self) -> bool:
+        return self.participation < 1
 
     def pull(self) -> float:
         """How strongly a site's weights are drawn back to the shared ones."""

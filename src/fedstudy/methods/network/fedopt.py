@@ -23,6 +23,12 @@ class FedOpt(FedAvg):
         adaptive = isinstance(given, dict) and given.get("optimizer") != "sgd"
         return {"server_rate": 0.03} | given if adaptive else given
 
+    def describe(self) -> str:
+        return f"federated averaging with the server optimiser {self.optimizer}"
+
+    def summary(self) -> str:
+        return "Federated, as fedavg, with the averaged change passed through an optimiser."
+
     def server_step(self, changes: State, memory: State, sums: State) -> tuple[State, State]:
         steps, memory = {}, dict(memory)
         for name, change in changes.items():

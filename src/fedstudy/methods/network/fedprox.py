@@ -10,5 +10,11 @@ from fedstudy.methods.network.fedavg import FedAvg
 class FedProx(FedAvg):
     mu: Annotated[float, Field(ge=0)] = 0.01
 
+    def describe(self) -> str:
+        return f"FedProx with mu {self.mu:g}"
+
+    def summary(self) -> str:
+        return "Federated, as fedavg, with a penalty that holds each hospital near the shared model."
+
     def pull(self) -> float:
         return self.mu

@@ -64,6 +64,12 @@ class ScaffoldRound(TrainRound):
 class Scaffold(FedAvg):
     tasks: ClassVar = (ScaffoldRound, ReviewRound, SumRound)
 
+    def describe(self) -> str:
+        return "SCAFFOLD"
+
+    def summary(self) -> str:
+        return "Federated, as fedavg, with each hospital’s steps corrected for how its patients differ."
+
     def training_problems(self, training: Training) -> Iterator[Problem]:
         if training.optimizer != "sgd":
             remedy = 'Give this arm training = { optimizer = "sgd", learning_rate = 0.05 }.'

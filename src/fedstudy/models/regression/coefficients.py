@@ -1,12 +1,12 @@
 """A logistic regression's terms in the study's units, each with the reason if it cannot be given."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.logistic import Logistic, collapsed, runaway, variances
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
@@ -14,18 +14,6 @@ from fedstudy.problems import listing
 INTERCEPTS = "intercept", "intercept at a new site"
 _Z = float(ndtri(0.975))
 _COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
-
-
-class Coefficient(NamedTuple):
-    term: str
-    estimate: float
-    std_error: float
-    odds_ratio: float
-    low: float  # of the odds ratio
-    high: float
-    p: float
-    outcome: str  # the class whose odds against the first these are
-    note: str
 
 
 def coefficients(

@@ -4,6 +4,7 @@ A trial's parameters are [class after the first, column]. The columns are the in
 site), then the inputs. A category's first level is its reference, and has no column.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, Mask, State, pick
+from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.ridge import best_penalty
 from fedstudy.models.regression.separation import FEW, MayRunAway
 from fedstudy.models.regression.site_offsets import intercepts, offset_step, offset_sums
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.encode import widths
+from fedstudy.problems import Problem, listing
 
 _MOST_PASSES = 100
 _TUNING_PASSES = 15  # after so many, a penalty that still swings between two neighbours stays as it is
@@ -37,8 +40,35 @@ class Logistic(SummedModel, MayRunAway):
     l2: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
     site_intercepts: bool = False
 
+    gives_coefficients: ClassVar = True
     predicts_from: ClassVar = ("used", "parameters", "site_shares")
     sums_from: ClassVar = (*predicts_from, "offsets", "passes", "clustered")
+
+    def describe(self) -> str:
+        size = "chosen by marginal likelihood in the training rows" if self.l2 == "auto" else f"of {self.l2:g}"
+        extras = [f"an L2 penalty {size}"] * bool(self.l2) + ["an intercept for each site"] * self.site_intercepts
+        return "a logistic regression" + (f" with {listing(extras)}" if extras else "")
+
+    def discloses(self) -> str:
+        by_site = " Its totals have a row for each site, so they show this site's class counts and sums of inputs."
+        text = "A regression is fitted from counts by class, and weighted sums of the inputs and of their products."
+        return text + by_site * self.site_intercepts
+
+    def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
+        if (count := self.coefficients_for(pipeline)) > MAX_COEFFICIENTS:
+            cause = f"The regression would have {count:,} coefficients, and the limit is {MAX_COEFFICIENTS:,}."
+            yield Problem("model", cause, INSTEAD)
+
+    def notices(self, arm: str, pipeline: Pipeline) -> Iterator[str]:
+        if self.coefficients_for(pipeline) > MANY_COEFFICIENTS:
+            yield f"Arm {arm} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}"
+
+    def coefficients(
+        self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+    ) -> Iterator[Coefficient]:
+        from fedstudy.models.regression.coefficients import coefficients
+
+        return coefficients(self, pipeline, preprocessing, state, sites)
 
     @property
     def sums_by_site(self) -> bool:

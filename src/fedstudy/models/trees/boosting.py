@@ -29,6 +29,18 @@ class Boosting(Summable, Continuing):
     min_gain: Annotated[float, Field(ge=0, le=1e9)] = 0.0
 
     takes_gaps: ClassVar = True
+    uses_class_weights: ClassVar = True
+    timid_if_cut_short: ClassVar = True
+
+    def describe(self) -> str:
+        return self._described(f"{self.trees:,}")
+
+    def describe_visiting(self) -> str:
+        return self._described(f"{self.trees:,} at each site")
+
+    def _described(self, trees: str) -> str:
+        dart = f", DART with dropout {self.dropout:g}" if self.dropout else ""
+        return f"gradient-boosted trees ({trees} of depth {self.depth}, learning rate {self.learning_rate:g}{dart})"
 
     def usual_preprocess(self) -> dict[str, Any]:
         return {"impute": "none", "scale": "none"}
