@@ -1,17 +1,22 @@
-"""[training]."""
+"""The settings of [training], and their words for a paper's methods."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
 from fedstudy.arrays import Floats
+from fedstudy.outcomes.metric import Metric
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.images.augment import Augment
+from fedstudy.problems import counted
 from fedstudy.settings import Settings
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+
+_OPTIMISERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "stochastic gradient descent"}
 
 
 class Training(Settings):
@@ -43,7 +48,7 @@ class Training(Settings):
 
     @property
     def gamma(self) -> float:
-        """Cross-entropy is the focal loss with gamma 0."""
+        """The exponent of the focal loss. It is 0 for cross-entropy, which is the same loss without the factor."""
         return self.focal_gamma if self.loss == "focal" else 0.0
 
     @property
@@ -60,7 +65,7 @@ class Training(Settings):
         return self.learning_rate * self.lr_decay**epoch
 
     def weights_of_classes(self, counts: Floats) -> Floats:
-        """From training rows [trial, class]. Inverse frequencies are scaled so that the mean row weighs 1."""
+        """Returns weights from counts [trial, class]. Inverse frequencies are scaled so that the mean row weighs 1."""
         weights = np.ones_like(counts)
         if self.class_weights:
             seen = (counts > 0).sum(axis=1, keepdims=True)
@@ -68,3 +73,36 @@ class Training(Settings):
         if self.loss == "focal" and self.focal_alpha:
             weights = weights * [1 - self.focal_alpha, self.focal_alpha]
         return weights
+
+    def idle_keys(self) -> set[str]:
+        """Returns the keys that have no effect with these settings."""
+        return set() if self.loss == "focal" else {"focal_gamma", "focal_alpha"}
+
+    def describe(self) -> str:
+        """Returns sentences on how a model that trains in rounds was trained."""
+        alpha = f", alpha {self.focal_alpha:g}" if self.focal_alpha else ""
+        loss = {"focal": f"focal loss (gamma {self.focal_gamma:g}{alpha})", "hinge": "hinge loss"}
+        details = [f"learning rate {self.learning_rate:g}"]
+        details += [f"multiplied by {self.lr_decay:g} each epoch"] if self.lr_decay != 1 else []
+        details += [f"weight decay {self.decay:g}"] if self.decay else []
+        text = (
+            f"It was trained on the {loss.get(self.loss, 'cross-entropy')} by {_OPTIMISERS[self.optimizer]} "
+            f"({', '.join(details)}) in batches of {self.batch_size:,}, for {counted(self.rounds, 'round')} of "
+            f"{counted(self.local_epochs, 'epoch')}; a method without rounds had as many epochs in all."
+        )
+        if self.augment and self.augments:
+            chance = f"each step with probability {self.augment.probability:g}"
+            text += f" Training images were augmented with the preset “{self.augment.preset}”, {chance}."
+        return text
+
+    def describe_choice(self, metrics: Mapping[str, Metric], in_rounds: bool) -> str:
+        """Returns sentences on which epoch's weights were kept. `in_rounds` says that the method averages rounds."""
+        titles = {name: metric.title for name, metric in metrics.items()} | {"loss": "loss"}
+        text = "The weights at the end of training were kept."
+        if self.watched:
+            wait = self.patience and counted(self.patience, "epoch")
+            stop = f", and training stopped after {wait} without a gain" if wait else ""
+            text = f"The weights with the best validation {titles[self.watched]} were kept{stop}."
+        if in_rounds and self.keep_best_local and self.local_epochs > 1:
+            text += f" Within a round, each site sent its best epoch by validation {titles[self.keep_best_local]}."
+        return text

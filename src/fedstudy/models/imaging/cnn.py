@@ -48,6 +48,9 @@ class Cnn(ImageNetwork):
     def timm_name(self) -> str:
         return ALIASES.get(self.name, self.name)
 
+    def describe(self) -> str:
+        return self._described(f"the network {self.name} of the timm library")
+
     def backbone(self, width: int) -> "Backbone":
         from fedstudy.models.imaging.timm_backbone import backbone
 

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from pydantic import Field, field_serializer, field_validator
 
 from fedstudy.arrays import Floats, State, pick
-from fedstudy.models.neural.network import Network, Start, Trainer
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.data.imaging import require_imaging
+from fedstudy.models.model import uncovered
+from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
+from fedstudy.preprocess.pipeline import Inputs, Pipeline
 from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class ImageNetwork(Network):
     freeze: Annotated[int, Field(ge=-STAGES, le=STAGES)] = 0
 
     starts_at_coordinator: ClassVar = True
+    draws_heat_maps: ClassVar = True
     flattens: ClassVar[bool] = False  # a dense head sees every cell of the last map, not their mean
 
     @field_validator("freeze", mode="before")
@@ -65,11 +68,31 @@ class ImageNetwork(Network):
         """Equal for models whose backbones have the same layers."""
         return self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
 
-    def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
+    def _described(self, name: str, *layout: str) -> str:
+        """Returns the backbone's name, followed by its first weights, its `layout`, its head and what is frozen."""
+        named = {RANDOM: "random weights", PRETRAINED: "pretrained weights", MEDICALNET: "MedicalNet’s weights"}
+        start = named.get(self.weights, f"the weights in {Path(self.weights).name}")
+        parts = [name, f"started from {start}", *layout]
+        parts += [f"with a head of {describe_layers(self.head, 'dense')}"] if self.head else []
+        parts += [f"with dropout {self.dropout:g}"] if self.dropout else []
+        end = "first" if self.freeze > 0 else "last"
+        parts += [f"with the {end} {abs(self.freeze)} of its {STAGES} stages frozen"] if self.freeze else []
+        return ", ".join(parts)
+
+    def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
+        if len(self.frozen_stages()) < STAGES:
+            what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
+            yield uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
+
+    def weight_count(self, width: int, outputs: int) -> int:
         from fedstudy.models.imaging.image_module import parameters_of
 
+        return parameters_of(self, width, outputs)
+
+    def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
+        require_imaging()
         try:
-            if (parameters := parameters_of(self, width, outputs)) > MAX_PARAMETERS:
+            if (parameters := self.weight_count(width, outputs)) > MAX_PARAMETERS:
                 cause = f"The network would have {parameters:,} weights, and the limit is {MAX_PARAMETERS:,}."
                 yield Problem("model", cause, "Use a smaller head, size or network.")
         except StudyError as error:

@@ -41,6 +41,10 @@ class Resnet3d(ImageNetwork):
             raise ValueError(f"There is no such ResNet. Use {listing(DEPTHS, last='or')}.")
         return depth
 
+    def describe(self) -> str:
+        layout = ["with its last two stages dilated as in MedicalNet"] if self.dilated else []
+        return self._described(f"a 3D ResNet-{self.depth}", *layout)
+
     def backbone(self, width: int) -> "Backbone":
         from monai.networks.nets import resnet
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, State
-from fedstudy.models.neural.network import Network, Start, Trainer
+from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -79,3 +79,8 @@ class Mlp(Perceptron):
     @property
     def units(self) -> list[int]:
         return self.hidden
+
+    def describe(self) -> str:
+        if not self.hidden:
+            return "a logistic regression, fitted by gradient descent"
+        return f"a perceptron with {describe_layers(self.hidden, 'hidden')}"

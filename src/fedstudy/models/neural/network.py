@@ -1,16 +1,18 @@
 """Models that learn by gradient steps. Torch and Numba are imported only once one is trained."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
-from fedstudy.models.model import Continuing
+from fedstudy.models.model import Continuing, uncovered
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.problems import Problem, counted, listing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,6 +42,8 @@ class Trainer(Protocol):
 
 
 class Network(Continuing):
+    trains_in_rounds: ClassVar = True
+    uses_class_weights: ClassVar = True
     starts_at_coordinator: ClassVar[bool] = False  # a site is sent the first weights, and need fetch none
 
     @abstractmethod
@@ -75,6 +79,14 @@ class Network(Continuing):
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.start(width, outputs, np.random.default_rng(0)).items()}
 
+    def weight_count(self, width: int, outputs: int) -> int:
+        return sum(map(math.prod, self.shapes(width, outputs).values()))
+
+    def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
+        if pipeline and (mixing := self.mixing_layers(pipeline.width, pipeline.schema.outcome.outputs)):
+            what = f"Layers such as BatchNorm ({listing(mixing, most=3)}) mix the records of a batch"
+            yield uncovered("model", what, "Freeze the stages that hold them, or use a network without them.")
+
     def mixing_layers(self, width: int, outputs: int) -> list[str]:
         """The layers, such as an unfrozen BatchNorm, through which one record changes another's gradient."""
         from fedstudy.models.neural.module_trainer import built, mixing_layers
@@ -87,6 +99,10 @@ class Network(Continuing):
 
     @abstractmethod
     def trainer(self, start: Start) -> Trainer: ...
+
+
+def describe_layers(units: list[int], kind: str) -> str:
+    return f"{counted(len(units), f'{kind} layer')} of {listing(units, most=20)} ReLU units"
 
 
 def records_by_patient(inputs: Inputs, trial: int) -> Ints:

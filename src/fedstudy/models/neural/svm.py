@@ -11,5 +11,8 @@ class Svm(Perceptron):
     def units(self) -> list[int]:
         return []
 
+    def describe(self) -> str:
+        return "a linear support vector machine"
+
     def trained_by(self, training: Training) -> Training:
         return training.model_copy(update={"loss": "hinge"})
