@@ -4,10 +4,14 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # The tests start hundreds of processes, and each would compile all of fedstudy again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint
+.PHONY: demo docs test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/fedstudy demo
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build -W --keep-going -q -b html docs build/docs
 
 test: .venv/installed-dev
 	$(PYTEST) -m 'not slow'
