@@ -1,5 +1,12 @@
-"""Every name that a study file or a task can use. Nothing else is ever run."""
+"""Every model, method and task that a study can name. Nothing else is ever run.
 
+The tables hold what is built in. The functions look there first, and then import the plug-in of that name.
+"""
+
+from collections.abc import Iterable
+
+from fedstudy import plugins
+from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
@@ -11,6 +18,8 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.remote import Begin, End, Keep
+from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
 from fedstudy.methods.incremental import Incremental
@@ -22,10 +31,26 @@ from fedstudy.methods.network.fedprox import FedProx
 from fedstudy.methods.network.scaffold import Scaffold
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
+from fedstudy.models.imaging.cnn import Cnn
+from fedstudy.models.imaging.resnet3d import Resnet3d
+from fedstudy.models.model import Model
+from fedstudy.models.naive_bayes import NaiveBayes
+from fedstudy.models.neural.mlp import Mlp
+from fedstudy.models.neural.svm import Svm
+from fedstudy.models.regression.logistic import Logistic
+from fedstudy.models.trees.boosting import Boosting
+from fedstudy.outcomes.metric import Metric
 from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
-from fedstudy.study.model_catalogue import MODELS
 
-__all__ = ["EXPLAINING_TASKS", "METHODS", "MODELS", "STUDY_TASKS", "TASKS", "TESTING_TASKS", "TRAINING_TASKS"]
+MODELS: dict[str, type[Model]] = {
+    "mlp": Mlp,
+    "svm": Svm,
+    "logistic": Logistic,
+    "naive_bayes": NaiveBayes,
+    "boosting": Boosting,
+    "cnn": Cnn,
+    "resnet3d": Resnet3d,
+}
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,
@@ -57,3 +82,44 @@ TESTING_TASKS: TaskKinds = (
     *EXPLAINING_TASKS,
 )
 TASKS = {*STUDY_TASKS, *TRAINING_TASKS, *TESTING_TASKS, *(task for method in METHODS.values() for task in method.tasks)}
+
+_FIXED_MODELS = {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
+
+
+def model_kind(name: str) -> type[Model]:
+    """Returns the class of the model with this `type`. Raises StudyError if it needs a plug-in that is unusable."""
+    kind: type[Model] = (MODELS | _FIXED_MODELS).get(name) or plugins.load("model", name, Model)
+    return kind
+
+
+def method_kind(name: str) -> type[Method]:
+    """Returns the class of the method with this `type`. Raises StudyError if it needs a plug-in that is unusable."""
+    if name in METHODS:
+        return METHODS[name]
+    kind: type[Method] = plugins.load("method", name, Method)
+    plugin = plugins.find("method", name)
+    if kind.fixed_model and type(kind.fixed_model) not in _FIXED_MODELS.values():
+        raise plugin.error("has a fixed_model, which no saved model could name")
+    # A message names its kind, so a second task of one name would be run in place of the first.
+    taken = {task.__name__ for task in TASKS} | {message.__name__ for message in (Begin, End, Keep, Greet, Mask)}
+    for task in (task for task in kind.tasks if task not in TASKS):
+        if task.__name__ in taken:
+            raise plugin.error(f"has a task called {task.__name__}, as fedstudy has")
+        if not task.leaves or not hasattr(task, "release"):
+            raise plugin.error(f"does not say, with `release` and `leaves`, what its task {task.__name__} gives out")
+        if not {"arm", "trials"} <= task.model_fields.keys():
+            raise plugin.error(f"has a task {task.__name__} without the fields `arm` and `trials`")
+    return kind
+
+
+def plugin_of(part: Model | Method) -> plugins.Plugin | None:
+    """Returns the plug-in that a model or method comes from, or None if it is built in."""
+    if isinstance(part, Method):
+        return None if part.type in METHODS else plugins.find("method", part.type)
+    return None if part.type in MODELS | _FIXED_MODELS else plugins.find("model", part.type)
+
+
+def with_plugin_metrics(schema: Schema, names: Iterable[str]) -> Schema:
+    """Returns the schema with these plug-ins' metrics after the built-in ones, in the order of their names."""
+    added = {name: plugins.load("metric", name, Metric) for name in sorted(set(names) - set(schema.outcome.metrics))}
+    return schema.with_metrics(added) if added else schema

@@ -18,7 +18,7 @@ from fedstudy.preprocess.steps.scale import unbounded
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
-from fedstudy.study.model_catalogue import MODELS
+from fedstudy.study.catalogue import MODELS
 
 DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults of [preprocess] under dp
 

@@ -16,6 +16,7 @@ from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.neural.network import Network
 from fedstudy.models.trees.boosting import Boosting
+from fedstudy.plugins import Plugin, as_record
 from fedstudy.preprocess.step import TABLE_KEYS
 from fedstudy.settings import Settings
 from fedstudy.study.loading.document import without_folders
@@ -79,8 +80,7 @@ class Selection:
         pairs = zip(self.examples[::2], self.examples[1::2], strict=True)
         arms = ({"tried": tried.resolved_arms(), "chosen": chosen.resolved_arms()} for tried, chosen in pairs)
         return [
-            stage.resolved() | {"candidates": {label: next(arms) for label in stage.candidates}}
-            for stage in self.stages
+            stage.resolved() | {"candidates": dict(zip(stage.candidates, arms, strict=False))} for stage in self.stages
         ]
 
     def allows(self, step: Step) -> bool:
@@ -101,6 +101,7 @@ class Variant:
     selection: Selection | None = None
     step: Step = field(default_factory=Step)
     steady: bool = False  # whether a site tests as many of a rare class in every repeat
+    plugins: Sequence[Plugin] = ()  # those that its arms, candidates and metrics come from
 
     @property
     def key(self) -> str:
@@ -155,6 +156,7 @@ class Variant:
             "privacy": self.privacy.model_dump(mode="json"),
             "methods": self.resolved_arms(),
             "select": self.selection.resolved() if self.selection else [],
+            **({"plugins": as_record(self.plugins)} if self.plugins else {}),
         }
 
     def resolved_arms(self) -> dict[str, Any]:

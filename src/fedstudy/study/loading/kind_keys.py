@@ -9,8 +9,8 @@ from fedstudy.models.model import Model
 from fedstudy.preprocess.images.augment import PRESETS
 from fedstudy.preprocess.step import IMAGING, TABLE_KEYS, Preprocess
 from fedstudy.problems import Problem, listing
+from fedstudy.study.catalogue import MODELS
 from fedstudy.study.loading.findings import Findings, Table
-from fedstudy.study.model_catalogue import MODELS
 from fedstudy.study.study import Origin
 
 _NOUNS: dict[Kind, str] = {"table": "tables", "image": "2D images", "volume": "3D scans"}

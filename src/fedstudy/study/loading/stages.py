@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.study.catalogue import METHODS
@@ -83,7 +82,7 @@ class _Reader:
             remedy = 'Write it like { "model.name" = ["vgg16", "resnet50"] }, or as a list of sets of changes.'
             self.findings.add(key, f"This does not make 2 to {MAX_CANDIDATES} candidates.", remedy)
             return {}
-        names = [", ".join(_label(*change) for change in one.items()) or "as it stands" for one in sets]
+        names = list(map(candidate_label, sets))
         if len(set(names)) < len(names):
             self.findings.add(key, "A candidate is listed twice.", "List each once.")
         return dict(zip(names, sets, strict=True))
@@ -97,5 +96,6 @@ class _Reader:
             self.findings.add(f"{where}.{name}", "This names no arm of the study.", "Write methods.ARM.KEY.")
 
 
-def _label(key: str, value: Any) -> str:
-    return labels(key, [without_folders(key, value)], numbered=False)[0]
+def candidate_label(changes: Table) -> str:
+    each = (labels(key, [without_folders(key, value)], numbered=False)[0] for key, value in changes.items())
+    return ", ".join(each) or "as it stands"
