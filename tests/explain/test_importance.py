@@ -144,7 +144,7 @@ def test_explain_takes_three_classes_and_replaces_no_other_file(tmp_path):
     assert (tmp_path / "explanations/explanations.csv").read_text() == "mine"
 
 
-def test_columns_that_separate_the_classes_together_are_not_ranked_by_where_the_fit_stopped(tmp_path):
+def test_columns_that_separate_the_classes_together_are_ranked_only_under_a_penalty(tmp_path):
     """Two columns nearly always agree, and the few patients in whom they do not are all controls."""
     table = patients({"north": 500, "south": 400}, gaps=0)
     odd = (table["outcome"] == "no") & (table["sex"] == "m") & (table.index % 20 == 0)
@@ -154,19 +154,19 @@ def test_columns_that_separate_the_classes_together_are_not_ranked_by_where_the_
         table,
         data={"columns": USUAL | {"twin": USUAL["sex"]}},
         model={"type": "logistic", "hidden": None},
-        methods={"exact": {}},
+        methods={"exact": {}, "ridge": {"type": "exact", "model": {"l2": "auto"}}},
         explain={"methods": ["importance", "shap"]},
     )
     results = train(study)
     for kind in ("permutation", "shap"):
-        found = rows(results.importance, method="exact", kind=kind).set_index("feature")["value"]
-        assert found.index[:2].tolist() == ["age", "stage"] and len(found) == 5
-        assert found[["sex", "twin"]].max() < found["stage"] / 4
+        assert rows(results.importance, method="exact", kind=kind)["feature"].tolist() == ["age", "stage", "dose"]
+        found = rows(results.importance, method="ridge", kind=kind).set_index("feature")["value"]
+        assert found.index[0] == "age" and len(found) == 5
     (notice,) = (one.text for one in read_record(results.folder).variants["main"].notices if "separates" in one.text)
-    assert notice.startswith("Arm exact.") and "leaves that effect out" in notice
+    assert notice.startswith("Arm exact.") and "no importance" in notice and 'l2 = "auto"' in notice
 
 
-def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case_voids_nothing(tmp_path):
+def test_a_level_that_only_one_sites_cases_have_is_not_ranked_and_a_small_site_with_no_case_voids_nothing(tmp_path):
     table = patients({"north": 400, "south": 400, "healthy": 30})
     table.loc[table["hospital"] == "healthy", "outcome"] = "no"
     table["sex"] = np.where(
@@ -177,7 +177,8 @@ def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case
         f"{method}_{name}": {"type": method, "model": models[name]} for method in ("exact", "local") for name in models
     }
     results = train(write_study(tmp_path, table, methods=arms, explain={"methods": ["shap"]}))
-    for arm in arms:
+    assert set(results.importance["method"]) == {"exact_logistic", "local_logistic"}
+    for arm in ("exact_logistic", "local_logistic"):
         *first, last = rows(results.importance, method=arm)["feature"]
         assert (set(first), last) == ({"age", "stage"}, "dose"), arm
     notices = " ".join(notice.text for notice in read_record(results.folder).variants["main"].notices)
@@ -187,29 +188,27 @@ def test_a_level_that_only_one_sites_cases_have_is_named_and_a_site_with_no_case
 
 @pytest.mark.parametrize("metric", ["auroc", "loss"])
 @pytest.mark.parametrize("levels", [["I", "II", "III", "IV"], ["IV", "I", "II", "III"]], ids=["last", "reference"])
-def test_a_rare_level_that_separates_leaves_its_columns_importance_as_it_is_without_it(tmp_path, levels, metric):
+def test_a_rare_level_that_separates_leaves_the_other_columns_importance_as_it_is_without_it(tmp_path, levels, metric):
     table = patients({"north": 300, "south": 300}, gaps=0)
-    planted = 3 * (table["stage"] == "III") - 2 + np.random.default_rng(1).logistic(size=600)
-    table["outcome"] = np.where(planted > 0, "yes", "no")
-    table.loc[:2, ["stage", "outcome"]] = ["IV", "no"]
-    models = {"logistic": {"type": "logistic"}, "bayes": {"type": "naive_bayes", "kind": "gaussian"}}
+    table.loc[:5, ["stage", "outcome"]] = ["IV", "no"]
     changes = {
         "data": {"columns": USUAL | {"stage": {"type": "category", "levels": levels}}},
-        "methods": {name: {"type": "exact", "model": model} for name, model in models.items()},
+        "methods": {"exact": {"model": {"type": "logistic"}}},
         "evaluation": {"repeats": 1, "test": 0, "metric": metric},
         "explain": {"methods": ["importance", "shap"]},
     }
     found, without = (
         train(write_study(tmp_path / name, part, **changes)).importance
-        for name, part in (("with", table), ("without", table[3:]))
+        for name, part in (("with", table), ("without", table[6:]))
     )
-    assert len(found) == 16 and set(rows(found, rank=1)["feature"]) == {"stage"}
-    np.testing.assert_allclose(rows(found, rank=1)["value"], rows(without, rank=1)["value"], rtol=0.15)
+    assert len(found) == 6 and "stage" not in set(found["feature"])
+    np.testing.assert_allclose(rows(found, feature="age")["value"], rows(without, feature="age")["value"], rtol=0.15)
 
 
-def test_a_column_that_separates_many_is_first_by_permutation_and_has_no_shap_value(tmp_path):
+def test_a_fit_that_separates_completely_gives_no_importance_unless_it_has_a_penalty(tmp_path):
     table = patients(gaps=0).assign(outcome=lambda table: np.where(table["age"] > 60, "yes", "no"))
-    changes = {"methods": {"exact": {}}, "model": {"type": "logistic", "hidden": None}}
+    changes = {"model": {"type": "logistic", "hidden": None}}
+    changes["methods"] = {"exact": {}, "ridge": {"type": "exact", "model": {"l2": 1}}}
     found = train(write_study(tmp_path, table, explain={"methods": ["importance", "shap"]}, **changes)).importance
-    assert set(found["kind"]) == {"permutation"} and found["feature"][0] == "age"
+    assert set(found["method"]) == {"ridge"} and set(rows(found, rank=1)["feature"]) == {"age"}
     assert found["value"][0] == pytest.approx(0.5, abs=0.05)

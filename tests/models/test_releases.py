@@ -183,8 +183,9 @@ def test_sites_get_only_parameters_and_send_scores_products_only_for_several_rec
     assert sent == {"used", "parameters", "site_shares", "offsets", "passes", "clustered", "origin", "seen"}
     scored = [predictor for task, _ in totals for predictor in getattr(task, "predictors", [])]
     assert len(scored) >= 6 and {name for predictor in scored for name in predictor.preprocessing} <= PREPROCESSING
-    sent = {name.removeprefix("bounded_") for predictor in scored for name in predictor.weights}
-    assert sent - {"unbounded", "decisive"} == {
+    sent = {name for predictor in scored for name in predictor.weights}
+    assert sent == {
+        "unbounded",
         *("used", "parameters", "site_shares", "offsets"),
         *("origin", "seen", "intercepts", "slopes", "curvatures"),
     }

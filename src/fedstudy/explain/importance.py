@@ -15,7 +15,6 @@ from fedstudy.explain.shapley import Inputs, shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.models.model import Model, Predictor, Recipe
-from fedstudy.models.regression.separation import MayRunAway
 from fedstudy.outcomes.counts import Scored
 from fedstudy.preprocess.pipeline import Pipeline
 
@@ -23,7 +22,6 @@ SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as ma
 MOST_SHUFFLES = 20
 SHAP_ROWS = 200
 MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack a value and still be ranked
-_ROUNDING = 1e-5
 _DIGITS = 3
 
 
@@ -85,22 +83,16 @@ class WeighColumns(_Explaining):
             ("permutation" if kind == "importance" else kind for kind in self.kinds),
             np.full(len(site.schema.columns), np.nan),
         )
-        bounded, involved, decisive = _separation(recipe.model, pipeline, predictor)
-        # The other metrics stay finite however far a logit runs.
-        endless = {"shap", "permutation"} if self.metric == "loss" else {"shap"}
         if len(rows) and "permutation" in found:
-            scored = bounded if "permutation" in endless else predictor
-            held = None if scored is bounded or decisive.any() else bounded
-            found["permutation"] = self._worsening(site, recipe, scored, held, inputs, sample.labels, trial)
+            found["permutation"] = self._worsening(site, recipe, predictor, inputs, sample.labels, trial)
         if len(rows) and "shap" in found:
-            values = shap_values(recipe.model, pipeline, bounded, inputs[:SHAP_ROWS], site.place, rng)
+            values = shap_values(recipe.model, pipeline, predictor, inputs[:SHAP_ROWS], site.place, rng)
             found["shap"] = np.abs(values).mean(axis=(0, 2))
-        weight = len(rows) if self.weight is None else self.weight
+        # The importance of an infinite effect would show only where the fit happened to stop.
+        infinite = pipeline.owners[recipe.model.unbounded(pick(predictor.weights, 0))]
+        void = np.isin(np.arange(len(site.schema.columns)), infinite)
         for kind, values in found.items():
-            nothing = ~(np.abs(values) > _ROUNDING)
-            void = (decisive | involved & nothing) & (kind in endless)
-            # A fit with no finite effect, as at a site with no case, is passed over. Else it would void every column.
-            weights = ~np.isnan(values) * weight * (not involved.any() or not (nothing | void).all())
+            weights = ~np.isnan(values) * (len(rows) if self.weight is None else self.weight)
             sums |= {
                 kind: np.nan_to_num(values if self.weight is None else values.round(_DIGITS)) * weights * ~void,
                 f"rows of {kind}": weights * ~void,
@@ -109,20 +101,9 @@ class WeighColumns(_Explaining):
         return sums
 
     def _worsening(
-        self,
-        site: Site,
-        recipe: Recipe,
-        predictor: Predictor,
-        bounded: Predictor | None,
-        inputs: Inputs,
-        labels: Ints,
-        trial: Trial,
+        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Inputs, labels: Ints, trial: Trial
     ) -> Floats:
-        """Of the metric, when a column is shuffled among the site's rows. The shuffles are scored as one group.
-
-        Infinite effects of two columns can cancel in all but a few patients, and a shuffle would set them loose in
-        everyone. So what a row gets beyond `bounded` is held between what it and its donor had.
-        """
+        """Returns how much worse the metric gets when each column is shuffled. The shuffles are scored as one group."""
         rng = site.rng(trial, "shuffles")
         shuffles = min(SHUFFLED_ROWS // len(inputs), MOST_SHUFFLES)
         donors = np.concatenate([rng.permutation(len(inputs)) for _ in range(shuffles)])
@@ -133,17 +114,9 @@ class WeighColumns(_Explaining):
             return site.schema.outcome.score(self.metric, Scored(logits, labels[takers], bars))
 
         def logits_of(rows: Inputs) -> Floats:
-            """[row, the predictor and then any bounded one, class]."""
-            each = (predictor, bounded) if bounded else (predictor,)
-            return np.stack([one.logits(recipe.model, rows[None], site.place)[0] for one in each], axis=1)
+            return np.asarray(predictor.logits(recipe.model, rows[None], site.place)[0])
 
-        def beyond(logits: Floats) -> Floats:
-            extra = logits[:, 0] - logits[:, -1]
-            return np.asarray(extra - extra[:, :1])
-
-        unshuffled = logits_of(inputs)
-        intact = unshuffled[takers]
-        least, most = np.sort([beyond(intact), beyond(unshuffled[donors])], axis=0)
+        intact = logits_of(inputs)[takers]
 
         def shuffled(own: Mask) -> Floats:
             """Most rows get their own level back, or one that they had in another shuffle. Only the rest are scored."""
@@ -156,20 +129,10 @@ class WeighColumns(_Explaining):
             if len(changed):
                 new = changed[first]
                 logits[changed] = logits_of(np.where(own, inputs[donors[new]], inputs[takers[new]]))[repeats]
-            excess = beyond(logits) - np.clip(beyond(logits), least, most)
-            return np.asarray(logits[:, 0] - np.where(np.abs(excess) > 0.01, excess, 0))
+            return logits
 
         after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
-        return np.asarray((measured(intact[:, 0]) - after) * site.schema.outcome.metrics[self.metric].direction + 0.0)
-
-
-def _separation(model: Model, pipeline: Pipeline, predictor: Predictor) -> tuple[Predictor, Mask, Mask]:
-    """The predictor without its infinite effects, the columns that have one, and those where it decides many rows."""
-    state, (involved, decisive) = pick(predictor.weights, 0), np.zeros((2, len(pipeline.schema.columns)), dtype=bool)
-    if isinstance(model, MayRunAway) and (marked := model.unbounded(state)) is not None and marked.any():
-        involved[pipeline.owners[marked]] = decisive[pipeline.owners[model.decisive(state)]] = True
-        predictor = predictor.model_copy(update={"weights": stack([model.bounded(state)])})
-    return predictor, involved, decisive
+        return np.asarray((measured(intact) - after) * site.schema.outcome.metrics[self.metric].direction + 0.0)
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:

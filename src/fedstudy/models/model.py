@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick
+from fedstudy.arrays import Floats, Ints, State, pick
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
@@ -159,9 +159,9 @@ class Model(Described):
         """Returns SHAP values [row, each input and then the baseline, output], if it has its own way to them."""
         return None
 
-    def unbounded(self, state: State) -> Mask | None:
-        """One trial's inputs whose effect has no finite size. Only a floor or the fit's end holds it back."""
-        return None
+    def unbounded(self, state: State) -> Ints:
+        """Returns the places of the inputs whose effect has no finite size, and which so get no importance."""
+        return np.zeros(0, dtype=np.int64)
 
     def splits(self, state: State) -> State:
         """Returns the number of `splits` [input] in its trees and their total `gain` [input], if it has trees."""

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.models.model import Continuing
-from fedstudy.models.regression.separation import BOUNDED, FEW, MayRunAway
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
@@ -23,7 +22,7 @@ _VARIANCE_FLOOR = 1e-9  # of the largest variance, as in scikit-learn
 _UNSEEN = 50.0  # how far a class with no training row scores below the lowest other
 
 
-class NaiveBayes(SummedModel, Continuing, MayRunAway):
+class NaiveBayes(SummedModel, Continuing):
     type: str = "naive_bayes"
     kind: Literal["multinomial", "gaussian"] = "multinomial"
     alpha: Annotated[float, Field(gt=0)] = 1.0
@@ -81,17 +80,9 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
     def fitted(self, state: State) -> State:
         """One trial's counts and sums, with the discriminant that they give."""
         rows, sums, squares = state["rows"], state["sums"], state["squares"]
-        constant = _constant(state) & (self.kind == "gaussian")
-        marked, shares = constant.any(axis=0), rows[:, None] / max(rows.sum(), 1)
-        evened = (np.where(marked, shares * part.sum(axis=0), part) for part in (sums, squares))
-        decisive = np.asarray((constant & _others_are_many(state)).any(axis=0))
-        return (
-            state
-            | self._discriminant(rows, sums, squares)
-            | {BOUNDED + name: array for name, array in self._discriminant(rows, *evened).items()}
-            # Inputs that vary, but not within some class. The floor alone then decides how unlikely other values are.
-            | {"seen": rows > 0, "unbounded": np.asarray(marked), "decisive": decisive}
-        )
+        # One input's huge terms would drown the others' in rounding, so all are marked.
+        unbounded = np.full(sums.shape[1], self.kind == "gaussian" and _constant(state).any())
+        return state | self._discriminant(rows, sums, squares) | {"seen": rows > 0, "unbounded": unbounded}
 
     def _discriminant(self, rows: Floats, sums: Floats, squares: Floats) -> State:
         intercepts = np.log(np.maximum(rows, 1))
@@ -130,13 +121,19 @@ class NaiveBayes(SummedModel, Continuing, MayRunAway):
         intercepts = state["intercepts"] + slopes @ way + curvatures @ way**2
         return state | {"origin": origin, "intercepts": intercepts, "slopes": slopes + 2 * curvatures * way}
 
+    def for_scoring(self, states: State) -> State:
+        return super().for_scoring(states) | {"unbounded": states["unbounded"]}
+
+    def unbounded(self, state: State) -> Ints:
+        return np.flatnonzero(state["unbounded"])
+
     def remarks(self, states: State) -> list[str]:
         if not states["unbounded"].any():
             return []
         return [
             "A feature or level does not vary within one class in some training rows, so Gaussian naive Bayes takes "
-            "any other value as impossible there, and some of its risks are 0 or 1. SHAP importance leaves that "
-            'effect out. Merge rare levels, or use kind = "multinomial".'
+            "any other value as impossible there, and some of its risks are 0 or 1. Such a fit gives no column an "
+            'importance. Merge rare levels, or use kind = "multinomial".'
         ]
 
 
@@ -145,15 +142,6 @@ def _constant(state: State) -> Mask:
     rows, sums, squares = state["rows"][:, None], state["sums"], state["squares"]
     within, overall = _moments(rows, sums, squares)[1], _moments(rows.sum(), sums.sum(0), squares.sum(0))[1]
     return np.asarray((rows > 0) & (within < _VARIANCE_FLOOR * overall))
-
-
-def _others_are_many(state: State) -> Mask:
-    """[class, input]: whether more than FEW rows have another value than that class's mean."""
-    rows, sums, squares = state["rows"], state["sums"].sum(axis=0), state["squares"].sum(axis=0)
-    values = state["sums"] / np.maximum(rows, 1)[:, None]
-    # The first squared over the second counts the rows with another value, exactly so for a level.
-    first, second = sums - rows.sum() * values, squares - 2 * values * sums + rows.sum() * values**2
-    return np.asarray(first**2 > FEW * rows[rows > 0].min(initial=rows.sum()) * second)
 
 
 def _moments(rows: Floats, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:

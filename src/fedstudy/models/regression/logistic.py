@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Mask, State, pick
+from fedstudy.arrays import Floats, Ints, Mask, State, pick
 from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.ridge import best_penalty
-from fedstudy.models.regression.separation import FEW, MayRunAway
 from fedstudy.models.regression.site_offsets import intercepts, offset_step, offset_sums
 from fedstudy.models.summed import Design, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
@@ -35,7 +34,7 @@ MANY_COEFFICIENTS, MAX_COEFFICIENTS = 500, 3_000
 INSTEAD = 'For so many, use type = "mlp" with hidden = [], which is a logistic regression by gradient descent.'
 
 
-class Logistic(SummedModel, MayRunAway):
+class Logistic(SummedModel):
     type: str = "logistic"
     l2: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
     site_intercepts: bool = False
@@ -111,9 +110,7 @@ class Logistic(SummedModel, MayRunAway):
             # The parts of `inverse` along which no estimate is finite, and along which patients' scores do not vary.
             "runaway": square,
             "collapsed": square,
-            "bounded_parameters": parameters,
             "unbounded": np.zeros_like(used),
-            "decisive": np.zeros_like(used),
             "site_rows": np.zeros(sites),
             "clustered": np.array(False),
             "separated": np.array(False),
@@ -187,14 +184,13 @@ class Logistic(SummedModel, MayRunAway):
             | (_robust(root, sums) if state["clustered"] else {"covariance": moved["inverse"]})
             | {
                 "runaway": away @ away.T,
-                "bounded_parameters": moved["parameters"],
                 "loss": np.array(loss),
                 "settled": np.array(settled),
                 "separated": np.array(away.size > 0),
                 "done": np.array(done or passes >= _MOST_PASSES),
             }
         )
-        return state | _without(away, state, sums["site_classes"].sum(axis=0)) if away.size else state
+        return state | {"unbounded": _by_input(runaway(np.eye(parameters.size), state), state)}
 
     def at_site(self, states: State, place: int | None) -> State:
         if not self.site_intercepts:
@@ -209,7 +205,10 @@ class Logistic(SummedModel, MayRunAway):
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
     def for_scoring(self, states: State) -> State:
-        return super().for_scoring(states) | {"offsets": states["offsets"]}
+        return super().for_scoring(states) | {"offsets": states["offsets"], "unbounded": states["unbounded"]}
+
+    def unbounded(self, state: State) -> Ints:
+        return np.flatnonzero(state["unbounded"])
 
     def for_saving(self, states: State) -> State:
         """Only a new site's intercept. A small site's own would tell of its patients' outcomes."""
@@ -244,8 +243,7 @@ class Logistic(SummedModel, MayRunAway):
         return [
             "A feature, level or site separates the classes in some training rows, so the regression has no "
             "finite solution and some of its risks are near 0 or 1. Features with no finite estimate get no odds "
-            "ratio, and their SHAP importance leaves that effect out. For features, merge rare levels or set "
-            'l2 = "auto".'
+            'ratio and no importance. For features, merge rare levels or set l2 = "auto".'
         ]
 
 
@@ -294,25 +292,6 @@ def _growing(root: Floats, hessian: Floats, earlier_inverse: Floats) -> Floats:
     dual = hessian @ root
     shares, axes = np.linalg.eigh(dual.T @ earlier_inverse @ dual)
     return np.asarray(root @ axes[:, shares < 1 / _GROWTH])
-
-
-def _without(away: Floats, state: State, classes: Floats) -> State:
-    """The smallest slopes that fit the rows which are not separated, and the slopes that decide many which are."""
-    parameters, basis = state["parameters"], state["basis"]
-    infinite, errors = runaway(np.eye(parameters.size), state), np.linalg.norm(basis, axis=1)
-    slopes = infinite & np.tile(np.arange(parameters.shape[1]) >= len(state["site_shares"]), len(parameters))
-    # Made orthonormal in the first pass's Hessian, where a direction's length counts the rows that it moves.
-    scale = np.where(errors > 0, errors, 1)[:, None]
-    away = basis @ np.linalg.qr(np.linalg.lstsq(basis / scale, away / scale)[0])[0] * infinite[:, None]
-    excess = np.linalg.lstsq((away / scale)[slopes], (parameters.ravel() / scale[:, 0])[slopes], rcond=1e-4)[0]
-    # The last step moved each separated row's logit by about 1.
-    row_weight, lengths = (len(classes) - 1) / len(classes) ** 2, (away**2).sum(axis=1)
-    many = state["step"].ravel() ** 2 > FEW * classes[classes > 0].min() * row_weight * lengths
-    return {
-        "bounded_parameters": parameters - (away @ excess).reshape(parameters.shape),
-        "unbounded": _by_input(infinite, state),
-        "decisive": _by_input(slopes & many, state),
-    }
 
 
 def _directions(hessian: Floats) -> State:
