@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Model(Described):
     trains_in_rounds: ClassVar[bool] = False  # it learns by gradient steps, so all of [training] applies
     uses_class_weights: ClassVar[bool] = False
     gives_coefficients: ClassVar[bool] = False
+    draws_heat_maps: ClassVar[bool] = False
     timid_if_cut_short: ClassVar[bool] = False  # it has no training curve, and too few steps show as timid risks
     sums_by_class: ClassVar[bool] = False  # each class's own sums can be read from it
     risk_caution: ClassVar[str] = ""  # its name at the start of a sentence, if its risks are badly calibrated
@@ -89,6 +91,15 @@ class Model(Described):
         """Returns the shape of each array of one trial's weights, or nothing if they are not known before a fit."""
         return {}
 
+    def weight_count(self, width: int, outputs: int) -> int:
+        """Returns how many weights it trains by gradient steps."""
+        return 0
+
+    @property
+    def weights_file(self) -> Path | None:
+        """The coordinator's file that its first weights are read from."""
+        return None
+
     def stages(self) -> list[str]:
         """Returns the names of the parts that can be frozen, from the input on."""
         return []
@@ -115,6 +126,14 @@ class Model(Described):
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
         """Yields why it would be too large to fit on these inputs."""
+        yield from ()
+
+    def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
+        """Yields why it cannot be built on this machine, such as a library that is not installed."""
+        yield from ()
+
+    def unfetchable(self, width: int) -> Iterator[Problem]:
+        """Yields why the weights that it starts from cannot be had."""
         yield from ()
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
