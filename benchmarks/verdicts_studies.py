@@ -110,10 +110,10 @@ class Studies:
         # The one column is the row's number, by which fedstudy's splits tell where each row went.
         methods = {arm: {"type": design.method} for arm in design.arms}
         planned = plan(load_study(design.study(folder, self.table.reset_index(), ["index"], methods)))
-        self.survey = planned.surveys[0]
-        federation, _ = planned.simulations[0].open(self.survey.variant, folder / "sites")
+        self.summary = planned.summaries[0]
+        federation, _ = planned.simulations[0].open(self.summary.variant, folder / "sites")
         self.sites = {name: handle.__self__ for name, handle in federation._send.items()}
-        self.trials = trials = self.survey.variant.evaluation.trials()
+        self.trials = trials = self.summary.variant.evaluation.trials()
         self.trained, self.tested, self.patients, self.resamples = {}, {}, {}, {}
         for name, site in self.sites.items():
             self.patients[name] = [site.rows(trial, Part.TEST).patients for trial in trials]
@@ -122,7 +122,7 @@ class Studies:
                 for part in (Part.TRAIN, Part.TEST)
             )
             self.trained[name] = np.array([np.bincount(rows, minlength=len(self.table)) for rows in train])
-            if name in self.survey.fixed:
+            if name in self.summary.fixed:
                 blocks = resamples(site, site.rows(trials[0], Part.TEST).patients, 2 * COARSE)
                 self.resamples[name] = np.asfortranarray(np.concatenate([block for _, block in blocks]))
 
@@ -182,7 +182,7 @@ class Studies:
 
     def analysis(self, outcomes, arm):
         """As a study of two arms, where Holm's adjustment guards `mean` least."""
-        return Analysis(self.survey, {name: outcomes[name] for name in (REFERENCE, arm)})
+        return Analysis(self.summary, {name: outcomes[name] for name in (REFERENCE, arm)})
 
     def _examined(self, site, logits):
         each = zip(self.trials, self.patients[site], self.tested[site], logits, strict=True)

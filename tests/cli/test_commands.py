@@ -76,7 +76,7 @@ def test_check_shows_the_cohorts_and_the_plan_and_writes_nothing(tmp_path):
 )
 def test_check_foretells_what_real_sites_withhold(tmp_path, sizes):
     sites = Hospitals(tmp_path, patients(sizes)).approve()
-    (real,) = sites.plan().surveys
+    (real,) = sites.plan().summaries
     withheld = [*withheld_results(real), *hidden_in_tables(real)]
     foretold = CliRunner().invoke(app, ["check", str(sites.study)]).stdout.partition("At real hospitals")[2]
     assert withheld and all(text in foretold for text in withheld)

@@ -179,8 +179,8 @@ def test_cutting_the_trials_into_batches_changes_no_estimate(tmp_path, monkeypat
     study = write_study(tmp_path, methods={"transfer": {}, "fedavg": {}}, training=training, evaluation=evaluation)
     whole = train(study, tmp_path / "whole")
     monkeypatch.setattr("fedstudy.runner.batches.BATCH_BYTES", 1_300_000)
-    survey = plan.plan_file(study, {}).surveys[0]
-    assert list(map(len, batches(survey, survey.variant.arms["fedavg"]))) == [1, 2, 2]
+    summary = plan.plan_file(study, {}).summaries[0]
+    assert list(map(len, batches(summary, summary.variant.arms["fedavg"]))) == [1, 2, 2]
     cut = train(study, tmp_path / "cut")
     for table in ("metrics", "summary", "comparisons", "history", "curves", "confusion"):
         both = [

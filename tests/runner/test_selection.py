@@ -127,7 +127,7 @@ def test_real_sites_approve_every_candidate_and_no_other(tmp_path):
 
     plan = hospitals.plan()
     for step in (Step((3,), True), Step((0,)), Step((0, 0, 0), True), Step((-1, 0))):
-        stray = replace(plan.surveys[0], variant=replace(plan.surveys[0].variant, step=step))
+        stray = replace(plan.summaries[0], variant=replace(plan.summaries[0].variant, step=step))
         with pytest.raises(SiteError, match="outside the study"):
             plan.deployment.open(stray, "a" * 32).ask({"north": Describe(trials=[Trial(0, 0, 0)])})
     with pytest.raises(StudyError, match="Pooled training is unavailable"):

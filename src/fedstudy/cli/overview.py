@@ -46,25 +46,25 @@ def _table(first: str, *others: str) -> Table:
 def show_plan(plan: Plan) -> None:
     console = _console()
     console.print(plan.study.name, style="bold")
-    for survey, simulation in zip(plan.surveys, plan.simulations, strict=True):
-        variant = survey.variant
-        if len(plan.surveys) > 1:
+    for summary, simulation in zip(plan.summaries, plan.simulations, strict=True):
+        variant = summary.variant
+        if len(plan.summaries) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
-        console.print(_cohorts(survey))
-        if undealt := sum(survey.undealt.values()):
+        console.print(_cohorts(summary))
+        if undealt := sum(summary.undealt.values()):
             console.out(
                 f"{counted(undealt, 'more row')} of the file went to no site. The report's patient flow says why."
             )
-        for notice in notices(survey):
+        for notice in notices(summary):
             console.out(f"- {notice.text}")
-        _show_withheld(console, rehearsed(survey, simulation))
-        _show_curation(console, survey)
+        _show_withheld(console, rehearsed(summary, simulation))
+        _show_curation(console, summary)
         arms = [
             f"{name} ({counted(arm.training.epochs, 'epoch')})" if isinstance(arm.model, Network) else name
             for name, arm in variant.arms.items()
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""
-        trials, features = counted(len(survey.repeats), "trial"), counted(len(variant.schema.columns), "feature")
+        trials, features = counted(len(summary.repeats), "trial"), counted(len(variant.schema.columns), "feature")
         features = {"image": "pictures", "volume": "scans"}.get(variant.schema.kind, features)
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
             console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
@@ -82,8 +82,8 @@ def _show_withheld(console: Console, real: SiteSummary) -> None:
         console.out(f"- {text}")
 
 
-def _cohorts(survey: SiteSummary) -> Table:
-    schema = survey.variant.schema
+def _cohorts(summary: SiteSummary) -> Table:
+    schema = summary.variant.schema
     table = _table(
         "Site",
         "Patients",
@@ -106,16 +106,16 @@ def _cohorts(survey: SiteSummary) -> Table:
             *(f"{size:,.0f}" for size in np.sum([site.sizes.mean(axis=0) for site in sites], axis=0)),
         )
 
-    for name, site in survey.sites.items():
+    for name, site in summary.sites.items():
         add(name, [site], site)
-    if survey.overall:
-        add(ALL, list(survey.sites.values()), survey.overall)
+    if summary.overall:
+        add(ALL, list(summary.sites.values()), summary.overall)
     return table
 
 
-def _show_curation(console: Console, survey: SiteSummary) -> None:
-    schema = survey.variant.schema
-    curated = Curated(cohort_rows(survey), has_ids=bool(schema.patient) or schema.kind != "table")
+def _show_curation(console: Console, summary: SiteSummary) -> None:
+    schema = summary.variant.schema
+    curated = Curated(cohort_rows(summary), has_ids=bool(schema.patient) or schema.kind != "table")
     counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.kind != "table" else {})
     # What no site has gets no column, so that the table fits a terminal.
     found = [statistic for statistic in counts if curated.count(statistic)]
@@ -136,23 +136,23 @@ def _show_curation(console: Console, survey: SiteSummary) -> None:
 
 def show_results(plan: Plan, results: Results) -> None:
     console = _console()
-    for survey in (survey for survey in plan.surveys if survey.tested and survey.references):
-        name, metric = survey.variant.name, survey.variant.evaluation.metric
-        summary, comparisons = (
+    for summary in (summary for summary in plan.summaries if summary.tested and summary.references):
+        name, metric = summary.variant.name, summary.variant.evaluation.metric
+        means, comparisons = (
             rows[(rows["variant"] == name) & (rows["site"] == MEAN) & (rows["metric"] == metric)]
             for rows in (results.summary, results.comparisons)
         )
-        reference, unavailable = survey.references[0], survey.unavailable
+        reference, unavailable = summary.references[0], summary.unavailable
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
         table = _table(
-            name if len(plan.surveys) > 1 else "Arm",
+            name if len(plan.summaries) > 1 else "Arm",
             f"{metric}, overall",
             "95% interval",
             f"Against {reference}",
         )
-        for arm, mean, low, high in summary[["method", "mean", "low", "high"]].to_numpy():
+        for arm, mean, low, high in means[["method", "mean", "low", "high"]].to_numpy():
             interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
-            gap = "unavailable" if arm in unavailable else "undefined" if survey.counted else "withheld"
+            gap = "unavailable" if arm in unavailable else "undefined" if summary.counted else "withheld"
             table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
         console.print(table)
     console.out(f"Report: {results.folder / 'report.html'}")

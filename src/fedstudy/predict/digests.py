@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-# By each file's path from a folder, with forward slashes.
+# The key is a file's path from some folder, with forward slashes.
 Digests = dict[str, str]
+# Stands for the digest of a table from 0.1.0, which recorded none. All that can be checked is that its last line ends.
+UNKNOWN = ""
 
 
 def digests_of(folder: Path, paths: Iterable[Path]) -> Digests:
@@ -13,10 +15,12 @@ def digests_of(folder: Path, paths: Iterable[Path]) -> Digests:
 
 
 def changed(folder: Path, digests: Mapping[str, str]) -> list[str]:
-    """The files that are missing, or no longer the same."""
-    return [
-        name for name, digest in digests.items() if not (folder / name).is_file() or _digest(folder / name) != digest
-    ]
+    """Returns the files that are missing, or no longer the same."""
+    return [name for name, digest in digests.items() if not _is_whole(folder / name, digest)]
+
+
+def _is_whole(path: Path, digest: str) -> bool:
+    return path.is_file() and (path.read_bytes().endswith(b"\n") if digest == UNKNOWN else _digest(path) == digest)
 
 
 def _digest(path: Path) -> str:

@@ -1,13 +1,15 @@
 """One variant's scores as estimates and comparisons, for each site, their mean and all rows together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
 from fedstudy.arrays import Ints
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.cohort.withholding import Withheld
@@ -20,42 +22,65 @@ from fedstudy.models.trees.boosting import Boosting
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.study.study import MEAN
+from fedstudy.study.study import MEAN, Variant
+
+
+class Candidate(NamedTuple):
+    """One candidate of a stage of `[select]`, and how it did."""
+
+    stage: int
+    method: str
+    label: str
+    chosen: bool
+    validation: float
+    note: str
+    analysis: "Analysis | None"  # None if it could not be trained
 
 
 @dataclass(frozen=True)
 class Analysis:
-    survey: SiteSummary
-    outcomes: Mapping[str, ArmResult]
+    """All that a variant's result tables are made from."""
+
+    summary: SiteSummary
+    results: Mapping[str, ArmResult]
+    candidates: Sequence[Candidate] = ()
+
+    @property
+    def variant(self) -> Variant:
+        return self.summary.variant
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return self.variant.evaluation.trials()
 
     @cached_property
     def outcome(self) -> Outcome:
-        return self.survey.variant.schema.outcome
+        return self.variant.schema.outcome
 
     @cached_property
     def sites(self) -> list[str]:
         """In the order of the result tables."""
-        return [*self.survey.reported, MEAN, ALL] if self.survey.tested else []
+        return [*self.summary.reported, MEAN, ALL] if self.summary.tested else []
 
     @cached_property
     def available(self) -> list[str]:
-        return [arm for arm in self.outcomes if arm not in self.survey.unavailable]
+        return [arm for arm in self.results if arm not in self.summary.unavailable]
 
     def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
         """One entry for each site behind `site` that shows its results, then one for the group of those that do not.
 
         A site with no test rows has none.
         """
-        scores, survey = self.outcomes[arm].scores, self.survey
+        scores, summary = self.results[arm].scores, self.summary
         site = self.source(site, metric)
         found = [
             Evidence.of(scores[group], self.outcome, metric, *self._groups[group])
             for group in (self._showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
-        if site == MEAN and survey.group and scores:
-            group = self.outcomes[arm].group or GroupScores.empty(len(self._repeats), self.outcome)
-            found.append(Evidence.of_group(group, self.outcome, metric, survey.group, *self._small_sites))
+        if site == MEAN and summary.group and scores:
+            group = self.results[arm].group or GroupScores.empty(len(self._repeats), self.outcome)
+            found.append(Evidence.of_group(group, self.outcome, metric, summary.group, *self._small_sites))
         return found
 
     def source(self, site: str, metric: str) -> str:
@@ -69,17 +94,20 @@ class Analysis:
     def estimate(self, evidence: list[Evidence]) -> Estimate:
         return estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
 
+    def figure(self, arm: str, site: str, metric: str) -> Estimate:
+        return self.estimate(self.evidence(arm, site, metric))
+
     def comparisons(self) -> Iterator[Comparison]:
         """Two references are compared both ways round, but count as one test."""
-        if not self.survey.tested:
+        if not self.summary.tested:
             return
-        variant = self.survey.variant
+        variant = self.summary.variant
         wanted = [
-            (arm, reference) for arm in self.available for reference in self.survey.references if arm != reference
+            (arm, reference) for arm in self.available for reference in self.summary.references if arm != reference
         ]
         pairs = [pair for at, pair in enumerate(wanted) if pair[::-1] not in wanted[:at]]
         # The overall answer is one family of tests, and the hospitals' answers together are another.
-        for family in (self.survey.reported, [MEAN]):
+        for family in (self.summary.reported, [MEAN]):
             contrasts = [self._contrast(site, *pair) for site in family for pair in pairs]
             judged = judge(contrasts, self.outcome, variant.evaluation.metric, variant.evaluation.margin)
             found = {(one.site, one.method, one.reference): one for each in judged for one in (each, each.reversed())}
@@ -92,51 +120,52 @@ class Analysis:
 
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
         # Nothing else shows it, so models are not taken for the same where a site withholds or rounds its loss.
-        behind = self.survey.counted if site == MEAN else [site]
-        same_model = all(self.survey.sites[one].withheld == Withheld.NOTHING for one in behind) and not any(
+        behind = self.summary.counted if site == MEAN else [site]
+        same_model = all(self.summary.sites[one].withheld == Withheld.NOTHING for one in behind) and not any(
             (np.abs(loss.values) > 1e-8).any() for one in behind for loss in differences("loss", one)
         )
-        found = self.estimate(differences(self.survey.variant.evaluation.metric))
+        found = self.estimate(differences(self.variant.evaluation.metric))
         short = {one for one, other in permutations((arm, reference)) if self._cut_short(site, one, other)}
         return Contrast(site, arm, reference, found, same_model, frozenset(short))
 
     def _cut_short(self, site: str, arm: str, other: str) -> bool:
-        if isinstance(self.survey.variant.arms[arm].model, Boosting):
+        if self.variant.arms[arm].model.timid_if_cut_short:
             # Trees have no curve. While their risks are clearly too timid, more of them would lower the loss.
-            slopes = (self.estimate(self.evidence(arm, group, "calibration_slope")) for group in {site, MEAN})
+            slopes = (self.figure(arm, group, "calibration_slope") for group in {site, MEAN})
             return any(slope.interval[0] > 1 for slope in slopes)
         if (own := self._ending(site, arm)) is None:
             return False
         others = self._ending(site, other)
-        return own.cut_short(others.loss if others else self.estimate(self.evidence(other, site, "loss")).mean)
+        return own.cut_short(others.loss if others else self.figure(other, site, "loss").mean)
 
     def _ending(self, site: str, arm: str) -> Ending | None:
         """Of the models that were tested there."""
-        history, sizes = self.outcomes[arm].history, self.survey.training
+        history, sizes = self.results[arm].history, self.summary.training
         names = [ALL] if ALL in history else [site] if site in history else list(history)
-        rounds = self.survey.variant.arms[arm].training.rounds
+        rounds = self.variant.arms[arm].training.rounds
         return ending([(history[name], sizes.get(name, 1)) for name in names], rounds)
 
     @cached_property
     def _repeats(self) -> Ints:
-        return self.survey.repeats
+        return self.summary.repeats
 
     @cached_property
     def _showing(self) -> list[str]:
-        return self.survey.showing
+        return self.summary.showing
 
     @cached_property
     def _withheld(self) -> bool:
-        return any(self.survey.sites[site].withheld for site in self.survey.counted)
+        return any(self.summary.sites[site].withheld for site in self.summary.counted)
 
     @cached_property
     def _small_sites(self) -> tuple[tuple[float, float] | None, float]:
-        sites = self.survey.grouped
-        return self.survey.redrawn(sites), self.survey.mean_size(sites, Part.TEST)
+        sites = self.summary.grouped
+        return self.summary.redrawn(sites), self.summary.mean_size(sites, Part.TEST)
 
     @cached_property
     def _groups(self) -> dict[str, tuple[Tested, tuple[float, float] | None]]:
-        members = {site: [site] for site in self._showing} | {ALL: self.survey.counted}
+        members = {site: [site] for site in self._showing} | {ALL: self.summary.counted}
         return {
-            group: (self.survey.tested_patients(sites), self.survey.redrawn(sites)) for group, sites in members.items()
+            group: (self.summary.tested_patients(sites), self.summary.redrawn(sites))
+            for group, sites in members.items()
         }

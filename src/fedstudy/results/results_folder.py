@@ -1,94 +1,79 @@
-"""A finished results folder, read back."""
+"""The tables of a results folder: which there are, writing them, and reading them back."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from fedstudy.files import read_table
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.data.schema import Schema
+from fedstudy.files import write_table
 from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError
+from fedstudy.results.analysis import Analysis
 from fedstudy.results.run_record import read_record
+from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
+from fedstudy.results.tables.cohort_table import COHORT
+from fedstudy.results.tables.comparison_tables import CLASSIC_TESTS, COMPARISONS
+from fedstudy.results.tables.metric_tables import METRICS, SPREAD, SUMMARY
+from fedstudy.results.tables.model_tables import COEFFICIENTS, ENSEMBLE, HISTORY, IMPORTANCE
+from fedstudy.results.tables.privacy_table import PRIVACY
+from fedstudy.results.tables.selection_table import SELECTION
+from fedstudy.results.tables.subgroup_table import SUBGROUPS
+from fedstudy.results.tables.training_rows_table import TRAINING_ROWS
 
-_TESTED = " ".join(f"test_{metric}" for metric in METRICS)
-COLUMNS = {
-    name: ["variant", *columns.split()]
-    for name, columns in {
-        "metrics": "method site repeat fold seed metric value n note",
-        "summary": "method site metric mean sd low high",
-        "comparisons": "site method reference metric difference low high p p_adjusted test verdict note",
-        "history": "method site repeat fold seed round part metric value",
-        "cohort": "site section item level statistic value",
-        "curves": "method site curve class x y n",
-        "confusion": "method site part true predicted count",
-        "coefficients": "method site term estimate std_error odds_ratio low high p class note",
-        "spread": "method metric sites mean sd lowest highest tau low high",
-        "thresholds": "method site repeat fold seed threshold",
-        "training_rows": "method site step item level statistic before after",
-        "importance": "method feature kind value sd rank rank_low rank_high top_five",
-        "privacy": "method site epsilon delta noise_multiplier sample_rate steps rows models total_epsilon patients",
-        "classic_tests": "site metric test method reference test_statistic p",
-        "validation": "method repeat fold seed metric value",
-        "ensemble": "method site copy repeat fold seed score weight",
-        "selection": f"stage method candidate chosen epochs kept_epoch metric validation {_TESTED} note",
-        "subgroups": "method site column level metric mean sd low high n note",
-    }.items()
-}
-_NUMBERS = "repeat fold seed round value n mean sd low high difference p p_adjusted x y count test_statistic"
-_NUMBERS += " estimate std_error odds_ratio sites lowest highest tau threshold before after"
-_NUMBERS += " rank rank_low rank_high top_five"
-_NUMBERS += " epsilon delta noise_multiplier sample_rate steps rows models total_epsilon patients"
-_NUMBERS += f" score weight stage chosen epochs kept_epoch validation {_TESTED}"
-# Columns that older folders lack. They are read as missing numbers.
-_ADDED = {"privacy": {"patients"}}
+TABLES = (COMPARISONS,SUMMARY,METRICS,COHORT,CURVES,SUBGROUPS,SPREAD,THRESHOLDS,TRAINING_ROWS,IMPORTANCE,CONFUSION,COEFFICIENTS,HISTORY,PRIVACY,CLASSIC_TESTS,VALIDATION,SELECTION,ENSEMBLE,)
+COLUMNS = {table.name: list(table.header()) for table in TABLES}
 
 
-@dataclass(frozen=True, eq=False)
 class Results:
-    """The folder's tables, each named as its CSV file is. Missing text is "", and a missing number NaN."""
+    """A finished run's `folder`, and each of its tables as a DataFrame, such as `results.summary`.
 
-    folder: Path
-    metrics: pd.DataFrame
-    summary: pd.DataFrame
-    comparisons: pd.DataFrame
-    history: pd.DataFrame
-    cohort: pd.DataFrame
-    curves: pd.DataFrame
-    confusion: pd.DataFrame
-    coefficients: pd.DataFrame
-    spread: pd.DataFrame
-    thresholds: pd.DataFrame
-    training_rows: pd.DataFrame
-    importance: pd.DataFrame
-    privacy: pd.DataFrame
-    classic_tests: pd.DataFrame
-    validation: pd.DataFrame
-    ensemble: pd.DataFrame
-    selection: pd.DataFrame
-    subgroups: pd.DataFrame
+    A table with no file is empty. Missing text is "", and a missing number is NaN.
+    """
+
+    def __init__(self, folder: Path, **tables: pd.DataFrame) -> None:
+        self.folder, self.tables = folder, tables
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name == "tables" or name not in self.tables:
+            raise AttributeError(f"The results have no table {name!r}")
+        return self.tables[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.tables]
+
+    def mapped(self, change: Callable[[pd.DataFrame], pd.DataFrame]) -> "Results":
+        """Returns the results with this change made to every table, such as keeping one variant's rows."""
+        return Results(self.folder, **{name: change(table) for name, table in self.tables.items()})
+
+
+def write_tables(folder: Path, analyses: Sequence[Analysis]) -> list[Path]:
+    """Writes the tables that have rows, and returns their files."""
+    written = []
+    for table in TABLES:
+        if len(rows := table.make(analyses)):
+            written.append(folder / table.file)
+            write_table(written[-1], rows)
+    return written
 
 
 def read_results(folder: Path) -> Results:
+    """Reads the tables that run.json lists. Raises StudyError if one has been lost or changed since."""
     record = read_record(folder)
     if record.status != "complete":
-        raise StudyError(
-            Problem(str(folder), "This run has not finished.", "Repeat its `fedstudy run` command to resume it.")
-        )
-    if altered := changed(folder, {name: digest for name, digest in record.digests.items() if name.endswith(".csv")}):
+        remedy = "Repeat its `fedstudy run` command to resume it."
+        raise StudyError(Problem(str(folder), "This run has not finished.", remedy))
+    written = {name: digest for name, digest in record.digests.items() if name.endswith(".csv")}
+    if altered := changed(folder, written):
         raise StudyError(*(_altered(folder / name) for name in altered))
-    tables = {}
-    for name, columns in COLUMNS.items():
-        path = folder / f"{name}.csv"
+    schemas = (Schema.model_validate(variant["data"]) for variant in record.study["variants"].values())
+    metrics, tables = [metric for schema in schemas for metric in schema.outcome.metrics], {}
+    for table in TABLES:
         try:
-            # Without a digest, this is the only sign of a table that was cut short.
-            if not record.digests and not path.read_bytes().endswith(b"\n"):
-                raise StudyError(_altered(path))
-            lacking = _ADDED.get(name, set()).difference(pd.read_csv(path, nrows=0).columns)
-            held = [column for column in columns if column not in lacking]
-            tables[name] = read_table(path, held, numbers=_NUMBERS.split()).reindex(columns=columns)
+            found = table.read(folder, metrics) if table.file in written else table.completed(pd.DataFrame(), metrics)
         except (OSError, ValueError):
-            raise StudyError(_altered(path)) from None
+            raise StudyError(_altered(folder / table.file)) from None
+        tables[table.name] = found
     return Results(folder, **tables)
 
 

@@ -32,7 +32,7 @@ class RunRecord(BaseModel):
     limits: dict[str, Limits] = {}  # by variant: the strictest of the real sites' policies
     audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm
-    digests: Digests = {}  # of the tables and models, once the run is complete. 0.1.0 wrote none
+    digests: Digests = {}  # of every table and model that was written, once the run is complete
 
     @property
     def version(self) -> str:

@@ -175,7 +175,7 @@ def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
     return counts
 
 
-def surveyed(
+def summarise_sites(
     variant: Variant,
     federation: Federation,
     sites: list[str],
@@ -184,40 +184,40 @@ def surveyed(
     policies: Limits | None = None,
 ) -> SiteSummary:
     trials = variant.evaluation.trials()
-    survey, hidings = SiteSummary(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
-    if survey.limits != Limits() and survey.masks(sites) and can_be_covered(variant):
-        overall, hidings = overall_census(federation, sites, variant.schema, trials, survey.limits)
-        survey = replace(survey, overall=overall)
+    summary, hidings = SiteSummary(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
+    if summary.limits != Limits() and summary.masks(sites) and can_be_covered(variant):
+        overall, hidings = overall_census(federation, sites, variant.schema, trials, summary.limits)
+        summary = replace(summary, overall=overall)
     replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
-    survey, tested_in = replace(survey, sites={site: replies[site] for site in sites}), dict.fromkeys(sites, trials)
+    summary, tested_in = replace(summary, sites={site: replies[site] for site in sites}), dict.fromkeys(sites, trials)
     if variant.evaluation.leave_one_site_out:
-        tested_in |= {site: survey.leaving_out(site, trials[:1]) for site in survey.training}
-        tasks = {site: Describe(trials=tested_in[site], hiding=hidings[site]) for site in survey.training}
+        tested_in |= {site: summary.leaving_out(site, trials[:1]) for site in summary.training}
+        tasks = {site: Describe(trials=tested_in[site], hiding=hidings[site]) for site in summary.training}
         for site, left_out in federation.ask(tasks).items():
             both = {name: getattr(replies[site], name) + getattr(left_out, name) for name in ("sizes", "patients_in")}
-            survey.sites[site] = replies[site].model_copy(
+            summary.sites[site] = replies[site].model_copy(
                 update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
             )
-    return _with_group(survey, federation, tested_in)
+    return _with_group(summary, federation, tested_in)
 
 
-def _with_group(survey: SiteSummary, federation: Federation, trials: Mapping[str, list[Trial]]) -> SiteSummary:
+def _with_group(summary: SiteSummary, federation: Federation, trials: Mapping[str, list[Trial]]) -> SiteSummary:
     """The total less the sites that show their results is one more group that can be seen, so it must keep the rules.
 
     So must those of its sites that hide their classes, since the others' counts can be taken from it.
     """
 
     def together(sites: list[str]) -> Tested | None:
-        people = np.sum([survey.sites[site].patients_in[:, Part.TEST] for site in sites], axis=0)
-        if not survey.masks(sites) or people.min() < survey.limits.min_rows:
+        people = np.sum([summary.sites[site].patients_in[:, Part.TEST] for site in sites], axis=0)
+        if not summary.masks(sites) or people.min() < summary.limits.min_rows:
             return None
-        return tested_together(federation, {site: trials[site] for site in sites}, survey.limits)
+        return tested_together(federation, {site: trials[site] for site in sites}, summary.limits)
 
-    sites = survey.withholding
-    hiding = [site for site in sites if None in survey.sites[site].records]
+    sites = summary.withholding
+    hiding = [site for site in sites if None in summary.sites[site].records]
     group = together(hiding)
     if group is None:
         sites = [site for site in sites if site not in hiding]
     if sites != hiding:
         group = together(sites)
-    return replace(survey, grouped=sites, group=group) if group else survey
+    return replace(summary, grouped=sites, group=group) if group else summary

@@ -48,39 +48,39 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
 
 
 @dataclass(frozen=True)
-class Examination:
-    survey: SiteSummary
+class Assessment:
+    summary: SiteSummary
     run: Run
     fitted: Fitted
     without: Mapping[str, Fitted]  # by the training site that each was trained without
 
     def scores(self) -> dict[str, Scores]:
-        if not self.survey.tested:
+        if not self.summary.tested:
             return {}
         testing = self._testing
         by_site = testing.by_site()
-        lacking = [site for site in (*self.survey.tested, ALL) if self.survey.lacks(self.run.arm, site)]
-        lacking += [] if self.survey.counted else [ALL]
+        lacking = [site for site in (*self.summary.tested, ALL) if self.summary.lacks(self.run.arm, site)]
+        lacking += [] if self.summary.counted else [ALL]
         if lacking:
             return by_site | dict.fromkeys(lacking, Scores.empty(len(self.run.trials), self.run.schema.outcome))
         if self.without:
             # A left-out site has only test rows. Its training rows are scored by the model that saw them.
             for site, seen in self._at_training_sites.by_site().items():
                 by_site[site] = by_site[site].model_copy(update={"confusion": by_site[site].confusion + seen.confusion})
-        counted = self.survey.counted
-        least = self.survey.limits.min_count if self.survey.masks(counted) else 1
+        counted = self.summary.counted
+        least = self.summary.limits.min_count if self.summary.masks(counted) else 1
         return by_site | {ALL: testing.overall(by_site, counted, least)}
 
     def group(self) -> GroupScores | None:
         """Of the sites that withhold their own results. An arm that one of them cannot score has none."""
-        sites = self.survey.grouped
+        sites = self.summary.grouped
         if not sites or not all(self._testing.predictors[site] for site in sites):
             return None
         return self._testing.group(sites)
 
     def subgroups(self) -> dict[str, list[LevelScores]]:
         """By site that shows its results."""
-        if not (subgroups := self.survey.variant.evaluation.subgroups):
+        if not (subgroups := self.summary.variant.evaluation.subgroups):
             return {}
         testing, arm = self._testing, self.run.arm.name
         tasks = {
@@ -90,10 +90,10 @@ class Examination:
                 predictors=testing.predictors[site],
                 bootstrap=site in testing.fixed,
                 subgroups=subgroups,
-                withheld=self.survey.sites[site].withheld,
-                hiding=self.survey.sites[site].hiding,
+                withheld=self.summary.sites[site].withheld,
+                hiding=self.summary.sites[site].hiding,
             )
-            for site in self.survey.showing
+            for site in self.summary.showing
             if testing.predictors[site]
         }
         replies = self.run.federation.ask(tasks)
@@ -101,11 +101,11 @@ class Examination:
 
     def importance(self) -> State:
         """[trial, column] by kind, from test rows if there are any."""
-        variant, run = self.survey.variant, self.run
+        variant, run = self.summary.variant, self.run
         if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
             return {}
-        testing, part = (self._testing, Part.TEST) if self.survey.tested else (self._at_training_sites, Part.TRAIN)
-        weights = self._weights([site for site in self.survey.tested or run.sites if testing.predictors[site]], part)
+        testing, part = (self._testing, Part.TEST) if self.summary.tested else (self._at_training_sites, Part.TRAIN)
+        weights = self._weights([site for site in self.summary.tested or run.sites if testing.predictors[site]], part)
         tasks = {
             site: WeighColumns(
                 arm=run.arm.name,
@@ -122,14 +122,14 @@ class Examination:
 
     def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
         """The sites that may add to a total of importance. Those that withhold their results all weigh the same."""
-        survey = self.survey
-        small = [site for site in sites if survey.sites[site].withheld == Withheld.RESULTS]
+        summary = self.summary
+        small = [site for site in sites if summary.sites[site].withheld == Withheld.RESULTS]
         weights: dict[str, float | None] = {site: None for site in sites if site not in small}
         if part == Part.TEST:
-            small = [site for site in small if site in survey.grouped]
-        people = sum(survey.sites[site].patients_in[:, part].min() for site in small)
-        if survey.masks(small) and people >= survey.limits.min_rows:
-            weights |= dict.fromkeys(small, survey.mean_size(small, part))
+            small = [site for site in small if site in summary.grouped]
+        people = sum(summary.sites[site].patients_in[:, part].min() for site in small)
+        if summary.masks(small) and people >= summary.limits.min_rows:
+            weights |= dict.fromkeys(small, summary.mean_size(small, part))
         return weights
 
     def sifted(self) -> dict[str, State]:
@@ -138,7 +138,7 @@ class Examination:
             return {}
         replies = run.federation.ask(
             {
-                site: DescribeSifting(arm=run.arm.name, trials=run.trials, hidden=self.survey.sites[site].hidden)
+                site: DescribeSifting(arm=run.arm.name, trials=run.trials, hidden=self.summary.sites[site].hidden)
                 for site in run.sites
             }
         )
@@ -151,15 +151,15 @@ class Examination:
         tasks = {
             site: CountSplits(arm=run.arm.name, name=name)
             for site, name in fitted.own.items()
-            if self.survey.masks(fitted.own) or self.survey.sites[site].withheld < Withheld.RESULTS
+            if self.summary.masks(fitted.own) or self.summary.sites[site].withheld < Withheld.RESULTS
         }
         return {kind: total / len(tasks) for kind, total in run.federation.total(tasks).items()}
 
     @cached_property
     def _testing(self) -> Testing:
-        survey = self.survey
-        sites = [site for site in survey.sites if site in survey.training or site in survey.tested]
-        return self._at(sites, self.without, survey.fixed)
+        summary = self.summary
+        sites = [site for site in summary.sites if site in summary.training or site in summary.tested]
+        return self._at(sites, self.without, summary.fixed)
 
     @property
     def _at_training_sites(self) -> Testing:
@@ -170,11 +170,11 @@ class Examination:
         return Testing(
             run.federation,
             run.arm.name,
-            {site: self.survey.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
+            {site: self.summary.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
             run.schema.outcome,
             {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
             fixed,
-            self.survey.sites,
+            self.summary.sites,
         )
 
     def _serving(self, site: str, fitted: Fitted) -> list[Held]:
@@ -183,7 +183,7 @@ class Examination:
             return [self._shared if fitted is self.fitted else self._sent(fitted.shared)]
         if site in fitted.own:
             return [fitted.own[site]]
-        if self.survey.lacks(self.run.arm, site):
+        if self.summary.lacks(self.run.arm, site):
             return []
         return self._released if fitted is self.fitted else list(map(self._sent, release(self.run, fitted).values()))
 

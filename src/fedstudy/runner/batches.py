@@ -13,14 +13,14 @@ from fedstudy.results.site_summary import SiteSummary
 BATCH_BYTES = 1_000_000_000
 
 
-def batches(survey: SiteSummary, arm: Arm) -> list[list[Trial]]:
+def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
     """The trials in as few even batches as the memory budget allows."""
-    schema, trials = survey.variant.schema, survey.variant.evaluation.trials()
+    schema, trials = summary.variant.schema, summary.variant.evaluation.trials()
     if schema.kind != "table":
         return [[trial] for trial in trials]
     width, strata = Pipeline(schema, arm.preprocess).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)
-    rows = sum(site.size for site in survey.sites.values())
+    rows = sum(site.size for site in summary.sites.values())
     if arm.training.balance:
         # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
         rows *= 1 + (
@@ -28,6 +28,6 @@ def batches(survey: SiteSummary, arm: Arm) -> list[list[Trial]]:
         )
     # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
-    each += 32 * parameters * len(survey.training) * isinstance(arm.method, Ensemble)
+    each += 32 * parameters * len(summary.training) * isinstance(arm.method, Ensemble)
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]

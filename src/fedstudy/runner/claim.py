@@ -43,13 +43,13 @@ def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[
         status="running",
         study=plan.study.resolved(),
         study_hash=plan.study.digest(),
-        variants={survey.variant.name: variant_record(survey) for survey in plan.surveys},
+        variants={summary.variant.name: variant_record(summary) for summary in plan.summaries},
         libraries={"python": platform.python_version(), "fedstudy": VERSION}
         | {name: version(name) for name in libraries},
         starts=start_digests(plan.study),
         started=now(),
         run=secrets.token_hex(16) if plan.deployment else "",
-        limits={survey.variant.name: survey.policies for survey in plan.surveys if survey.policies},
+        limits={summary.variant.name: summary.policies for summary in plan.summaries if summary.policies},
     )
     # Once before the lock, whose file must not land in a stranger's folder, and once under it.
     with _usable(folder):

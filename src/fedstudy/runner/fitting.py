@@ -32,7 +32,7 @@ from fedstudy.predict.model_folder import model_files, save_model
 from fedstudy.problems import listing
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.runner.assessment import Examination, with_thresholds
+from fedstudy.runner.assessment import Assessment, with_thresholds
 from fedstudy.runner.batches import batches
 from fedstudy.runner.illustration import draw_examples
 from fedstudy.runner.joining import earlier, save_origin
@@ -51,7 +51,7 @@ class _Saved(Message):
 
 @dataclass(frozen=True)
 class Fitting:
-    survey: SiteSummary
+    summary: SiteSummary
     federation: Federation
     pool: Federation | None
     checkpoints: Path
@@ -60,7 +60,7 @@ class Fitting:
 
     def validation(self, arm: Arm) -> dict[str, float]:
         """Each metric on all sites' validation rows, as a mean over trials. No test row is scored."""
-        cut, outcome, cells = batches(self.survey, arm), self.survey.variant.schema.outcome, []
+        cut, outcome, cells = batches(self.summary, arm), self.summary.variant.schema.outcome, []
         for at, trials in enumerate(cut):
             run = self._run(arm, trials, at, len(cut))
             found = run.checkpoints.find("validation", _Validated)
@@ -69,7 +69,7 @@ class Fitting:
                 run.checkpoints.save("validation", found)
             cells.append(found.cells)
         counts = Counts(np.concatenate(cells), outcome, outcome.shared_grid(FINE))
-        wanted = (self.survey.variant.evaluation.metric, "loss")
+        wanted = (self.summary.variant.evaluation.metric, "loss")
         return {name: float(defined_mean(outcome.metrics[name].compute(counts))) for name in wanted}
 
     def _validated(self, run: Run) -> _Validated:
@@ -87,21 +87,21 @@ class Fitting:
         }
         return _Validated(cells=counts_for_choice(run.federation, tasks, run.schema.outcome, arm.rules).cells)
 
-    def outcome(self, arm: Arm, shown: bool = True) -> ArmResult:
+    def result(self, arm: Arm, shown: bool = True) -> ArmResult:
         """An arm that is not `shown` is neither saved nor explained."""
-        variant, cut = self.survey.variant, batches(self.survey, arm)
+        variant, cut = self.summary.variant, batches(self.summary, arm)
         if arm.method.is_pooled and not self.pool:
             self.progress(arm.name, 1)
             return ArmResult.none()
         final_fit = variant.evaluation.final_fit
-        left_out = list(self.survey.training) if variant.evaluation.leave_one_site_out else []
+        left_out = list(self.summary.training) if variant.evaluation.leave_one_site_out else []
         fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
 
         def run(trials: list[Trial], without: str | None = None) -> Run:
-            trials = self.survey.leaving_out(without, trials) if without else trials
+            trials = self.summary.leaving_out(without, trials) if without else trials
             return replace(self._run(arm, trials, next(done), fits), left_out=without)
 
-        outcome = ArmResult.join(
+        result = ArmResult.join(
             [
                 self._batch(
                     run(trials), [run(trials, site) for site in left_out], shown and not at and not final_fit, shown
@@ -111,67 +111,67 @@ class Fitting:
         )
         if final_fit:
             # It has no validation rows, so it trains for as long as the trials found best, and takes their threshold.
-            last = replace(run([FINAL_FIT]), epochs=outcome.typical_epochs(), ratings=outcome.typical_ratings())
-            final = self._batch(last, [], save=True, explain=False, cuts=outcome.typical_cuts())
-            outcome = outcome.model_copy(
+            last = replace(run([FINAL_FIT]), epochs=result.typical_epochs(), ratings=result.typical_ratings())
+            final = self._batch(last, [], save=True, explain=False, cuts=result.typical_cuts())
+            result = result.model_copy(
                 update={
-                    "seconds": outcome.seconds + final.seconds,
-                    "remarks": list(dict.fromkeys(outcome.remarks + final.remarks)),
+                    "seconds": result.seconds + final.seconds,
+                    "remarks": list(dict.fromkeys(result.remarks + final.remarks)),
                     "regressions": final.regressions,
                 }
             )
         self.progress(arm.name, 1)
-        return outcome
+        return result
 
     def _run(self, arm: Arm, trials: list[Trial], place: int, places: int) -> Run:
-        variant = self.survey.variant
+        variant = self.summary.variant
         return Run(
             arm=arm,
             schema=variant.schema,
             seed=variant.origin.seed,
             trials=trials,
             federation=self.federation,
-            strata=self.survey.strata,
+            strata=self.summary.strata,
             pool=self.pool,
             checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
             # An arm is not done until it has been tested.
             advance=lambda done: self.progress(arm.name, 0.99 * (place + done) / places),
-            earlier=earlier(self.survey, arm),
+            earlier=earlier(self.summary, arm),
         )
 
     def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> ArmResult:
-        name, models = f"outcome of {run.arm.name}", f"models of {run.arm.name}"
-        outcome, saved = run.checkpoints.find(name, ArmResult), run.checkpoints.find(models, _Saved)
-        if outcome is None or (save and (saved is None or changed(self.models, saved.digests))):
-            outcome = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
+        name, models = f"result of {run.arm.name}", f"models of {run.arm.name}"
+        result, saved = run.checkpoints.find(name, ArmResult), run.checkpoints.find(models, _Saved)
+        if result is None or (save and (saved is None or changed(self.models, saved.digests))):
+            result = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
             if save:
                 files = model_files(self.models / folder_name(run.arm.name))
                 run.checkpoints.save(models, _Saved(digests=digests_of(self.models, files)))
-            run.checkpoints.save(name, outcome)
-        return outcome
+            run.checkpoints.save(name, result)
+        return result
 
     def _trained(self, run: Run, left_out: Sequence[Run], save: bool, explain: bool, cuts: State | None) -> ArmResult:
         began = time.perf_counter()
         run.advance(0)
         fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
         without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
-        examination, tried = Examination(self.survey, run, fitted, without), run.trials != [FINAL_FIT]
+        assessment, tried = Assessment(self.summary, run, fitted, without), run.trials != [FINAL_FIT]
         saved = self._save(run, fitted, cuts) if save else {}
-        scores = examination.scores() if tried else {}
+        scores = assessment.scores() if tried else {}
         if explain:
-            draw_examples(self.survey, run, fitted)
+            draw_examples(self.summary, run, fitted)
         return ArmResult(
             scores=scores,
-            group=examination.group() if tried else None,
-            importance=examination.importance() if explain and not run.arm.stage else {},
-            subgroups=examination.subgroups() if tried and not run.arm.stage else {},
+            group=assessment.group() if tried else None,
+            importance=assessment.importance() if explain and not run.arm.stage else {},
+            subgroups=assessment.subgroups() if tried and not run.arm.stage else {},
             tally=fitted.tally,
-            sifted=examination.sifted() if tried else {},
+            sifted=assessment.sifted() if tried else {},
             history=fitted.history,
             kept=fitted.kept,
             cuts=cuts,
             remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
-            regressions=saved if isinstance(run.arm.model, Logistic) else {},
+            regressions=saved if run.arm.model.gives_coefficients else {},
             seconds=time.perf_counter() - began,
         )
 
@@ -185,17 +185,22 @@ class Fitting:
         folder = self.models / folder_name(run.arm.name)
         predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
         if fitted.base:
-            save_origin(folder, self.survey, run.arm, fitted, run.trials[0])
+            save_origin(folder, self.summary, run.arm, fitted, run.trials[0])
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
         for site, predictor in saved.items():
             self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
         return saved
 
     def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:
-        masks = any(site.masks for site in self.survey.sites.values())
+        masks = any(site.masks for site in self.summary.sites.values())
         anywhere = {key: votes for key, votes in predictor.votes.items() if key == ANYWHERE}
         save_model(
-            folder, self.survey.variant, run.arm, predictor.model_copy(update={"votes": anywhere}), run.trials[0], masks
+            folder,
+            self.summary.variant,
+            run.arm,
+            predictor.model_copy(update={"votes": anywhere}),
+            run.trials[0],
+            masks,
         )
         for place, site in enumerate(sorted(run.strata, key=code)):
             if str(place) in predictor.votes:

@@ -15,25 +15,25 @@ MOST_SITES = 12
 MOST_TRIALS = 10  # in which the same scan is explained
 
 
-def draw_samples(survey: SiteSummary, federation: Federation) -> None:
-    if survey.variant.schema.kind == "table":
+def draw_samples(summary: SiteSummary, federation: Federation) -> None:
+    if summary.variant.schema.kind == "table":
         return
-    arms = [arm for arm in survey.variant.arms.values() if not (survey.real and arm.method.is_pooled)]
+    arms = [arm for arm in summary.variant.arms.values() if not (summary.real and arm.method.is_pooled)]
     arm = min(arms, key=lambda arm: (arm.method.fixed_model is not None, not arm.training.augments))
-    sites = [name for name, site in survey.sites.items() if site.size]
-    if not survey.real and survey.variant.schema.kind == "image":
+    sites = [name for name, site in summary.sites.items() if site.size]
+    if not summary.real and summary.variant.schema.kind == "image":
         sites = sites[: MOST_SITES - 1] + sites[MOST_SITES - 1 :][-1:]
     augments = arm.training.augments
     federation.ask(
-        {site: DrawSamples(arm=arm.name, presets=augments and (survey.real or site == sites[0])) for site in sites}
+        {site: DrawSamples(arm=arm.name, presets=augments and (summary.real or site == sites[0])) for site in sites}
     )
 
 
-def draw_examples(survey: SiteSummary, run: Run, fitted: Fitted) -> None:
+def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     """An image network's batch is one trial."""
     if not isinstance(run.arm.model, ImageNetwork):
         return
-    variant = survey.variant
+    variant = summary.variant
     number = variant.evaluation.trials().index(run.trials[0]) + 1
     # Only a fixed test set holds the same scans in every trial.
     again = variant.schema.kind == "volume" and variant.explain.methods and number <= MOST_TRIALS
@@ -46,25 +46,27 @@ def draw_examples(survey: SiteSummary, run: Run, fitted: Fitted) -> None:
             strata=strata,
             number=number,
         )
-        for site, strata in _examples(survey, [site for site in survey.sites if fitted.shared or site in fitted.own])
+        for site, strata in _examples(summary, [site for site in summary.sites if fitted.shared or site in fitted.own])
         if number == 1
-        or (again and site in survey.fixed and not (variant.evaluation.leave_one_site_out and site in survey.training))
+        or (
+            again and site in summary.fixed and not (variant.evaluation.leave_one_site_out and site in summary.training)
+        )
     }
     run.federation.ask(tasks)
 
 
-def _examples(survey: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list[int]]]:
+def _examples(summary: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list[int]]]:
     """Sites with their classes. Those that no model has seen come first."""
-    lacking = list(range(len(survey.variant.schema.outcome.strata)))
-    described = {name: survey.sites[name] for name in sites if survey.sites[name].size}
+    lacking = list(range(len(summary.variant.schema.outcome.strata)))
+    described = {name: summary.sites[name] for name in sites if summary.sites[name].size}
 
     def seen(name: str) -> tuple[bool, bool, int]:
-        return not described[name].has(Part.TEST), name in survey.training, -described[name].size
+        return not described[name].has(Part.TEST), name in summary.training, -described[name].size
 
     for name in sorted(described, key=seen):
         site = described[name]
         held = [count > 0 for count in site.tested.by_stratum] if site.tested and site.has(Part.TEST) else site.holds
-        if survey.real:
+        if summary.real:
             yield name, lacking
         elif own := [label for label in lacking if held[label]]:
             lacking = [label for label in lacking if label not in own]

@@ -17,22 +17,22 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
 
 
-def _splits(survey: SiteSummary, trial: Trial) -> str:
+def _splits(summary: SiteSummary, trial: Trial) -> str:
     """Equal where a site with the same data has the same training rows."""
-    variant = survey.variant
+    variant = summary.variant
     about = [variant.origin.seed, variant.schema.digest(), variant.evaluation.tested, variant.evaluation.validation]
     return hashlib.sha256(json.dumps([*about, variant.evaluation.folds, trial]).encode()).hexdigest()
 
 
-def save_origin(folder: Path, survey: SiteSummary, arm: Arm, fitted: Fitted, trial: Trial) -> None:
+def save_origin(folder: Path, summary: SiteSummary, arm: Arm, fitted: Fitted, trial: Trial) -> None:
     assert fitted.base and fitted.tally and isinstance(arm.method, Ensemble)
     known = read_origin(Path(arm.method.extends)).fingerprints if arm.method.extends else {}
-    fingerprints = {site: known.get(site) or survey.sites[site].fingerprint for site in fitted.tally.copies}
+    fingerprints = {site: known.get(site) or summary.sites[site].fingerprint for site in fitted.tally.copies}
     origin = Origin(
-        base=fitted.base.of_trials(slice(1)).for_saving(arm, survey.variant.schema),
+        base=fitted.base.of_trials(slice(1)).for_saving(arm, summary.variant.schema),
         class_shares=class_shares(fitted.base.preprocessing["strata"]),
         fingerprints=fingerprints,
-        splits=_splits(survey, trial),
+        splits=_splits(summary, trial),
     )
     write_whole(folder / BASE, encode(origin))
 
@@ -42,7 +42,7 @@ def earlier_files(arm: Arm) -> list[Path]:
     return [Path(extends) / name for name in (BASE, WEIGHTS)] if extends else []
 
 
-def earlier(survey: SiteSummary, arm: Arm) -> Earlier | None:
+def earlier(summary: SiteSummary, arm: Arm) -> Earlier | None:
     """Raises StudyError unless every row that it was trained on is a training row here too, or absent."""
     if not (isinstance(arm.method, Ensemble) and arm.method.extends):
         return None
@@ -58,7 +58,7 @@ def earlier(survey: SiteSummary, arm: Arm) -> Earlier | None:
     card, model, predictor = read_files(folder)
     if (model.digest(), card.preprocess.digest()) != (arm.model.digest(), arm.preprocess.digest()):
         raise refuse("That ensemble has another [model] or [preprocess].", "Use the earlier study's.")
-    if origin.splits != _splits(survey, survey.variant.evaluation.trials()[0]):
+    if origin.splits != _splits(summary, summary.variant.evaluation.trials()[0]):
         cause = "That ensemble was trained on another split, so its training rows could be tested on here."
         raise refuse(
             cause, "Keep the earlier study's seed, [data], test and validation. It needs no folds or final fit."
@@ -66,9 +66,9 @@ def earlier(survey: SiteSummary, arm: Arm) -> Earlier | None:
     before = {code(site): fingerprint for site, fingerprint in origin.fingerprints.items()}
     moved = [
         name
-        for name, site in survey.sites.items()
+        for name, site in summary.sites.items()
         if (code(name) in before or site.fingerprint in before.values())
-        and (before.get(code(name)) != site.fingerprint or name not in survey.training)
+        and (before.get(code(name)) != site.fingerprint or name not in summary.training)
     ]
     if moved:
         cause = f"At {listing(moved)}, the data, salt, name or role has changed, so training rows could be tested on."

@@ -13,10 +13,10 @@ from fedstudy.runner.planning.sample_size import sample_size
 _WITHHOLDS: tuple[Literal["nothing", "risks", "results"], ...] = ("nothing", "risks", "results")
 
 
-def variant_record(survey: SiteSummary) -> VariantRecord:
-    training, fixed, tested, counted = survey.training, survey.fixed, survey.tested, survey.counted
-    limits = survey.variant.privacy.limits.stricter(survey.limits)
-    hides = any(None in _tested_patients(survey.sites[site]) for site in tested)
+def variant_record(summary: SiteSummary) -> VariantRecord:
+    training, fixed, tested, counted = summary.training, summary.fixed, summary.tested, summary.counted
+    limits = summary.variant.privacy.limits.stricter(summary.limits)
+    hides = any(None in _tested_patients(summary.sites[site]) for site in tested)
     return VariantRecord(
         sites={
             name: SiteRecord(
@@ -30,21 +30,21 @@ def variant_record(survey: SiteSummary) -> VariantRecord:
                 withholds=_WITHHOLDS[site.withheld if name in tested else Withheld.NOTHING],
                 counted=name in counted or name not in tested,
             )
-            for name, site in survey.sites.items()
+            for name, site in summary.sites.items()
         },
-        undealt=survey.undealt,
-        references=survey.references,
-        unavailable=survey.unavailable,
-        approximate=survey.approximate,
-        trials=len(survey.repeats),
-        size=sample_size(survey),
-        notices=notices(survey),
+        undealt=summary.undealt,
+        references=summary.references,
+        unavailable=summary.unavailable,
+        approximate=summary.approximate,
+        trials=len(summary.repeats),
+        size=sample_size(summary),
+        notices=notices(summary),
         disclosure=Disclosure(
             min_rows=limits.min_rows,
             min_count=limits.min_count,
-            totals=survey.overall is not None,
+            totals=summary.overall is not None,
         ),
-        tested_patients=survey.tested_patients(counted).by_stratum if hides else None,
+        tested_patients=summary.tested_patients(counted).by_stratum if hides else None,
     )
 
 

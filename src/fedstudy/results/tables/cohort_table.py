@@ -13,6 +13,13 @@ from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers
 from fedstudy.results.curation_rows import curation_entries
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.tables.result_table import (
+    SITE,
+    SITE_COUNTS,
+    Column,
+    ResultTable,
+    Rows,
+)
 
 # Section, item, level, statistic, value.
 Entry = tuple[str, str, str, str, float]
@@ -20,12 +27,12 @@ Entry = tuple[str, str, str, str, float]
 _REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
 
 
-def cohort_rows(survey: SiteSummary) -> Iterator[tuple[object, ...]]:
-    schema, sites = survey.variant.schema, list(survey.sites.values())
-    for name, site in survey.sites.items():
+def cohort_rows(summary: SiteSummary) -> Rows:
+    schema, sites = summary.variant.schema, list(summary.sites.values())
+    for name, site in summary.sites.items():
         yield from ((name, *entry) for entry in _entries(schema, [site], [site], {}))
-    counts: Sequence[Census] = [survey.overall] if survey.overall else sites
-    yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, survey.undealt))
+    counts: Sequence[Census] = [summary.overall] if summary.overall else sites
+    yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, summary.undealt))
 
 
 def _entries(
@@ -50,7 +57,7 @@ def _entries(
 
     for name, column in schema.columns.items():
         summaries = [one.columns[name] for one in counts]
-        levels = np.sum([as_numbers(summary.levels) for summary in summaries], axis=0)
+        levels = np.sum([as_numbers(one.levels) for one in summaries], axis=0)
         yield from (
             ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
         )
@@ -59,7 +66,7 @@ def _entries(
         figures = figures or _pooled([site.columns[name] for site in sites], sites)
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
-            yield "feature", name, "", gap, as_numbers([getattr(summary, gap) for summary in summaries]).sum()
+            yield "feature", name, "", gap, as_numbers([getattr(one, gap) for one in summaries]).sum()
     yield from curation_entries([site.curation for site in sites])
 
 
@@ -67,12 +74,12 @@ def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) ->
     """The mean and SD follow from the sites'. Quartiles do not, nor does what a site hides."""
     known = [
         (
-            site.size - as_numbers([summary.missing])[0],
-            summary.figures.get("mean", np.nan),
-            summary.figures.get("sd", 0),
+            site.size - as_numbers([one.missing])[0],
+            one.figures.get("mean", np.nan),
+            one.figures.get("sd", 0),
         )
-        for summary, site in zip(summaries, sites, strict=True)
-        if summary.missing != site.size
+        for one, site in zip(summaries, sites, strict=True)
+        if one.missing != site.size
     ]
     if not known or np.isnan(known).any():
         return {}
@@ -80,3 +87,19 @@ def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) ->
     mean = float(np.average(means, weights=counts))
     squares = ((counts - 1) * sds**2 + counts * (means - mean) ** 2).sum()
     return {"mean": mean} | ({"sd": float(np.sqrt(squares / (counts.sum() - 1)))} if counts.sum() > 1 else {})
+
+
+COHORT = ResultTable(
+    "cohort",
+    "The patient flow, Table 1 and curation, for each site and for all.",
+    [
+        SITE,
+        Column("section", str, "`flow`, `label`, `feature` or `curation`."),
+        Column("item", str, "A step of the patient flow, or a column."),
+        Column("level", str, "A class, a category's level, or the second of two columns."),
+        Column("statistic", str, "What the value is, such as `records`, `count`, `mean` or `missing`."),
+        Column("value", float, "The value. It is empty where a real site hides it."),
+    ],
+    lambda analysis: cohort_rows(analysis.summary),
+    SITE_COUNTS,
+)

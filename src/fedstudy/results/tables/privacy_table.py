@@ -10,14 +10,23 @@ from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.tables.result_table import (
+    METHOD,
+    Column,
+    ResultTable,
+    Rows,
+    Sharing,
+)
+
+_SIZES = "It has the settings, and each site's exact numbers of training records and patients, however small."
 
 
-def privacy_rows(survey: SiteSummary, arm: Arm) -> Iterator[tuple[object, ...]]:
+def _arm_rows(summary: SiteSummary, arm: Arm) -> Rows:
     """A site's models can differ in their patients. The one with the highest epsilon is shown."""
-    if (dp := arm.dp) is None or (arm.method.is_pooled and survey.real):
+    if (dp := arm.dp) is None or (arm.method.is_pooled and summary.real):
         return
-    records = _trained_on(survey, arm, lambda site: (site.sizes, site.size))
-    for site, patients in _trained_on(survey, arm, lambda site: (site.patients_in, site.people)).items():
+    records = _trained_on(summary, arm, lambda site: (site.sizes, site.size))
+    for site, patients in _trained_on(summary, arm, lambda site: (site.patients_in, site.people)).items():
         mechanisms = [dp.mechanism(count, arm.training) for count in patients]
         spent = [dp.spent([mechanism]) for mechanism in mechanisms]
         at = max(range(len(spent)), key=lambda model: (spent[model], -patients[model]))
@@ -26,14 +35,14 @@ def privacy_rows(survey: SiteSummary, arm: Arm) -> Iterator[tuple[object, ...]]:
 
 
 def _trained_on(
-    survey: SiteSummary, arm: Arm, counts: Callable[[Description], tuple[Ints, int]]
+    summary: SiteSummary, arm: Arm, counts: Callable[[Description], tuple[Ints, int]]
 ) -> dict[str, list[int]]:
     """For every model that the arm trains at each site, or under ALL in the pool.
 
     `counts` gives a site's records or patients: by [trial, Part], and in all.
     """
-    evaluation, sites = survey.variant.evaluation, survey.training
-    by_part, in_all = zip(*(counts(survey.sites[site]) for site in sites), strict=True)
+    evaluation, sites = summary.variant.evaluation, summary.training
+    by_part, in_all = zip(*(counts(summary.sites[site]) for site in sites), strict=True)
     trials = np.array(by_part)[..., Part.TRAIN]
     fits = [trials]  # each [site, model]
     if evaluation.leave_one_site_out and not arm.method.is_solitary:
@@ -45,12 +54,12 @@ def _trained_on(
     return {site: own[own > 0].tolist() for site, own in by_site.items()}
 
 
-def privacy_warnings(survey: SiteSummary) -> Iterator[str]:
-    variant, dp = survey.variant, survey.variant.privacy.dp
+def privacy_warnings(summary: SiteSummary) -> Iterator[str]:
+    variant, dp = summary.variant, summary.variant.privacy.dp
     if dp is None:
         return
     # Even where each site trains alone, the study as a whole exposes all their patients.
-    patients = sum(survey.sites[site].people for site in survey.training)
+    patients = sum(summary.sites[site].people for site in summary.training)
     if dp.delta * patients >= 1:
         yield (
             f"privacy.dp.delta is {dp.delta:g}, which is not below one over the training sites' "
@@ -59,3 +68,26 @@ def privacy_warnings(survey: SiteSummary) -> Iterator[str]:
         )
     if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
         yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the exact class counts."
+
+
+PRIVACY = ResultTable(
+    "privacy",
+    "With `[privacy.dp]`, the guarantee for each arm and training site, of its model with the highest epsilon.",
+    [
+        METHOD,
+        Column("site", str, "The site whose patients are protected, or `all` for a pooled arm."),
+        Column("epsilon", float, "The epsilon of one model."),
+        Column("delta", float, "The delta that goes with it."),
+        Column("noise_multiplier", float, "The noise's standard deviation, in units of `max_grad_norm`."),
+        Column("sample_rate", float, "The chance that a step takes a given patient."),
+        Column("steps", int, "The most steps that the site takes for one model."),
+        Column("rows", int, "That model's training records at the site."),
+        Column("models", int, "How many models the arm trains on the site's patients."),
+        Column("total_epsilon", float, "The epsilon of all those models together, at the same delta."),
+        Column("patients", int, "That model's training patients at the site."),
+    ],
+    lambda analysis: (row for arm in analysis.variant.arms.values() for row in _arm_rows(analysis.summary, arm)),
+    Sharing(
+        *["It has the settings, and each site's exact number of training records and patients, however small."] * 2
+    ),
+)

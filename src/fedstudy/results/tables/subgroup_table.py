@@ -1,6 +1,6 @@
 """subgroups.csv: each level's metrics at each tested site, and their mean over sites."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fedstudy.evaluation.scoring.subgroup_scores import MISSING, LevelScores, le
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.result_table import ESTIMATE, METHOD, METRIC, NOTE, Column, ResultTable, Rows, Sharing
 from fedstudy.study.study import MEAN
 
 WITHHELD = "withheld by the site: too few patients in this level or in the rest"
@@ -21,20 +22,20 @@ FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
 _ANY_SITES = {"sensitivity", "recall", "specificity", "balanced_accuracy", "recall_weighted"}
 
 
-def subgroup_rows(analysis: Analysis) -> Iterator[tuple[object, ...]]:
-    variant = analysis.survey.variant
-    for arm, outcome in analysis.outcomes.items():
+def _subgroups(analysis: Analysis) -> Rows:
+    variant = analysis.variant
+    for arm, result in analysis.results.items():
         for at, level in enumerate(levels_of(variant.evaluation.subgroups, variant.schema)):
-            found = {site: own[at] for site, own in outcome.subgroups.items()}
+            found = {site: own[at] for site, own in result.subgroups.items()}
             if found and (level.name != MISSING or any(one.patients.any() for one in found.values())):
                 for site in (*found, MEAN):
                     sites = found if site == MEAN else {site: found[site]}
                     yield from ((arm, site, *level, *row) for row in _rows(analysis, sites))
 
 
-def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Iterator[tuple[object, ...]]:
-    redrawn = {site: analysis.survey.redrawn([site]) for site in sites}
-    tested = {site: _over_repeats(one.tested, analysis.survey.sites[site]) for site, one in sites.items()}
+def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
+    redrawn = {site: analysis.summary.redrawn([site]) for site in sites}
+    tested = {site: _over_repeats(one.tested, analysis.summary.sites[site]) for site, one in sites.items()}
     for metric, its in analysis.outcome.metrics.items():
         evidence = [
             Evidence.of(one.scores, analysis.outcome, metric, tested[site], redrawn[site])
@@ -78,3 +79,24 @@ def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: st
             )
             by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
     return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]
+
+
+SUBGROUPS = ResultTable(
+    "subgroups",
+    "With `evaluation.subgroups`, the test results within each level of those columns.",
+    [
+        METHOD,
+        Column("site", str, "A site, or `mean` for the mean over sites."),
+        Column("column", str, "The column that defines the subgroups."),
+        Column("level", str, "The subgroup."),
+        METRIC,
+        *ESTIMATE,
+        Column("n", float, "The subgroup's test records in a trial."),
+        NOTE,
+    ],
+    _subgroups,
+    Sharing(
+        "It has every subgroup's results at every site, even those of one patient. Review it before you share it.",
+        "It has each site's subgroups, except small ones and those from which a small one could be worked out.",
+    ),
+)

@@ -10,11 +10,25 @@ from fedstudy.evaluation.cohort.filtered_rows import MANY_OUTLIERS, matched_term
 from fedstudy.evaluation.scoring.scores import added, defined_mean
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.problems import listing
+from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.result_table import (
+    METHOD,
+    SITE,
+    SITE_COUNTS,
+    Column,
+    ResultTable,
+    Rows,
+)
 
 _DIFFERENCES = ("before", "after")
 
 
-def sifting_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Iterator[tuple[object, ...]]:
+def _training_rows(analysis: Analysis) -> Rows:
+    for arm, result in analysis.results.items():
+        yield from _arm_rows(analysis.variant.arms[arm], analysis.variant.schema, result.sifted)
+
+
+def _arm_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Rows:
     balance = arm.training.balance
     counts = [("outliers", "records", "split", "curated")] if arm.preprocess.outliers else []
     counts += [("balance", "records", "curated", "balanced")] if balance else []
@@ -61,3 +75,21 @@ def shortfalls(arm: Arm, sites: Mapping[str, State]) -> Iterator[str]:
     for name, cause in causes.items():
         if found := [site for site, figures in sites.items() if name in figures and figures[name].any()]:
             yield f"At {listing(found, most=20)}, in some or all trials, {cause}"
+
+
+TRAINING_ROWS = ResultTable(
+    "training_rows",
+    "With `preprocess.outliers` or `training.balance`, what they did to the training rows, as means per trial.",
+    [
+        METHOD,
+        SITE,
+        Column("step", str, "`outliers` or `balance`."),
+        Column("item", str, "The label, or a column that is matched on."),
+        Column("level", str, "A class, or a level of that column."),
+        Column("statistic", str, "`records`, `distinct_records` or `standardised_difference`."),
+        Column("before", float, "The value before the step."),
+        Column("after", float, "The value after it."),
+    ],
+    _training_rows,
+    SITE_COUNTS,
+)

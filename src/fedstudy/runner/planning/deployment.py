@@ -12,7 +12,7 @@ from fedstudy.federation.failure import REFUSALS, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
 from fedstudy.problems import Problem, StudyError
-from fedstudy.results.site_summary import SiteSummary, surveyed
+from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.study import Study, Variant
@@ -25,30 +25,30 @@ class Deployment:
     study: Study
     line: Line
 
-    def survey(self, variant: Variant) -> SiteSummary:
+    def summary(self, variant: Variant) -> SiteSummary:
         sites = list(variant.origin.sites)
         ready = _require_consent(self._federation(variant, "", {}, Limits()), sites)
         policies = reduce(Limits.stricter, (site.limits for site in ready.values()))
         rare = [ready[site].rare_class for site in variant.training_sites]
         variant = under_rules(variant, len(rare), policies, needs_steady_tests(rare))
-        survey = surveyed(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
-        return replace(survey, holding_back=[site for site in sites if ready[site].holds_back])
+        summary = summarise_sites(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
+        return replace(summary, holding_back=[site for site in sites if ready[site].holds_back])
 
-    def open(self, survey: SiteSummary, run: str) -> Remote:
-        fingerprints = {name: site.fingerprint for name, site in survey.sites.items()}
-        return self._federation(survey.variant, run, fingerprints, survey.policies or Limits())
+    def open(self, summary: SiteSummary, run: str) -> Remote:
+        fingerprints = {name: site.fingerprint for name, site in summary.sites.items()}
+        return self._federation(summary.variant, run, fingerprints, summary.policies or Limits())
 
-    def begin(self, surveys: list[SiteSummary], run: str) -> None:
-        for survey in surveys:
-            _require_consent(self.open(survey, run), list(survey.sites))
+    def begin(self, summaries: list[SiteSummary], run: str) -> None:
+        for summary in summaries:
+            _require_consent(self.open(summary, run), list(summary.sites))
 
-    def end(self, surveys: list[SiteSummary], run: str) -> dict[str, str]:
+    def end(self, summaries: list[SiteSummary], run: str) -> dict[str, str]:
         """Each site's last audit digest."""
-        last = {site: survey for survey in surveys for site in survey.sites}
+        last = {site: summary for summary in summaries for site in summary.sites}
         return {
             site: reply.digest
-            for site, survey in last.items()
-            for _, reply in self.open(survey, run).replies({site: End()}, Logged)
+            for site, summary in last.items()
+            for _, reply in self.open(summary, run).replies({site: End()}, Logged)
         }
 
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:

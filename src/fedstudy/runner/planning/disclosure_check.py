@@ -31,33 +31,33 @@ _LOWER = "If the data's owners agree, lower privacy.min_count and privacy.min_ro
 _MANY_SITES, _MUCH = 3, 0.2
 
 
-def screened(survey: SiteSummary, opened: Opener) -> SiteSummary:
+def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
     """With the notices about its arms. Raises StudyError for any arm or candidate that has nothing safe left."""
     problems: list[Problem] = []
     arms: dict[str, list[str]] = {}
     known: dict[str, _Screen] = {}
-    for variant in survey.variant.possible:
+    for variant in summary.variant.possible:
         federation, pool = opened(variant)
         for arm in variant.every_arm.values():
             if arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
                 continue
             screen = _Screen(
-                replace(survey, variant=variant), arm, pool if arm.method.is_pooled and pool else federation
+                replace(summary, variant=variant), arm, pool if arm.method.is_pooled and pool else federation
             )
             # Arms that prepare their rows alike get the same answers.
             screen = replace(screen, twin=known.setdefault(screen.key, screen))
             problems += screen.problems()
-            for remark in screen.remarks() if variant is survey.variant else ():
+            for remark in screen.remarks() if variant is summary.variant else ():
                 arms.setdefault(remark, []).append(arm.name)
     if problems:
         raise StudyError(*problems)
     about = {remark: f"Arm{'s' * (len(names) > 1)} {listing(names, len(names))}" for remark, names in arms.items()}
-    return replace(survey, screening=[f"{names}. {remark}" for remark, names in about.items()])
+    return replace(summary, screening=[f"{names}. {remark}" for remark, names in about.items()])
 
 
 @dataclass(frozen=True)
 class _Screen:
-    survey: SiteSummary
+    summary: SiteSummary
     arm: Arm
     federation: Federation
     twin: "_Screen | None" = None
@@ -69,7 +69,7 @@ class _Screen:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        return self.arm.with_screening(True).pipeline(self.survey.variant.schema)
+        return self.arm.with_screening(True).pipeline(self.summary.variant.schema)
 
     @property
     def _shared(self) -> bool:
@@ -79,14 +79,14 @@ class _Screen:
 
     @property
     def _batches(self) -> list[list[Trial]]:
-        return batches(self.survey, self.arm) + [[FINAL_FIT]] * self.survey.variant.evaluation.final_fit
+        return batches(self.summary, self.arm) + [[FINAL_FIT]] * self.summary.variant.evaluation.final_fit
 
     @cached_property
     def _counts(self) -> list[State]:
         """By trial."""
         if self.twin or not self._shared:
             return self.twin._counts if self.twin else []
-        sites = [POOL] if self.arm.method.is_pooled else self.survey.training
+        sites = [POOL] if self.arm.method.is_pooled else self.summary.training
         each = (
             self._pipeline.counted(
                 lambda task: self.federation.total(dict.fromkeys(sites, task)), self.arm.name, trials
@@ -100,7 +100,7 @@ class _Screen:
         """By site and batch."""
         if self.twin or not (self.arm.rules.apart or self.arm.rules.sampled):
             return self.twin._standings if self.twin else {}
-        sites = self.survey.training
+        sites = self.summary.training
         each = [
             self.federation.ask(dict.fromkeys(sites, AskStanding(arm=self.arm.name, trials=trials)))
             for trials in self._batches
@@ -119,16 +119,16 @@ class _Screen:
 
     def problems(self) -> list[Problem]:
         method = self.arm.method
-        sites = 1 + (self.survey.variant.evaluation.leave_one_site_out and not method.is_pooled)
+        sites = 1 + (self.summary.variant.evaluation.leave_one_site_out and not method.is_pooled)
         if isinstance(method, Transfer):
-            able = [code(site) for site in self.survey.training if site not in self._short]
+            able = [code(site) for site in self.summary.training if site not in self._short]
             if len(able) < sites or (method.source != LARGEST and code(method.source) not in able):
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
         found = _shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites)
-        sizes = self.survey.sites.values()
-        noun = {"image": "picture", "volume": "scan"}.get(self.survey.variant.schema.kind, "record")
+        sizes = self.summary.sites.values()
+        noun = {"image": "picture", "volume": "scan"}.get(self.summary.variant.schema.kind, "record")
         records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
         held = f"The study has {records} of {counted(people, 'patient')}."
         return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective()][:1]
@@ -137,12 +137,12 @@ class _Screen:
         """Large enough sites sit out for having few of a class, so those that are left have too many of it."""
         if not (self._shared and self.arm.rules.apart) or self.arm.method.fixed_model:
             return
-        people = {site: self.survey.sites[site].patients_in[:, Part.TRAIN].max() for site in self.survey.training}
+        people = {site: self.summary.sites[site].patients_in[:, Part.TRAIN].max() for site in self.summary.training}
         out = [site for site in self._short if people[site] >= self._pipeline.least_at_a_site]
         if len(out) >= _MANY_SITES and sum(people[site] for site in out) > _MUCH * sum(people.values()):
             cause = (
                 f"A site's part of this arm can be seen by itself, so it needs {self._needs}. {listing(out)} would sit "
-                "out, and a model of the other sites would give wrong risks, since they are chosen by their outcomes."
+                "out, and a model of the other sites would give wrong risks, since they are chosen by their results."
             )
             yield Problem(f"methods.{self.arm.name}", cause, f"{_MASKED_INSTEAD} {_LOWER}")
 
@@ -168,7 +168,7 @@ class _Screen:
                 f"A site's part can be seen by itself, so it needs {self._needs}. "
                 f"In some or all trials, nothing is learnt from {short}."
             )
-        validated = (screening.decided(counts)["validates"] for counts in self._counts[: len(self.survey.repeats)])
+        validated = (screening.decided(counts)["validates"] for counts in self._counts[: len(self.summary.repeats)])
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
             yield (
                 f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "

@@ -29,23 +29,23 @@ from fedstudy.study.study import Variant
 _SKEW_TOLERANCE = 0.02
 
 
-def notices(survey: SiteSummary) -> list[Notice]:
-    found = list(_design(survey))
-    found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(survey), *survey.screening)]
-    found += [Notice(site="", topic="privacy", text=text) for text in hidden_in_tables(survey)]
-    for name, site in survey.sites.items():
-        found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, survey)]
+def notices(summary: SiteSummary) -> list[Notice]:
+    found = list(_design(summary))
+    found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(summary), *summary.screening)]
+    found += [Notice(site="", topic="privacy", text=text) for text in hidden_in_tables(summary)]
+    for name, site in summary.sites.items():
+        found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, summary)]
         if site.size:
             found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
-    return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(survey)]
+    return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(summary)]
 
 
-def _design(survey: SiteSummary) -> Iterator[Notice]:
-    variant, texts = survey.variant, []
+def _design(summary: SiteSummary) -> Iterator[Notice]:
+    variant, texts = summary.variant, []
     evaluation, simulate = variant.evaluation, variant.origin.simulate
-    if not survey.tested:
+    if not summary.tested:
         texts.append("No patient is set aside for testing, so models are trained and saved but not compared.")
-    elif evaluation.repeats > 1 and survey.fixed == set(survey.tested):
+    elif evaluation.repeats > 1 and summary.fixed == set(summary.tested):
         texts.append(
             "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
         )
@@ -53,7 +53,7 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
         texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
     if evaluation.leave_one_site_out and evaluation.test and "test" in evaluation.model_fields_set:
         texts.append("Each site in turn is left out and tested on whole, so evaluation.test is not used.")
-    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in survey.sites.values()):
+    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in summary.sites.values()):
         texts.append(
             "The threshold is chosen on training rows, on which a flexible model looks too sure. "
             "Set evaluation.validation to choose it on other rows."
@@ -65,30 +65,30 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
             f"evaluation.validation applies only at sites where {variant.schema.split} marks no validation row."
         )
     texts += (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
-    if survey.moved:
+    if summary.moved:
         texts.append(
-            f"{counted(survey.moved, 'row')} moved to the site with most of their patient's records. If each site "
+            f"{counted(summary.moved, 'row')} moved to the site with most of their patient's records. If each site "
             'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
         )
     testable = sum(
-        min(survey.tested_patients(sites).by_stratum)
-        for sites in (*([site] for site in survey.showing), survey.grouped)
+        min(summary.tested_patients(sites).by_stratum)
+        for sites in (*([site] for site in summary.showing), summary.grouped)
     )
     if (
-        survey.counted
-        and survey.variant.schema.outcome.metrics[evaluation.metric].needs_scores
+        summary.counted
+        and summary.variant.schema.outcome.metrics[evaluation.metric].needs_scores
         and testable < LEAST_FOR_VERDICT
     ):
         texts.append(
             f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
         )
-    texts += _at_real_sites(survey)
-    texts += _copies(survey)
+    texts += _at_real_sites(summary)
+    texts += _copies(summary)
     texts += (
         f"The candidate {label} is tried, but cannot win: {cause}" for (_, label), cause in cannot_win(variant).items()
     )
-    if len(survey.training) == 1:
+    if len(summary.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
     networks = any(isinstance(arm.model, Network) for arm in variant.arms.values())
     if deaf := [
@@ -100,7 +100,7 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
             f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
             "cannot use all that is set."
         )
-    counts = np.array(list(survey.strata.values()))
+    counts = np.array(list(summary.strata.values()))
     if unseen := [
         name for name, rows in zip(variant.schema.outcome.strata, counts.sum(axis=0), strict=True) if not rows
     ]:
@@ -117,11 +117,11 @@ def _design(survey: SiteSummary) -> Iterator[Notice]:
             and arm.model.coefficients_for(arm.pipeline(variant.schema)) > MANY_COEFFICIENTS
         ):
             texts.append(f"Arm {arm.name} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}")
-    texts += few_events(survey)
+    texts += few_events(summary)
     return (Notice(site="", topic="design", text=text) for text in texts)
 
 
-def _copies(survey: SiteSummary) -> Iterator[str]:
+def _copies(summary: SiteSummary) -> Iterator[str]:
     flatters = "That flatters the results. Remove the copies."
     for statistic, what in (
         (IN_TRAINING, f"are in two parts of a split. {flatters}"),
@@ -129,23 +129,23 @@ def _copies(survey: SiteSummary) -> Iterator[str]:
         (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
     ):
         counts = {
-            name: site.curation.copies.get(statistic, 0) for name, site in survey.sites.items() if not site.too_small
+            name: site.curation.copies.get(statistic, 0) for name, site in summary.sites.items() if not site.too_small
         }
         if found := [f"{name} ({shown(count)})" for name, count in counts.items() if count != 0]:
             yield f"Some duplicate images at {listing(found)} {what}"
 
 
-def _at_real_sites(survey: SiteSummary) -> Iterator[str]:
-    arms, away = survey.variant.arms.values(), set(survey.tested) - set(survey.training)
-    yield from (f"Arm {arm} is {reason}." for arm, reason in survey.unavailable.items())
+def _at_real_sites(summary: SiteSummary) -> Iterator[str]:
+    arms, away = summary.variant.arms.values(), set(summary.tested) - set(summary.training)
+    yield from (f"Arm {arm} is {reason}." for arm, reason in summary.unavailable.items())
     for arm in arms:
-        if survey.lacks(arm, ALL) and arm.name not in survey.unavailable:
+        if summary.lacks(arm, ALL) and arm.name not in summary.unavailable:
             yield (
                 f"Arm {arm.name} is unavailable at {listing(sorted(away))}, since a local model stays at its site. "
                 "Its overall figure and its comparisons are of the other sites."
             )
-    yield from withheld_results(survey)
-    hiding = [site for site in survey.training if None in survey.sites[site].trainable]
+    yield from withheld_results(summary)
+    hiding = [site for site in summary.training if None in summary.sites[site].trainable]
     if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
         yield (
             f"The number of cases is hidden at {listing(hiding)}, so incremental training goes by a guess at it, "
@@ -177,19 +177,19 @@ def _ignores(arm: Arm, beside_networks: bool) -> bool:
     return (training.class_weights and not weighs) or training.loss != "cross_entropy" or watches
 
 
-def _size(name: str, site: Description, survey: SiteSummary) -> Iterator[str]:
-    strata, evaluation = survey.variant.schema.outcome.strata, survey.variant.evaluation
+def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
+    strata, evaluation = summary.variant.schema.outcome.strata, summary.variant.evaluation
     patients, trains = site.people, site.has(Part.TRAIN)
     if not patients:
         yield f"{name} has no usable record, and takes no part."
         return
-    if not trains and not survey.variant.is_test_site(name):
+    if not trains and not summary.variant.is_test_site(name):
         yield f"{name} has no training rows, so all its rows are test rows."
     if absent := [label for label, held in zip(strata, site.holds, strict=True) if not held]:
         lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
         lack = f"no case ({lack})" if len(strata) == 2 and absent == strata[1:] else lack
         lone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
-        counts = " Its rows still count in the figures for all records together." if name in survey.counted else ""
+        counts = " Its rows still count in the figures for all records together." if name in summary.counted else ""
         yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{lone}.{counts}"
     elif site.tested and site.has(Part.TEST):
         rarest = int(np.argmin(site.tested.by_stratum))
@@ -197,12 +197,12 @@ def _size(name: str, site: Description, survey: SiteSummary) -> Iterator[str]:
         has = f'{name} is tested on {many} of class "{strata[rarest]}"'
         if site.tested.by_stratum[rarest] < LEAST_FOR_VERDICT:
             yield f"{has}: too few for a verdict that rests on that class."
-    if trains and not site.has(Part.TEST) and name in survey.reported:
+    if trains and not site.has(Part.TEST) and name in summary.reported:
         yield f"{name} has no test rows, so it has no results of its own."
     rare = [label for label, count in zip(strata, site.patients, strict=True) if count and count < evaluation.folds]
     if trains and rare:
         yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
-    alone = (arm for arm in survey.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
+    alone = (arm for arm in summary.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
     choosing = any(arm.training.watched and isinstance(arm.model, Network) for arm in alone)
     if trains and choosing and not site.has(Part.VALIDATION):
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
@@ -212,12 +212,12 @@ def _values_of(count: Count) -> str:
     return "some values" if count is None else counted(count, "value")
 
 
-def _faults(where: str, column: str, summary: ColumnSummary) -> Iterator[str]:
-    if summary.out_of_range != 0:
-        yield f"{where}: {_values_of(summary.out_of_range)} of {column} outside the range became missing."
-    if summary.undeclared != 0:
+def _faults(where: str, column: str, values: ColumnSummary) -> Iterator[str]:
+    if values.out_of_range != 0:
+        yield f"{where}: {_values_of(values.out_of_range)} of {column} outside the range became missing."
+    if values.undeclared != 0:
         yield (
-            f"{where}: {_values_of(summary.undeclared)} of {column} outside the levels became missing. "
+            f"{where}: {_values_of(values.undeclared)} of {column} outside the levels became missing. "
             "If the file spells a level another way, add a `map`."
         )
 
@@ -228,16 +228,16 @@ def _speaks_of(site: Description, column: str) -> bool:
     return not (site.too_small or topic in site.hiding.covered or f"{topic}/gaps" in site.hiding.rare)
 
 
-def _hidden_values(survey: SiteSummary) -> Iterator[str]:
+def _hidden_values(summary: SiteSummary) -> Iterator[str]:
     """Of the columns in which some site cannot be named."""
-    for column, summary in survey.overall.columns.items() if survey.overall else ():
-        if not all(_speaks_of(site, column) for site in survey.sites.values()):
-            yield from _faults("All sites together", column, summary)
+    for column, values in summary.overall.columns.items() if summary.overall else ():
+        if not all(_speaks_of(site, column) for site in summary.sites.values()):
+            yield from _faults("All sites together", column, values)
 
 
 def _values(name: str, site: Description) -> Iterator[str]:
-    for column, summary in site.columns.items():
+    for column, values in site.columns.items():
         if _speaks_of(site, column):
-            yield from _faults(name, column, summary)
-    if empty := [column for column, summary in site.columns.items() if summary.missing == site.size]:
+            yield from _faults(name, column, values)
+    if empty := [column for column, values in site.columns.items() if values.missing == site.size]:
         yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."

@@ -19,7 +19,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.models.neural.network import Network
 from fedstudy.problems import Problem, StudyError, listing
-from fedstudy.results.site_summary import SiteSummary, surveyed
+from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.runner.joining import earlier
 from fedstudy.runner.planning.deployment import Deployment, deployed
 from fedstudy.runner.planning.disclosure_check import screened
@@ -35,9 +35,13 @@ from fedstudy.transport import OnWait
 @dataclass(frozen=True)
 class Plan:
     study: Study
-    surveys: list[SiteSummary]
-    simulations: list[Simulation]  # one for each survey, unless the sites are real
+    summaries: list[SiteSummary]
+    simulations: list[Simulation]  # one for each summary, unless the sites are real
     deployment: Deployment | None = None
+
+    @property
+    def surveys(self) -> list[SiteSummary]:
+        return self.summaries
 
     @property
     def remarks(self) -> list[str]:
@@ -50,12 +54,12 @@ class Plan:
         return remarks + [f"The variants {listing(names)} {cause}" for names in alike.values() if len(names) > 1]
 
 
-def rehearsed(survey: SiteSummary, simulation: Simulation) -> SiteSummary:
+def rehearsed(summary: SiteSummary, simulation: Simulation) -> SiteSummary:
     """As real hospitals with this data and the default policy would answer."""
-    policy, sites = Limits(MIN_ROWS, MIN_COUNT), [name for name, site in survey.sites.items() if site.size]
+    policy, sites = Limits(MIN_ROWS, MIN_COUNT), [name for name, site in summary.sites.items() if site.size]
     with tempfile.TemporaryDirectory() as stores:
-        federation, _ = simulation.open(survey.variant, Path(stores), policy=policy)
-        return surveyed(survey.variant, federation, sites, policies=policy)
+        federation, _ = simulation.open(summary.variant, Path(stores), policy=policy)
+        return summarise_sites(summary.variant, federation, sites, policies=policy)
 
 
 def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
@@ -75,23 +79,23 @@ def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
 def plan(study: Study) -> Plan:
     reader, simulations = Reader(study.variants), []
 
-    def survey(variant: Variant) -> SiteSummary:
+    def summary(variant: Variant) -> SiteSummary:
         simulations.append(reader.simulation(variant.origin))
-        return _survey(variant, simulations[-1])
+        return _summary(variant, simulations[-1])
 
-    def screen(survey: SiteSummary) -> SiteSummary:
+    def screen(summary: SiteSummary) -> SiteSummary:
         with tempfile.TemporaryDirectory() as stores:
             opened = partial(simulations[-1].open, stores=Path(stores))
             try:
-                return screened(survey, opened)
+                return screened(summary, opened)
             except StudyError as refusal:
                 # No real run has numbers to match. The rules on totals still hold, so its models may be passed on.
-                found = screened(replace(survey, variant=simulations[-1].under_rules(survey.variant, True)), opened)
+                found = screened(replace(summary, variant=simulations[-1].under_rules(summary.variant, True)), opened)
                 why = dict.fromkeys(f"{one.where}: {one.cause}" for one in refusal.problems)
                 only = f"This study can only be simulated, and real hospitals would refuse it. {' '.join(why)}"
                 return replace(found, screening=[only, *found.screening])
 
-    return Plan(study, _checked_surveys(study, survey, screen), simulations)
+    return Plan(study, _checked_summaries(study, summary, screen), simulations)
 
 
 @contextmanager
@@ -107,32 +111,32 @@ def planned(
 
 
 def plan_deployed(deployment: Deployment) -> Plan:
-    def screen(survey: SiteSummary) -> SiteSummary:
-        return screened(survey, lambda variant: (deployment.open(replace(survey, variant=variant), ""), None))
+    def screen(summary: SiteSummary) -> SiteSummary:
+        return screened(summary, lambda variant: (deployment.open(replace(summary, variant=variant), ""), None))
 
-    return Plan(deployment.study, _checked_surveys(deployment.study, deployment.survey, screen), [], deployment)
+    return Plan(deployment.study, _checked_summaries(deployment.study, deployment.summary, screen), [], deployment)
 
 
-def _checked_surveys(
-    study: Study, survey: Callable[[Variant], SiteSummary], screen: Callable[[SiteSummary], SiteSummary]
+def _checked_summaries(
+    study: Study, summary: Callable[[Variant], SiteSummary], screen: Callable[[SiteSummary], SiteSummary]
 ) -> list[SiteSummary]:
     """Raises the problems of every variant together."""
-    surveys, problems = [], {}
+    summaries, problems = [], {}
     for variant in study.variants:
         try:
-            surveys.append(survey(variant))
-            each = (replace(surveys[-1], variant=possible) for possible in surveys[-1].variant.possible)
+            summaries.append(summary(variant))
+            each = (replace(summaries[-1], variant=possible) for possible in summaries[-1].variant.possible)
             problems[variant.name] = [problem for one in each for problem in _problems(one)]
             if not problems[variant.name]:
-                surveys[-1] = screen(surveys[-1])
+                summaries[-1] = screen(summaries[-1])
         except StudyError as error:
             problems[variant.name] = list(error.problems)
     if found := by_scope(problems) + list(network_problems(study, fetch=True)):
         raise StudyError(*found)
-    return surveys
+    return summaries
 
 
-def _survey(variant: Variant, simulation: Simulation) -> SiteSummary:
+def _summary(variant: Variant, simulation: Simulation) -> SiteSummary:
     findings = Findings()
     check_sites(simulation.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
     if findings.problems:
@@ -140,14 +144,14 @@ def _survey(variant: Variant, simulation: Simulation) -> SiteSummary:
     variant = simulation.under_rules(variant)
     with tempfile.TemporaryDirectory() as stores:
         federation, _ = simulation.open(variant, Path(stores))
-        survey = surveyed(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
+        summary = summarise_sites(variant, federation, simulation.sites, simulation.undealt, simulation.moved)
     for name, count in simulation.copies.items():
-        survey.sites[name].curation.copies[AT_OTHER_SITES] = count
-    return survey
+        summary.sites[name].curation.copies[AT_OTHER_SITES] = count
+    return summary
 
 
-def _problems(survey: SiteSummary) -> Iterator[Problem]:
-    variant, training = survey.variant, [survey.sites[site] for site in survey.training]
+def _problems(summary: SiteSummary) -> Iterator[Problem]:
+    variant, training = summary.variant, [summary.sites[site] for site in summary.training]
     if not training:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
@@ -161,21 +165,21 @@ def _problems(survey: SiteSummary) -> Iterator[Problem]:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
     if variant.schema.kind != "table":
-        yield from _imaging_problems(survey)
+        yield from _imaging_problems(summary)
     if variant.evaluation.leave_one_site_out:
-        yield from _left_out_problems(survey)
+        yield from _left_out_problems(summary)
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
-        for problem in arm.method.problems(arm.model, list(survey.training)):
+        for problem in arm.method.problems(arm.model, list(summary.training)):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         for problem in arm.model.problems(arm.preprocess, signed):
             yield Problem(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
         try:
-            earlier(survey, arm)
+            earlier(summary, arm)
         except StudyError as error:
             yield from error.problems
         if isinstance(arm.method, Incremental):
-            yield from _skipping_problems(survey, arm)
+            yield from _skipping_problems(summary, arm)
         if arm.model.sums_by_site and arm.training.balance and not arm.method.is_solitary:
             cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
             remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
@@ -186,15 +190,15 @@ def _problems(survey: SiteSummary) -> Iterator[Problem]:
                 yield Problem("training.keep_best", cause, f"{remedy}, or remove keep_best and patience.")
             if arm.stage or isinstance(arm.method, Ensemble):
                 yield Problem("select" if arm.stage else f"methods.{arm.name}", cause, f"{remedy}.")
-        gappy = survey.gappy
+        gappy = summary.gappy
         if arm.preprocess.impute == "none" and gappy and not arm.model.takes_gaps:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
 
 
-def _imaging_problems(survey: SiteSummary) -> Iterator[Problem]:
-    sites = {name: site for name, site in survey.sites.items() if site.size}
-    for at, name in enumerate(survey.variant.schema.outcome.strata):
+def _imaging_problems(summary: SiteSummary) -> Iterator[Problem]:
+    sites = {name: site for name, site in summary.sites.items() if site.size}
+    for at, name in enumerate(summary.variant.schema.outcome.strata):
         if not any(site.holds[at] for site in sites.values()):
             remedy = "Fill its folder, mend the name, or remove it from the list."
             yield Problem("data.classes", f'No site has a usable image of class "{name}".', remedy)
@@ -203,23 +207,23 @@ def _imaging_problems(survey: SiteSummary) -> Iterator[Problem]:
         yield Problem("sites", cause, "Give every manifest a column `mask`, or none.")
 
 
-def _skipping_problems(survey: SiteSummary, arm: Arm) -> Iterator[Problem]:
-    mixed = [name for name, counts in survey.strata.items() if np.count_nonzero(counts) > 1]
+def _skipping_problems(summary: SiteSummary, arm: Arm) -> Iterator[Problem]:
+    mixed = [name for name, counts in summary.strata.items() if np.count_nonzero(counts) > 1]
     if not mixed:
         cause = "Every site holds one class only, so the model would skip them all."
-    elif len(mixed) == 1 < len(survey.training) and survey.variant.evaluation.leave_one_site_out:
+    elif len(mixed) == 1 < len(summary.training) and summary.variant.evaluation.leave_one_site_out:
         cause = f"With {mixed[0]} left out, every site holds one class only, so the model would skip them all."
     else:
         return
     yield Problem(f"methods.{arm.name}", cause, "Use fedavg or exact instead.")
 
 
-def _left_out_problems(survey: SiteSummary) -> Iterator[Problem]:
+def _left_out_problems(summary: SiteSummary) -> Iterator[Problem]:
     key = "evaluation.leave_one_site_out"
-    if len(survey.training) < 2:
+    if len(summary.training) < 2:
         yield Problem(key, "Only one site trains, so none is left without it.", "Remove this key.")
         return
-    for site in survey.training:
-        rest = np.sum([counts for other, counts in survey.strata.items() if other != site], axis=0)
+    for site in summary.training:
+        rest = np.sum([counts for other, counts in summary.strata.items() if other != site], axis=0)
         if np.count_nonzero(rest) < 2:
             yield Problem(key, f"Without {site}, all training records are of one class.", "Remove this key.")

@@ -21,11 +21,11 @@ LEAST_IMAGES = 100
 FEW_EVENTS = "Cases are few"
 
 
-def sample_size(survey: SiteSummary) -> SampleSize:
-    schema = survey.variant.schema
-    sites, events = {name: survey.sites[name] for name in survey.training}, {}
+def sample_size(summary: SiteSummary) -> SampleSize:
+    schema = summary.variant.schema
+    sites, events = {name: summary.sites[name] for name in summary.training}, {}
     # The masked total is of every site, so it counts the events only if all train.
-    overall = survey.overall.trainable if survey.overall and len(sites) == len(survey.sites) else [None]
+    overall = summary.overall.trainable if summary.overall and len(sites) == len(summary.sites) else [None]
     # A site that hides one class's count hides them all. If every site does, the study's last class stands in.
     counts = [site.trainable for site in sites.values()] if None in overall else [overall]
     totals = np.sum([[count or 0 for count in each] for each in counts], axis=0)
@@ -43,19 +43,19 @@ def sample_size(survey: SiteSummary) -> SampleSize:
         events=events,
         total=total,
         parameters=terms * (len(schema.outcome.strata) - 1) if schema.kind == "table" else None,
-        weights={name: count for name, arm in survey.variant.arms.items() if (count := _weights(arm, survey))},
+        weights={name: count for name, arm in summary.variant.arms.items() if (count := _weights(arm, summary))},
     )
 
 
-def _weights(arm: Arm, survey: SiteSummary) -> int:
+def _weights(arm: Arm, summary: SiteSummary) -> int:
     """Of a network."""
-    schema = survey.variant.schema
+    schema = summary.variant.schema
     width, outputs = arm.pipeline(schema).width, schema.outcome.outputs
     if isinstance(arm.model, ImageNetwork):
         from fedstudy.models.imaging.image_module import parameters_of
 
         # Before a selection, the first candidate may not fit the study's size.
-        return 0 if too_small(survey.variant) else parameters_of(arm.model, width, outputs)
+        return 0 if too_small(summary.variant) else parameters_of(arm.model, width, outputs)
     return sum(map(math.prod, arm.model.shapes(width, outputs).values())) if isinstance(arm.model, Network) else 0
 
 
@@ -63,13 +63,13 @@ def least_events(size: SampleSize) -> int:
     return LEAST_PER_PARAMETER * size.parameters if size.parameters else LEAST_IMAGES
 
 
-def few_events(survey: SiteSummary) -> Iterator[str]:
-    size = sample_size(survey)
+def few_events(summary: SiteSummary) -> Iterator[str]:
+    size = sample_size(summary)
     least = least_events(size)
     floor = "at least " * (not size.exact)
     lead = f"{FEW_EVENTS}{', as far as the sites show them' * bool(floor)}: training has {floor}"
     events, advice = size.known, "Models are likely to overfit, and their risks to be too extreme."
-    if survey.variant.evaluation.leave_one_site_out:
+    if summary.variant.evaluation.leave_one_site_out:
         events -= max(count or 0 for count in size.events.values())
         lead = lead.replace(": training", ": without the site that has most, training")
     shown = f'{lead}{counted(events, "record")} of class "{size.rarest}"'
@@ -80,10 +80,10 @@ def few_events(survey: SiteSummary) -> Iterator[str]:
         )
     elif events < least:
         yield f"{shown}. {advice}"
-    elif any(arm.method.is_solitary for arm in survey.variant.arms.values()):
+    elif any(arm.method.is_solitary for arm in summary.variant.arms.values()):
         usual = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
         known = {
-            site: survey.strata[site][survey.variant.schema.outcome.strata.index(size.rarest)] for site in size.events
+            site: summary.strata[site][summary.variant.schema.outcome.strata.index(size.rarest)] for site in size.events
         }
         if few := [site for site, count in size.events.items() if (known[site] if count is None else count) < least]:
             would = "may" if None in size.events.values() else "would"

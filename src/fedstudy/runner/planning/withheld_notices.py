@@ -8,63 +8,63 @@ from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
 
 
-def _named(sites: list[str], survey: SiteSummary) -> str:
-    if len(sites) == len(survey.sites) > 2:
+def _named(sites: list[str], summary: SiteSummary) -> str:
+    if len(sites) == len(summary.sites) > 2:
         return f"all {len(sites)} sites"
     return listing(sites, most=6)
 
 
-def withheld_results(survey: SiteSummary) -> Iterator[str]:
+def withheld_results(summary: SiteSummary) -> Iterator[str]:
     """These change what the answer is of, so they stand beside it."""
-    limits, small = survey.limits, survey.withholding
+    limits, small = summary.limits, summary.withholding
     why = (
         f"A site needs {counted(limits.min_rows, 'test patient')}, and {counted(limits.min_count, 'patient')} of each "
         "class that it holds"
     )
-    if any(survey.sites[site].covers_strata for site in small):
+    if any(summary.sites[site].covers_strata for site in small):
         why += ", and its results must not give away what another site hides"
-    left_out = [site for site in small if site not in survey.grouped]
-    if survey.grouped:
+    left_out = [site for site in small if site not in summary.grouped]
+    if summary.grouped:
         yield (
-            f"No results of their own are shown for {_named(survey.grouped, survey)}. {why}. They count towards the "
+            f"No results of their own are shown for {_named(summary.grouped, summary)}. {why}. They count towards the "
             "overall results together, through masked totals. A trial counts if "
             f"{LEAST_SITES} of them have a value, and they weigh alike unless all have one."
         )
     if left_out:
         together = (
             f"Such sites count together only if they are {LEAST_SITES} or more and have enough patients between them."
-            if survey.variant.privacy.secure_sum
+            if summary.variant.privacy.secure_sum
             else "Such sites can count together only under privacy.secure_sum."
         )
         outcome = (
-            f"The test rows of {_named(left_out, survey)} are left out of all results."
-            if survey.counted
+            f"The test rows of {_named(left_out, summary)} are left out of all results."
+            if summary.counted
             else "No test result can be shown."
         )
-        remedy = "" if survey.counted else " Raise evaluation.test, or add sites."
+        remedy = "" if summary.counted else " Raise evaluation.test, or add sites."
         yield f"{outcome} {why}. {together}{remedy}"
-    if few := [site for site in survey.showing if survey.sites[site].withheld == Withheld.RISKS]:
+    if few := [site for site in summary.showing if summary.sites[site].withheld == Withheld.RISKS]:
         yield (
-            f"The log loss, Brier score and calibration are withheld for {_named(few, survey)}, where a test set has "
+            f"The log loss, Brier score and calibration are withheld for {_named(few, summary)}, where a test set has "
             f"fewer than {counted(limits.min_count, 'patient')} of a class and they would show those patients’ risks."
         )
 
 
-def hidden_in_tables(survey: SiteSummary) -> Iterator[str]:
-    sites, limits = survey.sites, survey.limits
-    if survey.holding_back:
+def hidden_in_tables(summary: SiteSummary) -> Iterator[str]:
+    sites, limits = summary.sites, summary.limits
+    if summary.holding_back:
         yield (
-            f"A few patients or values are held back at {_named(survey.holding_back, survey)}. An earlier run or "
+            f"A few patients or values are held back at {_named(summary.holding_back, summary)}. An earlier run or "
             "variant had nearly the same ones, or the same among other sites, and the difference would show a few."
         )
     if tiny := [name for name, site in sites.items() if site.too_small]:
-        yield f"Nothing but the size is shown of {_named(tiny, survey)}, for having under {limits.min_rows} patients."
+        yield f"Nothing but the size is shown of {_named(tiny, summary)}, for having under {limits.min_rows} patients."
     if covering := [name for name, site in sites.items() if site.hiding.covered and not site.too_small]:
         yield (
-            f"Some large counts are hidden too, at {_named(covering, survey)}. Otherwise the total less the sites that "
+            f"Some large counts are hidden too, at {_named(covering, summary)}. Otherwise the total less the sites that "
             "show a count would give away a small one."
         )
-    if survey.approximate:
+    if summary.approximate:
         yield (
             "Figures and curves for all sites together are approximate where they rest on scores, since those were "
             f"merged into groups of {limits.min_count} patients or more. Each site’s own metrics are exact."

@@ -1,0 +1,144 @@
+"""The tables that only a study of classes has: curves, thresholds, and those that rest on the confusion matrix."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from fedstudy.arrays import Floats, State
+from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.scores import Scores
+from fedstudy.methods.method import ALL
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.outcomes.classes.curves import RATES, RISK_THRESHOLDS, net_benefit
+from fedstudy.outcomes.counts import Counts
+from fedstudy.outcomes.outcome import Outcome
+from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.result_table import (
+    METHOD,
+    METRIC,
+    OVERALL,
+    SITE,
+    SITE_COUNTS,
+    SITE_RESULTS,
+    TRIAL,
+    VALUE,
+    Column,
+    ResultTable,
+    Rows,
+    Sharing,
+)
+
+
+def _is_class(outcome: Outcome) -> bool:
+    return isinstance(outcome, ClassOutcome)
+
+
+def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
+    for arm, result in analysis.results.items():
+        yield from ((arm, site, scores) for site, scores in result.scores.items() if scores.summed)
+
+
+def _curves(analysis: Analysis) -> Rows:
+    for arm, site, scores in _scored(analysis):
+        for curve, name in enumerate(analysis.outcome.strata[at] for at in analysis.outcome.curves):
+            sums = {key: part[curve] for key, part in scores.summed.items() if not key.startswith("deviations")}
+            for kind, xs, ys in _lines(sums):
+                for x, y in zip(xs, ys, strict=True):
+                    yield arm, site, kind, name, round(x, 2), y, scores.sizes.mean()
+            for rows, expected, observed in sums["risk_groups"].T:
+                if rows:
+                    yield arm, site, "calibration", name, expected / rows, observed / rows, rows / len(scores.values)
+
+
+def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
+    if sums["mixed"]:
+        yield "roc", np.append(0, RATES), np.append(0, sums["roc"] / sums["mixed"])
+        yield "pr", RATES, sums["precision"] / sums["mixed"]
+    if rows := sums["rows"].sum():
+        yield "net_benefit", RISK_THRESHOLDS, net_benefit(sums["flagged"], rows)
+        yield "treat_all", RISK_THRESHOLDS, net_benefit(sums["rows"], rows)
+
+
+def _thresholds(analysis: Analysis) -> Rows:
+    for (arm, result), site in product(analysis.results.items(), analysis.summary.tested):
+        if not analysis.summary.lacks(analysis.variant.arms[arm], site):
+            for trial, threshold in zip(analysis.trials, result.scores[site].thresholds, strict=True):
+                if not np.isnan(threshold):
+                    yield arm, site, *trial.draw, round(threshold, 12)
+
+
+def _confusion(analysis: Analysis) -> Rows:
+    for (arm, site, scores), part in product(_scored(analysis), Part):
+        matrix = scores.confusion[:, part].mean(axis=0)
+        if matrix.any() and not np.isnan(matrix).any():
+            cells = zip(product(analysis.outcome.strata, repeat=2), matrix.ravel(), strict=True)
+            yield from ((arm, site, part.name.lower(), *pair, count) for pair, count in cells)
+
+
+def _validation(analysis: Analysis) -> Rows:
+    for arm, site, scores in _scored(analysis):
+        matrices = scores.confusion[:, Part.VALIDATION]
+        if site == ALL and matrices.any() and not np.isnan(matrices).any():
+            counts = Counts(matrices.reshape(len(matrices), -1), analysis.outcome, np.zeros((0, 0)))
+            for name, metric in analysis.outcome.metrics.items():
+                if metric.direction > 0 and metric.needs_threshold:
+                    each = zip(analysis.trials, metric.compute(counts), strict=True)
+                    yield from ((arm, *trial.draw, name, value) for trial, value in each)
+
+
+CURVES = ResultTable(
+    "curves",
+    "For classes, the points of the ROC, precision-recall, calibration and decision curves, as means over trials.",
+    [
+        METHOD,
+        SITE,
+        Column("curve", str, "`roc`, `pr`, `calibration`, `net_benefit` or `treat_all`."),
+        Column("class", str, "The class that is set against the rest."),
+        Column("x", float, "The false positive rate, recall, predicted risk or risk threshold."),
+        Column("y", float, "The sensitivity, precision, observed share or net benefit."),
+        Column("n", float, "The records behind the point, per trial."),
+    ],
+    _curves,
+    SITE_RESULTS,
+    _is_class,
+)
+CONFUSION = ResultTable(
+    "confusion",
+    "For classes, the confusion matrices, as mean counts in a trial.",
+    [
+        METHOD,
+        SITE,
+        Column("part", str, "`train`, `validation` or `test`."),
+        Column("true", str, "The records' class."),
+        Column("predicted", str, "The class that the model called."),
+        Column("count", float, "The mean number of such records in a trial."),
+    ],
+    _confusion,
+    SITE_COUNTS,
+    _is_class,
+)
+THRESHOLDS = ResultTable(
+    "thresholds",
+    "For two classes, the threshold that was used at each tested site.",
+    [
+        METHOD,
+        Column("site", str, "The tested site."),
+        *TRIAL,
+        Column("threshold", float, "The risk from which a record is called a case."),
+    ],
+    _thresholds,
+    Sharing(
+        "It has no counts, but a site's own chosen threshold can rest on few patients.",
+        "It has no counts. A site that hides its share of cases withholds a threshold that would show it.",
+    ),
+    lambda outcome: outcome.has_threshold,
+)
+VALIDATION = ResultTable(
+    "validation",
+    "For classes, the metrics of all sites' validation rows together that follow from the confusion matrix.",
+    [METHOD, *TRIAL, METRIC, VALUE],
+    _validation,
+    OVERALL,
+    _is_class,
+)

@@ -1,0 +1,126 @@
+"""metrics.csv, summary.csv and spread.csv: the test results by trial, over trials and between sites."""
+
+from itertools import product
+
+import numpy as np
+
+from fedstudy.data.records import Part
+from fedstudy.evaluation.cohort.withholding import Withheld
+from fedstudy.evaluation.comparison.intervals import metric_interval
+from fedstudy.evaluation.comparison.spread import spread
+from fedstudy.methods.method import ALL
+from fedstudy.problems import listing
+from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.result_table import (
+    ESTIMATE,
+    METHOD,
+    METRIC,
+    NOTE,
+    SITE_OR_MEAN,
+    SITE_RESULTS,
+    TRIAL,
+    VALUE,
+    Column,
+    ResultTable,
+    Rows,
+)
+from fedstudy.study.study import MEAN
+
+APPROXIMATE = "approximate: scores were merged into groups of min_count patients"
+WITHHELD = "withheld, since the site’s own results could give a patient away"
+RISKS_WITHHELD = "withheld, since it would show the risks of the few test patients of one class"
+NO_RESULTS = "withheld, since the tested sites have too few patients even together"
+SMALL_SITES = "the small sites"
+
+
+def _metrics(analysis: Analysis) -> Rows:
+    for arm, site in product(analysis.results, analysis.sites):
+        figures = {metric: list(_by_trial(analysis, arm, site, metric)) for metric in analysis.outcome.metrics}
+        for (at, trial), metric in product(enumerate(analysis.trials), figures):
+            yield arm, site, *trial.draw, metric, *figures[metric][at]
+
+
+def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> Rows:
+    """Yields each trial's value, the number of records behind it, and its note."""
+    summary, group, behind = analysis.summary, analysis.source(site, metric), analysis.evidence(arm, site, metric)
+    reason = summary.unavailable.get(arm) or summary.lacks(analysis.variant.arms[arm], group)
+    reason = reason or _withheld(analysis, group, metric)
+    members = [*summary.showing, *[SMALL_SITES] * bool(summary.group)]
+    left_out = [name for name in summary.tested if name not in summary.counted]
+    merged = summary.approximate and not analysis.outcome.metrics[metric].needs_threshold
+    caveats = [APPROXIMATE] * merged + [f"without {listing(left_out)}"] * bool(left_out) if group == ALL else []
+    for at, value in enumerate(analysis.estimate(behind).values):
+        if reason or not (behind or group == MEAN):
+            yield value, 0, reason or "no test rows"
+        elif group == MEAN:
+            gaps = [name for name, one in zip(members, behind, strict=True) if np.isnan(one.values[at])] + left_out
+            rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
+            none = "too few sites have a value" if summary.group else "no site has a value"
+            yield value, round(rows), none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
+        elif np.isnan(value):
+            holds = analysis.results[arm].scores[group].holds[at]
+            yield value, round(behind[0].sizes[at]), analysis.outcome.why_undefined(metric, holds)
+        else:
+            yield value, round(behind[0].sizes[at]), "; ".join(caveats)
+
+
+def _withheld(analysis: Analysis, site: str, metric: str) -> str:
+    """Says why real sites withhold this figure, or returns "" if they do not."""
+    summary = analysis.summary
+    if not summary.real:
+        return ""
+    if site in (MEAN, ALL):
+        if not summary.counted:
+            return NO_RESULTS
+        return _withheld(analysis, summary.counted[0], metric) if len(summary.counted) == 1 else ""
+    withheld = summary.sites[site].withheld if summary.sites[site].has(Part.TEST) else Withheld.NOTHING
+    if withheld == Withheld.RISKS:
+        return RISKS_WITHHELD if analysis.outcome.metrics[metric].needs_risks else ""
+    return WITHHELD if withheld else ""
+
+
+def _summary(analysis: Analysis) -> Rows:
+    for arm, site, (name, metric) in product(analysis.results, analysis.sites, analysis.outcome.metrics.items()):
+        evidence = analysis.evidence(arm, site, name)
+        found = analysis.estimate(evidence)
+        yield arm, site, name, found.mean, found.sd, *metric_interval(found, evidence, metric)
+
+
+def _spread(analysis: Analysis) -> Rows:
+    for arm, (name, metric) in product(analysis.available, analysis.outcome.metrics.items()):
+        if found := spread([analysis.figure(arm, site, name) for site in analysis.summary.showing], metric):
+            yield arm, name, *found
+
+
+METRICS = ResultTable(
+    "metrics",
+    "Each trial's test results, for every arm, site and metric.",
+    [METHOD, SITE_OR_MEAN, *TRIAL, METRIC, VALUE, Column("n", int, "The test records behind the value."), NOTE],
+    _metrics,
+    SITE_RESULTS,
+)
+SUMMARY = ResultTable(
+    "summary",
+    "The test results over all trials, with their intervals.",
+    [METHOD, SITE_OR_MEAN, METRIC, *ESTIMATE],
+    _summary,
+    SITE_RESULTS,
+)
+SPREAD = ResultTable(
+    "spread",
+    "How much each metric differs between sites, where two or more have a value.",
+    [
+        METHOD,
+        METRIC,
+        Column("sites", int, "How many sites have a value."),
+        Column("mean", float, "The mean of their values. Each counts once, whatever its size."),
+        Column("sd", float, "The standard deviation of their values."),
+        Column("lowest", float, "The lowest site's value."),
+        Column("highest", float, "The highest site's value."),
+        Column("tau", float, "The standard deviation between sites, beyond sampling error."),
+        Column("low", float, "The lower end of the 95% prediction interval for a new site. It needs three sites."),
+        Column("high", float, "The upper end of that interval."),
+    ],
+    _spread,
+    SITE_RESULTS,
+)

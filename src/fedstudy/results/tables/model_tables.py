@@ -1,0 +1,159 @@
+"""The tables about the models themselves: how their training went, and what they lean on."""
+
+from itertools import product
+
+import numpy as np
+
+from fedstudy.arrays import Floats, pick
+from fedstudy.codes import code
+from fedstudy.explain.importance import MOST_VOID
+from fedstudy.models.regression.coefficients import coefficients
+from fedstudy.models.regression.logistic import Logistic
+from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.result_table import (
+    METHOD,
+    NOTE,
+    OVERALL,
+    SITE,
+    TRIAL,
+    VALUE,
+    Column,
+    ResultTable,
+    Rows,
+    Sharing,
+)
+
+
+def _history(analysis: Analysis) -> Rows:
+    for arm, result in analysis.results.items():
+        for site, figures in result.history.items():
+            for name, values in figures.items():
+                for at, rounds in zip(*np.nonzero(~np.isnan(values.T)), strict=True):
+                    yield arm, site, *analysis.trials[at].draw, rounds + 1, *name.split("/"), values[rounds, at]
+
+
+def _ensemble(analysis: Analysis) -> Rows:
+    for arm, tally in ((arm, result.tally) for arm, result in analysis.results.items() if result.tally):
+        for site, (at, trial), (place, copy) in product(
+            tally.votes, enumerate(analysis.trials), enumerate(tally.copies)
+        ):
+            yield arm, site, copy, *trial.draw, tally.scores[site][at, place], tally.votes[site][at, place]
+
+
+def _coefficients(analysis: Analysis) -> Rows:
+    variant, sites = analysis.variant, sorted(analysis.summary.training, key=code)
+    for name, result in analysis.results.items():
+        arm = variant.arms[name]
+        for site, fit in result.regressions.items():
+            pipeline = arm.pipeline(variant.schema)
+            terms = arm.model.coefficients(pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
+            yield from ((name, site, *term) for term in terms)
+
+
+def _importance(analysis: Analysis) -> Rows:
+    for arm, result in analysis.results.items():
+        for kind, values in result.importance.items():
+            ranked = _ranked(list(analysis.variant.schema.columns), values[~np.isnan(values).all(axis=1)])
+            yield from ((arm, feature, kind, *figures) for feature, *figures in ranked)
+
+
+def _ranked(features: list[str], values: Floats) -> Rows:
+    """Yields each feature with its figures, the most important first, from values [trial, feature]."""
+    from scipy.stats import rankdata  # slow to import
+
+    if not values.size:
+        return
+    # A feature has no value in a trial where its effect had no finite size.
+    known = np.flatnonzero(np.isnan(values).mean(axis=0) <= MOST_VOID)
+    values = values[:, known]
+    # Tied features share the worst of their ranks, so that those which never matter are not among the first.
+    means, ranks = np.nanmean(values, axis=0), rankdata(-values, "max", axis=1, nan_policy="omit")
+    overall = rankdata(-means, "max")
+    for at in np.argsort(-means, kind="stable"):
+        own, places = (part[~np.isnan(values[:, at]), at] for part in (values, ranks))
+        sd = own.std(ddof=1) if len(own) > 1 else np.nan
+        yield (
+            features[known[at]],
+            means[at],
+            sd,
+            overall[at],
+            int(places.min()),
+            int(places.max()),
+            (places <= 5).mean(),
+        )
+
+
+HISTORY = ResultTable(
+    "history",
+    "For networks, the training curves, from each round's last epoch.",
+    [
+        METHOD,
+        SITE,
+        *TRIAL,
+        Column("round", int, "The round, counting from 1."),
+        Column("part", str, "`train` or `validation`. A site's fine-tuning in an ensemble has the prefix `tuning_`."),
+        Column("metric", str, "The metric. Here `loss` is the loss that is trained on."),
+        VALUE,
+    ],
+    _history,
+    Sharing(
+        "It has the loss of each site's own models, however few patients it rests on. Review it before you share it.",
+        "It has a site's own figures only for parts with `min_rows` patients, and `min_count` of each class.",
+    ),
+)
+ENSEMBLE = ResultTable(
+    "ensemble",
+    "For an ensemble, each copy's score and weight.",
+    [
+        METHOD,
+        Column("site", str, "The site whose validation rows gave the score, or `all` for the mean over sites."),
+        Column("copy", str, "The site that fine-tuned the copy."),
+        *TRIAL,
+        Column("score", float, "The copy's macro F1."),
+        Column("weight", float, "The copy's share of the vote."),
+    ],
+    _ensemble,
+    Sharing(
+        "It has scores on each site's validation rows, however few. Review it before you share it.",
+        "It has scores on each site's validation rows, except where those are too few.",
+    ),
+)
+COEFFICIENTS = ResultTable(
+    "coefficients",
+    "For a regression, the terms of the saved fit, in the study's units.",
+    [
+        METHOD,
+        Column("site", str, "The site whose own fit it is, or `all` for a shared one."),
+        Column("term", str, "The intercept, a column, or a column's level."),
+        Column("estimate", float, "The coefficient, in log odds."),
+        Column("std_error", float, "Its standard error."),
+        Column("odds_ratio", float, "The odds ratio."),
+        Column("low", float, "The lower end of the odds ratio's 95% interval."),
+        Column("high", float, "The upper end of that interval."),
+        Column("p", float, "The p-value of Wald's test."),
+        Column("class", str, "The class whose odds against the first class these are."),
+        NOTE,
+    ],
+    _coefficients,
+    Sharing(
+        "It has the numbers of the saved models, which keep the rules on small numbers in a simulation too.",
+        "It has the numbers of the saved models. A site's own model stays in its kit, and is not here.",
+    ),
+)
+IMPORTANCE = ResultTable(
+    "importance",
+    "With `[explain]`, how much each model leans on each column.",
+    [
+        METHOD,
+        Column("feature", str, "The column."),
+        Column("kind", str, "How importance is measured, such as `permutation` or `shap`."),
+        Column("value", float, "The mean over trials."),
+        Column("sd", float, "The standard deviation over trials."),
+        Column("rank", int, "The rank of `value`, where 1 is the most important. Ties share their worst rank."),
+        Column("rank_low", int, "The best rank in a trial."),
+        Column("rank_high", int, "The worst rank in a trial."),
+        Column("top_five", float, "The share of trials with a rank of 5 or better."),
+    ],
+    _importance,
+    OVERALL,
+)
