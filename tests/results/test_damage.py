@@ -19,6 +19,7 @@ from fedstudy.files import folder_name
 from fedstudy.predict.model_folder import model_files
 from fedstudy.predict.scrubbing import scrub
 from fedstudy.results.results_folder import read_results
+from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
 
@@ -60,7 +61,7 @@ def stop(plan, out, arm, done):
 
 def numbers(folder):
     files = [*folder.glob("*.csv"), *model_files(folder)]
-    assert len(files) > 20
+    assert len(files) == len(read_record(folder).digests) > 15
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 

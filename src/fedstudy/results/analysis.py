@@ -18,7 +18,6 @@ from fedstudy.evaluation.comparison.convergence import Ending, ending
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.methods.method import ALL
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary

@@ -21,7 +21,26 @@ from fedstudy.results.tables.selection_table import SELECTION
 from fedstudy.results.tables.subgroup_table import SUBGROUPS
 from fedstudy.results.tables.training_rows_table import TRAINING_ROWS
 
-TABLES = (COMPARISONS,SUMMARY,METRICS,COHORT,CURVES,SUBGROUPS,SPREAD,THRESHOLDS,TRAINING_ROWS,IMPORTANCE,CONFUSION,COEFFICIENTS,HISTORY,PRIVACY,CLASSIC_TESTS,VALIDATION,SELECTION,ENSEMBLE,)
+TABLES = (
+    COMPARISONS,
+    SUMMARY,
+    METRICS,
+    COHORT,
+    CURVES,
+    SUBGROUPS,
+    SPREAD,
+    THRESHOLDS,
+    TRAINING_ROWS,
+    IMPORTANCE,
+    CONFUSION,
+    COEFFICIENTS,
+    HISTORY,
+    PRIVACY,
+    CLASSIC_TESTS,
+    VALIDATION,
+    SELECTION,
+    ENSEMBLE,
+)
 COLUMNS = {table.name: list(table.header()) for table in TABLES}
 
 

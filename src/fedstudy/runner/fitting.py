@@ -25,7 +25,6 @@ from fedstudy.methods.alone import release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import ANYWHERE, Predictor
-from fedstudy.models.regression.logistic import Logistic
 from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_folder import model_files, save_model

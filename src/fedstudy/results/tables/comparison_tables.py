@@ -31,9 +31,7 @@ COMPARISONS = ResultTable(
         Column("low", float, "The lower end of the difference's 95% interval."),
         Column("high", float, "The upper end of that interval."),
         _P,
-        Column(
-            "p_adjusted", float, "The p-value after Holm's adjustment. `mean` is a family apart from the sites."
-        ),
+        Column("p_adjusted", float, "The p-value after Holm's adjustment. `mean` is a family apart from the sites."),
         Column("test", str, "How the interval and the p-value were found."),
         Column("verdict", str, "`better`, `worse`, `equivalent` or `unclear`."),
         Column("note", str, "Why no verdict is possible, if none is."),

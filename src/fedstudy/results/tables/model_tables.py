@@ -7,8 +7,6 @@ import numpy as np
 from fedstudy.arrays import Floats, pick
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
-from fedstudy.models.regression.coefficients import coefficients
-from fedstudy.models.regression.logistic import Logistic
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.result_table import (
     METHOD,

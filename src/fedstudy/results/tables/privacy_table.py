@@ -87,7 +87,5 @@ PRIVACY = ResultTable(
         Column("patients", int, "That model's training patients at the site."),
     ],
     lambda analysis: (row for arm in analysis.variant.arms.values() for row in _arm_rows(analysis.summary, arm)),
-    Sharing(
-        *["It has the settings, and each site's exact number of training records and patients, however small."] * 2
-    ),
+    Sharing(_SIZES, _SIZES),
 )

@@ -54,15 +54,15 @@ def hidden_in_tables(summary: SiteSummary) -> Iterator[str]:
     sites, limits = summary.sites, summary.limits
     if summary.holding_back:
         yield (
-            f"A few patients or values are held back at {_named(summary.holding_back, summary)}. An earlier run or "
-            "variant had nearly the same ones, or the same among other sites, and the difference would show a few."
+            f"A few patients or values are held back at {_named(summary.holding_back, summary)}. An earlier run "
+            "or variant had nearly the same ones, or the same among other sites, and the difference would show a few."
         )
     if tiny := [name for name, site in sites.items() if site.too_small]:
         yield f"Nothing but the size is shown of {_named(tiny, summary)}, for having under {limits.min_rows} patients."
     if covering := [name for name, site in sites.items() if site.hiding.covered and not site.too_small]:
         yield (
-            f"Some large counts are hidden too, at {_named(covering, summary)}. Otherwise the total less the sites that "
-            "show a count would give away a small one."
+            f"Some large counts are hidden too, at {_named(covering, summary)}. Otherwise the total less the sites "
+            "that show a count would give away a small one."
         )
     if summary.approximate:
         yield (
