@@ -16,7 +16,7 @@ from fedstudy.federation.secure_sum import Greet, Greeting, Mask, Masked, Masker
 from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import as_array, decode, encode
 from fedstudy.hospital import peers
-from fedstudy.preprocess.pipeline import CountPatients
+from fedstudy.preprocess.fit_pipeline import CountPatients
 from fedstudy.problems import RunError, StudyError
 
 

@@ -25,6 +25,7 @@ def test_absent_arrays_are_left_out_and_unknown_ones_ignored():
     line = Line.of({"slopes": np.array([1.0, 2.0]), "other": np.zeros(1)})
     assert line.passes is None
     assert list(line.arrays()) == ["slopes"]
+    assert Line.find({"passes": np.array(1)}) is None
     with pytest.raises(KeyError, match="slopes"):
         Line.of({"passes": np.array(1)})
 

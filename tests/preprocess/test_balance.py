@@ -133,7 +133,7 @@ def test_the_fit_is_of_the_balanced_rows_and_pooled_has_the_same(tmp_path):
     np.testing.assert_allclose(exact, pooled, atol=1e-8)
     assert np.abs(flat({"": exact})[0] - flat({"": exact})[1]).max() > 0.01
     pipeline = sites.variant.arms["exact"].pipeline(sites.variant.schema)
-    kept = Rows.join([pipeline.sifting(site).balanced(sites.trials)[0][0] for site in sites.sites.values()])
+    kept = Rows.join([pipeline.row_filter(site).balanced(sites.trials)[0][0] for site in sites.sites.values()])
     reference = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(kept.features, kept.labels)
     np.testing.assert_allclose(exact[0, 0], [*reference.intercept_, *reference.coef_[0]], atol=1e-6)
 

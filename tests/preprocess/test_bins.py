@@ -7,8 +7,9 @@ from searches import searched
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.models.trees.boosting import Boosting
+from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.steps.bins import BEYOND, Bins, singles
 
 SCHEMA = Schema.model_validate({"label": "y", "classes": ["a", "b"], "columns": {"x": {"type": "number"}}})
@@ -18,8 +19,9 @@ RNG = np.random.default_rng(0)
 def fitted(*sites, bins=256):
     settings = Preprocess(impute="none", scale="none")
     pipeline = Pipeline(SCHEMA, settings, None, Boosting(bins=bins).steps, rules=Rules(min_count=5))
-    state = {"centre": np.zeros((1, 1)), "factor": np.ones((1, 1))}
-    return Bins(searched(pipeline.steps()[-1], sites, state)["edges"])
+    zeros = np.zeros((1, 1))
+    state = Scaling(fill=zeros, centre=zeros, factor=zeros + 1, typical=zeros).arrays()
+    return Bins.of(searched(pipeline.steps()[-1], sites, state))
 
 
 def edges(*sites, bins=256):

@@ -8,7 +8,7 @@ from scipy.stats.contingency import association
 from fedstudy.data.cohort.association import Association
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.steps.correlated import Correlated
 from fedstudy.preprocess.steps.impute import Count
 

@@ -24,6 +24,14 @@ class TypedState:
         wanted = (field.name for field in fields(cls) if field.name in state or field.default is MISSING)
         return cls(**{name: state[name] for name in wanted})
 
+    @classmethod
+    def find(cls, state: State) -> Self | None:
+        """Reads this class's fields as `of` does, or returns None if one that is needed is absent."""
+        try:
+            return cls.of(state)
+        except KeyError:
+            return None
+
     def arrays(self) -> State:
         """Returns the arrays that are present, by name."""
         return {field.name: array for field in fields(self) if (array := getattr(self, field.name)) is not None}

@@ -1,4 +1,4 @@
-"""`training.balance`: evens out the classes in one site's training rows."""
+"""The setting `training.balance`, which evens out the classes in one site's training rows."""
 
 from dataclasses import replace
 from typing import Annotated, Literal, Self
@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from fedstudy.arrays import Floats, Ints
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
+from fedstudy.problems import listing
 from fedstudy.settings import Settings
 
 # Controls this near a case, in standard deviations, are all close matches.
@@ -33,14 +34,34 @@ class Balance(Settings):
             raise ValueError('Only SMOTE has neighbours. Remove them, or set method = "smote".')
         return self
 
+    def idle_keys(self) -> set[str]:
+        """Returns the keys that have no effect beside the others, which a table of settings leaves out."""
+        return set() if self.method == "smote" else {"neighbours"}
+
+    def describe(self) -> str:
+        """Returns a sentence for a paper's methods."""
+        matched = f", matched on {listing(self.match, most=20)}" if self.match else ""
+        how = "by SMOTE" if self.method == "smote" else "by downsampling"
+        return (
+            f"Each site’s training rows were balanced {how} to a ratio of {self.ratio:g} to 1{matched}, and "
+            f"risks {'were' if self.prior_correction else 'were not'} corrected back to the true prevalence."
+        )
+
+    def describe_how(self) -> str:
+        """Returns the words that follow "Each site balanced its classes" in the report."""
+        if self.method == "smote":
+            return "by making records between real ones (SMOTE)"
+        matched = f"matched on {listing(self.match, most=12)}" if self.match else "at random"
+        return f"by drawing controls {matched}, {'with' if self.replace else 'without'} replacement"
+
 
 def case_class(counts: Ints) -> int:
-    """Of two classes the last, and of more the rarest that the rows hold."""
+    """Returns the class that counts as the cases: the last of two, or the rarest that is present of more."""
     return 1 if len(counts) == 2 else int(np.argmin(np.where(counts > 0, counts, np.inf)))
 
 
 def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Generator) -> tuple[Rows, Ints]:
-    """The rows to train on, and the given row that each comes from. Rows of one class cannot be balanced: none stay."""
+    """Returns the rows to train on, and the given row that each comes from. From rows of one class it returns none."""
     counts = np.bincount(rows.labels, minlength=len(schema.outcome.strata))
     if np.count_nonzero(counts) < 2:
         return rows.take(counts[:0]), counts[:0]
@@ -48,24 +69,24 @@ def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Genera
         return _with_smote(rows, counts, balance, schema, rng)
     cases = np.flatnonzero(rows.labels == case_class(counts))
     columns = [list(schema.columns).index(name) for name in dict.fromkeys(balance.match)]
-    points, kept = _points(rows.features, schema, columns), [cases]
+    points, drawn = _points(rows.features, schema, columns), [cases]
     for label in np.setdiff1d(np.flatnonzero(counts), case_class(counts)):
         controls = np.flatnonzero(rows.labels == label)
         wanted = max(round(balance.ratio * len(cases)), 1)
         if not balance.replace and wanted >= len(controls):
-            kept.append(controls)
+            drawn.append(controls)
         elif not columns:
-            kept.append(rng.choice(controls, wanted, replace=balance.replace))
+            drawn.append(rng.choice(controls, wanted, replace=balance.replace))
         else:
             # Every case gets a first control before any gets a second.
             turns = np.resize(rng.permutation(cases), wanted)
-            kept.append(controls[_matches(points[turns], points[controls], balance.replace, rng)])
-    origins = np.sort(np.concatenate(kept))
+            drawn.append(controls[_matches(points[turns], points[controls], balance.replace, rng)])
+    origins = np.sort(np.concatenate(drawn))
     return rows.take(origins), origins
 
 
 def _matches(cases: Floats, controls: Floats, reuse: bool, rng: np.random.Generator) -> Ints:
-    """For each case in turn, a control drawn from its close matches, or else from the nearest."""
+    """Draws a control for each case in turn, from its close matches or else from its nearest controls."""
     free, left, chosen = rng.permutation(len(controls)), len(controls), []
     for case in cases:
         places = np.arange(left) if left <= _FIRST_LOOK else rng.integers(left, size=_FIRST_LOOK)
@@ -83,7 +104,7 @@ def _matches(cases: Floats, controls: Floats, reuse: bool, rng: np.random.Genera
 
 
 def _points(features: Floats, schema: Schema, columns: list[int]) -> Floats:
-    """Rows as points whose distances compare: numbers in standard deviations, levels and gaps `_MISMATCH` apart."""
+    """Turns rows into points, with numbers in standard deviations, and levels and gaps `_MISMATCH` apart."""
     axes, kinds = [np.zeros(len(features))], list(schema.columns.values())
     for at in columns:
         values, gaps = features[:, at], np.isnan(features[:, at])
@@ -101,7 +122,7 @@ def _points(features: Floats, schema: Schema, columns: list[int]) -> Floats:
 def _with_smote(
     rows: Rows, counts: Ints, balance: Balance, schema: Schema, rng: np.random.Generator
 ) -> tuple[Rows, Ints]:
-    """SMOTE-NC (Chawla et al. 2002), with gaps. A made row counts as the patient whose row it starts from."""
+    """Applies SMOTE-NC (Chawla et al. 2002), allowing gaps. A new row counts as the patient that it starts from."""
     from scipy.stats import mode
     from sklearn.neighbors import NearestNeighbors
 
@@ -119,7 +140,7 @@ def _with_smote(
         end = rows.features[near[starts, rng.integers(near.shape[1], size=wanted)]]
         made = start + rng.random((wanted, 1)) * np.nan_to_num(end - start)
         if schema.categories:
-            # Shuffled, so that a tied vote does not always go to the first level.
+            # The levels are shuffled, so that a tied vote does not always go to the first level.
             levels = np.nan_to_num(rows.features[:, schema.categories], nan=-1).astype(np.int64) + 1
             codes = rng.permutation(levels.max() + 1)
             votes = np.argsort(codes)[mode(codes[levels[near]], axis=1).mode][starts]

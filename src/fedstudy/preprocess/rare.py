@@ -1,29 +1,30 @@
-"""Values that too few patients have. A sum over them would be those patients' own values."""
+"""Finds and recodes values that too few patients have. A sum over them would show those patients' own values."""
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Column, Schema
+from fedstudy.preprocess.fitted import MergedLevels
 
-# By column: some rows, and the values that stand in for theirs.
+# For each column that changes: the rows that change, and their new values.
 Recodings = dict[int, tuple[Ints, Floats]]
 
 
 def patients_by(groups: Ints, size: int, patients: Ints) -> Ints:
-    """How many patients have a row in each group. `patients` rise."""
+    """Counts the patients who have a row in each group. `patients` must be sorted."""
     if (np.diff(patients) == 0).any():
         groups = np.unique(patients * size + groups) % size
     return np.bincount(groups, minlength=size)
 
 
 def level_patients(values: Floats, levels: int, patients: Ints) -> Ints:
-    """With those who have a gap last."""
+    """Counts the patients at each level, followed by those who have a gap."""
     return patients_by(np.where(np.isnan(values), levels, values).astype(np.int64), levels + 1, patients)
 
 
 def commonest(values: Floats, patients: Ints) -> tuple[float, Ints]:
-    """A number's commonest value, and the patients who have it, another value and a gap."""
+    """Returns a number's commonest value, and counts of the patients with that value, another value and a gap."""
     gaps = np.isnan(values)
     distinct, rows = np.unique(values[~gaps], return_counts=True)
     value = float(distinct[rows.argmax()]) if len(distinct) else np.nan
@@ -31,7 +32,7 @@ def commonest(values: Floats, patients: Ints) -> tuple[float, Ints]:
 
 
 def homes(patients: Floats | Ints, min_count: int, ordered: bool) -> Ints:
-    """The level that each is filed under: itself if common, else its nearest common neighbour or the commonest."""
+    """Returns the level that each counts as: itself if common, else its nearest common neighbour or the commonest."""
     places = np.arange(len(patients))
     common = places[patients >= min_count]
     common = common[np.argsort(-patients[common], kind="stable")]
@@ -42,10 +43,10 @@ def homes(patients: Floats | Ints, min_count: int, ordered: bool) -> Ints:
 
 
 def merged(schema: Schema, state: State, features: Floats) -> Floats:
-    """With each level as the one that it is filed under."""
-    if "merged" not in state:
+    """Replaces each rare level by the one that it counts as."""
+    if not (levels := MergedLevels.find(state)):
         return features
-    starts, filed = schema.level_starts, state["merged"]
+    starts, filed = schema.level_starts, levels.merged
     moved = np.flatnonzero(filed != np.arange(len(filed)) - np.repeat(starts[:-1], np.diff(starts)))
     features = features.copy() if len(moved) else features
     for at in np.unique(np.searchsorted(starts, moved, side="right") - 1):
@@ -55,12 +56,12 @@ def merged(schema: Schema, state: State, features: Floats) -> Floats:
 
 
 def groups_of(rows: Rows, strata: int, by_stratum: bool) -> list[Mask]:
-    """Those whose sums of a number can be seen."""
+    """Returns the groups of rows whose sums can be seen: each stratum, or all rows together."""
     return [rows.labels == label for label in range(strata)] if by_stratum else [np.ones(len(rows), dtype=bool)]
 
 
 def recodings(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> Recodings:
-    """What makes every value common among these rows.
+    """Returns the changes that make every value common among these rows.
 
     A rare gap is recoded too if what fills it could be rare here. Where no value is common, all become gaps.
     """
@@ -94,7 +95,10 @@ def _common_numbers(values: Floats, patients: Ints, min_count: int) -> Floats:
     return np.where((np.isnan(values) & (lacking >= min_count)) | (having < min_count), np.nan, usual)
 
 
-def is_crowd(rows: Rows, strata: int, min_rows: int, min_count: int) -> bool:
-    """Whether they are of enough patients, and of enough in each class that they hold."""
+def has_enough_patients(rows: Rows, strata: int, min_rows: int, min_count: int) -> bool:
+    """Whether the rows are of min_rows patients, and of min_count in each stratum that they hold."""
     each = patients_by(rows.labels, strata, rows.patients)
     return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()
+
+
+is_crowd = has_enough_patients  # MOVED

@@ -1,4 +1,4 @@
-"""Which of a split's training rows are learnt from. Each site sifts its own, so the pool holds the same rows."""
+"""Chooses the training rows that are learnt from. Each site filters its own, so the pooled arm has the same rows."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,53 +11,57 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance, balanced
-from fedstudy.preprocess.rare import Recodings, is_crowd, recodings
+from fedstudy.preprocess.rare import Recodings, has_enough_patients, recodings
 from fedstudy.seeds import generator
 
 
 @dataclass(frozen=True)
-class Sifting:
+class RowFilter:
+    """Removes outliers, balances the classes, and recodes rare values where a site's part can be seen by itself."""
+
     site: Site
     outliers: list[Detector]
     balance: Balance | None
-    # Sums with and without some rows differ by them, so none are left out as outliers, or this many patients.
+    # The difference of sums with and without outliers shows them, so either none or this many patients are left out.
     fewest_outliers: int = 1
     # Where its part can be seen by itself, the site recodes the values that under min_count of its patients have.
     min_count: int = 1
     min_rows: int = 0
     by_stratum: bool = False
-    # With too few patients for that, it has no rows, unless they can stay inside a total over all sites.
+    # Whether a site with too few patients gives no rows. If not, its rows stay hidden in a total over all sites.
     sits_out: bool = True
 
     def curated(self, trials: Sequence[Trial]) -> Iterator[Rows]:
-        """Without outliers. Preprocessing is fitted on these."""
-        each = zip(trials, self._typical(trials), self.crowds(trials), strict=True)
-        return (self._guarded(rows, trial, "curated", crowd) for trial, rows, crowd in each)
+        """Yields each trial's training rows without outliers. The preprocessing is fitted on these."""
+        each = zip(trials, self._typical(trials), self.large_enough(trials), strict=True)
+        return (self._guarded(rows, trial, "curated", enough) for trial, rows, enough in each)
 
     def balanced(self, trials: Sequence[Trial]) -> list[tuple[Rows, Ints]]:
-        """With the curated row that each comes from."""
-        each = zip(trials, self._balanced(trials), self.crowds(trials), strict=True)
-        guarded = ((self._guarded(rows, trial, "balanced", crowd), origins) for trial, (rows, origins), crowd in each)
+        """Returns each trial's balanced rows, with the curated row that each comes from."""
+        each = zip(trials, self._balanced(trials), self.large_enough(trials), strict=True)
+        guarded = ((self._guarded(rows, trial, "balanced", enough), origins) for trial, (rows, origins), enough in each)
         return [(rows, origins[: len(rows)]) for rows, origins in guarded]
 
-    def crowds(self, trials: Sequence[Trial]) -> list[bool]:
+    def large_enough(self, trials: Sequence[Trial]) -> list[bool]:
         """Whether each trial's rows are of enough patients to be seen by themselves, before and after balancing."""
         if self.min_count == 1 and self.min_rows <= 1:
             return [True] * len(trials)
-        known: dict[Trial, bool] = self.site.remember("crowds", (*self._key, self.min_rows), dict)
+        known: dict[Trial, bool] = self.site.remember("large enough", (*self._key, self.min_rows), dict)
         if any(trial not in known for trial in trials):
-            found = dict.fromkeys(trials, True)
+            found, strata = dict.fromkeys(trials, True), len(self.site.schema.outcome.strata)
             for trial, stage, rows in self._stages(trials):
                 if len(rows) or stage == "curated":
-                    found[trial] &= is_crowd(rows, len(self.site.schema.outcome.strata), self.min_rows, self.min_count)
+                    found[trial] &= has_enough_patients(rows, strata, self.min_rows, self.min_count)
             for trial in trials:
-                # The rest of the cohort can be seen too, as its sums less these.
+                # Sums over the other patients can be worked out too, from the whole cohort's.
                 rest = self._people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
                 known[trial] = found[trial] and not 0 < rest < self.min_count
         return [known[trial] for trial in trials]
 
+    crowds = large_enough  # MOVED
+
     def rare(self, trials: Sequence[Trial]) -> set[int]:
-        """The columns that have a rare value, other than a gap, in some trial's rows."""
+        """Returns the columns that have a rare value, other than a gap, in some trial's rows."""
         return {
             column
             for trial, stage, rows in self._stages(trials)
@@ -91,8 +95,8 @@ class Sifting:
     def _key(self) -> tuple[Hashable, ...]:
         return self._outlying, self.balance and self.balance.digest(), self.min_count, self.by_stratum
 
-    def _guarded(self, rows: Rows, trial: Trial, stage: str, crowd: bool) -> Rows:
-        if not crowd:
+    def _guarded(self, rows: Rows, trial: Trial, stage: str, enough: bool) -> Rows:
+        if not enough:
             return rows.take(rows.labels[:0]) if self.sits_out else rows
         found = self._recodings(rows, trial, stage)
         features = rows.features.copy() if found else rows.features
@@ -117,7 +121,7 @@ class Sifting:
                     rng = generator(self.site.seed_of(place), split.draw, "with outliers", place)
                     others = rng.permutation(np.setdiff1d(patients, patients[flagged]))
                     flagged |= np.isin(patients, others[: self.fewest_outliers - found])
-                # Where every row is unusual in some column, none is.
+                # If every row is an outlier in some column, all stay.
                 known[split][own] = flagged & ~flagged.all()
         return known[split]
 
@@ -138,8 +142,7 @@ class Sifting:
             pieces.append(piece.features)
             origins.append(np.flatnonzero(own)[origin])
         origin = np.concatenate(origins)
-        drawn = replace(rows.take(origin), features=np.concatenate(pieces))
-        return drawn, origin
+        return replace(rows.take(origin), features=np.concatenate(pieces)), origin
 
 
 def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:

@@ -12,14 +12,31 @@ from fedstudy.arrays import Floats, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
+from fedstudy.federation.state import TypedState
+from fedstudy.preprocess.fitted import MergedLevels, ScreenedColumns, ScreenedStrata
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.rare import commonest, groups_of, homes, level_patients, merged, patients_by
-from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import listing
 
 
 @dataclass(frozen=True)
+class PatientCounts(TypedState):
+    """One trial's counts of training patients, added over sites. A group is a stratum, or all patients."""
+
+    patients: Floats
+    strata: Floats
+    sites: Floats  # [stratum]: the sites that hold it
+    levels: Floats  # [level], in one list of all columns' levels
+    gaps: Floats  # [column]
+    away: Floats  # [group, column]: the patients whose number differs from their site's commonest value
+    thin: Floats  # [group, column]: the sites where under min_count patients have that value
+    validation_patients: Floats
+    validation_strata: Floats
+
+
+@dataclass(frozen=True)
 class Screening:
-    """All states are one trial's."""
+    """Every state here is that of one trial."""
 
     schema: Schema
     settings: Preprocess
@@ -34,7 +51,7 @@ class Screening:
         return {"patients": np.array(len(np.unique(rows.patients))), "strata": by_stratum}
 
     def counts(self, rows: Rows) -> State:
-        """A site's part."""
+        """Returns one site's part of the `PatientCounts` of training rows."""
         schema, least = self.schema, self.rules.min_count
         starts, levels = schema.level_starts, np.zeros(schema.level_starts[-1], dtype=np.int64)
         groups = groups_of(rows, len(schema.outcome.strata), self.rules.by_stratum)
@@ -46,85 +63,77 @@ class Screening:
                 levels[starts[at] : starts[at + 1]], gaps[at] = counts[:-1], counts[-1]
                 continue
             for place, group in enumerate(groups):
-                # Those away from this site's commonest value are at most those away from everyone's.
+                # No more patients differ from this site's commonest value than from that of all sites.
                 having, away[place, at], lacking = commonest(rows.features[group, at], rows.patients[group])[1]
                 thin[place, at], gaps[at] = 0 < having < least, gaps[at] + lacking
         own = self.strata(rows)
-        return own | {
-            "sites": np.minimum(own["strata"], 1),
-            "levels": levels,
-            "away": away,
-            "gaps": gaps,
-            "thin": thin,
-        }
+        return own | {"sites": np.minimum(own["strata"], 1), "levels": levels, "away": away, "gaps": gaps, "thin": thin}
 
-    def decided(self, counts: State) -> State:
-        least, strata = self.rules.min_count, counts["strata"]
-        # A site that keeps the rules alone has seen to its own classes.
-        state: State = {"learnt": (strata >= least) | (strata == 0) | self.rules.apart}
-        held = counts["validation strata"]
-        state["validates"] = np.asarray(
-            counts["validation patients"] >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
-        )
-        return state | self._inputs(counts) if self._has_columns else state
+    def decided(self, counts: PatientCounts | State) -> State:
+        """Returns the decisions that follow from all sites' counts."""
+        counts = PatientCounts.of(counts) if isinstance(counts, dict) else counts  # MOVED
+        least, held = self.rules.min_count, counts.validation_strata
+        # A site that keeps the rules alone has already checked its own strata.
+        learnt = (counts.strata >= least) | (counts.strata == 0) | self.rules.apart
+        validates = counts.validation_patients >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
+        decisions = ScreenedStrata(learnt, np.asarray(validates)).arrays()
+        return decisions | self._of_columns(counts) if self._has_columns else decisions
 
-    def _inputs(self, counts: State) -> State:
+    def _of_columns(self, counts: PatientCounts) -> State:
         least, starts = self.rules.min_count, self.schema.level_starts
         # A number that only differs from site to site is no patient's own, unless a site has few.
-        safe = (counts["away"] >= least) | ((counts["away"] == 0) & (counts["thin"] == 0))
-        seen = counts["strata"] >= least if self.rules.by_stratum else slice(None)
+        safe = (counts.away >= least) | ((counts.away == 0) & (counts.thin == 0))
+        seen = counts.strata >= least if self.rules.by_stratum else slice(None)
         used: Mask = safe[seen].all(axis=0)
         filed = np.zeros(starts[-1], dtype=np.int64)
         for at, column in enumerate(self.schema.columns.values()):
             if column.levels:
-                patients = counts["levels"][starts[at] : starts[at + 1]]
+                patients = counts.levels[starts[at] : starts[at + 1]]
                 own, used[at] = homes(patients, least, column.has_neighbours), (patients >= least).sum() > 1
                 # A regression's reference is the first level, so the group that holds it goes by its name.
                 first = own[0] if self.settings.encode == "onehot" else 0
                 filed[starts[at] : starts[at + 1]] = np.where(own == first, 0, own) if used[at] else range(len(own))
-        gaps = counts["gaps"]
-        return {
-            "merged": filed,
-            "rare": counts["levels"] < least,
-            "used": used,
-            "few_gaps": (gaps > 0) & (gaps < least),
-        }
+        few_gaps = (counts.gaps > 0) & (counts.gaps < least)
+        return MergedLevels(filed).arrays() | ScreenedColumns(used, counts.levels < least, few_gaps).arrays()
 
     def rows(self, state: State, rows: Rows) -> Rows:
-        """As the steps that follow may see them."""
-        rows = learnt(state, rows)
-        if "used" not in state:
+        """Returns the rows as the steps may see them: with rare levels merged, and no rare strata or unused columns."""
+        rows = without_rare_strata(state, rows)
+        if not (columns := ScreenedColumns.find(state)):
             return rows
-        features: Floats = merged(self.schema, state, rows.features)
-        return replace(rows, features=features if state["used"].all() else np.where(state["used"], features, np.nan))
+        features = merged(self.schema, state, rows.features)
+        return replace(rows, features=features if columns.used.all() else np.where(columns.used, features, np.nan))
 
     def homes(self, state: State) -> Iterator[tuple[str, str, str]]:
-        """Each column and rare level, with the level that it was merged into."""
-        starts = self.schema.level_starts
-        for at, (name, column) in enumerate(self.schema.columns.items() if "used" in state else ()):
-            filed, rare = (state[key][starts[at] : starts[at + 1]] for key in ("merged", "rare"))
-            for level in np.flatnonzero(rare & state["used"][at]):
+        """Yields each column and rare level, with the level that it was merged into."""
+        if not (columns := ScreenedColumns.find(state)):
+            return
+        starts, levels = self.schema.level_starts, MergedLevels.of(state).merged
+        for at, (name, column) in enumerate(self.schema.columns.items()):
+            filed, rare = (array[starts[at] : starts[at + 1]] for array in (levels, columns.rare))
+            for level in np.flatnonzero(rare & columns.used[at]):
                 yield name, column.levels[level], column.levels[np.flatnonzero((filed == filed[level]) & ~rare)[0]]
 
     def remarks(self, states: list[State]) -> Iterator[str]:
-        """About several trials. They give no count, and do not tell few patients from none."""
+        """Yields notices about several trials' decisions. They give no count, and do not tell few from none."""
         least, trials = self.rules.min_count, " in some or all trials" * (len(states) > 1)
         merges = {(name, level): home for state in states for name, level, home in self.homes(state)}
         if merges:
             each = [f'"{level}" of {name} into "{home}"' for (name, level), home in merges.items()]
             yield f"Levels with under {least} training patients are merged{trials}: {listing(each, most=30)}."
         names = list(self.schema.columns)
-        unused = {names[at] for state in states if "used" in state for at in np.flatnonzero(~state["used"])}
+        unused = {names[at] for one in map(ScreenedColumns.find, states) if one for at in np.flatnonzero(~one.used)}
         if unused:
             within = " of their class" * self.rules.by_stratum
             left = listing([name for name in names if name in unused], most=30)
             varying = f"under {least} training patients differ from the rest{within}"
             yield f"Columns in which {varying} are left out{trials}: {left}."
-        if strata := sorted({int(at) for state in states for at in np.flatnonzero(~state["learnt"])}):
+        if strata := sorted({int(at) for one in map(ScreenedStrata.of, states) for at in np.flatnonzero(~one.learnt)}):
             left = listing([f'"{self.schema.outcome.strata[at]}"' for at in strata])
             yield f"Classes with under {least} training patients are not learnt, nor predicted{trials}: {left}."
 
 
-def learnt(state: State, rows: Rows) -> Rows:
-    """Without the classes that have too few patients."""
-    return rows if "learnt" not in state or state["learnt"].all() else rows.take(state["learnt"][rows.labels])
+def without_rare_strata(state: State, rows: Rows) -> Rows:
+    """Drops the rows of any stratum that has too few patients to be learnt from."""
+    strata = ScreenedStrata.find(state)
+    return rows if not strata or strata.learnt.all() else rows.take(strata.learnt[rows.labels])

@@ -1,4 +1,4 @@
-"""`training.augment`."""
+"""The setting `training.augment`, which changes training images at random."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,3 +23,8 @@ class Augment(Settings):
     @classmethod
     def _by_name_alone(cls, given: Any) -> Any:
         return {"preset": given} if isinstance(given, str) else given
+
+    def describe(self) -> str:
+        """Returns a sentence for a paper's methods, or nothing if no image is ever changed."""
+        chance = f"each step with probability {self.probability:g}"
+        return f"Training images were augmented with the preset “{self.preset}”, {chance}." if self.probability else ""

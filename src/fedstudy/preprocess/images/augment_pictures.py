@@ -1,4 +1,4 @@
-"""The presets for pictures, applied to a whole batch at once."""
+"""Augments pictures, a whole batch at once."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ _STAINS = np.column_stack([REFERENCE, np.cross(*REFERENCE.T) / np.linalg.norm(np
 
 
 def augmented_pictures(pictures: Tensor, augment: Augment, rng: np.random.Generator) -> Tensor:
-    """[row, y, x, colour] from 0 to 255."""
+    """Takes and returns pictures [row, y, x, colour] from 0 to 255."""
     count, side = len(pictures), pictures.shape[1]
 
     def chosen() -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The presets for scans. Zoom, rotation and translation are one affine map, so a scan is interpolated once."""
+"""Augments scans. Zoom, rotation and translation are one affine map, so a scan is interpolated once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +34,7 @@ STRENGTHS = {
 
 
 def augmented_scans(scans: Tensor, spacing: Sequence[float], augment: Augment, rng: np.random.Generator) -> Tensor:
-    """[row, 1, x, y, z], normalised. The noise comes from torch's generator, which the caller seeds."""
+    """Takes and returns normalised scans [row, 1, x, y, z]. The caller seeds torch's generator for the noise."""
     strengths, count, over = STRENGTHS[augment.preset], len(scans), (1, 2, 3, 4)
 
     def drawn(low: float, high: float, each: int = 1, idle: float = 0) -> Floats:
@@ -61,10 +61,10 @@ def augmented_scans(scans: Tensor, spacing: Sequence[float], augment: Augment, r
 
 
 def warped(scans: Tensor, spacing: Sequence[float], zooms: Floats, degrees: Floats, moves: Floats) -> Tensor:
-    """Turned about the centre in millimetres, so that uneven voxels do not shear a tumour."""
+    """Zooms, turns and moves scans. Turns are in millimetres, so that uneven voxels do not shear a tumour."""
     half = np.array(scans.shape[2:]) / 2
     millimetres = half * spacing
-    # From each new voxel back to where it comes from, on axes that run from -1 to 1.
+    # This maps each new voxel back to where it comes from, on axes that run from -1 to 1.
     back = Rotation.from_euler("xyz", degrees, degrees=True).inv().as_matrix() / zooms[..., None]
     back = back * millimetres / millimetres[:, None]
     # grid_sample takes the last axis first.
@@ -80,7 +80,7 @@ def warped(scans: Tensor, spacing: Sequence[float], zooms: Floats, degrees: Floa
 
 
 def bias_fields(coefficients: Floats, scans: Tensor) -> Tensor:
-    """The exponential of Legendre polynomials, from coefficients [row, degree in x, in y, in z]."""
+    """Returns the exponential of Legendre polynomials, from coefficients [row, degree in x, in y, in z]."""
     bases = (np.polynomial.legendre.legvander(np.linspace(-1, 1, side), BIAS_DEGREE) for side in scans.shape[2:])
     parts = [torch.tensor(part).to(scans) for part in (coefficients, *bases)]
     return torch.einsum("nijk,xi,yj,zk->nxyz", *parts).exp_()[:, None]

@@ -11,8 +11,10 @@ from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.images.pixels import Pixels
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
-from fedstudy.preprocess.step import LARGEST, MAX_SIDE, Step, Total, trials_in
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.preprocess_settings import LARGEST, MAX_SIDE
+from fedstudy.preprocess.step import Step, Total, trials_in
 from fedstudy.preprocess.steps.declared import ClassCounts
 
 BOX_STEP = 16  # voxels
@@ -20,10 +22,12 @@ BOX_STEP = 16  # voxels
 
 @dataclass(frozen=True)
 class LargestBox(Step):
-    """Grows a side while min_count patients' scans exceed it. For fewer, it grows once more without looking."""
+    """Finds a box for the scans. A side grows while min_count patients' scans exceed it, and once more for fewer."""
 
     rendering: Rendering
     min_count: int
+
+    sums = "counts of the patients whose scans exceed a size"
 
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.images is not None
@@ -46,12 +50,12 @@ class LargestBox(Step):
 class ImagePipeline(Pipeline):
     @property
     def width(self) -> int:
-        """A picture's side. A network for scans takes any size."""
+        """The side of a picture, or 0 for scans, whose networks take any size."""
         return self.settings.rendering().size
 
-    def _input_steps(self) -> list[Step]:
+    def input_steps(self) -> list[Step]:
         box = [LargestBox(self.settings.rendering(), self.rules.min_count)] * (self.settings.size == LARGEST)
-        return [] if self.private else [ClassCounts(self.schema), *box]
+        return [ClassCounts(self.schema), *box]
 
     def finished(self, state: State) -> State:
         return state

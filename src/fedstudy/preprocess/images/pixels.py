@@ -1,4 +1,4 @@
-"""Some records' images behind one preprocessing, read from the cache a batch at a time."""
+"""Reads the preprocessed images of some records from the cache, a batch at a time."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints, Objects
 from fedstudy.data.imaging.cache import digests, rendered
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
     images: Objects
     settings: Preprocess
-    box: tuple[int, ...] = ()  # of scans: the voxels that each is padded or cut to
-    scored: dict[bytes, Floats] = field(default_factory=dict)  # by the weights' digest
+    box: tuple[int, ...] = ()  # the size in voxels that each scan is padded or cut to
+    scored: dict[bytes, Floats] = field(default_factory=dict)  # outputs that are known, by the weights' digest
 
     def __len__(self) -> int:
         return len(self.images)
@@ -29,11 +29,11 @@ class Pixels:
 
     @property
     def cells(self) -> int:
-        """Pixels or voxels in one image."""
+        """The number of pixels or voxels in one image."""
         return math.prod(self.box) if self.box else self.rendering.size**2
 
     def batch(self, rows: Ints | slice) -> NDArray[Any]:
-        """Pictures as uint8 [row, y, x, colour]. Scans as float32 [row, x, y, z] from 0 to 1, and NaN outside."""
+        """Returns pictures as uint8 [row, y, x, colour], or scans as float32 [row, x, y, z] in 0 to 1, NaN outside."""
         images = self.images[rows]
         arrays = [
             _bent(array, image.curve) for array, image in zip(rendered(images, self.rendering), images, strict=True)
@@ -41,7 +41,7 @@ class Pixels:
         return np.stack([boxed(array, self.box) for array in arrays] if self.box else arrays)
 
     def contents(self) -> NDArray[np.bytes_]:
-        """Changes with anything that a batch could hold."""
+        """Returns a key for each image, which changes whenever its pixels in a batch would."""
         return np.char.add(digests(self.images), [repr((image.curve, self.box)).encode() for image in self.images])
 
 
@@ -55,7 +55,7 @@ def _bent(array: NDArray[Any], curve: tuple[float, ...]) -> NDArray[Any]:
 
 
 def boxed(array: NDArray[Any], box: tuple[int, ...], outside: float = np.nan) -> NDArray[np.float32]:
-    """Centred in the box. Called with the first shape, it puts everything back where it was."""
+    """Pads or cuts an array to the box, about its centre. A second call with the first shape undoes the move."""
     whole = np.full(box, outside, dtype=np.float32)
     own, theirs = (
         tuple(slice(max(one - other, 0) // 2, max(one - other, 0) // 2 + min(one, other)) for one, other in pairs)

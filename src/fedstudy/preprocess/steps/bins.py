@@ -1,4 +1,4 @@
-"""Bin edges for trees, from summed counts below round numbers. Everything is in float32, as scoring is."""
+"""Finds bin edges for trees, from summed counts below round numbers. Everything is in float32, as scoring is."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
+from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step, Total, trials_in
 from fedstudy.preprocess.steps.bisection import Bisection, Cells, roundest
@@ -19,16 +20,16 @@ _LIMIT = 1e38  # inputs are clipped to this
 BEYOND = np.finfo(np.float32).max  # above every input, so it pads grids and edges
 
 _FEWEST_ROWS = 5  # about the smallest bin, whatever min_count is
-_CELLS_A_BIN = 3  # the search ends with about so many, from which bins of about equal rows are gathered
+_CELLS_A_BIN = 3  # the search ends with about so many cells, which are gathered into bins of about equal size
 
 
 def singles(inputs: Floats | Singles) -> Singles:
-    """As trees see them, in training and in scoring alike."""
+    """Returns the inputs as trees see them, in training and in scoring alike."""
     return np.asarray(np.clip(inputs, -_LIMIT, _LIMIT), dtype=np.float32)
 
 
 @dataclass(frozen=True)
-class Bins:
+class Bins(TypedState):
     """One trial's bins. A gap has code 0, and the bins of recorded values count from 1.
 
     A histogram has one cell for each code of each input, in one row.
@@ -52,12 +53,12 @@ class Bins:
 
     @cached_property
     def floors(self) -> Singles:
-        """[input, code - 1]: the smallest value with that code. BEYOND for a code after the last."""
+        """The smallest value [input, code - 1] with each code, and BEYOND for a code after the last."""
         ends = np.full((len(self.edges), 1), BEYOND)
         return np.hstack([-ends, self.edges, ends])
 
     def codes(self, inputs: Floats) -> NDArray[np.uint16]:
-        """[input, row]."""
+        """Returns each value's code, as [input, row]."""
         codes = np.empty(inputs.shape[::-1], dtype=np.uint16)
         for at, values in enumerate(np.ascontiguousarray(singles(inputs).T)):
             codes[at] = np.where(np.isnan(values), 0, np.searchsorted(self.floors[at], values, side="right"))
@@ -65,12 +66,12 @@ class Bins:
 
 
 def grid_size(bins: int) -> int:
-    """About how many numbers a site sends for each input, in one pass of the search."""
+    """Returns about how many numbers a site sends for each input, in one pass of the search."""
     return 8 * _CELLS_A_BIN * bins
 
 
 def edge_search(pipeline: Pipeline, bins: int) -> list[Step]:
-    """Leaves [input, edge] in the state, under "edges"."""
+    """Returns the step that adds `Bins` to the fitted preprocessing."""
     return [_Edges(pipeline.rules.min_count, pipeline, bins)]
 
 
@@ -97,7 +98,7 @@ class _Edges(Bisection):
         return cells.rows > np.maximum(self._full(cells)[:, None] / _CELLS_A_BIN, _FEWEST_ROWS)
 
     def fit(self, fitted: State, total: Total) -> State:
-        return super().fit(fitted, total) if len(self._searched) else fitted | {"edges": self._of_levels(fitted)}
+        return super().fit(fitted, total) if len(self._searched) else fitted | Bins(self._of_levels(fitted)).arrays()
 
     def found(self, fitted: State, cells: Cells) -> State:
         edges, found = self._of_levels(fitted), np.full((len(cells.mean), self.bins - 1), BEYOND)
@@ -105,16 +106,16 @@ class _Edges(Bisection):
             own = _between_bins(cells.lows[line], cells.highs[line], cells.rows[line], full)
             found[line, : len(own)] = own
         edges[:, self._searched] = found.reshape(len(edges), -1, self.bins - 1)
-        return fitted | {"edges": edges}
+        return fitted | Bins(edges).arrays()
 
     def _of_levels(self, fitted: State) -> Singles:
-        """As if every input were one-hot."""
+        """Returns the edges that the inputs would have if all were one-hot."""
         edges = np.full((trials_in(fitted), self.pipeline.width, self.bins - 1), BEYOND)
         edges[..., 0] = 0.5
         return edges
 
     def _full(self, cells: Cells) -> Floats:
-        """[line]: the rows to a bin, once the cells that hold more than that have each taken one."""
+        """Returns the rows [line] that fill a bin, once each cell that holds more has taken a bin for itself."""
         largest = -np.sort(-cells.rows)[:, : self.bins]
         rest = cells.rows.sum(axis=1, keepdims=True) - largest.cumsum(axis=1) + largest
         even = np.where(largest > 0, rest / (self.bins - np.arange(largest.shape[1])), np.inf).min(axis=1)

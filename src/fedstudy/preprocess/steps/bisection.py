@@ -49,7 +49,7 @@ class Cells:
 
 
 class Ordered(NamedTuple):
-    """What a site counts from. It is the same in every pass."""
+    """A site's sorted values, from which it counts in every pass."""
 
     values: Floats  # [column, row], rising, with gaps last
     patients: Floats | None  # [column, row + 1]: the shares of the rows before, unless each row is a patient
@@ -59,24 +59,25 @@ class Ordered(NamedTuple):
 class Bisection(Step):
     min_count: int
 
+    sums: ClassVar = "counts of values below round numbers"
     precision: ClassVar[type[np.floating]] = np.float64
 
     @abstractmethod
     def values(self, state: State, rows: Rows) -> Floats:
-        """[row, column], with NaN for a gap."""
+        """Returns the values [row, column] to search among, with NaN for a gap."""
 
     @property
     @abstractmethod
     def passes(self) -> int:
-        """The most. A value that many patients share would be narrowed for ever."""
+        """The most passes to make. Without a limit, a value that many patients share would be narrowed for ever."""
 
     @abstractmethod
     def wanted(self, cells: Cells) -> Mask:
-        """The cells that are worth cutting."""
+        """Marks the cells that are worth cutting."""
 
     @abstractmethod
     def found(self, fitted: State, cells: Cells) -> State:
-        """The next state."""
+        """Returns the state with what the search found added."""
 
     def summarise(self, state: State, rows: Rows) -> State:
         return self.counted(state, self.ordered(state, rows))
@@ -104,7 +105,7 @@ class Bisection(Step):
         sd = np.sqrt(total(fitted | {_MEAN: mean})["squares"] / recorded).ravel()
         cells = Cells(np.zeros((mean.size, 0)), first["below"].reshape(mean.size, 1, 2), mean.ravel())
         varies = sd > ROUNDING * np.abs(cells.mean)
-        # Coarse, and off any round number, so that the last digits of a sum cannot move a cut.
+        # These are coarse, and off any round number, so that the last digits of a sum cannot move a cut.
         unit = 2.0 ** np.ceil(np.log2(np.where(varies, sd, 1) * 0.9371))
         origin = np.floor(cells.mean / unit * 8 + 0.4637) * unit / 8
         for _ in range(self.passes):
@@ -125,7 +126,7 @@ class Bisection(Step):
 
 
 def settled(fitted: State) -> State:
-    """The part of a state that stays the same throughout a search."""
+    """Returns the part of a state that stays the same throughout a search."""
     return {name: array for name, array in fitted.items() if name not in (POINTS, _MEAN)}
 
 
@@ -137,7 +138,7 @@ def _below(ordered: Ordered, points: Floats) -> Floats:
 
 
 def _cuts(lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> Floats:
-    """A round number inside each cell. One that spans several powers of ten is cut by them."""
+    """Returns a round number inside each cell. A cell that spans powers of ten is cut on a log scale."""
     whole, bounded = np.isinf(lows) & np.isinf(highs), np.isfinite(lows) & np.isfinite(highs)
     lows, highs = np.where(whole, origin - unit / 2, lows), np.where(whole, origin + unit / 2, highs)
     lows = np.where(np.isinf(lows), highs - np.maximum(unit, origin - highs), lows)
@@ -150,7 +151,7 @@ def _cuts(lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> Floats:
 
 
 def roundest(middles: Floats, reach: Floats) -> Floats:
-    """The number with the fewest digits within `reach` of each, as it would be read from a file."""
+    """Returns the number with the fewest digits within `reach` of each, as it would be read from a file."""
     powers = np.floor(np.log10(np.maximum(reach, np.maximum(np.abs(middles) * 1e-17, 1e-300))))
     found = middles
     for step in (1, 5, 10, 100):

@@ -1,4 +1,4 @@
-"""Which columns nearly duplicate an earlier one, over the training rows."""
+"""Finds the columns that nearly duplicate an earlier one in the training rows."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,12 @@ KEPT = -1
 
 @dataclass(frozen=True)
 class Correlated(FromSums):
-    """Runs on raw rows, after `Count`. `dropped_for` is KEPT, or the kept column that stands in for this one."""
+    """Adds `dropped_for` [column], which is KEPT or the column that stands in. It runs on raw rows, after `Count`."""
 
     schema: Schema
     threshold: float
+
+    sums = "sums of products of pairs of columns"
 
     @property
     def association(self) -> Association:

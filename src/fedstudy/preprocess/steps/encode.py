@@ -1,4 +1,4 @@
-"""Categories as numbers. A level's code comes from the study, so it is the same at every site."""
+"""Turns categories into numbers. A level's code comes from the study, so it is the same at every site."""
 
 from dataclasses import dataclass
 
@@ -8,29 +8,28 @@ from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
+from fedstudy.preprocess.step import FromSums
 from fedstudy.preprocess.steps.impute import filled
 
 
 def widths(schema: Schema, settings: Preprocess) -> list[int]:
-    """How many inputs each column becomes."""
-    target = schema.outcome.outputs
+    """Returns the number of inputs that each column becomes."""
+    coded = schema.outcome.outputs if settings.encode == "target" else 1
     return [
-        1
-        if column.type == "number"
-        else {"onehot": len(column.levels), "target": target, "ordinal": 1}[settings.encode]
+        1 if column.type == "number" else len(column.levels) if settings.encode == "onehot" else coded
         for column in schema.columns.values()
     ]
 
 
 def one_hot(schema: Schema, settings: Preprocess) -> Mask:
-    """Which inputs stand for a level each."""
+    """Marks the inputs that each stand for one level."""
     hot = [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()]
     return np.repeat(hot, widths(schema, settings))
 
 
 def _levels(schema: Schema, features: Floats) -> Ints:
-    """[row, category] places in the list of all levels. A gap gets the place after the last."""
+    """Returns each value's place [row, category] in the list of all levels. A gap gets the place after the last."""
     starts = schema.level_starts
     places = features[:, schema.categories] + starts[schema.categories]
     return np.where(np.isnan(places), starts[-1], places).astype(np.int64)
@@ -38,7 +37,7 @@ def _levels(schema: Schema, features: Floats) -> Ints:
 
 @dataclass(frozen=True)
 class TargetCodes(FromSums):
-    """Each level's class shares, smoothed to the prior.
+    """Codes each level by its shares of the strata, smoothed towards the overall shares.
 
     `codes` is [table, level, class]. Table g leaves out cross-fitting group g, so that no training row's
     label is in its own input. The last table uses every training row, and serves all other rows.
@@ -46,6 +45,8 @@ class TargetCodes(FromSums):
 
     schema: Schema
     settings: Preprocess
+
+    sums = "counts by level and class"
 
     def summarise(self, state: State, rows: Rows) -> State:
         shape = (CROSS_FIT_GROUPS, self.schema.level_starts[-1] + 1, len(self.schema.outcome.strata))
@@ -64,7 +65,7 @@ class TargetCodes(FromSums):
 
 
 def encoded(schema: Schema, settings: Preprocess, state: State, features: Floats, groups: Ints | None) -> Floats:
-    """[row, input], gaps filled or else NaN. `groups` is given for the very rows that `state` was fitted on."""
+    """Returns unscaled inputs [row, input]. Give `groups` only for the rows that `state` was fitted on."""
     features = filled(schema, settings, state, features)
     if settings.encode == "ordinal" or not schema.categories:
         return features

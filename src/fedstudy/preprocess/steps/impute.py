@@ -1,4 +1,4 @@
-"""What fills each column's gaps."""
+"""Fills the gaps in each column."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,20 @@ import numpy as np
 from fedstudy.arrays import Floats, State
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.rare import merged
-from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.step import FromSums
 from fedstudy.preprocess.steps import declared
 
 
 @dataclass(frozen=True)
 class Count(FromSums):
-    """The first pass: classes, recorded values, means and levels."""
+    """The first pass, which counts strata, levels and recorded values, and finds each column's mean or usual level."""
 
     schema: Schema
     settings: Preprocess
+
+    sums = "counts of classes, levels and gaps"
 
     def summarise(self, state: State, rows: Rows) -> State:
         recorded = ~np.isnan(rows.features)
@@ -44,7 +47,7 @@ class Count(FromSums):
 
 
 def fill_of(schema: Schema, settings: Preprocess, state: State) -> Floats:
-    """[column], with NaN where a gap stays."""
+    """Returns the value that fills each column's gaps, or NaN where a gap stays."""
     if settings.impute == "none":
         return np.full(len(schema.columns), np.nan)
     fill = declared.fill(schema, settings) if settings.impute == "declared" else state["fill"].copy()
@@ -54,10 +57,8 @@ def fill_of(schema: Schema, settings: Preprocess, state: State) -> Floats:
 
 
 def filled(schema: Schema, settings: Preprocess, state: State, features: Floats) -> Floats:
-    """With rare levels merged, too."""
+    """Merges rare levels and fills gaps."""
     features = merged(schema, state, features)
-    return (
-        features
-        if settings.impute == "none"
-        else np.where(np.isnan(features), fill_of(schema, settings, state), features)
-    )
+    if settings.impute == "none":
+        return features
+    return np.where(np.isnan(features), fill_of(schema, settings, state), features)

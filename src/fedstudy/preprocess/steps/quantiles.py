@@ -1,4 +1,4 @@
-"""Medians and the bounds of `minmax`, as near as cells of min_count patients allow. At 1 they are exact."""
+"""Finds medians and the bounds of `minmax`, as nearly as cells of min_count patients allow. At 1 they are exact."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from fedstudy.preprocess.steps.bisection import Bisection, Cells, roundest
 
 @dataclass(frozen=True)
 class _Quantiles(Bisection):
-    """Leaves [column, 2] values in the state, under `name`."""
+    """Adds two values for each column to the state, under `name`."""
 
     columns: list[int]
 
@@ -22,7 +22,7 @@ class _Quantiles(Bisection):
 
     @abstractmethod
     def ranks(self, cells: Cells) -> Floats:
-        """[line, 2], counted from 0."""
+        """Returns the two ranks to find in each line, counted from 0."""
 
     def values(self, state: State, rows: Rows) -> Floats:
         return rows.features[:, self.columns]
@@ -64,7 +64,7 @@ class Medians(_Quantiles):
 
 
 class Bounds(_Quantiles):
-    """The values that min_count patients reach or pass, at either end."""
+    """Finds the values that min_count patients reach or pass, at either end."""
 
     name = "bounds"
 

@@ -7,7 +7,8 @@ import numpy as np
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.step import FromSums, Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
+from fedstudy.preprocess.step import FromSums
 from fedstudy.preprocess.steps import declared
 from fedstudy.preprocess.steps.bisection import ROUNDING
 from fedstudy.preprocess.steps.correlated import KEPT
@@ -16,11 +17,13 @@ from fedstudy.preprocess.steps.encode import encoded, one_hot, widths
 
 @dataclass(frozen=True)
 class Moment(FromSums):
-    """The mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
+    """Finds the mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
 
     schema: Schema
     settings: Preprocess
     power: int
+
+    sums = "sums of the inputs and of their squares"
 
     def summarise(self, state: State, rows: Rows) -> State:
         inputs = encoded(self.schema, self.settings, state, rows.features, rows.groups)
@@ -32,7 +35,7 @@ class Moment(FromSums):
 
 
 def unbounded(schema: Schema) -> list[int]:
-    """The number columns with no declared range. Only their bounds are looked for in the data."""
+    """Returns the number columns with no declared range. Only their bounds are looked for in the data."""
     columns = list(schema.columns.values())
     return [at for at in schema.numbers if columns[at].range is None]
 
@@ -61,7 +64,7 @@ def centre_and_factor(schema: Schema, settings: Preprocess, state: State) -> tup
 
 
 def _bounds(schema: Schema, settings: Preprocess, state: State) -> Floats:
-    """[column, (lowest, highest)]."""
+    """Returns [column, (lowest, highest)], declared where there is a range and else fitted."""
     bounds, starts = declared.bounds(schema), schema.level_starts
     if found := unbounded(schema):
         bounds[found] = state["bounds"]

@@ -1,0 +1,25 @@
+"""The inputs of a model, for a batch of trials."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedstudy.arrays import Ints, Mask
+from fedstudy.preprocess.images.pixels import Pixels
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The training, validation or test rows of each trial, padded with zeros to the longest."""
+
+    features: NDArray[np.float32]  # [trial, row, input]
+    labels: Ints  # [trial, row]
+    sizes: Ints  # [trial]
+    pixels: list[Pixels] | None = None  # by trial, in place of any features
+    patients: Ints | None = None  # [trial, row], rising with the row. Only training rows need them
+
+    @property
+    def present(self) -> Mask:
+        """Marks the cells [trial, row] that are rows and not padding."""
+        return np.arange(self.labels.shape[1]) < self.sizes[:, None]

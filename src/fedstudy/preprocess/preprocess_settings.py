@@ -1,0 +1,170 @@
+"""The settings of [preprocess], and their words for a paper's methods."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from fedstudy.data.cohort.outliers import Detector
+from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.schema import Kind, Schema
+from fedstudy.problems import Problem, listing
+from fedstudy.settings import Settings
+
+LARGEST = "largest"
+MAX_SIDE = 1_024  # pixels or voxels
+TABLE_KEYS = ("impute", "encode", "scale", "smoothing", "outliers", "drop_correlated")
+# Each kind's keys, with the defaults that its models share.
+IMAGING: dict[Kind, dict[str, Any]] = {
+    "image": {"size": 224, "normalise": "network", "window": None},
+    "volume": {"spacing": [1.0] * 3, "mask_margin": 0.2, "size": LARGEST, "normalise": "standard", "window": None},
+}
+DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults under differential privacy
+
+_GAPS = {
+    "median": "Missing numbers were filled with the median of the training rows, and categories with their commonest "
+    "level there, or their median if they are ordered.",
+    "mean": "Missing numbers were filled with the mean of the training rows, and categories with their commonest "
+    "level there.",
+    "declared": "Missing values were filled from the columns’ declared ranges and levels, with no look at the data.",
+    "none": "Missing values were not imputed.",
+}
+_ENCODING = {
+    "onehot": "Categories were one-hot encoded",
+    "ordinal": "Categories were coded by the order of their levels",
+    "target": "Categories were target-encoded, by cross-fitting within the training rows",
+}
+_SCALING = {
+    "standard": "numbers were standardised by the training rows",
+    "minmax": "numbers were scaled from 0 to 1",
+    "declared": "numbers were scaled by their declared ranges",
+    "none": "numbers were not scaled",
+}
+_INTENSITIES = {
+    "network": "normalised by the network’s own channel means and SDs",
+    "macenko": "stain-normalised by Macenko’s method",
+    "standard": "standardised one by one",
+    "none": "scaled from 0 to 1",
+}
+_DETECTORS = {"iqr": "the interquartile range", "zscore": "z-scores", "density": "density"}
+
+
+class Preprocess(Settings):
+    """The keys from `size` on are for images. A study of images always sets `normalise`, and no other study does."""
+
+    impute: Literal["median", "mean", "declared", "none"] = "median"
+    encode: Literal["onehot", "target", "ordinal"] = "onehot"
+    scale: Literal["standard", "minmax", "declared", "none"] = "standard"
+    smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
+    outliers: list[Detector] = []
+    drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None
+    size: int | list[int] | Literal["largest"] | None = None
+    normalise: Literal["network", "macenko", "standard", "none"] | None = None
+    window: list[float] | None = None
+    spacing: list[float] | None = None  # millimetres
+    mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _sides(cls, given: Any) -> Any:
+        sides = given if isinstance(given, list) else [given]
+        if given in (None, LARGEST) or all(type(side) is int and 8 <= side <= MAX_SIDE for side in sides):
+            return given
+        raise ValueError(
+            f'This is not a size. Give sides from 8 to {MAX_SIDE:,} as whole numbers, or for scans "largest".'
+        )
+
+    @field_validator("spacing", mode="before")
+    @classmethod
+    def _by_axis(cls, given: Any) -> Any:
+        each = given if isinstance(given, list) else [given] * 3
+        if given is None or (len(each) == 3 and all(type(one) in (int, float) and 0.01 <= one <= 100 for one in each)):
+            return given and each
+        raise ValueError("This is not a spacing. Give millimetres from 0.01 to 100, as one number or as [x, y, z].")
+
+    @field_validator("window")
+    @classmethod
+    def _rises(cls, window: list[float] | None) -> list[float] | None:
+        if window is not None and (len(window) != 2 or window[0] >= window[1]):
+            raise ValueError("This is not a window. Write [the value that is black, the one that is white].")
+        return window
+
+    @field_validator("outliers", mode="before")
+    @classmethod
+    def _none_one_or_several(cls, given: Any) -> Any:
+        return [] if given is False else [given] if isinstance(given, str) else given
+
+    def rendering(self) -> Rendering:
+        window = tuple(self.window) if self.window else None
+        if self.spacing:
+            return Rendering(window, spacing=tuple(self.spacing), mask_margin=self.mask_margin or 0.0)
+        return Rendering(window, self.size if isinstance(self.size, int) else 0, self.normalise == "macenko")
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether no input rests on a statistic of the rows."""
+        return self.impute == self.scale == "declared" and self.encode != "target" and not self.drop_correlated
+
+    def idle_keys(self) -> set[str]:
+        """Returns the keys that have no effect beside the others, which a table of settings leaves out."""
+        return set() if self.encode == "target" else {"smoothing"}
+
+    def describe_gaps(self) -> str:
+        """Returns the sentence on missing values for a paper's methods. Images have none."""
+        return "" if self.normalise else _GAPS[self.impute]
+
+    def describe(self, schema: Schema) -> str:
+        """Returns the sentences on everything but missing values for a paper's methods."""
+        if self.normalise:
+            return self._describe_images(_INTENSITIES[self.normalise])
+        scaling = _SCALING[self.scale]
+        texts = [f"{_ENCODING[self.encode]}, and {scaling}." if schema.categories else f"The {scaling}."]
+        if self.outliers:
+            texts.append(f"Outliers by {listing([_DETECTORS[one] for one in self.outliers])} were not trained on.")
+        if self.drop_correlated:
+            texts.append(f"Of two columns correlated at {self.drop_correlated:g} or more, the later was dropped.")
+        return " ".join(texts)
+
+    def _describe_images(self, intensities: str) -> str:
+        window = f"windowed from {self.window[0]:g} to {self.window[1]:g}, " if self.window else ""
+        if not self.spacing:
+            return f"Pictures were {window}resized to {self.size} × {self.size} pixels and {intensities}."
+        box = f"{_times(self.size)} voxels" if isinstance(self.size, list) else "the size of the largest"
+        return (
+            f"Scans were reoriented, resampled to {_times(self.spacing)} mm, cropped to any mask after growing it by "
+            f"{self.mask_margin:.0%} of its radius, {window}{intensities} and padded to {box}."
+        )
+
+    def describe_rounding(self) -> tuple[str, str]:
+        """Returns what to add to `describe_gaps` and to `describe` where the disclosure rules round statistics."""
+        median = "A number’s median was a round number near it, and no patient’s own value."
+        bounds = "Without a declared range, the bounds for that were round numbers near the ends of the training rows."
+        return ("", "") if self.normalise else (median * (self.impute == "median"), bounds * (self.scale == "minmax"))
+
+    def dp_problems(self) -> Iterator[Problem]:
+        """Yields each setting through which a record would reach a model without noise."""
+        if self.size == LARGEST:
+            yield uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
+        if self.normalise:
+            return
+        for key, value in DECLARED.items():
+            if getattr(self, key) != value:
+                cause = "Under privacy.dp, gaps are filled and inputs scaled by the declared ranges, not by the rows."
+                yield Problem(f"preprocess.{key}", cause, f'Remove it, or set it to "{value}".')
+        if self.encode == "target":
+            yield uncovered("preprocess.encode", "Target codes are counts of cases", 'Use "onehot" or "ordinal".')
+        if self.outliers:
+            remedy = "Remove it, and narrow the columns' ranges."
+            yield uncovered("preprocess.outliers", "Whether a row is left out depends on the other rows", remedy)
+        if self.drop_correlated:
+            remedy = "Remove it, and leave such columns out of [data.columns]."
+            yield uncovered("preprocess.drop_correlated", "This chooses columns by exact correlations", remedy)
+
+
+def uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:
+    """Returns the refusal of a setting through which a record would reach a model without noise."""
+    return Problem(key, f"{what}, which privacy.dp cannot cover.", remedy)
+
+
+def _times(sides: Sequence[float]) -> str:
+    return " × ".join(f"{side:g}" for side in sides)
