@@ -38,6 +38,8 @@ Code = Literal[
     "require_secure_sum",
     "max_trials",
     "max_epsilon",
+    "plugins",
+    "plugin-version",
 ]
 
 _APPROVE = "Ask its staff to run `fedstudy site approve` on this study file, with the same --set."
@@ -106,6 +108,14 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     "max_epsilon": (
         "its policy's max_epsilon requires differential privacy, within what is left of that budget.",
         "Set privacy.dp, with a lower epsilon or fewer arms and trials.",
+    ),
+    "plugins": (
+        "its policy does not allow a plug-in that the study uses.",
+        "Ask its staff to list the package under plugins in policy.toml.",
+    ),
+    "plugin-version": (
+        "it lacks a plug-in, or has another version of it than the hub.",
+        "Install the same version everywhere, restart the site, and have it approve the study again.",
     ),
 }
 

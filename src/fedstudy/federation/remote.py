@@ -27,6 +27,7 @@ class Request(Message):
     step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
     limits: Limits = Limits()  # the strictest of the sites' policies, once they have told them
     steady: bool = False  # whether a site tests as many of a rare class in every repeat
+    plugins: dict[str, str] = {}  # the hub's version of each plug-in package that the study uses
 
 
 class Begin(Message):
@@ -74,6 +75,7 @@ class Address:
     step: tuple[tuple[int, ...], bool] = ((), False)
     limits: Limits = field(default_factory=Limits)
     steady: bool = False
+    plugins: dict[str, str] = field(default_factory=dict)
 
 
 class Remote(Coordinator):
@@ -96,6 +98,7 @@ class Remote(Coordinator):
                     step=to.step,
                     limits=to.limits,
                     steady=to.steady,
+                    plugins=to.plugins,
                 )
             )
             for site, request in requests.items()

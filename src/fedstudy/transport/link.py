@@ -41,17 +41,22 @@ def online_ids(hub: Hub) -> set[str] | None:
 
 @contextmanager
 def connect(
-    folder: Path, sites: Iterable[str], wait: float, on_wait: OnWait = lambda sites, absent: None
+    folder: Path,
+    sites: Iterable[str],
+    wait: float,
+    on_wait: OnWait = lambda sites, absent: None,
+    poll: Callable[[], None] = lambda: None,
 ) -> Iterator["Link"]:
     """Waits until all of `sites` are online. `wait` bounds each absence, in seconds, and never a task.
 
+    `poll` is called at least twice a second while replies or sites are awaited, and may raise to stop the run.
     However this process ends, its sockets close, and the sites cancel what they were asked.
     """
     require_flare()
     hub, names = read_hub(folder), list(sites)
     hub.require(names)
     busy = Problem(str(folder), "Another run is using this hub.", "Wait for it to end, or stop it.")
-    with alone(hub.flare / "run.lock", busy), closing(Link(hub, wait, on_wait)) as link:
+    with alone(hub.flare / "run.lock", busy), closing(Link(hub, wait, on_wait, poll)) as link:
         link.await_sites(names)
         yield link
 
@@ -117,8 +122,8 @@ class _Call(threading.Thread):
 class Link:
     """For one thread, and one exchange at a time."""
 
-    def __init__(self, hub: Hub, wait: float, on_wait: OnWait) -> None:
-        self._hub, self._wait, self._on_wait = hub, wait, on_wait
+    def __init__(self, hub: Hub, wait: float, on_wait: OnWait, poll: Callable[[], None]) -> None:
+        self._hub, self._wait, self._on_wait, self._poll = hub, wait, on_wait, poll
         self._calls: dict[str, _Call] = {}
         self._absent_since: dict[str, float] = {}
         self._losses: Counter[str] = Counter()
@@ -138,6 +143,7 @@ class Link:
         pending, quiet = dict(requests), False
         try:
             while pending:
+                self._poll()
                 if quiet or len(calls) < len(pending):
                     present = self._look(pending, show=quiet)
                     for site in calls.keys() - present:
@@ -163,6 +169,7 @@ class Link:
 
     def await_sites(self, sites: Collection[str]) -> None:
         while len(self._look(sites, show=False)) < len(set(sites)):
+            self._poll()
             time.sleep(_LOOK_EVERY / 5)
         self._show((), ())
 
