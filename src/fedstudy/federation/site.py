@@ -19,7 +19,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.failure import ColumnFailure, Failure, RefusedError
 from fedstudy.federation.limits import Limits
-from fedstudy.federation.memory import Memory
+from fedstudy.federation.memory import Memory as Memory
 from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import NotFiniteError, Sums, Task

@@ -122,7 +122,7 @@ class _Call(threading.Thread):
 class Link:
     """For one thread, and one exchange at a time."""
 
-    def __init__(self, hub: Hub, wait: float, on_wait: OnWait, poll: Callable[[], None]) -> None:
+    def __init__(self, hub: Hub, wait: float, on_wait: OnWait, poll: Callable[[], None] = lambda: None) -> None:
         self._hub, self._wait, self._on_wait, self._poll = hub, wait, on_wait, poll
         self._calls: dict[str, _Call] = {}
         self._absent_since: dict[str, float] = {}
