@@ -76,7 +76,7 @@ def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path)
     with pytest.raises(StudyError, match=selective):
         sites.approve(left_out).plan(left_out)
     # In a simulation nobody sees a site's part, so all of them train.
-    (survey,) = plan_file(sites.study, {"evaluation.leave_one_site_out": True}).surveys
+    (survey,) = plan_file(sites.study, {"evaluation.leave_one_site_out": True}).summaries
     assert "can only be simulated" in survey.screening[0] and selective in survey.screening[0]
     assert not survey.variant.arms["exact"].rules.apart and survey.variant.arms["exact"].rules.min_count == 5
 

@@ -51,7 +51,7 @@ class DescribeSifting(Task[Sifted]):
     def run(self, site: Site) -> Sifted:
         pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
         # That a site sits out, or recodes rare values, is said elsewhere and is no shortfall of these steps.
-        sifting, each = replace(pipeline, screened=False).sifting(site), []
+        sifting, each = replace(pipeline, screened=False).row_filter(site), []
 
         def counts(labels: Ints) -> Ints:
             return np.bincount(labels, minlength=len(site.schema.outcome.strata))

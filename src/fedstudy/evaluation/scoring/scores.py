@@ -20,7 +20,7 @@ from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.outcomes.counts import COARSE, Counts, Crowd, Marks, Scored
 from fedstudy.outcomes.outcome import Outcome
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.privacy.small_counts import any_small
 
 # A predictor, or the name of one in the site's own store.
