@@ -21,7 +21,7 @@ class Consortium:
             arms = {name: arm.model_copy(update={"model": model}) for name, arm in loaded.variants[0].arms.items()}
             loaded = replace(loaded, variants=[replace(loaded.variants[0], arms=arms)])
         planned = plan(loaded)
-        self.survey, self.variant, self.work = planned.surveys[0], planned.surveys[0].variant, study.parent / work
+        self.survey, self.variant, self.work = planned.summaries[0], planned.summaries[0].variant, study.parent / work
         self.federation, self.pool = planned.simulations[0].open(self.variant, self.work / "sites")
         self.wires = self.federation._send
         self.sites = {name: handle.__self__ for name, handle in self.wires.items()}

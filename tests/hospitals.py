@@ -59,7 +59,7 @@ class Hospitals:
     def federation(self, run="a" * 32):
         """With the survey."""
         plan = self.plan()
-        return plan.deployment.open(plan.surveys[0], run), plan.surveys[0]
+        return plan.deployment.open(plan.summaries[0], run), plan.summaries[0]
 
     def run(self, *changes, out="deployed"):
         run_plan(self.plan(*changes), self.folder / out)

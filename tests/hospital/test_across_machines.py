@@ -209,7 +209,7 @@ def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
     with planned(study, {}, consortium.folder, PATIENCE, lambda sites, offline: None) as plan:
-        federation = plan.deployment.open(plan.surveys[0], run="0" * 32)
+        federation = plan.deployment.open(plan.summaries[0], run="0" * 32)
         with pytest.raises(SiteError, match="Site hungary refused: the task is outside the study"):
             federation.ask({"hungary": Describe(trials=[Trial(2, 0, 0)])})
     assert "it names another trial" in consortium.sites["hungary"].output()

@@ -57,7 +57,7 @@ def test_each_site_says_why_it_has_no_approval(tmp_path):
 
 def test_consent_is_to_the_study_and_not_to_its_sources_or_prose(tmp_path):
     sites = Hospitals(tmp_path, methods={"majority": {}}).approve()
-    assert sites.plan('sites.north.path="elsewhere.csv"', 'source.salt="x"', 'about.data="New words"').surveys
+    assert sites.plan('sites.north.path="elsewhere.csv"', 'source.salt="x"', 'about.data="New words"').summaries
     for change in (
         "seed=1",
         "data.columns.age.range=[0, 99]",
@@ -247,7 +247,7 @@ def test_a_new_opt_out_holds_at_once_and_ends_the_run_under_way(tmp_path):
         sites.run()
     assert "has changed since this run began" in str(refusals(sites.run))
     # It answered on 119 patients before, and two cohorts differ by min_count.
-    assert sites.plan().surveys[0].sites["north"].size == 119 - 5
+    assert sites.plan().summaries[0].sites["north"].size == 119 - 5
 
 
 def test_approval_says_what_is_read_and_what_leaves(tmp_path):

@@ -68,7 +68,7 @@ def test_variants_folds_three_classes_a_split_column_and_batches_give_the_same_n
         variants={"drawn": {}, "fixed": {"data.split": "part", "training.keep_best": "f1"}},
     ).approve()
     simulated, deployed = train(sites.study), sites.run()
-    assert len(batches(sites.plan().surveys[0], sites.plan().surveys[0].variant.arms["fedavg"])) > 1
+    assert len(batches(sites.plan().summaries[0], sites.plan().summaries[0].variant.arms["fedavg"])) > 1
     assert_same_numbers(simulated, deployed)
     assert_frame_equal(deployed.comparisons, simulated.comparisons, check_exact=True)
     assert (

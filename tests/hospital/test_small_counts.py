@@ -115,7 +115,7 @@ def test_many_records_of_one_patient_are_still_one_patient(tmp_path):
     table = patients(gaps=0)
     table.loc[:119, ["dose", "stage"]] = [np.nan, "I"]
     table.loc[:23, ["patient", "dose", "stage"]] = [["often here", 40.0 + at, "III"] for at in range(24)]
-    north = Hospitals(tmp_path, table).approve().plan().surveys[0].sites["north"]
+    north = Hospitals(tmp_path, table).approve().plan().summaries[0].sites["north"]
     assert north.columns["dose"].figures == {} and north.columns["dose"].missing is None
     assert north.columns["stage"].levels == [None, 0, None]
     assert north.columns["age"].figures["mean"] == pytest.approx(table.loc[:119, "age"].mean())

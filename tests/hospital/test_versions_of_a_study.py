@@ -71,7 +71,7 @@ def test_withdrawal_ends_every_version_and_no_other_study(tmp_path, how):
     for each in (*versions, ["seed=2"]):
         with pytest.raises(StudyError, match="north refused: it has withdrawn"):
             sites.plan(*each)
-    assert sites.plan('name="Another"').surveys
+    assert sites.plan('name="Another"').summaries
     assert "and withdrawn on" in disclosure(sites.review("north", "seed=2"))["What has changed"][0]
 
 
@@ -99,13 +99,13 @@ def test_an_approval_is_for_one_hub_which_may_renew_its_kits(tmp_path):
     assert f"Hub: {transport.HubName.of(first)}" in str(disclosure(sites.review("north"))["The study"])
     sites.approve()
     install(transport.renew(first.folder))
-    assert sites.plan().surveys
+    assert sites.plan().summaries
     install(other)
     with pytest.raises(StudyError, match="north refused: it approved this study for another hub"):
         sites.plan()
     assert "no longer covered" in next(studies(sites.kits["north"]))
     assert changes(sites.review("north"))[0].startswith(f"The hub was {transport.HubName.of(first)}, and is now")
-    assert sites.approve().plan().surveys
+    assert sites.approve().plan().summaries
 
 
 def test_a_run_keeps_its_aim_until_it_is_complete(tmp_path):

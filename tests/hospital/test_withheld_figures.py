@@ -192,7 +192,7 @@ def test_the_report_leads_with_the_overall_answer_and_names_the_small_sites_once
 
 def test_a_site_that_hides_its_cases_joins_no_group_whose_other_counts_are_known(tmp_path):
     table = with_cases(patients({"a": 40, "b": 40, "c": 40, "few": 40, "y": 200, "z": 200}), few=2)
-    survey = Hospitals(tmp_path, table, **EXACT).approve().plan().surveys[0]
+    survey = Hospitals(tmp_path, table, **EXACT).approve().plan().summaries[0]
     # The group's cases, less those of a, b and c in Table 1, would be the two.
     assert survey.withholding == ["a", "b", "c", "few"] and survey.grouped == ["a", "b", "c"]
     assert [site for site, found in survey.sites.items() if None in found.records] == ["few", "y", "z"]
@@ -201,7 +201,7 @@ def test_a_site_that_hides_its_cases_joins_no_group_whose_other_counts_are_known
 def test_a_site_that_is_tested_whole_cannot_both_cover_and_show_its_results(tmp_path):
     table = with_cases(patients({"few": 40, "x": 100, "y": 120, "z": 140}), few=2)
     evaluation = {"repeats": 1, "test_sites": ["few", "x", "y"]}
-    survey = Hospitals(tmp_path, table, evaluation=evaluation, methods={"local": {}}).approve().plan().surveys[0]
+    survey = Hospitals(tmp_path, table, evaluation=evaluation, methods={"local": {}}).approve().plan().summaries[0]
     # Z covers first, since it can still show its results.
     assert [site for site, found in survey.sites.items() if None in found.records] == ["few", "x", "z"]
     assert survey.showing == ["y", "z"] and not survey.grouped
@@ -212,7 +212,7 @@ def test_no_total_holds_a_small_site_that_the_training_sums_leave_out(tmp_path):
     sites, asked = Hospitals(tmp_path, table, evaluation={"leave_one_site_out": True}, **EXACT).approve(), []
     sites.listen = lambda site, request, reply: asked.append(request)
     # The means of all sites, less the sums that x, y and z train with, would be the one patient's record.
-    survey = sites.plan().surveys[0]
+    survey = sites.plan().summaries[0]
     assert survey.overall is None and not any(
         b"SumNumbers" in request or b"CountCohort" in request for request in asked
     )
@@ -244,7 +244,7 @@ def test_with_two_sites_no_total_has_what_one_hides(tmp_path):
 @pytest.mark.slow
 def test_sites_that_are_too_small_even_together_get_a_report_that_says_so(tmp_path):
     sites = Hospitals(tmp_path, patients({"north": 40, "south": 40}), methods={"local": {}, "fedavg": {}}).approve()
-    assert any("No test result can be shown" in notice.text for notice in notices(sites.plan().surveys[0]))
+    assert any("No test result can be shown" in notice.text for notice in notices(sites.plan().summaries[0]))
     results = sites.run()
     assert results.metrics["value"].isna().all() and results.metrics["note"].str.startswith("withheld").all()
     write_report(results)
@@ -331,7 +331,7 @@ def test_a_hidden_count_is_hidden_at_three_sites_of_which_one_has_many(cells, co
 def test_a_rare_fault_is_told_without_naming_its_site(tmp_path):
     table = patients(gaps=0)
     table.loc[0, "sex"] = "unknown"
-    survey = Hospitals(tmp_path, table).approve().plan().surveys[0]
+    survey = Hospitals(tmp_path, table).approve().plan().summaries[0]
     (told,) = (notice.text for notice in notices(survey) if notice.topic == "values")
     assert told.startswith("All sites together: some values of sex outside the levels")
 

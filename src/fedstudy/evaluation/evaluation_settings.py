@@ -45,6 +45,7 @@ class Evaluation(Splitting):
     test_sites: list[Spelling] = []
     final_fit: bool = False
     metric: str = "auroc"
+    more_metrics: list[str] = []  # from plug-ins, to be measured beside the built-in ones
     reference: Annotated[list[str], Field(min_length=1)] | None = None
     margin: Annotated[float, Field(ge=0)] = 0.02
     threshold: float | Literal["youden"] | None = None
@@ -58,7 +59,7 @@ class Evaluation(Splitting):
             return given
         raise ValueError('This is neither a risk nor a rule. Give a number between 0 and 1, or "youden".')
 
-    @field_validator("reference", "subgroups", mode="before")
+    @field_validator("more_metrics", "reference", "subgroups", mode="before")
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given

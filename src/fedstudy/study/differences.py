@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 
 def differences(before: Fields, after: Fields) -> list[Difference]:
-    """Between two results of `Study.resolved`. One that several variants or candidates share is given once."""
+    """Compares two results of `Study.resolved`. A difference that variants or candidates share is given once."""
     variants = before["variants"].keys() & after["variants"].keys()
     scopes: dict[Difference, list[str]] = {}
     for path, old, new in _walk(before, after, ()):
@@ -39,7 +39,7 @@ def differences(before: Fields, after: Fields) -> list[Difference]:
 
 
 def table_differences(key: str, before: Fields, after: Fields) -> list[Difference]:
-    """Between two tables of settings that stand under `key`."""
+    """Compares two tables of settings that stand under `key`."""
     return [Difference(".".join(path), old, new) for path, old, new in _walk(before, after, (key,))]
 
 

@@ -1,6 +1,6 @@
 """The kinds of task that a study can lead to at one site.
 
-A site refuses any other, and its approval lists what each of these releases. So it cannot say less than what leaves.
+A site refuses any other task, and its approval lists what each of these releases, so the approval leaves nothing out.
 """
 
 from collections.abc import Callable
@@ -17,13 +17,8 @@ from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
-from fedstudy.methods.alone import SumAlone, TrainAlone
-from fedstudy.methods.exact import SumRows
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
-from fedstudy.methods.trees import TREE_TASKS
-from fedstudy.models.neural.network import Network
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
@@ -33,10 +28,6 @@ TaskKind = type[Task[Any]]
 
 def _shares(variant: Variant, arm: Arm) -> bool:
     return arm.method.takes_totals or arm.method.is_pooled
-
-
-def _has_trees(variant: Variant, arm: Arm) -> bool:
-    return isinstance(arm.model, Boosting)
 
 
 def _of_images(variant: Variant, arm: Arm) -> bool:
@@ -50,10 +41,6 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
     DescribeSifting: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
     ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
-    TrainAlone: lambda variant, arm: isinstance(arm.model, Network),
-    SumAlone: lambda variant, arm: not isinstance(arm.model, Network),
-    SumRows: lambda variant, arm: not _has_trees(variant, arm),
-    **dict.fromkeys(TREE_TASKS, _has_trees),
     AddInfluence: lambda variant, arm: variant.redraws,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and not _of_images(variant, arm),
@@ -61,16 +48,20 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     DrawSamples: _of_images,
     DrawExamples: _of_images,
 }
+# These are asked only of real sites, and only where a sum is masked among three or more.
 AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
 
 
 def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
-    """By arm, and under "" those that name none. A simulation also takes local models, to save and test them."""
+    """Returns a site's tasks by arm, and under "" those that name no arm.
+
+    A simulation also takes each site's local models, to save and test them.
+    """
     masks = variant.privacy.secure_sum and sites >= LEAST_SITES
     unwanted = set() if real and masks else AMONG_THREE
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
-        kinds = [*TRAINING_TASKS, *arm.method.tasks] if trains or arm.method.is_pooled else []
+        kinds = [*TRAINING_TASKS, *arm.tasks] if trains or arm.method.is_pooled else []
         found[name] = [
             kind
             for kind in (*kinds, *TESTING_TASKS)

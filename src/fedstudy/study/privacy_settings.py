@@ -1,4 +1,4 @@
-"""[privacy], and the settings that differential privacy cannot cover."""
+"""The settings of [privacy], and the checks for what differential privacy cannot cover."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -7,12 +7,8 @@ from pydantic import Field
 
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
-from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import Arm
-from fedstudy.methods.network.ensemble import Ensemble
-from fedstudy.models.imaging.image_network import STAGES, ImageNetwork
-from fedstudy.models.neural.mlp import Perceptron
-from fedstudy.models.neural.network import Network
+from fedstudy.models.model import uncovered
 from fedstudy.preprocess.step import LARGEST
 from fedstudy.preprocess.steps.scale import unbounded
 from fedstudy.privacy.budget import DifferentialPrivacy
@@ -34,35 +30,22 @@ class Privacy(Settings):
         return Limits(self.min_rows, self.min_count)
 
 
-def _uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:
-    return Problem(key, f"{what}, which privacy.dp cannot cover.", remedy)
-
-
 def dp_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
-    """Each way in which a record would reach the arm's model without noise. Keys are relative to the arm."""
-    if not isinstance(arm.model, Network) and not arm.method.fixed_model:
-        networks = listing([name for name, kind in MODELS.items() if issubclass(kind, Perceptron)], last="or")
-        remedy = f"Use {networks}. An mlp with hidden = [] is a logistic regression."
-        yield _uncovered("model.type", f"The model {arm.model.type} is fitted from exact sums", remedy)
+    """Yields each way in which a record would reach the arm's model without noise. Keys are relative to the arm."""
+    if not arm.model.trains_in_rounds and not arm.method.fixed_model:
+        networks = [name for name, kind in MODELS.items() if kind.trains_in_rounds and kind.takes == arm.model.takes]
+        remedy = f"Use {listing(networks, last='or')}. An mlp with hidden = [] is a logistic regression."
+        yield uncovered("model.type", f"The model {arm.model.type} is fitted from exact sums", remedy)
         return
     if schema is None or schema.kind == "table":
         yield from _preprocess_problems(arm)
     elif arm.preprocess.size == LARGEST:
-        yield _uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
-    if not isinstance(arm.model, Network):
+        yield uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
+    if not arm.model.trains_in_rounds:
         return
     yield from _training_problems(arm)
-    if isinstance(arm.method, Incremental) and arm.method.order == "cases":
-        yield _uncovered("order", "The sites would be ordered by their cases", 'List them: order = ["first", ...].')
-    if isinstance(arm.method, Ensemble):
-        yield _uncovered("type", "The copies' votes are exact figures of the validation rows", "Use fedavg.")
-    if isinstance(arm.model, ImageNetwork):
-        if len(arm.model.frozen_stages()) < STAGES:
-            what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
-            yield _uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
-    elif schema and (mixing := arm.model.mixing_layers(arm.pipeline(schema).width, schema.outcome.outputs)):
-        what = f"Layers such as BatchNorm ({listing(mixing, most=3)}) mix the records of a batch"
-        yield _uncovered("model", what, "Freeze the stages that hold them, or use a network without them.")
+    yield from arm.method.dp_problems()
+    yield from arm.model.dp_problems(arm.pipeline(schema) if schema else None)
 
 
 def _preprocess_problems(arm: Arm) -> Iterator[Problem]:
@@ -72,35 +55,35 @@ def _preprocess_problems(arm: Arm) -> Iterator[Problem]:
             cause = "Under privacy.dp, gaps are filled and inputs scaled by the declared ranges, not by the rows."
             yield Problem(f"preprocess.{key}", cause, f'Remove it, or set it to "{value}".')
     if settings.encode == "target":
-        yield _uncovered("preprocess.encode", "Target codes are counts of cases", 'Use "onehot" or "ordinal".')
+        yield uncovered("preprocess.encode", "Target codes are counts of cases", 'Use "onehot" or "ordinal".')
     if settings.outliers:
         remedy = "Remove it, and narrow the columns' ranges."
-        yield _uncovered("preprocess.outliers", "Whether a row is left out depends on the other rows", remedy)
+        yield uncovered("preprocess.outliers", "Whether a row is left out depends on the other rows", remedy)
     if settings.drop_correlated:
         remedy = "Remove it, and leave such columns out of [data.columns]."
-        yield _uncovered("preprocess.drop_correlated", "This chooses columns by exact correlations", remedy)
+        yield uncovered("preprocess.drop_correlated", "This chooses columns by exact correlations", remedy)
 
 
 def _training_problems(arm: Arm) -> Iterator[Problem]:
     training = arm.training
     fixed_weight = 'Remove it. With two classes, loss = "focal" and focal_alpha give the cases a fixed weight.'
     if training.class_weights:
-        yield _uncovered("training.class_weights", "These come from exact class counts", fixed_weight)
+        yield uncovered("training.class_weights", "These come from exact class counts", fixed_weight)
     if training.balance:
-        yield _uncovered("training.balance", "This picks and repeats rows by the other rows' values", fixed_weight)
+        yield uncovered("training.balance", "This picks and repeats rows by the other rows' values", fixed_weight)
     for key in ("keep_best", "patience", "keep_best_local"):
         if getattr(training, key):
             what = "This chooses the model by exact figures of the validation rows"
-            yield _uncovered(f"training.{key}", what, "Remove it, and set training.rounds beforehand.")
+            yield uncovered(f"training.{key}", what, "Remove it, and set training.rounds beforehand.")
     if arm.threshold == "youden":
         remedy = "Give a risk, such as 0.2."
-        yield _uncovered("evaluation.threshold", "The saved model would hold a cut between patients' scores", remedy)
+        yield uncovered("evaluation.threshold", "The saved model would hold a cut between patients' scores", remedy)
 
 
 def declared_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
-    """With or without dp."""
+    """Yields what keeps an arm from "declared" preprocessing, with or without differential privacy."""
     used = [key for key, value in DECLARED.items() if getattr(arm.preprocess, key) == value]
-    if used and not isinstance(arm.model, Network) and not arm.method.fixed_model:
+    if used and not arm.model.trains_in_rounds and not arm.method.fixed_model:
         yield Problem(f"preprocess.{used[0]}", '"declared" is only for networks.', "Remove it.")
     elif used and schema:
         for name in (list(schema.columns)[at] for at in unbounded(schema)):

@@ -8,21 +8,21 @@ from fedstudy.codes import code
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.methods.method import Arm
-from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.study.study import Selection, Variant
 
 
 def needs_steady_tests(rare: Iterable[bool]) -> bool:
-    """From whether each training site has a rare class.
+    """Whether sites must test as many of a rare class in every repeat. `rare` says which training sites have one.
 
-    Over many repeats, the ups and downs of a total would count such a site's cases, unless they could be of several.
+    Over many repeats, the ups and downs of a total would count such a site's cases, unless several sites have few.
     """
     return sum(rare) < LEAST_SITES
 
 
 def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = False, unseen: bool = False) -> Variant:
-    """For so many training sites. The study's own limits hold, unless the sites' `policies` are stricter.
+    """Returns the variant with each arm's rules, for this number of training sites.
 
+    The study's own limits hold, unless the sites' `policies` are stricter.
     In a simulation, a site's part of a total can be taken as `unseen`, since nobody receives it.
     """
     limits = variant.privacy.limits.stricter(policies)
@@ -47,7 +47,7 @@ def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = F
 
 
 def can_be_covered(variant: Variant) -> bool:
-    """Whether one site can cover for another.
+    """Whether a larger site can hide its figures too, so that a small site's cannot be worked out from the total.
 
     It cannot where training sums leave the small sites out: a total of all sites, less those sums, would be theirs.
     If another arm sums over them anyway, a cover at least keeps that from the readers of the results.
@@ -57,11 +57,12 @@ def can_be_covered(variant: Variant) -> bool:
 
 
 def company(variant: Variant) -> str | None:
-    """Names the sites that hide in one another's totals. Totals of two companies differ by some sites' own parts.
+    """Returns a key for the set of sites that hide in one another's totals.
 
-    It is empty where each site keeps the rules by itself, and None where an earlier run's cohorts must be kept.
+    Totals over two such sets differ by some sites' own parts.
+    The key is empty where each site keeps the rules by itself, and None where an earlier run's cohorts must be kept.
     """
-    if any(isinstance(arm.method, Ensemble) and arm.method.extends for arm in variant.arms.values()):
+    if any(arm.method.earlier_folder for arm in variant.arms.values()):
         return None
     sites, training = (sorted(map(code, names)) for names in (variant.origin.sites, variant.training_sites))
     masked = variant.privacy.secure_sum and len(sites) >= LEAST_SITES

@@ -1,4 +1,4 @@
-"""Holds every task to the study: no other arm, trial, method or model. Simulated sites do so too."""
+"""Refuses a task that names an arm, trial, method or model outside the study. Simulated sites refuse it too."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,11 +15,8 @@ from fedstudy.federation.site import Site, Terms
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
-from fedstudy.methods.network.ensemble import Ensemble
-from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.standing import stands_alone
 from fedstudy.models.model import Predictor
-from fedstudy.models.neural.network import Network
 from fedstudy.study.catalogue import EXPLAINING_TASKS, TASKS
 from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant
@@ -37,7 +34,7 @@ class Scope:
             variant.schema,
             variant.origin.seed,
             variant.every_arm,
-            TASKS,
+            TASKS | {task for arm in variant.every_arm.values() for task in arm.method.tasks},
             self.admit,
             self._sites,
             self._fewest if variant.privacy.secure_sum else None,
@@ -45,12 +42,12 @@ class Scope:
         )
 
     def _fewest(self, site: Site, task: Task[Any]) -> int:
-        """Fewer than LEAST_SITES only where this site keeps the arm's rules alone."""
+        """Returns the fewest sites that a total may have: LEAST_SITES, unless this site keeps the rules by itself."""
         arm = self._variant.every_arm.get(getattr(task, "arm", ""))
         if arm is None or task.unmasked != "sum":
             return LEAST_SITES
         sites = self._places - self._variant.evaluation.leave_one_site_out
-        if isinstance(task, TrainRound) and (not arm.rules.sampled or stands_alone(site, arm, task.trials)):
+        if task.once() and (not arm.rules.sampled or stands_alone(site, arm, vars(task)["trials"])):
             sites = arm.method.fewest_sites(sites)
         return min(sites, LEAST_SITES)
 
@@ -94,13 +91,13 @@ class Scope:
         return {trial.draw for trial in self._variant.evaluation.trials()}
 
     def _fits(self, arm: Arm, predictor: Predictor) -> bool:
-        """A network would take its layers from whatever weights it was given."""
-        if not isinstance(arm.model, Network):
+        """Whether the weights have the model's shapes. A network would take its layers from any that it was given."""
+        if not arm.model.trains_in_rounds:
             return True
         if arm.name not in self._shapes:
             schema = self._variant.schema
             self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, schema.outcome.outputs)
-        if predictor.copies and not isinstance(arm.method, Ensemble):
+        if predictor.copies and not arm.method.has_votes:
             return False
         each = predictor.copies or [predictor.weights]
         return all({name: array.shape[1:] for name, array in own.items()} == self._shapes[arm.name] for own in each)

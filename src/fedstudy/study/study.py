@@ -14,8 +14,6 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.methods.method import Arm
-from fedstudy.models.neural.network import Network
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.plugins import Plugin, as_record
 from fedstudy.preprocess.step import TABLE_KEYS
 from fedstudy.settings import Settings
@@ -37,7 +35,7 @@ class Origin(Settings):
     simulate: Simulate | None
 
     def site_names(self) -> list[str] | None:
-        """None if only the data can tell."""
+        """Returns the sites' names, or None if only the data can tell them."""
         if self.simulate is None:
             return list(self.sites)
         if self.simulate.by is not None and self.simulate.only is None:
@@ -55,7 +53,7 @@ class Stage:
     key: str  # for messages
     method: str
     candidates: dict[str, dict[str, Any]]  # sets of changes, by label
-    fixed: dict[str, Any]  # `set`
+    fixed: dict[str, Any]  # the changes under `set`, which hold while candidates are tried
 
     def resolved(self) -> dict[str, Any]:
         over = [without_folders("", changes) for changes in self.candidates.values()]
@@ -72,11 +70,11 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     stages: list[Stage]
-    at: Callable[[Step], "Variant"]  # raises StudyError
+    at: Callable[[Step], "Variant"]  # resolves the variant at a step, or raises StudyError
     examples: Sequence["Variant"] = ()  # each candidate as it is tried and as it would be used, after first choices
 
     def resolved(self) -> list[dict[str, Any]]:
-        """Each stage as it is written, with the arms that each candidate resolves to."""
+        """Returns each stage as it is written, with the arms that each candidate resolves to."""
         pairs = zip(self.examples[::2], self.examples[1::2], strict=True)
         arms = ({"tried": tried.resolved_arms(), "chosen": chosen.resolved_arms()} for tried, chosen in pairs)
         return [
@@ -90,7 +88,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Variant:
-    """With a selection, it is first resolved as if each stage's first candidate had won."""
+    """One complete set of a study's settings. Under [select] it starts as if each stage's first candidate had won."""
 
     name: str
     origin: Origin
@@ -105,19 +103,19 @@ class Variant:
 
     @property
     def key(self) -> str:
-        """Tells apart the work of a selection's steps."""
+        """A name for its stored work, which differs for each step of a selection."""
         if not self.step.choices:
             return self.name
         return f"{self.name}, {'trying' if self.step.trying else 'with'} {' '.join(map(str, self.step.choices))}"
 
     @property
     def possible(self) -> list["Variant"]:
-        """Between them, these show every setting that may be trained with."""
+        """Itself and its candidates, which between them show every setting that may be trained with."""
         return [self, *(self.selection.examples if self.selection else ())]
 
     @property
     def every_arm(self) -> dict[str, Arm]:
-        """With the ensembles' bases."""
+        """Its arms, and the bases that its ensembles train first."""
         return {arm.base.name: arm.base for arm in self.arms.values() if arm.base} | self.arms
 
     @property
@@ -136,7 +134,7 @@ class Variant:
 
     @property
     def training_sites(self) -> list[str]:
-        """Of those under [sites], in name order."""
+        """The sites under [sites] that train, in name order."""
         return sorted((site for site in self.origin.sites if not self.is_test_site(site)), key=code)
 
     @property
@@ -148,7 +146,7 @@ class Variant:
         return is_test_site(site, self.origin, self.evaluation)
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting, written out, but for the sources, which the sites may not know of each other."""
+        """Returns every setting, written out. Sources are left out, since sites may not know each other's."""
         return self.origin.model_dump(mode="json", exclude={"source", "sites"}) | {
             "sites": list(self.origin.sites),
             "evaluation": self.evaluation.model_dump(mode="json"),
@@ -164,14 +162,14 @@ class Variant:
 
 
 def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
-    """Keys that do nothing for its model or kind of data are left out, whatever their values."""
+    """Returns an arm's settings, without the keys that do nothing for its model or kind of data."""
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
     settings["base"] = arm.base and arm.base.method.model_dump(mode="json")
     if schema.kind != "table":
         settings["preprocess"] = {key: value for key, value in settings["preprocess"].items() if key not in TABLE_KEYS}
-    if not isinstance(arm.model, Network):
+    if not arm.model.trains_in_rounds:
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
-    if isinstance(arm.model, Boosting) and arm.training.class_weights:
+    if arm.model.uses_class_weights and arm.training.class_weights:
         settings["training"]["class_weights"] = True
     return settings
 
@@ -198,16 +196,21 @@ class Study:
     def possible(self) -> list[Variant]:
         return [one for variant in self.variants for one in variant.possible]
 
+    @property
+    def plugins(self) -> list[Plugin]:
+        """The plug-ins that its models, methods and metrics come from. A reader is each source's own affair."""
+        return sorted({plugin for variant in self.variants for plugin in variant.plugins})
+
     def resolved(self) -> dict[str, Any]:
         variants = {variant.name: variant.resolved() for variant in self.variants}
         return {"name": self.name, "about": self.about, "variants": variants}
 
     def approvable(self) -> dict[str, Any]:
-        """What a site approves: every setting and the aim. The rest of [about] is the report's prose."""
+        """Returns what a site approves: every setting and the aim. The rest of [about] is the report's prose."""
         return self.resolved() | {"about": {"aim": self.aim}}
 
     def digest(self) -> str:
-        """Names the study between a hub and its sites. A changed default changes it, as any other setting does."""
+        """Returns the hash by which a hub and its sites know the study. A new default or plug-in version changes it."""
         return self._digest
 
     @cached_property

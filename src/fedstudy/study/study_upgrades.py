@@ -1,4 +1,4 @@
-"""What an earlier release meant by a study.
+"""Gives a study that an earlier release stored the settings with which it ran then.
 
 A new key needs its line in the upgrade, with the value that does what earlier releases did. A new key or a changed
 default needs its line in FORMER_DEFAULTS, unless leaving the key out still means the same.
@@ -20,7 +20,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Table]] = {
 
 
 def as_read_by(release: str, study: Study) -> Study:
-    """The same study file, with that release's defaults for the keys that it leaves out."""
+    """Reads the same study file with that release's defaults for the keys that it leaves out."""
     if release not in FORMER_DEFAULTS:
         return study
     tables = {name: former | study.document.get(name, {}) for name, former in FORMER_DEFAULTS[release].items()}
@@ -30,7 +30,7 @@ def as_read_by(release: str, study: Study) -> Study:
 
 
 def variant_1_to_2(variant: Fields) -> Fields:
-    """Format 1 left out some keys at their defaults, and what candidates and ensembles' bases resolved to."""
+    """Adds what format 1 left out: some keys at their defaults, the candidates' arms, and the ensembles' bases."""
     variant = copy.deepcopy(variant)
     for table, lacking in _lacking_in_1(variant):
         table |= {key: value for key, value in lacking.items() if key not in table}
@@ -39,7 +39,7 @@ def variant_1_to_2(variant: Fields) -> Fields:
 
 def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     yield variant, {"select": []}
-    yield variant["evaluation"], {"subgroups": []}
+    yield variant["evaluation"], {"subgroups": [], "more_metrics": []}
     yield variant["explain"], {"examples": 1, "samples": 1_000}
     yield variant["privacy"], {"min_rows": 1, "min_count": 1}
     if variant["simulate"]:

@@ -1,16 +1,20 @@
-"""Resolves and cross-checks [methods], each arm over [model], [training] and [preprocess]."""
+"""Resolves and checks [methods]. Each arm takes [model], [training] and [preprocess], with its own changes."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from fedstudy import plugins
 from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
-from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.problems import listing
+from fedstudy.problems import StudyError, listing
 from fedstudy.settings import Settings
-from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.ensembles import with_base
 from fedstudy.study.loading.findings import Findings, S, Table
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, with_defaults
@@ -18,12 +22,13 @@ from fedstudy.study.loading.origin import clashes
 from fedstudy.study.privacy_settings import DECLARED, declared_problems, dp_problems
 
 MAX_ARMS = 100
+_PARTS = ("model", "training", "preprocess")  # the tables that an arm can change for itself
 
 
 def resolve_arms(
     document: Table, schema: Schema | None, evaluation: Evaluation, dp: DifferentialPrivacy | None, findings: Findings
 ) -> dict[str, Arm]:
-    """Only the arms whose method and model are known."""
+    """Returns the arms whose method and model are known, and reports the problems of all."""
     model = _model(findings.table("model", document.get("model", {})), "model", None, findings)
     preprocess = findings.settle(Preprocess, "preprocess", document.get("preprocess", {})) or Preprocess()
     training = findings.settle(Training, "training", document.get("training", {})) or Training()
@@ -32,9 +37,7 @@ def resolve_arms(
     tables = findings.table("methods", document.get("methods", {}))
     if not 0 < len(tables) <= MAX_ARMS and findings.sound("methods"):
         findings.add(
-            "methods",
-            f"A study needs 1 to {MAX_ARMS} arms.",
-            "List them under [methods], such as fedavg = {}.",
+            "methods", f"A study needs 1 to {MAX_ARMS} arms.", "List them under [methods], such as fedavg = {}."
         )
     for one, other in clashes(tables):
         findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
@@ -44,11 +47,9 @@ def resolve_arms(
         if given is False:
             continue
         key = f"methods.{name}"
-        table = dict(findings.table(key, given))
-        own = {
-            part: findings.table(f"{key}.{part}", table.pop(part, {})) for part in ("model", "training", "preprocess")
-        }
-        method = _method(name, table, findings)
+        table = findings.table(key, given)
+        own = {part: findings.table(f"{key}.{part}", table.get(part, {})) for part in _PARTS}
+        method = resolve_method(name, table, findings)
         arm_model = _model(own["model"], f"{key}.model", model, findings) if model or "type" in own["model"] else None
         arm_training = _over(training, own["training"], f"{key}.training", findings)
         arm_preprocess = _over(preprocess, own["preprocess"], f"{key}.preprocess", findings)
@@ -57,7 +58,7 @@ def resolve_arms(
         if method and arm_model and _suits(method, arm_model, key, findings):
             misfits = list(model_problems(arm_model, kind)) if schema and findings.sound("data.kind") else []
             arm_model = method.fixed_model or arm_model
-            declared = dp and kind == "table" and (isinstance(arm_model, Network) or method.fixed_model)
+            declared = dp and kind == "table" and (arm_model.trains_in_rounds or method.fixed_model)
             usual = arm_model.usual_preprocess() | (DECLARED if declared else {})
             arms[name] = arm = Arm(
                 name=name,
@@ -70,7 +71,7 @@ def resolve_arms(
             )
             for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
-                    findings.add(f"{key}.{problem.where}", problem.cause, problem.remedy)
+                    findings.add_all([problem], key)
             if schema and findings.sound("data.kind") and not misfits:
                 misfits = list(arm_problems(arm, arm_preprocess, kind))
             for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
@@ -79,6 +80,7 @@ def resolve_arms(
                     findings.add(where, problem.cause, problem.remedy)
     if tables and all(given is False for given in tables.values()):
         findings.add("methods", "Every arm is switched off.", "Keep at least one.")
+    _check_task_names(arms.values(), findings)
     validates = _validates(schema, evaluation) or schema is None
     return {name: with_base(arm, arms, evaluation, validates, findings) for name, arm in arms.items()}
 
@@ -88,7 +90,7 @@ def _validates(schema: Schema | None, evaluation: Evaluation) -> bool:
 
 
 def _written_at(setting: str, arm: str, own: dict[str, Table]) -> str:
-    """The key to mend: the arm's, or that of the table which all arms share."""
+    """Returns the key to mend: the arm's own if it sets one, and otherwise that of the table which all arms share."""
     table, _, name = setting.partition(".")
     if table in own:
         return f"{arm}.{setting}" if (name in own[table] if name else own[table]) else setting
@@ -104,24 +106,48 @@ def _over(base: S, changes: Table, key: str, findings: Findings) -> S:
 
 
 def _model(table: Table, key: str, base: Model | None, findings: Findings) -> Model | None:
-    """An arm that changes the type starts from that type's defaults."""
+    """Returns `base` with the table's changes. A table that changes the type starts from that type's defaults."""
     if base and table.get("type", base.type) == base.type:
         return _over(base, table, key, findings)
     if "type" not in table:
         if findings.sound(f"{key}.type"):
             findings.add(f"{key}.type", "This key is required.", f'Add type = "{next(iter(MODELS))}" to [{key}].')
         return None
-    known = findings.choose(f"{key}.type", table["type"], MODELS, "a model")
-    return findings.settle(MODELS[table["type"]], key, table) if known else None
+    kind = _kind("model", table["type"], MODELS, model_kind, f"{key}.type", findings)
+    return findings.settle(kind, key, table) if kind else None
 
 
-def _method(name: str, table: Table, findings: Findings) -> Method | None:
-    kind, key = table.get("type", name), f"methods.{name}"
+def resolve_method(name: str, table: Table, findings: Findings) -> Method | None:
+    """Returns the method of the arm with this name and table, or None if it is unknown."""
+    named, key = table.get("type", name), f"methods.{name}"
     if not name.strip():
         findings.add(key, "An arm has no name.", "Give it one.")
-    if findings.choose(f"{key}.type" if "type" in table else key, kind, METHODS, "a method"):
-        return findings.settle(METHODS[kind], key, table | {"type": kind}, beside=["model", "training", "preprocess"])
-    return None
+    kind = _kind("method", named, METHODS, method_kind, f"{key}.type" if "type" in table else key, findings)
+    own = {name: value for name, value in table.items() if name not in _PARTS} | {"type": named}
+    return findings.settle(kind, key, own, beside=_PARTS) if kind else None
+
+
+def _kind(
+    what: plugins.Kind, name: Any, built_in: Iterable[str], load: Callable[[str], type[S]], key: str, findings: Findings
+) -> type[S] | None:
+    """Returns the class of a model or method, or reports why there is none."""
+    known = list(built_in)
+    if name not in known and not findings.choose(key, name, known + plugins.names(what), f"a {what}"):
+        return None
+    try:
+        return load(name)
+    except StudyError as error:
+        findings.add_all(replace(problem, where=key) for problem in error.problems)
+        return None
+
+
+def _check_task_names(arms: Iterable[Arm], findings: Findings) -> None:
+    """A message names its task, so two plug-ins' tasks of one name could not be told apart."""
+    first: dict[str, type] = {}
+    for arm in arms:
+        for task in (task for task in arm.method.tasks if first.setdefault(task.__name__, task) is not task):
+            cause = f"Another method of this study also has a task called {task.__name__}."
+            findings.add(f"methods.{arm.name}", cause, "Run the two in separate studies, and tell their authors.")
 
 
 def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
@@ -138,29 +164,17 @@ def _check_training(
     training: Training, key: str, schema: Schema | None, evaluation: Evaluation, findings: Findings
 ) -> None:
     for name in ("keep_best", "keep_best_local"):
-        if getattr(training, name) is not None:
-            findings.choose(
-                f"{key}.{name}", getattr(training, name), directed_metrics(schema), "a metric to choose a model by"
-            )
+        if (metric := getattr(training, name)) is not None and findings.sound(f"{key}.{name}"):
+            findings.choose(f"{key}.{name}", metric, directed_metrics(schema), "a metric to choose a model by")
     if schema is None:
         return
     for name in training.balance.match if training.balance and findings.sound("data.columns") else []:
         findings.choose(f"{key}.balance.match", name, schema.columns, "a column of [data.columns]")
-    watchers = [name for name in ("keep_best", "patience", "keep_best_local") if getattr(training, name)]
-    watcher = f"{key}.{next(iter(watchers), '')}"
-    if (
-        watchers
-        and not _validates(schema, evaluation)
-        and findings.sound(watcher, "evaluation.validation", "evaluation.folds", "data.split")
-    ):
-        findings.add(
-            watcher,
-            "This needs validation rows, and the study has none.",
-            "Set evaluation.validation = 0.15, or remove it.",
-        )
+    watcher = next((name for name in ("keep_best", "patience", "keep_best_local") if getattr(training, name)), None)
+    splitting = "evaluation.validation", "evaluation.folds", "data.split"
+    if watcher and not _validates(schema, evaluation) and findings.sound(f"{key}.{watcher}", *splitting):
+        cause = "This needs validation rows, and the study has none."
+        findings.add(f"{key}.{watcher}", cause, "Set evaluation.validation = 0.15, or remove it.")
     if training.focal_alpha and not schema.outcome.has_threshold:
-        findings.add(
-            f"{key}.focal_alpha",
-            "This weighs the positive one of two classes.",
-            "Use class_weights = true instead.",
-        )
+        cause = "This weighs the positive one of two classes."
+        findings.add(f"{key}.focal_alpha", cause, "Use class_weights = true instead.")

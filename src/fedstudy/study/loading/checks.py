@@ -1,4 +1,4 @@
-"""Cross-checks of [evaluation], and of everything that names a site."""
+"""Checks [evaluation] against the other tables, and everything that names a site."""
 
 import json
 from collections import Counter
@@ -8,9 +8,6 @@ from fedstudy.codes import code
 from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation, Subgroup
 from fedstudy.methods.method import ALL, POOL, Arm
-from fedstudy.methods.transfer import LARGEST, Transfer
-from fedstudy.models.imaging.image_network import ImageNetwork
-from fedstudy.models.regression.logistic import INSTEAD, MAX_COEFFICIENTS, Logistic
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.loading.findings import Findings
 from fedstudy.study.loading.origin import clashes
@@ -22,9 +19,9 @@ MAX_NAME = 100  # characters, since sites and arms name folders
 
 
 def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings) -> None:
-    findings.choose(
-        "evaluation.metric", evaluation.metric, directed_metrics(schema), "a metric by which one arm can be better"
-    )
+    if findings.sound("evaluation.metric"):
+        what = "a metric by which one arm can be better"
+        findings.choose("evaluation.metric", evaluation.metric, directed_metrics(schema), what)
     for reference in evaluation.reference or [] if arms else []:
         findings.choose("evaluation.reference", reference, arms, "an arm of this study")
     drawn = 0 if schema and schema.split else evaluation.tested
@@ -65,24 +62,17 @@ def _check_subgroups(subgroups: list[Subgroup], schema: Schema, findings: Findin
         findings.add(key, f"These make {levels:,} subgroups, and the limit is {MAX_SUBGROUPS}.", "List fewer columns.")
 
 
-def check_coefficients(arms: Iterable[Arm], schema: Schema, findings: Findings) -> None:
-    for arm in arms:
-        count = arm.model.coefficients_for(arm.pipeline(schema)) if isinstance(arm.model, Logistic) else 0
-        if count > MAX_COEFFICIENTS:
-            cause = f"The regression would have {count:,} coefficients, and the limit is {MAX_COEFFICIENTS:,}."
-            findings.add(f"methods.{arm.name}.model", cause, INSTEAD)
-
-
 def check_weights_files(variants: list[Variant], findings: Findings) -> None:
-    """The resolved study knows a weights file by its name alone."""
+    """Refuses two weights files of one name, since the resolved study knows each by its name alone."""
     models = (arm.model for variant in variants for one in variant.possible for arm in one.arms.values())
-    files = {model.weights_file for model in models if isinstance(model, ImageNetwork) and model.weights_file}
+    files = {model.weights_file for model in models if model.weights_file}
     for name, count in Counter(file.name for file in files).items():
         if count > 1:
             findings.add("model.weights", f"{count} different files are called {name}.", "Rename all but one.")
 
 
 def check_deployable(study: Study) -> None:
+    """Raises StudyError if the study asks for what only a simulation can do."""
     problems: list[Problem] = []
     for variant in study.possible:
         if variant.origin.simulate:
@@ -99,7 +89,7 @@ def check_deployable(study: Study) -> None:
             problems += (
                 Problem(f"methods.{arm.name}.source", cause, 'Use "largest", which every site then approves.')
                 for arm in variant.arms.values()
-                if isinstance(arm.method, Transfer) and arm.method.source != LARGEST
+                if arm.method.named_source
             )
     if len({json.dumps(variant.resolved()) for variant in study.variants}) < len(
         {(json.dumps(variant.resolved()), variant.origin.digest()) for variant in study.variants}
@@ -113,18 +103,15 @@ def check_deployable(study: Study) -> None:
 def check_sites(
     sites: list[str] | None, origin: Origin, evaluation: Evaluation, arms: Iterable[Arm], findings: Findings
 ) -> None:
-    """Called again once the data has named the sites, if the study file could not."""
+    """Checks the sites' names and the keys that use them. `sites` is None until the data has named them."""
     training = None
     if sites is not None:
         key = "sites" if origin.simulate is None else "simulate.by"
         remedy = "Rename it." if origin.simulate is None else "Rename it with a `map` in [source.columns]."
         for site in sites:
             if code(site) in (MEAN, ALL, POOL, "") or len(site) > MAX_NAME:
-                findings.add(
-                    key,
-                    f'"{site[:MAX_NAME]}" cannot name a site: it is blank, too long or a word of the results.',
-                    remedy,
-                )
+                cause = f'"{site[:MAX_NAME]}" cannot name a site: it is blank, too long or a word of the results.'
+                findings.add(key, cause, remedy)
         for one, other in clashes(sites):
             findings.add(key, f'"{one}" and "{other}" are the same site name.', remedy)
         for site in evaluation.test_sites:
@@ -134,5 +121,4 @@ def check_sites(
         if not training:
             findings.add("evaluation.test_sites", "No site is left to train.", "Remove one from the list.")
     for arm in arms:
-        for problem in arm.method.problems(arm.model, training or None):
-            findings.add(f"methods.{arm.name}.{problem.where}", problem.cause, problem.remedy)
+        findings.add_all(arm.method.problems(arm.model, training or None), f"methods.{arm.name}")

@@ -17,7 +17,7 @@ MAX_BYTES = 5_000_000
 _PATH_KEY = re.compile(r"(.*\.)?((source|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.extends)")
 
 _CURLY = "“”„‘’‚«»"  # noqa: RUF001
-# The first that fits explains a syntax error. Each is shown the reader's message, then the line with ^^ at the fault.
+# The first pattern that matches explains a syntax error. It sees tomllib's message, then the line with ^^ at the fault.
 _SLIPS = [
     (r"\n\^\^(\{\\rtf|```)", "This is rich text or Markdown", "Save only the settings, as plain text."),
     (r"^Cannot (overwrite|declare|mutate|redefine)|^Duplicate", "A key or table is given twice", "Keep one."),
@@ -75,7 +75,7 @@ def read_toml(path: Path) -> Table:
 
 
 def _syntax_error(message: str, text: str) -> tuple[str, str]:
-    """Its cause and remedy. The line is not quoted, since the file may be the data."""
+    """Returns the cause and the remedy. The line is not quoted, since the file may be the data."""
     lines = text.split("\n")
     place = re.search(r"at line (\d+), column (\d+)\)$", message)
     line, column = map(int, place.groups()) if place else (len(lines), len(lines[-1]) + 1)
@@ -88,7 +88,7 @@ def _syntax_error(message: str, text: str) -> tuple[str, str]:
 
 
 def anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """With every data path made absolute, wherever it stands: in [source], a site, [vary] or a variant."""
+    """Makes every path absolute, wherever it stands: in [source], a site, [vary] or a variant."""
     if isinstance(value, dict):
         return {name: anchored(inner, folder, f"{key}.{name}" if key else name) for name, inner in value.items()}
     if isinstance(value, list):
@@ -108,21 +108,20 @@ def is_path(key: str, value: object) -> bool:
 
 
 def without_folders(key: str, value: Any) -> Any:
-    """As it may stand in the resolved study, which holds no path."""
+    """Cuts each path down to its file's name, since the resolved study holds no path."""
     if isinstance(value, dict):
         return {name: without_folders(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
     return Path(value).name if is_path(key, value) else value
 
 
 def parse_changes(assignments: list[str]) -> Table:
-    """From the command line's KEY=TOML_VALUE."""
+    """Turns the command line's KEY=TOML_VALUE into changes by dotted key."""
     changes, problems = {}, []
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
-            problems.append(
-                Problem(f"--set {assignment}", "This is not KEY=VALUE.", "Write it like training.rounds=5.")
-            )
+            remedy = "Write it like training.rounds=5."
+            problems.append(Problem(f"--set {assignment}", "This is not KEY=VALUE.", remedy))
             continue
         try:
             changes[key] = tomllib.loads(f"value = {text}")["value"]
@@ -140,7 +139,7 @@ def parse_changes(assignments: list[str]) -> Table:
 
 
 def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A set of changes. TOML reads an unquoted a.b as a table, which means the same as "a.b"."""
+    """Yields a set of changes by dotted key. TOML reads an unquoted a.b as a table, which means the same as "a.b"."""
     for name, value in table.items():
         if isinstance(value, dict) and value and "." not in name:
             yield from dotted(value, f"{prefix}{name}.")
@@ -149,7 +148,7 @@ def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def changed(document: Table, changes: Mapping[str, Any], findings: Findings) -> Table:
-    """Each change replaces the whole value at its key."""
+    """Returns a copy of the document in which each change has replaced the whole value at its key."""
     document = copy.deepcopy(document)
     for key, value in changes.items():
         *path, last = _steps(key)

@@ -3,13 +3,15 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fedstudy.problems import Problem, nearest, suggest
+from fedstudy.problems import Problem, StudyError, nearest, suggest
 from fedstudy.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -41,20 +43,38 @@ def keys_of(kind: type[Settings]) -> list[str]:
     return [field.alias or name for name, field in kind.model_fields.items()]
 
 
+def joined(*steps: str) -> str:
+    """Returns the dotted key of these steps, of which any may be empty."""
+    return ".".join(filter(None, steps))
+
+
 def shown(value: object) -> str:
+    """Returns a value as TOML spells it, to start a sentence. A long one is not repeated."""
     text = f'"{value}"' if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
     return text if len(text) <= 60 else "The value"
 
 
 class Findings:
+    """The problems found so far in one file of settings, each under its dotted key."""
+
     def __init__(self, homes: Mapping[str, str] | None = None) -> None:
         self.problems: list[Problem] = []
-        self._homes = homes or {}  # the table that each key belongs in, for keys that stray
+        self._homes = homes or {}  # the table that each key belongs in, to point out a misplaced one
         self._broken: set[str] = set()
 
     def add(self, key: str, cause: str, remedy: str) -> None:
         self.problems.append(Problem(key, cause, remedy))
         self._broken.add(key)
+
+    def add_all(self, problems: Iterable[Problem], under: str = "") -> None:
+        """Adds problems whose keys are relative to the table `under`."""
+        for problem in problems:
+            self.add(joined(under, problem.where), problem.cause, problem.remedy)
+
+    def raise_any(self, path: Path) -> None:
+        """Raises StudyError if the file at `path` has any problem."""
+        if self.problems:
+            raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in self.problems))
 
     def sound(self, *keys: str) -> bool:
         """Whether nothing in or around these keys is wrong. A check that rests on a wrong key would only mislead."""
@@ -68,7 +88,7 @@ class Findings:
         return {broken.removeprefix(f"{key}.") for broken in self._broken if broken.startswith(f"{key}.")}
 
     def choose(self, key: str, given: object, known: Iterable[str], what: str) -> bool:
-        """Whether `given` is one of `known`."""
+        """Returns whether `given` is one of `known`, and reports it if it is not."""
         choices = list(known)
         if given not in choices:
             self.add(key, f"{shown(given)} is not {what}.", suggest(str(given), choices))
@@ -81,19 +101,19 @@ class Findings:
         return {}
 
     def unknown(self, table: str, name: str, known: list[str]) -> None:
-        prefix = f"{table}." if table else ""
+        """Reports an unknown key, and marks the key that was probably meant as not sound."""
         home = self._homes.get(name)
         if home is not None and home != table:
             remedy = f"Move it under [{home}]." if home else "Move it to the top of the file, above the first table."
-            self._broken.add(f"{home}.{name}" if home else name)
+            self._broken.add(joined(home, name))
         else:
             remedy = suggest(name, known)
             if meant := nearest(name, known):
-                self._broken.add(prefix + meant)
-        self.add(prefix + name, "This key is unknown.", remedy)
+                self._broken.add(joined(table, meant))
+        self.add(joined(table, name), "This key is unknown.", remedy)
 
     def settle(self, kind: type[S], key: str, given: object, beside: Iterable[str] = ()) -> S | None:
-        """The settings, with defaults in place of what is wrong. None if a required key is beyond use.
+        """Validates a table, with defaults in place of the wrong keys. Returns None if a required key is wrong.
 
         `beside` are keys of the same table that the caller has dealt with.
         """
@@ -113,37 +133,33 @@ class Findings:
     def _report(
         self, kind: type[Settings], key: str, table: Table, detail: ErrorDetails, beside: Iterable[str]
     ) -> tuple[str, ...]:
-        """Returns the path to take out before the next try."""
+        """Reports one of pydantic's errors. Returns the path of the key to take out before the next try."""
         path: tuple[str, ...] = ()
         for step in detail["loc"]:
             inner = _inner(table, path)
             if not isinstance(inner, dict) or step not in inner:
                 break
             path += (str(step),)
-        where = ".".join(filter(None, [key, *path]))
+        where = joined(key, *path)
         if dotted := _dotted_name(kind, path, detail):
-            table_key = ".".join(filter(None, [key, *path[: -1 - (detail["type"] == "extra_forbidden")]]))
+            table_key = joined(key, *path[: -1 - (detail["type"] == "extra_forbidden")])
             self.add(where, "TOML reads the point in a name as the start of a table.", f'Write "{dotted}" in quotes.')
             self._broken.add(table_key)
         elif detail["type"] == "extra_forbidden":
             known = [*keys_of(_kind_at(kind, path[:-1])), *(() if path[:-1] else beside)]
-            self.unknown(".".join(filter(None, [key, *path[:-1]])), path[-1], known)
+            self.unknown(joined(key, *path[:-1]), path[-1], known)
         elif detail["type"] == "missing":
             name = str(detail["loc"][-1])
-            wanted = f"{where}.{name}" if where else name
-            if self.sound(wanted):
-                self.add(
-                    wanted,
-                    "This key is required.",
-                    f"Add {name} = ... {f'to [{where}]' if where else 'at the top of the file'}.",
-                )
+            if self.sound(joined(where, name)):
+                place = f"to [{where}]" if where else "at the top of the file"
+                self.add(joined(where, name), "This key is required.", f"Add {name} = ... {place}.")
         elif self.sound(where):
             self.add(where, *_explained(detail))
         return path
 
 
 def _dotted_name(kind: type[Settings], path: tuple[str, ...], detail: ErrorDetails) -> str | None:
-    """A column such as bp.sys, or a code such as 0.5 under `map`, that was written without quotes."""
+    """Returns a name that has a point and lacks its quotes, such as the column bp.sys or the code 0.5 in `map`."""
     given = detail["input"]
     if not (isinstance(given, dict) and given):
         return None
@@ -174,9 +190,8 @@ def _explained(detail: ErrorDetails) -> tuple[str, str]:
         cause, _, remedy = str(context["error"]).rpartition(". ")
         return f"{cause}.", remedy
     if kind == "literal_error":
-        return f"{value} is not one of its choices.", suggest(
-            str(detail["input"]), re.findall("'(.*?)'", context["expected"])
-        )
+        choices = re.findall("'(.*?)'", context["expected"])
+        return f"{value} is not one of its choices.", suggest(str(detail["input"]), choices)
     if kind in _KINDS:
         return f"{value} is not {_KINDS[kind][0]}.", _KINDS[kind][1]
     if kind in _BOUNDS:

@@ -64,5 +64,4 @@ def check_kind(origin: Origin, explain: Explain, findings: Findings) -> None:
             problems.append(_not_for("explain.methods", kind, _choices(EXPLANATIONS[kind]), f'"{method}"'))
     if kind == "table" and origin.simulate and origin.simulate.histogram_shift:
         problems.append(_not_for("simulate.histogram_shift", kind))
-    for problem in problems:
-        findings.add(problem.where, problem.cause, problem.remedy)
+    findings.add_all(problems)

@@ -1,4 +1,4 @@
-"""From a study file to a Study, or to every problem that it has."""
+"""Reads a study file into a Study, or reports every problem that it has."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,39 +12,23 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.models.training import Training
+from fedstudy.plugins import Plugin
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
-from fedstudy.study.catalogue import MODELS
+from fedstudy.study.catalogue import MODELS, plugin_of
 from fedstudy.study.loading.arms import resolve_arms
-from fedstudy.study.loading.checks import check_coefficients, check_evaluation, check_sites, check_weights_files
+from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
 from fedstudy.study.loading.document import anchored, changed, read_toml
 from fedstudy.study.loading.findings import Findings, Table, keys_of
 from fedstudy.study.loading.kind_keys import check_kind
+from fedstudy.study.loading.named_metrics import with_named_metrics
 from fedstudy.study.loading.origin import clashes, resolve_origin
 from fedstudy.study.loading.selection import with_selection
 from fedstudy.study.loading.stages import check_design, read_stages
 from fedstudy.study.loading.variants import overlap, variant_changes
 from fedstudy.study.privacy_settings import Privacy
 from fedstudy.study.study import Origin, Study, Variant
-
-_TABLES = [
-    "data",
-    "source",
-    "sites",
-    "simulate",
-    "preprocess",
-    "model",
-    "training",
-    "methods",
-    "evaluation",
-    "explain",
-    "privacy",
-    "vary",
-    "variants",
-    "select",
-    "about",
-]
 
 
 class _Head(Settings):
@@ -63,11 +47,13 @@ _KINDS: list[tuple[str, type[Settings]]] = [
     ("evaluation", Evaluation),
     ("privacy", Privacy),
 ]
+_TABLES = [*dict.fromkeys(table for table, _ in _KINDS if table)]
+_TABLES += ["sites", "methods", "explain", "vary", "variants", "select", "about"]
 _HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
 
 
 class StudyFileError(StudyError):
-    """Also holds what is sound enough to read data by, so that the data's problems can be shown with these."""
+    """Also holds the sources that can still be read, so that the data's problems can be shown with these."""
 
     def __init__(self, *problems: Problem, readable: list[Origin] | None = None) -> None:
         super().__init__(*problems)
@@ -91,7 +77,7 @@ def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> St
 
 
 def resolve_study(document: Table, changes: Table) -> Study:
-    """From a study file's tables, whose paths are absolute."""
+    """Does what `load_study` does, from a study file's tables in which every path is absolute."""
     findings = Findings(_HOMES)
     document = changed(document, changes, findings)
     about = findings.table("about", document.get("about", {}))
@@ -104,11 +90,8 @@ def resolve_study(document: Table, changes: Table) -> Study:
         findings.add("variants", f'"{one}" and "{other}" are the same name.', "Rename one.")
     for key in changes:
         if all(any(overlap(key, other) for other in varied) for varied in by_variant.values()):
-            findings.add(
-                key,
-                "Every variant sets this, so the change would do nothing.",
-                "Change [vary] or [variants] instead, as in --set 'vary={}'.",
-            )
+            remedy = "Change [vary] or [variants] instead, as in --set 'vary={}'."
+            findings.add(key, "Every variant sets this, so the change would do nothing.", remedy)
     attempts = {name: _selecting(name, document, varied) for name, varied in by_variant.items()}
     resolved = [attempt.variant for attempt in attempts.values() if attempt.variant]
     for key in changes:
@@ -129,7 +112,7 @@ def _is_selected(key: str, variant: Variant) -> bool:
 
 
 def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
-    """Each problem once, naming its variants unless all have it."""
+    """Returns each problem once. It names its variants, unless all of them have it."""
     scopes: dict[Problem, list[str]] = {}
     for variant, problems in by_variant.items():
         for problem in dict.fromkeys(problems):
@@ -143,6 +126,7 @@ def by_scope(by_variant: Mapping[str, list[Problem]]) -> list[Problem]:
 
 
 def _selecting(name: str, document: Table, varied: Table) -> _Attempt:
+    """Resolves one variant, with the candidates of its [select] if it has one."""
     if document.get("select", False) is False and not any(overlap(key, "select") for key in varied):
         return _attempt(name, document, varied)
     findings = Findings(_HOMES)
@@ -176,6 +160,10 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
         _Head, "", {key: value for key, value in document.items() if key not in _TABLES}, beside=_TABLES
     )
     origin = resolve_origin(document, head.seed if head else 0, findings)
+    metrics: list[Plugin] = []
+    if origin:
+        measured, metrics = with_named_metrics(origin.data, document, findings)
+        origin = origin.model_copy(update={"data": measured})
     schema = origin.data if origin else None
     evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
@@ -188,15 +176,17 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):
         check_kind(origin, explain, findings)
-    check_coefficients(arms.values(), origin.data, findings)
+    for arm in arms.values():
+        findings.add_all(arm.model.size_problems(arm.pipeline(origin.data)), f"methods.{arm.name}")
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
-    variant = Variant(name, origin, evaluation, arms, explain, privacy)
+    parts = filter(None, (plugin_of(part) for arm in arms.values() for part in (arm.method, arm.model)))
+    variant = Variant(name, origin, evaluation, arms, explain, privacy, plugins=sorted({*metrics, *parts}))
     return _Attempt(variant, _readable(origin, findings), findings.problems)
 
 
 def _readable(origin: Origin, findings: Findings) -> Origin | None:
-    """The origin without the sites and columns that a wrong key would make us misread."""
+    """Returns the origin without the sites and columns that a wrong key would make us misread."""
 
     def sound(table: str) -> bool:
         return all(

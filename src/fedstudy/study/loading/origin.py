@@ -8,7 +8,7 @@ from fedstudy.data.imaging.originals import FILE_COLUMNS
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.problems import counted, suggest
-from fedstudy.study.loading.findings import Findings, Table
+from fedstudy.study.loading.findings import Findings, Table, joined
 from fedstudy.study.study import Origin
 
 _PARTS = ["train", "validation", "test"]
@@ -30,11 +30,9 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
 
     _check_names(schema, findings)
     site_column = simulate.by if simulate else None
-    for key, source in {
-        "source": default,
-        **{f"sites.{name}": source for name, source in own.items()},
-    }.items():
-        check_source(source, key, schema, findings, site_column)
+    check_source(default, "source", schema, findings, site_column)
+    for name, source in own.items():
+        check_source(source, f"sites.{name}", schema, findings, site_column)
     sites = {name: overridden(default, source) for name, source in own.items()}
     _check_files(sites, findings)
     for key, source in ({f"sites.{name}": source for name, source in sites.items()} or {"source": default}).items():
@@ -43,25 +41,25 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
 
 
 def overridden(default: Source, own: Source) -> Source:
-    """A site's key replaces the default, and its entry for a column replaces that column's."""
+    """Returns [source] with a site's own keys. The site's entry for a column replaces that column's whole entry."""
     given = {name: getattr(own, name) for name in own.model_fields_set}
     return default.model_copy(update=given | {"columns": default.columns | own.columns})
 
 
 def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
-    """Whether each entry of `columns` can give what the study declares."""
+    """Checks that each entry of a source's `columns` can give what the study declares."""
     for name in ("patient_pattern", "skip_unreadable"):
         if schema.kind == "table" and getattr(source, name) and findings.sound("data.kind"):
-            findings.add(f"{key}.{name}".lstrip("."), "This is for images and scans.", "Remove it, or set data.kind.")
+            findings.add(joined(key, name), "This is for images and scans.", "Remove it, or set data.kind.")
     if source.exclude and schema.kind == "table" and not schema.patient and findings.sound("data.patient"):
         cause = "This lists patient ids, and the study has no column of them."
-        findings.add(f"{key}.exclude".lstrip("."), cause, "Set data.patient, or take those rows out of the file.")
+        findings.add(joined(key, "exclude"), cause, "Set data.patient, or take those rows out of the file.")
     levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.outcome.strata}
     if schema.split:
         levels[schema.split] = _PARTS
     known = [*levels, *filter(None, [schema.patient, site_column]), *(FILE_COLUMNS if schema.kind != "table" else ())]
     for name, column in source.columns.items():
-        where = f"{key}.columns.{name}".lstrip(".")
+        where = joined(key, "columns", name)
         if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):
             continue
         if name not in known:
@@ -75,9 +73,7 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
 def _check_recoding(column: SourceColumn, levels: list[str], where: str, findings: Findings) -> None:
     if column.cuts and not levels:
         findings.add(
-            f"{where}.cuts",
-            "Cuts make levels, and this column is a number.",
-            "Remove them, or declare a category.",
+            f"{where}.cuts", "Cuts make levels, and this column is a number.", "Remove them, or declare a category."
         )
     elif column.cuts and len(column.cuts) + 1 != len(levels):
         cause = f"This makes {len(column.cuts) + 1} levels, and the study declares {len(levels)}."
@@ -93,9 +89,7 @@ def _check_recoding(column: SourceColumn, levels: list[str], where: str, finding
                 )
         elif not _is_number(target):
             findings.add(
-                f"{where}.{key}",
-                f'"{target}" is not a number.',
-                "Map to numbers, or list the code under `missing`.",
+                f"{where}.{key}", f'"{target}" is not a number.', "Map to numbers, or list the code under `missing`."
             )
 
 
@@ -107,7 +101,7 @@ def _is_number(text: str) -> bool:
 
 
 def clashes(names: Iterable[str]) -> list[tuple[str, str]]:
-    """Pairs of names that differ only in letter case or spaces."""
+    """Returns the pairs of names that differ only in letter case or spaces."""
     first: dict[str, str] = {}
     return [(first[code(name)], name) for name in names if first.setdefault(code(name), name) != name]
 
@@ -119,9 +113,7 @@ def _check_names(schema: Schema, findings: Findings) -> None:
     for name in schema.columns:
         for role in (role for role, column in roles.items() if column == code(name)):
             findings.add(
-                f"data.columns.{name}",
-                f"This is also data.{role}, so it cannot be a feature.",
-                "Remove it here.",
+                f"data.columns.{name}", f"This is also data.{role}, so it cannot be a feature.", "Remove it here."
             )
     if len(set(roles.values())) < len(roles):
         findings.add("data.label", "Label, patient and split do not name different columns.", "Give each its own.")
@@ -157,12 +149,9 @@ def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Fi
 
 
 def _check_files(sites: dict[str, Source], findings: Findings) -> None:
-    first: dict[tuple[str, object], str] = {}
+    first: dict[tuple[str | None, object], str] = {}
     for name, source in sites.items():
-        if (
-            source.path
-            and first.setdefault((source.path, source.sheet), name) != name
-            and findings.sound(f"sites.{name}.path")
-        ):
-            cause = f"Site {first[source.path, source.sheet]} reads the same file, so patients would be at both."
+        other = first.setdefault((source.path, source.sheet), name)
+        if source.path and other != name and findings.sound(f"sites.{name}.path"):
+            cause = f"Site {other} reads the same file, so patients would be at both."
             findings.add(f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate].")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedstudy.problems import StudyError
+from fedstudy.study.loading.arms import resolve_method
 from fedstudy.study.loading.document import changed
 from fedstudy.study.loading.findings import Findings, Table
 from fedstudy.study.study import Selection, Stage, Step, Variant
@@ -15,7 +16,7 @@ Resolve = Callable[[Table], Variant]
 def with_selection(
     first: Variant, document: Table, stages: list[Stage], resolve: Resolve, findings: Findings
 ) -> Variant:
-    """Checks each candidate with the first of every other stage."""
+    """Returns the variant with its selection, after checking each candidate with the first of every other stage."""
     at, examples = partial(_variant, document, stages, resolve), []
     for number, stage in enumerate(stages):
         tried: dict[str, str] = {}
@@ -30,10 +31,10 @@ def with_selection(
             twin = tried.setdefault(examples[-2].arms[stage.method].digest(), label)
             if twin != label:
                 cause = f"For arm {stage.method}, {label} is the same as {twin}."
-                findings.add(
-                    f"{stage.key}.over", cause, "Name the arm that has this key, and see that none overrides it."
-                )
-    return replace(first, selection=Selection(stages, at, examples))
+                remedy = "Name the arm that has this key, and see that none overrides it."
+                findings.add(f"{stage.key}.over", cause, remedy)
+    used = sorted({plugin for variant in (first, *examples) for plugin in variant.plugins})
+    return replace(first, selection=Selection(stages, at, examples), plugins=used)
 
 
 def _variant(document: Table, stages: list[Stage], resolve: Resolve, step: Step) -> Variant:
@@ -47,7 +48,8 @@ def _variant(document: Table, stages: list[Stage], resolve: Resolve, step: Step)
         return replace(resolve(document), step=step)
 
     own = document["methods"].get(stage.method) or {}
-    base = own.get("base", "fedavg") if own.get("type", stage.method) == "ensemble" else None
+    method = resolve_method(stage.method, findings.table(stage.method, own), findings)
+    base = method and method.base_name
     methods = {name: table for name, table in document["methods"].items() if name == base} | {stage.method: own}
     evaluation = document.get("evaluation", {}) | {"reference": False, "final_fit": False}
     variant = resolve(document | {"methods": methods, "evaluation": evaluation})

@@ -1,6 +1,5 @@
 """A hospital's source file: the keys of [source], at the top level of a file of their own."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from fedstudy.data.schema import Schema
@@ -12,7 +11,7 @@ from fedstudy.study.loading.origin import check_source, overridden
 
 
 def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
-    """A study file will do as well, if it has the keys of `site`, or all its sites spell their data alike."""
+    """Reads a source file. A study file will do too, if it has the keys of `site` or its sites all have the same."""
     document, findings, site_column = read_toml(path), Findings(), None
     own: Table = {}
     if isinstance(document.get("data"), dict) and document.keys().isdisjoint(keys_of(Source)):
@@ -33,6 +32,5 @@ def load_source(path: Path, schema: Schema, site: str | None = None) -> Source:
     default = findings.settle(Source, "", anchored(document, path.absolute().parent, "source")) or Source()
     source = overridden(default, findings.settle(Source, "", own) or Source())
     check_source(source, "", schema, findings, site_column)
-    if findings.problems:
-        raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))
+    findings.raise_any(path)
     return source

@@ -1,4 +1,4 @@
-"""[select] and [[select]], as they are written."""
+"""Reads and checks the stages of [select] and [[select]]."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import product
 
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.study.catalogue import METHODS
+from fedstudy.study.loading.arms import resolve_method
 from fedstudy.study.loading.document import dotted, without_folders
 from fedstudy.study.loading.findings import Findings, Table
 from fedstudy.study.loading.variants import labels, overlap
@@ -26,7 +27,7 @@ def read_stages(document: Table, varied: Table, findings: Findings) -> list[Stag
     methods = document.get("methods")
     arms = {name: own for name, own in methods.items() if isinstance(own, dict)} if isinstance(methods, dict) else {}
     keys = (f"select[{at}]" if isinstance(given, list) else "select" for at in range(1, len(tables) + 1))
-    stages = [_Reader(key, arms, varied, findings).stage(table) for key, table in zip(keys, tables, strict=True)]
+    stages = [_StageParser(key, arms, varied, findings).stage(one) for key, one in zip(keys, tables, strict=True)]
     return [stage for stage in stages if stage] if all(stages) else []
 
 
@@ -44,7 +45,7 @@ def check_design(evaluation: Evaluation, fixed_split: bool, private: bool, findi
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _StageParser:
     key: str
     arms: dict[str, Table]
     varied: Table
@@ -55,7 +56,8 @@ class _Reader:
         table = findings.table(self.key, given)
         for name in table.keys() - set(_KEYS):
             findings.unknown(self.key, name, _KEYS)
-        trained = [name for name, own in self.arms.items() if own.get("type", name) != "majority"]
+        methods = {name: resolve_method(name, own, Findings()) for name, own in self.arms.items()}
+        trained = [name for name, method in methods.items() if not (method and method.fixed_model)]
         method = table.get("method", trained[0] if trained else "pooled")
         findings.choose(f"{self.key}.method", method, dict.fromkeys([*self.arms, *METHODS]), "an arm or a method")
         fixed = dict(dotted(findings.table(f"{self.key}.set", table.get("set", {}))))

@@ -16,15 +16,12 @@ _SAME_IN_ALL = ("name", "about", "vary", "variants")
 
 
 def variant_changes(document: Table, findings: Findings) -> dict[str, Table]:
-    """By variant name: the named sets, crossed with the grid."""
+    """Returns the changes by variant name: each set under [variants], crossed with the grid under [vary]."""
     grid = {}
     for key, values in dotted(findings.table("vary", document.get("vary", {}))):
         if not isinstance(values, list) or not values:
-            findings.add(
-                f"vary.{key}",
-                f"{shown(values)} is not a list of values.",
-                "List each value to try, in square brackets.",
-            )
+            remedy = "List each value to try, in square brackets."
+            findings.add(f"vary.{key}", f"{shown(values)} is not a list of values.", remedy)
         elif len({json.dumps(value, default=str) for value in values}) < len(values):
             findings.add(f"vary.{key}", "A value is listed twice.", "List each once.")
         else:
@@ -34,10 +31,7 @@ def variant_changes(document: Table, findings: Findings) -> dict[str, Table]:
         for name, changes in findings.table("variants", document.get("variants", {})).items()
     }
 
-    for table, changes in [
-        ("vary", grid),
-        *((f"variants.{name}", changes) for name, changes in named.items()),
-    ]:
+    for table, changes in [("vary", grid), *((f"variants.{name}", changes) for name, changes in named.items())]:
         for key in list(changes):
             if key.split(".")[0] in _SAME_IN_ALL:
                 findings.add(f"{table}.{key}", "This is the same in every variant.", "Remove it.")
@@ -62,7 +56,7 @@ def overlap(key: str, other: str) -> bool:
 
 
 def labels(key: str, values: list[Any], numbered: bool = True) -> list[str]:
-    """`key=value`. A path shows as its file's name, and long or clashing values are numbered instead."""
+    """Returns `key=value` for each value. A path shows as its file's name, and long or clashing values as numbers."""
     texts = [
         (Path(value).name if is_path(key, value) else value)
         if isinstance(value, str)
