@@ -115,7 +115,7 @@ def numbers_in(folder):
 
 
 class Handlers:
-    """Kits on disk, each behind its desk, in this process."""
+    """Kits on disk, each behind its handler, in this process."""
 
     def prepare(self, folder, table, policy, **changes):
         self.sites = Hospitals(folder, table, policy, **changes)

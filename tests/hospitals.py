@@ -1,4 +1,4 @@
-"""Real sites without the network: each has a kit on disk, and all bytes go through its desk."""
+"""Real sites without the network: each has a kit on disk, and all bytes go through its handler."""
 
 import tomlkit
 from studies import patients, write_study
@@ -33,7 +33,7 @@ class Hospitals:
             kit.mkdir(parents=True)
             (kit / "policy.toml").write_text(policy)
         self.told, self.listen = [], lambda site, request, reply: None
-        self.desks = {name: Handler(kit, self.told.append) for name, kit in self.kits.items()}
+        self.handlers = {name: Handler(kit, self.told.append) for name, kit in self.kits.items()}
 
     def review(self, site, *changes, expires=None):
         return review(self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires)
@@ -44,12 +44,12 @@ class Hospitals:
         return self
 
     def restart(self, site):
-        self.desks[site] = Handler(self.kits[site], self.told.append)
+        self.handlers[site] = Handler(self.kits[site], self.told.append)
 
     def exchange(self, requests):
         # Last first, since replies may come in any order.
         for site, request in reversed(requests.items()):
-            reply = self.desks[site].handle(request)
+            reply = self.handlers[site].handle(request)
             self.listen(site, request, reply)
             yield site, reply
 

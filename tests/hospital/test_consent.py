@@ -105,7 +105,7 @@ def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
                 withdraw(sites.kits["north"], "A generated study", [])
             return len(looks) == 20 and code == "cancelled"
 
-        assert decode(sites.desks["north"].handle(sent[0], cancelled), [Failure]).code == code
+        assert decode(sites.handlers["north"].handle(sent[0], cancelled), [Failure]).code == code
         assert len(looks) == 20
 
 

@@ -29,9 +29,9 @@ class Scene:
         return self.sites.run()
 
 
-@pytest.fixture(scope="session", params=["desks", pytest.param("processes", marks=pytest.mark.slow)])
+@pytest.fixture(scope="session", params=["handlers", pytest.param("processes", marks=pytest.mark.slow)])
 def sites(request, tmp_path_factory):
-    if request.param == "desks":
+    if request.param == "handlers":
         yield Handlers()
     else:
         with Processes.started(tmp_path_factory.mktemp("network")) as processes:

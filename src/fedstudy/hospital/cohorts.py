@@ -21,7 +21,7 @@ from fedstudy.arrays import Ints, Mask
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.hospital.kit_files import Kept, changing
+from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.views import Digests, View, views_of
 from fedstudy.settings import Settings
@@ -30,7 +30,7 @@ from fedstudy.version import FIRST
 FOLDER = "cohorts"
 
 
-class _Salt(Kept):
+class _Salt(KitFile):
     salt: str
 
 
@@ -48,8 +48,8 @@ class _Answer(Settings):
         return cls(digests=packed(view.digests), named=packed(view.named), terms=view.terms, company=company)
 
 
-class _Answers(Kept):
-    """All that were given under one view."""
+class _Answers(KitFile):
+    """Every cohort that the site has answered on, as one view sees it."""
 
     answers: list[_Answer] = []
 
@@ -57,7 +57,7 @@ class _Answers(Kept):
 def distinct(
     kit: Path, cohort: Cohort, schema: Schema, source: Source, company: str | None, min_count: int, remember: bool
 ) -> Cohort:
-    """The most of `cohort` that the site may answer on. The same data and company always give the same patients."""
+    """Returns as much of `cohort` as the site may answer on. The same data and company give the same patients."""
     if not len(cohort.records):
         return cohort
     with changing(kit):
@@ -69,33 +69,33 @@ def distinct(
             earlier = {view.name: [_Answer.of(view, everyone, None)] for view in views}
 
         def safe(among: Mask, seen: list[View]) -> Mask:
-            # So few have none to spare for another site's sake, and show no figure of their own.
+            # A site with very few patients has none to spare for another site's sake, and shows no figure of its own.
             spare = among.sum() > min_count > 1
             pairs = [_Pair.of(view, one, among, company, spare) for view in seen for one in earlier[view.name]]
-            return _kept(among, pairs, np.argsort(views[0].digests, kind="stable"), min_count)
+            return _safe_patients(among, pairs, np.argsort(views[0].digests, kind="stable"), min_count)
 
         gappy = {view.column for view in views if not view.digests.all()} - {None}
-        kept = safe(everyone, [view for view in views if view.column not in gappy])
+        included = safe(everyone, [view for view in views if view.column not in gappy])
         shown = {}
         for column in gappy:
             own = [view for view in views if view.column == column]
-            shown[column] = safe(kept & (own[0].digests > 0), own)
-        for view in views if remember and kept.any() else ():
-            given = _Answer.of(view, shown.get(view.column, kept), company or "")
+            shown[column] = safe(included & (own[0].digests > 0), own)
+        for view in views if remember and included.any() else ():
+            given = _Answer.of(view, shown.get(view.column, included), company or "")
             if given not in earlier[view.name]:
                 _Answers(answers=[*earlier[view.name], given]).write(paths[view.name])
-    return _without(cohort, kept, shown)
+    return _without(cohort, included, shown)
 
 
 def _path(kit: Path, view: View) -> Path:
     return kit / FOLDER / f"{hashlib.sha256(view.name.encode()).hexdigest()[:32]}.json"
 
 
-def _without(cohort: Cohort, kept: Mask, shown: dict[int | None, Mask]) -> Cohort:
+def _without(cohort: Cohort, included: Mask, shown: dict[int | None, Mask]) -> Cohort:
     patient, features = cohort.records.by_patient()[1], cohort.records.features.copy()
     for column, own in shown.items():
         features[~own[patient], column] = np.nan
-    return replace(cohort, records=replace(cohort.records, features=features).take(kept[patient]), origins=None)
+    return replace(cohort, records=replace(cohort.records, features=features).take(included[patient]), origins=None)
 
 
 @dataclass
@@ -103,7 +103,7 @@ class _Pair:
     """A view of today's patients, against one earlier answer."""
 
     name: str
-    places: Ints  # [patient]: of their digest, among the distinct ones
+    places: Ints  # [patient]: the place of their digest among the distinct ones
     excess: Ints  # [digest]: today's patients less the earlier ones
     total: int  # the patients of both
     may_repeat: bool
@@ -127,28 +127,31 @@ class _Pair:
 
     @property
     def apart(self) -> int:
-        """A patient whose values have changed has both joined and left, and counts once, unless nobody is in both."""
+        """By how many patients the two differ. One whose values changed counts once, unless nobody is in both."""
         joined = int(self.excess[self.excess > 0].sum())
         return self.total if joined + self.left == self.total else max(joined, self.left)
 
 
-def _kept(among: Mask, pairs: list[_Pair], order: Ints, min_count: int) -> Mask:
-    """`order` is by salted digest, so the same patients stay out of each run and the hub cannot tell who they are."""
-    kept = among.copy()
-    while kept.any():
+def _safe_patients(among: Mask, pairs: list[_Pair], order: Ints, min_count: int) -> Mask:
+    """Leaves patients out until no earlier answer is near.
+
+    `order` is by salted digest, so the same patients stay out of each run and the hub cannot tell who they are.
+    """
+    included = among.copy()
+    while included.any():
         pairs = [pair for pair in pairs if pair.left < min_count]
         near = [pair for pair in pairs if pair.apart < min_count]
         repeated = {pair.name for pair in near if pair.may_repeat and not pair.apart}
         nearest = next((pair for pair in near if pair.name not in repeated), None)
         if nearest is None:
             break
-        newcomers = kept & (nearest.excess[nearest.places] > 0)
-        patient = order[(newcomers if newcomers.any() else kept)[order].argmax()]
-        kept[patient] = False
+        newcomers = included & (nearest.excess[nearest.places] > 0)
+        patient = order[(newcomers if newcomers.any() else included)[order].argmax()]
+        included[patient] = False
         for pair in pairs:
             pair.excess[pair.places[patient]] -= 1
             pair.total -= 1
-    return kept
+    return included
 
 
 def _changed_unnoticed(kit: Path, source: Source) -> bool:

@@ -16,12 +16,13 @@ from fedstudy.hospital import ledger
 from fedstudy.hospital.policy import Policy
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
+from fedstudy.study.scope import outside_study
 
 ENDED = "ended"  # a file in a run's folder, once its stores are gone
 
 
 class _Trained(Message):
-    digests: dict[str, str] = {}  # by trial: of the task that trained it in this round
+    digests: dict[str, str] = {}  # by trial, the digest of the task that trained it in this round
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,17 @@ class Guard:
     def admit(self, site: Site, task: Task[Any]) -> None:
         self.within_study(site, task)
         if not self.run and not task.before_run:
-            raise RefusedError("outside-study", "The task is outside the approved study: it belongs to no run.")
+            raise outside_study("it belongs to no run")
         if task.release == "model" and not self.policy.allow_models:
             raise RefusedError("allow_models", "allow_models is false, and the hub asked for a model.")
         if task.release == "model" and not (isinstance(task, ReleasePredictor) and task.is_needed(site)):
-            raise RefusedError("outside-study", "The task is outside the approved study: that model stays here.")
+            raise outside_study("that model stays here")
         if (step := task.once()) is not None:
             fields = vars(task)
             self._train_once(site.arm(fields["arm"], Arm), fields["trials"], step, task)
 
     def _train_once(self, arm: Arm, trials: list[Trial], step: str, task: Task[Any]) -> None:
-        """The same task may come again, and gets the same reply. Another would be one more round, with old noise."""
+        """Lets a round be repeated only by the same task. Another would be one more round, with the same noise."""
         if arm.dp and (self.folder / ENDED).exists():
             raise RefusedError("extra-round", "The run has ended, and to train for it again would spend more privacy.")
         rounds, name = Checkpoints(self.folder / "rounds"), str((self.variant, arm.name, step))

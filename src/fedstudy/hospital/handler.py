@@ -25,7 +25,15 @@ from fedstudy.federation.site import Receipt, Site, Terms, failure_of
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.files import folder_name
 from fedstudy.hospital import ledger, peers
-from fedstudy.hospital.consent.approval import Approval, approved_study, consent, folder_of, record_of, require_hub
+from fedstudy.hospital.consent.approval import (
+    Approval,
+    approved_plugins,
+    approved_study,
+    consent,
+    folder_of,
+    record_of,
+    require_hub,
+)
 from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.kit_files import ERRORS, identity
 from fedstudy.hospital.log import audit
@@ -38,12 +46,13 @@ from fedstudy.predict.model_folder import save_model
 from fedstudy.problems import StudyError
 from fedstudy.report.galleries import write_pictures
 from fedstudy.study.rules import under_rules
+from fedstudy.study.scope import outside_study
 from fedstudy.study.study import Step, Study, Variant
 from fedstudy.version import VERSION
 
 
 @dataclass(frozen=True)
-class _Case:
+class _Context:
     """A request that consent and policy allow, with all that it is answered from."""
 
     request: Request
@@ -58,24 +67,24 @@ class _Case:
 
 class Handler:
     def __init__(self, kit: Path, tell: Callable[[str], None] = lambda text: None) -> None:
-        """`tell` is for the site's own staff."""
+        """`tell` shows a line to the site's own staff."""
         self._kit, self._tell, self._identity = kit, tell, identity(kit)
-        self._remember, self._surveys = Memory().remember, 0
+        self._remember, self._plannings = Memory().remember, 0  # how often a hub has begun to plan a run
 
     def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
-        """Nothing is returned unless it has been logged."""
+        """Returns the reply to a request, or a refusal. Nothing is returned until it has been logged."""
         if version := other_version(content):
             return self._other_version(version)
         request, receipt, described = None, Receipt(), {}
         try:
             request = decode(content, [Request])
             peers = _look(request, receipt)
-            self._surveys += receipt.task == Begin.__name__ and not request.run
-            case = self._case(request, receipt.task == Begin.__name__)
+            self._plannings += receipt.task == Begin.__name__ and not request.run
+            context = self._context(request, receipt.task == Begin.__name__)
             if receipt.task == End.__name__:
-                return self._end(case)
-            reply = self._answer(case, receipt, cancelled)
-            described = _described(case, receipt, peers)
+                return self._end(context)
+            reply = self._answer(context, receipt, cancelled)
+            described = _described(context, receipt, peers)
         except Exception as error:
             reply = self._failure(error)
         answer = encode(reply)
@@ -98,7 +107,7 @@ class Handler:
         return answer
 
     def _other_version(self, version: str) -> bytes:
-        """The request is not opened. Every release knows this refusal, and its header tells the hub this version."""
+        """Refuses a request unopened. Every release knows this refusal, and its header tells the hub this version."""
         mismatch = f"The hub runs fedstudy {version}, and this site runs {VERSION}."
         answer = encode(Failure(code="unknown-task"))
         digest = hashlib.sha256(answer).hexdigest()
@@ -106,8 +115,8 @@ class Handler:
         self._tell(f"Refused: {mismatch} Install the same version everywhere.")
         return answer
 
-    def _answer(self, case: _Case, receipt: Receipt, cancelled: Callable[[], bool]) -> Message:
-        request, record = case.request, record_of(self._kit, case.request.study)
+    def _answer(self, context: _Context, receipt: Receipt, cancelled: Callable[[], bool]) -> Message:
+        request, record = context.request, record_of(self._kit, context.request.study)
         stamp = _stamp(record)
 
         def stopped() -> bool:
@@ -117,36 +126,42 @@ class Handler:
 
         with cancellable(stopped):
             if receipt.task == Begin.__name__:
-                reply = self._begin(case)
+                reply = self._begin(context)
             elif receipt.task == Keep.__name__:
-                reply = self._keep(case, decode(request.message.tobytes(), [Keep]))
+                reply = self._keep(context, decode(request.message.tobytes(), [Keep]))
             else:
-                reply = case.site.answer(request.message.tobytes(), receipt)
+                reply = context.site.answer(request.message.tobytes(), receipt)
         # Consent may have ended while the task ran.
         consent(self._kit, request.study, request.title)
         return reply
 
-    def _case(self, request: Request, beginning: bool) -> _Case:
+    def _context(self, request: Request, beginning: bool) -> _Context:
         kit = self._kit
-        with _as("unreadable"):
-            approval = consent(kit, request.study, request.title)
+        with _refusing_as("unreadable"):
+            approval = consent(kit, request.study, request.title, request.plugins)
+        with _refusing_as("policy-file"):
+            policy = read_policy(kit)
+        with approved_plugins(kit, approval):
+            return self._allowed(request, beginning, approval, policy)
+
+    def _allowed(self, request: Request, beginning: bool, approval: Approval, policy: Policy) -> _Context:
+        kit = self._kit
+        with _refusing_as("unreadable"):
             study = self._remember("study", (approval.study, approval.approved), lambda: approved_study(kit, approval))
             require_hub(kit, approval)
-        with _as("policy-file"):
-            policy = read_policy(kit)
         if conflict := self._remember(
             "conflict", (request.study, policy), lambda: next(policy.conflicts(study, approval.site), None)
         ):
             raise RefusedError(conflict.code, str(conflict))
         variant = next((one for one in study.variants if one.name == request.variant), None)
         if variant is None or approval.site not in variant.origin.sites:
-            raise RefusedError("outside-study", "The task is outside the approved study: it names another variant.")
+            raise outside_study("it names another variant")
         if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
             raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
         # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
         key = self._remember("site_data key", (request.study, variant.name), partial(site_data_key, variant))
-        files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._surveys)
+        files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._plannings)
         read = partial(read_site_data, variant, source, study, kit, policy.limits, answering=True)
         ruled = (request.study, variant.name, request.limits, request.steady)
         variant = self._remember(
@@ -156,12 +171,10 @@ class Handler:
         if (step := Step(*request.step)) != Step():
             selection = variant.selection
             if not (selection and selection.allows(step)):
-                raise RefusedError(
-                    "outside-study", "The task is outside the approved study: it names another candidate."
-                )
-            with _as("outside-study"):
+                raise outside_study("it names another candidate")
+            with _refusing_as("outside-study"):
                 variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
-        with _as("unreadable"), _naming_columns(policy.limits.min_count):
+        with _refusing_as("unreadable"), _naming_columns(policy.limits.min_count):
             held = self._remember("site_data", (files, policy.limits), read)
             fingerprint = self._remember("fingerprint", (files, policy.limits), held.cohort.fingerprint)
         if request.run and request.fingerprint != fingerprint:
@@ -177,43 +190,52 @@ class Handler:
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
 
-        with _as("unreadable"):
+        with _refusing_as("unreadable"):
             site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
-        return _Case(request, approval, policy, study, variant, site, held.held_back, held.opt_outs)
+        return _Context(request, approval, policy, study, variant, site, held.held_back, held.opt_outs)
 
-    def _begin(self, case: _Case) -> Message:
-        if case.request.run:
-            ledger.require_budget(self._kit, case.study, case.site.name, case.request.run, case.policy.max_epsilon)
-            self._tell(f'Taking part in "{case.study.name}", variant {case.variant.name}.')
-            if case.opt_outs:
-                self._tell(str(case.opt_outs))
-        rare = has_rare_class(case.site.cohort)
-        return Ready(limits=case.policy.limits, rare_class=rare, holds_back=bool(case.held_back))
+    def _begin(self, context: _Context) -> Message:
+        if context.request.run:
+            ledger.require_budget(
+                self._kit, context.study, context.site.name, context.request.run, context.policy.max_epsilon
+            )
+            self._tell(f'Taking part in "{context.study.name}", variant {context.variant.name}.')
+            if context.opt_outs:
+                self._tell(str(context.opt_outs))
+        rare = has_rare_class(context.site.cohort)
+        return Ready(limits=context.policy.limits, rare_class=rare, holds_back=bool(context.held_back))
 
-    def _keep(self, case: _Case, keep: Keep) -> Message:
-        arm = case.site.arm(keep.arm, Arm)
+    def _keep(self, context: _Context, keep: Keep) -> Message:
+        arm = context.site.arm(keep.arm, Arm)
         if not keep.name.startswith(f"recipe {arm.recipe_digest()}, "):
-            raise RefusedError("outside-study", "The task is outside the approved study: it names another model.")
-        models = folder_of(self._kit, case.approval.study) / "models"
-        folder = models / folder_name(case.variant.key if arm.stage else case.variant.name) / folder_name(arm.name)
-        predictor = case.site.store.read(keep.name, Predictor).of_trials(slice(1))
-        origin = case.variant.origin.model_copy(update={"sites": {case.site.name: case.approval.source}})
+            raise outside_study("it names another model")
+        models = folder_of(self._kit, context.approval.study) / "models"
+        folder = (
+            models / folder_name(context.variant.key if arm.stage else context.variant.name) / folder_name(arm.name)
+        )
+        predictor = context.site.store.read(keep.name, Predictor).of_trials(slice(1))
+        origin = context.variant.origin.model_copy(update={"sites": {context.site.name: context.approval.source}})
         save_model(
-            folder, replace(case.variant, origin=origin), arm, predictor, keep.trial, case.site.cohort.records.has_masks
+            folder,
+            replace(context.variant, origin=origin),
+            arm,
+            predictor,
+            keep.trial,
+            context.site.cohort.records.has_masks,
         )
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 
-    def _end(self, case: _Case) -> bytes:
-        stores = case.site.store.folder.parent
-        if case.request.run and stores.exists():
+    def _end(self, context: _Context) -> bytes:
+        stores = context.site.store.folder.parent
+        if context.request.run and stores.exists():
             (stores.parent / ENDED).touch()
             shutil.rmtree(stores)
         self._remember = Memory().remember
-        if page := write_pictures(folder_of(self._kit, case.approval.study) / PICTURES, case.study.name):
+        if page := write_pictures(folder_of(self._kit, context.approval.study) / PICTURES, context.study.name):
             self._tell(f"This site's pictures, which stay here, are in {page}.")
-        self._tell(f'The run of "{case.study.name}" is complete.')
-        entry = audit.Entry(event="ended", study=case.request.study, run=case.request.run)
+        self._tell(f'The run of "{context.study.name}" is complete.')
+        entry = audit.Entry(event="ended", study=context.request.study, run=context.request.run)
         return encode(Logged(digest=audit.append(self._kit, entry)))
 
     def _pin(self, peer: str, key: str) -> None:
@@ -235,7 +257,7 @@ class Handler:
 
 
 def _look(request: Request, receipt: Receipt) -> list[str]:
-    """Notes a message that is for the desk itself. Returns the sites among which a sum is to be masked."""
+    """Notes a message that is for the handler itself. Returns the sites among which a sum is to be masked."""
     kinds: list[type[Message]] = [Begin, End, Keep, Mask]
     try:
         message = decode(request.message.tobytes(), kinds)
@@ -247,18 +269,18 @@ def _look(request: Request, receipt: Receipt) -> list[str]:
     return []
 
 
-def _described(case: _Case, receipt: Receipt, peers: list[str]) -> dict[str, object]:
-    """The words are logged with the reply, since a later release may mean something else by its task's name."""
+def _described(context: _Context, receipt: Receipt, peers: list[str]) -> dict[str, object]:
+    """Returns the words to log with a reply, since a later release may mean something else by its task's name."""
     if receipt.task == Begin.__name__:
         return {
-            "patients": len(case.site.cohort.records.by_patient()[0]),
-            "held_back": case.held_back or None,
-            "opt_outs": case.opt_outs and str(case.opt_outs),
+            "patients": len(context.site.cohort.records.by_patient()[0]),
+            "held_back": context.held_back or None,
+            "opt_outs": context.opt_outs and str(context.opt_outs),
         }
     if not receipt.release:
         return {}
-    leaves = receipt.held.format(**asdict(case.policy.limits))
-    return {"leaves": leaves or None, "seen": audience(receipt, case.variant, len(peers))}
+    leaves = receipt.held.format(**asdict(context.policy.limits))
+    return {"leaves": leaves or None, "seen": audience(receipt, context.variant, len(peers))}
 
 
 def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
@@ -271,7 +293,7 @@ def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:
 
 @contextmanager
 def _naming_columns(min_count: int) -> Iterator[None]:
-    """The hub learns which columns do not fit, unless that would tell of a few patients."""
+    """Tells the hub which columns do not fit the study, unless that would tell of a few patients."""
     try:
         yield
     except MismatchError as error:
@@ -280,8 +302,8 @@ def _naming_columns(min_count: int) -> Iterator[None]:
 
 
 @contextmanager
-def _as(code: Code) -> Iterator[None]:
-    """A problem with the site's own files names them, so the hub is told only of what kind it is."""
+def _refusing_as(code: Code) -> Iterator[None]:
+    """Turns a StudyError into a refusal. Its text names the site's own files, so the hub is told only the code."""
     try:
         yield
     except StudyError as error:

@@ -19,15 +19,15 @@ ERRORS = "errors.log"
 _IDENTITY = "identity.key"
 
 
-class Kept(BaseModel):
-    """One JSON file."""
+class KitFile(BaseModel):
+    """A JSON file in a kit, or a line of its audit log, with the number of its format."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     upgrades: ClassVar[Sequence[Upgrade]] = ()  # each turns one format of this kind of file into the next
 
     @classmethod
     def parse(cls, content: bytes, path: Path) -> Self | None:
-        """None if it is damaged."""
+        """Returns the content in the newest format, or None if it is damaged."""
         try:
             fields = upgraded(json.loads(content), cls.upgrades, path)
             del fields["format"]
@@ -51,20 +51,20 @@ class Kept(BaseModel):
 
 @contextmanager
 def changing(kit: Path) -> Iterator[None]:
-    """The running site and the commands of its staff take turns."""
-    # The kit holds salts, models and errors that can quote patients.
+    """Locks the kit, so that the running site and the commands of its staff take turns to change it."""
+    # Only its owner may read the kit, since it holds salts, models and errors that can quote patients.
     if kit.stat().st_mode & 0o077 and kit.stat().st_uid == os.getuid():
         kit.chmod(0o700)
     with FileLock(kit / ".lock"):
         yield
 
 
-class _Identity(Kept):
+class _Identity(KitFile):
     private: str
 
 
 def identity(kit: Path) -> bytes:
-    """The site's private key for secure sums. It is made here, since the hub has seen the TLS keys."""
+    """Returns the site's private key for secure sums. It is made here, since the hub has seen the TLS keys."""
     path = kit / _IDENTITY
     with changing(kit):
         if not path.exists():

@@ -1,4 +1,4 @@
-"""The budget that a site has spent of each patient's privacy: the whole epsilon for each model, as training starts."""
+"""The privacy budget that a site has spent. Each model is charged its whole epsilon when its training starts."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
 from fedstudy.formats import Fields
-from fedstudy.hospital.kit_files import Kept, changing
+from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.methods.method import Arm
 from fedstudy.study.study import Study
 
@@ -33,7 +33,7 @@ def _1_to_2(ledger: Fields) -> Fields:
     return ledger | {"charges": [one | {"per": "record"} for one in ledger["charges"]]}
 
 
-class _Ledger(Kept):
+class _Ledger(KitFile):
     upgrades: ClassVar = (_1_to_2,)
 
     charges: list[_Charge] = []
@@ -48,13 +48,13 @@ def _epsilon(charges: Sequence[_Charge]) -> float:
 
 
 def spent(kit: Path) -> tuple[float, float]:
-    """Epsilon and delta, over all studies."""
+    """Returns the epsilon and the delta that all studies have spent."""
     charges = _read(kit)
     return _epsilon(charges), math.fsum(charge.delta * len(charge.trials) for charge in charges)
 
 
 def statement(kit: Path) -> str:
-    """What has been spent, in words. Empty if nothing has."""
+    """Says what has been spent. It is empty if nothing has."""
     epsilon, delta = spent(kit)
     words = f"Privacy budget spent: epsilon {epsilon:g}, delta {delta:g}." if epsilon else ""
     if by_record := _epsilon([one for one in _read(kit) if one.per == "record"]):
@@ -66,7 +66,7 @@ def statement(kit: Path) -> str:
 
 
 def cost(study: Study, site: str) -> float:
-    """The epsilon of one whole run."""
+    """Returns the epsilon that one whole run spends at this site."""
     total = 0.0
     for variant in (variant for variant in study.variants if site in variant.training_sites):
         evaluation = variant.evaluation
@@ -78,7 +78,7 @@ def cost(study: Study, site: str) -> float:
 
 
 def require_budget(kit: Path, study: Study, site: str, run: str | None, most: float | None) -> None:
-    """For a whole run, of which some may have been charged already. With no run named, for the study's latest."""
+    """Refuses a run that the budget cannot pay for in full. With no run named, the study's latest is meant."""
     charges, digest = _read(kit), study.digest()
     # An approval that is renewed to resume a run must not pay for it twice. A new run is checked when it begins.
     run = run or next((one.run for one in reversed(charges) if one.study == digest), None)

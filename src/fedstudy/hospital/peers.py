@@ -7,18 +7,18 @@ from pathlib import Path
 from fedstudy.codes import code
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.secure_sum import public_key
-from fedstudy.hospital.kit_files import Kept, changing, identity
+from fedstudy.hospital.kit_files import KitFile, changing, identity
 from fedstudy.problems import Problem, StudyError, suggest
 
 _FILE = "peers.json"
 
 
-class _Peers(Kept):
+class _Peers(KitFile):
     keys: dict[str, str] = {}
 
 
 def fingerprint(key: str) -> str:
-    """Short enough to read out."""
+    """Returns a hash of the key that is short enough to read out by phone."""
     return " ".join(textwrap.wrap(hashlib.sha256(bytes.fromhex(key)).hexdigest()[:32], 4))
 
 
@@ -31,7 +31,7 @@ def pinned(kit: Path) -> dict[str, str]:
 
 
 def pin(kit: Path, peer: str, key: str) -> bool:
-    """Whether the peer is new."""
+    """Stores a new peer's key, and returns whether the peer was new. Refuses a key that has changed."""
     with changing(kit):
         keys = pinned(kit)
         known = next((one for name, one in keys.items() if code(name) == code(peer)), None)

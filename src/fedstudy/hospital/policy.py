@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.files import write_whole
+from fedstudy.plugins import package_name
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.settings import Settings
 from fedstudy.study.loading.document import read_toml
@@ -27,6 +27,7 @@ _COMMENTS = {
     "require_secure_sum": "With true, sums leave only masked among three sites. With false, masks may be switched off.",
     "max_trials": "Many sums over overlapping splits can be solved for single patients.",
     "max_epsilon": "A number requires differential privacy, and caps the total that all studies spend.",
+    "plugins": "The installed packages whose models, methods, metrics and readers may run here, with the data.",
 }
 # Version 0.1.0 wrote this comment, which now names the wrong default.
 _ONCE_OFFERED = b"\n# Whether sums leave only masked.\n# require_secure_sum = false\n"
@@ -39,6 +40,7 @@ class Policy(Settings):
     require_secure_sum: bool | Literal["when-possible"] = "when-possible"
     max_trials: Annotated[int, Field(ge=1)] = 100
     max_epsilon: Annotated[float, Field(ge=0)] | None = None
+    plugins: list[Annotated[str, AfterValidator(package_name)]] = []
 
     @field_validator("require_secure_sum", mode="before")
     @classmethod
@@ -55,7 +57,7 @@ class Policy(Settings):
         return {key: f"{key} = {json.dumps(False if value is None else value)}" for key, value in self}
 
     def conflicts(self, study: Study, site: str) -> Iterator[RefusedError]:
-        """Those that need no data."""
+        """Yields each way in which the study breaks this policy that can be seen without reading the data."""
         variants = [variant for variant in study.possible if site in variant.origin.sites]
         trained = [arm for variant in variants for arm in variant.arms.values() if not variant.is_test_site(site)]
         passing = [arm.name for arm in trained if arm.method.passes_models]
@@ -73,15 +75,14 @@ class Policy(Settings):
             for variant in variants
         }
         if (trials := sum(cuts.values())) > self.max_trials:
-            yield RefusedError(
-                "max_trials", f"The study has {counted(trials, 'trial')}, and max_trials is {self.max_trials}."
-            )
+            cause = f"The study has {counted(trials, 'trial')}, and max_trials is {self.max_trials}."
+            yield RefusedError("max_trials", cause)
         if self.max_epsilon is not None and not all(variant.privacy.dp for variant in variants):
             yield RefusedError("max_epsilon", "max_epsilon requires differential privacy, and privacy.dp is not set.")
 
 
 def _seen_alone(variants: list[Variant], site: str) -> list[str]:
-    """The arms in whose totals a site has fewer than two others to hide among, or a row of its own."""
+    """Returns the arms in whose totals a site has fewer than two others to hide among, or a row of its own."""
     names = (
         arm.name
         for variant in variants
@@ -98,8 +99,8 @@ def read_policy(kit: Path) -> Policy:
     if misnamed := next(kit.glob("[pP]olicy*.txt"), None):  # as Notepad saves it
         raise StudyError(Problem(str(misnamed), "A policy in this file would not be read.", f"Name it {FILE}."))
     policy = findings.settle(Policy, "", read_toml(path)) if path.exists() else Policy()
-    if policy is None or findings.problems:
-        raise StudyError(*(replace(problem, where=f"{path}, {problem.where}") for problem in findings.problems))
+    findings.raise_any(path)
+    assert policy is not None
     return policy
 
 

@@ -1,4 +1,4 @@
-"""`site start`: puts the desk behind the engine."""
+"""`site start`: connects the site's request handler to the transport."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +14,11 @@ from fedstudy.version import VERSION
 
 
 def serve(folder: Path, tell: Callable[[str], None]) -> None:
-    """Returns after Ctrl-C or SIGTERM."""
+    """Answers the hub until Ctrl-C or SIGTERM."""
     kit = transport.read_kit(folder)
     offer_policy(kit.folder)
     read_policy(kit.folder)
-    desk = Handler(kit.folder, tell)
+    handler = Handler(kit.folder, tell)
     tell(f"Site {kit.site}, on fedstudy {VERSION}. Its key for secure sums: {own_fingerprint(kit.folder)}")
     lines = [obstacle(kit.folder, one) or f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)]
     for line in lines or ["No study is approved yet."]:
@@ -35,5 +35,5 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
         else:
             tell(one.text)
 
-    transport.serve_site(folder, lambda request, cancelled: desk.handle(request, cancelled.is_set), notice)
+    transport.serve_site(folder, lambda request, cancelled: handler.handle(request, cancelled.is_set), notice)
     tell("Stopped.")

@@ -39,14 +39,14 @@ class SiteData:
 
 
 def site_data_key(variant: Variant) -> tuple[str, str | None]:
-    """Variants that agree in this answer on the same patients."""
+    """Returns a key that is equal for variants which are answered on the same patients."""
     return variant.schema.digest(), company(variant)
 
 
 def read_site_data(
     variant: Variant, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
 ) -> SiteData:
-    """When `answering`, the kit remembers the cohort. Decoded images stay there, with all else that is private."""
+    """Reads the site's patients. When `answering`, the kit remembers the cohort. Decoded images stay in the kit."""
     if source.path is None:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
     schema = variant.schema
@@ -79,7 +79,7 @@ def open_site(
 ) -> Site:
     if not len(cohort.records):
         raise StudyError(Problem(name, "No record is usable.", "Check the label's missing codes and data.max_missing."))
-    # The others count on it when they work out their own places.
+    # The other sites assume that this one trains when they work out their own places.
     if not cohort.trains and not variant.is_test_site(name):
         cause = f"The column {variant.schema.split} marks no row for training."
         raise StudyError(Problem(name, cause, "Ask for this site to be listed in evaluation.test_sites."))

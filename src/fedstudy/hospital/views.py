@@ -29,17 +29,17 @@ Digests = NDArray[np.uint64]
 class View:
     name: str
     digests: Digests  # [patient]; 0 for one who has no value
-    column: int | None = None  # of the features, if it is of one
+    column: int | None = None  # the feature that it shows, if it shows one
     terms: str = ""  # equal digests under other terms are no repeat of an earlier answer
-    named: Digests | None = None  # of who has which level, since those who join and leave can cancel out in its counts
+    named: Digests | None = None  # who has which level, since those who join and leave can cancel out in the counts
 
 
 def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_count: int) -> list[View]:
-    """Those that tell patients apart best come first."""
+    """Returns every view of the cohort. Those that tell patients apart best come first."""
     records, patients = cohort.records, _patients(cohort, schema, Path(source.path or ""), salt)
 
     def column(name: str, values: Floats, levels: list[str], at: int | None) -> list[View]:
-        # Its name in the site's file, which a study cannot change.
+        # A view is named by the column in the site's file, which a study cannot rename.
         name = code(source.columns.get(name, SourceColumn()).origin or name)
         own = _values(records, values, levels, salt)
         if not levels:
@@ -79,7 +79,7 @@ def _patients(cohort: Cohort, schema: Schema, file: Path, salt: bytes) -> list[V
 
 
 def _values(records: Records, values: Floats, levels: list[str], salt: bytes) -> Digests:
-    """Of all of a patient's records together."""
+    """Returns one digest for each patient, of the values in all their records together."""
     recorded, each = ~np.isnan(values), np.zeros(len(values), dtype=np.uint64)
     distinct, places = np.unique(values[recorded], return_inverse=True)
     spelt = (code(levels[int(value)]) if levels else repr(value) for value in distinct.tolist())

@@ -22,6 +22,11 @@ from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant
 
 
+def outside_study(reason: str) -> RefusedError:
+    """The reason must not repeat what the task says, since the site's staff read it."""
+    return RefusedError("outside-study", f"The task is outside the approved study: {reason}.")
+
+
 class Scope:
     def __init__(self, variant: Variant, sites: Sequence[str], training_sites: int, real: bool = False) -> None:
         self._variant, self._sites, self._places = variant, sites, training_sites
@@ -52,9 +57,8 @@ class Scope:
         return min(sites, LEAST_SITES)
 
     def admit(self, site: Site, task: Task[Any]) -> None:
-        # No reason repeats what the task says, since the site's staff read them.
         if reason := next(self._breaches(site, task), ""):
-            raise RefusedError("outside-study", f"The task is outside the approved study: {reason}.")
+            raise outside_study(reason)
 
     def _breaches(self, site: Site, task: Task[Any]) -> Iterator[str]:
         variant, trials = self._variant, getattr(task, "trials", [])

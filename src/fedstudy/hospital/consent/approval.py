@@ -2,22 +2,26 @@
 
 import getpass
 import os
+import re
 import secrets
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import ClassVar
 
+from fedstudy import plugins
 from fedstudy.codes import code
 from fedstudy.data.source import Source
 from fedstudy.federation.failure import RefusedError
 from fedstudy.files import write_whole
 from fedstudy.formats import Fields
+from fedstudy.hospital import policy
 from fedstudy.hospital.consent.approval_upgrades import UPGRADES
-from fedstudy.hospital.kit_files import Kept, changing
+from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log import audit
+from fedstudy.plugins import Plugin
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.differences import differences
 from fedstudy.study.loading.document import parse_changes, read_toml
@@ -31,7 +35,9 @@ _STUDIES, _RECORD, _STUDY, _STORED = "studies", "approval.json", "study.toml", "
 _AGAIN = "Approve it again."
 
 
-class Approval(Kept):
+class Approval(KitFile):
+    """The record of one approval, which is kept beside a copy of the study file."""
+
     upgrades: ClassVar = UPGRADES
 
     study: str  # its hash
@@ -41,6 +47,7 @@ class Approval(Kept):
     version: str  # of fedstudy, when it was given
     changes: list[str]  # as --set gave them
     source: Source  # as it was shown, with the salt
+    plugins: list[Plugin] = []  # of the study and of the source, in the versions that were shown
     approved: datetime
     by: str
     expires: date | None = None  # the last day
@@ -60,7 +67,7 @@ class Approval(Kept):
         return "approved"
 
 
-class _Stored(Kept):
+class _Stored(KitFile):
     """The study as it was approved, with every setting written out."""
 
     study: Fields
@@ -75,7 +82,7 @@ def record_of(kit: Path, study: str) -> Path:
 
 
 def approvals(kit: Path) -> Iterator[Approval]:
-    """From the oldest to the newest."""
+    """Returns the kit's approvals, from the oldest to the newest."""
     return iter(sorted(map(Approval.read, (kit / _STUDIES).glob(f"*/{_RECORD}")), key=lambda one: one.approved))
 
 
@@ -83,21 +90,19 @@ def versions(kit: Path, title: str) -> list[Approval]:
     return [one for one in approvals(kit) if code(one.title) == code(title)]
 
 
-def consent(kit: Path, study: str, title: str) -> Approval:
-    """The approval that stands now."""
+def consent(kit: Path, study: str, title: str, hubs_plugins: Mapping[str, str] | None = None) -> Approval:
+    """Returns the approval of the study with this hash, or raises RefusedError if none stands now."""
     approval = Approval.read(record_of(kit, study)) if record_of(kit, study).exists() else None
     if approval is None or approval.study != study:
-        raise _refusal_of_another(kit, versions(kit, title))
+        raise _refusal_of_another(kit, versions(kit, title), hubs_plugins or {})
     if approval.withdrawn or approval.expired:
-        raise RefusedError(
-            "withdrawn" if approval.withdrawn else "expired",
-            f'The approval of "{approval.title}" was {approval.state}.',
-        )
+        cause = f'The approval of "{approval.title}" was {approval.state}.'
+        raise RefusedError("withdrawn" if approval.withdrawn else "expired", cause)
     return approval
 
 
-def _refusal_of_another(kit: Path, others: list[Approval]) -> RefusedError:
-    """Why a study has no approval, given those of its other versions."""
+def _refusal_of_another(kit: Path, others: list[Approval], hubs_plugins: Mapping[str, str]) -> RefusedError:
+    """Says why a study has no approval, given those of its other versions."""
     live = [one for one in others if not one.withdrawn]
     if not others:
         return RefusedError("unapproved", "The hub asked for a study that is not approved.")
@@ -108,15 +113,40 @@ def _refusal_of_another(kit: Path, others: list[Approval]) -> RefusedError:
             approved_study(kit, live[-1])
     except RefusedError as lapsed:
         return lapsed
+    for one in live[-1].plugins:
+        if (theirs := hubs_plugins.get(one.package, one.version)) != one.version:
+            # The staff read this, so the hub's text is shown only if it looks like a version.
+            other = theirs if re.fullmatch(r"[0-9][0-9a-z.+!]{0,31}", theirs) else "another version"
+            cause = f"The hub has {other} of the plug-in {one.package}, and this site approved {one.version}."
+            return RefusedError("plugin-version", cause, [f"{one.package}, of which it approved {one.version}"])
     return RefusedError("changed", f'"{live[-1].title}" has changed since it was approved.')
 
 
+@contextmanager
+def approved_plugins(kit: Path, approval: Approval) -> Iterator[None]:
+    """Within this block, only the approval's plug-ins can be imported.
+
+    Raises RefusedError unless the policy still names each, and each is installed in the version that was approved.
+    """
+    for one in approval.plugins:
+        if one.package not in policy.read_policy(kit).plugins:
+            cause = f'"{approval.title}" uses {one}, which {policy.FILE} does not list under plugins.'
+            raise RefusedError("plugins", cause, [one.package])
+        if one not in plugins.installed():
+            now = next((other.version for other in plugins.installed() if other[:3] == one[:3]), "none")
+            cause = f'"{approval.title}" was approved with {one}, and the version now installed is {now}. {_AGAIN}'
+            raise RefusedError("plugin-version", cause, [f"{one.package}, of which it approved {one.version}"])
+    with plugins.only({one.package for one in approval.plugins}, kit / policy.FILE):
+        yield
+
+
 def _copy(kit: Path, approval: Approval) -> Study:
-    return load_study(folder_of(kit, approval.study) / _STUDY, parse_changes(approval.changes))
+    with approved_plugins(kit, approval):
+        return load_study(folder_of(kit, approval.study) / _STUDY, parse_changes(approval.changes))
 
 
 def stored_study(kit: Path, approval: Approval) -> Fields:
-    """What was approved, as `Study.approvable` gives it. No later default changes it."""
+    """Returns what was approved, as `Study.approvable` gives it. No later default changes it."""
     if approval.version == FIRST:
         # That release stored only the study file.
         return as_read_by(FIRST, _copy(kit, approval)).approvable()
@@ -124,7 +154,7 @@ def stored_study(kit: Path, approval: Approval) -> Fields:
 
 
 def approved_study(kit: Path, approval: Approval) -> Study:
-    """The site's copy of the study file, for as long as that means exactly what was approved."""
+    """Loads the site's copy of the study file, and raises unless it still means exactly what was approved."""
     study = _copy(kit, approval)
     # Of several stages, each candidate is stored, but not each combination, in which another default could show.
     staged = any(variant.selection and len(variant.selection.stages) > 1 for variant in study.variants)
@@ -139,7 +169,7 @@ def approved_study(kit: Path, approval: Approval) -> Study:
 
 
 def require_hub(kit: Path, approval: Approval) -> None:
-    """A hub is known by its root certificate, so it may move, and its kits may be renewed."""
+    """Refuses another hub. A hub is known by its root certificate, so it may move and renew its kits."""
     now = hub_of(kit)
     if (now and now.root) != (approval.hub and approval.hub.root):
         cause = f'"{approval.title}" was approved for the hub {approval.hub}, and this kit is now for {now}.'
@@ -147,7 +177,7 @@ def require_hub(kit: Path, approval: Approval) -> None:
 
 
 def obstacle(kit: Path, approval: Approval) -> str:
-    """Why an approval that is neither withdrawn nor expired no longer covers its study. Empty if it does."""
+    """Says why an approval that is neither withdrawn nor expired no longer covers its study. It is empty if it does."""
     try:
         if not (approval.withdrawn or approval.expired):
             approved_study(kit, approval)
@@ -158,7 +188,7 @@ def obstacle(kit: Path, approval: Approval) -> str:
 
 
 def name_in(study: Study, site: str) -> str:
-    """The study's spelling of a kit's site."""
+    """Returns the study's spelling of a kit's site."""
     names = {code(name): name for variant in study.variants for name in variant.origin.sites}
     if code(site) not in names:
         cause = f'This kit is for site "{site}", which the study does not name.'
@@ -179,11 +209,12 @@ def terms_of(approval: Approval, stored: Fields) -> audit.Terms:
         opt_outs=approval.source.exclude,
         columns=list(dict.fromkeys(filter(None, columns))),
         images=any(one["kind"] != "table" for one in schemas),
+        plugins=list(map(str, approval.plugins)),
     )
 
 
 def _signature(name: str) -> str:
-    """The login is always recorded, since anyone can type a name. Under sudo it is that of the person."""
+    """Returns the name with the login, since anyone can type a name. Under sudo the login is still the person's."""
     try:
         login = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):
@@ -222,6 +253,7 @@ class Draft:
             version=VERSION,
             changes=changes,
             source=source,
+            plugins=study.plugins,
             approved=datetime.now(UTC),
             by="",
             expires=expires,
@@ -229,6 +261,7 @@ class Draft:
         return cls(approval, text, study.approvable(), drawn, earlier)
 
     def give(self, kit: Path, by: str = "") -> None:
+        """Logs the approval, and then stores it."""
         approval = self.approval.model_copy(update={"by": _signature(by), "approved": datetime.now(UTC)})
         note, terms = f"{approval.title}: {approval.state}", terms_of(approval, self.stored)
         audit.append(kit, audit.Entry(event="approved", study=approval.study, note=note, by=approval.by, terms=terms))

@@ -29,6 +29,7 @@ def _details(kit: Path, approval: Approval) -> Iterator[str]:
         yield f"Aim: {stored_study(kit, approval)['about']['aim'] or 'none is given'}"
     yield f"Hub: {approval.hub or 'not recorded'}"
     yield f"Data: {approval.source.path}"
+    yield from (f"Runs {plugin}." for plugin in approval.plugins)
     if approval.changes:
         yield f"With: {' '.join(f'--set {change}' for change in approval.changes)}"
     yield f"Approved on {approval.approved.astimezone().date()} by {approval.by}, under fedstudy {approval.version}."

@@ -1,5 +1,6 @@
 """What an approval means, in plain words, for whoever has to give it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,6 @@ from fedstudy.hospital.consent.review import Review
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.site_data import CACHE, SiteData
 from fedstudy.methods.method import Arm
-from fedstudy.models.neural.network import Network
 from fedstudy.problems import StudyError, counted, listing
 from fedstudy.study.differences import differences, table_differences
 from fedstudy.study.study import Variant
@@ -22,11 +22,12 @@ _ALL = 10_000
 
 
 def disclosure(review: Review) -> dict[str, list[str]]:
-    """Points by heading. One that holds for several variants is made once."""
+    """Returns the approval's points by heading. A point that holds for several variants is made once."""
     approval = review.draft.approval
     sections = {
         "The study": list(_study(review)),
         "What has changed": list(_changes(review)),
+        "Plug-ins": list(_plugins(review)),
         "What will be read": [f"File: {approval.source.path}"],
         "What will be computed here": [],
         "What will leave this site": [],
@@ -79,9 +80,29 @@ def _changes(review: Review) -> Iterator[str]:
         changes.append("The salt is another, so the patients are split anew")
     if earlier.hub and earlier.hub != approval.hub:
         changes.append(f"The hub was {earlier.hub}, and is now {approval.hub}")
+    if earlier.plugins != approval.plugins:
+        changes.append(f"It ran {listing(earlier.plugins, _ALL) or 'no plug-in'}")
     if earlier.version != approval.version:
         changes.append(f"fedstudy was {earlier.version}, and is now {approval.version}")
     yield from (f"{change}." for change in changes or ["Nothing has changed"])
+
+
+def _plugins(review: Review) -> Iterator[str]:
+    """Yields each plug-in's package, version and own words."""
+    words: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for variant in review.study.possible:
+        for name, metric in variant.schema.outcome.metrics.items():
+            words["metric", name].append(f"{metric.title}, which is {metric.meaning}")
+        for arm in variant.every_arm.values():
+            words["method", arm.method.type].append(arm.describe_method())
+            words["model", arm.model.type].append(arm.describe_model())
+    used = review.draft.approval.plugins
+    yield from (f"It runs {plugin}: {own.rstrip('.')}." for plugin in used for own in words[plugin.kind, plugin.name])
+    if used:
+        yield (
+            "A plug-in is not part of fedstudy, and its code can read the patients' data here. What this text says "
+            "will leave is true only if the plug-in does no more than it says. Another version needs a new approval."
+        )
 
 
 def _images_stay(review: Review) -> Iterator[str]:
@@ -125,7 +146,7 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
         yield "Nothing is trained here. The other sites' models are tested on this site's patients."
         return
     for arm in arms:
-        rounds = f", {counted(arm.training.rounds, 'round')}" if isinstance(arm.model, Network) else ""
+        rounds = f", {counted(arm.training.rounds, 'round')}" if arm.model.trains_in_rounds else ""
         yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
     for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
         yield f"First, selection stage {number} trains {stage.method} with each of: {'; '.join(stage.candidates)}."

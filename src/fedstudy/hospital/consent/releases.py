@@ -20,7 +20,7 @@ _ALL = 10_000
 
 
 def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
-    """Points by heading."""
+    """Returns the approval's points on what leaves, what protects it and what does not, by heading."""
     trains = not variant.is_test_site(review.draft.approval.site)
     variant = under_rules(variant, len(variant.training_sites), review.policy.limits)
     arms = [arm for one in variant.possible for arm in one.every_arm.values() if trains and not arm.method.is_pooled]
@@ -47,7 +47,7 @@ def _replies(variant: Variant, trains: bool, limits: Limits) -> Iterator[str]:
 
 
 def _audience(kind: TaskKind, variant: Variant, name: str) -> str:
-    """Where the fewest sites take part."""
+    """Says who sees a task's reply in the worst case, when the fewest sites take part."""
     arm, sites = variant.every_arm.get(name), len(variant.origin.sites)
     if kind.release != "sum" or not variant.privacy.secure_sum:
         return audience(Receipt(release=kind.release), variant, 0)
@@ -70,8 +70,7 @@ def _models(review: Review, arms: list[Arm]) -> Iterator[str]:
             "sites, and holders of the results."
         )
     for arm in arms:
-        if arm.method.may_release(review.draft.approval.site, continued=False):
-            yield f"Under {arm.name} the hub may take this site as the source. What leaves is then its local model."
+        yield from arm.disclosures(review.draft.approval.site)
     if not any(arm.method.passes_models for arm in arms):
         yield "No model that is trained here alone."
 

@@ -1,10 +1,11 @@
-"""`site approve` up to the question: reads the data, and finds every conflict with the site's policy."""
+"""What `site approve` does before it asks: it reads the data, and finds every conflict with the site's policy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from fedstudy import plugins
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.consent.approval import Draft, name_in
@@ -30,16 +31,19 @@ class Review:
 def review(
     kit: Path, site: str, study_file: Path, changes: list[str], source_file: Path, expires: date | None
 ) -> Review:
-    study = load_study(study_file, parse_changes(changes))
-    check_deployable(study)
-    if problems := list(network_problems(study, fetch=False)):
-        raise StudyError(*problems)
-    site, rules = name_in(study, site), policy.read_policy(kit)
-    variants = [variant for variant in study.variants if site in variant.origin.sites]
-    sources = [load_source(source_file, variant.schema, site) for variant in variants]
-    draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
-    read, source = {site_data_key(variant): variant for variant in variants}, draft.approval.source
-    site_data = {key: read_site_data(variant, source, study, kit, rules.limits) for key, variant in read.items()}
+    """Raises StudyError if the study cannot be approved. It imports no plug-in that the policy does not name."""
+    rules = policy.read_policy(kit)
+    with plugins.only(rules.plugins, kit / policy.FILE):
+        study = load_study(study_file, parse_changes(changes))
+        check_deployable(study)
+        if problems := list(network_problems(study, fetch=False)):
+            raise StudyError(*problems)
+        site = name_in(study, site)
+        variants = [variant for variant in study.variants if site in variant.origin.sites]
+        sources = [load_source(source_file, variant.schema, site) for variant in variants]
+        draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
+        read, source = {site_data_key(variant): variant for variant in variants}, draft.approval.source
+        site_data = {key: read_site_data(variant, source, study, kit, rules.limits) for key, variant in read.items()}
     found = Review(kit, study, draft, rules, [(variant, site_data[site_data_key(variant)]) for variant in variants])
     if conflicts := list(_conflicts(found)):
         remedy = "Ask for the study to be changed, or change the policy."

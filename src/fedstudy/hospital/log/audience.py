@@ -12,7 +12,7 @@ _UNMASKED = {
 
 
 def audience(receipt: Receipt, variant: Variant, peers: int) -> str:
-    """`peers` is the number of sites among which it is masked, this one included."""
+    """Says who sees a reply that is masked among `peers` sites, this one included."""
     if not receipt.masked:
         return _UNMASKED[receipt.release]
     arm, sites = variant.every_arm.get(receipt.arm), len(variant.training_sites)

@@ -13,7 +13,7 @@ from typing import BinaryIO, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from fedstudy.hospital.kit_files import Kept, changing
+from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log.audit_upgrades import UPGRADES
 from fedstudy.problems import Problem, StudyError
 from fedstudy.transport import HubName
@@ -36,9 +36,10 @@ class Terms(BaseModel):
     opt_outs: str | None = None
     columns: list[str]
     images: bool
+    plugins: list[str] = []  # in words, with their versions
 
 
-class Entry(Kept):
+class Entry(KitFile):
     upgrades: ClassVar = UPGRADES
 
     event: Event
@@ -65,7 +66,7 @@ class Entry(Kept):
     previous: str = ""
 
 
-class _Head(Kept):
+class _Head(KitFile):
     number: int = 0
     digest: str = ""
 
@@ -83,7 +84,7 @@ def _parsed(kit: Path, line: bytes) -> Entry | None:
 
 
 def _last_line(log: BinaryIO) -> bytes:
-    """An approval lists every column, so a line can be of any length."""
+    """Reads ever further back, since an approval lists every column and so a line can be of any length."""
     size, reach = log.seek(0, os.SEEK_END), 1 << 12
     while True:
         log.seek(max(size - reach, 0))
@@ -94,7 +95,7 @@ def _last_line(log: BinaryIO) -> bytes:
 
 
 def append(kit: Path, entry: Entry) -> str:
-    """Returns the new line's hash, once it is on disk. It follows the head, so damage stays visible for good."""
+    """Returns the new line's hash, once it is on disk. The line chains to audit.head, so damage stays visible."""
     with changing(kit), (kit / LOG).open("a+b") as log:
         head = _head(kit)
         last = _last_line(log)
@@ -118,7 +119,7 @@ def _lines(kit: Path) -> Iterator[bytes]:
 
 
 def entries(kit: Path) -> Iterator[Entry | None]:
-    """None for a line that cannot be read."""
+    """Returns each entry, and None for a line that cannot be read."""
     return (_parsed(kit, line) for line in _lines(kit))
 
 
@@ -127,7 +128,7 @@ def broken(kit: Path, cause: str) -> StudyError:
 
 
 def verify(kit: Path, witnesses: Mapping[str, str]) -> tuple[int, str]:
-    """The number of entries and the last hash. `witnesses` are hashes that must be in the log, by who holds them."""
+    """Returns the number of entries and the last hash. `witnesses` are hashes that the log must hold, by holder."""
     with changing(kit):
         head, last, number = _head(kit), "", 0
         sought = {digest: holder for holder, digest in {_HEAD: head.digest, **witnesses}.items() if digest}
@@ -136,9 +137,8 @@ def verify(kit: Path, witnesses: Mapping[str, str]) -> tuple[int, str]:
             if entry is None:
                 raise broken(kit, f"Line {number:,} is not an entry.")
             if (entry.number, entry.previous) != (number, last):
-                raise broken(
-                    kit, f"Line {number:,} does not follow from the one before: one was changed, moved or removed."
-                )
+                cause = f"Line {number:,} does not follow from the one before: one was changed, moved or removed."
+                raise broken(kit, cause)
             last = _hash(line)
             sought.pop(last, None)
     if number < head.number:

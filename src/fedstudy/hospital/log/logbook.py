@@ -14,7 +14,7 @@ from fedstudy.results.run_record import RECORD, read_record
 
 
 def logbook(kit: Path) -> Iterator[str]:
-    """A line for each entry, then totals."""
+    """Yields a line for each entry, and then the totals."""
     replies, sizes, refused = Counter[str](), Counter[str](), 0
     for entry in audit.entries(kit):
         if entry is None:

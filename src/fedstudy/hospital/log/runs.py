@@ -22,7 +22,7 @@ _REASONS: dict[str | None, str] = {code: cause for code, (cause, _) in (FAULTS |
 
 @dataclass
 class Run:
-    """A hub asks for summaries before its run has an id. If no run follows, they are a run by themselves."""
+    """One run's entries. Summaries are asked for before a run has an id, and count as a run if none follows."""
 
     name: str
     approved: audit.Entry | None  # the approval that stood when it began
@@ -79,7 +79,7 @@ def listed_runs(kit: Path) -> Iterator[str]:
 
 
 def account(kit: Path, name: str) -> Iterator[str]:
-    """Of the run that has this id, or this start of one."""
+    """Yields the lines that say what left in the run whose id is, or starts with, `name`."""
     runs = _runs(kit)
     found = [run for run in runs if run.name == name] or [run for run in runs if run.name.startswith(name)]
     if len(found) != 1:
@@ -112,6 +112,7 @@ def _study(run: Run, terms: audit.Terms | None) -> Iterator[str]:
         yield f"Aim: {terms.aim or 'none is given'}"
         yield f"Hub: {terms.hub or 'not recorded'}"
         yield f"Sites: {listing(terms.sites, len(terms.sites))}"
+        yield from (f"It ran {plugin}." for plugin in terms.plugins)
     if run.approved:
         yield f"Approved on {_when(run.approved)} by {run.approved.by}."
     yield f"It ran from {_when(first)} to {_when(last)}, under fedstudy {first.version}."

@@ -12,11 +12,11 @@ from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.problems import StudyError, listing
+from fedstudy.problems import StudyError, listing, nearest, suggest
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.ensembles import with_base
-from fedstudy.study.loading.findings import Findings, S, Table
+from fedstudy.study.loading.findings import Findings, S, Table, shown
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, with_defaults
 from fedstudy.study.loading.origin import clashes
 from fedstudy.study.privacy_settings import DECLARED, declared_problems, dp_problems
@@ -132,7 +132,9 @@ def _kind(
 ) -> type[S] | None:
     """Returns the class of a model or method, or reports why there is none."""
     known = list(built_in)
-    if name not in known and not findings.choose(key, name, known + plugins.names(what), f"a {what}"):
+    if name not in known and name not in (known := known + plugins.names(what)):
+        install = "" if nearest(str(name), known) else " Or install the plug-in that adds it."
+        findings.add(key, f"{shown(name)} is not a {what}.", suggest(str(name), known) + install)
         return None
     try:
         return load(name)
