@@ -24,7 +24,7 @@ from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.models.model import Predictor
-from fedstudy.preprocess.pipeline import Summarise
+from fedstudy.preprocess.fit_pipeline import Summarise, fit_across
 from fedstudy.problems import RunError, StudyError
 
 RANGES = {
@@ -116,7 +116,7 @@ def approved(tmp_path_factory):
     sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods, **UNMASKED).approve()
     federation, survey = sites.federation()
     arm, schema, trials = survey.variant.arms["fedavg"], survey.variant.schema, [Trial(0, 0, 0)]
-    fitted = arm.pipeline(schema).fit_across(federation, survey.training, "fedavg", trials)
+    fitted = fit_across(arm.pipeline(schema), federation, survey.training, "fedavg", trials)
     shared = Predictor(preprocessing=fitted, weights=first_weights(arm, schema, 0, trials))
     return (
         sites,

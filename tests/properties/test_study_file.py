@@ -17,7 +17,7 @@ from fedstudy.data.source import Source, SourceColumn
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.models.training import Training
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.loading.document import parse_changes
 from fedstudy.study.loading.findings import keys_of

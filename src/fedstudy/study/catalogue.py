@@ -40,7 +40,7 @@ from fedstudy.models.neural.svm import Svm
 from fedstudy.models.regression.logistic import Logistic
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.outcomes.metric import Metric
-from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
+from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
 
 MODELS: dict[str, type[Model]] = {
     "mlp": Mlp,

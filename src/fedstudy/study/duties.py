@@ -19,7 +19,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
-from fedstudy.preprocess.pipeline import CountClasses, CountPatients, Summarise
+from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
 

@@ -8,15 +8,12 @@ from pydantic import Field
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.methods.method import Arm
-from fedstudy.models.model import uncovered
-from fedstudy.preprocess.step import LARGEST
+from fedstudy.preprocess.preprocess_settings import DECLARED, uncovered
 from fedstudy.preprocess.steps.scale import unbounded
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS
-
-DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults of [preprocess] under dp
 
 
 class Privacy(Settings):
@@ -37,31 +34,12 @@ def dp_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
         remedy = f"Use {listing(networks, last='or')}. An mlp with hidden = [] is a logistic regression."
         yield uncovered("model.type", f"The model {arm.model.type} is fitted from exact sums", remedy)
         return
-    if schema is None or schema.kind == "table":
-        yield from _preprocess_problems(arm)
-    elif arm.preprocess.size == LARGEST:
-        yield uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
+    yield from arm.preprocess.dp_problems()
     if not arm.model.trains_in_rounds:
         return
     yield from _training_problems(arm)
     yield from arm.method.dp_problems()
     yield from arm.model.dp_problems(arm.pipeline(schema) if schema else None)
-
-
-def _preprocess_problems(arm: Arm) -> Iterator[Problem]:
-    settings = arm.preprocess
-    for key, value in DECLARED.items():
-        if getattr(settings, key) != value:
-            cause = "Under privacy.dp, gaps are filled and inputs scaled by the declared ranges, not by the rows."
-            yield Problem(f"preprocess.{key}", cause, f'Remove it, or set it to "{value}".')
-    if settings.encode == "target":
-        yield uncovered("preprocess.encode", "Target codes are counts of cases", 'Use "onehot" or "ordinal".')
-    if settings.outliers:
-        remedy = "Remove it, and narrow the columns' ranges."
-        yield uncovered("preprocess.outliers", "Whether a row is left out depends on the other rows", remedy)
-    if settings.drop_correlated:
-        remedy = "Remove it, and leave such columns out of [data.columns]."
-        yield uncovered("preprocess.drop_correlated", "This chooses columns by exact correlations", remedy)
 
 
 def _training_problems(arm: Arm) -> Iterator[Problem]:

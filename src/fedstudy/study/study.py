@@ -15,7 +15,7 @@ from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.methods.method import Arm
 from fedstudy.plugins import Plugin, as_record
-from fedstudy.preprocess.step import TABLE_KEYS
+from fedstudy.preprocess.preprocess_settings import TABLE_KEYS
 from fedstudy.settings import Settings
 from fedstudy.study.loading.document import without_folders
 from fedstudy.study.loading.findings import Table

@@ -25,7 +25,10 @@ def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
     variant = under_rules(variant, len(variant.training_sites), review.policy.limits)
     arms = [arm for one in variant.possible for arm in one.every_arm.values() if trains and not arm.method.is_pooled]
     return {
-        "What will leave this site": [*_replies(variant, trains, review.policy.limits), *_models(review, arms)],
+        "What will leave this site": [
+            *_replies(variant, trains, review.policy.limits),
+            *_models(review, variant, arms),
+        ],
         "What protects it": list(_protections(review, variant, arms)),
         "Be aware": list(_cautions(review, variant, arms)),
     }
@@ -63,7 +66,7 @@ def _audience(kind: TaskKind, variant: Variant, name: str) -> str:
     return audience(Receipt(arm=name, release="sum", masked=sites > 1), variant, sites)
 
 
-def _models(review: Review, arms: list[Arm]) -> Iterator[str]:
+def _models(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str]:
     if shared := list(dict.fromkeys(arm.name for arm in arms if arm.method.takes_totals)):
         yield (
             f"The shared model of {listing(shared, _ALL)}, which is made from the totals. Seen by the hub, the other "
@@ -71,6 +74,8 @@ def _models(review: Review, arms: list[Arm]) -> Iterator[str]:
         )
     for arm in arms:
         yield from arm.disclosures(review.draft.approval.site)
+        if arm.method.takes_totals and not arm.dp and (sums := arm.pipeline(variant.schema).discloses()):
+            yield f"About {arm.name}: {sums}"
     if not any(arm.method.passes_models for arm in arms):
         yield "No model that is trained here alone."
 

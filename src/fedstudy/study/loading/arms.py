@@ -10,7 +10,7 @@ from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import DECLARED, Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import StudyError, listing, nearest, suggest
 from fedstudy.settings import Settings
@@ -19,7 +19,7 @@ from fedstudy.study.loading.ensembles import with_base
 from fedstudy.study.loading.findings import Findings, S, Table, shown
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, with_defaults
 from fedstudy.study.loading.origin import clashes
-from fedstudy.study.privacy_settings import DECLARED, declared_problems, dp_problems
+from fedstudy.study.privacy_settings import declared_problems, dp_problems
 
 MAX_ARMS = 100
 _PARTS = ("model", "training", "preprocess")  # the tables that an arm can change for itself

@@ -7,7 +7,7 @@ from fedstudy.evaluation.evaluation_settings import EXPLANATIONS, Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
 from fedstudy.preprocess.images.augment import PRESETS
-from fedstudy.preprocess.step import IMAGING, TABLE_KEYS, Preprocess
+from fedstudy.preprocess.preprocess_settings import IMAGING, TABLE_KEYS, Preprocess
 from fedstudy.problems import Problem, listing
 from fedstudy.study.catalogue import MODELS
 from fedstudy.study.loading.findings import Findings, Table

@@ -13,7 +13,7 @@ from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.models.training import Training
 from fedstudy.plugins import Plugin
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS, plugin_of
