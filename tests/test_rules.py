@@ -109,7 +109,7 @@ while name := requests.recv_bytes().decode():
         assert len(small) > 20 and all(kind == "Summarise" and shape[1] < 20 for kind, shape in small ^ large)
 
     def test_a_sum_cannot_be_asked_of_one_site(self, tmp_path):
-        from fedstudy.preprocess.pipeline import Summarise
+        from fedstudy.preprocess.fit_pipeline import Summarise
 
         sites = Consortium(write_study(tmp_path))
         with pytest.raises(TypeError, match="part of a total"):

@@ -1,4 +1,4 @@
-"""Multi-hospital classification studies from one TOML file. The names in `__all__` are the public ones."""
+"""Multi-hospital studies from one TOML file. The names in `__all__` are the public ones."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Results", "RunError", "StudyError", "load_model", "load_study", "run"]
 
-# Imported on first use, so that the command line starts at once.
+# These are imported on first use, so that the command line starts at once.
 _HOMES = {
     "Results": "results.results_folder",
     "load_model": "predict.saved_model",

@@ -1,17 +1,45 @@
-"""A whole study in one call."""
+"""The one way to check and to run a study. The command line is a view of it."""
 
 import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from fedstudy.federation.cancel import cancellable
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
-from fedstudy.report.page import write_report
+from fedstudy.problems import RunError
 from fedstudy.results.results_folder import Results, read_results
+from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
-from fedstudy.runner.planning.plan import planned
+from fedstudy.runner.events import Cancel, CancelledError, Event, Finished, Planned, Progress, Remark, Waiting
+from fedstudy.runner.planning.deployment import deployed
+from fedstudy.runner.planning.plan import Plan, plan, plan_deployed, plan_file
+from fedstudy.runner.selection_run import candidate_names
 from fedstudy.runner.variant_run import run_plan
 from fedstudy.study.loading.load import load_study
 from fedstudy.study.study import Study
+from fedstudy.transport import HUB
+
+__all__ = ["CancelledError", "Event", "Finished", "Planned", "Progress", "Remark", "Waiting", "check", "run"]
+
+
+class Checked(NamedTuple):
+    """What `check` found. The lists of summaries have one entry for each variant."""
+
+    study: Study
+    summaries: list[SiteSummary]
+    rehearsals: list[SiteSummary]  # as real hospitals with the default policy would answer
+    remarks: list[str]
+
+
+def check(study: str | Path, changes: Mapping[str, Any] | None = None) -> Checked:
+    """Reads all of a study file's data and trains nothing. Raises StudyError with every problem at once."""
+    plan = plan_file(Path(study), changes or {})
+    rehearsals = [sites.rehearse(one) for sites, one in zip(plan.simulations, plan.summaries, strict=True)]
+    return Checked(plan.study, plan.summaries, rehearsals, plan.remarks)
 
 
 def run(
@@ -22,19 +50,89 @@ def run(
     wait: float | None = None,
     device: str = AUTO,
     jobs: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    beside: Collection[str] = (),
+    on_event: Callable[[Event], None] | None = None,
+    cancel: Cancel | None = None,
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
     With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
-    `device` is where simulated sites run networks for images. `jobs` is the most trials that train at once.
+    `device` is where simulated sites run networks for images, and `jobs` is the most trials that train at once.
+    Those two hold for the whole process. `changes` replaces values of a study file, as `--set` does. `beside` names
+    your own files that `out` may hold already.
+
+    `on_event` is called on this thread with each event. Without it, remarks become warnings. Once `cancel` is set,
+    the run stops within a round and raises CancelledError. Reading the data is not interrupted.
+
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
-    study, hub = study if isinstance(study, Study) else Path(study), None if hub is None else Path(hub)
-    if not (hub and reopen(Path(out), study if isinstance(study, Study) else load_study(study))):
-        with using_device(device), using_jobs(jobs), planned(study, {}, hub, wait, lambda sites, offline: None) as plan:
-            for remark in plan.remarks:
-                warnings.warn(remark, stacklevel=2)
-            run_plan(plan, Path(out))
-    results = read_results(Path(out))
+    if changes and isinstance(study, Study):
+        raise TypeError("`changes` is for a study file. Give it to load_study instead.")
+    out, watcher = Path(out), _Watcher(on_event or _warn, cancel)
+    with using_device(device), using_jobs(jobs), watcher.watching():
+        if hub is None:
+            watcher.train(
+                plan(study) if isinstance(study, Study) else plan_file(Path(study), changes or {}), out, beside
+            )
+        elif reopen(out, study := study if isinstance(study, Study) else load_study(study, changes)):
+            if on_event:
+                on_event(Remark("This run is complete, so no hospital was asked again."))
+        else:
+            with deployed(study, Path(hub), wait, watcher.waiting, watcher.stop_if_cancelled) as deployment:
+                watcher.train(plan_deployed(deployment), out, beside)
+
+    from fedstudy.report.page import write_report  # slow to import, and a mistake in the study should be told at once
+
+    results = read_results(out)
     write_report(results)
+    watcher.tell(Finished(results))
     return results
+
+
+def _warn(event: Event) -> None:
+    if isinstance(event, Remark):
+        warnings.warn(event.text, stacklevel=4)  # the line that called `run`
+
+
+@dataclass(frozen=True)
+class _Watcher:
+    """Turns what happens in a run into events, and stops the run when it is cancelled."""
+
+    tell: Callable[[Event], None]
+    cancel: Cancel | None
+
+    def cancelled(self) -> bool:
+        return self.cancel is not None and self.cancel.is_set()
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled():
+            raise CancelledError("Stopped.")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Simulated sites give up a cancelled task as real ones do, by failing. That becomes CancelledError here."""
+        try:
+            with cancellable(self.cancelled):
+                yield
+        except RunError:
+            self.stop_if_cancelled()
+            raise
+
+    def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
+        self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
+
+    def train(self, plan: Plan, out: Path, beside: Collection[str]) -> None:
+        arms = {variant.name: [*candidate_names(variant), *variant.arms] for variant in plan.study.variants}
+        shares = {(variant, arm): 0.0 for variant in arms for arm in arms[variant]}
+
+        def advance(variant: str, arm: str, done: float) -> None:
+            shares[variant, arm] = done
+            self.tell(Progress(variant, arm, done, sum(shares.values()) / len(shares)))
+            self.stop_if_cancelled()
+
+        for remark in plan.remarks:
+            self.tell(Remark(remark))
+        self.tell(Planned(arms))
+        self.stop_if_cancelled()
+        run_plan(plan, out, advance, beside)

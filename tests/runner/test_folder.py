@@ -7,6 +7,7 @@ from fedstudy import StudyError
 from fedstudy.results.results_folder import read_results
 from fedstudy.runner.claim import claimed
 from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.recording import new_record
 
 
 def contents(folder):
@@ -62,7 +63,11 @@ def test_a_run_is_not_resumed_with_other_libraries_and_a_finished_one_needs_none
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     study = write_study(tmp_path)
-    with claimed(tmp_path / "out", plan_file(study, {})), pytest.raises(StudyError, match="Another run"):
+    plan = plan_file(study, {})
+    with (
+        claimed(tmp_path / "out", plan.study, new_record(plan.study, plan.summaries)),
+        pytest.raises(StudyError, match="Another run"),
+    ):
         train(study)
 
 

@@ -1,5 +1,7 @@
-"""Failures as messages and exit statuses."""
+"""Printing that cannot fail, and failures as messages and exit statuses."""
 
+import codecs
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,15 +9,30 @@ from contextlib import contextmanager
 from fedstudy.problems import RunError, StudyError, counted
 
 WRONG_INPUT, RUN_FAILED = 2, 1
+_PLAIN = str.maketrans({"’": "'", "“": '"', "”": '"', "–": "-", "−": "-", "×": "x"})
+
+
+def tolerate_any_encoding() -> None:
+    """Keeps printing from failing where a stream lacks a letter, as a redirected one on Windows often does."""
+
+    def spelt_out(error: UnicodeError) -> tuple[bytes, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        return error.object[error.start : error.end].translate(_PLAIN).encode("ascii", "backslashreplace"), error.end
+
+    codecs.register_error("fedstudy", spelt_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="fedstudy")
 
 
 def printable(text: str) -> str:
-    """A control character in a study or a file's name could hide part of what is shown."""
+    """Blanks control characters, with which a study or a file's name could hide part of what is shown."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Turns fedstudy's errors into a message and an exit status."""
     try:
         yield
     except StudyError as error:

@@ -2,16 +2,16 @@
 
 import atexit
 import gc
-from collections.abc import Collection
+import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fedstudy.cli import hub_commands as hub
 from fedstudy.cli import site_commands as site
-from fedstudy.cli.errors import explained, printable
+from fedstudy.cli.errors import explained, printable, tolerate_any_encoding
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 from fedstudy.version import VERSION
 
@@ -65,7 +65,7 @@ def demo(
     from fedstudy.draft.demo.table_demo import STUDY, write_demo
 
     beside = write_demo(out, kind.value)
-    _run(out / STUDY, out, [], beside)
+    _run(out / STUDY, out, [], beside=beside)
     typer.echo(f"To go on, edit {out / STUDY} and run it with another --out.")
 
 
@@ -92,6 +92,7 @@ def init(
 ) -> None:
     """Draft a study file from your data."""
     import shlex
+    import subprocess
 
     from fedstudy.draft.init.table_study import draft_study
     from fedstudy.files import write_new
@@ -100,7 +101,9 @@ def init(
     write_new(out, draft.text)
     for remark in draft.remarks:
         typer.echo(f"- {remark}")
-    typer.echo(f"Wrote {out}. Read it through, then run: fedstudy check {shlex.quote(str(out))}")
+    # The Windows command prompt takes single quotes for part of the name.
+    quoted = subprocess.list2cmdline([out]) if os.name == "nt" else shlex.quote(str(out))
+    typer.echo(f"Wrote {out}. Read it through, then run: fedstudy check {quoted}")
 
 
 @app.command()
@@ -128,11 +131,11 @@ def harmonise(
 @app.command()
 def check(study: StudyFile, changes: Changes = None) -> None:
     """Read all data and list every problem, without training."""
-    from fedstudy.cli.overview import show_plan
-    from fedstudy.runner.planning.plan import plan_file
+    from fedstudy import api
+    from fedstudy.cli.overview import show_check
     from fedstudy.study.loading.document import parse_changes
 
-    show_plan(plan_file(study, parse_changes(changes or [])))
+    show_check(api.check(study, parse_changes(changes or [])))
 
 
 @app.command()
@@ -243,52 +246,22 @@ def scrub(
         raise StudyError(*done.problems)
 
 
-def _run(
-    study: Path,
-    out: Path,
-    changes: list[str],
-    beside: Collection[str] = (),
-    hub: Path | None = None,
-    wait: float | None = None,
-    device: str = "auto",
-    jobs: int | None = None,
-) -> None:
+def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:
+    from fedstudy import api
     from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
-    from fedstudy.models.cores import using_jobs
-    from fedstudy.models.imaging.device import using_device
-    from fedstudy.results.results_folder import read_results
-    from fedstudy.runner.claim import reopen
-    from fedstudy.runner.planning.plan import planned
-    from fedstudy.runner.variant_run import run_plan
     from fedstudy.study.loading.document import parse_changes
-    from fedstudy.study.loading.load import load_study
 
     # What was imported stays for good, so the garbage collector need not look through it again and again.
     gc.freeze()
-    if hub and reopen(out, load_study(study, parse_changes(changes))):
-        typer.echo("This run is complete, so no hospital was asked again.")
-        report(out)
-        return
-    with (
-        using_device(device),
-        using_jobs(jobs),
-        progress_display() as display,
-        planned(study, parse_changes(changes), hub, wait, display.waiting) as plan,
-    ):
-        for remark in plan.remarks:
-            display.say(printable(remark))
-        run_plan(plan, out, display.progress(plan.study), beside)
-
-    from fedstudy.report.page import write_report
-
-    results = read_results(out)
-    write_report(results)
-    show_results(plan, results)
+    with progress_display() as display:
+        results = api.run(study, out, changes=parse_changes(changes), on_event=display.show, **options)
+    show_results(results)
 
 
 def main() -> None:
     # Python's last sweep for garbage would take a second, for memory that is about to be given back.
     atexit.register(gc.freeze)
+    tolerate_any_encoding()
     with explained():
         app(prog_name="fedstudy")

@@ -7,20 +7,20 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fedstudy.api import Checked
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Census
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
-from fedstudy.models.neural.network import Network
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.results.results_folder import Results
+from fedstudy.results.run_record import read_record
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
 from fedstudy.runner.planning.notices import notices
-from fedstudy.runner.planning.plan import Plan, rehearsed
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.study.study import MEAN
 
@@ -43,12 +43,12 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def show_plan(plan: Plan) -> None:
+def show_check(checked: Checked) -> None:
     console = _console()
-    console.print(plan.study.name, style="bold")
-    for summary, simulation in zip(plan.summaries, plan.simulations, strict=True):
+    console.print(checked.study.name, style="bold")
+    for summary, rehearsal in zip(checked.summaries, checked.rehearsals, strict=True):
         variant = summary.variant
-        if len(plan.summaries) > 1:
+        if len(checked.summaries) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
         console.print(_cohorts(summary))
         if undealt := sum(summary.undealt.values()):
@@ -57,10 +57,10 @@ def show_plan(plan: Plan) -> None:
             )
         for notice in notices(summary):
             console.out(f"- {notice.text}")
-        _show_withheld(console, rehearsed(summary, simulation))
+        _show_withheld(console, rehearsal)
         _show_curation(console, summary)
         arms = [
-            f"{name} ({counted(arm.training.epochs, 'epoch')})" if isinstance(arm.model, Network) else name
+            f"{name} ({counted(arm.training.epochs, 'epoch')})" if arm.model.trains_in_rounds else name
             for name, arm in variant.arms.items()
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""
@@ -69,7 +69,7 @@ def show_plan(plan: Plan) -> None:
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
             console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
         console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
-    for remark in plan.remarks:
+    for remark in checked.remarks:
         console.out(f"- {printable(remark)}")
     console.out("No problem found.")
 
@@ -134,25 +134,25 @@ def _show_curation(console: Console, summary: SiteSummary) -> None:
         console.out(f"- {sentence}")
 
 
-def show_results(plan: Plan, results: Results) -> None:
-    console = _console()
-    for summary in (summary for summary in plan.summaries if summary.tested and summary.references):
-        name, metric = summary.variant.name, summary.variant.evaluation.metric
+def show_results(results: Results) -> None:
+    console, record = _console(), read_record(results.folder)
+    for name, variant in record.variants.items():
+        metric = record.study["variants"][name]["evaluation"]["metric"]
         means, comparisons = (
             rows[(rows["variant"] == name) & (rows["site"] == MEAN) & (rows["metric"] == metric)]
             for rows in (results.summary, results.comparisons)
         )
-        reference, unavailable = summary.references[0], summary.unavailable
+        if means.empty or not variant.references:
+            continue
+        reference, unavailable = variant.references[0], variant.unavailable
+        shown = any(site.counted and site.test_set != "none" for site in variant.sites.values())
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
         table = _table(
-            name if len(plan.summaries) > 1 else "Arm",
-            f"{metric}, overall",
-            "95% interval",
-            f"Against {reference}",
+            name if len(record.variants) > 1 else "Arm", f"{metric}, overall", "95% interval", f"Against {reference}"
         )
         for arm, mean, low, high in means[["method", "mean", "low", "high"]].to_numpy():
             interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
-            gap = "unavailable" if arm in unavailable else "undefined" if summary.counted else "withheld"
+            gap = "unavailable" if arm in unavailable else "undefined" if shown else "withheld"
             table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
         console.print(table)
     console.out(f"Report: {results.folder / 'report.html'}")

@@ -1,4 +1,4 @@
-"""Progress with time left, and whom a run waits for: bars on a terminal, plain lines in a log."""
+"""Shows a run's events: as bars with the time left on a terminal, and as plain lines in a log."""
 
 import signal
 import time
@@ -9,11 +9,9 @@ from datetime import timedelta
 from rich import progress as rich
 from rich.console import Console
 
+from fedstudy.cli.errors import printable
 from fedstudy.problems import RunError, listing
-from fedstudy.runner.selection_run import candidate_names
-from fedstudy.runner.variant_run import Progress
-from fedstudy.study.study import Study
-from fedstudy.transport import HUB
+from fedstudy.runner.events import Event, Planned, Progress, Remark, Waiting
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -34,44 +32,43 @@ class Display:
         )
         self._study = self.bars.add_task("Study", total=1, visible=False, waiting="")
         self._arm = self.bars.add_task("", total=1, visible=False, waiting="")
-        self._done: dict[tuple[str, str], float] = {}
-        self._training: tuple[str, str] | None = None
-        self._offline: tuple[str, ...] = ()
+        self._several_variants, self._absence = False, ""
         self._last_line = time.monotonic()
 
-    def progress(self, study: Study) -> Progress:
-        self._done = {
-            (variant.name, arm): 0.0 for variant in study.variants for arm in (*candidate_names(variant), *variant.arms)
-        }
-        self.bars.reset(self._study, total=len(self._done), visible=True, waiting="")
-        several = len(study.variants) > 1
-        return lambda variant, arm, done: self._advance(f"{arm} ({variant})" if several else arm, (variant, arm), done)
+    def show(self, event: Event) -> None:
+        match event:
+            case Planned(arms):
+                self._several_variants = len(arms) > 1
+                self.bars.reset(self._study, visible=True, waiting="")
+            case Remark(text):
+                self._line(printable(text))
+            case Progress():
+                self._advance(event)
+            case Waiting():
+                self._wait(event)
 
-    def say(self, text: str) -> None:
-        self._line(text)
-
-    def waiting(self, sites: tuple[str, ...], offline: tuple[str, ...]) -> None:
+    def _wait(self, event: Waiting) -> None:
+        sites, offline = event.sites, event.offline
         self.bars.update(self._study, waiting=f", waiting for {listing(sites)}" if sites else "")
-        if offline and offline != self._offline:
-            why = (
-                "which is not running" if offline == (HUB,) else f"which {'is' if len(offline) == 1 else 'are'} offline"
-            )
-            self._line(f"Waiting for {listing(offline, most=len(offline))}, {why}.")
-        elif sites and not offline and self._due():
+        absence = "the hub, which is not running" if event.hub_is_down else ""
+        if offline:
+            absence = f"{listing(offline, most=len(offline))}, which {'is' if len(offline) == 1 else 'are'} offline"
+        if absence and absence != self._absence:
+            self._line(f"Waiting for {absence}.")
+        elif sites and not absence and self._due():
             self._line(f"Waiting for {listing(sites)} to finish a task.")
-        self._offline = offline
+        self._absence = absence
 
-    def _advance(self, name: str, arm: tuple[str, str], done: float) -> None:
-        if self._training != arm:
-            self._training = arm
+    def _advance(self, event: Progress) -> None:
+        name = f"{event.arm} ({event.variant})" if self._several_variants else event.arm
+        study, arm = self.bars.tasks
+        if arm.description != name:
             self.bars.reset(self._arm, description=name, visible=True, waiting="")
-        self._done[arm] = done
-        self.bars.update(self._arm, completed=done)
-        self.bars.update(self._study, completed=sum(self._done.values()))
-        if self._due() or (self.bars.disable and done == 1):
-            study = self.bars.tasks[0]
+        self.bars.update(self._arm, completed=event.done)
+        self.bars.update(self._study, completed=event.overall)
+        if self._due() or (self.bars.disable and event.done == 1):
             left = f", about {timedelta(seconds=study.time_remaining)} left" if study.time_remaining else ""
-            self._line(f"{name}: {done:.0%}. Study: {study.percentage:.0f}%{left}")
+            self._line(f"{name}: {event.done:.0%}. Study: {event.overall:.0%}{left}")
 
     def _due(self) -> bool:
         return self.bars.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
@@ -83,7 +80,7 @@ class Display:
 
 @contextmanager
 def progress_display() -> Iterator[Display]:
-    """SIGTERM stops a run as Ctrl-C does."""
+    """Shows the bars while the block runs. Within it, SIGTERM stops a run as Ctrl-C does."""
     display, before = Display(), signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with display.bars:

@@ -31,7 +31,7 @@ def explain_images(
     if method not in EXPLANATIONS[kind]:
         remedy = f"Use {listing(EXPLANATIONS[kind], last='or')}."
         raise StudyError(Problem("--method", f"{method} cannot explain this kind of model.", remedy))
-    if not isinstance(saved.model, ImageNetwork):
+    if not saved.model.draws_heat_maps:
         raise StudyError(Problem("MODEL", "This model does not look at images.", "Name another arm's."))
     gallery = Gallery(out / FOLDER, Index(site="", scans=kind == "volume"))
     if (gallery.folder.exists() or (out / PAGE).exists()) and not (gallery.folder / INDEX).exists():
@@ -54,6 +54,7 @@ def explain_images(
         with writable(out):
             shutil.rmtree(gallery.folder, ignore_errors=True)
             gallery.close()
+        assert isinstance(saved.model, ImageNetwork)
         explainer, rows = Explainer(saved.model, saved.predictor, pixels, None), []
         for row, (name, called) in enumerate(zip(names, predictions["predicted"], strict=True)):
             sure, label = predictions[f"p_{called}"][row], f"{row + 1}. {name}"

@@ -21,14 +21,15 @@ from fedstudy.federation.wire import WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
+from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Spans, spans_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
-from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.catalogue import model_kind, plugin_of
 from fedstudy.study.study import Variant
 
 FORMAT = 2
@@ -36,7 +37,6 @@ CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
 ANOTHERS = f"This is damaged, or belongs to another model than the {CARD} beside it."
 COPY_AGAIN = "Copy the whole folder again."
 _SEAL = "own_digest"
-_KINDS = MODELS | {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 
 
 class Card(BaseModel):
@@ -47,6 +47,7 @@ class Card(BaseModel):
     data: Schema
     preprocess: Preprocess
     model: dict[str, Any]
+    plugin: Plugin | None = None  # where the model comes from, unless it is built in
     threshold: Threshold
     threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
     converted: list[str]  # columns that some site had to recode. How, only that site knows
@@ -70,6 +71,7 @@ def save_model(
         data=variant.schema,
         preprocess=arm.preprocess,
         model=arm.model.model_dump(mode="json"),
+        plugin=plugin_of(arm.model),
         masks=masks,
         spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
         threshold=arm.threshold,
@@ -130,9 +132,10 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
         if fields["format"] > 1 and fields.get(_SEAL) != _seal(fields):
             raise StudyError(Problem(str(folder / CARD), "This was changed after the model was saved.", COPY_AGAIN))
         card = Card.model_validate(fields)
+        require([card.plugin] if card.plugin else [])
         # 0.1.0 did not dilate, whatever the weights.
         former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
-        model = _KINDS[card.model["type"]].model_validate(former | card.model)
+        model = model_kind(card.model["type"]).model_validate(former | card.model)
         predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", COPY_AGAIN)) from None

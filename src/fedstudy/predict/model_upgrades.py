@@ -37,6 +37,8 @@ def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
     state = old | {"strata": old["classes"]} | (_applied(pipeline, old) if pipeline.schema.kind == "table" else {})
     if isinstance(model, NaiveBayes):
         weights = stack([model.fitted(pick(weights, 0))])
+    if "runaway" in weights:
+        weights = weights | {"separation": weights["runaway"]}
     whole = predictor.model_copy(update={"preprocessing": stack([state]), "weights": weights})
     return whole.reduced(pipeline, model.for_saving)
 

@@ -20,12 +20,11 @@ from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
 from fedstudy.models.model import Model, Predictor
-from fedstudy.models.neural.network import Network
 from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
@@ -106,7 +105,7 @@ class SavedModel:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
             renderings = [card.preprocess.rendering()]
             found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
-            if not card.digests and isinstance(self.model, Network):
+            if not card.digests:
                 self._require_shapes(self.model.shapes(self.pipeline.width, card.data.outcome.outputs))
             pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
             labels = np.zeros((1, len(pixels)), dtype=np.int64)
@@ -115,7 +114,7 @@ class SavedModel:
     def _require_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Not asked as the model opens, which needs no imaging library."""
         arrays = (item for state, _ in self.predictor.voters() for item in state.items())
-        if any(shapes.get(name) != array.shape[1:] for name, array in arrays):
+        if shapes and any(shapes.get(name) != array.shape[1:] for name, array in arrays):
             raise StudyError(Problem(WEIGHTS, ANOTHERS, COPY_AGAIN))
 
     def image_predictions(self, found: Unlabelled, inputs: Inputs) -> Predictions:

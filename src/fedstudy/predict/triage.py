@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Mask, Objects, State
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.schema import Column
+from fedstudy.preprocess.fitted import MergedLevels, Scaling
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.steps.bins import BEYOND
+from fedstudy.preprocess.steps.bins import BEYOND, Bins
 from fedstudy.problems import counted, listing
 
-# How far out a number with no range may lie. By Chebyshev's inequality, at most 1 in 400 training rows did.
+# A number with no range may lie this many SDs out. By Chebyshev's inequality, at most 1 in 400 training rows did.
 _DEVIATIONS = 20
-_SPANS = 10  # where only the span of most training rows is known
-_FEWEST_EDGES = 8  # that show a span
+_SPANS = 10  # or this many spans, where only the span of most training rows is known
+_FEWEST_EDGES = 8  # fewer edges of bins show no span
 
 Spans = dict[str, tuple[float, float]]
 
@@ -26,7 +27,7 @@ Spans = dict[str, tuple[float, float]]
 class Cell(IntEnum):
     USABLE = 0
     GAP = 1
-    NEW_LEVEL = 2  # of a category that has room for more. It is treated as a gap
+    NEW_LEVEL = 2  # an unknown level of a category that could have more, which is treated as a gap
     IMPOSSIBLE = 3
 
 
@@ -38,7 +39,7 @@ class Triage:
     spans: Spans
 
     def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
-        """For each row: what is filled in, and why it gets no risk. At least one of the two is empty."""
+        """Returns, for each row, what is filled in and why it gets no risk. At least one of the two is empty."""
         cells = np.ascontiguousarray(self._cells(parsed))
         # Many rows share a pattern, and each is put into words once.
         patterns, places = np.unique(cells.view(f"V{cells.shape[1]}").ravel(), return_inverse=True)
@@ -53,9 +54,13 @@ class Triage:
 
     @cached_property
     def fills(self) -> list[str]:
-        """[column]: what stands in for a gap. Empty where the model takes the gap as it is, or ignores the column."""
-        each = zip(self._columns, self.state["fill"], self._used, strict=True)
+        """What stands in for a gap in each column. It is empty where the model takes gaps, or ignores the column."""
+        each = zip(self._columns, self._scaling.fill, self._used, strict=True)
         return [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
+
+    @cached_property
+    def _scaling(self) -> Scaling:
+        return Scaling.of(self.state)
 
     @cached_property
     def _columns(self) -> list[tuple[str, Column]]:
@@ -63,15 +68,17 @@ class Triage:
 
     @cached_property
     def _used(self) -> Mask:
-        """[column]."""
-        return np.asarray(np.bincount(self.pipeline.owners, self.state["factor"] != 0) > 0)
+        """Whether the model uses each column."""
+        return np.asarray(np.bincount(self.pipeline.owners, self._scaling.factor != 0) > 0)
 
     def _merges(self) -> Iterator[tuple[int, int, str]]:
-        """Each column and level that the model files under another, and that in words."""
+        """Yields each column and level that the model counts as another level, with words that say so."""
+        if (levels := MergedLevels.find(self.state)) is None:
+            return
         starts = self.pipeline.schema.level_starts
-        for at in np.flatnonzero(self._used & ("merged" in self.state)).tolist():
+        for at in np.flatnonzero(self._used).tolist():
             name, column = self._columns[at]
-            for level, home in enumerate(self.state["merged"][starts[at] : starts[at + 1]]):
+            for level, home in enumerate(levels.merged[starts[at] : starts[at + 1]]):
                 if home != level:
                     yield at, level, f"{name} {column.levels[level]} counts as {column.levels[home]}"
 
@@ -87,7 +94,7 @@ class Triage:
 
     def _far(self, values: Floats, column: int) -> Mask:
         at, scale = np.searchsorted(self.pipeline.owners, column), self.pipeline.settings.scale
-        centre, unit = self.state["centre"][at], 1 / (self.state["factor"][at] or 1)
+        centre, unit = self._scaling.centre[at], 1 / (self._scaling.factor[at] or 1)
         reach = {"none": float(BEYOND), "minmax": _SPANS * unit}.get(scale, _DEVIATIONS * unit)
         if span := self.spans.get(self._columns[column][0]):
             centre, reach = sum(span) / 2, _SPANS * (span[1] - span[0])
@@ -114,12 +121,15 @@ class Triage:
 
 
 def spans_of(pipeline: Pipeline, state: State) -> Spans:
-    """Of trees, which scale nothing: their outer bins' edges, rounded so far that they are nobody's values."""
-    if "edges" not in state or pipeline.settings.scale != "none":
+    """Returns the outer edges of each number's bins, rounded until they are nobody's values.
+
+    They stand in for a scale where a model has bins and scales nothing, as trees do.
+    """
+    if (bins := Bins.find(state)) is None or pipeline.settings.scale != "none":
         return {}
     spans, names = {}, list(pipeline.schema.columns)
     for column in pipeline.schema.numbers:
-        edges = state["edges"][np.searchsorted(pipeline.owners, column)]
+        edges = bins.edges[np.searchsorted(pipeline.owners, column)]
         if len(edges := edges[edges < BEYOND].astype(float)) >= _FEWEST_EDGES:
             digits = -int(np.floor(np.log10((edges[-1] - edges[0]) / 2)))
             spans[names[column]] = round(float(edges[0]), digits), round(float(edges[-1]), digits)
@@ -135,7 +145,7 @@ def _impossible(name: str, column: Column) -> str:
 
 
 def as_text(column: Column, value: float, digits: int = 12) -> str:
-    """In the study's terms, and empty for a gap."""
+    """Returns a value as the study would spell it, or "" for a gap."""
     if np.isnan(value):
         return ""
     if not column.levels:

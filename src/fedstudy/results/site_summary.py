@@ -28,9 +28,9 @@ from fedstudy.study.study import Variant
 class SiteSummary:
     variant: Variant
     sites: dict[str, Description]
-    undealt: Exclusions
-    moved: int  # rows that went to their patient's main site, not the one that they name
-    policies: Limits | None  # the strictest of real sites'. Simulated ones have none
+    policies: Limits | None  # the strictest of the real sites' policies, or None in a simulation
+    undealt: Exclusions = field(default_factory=dict)  # the rows that were left out before they had a site
+    moved: int = 0  # the rows that went to their patient's main site, and not the one that they name
     screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
     holding_back: list[str] = field(default_factory=list)  # sites, because of an earlier run or variant
     overall: Census | None = None  # of all real sites, from masked totals. Without it, the sites' own add up
@@ -175,16 +175,10 @@ def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
     return counts
 
 
-def summarise_sites(
-    variant: Variant,
-    federation: Federation,
-    sites: list[str],
-    undealt: Exclusions | None = None,
-    moved: int = 0,
-    policies: Limits | None = None,
-) -> SiteSummary:
+def summarise_sites(variant: Variant, federation: Federation, sites: list[str], policies: Limits | None) -> SiteSummary:
+    """Asks each site to describe its cohort, after agreeing which counts it must hide for the others' sake."""
     trials = variant.evaluation.trials()
-    summary, hidings = SiteSummary(variant, {}, undealt or {}, moved, policies), dict.fromkeys(sites, Hiding())
+    summary, hidings = SiteSummary(variant, {}, policies), dict.fromkeys(sites, Hiding())
     if summary.limits != Limits() and summary.masks(sites) and can_be_covered(variant):
         overall, hidings = overall_census(federation, sites, variant.schema, trials, summary.limits)
         summary = replace(summary, overall=overall)

@@ -4,17 +4,16 @@ import math
 
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import Arm
-from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.outcomes.counts import FINE
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.results.site_summary import SiteSummary
 
-# A constant, not the machine's free memory, because the size of a batch can change rounding.
+# This is a constant, and not the machine's free memory, because the size of a batch can change rounding.
 BATCH_BYTES = 1_000_000_000
 
 
 def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
-    """The trials in as few even batches as the memory budget allows."""
+    """Returns the trials in as few even batches as the memory budget allows."""
     schema, trials = summary.variant.schema, summary.variant.evaluation.trials()
     if schema.kind != "table":
         return [[trial] for trial in trials]
@@ -26,8 +25,8 @@ def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
         rows *= 1 + (
             math.ceil(strata / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
         )
-    # Inputs at the sites and in the pool, and in float64 while scoring; copies of the weights; score histograms.
+    # A trial holds its inputs (at the sites, in the pool and while scoring), copies of its weights, and histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
-    each += 32 * parameters * len(summary.training) * isinstance(arm.method, Ensemble)
+    each += 32 * parameters * len(summary.training) * arm.method.has_votes
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]

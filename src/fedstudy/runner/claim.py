@@ -1,11 +1,7 @@
-"""Who may write to a results folder: only the study that it already holds, on the same data."""
+"""Guards a results folder, so that only the study that it already holds, on the same data, writes to it."""
 
-import platform
-import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,9 +11,6 @@ from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.run_record import RECORD, RunRecord, read_record, write_record
 from fedstudy.results.variant_record import VariantRecord
-from fedstudy.runner.planning.plan import Plan
-from fedstudy.runner.planning.starts import start_digests
-from fedstudy.runner.recording import variant_record
 from fedstudy.study.differences import differences
 from fedstudy.study.study import Study
 from fedstudy.study.study_upgrades import as_read_by
@@ -25,44 +18,24 @@ from fedstudy.version import VERSION
 
 WORK = ".work"  # checkpoints and the simulated sites' stores, until the run is complete
 _LOCK = ".fedstudy.lock"
-_LIBRARIES = ("numba", "numpy", "opacus", "pandas", "scipy", "torch", "xgboost")
-_IMAGING = ("monai", "pillow", "pydicom", "simpleitk", "timm")
 _ELSEWHERE = "Choose a new or empty folder with --out."
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
 @contextmanager
-def claimed(folder: Path, plan: Plan, beside: Collection[str] = ()) -> Iterator[RunRecord]:
-    """The run that the folder holds, or a new one. `beside` names files that may be there already."""
-    imaging = any(variant.schema.kind != "table" for variant in plan.study.variants)
-    libraries = (*_LIBRARIES, *(_IMAGING if imaging else ()))
-    fresh = RunRecord(
-        status="running",
-        study=plan.study.resolved(),
-        study_hash=plan.study.digest(),
-        variants={summary.variant.name: variant_record(summary) for summary in plan.summaries},
-        libraries={"python": platform.python_version(), "fedstudy": VERSION}
-        | {name: version(name) for name in libraries},
-        starts=start_digests(plan.study),
-        started=now(),
-        run=secrets.token_hex(16) if plan.deployment else "",
-        limits={summary.variant.name: summary.policies for summary in plan.summaries if summary.policies},
-    )
-    # Once before the lock, whose file must not land in a stranger's folder, and once under it.
+def claimed(folder: Path, study: Study, fresh: RunRecord, beside: Collection[str] = ()) -> Iterator[RunRecord]:
+    """Locks the folder, and yields the record that it holds or else `fresh`. `beside` names files that may be there."""
+    # It is checked once before the lock, whose file must not land in a stranger's folder, and once under it.
     with _usable(folder):
-        _held(folder, plan.study, fresh, beside)
+        _held(folder, study, fresh, beside)
     with _locked(folder):
-        held = _held(folder, plan.study, fresh, beside)
+        held = _held(folder, study, fresh, beside)
         if held is None:
             write_record(folder, fresh)
-        yield _with_prose(folder, held, plan.study) if held else fresh
+        yield _with_prose(folder, held, study) if held else fresh
 
 
 def reopen(folder: Path, study: Study) -> bool:
-    """Whether the folder holds this study's finished run across hospitals. If so, it takes the study's [about].
+    """Returns whether the folder holds this study's finished run across hospitals, and if so updates its [about].
 
     No site is needed for that. Raises StudyError where asking the sites could not make the folder usable.
     """
@@ -77,7 +50,7 @@ def reopen(folder: Path, study: Study) -> bool:
 
 
 def require_whole(folder: Path, record: RunRecord) -> None:
-    """A finished run's checkpoints are gone, so what it has lost since cannot be put back."""
+    """Refuses a finished run that has lost files. Its checkpoints are gone, so they cannot be made again."""
     if lost := changed(folder, record.digests):
         cause = f"This run is complete, but some of its files are missing or have changed: {listing(lost, most=3)}."
         remedy = "Restore them, or run the study into a new folder with --out. `fedstudy report` needs only the tables."
@@ -111,7 +84,7 @@ def _refusal(folder: Path, cause: str, remedy: str = _ELSEWHERE) -> StudyError:
 
 
 def _with_prose(folder: Path, held: RunRecord, study: Study) -> RunRecord:
-    """The stored settings stay those that were run, whatever the study file means today."""
+    """Stores the study's [about] in the record. The other settings stay those that were run."""
     if list(held.study["about"].items()) != list(study.about.items()):
         held = held.model_copy(update={"study": held.study | {"about": study.about}})
         write_record(folder, held)
@@ -119,6 +92,7 @@ def _with_prose(folder: Path, held: RunRecord, study: Study) -> RunRecord:
 
 
 def _held(folder: Path, study: Study, fresh: RunRecord, beside: Collection[str]) -> RunRecord | None:
+    """Returns the folder's record, or None if it is empty. Raises StudyError if it holds anything but this run."""
     if not folder.exists():
         return None
     names = {path.name for path in folder.iterdir()} - {_LOCK, RECORD + PARTIAL, *beside}
@@ -152,7 +126,7 @@ def _require_study(folder: Path, held: RunRecord, study: Study, real: bool) -> N
 
 
 def _require_arithmetic(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
-    """The rounds to come must be computed as those in the checkpoints were."""
+    """Refuses to resume unless the rounds to come will be computed as those in the checkpoints were."""
     before = held.libraries
     if moved := [name for name, found in fresh.libraries.items() if name != "python" and before.get(name) != found]:
         each = listing([f"{name} {before.get(name)} (now {fresh.libraries[name]})" for name in moved])

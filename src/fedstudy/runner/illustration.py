@@ -1,4 +1,4 @@
-"""Which sites draw which pictures. Each real site draws its own. A simulation's report needs only a few."""
+"""Decides which sites draw which pictures. Each real site draws its own, and a simulation needs only a few."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,6 @@ from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.task import Federation
 from fedstudy.methods.method import Fitted, Run
-from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.results.site_summary import SiteSummary
 
 MOST_SITES = 12
@@ -30,8 +29,8 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
 
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
-    """An image network's batch is one trial."""
-    if not isinstance(run.arm.model, ImageNetwork):
+    """Has sites draw heat maps, and their surest hits and misses. A batch of such a model is always one trial."""
+    if not run.arm.model.draws_heat_maps:
         return
     variant = summary.variant
     number = variant.evaluation.trials().index(run.trials[0]) + 1
@@ -56,7 +55,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
 
 
 def _examples(summary: SiteSummary, sites: list[str]) -> Iterator[tuple[str, list[int]]]:
-    """Sites with their classes. Those that no model has seen come first."""
+    """Yields sites with the strata that each is to draw. Those that no model has seen come first."""
     lacking = list(range(len(summary.variant.schema.outcome.strata)))
     described = {name: summary.sites[name] for name in sites if summary.sites[name].size}
 

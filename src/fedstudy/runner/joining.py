@@ -9,44 +9,41 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm, Earlier, Fitted
-from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.predict.ensemble_origin import Origin, class_shares, read_origin
-from fedstudy.predict.model_folder import BASE, WEIGHTS, read_files
+from fedstudy.predict.model_folder import BASE, read_files
 from fedstudy.predict.model_upgrades import scrubbed
+from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
 
 
 def _splits(summary: SiteSummary, trial: Trial) -> str:
-    """Equal where a site with the same data has the same training rows."""
+    """Returns a digest that is equal wherever a site with the same data has the same training rows."""
     variant = summary.variant
     about = [variant.origin.seed, variant.schema.digest(), variant.evaluation.tested, variant.evaluation.validation]
     return hashlib.sha256(json.dumps([*about, variant.evaluation.folds, trial]).encode()).hexdigest()
 
 
 def save_origin(folder: Path, summary: SiteSummary, arm: Arm, fitted: Fitted, trial: Trial) -> None:
-    assert fitted.base and fitted.tally and isinstance(arm.method, Ensemble)
-    known = read_origin(Path(arm.method.extends)).fingerprints if arm.method.extends else {}
+    assert fitted.base and fitted.tally
+    known = read_origin(arm.method.earlier_folder).fingerprints if arm.method.earlier_folder else {}
     fingerprints = {site: known.get(site) or summary.sites[site].fingerprint for site in fitted.tally.copies}
     origin = Origin(
         base=fitted.base.of_trials(slice(1)).for_saving(arm, summary.variant.schema),
-        class_shares=class_shares(fitted.base.preprocessing["strata"]),
+        class_shares=class_shares(StrataCounts.of(fitted.base.preprocessing).strata),
         fingerprints=fingerprints,
         splits=_splits(summary, trial),
     )
     write_whole(folder / BASE, encode(origin))
 
 
-def earlier_files(arm: Arm) -> list[Path]:
-    extends = isinstance(arm.method, Ensemble) and arm.method.extends
-    return [Path(extends) / name for name in (BASE, WEIGHTS)] if extends else []
-
-
 def earlier(summary: SiteSummary, arm: Arm) -> Earlier | None:
-    """Raises StudyError unless every row that it was trained on is a training row here too, or absent."""
-    if not (isinstance(arm.method, Ensemble) and arm.method.extends):
+    """Returns the saved ensemble that this arm extends, if any.
+
+    Raises StudyError unless every row that it was trained on is a training row here too, or absent.
+    """
+    if (folder := arm.method.earlier_folder) is None:
         return None
-    folder = Path(arm.method.extends)
 
     def refuse(cause: str, remedy: str) -> StudyError:
         return StudyError(Problem(f"methods.{arm.name}.extends", cause, remedy))
@@ -73,6 +70,6 @@ def earlier(summary: SiteSummary, arm: Arm) -> Earlier | None:
     if moved:
         cause = f"At {listing(moved)}, the data, salt, name or role has changed, so training rows could be tested on."
         raise refuse(cause, "Keep those as they were. A real site needs its earlier salt in its source file.")
-    shares = {"strata": origin.class_shares, "trained": origin.class_shares}
+    shares = StrataCounts(origin.class_shares, origin.class_shares).arrays()
     base = origin.base.model_copy(update={"preprocessing": origin.base.preprocessing | shares})
     return Earlier(base, dict(zip(origin.fingerprints, scrubbed(card.pipeline, model, predictor).copies, strict=True)))

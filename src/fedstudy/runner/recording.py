@@ -1,19 +1,58 @@
-"""A variant's part of run.json, from what its sites have said."""
+"""Makes the run.json of a run that is about to start."""
 
+import platform
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.privacy.small_counts import Count
+from fedstudy.results.run_record import RunRecord
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.variant_record import Disclosure, SiteRecord, VariantRecord
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.sample_size import sample_size
+from fedstudy.runner.planning.starts import start_digests
+from fedstudy.study.study import Study
+from fedstudy.version import VERSION
 
 _WITHHOLDS: tuple[Literal["nothing", "risks", "results"], ...] = ("nothing", "risks", "results")
 
 
-def variant_record(summary: SiteSummary) -> VariantRecord:
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def new_record(study: Study, summaries: list[SiteSummary]) -> RunRecord:
+    return RunRecord(
+        status="running",
+        study=study.resolved(),
+        study_hash=study.digest(),
+        variants={summary.variant.name: _variant_record(summary) for summary in summaries},
+        libraries={"python": platform.python_version(), "fedstudy": VERSION, **dict(_libraries(study))},
+        starts=start_digests(study),
+        started=now(),
+        run=secrets.token_hex(16) if summaries[0].real else "",
+        limits={summary.variant.name: summary.policies for summary in summaries if summary.policies},
+    )
+
+
+def _libraries(study: Study) -> Iterator[tuple[str, str]]:
+    """Yields each installed library and plug-in that the study's numbers rest on, with its version."""
+    names = {"numpy", "pandas", "scipy", "numba", "xgboost", "torch"}
+    for name in sorted(names):
+        # A build without GPU code may be a distribution of its own, as xgboost-cpu is.
+        for distribution in (name, f"{name}-cpu"):
+            with suppress(PackageNotFoundError):
+                yield name, version(distribution)
+    yield from ((plugin.package, plugin.version) for variant in study.variants for plugin in variant.plugins)
+
+
+def _variant_record(summary: SiteSummary) -> VariantRecord:
     training, fixed, tested, counted = summary.training, summary.fixed, summary.tested, summary.counted
     limits = summary.variant.privacy.limits.stricter(summary.limits)
     hides = any(None in _tested_patients(summary.sites[site]) for site in tested)
@@ -39,15 +78,11 @@ def variant_record(summary: SiteSummary) -> VariantRecord:
         trials=len(summary.repeats),
         size=sample_size(summary),
         notices=notices(summary),
-        disclosure=Disclosure(
-            min_rows=limits.min_rows,
-            min_count=limits.min_count,
-            totals=summary.overall is not None,
-        ),
+        disclosure=Disclosure(min_rows=limits.min_rows, min_count=limits.min_count, totals=summary.overall is not None),
         tested_patients=summary.tested_patients(counted).by_stratum if hides else None,
     )
 
 
 def _tested_patients(site: Description) -> list[Count]:
-    """Where the site shows its metrics, those give these back."""
+    """Returns its tested patients by stratum. They are shown wherever its metrics are, which would give them back."""
     return [None] * len(site.patients) if site.tested is None or site.covers_strata else [*site.tested.by_stratum]

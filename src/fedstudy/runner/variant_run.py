@@ -1,94 +1,90 @@
 """Takes each variant through its selection and its arms, and fills the results folder."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
 from fedstudy.explain.pictures.gallery import PICTURES
+from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
-from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.results_folder import write_tables
 from fedstudy.results.run_record import RunRecord, write_record
+from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.results.variant_record import Notice
-from fedstudy.runner.claim import WORK, claimed, now, require_whole
+from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.illustration import draw_samples
+from fedstudy.runner.planning.deployment import Deployment
+from fedstudy.runner.planning.disclosure_check import about_arms
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.planning.sample_size import sample_size
+from fedstudy.runner.planning.simulation import Simulation
+from fedstudy.runner.recording import new_record, now
 from fedstudy.runner.selection_run import selected
 from fedstudy.study.study import Variant
 
-# Told the variant, the arm and what share of that arm is done.
-Progress = Callable[[str, str, float], None]
+# It is called with the variant, the arm and the share of that arm that is done.
+OnProgress = Callable[[str, str, float], None]
 
 
-def run_plan(plan: Plan, folder: Path, progress: Progress | None = None, beside: Collection[str] = ()) -> None:
-    with claimed(folder, plan, beside) as record:
+def run_plan(plan: Plan, folder: Path, progress: OnProgress = lambda *_: None, beside: Collection[str] = ()) -> None:
+    """Runs or resumes a checked study in `folder`. `beside` names the caller's own files there."""
+    with claimed(folder, plan.study, new_record(plan.study, plan.summaries), beside) as record:
         if record.status == "complete":
+            # Windows refuses to delete a file that another program has open, so the last run may have left some.
+            shutil.rmtree(folder / WORK, ignore_errors=True)
             require_whole(folder, record)
-        else:
-            if plan.deployment:
-                plan.deployment.begin(plan.summaries, record.run)
-            tell = progress or (lambda variant, arm, done: None)
-            analyses = [_run_variant(plan, at, folder, record, tell) for at in range(len(plan.summaries))]
-            files = write_tables(folder, analyses)
-            audit = plan.deployment.end(plan.summaries, record.run) if plan.deployment else {}
-            files += model_files(folder / "models") + model_files(folder / "selected")
-            record.digests = digests_of(folder, files)
-            write_record(folder, record.model_copy(update={"status": "complete", "finished": now(), "audit": audit}))
-            shutil.rmtree(folder / WORK)
+            return
+        if plan.deployment:
+            plan.deployment.begin(plan.summaries, record.run)
+        each = ((summary, plan.deployment or plan.simulations[at]) for at, summary in enumerate(plan.summaries))
+        files = write_tables(
+            folder, [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
+        )
+        if plan.deployment:
+            record.audit = plan.deployment.end(plan.summaries, record.run)
+        record.digests = digests_of(folder, files + model_files(folder / "models") + model_files(folder / "selected"))
+        record.status, record.finished = "complete", now()
+        write_record(folder, record)
+        shutil.rmtree(folder / WORK)
 
 
-def _run_variant(plan: Plan, at: int, folder: Path, record: RunRecord, progress: Progress) -> Analysis:
-    """Returns its tables, and adds to the record."""
-    name = plan.summaries[at].variant.name
+def _run_variant(
+    summary: SiteSummary, sites: Simulation | Deployment, folder: Path, record: RunRecord, progress: OnProgress
+) -> Analysis:
+    """Trains and tests one variant, and adds what the report needs of it to the record."""
+    name, own = summary.variant.name, folder_name(summary.variant.name)
 
     def opened(variant: Variant, candidate: str = "") -> Fitting:
-        summary = replace(plan.summaries[at], variant=variant)
-        work = folder / WORK / folder_name(name) / folder_name(variant.key.removeprefix(name) or "arms")
-        federation, pool = (
-            (plan.deployment.open(summary, record.run), None)
-            if plan.deployment
-            else plan.simulations[at].open(variant, work / "sites", folder / PICTURES / folder_name(name))
+        work = folder / WORK / own / folder_name(variant.key.removeprefix(name) or "arms")
+        models = (
+            folder / "selected" / own / f"stage{len(variant.step.choices)}" if candidate else folder / "models" / own
         )
-        models = folder / "models" / folder_name(name)
-        if candidate:
-            models = folder / "selected" / folder_name(name) / f"stage{len(variant.step.choices)}"
+        its = replace(summary, variant=variant)
+        if isinstance(sites, Deployment):
+            federations: tuple[Federation, Federation | None] = sites.open(its, record.run), None
+        else:
+            federations = sites.open(variant, work / "sites", folder / PICTURES / own)
         return Fitting(
-            summary,
-            federation,
-            pool,
-            work / "coordinator",
-            models,
-            lambda arm, done: progress(name, candidate or arm, done),
+            its, *federations, work / "coordinator", models, lambda arm, done: progress(name, candidate or arm, done)
         )
 
-    variant, selection = selected(plan.summaries[at].variant, opened)
+    variant, candidates = selected(summary.variant, opened)
     fitting = opened(variant)
     draw_samples(fitting.summary, fitting.federation)
     results = {arm.name: fitting.result(arm) for arm in variant.arms.values()}
     record.seconds[name] = {arm: round(result.seconds, 2) for arm, result in results.items()}
-    own = record.variants[name]
-    if selection:
-        own.selected, own.notices, own.size = variant.resolved(), notices(fitting.summary), sample_size(fitting.summary)
-    own.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
-    own.notices += _notices(variant, results)
-    return Analysis(fitting.summary, results, selection)
-
-
-def _notices(variant: Variant, results: Mapping[str, ArmResult]) -> Iterator[Notice]:
-    """Each remark once, with the arms that it is about."""
-    arms: dict[str, list[str]] = {}
-    for name, result in results.items():
-        for remark in (*result.remarks, *shortfalls(variant.arms[name], result.sifted)):
-            arms.setdefault(remark, []).append(name)
-    for remark, names in arms.items():
-        about = f"{'Arm' if len(names) == 1 else 'Arms'} {listing(names, most=len(names))}"
-        yield Notice(site="", topic="design", text=f"{about}. {remark}")
+    entry = record.variants[name]
+    if candidates:
+        entry.selected, entry.notices = variant.resolved(), notices(fitting.summary)
+        entry.size = sample_size(fitting.summary)
+    entry.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
+    remarks = {arm: [*result.remarks, *shortfalls(variant.arms[arm], result.sifted)] for arm, result in results.items()}
+    entry.notices += [Notice(site="", topic="design", text=text) for text in about_arms(remarks)]
+    return Analysis(fitting.summary, results, candidates)

@@ -1,6 +1,6 @@
 """A study's real sites, reached through a hub. Nothing here opens a site's file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -13,6 +13,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
+from fedstudy.runner.planning.disclosure_check import screened
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.study import Study, Variant
@@ -25,7 +26,8 @@ class Deployment:
     study: Study
     line: Line
 
-    def summary(self, variant: Variant) -> SiteSummary:
+    def summarise(self, variant: Variant) -> SiteSummary:
+        """Asks for the sites' consent and policies, and then for their cohorts under the strictest policy."""
         sites = list(variant.origin.sites)
         ready = _require_consent(self._federation(variant, "", {}, Limits()), sites)
         policies = reduce(Limits.stricter, (site.limits for site in ready.values()))
@@ -34,16 +36,19 @@ class Deployment:
         summary = summarise_sites(variant, self._federation(variant, "", {}, policies), sites, policies=policies)
         return replace(summary, holding_back=[site for site in sites if ready[site].holds_back])
 
+    def screen(self, summary: SiteSummary) -> SiteSummary:
+        return screened(summary, lambda variant: (self.open(replace(summary, variant=variant), ""), None))
+
     def open(self, summary: SiteSummary, run: str) -> Remote:
         fingerprints = {name: site.fingerprint for name, site in summary.sites.items()}
-        return self._federation(summary.variant, run, fingerprints, summary.policies or Limits())
+        return self._federation(summary.variant, run, fingerprints, summary.limits)
 
     def begin(self, summaries: list[SiteSummary], run: str) -> None:
         for summary in summaries:
             _require_consent(self.open(summary, run), list(summary.sites))
 
     def end(self, summaries: list[SiteSummary], run: str) -> dict[str, str]:
-        """Each site's last audit digest."""
+        """Tells the sites that the run is complete, and returns each one's last audit digest."""
         last = {site: summary for summary in summaries for site in summary.sites}
         return {
             site: reply.digest
@@ -52,19 +57,20 @@ class Deployment:
         }
 
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
+        study, plugins = self.study, {one.package: one.version for own in self.study.variants for one in own.plugins}
         address = Address(
-            self.study.digest(), self.study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady
+            study.digest(), study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady, plugins
         )
         return Remote(self.line, address, variant.privacy.secure_sum)
 
 
 def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Trial) -> None:
-    """Each site saves its own model in its kit."""
+    """Asks each site to save its own model in its kit."""
     dict(federation.replies({site: Keep(arm=arm, name=name, trial=trial) for site, name in own.items()}, Done))
 
 
 def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
-    """Names every site that refuses or runs another version."""
+    """Raises StudyError, naming every site that refuses or runs another version."""
     problems = []
     ready: dict[str, Ready] = {}
     for site in sites:
@@ -80,8 +86,11 @@ def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
 
 
 @contextmanager
-def deployed(study: Study, hub: Path, wait: float | None, waiting: transport.OnWait) -> Iterator[Deployment]:
+def deployed(
+    study: Study, hub: Path, wait: float | None, waiting: transport.OnWait, poll: Callable[[], None] = lambda: None
+) -> Iterator[Deployment]:
+    """Connects to the study's sites. `poll` is called often during any wait, and can raise to end it."""
     check_deployable(study)
     sites = dict.fromkeys(site for variant in study.variants for site in variant.origin.sites)
-    with transport.connect(hub, sites, WAIT if wait is None else wait, waiting) as link:
+    with transport.connect(hub, sites, WAIT if wait is None else wait, waiting, poll) as link:
         yield Deployment(study, link)

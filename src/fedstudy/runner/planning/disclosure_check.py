@@ -1,6 +1,6 @@
-"""Before any training: what the disclosure rules will merge, leave out or withhold, and which arms they rule out."""
+"""Finds, before any training, what the disclosure rules will merge or leave out, and which arms they rule out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,18 +8,19 @@ from fedstudy.arrays import State
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Part
-from fedstudy.federation.task import Federation
+from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.methods.method import POOL, Arm
-from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.methods.standing import AskStanding, Standing
-from fedstudy.methods.transfer import LARGEST, Transfer
+from fedstudy.preprocess.fit_pipeline import count_patients
+from fedstudy.preprocess.fitted import ScreenedStrata
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.screening import PatientCounts
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.batches import batches
 from fedstudy.study.study import Variant
 
-# Gives a variant's sites, and their pool if they are simulated.
+# It returns a variant's sites, and their pool if they are simulated.
 Opener = Callable[[Variant], tuple[Federation, Federation | None]]
 
 _MASKED_INSTEAD = (
@@ -27,14 +28,14 @@ _MASKED_INSTEAD = (
     "or site_intercepts."
 )
 _LOWER = "If the data's owners agree, lower privacy.min_count and privacy.min_rows."
-# With fewer sites, or less of the patients, the model is simply that of the sites that the report names.
+# An arm is refused if this many sites, with over this share of the patients, would sit out for a rare class.
 _MANY_SITES, _MUCH = 3, 0.2
 
 
 def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
-    """With the notices about its arms. Raises StudyError for any arm or candidate that has nothing safe left."""
+    """Adds the notices about the arms. Raises StudyError for any arm or candidate with nothing safe to train on."""
     problems: list[Problem] = []
-    arms: dict[str, list[str]] = {}
+    remarks: dict[str, Iterable[str]] = {}
     known: dict[str, _Screen] = {}
     for variant in summary.variant.possible:
         federation, pool = opened(variant)
@@ -47,16 +48,26 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
             # Arms that prepare their rows alike get the same answers.
             screen = replace(screen, twin=known.setdefault(screen.key, screen))
             problems += screen.problems()
-            for remark in screen.remarks() if variant is summary.variant else ():
-                arms.setdefault(remark, []).append(arm.name)
+            if variant is summary.variant:
+                remarks[arm.name] = list(screen.remarks())
     if problems:
         raise StudyError(*problems)
-    about = {remark: f"Arm{'s' * (len(names) > 1)} {listing(names, len(names))}" for remark, names in arms.items()}
-    return replace(summary, screening=[f"{names}. {remark}" for remark, names in about.items()])
+    return replace(summary, screening=about_arms(remarks))
+
+
+def about_arms(remarks: Mapping[str, Iterable[str]]) -> list[str]:
+    """Returns each of the arms' remarks once, after the names of the arms that it is about."""
+    arms: dict[str, list[str]] = {}
+    for name, own in remarks.items():
+        for remark in own:
+            arms.setdefault(remark, []).append(name)
+    return [f"Arm{'s' * (len(names) > 1)} {listing(names, len(names))}. {remark}" for remark, names in arms.items()]
 
 
 @dataclass(frozen=True)
 class _Screen:
+    """Applies the rules to one arm. Its `twin` is an earlier arm with the same `key`, whose answers it reuses."""
+
     summary: SiteSummary
     arm: Arm
     federation: Federation
@@ -75,29 +86,27 @@ class _Screen:
     def _shared(self) -> bool:
         """Whether it has a preprocessing of its own that is fitted on all sites' rows."""
         method = self.arm.method
-        return (method.takes_totals or method.is_pooled) and not isinstance(method, Ensemble)
+        return (method.takes_totals or method.is_pooled) and not method.has_votes
 
     @property
     def _batches(self) -> list[list[Trial]]:
         return batches(self.summary, self.arm) + [[FINAL_FIT]] * self.summary.variant.evaluation.final_fit
 
     @cached_property
-    def _counts(self) -> list[State]:
-        """By trial."""
+    def _counts(self) -> list[PatientCounts]:
+        """The counts over all sites that the rules look at, for each trial."""
         if self.twin or not self._shared:
             return self.twin._counts if self.twin else []
         sites = [POOL] if self.arm.method.is_pooled else self.summary.training
-        each = (
-            self._pipeline.counted(
-                lambda task: self.federation.total(dict.fromkeys(sites, task)), self.arm.name, trials
-            )
-            for trials in self._batches
-        )
-        return [counts for batch in each for counts in batch]
+
+        def total(task: Task[Sums]) -> State:
+            return self.federation.total(dict.fromkeys(sites, task))
+
+        return [counts for trials in self._batches for counts in count_patients(total, self.arm.name, trials)]
 
     @cached_property
     def _standings(self) -> dict[str, list[Standing]]:
-        """By site and batch."""
+        """Whether each site can train by itself, for each batch."""
         if self.twin or not (self.arm.rules.apart or self.arm.rules.sampled):
             return self.twin._standings if self.twin else {}
         sites = self.summary.training
@@ -120,9 +129,9 @@ class _Screen:
     def problems(self) -> list[Problem]:
         method = self.arm.method
         sites = 1 + (self.summary.variant.evaluation.leave_one_site_out and not method.is_pooled)
-        if isinstance(method, Transfer):
+        if method.role == "transfer":
             able = [code(site) for site in self.summary.training if site not in self._short]
-            if len(able) < sites or (method.source != LARGEST and code(method.source) not in able):
+            if len(able) < sites or (method.named_source and code(method.named_source) not in able):
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
@@ -134,7 +143,7 @@ class _Screen:
         return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective()][:1]
 
     def _selective(self) -> Iterator[Problem]:
-        """Large enough sites sit out for having few of a class, so those that are left have too many of it."""
+        """Refuses the arm if large sites would sit out for having few of a class, leaving sites with too many."""
         if not (self._shared and self.arm.rules.apart) or self.arm.method.fixed_model:
             return
         people = {site: self.summary.sites[site].patients_in[:, Part.TRAIN].max() for site in self.summary.training}
@@ -168,7 +177,10 @@ class _Screen:
                 f"A site's part can be seen by itself, so it needs {self._needs}. "
                 f"In some or all trials, nothing is learnt from {short}."
             )
-        validated = (screening.decided(counts)["validates"] for counts in self._counts[: len(self.summary.repeats)])
+        validated = (
+            ScreenedStrata.of(screening.decided(counts)).validates
+            for counts in self._counts[: len(self.summary.repeats)]
+        )
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
             yield (
                 f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "
@@ -176,24 +188,24 @@ class _Screen:
             )
 
 
-def _shortfalls(pipeline: Pipeline, each: list[State], arm: str, sites: int) -> Iterator[Problem]:
-    """Why nothing safe is left to train on, in some trial. `sites` must hold each class."""
+def _shortfalls(pipeline: Pipeline, each: list[PatientCounts], arm: str, sites: int) -> Iterator[Problem]:
+    """Yields why nothing safe is left to train on, in some trial. At least `sites` sites must hold each class."""
     least, key = pipeline.rules.min_count, f"methods.{arm}"
     for counts in each:
-        common = (counts["strata"] >= least) & (counts["sites"] >= sites)
+        common = (counts.strata >= least) & (counts.sites >= sites)
         if pipeline.rules.apart and common.sum() < 2:
             cause = (
                 f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
                 f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
             )
             yield Problem(key, cause, f"{_MASKED_INSTEAD} {_LOWER}")
-        elif common.sum() < 2 or (pipeline.balance and (counts["strata"][~common] > 0).any()):
+        elif common.sum() < 2 or (pipeline.balance and (counts.strata[~common] > 0).any()):
             cause = f"A class has under {least} training patients at all sites together."
             yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {_LOWER}")
-        elif counts["patients"] < pipeline.rules.min_rows:
+        elif counts.patients < pipeline.rules.min_rows:
             cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
             yield Problem(key, cause, f"Add patients. {_LOWER}")
-        elif counts["patients"] < pipeline.least_patients:
+        elif counts.patients < pipeline.least_patients:
             cause = (
                 f"Its sums of products could be solved for single patients: {pipeline.moments:,} parameters need "
                 f"{pipeline.least_patients:,} training patients, and there are fewer."

@@ -10,12 +10,7 @@ from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
-from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.methods.network.fedavg import FedAvg
-from fedstudy.models.neural.network import Network
-from fedstudy.models.regression.logistic import INSTEAD, MANY_COEFFICIENTS, Logistic
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.privacy.small_counts import Count, shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
@@ -90,12 +85,8 @@ def _design(summary: SiteSummary) -> Iterator[Notice]:
     )
     if len(summary.training) == 1:
         texts.append("Only one site trains, so there is nothing to gain from training together.")
-    networks = any(isinstance(arm.model, Network) for arm in variant.arms.values())
-    if deaf := [
-        arm.name
-        for arm in variant.arms.values()
-        if not (isinstance(arm.model, Network) or arm.method.fixed_model) and _ignores(arm, networks)
-    ]:
+    networks = any(arm.model.trains_in_rounds for arm in variant.arms.values())
+    if deaf := [arm.name for arm in variant.arms.values() if _ignores_training(arm, networks)]:
         texts.append(
             f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
             "cannot use all that is set."
@@ -112,11 +103,7 @@ def _design(summary: SiteSummary) -> Iterator[Notice]:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         texts.append(text)
     for arm in variant.arms.values():
-        if (
-            isinstance(arm.model, Logistic)
-            and arm.model.coefficients_for(arm.pipeline(variant.schema)) > MANY_COEFFICIENTS
-        ):
-            texts.append(f"Arm {arm.name} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}")
+        texts += arm.model.notices(arm.name, arm.pipeline(variant.schema))
     texts += few_events(summary)
     return (Notice(site="", topic="design", text=text) for text in texts)
 
@@ -146,22 +133,18 @@ def _at_real_sites(summary: SiteSummary) -> Iterator[str]:
             )
     yield from withheld_results(summary)
     hiding = [site for site in summary.training if None in summary.sites[site].trainable]
-    if hiding and any(isinstance(arm.method, Incremental) and arm.method.order == "cases" for arm in arms):
-        yield (
-            f"The number of cases is hidden at {listing(hiding)}, so incremental training goes by a guess at it, "
-            "and may differ from a simulation. Give `order` a list to decide it."
-        )
+    yield from dict.fromkeys(text for arm in arms for text in arm.method.notices(hiding))
 
 
 def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
-    """Not errors, since another variant may use them."""
+    """Yields each key that has no effect, with what it needs. That is no error, as another variant may use it."""
     simulate = variant.origin.simulate
     for key, split in (("ks", "label-skew"), ("alpha", "dirichlet")):
         if simulate and key in simulate.model_fields_set and simulate.split != split:
             yield f"simulate.{key}", f'split = "{split}"'
     trainings = [arm.training for arm in variant.arms.values()]
     if any(training.keep_best_local for training in trainings) and not any(
-        isinstance(arm.method, FedAvg) and arm.training.keep_best_local and arm.training.local_epochs > 1
+        arm.method.averages_rounds and arm.training.keep_best_local and arm.training.local_epochs > 1
         for arm in variant.every_arm.values()
     ):
         yield "training.keep_best_local", "several local_epochs under fedavg or its kin"
@@ -170,11 +153,13 @@ def _idle_keys(variant: Variant) -> Iterator[tuple[str, str]]:
         yield from ((f"training.{key}", 'loss = "focal"') for key in sorted(given & {"focal_gamma", "focal_alpha"}))
 
 
-def _ignores(arm: Arm, beside_networks: bool) -> bool:
-    """Beside a network, `keep_best` is plainly meant for that."""
-    training, weighs = arm.training, isinstance(arm.model, Boosting)
+def _ignores_training(arm: Arm, beside_networks: bool) -> bool:
+    """Whether its model cannot use all of [training] that is set. Beside a network, `keep_best` is meant for that."""
+    if arm.model.trains_in_rounds or arm.method.fixed_model:
+        return False
+    training = arm.training
     watches = training.watched is not None and not beside_networks
-    return (training.class_weights and not weighs) or training.loss != "cross_entropy" or watches
+    return (training.class_weights and not arm.model.uses_class_weights) or training.loss != "cross_entropy" or watches
 
 
 def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
@@ -203,7 +188,7 @@ def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
     if trains and rare:
         yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
     alone = (arm for arm in summary.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
-    choosing = any(arm.training.watched and isinstance(arm.model, Network) for arm in alone)
+    choosing = any(arm.training.watched and arm.model.trains_in_rounds for arm in alone)
     if trains and choosing and not site.has(Part.VALIDATION):
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
@@ -223,13 +208,13 @@ def _faults(where: str, column: str, values: ColumnSummary) -> Iterator[str]:
 
 
 def _speaks_of(site: Description, column: str) -> bool:
-    """Whether a count of its faults that it hides is sure not to be zero."""
+    """Whether the site can be named for a column's faults, which needs a hidden count of them to be above zero."""
     topic = column_topic(column)
     return not (site.too_small or topic in site.hiding.covered or f"{topic}/gaps" in site.hiding.rare)
 
 
 def _hidden_values(summary: SiteSummary) -> Iterator[str]:
-    """Of the columns in which some site cannot be named."""
+    """Yields the faults over all sites together, for the columns in which some site cannot be named."""
     for column, values in summary.overall.columns.items() if summary.overall else ():
         if not all(_speaks_of(site, column) for site in summary.sites.values()):
             yield from _faults("All sites together", column, values)

@@ -1,14 +1,11 @@
 """Events per parameter: whether there are enough cases for what the models have to learn."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fedstudy.data.records import Part
 from fedstudy.methods.method import Arm
-from fedstudy.models.imaging.image_network import ImageNetwork
-from fedstudy.models.neural.network import Network
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.variant_record import SampleSize
@@ -48,15 +45,11 @@ def sample_size(summary: SiteSummary) -> SampleSize:
 
 
 def _weights(arm: Arm, summary: SiteSummary) -> int:
-    """Of a network."""
     schema = summary.variant.schema
-    width, outputs = arm.pipeline(schema).width, schema.outcome.outputs
-    if isinstance(arm.model, ImageNetwork):
-        from fedstudy.models.imaging.image_module import parameters_of
-
-        # Before a selection, the first candidate may not fit the study's size.
-        return 0 if too_small(summary.variant) else parameters_of(arm.model, width, outputs)
-    return sum(map(math.prod, arm.model.shapes(width, outputs).values())) if isinstance(arm.model, Network) else 0
+    # Before a selection, the first candidate may not fit the study's size.
+    return (
+        0 if too_small(summary.variant) else arm.model.weight_count(arm.pipeline(schema).width, schema.outcome.outputs)
+    )
 
 
 def least_events(size: SampleSize) -> int:

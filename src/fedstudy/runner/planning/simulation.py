@@ -1,7 +1,9 @@
-"""Stands up a variant's sites on this machine. No other coordinator code sees a site or a record."""
+"""Builds a variant's sites on this machine. No other coordinator code sees a site or a record."""
 
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fedstudy.codes import code
@@ -16,14 +18,19 @@ from fedstudy.data.readers.reader import read_source
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.data.source import Source
+from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.limits import Limits
+from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
 from fedstudy.problems import Problem, StudyError
+from fedstudy.results.site_summary import SiteSummary, summarise_sites
+from fedstudy.runner.planning.disclosure_check import screened
+from fedstudy.study.loading.checks import check_sites
+from fedstudy.study.loading.findings import Findings
 from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Origin, Variant
@@ -40,10 +47,38 @@ class Simulation:
     def sites(self) -> list[str]:
         return list(self._cohorts)
 
-    @property
-    def copies(self) -> dict[str, int]:
-        """Each site's images that another holds too."""
-        return at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()})
+    def summarise(self, variant: Variant) -> SiteSummary:
+        """Checks the sites' names against the study, and asks the sites for their cohorts."""
+        findings = Findings()
+        check_sites(self.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
+        if findings.problems:
+            raise StudyError(*findings.problems)
+        summary = self._summary(self.under_rules(variant), self.sites, None)
+        for name, count in at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()}).items():
+            summary.sites[name].curation.copies[AT_OTHER_SITES] = count
+        return replace(summary, undealt=self.undealt, moved=self.moved)
+
+    def rehearse(self, summary: SiteSummary) -> SiteSummary:
+        """Returns the summary that real hospitals with this data and the default policy would give."""
+        sites = [name for name, site in summary.sites.items() if site.size]
+        return self._summary(summary.variant, sites, Limits(MIN_ROWS, MIN_COUNT))
+
+    def _summary(self, variant: Variant, sites: list[str], policy: Limits | None) -> SiteSummary:
+        with tempfile.TemporaryDirectory() as stores:
+            return summarise_sites(variant, self.open(variant, Path(stores), policy=policy)[0], sites, policy)
+
+    def screen(self, summary: SiteSummary) -> SiteSummary:
+        """Applies the disclosure rules. A study that real hospitals would refuse may still be simulated."""
+        with tempfile.TemporaryDirectory() as stores:
+            opened = partial(self.open, stores=Path(stores))
+            try:
+                return screened(summary, opened)
+            except StudyError as refusal:
+                # No real run has numbers to match. The rules on totals still hold, so its models may be passed on.
+                found = screened(replace(summary, variant=self.under_rules(summary.variant, True)), opened)
+                why = dict.fromkeys(f"{one.where}: {one.cause}" for one in refusal.problems)
+                only = f"This study can only be simulated, and real hospitals would refuse it. {' '.join(why)}"
+                return replace(found, screening=[only, *found.screening])
 
     def under_rules(self, variant: Variant, unseen: bool = False) -> Variant:
         rare = [has_rare_class(self._cohorts[name]) for name in self._training(variant)]
@@ -55,7 +90,7 @@ class Simulation:
     def open(
         self, variant: Variant, stores: Path, pictures: Path | None = None, policy: Limits | None = None
     ) -> tuple[Federation, Federation]:
-        """The sites, and the one site that pools their training rows. With a `policy` they answer as real ones."""
+        """Returns the sites, and one that pools their training rows. With a `policy`, they answer as real ones do."""
         places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
         terms = Scope(variant, self.sites, len(places), real=bool(policy)).terms(pictures or stores)
         terms = replace(terms, fewest=None, limits=policy or Limits(), rehearsal=bool(policy))
@@ -70,8 +105,8 @@ class Simulation:
         return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
 
 
-class Reader:
-    """Reads each file once, however many variants use it."""
+class Simulator:
+    """Builds each variant's simulation. It reads each file once, however many variants use it."""
 
     def __init__(self, variants: Iterable[Variant] = ()) -> None:
         """Images are decoded once for all that these variants will ask of them."""

@@ -3,34 +3,30 @@
 import hashlib
 from collections.abc import Iterator
 
-from fedstudy.data.imaging import require_imaging
-from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.predict.model_folder import BASE, WEIGHTS
 from fedstudy.problems import Problem
-from fedstudy.runner.joining import earlier_files
 from fedstudy.study.study import Study, Variant
 
 _SIZE = "preprocess.size"
-# Building a network takes a second or so. By its digest, width and outputs.
+# Building a network takes a second or so. Its problems are therefore kept, by its digest, width and outputs.
 _BUILT: dict[tuple[str, int, int], list[Problem]] = {}
 
 
 def _problems(variant: Variant, fetch: bool = False) -> Iterator[Problem]:
     for arm in variant.arms.values():
-        if isinstance(network := arm.model, ImageNetwork):
-            require_imaging()
-            key = network.digest(), arm.pipeline(variant.schema).width, variant.schema.outcome.outputs
-            if key not in _BUILT:
-                _BUILT[key] = list(network.unbuildable(*key[1:]))
-            yield from _BUILT[key] or (network.unfetchable(key[1]) if fetch else ())
+        model, key = arm.model, (arm.model.digest(), arm.pipeline(variant.schema).width, variant.schema.outcome.outputs)
+        if key not in _BUILT:
+            _BUILT[key] = list(model.unbuildable(*key[1:]))
+        yield from _BUILT[key] or (model.unfetchable(key[1]) if fetch else ())
 
 
 def too_small(variant: Variant) -> str:
-    """Why a candidate, which was tried at another size, cannot be used in the study."""
+    """Says why a candidate, which was tried at another size, cannot be used in the study, or returns ""."""
     return next((problem.cause for problem in _problems(variant) if problem.where == _SIZE), "")
 
 
 def cannot_win(variant: Variant) -> dict[tuple[int, str], str]:
-    """By stage and candidate, with the reason."""
+    """Returns the reason for each stage and candidate that does not fit the study's size."""
     selection = variant.selection
     if selection is None:
         return {}
@@ -40,7 +36,7 @@ def cannot_win(variant: Variant) -> dict[tuple[int, str], str]:
 
 
 def network_problems(study: Study, fetch: bool) -> Iterator[Problem]:
-    """Of every network that may be trained. A site fetches nothing."""
+    """Yields the problems of every network that may be trained. Only the hub may `fetch` pretrained weights."""
     seen = set()
     for variant in study.variants:
         barred, stages = cannot_win(variant), enumerate(variant.selection.stages if variant.selection else [], 1)
@@ -54,13 +50,14 @@ def network_problems(study: Study, fetch: bool) -> Iterator[Problem]:
 
 
 def start_digests(study: Study) -> dict[str, str]:
-    """Of the files that it starts from, which its hash knows only by name."""
+    """Returns digests of the files that training starts from, which the study's hash knows only by name."""
     files = {}
     for variant in study.possible:
         for arm in variant.arms.values():
-            if isinstance(arm.model, ImageNetwork) and arm.model.weights_file:
+            if arm.model.weights_file:
                 files[arm.model.weights_file.name] = arm.model.weights_file
-            files |= {f"{path.name} of {arm.name} in {variant.name}": path for path in earlier_files(arm)}
+            if earlier := arm.method.earlier_folder:
+                files |= {f"{name} of {arm.name} in {variant.name}": earlier / name for name in (BASE, WEIGHTS)}
     digests = {}
     for name, path in files.items():
         with path.open("rb") as file:
