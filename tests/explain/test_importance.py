@@ -12,8 +12,8 @@ from studies import fedstudy as command
 from studies import patients, rows, train, write_study
 
 import fedstudy
-from fedstudy.arrays import pick
 from fedstudy.explain.shapley import shap_values
+from fedstudy.preprocess.fitted import Scaling
 from fedstudy.results.run_record import read_record
 from fedstudy.study.catalogue import MODELS
 
@@ -90,7 +90,7 @@ def test_sampled_shap_values_are_near_shapleys_formula(planted, monkeypatch):
     results, table = planted
     model = fedstudy.load_model(results.folder / "models/main/mlp")
     inputs, owners = model.inputs(model.read(table[:20], None).features), model.pipeline.owners
-    average, exact = model.pipeline.mean_inputs(pick(model.predictor.preprocessing, 0)), np.zeros((20, 8))
+    average, exact = Scaling.of(model.predictor.preprocessing).typical[0], np.zeros((20, 8))
 
     def worth(columns):
         mixed = np.where(np.isin(owners, columns), inputs, average).astype(np.float32)

@@ -10,9 +10,8 @@ from studies import NO_RULES, every_method, patients, train, write_study
 
 from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import Failure, RefusedError, SiteError
-from fedstudy.federation.fixed_point import FULL, from_limbs
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.secure_sum import Greet, Greeting, Mask, Masked, Masker
+from fedstudy.federation.secure_sum import FULL, Greet, Greeting, Mask, Masked, Masker, from_limbs
 from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import as_array, decode, encode
 from fedstudy.hospital import peers

@@ -1,4 +1,4 @@
-"""[explain]: how much each column matters to a model. Sites weigh their own rows, and only totals leave."""
+"""Measures how much each column matters to a model. Sites use their own rows, and only totals leave."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -11,12 +11,13 @@ from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
 from fedstudy.evaluation.evaluation_settings import Explanation
 from fedstudy.evaluation.scoring.scores import Held, added, opened
-from fedstudy.explain.shapley import Inputs, shap_values
+from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
 from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.outcomes.counts import Scored
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.steps.bins import Singles
 
 SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as many, and a large one is sampled
 MOST_SHUFFLES = 20
@@ -44,18 +45,18 @@ class _Explaining(Task[Sums]):
 
 
 class WeighColumns(_Explaining):
-    """Each kind's [trial, column] values times the site's rows, and those rows. Several predictors are averaged."""
+    """Asks for each kind of importance [trial, column] times the site's rows, and for those rows, to take a mean."""
 
     leaves: ClassVar = "its part of each column's importance to a model"
 
     arm: str
     trials: list[Trial]
-    predictors: list[Held]
+    predictors: list[Held]  # several are averaged
     part: Part
     kinds: list[Explanation]
     metric: str
-    # Of a site that withholds its results, in place of its own rows. It then rounds its values too, since a weight
-    # or the digits of a fraction would show whether it has a value, and so whether it has a case among these rows.
+    # A site that withholds its results uses this in place of its number of rows, and rounds its values. Its weight
+    # or the digits of a fraction would otherwise show whether it has a case among these rows.
     weight: float | None = None
 
     @property
@@ -63,15 +64,11 @@ class WeighColumns(_Explaining):
         return set(self.kinds)
 
     def run(self, site: Site) -> Sums:
-        each = [
-            stack(
-                [
-                    self._weigh(site, trial, predictor.of_trials(slice(at, at + 1)))
-                    for at, trial in enumerate(self.trials)
-                ]
-            )
-            for predictor in (opened(site, held) for held in self.predictors)
-        ]
+        each = []
+        for held in self.predictors:
+            whole = opened(site, held)
+            trials = ((trial, whole.of_trials(slice(at, at + 1))) for at, trial in enumerate(self.trials))
+            each.append(stack([self._weigh(site, trial, predictor) for trial, predictor in trials]))
         return Sums(arrays={name: part / len(each) for name, part in added(each).items()})
 
     def _weigh(self, site: Site, trial: Trial, predictor: Predictor) -> State:
@@ -101,7 +98,7 @@ class WeighColumns(_Explaining):
         return sums
 
     def _worsening(
-        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Inputs, labels: Ints, trial: Trial
+        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Singles, labels: Ints, trial: Trial
     ) -> Floats:
         """Returns how much worse the metric gets when each column is shuffled. The shuffles are scored as one group."""
         rng = site.rng(trial, "shuffles")
@@ -113,13 +110,13 @@ class WeighColumns(_Explaining):
         def measured(logits: Floats) -> float:
             return site.schema.outcome.score(self.metric, Scored(logits, labels[takers], bars))
 
-        def logits_of(rows: Inputs) -> Floats:
+        def logits_of(rows: Singles) -> Floats:
             return np.asarray(predictor.logits(recipe.model, rows[None], site.place)[0])
 
         intact = logits_of(inputs)[takers]
 
         def shuffled(own: Mask) -> Floats:
-            """Most rows get their own level back, or one that they had in another shuffle. Only the rest are scored."""
+            """Returns the logits with one column shuffled. It scores a row only once for each new value."""
             values = np.ascontiguousarray(inputs[:, own])
             _, kinds = np.unique(values.view(f"V{values[0].nbytes}").ravel(), return_inverse=True)
             changed = np.flatnonzero(kinds[donors] != kinds[takers])
@@ -136,7 +133,7 @@ class WeighColumns(_Explaining):
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
-    """[trial, column] by kind: the sites' values, weighted by their rows. NaN where an effect has no finite size."""
+    """Returns each kind of importance [trial, column], weighted by the sites' rows, or NaN for an infinite effect."""
     sums = federation.total(tasks) if tasks else {}
     found = State()
     for kind in ("permutation", "shap"):
@@ -147,13 +144,13 @@ def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:
 
 
 def splits_by_column(model: Model, pipeline: Pipeline, predictor: Predictor) -> State:
-    """[trial, column] by kind. Empty unless the model has trees."""
+    """Returns each measure of the trees' splits, as [trial, column]. It is empty for a model without trees."""
     trials = [model.splits(pick(predictor.weights, at)) for at in range(len(predictor.shift))]
     return stack([{kind: np.bincount(pipeline.owners, values) for kind, values in one.items()} for one in trials])
 
 
 class CountSplits(_Explaining):
-    """Of a site's own model."""
+    """Asks for `splits_by_column` of a site's own model."""
 
     leaves: ClassVar = "how often the site's own trees split on each column, and with what gain"
 

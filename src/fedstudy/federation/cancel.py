@@ -11,6 +11,7 @@ _cancelled: ContextVar[Callable[[], bool]] = ContextVar("cancelled", default=lam
 
 @contextmanager
 def cancellable(cancelled: Callable[[], bool]) -> Iterator[None]:
+    """Makes `stop_if_cancelled` ask this function, for the length of the block."""
     token = _cancelled.set(cancelled)
     try:
         yield

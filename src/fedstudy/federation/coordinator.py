@@ -1,4 +1,4 @@
-"""The coordinator's half of every federation: tasks become bytes, and replies are checked and added in order."""
+"""The coordinator's half of every federation. It turns tasks into bytes, checks the replies and adds them up."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -8,9 +8,8 @@ import numpy as np
 
 from fedstudy.arrays import State
 from fedstudy.codes import code
-from fedstudy.federation.failure import ColumnFailure, Failure, SiteError
-from fedstudy.federation.fixed_point import from_limbs
-from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked
+from fedstudy.federation.failure import Failure, SiteError
+from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked, from_limbs
 from fedstudy.federation.task import Reply, Sums, Task
 from fedstudy.federation.wire import M, Message, WireError, as_array, decode
 from fedstudy.problems import RunError
@@ -27,7 +26,7 @@ class Coordinator(ABC):
 
     @abstractmethod
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        """Each site's reply, in the order of `requests`."""
+        """Yields each site's reply, in the order of `requests`."""
 
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         if any(task.release == "sum" for task in tasks.values()):
@@ -45,7 +44,7 @@ class Coordinator(ABC):
         return ((site, _finite(site, reply)) for site, reply in self.replies(tasks, Sums))
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
-        """A site that drops out takes its masks with it, so the whole sum starts again with new ones."""
+        """Adds masked parts. A site that restarts has lost its masks, so the whole sum then starts again."""
         # Sites often get the same task, which can hold a whole model.
         distinct = {id(task): task for task in tasks.values()}
         encoded = {key: as_array(task) for key, task in distinct.items()}
@@ -65,8 +64,8 @@ class Coordinator(ABC):
         return {name: from_limbs(wide) for name, wide in total.items()}
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
-        """In site-name order."""
-        accepted: list[type[Message]] = [kind, Failure, ColumnFailure]
+        """Yields the replies in the order of the sites' names. A site's failure is raised as a SiteError."""
+        accepted: list[type[Message]] = [kind, Failure]
         with closing(self._exchange({site: requests[site] for site in sorted(requests, key=code)})) as replies:
             for site, content in replies:
                 try:
@@ -75,7 +74,7 @@ class Coordinator(ABC):
                     remedy = "Install the same version of fedstudy everywhere."
                     raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
                 if isinstance(reply, Failure):
-                    raise SiteError(site, reply.code, reply.columns if isinstance(reply, ColumnFailure) else ())
+                    raise SiteError(site, reply.code, reply.subjects)
                 assert isinstance(reply, kind)
                 yield site, reply
 

@@ -1,4 +1,4 @@
-"""Why a site gave no reply. Only a code leaves it, since an error's text can hold a patient's values."""
+"""The reasons why a site fails or refuses. Only a code leaves it, as an error's text can hold a patient's values."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ _APPROVE = "Ask its staff to run `fedstudy site approve` on this study file, wit
 _SAME = "Install the same version of fedstudy everywhere."
 _POLICY = "Change the study, or ask its staff about their policy."
 
-# The cause and the remedy, for those who run the study.
+# Each code's cause and remedy, as they are shown to those who run the study.
 FAULTS: dict[Code, tuple[str, str]] = {
     "unknown-task": ("it was sent a task that it does not know.", _SAME),
     "not-finite": (
@@ -122,10 +122,7 @@ REFUSALS: dict[Code, tuple[str, str]] = {
 
 class Failure(Message):
     code: Code
-
-
-class ColumnFailure(Failure):
-    columns: list[str]  # as the study names them
+    subjects: list[str] = []  # the columns or plug-ins that it is about, as the study names them
 
 
 class RefusedError(Exception):
@@ -133,7 +130,8 @@ class RefusedError(Exception):
 
     def __init__(self, code: Code, detail: str = "", columns: Sequence[str] = ()) -> None:
         super().__init__(detail or (FAULTS | REFUSALS)[code][0])
-        self.code, self.columns = code, list(columns)
+        self.failure = Failure(code=code, subjects=list(columns))
+        self.code = code
 
 
 class OtherVersionError(RefusedError, RunError):
@@ -152,9 +150,9 @@ class SiteVersionError(RunError):
 
 
 class SiteError(RunError):
-    def __init__(self, site: str, code: Code, columns: Sequence[str] = ()) -> None:
+    def __init__(self, site: str, code: Code, subjects: Sequence[str] = ()) -> None:
         self.site, self.code = site, code
         cause, self.remedy = (FAULTS | REFUSALS)[code]
         self.cause = f"Site {site} {'refused' if code in REFUSALS else 'failed'}: {cause}"
-        self.cause += f" That is so of {listing(columns)}." if columns else ""
+        self.cause += f" That is so of {listing(subjects)}." if subjects else ""
         super().__init__(f"{self.cause} {self.remedy}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from fedstudy.arrays import State
 from fedstudy.federation.coordinator import Coordinator, added
 from fedstudy.federation.failure import SiteError
-from fedstudy.federation.fixed_point import from_limbs, to_limbs
+from fedstudy.federation.secure_sum import from_limbs, to_limbs
 from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import Message, encode
 
@@ -21,7 +21,7 @@ class InProcess(Coordinator):
         return ((site, self._send[site](encode(request))) for site, request in requests.items())
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
-        """In the arithmetic of masked sums, so that it rounds as they do, but with no masks to pay for."""
+        """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""
         task = next(iter(tasks.values()))
         if task.exact:
             return added(self._parts(tasks))

@@ -1,4 +1,4 @@
-"""How few patients may stand behind what leaves a site."""
+"""The fewest patients that may stand behind anything that leaves a site."""
 
 from dataclasses import dataclass, replace
 
@@ -12,13 +12,13 @@ MIN_ROWS, MIN_COUNT = 10, 5  # the defaults of a study and of a site's policy
 
 @dataclass(frozen=True)
 class Limits:
-    """For a site's own figures. A simulated site has none, since its user holds the data anyway."""
+    """The limits on a site's own figures. A simulated site has none, since its user holds the data anyway."""
 
     min_rows: int = 1
     min_count: int = 1
 
     def for_records(self, patients: Ints) -> "Limits":
-        """For counts of records whose patients are not at hand: so many that they must be of min_count patients."""
+        """Returns limits for counts of records, high enough that so many records must be of min_count patients."""
         most = int(np.bincount(patients).max(initial=1))
         return replace(self, min_count=(self.min_count - 1) * most + 1)
 
@@ -30,12 +30,12 @@ class Limits:
 
 
 class Rules(Settings):
-    """For an arm's training. They change its model, so they hold in a simulation too."""
+    """The disclosure rules for an arm's training. They change its model, so they hold in a simulation too."""
 
     min_rows: int = 1
     min_count: int = 1
     apart: bool = False  # someone can see one site's part by itself, so each site must keep the rules alone
-    moments_apart: bool = False  # that goes for its second moments too
+    moments_apart: bool = False  # someone can see one site's second moments by themselves too
     by_stratum: bool = False  # the model has sums for each class, so a number must vary enough within each
     sampled: bool = False  # a round may draw a few sites, but only if every site keeps the rules alone
     strata_only: bool = False  # no column is counted, since nothing is fitted to any

@@ -18,12 +18,12 @@ from fedstudy.federation.wire import Message, as_array, encode, other_version
 class Request(Message):
     """A message for one variant of one approved study."""
 
-    study: Hex  # its hash
+    study: Hex  # the study's hash
     title: str  # tells a changed study from an unknown one
     variant: str
     run: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")]  # empty until there is a results folder
     fingerprint: str  # of the site's data when the run began
-    message: Array  # its bytes
+    message: Array  # the bytes of the task
     step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
     limits: Limits = Limits()  # the strictest of the sites' policies, once they have told them
     steady: bool = False  # whether a site tests as many of a rare class in every repeat
@@ -31,12 +31,12 @@ class Request(Message):
 
 
 class Begin(Message):
-    """Asks whether a site will take part: by its approval, its policy and, once there is a run, its budget."""
+    """Asks whether a site's approval, its policy and, once there is a run, its budget let it take part."""
 
 
 class Ready(Message):
     limits: Limits  # of the site's policy
-    rare_class: bool  # whether it has one, as its hidden counts would show anyway
+    rare_class: bool  # whether the site has a rare class, which its hidden counts would show anyway
     holds_back: bool  # whether it leaves some patients out, to keep two runs from being compared
 
 
@@ -62,11 +62,13 @@ class Logged(Message):
 
 class Line(Protocol):
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        """Each site's reply, as it arrives."""
+        """Yields each site's reply as it arrives."""
 
 
 @dataclass(frozen=True)
 class Address:
+    """The fields of `Request` that are the same throughout a run, with each site's fingerprint."""
+
     study: str
     title: str
     variant: str
@@ -84,23 +86,11 @@ class Remote(Coordinator):
         self._line, self._address = line, address
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        to, waiting = self._address, list(requests)
+        common, waiting = vars(self._address).copy(), list(requests)
+        fingerprints = common.pop("fingerprints")
         early: dict[str, bytes] = {}
         contents = {
-            site: encode(
-                Request(
-                    study=to.study,
-                    title=to.title,
-                    variant=to.variant,
-                    run=to.run,
-                    fingerprint=to.fingerprints.get(site, ""),
-                    message=as_array(request),
-                    step=to.step,
-                    limits=to.limits,
-                    steady=to.steady,
-                    plugins=to.plugins,
-                )
-            )
+            site: encode(Request(**common, fingerprint=fingerprints.get(site, ""), message=as_array(request)))
             for site, request in requests.items()
         }
         for site, reply in self._line.exchange(contents):

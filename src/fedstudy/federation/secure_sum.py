@@ -2,23 +2,29 @@
 
 A mask derives from the pair's X25519 secret, a random number from each of the two, and the attempt's number. A site
 takes each attempt's number once, and forgets its random number when it stops, so it never uses a mask twice.
+
+Masks cancel exactly because numbers are sent as wide integers. An integer is a few limbs of 48 bits along the first
+axis, the lowest first, with the point in the middle. Each limb sits in an int64, so thousands can be added before
+anything is carried.
 """
 
 import json
 import secrets
 from collections.abc import Callable, Collection
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Array, State
+from fedstudy.arrays import Array, Floats, Ints, State
 from fedstudy.codes import code
 from fedstudy.federation.failure import RefusedError
-from fedstudy.federation.fixed_point import FULL, carried, to_limbs
 from fedstudy.federation.wire import Message
 
-LEAST_SITES = 3  # for a total to hide each part from everyone. Of two, each could take its own from it
+LEAST_SITES = 3  # With only two sites, each could subtract its own part from the total and see the other's.
+BITS = 48
+FULL = (1 << BITS) - 1
 _BLOCK = 1 << 16  # limbs masked at once, so that they stay in the cache
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -45,6 +51,33 @@ class Masked(Message):
     limbs: State  # [limb, ...]
 
 
+def to_limbs(values: NDArray[Any], limbs: int, terms: int) -> Ints:
+    """Turns numbers into wide integers. Raises OverflowError unless `terms` such numbers can be added."""
+    numbers = np.asarray(values, dtype=np.float64)
+    if not (np.abs(numbers) < 2.0 ** (BITS * limbs // 2 - 1) / terms).all():
+        raise OverflowError
+    rest, wide = np.rint(np.ldexp(numbers, BITS * limbs // 2)), np.empty((limbs, *numbers.shape), dtype=np.int64)
+    # Scaling by a power of two and taking off leading bits are both exact.
+    for at in reversed(range(limbs)):
+        wide[at] = limb = np.trunc(np.ldexp(rest, -BITS * at))
+        rest -= np.ldexp(limb, BITS * at)
+    return wide
+
+
+def carried(wide: Ints) -> Ints:
+    """Carries in place, so that every limb is from 0 to FULL. The integers stay the same, modulo their width."""
+    for at in range(len(wide) - 1):
+        wide[at + 1] += wide[at] >> BITS
+    wide &= FULL
+    return wide
+
+
+def from_limbs(wide: Ints) -> Floats:
+    sign = np.where(carried(wide)[-1] >> (BITS - 1), -1, 1)
+    size, point = carried(wide * sign), BITS * len(wide) // 2
+    return np.asarray(sign * sum(np.ldexp(limb.astype(np.float64), BITS * at - point) for at, limb in enumerate(size)))
+
+
 def public_key(private: bytes) -> str:
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
@@ -64,7 +97,7 @@ class Masker:
         return self._greeting
 
     def admit(self, site: str, request: Mask, sites: Collection[str], fewest: int) -> None:
-        """Before any work is done. `sites` are the study's, and this sum must have `fewest` of them."""
+        """Refuses, before any work is done, a sum with stale keys or with under `fewest` of the study's `sites`."""
         keys = {peer.key for peer in request.peers.values()}
         if not request.peers.keys() <= set(sites) or not len(request.peers) == len(keys) >= max(fewest, 2):
             raise RefusedError("unmasked")

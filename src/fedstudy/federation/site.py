@@ -17,7 +17,7 @@ from fedstudy.data.cohort.splits import Splitting, Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.federation.failure import ColumnFailure, Failure, RefusedError
+from fedstudy.federation.failure import Failure, RefusedError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.memory import Memory as Memory
 from fedstudy.federation.secure_sum import Greet, Mask, Masker
@@ -161,7 +161,7 @@ class Site:
 
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, RefusedError):
-        return ColumnFailure(code=error.code, columns=error.columns) if error.columns else Failure(code=error.code)
+        return error.failure
     if isinstance(error, NotFiniteError):
         return Failure(code="not-finite")
     return Failure(code="unknown-task" if isinstance(error, WireError) else "error")

@@ -1,4 +1,4 @@
-"""Named messages on disk: a site's versions, and the coordinator's checkpoints.
+"""Keeps named messages on disk: the models that a site has trained, and the coordinator's checkpoints.
 
 Each file carries a digest. A damaged one counts as absent, and what it held is worked out again.
 """
@@ -60,7 +60,7 @@ class _Folder:
 
 
 class Store(_Folder):
-    """A site's versions. A version is written whole and never changes, so a task can be repeated."""
+    """What a site keeps between tasks. Each version is written whole and never changes, so a task can be repeated."""
 
     def read(self, name: str, kind: type[M]) -> M:
         found = self.find(name, kind)
@@ -80,7 +80,7 @@ class Store(_Folder):
 
 
 class Checkpoints(_Folder):
-    """How far the coordinator has come. The checkpoint before the last is kept, to go back to."""
+    """Records how far the coordinator has come. It keeps the last but one checkpoint, in case the last is damaged."""
 
     def find(self, name: str, kind: type[M]) -> M | None:
         content = self._whole(name, self._path(name)) or self._whole(name, self._earlier(name))

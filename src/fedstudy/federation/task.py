@@ -1,4 +1,4 @@
-"""All that a coordinator can do to a site: send a typed task, and get a typed reply."""
+"""Tasks and federations. All that a coordinator can do to a site is send a typed task and get a typed reply."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,41 +14,41 @@ if TYPE_CHECKING:
 
 Reply = TypeVar("Reply", bound=Message)
 
-# What leaves a site: figures about it, a part of a total, or its own weights.
+# A reply holds figures about the site, a part of a total, or the site's own weights.
 Release = Literal["summary", "sum", "model"]
 
 
 class Task(Message, Generic[Reply]):
-    """A site holds the fields `arm` and `trials`, and any predictor, to its own copy of the study."""
+    """A request for work. A site checks its `arm`, `trials` and any predictor against its own copy of the study."""
 
     release: ClassVar[Release]
     leaves: ClassVar[str] = ""  # what its reply can hold, for the approval. It may name {min_count} and {min_rows}
     before_run: ClassVar[bool] = False  # whether a real site answers it while a run is only being planned
-    limbs: ClassVar[int] = 4  # of a masked sum: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
+    limbs: ClassVar[int] = 4  # a masked number's width: 4 reach from 1e-29 to 1e28, and 2 from 1e-15 to 1e14
     exact: ClassVar[bool] = False  # whether its sums add up with no rounding, as counts do
 
     @abstractmethod
     def run(self, site: "Site") -> Reply: ...
 
     def within(self, site: "Site") -> bool:
-        """Whether its other fields are ones that the study can lead to."""
+        """Whether the approved study can lead to the task's other fields. If not, the site refuses it."""
         return True
 
     def once(self) -> str | None:
-        """Of a task that trains: a name for its round, which a real site trains from one set of weights only."""
+        """Names the round that this task trains, if any. A real site trains each round from one set of weights only."""
         return None
 
     @property
     def unmasked(self) -> Release:
-        """What it releases where it is not masked."""
+        """The kind of release that the reply is when it is not masked."""
         return self.release
 
     def in_clear(self, site: "Site") -> Reply:
-        """Its reply where it is not masked."""
+        """Returns the reply to send when it is not masked."""
         return self.run(site)
 
     def held(self, reply: Reply) -> str:
-        """What one reply did hold, for the audit log."""
+        """Says what one reply actually held, for the audit log."""
         return self.leaves
 
     @classmethod
@@ -59,12 +59,12 @@ class Task(Message, Generic[Reply]):
 
 
 class Sums(Message):
-    """Wanted only as part of a total."""
+    """A site's part of a total."""
 
     arrays: State
 
     def alone(self) -> State:
-        """As the total, where one site trains by itself."""
+        """Returns this part as the total, for a site that trains by itself."""
         return {name: part.astype(np.float64) for name, part in self.arrays.items()}
 
     def finite(self) -> bool:
@@ -72,16 +72,16 @@ class Sums(Message):
 
 
 class NotFiniteError(ArithmeticError):
-    """Raised at a site in place of releasing or keeping NaN."""
+    """Raised at a site so that it neither releases nor stores NaN."""
 
 
 class Federation(Protocol):
     @property
     def simulated(self) -> bool:
-        """Whether the user holds every site's data. The numbers must be the same, by a shorter way if there is one."""
+        """Whether the user holds every site's data. Code may then take a shorter way to the same numbers."""
 
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
-        """Each site's reply."""
+        """Returns each site's reply."""
 
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
-        """Only the sum of the replies, added in site-name order in float64."""
+        """Returns only the sum of the replies, added in site-name order in float64."""

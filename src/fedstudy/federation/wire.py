@@ -1,4 +1,4 @@
-"""Messages as bytes, for the wire and for disk: one safetensors file, with the JSON as one more tensor."""
+"""Turns messages into bytes, to send or store. Each is one safetensors file, with its JSON as one more tensor."""
 
 import json
 import re
@@ -36,7 +36,7 @@ def encode(message: Message) -> bytes:
 
 
 def other_version(content: bytes) -> str | None:
-    """The release of fedstudy that wrote a message, unless it is this one or the bytes are no message.
+    """Returns the release of fedstudy that wrote a message, or None if this one did or the bytes are no message.
 
     It stands in the safetensors header, so every release can read it whatever becomes of the message's own fields.
     """
@@ -50,12 +50,12 @@ def other_version(content: bytes) -> str | None:
 
 
 def as_array(message: Message) -> NDArray[np.uint8]:
-    """Its bytes, to go inside another message."""
+    """Returns a message's bytes as an array, to go inside another message."""
     return np.frombuffer(encode(message), dtype=np.uint8)
 
 
 def decode(content: bytes, accepted: Iterable[type[M]]) -> M:
-    """The message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
+    """Returns the message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
     kinds = {kind.__name__: kind for kind in accepted}
     try:
         arrays = safetensors.numpy.load(content)

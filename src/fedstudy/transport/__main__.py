@@ -10,7 +10,7 @@ from pathlib import Path
 
 def main(channel: str, role: str, folder: str, address: str) -> None:
     parent = socket.socket(fileno=int(channel))
-    # Before FLARE's slow import, so that no moment is unwatched.
+    # This starts before FLARE's slow import, so that the parent is watched throughout.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     from fedstudy.transport import flare
 
@@ -21,7 +21,7 @@ def main(channel: str, role: str, folder: str, address: str) -> None:
 
 
 def _end_with(parent: socket.socket) -> None:
-    """A worker that the parent forked may outlive it and keep the socket open, so the parent's id is watched too."""
+    """Exits when the parent does. It watches the parent's id too, as a forked worker may keep the socket open."""
     closed, first = select.poll(), os.getppid()
     closed.register(parent, select.POLLIN)
     while not closed.poll(1000) and os.getppid() == first:

@@ -1,4 +1,4 @@
-"""One root for each hub, and the certificates under it. Files have the names that FLARE gives them."""
+"""Makes and checks a hub's root certificate and those under it. Files have the names that FLARE gives them."""
 
 import hashlib
 import secrets
@@ -60,7 +60,7 @@ def issue(root_folder: Path, stem: Path, name: str, *, host: str | None = None, 
 
 
 def protect_keys(folder: Path) -> None:
-    """Mail, memory sticks and backups lose a file's mode."""
+    """Makes the keys private again, since mail, memory sticks and backups lose a file's mode."""
     for key in folder.glob("*.key"):
         with suppress(OSError):
             key.chmod(0o600)
@@ -71,17 +71,17 @@ def expiry(path: Path) -> datetime:
 
 
 def fingerprint(path: Path) -> str:
-    """The start of the certificate's SHA-256, short enough to read out."""
+    """Returns the start of the certificate's SHA-256, short enough to read out."""
     with accessible(path):
         try:
-            digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(path.read_text().strip())).hexdigest()
+            digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(path.read_text(encoding="ascii").strip())).hexdigest()
         except ValueError:
             raise _damaged(path) from None
     return " ".join(textwrap.wrap(digest[:32], 4))
 
 
 def credentials(stem: Path, name: str, remedy: str) -> ssl.SSLContext:
-    """A client's TLS settings that trust only this root, after checking what a peer would reject without a word."""
+    """Returns TLS settings that trust only this root. It first reports faults that a peer would reject silently."""
     from cryptography.exceptions import InvalidSignature
     from cryptography.x509 import NameOID
 

@@ -1,8 +1,9 @@
-"""The one FLARE process of a hub or site, as the foreground process sees it."""
+"""Starts, watches and stops the one FLARE process of a hub or site."""
 
 import importlib.metadata
 import json
 import os
+import platform
 import select
 import signal
 import socket
@@ -22,7 +23,10 @@ _INHERITED = ("PATH", "HOME", "LANG", "LC_", "TZ", "LD_LIBRARY_PATH", "PYTHON")
 
 
 def require_flare() -> None:
-    """Any other version may have doors that the gates in `flare.py` do not know."""
+    """Requires Linux, and one version of FLARE. Another may accept commands that `flare.py` does not block."""
+    if sys.platform != "linux":
+        remedy = "Run this command on Linux. Simulated studies and `predict` work on any system."
+        raise StudyError(Problem(platform.system(), "A hub or a real site needs Linux.", remedy))
     remedy = 'Run `pip install ".[deploy]"` in a checkout of fedstudy.'
     try:
         found = importlib.metadata.version("nvflare")
@@ -66,12 +70,12 @@ Report = Literal["ready", "call", "refused"]
 
 
 def report(parent: socket.socket, kind: Report, text: str = "", call: socket.socket | None = None) -> None:
-    """In the child. A call is handed over as an open socket, so there is no path that anyone else could connect to."""
+    """Reports to the parent. A call is handed over as an open socket, so it has no path that others could reach."""
     socket.send_fds(parent, [json.dumps([kind, text]).encode()], [call.fileno()] if call else [])
 
 
 class Child:
-    """Dies with its parent, however that ends, since it watches the socket between them."""
+    """The FLARE process. It watches the socket to its parent, and so ends however the parent does."""
 
     def __init__(self, home: Hub | Kit) -> None:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -87,7 +91,7 @@ class Child:
             "OPENBLAS_NUM_THREADS": "1",
         }
         with theirs, accessible(home.flare), home.log.open("ab") as log:
-            # In its own session, since Ctrl-C hangs FLARE.
+            # It gets its own session, since Ctrl-C hangs FLARE.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "fedstudy.transport", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -100,7 +104,7 @@ class Child:
             )
 
     def reports(self, stop: Stop) -> Iterator[tuple[Report, str, socket.socket | None]]:
-        """Until the child ends or a signal comes."""
+        """Yields the child's reports until it ends or a signal comes."""
         with suppress(ConnectionResetError):
             while not stop.wait(None, self._channel):
                 message, handed, _, _ = socket.recv_fds(self._channel, 4096, 1)

@@ -161,7 +161,7 @@ def run_site(flare: Path, address: str, name: str, parent: socket.socket) -> Non
 
 
 def admit_at_site(message: Any, peer: str, name: str) -> Any:
-    """What FLARE may see of a message from the hub, if anything. `peer` is the name in the sender's certificate."""
+    """Returns what FLARE may see of the hub's message, or None. `peer` is the name in the sender's certificate."""
     # FLARE checks no host name, so another hospital's certificate would get this far.
     if peer != HUB_ID:
         return None
@@ -183,7 +183,10 @@ def admit_at_site(message: Any, peer: str, name: str) -> Any:
 
 
 def admit_at_hub(message: Any, peer: str) -> Any:
-    """A site speaks only for itself and only to the hub. No admin can sign in."""
+    """Returns what FLARE may see of a site's message, or None. A site speaks only for itself, and only to the hub.
+
+    No admin can sign in.
+    """
     route = [message.get_header(key) for key in (Key.ORIGIN, Key.FROM_CELL, Key.DESTINATION)]
     if route != [peer, peer, _SERVER] or not peer.startswith("site"):
         return None
@@ -200,7 +203,7 @@ def admit_at_hub(message: Any, peer: str) -> Any:
 
 
 def _headers(message: Any, origin: str, destination: str, topic: tuple[Any, Any], encoding: Any) -> dict[str, Any]:
-    """They are rebuilt, since headers too can give orders."""
+    """Builds a message's headers afresh, since headers too can give orders."""
     kept = {key: message.headers[key] for key in _KEPT_HEADERS if key in message.headers}
     route = {Key.ORIGIN: origin, Key.FROM_CELL: origin, Key.DESTINATION: destination}
     return kept | route | {Key.CHANNEL: topic[0], Key.TOPIC: topic[1], Key.PAYLOAD_ENCODING: encoding}
@@ -223,7 +226,7 @@ def _is_plain(message: Any) -> bool:
 
 
 def hide_own_address() -> None:
-    """FLARE would look up this machine's address inside the hospital, and tell the hub."""
+    """Stops FLARE from looking up this machine's address inside the hospital and telling the hub."""
     _replace(authenticator, "_get_client_ip", lambda: "hidden")
 
 
@@ -262,7 +265,7 @@ def _settings(*more: str) -> list[str]:
 
 
 def _workspace(flare: Path, side: str, startup: Mapping[str, object]) -> Path:
-    """Written afresh at each start. Only keys and certificates come from the kit."""
+    """Writes FLARE's workspace afresh at each start. Only keys and certificates come from the kit."""
     work = flare / "work"
     if work.is_symlink():
         work.unlink()

@@ -1,4 +1,4 @@
-"""A hub's folder and a site's kit. Each holds one JSON file, and keeps the rest of the engine's files in `flare/`."""
+"""A hub's folder and a site's kit. Each holds one JSON file, and keeps FLARE's files in `flare/`."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ HOST = r"^[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?(\.[A-Za-z0-9]([A-Za-z0-9-]
 
 
 def site_id(name: str) -> str:
-    """What FLARE and the certificates call a site, since they reject many names."""
+    """Returns the name by which FLARE and the certificates know a site, since they reject many real names."""
     return "site" + hashlib.sha256(code(name).encode()).hexdigest()[:20]
 
 
@@ -99,6 +99,7 @@ _OWNER = "Run the command as the user who owns the folder."
 
 @contextmanager
 def accessible(folder: Path) -> Iterator[None]:
+    """Turns a failure to use a file into an error that names the file and the remedy."""
     try:
         yield
     except OSError as error:
@@ -109,7 +110,7 @@ def accessible(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def alone(lock: Path, busy: Problem) -> Iterator[None]:
-    """Only one process is inside at a time. The system frees the lock when its holder dies."""
+    """Lets only one process into the block at a time. The system frees the lock when its holder dies."""
     from filelock import FileLock, Timeout
 
     held = FileLock(lock, timeout=0)

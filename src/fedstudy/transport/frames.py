@@ -1,4 +1,4 @@
-"""What crosses the Unix sockets at either end. Each request has a socket of its own, and closing it abandons it."""
+"""Frames the bytes on the Unix sockets at either end. Each request has its own socket, and closing it cancels it."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def hang_up(end: socket.socket) -> None:
 
 @contextmanager
 def hub_address(flare: Path) -> Iterator[str]:
-    """Where a run reaches its hub. The folder is named by descriptor, since a socket's path may have only 108 bytes."""
+    """Gives the path of the hub's socket. It names the folder by descriptor, as such a path has at most 108 bytes."""
     folder = os.open(flare / "work", os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/hub.sock"

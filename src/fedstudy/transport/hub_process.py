@@ -1,4 +1,4 @@
-"""Runs a hub in the foreground, and says how it is."""
+"""Runs a hub in the foreground, and reports its status."""
 
 import errno
 import socket
@@ -34,7 +34,7 @@ class HubStatus:
 
 
 def serve_hub(folder: Path, on_ready: Callable[[], None] = lambda: None) -> None:
-    """Returns after Ctrl-C or SIGTERM. Call it from the main thread."""
+    """Serves until Ctrl-C or SIGTERM. Call it from the main thread."""
     require_flare()
     hub = read_hub(folder)
     busy = Problem(str(folder), "This hub is running already.", "Use that one, or stop it first.")
@@ -59,7 +59,7 @@ def status(folder: Path) -> HubStatus:
 
 
 def _require_port(hub: Hub) -> None:
-    """FLARE would retry in silence. A hub that was just killed gets a moment to let go."""
+    """Checks that the port is free, since FLARE would retry silently. It waits briefly for a hub that is ending."""
     loopback = "127.0.0.1" if hub.host.lower() == "localhost" else hub.host if hub.host.startswith("127.") else ""
     deadline = time.monotonic() + 2
     while True:

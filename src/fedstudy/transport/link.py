@@ -28,7 +28,7 @@ _MOST_LOSSES = 5
 
 
 def online_ids(hub: Hub) -> set[str] | None:
-    """None, if the hub is not running."""
+    """Returns the ids of the sites that are online, or None if the hub is not running."""
     try:
         with socket.socket(socket.AF_UNIX) as end, frames.hub_address(hub.flare) as address:
             end.settimeout(SILENCE)
@@ -71,7 +71,7 @@ class _Call(threading.Thread):
         self._end = socket.socket(socket.AF_UNIX)
         self._reply = SpooledTemporaryFile(PIECE, dir=str(hub.flare))  # noqa: SIM115
         self._trouble: str | None = None
-        # Connected before the thread starts, so that `close` can always wake it.
+        # It connects before the thread starts, so that `close` can always wake it.
         with suppress(OSError), frames.hub_address(hub.flare) as address:
             self._end.connect(address)
         self.start()
@@ -101,7 +101,7 @@ class _Call(threading.Thread):
             raise
 
     def reply(self) -> bytes | None:
-        """None, if the call was lost."""
+        """Returns the reply, or None if the call was lost."""
         if self._trouble:
             raise RunError(self._trouble)
         if self.failed:
@@ -120,7 +120,7 @@ class _Call(threading.Thread):
 
 
 class Link:
-    """For one thread, and one exchange at a time."""
+    """A run's connection to its hub. It serves one thread, and one exchange at a time."""
 
     def __init__(self, hub: Hub, wait: float, on_wait: OnWait, poll: Callable[[], None] = lambda: None) -> None:
         self._hub, self._wait, self._on_wait, self._poll = hub, wait, on_wait, poll
@@ -130,7 +130,7 @@ class Link:
         self._shown: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        """Each site's reply, as it arrives. Leaving the loop early cancels the rest.
+        """Yields each site's reply as it arrives. Leaving the loop early cancels the rest.
 
         A request that is lost with its site or the hub is sent again.
         """
@@ -178,7 +178,7 @@ class Link:
         self._absent_since.clear()
 
     def _look(self, sites: Collection[str], show: bool) -> set[str]:
-        """Those of `sites` that are online. Raises when one has been absent for too long."""
+        """Returns those of `sites` that are online. Raises when one has been absent for too long."""
         online, now = online_ids(self._hub), time.monotonic()
         present = {site for site in sites if site_id(site) in (online or ())}
         absent = (HUB,) if online is None else tuple(site for site in sites if site not in present)

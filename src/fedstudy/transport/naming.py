@@ -1,4 +1,4 @@
-"""Which hub a kit belongs to."""
+"""Identifies the hub that a kit belongs to."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,5 +21,5 @@ class HubName:
 
 
 def hub_of(kit: Path) -> HubName | None:
-    """None for a folder that can connect to no hub."""
+    """Returns the kit's hub, or None if the folder is no kit."""
     return HubName.of(read_kit(kit)) if (kit / Kit.file).exists() else None

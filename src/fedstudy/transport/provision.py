@@ -28,7 +28,7 @@ def init(folder: Path, host: str, port: int, sites: Sequence[str]) -> Hub:
 
 
 def add(folder: Path, site: str) -> Kit:
-    """A running hub accepts the new kit at once."""
+    """Makes a kit for one more site. A running hub accepts it at once."""
     with _changing(folder) as hub:
         if problems := list(_check_names([site], taken=list(hub.sites))):
             raise StudyError(*problems)
@@ -36,7 +36,7 @@ def add(folder: Path, site: str) -> Kit:
 
 
 def renew(folder: Path) -> Hub:
-    """New keys and certificates under the same root. The old ones work until they expire."""
+    """Makes new keys and certificates under the same root. The old ones work until they expire."""
     with _changing(folder) as hub:
         issue(hub.flare, hub.flare / "server", HUB_ID, host=hub.host)
         return _write_kits(hub, list(hub.sites))

@@ -37,7 +37,7 @@ class _Step(enum.IntFlag):
 
 
 class HubRelay:
-    """`ask` takes a piece to a site, and returns its answer if one comes."""
+    """The hub's end. `ask` takes a piece to a site, and returns its answer if one comes."""
 
     def __init__(self, ask: Callable[[str, bytes], bytes | None]) -> None:
         self._ask = ask
@@ -129,7 +129,7 @@ class _Call:
 
 
 class SiteRelay:
-    """Has one call at a time. A new one ends the last."""
+    """The site's end. It has one call at a time, and a new one ends the last."""
 
     def __init__(self, parent: socket.socket) -> None:
         self._parent = parent
@@ -137,7 +137,7 @@ class SiteRelay:
         self._call: _Call | None = None
 
     def answer(self, message: bytes) -> bytes:
-        """Empty, if the call is not open."""
+        """Returns the answer to one of the hub's pieces, which is empty if the call is not open."""
         try:
             label, steps = _LABEL.unpack_from(message)
             call = self._find(label, steps)
@@ -166,7 +166,7 @@ class SiteRelay:
 
 
 def _gather(end: socket.socket) -> bytes:
-    """The next piece of the reply, or as much of it as comes within a second."""
+    """Returns the next piece of the reply, or as much of it as comes within a second."""
     ready = select.poll()
     ready.register(end, select.POLLIN)
     parts, room = [_MORE], PIECE

@@ -29,21 +29,21 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _WRONG_ADDRESS = 9, 10, 62, 64
 
 @dataclass(frozen=True)
 class Notice:
-    """For the site's own staff. An `error` holds the handler's traceback, which may quote patients' values."""
+    """A message for the site's own staff. An `error` holds the handler's traceback, which may quote patients' values."""
 
     kind: Literal["connected", "waiting", "refused", "error"]
     text: str
 
 
 def serve_site(folder: Path, handle: Handler, on_notice: Callable[[Notice], None] = lambda _: None) -> None:
-    """Returns after Ctrl-C or SIGTERM. Call it from the main thread.
+    """Serves until Ctrl-C or SIGTERM. Call it from the main thread.
 
     `handle` is called on one other thread, one request at a time. `on_notice` may be called while it runs.
     """
     require_flare()
     kit = read_kit(folder)
     busy = Problem(str(folder), "This site is running already.", "Use that one, or stop it first.")
-    with alone(kit.flare / "serve.lock", busy), stop_on_signal() as stop, closing(_Handler(handle, on_notice)) as desk:
+    with alone(kit.flare / "serve.lock", busy), stop_on_signal() as stop, closing(_Worker(handle, on_notice)) as worker:
         protect_keys(kit.flare)
         known, false_starts = False, 0
         while _await_hub(kit, known, stop, on_notice):
@@ -53,7 +53,7 @@ def serve_site(folder: Path, handle: Handler, on_notice: Callable[[Notice], None
             with closing(Child(kit)) as child:
                 for kind, text, call in child.reports(stop):
                     if call:
-                        desk.take(call)
+                        worker.take(call)
                     elif kind == "refused":
                         on_notice(Notice("refused", text))
                     else:
@@ -74,7 +74,7 @@ def _await_hub(kit: Kit, known: bool, stop: Stop, on_notice: Callable[[Notice], 
 
 
 def _hub_answers(kit: Kit, known: bool) -> bool:
-    """Shakes hands as FLARE will. Raises if waiting would not help."""
+    """Tries the TLS handshake that FLARE will make. Raises if waiting would not help."""
     context = credentials(kit.flare / "client", site_id(kit.site), _NEW_KIT)
     try:
         with socket.create_connection((kit.host, kit.port), timeout=5) as plain:
@@ -104,7 +104,7 @@ def _explain(reason: int) -> tuple[str, str]:
     return "This kit is from another hub, or a firewall is intercepting TLS.", _NEW_KIT
 
 
-class _Handler:
+class _Worker:
     """Hands requests to the handler one at a time, and watches each for being abandoned."""
 
     def __init__(self, handle: Handler, on_notice: Callable[[Notice], None]) -> None:
@@ -117,7 +117,7 @@ class _Handler:
         threading.Thread(target=self._watch, args=[call], daemon=True).start()
 
     def close(self) -> None:
-        """The child has ended by now, which cancels every call."""
+        """Waits a while for the handler. The child has ended by now, which cancels every call."""
         self._queue.put(None)
         self._thread.join(_HANDLER_GRACE)
 

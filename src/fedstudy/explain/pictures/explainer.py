@@ -1,4 +1,4 @@
-"""One predictor's explanations of single images, as maps and as pictures."""
+"""Explains one predictor's output for single images, as maps of evidence and as pictures."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,7 +29,7 @@ class Explained(NamedTuple):
     method: str
     evidence: Floats  # by pixel or voxel of the network's input; positive is for the class
     pictures: dict[str, Image.Image]  # by title
-    last_map: bool | None = None  # of a heat map: whether it is of the network's last map, or an earlier one
+    last_map: bool | None = None  # whether a heat map explains the network's last feature map, or an earlier one
 
 
 class Explainer:
@@ -43,7 +43,7 @@ class Explainer:
     def explain(
         self, row: int, label: int, methods: Sequence[str], samples: int, at_peak: bool = False
     ) -> Iterator[Explained]:
-        """A scan is cut through its centre, or through the strongest evidence."""
+        """Yields each method's explanation. A scan is cut through its centre, or `at_peak` its strongest evidence."""
         pixels = self._pixels
         batch = pixels.batch(slice(row, row + 1))
         image, maps = batch[0], list[HeatMaps]()
@@ -56,10 +56,9 @@ class Explainer:
             # The votes weigh logits, so they weigh gradients alike.
             evidence = np.sum([own.maps[method] * vote for own, (_, vote) in zip(maps, self._voters, strict=True)], 0)
             if pixels.box:
-                through = (
-                    list(map(int, np.unravel_index(np.abs(evidence).argmax(), evidence.shape))) if at_peak else None
+                picture = painting.slices(
+                    image, pixels.rendering.spacing, evidence, _peak(evidence) if at_peak else None
                 )
-                picture = painting.slices(image, pixels.rendering.spacing, evidence, through)
             else:
                 picture = painting.as_picture(painting.under(image, evidence))
             titles = TITLES if maps[0].last else _EARLIER_TITLES
@@ -84,13 +83,13 @@ class Explainer:
 
 
 def plain(pixels: Pixels, row: int, most: int = 256) -> Image.Image:
-    """As the network is shown it, before normalising."""
+    """Returns an image as the network is shown it, before it is normalised."""
     image = pixels.batch(slice(row, row + 1))[0]
     return painting.slices(image, pixels.rendering.spacing) if pixels.box else painting.as_picture(image, most)
 
 
 def save_in_geometry(evidence: Floats, pixels: Pixels, row: int, path: Path) -> tuple[int, ...]:
-    """As NIfTI on the scan's own grid, with 0 outside the crop. Returns the voxel of the strongest evidence."""
+    """Saves the evidence as NIfTI on the scan's own grid, with 0 outside the crop. Returns its strongest voxel."""
     import SimpleITK
 
     from fedstudy.data.imaging.scans.scan_files import like, read_scan
@@ -100,5 +99,8 @@ def save_in_geometry(evidence: Floats, pixels: Pixels, row: int, path: Path) -> 
     on_crop = like(boxed(evidence, crop.GetSize(), outside=0), crop)
     whole = SimpleITK.Resample(on_crop, scan.stored, SimpleITK.Transform(), SimpleITK.sitkLinear, 0.0)
     SimpleITK.WriteImage(whole, path)
-    values = SimpleITK.GetArrayViewFromImage(whole).T
+    return _peak(SimpleITK.GetArrayViewFromImage(whole).T)
+
+
+def _peak(values: NDArray[Any]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.abs(values).argmax(), values.shape)))

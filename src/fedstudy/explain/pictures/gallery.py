@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -23,7 +23,7 @@ Topic = Literal["samples", "slices", "augmentation", "shift", "explanations", "h
 
 
 class Drawn(Message):
-    """Says nothing."""
+    """An empty reply, since the pictures stay at the site."""
 
 
 class Tile(BaseModel):
@@ -58,12 +58,10 @@ class Index(BaseModel):
 class Gallery:
     folder: Path
     index: Index
-    _count: int = field(default=0, init=False)
 
     def add(self, picture: "Image", topic: Topic, panel: str, row: str, column: str = "", caption: str = "") -> Path:
-        # Numbered, since a name could be a patient's.
-        self._count += 1
-        path = self.folder / f"{self._count}.png"
+        # Files are numbered, since a name could be a patient's.
+        path = self.folder / f"{len(self.index.tiles) + 1}.png"
         self.folder.mkdir(parents=True, exist_ok=True)
         picture.save(path)
         self.index.tiles.append(Tile(topic=topic, panel=panel, row=row, column=column, caption=caption, file=path.name))
@@ -74,7 +72,7 @@ class Gallery:
 
 
 def galleries(folder: Path) -> Iterator[tuple[Path, Index]]:
-    """Of every site under this folder."""
+    """Yields the folder and index of each gallery, for every site under this folder."""
     for path in sorted(folder.glob(f"*/*/{INDEX}")):
         try:
             fields = json.loads(path.read_bytes())

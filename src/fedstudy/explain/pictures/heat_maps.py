@@ -1,8 +1,8 @@
 """Grad-CAM (Selvaraju et al. 2017) and HiResCAM (Draelos and Carin 2020), with their signs kept.
 
-Both are meant for a network's last map. Of a small image that is a few cells, so an earlier one is explained, with two
-repairs. XGrad-CAM (Fu et al. 2020) stands in for Grad-CAM, whose sign would be chance there.
-And the maps of slightly shifted copies are averaged, since later strides pass gradients to only some of the cells.
+Both are meant for a network's last map. For a small image that has too few cells, so an earlier map is explained, with
+two changes. XGrad-CAM (Fu et al. 2020) stands in for Grad-CAM, whose sign would be left to chance there.
+Also, the maps of slightly shifted copies are averaged, since later strides pass gradients to only some of the cells.
 """
 
 from itertools import product
@@ -28,7 +28,7 @@ class Cells(NamedTuple):
     last: bool  # whether they are the network's last map
 
     def enlarged(self, method: str, space: tuple[int, ...], shift: Floats | float = 0.0) -> Floats:
-        """A padded network centres its first cell on the corner, so plain resizing would move a map by half a cell."""
+        """Enlarges a map to the image. Plain resizing would put a padded network's map half a cell off."""
         offset = (shift - self.first) / self.step
         return np.asarray(
             ndimage.affine_transform(self.maps[method], 1 / self.step, offset, space, order=1, mode="nearest")
@@ -41,7 +41,7 @@ class HeatMaps(NamedTuple):
 
 
 def heat_maps(module: ImageModule, image: Tensor, label: int) -> HeatMaps:
-    """For one image [1, channel, ...space], at its own size. Positive is evidence for the class."""
+    """Returns maps at the size of one image [1, channel, ...space]. Positive values are evidence for the class."""
     found, space = cells_of(module, image, label), tuple(image.shape[2:])
     if found.last:
         return HeatMaps({method: found.enlarged(method, space) for method in found.maps}, last=True)
@@ -55,7 +55,7 @@ def heat_maps(module: ImageModule, image: Tensor, label: int) -> HeatMaps:
 
 
 def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
-    """Of the deepest map that is fine enough."""
+    """Returns the evidence in the cells of the deepest feature map that is fine enough."""
     maps, space = [], tuple(image.shape[2:])
     grids: dict[tuple[int, ...], tuple[Floats, Floats]] = {space: (np.zeros(len(space)), np.ones(len(space)))}
 
@@ -98,7 +98,7 @@ def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
 
 
 def _is_map(module: ImageModule, output: Tensor) -> bool:
-    """Of the one image."""
+    """Whether a layer's output is a feature map of the one image."""
     try:
         # TNT's inner tokens make a row of each patch.
         return len(module.as_map(output)) == 1
@@ -107,5 +107,5 @@ def _is_map(module: ImageModule, output: Tensor) -> bool:
 
 
 def _contrast(outputs: Tensor, label: int) -> Tensor:
-    """[row]: the log odds of two classes, or of more the class's logit less their mean."""
+    """Returns for each row the log odds of two classes, or with more classes this one's logit less their mean."""
     return outputs[:, 0] * (2 * label - 1) if outputs.shape[1] == 1 else outputs[:, label] - outputs.mean(dim=1)

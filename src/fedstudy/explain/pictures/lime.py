@@ -1,4 +1,4 @@
-"""LIME for pictures (Ribeiro et al. 2016): a linear model of the log odds, over which superpixels are shown."""
+"""LIME for pictures (Ribeiro et al. 2016), which regresses the log odds on which superpixels are shown."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Lime(NamedTuple):
 
     @property
     def evidence(self) -> Floats:
-        """By pixel, of the superpixels that matter most either way."""
+        """Each pixel's weight, or 0 outside the superpixels that matter most either way."""
         strongest = np.argsort(np.argsort(-np.abs(self.weights))) < COLOURED
         return np.asarray((self.weights * strongest)[self.superpixels])
 
@@ -43,7 +43,7 @@ def lime(
     superpixels = slic(picture, n_segments=wanted, compactness=20, sigma=1, start_label=0)
     shown = rng.random((samples, superpixels.max() + 1)) < 0.5
     shown[0] = True
-    # Not each superpixel's own mean, under which an even patch would still be seen.
+    # One colour hides them all. With each superpixel's own mean, an even patch would still be seen.
     blank = np.median(picture.reshape(-1, 3), axis=0).astype(np.uint8)
     blocks = (shown[first : first + at_once, superpixels, None] for first in range(0, samples, at_once))
     scores = np.concatenate([log_odds(np.where(block, picture, blank)) for block in blocks])

@@ -1,4 +1,4 @@
-"""Arrays as pictures: an image, three slices of a scan, and either under a map of evidence."""
+"""Turns arrays into pictures: an image, three slices of a scan, and either under a map of evidence."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,13 +23,13 @@ def as_picture(colours: NDArray[Any], most: int = 256) -> Image.Image:
 
 
 def tinted(grey: NDArray[Any], evidence: Floats) -> Floats:
-    """Colours, from brightness 0 to 255. The strongest evidence of either sign sets the scale."""
+    """Colours grey levels from 0 to 255 by the evidence. The strongest evidence of either sign sets the scale."""
     strength = (np.abs(evidence) / (np.abs(evidence).max() or 1) * _OPACITY)[..., None]
     return np.asarray(grey[..., None] * (1 - strength) + np.where(evidence[..., None] > 0, FOR, AGAINST) * strength)
 
 
 def under(picture: NDArray[np.uint8], evidence: Floats) -> Floats:
-    """In grey, so that a stain's colours are not taken for the map's."""
+    """Lays the evidence over the picture in grey, so that a stain's colours are not taken for the map's."""
     return tinted(picture @ np.array([0.299, 0.587, 0.114]), evidence)
 
 
@@ -40,7 +40,7 @@ def only(picture: NDArray[np.uint8], kept: Mask) -> NDArray[np.uint8]:
 def slices(
     scan: NDArray[Any], spacing: Sequence[float], evidence: Floats | None = None, through: Sequence[int] | None = None
 ) -> Image.Image:
-    """Axial, coronal and sagittal, side by side and to scale, of values [x, y, z] from 0 to 1."""
+    """Draws axial, coronal and sagittal slices of values [x, y, z] from 0 to 1, side by side and to scale."""
     colours = tinted(np.nan_to_num(scan) * 255, np.zeros(scan.shape) if evidence is None else evidence)
     x, y, z = through or [side // 2 for side in scan.shape]
     sides = np.array(scan.shape) * spacing
