@@ -114,7 +114,7 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         "Ask its staff to list the package under plugins in policy.toml.",
     ),
     "plugin-version": (
-        "it lacks a plug-in, or has another version of it than the hub.",
+        "it has not approved the hub's version of a plug-in, or no longer has that version.",
         "Install the same version everywhere, restart the site, and have it approve the study again.",
     ),
 }

@@ -29,7 +29,7 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _WRONG_ADDRESS = 9, 10, 62, 64
 
 @dataclass(frozen=True)
 class Notice:
-    """A message for the site's own staff. An `error` holds the handler's traceback, which may quote patients' values."""
+    """A message for the site's staff. An `error` holds the handler's traceback, which may quote patients' values."""
 
     kind: Literal["connected", "waiting", "refused", "error"]
     text: str
