@@ -1,4 +1,4 @@
-"""The documented commands and settings do what their pages say, and the references give every key and its default."""
+"""The documented commands and settings do what their pages say. tests/docs/ checks the reference and the site."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -20,30 +20,12 @@ from sklearn.metrics import roc_auc_score
 from studies import fedstudy, one, patients, rows, train, write_study
 
 import fedstudy as package
-from fedstudy.data.cohort.simulate import Simulate
-from fedstudy.data.schema import Column, Schema
-from fedstudy.data.source import Source, SourceColumn
 from fedstudy.draft.demo.generated import write_phantoms, write_tiles
-from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
-from fedstudy.hospital.policy import Policy
-from fedstudy.models.training import Training
-from fedstudy.outcomes.classes.class_metrics import METRICS
-from fedstudy.preprocess.balance import Balance
-from fedstudy.preprocess.images.augment import Augment
-from fedstudy.preprocess.step import Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.results.results_folder import COLUMNS, read_results
-from fedstudy.study.catalogue import METHODS, MODELS
-from fedstudy.study.loading.findings import keys_of
-from fedstudy.study.privacy_settings import Privacy
+from fedstudy.results.results_folder import read_results
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADMISSIONS = pd.read_csv(ROOT / "examples" / "data" / "admissions.csv")
-KINDS = [
-    *(Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Balance, Augment, Evaluation, Explain),
-    *(Privacy, *MODELS.values(), *METHODS.values()),
-]
 
 
 def text(page):
@@ -108,7 +90,7 @@ def test_the_readmes_commands_train_models_that_learn(checkout):
 
 @pytest.mark.slow
 def test_the_tutorial_gives_what_it_says(checkout):
-    printed = follow("docs/tutorial.md", checkout)
+    printed = follow("docs/tutorials/first-study.md", checkout)
     assert_the_drafted_study_ran(reported(checkout / "results"))
 
     island = reported(checkout / "results-island")
@@ -135,16 +117,18 @@ def example(page, at=0):
 
 def test_the_pictures_pages_settings_build_the_network_and_explanations_that_they_name(tmp_path):
     study = tile_study(tmp_path, 0, simulate={"sites": 3})
-    (variant,) = package.load_study(study, example("images", 0) | example("images", 1)).variants
+    settings = {"model": example("reference/pictures")["model"]} | example("explanation/heat-maps")
+    (variant,) = package.load_study(study, settings).variants
     shapes = variant.arms["fedavg"].model.model_copy(update={"weights": "random"}).shapes(32, 1)
     assert (shapes["backbone.layer4.2.conv3.weight"], shapes["head.dense0.weight"][0]) == ((2048, 512, 1, 1), 1024)
     assert variant.arms["fedavg"].model.dropout == 0.2
     assert (variant.explain.methods, variant.explain.examples) == (["gradcam", "hirescam", "lime"], 2)
 
 
-def test_the_scans_pages_variants_skew_the_labels_and_shift_the_scanners(tmp_path):
+def test_the_scenarios_pages_variants_skew_the_labels_and_shift_the_scanners(tmp_path):
     study = scan_study(tmp_path, 0, simulate={"sites": 3})
-    skewed, shifted = (variant.origin.simulate for variant in package.load_study(study, example("scans")).variants)
+    variants = package.load_study(study, example("how-to/scenarios")).variants
+    skewed, shifted = (variant.origin.simulate for variant in variants)
     assert (skewed.split, skewed.ks, not skewed.histogram_shift) == ("label-skew", 0.4, True)
     assert (shifted.split, shifted.histogram_shift) == ("iid", [0, 10, 5])
 
@@ -157,7 +141,7 @@ def validating_study(folder, changes):
 
 
 def test_the_selection_pages_stages_each_choose_their_best_candidate(tmp_path):
-    tried = train(validating_study(tmp_path, example("selection"))).selection
+    tried = train(validating_study(tmp_path, example("how-to/select-settings"))).selection
     assert tried.groupby(["stage", "method"]).size().to_dict() == {(1, "pooled"): 4, (2, "fedprox"): 2}
     assert tried.query("stage == 1")["validation"].nunique() > 1
     best = tried.groupby("stage")["validation"].max().tolist()
@@ -165,13 +149,13 @@ def test_the_selection_pages_stages_each_choose_their_best_candidate(tmp_path):
 
 
 def test_the_ensemble_pages_copies_vote_by_their_scores_and_a_new_site_joins(tmp_path):
-    results = train(validating_study(tmp_path, example("ensemble")), tmp_path / "results")
+    results = train(validating_study(tmp_path, example("how-to/ensemble")), tmp_path / "results")
     votes = rows(results.ensemble, site="north")
     np.testing.assert_allclose(votes["weight"], votes["score"] / votes["score"].sum())
     assert len(votes) == 3 and aurocs(results)["ensemble"] > 0.7
 
     table = pd.concat([patients(), patients({"east": 70}, seed=1).assign(patient=lambda new: "E" + new["patient"])])
-    joined = train(validating_study(tmp_path, example("ensemble", 1) | {"table": table}))
+    joined = train(validating_study(tmp_path, example("how-to/ensemble", 1) | {"table": table}))
     assert set(joined.ensemble["copy"]) == set(table["hospital"])
 
 
@@ -252,67 +236,15 @@ def test_the_scans_protocol_tests_every_arm_of_every_scenario_on_one_holdout(tmp
 
 
 def test_the_references_example_learns_what_its_two_columns_hold(checkout):
-    (checkout / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0], encoding="utf-8")
+    (checkout / "study.toml").write_text(blocks("docs/reference/study-file.md", "toml")[0], encoding="utf-8")
     assert fedstudy("check", "study.toml", cwd=checkout).returncode == 0
     found = aurocs(train(checkout / "study.toml", changes={"evaluation.repeats": 10}))
     best = roc_auc_score(ADMISSIONS["readmitted"], regression(columns=["age", "nyha"]))
     assert found.index.tolist() == ["local", "fedavg", "slow"] and found["fedavg"] == pytest.approx(best, abs=0.04)
 
 
-def documented_defaults():
-    """Each key in a table with a column of defaults, with its default if that is a TOML value."""
-    for page in PAGES:
-        for table in re.findall(r"(?m)(?:^\|.*\n)+", text(page)):
-            head, _, *lines = ([cell.strip(" `") for cell in line.split("|")] for line in table.splitlines())
-            key = next((at for at, cell in enumerate(head) if cell.startswith("Key")), None)
-            for line in lines if key and "Default" in head else ():
-                with suppress(tomllib.TOMLDecodeError):
-                    yield line[key], tomllib.loads(f"value = {line[head.index('Default')]}")["value"]
-
-
-def test_the_documented_defaults_are_the_real_ones():
-    real = {}
-    for kind in (*KINDS, DifferentialPrivacy, Policy):
-        for key, field in zip(keys_of(kind), kind.model_fields.values(), strict=True):
-            if not field.is_required() and field.default is not None:
-                real.setdefault(key, []).append(field.get_default(call_default_factory=True))
-    documented = [(key, value) for key, value in documented_defaults() if key in real]
-    assert len(documented) > 50 and [(key, value) for key, value in documented if value not in real[key]] == []
-
-
-def test_every_key_metric_and_column_is_documented():
-    keys = {key for kind in KINDS for key in keys_of(kind)}
-    reference = "".join(
-        text(page) for page in PAGES if page.stem in ("study-file", "data", "trees", "images", "scans", "ensemble")
-    )
-    assert [key for key in [*keys, *METHODS] if f"`{key}`" not in reference] == []
-    assert [name for name in METRICS if f"`{name}`" not in text("docs/statistics.md")] == []
-    tables = text("docs/commands.md").replace("test_METRIC...", ",".join(f"test_{name}" for name in METRICS))
-    assert [name for name, columns in COLUMNS.items() if ",".join(columns[1:]) not in tables] == []
-
-
-def test_differential_privacy_is_documented(tmp_path):
-    page = "docs/differential-privacy.md"
-    assert [
-        name for name in (*keys_of(DifferentialPrivacy), *COLUMNS["privacy"]) if f"`{name}`" not in text(page)
-    ] == []
-    study = private_study(tmp_path, **example("differential-privacy"), methods={"fedavg": {}})
+def test_the_differential_privacy_pages_setting_is_the_default_and_spends_its_epsilon(tmp_path):
+    study = private_study(tmp_path, **example("how-to/differential-privacy"), methods={"fedavg": {}})
     assert package.load_study(study).variants[0].arms["fedavg"].dp == DifferentialPrivacy()
     spent = one(train(study).privacy, site="north")
     assert 7.99 <= accountant((spent["noise_multiplier"], spent["sample_rate"], spent["steps"])) <= 8
-
-
-def anchors(page):
-    """As GitHub makes them from the headings."""
-    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", text(page)))
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_links_lead_to_a_file_and_a_heading_in_it():
-    links = [
-        (page.name, page.parent / (file or page.name), anchor)
-        for page in PAGES
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text(page))
-    ]
-    assert links and [link for link in links if not link[1].exists()] == []
-    assert [(page, file.name, anchor) for page, file, anchor in links if anchor and anchor not in anchors(file)] == []

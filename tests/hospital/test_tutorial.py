@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 def test_a_hub_and_three_sites_come_up_on_one_machine(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "hospitals.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/tutorials/across-hospitals.md").read_text(encoding="utf-8")
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("--host", f"--port {free_port()} --host")
     with ExitStack() as running:
         for at, line in enumerate(script.splitlines()):

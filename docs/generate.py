@@ -1,0 +1,294 @@
+"""Writes the reference pages that are made from the code: keys, commands, metrics and result tables.
+
+Run it after changing a setting, a command, a metric or a table. The keys' meanings are in keys.toml.
+"""
+
+import json
+import re
+import tomllib
+from collections import Counter
+from enum import Enum
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import typer
+
+from fedstudy.cli.main import app
+from fedstudy.data.cohort.simulate import Simulate
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
+from fedstudy.hospital.policy import Policy
+from fedstudy.models.training import Training
+from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.preprocess.preprocess_settings import Preprocess
+from fedstudy.results.results_folder import TABLES
+from fedstudy.results.tables.result_table import METHOD, METRIC, NOTE, TRIAL, VARIANT
+from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.privacy_settings import Privacy
+
+DOCS = Path(__file__).parent
+MEANINGS = tomllib.loads((DOCS / "keys.toml").read_text(encoding="utf-8"))
+
+# Each table of a study file, with its settings or a catalogue of them. [select] has no settings class.
+SETTINGS = {
+    "data": Schema,
+    "source": Source,
+    "simulate": Simulate,
+    "preprocess": Preprocess,
+    "model": MODELS,
+    "training": Training,
+    "methods": METHODS,
+    "evaluation": Evaluation,
+    "explain": Explain,
+    "privacy": Privacy,
+    "select": {},
+    "policy": Policy,
+}
+
+KEYS_OPENING = """\
+# Keys
+
+```toml
+name = "Readmission"
+seed = 1
+
+[training]
+rounds = 40
+```
+
+This sets `rounds`, which is listed below under `[training]`. A key with no default is unset until you give it.
+[The study file](study-file.md) shows a whole example.
+
+At the top of the file stand `name`, which is required, and `seed` (default `0`), from which every random draw derives.
+[`[about]`](../how-to/write-a-paper.md) and [`[vary]` and `[variants]`](../how-to/scenarios.md) have their own pages.
+"""
+
+COMMANDS_OPENING = """\
+# Commands
+
+```sh
+fedstudy run examples/own_files.toml --out quick --set evaluation.repeats=2
+```
+
+`python -m fedstudy` is the same as `fedstudy`, and `fedstudy --version` shows the release. Progress goes to standard
+error. `--set` can be given several times. The exit status is 0 when the work is done, and 1 when it failed or was
+stopped and can be [resumed](../how-to/resume.md). It is 2 when the study, data or command is wrong.
+
+`--jobs` defaults to at most 16, and no number depends on it. `--device auto` takes the first of CUDA, Apple's MPS and
+the CPU that is there. CUDA and MPS are untested.
+"""
+
+METRICS_OPENING = """\
+# Metrics
+
+```toml
+[evaluation]
+metric = "brier"
+```
+
+Every run reports all of these metrics, and `evaluation.metric` names the one that verdicts are about. They equal
+scikit-learn's and statsmodels'. Higher is better, unless a metric says otherwise.
+"""
+
+METRICS_CLOSING = """\
+With two classes, the cases are the positive class. With more, `accuracy`, `mcc` and `loss` are as usual, `brier` is
+summed over the classes, and the others are means over the classes, each against the rest. Those means cover the classes
+that the test rows hold, and a class that is never predicted has a precision of 0.
+
+An undefined value is left empty, with the reason in `note`. AUROC, AUPRC and calibration are undefined when the test
+rows lack any class.
+"""
+
+TABLES_OPENING = """\
+# Result tables
+
+This reads one of the CSV files in a [results folder](results-folder.md):
+
+```python
+import pandas as pd
+
+summary = pd.read_csv("results/summary.csv")
+print(summary.query("site == 'mean' and metric == 'auroc'"))
+```
+
+A table with no rows has no file. Text that a spreadsheet would run as a formula is written with a leading `'`, which
+`fedstudy.Results` removes. Every table starts with `variant`. These columns mean the same wherever they are not
+described again:
+"""
+
+
+def _number(value):
+    return f"{int(value):,}" if value == int(value) else str(value)
+
+
+def _range(schema):
+    if "minimum" in schema and "maximum" in schema:
+        return f" from {_number(schema['minimum'])} to {_number(schema['maximum'])}"
+    words = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
+    ends = [f"{word} {_number(schema[key])}" for key, word in words.items() if key in schema]
+    return f" {' and '.join(ends)}" if ends else ""
+
+
+def _literal(value):
+    return f"`{json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)}`"
+
+
+def _listing(items, last="or"):
+    return f" {last} ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _values(schema, plural=""):
+    """Says in words which values a JSON schema allows."""
+    if "anyOf" in schema:
+        return _listing([_values(one) for one in schema["anyOf"] if one.get("type") != "null"])
+    if "enum" in schema or "const" in schema:
+        return _listing([_literal(value) for value in schema.get("enum") or [schema["const"]]])
+    if schema["type"] == "array":
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        size = "" if most is None else f"{most} " if least == most else f"{least or 'up'} to {most:,} "
+        return f"list of {size}{_values(schema['items'], 's')}"
+    return schema["type"].replace("object", "table") + plural + _range(schema)
+
+
+def _nested(schema, definitions):
+    """Returns the schema of the table of settings that a key holds, if it holds any."""
+    for inner in (schema, *schema.get("anyOf", ()), schema.get("items"), schema.get("additionalProperties")):
+        if isinstance(inner, dict) and "$ref" in inner:
+            return definitions[inner["$ref"].rpartition("/")[2]]
+    return None
+
+
+def _tables(name, schema, definitions, skipped=()):
+    """Yields a table's name, schema and plain keys, and then those of each table within it."""
+    keys = {key: own for key, own in schema["properties"].items() if key not in skipped}
+    nested = {key: inner for key, own in keys.items() if (inner := _nested(own, definitions))}
+    yield name, schema, [key for key in keys if key not in nested]
+    for key, inner in nested.items():
+        yield from _tables(f"{name}.{key}", inner, definitions)
+
+
+def _parent(kind, catalogue):
+    """Returns the name of the model or method whose keys this one inherits, if there is one."""
+    return next((name for name, other in catalogue.items() if other in kind.__mro__[1:]), None)
+
+
+def key_tables():
+    """Yields each table of settings as its dotted name, its JSON schema and its keys."""
+    for table, settings in SETTINGS.items():
+        if not isinstance(settings, dict):
+            schema = settings.model_json_schema()
+            yield from _tables(table, schema, schema.get("$defs"))
+            continue
+        yield table, {}, []
+        for name, kind in settings.items():
+            schema, parent = kind.model_json_schema(), _parent(kind, settings)
+            inherited = settings[parent].model_fields if parent else ()
+            yield from _tables(f"{table}.{name}", schema, schema.get("$defs"), ("type", *inherited))
+
+
+def _key_line(table, schema, key):
+    entry, own = MEANINGS[f"{table}.{key}"], schema["properties"][key]
+    entry = entry if isinstance(entry, dict) else {"meaning": entry}
+    facts = [_values(own)]
+    if key in schema.get("required", ()):
+        facts.append("required")
+    elif "default" in entry or own.get("default") is not None:
+        facts.append(f"default {entry.get('default') or _literal(own['default'])}")
+    return f"- **`{key}`** ({'; '.join(facts)}). {entry['meaning']}"
+
+
+def _table_opening(table):
+    top, _, name = table.partition(".")
+    if table == "policy":
+        return ["## A site's policy", MEANINGS[table]]
+    if not (isinstance(SETTINGS[top], dict) and name in SETTINGS[top]):
+        return [f"{'###' if name else '##'} `[{table}]`", MEANINGS[table]]
+    kind, sentences = SETTINGS[top][name], [MEANINGS[table]]
+    parent = _parent(kind, SETTINGS[top])
+    if parent and SETTINGS[top][parent].model_fields.keys() != {"type"}:
+        sentences.append(f"It also takes the keys of `{parent}`.")
+    if top == "methods":
+        models = [f"`{model}`" for model, other in MODELS.items() if issubclass(other, kind.needs)]
+        sentences += [f"It trains {_listing(models, 'and')}."] if len(models) < len(MODELS) else []
+    return [f"### `{name}`", " ".join(sentences)]
+
+
+def keys_page():
+    blocks = [KEYS_OPENING]
+    for table, schema, keys in key_tables():
+        blocks += [*_table_opening(table), "\n".join(_key_line(table, schema, key) for key in keys)]
+    return blocks
+
+
+def commands(group=None, path="fedstudy"):
+    """Yields each command with the words that call it."""
+    for name, command in (group or typer.main.get_command(app)).commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{path} {name}")
+        else:
+            yield f"{path} {name}", command
+
+
+def _spelling(command, parameter):
+    hint = get_type_hints(command.callback)[parameter.name]
+    choices = next((one for one in (hint, *get_args(hint)) if isinstance(one, type) and issubclass(one, Enum)), ())
+    value = parameter.metavar or "|".join(choice.value for choice in choices)
+    return value if parameter.param_type_name == "argument" else f"{parameter.opts[0]} {value}".strip()
+
+
+def _parameter_line(command, parameter):
+    meaning = re.sub(r"\s*\[default: (.*)\]", r" The default is \1.", parameter.help).strip()
+    if parameter.default:
+        meaning += f" The default is `{getattr(parameter.default, 'value', parameter.default)}`."
+    return f"`{_spelling(command, parameter)}`: {meaning}"
+
+
+def commands_page():
+    """An argument or option that means the same in several commands is described once."""
+    shown = {path: (command, [one for one in command.params if not one.hidden]) for path, command in commands()}
+    uses = Counter(_parameter_line(command, one) for command, own in shown.values() for one in own)
+    common = [line for line, count in uses.items() if count > 2]
+    blocks = [COMMANDS_OPENING, "Several commands take these:", "\n".join(f"- {line}" for line in common)]
+    for path, (command, own) in shown.items():
+        usage = [_spelling(command, one) if one.required else f"[{_spelling(command, one)}]" for one in own]
+        lines = [line for one in own if (line := _parameter_line(command, one)) not in common]
+        blocks += [f"## {path.removeprefix('fedstudy ')}", f"`{' '.join([path, *usage])}`", command.help]
+        blocks.append("\n".join(f"- {line}" for line in lines))
+    return blocks
+
+
+def metrics_page():
+    better = {1: "", -1: " Lower is better.", 0: " No verdict can be about it."}
+    lines = [
+        f"- **`{name}`** is {metric.meaning or f'the {metric.title}'}.{better[metric.direction]}"
+        for name, metric in METRICS.items()
+    ]
+    return [METRICS_OPENING, "\n".join(lines), METRICS_CLOSING]
+
+
+def _column_lines(columns):
+    return "\n".join(f"- `{column.name}`: {column.meaning}" for column in columns)
+
+
+def tables_page():
+    common = (VARIANT, METHOD, METRIC, *TRIAL, NOTE)
+    blocks = [TABLES_OPENING, _column_lines(common)]
+    for table in TABLES:
+        names = _listing([f"`{column.name}`" for column in table.columns], "and")
+        blocks += [f"## {table.file}", f"{table.description} Its columns are {names}."]
+        blocks.append(_column_lines(column for column in table.columns if column not in common))
+    return blocks
+
+
+def pages():
+    """Returns the text of each generated page, by its path."""
+    made = {"keys": keys_page, "commands": commands_page, "metrics": metrics_page, "result-tables": tables_page}
+    notice = "<!-- Written by docs/generate.py. Change that, keys.toml or the code, and run it again. -->"
+    texts = {name: "\n\n".join(block.strip() for block in (notice, *page()) if block) for name, page in made.items()}
+    return {DOCS / "reference" / f"{name}.md": f"{text}\n" for name, text in texts.items()}
+
+
+if __name__ == "__main__":
+    for page_path, page_text in pages().items():
+        page_path.write_text(page_text, encoding="utf-8", newline="\n")
