@@ -2,7 +2,7 @@
 
 A patient moves the result in two ways. They are scored, in the repeats that test them. And in the other repeats they
 train the models that score everyone else. That second part shows in how much a patient's score depends on who was
-trained on. docs/statistics.md derives its weight.
+trained on. docs/explanation/intervals.md derives its weight.
 
 What leaves is the sum of the patients' influences times secret normal numbers, many times over. The numbers are the
 same for every arm, so the sums give the variance of a result or of a difference, and show nothing else.

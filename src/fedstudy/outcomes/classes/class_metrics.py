@@ -1,6 +1,7 @@
 """The metrics of a class outcome."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -13,6 +14,7 @@ from fedstudy.outcomes.counts import Counts
 from fedstudy.outcomes.metric import Gradient, Metric
 
 Rate = Literal["precision", "recall", "f1", "specificity"]
+_OfHistograms = Callable[[Floats, Floats, Floats], Floats]
 
 
 def class_rates(confusion: Floats, rate: Rate) -> Floats:
@@ -89,14 +91,20 @@ def _auprc(counts: Counts) -> Floats:
     return np.asarray(ratio((own * precision).sum(axis=-1), found[..., -1] * (false[..., -1] > 0)).mean(axis=-1))
 
 
-def _of_curves(compute: Callable[[Floats, Floats, Floats], Floats]) -> Callable[[Counts], Floats]:
+def _of_curves(compute: _OfHistograms) -> Callable[[Counts], Floats]:
     return lambda counts: compute(*counts.histograms, counts.grid).mean(axis=-1)
 
 
-def _calibration(name: str, compute: Callable[[Floats, Floats, Floats], Floats], gradient: Gradient) -> Metric:
-    return Metric(
-        f"calibration {name}", "", _of_curves(compute), "rarest", 0, (-np.inf, np.inf), True, True, gradient=gradient
-    )
+def _calibration(name: str, meaning: str, compute: _OfHistograms, gradient: Gradient) -> Metric:
+    risks = Metric(f"calibration {name}", meaning, _of_curves(compute), "rarest", 0, (-np.inf, np.inf))
+    return replace(risks, needs_scores=True, needs_risks=True, gradient=gradient)
+
+
+def _mean_rate(rate: Rate, weighted: bool) -> Metric:
+    name, compute = _RATES[rate], partial(_averaged, rate=rate, weighted=weighted)
+    if weighted:
+        return Metric(f"weighted {name}", f"the classes' mean {name}, weighted by their sizes", compute, "all")
+    return Metric(f"macro {name}", f"the classes' mean {name}", compute, "rarest")
 
 
 def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], worst: float = 0) -> Metric:
@@ -114,7 +122,6 @@ def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], w
 
 
 _RATES: dict[Rate, str] = {"precision": "precision", "recall": "recall", "f1": "F1"}
-_MEANS: tuple[tuple[str, bool, Literal["rarest", "all"]], ...] = (("macro", False, "rarest"), ("weighted", True, "all"))
 _FOUND = "the share of cases that are found"
 
 METRICS: dict[str, Metric] = {
@@ -160,11 +167,18 @@ METRICS: dict[str, Metric] = {
         "Brier score", "the mean squared error of the predicted risks: 0 is perfect", lambda one: one.squared_error, 2
     ),
     "loss": _over_records("log loss", "a penalty for confident mistakes: 0 is perfect", lambda one: one.loss, np.inf),
-    "calibration_slope": _calibration("slope", calibration.slope, calibration.slope_gradient),
-    "calibration_intercept": _calibration("intercept", calibration.intercept, calibration.intercept_gradient),
-    **{
-        f"{rate}_{mean}": Metric(f"{mean} {title}", "", partial(_averaged, rate=rate, weighted=weighted), rests_on)
-        for mean, weighted, rests_on in _MEANS
-        for rate, title in _RATES.items()
-    },
+    "calibration_slope": _calibration(
+        "slope",
+        "the slope of a logistic regression of the outcome on the predicted log odds: 1 is ideal",
+        calibration.slope,
+        calibration.slope_gradient,
+    ),
+    "calibration_intercept": _calibration(
+        "intercept",
+        "the shift of the predicted log odds that makes expected and observed cases agree: 0 is ideal",
+        calibration.intercept,
+        calibration.intercept_gradient,
+    ),
+    **{f"{rate}_macro": _mean_rate(rate, weighted=False) for rate in _RATES},
+    **{f"{rate}_weighted": _mean_rate(rate, weighted=True) for rate in _RATES},
 }
