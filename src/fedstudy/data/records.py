@@ -82,6 +82,10 @@ class Records(_ByRow):
         """A source's scans all have one, or none has."""
         return self.images is not None and len(self.images) > 0 and self.images[0].files.mask is not None
 
+    def image_digests(self) -> list[bytes]:
+        """Returns a digest of what each record holds besides its columns, which is empty if it holds nothing."""
+        return [b""] * len(self) if self.images is None else [one.entry.digest.encode() for one in self.images.tolist()]
+
     def by_patient(self) -> tuple[Ints, Ints]:
         """Each patient's first row, and each row's patient counted from 0."""
         starts = np.diff(self.patients, prepend=-1) != 0

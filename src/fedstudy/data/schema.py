@@ -9,6 +9,8 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_v
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, distinct, distinct_codes
+from fedstudy.data.modalities import MODALITIES, Modality
+from fedstudy.data.modalities import Kind as Kind
 from fedstudy.data.source import UNANSWERED
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
@@ -19,8 +21,6 @@ from fedstudy.settings import Settings
 MAX_CLASSES = 100
 MAX_LEVELS = 1_000
 MAX_COLUMNS = 10_000
-
-Kind = Literal["table", "image", "volume"]
 
 
 class Column(Settings):
@@ -62,16 +62,15 @@ class Schema(Settings):
     split: str | None = None
     max_missing: Annotated[int, Field(ge=0)] | None = None
     drop_duplicates: bool = False
-    columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]  # beside images, they only describe
+    columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]
 
     _metrics: Mapping[str, Metric] = PrivateAttr(default_factory=lambda: METRICS)
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_for_images(cls, given: Any) -> Any:
-        imaging = isinstance(given, dict) and given.get("kind") in ("image", "volume")
-        # No two patients have the same pixels, and a copy among the test images would flatter the results.
-        return {"label": "label", "columns": {}, "drop_duplicates": True} | given if imaging else given
+    def _defaults_of_its_kind(cls, given: Any) -> Any:
+        modality = MODALITIES.get(str(given.get("kind"))) if isinstance(given, dict) else None
+        return {**modality.data_defaults, **given} if modality else given
 
     @field_validator("patient")
     @classmethod
@@ -86,9 +85,29 @@ class Schema(Settings):
     @field_validator("columns")
     @classmethod
     def _a_table_has_features(cls, columns: dict[str, Column], info: ValidationInfo) -> dict[str, Column]:
-        if not columns and info.data.get("kind") == "table":
+        if not columns and "kind" in info.data and MODALITIES[info.data["kind"]].columns_predict:
             raise ValueError('This has too few entries. List the features, such as age = { type = "number" }.')
         return columns
+
+    @property
+    def modality(self) -> Modality:
+        return MODALITIES[self.kind]
+
+    @property
+    def predictors(self) -> dict[str, Column]:
+        """The columns that models are given. Any others only describe the patients."""
+        return self.columns if self.modality.columns_predict else {}
+
+    @property
+    def identifies_records(self) -> bool:
+        """Whether two equal records must be copies, since they share a patient id or an image."""
+        return bool(self.patient or self.modality.image)
+
+    @property
+    def exclusions(self) -> list[str]:
+        """The reasons for which a site can leave a record out."""
+        asked = {"no_label": True, "too_many_gaps": self.max_missing is not None, "duplicate": self.drop_duplicates}
+        return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]
 
     @property
     def outcome(self) -> Outcome:

@@ -3,6 +3,7 @@
 import codecs
 import re
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -72,6 +73,15 @@ class Source(Settings):
     columns: dict[str, SourceColumn] = {}
     patient_pattern: Annotated[str, Field(min_length=1)] | None = None
     skip_unreadable: bool = False
+
+    @property
+    def reader(self) -> str | None:
+        return None
+
+    @property
+    def location(self) -> Path:
+        """Names the source in messages: its path, or its reader if that needs no path."""
+        return Path(self.path or self.reader or "source")
 
     @field_validator("patient_pattern")
     @classmethod

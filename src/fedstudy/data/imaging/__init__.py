@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from fedstudy.problems import Problem, StudyError
 
-_LIBRARIES = ("PIL", "SimpleITK", "monai", "nibabel", "platformdirs", "pydicom", "skimage", "timm")
+_LIBRARIES = ("PIL", "SimpleITK", "monai", "nibabel", "opacus", "platformdirs", "pydicom", "skimage", "timm", "torch")
 
 
 def require_imaging() -> None:

@@ -1,16 +1,35 @@
 """Images that are the same picture or scan, however each was saved."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fedstudy.arrays import Ints, Mask, Objects
 from fedstudy.data.imaging.cache import digests, unmasked_digests
-from fedstudy.data.records import Records
+from fedstudy.data.records import Records, Rows
 from fedstudy.problems import counted, listing
 
+IN_TRAINING, IN_TWO_CLASSES, AT_OTHER_SITES = "copies_in_training", "copies_in_two_classes", "copies_at_other_sites"
 _EXAMPLES = 3
+
+
+def count_copies(records: Records, splits: Iterable[Sequence[Rows]]) -> dict[str, int]:
+    """Counts the copies of images that could flatter or confuse a model. Records without images have no counts.
+
+    Each split is a trial's training, validation and test rows. They are only looked at if there are copies.
+    """
+    if records.images is None:
+        return {}
+    distinct = len(np.unique(unmasked_digests(records.images))) == len(records)
+    leaked = 0 if distinct else max(map(_in_an_earlier_part, splits))
+    return {IN_TRAINING: leaked, IN_TWO_CLASSES: in_two_classes(records.images, records.labels)}
+
+
+def _in_an_earlier_part(split: Sequence[Rows]) -> int:
+    """Counts test images that were trained or validated on, and validation images that were trained on."""
+    train, validation, test = (unmasked_digests(np.asarray(rows.images)) for rows in split)
+    return int(np.isin(validation, train).sum() + np.isin(test, np.concatenate([train, validation])).sum())
 
 
 def repeated_images(images: Objects, labels: Ints) -> Mask:

@@ -14,8 +14,7 @@ import pandas as pd
 from fedstudy.arrays import Objects
 from fedstudy.codes import code
 from fedstudy.data.cells import Cells
-from fedstudy.data.imaging import require_imaging
-from fedstudy.data.imaging.cache import Entry, Image, ImageSet
+from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
 from fedstudy.data.imaging.class_folders import folder_manifest
 from fedstudy.data.imaging.listing import MAX_IMAGES, Listing, dicom_files, is_image, listed
 from fedstudy.data.imaging.locating import located
@@ -24,7 +23,7 @@ from fedstudy.data.imaging.outlines import MOST_LABELS, look_like_masks
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.parse import Parser, Reading
-from fedstudy.data.records import NO_LABEL
+from fedstudy.data.records import NO_LABEL, Parsed
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -76,12 +75,19 @@ class Unlabelled(NamedTuple):
     remarks: tuple[str, ...]
 
 
-def read_images(
-    schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, site_column: str | None = None
-) -> Reading:
-    """Those who opted out, and rows with no label, are never opened."""
-    assert source.path is not None
-    path, parser = Path(source.path), Parser(_with_patients(schema, source), source, site_column, labelled=True)
+class Decoding(NamedTuple):
+    """What is asked of a source's images. A table ignores it."""
+
+    renderings: Collection[Rendering] = ()
+    cache: Path | None = None
+    masks: bool = True  # whether to use the masks that a manifest names
+    most: int = MAX_IMAGES
+
+
+def read_images(parser: Parser, decoding: Decoding) -> Reading:
+    """Reads labelled images. Those of patients who opted out, and those with no label, are never opened."""
+    schema, source, site_column = parser.schema, parser.source, parser.site_column
+    path, parser = source.location, replace(parser, schema=_with_patients(schema, source))
     if source.exclude and not parser.schema.patient:
         cause = "This lists patient ids, and the images have none."
         raise StudyError(Problem("source.exclude", cause, "Set patient_pattern or data.patient."))
@@ -93,7 +99,7 @@ def read_images(
     rows = np.searchsorted(manifest.table.lines, parsed.lines[parsed.labels != NO_LABEL]).tolist()
     images = np.full(len(parsed.labels), None, dtype=object)
     masks = manifest.masks(schema, source)
-    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, masks, schema, source, renderings, cache)
+    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, masks, schema, source, decoding)
     refused = [] if source.skip_unreadable else [(name, entry) for name, entry in faults if entry.reason == UNREADABLE]
     if refused:
         raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
@@ -104,13 +110,16 @@ def read_images(
 def read_unlabelled(
     schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, masks: bool, most: int
 ) -> Unlabelled:
-    """The images of a folder, a manifest or one file. Each is usable, or this raises.
+    parsed, _, remarks = read_new_images(Parser(schema, source, None, False), Decoding(renderings, cache, masks, most))
+    assert parsed.ids is not None
+    assert parsed.images is not None
+    return Unlabelled(parsed.ids.tolist(), parsed.images, tuple(remarks))
 
-    `masks` says whether the model needs them. If not, any that a manifest names are not used.
-    """
-    require_imaging()
-    assert source.path is not None
-    path = Path(source.path)
+
+def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
+    """Reads the unlabelled images of a folder, a manifest or one file. It raises unless all of them are usable."""
+    schema, source, path = parser.schema, parser.source, parser.source.location
+    masks, most = decoding.masks, decoding.most
     if not path.exists():
         raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
     if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
@@ -132,11 +141,14 @@ def read_unlabelled(
     if masks and not outlines:
         cause = "The model was trained on scans that were cut to their masks, and these have none."
         raise StudyError(Problem(str(path), cause, "Give a manifest with the columns `image` and `mask`."))
-    images, faults = _decoded(manifest, list(range(len(names))), outlines, schema, source, renderings, cache)
+    images, faults = _decoded(manifest, list(range(len(names))), outlines, schema, source, decoding)
     if faults:
         raise StudyError(*_problems(manifest, faults, ""))
     names = [name.replace("\\", "/") for name in names] if manifest.written else names
-    return Unlabelled(names, images, manifest.remarks)
+    columns = np.full((len(names), len(schema.columns)), np.nan)
+    faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
+    parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
+    return Reading(parsed, None, list(manifest.remarks))
 
 
 def _with_patients(schema: Schema, source: Source) -> Schema:
@@ -205,8 +217,7 @@ def _decoded(
     masks: list[str] | None,
     schema: Schema,
     source: Source,
-    renderings: Collection[Rendering],
-    cache: Path,
+    decoding: Decoding,
 ) -> tuple[Objects, list[tuple[str, Entry]]]:
     """The images of these rows, and the names of those that cannot be used."""
     names, lines = manifest.names(source), manifest.table.lines
@@ -217,7 +228,9 @@ def _decoded(
     own = [names[row] for row in rows]
     outlines = manifest.paths([masks[row] for row in rows]) if masks else []
     files = [Files(*pair) for pair in zip_longest(manifest.paths(own), outlines)]
-    among = ImageSet(schema.kind, files, renderings, cache, f"{source.path} {source.sheet}")
+    among = ImageSet(
+        schema.kind, files, decoding.renderings, decoding.cache or usual_folder(), f"{source.path} {source.sheet}"
+    )
     if not manifest.written:
         _refuse_masks(manifest, own, among.entries)
     images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)

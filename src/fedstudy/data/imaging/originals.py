@@ -7,18 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from fedstudy.data.schema import Kind
+from fedstudy.data.modalities import FILE_COLUMNS as FILE_COLUMNS
+from fedstudy.data.modalities import IMAGE as IMAGE
+from fedstudy.data.modalities import MASK as MASK
+from fedstudy.data.modalities import PATH as PATH
+from fedstudy.data.modalities import REASONS as REASONS
+from fedstudy.data.modalities import UNREADABLE as UNREADABLE
+from fedstudy.data.modalities import Kind
 
-FILE_COLUMNS = PATH, IMAGE, MASK = "path", "image", "mask"
 MAX_BYTES = 2_000_000_000
-UNREADABLE = "unreadable"
-# Why an image is left out, as the patient flow says it.
-REASONS = {
-    UNREADABLE: "Unreadable file",
-    "not_one_scan": "Not one 3D scan",
-    "empty_mask": "Empty mask",
-    "mask_elsewhere": "Mask outside its scan",
-}
 
 
 class Files(NamedTuple):

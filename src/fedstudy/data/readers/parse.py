@@ -66,7 +66,11 @@ class Parser:
         levels = [level for column in self.schema.columns.values() for level in column.levels]
         levels += [*self.schema.outcome.strata, *(key for rule in self.source.columns.values() for key in rule.map)]
         levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
-        return Wanted({code(self._origin(name)) for name in self._needed()}, levels=set(map(code, levels)))
+        return Wanted(set(map(code, self.origins())), levels=set(map(code, levels)))
+
+    def origins(self) -> list[str]:
+        """Returns the source's own names for the columns that are read."""
+        return list(dict.fromkeys(map(self._origin, self._needed())))
 
     def parse(self, table: Table) -> Parsed:
         self.problems += table.problems

@@ -1,16 +1,109 @@
-"""A source of any kind, read for training."""
+"""Readers, each of which turns one kind of source into records, and the two functions that choose among them."""
 
-from collections.abc import Collection
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+import pandas as pd
+
 from fedstudy.data.imaging import require_imaging
-from fedstudy.data.imaging.cache import usual_folder
-from fedstudy.data.imaging.manifests import read_images
+from fedstudy.data.imaging.listing import MAX_IMAGES
+from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.readers.files.table_file import read_table
+from fedstudy.data.readers.files.layout import Table, check_size, no_rows
+from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
+from fedstudy.problems import Problem, StudyError
+from fedstudy.settings import Settings
+
+
+class Reader(Settings, ABC):
+    """Reads one kind of source. Its fields are the keys of [source.options]."""
+
+    @abstractmethod
+    def read(self, parser: Parser, decoding: Decoding) -> Reading:
+        """Reads `parser.source`, with labels if `parser.labelled`."""
+
+    def read_frame(self, parser: Parser, frame: pd.DataFrame) -> Reading:
+        """Reads the records that a Python program holds. Every row is kept, and messages count them from 1."""
+        return Reading(parser.parse(frame_table(frame, parser.wanted())), None, [])
+
+    def problems(self, schema: Schema, source: Source) -> Iterator[Problem]:
+        """Yields what is wrong with the keys of [source], without opening the data."""
+        for key in schema.modality.unused_keys:
+            if getattr(source, key, None):
+                yield Problem(key, "This is for images and scans.", "Remove it, or set data.kind.")
+        if source.exclude and not schema.patient and "patient_pattern" in schema.modality.unused_keys:
+            cause = "This lists patient ids, and the study has no column of them."
+            yield Problem("exclude", cause, "Set data.patient, or take those rows out of the file.")
+
+    def digest_of(self, source: Source) -> str | None:
+        """Returns a digest that stays the same only while each row number means the same record, if there is one."""
+        if source.path is None or not Path(source.path).is_file():
+            return None
+        with Path(source.path).open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+class FileReader(Reader):
+    """Reads a table from a text file, a workbook, Parquet or a statistics package's file."""
+
+    def read(self, parser: Parser, decoding: Decoding) -> Reading:
+        return Reading(parser.parse(read_table(parser.source, parser.wanted())), parser.opted_out, [])
+
+
+class TableReader(Reader):
+    """The base of a plug-in's reader, which only fetches rows. They are then recoded and checked as a file's are."""
+
+    @abstractmethod
+    def fetch(self, path: Path | None, columns: list[str]) -> pd.DataFrame:
+        """Returns a row for each record, with those of these columns that the source has. Others are ignored.
+
+        `path` is `source.path`, if that is set. Cells may be text, numbers or missing.
+        """
+
+    def read(self, parser: Parser, decoding: Decoding) -> Reading:
+        return Reading(parser.parse(self._table(parser)), parser.opted_out, [])
+
+    def _table(self, parser: Parser) -> Table:
+        source, name = parser.source, parser.source.location.name
+        try:
+            frame = self.fetch(Path(source.path) if source.path else None, parser.origins())
+        except (StudyError, MemoryError):
+            raise
+        except Exception as error:
+            # The error's own text may quote a patient's values or a password.
+            cause = f'The reader "{source.reader}" failed with {type(error).__name__}.'
+            raise StudyError(Problem(name, cause, "Check `path` and `options` in the source.")) from None
+        check_size(name, *frame.shape)
+        if not len(frame):
+            raise no_rows(name)
+        return frame_table(frame, parser.wanted(), name)
+
+
+class ImageReader(Reader):
+    """Reads pictures or scans from class folders or a manifest."""
+
+    def read(self, parser: Parser, decoding: Decoding) -> Reading:
+        require_imaging()
+        return read_images(parser, decoding) if parser.labelled else read_new_images(parser, decoding)
+
+    def read_frame(self, parser: Parser, frame: pd.DataFrame) -> Reading:
+        raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
+
+    def digest_of(self, source: Source) -> None:
+        """An image is known by its pixels, and a manifest can stay the same while its files change."""
+
+
+_USUAL: Mapping[str, type[Reader]] = {"table": FileReader, "image": ImageReader, "volume": ImageReader}
+
+
+def reader_of(schema: Schema, source: Source) -> Reader:
+    """Returns the reader that the source names, or else the usual one for the study's kind of data."""
+    return _USUAL[schema.kind]()
 
 
 def read_source(
@@ -20,9 +113,26 @@ def read_source(
     renderings: Collection[Rendering] = (),
     cache: Path | None = None,
 ) -> Reading:
-    """Images are decoded into `cache`, in each of the renderings that the study will ask for."""
-    if schema.kind != "table":
-        require_imaging()
-        return read_images(schema, source, renderings, cache or usual_folder(), site_column)
+    """Reads labelled records. Images are decoded into `cache`, in each rendering that the study will ask for."""
     parser = Parser(schema, source, site_column, labelled=True)
-    return Reading(parser.parse(read_table(source, parser.wanted())), parser.opted_out, [])
+    return reader_of(schema, source).read(parser, Decoding(renderings, cache))
+
+
+def read_unlabelled(
+    schema: Schema,
+    source: Source,
+    data: pd.DataFrame | str | Path,
+    renderings: Collection[Rendering] = (),
+    cache: Path | None = None,
+    masks: bool = False,
+    most: int = MAX_IMAGES,
+) -> Reading:
+    """Reads the records in `data` for a prediction. `source` only says how they are spelt.
+
+    Images have their names as ids. `masks` says whether the model needs theirs, and over `most` of them are refused.
+    """
+    reader = reader_of(schema, source)
+    if isinstance(data, pd.DataFrame):
+        return reader.read_frame(Parser(schema, source, None, labelled=False), data)
+    source = source.model_copy(update={"path": str(Path(data).absolute())})
+    return reader.read(Parser(schema, source, None, labelled=False), Decoding(renderings, cache, masks, most))
