@@ -1,66 +1,63 @@
-"""`fedstudy demo`: a study file and its data, from the table that scikit-learn ships or from generated images."""
+"""`fedstudy demo`: writes a study file and its generated data."""
 
 from pathlib import Path
 
 from fedstudy.data.imaging import require_imaging
 from fedstudy.draft.demo import imaging_demos
+from fedstudy.draft.demo.generated_patients import FINDINGS, MEASUREMENTS, stays
 from fedstudy.files import PARTIAL, write_new
 from fedstudy.problems import Problem, StudyError
 
-STUDY, DATA = "study.toml", "breast_cancer.csv"
+STUDY, DATA = "study.toml", "intensive_care.csv"
 
-_HEAD = """\
-name = "Breast tumour diagnosis in four simulated hospitals"
+_TABLE = """\
+name = "Death after intensive care in four generated hospitals"
 
 [about]
-aim = "Does training together tell malignant from benign tumours better than each hospital training alone?"
-data_sources = "Wisconsin Diagnostic Breast Cancer (Wolberg, Street and Mangasarian), as shipped with scikit-learn. \
-Its 569 patients come from one centre, and are dealt to hospitals at random."
+aim = "Does training together predict death in hospital better than each hospital training alone?"
+data_sources = "Generated. No patient is real, and the odds ratios are invented. The hospitals differ in size and in \
+their patients' ages, and share one true model, in which vital signs are dangerous when high and when low."
 
 [data]
-kind = "table"
-label = "diagnosis"
-classes = ["benign", "malignant"]   # the last is the positive class
+label = "died"
+classes = ["no", "yes"]   # the last is the positive class
 
 [data.columns]
-"""
-_SITES = f"""
+age = {{ type = "number", unit = "years" }}
+{columns}
+
 [source]
-path = "{DATA}"
+path = "{data}"
 
 [simulate]
-sites = 4
-split = "iid"   # try "label-skew" or "dirichlet" for hospitals that differ
+by = "hospital"           # the column that says where each patient was treated
 
-"""
-_TRAINING = """\
 [model]
-type = "mlp"            # a small neural network
-hidden = [16, 10]       # units in each layer
+type = "mlp"              # a small neural network
+hidden = [32]             # units in each layer
 
 [training]
-rounds = 40
-local_epochs = 1        # passes over a site's rows in each round
+rounds = 30
+local_epochs = 1          # passes over a site's rows in each round
 batch_size = 32
-learning_rate = 0.003
-keep_best = "loss"      # keep the round with the lowest validation loss
-patience = 10           # stop after this many epochs with no gain
+learning_rate = 0.01
+keep_best = "loss"        # keep the round with the lowest validation loss
 
 [methods]
-local = {}              # each site alone
-pooled = {}             # all rows in one place, as a yardstick
-fedavg = {}             # federated: only the model's weights travel
+local = {{}}                # each hospital alone
+pooled = {{}}               # all rows in one place, as a yardstick
+fedavg = {{}}               # together: only the model's weights travel
 
 [evaluation]
-test = 0.2              # shares of each site's patients
+test = 0.2                # shares of each hospital's patients
 validation = 0.15
-repeats = 20            # each draws a new test set
-metric = "auroc"        # what the verdicts are about
+repeats = 10              # each draws a new test set
+metric = "auroc"          # what the verdicts are about
 """
 
 
 def write_demo(folder: Path, kind: str = "table") -> list[str]:
-    """Returns the names of its files. A folder that holds this very demo is left as it is."""
+    """Writes a demo and returns the names of its files. A folder that holds this very demo is left as it is."""
     if kind == "table":
         return _written(folder, _table_files())
     require_imaging()
@@ -77,17 +74,13 @@ def write_demo(folder: Path, kind: str = "table") -> list[str]:
 
 
 def _table_files() -> dict[str, str]:
-    from sklearn.datasets import load_breast_cancer
-
-    bundle = load_breast_cancer(as_frame=True)
-    table = bundle.data.rename(columns=lambda name: name.replace(" ", "_"))
-    columns = "".join(f'{name} = {{ type = "number" }}\n' for name in table)
-    table["diagnosis"] = bundle.target_names[bundle.target]
-    return {STUDY: _HEAD + columns + _SITES + _TRAINING, DATA: table.to_csv(index=False, lineterminator="\n")}
+    columns = [f'{name} = {{ type = "number", unit = "{one.unit}" }}' for name, one in MEASUREMENTS.items()]
+    columns += [f'{name} = {{ type = "category", levels = ["no", "yes"] }}' for name in FINDINGS]
+    study = _TABLE.format(columns="\n".join(columns), data=DATA)
+    return {STUDY: study, DATA: stays().to_csv(index=False, lineterminator="\n")}
 
 
 def _written(folder: Path, files: dict[str, str]) -> list[str]:
-
     ours = (folder / STUDY).is_file() and (folder / STUDY).read_bytes() == files[STUDY].encode()
     if not ours and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         cause = "This holds other files, or a demo that has been edited."
