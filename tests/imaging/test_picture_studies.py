@@ -151,7 +151,7 @@ def test_private_noise_depends_on_the_images_and_repeats_with_augmentation(tmp_p
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    follow_tutorial("images.md", folder)
+    follow_tutorial("tutorials/pictures.md", folder)
     return folder / "tiles-demo", write_tiles(folder / "new", 10, 1, seed=1), folder / "new"
 
 

@@ -18,7 +18,7 @@ from fedstudy.problems import StudyError
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    follow_tutorial("scans.md", folder)
+    follow_tutorial("tutorials/scans.md", folder)
     return folder / "scans-demo", write_phantoms(folder / "new", 6, seed=1)
 
 

@@ -4,7 +4,7 @@ import codecs
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -73,10 +73,8 @@ class Source(Settings):
     columns: dict[str, SourceColumn] = {}
     patient_pattern: Annotated[str, Field(min_length=1)] | None = None
     skip_unreadable: bool = False
-
-    @property
-    def reader(self) -> str | None:
-        return None
+    reader: Annotated[str, Field(min_length=1)] | None = None  # a plug-in's, which is loaded only to read the data
+    options: dict[str, Any] = {}  # the reader's own keys
 
     @property
     def location(self) -> Path:

@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import pandas as pd
+from pydantic import ValidationError
 
+from fedstudy import plugins
 from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
@@ -16,7 +18,7 @@ from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.problems import Problem, StudyError
+from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 
 
@@ -39,6 +41,10 @@ class Reader(Settings, ABC):
         if source.exclude and not schema.patient and "patient_pattern" in schema.modality.unused_keys:
             cause = "This lists patient ids, and the study has no column of them."
             yield Problem("exclude", cause, "Set data.patient, or take those rows out of the file.")
+
+    def discloses(self) -> str:
+        """Returns a sentence for the approval if reading does more than open `path`, such as contacting a server."""
+        return ""
 
     def digest_of(self, source: Source) -> str | None:
         """Returns a digest that stays the same only while each row number means the same record, if there is one."""
@@ -102,8 +108,22 @@ _USUAL: Mapping[str, type[Reader]] = {"table": FileReader, "image": ImageReader,
 
 
 def reader_of(schema: Schema, source: Source) -> Reader:
-    """Returns the reader that the source names, or else the usual one for the study's kind of data."""
-    return _USUAL[schema.kind]()
+    """Returns the plug-in's reader that the source names, or else the usual one for the study's kind of data."""
+    kind = _USUAL[schema.kind]
+    if source.reader and kind is not FileReader:
+        cause = f"A plug-in's reader gives the rows of a table, and this study has {schema.modality.title}."
+        raise StudyError(Problem("source.reader", cause, "Remove it."))
+    if source.reader:
+        kind = plugins.load("reader", source.reader, TableReader)
+    try:
+        return kind.model_validate(source.options)
+    except ValidationError as error:
+        keys = listing(list(kind.model_fields))
+        remedy = f"Its keys are {keys}." if keys else "Remove it, or set `reader` to a reader that has it."
+        # Pydantic's `msg` leaves out the value, which may be a password.
+        faults = [(".".join(["source.options", *map(str, one["loc"])]), one["msg"]) for one in error.errors()]
+        problems = (Problem(key, f"The reader refuses this: {why.rstrip('.')}.", remedy) for key, why in faults)
+        raise StudyError(*problems) from None
 
 
 def read_source(
