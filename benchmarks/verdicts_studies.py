@@ -178,7 +178,7 @@ class Studies:
         scores = {site: self._scores(site, own, logits[site]) for site, own in tested.items()}
         if self.design.metric == "brier":
             scores[ALL] = self._of_all_records(tested)
-        return ArmResult.none().model_copy(update={"scores": scores})
+        return ArmResult(scores=scores)
 
     def analysis(self, outcomes, arm):
         """As a study of two arms, where Holm's adjustment guards `mean` least."""

@@ -287,15 +287,16 @@ class TestRunsRepeat:
 import os, signal, sys, pathlib
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
+from fedstudy.federation.serving import ServingSite
 from fedstudy.federation.site import Site
 from test_rules import envelope
-handle = Site.handle
+handle = ServingSite.handle
 def dying(site, request):
     reply, body = handle(site, request), envelope(request)["body"]
     if (body.get("arm"), body.get("round"), site.name) == (sys.argv[1], 3, "south"):
         os.kill(os.getpid(), signal.SIGKILL)
     return reply
-Site.handle = dying
+ServingSite.handle = dying
 run_plan(plan_file(pathlib.Path(sys.argv[2]), {}), pathlib.Path(sys.argv[3]))
 """
         for arm in ("local", "fedavg"):

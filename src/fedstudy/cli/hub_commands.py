@@ -21,7 +21,7 @@ app = typer.Typer(
     help="Set up and run the hub that real hospitals connect to.", no_args_is_help=True, rich_markup_mode=None
 )
 
-# Time enough for every hospital to install a new kit.
+# This is time enough for every hospital to install a new kit.
 _SOON = timedelta(days=30)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The hub's folder.")]
@@ -41,7 +41,7 @@ class _SeveralSites(TyperCommand):
 
 @contextmanager
 def deployed() -> Iterator[None]:
-    """Around a command that needs the extra `deploy`, and has no run to resume when it fails."""
+    """Wraps a command that needs the extra `deploy`. Its errors do not speak of resuming, since it is no run."""
     from fedstudy.transport import require_flare
 
     try:

@@ -3,6 +3,9 @@
 import atexit
 import gc
 import os
+import shlex
+import subprocess
+from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,8 +29,16 @@ app = typer.Typer(
 app.add_typer(hub.app, name="hub")
 app.add_typer(site.app, name="site")
 
-ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="Such as results/models/main/fedavg.")]
-SourceFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Says how DATA is spelt.")]
+ModelFolder = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A saved model, such as results/models/main/fedavg.")
+]
+SourceFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A source file that recodes DATA to the study's terms.")
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The file's encoding, if not UTF-8, such as cp1252.")
+]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read, if a workbook has several.")]
 
 
 class Explanation(StrEnum):
@@ -78,29 +89,23 @@ def init(
         ),
     ],
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The outcome to predict. Folders need none.")
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict. Class folders need none.")
     ] = None,
-    site_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's hospital.")] = None,
-    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Groups one patient's rows.")] = None,
+    site_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of hospitals.")] = None,
+    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of patients' ids.")] = None,
     patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Finds the patient in an image's name.")
+        str | None, typer.Option(metavar="REGEX", help="A pattern that finds the patient's id in an image's name.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cp1252, if it is not UTF-8.")] = None,
-    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="A REDCap export's data dictionary.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
 ) -> None:
     """Draft a study file from your data."""
-    import shlex
-    import subprocess
-
     from fedstudy.draft.init.table_study import draft_study
-    from fedstudy.files import write_new
 
     draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern, dictionary)
-    write_new(out, draft.text)
-    for remark in draft.remarks:
-        typer.echo(f"- {remark}")
+    _write_draft(out, draft.text, draft.remarks)
     # The Windows command prompt takes single quotes for part of the name.
     quoted = subprocess.list2cmdline([out]) if os.name == "nt" else shlex.quote(str(out))
     typer.echo(f"Wrote {out}. Read it through, then run: fedstudy check {quoted}")
@@ -111,20 +116,17 @@ def harmonise(
     study: StudyFile,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The hospital's table.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cp1252, if it is not UTF-8.")] = None,
-    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook with several.")] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     changes: Changes = None,
 ) -> None:
     """Draft a hospital's source file against the study's columns."""
     from fedstudy.draft.harmonise.source_draft import draft_source
-    from fedstudy.files import write_new
     from fedstudy.study.loading.document import parse_changes
     from fedstudy.study.loading.load import load_study
 
     draft = draft_source(load_study(study, parse_changes(changes or [])), data, out, encoding, sheet)
-    write_new(out, draft.text)
-    for remark in draft.remarks:
-        typer.echo(f"- {remark}")
+    _write_draft(out, draft.text, draft.remarks)
     typer.echo(f"Wrote {out}. Read it through, and settle every entry that is marked DECIDE.")
 
 
@@ -169,7 +171,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results
 @app.command()
 def predict(
     model: ModelFolder,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table. For images, a folder, manifest or file.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, or a folder, manifest or file of images.")],
     out: Annotated[Path, typer.Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
     source: SourceFile = None,
     device: Device = "auto",
@@ -194,7 +196,9 @@ def explain(
     model: ModelFolder,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The records to explain, as for predict.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")] = Path("explanations"),
-    method: Annotated[Explanation | None, typer.Option(help="[default: shap for tables, else gradcam]")] = None,
+    method: Annotated[
+        Explanation | None, typer.Option(help="How to explain. [default: shap for tables, else gradcam]")
+    ] = None,
     source: SourceFile = None,
     device: Device = "auto",
 ) -> None:
@@ -244,6 +248,14 @@ def scrub(
         typer.echo(f"- {warning}")
     if done.problems:
         raise StudyError(*done.problems)
+
+
+def _write_draft(out: Path, text: str, remarks: Iterable[str]) -> None:
+    from fedstudy.files import write_new
+
+    write_new(out, text)
+    for remark in remarks:
+        typer.echo(f"- {remark}")
 
 
 def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:

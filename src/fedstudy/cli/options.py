@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands take."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +11,6 @@ Changes = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
 ]
 Jobs = Annotated[
-    int | None, typer.Option(metavar="N", help="Trials of a perceptron that train at once. Default: one for each core.")
+    int | None, typer.Option(metavar="N", help="How many trials train at once. The default is one for each core.")
 ]
-Device = Annotated[
-    str, typer.Option(metavar="NAME", help="For images and scans: auto, cpu, cuda, cuda:N or mps. Tables use the CPU.")
-]
+Device = Annotated[str, typer.Option(metavar="NAME", help="Where image networks run: auto, cpu, cuda, cuda:N or mps.")]

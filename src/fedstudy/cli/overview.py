@@ -24,7 +24,7 @@ from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.study.study import MEAN
 
-_UNFOLDED = 400  # a log has no right edge to fold names at
+_UNFOLDED = 400  # the width for a log, in which no name should be folded
 
 
 def _console() -> Console:

@@ -14,7 +14,7 @@ from fedstudy.predict.model_upgrades import OldOrigin, scrubbed
 class Origin(Message):
     base: Predictor
     class_shares: Array  # [1, class], to one digit: they weigh the classes at a site that joins
-    fingerprints: dict[str, str]  # of each copy's site, in the order of the copies
+    fingerprints: dict[str, str]  # those of each copy's site, in the order of the copies
     splits: str
 
 
@@ -23,7 +23,7 @@ def class_shares(counts: Array) -> Array:
 
 
 def read_origin(folder: Path) -> Origin:
-    """One of format 1 is scrubbed as it is read, since it goes into the next ensemble."""
+    """Reads an ensemble's origin. One of format 1 is scrubbed first, since it goes into the next ensemble."""
     kinds: list[type[Origin | OldOrigin]] = [Origin, OldOrigin]
     found = decode((folder / BASE).read_bytes(), kinds)
     if isinstance(found, Origin):

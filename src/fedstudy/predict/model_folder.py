@@ -49,11 +49,11 @@ class Card(BaseModel):
     model: dict[str, Any]
     plugin: Plugin | None = None  # where the model comes from, unless it is built in
     threshold: Threshold
-    threshold_risk: float | None = None  # of two classes, the second is predicted from this risk up. Never read back
-    converted: list[str]  # columns that some site had to recode. How, only that site knows
+    threshold_risk: float | None = None  # for people only: the risk from which the second of two classes is predicted
+    converted: list[str]  # the columns that some site had to recode, in a way that only it knows
     masks: bool = False  # whether it was trained on scans that were cut to their masks
-    spans: Spans = {}  # of trees: roughly where most training rows' numbers lay
-    digests: Digests = {}  # of the files beside it. 0.1.0 wrote none
+    spans: Spans = {}  # roughly where most training rows' numbers lay, for a model that scales nothing
+    digests: Digests = {}  # those of the files beside it. 0.1.0 wrote none
 
     @property
     def pipeline(self) -> Pipeline:
@@ -87,19 +87,19 @@ def save_model(
 
 
 def write_card(folder: Path, card: Card) -> None:
-    """Last, since it vouches for the other files."""
+    """Writes model.json. Call it last, since it holds the digests of the other files."""
     digests = digests_of(folder, (path for name in (WEIGHTS, BASE) if (path := folder / name).is_file()))
     fields = card.model_copy(update={"format": FORMAT, "digests": digests}).model_dump(mode="json")
     write_whole(folder / CARD, json.dumps(fields | {_SEAL: _seal(fields)}, indent=1, ensure_ascii=False))
 
 
 def _seal(fields: dict[str, Any]) -> str:
-    """Levels or columns in another order would give other risks with the same weights."""
+    """Returns the card's own digest. Levels or columns in another order would give other risks unnoticed."""
     return hashlib.sha256(json.dumps({name: own for name, own in fields.items() if name != _SEAL}).encode()).hexdigest()
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Of every model under this folder."""
+    """Returns the files of every model under this folder."""
     return [path for name in (CARD, WEIGHTS, BASE) for path in folder.rglob(name) if path.is_file()]
 
 
@@ -116,7 +116,7 @@ def _converts(source: Source, name: str, column: Column) -> bool:
 
 
 def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
-    """The predictor is as it was written, in any format."""
+    """Reads and checks a model's folder. The predictor is returned as it was written, in any format."""
     if not (folder / CARD).is_file():
         inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + CARD))
         remedy = (
@@ -147,7 +147,7 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
 
 
 def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
-    """Without a digest, all that can be asked of weights is that they suit the card's columns, model and classes."""
+    """Whether weights suit the card's columns, model and classes, which is all that can be checked with no digest."""
     pipeline, strata = card.pipeline, len(card.data.outcome.strata)
     try:
         predictor = upgraded(pipeline, model, predictor)

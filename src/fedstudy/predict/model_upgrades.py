@@ -26,7 +26,7 @@ OldOrigin = _Origin
 
 
 def is_old(predictor: Predictor) -> bool:
-    """Told from the weights and not from model.json, so that a model is whole after each file of it is rewritten."""
+    """Tells format 1 from the weights and not from model.json, so that a half-rewritten model can still be read."""
     return "classes" in predictor.preprocessing
 
 
@@ -44,7 +44,7 @@ def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
 
 
 def _applied(pipeline: Pipeline, old: State) -> State:
-    """What format 1 worked out from its statistics each time it predicted."""
+    """Returns the fills and scaling that format 1 worked out from its statistics each time it predicted."""
     schema, settings, owners = pipeline.schema, pipeline.settings, pipeline.owners
     if settings.impute == "none":
         fill = np.full(len(schema.columns), np.nan)
@@ -82,17 +82,17 @@ def _centre_and_spread(pipeline: Pipeline, old: State) -> tuple[Floats, Floats]:
 
 
 def _has_no_range(pipeline: Pipeline) -> Mask:
-    """[column]."""
+    """Whether each column is a number with no declared range."""
     return np.array([column.type == "number" and not column.range for column in pipeline.schema.columns.values()])
 
 
 def _is_level(pipeline: Pipeline) -> Mask:
-    """[input]."""
+    """Whether each input is one level of a one-hot category."""
     return np.asarray(np.isin(pipeline.owners, pipeline.schema.categories) & (pipeline.settings.encode == "onehot"))
 
 
 def scrubbed(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predictor:
-    """Upgraded, with round numbers in place of its extremes, its medians and its levels' shares.
+    """Upgrades a predictor, and puts round numbers in place of its extremes, its medians and its levels' shares.
 
     The change of scale is folded into the weights, so only the risks of rows with gaps can move.
     """
@@ -123,7 +123,7 @@ def scrubbed(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
 
 
 def _round_medians(pipeline: Pipeline, state: State) -> Floats:
-    """Each moves by under an eighth of its column's standard deviation, or with no scaling by 2.5% at most."""
+    """Rounds each median by under an eighth of its column's SD, or with no scaling by 2.5% at most."""
     numbers, fill = pipeline.schema.numbers, state["fill"].copy()
     factor = state["factor"][np.searchsorted(pipeline.owners, numbers)]
     parts = {"standard": 4, "declared": 4, "minmax": 25, "none": 0}[pipeline.settings.scale]

@@ -23,14 +23,14 @@ _OTHER_FILES = (
 class Scrub:
     """What was done to the models under one path."""
 
-    rewritten: dict[Path, str] = field(default_factory=dict)  # what each has lost
-    current: list[Path] = field(default_factory=list)  # they needed nothing
-    warnings: dict[str, None] = field(default_factory=dict)  # in order, and each once
+    rewritten: dict[Path, str] = field(default_factory=dict)  # what was removed from each
+    current: list[Path] = field(default_factory=list)  # those that needed nothing
+    warnings: dict[str, None] = field(default_factory=dict)  # an ordered set
     problems: list[Problem] = field(default_factory=list)
 
 
 def scrub(path: Path) -> Scrub:
-    """Each file is replaced whole, and a model can be read at every moment. After a crash, scrub it again."""
+    """Rewrites every old model under `path`. Each file is replaced whole, so after a crash it can be run again."""
     cards, done = sorted(filter(Path.is_file, path.rglob(CARD))), Scrub()
     if not cards:
         raise StudyError(Problem(str(path), "There is no saved model here.", "Name a model, results folder or kit."))

@@ -1,4 +1,4 @@
-"""One variant's scores as estimates and comparisons, for each site, their mean and all rows together."""
+"""Turns one variant's scores into estimates and comparisons, for each site, their mean and all rows together."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Ints
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Tested
@@ -58,7 +57,7 @@ class Analysis:
 
     @cached_property
     def sites(self) -> list[str]:
-        """In the order of the result tables."""
+        """The sites and groups that get rows of results, in the order of the tables."""
         return [*self.summary.reported, MEAN, ALL] if self.summary.tested else []
 
     @cached_property
@@ -66,7 +65,7 @@ class Analysis:
         return [arm for arm in self.results if arm not in self.summary.unavailable]
 
     def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
-        """One entry for each site behind `site` that shows its results, then one for the group of those that do not.
+        """Returns an entry for each site behind `site` that shows its results, then one for those that do not.
 
         A site with no test rows has none.
         """
@@ -74,33 +73,37 @@ class Analysis:
         site = self.source(site, metric)
         found = [
             Evidence.of(scores[group], self.outcome, metric, *self._groups[group])
-            for group in (self._showing if site == MEAN else [site])
+            for group in (self.summary.showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
         if site == MEAN and summary.group and scores:
-            group = self.results[arm].group or GroupScores.empty(len(self._repeats), self.outcome)
+            group = self.results[arm].group or GroupScores.empty(len(self.summary.repeats), self.outcome)
             found.append(Evidence.of_group(group, self.outcome, metric, summary.group, *self._small_sites))
         return found
 
     def source(self, site: str, metric: str) -> str:
-        """The group that gives a figure. Overall, that is all records, unless every site's value can stand for its own.
+        """Returns the group that a figure is taken from. For some metrics, the overall one is that of all records.
 
-        The sites that have a value are otherwise those with a case, so their mean would be of too high a prevalence.
+        Only sites with a case may have a value of such a metric, so their mean would be of too high a prevalence.
         """
         overall = self.outcome.metrics[metric].overall
         return ALL if site == MEAN and (overall == "records" or (overall == "either" and self._withheld)) else site
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
-        return estimate(evidence, self._repeats) if evidence else Estimate(np.full(len(self._repeats), np.nan))
+        return (
+            estimate(evidence, self.summary.repeats)
+            if evidence
+            else Estimate(np.full(len(self.summary.repeats), np.nan))
+        )
 
     def figure(self, arm: str, site: str, metric: str) -> Estimate:
         return self.estimate(self.evidence(arm, site, metric))
 
     def comparisons(self) -> Iterator[Comparison]:
-        """Two references are compared both ways round, but count as one test."""
+        """Yields each arm against each reference. Two references are compared both ways, but count as one test."""
         if not self.summary.tested:
             return
-        variant = self.summary.variant
+        evaluation = self.variant.evaluation
         wanted = [
             (arm, reference) for arm in self.available for reference in self.summary.references if arm != reference
         ]
@@ -108,7 +111,7 @@ class Analysis:
         # The overall answer is one family of tests, and the hospitals' answers together are another.
         for family in (self.summary.reported, [MEAN]):
             contrasts = [self._contrast(site, *pair) for site in family for pair in pairs]
-            judged = judge(contrasts, self.outcome, variant.evaluation.metric, variant.evaluation.margin)
+            judged = judge(contrasts, self.outcome, evaluation.metric, evaluation.margin)
             found = {(one.site, one.method, one.reference): one for each in judged for one in (each, each.reversed())}
             yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
 
@@ -128,8 +131,9 @@ class Analysis:
         return Contrast(site, arm, reference, found, same_model, frozenset(short))
 
     def _cut_short(self, site: str, arm: str, other: str) -> bool:
+        """Whether the arm was still improving when it stopped, so that it may not be called worse than the other."""
         if self.variant.arms[arm].model.timid_if_cut_short:
-            # Trees have no curve. While their risks are clearly too timid, more of them would lower the loss.
+            # It has no training curve. While its risks are clearly too timid, more steps would lower the loss.
             slopes = (self.figure(arm, group, "calibration_slope") for group in {site, MEAN})
             return any(slope.interval[0] > 1 for slope in slopes)
         if (own := self._ending(site, arm)) is None:
@@ -138,19 +142,11 @@ class Analysis:
         return own.cut_short(others.loss if others else self.figure(other, site, "loss").mean)
 
     def _ending(self, site: str, arm: str) -> Ending | None:
-        """Of the models that were tested there."""
+        """Returns how training ended for the models that were tested at this site."""
         history, sizes = self.results[arm].history, self.summary.training
         names = [ALL] if ALL in history else [site] if site in history else list(history)
         rounds = self.variant.arms[arm].training.rounds
         return ending([(history[name], sizes.get(name, 1)) for name in names], rounds)
-
-    @cached_property
-    def _repeats(self) -> Ints:
-        return self.summary.repeats
-
-    @cached_property
-    def _showing(self) -> list[str]:
-        return self.summary.showing
 
     @cached_property
     def _withheld(self) -> bool:
@@ -163,7 +159,7 @@ class Analysis:
 
     @cached_property
     def _groups(self) -> dict[str, tuple[Tested, tuple[float, float] | None]]:
-        members = {site: [site] for site in self._showing} | {ALL: self.summary.counted}
+        members = {site: [site] for site in self.summary.showing} | {ALL: self.summary.counted}
         return {
             group: (self.summary.tested_patients(sites), self.summary.redrawn(sites))
             for group, sites in members.items()

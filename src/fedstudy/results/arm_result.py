@@ -1,4 +1,4 @@
-"""What is kept of an arm once it has been trained and tested."""
+"""The result of training and testing one arm."""
 
 import math
 from collections.abc import Sequence
@@ -16,25 +16,20 @@ from fedstudy.models.model import Predictor
 
 
 class ArmResult(Message):
-    scores: dict[str, Scores]  # by site, and for ALL
-    history: dict[str, State]
-    kept: State
-    cuts: State  # by site or ALL: [trial], the logits chosen as thresholds
-    importance: State  # by kind: [trial, column]
-    sifted: dict[str, State]  # by site
-    seconds: float
-    remarks: list[str]
-    regressions: dict[str, Predictor]  # by site or ALL: the saved fits, if they have coefficients
-    tally: Tally | None = None
-    subgroups: dict[str, list[LevelScores]] = {}  # by site
-    group: GroupScores | None = None  # of the sites that withhold their own scores
+    """Keys are sites, or ALL for a shared model and for all records. An arm that could not be trained is empty."""
 
-    @classmethod
-    def none(cls) -> Self:
-        """Of an arm that could not be trained."""
-        return cls(
-            scores={}, history={}, kept={}, cuts={}, importance={}, sifted={}, seconds=0, remarks=[], regressions={}
-        )
+    scores: dict[str, Scores] = {}
+    history: dict[str, State] = {}  # the training curves, as `Fitted` has them
+    kept: State = {}  # [trial]: the epochs behind the weights that were kept
+    cuts: State = {}  # [trial]: the logits that were chosen as thresholds
+    importance: State = {}  # [trial, column], by the kind of importance
+    filtered: dict[str, State] = {}  # what outlier removal and balancing did to the training rows
+    seconds: float = 0
+    remarks: list[str] = []
+    regressions: dict[str, Predictor] = {}  # the saved fits, if they have coefficients
+    tally: Tally | None = None
+    subgroups: dict[str, list[LevelScores]] = {}
+    group: GroupScores | None = None  # the scores of the sites that withhold their own, taken together
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
@@ -49,7 +44,7 @@ class ArmResult(Message):
             kept=_in_turn([batch.kept for batch in batches]),
             cuts=_in_turn([batch.cuts for batch in batches]),
             importance=_in_turn([batch.importance for batch in batches]),
-            sifted={site: _in_turn([batch.sifted[site] for batch in batches]) for site in first.sifted},
+            filtered={site: _in_turn([batch.filtered[site] for batch in batches]) for site in first.filtered},
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
             tally=first.tally
@@ -82,6 +77,6 @@ def _in_turn(batches: list[State]) -> State:
 
 
 def _side_by_side(batches: list[Floats]) -> Floats:
-    """[round, trial] arrays, of which some stopped early."""
+    """Joins [round, trial] arrays, padding those that stopped early with NaN."""
     rounds = max(map(len, batches))
     return np.hstack([np.pad(batch, [(0, rounds - len(batch)), (0, 0)], constant_values=np.nan) for batch in batches])

@@ -13,7 +13,7 @@ from fedstudy.problems import counted, listing
 
 SECTION = "curation"
 
-# The statistics of a whole site, under their headings.
+# These are the statistics of a whole site, each with its heading.
 ROW_COUNTS = {
     "incomplete_rows": "With gaps",
     "duplicate_rows": "Duplicate",
@@ -38,7 +38,7 @@ _ABOUT_COLUMNS = {
 
 
 def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str, str, float]]:
-    """Added up over these sites, so a finding about a column counts the sites that have it."""
+    """Returns the rows, added up over these sites. A finding about a column thus counts the sites that have it."""
     total: defaultdict[tuple[str, str, str], float] = defaultdict(float)
 
     def add(counts: Mapping[tuple[str, str, str], Count]) -> None:
@@ -59,12 +59,12 @@ def curation_entries(sites: Sequence[Curation]) -> Iterator[tuple[str, str, str,
 
 
 class Curated:
-    """From rows of cohort.csv: site, section, item, level, statistic and value."""
+    """Looks up curation's findings in rows of cohort.csv: site, section, item, level, statistic and value."""
 
     def __init__(self, rows: Iterable[tuple[Any, ...]], has_ids: bool) -> None:
-        """Images identify themselves, as ids do."""
+        """`has_ids` says whether equal rows must be one patient, as they are with patient ids or with images."""
         self.has_ids = has_ids
-        # By statistic, then item and level, then site.
+        # The keys are the statistic, then the item and level, then site.
         self._found: dict[str, dict[tuple[str, str], dict[str, float]]] = {}
         for site, section, item, level, statistic, value in rows:
             if section == "flow" and statistic == "records":
@@ -77,16 +77,16 @@ class Curated:
         self.sites = [site for site, records in self._found["included"]["", ""].items() if records and site != ALL]
 
     def count(self, statistic: str, site: str = ALL, column: str = "") -> float:
-        """NaN where it is hidden."""
+        """Returns the count, or NaN where it is hidden."""
         return self._found.get(statistic, {}).get((column, ""), {}).get(site, 0)
 
     def columns(self, statistic: str) -> list[str]:
-        """Those that are known to have any such value, the most first."""
+        """Returns the columns that are known to have any such value, those with most first."""
         counts = {name: self.known(statistic, name) for name, _ in self._found.get(statistic, {})}
         return sorted((name for name in counts if counts[name]), key=lambda name: -counts[name])
 
     def known(self, statistic: str, column: str = "") -> int:
-        """Over all sites, or if that is hidden over those that show it."""
+        """Returns the count over all sites or, if that is hidden, over the sites that show theirs."""
         total = self.count(statistic, column=column)
         each = (self.count(statistic, site, column) for site in self.sites_with(statistic, column))
         return int(sum(each) if math.isnan(total) else total)
@@ -95,11 +95,10 @@ class Curated:
         return f"{'at least ' * math.isnan(self.count(statistic, column=column))}{self.known(statistic, column):,}"
 
     def sites_with(self, statistic: str, column: str = "") -> list[str]:
-        """Those that show any."""
         return [site for site in self.sites if self.count(statistic, site, column) > 0]
 
     def findings(self, named: int = _NAMED) -> list[str]:
-        """A sentence for each kind of finding, however many sites have it."""
+        """Returns a sentence for each kind of finding, however many sites have it."""
         found = [self._most("Gaps", "missing", named), self._duplicates()]
         found += [self._most("Outliers by z-score", "zscore", named), self._most("Outliers by IQR", "iqr", named)]
         for statistic, (heading, wording) in _ABOUT_COLUMNS.items():
@@ -124,7 +123,7 @@ class Curated:
         ]
 
     def limits(self) -> list[str]:
-        """What was not looked at."""
+        """Returns sentences on what was not looked at."""
         found = []
         for statistic, what in (("density_sample", "Density"), ("correlation_sample", "Correlation")):
             if sites := [site for site in self.sites if self.count(statistic, site) < self.count("included", site)]:

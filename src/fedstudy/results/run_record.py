@@ -25,7 +25,7 @@ class RunRecord(BaseModel):
     study_hash: str  # as it was when the run began, which is how the sites' logs name it
     variants: dict[str, VariantRecord]
     libraries: dict[str, str]
-    starts: dict[str, str] = {}  # digests of the files of weights that training starts from
+    starts: dict[str, str] = {}  # the digests of the weights files that training starts from
     started: str
     finished: str | None = None
     run: str = ""  # names a run across real hospitals in their stores and audit logs

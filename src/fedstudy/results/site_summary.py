@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -32,8 +33,8 @@ class SiteSummary:
     undealt: Exclusions = field(default_factory=dict)  # the rows that were left out before they had a site
     moved: int = 0  # the rows that went to their patient's main site, and not the one that they name
     screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
-    holding_back: list[str] = field(default_factory=list)  # sites, because of an earlier run or variant
-    overall: Census | None = None  # of all real sites, from masked totals. Without it, the sites' own add up
+    holding_back: list[str] = field(default_factory=list)  # the sites that leave out patients because of an earlier run
+    overall: Census | None = None  # all real sites' counts, from masked totals. Without it, their own are added
     grouped: list[str] = field(default_factory=list)  # the sites that count towards the results only together
     group: Tested | None = None  # their test patients
 
@@ -41,18 +42,18 @@ class SiteSummary:
     def real(self) -> bool:
         return self.policies is not None
 
-    @property
+    @cached_property
     def training(self) -> dict[str, int]:
         """The sites that train, with their numbers of records."""
         return {name: site.size for name, site in self.sites.items() if site.has(Part.TRAIN)}
 
     @property
     def strata(self) -> dict[str, list[int]]:
-        """The records that each site can train on, by class. Only for planning: hidden counts have stand-ins."""
+        """Each training site's records by stratum. They are only for planning, since hidden counts are guessed."""
         return {name: _with_stand_ins(self.sites[name], self.overall) for name in self.training}
 
     def lacks(self, arm: Arm, site: str) -> str:
-        """Why an arm cannot be scored at a site, or with ALL on every test record, if so."""
+        """Says why an arm cannot be scored at a site, or with ALL on every test record. Returns "" if it can."""
         if not self.real:
             return ""
         if arm.method.is_pooled:
@@ -62,7 +63,7 @@ class SiteSummary:
             return "unavailable on real sites, where a local model is tested only at home"
         return ""
 
-    @property
+    @cached_property
     def unavailable(self) -> dict[str, str]:
         """The arms that have no result at all, with the reason."""
         reasons = {
@@ -78,7 +79,7 @@ class SiteSummary:
 
     @property
     def limits(self) -> Limits:
-        """Of figures over several sites."""
+        """The limits that figures over several sites must keep."""
         return self.policies or Limits()
 
     def masks(self, sites: Collection[str]) -> bool:
@@ -90,7 +91,7 @@ class SiteSummary:
         """The tested sites that show no result of their own."""
         return [name for name in self.tested if self.sites[name].withheld == Withheld.RESULTS]
 
-    @property
+    @cached_property
     def showing(self) -> list[str]:
         return [name for name in self.tested if self.sites[name].withheld < Withheld.RESULTS]
 
@@ -110,7 +111,7 @@ class SiteSummary:
         known = [self.overall] if self.overall else [site for site in self.sites.values() if not site.too_small]
         return [name for name in self.variant.schema.columns if any(one.columns[name].missing != 0 for one in known)]
 
-    @property
+    @cached_property
     def tested(self) -> list[str]:
         return [name for name, site in self.sites.items() if site.has(Part.TEST)]
 
@@ -129,13 +130,13 @@ class SiteSummary:
         """The sites whose test rows are the same in every trial."""
         return set(self.tested) - set(self.training if self.variant.redraws else ())
 
-    @property
+    @cached_property
     def repeats(self) -> Ints:
         """Each trial's repeat."""
         return np.array([trial.repeat for trial in self.variant.evaluation.trials()])
 
     def redrawn(self, sites: list[str]) -> tuple[float, float] | None:
-        """Mean test and training records, over those of these sites whose test rows are redrawn."""
+        """Returns the mean numbers of test and training records, summed over the sites that redraw their test rows."""
         fixed = self.fixed
         sizes = [
             self.sites[site].sizes.mean(axis=0)
@@ -145,11 +146,11 @@ class SiteSummary:
         return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
 
     def mean_size(self, sites: list[str], part: Part) -> float:
-        """Records to a site and trial."""
+        """Returns the mean number of records in this part, per site and trial."""
         return float(np.mean([self.sites[site].sizes[:, part] for site in sites]))
 
     def tested_patients(self, sites: list[str]) -> Tested:
-        """Sites that withhold their results count only as the whole group."""
+        """Returns these sites' test patients. Those that withhold their results count only as the whole group."""
         tested = [found for site in sites if (found := self.sites[site].tested)]
         tested += [self.group] if self.group and set(self.grouped) <= set(sites) else []
         by_stratum = sum(
@@ -159,9 +160,10 @@ class SiteSummary:
 
 
 def _with_stand_ins(site: Description, overall: Census | None) -> list[int]:
-    """A site that covers for another has the shares of its test rows, or else of all sites.
+    """Returns a site's records by stratum, with guesses for the counts that it hides.
 
-    Any other has one record of each hidden class, and the rest in the first of them.
+    A site that hides them for another's sake gets the shares of its test rows, or else of all sites. Any other gets
+    one record in each hidden stratum, and the rest in the first of them.
     """
     if site.covers_strata and not site.too_small:
         shares = site.tested.by_stratum if site.tested and site.tested.patients else overall and overall.trainable
@@ -179,26 +181,29 @@ def summarise_sites(variant: Variant, federation: Federation, sites: list[str], 
     """Asks each site to describe its cohort, after agreeing which counts it must hide for the others' sake."""
     trials = variant.evaluation.trials()
     summary, hidings = SiteSummary(variant, {}, policies), dict.fromkeys(sites, Hiding())
+    overall = None
     if summary.limits != Limits() and summary.masks(sites) and can_be_covered(variant):
         overall, hidings = overall_census(federation, sites, variant.schema, trials, summary.limits)
-        summary = replace(summary, overall=overall)
     replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
-    summary, tested_in = replace(summary, sites={site: replies[site] for site in sites}), dict.fromkeys(sites, trials)
+    summary = replace(summary, overall=overall, sites={site: replies[site] for site in sites})
+    tested_in = dict.fromkeys(sites, trials)
     if variant.evaluation.leave_one_site_out:
         tested_in |= {site: summary.leaving_out(site, trials[:1]) for site in summary.training}
         tasks = {site: Describe(trials=tested_in[site], hiding=hidings[site]) for site in summary.training}
         for site, left_out in federation.ask(tasks).items():
             both = {name: getattr(replies[site], name) + getattr(left_out, name) for name in ("sizes", "patients_in")}
-            summary.sites[site] = replies[site].model_copy(
+            replies[site] = replies[site].model_copy(
                 update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
             )
+        summary = replace(summary, sites={site: replies[site] for site in sites})
     return _with_group(summary, federation, tested_in)
 
 
 def _with_group(summary: SiteSummary, federation: Federation, trials: Mapping[str, list[Trial]]) -> SiteSummary:
-    """The total less the sites that show their results is one more group that can be seen, so it must keep the rules.
+    """Decides which of the sites that withhold their results count together.
 
-    So must those of its sites that hide their classes, since the others' counts can be taken from it.
+    The total less the sites that show theirs is one more group that can be seen, so it must keep the rules. So must
+    those of its sites that hide their classes, since the others' counts can be taken from it.
     """
 
     def together(sites: list[str]) -> Tested | None:

@@ -19,7 +19,7 @@ class SiteRecord(BaseModel):
     patients: list[int | None]  # by class; None where the site hides it
     tested_patients: list[int | None]  # by class, over all trials
     min_count: int = 1
-    # Of its own test results. "risks" are the metrics that rest on each patient's own risk.
+    # Which of its own test results it withholds. "risks" are the metrics that rest on each patient's own risk.
     withholds: Literal["nothing", "risks", "results"] = "nothing"
     counted: bool = True  # whether its test rows, if it has any, are in the overall results
 
@@ -35,8 +35,8 @@ class Disclosure(BaseModel):
 class SampleSize(BaseModel):
     rarest: str  # the class whose records are the events
     events: dict[str, int | None]  # by training site, in a trial's training rows; None where the site hides it
-    parameters: int | None  # that a regression on the columns would have. Images have none
-    weights: dict[str, int]  # by arm, of networks
+    parameters: int | None  # how many a regression on the columns would have, or None for images
+    weights: dict[str, int]  # how many each arm's network has
     total: int | None = None  # over the sites, from a masked total where some hide theirs
 
     @property
@@ -49,7 +49,7 @@ class SampleSize(BaseModel):
         return sum(count or 0 for count in self.events.values()) if self.total is None else self.total
 
     def per_parameter(self, events: int) -> str:
-        """Rounded down, so that it never seems to reach a floor that it misses."""
+        """Returns the events per parameter, rounded down so that they never seem to reach a floor that they miss."""
         return f"{10 * events // (self.parameters or 1) / 10:,.1f}"
 
 
@@ -61,8 +61,8 @@ class VariantRecord(BaseModel):
     size: SampleSize
     notices: list[Notice]
     unavailable: dict[str, str] = {}  # arms with no result, and why
-    approximate: bool = False  # the figures over all records that rest on scores
+    approximate: bool = False  # whether figures over all records rest on scores that were merged into cells
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
     selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
-    disclosure: Disclosure | None = None  # a run that was older than these rules has none
-    tested_patients: list[int] | None = None  # by class, behind the overall results, where a site hides its own
+    disclosure: Disclosure | None = None  # None in a run of 0.1.0, which had no such rules
+    tested_patients: list[int] | None = None  # those behind the overall results, by class, if a site hides its own

@@ -1,4 +1,4 @@
-"""What follows training: an arm's predictors get their threshold, and are tested and explained at the sites."""
+"""Gives an arm's trained predictors their threshold, and tests and explains them at the sites."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ from fedstudy.results.site_summary import SiteSummary
 
 
 def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, State]:
-    """With the logits [trial] that were chosen, by site or ALL. `given` replaces the choice."""
+    """Chooses Youden's thresholds if the arm asks for them, and also returns them as logits [trial], by site or ALL.
+
+    A threshold in `given` is used in place of a choice.
+    """
     if run.arm.threshold != "youden":
         return fitted, {}
     if fitted.shared:
@@ -72,14 +75,14 @@ class Assessment:
         return by_site | {ALL: testing.overall(by_site, counted, least)}
 
     def group(self) -> GroupScores | None:
-        """Of the sites that withhold their own results. An arm that one of them cannot score has none."""
+        """Returns the joint scores of the sites that withhold their own, unless one of them cannot score the arm."""
         sites = self.summary.grouped
         if not sites or not all(self._testing.predictors[site] for site in sites):
             return None
         return self._testing.group(sites)
 
     def subgroups(self) -> dict[str, list[LevelScores]]:
-        """By site that shows its results."""
+        """Returns the subgroups' scores at each site that shows its results."""
         if not (subgroups := self.summary.variant.evaluation.subgroups):
             return {}
         testing, arm = self._testing, self.run.arm.name
@@ -100,7 +103,7 @@ class Assessment:
         return {site: replies[site].levels for site in tasks}
 
     def importance(self) -> State:
-        """[trial, column] by kind, from test rows if there are any."""
+        """Returns each kind of importance as [trial, column], from test rows if there are any."""
         variant, run = self.summary.variant, self.run
         if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
             return {}
@@ -121,7 +124,7 @@ class Assessment:
         return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
 
     def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
-        """The sites that may add to a total of importance. Those that withhold their results all weigh the same."""
+        """Returns the sites that may add to importance. Those that withhold results get one weight, and others None."""
         summary = self.summary
         small = [site for site in sites if summary.sites[site].withheld == Withheld.RESULTS]
         weights: dict[str, float | None] = {site: None for site in sites if site not in small}
@@ -132,7 +135,7 @@ class Assessment:
             weights |= dict.fromkeys(small, summary.mean_size(small, part))
         return weights
 
-    def sifted(self) -> dict[str, State]:
+    def filtered(self) -> dict[str, State]:
         run = self.run
         if not (run.arm.training.balance or run.arm.preprocess.outliers):
             return {}
@@ -178,7 +181,7 @@ class Assessment:
         )
 
     def _serving(self, site: str, fitted: Fitted) -> list[Held]:
-        """A site with no model of its own is scored with each of the others'."""
+        """Returns the predictors that a site is scored with. If it has no model of its own, those are the others'."""
         if fitted.shared:
             return [self._shared if fitted is self.fitted else self._sent(fitted.shared)]
         if site in fitted.own:
@@ -189,7 +192,7 @@ class Assessment:
 
     @cached_property
     def _released(self) -> list[Held]:
-        """Fetched once, however many test-only sites there are."""
+        """The sites' own models, fetched once however many test-only sites there are."""
         return list(map(self._sent, release(self.run, self.fitted).values()))
 
     @cached_property

@@ -45,7 +45,7 @@ class _Validated(Message):
 
 
 class _Saved(Message):
-    digests: Digests  # of an arm's model files
+    digests: Digests  # those of an arm's model files
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class Fitting:
     pool: Federation | None
     checkpoints: Path
     models: Path
-    progress: Callable[[str, float], None]  # told the arm, and what share of it is done
+    progress: Callable[[str, float], None]  # is called with the arm and the share of it that is done
 
     def validation(self, arm: Arm) -> dict[str, float]:
-        """Each metric on all sites' validation rows, as a mean over trials. No test row is scored."""
+        """Returns the study's metric and then the loss, on all sites' validation rows. No test row is scored."""
         cut, outcome, cells = batches(self.summary, arm), self.summary.variant.schema.outcome, []
         for at, trials in enumerate(cut):
             run = self._run(arm, trials, at, len(cut))
@@ -87,11 +87,11 @@ class Fitting:
         return _Validated(cells=counts_for_choice(run.federation, tasks, run.schema.outcome, arm.rules).cells)
 
     def result(self, arm: Arm, shown: bool = True) -> ArmResult:
-        """An arm that is not `shown` is neither saved nor explained."""
+        """Trains and tests an arm in every trial. One that is not `shown` is neither saved nor explained."""
         variant, cut = self.summary.variant, batches(self.summary, arm)
         if arm.method.is_pooled and not self.pool:
             self.progress(arm.name, 1)
-            return ArmResult.none()
+            return ArmResult()
         final_fit = variant.evaluation.final_fit
         left_out = list(self.summary.training) if variant.evaluation.leave_one_site_out else []
         fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
@@ -100,24 +100,18 @@ class Fitting:
             trials = self.summary.leaving_out(without, trials) if without else trials
             return replace(self._run(arm, trials, next(done), fits), left_out=without)
 
-        result = ArmResult.join(
-            [
-                self._batch(
-                    run(trials), [run(trials, site) for site in left_out], shown and not at and not final_fit, shown
-                )
-                for at, trials in enumerate(cut)
-            ]
-        )
+        each = []
+        for at, trials in enumerate(cut):
+            save = shown and at == 0 and not final_fit
+            each.append(self._batch(run(trials), [run(trials, site) for site in left_out], save, explain=shown))
+        result = ArmResult.join(each)
         if final_fit:
             # It has no validation rows, so it trains for as long as the trials found best, and takes their threshold.
             last = replace(run([FINAL_FIT]), epochs=result.typical_epochs(), ratings=result.typical_ratings())
             final = self._batch(last, [], save=True, explain=False, cuts=result.typical_cuts())
+            seconds, remarks = result.seconds + final.seconds, list(dict.fromkeys(result.remarks + final.remarks))
             result = result.model_copy(
-                update={
-                    "seconds": result.seconds + final.seconds,
-                    "remarks": list(dict.fromkeys(result.remarks + final.remarks)),
-                    "regressions": final.regressions,
-                }
+                update={"seconds": seconds, "remarks": remarks, "regressions": final.regressions}
             )
         self.progress(arm.name, 1)
         return result
@@ -139,6 +133,7 @@ class Fitting:
         )
 
     def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> ArmResult:
+        """Returns a batch's result from its checkpoint, unless that or the models that it saved are gone."""
         name, models = f"result of {run.arm.name}", f"models of {run.arm.name}"
         result, saved = run.checkpoints.find(name, ArmResult), run.checkpoints.find(models, _Saved)
         if result is None or (save and (saved is None or changed(self.models, saved.digests))):
@@ -165,7 +160,7 @@ class Fitting:
             importance=assessment.importance() if explain and not run.arm.stage else {},
             subgroups=assessment.subgroups() if tried and not run.arm.stage else {},
             tally=fitted.tally,
-            sifted=assessment.sifted() if tried else {},
+            filtered=assessment.filtered() if tried else {},
             history=fitted.history,
             kept=fitted.kept,
             cuts=cuts,
@@ -175,7 +170,7 @@ class Fitting:
         )
 
     def _save(self, run: Run, fitted: Fitted, cuts: State) -> dict[str, Predictor]:
-        """Returns the first trial's predictors, by site or under ALL."""
+        """Saves the first trial's predictors and returns them, by site or under ALL. Real sites keep their own."""
         if run.arm.method.is_solitary:
             fitted = _fit_to_save(run, fitted, cuts)
         if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
@@ -208,7 +203,7 @@ class Fitting:
 
 
 def _mended(work: Callable[..., T], *runs: Run) -> T:
-    """Tasks can be repeated, so a site that has lost a stored version makes it again when the work starts over."""
+    """Does the work, and starts it over once if a site has lost a stored version, which the site then makes again."""
     try:
         return work(*runs)
     except SiteError as error:
@@ -218,7 +213,7 @@ def _mended(work: Callable[..., T], *runs: Run) -> T:
 
 
 def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
-    """The sites' own models, as they may be passed on: fitted again without rare values, or left out."""
+    """Returns the sites' own models that may be passed on, fitted again without rare values where they had any."""
     first = replace(run, trials=run.trials[:1], advance=lambda done: None)
     able = {site: standing for site, standing in standings(first).items() if standing.alone}
     again = train_alone(first, [site for site in able if able[site].rare])

@@ -85,6 +85,8 @@ def _run_variant(
         entry.selected, entry.notices = variant.resolved(), notices(fitting.summary)
         entry.size = sample_size(fitting.summary)
     entry.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
-    remarks = {arm: [*result.remarks, *shortfalls(variant.arms[arm], result.sifted)] for arm, result in results.items()}
+    remarks = {
+        arm: [*result.remarks, *shortfalls(variant.arms[arm], result.filtered)] for arm, result in results.items()
+    }
     entry.notices += [Notice(site="", topic="design", text=text) for text in about_arms(remarks)]
     return Analysis(fitting.summary, results, candidates)

@@ -21,7 +21,7 @@ from fedstudy.results.tables.result_table import (
     Rows,
 )
 
-# Section, item, level, statistic, value.
+# A row without its site: the section, item, level, statistic and value.
 Entry = tuple[str, str, str, str, float]
 
 _REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
@@ -38,7 +38,7 @@ def cohort_rows(summary: SiteSummary) -> Rows:
 def _entries(
     schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Exclusions
 ) -> Iterator[Entry]:
-    """`counts` are the sites' own, or their masked total. A hidden count is NaN, and so is every sum of it."""
+    """Yields these sites' rows, from their own `counts` or a masked total. Any sum of a hidden count is NaN."""
     excluded = {
         reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
         for reason in dict.fromkeys((*_REASONS, *reasons_of(schema)))
@@ -71,7 +71,7 @@ def _entries(
 
 
 def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
-    """The mean and SD follow from the sites'. Quartiles do not, nor does what a site hides."""
+    """Returns the mean and SD over all sites, unless a site hides its own. Quartiles cannot be pooled."""
     known = [
         (
             site.size - as_numbers([one.missing])[0],

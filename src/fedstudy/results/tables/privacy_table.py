@@ -1,4 +1,4 @@
-"""privacy.csv: what each site's patients can give away through each arm's models. And the warnings that go with it."""
+"""privacy.csv: what each site's patients can give away through each arm's models."""
 
 from collections.abc import Callable, Iterator
 
@@ -22,7 +22,7 @@ _SIZES = "It has the settings, and each site's exact numbers of training records
 
 
 def _arm_rows(summary: SiteSummary, arm: Arm) -> Rows:
-    """A site's models can differ in their patients. The one with the highest epsilon is shown."""
+    """Yields a row for each site. Its models can differ in their patients, so the highest epsilon is shown."""
     if (dp := arm.dp) is None or (arm.method.is_pooled and summary.real):
         return
     records = _trained_on(summary, arm, lambda site: (site.sizes, site.size))
@@ -37,7 +37,7 @@ def _arm_rows(summary: SiteSummary, arm: Arm) -> Rows:
 def _trained_on(
     summary: SiteSummary, arm: Arm, counts: Callable[[Description], tuple[Ints, int]]
 ) -> dict[str, list[int]]:
-    """For every model that the arm trains at each site, or under ALL in the pool.
+    """Returns the training size of every model that the arm trains, by site or under ALL for the pool.
 
     `counts` gives a site's records or patients: by [trial, Part], and in all.
     """

@@ -55,7 +55,7 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
 
 
 def _over_repeats(fullest: Tested, site: Description) -> Tested:
-    """A level is only counted by trial. Over all repeats, it grows as the site's tested patients do."""
+    """Estimates a level's patients over all repeats, by scaling its fullest trial as the whole site's patients grow."""
     if site.tested is None:
         return fullest
     growth = max(site.tested.patients / max(site.patients_in[:, Part.TEST].max(), 1), 1)
@@ -69,7 +69,7 @@ def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) ->
 
 
 def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, outcome: Outcome) -> list[str]:
-    """Why some trials or sites have no value."""
+    """Says why some trials or sites have no value."""
     by_cause: dict[str, list[str]] = {}
     for site, one in sites.items():
         if gaps[site].any():

@@ -25,7 +25,7 @@ _DIFFERENCES = ("before", "after")
 
 def _training_rows(analysis: Analysis) -> Rows:
     for arm, result in analysis.results.items():
-        yield from _arm_rows(analysis.variant.arms[arm], analysis.variant.schema, result.sifted)
+        yield from _arm_rows(analysis.variant.arms[arm], analysis.variant.schema, result.filtered)
 
 
 def _arm_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Rows:
@@ -39,18 +39,12 @@ def _arm_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Rows:
             for at, name in enumerate(schema.outcome.strata):
                 yield arm.name, site, step, schema.label, name, statistic, means[before][at], means[after][at]
         for at, term in enumerate(matched_terms(schema, balance) if balance else []):
-            yield (
-                arm.name,
-                site,
-                "balance",
-                *term,
-                "standardised_difference",
-                *(means[when][at] for when in _DIFFERENCES),
-            )
+            differences = (means[when][at] for when in _DIFFERENCES)
+            yield arm.name, site, "balance", *term, "standardised_difference", *differences
 
 
 def _overall(sites: Mapping[str, State]) -> State:
-    """Records add up. Matching is within sites, so their differences are averaged, weighted by balanced records."""
+    """Adds up the sites' records. Matching is within sites, so differences are averaged, weighted by balanced rows."""
     overall = added(
         {name: one for name, one in figures.items() if name not in _DIFFERENCES} for figures in sites.values()
     )

@@ -21,7 +21,7 @@ from fedstudy.data.source import Source
 from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.federation.in_process import InProcess
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
-from fedstudy.federation.site import Site
+from fedstudy.federation.serving import ServingSite
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
@@ -98,9 +98,11 @@ class Simulation:
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
             for name, cohort in self._cohorts.items()
         }
-        sites = {name: Site(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()}
+        sites = {
+            name: ServingSite(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()
+        }
         pooled = Pool([splits[name] for name in places], variant.evaluation, terms.seed)
-        pool = Site(POOL, pooled, terms, Store(stores / POOL))
+        pool = ServingSite(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
         return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
 

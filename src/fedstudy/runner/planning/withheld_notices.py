@@ -1,4 +1,4 @@
-"""What real sites withhold and why, once for each kind and never with the count."""
+"""Says what real sites withhold and why, once for each cause and never with the count."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ def _named(sites: list[str], summary: SiteSummary) -> str:
 
 
 def withheld_results(summary: SiteSummary) -> Iterator[str]:
-    """These change what the answer is of, so they stand beside it."""
+    """Yields notices on withheld test results. They change whom the answer is about, so the report puts them by it."""
     limits, small = summary.limits, summary.withholding
     why = (
         f"A site needs {counted(limits.min_rows, 'test patient')}, and {counted(limits.min_count, 'patient')} of each "
