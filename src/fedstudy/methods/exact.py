@@ -17,7 +17,7 @@ from fedstudy.methods.method import Fitted, Method, Run
 from fedstudy.methods.network.history import during
 from fedstudy.methods.trees import TREE_TASKS, grow_across
 from fedstudy.models.model import Model, Predictor, Recipe
-from fedstudy.models.summed import Design, Summable, SummedModel
+from fedstudy.models.summed import Summable, SummedModel, TrainingRows
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
@@ -51,7 +51,7 @@ class SumRows(Task[Sums]):
             fitted = pick(self.predictor.preprocessing, at)
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
             weights = partial(_secret_weights, site, self.trials[at], rows, fitted)
-            design = Design(
+            design = TrainingRows(
                 features, rows.labels, rows.patients, rows.sites, weights if secret else partial(np.ones, len(rows))
             )
             sums.append(summed_model(recipe).summarise(pick(self.predictor.weights, at), design))

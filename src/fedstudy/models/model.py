@@ -62,6 +62,7 @@ class Model(Described):
     sums_by_class: ClassVar[bool] = False  # each class's own sums can be read from it
     risk_caution: ClassVar[str] = ""  # its name at the start of a sentence, if its risks are badly calibrated
     predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads; no other is saved
+    scores_from: ClassVar[tuple[str, ...]] = ()  # further arrays that a site needs to test and explain it
 
     @abstractmethod
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
@@ -154,7 +155,7 @@ class Model(Described):
 
     def for_scoring(self, states: State) -> State:
         """Keeps what a site is sent to test and explain the model."""
-        return self.for_prediction(states)
+        return self.for_prediction(states) | {name: states[name] for name in self.scores_from}
 
     def for_saving(self, states: State) -> State:
         """Keeps what a saved model holds."""

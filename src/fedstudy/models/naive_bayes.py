@@ -1,25 +1,52 @@
 """Naive Bayes, from each class's counts and sums. More rows are simply added on.
 
 It predicts from a discriminant: for each class, an intercept, and a slope and a curvature along each input. These are
-kept as differences between the classes, so that they hold no class's counts or moments.
+stored as differences between the classes, so that they hold no class's counts or moments.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Array, Floats, Ints, Mask, State
+from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Continuing
-from fedstudy.models.summed import Design, SummedModel
+from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Preprocess
 from fedstudy.problems import Problem, listing
 
-_VARIANCE_FLOOR = 1e-9  # of the largest variance, as in scikit-learn
+_VARIANCE_FLOOR = 1e-9  # times the largest variance, as in scikit-learn
 _UNSEEN = 50.0  # how far a class with no training row scores below the lowest other
+
+
+@dataclass(frozen=True)
+class _Counts(TypedState):
+    """What the model has seen so far. Inputs are measured from `origin`."""
+
+    origin: Floats  # [input]
+    rows: Floats  # [class]
+    sums: Floats  # [class, input]
+    squares: Floats  # [class, input]
+    done: Array
+
+    def moments(self) -> tuple[Floats, Floats, Floats]:
+        """Returns the classes' means and variances [class, input], and the variances over all rows [input]."""
+        means, variances = _moments(self.rows[:, None], self.sums, self.squares)
+        return means, variances, _moments(self.rows.sum(), self.sums.sum(axis=0), self.squares.sum(axis=0))[1]
+
+
+@dataclass(frozen=True)
+class _Discriminant(TypedState):
+    origin: Floats  # [input]
+    seen: Mask  # [class]: whether it has a training row
+    intercepts: Floats  # [class]
+    slopes: Floats  # [class, input]
+    curvatures: Floats  # [class, input]
 
 
 class NaiveBayes(SummedModel, Continuing):
@@ -30,6 +57,7 @@ class NaiveBayes(SummedModel, Continuing):
     sums_by_class: ClassVar = True
     risk_caution: ClassVar = "Naive Bayes"
     predicts_from: ClassVar = ("origin", "seen", "intercepts", "slopes", "curvatures")
+    scores_from: ClassVar = ("unbounded",)
     sums_from: ClassVar = ("origin", "seen")
 
     def describe(self) -> str:
@@ -57,16 +85,11 @@ class NaiveBayes(SummedModel, Continuing):
         classes, gaps = len(pipeline.schema.classes), np.full((1, len(pipeline.schema.columns)), np.nan)
         # Squares are taken about a typical row, since raw ones would cancel for large values.
         typical = np.nan_to_num(pipeline.apply(preprocessing, gaps)[0])
-        sums = {
-            "origin": typical * (self.kind == "gaussian"),
-            "rows": np.zeros(classes),
-            "sums": np.zeros((classes, pipeline.width)),
-            "squares": np.zeros((classes, pipeline.width)),
-            "done": np.array(False),
-        }
-        return self.fitted(sums)
+        zeros = np.zeros((classes, pipeline.width))
+        origin = typical * (self.kind == "gaussian")
+        return self.fitted(_Counts(origin, np.zeros(classes), zeros, zeros, done=np.array(False)).arrays())
 
-    def summarise(self, state: State, rows: Design) -> State:
+    def summarise(self, state: State, rows: TrainingRows) -> State:
         members, away = np.eye(len(state["seen"]))[rows.labels].T, rows.features - state["origin"]
         if self.kind == "multinomial":
             # Behind another site's scaling, a value can lie below the lowest. No count is less than 0.
@@ -75,54 +98,48 @@ class NaiveBayes(SummedModel, Continuing):
         return {"rows": members.sum(axis=1), "sums": members @ away} | squares
 
     def update(self, state: State, sums: State) -> State:
-        return self.fitted(state | {name: state[name] + part for name, part in sums.items()} | {"done": np.array(True)})
+        counts = _Counts.of(state | {name: state[name] + part for name, part in sums.items()})
+        return self.fitted(replace(counts, done=np.array(True)).arrays())
 
     def fitted(self, state: State) -> State:
-        """One trial's counts and sums, with the discriminant that they give."""
-        rows, sums, squares = state["rows"], state["sums"], state["squares"]
-        # One input's huge terms would drown the others' in rounding, so all are marked.
-        unbounded = np.full(sums.shape[1], self.kind == "gaussian" and _constant(state).any())
-        return state | self._discriminant(rows, sums, squares) | {"seen": rows > 0, "unbounded": unbounded}
-
-    def _discriminant(self, rows: Floats, sums: Floats, squares: Floats) -> State:
-        intercepts = np.log(np.maximum(rows, 1))
+        """Adds to one trial's counts and sums the discriminant that they give."""
+        counts = _Counts.of(state)
+        seen, intercepts, constant = counts.rows > 0, np.log(np.maximum(counts.rows, 1)), False
         if self.kind == "multinomial":
-            counts = sums + self.alpha
-            slopes, curvatures = np.log(counts / counts.sum(axis=1, keepdims=True)), np.zeros_like(sums)
+            smoothed = counts.sums + self.alpha
+            slopes, curvatures = np.log(smoothed / smoothed.sum(axis=1, keepdims=True)), np.zeros_like(smoothed)
         else:
-            means, variances = _moments(rows[:, None], sums, squares)
-            overall = _moments(rows.sum(), sums.sum(axis=0), squares.sum(axis=0))[1]
+            means, variances, overall = counts.moments()
+            # Where an input varies, but not within some class, the floor alone decides how unlikely other values are.
+            constant = bool((variances[seen] < _VARIANCE_FLOOR * overall).any())
             variances += _VARIANCE_FLOOR * max(overall.max(), _VARIANCE_FLOOR)
             # An input with one value in all rows tells no class from another, though its terms would be huge.
             varies = overall > 0
             slopes, curvatures = means / variances * varies, -0.5 / variances * varies
             intercepts = intercepts - 0.5 * (means * slopes + np.log(variances) * varies).sum(axis=1)
-        terms = {"intercepts": intercepts, "slopes": slopes, "curvatures": curvatures}
-        return {name: ((term - term[rows.argmax()]).T * (rows > 0)).T for name, term in terms.items()}
+        terms = (((term - term[counts.rows.argmax()]).T * seen).T for term in (intercepts, slopes, curvatures))
+        # One input's huge terms would drown the others' in rounding, so all count as unbounded.
+        unbounded = np.full(len(counts.origin), constant)
+        return state | _Discriminant(counts.origin, seen, *terms).arrays() | {"unbounded": unbounded}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        away, seen = features - states["origin"][:, None], states["seen"][:, None]
-        joint = states["intercepts"][:, None] + away @ states["slopes"].mT + away**2 @ states["curvatures"].mT
-        joint = np.where(seen, joint, joint.min(axis=2, keepdims=True) - _UNSEEN)
-        logits: Floats = joint - joint.max(axis=2, keepdims=True)
-        return logits
+        fit = _Discriminant.of(states)
+        away = features - fit.origin[:, None]
+        joint = fit.intercepts[:, None] + away @ fit.slopes.mT + away**2 @ fit.curvatures.mT
+        joint = np.where(fit.seen[:, None], joint, joint.min(axis=2, keepdims=True) - _UNSEEN)
+        return np.asarray(joint - joint.max(axis=2, keepdims=True))
 
     def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
-        origin = (state["origin"] - offset) / factor
-        return state | {
-            "origin": origin,
-            "slopes": state["slopes"] * factor,
-            "curvatures": state["curvatures"] * factor**2,
-        }
+        fit = _Discriminant.of(state)
+        origin = (fit.origin - offset) / factor
+        return replace(fit, origin=origin, slopes=fit.slopes * factor, curvatures=fit.curvatures * factor**2).arrays()
 
     def about(self, state: State, origin: Floats) -> State:
-        """One trial's discriminant, written about another origin."""
-        way, slopes, curvatures = origin - state["origin"], state["slopes"], state["curvatures"]
-        intercepts = state["intercepts"] + slopes @ way + curvatures @ way**2
-        return state | {"origin": origin, "intercepts": intercepts, "slopes": slopes + 2 * curvatures * way}
-
-    def for_scoring(self, states: State) -> State:
-        return super().for_scoring(states) | {"unbounded": states["unbounded"]}
+        """Rewrites one trial's discriminant about another origin."""
+        fit = _Discriminant.of(state)
+        way = origin - fit.origin
+        intercepts = fit.intercepts + fit.slopes @ way + fit.curvatures @ way**2
+        return replace(fit, origin=origin, intercepts=intercepts, slopes=fit.slopes + 2 * fit.curvatures * way).arrays()
 
     def unbounded(self, state: State) -> Ints:
         return np.flatnonzero(state["unbounded"])
@@ -135,13 +152,6 @@ class NaiveBayes(SummedModel, Continuing):
             "any other value as impossible there, and some of its risks are 0 or 1. Such a fit gives no column an "
             'importance. Merge rare levels, or use kind = "multinomial".'
         ]
-
-
-def _constant(state: State) -> Mask:
-    """[class, input]."""
-    rows, sums, squares = state["rows"][:, None], state["sums"], state["squares"]
-    within, overall = _moments(rows, sums, squares)[1], _moments(rows.sum(), sums.sum(0), squares.sum(0))[1]
-    return np.asarray((rows > 0) & (within < _VARIANCE_FLOOR * overall))
 
 
 def _moments(rows: Floats, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:

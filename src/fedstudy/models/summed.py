@@ -1,40 +1,52 @@
 """Models that are fitted from sums, and so come out the same however the rows are dealt to sites."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple
 
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.models.model import Model
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem
 
 
-class Design(NamedTuple):
-    """One trial's training rows, as the model's inputs."""
+class TrainingRows(NamedTuple):
+    """One trial's training rows at one site. A patient's rows follow one another, and there may be no row at all."""
 
-    features: Floats
-    labels: Ints
-    patients: Ints
-    sites: Ints  # each row's site, as its place among the training sites
-    secret_weights: Callable[[], Floats]  # [row]: positive, with a mean of 1, and known to the site alone
+    features: Floats  # [row, input], after preprocessing
+    labels: Ints  # [row]: the place of its stratum
+    patients: Ints  # [row]
+    sites: Ints  # [row]: its site's place among the training sites
+    secret_weights: Callable[[], Floats]  # gives [row]: positive, with a mean of 1, and known to the site alone
 
 
 class Summable(Model):
-    """A model that `exact` can fit: all it needs of the rows is sums."""
+    """A model that `exact` can fit, because all that it needs of the rows is sums."""
+
+    grows_trees: ClassVar[bool] = False  # it is fitted from histograms, and is not a `SummedModel`
+
+    def exact_problems(self) -> Iterator[Problem]:
+        """Yields the settings with which it cannot be fitted from sums across sites."""
+        yield from ()
 
 
 class SummedModel(Summable):
-    """Passes are made until the state's `done` is true. All states are one trial's."""
+    """A model that is fitted in passes: each site calls `summarise`, and the total of those goes to `update`.
 
-    sums_from: ClassVar[tuple[str, ...]]  # the arrays that `summarise` reads. A site is sent no other
+    Every state here is one trial's. It has the same names and shapes in every pass, and a boolean scalar `done`
+    that ends the passes. A `TypedState` gives its arrays names and types.
+    """
+
+    sums_from: ClassVar[tuple[str, ...]]  # the arrays that `summarise` reads; a site is sent no other
 
     @abstractmethod
-    def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State: ...
+    def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
+        """Returns the state before the first pass, for `pipeline.width` inputs and so many training sites."""
 
     @abstractmethod
-    def summarise(self, state: State, rows: Design) -> State:
-        """At a site: arrays that can be added to other sites'. One that only some trials have is 0 in the others."""
+    def summarise(self, state: State, rows: TrainingRows) -> State:
+        """Returns one site's arrays, to be added to the others'. One that only some trials have is 0 in the rest."""
 
     @abstractmethod
     def update(self, state: State, sums: State) -> State:
-        """At the coordinator: the next state."""
+        """Returns the next state, from the total over all sites."""

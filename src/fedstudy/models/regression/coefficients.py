@@ -1,4 +1,4 @@
-"""A logistic regression's terms in the study's units, each with the reason if it cannot be given."""
+"""A logistic regression's odds ratios in the study's units, each with the reason if it cannot be given."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,8 @@ from scipy.special import ndtr, ndtri
 
 from fedstudy.arrays import Floats, State
 from fedstudy.models.model import Coefficient
-from fedstudy.models.regression.logistic import Logistic, collapsed, runaway, variances
+from fedstudy.models.regression.design_matrix import Term
+from fedstudy.models.regression.newton import Newton
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
@@ -16,58 +17,68 @@ _Z = float(ndtri(0.975))
 _COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
 
 
-def coefficients(
-    model: Logistic, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+def odds_ratios(
+    fit: Newton, terms: Sequence[Term], pipeline: Pipeline, preprocessing: State, new_site: Floats | None
 ) -> Iterator[Coefficient]:
-    """Of one trial. `sites` are the training sites, in their order."""
-    names, contrasts = zip(*_terms(model, pipeline, preprocessing, state, sites), strict=True)
-    withheld = "no interval: l2 shrinks the estimates" if model.l2 else ""
-    if pipeline.settings.encode == "target" and pipeline.schema.categories:
-        withheld = "no interval: target codes are fitted on the outcome"
-    matched = pipeline.balance.match if pipeline.balance else []
-    if pipeline.balance:
-        withheld = "no interval: balancing resamples the rows"
-    columns = np.array(list(pipeline.schema.columns))[pipeline.owners[state["used"]]].tolist()
-    columns = [""] * (len(names) - len(columns)) + columns
-    dropped = pipeline.dropped(preprocessing)
-    stand_ins = {dropped[column]: column for column in matched if column in dropped}
-    screened, including = _screened(pipeline, preprocessing)
+    """Yields one trial's terms for each class. `new_site` [class] is a new site's intercept less the mean one."""
+    (removed, including), withheld = _removed(terms, pipeline, preprocessing), _no_intervals(fit, pipeline)
     shift = preprocessing.get("shift", np.zeros(len(pipeline.schema.classes)))
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
-        matrix = np.kron(np.eye(len(state["parameters"]))[at], np.array(contrasts))
-        estimates = matrix @ state["parameters"].ravel()
+        contrasts = np.kron(np.eye(len(fit.parameters))[at], np.array([term.contrast for term in terms]))
+        estimates = contrasts @ fit.parameters.ravel()
         estimates[0] += shift[at + 1] - shift[0]
-        errors = np.sqrt(variances(matrix, state["covariance"]))
-        doubts = [withheld or (_COLLAPSED if thin else "") for thin in collapsed(matrix, state)]
-        obstacles = list(_obstacles(names, matrix, state))
-        if matched:
-            obstacles[0] = "controls were matched, so it is not the patients' baseline"
-        for name, column, estimate, error, obstacle, doubt in zip(
-            names, columns, estimates, errors, obstacles, doubts, strict=True
-        ):
-            if name in screened:
-                obstacle = screened[name]
-            elif column in dropped:
-                obstacle = f"dropped as nearly a duplicate of {dropped[column]}"
-            elif column in matched:
-                obstacle = "controls were matched on it, which removes its effect"
-            elif column in stand_ins:
-                obstacle = f"controls were matched on its near duplicate {stand_ins[column]}, which removes its effect"
-            estimate, error = (np.nan, np.nan) if obstacle else (estimate, np.nan if doubt else error)
-            with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-                ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
-                p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
-            note = obstacle or doubt or ("cluster-robust" if state["clustered"] else "")
-            note = "; ".join(filter(None, [note, "" if obstacle else including.get(name, "")]))
-            yield Coefficient(name, estimate, error, ratio, low, high, p, outcome, note)
-        if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1 and "offsets" in state:
-            new = np.nan if obstacles[0] else estimates[0] + state["offsets"][0, at]
-            note = obstacles[0] or "the intercept that gives the right mean risk over all training rows"
-            yield Coefficient(INTERCEPTS[1], new, np.nan, np.exp(new), np.nan, np.nan, np.nan, outcome, note)
+        doubts = [withheld or (_COLLAPSED if thin else "") for thin in fit.is_collapsed(contrasts)]
+        obstacles = list(_obstacles(fit, terms, contrasts, removed))
+        each = zip(terms, estimates, fit.std_errors(contrasts), obstacles, doubts, strict=True)
+        for term, estimate, error, obstacle, doubt in each:
+            notes = [doubt or ("cluster-robust" if fit.clustered else ""), including.get(term.name)]
+            yield _row(
+                term.name, outcome, estimate, np.nan if doubt else error, obstacle, "; ".join(filter(None, notes))
+            )
+        if new_site is not None:
+            note = "the intercept that gives the right mean risk over all training rows"
+            yield _row(INTERCEPTS[1], outcome, estimates[0] + new_site[at], np.nan, obstacles[0], note)
+
+
+def _row(term: str, outcome: str, estimate: float, error: float, obstacle: str, note: str) -> Coefficient:
+    """Returns a term with its Wald interval and test, or with no number at all if there is an obstacle."""
+    if obstacle:
+        estimate = error = np.nan
+    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+        ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
+        p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
+    return Coefficient(term, estimate, error, ratio, low, high, p, outcome, obstacle or note)
+
+
+def _no_intervals(fit: Newton, pipeline: Pipeline) -> str:
+    """Says why no term has a standard error, if that is so."""
+    if pipeline.balance:
+        return "no interval: balancing resamples the rows"
+    if pipeline.settings.encode == "target" and pipeline.schema.categories:
+        return "no interval: target codes are fitted on the outcome"
+    return "no interval: l2 shrinks the estimates" if fit.l2 else ""
+
+
+def _removed(terms: Sequence[Term], pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
+    """Says by term why the preprocessing leaves it without an estimate, and which rare levels it includes."""
+    matched, dropped = pipeline.balance.match if pipeline.balance else [], pipeline.dropped(preprocessing)
+    # Of several causes for one column, the last here is given.
+    causes = {
+        dropped[column]: f"controls were matched on its near duplicate {column}, which removes its effect"
+        for column in matched
+        if column in dropped
+    }
+    causes |= dict.fromkeys(matched, "controls were matched on it, which removes its effect")
+    causes |= {column: f"dropped as nearly a duplicate of {other}" for column, other in dropped.items()}
+    removed = {term.name: causes[term.column] for term in terms if term.column in causes}
+    if matched:
+        removed[INTERCEPTS[0]] = "controls were matched, so it is not the patients' baseline"
+    screened, including = _screened(pipeline, preprocessing)
+    return removed | screened, including
 
 
 def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
-    """By term: why the disclosure rules leave it without an estimate, and which rare levels it includes."""
+    """Says by term why the disclosure rules leave it without an estimate, and which rare levels it includes."""
     if (screening := pipeline.screening) is None:
         return {}, {}
     names, least = np.array(pipeline.names()), pipeline.rules.min_count
@@ -82,31 +93,16 @@ def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str],
     return lacking, {name: f"includes {listing(levels)}" for name, levels in guests.items()}
 
 
-def _terms(
-    model: Logistic, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
-) -> Iterator[tuple[str, Floats]]:
-    """Each term as a weighted sum of one class's parameters, which undoes the scaling."""
-    centre, factor = (preprocessing[name][state["used"]] for name in ("centre", "factor"))
-    shares = state["site_shares"]
-    yield INTERCEPTS[0], np.concatenate([shares, -centre * factor])
-    if model.site_intercepts and np.count_nonzero(state["site_rows"]) > 1:
-        for place in np.flatnonzero(state["site_rows"]).tolist():
-            yield f"site={sites[place]}", np.concatenate([np.eye(len(shares))[place] - shares, 0 * factor])
-    names = (name for name, used in zip(pipeline.names(), state["used"], strict=True) if used)
-    for name, slope in zip(names, np.diag(np.where(factor > 0, factor, 1)), strict=True):
-        yield name, np.concatenate([0 * shares, slope])
-
-
-def _obstacles(names: Sequence[str], matrix: Floats, state: State) -> Iterator[str]:
-    unknown = matrix @ state["unknown"]
-    first_variance = ((matrix @ state["basis"]) ** 2).sum(axis=1)
-    free = (unknown**2).sum(axis=1) > 1e-8 * first_variance
-    infinite = runaway(matrix, state)
+def _obstacles(fit: Newton, terms: Sequence[Term], contrasts: Floats, removed: dict[str, str]) -> Iterator[str]:
+    """Yields for each term why it has no estimate, or an empty text."""
+    free, infinite, unknown = fit.is_undetermined(contrasts), fit.is_infinite(contrasts), contrasts @ fit.unknown
     lengths = np.linalg.norm(unknown, axis=1)
-    tied = np.abs(unknown @ unknown.T) > 1e-6 * np.outer(lengths, lengths)
-    for at in range(len(names)):
-        partners = [name for other, name in enumerate(names) if other != at and free[other] and tied[at, other]]
-        if free[at]:
+    tied = (np.abs(unknown @ unknown.T) > 1e-6 * np.outer(lengths, lengths)) & free
+    for at, term in enumerate(terms):
+        if term.name in removed:
+            yield removed[term.name]
+        elif free[at]:
+            partners = [terms[other].name for other in np.flatnonzero(tied[at]).tolist() if other != at]
             yield f"collinear with {listing(partners)}" if partners else "it does not vary in the training rows"
         else:
             yield "separation: the classes do not overlap on it, so no estimate is finite" if infinite[at] else ""

@@ -13,7 +13,7 @@ PENALTIES = 10 ** (np.arange(-30, 81) / 10)
 
 
 def best_penalty(parameters: Floats, gradient: Floats, hessian: Floats, slopes: Mask) -> float:
-    """`gradient` and `hessian` are of the likelihood alone. The other parameters are intercepts, and are free."""
+    """Returns the penalty for the marked slopes, from the derivatives of the likelihood without any penalty."""
     target = gradient + hessian @ parameters
     through = hessian[np.ix_(slopes, ~slopes)] @ np.linalg.pinv(hessian[np.ix_(~slopes, ~slopes)], hermitian=True)
     curvatures, axes = np.linalg.eigh(hessian[np.ix_(slopes, slopes)] - through @ hessian[np.ix_(~slopes, slopes)])
