@@ -12,7 +12,7 @@ from studies import COLUMNS, NO_RULES, patients, train, write_study
 import fedstudy
 from fedstudy.arrays import pick
 from fedstudy.federation.coordinator import Coordinator
-from fedstudy.methods.exact import SumRows
+from fedstudy.methods.passes import SumRows
 from fedstudy.methods.trees import SumGradients
 from fedstudy.models.model import ClassShares
 from fedstudy.models.trees import booster

@@ -13,18 +13,16 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.exact import SumRows, first_states, one_pass, summed_model
-from fedstudy.methods.method import Arm, Fitted, Run, first_weights, network_of
+from fedstudy.methods.exact import fitter_of
+from fedstudy.methods.method import Arm, Borrowed, Fitted, Run, during, first_weights, network_of
 from fedstudy.methods.network.best import Best, where_trials
-from fedstudy.methods.network.history import during, extended, of_parts
+from fedstudy.methods.network.history import extended, of_parts
 from fedstudy.methods.network.site_training import SiteTraining
-from fedstudy.methods.own_model import AloneTask, Borrowed, Cycling, ReleasePredictor, own_name
+from fedstudy.methods.own_model import AloneTask, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts
-from fedstudy.methods.trees import add_trees, boosting_of, grow_at
 from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.summed import Summable
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.problems import listing
 
 
@@ -44,7 +42,7 @@ class _Version(Message):
     progress: Progress
 
     def lean(self) -> "_Version":
-        """Without a second copy of the weights, where the latest are the best."""
+        """Drops the second copy of the weights, where the latest are the best."""
         same = all(self.best.weights[name] is array for name, array in self.weights.items())
         return self.model_copy(update={"best": self.best.model_copy(update={"weights": {}})}) if same else self
 
@@ -58,13 +56,11 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     round: int
     epochs: int
-    first: Predictor | None = None  # only its weights, for a network that starts at the coordinator
+    first: Predictor | None = None  # holds only the first weights of a network that starts at the coordinator
 
     def within(self, site: Site) -> bool:
         arm = site.arm(self.arm, Arm)
-        most = arm.method.epochs_alone(arm)
-        if self.borrowed and isinstance(arm.method, Cycling):
-            most = len(arm.method.share(most, self.borrowed.cycle))
+        most = len(arm.method.steps_at_a_visit(arm, self.borrowed.cycle if self.borrowed else 0))
         return (
             super().within(site)
             and self.epochs <= most
@@ -98,20 +94,16 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     def _first(self, site: Site) -> _Version:
         arm = site.arm(self.arm, Arm)
+        pipeline, active = arm.pipeline(site.schema), np.ones(len(self.trials), dtype=bool)
         if self.borrowed:
-            preprocessing, weights = (
-                self.borrowed.preprocessing(site, arm, self.trials),
-                self.borrowed.predictor.weights,
-            )
+            start = self.borrowed.at(site, arm, self.trials)
+            preprocessing, weights = start.preprocessing, start.weights
+            active = self.borrowed.learns(site, pipeline, self.trials)
         else:
-            preprocessing = arm.pipeline(site.schema).fit_at(site, self.arm, self.trials)
+            preprocessing = pipeline.fit_at(site, self.arm, self.trials)
             assert self.first or not network_of(arm).starts_at_coordinator
             weights = self.first.weights if self.first else first_weights(arm, site.schema, site.seed, self.trials)
-        best = Best.before_training(weights, len(self.trials))
-        if self.borrowed:
-            best = best.model_copy(
-                update={"active": self.borrowed.learns(site, arm.pipeline(site.schema), self.trials)}
-            )
+        best = Best.before_training(weights, len(self.trials)).model_copy(update={"active": active})
         return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 
     def _train(self, site: Site, version: _Version) -> _Version:
@@ -165,38 +157,17 @@ class SumAlone(AloneTask, Task[Remarks]):
     def run(self, site: Site) -> Remarks:
         site = self.as_asked(site)
         arm = site.arm(self.arm, Arm)
-        fit = self._boost if isinstance(arm.model, Boosting) else self._fit
-        predictor = site.store.find(self.name_at(site), Predictor) or fit(site, arm)
+        predictor = site.store.find(self.name_at(site), Predictor) or self._fit(site, arm)
         site.store.add(self.name_at(site), predictor)
         return Remarks(texts=arm.model.remarks(predictor.weights) * ("train" in curve_parts(site, self.trials)))
 
-    def _boost(self, site: Site, arm: Arm) -> Predictor:
-        pipeline, borrowed, trials = arm.pipeline(site.schema), self.borrowed, self.trials
-        if not borrowed:
-            preprocessing = pipeline.fit_at(site, self.arm, trials)
-            return Predictor(preprocessing=preprocessing, weights=grow_at(site, arm, trials, preprocessing))
-        preprocessing, rounds = borrowed.preprocessing(site, arm, trials), boosting_of(arm).trees
-        if isinstance(arm.method, Cycling):
-            rounds = len(arm.method.share(rounds, borrowed.cycle))
-        start, learns = borrowed.predictor.weights, borrowed.learns(site, pipeline, trials)
-        weights = add_trees(site, arm, trials, preprocessing, start, rounds, learns, cross_fit=borrowed.visiting)
-        return Predictor(preprocessing=preprocessing, weights=weights)
-
     def _fit(self, site: Site, arm: Arm) -> Predictor:
-        pipeline, borrowed = arm.pipeline(site.schema), self.borrowed
-        if borrowed:
-            preprocessing = borrowed.preprocessing(site, arm, self.trials)
-            weights = borrowed.predictor.weights | {"done": ~borrowed.learns(site, pipeline, self.trials)}
-        else:
-            preprocessing = pipeline.fit_at(site, self.arm, self.trials)
-            weights = first_states(arm, pipeline, preprocessing, self.sites)
-        while not weights["done"].all():
-            predictor = Predictor(preprocessing=preprocessing, weights=weights)
-            task = SumRows(
-                arm=self.arm, trials=self.trials, predictor=predictor, cross_fit=not borrowed or borrowed.visiting
-            )
-            weights = one_pass(summed_model(arm), task, lambda task: task.summed(site, leaving=False).alone())
-        return Predictor(preprocessing=preprocessing, weights=weights)
+        fitter, pipeline, borrowed, trials = fitter_of(arm.model), arm.pipeline(site.schema), self.borrowed, self.trials
+        if not borrowed:
+            return fitter.fit_at(site, arm, trials, pipeline.fit_at(site, self.arm, trials), self.sites)
+        start, learns = borrowed.at(site, arm, trials), borrowed.learns(site, pipeline, trials)
+        steps = len(arm.method.steps_at_a_visit(arm, borrowed.cycle))
+        return fitter.continued(site, arm, trials, start, steps, learns, cross_fit=borrowed.visiting)
 
 
 TRAINABLE = (Network, Summable)  # the models that a site can train alone
@@ -204,7 +175,8 @@ ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
 
 
 def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None, screened: bool = True) -> Fitted:
-    fit = _from_sums if isinstance(run.arm.model, Summable) else _in_rounds
+    """Has each site train a model of its own, or continue the borrowed one. The models stay in the sites' stores."""
+    fit = _in_rounds if run.arm.model.trains_in_rounds else _from_sums
     return fit(run, list(sites), borrowed, screened)
 
 
@@ -255,7 +227,7 @@ def _in_rounds(run: Run, sites: list[str], borrowed: Borrowed | None, screened: 
 
 
 def release(run: Run, fitted: Fitted) -> dict[str, Predictor]:
-    """The sites' own predictors, brought to the coordinator."""
+    """Brings the sites' own predictors to the coordinator."""
     return run.federation.ask(
         {site: ReleasePredictor(arm=run.arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}
     )

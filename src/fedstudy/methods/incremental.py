@@ -3,31 +3,29 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from fedstudy.arrays import State
 from fedstudy.codes import Spelling, code, distinct
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
-from fedstudy.methods.exact import first_states
-from fedstudy.methods.method import Fitted, Run, first_weights
-from fedstudy.methods.own_model import Borrowed, Cycling
-from fedstudy.methods.trees import no_trees
+from fedstudy.methods.exact import fitter_of
+from fedstudy.methods.method import Arm, Borrowed, Fitted, Method, Run, first_weights
 from fedstudy.models.model import Continuing, Model, Predictor, uncovered
-from fedstudy.models.neural.network import Network
-from fedstudy.models.trees.boosting import Boosting
 from fedstudy.preprocess.balance import case_class
 from fedstudy.problems import Problem, counted, listing, suggest
 
 
-class Incremental(Cycling):
+class Incremental(Method):
+    cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
     order: Literal["cases"] | list[Spelling] = "cases"
 
     needs: ClassVar = Continuing
     tasks: ClassVar = ALONE_TASKS
     passes_models: ClassVar = True
+    visits: ClassVar = True
 
     @field_validator("order")
     @classmethod
@@ -43,27 +41,35 @@ class Incremental(Cycling):
     def options(self) -> list[str]:
         return [counted(self.cycles, "cycle")] if self.cycles > 1 else []
 
-    def describe_model(self, model: Model) -> str:
-        return model.describe_visiting()
+    def steps_at_a_visit(self, arm: Arm, cycle: int) -> range:
+        """The cycles share out the epochs or trees that a site gets under any other method."""
+        steps = super().steps_at_a_visit(arm, cycle)
+        return steps[len(steps) * cycle // self.cycles : len(steps) * (cycle + 1) // self.cycles]
+
+    def allows(self, arm: Arm, borrowed: Borrowed | None) -> bool:
+        return (
+            borrowed is not None
+            and 0 <= borrowed.cycle < self.cycles
+            and borrowed.first_epoch == self.steps_at_a_visit(arm, borrowed.cycle).start
+        )
 
     def fit(self, run: Run) -> Fitted:
         arm, preprocessing = run.arm, run.shared_preprocessing()
         skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.strata[site]) < 2]
         sites = [site for site in self._ordered(run) if site not in skipped]
-        if isinstance(arm.model, Network):
+        if arm.model.trains_in_rounds:
             weights = first_weights(arm, run.schema, run.seed, run.trials)
-        elif isinstance(arm.model, Boosting):
-            weights = no_trees(arm, preprocessing)
+            predictor = Predictor(preprocessing=preprocessing, weights=weights)
         else:
-            weights = first_states(arm, run.pipeline, preprocessing, run.places)
-        budget, predictor = self.budget(arm), Predictor(preprocessing=preprocessing, weights=weights)
-        visits = [(cycle, site) for cycle, site in product(range(self.cycles), sites) if self.share(budget, cycle)]
+            predictor = fitter_of(arm.model).unfitted(arm, run.pipeline, preprocessing, run.places)
+        visits = list(product((cycle for cycle in range(self.cycles) if self.steps_at_a_visit(arm, cycle)), sites))
         history: dict[str, State] = {}
         kept: State = {}
         for at, (cycle, site) in enumerate(visits):
-            epochs, first = len(self.share(budget, cycle)), self.share(budget, cycle).start
-            visit = replace(run, epochs={site: min(run.epochs.get(site, epochs), epochs)}, advance=lambda done: None)
-            borrowed = Borrowed(predictor=predictor, visiting=True, first_epoch=first, cycle=cycle)
+            steps = self.steps_at_a_visit(arm, cycle)
+            epochs = min(run.epochs.get(site, len(steps)), len(steps))
+            visit = replace(run, epochs={site: epochs}, advance=lambda done: None)
+            borrowed = Borrowed(predictor=predictor, visiting=True, first_epoch=steps.start, cycle=cycle)
             fitted = train_alone(visit, [site], borrowed)
             predictor = release(run, fitted)[site]
             for name, rounds in fitted.history.get(site, {}).items():

@@ -2,16 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 from pydantic import Field, SerializeAsAny
 
-from fedstudy.arrays import State, stack
+from fedstudy.arrays import Mask, State, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
+from fedstudy.federation.failure import SiteError
+from fedstudy.federation.site import Site
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
@@ -20,7 +24,7 @@ from fedstudy.models.model import Model, Predictor, Recipe, uncovered
 from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.problems import Problem, listing
+from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
 # The site name for figures over every site.
@@ -34,7 +38,7 @@ TaskKinds = tuple[type[Task[Any]], ...]
 
 
 class Tally(Message):
-    """How an ensemble's copies fared. Arrays are [trial, copy], by the site that judged or for ALL."""
+    """The scores and votes of an ensemble's copies. Arrays are [trial, copy], by the site that judged or for ALL."""
 
     copies: list[str] = []  # the sites that tuned them
     scores: State = {}
@@ -48,16 +52,45 @@ class Earlier(NamedTuple):
     copies: Mapping[str, State]  # by site
 
 
+class Borrowed(Message):
+    """Another site's predictor, for a site to continue from."""
+
+    predictor: Predictor
+    freeze: int = 0  # the stages, from the input on, that stay as they are
+    visiting: bool = False  # the model goes from site to site, and skips training rows that are of one class
+    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
+    cycle: int = 0
+    everyones: bool = False  # its preprocessing was fitted on all sites' rows, as a visiting model's always is
+
+    @property
+    def fitted_here(self) -> bool:
+        """Whether this site's rows are among those that the preprocessing was fitted on."""
+        return self.visiting or self.everyones
+
+    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
+        """Marks the trials in which this site has rows to learn from."""
+        # Under dp the labels must not decide whether the model moves.
+        strata = 2 if self.visiting and not pipeline.private else 1
+        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.sifting(site).curated(trials)])
+
+    def at(self, site: Site, arm: "Arm", trials: list[Trial]) -> Predictor:
+        """Returns the predictor with the prior correction that this site's rows need."""
+        fitted = self.predictor.preprocessing
+        if not self.fitted_here:
+            fitted = arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
+        return Predictor(preprocessing=fitted, weights=self.predictor.weights)
+
+
 class Fitted(Message):
     """One arm's predictors for a batch of trials: a shared one, or one in each site's store."""
 
     shared: Predictor | None = None
-    own: dict[str, str] = {}
+    own: dict[str, str] = {}  # by site: the predictor's name in its store
     history: dict[str, State] = {}  # by site, then "PART/METRIC": [round, trial], NaN where not run
     kept: State = {}  # by site or ALL: [trial], the epochs behind the kept weights
     remarks: list[str] = []  # what the report must say of this arm
     tally: Tally | None = None
-    base: Predictor | None = None  # that an ensemble's copies were tuned from
+    base: Predictor | None = None  # the model that an ensemble's copies were tuned from
 
 
 class Method(Described):
@@ -68,6 +101,7 @@ class Method(Described):
     tasks: ClassVar[TaskKinds] = ()  # sites refuse any other; one with a `needs` of its own is only for such models
     takes_totals: ClassVar[bool] = True  # its model rests on sums over the sites
     passes_models: ClassVar[bool] = False  # a site's own weights go to other sites
+    visits: ClassVar[bool] = False  # one model goes from site to site, behind the shared preprocessing
     averages_rounds: ClassVar[bool] = False  # it is fedavg or built on it, so it can be an ensemble's base
     has_votes: ClassVar[bool] = False  # its model is copies that vote, weighted by their validation scores
     keeps_dp: ClassVar[bool] = False  # under privacy.dp, records reach its model only through DP-SGD
@@ -84,9 +118,6 @@ class Method(Described):
     def summary(self) -> str:
         """Returns one plain sentence for the report's table of arms."""
         return f"It uses {self.describe()}."
-
-    def describe_model(self, model: Model) -> str:
-        return model.describe()
 
     @property
     def is_baseline(self) -> bool:
@@ -136,6 +167,14 @@ class Method(Described):
         """Returns the most epochs for which a site trains a model of its own."""
         return arm.training.epochs
 
+    def steps_at_a_visit(self, arm: "Arm", cycle: int) -> range:
+        """Returns which of its epochs or trees a site adds to a model that it continues."""
+        return range(self.epochs_alone(arm) if arm.model.trains_in_rounds else arm.model.step_count)
+
+    def allows(self, arm: "Arm", borrowed: Borrowed | None) -> bool:
+        """Whether a site may be asked to continue this model, or with None to train one of its own."""
+        return not borrowed or (self.passes_models and not borrowed.visiting and not borrowed.first_epoch)
+
     def fewest_sites(self, sites: int) -> int:
         """Returns the fewest sites whose rows are in one of its totals, when so many train."""
         return sites
@@ -179,7 +218,7 @@ class Arm(Recipe):
 
     def describe_model(self) -> str:
         """Returns a noun phrase that can follow "The model was"."""
-        return self.method.describe_model(self.model)
+        return self.model.describe_visiting() if self.method.visits else self.model.describe()
 
     def disclosures(self, site: str) -> Iterator[str]:
         """Yields sentences for a training site's approval, beyond what each of `tasks` says that it releases."""
@@ -231,7 +270,7 @@ class Arm(Recipe):
 
     @property
     def takes_totals(self) -> bool:
-        """A pooled model's threshold is chosen at the sites, as any shared model's is. So is a candidate judged."""
+        """Whether sites add to totals for it: to train, to judge a candidate, or for a pooled model's threshold."""
         return self.method.takes_totals or bool(self.stage) or (self.method.is_pooled and self.threshold == "youden")
 
 
@@ -250,8 +289,8 @@ class Run:
     federation: Federation
     strata: Mapping[str, list[int]]  # the training sites' records, by class
     pool: Federation | None  # one site, POOL, with all their training rows. Real sites have none
-    checkpoints: Checkpoints  # this batch's, shared by the arms
-    advance: Callable[[float], None] = lambda done: None  # told what share of the training is done
+    checkpoints: Checkpoints  # belong to this batch, and are shared by the arms
+    advance: Callable[[float], None] = lambda done: None  # is told what share of the training is done
     epochs: Mapping[str, int] = field(default_factory=dict)  # for the final fit: by site or ALL, when to stop
     left_out: str | None = None  # the training site that these trials only test on
     ratings: State = field(default_factory=dict)  # for the final fit: an ensemble's scores, by site
@@ -272,7 +311,7 @@ class Run:
         return self.arm.pipeline(self.schema)
 
     def shared_preprocessing(self) -> State:
-        """Fitted on all training sites' training rows."""
+        """Fits the preprocessing on all sites' training rows, or finds what an arm that prepares alike has fitted."""
         name = f"preprocessing {self.arm.preparation()}"
         found = self.checkpoints.find(name, _Preprocessing)
         if found is None:
@@ -282,13 +321,24 @@ class Run:
         return found.fitted
 
 
+@contextmanager
+def during(arm: str, round_number: int) -> Iterator[None]:
+    """Names the arm and the round in the error of a site that fails."""
+    try:
+        yield
+    except SiteError as error:
+        if error.code == "lost":  # the run mends this by itself
+            raise
+        raise RunError(f"Arm {arm}, round {round_number}: {error} The model from before that round is kept.") from error
+
+
 def network_of(recipe: Recipe) -> Network:
     assert isinstance(recipe.model, Network), "the study check refuses any other model"
     return recipe.model
 
 
 def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]) -> State:
-    """The same for every method and site."""
+    """Draws a network's starting weights, which are the same for every method and site."""
     width = recipe.pipeline(schema).width
     return stack(
         [

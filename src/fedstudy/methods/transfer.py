@@ -8,8 +8,8 @@ from pydantic import Field
 
 from fedstudy.codes import Spelling, code
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
-from fedstudy.methods.method import Fitted, Method, Run
-from fedstudy.methods.own_model import Borrowed, freeze_problems
+from fedstudy.methods.method import Borrowed, Fitted, Method, Run
+from fedstudy.methods.own_model import freeze_problems
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import Continuing, Model
 from fedstudy.problems import Problem, counted, suggest

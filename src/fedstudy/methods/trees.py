@@ -15,11 +15,11 @@ from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
-from fedstudy.methods.method import Run
-from fedstudy.methods.network.history import during
-from fedstudy.models.model import Recipe
+from fedstudy.methods.method import Arm, Run, during
+from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.models.trees.forest import Forest, Ground, Grown
+from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
+from fedstudy.preprocess.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from fedstudy.models.trees.grower import Grower
@@ -35,13 +35,13 @@ def boosting_of(recipe: Recipe) -> Boosting:
 
 def _training(
     site: Site, recipe: Recipe, trials: list[Trial], preprocessing: State, cross_fit: bool = True
-) -> Iterator[tuple[Ground, Rows]]:
-    """Each trial's ground, and its training rows with the model's inputs as their features."""
+) -> Iterator[tuple[TreeSetup, Rows]]:
+    """Yields each trial's setup, and its training rows with the model's inputs as their features."""
     pipeline = recipe.pipeline(site.schema)
     for at, rows in enumerate(pipeline.training_rows(site, preprocessing, trials)):
         fitted = pick(preprocessing, at)
         inputs = pipeline.apply(fitted, rows.features, rows.groups if cross_fit else None)
-        yield Ground.of(recipe, fitted), replace(rows, features=inputs)
+        yield TreeSetup.of(recipe, fitted), replace(rows, features=inputs)
 
 
 class _Bins(Message):
@@ -51,11 +51,11 @@ class _Bins(Message):
         return f"bins {hashlib.sha256(encode(self)).hexdigest()}"
 
 
-class Kept(Message):
-    pass
+class Stored(Message):
+    """An empty reply."""
 
 
-class KeepBins(Task[Kept]):
+class KeepBins(Task[Stored]):
     """Stores the shared preprocessing under its digest, so that hundreds of passes need only name it."""
 
     release: ClassVar = "summary"
@@ -66,10 +66,10 @@ class KeepBins(Task[Kept]):
     trials: list[Trial]
     bins: _Bins
 
-    def run(self, site: Site) -> Kept:
+    def run(self, site: Site) -> Stored:
         boosting_of(site.arm(self.arm, Recipe))
         site.store.add(self.bins.name(), self.bins)
-        return Kept()
+        return Stored()
 
 
 class _Wanted(Message):
@@ -78,7 +78,7 @@ class _Wanted(Message):
 
 
 class _OfNodes(Task[Sums]):
-    """Sums for some nodes, named by their trial's place in `trials`.
+    """Asks for the sums of some nodes, named by their trial's place in `trials`.
 
     It brings the whole forest, so a site that has just restarted gives the same reply as one that followed along.
     """
@@ -108,7 +108,7 @@ class _OfNodes(Task[Sums]):
 
 
 class CountInBins(_OfNodes):
-    """Patients [node, bin], from which the coordinator joins bins into cells. It stores none of them."""
+    """Counts patients [node, bin], so that the coordinator can join bins into cells. It stores no count."""
 
     leaves: ClassVar = "counts of its patients by branch of a tree and band of one column"
     limbs: ClassVar = 2
@@ -118,7 +118,7 @@ class CountInBins(_OfNodes):
 
 
 class SumGradients(_OfNodes):
-    """[cell, (gradient, hessian)]. With no cells named it is [node, bin, (gradient, hessian, patients)]."""
+    """Sums [cell, (gradient, hessian)], or with no cells named [node, bin, (gradient, hessian, patients)]."""
 
     leaves: ClassVar = "sums of prediction errors over groups of its patients, for growing trees"
 
@@ -146,15 +146,15 @@ class _Checkpoint(Message):
     trials: list[Grown]
 
 
-def grow_across(run: Run, preprocessing: State) -> State:
-    """Each pass serves every trial that is not done, wherever it has got to."""
+def fit_across(run: Run, preprocessing: State) -> Predictor:
+    """Grows the trees a level at a time. Each pass serves every trial that is not done, wherever it has got to."""
     from fedstudy.models.trees import booster
     from fedstudy.models.trees.grower import Grower
 
     model, name, bins = boosting_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
-    grounds = [Ground.of(run.arm, pick(preprocessing, at)) for at in range(len(run.trials))]
-    reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(trials=[Grown.bare()] * len(grounds))
-    growers = [Grower(model, *trial) for trial in zip(grounds, reached.trials, strict=True)]
+    setups = [TreeSetup.of(run.arm, pick(preprocessing, at)) for at in range(len(run.trials))]
+    reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(trials=[Grown.bare()] * len(setups))
+    growers = [Grower(model, *trial) for trial in zip(setups, reached.trials, strict=True)]
     with during(run.arm.name, min(grower.rounds for grower in growers) + 1):
         run.federation.ask(dict.fromkeys(run.sites, KeepBins(arm=run.arm.name, trials=run.trials, bins=bins)))
     stored = bins.name()
@@ -167,13 +167,12 @@ def grow_across(run: Run, preprocessing: State) -> State:
         if passes % _PASSES_TO_A_CHECKPOINT == 0 or all(grower.done for grower in growers):
             run.checkpoints.save(name, _Checkpoint(trials=[grower.grown for grower in growers]))
         run.advance(float(np.mean([grower.rounds for grower in growers])) / model.trees)
-    return booster.as_state(
-        [booster.written(ground, grower.grown) for ground, grower in zip(grounds, growers, strict=True)]
-    )
+    boosters = [booster.written(setup, grower.grown) for setup, grower in zip(setups, growers, strict=True)]
+    return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 
 def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
-    """Real sites are asked for counts first, so that the hub never sees the gradients of too few patients."""
+    """Makes one pass. Real sites give counts first, so that the hub never sees the gradients of too few patients."""
     wanted = {at: _Wanted(forest=grower.forest, nodes=grower.wanted()) for at, grower in growers.items()}
 
     def total(kind: type[_OfNodes], **fields: object) -> State:
@@ -191,51 +190,43 @@ def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
         grower.absorb(cells[str(at)])
 
 
-def no_trees(recipe: Recipe, preprocessing: State) -> State:
-    """Boosters that give every patient the training rows' class shares, to be continued."""
+def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
+    """Returns boosters with no tree, which give every patient the training rows' class shares."""
     from fedstudy.models.trees import booster
 
-    grounds = (Ground.of(recipe, pick(preprocessing, at)) for at in range(len(preprocessing["strata"])))
-    return booster.as_state(
-        [booster.written(ground, Grown.bare(), boosting_of(recipe).dropout > 0) for ground in grounds]
-    )
+    setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(len(preprocessing["strata"])))
+    boosters = [booster.written(setup, Grown.bare(), boosting_of(arm).dropout > 0) for setup in setups]
+    return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 
-def grow_at(site: Site, recipe: Recipe, trials: list[Trial], preprocessing: State) -> State:
-    """The same passes as across sites, on one site's rows. DART is left to XGBoost."""
+def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, sites: int) -> Predictor:
+    """Makes the same passes as across sites, on one site's rows. DART is left to XGBoost."""
     from fedstudy.models.trees import booster
     from fedstudy.models.trees.grower import Grower
     from fedstudy.models.trees.histograms import BinnedRows
 
-    model, boosters = boosting_of(recipe), []
+    model, boosters = boosting_of(arm), []
     if model.dropout:
-        start, everyone = no_trees(recipe, preprocessing), np.ones(len(trials), dtype=bool)
-        return add_trees(site, recipe, trials, preprocessing, start, model.trees, everyone, cross_fit=True)
-    for ground, rows in _training(site, recipe, trials, preprocessing):
-        binned, grower = BinnedRows(ground, rows), Grower(model, ground, Grown.bare())
+        start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
+        return continued(site, arm, trials, start, model.trees, np.ones(len(trials), dtype=bool), cross_fit=True)
+    for setup, rows in _training(site, arm, trials, preprocessing):
+        binned, grower = BinnedRows(setup, rows), Grower(model, setup, Grown.bare())
         while not grower.done:
             stop_if_cancelled()
             grower.absorb_bins(binned.histograms(grower.forest, grower.wanted()))
-        boosters.append(booster.written(ground, grower.grown))
-    return booster.as_state(boosters)
+        boosters.append(booster.written(setup, grower.grown))
+    return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 
-def add_trees(
-    site: Site,
-    recipe: Recipe,
-    trials: list[Trial],
-    preprocessing: State,
-    weights: State,
-    rounds: int,
-    learns: Mask,
-    cross_fit: bool,
-) -> State:
-    """XGBoost continues the boosters of the trials that `learns` marks."""
+def continued(
+    site: Site, arm: Arm, trials: list[Trial], start: Predictor, steps: int, learns: Mask, cross_fit: bool
+) -> Predictor:
+    """Has XGBoost add so many rounds of trees."""
     from fedstudy.models.trees import booster
 
-    boosters, settings = booster.in_state(weights), boosting_of(recipe).xgboost_settings()
-    for at, (ground, rows) in enumerate(_training(site, recipe, trials, preprocessing, cross_fit)):
-        if learns[at] and len(np.unique(rows.patients)) >= ground.min_count:
+    boosters, settings = booster.in_state(start.weights), boosting_of(arm).xgboost_settings()
+    for at, (setup, rows) in enumerate(_training(site, arm, trials, start.preprocessing, cross_fit)):
+        if learns[at] and len(np.unique(rows.patients)) >= setup.min_count:
             seed = int(site.rng(trials[at], "dropout").integers(2**31))
-            boosters[at] = booster.continued(boosters[at], ground, rows, rounds, seed=seed, **settings)
-    return booster.as_state(boosters)
+            boosters[at] = booster.continued(boosters[at], setup, rows, steps, seed=seed, **settings)
+    return start.with_weights(booster.as_state(boosters))

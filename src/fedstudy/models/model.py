@@ -76,6 +76,11 @@ class Model(Described):
         return self.describe()
 
     @property
+    def step_count(self) -> int:
+        """The steps, such as trees, that a site adds to a model which has no epochs. Counts are added in one."""
+        return 1
+
+    @property
     def sums_by_site(self) -> bool:
         """Whether its totals have a row for each site, which no mask can hide."""
         return False
@@ -191,15 +196,15 @@ class Model(Described):
         return self.outputs(states, inputs.features)
 
     def scores(self, states: State, inputs: Inputs | NDArray[np.float32]) -> Floats:
-        """[trial, row, class] logits."""
+        """Returns logits [trial, row, class], with one for every class."""
         outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self.outputs(states, inputs)
-        # Rounded, so that equal rows tie wherever they stand in the matrix.
+        # They are rounded, so that equal rows tie wherever they stand in the matrix.
         logits = outputs.astype(np.float32).astype(np.float64)
         return np.concatenate([np.zeros_like(logits), logits], axis=-1) if logits.shape[-1] == 1 else logits
 
 
 class Continuing(Model):
-    """A model that one site can take over from another, and train further."""
+    """Marks a `Network` or `Summable` model that one site can take over from another, and train further."""
 
 
 class ClassShares(Model):
@@ -219,7 +224,7 @@ class ClassShares(Model):
         return state
 
     def fit(self, counts: Floats, min_count: int) -> State:
-        """Counts are rounded to multiples of `min_count`, since exact shares would give them back."""
+        """Fits rows [trial, class], rounded to multiples of `min_count` because exact shares would give them back."""
         commonest = counts == counts.max(axis=1, keepdims=True)
         counts = np.maximum(np.rint(counts / min_count), counts > 0)
         # Rounding must not let another class draw level with the commonest.
@@ -232,68 +237,71 @@ class ClassShares(Model):
 
 
 class Recipe(Preprocessed):
-    """An arm without its method."""
+    """An arm without its method: the model, and how it is prepared and trained."""
 
     model: SerializeAsAny[Model]
     training: Training
     threshold: Threshold
     dp: DifferentialPrivacy | None = None
     rules: Rules = Rules()
-    stage: int | None = None  # of [select], in which it is a candidate
+    stage: int | None = None  # the stage of [select] in which it is a candidate
 
     def pipeline(self, schema: Schema) -> Pipeline:
         kind = pipeline_kind(schema)
         return kind(schema, self.preprocess, self.training.balance, self.model.steps, self.dp is not None, self.rules)
 
     def recipe_digest(self) -> str:
-        """Equal for arms that train alike, so that they can share work."""
+        """Returns a key that is equal for arms that train alike, so that they can share work."""
         return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()
 
     def preparation(self) -> str:
-        """Equal for arms whose fitted preprocessing is."""
+        """Returns a key that is equal for arms that have the same fitted preprocessing."""
         balance, private = self.training.balance, self.dp is not None
         parts = self.preprocess.digest(), balance and balance.digest(), self.model.preparation(), self.rules.digest()
         return str((*parts, private))
 
 
 class Predictor(Message):
-    """Weights never travel without the preprocessing that they were trained behind."""
+    """A batch of trials' weights, which never travel without the preprocessing that they were trained behind."""
 
     preprocessing: State
     weights: State
-    chosen: State = {}  # `bars`, once a threshold has been chosen from rows
-    copies: list[State] = []  # of an ensemble, in place of `weights`
+    chosen: State = {}  # holds `bars`, once a threshold has been chosen from rows
+    copies: list[State] = []  # an ensemble has these in place of `weights`
     votes: State = {}  # [trial, copy], by a training site's place or for ANYWHERE
+
+    def with_weights(self, weights: State) -> "Predictor":
+        return self.model_copy(update={"weights": weights})
 
     def of_trials(self, trials: slice | Ints) -> "Predictor":
         states = {name: pick(state, trials) for name, state in self if name != "copies"}
         return Predictor(**states, copies=[pick(copy, trials) for copy in self.copies])
 
     def for_scoring(self, recipe: Recipe, schema: Schema) -> "Predictor":
-        """What sites are sent to test and explain it. From the fit's totals, a site could take away its own part."""
+        """Keeps what sites need to test and explain it. From the fit's totals, a site could subtract its own part."""
         return self.reduced(recipe.pipeline(schema), recipe.model.for_scoring)
 
     def for_saving(self, recipe: Recipe, schema: Schema) -> "Predictor":
         return self.reduced(recipe.pipeline(schema), recipe.model.for_saving)
 
-    def reduced(self, pipeline: Pipeline, kept: Callable[[State], State]) -> "Predictor":
-        """With the preprocessing that prediction needs, and what `kept` leaves of each set of weights."""
+    def reduced(self, pipeline: Pipeline, keep: Callable[[State], State]) -> "Predictor":
+        """Keeps the preprocessing that prediction needs, and what `keep` leaves of each set of weights."""
         return self.model_copy(
             update={
                 "preprocessing": pipeline.saved(self.preprocessing) | {"shift": self.shift},
-                "weights": self.weights and kept(self.weights),
-                "copies": list(map(kept, self.copies)),
+                "weights": self.weights and keep(self.weights),
+                "copies": list(map(keep, self.copies)),
             }
         )
 
     def voters(self, place: int | None = None) -> list[tuple[State, Floats]]:
-        """Each set of weights, with its share [trial] of the logits."""
+        """Returns each set of weights, with its share [trial] of the logits."""
         if not self.copies:
             return [(self.weights, np.ones(len(self.shift)))]
         return list(zip(self.copies, self.votes.get(str(place), self.votes[ANYWHERE]).T, strict=True))
 
     def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
-        """[trial, row, class], after any prior correction."""
+        """Returns logits [trial, row, class], after any prior correction."""
         each = (
             model.scores(model.at_site(own, place), inputs) * vote[:, None, None] for own, vote in self.voters(place)
         )
@@ -301,11 +309,11 @@ class Predictor(Message):
 
     @property
     def shift(self) -> Floats:
-        """[trial, class]."""
+        """The prior correction [trial, class], which is added to the logits."""
         return self.preprocessing["shift"] if "shift" in self.preprocessing else 0 * self.preprocessing["strata"]
 
     def bars(self, threshold: Threshold) -> Floats:
-        """[trial, class]: the class whose logit is highest above its bar is predicted.
+        """Returns bars [trial, class]. The class whose logit is highest above its bar is predicted.
 
         With no threshold given, the prior correction changes risks and no prediction.
         """

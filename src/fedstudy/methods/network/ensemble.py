@@ -21,13 +21,13 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import TrainAlone, release, train_alone
-from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, Tally
-from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
+from fedstudy.methods.method import ALL, Arm, Borrowed, Fitted, Method, Run, Tally
+from fedstudy.methods.own_model import ReleasePredictor, freeze_problems
 from fedstudy.models.model import ANYWHERE, Model, Predictor, uncovered
 from fedstudy.problems import Problem, counted
 
-TUNING = "tuning_"  # before the parts' names in the history
-_BASE_SHARE = 0.7  # of the progress bar
+TUNING = "tuning_"  # goes before the parts' names in the history
+_BASE_SHARE = 0.7  # the base model's share of the progress bar
 _EQUAL = "No site has {} validation patients to judge the copies by in some or all trials, so their votes are equal."
 
 
@@ -56,7 +56,7 @@ class RateCopy(Task[Rating]):
 
 
 def votes_of(scores: Floats, otherwise: Floats) -> Floats:
-    """Scores [trial, copy] as shares of 1. `otherwise` stands in where they say nothing."""
+    """Turns scores [trial, copy] into shares of 1. `otherwise` stands in where they say nothing."""
     total = scores.sum(axis=1, keepdims=True)
     return np.asarray(np.divide(scores, total, out=otherwise.copy(), where=total > 0))
 
@@ -133,7 +133,7 @@ class Ensemble(Method):
         )
 
     def _base(self, run: Run) -> Fitted:
-        """If the study has this very arm, its checkpoints are found, and it is trained once."""
+        """Trains the base model. If the study has this very arm, its checkpoints are found, and it is trained once."""
         if run.earlier:
             return Fitted(shared=run.earlier.base)
         assert run.arm.base
@@ -142,7 +142,7 @@ class Ensemble(Method):
         )
 
     def _rated(self, run: Run, preprocessing: State, copies: list[State]) -> State:
-        """By site: [trial, copy]."""
+        """Returns each site's scores [trial, copy]."""
         tasks = (
             RateCopy(
                 arm=run.arm.name, trials=run.trials, predictor=Predictor(preprocessing=preprocessing, weights=copy)

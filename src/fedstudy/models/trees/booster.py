@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
-from fedstudy.models.trees.forest import Ground, Grown
+from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles
@@ -80,10 +80,10 @@ def splits(booster: bytes) -> State:
     return {name: np.bincount(inputs, values, width).astype(np.float64) for name, values in each.items()}
 
 
-def written(ground: Ground, grown: Grown, dart: bool = False) -> bytes:
+def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
     """Our own trees, by XGBoost's schema."""
-    outputs, rounds = ground.outputs, len(grown.forest.ends)
-    trees = [tree for number in range(rounds) for tree in _trees(ground, grown, number)]
+    outputs, rounds = setup.outputs, len(grown.forest.ends)
+    trees = [tree for number in range(rounds) for tree in _trees(setup, grown, number)]
     model = {
         "name": "gbtree",
         "model": {
@@ -105,11 +105,11 @@ def written(ground: Ground, grown: Grown, dart: bool = False) -> bytes:
         "learner_model_param": {
             # A probability for two classes, and logits for more.
             "base_score": json.dumps(
-                (1 / (1 + np.exp(-ground.prior)) if outputs == 1 else ground.prior).tolist(), separators=(",", ":")
+                (1 / (1 + np.exp(-setup.prior)) if outputs == 1 else setup.prior).tolist(), separators=(",", ":")
             ),
             "boost_from_average": "0",
             "num_class": str(outputs if outputs > 1 else 0),
-            "num_feature": str(len(ground.bins.edges)),
+            "num_feature": str(len(setup.bins.edges)),
             "num_target": "1",
         },
         "objective": objective,
@@ -117,9 +117,9 @@ def written(ground: Ground, grown: Grown, dart: bool = False) -> bytes:
     return bytes(load(json.dumps({"learner": learner, "version": [3, 2, 0]}).encode()).save_raw("ubj"))
 
 
-def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
+def _trees(setup: TreeSetup, grown: Grown, number: int) -> list[dict[str, Any]]:
     """One round's trees. Within each, nodes keep their order, so a right child still follows its left one."""
-    outputs = ground.outputs
+    outputs = setup.outputs
     splits, nodes = grown.forest.span(number, outputs)
     parted, inputs, cuts, gaps_left = grown.forest.splits[splits].T
     values, lefts = grown.forest.values[nodes], outputs + 2 * np.arange(len(parted))
@@ -143,7 +143,7 @@ def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
         "right_children": by_node(places[lefts + 1], LEAF),
         "parents": np.concatenate([np.full(outputs, NO_PARENT), np.repeat(places[parted], 2)]),
         "loss_changes": by_node(grown.gains[splits], 0),
-        "split_conditions": by_node(ground.bins.floors[inputs, cuts - 1], values),
+        "split_conditions": by_node(setup.bins.floors[inputs, cuts - 1], values),
         "split_indices": by_node(inputs, 0),
         "split_type": np.zeros(len(owners), dtype=np.int64),
         "sum_hessian": grown.covers[nodes],
@@ -155,7 +155,7 @@ def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
             "id": number * outputs + output,
             "tree_param": {
                 "num_deleted": "0",
-                "num_feature": str(len(ground.bins.edges)),
+                "num_feature": str(len(setup.bins.edges)),
                 "num_nodes": str(len(member)),
                 "size_leaf_vector": "1",
             },
@@ -164,20 +164,20 @@ def _trees(ground: Ground, grown: Grown, number: int) -> list[dict[str, Any]]:
     ]
 
 
-def continued(booster: bytes, ground: Ground, rows: Rows, rounds: int, **settings: Any) -> bytes:
+def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **settings: Any) -> bytes:
     """With more rounds of XGBoost's own trees, from rows whose features are the model's inputs.
 
     It is shown only bin codes, so it cannot put a threshold at a patient's value. Thresholds are turned into codes
     for the visit, and back into edges after it.
     """
-    codes = ground.bins.codes(rows.features).T
+    codes = setup.bins.codes(rows.features).T
     shown = xgboost.DMatrix(
-        np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=ground.weights[rows.labels], nthread=1
+        np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=setup.weights[rows.labels], nthread=1
     )
     loaded = load(
-        with_thresholds(booster, partial(_as_codes, ground.bins)),
+        with_thresholds(booster, partial(_as_codes, setup.bins)),
         tree_method="hist",
-        max_bin=int(ground.bins.sizes.max()),
+        max_bin=int(setup.bins.sizes.max()),
         # Else DART's draws would depend on how many trees this process had grown before.
         seed_per_iteration=True,
         **settings,
@@ -187,13 +187,13 @@ def continued(booster: bytes, ground: Ground, rows: Rows, rounds: int, **setting
         loaded.update(shown, number)
     content, smaller = bytearray(loaded.save_raw("ubj")), {}
     fields = {name: arrays(content, name) for name in FIELDS}
-    for number in range(earlier * ground.outputs, (earlier + rounds) * ground.outputs):
+    for number in range(earlier * setup.outputs, (earlier + rounds) * setup.outputs):
         tree = {name: each[number] for name, each in fields.items()}
         leaves, saw_gaps = _followed(tree, codes)
         _settle_unseen_gaps(tree, saw_gaps)
-        if ground.min_count > 1 and (new := pruned(tree, leaves, rows.patients, ground.min_count, settings["eta"])):
+        if setup.min_count > 1 and (new := pruned(tree, leaves, rows.patients, setup.min_count, settings["eta"])):
             smaller[number] = new
-    return with_thresholds(bytes(with_trees(content, smaller)), partial(_as_edges, ground.bins))
+    return with_thresholds(bytes(with_trees(content, smaller)), partial(_as_edges, setup.bins))
 
 
 def _followed(tree: State, codes: NDArray[np.uint16]) -> tuple[Ints, Mask]:

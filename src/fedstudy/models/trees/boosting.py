@@ -1,5 +1,6 @@
 """Gradient-boosted trees on shared bins. XGBoost is imported only once some are trained or used."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
+from fedstudy.problems import Problem
 
 _CELLS_AT_ONCE = 700_000  # in one trial's reply, at up to 24 bytes each
 
@@ -29,6 +31,7 @@ class Boosting(Summable, Continuing):
     min_gain: Annotated[float, Field(ge=0, le=1e9)] = 0.0
 
     takes_gaps: ClassVar = True
+    grows_trees: ClassVar = True
     uses_class_weights: ClassVar = True
     timid_if_cut_short: ClassVar = True
 
@@ -41,6 +44,15 @@ class Boosting(Summable, Continuing):
     def _described(self, trees: str) -> str:
         dart = f", DART with dropout {self.dropout:g}" if self.dropout else ""
         return f"gradient-boosted trees ({trees} of depth {self.depth}, learning rate {self.learning_rate:g}{dart})"
+
+    @property
+    def step_count(self) -> int:
+        return self.trees
+
+    def exact_problems(self) -> Iterator[Problem]:
+        if self.dropout:
+            remedy = "Give this arm model = { dropout = 0 }, or use the method incremental."
+            yield Problem("model.dropout", "exact does not grow trees with dropout (DART).", remedy)
 
     def usual_preprocess(self) -> dict[str, Any]:
         return {"impute": "none", "scale": "none"}

@@ -15,7 +15,7 @@ _MOST_BITS = 30
 
 
 @dataclass(frozen=True)
-class Ground:
+class TreeSetup:
     """What one trial's trees start from. Every site and the coordinator work it out alike, from the preprocessing."""
 
     bins: Bins

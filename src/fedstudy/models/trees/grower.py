@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.models.trees.forest import Forest, Ground, Grown
+from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
 from fedstudy.models.trees.gradient_cells import by_cell, cell_ends
 
 # A gradient and its hessian are held as one complex number, so that one sweep adds both.
@@ -43,11 +43,11 @@ class Grower:
     first, so that few parents' histograms are held.
     """
 
-    def __init__(self, model: Boosting, ground: Ground, grown: Grown) -> None:
-        self._model, self._ground, self.grown = model, ground, grown
-        self._room = model.nodes_at_once(ground.bins.cells)
-        self._l2, self._lightest = model.l2 * ground.unit, max(model.min_child_weight * ground.unit, 1)
-        self._input_of_cell = np.repeat(np.arange(len(ground.bins.sizes)), ground.bins.sizes)
+    def __init__(self, model: Boosting, setup: TreeSetup, grown: Grown) -> None:
+        self._model, self._setup, self.grown = model, setup, grown
+        self._room = model.nodes_at_once(setup.bins.cells)
+        self._l2, self._lightest = model.l2 * setup.unit, max(model.min_child_weight * setup.unit, 1)
+        self._input_of_cell = np.repeat(np.arange(len(setup.bins.sizes)), setup.bins.sizes)
         self._open: list[_Open]
         self._joined: tuple[Floats, Mask]
         self._begin_round()
@@ -70,7 +70,7 @@ class Grower:
 
     def join(self, patients: Floats) -> Mask:
         """From the wanted nodes' patients [node, bin], the last bin of each of their cells."""
-        bins, least = self._ground.bins, self._ground.min_count
+        bins, least = self._setup.bins, self._setup.min_count
         patients, ends = np.ascontiguousarray(patients), np.ones(patients.shape, dtype=bool)
         for at, entry in enumerate(self._open[-self._room :] if least > 1 else []):
             sibling = entry.parent.patients - patients[at] if entry.parent else np.zeros(bins.cells)
@@ -93,19 +93,19 @@ class Grower:
         for entry, own in zip(asked, map(_Histogram, patients, ends, sums), strict=True):
             found[entry.node] = own
             if entry.sibling is None or entry.parent is None:
-                self._totals[entry.node] = complex(own.sums[: self._ground.bins.sizes[0]].sum())
+                self._totals[entry.node] = complex(own.sums[: self._setup.bins.sizes[0]].sum())
             else:
                 others = np.zeros_like(own.sums)
                 others[own.ends] = by_cell(entry.parent.sums - own.sums, own.ends)[:, 0]
                 found[entry.sibling] = _Histogram(entry.parent.patients - own.patients, own.ends, others)
-        nodes, step = sorted(filter(self._can_split, found)), max(_BLOCK // self._ground.bins.cells, 1)
+        nodes, step = sorted(filter(self._can_split, found)), max(_BLOCK // self._setup.bins.cells, 1)
         for start in range(0, len(nodes), step):
             self._split(nodes[start : start + step], found)
         if not self._open:
             self._end_round()
 
     def _begin_round(self) -> None:
-        roots = range(self._ground.outputs)
+        roots = range(self._setup.outputs)
         self._open = [_Open(root) for root in roots]
         self._totals: list[complex] = [0j for _ in roots]
         self._depths = [0 for _ in roots]
@@ -122,7 +122,7 @@ class Grower:
                 values=np.append(earlier.forest.values, (self._model.learning_rate * steps).astype(np.float32)),
             ),
             gains=np.append(earlier.gains, self._gains),
-            covers=np.append(earlier.covers, totals.imag / self._ground.unit),
+            covers=np.append(earlier.covers, totals.imag / self._setup.unit),
         )
         self._begin_round()
 
@@ -131,7 +131,7 @@ class Grower:
 
     def _split(self, nodes: list[int], found: dict[int, _Histogram]) -> None:
         """Of equal splits, the first input wins, then the lowest cut, then gaps going left."""
-        starts, totals = self._ground.bins.starts, np.array([self._totals[node] for node in nodes])[:, None]
+        starts, totals = self._setup.bins.starts, np.array([self._totals[node] for node in nodes])[:, None]
         lefts = np.array([found[node].sums for node in nodes])
         gaps = lefts[:, starts]
         # Each input's cells add up to the total, so taking that off restarts the running sum.
@@ -143,7 +143,7 @@ class Grower:
         scores = scores * np.array([found[node].ends for node in nodes])
         for at, (node, cell) in enumerate(zip(nodes, scores.argmax(axis=1), strict=True)):
             total, feature = self._totals[node], self._input_of_cell[cell]
-            gain = (scores[at, cell] - total.real**2 / (total.imag + self._l2)) / self._ground.unit
+            gain = (scores[at, cell] - total.real**2 / (total.imag + self._l2)) / self._setup.unit
             if gain <= _LEAST_GAIN or gain < self._model.min_gain:
                 continue
             gaps_left = with_gaps[at, cell] == scores[at, cell]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints
 from fedstudy.data.records import Rows
 from fedstudy.models.neural.compiled import compiled
-from fedstudy.models.trees.forest import Forest, Ground
+from fedstudy.models.trees.forest import Forest, TreeSetup
 
 _NO_CODE = np.iinfo(np.uint16).max
 
@@ -31,27 +31,27 @@ def _add(
 class BinnedRows:
     """One trial's training rows. What it keeps between calls only saves time: replies depend on the forest alone."""
 
-    def __init__(self, ground: Ground, rows: Rows) -> None:
+    def __init__(self, setup: TreeSetup, rows: Rows) -> None:
         """The rows' features are the model's inputs."""
         labels, self._shares = rows.labels, rows.shares
-        self._ground, self._codes = ground, ground.bins.codes(rows.features)
+        self._setup, self._codes = setup, setup.bins.codes(rows.features)
         # Compiled code checks no index.
-        if (self._codes >= ground.bins.sizes[:, None]).any():
+        if (self._codes >= setup.bins.sizes[:, None]).any():
             raise ValueError("The edges do not rise")
-        self._bins = (self._codes.T + ground.bins.starts).astype(np.int32, order="C")
+        self._bins = (self._codes.T + setup.bins.starts).astype(np.int32, order="C")
         self._gappy = not self._codes.all()
-        self._truth = labels == np.arange(len(ground.counts))[-ground.outputs :, None]
-        self._weights = ground.weights[labels] * ground.unit
+        self._truth = labels == np.arange(len(setup.counts))[-setup.outputs :, None]
+        self._weights = setup.weights[labels] * setup.unit
         self._rows = np.arange(len(labels))
         self._seen: Forest | None = None
 
     def histograms(self, forest: Forest, nodes: Ints) -> Floats:
         """[node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
         self._follow(forest)
-        splits, _ = forest.span(len(forest.ends), self._ground.outputs)
-        slots = np.full(self._ground.outputs + 2 * (splits.stop - splits.start), -1)
+        splits, _ = forest.span(len(forest.ends), self._setup.outputs)
+        slots = np.full(self._setup.outputs + 2 * (splits.stop - splits.start), -1)
         slots[nodes] = np.arange(len(nodes))
-        sums = np.zeros((len(nodes), self._ground.bins.cells, 3))
+        sums = np.zeros((len(nodes), self._setup.bins.cells, 3))
         for at, gradients, hessians in zip(self._at, self._gradients, self._hessians, strict=True):
             _add(sums, slots.take(at), self._bins, gradients, hessians, self._shares)
         return sums
@@ -61,10 +61,10 @@ class BinnedRows:
         seen, self._seen = self._seen, None
         if seen is None or not forest.extends(seen):
             seen = Forest.bare()
-            self._logits = np.repeat(self._ground.prior[:, None], len(self._rows), axis=1)
+            self._logits = np.repeat(self._setup.prior[:, None], len(self._rows), axis=1)
             self._begin_round()
         for number in range(len(seen.ends), len(forest.ends) + 1):
-            splits, nodes = forest.span(number, self._ground.outputs)
+            splits, nodes = forest.span(number, self._setup.outputs)
             self._descend(forest.splits[splits], max(len(seen.splits) - splits.start, 0))
             if number < len(forest.ends):
                 self._logits += forest.values[nodes].astype(np.float64).take(self._at)
@@ -73,7 +73,7 @@ class BinnedRows:
 
     def _begin_round(self) -> None:
         """The derivatives of the log loss, as XGBoost takes them."""
-        if self._ground.outputs == 1:
+        if self._setup.outputs == 1:
             risks = 1 / (1 + np.exp(np.minimum(-self._logits, 700)))
             curvatures = risks * (1 - risks)
         else:
@@ -89,7 +89,7 @@ class BinnedRows:
     def _descend(self, splits: Ints, done: int) -> None:
         """Moves the rows through one round's splits after the first `done`, a level at a time."""
         while done < len(splits):
-            known = self._ground.outputs + 2 * done
+            known = self._setup.outputs + 2 * done
             count = int(np.logical_and.accumulate(splits[done:, 0] < known).sum())
             if not count:
                 raise ValueError("A split names a node that does not exist")
