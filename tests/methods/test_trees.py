@@ -180,8 +180,9 @@ KILLED = """
 import os, pathlib, signal, sys
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
+from fedstudy.federation.serving import ServingSite
 from fedstudy.federation.site import Site
-handle, left = Site.handle, int(sys.argv[2])
+handle, left = ServingSite.handle, int(sys.argv[2])
 def dying(site, request):
     global left
     reply = handle(site, request)
@@ -189,7 +190,7 @@ def dying(site, request):
     if not left:
         os.kill(os.getpid(), signal.SIGKILL)
     return reply
-Site.handle = dying
+ServingSite.handle = dying
 run_plan(plan_file(pathlib.Path("study.toml"), {}), pathlib.Path("out"))
 """
 

@@ -23,6 +23,7 @@ from fedstudy.methods.standing import curve_parts
 from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.summed import Summable
+from fedstudy.preprocess.fit_pipeline import fit_at
 from fedstudy.problems import listing
 
 
@@ -100,7 +101,7 @@ class TrainAlone(AloneTask, Task[Progress]):
             preprocessing, weights = start.preprocessing, start.weights
             active = self.borrowed.learns(site, pipeline, self.trials)
         else:
-            preprocessing = pipeline.fit_at(site, self.arm, self.trials)
+            preprocessing = fit_at(pipeline, site, self.arm, self.trials)
             assert self.first or not network_of(arm).starts_at_coordinator
             weights = self.first.weights if self.first else first_weights(arm, site.schema, site.seed, self.trials)
         best = Best.before_training(weights, len(self.trials)).model_copy(update={"active": active})
@@ -164,7 +165,7 @@ class SumAlone(AloneTask, Task[Remarks]):
     def _fit(self, site: Site, arm: Arm) -> Predictor:
         fitter, pipeline, borrowed, trials = fitter_of(arm.model), arm.pipeline(site.schema), self.borrowed, self.trials
         if not borrowed:
-            return fitter.fit_at(site, arm, trials, pipeline.fit_at(site, self.arm, trials), self.sites)
+            return fitter.fit_at(site, arm, trials, fit_at(pipeline, site, self.arm, trials), self.sites)
         start, learns = borrowed.at(site, arm, trials), borrowed.learns(site, pipeline, trials)
         steps = len(arm.method.steps_at_a_visit(arm, borrowed.cycle))
         return fitter.continued(site, arm, trials, start, steps, learns, cross_fit=borrowed.visiting)

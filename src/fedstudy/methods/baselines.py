@@ -6,6 +6,7 @@ from typing import ClassVar
 from fedstudy.methods.alone import ALONE_TASKS, TRAINABLE, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
 from fedstudy.models.model import ClassShares, Model, Predictor
+from fedstudy.preprocess.fitted import StrataCounts
 
 
 class Majority(Method):
@@ -21,7 +22,7 @@ class Majority(Method):
 
     def fit(self, run: Run) -> Fitted:
         preprocessing = run.shared_preprocessing()
-        weights = ClassShares().fit(preprocessing["strata"], run.arm.rules.min_count)
+        weights = ClassShares().fit(StrataCounts.of(preprocessing).strata, run.arm.rules.min_count)
         return Fitted(shared=Predictor(preprocessing=preprocessing, weights=weights))
 
 

@@ -13,8 +13,9 @@ from fedstudy.codes import Spelling, code, distinct
 from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Borrowed, Fitted, Method, Run, first_weights
-from fedstudy.models.model import Continuing, Model, Predictor, uncovered
+from fedstudy.models.model import Continuing, Model, Predictor
 from fedstudy.preprocess.balance import case_class
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted, listing, suggest
 
 

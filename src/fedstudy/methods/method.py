@@ -20,10 +20,12 @@ from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described
-from fedstudy.models.model import Model, Predictor, Recipe, uncovered
+from fedstudy.models.model import Model, Predictor, Recipe
 from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
+from fedstudy.preprocess.fit_pipeline import fit_across, with_own_shares
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
@@ -71,13 +73,13 @@ class Borrowed(Message):
         """Marks the trials in which this site has rows to learn from."""
         # Under dp the labels must not decide whether the model moves.
         strata = 2 if self.visiting and not pipeline.private else 1
-        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.sifting(site).curated(trials)])
+        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.row_filter(site).curated(trials)])
 
     def at(self, site: Site, arm: "Arm", trials: list[Trial]) -> Predictor:
         """Returns the predictor with the prior correction that this site's rows need."""
         fitted = self.predictor.preprocessing
         if not self.fitted_here:
-            fitted = arm.pipeline(site.schema).with_own_shares(site, arm.name, trials, fitted)
+            fitted = with_own_shares(arm.pipeline(site.schema), site, arm.name, trials, fitted)
         return Predictor(preprocessing=fitted, weights=self.predictor.weights)
 
 
@@ -315,7 +317,7 @@ class Run:
         name = f"preprocessing {self.arm.preparation()}"
         found = self.checkpoints.find(name, _Preprocessing)
         if found is None:
-            fitted = self.pipeline.fit_across(self.federation, self.sites, self.arm.name, self.trials)
+            fitted = fit_across(self.pipeline, self.federation, self.sites, self.arm.name, self.trials)
             found = _Preprocessing(fitted=fitted)
             self.checkpoints.save(name, found)
         return found.fitted

@@ -12,6 +12,7 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Borrowed
 from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.model import Model, Predictor
+from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.problems import Problem, counted
 
 
@@ -83,6 +84,6 @@ class ReleasePredictor(Task[Predictor]):
             return predictor
         # Class weights need no more, and the site may be hiding its counts for a smaller one's sake.
         step = 2 * arm.rules.min_count - 1
-        counts = {name: own for name, own in predictor.preprocessing.items() if name in ("strata", "trained")}
+        counts = StrataCounts.of(predictor.preprocessing).arrays()
         rounded = {name: np.maximum(np.rint(own / step), own > 0) * step for name, own in counts.items()}
         return predictor.model_copy(update={"preprocessing": predictor.preprocessing | rounded})

@@ -17,6 +17,7 @@ from fedstudy.methods.method import Arm, Run, during
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import trials_in
 
 
 def _model_of(recipe: Recipe) -> SummedModel:
@@ -80,7 +81,7 @@ def _one_pass(
 
 
 def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
-    trials = range(len(preprocessing["strata"]))
+    trials = range(trials_in(preprocessing))
     states = [_model_of(arm).start(pipeline, pick(preprocessing, at), sites) for at in trials]
     return Predictor(preprocessing=preprocessing, weights=stack(states))
 

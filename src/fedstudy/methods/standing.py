@@ -8,11 +8,11 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Run
-from fedstudy.preprocess.rare import is_crowd
+from fedstudy.preprocess.rare import has_enough_patients
 
 
 class Standing(Message):
-    """Each answer is for all the trials that were named, since one for each would come near to a count."""
+    """A site's answers. Each is for all the named trials at once, since one for each would come near to a count."""
 
     alone: bool  # whether it keeps the arm's rules by itself
     rare: list[str]  # if so, the columns in which it has values to recode
@@ -35,21 +35,26 @@ class AskStanding(Task[Standing]):
 
 
 def stands_alone(site: Site, arm: Arm, trials: list[Trial]) -> bool:
-    return all(arm.with_screening(True).pipeline(site.schema).sifting(site).crowds(trials))
+    return all(arm.with_screening(True).pipeline(site.schema).row_filter(site).large_enough(trials))
 
 
 def rare_columns(site: Site, arm: Arm, trials: list[Trial]) -> list[str]:
-    rare = arm.with_screening(True).pipeline(site.schema).sifting(site).rare(trials)
+    rare = arm.with_screening(True).pipeline(site.schema).row_filter(site).rare(trials)
     return [name for at, name in enumerate(site.schema.columns) if at in rare]
 
 
 def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
-    """Round after round, the loss of a few patients under known weights could be solved for their values."""
+    """Returns the parts that have enough patients for their loss to be shown.
+
+    Round after round, the loss of a few patients under known weights could be solved for their values.
+    """
     limits, strata = site.limits, len(site.schema.outcome.strata)
 
     def shown(part: Part) -> bool:
         each = (site.rows(trial, part) for trial in trials if limits.min_rows * limits.min_count > 1)
-        return all(not len(rows) or is_crowd(rows, strata, limits.min_rows, limits.min_count) for rows in each)
+        return all(
+            not len(rows) or has_enough_patients(rows, strata, limits.min_rows, limits.min_count) for rows in each
+        )
 
     parts = Part.TRAIN, Part.VALIDATION
     return site.remember("curve parts", tuple(trials), lambda: [part.name.lower() for part in parts if shown(part)])

@@ -20,6 +20,7 @@ from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import trials_in
 
 if TYPE_CHECKING:
     from fedstudy.models.trees.grower import Grower
@@ -194,7 +195,7 @@ def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> 
     """Returns boosters with no tree, which give every patient the training rows' class shares."""
     from fedstudy.models.trees import booster
 
-    setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(len(preprocessing["strata"])))
+    setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(trials_in(preprocessing)))
     boosters = [booster.written(setup, Grown.bare(), boosting_of(arm).dropout > 0) for setup in setups]
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 

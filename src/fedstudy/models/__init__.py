@@ -1,1 +1,1 @@
-"""What is trained, and the one training loop."""
+"""The models that a study can train."""

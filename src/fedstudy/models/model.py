@@ -15,9 +15,12 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described
 from fedstudy.models.training import Training
+from fedstudy.preprocess.fitted import prior_shift
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
-from fedstudy.preprocess.pipeline import Inputs, Pipeline, Preprocessed
-from fedstudy.preprocess.step import Preprocess, Step
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
+from fedstudy.preprocess.preprocess_settings import Preprocess
+from fedstudy.preprocess.step import Step
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem
 
@@ -61,6 +64,7 @@ class Model(Described):
     timid_if_cut_short: ClassVar[bool] = False  # it has no training curve, and too few steps show as timid risks
     sums_by_class: ClassVar[bool] = False  # each class's own sums can be read from it
     risk_caution: ClassVar[str] = ""  # its name at the start of a sentence, if its risks are badly calibrated
+    libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that it computes with, for the record of a run
     predicts_from: ClassVar[tuple[str, ...]] = ()  # the arrays that `outputs` reads; no other is saved
     scores_from: ClassVar[tuple[str, ...]] = ()  # further arrays that a site needs to test and explain it
 
@@ -288,7 +292,7 @@ class Predictor(Message):
         """Keeps the preprocessing that prediction needs, and what `keep` leaves of each set of weights."""
         return self.model_copy(
             update={
-                "preprocessing": pipeline.saved(self.preprocessing) | {"shift": self.shift},
+                "preprocessing": pipeline.saved(self.preprocessing),
                 "weights": self.weights and keep(self.weights),
                 "copies": list(map(keep, self.copies)),
             }
@@ -310,7 +314,7 @@ class Predictor(Message):
     @property
     def shift(self) -> Floats:
         """The prior correction [trial, class], which is added to the logits."""
-        return self.preprocessing["shift"] if "shift" in self.preprocessing else 0 * self.preprocessing["strata"]
+        return prior_shift(self.preprocessing)
 
     def bars(self, threshold: Threshold) -> Floats:
         """Returns bars [trial, class]. The class whose logit is highest above its bar is predicted.

@@ -17,7 +17,7 @@ from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, listing
 
 _VARIANCE_FLOOR = 1e-9  # times the largest variance, as in scikit-learn

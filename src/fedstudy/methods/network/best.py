@@ -9,6 +9,7 @@ from fedstudy.outcomes.outcome import Outcome
 
 
 def where_trials(chosen: Mask, these: State, others: State) -> State:
+    """Takes the chosen trials from `these`, and the rest from `others`."""
     if chosen.all():
         return these
     return {
@@ -37,7 +38,7 @@ class Best(Message):
         )
 
     def after(self, epoch: int, weights: State, figures: State, training: Training, outcome: Outcome) -> "Best":
-        """With one more model considered, given its validation figures.
+        """Considers one more model, given its validation figures.
 
         The loss breaks ties, as when F1 stays 0 on a rare outcome, and stands in for an undefined metric.
         With nothing to watch or no validation rows, the latest model is kept.

@@ -23,7 +23,8 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import TrainAlone, release, train_alone
 from fedstudy.methods.method import ALL, Arm, Borrowed, Fitted, Method, Run, Tally
 from fedstudy.methods.own_model import ReleasePredictor, freeze_problems
-from fedstudy.models.model import ANYWHERE, Model, Predictor, uncovered
+from fedstudy.models.model import ANYWHERE, Model, Predictor
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted
 
 TUNING = "tuning_"  # goes before the parts' names in the history

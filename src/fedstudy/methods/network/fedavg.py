@@ -25,13 +25,14 @@ from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Start
 from fedstudy.models.training import Training
 from fedstudy.outcomes.counts import FINE
+from fedstudy.preprocess.fitted import ScreenedStrata
 from fedstudy.seeds import generator
 
-_SHARE = "share"  # among the summed changes: what they are to be divided by
+_SHARE = "share"  # names the sum of the sites' weights, by which the summed changes are divided
 
 
 def by_trial(array: Floats, factors: NDArray[Any]) -> Floats:
-    """Each trial's part of `array` times its own factor."""
+    """Multiplies each trial's part of `array` by its own factor."""
     return np.asarray((array.T * factors).T)
 
 
@@ -40,16 +41,16 @@ class RoundFigures(Message):
     rows: State  # by PART: [trial]
 
     def weighted(self) -> State:
-        """The rows, and the means among the figures as sums over them."""
+        """Returns the numbers of rows, and each figure that is a mean as a sum over those rows."""
         means = (name for name in self.figures if name.endswith(("/loss", "/accuracy")))
         return self.rows | {name: np.nan_to_num(self.figures[name]) * self.rows[part_of(name)] for name in means}
 
 
 class Trained(NamedTuple):
-    sums: State  # to release
-    moved: State
+    sums: State  # what the site releases
+    moved: State  # the change to each weight, before it is weighted
     sizes: Ints  # [trial] training rows, or under dp patients
-    epochs: Ints  # [trial]: those behind the weights that were kept
+    epochs: Ints  # [trial]: how many lie behind the weights that were kept
 
 
 class _RoundTask(Message):
@@ -66,7 +67,7 @@ class _RoundTask(Message):
 
 
 class TrainRound(_RoundTask, Task[Sums]):
-    """The site's weighted change to the shared weights. It depends on nothing stored, so it can be repeated."""
+    """Trains for one round, and returns the weighted change. It depends on nothing stored, so it can be repeated."""
 
     release: ClassVar[Release] = "sum"
     leaves: ClassVar[str] = "the change that training on its patients makes to the shared network"
@@ -91,18 +92,13 @@ class TrainRound(_RoundTask, Task[Sums]):
         for epoch in range(epochs):
             loss = rows.epoch(trainer, (self.round - 1) * epochs + epoch, self.chosen)
             if watched:
-                best = best.after(
-                    epoch + 1,
-                    trainer.weights(),
-                    rows.validate(trainer.weights(), watched),
-                    choosing,
-                    site.schema.outcome,
-                )
-        kept, still = best.weights if watched else trainer.weights(), network_of(arm).still(pick(before, 0))
+                latest = trainer.weights()
+                best = best.after(epoch + 1, latest, rows.validate(latest, watched), choosing, site.schema.outcome)
+        trained, still = best.weights if watched else trainer.weights(), network_of(arm).still(pick(before, 0))
         sizes = rows.sizes
         site.store.add(self.version(), RoundFigures(figures={"train/loss": loss}, rows={"train": sizes * self.chosen}))
 
-        moved = {name: after.astype(np.float64) - before[name] for name, after in kept.items() if name not in still}
+        moved = {name: after.astype(np.float64) - before[name] for name, after in trained.items() if name not in still}
         moved = rows.first_update(self.version(), moved)
         share = arm.method.share(sizes) * self.chosen
         sums = {name: by_trial(change, share) for name, change in moved.items()} | {_SHARE: share}
@@ -115,7 +111,7 @@ class _Reviewing(_RoundTask):
     parts: list[str]
 
     def figures(self, site: Site, parts: Collection[str]) -> RoundFigures:
-        """NaN, and no rows, for the other parts."""
+        """Returns the figures of these parts. Any other part has NaN, and no rows."""
         nothing = np.full(len(self.trials), np.nan)
         idle = RoundFigures(figures={"train/loss": nothing}, rows={"train": np.zeros(len(self.trials))})
         trained = site.store.find(self.version(), RoundFigures) or idle
@@ -141,7 +137,7 @@ class ReviewRound(_Reviewing, Task[RoundFigures]):
 
 
 class SumRound(_Reviewing, Task[Sums]):
-    """For the parts in which some site has too few patients to show its own figures."""
+    """Adds to a total, for the parts in which some site has too few patients to show its own figures."""
 
     release: ClassVar[Release] = "sum"
     leaves: ClassVar = "its patients' summed loss in each round of training"
@@ -159,6 +155,8 @@ class _Checkpoint(Message):
 
 
 class FedAvg(Method):
+    """A subclass changes the sites' loss by `pull`, their weights by `share`, or the update by `server_step`."""
+
     participation: Annotated[float, Field(gt=0, le=1)] = 1.0
     weighting: Literal["samples", "equal"] = "samples"
     server_rate: Annotated[float, Field(gt=0)] = 1.0
@@ -186,11 +184,11 @@ class FedAvg(Method):
         return self.participation < 1
 
     def pull(self) -> float:
-        """How strongly a site's weights are drawn back to the shared ones."""
+        """Returns how strongly a site's weights are drawn back to the shared ones."""
         return 0.0
 
     def share(self, rows: Ints) -> Ints:
-        """A site's weight in the average."""
+        """Returns a site's weight [trial] in the average, from its training rows [trial]."""
         return rows if self.weighting == "samples" else np.minimum(rows, 1)
 
     def fewest_sites(self, sites: int) -> int:
@@ -199,6 +197,7 @@ class FedAvg(Method):
     def round_tasks(
         self, run: Run, number: int, shared: Predictor, memory: State, chosen: Mapping[str, Mask]
     ) -> Mapping[str, TrainRound]:
+        """Returns each site's task for a round, given the trials [trial] in which it is chosen."""
         return {
             site: TrainRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, chosen=trials)
             for site, trials in chosen.items()
@@ -206,15 +205,14 @@ class FedAvg(Method):
         }
 
     def server_step(self, changes: State, memory: State, sums: State) -> tuple[State, State]:
-        """From the parameters' averaged changes: their step before `server_rate`, and the next memory."""
+        """Turns the parameters' averaged changes into their step before `server_rate`, and returns the next memory too.
+
+        Arrays are [trial, ...]. `memory` is empty in the first round, and `sums` is the round's whole total.
+        """
         return changes, memory
 
     def fit(self, run: Run) -> Fitted:
-        training, preprocessing, name = (
-            run.arm.training,
-            run.shared_preprocessing(),
-            f"rounds of {run.arm.name}",
-        )
+        training, preprocessing, name = run.arm.training, run.shared_preprocessing(), f"rounds of {run.arm.name}"
         reached = run.checkpoints.find(name, _Checkpoint)
         if reached is None:
             weights = first_weights(run.arm, run.schema, run.seed, run.trials)
@@ -252,7 +250,7 @@ class FedAvg(Method):
         )
 
     def _participants(self, run: Run, number: int) -> dict[str, Mask]:
-        """For each site, the trials in which it trains this round."""
+        """Marks for each site the trials in which it trains this round."""
         sites = sorted(run.sites, key=code)
         count = self.fewest_sites(len(sites))
         places = [
@@ -276,13 +274,14 @@ class FedAvg(Method):
 
 
 def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
-    """The round's figures at each site, and over all of them."""
+    """Returns the round's figures at each site, and over all of them."""
     review = ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, parts=shown)
     replies = run.federation.ask(dict.fromkeys(run.sites, review))
     parts = [reply.weighted() for reply in replies.values()]
     # Without the screening's word, nobody knows whether all sites together have enough patients.
-    validates = shared.preprocessing.get("validates", np.full(len(run.trials), "validation" in shown)).all()
-    summable = ["train"] * ("validates" in shared.preprocessing) + ["validation"] * bool(validates)
+    screened = ScreenedStrata.find(shared.preprocessing)
+    validates = screened.validates.all() if screened else "validation" in shown
+    summable = ["train"] * bool(screened) + ["validation"] * bool(validates)
     if others := [part for part in summable if part not in shown]:
         parts.append(run.federation.total(dict.fromkeys(run.sites, SumRound(**dict(review) | {"parts": others}))))
     sums = added(parts)

@@ -40,12 +40,12 @@ class ScaffoldRound(TrainRound):
         zeros = {name: np.zeros(array.shape) for name, array in before.items() if name not in idle}
         own = site.store.read(f"variate of {self.version(1)}", _Control).variate if self.round > 1 else zeros
         offset = {name: self.control.get(name, 0.0) - own[name] for name in zeros}
-        sums, moved, sizes, kept = self.train(site, offset)
+        sums, moved, sizes, trained = self.train(site, offset)
 
         training = arm.training
         epochs = range((self.round - 1) * training.local_epochs, self.round * training.local_epochs)
         so_far = np.cumsum(list(map(training.rate, epochs)))
-        rates = np.ceil(np.maximum(sizes, 1) / training.batch_size) * so_far[kept - 1]
+        rates = np.ceil(np.maximum(sizes, 1) / training.batch_size) * so_far[trained - 1]
         new = {name: -offset[name] - by_trial(moved[name], 1 / rates) for name in zeros}
         changes = {name: by_trial(new[name] - own[name], self.chosen) for name in zeros}
         site.store.add(

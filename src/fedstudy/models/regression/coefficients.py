@@ -9,6 +9,7 @@ from fedstudy.arrays import Floats, State
 from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.design_matrix import Term
 from fedstudy.models.regression.newton import Newton
+from fedstudy.preprocess.fitted import ScreenedColumns, prior_shift
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
@@ -22,7 +23,7 @@ def odds_ratios(
 ) -> Iterator[Coefficient]:
     """Yields one trial's terms for each class. `new_site` [class] is a new site's intercept less the mean one."""
     (removed, including), withheld = _removed(terms, pipeline, preprocessing), _no_intervals(fit, pipeline)
-    shift = preprocessing.get("shift", np.zeros(len(pipeline.schema.classes)))
+    shift = prior_shift(preprocessing)
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
         contrasts = np.kron(np.eye(len(fit.parameters))[at], np.array([term.contrast for term in terms]))
         estimates = contrasts @ fit.parameters.ravel()
@@ -83,7 +84,7 @@ def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str],
         return {}, {}
     names, least = np.array(pipeline.names()), pipeline.rules.min_count
     unused = f"left out: under {least} training patients differ from the rest in it"
-    lacking = dict.fromkeys(names[~preprocessing["used"][pipeline.owners]].tolist(), unused)
+    lacking = dict.fromkeys(names[~ScreenedColumns.of(preprocessing).used[pipeline.owners]].tolist(), unused)
     guests: dict[str, list[str]] = {}
     for column, level, home in screening.homes(preprocessing):
         lacking[f"{column}={level}"] = f"merged into {home}, as it has under {least} training patients"

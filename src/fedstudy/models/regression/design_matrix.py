@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.federation.state import TypedState
+from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.encode import one_hot
 
@@ -64,7 +65,8 @@ class Design(TypedState):
 
         Their contrasts undo the preprocessing's centring and scaling.
         """
-        centre, factor = (preprocessing[name][self.used] for name in ("centre", "factor"))
+        scaling = Scaling.of(preprocessing)
+        centre, factor = scaling.centre[self.used], scaling.factor[self.used]
         shares, columns = self.site_shares, list(pipeline.schema.columns)
         terms = [Term("intercept", "", np.concatenate([shares, -centre * factor]))]
         for place, site in sites.items():

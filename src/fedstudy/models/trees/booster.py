@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,27 +12,38 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
+from fedstudy.federation.state import TypedState
 from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles
 
-_STEPS_TO_A_HALVING = 4  # of the shares that a saved tree keeps in place of its covers
+_STEPS_TO_A_HALVING = 4  # the precision of the shares that a saved tree has in place of its covers
+
+
+@dataclass(frozen=True)
+class Boosters(TypedState):
+    """One booster for each trial, padded to the longest."""
+
+    booster: NDArray[np.uint8]  # [trial, byte]
+    length: Ints  # [trial]
 
 
 def as_state(boosters: Sequence[bytes]) -> State:
-    """One for each trial, padded to the longest."""
     lengths = np.array([len(booster) for booster in boosters])
     padded = [np.frombuffer(booster.ljust(lengths.max(), b"\0"), dtype=np.uint8) for booster in boosters]
-    return {"booster": np.stack(padded), "length": lengths}
+    return Boosters(np.stack(padded), lengths).arrays()
 
 
 def in_state(states: State) -> list[bytes]:
-    return [padded[:length].tobytes() for padded, length in zip(states["booster"], states["length"], strict=True)]
+    """Returns each trial's booster, from the arrays of a batch or of a single trial."""
+    stored = Boosters.of(states)
+    each = zip(np.atleast_2d(stored.booster), np.atleast_1d(stored.length), strict=True)
+    return [padded[:length].tobytes() for padded, length in each]
 
 
 def load(booster: bytes, **settings: Any) -> xgboost.Booster:
-    """On one thread: the order of XGBoost's float sums depends on their number."""
+    """Loads it to run on one thread, because the order of XGBoost's float sums depends on their number."""
     loaded = xgboost.Booster({"nthread": 1})
     loaded.load_model(bytearray(booster))
     loaded.set_param({"nthread": 1} | settings)
@@ -40,7 +52,7 @@ def load(booster: bytes, **settings: Any) -> xgboost.Booster:
 
 @lru_cache(maxsize=16)
 def _to_read(booster: bytes) -> xgboost.Booster:
-    """Scoring comes back to the same boosters for each part of the rows, and loading takes longer than predicting."""
+    """Loads it for prediction. Scoring comes back to the same boosters, and loading takes longer than predicting."""
     if b"weight_drop" not in booster:
         return load(booster)
     # XGBoost passes over all rows once for each of DART's trees. With their weights in their leaves, once will do.
@@ -54,13 +66,13 @@ def _to_read(booster: bytes) -> xgboost.Booster:
 
 
 def logits(booster: bytes, features: Singles) -> Floats:
-    """[row, output]."""
+    """Returns [row, output]."""
     found = _to_read(booster).inplace_predict(_some(features), predict_type="margin", strict_shape=True)
     return np.asarray(found[: len(features)], dtype=np.float64)
 
 
 def shap_values(booster: bytes, features: Singles) -> Floats:
-    """[row, input then the baseline, output], by TreeSHAP."""
+    """Returns [row, input then the baseline, output], by TreeSHAP."""
     rows = xgboost.DMatrix(_some(features), nthread=1)
     return _to_read(booster).predict(rows, pred_contribs=True, strict_shape=True)[: len(features)].astype(np.float64).mT
 
@@ -71,7 +83,7 @@ def _some(features: Singles) -> Singles:
 
 
 def splits(booster: bytes) -> State:
-    """By input: how many `splits` use it, and their total `gain`."""
+    """Returns for each input how many `splits` use it, and their total `gain`."""
     content = bytearray(booster)
     parted = of_all_trees(content, "left_children") != LEAF
     inputs, gains = of_all_trees(content, "split_indices")[parted], of_all_trees(content, "loss_changes")[parted]
@@ -81,7 +93,7 @@ def splits(booster: bytes) -> State:
 
 
 def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
-    """Our own trees, by XGBoost's schema."""
+    """Writes the trees that a `Grower` has grown as a booster, by XGBoost's schema."""
     outputs, rounds = setup.outputs, len(grown.forest.ends)
     trees = [tree for number in range(rounds) for tree in _trees(setup, grown, number)]
     model = {
@@ -118,7 +130,7 @@ def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
 
 
 def _trees(setup: TreeSetup, grown: Grown, number: int) -> list[dict[str, Any]]:
-    """One round's trees. Within each, nodes keep their order, so a right child still follows its left one."""
+    """Returns one round's trees. Within each, nodes keep their order, so a right child still follows its left one."""
     outputs = setup.outputs
     splits, nodes = grown.forest.span(number, outputs)
     parted, inputs, cuts, gaps_left = grown.forest.splits[splits].T
@@ -165,7 +177,7 @@ def _trees(setup: TreeSetup, grown: Grown, number: int) -> list[dict[str, Any]]:
 
 
 def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **settings: Any) -> bytes:
-    """With more rounds of XGBoost's own trees, from rows whose features are the model's inputs.
+    """Adds more rounds of XGBoost's own trees, from rows whose features are the model's inputs.
 
     It is shown only bin codes, so it cannot put a threshold at a patient's value. Thresholds are turned into codes
     for the visit, and back into edges after it.
@@ -197,7 +209,7 @@ def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **setti
 
 
 def _followed(tree: State, codes: NDArray[np.uint16]) -> tuple[Ints, Mask]:
-    """The leaf of each row of `codes` [row, input], and the nodes that asked some row for a value that it lacks."""
+    """Returns the leaf of each row of `codes` [row, input], and the nodes at which some row had a gap."""
     lefts, inputs = tree["left_children"].astype(np.int64), tree["split_indices"].astype(np.int64)
     conditions, gaps_right = tree["split_conditions"].astype(np.float32), tree["default_left"] == 0
     leaves, saw_gaps = np.zeros(len(codes), dtype=np.int64), np.zeros(len(lefts), dtype=bool)
@@ -211,7 +223,7 @@ def _followed(tree: State, codes: NDArray[np.uint16]) -> tuple[Ints, Mask]:
 
 
 def _settle_unseen_gaps(tree: State, saw_gaps: Mask) -> None:
-    """Where a node saw no gap, XGBoost sends later ones to a fixed side, and so to an extreme. They go with most."""
+    """Sends gaps to the heavier side of a node that saw none. XGBoost's fixed side would lead to an extreme."""
     lefts, rights, covers = tree["left_children"], tree["right_children"], tree["sum_hessian"]
     unseen = (lefts != LEAF) & ~saw_gaps
     tree["default_left"][unseen] = covers[lefts[unseen]] >= covers[rights[unseen]]
@@ -230,7 +242,7 @@ def _as_edges(bins: Bins, inputs: Ints, thresholds: Singles) -> NDArray[Any]:
 
 
 def with_thresholds(booster: bytes, change: Callable[[Ints, Singles], NDArray[Any]]) -> bytes:
-    """`change` is given every split's input and threshold, and returns the new thresholds."""
+    """Replaces the thresholds by what `change` returns for every split's input and threshold."""
     content = bytearray(booster)
     parted, conditions = of_all_trees(content, "left_children") != LEAF, of_all_trees(content, "split_conditions")
     conditions[parted] = change(of_all_trees(content, "split_indices")[parted], conditions[parted])
@@ -239,7 +251,7 @@ def with_thresholds(booster: bytes, change: Callable[[Ints, Singles], NDArray[An
 
 
 def without_sums(booster: bytes) -> bytes:
-    """With the same risks, but with no gains and no sums of hessians, which count patients.
+    """Removes the gains and the sums of hessians, which count patients. The risks stay the same.
 
     TreeSHAP needs only the share of a node's cover that each child has, so that is kept, to within a tenth.
     """

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Ints, State, pick, stack
+from fedstudy.arrays import Floats, Ints, State, pick
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
@@ -16,7 +16,7 @@ from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
 from fedstudy.problems import Problem
 
-_CELLS_AT_ONCE = 700_000  # in one trial's reply, at up to 24 bytes each
+_CELLS_AT_ONCE = 700_000  # the most in one trial's reply, at up to 24 bytes each
 
 
 class Boosting(Summable, Continuing):
@@ -34,6 +34,7 @@ class Boosting(Summable, Continuing):
     grows_trees: ClassVar = True
     uses_class_weights: ClassVar = True
     timid_if_cut_short: ClassVar = True
+    libraries: ClassVar = ("xgboost", "numba")
 
     def describe(self) -> str:
         return self._described(f"{self.trees:,}")
@@ -81,7 +82,7 @@ class Boosting(Summable, Continuing):
     def size(self, width: int, outputs: int) -> tuple[int, int]:
         cells = width * (self.bins + 1)
         level = outputs * cells << max(self.depth - 2, 0)
-        # A reply and its copies, and the parents that wait at each depth.
+        # This allows for a reply and its copies, and the parents that wait at each depth.
         histograms = min(level, max(_CELLS_AT_ONCE, cells)) * (3 + self.depth) // 4
         nodes = self.trees * outputs << (self.depth + 1)
         return max(histograms, width * grid_size(self.bins) // 3) + 2 * nodes, 4 * max(outputs, 2)
@@ -104,17 +105,17 @@ class Boosting(Summable, Continuing):
             # A split that only parts gaps from recorded values has a threshold beyond every number.
             return np.where(np.abs(thresholds) < BEYOND, (thresholds - offset[inputs]) / factor[inputs], thresholds)
 
-        return pick(booster.as_state([booster.with_thresholds(booster.in_state(stack([state]))[0], moved)]), 0)
+        return pick(booster.as_state([booster.with_thresholds(booster.in_state(state)[0], moved)]), 0)
 
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats:
         from fedstudy.models.trees import booster
 
-        return booster.shap_values(booster.in_state(stack([state]))[0], features)
+        return booster.shap_values(booster.in_state(state)[0], features)
 
     def splits(self, state: State) -> State:
         from fedstudy.models.trees import booster
 
-        return booster.splits(booster.in_state(stack([state]))[0])
+        return booster.splits(booster.in_state(state)[0])
 
     def remarks(self, states: State) -> list[str]:
         from fedstudy.models.trees import booster

@@ -9,6 +9,7 @@ import numpy as np
 from fedstudy.arrays import Array, Floats, State
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Recipe
+from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.steps.bins import Bins
 
 _MOST_BITS = 30
@@ -20,18 +21,18 @@ class TreeSetup:
 
     bins: Bins
     counts: Floats  # training rows, by class
-    weights: Floats  # of a row, by class
+    weights: Floats  # a row's weight, by class
     min_count: int  # the fewest patients behind a leaf or a sum of gradients
 
     @classmethod
     def of(cls, recipe: Recipe, preprocessing: State) -> Self:
-        counts = preprocessing.get("trained", preprocessing["strata"])
+        counts = StrataCounts.of(preprocessing).seen
         weights = recipe.training.weights_of_classes(counts[None])[0]
-        return cls(Bins(preprocessing["edges"]), counts, weights, recipe.rules.min_count)
+        return cls(Bins.of(preprocessing), counts, weights, recipe.rules.min_count)
 
     @property
     def outputs(self) -> int:
-        """The trees in a round. Two classes share one."""
+        """The number of trees in a round. Two classes share one."""
         return len(self.counts) if len(self.counts) > 2 else 1
 
     @cached_property
@@ -47,7 +48,7 @@ class TreeSetup:
 
 
 class Forest(Message):
-    """Only ever appended to, so a site can tell what is new to it.
+    """The trees so far. They are only ever appended to, so a site can tell what is new to it.
 
     Nodes are numbered within their round: first a root for each output, then each split's left and right child.
     """
@@ -61,15 +62,15 @@ class Forest(Message):
         return cls(splits=np.zeros((0, 4), np.int32), ends=np.zeros(0, np.int32), values=np.zeros(0, np.float32))
 
     def span(self, number: int, outputs: int) -> tuple[slice, slice]:
-        """Where a round's splits and nodes are. The round after the finished ones is still growing."""
+        """Returns where a round's splits and nodes are. The round after the finished ones is still growing."""
         first = int(self.ends[number - 1]) if number else 0
         last = int(self.ends[number]) if number < len(self.ends) else len(self.splits)
         return slice(first, last), slice(number * outputs + 2 * first, (number + 1) * outputs + 2 * last)
 
     def extends(self, earlier: "Forest") -> bool:
         pairs = (self.splits, earlier.splits), (self.ends, earlier.ends), (self.values, earlier.values)
-        kept = all(np.array_equal(new[: len(old)], old) for new, old in pairs)
-        return kept and bool((self.ends[len(earlier.ends) :] >= len(earlier.splits)).all())
+        same = all(np.array_equal(new[: len(old)], old) for new, old in pairs)
+        return same and bool((self.ends[len(earlier.ends) :] >= len(earlier.splits)).all())
 
 
 class Grown(Message):

@@ -18,7 +18,7 @@ _BLOCK = 1 << 15  # bins searched at once, so that the work stays in the cache
 
 
 class _Histogram(NamedTuple):
-    """One node's, by bin."""
+    """One node's sums, by bin."""
 
     patients: Floats
     ends: Mask  # the last bin of each cell. Only there can the node be split
@@ -34,7 +34,7 @@ class _Open(NamedTuple):
 
 
 class Grower:
-    """One trial's trees.
+    """Grows one trial's trees.
 
     Until `done`: count the patients of the nodes that are `wanted` under `forest`, `join` their bins into cells, and
     `absorb` the gradients' sums by those cells.
@@ -69,7 +69,7 @@ class Grower:
         return np.array([entry.node for entry in self._open[-self._room :]], dtype=np.int64)
 
     def join(self, patients: Floats) -> Mask:
-        """From the wanted nodes' patients [node, bin], the last bin of each of their cells."""
+        """Takes the wanted nodes' patients [node, bin], and marks the last bin of each of their cells."""
         bins, least = self._setup.bins, self._setup.min_count
         patients, ends = np.ascontiguousarray(patients), np.ones(patients.shape, dtype=bool)
         for at, entry in enumerate(self._open[-self._room :] if least > 1 else []):
@@ -80,7 +80,7 @@ class Grower:
         return ends
 
     def absorb_bins(self, histograms: Floats) -> None:
-        """Both steps at once, from [node, bin, (gradient, hessian, patients)], for whoever may see those."""
+        """Does both steps at once from [node, bin, (gradient, hessian, patients)], for whoever may see those."""
         self.absorb(by_cell(histograms, self.join(histograms[..., 2]))[:, :2])
 
     def absorb(self, cells: Floats) -> None:
@@ -130,7 +130,7 @@ class Grower:
         return self._depths[node] < self._model.depth and self._totals[node].imag >= 2 * self._lightest
 
     def _split(self, nodes: list[int], found: dict[int, _Histogram]) -> None:
-        """Of equal splits, the first input wins, then the lowest cut, then gaps going left."""
+        """Splits each node at its best cut. A tie goes to the first input, the lowest cut, and gaps going left."""
         starts, totals = self._setup.bins.starts, np.array([self._totals[node] for node in nodes])[:, None]
         lefts = np.array([found[node].sums for node in nodes])
         gaps = lefts[:, starts]
@@ -161,7 +161,7 @@ class Grower:
                 self._open.append(_Open(lighter, heavier, found[node]))
 
     def _scores(self, lefts: Pairs, totals: Pairs) -> Floats:
-        """[node, cell]: how well the two sides fit if they part after that cell, and 0 if one is too light."""
+        """Returns how well the two sides fit if they part after each [node, cell], or 0 if one is too light."""
         gradients, hessians = lefts.real.copy(), lefts.imag.copy()
         others = totals.imag - hessians
         allowed = np.minimum(hessians, others) >= self._lightest

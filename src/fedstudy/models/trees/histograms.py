@@ -32,7 +32,7 @@ class BinnedRows:
     """One trial's training rows. What it keeps between calls only saves time: replies depend on the forest alone."""
 
     def __init__(self, setup: TreeSetup, rows: Rows) -> None:
-        """The rows' features are the model's inputs."""
+        """Bins rows whose features are already the model's inputs."""
         labels, self._shares = rows.labels, rows.shares
         self._setup, self._codes = setup, setup.bins.codes(rows.features)
         # Compiled code checks no index.
@@ -46,7 +46,7 @@ class BinnedRows:
         self._seen: Forest | None = None
 
     def histograms(self, forest: Forest, nodes: Ints) -> Floats:
-        """[node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
+        """Returns [node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
         self._follow(forest)
         splits, _ = forest.span(len(forest.ends), self._setup.outputs)
         slots = np.full(self._setup.outputs + 2 * (splits.stop - splits.start), -1)
@@ -57,7 +57,7 @@ class BinnedRows:
         return sums
 
     def _follow(self, forest: Forest) -> None:
-        # Forgotten meanwhile, in case a faulty forest stops this half-way.
+        # The last forest is forgotten meanwhile, in case a faulty forest stops this half-way.
         seen, self._seen = self._seen, None
         if seen is None or not forest.extends(seen):
             seen = Forest.bare()
@@ -72,17 +72,17 @@ class BinnedRows:
         self._seen = forest
 
     def _begin_round(self) -> None:
-        """The derivatives of the log loss, as XGBoost takes them."""
+        """Computes the derivatives of the log loss as XGBoost does, and puts every row back at the roots."""
         if self._setup.outputs == 1:
             risks = 1 / (1 + np.exp(np.minimum(-self._logits, 700)))
             curvatures = risks * (1 - risks)
         else:
             odds = np.exp(self._logits - self._logits.max(axis=0))
-            # Class by class, since numpy's own order of adding depends on the number of rows.
+            # They are added class by class, since numpy's own order of adding depends on the number of rows.
             risks = odds / sum(odds)
             curvatures = 2 * risks * (1 - risks)
         self._gradients = np.rint((risks - self._truth) * self._weights)
-        # Never 0, so that only an empty cell has no hessian.
+        # A hessian is never 0, so that only an empty cell has no hessian.
         self._hessians = np.maximum(np.rint(curvatures * self._weights), 1)
         self._at: Ints = np.repeat(np.arange(len(risks))[:, None], len(self._rows), axis=1)
 

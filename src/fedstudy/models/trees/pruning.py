@@ -12,13 +12,13 @@ class _Branch(NamedTuple):
     """What is left of the tree from one node down."""
 
     node: int
-    patients: set[int]  # all of them, or else enough
+    patients: set[int]  # all of its patients, or at least enough of them
     cover: float
     children: tuple["_Branch", ...] = ()
 
 
 def pruned(tree: State, leaves: Ints, patients: Ints, least: int, learning_rate: float) -> State | None:
-    """The tree without leaves of fewer than `least` patients, or None if it has none. `leaves` are the rows' own.
+    """Returns the tree without leaves of under `least` patients, or None if it has none. `leaves` holds each row's.
 
     A split that sets so few apart is dropped. They follow the other side's splits, or share one leaf with it.
     """
@@ -33,16 +33,16 @@ def pruned(tree: State, leaves: Ints, patients: Ints, least: int, learning_rate:
         if lefts[node] == LEAF:
             return _Branch(node, set(members[bounds[node] : bounds[node + 1]][:least].tolist()), covers[node])
         left, right = branch(lefts[node]), branch(rights[node])
-        both, kept = left.patients | right.patients, [side for side in (left, right) if len(side.patients) >= least]
-        if len(kept) == 2:
+        both, large = left.patients | right.patients, [side for side in (left, right) if len(side.patients) >= least]
+        if len(large) == 2:
             return _Branch(node, both, left.cover + right.cover, (left, right))
-        return kept[0] if kept and kept[0].children else _Branch(node, both, covers[node])
+        return large[0] if large and large[0].children else _Branch(node, both, covers[node])
 
     return _renumbered(tree, branch(0), learning_rate)
 
 
 def _renumbered(tree: State, root: _Branch, learning_rate: float) -> State:
-    """Level by level, so that a right child follows its left one, as XGBoost assumes."""
+    """Numbers the nodes level by level, so that a right child follows its left one, as XGBoost assumes."""
     branches, parents, lefts = [root], [NO_PARENT], []
     for place, branch in enumerate(branches):
         lefts.append(len(branches) if branch.children else LEAF)

@@ -28,12 +28,12 @@ _MARKERS = {">f4": "d", ">i4": "l", "u1": "U"}
 
 
 def arrays(content: bytearray, name: str) -> list[NDArray[Any]]:
-    """Each tree's array of that name. Writing to one changes `content`."""
+    """Returns each tree's array of that name. Writing to one changes `content`."""
     return [np.frombuffer(content, FIELDS[name], int.from_bytes(at[1]), at.end()) for at in _found(content, name)]
 
 
 def of_all_trees(content: bytearray, name: str) -> NDArray[Any]:
-    """A copy of those arrays, end to end."""
+    """Returns a copy of those arrays, end to end."""
     return np.concatenate([np.zeros(0, FIELDS[name]), *arrays(content, name)])
 
 
@@ -46,7 +46,7 @@ def overwrite(content: bytearray, name: str, values: NDArray[Any]) -> None:
 
 
 def with_trees(content: bytearray, trees: Mapping[int, State]) -> bytearray:
-    """With some trees replaced by others, which may have fewer nodes."""
+    """Replaces some trees by others, which may have fewer nodes."""
     edits = []
     for name, kind in FIELDS.items() if trees else ():
         found = _found(content, name)
@@ -66,7 +66,7 @@ def with_trees(content: bytearray, trees: Mapping[int, State]) -> bytearray:
 
 
 def _found(content: bytearray, name: str) -> list[re.Match[bytes]]:
-    """In UBJSON, an array's type and "#L" and its length come before its big-endian values."""
+    """Finds each array's opening: its name, its type, "#L" and its length. Its big-endian values follow."""
     opening = f"{name}[${_MARKERS[FIELDS[name]]}#L".encode()
     found = list(re.finditer(re.escape(opening) + b"(.{8})", content, re.DOTALL))
     if len(found) != content.count(b"tree_param{"):
