@@ -52,7 +52,7 @@ def fitted(folder, table, each=1):
     return Newton.of(state), terms, np.array([term.contrast for term in terms])
 
 
-# With 8 events a class, the first step from 0 overshoots and must be halved.
+# With 8 events a class, the first step from 0 goes far too far.
 @pytest.mark.parametrize(("records", "each"), [(1, 1), (1, 8), (4, 1)])
 def test_a_poisson_regression_across_sites_equals_statsmodels(tmp_path, records, each):
     table = patients(classes=CLASSES, gaps=0).assign(patient=np.arange(260) // records)
