@@ -25,7 +25,7 @@ def test_the_weights_change_the_prediction_as_worked_out_on_paper():
     # For x = 1 the three copies give the logits 3, -1 and -1. Their own classes would always vote 2 to 1 for "no".
     copies = [{"0.weight": np.full((1, 1, 1), logit, np.float32), "0.bias": np.zeros((1, 1))} for logit in (3, -1, -1)]
     votes = {ANYWHERE: np.array([[0.2, 0.5, 0.3]]), "0": np.array([[0.4, 0.3, 0.3]])}
-    predictor = Predictor(preprocessing={"classes": np.ones((1, 2))}, weights={}, copies=copies, votes=votes)
+    predictor = Predictor(preprocessing={"strata": np.ones((1, 2))}, weights={}, copies=copies, votes=votes)
     logits = {
         place: predictor.logits(Mlp(hidden=[]), np.ones((1, 1, 1), np.float32), place)[0, 0] for place in (None, 0, 1)
     }
