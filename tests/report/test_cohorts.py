@@ -11,8 +11,8 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from studies import one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.report.figures.curve_plots import case_share
-from fedstudy.report.sections.training_rows import sifted
+from fedstudy.report.classification.curve_sections import case_share
+from fedstudy.report.sections.fitting.training_rows_section import sifted
 from fedstudy.report.view import views_of
 from fedstudy.results.run_record import read_record
 

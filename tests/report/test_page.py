@@ -12,7 +12,7 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from sklearn.metrics import precision_recall_fscore_support
 from studies import one, patients, rows
 
-from fedstudy.report.figures.training_curves import mean_by_round
+from fedstudy.report.sections.fitting.history_section import mean_by_round
 from fedstudy.report.words import measured, p_value, percent, signed
 
 

@@ -41,7 +41,7 @@ def write_explanations(table: pd.DataFrame, title: str, path: Path) -> None:
     first = table[table["row"].isin(table["row"].unique()[:MOST_RECORDS])]
     records = [_record(rows) for rows in groups_of(first, "row").values()]
     longest = max((abs(push.contribution) for record in records for push in record.pushes), default=1)
-    page = render("explanations.html", title=title, records=records, total=table["row"].nunique(), longest=longest)
+    page = render("explain_page.html", title=title, records=records, total=table["row"].nunique(), longest=longest)
     write_whole(path, page)
 
 

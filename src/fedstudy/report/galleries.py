@@ -52,7 +52,9 @@ def write_pictures(folder: Path, study: str) -> Path | None:
     if not variants:
         return None
     albums = {path.name: Album.of(galleries(path)) for path in variants}
-    write_whole(folder / PAGE, render("pictures.html", title=f"{study}: this site’s pictures", albums=albums, more=0))
+    write_whole(
+        folder / PAGE, render("pictures_page.html", title=f"{study}: this site’s pictures", albums=albums, more=0)
+    )
     return folder / PAGE
 
 
@@ -60,4 +62,4 @@ def write_gallery(gallery: Gallery, title: str, path: Path) -> None:
     rows = list(dict.fromkeys(tile.row for tile in gallery.index.tiles))
     first = [tile for tile in gallery.index.tiles if tile.row in rows[:MOST_EXPLAINED]]
     album = Album.of([(gallery.folder, gallery.index.model_copy(update={"tiles": first}))])
-    write_whole(path, render("pictures.html", title=title, albums={"": album}, more=len(rows[MOST_EXPLAINED:])))
+    write_whole(path, render("pictures_page.html", title=title, albums={"": album}, more=len(rows[MOST_EXPLAINED:])))

@@ -5,31 +5,42 @@ from pathlib import Path
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import folder_name, named_folder, write_whole
+from fedstudy.report.classification import threshold_section as thresholds
+from fedstudy.report.classification.class_plots import class_counts, tumour_positions
+from fedstudy.report.classification.confusion_section import confusion
+from fedstudy.report.classification.curve_sections import (
+    calibration_curves,
+    decision_curves,
+    precision_curves,
+    roc_curves,
+)
+from fedstudy.report.classification.odds_section import odds_ratios
 from fedstudy.report.figures.boxes import boxes
 from fedstudy.report.figures.canvas import Picture, drawing
 from fedstudy.report.figures.consortium import by_number_of_sites
-from fedstudy.report.figures.curve_plots import calibration_curves, decision_curves, precision_curves, roc_curves
 from fedstudy.report.figures.forest_plots import forests, variants_forest
-from fedstudy.report.figures.image_plots import class_counts, tumour_positions
 from fedstudy.report.figures.importance_plots import importance_figures
 from fedstudy.report.figures.spread_plot import spread_figure
 from fedstudy.report.figures.subgroup_plot import subgroup_figure
-from fedstudy.report.figures.training_curves import training_curves
 from fedstudy.report.figures.validation import validation_against_test, votes
 from fedstudy.report.galleries import Album
 from fedstudy.report.paper.card import CARD, Card, leading_arm
 from fedstudy.report.paper.checklist_answers import Facts, answers, checklist_for
-from fedstudy.report.sections import answer, choices, design, disclosure, result_tables, thresholds, training_rows
-from fedstudy.report.sections import curation_tables as curation
-from fedstudy.report.sections import privacy_section as privacy
-from fedstudy.report.sections import sample_size_table as sample_size
-from fedstudy.report.sections.biomarkers import MOST_COLUMNS, Biomarkers
-from fedstudy.report.sections.cohort_tables import CohortTables
-from fedstudy.report.sections.confusion import confusion
-from fedstudy.report.sections.odds_ratios import odds_ratios
-from fedstudy.report.sections.ranking import ranking
-from fedstudy.report.sections.spread_table import spread_table
-from fedstudy.report.sections.subgroup_tables import Subgroups
+from fedstudy.report.sections import disclosure
+from fedstudy.report.sections.findings import answer_text as answer
+from fedstudy.report.sections.findings import results_section as result_tables
+from fedstudy.report.sections.findings.answer_section import ranking
+from fedstudy.report.sections.findings.spread_section import spread_table
+from fedstudy.report.sections.findings.subgroup_section import Subgroups
+from fedstudy.report.sections.fitting import design_section as design
+from fedstudy.report.sections.fitting import privacy_section as privacy
+from fedstudy.report.sections.fitting import selection_section as choices
+from fedstudy.report.sections.fitting import training_rows_section as training_rows
+from fedstudy.report.sections.fitting.biomarker_section import MOST_COLUMNS, Biomarkers
+from fedstudy.report.sections.fitting.history_section import training_curves
+from fedstudy.report.sections.patients import curation_section as curation
+from fedstudy.report.sections.patients import size_section as sample_size
+from fedstudy.report.sections.patients.table_one_section import CohortTables
 from fedstudy.report.templating import templates_with
 from fedstudy.report.view import View, site_name, views_of
 from fedstudy.results.results_folder import Results
@@ -105,7 +116,7 @@ def write_report(results: Results) -> None:
     for view, arm in ((one, arm) for one in views for arm in one.arms):
         if (home := named_folder(named_folder(results.folder / "models", view.name), arm)).is_dir():
             card = Card(view, arm, record.libraries, record.study["about"])
-            write_whole(home / CARD, templates.get_template("card.html").render(card=card))
+            write_whole(home / CARD, templates.get_template("card_page.html").render(card=card))
 
 
 def _chapter(view: View, folder: Path) -> tuple[View, dict[str, list[Picture]], Album]:

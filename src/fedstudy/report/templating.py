@@ -1,8 +1,9 @@
 """The pages' templates, in which every value is escaped."""
 
 from base64 import b64encode
+from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedstudy.problems import counted, listing
 from fedstudy.report import words
@@ -14,7 +15,7 @@ def render(template: str, **names: object) -> str:
 
 def templates_with(**names: object) -> Environment:
     templates = Environment(
-        loader=PackageLoader("fedstudy.report"),
+        loader=FileSystemLoader(sorted(Path(__file__).parent.rglob("templates"))),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

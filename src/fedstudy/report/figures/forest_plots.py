@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedstudy.evaluation.comparison.compare import Comparison
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import GREY, INK, PALE, Picture, fitted, write
-from fedstudy.report.sections.answer import UNTESTED, verdict_of
+from fedstudy.report.sections.findings.answer_text import UNTESTED, verdict_of
 from fedstudy.report.view import Arm, Pair, View
 from fedstudy.report.words import DASH, metric_name, signed
 from fedstudy.study.study import MEAN

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import GREY, INK, Picture, fitted, write
-from fedstudy.report.sections.biomarkers import KINDS, Biomarkers, Weight
+from fedstudy.report.sections.fitting.biomarker_section import KINDS, Biomarkers, Weight
 from fedstudy.report.view import Arm, View
 
 _MOST_BARS = 12

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import INK, PALE, Picture, write
-from fedstudy.report.sections.spread_table import spreads
+from fedstudy.report.sections.findings.spread_section import spreads
 from fedstudy.report.view import View
 from fedstudy.report.words import DASH, capital, metric_name, score
 

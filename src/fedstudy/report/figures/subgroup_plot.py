@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedstudy.report.figures import canvas
 from fedstudy.report.figures.canvas import GREY, Picture
-from fedstudy.report.sections.subgroup_tables import Found, Subgroups
+from fedstudy.report.sections.findings.subgroup_section import Found, Subgroups
 from fedstudy.report.view import View
 from fedstudy.report.words import capital, metric_name
 from fedstudy.study.study import MEAN

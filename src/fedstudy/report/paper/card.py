@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from fedstudy.problems import listing
 from fedstudy.report.paper.checklist_answers import Facts, written
 from fedstudy.report.paper.methods_text import method
-from fedstudy.report.sections import privacy_section as privacy
-from fedstudy.report.sections.design import distortions, saved_models
-from fedstudy.report.sections.result_tables import estimate
-from fedstudy.report.sections.subgroup_tables import Subgroups
+from fedstudy.report.sections.findings.results_section import estimate
+from fedstudy.report.sections.findings.subgroup_section import Subgroups
+from fedstudy.report.sections.fitting import privacy_section as privacy
+from fedstudy.report.sections.fitting.design_section import distortions, saved_models
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View, site_name
 from fedstudy.report.words import capital, metric_name

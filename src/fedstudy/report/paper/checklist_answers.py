@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fedstudy.problems import listing
 from fedstudy.report.paper.checklists import CLAIM, TRIPOD, Checklist, Item
 from fedstudy.report.paper.methods_text import Methods
-from fedstudy.report.sections import privacy_section as privacy
-from fedstudy.report.sections.cohort_tables import CohortTables
+from fedstudy.report.sections.fitting import privacy_section as privacy
+from fedstudy.report.sections.patients.table_one_section import CohortTables
 from fedstudy.report.words import count
 
 _NO_TEST = "No record was set aside for testing."

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from fedstudy.evaluation.scoring.bootstrap import REPLICATES
 from fedstudy.problems import counted, listing
+from fedstudy.report.classification.threshold_section import rule
 from fedstudy.report.paper import heat_map_text as heat_maps
 from fedstudy.report.paper import recipe
 from fedstudy.report.sections import disclosure
-from fedstudy.report.sections import privacy_section as privacy
-from fedstudy.report.sections.cohort_tables import CohortTables
-from fedstudy.report.sections.thresholds import rule
+from fedstudy.report.sections.fitting import privacy_section as privacy
+from fedstudy.report.sections.patients.table_one_section import CohortTables
 from fedstudy.report.view import Arm, View
 from fedstudy.report.words import count, metric_name
 

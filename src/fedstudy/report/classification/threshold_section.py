@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedstudy.report.sections.result_tables import estimate
+from fedstudy.report.sections.findings.results_section import estimate
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View, groups_of
 from fedstudy.report.words import capital, measured

@@ -2,8 +2,8 @@
 
 import math
 
-from fedstudy.report.sections.answer import verdict_of
-from fedstudy.report.sections.result_tables import estimate
+from fedstudy.report.sections.findings.answer_text import verdict_of
+from fedstudy.report.sections.findings.results_section import estimate
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View, site_name
 from fedstudy.report.words import capital, metric_name, signed

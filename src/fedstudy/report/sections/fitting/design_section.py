@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fedstudy.problems import counted, listing
-from fedstudy.report.sections.thresholds import rule
+from fedstudy.report.classification.threshold_section import rule
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import Arm, View
 

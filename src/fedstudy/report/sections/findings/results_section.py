@@ -7,7 +7,7 @@ from fedstudy.evaluation.comparison.compare import Comparison
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import METRICS
-from fedstudy.report.sections.answer import answer, verdict_of
+from fedstudy.report.sections.findings.answer_text import answer, verdict_of
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View, rows_of, site_name
 from fedstudy.report.words import capital, metric_name, p_value, score, signed

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fedstudy.methods.method import ALL
-from fedstudy.report.sections.design import spelt
+from fedstudy.report.sections.fitting.design_section import spelt
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View, groups_of
 from fedstudy.report.words import count, metric_name, score

@@ -1,0 +1,1 @@
+"""The sections, figures and sentences that only a study of classes has."""

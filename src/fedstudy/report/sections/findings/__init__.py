@@ -1,0 +1,1 @@
+"""The sections that give a study's results."""

@@ -1,0 +1,1 @@
+"""The sections that say how the models were fitted, and what they learnt."""

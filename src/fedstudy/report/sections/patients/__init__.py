@@ -1,0 +1,1 @@
+"""The sections that describe a study's patients and their data."""
