@@ -1,7 +1,6 @@
 """What a study of many cohorts adds to the page agrees with the CSV files, and with the data."""
 
 import re
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,8 +11,9 @@ from studies import one, patients, rows, write_study
 
 import fedstudy
 from fedstudy.report.classification.curve_sections import case_share
-from fedstudy.report.sections.fitting.training_rows_section import sifted
+from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
 from fedstudy.report.view import views_of
+from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import read_record
 
 LOGISTIC = {"type": "logistic", "hidden": None}
@@ -159,8 +159,9 @@ def test_training_rows_show_the_balance_reached_and_the_outliers_removed(contest
 def test_counts_that_a_site_hides_are_not_shown_as_numbers(contest):
     table = contest.training_rows.copy()
     table.loc[table["site"].isin(["b", "all"]), ["before", "after"]] = np.nan
-    (view,) = views_of(replace(contest, training_rows=table), read_record(contest.folder))
-    for found in sifted(view):
+    hiding = Results(contest.folder, **contest.tables | {"training_rows": table})
+    (view,) = views_of(hiding, read_record(contest.folder))
+    for found in TrainingRows(view).groups():
         assert not re.search(r"\bnan\b|hidden records", " ".join(found.sentences()))
         shown = {row.label: row.cells[0].text for row in found.counts().rows}
         assert [site for site, text in shown.items() if text == "hidden"] == ["b", "All sites together"]

@@ -10,10 +10,9 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 from studies import COLUMNS, one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.report.figures import canvas
+from fedstudy.report.figures.canvas import Look
 from fedstudy.report.paper.checklist_answers import Facts
 from fedstudy.report.paper.checklists import CLAIM, TRIPOD
-from fedstudy.report.view import Arm
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import plan_file
 
@@ -80,19 +79,19 @@ def test_events_per_parameter_are_counted_from_the_training_rows(usual):
 @pytest.mark.parametrize(("cases", "warned"), [(49, True), (50, False)])
 def test_check_warns_below_ten_events_per_parameter(tmp_path, cases, warned):
     table = patients({"north": 200}).assign(outcome=["yes"] * cases + ["no"] * (200 - cases))
-    survey = plan_file(write_study(tmp_path, table, evaluation={"test": 0}), {}).surveys[0]
-    assert any("That is 9.8 events per parameter" in notice.text for notice in notices(survey)) == warned
+    summary = plan_file(write_study(tmp_path, table, evaluation={"test": 0}), {}).summaries[0]
+    assert any("That is 9.8 events per parameter" in notice.text for notice in notices(summary)) == warned
 
 
 def test_events_are_of_the_class_that_is_known_to_be_rarest_and_of_the_models_that_are_tested(tmp_path):
     table = patients({"a": 503, "b": 340})
     table["outcome"] = ["no"] * 3 + ["yes"] * 500 + ["no"] * 40 + ["yes"] * 300
-    survey = Hospitals(tmp_path / "real", table, methods={"fedavg": {}}).approve().plan().surveys[0]
-    assert any('at least 32 records of class "no"' in notice.text for notice in notices(survey))
+    summary = Hospitals(tmp_path / "real", table, methods={"fedavg": {}}).approve().plan().summaries[0]
+    assert any('at least 32 records of class "no"' in notice.text for notice in notices(summary))
 
     table = patients(dict.fromkeys("abc", 100)).assign(outcome=np.resize(["yes"] + ["no"] * 4, 300))
-    survey = plan_file(write_study(tmp_path, table, evaluation={"leave_one_site_out": True}), {}).surveys[0]
-    assert any("That is 8.0 events per parameter" in notice.text for notice in notices(survey))
+    summary = plan_file(write_study(tmp_path, table, evaluation={"leave_one_site_out": True}), {}).summaries[0]
+    assert any("That is 8.0 events per parameter" in notice.text for notice in notices(summary))
 
 
 def test_only_a_private_arms_card_claims_privacy(tmp_path):
@@ -159,7 +158,7 @@ VISIONS = {
 
 @pytest.mark.parametrize("vision", VISIONS)
 def test_arms_differ_without_colour_vision_and_in_grey(vision):
-    looks = [canvas.line(Arm("arm", place, {})) for place in range(10)]
+    looks = [Look("arm", place).line for place in range(10)]
     assert len({look["marker"] for look in looks}) == len({look["dashes"] for look in looks}) == 10
     seen = (np.array([to_rgb(look["color"]) for look in looks[:7]]) ** 2.2 @ np.transpose(VISIONS[vision])).clip(0, 1)
     lab = rgb2lab(seen ** (1 / 2.2))

@@ -1,9 +1,11 @@
 """The tables and figures agree with the CSV files, for studies of every shape."""
 
+import inspect
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,8 +14,10 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from sklearn.metrics import precision_recall_fscore_support
 from studies import one, patients, rows
 
+from fedstudy.report.contents import CHAPTER, CLOSING, OPENING
 from fedstudy.report.sections.fitting.history_section import mean_by_round
 from fedstudy.report.words import measured, p_value, percent, signed
+from fedstudy.results.results_folder import TABLES
 
 
 def assert_no_nan(page):
@@ -30,8 +34,25 @@ def test_sections_come_in_order(usual):
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
-    assert all((usual.folder / words(name)).exists() for name in section(page, "files").iter("dt"))
+    listed = {words(name).rstrip("/") for name in section(page, "files").iter("dt")}
+    assert listed == {path.name for path in usual.folder.glob("[!.]*")} - {"report.html"}
     assert_no_nan(page)
+
+
+def test_the_contents_list_names_the_sections_after_it(usual):
+    page = read_page(usual)
+    ids = [one.get("id") for one in page.iter("section") if one.get("id") not in ("answer", "about")]
+    links = {link.get("href"): words(link) for link in page.find(".//nav")}
+    assert list(links) == [f"#{name}" for name in ids]
+    assert all(links[f"#{name}"] == words(section(page, name).find("h2")) for name in ids[:-2])
+
+
+def test_every_section_has_its_own_id_and_template_and_reads_a_table_that_exists():
+    kinds = [*OPENING, *CHAPTER, *CLOSING]
+    assert len({kind.id for kind in kinds}) == len(kinds)
+    for kind in kinds:
+        assert (Path(inspect.getfile(kind)).parent / "templates" / f"{kind.id}.html").is_file()
+        assert kind.reads in ("", *(table.name for table in TABLES))
 
 
 def test_the_figures_folder_holds_the_pages_figures(usual):

@@ -57,4 +57,4 @@ def test_each_variant_says_what_it_covered(tmp_path):
 @pytest.mark.parametrize(("delta", "warnings"), [(1 / 256, 1), (1 / 257, 0)])
 def test_delta_must_be_below_one_over_the_patients(tmp_path, delta, warnings):
     study = private_study(tmp_path, with_visits({"north": 200, "south": 56}), privacy={"dp": DP | {"delta": delta}})
-    assert [notice.topic for notice in notices(plan_file(study, {}).surveys[0])].count("privacy") == warnings
+    assert [notice.topic for notice in notices(plan_file(study, {}).summaries[0])].count("privacy") == warnings

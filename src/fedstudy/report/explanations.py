@@ -7,8 +7,8 @@ import pandas as pd
 
 from fedstudy.files import write_whole
 from fedstudy.problems import counted
+from fedstudy.report.table import groups_of, rows_of
 from fedstudy.report.templating import render
-from fedstudy.report.view import groups_of, rows_of
 
 MOST_RECORDS = 100
 MOST_COLUMNS = 10

@@ -21,15 +21,16 @@ class Shown(NamedTuple):
 
 @dataclass
 class Album:
-    """By topic, panel and row."""
+    """The pictures of several galleries, by topic, panel and row."""
 
     topics: dict[str, dict[str, dict[str, list[Shown]]]] = field(default_factory=dict)
     positions: list[Position] = field(default_factory=list)
     scans: bool = False  # each picture is three slices wide
+    last_maps: set[bool | None] = field(default_factory=set)  # whether heat maps were of a network's last map
 
     @classmethod
     def of(cls, found: Iterable[tuple[Path, Index]], sites: Sequence[str] = (), arms: Sequence[str] = ()) -> "Album":
-        """In the order of these sites and arms, and then of the trials."""
+        """Collects galleries in the order of these arms and sites, and then of the trials."""
 
         def place(gallery: tuple[Path, Index]) -> tuple[int, int, int, str]:
             folder, index = gallery
@@ -39,6 +40,7 @@ class Album:
         album = cls()
         for folder, index in sorted(found, key=place):
             album.scans |= index.scans
+            album.last_maps.add(index.last_map)
             album.positions += index.positions
             for tile in index.tiles:
                 row = album.topics.setdefault(tile.topic, {}).setdefault(tile.panel, {}).setdefault(tile.row, [])
@@ -47,14 +49,13 @@ class Album:
 
 
 def write_pictures(folder: Path, study: str) -> Path | None:
-    """A real site's own page, of every variant under the folder."""
+    """Writes a real site's own page, of every variant under the folder. Returns None if there is none."""
     variants = sorted(path for path in folder.glob("*") if path.is_dir())
     if not variants:
         return None
     albums = {path.name: Album.of(galleries(path)) for path in variants}
-    write_whole(
-        folder / PAGE, render("pictures_page.html", title=f"{study}: this site’s pictures", albums=albums, more=0)
-    )
+    title = f"{study}: this site’s pictures"
+    write_whole(folder / PAGE, render("pictures_page.html", title=title, albums=albums, more=0))
     return folder / PAGE
 
 
@@ -62,4 +63,5 @@ def write_gallery(gallery: Gallery, title: str, path: Path) -> None:
     rows = list(dict.fromkeys(tile.row for tile in gallery.index.tiles))
     first = [tile for tile in gallery.index.tiles if tile.row in rows[:MOST_EXPLAINED]]
     album = Album.of([(gallery.folder, gallery.index.model_copy(update={"tiles": first}))])
-    write_whole(path, render("pictures_page.html", title=title, albums={"": album}, more=len(rows[MOST_EXPLAINED:])))
+    more = len(rows[MOST_EXPLAINED:])
+    write_whole(path, render("pictures_page.html", title=title, albums={"": album}, more=more))

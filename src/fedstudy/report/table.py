@@ -1,10 +1,15 @@
-"""A table as the page shows it."""
+"""A table as the page shows it, and two ways to read a result table."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from fedstudy.report.words import DASH
+import pandas as pd
+
+from fedstudy.report.words import DASH, count
+
+ARMS_ACROSS = 6  # columns of results that fit a sheet of paper
 
 
 class Cell(NamedTuple):
@@ -16,7 +21,7 @@ class Cell(NamedTuple):
 
 class Row(NamedTuple):
     label: str
-    cells: list[Cell]  # none in a subheading
+    cells: list[Cell]  # a row with none is a subheading
     style: str = ""
 
 
@@ -29,6 +34,10 @@ HIDDEN = Cell(
 
 def undefined(reason: str) -> Cell:
     return Cell(DASH, note=reason)
+
+
+def count_cell(value: float, style: str = "") -> Cell:
+    return HIDDEN if math.isnan(value) else Cell(count(value), style=style)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Table:
         return {note: number for number, note in enumerate(notes, 1)}
 
     def narrowed(self, most: int) -> list[Self]:
-        """Cut into tables of at most `most` columns, so that each fits a sheet of paper."""
+        """Cuts it into tables of at most `most` columns, so that each fits a sheet of paper."""
         tables = -(-len(self.columns) // most)
         width = -(-len(self.columns) // tables)
         return [
@@ -55,3 +64,11 @@ class Table:
             )
             for at in range(0, len(self.columns), width)
         ]
+
+
+def rows_of(table: pd.DataFrame, *columns: str) -> list[tuple[Any, ...]]:
+    return list(zip(*(table[name].tolist() for name in columns), strict=True))
+
+
+def groups_of(table: pd.DataFrame, *columns: str) -> dict[tuple[Any, ...], pd.DataFrame]:
+    return dict(iter(table.groupby(list(columns), sort=False)))

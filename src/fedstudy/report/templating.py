@@ -1,6 +1,7 @@
-"""The pages' templates, in which every value is escaped."""
+"""Renders the pages' templates, in which every value is escaped."""
 
 from base64 import b64encode
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -10,21 +11,23 @@ from fedstudy.report import words
 
 
 def render(template: str, **names: object) -> str:
-    return templates_with(**names).get_template(template).render()
+    return _environment().get_template(template).render(names)
 
 
-def templates_with(**names: object) -> Environment:
-    templates = Environment(
+@cache
+def _environment() -> Environment:
+    environment = Environment(
         loader=FileSystemLoader(sorted(Path(__file__).parent.rglob("templates"))),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    # As an image, a figure keeps its ids and styles to itself.
-    templates.filters["data_url"] = lambda image, kind="svg+xml": (
-        f"data:image/{kind};base64,{b64encode(image).decode()}"
-    )
-    # As globals, they reach imported macros too.
-    templates.globals.update(names, words=words, counted=counted, listing=listing)
-    return templates
+    environment.filters["data_url"] = _data_url
+    environment.globals.update(words=words, counted=counted, listing=listing)
+    return environment
+
+
+def _data_url(image: bytes, kind: str = "svg+xml") -> str:
+    """An SVG is embedded as an image too, so that its ids and styles cannot clash with another's."""
+    return f"data:image/{kind};base64,{b64encode(image).decode()}"

@@ -2,27 +2,34 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import pandas as pd
 
+from fedstudy.data.schema import Schema
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
-from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.evaluation.evaluation_settings import Evaluation
+from fedstudy.explain.pictures.gallery import PICTURES, galleries
+from fedstudy.files import named_folder
+from fedstudy.methods.method import ALL, Arm, Role
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
-from fedstudy.report.words import capital
+from fedstudy.report.figures.canvas import Look
+from fedstudy.report.galleries import Album
+from fedstudy.report.table import Cell, rows_of, undefined
+from fedstudy.report.words import capital, interval, joined, score
 from fedstudy.results.curation_rows import Curated
-from fedstudy.results.results_folder import COLUMNS, Results
+from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
 from fedstudy.results.variant_record import VariantRecord
-from fedstudy.study.study import MEAN
+from fedstudy.study.stored_variant import stored_variant
+from fedstudy.study.study import MEAN, Stage, Variant
 
-Kind = Literal["federated", "transfer", "pooled", "local", "majority"]
-
-# In a pair, the arm of the earlier kind is the one that is judged.
-_KINDS: dict[Kind, str] = {
+# In a pair of arms, the one whose role comes earlier here is judged against the other.
+_ROLES: dict[Role, str] = {
     "federated": "federated",
     "transfer": "one hospital’s model, fine-tuned at the others",
     "pooled": "all data in one place",
@@ -30,7 +37,7 @@ _KINDS: dict[Kind, str] = {
     "majority": "no model",
 }
 # The questions that a study can answer, the most wanted first.
-QUESTIONS: list[tuple[Kind, Kind]] = [
+QUESTIONS: list[tuple[Role, Role]] = [
     ("federated", "local"),
     ("transfer", "local"),
     ("pooled", "local"),
@@ -38,29 +45,6 @@ QUESTIONS: list[tuple[Kind, Kind]] = [
 ]
 
 Pair = tuple[str, str]  # an arm and its reference
-
-
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    place: int  # among the arms of all variants, so that it looks the same in every figure
-    settings: dict[str, Any]
-
-    @property
-    def kind(self) -> Kind:
-        return next((kind for kind in _KINDS if kind == self.settings["method"]["type"]), "federated")
-
-    @property
-    def what(self) -> str:
-        return _KINDS[self.kind]
-
-    @property
-    def balance(self) -> dict[str, Any]:
-        """Empty if its training rows are not balanced."""
-        return self.settings["training"].get("balance") or {}
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.what})"
 
 
 class Summary(NamedTuple):
@@ -72,37 +56,80 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    name: str
-    settings: dict[str, Any]  # the resolved variant
-    record: VariantRecord
-    arms: dict[str, Arm]
-    tables: Results
-    real: bool  # the sites are hospitals, not simulated
-    planned: dict[str, Any]  # as `settings`, before any selection
+    """What every section may ask about a variant: its settings, its sites, and the results that many of them quote."""
+
+    variant: Variant  # as it was run, with the winners of any [select]
+    planned: Variant  # as it was written
+    run: RunRecord
+    arms: dict[str, Arm]  # those that have results
+    looks: dict[str, Look]  # by arm, and the same in every variant
+    tables: Results  # with only the rows of this variant and these arms
+    anchor: str  # begins the ids of its sections
 
     @property
-    def kind(self) -> str:
-        return str(self.settings["data"]["kind"])
+    def name(self) -> str:
+        return self.variant.name
 
     @property
-    def stages(self) -> list[dict[str, Any]]:
-        return list(self.planned.get("select", []))
+    def record(self) -> VariantRecord:
+        return self.run.variants[self.name]
+
+    @property
+    def real(self) -> bool:
+        """Whether the sites are hospitals, and not simulated."""
+        return bool(self.run.run)
+
+    @property
+    def about(self) -> dict[str, str]:
+        """The study's [about] table."""
+        return dict(self.run.study["about"])
+
+    @property
+    def schema(self) -> Schema:
+        return self.variant.schema
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self.schema.outcome
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self.variant.evaluation
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.planned.selection.stages if self.planned.selection else []
 
     @property
     def metric(self) -> str:
-        return str(self.settings["evaluation"]["metric"])
+        """The key of the metric that verdicts are about."""
+        return self.evaluation.metric
 
-    @property
-    def margin(self) -> float:
-        return float(self.settings["evaluation"]["margin"])
+    def title(self, metric: str = "") -> str:
+        """Names a metric as it stands within a sentence. By default it is the study's own."""
+        return self.outcome.metrics[metric or self.metric].title
+
+    def heading(self, metric: str = "") -> str:
+        return capital(self.title(metric))
 
     @property
     def higher_is_better(self) -> bool:
-        return METRICS[self.metric].direction > 0
+        return self.outcome.metrics[self.metric].direction > 0
+
+    def label(self, arm: str) -> str:
+        """Names an arm with its role, as in "local (each hospital alone)"."""
+        return f"{arm} ({_ROLES[self.role(arm)]})"
+
+    def role(self, arm: str) -> Role:
+        return self.arms[arm].method.role
+
+    def arms_where(self, holds: Callable[[Arm], object]) -> list[str]:
+        return [name for name, arm in self.arms.items() if holds(arm)]
 
     @property
-    def classes(self) -> list[str]:
-        return list(self.settings["data"]["classes"])
+    def modelled(self) -> list[Arm]:
+        """The arms that train the study's models. A baseline with a fixed model is not among them."""
+        return [arm for arm in self.arms.values() if not arm.method.fixed_model]
 
     @cached_property
     def reported(self) -> list[str]:
@@ -112,6 +139,11 @@ class View:
     @cached_property
     def tested(self) -> list[str]:
         return [name for name, site in self.record.sites.items() if site.test_set != "none"]
+
+    @property
+    def test_sets(self) -> set[str]:
+        """Holds "redrawn" if some site tests other patients in each repeat, and "fixed" if some tests the same."""
+        return {site.test_set for site in self.record.sites.values()}
 
     @cached_property
     def showing(self) -> list[str]:
@@ -129,8 +161,13 @@ class View:
         return [site for site in self.reported if site in self.showing or site not in self.tested]
 
     @property
+    def result_rows(self) -> list[str]:
+        """The listed sites, after MEAN and ALL unless those would repeat the only tested site."""
+        return [MEAN, ALL, *self.listed] if len(self.tested) > 1 else self.reported
+
+    @property
     def weighting(self) -> str:
-        """How the sites count in their mean."""
+        """Says how the sites count in their mean."""
         alike = " (those that show no result weigh alike where some of them have no value)"
         return "weighted by test size" + alike * bool(self.grouped)
 
@@ -138,9 +175,13 @@ class View:
     def training(self) -> list[str]:
         return [name for name, site in self.record.sites.items() if site.trains]
 
+    @cached_property
+    def only_tested(self) -> list[str]:
+        return [site for site in self.tested if site not in self.training]
+
     @property
     def leaves_sites_out(self) -> bool:
-        return bool(self.settings["evaluation"]["leave_one_site_out"])
+        return self.evaluation.leave_one_site_out
 
     @cached_property
     def unseen(self) -> list[str]:
@@ -149,27 +190,38 @@ class View:
 
     @property
     def external(self) -> bool:
-        """Whether every result is from such a site."""
+        """Whether every result is from an unseen site."""
         return 0 < len(self.unseen) == len(self.tested)
 
     @property
     def min_count(self) -> int:
-        """The strictest site's."""
+        """The smallest count that the strictest site shows."""
         return max(site.min_count for site in self.record.sites.values())
+
+    @property
+    def hides_counts(self) -> bool:
+        """Whether the sites applied the rules on small numbers to their figures. Simulated ones do not."""
+        return self.real and self.record.disclosure is not None and self.min_count > 1
 
     @property
     def dealt(self) -> bool:
         """Whether the sites are random shares of one source."""
-        return bool(self.settings["simulate"]) and not self.settings["simulate"]["by"]
+        simulate = self.variant.origin.simulate
+        return simulate is not None and not simulate.by
 
     def with_overall(self, overall: str) -> list[str]:
-        """The sites with results, after MEAN or ALL unless that would repeat the only one."""
+        """Lists the sites with results, after MEAN or ALL unless that would repeat the only site."""
         return [overall, *self.showing] if len(self.tested) > 1 else self.tested
 
     @cached_property
     def curated(self) -> Curated:
-        rows = rows_of(self.tables.cohort, *COLUMNS["cohort"][1:])
-        return Curated(rows, has_ids=bool(self.settings["data"]["patient"]) or self.kind != "table")
+        rows = rows_of(self.tables.cohort, "site", "section", "item", "level", "statistic", "value")
+        return Curated(rows, has_ids=self.schema.identifies_records)
+
+    @cached_property
+    def album(self) -> Album:
+        found = galleries(named_folder(self.tables.folder / PICTURES, self.name))
+        return Album.of(found, list(self.record.sites), list(self.arms))
 
     def named(self, arms: list[str]) -> str:
         return "every arm" if len(arms) == len(self.arms) > 1 else listing(arms, most=12)
@@ -178,21 +230,33 @@ class View:
         return [one.text for one in self.record.notices if one.topic == topic and site in (None, one.site)]
 
     def borrowing(self, site: str) -> list[str]:
-        """The arms that are scored here with other sites' own models. Overall, only if that is so everywhere."""
+        """Lists the arms that are scored here with other sites' own models. Overall, that must be so everywhere."""
         borrows = self.external if site in (MEAN, ALL) else site in self.unseen
         return [name for name in self.arms if borrows and self.borrowing_anywhere(name)]
 
     def borrowing_anywhere(self, arm: str) -> bool:
-        return bool(self.unseen) and self.arms[arm].kind in (("transfer",) if self.real else ("local", "transfer"))
+        return bool(self.unseen) and self.role(arm) in (("transfer",) if self.real else ("local", "transfer"))
 
     @cached_property
     def summary(self) -> dict[tuple[str, str, str], Summary]:
-        """By arm, site and metric."""
+        """The mean over trials with its interval, by arm, site and metric."""
         rows = rows_of(self.tables.summary, "method", "site", "metric", *Summary._fields)
         return {(arm, site, metric): Summary(*figures) for arm, site, metric, *figures in rows}
 
+    def estimate(self, arm: str, site: str, metric: str) -> Cell:
+        """Returns the cell that shows a mean, its SD and its interval, with a footnote on anything that it lacks."""
+        found, notes = self.summary[arm, site, metric], [self.caveat(arm, site, metric)]
+        if math.isnan(found.mean):
+            return undefined(notes[0])
+        if arm in self.borrowing(site):
+            notes.append("The site’s own model is not tested: this is the mean of the metrics of other sites’ models.")
+        if math.isnan(found.low):
+            notes.append("Too few repeats or resamples have a value to give an interval.")
+        sd = "" if math.isnan(found.sd) else f" ({score(found.sd)})"
+        return Cell(score(found.mean) + sd, interval(found.low, found.high), joined(*notes))
+
     def caveat(self, arm: str, site: str, metric: str) -> str:
-        """Why a mean over trials is undefined, or what it leaves out."""
+        """Says why a mean over trials is undefined, or what it leaves out."""
         trials, sentences = self.record.trials, []
         if reasons := self._gaps.get((arm, site, metric)):
             when = "" if reasons.total() == trials else f" in {reasons.total()} of {trials} trials"
@@ -215,49 +279,50 @@ class View:
     def pools(self, arm: str, metric: str) -> bool:
         """Whether the overall figure is of all test records. In results of 0.1.0 each is the sites' mean."""
         overall, together = (self.summary[arm, group, metric].mean for group in (MEAN, ALL))
-        return METRICS[metric].overall != "sites" and math.isclose(overall, together, abs_tol=1e-9)
+        return self.outcome.metrics[metric].overall != "sites" and math.isclose(overall, together, abs_tol=1e-9)
 
     @property
     def overall(self) -> str:
-        """What the overall figure of the study's metric is."""
+        """Says what the overall figure of the study's metric is."""
         pooled = any(self.pools(arm, self.metric) for arm in self.arms)
         return "that of all test records together" if pooled else f"the sites’ mean, {self.weighting}"
 
     @cached_property
     def _records(self) -> dict[tuple[str, str, str], int]:
-        """By arm, overall group and metric: the mean number of test records behind a value."""
+        """The mean number of test records behind a value, by arm, MEAN or ALL, and metric."""
         overall = self.tables.metrics[self.tables.metrics["site"].isin([MEAN, ALL])]
         means = overall.groupby(["method", "site", "metric"])["n"].mean().reset_index()
         return {(arm, site, metric): round(n) for arm, site, metric, n in rows_of(means, *means.columns)}
 
     @cached_property
     def _gaps(self) -> dict[tuple[str, str, str], Counter[str]]:
-        """By arm, site and metric: how many trials lack a value for each reason."""
-        undefined = self.tables.metrics[self.tables.metrics["value"].isna()]
+        """How many trials lack a value for each reason, by arm, site and metric."""
+        lacking = self.tables.metrics[self.tables.metrics["value"].isna()]
         gaps: dict[tuple[str, str, str], Counter[str]] = {}
-        for arm, site, metric, note in rows_of(undefined, "method", "site", "metric", "note"):
+        for arm, site, metric, note in rows_of(lacking, "method", "site", "metric", "note"):
             gaps.setdefault((arm, site, metric), Counter())[note] += 1
         return gaps
 
     @cached_property
     def comparisons(self) -> dict[tuple[str, Pair], Comparison]:
-        """By site and pair. Each pair is there once, the way round that a reader would ask about it."""
-        kinds, found = list(_KINDS), {}
+        """The comparisons by site and pair. Each pair is there once, the way round that a reader would ask."""
+        roles, found = list(_ROLES), {}
         for row in rows_of(self.tables.comparisons, *(field.name for field in fields(Comparison))):
             one = Comparison(*row)
-            if kinds.index(self.arms[one.method].kind) > kinds.index(self.arms[one.reference].kind):
+            if roles.index(self.role(one.method)) > roles.index(self.role(one.reference)):
                 one = one.reversed()
             found[one.site, frozenset((one.method, one.reference))] = one
         return {(one.site, (one.method, one.reference)): one for one in found.values()}
 
     def against(self, site: str, arm: str, reference: str) -> Comparison:
-        """The way round that is asked for."""
+        """Returns the comparison of an arm with a reference, whichever way round it is stored."""
         return self.comparisons.get((site, (arm, reference))) or self.comparisons[site, (reference, arm)].reversed()
 
     @cached_property
     def ranked(self) -> list[str]:
         """The arms, from the best overall result to the worst, then those with none."""
-        means = {arm: self.summary[arm, MEAN, self.metric].mean * METRICS[self.metric].direction for arm in self.arms}
+        direction = self.outcome.metrics[self.metric].direction
+        means = {arm: self.summary[arm, MEAN, self.metric].mean * direction for arm in self.arms}
         return sorted(means, key=lambda arm: math.inf if math.isnan(means[arm]) else -means[arm])
 
     @property
@@ -275,61 +340,31 @@ class View:
         return [pair for pair in self.pairs if self.rank(pair) == self.rank(self.pairs[0])]
 
     def rank(self, pair: Pair) -> int:
-        kinds = self.arms[pair[0]].kind, self.arms[pair[1]].kind
-        return QUESTIONS.index(kinds) if kinds in QUESTIONS else len(QUESTIONS) + (kinds[1] == "majority")
+        """Returns the place in QUESTIONS of what a pair answers. Other pairs come after, and the trivial ones last."""
+        roles = self.role(pair[0]), self.role(pair[1])
+        return QUESTIONS.index(roles) if roles in QUESTIONS else len(QUESTIONS) + (roles[1] == "majority")
 
-    def family_size(self, site: str) -> int:
-        """How many tests Holm's adjustment ran over, where this site's are among them."""
-        return self._family_sizes[site == MEAN]
-
-    @cached_property
-    def _family_sizes(self) -> list[int]:
+    def family_size(self, overall: bool) -> int:
+        """Returns how many tests Holm's adjustment ran over, among the overall comparisons or those at the sites."""
         tested = (one for one in self.comparisons.values() if not one.note or one.note.endswith(STILL_IMPROVING))
-        overall = [one.site == MEAN for one in tested]
-        return [overall.count(False), overall.count(True)]
+        return sum((one.site == MEAN) == overall for one in tested)
 
 
-def views_of(results: Results, record: RunRecord) -> list[View]:
-    planned = record.study["variants"]
-    resolved = {name: record.variants[name].selected or settings for name, settings in planned.items()}
-    names = list(dict.fromkeys(arm for variant in resolved.values() for arm in variant["methods"]))
-    split = {table: groups_of(getattr(results, table), "variant") for table in COLUMNS}
-    return [
-        View(
-            name,
-            settings,
-            record.variants[name],
-            {
-                arm: Arm(arm, names.index(arm), its)
-                for arm, its in settings["methods"].items()
-                if arm not in record.variants[name].unavailable
-            },
-            Results(
-                results.folder,
-                **{
-                    table: _available(split[table].get((name,), getattr(results, table)[:0]), record.variants[name])
-                    for table in COLUMNS
-                },
-            ),
-            real=bool(record.run),
-            planned=planned[name],
-        )
-        for name, settings in resolved.items()
-    ]
+def views_of(results: Results, run: RunRecord) -> list[View]:
+    planned = {name: stored_variant(name, settings) for name, settings in run.study["variants"].items()}
+    names = list(dict.fromkeys(arm for variant in planned.values() for arm in variant.arms))
+    views = []
+    for number, (name, written) in enumerate(planned.items(), 1):
+        record = run.variants[name]
+        variant = stored_variant(name, record.selected) if record.selected else written
+        # A notice says why an unavailable arm has no results.
+        arms = {arm.name: arm for arm in variant.arms.values() if arm.name not in record.unavailable}
+        looks = {arm: Look(arm, names.index(arm)) for arm in arms}
+        tables = results.mapped(partial(_rows_for, name, list(record.unavailable)))
+        views.append(View(variant, written, run, arms, looks, tables, f"v{number}-" if len(planned) > 1 else ""))
+    return views
 
 
-def _available(table: pd.DataFrame, record: VariantRecord) -> pd.DataFrame:
-    """A notice says why the other arms have no results."""
-    return table[~table["method"].isin(record.unavailable)] if record.unavailable and "method" in table else table
-
-
-def rows_of(table: pd.DataFrame, *columns: str) -> list[tuple[Any, ...]]:
-    return list(zip(*(table[name].tolist() for name in columns), strict=True))
-
-
-def groups_of(table: pd.DataFrame, *columns: str) -> dict[tuple[Any, ...], pd.DataFrame]:
-    return dict(iter(table.groupby(list(columns), sort=False)))
-
-
-def site_name(site: str) -> str:
-    return {MEAN: "Overall", ALL: "All sites together"}.get(site, site)
+def _rows_for(variant: str, unavailable: list[str], table: pd.DataFrame) -> pd.DataFrame:
+    own = table[table["variant"] == variant]
+    return own[~own["method"].isin(unavailable)] if "method" in own else own

@@ -1,43 +1,34 @@
-"""How the report writes numbers and names metrics."""
+"""How the report writes numbers, and joins sentences."""
 
 import math
+from collections.abc import Iterable
+from typing import TypeVar
 
 from fedstudy.evaluation.comparison.intervals import ALPHA
+from fedstudy.methods.method import ALL
+from fedstudy.study.study import MEAN
 
 DASH = "–"
 
-_METRIC_NAMES = {
-    "auroc": "AUROC",
-    "auprc": "AUPRC",
-    "f1": "F1",
-    "mcc": "MCC",
-    "brier": "Brier score",
-    "loss": "log loss",
-}
-METRIC_MEANINGS = {
-    "auroc": "how well a model ranks patients by risk: 0.5 is chance and 1 is perfect",
-    "auprc": "the precision of a model, averaged over all levels of recall: 1 is perfect",
-    "accuracy": "the share of records put in the right class",
-    "balanced_accuracy": "the share of each class that is recognised, averaged over the classes",
-    "sensitivity": "the share of cases that are found",
-    "recall": "the share of cases that are found",
-    "specificity": "the share of non-cases that are cleared",
-    "precision": "the share of predicted cases that are cases",
-    "f1": "the harmonic mean of precision and recall: 1 is perfect",
-    "mcc": "the correlation of predicted and true classes: 0 is chance and 1 is perfect",
-    "brier": "the mean squared error of the predicted risks: 0 is perfect",
-    "loss": "a penalty for confident mistakes: 0 is perfect",
-}
-# With more than two classes, these are means over the classes.
-BY_CLASS = ("auroc", "auprc", "sensitivity", "recall", "specificity", "precision", "f1")
-THRESHOLD_FREE = ("auroc", "auprc", "brier", "loss")
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
-def metric_name(metric: str) -> str:
-    stem, _, mean = metric.rpartition("_")
-    if mean in ("macro", "weighted"):
-        return f"{mean} {metric_name(stem)}"
-    return _METRIC_NAMES.get(metric, metric.replace("_", " "))
+def joined(*sentences: str) -> str:
+    """Joins sentences into a paragraph, leaving out the empty ones."""
+    return " ".join(filter(None, sentences))
+
+
+def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+    """Collects the items that share a key, such as the arms of which one sentence is true."""
+    groups: dict[Key, list[Item]] = {}
+    for key, item in pairs:
+        groups.setdefault(key, []).append(item)
+    return groups
+
+
+def site_name(site: str) -> str:
+    return {MEAN: "Overall", ALL: "All sites together"}.get(site, site)
 
 
 def capital(text: str) -> str:
@@ -48,8 +39,13 @@ def score(value: float) -> str:
     return DASH if math.isnan(value) else f"{value:z,.3f}".replace("-", "−")
 
 
+def interval(low: float, high: float) -> str:
+    """Writes the two ends of a score's interval, or "" if it has none."""
+    return "" if math.isnan(low) else f"{score(low)} to {score(high)}"
+
+
 def signed(value: float) -> str:
-    """A difference. One that is not 0 never rounds to 0, since its side of 0 is the point."""
+    """Writes a difference. It is never rounded to 0, since the reader wants to know its sign."""
     if math.isnan(value):
         return DASH
     if abs(value) < 1e-9:
@@ -72,7 +68,7 @@ def p_equals(p: float) -> str:
 
 
 def count(value: float) -> str:
-    """A count, or a mean of counts. NaN is one that a site hides."""
+    """Writes a count, or a mean of counts. NaN stands for one that a site hides."""
     if math.isnan(value):
         return "hidden"
     if abs(value - round(value)) < 1e-9:
@@ -88,7 +84,7 @@ def percent(part: float, whole: float) -> str:
 
 
 def measured(value: float) -> str:
-    """A clinical measurement, to three significant figures or to the unit."""
+    """Writes a clinical measurement to three significant figures, or to the unit if it is larger."""
     if not value or not 1e-4 <= abs(value) < 1e12:
         return f"{value:z.3g}".replace("-", "−")
     return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0)}f}".replace("-", "−")

@@ -5,10 +5,12 @@ import numpy as np
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import Rate, class_rates
-from fedstudy.report.table import Cell, Row, Table, undefined
-from fedstudy.report.view import View, rows_of
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.report.section import Section
+from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
 from fedstudy.report.words import count, percent, score
 
+# Each rate, with the footnote for a class of which it has no value.
 _RATES: dict[Rate, str] = {
     "precision": "No record is predicted to be of this class. The means count that as 0, if the class occurs.",
     "recall": "No record is of this class, so the means leave it out.",
@@ -17,19 +19,35 @@ _RATES: dict[Rate, str] = {
 _SHADES = 5  # as in report.css
 
 
-def confusion(view: View, part: str) -> list[tuple[Table, Table]]:
-    """For each arm, its matrix and its rates by class."""
-    table, classes = view.tables.confusion, view.classes
-    chosen = table[(table["site"] == ALL) & (table["part"] == part)]
-    # A few scans have means such as 2.3, which are harder to read than their sums.
-    times = view.record.trials if view.kind == "volume" else 1
-    matrices: dict[str, Floats] = {}
-    for arm, true, predicted, records in rows_of(chosen, "method", "true", "predicted", "count"):
-        matrix = matrices.setdefault(arm, np.zeros((len(classes), len(classes))))
-        matrix[classes.index(true), classes.index(predicted)] = records * times
-    return [
-        (_matrix(matrix, classes, str(view.arms[arm])), _by_class(matrix, classes)) for arm, matrix in matrices.items()
-    ]
+class Confusion(Section):
+    id, heading, reads = "confusion", "Confusion matrices", "confusion"
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.view.tested) and isinstance(self.view.outcome, ClassOutcome)
+
+    @property
+    def summed(self) -> bool:
+        """Whether counts are summed over trials. Few records have means such as 2.3, which are harder to read."""
+        return self.view.schema.modality.few_records
+
+    @property
+    def may_call_no_case(self) -> bool:
+        """Whether some arm's risks are held to 0.5, which few reach if the outcome is rare."""
+        view = self.view
+        unset = view.outcome.has_threshold and view.evaluation.threshold is None
+        unbalanced = any(not arm.training.balance for arm in view.arms.values())
+        return unset and unbalanced and view.schema.modality.columns_predict
+
+    def matrices(self, part: str) -> list[tuple[Table, Table]]:
+        """Returns each arm's matrix of these records, and its rates by class."""
+        classes, times = self.view.outcome.strata, self.view.record.trials if self.summed else 1
+        chosen = self.table[(self.table["site"] == ALL) & (self.table["part"] == part)]
+        found: dict[str, Floats] = {}
+        for arm, true, predicted, records in rows_of(chosen, "method", "true", "predicted", "count"):
+            matrix = found.setdefault(self.view.label(arm), np.zeros((len(classes), len(classes))))
+            matrix[classes.index(true), classes.index(predicted)] = records * times
+        return [(_matrix(matrix, classes, label), _by_class(matrix, classes)) for label, matrix in found.items()]
 
 
 def _matrix(matrix: Floats, classes: list[str], caption: str) -> Table:

@@ -1,31 +1,33 @@
-"""The logistic models' odds ratios."""
+"""The odds ratios of the models that give coefficients."""
 
 import math
 
 from fedstudy.methods.method import ALL
 from fedstudy.models.regression.coefficients import INTERCEPTS
-from fedstudy.report.table import Cell, Row, Table, undefined
-from fedstudy.report.view import View, groups_of, rows_of
+from fedstudy.report.section import Section
+from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
 from fedstudy.report.words import capital, p_value
 
 _MOST_TABLES = 24
 
 
-def odds_ratios(view: View) -> dict[str, Table]:
-    """By name, shared fits first."""
-    fits = groups_of(view.tables.coefficients, "method", "site", "class")
-    tables = {}
-    for arm, site, outcome in sorted(fits, key=lambda key: (key[1] != ALL, view.arms[key[0]].kind != "federated")):
-        terms = rows_of(fits[arm, site, outcome], "term", "odds_ratio", "low", "high", "p", "note")
-        name = f"{view.arms[arm]}{'' if site == ALL else f' at {site}'}: odds of {outcome} against {view.classes[0]}"
-        rows = [Row(_label(view, term), _cells(*rest)) for term, *rest in terms if term not in INTERCEPTS]
-        tables[name] = Table("Term", ["Odds ratio", "95% interval", "p"], rows, caption=name)
-    return dict(list(tables.items())[: max(_MOST_TABLES, sum(site == ALL for _, site, _ in fits))])
+class OddsRatios(Section):
+    id, heading, reads = "odds", "Odds ratios", "coefficients"
 
+    def tables(self) -> list[Table]:
+        """Returns a table for every shared fit, and then for the sites' own while there is room."""
+        view, fits, tables = self.view, groups_of(self.table, "method", "site", "class"), []
+        for arm, site, name in sorted(fits, key=lambda key: (key[1] != ALL, view.role(key[0]) != "federated")):
+            terms = rows_of(fits[arm, site, name], "term", "odds_ratio", "low", "high", "p", "note")
+            rows = [Row(self._label(term), _cells(*rest)) for term, *rest in terms if term not in INTERCEPTS]
+            where = "" if site == ALL else f" at {site}"
+            caption = f"{view.label(arm)}{where}: odds of {name} against {view.outcome.strata[0]}"
+            tables.append(Table("Term", ["Odds ratio", "95% interval", "p"], rows, caption=caption))
+        return tables[: max(_MOST_TABLES, sum(site == ALL for _, site, _ in fits))]
 
-def _label(view: View, term: str) -> str:
-    unit = view.settings["data"]["columns"].get(term, {}).get("unit")
-    return f"{term} ({unit})" if unit else term
+    def _label(self, term: str) -> str:
+        column = self.view.schema.columns.get(term)
+        return f"{term} ({column.unit})" if column and column.unit else term
 
 
 def _cells(ratio: float, low: float, high: float, p: float, note: str) -> list[Cell]:

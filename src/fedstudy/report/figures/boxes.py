@@ -1,4 +1,4 @@
-"""Box plots, or for scans violins, of the study's metric over trials."""
+"""Draws the study's metric over trials as box plots, or as violins for data with few records."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,10 @@ from matplotlib.patches import Rectangle
 
 from fedstudy.arrays import Floats
 from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import Picture
-from fedstudy.report.view import Arm, View, groups_of, site_name
-from fedstudy.report.words import capital, metric_name
+from fedstudy.report.figures.canvas import Look, Picture
+from fedstudy.report.table import groups_of
+from fedstudy.report.view import View
+from fedstudy.report.words import site_name
 from fedstudy.study.study import MEAN
 
 # Fewer values than a box has parts are drawn one by one.
@@ -20,32 +21,23 @@ _LEAST_FOR_BOX = 5
 
 
 def boxes(view: View) -> Iterator[Picture]:
-    metrics, metric = view.tables.metrics, capital(metric_name(view.metric))
+    metrics, metric = view.tables.metrics, view.heading()
     sites, cut = canvas.first_panels(view.with_overall(MEAN), "the table above")
     chosen = metrics[(metrics["metric"] == view.metric) & metrics["site"].isin(sites)].dropna(subset="value")
-    if view.record.trials < 2 or chosen.empty:
+    if chosen.empty:
         return
     values, labels = groups_of(chosen, "site", "method"), [canvas.fitted(arm, 170) for arm in view.arms]
-    figure, grid = canvas.panels(
-        [site_name(site) for site in sites],
-        metric,
-        height=max(17 * len(labels), 40),
-        left=max(map(canvas.text_width, labels)),
-        gap=24,
-    )
-    draw = _violin if view.kind == "volume" else _box
+    figure, grid = canvas.row_panels(list(map(site_name, sites)), metric, labels, max(17 * len(labels), 40))
+    draw = _violin if view.schema.modality.few_records else _box
     for site, axes in zip(sites, grid, strict=True):
-        axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
         axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
         axes.grid(axis="x", color=canvas.PALE)
         axes.set_axisbelow(True)
-        for at, arm in enumerate(view.arms.values()):
-            if (site, arm.name) in values:
-                draw(axes, at, arm, values[site, arm.name]["value"].to_numpy())
+        for at, arm in enumerate(view.arms):
+            if (site, arm) in values:
+                draw(axes, at, view.looks[arm], values[site, arm]["value"].to_numpy())
         if not axes.lines:
-            canvas.say_empty(axes, "no value")
-        if axes.get_position().x0 == grid[0].get_position().x0:
-            axes.set_yticks(range(len(labels)), labels, size=9)
+            canvas.say_empty(axes, "no value", has_rows=True)
     caption = "Marks are single trials. Each panel has its own scale. Trials share patients, so this tests nothing."
     if draw is _violin:
         caption = f"A violin is the smoothed spread of the trials, with a line at their median. {caption}"
@@ -57,27 +49,25 @@ def boxes(view: View) -> Iterator[Picture]:
     yield canvas.finished(figure, "trials", f"{metric} over {view.record.trials} trials", caption + cut)
 
 
-def _violin(axes: Axes, at: int, arm: Arm, values: Floats) -> None:
+def _violin(axes: Axes, at: int, look: Look, values: Floats) -> None:
     from scipy.stats import gaussian_kde
 
-    look = canvas.point(arm)
     if len(values) > 2 and np.ptp(values) > 1e-9:
         xs = np.linspace(values.min(), values.max(), 40)
         density = gaussian_kde(values)(xs)
         half = density / density.max() * 0.4
-        axes.fill_between(xs, at - half, at + half, facecolor=to_rgba(look["color"], 0.3), linewidth=0)
+        axes.fill_between(xs, at - half, at + half, facecolor=to_rgba(look.colour, 0.3), linewidth=0)
     axes.plot([np.median(values)] * 2, [at - 0.4, at + 0.4], color=canvas.INK)
-    axes.plot(values, [at] * len(values), linestyle="", markersize=3.5, markerfacecolor="none", **look)
+    axes.plot(values, [at] * len(values), markersize=3.5, **look.hollow)
 
 
-def _box(axes: Axes, at: int, arm: Arm, values: Floats) -> None:
-    look = canvas.point(arm)
+def _box(axes: Axes, at: int, look: Look, values: Floats) -> None:
     if len(values) >= _LEAST_FOR_BOX:
-        box, colour = boxplot_stats(values)[0], look["color"]
+        box, colour = boxplot_stats(values)[0], look.colour
         axes.plot([box["whislo"], box["q1"], float("nan"), box["q3"], box["whishi"]], [at] * 5, color=colour)
         axes.add_artist(
             Rectangle((box["q1"], at - 0.3), box["iqr"], 0.6, facecolor=to_rgba(colour, 0.3), edgecolor=colour)
         )
         axes.plot([box["med"]] * 2, [at - 0.3, at + 0.3], color=canvas.INK)
         values = box["fliers"]
-    axes.plot(values, [at] * len(values), linestyle="", markersize=3.5, markerfacecolor="none", **look)
+    axes.plot(values, [at] * len(values), markersize=3.5, **look.hollow)

@@ -9,14 +9,12 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-
-from fedstudy.report.view import Arm
 
 WIDTH = 660
 MOST_PANELS = 20
@@ -54,16 +52,40 @@ _LETTER = 5.2  # points: a generous mean width
 
 @dataclass(frozen=True)
 class Picture:
-    name: str  # its file's, less the suffix
+    name: str  # of its file, without the suffix
     title: str
     caption: str
     svg: bytes
     folded: bool = False
+    shows_patients: bool = False  # then it is not saved as a file, so that deleting pictures/ is enough to remove it
+
+
+class Look(NamedTuple):
+    """The colour, marker and dashes that tell one arm, or one stratum, from the others in every figure."""
+
+    name: str
+    place: int
+
+    @property
+    def colour(self) -> str:
+        return _COLOURS[self.place % len(_COLOURS)]
+
+    @property
+    def point(self) -> dict[str, Any]:
+        return {"color": self.colour, "marker": _MARKERS[self.place % len(_MARKERS)]}
+
+    @property
+    def hollow(self) -> dict[str, Any]:
+        return self.point | {"linestyle": "", "markerfacecolor": "none"}
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return self.point | {"dashes": _DASHES[self.place % len(_DASHES)]}
 
 
 @contextmanager
 def drawing() -> Iterator[None]:
-    """Figures are made and saved inside this, whatever the user's matplotlibrc says."""
+    """Applies the report's style while figures are made and saved, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The reader's browser draws the text, with fonts that matplotlib need not have.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
@@ -89,18 +111,6 @@ def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
     return Picture(name, title, caption, file.getvalue())
 
 
-def point(arm: Arm) -> dict[str, Any]:
-    return {"color": _COLOURS[arm.place % len(_COLOURS)], "marker": _MARKERS[arm.place % len(_MARKERS)]}
-
-
-def mark(arm: Arm) -> dict[str, Any]:
-    return point(arm) | {"linestyle": "", "markerfacecolor": "none"}
-
-
-def line(arm: Arm) -> dict[str, Any]:
-    return point(arm) | {"dashes": _DASHES[arm.place % len(_DASHES)]}
-
-
 def text_width(text: str) -> float:
     return sum(
         _LETTER * (1.8 if unicodedata.east_asian_width(letter) in "WF" else 1.3 if letter.isupper() else 1)
@@ -109,17 +119,17 @@ def text_width(text: str) -> float:
 
 
 def fitted(text: str, width: float) -> str:
-    """On one line of `width` points. The middle goes, since names tend to differ at their ends."""
+    """Shortens text to one line of `width` points. It cuts the middle, since names tend to differ at their ends."""
     # XML cannot hold control characters.
     whole = "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Cn") else letter for letter in text)
-    short, kept = whole, min(len(whole), int(width / _LETTER)) // 2
-    while text_width(short) > width and kept:
-        short, kept = f"{whole[:kept]}…{whole[-kept:]}", kept - 1
+    short, half = whole, min(len(whole), int(width / _LETTER)) // 2
+    while text_width(short) > width and half:
+        short, half = f"{whole[:half]}…{whole[-half:]}", half - 1
     return short
 
 
 def first_panels(names: Sequence[str], table: str, what: str = "sites") -> tuple[list[str], str]:
-    """Those that get a panel, and what a caption must say of the rest."""
+    """Returns the names that get a panel, and what the caption must say of the rest."""
     rest = len(names) - MOST_PANELS
     cut = f" Not all {what} are drawn: see {table} for the other {rest}." if rest > 0 else ""
     return list(names[:MOST_PANELS]), cut
@@ -129,14 +139,14 @@ def panels(
     titles: Sequence[str],
     x_label: str,
     y_label: str = "",
-    legend: Iterable[Arm] = (),
+    legend: Iterable[Look] = (),
     height: float | None = None,
     left: float = 14,
     gap: float = 38,
     keys: Mapping[str, dict[str, Any]] | None = None,
     roomy: bool = False,
 ) -> tuple[Figure, list[Axes]]:
-    """A titled panel for each title, square unless given a `height`. Each has `gap` to its left, for ticks.
+    """Makes a panel for each title, square unless given a `height`. Each has `gap` to its left, for ticks.
 
     `keys` are lines for the legend beside the arms', by label. `roomy` panels are as large as two abreast can be.
     """
@@ -144,7 +154,7 @@ def panels(
     across = 2 if roomy else max(min(across, len(titles)), 2)
     width = (WIDTH - left - 12) / across - gap
     height = height or (width if roomy else min(width, 220))
-    lines = [*((arm.name, line(arm)) for arm in legend), *(keys or {}).items()]
+    lines = [*((look.name, look.line) for look in legend), *(keys or {}).items()]
     labels = [fitted(label, 260) for label, _ in lines]
     keys_across = max(int((WIDTH - 30) // (max(map(text_width, labels), default=0) + 50)), 1)
     top = -(-len(lines) // keys_across) * 14 + 6
@@ -175,6 +185,21 @@ def panels(
     return figure, grid
 
 
-def say_empty(axes: Axes, reason: str) -> None:
-    axes.set(xticks=[], yticks=[])
+def row_panels(
+    titles: Sequence[str], x_label: str, labels: Sequence[str], height: float, gap: float = 24, size: float = 9
+) -> tuple[Figure, list[Axes]]:
+    """Makes panels with a row for each label, from the top down. Only the leftmost panels name the rows."""
+    figure, grid = panels(titles, x_label, height=height, left=max(map(text_width, labels)), gap=gap)
+    for axes in grid:
+        axes.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
+        if axes.get_position().x0 == grid[0].get_position().x0:
+            axes.set_yticks(range(len(labels)), labels, size=size)
+    return figure, grid
+
+
+def say_empty(axes: Axes, reason: str, has_rows: bool = False) -> None:
+    """Writes why a panel is empty, in place of its scales. The names of any rows stay."""
+    axes.set_xticks([])
+    if not has_rows:
+        axes.set_yticks([])
     axes.text(0.5, 0.5, reason, transform=axes.transAxes, ha="center", va="center", color=GREY)

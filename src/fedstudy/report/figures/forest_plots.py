@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from fedstudy.evaluation.comparison.compare import Comparison
 from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import GREY, INK, PALE, Picture, fitted, write
+from fedstudy.report.figures.canvas import GREY, INK, PALE, Look, Picture, fitted, write
 from fedstudy.report.sections.findings.answer_text import UNTESTED, verdict_of
-from fedstudy.report.view import Arm, Pair, View
-from fedstudy.report.words import DASH, metric_name, signed
+from fedstudy.report.view import Pair, View
+from fedstudy.report.words import DASH, grouped, signed
 from fedstudy.study.study import MEAN
 
 _MOST_ROWS = 48
@@ -18,58 +18,56 @@ _ROW, _TOP, _RIGHT = 15, 24, 465  # points
 
 class _Entry(NamedTuple):
     label: str
-    arm: Arm
+    look: Look
     comparison: Comparison
 
 
 def forests(view: View) -> Iterator[Picture]:
-    if not view.pairs or not (view.showing or view.grouped):
+    if not (view.showing or view.grouped):
         return
-    entries = [_entry(view, _pair_name(pair), MEAN, pair) for pair in view.pairs[:_MOST_ROWS]]
+    entries = [_entry(view, pair_name(pair), MEAN, pair) for pair in view.pairs[:_MOST_ROWS]]
     cut = f" Only the first {_MOST_ROWS} pairs are drawn." if len(view.pairs) > _MOST_ROWS else ""
     yield _forest(view, {"": entries}, "differences", "Differences between arms, overall", cut)
 
     if len(view.tested) > 1 and view.showing:
         sites = view.showing[:_MOST_ROWS]
         pairs = view.leading[: max(_MOST_ROWS // (len(sites) + 1), 1)]
-        groups = {_pair_name(pair): [_entry(view, site, site, pair) for site in sites] for pair in pairs}
+        groups = {pair_name(pair): [_entry(view, site, site, pair) for site in sites] for pair in pairs}
         cut = f" Only the first {_MOST_ROWS} sites are drawn." if len(view.showing) > len(sites) else ""
         cut += " The table below has every pair at every site."
         yield _forest(view, groups, "differences-by-site", "The leading differences, at each site", cut)
 
 
 def variants_forest(views: list[View]) -> Iterator[Picture]:
-    """Only if the variants can share an axis and a margin."""
+    """Draws the leading differences of all variants, if they can share an axis and a margin."""
     compared = [view for view in views if view.pairs]
-    if len({(view.metric, view.margin) for view in compared}) != 1:
+    if len({(view.metric, view.evaluation.margin) for view in compared}) != 1:
         return
     found = [(view, pair) for view in compared for pair in view.leading]
-    groups: dict[str, list[_Entry]] = {}
-    for view, pair in found[:_MOST_ROWS]:
-        groups.setdefault(_pair_name(pair), []).append(_entry(view, view.name, MEAN, pair))
+    groups = grouped((pair_name(pair), _entry(view, view.name, MEAN, pair)) for view, pair in found[:_MOST_ROWS])
     cut = f" Only the first {_MOST_ROWS} are drawn." if len(found) > _MOST_ROWS else ""
     yield _forest(compared[0], groups, "variants", "The leading overall differences, in each variant", cut)
 
 
-def _pair_name(pair: Pair) -> str:
+def pair_name(pair: Pair) -> str:
     return " − ".join(pair)
 
 
 def _entry(view: View, label: str, site: str, pair: Pair) -> _Entry:
-    return _Entry(label, view.arms[pair[0]], view.comparisons[site, pair])
+    return _Entry(label, view.looks[pair[0]], view.comparisons[site, pair])
 
 
 def _forest(view: View, groups: dict[str, list[_Entry]], name: str, title: str, cut: str) -> Picture:
     rows = [row for heading, entries in groups.items() for row in ([heading] if heading else []) + [*entries]]
     entries = [row for row in rows if isinstance(row, _Entry)]
     left = min(max(canvas.text_width(entry.label) for entry in entries) + 25, 250)
-    bottom = _TOP + len(rows) * _ROW
+    bottom, margin = _TOP + len(rows) * _ROW, view.evaluation.margin
     figure = canvas.new_figure(bottom + 48)
     axes = canvas.place(figure, left, _TOP, _RIGHT - left, bottom - _TOP)
-    axes.set(xlim=_limits(entries, view.margin), ylim=(len(rows) - 0.5, -0.5), yticks=[])
+    axes.set(xlim=_limits(entries, margin), ylim=(len(rows) - 0.5, -0.5), yticks=[])
     axes.spines["left"].set_visible(False)
     axes.locator_params(axis="x", nbins=6)
-    axes.axvspan(-view.margin, view.margin, color=PALE, linewidth=0)
+    axes.axvspan(-margin, margin, color=PALE, linewidth=0)
     axes.axvline(0, color=INK, linewidth=0.7)
     write(figure, _RIGHT + 10, 12, "Difference (95% interval)", weight="bold")
     write(figure, 608, 12, "Verdict", weight="bold")
@@ -79,10 +77,10 @@ def _forest(view: View, groups: dict[str, list[_Entry]], name: str, title: str, 
         if isinstance(row, str):
             write(figure, 2, y, fitted(row, 560), weight="bold", bbox={"color": "white", "pad": 1})
             continue
-        one, look = row.comparison, canvas.point(row.arm)
+        one, look = row.comparison, row.look
         untested, decided = verdict_of(one) == UNTESTED, one.verdict != "unclear"
-        axes.plot([one.low, one.high], [at, at], ":" if untested else "-", color=look["color"])
-        axes.plot(one.difference, at, markersize=6, markerfacecolor=None if decided else "white", **look)
+        axes.plot([one.low, one.high], [at, at], ":" if untested else "-", color=look.colour)
+        axes.plot(one.difference, at, markersize=6, markerfacecolor=None if decided else "white", **look.point)
         write(figure, 2 if "" in groups else 10, y, fitted(row.label, left - 15))
         write(figure, _RIGHT + 10, y, _figures(one), size=8.5)
         write(figure, 608, y, verdict_of(one), color=INK if decided else GREY, weight="bold" if decided else None)
@@ -90,9 +88,9 @@ def _forest(view: View, groups: dict[str, list[_Entry]], name: str, title: str, 
     sides = ("second", "first") if view.higher_is_better else ("first", "second")
     write(figure, left, bottom + 26, f"← {sides[0]} arm ahead", color=GREY)
     write(figure, _RIGHT, bottom + 26, f"{sides[1]} arm ahead →", color=GREY, ha="right")
-    write(figure, (left + _RIGHT) / 2, bottom + 39, f"Difference in {metric_name(view.metric)}", ha="center")
+    write(figure, (left + _RIGHT) / 2, bottom + 39, f"Difference in {view.title()}", ha="center")
     caption = (
-        f"The first arm minus the second, with its 95% interval. The band is the margin of ±{view.margin:g}. "
+        f"The first arm minus the second, with its 95% interval. The band is the margin of ±{margin:g}. "
         "A filled mark is better, worse or equivalent; a hollow one is not decided."
     )
     if any(entry.comparison.note and entry.comparison.high > entry.comparison.low for entry in entries):
@@ -109,7 +107,7 @@ def _figures(one: Comparison) -> str:
 
 
 def _limits(entries: list[_Entry], margin: float) -> tuple[float, float]:
-    """One tiny site's interval must not squash the others'."""
+    """Returns the ends of the axis. Untested intervals are ignored, so a tiny site cannot squash the others."""
     values = [-margin, margin]
     for _, _, one in entries:
         values += [one.difference] if one.note else [one.low, one.high]

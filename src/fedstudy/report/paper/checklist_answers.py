@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fedstudy.problems import listing
-from fedstudy.report.paper.checklists import CLAIM, TRIPOD, Checklist, Item
+from fedstudy.report.paper.checklists import CHECKLISTS, Item
 from fedstudy.report.paper.methods_text import Methods
-from fedstudy.report.sections.fitting import privacy_section as privacy
-from fedstudy.report.sections.patients.table_one_section import CohortTables
-from fedstudy.report.words import count
+from fedstudy.report.section import StudySection
+from fedstudy.report.sections.patients.flow_section import PatientFlow
+from fedstudy.report.view import View
+from fedstudy.report.words import count, joined
 
 _NO_TEST = "No record was set aside for testing."
 
 
 class Lacking(str):
-    """A fact that leaves its item to the authors."""
+    """A fact that does not settle its item, so that the authors still have to add to it."""
 
 
 class Answer(NamedTuple):
@@ -24,33 +25,39 @@ class Answer(NamedTuple):
     open: bool  # the authors have something to supply
 
 
-def checklist_for(kind: str) -> Checklist:
-    return TRIPOD if kind == "table" else CLAIM
-
-
 def written(about: Mapping[str, str], key: str) -> str:
-    """ethics_approval and aims serve for ethics and aim."""
+    """Returns what [about] says under a key, or under a variant of it such as ethics_approval or aims."""
     names = {name: name.casefold().replace("-", "_").replace(" ", "_") for name in about}
     exact = [name for name, plain in names.items() if plain in (key, f"{key}s", f"{key}_approval")]
     return about[exact[0]].strip() if exact else ""
 
 
-def answers(facts: "Facts", about: Mapping[str, str]) -> list[Answer]:
-    found = []
-    for item in checklist_for(facts.view.kind).items:
-        texts: list[str] = [getattr(facts, name)() for name in item.facts.split()]
-        own, said = written(about, item.about) if item.about else "", " ".join(filter(None, texts))
-        lacks = not own if item.about else not said or any(isinstance(text, Lacking) for text in texts)
-        found.append(Answer(item, said, own, lacks))
-    return found
+class ChecklistAnswers(StudySection):
+    id, link = "checklist", "Checklist"
+
+    def __init__(self, views: list[View]) -> None:
+        super().__init__(views)
+        self.checklist = CHECKLISTS[self.view.schema.modality.checklist]
+        self.heading = f"The {self.checklist.name} checklist"
+
+    def answers(self) -> list[Answer]:
+        facts, found = Facts(self.view), []
+        for item in self.checklist.items:
+            texts: list[str] = [getattr(facts, name)() for name in item.facts.split()]
+            own, said = item.about and written(self.view.about, item.about), joined(*texts)
+            lacks = not own if item.about else not said or any(isinstance(text, Lacking) for text in texts)
+            found.append(Answer(item, said, own, lacks))
+        return found
 
 
 class Facts(Methods):
+    """Adds to the sentences of the methods text those that only a checklist or a model card asks for."""
+
     def centres(self) -> str:
         return "" if self.view.dealt else f"The sites were {listing(list(self.view.record.sites), most=30)}."
 
     def curation(self) -> str:
-        removed = "removed" if self.view.settings["data"]["drop_duplicates"] else "counted, and kept"
+        removed = "removed" if self.view.schema.drop_duplicates else "counted, and kept"
         return (
             f"At every site, values outside a declared range or list of levels became missing, and duplicates were "
             f"{removed}. See Curation."
@@ -68,7 +75,7 @@ class Facts(Methods):
         return f"{each} has its own results: see Results by site. spread.csv has their SD beyond chance."
 
     def updating(self) -> str:
-        if self.view.settings["evaluation"]["final_fit"]:
+        if self.view.evaluation.final_fit:
             return "The saved models were fitted once more, on every record of the training sites, and not tested."
         return "No model was changed after it was tested."
 
@@ -77,10 +84,10 @@ class Facts(Methods):
         return f"Each test record was scored {where}, by the code that fedstudy predict uses."
 
     def balancing(self) -> str:
-        return self.imbalance() or "Classes were neither resampled nor weighted by their frequency."
+        return self.imbalance() or self.outcome_text.unbalanced
 
     def output(self) -> str:
-        return "A model gives a probability for each class, and a predicted class."
+        return self.outcome_text.output
 
     def internal(self) -> str:
         inside = [site for site in self.view.tested if self.view.dealt or site not in self.view.unseen]
@@ -99,36 +106,36 @@ class Facts(Methods):
         return f"{self.records()} See Patient flow, and Table 1 for the classes."
 
     def characteristics(self) -> str:
-        if self.view.settings["data"]["columns"]:
+        if self.view.schema.columns:
             return "Table 1 has each column and its gaps, overall and at each site."
         return Lacking("Table 1 has only the classes. List age, sex and the like under [data.columns] to add them.")
 
     def comparability(self) -> str:
-        if self.view.settings["data"]["split"]:
+        if self.view.schema.split:
             return Lacking("Table 1 describes each site, and not each part of the fixed split.")
         apart = " Table 1 shows each site that was only tested on beside the others." * bool(self.view.unseen)
         drawn = "Within a site, test patients are a random draw." * (not self.view.external)
         return f"{drawn}{apart}".strip() if self.view.tested else _NO_TEST
 
     def numbers(self) -> str:
-        parts = [f"{count(records)} for {part.lower()}" for part, records in CohortTables(self.view).parts().items()]
+        parts = [f"{count(records)} for {part.lower()}" for part, records in PatientFlow(self.view).parts().items()]
         return f"Records in a trial: {listing(parts)}. The confusion matrices count each part’s classes."
 
     def saved(self) -> str:
         odds = " Odds ratios are in coefficients.csv." * bool(len(self.view.tables.coefficients))
-        kept = " Local models stay at their sites." * (self.view.real and bool(privacy.of_types(self.view, "local")))
-        return f"Models and their preprocessing are in models/, for fedstudy predict.{kept}{odds}"
+        alone = self.view.real and any(arm.method.is_solitary for arm in self.view.arms.values())
+        staying = " Local models stay at their sites." * alone
+        return f"Models and their preprocessing are in models/, for fedstudy predict.{staying}{odds}"
 
     def performance(self) -> str:
         if not self.view.tested:
             return Lacking(_NO_TEST)
-        if self.subgroups() or self.view.kind != "table":
+        if self.subgroups() or not self.view.schema.modality.columns_predict:
             return f"See Results by site{' and Results by subgroup' * bool(self.subgroups())}, with 95% intervals."
         return Lacking("See Results by site, with 95% intervals. For subgroups, set evaluation.subgroups.")
 
     def accuracy(self) -> str:
-        every = "See Every metric for sensitivity and specificity with 95% intervals, and the ROC curves."
-        return every if self.view.tested else Lacking(_NO_TEST)
+        return self.outcome_text.accuracy if self.view.tested else Lacking(_NO_TEST)
 
     def cautions(self) -> str:
         return "The notices beside the answer and under Sample size are a start."
@@ -137,13 +144,12 @@ class Facts(Methods):
         return "fedstudy predict treats a value outside its declared range or levels as missing, and says so."
 
     def disjoint(self) -> str:
-        cohort = CohortTables(self.view)
-        if self.view.settings["data"]["patient"] or cohort.flow("included") > cohort.flow("included", unit="patients"):
+        if self.view.schema.patient or PatientFlow(self.view).has_repeats:
             return "The patient."
         return Lacking("The image: no two shared a patient id. Say whether a patient can have several.")
 
     def ensembles(self) -> str:
-        arms = privacy.of_types(self.view, "ensemble")
+        arms = self.view.arms_where(lambda arm: arm.method.has_votes)
         return f"In {listing(arms)}, the sites’ copies vote by a weighted sum of logits." if arms else "None was used."
 
     def robustness(self) -> str:

@@ -125,3 +125,5 @@ CLAIM = Checklist(
         Item("44", "Funding", about="funding"),
     ],
 )
+
+CHECKLISTS = {checklist.name: checklist for checklist in (TRIPOD, CLAIM)}

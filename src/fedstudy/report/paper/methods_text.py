@@ -1,67 +1,34 @@
-"""A paper's methods, written from the resolved study. The checklist and the model cards quote its parts."""
+"""A paper's methods, written from the settings that were run. The checklist and the model cards quote its parts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.evaluation.scoring.bootstrap import REPLICATES
+from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing
-from fedstudy.report.classification.threshold_section import rule
-from fedstudy.report.paper import heat_map_text as heat_maps
-from fedstudy.report.paper import recipe
-from fedstudy.report.sections import disclosure
-from fedstudy.report.sections.fitting import privacy_section as privacy
-from fedstudy.report.sections.patients.table_one_section import CohortTables
-from fedstudy.report.view import Arm, View
-from fedstudy.report.words import count, metric_name
+from fedstudy.report.section import Section
+from fedstudy.report.sections.fitting.privacy_section import Protections
+from fedstudy.report.sections.patients.flow_section import PatientFlow
+from fedstudy.report.words import count, grouped, joined
 
-_METHODS = {
-    "majority": "a baseline that predicts the class shares",
-    "local": "training at each site alone",
-    "pooled": "training on all records in one place",
-    "transfer": "transfer learning, in which each site fine-tunes the model of {source}",
-    "fedavg": "federated averaging",
-    "fedprox": "FedProx with mu {mu:g}",
-    "scaffold": "SCAFFOLD",
-    "fedopt": "federated averaging with the server optimiser {optimizer}",
-    "incremental": "incremental training, in which one model visits the sites in turn",
-    "ensemble": "a federated localized ensemble with {weights} weights, whose copies were fine-tuned for {epochs}",
-    "exact": "exact federated fitting from sums",
-}
-_EXPLANATIONS = {
-    "importance": "permutation importance",
-    "shap": "SHAP values",
-    "lime": "LIME",
-}
+_EXPLANATIONS = {"importance": "permutation importance", "shap": "SHAP values", "lime": "LIME"}
+# What a heat map is called on a network's last feature map, and on an earlier one.
+_HEAT_MAPS = {"gradcam": ("Grad-CAM", "XGrad-CAM"), "hirescam": ("HiResCAM", "HiResCAM")}
 
 
-def method(arm: Arm) -> str:
-    """A noun phrase."""
-    own = dict(arm.settings["method"])
-    own["source"] = "the largest" if own.get("source") == "largest" else own.get("source")
-    own["epochs"] = counted(own.get("epochs", 0), "epoch")
-    extras = (
-        [f"a share of {own['participation']:g} of the sites in each round"] if own.get("participation", 1) < 1 else []
-    )
-    extras += ["sites weighted equally"] * (own.get("weighting") == "equal")
-    extras += [f"a server rate of {own['server_rate']:g}"] if own.get("server_rate", 1) != 1 else []
-    extras += [counted(own["cycles"], "cycle")] if own.get("cycles", 1) > 1 else []
-    extras += [f"{counted(own['freeze'], 'stage')} frozen"] if own.get("freeze") else []
-    return _METHODS[own["type"]].format(**own) + (f", with {listing(extras)}" if extras else "")
+class Methods(Section):
+    """Each method but `paragraphs` returns whole sentences, or "" where the study gives it nothing to say."""
 
-
-@dataclass(frozen=True)
-class Methods:
-    view: View
-    libraries: dict[str, str]
+    id, heading = "methods", "Methods, for a paper"
 
     def paragraphs(self) -> list[str]:
         return [
-            _joined(self.sites(), self.records(), self.outcome(), self.predictors(), self.splits(), self.events()),
-            _joined(
+            joined(self.sites(), self.records(), self.outcome(), self.predictors(), self.splits(), self.events()),
+            joined(
                 self.arms(), self.gaps(), self.preprocessing(), self.model(), self.training(), self.imbalance(),
                 self.choice(), self.selection(), self.privacy(),
             ),
-            _joined(
+            joined(
                 self.metrics(), self.threshold(), self.statistics(), self.subgroups(), self.explanations(),
                 self.software(),
             ),
@@ -71,67 +38,61 @@ class Methods:
         view, sites = self.view, counted(len(self.view.record.sites), "site")
         if view.real:
             return f"The study ran across {sites}, and no record left its site."
-        if not view.dealt:
+        if (simulate := view.variant.origin.simulate) is None or simulate.by:
             return f"The records of {sites} were analysed on one machine, with the sites simulated."
-        simulate = view.settings["simulate"]
         how = {
             "iid": "with similar shares of each class",
-            "label-skew": f"with label skew towards a Kolmogorov-Smirnov statistic of {simulate['ks']:g}",
-            "dirichlet": f"with class shares from a Dirichlet distribution (alpha {simulate['alpha']:g})",
-        }[simulate["split"]]
-        shift = " Their intensities were shifted to mimic different scanners." * bool(simulate.get("histogram_shift"))
-        sites = counted(simulate["sites"], "simulated site")
+            "label-skew": f"with label skew towards a Kolmogorov-Smirnov statistic of {simulate.ks:g}",
+            "dirichlet": f"with class shares from a Dirichlet distribution (alpha {simulate.alpha:g})",
+        }[simulate.split]
+        shift = " Their intensities were shifted to mimic different scanners." * bool(simulate.histogram_shift)
+        sites = counted(simulate.sites or 0, "simulated site")
         return f"Patients of one source were dealt at random to {sites}, {how}.{shift}"
 
     def records(self) -> str:
-        cohort = CohortTables(self.view)
-        included, patients = (count(cohort.flow("included", unit=unit)) for unit in ("records", "patients"))
-        reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in cohort.exclusions().items()]
+        flow = PatientFlow(self.view)
+        included, patients = count(flow.count("included")), count(flow.patients)
+        reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in flow.exclusions().items()]
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
         whose = "each taken to be of a different patient" if included == patients else f"of {patients} patients"
-        whose = "one for each patient" if included == patients and self.view.settings["data"]["patient"] else whose
+        whose = "one for each patient" if included == patients and self.view.schema.patient else whose
         return f"The analysis included {included} records, {whose}.{left_out}"
 
     def outcome(self) -> str:
-        label, classes = self.view.settings["data"]["label"], self.view.classes
-        if len(classes) == 2:
-            return f"The outcome was {label}: “{classes[1]}” against “{classes[0]}”."
-        return f"The outcome was {label}, with the classes {listing([f'“{name}”' for name in classes], most=100)}."
+        return self.outcome_text.outcome()
 
     def predictors(self) -> str:
-        columns = list(self.view.settings["data"]["columns"])
-        if self.view.kind != "table":
-            return f"The only input was each record’s {'picture' if self.view.kind == 'image' else 'scan'}."
-        most = self.view.settings["data"]["max_missing"]
+        schema = self.view.schema
+        if not schema.modality.columns_predict:
+            return f"The only input was each record’s {schema.modality.noun}."
+        columns, most = list(schema.columns), schema.max_missing
         dropped = "" if most is None else f" Records that lacked more than {most} of them were left out."
         return f"The models used {counted(len(columns), 'predictor')}: {listing(columns, most=40)}.{dropped}"
 
     def splits(self) -> str:
-        view, evaluation, column = self.view, self.view.settings["evaluation"], self.view.settings["data"]["split"]
+        view, evaluation, column = self.view, self.view.evaluation, self.view.schema.split
         texts = [f"The column {column} fixed the split."] if column else []
         if view.leaves_sites_out:
             texts.append("Each site was left out in turn, and tested on whole.")
-        elif evaluation["test"] and not column:
-            times = "once" if evaluation["repeats"] == 1 else f"afresh in each of {evaluation['repeats']:,} repeats"
+        elif evaluation.test and not column:
+            times = "once" if evaluation.repeats == 1 else f"afresh in each of {evaluation.repeats:,} repeats"
             texts.append(
-                f"At each training site, {evaluation['test'] * 100:g}% of patients were drawn for testing, {times}."
+                f"At each training site, {evaluation.test * 100:g}% of patients were drawn for testing, {times}."
             )
-        if apart := [site for site in view.tested if site not in view.training]:
-            named = "A set of patients that was set aside first" if apart == ["holdout"] else listing(apart, most=20)
+        if apart := view.only_tested:
+            named = "A set of patients that was set aside first" if apart == [HOLDOUT] else listing(apart, most=20)
             texts.append(f"{named} served only for testing.")
-        if evaluation["folds"] > 1:
-            texts.append(f"Validation rotated through the other patients in {evaluation['folds']} folds.")
-        elif evaluation["validation"] and not column:
-            texts.append(f"{evaluation['validation'] * 100:g}% of a training site’s patients served for validation.")
-        elif evaluation["validation"]:
-            texts.append(f"Where it marked no validation rows, {evaluation['validation'] * 100:g}% of the rest served.")
-        tests = evaluation["test"] and not column and not view.leaves_sites_out
-        texts += ["Draws were stratified by class."] * bool(
-            tests or evaluation["validation"] or evaluation["folds"] > 1
-        )
+        if evaluation.folds > 1:
+            texts.append(f"Validation rotated through the other patients in {evaluation.folds} folds.")
+        elif evaluation.validation and not column:
+            texts.append(f"{evaluation.validation * 100:g}% of a training site’s patients served for validation.")
+        elif evaluation.validation:
+            texts.append(f"Where it marked no validation rows, {evaluation.validation * 100:g}% of the rest served.")
+        tests = evaluation.test and not column and not view.leaves_sites_out
+        texts += ["Draws were stratified by class."] * bool(tests or evaluation.validation or evaluation.folds > 1)
         texts.append("All of a patient’s records stayed in one part." if view.tested else "No record was tested on.")
-        texts += [f"Each split was trained with {evaluation['seeds']} seeds."] * (evaluation["seeds"] > 1)
-        return _joined(*texts)
+        texts += [f"Each split was trained with {evaluation.seeds} seeds."] * (evaluation.seeds > 1)
+        return joined(*texts)
 
     def events(self) -> str:
         size = self.view.record.size
@@ -145,83 +106,71 @@ class Methods:
         )
 
     def arms(self) -> str:
-        ways: dict[str, list[str]] = {}
-        for arm in self.view.arms.values():
-            ways.setdefault(method(arm), []).append(arm.name)
+        ways = grouped((arm.describe_method(), name) for name, arm in self.view.arms.items())
         each = "; ".join(f"{way} ({listing(names, most=100)})" for way, names in ways.items())
         return f"The study had {counted(len(self.view.arms), 'arm')}: {each}."
 
     def gaps(self) -> str:
-        text = self._by_arm(recipe.gaps)
-        rounded = self._limited and any(arm.settings["preprocess"].get("impute") == "median" for arm in self._models)
-        return _joined(text, "A number’s median was a round number near it, and no patient’s own value." * rounded)
+        return joined(self._by_arm(lambda arm: arm.preprocess.describe_gaps()), self._rounding()[0])
 
     def preprocessing(self) -> str:
-        categories = any(column["levels"] for column in self.view.settings["data"]["columns"].values())
-        text = self._by_arm(lambda arm: recipe.preprocessing(arm, categories))
-        rounded = self._limited and any(arm.settings["preprocess"].get("scale") == "minmax" for arm in self._models)
-        bounds = "Without a declared range, the bounds for that were round numbers near the ends of the training rows."
-        return _joined(text, bounds * rounded)
+        return joined(self._by_arm(lambda arm: arm.preprocess.describe(self.view.schema)), self._rounding()[1])
 
-    @property
-    def _models(self) -> list[Arm]:
-        return [arm for arm in self.view.arms.values() if arm.kind != "majority"]
-
-    @property
-    def _limited(self) -> bool:
-        return disclosure.training_limits(self.view) is not None
+    def _rounding(self) -> tuple[str, str]:
+        """Says what the rules on small numbers rounded, in filling gaps and in scaling."""
+        arms = self.view.modelled if Protections(self.view).training_limits else []
+        gaps, scaling = zip(("", ""), *(arm.preprocess.describe_rounding() for arm in arms), strict=True)
+        return joined(*dict.fromkeys(gaps)), joined(*dict.fromkeys(scaling))
 
     def model(self) -> str:
-        return self._by_arm(lambda arm: f"The model was {recipe.model(arm)}.")
+        return self._by_arm(lambda arm: f"The model was {arm.describe_model()}.")
 
     def training(self) -> str:
-        return self._by_arm(recipe.training)
+        return self._by_arm(lambda arm: arm.training.describe() * arm.model.trains_in_rounds)
 
     def imbalance(self) -> str:
-        return self._by_arm(recipe.imbalance)
+        return self._by_arm(self.outcome_text.imbalance)
 
     def choice(self) -> str:
-        return self._by_arm(recipe.choice)
+        metrics = self.view.outcome.metrics
+        return self._by_arm(
+            lambda arm: arm.training.describe_choice(metrics, arm.method.averages_rounds) * arm.model.trains_in_rounds
+        )
 
     def _by_arm(self, say: Callable[[Arm], str]) -> str:
-        """Each text once, with its arms unless all have it."""
-        arms, texts = self._models, dict[str, list[str]]()
-        for arm in arms:
-            texts.setdefault(say(arm), []).append(arm.name)
-        return _joined(
-            *(
-                text if len(names) == len(arms) else f"For {listing(names, most=100)}, {text[0].lower()}{text[1:]}"
-                for text, names in texts.items()
-                if text
-            )
-        )
+        """Gives each different text once, naming its arms unless it is true of them all."""
+        texts = grouped((say(arm), arm.name) for arm in self.view.modelled)
+        if len(texts) == 1:
+            return joined(*texts)
+        each = (f"For {listing(arms, most=100)}, {text[0].lower()}{text[1:]}" for text, arms in texts.items() if text)
+        return joined(*each)
 
     def selection(self) -> str:
         stages = [
-            f"{listing(list(dict.fromkeys(key for one in stage['over'] for key in one)), most=20)} "
-            f"({len(stage['over'])} candidates, under {stage['method']})"
+            f"{listing(list(dict.fromkeys(key for one in stage.candidates.values() for key in one)), most=20)} "
+            f"({len(stage.candidates)} candidates, under {stage.method})"
             for stage in self.view.stages
         ]
-        by = f"These settings were chosen beforehand by validation {metric_name(self.view.metric)}"
+        by = f"These settings were chosen beforehand by validation {self.view.title()}"
         return f"{by}: {'; then '.join(stages)}." if stages else ""
 
     def privacy(self) -> str:
-        on, texts = privacy.settings(self.view), []
-        summing = [name for name, arm in self.view.arms.items() if arm.kind == "federated"]
-        texts += [disclosure.in_training(self.view), disclosure.in_figures(self.view)]
-        if "secure_sum" in on and summing and len(self.view.training) > 1:
-            masked = "were masked by" if self.view.real or not self.view.record.disclosure else "were added as under"
+        view, asked, given = self.view, self.view.variant.privacy, Protections(self.view)
+        texts = [given.in_training(), given.in_figures()]
+        summing = [name for name in view.arms if view.role(name) == "federated"]
+        if asked.secure_sum and summing and len(view.training) > 1:
+            masked = "were masked by" if view.real or not view.record.disclosure else "were added as under"
             texts.append(f"For {listing(summing, most=100)}, sums over training rows {masked} secure aggregation.")
-            if privacy.with_site_intercepts(self.view) or privacy.changing_sites(self.view):
+            if given.summing_by_site or given.changing_sites:
                 texts.append("Under this design, their totals can still reveal one site’s part.")
-            if privacy.of_types(self.view, "incremental", "ensemble"):
+            if set(given.passing_models) & set(summing):
                 texts.append("Models that passed between sites were not masked.")
-        if "dp" in on and set(privacy.covered(self.view)) & set(self.view.arms):
+        if asked.dp and set(given.covered) & set(view.arms):
             texts.append(
-                f"Networks were trained by DP-SGD with gradients clipped to {on['dp']['max_grad_norm']:g}, at "
-                f"{privacy.of_one_model(self.view)} for each model and {privacy.unit(self.view)}."
+                f"Networks were trained by DP-SGD with gradients clipped to {asked.dp.max_grad_norm:g}, at "
+                f"{given.of_one_model()} for each model and {given.unit}."
             )
-        return _joined(*texts)
+        return joined(*texts)
 
     def metrics(self) -> str:
         view = self.view
@@ -234,14 +183,14 @@ class Methods:
             where += (
                 f". The test records of {listing(left_out, most=20)} were too few to be reported, and were left out"
             )
-        curves = "ROC, precision-recall and calibration curves" + " and net benefit" * (len(view.classes) == 2)
-        return f"The primary metric was {metric_name(view.metric)} on test records{where}. We also report {curves}."
+        curves = self.outcome_text.curves
+        return f"The primary metric was {view.title()} on test records{where}. We also report {curves}."
 
     def threshold(self) -> str:
-        return rule(self.view)
+        return self.outcome_text.rule()
 
     def statistics(self) -> str:
-        view, kinds = self.view, {site.test_set for site in self.view.record.sites.values()}
+        view, kinds = self.view, self.view.test_sets
         ways = ["each patient’s influence, as a test record and through training"] * ("redrawn" in kinds)
         drawn = "the test patients" + ", or of the sites that show no result," * bool(view.grouped and view.showing)
         drawn = "the sites" if view.grouped and not view.showing else drawn
@@ -256,26 +205,35 @@ class Methods:
         return (
             f"{text} Arms were compared with {listing(view.record.references, most=20)}. P-values were adjusted by "
             "Holm’s method, over the overall comparisons and separately over those at the sites. Two arms were "
-            f"equivalent if the interval of their difference lay within ±{view.margin:g}, and otherwise different if "
-            f"the adjusted p was below 0.05."
+            f"equivalent if the interval of their difference lay within ±{view.evaluation.margin:g}, and otherwise "
+            "different if the adjusted p was below 0.05."
         )
 
     def subgroups(self) -> str:
-        columns = [one["column"] for one in self.view.settings["evaluation"].get("subgroups", [])]
-        return f"Results were described by {listing(columns, most=20)}, without tests." * bool(
-            columns and self.view.tested
-        )
+        columns = listing([one.column for one in self.view.evaluation.subgroups], most=20)
+        return f"Results were described by {columns}, without tests." if columns and self.view.tested else ""
 
     def explanations(self) -> str:
-        asked = self.view.settings["explain"]["methods"]
-        others = [_EXPLANATIONS[name] for name in asked if name in _EXPLANATIONS]
-        return _joined(f"Models were explained by {listing(others)}." * bool(others), heat_maps.described(self.view))
+        named = [_EXPLANATIONS[name] for name in self.view.variant.explain.methods if name in _EXPLANATIONS]
+        return joined(f"Models were explained by {listing(named)}." * bool(named), self._heat_maps())
+
+    def _heat_maps(self) -> str:
+        """Which feature map was used depends on the network and the size of its input, so the galleries are asked."""
+        asked = [names for key, names in _HEAT_MAPS.items() if key in self.view.variant.explain.methods]
+        if not asked:
+            return ""
+        last = f"{listing([name for name, _ in asked])} on the network’s last feature map"
+        earlier = (
+            f"{listing([name for _, name in asked])} on the network’s deepest feature map with seven cells across, or "
+            "else its finest, averaged over slightly shifted copies of the image"
+        )
+        if len(drawn := self.view.album.last_maps - {None}) == 1:
+            return f"Signed heat maps were drawn by {last if True in drawn else earlier}."
+        # Arms differ, or the galleries stayed at the hospitals.
+        return f"Signed heat maps were drawn by {last} or, where that had under seven cells across, by {earlier}."
 
     def software(self) -> str:
-        others = [f"{name} {version}" for name, version in self.libraries.items() if name != "fedstudy"]
-        seed = f"seed {self.view.settings['seed']}"
-        return f"The analysis used fedstudy {self.libraries['fedstudy']} ({seed}), with {listing(others, most=20)}."
-
-
-def _joined(*sentences: str) -> str:
-    return " ".join(filter(None, sentences))
+        run, variant = self.view.run, self.view.variant
+        others = listing([f"{name} {version}" for name, version in run.libraries.items() if name != "fedstudy"], 20)
+        added = f" It also used {listing(variant.plugins, most=100)}." * bool(variant.plugins)
+        return f"The analysis used fedstudy {run.version} (seed {variant.origin.seed}), with {others}.{added}"

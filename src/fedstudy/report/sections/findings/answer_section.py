@@ -1,30 +1,72 @@
-"""The arms in the order of their overall result, for a study that is a contest of models."""
+"""The section that opens a variant's report: its answer overall, and at each hospital."""
 
 import math
+from functools import cached_property
 
-from fedstudy.report.sections.findings.answer_text import verdict_of
-from fedstudy.report.sections.findings.results_section import estimate
+from fedstudy.data.cohort.simulate import HOLDOUT
+from fedstudy.problems import counted, listing
+from fedstudy.report.section import Section
+from fedstudy.report.sections.findings.answer_text import Answer, Finding, answer, further_findings, verdict_of
 from fedstudy.report.table import Cell, Row, Table
-from fedstudy.report.view import View, site_name
-from fedstudy.report.words import capital, metric_name, signed
+from fedstudy.report.words import grouped, signed, site_name
 from fedstudy.study.study import MEAN
 
-_MOST_SITES = 3
+_MOST_SITES = 3  # that get a column in the ranking
 
 
-def ranking(view: View) -> Table:
-    sites = view.with_overall(MEAN) if len(view.showing) <= _MOST_SITES else [MEAN]
-    reference, rows = view.record.references[0], []
-    for arm in view.ranked:
-        cells = [estimate(view, arm, site, view.metric) for site in sites]
-        if arm == reference:
-            cells.append(Cell("the reference", style="quiet"))
-        else:
-            one = view.against(MEAN, arm, reference)
-            size = "" if math.isnan(one.difference) else signed(one.difference)
-            cells.append(Cell(verdict_of(one), size, style="" if one.verdict == "unclear" else "strong"))
-        rows.append(Row(arm, cells))
-    spread = "mean (SD over trials)" if view.record.trials > 1 else "from one trial,"
-    caption = f"{capital(metric_name(view.metric))}, {spread} above its 95% interval"
-    caption += "" if view.higher_is_better else ". Lower is better"
-    return Table("Arm", [*map(site_name, sites), f"Overall, against {reference}"], rows, caption=caption)
+class Answers(Section):
+    id = "answer"
+
+    def overall(self) -> Answer:
+        return answer(self.view, MEAN)
+
+    def further(self) -> list[Finding]:
+        return further_findings(self.view)
+
+    @cached_property
+    def hospitals(self) -> list[Answer]:
+        silent = {*self.only_training, *self.withholding}
+        return [answer(self.view, site) for site in self.view.record.sites if site not in silent]
+
+    def tally(self) -> dict[str, list[str]]:
+        """Returns the sites that share each headline."""
+        return grouped((one.headline, one.site) for one in self.hospitals)
+
+    @property
+    def withholding(self) -> list[str]:
+        return [site for site in self.view.tested if site not in self.view.showing]
+
+    @property
+    def only_training(self) -> list[str]:
+        """The sites that were never meant to have a result, though others were."""
+        return [site for site in self.view.training if self.view.tested and site not in self.view.reported]
+
+    def setting(self) -> str:
+        """Says where the results come from, for a study that tests only where it did not train."""
+        view, simulate = self.view, self.view.variant.origin.simulate
+        apart, training = listing(view.only_tested), counted(len(view.training), "hospital")
+        if view.leaves_sites_out:
+            also = f" No model at all was trained on {apart}." if apart else ""
+            return f"Each of {training} was left out in turn, and scored by models that never saw it.{also}"
+        text = f"The models were trained at {training} and tested only at {apart}, which they never saw."
+        if simulate and simulate.holdout:
+            text += f" The site {HOLDOUT} is no other hospital: its patients were set aside from the same source."
+        return text
+
+    def ranking(self) -> Table:
+        """Returns the arms in the order of their overall result, for a study that is a contest of models."""
+        view, reference, rows = self.view, self.view.record.references[0], []
+        sites = view.with_overall(MEAN) if len(view.showing) <= _MOST_SITES else [MEAN]
+        for arm in view.ranked:
+            cells = [view.estimate(arm, site, view.metric) for site in sites]
+            if arm == reference:
+                cells.append(Cell("the reference", style="quiet"))
+            else:
+                one = view.against(MEAN, arm, reference)
+                size = "" if math.isnan(one.difference) else signed(one.difference)
+                cells.append(Cell(verdict_of(one), size, style="" if one.verdict == "unclear" else "strong"))
+            rows.append(Row(arm, cells))
+        spread = "mean (SD over trials)" if view.record.trials > 1 else "from one trial,"
+        caption = f"{view.heading()}, {spread} above its 95% interval"
+        caption += "" if view.higher_is_better else ". Lower is better"
+        return Table("Arm", [*map(site_name, sites), f"Overall, against {reference}"], rows, caption=caption)

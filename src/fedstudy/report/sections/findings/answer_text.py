@@ -4,18 +4,17 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
-from fedstudy.report.words import capital, metric_name, p_equals, score, signed
+from fedstudy.report.words import capital, grouped, joined, p_equals, score, signed
 from fedstudy.study.study import MEAN
 
 # A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
 UNTESTED = "no verdict"
 
-_USEFUL = 0.05  # half an interval's width
+_USEFUL = 0.05  # an interval that reaches no further than this is narrow enough to choose by
 _SIDES = {
     "federated": "training together",
     "transfer": "fine-tuning one hospital’s model",
@@ -60,7 +59,7 @@ def verdict_of(one: Comparison) -> str:
 
 
 def answer(view: View, site: str) -> Answer:
-    """For one site, or overall for MEAN."""
+    """Returns the answer at one site, or overall for MEAN."""
     cautions = _overall_cautions(view) if site == MEAN else _site_cautions(view, site)
     if not view.tested or site not in (MEAN, *view.tested):
         where = "" if site == MEAN else " here"
@@ -82,54 +81,20 @@ def answer(view: View, site: str) -> Answer:
     )
 
 
-def by_hospital(view: View) -> list[Answer]:
-    untested = only_training(view)
-    return [answer(view, site) for site in view.record.sites if site not in (*untested, *withholding(view))]
-
-
-def withholding(view: View) -> list[str]:
-    return [site for site in view.tested if site not in view.showing]
-
-
-def only_training(view: View) -> list[str]:
-    """The sites that were never meant to have a result, though others were."""
-    return [site for site in view.training if view.tested and site not in view.reported]
-
-
-def setting(view: View) -> str:
-    """Where the results come from, for a study that tests only where it did not train."""
-    fixed, training = (
-        [site for site in view.tested if site not in view.training],
-        counted(len(view.training), "hospital"),
-    )
-    if view.leaves_sites_out:
-        also = f" No model at all was trained on {listing(fixed)}." if fixed else ""
-        return f"Each of {training} was left out in turn, and scored by models that never saw it.{also}"
-    text = f"The models were trained at {training} and tested only at {listing(fixed)}, which they never saw."
-    if (view.settings["simulate"] or {}).get("holdout"):
-        text += f" The site {HOLDOUT} is no other hospital: its patients were set aside from the same source."
-    return text
-
-
 def further_findings(view: View) -> list[Finding]:
-    """Overall: the rest of the comparisons with training alone, then training together with pooling."""
+    """Returns the overall comparisons that answer one of QUESTIONS, other than those that lead."""
     pairs = [pair for pair in view.pairs if pair not in view.leading and view.rank(pair) < len(QUESTIONS)]
     return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs]
 
 
-def tally(answers: list[Answer]) -> dict[str, list[str]]:
-    """The sites that share each headline."""
-    sites: dict[str, list[str]] = {}
-    for one in answers:
-        sites.setdefault(one.headline, []).append(one.site)
-    return sites
+def _by_verdict(comparisons: list[Comparison]) -> dict[str, list[Comparison]]:
+    return grouped((verdict, one) for verdict in _CLAIMS for one in comparisons if verdict_of(one) == verdict)
 
 
 def _contest(view: View, site: str, cautions: list[str]) -> Answer:
     reference = view.record.references[0]
     found = [view.against(site, arm, reference) for arm in view.ranked if arm != reference]
-    groups = {verdict: [one.method for one in found if verdict_of(one) == verdict] for verdict in _AGAINST}
-    groups = {verdict: arms for verdict, arms in groups.items() if arms}
+    groups = {verdict: [one.method for one in group] for verdict, group in _by_verdict(found).items()}
     clauses = [
         _AGAINST[verdict].format(arms=listing(arms, most=4), were="were" if arms[1:] else "was")
         for verdict, arms in groups.items()
@@ -137,7 +102,7 @@ def _contest(view: View, site: str, cautions: list[str]) -> Answer:
     headline = f"Against arm {reference}: {'; '.join(clauses)}."
     best = view.summary[view.ranked[0], MEAN, view.metric]
     if site == MEAN and not math.isnan(best.mean):
-        lead = f"The best {metric_name(view.metric)} of {len(view.arms)} arms was {_estimate(best)}"
+        lead = f"The best {view.title()} of {len(view.arms)} arms was {_estimate(best)}"
         headline = f"{lead}, for {view.ranked[0]}. {headline}"
     verdict = next(iter(groups)) if len(groups) == 1 else ""
     return Answer(site, verdict, headline, [_finding(view, one) for one in found], cautions)
@@ -149,12 +114,10 @@ def _estimate(found: Summary) -> str:
 
 
 def _headline(view: View, leading: list[Comparison]) -> str:
-    groups = {verdict: [one for one in leading if verdict_of(one) == verdict] for verdict in _CLAIMS}
-    groups = {verdict: group for verdict, group in groups.items() if group}
-    rank = view.rank(view.leading[0])
+    groups, rank = _by_verdict(leading), view.rank(view.leading[0])
     # With one site that trains, no arm trains together, whatever its type.
     if rank < len(QUESTIONS) and len(view.training) > 1:
-        one, other = (_SIDES[kind] for kind in QUESTIONS[rank])
+        one, other = (_SIDES[role] for role in QUESTIONS[rank])
         if QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
             other = "using another hospital’s own model"
         several = len({reference for _, reference in view.leading}) > 1
@@ -176,16 +139,16 @@ def _headline(view: View, leading: list[Comparison]) -> str:
 
 def _finding(view: View, one: Comparison) -> Finding:
     arm, reference = (
-        f"{name} (other hospitals’ own models)" if name in view.borrowing(one.site) else view.arms[name]
+        f"{name} (other hospitals’ own models)" if name in view.borrowing(one.site) else view.label(name)
         for name in (one.method, one.reference)
     )
-    metric = metric_name(one.metric)
+    metric = view.title(one.metric)
     if math.isnan(one.difference):
         reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
         return Finding(
             verdict_of(one),
             f"{arm} and {reference} cannot be compared on {metric}.",
-            " ".join(dict.fromkeys(filter(None, reasons))) or f"{capital(one.note)}.",
+            joined(*dict.fromkeys(reasons)) or f"{capital(one.note)}.",
         )
     means = [score(view.summary[name, one.site, one.metric].mean) for name in (one.method, one.reference)]
     interval = "" if one.note else f" (95% interval {signed(one.low)} to {signed(one.high)})"
@@ -199,12 +162,13 @@ def _finding(view: View, one: Comparison) -> Finding:
 def _certainty(view: View, one: Comparison) -> str:
     if one.note:
         return f"{capital(one.note)}."
-    margin, p = f"the margin of ±{view.margin:g}", f"adjusted {p_equals(one.p_adjusted)}"
+    width = view.evaluation.margin
+    margin, p = f"the margin of ±{width:g}", f"adjusted {p_equals(one.p_adjusted)}"
     if one.verdict == "equivalent":
         real = f" It is unlikely to be chance ({p}), but it is small." if one.p_adjusted < ALPHA else ""
         return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
     if one.verdict != "unclear":
-        small = one.low < view.margin and one.high > -view.margin
+        small = one.low < width and one.high > -width
         change = "gain" if one.verdict == "better" else "shortfall"
         return f"This is unlikely to be chance ({p})" + (
             f", though the true {change} may lie inside {margin}." if small else "."
@@ -212,20 +176,21 @@ def _certainty(view: View, one: Comparison) -> str:
     if one.low > 0 or one.high < 0:
         if one.p >= ALPHA:
             return f"The interval excludes 0, but the test does not rule out chance ({p})."
+        family = view.family_size(overall=one.site == MEAN)
         return (
-            f"The interval excludes 0, but this is one of {view.family_size(one.site)} comparisons, and among so "
-            f"many that can happen by chance. Allowing for them all, the difference is not established ({p})."
+            f"The interval excludes 0, but this is one of {family} comparisons, and among so many that can happen by "
+            f"chance. Allowing for them all, the difference is not established ({p})."
         )
     return f"The true difference could be 0, or it could be large enough to matter ({p})."
 
 
 def _only_arm(view: View, site: str) -> str:
-    arm = next(iter(view.arms.values()))
-    found, metric = view.summary[arm.name, site, view.metric], metric_name(view.metric)
+    arm = next(iter(view.arms))
+    found, metric = view.summary[arm, site, view.metric], view.title()
     lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
     if math.isnan(found.mean):
-        return f"{lead}There is no {metric}. {view.caveat(arm.name, site, view.metric)}"
-    return f"{lead}{capital(metric)} was {_estimate(found)} for {arm}."
+        return f"{lead}There is no {metric}. {view.caveat(arm, site, view.metric)}"
+    return f"{lead}{capital(metric)} was {_estimate(found)} for {view.label(arm)}."
 
 
 def _overall_cautions(view: View) -> list[str]:
@@ -249,9 +214,9 @@ def _overall_cautions(view: View) -> list[str]:
         )
     cautions += _unlike(view)
     cautions += _gaps(view, MEAN)
-    by_class = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
+    by_stratum = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
     # Where there is no total, a hidden count is one at least.
-    tested = view.record.tested_patients or [sum(1 if count is None else count for count in each) for each in by_class]
+    tested = view.record.tested_patients or [sum(1 if one is None else one for one in each) for each in by_stratum]
     fewest = min(filter(None, tested), default=0)
     if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
         cautions += _too_few(view, sum(tested), fewest)
@@ -261,14 +226,14 @@ def _overall_cautions(view: View) -> list[str]:
 
 
 def _too_few(view: View, patients: int, fewest: int) -> list[str]:
-    """How little so small a test set can show, and how large one would have to be."""
+    """Says how little so small a test set can show, and how large one would have to be."""
     widths = [(found.high - found.low) / 2 for found in (view.summary[arm, MEAN, view.metric] for arm in view.arms)]
     known = [width for width in widths if width > 0]
     if fewest >= LEAST_FOR_VERDICT or not known or (reach := statistics.median(known)) <= _USEFUL:
         return []
     needed = float(f"{patients * (reach / _USEFUL) ** 2:.1g}")
     return [
-        f"The test set is too small to name a winner. Each arm’s {metric_name(view.metric)} is known only to about "
+        f"The test set is too small to name a winner. Each arm’s {view.title()} is known only to about "
         f"±{reach:.2f}, so their order may be chance, and no more trials can mend that. It would take roughly "
         f"{needed:,.0f} test patients to know it to ±{_USEFUL:g}."
     ]
@@ -280,7 +245,7 @@ def _site_cautions(view: View, site: str) -> list[str]:
 
 
 def _gaps(view: View, site: str) -> list[str]:
-    """What the means that an answer quotes leave out."""
+    """Says what is left out of the means that an answer quotes."""
     quoted = dict.fromkeys(arm for pair in view.leading for arm in pair) or view.arms
     defined = [arm for arm in quoted if not math.isnan(view.summary[arm, site, view.metric].mean)]
     caveats = {arm: view.caveat(arm, site, view.metric) for arm in defined}
@@ -302,13 +267,14 @@ def _borrowed(view: View, sites: list[str]) -> str:
 
 
 def _unlike(view: View) -> list[str]:
-    """Arms may differ in more than who shares what, and then sharing may not be the cause."""
+    """Warns where compared arms differ in more than their method, since sharing may then not be the cause."""
     arms: dict[tuple[str, str], list[str]] = {}
+    written = view.variant.resolved_arms()
     for pair in view.leading:
-        one, other = (view.arms[name] for name in pair)
-        parts = [words for key, words in _RECIPE.items() if one.settings[key] != other.settings[key]]
+        one, other = (written[name] for name in pair)
+        parts = [words for key, words in _RECIPE.items() if one[key] != other[key]]
         if parts and view.rank(pair) < len(QUESTIONS):
-            arms.setdefault((other.name, listing(parts)), []).append(one.name)
+            arms.setdefault((pair[1], listing(parts)), []).append(pair[0])
     cautions = []
     for (reference, unlike), names in arms.items():
         who = f"{listing(names, most=12)} also differ from {reference}"

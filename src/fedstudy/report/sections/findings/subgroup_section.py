@@ -1,17 +1,19 @@
-"""Results by subgroup, from subgroups.csv."""
+"""Each arm's results within the levels of the columns that evaluation.subgroups names."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from fedstudy.report.table import Cell, Row, Table, undefined
-from fedstudy.report.view import View, rows_of
-from fedstudy.report.words import capital, count, metric_name, score
+from fedstudy.report.figures import canvas
+from fedstudy.report.figures.canvas import GREY, Picture
+from fedstudy.report.section import Section
+from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, rows_of, undefined
+from fedstudy.report.words import capital, count, grouped, interval, score
 from fedstudy.results.tables.subgroup_table import FEW
 from fedstudy.study.study import MEAN
 
-_ALSO = ("auroc", "sensitivity", "specificity", "precision", "brier", "calibration_intercept")
-_ARMS_ACROSS = 6
+_MOST_ARMS = 6  # in the figure
 
 
 class Found(NamedTuple):
@@ -26,48 +28,69 @@ class Found(NamedTuple):
         return FEW in self.note
 
 
-class Subgroups:
-    def __init__(self, view: View) -> None:
-        self.view = view
+class Subgroups(Section):
+    id, heading, reads = "subgroups", "Results by subgroup", "subgroups"
 
     @cached_property
     def _found(self) -> dict[tuple[str, ...], Found]:
-        rows = rows_of(self.view.tables.subgroups, "method", "site", "column", "level", "metric", *Found._fields)
+        rows = rows_of(self.table, "method", "site", "column", "level", "metric", *Found._fields)
         return {row[:5]: Found(*row[5:]) for row in rows}
 
     @cached_property
     def levels(self) -> dict[str, list[str]]:
-        """By column."""
-        levels: dict[str, list[str]] = {}
-        for column, level in dict.fromkeys(key[2:4] for key in self._found):
-            levels.setdefault(column, []).append(level)
-        return levels
+        return grouped(dict.fromkeys((column, level) for _, _, column, level, _ in self._found))
 
     def of(self, arm: str, column: str, level: str, metric: str, site: str = MEAN) -> Found:
         lacking = Found(math.nan, math.nan, math.nan, math.nan, "no test rows that this arm is scored on")
         return self._found.get((arm, site, column, level, metric), lacking)
 
     def tables(self, metric: str, site: str = MEAN) -> list[Table]:
-        arms, rows = list(self.view.arms), []
+        arms, plain, rows = list(self.view.arms), self.outcome_text.plain_metric, []
         for column, levels in self.levels.items():
             rows.append(Row(column, []))
             for level in levels:
-                sizes = [size for arm in arms if (size := self.of(arm, column, level, "accuracy", site).n) > 0]
+                sizes = [size for arm in arms if (size := self.of(arm, column, level, plain, site).n) > 0]
                 cells = [_cell(self.of(arm, column, level, metric, site)) for arm in arms]
                 rows.append(Row(level, [Cell(count(max(sizes)) if sizes else ""), *cells], "inner"))
-        table = Table("Level", ["Test records", *arms], rows, caption=capital(metric_name(metric)))
-        return table.narrowed(_ARMS_ACROSS + 1)
+        table = Table("Level", ["Test records", *arms], rows, caption=self.view.heading(metric))
+        return table.narrowed(ARMS_ACROSS + 1)
 
     def other_metrics(self) -> list[Table]:
-        return [table for metric in _ALSO if metric != self.view.metric for table in self.tables(metric)]
+        others = [metric for metric in self.outcome_text.subgroup_metrics if metric != self.view.metric]
+        return [table for metric in others for table in self.tables(metric)]
 
     def by_site(self) -> dict[str, list[Table]]:
         return {site: self.tables(self.view.metric, site) for site in self.view.showing}
+
+    def draw(self) -> Iterator[Picture]:
+        view, metric = self.view, self.view.heading()
+        looks = [look for arm, look in view.looks.items() if arm in view.ranked[:_MOST_ARMS]]
+        columns, cut = canvas.first_panels(list(self.levels), "subgroups.csv", "columns")
+        height = (1 + max(len(self.levels[column]) for column in columns)) * max(7 * len(looks) + 8, 18)
+        figure, grid = canvas.panels(columns, metric, legend=looks, height=height, left=0, gap=92, roomy=True)
+        for column, axes in zip(columns, grid, strict=True):
+            levels = self.levels[column]
+            for place, look in enumerate(looks):
+                shift = 0.7 * ((place + 0.5) / len(looks) - 0.5)
+                whole = view.summary[look.name, MEAN, view.metric]
+                each = [self.of(look.name, column, level, view.metric) for level in levels]
+                for at, one in enumerate([Found(whole.mean, whole.low, whole.high, math.nan, ""), *each]):
+                    axes.plot([one.low, one.high], [at + shift] * 2, ":" if one.doubtful else "-", color=look.colour)
+                    axes.plot(one.mean, at + shift, markerfacecolor="white" if one.doubtful else None, **look.point)
+            axes.axhline(0.5, color=GREY, linewidth=0.5)
+            axes.set_yticks(range(1 + len(levels)), [canvas.fitted(name, 84) for name in ("Everyone", *levels)])
+            axes.set_ylim(len(levels) + 0.5, -0.5)
+            axes.locator_params(axis="x", nbins=5)
+        ends = [end for axes in grid for end in axes.get_xlim()]
+        for axes in grid:
+            axes.set_xlim(min(ends), max(ends))
+        cut += f" Only the best {_MOST_ARMS} arms are drawn." if len(view.arms) > len(looks) else ""
+        caption = "The sites’ mean, with its 95% interval. A hollow mark with a dotted line rests on too few patients."
+        yield canvas.finished(figure, "subgroups", f"{metric} by subgroup", caption + cut)
 
 
 def _cell(found: Found) -> Cell:
     note = f"{capital(found.note)}." if found.note else ""
     if math.isnan(found.mean):
         return undefined(note)
-    interval = "" if math.isnan(found.low) else f"{score(found.low)} to {score(found.high)}"
-    return Cell(score(found.mean), interval, note, "quiet" if found.doubtful else "")
+    return Cell(score(found.mean), interval(found.low, found.high), note, "quiet" if found.doubtful else "")

@@ -1,10 +1,12 @@
-"""The Privacy section: what differential privacy and secure sums covered, and what they did not."""
+"""What the rules on small numbers, secure sums and differential privacy covered, and what they did not."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fedstudy.report.table import Cell, Row, Table
-from fedstudy.report.view import View, groups_of, rows_of, site_name
+from fedstudy.report.section import Section
+from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of
+from fedstudy.report.words import grouped, site_name
+from fedstudy.results.variant_record import Disclosure
 
 
 class Guarantee(NamedTuple):
@@ -12,69 +14,97 @@ class Guarantee(NamedTuple):
     delta: float
 
     def __str__(self) -> str:
-        return f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g}".replace(
-            " = ", "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"
-        )
+        equals = "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"
+        return f"ε{equals}{rounded_up(self.epsilon)} at δ{equals}{self.delta:g}"
 
 
 def rounded_up(epsilon: float) -> str:
-    """Rounding must not improve a guarantee."""
+    """Rounds up, since rounding must not improve a guarantee."""
     return f"{math.ceil(round(epsilon * 100, 9)) / 100:,.2f}"
 
 
-def settings(view: View) -> dict[str, Any]:
-    """The protections of [privacy] that are on."""
-    given = view.settings.get("privacy", {})
-    return {key: given[key] for key in ("secure_sum", "dp") if given.get(key)}
+class Protections(Section):
+    id, heading, reads = "privacy", "Privacy", "privacy"
 
+    @property
+    def applies(self) -> bool:
+        asked = self.view.variant.privacy
+        return bool(asked.secure_sum or asked.dp or self.view.real or self.training_limits)
 
-def covered(view: View) -> list[str]:
-    return list(view.tables.privacy["method"].unique())
+    @property
+    def training_limits(self) -> Disclosure | None:
+        """None if the run was older than the rules, switched them off, or had differential privacy in their place."""
+        limits = self.view.record.disclosure
+        return limits if limits and limits.min_count > 1 and not self.view.variant.privacy.dp else None
 
+    def in_training(self) -> str:
+        """Says what the rules on small numbers of patients did in training."""
+        if (limits := self.training_limits) is None:
+            return ""
+        text = (
+            f"No sum that was used in training rested on fewer than {limits.min_rows} patients, or on fewer than "
+            f"{limits.min_count} of a class that it held."
+        )
+        columns = (
+            f" A level with fewer than {limits.min_count} training patients was merged into another, and a column in "
+            "which so few differed from the rest was left out."
+        )
+        return text + columns * self.view.schema.modality.columns_predict
 
-def unit(view: View) -> str:
-    """Whom an epsilon is for. Results that name no patients were trained record by record."""
-    return "record" if view.tables.privacy["patients"].isna().any() else "patient"
+    def in_figures(self) -> str:
+        """Says what those rules did to the results."""
+        return self.view.hides_counts * (
+            "Small counts were hidden, with any figure that would give them away, and a site showed its own results "
+            "only if enough patients were behind them."
+        )
 
+    @property
+    def covered(self) -> list[str]:
+        """The arms that were trained with differential privacy."""
+        return list(self.table["method"].unique())
 
-def of_one_model(view: View) -> Guarantee:
-    table = view.tables.privacy
-    return Guarantee(table["epsilon"].max(), table["delta"].max())
+    @property
+    def unit(self) -> str:
+        """Whom an epsilon is for. Results that name no patients were trained record by record."""
+        return "record" if self.table["patients"].isna().any() else "patient"
 
+    def of_one_model(self) -> Guarantee:
+        return Guarantee(self.table["epsilon"].max(), self.table["delta"].max())
 
-def of_every_model(view: View) -> Guarantee:
-    """Each arm's total at its most exposed site, added up. Such sums are valid for epsilon and delta together."""
-    worst = view.tables.privacy.groupby("method")[["total_epsilon", "delta"]].max()
-    return Guarantee(worst["total_epsilon"].sum(), worst["delta"].sum())
+    def of_every_model(self) -> Guarantee:
+        """Adds up each arm's total at its most exposed site. Such sums are valid for epsilon and delta together."""
+        worst = self.table.groupby("method")[["total_epsilon", "delta"]].max()
+        return Guarantee(worst["total_epsilon"].sum(), worst["delta"].sum())
 
+    def budgets(self) -> Table:
+        """Returns each site's budget. Arms whose figures are the same share their rows."""
+        size, heading = ("patients", "Training patients") if self.unit == "patient" else ("rows", "Training rows")
+        shown = ("site", "epsilon", "noise_multiplier", "sample_rate", "steps", size, "models", "total_epsilon")
+        arms = grouped((tuple(rows_of(own, *shown)), arm) for (arm,), own in groups_of(self.table, "method").items())
+        lines = []
+        for sites, names in arms.items():
+            lines.append(Row(", ".join(names), []))
+            for site, epsilon, noise, rate, *counts, total in sites:
+                texts = [rounded_up(epsilon), f"{noise:.2f}", f"{rate:.3g}", *(f"{count:,.0f}" for count in counts)]
+                lines.append(Row(site_name(site), [Cell(text) for text in (*texts, rounded_up(total))]))
+        columns = ["ε of one model", "Noise multiplier", "Sample rate", "Steps", heading, "Models", "ε of all"]
+        return Table("Site", columns, lines)
 
-def budgets(view: View) -> Table:
-    """Arms whose figures are the same share their rows."""
-    arms: dict[tuple[tuple[Any, ...], ...], list[str]] = {}
-    size, heading = ("patients", "Training patients") if unit(view) == "patient" else ("rows", "Training rows")
-    shown = ("site", "epsilon", "noise_multiplier", "sample_rate", "steps", size, "models", "total_epsilon")
-    for (arm,), table in groups_of(view.tables.privacy, "method").items():
-        arms.setdefault(tuple(rows_of(table, *shown)), []).append(arm)
-    lines = []
-    for sites, names in arms.items():
-        lines.append(Row(", ".join(names), []))
-        for site, epsilon, noise, rate, *counts, total in sites:
-            texts = [rounded_up(epsilon), f"{noise:.2f}", f"{rate:.3g}", *(f"{count:,.0f}" for count in counts)]
-            lines.append(Row(site_name(site), [Cell(text) for text in (*texts, rounded_up(total))]))
-    columns = ["ε of one model", "Noise multiplier", "Sample rate", "Steps", heading, "Models", "ε of all"]
-    return Table("Site", columns, lines)
+    @property
+    def pooling(self) -> list[str]:
+        return self.view.arms_where(lambda arm: arm.method.is_pooled)
 
+    @property
+    def passing_models(self) -> list[str]:
+        return self.view.arms_where(lambda arm: arm.method.passes_models)
 
-def of_types(view: View, *types: str) -> list[str]:
-    return [name for name, arm in view.arms.items() if arm.settings["method"]["type"] in types]
+    @property
+    def summing_by_site(self) -> list[str]:
+        """The arms whose totals have a row for each site, which no mask can hide."""
+        return self.view.arms_where(lambda arm: arm.model.sums_by_site and arm.method.takes_totals)
 
-
-def with_site_intercepts(view: View) -> list[str]:
-    return [name for name in of_types(view, "exact") if view.arms[name].settings["model"].get("site_intercepts")]
-
-
-def changing_sites(view: View) -> list[str]:
-    """The settings under which totals are taken over different sets of sites."""
-    partial = any(arm.settings["method"].get("participation", 1) < 1 for arm in view.arms.values())
-    causes = {"leave_one_site_out": view.settings["evaluation"]["leave_one_site_out"], "participation below 1": partial}
-    return [cause for cause, applies in causes.items() if applies]
+    @property
+    def changing_sites(self) -> list[str]:
+        """The settings under which totals are taken over different sets of sites."""
+        partial = any(arm.method.samples_sites for arm in self.view.arms.values())
+        return ["leave_one_site_out"] * self.view.leaves_sites_out + ["participation below 1"] * partial

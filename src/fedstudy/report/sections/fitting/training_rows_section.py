@@ -1,24 +1,25 @@
-"""What outlier removal and balancing did to the training rows, from training_rows.csv."""
+"""What outlier removal and balancing did to the training rows."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedstudy.methods.method import ALL
+from fedstudy.methods.method import ALL, Arm
 from fedstudy.problems import listing
-from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
-from fedstudy.report.view import Arm, View, groups_of, rows_of, site_name
-from fedstudy.report.words import count, percent, score
+from fedstudy.report.section import Section
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.view import View
+from fedstudy.report.words import count, percent, score, site_name
 
-WELL_MATCHED = 0.1  # the usual bound on a standardised difference
+_WELL_MATCHED = 0.1  # the usual bound on a standardised difference
 _DIFFERENCE = "standardised_difference"
 _NO_DIFFERENCE = "No figure: a class has too few values, they do not vary, or a site hides its counts."
 
 
 @dataclass(frozen=True)
-class Sifted:
-    """Of arms that trained on the same rows."""
+class FilteredRows:
+    """The counts before and after each step, for some arms that all trained on the same rows."""
 
     view: View
     arms: list[Arm]
@@ -29,9 +30,9 @@ class Sifted:
         return self.view.named([arm.name for arm in self.arms])
 
     def sentences(self) -> Iterator[str]:
-        balance, detectors = self.arms[0].balance, self.arms[0].settings["preprocess"]["outliers"]
+        balance, detectors = self.arms[0].training.balance, self.arms[0].preprocess.outliers
         if detectors:
-            before, after = self._total("outliers", "records")
+            before, after = self._total("outliers")
             some = "a hidden number of training records"
             if not math.isnan(before):
                 removed = before - after
@@ -39,25 +40,21 @@ class Sifted:
             yield f"Outlier removal ({listing(detectors)}) left out {some}."
         if not balance:
             return
-        how = "by making records between real ones (SMOTE)"
-        if balance["method"] != "smote":
-            matched = f"matched on {listing(balance['match'], most=12)}" if balance["match"] else "at random"
-            how = f"by drawing controls {matched}, {'with' if balance['replace'] else 'without'} replacement"
-        before, after = self._total("balance", "records")
-        yield f"Each site balanced its classes {how}, aiming at {balance['ratio']:g} : 1."
+        before, after = self._total("balance")
+        yield f"Each site balanced its classes {balance.describe_how()}, aiming at {balance.ratio:g} : 1."
         if not math.isnan(before):
             yield f"That turned {count(before)} records into {count(after)}."
         yield (
             "The prior correction moves predicted risks back to the classes’ true shares."
-            if balance["prior_correction"]
+            if balance.prior_correction
             else "The prior correction is off, so predicted risks are those of the balanced rows, not of real patients."
         )
 
     def counts(self) -> Table:
-        classes, label = self.view.classes, self.view.settings["data"]["label"]
+        strata, label = self.view.outcome.strata, self.view.outcome.label
         steps = {"outliers": "less outliers", "balance": "balanced"}
         columns = [
-            (step, name) for step in steps for name in classes if (ALL, step, label, name, "records") in self.figures
+            (step, name) for step in steps for name in strata if (ALL, step, label, name, "records") in self.figures
         ]
 
         def cell(site: str, step: str, name: str) -> Cell:
@@ -86,7 +83,7 @@ class Sifted:
         return Table("Matched on", ["Before", "After", "Largest at a site, after"], rows)
 
     def _largest(self, names: dict[tuple[str, str, str], str]) -> Cell:
-        """`names` says how each site, item and level is called."""
+        """Returns the largest difference left among some keys of site, item and level, with its name in `names`."""
         found = [
             (self.figures[site, "balance", item, level, _DIFFERENCE][1], name)
             for (site, item, level), name in names.items()
@@ -98,11 +95,10 @@ class Sifted:
         value, name = known[0]
         return _difference(value, name if abs(value) > 1e-9 else "")
 
-    def _total(self, step: str, statistic: str) -> tuple[float, float]:
-        label = self.view.settings["data"]["label"]
-        before, after = zip(
-            *(self.figures[ALL, step, label, name, statistic] for name in self.view.classes), strict=True
-        )
+    def _total(self, step: str) -> tuple[float, float]:
+        outcome = self.view.outcome
+        each = (self.figures[ALL, step, outcome.label, name, "records"] for name in outcome.strata)
+        before, after = zip(*each, strict=True)
         return sum(before), sum(after)
 
     @cached_property
@@ -114,24 +110,18 @@ class Sifted:
         return [key[2:4] for key in self.figures if key[0] == ALL and key[4] == _DIFFERENCE]
 
 
-def sifted(view: View) -> list[Sifted]:
-    groups: dict[str, Sifted] = {}
-    for (name,), table in groups_of(view.tables.training_rows, "method").items():
-        arm, rows = view.arms[name], rows_of(table, "site", "step", "item", "level", "statistic", "before", "after")
-        same = repr((arm.balance, arm.settings["preprocess"]["outliers"], rows))
-        groups.setdefault(same, Sifted(view, [], {row[:5]: row[5:] for row in rows})).arms.append(arm)
-    return list(groups.values())
+class TrainingRows(Section):
+    id, heading, reads = "training-rows", "Training rows", "training_rows"
+    well_matched = _WELL_MATCHED
 
-
-def matching_caution(view: View) -> str:
-    arms = [name for name, arm in view.arms.items() if arm.balance.get("match")]
-    columns = list(dict.fromkeys(column for name in arms for column in view.arms[name].balance["match"]))
-    if not arms:
-        return ""
-    return (
-        f"For {view.named(arms)}, controls were matched on {listing(columns, most=12)}. That hides those columns’ "
-        "effect from the model, and the prior correction does not bring it back."
-    )
+    def groups(self) -> list[FilteredRows]:
+        groups: dict[str, FilteredRows] = {}
+        for (name,), own in groups_of(self.table, "method").items():
+            arm = self.view.arms[name]
+            rows = rows_of(own, "site", "step", "item", "level", "statistic", "before", "after")
+            same = repr((arm.training.balance, arm.preprocess.outliers, rows))
+            groups.setdefault(same, FilteredRows(self.view, [], {row[:5]: row[5:] for row in rows})).arms.append(arm)
+        return list(groups.values())
 
 
 def _term_name(item: str, level: str) -> str:
@@ -141,4 +131,4 @@ def _term_name(item: str, level: str) -> str:
 def _difference(value: float, below: str = "") -> Cell:
     if math.isnan(value):
         return undefined(_NO_DIFFERENCE)
-    return Cell(score(value), below, style="strong" if abs(value) > WELL_MATCHED else "")
+    return Cell(score(value), below, style="strong" if abs(value) > _WELL_MATCHED else "")

@@ -1,4 +1,4 @@
-"""The curation tables, from cohort.csv."""
+"""The gaps, outliers, duplicates and correlated columns that each site found in its records."""
 
 import math
 
@@ -7,12 +7,12 @@ from fedstudy.evaluation.cohort.curation import HIGHLY_CORRELATED
 from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
-from fedstudy.report.table import HIDDEN, Cell, Row, Table
-from fedstudy.report.view import View, site_name
-from fedstudy.report.words import percent
+from fedstudy.report.section import Section
+from fedstudy.report.table import Cell, Row, Table, count_cell
+from fedstudy.report.words import percent, site_name
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS
 
-KEY = (
+_KEY = (
     f"The first five counts are records. z-score: a number over {SDS:g} SDs from the site’s mean. IQR: a number over "
     f"{IQRS:g} interquartile ranges beyond a quartile. Density: a record far from its neighbours (local outlier factor "
     f"above {FACTOR:g}). Constant and duplicated count columns, and correlated counts pairs at {HIGHLY_CORRELATED:g} "
@@ -22,60 +22,56 @@ _MOST_COLUMNS = 200
 _BY_COLUMN = {"missing": "Gaps", "zscore": "Outliers by z-score", "iqr": "Outliers by IQR"}
 
 
-def removal(view: View) -> str:
-    """Which keys acted on such findings."""
-    sentences = []
-    if view.settings["data"]["drop_duplicates"]:
-        sentences.append("Duplicate rows had been left out already: the patient flow counts them.")
-    for key, does in (
-        ("outliers", "Outliers were left out of the training rows of {}, and never out of the test rows."),
-        ("drop_correlated", "The later of two near-duplicate columns was dropped for {}."),
-    ):
-        if arms := [name for name, arm in view.arms.items() if arm.settings["preprocess"].get(key)]:
-            sentences.append(does.format(view.named(arms)))
-    return " ".join(sentences) or "Nothing here was removed."
+class CurationCounts(Section):
+    id, heading, key = "curation", "Curation", _KEY
 
+    def removal(self) -> str:
+        """Says which of these findings the study acted on."""
+        view, sentences = self.view, []
+        if view.schema.drop_duplicates:
+            sentences.append("Duplicate rows had been left out already: the patient flow counts them.")
+        if arms := view.named(view.arms_where(lambda arm: arm.preprocess.outliers)):
+            sentences.append(f"Outliers were left out of the training rows of {arms}, and never out of the test rows.")
+        if arms := view.named(view.arms_where(lambda arm: arm.preprocess.drop_correlated)):
+            sentences.append(f"The later of two near-duplicate columns was dropped for {arms}.")
+        return " ".join(sentences) or "Nothing here was removed."
 
-def by_site(view: View) -> Table:
-    curated, counts = view.curated, ROW_COUNTS | COLUMN_COUNTS
-    rows = [
-        Row(site, [_count(curated.count(statistic, site)) for statistic in ("included", *counts)])
-        for site in curated.sites
-    ]
-    if len(rows) > 1:
-        # A column that is constant at two sites is not two columns.
-        totals = [_count(curated.count(statistic)) for statistic in ("included", *ROW_COUNTS)]
-        rows.append(Row(site_name(ALL), totals + [Cell("")] * len(COLUMN_COUNTS), "total"))
-    return Table("Site", ["Records", *counts.values()], rows)
+    def by_site(self) -> Table:
+        table = self._at_sites(ROW_COUNTS | COLUMN_COUNTS)
+        if len(table.rows) > 1:
+            # Counts of columns have no total, since a column that is constant at two sites is not two columns.
+            totals = [_count(self.view.curated.count(statistic)) for statistic in ("included", *ROW_COUNTS)]
+            table.rows.append(Row(site_name(ALL), totals + [Cell("")] * len(COLUMN_COUNTS), "total"))
+        return table
 
+    @property
+    def any_copies(self) -> bool:
+        return any(map(self.view.curated.count, COPY_COUNTS))
 
-def any_copies(view: View) -> bool:
-    return any(map(view.curated.count, COPY_COUNTS))
+    def copies(self) -> Table:
+        real = self.view.real
+        return self._at_sites({key: title for key, title in COPY_COUNTS.items() if key != AT_OTHER_SITES or not real})
 
+    def by_column(self) -> Table:
+        found = {name for statistic in _BY_COLUMN for name in self.view.curated.columns(statistic)}
+        names = [name for name in self.view.schema.columns if name in found]
+        rows = [Row(name, [self._cell(statistic, name) for statistic in _BY_COLUMN]) for name in names[:_MOST_COLUMNS]]
+        cut = f"The first {_MOST_COLUMNS} columns; cohort.csv has all" if len(names) > _MOST_COLUMNS else ""
+        return Table("Column", list(_BY_COLUMN.values()), rows, caption=cut)
 
-def copies(view: View) -> Table:
-    counts = {name: title for name, title in COPY_COUNTS.items() if not (view.real and name == AT_OTHER_SITES)}
-    sites = view.curated.sites
-    rows = [Row(site, [_count(view.curated.count(name, site)) for name in ("included", *counts)]) for site in sites]
-    return Table("Site", ["Records", *counts.values()], rows)
+    def _at_sites(self, titles: dict[str, str]) -> Table:
+        curated, statistics = self.view.curated, ("included", *titles)
+        rows = [Row(site, [_count(curated.count(one, site)) for one in statistics]) for site in curated.sites]
+        return Table("Site", ["Records", *titles.values()], rows)
 
-
-def by_column(view: View) -> Table:
-    curated = view.curated
-    found = {name for statistic in _BY_COLUMN for name in curated.columns(statistic)}
-    names = [name for name in view.settings["data"]["columns"] if name in found]
-
-    def cell(statistic: str, name: str) -> Cell:
+    def _cell(self, statistic: str, name: str) -> Cell:
+        curated = self.view.curated
         count = curated.count(statistic, column=name)
         if not count or math.isnan(count):
             return _count(count)
         where = listing(curated.sites_with(statistic, name), most=2) if len(curated.sites) > 1 else ""
         return Cell(f"{count:,} ({percent(count, curated.count('included'))})", where)
 
-    rows = [Row(name, [cell(statistic, name) for statistic in _BY_COLUMN]) for name in names[:_MOST_COLUMNS]]
-    cut = f"The first {_MOST_COLUMNS} columns; cohort.csv has all" if len(names) > _MOST_COLUMNS else ""
-    return Table("Column", list(_BY_COLUMN.values()), rows, caption=cut)
-
 
 def _count(count: float) -> Cell:
-    return HIDDEN if math.isnan(count) else Cell(f"{count:,.0f}", style="" if count else "quiet")
+    return count_cell(count, "" if count else "quiet")

@@ -1,44 +1,27 @@
-"""The patient flow and Table 1, from cohort.csv."""
+"""Table 1: the outcome and each column, overall and at each site."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from fedstudy.data.imaging.originals import REASONS
+from fedstudy.data.schema import Column
 from fedstudy.evaluation.cohort.number_figures import LEAST_FOR_QUARTILES, QUARTERS
 from fedstudy.methods.method import ALL
-from fedstudy.report.table import HIDDEN, Cell, Row, Table, undefined
-from fedstudy.report.view import View, rows_of, site_name
-from fedstudy.report.words import count, measured, percent
+from fedstudy.report.section import Section
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, undefined
+from fedstudy.report.words import count, measured, percent, site_name
 
-_REASONS = {
-    "no_site": "No site given",
-    "other_sites": "At a site outside the study",
-    "no_label": "No outcome",
-    "too_many_gaps": "Too many missing values",
-    "duplicate": "Duplicate row",
-    **REASONS,
-}
-_PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
-# Sites times features. A browser crawls on much more.
-_MOST_ENTRIES = 20_000
+_MOST_ENTRIES = 20_000  # sites times features: a browser crawls on many more
 
 
-def _count(value: float) -> Cell:
-    return HIDDEN if math.isnan(value) else Cell(count(value))
-
-
-@dataclass(frozen=True)
-class CohortTables:
-    view: View
+class TableOne(Section):
+    id, heading, reads = "table-1", "Table 1: the patients", "cohort"
 
     @cached_property
     def _values(self) -> dict[tuple[str, ...], float]:
-        rows = rows_of(self.view.tables.cohort, "site", "section", "item", "level", "statistic", "value")
+        rows = rows_of(self.table, "site", "section", "item", "level", "statistic", "value")
         return {row[:-1]: row[-1] for row in rows}
 
     @cached_property
@@ -46,73 +29,48 @@ class CohortTables:
         sites = list(self.view.record.sites)
         return [ALL, *sites] if len(sites) > 1 else sites
 
-    def flow(self, item: str, site: str = ALL, unit: str = "records") -> float:
-        key = (site, "flow", item, "", unit)
-        return self._values.get(key, 0) if item in REASONS else self._values[key]
-
-    def exclusions(self) -> dict[str, float]:
-        return {words: self.flow(reason) for reason, words in _REASONS.items() if self.flow(reason)}
-
-    def parts(self) -> dict[str, float]:
-        return {words: self.flow(part) for part, words in _PARTS.items() if self.flow(part)}
-
-    def flow_table(self) -> Table:
-        steps = {"Read": ("read", "records")}
-        steps |= {words: (reason, "records") for reason, words in _REASONS.items() if self.flow(reason)}
-        steps["Included"] = ("included", "records")
-        if self.flow("included") != self.flow("included", unit="patients"):
-            steps["Patients"] = ("included", "patients")
-        steps |= {words: (part, "records") for part, words in _PARTS.items() if self.flow(part)}
-        rows = [
-            Row(
-                site_name(site),
-                [_count(self.flow(item, site, unit)) for item, unit in steps.values()],
-                "total" if site == ALL else "",
-            )
-            for site in (*self.view.record.sites, ALL)
-        ]
-        return Table("Site", list(steps), rows)
+    def _records(self, site: str) -> float:
+        return self._values[site, "flow", "included", "", "records"]
 
     @cached_property
     def _features(self) -> list[str]:
-        return list(self.view.settings["data"]["columns"])[: _MOST_ENTRIES // len(self._sites)]
+        return list(self.view.schema.columns)[: _MOST_ENTRIES // len(self._sites)]
 
     @property
     def features_left_out(self) -> int:
-        return len(self.view.settings["data"]["columns"]) - len(self._features)
+        return len(self.view.schema.columns) - len(self._features)
 
     @property
     def features_folded(self) -> int:
         return len(self._features[_FEATURES_SHOWN:])
 
-    def table_one(self) -> list[Table]:
-        """The outcome and the first features, a few sites to a table."""
-        label = self.view.settings["data"]["label"]
+    def first(self) -> list[Table]:
+        """Returns the rows of the outcome and the first features, a few sites to a table."""
+        label = self.view.outcome.label
         rows = [
-            Row("Records", [Cell(count(self.flow("included", site))) for site in self._sites], "total"),
+            Row("Records", [Cell(count(self._records(site))) for site in self._sites], "total"),
             Row(f"Outcome ({label})", []),
-            *self._levels("label", label, self.view.classes),
+            *self._levels("label", label, self.view.outcome.strata),
         ]
         return self._tables(rows, self._features[:_FEATURES_SHOWN])
 
-    def rest_of_table_one(self) -> list[Table]:
+    def rest(self) -> list[Table]:
         return self._tables([], self._features[_FEATURES_SHOWN:])
 
     def _tables(self, first: list[Row], features: list[str]) -> list[Table]:
-        columns = self.view.settings["data"]["columns"]
-        rows = first + [row for name in features for row in self._feature(name, columns[name])]
+        rows = first + [row for name in features for row in self._feature(name, self.view.schema.columns[name])]
         return Table("", [site_name(site) for site in self._sites], rows).narrowed(_SITES_ACROSS)
 
-    def _feature(self, name: str, column: dict[str, Any]) -> Iterator[Row]:
-        yield Row(f"{name}, {column['unit']}" if column["unit"] else name, [])
-        if column["levels"]:
-            yield from self._levels("feature", name, column["levels"])
+    def _feature(self, name: str, column: Column) -> Iterator[Row]:
+        yield Row(f"{name}, {column.unit}" if column.unit else name, [])
+        if column.levels:
+            yield from self._levels("feature", name, column.levels)
         else:
             yield Row("Mean (SD)", [self._mean(site, name) for site in self._sites], "inner")
             yield Row("Median (quartiles)", [self._median(site, name) for site in self._sites], "inner")
         if self._values[ALL, "feature", name, "", "missing"]:
             cells = [
-                self._share(site, self._values[site, "feature", name, "", "missing"], self.flow("included", site))
+                self._share(site, self._values[site, "feature", name, "", "missing"], self._records(site))
                 for site in self._sites
             ]
             yield Row("Missing", cells, "inner quiet")
@@ -120,13 +78,13 @@ class CohortTables:
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
         counts = {site: [self._values[site, section, item, level, "count"] for level in levels] for site in self._sites}
         gaps = {site: self._values.get((site, section, item, "", "missing"), 0) for site in counts}
-        recorded = {site: self.flow("included", site) - gaps[site] for site in counts}
+        recorded = {site: self._records(site) - gaps[site] for site in counts}
         for at, level in enumerate(levels):
             yield Row(level, [self._share(site, counts[site][at], recorded[site]) for site in counts], "inner")
 
     def _share(self, site: str, part: float, whole: float) -> Cell:
         if math.isnan(part) or math.isnan(whole):
-            return _count(part)
+            return count_cell(part)
         return Cell(f"{count(part)} ({percent(part, whole)})") if whole else self._nothing(site)
 
     def _mean(self, site: str, name: str) -> Cell:
@@ -151,8 +109,8 @@ class CohortTables:
         return self._no_figure(site, name)
 
     def _no_figure(self, site: str, name: str) -> Cell:
-        all_missing = self._values[site, "feature", name, "", "missing"] == self.flow("included", site)
+        all_missing = self._values[site, "feature", name, "", "missing"] == self._records(site)
         return self._nothing(site) if all_missing else HIDDEN
 
     def _nothing(self, site: str) -> Cell:
-        return undefined("No value is recorded." if self.flow("included", site) else "The site has no records.")
+        return undefined("No value is recorded." if self._records(site) else "The site has no records.")

@@ -1,0 +1,73 @@
+"""A section of the report: when it applies, the table that it shows, what it draws, and its template."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import ClassVar
+
+import pandas as pd
+
+from fedstudy.report.classification.class_text import ClassText
+from fedstudy.report.figures.canvas import Picture, drawing
+from fedstudy.report.view import View
+
+
+class Section:
+    """One part of a variant's report. To add one, subclass this, write its template and list it in contents.py.
+
+    The template is ID.html, in the folder templates/ beside the subclass. It is given `section`, `view` and the
+    macros of parts.html as `show`.
+    """
+
+    id: ClassVar[str]  # its anchor on the page
+    heading = ""  # with none, the template writes its own, and the contents list leaves it out
+    reads: ClassVar[str] = ""  # the name of the result table that it shows
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    @property
+    def applies(self) -> bool:
+        """Whether the page has it. By default it does, unless its table is empty."""
+        return not self.reads or not self.table.empty
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """This variant's rows of the table that it reads."""
+        return self.view.tables.tables[self.reads]
+
+    def draw(self) -> Iterable[Picture]:
+        """Draws its figures, which the template finds in `pictures` and the page saves under figures/."""
+        return ()
+
+    @cached_property
+    def pictures(self) -> list[Picture]:
+        with drawing():
+            return list(self.draw())
+
+    @property
+    def anchor(self) -> str:
+        return self.view.anchor + self.id
+
+    @property
+    def link(self) -> str:
+        """Its name in the contents list, or "" if it is not listed."""
+        return self.heading
+
+    @property
+    def outcome_text(self) -> ClassText:
+        """The words and the choices of metrics that depend on the kind of outcome."""
+        return ClassText(self.view)
+
+
+class StudySection(Section):
+    """A section that the page has once, however many variants there are. Its `view` is the first of them."""
+
+    link = ""
+
+    def __init__(self, views: list[View]) -> None:
+        super().__init__(views[0])
+        self.views = views
+
+    @property
+    def anchor(self) -> str:
+        return self.id
