@@ -111,6 +111,21 @@ def test_the_tutorial_gives_what_it_says(checkout):
     assert str(package.load_model(checkout / "results-python/models/main/fedavg").predict_proba(new)) in printed
 
 
+@pytest.mark.slow
+def test_the_guides_commands_and_programs_do_what_they_say(checkout):
+    follow("docs/how-to/draft-a-study.md", checkout)
+    package.run(checkout / "study.toml", checkout / "results", changes={"evaluation.repeats": 2})
+    follow("docs/how-to/predict.md", checkout)
+    assert list(pd.read_csv(checkout / "predictions.csv")) == ["id", "predicted", "p_no", "p_yes", "filled", "reason"]
+    assert "auroc" in follow("docs/reference/result-tables.md", checkout)
+    follow("docs/how-to/harmonise.md", checkout)
+    assert "DECIDE" in (checkout / "source.toml").read_text(encoding="utf-8")
+
+    printed = follow("docs/how-to/python.md", checkout)
+    assert "Stopping in" in printed and "Resumed into" in printed
+    assert (checkout / "watched/metrics.csv").read_bytes() == (checkout / "quick/metrics.csv").read_bytes()
+
+
 def example(page, at=0):
     return tomllib.loads(blocks(f"docs/{page}.md", "toml")[at])
 
