@@ -187,8 +187,14 @@ def key_tables():
             yield from _tables(f"{table}.{name}", schema, schema.get("$defs"), ("type", *inherited))
 
 
+def _entry(name):
+    if name not in MEANINGS:
+        raise LookupError(f'"{name}" has no meaning. Add a line for it to docs/keys.toml.')
+    return MEANINGS[name]
+
+
 def _key_line(table, schema, key):
-    entry, own = MEANINGS[f"{table}.{key}"], schema["properties"][key]
+    entry, own = _entry(f"{table}.{key}"), schema["properties"][key]
     entry = entry if isinstance(entry, dict) else {"meaning": entry}
     facts = [_values(own)]
     if key in schema.get("required", ()):
@@ -201,10 +207,10 @@ def _key_line(table, schema, key):
 def _table_opening(table):
     top, _, name = table.partition(".")
     if table == "policy":
-        return ["## A site's policy", MEANINGS[table]]
+        return ["## A site's policy", _entry(table)]
     if not (isinstance(SETTINGS[top], dict) and name in SETTINGS[top]):
-        return [f"{'###' if name else '##'} `[{table}]`", MEANINGS[table]]
-    kind, sentences = SETTINGS[top][name], [MEANINGS[table]]
+        return [f"{'###' if name else '##'} `[{table}]`", _entry(table)]
+    kind, sentences = SETTINGS[top][name], [_entry(table)]
     parent = _parent(kind, SETTINGS[top])
     if parent and SETTINGS[top][parent].model_fields.keys() != {"type"}:
         sentences.append(f"It also takes the keys of `{parent}`.")

@@ -81,10 +81,17 @@ def assert_the_drafted_study_ran(results):
     assert 0.7 < found["local"] < found["exact"] == pytest.approx(found["pooled"], abs=1e-4)
 
 
+def assert_the_demo_helps_its_smallest_hospital(results):
+    """The README quotes these figures."""
+    assert aurocs(results).index.tolist() == ["local", "pooled", "fedavg"] and (aurocs(results) > 0.75).all()
+    assert aurocs(results, "island")[["local", "fedavg"]].tolist() == pytest.approx([0.61, 0.77], abs=0.01)
+    assert one(results.comparisons, site="island", method="fedavg", reference="local")["verdict"] == "better"
+
+
 def test_the_readmes_commands_train_models_that_learn(checkout):
     follow("README.md", checkout)
-    assert (aurocs(reported(checkout / "fedstudy-demo")) > 0.97).all()
-    assert package.load_study(checkout / "fedstudy-demo/study.toml").name.startswith("Breast tumour diagnosis")
+    assert_the_demo_helps_its_smallest_hospital(reported(checkout / "fedstudy-demo"))
+    assert package.load_study(checkout / "fedstudy-demo/study.toml").name.startswith("Death after intensive care")
     assert_the_drafted_study_ran(reported(checkout / "results"))
 
 
@@ -177,8 +184,7 @@ def test_the_ensemble_pages_copies_vote_by_their_scores_and_a_new_site_joins(tmp
 @pytest.mark.slow
 def test_the_demo_learns_and_can_be_run_again(tmp_path):
     assert [fedstudy("demo", "table", "--out", tmp_path).returncode for _ in range(2)] == [0, 0]
-    summary = rows(pd.read_csv(tmp_path / "summary.csv"), site="mean", metric="auroc")
-    assert summary["method"].tolist() == ["local", "pooled", "fedavg"] and (summary["mean"] > 0.97).all()
+    assert_the_demo_helps_its_smallest_hospital(read_results(tmp_path))
 
 
 @pytest.mark.parametrize(("name", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
