@@ -1,10 +1,11 @@
-"""A site's pictures of one trained model: its surest hits and misses, and explanations of an example of each class."""
+"""Draws, at a site, one model's surest hits and misses, and heat maps of examples from each stratum."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Ints
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
@@ -14,9 +15,7 @@ from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.files import folder_name
-from fedstudy.models.imaging.image_network import ImageNetwork
-from fedstudy.models.model import Predictor, Recipe
-from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.models.model import Recipe
 from fedstudy.seeds import generator
 
 _PARTS = {Part.TEST: "test", Part.VALIDATION: "validation", Part.TRAIN: "training"}
@@ -31,84 +30,72 @@ class DrawExamples(Task[Drawn]):
     predictors: list[Held]
     explain: Explain
     strata: list[int]  # those to explain here
-    number: int  # the trial's, from 1
+    number: int  # the trial's number, from 1
 
     def within(self, site: Site) -> bool:
-        drawable = isinstance(site.arm(self.arm, Recipe).model, ImageNetwork)
+        drawable = site.arm(self.arm, Recipe).model.draws_heat_maps
         return drawable and len(self.trials) == len(self.predictors) == 1 and 1 <= self.number <= 100
 
     def run(self, site: Site) -> Drawn:
+        from fedstudy.explain.pictures.displays import display_of
+        from fedstudy.explain.pictures.explainer import Explainer
+
         recipe, predictor = site.arm(self.arm, Recipe), opened(site, self.predictors[0])
         part = next(part for part in _PARTS if len(site.rows(self.trials[0], part)) or part == Part.TRAIN)
         logits, inputs = logits_of(site, recipe, self.trials, predictor, part)
         assert inputs.pixels
+        outcome, pixels, labels = site.schema.outcome, inputs.pixels[0], inputs.labels[0]
+        risks, called = outcome.risks(logits[0]), outcome.called(logits[0], predictor.bars(recipe.threshold)[0])
         title = f"{self.arm}, the winner of selection stage {recipe.stage}" if recipe.stage else self.arm
-        folder = site.pictures / folder_name(f"{title}, trial {self.number}")
-        drawing = _Drawing(
-            site,
-            Gallery(folder, Index(site=site.name, scans=site.schema.kind == "volume", arm=title)),
-            inputs.pixels[0],
-            inputs.labels[0],
-            site.schema.outcome.risks(logits[0]),
-            site.schema.outcome.called(logits[0], predictor.bars(recipe.threshold)[0]),
-            f"{_PARTS[part]} rows at {site.name}",
-        )
+        index = Index(site=site.name, scans=site.schema.modality.gallery == "slices", arm=title)
+        gallery = Gallery(site.pictures / folder_name(f"{title}, trial {self.number}"), index)
+        display, where = display_of(pixels), f"{_PARTS[part]} rows at {site.name}"
+
+        def said(row: int) -> str:
+            return f"called {outcome.strata[called[row]]} ({risks[row, called[row]]:.0%})"
+
+        def hits_and_misses() -> None:
+            surest = np.argsort(-risks.max(axis=1), kind="stable")
+            for name, wanted in (("Hits", True), ("Misses", False)):
+                for row in _in_turn(surest[(called == labels)[surest] == wanted], labels)[: display.in_a_row]:
+                    caption = f"{outcome.strata[labels[row]]}, {said(row)}"
+                    gallery.add(display.plain(row, 128), "hits", f"{title}: {where}", name, caption=caption)
+
+        def explanation(explainer: Explainer, row: int, example: str) -> None:
+            if display.beside_plain:
+                gallery.add(display.plain(row), "explanations", f"{title}: {where}", example, "Image", said(row))
+            for found in explainer.explain(row, int(labels[row]), self.explain.methods, self.explain.samples):
+                if found.last_map is not None:
+                    index.last_map = found.last_map
+                for view, picture in found.pictures.items():
+                    if display.beside_plain:
+                        gallery.add(picture, "explanations", f"{title}: {where}", example, view)
+                        continue
+                    panel = f"{view} of a scan of {example}, from {where}"
+                    path = gallery.add(picture, "explanations", panel, title, f"Trial {self.number}", said(row))
+                    if self.number == 1:
+                        name = folder_name(f"{example}, {found.method}{display.suffix}")
+                        display.save(row, found.evidence, path.with_name(name))
+
         if self.number == 1 and not recipe.stage:
-            drawing.hits_and_misses(title)
+            hits_and_misses()
         if self.explain.methods:
-            drawing.explanations(self, recipe, predictor, title)
-        drawing.gallery.close()
+            explainer = Explainer(recipe.model, predictor, pixels, site.place)
+            for row, example in self._examples(site, labels):
+                explanation(explainer, row, example)
+        gallery.close()
         return Drawn()
 
-
-class _Drawing:
-    def __init__(
-        self, site: Site, gallery: Gallery, pixels: Pixels, labels: Ints, risks: Floats, called: Ints, where: str
-    ) -> None:
-        self.site, self.gallery, self.pixels, self.where = site, gallery, pixels, where
-        self.labels, self.risks, self.called = labels, risks, called
-
-    def _said(self, row: int) -> str:
-        return f"called {self.site.schema.outcome.strata[self.called[row]]} ({self.risks[row, self.called[row]]:.0%})"
-
-    def hits_and_misses(self, title: str) -> None:
-        from fedstudy.explain.pictures.explainer import plain
-
-        surest, most = np.argsort(-self.risks.max(axis=1), kind="stable"), 3 if self.pixels.box else 6
-        for name, wanted in (("Hits", True), ("Misses", False)):
-            rows = surest[(self.called == self.labels)[surest] == wanted]
-            # Each class in turn, or the surest would all be of the easiest.
-            turns = np.array(
-                [(self.labels[rows[:at]] == self.labels[row]).sum() for at, row in enumerate(rows[:2_000])]
-            )
-            for row in rows[np.argsort(turns, kind="stable")[:most]].tolist():
-                caption = f"{self.site.schema.outcome.strata[self.labels[row]]}, {self._said(row)}"
-                self.gallery.add(plain(self.pixels, row, 128), "hits", f"{title}: {self.where}", name, caption=caption)
-
-    def explanations(self, task: DrawExamples, recipe: Recipe, predictor: Predictor, title: str) -> None:
-        from fedstudy.explain.pictures.explainer import Explainer, plain, save_in_geometry
-
-        site, pixels, gallery, explain = self.site, self.pixels, self.gallery, task.explain
-        assert isinstance(recipe.model, ImageNetwork)
-        explainer = Explainer(recipe.model, predictor, pixels, site.place)
-        # By chance and not by the model, so that every arm and trial shows the same images, flattering or not.
-        order = generator(site.seed_of(site.place), "examples", code(site.name)).permutation(len(pixels))
+    def _examples(self, site: Site, labels: Ints) -> Iterator[tuple[int, str]]:
+        """Yields each row to explain, with its name. They are drawn by chance, so every arm shows the same images."""
+        order = generator(site.seed_of(site.place), "examples", code(site.name)).permutation(len(labels))
         for label, name in enumerate(site.schema.outcome.strata):
-            rows = order[self.labels[order] == label][: explain.examples * (label in task.strata)]
+            rows = order[labels[order] == label][: self.explain.examples * (label in self.strata)]
             for count, row in enumerate(rows.tolist(), 1):
-                example = name if explain.examples == 1 else f"{name}, example {count}"
-                if not pixels.box:
-                    panel = f"{title}: {self.where}"
-                    gallery.add(plain(pixels, row), "explanations", panel, example, "Image", self._said(row))
-                for found in explainer.explain(row, label, explain.methods, explain.samples):
-                    if found.last_map is not None:
-                        gallery.index.last_map = found.last_map
-                    for view, picture in found.pictures.items():
-                        if not pixels.box:
-                            gallery.add(picture, "explanations", panel, example, view)
-                            continue
-                        place = f"{view} of a scan of {example}, from {self.where}", title, f"Trial {task.number}"
-                        path = gallery.add(picture, "explanations", *place, self._said(row))
-                        if task.number == 1:
-                            named = path.with_name(folder_name(f"{example}, {found.method}.nii.gz"))
-                            save_in_geometry(found.evidence, pixels, row, named)
+                yield row, name if self.explain.examples == 1 else f"{name}, example {count}"
+
+
+def _in_turn(rows: Ints, labels: Ints) -> list[int]:
+    """Takes rows from each stratum in turn, since the surest would otherwise all be of the easiest stratum."""
+    turns = np.array([(labels[rows[:at]] == labels[row]).sum() for at, row in enumerate(rows[:2_000])])
+    return [int(row) for row in rows[np.argsort(turns, kind="stable")]]

@@ -11,14 +11,15 @@ from PIL import Image
 
 from fedstudy.arrays import Floats, pick
 from fedstudy.explain.pictures import painting
+from fedstudy.explain.pictures.displays import display_of
 from fedstudy.explain.pictures.heat_maps import HeatMaps, heat_maps
 from fedstudy.explain.pictures.lime import lime
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.imaging.image_scoring import rows_at_once, scoring_module
-from fedstudy.models.model import Predictor
-from fedstudy.preprocess.images.pixels import Pixels, boxed
+from fedstudy.models.model import Model, Predictor
+from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.seeds import generator
 
 TITLES = {"gradcam": "Grad-CAM", "hirescam": "HiResCAM", "lime": "LIME"}
@@ -33,34 +34,26 @@ class Explained(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, network: ImageNetwork, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
-        """The predictor is of one trial."""
+    def __init__(self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
+        """The predictor must be of one trial."""
+        assert isinstance(model, ImageNetwork), "only these draw heat maps"
         self._pixels = pixels
-        self._voters = [
-            (scoring_module(network, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)
-        ]
+        self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
 
     def explain(
         self, row: int, label: int, methods: Sequence[str], samples: int, at_peak: bool = False
     ) -> Iterator[Explained]:
-        """Yields each method's explanation. A scan is cut through its centre, or `at_peak` its strongest evidence."""
-        pixels = self._pixels
-        batch = pixels.batch(slice(row, row + 1))
-        image, maps = batch[0], list[HeatMaps]()
+        """Yields each method's explanation. With `at_peak`, a scan is cut through its strongest evidence."""
+        pixels, image, maps = self._pixels, self._pixels.one(row), list[HeatMaps]()
         for method in dict.fromkeys(methods):
             stop_if_cancelled()
             if method == "lime":
                 yield self._lime(image, label, samples)
                 continue
-            maps = maps or [heat_maps(one, fed(one, batch, pixels.settings), label) for one, _ in self._voters]
+            maps = maps or [heat_maps(one, fed(one, image[None], pixels.settings), label) for one, _ in self._voters]
             # The votes weigh logits, so they weigh gradients alike.
             evidence = np.sum([own.maps[method] * vote for own, (_, vote) in zip(maps, self._voters, strict=True)], 0)
-            if pixels.box:
-                picture = painting.slices(
-                    image, pixels.rendering.spacing, evidence, _peak(evidence) if at_peak else None
-                )
-            else:
-                picture = painting.as_picture(painting.under(image, evidence))
+            picture = display_of(pixels).painted(row, evidence, at_peak)
             titles = TITLES if maps[0].last else _EARLIER_TITLES
             yield Explained(method, evidence, {titles[method]: picture}, maps[0].last)
 
@@ -82,25 +75,10 @@ class Explainer:
         return Explained("lime", found.weights[found.superpixels], pictures)
 
 
-def plain(pixels: Pixels, row: int, most: int = 256) -> Image.Image:
-    """Returns an image as the network is shown it, before it is normalised."""
-    image = pixels.batch(slice(row, row + 1))[0]
-    return painting.slices(image, pixels.rendering.spacing) if pixels.box else painting.as_picture(image, most)
+# MOVED
+def plain(pixels: Pixels, row: int) -> Image.Image:
+    return display_of(pixels).plain(row)
 
 
-def save_in_geometry(evidence: Floats, pixels: Pixels, row: int, path: Path) -> tuple[int, ...]:
-    """Saves the evidence as NIfTI on the scan's own grid, with 0 outside the crop. Returns its strongest voxel."""
-    import SimpleITK
-
-    from fedstudy.data.imaging.scans.scan_files import like, read_scan
-
-    scan = read_scan(pixels.images[row].files)
-    crop = scan.crop(pixels.rendering)
-    on_crop = like(boxed(evidence, crop.GetSize(), outside=0), crop)
-    whole = SimpleITK.Resample(on_crop, scan.stored, SimpleITK.Transform(), SimpleITK.sitkLinear, 0.0)
-    SimpleITK.WriteImage(whole, path)
-    return _peak(SimpleITK.GetArrayViewFromImage(whole).T)
-
-
-def _peak(values: NDArray[Any]) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(np.abs(values).argmax(), values.shape)))
+def save_in_geometry(evidence: Floats, pixels: Pixels, row: int, path: Path) -> tuple[int | None, ...]:
+    return display_of(pixels).save(row, evidence, path)

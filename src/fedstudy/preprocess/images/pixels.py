@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Objects
-from fedstudy.data.imaging.cache import digests, rendered
+from fedstudy.data.imaging.cache import Image, digests, rendered
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.preprocess.preprocess_settings import Preprocess
 
@@ -19,6 +19,12 @@ class Pixels:
     settings: Preprocess
     box: tuple[int, ...] = ()  # the size in voxels that each scan is padded or cut to
     scored: dict[bytes, Floats] = field(default_factory=dict)  # outputs that are known, by the weights' digest
+
+    @classmethod
+    def alone(cls, image: Image, settings: Preprocess) -> Self:
+        """Holds one image. A scan gets a box that just fits it."""
+        images = np.array([image])
+        return cls(images, settings, rendered(images, settings.rendering())[0].shape if settings.spacing else ())
 
     def __len__(self) -> int:
         return len(self.images)
@@ -39,6 +45,9 @@ class Pixels:
             _bent(array, image.curve) for array, image in zip(rendered(images, self.rendering), images, strict=True)
         ]
         return np.stack([boxed(array, self.box) for array in arrays] if self.box else arrays)
+
+    def one(self, row: int) -> NDArray[Any]:
+        return np.asarray(self.batch(slice(row, row + 1))[0])
 
     def contents(self) -> NDArray[np.bytes_]:
         """Returns a key for each image, which changes whenever its pixels in a batch would."""
