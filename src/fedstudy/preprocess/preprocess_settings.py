@@ -7,18 +7,15 @@ from pydantic import Field, field_validator
 
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.modalities import LARGEST as LARGEST
+from fedstudy.data.modalities import PICTURES, SCANS, TABLES
 from fedstudy.data.schema import Kind, Schema
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
 
-LARGEST = "largest"
 MAX_SIDE = 1_024  # pixels or voxels
-TABLE_KEYS = ("impute", "encode", "scale", "smoothing", "outliers", "drop_correlated")
-# Each kind's keys, with the defaults that its models share.
-IMAGING: dict[Kind, dict[str, Any]] = {
-    "image": {"size": 224, "normalise": "network", "window": None},
-    "volume": {"spacing": [1.0] * 3, "mask_margin": 0.2, "size": LARGEST, "normalise": "standard", "window": None},
-}
+TABLE_KEYS = TABLES.preprocess_keys  # MOVED
+IMAGING: dict[Kind, dict[str, Any]] = {one.kind: dict(one.preprocess_defaults) for one in (PICTURES, SCANS)}  # MOVED
 DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults under differential privacy
 
 _GAPS = {

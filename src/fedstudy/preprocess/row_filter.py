@@ -76,7 +76,7 @@ class RowFilter:
             yield from ((trial, "balanced", rows) for trial, (rows, _) in each)
 
     def _recodings(self, rows: Rows, trial: Trial, stage: str) -> Recodings:
-        if self.min_count == 1 or rows.images is not None:
+        if self.min_count == 1 or not self.site.schema.predictors:
             return {}
         known: dict[tuple[Trial, str], Recodings] = self.site.remember("recodings", self._key, dict)
         if (trial, stage) not in known:

@@ -44,7 +44,7 @@ class Screening:
 
     @property
     def _has_columns(self) -> bool:
-        return self.schema.kind == "table" and not self.rules.strata_only
+        return bool(self.schema.predictors) and not self.rules.strata_only
 
     def strata(self, rows: Rows) -> State:
         by_stratum = patients_by(rows.labels, len(self.schema.outcome.strata), rows.patients)

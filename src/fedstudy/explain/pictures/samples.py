@@ -31,8 +31,9 @@ class DrawSamples(Task[Drawn]):
         from fedstudy.explain.pictures.displays import display_of
 
         records, recipe, modality = site.cohort.records, site.arm(self.arm, Recipe), site.schema.modality
-        images, labels, strata = records.images, records.labels, site.schema.outcome.strata
-        assert images is not None and modality.gallery
+        labels, strata = records.labels, site.schema.outcome.strata
+        assert records.images is not None and modality.gallery
+        images = records.images.tolist()
         gallery = Gallery(site.pictures / "images", Index(site=site.name, scans=modality.gallery == "slices"))
         rng = generator(site.seed_of(site.place), "samples", code(site.name))
         order = rng.permutation(len(records))
@@ -41,7 +42,7 @@ class DrawSamples(Task[Drawn]):
             shown = {row: f"row {images[row].row}" if images[row].row else "" for row in rows}
             gallery.index.positions = [
                 Position(label=label, **{axis: round(image.entry.facts[axis], 3) for axis in "xyz"})
-                for label, image in zip(labels.tolist(), images.tolist(), strict=True)
+                for label, image in zip(labels.tolist(), images, strict=True)
                 if "x" in image.entry.facts
             ]
         else:

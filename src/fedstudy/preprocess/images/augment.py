@@ -1,18 +1,13 @@
 """The setting `training.augment`, which changes training images at random."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from fedstudy.data.schema import Kind
+from fedstudy.data.modalities import MODALITIES, Preset
 from fedstudy.settings import Settings
 
-Preset = Literal["basic", "histology", "strong", "extended"]
-PRESETS: dict[Kind, tuple[Preset, ...]] = {
-    "table": (),
-    "image": ("basic", "histology"),
-    "volume": ("basic", "strong", "extended"),
-}
+PRESETS = {kind: one.augmentations for kind, one in MODALITIES.items()}  # MOVED
 
 
 class Augment(Settings):

@@ -8,12 +8,13 @@ import numpy as np
 from fedstudy.arrays import Objects, State, pick
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.modalities import LARGEST
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.preprocess_settings import LARGEST, MAX_SIDE
+from fedstudy.preprocess.preprocess_settings import MAX_SIDE
 from fedstudy.preprocess.step import Step, Total, trials_in
 from fedstudy.preprocess.steps.declared import ClassCounts
 
@@ -82,4 +83,5 @@ class ImagePipeline(Pipeline):
 
 
 def pipeline_kind(schema: Schema) -> type[Pipeline]:
-    return Pipeline if schema.kind == "table" else ImagePipeline
+    """Returns the pipeline that feeds this kind of data to a model."""
+    return Pipeline if schema.modality.columns_predict else ImagePipeline
