@@ -5,72 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from fedstudy.data.records import Part
-from fedstudy.federation.store import Checkpoints
-from fedstudy.federation.wire import encode
-from fedstudy.methods.alone import release
-from fedstudy.methods.method import Run
-from fedstudy.runner.planning.plan import plan
 from fedstudy.study.loading.load import load_study
+from fedstudy.testing.simulated_sites import SimulatedSites
 
 
-class Consortium:
+class Consortium(SimulatedSites):
     def __init__(self, study, model=None, work="work", **changes):
         """`model` replaces every arm's, for networks that a study file cannot name."""
         loaded = load_study(study, {key.replace("__", "."): value for key, value in changes.items()})
         if model:
             arms = {name: arm.model_copy(update={"model": model}) for name, arm in loaded.variants[0].arms.items()}
             loaded = replace(loaded, variants=[replace(loaded.variants[0], arms=arms)])
-        planned = plan(loaded)
-        self.survey, self.variant, self.work = planned.summaries[0], planned.summaries[0].variant, study.parent / work
-        self.federation, self.pool = planned.simulations[0].open(self.variant, self.work / "sites")
-        self.wires = self.federation._send
-        self.sites = {name: handle.__self__ for name, handle in self.wires.items()}
-        self.trials = self.variant.evaluation.trials()
-
-    def run(self, arm, **fields):
-        return Run(
-            arm=self.variant.arms[arm],
-            schema=self.variant.schema,
-            seed=self.variant.origin.seed,
-            trials=self.trials,
-            federation=self.federation,
-            strata=self.survey.strata,
-            pool=self.pool,
-            checkpoints=Checkpoints(self.work / "coordinator"),
-            **fields,
-        )
-
-    def fit(self, arm, **fields):
-        return self.variant.arms[arm].method.fit(self.run(arm, **fields))
-
-    def predictors(self, arm):
-        """By site, or under "shared"."""
-        fitted = self.fit(arm)
-        return {"shared": fitted.shared} if fitted.shared else release(self.run(arm), fitted)
+        super().__init__(loaded, study.parent / work)
+        self.survey = self.summary
 
     def weights(self, arm, site="shared"):
         return self.predictors(arm)[site].weights
 
-    def fitted_bytes(self):
-        return {
-            (arm, site): encode(predictor)
-            for arm in self.variant.arms
-            for site, predictor in self.predictors(arm).items()
-        }
-
     def training_rows(self, site, trial=0):
         return self.sites[site].rows(self.trials[trial], Part.TRAIN)
-
-    def tap(self, listen):
-        """Calls listen(site, request, reply) for every message."""
-        for name, handle in list(self.wires.items()):
-
-            def tapped(request, name=name, handle=handle):
-                reply = handle(request)
-                listen(name, request, reply)
-                return reply
-
-            self.wires[name] = tapped
 
 
 def flat(weights):

@@ -1,9 +1,5 @@
 """Real sites without the network: each has a kit on disk, and all bytes go through its handler."""
 
-import tomlkit
-from studies import patients, write_study
-
-from fedstudy.hospital.consent.review import review
 from fedstudy.hospital.handler import Handler
 from fedstudy.results.results_folder import read_results
 from fedstudy.runner.planning.deployment import Deployment
@@ -11,53 +7,21 @@ from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.runner.variant_run import run_plan
 from fedstudy.study.loading.document import parse_changes
 from fedstudy.study.loading.load import load_study
+from fedstudy.testing.local_kits import LocalKits
+from fedstudy.testing.sample_study import write_sites
+
+__all__ = ["write_sites"]
 
 
-def write_sites(folder, table=None, **changes):
-    """A study whose sites have a file each, and beside each file a source file with the same salt."""
-    table = patients() if table is None else table
-    folder.mkdir(parents=True, exist_ok=True)
-    sites = {}
-    for name, own in table.groupby("hospital", sort=False):
-        own.to_csv(folder / f"{name}.csv", index=False)
-        sites[name] = {"path": f"{name}.csv", "salt": f"the salt of {name}"}
-        (folder / f"{name}.toml").write_text(tomlkit.dumps(sites[name]), encoding="utf-8")
-    return write_study(folder, table, source=None, simulate=None, sites=sites, **changes)
-
-
-class Hospitals:
-    def __init__(self, folder, table=None, policy="", **changes):
-        self.folder, self.study = folder, write_sites(folder, table, **changes)
-        self.kits = {name: folder / "kits" / name for name in load_study(self.study).variants[0].origin.sites}
-        for kit in self.kits.values():
-            kit.mkdir(parents=True)
-            (kit / "policy.toml").write_text(policy)
-        self.told, self.listen = [], lambda site, request, reply: None
-        self.handlers = {name: Handler(kit, self.told.append) for name, kit in self.kits.items()}
-
-    def review(self, site, *changes, expires=None):
-        return review(self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires)
-
-    def approve(self, *changes, sites=None, expires=None):
-        for site in sites or self.kits:
-            self.review(site, *changes, expires=expires).draft.give(self.kits[site])
-        return self
-
+class Hospitals(LocalKits):
     def restart(self, site):
         self.handlers[site] = Handler(self.kits[site], self.told.append)
-
-    def exchange(self, requests):
-        # Last first, since replies may come in any order.
-        for site, request in reversed(requests.items()):
-            reply = self.handlers[site].handle(request)
-            self.listen(site, request, reply)
-            yield site, reply
 
     def plan(self, *changes):
         return plan_deployed(Deployment(load_study(self.study, parse_changes(list(changes))), self))
 
     def federation(self, run="a" * 32):
-        """With the survey."""
+        """With the summary of the sites."""
         plan = self.plan()
         return plan.deployment.open(plan.summaries[0], run), plan.summaries[0]
 

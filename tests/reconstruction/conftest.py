@@ -5,7 +5,8 @@ import pytest
 from eavesdropping import Handlers, Processes
 from studies import NO_RULES
 
-UNGUARDED = "min_count = 1\nmin_rows = 1\nrequire_secure_sum = false\n"
+from fedstudy.testing.reconstruction import UNGUARDED
+
 _STUDIES = count()
 
 
@@ -29,13 +30,15 @@ class Scene:
         return self.sites.run()
 
 
+@pytest.fixture(scope="session")
+def processes(tmp_path_factory):
+    with Processes.started(tmp_path_factory.mktemp("network")) as started:
+        yield started
+
+
 @pytest.fixture(scope="session", params=["handlers", pytest.param("processes", marks=pytest.mark.slow)])
-def sites(request, tmp_path_factory):
-    if request.param == "handlers":
-        yield Handlers()
-    else:
-        with Processes.started(tmp_path_factory.mktemp("network")) as processes:
-            yield processes
+def sites(request):
+    return Handlers() if request.param == "handlers" else request.getfixturevalue("processes")
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["guarded", "unguarded"])
@@ -46,8 +49,3 @@ def guarded(request):
 @pytest.fixture
 def scene(sites, guarded, tmp_path):
     return Scene(sites, guarded, tmp_path)
-
-
-@pytest.fixture(scope="module")
-def shared_scene(sites, guarded, tmp_path_factory):
-    return Scene(sites, guarded, tmp_path_factory.mktemp("scene"))

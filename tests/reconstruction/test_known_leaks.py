@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tomlkit
-from eavesdropping import TOTAL, numbers, numbers_in, opened
 from studies import COLUMNS, patients, rows
+
+from fedstudy.testing.eavesdropper import TOTAL, numbers, numbers_in, opened
 
 LOGISTIC = {"type": "logistic", "hidden": None}
 EXACT = {"model": LOGISTIC, "methods": {"exact": {}}}

@@ -18,10 +18,10 @@ from fedstudy.data.readers.opt_outs import OptOuts
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
-from fedstudy.federation.memory import Memory
 from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request
 from fedstudy.federation.secure_sum import Mask, Masker
-from fedstudy.federation.site import Receipt, Site, Terms, failure_of
+from fedstudy.federation.serving import Receipt, ServingSite, Terms, failure_of
+from fedstudy.federation.site import Memory
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.files import folder_name
 from fedstudy.hospital import ledger, peers
@@ -60,7 +60,7 @@ class _Context:
     policy: Policy
     study: Study
     variant: Variant
-    site: Site
+    site: ServingSite
     held_back: str
     opt_outs: OptOuts | None
 
@@ -185,7 +185,7 @@ class Handler:
             purpose = json.dumps(["noise", request.study, request.run, variant.key]).encode()
             return replace(terms, admit=guard.admit, secret=hmac.digest(self._identity, purpose, "sha256"))
 
-        def opened() -> Site:
+        def opened() -> ServingSite:
             store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)

@@ -15,7 +15,7 @@ from fedstudy.data.readers.reader import read_source
 from fedstudy.data.source import Source
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Masker
-from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.serving import ServingSite, Terms
 from fedstudy.federation.store import Store
 from fedstudy.hospital.cohorts import distinct
 from fedstudy.problems import Problem, StudyError, counted
@@ -76,7 +76,7 @@ def open_site(
     pictures: Path,
     amend: Callable[[Terms], Terms] = lambda terms: terms,
     masker: Masker | None = None,
-) -> Site:
+) -> ServingSite:
     if not len(cohort.records):
         raise StudyError(Problem(name, "No record is usable.", "Check the label's missing codes and data.max_missing."))
     # The other sites assume that this one trains when they work out their own places.
@@ -87,4 +87,4 @@ def open_site(
     splits = Splits(name, cohort, variant.evaluation, variant.origin.seed, place, variant.steady)
     scope = Scope(variant, list(variant.origin.sites), len(variant.training_sites), real=True)
     terms = replace(scope.terms(pictures), limits=limits)
-    return Site(name, splits, amend(terms), Store(store), masker)
+    return ServingSite(name, splits, amend(terms), Store(store), masker)

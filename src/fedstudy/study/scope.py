@@ -11,13 +11,14 @@ from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.secure_sum import LEAST_SITES
-from fedstudy.federation.site import Site, Terms
+from fedstudy.federation.serving import Terms
+from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import stands_alone
 from fedstudy.models.model import Predictor
-from fedstudy.study.catalogue import EXPLAINING_TASKS, TASKS
+from fedstudy.study.catalogue import EXPLAINING_TASKS
 from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant
 
@@ -36,14 +37,14 @@ class Scope:
     def terms(self, pictures: Path) -> Terms:
         variant = self._variant
         return Terms(
-            variant.schema,
-            variant.origin.seed,
-            variant.every_arm,
-            TASKS | {task for arm in variant.every_arm.values() for task in arm.method.tasks},
-            self.admit,
-            self._sites,
-            self._fewest if variant.privacy.secure_sum else None,
-            pictures,
+            schema=variant.schema,
+            seed=variant.origin.seed,
+            arms=variant.every_arm,
+            tasks=variant.tasks,
+            admit=self.admit,
+            sites=self._sites,
+            fewest=self._fewest if variant.privacy.secure_sum else None,
+            pictures=pictures,
         )
 
     def _fewest(self, site: Site, task: Task[Any]) -> int:

@@ -13,10 +13,12 @@ from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
+from fedstudy.federation.task import Task
 from fedstudy.methods.method import Arm
 from fedstudy.plugins import Plugin, as_record
 from fedstudy.preprocess.preprocess_settings import TABLE_KEYS
 from fedstudy.settings import Settings
+from fedstudy.study.catalogue import TASKS
 from fedstudy.study.loading.document import without_folders
 from fedstudy.study.loading.findings import Table
 from fedstudy.study.privacy_settings import Privacy
@@ -117,6 +119,11 @@ class Variant:
     def every_arm(self) -> dict[str, Arm]:
         """Its arms, and the bases that its ensembles train first."""
         return {arm.base.name: arm.base for arm in self.arms.values() if arm.base} | self.arms
+
+    @property
+    def tasks(self) -> set[type[Task[Any]]]:
+        """The kinds of task that its sites can read: the built-in ones, and those of its plug-ins' methods."""
+        return TASKS | {task for arm in self.every_arm.values() for task in arm.method.tasks}
 
     @property
     def renderings(self) -> set[Rendering]:

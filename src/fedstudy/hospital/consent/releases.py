@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
-from fedstudy.federation.site import Receipt
+from fedstudy.federation.serving import Receipt
 from fedstudy.federation.task import Task
 from fedstudy.hospital import ledger
 from fedstudy.hospital.consent.review import Review

@@ -1,7 +1,7 @@
 """Who sees a reply, in the words of the approval and of the audit log."""
 
 from fedstudy.federation.secure_sum import LEAST_SITES
-from fedstudy.federation.site import Receipt
+from fedstudy.federation.serving import Receipt
 from fedstudy.study.study import Variant
 
 _UNMASKED = {

@@ -1,0 +1,113 @@
+"""A hub that follows the protocol and keeps all that it receives, and what a reader finds in its results."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.federation.remote import Request
+from fedstudy.federation.secure_sum import Mask
+from fedstudy.federation.task import Task
+from fedstudy.federation.wire import WireError, decode
+from fedstudy.results.results_folder import read_results
+from fedstudy.runner.planning.deployment import Deployment
+from fedstudy.runner.planning.plan import plan_deployed
+from fedstudy.runner.variant_run import run_plan
+
+TOTAL = "total"  # in place of a site's name, for the total of masked replies
+
+
+@dataclass
+class Heard:
+    """One reply, or the total of some masked ones."""
+
+    site: str
+    task: Task[Any]
+    body: dict[str, Any]  # its fields, with the arrays in place
+
+    @property
+    def sums(self) -> Any:
+        return self.body["arrays"]
+
+
+class Eavesdropper:
+    """Runs a study at real sites into the folder `out`, and keeps every reply."""
+
+    def __init__(self, deployment: Deployment, out: Path) -> None:
+        self._line, self.heard = deployment.line, list[Heard]()
+        self._kinds = {kind for variant in deployment.study.possible for kind in variant.tasks}
+        run_plan(plan_deployed(replace(deployment, line=self)), out)
+        self.results = read_results(out)
+
+    def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        masked = []
+        for site, reply in self._line.exchange(requests):
+            task, (kind, body) = _task(requests[site], self._kinds), opened(reply)
+            if kind == "Masked":
+                masked.append(body["limbs"])
+            elif task:
+                self.heard.append(Heard(site, task, body))
+            if task and len(masked) == len(requests):
+                totals = {name: _unmasked([part[name] for part in masked]) for name in masked[0]}
+                self.heard.append(Heard(TOTAL, task, {"arrays": totals}))
+            yield site, reply
+
+    def of(self, kind: str, arm: str | None = None) -> list[Heard]:
+        """Returns the replies to one kind of task, by the name of its class."""
+        own = (one for one in self.heard if arm in (None, getattr(one.task, "arm", None)))
+        return [one for one in own if type(one.task).__name__ == kind]
+
+
+def _task(content: bytes, kinds: Collection[type[Task[Any]]]) -> Task[Any] | None:
+    message = decode(content, [Request]).message.tobytes()
+    with suppress(WireError):
+        message = decode(message, [Mask]).task.tobytes()
+    with suppress(WireError):
+        return decode(message, kinds)
+    return None
+
+
+def opened(content: bytes) -> tuple[str, Any]:
+    """Returns a message's kind and fields, read as anyone could: it is a safetensors file with JSON in it."""
+    arrays = safetensors.numpy.load(content)
+    envelope = json.loads(arrays.pop("json").tobytes())
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: filled(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(filled, value))
+        return arrays.get(value, value) if isinstance(value, str) else value
+
+    return envelope["kind"], filled(envelope["body"])
+
+
+def _unmasked(parts: Sequence[Ints]) -> Floats:
+    """Adds masked numbers in Python's integers. Each has limbs of 48 bits, with the point in the middle."""
+    limbs = len(parts[0])
+    whole = sum(part[at].astype(object) << (48 * at) for part in parts for at in range(limbs))
+    half = 1 << (48 * limbs - 1)
+    return np.asarray(((whole + half) % (2 * half) - half) / (1 << (24 * limbs)), dtype=float)
+
+
+def numbers(value: object) -> Floats:
+    """Returns every number in an opened message or file, in one array."""
+    if isinstance(value, dict | list):
+        inner = value.values() if isinstance(value, dict) else value
+        return np.concatenate([np.zeros(0), *map(numbers, inner)])
+    return np.ravel(value).astype(float) if isinstance(value, np.ndarray | int | float) else np.zeros(0)
+
+
+def numbers_in(folder: Path) -> Floats:
+    """Returns every number in the tables, models and records under a folder."""
+    found = [json.loads(path.read_text(encoding="utf-8")) for path in folder.rglob("*.json")]
+    found += [opened(path.read_bytes())[1] for path in folder.rglob("*.safetensors")]
+    found += [pd.read_csv(path).select_dtypes("number").to_numpy(float) for path in folder.glob("*.csv")]
+    return numbers(found)
