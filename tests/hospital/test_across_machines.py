@@ -25,7 +25,9 @@ from fedstudy.hospital import ledger
 from fedstudy.hospital.log import audit
 from fedstudy.problems import StudyError
 from fedstudy.results.results_folder import read_results
-from fedstudy.runner.planning.plan import planned
+from fedstudy.runner.planning.deployment import deployed
+from fedstudy.runner.planning.plan import plan_deployed
+from fedstudy.study.loading.load import load_study
 
 pytestmark = pytest.mark.slow
 
@@ -208,8 +210,8 @@ def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):
         policy.unlink()
     assert not (tmp_path / "out").exists()
 
-    with planned(study, {}, consortium.folder, PATIENCE, lambda sites, offline: None) as plan:
-        federation = plan.deployment.open(plan.summaries[0], run="0" * 32)
+    with deployed(load_study(study), consortium.folder, PATIENCE, lambda *_: None) as deployment:
+        federation = deployment.open(plan_deployed(deployment).summaries[0], run="0" * 32)
         with pytest.raises(SiteError, match="Site hungary refused: the task is outside the study"):
             federation.ask({"hungary": Describe(trials=[Trial(2, 0, 0)])})
     assert "it names another trial" in consortium.sites["hungary"].output()
