@@ -204,32 +204,26 @@ def explain(
 ) -> None:
     """Show why a saved model gives each record its risk."""
     from fedstudy.models.imaging.device import using_device
-    from fedstudy.predict.explanation import explanations, write_beside
+    from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explanations, write_beside
+    from fedstudy.predict.image_explanation import explain_images
+    from fedstudy.report.galleries import write_gallery
     from fedstudy.predict.saved_model import load_model
     from fedstudy.problems import counted
     from fedstudy.report.explanations import write_explanations
 
     saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
-    if saved.pipeline.schema.kind != "table":
-        from fedstudy.predict.image_explanation import PAGE, TABLE, explain_images
-        from fedstudy.report.galleries import write_gallery
-
+    if (chosen := chosen_method(saved, method)) == Explanation.SHAP:
+        found = explanations(saved, data, source)
+        write_explanations(found.table, title, write_beside(found, out))
+        explained, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
+    else:
         with using_device(device):
-            gallery, notices = explain_images(saved, data, source, method, out)
+            gallery, notices = explain_images(saved, data, source, chosen, out)
         write_gallery(gallery, title, out / PAGE)
-        for notice in notices:
-            typer.echo(notice, err=True)
-        typer.echo(f"Explained them in {out / PAGE} and {out / TABLE}.")
-        return
-    if method not in (None, Explanation.SHAP):
-        raise typer.BadParameter("This model is for tables. Use shap.", param_hint="--method")
-    found = explanations(saved, data, source)
-    page = write_beside(found, out)
-    write_explanations(found.table, title, page)
-    for notice in found.notices:
+        explained = "them"
+    for notice in notices:
         typer.echo(notice, err=True)
-    explained = found.table["row"][found.table["reason"] == ""].nunique()
-    typer.echo(f"Explained {counted(explained, 'record')} in {page} and {page.with_suffix('.csv')}.")
+    typer.echo(f"Explained {explained} in {out / PAGE} and {out / TABLE}.")
 
 
 @app.command()

@@ -65,7 +65,7 @@ def show_check(checked: Checked) -> None:
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""
         trials, features = counted(len(summary.repeats), "trial"), counted(len(variant.schema.columns), "feature")
-        features = {"image": "pictures", "volume": "scans"}.get(variant.schema.kind, features)
+        features = features if variant.schema.predictors else f"{variant.schema.modality.noun}s"
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
             console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
         console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
@@ -115,8 +115,8 @@ def _cohorts(summary: SiteSummary) -> Table:
 
 def _show_curation(console: Console, summary: SiteSummary) -> None:
     schema = summary.variant.schema
-    curated = Curated(cohort_rows(summary), has_ids=bool(schema.patient) or schema.kind != "table")
-    counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.kind != "table" else {})
+    curated = Curated(cohort_rows(summary), has_ids=schema.identifies_records)
+    counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.modality.image else {})
     # What no site has gets no column, so that the table fits a terminal.
     found = [statistic for statistic in counts if curated.count(statistic)]
     if found:

@@ -7,22 +7,33 @@ import numpy as np
 from fedstudy.explain.shapley import contrasts, shap_values
 from fedstudy.predict.saved_model import Predictions, SavedModel
 from fedstudy.predict.triage import as_text
-from fedstudy.problems import Problem, StudyError
+from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.seeds import generator
 
 MAX_CONTRIBUTIONS = 5_000_000
+TABLE, PAGE = "explanations.csv", "explanations.html"
+
+
+def chosen_method(saved: SavedModel, asked: str | None) -> str:
+    """Returns the way to explain a record that was asked for, or the usual one. Importance is not about a record."""
+    possible = [method for method in saved.pipeline.schema.modality.explanations if method != "importance"]
+    if asked and asked not in possible:
+        remedy = f"Use {listing(possible, last='or')}."
+        raise StudyError(Problem("--method", f"{asked} cannot explain this kind of model.", remedy))
+    return asked or possible[0]
 
 
 def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predictions:
-    """One row for each record and feature."""
-    parsed, columns = saved.read(data, source), saved.pipeline.schema.columns
+    """Returns SHAP values, with one row for each record and feature."""
+    with saved.reading(data, source) as reading:
+        parsed, columns = reading.parsed, saved.pipeline.schema.columns
     records = len(parsed.features)
     if not 0 < records * len(columns) <= MAX_CONTRIBUTIONS:
         cause = (
             f"There are {records:,} records, and 1 to {MAX_CONTRIBUTIONS // len(columns):,} can be explained at once."
         )
         raise StudyError(Problem(str(data), cause, "Give a file with the records of interest."))
-    predictions = saved.predictions_of(parsed, source)
+    predictions = saved.predictions_of(reading, source)
     scored = (predictions.table["reason"] == "").to_numpy()
     each = predictions.table[["id", "predicted"]].assign(risk=np.nan, baseline=np.nan)
     each.insert(1, "row", np.arange(1, records + 1))
@@ -54,7 +65,7 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
 
 def write_beside(found: Predictions, folder: Path) -> Path:
     """Writes the table, and returns where its page goes. Only earlier explanations are replaced."""
-    page, table = folder / "explanations.html", folder / "explanations.csv"
+    page, table = folder / PAGE, folder / TABLE
     if page.exists() and not table.exists():
         raise StudyError(Problem(str(page), "This exists already.", "Choose another folder with --out."))
     found.write(table)

@@ -151,7 +151,7 @@ def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
     pipeline, strata = card.pipeline, len(card.data.outcome.strata)
     try:
         predictor = upgraded(pipeline, model, predictor)
-        if card.data.kind != "table":
+        if not card.data.predictors:
             return predictor.shift.shape == (1, strata) and "fill" not in predictor.preprocessing
         inputs = pipeline.apply(pick(predictor.preprocessing, 0), np.zeros((1, len(card.data.columns))))
         return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, strata)

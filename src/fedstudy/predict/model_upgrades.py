@@ -34,7 +34,7 @@ def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
     if not is_old(predictor):
         return predictor
     old, weights = pick(predictor.preprocessing, 0), predictor.weights
-    state = old | {"strata": old["classes"]} | (_applied(pipeline, old) if pipeline.schema.kind == "table" else {})
+    state = old | {"strata": old["classes"]} | (_applied(pipeline, old) if pipeline.schema.predictors else {})
     if isinstance(model, NaiveBayes):
         weights = stack([model.fitted(pick(weights, 0))])
     if "runaway" in weights:
@@ -97,7 +97,7 @@ def scrubbed(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
     The change of scale is folded into the weights, so only the risks of rows with gaps can move.
     """
     new = upgraded(pipeline, model, predictor)
-    if not is_old(predictor) or pipeline.schema.kind != "table":
+    if not is_old(predictor) or not pipeline.schema.predictors:
         return new
     old, before = pick(predictor.preprocessing, 0), pick(new.preprocessing, 0)
     moved = _has_no_range(pipeline)[pipeline.owners] & (before["factor"] > 0) & ("extreme" in old)

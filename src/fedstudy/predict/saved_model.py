@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, pick
 from fedstudy.data.imaging.listing import MAX_IMAGES
-from fedstudy.data.imaging.manifests import Unlabelled, read_unlabelled
-from fedstudy.data.readers.parse import parse, parse_frame
+from fedstudy.data.readers.reader import read_unlabelled
+from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.data.readers.parse import Reading
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
@@ -29,7 +30,7 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
 _ROWS_AT_ONCE = 50_000
-_MOST_REASONS = 10  # that are named outside the table
+_MOST_REASONS = 10  # the most reasons for a refusal that get a notice of their own
 _ADDED = ["filled", "reason"]  # columns that the output of 0.1.0 lacks
 
 
@@ -40,11 +41,11 @@ class Predictions:
 
     @property
     def refused(self) -> int:
-        """The rows that have no risk."""
+        """The number of rows that have no risk."""
         return int((self.table["predicted"] == "").sum())
 
     def write(self, path: Path) -> None:
-        """Replaces an earlier table of the same kind, and nothing else."""
+        """Writes the table. It replaces an earlier table of the same kind, and no other file."""
         kinds = self.table.head(0), self.table.head(0).drop(columns=_ADDED, errors="ignore")
         headers = tuple(kind.to_csv(index=False, lineterminator="\n").encode() for kind in kinds)
         with writable(path):
@@ -64,83 +65,80 @@ class SavedModel:
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
         self.classes = list(card.data.outcome.strata)
         self._card, self.model, self.predictor = card, model, predictor
-        self.pipeline = card.pipeline
+        self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
 
     def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
-        """Probabilities [row, class], in the order of the rows and of `classes`.
+        """Returns probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
         `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
         For images or scans it is the path of a folder, a manifest or one file.
         """
-        found = self.predictions(data, source)
-        for notice in found.notices:
-            warnings.warn(notice, stacklevel=2)
-        return found.table.iloc[:, 2 : 2 + len(self._card.data.outcome.strata)].to_numpy(copy=True)
+        return self._with_warnings(data, source).iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
 
     def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
-        """The table that `fedstudy predict` writes, which also says what was filled in and why a row has no risk."""
+        """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no risk."""
+        return self._with_warnings(data, source)
+
+    def _with_warnings(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> pd.DataFrame:
         found = self.predictions(data, source)
         for notice in found.notices:
-            warnings.warn(notice, stacklevel=2)
+            warnings.warn(notice, stacklevel=3)
         return found.table
 
     def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
-        if self._card.data.kind == "table":
-            return self.predictions_of(self.read(data, source), source)
-        if isinstance(data, pd.DataFrame):
-            raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
-        with self.images(Path(data), source) as (found, inputs):
-            return self.image_predictions(found, inputs)
+        with self.reading(data, source) as reading:
+            return self.predictions_of(reading, source)
 
     @contextmanager
-    def images(
-        self, data: Path, source: str | Path | None, most: int = MAX_IMAGES
-    ) -> Iterator[tuple[Unlabelled, Inputs]]:
-        """Their decoded pixels are deleted afterwards."""
+    def reading(
+        self, data: pd.DataFrame | str | Path, source: str | Path | None, most: int = MAX_IMAGES
+    ) -> Iterator[Reading]:
+        """Reads new records. Any images that it decodes, of which there may be `most`, are deleted afterwards."""
         card = self._card
-        assert isinstance(self.pipeline, ImagePipeline)
         spelling = Source() if source is None else load_source(Path(source), card.data)
-        spelling = spelling.model_copy(update={"path": str(data.absolute())})
+        renderings = [card.preprocess.rendering()] if card.preprocess.size else []
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            renderings = [card.preprocess.rendering()]
-            found = read_unlabelled(card.data, spelling, renderings, Path(cache), card.masks, most)
-            if not card.digests:
-                self._require_shapes(self.model.shapes(self.pipeline.width, card.data.outcome.outputs))
-            pixels = self.pipeline.pixels(pick(self.predictor.preprocessing, 0), found.images)
-            labels = np.zeros((1, len(pixels)), dtype=np.int64)
-            yield found, Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
+            yield read_unlabelled(card.data, spelling, data, renderings, Path(cache), card.masks, most)
 
-    def _require_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Not asked as the model opens, which needs no imaging library."""
+    def predictions_of(self, reading: Reading, source: str | Path | None) -> Predictions:
+        """Feeds the records to the model. Only rows of columns can have gaps to fill, or be refused."""
+        parsed = reading.parsed
+        found = self._of_rows(parsed, source) if parsed.images is None else self._of_images(parsed)
+        return Predictions(found.table, [*reading.remarks, *found.notices])
+
+    def pixels(self, parsed: Parsed) -> Pixels:
+        assert isinstance(self.pipeline, ImagePipeline) and parsed.images is not None
+        return self.pipeline.pixels(self._preprocessing, parsed.images)
+
+    def _of_images(self, parsed: Parsed) -> Predictions:
+        assert parsed.ids is not None
+        if not self._card.digests:
+            self._require_shapes()
+        pixels, notices = self.pixels(parsed), []
+        if pixels.box:
+            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
+            if larger := parsed.ids[(shapes > pixels.box).any(axis=1)].tolist():
+                notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
+        labels = np.zeros((1, len(pixels)), dtype=np.int64)
+        inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
+        return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], parsed.ids), notices)
+
+    def _require_shapes(self) -> None:
+        """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""
+        shapes = self.model.shapes(self.pipeline.width, self._card.data.outcome.outputs)
         arrays = (item for state, _ in self.predictor.voters() for item in state.items())
         if shapes and any(shapes.get(name) != array.shape[1:] for name, array in arrays):
             raise StudyError(Problem(WEIGHTS, ANOTHERS, COPY_AGAIN))
 
-    def image_predictions(self, found: Unlabelled, inputs: Inputs) -> Predictions:
-        assert inputs.pixels
-        pixels, names, notices = inputs.pixels[0], found.names, list(found.remarks)
-        if pixels.box:
-            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
-            if larger := [name for name, shape in zip(names, shapes, strict=True) if (shape > pixels.box).any()]:
-                notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
-        return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], names), notices)
-
-    def _table(self, logits: Floats, ids: Any) -> pd.DataFrame:
+    def _table(self, logits: Floats, ids: NDArray[Any]) -> pd.DataFrame:
         columns = self._card.data.outcome.prediction(logits, self.predictor.bars(self._card.threshold)[0])
         return pd.DataFrame({"id": ids, **columns})
 
-    def read(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Parsed:
-        schema = self._card.data
-        spelling = Source() if source is None else load_source(Path(source), schema)
-        if isinstance(data, pd.DataFrame):
-            return parse_frame(data, schema, spelling, labelled=False)
-        return parse(schema, spelling.model_copy(update={"path": str(Path(data).absolute())}), labelled=False)
-
-    def predictions_of(self, parsed: Parsed, source: str | Path | None) -> Predictions:
+    def _of_rows(self, parsed: Parsed, source: str | Path | None) -> Predictions:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
-        logits = np.full((len(ids), len(self._card.data.outcome.strata)), np.nan)
+        logits = np.full((len(ids), len(self.classes)), np.nan)
         logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
@@ -157,13 +155,13 @@ class SavedModel:
 
     @property
     def triage(self) -> Triage:
-        return Triage(self.pipeline, pick(self.predictor.preprocessing, 0), self.model.takes_gaps, self._card.spans)
+        return Triage(self.pipeline, self._preprocessing, self.model.takes_gaps, self._card.spans)
 
     def inputs(self, features: Floats) -> NDArray[np.float32]:
-        return self.pipeline.apply(pick(self.predictor.preprocessing, 0), features).astype(np.float32)
+        return self.pipeline.apply(self._preprocessing, features).astype(np.float32)
 
     def logits(self, features: Floats) -> Floats:
-        logits = np.empty((len(features), len(self._card.data.outcome.strata)))
+        logits = np.empty((len(features), len(self.classes)))
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(features), _ROWS_AT_ONCE):
                 block = slice(start, start + _ROWS_AT_ONCE)

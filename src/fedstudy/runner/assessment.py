@@ -105,7 +105,7 @@ class Assessment:
     def importance(self) -> State:
         """Returns each kind of importance as [trial, column], from test rows if there are any."""
         variant, run = self.summary.variant, self.run
-        if not variant.explain.methods or variant.schema.kind != "table" or run.arm.method.fixed_model:
+        if not variant.explain.methods or not variant.schema.predictors or run.arm.method.fixed_model:
             return {}
         testing, part = (self._testing, Part.TEST) if self.summary.tested else (self._at_training_sites, Part.TRAIN)
         weights = self._weights([site for site in self.summary.tested or run.sites if testing.predictors[site]], part)

@@ -15,7 +15,8 @@ BATCH_BYTES = 1_000_000_000
 def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
     """Returns the trials in as few even batches as the memory budget allows."""
     schema, trials = summary.variant.schema, summary.variant.evaluation.trials()
-    if schema.kind != "table":
+    if not schema.predictors:
+        # Images are fed from disk, to one trial at a time.
         return [[trial] for trial in trials]
     width, strata = Pipeline(schema, arm.preprocess).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)

@@ -15,12 +15,13 @@ MOST_TRIALS = 10  # in which the same scan is explained
 
 
 def draw_samples(summary: SiteSummary, federation: Federation) -> None:
-    if summary.variant.schema.kind == "table":
+    modality = summary.variant.schema.modality
+    if not modality.gallery:
         return
     arms = [arm for arm in summary.variant.arms.values() if not (summary.real and arm.method.is_pooled)]
     arm = min(arms, key=lambda arm: (arm.method.fixed_model is not None, not arm.training.augments))
     sites = [name for name, site in summary.sites.items() if site.size]
-    if not summary.real and summary.variant.schema.kind == "image":
+    if not (summary.real or modality.few_records):
         sites = sites[: MOST_SITES - 1] + sites[MOST_SITES - 1 :][-1:]
     augments = arm.training.augments
     federation.ask(
@@ -35,7 +36,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     variant = summary.variant
     number = variant.evaluation.trials().index(run.trials[0]) + 1
     # Only a fixed test set holds the same scans in every trial.
-    again = variant.schema.kind == "volume" and variant.explain.methods and number <= MOST_TRIALS
+    again = variant.schema.modality.few_records and variant.explain.methods and number <= MOST_TRIALS
     tasks = {
         site: DrawExamples(
             arm=run.arm.name,

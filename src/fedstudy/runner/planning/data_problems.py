@@ -21,8 +21,7 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
     if len(seen) < 2:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
-    if variant.schema.kind != "table":
-        yield from _imaging_problems(summary)
+    yield from _lacking(summary)
     if variant.evaluation.leave_one_site_out:
         yield from _left_out_problems(summary)
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
@@ -43,10 +42,11 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
 
 
-def _imaging_problems(summary: SiteSummary) -> Iterator[Problem]:
+def _lacking(summary: SiteSummary) -> Iterator[Problem]:
+    """Yields each class that has no image, and the sites that lack the masks that others have."""
     sites = {name: site for name, site in summary.sites.items() if site.size}
     for at, name in enumerate(summary.variant.schema.outcome.strata):
-        if not any(site.holds[at] for site in sites.values()):
+        if summary.variant.schema.modality.image and not any(site.holds[at] for site in sites.values()):
             remedy = "Fill its folder, mend the name, or remove it from the list."
             yield Problem("data.classes", f'No site has a usable image of class "{name}".', remedy)
     if 0 < len(bare := [name for name, site in sites.items() if not site.masks]) < len(sites):

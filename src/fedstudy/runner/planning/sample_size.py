@@ -34,12 +34,12 @@ def sample_size(summary: SiteSummary) -> SampleSize:
     total = None
     if None in events.values() and None not in overall:
         total = round(totals[rarest] * sum(trained.values()) / totals.sum())
-    terms = sum(max(len(column.levels) - 1, 1) for column in schema.columns.values())
+    terms = sum(max(len(column.levels) - 1, 1) for column in schema.predictors.values())
     return SampleSize(
         rarest=schema.outcome.strata[rarest],
         events=events,
         total=total,
-        parameters=terms * (len(schema.outcome.strata) - 1) if schema.kind == "table" else None,
+        parameters=terms * (len(schema.outcome.strata) - 1) or None,
         weights={name: count for name, arm in summary.variant.arms.items() if (count := _weights(arm, summary))},
     )
 
