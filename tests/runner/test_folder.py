@@ -1,7 +1,8 @@
 import json
+from importlib import import_module
 
 import pytest
-from studies import patients, train, write_study
+from studies import arm, patients, train, write_study
 
 from fedstudy import StudyError
 from fedstudy.results.results_folder import read_results
@@ -96,3 +97,12 @@ def test_what_only_the_data_shows_is_refused_before_a_folder_is_made(tmp_path, t
     with pytest.raises(StudyError, match=message):
         train(write_study(tmp_path, table, **changes))
     assert not (tmp_path / "out").exists()
+
+
+def test_the_record_names_only_the_libraries_that_the_study_uses(tmp_path):
+    def libraries(model):
+        plan = plan_file(write_study(tmp_path, methods={"own": arm("local", model)}), {})
+        return new_record(plan.study, plan.summaries).libraries
+
+    assert set(libraries("logistic")) == {"python", "fedstudy", "numpy", "pandas", "scipy"}
+    assert libraries("boosting")["xgboost"] == import_module("xgboost").__version__

@@ -206,10 +206,10 @@ def explain(
     from fedstudy.models.imaging.device import using_device
     from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explanations, write_beside
     from fedstudy.predict.image_explanation import explain_images
-    from fedstudy.report.galleries import write_gallery
     from fedstudy.predict.saved_model import load_model
     from fedstudy.problems import counted
     from fedstudy.report.explanations import write_explanations
+    from fedstudy.report.galleries import write_gallery
 
     saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
     if (chosen := chosen_method(saved, method)) == Explanation.SHAP:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedstudy.arrays import Floats
-from fedstudy.evaluation.evaluation_settings import EXPLANATIONS, LIME_SAMPLES
+from fedstudy.evaluation.evaluation_settings import LIME_SAMPLES
 from fedstudy.explain.pictures.gallery import INDEX, Gallery, Index
 from fedstudy.files import writable
 from fedstudy.models.imaging.image_network import ImageNetwork

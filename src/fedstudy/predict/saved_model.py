@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, pick
 from fedstudy.data.imaging.listing import MAX_IMAGES
-from fedstudy.data.readers.reader import read_unlabelled
-from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.data.readers.parse import Reading
+from fedstudy.data.readers.reader import read_unlabelled
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
@@ -25,6 +24,7 @@ from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, r
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
+from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
@@ -97,9 +97,10 @@ class SavedModel:
         """Reads new records. Any images that it decodes, of which there may be `most`, are deleted afterwards."""
         card = self._card
         spelling = Source() if source is None else load_source(Path(source), card.data)
-        renderings = [card.preprocess.rendering()] if card.preprocess.size else []
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            yield read_unlabelled(card.data, spelling, data, renderings, Path(cache), card.masks, most)
+            yield read_unlabelled(
+                card.data, spelling, data, [card.preprocess.rendering()], Path(cache), card.masks, most
+            )
 
     def predictions_of(self, reading: Reading, source: str | Path | None) -> Predictions:
         """Feeds the records to the model. Only rows of columns can have gaps to fill, or be refused."""

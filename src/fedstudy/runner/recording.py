@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
+from fedstudy import plugins
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.privacy.small_counts import Count
@@ -28,28 +29,34 @@ def now() -> str:
 
 
 def new_record(study: Study, summaries: list[SiteSummary]) -> RunRecord:
+    real = summaries[0].real
     return RunRecord(
         status="running",
         study=study.resolved(),
         study_hash=study.digest(),
         variants={summary.variant.name: _variant_record(summary) for summary in summaries},
-        libraries={"python": platform.python_version(), "fedstudy": VERSION, **dict(_libraries(study))},
+        libraries={"python": platform.python_version(), "fedstudy": VERSION, **dict(_libraries(study, real))},
         starts=start_digests(study),
         started=now(),
-        run=secrets.token_hex(16) if summaries[0].real else "",
+        run=secrets.token_hex(16) if real else "",
         limits={summary.variant.name: summary.policies for summary in summaries if summary.policies},
     )
 
 
-def _libraries(study: Study) -> Iterator[tuple[str, str]]:
+def _libraries(study: Study, real: bool) -> Iterator[tuple[str, str]]:
     """Yields each installed library and plug-in that the study's numbers rest on, with its version."""
-    names = {"numpy", "pandas", "scipy", "numba", "xgboost", "torch"}
+    names = {"numpy", "pandas", "scipy"}
+    for variant in study.possible:
+        names.update(variant.schema.modality.libraries, *(arm.model.libraries for arm in variant.arms.values()))
     for name in sorted(names):
         # A build without GPU code may be a distribution of its own, as xgboost-cpu is.
         for distribution in (name, f"{name}-cpu"):
             with suppress(PackageNotFoundError):
                 yield name, version(distribution)
-    yield from ((plugin.package, plugin.version) for variant in study.variants for plugin in variant.plugins)
+    # A real site reads its own data, so the hub need not have its reader.
+    sources = [one for variant in study.variants for one in (variant.origin.source, *variant.origin.sites.values())]
+    readers = [plugins.find("reader", source.reader) for source in sources if source.reader and not real]
+    yield from ((plugin.package, plugin.version) for plugin in (*study.plugins, *readers))
 
 
 def _variant_record(summary: SiteSummary) -> VariantRecord:

@@ -57,7 +57,7 @@ class Deployment:
         }
 
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
-        study, plugins = self.study, {one.package: one.version for own in self.study.variants for one in own.plugins}
+        study, plugins = self.study, {one.package: one.version for one in self.study.plugins}
         address = Address(
             study.digest(), study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady, plugins
         )

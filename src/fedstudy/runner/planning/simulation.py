@@ -146,9 +146,9 @@ class Simulator:
         return Simulation(cohorts, {}, remarks=_with_copies(remarks, cohorts))
 
     def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Reading, Path]:
-        if source.path is None:
+        if not (source.path or source.reader):
             raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
-        if not Path(source.path).exists():
+        if source.path and not Path(source.path).exists():
             remedy = "Mend the path, which is relative to the file that holds it."
             raise StudyError(Problem(f"{key}.path", f"There is no file {source.path}.", remedy))
         request = (schema.digest(), source.digest(), site_column)
@@ -160,7 +160,7 @@ class Simulator:
         found = self._parsed[request]
         if isinstance(found, StudyError):
             raise found
-        return found, Path(source.path)
+        return found, source.location
 
 
 def _remarks(reading: Reading) -> list[str]:
