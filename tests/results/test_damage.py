@@ -16,7 +16,8 @@ from fedstudy import RunError, StudyError, load_model, transport
 from fedstudy.federation.remote import Logged
 from fedstudy.federation.store import Checkpoints
 from fedstudy.files import folder_name
-from fedstudy.predict.model_folder import model_files
+from fedstudy.plugins import Plugin
+from fedstudy.predict.model_folder import model_files, read_files, write_card
 from fedstudy.predict.scrubbing import scrub
 from fedstudy.results.results_folder import read_results
 from fedstudy.results.run_record import read_record
@@ -272,3 +273,11 @@ def test_a_hub_makes_a_kit_for_any_name(tmp_path):
 def test_names_that_would_share_a_folder_where_case_does_not_count_are_refused(tmp_path, twins):
     with pytest.raises(StudyError, match="same"):
         fedstudy.load_study(write_study(tmp_path, **twins))
+
+
+def test_a_model_whose_plug_in_is_missing_names_the_package_and_is_not_called_damaged(unbroken, tmp_path):
+    copy = shutil.copytree(unbroken[1] / "models/main/fedavg", tmp_path / "copy")
+    theirs = {"model": {"type": "forest"}, "plugin": Plugin("model", "forest", "acme-models", "1.2")}
+    write_card(copy, read_files(copy)[0].model_copy(update=theirs))
+    with pytest.raises(StudyError, match=r"acme-models 1\.2 is needed, and is not installed\. Install acme-models\.$"):
+        load_model(copy)
