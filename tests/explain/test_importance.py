@@ -89,7 +89,8 @@ def test_permutation_and_shap_agree_with_independent_answers(planted):
 def test_sampled_shap_values_are_near_shapleys_formula(planted, monkeypatch):
     results, table = planted
     model = fedstudy.load_model(results.folder / "models/main/mlp")
-    inputs, owners = model.inputs(model.read(table[:20], None).features), model.pipeline.owners
+    with model.reading(table[:20], None) as reading:
+        inputs, owners = model.inputs(reading.parsed.features), model.pipeline.owners
     average, exact = Scaling.of(model.predictor.preprocessing).typical[0], np.zeros((20, 8))
 
     def worth(columns):

@@ -123,9 +123,9 @@ def test_a_site_that_restarts_aborts_the_attempt_and_the_next_has_new_masks():
 
 
 def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_unmasked(tmp_path):
-    federation, survey = Hospitals(tmp_path).approve().federation()
-    task = CountPatients(arm="fedavg", trials=survey.variant.evaluation.trials())
-    greetings = dict(federation.replies(dict.fromkeys(survey.sites, Greet()), Greeting))
+    federation, summary = Hospitals(tmp_path).approve().federation()
+    task = CountPatients(arm="fedavg", trials=summary.variant.evaluation.trials())
+    greetings = dict(federation.replies(dict.fromkeys(summary.sites, Greet()), Greeting))
 
     def ask(request):
         try:

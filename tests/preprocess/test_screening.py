@@ -29,7 +29,7 @@ def fitted(table, formula):
 
 
 def said(study):
-    return " ".join(plan_file(study, {}).surveys[0].screening)
+    return " ".join(plan_file(study, {}).summaries[0].screening)
 
 
 @pytest.mark.parametrize(("ordered", "home"), [(False, "c"), (True, "b")])
@@ -159,7 +159,7 @@ def test_where_nothing_safe_is_left_the_study_is_refused_before_training(tmp_pat
     study = write_study(tmp_path, table, **EXACT | changes)
     with pytest.raises(StudyError, match=message):
         plan_file(study, {})
-    assert plan_file(study, {"privacy": NO_RULES}).surveys
+    assert plan_file(study, {"privacy": NO_RULES}).summaries
 
 
 def test_a_local_model_learns_from_rare_values_and_its_saved_copy_does_not(tmp_path):
@@ -189,10 +189,10 @@ def test_the_strictest_policy_holds_for_every_site(tmp_path):
     note = one(sites.approve().run().coefficients, term="ward=d")["note"]
     assert note == "merged into c, as it has under 8 training patients"
     (sites.kits["west"] / "policy.toml").write_text("min_count = 5")
-    survey = sites.plan().surveys[0]
+    summary = sites.plan().summaries[0]
     (sites.kits["west"] / "policy.toml").write_text("min_count = 9")
     with pytest.raises(StudyError, match="raised min_rows or min_count"):
-        sites.plan().deployment.begin([survey], "a" * 32)
+        sites.plan().deployment.begin([summary], "a" * 32)
 
 
 @pytest.mark.parametrize("small", [1, 3])

@@ -28,7 +28,7 @@ NORTH, SOUTH = SITES = ("St. Olav-Nord", "Zürich Süd")
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
     # The path is longer than a Unix socket's may be.
-    folder = tmp_path_factory.mktemp("engine") / ("a long name " * 10)
+    folder = tmp_path_factory.mktemp("transport") / ("a long name " * 10)
     folder.mkdir()
     with closing(Network(folder, SITES)) as network:
         # One kit is used away from the hub, and brings settings that must be ignored.
