@@ -9,7 +9,6 @@ import numpy as np
 
 from fedstudy.arrays import Ints
 from fedstudy.data.cohort.admission import Cohort
-from fedstudy.data.imaging.originals import REASONS
 from fedstudy.data.records import Fault, Part, Records
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Limits
@@ -35,7 +34,7 @@ def topic_of(table: str) -> str:
 def reasons_of(schema: Schema) -> list[str]:
     """The reasons for which a site can leave a row out."""
     asked = {"no_label": True, "too_many_gaps": schema.max_missing is not None, "duplicate": schema.drop_duplicates}
-    return [*(reason for reason, possible in asked.items() if possible), *(() if schema.kind == "table" else REASONS)]
+    return [*(reason for reason, possible in asked.items() if possible), *schema.modality.exclusions]
 
 
 class Hiding(Message):
