@@ -1,20 +1,13 @@
-"""[privacy] dp, and the noise that it asks of a site. Opacus, and so torch, is imported only to work that out."""
+"""The settings of [privacy] dp, and the noise that they ask of a site."""
 
-import logging
 import math
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import Annotated, NamedTuple, Protocol, Self
+from collections.abc import Iterable
+from typing import Annotated, Protocol, Self
 
 from pydantic import Field, model_validator
 
+from fedstudy.privacy.accountant import TOLERANCE, Mechanism, calibrated, epsilon_of
 from fedstudy.settings import Settings
-
-_HIGHEST_ORDER = 63  # of Opacus's Renyi accountant
-_SLACK = 0.02  # twice the tolerance of its search
 
 
 class Schedule(Protocol):
@@ -27,16 +20,8 @@ class Schedule(Protocol):
     def epochs(self) -> int: ...
 
 
-class Mechanism(NamedTuple):
-    """DP-SGD as one site runs it for one model. `steps` is the most that it takes."""
-
-    noise_multiplier: float
-    sample_rate: float
-    steps: int
-
-
 class DifferentialPrivacy(Settings):
-    """For each patient, with all their records, in each trained model."""
+    """The guarantee that each trained model gives to each patient, with all of their records."""
 
     epsilon: Annotated[float, Field(gt=0, le=1_000)] = 8.0
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -44,60 +29,21 @@ class DifferentialPrivacy(Settings):
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
-        # What the accountant reports for endless noise.
-        floor = math.log1p(-1 / _HIGHEST_ORDER) - math.log(self.delta * _HIGHEST_ORDER) / (_HIGHEST_ORDER - 1)
-        least = math.ceil(100 * (max(floor, 0) + _SLACK)) / 100
+        least = math.ceil(100 * (max(epsilon_of([], self.delta), 0) + 2 * TOLERANCE)) / 100
         if self.epsilon < least:
             raise ValueError(f"The accountant cannot show so small an epsilon at this delta. Give at least {least:g}.")
         return self
 
     def mechanism(self, patients: int, training: Schedule) -> Mechanism:
-        """For a site with so many training patients. No method gives a site more than `training.epochs`."""
+        """Returns the noise for a site with so many training patients. No method gives it more than `epochs`."""
         steps = steps_per_epoch(patients, training)
-        return _calibrated(self.epsilon, self.delta, 1 / steps, steps * training.epochs)
+        return calibrated(self.epsilon, self.delta, 1 / steps, steps * training.epochs)
 
     def spent(self, mechanisms: Iterable[Mechanism]) -> float:
-        """The epsilon, at `delta`, of all these together."""
-        times = sorted(Counter(mechanisms).items())
-        return _epsilon(tuple(one._replace(steps=one.steps * count) for one, count in times), self.delta)
+        """Returns the epsilon, at `delta`, of one or more mechanisms together."""
+        return epsilon_of(mechanisms, self.delta)
 
 
 def steps_per_epoch(patients: int, training: Schedule) -> int:
-    """Each takes a patient with one over this probability, as Opacus's own loader does."""
+    """Returns an epoch's number of steps. Each step takes a patient with a probability of one over that number."""
     return -(-patients // training.batch_size)
-
-
-@lru_cache(maxsize=4_096)
-def _calibrated(epsilon: float, delta: float, sample_rate: float, steps: int) -> Mechanism:
-    with using_opacus():
-        from opacus.accountants.utils import get_noise_multiplier
-
-        noise = get_noise_multiplier(
-            target_epsilon=epsilon, target_delta=delta, sample_rate=sample_rate, steps=steps, accountant="rdp"
-        )
-    return Mechanism(float(noise), sample_rate, steps)
-
-
-@lru_cache(maxsize=4_096)
-def _epsilon(history: tuple[Mechanism, ...], delta: float) -> float:
-    with using_opacus():
-        from opacus.accountants import RDPAccountant
-
-        accountant = RDPAccountant()
-        accountant.history = list(history)
-        return float(accountant.get_epsilon(delta))
-
-
-@contextmanager
-def using_opacus() -> Iterator[None]:
-    """Without its side effects: an import that sets up the program's logging, and warnings that no user can act on."""
-    handlers = list(logging.root.handlers)
-    try:
-        with warnings.catch_warnings():
-            # The bound still holds. It is only looser than another order would give.
-            warnings.filterwarnings("ignore", "Optimal order is the")
-            warnings.filterwarnings("ignore", "Full backward hook is firing")
-            yield
-    finally:
-        for added in [handler for handler in logging.root.handlers if handler not in handlers]:
-            logging.root.removeHandler(added)

@@ -16,7 +16,7 @@ class Keystream:
         self._cipher = Cipher(ChaCha20(key, bytes(16)), mode=None).encryptor()
 
     def uniform(self, count: int) -> Floats:
-        """Strictly between 0 and 1."""
+        """Returns numbers that lie strictly between 0 and 1."""
         words = np.frombuffer(self._cipher.update(bytes(8 * count)), dtype="<u8")
         return np.asarray(((words >> 12) + 0.5) / 2**52)
 
@@ -24,7 +24,7 @@ class Keystream:
         return ndtri(self.uniform(count))
 
     def poisson_batches(self, patients: int, steps: int) -> list[Ints]:
-        """Each step takes each patient with probability 1 / steps, whoever else was taken. A batch can be empty."""
+        """Returns each step's patients, who are taken independently with probability 1 / steps. There may be none."""
         if steps == 1:
             return [np.arange(patients)]
         # One coin for each step and patient. The waits between heads are geometric, and far fewer than the coins.
