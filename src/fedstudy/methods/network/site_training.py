@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -16,14 +15,12 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.models.neural.network import Network, Start, Trainer, records_by_patient
+from fedstudy.models.neural.network import Network, Start, Trainer
+from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
 from fedstudy.preprocess.pipeline import Inputs
 from fedstudy.settings import Settings
 
-if TYPE_CHECKING:
-    from fedstudy.models.neural.private_trainer import PrivateTrainer
-
-    AnyTrainer = Trainer | PrivateTrainer
+AnyTrainer = Trainer | PrivateTrainer
 
 
 class _Update(Message):
@@ -50,20 +47,18 @@ class SiteTraining:
             return self.inputs.sizes
         return np.array([len(records_by_patient(self.inputs, trial)) for trial in range(len(self.trials))])
 
-    def trainer(self, start: Start, method: Settings | None = None) -> "AnyTrainer":
+    def trainer(self, start: Start, method: Settings | None = None) -> AnyTrainer:
         """`method` is given unless the site trains alone, which is the same under every method."""
         network, dp = self.recipe.model, self.recipe.dp
         assert isinstance(network, Network), "the study check refuses any other model"
         if dp is None:
             return network.trainer(start)
-        from fedstudy.models.neural.private_trainer import PrivateTrainer
-
         settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
         keys = [
             partial(self.site.noise_key, *settings, trial, self._contents(start, at))
             for at, trial in enumerate(self.trials)
         ]
-        return PrivateTrainer(network, start, dp, keys)
+        return PrivateTrainer(network.trainer(start), start.training, dp, keys)
 
     def _contents(self, start: Start, trial: int) -> str:
         """Of a trial's rows and of where it starts.
@@ -81,16 +76,15 @@ class SiteTraining:
                 digest.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
 
-    def epoch(self, trainer: "AnyTrainer", epoch: int, active: Mask) -> Floats:
+    def epoch(self, trainer: AnyTrainer, epoch: int, active: Mask) -> Floats:
         """Epochs count from 0 across rounds. Without dp, every method shows a site's rows in the same order."""
         if self.recipe.dp:
-            from fedstudy.models.neural.private_trainer import PrivateTrainer
-
             assert isinstance(trainer, PrivateTrainer), "under dp, nothing else may train"
             loss = trainer.epoch(self.inputs, self._class_weights, epoch, active)
         else:
             rngs = [self.site.rng(trial, "order", epoch) for trial in self.trials]
-            loss = cast(Trainer, trainer).epoch(self.inputs, self._class_weights, epoch, rngs, active)
+            assert not isinstance(trainer, PrivateTrainer)
+            loss = trainer.epoch(self.inputs, self._class_weights, epoch, rngs, active)
         if not all(np.isfinite(array).all() for array in trainer.weights().values()):
             raise NotFiniteError
         return loss

@@ -1,6 +1,10 @@
-"""The same convolutions, arranged so that a CPU trains them faster."""
+"""How a backbone's convolutions are computed while it trains: in mixed precision, or rearranged for a CPU.
 
-from collections.abc import Callable
+In float32 on a CPU, the rearranged ones save about a quarter of a step on small pictures and on scans.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
 
@@ -10,12 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# Measured on ResNets in float32. Past either, oneDNN is as fast.
-_FEW_OUTPUTS, _FEW_ROWS = 8, 256
+# On maps this small, moving the weights is most of the work. Beyond these sizes, oneDNN was as fast on ResNets.
+_FEW_OUTPUTS, _FEW_ROWS = 8, 256  # in float32
+_FEW_CELLS = 64  # in bfloat16
 
 
-def is_plain(maps: Tensor, weight: Tensor, *rest: Any) -> bool:
-    """A layer's call, with a stride and a padding for each axis, and neither dilation nor groups."""
+def _is_plain(maps: Tensor, weight: Tensor, *rest: Any) -> bool:
+    """Returns whether a convolution has a stride and a padding for each axis, and neither dilation nor groups."""
     return (
         len(rest) == 5
         and np.shape(rest[1]) == np.shape(rest[2]) == (maps.dim() - 2,)
@@ -23,8 +28,8 @@ def is_plain(maps: Tensor, weight: Tensor, *rest: Any) -> bool:
     )
 
 
-def as_product(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
-    """One matrix product, which takes channels-last weights as they lie. oneDNN would reorder them at each step."""
+def _as_product(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
+    """Convolves by one matrix product, which takes channels-last weights as they are. oneDNN would reorder them."""
     patches = functional.pad(maps, [side for pad in reversed(padding) for side in (pad, pad)]).movedim(1, -1)
     for axis, (size, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
         patches = patches.unfold(axis, size, step)
@@ -42,7 +47,7 @@ def _with_last_axis_as_channels(
 
 
 def _is_deep(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> bool:
-    """With so few outputs, moving the weights is most of the work."""
+    """Returns whether the layer has so few outputs that a matrix product is faster."""
     axes = zip(maps.shape[2:], weight.shape[2:], stride, padding, strict=True)
     outputs = prod((side + 2 * pad - kernel) // step + 1 for side, kernel, step, pad in axes)
     return bool(outputs <= _FEW_OUTPUTS and len(maps) * outputs <= _FEW_ROWS)
@@ -50,9 +55,54 @@ def _is_deep(maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, pad
 
 class RearrangedInFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.conv2d, torch.conv3d) and not kwargs and is_plain(*args):
+        if func in (torch.conv2d, torch.conv3d) and not kwargs and _is_plain(*args):
             if _is_deep(*args[:5]):
-                return as_product(*args[:5])
+                return _as_product(*args[:5])
             if func is torch.conv3d and args[0].shape[1] == 1:
                 return _with_last_axis_as_channels(*args[:5])
+        return func(*args, **kwargs or {})
+
+
+def has_fast_bfloat16(where: torch.device) -> bool:
+    """Returns whether the hardware has bfloat16. Where it is emulated, it is slower than float32."""
+    if where.type == "cuda":
+        return torch.cuda.get_device_capability(where)[0] >= 8
+    return where.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+@contextmanager
+def mixed_precision(where: torch.device) -> Iterator[None]:
+    """Does the arithmetic in bfloat16, while the weights stay in float32."""
+    with (
+        torch.autocast(where.type, torch.bfloat16),
+        _OddConvolutionsInFloat32() if where.type == "cpu" else nullcontext(),
+    ):
+        yield
+
+
+def _is_ordinary(
+    maps: Tensor,
+    weight: Tensor,
+    bias: object = None,
+    stride: Any = 1,
+    padding: object = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> bool:
+    kernel = (np.array(weight.shape[2:]) - 1) * dilation + 1
+    return bool((kernel % 2).all() and (maps.shape[2:] >= kernel + (kernel > 3)).all() and np.max(stride) <= 2)
+
+
+class _OddConvolutionsInFloat32(TorchFunctionMode):
+    """On a map no larger than the kernel, oneDNN's bfloat16 gradient is read from memory that it never wrote.
+
+    That is often NaN, and sometimes only wrong. Even kernels and long strides have faults of their own.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv3d and not kwargs and _is_plain(*args) and args[0][0, 0].numel() <= _FEW_CELLS:
+            return _as_product(*args[:5])
+        if func in (torch.conv2d, torch.conv3d) and not _is_ordinary(*args, **kwargs or {}):
+            with torch.autocast("cpu", enabled=False):
+                return func(args[0].float(), *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})

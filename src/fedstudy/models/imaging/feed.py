@@ -1,4 +1,4 @@
-"""From cached images to what a network is shown, on its device."""
+"""Turns cached images into what a network is shown, on its device."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ Augmenting = tuple[Augment, np.random.Generator] | None
 
 
 def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
-    """[row, channel, ...space], from what `Pixels.batch` gives."""
+    """Returns normalised images [row, channel, ...space] from what `Pixels.batch` gives."""
     images = torch.from_numpy(batch).to(module.mean.device)
     if settings.spacing:
         scans = normalised_scans(images[:, None], settings)
@@ -32,7 +32,7 @@ def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenti
 
 
 def normalised_scans(scans: Tensor, settings: Preprocess) -> Tensor:
-    """By the voxels inside the mask. Those outside become 0."""
+    """Normalises each scan by its voxels inside the mask. Those outside, which are NaN, become 0."""
     if settings.normalise == "standard":
         over = (1, 2, 3, 4)
         scans = scans - scans.nanmean(over, keepdim=True)

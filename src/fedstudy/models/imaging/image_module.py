@@ -1,48 +1,58 @@
 """The torch module of an image network."""
 
-import copy
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
+from itertools import compress, pairwise
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedstudy.arrays import State
-from fedstudy.models.imaging.convolutions import RearrangedInFloat32
-from fedstudy.models.imaging.device import device, keep_freed_memory, seeded
-from fedstudy.models.imaging.image_network import RANDOM, STAGES, ImageNetwork
-from fedstudy.models.imaging.mixed import has_fast_bfloat16, mixed_precision
+from fedstudy.models.imaging.convolutions import RearrangedInFloat32, has_fast_bfloat16, mixed_precision
+from fedstudy.models.imaging.device import device, keep_freed_memory
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 @dataclass(frozen=True)
 class Backbone:
+    """A network without its head, which turns images into maps of features."""
+
     module: nn.Module
-    run: Callable[[nn.Module, Tensor], Tensor]  # up to its last map
-    as_map: Callable[[Tensor], Tensor]  # any stage's output as [row, channel, ...space]
-    ends: list[str]  # submodules whose outputs are ever deeper maps
+    run: Callable[[nn.Module, Tensor], Tensor]  # runs the module up to its last map
+    as_map: Callable[[Tensor], Tensor]  # lays any stage's output out as [row, channel, ...space]
+    ends: list[str]  # the submodules whose outputs are its maps, from the shallowest to the deepest
     shape: tuple[int, ...]  # of one image's last map
     mean: tuple[float, ...] = (0.0,)  # of the inputs that it was trained on, by channel
     std: tuple[float, ...] = (1.0,)
 
 
 class ImageModule(nn.Module):
+    """A backbone and a head. The head has layers of `sizes`, inputs first, and no weights until they are loaded."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, head: nn.Sequential, flattens: bool, width: int) -> None:
+    def __init__(self, backbone: Backbone, sizes: list[int], dropout: float, flattens: bool, width: int) -> None:
         super().__init__()
+        head = _head(sizes, dropout)
         self.backbone, self.head, self.ends, self.as_map = backbone.module, head, backbone.ends, backbone.as_map
         self._run, self._flattens = backbone.run, flattens
         self.mixed = self.backbone_fixed = False
         self.layout = torch.contiguous_format
-        # Saved with the weights, so that no later release of a library can change what they are shown.
+        # These are saved with the weights, so that no later release of a library can change what those are shown.
         for name, value in (("mean", backbone.mean), ("std", backbone.std), ("width", width)):
             self.register_buffer(name, torch.tensor(value))
+
+    def draw_head(self) -> None:
+        """Gives the head random weights from torch's generator."""
+        for layer in self.head.to_empty(device="cpu"):
+            if isinstance(layer, nn.Linear):
+                layer.reset_parameters()
 
     def last_output(self, images: Tensor) -> Tensor:
         with self._arithmetic(images.device):
@@ -62,11 +72,12 @@ class ImageModule(nn.Module):
         return self.embedding(self.last_output(images))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """From images, or from their embeddings."""
+        """Returns logits from images, or from their embeddings."""
         logits: Tensor = self.head(inputs if inputs.dim() == 2 else self.embed(inputs))
         return logits
 
     def place(self, mixed: bool) -> None:
+        """Moves to the device, in its fastest layout. `mixed` allows bfloat16 where that is fast."""
         self.to(device())
         keep_freed_memory()
         self.mixed = mixed and has_fast_bfloat16(device())
@@ -74,74 +85,47 @@ class ImageModule(nn.Module):
             self.layout = torch.channels_last if len(self.mean) > 1 else torch.channels_last_3d
             self.backbone.to(memory_format=self.layout)
 
-    def fix(self, stages: Collection[int]) -> None:
-        self.backbone_fixed = len(stages) == STAGES
-        for _, layer in self._layers(stages):
+    def freeze(self, frozen: Sequence[bool]) -> None:
+        """Stops the training of some stages. `frozen` has a flag for each stage, from the input on."""
+        self.backbone_fixed = all(frozen)
+        for _, layer in self._layers(frozen):
             # In evaluation mode, BatchNorm's running statistics stay as they are too.
             layer.training = False
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
 
-    def names_in(self, stages: Collection[int]) -> set[str]:
+    def names_in(self, stages: Sequence[bool]) -> set[str]:
+        """Returns the names of the arrays in the flagged stages."""
         layers = {name for name, _ in self._layers(stages)}
         return {f"backbone.{name}" for name in self.backbone.state_dict() if name.rpartition(".")[0] in layers}
 
-    def _layers(self, stages: Collection[int]) -> list[tuple[str, nn.Module]]:
+    def _layers(self, stages: Sequence[bool]) -> list[tuple[str, nn.Module]]:
         layers = list(self.backbone.named_modules())
 
         def after(end: str) -> int:
             return max(at for at, (name, _) in enumerate(layers) if f"{name}.".startswith(f"{end}.")) + 1
 
-        # Of five maps, the stem's joins the first stage. The last stage takes whatever follows it.
+        # If there are five maps, the stem's joins the first stage. The last stage takes whatever follows it.
         cuts = [0]
-        for group in np.array_split([*self.ends[:-1], ""], STAGES):
+        for group in np.array_split([*self.ends[:-1], ""], len(stages)):
             cuts.append(after(group[-1]) if len(group) and group[-1] else len(layers))
-        return [layer for at in sorted(stages) for layer in layers[cuts[at] : cuts[at + 1]]]
+        return [layer for first, end in compress(pairwise(cuts), stages) for layer in layers[first:end]]
 
 
-@lru_cache(maxsize=2)
-def _template(kind: type[ImageNetwork], settings: str, width: int) -> Backbone:
-    with seeded(0):
-        return kind.model_validate_json(settings).backbone(width)
-
-
-def template(network: ImageNetwork, width: int) -> Backbone:
-    """Copying a backbone is several times faster than building one. Nothing may change this one."""
-    return _template(type(network), network.architecture().model_dump_json(), width)
-
-
-def _sizes(network: ImageNetwork, backbone: Backbone, outputs: int) -> list[int]:
-    inputs = int(np.prod(backbone.shape)) if network.head and network.flattens else backbone.shape[0]
-    return [inputs, *network.head, outputs]
-
-
-def parameters_of(network: ImageNetwork, width: int, outputs: int) -> int:
-    backbone = template(network, width)
-    head = sum((inputs + 1) * outputs for inputs, outputs in pairwise(_sizes(network, backbone, outputs)))
-    return head + sum(part.numel() for part in backbone.module.parameters())
-
-
-def assembled(network: ImageNetwork, width: int, outputs: int, backbone: Backbone | None = None) -> ImageModule:
-    """Its head is not filled in."""
-    backbone = backbone or copy.deepcopy(template(network, width))
-    layers, sizes = OrderedDict[str, nn.Module](), _sizes(network, backbone, outputs)
+def _head(sizes: list[int], dropout: float) -> nn.Sequential:
+    layers = OrderedDict[str, nn.Module]()
     for at, shape in enumerate(pairwise(sizes[:-1])):
         layers |= {f"dense{at}": nn.Linear(*shape, device="meta"), f"relu{at}": nn.ReLU()}
-        layers[f"dropout{at}"] = nn.Dropout(network.dropout)
-    if not network.head:
-        layers["dropout"] = nn.Dropout(network.dropout)
+        layers[f"dropout{at}"] = nn.Dropout(dropout)
+    if not layers:
+        layers["dropout"] = nn.Dropout(dropout)
     layers["out"] = nn.Linear(sizes[-2], sizes[-1], device="meta")
-    return ImageModule(backbone, nn.Sequential(layers), bool(network.head) and network.flattens, width)
+    return nn.Sequential(layers)
 
 
-def first_state(network: ImageNetwork, width: int, outputs: int, seed: int) -> State:
-    trained = {} if network.weights == RANDOM else network.trained_backbone(width)
-    module = assembled(network, width, outputs)
-    with seeded(seed):
-        for layer in module.head.to_empty(device="cpu"):
-            if isinstance(layer, nn.Linear):
-                layer.reset_parameters()
-        if not trained:
-            module.backbone = network.backbone(width).module
-    state = {name: part.numpy() for name, part in module.state_dict().items()}
-    return state | {f"backbone.{name}": part for name, part in trained.items()}
+class Buildable(Protocol):
+    """What training and scoring need of an image network's settings."""
+
+    def module(self, weights: State, freeze: int = 0) -> ImageModule: ...
+
+    def model_dump_json(self) -> str: ...

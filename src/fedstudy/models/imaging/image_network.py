@@ -1,7 +1,13 @@
-"""What networks for pictures and for scans share: a backbone in four stages, and a head."""
+"""What networks for pictures and for scans share: a backbone in four stages, and a head.
 
+A study file must load without torch, so the modules that need it are imported only where they are used.
+"""
+
+import copy
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -11,14 +17,13 @@ from pydantic import Field, field_serializer, field_validator
 
 from fedstudy.arrays import Floats, State, pick
 from fedstudy.data.imaging import require_imaging
+from fedstudy.models.imaging.device import seeded
 from fedstudy.models.model import uncovered
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.preprocess.pipeline import Inputs, Pipeline
 from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from fedstudy.models.imaging.image_module import Backbone, ImageModule
 
 STAGES = 4
@@ -58,15 +63,33 @@ class ImageNetwork(Network):
 
     @abstractmethod
     def backbone(self, width: int) -> "Backbone":
-        """With random weights. Raises StudyError, by the key under [model] or [preprocess] that is at fault."""
+        """Builds it with random weights. A StudyError names the key under [model] or [preprocess] that is at fault."""
 
     @abstractmethod
     def trained_backbone(self, width: int) -> State:
-        """The weights that `weights` names. Raises StudyError if they cannot be had."""
+        """Returns the weights that `weights` names. Raises StudyError if they cannot be had."""
 
-    def architecture(self) -> "ImageNetwork":
-        """Equal for models whose backbones have the same layers."""
-        return self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
+    def template(self, width: int) -> "Backbone":
+        """Returns a shared backbone, which must not be changed. Copying it is much faster than building another."""
+        same_layers = self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
+        return _template(type(self), same_layers.model_dump_json(), width)
+
+    def _saved_backbone(self, weights: State) -> "Backbone":
+        """Returns the shared backbone that these weights were trained in."""
+        return self.template(int(weights["width"]))
+
+    def _head_inputs(self, backbone: "Backbone") -> int:
+        return math.prod(backbone.shape) if self.head and self.flattens else backbone.shape[0]
+
+    def _around(self, backbone: "Backbone", width: int, outputs: int) -> "ImageModule":
+        from fedstudy.models.imaging.image_module import ImageModule
+
+        sizes = [self._head_inputs(backbone), *self.head, outputs]
+        return ImageModule(backbone, sizes, self.dropout, bool(self.head) and self.flattens, width)
+
+    def _outline(self, width: int, outputs: int = 1) -> "ImageModule":
+        """Returns a module from which names and shapes can be read. It must not be changed or run."""
+        return self._around(self.template(width), width, outputs)
 
     def _described(self, name: str, *layout: str) -> str:
         """Returns the backbone's name, followed by its first weights, its `layout`, its head and what is frozen."""
@@ -80,14 +103,12 @@ class ImageNetwork(Network):
         return ", ".join(parts)
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
-        if len(self.frozen_stages()) < STAGES:
+        if not all(self._frozen()):
             what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
             yield uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
 
     def weight_count(self, width: int, outputs: int) -> int:
-        from fedstudy.models.imaging.image_module import parameters_of
-
-        return parameters_of(self, width, outputs)
+        return sum(part.numel() for part in self._outline(width, outputs).parameters())
 
     def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
         require_imaging()
@@ -106,19 +127,27 @@ class ImageNetwork(Network):
             yield from error.problems
 
     def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
-        from fedstudy.models.imaging.image_module import first_state
-
-        return first_state(self, width, outputs, int(rng.integers(2**63)))
+        trained = {} if self.weights == RANDOM else self.trained_backbone(width)
+        module = copy.deepcopy(self._outline(width, outputs))
+        with seeded(int(rng.integers(2**63))):
+            module.draw_head()
+            if not trained:
+                module.backbone = self.backbone(width).module
+        state = {name: part.numpy() for name, part in module.state_dict().items()}
+        return state | {f"backbone.{name}": part for name, part in trained.items()}
 
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
-        from fedstudy.models.imaging.image_module import assembled
+        return {name: tuple(part.shape) for name, part in self._outline(width, outputs).state_dict().items()}
 
-        return {name: tuple(part.shape) for name, part in assembled(self, width, outputs).state_dict().items()}
+    def module(self, weights: State, freeze: int = 0) -> "ImageModule":
+        """Returns a module with one trial's weights. The first `freeze` stages are frozen, besides its own."""
+        import torch
 
-    def module(self, weights: State) -> "ImageModule":
-        from fedstudy.models.imaging.image_module import assembled
-
-        return assembled(self, int(weights["width"]), max(len(weights["head.out.bias"]), 2))
+        backbone = copy.deepcopy(self._saved_backbone(weights))
+        module = self._around(backbone, int(weights["width"]), len(weights["head.out.bias"]))
+        module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
+        module.freeze(self._frozen(freeze))
+        return module
 
     def trainer(self, start: Start) -> Trainer:
         from fedstudy.models.imaging.image_trainer import ImageTrainer
@@ -128,18 +157,16 @@ class ImageNetwork(Network):
     def stages(self) -> list[str]:
         return [f"stage {number}" for number in range(1, STAGES + 1)]
 
-    def frozen_stages(self, also: int = 0) -> set[int]:
-        """`also` counts from the input, as a method's own `freeze` does."""
-        return {*(range(self.freeze) if self.freeze >= 0 else range(STAGES + self.freeze, STAGES)), *range(also)}
-
-    def fix(self, module: "nn.Module", also: int) -> None:
-        from fedstudy.models.imaging.image_module import ImageModule
-
-        assert isinstance(module, ImageModule)
-        module.fix(self.frozen_stages(also))
+    def _frozen(self, first: int = 0) -> list[bool]:
+        """Returns whether each stage is frozen: by `freeze`, or as one of the `first` that a method freezes."""
+        own = range(self.freeze) if self.freeze >= 0 else range(STAGES + self.freeze, STAGES)
+        return [stage in own or stage < first for stage in range(STAGES)]
 
     def still(self, weights: State) -> set[str]:
-        return self.module(weights).names_in(self.frozen_stages()) if self.freeze else set()
+        return self._outline(int(weights["width"])).names_in(self._frozen()) if self.freeze else set()
+
+    def buffers(self, weights: State) -> set[str]:
+        return {name for name, _ in self._outline(int(weights["width"])).named_buffers()}
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         raise TypeError("This network is shown images")
@@ -153,3 +180,9 @@ class ImageNetwork(Network):
             if len(pixels):
                 outputs[at, : len(pixels)] = outputs_of(self, pick(states, at), pixels)
         return outputs
+
+
+@lru_cache(maxsize=2)
+def _template(kind: type[ImageNetwork], settings: str, width: int) -> "Backbone":
+    with seeded(0):
+        return kind.model_validate_json(settings).backbone(width)

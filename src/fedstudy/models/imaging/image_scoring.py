@@ -16,16 +16,14 @@ from fedstudy.arrays import Floats, Ints, State
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.feed import fed
-from fedstudy.models.imaging.image_module import ImageModule
-from fedstudy.models.imaging.image_network import ImageNetwork
-from fedstudy.models.neural.module_trainer import built
+from fedstudy.models.imaging.image_module import Buildable, ImageModule
 from fedstudy.preprocess.images.pixels import Pixels
 
 _CELLS_AT_ONCE, _MOST_AT_ONCE = 500_000, 32
 _MOST_REMEMBERED = 32
 
 
-def digest_of(weights: State) -> bytes:
+def _digest(weights: State) -> bytes:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(np.ascontiguousarray(weights[name]).data)
@@ -36,16 +34,15 @@ def rows_at_once(pixels: Pixels) -> int:
     return min(math.ceil(_CELLS_AT_ONCE / pixels.cells), _MOST_AT_ONCE)
 
 
-def scoring_module(network: ImageNetwork, weights: State) -> ImageModule:
-    module = built(network, weights).eval()
-    assert isinstance(module, ImageModule)
+def scoring_module(network: Buildable, weights: State) -> ImageModule:
+    module = network.module(weights).eval()
     module.place(mixed=False)
     return module
 
 
-def outputs_of(network: ImageNetwork, weights: State, pixels: Pixels) -> Floats:
-    """[row, output]. Metrics, curves and bootstraps each ask again."""
-    key = digest_of(weights) + network.model_dump_json().encode()
+def outputs_of(network: Buildable, weights: State, pixels: Pixels) -> Floats:
+    """Returns logits [row, output]. They are remembered, since metrics, curves and bootstraps each ask for them."""
+    key = _digest(weights) + network.model_dump_json().encode()
     if key not in pixels.scored:
         if len(pixels.scored) >= _MOST_REMEMBERED:
             del pixels.scored[next(iter(pixels.scored))]
@@ -61,7 +58,7 @@ def outputs_of(network: ImageNetwork, weights: State, pixels: Pixels) -> Floats:
 
 
 class _Embeddings:
-    """Of one set's images under one backbone. On disk, since a dense head's are as large as the images."""
+    """One backbone's embeddings of a set of images. They are on disk, as they can be as large as the images."""
 
     def __init__(self, key: object, folder: Path, count: int, width: int) -> None:
         self.key, self.known, self._shape = key, np.zeros(count, dtype=bool), (count, width)
@@ -74,11 +71,11 @@ class _Embeddings:
 
 
 def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
-    """Gives these rows' embeddings, and computes only those that no round, arm or part has asked for before."""
+    """Returns a function from rows to their embeddings. Only those that nothing has asked for before are computed."""
     assert module.backbone_fixed and not module.mixed
     state = {name: part.cpu().numpy() for name, part in module.state_dict().items() if not name.startswith("head.")}
     width = next(module.head.parameters()).shape[1]
-    key, at_once = (digest_of(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
+    key, at_once = (_digest(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
     stores: list[tuple[_Embeddings, Ints, Ints]] = []
     # Simulated scanners differ by site, and so by variant.
     curves = np.array([repr(image.curve) for image in pixels.images])

@@ -1,77 +1,176 @@
-"""Trains image networks, one trial after another. Only one batch of images is ever in memory."""
+"""Trains image networks with autograd, one trial after another. Only one batch of images is ever in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn import functional
 
-from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.device import seeded
 from fedstudy.models.imaging.feed import fed
-from fedstudy.models.imaging.image_module import ImageModule
+from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
-from fedstudy.models.neural.loss import row_losses
-from fedstudy.models.neural.module_trainer import Learners
-from fedstudy.models.neural.network import Network, Start
+from fedstudy.models.neural.network import Start
+from fedstudy.models.neural.private_trainer import PrivateSteps
 from fedstudy.models.training import Training
-from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.pipeline import Inputs
 
-_MOMENTUM = 0.1  # torch's own
+_OPTIMISERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_MOMENTUM = 0.1  # torch's default for BatchNorm
+_LEAST_MISS = 1e-12  # keeps a power of (1 - p_true) and its slope finite when gamma is below 1
 
 
-def shown(module: nn.Module, pixels: Pixels, training: Training, rng: np.random.Generator) -> Callable[[Ints], Tensor]:
-    """Gives what the module is trained on for some rows: embeddings, if its backbone is frozen."""
-    assert isinstance(module, ImageModule)
-    augmenting = (training.augment, rng) if training.augments and training.augment else None
-    if module.backbone_fixed and not augmenting:
-        return embeddings(module, pixels)
+def row_losses(logits: Tensor, labels: Tensor, training: Training) -> Tensor:
+    """Returns each row's hinge loss, or its focal loss: (1 - p_true)^gamma x cross-entropy.
 
-    def images(rows: Ints) -> Tensor:
-        batch = fed(module, pixels.batch(rows), pixels.settings, augmenting)
-        return module.embed(batch) if module.backbone_fixed else batch
+    The logits are [row, output]. A single output is the second class's.
+    """
+    outputs = logits.shape[1]
+    if training.loss == "hinge":
+        own = labels[:, None] == torch.arange(outputs, device=labels.device) + (outputs == 1)
+        return (1 - torch.where(own, logits, -logits)).relu().sum(1)
+    if outputs == 1:
+        log_true = functional.logsigmoid(logits[:, 0] * (2 * labels - 1))
+    else:
+        log_true = logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+    return -log_true * (-log_true.expm1()).clamp_min(_LEAST_MISS) ** training.gamma if training.gamma else -log_true
 
-    return images
+
+class _Learner:
+    """One trial's module and optimiser."""
+
+    def __init__(self, network: Buildable, start: Start, trial: int) -> None:
+        self.module = module = network.module(pick(start.weights, trial), start.freeze)
+        self._training, self._pull, self._trial = start.training, start.pull, trial
+        # Cached embeddings are also scored, so they are in float32.
+        self._cached = module.backbone_fixed and not start.training.augments
+        module.place(mixed=start.training.precision != "float32" and not self._cached)
+        self.trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
+        self._anchors = {name: own.detach().clone() for name, own in self.trained.items() if start.pull}
+        offsets = pick(start.offset or {}, trial)
+        self._offsets = {
+            name: torch.tensor(offsets[name]).to(own) for name, own in self.trained.items() if name in offsets
+        }
+        self._stepped = {name: self._in_memory_order(own) for name, own in self.trained.items()}
+        self._optimiser = _OPTIMISERS[start.training.optimizer](
+            self._stepped.values(), weight_decay=start.training.decay, fused=True
+        )
+        for key, array in pick(start.optimiser or {}, trial).items():
+            slot, name = key.split("/", 1)
+            stepped = self._stepped[name]
+            self._optimiser.state[stepped][slot] = torch.tensor(array, device=stepped.device)
+
+    def _in_memory_order(self, tensor: Tensor) -> Tensor:
+        """Returns a view whose axes are in the order of the memory. The fused optimiser would copy any other."""
+        channels_last = self.module.layout != torch.contiguous_format
+        return tensor.detach().movedim(1, -1) if channels_last and tensor.dim() > 3 else tensor
+
+    def losses(self, inputs: Inputs, class_weights: Floats, rng: np.random.Generator) -> Callable[[Ints], Tensor]:
+        """Returns a function from some rows to their weighted losses, which autograd can follow."""
+        assert inputs.pixels is not None
+        module, training, trial, pixels = self.module, self._training, self._trial, inputs.pixels[self._trial]
+        augmenting = (training.augment, rng) if training.augments and training.augment else None
+        cached = embeddings(module, pixels) if self._cached else None
+
+        def of(rows: Ints) -> Tensor:
+            logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))
+            labels = inputs.labels[trial, rows]
+            weights = torch.tensor(class_weights[trial, labels]).to(logits)
+            return row_losses(logits, torch.tensor(labels, device=logits.device), training) * weights
+
+        return of
+
+    def move(self, epoch: int) -> None:
+        """Takes a step by the parameters' gradients, after adding FedProx's and SCAFFOLD's terms to them."""
+        for name, parameter in self.trained.items():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None and self._pull:
+                gradient += self._pull * (parameter.detach() - self._anchors[name])
+            if gradient is not None and name in self._offsets:
+                gradient += self._offsets[name]
+            self._stepped[name].grad = None if gradient is None else self._in_memory_order(gradient)
+        self._optimiser.param_groups[0]["lr"] = self._training.rate(epoch)
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+
+    def optimiser(self) -> State:
+        return {
+            f"{slot}/{name}": _array(value)
+            for name, stepped in self._stepped.items()
+            for slot, value in self._optimiser.state[stepped].items()
+        }
 
 
-class ImageTrainer(Learners):
-    def __init__(self, network: Network, start: Start) -> None:
-        super().__init__(network, start)
-        self._training = start.training
+class ImageTrainer:
+    def __init__(self, network: Buildable, start: Start) -> None:
+        trials = len(start.weights["width"])
+        self._learners = [_Learner(network, start, trial) for trial in range(trials)]
+        self._batch_size = start.training.batch_size
 
     def epoch(
         self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
     ) -> Floats:
-        assert inputs.pixels is not None
-        training, losses = self._training, np.full(len(active), np.nan)
+        means = np.full(len(active), np.nan)
         for trial in np.flatnonzero(inputs.sizes * active).tolist():
             learner, rng, size = self._learners[trial], rngs[trial], int(inputs.sizes[trial])
-            order, total = rng.permutation(size), 0.0
-            show = shown(learner.module, inputs.pixels[trial], training, rng)
-            norms = [one for one in learner.module.modules() if isinstance(one, _BatchNorm) and one.training]
+            order, losses_of, total = rng.permutation(size), learner.losses(inputs, class_weights, rng), 0.0
+            norms = [one for one in learner.module.modules() if isinstance(one, BatchNorm) and one.training]
             with seeded(int(rng.integers(2**63))):
-                # Even batches, since BatchNorm on the last two or three images would undo much of an epoch.
-                for rows in np.array_split(order, -(-size // training.batch_size)):
+                # The batches are even, since BatchNorm on a last two or three images would undo much of an epoch.
+                for rows in np.array_split(order, -(-size // self._batch_size)):
                     stop_if_cancelled()
-                    batch, own = show(rows), inputs.labels[trial, rows]
-                    labels, weights = (
-                        torch.tensor(own).to(batch.device),
-                        torch.tensor(class_weights[trial, own]).to(batch),
-                    )
                     _forget_the_start(norms)
                     with _bearing_single_values(norms if len(rows) == 1 else []):
-                        logits = learner.step(batch, labels, weights / len(rows), training.rate(epoch))
-                    total += float((row_losses(logits, labels, training) * weights).sum())
-            losses[trial] = total / size
-        return losses
+                        loss = losses_of(rows).sum()
+                    torch.autograd.backward(loss / len(rows))
+                    learner.move(epoch)
+                    total += loss.item()
+            means[trial] = total / size
+        return means
+
+    @contextmanager
+    def private_steps(
+        self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
+    ) -> Iterator[PrivateSteps]:
+        from fedstudy.models.imaging.patient_clipping import by_record, clipped_sum
+
+        learner = self._learners[trial]
+        parameters = list(learner.trained.values())
+
+        def step(gradient: NDArray[np.float32]) -> None:
+            parts = torch.split(torch.from_numpy(gradient), [parameter.numel() for parameter in parameters])
+            for parameter, part in zip(parameters, parts, strict=True):
+                parameter.grad = part.view_as(parameter).to(parameter)
+            learner.move(epoch)
+
+        with seeded(int(rng.integers(2**63))), by_record(learner.module):
+            losses_of = learner.losses(inputs, class_weights, rng)
+            yield PrivateSteps(partial(clipped_sum, parameters, losses_of, 2 * self._batch_size), step)
+
+    def weights(self) -> State:
+        states = [learner.module.state_dict() for learner in self._learners]
+        return stack([{name: _array(tensor) for name, tensor in state.items()} for state in states])
+
+    def optimiser(self) -> State:
+        states = [learner.optimiser() for learner in self._learners]
+        # A trial that has not stepped yet has no state, which is the same as zeros.
+        zeros = {name: np.zeros_like(array) for name, array in max(states, key=len).items()}
+        return stack([zeros | state for state in states])
 
 
-def _forget_the_start(layers: list[_BatchNorm]) -> None:
-    """Running statistics begin as a plain mean. Else their first values would last for dozens of steps."""
+def _array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.cpu().contiguous().numpy()
+
+
+def _forget_the_start(layers: list[BatchNorm]) -> None:
+    """Makes running statistics begin as a plain mean. Otherwise their first values would last for dozens of steps."""
     if layers and layers[0].num_batches_tracked is not None:
         momentum = max(_MOMENTUM, 1 / (int(layers[0].num_batches_tracked) + 1))
         for layer in layers:
@@ -79,8 +178,8 @@ def _forget_the_start(layers: list[_BatchNorm]) -> None:
 
 
 @contextmanager
-def _bearing_single_values(layers: list[_BatchNorm]) -> Iterator[None]:
-    """One small image leaves a deep BatchNorm one value a channel. That layer then uses its running statistics."""
+def _bearing_single_values(layers: list[BatchNorm]) -> Iterator[None]:
+    """Makes a BatchNorm use its running statistics when one small image leaves it a single value for each channel."""
 
     def choose(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
         layer.training = given[0].numel() > given[0].shape[1]

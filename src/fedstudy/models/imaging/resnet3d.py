@@ -27,6 +27,7 @@ class Resnet3d(ImageNetwork):
     dilated: bool = False
 
     takes: ClassVar = "volume"
+    libraries: ClassVar = ("monai", "torch", "opacus")
 
     @model_validator(mode="before")
     @classmethod
@@ -63,17 +64,11 @@ class Resnet3d(ImageNetwork):
         return Backbone(module, _run, _as_it_is, _STAGES, (module.in_planes,))
 
     def trained_backbone(self, width: int) -> State:
-        from fedstudy.models.imaging.image_module import template
         from fedstudy.models.imaging.weights_file import fitted_to, read_checkpoint
 
         path = self.weights_file or self._fetched()
-        # MedicalNet was trained to segment, and its head is called so.
-        return fitted_to(
-            template(self, width).module,
-            read_checkpoint(path),
-            path.name,
-            lambda key: key.startswith(("conv_seg", "fc")),
-        )
+        # A checkpoint may hold a head too. MedicalNet's own was trained to segment, hence its name.
+        return fitted_to(self.template(width).module, read_checkpoint(path), path.name, heads=("conv_seg", "fc"))
 
     def _fetched(self) -> Path:
         from huggingface_hub import hf_hub_download

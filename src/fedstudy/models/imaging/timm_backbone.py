@@ -14,13 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from fedstudy.arrays import State
-from fedstudy.models.imaging.cnn import ALIASES
 from fedstudy.models.imaging.image_module import Backbone
 from fedstudy.models.imaging.weights_file import KEY, fitted_to, read_checkpoint
 from fedstudy.problems import Problem, StudyError, nearest
 
+# Short names stand for a network with the tag of its weights, since timm's default tags can change.
+ALIASES = {
+    "vgg16": "vgg16.tv_in1k",
+    "vgg19": "vgg19.tv_in1k",
+    "inception_v3": "inception_v3.tv_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "resnext50": "resnext50_32x4d.tv_in1k",
+    "densenet121": "densenet121.tv_in1k",
+}
 _UNFIT = (RuntimeError, AssertionError, ValueError, ZeroDivisionError, TypeError, IndexError)
 _MOST_CLASS_TOKENS = 2
+_HEADS = ("head", "fc", "classif", "pre_logits", "conv_head", "norm_head", "attn_pool", "last_linear", "AuxLogits")
 
 
 def _created(name: str, width: int, pretrained: bool = False) -> Any:
@@ -42,9 +51,10 @@ def _run(module: Any, pictures: Tensor) -> Tensor:
 
 
 def _as_map(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
-    """A transformer's tokens go back to their places. Raises ValueError if the output is no map.
+    """Returns a stage's output as [row, channel, y, x], or raises ValueError if it is no map.
 
-    Not every family declares its layout. Pictures are square, so the shape tells it.
+    A transformer's tokens go back to their places. Not every family declares its layout, but pictures are square, so
+    the shape tells it.
     """
     if not isinstance(output, Tensor) or output.dim() not in (3, 4) or not output.numel():
         raise ValueError("no map")
@@ -54,7 +64,7 @@ def _as_map(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
         side = next((math.isqrt(count) for count in patches if count > 0 and math.isqrt(count) ** 2 == count), 0)
         if not side:
             raise ValueError("no map")
-        # Those that stand for no patch come first.
+        # The tokens that stand for no patch come first.
         return output[:, -(side**2) :].mT.reshape(len(output), -1, side, side)
     first, middle, last = output.shape[1:]
     if middle not in (first, last):
@@ -63,14 +73,14 @@ def _as_map(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
 
 
 def _rerolled(reroll: Any, output: Tensor) -> Tensor:
-    """Hiera orders its tokens for pooling, and not by rows."""
+    """Returns Hiera's tokens as a map. It orders them for pooling, and not by rows."""
     blocks = {math.prod(size): block for block, (_, size) in reroll.schedule.items()}
     placed: Tensor = reroll(output, blocks[output.shape[1]])
     return placed.permute(0, 3, 1, 2)
 
 
 def as_first_released(backbone: Backbone) -> Backbone:
-    """0.1.0 dealt an undeclared class token out among the patches, and the heads that it saved expect that."""
+    """Spreads an undeclared class token among the patches, as the heads that release 0.1.0 saved expect."""
 
     def as_map(output: Tensor) -> Tensor:
         if output.shape[1:] != (tokens + 1, backbone.shape[0]):
@@ -83,6 +93,7 @@ def as_first_released(backbone: Backbone) -> Backbone:
 
 
 def _tried(name: str, width: int) -> Backbone:
+    """Builds the backbone and runs it on one blank picture, which raises one of _UNFIT if it cannot be used."""
     module, used = _created(name, width), set[nn.Module]()
     as_map = partial(_as_map, getattr(module, "num_prefix_tokens", 0), getattr(module, "output_fmt", "") == "NHWC")
     as_map = partial(_rerolled, module.reroll) if hasattr(module, "reroll") else as_map
@@ -92,7 +103,7 @@ def _tried(name: str, width: int) -> Backbone:
     for hook in hooks:
         hook.remove()
     for child, layer in module.named_children():
-        # Its own head. VGG's alone has 120 million weights.
+        # The network's own head is removed. VGG's alone has 120 million weights.
         if used.isdisjoint(layer.modules()) and child.startswith(_HEADS):
             setattr(module, child, nn.Identity())
     layers, config = dict(module.train().named_modules()), module.pretrained_cfg
@@ -103,10 +114,8 @@ def _tried(name: str, width: int) -> Backbone:
     return Backbone(module, _run, as_map, ends, tuple(shape), tuple(config["mean"]), tuple(config["std"]))
 
 
-_HEADS = ("head", "fc", "classif", "pre_logits", "conv_head", "norm_head", "attn_pool", "last_linear", "AuxLogits")
-
-
 def backbone(name: str, width: int) -> Backbone:
+    name = ALIASES.get(name, name)
     try:
         return _tried(name, width)
     except _UNFIT:
@@ -128,8 +137,9 @@ def backbone(name: str, width: int) -> Backbone:
 
 @lru_cache(maxsize=2)
 def fetched(name: str, width: int) -> State:
-    """From the Hugging Face hub, or its cache on this machine."""
-    # It warns of the head that we leave out.
+    """Returns pretrained weights from the Hugging Face hub, or from its cache on this machine."""
+    name = ALIASES.get(name, name)
+    # timm would warn of the head that is left out.
     logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     try:
         module = _created(name, width, pretrained=True)
@@ -137,15 +147,15 @@ def fetched(name: str, width: int) -> State:
         cause = f"The pretrained weights of {name} cannot be fetched from huggingface.co ({type(error).__name__})."
         remedy = f'Download model.safetensors from timm/{name} elsewhere and name that file here, or use "random".'
         raise StudyError(Problem(KEY, cause, remedy)) from None
-    return fitted_to(backbone(name, width).module, module.state_dict(), name, lambda key: True)
+    return fitted_to(backbone(name, width).module, module.state_dict(), name, heads=("",))
 
 
 def from_file(name: str, width: int, path: Path) -> State:
     module, checkpoint = backbone(name, width).module, read_checkpoint(path)
-    # Knows older names of the layers, and resizes a transformer's positions.
+    # A family's own filter knows older names of its layers, and resizes a transformer's positions.
     if translate := getattr(sys.modules[type(module).__module__], "checkpoint_filter_fn", None):
         try:
             checkpoint = translate(dict(checkpoint), module)
         except (*_UNFIT, KeyError, AttributeError):
             checkpoint = read_checkpoint(path)
-    return fitted_to(module, checkpoint, path.name, lambda key: key.startswith(_HEADS))
+    return fitted_to(module, checkpoint, path.name, _HEADS)

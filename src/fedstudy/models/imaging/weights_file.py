@@ -1,6 +1,6 @@
-"""A backbone's weights from a checkpoint. Every layer must be there, or some would stay random in silence."""
+"""Reads a backbone's weights from a checkpoint. Every layer must be there, or some would silently stay random."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -28,13 +28,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise StudyError(Problem(KEY, cause, "Save the network's state_dict as .safetensors or .pth.")) from None
 
 
-def fitted_to(backbone: nn.Module, checkpoint: Checkpoint, name: str, spare: Callable[[str], bool]) -> State:
-    """`spare` says which other names a checkpoint of this network may hold, such as its own head's."""
-    own = {key: part for key, part in backbone.state_dict().items() if not key.endswith("num_batches_tracked")}
+def fitted_to(backbone: nn.Module, checkpoint: Checkpoint, name: str, heads: tuple[str, ...]) -> State:
+    """Returns the backbone's arrays from a checkpoint. Any others in it must have names that begin as `heads` do."""
+    known = backbone.state_dict()
+    own = {key: part for key, part in known.items() if not key.endswith("num_batches_tracked")}
     faults = {
         "lacks": [key for key in own if key not in checkpoint],
         "has another shape for": [key for key in own if key in checkpoint and checkpoint[key].shape != own[key].shape],
-        "also has": [key for key in checkpoint if key not in backbone.state_dict() and not spare(key)],
+        "also has": [key for key in checkpoint if key not in known and not key.startswith(heads)],
     }
     for what, keys in faults.items():
         if keys:

@@ -14,7 +14,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Floats, Ints
 
 Singles = NDArray[np.float32]
 
@@ -23,16 +23,27 @@ Function = TypeVar("Function", bound=Callable[..., object])
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 # A dead unit's moments would decay into subnormal numbers, on which some processors crawl.
 _TINY = 1e-30
+_NORM_GUARD = 1e-6  # added to a gradient's norm before dividing by it, as Opacus does
 
 
 def compiled(function: Function) -> Function:
-    """Sums may be reordered, and NaN still spreads. Machine code is kept beside this file, or in the user's cache."""
+    """Compiles a function so that sums may be reordered and NaN still spreads. The machine code is cached on disk."""
     compiler = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
     try:
         return cast(Function, compiler(cache=True)(function))
     except RuntimeError:
-        # A service may be able to write to neither.
+        # A service may be unable to write both beside this file and in the user's cache.
         return cast(Function, compiler()(function))
+
+
+class Setup(NamedTuple):
+    """One trial's network and training rows."""
+
+    units: Ints  # the number of inputs, and then each layer's size
+    frozen: int  # how many of the first layers stay as they are
+    features: Singles
+    labels: Ints
+    class_weights: Floats
 
 
 class Rule(NamedTuple):
@@ -42,14 +53,25 @@ class Rule(NamedTuple):
     gamma: float  # of the focal loss; 0 is cross-entropy
     adam: bool
     rate: float
-    decay: float  # added to the gradient, times the parameter
+    decay: float  # this times the parameter is added to the gradient
     shrink: float  # multiplies the parameter, as in AdamW
-    pull: float  # added to the gradient, times the way from the start
+    pull: float  # this times the parameter's distance from its start is added to the gradient
+
+
+class Workspace(NamedTuple):
+    starts: Ints  # where each layer begins among the parameters
+    places: Ints  # where the inputs and each layer's activations begin among the values
+    values: Singles
+    spare: Singles
+    gradient: Singles
 
 
 @compiled
 def row_loss(logits: Singles, row: int, label: int, hinge: bool, gamma: float, share: float) -> float:
-    """Of logits [output, row], whose column becomes the loss's gradient times `share`. One output is class 1's."""
+    """Returns one row's loss, and replaces its column of logits [output, row] by the gradient times `share`.
+
+    A single output is the second class's.
+    """
     outputs, loss = len(logits), 0.0
     if hinge:
         for at in range(outputs):
@@ -87,8 +109,8 @@ def row_loss(logits: Singles, row: int, label: int, hinge: bool, gamma: float, s
 
 
 @compiled
-def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> NDArray[np.float64]:
-    """Overwrites the logits [output, row]."""
+def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> Floats:
+    """Returns each row's loss. It overwrites the logits [output, row]."""
     losses = np.empty(len(labels))
     for row in range(len(labels)):
         losses[row] = row_loss(logits, row, labels[row], hinge, gamma, 1.0)
@@ -96,10 +118,14 @@ def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> NDAr
 
 
 @compiled
-def _move(state: Singles, gradient: Singles, first: int, step: float, rule: Rule) -> None:
-    """`state` has the rows: parameters, Adam's two moments, the start, and an offset to the gradient."""
+def move(state: Singles, slopes: Singles, step: float, rule: Rule) -> None:
+    """Moves the last parameters by their gradient `slopes`, which it overwrites. Any before those are frozen.
+
+    The rows of `state` are the parameters, Adam's two moments, the start, and an offset to the gradient.
+    """
+    first = state.shape[1] - len(slopes)
     own, mean, square = state[0, first:], state[1, first:], state[2, first:]
-    start, offset, slopes = state[3, first:], state[4, first:], gradient[first:]
+    start, offset = state[3, first:], state[4, first:]
     single = np.float32
     decay, pull, shrink, rate = single(rule.decay), single(rule.pull), single(rule.shrink), single(rule.rate)
     for at in range(len(own)):
@@ -125,75 +151,93 @@ def _matrix(vector: Singles, start: int, rows: int, columns: int) -> Singles:
 
 
 @compiled
-def train(
-    state: Singles,
-    units: Ints,
-    frozen: int,
-    features: Singles,
-    labels: Ints,
-    class_weights: NDArray[np.float64],
-    order: Ints,
-    batch: int,
-    steps: float,
-    rule: Rule,
-) -> float:
-    """Shows the rows in `order`, after `steps` earlier steps. Returns the sum of their weighted losses on the way.
-
-    `units` are the inputs and then each layer's size, and the first `frozen` layers stay as they are.
-    """
-    layers, parameters, total = len(units) - 1, state[0], 0.0
-    starts, places = np.zeros(layers + 1, np.int64), np.zeros(layers + 2, np.int64)
-    for at in range(layers + 1):
-        places[at + 1] = places[at] + units[at] * batch
+def _workspace(units: Ints, rows: int) -> Workspace:
+    """Allocates room for batches of up to so many rows."""
+    starts, places = np.zeros(len(units), np.int64), np.zeros(len(units) + 1, np.int64)
+    for at in range(len(units)):
+        places[at + 1] = places[at] + units[at] * rows
         starts[at] = starts[at - 1] + (units[at - 1] + 1) * units[at] if at else 0
-    values, gradient = np.empty(places[-1], np.float32), np.empty(len(parameters), np.float32)
-    spare = np.empty(places[-1] - places[1], np.float32)
+    values, spare = np.empty(places[-1], np.float32), np.empty(places[-1] - places[1], np.float32)
+    return Workspace(starts, places, values, spare, np.empty(starts[-1], np.float32))
 
-    for first in range(0, len(order), batch):
-        size = min(batch, len(order) - first)
-        below = shown = _matrix(values, 0, size, units[0])
-        for row in range(size):
-            source = order[first + row]
-            for unit in range(units[0]):
-                shown[row, unit] = features[source, unit]
-        for at in range(layers):
-            above, biases = _matrix(values, places[at + 1], units[at + 1], size), starts[at + 1] - units[at + 1]
-            weights = _matrix(parameters, starts[at], units[at + 1], units[at])
-            if at:
-                np.dot(weights, below, above)
-            else:
-                np.dot(weights, shown.T, above)
-            floor = np.float32(0 if at + 1 < layers else -np.inf)
-            for unit in range(units[at + 1]):
-                bias = parameters[biases + unit]
-                for row in range(size):
-                    value = above[unit, row] + bias
-                    above[unit, row] = floor if value < floor else value
-            below = above
 
-        slopes = below
-        for row in range(size):
-            label = labels[order[first + row]]
-            weight = class_weights[label]
-            total += weight * row_loss(slopes, row, label, rule.hinge, rule.gamma, weight / size)
-        for at in range(layers - 1, frozen - 1, -1):
-            below, biases = _matrix(values, places[at], units[at], size), starts[at + 1] - units[at + 1]
-            change = _matrix(gradient, starts[at], units[at + 1], units[at])
-            if at:
-                np.dot(slopes, below.T, change)
-            else:
-                np.dot(slopes, shown, change)
-            for unit in range(units[at + 1]):
-                summed = np.float32(0)
+@compiled
+def _backpropagate(parameters: Singles, setup: Setup, rows: Ints, rule: Rule, workspace: Workspace) -> float:
+    """Returns the sum of the rows' weighted losses, and leaves the gradient of their mean in the workspace."""
+    units, frozen, features, labels, class_weights = setup
+    starts, places, values, spare, gradient = workspace
+    layers, size, total = len(units) - 1, len(rows), 0.0
+    below = shown = _matrix(values, 0, size, units[0])
+    for row in range(size):
+        source = rows[row]
+        for unit in range(units[0]):
+            shown[row, unit] = features[source, unit]
+    for at in range(layers):
+        above, biases = _matrix(values, places[at + 1], units[at + 1], size), starts[at + 1] - units[at + 1]
+        weights = _matrix(parameters, starts[at], units[at + 1], units[at])
+        if at:
+            np.dot(weights, below, above)
+        else:
+            np.dot(weights, shown.T, above)
+        floor = np.float32(0 if at + 1 < layers else -np.inf)
+        for unit in range(units[at + 1]):
+            bias = parameters[biases + unit]
+            for row in range(size):
+                value = above[unit, row] + bias
+                above[unit, row] = floor if value < floor else value
+        below = above
+
+    slopes = below
+    for row in range(size):
+        label = labels[rows[row]]
+        weight = class_weights[label]
+        total += weight * row_loss(slopes, row, label, rule.hinge, rule.gamma, weight / size)
+    for at in range(layers - 1, frozen - 1, -1):
+        below, biases = _matrix(values, places[at], units[at], size), starts[at + 1] - units[at + 1]
+        change = _matrix(gradient, starts[at], units[at + 1], units[at])
+        if at:
+            np.dot(slopes, below.T, change)
+        else:
+            np.dot(slopes, shown, change)
+        for unit in range(units[at + 1]):
+            summed = np.float32(0)
+            for row in range(size):
+                summed += slopes[unit, row]
+            gradient[biases + unit] = summed
+        if at > frozen:
+            back = _matrix(spare, 0, units[at], size)
+            np.dot(_matrix(parameters, starts[at], units[at + 1], units[at]).T, slopes, back)
+            for unit in range(units[at]):
                 for row in range(size):
-                    summed += slopes[unit, row]
-                gradient[biases + unit] = summed
-            if at > frozen:
-                back = _matrix(spare, 0, units[at], size)
-                np.dot(_matrix(parameters, starts[at], units[at + 1], units[at]).T, slopes, back)
-                for unit in range(units[at]):
-                    for row in range(size):
-                        below[unit, row] = back[unit, row] if below[unit, row] > 0 else np.float32(0)
-                slopes = below
-        _move(state, gradient, starts[frozen], steps + first // batch + 1, rule)
+                    below[unit, row] = back[unit, row] if below[unit, row] > 0 else np.float32(0)
+            slopes = below
     return total
+
+
+@compiled
+def train(state: Singles, setup: Setup, order: Ints, batch: int, steps: float, rule: Rule) -> float:
+    """Shows the rows in `order`, after `steps` earlier steps. Returns the sum of their weighted losses on the way."""
+    workspace, total = _workspace(setup.units, batch), 0.0
+    for first in range(0, len(order), batch):
+        total += _backpropagate(state[0], setup, order[first : first + batch], rule, workspace)
+        move(state, workspace.gradient[workspace.starts[setup.frozen] :], steps + first // batch + 1, rule)
+    return total
+
+
+@compiled
+def clipped_sum(
+    parameters: Singles, setup: Setup, rule: Rule, rows: Ints, records: Ints, max_norm: float
+) -> tuple[Floats, float]:
+    """Returns the sums of the patients' clipped gradients and of their losses, as `PrivateSteps` describes."""
+    workspace = _workspace(setup.units, records.max() if len(records) else 0)
+    gradient = workspace.gradient[workspace.starts[setup.frozen] :]
+    summed, loss, first = np.zeros(len(gradient)), 0.0, 0
+    for count in records:
+        loss += _backpropagate(parameters, setup, rows[first : first + count], rule, workspace) / count
+        first, squares = first + count, 0.0
+        for at in range(len(gradient)):
+            squares += np.float64(gradient[at]) ** 2
+        factor = min(max_norm / (math.sqrt(squares) + _NORM_GUARD), 1.0)
+        for at in range(len(gradient)):
+            summed[at] += factor * gradient[at]
+    return summed, loss

@@ -1,8 +1,9 @@
 """A multilayer perceptron with ReLU. With no hidden layer it is logistic regression."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +11,17 @@ from pydantic import Field
 
 from fedstudy.arrays import Floats, State
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
-
-if TYPE_CHECKING:
-    from torch import nn
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem
 
 
 class Perceptron(Network):
+    libraries: ClassVar = ("numba",)
+
     @property
     @abstractmethod
     def units(self) -> list[int]:
-        """The hidden layers' sizes."""
+        """The number of units in each hidden layer."""
 
     def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         weights = {}
@@ -44,20 +46,11 @@ class Perceptron(Network):
         shapes = self._shapes(width, outputs)
         return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)
 
-    def module(self, weights: State) -> "nn.Module":
-        from torch import nn
-
-        linear = [nn.Linear(*weights[f"{layer}.weight"].shape[::-1]) for layer in self._layers()]
-        return nn.Sequential(*[part for layer in linear for part in (layer, nn.ReLU())][:-1])
-
     def stages(self) -> list[str]:
         return self._layers()[:-1]
 
-    def mixing_layers(self, width: int, outputs: int) -> list[str]:
-        return []
-
-    def buffers(self, weights: State) -> set[str]:
-        return set()
+    def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
+        yield from ()
 
     def trainer(self, start: Start) -> Trainer:
         from fedstudy.models.neural.perceptron_trainer import PerceptronTrainer
@@ -65,7 +58,7 @@ class Perceptron(Network):
         return PerceptronTrainer(self._layers(), start)
 
     def _layers(self) -> list[str]:
-        # Their places in the Sequential, where a ReLU stands between each two.
+        # They are named as in a torch Sequential, where a ReLU stands between each two.
         return [str(2 * depth) for depth in range(len(self.units) + 1)]
 
     def _shapes(self, width: int, outputs: int) -> list[tuple[int, int]]:

@@ -1,18 +1,22 @@
 """Trains each trial's perceptron with compiled steps. Trials share nothing, so any number can run side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.models.cores import side_by_side
-from fedstudy.models.neural.compiled import Rule, train
+from fedstudy.models.cores import one_blas_thread, side_by_side
+from fedstudy.models.neural.compiled import Rule, Setup, Singles, clipped_sum, move, train
 from fedstudy.models.neural.network import Start
+from fedstudy.models.neural.private_trainer import PrivateSteps
 from fedstudy.preprocess.pipeline import Inputs
 
-# In rows times parameters: about a quarter of a second, and what is not worth a thread.
-_AT_ONCE, _LITTLE = 2_000_000_000, 2_000_000
+# Work is measured in rows times parameters.
+_AT_ONCE = 2_000_000_000  # about a quarter of a second, after which a cancellation is noticed
+_LITTLE = 2_000_000  # not worth starting a thread for
 
 
 class PerceptronTrainer:
@@ -22,7 +26,7 @@ class PerceptronTrainer:
         shapes = [start.weights[name].shape for name in self._names[::2]]
         self._units = np.array([shapes[0][2], *(shape[1] for shape in shapes)])
         flat = self._flat(start.weights)
-        # [trial, row, parameter], as `train` takes it.
+        # [trial, row, parameter], with the rows that `move` takes.
         self._state = np.zeros((len(flat), 5, flat.shape[1]), np.float32)
         self._state[:, 0] = self._state[:, 3] = flat
         self._steps = np.zeros(len(flat))
@@ -34,38 +38,54 @@ class PerceptronTrainer:
     def _flat(self, state: State) -> Floats:
         return np.hstack([state[name].reshape(len(state[name]), -1) for name in self._names])
 
-    def epoch(
-        self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
-    ) -> Floats:
-        start, training, losses = self._start, self._start.training, np.full(len(active), np.nan)
-        rate, apart, parameters = training.rate(epoch), training.optimizer == "adamw", self._state.shape[2]
-        rule = Rule(
+    def _setup(self, inputs: Inputs, class_weights: Floats, trial: int) -> Setup:
+        parts = (np.ascontiguousarray(part[trial]) for part in (inputs.features, inputs.labels, class_weights))
+        return Setup(self._units, self._start.freeze, *parts)
+
+    def _rule(self, epoch: int) -> Rule:
+        training = self._start.training
+        rate, decoupled = training.rate(epoch), training.optimizer == "adamw"
+        return Rule(
             hinge=training.loss == "hinge",
             gamma=float(training.gamma),
             adam=training.optimizer != "sgd",
             rate=float(rate),
-            decay=float(0 if apart else training.decay),
-            shrink=float(1 - rate * training.decay if apart else 1),
-            pull=float(start.pull),
+            decay=float(0 if decoupled else training.decay),
+            shrink=float(1 - rate * training.decay if decoupled else 1),
+            pull=float(self._start.pull),
         )
 
+    def epoch(
+        self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
+    ) -> Floats:
+        rule, parameters, losses = self._rule(epoch), self._state.shape[2], np.full(len(active), np.nan)
+
         def one(trial: int) -> None:
-            size, total = int(inputs.sizes[trial]), 0.0
-            order, batch = rngs[trial].permutation(size), min(training.batch_size, size)
-            features, labels, weights = (
-                np.ascontiguousarray(part[trial]) for part in (inputs.features, inputs.labels, class_weights)
-            )
+            size, setup, total = int(inputs.sizes[trial]), self._setup(inputs, class_weights, trial), 0.0
+            order, batch = rngs[trial].permutation(size), min(self._start.training.batch_size, size)
             at_once = batch * max(_AT_ONCE // (batch * parameters), 1)
             for some in (order[first : first + at_once] for first in range(0, size, at_once)):
                 stop_if_cancelled()
-                state, steps = self._state[trial], self._steps[trial]
-                total += train(state, self._units, start.freeze, features, labels, weights, some, batch, steps, rule)
+                total += train(self._state[trial], setup, some, batch, self._steps[trial], rule)
                 self._steps[trial] += -(-len(some) // batch)
             losses[trial] = total / size
 
         sizes = inputs.sizes * active
         side_by_side(one, np.flatnonzero(sizes).tolist(), worth_it=sizes.sum() * parameters > _LITTLE)
         return losses
+
+    @contextmanager
+    def private_steps(
+        self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
+    ) -> Iterator[PrivateSteps]:
+        state, setup, rule = self._state[trial], self._setup(inputs, class_weights, trial), self._rule(epoch)
+
+        def step(gradient: Singles) -> None:
+            self._steps[trial] += 1
+            move(state, gradient, self._steps[trial], rule)
+
+        with one_blas_thread():
+            yield PrivateSteps(partial(clipped_sum, state[0], setup, rule), step)
 
     def weights(self) -> State:
         before = [self._start.weights[name] for name in self._names]

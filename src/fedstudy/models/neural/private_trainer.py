@@ -1,157 +1,105 @@
-"""DP-SGD (Abadi et al. 2016) through Opacus, one trial after another. Patients are sampled and clipped, not records."""
+"""DP-SGD (Abadi et al. 2016), in which patients are sampled and clipped, and not records.
+
+A network's own trainer clips and moves. The sampling and the noise are here, and are the same for every network.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.models.imaging.device import seeded
-from fedstudy.models.imaging.image_trainer import shown
-from fedstudy.models.neural.loss import row_losses
-from fedstudy.models.neural.module_trainer import Learner, Learners, mixing_layers
-from fedstudy.models.neural.network import Network, Start, records_by_patient
+from fedstudy.models.neural.network import Trainer
+from fedstudy.models.training import Training
 from fedstudy.preprocess.pipeline import Inputs
-from fedstudy.privacy.budget import DifferentialPrivacy, steps_per_epoch, using_opacus
+from fedstudy.privacy.budget import DifferentialPrivacy, steps_per_epoch
 from fedstudy.privacy.keystream import Keystream
 
-with using_opacus():
-    from opacus import GradSampleModule
-    from opacus.optimizers import DPOptimizer
-    from opacus.validators import ModuleValidator
-
-# One trial's secret key for a purpose.
-Keys = Callable[..., bytes]
-Show = Callable[[Ints], Tensor]
+Keys = Callable[..., bytes]  # gives one trial's secret key for a purpose
 
 
-@contextmanager
-def _one_core() -> Iterator[None]:
-    """Small steps gain little from threads, and their rounding must not depend on the number of cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+class PrivateSteps(NamedTuple):
+    """The two halves of a step in one trial's epoch. A gradient is one vector of all the parameters that train."""
+
+    # Takes a batch's rows, how many of them each patient in turn has, and the norm to clip to. Returns the sums of the
+    # patients' clipped gradients and of their losses. Each is the mean over a patient's rows, so patients weigh alike.
+    clipped_sum: Callable[[Ints, Ints, float], tuple[Floats, float]]
+    # Moves the parameters by a noised gradient. FedProx's and SCAFFOLD's terms are added here, after the clipping,
+    # since they come from noised weights.
+    move: Callable[[NDArray[np.float32]], None]
 
 
-class _KeyedOptimizer(DPOptimizer):  # type: ignore[misc]
-    """Opacus would draw the noise from torch's Mersenne Twister, whose seed has 32 bits."""
-
-    keys: Keys  # of the coming step
-
-    def add_noise(self) -> None:
-        # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
-        clipped = torch.cat([parameter.summed_grad.flatten() for parameter in self.params]).double().numpy()
-        scale = self.noise_multiplier * self.max_grad_norm
-        # The same noise on another sum, or at another scale, could be subtracted away. So both are in its key, and
-        # it is drawn afresh after any change to the arithmetic: another device, processor or library.
-        stream = Keystream(self.keys("noise", scale, hashlib.sha256(clipped.data).hexdigest()))
-        noised = torch.from_numpy(clipped + scale * stream.normal(len(clipped)))
-        sizes = [parameter.numel() for parameter in self.params]
-        for parameter, part in zip(self.params, torch.split(noised, sizes), strict=True):
-            parameter.grad = part.view_as(parameter).to(parameter)
+@runtime_checkable
+class ClippingTrainer(Trainer, Protocol):
+    def private_steps(
+        self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
+    ) -> AbstractContextManager[PrivateSteps]:
+        """Prepares one trial for an epoch. `rng` is secret, and is for augmentation and dropout."""
 
 
-class _PrivateLearner:
-    """One trial at one site. A patient's gradient is the mean of their records', so each patient weighs the same."""
-
-    def __init__(self, learner: Learner, start: Start, dp: DifferentialPrivacy, records: Ints) -> None:
-        if mixing := mixing_layers(learner.module):
-            raise ValueError(f"Differential privacy cannot cover the layers {mixing}")
-        ModuleValidator.validate(learner.module, strict=True)
-        self._learner, self._training = learner, start.training
-        self._records, self._first_rows = records, records.cumsum() - records  # by patient
-        mechanism = dp.mechanism(len(records), start.training)
-        self._module: nn.Module = GradSampleModule(learner.module, loss_reduction="sum")
-        self._optimiser = _KeyedOptimizer(
-            learner.torch_optimiser,
-            noise_multiplier=mechanism.noise_multiplier,
-            max_grad_norm=dp.max_grad_norm,
-            # The batch's true size would tell who is in it.
-            expected_batch_size=len(records) * mechanism.sample_rate,
-        )
-
-    def epoch(self, show: Show, labels: Tensor, weights: Tensor, rate: float, keys: Keys) -> float:
-        """The mean loss of the patients that were drawn."""
-        patients, total = len(self._records), 0.0
-        batches = Keystream(keys("sampling")).poisson_batches(patients, steps_per_epoch(patients, self._training))
-        for step, batch in enumerate(batches):
-            self._optimiser.zero_grad(set_to_none=True)
-            total += self._find_gradients(batch, show, labels, weights)
-            self._optimiser.keys = partial(keys, step)
-            # An empty batch is still a step, of noise alone.
-            self._optimiser.pre_step()
-            # FedProx's and SCAFFOLD's terms come from noised weights, so they are added after clipping.
-            self._learner.move(rate)
-        drawn = sum(map(len, batches))
-        return total / drawn if drawn else np.nan
-
-    def _find_gradients(self, batch: Ints, show: Show, labels: Tensor, weights: Tensor) -> float:
-        """Leaves one gradient for each patient of the batch, for Opacus to clip. Returns the sum of their losses."""
-        records, parameters, total = self._records[batch], self._optimiser.params, 0.0
-        owners = np.repeat(np.arange(len(batch)), records)
-        rows = np.arange(len(owners)) + (self._first_rows[batch] - (records.cumsum() - records))[owners]
-        shares = weights[rows] / torch.from_numpy(records[owners])
-        # On the CPU, where sums by index are always taken in the same order.
-        gradients = [torch.zeros(len(batch), *parameter.shape) for parameter in parameters]
-        # One patient can have thousands of records, and each record's gradient is as large as the model.
-        at_once = 2 * self._training.batch_size
-        for piece in (slice(first, first + at_once) for first in range(0, len(rows), at_once)):
-            stop_if_cancelled()
-            logits = self._module(show(rows[piece])).cpu()
-            loss = (row_losses(logits, labels[rows[piece]], self._training) * shares[piece]).sum()
-            torch.autograd.backward(loss)
-            total += loss.item()
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                gradient.index_add_(0, torch.from_numpy(owners[piece]), parameter.grad_sample.to(gradient))
-                parameter.grad_sample = None
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad_sample = gradient
-        return total
+def records_by_patient(inputs: Inputs, trial: int) -> Ints:
+    """Returns how many of a trial's training rows each patient has. A patient's rows follow one another."""
+    assert inputs.patients is not None
+    return np.unique(inputs.patients[trial, : inputs.sizes[trial]], return_counts=True)[1]
 
 
-class PrivateTrainer(Learners):
-    """It is given no generator: the guarantee rests on the patients that it draws for itself."""
+def noised(clipped: Floats, scale: float, keys: Keys) -> NDArray[np.float32]:
+    """Returns a sum of clipped gradients plus normal noise whose standard deviation is `scale`."""
+    # The same noise on another sum, or at another scale, could be subtracted away. So both are in its key, and it is
+    # drawn afresh after any change to the arithmetic: another device, processor or library.
+    stream = Keystream(keys("noise", scale, hashlib.sha256(clipped.data).hexdigest()))
+    # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
+    return (clipped + scale * stream.normal(len(clipped))).astype(np.float32)
 
-    def __init__(self, network: Network, start: Start, dp: DifferentialPrivacy, keys: Sequence[Keys]) -> None:
-        super().__init__(network, start)
-        self._start, self._dp, self._keys = start, dp, keys
-        self._private: dict[int, _PrivateLearner] = {}
+
+class PrivateTrainer:
+    """Trains one trial after another. It takes no generator, as the guarantee rests on the batches that it draws."""
+
+    def __init__(self, trainer: Trainer, training: Training, dp: DifferentialPrivacy, keys: Sequence[Keys]) -> None:
+        if not isinstance(trainer, ClippingTrainer):
+            raise TypeError("Differential privacy needs a trainer that clips each patient's gradient")
+        self._trainer, self._training, self._dp, self._keys = trainer, training, dp, keys
         self._epochs: list[int] = []
 
     def epoch(self, inputs: Inputs, class_weights: Floats, epoch: int, active: Mask) -> Floats:
-        """Each active trial's mean loss on the way, NaN for the others."""
-        training, losses = self._start.training, np.full(len(active), np.nan)
-        if not max(self._epochs, default=-1) < epoch < training.epochs:
+        """Returns the mean loss of the patients that each active trial drew, and NaN for the other trials."""
+        if not max(self._epochs, default=-1) < epoch < self._training.epochs:
             raise ValueError(f"The privacy budget does not cover epoch {epoch}")
         self._epochs.append(epoch)
-        with nullcontext() if inputs.pixels else _one_core(), using_opacus():
-            for trial in np.flatnonzero(inputs.sizes * active).tolist():
-                if trial not in self._private:
-                    self._private[trial] = _PrivateLearner(
-                        self._learners[trial], self._start, self._dp, records_by_patient(inputs, trial)
-                    )
-                labels, keys = inputs.labels[trial, : inputs.sizes[trial]], partial(self._keys[trial], self._epochs)
-                # Draws go by place in the batch. Were they known, one patient would change the others' parts.
-                rng = np.random.default_rng(int.from_bytes(keys("augment")))
-                with seeded(int(rng.integers(2**63))):
-                    losses[trial] = self._private[trial].epoch(
-                        self._shown(inputs, trial, rng),
-                        torch.from_numpy(labels),
-                        torch.from_numpy(class_weights[trial, labels]).float(),
-                        training.rate(epoch),
-                        keys,
-                    )
+        losses = np.full(len(active), np.nan)
+        for trial in np.flatnonzero(inputs.sizes * active).tolist():
+            keys = partial(self._keys[trial], self._epochs)
+            # These draws go by place in the batch. If they were known, one patient would change the others' parts.
+            rng = np.random.default_rng(int.from_bytes(keys("augment")))
+            with self._trainer.private_steps(inputs, class_weights, epoch, trial, rng) as steps:
+                losses[trial] = self._take(steps, records_by_patient(inputs, trial), keys)
         return losses
 
-    def _shown(self, inputs: Inputs, trial: int, rng: np.random.Generator) -> Show:
-        if inputs.pixels:
-            return shown(self._learners[trial].module, inputs.pixels[trial], self._start.training, rng)
-        return lambda rows: torch.from_numpy(inputs.features[trial, rows])
+    def _take(self, steps: PrivateSteps, records: Ints, keys: Keys) -> float:
+        patients, norm, total = len(records), self._dp.max_grad_norm, 0.0
+        mechanism, ends = self._dp.mechanism(patients, self._training), records.cumsum()
+        batches = Keystream(keys("sampling")).poisson_batches(patients, steps_per_epoch(patients, self._training))
+        # An empty batch is still a step, of noise alone.
+        for step, batch in enumerate(batches):
+            stop_if_cancelled()
+            counts = records[batch]
+            rows = np.arange(counts.sum()) + np.repeat(ends[batch] - counts.cumsum(), counts)
+            clipped, loss = steps.clipped_sum(rows, counts, norm)
+            gradient = noised(clipped, mechanism.noise_multiplier * norm, partial(keys, step))
+            # This is the expected size of a batch. Its true size would tell who is in it.
+            gradient /= patients * mechanism.sample_rate
+            steps.move(gradient)
+            total += loss
+        drawn = sum(map(len, batches))
+        return total / drawn if drawn else np.nan
+
+    def weights(self) -> State:
+        return self._trainer.weights()
+
+    def optimiser(self) -> State:
+        return self._trainer.optimiser()

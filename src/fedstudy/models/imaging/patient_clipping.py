@@ -1,0 +1,66 @@
+"""Clips each patient's gradient in a torch module, from the gradient that Opacus finds for each record."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.models.imaging.image_module import BatchNorm
+
+# Importing Opacus sets up the whole program's logging, unless it has a handler already.
+logging.root.addHandler(_placeholder := logging.NullHandler())
+from opacus import GradSampleModule  # noqa: E402
+from opacus.validators import ModuleValidator  # noqa: E402
+
+logging.root.removeHandler(_placeholder)
+
+
+@contextmanager
+def by_record(module: nn.Module) -> Iterator[None]:
+    """Makes a backward pass leave each record's gradient in the parameters' `grad_sample`."""
+    # Opacus's validator overlooks the layers that take statistics over a batch but have no trained parameters.
+    mixing = [
+        name
+        for name, layer in module.named_modules()
+        if (isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None))
+        or (layer.training and getattr(layer, "track_running_stats", False))
+    ]
+    if mixing:
+        raise ValueError(f"Differential privacy cannot cover the layers {mixing}")
+    ModuleValidator.validate(module, strict=True)
+    hooked = GradSampleModule(module, loss_reduction="sum")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            yield
+    finally:
+        hooked.cleanup()
+
+
+def clipped_sum(
+    parameters: list[Any], losses_of: Callable[[Ints], Tensor], at_once: int, rows: Ints, records: Ints, norm: float
+) -> tuple[Floats, float]:
+    """Returns the sums of the patients' clipped gradients and of their losses, as `PrivateSteps` describes."""
+    owners, total = torch.from_numpy(np.repeat(np.arange(len(records)), records)), 0.0
+    shares = 1 / torch.from_numpy(records)[owners]
+    # These are on the CPU, where sums by index are always taken in the same order.
+    gradients = torch.zeros(len(records), sum(parameter.numel() for parameter in parameters))
+    # One patient can have thousands of records, and each record's gradient is as large as the head.
+    for piece in (slice(first, first + at_once) for first in range(0, len(rows), at_once)):
+        stop_if_cancelled()
+        loss = (losses_of(rows[piece]).cpu() * shares[piece]).sum()
+        torch.autograd.backward(loss)
+        total += loss.item()
+        samples = torch.cat([parameter.grad_sample.flatten(1) for parameter in parameters], dim=1)
+        gradients.index_add_(0, owners[piece], samples.to(gradients))
+        for parameter in parameters:
+            parameter.grad_sample = None
+    factors = (norm / (gradients.norm(dim=1) + 1e-6)).clamp(max=1)
+    return (factors @ gradients).double().numpy(), total
