@@ -1,9 +1,13 @@
 """Small studies under differential privacy."""
 
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
+import pytest
 from studies import COLUMNS, patients, write_study
+
+from fedstudy.models.neural import perceptron_trainer
 
 DP = {"epsilon": 8.0, "delta": 1e-5, "max_grad_norm": 1.0}
 RANGED = COLUMNS | {"age": {"type": "number", "range": [20, 100]}, "dose": {"type": "number", "range": [0, 60]}}
@@ -14,7 +18,6 @@ def private_study(folder, table=None, **changes):
         "data": {"columns": RANGED},
         "privacy": {"dp": DP},
         "evaluation": {"repeats": 1},
-        # The accountant takes a second or more for each sample rate below 1.
         "training": {"rounds": 2, "local_epochs": 1, "batch_size": 1_000},
     }
     return write_study(folder, table, **changes | {key: table | changes.get(key, {}) for key, table in usual.items()})
@@ -26,6 +29,20 @@ def with_visits(sizes, most=4, seed=0):
     records = {site: rng.integers(1, most + 1, size) for site, size in sizes.items()}
     ids = [f"{site} {patient}" for site, own in records.items() for patient in np.repeat(np.arange(len(own)), own)]
     return patients({site: int(own.sum()) for site, own in records.items()}, seed).assign(patient=ids)
+
+
+@contextmanager
+def other_arithmetic():
+    """As on another processor, whose clipped sums differ in their last bits."""
+    exact = perceptron_trainer.clipped_sum
+
+    def rounded(*arguments):
+        summed, loss = exact(*arguments)
+        return np.nextafter(summed, np.inf), loss
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(perceptron_trainer, "clipped_sum", rounded)
+        yield
 
 
 @cache

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedstudy.models.imaging.convolutions import RearrangedInFloat32
-from fedstudy.models.imaging.mixed import mixed_precision
+from fedstudy.models.imaging.convolutions import RearrangedInFloat32, mixed_precision
 
 MODES = [RearrangedInFloat32, partial(mixed_precision, torch.device("cpu"))]
 

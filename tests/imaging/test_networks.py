@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 from captum.attr import LayerGradCam, LayerGradientXActivation
-from consortium import Consortium
+from consortium import Consortium, flat
 from images import TINY, scan_study, tile_study
 from monai.networks.nets import resnet10, resnet18
 from PIL import Image
@@ -26,13 +26,17 @@ from fedstudy.explain.pictures.explainer import Explainer
 from fedstudy.explain.pictures.heat_maps import cells_of, heat_maps
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.site_training import SiteTraining
-from fedstudy.models.imaging.cnn import ALIASES, Cnn
+from fedstudy.models.imaging.cnn import Cnn
+from fedstudy.models.imaging.convolutions import mixed_precision
 from fedstudy.models.imaging.feed import fed
-from fedstudy.models.imaging.image_scoring import scoring_module
-from fedstudy.models.imaging.mixed import mixed_precision
+from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
 from fedstudy.models.imaging.resnet3d import Resnet3d
+from fedstudy.models.imaging.timm_backbone import ALIASES
 from fedstudy.models.model import Predictor
+from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Start
+from fedstudy.models.training import Training
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import StudyError
 from fedstudy.runner.planning.plan import plan_file
 
@@ -239,8 +243,7 @@ def test_training_is_what_plain_torch_does_with_the_same_batches(tmp_path):
     changes = {"training": {"rounds": 2, "precision": "float32", "batch_size": 100}, "methods": {"local": {}}}
     sites = Consortium(tile_study(tmp_path, **changes))
     arm, rows = sites.variant.arms["local"], sites.training_rows("site1")
-    module = arm.model.module(first := pick(start_of(sites, "local"), 0))
-    module.load_state_dict({name: torch.tensor(part) for name, part in first.items()}, assign=True)
+    module = arm.model.module(pick(start_of(sites, "local"), 0))
     small = [Image.open(image.files.image).resize((32, 32), Image.Resampling.BICUBIC) for image in rows.images]
     pictures = ((torch.tensor(np.array(small)) / 255 - module.mean) / module.std).permute(0, 3, 1, 2).contiguous()
     optimiser, losses = torch.optim.Adam(module.parameters(), 0.003), []
@@ -257,6 +260,50 @@ def test_training_is_what_plain_torch_does_with_the_same_batches(tmp_path):
     close = [np.abs(ours[name] - part.numpy()).ravel() < 1e-4 for name, part in module.state_dict().items()]
     # Adam makes a whole step of a gradient that is only rounding.
     assert np.concatenate(close).mean() > 0.99
+
+
+def training_rows(sites):
+    arm = sites.variant.arms["fedavg"]
+    return SiteTraining(sites.sites["site1"], arm, sites.trials, sites.run("fedavg").shared_preprocessing())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "sgd", "weight_decay": 0.1, "loss": "hinge"}, {"optimizer": "adamw", "lr_decay": 0.5}, {}],
+    ids=str,
+)
+def test_a_head_moves_as_a_compiled_perceptron_does_under_fedproxs_and_scaffolds_terms(tmp_path, settings):
+    sites = Consortium(tile_study(tmp_path, model={"freeze": 4}))
+    rows, weights, training = training_rows(sites), start_of(sites), Training(learning_rate=0.05, **settings)
+    names, size = {"head.out.weight": "0.weight", "head.out.bias": "0.bias"}, rows.inputs.sizes.item()
+    offset = {name: RNG(0).normal(size=weights[name].shape).astype(np.float32) for name in names}
+    features = embeddings(scoring_module(rows.recipe.model, pick(weights, 0)), rows.inputs.pixels[0])(np.arange(size))
+    table = Inputs(features.numpy()[None], rows.inputs.labels, rows.inputs.sizes)
+
+    def renamed(state):
+        return {other: state[name] for name, other in names.items()}
+
+    ours = rows.recipe.model.trainer(Start(weights, training, pull=3, offset=offset))
+    compiled = Mlp(hidden=[]).trainer(Start(renamed(weights), training, pull=3, offset=renamed(offset)))
+    for epoch in range(4):
+        losses = [
+            trainer.epoch(inputs, np.array([[0.5, 2]]), epoch, [RNG(0)], np.array([True]))
+            for trainer, inputs in ((ours, rows.inputs), (compiled, table))
+        ]
+        np.testing.assert_allclose(*losses, rtol=1e-4)
+    np.testing.assert_allclose(flat(renamed(ours.weights())), flat(compiled.weights()), atol=1e-5)
+
+
+def test_an_image_trainer_carries_on_exactly_where_another_stopped(tmp_path):
+    sites = Consortium(tile_study(tmp_path))
+    rows, active = training_rows(sites), np.array([True])
+    whole, first = (rows.trainer(Start(start_of(sites), rows.recipe.training)) for _ in range(2))
+    for trainer in (whole, first):
+        rows.epoch(trainer, 0, active)
+    second = rows.trainer(Start(first.weights(), rows.recipe.training, first.optimiser()))
+    for trainer in (whole, second):
+        rows.epoch(trainer, 1, active)
+    assert not moved(whole.weights(), second.weights()) and moved(first.weights(), second.weights())
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 1, 1), (3, 32, 2, 2, 2), (3, 32, 1, 5, 4), (3, 32, 4, 4)])

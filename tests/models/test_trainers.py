@@ -9,12 +9,12 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from fedstudy.arrays import pick, stack
 from fedstudy.models.cores import using_jobs
+from fedstudy.models.imaging.image_trainer import row_losses
 from fedstudy.models.neural import perceptron_trainer
-from fedstudy.models.neural.loss import row_losses
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Start
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 
 SIZES = np.array([41, 17, 8, 33])  # so trials run out of batches at different steps
 
@@ -85,15 +85,14 @@ def test_the_loop_equals_a_textbook_pytorch_loop():
     np.testing.assert_allclose(scores[:, 1] - scores[:, 0], network(features)[:, 0].detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [Mlp.trainer, Autograd])
-def test_a_trainer_carries_on_exactly_where_another_stopped(kind):
+def test_a_trainer_carries_on_exactly_where_another_stopped():
     model, inputs, weights = problem(3, [6])
     training, resting = Training(batch_size=8), (True, False, True, True)
-    whole, first = kind(model, Start(weights, training)), kind(model, Start(weights, training))
+    whole, first = model.trainer(Start(weights, training)), model.trainer(Start(weights, training))
     for trainer in (whole, first):
         assert np.isnan(epochs(trainer, training, inputs, 3, [0], resting)[0]).tolist() == [False, True, False, False]
     np.testing.assert_array_equal(flat(first.weights())[1], flat(weights)[1])
-    second = kind(model, Start(first.weights(), training, first.optimiser()))
+    second = model.trainer(Start(first.weights(), training, first.optimiser()))
     for trainer in (whole, second):
         epochs(trainer, training, inputs, 3, [1, 2])
     np.testing.assert_array_equal(flat(second.weights()), flat(whole.weights()))

@@ -10,7 +10,10 @@ import pytest
 import torch
 from consortium import Consortium, flat
 from images import tile_study
-from private import DP, accountant, private_study
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from plain import Autograd, built, optimiser_of, trained
+from private import DP, accountant, other_arithmetic, private_study
 from scipy import stats
 from studies import arm, patients
 
@@ -19,13 +22,20 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
+from fedstudy.models.imaging.image_trainer import row_losses
+from fedstudy.models.neural import private_trainer
 from fedstudy.models.neural.mlp import Mlp
-from fedstudy.models.neural.network import Start
-from fedstudy.models.neural.private_trainer import PrivateTrainer, _KeyedOptimizer
+from fedstudy.models.neural.network import Network, Start
+from fedstudy.models.neural.private_trainer import PrivateTrainer
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs
-from fedstudy.privacy.budget import DifferentialPrivacy, using_opacus
+from fedstudy.preprocess.fit_pipeline import fit_at
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.privacy.keystream import Keystream
+from fedstudy.problems import StudyError
+from fedstudy.study.loading.load import load_study
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 
 KEY = bytes(range(1, 33))
 
@@ -37,23 +47,20 @@ def keys(*purpose):
 @pytest.fixture
 def steps(monkeypatch):
     """Each step's clipped sum, and the noise that was added to it."""
-    seen, add_noise = [], _KeyedOptimizer.add_noise
+    seen, noised = [], private_trainer.noised
 
-    def watched(self):
-        add_noise(self)
-        clipped, noised = (
-            np.concatenate([getattr(parameter, name).flatten().double() for parameter in self.params])
-            for name in ("summed_grad", "grad")
-        )
-        seen.append((clipped, noised - clipped))
+    def watched(clipped, *arguments):
+        gradient = noised(clipped, *arguments)
+        seen.append((clipped, gradient - clipped))
+        return gradient
 
-    monkeypatch.setattr(_KeyedOptimizer, "add_noise", watched)
+    monkeypatch.setattr(private_trainer, "noised", watched)
     return seen
 
 
 def one_epoch(network, start, dp, x, y, owners):
     """Its loss, and the weights after it."""
-    trainer = PrivateTrainer(network, start, dp, [keys])
+    trainer = PrivateTrainer(network.trainer(start), start.training, dp, [keys])
     inputs = Inputs(x[None].astype(np.float32), y[None], np.array([len(y)]), patients=owners[None])
     return trainer.epoch(inputs, np.ones((1, 2)), 0, np.array([True])).item(), trainer.weights()
 
@@ -123,7 +130,7 @@ def test_an_epoch_equals_dp_sgd_worked_out_by_hand(steps, records, corrected):
         losses += [np.logaddexp(0, (1 - 2 * y) * (design @ w))[rows].mean() for rows in own]
         w = w - rate * ((clipped_sum(gradients, clip) + noise) / (11 / 6) + corrected * (3 * (w - first) + 2))
     assert min(map(len, batches)) == 0 and min(norms) < clip < max(norms)
-    assert 3 in np.concatenate(batches), "a patient with more records than are taken at once"
+    assert 3 in np.concatenate(batches), "a patient with more records than a batch has patients"
     np.testing.assert_allclose(np.append(*after.values()), w, atol=1e-5)
     assert loss == pytest.approx(np.mean(losses), rel=1e-5)
 
@@ -139,30 +146,48 @@ def test_every_step_has_its_own_noise_of_the_size_that_the_accountant_asks_for(s
     np.testing.assert_allclose(np.cov(noise), np.eye(6), atol=0.05)
 
 
-def test_patients_are_clipped_as_opacus_clips_samples_that_hold_several_records(steps):
-    rng, network, records = np.random.default_rng(0), Mlp(hidden=[5]), np.array([1, 6, 2, 3, 6, 1, 4])
-    x, y, held = 3 * rng.normal(size=(7, 6, 4)), rng.integers(3, size=(7, 6)), np.arange(6) < records[:, None]
-    start, dp = start_of(network, 4, classes=3, batch_size=7), DifferentialPrivacy(max_grad_norm=2)
-    trainer = PrivateTrainer(network, start, dp, [keys])
+@pytest.mark.parametrize(
+    ("classes", "hidden", "freeze", "settings"),
+    [
+        (3, [5], 0, {"optimizer": "sgd"}),
+        (2, [6, 5], 0, {"optimizer": "adam", "weight_decay": 0.1}),
+        (2, [6, 5], 1, {"optimizer": "adamw", "lr_decay": 0.5, "loss": "focal"}),
+        (3, [], 0, {"optimizer": "adam", "loss": "hinge"}),
+    ],
+)
+def test_clipped_sums_and_whole_steps_are_opacus_s(steps, classes, hidden, freeze, settings):
+    """Opacus is given each patient as one sample that holds several records, and the same batches and noise."""
+    rng, network, records = np.random.default_rng(0), Mlp(hidden=hidden), np.array([1, 6, 2, 3, 6, 1, 4, 1, 1])
+    x, y = rng.normal(size=(9, 6, 4)) * rng.choice([0.1, 9], (9, 1, 1)), rng.integers(classes, size=(9, 6))
+    held, class_weights = np.arange(6) < records[:, None], np.arange(1.0, classes + 1) / classes
+    training = Training(rounds=1, local_epochs=3, batch_size=3, learning_rate=0.05, **settings)
+    start, clip = Start(start_of(network, 4, classes).weights, training, freeze=freeze), 1.0 if hidden else 3.0
+    trainer = PrivateTrainer(network.trainer(start), training, DifferentialPrivacy(max_grad_norm=clip), [keys])
     inputs = Inputs(x[held][None].astype(np.float32), y[held][None], held.sum()[None], patients=held.nonzero()[0][None])
-    trainer.epoch(inputs, np.ones((1, 3)), 0, np.array([True]))
+    for epoch in range(3):
+        trainer.epoch(inputs, class_weights[None], epoch, np.array([True]))
 
-    with using_opacus():
-        from opacus import GradSampleModule
-        from opacus.optimizers import DPOptimizer
-
-        plain = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.ReLU(), torch.nn.Linear(5, 3))
-        plain.load_state_dict({name: torch.tensor(array[0]) for name, array in start.weights.items()})
-        sgd = torch.optim.SGD(plain.parameters())
-        optimiser = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=2, expected_batch_size=7)
-        logits = GradSampleModule(plain, loss_reduction="sum")(torch.tensor(x).float())
-        losses = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(y), reduction="none")
-        (losses * torch.tensor(held / records[:, None])).sum().backward()
-        norms = torch.cat([one.flatten(1) for one in optimiser.grad_samples], dim=1).norm(dim=1)
+    plain, norms = built(network, pick(start.weights, 0), freeze), []
+    inner, hooked = optimiser_of(plain, training), GradSampleModule(plain, loss_reduction="sum")
+    optimiser = DPOptimizer(inner, noise_multiplier=0, max_grad_norm=clip, expected_batch_size=3)
+    shares, parameters = held / records[:, None] * class_weights[y], list(trained(plain).values())
+    for at, (batch, (clipped, noise)) in enumerate(zip(3 * Keystream(KEY).poisson_batches(9, 3), steps, strict=True)):
+        optimiser.zero_grad()
+        logits = hooked(torch.tensor(x[batch]).float()).flatten(0, 1)
+        losses = row_losses(logits, torch.tensor(y[batch]).flatten(), training)
+        (losses * torch.tensor(shares[batch]).flatten()).sum().backward()
+        norms += torch.cat([one.flatten(1) for one in optimiser.grad_samples], dim=1).norm(dim=1).tolist()
         optimiser.clip_and_accumulate()
-    assert norms.min() < 2 < norms.max()
-    expected = np.concatenate([parameter.summed_grad.flatten() for parameter in plain.parameters()])
-    np.testing.assert_allclose(steps[0][0], expected, atol=1e-5)
+        np.testing.assert_allclose(clipped, torch.cat([one.summed_grad.flatten() for one in parameters]), atol=1e-5)
+        for one, part in zip(parameters, torch.tensor(noise).split([one.numel() for one in parameters]), strict=True):
+            one.summed_grad += part.view_as(one)
+        inner.param_groups[0]["lr"] = training.rate(at // 3)
+        optimiser.add_noise()
+        optimiser.scale_grad()
+        inner.step()
+    assert min(norms) < clip < max(norms)
+    for name, expected in plain.state_dict().items():
+        np.testing.assert_allclose(trainer.weights()[name][0], expected, atol=1e-5)
 
 
 def test_a_patient_with_many_records_moves_a_sum_by_no_more_than_the_clipping_norm(steps):
@@ -176,11 +201,14 @@ def test_a_patient_with_many_records_moves_a_sum_by_no_more_than_the_clipping_no
 
 
 def test_a_patients_pictures_are_clipped_together(tmp_path, steps):
-    training, privacy = {"batch_size": 100}, {"dp": DP | {"max_grad_norm": 1e-3}}
+    training, privacy = (
+        {"batch_size": 100, "optimizer": "sgd", "learning_rate": 1.0},
+        {"dp": DP | {"max_grad_norm": 1e-3}},
+    )
     study = tile_study(tmp_path, 12, 3, model={"freeze": 4}, training=training, privacy=privacy, simulate={"sites": 1})
     sites = Consortium(study)
     rows, start = training_at(sites, "fedavg", "site1")
-    rows.epoch(rows.trainer(start), 0, np.array([True]))
+    rows.epoch(trainer := rows.trainer(start), 0, np.array([True]))
 
     weights, pixels, y = pick(start.weights, 0), rows.inputs.pixels[0], rows.inputs.labels[0]
     seen = embeddings(scoring_module(rows.recipe.model, weights), pixels)(np.arange(len(y))).numpy()
@@ -190,12 +218,62 @@ def test_a_patients_pictures_are_clipped_together(tmp_path, steps):
     gradients = [((risks - y)[:, None] * design)[names == name].mean(axis=0) for name in set(names)]
     assert len(y) == 3 * len(gradients) == 3 * rows.sizes.item()
     np.testing.assert_allclose(steps[0][0], clipped_sum(gradients, 1e-3), atol=1e-7)
+    change = [(weights[name] - trainer.weights()[name][0]).ravel() for name in ("head.out.weight", "head.out.bias")]
+    np.testing.assert_allclose(np.concatenate(change), sum(steps[0]) / len(gradients), atol=1e-7)
+
+
+def test_pictures_are_clipped_alike_in_pieces_and_an_empty_batch_is_zero(tmp_path):
+    study = tile_study(tmp_path, 12, 3, model={"freeze": 4, "head": [4]}, privacy={"dp": DP}, simulate={"sites": 1})
+    rows, start = training_at(Consortium(study), "fedavg", "site1")
+
+    def found(batch_size, records):
+        trainer = rows.recipe.model.trainer(replace(start, training=Training(batch_size=batch_size)))
+        with trainer.private_steps(rows.inputs, np.ones((1, 2)), 0, 0, np.random.default_rng(0)) as own:
+            return np.append(*own.clipped_sum(np.arange(sum(records)), np.array(records, dtype=int), 0.01))
+
+    np.testing.assert_allclose(found(1, [3, 5, 1]), found(100, [3, 5, 1]), rtol=1e-4, atol=1e-7)
+    assert found(1, [1]).any() and not found(1, []).any() and found(1, []).shape == found(1, [1]).shape
+
+
+def test_batchnorm_is_refused_unless_every_stage_is_frozen(tmp_path):
+    with pytest.raises(StudyError, match=r"model.freeze: .*BatchNorm.*Freeze every stage"):
+        load_study(tile_study(tmp_path, model={"freeze": 3}, privacy={"dp": DP}))
+    sites = Consortium(tile_study(tmp_path, model={"freeze": 4}, privacy={"dp": DP}, training={"local_epochs": 2}))
+    rows, start = training_at(sites, "fedavg", "site1")
+    moved = [name for name, array in sites.weights("fedavg").items() if (array != start.weights[name]).any()]
+    assert sorted(moved) == ["head.out.bias", "head.out.weight"]
+
+    # A site does not rely on the study's check.
+    unfrozen = rows.recipe.model_copy(update={"model": rows.recipe.model.model_copy(update={"freeze": 3})})
+    rows = replace(rows, recipe=unfrozen)
+    with pytest.raises(ValueError, match="cannot cover the layers"):
+        rows.epoch(rows.trainer(start), 0, np.array([True]))
+
+
+def test_a_network_that_does_not_clip_is_refused_by_the_check_and_by_a_site(tmp_path):
+    class Unclipped(Network):
+        type: str = "unclipped"
+
+        def start(self, width, outputs, rng):
+            return Mlp().start(width, outputs, rng)
+
+        def outputs(self, states, features):
+            return Mlp().outputs(states, features)
+
+        def trainer(self, start):
+            return Autograd(self, start)
+
+    (problem,) = Unclipped().dp_problems(None)
+    assert problem.where == "model.type" and "mlp or svm" in problem.remedy
+    rows, start = training_at(Consortium(private_study(tmp_path)), "local")
+    with pytest.raises(TypeError, match="clips each patient's gradient"):
+        replace(rows, recipe=rows.recipe.model_copy(update={"model": Unclipped()})).trainer(start)
 
 
 def training_at(sites, name, site="north", trial=None):
     recipe, trials = sites.variant.arms[name], [trial or sites.trials[0]]
     at = sites.sites[site]
-    rows = SiteTraining(at, recipe, trials, recipe.pipeline(at.schema).fit_at(at, name, trials))
+    rows = SiteTraining(at, recipe, trials, fit_at(recipe.pipeline(at.schema), at, name, trials))
     return rows, Start(first_weights(recipe, at.schema, 0, sites.trials[:1]), recipe.training)
 
 
@@ -250,7 +328,7 @@ def test_noise_is_drawn_afresh_when_only_the_arithmetic_changes(steps, change):
     rows, start = (rng.normal(size=(9, 3)), rng.integers(2, size=9), np.arange(9)), start_of(network, 3)
     for _ in range(2):
         one_epoch(network, start, DifferentialPrivacy(), *rows)
-    with torch.autocast("cpu", torch.bfloat16) if change == "precision" else nullcontext():
+    with other_arithmetic() if change == "precision" else nullcontext():
         # Another accountant would find a slightly different noise multiplier.
         one_epoch(network, start, DifferentialPrivacy(epsilon=8.1 if change == "scale" else 8), *rows)
     (clipped, noise), (_, repeated), (other_clipped, other_noise) = steps

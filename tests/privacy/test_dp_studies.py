@@ -11,11 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-import torch
 from consortium import Consortium, flat
 from hospitals import Hospitals
-from plain import Autograd
-from private import DP, RANGED, accountant, private_study, with_visits
+from private import DP, RANGED, accountant, other_arithmetic, private_study, with_visits
 from studies import arm, one, patients, rows, train
 from typer.testing import CliRunner
 
@@ -30,14 +28,14 @@ from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.network.scaffold import ScaffoldRound
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.model import Predictor
-from fedstudy.models.neural.network import Network, Start
-from fedstudy.models.neural.private_trainer import _KeyedOptimizer
-from fedstudy.preprocess.pipeline import CountClasses, Summarise
+from fedstudy.models.neural import perceptron_trainer, private_trainer
+from fedstudy.models.neural.network import Network
+from fedstudy.preprocess.fit_pipeline import CountClasses, Summarise
 from fedstudy.problems import StudyError
 from fedstudy.results.run_record import read_record, write_record
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
-from fedstudy.study.catalogue import METHODS, MODELS
+from fedstudy.study.catalogue import METHODS
 from fedstudy.study.loading.load import load_study
 
 SITES = ["north", "south", "west"]
@@ -50,21 +48,28 @@ NETWORK_ARMS["incremental"] |= {"order": SITES, "cycles": 2}
 @pytest.fixture
 def steps_taken(monkeypatch):
     """By arm and site, then trial: how often noise was added, by multiplier and expected share of the patients."""
-    taken, place = defaultdict(lambda: defaultdict(Counter)), []
-    epoch, add_noise = SiteTraining.epoch, _KeyedOptimizer.add_noise
+    taken, place, last = defaultdict(lambda: defaultdict(Counter)), [], {}
+    epoch, noised, move = SiteTraining.epoch, private_trainer.noised, perceptron_trainer.move
 
     def watched_epoch(self, *arguments):
         place[:] = [self]
         return epoch(self, *arguments)
 
-    def watched_noise(self):
+    def watched_noise(clipped, scale, keys):
+        gradient = noised(clipped, scale, keys)
+        last.update(multiplier=scale / DP["max_grad_norm"], norm=np.linalg.norm(gradient))
+        return gradient
+
+    def watched_move(state, gradient, *arguments):
         (trial,), size = place[0].trials, len(set(place[0].inputs.patients[0].tolist()))
-        mechanism = self.noise_multiplier, round(self.expected_batch_size / size, 12)
-        taken[place[0].recipe.name, place[0].site.name][trial][mechanism] += 1
-        add_noise(self)
+        steps = size * np.linalg.norm(gradient) / last.pop("norm")
+        assert steps == pytest.approx(round(steps), rel=1e-5)
+        taken[place[0].recipe.name, place[0].site.name][trial][last["multiplier"], round(1 / round(steps), 12)] += 1
+        move(state, gradient, *arguments)
 
     monkeypatch.setattr(SiteTraining, "epoch", watched_epoch)
-    monkeypatch.setattr(_KeyedOptimizer, "add_noise", watched_noise)
+    monkeypatch.setattr(private_trainer, "noised", watched_noise)
+    monkeypatch.setattr(perceptron_trainer, "move", watched_move)
     return taken
 
 
@@ -116,7 +121,7 @@ def test_a_site_is_weighed_and_its_steps_are_counted_by_its_patients(tmp_path):
     np.testing.assert_allclose(sums["control/0.weight"], -sums["0.weight"] / (2 * 0.2))
 
 
-def test_a_round_that_is_repeated_in_another_precision_gives_its_first_update(tmp_path):
+def test_a_round_that_is_repeated_on_another_processor_gives_its_first_update(tmp_path):
     study = private_study(tmp_path, methods={"fedavg": {}})
 
     def update(work):
@@ -124,7 +129,7 @@ def test_a_round_that_is_repeated_in_another_precision_gives_its_first_update(tm
         return encode(first_round(sites, "fedavg").run(sites.sites["north"]))
 
     first = update("work")
-    with torch.autocast("cpu", torch.bfloat16):
+    with other_arithmetic():
         assert update("work") == first != update("elsewhere")
 
 
@@ -137,7 +142,7 @@ def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone
     def repeat(site, request, reply):
         if site == "north" and b"TrainRound" in request:
             rounds.append(request)
-            with torch.autocast("cpu", torch.bfloat16):
+            with other_arithmetic():
                 assert hospitals.desks[site].handle(request) == reply
 
     hospitals.listen = repeat
@@ -148,7 +153,8 @@ def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone
 def test_results_that_were_trained_record_by_record_still_say_so(tmp_path):
     folder = train(private_study(tmp_path, methods={"fedavg": {}})).folder
     pd.read_csv(folder / "privacy.csv").drop(columns="patients").to_csv(folder / "privacy.csv", index=False)
-    write_record(folder, read_record(folder).model_copy(update={"digests": {}}))
+    record = read_record(folder)
+    write_record(folder, record.model_copy(update={"digests": record.digests | {"privacy.csv": ""}}))
     assert CliRunner().invoke(app, ["report", str(folder)], catch_exceptions=False).exit_code == 0
     page = " ".join((folder / "report.html").read_text(encoding="utf-8").split())
     for words in ("each record’s gradient", "For one record and", "Training rows", "for each model and record"):
@@ -176,7 +182,7 @@ def test_a_run_that_is_killed_in_round_5_of_10_ends_the_same(tmp_path):
     study = private_study(tmp_path, patients(dict.fromkeys(SITES, 60)), methods=methods, training=training)
     killed = f"""
 import os, signal, pathlib, fedstudy
-from fedstudy.methods.site_training import SiteTraining
+from fedstudy.methods.network.site_training import SiteTraining
 epoch = SiteTraining.epoch
 def dying(self, trainer, number, active):
     loss = epoch(self, trainer, number, active)
@@ -315,48 +321,3 @@ def test_what_cannot_be_covered_is_refused_with_a_remedy(tmp_path, changes, key,
 def test_the_most_and_least_epsilon_allowed_can_be_met(tmp_path, epsilon):
     study = private_study(tmp_path, methods={"pooled": {}}, privacy={"dp": DP | {"epsilon": epsilon}})
     assert epsilon - 0.01 <= train(study).privacy["epsilon"].item() <= epsilon
-
-
-class Normalised(Network):
-    type: str = "normalised"
-    freeze: int = 0
-    affine: bool = True
-
-    def module(self, weights):
-        stage = torch.nn.Sequential(torch.nn.Linear(7, 4), torch.nn.BatchNorm1d(4, affine=self.affine))
-        return torch.nn.Sequential(stage, torch.nn.Linear(4, 1))
-
-    def start(self, width, outputs, rng):
-        state = self.module({}).state_dict()
-        return {name: np.ones_like(tensor.numpy()) for name, tensor in state.items()}
-
-    def trainer(self, start):
-        return Autograd(self, start)
-
-    def stages(self):
-        return ["0"]
-
-    def frozen(self):
-        return self.freeze
-
-    def outputs(self, states, features):
-        return features[..., :4] @ states["1.weight"].mT
-
-
-@pytest.mark.parametrize("affine", [True, False])
-def test_batchnorm_is_refused_unless_its_stage_is_frozen(tmp_path, monkeypatch, affine):
-    monkeypatch.setitem(MODELS, "normalised", Normalised)
-    study = private_study(tmp_path, model={"type": "normalised", "hidden": None, "affine": affine})
-    with pytest.raises(StudyError, match=r"model: .*BatchNorm \(0\.1\).*Freeze the stages"):
-        load_study(study)
-
-    sites = Consortium(study, model__freeze=1)
-    moved = [name for name, array in sites.weights("fedavg").items() if (array != 1).any()]
-    assert moved == ["1.weight", "1.bias"] and np.isfinite(flat(sites.weights("local", "north"))).all()
-
-    # A site does not rely on the study's check.
-    unfrozen = sites.variant.arms["fedavg"].model_copy(update={"model": Normalised(affine=affine)})
-    shared = sites.fit("fedavg").shared
-    training = SiteTraining(sites.sites["north"], unfrozen, sites.trials, shared.preprocessing)
-    with pytest.raises(ValueError, match="cannot cover the layers"):
-        training.epoch(training.trainer(Start(shared.weights, unfrozen.training)), 0, np.array([True]))

@@ -90,10 +90,7 @@ class Training(Settings):
             f"({', '.join(details)}) in batches of {self.batch_size:,}, for {counted(self.rounds, 'round')} of "
             f"{counted(self.local_epochs, 'epoch')}; a method without rounds had as many epochs in all."
         )
-        if self.augment and self.augments:
-            chance = f"each step with probability {self.augment.probability:g}"
-            text += f" Training images were augmented with the preset “{self.augment.preset}”, {chance}."
-        return text
+        return f"{text} {self.augment.describe()}" if self.augment and self.augments else text
 
     def describe_choice(self, metrics: Mapping[str, Metric], in_rounds: bool) -> str:
         """Returns sentences on which epoch's weights were kept. `in_rounds` says that the method averages rounds."""

@@ -14,7 +14,7 @@ import numpy as np
 from fedstudy.arrays import Floats
 
 # Any order gives a true bound, and the best of them is reported. These are Opacus's, so its figures are the same.
-_ORDERS = np.concatenate([np.arange(11, 110) / 10, np.arange(12, 64)])
+_ORDERS: Floats = np.concatenate([np.arange(11, 110) / 10, np.arange(12, 64)])
 TOLERANCE = 0.01  # the most of its epsilon that a calibrated mechanism leaves unspent
 _TAIL = 10  # standard deviations, beyond which a normal density adds less than rounding does
 
@@ -71,4 +71,4 @@ def _divergences(noise: float, sample_rate: float) -> Floats:
     for order, end in zip(_ORDERS, np.searchsorted(points, _ORDERS / noise + _TAIL), strict=True):
         terms = log_weights[:end] + order * log_ratios[:end]
         log_means.append(terms.max() + math.log(np.exp(terms - terms.max()).sum()))
-    return np.asarray(np.maximum(log_means, 0) / (_ORDERS - 1))
+    return np.asarray(np.maximum(log_means, 0) / (_ORDERS - 1), np.float64)

@@ -17,7 +17,8 @@ from fedstudy.federation.wire import Message
 from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.neural.network import Network, Start, Trainer
 from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.fitted import StrataCounts
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.settings import Settings
 
 AnyTrainer = Trainer | PrivateTrainer
@@ -127,16 +128,11 @@ class SiteTraining:
 
     @cached_property
     def _class_weights(self) -> Floats:
-        return self.recipe.training.weights_of_classes(self._trained.astype(np.float64))
-
-    @property
-    def _trained(self) -> Floats:
-        return self.preprocessing.get("trained", self.preprocessing["strata"])
+        return self.recipe.training.weights_of_classes(StrataCounts.of(self.preprocessing).seen.astype(np.float64))
 
     @property
     def _thinning(self) -> Floats:
         """[trial, class] weights that give validation rows, which are never balanced, the training rows' shares."""
-        trained, true = (
-            rows / rows.sum(axis=1, keepdims=True) for rows in (self._trained, self.preprocessing["strata"])
-        )
+        counts = StrataCounts.of(self.preprocessing)
+        trained, true = (rows / rows.sum(axis=1, keepdims=True) for rows in (counts.seen, counts.strata))
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))

@@ -11,7 +11,7 @@ from fedstudy.models.imaging.image_module import ImageModule
 from fedstudy.preprocess.images.augment import Augment
 from fedstudy.preprocess.images.augment_pictures import augmented_pictures
 from fedstudy.preprocess.images.augment_scans import augmented_scans
-from fedstudy.preprocess.step import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 
 Augmenting = tuple[Augment, np.random.Generator] | None
 

@@ -18,9 +18,10 @@ from pydantic import Field, field_serializer, field_validator
 from fedstudy.arrays import Floats, State, pick
 from fedstudy.data.imaging import require_imaging
 from fedstudy.models.imaging.device import seeded
-from fedstudy.models.model import uncovered
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from fedstudy.models.imaging.image_scoring import embeddings
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 
 _OPTIMISERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _MOMENTUM = 0.1  # torch's default for BatchNorm

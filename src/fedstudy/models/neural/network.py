@@ -9,9 +9,11 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State
-from fedstudy.models.model import Continuing, uncovered
+from fedstudy.models.model import Continuing
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs, Pipeline
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted, listing
 
 

@@ -12,7 +12,7 @@ from fedstudy.models.cores import one_blas_thread, side_by_side
 from fedstudy.models.neural.compiled import Rule, Setup, Singles, clipped_sum, move, train
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 
 # Work is measured in rows times parameters.
 _AT_ONCE = 2_000_000_000  # about a quarter of a second, after which a cancellation is noticed

@@ -16,7 +16,7 @@ from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.neural.network import Trainer
 from fedstudy.models.training import Training
-from fedstudy.preprocess.pipeline import Inputs
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.privacy.budget import DifferentialPrivacy, steps_per_epoch
 from fedstudy.privacy.keystream import Keystream
 
