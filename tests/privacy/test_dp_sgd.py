@@ -105,7 +105,7 @@ def test_each_patient_is_in_each_batch_by_its_own_coin():
 @pytest.mark.parametrize("corrected", [False, True])
 @pytest.mark.parametrize("records", [[1] * 11, [1, 3, 2, 9, 1, 1, 4, 2, 30, 1, 2]], ids=["one record", "several"])
 def test_an_epoch_equals_dp_sgd_worked_out_by_hand(steps, records, corrected):
-    rng, clip, rate = np.random.default_rng(0), 0.7, 0.1
+    rng, clip, rate = np.random.default_rng(0), 0.3, 0.1
     # Patients are numbered over all parts of the split, so the training patients' numbers have gaps.
     owners = np.repeat(3 * np.arange(11), records)
     x, y = rng.normal(size=(len(owners), 3)) * rng.choice([0.1, 9], (31, 1))[owners], rng.integers(2, size=len(owners))

@@ -143,11 +143,11 @@ def test_a_real_site_repeats_a_round_until_the_run_ends_and_its_updates_are_gone
         if site == "north" and b"TrainRound" in request:
             rounds.append(request)
             with other_arithmetic():
-                assert hospitals.desks[site].handle(request) == reply
+                assert hospitals.handlers[site].handle(request) == reply
 
     hospitals.listen = repeat
     hospitals.run()
-    assert [decode(hospitals.desks["north"].handle(one), [Failure]).code for one in rounds] == ["extra-round"] * 3
+    assert [decode(hospitals.handlers["north"].handle(one), [Failure]).code for one in rounds] == ["extra-round"] * 3
 
 
 def test_results_that_were_trained_record_by_record_still_say_so(tmp_path):
