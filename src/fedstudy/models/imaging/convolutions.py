@@ -67,7 +67,9 @@ def has_fast_bfloat16(where: torch.device) -> bool:
     """Returns whether the hardware has bfloat16. Where it is emulated, it is slower than float32."""
     if where.type == "cuda":
         return torch.cuda.get_device_capability(where)[0] >= 8
-    return where.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    # An older torch cannot tell what the processor has, and then stays in float32.
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return where.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
 @contextmanager
