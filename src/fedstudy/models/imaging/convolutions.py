@@ -3,7 +3,7 @@
 In float32 on a CPU, the rearranged ones save about a quarter of a step on small pictures and on scans.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
@@ -68,7 +68,7 @@ def has_fast_bfloat16(where: torch.device) -> bool:
     if where.type == "cuda":
         return torch.cuda.get_device_capability(where)[0] >= 8
     # An older torch cannot tell what the processor has, and then stays in float32.
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return where.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
