@@ -128,8 +128,8 @@ class View:
 
     @property
     def modelled(self) -> list[Arm]:
-        """The arms that train the study's models. A baseline with a fixed model is not among them."""
-        return [arm for arm in self.arms.values() if not arm.method.fixed_model]
+        """The arms that fit a model, which is all but the trivial baseline."""
+        return [arm for arm in self.arms.values() if arm.method.role != "majority"]
 
     @cached_property
     def reported(self) -> list[str]:

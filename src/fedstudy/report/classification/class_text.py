@@ -1,4 +1,4 @@
-"""What the sections that every outcome has say differently of classes, and which metrics they show of them.
+"""The sentences and the choices of metrics that the general sections take from a class outcome.
 
 Another kind of outcome needs a class with the same members, which `Section.outcome_text` then returns.
 """
@@ -65,9 +65,10 @@ class ClassText:
         """Qualifies "Overall is the sites' mean", which in results of 0.1.0 was true of every metric."""
         if not self.view.pools(next(iter(self.view.arms)), "auprc"):
             return ""
+        by_site = listing([one.title for one in self.view.outcome.metrics.values() if one.overall == "sites"])
         return (
-            ", for AUROC. Any other metric is of all test records, since the sites that have a value are those with "
-            "a case"
+            f", for {by_site}. Any other metric is of all test records, since the sites that have a value are those "
+            "with a case"
         )
 
     def approximation(self) -> Markup:
@@ -84,8 +85,8 @@ class ClassText:
         else:
             means = "AUROC, AUPRC, sensitivity, specificity, precision, recall and F1 are means over the classes. {}"
             first = Markup(means).format(self.rule())
-        last = " Lower is better for the Brier score and log loss. Ideal calibration has slope 1 and intercept 0."
-        return first + last
+        errors = listing([one.title for one in self.view.outcome.metrics.values() if one.direction < 0], most=20)
+        return first + f" Lower is better for the {errors}. Ideal calibration has slope 1 and intercept 0."
 
     def rule(self) -> str:
         """Says how a record's class is predicted from its risks, and where any threshold came from."""

@@ -55,7 +55,7 @@ class StudyDesign(Section):
         rows = []
         for name, arm in self.view.arms.items():
             own = dict(self._written[name]["method"])
-            if not arm.method.fixed_model:
+            if arm in self.view.modelled:
                 own |= {f"{part}.{key}": value for part in _RECIPE for key, value in self._changes(arm, part).items()}
             rows.append(Row(name, [Cell(arm.method.summary(), style="prose"), Cell(spelt(own), style="prose")]))
         return Table("Arm", ["What it is", "Its own settings"], rows)
