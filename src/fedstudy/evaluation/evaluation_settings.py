@@ -1,4 +1,4 @@
-"""[evaluation] and [explain]."""
+"""The settings of [evaluation] and [explain]."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,15 +6,11 @@ from pydantic import Field, field_validator, model_validator
 
 from fedstudy.codes import Spelling
 from fedstudy.data.cohort.splits import Splitting
-from fedstudy.data.schema import Kind
+from fedstudy.data.modalities import MODALITIES
+from fedstudy.data.modalities import Explanation as Explanation
 from fedstudy.settings import Settings
 
-Explanation = Literal["importance", "shap", "lime", "gradcam", "hirescam"]
-EXPLANATIONS: dict[Kind, tuple[Explanation, ...]] = {
-    "table": ("importance", "shap"),
-    "image": ("gradcam", "hirescam", "lime"),
-    "volume": ("gradcam", "hirescam"),
-}
+EXPLANATIONS = {kind: one.explanations for kind, one in MODALITIES.items()}
 LIME_SAMPLES = 1_000
 
 
@@ -26,7 +22,7 @@ class Explain(Settings):
 
 class Subgroup(Settings):
     column: str
-    cuts: list[float] = []  # of a number: the upper ends of its bands
+    cuts: list[float] = []  # the upper ends of a number column's bands
 
     @model_validator(mode="before")
     @classmethod

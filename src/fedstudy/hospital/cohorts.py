@@ -159,7 +159,7 @@ def _changed_unnoticed(kit: Path, source: Source) -> bool:
     first = takewhile(lambda entry: entry.version == FIRST, filter(None, audit.entries(kit)))
     answered = [datetime.fromisoformat(entry.time).timestamp() for entry in first if entry.release]
     changed = (Path(path).stat().st_mtime for path in (source.path, source.exclude) if path)
-    return bool(answered) and max(changed) > answered[0]
+    return bool(answered) and max(changed, default=0) > answered[0]
 
 
 def _salt(kit: Path) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,7 +54,7 @@ class KitFile(BaseModel):
 def changing(kit: Path) -> Iterator[None]:
     """Locks the kit, so that the running site and the commands of its staff take turns to change it."""
     # Only its owner may read the kit, since it holds salts, models and errors that can quote patients.
-    if kit.stat().st_mode & 0o077 and kit.stat().st_uid == os.getuid():
+    if sys.platform != "win32" and kit.stat().st_mode & 0o077 and kit.stat().st_uid == os.getuid():
         kit.chmod(0o700)
     with FileLock(kit / ".lock"):
         yield

@@ -47,19 +47,22 @@ def read_site_data(
     variant: Variant, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
 ) -> SiteData:
     """Reads the site's patients. When `answering`, the kit remembers the cohort. Decoded images stay in the kit."""
-    if source.path is None:
+    if not (source.path or source.reader):
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
     schema = variant.schema
-    renderings = {one for other in study.variants if other.schema.kind == schema.kind for one in other.renderings}
+    renderings = {
+        one for other in study.variants if other.schema.modality is schema.modality for one in other.renderings
+    }
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
-    admitted = replace(admit(parsed, schema, Path(source.path)), salt=source.salt or "")
-    refuse_mismatches({Path(source.path).name: admitted}, schema)
+    admitted = replace(admit(parsed, schema, source.location), salt=source.salt or "")
+    refuse_mismatches({source.location.name: admitted}, schema)
     cohort = distinct(kit, admitted, schema, source, company(variant), limits.min_count, remember=answering)
     patients = len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0])
     if patients and not len(cohort.records):
         near = f"under {limits.min_count} patients from a cohort that this site has answered on"
         cause = f"These patients differ by {near}, and are too few to hide that."
-        raise TooNearError(Problem(source.path, cause, "Wait for more patients, or ask to be taken out of the study."))
+        remedy = "Wait for more patients, or ask to be taken out of the study."
+        raise TooNearError(Problem(str(source.location), cause, remedy))
     values = int((~np.isnan(admitted.records.features)).sum() - (~np.isnan(cohort.records.features)).sum())
     held = counted(patients, "patient") if patients else counted(values, "value") if values else ""
     why = "so that comparing this study with an earlier one shows no patient and no small site"

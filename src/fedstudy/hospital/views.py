@@ -8,7 +8,6 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from fedstudy.arrays import Floats
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.imaging.cache import digests
+from fedstudy.data.readers.reader import reader_of
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
@@ -36,7 +36,7 @@ class View:
 
 def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_count: int) -> list[View]:
     """Returns every view of the cohort. Those that tell patients apart best come first."""
-    records, patients = cohort.records, _patients(cohort, schema, Path(source.path or ""), salt)
+    records, patients = cohort.records, _patients(cohort, schema, source, salt)
 
     def column(name: str, values: Floats, levels: list[str], at: int | None) -> list[View]:
         # A view is named by the column in the site's file, which a study cannot rename.
@@ -57,7 +57,7 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
     return [*patients, *{view.name: view for view in columns}.values()]
 
 
-def _patients(cohort: Cohort, schema: Schema, file: Path, salt: bytes) -> list[View]:
+def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> list[View]:
     records, (first, _) = cohort.records, cohort.records.by_patient()
     assert cohort.origins is not None
     ids = [code(str(origin)).encode() for origin in cohort.origins[first]]
@@ -72,9 +72,8 @@ def _patients(cohort: Cohort, schema: Schema, file: Path, salt: bytes) -> list[V
         named = (one + b"\0" + own for one, own in zip(ids, values, strict=True))
         return [View("ids", _digests(ids, salt)), View(f"ids and {by_values}", _digests(named, salt))]
     views = [View(by_values, _digests(values, salt))]
-    if schema.kind == "table":
-        with file.open("rb") as content:
-            views.append(View(f"rows of {hashlib.file_digest(content, 'sha256').hexdigest()}", _digests(ids, salt)))
+    if content := reader_of(schema, source).digest_of(source):
+        views.append(View(f"rows of {content}", _digests(ids, salt)))
     return views
 
 

@@ -30,8 +30,8 @@ def _shares(variant: Variant, arm: Arm) -> bool:
     return arm.method.takes_totals or arm.method.is_pooled
 
 
-def _of_images(variant: Variant, arm: Arm) -> bool:
-    return variant.schema.kind != "table"
+def _has_gallery(variant: Variant, arm: Arm) -> bool:
+    return variant.schema.modality.gallery is not None
 
 
 # A task that is not named here is a duty wherever the catalogue or a method lists it.
@@ -43,10 +43,10 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
-    WeighColumns: lambda variant, arm: bool(variant.explain.methods) and not _of_images(variant, arm),
+    WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
-    DrawSamples: _of_images,
-    DrawExamples: _of_images,
+    DrawSamples: _has_gallery,
+    DrawExamples: _has_gallery,
 }
 # These are asked only of real sites, and only where a sum is masked among three or more.
 AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}

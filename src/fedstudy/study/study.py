@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from fedstudy.codes import code
 from fedstudy.data.cohort.simulate import HOLDOUT, Simulate
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.modalities import TABLES
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.federation.task import Task
 from fedstudy.methods.method import Arm
 from fedstudy.plugins import Plugin, as_record
-from fedstudy.preprocess.preprocess_settings import TABLE_KEYS
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import TASKS
 from fedstudy.study.loading.document import without_folders
@@ -128,7 +128,7 @@ class Variant:
     @property
     def renderings(self) -> set[Rendering]:
         arms = (arm for variant in self.possible for arm in variant.arms.values())
-        return set() if self.schema.kind == "table" else {arm.preprocess.rendering() for arm in arms}
+        return {arm.preprocess.rendering() for arm in arms if self.schema.modality.image}
 
     @property
     def schema(self) -> Schema:
@@ -172,8 +172,8 @@ def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
     """Returns an arm's settings, without the keys that do nothing for its model or kind of data."""
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
     settings["base"] = arm.base and arm.base.method.model_dump(mode="json")
-    if schema.kind != "table":
-        settings["preprocess"] = {key: value for key, value in settings["preprocess"].items() if key not in TABLE_KEYS}
+    for key in set(TABLES.preprocess_keys) - set(schema.modality.preprocess_keys):
+        del settings["preprocess"][key]
     if not arm.model.trains_in_rounds:
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
     if arm.model.uses_class_weights and arm.training.class_weights:
@@ -205,7 +205,7 @@ class Study:
 
     @property
     def plugins(self) -> list[Plugin]:
-        """The plug-ins that its models, methods and metrics come from. A reader is each source's own affair."""
+        """The plug-ins that its models, methods and metrics come from. Each site chooses its own reader."""
         return sorted({plugin for variant in self.variants for plugin in variant.plugins})
 
     def resolved(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import ClassVar
 
 from fedstudy import plugins
 from fedstudy.codes import code
+from fedstudy.data.modalities import MODALITIES
 from fedstudy.data.source import Source
 from fedstudy.federation.failure import RefusedError
 from fedstudy.files import write_whole
@@ -205,10 +207,10 @@ def terms_of(approval: Approval, stored: Fields) -> audit.Terms:
         aim=stored["about"]["aim"],
         hub=approval.hub,
         sites=list(dict.fromkeys(site for variant in own for site in variant["sites"])),
-        file=approval.source.path or "",
+        file=str(approval.source.location),
         opt_outs=approval.source.exclude,
         columns=list(dict.fromkeys(filter(None, columns))),
-        images=any(one["kind"] != "table" for one in schemas),
+        images=any(MODALITIES[one["kind"]].image for one in schemas),
         plugins=list(map(str, approval.plugins)),
     )
 
@@ -218,7 +220,7 @@ def _signature(name: str) -> str:
     try:
         login = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):
-        login = f"user {os.getuid()}"
+        login = "unknown" if sys.platform == "win32" else f"user {os.getuid()}"
     return f"{name.strip()} (login {login})" if name.strip() else login
 
 
@@ -253,7 +255,7 @@ class Draft:
             version=VERSION,
             changes=changes,
             source=source,
-            plugins=study.plugins,
+            plugins=study.plugins + ([plugins.find("reader", source.reader)] if source.reader else []),
             approved=datetime.now(UTC),
             by="",
             expires=expires,

@@ -28,12 +28,12 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         "The study": list(_study(review)),
         "What has changed": list(_changes(review)),
         "Plug-ins": list(_plugins(review)),
-        "What will be read": [f"File: {approval.source.path}"],
+        "What will be read": [f"File: {approval.source.path}"] if approval.source.path else [],
         "What will be computed here": [],
         "What will leave this site": [],
         "What never leaves": [
             "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file.",
-            *(_images_stay(review) if any(variant.schema.kind != "table" for variant, _ in review.variants) else ()),
+            *(_images_stay(review) if any(variant.schema.modality.image for variant, _ in review.variants) else ()),
         ],
         "What protects it": [],
         "Be aware": [],
@@ -96,7 +96,8 @@ def _plugins(review: Review) -> Iterator[str]:
         for arm in variant.every_arm.values():
             words["method", arm.method.type].append(arm.describe_method())
             words["model", arm.model.type].append(arm.describe_model())
-    used = review.draft.approval.plugins
+    used, reader = review.draft.approval.plugins, review.draft.approval.source.reader or ""
+    words["reader", reader] = [f"it fetches this site's records. {review.reader.discloses()}".strip()]
     yield from (f"It runs {plugin}: {own.rstrip('.')}." for plugin in used for own in words[plugin.kind, plugin.name])
     if used:
         yield (
@@ -125,11 +126,11 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
     if site_data.opt_outs:
         yield str(site_data.opt_outs._replace(file=str(source.exclude)))
     yield f"Outcome: {named(schema.label)}"
-    if schema.kind != "table":
-        yield f"Each record's {'picture' if schema.kind == 'image' else 'scan'}{' and mask' * records.has_masks}."
+    if image := schema.modality.image:
+        yield f"Each record's {image}{' and mask' * records.has_masks}."
     yield from site_data.remarks
     if schema.columns:
-        role = "Features" if schema.kind == "table" else "Only to describe the patients"
+        role = "Features" if schema.modality.columns_predict else "Only to describe the patients"
         yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"
     if helpers := [named(name) for name in (schema.patient, schema.split) if name]:
         yield f"Only to split the patients: {listing(helpers)}"

@@ -6,6 +6,7 @@ from datetime import date
 from pathlib import Path
 
 from fedstudy import plugins
+from fedstudy.data.readers.reader import Reader, reader_of
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.consent.approval import Draft, name_in
@@ -26,6 +27,7 @@ class Review:
     draft: Draft
     policy: policy.Policy
     variants: list[tuple[Variant, SiteData]]  # those that name this site
+    reader: Reader
 
 
 def review(
@@ -44,7 +46,8 @@ def review(
         draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
         read, source = {site_data_key(variant): variant for variant in variants}, draft.approval.source
         site_data = {key: read_site_data(variant, source, study, kit, rules.limits) for key, variant in read.items()}
-    found = Review(kit, study, draft, rules, [(variant, site_data[site_data_key(variant)]) for variant in variants])
+        reader = reader_of(variants[0].schema, source)
+    found = Review(kit, study, draft, rules, [(one, site_data[site_data_key(one)]) for one in variants], reader)
     if conflicts := list(_conflicts(found)):
         remedy = "Ask for the study to be changed, or change the policy."
         raise StudyError(*(Problem(f"{kit / policy.FILE}, {one.code}", str(one), remedy) for one in conflicts))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedstudy import plugins
+from fedstudy.data.modalities import MODALITIES
 from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
@@ -17,7 +18,7 @@ from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.ensembles import with_base
 from fedstudy.study.loading.findings import Findings, S, Table, shown
-from fedstudy.study.loading.kind_keys import arm_problems, model_problems, with_defaults
+from fedstudy.study.loading.kind_keys import arm_problems, model_problems
 from fedstudy.study.loading.origin import clashes
 from fedstudy.study.privacy_settings import declared_problems, dp_problems
 
@@ -42,7 +43,7 @@ def resolve_arms(
     for one, other in clashes(tables):
         findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
 
-    arms, kind = {}, schema.kind if schema else model.takes if model else "table"
+    arms, data = {}, schema.modality if schema else MODALITIES[(model or Model).takes]
     for name, given in tables.items():
         if given is False:
             continue
@@ -56,16 +57,16 @@ def resolve_arms(
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, key, findings):
-            misfits = list(model_problems(arm_model, kind)) if schema and findings.sound("data.kind") else []
+            misfits = list(model_problems(arm_model, data)) if schema and findings.sound("data.kind") else []
             arm_model = method.fixed_model or arm_model
-            declared = dp and kind == "table" and (arm_model.trains_in_rounds or method.fixed_model)
+            declared = dp and data.columns_predict and (arm_model.trains_in_rounds or method.fixed_model)
             usual = arm_model.usual_preprocess() | (DECLARED if declared else {})
             arms[name] = arm = Arm(
                 name=name,
                 method=method,
                 model=arm_model,
                 training=arm_model.trained_by(arm_training),
-                preprocess=Preprocess.model_validate(usual | with_defaults(_given(arm_preprocess), kind)),
+                preprocess=Preprocess.model_validate(usual | data.with_defaults(_given(arm_preprocess))),
                 threshold=evaluation.threshold,
                 dp=None if method.fixed_model else dp,
             )
@@ -73,7 +74,7 @@ def resolve_arms(
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
                     findings.add_all([problem], key)
             if schema and findings.sound("data.kind") and not misfits:
-                misfits = list(arm_problems(arm, arm_preprocess, kind))
+                misfits = list(arm_problems(arm, arm_preprocess, data))
             for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
                 where = _written_at(problem.where, key, own)
                 if findings.sound(where):

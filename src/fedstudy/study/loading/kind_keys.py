@@ -1,67 +1,52 @@
-"""Keys that belong to one kind of data: tables, pictures or scans."""
+"""Refuses keys and values that are for another kind of data than the study has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from fedstudy.data.schema import Kind
-from fedstudy.evaluation.evaluation_settings import EXPLANATIONS, Explain
+from fedstudy.data.modalities import Modality
+from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
-from fedstudy.preprocess.images.augment import PRESETS
-from fedstudy.preprocess.preprocess_settings import IMAGING, TABLE_KEYS, Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, listing
 from fedstudy.study.catalogue import MODELS
-from fedstudy.study.loading.findings import Findings, Table
 from fedstudy.study.study import Origin
 
-_NOUNS: dict[Kind, str] = {"table": "tables", "image": "2D images", "volume": "3D scans"}
-_NORMALISING = {"image": ("network", "macenko", "standard", "none"), "volume": ("standard", "none")}
+
+def _not_for(key: str, data: Modality, remedy: str = "Remove it.", what: str = "This") -> Problem:
+    return Problem(key, f'{what} is not for {data.title} (data.kind = "{data.kind}").', remedy)
 
 
-def _not_for(key: str, kind: Kind, remedy: str = "Remove it.", what: str = "This") -> Problem:
-    return Problem(key, f'{what} is not for {_NOUNS[kind]} (data.kind = "{kind}").', remedy)
-
-
-def _choices(names: tuple[str, ...] | list[str]) -> str:
+def _choices(names: Sequence[str]) -> str:
     return "Use " + listing([f'"{name}"' for name in names], last="or") + "." if names else "Remove it."
 
 
-def model_problems(model: Model, kind: Kind) -> Iterator[Problem]:
-    if model.takes != kind:
-        remedy = _choices([name for name, other in MODELS.items() if other.takes == kind])
-        yield _not_for("model.type", kind, f'{remedy[:-1]}, or set data.kind = "{model.takes}".', model.type)
+def model_problems(model: Model, data: Modality) -> Iterator[Problem]:
+    if model.takes != data.kind:
+        remedy = _choices([name for name, other in MODELS.items() if other.takes == data.kind])
+        yield _not_for("model.type", data, f'{remedy[:-1]}, or set data.kind = "{model.takes}".', model.type)
 
 
-def with_defaults(given: Table, kind: Kind) -> Table:
-    """Of [preprocess]. One number for a scan's size is a cube's side."""
-    settings = IMAGING.get(kind, {}) | {key: value for key, value in given.items() if value is not None}
-    if kind == "volume" and isinstance(settings["size"], int):
-        settings["size"] = [settings["size"]] * 3
-    return settings
-
-
-def arm_problems(arm: Arm, given: Preprocess, kind: Kind) -> Iterator[Problem]:
-    """Keys are relative to the arm."""
-    own, settings, training = IMAGING.get(kind, TABLE_KEYS), arm.preprocess, arm.training
-    for key in sorted(given.model_fields_set - set(own)):
+def arm_problems(arm: Arm, given: Preprocess, data: Modality) -> Iterator[Problem]:
+    """Yields problems by keys that are relative to the arm. `given` is its [preprocess] without the defaults."""
+    settings, training = arm.preprocess, arm.training
+    for key in sorted(given.model_fields_set - set(data.preprocess_keys)):
         if getattr(given, key) is not None:
-            yield _not_for(f"preprocess.{key}", kind, f"Remove it. Their keys are {listing(list(own))}.")
-    if kind == "image" and not isinstance(settings.size, int):
-        yield Problem("preprocess.size", "Pictures are resized to a square.", "Give its side, such as 224.")
-    if kind == "volume" and isinstance(settings.size, list) and len(settings.size) != 3:
-        yield Problem("preprocess.size", "A scan has three sides.", 'Give [x, y, z] in voxels, or "largest".')
-    if kind != "table" and settings.normalise not in _NORMALISING[kind]:
-        yield _not_for("preprocess.normalise", kind, _choices(_NORMALISING[kind]), f'"{settings.normalise}"')
-    if training.augment and training.augment.preset not in PRESETS[kind]:
-        yield _not_for("training.augment", kind, _choices(PRESETS[kind]), f'"{training.augment.preset}"')
-    if kind != "table" and training.balance and training.balance.method == "smote":
-        yield _not_for("training.balance", kind, "Use downsampling, or class_weights = true.", "SMOTE")
+            yield _not_for(f"preprocess.{key}", data, f"Remove it. Their keys are {listing(data.preprocess_keys)}.")
+    if fault := data.size_fault(settings.size):
+        yield Problem("preprocess.size", *fault)
+    if data.normalisations and settings.normalise not in data.normalisations:
+        yield _not_for("preprocess.normalise", data, _choices(data.normalisations), f'"{settings.normalise}"')
+    if training.augment and training.augment.preset not in data.augmentations:
+        yield _not_for("training.augment", data, _choices(data.augmentations), f'"{training.augment.preset}"')
+    if training.balance and training.balance.method == "smote" and not data.columns_predict:
+        yield _not_for("training.balance", data, "Use downsampling, or class_weights = true.", "SMOTE")
 
 
-def check_kind(origin: Origin, explain: Explain, findings: Findings) -> None:
-    kind, problems = origin.data.kind, []
+def variant_problems(origin: Origin, explain: Explain) -> Iterator[Problem]:
+    data = origin.data.modality
     for method in explain.methods:
-        if method not in EXPLANATIONS[kind]:
-            problems.append(_not_for("explain.methods", kind, _choices(EXPLANATIONS[kind]), f'"{method}"'))
-    if kind == "table" and origin.simulate and origin.simulate.histogram_shift:
-        problems.append(_not_for("simulate.histogram_shift", kind))
-    findings.add_all(problems)
+        if method not in data.explanations:
+            yield _not_for("explain.methods", data, _choices(data.explanations), f'"{method}"')
+    for key in data.unused_keys:
+        if getattr(origin.simulate, key, None):
+            yield _not_for(f"simulate.{key}", data)

@@ -21,7 +21,7 @@ from fedstudy.study.loading.arms import resolve_arms
 from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
 from fedstudy.study.loading.document import anchored, changed, read_toml
 from fedstudy.study.loading.findings import Findings, Table, keys_of
-from fedstudy.study.loading.kind_keys import check_kind
+from fedstudy.study.loading.kind_keys import variant_problems
 from fedstudy.study.loading.named_metrics import with_named_metrics
 from fedstudy.study.loading.origin import clashes, resolve_origin
 from fedstudy.study.loading.selection import with_selection
@@ -175,7 +175,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     if origin is None:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):
-        check_kind(origin, explain, findings)
+        findings.add_all(variant_problems(origin, explain))
     for arm in arms.values():
         findings.add_all(arm.model.size_problems(arm.pipeline(origin.data)), f"methods.{arm.name}")
     sites = origin.site_names() if findings.sound("simulate") else None
@@ -193,11 +193,8 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
             key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in findings.broken_in(table)
         )
 
-    if not (
-        sound("source")
-        and findings.sound("data.patient", "data.split")
-        and (findings.broken_in("source") or findings.sound("source"))
-    ):
+    is_table = findings.broken_in("source") or findings.sound("source")
+    if not (is_table and sound("source") and findings.sound("data.patient", "data.split")):
         return None
     tables = ["data", "source", *(f"sites.{site}" for site in origin.sites)]
     columns = {
@@ -210,8 +207,6 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
         simulate = Simulate(sites=1)
     sites = {site: source for site, source in origin.sites.items() if sound(f"sites.{site}")}
     data = origin.data.model_copy(update={"columns": columns})
-    return (
-        origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})
-        if columns or (origin.data.kind != "table" and findings.sound("data.kind"))
-        else None
-    )
+    if not columns and (data.modality.columns_predict or not findings.sound("data.kind")):
+        return None
+    return origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})

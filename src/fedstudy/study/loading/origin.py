@@ -1,10 +1,11 @@
 """Resolves and cross-checks [data], [source], [sites] and [simulate]."""
 
+import json
 from collections.abc import Iterable
 
 from fedstudy.codes import code
 from fedstudy.data.cohort.simulate import MAX_SITES, Simulate
-from fedstudy.data.imaging.originals import FILE_COLUMNS
+from fedstudy.data.readers.reader import reader_of
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.problems import counted, suggest
@@ -48,16 +49,13 @@ def overridden(default: Source, own: Source) -> Source:
 
 def check_source(source: Source, key: str, schema: Schema, findings: Findings, site_column: str | None = None) -> None:
     """Checks that each entry of a source's `columns` can give what the study declares."""
-    for name in ("patient_pattern", "skip_unreadable"):
-        if schema.kind == "table" and getattr(source, name) and findings.sound("data.kind"):
-            findings.add(joined(key, name), "This is for images and scans.", "Remove it, or set data.kind.")
-    if source.exclude and schema.kind == "table" and not schema.patient and findings.sound("data.patient"):
-        cause = "This lists patient ids, and the study has no column of them."
-        findings.add(joined(key, "exclude"), cause, "Set data.patient, or take those rows out of the file.")
+    # The usual reader is asked, since a plug-in's is not imported until its source is read.
+    if findings.sound("data.kind", "data.patient"):
+        findings.add_all(reader_of(schema, Source()).problems(schema, source), key)
     levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.outcome.strata}
     if schema.split:
         levels[schema.split] = _PARTS
-    known = [*levels, *filter(None, [schema.patient, site_column]), *(FILE_COLUMNS if schema.kind != "table" else ())]
+    known = [*levels, *filter(None, [schema.patient, site_column]), *schema.modality.file_columns]
     for name, column in source.columns.items():
         where = joined(key, "columns", name)
         if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):
@@ -149,9 +147,9 @@ def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Fi
 
 
 def _check_files(sites: dict[str, Source], findings: Findings) -> None:
-    first: dict[tuple[str | None, object], str] = {}
+    first: dict[object, str] = {}
     for name, source in sites.items():
-        other = first.setdefault((source.path, source.sheet), name)
+        other = first.setdefault((source.path, source.sheet, json.dumps(source.options, default=str)), name)
         if source.path and other != name and findings.sound(f"sites.{name}.path"):
             cause = f"Site {other} reads the same file, so patients would be at both."
             findings.add(f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate].")
