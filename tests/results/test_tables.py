@@ -14,8 +14,9 @@ from fedstudy.predict.digests import digests_of
 from fedstudy.results import results_folder
 from fedstudy.results.results_folder import TABLES, read_results
 from fedstudy.results.run_record import read_record, write_record
+from fedstudy.results.tables.columns import METHOD, Column
 from fedstudy.results.tables.metric_tables import SUMMARY
-from fedstudy.results.tables.result_table import METHOD, OVERALL, Column, ResultTable
+from fedstudy.results.tables.result_table import OVERALL, ResultTable
 
 TIMES = ResultTable(
     "times",

@@ -63,7 +63,8 @@ class SavedModel:
     """What `load_model` returns. `classes`, `predict` and `predict_proba` are public."""
 
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
-        self.classes = list(card.data.outcome.strata)
+        self._strata = card.data.outcome.strata
+        self.classes = list(self._strata)
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
 
@@ -74,7 +75,7 @@ class SavedModel:
         `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
         For images or scans it is the path of a folder, a manifest or one file.
         """
-        return self._with_warnings(data, source).iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
+        return self._with_warnings(data, source).iloc[:, 2 : 2 + len(self._strata)].to_numpy(copy=True)
 
     def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
         """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no risk."""
@@ -139,7 +140,7 @@ class SavedModel:
     def _of_rows(self, parsed: Parsed, source: str | Path | None) -> Predictions:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
-        logits = np.full((len(ids), len(self.classes)), np.nan)
+        logits = np.full((len(ids), len(self._strata)), np.nan)
         logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
@@ -162,7 +163,7 @@ class SavedModel:
         return self.pipeline.apply(self._preprocessing, features).astype(np.float32)
 
     def logits(self, features: Floats) -> Floats:
-        logits = np.empty((len(features), len(self.classes)))
+        logits = np.empty((len(features), len(self._strata)))
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(features), _ROWS_AT_ONCE):
                 block = slice(start, start + _ROWS_AT_ONCE)

@@ -20,7 +20,7 @@ class ArmResult(Message):
 
     scores: dict[str, Scores] = {}
     history: dict[str, State] = {}  # the training curves, as `Fitted` has them
-    kept: State = {}  # [trial]: the epochs behind the weights that were kept
+    epochs: State = {}  # [trial]: the epochs behind the weights that were kept
     cuts: State = {}  # [trial]: the logits that were chosen as thresholds
     importance: State = {}  # [trial, column], by the kind of importance
     filtered: dict[str, State] = {}  # what outlier removal and balancing did to the training rows
@@ -41,7 +41,7 @@ class ArmResult(Message):
                 site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
                 for site, figures in first.history.items()
             },
-            kept=_in_turn([batch.kept for batch in batches]),
+            epochs=_in_turn([batch.epochs for batch in batches]),
             cuts=_in_turn([batch.cuts for batch in batches]),
             importance=_in_turn([batch.importance for batch in batches]),
             filtered={site: _in_turn([batch.filtered[site] for batch in batches]) for site in first.filtered},
@@ -61,7 +61,7 @@ class ArmResult(Message):
         )
 
     def typical_epochs(self) -> dict[str, int]:
-        return {site: math.ceil(np.median(epochs)) for site, epochs in self.kept.items()}
+        return {site: math.ceil(np.median(epochs)) for site, epochs in self.epochs.items()}
 
     def typical_ratings(self) -> State:
         scores = self.tally.scores if self.tally else {}

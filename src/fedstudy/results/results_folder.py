@@ -41,7 +41,6 @@ TABLES = (
     SELECTION,
     ENSEMBLE,
 )
-COLUMNS = {table.name: list(table.header()) for table in TABLES}
 
 
 class Results:

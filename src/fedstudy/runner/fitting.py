@@ -162,7 +162,7 @@ class Fitting:
             tally=fitted.tally,
             filtered=assessment.filtered() if tried else {},
             history=fitted.history,
-            kept=fitted.kept,
+            epochs=fitted.kept,
             cuts=cuts,
             remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
             regressions=saved if run.arm.model.gives_coefficients else {},

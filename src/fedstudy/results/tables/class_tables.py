@@ -14,20 +14,8 @@ from fedstudy.outcomes.classes.curves import RATES, RISK_THRESHOLDS, net_benefit
 from fedstudy.outcomes.counts import Counts
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import (
-    METHOD,
-    METRIC,
-    OVERALL,
-    SITE,
-    SITE_COUNTS,
-    SITE_RESULTS,
-    TRIAL,
-    VALUE,
-    Column,
-    ResultTable,
-    Rows,
-    Sharing,
-)
+from fedstudy.results.tables.columns import METHOD, METRIC, SITE, TRIAL, VALUE, Column
+from fedstudy.results.tables.result_table import OVERALL, SITE_COUNTS, SITE_RESULTS, ResultTable, Rows, Sharing
 
 
 def _is_class(outcome: Outcome) -> bool:

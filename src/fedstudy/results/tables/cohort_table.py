@@ -13,13 +13,8 @@ from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers
 from fedstudy.results.curation_rows import curation_entries
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.results.tables.result_table import (
-    SITE,
-    SITE_COUNTS,
-    Column,
-    ResultTable,
-    Rows,
-)
+from fedstudy.results.tables.columns import SITE, Column
+from fedstudy.results.tables.result_table import SITE_COUNTS, ResultTable, Rows
 
 # A row without its site: the section, item, level, statistic and value.
 Entry = tuple[str, str, str, str, float]

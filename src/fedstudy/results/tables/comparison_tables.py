@@ -5,7 +5,8 @@ from itertools import product
 
 from fedstudy.evaluation.comparison.classic import CLASSIC_METRICS, classic_tests
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import METHOD, METRIC, SITE_OR_MEAN, SITE_RESULTS, Column, ResultTable, Rows
+from fedstudy.results.tables.columns import METHOD, METRIC, SITE_OR_MEAN, Column
+from fedstudy.results.tables.result_table import SITE_RESULTS, ResultTable, Rows
 
 _REFERENCE = Column("reference", str, "The arm that it is compared with.")
 _P = Column("p", float, "The p-value.")

@@ -11,19 +11,8 @@ from fedstudy.evaluation.comparison.spread import spread
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import (
-    ESTIMATE,
-    METHOD,
-    METRIC,
-    NOTE,
-    SITE_OR_MEAN,
-    SITE_RESULTS,
-    TRIAL,
-    VALUE,
-    Column,
-    ResultTable,
-    Rows,
-)
+from fedstudy.results.tables.columns import ESTIMATE, METHOD, METRIC, NOTE, SITE_OR_MEAN, TRIAL, VALUE, Column
+from fedstudy.results.tables.result_table import SITE_RESULTS, ResultTable, Rows
 from fedstudy.study.study import MEAN
 
 APPROXIMATE = "approximate: scores were merged into groups of min_count patients"

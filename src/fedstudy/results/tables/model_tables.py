@@ -8,18 +8,8 @@ from fedstudy.arrays import Floats, pick
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import (
-    METHOD,
-    NOTE,
-    OVERALL,
-    SITE,
-    TRIAL,
-    VALUE,
-    Column,
-    ResultTable,
-    Rows,
-    Sharing,
-)
+from fedstudy.results.tables.columns import METHOD, NOTE, SITE, TRIAL, VALUE, Column
+from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows, Sharing
 
 
 def _history(analysis: Analysis) -> Rows:

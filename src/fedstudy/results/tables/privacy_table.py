@@ -1,6 +1,6 @@
 """privacy.csv: what each site's patients can give away through each arm's models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,15 +8,9 @@ from fedstudy.arrays import Ints
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.results.tables.result_table import (
-    METHOD,
-    Column,
-    ResultTable,
-    Rows,
-    Sharing,
-)
+from fedstudy.results.tables.columns import METHOD, Column
+from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
 
 _SIZES = "It has the settings, and each site's exact numbers of training records and patients, however small."
 
@@ -52,22 +46,6 @@ def _trained_on(
     sizes = np.hstack(fits)
     by_site = {ALL: sizes.sum(axis=0)} if arm.method.is_pooled else dict(zip(sites, sizes, strict=True))
     return {site: own[own > 0].tolist() for site, own in by_site.items()}
-
-
-def privacy_warnings(summary: SiteSummary) -> Iterator[str]:
-    variant, dp = summary.variant, summary.variant.privacy.dp
-    if dp is None:
-        return
-    # Even where each site trains alone, the study as a whole exposes all their patients.
-    patients = sum(summary.sites[site].people for site in summary.training)
-    if dp.delta * patients >= 1:
-        yield (
-            f"privacy.dp.delta is {dp.delta:g}, which is not below one over the training sites' "
-            f"{counted(patients, 'patient')}. Even publishing some patients' records outright would meet such a delta. "
-            f"Use {10.0 ** -len(str(patients)):g} or less."
-        )
-    if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
-        yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the exact class counts."
 
 
 PRIVACY = ResultTable(

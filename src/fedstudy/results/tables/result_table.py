@@ -1,4 +1,4 @@
-"""What a table of a results folder is, and the columns and terms of sharing that several tables have."""
+"""What a table of a results folder is, and the terms on which several tables may be shared."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,9 @@ import pandas as pd
 from fedstudy.files import read_table
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.columns import EACH_METRIC, VARIANT, Column
 
 Rows = Iterator[tuple[object, ...]]
-
-# A column whose name ends in this stands for one column for each of the outcome's metrics.
-EACH_METRIC = "METRIC"
-
-
-class Column(NamedTuple):
-    name: str
-    type: type[str] | type[int] | type[float]
-    meaning: str
 
 
 class Sharing(NamedTuple):
@@ -78,25 +70,6 @@ class ResultTable:
         texts = [name for name, column in header.items() if column.type is str and name not in table]
         return table.assign(**dict.fromkeys(texts, "")).reindex(columns=list(header))
 
-
-VARIANT = Column("variant", str, "The variant. A study without variants has one, called `main`.")
-METHOD = Column("method", str, "The arm, as `[methods]` names it.")
-SITE = Column("site", str, "A site, or `all` for all sites' records together.")
-SITE_OR_MEAN = Column("site", str, "A site, `mean` for the overall result, or `all` for all sites' records together.")
-METRIC = Column("metric", str, "The metric.")
-VALUE = Column("value", float, "The metric's value.")
-NOTE = Column("note", str, "Why a value is missing, or what limits it.")
-TRIAL = (
-    Column("repeat", int, "Which draw of the test rows, counting from 0."),
-    Column("fold", int, "Which fold is the validation rows, counting from 0."),
-    Column("seed", int, "Which draw of the starting weights, counting from 0."),
-)
-ESTIMATE = (
-    Column("mean", float, "The mean over trials."),
-    Column("sd", float, "The standard deviation over trials."),
-    Column("low", float, "The lower end of the 95% interval."),
-    Column("high", float, "The upper end of the 95% interval."),
-)
 
 SITE_RESULTS = Sharing(
     "It has every site's own test results, however few patients they rest on. Review it before you share it.",

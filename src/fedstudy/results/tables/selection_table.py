@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from fedstudy.results.analysis import Analysis, Candidate
-from fedstudy.results.tables.result_table import EACH_METRIC, METHOD, OVERALL, Column, ResultTable, Rows
+from fedstudy.results.tables.columns import EACH_METRIC, METHOD, Column
+from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows
 from fedstudy.study.study import MEAN
 
 
@@ -25,13 +26,13 @@ def _epochs(candidate: Candidate) -> tuple[float, float]:
         return math.nan, math.nan
     arm, result = candidate.analysis.variant.arms[candidate.method], candidate.analysis.results[candidate.method]
     tuned = {site: own["tuning_train/loss"] for site, own in result.history.items() if "tuning_train/loss" in own}
-    models = [site for site in result.kept if not tuned or site in tuned]
+    models = [site for site in result.epochs if not tuned or site in tuned]
     if not models:
         return math.nan, math.nan
     losses = list(tuned.values()) or [result.history[site]["train/loss"] for site in models]
     most = arm.method.epochs_alone(arm)
     run = [np.minimum((~np.isnan(own)).sum(axis=0) * arm.training.local_epochs, most) for own in losses]
-    return float(np.mean(run)), float(np.mean([result.kept[site] for site in models]))
+    return float(np.mean(run)), float(np.mean([result.epochs[site] for site in models]))
 
 
 SELECTION = ResultTable(

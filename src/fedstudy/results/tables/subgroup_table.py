@@ -13,7 +13,8 @@ from fedstudy.evaluation.scoring.subgroup_scores import MISSING, LevelScores, le
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import ESTIMATE, METHOD, METRIC, NOTE, Column, ResultTable, Rows, Sharing
+from fedstudy.results.tables.columns import ESTIMATE, METHOD, METRIC, NOTE, Column
+from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
 from fedstudy.study.study import MEAN
 
 WITHHELD = "withheld by the site: too few patients in this level or in the rest"

@@ -11,14 +11,8 @@ from fedstudy.evaluation.scoring.scores import added, defined_mean
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.result_table import (
-    METHOD,
-    SITE,
-    SITE_COUNTS,
-    Column,
-    ResultTable,
-    Rows,
-)
+from fedstudy.results.tables.columns import METHOD, SITE, Column
+from fedstudy.results.tables.result_table import SITE_COUNTS, ResultTable, Rows
 
 _DIFFERENCES = ("before", "after")
 

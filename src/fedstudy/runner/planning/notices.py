@@ -14,7 +14,6 @@ from fedstudy.methods.method import ALL, Arm
 from fedstudy.privacy.small_counts import Count, shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.results.tables.privacy_table import privacy_warnings
 from fedstudy.results.variant_record import Notice
 from fedstudy.runner.planning.sample_size import few_events
 from fedstudy.runner.planning.starts import cannot_win
@@ -25,9 +24,9 @@ _SKEW_TOLERANCE = 0.02
 
 
 def notices(summary: SiteSummary) -> list[Notice]:
-    found = list(_design(summary))
-    found += [Notice(site="", topic="privacy", text=text) for text in (*privacy_warnings(summary), *summary.screening)]
-    found += [Notice(site="", topic="privacy", text=text) for text in hidden_in_tables(summary)]
+    found = [Notice(site="", topic="design", text=text) for text in _design(summary)]
+    privacy = *_privacy_warnings(summary), *summary.screening, *hidden_in_tables(summary)
+    found += [Notice(site="", topic="privacy", text=text) for text in privacy]
     for name, site in summary.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, summary)]
         if site.size:
@@ -35,77 +34,85 @@ def notices(summary: SiteSummary) -> list[Notice]:
     return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(summary)]
 
 
-def _design(summary: SiteSummary) -> Iterator[Notice]:
-    variant, texts = summary.variant, []
-    evaluation, simulate = variant.evaluation, variant.origin.simulate
-    if not summary.tested:
-        texts.append("No patient is set aside for testing, so models are trained and saved but not compared.")
-    elif evaluation.repeats > 1 and summary.fixed == set(summary.tested):
-        texts.append(
-            "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
-        )
-    if variant.schema.split and evaluation.test and "test" in evaluation.model_fields_set:
-        texts.append(f"The column {variant.schema.split} decides the test rows, so evaluation.test is not used.")
-    if evaluation.leave_one_site_out and evaluation.test and "test" in evaluation.model_fields_set:
-        texts.append("Each site in turn is left out and tested on whole, so evaluation.test is not used.")
-    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in summary.sites.values()):
-        texts.append(
-            "The threshold is chosen on training rows, on which a flexible model looks too sure. "
-            "Set evaluation.validation to choose it on other rows."
-        )
-    if variant.schema.split and evaluation.folds > 1:
-        texts.append(f"The folds rotate validation through all rows that {variant.schema.split} does not mark as test.")
-    elif variant.schema.split and evaluation.validation:
-        texts.append(
-            f"evaluation.validation applies only at sites where {variant.schema.split} marks no validation row."
-        )
-    texts += (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
+def _design(summary: SiteSummary) -> Iterator[str]:
+    variant, outcome, metric = summary.variant, summary.variant.schema.outcome, summary.variant.evaluation.metric
+    yield from _splitting(summary)
+    yield from (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
     if summary.moved:
-        texts.append(
+        yield (
             f"{counted(summary.moved, 'row')} moved to the site with most of their patient's records. If each site "
             'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
         )
-    testable = sum(
-        min(summary.tested_patients(sites).by_stratum)
-        for sites in (*([site] for site in summary.showing), summary.grouped)
-    )
-    if (
-        summary.counted
-        and summary.variant.schema.outcome.metrics[evaluation.metric].needs_scores
-        and testable < LEAST_FOR_VERDICT
-    ):
-        texts.append(
-            f"No verdict is possible: {evaluation.metric} needs every class among a site's test rows, and the rarest "
+    groups = (*([site] for site in summary.showing), summary.grouped)
+    testable = sum(min(summary.tested_patients(sites).by_stratum) for sites in groups)
+    if summary.counted and outcome.metrics[metric].needs_scores and testable < LEAST_FOR_VERDICT:
+        yield (
+            f"No verdict is possible: {metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
         )
-    texts += _at_real_sites(summary)
-    texts += _copies(summary)
-    texts += (
-        f"The candidate {label} is tried, but cannot win: {cause}" for (_, label), cause in cannot_win(variant).items()
-    )
+    yield from _at_real_sites(summary)
+    yield from _copies(summary)
+    for (_, label), cause in cannot_win(variant).items():
+        yield f"The candidate {label} is tried, but cannot win: {cause}"
     if len(summary.training) == 1:
-        texts.append("Only one site trains, so there is nothing to gain from training together.")
+        yield "Only one site trains, so there is nothing to gain from training together."
     networks = any(arm.model.trains_in_rounds for arm in variant.arms.values())
-    if deaf := [arm.name for arm in variant.arms.values() if _ignores_training(arm, networks)]:
-        texts.append(
-            f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(deaf)} "
+    if ignoring := [arm.name for arm in variant.arms.values() if _ignores_training(arm, networks)]:
+        yield (
+            f"The loss and keep_best are for networks, and class weights for networks and trees: {listing(ignoring)} "
             "cannot use all that is set."
         )
     counts = np.array(list(summary.strata.values()))
-    if unseen := [
-        name for name, rows in zip(variant.schema.outcome.strata, counts.sum(axis=0), strict=True) if not rows
-    ]:
-        texts.append(f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it.")
-    if simulate and simulate.split != "iid":
+    if unseen := [name for name, rows in zip(outcome.strata, counts.sum(axis=0), strict=True) if not rows]:
+        yield f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
+    if (simulate := variant.origin.simulate) and simulate.split != "iid":
         reached = label_skew(counts)
         text = f"The sites' labels differ by a mean Kolmogorov-Smirnov statistic of {reached:.2f}."
         if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
-        texts.append(text)
+        yield text
     for arm in variant.arms.values():
-        texts += arm.model.notices(arm.name, arm.pipeline(variant.schema))
-    texts += few_events(summary)
-    return (Notice(site="", topic="design", text=text) for text in texts)
+        yield from arm.model.notices(arm.name, arm.pipeline(variant.schema))
+    yield from few_events(summary)
+
+
+def _splitting(summary: SiteSummary) -> Iterator[str]:
+    """Yields the ways in which the rows are not split as the keys of [evaluation] might suggest."""
+    evaluation, split = summary.variant.evaluation, summary.variant.schema.split
+    if not summary.tested:
+        yield "No patient is set aside for testing, so models are trained and saved but not compared."
+    elif evaluation.repeats > 1 and summary.fixed == set(summary.tested):
+        yield "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
+    asks_for_test = evaluation.test and "test" in evaluation.model_fields_set
+    if split and asks_for_test:
+        yield f"The column {split} decides the test rows, so evaluation.test is not used."
+    if evaluation.leave_one_site_out and asks_for_test:
+        yield "Each site in turn is left out and tested on whole, so evaluation.test is not used."
+    if evaluation.threshold == "youden" and not any(site.has(Part.VALIDATION) for site in summary.sites.values()):
+        yield (
+            "The threshold is chosen on training rows, on which a flexible model looks too sure. "
+            "Set evaluation.validation to choose it on other rows."
+        )
+    if split and evaluation.folds > 1:
+        yield f"The folds rotate validation through all rows that {split} does not mark as test."
+    elif split and evaluation.validation:
+        yield f"evaluation.validation applies only at sites where {split} marks no validation row."
+
+
+def _privacy_warnings(summary: SiteSummary) -> Iterator[str]:
+    variant, dp = summary.variant, summary.variant.privacy.dp
+    if dp is None:
+        return
+    # Even where each site trains alone, the study as a whole exposes all their patients.
+    patients = sum(summary.sites[site].people for site in summary.training)
+    if dp.delta * patients >= 1:
+        yield (
+            f"privacy.dp.delta is {dp.delta:g}, which is not below one over the training sites' "
+            f"{counted(patients, 'patient')}. Even publishing some patients' records outright would meet such a delta. "
+            f"Use {10.0 ** -len(str(patients)):g} or less."
+        )
+    if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
+        yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the exact class counts."
 
 
 def _copies(summary: SiteSummary) -> Iterator[str]:
