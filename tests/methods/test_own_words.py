@@ -4,7 +4,6 @@ import pytest
 from studies import write_study
 
 import fedstudy
-from fedstudy.methods.method import Method
 from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.study.catalogue import METHODS, MODELS
@@ -15,17 +14,14 @@ class Silent(FedAvg):
 
 
 class Spoken(FedAvg):
+    keeps_dp = True
+
     def describe(self):
         return f"{super().describe()} of trimmed changes"
 
 
 class Stumps(Boosting):
     pass
-
-
-class Unvouched(Method):
-    def fit(self, run):
-        raise NotImplementedError
 
 
 def arm_of(folder, method, model):
@@ -53,8 +49,8 @@ def test_a_subclass_can_build_on_its_parents_words_and_keeps_their_options(tmp_p
 
 
 def test_a_method_is_refused_under_dp_unless_it_vouches_for_it():
-    (problem,) = Unvouched(type="mine").dp_problems()
-    assert "mine" in problem.cause and not list(Silent(type="trimmed").dp_problems())
+    (problem,) = Silent(type="trimmed").dp_problems()
+    assert "trimmed" in problem.cause and not list(Spoken(type="trimmed").dp_problems())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +68,6 @@ def test_an_arm_leads_only_to_the_tasks_that_its_model_needs(tmp_path, method, m
 
 def test_a_site_is_told_of_its_row_in_the_totals_only_where_there_are_totals(tmp_path):
     model = {"type": "logistic", "site_intercepts": True}
-    (text,) = arm_of(tmp_path / "exact", {"type": "exact"}, model).disclosures("north")
-    assert "a row for each site" in text
+    by_site, sums = arm_of(tmp_path / "exact", {"type": "exact"}, model).disclosures("north")
+    assert "a row for each site" in by_site and "their products" in sums
     assert not list(arm_of(tmp_path / "local", {"type": "local"}, model).disclosures("north"))

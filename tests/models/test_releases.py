@@ -52,7 +52,8 @@ def trees_of(model):
 
 def leaves_of(model, table):
     """[row, tree], by XGBoost."""
-    rows = xgboost.DMatrix(model.inputs(model.read(table, None).features), nthread=1)
+    with model.reading(table, None) as reading:
+        rows = xgboost.DMatrix(model.inputs(reading.parsed.features), nthread=1)
     return loaded(model).predict(rows, pred_leaf=True).reshape(len(table), -1).astype(int)
 
 

@@ -226,6 +226,8 @@ class Arm(Recipe):
         """Yields sentences for a training site's approval, beyond what each of `tasks` says that it releases."""
         if self.method.may_release(site, continued=False):
             yield f"Under {self.name} the hub may take this site as the source. What leaves is then its local model."
+        if self.method.takes_totals and self.model.sums_by_site:
+            yield f"Under {self.name} the totals have a row for each site, so no mask hides this site's part of those."
         shares = self.method.takes_totals or self.method.passes_models
         for text in filter(None, (self.method.discloses(), shares and self.model.discloses())):
             yield f"About {self.name}: {text}"

@@ -17,6 +17,7 @@ from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
 from fedstudy.methods.method import Arm, Run, during
 from fedstudy.models.model import Predictor, Recipe
+from fedstudy.models.trees import booster
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
 from fedstudy.preprocess.pipeline import Pipeline
@@ -149,7 +150,6 @@ class _Checkpoint(Message):
 
 def fit_across(run: Run, preprocessing: State) -> Predictor:
     """Grows the trees a level at a time. Each pass serves every trial that is not done, wherever it has got to."""
-    from fedstudy.models.trees import booster
     from fedstudy.models.trees.grower import Grower
 
     model, name, bins = boosting_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
@@ -193,8 +193,6 @@ def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
 
 def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
     """Returns boosters with no tree, which give every patient the training rows' class shares."""
-    from fedstudy.models.trees import booster
-
     setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(trials_in(preprocessing)))
     boosters = [booster.written(setup, Grown.bare(), boosting_of(arm).dropout > 0) for setup in setups]
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
@@ -202,7 +200,6 @@ def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> 
 
 def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, sites: int) -> Predictor:
     """Makes the same passes as across sites, on one site's rows. DART is left to XGBoost."""
-    from fedstudy.models.trees import booster
     from fedstudy.models.trees.grower import Grower
     from fedstudy.models.trees.histograms import BinnedRows
 
@@ -223,8 +220,6 @@ def continued(
     site: Site, arm: Arm, trials: list[Trial], start: Predictor, steps: int, learns: Mask, cross_fit: bool
 ) -> Predictor:
     """Has XGBoost add so many rounds of trees."""
-    from fedstudy.models.trees import booster
-
     boosters, settings = booster.in_state(start.weights), boosting_of(arm).xgboost_settings()
     for at, (setup, rows) in enumerate(_training(site, arm, trials, start.preprocessing, cross_fit)):
         if learns[at] and len(np.unique(rows.patients)) >= setup.min_count:

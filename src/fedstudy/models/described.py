@@ -5,21 +5,21 @@ from typing import Any
 
 from fedstudy.settings import Settings
 
-_WORDS = "describe", "describe_visiting", "summary", "discloses"
+_CLAIMS = "describe", "describe_visiting", "summary", "discloses", "keeps_dp"
 
 
 class Described(Settings):
     """A model or method that gives its own words. Each default is vague, but true of any subclass.
 
-    Words are inherited only within one package. A plug-in that subclasses `FedAvg` and says nothing of itself
-    gets the defaults, and is never reported as federated averaging.
+    Claims are inherited only within one package. A plug-in that subclasses `FedAvg` and says nothing of itself gets
+    the defaults: it is never reported as federated averaging, nor taken to keep differential privacy.
     """
 
     type: str
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in _WORDS:
+        for name in _CLAIMS:
             authors = [base for base in cls.__mro__ if name in vars(base)]
             if authors and _package(authors[0]) != _package(cls):
                 setattr(cls, name, vars(authors[-1])[name])

@@ -20,8 +20,8 @@ from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, listing
 
 # Each Newton step takes time as the cube of the coefficients.
-MANY_COEFFICIENTS, MAX_COEFFICIENTS = 500, 3_000
-INSTEAD = 'For so many, use type = "mlp" with hidden = [], which is a logistic regression by gradient descent.'
+_MANY_COEFFICIENTS, _MAX_COEFFICIENTS = 500, 3_000
+_INSTEAD = 'For so many, use type = "mlp" with hidden = [], which is a logistic regression by gradient descent.'
 
 
 @dataclass(frozen=True)
@@ -55,27 +55,22 @@ class Logistic(SummedModel):
         return "a logistic regression" + (f" with {listing(extras)}" if extras else "")
 
     def discloses(self) -> str:
-        by_site = " Its totals have a row for each site, so they show this site's class counts and sums of inputs."
-        text = "A regression is fitted from counts by class, and weighted sums of the inputs and of their products."
-        return text + by_site * self.site_intercepts
+        return "A regression is fitted from counts by class, and weighted sums of the inputs and of their products."
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
-        if (count := self.coefficients_for(pipeline)) > MAX_COEFFICIENTS:
-            cause = f"The regression would have {count:,} coefficients, and the limit is {MAX_COEFFICIENTS:,}."
-            yield Problem("model", cause, INSTEAD)
+        if (count := self.second_moments(pipeline)) > _MAX_COEFFICIENTS:
+            cause = f"The regression would have {count:,} coefficients, and the limit is {_MAX_COEFFICIENTS:,}."
+            yield Problem("model", cause, _INSTEAD)
 
     def notices(self, arm: str, pipeline: Pipeline) -> Iterator[str]:
-        if self.coefficients_for(pipeline) > MANY_COEFFICIENTS:
-            yield f"Arm {arm} has over {MANY_COEFFICIENTS} coefficients, so it may take hours. {INSTEAD}"
+        if self.second_moments(pipeline) > _MANY_COEFFICIENTS:
+            yield f"Arm {arm} has over {_MANY_COEFFICIENTS} coefficients, so it may take hours. {_INSTEAD}"
 
     @property
     def sums_by_site(self) -> bool:
         return self.site_intercepts
 
     def second_moments(self, pipeline: Pipeline) -> int:
-        return self.coefficients_for(pipeline)
-
-    def coefficients_for(self, pipeline: Pipeline) -> int:
         return len(Design.for_inputs(pipeline).is_slope) * (len(pipeline.schema.classes) - 1)
 
     def size(self, width: int, outputs: int) -> tuple[int, int]:

@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xgboost
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
@@ -17,6 +16,9 @@ from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles
+
+if TYPE_CHECKING:
+    import xgboost
 
 _STEPS_TO_A_HALVING = 4  # the precision of the shares that a saved tree has in place of its covers
 
@@ -42,16 +44,24 @@ def in_state(states: State) -> list[bytes]:
     return [padded[:length].tobytes() for padded, length in each]
 
 
-def load(booster: bytes, **settings: Any) -> xgboost.Booster:
+def load(booster: bytes, **settings: Any) -> "xgboost.Booster":
     """Loads it to run on one thread, because the order of XGBoost's float sums depends on their number."""
+    import xgboost  # slow to import, and most studies have no trees
+
     loaded = xgboost.Booster({"nthread": 1})
     loaded.load_model(bytearray(booster))
     loaded.set_param({"nthread": 1} | settings)
     return loaded
 
 
+def _matrix(features: NDArray[Any], **columns: Any) -> "xgboost.DMatrix":
+    import xgboost
+
+    return xgboost.DMatrix(features, nthread=1, **columns)
+
+
 @lru_cache(maxsize=16)
-def _to_read(booster: bytes) -> xgboost.Booster:
+def _to_read(booster: bytes) -> "xgboost.Booster":
     """Loads it for prediction. Scoring comes back to the same boosters, and loading takes longer than predicting."""
     if b"weight_drop" not in booster:
         return load(booster)
@@ -73,7 +83,7 @@ def logits(booster: bytes, features: Singles) -> Floats:
 
 def shap_values(booster: bytes, features: Singles) -> Floats:
     """Returns [row, input then the baseline, output], by TreeSHAP."""
-    rows = xgboost.DMatrix(_some(features), nthread=1)
+    rows = _matrix(_some(features))
     return _to_read(booster).predict(rows, pred_contribs=True, strict_shape=True)[: len(features)].astype(np.float64).mT
 
 
@@ -183,9 +193,7 @@ def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **setti
     for the visit, and back into edges after it.
     """
     codes = setup.bins.codes(rows.features).T
-    shown = xgboost.DMatrix(
-        np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=setup.weights[rows.labels], nthread=1
-    )
+    shown = _matrix(np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=setup.weights[rows.labels])
     loaded = load(
         with_thresholds(booster, partial(_as_codes, setup.bins)),
         tree_method="hist",

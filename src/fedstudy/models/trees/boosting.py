@@ -11,6 +11,7 @@ from fedstudy.arrays import Floats, Ints, State, pick
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
+from fedstudy.models.trees import booster
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
@@ -88,19 +89,13 @@ class Boosting(Summable, Continuing):
         return max(histograms, width * grid_size(self.bins) // 3) + 2 * nodes, 4 * max(outputs, 2)
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        from fedstudy.models.trees import booster
-
         pairs = zip(booster.in_state(states), features, strict=True)
         return np.stack([booster.logits(trees, rows) for trees, rows in pairs])
 
     def for_prediction(self, states: State) -> State:
-        from fedstudy.models.trees import booster
-
         return booster.as_state(list(map(booster.without_sums, booster.in_state(states))))
 
     def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
-        from fedstudy.models.trees import booster
-
         def moved(inputs: Ints, thresholds: Singles) -> Floats:
             # A split that only parts gaps from recorded values has a threshold beyond every number.
             return np.where(np.abs(thresholds) < BEYOND, (thresholds - offset[inputs]) / factor[inputs], thresholds)
@@ -108,18 +103,12 @@ class Boosting(Summable, Continuing):
         return pick(booster.as_state([booster.with_thresholds(booster.in_state(state)[0], moved)]), 0)
 
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats:
-        from fedstudy.models.trees import booster
-
         return booster.shap_values(booster.in_state(state)[0], features)
 
     def splits(self, state: State) -> State:
-        from fedstudy.models.trees import booster
-
         return booster.splits(booster.in_state(state)[0])
 
     def remarks(self, states: State) -> list[str]:
-        from fedstudy.models.trees import booster
-
         if all(booster.splits(trees)["splits"].any() for trees in booster.in_state(states)):
             return []
         return [
