@@ -79,6 +79,9 @@ class Normalised(Network):
     def start(self, width, outputs, rng):
         return {name: tensor.numpy() for name, tensor in self.module({}).state_dict().items()}
 
+    def buffers(self, weights):
+        return {name for name, _ in self.module(weights).named_buffers()}
+
     def trainer(self, start):
         return Autograd(self, start)
 

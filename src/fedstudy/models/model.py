@@ -43,11 +43,6 @@ class Coefficient(NamedTuple):
     note: str
 
 
-def uncovered(key: str, what: str, remedy: str = "Remove it.") -> Problem:
-    """Returns the refusal of a setting through which a record would reach a model without noise."""
-    return Problem(key, f"{what}, which privacy.dp cannot cover.", remedy)
-
-
 class Model(Described):
     """The settings of [model], with the functions that use its fitted arrays. It holds no arrays itself.
 

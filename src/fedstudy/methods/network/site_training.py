@@ -43,13 +43,13 @@ class SiteTraining:
 
     @cached_property
     def sizes(self) -> Ints:
-        """[trial]: what an epoch is cut from and the site is weighed by. Rows, or under dp patients."""
+        """The rows [trial], or under dp the patients, that an epoch is cut from and that the site is weighed by."""
         if self.recipe.dp is None:
             return self.inputs.sizes
         return np.array([len(records_by_patient(self.inputs, trial)) for trial in range(len(self.trials))])
 
     def trainer(self, start: Start, method: Settings | None = None) -> AnyTrainer:
-        """`method` is given unless the site trains alone, which is the same under every method."""
+        """Returns the trainer. Give the `method` unless the site trains alone, which is alike under every method."""
         network, dp = self.recipe.model, self.recipe.dp
         assert isinstance(network, Network), "the study check refuses any other model"
         if dp is None:
@@ -62,7 +62,7 @@ class SiteTraining:
         return PrivateTrainer(network.trainer(start), start.training, dp, keys)
 
     def _contents(self, start: Start, trial: int) -> str:
-        """Of a trial's rows and of where it starts.
+        """Returns a digest of a trial's rows and of where its training starts.
 
         With this in the keys, other data never get the same batches. If they did, equal models would show that the
         patient who differs had not been drawn.
@@ -78,7 +78,10 @@ class SiteTraining:
         return digest.hexdigest()
 
     def epoch(self, trainer: AnyTrainer, epoch: int, active: Mask) -> Floats:
-        """Epochs count from 0 across rounds. Without dp, every method shows a site's rows in the same order."""
+        """Trains for one epoch, counted from 0 across rounds, and returns the loss [trial].
+
+        Without dp, every method shows a site's rows in the same order.
+        """
         if self.recipe.dp:
             assert isinstance(trainer, PrivateTrainer), "under dp, nothing else may train"
             loss = trainer.epoch(self.inputs, self._class_weights, epoch, active)
@@ -103,7 +106,7 @@ class SiteTraining:
         return self.site.store.read(f"update of {version}", _Update).changes
 
     def validate(self, weights: State, watched: str | None) -> State:
-        """The loss that is trained on, and the watched metric. NaN without validation rows."""
+        """Returns the loss that is trained on and the watched metric, which are NaN without validation rows."""
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
         figures = {"validation/loss": self._loss(logits - predictor.shift[:, None], inputs)}
@@ -116,7 +119,7 @@ class SiteTraining:
         return figures
 
     def _loss(self, logits: Floats, inputs: Inputs) -> Floats:
-        """Each trial's mean of the loss that is trained on, NaN where it has no rows."""
+        """Returns each trial's mean of the loss that is trained on, or NaN where it has no rows."""
         from fedstudy.models.neural.compiled import row_losses
 
         # Of two classes, the network's own output is the second logit.
@@ -132,7 +135,7 @@ class SiteTraining:
 
     @property
     def _thinning(self) -> Floats:
-        """[trial, class] weights that give validation rows, which are never balanced, the training rows' shares."""
+        """Weights [trial, class] that give validation rows, which are never balanced, the training rows' shares."""
         counts = StrataCounts.of(self.preprocessing)
         trained, true = (rows / rows.sum(axis=1, keepdims=True) for rows in (counts.seen, counts.strata))
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))
