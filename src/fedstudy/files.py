@@ -3,8 +3,9 @@
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,17 +24,32 @@ _TAKEN = re.compile(
     r"\A(?=(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)).|\.(?=(html|json|safetensors|svg|partial)\Z)",
     re.IGNORECASE,
 )
-_LONGEST_NAME, _KEPT_OF_NAME = 255, 60  # bytes
+_LONGEST_NAME, _START_OF_NAME = 255, 60  # bytes. A longer name becomes its start and a hash
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
     """After a crash, `path` holds either what it held before or all of `content`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
-    with partial.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(partial, path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while either file is open, as it briefly is in a virus scanner, so this tries for a second."""
+    for _ in range(10):
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.1)
     partial.replace(path)
 
 
@@ -62,7 +78,7 @@ def folder_name(name: str) -> str:
     """
     safe = _escaped(_TAKEN, _escaped(_UNSAFE_IN_NAME, name)).encode()
     if len(safe) > _LONGEST_NAME:
-        safe = safe[:_KEPT_OF_NAME] + b"%~" + hashlib.sha256(safe).hexdigest()[:16].encode()
+        safe = safe[:_START_OF_NAME] + b"%~" + hashlib.sha256(safe).hexdigest()[:16].encode()
     return safe.decode(errors="ignore")
 
 
