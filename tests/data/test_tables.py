@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.table_file import read_table
-from fedstudy.data.readers.parse import parse, parse_table
+from fedstudy.data.readers.parse import Parser, parse
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import StudyError
@@ -470,7 +470,7 @@ def test_an_impossible_date_spoils_only_its_own_column(tmp_path, name, kind):
     write = getattr(pyreadstat, f"write_{name[-3:]}")
     write(FRAME.assign(seen=[1e15, 3, 4]), tmp_path / name, variable_format={"seen": kind})
     table = read_table(Source(path=str(tmp_path / name)), layout.Wanted({"outcome"}, everything=True))
-    assert_clean(parse_table(table, SCHEMA, Source()))
+    assert_clean(Parser(SCHEMA, Source(), None, labelled=True).parse(table))
     assert "a date or time" in refusal(tmp_path / name, columns={"age": {"from": "seen"}})
 
 

@@ -10,8 +10,9 @@ from pydicom import uid
 from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
 
+from fedstudy.data.imaging.decoders import read_original
 from fedstudy.data.imaging.listing import listed
-from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
+from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
 
 STORED = np.add.outer(np.arange(32) * 40, np.arange(32) * 85).astype(np.uint16)
 SCAN = np.random.default_rng(0).integers(1, 900, size=(6, 8, 10), dtype=np.uint16)  # [z, y, x]

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from fedstudy.data.imaging.originals import Files, UnusableError, read_original
+from fedstudy.data.imaging.decoders import read_original
+from fedstudy.data.imaging.originals import Files, UnusableError
 
 VALUES = np.random.default_rng(0).normal(size=(12, 14, 10)).astype(np.float32)
 LESION = np.zeros(VALUES.shape, np.uint8)

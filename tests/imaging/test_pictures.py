@@ -11,7 +11,8 @@ import tifffile
 from PIL import Image
 from pydicom.dataset import FileMetaDataset
 
-from fedstudy.data.imaging.originals import Files, Rendering, UnusableError, read_original
+from fedstudy.data.imaging.decoders import read_original
+from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
 from fedstudy.data.imaging.pictures.stains import REFERENCE, STRONGEST, macenko
 
 GREY = np.random.default_rng(0).integers(256, size=(24, 24), dtype=np.uint8)

@@ -13,7 +13,11 @@ from studies import one
 
 import fedstudy
 from fedstudy.data.imaging import cache
+from fedstudy.data.imaging.cache import rendered, temporary_cache
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.readers.reader import read_source
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
 from fedstudy.draft.demo.generated import write_tiles
 from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
@@ -227,3 +231,15 @@ def test_init_drafts_a_study_that_checks(tmp_path, form):
     assert variant.arms["fedavg"].preprocess.size == 64 and variant.schema.classes == ["Uninfected", "brown"]
     sites = plan_file(tmp_path / "study.toml", {"model.weights": "random"}).surveys[0].sites.values()
     assert sum(site.people for site in sites) == 48 * len(data)
+
+
+def test_a_temporary_cache_closes_its_files_so_that_windows_can_delete_them(tmp_path):
+    write_tiles(tmp_path / "tiles", 2, 1)
+    schema, source = Schema(kind="image", classes=["blue", "brown"]), Source(path=str(tmp_path / "tiles"))
+    lasting = read_source(schema, source, None, [SMALL], tmp_path / "cache").parsed.images
+    with temporary_cache() as cache:
+        images = read_source(schema, source, None, [SMALL], cache).parsed.images
+        assert len(rendered(images, SMALL)) == 2
+    assert not cache.exists() and len(rendered(lasting, SMALL)) == 2
+    with pytest.raises(ValueError, match="closed file"):
+        rendered(images, SMALL)

@@ -123,9 +123,8 @@ class Cells:
 
     @classmethod
     def from_series(cls, series: "pd.Series[Any]") -> Self:
-        if series.dtype.kind in "biuf" and not isinstance(series.dtype, pd.SparseDtype):
-            return cls.from_arrow(pa.array(series))
-        if isinstance(series.dtype, pd.StringDtype):
+        numeric = series.dtype.kind in "biuf" and not isinstance(series.dtype, pd.SparseDtype)
+        if numeric or isinstance(series.dtype, pd.StringDtype):
             return cls.from_arrow(pa.array(series))
         return cls.from_objects(series.array)
 
@@ -138,6 +137,17 @@ class Cells:
     def values(self) -> Floats:
         """Those numbers, taking their mark as a decimal one."""
         return floats_of(self.texts, self.numeric)
+
+    def take(self, rows: Ints) -> "Cells":
+        """Returns the cells of these rows, with an empty one for -1, and without the spellings that none uses."""
+        used, places = np.unique(np.where(rows < 0, len(self.texts), self.rows[rows]), return_inverse=True)
+        texts = pa.concat_arrays([self.texts, texts_of([""])]).take(used)
+        return Cells(texts, np.append(self.stored, False)[used], places.astype(np.int32), self.labels)
+
+    def by_row(self) -> NDArray[Any]:
+        """Returns each row's text."""
+        texts: NDArray[Any] = self.texts.to_numpy(zero_copy_only=False)
+        return texts[self.rows]
 
     def spellings(self, where: Mask) -> dict[int, str]:
         return dict(zip(np.flatnonzero(where).tolist(), self.texts.filter(where).to_pylist(), strict=True))

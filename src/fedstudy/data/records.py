@@ -38,7 +38,7 @@ class _ByRow:
 
     @classmethod
     def join(cls, pieces: Sequence[Self]) -> Self:
-        """Several sites' rows as one site's, with their patients kept apart."""
+        """Several sites' rows as one site's, with their patients still apart."""
         joined = {}
         for field in fields(cls):
             arrays = [getattr(piece, field.name) for piece in pieces]
@@ -61,6 +61,21 @@ class Parsed(_ByRow):
     parts: Ints | None = None  # the fixed split, as Part
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
     images: Objects | None = None  # of Image, or None where there is no label
+
+    def unusable(self) -> NDArray[np.str_]:
+        """Returns the reader's reason to leave out each labelled row, or "" if it has none."""
+        if self.images is None:
+            return np.full(len(self.labels), "")
+        return np.array([image.entry.reason for image in self.images.tolist()], dtype=str)
+
+    def sort_keys(self) -> list[NDArray[Any]]:
+        """Returns what orders the rows apart from ids, first key first.
+
+        Part and label come before the values, so a test row's values cannot move a training row.
+        """
+        digests = None if self.images is None else np.array([one.entry.digest for one in self.images.tolist()], "S64")
+        keys = (self.parts, self.labels, digests, *self.features.T, *self.faults.T)
+        return [key for key in keys if key is not None]
 
 
 @dataclass(frozen=True)

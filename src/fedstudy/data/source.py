@@ -60,6 +60,9 @@ class SourceColumn(Settings):
         return cuts
 
 
+_AS_IT_IS = SourceColumn()
+
+
 class Source(Settings):
     path: str | None = None
     header: Annotated[list[str], Field(min_length=1)] | None = None
@@ -75,6 +78,14 @@ class Source(Settings):
     skip_unreadable: bool = False
     reader: Annotated[str, Field(min_length=1)] | None = None  # a plug-in's, which is loaded only to read the data
     options: dict[str, Any] = {}  # the reader's own keys
+
+    def rule(self, name: str) -> SourceColumn:
+        """Returns how the source spells one of the study's columns."""
+        return self.columns.get(name, _AS_IT_IS)
+
+    def origin(self, name: str) -> str:
+        """Returns the source's own name for one of the study's columns."""
+        return self.rule(name).origin or name
 
     @property
     def location(self) -> Path:

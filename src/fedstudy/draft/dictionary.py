@@ -34,9 +34,7 @@ def read_dictionary(path: Path, encoding: str | None) -> dict[str, Field]:
     """By the code of each field's name."""
     names = {code(name): role for role, spellings in _COLUMNS.items() for name in spellings}
     table = read_table(Source(path=str(path.absolute()), encoding=encoding), Wanted(names))
-    found = {
-        names[code(table.header[at])]: cells.texts.take(cells.rows).to_pylist() for at, cells in table.columns.items()
-    }
+    found = {names[code(table.header[at])]: cells.by_row() for at, cells in table.columns.items()}
     if len(found) < len(_COLUMNS):
         remedy = "Give the file from REDCap's page Data Dictionary."
         raise StudyError(Problem(path.name, "It is not a REDCap data dictionary.", remedy))

@@ -1,35 +1,26 @@
-"""Looks through the files that a study is drafted from: its label and features."""
+"""The files that a study is drafted from, and which of their columns can be features."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import code
-from fedstudy.data.cells import is_number
 from fedstudy.data.readers.files.layout import Table, check_unsplit, is_header
 from fedstudy.data.readers.files.redcap import AT, bookkeeping, choice_of_event
-from fedstudy.data.readers.numbers import DATE, decimal_mark
+from fedstudy.data.readers.numbers import decimal_mark
 from fedstudy.data.site_names import site_of_rows
 from fedstudy.draft.column_types import (
-    FEW,
-    PAIRS,
     Guess,
     Seen,
-    count_levels,
-    gap_codes,
     guess_column,
-    is_numeric,
     with_blank_as_level,
     with_blank_as_no,
     with_labels,
 )
-from fedstudy.draft.dictionary import Field, as_described, field_of, labelled
+from fedstudy.draft.dictionary import Field, as_described, field_of
 from fedstudy.draft.toml_text import quoted
-from fedstudy.problems import Problem, StudyError, counted, nearest
-
-MOST_CLASSES = 30
+from fedstudy.problems import Problem, nearest
 
 
 @dataclass(frozen=True)
@@ -79,53 +70,14 @@ class File:
         return [Problem(where, f"The file has no such column for {option}.", remedy)]
 
 
-def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | None = None) -> Guess:
-    """The label's classes, with the reason for their order as its first check."""
-    seen = [file.columns[code(name)] for file in files]
-    where = f"The label {quoted(name)}"
-    if (typed := with_blank_as_no(Guess(name), _typed_by_hand(files, code(name)))).no:
-        return replace(typed, checks=[f"The last class, {quoted(typed.levels[-1])}, is the positive one."])
-    many = max(int(each.filled.sum()) for each in seen) > 10 * MOST_CLASSES
-    # Beside two classes, "unknown" is a gap and not a third class.
-    measured = not many and (is_numeric(seen) or len(count_levels(seen, measured=True)) == 2)
-    measured &= is_numeric(seen) or not any(each.among({"none"}).any() for each in seen)
-    counts = {} if many else count_levels(seen, measured, zeros=False)
-    if not many and len(counts) < 2:
-        cause = "It has only one class." if counts else "It is empty."
-        raise StudyError(Problem(where, cause, "Choose a column with at least two classes, or add such patients."))
-    fractions = any(is_number(level) and "." in level for level in counts) and len(counts) > 4
-    thin = len(counts) > 2 and sum(counts.values()) < 3 * len(counts)
-    if many or fractions or thin or len(counts) > (FEW if is_numeric(seen) else MOST_CLASSES):
-        cause = "It has too many different values for classes: it looks like a measurement, an id or free text."
-        raise StudyError(Problem(where, cause, "Choose another column, or add one that groups it into classes."))
-    if any(re.fullmatch(DATE, level) for level in counts):
-        raise StudyError(Problem(where, "It holds dates.", "Add a column that says yes or no, and choose that."))
-
-    named = labelled(Guess(name, list(counts)), field_of(name, fields or {}))
-    counts = dict(zip(named.levels, counts.values(), strict=True))
-    classes = list(counts)
-    checks = [f"It has {len(classes)} classes; `map` under [source.columns] can merge them."]
-    if len(classes) == 2:
-        codes = [code(level) for level in classes]
-        if codes[::-1] in PAIRS:
-            classes, codes = classes[::-1], codes[::-1]
-        if not (codes in PAIRS or all(level[0].isdigit() or is_number(level) for level in classes)):
-            classes.sort(key=lambda level: -counts[level])
-            checks = [f"The last class, {quoted(classes[1])}, is the positive one because it is the rarer."]
-        else:
-            checks = [f"The last class, {quoted(classes[1])}, is the positive one."]
-        checks[0] += " Swap them if that is wrong."
-    if few := [level for level in classes if counts[level] < 10]:
-        checks.append(f"{counted(len(few), 'class has', 'classes have')} under 10 rows, too few to judge a model by.")
-    spelt = [set(map(code, count_levels([each], measured))) for each in seen]
-    if any(len(one) > 1 and other and one.isdisjoint(other) for one in spelt for other in spelt):
-        checks.append("Some sites have no class in common; if they spell them differently, set `map`.")
-    return Guess(name, classes, gap_codes(seen, measured), checks, map=named.map)
+def seen_in(files: Sequence[File], name: str) -> list[Seen]:
+    """Returns a column from each of the files that have it."""
+    return [file.columns[code(name)] for file in files if code(name) in file.columns]
 
 
-def _typed_by_hand(files: Sequence[File], key: str) -> list[Seen]:
-    """In REDCap a blank is never an answer."""
-    return [file.columns[key] for file in files if key in file.columns and not file.table.from_redcap]
+def typed_by_hand(files: Sequence[File], name: str) -> list[Seen]:
+    """Returns a column from the files in which a blank could be an answer. In a REDCap export it never is."""
+    return seen_in([file for file in files if not file.table.from_redcap], name)
 
 
 def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, Field]) -> list[Guess]:
@@ -137,7 +89,7 @@ def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, 
     for key, name in spellings.items():
         if key in taken:
             continue
-        seen = [file.columns[key] for file in files if key in file.columns]
+        seen = seen_in(files, key)
         if any(key in file.doubled for file in files):
             guess = Guess(name, left_out="several columns have this name")
         elif key in own:
@@ -146,7 +98,7 @@ def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, 
             guess = Guess(name, left_out="it is from a later visit, so it may not be known beforehand")
         else:
             guess = as_described(guess_column(name, seen), field_of(name, fields), seen)
-            typed = _typed_by_hand(files, key)
+            typed = typed_by_hand(files, key)
             guess = with_blank_as_level(with_blank_as_no(guess, typed), typed)
         if not guess.left_out and len(files) > 1 and len(seen) <= len(files) / 2:
             reason = f"it is in only {len(seen)} of the {len(files)} files; `from` can match other names"

@@ -13,7 +13,6 @@ from fedstudy.arrays import Ints
 from fedstudy.codes import code
 from fedstudy.data.cohort.duplicates import repeated_rows
 from fedstudy.data.cohort.sample import canonical
-from fedstudy.data.imaging.cache import digests
 from fedstudy.data.records import NO_LABEL, Parsed, Part, Records
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, StudyError, listing
@@ -40,15 +39,9 @@ class Cohort:
         The salt keeps a hub from confirming a guess at the data.
         """
         records, digest = self.records, hmac.new(self.salt.encode(), repr(self.excluded).encode(), "sha256")
-        for array in (
-            records.features,
-            records.faults,
-            records.labels,
-            records.by_patient()[1],
-            records.parts,
-            None if records.images is None else digests(records.images),
-        ):
+        for array in (records.features, records.faults, records.labels, records.by_patient()[1], records.parts):
             digest.update(b"" if array is None else array.tobytes())
+        digest.update(b"".join(records.image_digests()))
         return digest.hexdigest()
 
 
@@ -56,29 +49,26 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     labelled = parsed.labels != NO_LABEL
     gaps = np.isnan(parsed.features).sum(axis=1)
     sparse = labelled & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
-    kept, unusable = parsed.take(labelled & ~sparse), []
-    if kept.images is not None:
-        reasons = np.array([image.entry.reason for image in kept.images.tolist()], dtype=str)
-        kept, unusable = kept.take(reasons == ""), sorted(filter(None, reasons.tolist()))
-    ids = None if kept.ids is None else ranks(kept.ids.tolist())
-    if ids is not None and kept.parts is not None:
-        _refuse_patients_in_two_parts(ids, kept.parts, kept.lines, f"{file.name}, column {schema.split}")
+    rows = parsed.take(labelled & ~sparse)
+    reasons = rows.unusable()
+    unusable = sorted(reasons[reasons != ""].tolist())
+    rows = rows.take(reasons == "") if unusable else rows
+    ids = None if rows.ids is None else ranks(rows.ids.tolist())
+    if ids is not None and rows.parts is not None:
+        _refuse_patients_in_two_parts(ids, rows.parts, rows.lines, f"{file.name}, column {schema.split}")
 
-    # Part and label come before the values, so a test row's values cannot move a training row.
-    leading = [key for key in (ids, kept.parts, kept.labels) if key is not None]
-    leading += [] if kept.images is None else [np.unique(digests(kept.images), return_inverse=True)[1]]
-    order = np.lexsort([*kept.faults.T[::-1], *kept.features.T[::-1], *leading[::-1]])
-    kept = kept.take(order)
+    order = np.lexsort([*rows.sort_keys()[::-1], *([] if ids is None else [ids])])
+    rows = rows.take(order)
     records = Records(
-        features=canonical(kept.features),
-        faults=kept.faults,
-        labels=kept.labels,
+        features=canonical(rows.features),
+        faults=rows.faults,
+        labels=rows.labels,
         patients=np.arange(len(order)) if ids is None else ids[order],
-        parts=kept.parts,
-        images=kept.images,
+        parts=rows.parts,
+        images=rows.images,
     )
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
-    origins = kept.lines if kept.ids is None else kept.ids
+    origins = rows.lines if rows.ids is None else rows.ids
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
         records, origins, excluded["duplicate"] = records.take(~repeated), origins[~repeated], int(repeated.sum())
@@ -101,10 +91,5 @@ def straddlers(patients: Ints, groups: Ints) -> Ints:
 def _refuse_patients_in_two_parts(ids: Ints, parts: Ints, lines: Ints, where: str) -> None:
     rows = lines[np.isin(ids, straddlers(ids, parts))].tolist()
     if rows:
-        raise StudyError(
-            Problem(
-                where,
-                f"A patient is in more than one part of the split (rows {listing(rows)}).",
-                "Put all of a patient's records in one part, or remove data.split.",
-            )
-        )
+        cause = f"A patient is in more than one part of the split (rows {listing(rows)})."
+        raise StudyError(Problem(where, cause, "Put all of a patient's records in one part, or remove data.split."))

@@ -105,22 +105,16 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     if not 0 < len(names) <= MAX_SITES:
         cause = f'Column "{simulate.by}" names {counted(len(names), "site")}, and 1 to {MAX_SITES:,} can be run.'
         raise StudyError(Problem("simulate.by", cause, "Name the hospital's column, or keep some with `only`."))
-    if unknown := [name for name in names if site_code(name) not in found]:
-        raise StudyError(
-            *(
-                Problem("simulate.only", f'No row has the site "{name}".', suggest(name, found.values()))
-                for name in unknown
-            )
-        )
-
-    if not simulate.only and (mistyped := list(slips({name: written[name] for name in names}))):
+    problems = [
+        Problem("simulate.only", f'No row has the site "{name}".', suggest(name, found.values()))
+        for name in names
+        if site_code(name) not in found
+    ]
+    for rare, usual in () if simulate.only else slips({name: written[name] for name in names}):
         remedy = f"Join them with `map` in source.columns.{simulate.by}. If both are sites, list all under `only`."
-        raise StudyError(
-            *(
-                Problem("simulate.by", f'The site "{rare}" looks like a slip for "{usual}".', remedy)
-                for rare, usual in mistyped
-            )
-        )
+        problems.append(Problem("simulate.by", f'The site "{rare}" looks like a slip for "{usual}".', remedy))
+    if problems:
+        raise StudyError(*problems)
 
     place = {site_code(name): at for at, name in enumerate(names)}
     site_of = {spelling: place.get(site_code(spelling), -1) for spelling in written}
@@ -137,14 +131,10 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
 def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path) -> Ints:
     shared = np.flatnonzero(np.isin(ids, straddlers(ids, sites)))
     if len(shared) and simulate.repeated_ids is None:
-        raise StudyError(
-            Problem(
-                "simulate.by",
-                f"Some patient ids appear at more than one site ({file.name}, rows {listing(lines[shared].tolist())}).",
-                'Set simulate.repeated_ids = "one-patient" to keep each at the site with most of their '
-                'records, or "different-patients" if each site numbers its own patients.',
-            )
-        )
+        cause = f"Some patient ids appear at more than one site ({file.name}, rows {listing(lines[shared].tolist())})."
+        remedy = 'Set simulate.repeated_ids = "one-patient" to keep each at the site with most of their records, '
+        remedy += 'or "different-patients" if each site numbers its own patients.'
+        raise StudyError(Problem("simulate.by", cause, remedy))
     visits = Counter(zip(ids[shared].tolist(), sites[shared].tolist(), strict=True))
     home = dict(sorted(visits, key=lambda visit: (visits[visit], code(names[visit[1]]))))
     sites[shared] = [home[patient] for patient in ids[shared].tolist()]

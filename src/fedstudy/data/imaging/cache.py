@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import time
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -20,13 +21,14 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Objects
-from fedstudy.data.imaging.originals import UNREADABLE, Files, Rendering, UnusableError, read_original
-from fedstudy.data.schema import Kind
+from fedstudy.data.imaging.decoders import read_original
+from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
+from fedstudy.data.modalities import UNREADABLE, Kind
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError
 
 FORMAT = 2
-KEPT_DAYS = 30  # since a source was last read
+MAX_DAYS = 30  # a source's decoded images are deleted this long after it was last read
 _PREFIX = "images-"
 _MOST_THREADS = 8
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:)(.+)", re.MULTILINE)
@@ -36,6 +38,18 @@ def usual_folder() -> Path:
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("FEDSTUDY_CACHE") or user_cache_path("fedstudy"))
+
+
+@contextmanager
+def temporary_cache() -> Iterator[Path]:
+    """Yields a folder for decoded images, and deletes it afterwards. Windows needs its files to be closed first."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Path(folder)
+        finally:
+            for images in list(_OPEN):
+                if images.cache == Path(folder):
+                    images.close()
 
 
 class Entry(NamedTuple):
@@ -53,9 +67,9 @@ class _Stack:
     """One rendering of every image, end to end in one file."""
 
     def __init__(self, path: Path, shapes: list[list[int]], dtype: str) -> None:
-        # Held open, since another run may replace it.
+        # The file stays open, since another run may delete or replace it.
         self._file = path.open("rb")
-        weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, self._file.close)
         self.shapes, self._dtype = np.array(shapes, dtype=np.int64).reshape(-1, 3), dtype
         self._starts = np.append(0, self.shapes.prod(axis=1).cumsum())
 
@@ -66,6 +80,8 @@ class _Stack:
 
 
 class ImageSet:
+    """One source's images, with what decoding found in each."""
+
     def __init__(
         self, kind: Kind, files: list[Files], renderings: Collection[Rendering], cache: Path, home: str
     ) -> None:
@@ -76,7 +92,8 @@ class ImageSet:
         self._key = _hash([FORMAT, libraries, [_stamps(path) for one in files for path in one if path]])
         self._stacks: dict[Rendering, _Stack] = {}
         self.entries: list[Entry] = []
-        self.remembered: dict[str, Any] = {}  # by whoever computes something from each image
+        self.remembered: dict[str, Any] = {}  # what others compute from the images, such as embeddings
+        _OPEN.add(self)
         with self._locked():
             _prune(cache, self.folder, self._key)
             if self._path("entries").exists():
@@ -85,6 +102,11 @@ class ImageSet:
                 _prune(cache, self.folder, ".")
                 self.entries = []
             self._open(renderings)
+
+    def close(self) -> None:
+        self.remembered.clear()
+        for stack in self._stacks.values():
+            stack.close()
 
     def _reads_now(self, files: Files, entry: Entry) -> bool:
         """A network drive's fault, or a missing permission, can pass while the file stays the same."""
@@ -104,7 +126,7 @@ class ImageSet:
             with FileLock(self.folder / ".lock"):
                 yield
         except OSError as error:
-            cause = f"Decoded images cannot be kept here: {error.strerror}."
+            cause = f"Decoded images cannot be stored here: {error.strerror}."
             raise StudyError(Problem(str(self.cache), cause, "Make room, or set FEDSTUDY_CACHE to a folder.")) from None
 
     def _path(self, what: Rendering | str, suffix: str = "json") -> Path:
@@ -150,8 +172,11 @@ class ImageSet:
             entry = Entry(original.digest(), original.facts(), unmasked=original.digest(False) if files.mask else "")
             return entry, [original.render(one) for one in renderings]
         except UnusableError as error:
-            # The study's settings are at fault, so this is not kept as a fact about the file.
+            # The study's settings are at fault, so this is not cached as a fact about the file.
             raise StudyError(Problem(str(files.image), error.cause, error.remedy)) from None
+
+
+_OPEN = weakref.WeakSet[ImageSet]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,5 +247,5 @@ def _prune(cache: Path, own: Path, key: str) -> None:
                 path.unlink()
     for folder in cache.glob(f"{_PREFIX}{'?' * 24}"):
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86_400:
+            if time.time() - folder.stat().st_mtime > MAX_DAYS * 86_400:
                 shutil.rmtree(folder)

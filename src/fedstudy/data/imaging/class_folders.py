@@ -7,9 +7,9 @@ import pandas as pd
 
 from fedstudy.codes import code
 from fedstudy.data.imaging.listing import Listing
-from fedstudy.data.imaging.originals import PATH
+from fedstudy.data.modalities import PATH
 from fedstudy.data.schema import Schema
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing, nearest
 
 PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -35,7 +35,7 @@ def folder_manifest(
 
 
 def _unknown_classes(root: Path, folders: list[str], schema: Schema, source: Source) -> Iterator[Problem]:
-    rule = source.columns.get(schema.label, SourceColumn())
+    rule = source.rule(schema.label)
     known = set(map(code, [*schema.outcome.strata, *rule.map, *rule.missing, *source.missing]))
     unknown = [name for name in folders if code(name) not in known]
     if unknown and not schema.split and all(code(name) in PARTS for name in unknown):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedstudy.data.imaging.outlines import named_as_masks
-from fedstudy.data.schema import Kind
+from fedstudy.data.modalities import Kind
 from fedstudy.problems import Problem, StudyError, listing
 
 MAX_IMAGES = 2_000_000

@@ -18,14 +18,15 @@ from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
 from fedstudy.data.imaging.class_folders import folder_manifest
 from fedstudy.data.imaging.listing import MAX_IMAGES, Listing, dicom_files, is_image, listed
 from fedstudy.data.imaging.locating import located
-from fedstudy.data.imaging.originals import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE, Files, Rendering
+from fedstudy.data.imaging.originals import Files, Rendering
 from fedstudy.data.imaging.outlines import MOST_LABELS, look_like_masks
+from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.records import NO_LABEL, Parsed
 from fedstudy.data.schema import Schema
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 _PATIENT = "patient"
@@ -41,12 +42,11 @@ class Manifest:
 
     def column(self, source: Source, *names: str) -> list[str] | None:
         """The first of these that it has, row by row."""
-        renamed = [origin for name in names if (origin := source.columns.get(name, SourceColumn()).origin)]
+        renamed = [origin for name in names if (origin := source.rule(name).origin)]
         for name in renamed or names:
             for at, cells in self.table.columns.items():
                 if code(self.table.header[at]) == code(name):
-                    texts = cells.texts.to_pylist()
-                    return [texts[row] for row in cells.rows.tolist()]
+                    return list(cells.by_row())
         if renamed:
             raise StudyError(Problem(self.table.name, f'It has no column "{renamed[0]}".', "Mend its `from`."))
         return None
@@ -134,9 +134,8 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     if not names:
         raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
     if len(names) > most:
-        raise StudyError(
-            Problem(str(path), f"It holds {len(names):,} images, and the limit is {most:,}.", "Give fewer.")
-        )
+        cause = f"It holds {len(names):,} images, and the limit is {most:,}."
+        raise StudyError(Problem(str(path), cause, "Give fewer."))
     outlines = manifest.masks(schema, source) if masks else None
     if masks and not outlines:
         cause = "The model was trained on scans that were cut to their masks, and these have none."
@@ -158,7 +157,7 @@ def _with_patients(schema: Schema, source: Source) -> Schema:
 
 def _written(source: Source, parser: Parser | None) -> Manifest:
     wanted = parser.wanted() if parser else Wanted(set())
-    files = {code(source.columns.get(name, SourceColumn()).origin or name) for name in FILE_COLUMNS}
+    files = {code(source.origin(name)) for name in FILE_COLUMNS}
     table = read_table(source, replace(wanted, names={*wanted.names, *files}))
     if table.problems and not parser:
         raise StudyError(*table.problems)
@@ -206,7 +205,7 @@ def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) ->
         cause = f"It finds no id in {counted(len(lacking), 'name')}: {listing(lacking, most=3)}."
         remedy = "Mend it or rename those: without an id, a patient could be in both training and test."
         raise StudyError(Problem(f"{table.name}, patient_pattern", cause, remedy))
-    name = source.columns.get(str(schema.patient), SourceColumn()).origin or str(schema.patient)
+    name = source.origin(str(schema.patient))
     others = {at: cells for at, cells in table.columns.items() if code(table.header[at]) != code(name)}
     return replace(table, header=[*table.header, name], columns=others | {len(table.header): Cells.from_objects(ids)})
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Ints, Mask
+from fedstudy.arrays import Ints
 from fedstudy.codes import LAST_ZERO, code
 from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
 from fedstudy.data.readers.blanks import blank_may_mean_no
@@ -21,7 +21,7 @@ from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
 from fedstudy.data.records import NO_LABEL, Fault, Parsed, Part
 from fedstudy.data.schema import Schema
 from fedstudy.data.site_names import site_of_rows
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing, nearest
 
 _ROUNDED_ID = Flaw(
@@ -48,11 +48,6 @@ def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled
     return parser.parse(frame_table(frame, parser.wanted()))
 
 
-def parse_table(table: Table, schema: Schema, source: Source, *, site_column: str | None = None) -> Parsed:
-    """As `parse`, for a table that has been read already."""
-    return Parser(schema, source, site_column, labelled=True).parse(table)
-
-
 @dataclass
 class Parser:
     schema: Schema
@@ -70,7 +65,7 @@ class Parser:
 
     def origins(self) -> list[str]:
         """Returns the source's own names for the columns that are read."""
-        return list(dict.fromkeys(map(self._origin, self._needed())))
+        return list(dict.fromkeys(map(self.source.origin, self._needed())))
 
     def parse(self, table: Table) -> Parsed:
         self.problems += table.problems
@@ -100,7 +95,7 @@ class Parser:
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
         elif table.ids and not self.labelled:  # its predictions cannot be matched to the file by row
-            ids = _by_row(table.ids)
+            ids = table.ids.by_row()
         if self.labelled and schema.split in recoders:
             parts = self._parts(recoders[schema.split])
         if self.site_column in recoders:
@@ -111,27 +106,21 @@ class Parser:
             raise StudyError(*problems)
         return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites)
 
-    def _rule(self, name: str) -> SourceColumn:
-        return self.source.columns.get(name, _AS_IT_IS)
-
-    def _origin(self, name: str) -> str:
-        return self._rule(name).origin or name
-
     def _needed(self) -> list[str]:
         names = [*self.schema.columns, self.schema.patient]
         names += [self.schema.label, self.schema.split, self.site_column] if self.labelled else []
-        return [name for name in dict.fromkeys(names) if name is not None and not self._rule(name).absent]
+        return [name for name in dict.fromkeys(names) if name is not None and not self.source.rule(name).absent]
 
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
         numbers = [
             cells
             for name, cells in columns.items()
-            if self._rule(name).cuts or (name in self.schema.columns and not self.schema.columns[name].levels)
+            if self.source.rule(name).cuts or (name in self.schema.columns and not self.schema.columns[name].levels)
         ]
         usual = self.source.decimal or decimal_mark(table, numbers)
         for name in (self.schema.split, self.site_column):
-            if self.labelled and name is not None and self._rule(name).absent:
+            if self.labelled and name is not None and self.source.rule(name).absent:
                 cause = f'"{name}" is marked `absent`, but every row needs it.'
                 self.problems.append(Problem(table.name, cause, "Add the column, and remove `absent`."))
         recoders = {}
@@ -140,7 +129,9 @@ class Parser:
             if name == self.schema.patient:  # patient 999 is a patient, though 999 is a gap elsewhere
                 missing = [key for key in missing if not is_number(key)]
             where = f'{table.name}, column "{table.header[places[name]]}"'
-            recoders[name] = Recoder(where, cells, table.lines, self._rule(name), missing, self.source.decimal, usual)
+            recoders[name] = Recoder(
+                where, cells, table.lines, self.source.rule(name), missing, self.source.decimal, usual
+            )
         if self.site_column in recoders:
             sites = site_of_rows(recoders[self.site_column].names(by_label=True))
             recoders = {name: replace(recoder, sites=sites) for name, recoder in recoders.items()}
@@ -153,14 +144,14 @@ class Parser:
             by_code.setdefault(code(table.header[at]), []).append(at)
         places, lacking = {}, []
         for name in self._needed():
-            found = by_code.get(code(self._origin(name)), [])
-            exact = [at for at in found if table.header[at] == self._rule(name).origin]
+            found = by_code.get(code(self.source.origin(name)), [])
+            exact = [at for at in found if table.header[at] == self.source.rule(name).origin]
             if len(found) == 1 or len(exact) == 1:
                 places[name] = (exact or found)[0]
             elif found:
                 cause = f"Columns {listing([at + 1 for at in found])} all have this name."
                 remedy = "Rename all but one; if their letter case differs, give the exact name under `from`."
-                self.problems.append(Problem(f'{table.name}, column "{self._origin(name)}"', cause, remedy))
+                self.problems.append(Problem(f'{table.name}, column "{self.source.origin(name)}"', cause, remedy))
             elif self.labelled or name != self.schema.patient:
                 lacking.append(name)
         self._refuse_lacking(table, lacking)
@@ -170,17 +161,17 @@ class Parser:
         others = [name for at, name in enumerate(table.header) if at not in table.columns and name]
         # What was taken for the header may be a patient's row, and must then not be repeated.
         trusted = self.source.header is not None or len(table.columns) > 1 or is_header(table.header)
-        if unsplit := check_unsplit(table.name, table.header, list(map(self._origin, lacking))):
+        if unsplit := check_unsplit(table.name, table.header, list(map(self.source.origin, lacking))):
             self.problems += unsplit
             return
         if len(lacking) > 1 and not table.columns:
-            cause = f"It has none of the columns {listing([self._origin(name) for name in lacking])}."
+            cause = f"It has none of the columns {listing([self.source.origin(name) for name in lacking])}."
             remedy = "If it has no header row, list its columns under `header`. If it names them otherwise, "
             remedy += "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
             self.problems.append(Problem(table.name, cause, remedy))
             return
         for name in lacking:
-            match = nearest(self._origin(name), others) if trusted and table.columns else None
+            match = nearest(self.source.origin(name), others) if trusted and table.columns else None
             key = f"source.columns.{name}"
             remedy = f'Did you mean "{match}"? Then set' if match else "If it has another name, set"
             remedy += f" `from` in {key}."
@@ -188,7 +179,7 @@ class Parser:
                 remedy += " If it was never recorded, set `absent` = true there."
             if not trusted:
                 remedy += " If the file has no header row, list its columns under `header`."
-            where = f'{table.name}, column "{self._origin(name)}"'
+            where = f'{table.name}, column "{self.source.origin(name)}"'
             self.problems.append(Problem(where, "The file has no such column.", remedy))
 
     def _without_repeated_header(self, table: Table, places: set[int]) -> Table:
@@ -203,22 +194,17 @@ class Parser:
             return table
         cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
         self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
-        columns = {at: _without(table.columns[at], repeated) for at in places}
-        return replace(table, columns=columns, lines=table.lines[~repeated])
+        return table.without(repeated)
 
     def _without_opt_outs(self, table: Table, places: dict[str, int], path: Path) -> Table:
         patient = str(self.schema.patient)
-        cells, renamed = (
-            table.columns[places[patient]],
-            {code(old): code(new) for old, new in self._rule(patient).map.items()},
-        )
+        cells = table.columns[places[patient]]
+        renamed = {code(old): code(new) for old, new in self.source.rule(patient).map.items()}
         written = [code(text) for text in cells.texts.to_pylist()]
         self.opted_out = opt_outs(path, {*written, *renamed.values()} - {""})
         # A patient with two ids is left out under both, whichever is listed.
         found = {renamed.get(one, one) for one in self.opted_out.found}
-        dropped = np.array([renamed.get(one, one) in found for one in written], dtype=bool)[cells.rows]
-        columns = {at: _without(table.columns[at], dropped) for at in places.values()}
-        return replace(table, columns=columns, lines=table.lines[~dropped])
+        return table.without(np.array([renamed.get(one, one) in found for one in written], dtype=bool)[cells.rows])
 
     def _labels(self, recoder: Recoder) -> Ints:
         places = recoder.levels(self.schema.outcome.strata)
@@ -233,11 +219,11 @@ class Parser:
         if self.labelled:
             remedy = "Fill it in or delete the row: without it, a patient could be in both training and test."
             recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))
-        return _by_row(ids)
+        return ids.by_row()
 
     def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
         names = recoder.names(by_label=True)
-        sites = _by_row(names)
+        sites = names.by_row()
         self._refuse_unclear_sites(recoder, names)
         blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
         if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
@@ -277,18 +263,5 @@ class Parser:
         return parts
 
 
-_AS_IT_IS = SourceColumn()
-
-
 def _says_what_blank_means(recoder: Recoder) -> bool:
     return recoder.rule.blank is not None or "" in (*recoder.missing, *recoder.rule.missing)
-
-
-def _by_row(cells: Cells) -> NDArray[Any]:
-    texts: NDArray[Any] = cells.texts.to_numpy(zero_copy_only=False)
-    return texts[cells.rows]
-
-
-def _without(cells: Cells, rows: Mask) -> Cells:
-    kept, places = np.unique(cells.rows[~rows], return_inverse=True)
-    return Cells(cells.texts.take(kept), cells.stored[kept], places.astype(np.int32), cells.labels)

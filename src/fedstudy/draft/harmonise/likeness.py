@@ -34,8 +34,8 @@ class Likeness(IntEnum):
 def _words(name: str) -> tuple[str, ...]:
     bare = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
     words = words_of(bare.translate(_SIGNS)).split()
-    kept = [word for word in words if word not in _FILLERS] or words
-    return tuple(re.sub(r"[ao](?=e)|(?<=o)u(?=r$)", "", word) if len(word) > 5 else word for word in kept)
+    telling = [word for word in words if word not in _FILLERS] or words
+    return tuple(re.sub(r"[ao](?=e)|(?<=o)u(?=r$)", "", word) if len(word) > 5 else word for word in telling)
 
 
 def likeness(header: str, name: str) -> Likeness:

@@ -1,9 +1,5 @@
 """`fedstudy init` for pictures and scans: class folders, or manifests."""
 
-import re
-import shlex
-import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,23 +11,24 @@ from pydantic import ValidationError
 
 from fedstudy.codes import code
 from fedstudy.data.imaging import require_imaging
+from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.class_folders import PARTS
 from fedstudy.data.imaging.listing import is_clutter, listed
-from fedstudy.data.imaging.originals import IMAGE, MASK, PATH
+from fedstudy.data.modalities import IMAGE, MASK, MODALITIES, PATH, PICTURES, SCANS, Modality
 from fedstudy.data.readers.reader import read_source
 from fedstudy.data.records import NO_LABEL, Parsed
-from fedstudy.data.schema import Kind, Schema
+from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import names
+from fedstudy.draft.column_types import Guess
+from fedstudy.draft.init.class_label import guess_label, label_of_folders, outcome_keys, with_healthy_first
 from fedstudy.draft.init.manifest_columns import Listed, grouping
 from fedstudy.draft.init.patients import guess_patient
-from fedstudy.draft.roles import File, guess_label
-from fedstudy.draft.toml_text import comment, entry, quoted
+from fedstudy.draft.roles import File
+from fedstudy.draft.toml_text import comment, entry
 from fedstudy.problems import Problem, StudyError, counted, listing
 
-_HEALTHY = re.compile(r"normal|healthy|control|benign|negative|^(un|non|not?[ _-])", re.IGNORECASE)
-_SETTINGS = {
-    "image": """\
+_FOR_PICTURES = """\
 [preprocess]
 size = {size}  # pixels a side
 normalise = "network"  # "macenko" also evens out haematoxylin and eosin stains
@@ -50,8 +47,8 @@ learning_rate = 0.001
 keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 5  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}  # shifts and flips; remove it if left, right or up matters
-""",
-    "volume": """\
+"""
+_FOR_SCANS = """\
 [preprocess]
 spacing = {size}  # millimetres; finer is slower
 mask_margin = 0.2
@@ -71,8 +68,7 @@ class_weights = true
 keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 10  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}
-""",
-}
+"""
 _REST = """
 [methods]
 local = {}  # each site alone
@@ -90,44 +86,55 @@ methods = ["gradcam"]
 _VOXELS_ACROSS = 48  # that a typical tumour, or a scan with no mask, is drafted to have
 
 
+def _side(facts: pd.DataFrame) -> float:
+    return int(np.clip(facts[["width", "height"]].median().min() // 32 * 32, 32, 224))
+
+
+def _spacing(facts: pd.DataFrame) -> float:
+    across = (facts["millilitres"].median() * 6_000 / np.pi) ** (1 / 3) if "millilitres" in facts else 250
+    return max(round(2 * across / _VOXELS_ACROSS) / 2, 1.0)
+
+
+# The settings that a study starts from, and what chooses their size from the images.
+_STARTS = {PICTURES.kind: (_FOR_PICTURES, _side), SCANS.kind: (_FOR_SCANS, _spacing)}
+
+
 @dataclass
 class ImagingDraft:
-    kind: Kind
-    data: dict[str, Any]  # keys of [data]
-    notes: dict[str, str] = field(default_factory=dict)  # by key
+    """What has been found out about a study of images, on the way to its file."""
+
+    modality: Modality
+    label: Guess
+    keys: dict[str, Any]  # of [data], apart from the kind and the outcome
+    site_column: str | None
     remarks: list[str] = field(default_factory=list)
-    source: dict[str, Any] = field(default_factory=dict)  # keys of [source], bar the path
-    site_column: str | None = None
+    source: dict[str, Any] = field(default_factory=dict)  # the keys of [source], apart from the path
 
     @classmethod
     def of_folders(cls, folders: Sequence[Path], site_column: str | None) -> "ImagingDraft":
-        """With a site column, the first level of folders names the sites."""
+        """Drafts from class folders. With a site column, the first level of folders names the sites."""
         require_imaging()
-        kind: Kind = "volume" if _holds_scans(folders[0]) else "image"
-        found = [[path.parts[bool(site_column) : -1] for path in listed(folder, kind).images] for folder in folders]
+        modality = SCANS if _holds_scans(folders[0]) else PICTURES
+        found = [[path.parts[bool(site_column) : -1] for path in listed(one, modality.kind).images] for one in folders]
         split = all(parts and code(parts[0]) in PARTS for own in found for parts in own)
         labels = [[parts[split] for parts in own if len(parts) > split] for own in found]
         if len(set().union(*labels)) < 2 or not all(labels):
+            cause = "This does not hold two or more class folders of images."
             remedy = "Give each class a folder of its own, or name a manifest."
-            raise StudyError(
-                Problem(listing(folders), "This does not hold two or more class folders of images.", remedy)
-            )
-        classes = sorted({code(name): name for own in labels for name in own}.values())
-        if len(classes) == 2 and not any(name[0].isdigit() for name in classes):
-            counts = Counter(code(name) for own in labels for name in own)
-            classes.sort(key=lambda name: -counts[code(name)])
-        draft = cls(kind, {"classes": classes} | ({"split": "part"} if split else {}), site_column=site_column)
+            raise StudyError(Problem(listing(folders), cause, remedy))
+        label = label_of_folders([name for own in labels for name in own])
+        draft = cls(modality, label, {"split": "part"} if split else {}, site_column)
         level = "/".join("*" * (1 + split + bool(site_column))) + "/"
         named = {path.name for folder in folders for path in folder.glob(level) if not is_clutter(path.name)}
-        if empty := sorted(name for name in named if code(name) not in map(code, classes)):
+        if empty := sorted(name for name in named if code(name) not in map(code, label.levels)):
             draft.remarks.append(f"No image lies in {listing(empty)}, so the draft has no such class.")
-        return draft._with_healthy_first()
+        return draft
 
     @classmethod
     def of_manifests(
         cls, found: Listed, files: Sequence[File], label: str, patient: str | None, site_column: str | None
     ) -> "ImagingDraft":
-        outcome = guess_label(label, files)
+        outcome = with_healthy_first(guess_label(label, files))
         taken = {code(name) for name in (label, site_column, found.images, found.masks) if name}
         guess = None if patient else guess_patient(files, taken)
         # Ids that never repeat still serve opt-outs.
@@ -137,41 +144,37 @@ class ImagingDraft:
         patient = patient or (guess.name if guess and not guess.left_out else None if guess else next(unique, None))
         group = None if patient or guess else grouping(files[0], taken)
         patient = patient or group
-        data = {"label": label, "classes": outcome.levels} | ({"patient": patient} if patient else {})
-        draft = cls(found.kind, data, {"classes": " ".join(outcome.checks)}, site_column=site_column)
+        draft = cls(MODALITIES[found.kind], outcome, {"patient": patient} if patient else {}, site_column)
         columns: dict[str, Any] = {label: {"missing": outcome.missing}} if outcome.missing else {}
         columns |= {PATH: {"from": found.images}} if code(found.images) not in (PATH, IMAGE) else {}
         columns |= {MASK: {"from": found.masks}} if found.masks and code(found.masks) != MASK else {}
         draft.source = {"columns": columns} if columns else {}
         draft.remarks += [f'Check "{group}". It repeats, so it is taken as the patient id.'] if group else []
         draft.remarks += [f'Check "{guess.name}": {guess.left_out}.'] if guess and guess.left_out else []
-        return draft._with_healthy_first()
+        return draft
 
-    def _with_healthy_first(self) -> "ImagingDraft":
-        """Collections of images are often balanced, so rarity says little."""
-        if len(classes := self.data["classes"]) == 2:
-            classes.sort(key=lambda name: not _HEALTHY.search(name))
-            self.notes["classes"] = f"The last class, {quoted(classes[1])}, is the positive one. Swap them if need be."
-        return self
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"kind": self.modality.kind} | outcome_keys(self.label) | self.keys
 
     def read(self, paths: Sequence[Path]) -> list[Parsed]:
         """As the study will, so that a draft that would not run is never offered."""
         try:
             sources = [Source(path=str(path.absolute()), **self.source) for path in paths]
-            schema = Schema.model_validate(self.data | {"kind": self.kind})
+            schema = Schema.model_validate(self.data)
         except ValidationError as error:
             first = error.errors()[0]
             cause = first["msg"].removeprefix("Value error, ").rstrip(".")
             raise StudyError(Problem(str(first["loc"][0]), f"{cause}.", "Mend it, and draft again.")) from None
-        with tempfile.TemporaryDirectory() as cache:
-            readings = [read_source(schema, source, self.site_column, (), Path(cache)) for source in sources]
+        with temporary_cache() as cache:
+            readings = [read_source(schema, source, self.site_column, (), cache) for source in sources]
         self.remarks += [remark for reading in readings for remark in reading.remarks]
-        self.remarks += [f"Check the classes. {self.notes['classes']}"] if "classes" in self.notes else []
+        self.remarks += [f"Check the classes. {' '.join(self.label.checks)}"] if self.label.checks else []
         if readings[0].parsed.ids is None:
-            example = shlex.quote(r"^P\d+")
+            # Every shell takes double quotes, and cmd.exe takes no others.
             self.remarks.append(
                 "Each image is taken to be of another patient. If some share one, results will flatter: give "
-                f"--patient-pattern, such as {example}, or a manifest with --patient."
+                r'--patient-pattern, such as "^P\d+", or a manifest with --patient.'
             )
         return [reading.parsed.take(reading.parsed.labels != NO_LABEL) for reading in readings]
 
@@ -179,20 +182,16 @@ class ImagingDraft:
         """`places` are the lines that say where the data is, and which site has what."""
         images = [image for own in parsed if own.images is not None for image in own.images.tolist()]
         facts = pd.DataFrame([image.entry.facts for image in images if not image.entry.reason])
-        if self.kind == "image":
-            size: float = int(np.clip(facts[["width", "height"]].median().min() // 32 * 32, 32, 224))
-        else:
-            across = (facts["millilitres"].median() * 6_000 / np.pi) ** (1 / 3) if "millilitres" in facts else 250
-            size = max(round(2 * across / _VOXELS_ACROSS) / 2, 1.0)
+        settings, sized = _STARTS[self.modality.kind]
+        notes = {"classes": " ".join(self.label.checks)}
         lines = [
             comment(f"Drafted from {counted(len(images), 'image')}."),
-            entry("name", f"Classifying {'pictures' if self.kind == 'image' else 'scans'}"),
+            entry("name", f"Classifying {self.modality.noun}s"),
             "\n[data]",
-            entry("kind", self.kind),
-            *(entry(name, value, self.notes.get(name, "")) for name, value in self.data.items()),
+            *(entry(name, value, notes.get(name, "")) for name, value in self.data.items()),
             *places,
         ]
-        return "\n".join(lines) + "\n\n" + _SETTINGS[self.kind].format(size=size) + _REST
+        return "\n".join(lines) + "\n\n" + settings.format(size=sized(facts)) + _REST
 
 
 def _holds_scans(folder: Path) -> bool:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from fedstudy.data.imaging.listing import dicom_files, is_image, without_suffix
 from fedstudy.data.imaging.locating import located
-from fedstudy.data.imaging.originals import IMAGE, PATH
-from fedstudy.data.schema import Kind
+from fedstudy.data.modalities import IMAGE, PATH, Kind
 from fedstudy.draft import names
 from fedstudy.draft.roles import File
 from fedstudy.problems import StudyError

@@ -11,7 +11,7 @@ from fedstudy.codes import code
 from fedstudy.data.cells import fitting
 from fedstudy.draft import names
 from fedstudy.draft.column_types import FEW, FREE_TEXT, IDENTIFIER, MANY_CODES, Guess, Seen, guess_column
-from fedstudy.draft.roles import File
+from fedstudy.draft.roles import File, seen_in
 
 _WITNESSES = 100  # columns that are looked at for whether they stay the same
 _PAIRS = 2_000
@@ -39,7 +39,7 @@ def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
 
 def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
     """Whether a column that was left out repeats as a patient's id would."""
-    seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
+    seen = seen_in(files, guess.name)
     filled = all(each.counts[each.filled].sum() > _MOSTLY * len(each.cells.rows) for each in seen)
     small = all(len(each.cells.rows) <= _USUAL_ROWS * each.filled.sum() for each in seen)
     return guess.left_out in _NAMELIKE and filled and small and _repeats(files, code(guess.name))
@@ -47,17 +47,17 @@ def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
 
 def _is_varied(files: Sequence[File], key: str) -> bool:
     """Five ids among 500 rows are groups of some other kind."""
-    seen = [file.columns[key] for file in files if key in file.columns]
+    seen = seen_in(files, key)
     return any(each.filled.sum() > max(2, len(each.cells.rows) / 100) for each in seen)
 
 
 def _repeats(files: Sequence[File], key: str) -> bool:
-    seen = [file.columns[key] for file in files if key in file.columns]
+    seen = seen_in(files, key)
     return _is_varied(files, key) and any(each.counts[each.filled].max(initial=0) > 1 for each in seen)
 
 
 def _taken(name: str, files: Sequence[File], because: str) -> Guess:
-    seen = [file.columns[code(name)] for file in files if code(name) in file.columns]
+    seen = seen_in(files, name)
     unusable = [~each.filled | fitting(each.cells.texts, r".*[eE]\+\d+|#.*!|(?i:none)") for each in seen]
     if len(seen) < len(files) or any(map(np.any, unusable)):
         reason = "it looks like a patient id with repeats, but not every row has one. Fill it in and set "

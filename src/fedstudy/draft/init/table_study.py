@@ -13,14 +13,15 @@ from fedstudy.codes import code
 from fedstudy.data.cells import is_number
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.redcap import GROUP
-from fedstudy.data.readers.parse import parse_table
+from fedstudy.data.readers.parse import Parser
 from fedstudy.data.records import NO_LABEL, Parsed, Part
 from fedstudy.data.schema import MAX_COLUMNS, Schema
 from fedstudy.data.source import UNANSWERED, Source
 from fedstudy.draft.column_types import Guess, joined_zeros
 from fedstudy.draft.dictionary import read_dictionary
 from fedstudy.draft.init import leaks
-from fedstudy.draft.init.between_sites import differs_at_a_site, other_codes
+from fedstudy.draft.init.between_sites import differs_at_a_site
+from fedstudy.draft.init.class_label import guess_label, outcome_keys, refuse_other_spellings
 from fedstudy.draft.init.dealing import dealing
 from fedstudy.draft.init.follow_up import FOLLOW_UP, is_follow_up
 from fedstudy.draft.init.image_study import ImagingDraft
@@ -28,7 +29,7 @@ from fedstudy.draft.init.lookalikes import repeated_in
 from fedstudy.draft.init.manifest_columns import files_listed
 from fedstudy.draft.init.patients import guess_patient, may_be_patient
 from fedstudy.draft.init.ranges import wide_range
-from fedstudy.draft.roles import File, guess_features, guess_label
+from fedstudy.draft.roles import File, guess_features, seen_in
 from fedstudy.draft.toml_text import comment, entry, key, quoted, training
 from fedstudy.draft.whole_tables import check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -96,8 +97,8 @@ def draft_study(
         features, ids = [ids, *features], None
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
-    plan.refuse_other_classes(parsed)
-    plan = plan.with_ranges(parsed).without_leaks(parsed).with_lookalikes(parsed, plan.kept)
+    refuse_other_spellings(outcome, {site: file.labels[own] for site, (file, own) in plan.rows_by_site(parsed).items()})
+    plan = plan.with_ranges(parsed).without_leaks(parsed).with_lookalikes(parsed, plan.predictors)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
     if dictionary:
@@ -181,21 +182,21 @@ class _Plan:
     lookalike: Sequence[str] = ()  # columns which show that patients repeat, where none is their id
 
     @property
-    def kept(self) -> list[Guess]:
-        kept = [guess for guess in self.features if not guess.left_out]
-        if not kept:
+    def predictors(self) -> list[Guess]:
+        predictors = [guess for guess in self.features if not guess.left_out]
+        if not predictors:
             reasons = listing([f"{quoted(guess.name)} ({guess.left_out})" for guess in self.features])
             cause = f"No column can be a feature: {reasons}." if reasons else "It has no column but the label."
             raise StudyError(Problem("DATA", cause, "Add columns that were known before the outcome."))
-        if len(kept) > MAX_COLUMNS:
-            cause = f"It has {len(kept):,} features, and the limit is {MAX_COLUMNS:,}."
+        if len(predictors) > MAX_COLUMNS:
+            cause = f"It has {len(predictors):,} features, and the limit is {MAX_COLUMNS:,}."
             raise StudyError(Problem("DATA", cause, "Export fewer columns."))
-        return kept
+        return predictors
 
     def rules(self, file: File, asking: bool = True) -> dict[str, dict[str, Any]]:
         """Without `asking`, a blank that may mean no is taken to, and any other is a gap."""
         rules: dict[str, dict[str, Any]] = {}
-        for guess in (self.label, *self.kept):
+        for guess in (self.label, *self.predictors):
             seen = file.columns.get(code(guess.name))
             if seen is None:
                 rules[guess.name] = {"absent": True}
@@ -213,47 +214,33 @@ class _Plan:
 
     def parse(self) -> list[Parsed]:
         """Reads the files as the study will, so that a draft that would not run is never offered."""
-        schema = Schema.model_validate(
-            {
-                "label": self.label.name,
-                "classes": self.label.levels,
-                "patient": self.patient.name if self.patient else None,
-                "columns": {guess.name: _declared(guess) for guess in self.kept},
-            }
-        )
+        columns = {guess.name: _declared(guess) for guess in self.predictors}
+        patient = self.patient.name if self.patient else None
+        schema = Schema.model_validate(outcome_keys(self.label) | {"patient": patient, "columns": columns})
         parsed = []
         for file in self.files.values():
             source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file, asking=False)})
-            parsed.append(parse_table(file.table, schema, source, site_column=self.site_column))
+            parsed.append(Parser(schema, source, self.site_column, labelled=True).parse(file.table))
         return parsed
-
-    def refuse_other_classes(self, parsed: list[Parsed]) -> None:
-        """Two classes in two spellings would be drafted as three or four."""
-        labels = {site: file.labels[own] for site, (file, own) in self._rows_by_site(parsed).items()}
-        known = {site: each[each != NO_LABEL].astype(float) for site, each in labels.items()}
-        if all(len(np.unique(each)) <= 2 for each in known.values()) and (sites := other_codes(known)):
-            cause = f"Sites {sites[0]} and {sites[1]} seem to spell its two classes differently."
-            remedy = "Spell them alike, or draft from the sites that agree and give the others a `map`."
-            raise StudyError(Problem(f"The label {quoted(self.label.name)}", cause, remedy))
 
     def with_ranges(self, parsed: list[Parsed]) -> "_Plan":
         ranges = {
             guess.name: wide_range(guess.name, np.concatenate([file.features[:, at] for file in parsed]))
-            for at, guess in enumerate(self.kept)
+            for at, guess in enumerate(self.predictors)
             if not guess.levels
         }
         return replace(self, features=[replace(guess, range=ranges.get(guess.name)) for guess in self.features])
 
     def with_lookalikes(self, parsed: list[Parsed], columns: list[Guess]) -> "_Plan":
         """`columns` are those of `parsed`."""
-        kept = {guess.name for guess in self.kept}
-        places = [at for at, guess in enumerate(columns) if guess.name in kept]
+        predictors = {guess.name for guess in self.predictors}
+        places = [at for at, guess in enumerate(columns) if guess.name in predictors]
         found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
         return replace(self, lookalike=[columns[places[at]].name for at in next(filter(None, found), ())])
 
     def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
-        judged, rows = {}, self._rows_by_site(parsed)
-        for at, guess in enumerate(self.kept):
+        judged, rows = {}, self.rows_by_site(parsed)
+        for at, guess in enumerate(self.predictors):
             sites = [(site.features[:, at], site.labels, site.labels != NO_LABEL) for site in parsed]
             sites = [site for site in sites if not np.isnan(site[0][site[2]]).all()]
             if not sites:
@@ -275,7 +262,7 @@ class _Plan:
                 judged[guess.name] = replace(guess, checks=[*guess.checks, check])
         return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
 
-    def _rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
+    def rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
         """Each site's file, and its rows there."""
         sites, names = next(iter(self.files.values())).sites, parsed[0].sites
         if sites is None or names is None:
@@ -285,7 +272,7 @@ class _Plan:
         return {min(names[rows]): (parsed[0], rows) for rows in groups}
 
     def questions(self) -> list[str]:
-        asked = [quoted(guess.name) for guess in (self.label, *self.kept) if guess.no]
+        asked = [quoted(guess.name) for guess in (self.label, *self.predictors) if guess.no]
         question = f"Decide what a blank means in {listing(asked, most=12)}: no, or not recorded. "
         questions = [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
         if self.lookalike:
@@ -310,7 +297,7 @@ class _Plan:
         lines.append(
             comment("The features. A number outside its range is taken for a slip; narrow those that you can.")
         )
-        lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.kept]
+        lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.predictors]
         if left_out := [guess for guess in self.features if guess.left_out]:
             lines.append("\n# Left out:")
             lines += [comment(f"{key(guess.name)}: {guess.left_out}.") for guess in left_out]
@@ -331,7 +318,7 @@ class _Plan:
 
     def _note(self, name: str, rule: dict[str, Any]) -> str:
         if rule.get("blank") == UNANSWERED:
-            no = next(guess.no for guess in (self.label, *self.kept) if guess.name == name)
+            no = next(guess.no for guess in (self.label, *self.predictors) if guess.name == name)
             return f'What does a blank mean? Write {quoted(str(no))} for no, or "" for not recorded'
         if "absent" in rule:
             return "this file has no such column"
@@ -348,9 +335,9 @@ class _Plan:
         if not self.patient and (ids := [quoted(each.name) for each in self.features if may_be_patient(each, files)]):
             remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")
         checks: dict[str, list[str]] = {}
-        for guess in (self.label, *([self.patient] if self.patient else []), *self.kept):
+        for guess in (self.label, *([self.patient] if self.patient else []), *self.predictors):
             gaps = [f"Read as a gap: {listing(list(map(quoted, guess.missing)))}."] if guess.missing else []
-            seen = [file.columns[code(guess.name)] for file in files if code(guess.name) in file.columns]
+            seen = seen_in(files, guess.name)
             zeros = ["Codes such as 1 and 01 are taken to be one."] * any(joined_zeros(guess, each) for each in seen)
             for check in guess.checks + gaps + zeros:
                 checks.setdefault(check, []).append(quoted(guess.name))

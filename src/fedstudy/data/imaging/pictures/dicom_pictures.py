@@ -9,7 +9,7 @@ from pydicom.pixels.processing import apply_color_lut, apply_voi, apply_windowin
 
 from fedstudy.data.imaging.dicom import frame_count, frames_of, opened, stored_values
 from fedstudy.data.imaging.originals import UnusableError
-from fedstudy.data.imaging.pictures.picture_files import Picture, check_pixels
+from fedstudy.data.imaging.pictures.picture import Picture, check_pixels
 
 
 def read_dicom_picture(path: Path) -> Picture:

@@ -1,68 +1,17 @@
-"""A 2D picture as a viewer would show it, whatever its format, colour mode and depth."""
+"""Reads a 2D picture, whatever its format, colour mode and depth."""
 
-import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from fedstudy.data.imaging.listing import is_dicom
-from fedstudy.data.imaging.originals import Rendering, UnusableError
-from fedstudy.data.imaging.outlines import MOST_LABELS
-from fedstudy.data.imaging.pictures.stains import macenko
+from fedstudy.data.imaging.originals import UnusableError
+from fedstudy.data.imaging.pictures import tiff
+from fedstudy.data.imaging.pictures.picture import MAX_PIXELS, Picture, check_pixels
 
-MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
-_TILE_IT = "Cut it into tiles, or scale it down."
-
-
-@dataclass(frozen=True)
-class Picture:
-    values: NDArray[Any]  # [y, x] or [y, x, colour]. Only uint8 is ready to show
-    greys: NDArray[np.uint8] | None = None  # the same, in the file's own window or table
-    inverted: bool = False
-
-    def digest(self, masked: bool = True) -> str:
-        about = repr((self.values.shape, self.values.dtype.name, self.inverted))
-        greys = b"" if self.greys is None else self.greys.tobytes()
-        return hashlib.sha256(about.encode() + self.values.tobytes() + greys).hexdigest()
-
-    def facts(self) -> dict[str, float]:
-        return {"height": self.values.shape[0], "width": self.values.shape[1], "flat": self._is_flat()}
-
-    def _is_flat(self) -> bool:
-        """A few colours on black, as a mask has."""
-        # Most pictures show that they have more in one row.
-        if len(pd.unique(self.values[len(self.values) // 2].ravel())) > 3 * MOST_LABELS:
-            return False
-        colours = [colour for _, colour in self.shown().getcolors(MOST_LABELS) or []]
-        return len(colours) > 1 and (0, 0, 0) in colours
-
-    def shown(self, window: tuple[float, ...] | None = None) -> Image.Image:
-        """In 8-bit colour. Deeper values go by the window, else by the file's own, else by their extremes."""
-        values, known = self.values, np.isfinite(self.values)
-        if self.greys is not None and not window:
-            values = self.greys
-        elif values.dtype != np.uint8:
-            low, high = window or (float(values[known].min()), float(values[known].max()))
-            scaled = np.nan_to_num((values.astype(np.float64) - low) / ((high - low) or 1))
-            values = np.rint(scaled.clip(0, 1) * 255).astype(np.uint8)
-        # Padding is black, inverted or not.
-        return Image.fromarray((255 - values if self.inverted else values) * ~np.isnan(self.values)).convert("RGB")
-
-    def render(self, rendering: Rendering) -> NDArray[np.uint8]:
-        square = (rendering.size, rendering.size)
-        small = np.asarray(self.shown(rendering.window).resize(square, Image.Resampling.BICUBIC))
-        return macenko(small) if rendering.macenko else small
-
-
-def check_pixels(pixels: int) -> None:
-    if pixels > MAX_PIXELS:
-        raise UnusableError(f"It has over {MAX_PIXELS // 1_000_000} million pixels.", _TILE_IT)
 
 
 def read_picture(path: Path) -> Picture:
@@ -75,8 +24,6 @@ def read_picture(path: Path) -> Picture:
 
 
 def _read(path: Path) -> Picture:
-    from fedstudy.data.imaging.pictures import tiff
-
     if is_dicom(path):
         from fedstudy.data.imaging.pictures.dicom_pictures import read_dicom_picture
 

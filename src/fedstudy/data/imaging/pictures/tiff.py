@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from fedstudy.data.imaging.originals import UnusableError
-from fedstudy.data.imaging.pictures.picture_files import Picture, check_pixels
+from fedstudy.data.imaging.pictures.picture import Picture, check_pixels
 
 _GREY_OR_RGB = (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 # Those that every build of Pillow has: none, the faxes', LZW, JPEG, Deflate and PackBits.

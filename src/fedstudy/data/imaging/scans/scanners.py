@@ -1,15 +1,12 @@
 """`simulate.histogram_shift`: each simulated site's scanner bends intensities by a rising curve of its own."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedstudy.data.cohort.admission import Cohort
 from fedstudy.problems import Problem, StudyError, counted
 from fedstudy.seeds import generator
-
-if TYPE_CHECKING:
-    from fedstudy.data.cohort.admission import Cohort
 
 
 def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
@@ -20,7 +17,7 @@ def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
     return tuple(moved.tolist())
 
 
-def shifted(cohorts: dict[str, "Cohort"], points: list[int], seed: int, holdout: bool) -> dict[str, "Cohort"]:
+def shifted(cohorts: dict[str, Cohort], points: list[int], seed: int, holdout: bool) -> dict[str, Cohort]:
     """Each curve is drawn once. The holdout, which comes last, is shifted only if it has an entry too."""
     sites = len(cohorts) - holdout
     if len(points) not in (sites, len(cohorts)):

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
 from fedstudy.data.cells import USUAL_GAPS, Cells, is_number
 from fedstudy.problems import Problem, StudyError, counted, listing
@@ -63,6 +63,11 @@ class Table:
     from_redcap: bool = False
     ids: Cells | None = None  # of records that were joined from several rows
     later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
+
+    def without(self, rows: Mask) -> "Table":
+        others = np.flatnonzero(~rows)
+        columns = {at: cells.take(others) for at, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[others])
 
 
 def rows_named(lines: Sequence[int] | Ints) -> str:

@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
-from fedstudy.data.cells import Cells, fitting, texts_of
+from fedstudy.data.cells import Cells, fitting
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -123,14 +122,7 @@ def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
                 answers = [~_rows(table.columns[at], _EMPTY) for at in fields]
                 asked = np.any([asked, *answers, *ticks.values()], axis=0)
             for at in boxes:
-                yield at, _picked(table.columns[at], np.where(asked, np.arange(len(asked)), -1))
-
-
-def _picked(cells: Cells, rows: Ints) -> Cells:
-    """The cells of these rows, and an empty one for -1."""
-    kept, places = np.unique(np.where(rows < 0, len(cells.texts), cells.rows[rows]), return_inverse=True)
-    texts = pa.concat_arrays([cells.texts, texts_of([""])]).take(kept)
-    return Cells(texts, np.append(cells.stored, False)[kept], places.astype(np.int32), cells.labels)
+                yield at, table.columns[at].take(np.where(asked, np.arange(len(asked)), -1))
 
 
 @dataclass(frozen=True)
@@ -218,21 +210,21 @@ def _joined(table: Table, wanted: Wanted) -> Table:
         name, once = table.header[at], len(ways) == 1 or at in own
         if once:
             rows, is_later = next(iter(ways.values()))
-            columns[at] = _picked(table.columns[at], rows)
+            columns[at] = table.columns[at].take(rows)
             later |= {code(name)} if is_later else set()
         elif code(name) in wanted.names and not wanted.everything:
             problems.append(choice_of_event(table.name, name, [name + ending for ending in ways], "`from`"))
         else:
             header[at] = ""
-            columns[at] = _picked(table.columns[at], np.full(len(visits.firsts), -1))
+            columns[at] = table.columns[at].take(np.full(len(visits.firsts), -1))
         # A site where nobody had a second instance still has a first and a last.
         every = {ending + end: way for ending, way in ways.items() for end in (f"{AT}first", f"{AT}last")} | ways
         for ending, (rows, is_later) in every.items():
             if ending and (code(name + ending) in asked or (ending in ways and not once)):
-                columns[len(header)] = _picked(table.columns[at], rows)
+                columns[len(header)] = table.columns[at].take(rows)
                 header.append(name + ending)
                 later |= {code(name + ending)} if is_later else set()
     if problems:
         raise StudyError(*problems)
-    ids = _picked(table.columns[_id_place(table.header)], visits.firsts)
+    ids = table.columns[_id_place(table.header)].take(visits.firsts)
     return replace(table, header=header, columns=columns, lines=table.lines[visits.firsts], ids=ids, later=later)
