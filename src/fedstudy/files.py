@@ -28,7 +28,7 @@ _LONGEST_NAME, _START_OF_NAME = 255, 60  # bytes. A longer name becomes its star
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
-    """After a crash, `path` holds either what it held before or all of `content`."""
+    """Writes a file so that after a crash it holds either what it held before or all of `content`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -54,7 +54,7 @@ def _replace(partial: Path, path: Path) -> None:
 
 
 def write_new(path: Path, content: str) -> None:
-    """For a file that the user named: never replaces one."""
+    """Writes a file that the user has named, and refuses to replace one."""
     if path.exists():
         raise StudyError(Problem(str(path), "This exists already.", "Choose another name with --out, or remove it."))
     with writable(path):
@@ -72,7 +72,7 @@ def writable(path: Path) -> Iterator[None]:
 
 
 def folder_name(name: str) -> str:
-    """`name` as one path component on any system. Different names stay different.
+    """Turns a name into one path component that any system takes. Different names stay different.
 
     Letter case is kept, since a study refuses names that differ only in that.
     """
@@ -83,7 +83,7 @@ def folder_name(name: str) -> str:
 
 
 def named_folder(parent: Path, name: str) -> Path:
-    """As `folder_name` has it, unless 0.1.0, which escaped less, has made the folder already."""
+    """Returns the folder for a name. If release 0.1.0, which escaped less, made one already, it is that one."""
     former = parent / _escaped(_UNSAFE_IN_NAME, name)
     return former if os.path.isdir(former) else parent / folder_name(name)  # noqa: PTH112  Path raises on a long name
 
@@ -93,7 +93,7 @@ def _escaped(letters: re.Pattern[str], name: str) -> str:
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
-    """A CSV file in which text that a spreadsheet would run starts with a quote."""
+    """Writes a CSV file, with a quote before any text that a spreadsheet would run as a formula."""
     guarded = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
         texts = table[name].dropna().unique()
@@ -103,7 +103,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
 
 
 def read_table(path: Path, columns: list[str], numbers: list[str]) -> "pd.DataFrame":
-    """Undoes `write_table`. Text stays text, even a site called NA or 007."""
+    """Reads what `write_table` wrote. Text stays text, even a site called NA or 007."""
     import pandas as pd
 
     texts = [name for name in columns if name not in numbers]

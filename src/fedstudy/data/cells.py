@@ -33,7 +33,7 @@ def texts_of(strings: Iterable[str]) -> Texts:
 
 
 def fitting(texts: Texts, pattern: str) -> Mask:
-    """Which texts match `pattern` from end to end."""
+    """Marks the texts that match `pattern` from end to end."""
     if not len(texts):  # compiling the pattern is most of the work in a wide table
         return np.zeros(0, bool)
     found = pc.match_substring_regex(texts, f"^(?:{pattern})$")
@@ -41,7 +41,7 @@ def fitting(texts: Texts, pattern: str) -> Mask:
 
 
 def floats_of(texts: Texts, where: Mask) -> Floats:
-    """The texts at `where`, which must fit NUMBER, with either mark as the decimal one. NaN elsewhere."""
+    """Converts the texts at `where`, which must fit NUMBER, with either decimal mark. The others become NaN."""
     values = np.full(len(texts), np.nan)
     values[where] = pc.replace_substring(texts.filter(where), ",", ".").cast(pa.float64()).to_numpy()
     values += 0.0  # -0 is 0
@@ -53,12 +53,12 @@ def is_number(text: str) -> bool:
 
 
 def number_code(text: str) -> str:
-    """`code`, under which 1,5 and 15e-1 are also 1.5."""
+    """Returns `code`, except that 1,5 and 15e-1 also become 1.5."""
     return code(f"{Decimal(text.strip().replace(',', '.')):f}") if is_number(text) else code(text)
 
 
 def as_text(value: object) -> str:
-    """A stored value as a person would have typed it."""
+    """Writes a stored value as a person would have typed it."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool | np.bool_):
@@ -135,7 +135,7 @@ class Cells:
 
     @cached_property
     def values(self) -> Floats:
-        """Those numbers, taking their mark as a decimal one."""
+        """Each spelling as a number, with its mark taken as a decimal one, or NaN."""
         return floats_of(self.texts, self.numeric)
 
     def take(self, rows: Ints) -> "Cells":
@@ -153,7 +153,7 @@ class Cells:
         return dict(zip(np.flatnonzero(where).tolist(), self.texts.filter(where).to_pylist(), strict=True))
 
     def find(self, codes: Collection[str], comma: bool) -> dict[int, str]:
-        """The places of the spellings that are one of `codes`, with that code.
+        """Returns the code of each spelling that is one of `codes`, by the spelling's place.
 
         `comma` says that the file has decimal commas, so that 1,000 is the code 1 and 1.000 is not.
         """
@@ -177,13 +177,13 @@ class Cells:
         return found
 
     def find_labelled(self, codes: Collection[str]) -> dict[int, str]:
-        """As `find`, for the value labels."""
+        """Does as `find` does, but goes by the spellings' value labels."""
         named = {key: code(label) for key, label in self.labels.items() if code(label) in codes}
         return {at: named[key] for at, key in self.find(named, comma=False).items()}
 
 
 def zero_twins(cells: Cells, sites: Ints | None = None) -> set[int]:
-    """The spellings that differ only in leading zeros, or a last decimal one, from another that the same site uses."""
+    """Finds the spellings that differ from another at their site only in leading zeros or a last decimal zero."""
     padded = fitting(cells.texts, rf"0\d+\.?\d*|{LAST_ZERO}")
     if not padded.any():
         return set()

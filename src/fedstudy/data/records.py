@@ -38,7 +38,7 @@ class _ByRow:
 
     @classmethod
     def join(cls, pieces: Sequence[Self]) -> Self:
-        """Several sites' rows as one site's, with their patients still apart."""
+        """Joins several sites' rows as one site's, and renumbers the patients so that they stay apart."""
         joined = {}
         for field in fields(cls):
             arrays = [getattr(piece, field.name) for piece in pieces]
@@ -94,7 +94,7 @@ class Records(_ByRow):
 
     @property
     def has_masks(self) -> bool:
-        """A source's scans all have one, or none has."""
+        """Whether the scans have masks. Within a source they all have one, or none has."""
         return self.images is not None and len(self.images) > 0 and self.images[0].files.mask is not None
 
     def image_digests(self) -> list[bytes]:
@@ -102,12 +102,12 @@ class Records(_ByRow):
         return [b""] * len(self) if self.images is None else [one.entry.digest.encode() for one in self.images.tolist()]
 
     def by_patient(self) -> tuple[Ints, Ints]:
-        """Each patient's first row, and each row's patient counted from 0."""
+        """Returns each patient's first row, and each row's patient counted from 0."""
         starts = np.diff(self.patients, prepend=-1) != 0
         return np.flatnonzero(starts), np.cumsum(starts) - 1
 
     def patient_strata(self) -> Ints:
-        """What each patient is stratified by: the last class among their records, so any case counts."""
+        """Returns each patient's stratum: the last among their records, so that any case makes them a case."""
         first, _ = self.by_patient()
         return np.maximum.reduceat(self.labels, first) if len(first) else first
 

@@ -136,5 +136,5 @@ class Schema(Settings):
 
 
 def directed_metrics(schema: Schema | None) -> list[str]:
-    """The metrics that can choose between models. If [data] is faulty, those of the usual outcome are offered."""
+    """Returns the metrics that can choose between models, or the usual outcome's if [data] is faulty."""
     return [name for name, metric in (schema.outcome.metrics if schema else METRICS).items() if metric.direction]

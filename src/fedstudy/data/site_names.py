@@ -15,7 +15,7 @@ _MARKS = re.compile(r"(?<!\d)[.,;:'’\"`_-](?=.)|(?<=\d)[.,;:'’\"`_-](?=\D)|[
 
 
 def site_code(spelling: str) -> str:
-    """`code`, under which "St. Mary's" is also "St Marys", and "Zürich" is "Zurich"."""
+    """Returns `code`, except that "St. Mary's" is also "St Marys", and "Zürich" is "Zurich"."""
     plain = code(spelling)
     if re.fullmatch(r"-?[\d.]+", plain):
         return plain
@@ -23,13 +23,13 @@ def site_code(spelling: str) -> str:
 
 
 def site_of_rows(names: Cells) -> Ints:
-    """A number for each row, which is equal within a site."""
+    """Returns a number for each row, which is equal within a site."""
     codes = np.array([site_code(text) for text in names.texts.to_pylist()], dtype=str)
     return np.asarray(np.unique(codes, return_inverse=True)[1][names.rows], dtype=np.int64)
 
 
 def slips(rows: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Each name that very few rows have and that is one keystroke from a large site's, with that name."""
+    """Yields each name that very few rows have and that is one keystroke from a large site's, with that name."""
     from rapidfuzz.distance import OSA
 
     for rare in (name for name, count in rows.items() if count <= 3):

@@ -15,7 +15,7 @@ UNANSWERED = "?"  # what a draft writes where it asks
 
 
 class SourceColumn(Settings):
-    """Applied in the order: missing, map and blank, multiply, cuts."""
+    """How a site spells one column. The keys apply in the order: missing, map and blank, multiply, cuts."""
 
     origin: str | None = Field(default=None, alias="from")
     missing: list[Spelling] = []

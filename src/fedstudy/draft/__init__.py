@@ -1,1 +1,1 @@
-"""Writes study files for people to edit: init and demo."""
+"""Writes study and source files for people to edit: init, harmonise and demo."""

@@ -52,11 +52,11 @@ class Seen:
 
     cells: Cells
     decimal: str | None  # the file's mark
-    sites: Ints | None = None  # of the rows, if the file has several
+    sites: Ints | None = None  # each row's site, if the file has several
 
     @cached_property
     def counts(self) -> Ints:
-        """Rows by spelling."""
+        """The number of rows that have each spelling."""
         return np.bincount(self.cells.rows, minlength=len(self.cells.texts))
 
     def among(self, codes: set[str] | frozenset[str]) -> Mask:
@@ -86,11 +86,13 @@ class Seen:
 
 @dataclass(frozen=True)
 class Guess:
+    """How a column is drafted, or why it is left out."""
+
     name: str
     levels: list[str] = field(default_factory=list)  # none for a number
     missing: list[str] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)  # sentences about what the user should look at
-    left_out: str | None = None  # why
+    left_out: str | None = None  # the reason
     map: dict[str, str] = field(default_factory=dict)  # from the file's codes to the levels
     no: str | None = None  # the level that a blank may mean, if the user has to be asked
     blank: str | None = None  # the level that blanks are given without asking
@@ -98,7 +100,7 @@ class Guess:
 
 
 def with_labels(cells: Cells) -> Cells:
-    """SPSS and Stata codes as their labels, where each has a label that tells it from the rest."""
+    """Replaces SPSS and Stata codes by their labels, if each has a label that tells it from the rest."""
     labels = [code(label) for label in cells.labels.values()]
     if not labels or len(set(labels)) < len(labels) or len(cells.texts) > len(labels) + 1:
         return cells
@@ -129,7 +131,7 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
 
 
 def is_numeric(files: Sequence[Seen]) -> bool:
-    """Whether the column is mostly numbers, unlike stages 1, 2, 3a and 3b."""
+    """Says whether the column is mostly numbers, unlike stages 1, 2, 3a and 3b."""
     measured = sum(int(seen.counts[seen.measured].sum()) for seen in files)
     numbers = sum(int(seen.counts[~np.isnan(seen.numbers[0])].sum()) for seen in files)
     varied = max(int((~np.isnan(seen.numbers[0])).sum()) for seen in files) > FEW
@@ -137,7 +139,7 @@ def is_numeric(files: Sequence[Seen]) -> bool:
 
 
 def count_levels(files: Sequence[Seen], measured: bool, zeros: bool = True) -> dict[str, int]:
-    """Rows by level, each under its commonest spelling, in an order that owes nothing to the rows'.
+    """Counts the rows of each level, under its commonest spelling, in an order that owes nothing to the rows'.
 
     With `zeros`, 042 and 0042 are two levels if one site has both.
     """
@@ -153,7 +155,7 @@ def count_levels(files: Sequence[Seen], measured: bool, zeros: bool = True) -> d
 
 
 def joined_zeros(guess: Guess, seen: Seen) -> dict[str, str]:
-    """The `map` that says that 01 is 1, where a site has both and the draft has one level."""
+    """Returns the `map` that says that 01 is 1, where a site has both and the draft has one level."""
     targets = {level: level for level in guess.levels} if not guess.map else guess.map
     by_code, exact = {code(key): level for key, level in targets.items()}, set(map(padded_code, targets))
     twins = seen.twins if targets else []
@@ -165,14 +167,14 @@ def joined_zeros(guess: Guess, seen: Seen) -> dict[str, str]:
 
 
 def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
-    """The spellings of a gap that the study file has to list."""
+    """Returns the spellings of a gap that the study file has to list."""
     codes = _GAP_CODES | _GAP_CODES_OF_NUMBERS if measured else _GAP_CODES
     found = sorted(text for seen in files for text in seen.cells.spellings(seen.among(codes)).values())
     return list({code(text): text for text in found}.values())
 
 
 def _natural(key: str) -> tuple[int, float, list[str]]:
-    """Numbers by size, then words, with stage 2 before stage 10."""
+    """Sorts numbers by size and then words, with stage 2 before stage 10."""
     return (0, float(key), [key]) if is_number(key) else (1, 0, [re.sub(r"\d+", lambda n: n[0].zfill(9), key), key])
 
 
@@ -229,7 +231,7 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
 
 
 def _guess_codes(name: str, files: Sequence[Seen], filled: int) -> Guess:
-    """Numbers that stand for things, so that their size means nothing."""
+    """Drafts a column of numbers that stand for things, so that their size means nothing."""
     many = max(int(seen.measured.sum()) for seen in files) > 10 * MOST_LEVELS
     levels = [] if many else list(count_levels(files, measured=True))
     if many or len(levels) > MOST_LEVELS or filled < len(levels) * (10 if len(levels) > FEW else 2):
@@ -239,7 +241,7 @@ def _guess_codes(name: str, files: Sequence[Seen], filled: int) -> Guess:
 
 
 def with_blank_as_no(guess: Guess, files: Sequence[Seen]) -> Guess:
-    """A column of "yes" and blanks has two levels, though only one may ever have been typed."""
+    """Gives a column of "yes" and blanks two levels, though only one may ever have been typed."""
     if not any(blank_may_mean_no(seen.cells, seen.sites) for seen in files):
         return guess
     levels = list(count_levels(files, measured=False))
@@ -250,7 +252,7 @@ def with_blank_as_no(guess: Guess, files: Sequence[Seen]) -> Guess:
 
 
 def with_blank_as_level(guess: Guess, files: Sequence[Seen]) -> Guess:
-    """A complication or drug is often left blank for none. As a level, a blank is right for that and for unknown."""
+    """Makes many blanks a level, which is right whether they mean none, as they often do for drugs, or unknown."""
     codes = set(map(code, guess.levels))
     has_none = any(re.match(r"(?i)(\d_)?(no|none|nil|never|not|kein\w*|n)\b", level) for level in guess.levels)
     if guess.no or not codes or has_none or any(map(is_number, codes)) or any(codes == set(pair) for pair in PAIRS):
@@ -263,7 +265,7 @@ def with_blank_as_level(guess: Guess, files: Sequence[Seen]) -> Guess:
 
 
 def sentinels(values: Floats) -> list[str]:
-    """The usual codes for a gap that lie far from a column's other values."""
+    """Returns the usual codes for a gap that lie far from a column's other values."""
     rest = values[~np.isin(values, _SENTINELS)]
     if not len(rest):
         return []
@@ -280,7 +282,7 @@ def sentinels(values: Floats) -> list[str]:
 
 
 def has_stray_zero(values: Floats) -> bool:
-    """A true zero has neighbours, while a blood pressure of 0 lies far below the rest. `values` are distinct."""
+    """Says whether 0 lies far below the other distinct values, as for a blood pressure that was not taken."""
     rest = values[values != 0]
     if len(rest) == len(values) or len(rest) <= FEW:
         return False

@@ -31,7 +31,7 @@ class Field:
 
 
 def read_dictionary(path: Path, encoding: str | None) -> dict[str, Field]:
-    """By the code of each field's name."""
+    """Returns the fields of a data dictionary, by the codes of their names."""
     names = {code(name): role for role, spellings in _COLUMNS.items() for name in spellings}
     table = read_table(Source(path=str(path.absolute()), encoding=encoding), Wanted(names))
     found = {names[code(table.header[at])]: cells.by_row() for at, cells in table.columns.items()}
@@ -57,7 +57,7 @@ def field_of(name: str, fields: Mapping[str, Field]) -> Field | None:
 
 
 def as_described(guess: Guess, field: Field | None, seen: Sequence[Seen]) -> Guess:
-    """A feature as the dictionary has it, which knows a code from a number."""
+    """Corrects the guess at a feature by the dictionary, which knows a code from a number."""
     if field is None or not any(each.filled.any() for each in seen):
         return guess
     if field.identifier:
@@ -76,7 +76,7 @@ def as_described(guess: Guess, field: Field | None, seen: Sequence[Seen]) -> Gue
 
 
 def labelled(guess: Guess, field: Field | None) -> Guess:
-    """With the choices' labels for levels, where each tells its code from the rest."""
+    """Replaces the levels by their choices' labels, if each label tells its code from the rest."""
     labels = [field.choices.get(code(level), "") if field else "" for level in guess.levels]
     if not all(labels) or len(set(map(code, labels))) < len(labels) or any(map(is_number, labels)):
         return guess

@@ -23,12 +23,12 @@ _AMOUNT = r"count|n|number of|num of|days|years|age|score|weight|time|per|total"
 
 
 def words_of(name: str) -> str:
-    """'PatientID' and 'patient_id' are both 'patient id'."""
+    """Splits a name into words, so that 'PatientID' and 'patient_id' are both 'patient id'."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def patient_rank(name: str) -> int:
-    """How surely the name is that of a patient id: 0 not at all, 1 perhaps, 2 surely."""
+    """Rates how surely the name is that of a patient id: 0 not at all, 1 perhaps, 2 surely."""
     words = words_of(name)
     if re.fullmatch(rf"id|(case|fall|record|study) ?({_ID})", words):
         return 1
@@ -43,12 +43,12 @@ def is_id(name: str) -> bool:
 
 
 def is_counter(name: str) -> bool:
-    """Also the name of many a measurement, so the values must bear it out."""
+    """Says whether the name could number the rows. So could many a measurement's, so the values must agree."""
     return bool(re.search(rf"({_ID}|index|row|rownames|unnamed \d+)$", words_of(name))) or not words_of(name)
 
 
 def is_code(name: str) -> bool:
-    """Whether numbers under this name would stand for things, and measure nothing."""
+    """Says whether numbers under this name would stand for things, and measure nothing."""
     words = re.sub(r" ?\d+$", "", words_of(name))
     if re.search(rf"\b({_AMOUNT})\b", words):
         return False
@@ -62,7 +62,7 @@ def is_place_or_thing(name: str) -> bool:
 
 
 def is_given(name: str) -> bool:
-    """Whether it is an amount of which a patient can have had none."""
+    """Says whether the name is that of an amount of which a patient can have had none, such as a dose."""
     return bool(re.search(r"dos[ei]|given|received|infus|\b(units|gy|ml|packs?|cigs?|minutes|cost)\b", words_of(name)))
 
 

@@ -7,7 +7,7 @@ from fedstudy.draft import names
 
 
 def numbers_rows(name: str, values: Floats) -> bool:
-    """Whether whole numbers count or name the rows, and do not measure them."""
+    """Says whether whole numbers count or name the rows, and do not measure them."""
     distinct = np.unique(values)
     if len(distinct) < 5:
         return False
@@ -28,12 +28,12 @@ def numbers_rows(name: str, values: Floats) -> bool:
 
 
 def is_dense(values: Floats) -> bool:
-    """As measurements are, even where a fixed width pads them with zeros."""
+    """Says whether values lie close together, as measurements do even where a fixed width pads them with zeros."""
     return len(values) > 12 and bool(np.median(np.diff(values)) <= 2)
 
 
 def is_scattered(rows: Floats) -> bool:
-    """Whether a few odd numbers, at uneven distances, hold most rows. A measurement would fill the space between."""
+    """Says whether a few odd numbers at uneven distances hold most rows. A measurement would fill the gaps."""
     values, counts = np.unique(rows, return_counts=True)
     near = [np.where(np.isin(values + step, values), np.roll(counts, -step), 0) for step in (-1, 1)]
     peaks = (counts >= 10) & (counts > 5 * np.minimum(*near)) & (values >= 10)
@@ -47,7 +47,7 @@ def is_scattered(rows: Floats) -> bool:
 
 
 def is_unordered(rows: Floats) -> bool:
-    """Whether a few numbers from 0 or 1 have counts that no scale would give: all alike, or with a deep valley."""
+    """Says whether a few numbers from 0 or 1 have counts that no scale would give: all alike, or with a deep valley."""
     values, counts = np.unique(rows, return_counts=True)
     if values[0] not in (0, 1) or len(values) > 20 or len(rows) < 20 * len(values):
         return False

@@ -25,12 +25,14 @@ from fedstudy.problems import Problem, nearest
 
 @dataclass(frozen=True)
 class File:
+    """A whole table, with its columns ready to be judged."""
+
     table: Table
     decimal: str | None
     columns: dict[str, Seen]  # by the code of the name
-    spellings: dict[str, str]  # of those names, and of the doubled ones
-    doubled: set[str]
-    sites: Ints | None = None  # of the rows, if the file has several
+    spellings: dict[str, str]  # each name as it is written, by its code
+    doubled: set[str]  # the codes of names that several columns have
+    sites: Ints | None = None  # each row's site, if the file has several
 
     @classmethod
     def of(cls, table: Table) -> "File":

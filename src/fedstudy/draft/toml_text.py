@@ -48,7 +48,7 @@ def training(patients: int) -> str:
 
 
 def quoted(text: str) -> str:
-    """`text` in quotes, on one line, with nothing that a terminal would act on."""
+    """Puts text in quotes, on one line, with nothing that a terminal would act on."""
     return _printable(tomlkit.string(text).as_string())
 
 

@@ -31,7 +31,7 @@ def reading_keys(encoding: str | None, sheet: str | None) -> dict[str, Any]:
 def read_files(
     data: Sequence[Path], reading: dict[str, Any], likely: Iterable[str], needed: Mapping[str, str]
 ) -> list[File]:
-    """The header is found by the `likely` names. `needed` are columns that must be there, by the option that asks."""
+    """Reads the files, finding each header by the `likely` names. `needed` maps options to the columns they name."""
     files: list[File] = []
     problems: list[Problem] = []
     wanted = Wanted(set(map(code, likely)), everything=True)
@@ -49,7 +49,7 @@ def read_files(
 
 
 def _with_options(problem: Problem) -> Problem:
-    """There is no study file yet to set these keys in."""
+    """Names options in place of keys, since there is no study file yet to set keys in."""
     cause, remedy = (re.sub("`(encoding|sheet)`", r"--\1", text) for text in (problem.cause, problem.remedy))
     return Problem(problem.where, cause, remedy)
 

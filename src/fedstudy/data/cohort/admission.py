@@ -34,7 +34,7 @@ class Cohort:
         return len(self.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
 
     def fingerprint(self) -> str:
-        """Changes with anything that the study reads, and not with how the file is saved.
+        """Returns a digest that changes with anything that the study reads, but not with how the file is saved.
 
         The salt keeps a hub from confirming a guess at the data.
         """
@@ -76,14 +76,14 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
 
 
 def ranks(spellings: list[str]) -> Ints:
-    """Each spelling's place among the sorted distinct codes."""
+    """Returns each spelling's place among the sorted distinct codes."""
     codes = {spelling: code(spelling) for spelling in set(spellings)}
     place = {text: at for at, text in enumerate(sorted(set(codes.values())))}
     return np.array([place[codes[spelling]] for spelling in spellings], dtype=np.int64)
 
 
 def straddlers(patients: Ints, groups: Ints) -> Ints:
-    """The patients whose rows are in more than one group."""
+    """Returns the patients whose rows are in more than one group."""
     pairs = np.unique(np.column_stack([patients, groups]), axis=0)
     return np.flatnonzero(np.bincount(pairs[:, 0]) > 1)
 

@@ -19,8 +19,9 @@ _CHUNK_CELLS = 4_000_000
 
 @dataclass(frozen=True)
 class Association:
-    """Two categories get Cramér's V over the larger number of levels, so only a relabelling reaches 1.
+    """Measures the association between every two columns.
 
+    Two categories get Cramér's V over the larger number of levels, so only a relabelling reaches 1.
     A number gets |Pearson's r| with a number, and with the levels' positions in a binary or ordered category.
     """
 
@@ -32,7 +33,7 @@ class Association:
         return 4 * len(self._lines()) ** 2 + int(self._starts()[-1]) ** 2
 
     def sums(self, features: Floats, centre: Floats) -> dict[str, NDArray[Any]]:
-        """They add up over sites that use one `centre`. Without it, large values' squares would cancel."""
+        """Returns sums that add up over sites that use one `centre`, without which large squares would cancel."""
         lines, categories, starts = self._lines(), self._categories(), self._starts()
         sums = {name: np.zeros((len(lines), len(lines))) for name in ("shared", "sum", "squares", "products")}
         sums["tables"] = np.zeros((starts[-1], starts[-1]))
@@ -54,7 +55,7 @@ class Association:
         return sums
 
     def strengths(self, sums: Mapping[str, NDArray[Any]]) -> tuple[Floats, Floats]:
-        """[column, column]: the association from 0 to 1, or 0 where it is unknown; and the rows that it rests on."""
+        """Returns each pair's association from 0 to 1, or 0 if it is unknown, and the rows that it rests on."""
         strength, shared = np.zeros((2, len(self.columns), len(self.columns)))
         lines, categories = np.ix_(self._lines(), self._lines()), np.ix_(self._categories(), self._categories())
         strength[lines], shared[lines] = _pearson(sums), sums["shared"]
@@ -64,7 +65,7 @@ class Association:
         return np.where(shared >= LEAST_SHARED, np.minimum(strength.round(9), 1), 0), shared
 
     def _lines(self) -> list[int]:
-        """The columns whose values lie on a line. Without a number, the tables serve for all."""
+        """Returns the columns that can be correlated. If none is a number, cross-tables serve for them all."""
         if all(column.levels for column in self.columns):
             return []
         return [at for at, column in enumerate(self.columns) if column.ordered or len(column.levels) <= 2]
@@ -84,7 +85,10 @@ def _pearson(sums: Mapping[str, NDArray[Any]]) -> Floats:
 
 
 def _cramer(tables: Floats, starts: Ints) -> tuple[Floats, Floats]:
-    """`tables` holds every pair's cross-table as one block. Levels that a pair's rows lack do not count."""
+    """Returns Cramér's V and the shared rows for each pair.
+
+    `tables` holds every pair's cross-table as one block. Levels that a pair's rows lack do not count.
+    """
     firsts = starts[:-1]
     margins = np.add.reduceat(tables, firsts, axis=1)  # [level, the other column]
     shared = np.add.reduceat(margins, firsts, axis=0)

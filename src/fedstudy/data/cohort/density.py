@@ -1,4 +1,8 @@
-"""The local outlier factor, for rows with gaps. Every `check` needs it, and scikit-learn takes longer to import."""
+"""The local outlier factor, for rows with gaps.
+
+It gives scikit-learn's results. Every `check` needs it, and importing scikit-learn would make a small study's check
+two-thirds slower.
+"""
 
 import numpy as np
 
@@ -13,7 +17,10 @@ _CHUNK = 1_000
 
 
 def outlier_factors(points: Floats, doubt_above: float) -> Floats:
-    """`points` are distinct, centred on their medians, and in an order that makes the first a fair sample."""
+    """Returns each point's local outlier factor.
+
+    The points must be distinct, centred on their medians, and in an order that makes the first ones a fair sample.
+    """
     gappy = points[: _REFERENCE_ROWS if len(points) <= _LONG else _REFERENCE_ROWS_IF_LONG]
     reference = _filled(gappy, gappy)
     own = _neighbours(reference, reference, are_reference=True)
@@ -41,7 +48,7 @@ def outlier_factors(points: Floats, doubt_above: float) -> Floats:
 
 
 def _neighbours(points: Floats, reference: Floats, are_reference: bool = False) -> tuple[Ints, Floats]:
-    """[point, neighbour]: places in `reference`, and distances."""
+    """Returns the places in `reference` of each point's nearest neighbours, and the distances to them."""
     squares = points @ (-2 * reference.T)
     squares += (reference**2).sum(axis=1)
     if are_reference:
@@ -52,7 +59,7 @@ def _neighbours(points: Floats, reference: Floats, are_reference: bool = False) 
 
 
 def _filled(points: Floats, reference: Floats) -> Floats:
-    """Each gap takes the mean of the rows that are nearest in the columns that both record, else the median."""
+    """Fills each gap with the mean of the rows that are nearest in the shared columns, or else with the median."""
     filled, rows = points.copy(), np.isnan(points).any(axis=1)
     if rows.any():
         mine, theirs = np.nan_to_num(points[rows]), np.nan_to_num(reference)

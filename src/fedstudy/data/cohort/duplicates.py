@@ -12,7 +12,7 @@ from fedstudy.data.schema import Schema
 
 
 def repeated_rows(records: Records, schema: Schema) -> Mask:
-    """The rows that equal an earlier one in features, label, fixed part and, if the study has them, patient id."""
+    """Marks the rows that equal an earlier one in features, label, fixed part and any patient id."""
     if records.images is not None:
         return repeated_images(records.images, records.labels)
     repeated = np.zeros(len(records), dtype=bool)
@@ -30,7 +30,7 @@ def repeated_rows(records: Records, schema: Schema) -> Mask:
 
 
 def repeated_columns(features: Floats, among: list[int]) -> dict[int, int]:
-    """For each of these columns that equals an earlier one in every row, gaps included: the first such."""
+    """Maps each of these columns that equals an earlier one in every row, gaps included, to the first such."""
     firsts: dict[bytes, int] = {}
     found = {at: firsts.setdefault(hashlib.sha256(canonical(features[:, at]).tobytes()).digest(), at) for at in among}
     return {at: first for at, first in found.items() if first != at}

@@ -22,7 +22,7 @@ class MismatchError(StudyError):
 
 
 def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: bool = False) -> None:
-    """With `one_file` the sites share their [source], so no key can convert one of them alone."""
+    """Raises if much of a column does not fit the study. With `one_file`, no key can convert one site alone."""
     problems, patients = [], {}
     for site, cohort in cohorts.items():
         for name, affected, faulty, recorded in _mismatches(cohort.records, schema):
@@ -37,7 +37,7 @@ def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: b
 
 
 def _mismatches(records: Records, schema: Schema) -> Iterator[tuple[str, int, int, int]]:
-    """Each such column, with its patients and values that do not fit, and all its recorded values."""
+    """Yields each such column's name, and its numbers of misfit patients, misfit values and recorded values."""
     columns = list(schema.columns.items())
     for at in np.flatnonzero(records.faults.any(axis=0)):
         (name, column), values = columns[at], records.features[:, at]

@@ -21,7 +21,7 @@ _FAR = 1e4  # in interquartile ranges; a farther value would drown other distanc
 
 
 def outlying(schema: Schema, features: Floats, kinds: Sequence[Detector]) -> Mask:
-    """The rows that any of these detectors flags."""
+    """Marks the rows that any of these detectors flags."""
     flagged = isolated(schema, features) if "density" in kinds else np.zeros(len(features), dtype=bool)
     if set(kinds) - {"density"}:
         for at in schema.numbers:
@@ -32,7 +32,7 @@ def outlying(schema: Schema, features: Floats, kinds: Sequence[Detector]) -> Mas
 
 
 def unusual(column: Floats) -> dict[Detector, Mask]:
-    """The values of one column that each rule flags. A gap is never one."""
+    """Marks the values of one column that each rule flags. A gap is never flagged."""
     column = np.ascontiguousarray(column)
     values, heaps = _without_heaps(column)
     if len(values) < LEAST_VALUES:
@@ -49,7 +49,11 @@ def unusual(column: Floats) -> dict[Detector, Mask]:
 
 
 def _without_heaps(column: Floats) -> tuple[Floats, list[float]]:
-    """The sorted values, less any that is half of those left. By a mostly-zero count's spread, 1 is an outlier."""
+    """Returns the sorted values without their heaps, and the heaps.
+
+    A heap is one value that makes up half of those left. By the spread of a count that is mostly zero, even 1 would be
+    an outlier.
+    """
     values, heaps = np.sort(column[~np.isnan(column)]), []
     while len(values):
         middles = values[[(len(values) - 1) // 2, len(values) // 2]]
@@ -62,7 +66,7 @@ def _without_heaps(column: Floats) -> tuple[Floats, list[float]]:
 
 
 def isolated(schema: Schema, features: Floats) -> Mask:
-    """The rows that lie much farther from their neighbours than those do from theirs: the local outlier factor."""
+    """Marks the rows that lie much farther from their neighbours than those do from their own."""
     points = _scaled(schema, features)
     # Tied rows are at distance 0 from each other, which would make all rows near them outliers.
     _, first, places, copies = np.unique(digests(points), return_index=True, return_inverse=True, return_counts=True)
@@ -75,7 +79,7 @@ def isolated(schema: Schema, features: Floats) -> Mask:
 
 
 def _scaled(schema: Schema, features: Floats) -> Floats:
-    """The number columns that have a density to speak of, in interquartile ranges from their medians."""
+    """Returns the number columns that have no heap, in interquartile ranges from their medians."""
     columns = []
     for at in schema.numbers:
         column = np.ascontiguousarray(features[:, at])

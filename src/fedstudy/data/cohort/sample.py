@@ -9,12 +9,12 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def canonical(values: Floats) -> Floats:
-    """With one bit pattern for zero and one for a gap, for whatever reads bytes."""
+    """Gives every zero one bit pattern and every gap another, so that equal values have equal bytes."""
     return np.where(np.isnan(values), np.nan, values + 0.0)
 
 
 def digests(values: Floats) -> NDArray[np.uint64]:
-    """64 bits for each row. Equal rows, gaps included, get equal ones, and their order is as good as random."""
+    """Hashes each row to 64 bits. Equal rows, gaps included, get equal hashes, whose order is as good as random."""
     found = np.zeros(len(values), dtype=np.uint64)
     for column in values.T:
         found += canonical(column).view(np.uint64)
@@ -26,7 +26,7 @@ def digests(values: Floats) -> NDArray[np.uint64]:
 
 
 def sampled(values: Floats, most: int) -> Ints:
-    """The places of at most `most` rows, spread evenly over the digests so that tied rows keep their share."""
+    """Picks at most `most` rows, spread evenly over their hashes so that tied rows keep their share."""
     if len(values) <= most:
         return np.arange(len(values))
     return np.argsort(digests(values))[np.arange(most) * len(values) // most]

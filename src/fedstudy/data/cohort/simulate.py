@@ -87,7 +87,7 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
 
 
 def label_skew(class_counts: Floats) -> float:
-    """The mean Kolmogorov-Smirnov statistic between pairs of sites' labels, from counts [site, class]."""
+    """Returns the mean Kolmogorov-Smirnov statistic between pairs of sites, from their counts [site, class]."""
     cumulative = np.cumsum(class_counts / class_counts.sum(axis=1, keepdims=True), axis=1)
     distances = [np.abs(one - other).max() for one, other in combinations(cumulative, 2)]
     return float(np.mean(distances)) if distances else 0.0
@@ -142,7 +142,7 @@ def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, s
 
 
 def _hold_out(cohorts: dict[str, Cohort], simulate: Simulate, seed: int) -> dict[str, Cohort]:
-    """The same cohorts without the patients set aside, who become one more site."""
+    """Takes the patients of `simulate.holdout` out of the cohorts, and makes them one more site."""
     if not simulate.holdout:
         return cohorts
     if HOLDOUT in map(code, cohorts):
@@ -179,7 +179,7 @@ def _sites_of(strata: Ints, simulate: Simulate, sites: int, rng: np.random.Gener
 
 
 def _skewed(totals: Ints, sites: int, target: float) -> Ints:
-    """Patients [site, class] at sites of equal size, as near the target statistic as those allow.
+    """Returns patients [site, class] for sites of equal size, as near the target statistic as those sizes allow.
 
     The statistic is linear between the even deal and the most uneven, which cuts the sorted classes in order.
     """
@@ -205,7 +205,7 @@ def _dirichlet(totals: Ints, sites: int, alpha: float, rng: np.random.Generator)
 
 
 def _whole(shares: Floats, totals: Ints) -> Ints:
-    """Whole patients [site, class] in proportion to `shares`, adding up to each class's total."""
+    """Rounds `shares` [site, class] to whole patients, who add up to each class's total."""
     running = shares.cumsum(axis=0)
     edges: Ints = np.rint(running / np.where(running[-1] > 0, running[-1], 1) * totals).astype(np.int64)
     return np.diff(edges, axis=0, prepend=0)

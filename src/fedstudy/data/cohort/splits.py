@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
     @property
     def draw(self) -> tuple[int, int, int]:
-        """What random draws derive from, so that they are the same whichever site is left out."""
+        """The part of the trial that seeds random draws, so that they are the same whichever site is left out."""
         return self.repeat, self.fold, self.seed
 
 
@@ -56,7 +56,7 @@ class Splitting(Settings):
 
     @property
     def cuts(self) -> tuple[float, ...]:
-        """Equal for settings that give the same trials."""
+        """A value that is equal for settings that give the same trials."""
         return self.tested, self.validation, self.repeats, self.folds, self.seeds
 
     def trials(self) -> list[Trial]:
@@ -64,13 +64,13 @@ class Splitting(Settings):
 
 
 def shuffled_by_stratum(strata: Ints, rng: np.random.Generator) -> Ints:
-    """Positions in random order, with each class's together."""
+    """Returns the positions in random order, with those of each stratum together."""
     order = rng.permutation(len(strata))
     return order[np.argsort(strata[order], kind="stable")]
 
 
 def draw(strata: Ints, count: int, rng: np.random.Generator) -> Mask:
-    """Exactly `count` patients. Each class gets its share to within one, and everyone is equally likely."""
+    """Draws exactly `count` patients, all equally likely. Each stratum gets its share to within one."""
     chosen = np.zeros(len(strata), dtype=bool)
     if count:
         order = shuffled_by_stratum(strata, rng)
@@ -79,7 +79,7 @@ def draw(strata: Ints, count: int, rng: np.random.Generator) -> Mask:
 
 
 def with_counts(chosen: Mask, strata: Ints, wanted: Ints, rng: np.random.Generator) -> Mask:
-    """A draw with as few patients swapped, at random, as gives it the `wanted` number of each class."""
+    """Swaps as few patients of a draw as possible, at random, to give it the `wanted` number of each stratum."""
     swapped = chosen.copy()
     for label, excess in enumerate(np.bincount(strata[chosen], minlength=len(wanted)) - wanted):
         if excess:
@@ -89,7 +89,7 @@ def with_counts(chosen: Mask, strata: Ints, wanted: Ints, rng: np.random.Generat
 
 
 def rotate(strata: Ints, groups: int, rng: np.random.Generator) -> Ints:
-    """A group for each patient, dealt like cards so that sizes and classes are even."""
+    """Deals the patients into groups like cards, so that the groups' sizes and strata are even."""
     dealt = np.empty(len(strata), dtype=np.int64)
     dealt[shuffled_by_stratum(strata, rng)] = np.arange(len(strata)) % groups
     return dealt
@@ -100,7 +100,7 @@ def share_of(patients: int, share: float) -> int:
 
 
 def has_rare_class(cohort: Cohort) -> bool:
-    """A handful of patients has none to speak of, and says nothing by that."""
+    """Says whether a class has under STEADY patients. At a tiny site that is expected, so it does not count."""
     held = np.bincount(cohort.records.patient_strata())
     return bool(held.sum() >= 2 * STEADY and (held[held > 0] < STEADY).any())
 
@@ -111,7 +111,7 @@ class Splits:
     def __init__(
         self, site: str, cohort: Cohort, splitting: Splitting, seed: int, place: int | None, steady: bool = False
     ) -> None:
-        """`place` is among the training sites, in name order. A site with none is only tested on.
+        """`place` is the site's position among the training sites, in name order, or None if it is only tested on.
 
         With `steady`, each repeat tests as many of a rare class as the first.
         """
@@ -153,7 +153,10 @@ class Splits:
         return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
 
     def _tested(self, repeat: int) -> Mask:
-        """A class's test count is its share rounded up or down, so its mean over repeats would give the cohort's."""
+        """Marks the patients who are tested on in a repeat.
+
+        A class's test count is its share rounded up or down, so its mean over repeats would reveal the cohort's count.
+        """
         strata, rng = self._strata, generator(self._seed, "test", repeat, self._site)
         tested = draw(strata, min(share_of(len(strata), self.splitting.tested), len(strata) - 1), rng)
         return tested if not repeat or self._steady is None else with_counts(tested, strata, self._steady, rng)
@@ -171,7 +174,7 @@ class Splits:
         return counts if steady else None
 
     def _parts(self, trial: Trial) -> Ints:
-        """Each patient's part. A draw always leaves one patient to train on."""
+        """Returns each patient's part. A draw always leaves one patient to train on."""
         strata, splitting, fixed = self._strata, self.splitting, self.cohort.records.parts
         if self._test_only or trial == FINAL_FIT:
             return np.full(len(strata), Part.TEST if self._test_only else Part.TRAIN)

@@ -53,7 +53,7 @@ def temporary_cache() -> Iterator[Path]:
 
 
 class Entry(NamedTuple):
-    """What decoding found."""
+    """What decoding found out about one image."""
 
     digest: str
     facts: dict[str, float]
@@ -109,7 +109,7 @@ class ImageSet:
             stack.close()
 
     def _reads_now(self, files: Files, entry: Entry) -> bool:
-        """A network drive's fault, or a missing permission, can pass while the file stays the same."""
+        """Says whether an unreadable file now reads otherwise, as after a network fault or a change of permissions."""
         return entry.reason == UNREADABLE and self._decoded(files, [])[0] != entry
 
     def stack(self, rendering: Rendering) -> _Stack:
@@ -185,8 +185,8 @@ class Image:
 
     among: ImageSet
     slot: int
-    row: int  # of the manifest, or 0
-    curve: tuple[float, ...] = ()  # a simulated scanner's: what evenly spaced intensities become
+    row: int  # its row in the manifest, or 0 if it came from a folder
+    curve: tuple[float, ...] = ()  # what a simulated scanner turns evenly spaced intensities into
 
     @property
     def entry(self) -> Entry:
@@ -198,7 +198,7 @@ class Image:
 
 
 def by_set(images: Objects) -> Iterator[tuple[ImageSet, list[int], list[int]]]:
-    """Each set, with its images' places among these and their slots in it."""
+    """Groups images by their set, and gives their places among `images` and their slots in the set."""
     places: dict[ImageSet, list[int]] = {}
     for at, image in enumerate(images.tolist()):
         places.setdefault(image.among, []).append(at)
@@ -217,7 +217,7 @@ def digests(images: Objects) -> NDArray[np.bytes_]:
 
 
 def unmasked_digests(images: Objects) -> NDArray[np.bytes_]:
-    """One scan with two masks is two records, and still one patient."""
+    """Returns digests that ignore masks, since one scan with two masks is two records of one patient."""
     return np.array([image.entry.unmasked or image.entry.digest for image in images.tolist()], dtype="S64")
 
 
@@ -226,7 +226,7 @@ def _hash(value: object) -> str:
 
 
 def _stamps(path: Path) -> list[object]:
-    """Change with the file's content. A series has many files, and a header's data lies beside it."""
+    """Returns the sizes and times of all the files that an image is read from, which change with its content."""
     try:
         parts = [path, *sorted(path.iterdir())] if path.is_dir() else [path]
         if path.suffix.lower() in (".mhd", ".nhdr"):

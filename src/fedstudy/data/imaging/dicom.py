@@ -36,7 +36,7 @@ for _syntax in dicom_codecs.DECODER_DEPENDENCIES:
 
 
 def opened(path: Path) -> pydicom.FileDataset:
-    """Its pixels are not read yet."""
+    """Reads a file's attributes, and leaves its pixels until they are asked for."""
     header = pydicom.dcmread(path, defer_size="4 KB", force=is_dicom(path))
     if "TransferSyntaxUID" not in header.file_meta:
         implicit, little = header.original_encoding
@@ -52,7 +52,7 @@ def frame_count(header: pydicom.Dataset) -> int:
 
 
 def stored_values(header: pydicom.Dataset) -> NDArray[Any]:
-    """[frame, y, x], and then colour if it has any."""
+    """Returns the pixels as [frame, y, x], with a last axis for colour if they have any."""
     syntax = header.file_meta.TransferSyntaxUID
     try:
         get_decoder(syntax)
@@ -70,7 +70,7 @@ class Frame:
     own: pydicom.Dataset  # the attributes that can differ between frames
 
     def rescaled(self, stored: NDArray[Any]) -> NDArray[np.float32]:
-        """In the modality's units, with NaN where it is only padding."""
+        """Converts stored values to the modality's units, and padding to NaN."""
         # pydicom subtracts a table's first value in the array's own type, which could overflow.
         wide = stored.astype(np.int64) if "ModalityLUTSequence" in self.own else stored
         values = np.array(apply_modality_lut(wide, self.own), dtype=np.float32)
@@ -89,7 +89,7 @@ def frames_of(header: pydicom.Dataset) -> list[Frame]:
 
 
 def _attributes(header: pydicom.Dataset, groups: list[pydicom.Dataset]) -> pydicom.Dataset:
-    """Those that are present but empty count as absent."""
+    """Gathers the attributes that hold for one frame. One that is present but empty counts as absent."""
     own = pydicom.Dataset()
     own.file_meta = header.file_meta
     for sequence, names in _GROUPED.items():

@@ -33,7 +33,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_dicom(path: Path) -> bool:
-    """Scanners name these files anything."""
+    """Recognises a DICOM file by its content, since scanners give these files any name."""
     with path.open("rb") as file:
         start = file.read(1_024)
     # With no preamble, a file opens on a tag of its first groups, and soon names its class.
@@ -41,7 +41,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def without_suffix(name: str) -> str:
-    """Only an image's suffix is removed."""
+    """Removes a name's suffix if it is that of a picture or a scan."""
     suffix = next((one for one in _SCANS + _PICTURES if name.lower().endswith(one)), "")
     return name[: len(name) - len(suffix)]
 
@@ -52,13 +52,13 @@ def dicom_files(folder: Path) -> list[Path]:
 
 
 def is_image(path: Path, kind: Kind) -> bool:
-    """Of a single file."""
+    """Says whether a single file is a picture or a scan, whichever `kind` asks for."""
     names = _PICTURES + _OTHER_PICTURES if kind == "image" else _SCANS
     return path.name.lower().endswith(names) or (path.is_file() and is_dicom(path))
 
 
 def listed(folder: Path, kind: Kind) -> Listing:
-    """A folder of DICOM slices is one scan."""
+    """Sorts all the files below a folder into images, masks and others. A folder of DICOM slices is one scan."""
     found = Listing([], [], [])
     for inner, names in _walk(folder):
         slices = set(dicom_files(inner)) if kind == "volume" else set()

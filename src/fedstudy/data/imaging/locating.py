@@ -13,7 +13,7 @@ _DEEPEST = 2  # folders below the manifest's
 
 
 def located(root: Path, names: Sequence[str]) -> list[Path]:
-    """A name that stands for no file is returned as it is."""
+    """Returns the file that each name stands for. A name that stands for none is returned as a path anyway."""
     paths = [_spelt(root, name) for name in names]
     lacking = {path for path in paths if not exists(path)}
     known: dict[Path, list[Path]] = {}
@@ -38,7 +38,7 @@ def _spelt(root: Path, name: str) -> Path:
 
 
 def _by_name(folder: Path, paths: Iterable[Path]) -> dict[Path, list[Path]]:
-    """The images, under each name that a manifest in this folder could give them."""
+    """Lists the images under each name that a manifest in this folder could give them."""
     images = sorted(path for path in paths if without_suffix(path.name) != path.name)
     masks, known = named_as_masks(images), dict[Path, list[Path]]()
     for path in images:

@@ -1,4 +1,4 @@
-"""A source of pictures or scans as parsed rows, each with its image. Every file is decoded, or named."""
+"""Reads a source of pictures or scans as rows, each with its image. A file that cannot be decoded is named."""
 
 import os
 import re
@@ -35,13 +35,15 @@ _MOST_NAMED = 20
 
 @dataclass(frozen=True)
 class Manifest:
+    """A table with a row for each image."""
+
     table: Table
-    root: Path  # that its paths start from
-    written: bool  # a file, and not a folder's listing
+    root: Path  # the folder that its paths start from
+    written: bool  # whether it is a file, and not a folder's listing
     remarks: tuple[str, ...] = ()
 
     def column(self, source: Source, *names: str) -> list[str] | None:
-        """The first of these that it has, row by row."""
+        """Returns the texts of the first of these columns that the manifest has."""
         renamed = [origin for name in names if (origin := source.rule(name).origin)]
         for name in renamed or names:
             for at, cells in self.table.columns.items():
@@ -52,7 +54,7 @@ class Manifest:
         return None
 
     def names(self, source: Source) -> list[str]:
-        """Of each row's image."""
+        """Returns the name of each row's image."""
         names = self.column(source, *((PATH, IMAGE) if self.written else (PATH,)))
         if names is None:
             remedy = "Name the column of files so, or set `from` in source.columns.path."
@@ -151,7 +153,7 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
 
 
 def _with_patients(schema: Schema, source: Source) -> Schema:
-    """A site may find ids in its files' names where the study has no column of them."""
+    """Gives the schema a patient column if the site finds ids in its files' names and the study has none."""
     return schema.model_copy(update={"patient": schema.patient or _PATIENT}) if source.patient_pattern else schema
 
 
@@ -165,7 +167,7 @@ def _written(source: Source, parser: Parser | None) -> Manifest:
 
 
 def _as_written(frame: pd.DataFrame, name: str) -> Table:
-    """A file's name can start or end with a space, which a table's cells lose."""
+    """Makes a table that keeps the spaces at the ends of a file's name, which cells would otherwise lose."""
     table = frame_table(frame, Wanted(set(), everything=True), name)
     at = table.header.index(PATH)
     return replace(table, columns=table.columns | {at: Cells.verbatim(frame[PATH].tolist())})
@@ -195,7 +197,10 @@ def _passed_over(root: Path, found: Listing) -> tuple[str, ...]:
 
 
 def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
-    """The pattern's first group, or its whole match. With a / in it, it is shown the folders too."""
+    """Adds a column of the ids that `patient_pattern` finds.
+
+    An id is the pattern's first group, or else its whole match. A pattern with a / in it is shown the folders too.
+    """
     if not source.patient_pattern:
         return table
     pattern, paths = re.compile(source.patient_pattern), [PurePosixPath(name.replace("\\", "/")) for name in names]
@@ -218,7 +223,7 @@ def _decoded(
     source: Source,
     decoding: Decoding,
 ) -> tuple[Objects, list[tuple[str, Entry]]]:
-    """The images of these rows, and the names of those that cannot be used."""
+    """Returns the images of these rows, and the names and faults of those that cannot be used."""
     names, lines = manifest.names(source), manifest.table.lines
     for what, column in (("file", names), ("mask, though others have one,", masks)):
         if column and (blank := [int(lines[row]) for row in rows if not column[row]]):

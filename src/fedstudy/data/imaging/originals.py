@@ -21,7 +21,7 @@ class Files(NamedTuple):
 
 
 class UnusableError(Exception):
-    """Its text may be shown at the site, and never elsewhere."""
+    """A file cannot be used. The error's text may be shown at the site, and never elsewhere."""
 
     def __init__(self, cause: str, remedy: str, reason: str = UNREADABLE) -> None:
         super().__init__(cause)
@@ -43,7 +43,7 @@ class Original(Protocol):
     """A decoded file."""
 
     def digest(self, masked: bool = True) -> str:
-        """Of what it shows, however it was saved."""
+        """Returns a digest of what the file shows, however it was saved."""
 
     def facts(self) -> dict[str, float]: ...
 
@@ -51,5 +51,5 @@ class Original(Protocol):
 
 
 def exists(path: Path) -> bool:
-    """Path.exists raises on a name that is too long, or in a folder that may not be opened."""
+    """Says whether a path exists. Path.exists would raise on a name that is too long, or in a closed folder."""
     return os.path.exists(path)  # noqa: PTH110

@@ -14,7 +14,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def named_as_masks(paths: Iterable[Path]) -> set[Path]:
-    """Those named after a picture beside them, as 1_mask.png is, or in masks/ under a name that images/ has too."""
+    """Finds masks by name: 1_mask.png beside 1.png, or a file in masks/ whose name images/ has too."""
     stems = {path: _words(path.stem) for path in paths}
     beside = {(path.parent, stem) for path, stem in stems.items()}
     pictures = (path for path in stems if path.parent.name.casefold() not in _WORDS)
@@ -33,7 +33,7 @@ def named_as_masks(paths: Iterable[Path]) -> set[Path]:
 
 
 def look_like_masks(names: Sequence[str], flat: Sequence[bool]) -> list[str]:
-    """`flat` pictures have a few colours on black. So may a real one, so the names or their number must agree."""
+    """Returns the `flat` pictures, those with a few colours on black, whose names or number suggest masks too."""
     if not any(flat):
         return []
     paths = [Path(name) for name in names]

@@ -30,7 +30,7 @@ _MOST_SPELLINGS = 12
 
 
 def blank_may_mean_no(cells: Cells, sites: Ints | None = None) -> bool:
-    """Whether yes and blank are common and no is not, in the whole column or at one of the `sites` of its rows."""
+    """Says whether yes and blank are common and no is not, in the whole column or at one of the `sites` of its rows."""
     if len(cells.texts) > _MOST_SPELLINGS:
         return False
     groups = np.zeros(len(cells.rows), np.int64) if sites is None else sites

@@ -12,7 +12,7 @@ _FEWEST_DIGITS = 4
 
 
 def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
-    """The keys of ids that are a patient's but for zeros, for a start or end left off, or for letters put in front."""
+    """Returns the keys of ids that are a patient's but for zeros, a lost start or end, or letters in front."""
     numbered = dict(_numbered(ids))
     whole = set(map(_parts, patients if numbered else ()))
     wanted = set(numbered.values())
@@ -22,7 +22,7 @@ def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[in
 
 
 def same_numbers(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
-    """The keys of ids that hold a patient's numbers, whatever the letters. Another hospital's ids can, by chance."""
+    """Returns the keys of ids with a patient's numbers under any letters. Another hospital's can match by chance."""
     known = {_numbers(_parts(patient)) for patient in patients}
     numbered = {key: _numbers(parts) for key, parts in _numbered(ids)}
     # A hospital's code may be digits too, or end in one, as in "RJ1" before "01003".
@@ -35,7 +35,7 @@ def same_numbers(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
 
 
 def _ends(number: str) -> list[str]:
-    """What is left without two or more of its first digits, if that is long enough to be no accident."""
+    """Returns the number without two or more of its first digits, while it is long enough to be no accident."""
     return [number[cut:].lstrip("0") for cut in range(2, len(number) - _FEWEST_DIGITS + 1)]
 
 
@@ -48,19 +48,19 @@ def _numbers(parts: Parts) -> Parts:
 
 
 def _numbered(ids: Mapping[int, str]) -> Iterator[tuple[int, Parts]]:
-    """A line with no number, such as a heading, is near nobody."""
+    """Yields the ids that have a number, in parts. A line with none, such as a heading, is near nobody."""
     return ((key, parts) for key, text in ids.items() if _numbers(parts := _parts(text)))
 
 
 def _shortened(parts: Parts) -> Iterator[Parts]:
-    """As it is, and without some of its start or its end."""
+    """Yields an id as it is, and then without some of its start or its end."""
     yield parts
     for cut in range(1, min(len(parts), _MOST_AFFIXED + 1)):
         yield from (parts[cut:], parts[:-cut])
 
 
 def _unlettered(parts: Parts) -> Iterator[Parts]:
-    """Without more and more of the letters before its first number."""
+    """Yields an id without more and more of the letters before its first number."""
     while not parts[0].isdecimal():
         parts = parts[1:]
         yield parts

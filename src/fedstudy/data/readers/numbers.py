@@ -100,7 +100,7 @@ class _Marks:
 
 
 def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
-    """The decimal mark that a file's number columns agree on, for those that do not show their own."""
+    """Returns the decimal mark that a file's number columns agree on, for those that do not show their own."""
     shown: set[str] = set()
     for cells in columns:
         shown |= _Marks.of(cells, np.ones(len(cells.texts), bool)).shown()
@@ -110,7 +110,7 @@ def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
 
 
 def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None) -> tuple[Floats, dict[Flaw, Mask]]:
-    """The spellings at `used` as numbers, and those that are none by their flaw.
+    """Returns the spellings at `used` as numbers, and marks those that are not numbers by their flaw.
 
     `given` is the `decimal` key and `usual` the file's `decimal_mark`. Other columns can show that the mark
     in 1,234 is a decimal one, but only the key or this column can show that it marks thousands.

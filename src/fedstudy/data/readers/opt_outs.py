@@ -21,7 +21,7 @@ _PUNCTUATION = re.compile(r"[\W_]+")
 
 
 class OptOuts(NamedTuple):
-    """For those who hold the data. Neither the ids nor their number ever leaves a site."""
+    """What a list of opt-outs did. Neither the ids nor their number ever leaves a site."""
 
     file: str
     listed: int
@@ -36,7 +36,7 @@ class OptOuts(NamedTuple):
 
 
 def opt_outs(path: Path, patients: set[str]) -> OptOuts:
-    """Which of these patients, given as codes, the file lists. A line that may or may not mean one is an error."""
+    """Finds which of these patients, given as codes, the file lists. A line that only may mean one is an error."""
     lines = {number: text for number, line in enumerate(_read(path), 1) if (text := line.strip(_PADDING))}
     # An id that is copied from an email or a web page brings marks with it that nobody can see.
     lines = {number: line if code(line) in patients else line.translate(_UNSEEN) for number, line in lines.items()}
@@ -68,7 +68,7 @@ def opt_outs(path: Path, patients: set[str]) -> OptOuts:
 
 
 def _near(unmatched: dict[int, str], patients: set[str], found: set[str]) -> list[int]:
-    """The lines that probably mean a patient who would stay in. A list may also hold other hospitals' ids."""
+    """Returns the lines that probably mean a patient who would stay in. Other hospitals' ids may be listed too."""
     near = nearly_the_same(unmatched, patients - found)
     if unmatched and not found:
         # Nothing shows that this list spells ids as the table does, so a fainter likeness counts if it is the rule.

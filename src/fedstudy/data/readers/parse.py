@@ -1,4 +1,4 @@
-"""A site's table in the study's terms, or everything that is wrong with it."""
+"""Turns a site's table into the study's terms, or says everything that is wrong with it."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -31,6 +31,8 @@ _ROUNDED_ID = Flaw(
 
 
 class Reading(NamedTuple):
+    """What a reader found in a source."""
+
     parsed: Parsed
     opt_outs: OptOuts | None
     remarks: list[str]  # they name files, so they are only for those who hold them
@@ -50,6 +52,8 @@ def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled
 
 @dataclass
 class Parser:
+    """Parses one table. It gathers the problems that it finds, and raises them all together."""
+
     schema: Schema
     source: Source
     site_column: str | None
@@ -94,7 +98,7 @@ class Parser:
             labels = self._labels(recoders[schema.label])
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
-        elif table.ids and not self.labelled:  # its predictions cannot be matched to the file by row
+        elif table.ids and not self.labelled:  # records that were joined from several rows need their ids
             ids = table.ids.by_row()
         if self.labelled and schema.split in recoders:
             parts = self._parts(recoders[schema.split])
@@ -138,7 +142,7 @@ class Parser:
         return recoders
 
     def _locate(self, table: Table) -> dict[str, int]:
-        """Where in the header each needed column is."""
+        """Returns the place in the header of each needed column."""
         by_code: dict[str, list[int]] = {}
         for at in table.columns:
             by_code.setdefault(code(table.header[at]), []).append(at)

@@ -35,14 +35,14 @@ class Recoder:
     cells: Cells
     lines: Ints
     rule: SourceColumn
-    missing: Sequence[str]  # the source's codes
-    decimal: str | None  # the source's key
-    usual_decimal: str | None  # what the file shows
-    sites: Ints | None = None  # of the rows, if the file has several
+    missing: Sequence[str]  # the source's codes for a gap
+    decimal: str | None  # the source's `decimal` key
+    usual_decimal: str | None  # the decimal mark that the file's columns show
+    sites: Ints | None = None  # each row's site, if the file has several
     problems: list[Problem] = field(default_factory=list)
 
     def numbers(self, bounds: Sequence[float] | None) -> tuple[Floats, NDArray[np.int8]]:
-        """Each row's number and Fault."""
+        """Returns each row's number and its Fault."""
         values = self._numbers(bounds or [])
         low, high = bounds or (-np.finfo(float).max, np.finfo(float).max)
         outside = (values < low) | (values > high)
@@ -50,7 +50,7 @@ class Recoder:
         return np.where(outside, np.nan, values)[self.cells.rows], faults[self.cells.rows]
 
     def levels(self, levels: Sequence[str]) -> Ints:
-        """Each row's place in `levels`, or GAP, or UNDECLARED."""
+        """Returns each row's place in `levels`, or GAP, or UNDECLARED."""
         if self.rule.cuts is not None:
             values = self._numbers(self.rule.cuts)
             cut = np.searchsorted(self.rule.cuts, values, side="left")
@@ -77,7 +77,7 @@ class Recoder:
         return found[self.cells.rows]
 
     def names(self, by_label: bool = False) -> Cells:
-        """The column as written, with "" for its gaps. A name that `map` gives is one, even NA."""
+        """Returns the column as written, with "" for its gaps. A name that `map` gives is no gap, even if it is NA."""
         cells, gaps = self._mapped({code(name) for name in self.rule.recoding.values()} - {""})
         self.refuse(SHEET_FLAW, ~gaps & fitting(cells.texts, SHEET_ERROR))
         texts = cells.texts
@@ -109,7 +109,7 @@ class Recoder:
         return values
 
     def _mapped(self, declared: Collection[str]) -> tuple[Cells, Mask]:
-        """The spellings after `map`, and which of them are gaps."""
+        """Returns the spellings after `map`, and which of them are gaps."""
         cells = self.cells
         recoding, targets = list(self.rule.recoding), list(self.rule.recoding.values())
         listed = {code(key) for key in (*self.missing, *self.rule.missing)}
@@ -131,7 +131,7 @@ class Recoder:
         return Cells(texts, cells.stored | changed, cells.rows, labels), gaps
 
     def _named(self, cells: Cells, names: Sequence[str], among: Mask, own: Mask) -> dict[int, int]:
-        """The place in `names` of each spelling that is one of them. `own` are the spellings as the file has them.
+        """Returns the place in `names` of each spelling that is one of them. `own` marks those that are unchanged.
 
         Leading zeros count only where they tell two of the names apart, or two values of one site.
         """
@@ -154,7 +154,7 @@ class Recoder:
         return zero_twins(self.cells, self.sites)
 
     def _find(self, cells: Cells, codes: Collection[str], among: Mask) -> dict[int, str]:
-        """Which spellings `codes` name, by their stored value or by their value label."""
+        """Returns the spellings that `codes` name, by their stored value or by their value label."""
         by_value = {at: key for at, key in cells.find(codes, self._comma).items() if among[at]}
         by_label = {at: key for at, key in cells.find_labelled(codes).items() if among[at]}
         if all(by_value.get(at, key) == key for at, key in by_label.items()):

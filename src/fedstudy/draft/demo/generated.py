@@ -17,7 +17,7 @@ _FIELD = 64  # millimetres
 
 
 def tile(name: str, rng: np.random.Generator) -> tuple[NDArray[np.uint8], tuple[int, int]]:
-    """Mottled pink, with one patch in its class's colour. Also gives the patch's top left corner, as (x, y)."""
+    """Returns a mottled pink tile with one patch in its class's colour, and the patch's top left corner as (x, y)."""
     mottle = ndimage.gaussian_filter(rng.normal(size=(SIDE, SIDE, 1)), (2, 2, 0)) * 130
     picture = np.array([220, 165, 195]) + rng.normal(0, 8, 3) + mottle + rng.normal(0, 5, (SIDE, SIDE, 3))
     x, y = rng.integers(2, SIDE - PATCH - 1, 2).tolist()
@@ -26,7 +26,7 @@ def tile(name: str, rng: np.random.Generator) -> tuple[NDArray[np.uint8], tuple[
 
 
 def write_tiles(folder: Path, patients: int, each: int = 4, seed: int = 0) -> dict[Path, tuple[int, int]]:
-    """Class folders of files such as P007_2.png. Returns each one's corner."""
+    """Writes class folders of files such as P007_2.png, and returns the corner of each one's patch."""
     from PIL import Image
 
     corners = {}
@@ -49,7 +49,7 @@ class Phantom(NamedTuple):
 
 
 def phantom(name: str, rng: np.random.Generator) -> Phantom:
-    """Its lesion's size, place and brightness say nothing. It has its own spacing, tilt, axes and gain."""
+    """Returns a scan with its own spacing, tilt, axes and gain. Only its lesion's texture shows its class."""
     spacing = rng.permutation([*[rng.uniform(0.8, 1.2)] * 2, rng.uniform(1.2, 2.0)])
     shape = np.rint(_FIELD / spacing).astype(int)
     axes = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
@@ -68,7 +68,7 @@ def phantom(name: str, rng: np.random.Generator) -> Phantom:
 
 
 def write_phantoms(folder: Path, patients: int, seed: int = 0) -> Path:
-    """Returns their manifest."""
+    """Writes scans with their masks, and returns the path of their manifest."""
     import SimpleITK
 
     folder.mkdir(parents=True, exist_ok=True)

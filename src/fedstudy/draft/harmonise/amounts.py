@@ -12,7 +12,7 @@ from fedstudy.problems import counted, listing
 
 
 def propose_amounts(target: Target, offered: Offered) -> Proposal:
-    """For a number, or for a category whose levels are ranges."""
+    """Proposes the entry for a number, or for a category whose levels are ranges."""
     if not offered.is_numeric:
         return Proposal(doubts=["It does not hold numbers."], fits=False)
     values = offered.seen.numbers[0][offered.seen.cells.rows]
@@ -74,7 +74,7 @@ def _in_range(values: Floats, target: Target) -> Mask:
 
 
 def _misfit(values: Floats, target: Target) -> str | None:
-    """Why the values seem to be on another scale than the study's."""
+    """Returns why the values seem to be on another scale than the study's, if they do."""
     if target.column.range:
         low, high = target.column.range
         if (outside := 1 - _in_range(values, target).mean()) > 0.1:

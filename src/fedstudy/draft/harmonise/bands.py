@@ -35,7 +35,7 @@ class Band:
 
 
 def read_band(text: str, headings: Collection[str] = ()) -> Band | None:
-    """It may start with one of `headings` or the start of one, as "grade II" and "G2" do."""
+    """Reads a level as a range. It may start with one of `headings` or its start, as "grade II" and "G2" do."""
     plain = " ".join(text.casefold().replace("≤", "<=").replace("≥", ">=").replace("_", " ").split())
     if (band := _with_unit(plain)) or not (start := re.match(r"([^\W\d]+)[ .]*", plain)):
         return band
@@ -74,7 +74,7 @@ def _bounds(text: str) -> tuple[float, float, bool | None, bool | None] | None:
 
 
 def cuts_between(bands: Sequence[Band]) -> tuple[list[float], list[Band]] | None:
-    """The cuts, and the stretches that the levels give to none or two of them. None unless the bands rise."""
+    """Returns the cuts, and the stretches that belong to no level or to two. The bands must rise, or it is None."""
     cuts, unclear = [], [Band(-math.inf, bands[0].low, None, bands[0].has_low is False)]
     for lower, upper in pairwise(bands):
         if lower.high > upper.low:

@@ -80,7 +80,7 @@ def propose_levels(target: Target, offered: Offered) -> Proposal:
 
 
 def _known(value: str, target: Target, offered: Offered) -> str | None:
-    """The level that the value spells. A value label says more than its code."""
+    """Returns the level that a value spells. A value label says more than its code."""
     text, levels = offered.label(value) or value, target.column.levels
     if same := [level for level in levels if code(level) == code(text)]:
         return same[0]
@@ -95,12 +95,12 @@ def _known(value: str, target: Target, offered: Offered) -> str | None:
 
 
 def _word(text: str) -> str:
-    """'1_female' and '1 = Female' are 'female', and 'Ex-smoker' is 'exsmoker'."""
+    """Reduces '1_female' and '1 = Female' to 'female', and 'Ex-smoker' to 'exsmoker'."""
     return code(re.sub(r"^\d\d?(_| ?[=:] ?|[.)] | - )(?=[^\W\d_])|(?<=[^\W\d])[-_.](?=[^\W\d]|$)", "", text))
 
 
 def _odd_codes(values: list[str], target: Target, offered: Offered) -> list[str]:
-    """Sentinels, which an open level such as "3+" would swallow."""
+    """Returns the values that look like codes for a gap, which an open level such as "3+" would swallow."""
     numbers = np.array(sorted(float(value) for value in values if is_number(value) and not offered.label(value)))
     return [each for each in sentinels(numbers) if each not in map(code, target.column.levels)]
 
@@ -112,7 +112,7 @@ def _begins(value: str, level: str) -> bool:
 
 
 def _by_initials(values: list[str], known: dict[str, str], levels: list[str], offered: Offered) -> dict[str, str]:
-    """Initials are only sure when they pair off every value with every level."""
+    """Matches values to levels by their initials, but only if that pairs off every value with every level."""
     found: dict[str, str] = {}
     for value in values if len(values) == len(levels) else ():
         if value not in known and offered.may_show(value):
@@ -126,7 +126,7 @@ def _by_initials(values: list[str], known: dict[str, str], levels: list[str], of
 def _guess(
     values: list[str], known: dict[str, str], target: Target, offered: Offered, proposal: Proposal
 ) -> dict[str, str]:
-    """Levels that are no more than likely. Adds why to the proposal's doubts."""
+    """Returns the levels that are no more than likely, and adds the reason to the proposal's doubts."""
     levels, rest = target.column.levels, [value for value in values if value not in known]
     if not offered.guess.levels:
         return {}
@@ -158,7 +158,7 @@ def _guess(
 
 
 def _side(text: str) -> int | None:
-    """0 for a word like "no" or "alive", and 1 for its opposite."""
+    """Returns 0 for a word like "no" or "alive", and 1 for its opposite."""
     return next((pair.index(_word(text)) for pair in (*PAIRS, ["0", "1"]) if _word(text) in pair), None)
 
 

@@ -16,7 +16,7 @@ _SIGNS = str.maketrans({"+": " plus ", "<": " under ", ">": " over ", "%": " per
 
 
 class Likeness(IntEnum):
-    """From RESPELT up, a name is enough to go by."""
+    """How alike two names are. From RESPELT up, the name alone is enough to go by."""
 
     NONE = 0
     LETTERS = 1  # wt, weight
@@ -62,7 +62,7 @@ def likeness(header: str, name: str) -> Likeness:
 
 
 def _shortens(text: str, words: tuple[str, ...]) -> bool:
-    """Whether `text` is the start of each of the words in turn."""
+    """Says whether `text` is the start of each of the words in turn."""
     ends = {0}
     for word in words:
         ends = {at + size for at in ends for size in range(1, Prefix.similarity(text[at:], word) + 1)}

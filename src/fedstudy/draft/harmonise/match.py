@@ -32,7 +32,7 @@ class Match:
 
 
 def match_columns(targets: Sequence[Target], columns: Sequence[Offered]) -> dict[str, Match]:
-    """By the study's name. A column with no candidate is left out."""
+    """Returns the matches by the study's names. A column with no candidate is left out."""
     by_code = {code(offered.name): offered for offered in columns}
     matches = {
         target.name: Match(target, offered, Likeness.SAME, propose(target, offered))

@@ -72,14 +72,14 @@ class Offered:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Rows by value. Empty if there are more values than a category could have."""
+        """The rows that have each value. It is empty if there are more values than a category could have."""
         return count_levels([self.seen], measured=False) if self.seen.filled.sum() <= 5 * MAX_LEVELS else {}
 
     def label(self, value: str) -> str | None:
         return self.seen.cells.labels.get(code(value))
 
     def may_show(self, value: str) -> bool:
-        """Whether the value is a code that patients share, and so no identifier or free text."""
+        """Says whether the value is a code that patients share, and so no identifier or free text."""
         return bool(self.guess.levels) and (self.counts[value] >= 3 or len(self.label(value) or value) <= 2)
 
 

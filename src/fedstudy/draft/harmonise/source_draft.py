@@ -34,7 +34,7 @@ class _Entry:
     found: bool  # whether the file has a column for it
 
     def text(self, readable: Collection[str]) -> str:
-        """`readable` are the codes of names that could be read with no entry here."""
+        """Returns the entry's lines. `readable` are the codes of the names that could be read with no entry here."""
         name = self.target.name
         if not self.doubts:
             return entry(name, self.rule, " ".join(self.notes))
@@ -49,7 +49,7 @@ class _Entry:
 
 
 def draft_source(study: Study, data: Path, out: Path, encoding: str | None = None, sheet: str | None = None) -> Draft:
-    """Opens only `data`, whose path in the draft is relative to the folder of `out`."""
+    """Drafts a source file for `data`, the only file that it opens. Its path is relative to the folder of `out`."""
     targets = targets_of(study.variants[0].schema)
     problems = check_encoding(encoding)
     if any(targets_of(variant.schema) != targets for variant in study.variants):

@@ -72,7 +72,7 @@ def _plain(text: str) -> str:
 
 
 def read_unit(text: str) -> Unit | None:
-    """Also mg_dl and mgdl, as a header has to spell mg/dL."""
+    """Reads a unit such as mg/dL, which a header may have to spell as mg_dl or mgdl."""
     plain = _plain(text)
     if plain in _UNITS:
         return _UNITS[plain]
@@ -84,7 +84,7 @@ def read_unit(text: str) -> Unit | None:
 
 
 def factor(given: str, wanted: str, names: Sequence[str]) -> float | None:
-    """What turns `given` into `wanted`, if that is known. `names` may tell the substance."""
+    """Returns the factor that turns `given` into `wanted`, if that is known. `names` may tell the substance."""
     if _plain(given) == _plain(wanted):
         return 1.0
     one, other = read_unit(given), read_unit(wanted)
@@ -101,7 +101,7 @@ def factor(given: str, wanted: str, names: Sequence[str]) -> float | None:
 
 
 def usual_factors(wanted: str | None, names: Sequence[str]) -> dict[float, str]:
-    """Factors to `wanted`, likeliest first, with the unit that each is from. Failing those, powers of ten."""
+    """Returns the likeliest factors to `wanted` with the unit that each is from, or else powers of ten."""
     found: dict[float, str] = {}
     for unit in _USUAL.split():
         if wanted and (size := factor(unit, wanted, names)) and size != 1:
@@ -110,7 +110,7 @@ def usual_factors(wanted: str | None, names: Sequence[str]) -> dict[float, str]:
 
 
 def split_unit(name: str, expected: str | None) -> tuple[str, str | None]:
-    """'Weight (kg)' and 'weight_kg' are the name 'weight' with the unit 'kg'."""
+    """Splits 'Weight (kg)' or 'weight_kg' into the name and the unit."""
     if bracket := re.fullmatch(r"(.+?)\s*[(\[]\s*([^()\[\]]+?)\s*[)\]]", name):
         stem, unit = bracket.groups()
         if read_unit(unit) or "/" in unit or (expected and _plain(unit) == _plain(expected)):

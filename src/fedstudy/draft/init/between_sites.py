@@ -14,7 +14,7 @@ _PERCENTILES = np.array([10, 25, 50, 75, 90])
 
 
 def other_codes(by_site: Mapping[str, Floats]) -> tuple[str, str] | None:
-    """Two sites that seem to spell a category differently, in quotes. The values are its levels' places."""
+    """Returns, in quotes, two sites that seem to spell a category differently. Values are the levels' places."""
     varied = {site: Counter(values.tolist()) for site, values in _varied(by_site).items() if len(values) >= _ENOUGH}
     by_size = sorted(varied, key=lambda site: (varied[site].total(), site))
     for site in by_size[:-1]:
@@ -27,7 +27,7 @@ def other_codes(by_site: Mapping[str, Floats]) -> tuple[str, str] | None:
 
 
 def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str | None:
-    """Why a feature should be left out, if it should."""
+    """Returns why a feature should be left out, if one site seems to have other codes or another unit."""
     if is_category:
         sites = other_codes(by_site)
         return (
@@ -47,7 +47,7 @@ def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str |
 
 
 def _is_rescaled(low: Floats, high: Floats, size: int) -> bool:
-    """Whether two sites' percentiles lie further apart than their patients could explain."""
+    """Says whether two sites' percentiles lie further apart than their patients could explain."""
     ratio, apart = high[2] / low[2], low[-1] < high[0]
     if size < _ENOUGH:
         return bool(ratio > 10 and 5 * low[-1] < high[0])
@@ -59,12 +59,12 @@ def _is_rescaled(low: Floats, high: Floats, size: int) -> bool:
 
 
 def _varied(by_site: Mapping[str, Floats]) -> dict[str, Floats]:
-    """A column that describes the site itself has one value there."""
+    """Returns the recorded values of the sites where they vary. A column that describes the site itself does not."""
     recorded = {site: values[~np.isnan(values)] for site, values in by_site.items()}
     return {site: values for site, values in recorded.items() if len(values) >= _FEWEST and np.ptp(values)}
 
 
 def _lacks_much_of(own: Counter[float], other: Counter[float]) -> bool:
-    """Whether a site has no row of a level of which it should have many, going by the other site."""
+    """Says whether a site has no row of a level of which it should have many, going by the other site."""
     share = max((rows / other.total() for level, rows in other.items() if level not in own), default=0)
     return share * own.total() >= 10

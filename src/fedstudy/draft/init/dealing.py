@@ -15,7 +15,7 @@ PATIENTS_A_SITE = 50
 
 
 def dealing(parsed: Parsed, site_column: str | None) -> tuple[list[str], list[str]]:
-    """The lines of [simulate] for a single file, and remarks on them."""
+    """Returns the lines of [simulate] for a single file, and remarks on them."""
     parsed = parsed.take(parsed.labels != NO_LABEL)
     ids = parsed.lines.tolist() if parsed.ids is None else [code(each) for each in parsed.ids]
     if site_column is None or parsed.sites is None:

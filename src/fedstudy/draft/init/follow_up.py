@@ -36,7 +36,7 @@ FOLLOW_UP = "it looks like a follow-up time, which is not known beforehand"
 
 
 def is_follow_up(name: str, label: str, values: Floats, labels: Ints) -> bool:
-    """`values` are a number column's, by row."""
+    """Says whether a number column, whose `values` are by row, looks like a time of follow-up."""
     words, outcome = re.sub(r"^t(?= )|(?<= )t$", "time", words_of(name)), words_of(label)
     words = re.sub(rf"\btt(?=({_END})\b)", "time to ", words)
     words = _JOINED.sub(lambda found: " ".join(filter(None, found.groups())), words)
@@ -67,13 +67,13 @@ def _has(pattern: str, words: str) -> bool:
 
 
 def _ends_with_the_study(without: Floats, events: Floats) -> bool:
-    """Those with no event pile up at the longest time, and those with one hardly reach it."""
+    """Says whether those with no event pile up at the longest time, which those with one hardly reach."""
     end = without.max()
     return bool(len(events) >= 20 and (without == end).mean() > 0.3 and (events >= end).mean() < 0.03)
 
 
 def _is_shorter(events: Floats, without: Floats) -> bool:
-    """An event cuts follow-up short. This is the Mann-Whitney test."""
+    """Says, by the Mann-Whitney test, whether those with an event have shorter times, as it ends follow-up."""
     ordered, pairs = np.sort(without), len(events) * len(without)
     below = (np.searchsorted(ordered, events, "left") + np.searchsorted(ordered, events, "right")).sum() / 2
     return bool(ndtr((below - pairs / 2) / np.sqrt(pairs * (len(events) + len(without) + 1) / 12)) < 0.005)

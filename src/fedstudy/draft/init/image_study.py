@@ -83,7 +83,7 @@ metric = "auroc"  # what the verdicts are about
 [explain]
 methods = ["gradcam"]
 """
-_VOXELS_ACROSS = 48  # that a typical tumour, or a scan with no mask, is drafted to have
+_VOXELS_ACROSS = 48  # the drafted spacing gives a typical tumour, or a scan with no mask, this many
 
 
 def _side(facts: pd.DataFrame) -> float:
@@ -158,7 +158,7 @@ class ImagingDraft:
         return {"kind": self.modality.kind} | outcome_keys(self.label) | self.keys
 
     def read(self, paths: Sequence[Path]) -> list[Parsed]:
-        """As the study will, so that a draft that would not run is never offered."""
+        """Reads the images as the study will, so that a draft that would not run is never offered."""
         try:
             sources = [Source(path=str(path.absolute()), **self.source) for path in paths]
             schema = Schema.model_validate(self.data)
@@ -179,7 +179,7 @@ class ImagingDraft:
         return [reading.parsed.take(reading.parsed.labels != NO_LABEL) for reading in readings]
 
     def text(self, parsed: Sequence[Parsed], places: Sequence[str]) -> str:
-        """`places` are the lines that say where the data is, and which site has what."""
+        """Returns the study file. `places` are the lines that say where the data is, and which site has what."""
         images = [image for own in parsed if own.images is not None for image in own.images.tolist()]
         facts = pd.DataFrame([image.entry.facts for image in images if not image.entry.reason])
         settings, sized = _STARTS[self.modality.kind]
@@ -195,5 +195,5 @@ class ImagingDraft:
 
 
 def _holds_scans(folder: Path) -> bool:
-    """DICOM files are taken for pictures, unless other scans lie among them."""
+    """Says whether a folder holds scans. DICOM files are taken for pictures, unless other scans lie among them."""
     return any((folder / path).is_file() for path in listed(folder, "volume").images)

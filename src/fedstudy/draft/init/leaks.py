@@ -10,7 +10,7 @@ _BINS = 20
 
 
 def gives_away(values: Floats, labels: Ints, is_category: bool) -> str | None:
-    """Why a column should be left out, if it should. The rows are those of the sites that record it."""
+    """Returns why a column should be left out, if it should. The rows are those of the sites that record it."""
     recorded = ~np.isnan(values)
     by_gap = _counts(recorded, labels)
     explained, chance = _explained(by_gap)
@@ -31,7 +31,7 @@ def gives_away(values: Floats, labels: Ints, is_category: bool) -> str | None:
 
 
 def is_suspect(values: Floats, labels: Ints, is_category: bool) -> bool:
-    """Whether a column predicts the label better than most that are known beforehand."""
+    """Says whether a column predicts the label better than most that are known beforehand."""
     recorded = ~np.isnan(values)
     groups = _groups(values[recorded], labels[recorded], is_category)
     found = (_explained(_counts(groups, labels[recorded])), _explained(_counts(recorded, labels)))
@@ -51,7 +51,7 @@ def _groups(values: Floats, labels: Ints, is_category: bool) -> Floats | Ints:
 
 
 def _counts(groups: Floats | Ints | Mask, labels: Ints) -> Ints:
-    """Rows by group and class, with no empty group or class."""
+    """Counts the rows by group and class, with no empty group or class."""
     _, group = np.unique(groups, return_inverse=True)
     classes = int(labels.max()) + 1
     counts = np.bincount(group * classes + labels, minlength=(group.max() + 1) * classes).reshape(-1, classes)
@@ -59,7 +59,7 @@ def _counts(groups: Floats | Ints | Mask, labels: Ints) -> Ints:
 
 
 def _explained(counts: Ints) -> tuple[float, float]:
-    """The share of the label's entropy that the groups explain, and the G-test's p for it."""
+    """Returns the share of the label's entropy that the groups explain, and the G-test's p for it."""
     if min(counts.shape) < 2:
         return 0.0, 1.0
     shares = counts / counts.sum()
@@ -70,7 +70,7 @@ def _explained(counts: Ints) -> tuple[float, float]:
 
 
 def _marks_a_class(counts: Ints) -> bool:
-    """Whether some group is all of one uncommon class, as a cause of death is."""
+    """Says whether some group is all of one uncommon class, as a cause of death is."""
     shares = counts.sum(axis=0) / counts.sum()
     pure = (counts >= 0.99 * counts.sum(axis=1, keepdims=True)) & (shares <= 0.5)
     return bool((pure & (counts * np.log(shares) < 2 * np.log(_CHANCE))).any())

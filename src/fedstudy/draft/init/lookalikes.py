@@ -9,12 +9,12 @@ from fedstudy.arrays import Floats, Ints
 from fedstudy.data.records import NO_LABEL
 
 _VARIED = 8  # columns that are tried in twos and threes
-_MOST_ROWS = 50_000  # that are searched
+_MOST_ROWS = 50_000  # only the first so many are searched
 _CHANCE = 1e-8  # a pattern must be less likely than this, since many sets of columns are tried
 
 
 def repeated_in(features: Floats, labels: Ints) -> tuple[int, ...]:
-    """Columns in which many rows agree far more often than strangers would, and then nearly always in the label."""
+    """Returns columns in which rows agree far more often than strangers would, and then agree in the label too."""
     features, labels = features[labels != NO_LABEL][:_MOST_ROWS], labels[labels != NO_LABEL][:_MOST_ROWS]
     size, same_label = len(labels), _agreeing(labels)
     chances = [_agreeing(column) if np.isnan(column).mean() < 0.5 else 1 for column in features.T]
@@ -38,6 +38,6 @@ def repeated_in(features: Floats, labels: Ints) -> tuple[int, ...]:
 
 
 def _agreeing(values: Floats | Ints) -> float:
-    """The chance that two rows have one value."""
+    """Returns the chance that two rows have the same value."""
     counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
     return float((counts * (counts - 1.0)).sum() / max(counts.sum() * (counts.sum() - 1.0), 1))

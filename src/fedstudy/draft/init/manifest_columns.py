@@ -61,7 +61,7 @@ def _kind(file: File, key: str, folder: Path) -> Kind | None:
 
 
 def grouping(file: File, taken: set[str]) -> str | None:
-    """An id that several images share, such as a lesion's. The coarsest is the nearest to a patient."""
+    """Returns a column of ids that images share, such as a lesion's. The coarsest is the nearest to a patient."""
     counts = {
         file.spellings[key]: int(seen.filled.sum())
         for key, seen in file.columns.items()

@@ -18,12 +18,12 @@ _PAIRS = 2_000
 _MOSTLY = 0.9  # an age can change between stays, and a height can be mistyped
 _STRONG = 3  # evidence: two strangers agree so far once in twenty
 _BEYOND_CHANCE = 15  # over all pairs of rows
-_USUAL_ROWS = 20  # of a patient. Larger groups are more often wards or surgeons
+_USUAL_ROWS = 20  # the most that a patient usually has. Larger groups are more often wards or surgeons
 _NAMELIKE = (IDENTIFIER, FREE_TEXT, MANY_CODES)
 
 
 def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
-    """The column that tells patients apart, if some have several rows."""
+    """Returns the column that tells patients apart, if some have several rows."""
     spellings = {key: name for file in reversed(files) for key, name in file.spellings.items() if key not in taken}
     ranks = {key: names.patient_rank(name) for key, name in spellings.items()}
     named = [key for key in sorted(spellings, key=lambda key: -ranks[key]) if ranks[key] and _repeats(files, key)]
@@ -38,7 +38,7 @@ def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
 
 
 def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
-    """Whether a column that was left out repeats as a patient's id would."""
+    """Says whether a column that was left out repeats as a patient's id would."""
     seen = seen_in(files, guess.name)
     filled = all(each.counts[each.filled].sum() > _MOSTLY * len(each.cells.rows) for each in seen)
     small = all(len(each.cells.rows) <= _USUAL_ROWS * each.filled.sum() for each in seen)
@@ -46,7 +46,7 @@ def may_be_patient(guess: Guess, files: Sequence[File]) -> bool:
 
 
 def _is_varied(files: Sequence[File], key: str) -> bool:
-    """Five ids among 500 rows are groups of some other kind."""
+    """Says whether a column has enough values for ids. Five among 500 rows are groups of some other kind."""
     seen = seen_in(files, key)
     return any(each.filled.sum() > max(2, len(each.cells.rows) / 100) for each in seen)
 
@@ -67,10 +67,12 @@ def _taken(name: str, files: Sequence[File], because: str) -> Guess:
 
 @dataclass(frozen=True)
 class _Witness:
+    """A column that may stay the same within a patient, and so show which column is their id."""
+
     key: str
     is_sex: bool
     values: Ints  # by row, and -1 for a gap
-    chance: float  # that two rows of one site agree
+    chance: float  # the chance that two rows of one site agree
 
     @classmethod
     def of(cls, key: str, seen: Seen, sites: Ints) -> "_Witness":
@@ -87,7 +89,7 @@ class _Witness:
 
 
 def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool, int, str]]:
-    """The columns that group rows as patients do: whether each could be something else, its groups and its name."""
+    """Yields each column that groups rows as patients do, as (could be something else, groups, name)."""
     sites = np.zeros(len(file.table.lines), np.int64) if file.sites is None else file.sites
     witnesses = [_Witness.of(key, seen, sites) for key, seen in islice(file.columns.items(), _WITNESSES)]
     witnesses = [each for each in witnesses if each.chance < 0.97]
@@ -127,7 +129,7 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
 
 
 def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Ints) -> float:
-    """Minus the log of the chance that two rows agree in all the columns in which the rows `one` and `other` do."""
+    """Returns minus the log of the chance that two rows agree wherever the rows `one` and `other` do."""
     evidence = 0.0
     for witness in witnesses:
         values = witness.values
@@ -144,5 +146,5 @@ def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Int
 
 
 def _is_counted(values: Floats) -> bool:
-    """A measurement would skip values in its tails."""
+    """Says whether values run on with no break, as ids do. A measurement would skip values in its tails."""
     return bool(len(values) >= 50 and not 1 < values[0] < 100 and (np.diff(values) == 1).mean() > 0.98)

@@ -12,7 +12,7 @@ _OLDEST = 120
 
 
 def wide_range(name: str, values: Floats) -> list[float] | None:
-    """None for a column with values below zero, or too few to tell."""
+    """Returns a range for a column, or None if it has values below zero or too few to tell."""
     values = values[~np.isnan(values)]
     if len(values) < _FEWEST or values.min() < 0 or not 1e-9 < values.max() < 1e12:
         return None

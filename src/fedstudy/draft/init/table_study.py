@@ -54,7 +54,7 @@ def draft_study(
     patient_pattern: str | None = None,
     dictionary: Path | None = None,
 ) -> Draft:
-    """Several files are several sites. Paths in the draft are relative to the folder of `out`."""
+    """Drafts a study. Several files are several sites, and their paths are relative to the folder of `out`."""
     roles = {"--label": label, "--site-column": site_column, "--patient": patient}
     named = {option: name for option, name in roles.items() if name is not None}
     _check_request(data, named, encoding)
@@ -139,7 +139,7 @@ def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str | 
 
 
 def _site_names(data: Sequence[Path]) -> list[str]:
-    """From the files' names, or from their folders' if the files are all named alike."""
+    """Names the sites after their files, or after their folders if the files are all named alike."""
     alike = len(data) > 1 and len({path.stem for path in data}) == 1
     names: list[str] = []
     for path in data:
@@ -154,7 +154,7 @@ def _site_names(data: Sequence[Path]) -> list[str]:
 
 
 def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
-    """Whole numbers without quotes, as users write them."""
+    """Converts whole numbers, so that they are written without quotes as users write them."""
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,8}", each) for each in spellings):
         return [int(each) for each in spellings]
     return list(spellings)
@@ -167,7 +167,7 @@ def _declared(guess: Guess) -> dict[str, Any]:
 
 
 def _could_be_a_time(guess: Guess) -> bool:
-    """A few whole years are drafted as levels, which are in their order."""
+    """Says whether a column could hold times. A few whole years are drafted as levels, so those count too."""
     return len(guess.levels) != 2 and all(map(is_number, guess.levels))
 
 
@@ -194,7 +194,10 @@ class _Plan:
         return predictors
 
     def rules(self, file: File, asking: bool = True) -> dict[str, dict[str, Any]]:
-        """Without `asking`, a blank that may mean no is taken to, and any other is a gap."""
+        """Returns a file's [source.columns].
+
+        Without `asking`, a blank that may mean no does, and any other is a gap.
+        """
         rules: dict[str, dict[str, Any]] = {}
         for guess in (self.label, *self.predictors):
             seen = file.columns.get(code(guess.name))
@@ -232,7 +235,7 @@ class _Plan:
         return replace(self, features=[replace(guess, range=ranges.get(guess.name)) for guess in self.features])
 
     def with_lookalikes(self, parsed: list[Parsed], columns: list[Guess]) -> "_Plan":
-        """`columns` are those of `parsed`."""
+        """Notes the columns which show that patients repeat with no id. `columns` are those of `parsed`."""
         predictors = {guess.name for guess in self.predictors}
         places = [at for at, guess in enumerate(columns) if guess.name in predictors]
         found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
@@ -263,7 +266,7 @@ class _Plan:
         return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
 
     def rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
-        """Each site's file, and its rows there."""
+        """Returns each site's file, and its rows there."""
         sites, names = next(iter(self.files.values())).sites, parsed[0].sites
         if sites is None or names is None:
             return {site: (file, np.arange(len(file.lines))) for site, file in zip(self.files, parsed, strict=True)}

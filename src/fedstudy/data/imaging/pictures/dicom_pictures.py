@@ -38,7 +38,7 @@ def read_dicom_picture(path: Path) -> Picture:
 
 
 def _greys(values: NDArray[np.float32], own: pydicom.Dataset) -> NDArray[np.uint8] | None:
-    """By its first table or else its first window, as pydicom prefers. None if it has neither."""
+    """Applies the file's first lookup table or else its first window, as pydicom prefers, if it has either."""
     if own.get("VOILUTSequence"):
         return np.asarray(np.rint(_looked_up(values, own) * 255), dtype=np.uint8)
     if "WindowCenter" not in own or "WindowWidth" not in own:
@@ -58,7 +58,7 @@ def _greys(values: NDArray[np.float32], own: pydicom.Dataset) -> NDArray[np.uint
 
 
 def _looked_up(values: NDArray[np.float32], own: pydicom.Dataset) -> NDArray[np.float64]:
-    """From 0 to 1."""
+    """Applies the first VOI lookup table, and scales the result from 0 to 1."""
     table = own.VOILUTSequence[0]
     entries, first, bits = table.LUTDescriptor
     count = entries or 2**16

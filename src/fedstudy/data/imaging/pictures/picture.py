@@ -31,7 +31,7 @@ class Picture:
         return {"height": self.values.shape[0], "width": self.values.shape[1], "flat": self._is_flat()}
 
     def _is_flat(self) -> bool:
-        """A few colours on black, as a mask has."""
+        """Says whether the picture is a few colours on black, as a mask is."""
         # Most pictures show that they have more in one row.
         if len(pd.unique(self.values[len(self.values) // 2].ravel())) > 3 * MOST_LABELS:
             return False
@@ -39,7 +39,7 @@ class Picture:
         return len(colours) > 1 and (0, 0, 0) in colours
 
     def shown(self, window: tuple[float, ...] | None = None) -> Image.Image:
-        """In 8-bit colour. Deeper values go by the window, else by the file's own, else by their extremes."""
+        """Converts it to 8-bit colour. Deeper values are scaled by `window`, the file's own, or their extremes."""
         values, known = self.values, np.isfinite(self.values)
         if self.greys is not None and not window:
             values = self.greys

@@ -13,7 +13,7 @@ _LEAST_ANGLE = 0.02  # radians between the stains
 
 
 def macenko(picture: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A tile with too little tissue, or one colour, has no two stains to find. It stays as it is."""
+    """Normalises a tile's stains. One with too little tissue or one colour has no two stains, and is unchanged."""
     density = -np.log((picture.reshape(-1, 3) + 1.0) / _LIGHT)
     tissue = density[(density >= _FAINTEST).all(axis=1)]
     if len(tissue) < max(_LEAST_TISSUE * len(density), 10):

@@ -26,7 +26,10 @@ def read_deep_png(path: Path, image: Image.Image) -> Picture:
 
 
 def read_deep_jpeg(content: bytes) -> Picture | None:
-    """None unless it has the header of a frame of 9 to 16 bits, and its end. libjpeg would fill in what is cut off."""
+    """Reads a JPEG of 9 to 16 bits.
+
+    It returns None for others, or if the end is cut off: libjpeg would fill that in.
+    """
     frames = re.findall(rb"\xff[\xc1-\xc3]\x00[\x0b\x11][\x09-\x10](..)(..)", content, re.DOTALL)
     if not frames or not content.rstrip(b"\0").endswith(b"\xff\xd9"):
         return None
@@ -35,7 +38,7 @@ def read_deep_jpeg(content: bytes) -> Picture | None:
 
 
 def read_tiff(path: Path) -> Picture | None:
-    """None if its colours are for Pillow to convert, as a palette's or CMYK's are."""
+    """Reads a TIFF file, or returns None if Pillow should convert its colours, as for a palette or CMYK."""
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         check_pixels(page.imagewidth * page.imagelength)
@@ -67,7 +70,7 @@ def read_tiff(path: Path) -> Picture | None:
 
 
 def _seen(values: NDArray[Any], colours: int, transparent: bool, orientation: int) -> NDArray[Any]:
-    """From [y, x, channel]: over black, and turned as EXIF numbers the eight ways."""
+    """Lays values [y, x, channel] over black, and turns them by their EXIF orientation."""
     seen = values[..., :colours].astype(np.uint8 if values.dtype == np.uint8 else np.float32)
     if transparent:
         opacity = values[..., colours:] / np.float32(1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max)

@@ -22,7 +22,7 @@ def _not_one(cause: str, remedy: str) -> UnusableError:
 
 
 def read_dicom_volume(paths: list[Path]) -> Volume:
-    """Slices are ordered by position, never by name or number."""
+    """Reads one series. Its slices are ordered by position, never by name or number."""
     files = _one_series([opened(path) for path in paths])
     first, count = files[0], sum(map(frame_count, files))
     outlines = first.get("Modality") == "SEG"
@@ -68,7 +68,7 @@ def _one_series(files: list[pydicom.FileDataset]) -> list[pydicom.FileDataset]:
 
 
 def _placed(frames: list[Frame]) -> tuple[Floats, Floats]:
-    """The three axes as rows, and where along them each frame lies."""
+    """Returns the three axes as rows, and where along them each frame lies."""
     needed = ("ImageOrientationPatient", "ImagePositionPatient", "PixelSpacing")
     if not all(name in one.own for one in frames for name in needed):
         raise _not_one("Its slices do not say where they lie.", "Export the original series, not screen captures.")
@@ -86,7 +86,7 @@ def _placed(frames: list[Frame]) -> tuple[Floats, Floats]:
 
 
 def _slots(heights: Floats) -> tuple[Ints, float]:
-    """Each slice's place in the stack, and the step between them."""
+    """Returns each slice's place in the stack, and the step between slices."""
     steps = np.diff(np.sort(heights))
     if repeated := int((steps < _SAME_PLACE).sum()):
         cause = f"It has {counted(repeated, 'slice')} where another lies, as with several echoes or time points."
@@ -97,7 +97,7 @@ def _slots(heights: Floats) -> tuple[Ints, float]:
 
 
 def _sparse_slots(frame: Frame, heights: Floats) -> tuple[Ints, float]:
-    """A segmentation has a frame for each segment in each slice, and none where that is empty."""
+    """Does as `_slots` does for a segmentation, which has a frame only where a segment meets a slice."""
     steps = np.diff(np.sort(heights))
     declared = [abs(float(frame.own.get(name, 0))) for name in ("SpacingBetweenSlices", "SliceThickness")]
     for step in filter(None, [*declared, *np.sort(steps[steps > _SAME_PLACE])[:1].tolist()]):

@@ -39,7 +39,7 @@ def mask_on(grid: SimpleITK.Image, scan: Volume, path: Path) -> SimpleITK.Image:
 
 
 def _union(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """3D Slicer puts segments that overlap in layers. In a one-hot mask, the first layer is the background."""
+    """Joins all segments. 3D Slicer puts those that overlap in layers, and a one-hot mask starts with background."""
     inside = values > 0
     if inside.ndim == 4:
         rest = np.asarray(inside[..., 1:].any(axis=-1))
@@ -48,7 +48,7 @@ def _union(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _affine(mask: Volume, scan: Volume) -> Floats:
-    """Where the mask lies. One that lost its geometry is refused, since its axes may have been turned too."""
+    """Returns where the mask lies. One that lost its geometry is refused, since its axes may have turned too."""
     shape = mask.values.shape[:3]
     # It was drawn in a viewer that followed the scan's qform, so it matches the scan voxel for voxel.
     if scan.qform is not None and shape == scan.values.shape and _same(mask.affine, scan.qform):
@@ -72,6 +72,6 @@ def _same(one: Floats, other: Floats) -> bool:
 
 
 def _box(volume: Volume) -> Floats:
-    """[(lowest, highest), axis] of its voxels' outer faces."""
+    """Returns the bounds of a volume's outer faces, as [(lowest, highest), axis]."""
     corners = np.array(list(product(*((-0.5, side - 0.5) for side in volume.values.shape[:3]), [1]))) @ volume.affine.T
     return np.array([corners.min(axis=0), corners.max(axis=0)])

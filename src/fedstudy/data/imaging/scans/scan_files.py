@@ -21,14 +21,14 @@ MAX_RENDERED = 40_000_000
 
 
 def _corners(image: SimpleITK.Image, start: NDArray[np.int64], size: NDArray[np.int64]) -> Floats:
-    """[(lowest, highest), axis] in RAS millimetres, of the centres of a box's voxels."""
+    """Returns the bounds of a box's voxel centres, as [(lowest, highest), axis] in RAS millimetres."""
     ends = zip(start.tolist(), (start + size - 1).tolist(), strict=True)
     points = np.array([image.TransformIndexToPhysicalPoint(corner) for corner in product(*ends)]) * RAS
     return np.array([points.min(axis=0), points.max(axis=0)])
 
 
 def _values(image: SimpleITK.Image) -> NDArray[np.float32]:
-    """[x, y, z]."""
+    """Returns the voxels as [x, y, z]."""
     return np.asarray(SimpleITK.GetArrayFromImage(image).T)
 
 
@@ -53,7 +53,7 @@ class Scan:
         return digest.hexdigest()
 
     def facts(self) -> dict[str, float]:
-        """The tumour's volume, and its centre as a share of the way across the scan."""
+        """Returns the tumour's volume and its centre's share of the way across, or else the number of intensities."""
         if self.mask is None:
             return {"intensities": len(pd.unique(SimpleITK.GetArrayViewFromImage(self.image).ravel()))}
         voxels = np.argwhere(_values(self.mask))
@@ -63,13 +63,13 @@ class Scan:
         return place | {"millilitres": len(voxels) * math.prod(self.image.GetSpacing()) / 1_000}
 
     def render(self, rendering: Rendering) -> NDArray[np.float16]:
-        """[x, y, z] from 0 to 1, and NaN outside the grown mask."""
+        """Returns voxels [x, y, z] from 0 to 1, with NaN outside the grown mask."""
         values = _values(self.crop(rendering))
         low, high = rendering.window or (np.nanmin(values), np.nanmax(values))
         return np.asarray(((values - low) / ((high - low) or 1)).clip(0, 1), dtype=np.float16)
 
     def crop(self, rendering: Rendering) -> SimpleITK.Image:
-        """Resampled along RAS, and cut to the grown mask."""
+        """Resamples the scan along the RAS axes, and cuts it to the grown mask."""
         spacing = np.array(rendering.spacing)
         region, distances, reach = self._region(rendering.mask_margin, spacing.max())
         bounds = _corners(region, np.zeros(3, dtype=np.int64), np.array(region.GetSize()))
@@ -94,7 +94,7 @@ class Scan:
         return cut
 
     def _region(self, margin: float, coarsest: float) -> tuple[SimpleITK.Image, NDArray[np.float32] | None, float]:
-        """The part that matters, its voxels' distances from the tumour, and how far the mask grows."""
+        """Returns the part around the mask, its voxels' distances from the tumour, and how far the mask grows."""
         if self.mask is None:
             return self.image, None, 0.0
         mask, spacing = _values(self.mask) > 0, np.array(self.image.GetSpacing())

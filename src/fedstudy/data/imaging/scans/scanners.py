@@ -10,7 +10,7 @@ from fedstudy.seeds import generator
 
 
 def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
-    """Each inner control point moves to anywhere between its neighbours, as in MONAI's RandHistogramShift."""
+    """Draws a curve whose inner points move anywhere between their neighbours, as MONAI's RandHistogramShift does."""
     moved = np.linspace(0, 1, points)
     for at in range(1, points - 1):
         moved[at] = rng.uniform(moved[at - 1], moved[at + 1])
@@ -18,7 +18,7 @@ def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
 
 
 def shifted(cohorts: dict[str, Cohort], points: list[int], seed: int, holdout: bool) -> dict[str, Cohort]:
-    """Each curve is drawn once. The holdout, which comes last, is shifted only if it has an entry too."""
+    """Gives each site's images one curve. The holdout, which comes last, gets one only if it has an entry too."""
     sites = len(cohorts) - holdout
     if len(points) not in (sites, len(cohorts)):
         cause = f"This has {counted(len(points), 'entry', 'entries')} for {counted(sites, 'site')}."

@@ -19,7 +19,7 @@ _MILLIMETRES = {1: 1_000.0, 3: 0.001}  # in NIfTI's metre and micron
 
 
 def read_volume(path: Path, layers: bool = False) -> Volume:
-    """With `layers`, it may be a mask's: several volumes, or one slice."""
+    """Reads a scan. With `layers` it reads a mask, which may have several volumes or only one slice."""
     if path.is_dir() or is_dicom(path):
         return read_dicom_volume(dicom_files(path) if path.is_dir() else [path])
     if path.name.lower().removesuffix(".gz").endswith((".hdr", ".img")):
@@ -46,7 +46,7 @@ def _unzipped(path: Path) -> BufferedIOBase:
 
 
 def _shape(size: tuple[int, ...], components: int, layers: bool) -> tuple[int, ...]:
-    """Refuses what is too large, or not one scan, before it is read."""
+    """Returns the shape to read, and refuses beforehand what is too large or is not one scan."""
     check_size(math.prod(size) * components)
     volumes, space = math.prod(size[3:]) * components, (*size, 1, 1)[:3]
     if volumes > 1 and not layers:
@@ -58,7 +58,7 @@ def _shape(size: tuple[int, ...], components: int, layers: bool) -> tuple[int, .
 
 
 def _of_nifti(nifti: Any, layers: bool) -> Volume:
-    """The sform holds if there is one, and else the qform."""
+    """Converts a NIfTI image, which is placed by its sform if it has one, and else by its qform."""
     header, dtype = nifti.header, nifti.get_data_dtype()
     if dtype.kind not in "iuf":
         raise UnusableError("It holds colours or complex numbers.", "Save it as grey values.", "not_one_scan")

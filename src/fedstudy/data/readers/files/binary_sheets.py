@@ -17,7 +17,7 @@ _VALUES = range(2, 12)
 
 
 def xls_errors(path: Path, title: str) -> dict[int, dict[int, str]]:
-    """By row number and column."""
+    """Returns a sheet's error cells, by row number and column."""
     errors: dict[int, dict[int, str]] = {}
     with xlrd.open_workbook(path, logfile=io.StringIO(), on_demand=True, ragged_rows=True) as book:
         sheet = book.sheet_by_name(title)
@@ -48,7 +48,7 @@ def xlsb_errors_and_merges(path: Path, title: str) -> tuple[dict[int, dict[int, 
 
 
 def xlsb_cells(content: bytes) -> Iterator[tuple[int, int]]:
-    """The row and column of each filled cell of a sheet, counted from 0."""
+    """Yields the row and column of each filled cell of a sheet, counted from 0."""
     row = 0
     for kind, body in _records(content):
         if kind == _ROW:
@@ -58,7 +58,7 @@ def xlsb_cells(content: bytes) -> Iterator[tuple[int, int]]:
 
 
 def linked_part(archive: zipfile.ZipFile, links: str, link: str) -> bytes:
-    """The part of a workbook that the part `links` lists under the id `link`."""
+    """Returns the part of a workbook that the part `links` lists under the id `link`."""
     target = next(
         each.attrib["Target"] for each in ElementTree.fromstring(archive.read(links)) if each.get("Id") == link
     )
@@ -79,7 +79,7 @@ def _records(content: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _varint(content: bytes, at: int) -> tuple[int, int]:
-    """A number of seven bits to a byte, and where it ends."""
+    """Reads a number of seven bits to a byte, and returns it with the place where it ends."""
     value = shift = 0
     while content[at] & 0x80:
         value, shift, at = value | (content[at] & 0x7F) << shift, shift + 7, at + 1
@@ -87,7 +87,7 @@ def _varint(content: bytes, at: int) -> tuple[int, int]:
 
 
 def _strings(body: bytes) -> list[str]:
-    """Each is its length in four bytes, then UTF-16."""
+    """Reads two strings, each of which is its length in four bytes and then UTF-16."""
     found = []
     for _ in range(2):
         end = 4 + 2 * int.from_bytes(body[:4], "little")

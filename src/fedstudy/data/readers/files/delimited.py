@@ -77,21 +77,21 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
 
 
 def _has_decimal_commas(records: Texts, separator: str) -> bool:
-    """In any column, since one that the study does not read shows the file's habits too."""
+    """Looks for decimal commas in every column, since one that the study does not read shows them too."""
     sep, quote = f"\\x{ord(separator):02x}", '"' if separator == "," else '"?'
     number = r"[+-]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,}))"
     return bool(pc.any(pc.match_substring_regex(records, f"(?:^|{sep}){quote} *{number} *{quote}(?:{sep}|$)")).as_py())
 
 
 def _unwrapped(cells: Cells) -> Cells:
-    """Exports write ="007" so that a spreadsheet keeps the zeros."""
+    """Turns ="007" into 007. Exports write the former so that a spreadsheet keeps the zeros."""
     if not pc.any(pc.starts_with(cells.texts, '="')).as_py():
         return cells
     return replace(cells, texts=pc.replace_substring_regex(cells.texts, r'^="\s*([^"]*?)\s*"$', r"\1"))
 
 
 def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
-    """The file's lines, and the separator if Excel's `sep=;` line gives it."""
+    """Returns the file's lines, and the separator if Excel's `sep=;` line gives it."""
     remedy = 'Set `encoding`: "cp1252" for most Windows exports, "utf-16" for Excel\'s Unicode text.'
     try:
         text = path.read_text(encoding).removeprefix("\ufeff").removesuffix("\x1a")
@@ -111,7 +111,7 @@ def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
 
 
 def _separator(lines: Texts, source: Source, wanted: Wanted) -> str:
-    """The separator under which the first lines show the columns that are expected."""
+    """Returns the separator under which the first lines show the expected columns."""
     filled = lines.take(np.flatnonzero(~fitting(lines, r'[\s,;|"]*'))[:TOP_ROWS]).to_pylist()
     if not filled:
         return ","
@@ -143,7 +143,7 @@ def _fields(record: str, separator: str) -> list[str]:
 
 
 def _records(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
-    """The rows that hold anything, and the line on which each starts."""
+    """Returns the rows that hold anything, and the line on which each starts."""
     sep = f"\\x{ord(separator):02x}"
     if separator == " ":
         lines = pc.replace_substring_regex(pc.utf8_trim_whitespace(lines), " +", " ")

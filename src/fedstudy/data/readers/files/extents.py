@@ -37,12 +37,12 @@ def check_extents(path: Path) -> None:
 
 
 def column_number(letters: bytes) -> int:
-    """A is 0, and AA is 26."""
+    """Converts a column's letters to its place, so that A is 0 and AA is 26."""
     return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(letters[::-1])) - 1
 
 
 def _xlsx_cells(archive: zipfile.ZipFile, part: zipfile.ZipInfo, most: int) -> Iterator[tuple[int, int]]:
-    """None if the sheet says that it is small enough."""
+    """Yields each column's last filled cell, or nothing if the sheet declares a size that is small enough."""
     with archive.open(part) as file:
         declared = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
     if not declared or (column_number(declared[1]) + 1) * int(declared[2]) > most:
@@ -51,7 +51,7 @@ def _xlsx_cells(archive: zipfile.ZipFile, part: zipfile.ZipInfo, most: int) -> I
 
 
 def _check(name: str, cells: Iterable[tuple[int, int]], most: int) -> None:
-    """`cells` are the row and column of filled ones, counted from 0."""
+    """Refuses a sheet whose filled cells, given by row and column from 0, span more than `most` cells."""
     height = width = 0
     for row, column in cells:
         height, width = max(height, row + 1), max(width, column + 1)

@@ -36,7 +36,8 @@ class Wanted:
     names: Collection[str]  # codes of column names; the header is the row that has most of them
     everything: bool = False  # read the other columns too
     levels: Collection[str] = ()  # codes that are known to be data, even if they read like "total"
-    companions: Callable[[Sequence[str], Collection[str]], set[int]] = lambda header, names: set()  # read with these
+    # Finds the other columns that are needed to read the named ones.
+    companions: Callable[[Sequence[str], Collection[str]], set[int]] = lambda header, names: set()
 
     def places(self, header: Sequence[str]) -> list[int]:
         return sorted({*self.own_places(header), *self.companions(header, self.names)})
@@ -45,7 +46,7 @@ class Wanted:
         return [at for at, name in enumerate(header) if self.everything or code(name) in self.names]
 
     def fit(self, row: Sequence[str]) -> tuple[int, int]:
-        """Highest for the likeliest header."""
+        """Scores a row, so that the likeliest header scores highest."""
         names = [code(cell) for cell in row if cell.strip()]
         return len({name for name in names if name in self.names}), len(names)
 
@@ -59,9 +60,9 @@ class Table:
     columns: dict[int, Cells]  # by place in the header
     lines: Ints  # each row's number as the user's own program shows it
     regional: bool = False  # laid out as programs do where the point may mark thousands
-    problems: list[Problem] = field(default_factory=list)  # of rows that were left out of `columns`
+    problems: list[Problem] = field(default_factory=list)  # about rows that were left out of `columns`
     from_redcap: bool = False
-    ids: Cells | None = None  # of records that were joined from several rows
+    ids: Cells | None = None  # the ids of records that were joined from several rows
     later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
 
     def without(self, rows: Mask) -> "Table":
@@ -71,7 +72,7 @@ class Table:
 
 
 def rows_named(lines: Sequence[int] | Ints) -> str:
-    """'row 3', 'rows 3, 4 and 9'."""
+    """Names rows for a message, as in 'row 3' or 'rows 3, 4 and 9'."""
     return f"{'row' if len(lines) == 1 else 'rows'} {listing(np.asarray(lines).tolist(), most=5)}"
 
 
@@ -88,7 +89,7 @@ def no_rows(name: str) -> StudyError:
 
 
 def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int:
-    """Which of the first rows names the columns. Rows above it are a title."""
+    """Returns which of the first rows names the columns. The rows above it are a title."""
     fits = [wanted.fit(row) for row in top]
     if max(fits)[0]:
         return fits.index(max(fits))
@@ -97,7 +98,7 @@ def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int:
 
 
 def is_header(row: Sequence[str]) -> bool:
-    """Whether a row reads as names and not as a patient's values."""
+    """Says whether a row reads as names and not as a patient's values."""
     filled = [cell for cell in row if cell.strip()]
     return not any(map(is_number, filled)) and len(set(filled)) > 0.9 * len(filled)
 
@@ -105,7 +106,7 @@ def is_header(row: Sequence[str]) -> bool:
 def check_title(
     name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str], wanted: Wanted
 ) -> list[Problem]:
-    """Sorting a sheet can move patients above its header, where they would be skipped as a title."""
+    """Looks above the header for more names, and for patients whom sorting has moved there."""
     lacking = set(wanted.names) - set(map(code, header))
     if above and any(code(over) in lacking and not code(cell) for over, cell in zip(above[-1], header, strict=False)):
         cause = f"The columns' names are spread over {rows_named(lines[len(above) - 1 : len(above) + 1])}."
@@ -123,7 +124,7 @@ def check_title(
 
 
 def check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted: Wanted) -> list[Problem]:
-    """Whether the first row of data holds units or more names: words above numbers, and nothing that patients have."""
+    """Looks for units or more names in the first row of data: words above numbers that no patient has."""
     words = {at: code(cell) for at, cell in enumerate(top[0]) if code(cell) not in USUAL_GAPS}
     if any(is_number(word) or word in wanted.levels for word in words.values()):
         return []
@@ -140,7 +141,7 @@ def check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted
 
 
 def check_unsplit(name: str, header: Sequence[str], lacking: Collection[str]) -> list[Problem]:
-    """Whether the `lacking` columns are all in one, as when a spreadsheet opens a CSV file of another region."""
+    """Looks for the `lacking` columns in a single one, as when a spreadsheet opens another region's CSV file."""
     named = [cell for cell in header if cell]
     if len(named) != 1 or set(map(code, lacking)).isdisjoint(map(code, re.split(r'[,;\t|"]', named[0]))):
         return []
@@ -151,7 +152,7 @@ def check_unsplit(name: str, header: Sequence[str], lacking: Collection[str]) ->
 def check_footer(
     name: str, top: Sequence[Sequence[str]], last: Sequence[Sequence[str]], lines: Ints, wanted: Wanted
 ) -> list[Problem]:
-    """`last` are the rows that end at `lines[-1]`, and `top` some rows from before them."""
+    """Looks for totals or notes in `last`, the rows that end at `lines[-1]`. `top` are some rows before them."""
     usual = {code(cell) for row in top for cell in row[:3]}
     footer = 0
     for count, row in enumerate(last[::-1], start=1):
@@ -169,7 +170,7 @@ def check_footer(
 
 
 def place_header(name: str, given: Sequence[str], filled: Sequence[bool]) -> list[str]:
-    """The `header` key laid over a file's columns, of which `filled` says which hold anything."""
+    """Lays the names of the `header` key over a file's columns, of which `filled` says which hold anything."""
     used = np.flatnonzero(filled)
     spare = len(filled) - len(given)
     starts = [at for at in range(spare + 1) if not len(used) or at <= used[0] <= used[-1] < at + len(given)]

@@ -13,7 +13,7 @@ _KIND = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}v
 
 
 def errors_and_merges(path: Path, title: str) -> tuple[dict[int, dict[int, str]], list[Span]]:
-    """The errors are by row number and column."""
+    """Returns a sheet's error cells by row number and column, and its merged cells."""
     with zipfile.ZipFile(path) as archive:
         xml = archive.read("content.xml")
     errors: dict[int, dict[int, str]] = {}
@@ -36,7 +36,7 @@ def errors_and_merges(path: Path, title: str) -> tuple[dict[int, dict[int, str]]
 
 
 def last_cells(xml: bytes) -> Iterator[list[tuple[int, int]]]:
-    """For each sheet, the row and column of each row's last filled cell, counted from 0."""
+    """Yields, for each sheet, the row and column of each row's last filled cell, counted from 0."""
     for sheet in re.split(rb"<table:table ", xml)[1:]:
         cells, down = [], 0
         for row in re.split(rb"<table:table-row\b", sheet)[1:]:

@@ -29,7 +29,7 @@ def is_export(header: Sequence[str]) -> bool:
 
 
 def bookkeeping(header: Sequence[str]) -> set[int]:
-    """The places of REDCap's own columns, and of the record's id."""
+    """Returns the places of REDCap's own columns, and of the record's id."""
     if not is_export(header):
         return set()
     own = re.compile(rf"{_ID}|redcap_.*|.*_(complete|timestamp)")
@@ -38,7 +38,7 @@ def bookkeeping(header: Sequence[str]) -> set[int]:
 
 
 def companions(header: Sequence[str], names: Collection[str]) -> set[int]:
-    """The other columns that it takes to read those with these names."""
+    """Returns the places of the other columns that are needed to read those with these names."""
     if not is_export(header):
         return set()
     fields, raw = {name.partition(AT)[0] for name in names}, _raw_names(header)
@@ -67,7 +67,7 @@ def choice_of_event(file: str, field: str, names: Sequence[str], how: str) -> Pr
 
 
 def _raw_names(header: Sequence[str]) -> list[str]:
-    """An export of labels has "Event Name", "Complete?" and "Drugs (choice=Aspirin)" for REDCap's own names."""
+    """Returns REDCap's own names, even from an export of labels such as "Complete?" or "Drugs (choice=Aspirin)"."""
     names = ["_".join(name.casefold().split()) for name in header]
     if "complete?" not in names:
         return names
@@ -80,14 +80,14 @@ def _has_visits(header: Sequence[str]) -> bool:
 
 
 def _id_place(header: Sequence[str]) -> int:
-    """A project may rename the id, which then is its first field. R and pandas put row numbers before it."""
+    """Finds the record's id: the first field, if it was renamed, after any row numbers from R or pandas."""
     names = _raw_names(header)
     fields = (at for at, name in enumerate(names) if name and not name.startswith(("redcap_", "unnamed:")))
     return names.index(_ID) if _ID in names else next(fields, 0)
 
 
 def _forms(names: Sequence[str]) -> dict[int, list[int]]:
-    """The places of each form's fields, by that of its status, which follows them unless columns were moved."""
+    """Returns the places of each form's fields, by that of its status, which follows them unless it was moved."""
     forms: dict[int, list[int]] = {at: [] for at, name in enumerate(names) if name.endswith("_complete")}
     for at, name in enumerate(names):
         statuses = [status for status in forms if status >= at]
@@ -104,7 +104,7 @@ def _rows(cells: Cells, pattern: str) -> Mask:
 
 
 def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
-    """REDCap writes 0 for every box of a form that nobody opened."""
+    """Yields the checkboxes with gaps for forms that nobody opened, for which REDCap writes 0."""
     own, raw = bookkeeping(table.header), _raw_names(table.header)
     for status, form in _forms(raw).items():
         groups: dict[str, list[int]] = {}
@@ -127,7 +127,7 @@ def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
 
 @dataclass(frozen=True)
 class _Visits:
-    """What each row of an export is a part of."""
+    """The record, event, form and instance that each row of an export belongs to."""
 
     records: Ints  # counted in the file's order
     firsts: Ints  # each record's first row
@@ -163,7 +163,7 @@ class _Visits:
         return cls(np.argsort(np.argsort(firsts))[places], np.sort(firsts), events, names, kinds, counted)
 
     def row_of_each(self, rows: Mask, last: bool = False) -> Ints:
-        """Each record's first or last instance among `rows`, or -1."""
+        """Returns the row of each record's first or last instance among `rows`, or -1."""
         among = np.flatnonzero(rows)
         among = among[np.argsort(self.instances[among] * (-1 if last else 1), kind="stable")]
         records, first = np.unique(self.records[among], return_index=True)
@@ -172,7 +172,7 @@ class _Visits:
         return chosen
 
     def readings(self, filled: Mask) -> dict[str, tuple[Ints, bool]]:
-        """Each way to read a field, by its name's ending: every record's row, and whether that is after the outset."""
+        """Returns each way to read a field, by its name's ending: each record's row, and if that is after baseline."""
         found, opening = {}, np.bincount(self.events[self.firsts]).argmax()
         for event in dict.fromkeys(self.events[filled].tolist()):
             rows, name = filled & (self.events == event), self.event_names[event]
@@ -186,7 +186,7 @@ class _Visits:
 
 
 def _joined(table: Table, wanted: Wanted) -> Table:
-    """A field that is recorded once keeps its name. Any other becomes a column for each event or instance."""
+    """Joins each record's rows. A field that was recorded more than once gets a column for each event or instance."""
     visits, own = _Visits.of(table), bookkeeping(table.header)
     asked = {name for name in wanted.names if AT in name} - set(map(code, table.header))
     fields = {*wanted.own_places(table.header)}

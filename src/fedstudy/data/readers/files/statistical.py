@@ -48,7 +48,7 @@ def read_statistical(path: Path, source: Source, wanted: Wanted) -> Table:
 
 
 def _series(read: Callable[..., Any], names: list[str]) -> dict[str, Any]:
-    """A date past the calendar's end fails the whole read, so its column is found by halving."""
+    """Reads these columns. A date past the calendar's end fails the read, so its column is found by halving."""
     try:
         return dict(read(usecols=names)[0].items())
     except (OverflowError, ValueError):

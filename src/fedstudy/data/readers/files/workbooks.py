@@ -88,7 +88,7 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
 
 
 def _continues(other: list[list[str]], rows: list[list[str]]) -> bool:
-    """Whether another sheet's rows have numbers and words where the table's have them."""
+    """Says whether another sheet's rows have numbers and words where the table's have them."""
 
     def kinds(row: list[str]) -> set[tuple[int, bool]]:
         return {(at, is_number(cell)) for at, cell in enumerate(row) if cell.strip()}
@@ -108,7 +108,7 @@ def _top(book: CalamineWorkbook, title: str) -> list[list[str]]:
 
 
 def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[list[str]]:
-    """In a header of two rows, a name that is merged over both belongs to the lower one too."""
+    """Copies a name that is merged over a header's two rows into the lower one."""
     shown = {int(line) - 1: list(row) for line, row in zip(lines, top, strict=False)}
     for (first, left), (last, _) in spans:
         if first in shown and last in shown and left < len(shown[first]):
@@ -146,7 +146,7 @@ def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) 
 
 
 def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Iterator[tuple[int, list[Any]]]:
-    """The rows that hold anything, from column A, each with its number."""
+    """Yields each row that holds anything, from column A on, with its number."""
     if sheet.start is None:
         return
     rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
@@ -161,7 +161,7 @@ def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Ite
 
 
 def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
-    """By row and column, the errors and the formulas with no saved result. calamine reads both as empty."""
+    """Finds, by row and column, errors and formulas with no saved result, which calamine reads as empty."""
     with zipfile.ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         sheet = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == title)
