@@ -12,9 +12,7 @@ from fedstudy.files import folder_name, read_table, write_new, write_table, writ
 from fedstudy.study.loading.load import load_study
 
 
-@pytest.mark.parametrize(
-    "name", ["AUX", "con", "Nul.txt", "COM1", "lpt9 ", "Mary.", "a:b", "x\\y", "..", "é" * 200]
-)
+@pytest.mark.parametrize("name", ["AUX", "con", "Nul.txt", "COM1", "lpt9 ", "Mary.", "a:b", "x\\y", "..", "é" * 200])
 def test_a_folder_name_is_one_that_windows_takes(name):
     folder = folder_name(name)
     assert not PureWindowsPath(folder).is_reserved() and PureWindowsPath(folder).parts == (folder,)

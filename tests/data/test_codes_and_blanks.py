@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fedstudy.data.cohort.simulate import Simulate, deal
-from fedstudy.data.readers.parse import parse, parse_frame
+from fedstudy.data.readers.reader import read_source, read_unlabelled
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import StudyError
@@ -25,7 +25,7 @@ def read(tmp_path):
         table = pd.DataFrame({"x": cells, "site": sites, "y": np.resize([0, 1], len(cells)), **more})
         table.to_csv(tmp_path / "ward.csv", index=False, sep=separator)
         source = Source(path=str(tmp_path / "ward.csv"), columns=rule or {}, **keys or {})
-        return parse(schema(*levels), source, site_column="site")
+        return read_source(schema(*levels), source, "site").parsed
 
     return parsed
 
@@ -56,7 +56,7 @@ def test_a_code_that_has_lost_its_zeros_is_refused(read):
     with pytest.raises(StudyError, match="only in leading zeros"):
         read(["31"], ["031", "0031"])
     with pytest.raises(StudyError, match="only in leading zeros"):
-        parse_frame(pd.DataFrame({"x": [310]}), schema("310", "0310"), Source(), labelled=False)
+        read_unlabelled(schema("310", "0310"), Source(), pd.DataFrame({"x": [310]}))
 
 
 @pytest.mark.parametrize(("yes", "levels"), [("1", [0, 1]), ("Yes", ["no", "yes"]), ("x", ["no", "x"]), ("1", [])])

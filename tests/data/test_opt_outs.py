@@ -4,7 +4,7 @@ from studies import patients, train, write_study
 from typer.testing import CliRunner
 
 from fedstudy.cli.main import app
-from fedstudy.data.readers.parse import parse
+from fedstudy.data.readers.reader import read_source
 from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.hospital.log.runs import account
 from fedstudy.problems import StudyError
@@ -26,7 +26,7 @@ def read(folder, listed, table=None, **source):
     study = write_study(folder, table, source={"exclude": "out.txt"} | source)
     (folder / "out.txt").write_bytes(listed)
     origin = load_study(study).variants[0].origin
-    return parse(origin.data, origin.source)
+    return read_source(origin.data, origin.source).parsed
 
 
 @pytest.mark.parametrize("saved", LISTS)

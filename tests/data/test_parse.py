@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.data.readers.parse import parse, parse_frame
+from fedstudy.data.readers.reader import read_source, read_unlabelled
 from fedstudy.data.records import NO_LABEL, Fault, Part
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
@@ -31,7 +31,8 @@ def table(tmp_path):
     def read(text, schema, site_column=None, labelled=True, **keys):
         (tmp_path / "ward.csv").write_text(text, encoding="utf-8")
         source = Source(path=str(tmp_path / "ward.csv"), **keys)
-        return parse(schema, source, site_column=site_column, labelled=labelled)
+        reading = read_source(schema, source, site_column) if labelled else read_unlabelled(schema, source, source.path)
+        return reading.parsed
 
     return read
 
@@ -223,17 +224,17 @@ def test_a_frame_of_any_types():
     )
     numbers = dict.fromkeys(["single", "count", "mixed"], NUMBER)
     schema = study(numbers | {"flag": category(False, True), "grade": category(1, 2)}, patient="id")
-    parsed = parse_frame(frame, schema, Source(), labelled=False)
+    parsed = read_unlabelled(schema, Source(), frame).parsed
     np.testing.assert_array_equal(parsed.features, [[0.1, 1, 1.25, 1, 1], [GAP] * 5, [3, 3, 2.5, 0, 0]])
     assert parsed.ids.tolist() == ["100000000000001", "", "7"]
-    assert parse_frame(frame[:0], schema, Source(), labelled=False).features.shape == (0, 5)
+    assert read_unlabelled(schema, Source(), frame[:0]).parsed.features.shape == (0, 5)
 
 
 def test_a_frame_s_floats_are_kept_to_the_bit():
     rng = np.random.default_rng(0)
     values = np.append(rng.normal(size=2000) * 10.0 ** rng.integers(-300, 300, 2000), [1.234, 5e-324])
     for cells in (values, values.astype(object)):
-        parsed = parse_frame(pd.DataFrame({"x": cells, "y": "no"}), study({"x": NUMBER}), Source(decimal=","))
+        parsed = read_unlabelled(study({"x": NUMBER}), Source(decimal=","), pd.DataFrame({"x": cells})).parsed
         assert parsed.features.tobytes() == values.tobytes()
 
 
@@ -242,7 +243,7 @@ def test_a_frame_s_floats_are_kept_to_the_bit():
 )
 def test_a_frame_s_problems_count_rows_from_one(cells, kind):
     with pytest.raises(StudyError, match=f"{kind} in row 2"):
-        parse_frame(pd.DataFrame({"x": cells}), study({"x": NUMBER}), Source(), labelled=False)
+        read_unlabelled(study({"x": NUMBER}), Source(), pd.DataFrame({"x": cells}))
 
 
 def test_reading_does_not_import_torch():
@@ -255,7 +256,7 @@ def test_reading_does_not_import_torch():
 def test_the_stroke_trial_reads_as_pandas_reads_it(real_data):
     path = real_data / "stroke_ist" / "ist.csv"
     schema = Schema(label="ID14", classes=[0, 1], columns={"EXPDD": NUMBER, "RATRIAL": category("N", "Y")})
-    parsed = parse(schema, Source(path=str(path)), site_column="COUNTRY")
+    parsed = read_source(schema, Source(path=str(path)), "COUNTRY").parsed
     frame = pd.read_csv(path, usecols=["ID14", "EXPDD", "RATRIAL", "COUNTRY"])
     np.testing.assert_array_equal(parsed.features.T, [frame.EXPDD, frame.RATRIAL.map({"N": 0, "Y": 1})])
     assert parsed.labels.tolist() == frame.ID14.tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedstudy.data.readers.parse import parse, parse_frame
+from fedstudy.data.readers.reader import read_source, read_unlabelled
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.draft.init.table_study import draft_study
@@ -31,7 +31,7 @@ def read(tmp_path):
     def parsed(text, *names, **keys):
         (tmp_path / "export.csv").write_text(text)
         schema = Schema(label="y", classes=[0, 1], columns={name: {"type": "number"} for name in names})
-        return parse(schema, Source(path=str(tmp_path / "export.csv"), **keys))
+        return read_source(schema, Source(path=str(tmp_path / "export.csv"), **keys)).parsed
 
     return parsed
 
@@ -48,7 +48,7 @@ def test_events_and_instances_become_one_record(read):
 def test_a_frame_is_joined_too(read, tmp_path):
     read(VISITS, "age")
     schema = Schema(label="y", classes=[0, 1], columns={"age": {"type": "number"}})
-    parsed = parse_frame(pd.read_csv(tmp_path / "export.csv"), schema, Source(), labelled=False)
+    parsed = read_unlabelled(schema, Source(), pd.read_csv(tmp_path / "export.csv")).parsed
     assert parsed.features.tolist() == [[61], [47], [80]]
     assert parsed.ids.tolist() == ["7", "3", "5"]
 
@@ -103,7 +103,8 @@ def test_init_drafts_from_the_export_and_its_dictionary(tmp_path):
         "job": {"type": "category", "levels": ["Farmer", "Clerk, retired", "None"]},
         "weight@intake": {"type": "number", "range": [0, 200]},
     }
-    parsed = parse(Schema(**study["data"]), Source(**study["source"] | {"path": str(tmp_path / "export.csv")}))
+    source = Source(**study["source"] | {"path": str(tmp_path / "export.csv")})
+    parsed = read_source(Schema(**study["data"]), source).parsed
     np.testing.assert_array_equal(parsed.features.T, [intake.job.map({10: 0, 20: 1, 35: 2}), intake.weight])
     assert parsed.labels.tolist() == (2 - later.y).tolist()
 

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.table_file import read_table
-from fedstudy.data.readers.parse import Parser, parse
+from fedstudy.data.readers.parse import Parser
+from fedstudy.data.readers.reader import read_source
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import StudyError
@@ -44,7 +45,7 @@ FRAME = pd.DataFrame(ROWS, columns=HEADER)
 
 
 def read(path, schema=SCHEMA, **keys):
-    return parse(schema, Source(path=str(path), **keys))
+    return read_source(schema, Source(path=str(path), **keys)).parsed
 
 
 def refusal(path, schema=SCHEMA, **keys):

@@ -11,7 +11,7 @@ import pyreadstat
 import pytest
 from studies import fedstudy, patients, write_study
 
-from fedstudy.data.readers.parse import parse
+from fedstudy.data.readers.reader import read_source
 from fedstudy.data.schema import Schema
 from fedstudy.draft.harmonise.source_draft import draft_source
 from fedstudy.problems import StudyError
@@ -54,7 +54,7 @@ class Drafted:
         return remark
 
     def read(self):
-        return parse(self.schema, load_source(self.out, self.schema))
+        return read_source(self.schema, load_source(self.out, self.schema)).parsed
 
     def accept(self):
         """What a person does who agrees with every proposal."""

@@ -7,7 +7,7 @@ import pandas as pd
 import pyreadstat
 import pytest
 
-from fedstudy.data.readers.parse import parse
+from fedstudy.data.readers.reader import read_source
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.draft.init.table_study import draft_study
@@ -37,7 +37,7 @@ def read_as_drafted(study, folder):
     schema, sites = Schema(**study["data"]), {}
     for name, keys in study.get("sites", {"only": {}}).items():
         keys = study.get("source", {}) | keys
-        sites[name] = parse(schema, Source(**keys | {"path": str(folder / keys["path"])}))
+        sites[name] = read_source(schema, Source(**keys | {"path": str(folder / keys["path"])})).parsed
     return sites
 
 

@@ -71,12 +71,6 @@ class Manifest:
         return located(self.root, names) if self.written else [self.root / name for name in names]
 
 
-class Unlabelled(NamedTuple):
-    names: list[str]
-    images: Objects
-    remarks: tuple[str, ...]
-
-
 class Decoding(NamedTuple):
     """What is asked of a source's images. A table ignores it."""
 
@@ -107,15 +101,6 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
         raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
     remarks = [*manifest.remarks, *(f"Left out {problem}" for problem in _problems(manifest, faults, ""))]
     return Reading(replace(parsed, images=images), parser.opted_out, remarks)
-
-
-def read_unlabelled(
-    schema: Schema, source: Source, renderings: Collection[Rendering], cache: Path, masks: bool, most: int
-) -> Unlabelled:
-    parsed, _, remarks = read_new_images(Parser(schema, source, None, False), Decoding(renderings, cache, masks, most))
-    assert parsed.ids is not None
-    assert parsed.images is not None
-    return Unlabelled(parsed.ids.tolist(), parsed.images, tuple(remarks))
 
 
 def read_new_images(parser: Parser, decoding: Decoding) -> Reading:

@@ -7,12 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from fedstudy.data.modalities import FILE_COLUMNS as FILE_COLUMNS
-from fedstudy.data.modalities import IMAGE as IMAGE
-from fedstudy.data.modalities import MASK as MASK
-from fedstudy.data.modalities import PATH as PATH
-from fedstudy.data.modalities import REASONS as REASONS
-from fedstudy.data.modalities import UNREADABLE as UNREADABLE
+from fedstudy.data.modalities import UNREADABLE
 
 
 class Files(NamedTuple):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Ints
@@ -14,7 +13,6 @@ from fedstudy.codes import LAST_ZERO, code
 from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
-from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.numbers import Flaw, decimal_mark
 from fedstudy.data.readers.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
@@ -36,18 +34,6 @@ class Reading(NamedTuple):
     parsed: Parsed
     opt_outs: OptOuts | None
     remarks: list[str]  # they name files, so they are only for those who hold them
-
-
-def parse(schema: Schema, source: Source, *, site_column: str | None = None, labelled: bool = True) -> Parsed:
-    """Every row of the file at `source.path`. With `labelled=False`, as a prediction needs them."""
-    parser = Parser(schema, source, site_column if labelled else None, labelled)
-    return parser.parse(read_table(source, parser.wanted()))
-
-
-def parse_frame(frame: pd.DataFrame, schema: Schema, source: Source, *, labelled: bool = True) -> Parsed:
-    """As `parse`. Every row of `frame` is kept, and messages count them from 1."""
-    parser = Parser(schema, source, None, labelled)
-    return parser.parse(frame_table(frame, parser.wanted()))
 
 
 @dataclass
