@@ -128,9 +128,9 @@ class Failure(Message):
 class RefusedError(Exception):
     """Raised at a site. `detail` is for its own staff, and stays there."""
 
-    def __init__(self, code: Code, detail: str = "", columns: Sequence[str] = ()) -> None:
+    def __init__(self, code: Code, detail: str = "", subjects: Sequence[str] = ()) -> None:
         super().__init__(detail or (FAULTS | REFUSALS)[code][0])
-        self.failure = Failure(code=code, subjects=list(columns))
+        self.failure = Failure(code=code, subjects=list(subjects))
         self.code = code
 
 

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any  # MOVED
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.fitted import Balancing, Scaling, ScreenedColumns, StrataCounts, prior_shift
-from fedstudy.preprocess.inputs import Inputs as Inputs
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.row_filter import RowFilter
 from fedstudy.preprocess.screening import Screening, without_rare_strata
@@ -198,44 +197,6 @@ class Pipeline:
             labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             features[at, : len(rows)] = self.apply(pick(fitted, at), rows.features, rows.groups if cross_fit else None)
         return Inputs(features, labels, sizes, patients=patients)
-
-    # MOVED
-    def sifting(self, site: Site) -> RowFilter:
-        return self.row_filter(site)
-
-    def mean_inputs(self, state: State) -> Floats:
-        return state["typical"]
-
-    def fit_across(self, *given: Any) -> State:
-        from fedstudy.preprocess import fit_pipeline
-
-        return fit_pipeline.fit_across(self, *given)
-
-    def fit_at(self, *given: Any) -> State:
-        from fedstudy.preprocess import fit_pipeline
-
-        return fit_pipeline.fit_at(self, *given)
-
-    def with_own_shares(self, *given: Any) -> State:
-        from fedstudy.preprocess import fit_pipeline
-
-        return fit_pipeline.with_own_shares(self, *given)
-
-    def counted(self, total: Callable[[Any], State], *given: Any) -> list[State]:
-        from fedstudy.preprocess import fit_pipeline
-
-        return [counts.arrays() for counts in fit_pipeline.count_patients(total, *given)]
-
-
-def __getattr__(name: str) -> Any:
-    from fedstudy.preprocess import fit_pipeline
-
-    return (
-        getattr(fit_pipeline, name)
-        if name in ("CountClasses", "CountPatients", "Summarise")
-        else object.__getattribute__(object, name)
-    )
-    # END MOVED
 
 
 def digest(fitted: State) -> bytes:

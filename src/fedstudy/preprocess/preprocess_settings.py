@@ -7,15 +7,12 @@ from pydantic import Field, field_validator
 
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.modalities import LARGEST as LARGEST
-from fedstudy.data.modalities import PICTURES, SCANS, TABLES
-from fedstudy.data.schema import Kind, Schema
+from fedstudy.data.modalities import LARGEST
+from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
 
 MAX_SIDE = 1_024  # pixels or voxels
-TABLE_KEYS = TABLES.preprocess_keys  # MOVED
-IMAGING: dict[Kind, dict[str, Any]] = {one.kind: dict(one.preprocess_defaults) for one in (PICTURES, SCANS)}  # MOVED
 DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults under differential privacy
 
 _GAPS = {

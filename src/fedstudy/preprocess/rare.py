@@ -99,6 +99,3 @@ def has_enough_patients(rows: Rows, strata: int, min_rows: int, min_count: int) 
     """Whether the rows are of min_rows patients, and of min_count in each stratum that they hold."""
     each = patients_by(rows.labels, strata, rows.patients)
     return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()
-
-
-is_crowd = has_enough_patients  # MOVED

@@ -58,8 +58,6 @@ class RowFilter:
                 known[trial] = found[trial] and not 0 < rest < self.min_count
         return [known[trial] for trial in trials]
 
-    crowds = large_enough  # MOVED
-
     def rare(self, trials: Sequence[Trial]) -> set[int]:
         """Returns the columns that have a rare value, other than a gap, in some trial's rows."""
         return {

@@ -69,9 +69,8 @@ class Screening:
         own = self.strata(rows)
         return own | {"sites": np.minimum(own["strata"], 1), "levels": levels, "away": away, "gaps": gaps, "thin": thin}
 
-    def decided(self, counts: PatientCounts | State) -> State:
+    def decided(self, counts: PatientCounts) -> State:
         """Returns the decisions that follow from all sites' counts."""
-        counts = PatientCounts.of(counts) if isinstance(counts, dict) else counts  # MOVED
         least, held = self.rules.min_count, counts.validation_strata
         # A site that keeps the rules alone has already checked its own strata.
         learnt = (counts.strata >= least) | (counts.strata == 0) | self.rules.apart

@@ -6,10 +6,6 @@ from typing import ClassVar
 
 from fedstudy.arrays import State, pick, stack
 from fedstudy.data.records import Rows
-from fedstudy.preprocess.preprocess_settings import IMAGING as IMAGING  # MOVED
-from fedstudy.preprocess.preprocess_settings import LARGEST as LARGEST
-from fedstudy.preprocess.preprocess_settings import TABLE_KEYS as TABLE_KEYS
-from fedstudy.preprocess.preprocess_settings import Preprocess as Preprocess
 
 # Sends the state of a batch of trials to the sites, and returns the total of their `Step.summarise`.
 Total = Callable[[State], State]

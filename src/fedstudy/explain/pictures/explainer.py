@@ -1,7 +1,6 @@
 """Explains one predictor's output for single images, as maps of evidence and as pictures."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,12 +72,3 @@ class Explainer:
         }
         pictures = {title: painting.as_picture(view) for title, view in views.items()}
         return Explained("lime", found.weights[found.superpixels], pictures)
-
-
-# MOVED
-def plain(pixels: Pixels, row: int) -> Image.Image:
-    return display_of(pixels).plain(row)
-
-
-def save_in_geometry(evidence: Floats, pixels: Pixels, row: int, path: Path) -> tuple[int | None, ...]:
-    return display_of(pixels).save(row, evidence, path)

@@ -4,10 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from fedstudy.data.modalities import MODALITIES, Preset
+from fedstudy.data.modalities import Preset
 from fedstudy.settings import Settings
-
-PRESETS = {kind: one.augmentations for kind, one in MODALITIES.items()}  # MOVED
 
 
 class Augment(Settings):
