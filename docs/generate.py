@@ -23,7 +23,7 @@ from fedstudy.models.training import Training
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.results.results_folder import TABLES
-from fedstudy.results.tables.result_table import METHOD, METRIC, NOTE, TRIAL, VARIANT
+from fedstudy.results.tables.columns import METHOD, METRIC, NOTE, TRIAL, VARIANT
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.study.privacy_settings import Privacy
 
