@@ -10,7 +10,7 @@ from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.steps.correlated import Correlated
-from fedstudy.preprocess.steps.impute import Count
+from fedstudy.preprocess.steps.encode import Count
 
 NUMBER = {"type": "number"}
 

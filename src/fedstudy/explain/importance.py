@@ -7,9 +7,9 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio, stack
 from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.modalities import Explanation
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
-from fedstudy.evaluation.evaluation_settings import Explanation
 from fedstudy.evaluation.scoring.scores import Held, added, opened
 from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site

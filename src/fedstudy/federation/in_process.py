@@ -15,10 +15,10 @@ class InProcess(Coordinator):
 
     def __init__(self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False) -> None:
         super().__init__(secure_sum)
-        self._send = dict(sites)
+        self.wires = self._send = dict(sites)  # each takes a request to a site, and returns its reply
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        return ((site, self._send[site](encode(request))) for site, request in requests.items())
+        return ((site, self.wires[site](encode(request))) for site, request in requests.items())
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""

@@ -21,8 +21,7 @@ from fedstudy.preprocess.screening import Screening, without_rare_strata
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps import declared
 from fedstudy.preprocess.steps.correlated import KEPT, Correlated
-from fedstudy.preprocess.steps.encode import TargetCodes, encoded, one_hot, widths
-from fedstudy.preprocess.steps.impute import Count, fill_of
+from fedstudy.preprocess.steps.encode import Count, TargetCodes, encoded, fill_of, one_hot, widths
 from fedstudy.preprocess.steps.quantiles import Bounds, Medians
 from fedstudy.preprocess.steps.scale import Moment, centre_and_factor, unbounded
 from fedstudy.problems import listing

@@ -52,9 +52,10 @@ class RowFilter:
             for trial, stage, rows in self._stages(trials):
                 if len(rows) or stage == "curated":
                     found[trial] &= has_enough_patients(rows, strata, self.min_rows, self.min_count)
+            people = len(self.site.cohort.records.by_patient()[0])
             for trial in trials:
                 # Sums over the other patients can be worked out too, from the whole cohort's.
-                rest = self._people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
+                rest = people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
                 known[trial] = found[trial] and not 0 < rest < self.min_count
         return [known[trial] for trial in trials]
 
@@ -80,10 +81,6 @@ class RowFilter:
         if (trial, stage) not in known:
             known[trial, stage] = recodings(self.site.schema, rows, self.min_count, self.by_stratum)
         return known[trial, stage]
-
-    @property
-    def _people(self) -> int:
-        return int(self.site.cohort.records.by_patient()[0].size)
 
     @property
     def _outlying(self) -> tuple[Hashable, ...]:

@@ -6,11 +6,11 @@ FLARE runs no jobs here. Its two long-lived processes only relay, so a site can 
 do. Importing this package does not import FLARE.
 """
 
+from fedstudy.transport.certificates import HubName, hub_of
 from fedstudy.transport.child import require_flare
 from fedstudy.transport.folders import Hub, Kit, read_hub, read_kit
-from fedstudy.transport.hub_process import HubStatus, SiteStatus, serve_hub, status
+from fedstudy.transport.hub_process import HubStatus, serve_hub, status
 from fedstudy.transport.link import HUB, Link, OnWait, connect
-from fedstudy.transport.naming import HubName, hub_of
 from fedstudy.transport.provision import DEFAULT_PORT, add, init, renew
 from fedstudy.transport.site_process import Notice, serve_site
 
@@ -24,7 +24,6 @@ __all__ = [
     "Link",
     "Notice",
     "OnWait",
-    "SiteStatus",
     "add",
     "connect",
     "hub_of",

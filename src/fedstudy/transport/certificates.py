@@ -5,13 +5,14 @@ import secrets
 import ssl
 import textwrap
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedstudy.files import PARTIAL, write_whole
 from fedstudy.problems import Problem, StudyError
-from fedstudy.transport.folders import accessible
+from fedstudy.transport.folders import Hub, Kit, accessible, read_kit
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -78,6 +79,24 @@ def fingerprint(path: Path) -> str:
         except ValueError:
             raise _damaged(path) from None
     return " ".join(textwrap.wrap(digest[:32], 4))
+
+
+@dataclass(frozen=True)
+class HubName:
+    address: str
+    root: str  # the fingerprint of its root certificate, which no other hub has
+
+    @classmethod
+    def of(cls, folder: Hub | Kit) -> "HubName":
+        return cls(f"{folder.host}:{folder.port}", fingerprint(folder.flare / ROOT))
+
+    def __str__(self) -> str:
+        return f"{self.address} (root certificate {self.root})"
+
+
+def hub_of(kit: Path) -> HubName | None:
+    """Returns the kit's hub, or None if the folder is no kit."""
+    return HubName.of(read_kit(kit)) if (kit / Kit.file).exists() else None
 
 
 def credentials(stem: Path, name: str, remedy: str) -> ssl.SSLContext:

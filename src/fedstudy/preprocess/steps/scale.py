@@ -8,19 +8,16 @@ from fedstudy.arrays import Floats, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.preprocess_settings import Preprocess
-from fedstudy.preprocess.step import FromSums
 from fedstudy.preprocess.steps import declared
 from fedstudy.preprocess.steps.bisection import ROUNDING
 from fedstudy.preprocess.steps.correlated import KEPT
-from fedstudy.preprocess.steps.encode import encoded, one_hot, widths
+from fedstudy.preprocess.steps.encode import ColumnStep, encoded, one_hot, widths
 
 
 @dataclass(frozen=True)
-class Moment(FromSums):
+class Moment(ColumnStep):
     """Finds the mean (power 1), then the variance about it (power 2). Raw squares would cancel for large values."""
 
-    schema: Schema
-    settings: Preprocess
     power: int
 
     sums = "sums of the inputs and of their squares"
