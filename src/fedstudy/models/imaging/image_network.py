@@ -40,6 +40,7 @@ class ImageNetwork(Network):
     freeze: Annotated[int, Field(ge=-STAGES, le=STAGES)] = 0
 
     starts_at_coordinator: ClassVar = True
+    curve_metrics: ClassVar = ("accuracy",)  # imaging studies publish such curves
     draws_heat_maps: ClassVar = True
     flattens: ClassVar[bool] = False  # a dense head sees every cell of the last map, not their mean
 

@@ -45,6 +45,7 @@ class Trainer(Protocol):
 class Network(Continuing):
     trains_in_rounds: ClassVar = True
     uses_class_weights: ClassVar = True
+    curve_metrics: ClassVar[tuple[str, ...]] = ()  # the validation metrics that its curves show beside the loss
     starts_at_coordinator: ClassVar[bool] = False  # a site is sent the first weights, so it need not download any
 
     @abstractmethod
