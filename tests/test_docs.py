@@ -1,5 +1,6 @@
 """The documented commands and settings do what their pages say. tests/docs/ checks the reference and the site."""
 
+import os
 import re
 import shlex
 import shutil
@@ -131,6 +132,25 @@ def test_the_guides_commands_and_programs_do_what_they_say(checkout):
     printed = follow("docs/how-to/python.md", checkout)
     assert "Stopping in" in printed and "Resumed into" in printed
     assert (checkout / "watched/metrics.csv").read_bytes() == (checkout / "quick/metrics.csv").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_plugin_pages_package_installs_and_its_metric_is_right(checkout, monkeypatch):
+    page, package_folder = "docs/how-to/write-a-plugin.md", checkout / "acme"
+    package_folder.mkdir()
+    (package_folder / "acme.py").write_text(blocks(page, "python")[0], encoding="utf-8")
+    (package_folder / "pyproject.toml").write_text(blocks(page, "toml")[0], encoding="utf-8")
+    options = "--quiet", "--no-index", "--no-build-isolation", "--target", checkout / "installed"
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, package_folder], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(checkout / "installed"), prepend=os.pathsep)
+    follow(page, checkout)
+
+    # Of the records that were called controls, the share that are, from the mean confusion matrix.
+    tables = {name: pd.read_csv(checkout / f"with-npv/{name}.csv") for name in ("summary", "confusion", "comparisons")}
+    cleared = rows(tables["confusion"], method="fedavg", site="all", part="test", predicted="no").set_index("true")
+    found = one(tables["summary"], method="fedavg", site="all", metric="npv")["mean"]
+    assert found == pytest.approx(cleared["count"]["no"] / cleared["count"].sum(), abs=0.005)
+    assert set(tables["comparisons"]["metric"]) == {"npv"}
 
 
 def example(page, at=0):
