@@ -1,6 +1,5 @@
 """A saved model in use: risks for new rows and images."""
 
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, pick
+from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.readers.parse import Reading
 from fedstudy.data.readers.reader import read_unlabelled
@@ -98,10 +98,8 @@ class SavedModel:
         """Reads new records. Any images that it decodes, of which there may be `most`, are deleted afterwards."""
         card = self._card
         spelling = Source() if source is None else load_source(Path(source), card.data)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            yield read_unlabelled(
-                card.data, spelling, data, [card.preprocess.rendering()], Path(cache), card.masks, most
-            )
+        with temporary_cache() as cache:
+            yield read_unlabelled(card.data, spelling, data, [card.preprocess.rendering()], cache, card.masks, most)
 
     def predictions_of(self, reading: Reading, source: str | Path | None) -> Predictions:
         """Feeds the records to the model. Only rows of columns can have gaps to fill, or be refused."""
