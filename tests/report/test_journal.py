@@ -10,9 +10,9 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 from studies import COLUMNS, one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.report.figures.canvas import Look
-from fedstudy.report.paper.checklist_answers import Facts
+from fedstudy.report.canvas import Look
 from fedstudy.report.paper.checklists import CLAIM, TRIPOD
+from fedstudy.report.paper.closing_sections import Facts
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import plan_file
 

@@ -1,13 +1,11 @@
 """The report's sections, in the order of the page. Each appears only where it applies."""
 
-from fedstudy.report.classification.confusion_section import Confusion
 from fedstudy.report.classification.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
-from fedstudy.report.classification.example_sections import HeatMaps, HitsAndMisses
+from fedstudy.report.classification.image_sections import HeatMaps, HitsAndMisses, Images
 from fedstudy.report.classification.odds_section import OddsRatios
-from fedstudy.report.classification.threshold_section import Thresholds
-from fedstudy.report.paper.account import About, Files
+from fedstudy.report.classification.prediction_sections import Confusion, Thresholds
 from fedstudy.report.paper.card import Card
-from fedstudy.report.paper.checklist_answers import ChecklistAnswers
+from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
@@ -18,17 +16,13 @@ from fedstudy.report.sections.findings.results_section import SiteResults
 from fedstudy.report.sections.findings.spread_section import SiteSpread
 from fedstudy.report.sections.findings.subgroup_section import Subgroups
 from fedstudy.report.sections.fitting.biomarker_section import Biomarkers
+from fedstudy.report.sections.fitting.choice_sections import Candidates, EnsembleWeights
 from fedstudy.report.sections.fitting.design_section import StudyDesign
-from fedstudy.report.sections.fitting.ensemble_section import EnsembleWeights
 from fedstudy.report.sections.fitting.history_section import TrainingCurves
 from fedstudy.report.sections.fitting.privacy_section import Protections
-from fedstudy.report.sections.fitting.selection_section import Candidates
 from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
+from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow, TableOne
 from fedstudy.report.sections.patients.curation_section import CurationCounts
-from fedstudy.report.sections.patients.flow_section import PatientFlow
-from fedstudy.report.sections.patients.images_section import Images
-from fedstudy.report.sections.patients.size_section import EventCounts
-from fedstudy.report.sections.patients.table_one_section import TableOne
 
 OPENING: list[type[StudySection]] = [Overview]
 # Each variant has these. Its contents list comes after the first.

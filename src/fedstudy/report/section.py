@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import pandas as pd
 
+from fedstudy.report.canvas import Picture, drawing
 from fedstudy.report.classification.class_text import ClassText
-from fedstudy.report.figures.canvas import Picture, drawing
 from fedstudy.report.view import View
 
 

@@ -17,7 +17,7 @@ from fedstudy.files import named_folder
 from fedstudy.methods.method import ALL, Arm, Role
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
-from fedstudy.report.figures.canvas import Look
+from fedstudy.report.canvas import Look
 from fedstudy.report.galleries import Album
 from fedstudy.report.table import Cell, rows_of, undefined
 from fedstudy.report.words import capital, interval, joined, score

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import Look, Picture
+from fedstudy.report import canvas
+from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.table import groups_of
 from fedstudy.report.words import site_name

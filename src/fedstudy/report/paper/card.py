@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fedstudy.problems import listing
-from fedstudy.report.paper.checklist_answers import Facts, written
+from fedstudy.report.paper.closing_sections import Facts, written
 from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.subgroup_section import Subgroups
 from fedstudy.report.sections.fitting.design_section import StudyDesign

@@ -8,7 +8,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.privacy_section import Protections
-from fedstudy.report.sections.patients.flow_section import PatientFlow
+from fedstudy.report.sections.patients.cohort_sections import PatientFlow
 from fedstudy.report.words import count, grouped, joined
 
 _EXPLANATIONS = {"importance": "permutation importance", "shap": "SHAP values", "lime": "LIME"}

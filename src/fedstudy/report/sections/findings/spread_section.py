@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from fedstudy.evaluation.comparison.spread import Spread
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import INK, PALE, Picture, write
+from fedstudy.report import canvas
+from fedstudy.report.canvas import INK, PALE, Picture, write
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
 from fedstudy.report.words import DASH, interval, score

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import GREY, Picture
+from fedstudy.report import canvas
+from fedstudy.report.canvas import GREY, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, rows_of, undefined
 from fedstudy.report.words import capital, count, grouped, interval, score

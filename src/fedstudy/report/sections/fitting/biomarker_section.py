@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedstudy.explain.importance import SHAP_ROWS
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import GREY, INK, Picture, fitted, write
+from fedstudy.report import canvas
+from fedstudy.report.canvas import GREY, INK, Picture, fitted, write
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
 from fedstudy.report.words import measured

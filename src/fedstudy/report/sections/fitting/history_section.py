@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
 from fedstudy.methods.network.ensemble import TUNING
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import Look, Picture
+from fedstudy.report import canvas
+from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.table import groups_of
 from fedstudy.report.view import View

@@ -1,4 +1,4 @@
-"""Confusion matrices over all sites, and what they say of each class."""
+"""Which class each record was called: the thresholds, and the confusion matrices that follow from them."""
 
 import numpy as np
 
@@ -6,9 +6,11 @@ from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import Rate, class_rates
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.report.classification.class_text import corrects_prior
 from fedstudy.report.section import Section
-from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
-from fedstudy.report.words import count, percent, score
+from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.words import count, measured, percent, score
+from fedstudy.study.study import MEAN
 
 # Each rate, with the footnote for a class of which it has no value.
 _RATES: dict[Rate, str] = {
@@ -17,6 +19,7 @@ _RATES: dict[Rate, str] = {
     "f1": "No record is of this class, so the means leave it out.",
 }
 _SHADES = 5  # as in report.css
+_METRICS = ("sensitivity", "specificity", "precision", "accuracy")
 
 
 class Confusion(Section):
@@ -74,3 +77,28 @@ def _by_class(matrix: Floats, classes: list[str]) -> Table:
         means = np.average(np.nan_to_num(rates), axis=0, weights=weights)
         rows.append(Row(name, [*(Cell(score(mean)) for mean in means), Cell(count(records.sum()))], "total"))
     return Table("Class", ["Precision", "Recall", "F1", "Records"], rows)
+
+
+class Thresholds(Section):
+    id, heading, reads = "thresholds", "Thresholds", "thresholds"
+
+    def by_arm(self) -> Table:
+        view, rows = self.view, []
+        for (arm,), own in groups_of(self.table, "method").items():
+            lowest, median, highest = map(measured, np.quantile(own["threshold"], [0, 0.5, 1]))
+            note = "A site with no model of its own counts with the mean of the others’." * view.borrowing_anywhere(arm)
+            threshold = Cell(median, f"{lowest} to {highest}" if lowest != highest else "", note, "strong")
+            metrics = (view.estimate(arm, MEAN, metric) for metric in _METRICS)
+            rows.append(Row(arm, [threshold, Cell(self._source(arm)), *metrics]))
+        return Table("Arm", ["Threshold", "From", *map(view.heading, _METRICS)], rows)
+
+    @property
+    def far_apart(self) -> bool:
+        """Whether arms were given thresholds so unlike that their counts say little of which model is better."""
+        medians = self.table.groupby("method")["threshold"].median()
+        return self.view.evaluation.threshold is None and bool(medians.max() - medians.min() > 0.1)
+
+    def _source(self, arm: str) -> str:
+        if (given := self.view.evaluation.threshold) is None:
+            return "0.5, corrected" if corrects_prior(self.view.arms[arm]) else "the default"
+        return "Youden’s index" if given == "youden" else "the study"

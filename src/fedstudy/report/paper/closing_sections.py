@@ -1,4 +1,4 @@
-"""Answers a checklist from the study, from [about], or by saying what the authors must supply."""
+"""The sections that close the page: the checklist, what the authors wrote, and what the folder holds."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,9 +7,10 @@ from fedstudy.problems import listing
 from fedstudy.report.paper.checklists import CHECKLISTS, Item
 from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.section import StudySection
-from fedstudy.report.sections.patients.flow_section import PatientFlow
+from fedstudy.report.sections.patients.cohort_sections import PatientFlow
 from fedstudy.report.view import View
 from fedstudy.report.words import count, joined
+from fedstudy.results.results_folder import TABLES
 
 _NO_TEST = "No record was set aside for testing."
 
@@ -165,3 +166,24 @@ class Facts(Methods):
     def misses(self) -> str:
         where = "Each site’s own pictures show" if self.view.real else "Hits and misses shows"
         return f"See the confusion matrices. {where} the surest mistakes." if self.view.tested else _NO_TEST
+
+
+class About(StudySection):
+    id, heading = "about", "About the study"
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.view.about)
+
+
+class Files(StudySection):
+    id, heading, link = "files", "Files in this folder", "Files"
+
+    def tables(self) -> dict[str, str]:
+        """Describes each table that the folder has, by its file."""
+        folder = self.view.tables.folder
+        return {table.file: table.description.replace("`", "") for table in TABLES if (folder / table.file).is_file()}
+
+    @property
+    def has_pictures(self) -> bool:
+        return not self.view.real and any(view.schema.modality.gallery for view in self.views)

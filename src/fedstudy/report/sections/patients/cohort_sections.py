@@ -1,19 +1,31 @@
-"""Table 1: the outcome and each column, overall and at each site."""
+"""The patients in numbers: the flow, Table 1, and the events that the models were trained on."""
 
 import math
 from collections.abc import Iterator
 from functools import cached_property
 
+from fedstudy.data.modalities import REASONS
 from fedstudy.data.schema import Column
 from fedstudy.evaluation.cohort.number_figures import LEAST_FOR_QUARTILES, QUARTERS
 from fedstudy.methods.method import ALL
+from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, undefined
-from fedstudy.report.words import count, measured, percent, site_name
+from fedstudy.report.words import count, grouped, measured, percent, site_name
+from fedstudy.runner.planning.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER, least_events
 
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
 _MOST_ENTRIES = 20_000  # sites times features: a browser crawls on many more
+_REASONS = {
+    "no_site": "No site given",
+    "other_sites": "At a site outside the study",
+    "no_label": "No outcome",
+    "too_many_gaps": "Too many missing values",
+    "duplicate": "Duplicate row",
+    **REASONS,
+}
+_PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 
 
 class TableOne(Section):
@@ -114,3 +126,74 @@ class TableOne(Section):
 
     def _nothing(self, site: str) -> Cell:
         return undefined("No value is recorded." if self._records(site) else "The site has no records.")
+
+
+class PatientFlow(Section):
+    id, heading, reads = "flow", "Patient flow", "cohort"
+
+    @cached_property
+    def _counts(self) -> dict[tuple[str, ...], float]:
+        rows = rows_of(self.table[self.table["section"] == "flow"], "site", "item", "statistic", "value")
+        return {row[:-1]: row[-1] for row in rows}
+
+    def count(self, step: str, site: str = ALL, unit: str = "records") -> float:
+        """Returns NaN where a site hides it. The reasons for leaving out an image are written only where they occur."""
+        return self._counts.get((site, step, unit), 0) if step in REASONS else self._counts[site, step, unit]
+
+    @property
+    def patients(self) -> float:
+        return self.count("included", unit="patients")
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some patients have several records."""
+        return self.count("included") > self.patients
+
+    def exclusions(self) -> dict[str, float]:
+        return {words: self.count(reason) for reason, words in _REASONS.items() if self.count(reason)}
+
+    def parts(self) -> dict[str, float]:
+        return {words: self.count(part) for part, words in _PARTS.items() if self.count(part)}
+
+    def by_site(self) -> Table:
+        steps = {"Read": ("read", "records")}
+        steps |= {words: (reason, "records") for reason, words in _REASONS.items() if self.count(reason)}
+        steps["Included"] = ("included", "records")
+        if self.count("included") != self.patients:
+            steps["Patients"] = ("included", "patients")
+        steps |= {words: (part, "records") for part, words in _PARTS.items() if self.count(part)}
+        rows = [
+            Row(
+                site_name(site),
+                [count_cell(self.count(item, site, unit)) for item, unit in steps.values()],
+                "total" if site == ALL else "",
+            )
+            for site in (*self.view.record.sites, ALL)
+        ]
+        return Table("Site", list(steps), rows)
+
+
+class EventCounts(Section):
+    id, heading = "size", "Sample size"
+    least_images, least_per_parameter = LEAST_IMAGES, LEAST_PER_PARAMETER
+
+    @property
+    def has_repeats(self) -> bool:
+        return PatientFlow(self.view).has_repeats
+
+    def by_site(self) -> Table:
+        size, rows = self.view.record.size, []
+        for site, events in (size.events | {ALL: size.known}).items():
+            cells, is_floor = [HIDDEN] * (1 + bool(size.parameters)), site == ALL and not size.exact
+            if events is not None:
+                texts = [f"{events:,}", *[size.per_parameter(events)] * bool(size.parameters)]
+                cells = [Cell("≥ " * is_floor + text) for text in texts]
+            warning = Cell("perhaps too few" if events is None or is_floor else "too few", style="strong")
+            cells.append(warning if (events or 0) < least_events(size) else Cell(""))
+            rows.append(Row(site_name(site), cells, "total" if site == ALL else ""))
+        return Table("Trained at", ["Events", *["Per parameter"] * bool(size.parameters), "Warning"], rows)
+
+    def network_sizes(self) -> str:
+        arms = grouped((weights, arm) for arm, weights in self.view.record.size.weights.items())
+        each = [f"{counted(weights, 'weight')} in {self.view.named(names)}" for weights, names in arms.items()]
+        return f"The network has {listing(each, most=20)}." if each else ""

@@ -1,12 +1,13 @@
-"""Figures about an imaging study's data: its classes at each site, and where its tumours lie."""
+"""The sections that show a study's images by class, and what the models made of some of them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from fedstudy.report.figures import canvas
-from fedstudy.report.figures.canvas import Look, Picture
+from fedstudy.report import canvas
+from fedstudy.report.canvas import Look, Picture
+from fedstudy.report.section import Section
 from fedstudy.report.table import rows_of
 from fedstudy.report.view import View
 from fedstudy.report.words import count
@@ -48,3 +49,34 @@ def tumour_positions(view: View) -> Iterator[Picture]:
         "positions compare only where the fields of view are alike."
     )
     yield replace(canvas.finished(figure, "positions", "Tumour positions by class", caption), shows_patients=True)
+
+
+class Images(Section):
+    id = "images"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self.heading = f"The {view.schema.modality.plural}"
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.view.schema.modality.gallery)
+
+    def draw(self) -> list[Picture]:
+        return [class_counts(self.view), *tumour_positions(self.view)]
+
+
+class _Examples(Section):
+    """Its id is the topic of its pictures in the galleries."""
+
+    @property
+    def applies(self) -> bool:
+        return self.id in self.view.album.topics
+
+
+class HeatMaps(_Examples):
+    id, heading = "explanations", "Explanations"
+
+
+class HitsAndMisses(_Examples):
+    id, heading = "hits", "Hits and misses"
