@@ -1,7 +1,8 @@
 """The page of `fedstudy explain`: for each record, its risk and the columns that raised and lowered it."""
 
+from collections.abc import Hashable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -22,19 +23,13 @@ class Push(NamedTuple):
 
 
 class Record(NamedTuple):
-    row: int
-    id: str
-    predicted: str
-    about: str  # the class whose risk is explained
-    risk: float
-    baseline: float
+    first: dict[Hashable, Any]  # its first row of explanations.csv, for the columns that all its rows share
     pushes: list[Push]
     filled: list[str]  # its gaps, with what stood in for each
-    reason: str  # why it has no risk, if it has none
 
     @property
     def score(self) -> float:
-        return self.baseline + sum(push.contribution for push in self.pushes)
+        return float(self.first["baseline"]) + sum(push.contribution for push in self.pushes)
 
 
 def write_explanations(table: pd.DataFrame, title: str, path: Path) -> None:
@@ -55,16 +50,5 @@ def _record(rows: pd.DataFrame) -> Record:
     shown = sorted(pushes[:MOST_COLUMNS], key=lambda push: -push.contribution)
     if rest := pushes[MOST_COLUMNS:]:
         shown.append(Push(counted(len(rest), "other column"), "", sum(push.contribution for push in rest)))
-    one = rows.iloc[0]
     filled = [f"{column} = {fill}" for column, fill in rows_of(rows, "feature", "filled") if fill]
-    return Record(
-        one["row"],
-        str(one["id"]),
-        one["predicted"],
-        one["class"],
-        one["risk"],
-        one["baseline"],
-        shown,
-        filled,
-        one["reason"],
-    )
+    return Record(rows.iloc[0].to_dict(), shown, filled)

@@ -23,17 +23,14 @@ class Section:
     reads: ClassVar[str] = ""  # the name of the result table that it shows
 
     def __init__(self, view: View) -> None:
-        self.view = view
+        self.view, self.anchor = view, view.anchor + self.id
+        self.table = view.tables.tables[self.reads] if self.reads else pd.DataFrame()  # only this variant's rows
+        self.outcome_text = ClassText(view)  # the words and choices of metrics that depend on the kind of outcome
 
     @property
     def applies(self) -> bool:
         """Whether the page has it. By default it does, unless its table is empty."""
         return not self.reads or not self.table.empty
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """This variant's rows of the table that it reads."""
-        return self.view.tables.tables[self.reads]
 
     def draw(self) -> Iterable[Picture]:
         """Draws its figures, which the template finds in `pictures` and the page saves under figures/."""
@@ -45,18 +42,9 @@ class Section:
             return list(self.draw())
 
     @property
-    def anchor(self) -> str:
-        return self.view.anchor + self.id
-
-    @property
     def link(self) -> str:
         """Its name in the contents list, or "" if it is not listed."""
         return self.heading
-
-    @property
-    def outcome_text(self) -> ClassText:
-        """The words and the choices of metrics that depend on the kind of outcome."""
-        return ClassText(self.view)
 
 
 class StudySection(Section):
@@ -66,8 +54,4 @@ class StudySection(Section):
 
     def __init__(self, views: list[View]) -> None:
         super().__init__(views[0])
-        self.views = views
-
-    @property
-    def anchor(self) -> str:
-        return self.id
+        self.views, self.anchor = views, self.id

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from fedstudy.report.words import DASH, count
+from fedstudy.methods.method import ALL
+from fedstudy.report.words import DASH, count, site_name
+from fedstudy.study.study import MEAN
 
 ARMS_ACROSS = 6  # columns of results that fit a sheet of paper
 
@@ -23,6 +25,10 @@ class Row(NamedTuple):
     label: str
     cells: list[Cell]  # a row with none is a subheading
     style: str = ""
+
+
+def site_row(site: str, cells: list[Cell]) -> Row:
+    return Row(site_name(site), cells, "total" if site in (MEAN, ALL) else "")
 
 
 HIDDEN = Cell(

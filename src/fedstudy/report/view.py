@@ -3,19 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from dataclasses import fields
+from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
 
-from fedstudy.data.schema import Schema
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
-from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import named_folder
 from fedstudy.methods.method import ALL, Arm, Role
-from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
 from fedstudy.report.canvas import Look
 from fedstudy.report.galleries import Album
@@ -24,9 +21,8 @@ from fedstudy.report.words import capital, interval, joined, score
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
-from fedstudy.results.variant_record import VariantRecord
 from fedstudy.study.stored_variant import stored_variant
-from fedstudy.study.study import MEAN, Stage, Variant
+from fedstudy.study.study import MEAN, Variant
 
 # In a pair of arms, the one whose role comes earlier here is judged against the other.
 _ROLES: dict[Role, str] = {
@@ -54,56 +50,51 @@ class Summary(NamedTuple):
     high: float
 
 
-@dataclass(frozen=True, eq=False)
 class View:
     """What every section may ask about a variant: its settings, its sites, and the results that many of them quote."""
 
-    variant: Variant  # as it was run, with the winners of any [select]
-    planned: Variant  # as it was written
-    run: RunRecord
-    arms: dict[str, Arm]  # those that have results
-    looks: dict[str, Look]  # by arm, and the same in every variant
-    tables: Results  # with only the rows of this variant and these arms
-    anchor: str  # begins the ids of its sections
+    def __init__(self, planned: Variant, run: RunRecord, results: Results, every_arm: list[str], anchor: str) -> None:
+        self.name, self.run, self.record = planned.name, run, run.variants[planned.name]
+        self.anchor = anchor  # begins the ids of its sections
+        self.real = bool(run.run)  # the sites are hospitals, and not simulated
+        self.about: dict[str, str] = run.study["about"]
 
-    @property
-    def name(self) -> str:
-        return self.variant.name
+        # The variant that was run differs from the planned one by the winners of any [select].
+        variant = stored_variant(self.name, self.record.selected) if self.record.selected else planned
+        self.planned, self.variant = planned, variant
+        self.stages = planned.selection.stages if planned.selection else []
+        self.schema, self.outcome, self.simulate = variant.schema, variant.schema.outcome, variant.origin.simulate
+        self.evaluation, self.metric = variant.evaluation, variant.evaluation.metric
+        self.higher_is_better = self.outcome.metrics[self.metric].direction > 0
+        self.leaves_sites_out = self.evaluation.leave_one_site_out
+        self.dealt = self.simulate is not None and not self.simulate.by  # the sites are random shares of one source
 
-    @property
-    def record(self) -> VariantRecord:
-        return self.run.variants[self.name]
+        # A notice says why an unavailable arm has no results. An arm looks the same in every variant.
+        self.arms = {name: arm for name, arm in variant.arms.items() if name not in self.record.unavailable}
+        self.looks = {name: Look(name, every_arm.index(name)) for name in self.arms}
+        self.tables = results.mapped(self._own_rows)
 
-    @property
-    def real(self) -> bool:
-        """Whether the sites are hospitals, and not simulated."""
-        return bool(self.run.run)
+        sites = self.record.sites
+        self.training = [name for name, site in sites.items() if site.trains]
+        self.tested = [name for name, site in sites.items() if site.test_set != "none"]
+        self.test_sets = {site.test_set for site in sites.values()}
+        self.only_tested = [name for name in self.tested if name not in self.training]
+        # An unseen site is scored by models that were trained on none of its records.
+        self.unseen = self.tested if self.leaves_sites_out else self.only_tested
+        self.external = 0 < len(self.unseen) == len(self.tested)
+        # A site that does not show its own results may still count towards the overall ones, grouped with others.
+        self.showing = [name for name in self.tested if sites[name].withholds != "results"]
+        self.grouped = [name for name in self.tested if name not in self.showing and sites[name].counted]
+        # A reported site has rows of results, if only to say why they are empty. A listed one gets a row on the page.
+        self.reported = [site for site in self.tables.summary["site"].unique() if site not in (MEAN, ALL)]
+        self.listed = [site for site in self.reported if site in self.showing or site not in self.tested]
+        # Only real sites apply the rules on small numbers to their figures.
+        self.min_count = max(site.min_count for site in sites.values())
+        self.hides_counts = self.real and self.record.disclosure is not None and self.min_count > 1
 
-    @property
-    def about(self) -> dict[str, str]:
-        """The study's [about] table."""
-        return dict(self.run.study["about"])
-
-    @property
-    def schema(self) -> Schema:
-        return self.variant.schema
-
-    @cached_property
-    def outcome(self) -> Outcome:
-        return self.schema.outcome
-
-    @property
-    def evaluation(self) -> Evaluation:
-        return self.variant.evaluation
-
-    @property
-    def stages(self) -> list[Stage]:
-        return self.planned.selection.stages if self.planned.selection else []
-
-    @property
-    def metric(self) -> str:
-        """The key of the metric that verdicts are about."""
-        return self.evaluation.metric
+    def _own_rows(self, table: pd.DataFrame) -> pd.DataFrame:
+        own = table[table["variant"] == self.name]
+        return own[~own["method"].isin(self.record.unavailable)] if "method" in own else own
 
     def title(self, metric: str = "") -> str:
         """Names a metric as it stands within a sentence. By default it is the study's own."""
@@ -111,10 +102,6 @@ class View:
 
     def heading(self, metric: str = "") -> str:
         return capital(self.title(metric))
-
-    @property
-    def higher_is_better(self) -> bool:
-        return self.outcome.metrics[self.metric].direction > 0
 
     def label(self, arm: str) -> str:
         """Names an arm with its role, as in "local (each hospital alone)"."""
@@ -131,35 +118,6 @@ class View:
         """The arms that fit a model, which is all but the trivial baseline."""
         return [arm for arm in self.arms.values() if arm.method.role != "majority"]
 
-    @cached_property
-    def reported(self) -> list[str]:
-        """The sites with a row of results, if only to say why it is empty."""
-        return [site for site in self.tables.summary["site"].unique() if site not in (MEAN, ALL)]
-
-    @cached_property
-    def tested(self) -> list[str]:
-        return [name for name, site in self.record.sites.items() if site.test_set != "none"]
-
-    @property
-    def test_sets(self) -> set[str]:
-        """Holds "redrawn" if some site tests other patients in each repeat, and "fixed" if some tests the same."""
-        return {site.test_set for site in self.record.sites.values()}
-
-    @cached_property
-    def showing(self) -> list[str]:
-        """The tested sites that do not withhold their results."""
-        return [name for name in self.tested if self.record.sites[name].withholds != "results"]
-
-    @cached_property
-    def grouped(self) -> list[str]:
-        """The tested sites that count towards the overall results only together."""
-        return [name for name in self.tested if name not in self.showing and self.record.sites[name].counted]
-
-    @cached_property
-    def listed(self) -> list[str]:
-        """The sites that get a row in a table of results. A notice names those that withhold theirs."""
-        return [site for site in self.reported if site in self.showing or site not in self.tested]
-
     @property
     def result_rows(self) -> list[str]:
         """The listed sites, after MEAN and ALL unless those would repeat the only tested site."""
@@ -170,44 +128,6 @@ class View:
         """Says how the sites count in their mean."""
         alike = " (those that show no result weigh alike where some of them have no value)"
         return "weighted by test size" + alike * bool(self.grouped)
-
-    @cached_property
-    def training(self) -> list[str]:
-        return [name for name, site in self.record.sites.items() if site.trains]
-
-    @cached_property
-    def only_tested(self) -> list[str]:
-        return [site for site in self.tested if site not in self.training]
-
-    @property
-    def leaves_sites_out(self) -> bool:
-        return self.evaluation.leave_one_site_out
-
-    @cached_property
-    def unseen(self) -> list[str]:
-        """The sites that are scored by models which were trained on none of their records."""
-        return [site for site in self.tested if self.leaves_sites_out or site not in self.training]
-
-    @property
-    def external(self) -> bool:
-        """Whether every result is from an unseen site."""
-        return 0 < len(self.unseen) == len(self.tested)
-
-    @property
-    def min_count(self) -> int:
-        """The smallest count that the strictest site shows."""
-        return max(site.min_count for site in self.record.sites.values())
-
-    @property
-    def hides_counts(self) -> bool:
-        """Whether the sites applied the rules on small numbers to their figures. Simulated ones do not."""
-        return self.real and self.record.disclosure is not None and self.min_count > 1
-
-    @property
-    def dealt(self) -> bool:
-        """Whether the sites are random shares of one source."""
-        simulate = self.variant.origin.simulate
-        return simulate is not None and not simulate.by
 
     def with_overall(self, overall: str) -> list[str]:
         """Lists the sites with results, after MEAN or ALL unless that would repeat the only site."""
@@ -351,20 +271,6 @@ class View:
 
 
 def views_of(results: Results, run: RunRecord) -> list[View]:
-    planned = {name: stored_variant(name, settings) for name, settings in run.study["variants"].items()}
-    names = list(dict.fromkeys(arm for variant in planned.values() for arm in variant.arms))
-    views = []
-    for number, (name, written) in enumerate(planned.items(), 1):
-        record = run.variants[name]
-        variant = stored_variant(name, record.selected) if record.selected else written
-        # A notice says why an unavailable arm has no results.
-        arms = {arm.name: arm for arm in variant.arms.values() if arm.name not in record.unavailable}
-        looks = {arm: Look(arm, names.index(arm)) for arm in arms}
-        tables = results.mapped(partial(_rows_for, name, list(record.unavailable)))
-        views.append(View(variant, written, run, arms, looks, tables, f"v{number}-" if len(planned) > 1 else ""))
-    return views
-
-
-def _rows_for(variant: str, unavailable: list[str], table: pd.DataFrame) -> pd.DataFrame:
-    own = table[table["variant"] == variant]
-    return own[~own["method"].isin(unavailable)] if "method" in own else own
+    planned = [stored_variant(name, settings) for name, settings in run.study["variants"].items()]
+    arms = list(dict.fromkeys(arm for variant in planned for arm in variant.arms))
+    return [View(one, run, results, arms, f"v{at}-" if planned[1:] else "") for at, one in enumerate(planned, 1)]

@@ -1,9 +1,7 @@
 """The sentences and the choices of metrics that the general sections take from a class outcome.
 
-Another kind of outcome needs a class with the same members, which `Section.outcome_text` then returns.
+Another kind of outcome needs a class with the same members, to serve as `Section.outcome_text`.
 """
-
-from dataclasses import dataclass
 
 from markupsafe import Markup
 
@@ -20,10 +18,7 @@ def corrects_prior(arm: Arm) -> bool:
     return arm.training.balance is not None and arm.training.balance.prior_correction
 
 
-@dataclass(frozen=True)
 class ClassText:
-    view: View
-
     # These metrics are shown beside the study's own.
     candidate_metrics = ("accuracy", "precision", "recall", "f1", "auroc")
     subgroup_metrics = ("auroc", "sensitivity", "specificity", "precision", "brier", "calibration_intercept")
@@ -37,17 +32,10 @@ class ClassText:
     subgroup_caution = "AUROC also falls within the levels of a strong predictor, since patients there are more alike."
     mixing_caution = "So all sites together mixes the risks of different models, which can lower AUROC."
 
-    @property
-    def _two(self) -> bool:
-        return self.view.outcome.has_threshold
-
-    @property
-    def shap_scale(self) -> str:
-        return "log odds" if self._two else "class scores"
-
-    @property
-    def curves(self) -> str:
-        return "ROC, precision-recall and calibration curves" + " and net benefit" * self._two
+    def __init__(self, view: View) -> None:
+        self.view, self._two = view, view.outcome.has_threshold
+        self.shap_scale = "log odds" if self._two else "class scores"
+        self.curves = "ROC, precision-recall and calibration curves" + " and net benefit" * self._two
 
     def outcome(self) -> str:
         label, names = self.view.outcome.label, [f"“{name}”" for name in self.view.outcome.strata]

@@ -38,7 +38,7 @@ class Methods(Section):
         view, sites = self.view, counted(len(self.view.record.sites), "site")
         if view.real:
             return f"The study ran across {sites}, and no record left its site."
-        if (simulate := view.variant.origin.simulate) is None or simulate.by:
+        if (simulate := view.simulate) is None or simulate.by:
             return f"The records of {sites} were analysed on one machine, with the sites simulated."
         how = {
             "iid": "with similar shares of each class",

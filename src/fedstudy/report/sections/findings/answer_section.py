@@ -43,7 +43,7 @@ class Answers(Section):
 
     def setting(self) -> str:
         """Says where the results come from, for a study that tests only where it did not train."""
-        view, simulate = self.view, self.view.variant.origin.simulate
+        view, simulate = self.view, self.view.simulate
         apart, training = listing(view.only_tested), counted(len(view.training), "hospital")
         if view.leaves_sites_out:
             also = f" No model at all was trained on {apart}." if apart else ""

@@ -22,14 +22,27 @@ class Differences(Section):
     id, heading, reads = "differences", "Differences", "comparisons"
 
     def draw(self) -> Iterator[Picture]:
-        return forests(self.view)
+        view = self.view
+        if not (view.showing or view.grouped):
+            return
+        entries = [_entry(view, _pair_name(pair), MEAN, pair) for pair in view.pairs[:_MOST_ROWS]]
+        cut = f" Only the first {_MOST_ROWS} pairs are drawn." if len(view.pairs) > _MOST_ROWS else ""
+        yield _forest(view, {"": entries}, "differences", "Differences between arms, overall", cut)
+
+        if len(view.tested) > 1 and view.showing:
+            sites = view.showing[:_MOST_ROWS]
+            pairs = view.leading[: max(_MOST_ROWS // (len(sites) + 1), 1)]
+            groups = {_pair_name(pair): [_entry(view, site, site, pair) for site in sites] for pair in pairs}
+            cut = f" Only the first {_MOST_ROWS} sites are drawn." if len(view.showing) > len(sites) else ""
+            cut += " The table below has every pair at every site."
+            yield _forest(view, groups, "differences-by-site", "The leading differences, at each site", cut)
 
     def at(self, *sites: str) -> Table:
         """Returns every comparison at these sites, or overall if none is named."""
         view, rows = self.view, []
         for site in sites or [MEAN]:
             rows += [Row(site, [])] if sites else []
-            rows += [Row(pair_name(pair), _cells(view.comparisons[site, pair])) for pair in view.pairs]
+            rows += [Row(_pair_name(pair), _cells(view.comparisons[site, pair])) for pair in view.pairs]
         return Table("Arms", ["Difference", "95% interval", "p", "Adjusted p", "Test", "Verdict"], rows)
 
 
@@ -54,34 +67,18 @@ class _Entry(NamedTuple):
     comparison: Comparison
 
 
-def forests(view: View) -> Iterator[Picture]:
-    if not (view.showing or view.grouped):
-        return
-    entries = [_entry(view, pair_name(pair), MEAN, pair) for pair in view.pairs[:_MOST_ROWS]]
-    cut = f" Only the first {_MOST_ROWS} pairs are drawn." if len(view.pairs) > _MOST_ROWS else ""
-    yield _forest(view, {"": entries}, "differences", "Differences between arms, overall", cut)
-
-    if len(view.tested) > 1 and view.showing:
-        sites = view.showing[:_MOST_ROWS]
-        pairs = view.leading[: max(_MOST_ROWS // (len(sites) + 1), 1)]
-        groups = {pair_name(pair): [_entry(view, site, site, pair) for site in sites] for pair in pairs}
-        cut = f" Only the first {_MOST_ROWS} sites are drawn." if len(view.showing) > len(sites) else ""
-        cut += " The table below has every pair at every site."
-        yield _forest(view, groups, "differences-by-site", "The leading differences, at each site", cut)
-
-
 def variants_forest(views: list[View]) -> Iterator[Picture]:
     """Draws the leading differences of all variants, if they can share an axis and a margin."""
     compared = [view for view in views if view.pairs]
     if len({(view.metric, view.evaluation.margin) for view in compared}) != 1:
         return
     found = [(view, pair) for view in compared for pair in view.leading]
-    groups = grouped((pair_name(pair), _entry(view, view.name, MEAN, pair)) for view, pair in found[:_MOST_ROWS])
+    groups = grouped((_pair_name(pair), _entry(view, view.name, MEAN, pair)) for view, pair in found[:_MOST_ROWS])
     cut = f" Only the first {_MOST_ROWS} are drawn." if len(found) > _MOST_ROWS else ""
     yield _forest(compared[0], groups, "variants", "The leading overall differences, in each variant", cut)
 
 
-def pair_name(pair: Pair) -> str:
+def _pair_name(pair: Pair) -> str:
     return " − ".join(pair)
 
 

@@ -13,7 +13,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
-from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, groups_of
+from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, groups_of, site_row
 from fedstudy.report.view import View
 from fedstudy.report.words import site_name
 from fedstudy.study.study import MEAN
@@ -32,14 +32,11 @@ class SiteResults(Section):
 
     def draw(self) -> Iterator[Picture]:
         if self.view.record.trials > 1:
-            yield from boxes(self.view)
+            yield from _boxes(self.view)
             yield from self._validation_against_test()
 
     def by_site(self) -> list[Table]:
-        rows = [
-            Row(site_name(site), self._cells(site, self.view.metric), "total" if site in (MEAN, ALL) else "")
-            for site in self.view.result_rows
-        ]
+        rows = [site_row(site, self._cells(site, self.view.metric)) for site in self.view.result_rows]
         return Table("Site", list(self.view.arms), rows).narrowed(ARMS_ACROSS)
 
     def every_metric(self) -> dict[str, list[Table]]:
@@ -73,7 +70,7 @@ class SiteResults(Section):
         yield canvas.finished(figure, "validation", f"{view.heading(metric)} on validation and test rows", caption)
 
 
-def boxes(view: View) -> Iterator[Picture]:
+def _boxes(view: View) -> Iterator[Picture]:
     metrics, metric = view.tables.metrics, view.heading()
     sites, cut = canvas.first_panels(view.with_overall(MEAN), "the table above")
     chosen = metrics[(metrics["metric"] == view.metric) & metrics["site"].isin(sites)].dropna(subset="value")

@@ -70,7 +70,7 @@ class StudyDesign(Section):
         return {key: value for key, value in own.items() if value != usual.get(key)} | dict.fromkeys(off)
 
     def _sites(self) -> str:
-        simulate, text = self.view.variant.origin.simulate, counted(len(self.view.record.sites), "site")
+        simulate, text = self.view.simulate, counted(len(self.view.record.sites), "site")
         if simulate is None:
             text += ", each read from its own source."
         elif simulate.by:

@@ -8,9 +8,9 @@ from functools import cached_property
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
-from fedstudy.report.table import HIDDEN, Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, groups_of, rows_of, site_row, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import count, percent, score, site_name
+from fedstudy.report.words import count, percent, score
 
 _WELL_MATCHED = 0.1  # the usual bound on a standardised difference
 _DIFFERENCE = "standardised_difference"
@@ -69,7 +69,7 @@ class FilteredRows:
             cells = [cell(site, *column) for column in columns]
             if self._terms:
                 cells.append(self._largest({(site, *term): _term_name(*term) for term in self._terms}))
-            rows.append(Row(site_name(site), cells, "total" if site == ALL else ""))
+            rows.append(site_row(site, cells))
         names = [f"Class {name}, {steps[step]}" for step, name in columns]
         return Table("Site", names + ["Largest difference left"] * bool(self._terms), rows)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
 from fedstudy.data.modalities import REASONS
 from fedstudy.data.schema import Column
@@ -10,7 +9,8 @@ from fedstudy.evaluation.cohort.number_figures import LEAST_FOR_QUARTILES, QUART
 from fedstudy.methods.method import ALL
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
-from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, undefined
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, site_row, undefined
+from fedstudy.report.view import View
 from fedstudy.report.words import count, grouped, measured, percent, site_name
 from fedstudy.runner.planning.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER, least_events
 
@@ -31,30 +31,21 @@ _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 class TableOne(Section):
     id, heading, reads = "table-1", "Table 1: the patients", "cohort"
 
-    @cached_property
-    def _values(self) -> dict[tuple[str, ...], float]:
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
         rows = rows_of(self.table, "site", "section", "item", "level", "statistic", "value")
-        return {row[:-1]: row[-1] for row in rows}
-
-    @cached_property
-    def _sites(self) -> list[str]:
-        sites = list(self.view.record.sites)
-        return [ALL, *sites] if len(sites) > 1 else sites
+        self._values: dict[tuple[str, ...], float] = {row[:-1]: row[-1] for row in rows}
+        sites, columns = list(view.record.sites), list(view.schema.columns)
+        self._sites = [ALL, *sites] if len(sites) > 1 else sites
+        self._features = columns[: _MOST_ENTRIES // len(self._sites)]
+        self.features_left_out = len(columns) - len(self._features)
+        self.features_folded = len(self._features[_FEATURES_SHOWN:])
 
     def _records(self, site: str) -> float:
         return self._values[site, "flow", "included", "", "records"]
 
-    @cached_property
-    def _features(self) -> list[str]:
-        return list(self.view.schema.columns)[: _MOST_ENTRIES // len(self._sites)]
-
-    @property
-    def features_left_out(self) -> int:
-        return len(self.view.schema.columns) - len(self._features)
-
-    @property
-    def features_folded(self) -> int:
-        return len(self._features[_FEATURES_SHOWN:])
+    def _figure(self, site: str, name: str, statistic: str) -> float | None:
+        return self._values.get((site, "feature", name, "", statistic))
 
     def first(self) -> list[Table]:
         """Returns the rows of the outcome and the first features, a few sites to a table."""
@@ -80,11 +71,9 @@ class TableOne(Section):
         else:
             yield Row("Mean (SD)", [self._mean(site, name) for site in self._sites], "inner")
             yield Row("Median (quartiles)", [self._median(site, name) for site in self._sites], "inner")
-        if self._values[ALL, "feature", name, "", "missing"]:
-            cells = [
-                self._share(site, self._values[site, "feature", name, "", "missing"], self._records(site))
-                for site in self._sites
-            ]
+        gaps = {site: self._values[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
+        if gaps[ALL]:
+            cells = [self._share(site, gaps[site], self._records(site)) for site in self._sites]
             yield Row("Missing", cells, "inner quiet")
 
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
@@ -100,7 +89,7 @@ class TableOne(Section):
         return Cell(f"{count(part)} ({percent(part, whole)})") if whole else self._nothing(site)
 
     def _mean(self, site: str, name: str) -> Cell:
-        mean, sd = (self._values.get((site, "feature", name, "", figure)) for figure in ("mean", "sd"))
+        mean, sd = self._figure(site, name, "mean"), self._figure(site, name, "sd")
         if mean is None:
             return self._no_figure(site, name)
         if sd is None:
@@ -108,21 +97,18 @@ class TableOne(Section):
         return Cell(f"{measured(mean)} ({measured(sd)})")
 
     def _median(self, site: str, name: str) -> Cell:
-        if (site, "feature", name, "", "median") in self._values:
-            median, q1, q3 = (
-                measured(self._values[site, "feature", name, "", figure]) for figure in ("median", "q1", "q3")
-            )
-            return Cell(median, f"{q1} to {q3}")
+        median, q1, q3 = (self._figure(site, name, figure) for figure in ("median", "q1", "q3"))
+        if median is not None and q1 is not None and q3 is not None:
+            return Cell(measured(median), f"{measured(q1)} to {measured(q3)}")
         if site == ALL:
             return undefined("Sites share only summaries, and quartiles cannot be combined from those.")
-        if (site, "feature", name, "", "mean") in self._values:
+        if self._figure(site, name, "mean") is not None:
             least = max(LEAST_FOR_QUARTILES, QUARTERS * self.view.record.sites[site].min_count)
             return undefined(f"Of fewer than {least} values, quartiles would show single patients.")
         return self._no_figure(site, name)
 
     def _no_figure(self, site: str, name: str) -> Cell:
-        all_missing = self._values[site, "feature", name, "", "missing"] == self._records(site)
-        return self._nothing(site) if all_missing else HIDDEN
+        return self._nothing(site) if self._figure(site, name, "missing") == self._records(site) else HIDDEN
 
     def _nothing(self, site: str) -> Cell:
         return undefined("No value is recorded." if self._records(site) else "The site has no records.")
@@ -131,23 +117,16 @@ class TableOne(Section):
 class PatientFlow(Section):
     id, heading, reads = "flow", "Patient flow", "cohort"
 
-    @cached_property
-    def _counts(self) -> dict[tuple[str, ...], float]:
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
         rows = rows_of(self.table[self.table["section"] == "flow"], "site", "item", "statistic", "value")
-        return {row[:-1]: row[-1] for row in rows}
+        self._counts: dict[tuple[str, ...], float] = {row[:-1]: row[-1] for row in rows}
+        self.patients = self.count("included", unit="patients")
+        self.has_repeats = self.count("included") > self.patients  # some patients have several records
 
     def count(self, step: str, site: str = ALL, unit: str = "records") -> float:
         """Returns NaN where a site hides it. The reasons for leaving out an image are written only where they occur."""
         return self._counts.get((site, step, unit), 0) if step in REASONS else self._counts[site, step, unit]
-
-    @property
-    def patients(self) -> float:
-        return self.count("included", unit="patients")
-
-    @property
-    def has_repeats(self) -> bool:
-        """Whether some patients have several records."""
-        return self.count("included") > self.patients
 
     def exclusions(self) -> dict[str, float]:
         return {words: self.count(reason) for reason, words in _REASONS.items() if self.count(reason)}
@@ -163,11 +142,7 @@ class PatientFlow(Section):
             steps["Patients"] = ("included", "patients")
         steps |= {words: (part, "records") for part, words in _PARTS.items() if self.count(part)}
         rows = [
-            Row(
-                site_name(site),
-                [count_cell(self.count(item, site, unit)) for item, unit in steps.values()],
-                "total" if site == ALL else "",
-            )
+            site_row(site, [count_cell(self.count(item, site, unit)) for item, unit in steps.values()])
             for site in (*self.view.record.sites, ALL)
         ]
         return Table("Site", list(steps), rows)
@@ -190,7 +165,7 @@ class EventCounts(Section):
                 cells = [Cell("≥ " * is_floor + text) for text in texts]
             warning = Cell("perhaps too few" if events is None or is_floor else "too few", style="strong")
             cells.append(warning if (events or 0) < least_events(size) else Cell(""))
-            rows.append(Row(site_name(site), cells, "total" if site == ALL else ""))
+            rows.append(site_row(site, cells))
         return Table("Trained at", ["Events", *["Per parameter"] * bool(size.parameters), "Warning"], rows)
 
     def network_sizes(self) -> str:

@@ -8,8 +8,8 @@ from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
-from fedstudy.report.table import Cell, Row, Table, count_cell
-from fedstudy.report.words import percent, site_name
+from fedstudy.report.table import Cell, Row, Table, count_cell, site_row
+from fedstudy.report.words import percent
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS
 
 _KEY = (
@@ -41,7 +41,7 @@ class CurationCounts(Section):
         if len(table.rows) > 1:
             # Counts of columns have no total, since a column that is constant at two sites is not two columns.
             totals = [_count(self.view.curated.count(statistic)) for statistic in ("included", *ROW_COUNTS)]
-            table.rows.append(Row(site_name(ALL), totals + [Cell("")] * len(COLUMN_COUNTS), "total"))
+            table.rows.append(site_row(ALL, totals + [Cell("")] * len(COLUMN_COUNTS)))
         return table
 
     @property
