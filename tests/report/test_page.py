@@ -254,3 +254,12 @@ def test_rounding_never_changes_what_a_number_says():
     assert [p_value(p) for p in (0.0004, 0.0499, 0.05)] == ["< 0.001", "0.049", "0.050"]
     assert [percent(part, 10_000) for part in (0, 1, 9_999, 10_000)] == ["0.0%", "< 0.1%", "> 99.9%", "100.0%"]
     assert [measured(value) for value in (12345.6, 54.44, -0.00123)] == ["12,346", "54.4", "−0.00123"]
+
+
+@pytest.mark.slow
+def test_variants_that_differ_only_in_their_number_of_sites_share_a_panel(run):
+    vary = {"simulate.sites": [2, 3], "evaluation.margin": [0.02, 0.05]}
+    results = run(simulate={"by": None}, vary=vary, methods={"majority": {}}, evaluation={"repeats": 1})
+    drawn = labels(figures(section(read_page(results), "overview"))["AUROC against the number of sites"])
+    assert [text for text in drawn if "=" in text] == ["evaluation.margin=0.02", "evaluation.margin=0.05"]
+    assert drawn.count("2") == drawn.count("3") == 2
