@@ -78,10 +78,8 @@ class Logistic(SummedModel):
         return ((width + 1) * (classes - 1)) ** 2, width * classes
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
-        design, outputs = (
-            Design.for_inputs(pipeline, sites if self.site_intercepts else 1),
-            len(pipeline.schema.classes) - 1,
-        )
+        design = Design.for_inputs(pipeline, sites if self.site_intercepts else 1)
+        outputs = len(pipeline.schema.classes) - 1
         return _Fit(
             **design.arrays(),
             **Newton.start(outputs, design.is_slope, self.l2).arrays(),
