@@ -67,7 +67,7 @@ def exact(planned):
             seed=variant.origin.seed,
             trials=variant.evaluation.trials(),
             federation=federation,
-            strata=planned.surveys[0].strata,
+            strata=planned.summaries[0].strata,
             pool=pool,
             checkpoints=Checkpoints(Path(work) / "coordinator"),
         )

@@ -15,8 +15,7 @@ from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Borrowed, Fitted, Run, during, first_weights, network_of
-from fedstudy.methods.network.best import Best, where_trials
-from fedstudy.methods.network.history import extended, of_parts
+from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.own_model import AloneTask, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts
@@ -69,10 +68,8 @@ class TrainAlone(AloneTask, Task[Progress]):
         )
 
     def once(self) -> str:
-        return (
-            f"round {self.round} from epoch {self.borrowed.first_epoch if self.borrowed else 0}"
-            + ", screened" * self.screened
-        )
+        first = self.borrowed.first_epoch if self.borrowed else 0
+        return f"round {self.round} from epoch {first}" + ", screened" * self.screened
 
     def held(self, reply: Progress) -> str:
         shown = any(np.isfinite(curve).any() for curve in reply.history.values())
@@ -112,9 +109,8 @@ class TrainAlone(AloneTask, Task[Progress]):
         best = best.model_copy(update={"weights": best.weights or version.weights})
         training, borrowed = arm.training, self.borrowed
         freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
-        rows = SiteTraining(
-            site, arm, self.trials, version.preprocessing, cross_fit=not borrowed or borrowed.fitted_here
-        )
+        cross_fit = not borrowed or borrowed.fitted_here
+        rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit)
         trainer = rows.trainer(Start(version.weights, training, version.optimiser, freeze))
         budget = min(max(self.epochs, 1), arm.method.epochs_alone(arm))
         last = min(self.round * training.local_epochs, budget)
@@ -133,13 +129,8 @@ class TrainAlone(AloneTask, Task[Progress]):
             history=extended(version.progress.history, figures, version.best.active),
             kept=best.epoch if last == budget or not best.active.any() else None,
         )
-        return _Version(
-            preprocessing=version.preprocessing,
-            weights=weights,
-            optimiser=trainer.optimiser(),
-            best=best,
-            progress=progress,
-        )
+        changes = {"weights": weights, "optimiser": trainer.optimiser(), "best": best, "progress": progress}
+        return version.model_copy(update=changes)
 
 
 class Remarks(Message):

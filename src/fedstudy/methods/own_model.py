@@ -24,11 +24,9 @@ def freeze_problems(model: Model, freeze: int) -> Iterator[Problem]:
 
 def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None, screened: bool) -> str:
     """Names a site's own model, so that arms which would train the same one find it there already."""
-    origin = (
-        f"continued by {arm.name} from epoch {borrowed.first_epoch}"
-        if borrowed
-        else "alone" + " and screened" * screened
-    )
+    origin = "alone" + " and screened" * screened
+    if borrowed:
+        origin = f"continued by {arm.name} from epoch {borrowed.first_epoch}"
     return f"recipe {arm.recipe_digest()}, {origin}, trials {trials[0]} to {trials[-1]}"
 
 

@@ -67,10 +67,9 @@ class Transfer(Method):
         )
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
-        if training_sites is not None and self.source != LARGEST and code(self.source) not in map(code, training_sites):
+        source = self.named_source
+        if source and training_sites is not None and code(source) not in map(code, training_sites):
             yield Problem(
-                "source",
-                f'"{self.source}" is not a site that trains.',
-                suggest(self.source, [LARGEST, *training_sites]),
+                "source", f'"{source}" is not a site that trains.', suggest(source, [LARGEST, *training_sites])
             )
         yield from freeze_problems(model, self.freeze)

@@ -130,7 +130,7 @@ class SumGradients(_OfNodes):
         return self.ends is not None or site.limits.min_count == 1
 
     def run(self, site: Site) -> Sums:
-        from fedstudy.models.trees.gradient_cells import by_cell
+        from fedstudy.models.trees.histograms import by_cell
 
         ends = self.ends
         return Sums(

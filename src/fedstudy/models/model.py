@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
 from fedstudy.arrays import Floats, Ints, State, pick
-from fedstudy.data.schema import Kind, Schema
+from fedstudy.data.modalities import Kind
+from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described

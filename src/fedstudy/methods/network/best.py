@@ -1,4 +1,6 @@
-"""`keep_best` and `patience`, for a batch of trials."""
+"""What a batch of trials remembers between rounds: its best weights so far, and its figures for the curves."""
+
+from collections.abc import Collection
 
 import numpy as np
 
@@ -59,3 +61,18 @@ class Best(Message):
             epoch=kept,
             active=self.active & (epoch - kept < (training.patience or np.inf)),
         )
+
+
+def extended(history: State, figures: State, active: Mask) -> State:
+    """Adds one round to arrays [round, trial]. A trial that had stopped gets NaN."""
+    latest = {name: np.where(active, values, np.nan)[None] for name, values in figures.items()}
+    return {name: np.concatenate([history[name], row]) if history else row for name, row in latest.items()}
+
+
+def part_of(figure: str) -> str:
+    return figure.partition("/")[0]
+
+
+def of_parts(figures: State, parts: Collection[str]) -> State:
+    """Puts NaN in place of the other parts' figures."""
+    return {name: own if part_of(name) in parts else np.full(own.shape, np.nan) for name, own in figures.items()}

@@ -17,8 +17,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
-from fedstudy.methods.network.best import Best
-from fedstudy.methods.network.history import extended, of_parts, part_of
+from fedstudy.methods.network.best import Best, extended, of_parts, part_of
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.standing import curve_parts, standings
 from fedstudy.models.model import Predictor

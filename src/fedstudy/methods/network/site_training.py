@@ -14,8 +14,9 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message
+from fedstudy.methods.method import network_of
 from fedstudy.models.model import Predictor, Recipe
-from fedstudy.models.neural.network import Network, Start, Trainer
+from fedstudy.models.neural.network import Start, Trainer
 from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.inputs import Inputs
@@ -50,8 +51,7 @@ class SiteTraining:
 
     def trainer(self, start: Start, method: Settings | None = None) -> AnyTrainer:
         """Returns the trainer. Give the `method` unless the site trains alone, which is alike under every method."""
-        network, dp = self.recipe.model, self.recipe.dp
-        assert isinstance(network, Network), "the study check refuses any other model"
+        network, dp = network_of(self.recipe), self.recipe.dp
         if dp is None:
             return network.trainer(start)
         settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
@@ -110,12 +110,10 @@ class SiteTraining:
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
         figures = {"validation/loss": self._loss(logits - predictor.shift[:, None], inputs)}
-        # Curves of accuracy are what imaging studies publish.
-        for metric in sorted({watched or "loss", "accuracy" if inputs.pixels else "loss"} - {"loss"}):
+        for metric in sorted({watched or "loss", *network_of(self.recipe).curve_metrics} - {"loss"}):
             scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
-            figures[f"validation/{metric}"] = np.array(
-                [self.site.schema.outcome.score(metric, rows) for rows in scored]
-            )
+            scores = [self.site.schema.outcome.score(metric, rows) for rows in scored]
+            figures[f"validation/{metric}"] = np.array(scores)
         return figures
 
     def _loss(self, logits: Floats, inputs: Inputs) -> Floats:

@@ -121,10 +121,8 @@ class Logistic(SummedModel):
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         weights = _Weights.of(states)
-        # Every trial has the same design.
-        logits = (
-            weights.pick(0).slope_columns(features) @ weights.parameters[..., 1:].mT + weights.parameters[..., :1].mT
-        )
+        columns = weights.pick(0).slope_columns(features)  # every trial has the same design
+        logits = columns @ weights.parameters[..., 1:].mT + weights.parameters[..., :1].mT
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
 
     def unbounded(self, state: State) -> Ints:
