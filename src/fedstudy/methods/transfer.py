@@ -67,9 +67,7 @@ class Transfer(Method):
         )
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
-        source = self.named_source
-        if source and training_sites is not None and code(source) not in map(code, training_sites):
-            yield Problem(
-                "source", f'"{source}" is not a site that trains.', suggest(source, [LARGEST, *training_sites])
-            )
+        if training_sites is not None and self.source != LARGEST and code(self.source) not in map(code, training_sites):
+            cause = f'"{self.source}" is not a site that trains.'
+            yield Problem("source", cause, suggest(self.source, [LARGEST, *training_sites]))
         yield from freeze_problems(model, self.freeze)
