@@ -60,15 +60,14 @@ def _anova(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[
 
 
 def _kruskal(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[ClassicTest]:
-    from scikit_posthocs import posthoc_dunn
     from scipy import stats
 
-    overall, arms = stats.kruskal(*samples.values()), list(samples)
-    dunn = posthoc_dunn([values.tolist() for values in samples.values()], p_adjust="bonferroni").to_numpy()
-    return [
-        ClassicTest("Kruskal-Wallis", "", "", float(overall.statistic), float(overall.pvalue)),
-        *(
-            ClassicTest(DUNN, one, other, np.nan, float(dunn[arms.index(one), arms.index(other)]))
-            for one, other in pairs
-        ),
-    ]
+    overall, pooled = stats.kruskal(*samples.values()), stats.rankdata(np.concatenate(list(samples.values())))
+    ranks = dict(zip(samples, np.split(pooled, np.cumsum([len(own) for own in samples.values()])[:-1]), strict=True))
+    tests = [ClassicTest("Kruskal-Wallis", "", "", float(overall.statistic), float(overall.pvalue))]
+    for one, other in pairs:
+        # Dunn's test. The ranks' own variance allows for ties.
+        error = np.sqrt(pooled.var(ddof=1) * (1 / len(ranks[one]) + 1 / len(ranks[other])))
+        p = 2 * float(stats.norm.sf(abs(ranks[one].mean() - ranks[other].mean()) / error))
+        tests.append(ClassicTest(DUNN, one, other, np.nan, min(p * len(pairs), 1)))
+    return tests
