@@ -34,10 +34,10 @@ from fedstudy.hospital.consent.approval import (
     record_of,
     require_hub,
 )
+from fedstudy.hospital.consent.releases import audience
 from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.kit_files import ERRORS, identity
 from fedstudy.hospital.log import audit
-from fedstudy.hospital.log.audience import audience
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.hospital.site_data import TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm

@@ -20,9 +20,9 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.files import write_whole
 from fedstudy.formats import Fields
 from fedstudy.hospital import policy
-from fedstudy.hospital.consent.approval_upgrades import UPGRADES
 from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.audit_upgrades import UNNAMED
 from fedstudy.plugins import Plugin
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.differences import differences
@@ -37,10 +37,17 @@ _STUDIES, _RECORD, _STUDY, _STORED = "studies", "approval.json", "study.toml", "
 _AGAIN = "Approve it again."
 
 
+def _1_to_2(approval: Fields) -> Fields:
+    """The approval keeps its hash, which no study has today, so it covers nothing until it is given again."""
+    # 0.1.0 wrote its default out, and that did not override what an SPSS or Stata file says.
+    source = approval["source"] | ({"encoding": None} if approval["source"].get("encoding") == "utf-8" else {})
+    return approval | {"version": FIRST, "hub": None, "by": UNNAMED, "source": source}
+
+
 class Approval(KitFile):
     """The record of one approval, which is kept beside a copy of the study file."""
 
-    upgrades: ClassVar = UPGRADES
+    upgrades: ClassVar = (_1_to_2,)
 
     study: str  # its hash
     title: str

@@ -1,4 +1,4 @@
-"""What will leave a site under a study, and who sees it. It is read from the duties that the site holds tasks to."""
+"""Says what leaves a site and who sees it, for the approval and the audit log. It follows from the site's duties."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,7 +9,6 @@ from fedstudy.federation.serving import Receipt
 from fedstudy.federation.task import Task
 from fedstudy.hospital import ledger
 from fedstudy.hospital.consent.review import Review
-from fedstudy.hospital.log.audience import audience
 from fedstudy.methods.method import Arm
 from fedstudy.problems import listing
 from fedstudy.study.duties import AMONG_THREE, TaskKind, duties
@@ -17,6 +16,11 @@ from fedstudy.study.rules import under_rules
 from fedstudy.study.study import Variant
 
 _ALL = 10_000
+_UNMASKED = {
+    "summary": "the hub, and readers of the results",
+    "sum": "the hub, as this site's own part",
+    "model": "the hub, the other sites, and holders of the results",
+}
 
 
 def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
@@ -123,3 +127,18 @@ def _cautions(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str
             "There is no differential privacy. Someone who has a patient's record may be able to tell from a model "
             "that it was trained on, and a hub that crafts its requests could learn more than is listed here."
         )
+
+
+def audience(receipt: Receipt, variant: Variant, peers: int) -> str:
+    """Says who sees a reply that is masked among `peers` sites, this one included."""
+    if not receipt.masked:
+        return _UNMASKED[receipt.release]
+    arm, sites = variant.every_arm.get(receipt.arm), len(variant.training_sites)
+    seen = f"the hub, only in a total over {peers} sites"
+    if peers < LEAST_SITES:
+        return f"{seen}, from which the other site can work out this site's part"
+    if arm and arm.model.sums_by_site:
+        return f"{seen}, which can have a row for each site"
+    if arm and (variant.evaluation.leave_one_site_out or arm.method.fewest_sites(sites) < sites):
+        return f"{seen}, though totals over different sites can show this site's part"
+    return seen

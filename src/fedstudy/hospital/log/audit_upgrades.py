@@ -1,9 +1,9 @@
 """Turns a line that an earlier release wrote in the audit log into today's. The line itself never changes."""
 
 from fedstudy.formats import Fields, Upgrade
-from fedstudy.hospital.consent.approval_upgrades import UNNAMED
 from fedstudy.version import FIRST
 
+UNNAMED = "someone whose name was not recorded"
 # What each task's reply held in 0.1.0, whatever the task of that name sends today.
 _LEFT_IN_1 = {
     "Describe": "the patient flow, Table 1, counts of gaps and duplicates, and the sizes of the splits",

@@ -24,8 +24,7 @@ from fedstudy.study.loading.findings import Findings, Table, keys_of
 from fedstudy.study.loading.kind_keys import variant_problems
 from fedstudy.study.loading.named_metrics import with_named_metrics
 from fedstudy.study.loading.origin import clashes, resolve_origin
-from fedstudy.study.loading.selection import with_selection
-from fedstudy.study.loading.stages import check_design, read_stages
+from fedstudy.study.loading.stages import check_design, read_stages, with_selection
 from fedstudy.study.loading.variants import overlap, variant_changes
 from fedstudy.study.privacy_settings import Privacy
 from fedstudy.study.study import Origin, Study, Variant
