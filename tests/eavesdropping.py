@@ -15,6 +15,13 @@ from fedstudy.testing.sample_study import write_sites
 SITES = ["north", "south", "west"]
 
 
+class Hub(Eavesdropper):
+    def of(self, kind, arm=None):
+        """The replies to one kind of task, by the name of its class."""
+        own = (one for one in self.heard if arm in (None, getattr(one.task, "arm", None)))
+        return [one for one in own if type(one.task).__name__ == kind]
+
+
 class Handlers:
     """Kits on disk, each behind its handler, in this process."""
 
@@ -31,7 +38,7 @@ class Handlers:
 
     def run(self, out="results"):
         with self.deployment(load_study(self.study)) as deployment:
-            return Eavesdropper(deployment, self.study.parent / out)
+            return Hub(deployment, self.study.parent / out)
 
 
 class Processes(Handlers):

@@ -14,6 +14,17 @@ __all__ = ["write_sites"]
 
 
 class Hospitals(LocalKits):
+    def __init__(self, *arguments, **changes):
+        super().__init__(*arguments, **changes)
+        self.told, self.listen = [], lambda site, request, reply: None
+        for site in self.kits:
+            self.restart(site)
+
+    def exchange(self, requests):
+        for site, reply in super().exchange(requests):
+            self.listen(site, requests[site], reply)
+            yield site, reply
+
     def restart(self, site):
         self.handlers[site] = Handler(self.kits[site], self.told.append)
 

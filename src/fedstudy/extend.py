@@ -28,37 +28,9 @@ from fedstudy.outcomes.metric import Metric
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
 
-__all__ = [
-    "Arm",
-    "Array",
-    "Continuing",
-    "Counts",
-    "FedAvg",
-    "Fitted",
-    "Floats",
-    "Ints",
-    "Message",
-    "Method",
-    "Metric",
-    "Model",
-    "Network",
-    "Perceptron",
-    "Pipeline",
-    "Predictor",
-    "Problem",
-    "Run",
-    "Site",
-    "Start",
-    "State",
-    "SummedModel",
-    "Sums",
-    "TableReader",
-    "Task",
-    "Trainer",
-    "TrainingRows",
-    "Trial",
-    "TypedState",
-    "pick",
-    "ratio",
-    "stack",
-]
+__all__ = [  # noqa: RUF022
+    "Model", "SummedModel", "TrainingRows", "Continuing", "Network", "Perceptron", "Start", "Trainer", "Pipeline",
+    "Method", "FedAvg", "Arm", "Run", "Fitted", "Predictor", "Task", "Message", "Sums", "Site", "Trial",
+    "Metric", "Counts", "TableReader", "Problem",
+    "State", "TypedState", "Array", "Floats", "Ints", "pick", "ratio", "stack",
+]  # fmt: skip

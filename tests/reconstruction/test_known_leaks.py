@@ -23,6 +23,10 @@ def planted(sizes=None, **values):
     return table, at
 
 
+def sums_of(heard):
+    return heard.body["arrays"]
+
+
 def is_planted(record):
     return np.allclose(record, [AGE, DOSE], rtol=0, atol=0.01)
 
@@ -44,7 +48,7 @@ def test_the_one_patient_with_a_level_from_a_regressions_sums(scene):
     table, _ = planted(stage="IV")
     stage = COLUMNS["stage"] | {"levels": ["I", "II", "III", "IV"]}
     hub = scene.run(table, data={"columns": COLUMNS | {"stage": stage}}, evaluation=ALL_ROWS, **EXACT)
-    each = (in_units(row, one.task) for one in hub.of("SumRows") for row in one.sums["hessian"][0])
+    each = (in_units(row, one.task) for one in hub.of("SumRows") for row in sums_of(one)["hessian"][0])
     assert any(map(is_planted, each)) != scene.guarded
 
     # With or without the rules, a saved model has no matrix to take a row from.
@@ -67,11 +71,11 @@ def test_a_sites_one_case_from_its_first_gradient_or_its_sums_by_class(scene, at
     by_gradient, by_class = [], []
     for one in hub.of("SumRows", "exact")[:2]:
         # At the start every risk is a half, so this leaves the sum over the cases.
-        sums = one.sums["gradient"][0] + 2 * one.sums["hessian"][0, 0]
+        sums = sums_of(one)["gradient"][0] + 2 * sums_of(one)["hessian"][0, 0]
         by_gradient.append(in_units(sums, one.task) * sums[0] - known.sum(axis=0))
     for one in hub.of("SumRows", "bayes"):
         origin = one.task.predictor.weights["origin"][0, :2]
-        by_class.append(one.sums["sums"][0, 1, :2] + one.sums["rows"][0, 1] * origin - known.sum(axis=0))
+        by_class.append(sums_of(one)["sums"][0, 1, :2] + sums_of(one)["rows"][0, 1] * origin - known.sum(axis=0))
     assert by_gradient and by_class
     assert [any(map(is_planted, found)) for found in (by_gradient, by_class)] == [not scene.guarded] * 2
 
@@ -90,9 +94,9 @@ def test_one_who_opts_out_from_two_table_ones_or_two_fits(scene):
     def products(one):
         """The Hessian in the columns' own units, so that two runs' can be subtracted."""
         centre, factor = (one.task.predictor.preprocessing[name][0, :2] for name in ("centre", "factor"))
-        back = np.eye(one.sums["hessian"].shape[-1])
+        back = np.eye(sums_of(one)["hessian"].shape[-1])
         back[1:3, 0], back[[1, 2], [1, 2]] = centre, 1 / factor
-        return back @ one.sums["hessian"][0] @ back.T
+        return back @ sums_of(one)["hessian"][0] @ back.T
 
     for site in ("west", "all"):
         assert is_planted(table_one(before.results, site) - table_one(after.results, site)) != scene.guarded
@@ -127,7 +131,7 @@ def test_a_sites_small_counts_from_its_sums(scene):
     hub = scene.run(table, masks=False, evaluation=ALL_ROWS, **EXACT)
     shown = rows(hub.results.cohort, item="stage", statistic="count").query("site in ['north', 'south']")
     others = shown.groupby("level")["value"].sum(min_count=2).to_numpy()
-    seen = [(one.site, one.sums["levels_3"][0]) for one in hub.of("Summarise") if "levels_3" in one.sums]
+    seen = [(one.site, sums_of(one)["levels_3"][0]) for one in hub.of("Summarise") if "levels_3" in sums_of(one)]
     assert seen
     assert any((counts - others * (site == TOTAL))[2] == 3 for site, counts in seen) != scene.guarded
 
@@ -140,7 +144,7 @@ def test_the_middle_and_the_oldest_patient_from_the_search_for_quantiles(scene):
     pinned = set()
     for one in hub.of("Summarise"):
         if (points := one.task.fitted.get("search_points")) is not None:
-            edges, patients_between = points[0, 0], np.diff(one.sums["below"][0, 0, :-1, 0])
+            edges, patients_between = points[0, 0], np.diff(sums_of(one)["below"][0, 0, :-1, 0])
             narrow = (patients_between == 1) & (edges[1:] < edges[:-1] + 0.001)
             pinned |= set(edges[:-1][narrow].round(2).tolist())
     assert (round(table["age"].median(), 2) in pinned, 104 in pinned) == (not scene.guarded,) * 2
@@ -151,7 +155,7 @@ def test_one_patient_from_a_cell_of_exact_trees(scene):
     model = {"type": "boosting", "hidden": None, "trees": 2, "depth": 3}
     hub = scene.run(table, model=model, methods={"exact": {}}, evaluation=ALL_ROWS)
     # In the first round all patients have one risk, so a cell's hessian counts them.
-    first = [one.sums["0"][..., 1] for one in hub.of("SumGradients") if not len(one.task.wanted[0].forest.ends)]
+    first = [sums_of(one)["0"][..., 1] for one in hub.of("SumGradients") if not len(one.task.wanted[0].forest.ends)]
     each = first[0].sum() / len(table) / (2 + 2 + 3)
     counts = np.concatenate([hessians.ravel() for hessians in first]) / each
     np.testing.assert_allclose(counts, counts.round(), atol=1e-3)
@@ -197,7 +201,7 @@ def test_the_oldest_and_youngest_from_a_model_that_scales_by_minmax(scene):
 
 def test_a_test_patients_risk_and_outcome_from_the_histogram_of_all_sites(scene):
     hub = scene.run(patients(gaps=0), evaluation={"repeats": 2}, **EXACT)
-    histograms = [one.sums["cells"][0, 6:].reshape(2, -1).sum(axis=0) for one in hub.of("CountScores")]
+    histograms = [sums_of(one)["cells"][0, 6:].reshape(2, -1).sum(axis=0) for one in hub.of("CountScores")]
     assert histograms and min(one[one > 0].min() for one in histograms) >= (5 if scene.guarded else 1)
     assert any((one == 1).any() for one in histograms) != scene.guarded
 

@@ -6,11 +6,9 @@ from pydantic import Field, field_validator, model_validator
 
 from fedstudy.codes import Spelling
 from fedstudy.data.cohort.splits import Splitting
-from fedstudy.data.modalities import MODALITIES
-from fedstudy.data.modalities import Explanation as Explanation
+from fedstudy.data.modalities import Explanation
 from fedstudy.settings import Settings
 
-EXPLANATIONS = {kind: one.explanations for kind, one in MODALITIES.items()}
 LIME_SAMPLES = 1_000
 
 

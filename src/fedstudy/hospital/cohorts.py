@@ -64,7 +64,7 @@ def distinct(
         views = views_of(cohort, schema, source, _salt(kit), min_count)
         everyone = np.ones(len(views[0].digests), dtype=bool)
         paths = {view.name: _path(kit, view) for view in views}
-        earlier = {name: _Answers.read(path).answers if path.exists() else [] for name, path in paths.items()}
+        earlier = {name: _Answers.read_or_new(path).answers for name, path in paths.items()}
         if not any(earlier.values()) and _changed_unnoticed(kit, source):
             earlier = {view.name: [_Answer.of(view, everyone, None)] for view in views}
 

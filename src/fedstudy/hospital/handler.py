@@ -14,7 +14,6 @@ from pathlib import Path
 
 from fedstudy.data.cohort.mismatch import MismatchError
 from fedstudy.data.cohort.splits import has_rare_class
-from fedstudy.data.readers.opt_outs import OptOuts
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
@@ -39,7 +38,7 @@ from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.kit_files import ERRORS, identity
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
-from fedstudy.hospital.site_data import TooNearError, open_site, read_site_data, site_data_key
+from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Predictor
 from fedstudy.predict.model_folder import save_model
@@ -61,8 +60,7 @@ class _Context:
     study: Study
     variant: Variant
     site: ServingSite
-    held_back: str
-    opt_outs: OptOuts | None
+    data: SiteData
 
 
 class Handler:
@@ -158,15 +156,14 @@ class Handler:
             raise outside_study("it names another variant")
         if request.limits.stricter(policy.limits) != request.limits and (request.run or not beginning):
             raise RefusedError("stricter", "min_rows or min_count has been raised since this run began.")
-        # Files are read again when they change, so that a new opt-out holds at once. Images are, for each new run.
+        # A file is read again when it changes, so that a new opt-out holds at once. Any source is, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
         key = self._remember("site_data key", (request.study, variant.name), partial(site_data_key, variant))
         files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._plannings)
         read = partial(read_site_data, variant, source, study, kit, policy.limits, answering=True)
         ruled = (request.study, variant.name, request.limits, request.steady)
-        variant = self._remember(
-            "rules", ruled, partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)
-        )
+        rule = partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)
+        variant = self._remember("rules", ruled, rule)
 
         if (step := Step(*request.step)) != Step():
             selection = variant.selection
@@ -192,37 +189,27 @@ class Handler:
 
         with _refusing_as("unreadable"):
             site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
-        return _Context(request, approval, policy, study, variant, site, held.held_back, held.opt_outs)
+        return _Context(request, approval, policy, study, variant, site, held)
 
     def _begin(self, context: _Context) -> Message:
-        if context.request.run:
-            ledger.require_budget(
-                self._kit, context.study, context.site.name, context.request.run, context.policy.max_epsilon
-            )
+        site, policy = context.site, context.policy
+        if run := context.request.run:
+            ledger.require_budget(self._kit, context.study, site.name, run, policy.max_epsilon)
             self._tell(f'Taking part in "{context.study.name}", variant {context.variant.name}.')
-            if context.opt_outs:
-                self._tell(str(context.opt_outs))
-        rare = has_rare_class(context.site.cohort)
-        return Ready(limits=context.policy.limits, rare_class=rare, holds_back=bool(context.held_back))
+            if context.data.opt_outs:
+                self._tell(str(context.data.opt_outs))
+        holds_back = bool(context.data.held_back)
+        return Ready(limits=policy.limits, rare_class=has_rare_class(site.cohort), holds_back=holds_back)
 
     def _keep(self, context: _Context, keep: Keep) -> Message:
-        arm = context.site.arm(keep.arm, Arm)
+        site, variant, arm = context.site, context.variant, context.site.arm(keep.arm, Arm)
         if not keep.name.startswith(f"recipe {arm.recipe_digest()}, "):
             raise outside_study("it names another model")
         models = folder_of(self._kit, context.approval.study) / "models"
-        folder = (
-            models / folder_name(context.variant.key if arm.stage else context.variant.name) / folder_name(arm.name)
-        )
-        predictor = context.site.store.read(keep.name, Predictor).of_trials(slice(1))
-        origin = context.variant.origin.model_copy(update={"sites": {context.site.name: context.approval.source}})
-        save_model(
-            folder,
-            replace(context.variant, origin=origin),
-            arm,
-            predictor,
-            keep.trial,
-            context.site.cohort.records.has_masks,
-        )
+        folder = models / folder_name(variant.key if arm.stage else variant.name) / folder_name(arm.name)
+        predictor = site.store.read(keep.name, Predictor).of_trials(slice(1))
+        origin = variant.origin.model_copy(update={"sites": {site.name: context.approval.source}})
+        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, site.cohort.records.has_masks)
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 
@@ -274,8 +261,8 @@ def _described(context: _Context, receipt: Receipt, peers: list[str]) -> dict[st
     if receipt.task == Begin.__name__:
         return {
             "patients": len(context.site.cohort.records.by_patient()[0]),
-            "held_back": context.held_back or None,
-            "opt_outs": context.opt_outs and str(context.opt_outs),
+            "held_back": context.data.held_back or None,
+            "opt_outs": context.data.opt_outs and str(context.data.opt_outs),
         }
     if not receipt.release:
         return {}

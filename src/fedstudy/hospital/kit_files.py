@@ -43,6 +43,10 @@ class KitFile(BaseModel):
             raise StudyError(Problem(str(path), "This is damaged.", "Restore it from a backup."))
         return found
 
+    @classmethod
+    def read_or_new(cls, path: Path) -> Self:
+        return cls.read(path) if path.exists() else cls()
+
     def fields(self, exclude_none: bool = False) -> Fields:
         return {"format": len(self.upgrades) + 1} | self.model_dump(mode="json", exclude_none=exclude_none)
 

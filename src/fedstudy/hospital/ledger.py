@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
-
-from pydantic import BaseModel
 
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
@@ -18,7 +17,8 @@ _FILE = "ledger.json"
 _ROUNDING = 1e-9
 
 
-class _Charge(BaseModel):
+@dataclass(frozen=True)
+class _Charge:
     study: str
     run: str
     variant: str
@@ -40,7 +40,7 @@ class _Ledger(KitFile):
 
 
 def _read(kit: Path) -> list[_Charge]:
-    return _Ledger.read(kit / _FILE).charges if (kit / _FILE).exists() else []
+    return _Ledger.read_or_new(kit / _FILE).charges
 
 
 def _epsilon(charges: Sequence[_Charge]) -> float:
@@ -93,16 +93,7 @@ def charge(kit: Path, study: str, run: str, variant: str, arm: Arm, trials: list
         paid = {trial for one in charges if (one.study, one.run, one.variant, one.arm) == key for trial in one.trials}
         if new := [trial for trial in trials if trial not in paid]:
             _require(_epsilon(charges), arm.dp.epsilon * len(new), most)
-            one = _Charge(
-                study=study,
-                run=run,
-                variant=variant,
-                arm=arm.name,
-                epsilon=arm.dp.epsilon,
-                delta=arm.dp.delta,
-                trials=new,
-                per="patient",
-            )
+            one = _Charge(*key, epsilon=arm.dp.epsilon, delta=arm.dp.delta, trials=new, per="patient")
             _Ledger(charges=[*charges, one]).write(kit / _FILE)
 
 

@@ -27,7 +27,7 @@ def own_fingerprint(kit: Path) -> str:
 
 
 def pinned(kit: Path) -> dict[str, str]:
-    return _Peers.read(kit / _FILE).keys if (kit / _FILE).exists() else {}
+    return _Peers.read_or_new(kit / _FILE).keys
 
 
 def pin(kit: Path, peer: str, key: str) -> bool:

@@ -50,9 +50,8 @@ def read_site_data(
     if not (source.path or source.reader):
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
     schema = variant.schema
-    renderings = {
-        one for other in study.variants if other.schema.modality is schema.modality for one in other.renderings
-    }
+    alike = (other for other in study.variants if other.schema.modality is schema.modality)
+    renderings = {one for other in alike for one in other.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, source.location), salt=source.salt or "")
     refuse_mismatches({source.location.name: admitted}, schema)

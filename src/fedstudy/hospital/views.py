@@ -19,7 +19,7 @@ from fedstudy.data.imaging.cache import digests
 from fedstudy.data.readers.reader import reader_of
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import Source
 from fedstudy.preprocess.rare import level_patients
 
 Digests = NDArray[np.uint64]
@@ -40,7 +40,7 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
 
     def column(name: str, values: Floats, levels: list[str], at: int | None) -> list[View]:
         # A view is named by the column in the site's file, which a study cannot rename.
-        name = code(source.columns.get(name, SourceColumn()).origin or name)
+        name = code(source.origin(name))
         own = _values(records, values, levels, salt)
         if not levels:
             return [View(f"column {name}", own, at)]

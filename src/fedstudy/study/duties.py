@@ -61,6 +61,8 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
     unwanted = set() if real and masks else AMONG_THREE
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
+        if real and arm.method.is_pooled:
+            continue
         kinds = [*TRAINING_TASKS, *arm.tasks] if trains or arm.method.is_pooled else []
         found[name] = [
             kind
@@ -68,6 +70,4 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
             if kind not in unwanted and (kind not in _ONLY_IF or _ONLY_IF[kind](variant, arm))
             if kind is not ReleasePredictor or arm.method.passes_models or not real
         ]
-    return {
-        name: kinds for name, kinds in found.items() if not (real and name and variant.every_arm[name].method.is_pooled)
-    }
+    return found

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from fedstudy.codes import code
 from fedstudy.federation.limits import Limits, Rules
@@ -22,28 +23,20 @@ def needs_steady_tests(rare: Iterable[bool]) -> bool:
 def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = False, unseen: bool = False) -> Variant:
     """Returns the variant with each arm's rules, for this number of training sites.
 
-    The study's own limits hold, unless the sites' `policies` are stricter.
-    In a simulation, a site's part of a total can be taken as `unseen`, since nobody receives it.
+    The study's own limits hold, unless the sites' `policies` are stricter. In a simulation, a site's part of a total
+    can be taken as `unseen`, since nobody receives it.
     """
     limits = variant.privacy.limits.stricter(policies)
 
     def ruled(arm: Arm) -> Arm:
-        return arm.model_copy(
-            update={"rules": _rules(variant, arm, sites, limits, unseen), "base": arm.base and ruled(arm.base)}
-        )
+        rules = _rules(variant, arm, sites, limits, unseen)
+        return arm.model_copy(update={"rules": rules, "base": arm.base and ruled(arm.base)})
 
-    selection = variant.selection
-    return replace(
-        variant,
-        steady=steady and limits.min_count > 1,
-        arms={name: ruled(arm) for name, arm in variant.arms.items()},
-        selection=selection
-        and Selection(
-            selection.stages,
-            lambda step: under_rules(selection.at(step), sites, policies, steady, unseen),
-            [under_rules(example, sites, policies, steady, unseen) for example in selection.examples],
-        ),
-    )
+    alike = partial(under_rules, sites=sites, policies=policies, steady=steady, unseen=unseen)
+    arms, selection = {name: ruled(arm) for name, arm in variant.arms.items()}, variant.selection
+    if own := selection:
+        selection = Selection(own.stages, lambda step: alike(own.at(step)), list(map(alike, own.examples)))
+    return replace(variant, steady=steady and limits.min_count > 1, arms=arms, selection=selection)
 
 
 def can_be_covered(variant: Variant) -> bool:
@@ -59,8 +52,8 @@ def can_be_covered(variant: Variant) -> bool:
 def company(variant: Variant) -> str | None:
     """Returns a key for the set of sites that hide in one another's totals.
 
-    Totals over two such sets differ by some sites' own parts.
-    The key is empty where each site keeps the rules by itself, and None where an earlier run's cohorts must be kept.
+    Totals over two such sets differ by some sites' own parts. The key is empty where each site keeps the rules by
+    itself, and None where an earlier run's cohorts must stay as they were.
     """
     if any(arm.method.earlier_folder for arm in variant.arms.values()):
         return None

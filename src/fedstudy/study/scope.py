@@ -65,13 +65,13 @@ class Scope:
         variant, trials = self._variant, getattr(task, "trials", [])
         if len(set(trials)) < len(trials) or not all(map(self._has, trials)):
             yield "it names another trial"
-        allowed = self._duties[site.place is not None].get(getattr(task, "arm", ""))
+        allowed = self._duties[site.place is not None].get(name := getattr(task, "arm", ""))
         if allowed is None:
             yield "it names another arm"
             return
         if type(task) not in allowed:
             yield "it is of a kind that the approval does not list"
-        if arm := variant.every_arm.get(getattr(task, "arm", "")):
+        if arm := variant.every_arm.get(name):
             if task.unmasked == "sum" and not (arm.takes_totals or arm.method.is_pooled):
                 yield "this arm takes no sums"
             if not all(self._fits(arm, predictor) for predictor in _predictors(task)):

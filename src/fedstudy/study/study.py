@@ -42,10 +42,8 @@ class Origin(Settings):
             return list(self.sites)
         if self.simulate.by is not None and self.simulate.only is None:
             return None
-        return [
-            *(self.simulate.only or self.simulate.numbered_sites()),
-            *([HOLDOUT] if self.simulate.holdout else []),
-        ]
+        dealt = self.simulate.only or self.simulate.numbered_sites()
+        return [*dealt, HOLDOUT] if self.simulate.holdout else list(dealt)
 
 
 @dataclass(frozen=True)
@@ -56,10 +54,6 @@ class Stage:
     method: str
     candidates: dict[str, dict[str, Any]]  # sets of changes, by label
     fixed: dict[str, Any]  # the changes under `set`, which hold while candidates are tried
-
-    def resolved(self) -> dict[str, Any]:
-        over = [without_folders("", changes) for changes in self.candidates.values()]
-        return {"method": self.method, "over": over, "set": without_folders("", self.fixed)}
 
 
 class Step(NamedTuple):
@@ -80,7 +74,13 @@ class Selection:
         pairs = zip(self.examples[::2], self.examples[1::2], strict=True)
         arms = ({"tried": tried.resolved_arms(), "chosen": chosen.resolved_arms()} for tried, chosen in pairs)
         return [
-            stage.resolved() | {"candidates": dict(zip(stage.candidates, arms, strict=False))} for stage in self.stages
+            {
+                "method": stage.method,
+                "over": [without_folders("", changes) for changes in stage.candidates.values()],
+                "set": without_folders("", stage.fixed),
+                "candidates": dict(zip(stage.candidates, arms, strict=False)),
+            }
+            for stage in self.stages
         ]
 
     def allows(self, step: Step) -> bool:

@@ -32,10 +32,6 @@ class Heard:
     task: Task[Any]
     body: dict[str, Any]  # its fields, with the arrays in place
 
-    @property
-    def sums(self) -> Any:
-        return self.body["arrays"]
-
 
 class Eavesdropper:
     """Runs a study at real sites into the folder `out`, and keeps every reply."""
@@ -58,11 +54,6 @@ class Eavesdropper:
                 totals = {name: _unmasked([part[name] for part in masked]) for name in masked[0]}
                 self.heard.append(Heard(TOTAL, task, {"arrays": totals}))
             yield site, reply
-
-    def of(self, kind: str, arm: str | None = None) -> list[Heard]:
-        """Returns the replies to one kind of task, by the name of its class."""
-        own = (one for one in self.heard if arm in (None, getattr(one.task, "arm", None)))
-        return [one for one in own if type(one.task).__name__ == kind]
 
 
 def _task(content: bytes, kinds: Collection[type[Task[Any]]]) -> Task[Any] | None:

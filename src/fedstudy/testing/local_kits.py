@@ -1,6 +1,6 @@
 """Real sites without the network: each has a kit on disk, and every byte goes through its request handler."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any, Self
@@ -22,9 +22,7 @@ class LocalKits:
         for kit in self.kits.values():
             kit.mkdir(parents=True)
             (kit / "policy.toml").write_text(policy, encoding="utf-8")
-        self.told: list[str] = []  # what the sites have shown to their staff
-        self.listen: Callable[[str, bytes, bytes], object] = lambda site, request, reply: None
-        self.handlers = {name: Handler(kit, self.told.append) for name, kit in self.kits.items()}
+        self.handlers = {name: Handler(kit) for name, kit in self.kits.items()}
 
     def review(self, site: str, *changes: str, expires: date | None = None) -> Review:
         return review(self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires)
@@ -36,7 +34,4 @@ class LocalKits:
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         # The last site answers first, since replies may come in any order.
-        for site in reversed(list(requests)):
-            reply = self.handlers[site].handle(requests[site])
-            self.listen(site, requests[site], reply)
-            yield site, reply
+        return ((site, self.handlers[site].handle(requests[site])) for site in reversed(list(requests)))

@@ -22,7 +22,7 @@ class SimulatedSites:
         self.summary, self.variant, self.work = planned.summaries[0], planned.summaries[0].variant, work
         self.federation, self.pool = planned.simulations[0].open(self.variant, work / "sites")
         assert isinstance(self.federation, InProcess)
-        self.wires = cast(dict[str, Any], self.federation._send)  # each site's bound method `handle`
+        self.wires = cast(dict[str, Any], self.federation.wires)  # each site's bound method `handle`
         self.sites: dict[str, ServingSite] = {name: handle.__self__ for name, handle in self.wires.items()}
         self.trials = self.variant.evaluation.trials()
 

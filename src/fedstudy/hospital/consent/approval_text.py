@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedstudy.data.records import Fault
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import Source
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.hospital.consent.approval import obstacle, record_of, stored_study, versions
 from fedstudy.hospital.consent.releases import releases
@@ -115,7 +115,7 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
     schema, records = variant.schema, site_data.cohort.records
 
     def named(name: str) -> str:
-        rule = source.columns.get(name, SourceColumn())
+        rule = source.rule(name)
         return f"{name} (absent here)" if rule.absent else f'{name} (from "{rule.origin}")' if rule.origin else name
 
     strata = np.bincount(records.labels, minlength=len(schema.outcome.strata))

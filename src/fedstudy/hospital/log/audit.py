@@ -75,10 +75,6 @@ def _hash(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
 
 
-def _head(kit: Path) -> _Head:
-    return _Head.read(kit / _HEAD) if (kit / _HEAD).exists() else _Head()
-
-
 def _parsed(kit: Path, line: bytes) -> Entry | None:
     return Entry.parse(line, kit / LOG) if line.endswith(b"\n") else None
 
@@ -97,7 +93,7 @@ def _last_line(log: BinaryIO) -> bytes:
 def append(kit: Path, entry: Entry) -> str:
     """Returns the new line's hash, once it is on disk. The line chains to audit.head, so damage stays visible."""
     with changing(kit), (kit / LOG).open("a+b") as log:
-        head = _head(kit)
+        head = _Head.read_or_new(kit / _HEAD)
         last = _last_line(log)
         # A kill between the two writes leaves the head one line behind.
         if (found := _parsed(kit, last)) and found.previous == head.digest and found.number == head.number + 1:
@@ -130,7 +126,7 @@ def broken(kit: Path, cause: str) -> StudyError:
 def verify(kit: Path, witnesses: Mapping[str, str]) -> tuple[int, str]:
     """Returns the number of entries and the last hash. `witnesses` are hashes that the log must hold, by holder."""
     with changing(kit):
-        head, last, number = _head(kit), "", 0
+        head, last, number = _Head.read_or_new(kit / _HEAD), "", 0
         sought = {digest: holder for holder, digest in {_HEAD: head.digest, **witnesses}.items() if digest}
         for number, line in enumerate(_lines(kit), 1):
             entry = _parsed(kit, line)

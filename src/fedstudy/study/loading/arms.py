@@ -1,7 +1,6 @@
 """Resolves and checks [methods]. Each arm takes [model], [training] and [preprocess], with its own changes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 from fedstudy import plugins
@@ -13,7 +12,7 @@ from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 from fedstudy.preprocess.preprocess_settings import DECLARED, Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.problems import StudyError, listing, nearest, suggest
+from fedstudy.problems import listing, nearest, suggest
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.findings import Findings, S, Table, shown
@@ -36,9 +35,8 @@ def resolve_arms(
 
     tables = findings.table("methods", document.get("methods", {}))
     if not 0 < len(tables) <= MAX_ARMS and findings.sound("methods"):
-        findings.add(
-            "methods", f"A study needs 1 to {MAX_ARMS} arms.", "List them under [methods], such as fedavg = {}."
-        )
+        remedy = "List them under [methods], such as fedavg = {}."
+        findings.add("methods", f"A study needs 1 to {MAX_ARMS} arms.", remedy)
     for one, other in clashes(tables):
         findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
 
@@ -82,7 +80,7 @@ def resolve_arms(
         findings.add("methods", "Every arm is switched off.", "Keep at least one.")
     _check_task_names(arms.values(), findings)
     validates = _validates(schema, evaluation) or schema is None
-    return {name: with_base(arm, arms, evaluation, validates, findings) for name, arm in arms.items()}
+    return {name: _with_base(arm, arms, evaluation, validates, findings) for name, arm in arms.items()}
 
 
 def _validates(schema: Schema | None, evaluation: Evaluation) -> bool:
@@ -132,15 +130,13 @@ def _kind(
 ) -> type[S] | None:
     """Returns the class of a model or method, or reports why there is none."""
     known = list(built_in)
-    if name not in known and name not in (known := known + plugins.names(what)):
+    if name in known or name in (known := known + plugins.names(what)):
+        with findings.catching(key):
+            return load(name)
+    else:
         install = "" if nearest(str(name), known) else " Or install the plug-in that adds it."
         findings.add(key, f"{shown(name)} is not a {what}.", suggest(str(name), known) + install)
-        return None
-    try:
-        return load(name)
-    except StudyError as error:
-        findings.add_all(replace(problem, where=key) for problem in error.problems)
-        return None
+    return None
 
 
 def _check_task_names(arms: Iterable[Arm], findings: Findings) -> None:
@@ -182,7 +178,7 @@ def _check_training(
         findings.add(f"{key}.focal_alpha", cause, "Use class_weights = true instead.")
 
 
-def with_base(arm: Arm, arms: dict[str, Arm], evaluation: Evaluation, validates: bool, findings: Findings) -> Arm:
+def _with_base(arm: Arm, arms: dict[str, Arm], evaluation: Evaluation, validates: bool, findings: Findings) -> Arm:
     """Returns the arm with its base, which has the method that `base` names and the arm's own model and training."""
     method, key = arm.method, f"methods.{arm.name}"
     if method.has_votes and not validates and findings.sound("evaluation", "data.split"):

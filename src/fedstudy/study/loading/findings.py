@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import NoneType
@@ -70,6 +71,14 @@ class Findings:
         """Adds problems whose keys are relative to the table `under`."""
         for problem in problems:
             self.add(joined(under, problem.where), problem.cause, problem.remedy)
+
+    @contextmanager
+    def catching(self, key: str) -> Iterator[None]:
+        """Reports a StudyError from the block under this key, and carries on."""
+        try:
+            yield
+        except StudyError as error:
+            self.add_all(replace(problem, where=key) for problem in error.problems)
 
     def raise_any(self, path: Path) -> None:
         """Raises StudyError if the file at `path` has any problem."""

@@ -1,9 +1,9 @@
 """Reads a study file into a Study, or reports every problem that it has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -59,8 +59,7 @@ class StudyFileError(StudyError):
         self.readable = readable or []
 
 
-@dataclass(frozen=True)
-class _Attempt:
+class _Attempt(NamedTuple):
     variant: Variant | None
     readable: Origin | None
     problems: list[Problem]
@@ -99,9 +98,7 @@ def resolve_study(document: Table, changes: Table) -> Study:
     check_weights_files(resolved, findings)
     problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
     if problems:
-        raise StudyFileError(
-            *problems, readable=[attempt.readable for attempt in attempts.values() if attempt.readable]
-        )
+        raise StudyFileError(*problems, readable=[one.readable for one in attempts.values() if one.readable])
     return Study(document["name"], about, resolved, document)
 
 
@@ -131,15 +128,12 @@ def _selecting(name: str, document: Table, varied: Table) -> _Attempt:
     findings = Findings(_HOMES)
     document = changed(document, varied, findings)
     stages = read_stages(document, varied, findings)
-    first = _attempt(
-        name, document, {key: value for stage in stages for key, value in next(iter(stage.candidates.values())).items()}
-    )
-    if first.variant and (stages or findings.problems):
-        check_design(
-            first.variant.evaluation, bool(first.variant.schema.split), bool(first.variant.privacy.dp), findings
-        )
-    if not stages or not first.variant or first.problems or findings.problems:
-        return replace(first, problems=first.problems + findings.problems)
+    firsts = {key: value for stage in stages for key, value in next(iter(stage.candidates.values())).items()}
+    variant, readable, problems = _attempt(name, document, firsts)
+    if variant and (stages or findings.problems):
+        check_design(variant, findings)
+    if not stages or not variant or problems or findings.problems:
+        return _Attempt(variant, readable, problems + findings.problems)
 
     def resolved(changed_document: Table) -> Variant:
         attempt = _attempt(name, changed_document, {})
@@ -147,17 +141,14 @@ def _selecting(name: str, document: Table, varied: Table) -> _Attempt:
             raise StudyError(*attempt.problems)
         return attempt.variant
 
-    return _Attempt(
-        with_selection(first.variant, document, stages, resolved, findings), first.readable, findings.problems
-    )
+    return _Attempt(with_selection(variant, document, stages, resolved, findings), readable, findings.problems)
 
 
 def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     findings = Findings(_HOMES)
     document = changed(document, varied, findings)
-    head = findings.settle(
-        _Head, "", {key: value for key, value in document.items() if key not in _TABLES}, beside=_TABLES
-    )
+    top = {key: value for key, value in document.items() if key not in _TABLES}
+    head = findings.settle(_Head, "", top, beside=_TABLES)
     origin = resolve_origin(document, head.seed if head else 0, findings)
     metrics: list[Plugin] = []
     if origin:
@@ -188,9 +179,8 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
     """Returns the origin without the sites and columns that a wrong key would make us misread."""
 
     def sound(table: str) -> bool:
-        return all(
-            key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in findings.broken_in(table)
-        )
+        broken = findings.broken_in(table)
+        return all(key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in broken)
 
     is_table = findings.broken_in("source") or findings.sound("source")
     if not (is_table and sound("source") and findings.sound("data.patient", "data.split")):

@@ -1,11 +1,9 @@
 """Adds a plug-in's metric to the outcome of a study that names it, and of no other."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from fedstudy import plugins
 from fedstudy.data.schema import Schema
-from fedstudy.problems import StudyError
 from fedstudy.study.catalogue import with_plugin_metrics
 from fedstudy.study.loading.findings import Findings, Table, joined
 
@@ -18,11 +16,9 @@ def with_named_metrics(schema: Schema, document: Table, findings: Findings) -> t
     built_in, usable = list(schema.outcome.metrics), []
     for key, name in (found for table in _TABLES for found in _named(table, document.get(table))):
         if name not in built_in and name in plugins.names("metric"):
-            try:
+            with findings.catching(key):
                 with_plugin_metrics(schema, [name])
                 usable.append(name)
-            except StudyError as error:
-                findings.add_all(replace(problem, where=key) for problem in error.problems)
         elif name not in built_in and key == "evaluation.more_metrics":
             findings.choose(key, name, built_in + plugins.names("metric"), "a metric")
     return with_plugin_metrics(schema, usable), [plugins.find("metric", name) for name in usable]

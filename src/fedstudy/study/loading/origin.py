@@ -70,25 +70,20 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
 
 def _check_recoding(column: SourceColumn, levels: list[str], where: str, findings: Findings) -> None:
     if column.cuts and not levels:
-        findings.add(
-            f"{where}.cuts", "Cuts make levels, and this column is a number.", "Remove them, or declare a category."
-        )
+        cause = "Cuts make levels, and this column is a number."
+        findings.add(f"{where}.cuts", cause, "Remove them, or declare a category.")
     elif column.cuts and len(column.cuts) + 1 != len(levels):
         cause = f"This makes {len(column.cuts) + 1} levels, and the study declares {len(levels)}."
         findings.add(f"{where}.cuts", cause, f"Give {counted(len(levels) - 1, 'cut')}.")
     elif levels and not column.cuts and column.multiply is not None:
         findings.add(f"{where}.multiply", "Levels cannot be multiplied.", "Remove it, or add cuts.")
     for target in dict.fromkeys(filter(code, column.recoding.values())):
-        key = "map" if target in column.map.values() else "blank"
+        key = f"{where}.map" if target in column.map.values() else f"{where}.blank"
         if levels and not column.cuts:
             if code(target) not in map(code, levels):
-                findings.add(
-                    f"{where}.{key}", f'"{target}" is not one of the declared levels.', suggest(target, levels)
-                )
+                findings.add(key, f'"{target}" is not one of the declared levels.', suggest(target, levels))
         elif not _is_number(target):
-            findings.add(
-                f"{where}.{key}", f'"{target}" is not a number.', "Map to numbers, or list the code under `missing`."
-            )
+            findings.add(key, f'"{target}" is not a number.', "Map to numbers, or list the code under `missing`.")
 
 
 def _is_number(text: str) -> bool:
@@ -110,19 +105,15 @@ def _check_names(schema: Schema, findings: Findings) -> None:
     roles = {role: code(name) for role in ("label", "patient", "split") if (name := getattr(schema, role))}
     for name in schema.columns:
         for role in (role for role, column in roles.items() if column == code(name)):
-            findings.add(
-                f"data.columns.{name}", f"This is also data.{role}, so it cannot be a feature.", "Remove it here."
-            )
+            cause = f"This is also data.{role}, so it cannot be a feature."
+            findings.add(f"data.columns.{name}", cause, "Remove it here.")
     if len(set(roles.values())) < len(roles):
         findings.add("data.label", "Label, patient and split do not name different columns.", "Give each its own.")
 
 
 def _check_leak(source: Source, key: str, schema: Schema, findings: Findings) -> None:
-    def read_from(name: str) -> str:
-        return code(source.columns.get(name, SourceColumn()).origin or name)
-
     for name in schema.columns:
-        if read_from(name) == read_from(schema.label) and findings.sound(f"data.columns.{name}"):
+        if code(source.origin(name)) == code(source.origin(schema.label)) and findings.sound(f"data.columns.{name}"):
             cause = f'The feature "{name}" is read from the same column as the label.'
             findings.add(f"data.columns.{name}", cause, f"Remove the feature, or mend `from` in [{key}.columns].")
 

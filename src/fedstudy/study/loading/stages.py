@@ -1,12 +1,11 @@
 """Reads the stages of [select], and resolves each candidate as it is tried and as it would be used."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.problems import StudyError
 from fedstudy.study.catalogue import METHODS
 from fedstudy.study.loading.arms import resolve_method
@@ -31,11 +30,12 @@ def read_stages(document: Table, varied: Table, findings: Findings) -> list[Stag
     methods = document.get("methods")
     arms = {name: own for name, own in methods.items() if isinstance(own, dict)} if isinstance(methods, dict) else {}
     keys = (f"select[{at}]" if isinstance(given, list) else "select" for at in range(1, len(tables) + 1))
-    stages = [_StageParser(key, arms, varied, findings).stage(one) for key, one in zip(keys, tables, strict=True)]
+    stages = [_stage(key, one, arms, varied, findings) for key, one in zip(keys, tables, strict=True)]
     return [stage for stage in stages if stage] if all(stages) else []
 
 
-def check_design(evaluation: Evaluation, fixed_split: bool, private: bool, findings: Findings) -> None:
+def check_design(variant: Variant, findings: Findings) -> None:
+    evaluation, fixed_split = variant.evaluation, variant.schema.split
     if evaluation.leave_one_site_out or (evaluation.repeats > 1 and evaluation.test and not fixed_split):
         cause = "The test rows change between trials, so rows that chose the winner would later test it."
         remedy = "Fix the test set: with repeats = 1, data.split, or test = 0 and a holdout or test sites."
@@ -43,63 +43,57 @@ def check_design(evaluation: Evaluation, fixed_split: bool, private: bool, findi
     if not (evaluation.validation or evaluation.folds > 1 or fixed_split):
         cause = "The winner is chosen on validation rows, and the study has none."
         findings.add("select", cause, "Set evaluation.validation = 0.15, or evaluation.folds.")
-    if private:
+    if variant.privacy.dp:
         cause = "This chooses by exact figures of the validation rows, which privacy.dp cannot cover."
         findings.add("select", cause, "Choose on public data, and write the choice into the study.")
 
 
-@dataclass(frozen=True)
-class _StageParser:
-    key: str
-    arms: dict[str, Table]
-    varied: Table
-    findings: Findings
+def _stage(key: str, given: object, arms: dict[str, Table], varied: Table, findings: Findings) -> Stage | None:
+    before, table = len(findings.problems), findings.table(key, given)
+    for name in table.keys() - set(_KEYS):
+        findings.unknown(key, name, _KEYS)
+    methods = {name: resolve_method(name, own, Findings()) for name, own in arms.items()}
+    trained = [name for name, method in methods.items() if not (method and method.fixed_model)]
+    method = table.get("method", trained[0] if trained else "pooled")
+    findings.choose(f"{key}.method", method, dict.fromkeys([*arms, *METHODS]), "an arm or a method")
+    fixed = dict(dotted(findings.table(f"{key}.set", table.get("set", {}))))
+    candidates = _candidates(f"{key}.over", table.get("over"), findings)
+    for name in fixed:
+        _check_key(f"{key}.set", name, [*arms, str(method)], findings)
+    for name in dict.fromkeys(name for changes in candidates.values() for name in changes):
+        _check_key(f"{key}.over", name, arms, findings)
+        if any(overlap(name, other) or overlap(other, name) for other in varied):
+            findings.add(f"{key}.over.{name}", "A variant sets this key too.", "Keep it in one of the two.")
+        if any(overlap(other, name) for other in fixed):
+            findings.add(f"{key}.over.{name}", "`set` has this key too.", "Keep it in one of the two.")
+    return Stage(key, method, candidates, fixed) if len(findings.problems) == before else None
 
-    def stage(self, given: object) -> Stage | None:
-        findings, before = self.findings, len(self.findings.problems)
-        table = findings.table(self.key, given)
-        for name in table.keys() - set(_KEYS):
-            findings.unknown(self.key, name, _KEYS)
-        methods = {name: resolve_method(name, own, Findings()) for name, own in self.arms.items()}
-        trained = [name for name, method in methods.items() if not (method and method.fixed_model)]
-        method = table.get("method", trained[0] if trained else "pooled")
-        findings.choose(f"{self.key}.method", method, dict.fromkeys([*self.arms, *METHODS]), "an arm or a method")
-        fixed = dict(dotted(findings.table(f"{self.key}.set", table.get("set", {}))))
-        candidates = self._candidates(table.get("over"))
-        for name in fixed:
-            self._check_key(f"{self.key}.set", name, str(method))
-        for name in dict.fromkeys(name for changes in candidates.values() for name in changes):
-            self._check_key(f"{self.key}.over", name, None)
-            if any(overlap(name, other) or overlap(other, name) for other in self.varied):
-                findings.add(f"{self.key}.over.{name}", "A variant sets this key too.", "Keep it in one of the two.")
-            if any(overlap(other, name) for other in fixed):
-                findings.add(f"{self.key}.over.{name}", "`set` has this key too.", "Keep it in one of the two.")
-        return Stage(self.key, method, candidates, fixed) if len(findings.problems) == before else None
 
-    def _candidates(self, over: object) -> dict[str, Table]:
-        key, sets = f"{self.key}.over", list[Table]()
-        if isinstance(over, list) and all(isinstance(one, dict) for one in over):
-            sets = [dict(dotted(one)) for one in over]
-        elif isinstance(over, dict) and all(isinstance(values, list) for _, values in dotted(over)):
-            grid = dict(dotted(over))
-            if math.prod(map(len, grid.values())) <= MAX_CANDIDATES:
-                sets = [dict(zip(grid, cell, strict=True)) for cell in product(*grid.values())]
-        if not 2 <= len(sets) <= MAX_CANDIDATES:
-            remedy = 'Write it like { "model.name" = ["vgg16", "resnet50"] }, or as a list of sets of changes.'
-            self.findings.add(key, f"This does not make 2 to {MAX_CANDIDATES} candidates.", remedy)
-            return {}
-        names = list(map(candidate_label, sets))
-        if len(set(names)) < len(names):
-            self.findings.add(key, "A candidate is listed twice.", "List each once.")
-        return dict(zip(names, sets, strict=True))
+def _candidates(key: str, over: object, findings: Findings) -> dict[str, Table]:
+    sets: list[Table] = []
+    if isinstance(over, list) and all(isinstance(one, dict) for one in over):
+        sets = [dict(dotted(one)) for one in over]
+    elif isinstance(over, dict) and all(isinstance(values, list) for _, values in dotted(over)):
+        grid = dict(dotted(over))
+        if math.prod(map(len, grid.values())) <= MAX_CANDIDATES:
+            sets = [dict(zip(grid, cell, strict=True)) for cell in product(*grid.values())]
+    if not 2 <= len(sets) <= MAX_CANDIDATES:
+        remedy = 'Write it like { "model.name" = ["vgg16", "resnet50"] }, or as a list of sets of changes.'
+        findings.add(key, f"This does not make 2 to {MAX_CANDIDATES} candidates.", remedy)
+        return {}
+    labelled = {candidate_label(changes): changes for changes in sets}
+    if len(labelled) < len(sets):
+        findings.add(key, "A candidate is listed twice.", "List each once.")
+    return labelled
 
-    def _check_key(self, where: str, name: str, also: str | None) -> None:
-        table, _, rest = name.partition(".")
-        if table not in _TABLES:
-            remedy = "Choose among keys of model, training, preprocess and methods, and put others in [vary]."
-            self.findings.add(f"{where}.{name}", "Candidates must have the same data and splits.", remedy)
-        elif table == "methods" and not any(overlap(rest, arm) for arm in (*self.arms, *filter(None, [also]))):
-            self.findings.add(f"{where}.{name}", "This names no arm of the study.", "Write methods.ARM.KEY.")
+
+def _check_key(where: str, name: str, arms: Iterable[str], findings: Findings) -> None:
+    table, _, rest = name.partition(".")
+    if table not in _TABLES:
+        remedy = "Choose among keys of model, training, preprocess and methods, and put others in [vary]."
+        findings.add(f"{where}.{name}", "Candidates must have the same data and splits.", remedy)
+    elif table == "methods" and not any(overlap(rest, arm) for arm in arms):
+        findings.add(f"{where}.{name}", "This names no arm of the study.", "Write methods.ARM.KEY.")
 
 
 def candidate_label(changes: Table) -> str:
