@@ -7,15 +7,15 @@ from images import tile_study
 from PIL import Image
 from studies import NO_RULES, arm
 
-from fedstudy.models.neural.network import Network
+from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.study.catalogue import METHODS
 
 ARMS = {
     name: {key: value for key, value in arm(name).items() if key != "model"}
     for name, method in METHODS.items()
-    if issubclass(Network, method.needs) or method.needs.__name__ == "Continuing"
-    if not (method.is_solitary or method.is_pooled or method.fixed_model)
+    if issubclass(Cnn, method.needs) and method.role in ("federated", "transfer")
 }
+assert {"fedavg", "transfer", "incremental", "ensemble"} <= set(ARMS)
 
 
 @pytest.fixture(scope="module")
