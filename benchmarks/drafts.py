@@ -49,7 +49,7 @@ def main():
         print(f"Drafted and run in {time.perf_counter() - began:.0f} s. Over all test records:")
         table = read_results(out).summary.query("site == 'all'").pivot(index="method", columns="metric", values="mean")
         plan = plan_file(study, {"evaluation.repeats": given.repeats})
-        variant = plan.surveys[0].variant
+        variant = plan.summaries[0].variant
         federation, _ = plan.simulations[0].open(variant, Path(name) / "sites")
         sites = [handle.__self__ for handle in federation._send.values()]
         splits = (

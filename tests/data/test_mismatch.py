@@ -53,7 +53,7 @@ def test_each_site_and_column_is_named(tmp_path):
 def test_stray_values_become_gaps(tmp_path):
     table = cohort()
     table.loc[:7, "glucose"], table.loc[:7, "smokes"] = 555, "nevr"
-    east = planned(tmp_path, table).surveys[0].sites["east"]
+    east = planned(tmp_path, table).summaries[0].sites["east"]
     assert (east.columns["glucose"].out_of_range, east.columns["smokes"].undeclared) == (8, 8)
 
 

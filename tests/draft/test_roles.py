@@ -172,7 +172,7 @@ def test_the_draft_asks_what_a_blank_means_and_runs_once_it_is_told(drafted, tmp
     with pytest.raises(StudyError, match="only you know what a blank means"):
         plan_file(study, {})
     study.write_text(study.read_text().replace('"?"', '"no"'))
-    sites = plan_file(study, {}).surveys[0].sites.values()
+    sites = plan_file(study, {}).summaries[0].sites.values()
     assert sum(site.size for site in sites) == ROWS
     assert sum(site.columns["fever"].levels[0] for site in sites) == (ticked == "").sum()
 
@@ -223,7 +223,7 @@ def test_columns_worked_out_from_others_are_no_sign_of_repeats(drafted):
 
 
 def values_of(tmp_path, name):
-    return [site.columns[name] for site in plan_file(tmp_path / "study.toml", {}).surveys[0].sites.values()]
+    return [site.columns[name] for site in plan_file(tmp_path / "study.toml", {}).summaries[0].sites.values()]
 
 
 def test_a_zero_far_below_the_rest_is_a_gap_unless_none_can_be_given(drafted, tmp_path):

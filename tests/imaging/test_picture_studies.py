@@ -247,7 +247,7 @@ def test_a_candidate_too_large_for_the_studys_own_size_is_compared_but_cannot_wi
     study = tile_study(
         tmp_path, 12, 1, select=select, preprocess={"size": 16}, simulate={"sites": 1}, model={"freeze": 4}
     )
-    assert any("densenet121 is tried, but cannot win" in one.text for one in notices(plan_file(study, {}).surveys[0]))
+    assert any("densenet121 is tried, but cannot win" in one.text for one in notices(plan_file(study, {}).summaries[0]))
     table = train(study).selection
     assert table["chosen"].tolist() == [0, 1] and table["note"][0].startswith("16 pixels is too small")
     with pytest.raises(StudyError, match="16 pixels is too small"):

@@ -135,7 +135,7 @@ def test_unusable_scans_are_named_before_training_and_counted(tmp_path):
         "Left out three, of manifest.csv: The folder holds 3 DICOM series",
     ]
     flow = pd.DataFrame(
-        cohort_rows(plan.surveys[0]), columns=["site", "section", "item", "level", "statistic", "value"]
+        cohort_rows(plan.summaries[0]), columns=["site", "section", "item", "level", "statistic", "value"]
     )
     counts = [
         one(flow, site="all", item=item, statistic="records")["value"]
@@ -231,7 +231,7 @@ def test_one_scan_with_two_masks_is_a_copy_across_the_split(tmp_path):
     table = pd.read_csv(manifest := tmp_path / "phantoms" / "manifest.csv").assign(part=["train"] * 6 + ["test"] * 2)
     saved(SimpleITK.BinaryDilate(SimpleITK.ReadImage(manifest.parent / table["mask"][0])), manifest.parent / "2.nii")
     pd.concat([table, table[:1].assign(mask="2.nii", part="test")]).to_csv(manifest, index=False)
-    rows = cohort_rows(plan_file(study, {"evaluation.validation": 0}).surveys[0])
+    rows = cohort_rows(plan_file(study, {"evaluation.validation": 0}).summaries[0])
     assert {row[-1] for row in rows if row[-2] == "copies_in_training"} == {1}
 
 
@@ -250,7 +250,7 @@ def test_a_histogram_shift_is_monotone_each_sites_own_and_spares_the_holdout(tmp
     }
 
     pipeline = (
-        plan_file(study, {}).surveys[0].variant.arms["fedavg"].pipeline(plan_file(study, {}).surveys[0].variant.schema)
+        plan_file(study, {}).summaries[0].variant.arms["fedavg"].pipeline(plan_file(study, {}).summaries[0].variant.schema)
     )
     plain = plan_file(study, {"simulate.histogram_shift": False}).simulations[0]._cohorts
     before, after = (
@@ -267,9 +267,9 @@ def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_pa
     pd.read_csv(path).assign(grade=[1, 2, 3] * 6).to_csv(path, index=False)
     merged = {"source.columns.grade.map": {"1": "low", "2": "high", "3": "high"}}
     for changes, expected in (({"data.classes": [1, 2, 3]}, [6, 6, 6]), (merged, [6, 12])):
-        sites = plan_file(study, changes).surveys[0].sites.values()
+        sites = plan_file(study, changes).summaries[0].sites.values()
         assert np.sum([site.records for site in sites], axis=0).tolist() == expected
     (tmp_path / "drafted.toml").write_text(draft_study([path], "grade", tmp_path / "drafted.toml").text)
-    (survey,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).surveys
+    (survey,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).summaries
     assert (survey.variant.schema.kind, survey.variant.schema.patient) == ("volume", "patient")
     assert all(site.masks for site in survey.sites.values())

@@ -35,12 +35,12 @@ def refusal(study, **changes):
 
 
 def fingerprints(study, changes=None):
-    return {name: site.fingerprint for name, site in plan_file(study, changes or {}).surveys[0].sites.items()}
+    return {name: site.fingerprint for name, site in plan_file(study, changes or {}).summaries[0].sites.items()}
 
 
 def cohort(plan):
     return pd.DataFrame(
-        cohort_rows(plan.surveys[0]), columns=["site", "section", "item", "level", "statistic", "value"]
+        cohort_rows(plan.summaries[0]), columns=["site", "section", "item", "level", "statistic", "value"]
     )
 
 
@@ -77,7 +77,7 @@ def test_one_truncated_file_among_1000_is_named_and_clutter_is_ignored(tmp_path)
 def test_folders_a_manifest_and_renamed_files_are_the_same_data(tmp_path):
     study = tile_study(tmp_path)
     expected, listed = fingerprints(study), manifest(tmp_path / "tiles")
-    assert plan_file(study, {}).surveys[0].sites["holdout"].people == 6
+    assert plan_file(study, {}).summaries[0].sites["holdout"].people == 6
 
     windows = listed.assign(path=listed["path"].str.replace("/", "\\")).sample(frac=1, random_state=0)
     windows.rename(columns={"path": "File"}).to_csv(tmp_path / "tiles" / "list.csv", index=False, sep=";")
@@ -97,7 +97,7 @@ def test_folders_can_name_sites_and_parts(tmp_path):
         write_tiles(tmp_path / "tiles" / place, 4 + seed, 1, seed)
     changes = {"data": {"split": "part"}, "source": {"patient_pattern": None}, "evaluation": {"validation": None}}
     study = tile_study(tmp_path, simulate={"by": "lab", "sites": None, "holdout": None}, **changes)
-    sites = plan_file(study, {}).surveys[0].sites
+    sites = plan_file(study, {}).summaries[0].sites
     assert {name: site.sizes[0].tolist() for name, site in sites.items()} == {"north": [4, 5, 6], "south": [7, 0, 8]}
     assert "are parts of a split" in refusal(study, **{"data.split": False})
 
@@ -149,9 +149,9 @@ def test_copies_are_reported_across_splits_sites_and_classes(tmp_path):
         ["b", "copies_in_two_classes", 2],
         ["b", "copies_at_other_sites", 1],
     ]
-    assert sum("duplicate images" in notice.text for notice in notices(plan.surveys[0])) == 3
+    assert sum("duplicate images" in notice.text for notice in notices(plan.summaries[0])) == 3
     assert "test/blue/again.tif = train/blue/P000_0.png" in plan.remarks[0]
-    dropped = plan_file(study, {}).surveys[0].sites["a"]
+    dropped = plan_file(study, {}).summaries[0].sites["a"]
     assert (dropped.excluded["duplicate"], dropped.sizes[0].tolist()) == (1, [4, 0, 4])
 
 
@@ -196,7 +196,7 @@ def test_a_manifest_finds_a_name_in_either_form_of_its_accent_and_names_a_lack_o
     (tmp_path / "tiles/blue/P000_0.png").rename(tmp_path / "tiles/blue/P000_\u00e9.png")
     table = manifest(tmp_path / "tiles")
     table.assign(path=table["path"].str.normalize("NFD")).to_csv(tmp_path / "tiles" / "m.csv", index=False)
-    assert sum(site.size for site in plan_file(study, {}).surveys[0].sites.values()) == 48
+    assert sum(site.size for site in plan_file(study, {}).summaries[0].sites.values()) == 48
     table.assign(label="").to_csv(tmp_path / "tiles" / "m.csv", index=False)
     assert "0 patients" in refusal(study)
 
@@ -229,7 +229,7 @@ def test_init_drafts_a_study_that_checks(tmp_path, form):
     (tmp_path / "study.toml").write_text(draft.text, encoding="utf-8")
     (variant,) = fedstudy.load_study(tmp_path / "study.toml").variants
     assert variant.arms["fedavg"].preprocess.size == 64 and variant.schema.classes == ["Uninfected", "brown"]
-    sites = plan_file(tmp_path / "study.toml", {"model.weights": "random"}).surveys[0].sites.values()
+    sites = plan_file(tmp_path / "study.toml", {"model.weights": "random"}).summaries[0].sites.values()
     assert sum(site.people for site in sites) == 48 * len(data)
 
 
