@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import tomlkit
 
+import fedstudy
 from fedstudy.data.readers.reader import read_source, read_unlabelled
 from fedstudy.data.records import Fault
 from fedstudy.data.schema import Schema
@@ -19,14 +21,15 @@ from contextlib import closing
 
 import pandas as pd
 
-from fedstudy.data.readers.reader import TableReader
+from fedstudy.extend import TableReader
 
 
 class Sqlite(TableReader):
     table: str
+    database: str | None = None
 
     def fetch(self, path, columns):
-        with closing(sqlite3.connect(path)) as database:
+        with closing(sqlite3.connect(self.database or path)) as database:
             return pd.read_sql(f"select {', '.join(columns)} from {self.table}", database)
 """
 COLUMNS = {"age": {"type": "number", "range": [18, 110]}, "sex": {"type": "category", "levels": ["female", "male"]}}
@@ -73,7 +76,7 @@ def test_it_reads_new_patients_for_a_prediction(source):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"options": {}}, r"source.options.table.*Field required.*Its keys are table"),
+        ({"options": {}}, r"source.options.table.*Field required.*Its keys are table and database"),
         ({"options": {"table": "stays", "password": "hunter2"}}, r"source.options.password"),
         ({"options": {"table": "hunter2"}}, r'wards.db.*The reader "wards" failed with DatabaseError'),
         ({"options": {"table": "none"}}, r"wards.db.*no rows"),
@@ -90,3 +93,27 @@ def test_a_fault_is_named_without_quoting_an_option_or_the_readers_own_error(sou
 def test_it_is_refused_for_images(source):
     with pytest.raises(StudyError, match="this study has 2D images"):
         read_source(Schema(kind="image", classes=["no", "yes"]), source())
+
+
+@pytest.mark.slow
+def test_a_study_whose_source_has_no_path_gives_the_results_of_the_same_rows_in_a_file(source, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.integers(30, 90, 300), "sex": rng.choice(["female", "male"], 300)})
+    table = table.assign(id=range(300), died=np.where(rng.logistic(60, 10, 300) < table["age"], "yes", "no"))
+    table.to_csv(tmp_path / "all.csv", index=False)
+    database = sqlite3.connect(tmp_path / "all.db")
+    table.to_sql("stays", database)
+    database.close()
+    study = {
+        "name": "Generated patients",
+        "data": {"label": "died", "classes": ["no", "yes"], "patient": "id", "columns": COLUMNS},
+        "simulate": {"sites": 2},
+        "model": {"type": "logistic"},
+        "methods": {"exact": {}},
+    }
+    options, found = {"table": "stays", "database": str(tmp_path / "all.db")}, []
+    for at, keys in enumerate([{"path": "all.csv"}, {"reader": "wards", "options": options}]):
+        (tmp_path / "study.toml").write_text(tomlkit.dumps(study | {"source": keys}))
+        found.append(fedstudy.run(tmp_path / "study.toml", tmp_path / str(at)).metrics)
+    pd.testing.assert_frame_equal(*found)
+    assert not any(b"all.db" in path.read_bytes() for path in (tmp_path / "1").rglob("*") if path.is_file())

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedstudy.arrays import Ints
-from fedstudy.codes import code
 from fedstudy.data.cells import Cells, Texts, fitting, texts_of
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
@@ -36,19 +35,8 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
         raise layout.no_rows(name)
 
     top = [_fields(record, separator) for record in records[:TOP_ROWS].to_pylist()]
-    problems = []
-    if source.header is None:
-        at = layout.find_header(top, wanted)
-        header, start = top[at], at + 1
-        problems += layout.check_title(name, top[:at], numbers, header, wanted)
-    else:
-        header = source.header
-        start = int(list(map(code, top[0])) == list(map(code, header)))
+    header, start, problems = layout.find_start(name, top, numbers, wanted, source.header, top)
     records, numbers, top = records[start:], numbers[start:], top[start:]
-    if not len(records):
-        raise layout.no_rows(name)
-    if subheader := layout.check_subheader(name, top, numbers, wanted):
-        records, numbers, top, problems = records[1:], numbers[1:], top[1:], problems + subheader
     layout.check_size(name, len(records), len(header), len(records) * len(wanted.places(header)))
 
     widths = _widths(records, separator)
@@ -71,9 +59,8 @@ def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
 
     places = wanted.places(header)
     columns = (_unwrapped(Cells.from_arrow(each)) for each in _columns(records, separator, width, places))
-    names = [cell.strip() for cell in header]
     regional = separator in ";\t" or _has_decimal_commas(records, separator)
-    return Table(name, names, dict(zip(places, columns, strict=True)), numbers, regional, problems)
+    return Table(name, header, dict(zip(places, columns, strict=True)), numbers, regional, problems)
 
 
 def _has_decimal_commas(records: Texts, separator: str) -> bool:

@@ -88,7 +88,25 @@ def no_rows(name: str) -> StudyError:
     return StudyError(Problem(name, "It has no rows of data.", "Export it again, or correct `path`."))
 
 
-def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int:
+def find_start(
+    name: str, top: list[list[str]], lines: Ints, wanted: Wanted, given: list[str] | None, shown: list[list[str]]
+) -> tuple[list[str], int, list[Problem]]:
+    """Returns the header, the place of the first patient's row, and what is wrong with the rows above that.
+
+    `top` are the first rows, and `shown` the same as a spreadsheet shows them. `given` is the `header` key.
+    """
+    if given is None:
+        at = _find_header(shown, wanted)
+        header, start, problems = shown[at], at + 1, _check_title(name, top[:at], lines, shown[at], wanted)
+    else:
+        header, start, problems = given, int(list(map(code, top[0])) == list(map(code, given))), []
+    if start >= len(lines):
+        raise no_rows(name)
+    subheader = _check_subheader(name, top[start:], lines[start:], wanted)
+    return [cell.strip() for cell in header], start + bool(subheader), problems + subheader
+
+
+def _find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int:
     """Returns which of the first rows names the columns. The rows above it are a title."""
     fits = [wanted.fit(row) for row in top]
     if max(fits)[0]:
@@ -103,7 +121,7 @@ def is_header(row: Sequence[str]) -> bool:
     return not any(map(is_number, filled)) and len(set(filled)) > 0.9 * len(filled)
 
 
-def check_title(
+def _check_title(
     name: str, above: Sequence[Sequence[str]], lines: Ints, header: Sequence[str], wanted: Wanted
 ) -> list[Problem]:
     """Looks above the header for more names, and for patients whom sorting has moved there."""
@@ -123,7 +141,7 @@ def check_title(
     return [Problem(name, cause, "Move the header above all the data, or delete what is not data.")]
 
 
-def check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted: Wanted) -> list[Problem]:
+def _check_subheader(name: str, top: Sequence[Sequence[str]], lines: Ints, wanted: Wanted) -> list[Problem]:
     """Looks for units or more names in the first row of data: words above numbers that no patient has."""
     words = {at: code(cell) for at, cell in enumerate(top[0]) if code(cell) not in USUAL_GAPS}
     if any(is_number(word) or word in wanted.levels for word in words.values()):

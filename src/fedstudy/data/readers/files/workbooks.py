@@ -50,23 +50,14 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
     lines, rows = np.array([line for line, _ in numbered]), [row for _, row in numbered]
 
     top = [list(map(as_text, row)) for row in rows[:TOP_ROWS]]
-    problems = []
-    if source.header is None:
-        shown = _merged_down(top, lines, spans)
-        at = layout.find_header(shown, wanted)
-        header, start = [cell.strip() for cell in shown[at]], at + 1
-        problems += layout.check_title(name, top[:at], lines, header, wanted)
-    else:
+    given = source.header
+    if given is not None:
         filled = [any(row[at] != "" for row in rows) for at in range(len(rows[0]))]
         # A sheet ends with its last filled column.
-        header = layout.place_header(name, source.header, filled + [False] * (len(source.header) - len(filled)))
-        rows = [row + [""] * (len(header) - len(row)) for row in rows]
-        start = int(list(map(code, top[0])) == list(map(code, header)))
+        given = layout.place_header(name, given, filled + [False] * (len(given) - len(filled)))
+        rows = [row + [""] * (len(given) - len(row)) for row in rows]
+    header, start, problems = layout.find_start(name, top, lines, wanted, given, _merged_down(top, lines, spans))
     rows, lines, top = rows[start:], lines[start:], top[start:]
-    if not rows:
-        raise layout.no_rows(name)
-    if subheader := layout.check_subheader(name, top, lines, wanted):
-        rows, lines, top, problems = rows[1:], lines[1:], top[1:], problems + subheader
 
     last = [list(map(as_text, row)) for row in rows[-LAST_ROWS:]]
     problems += layout.check_footer(name, top[: len(rows) - LAST_ROWS], last, lines, wanted)
