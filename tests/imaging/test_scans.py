@@ -250,7 +250,10 @@ def test_a_histogram_shift_is_monotone_each_sites_own_and_spares_the_holdout(tmp
     }
 
     pipeline = (
-        plan_file(study, {}).summaries[0].variant.arms["fedavg"].pipeline(plan_file(study, {}).summaries[0].variant.schema)
+        plan_file(study, {})
+        .summaries[0]
+        .variant.arms["fedavg"]
+        .pipeline(plan_file(study, {}).summaries[0].variant.schema)
     )
     plain = plan_file(study, {"simulate.histogram_shift": False}).simulations[0]._cohorts
     before, after = (
