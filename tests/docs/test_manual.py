@@ -160,3 +160,10 @@ def test_the_site_builds_without_a_warning_and_its_search_works_offline(tmp_path
     page.wait_for_url("**/how-to/certificates.html*")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert [url for url in fetched if not url.startswith(("file:", "data:"))] == []
+
+
+def test_the_files_that_the_manual_names_exist():
+    named = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", text("architecture.md"))
+    named += re.findall(r"`(?:python )?((?:examples|benchmarks|tests)/[\w/.]+)", "".join(map(text, PAGES)))
+    missing = [path for path in named if not any((top / path).exists() for top in (ROOT, ROOT / "src/fedstudy"))]
+    assert len(named) > 40 and missing == []
