@@ -62,9 +62,9 @@ CLASSIC = {
 def findings(studies, inputs, rng):
     """One study's results beside the truth: a row for each site and arm. The others' are less the reference's."""
     fits = {arm: studies.fits(own, rng) for arm, own in inputs.items()}
-    outcomes = {arm: studies.outcome(inputs[arm], own) for arm, own in fits.items()}
+    results = {arm: studies.result(inputs[arm], own) for arm, own in fits.items()}
     true = {arm: studies.truths(arm, own, rng) for arm, own in fits.items()}
-    twins = studies.analysis(outcomes, TWIN)
+    twins = studies.analysis(results, TWIN)
     metric = studies.design.metric
     for site in (*studies.sites, MEAN):
         evidence = twins.evidence(REFERENCE, site, metric)
@@ -74,7 +74,7 @@ def findings(studies, inputs, rng):
     values = {arm: twins.estimate(twins.evidence(arm, MEAN, metric)).values for arm in twins.available}
     classic = {name: test.p for test in classic_tests(values) for name, kinds in CLASSIC.items() if test.test in kinds}
     for arm in studies.design.arms[1:]:
-        for one in studies.analysis(outcomes, arm).comparisons():
+        for one in studies.analysis(results, arm).comparisons():
             found = {name: getattr(one, name) for name in ("site", "low", "high", "p_adjusted", "verdict")}
             found |= {"arm": arm, "estimate": one.difference, "truth": true[arm][one.site] - true[REFERENCE][one.site]}
             yield found | (classic if (arm, one.site) == (TWIN, MEAN) else {})
@@ -95,7 +95,7 @@ def simulated(name, design, count):
     if design.repeats:
         # The learner's expectation is the mean over all cohorts. Twins' are equal by symmetry.
         table["truth"] = table.groupby(["arm", "site"])["truth"].transform("mean").where(table["arm"] != TWIN, 0)
-    return table.assign(margin=studies.survey.variant.evaluation.margin)
+    return table.assign(margin=studies.summary.variant.evaluation.margin)
 
 
 def events(table):

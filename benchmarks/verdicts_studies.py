@@ -171,7 +171,7 @@ class Studies:
         sizes = [sum(len(rows) * self.labels[rows].any() for rows in self.tested[site]) for site in true]
         return true | {"mean": np.average(list(true.values()), weights=sizes)}
 
-    def outcome(self, inputs, fits):
+    def result(self, inputs, fits):
         logits = {id(fit): fit(inputs)[..., None] * [0, 1] for fit in {id(fit): fit for fit in fits.values()}.values()}
         logits = {site: logits[id(fit)] for site, fit in fits.items()}
         tested = {site: self._examined(site, own) for site, own in logits.items()}
@@ -180,9 +180,9 @@ class Studies:
             scores[ALL] = self._of_all_records(tested)
         return ArmResult(scores=scores)
 
-    def analysis(self, outcomes, arm):
+    def analysis(self, results, arm):
         """As a study of two arms, where Holm's adjustment guards `mean` least."""
-        return Analysis(self.summary, {name: outcomes[name] for name in (REFERENCE, arm)})
+        return Analysis(self.summary, {name: results[name] for name in (REFERENCE, arm)})
 
     def _examined(self, site, logits):
         each = zip(self.trials, self.patients[site], self.tested[site], logits, strict=True)
