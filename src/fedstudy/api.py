@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ class _Watcher:
         self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
 
     def train(self, plan: Plan, out: Path, beside: Collection[str]) -> None:
-        arms = {variant.name: [*candidate_names(variant), *variant.arms] for variant in plan.study.variants}
+        arms = {one.name: [*chain(*candidate_names(one)), *one.arms] for one in plan.study.variants}
         shares = {(variant, arm): 0.0 for variant in arms for arm in arms[variant]}
 
         def advance(variant: str, arm: str, done: float) -> None:

@@ -6,16 +6,17 @@ import os
 import shlex
 import subprocess
 from collections.abc import Iterable
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Argument, Option
 
 from fedstudy.cli import hub_commands as hub
 from fedstudy.cli import site_commands as site
 from fedstudy.cli.errors import explained, printable, tolerate_any_encoding
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
+from fedstudy.problems import StudyError, counted
 from fedstudy.version import VERSION
 
 app = typer.Typer(
@@ -29,29 +30,11 @@ app = typer.Typer(
 app.add_typer(hub.app, name="hub")
 app.add_typer(site.app, name="site")
 
-ModelFolder = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A saved model, such as results/models/main/fedavg.")
-]
-SourceFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A source file that recodes DATA to the study's terms.")
-]
-Encoding = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The file's encoding, if not UTF-8, such as cp1252.")
-]
-Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read, if a workbook has several.")]
-
-
-class Explanation(StrEnum):
-    SHAP = "shap"
-    GRADCAM = "gradcam"
-    HIRESCAM = "hirescam"
-    LIME = "lime"
-
-
-class DemoKind(StrEnum):
-    TABLE = "table"
-    IMAGE = "image"
-    VOLUME = "volume"
+ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="A saved model, such as results/models/main/fedavg.")]
+SourceFile = Annotated[Path | None, Option(metavar="FILE", help="A source file that recodes DATA for the study.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The file's encoding, if not UTF-8, such as cp1252.")]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet to read, if a workbook has several.")]
+Explanation = Literal["shap", "gradcam", "hirescam", "lime"]
 
 
 def _show_version(asked: bool) -> None:
@@ -62,20 +45,20 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
 
 
 @app.command()
 def demo(
-    kind: Annotated[DemoKind, typer.Argument(help="The kind of data.")] = DemoKind.TABLE,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")] = Path("fedstudy-demo"),
+    kind: Annotated[Literal["table", "image", "volume"], Argument(help="The kind of data.")] = "table",
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")] = Path("fedstudy-demo"),
 ) -> None:
     """Run a whole study with no download."""
     from fedstudy.draft.demo.table_demo import STUDY, write_demo
 
-    beside = write_demo(out, kind.value)
+    beside = write_demo(out, kind)
     _run(out / STUDY, out, [], beside=beside)
     typer.echo(f"To go on, edit {out / STUDY} and run it with another --out.")
 
@@ -84,22 +67,20 @@ def demo(
 def init(
     data: Annotated[
         list[Path],
-        typer.Argument(
-            metavar="DATA...", help="A table, manifest or folder of class folders, or one for each hospital."
-        ),
+        Argument(metavar="DATA...", help="A table, manifest or folder of classes, or one for each hospital."),
     ],
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column to predict. Class folders need none.")
+        str | None, Option(metavar="COLUMN", help="The column to predict. Class folders need none.")
     ] = None,
-    site_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of hospitals.")] = None,
-    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of patients' ids.")] = None,
+    site_column: Annotated[str | None, Option(metavar="COLUMN", help="The column of hospitals.")] = None,
+    patient: Annotated[str | None, Option(metavar="COLUMN", help="The column of patients' ids.")] = None,
     patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="A pattern that finds the patient's id in an image's name.")
+        str | None, Option(metavar="REGEX", help="A pattern that finds the patient's id in an image's name.")
     ] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
-    dictionary: Annotated[Path | None, typer.Option(metavar="FILE", help="A REDCap export's data dictionary.")] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
+    dictionary: Annotated[Path | None, Option(metavar="FILE", help="A REDCap export's data dictionary.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
 ) -> None:
     """Draft a study file from your data."""
     from fedstudy.draft.init.table_study import draft_study
@@ -114,8 +95,8 @@ def init(
 @app.command()
 def harmonise(
     study: StudyFile,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The hospital's table.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
+    data: Annotated[Path, Argument(metavar="DATA", help="The hospital's table.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
     encoding: Encoding = None,
     sheet: Sheet = None,
     changes: Changes = None,
@@ -143,11 +124,11 @@ def check(study: StudyFile, changes: Changes = None) -> None:
 @app.command()
 def run(
     study: StudyFile,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The results folder.")] = Path("results"),
+    out: Annotated[Path, Option(metavar="DIR", help="The results folder.")] = Path("results"),
     changes: Changes = None,
-    hub: Annotated[Path | None, typer.Option(metavar="DIR", help="Run across the hospitals of this hub.")] = None,
+    hub: Annotated[Path | None, Option(metavar="DIR", help="Run across the hospitals of this hub.")] = None,
     wait: Annotated[
-        float | None, typer.Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
+        float | None, Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
     ] = None,
     device: Device = "auto",
     jobs: Jobs = None,
@@ -159,7 +140,7 @@ def run(
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results folder.")]) -> None:
+def report(folder: Annotated[Path, Argument(metavar="DIR", help="A results folder.")]) -> None:
     """Rebuild the report of a finished run."""
     from fedstudy.report.page import write_report
     from fedstudy.results.results_folder import read_results
@@ -171,15 +152,14 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A results
 @app.command()
 def predict(
     model: ModelFolder,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, or a folder, manifest or file of images.")],
-    out: Annotated[Path, typer.Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
+    data: Annotated[Path, Argument(metavar="DATA", help="A table, or a folder, manifest or file of images.")],
+    out: Annotated[Path, Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
     source: SourceFile = None,
     device: Device = "auto",
 ) -> None:
     """Score new rows or images with a saved model."""
     from fedstudy.models.imaging.device import using_device
     from fedstudy.predict.saved_model import load_model
-    from fedstudy.problems import counted
 
     with using_device(device):
         predictions = load_model(model).predictions(data, source)
@@ -194,11 +174,9 @@ def predict(
 @app.command()
 def explain(
     model: ModelFolder,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The records to explain, as for predict.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")] = Path("explanations"),
-    method: Annotated[
-        Explanation | None, typer.Option(help="How to explain. [default: shap for tables, else gradcam]")
-    ] = None,
+    data: Annotated[Path, Argument(metavar="DATA", help="The records to explain, as for predict.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write to.")] = Path("explanations"),
+    method: Annotated[Explanation | None, Option(help="How to explain. [default: shap, or gradcam for images]")] = None,
     source: SourceFile = None,
     device: Device = "auto",
 ) -> None:
@@ -207,12 +185,11 @@ def explain(
     from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explanations, write_beside
     from fedstudy.predict.image_explanation import explain_images
     from fedstudy.predict.saved_model import load_model
-    from fedstudy.problems import counted
     from fedstudy.report.explanations import write_explanations
     from fedstudy.report.galleries import write_gallery
 
     saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
-    if (chosen := chosen_method(saved, method)) == Explanation.SHAP:
+    if (chosen := chosen_method(saved, method)) == "shap":
         found = explanations(saved, data, source)
         write_explanations(found.table, title, write_beside(found, out))
         explained, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
@@ -228,11 +205,10 @@ def explain(
 
 @app.command()
 def scrub(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model's folder, or a results folder or kit.")],
+    path: Annotated[Path, Argument(metavar="PATH", help="A model's folder, or a results folder or kit.")],
 ) -> None:
     """Rewrite models that an earlier version saved, without patients' values."""
     from fedstudy.predict import scrubbing
-    from fedstudy.problems import StudyError, counted
 
     done = scrubbing.scrub(path)
     for folder, lost in done.rewritten.items():

@@ -36,6 +36,7 @@ FORMAT = 2
 CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
 ANOTHERS = f"This is damaged, or belongs to another model than the {CARD} beside it."
 COPY_AGAIN = "Copy the whole folder again."
+_NAME_ONE = "Name a folder such as results/models/main/fedavg."
 _SEAL = "own_digest"
 
 
@@ -119,11 +120,7 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
     """Reads and checks a model's folder. The predictor is returned as it was written, in any format."""
     if not (folder / CARD).is_file():
         inside = sorted(str(card.parent) for depth in range(1, 5) for card in folder.glob("*/" * depth + CARD))
-        remedy = (
-            f"Use one of: {listing(inside, last='or')}."
-            if inside
-            else "Name a folder such as results/models/main/fedavg."
-        )
+        remedy = f"Use one of: {listing(inside, last='or')}." if inside else _NAME_ONE
         raise StudyError(Problem(str(folder), "This is not the folder of one model.", remedy))
     try:
         fields = json.loads((folder / CARD).read_bytes())

@@ -27,6 +27,7 @@ class ArmResult(Message):
     seconds: float = 0
     remarks: list[str] = []
     regressions: dict[str, Predictor] = {}  # the saved fits, if they have coefficients
+    files: dict[str, str] | None = None  # the digests of the model files, if this batch saved its models
     tally: Tally | None = None
     subgroups: dict[str, list[LevelScores]] = {}
     group: GroupScores | None = None  # the scores of the sites that withhold their own, taken together

@@ -47,9 +47,8 @@ def read_record(folder: Path) -> RunRecord:
         return RunRecord.model_validate(upgraded(fields, UPGRADES, folder) if ours else fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         cause = f"This is not a results folder: its {RECORD} is missing, damaged or another program's."
-        raise StudyError(
-            Problem(str(folder), cause, "Name a folder that `fedstudy run` made, or a new one to run in.")
-        ) from None
+        remedy = "Name a folder that `fedstudy run` made, or a new one to run in."
+        raise StudyError(Problem(str(folder), cause, remedy)) from None
 
 
 def write_record(folder: Path, record: RunRecord) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from fedstudy.arrays import State
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
 from fedstudy.evaluation.cohort.withholding import Withheld
-from fedstudy.evaluation.scoring.score_histograms import counts_for_choice
+from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
 from fedstudy.evaluation.scoring.scores import Held, Scores
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.evaluation.scoring.subgroup_scores import LevelScores, ScoreSubgroups
@@ -17,7 +17,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold, best_cuts, wi
 from fedstudy.explain.importance import CountSplits, WeighColumns, splits_by_column, weighed
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Fitted, Run
-from fedstudy.models.model import Predictor
+from fedstudy.outcomes.counts import Counts
 from fedstudy.results.site_summary import SiteSummary
 
 
@@ -29,23 +29,15 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
     if run.arm.threshold != "youden":
         return fitted, {}
     if fitted.shared:
-        cuts = given.get(ALL)
-        if cuts is None:
-            cuts = best_cuts(
-                lambda task: counts_for_choice(
-                    run.federation, dict.fromkeys(run.sites, task), run.schema.outcome, run.arm.rules
-                ),
-                run.arm.name,
-                run.trials,
-                fitted.shared.for_scoring(run.arm, run.schema),
-            )
+
+        def count(task: CountScores) -> Counts:
+            return counts_for_choice(run.federation, dict.fromkeys(run.sites, task), run.schema.outcome, run.arm.rules)
+
+        sent = fitted.shared.for_scoring(run.arm, run.schema)
+        cuts = given[ALL] if ALL in given else best_cuts(count, run.arm.name, run.trials, sent)
         return fitted.model_copy(update={"shared": with_cuts(fitted.shared, cuts)}), {ALL: cuts}
-    replies = run.federation.ask(
-        {
-            site: ChooseThreshold(arm=run.arm.name, trials=run.trials, name=name, given=given.get(site))
-            for site, name in fitted.own.items()
-        }
-    )
+    task = partial(ChooseThreshold, arm=run.arm.name, trials=run.trials)
+    replies = run.federation.ask({site: task(name=name, given=given.get(site)) for site, name in fitted.own.items()})
     own = {site: reply.name for site, reply in replies.items()}
     return fitted.model_copy(update={"own": own}), {site: reply.logits for site, reply in replies.items()}
 
@@ -139,12 +131,8 @@ class Assessment:
         run = self.run
         if not (run.arm.training.balance or run.arm.preprocess.outliers):
             return {}
-        replies = run.federation.ask(
-            {
-                site: DescribeSifting(arm=run.arm.name, trials=run.trials, hidden=self.summary.sites[site].hidden)
-                for site in run.sites
-            }
-        )
+        task = partial(DescribeSifting, arm=run.arm.name, trials=run.trials)
+        replies = run.federation.ask({site: task(hidden=self.summary.sites[site].hidden) for site in run.sites})
         return {site: replies[site].figures for site in run.sites}
 
     def _splits(self) -> State:
@@ -182,23 +170,17 @@ class Assessment:
 
     def _serving(self, site: str, fitted: Fitted) -> list[Held]:
         """Returns the predictors that a site is scored with. If it has no model of its own, those are the others'."""
-        if fitted.shared:
-            return [self._shared if fitted is self.fitted else self._sent(fitted.shared)]
-        if site in fitted.own:
+        if site in fitted.own and not fitted.shared:
             return [fitted.own[site]]
-        if self.summary.lacks(self.run.arm, site):
+        if not fitted.shared and self.summary.lacks(self.run.arm, site):
             return []
-        return self._released if fitted is self.fitted else list(map(self._sent, release(self.run, fitted).values()))
+        return self._sent_to_all if fitted is self.fitted else self._sent(fitted)
 
     @cached_property
-    def _released(self) -> list[Held]:
-        """The sites' own models, fetched once however many test-only sites there are."""
-        return list(map(self._sent, release(self.run, self.fitted).values()))
+    def _sent_to_all(self) -> list[Held]:
+        """The arm's own predictors, which are fetched and reduced once, however many sites get them."""
+        return self._sent(self.fitted)
 
-    @cached_property
-    def _shared(self) -> Held:
-        assert self.fitted.shared
-        return self._sent(self.fitted.shared)
-
-    def _sent(self, predictor: Predictor) -> Held:
-        return predictor.for_scoring(self.run.arm, self.run.schema)
+    def _sent(self, fitted: Fitted) -> list[Held]:
+        predictors = [fitted.shared] if fitted.shared else release(self.run, fitted).values()
+        return [predictor.for_scoring(self.run.arm, self.run.schema) for predictor in predictors]

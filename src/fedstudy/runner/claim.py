@@ -10,7 +10,6 @@ from fedstudy.files import PARTIAL
 from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.run_record import RECORD, RunRecord, read_record, write_record
-from fedstudy.results.variant_record import VariantRecord
 from fedstudy.study.differences import differences
 from fedstudy.study.study import Study
 from fedstudy.study.study_upgrades import as_read_by
@@ -145,16 +144,13 @@ def _require_inputs(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
     if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
         cause = f"The weights in {listing(swapped)} have changed since this run began."
         raise _refusal(folder, cause, f"Restore them to resume. {_ELSEWHERE}")
-    moved = [
-        site
-        for name, variant in fresh.variants.items()
-        for site in variant.sites | held.variants[name].sites
-        if _fingerprint(variant, site) != _fingerprint(held.variants[name], site)
-    ]
+    moved = sorted(
+        {site for name in fresh.variants for site, _ in _fingerprints(fresh, name) ^ _fingerprints(held, name)}
+    )
     if moved or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
-        cause = f"The data of {listing(list(dict.fromkeys(moved))) or 'the source'} has changed since this run began."
+        cause = f"The data of {listing(moved) or 'the source'} has changed since this run began."
         raise _refusal(folder, cause, f"Restore the data to resume. {_ELSEWHERE}")
 
 
-def _fingerprint(variant: VariantRecord, site: str) -> str | None:
-    return variant.sites[site].fingerprint if site in variant.sites else None
+def _fingerprints(record: RunRecord, variant: str) -> set[tuple[str, str]]:
+    return {(name, site.fingerprint) for name, site in record.variants[variant].sites.items()}

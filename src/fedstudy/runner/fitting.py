@@ -26,7 +26,7 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Run
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.outcomes.counts import FINE, Counts
-from fedstudy.predict.digests import Digests, changed, digests_of
+from fedstudy.predict.digests import changed, digests_of
 from fedstudy.predict.model_folder import model_files, save_model
 from fedstudy.problems import listing
 from fedstudy.results.arm_result import ArmResult
@@ -42,10 +42,6 @@ T = TypeVar("T")
 
 class _Validated(Message):
     cells: Array  # [trial, cell]
-
-
-class _Saved(Message):
-    digests: Digests  # those of an arm's model files
 
 
 @dataclass(frozen=True)
@@ -109,10 +105,9 @@ class Fitting:
             # It has no validation rows, so it trains for as long as the trials found best, and takes their threshold.
             last = replace(run([FINAL_FIT]), epochs=result.typical_epochs(), ratings=result.typical_ratings())
             final = self._batch(last, [], save=True, explain=False, cuts=result.typical_cuts())
-            seconds, remarks = result.seconds + final.seconds, list(dict.fromkeys(result.remarks + final.remarks))
-            result = result.model_copy(
-                update={"seconds": seconds, "remarks": remarks, "regressions": final.regressions}
-            )
+            remarks = list(dict.fromkeys(result.remarks + final.remarks))
+            changes = {"seconds": result.seconds + final.seconds, "remarks": remarks, "regressions": final.regressions}
+            result = result.model_copy(update=changes)
         self.progress(arm.name, 1)
         return result
 
@@ -134,13 +129,10 @@ class Fitting:
 
     def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> ArmResult:
         """Returns a batch's result from its checkpoint, unless that or the models that it saved are gone."""
-        name, models = f"result of {run.arm.name}", f"models of {run.arm.name}"
-        result, saved = run.checkpoints.find(name, ArmResult), run.checkpoints.find(models, _Saved)
-        if result is None or (save and (saved is None or changed(self.models, saved.digests))):
+        name = f"result of {run.arm.name}"
+        result = run.checkpoints.find(name, ArmResult)
+        if result is None or (save and (result.files is None or changed(self.models, result.files))):
             result = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
-            if save:
-                files = model_files(self.models / folder_name(run.arm.name))
-                run.checkpoints.save(models, _Saved(digests=digests_of(self.models, files)))
             run.checkpoints.save(name, result)
         return result
 
@@ -166,6 +158,7 @@ class Fitting:
             cuts=cuts,
             remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
             regressions=saved if run.arm.model.gives_coefficients else {},
+            files=digests_of(self.models, model_files(self.models / folder_name(run.arm.name))) if save else None,
             seconds=time.perf_counter() - began,
         )
 
@@ -186,16 +179,11 @@ class Fitting:
         return saved
 
     def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:
+        """Saves a predictor. An ensemble that has votes for each site also gets a folder for each."""
         masks = any(site.masks for site in self.summary.sites.values())
         anywhere = {key: votes for key, votes in predictor.votes.items() if key == ANYWHERE}
-        save_model(
-            folder,
-            self.summary.variant,
-            run.arm,
-            predictor.model_copy(update={"votes": anywhere}),
-            run.trials[0],
-            masks,
-        )
+        general = predictor.model_copy(update={"votes": anywhere})
+        save_model(folder, self.summary.variant, run.arm, general, run.trials[0], masks)
         for place, site in enumerate(sorted(run.strata, key=code)):
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})

@@ -57,9 +57,8 @@ def earlier(summary: SiteSummary, arm: Arm) -> Earlier | None:
         raise refuse("That ensemble has another [model] or [preprocess].", "Use the earlier study's.")
     if origin.splits != _splits(summary, summary.variant.evaluation.trials()[0]):
         cause = "That ensemble was trained on another split, so its training rows could be tested on here."
-        raise refuse(
-            cause, "Keep the earlier study's seed, [data], test and validation. It needs no folds or final fit."
-        )
+        remedy = "Keep the earlier study's seed, [data], test and validation. It needs no folds or final fit."
+        raise refuse(cause, remedy)
     before = {code(site): fingerprint for site, fingerprint in origin.fingerprints.items()}
     moved = [
         name

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Literal
 
 from fedstudy import plugins
 from fedstudy.evaluation.cohort.describe import Description
@@ -20,8 +19,6 @@ from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.starts import start_digests
 from fedstudy.study.study import Study
 from fedstudy.version import VERSION
-
-_WITHHOLDS: tuple[Literal["nothing", "risks", "results"], ...] = ("nothing", "risks", "results")
 
 
 def now() -> str:
@@ -73,7 +70,7 @@ def _variant_record(summary: SiteSummary) -> VariantRecord:
                 patients=site.patients,
                 tested_patients=_tested_patients(site),
                 min_count=site.min_count,
-                withholds=_WITHHOLDS[site.withheld if name in tested else Withheld.NOTHING],
+                withholds=("nothing", "risks", "results")[site.withheld if name in tested else Withheld.NOTHING],
                 counted=name in counted or name not in tested,
             )
             for name, site in summary.sites.items()

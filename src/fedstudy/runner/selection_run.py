@@ -10,13 +10,10 @@ from fedstudy.runner.planning.starts import too_small
 from fedstudy.study.study import Step, Variant
 
 
-def candidate_name(number: int, label: str) -> str:
-    return f"select {number}: {label}"
-
-
-def candidate_names(variant: Variant) -> list[str]:
+def candidate_names(variant: Variant) -> list[list[str]]:
+    """Returns the names that a run's progress gives to each stage's candidates."""
     stages = variant.selection.stages if variant.selection else []
-    return [candidate_name(number, label) for number, stage in enumerate(stages, 1) for label in stage.candidates]
+    return [[f"select {number}: {label}" for label in stage.candidates] for number, stage in enumerate(stages, 1)]
 
 
 def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> tuple[Variant, list[Candidate]]:
@@ -35,7 +32,7 @@ def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> tup
                 notes[at:] = [f"It does not go with the earlier winners. {error.problems[0].cause}"]
         if all(notes):
             raise StudyError(Problem(stage.key, f"No candidate can win. {notes[0]}", "Change this stage's keys."))
-        names = [candidate_name(number, label) for label in labels]
+        names = candidate_names(variant)[number - 1]
         scores = {at: opened(one, names[at]).validation(one.arms[stage.method]) for at, one in candidates.items()}
         winner = min(scores, key=lambda at: (bool(notes[at]), _badness(variant, scores[at])))
         for at, label in enumerate(labels):

@@ -26,10 +26,6 @@ class Plan:
     deployment: Deployment | None = None
 
     @property
-    def surveys(self) -> list[SiteSummary]:
-        return self.summaries
-
-    @property
     def remarks(self) -> list[str]:
         """What to tell the user about their files, and about variants that repeat another."""
         remarks = list(dict.fromkeys(remark for simulation in self.simulations for remark in simulation.remarks))
