@@ -123,8 +123,8 @@ def _with_smote(
     rows: Rows, counts: Ints, balance: Balance, schema: Schema, rng: np.random.Generator
 ) -> tuple[Rows, Ints]:
     """Applies SMOTE-NC (Chawla et al. 2002), allowing gaps. A new row counts as the patient that it starts from."""
+    from scipy.spatial import KDTree
     from scipy.stats import mode
-    from sklearn.neighbors import NearestNeighbors
 
     points = _points(rows.features, schema, list(range(len(schema.columns))))
     features, origins = [rows.features], [np.arange(len(rows))]
@@ -133,8 +133,11 @@ def _with_smote(
         if count < 2 or wanted <= 0:
             continue
         members = np.flatnonzero(rows.labels == label)
-        finder = NearestNeighbors(n_neighbors=min(balance.neighbours, count - 1), algorithm="ball_tree")
-        near = members[finder.fit(points[members]).kneighbors(return_distance=False)]
+        neighbours = min(balance.neighbours, count - 1)
+        found = KDTree(points[members]).query(points[members], neighbours + 1)[1]
+        # A row is not its own neighbour, but among equal rows it need not come first.
+        itself_last = np.argsort(found == np.arange(count)[:, None], axis=1, kind="stable")
+        near = members[np.take_along_axis(found, itself_last, axis=1)[:, :neighbours]]
         starts = np.resize(rng.permutation(count), wanted)
         start = rows.features[members[starts]]
         end = rows.features[near[starts, rng.integers(near.shape[1], size=wanted)]]
