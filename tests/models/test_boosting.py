@@ -216,3 +216,18 @@ def test_xgboost_is_imported_only_to_train_and_torch_never(tmp_path):
         "assert {'xgboost', 'torch'} & set(sys.modules) == {'xgboost'}"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_check_says_what_to_install_where_xgboost_cannot_load_openmp(tmp_path):
+    """Every shared library with XGBoost's name fails to load, as its own does on a Mac without libomp."""
+    study = write_study(tmp_path, model={"type": "boosting", "hidden": None}, methods={"exact": {}})
+    script = f"""
+import ctypes, runpy, sys
+load = ctypes.cdll.LoadLibrary
+ctypes.cdll.LoadLibrary = lambda name: load("absent" if "xgboost" in name else name)
+sys.argv = ["fedstudy", "check", {str(study)!r}]
+runpy.run_module("fedstudy", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and "brew install libomp" in " ".join(done.stderr.split())
+    assert "Traceback" not in done.stderr

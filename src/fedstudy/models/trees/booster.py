@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles
+from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:
     import xgboost
@@ -44,20 +46,28 @@ def in_state(states: State) -> list[bytes]:
     return [padded[:length].tobytes() for padded, length in each]
 
 
+def library() -> ModuleType:
+    """Imports XGBoost, which is slow and which most studies do not need."""
+    try:
+        import xgboost
+    except ValueError as error:  # its own error, when a compiled library does not load
+        cause = "Trees need XGBoost, which cannot be loaded. Usually its OpenMP library is missing."
+        remedy = "On macOS run `brew install libomp`. On Windows install Microsoft's Visual C++ Redistributable."
+        raise StudyError(Problem("model", cause, remedy)) from error
+    return xgboost
+
+
 def load(booster: bytes, **settings: Any) -> "xgboost.Booster":
     """Loads it to run on one thread, because the order of XGBoost's float sums depends on their number."""
-    import xgboost  # slow to import, and most studies have no trees
-
-    loaded = xgboost.Booster({"nthread": 1})
+    loaded: xgboost.Booster = library().Booster({"nthread": 1})
     loaded.load_model(bytearray(booster))
     loaded.set_param({"nthread": 1} | settings)
     return loaded
 
 
 def _matrix(features: NDArray[Any], **columns: Any) -> "xgboost.DMatrix":
-    import xgboost
-
-    return xgboost.DMatrix(features, nthread=1, **columns)
+    matrix: xgboost.DMatrix = library().DMatrix(features, nthread=1, **columns)
+    return matrix
 
 
 @lru_cache(maxsize=16)

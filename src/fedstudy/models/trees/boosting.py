@@ -15,7 +15,7 @@ from fedstudy.models.trees import booster
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
-from fedstudy.problems import Problem
+from fedstudy.problems import Problem, StudyError
 
 _CELLS_AT_ONCE = 700_000  # the most in one trial's reply, at up to 24 bytes each
 
@@ -55,6 +55,12 @@ class Boosting(Summable, Continuing):
         if self.dropout:
             remedy = "Give this arm model = { dropout = 0 }, or use the method incremental."
             yield Problem("model.dropout", "exact does not grow trees with dropout (DART).", remedy)
+
+    def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
+        try:
+            booster.library()
+        except StudyError as error:
+            yield from error.problems
 
     def usual_preprocess(self) -> dict[str, Any]:
         return {"impute": "none", "scale": "none"}
