@@ -13,10 +13,10 @@ from pydicom.dataset import FileMetaDataset
 from scipy.spatial.transform import Rotation
 from studies import NO_RULES, one
 
+from fedstudy.data.cohort.simulate import curve
 from fedstudy.data.imaging.cache import digests
 from fedstudy.data.imaging.decoders import read_original
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
-from fedstudy.data.imaging.scans.scanners import curve
 from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
 from fedstudy.results.tables.cohort_table import cohort_rows

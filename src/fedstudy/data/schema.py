@@ -9,8 +9,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_v
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, distinct, distinct_codes
-from fedstudy.data.modalities import MODALITIES, Modality
-from fedstudy.data.modalities import Kind as Kind
+from fedstudy.data.modalities import MODALITIES, Kind, Modality
 from fedstudy.data.source import UNANSWERED
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome

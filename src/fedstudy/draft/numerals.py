@@ -1,9 +1,14 @@
-"""Whether a column's numbers measure something, or only name it, judged by how they are spread."""
+"""Judges a column's numbers by how they are spread: whether they measure something, and how far they can reach."""
 
 import numpy as np
 
 from fedstudy.arrays import Floats
 from fedstudy.draft import names
+
+# So round that a bound is nobody's value.
+_ROUND = (1, 1.5, 2, 3, 5, 7, 10)
+_FEWEST = 50  # values that show how far a column reaches
+_OLDEST = 120
 
 
 def numbers_rows(name: str, values: Floats) -> bool:
@@ -54,3 +59,18 @@ def is_unordered(rows: Floats) -> bool:
     rim = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
     valley = (rim > 2 * counts) & (rim - counts > 4 * np.sqrt(rim + counts))
     return bool(valley.any() or (len(values) <= 12 and counts.max() < 2 * counts.min()))
+
+
+def wide_range(name: str, values: Floats) -> list[float] | None:
+    """Returns a range wide enough for true values but not for a slipped digit, or None if the values cannot tell."""
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST or values.min() < 0 or not 1e-9 < values.max() < 1e12:
+        return None
+    if names.is_age(name) and values.max() <= _OLDEST:
+        return [0, _OLDEST]
+    high, middle = values.max(), np.median(values)
+    # As far again as the values span, or for a skewed column as many times again as they reach past their median.
+    reach = max(2 * high - values.min(), 1.25 * high, high * high / max(middle, high / 100))
+    power = 10.0 ** np.floor(np.log10(reach))
+    bound = float(f"{next(step for step in _ROUND if step * power >= reach or step == 10) * power:.2g}")
+    return [0, int(bound) if bound.is_integer() else bound]

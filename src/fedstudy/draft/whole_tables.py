@@ -1,19 +1,120 @@
-"""Reads whole tables to draft from, and gives the keys of [source] that read them the same way again."""
+"""Reads the tables that a study is drafted from, and judges which of their columns can be features."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from fedstudy.arrays import Ints
 from fedstudy.codes import code
-from fedstudy.data.readers.files.layout import Wanted
+from fedstudy.data.readers.files.layout import Table, Wanted, check_unsplit, is_header
+from fedstudy.data.readers.files.redcap import AT, bookkeeping, choice_of_event
 from fedstudy.data.readers.files.table_file import read_table
+from fedstudy.data.readers.numbers import decimal_mark
+from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source
-from fedstudy.draft.roles import File
-from fedstudy.problems import Problem, StudyError
+from fedstudy.draft.column_types import (
+    Guess,
+    Seen,
+    guess_column,
+    with_blank_as_level,
+    with_blank_as_no,
+    with_labels,
+)
+from fedstudy.draft.dictionary import Field, as_described, field_of
+from fedstudy.draft.toml_text import quoted
+from fedstudy.problems import Problem, StudyError, nearest
+
+
+@dataclass(frozen=True)
+class File:
+    """A whole table, with its columns ready to be judged."""
+
+    table: Table
+    decimal: str | None
+    columns: dict[str, Seen]  # by the code of the name
+    spellings: dict[str, str]  # each name as it is written, by its code
+    doubled: set[str]  # the codes of names that several columns have
+    sites: Ints | None = None  # each row's site, if the file has several
+
+    @classmethod
+    def of(cls, table: Table) -> "File":
+        named = {at: code(name) for at, name in enumerate(table.header) if code(name)}
+        doubled = {key for key, count in Counter(named.values()).items() if count > 1}
+        cells = {key: with_labels(table.columns[at]) for at, key in named.items() if key not in doubled}
+        decimal = decimal_mark(table, [each for each in cells.values() if 2 * each.numeric.sum() > len(each.texts)])
+        columns = {key: Seen(each, decimal) for key, each in cells.items()}
+        return cls(table, decimal, columns, {key: table.header[at] for at, key in named.items()}, doubled)
+
+    def divided_by(self, site_column: str) -> "File":
+        sites = site_of_rows(self.columns[code(site_column)].cells)
+        return replace(
+            self, sites=sites, columns={key: replace(seen, sites=sites) for key, seen in self.columns.items()}
+        )
+
+    def lacks(self, name: str, option: str) -> list[Problem]:
+        where = f"{self.table.name}, column {quoted(name)}"
+        if code(name) in self.doubled:
+            return [Problem(where, "Several columns have this name.", "Rename all but one.")]
+        if code(name) in self.columns:
+            seen = self.columns[code(name)]
+            if is_header(self.table.header) or seen.counts[seen.among({code(name)})].sum() < len(self.table.lines) / 10:
+                return []
+            cause = f"The file seems to have no header row: {option} names one of this column's values."
+            return [Problem(where, cause, "Add a row that names the columns.")]
+        if readings := [each for key, each in self.spellings.items() if key.startswith(code(name) + AT)]:
+            return [choice_of_event(self.table.name, name, readings, option)]
+        if unsplit := check_unsplit(self.table.name, self.table.header, [name]):
+            return unsplit
+        if not is_header(self.table.header):
+            remedy = "If the file has no header row, add one that names the columns."
+        elif match := nearest(name, self.spellings.values()):
+            remedy = f"Did you mean {quoted(match)}?"
+        else:
+            remedy = "Give the name as the file's header row has it."
+        return [Problem(where, f"The file has no such column for {option}.", remedy)]
+
+
+def seen_in(files: Sequence[File], name: str) -> list[Seen]:
+    """Returns a column from each of the files that have it."""
+    return [file.columns[code(name)] for file in files if code(name) in file.columns]
+
+
+def typed_by_hand(files: Sequence[File], name: str) -> list[Seen]:
+    """Returns a column from the files in which a blank could be an answer. In a REDCap export it never is."""
+    return seen_in([file for file in files if not file.table.from_redcap], name)
+
+
+def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, Field]) -> list[Guess]:
+    spellings: dict[str, str] = {}
+    own = {code(file.table.header[at]) for file in files for at in bookkeeping(file.table.header)}
+    for file in files:
+        spellings |= {key: name for key, name in file.spellings.items() if key not in spellings}
+    guesses = []
+    for key, name in spellings.items():
+        if key in taken:
+            continue
+        seen = seen_in(files, key)
+        if any(key in file.doubled for file in files):
+            guess = Guess(name, left_out="several columns have this name")
+        elif key in own:
+            guess = Guess(name, left_out="it is REDCap's own, and says nothing of the patient")
+        elif any(key in file.table.later for file in files):
+            guess = Guess(name, left_out="it is from a later visit, so it may not be known beforehand")
+        else:
+            guess = as_described(guess_column(name, seen), field_of(name, fields), seen)
+            typed = typed_by_hand(files, key)
+            guess = with_blank_as_level(with_blank_as_no(guess, typed), typed)
+        if not guess.left_out and len(files) > 1 and len(seen) <= len(files) / 2:
+            reason = f"it is in only {len(seen)} of the {len(files)} files; `from` can match other names"
+            guess = replace(guess, left_out=reason)
+        guesses.append(guess)
+    return guesses
 
 
 def check_encoding(encoding: str | None) -> list[Problem]:

@@ -1,4 +1,4 @@
-"""[simulate]: deals one file out to simulated sites, whole patients at a time."""
+"""[simulate]: deals one file out to simulated sites, whole patients at a time, and gives each its own scanner."""
 
 from collections import Counter
 from dataclasses import replace
@@ -13,7 +13,6 @@ from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import Spelling, code, distinct
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddlers
 from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_stratum
-from fedstudy.data.imaging.scans.scanners import shifted
 from fedstudy.data.records import Parsed, Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.site_names import site_code, slips
@@ -209,3 +208,26 @@ def _whole(shares: Floats, totals: Ints) -> Ints:
     running = shares.cumsum(axis=0)
     edges: Ints = np.rint(running / np.where(running[-1] > 0, running[-1], 1) * totals).astype(np.int64)
     return np.diff(edges, axis=0, prepend=0)
+
+
+def curve(points: int, rng: np.random.Generator) -> tuple[float, ...]:
+    """Draws a curve whose inner points move anywhere between their neighbours, as MONAI's RandHistogramShift does."""
+    moved = np.linspace(0, 1, points)
+    for at in range(1, points - 1):
+        moved[at] = rng.uniform(moved[at - 1], moved[at + 1])
+    return tuple(moved.tolist())
+
+
+def shifted(cohorts: dict[str, Cohort], points: list[int], seed: int, holdout: bool) -> dict[str, Cohort]:
+    """Gives each site's images one curve. The holdout, which comes last, gets one only if it has an entry too."""
+    sites = len(cohorts) - holdout
+    if len(points) not in (sites, len(cohorts)):
+        cause = f"This has {counted(len(points), 'entry', 'entries')} for {counted(sites, 'site')}."
+        raise StudyError(Problem("simulate.histogram_shift", cause, "Give one for each, with 0 for no shift."))
+    found = dict(cohorts)
+    for at, ((name, cohort), count) in enumerate(zip(cohorts.items(), points, strict=False)):
+        if count and cohort.records.images is not None:
+            own = curve(count, generator(seed, "histogram shift", at))
+            images = np.array([replace(image, curve=own) for image in cohort.records.images.tolist()], dtype=object)
+            found[name] = replace(cohort, records=replace(cohort.records, images=images))
+    return found

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
-from fedstudy.data.imaging.listing import is_clutter, without_suffix
+from fedstudy.data.imaging.listing import is_clutter, named_as_masks, without_suffix
 from fedstudy.data.imaging.originals import exists
-from fedstudy.data.imaging.outlines import named_as_masks
 from fedstudy.problems import Problem, StudyError, listing
 
 _DEEPEST = 2  # folders below the manifest's

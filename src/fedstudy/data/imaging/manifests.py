@@ -16,10 +16,17 @@ from fedstudy.codes import code
 from fedstudy.data.cells import Cells
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
 from fedstudy.data.imaging.class_folders import folder_manifest
-from fedstudy.data.imaging.listing import MAX_IMAGES, Listing, dicom_files, is_image, listed
+from fedstudy.data.imaging.listing import (
+    MAX_IMAGES,
+    MOST_LABELS,
+    Listing,
+    dicom_files,
+    is_image,
+    listed,
+    look_like_masks,
+)
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import Files, Rendering
-from fedstudy.data.imaging.outlines import MOST_LABELS, look_like_masks
 from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.data.readers.files.table_file import frame_table, read_table

@@ -10,13 +10,11 @@ from fedstudy.data.readers.files.layout import is_header
 from fedstudy.data.readers.recode import Recoder
 from fedstudy.data.source import SourceColumn
 from fedstudy.draft.column_types import Seen
-from fedstudy.draft.harmonise.likeness import Likeness
-from fedstudy.draft.harmonise.match import Match, match_columns, propose
+from fedstudy.draft.harmonise.match import Likeness, Match, match_columns, propose
 from fedstudy.draft.harmonise.proposal import Offered, Target, targets_of
 from fedstudy.draft.init.table_study import Draft
-from fedstudy.draft.roles import File
 from fedstudy.draft.toml_text import comment, entry, key, quoted
-from fedstudy.draft.whole_tables import check_encoding, decimal_key, read_files, reading_keys, relative
+from fedstudy.draft.whole_tables import File, check_encoding, decimal_key, read_files, reading_keys, relative
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.study import Study
 

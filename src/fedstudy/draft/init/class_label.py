@@ -16,8 +16,8 @@ from fedstudy.data.records import NO_LABEL
 from fedstudy.draft.column_types import FEW, PAIRS, Guess, count_levels, gap_codes, is_numeric, with_blank_as_no
 from fedstudy.draft.dictionary import Field, field_of, labelled
 from fedstudy.draft.init.between_sites import other_codes
-from fedstudy.draft.roles import File, seen_in, typed_by_hand
 from fedstudy.draft.toml_text import quoted
+from fedstudy.draft.whole_tables import File, seen_in, typed_by_hand
 from fedstudy.problems import Problem, StudyError, counted
 
 MOST_CLASSES = 30

@@ -24,8 +24,8 @@ from fedstudy.draft.column_types import Guess
 from fedstudy.draft.init.class_label import guess_label, label_of_folders, outcome_keys, with_healthy_first
 from fedstudy.draft.init.manifest_columns import Listed, grouping
 from fedstudy.draft.init.patients import guess_patient
-from fedstudy.draft.roles import File
 from fedstudy.draft.toml_text import comment, entry
+from fedstudy.draft.whole_tables import File
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 _FOR_PICTURES = """\

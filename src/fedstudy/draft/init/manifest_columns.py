@@ -8,7 +8,7 @@ from fedstudy.data.imaging.listing import dicom_files, is_image, without_suffix
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.modalities import IMAGE, PATH, Kind
 from fedstudy.draft import names
-from fedstudy.draft.roles import File
+from fedstudy.draft.whole_tables import File
 from fedstudy.problems import StudyError
 
 _FILES = re.compile(r"\b(image|img|picture|photo|scan|slide|file|path)s?(name|path|id)?\b")

@@ -1,17 +1,22 @@
-"""Finds the patient column by what it does: it repeats, and other columns stay the same within it."""
+"""Finds the patient column by what it does: it repeats, and other columns stay the same within it.
+
+In a table that has no such column, it looks for rows that are one patient's all the same.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import combinations, islice
 
 import numpy as np
+from scipy.special import bdtrc
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import code
 from fedstudy.data.cells import fitting
+from fedstudy.data.records import NO_LABEL
 from fedstudy.draft import names
 from fedstudy.draft.column_types import FEW, FREE_TEXT, IDENTIFIER, MANY_CODES, Guess, Seen, guess_column
-from fedstudy.draft.roles import File, seen_in
+from fedstudy.draft.whole_tables import File, seen_in
 
 _WITNESSES = 100  # columns that are looked at for whether they stay the same
 _PAIRS = 2_000
@@ -20,6 +25,9 @@ _STRONG = 3  # evidence: two strangers agree so far once in twenty
 _BEYOND_CHANCE = 15  # over all pairs of rows
 _USUAL_ROWS = 20  # the most that a patient usually has. Larger groups are more often wards or surgeons
 _NAMELIKE = (IDENTIFIER, FREE_TEXT, MANY_CODES)
+_VARIED = 8  # columns that are tried in twos and threes
+_MOST_ROWS = 50_000  # only the first so many are searched
+_CHANCE = 1e-8  # a pattern must be less likely than this, since many sets of columns are tried
 
 
 def guess_patient(files: Sequence[File], taken: set[str]) -> Guess | None:
@@ -148,3 +156,33 @@ def _evidence(witnesses: Sequence[_Witness], firsts: Ints, one: Ints, other: Int
 def _is_counted(values: Floats) -> bool:
     """Says whether values run on with no break, as ids do. A measurement would skip values in its tails."""
     return bool(len(values) >= 50 and not 1 < values[0] < 100 and (np.diff(values) == 1).mean() > 0.98)
+
+
+def repeated_in(features: Floats, labels: Ints) -> tuple[int, ...]:
+    """Returns columns in which rows agree far more often than strangers would, and then agree in the label too."""
+    features, labels = features[labels != NO_LABEL][:_MOST_ROWS], labels[labels != NO_LABEL][:_MOST_ROWS]
+    size, same_label = len(labels), _agreeing(labels)
+    chances = [_agreeing(column) if np.isnan(column).mean() < 0.5 else 1 for column in features.T]
+    varied = [int(at) for at in np.argsort(chances, kind="stable")[:_VARIED] if chances[at] < 1]
+    for columns in (*combinations(varied, 2), *combinations(varied, 3)):
+        by_chance = np.prod([chances[at] for at in columns]) * size * size / 2
+        if by_chance > size / 4:
+            continue
+        keys = features[:, columns]
+        order = np.lexsort(keys.T)
+        keys, ordered = keys[order], labels[order]
+        repeats = (keys[1:] == keys[:-1]).all(axis=1)
+        pairs, alike = int(repeats.sum()), int((ordered[1:] == ordered[:-1])[repeats].sum())
+        # A patient has a few rows. Large groups are a common answer, such as all scores being normal.
+        common = (repeats[1:] & repeats[:-1]).sum() > 0.85 * pairs
+        if pairs < max(size / 10, 4 * by_chance) or common or pairs - alike > 0.3 * (1 - same_label) * pairs:
+            continue
+        if bdtrc(alike - 1, pairs, same_label) < _CHANCE:
+            return tuple(sorted(columns))
+    return ()
+
+
+def _agreeing(values: Floats | Ints) -> float:
+    """Returns the chance that two rows have the same value."""
+    counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+    return float((counts * (counts - 1.0)).sum() / max(counts.sum() * (counts.sum() - 1.0), 1))

@@ -23,15 +23,21 @@ from fedstudy.draft.init import leaks
 from fedstudy.draft.init.between_sites import differs_at_a_site
 from fedstudy.draft.init.class_label import guess_label, outcome_keys, refuse_other_spellings
 from fedstudy.draft.init.dealing import dealing
-from fedstudy.draft.init.follow_up import FOLLOW_UP, is_follow_up
 from fedstudy.draft.init.image_study import ImagingDraft
-from fedstudy.draft.init.lookalikes import repeated_in
 from fedstudy.draft.init.manifest_columns import files_listed
-from fedstudy.draft.init.patients import guess_patient, may_be_patient
-from fedstudy.draft.init.ranges import wide_range
-from fedstudy.draft.roles import File, guess_features, seen_in
+from fedstudy.draft.init.patients import guess_patient, may_be_patient, repeated_in
+from fedstudy.draft.numerals import wide_range
 from fedstudy.draft.toml_text import comment, entry, key, quoted, training
-from fedstudy.draft.whole_tables import check_encoding, decimal_key, read_files, reading_keys, relative
+from fedstudy.draft.whole_tables import (
+    File,
+    check_encoding,
+    decimal_key,
+    guess_features,
+    read_files,
+    reading_keys,
+    relative,
+    seen_in,
+)
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 RESERVED_SITES = ("mean", "all", "holdout", "pooled")
@@ -258,8 +264,8 @@ class _Plan:
                 {site: file.features[own, at] for site, (file, own) in rows.items()}, bool(guess.levels)
             ):
                 judged[guess.name] = replace(guess, left_out=reason)
-            elif _could_be_a_time(guess) and is_follow_up(guess.name, self.label.name, values, labels):
-                judged[guess.name] = replace(guess, left_out=FOLLOW_UP)
+            elif _could_be_a_time(guess) and leaks.is_follow_up(guess.name, self.label.name, values, labels):
+                judged[guess.name] = replace(guess, left_out=leaks.FOLLOW_UP)
             elif leaks.is_suspect(values, labels, bool(guess.levels)):
                 check = "It predicts the label unusually well; remove it if it was not known beforehand."
                 judged[guess.name] = replace(guess, checks=[*guess.checks, check])

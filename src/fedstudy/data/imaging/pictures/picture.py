@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
+from fedstudy.data.imaging.listing import MOST_LABELS
 from fedstudy.data.imaging.originals import Rendering, UnusableError
-from fedstudy.data.imaging.outlines import MOST_LABELS
 from fedstudy.data.imaging.pictures.stains import macenko
 
 MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn

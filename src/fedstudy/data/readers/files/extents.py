@@ -5,9 +5,8 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fedstudy.data.readers.files.binary_sheets import xlsb_cells
 from fedstudy.data.readers.files.layout import MAX_BYTES
-from fedstudy.data.readers.files.open_document import last_cells
+from fedstudy.data.readers.files.sheet_faults import last_cells, xlsb_cells
 from fedstudy.problems import Problem, StudyError
 
 MAX_SHEET_CELLS = 100_000_000

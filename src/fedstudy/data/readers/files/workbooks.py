@@ -15,10 +15,15 @@ from fedstudy.arrays import Ints
 from fedstudy.codes import code
 from fedstudy.data.cells import Cells, as_text, is_number
 from fedstudy.data.readers.files import layout
-from fedstudy.data.readers.files.binary_sheets import linked_part, xls_errors, xlsb_errors_and_merges
 from fedstudy.data.readers.files.extents import CELL, check_extents, column_number
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
-from fedstudy.data.readers.files.open_document import Span, errors_and_merges
+from fedstudy.data.readers.files.sheet_faults import (
+    Span,
+    errors_and_merges,
+    linked_part,
+    xls_errors,
+    xlsb_errors_and_merges,
+)
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, listing, suggest
 
