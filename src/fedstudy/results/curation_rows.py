@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fedstudy.data.imaging.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.cohort.curation import HIGHLY_CORRELATED, MOST_PAIRS, Curation
-from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import Count, as_numbers
 from fedstudy.problems import counted, listing

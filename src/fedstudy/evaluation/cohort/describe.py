@@ -6,6 +6,7 @@ import numpy as np
 
 from fedstudy.arrays import Array, Floats, Ints
 from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.imaging.copies import count_copies
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import (
     STRATA,
@@ -18,7 +19,6 @@ from fedstudy.evaluation.cohort.census import (
     tallies_of,
 )
 from fedstudy.evaluation.cohort.curation import Curation, curate
-from fedstudy.evaluation.cohort.image_copies import copies_at
 from fedstudy.evaluation.cohort.number_figures import figures_of, figures_topic, rounded
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.federation.limits import Limits
@@ -104,7 +104,8 @@ class Describe(Task[Description]):
         silent = {
             name for name, one in columns.items() if (None in one.levels if one.levels else "mean" not in one.figures)
         }
-        curation = curate(records, site.schema, copies_at(site, self.trials), silent)
+        splits = ([site.rows(trial, part) for part in Part] for trial in self.trials if not trial.seed)
+        curation = curate(records, site.schema, count_copies(records, splits), silent)
         gaps_hidden = any(summary.missing is None for summary in columns.values())
         return Description(
             **dict(census) | {"columns": columns},

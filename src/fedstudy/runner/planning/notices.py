@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedstudy.data.cohort.simulate import label_skew
+from fedstudy.data.imaging.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic
 from fedstudy.evaluation.cohort.describe import Description
-from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.privacy.small_counts import Count, shown

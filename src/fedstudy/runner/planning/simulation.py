@@ -11,7 +11,7 @@ from fedstudy.data.cohort.admission import Cohort, Exclusions, admit
 from fedstudy.data.cohort.mismatch import refuse_mismatches
 from fedstudy.data.cohort.simulate import deal
 from fedstudy.data.cohort.splits import Pool, Splits, has_rare_class
-from fedstudy.data.imaging.copies import at_other_sites, named_copies
+from fedstudy.data.imaging.copies import AT_OTHER_SITES, at_other_sites, named_copies
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import Kind
 from fedstudy.data.readers.parse import Reading
@@ -19,7 +19,6 @@ from fedstudy.data.readers.reader import read_source
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
-from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.federation.in_process import InProcess
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.federation.serving import ServingSite

@@ -3,8 +3,8 @@
 import math
 
 from fedstudy.data.cohort.outliers import FACTOR, IQRS, SDS
+from fedstudy.data.imaging.copies import AT_OTHER_SITES
 from fedstudy.evaluation.cohort.curation import HIGHLY_CORRELATED
-from fedstudy.evaluation.cohort.image_copies import AT_OTHER_SITES
 from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
