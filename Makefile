@@ -28,6 +28,8 @@ lint: .venv/installed-dev
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
+# An older environment may have the other build of XGBoost, and the two own the same files.
+	$(BIN)/python -m pip uninstall --quiet --quiet --yes xgboost xgboost-cpu
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
