@@ -61,7 +61,7 @@ class Resnet3d(ImageNetwork):
         for block in module.modules():
             if isinstance(narrow := getattr(block, "downsample", None), partial):
                 block.downsample = partial(_padded_shortcut, narrow.keywords["planes"], narrow.keywords["stride"])
-        return Backbone(module, _run, _as_it_is, _STAGES, (module.in_planes,))
+        return Backbone(module, _run, lambda output: output, _STAGES, (module.in_planes,))
 
     def trained_backbone(self, width: int) -> State:
         from fedstudy.models.imaging.weights_file import fitted_to, read_checkpoint
@@ -108,7 +108,3 @@ def _run(module: Any, scans: "Tensor") -> "Tensor":
     for name in ("conv1", "bn1", "act", "maxpool", *_STAGES):
         scans = getattr(module, name)(scans)
     return scans
-
-
-def _as_it_is(output: "Tensor") -> "Tensor":
-    return output

@@ -1,6 +1,5 @@
 """A multilayer perceptron with ReLU. With no hidden layer it is logistic regression."""
 
-from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, ClassVar
@@ -19,9 +18,9 @@ class Perceptron(Network):
     libraries: ClassVar = ("numba",)
 
     @property
-    @abstractmethod
     def units(self) -> list[int]:
         """The number of units in each hidden layer."""
+        return []
 
     def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         weights = {}

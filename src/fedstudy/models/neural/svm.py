@@ -7,10 +7,6 @@ from fedstudy.models.training import Training
 class Svm(Perceptron):
     type: str = "svm"
 
-    @property
-    def units(self) -> list[int]:
-        return []
-
     def describe(self) -> str:
         return "a linear support vector machine"
 
