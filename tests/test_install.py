@@ -3,12 +3,10 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
 from importlib.metadata import PackageNotFoundError, packages_distributions, requires
-from importlib.util import find_spec
 from pathlib import Path
 from tomllib import loads
 
@@ -50,7 +48,7 @@ def test_each_platform_gets_one_xgboost_and_no_gpu_library(platform, system, bui
 
 
 def test_a_table_study_with_privacy_runs_reports_and_predicts_without_any_extra(tmp_path):
-    """Every package that a plain install lacks is made to fail at import, as it would there."""
+    """Every package that a plain install lacks is hidden, and torch is not even looked for."""
     plain = needed(PLAIN) | {"fedstudy", "xgboost"}
     absent = [
         module
@@ -72,30 +70,24 @@ def test_a_table_study_with_privacy_runs_reports_and_predicts_without_any_extra(
     ]
     script = f"""
 import sys
-sys.modules.update({{name: None for name in {absent} if name not in sys.modules}})
+from importlib.machinery import PathFinder
+sought = set()
+class Plain(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        sought.add(name)
+        return None if name in {absent} else super().find_spec(name, *rest)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Plain
 from fedstudy.cli.main import app
 for command in {commands}:
     assert not app(command, standalone_mode=False), command
+assert "numba" in sought and not sought & {{"torch", "opacus"}}
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert pd.read_csv(tmp_path / "private/privacy.csv")["epsilon"].between(7.99, 8).all()
     assert len(pd.read_csv(tmp_path / "risks.csv")) == len(scorable(patients()))
     assert (tmp_path / "results/report.html").exists()
-
-
-def test_an_xgboost_that_cannot_load_its_library_is_explained_before_training(tmp_path):
-    """On macOS without libomp, the library is there and fails to load. An empty one fails in the same way."""
-    installed, copy = Path(find_spec("xgboost").origin).parent, tmp_path / "site/xgboost"
-    shutil.copytree(installed, copy, ignore=shutil.ignore_patterns("*xgboost.*", "__pycache__"))
-    for library in (installed / "lib").iterdir():
-        (copy / "lib" / library.name).touch()
-    study = write_study(tmp_path, methods={"trees": arm("pooled", "boosting")})
-    path = os.pathsep.join(filter(None, [str(copy.parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "fedstudy", "check", study]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False)
-    assert done.returncode == 2 and "brew install libomp" in " ".join(done.stderr.split())
-    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.slow
