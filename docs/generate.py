@@ -7,9 +7,8 @@ import json
 import re
 import tomllib
 from collections import Counter
-from enum import Enum
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import Literal, get_args, get_origin, get_type_hints
 
 import typer
 
@@ -238,15 +237,15 @@ def commands(group=None, path="fedstudy"):
 
 def _spelling(command, parameter):
     hint = get_type_hints(command.callback)[parameter.name]
-    choices = next((one for one in (hint, *get_args(hint)) if isinstance(one, type) and issubclass(one, Enum)), ())
-    value = parameter.metavar or "|".join(choice.value for choice in choices)
+    choices = next((get_args(one) for one in (hint, *get_args(hint)) if get_origin(one) is Literal), ())
+    value = parameter.metavar or "|".join(choices)
     return value if parameter.param_type_name == "argument" else f"{parameter.opts[0]} {value}".strip()
 
 
 def _parameter_line(command, parameter):
     meaning = re.sub(r"\s*\[default: (.*)\]", r" The default is \1.", parameter.help).strip()
     if parameter.default:
-        meaning += f" The default is `{getattr(parameter.default, 'value', parameter.default)}`."
+        meaning += f" The default is `{parameter.default}`."
     return f"`{_spelling(command, parameter)}`: {meaning}"
 
 
