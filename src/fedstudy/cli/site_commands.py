@@ -14,7 +14,7 @@ app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=Tr
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The folder that the hub's team gave you.")]
 By = Annotated[
-    str, typer.Option(metavar="NAME", show_default=False, help="Who decides, for the log. Your login is logged too.")
+    str, typer.Option(metavar="NAME", show_default=False, help="The name of who decides, to log beside your login.")
 ]
 
 
@@ -30,13 +30,14 @@ def _news(text: str) -> None:
 def approve(
     kit: KitFolder,
     study: StudyFile,
-    source: Annotated[Path, typer.Option(metavar="FILE", help="Says where your data is and how it is spelt.")],
+    source: Annotated[Path, typer.Option(metavar="FILE", help="Your source file, which says where your data is.")],
     changes: Changes = None,
     expires: Annotated[
-        datetime | None, typer.Option(metavar="DATE", formats=["%Y-%m-%d"], help="The last day, as 2030-12-31.")
+        datetime | None,
+        typer.Option(metavar="DATE", formats=["%Y-%m-%d"], help="The approval's last day, such as 2030-12-31."),
     ] = None,
     by: By = "",
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Approve without asking for confirmation.")] = False,
 ) -> None:
     """Check your data, see what a study reads and releases, and consent to it."""
     import shlex
@@ -80,19 +81,15 @@ def withdraw(
 @app.command()
 def studies(kit: KitFolder) -> None:
     """List the approvals, and say which still hold."""
-    from fedstudy.hospital.consent import approval_status as standing
+    from fedstudy.hospital.consent import approval_status
     from fedstudy.transport import read_kit
 
-    for line in standing.studies(read_kit(kit).folder):
+    for line in approval_status.studies(read_kit(kit).folder):
         _say(line)
 
 
 @app.command()
-def start(
-    kit: KitFolder,
-    device: Device = "auto",
-    jobs: Jobs = None,
-) -> None:
+def start(kit: KitFolder, device: Device = "auto", jobs: Jobs = None) -> None:
     """Connect to the hub and answer approved studies, until Ctrl-C."""
     from fedstudy.hospital.service import serve
     from fedstudy.models.cores import using_jobs
@@ -109,7 +106,7 @@ def log(
     run: Annotated[str | None, typer.Option(metavar="ID", help="Say in plain words what left in one run.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Check that the log is whole and unchanged.")] = False,
     results: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Verify against the digest in a results folder too.")
+        Path | None, typer.Option(metavar="DIR", help="Also check the log against a run's results folder.")
     ] = None,
 ) -> None:
     """Show what was asked, released and refused."""
@@ -130,7 +127,9 @@ def log(
 @app.command()
 def peers(
     kit: KitFolder,
-    forget: Annotated[str | None, typer.Option(metavar="SITE", help="Accept this site's next key.")] = None,
+    forget: Annotated[
+        str | None, typer.Option(metavar="SITE", help="Forget that site's key, and accept its next.")
+    ] = None,
 ) -> None:
     """Show the keys for secure sums, to compare by phone."""
     from fedstudy.hospital import peers
