@@ -112,7 +112,7 @@ class Studies:
         planned = plan(load_study(design.study(folder, self.table.reset_index(), ["index"], methods)))
         self.summary = planned.summaries[0]
         federation, _ = planned.simulations[0].open(self.summary.variant, folder / "sites")
-        self.sites = {name: handle.__self__ for name, handle in federation._send.items()}
+        self.sites = {name: handle.__self__ for name, handle in federation.wires.items()}
         self.trials = trials = self.summary.variant.evaluation.trials()
         self.trained, self.tested, self.patients, self.resamples = {}, {}, {}, {}
         for name, site in self.sites.items():

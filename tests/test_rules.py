@@ -93,7 +93,7 @@ while name := requests.recv_bytes().decode():
             )
             sites, seen, kinds = Consortium(study), [], []
             sites.tap(lambda site, request, reply: (seen.append(reply), kinds.append(envelope(request)["kind"])))
-            experiment = Fitting(sites.survey, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
+            experiment = Fitting(sites.summary, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
             for arm in sites.variant.arms.values():
                 experiment.outcome(arm)
             assert not any(b"P000" in reply for reply in seen)
@@ -242,7 +242,7 @@ class TestMethodsAreComparedFairly:
 
     def test_the_pool_holds_the_sites_own_training_rows(self, tmp_path):
         sites = Consortium(write_study(tmp_path, evaluation={"test_sites": ["west"], "validation": 0.1}))
-        pooled = sites.pool._send["pooled"].__self__.rows(sites.trials[2], Part.TRAIN)
+        pooled = sites.pool.wires["pooled"].__self__.rows(sites.trials[2], Part.TRAIN)
         own = [sites.training_rows(name, trial=2).features for name in ("north", "south")]
         np.testing.assert_array_equal(pooled.features, np.vstack(own))
 

@@ -82,13 +82,13 @@ def test_withdrawing_stops_a_run_and_approving_again_resumes_it(tmp_path):
 
 def test_training_stops_partway_when_cancelled_or_withdrawn(tmp_path):
     sites, sent = Hospitals(tmp_path, methods={"local": {}}, training={"local_epochs": 50}).approve(), []
-    federation, survey = sites.federation()
+    federation, summary = sites.federation()
     sites.exchange = lambda requests: sent.extend(requests.values()) or iter([])
     federation.ask(
         {
             "north": TrainAlone(
                 arm="local",
-                trials=survey.variant.evaluation.trials(),
+                trials=summary.variant.evaluation.trials(),
                 round=1,
                 epochs=50,
                 borrowed=None,
@@ -114,15 +114,15 @@ def approved(tmp_path_factory):
     methods = {"local": {}, "pooled": {}, "fedavg": {}, "transfer": {"source": "south"}}
     # Unmasked, so that one site can be sent a task by itself.
     sites = Hospitals(tmp_path_factory.mktemp("approved"), methods=methods, **UNMASKED).approve()
-    federation, survey = sites.federation()
-    arm, schema, trials = survey.variant.arms["fedavg"], survey.variant.schema, [Trial(0, 0, 0)]
-    fitted = fit_across(arm.pipeline(schema), federation, survey.training, "fedavg", trials)
+    federation, summary = sites.federation()
+    arm, schema, trials = summary.variant.arms["fedavg"], summary.variant.schema, [Trial(0, 0, 0)]
+    fitted = fit_across(arm.pipeline(schema), federation, summary.training, "fedavg", trials)
     shared = Predictor(preprocessing=fitted, weights=first_weights(arm, schema, 0, trials))
     return (
         sites,
         federation,
         TrainRound(arm="fedavg", trials=trials, round=1, shared=shared, chosen=np.ones(1, bool)),
-        survey,
+        summary,
     )
 
 
@@ -136,11 +136,11 @@ def answer(federation, task):
 
 
 def test_a_task_outside_the_approved_study_is_refused(approved):
-    sites, federation, good, survey = approved
-    arm, trials, shared = survey.variant.arms["fedavg"], good.trials, good.shared
+    sites, federation, good, summary = approved
+    arm, trials, shared = summary.variant.arms["fedavg"], good.trials, good.shared
     wider = arm.model_copy(update={"model": arm.model.model_copy(update={"hidden": [64]})})
     other = Predictor(
-        preprocessing=shared.preprocessing, weights=first_weights(wider, survey.variant.schema, 0, trials)
+        preprocessing=shared.preprocessing, weights=first_weights(wider, summary.variant.schema, 0, trials)
     )
     alone = TrainAlone(arm="local", trials=trials, round=1, epochs=6, borrowed=None, screened=False)
     assert [answer(federation, task) for task in (good, alone)] == ["answered", "answered"]
@@ -174,11 +174,11 @@ def test_a_round_may_be_repeated_but_not_from_other_weights_even_after_a_restart
 
 
 def test_a_local_model_never_leaves_under_another_arms_name(approved):
-    _, federation, good, survey = approved
+    _, federation, good, summary = approved
     for number in (1, 2, 3):
         task = TrainAlone(arm="local", trials=good.trials, round=number, epochs=6, borrowed=None, screened=False)
         federation.ask({"north": task, "south": task})
-    name = own_name(survey.variant.arms["local"], good.trials, None, screened=False)
+    name = own_name(summary.variant.arms["local"], good.trials, None, screened=False)
     assert [
         answer(federation, ReleasePredictor(arm=arm, name=name, trials=good.trials)) for arm in ("local", "transfer")
     ] == ["outside-study"] * 2

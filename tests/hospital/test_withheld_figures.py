@@ -192,19 +192,19 @@ def test_the_report_leads_with_the_overall_answer_and_names_the_small_sites_once
 
 def test_a_site_that_hides_its_cases_joins_no_group_whose_other_counts_are_known(tmp_path):
     table = with_cases(patients({"a": 40, "b": 40, "c": 40, "few": 40, "y": 200, "z": 200}), few=2)
-    survey = Hospitals(tmp_path, table, **EXACT).approve().plan().summaries[0]
+    summary = Hospitals(tmp_path, table, **EXACT).approve().plan().summaries[0]
     # The group's cases, less those of a, b and c in Table 1, would be the two.
-    assert survey.withholding == ["a", "b", "c", "few"] and survey.grouped == ["a", "b", "c"]
-    assert [site for site, found in survey.sites.items() if None in found.records] == ["few", "y", "z"]
+    assert summary.withholding == ["a", "b", "c", "few"] and summary.grouped == ["a", "b", "c"]
+    assert [site for site, found in summary.sites.items() if None in found.records] == ["few", "y", "z"]
 
 
 def test_a_site_that_is_tested_whole_cannot_both_cover_and_show_its_results(tmp_path):
     table = with_cases(patients({"few": 40, "x": 100, "y": 120, "z": 140}), few=2)
     evaluation = {"repeats": 1, "test_sites": ["few", "x", "y"]}
-    survey = Hospitals(tmp_path, table, evaluation=evaluation, methods={"local": {}}).approve().plan().summaries[0]
+    summary = Hospitals(tmp_path, table, evaluation=evaluation, methods={"local": {}}).approve().plan().summaries[0]
     # Z covers first, since it can still show its results.
-    assert [site for site, found in survey.sites.items() if None in found.records] == ["few", "x", "z"]
-    assert survey.showing == ["y", "z"] and not survey.grouped
+    assert [site for site, found in summary.sites.items() if None in found.records] == ["few", "x", "z"]
+    assert summary.showing == ["y", "z"] and not summary.grouped
 
 
 def test_no_total_holds_a_small_site_that_the_training_sums_leave_out(tmp_path):
@@ -212,11 +212,11 @@ def test_no_total_holds_a_small_site_that_the_training_sums_leave_out(tmp_path):
     sites, asked = Hospitals(tmp_path, table, evaluation={"leave_one_site_out": True}, **EXACT).approve(), []
     sites.listen = lambda site, request, reply: asked.append(request)
     # The means of all sites, less the sums that x, y and z train with, would be the one patient's record.
-    survey = sites.plan().summaries[0]
-    assert survey.overall is None and not any(
+    summary = sites.plan().summaries[0]
+    assert summary.overall is None and not any(
         b"SumNumbers" in request or b"CountCohort" in request for request in asked
     )
-    assert survey.showing == ["x", "y", "z"]
+    assert summary.showing == ["x", "y", "z"]
 
 
 def test_small_sites_that_lack_a_metric_leave_no_trace_of_which_they_are(tmp_path):
@@ -296,16 +296,16 @@ def test_a_site_withholds_by_itself_whatever_the_hub_says(tmp_path):
     sites = Hospitals(
         tmp_path, table, policy="require_secure_sum = false", privacy={"secure_sum": False}, methods={"local": {}}
     ).approve()
-    federation, survey = sites.federation()
-    trials = survey.variant.evaluation.trials()
+    federation, summary = sites.federation()
+    trials = summary.variant.evaluation.trials()
     assert federation.ask({"west": Describe(trials=trials, hiding=Hiding())})["west"].records == [None, None]
     counting = CountScores(arm="local", trials=trials, predictors=[], part=Part.TEST, bins=FINE)
     for task, code in ((CountCohort(), "outside-study"), (counting, "unmasked")):
         with pytest.raises(SiteError) as refusal:
             federation.total({"west": task})
         assert refusal.value.code == code
-    arm, checkpoints = survey.variant.arms["local"], Checkpoints(tmp_path / "work")
-    run = Run(arm, survey.variant.schema, 0, trials, federation, survey.strata, None, checkpoints, lambda done: None)
+    arm, checkpoints = summary.variant.arms["local"], Checkpoints(tmp_path / "work")
+    run = Run(arm, summary.variant.schema, 0, trials, federation, summary.strata, None, checkpoints, lambda done: None)
     task = Score(arm="local", trials=trials, predictors=[arm.method.fit(run).own["west"]], bootstrap=False)
     assert np.isnan(federation.ask({"west": task})["west"].values).all()
 
@@ -331,8 +331,8 @@ def test_a_hidden_count_is_hidden_at_three_sites_of_which_one_has_many(cells, co
 def test_a_rare_fault_is_told_without_naming_its_site(tmp_path):
     table = patients(gaps=0)
     table.loc[0, "sex"] = "unknown"
-    survey = Hospitals(tmp_path, table).approve().plan().summaries[0]
-    (told,) = (notice.text for notice in notices(survey) if notice.topic == "values")
+    summary = Hospitals(tmp_path, table).approve().plan().summaries[0]
+    (told,) = (notice.text for notice in notices(summary) if notice.topic == "values")
     assert told.startswith("All sites together: some values of sex outside the levels")
 
 

@@ -48,7 +48,7 @@ def old(tmp_path):
 
 @pytest.fixture
 def sites(old, tmp_path):
-    """The old kits, behind today's desks."""
+    """The old kits, behind today's handlers."""
     sites = Hospitals(tmp_path / "new")
     sites.folder, sites.study = old, old / "study.toml"
     sites.kits = {site: old / "hub" / "kits" / site for site in SITES}
@@ -159,7 +159,7 @@ def test_a_hub_names_each_site_of_the_earlier_release(old, sites):
 
 
 def test_a_site_names_a_hub_of_the_earlier_release_in_words_that_it_knows(old, sites):
-    reply = sites.desks["north"].handle((old / "request.safetensors").read_bytes())
+    reply = sites.handlers["north"].handle((old / "request.safetensors").read_bytes())
     assert decode(reply, [Failure]) == decode((old / "reply.safetensors").read_bytes(), [Failure])
     mismatch = f"The hub runs fedstudy 0.1.0, and this site runs {VERSION}."
     assert other_version(reply) is None and mismatch in sites.told[-1]
