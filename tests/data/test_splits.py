@@ -41,8 +41,8 @@ def test_repeats_redraw_the_test_set_folds_rotate_the_rest_and_seeds_do_neither(
 
 def test_shares_are_of_all_the_sites_patients(tmp_path):
     sites = Consortium(write_study(tmp_path, evaluation={"test": 0.1, "validation": 0.2, "test_sites": ["West"]}))
-    assert sites.survey.sites["north"].sizes.tolist() == [[84, 24, 12]] * 3
-    assert sites.survey.sites["west"].sizes.tolist() == [[0, 0, 60]] * 3
+    assert sites.summary.sites["north"].sizes.tolist() == [[84, 24, 12]] * 3
+    assert sites.summary.sites["west"].sizes.tolist() == [[0, 0, 60]] * 3
     assert len(members(sites, FINAL_FIT, Part.TRAIN)) == 120
     assert not members(sites, FINAL_FIT, Part.TRAIN, "west")
 
@@ -53,7 +53,7 @@ def test_a_split_column_is_obeyed_in_every_repeat(tmp_path):
     for trial in sites.trials:
         assert members(sites, trial, Part.TEST) == set(range(1, 120, 4))
         assert members(sites, trial, Part.VALIDATION) == set(range(3, 120, 4))
-    assert sites.survey.fixed == {"north", "south", "west"}
+    assert sites.summary.fixed == {"north", "south", "west"}
 
 
 def test_a_split_column_that_parts_a_patient_is_refused(tmp_path):
@@ -65,7 +65,7 @@ def test_a_split_column_that_parts_a_patient_is_refused(tmp_path):
 
 def test_a_site_of_one_patient_trains_on_them(tmp_path):
     study = write_study(tmp_path, patients({"north": 50, "solo": 1}), evaluation={"test": 0.6, "folds": 2})
-    assert Consortium(study).survey.sites["solo"].sizes.tolist() == [[1, 0, 0]] * 6
+    assert Consortium(study).summary.sites["solo"].sizes.tolist() == [[1, 0, 0]] * 6
 
 
 @given(st.lists(st.integers(0, 2), min_size=3, max_size=60), st.floats(0, 1), st.integers(0, 99))

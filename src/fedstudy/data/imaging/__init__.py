@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 from fedstudy.problems import Problem, StudyError
 
-_LIBRARIES = ("PIL", "SimpleITK", "monai", "nibabel", "opacus", "platformdirs", "pydicom", "skimage", "timm", "torch")
+_LIBRARIES = "PIL SimpleITK monai nibabel opacus platformdirs pydicom skimage sklearn timm torch"
 
 
 def require_imaging() -> None:
-    if not all(map(find_spec, _LIBRARIES)):
+    if not all(map(find_spec, _LIBRARIES.split())):
         remedy = 'In the checkout, run: pip install ".[imaging]"'
         raise StudyError(Problem("data.kind", "Images and scans need the extra `imaging`.", remedy))
