@@ -13,7 +13,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)", re.ASCII)
 
 
 def code(spelling: object) -> str:
-    """The form in which spellings are compared: no case, no spaces, and 1, 1.0 and "01" alike."""
+    """Returns the form in which spellings are compared: no case, no spaces, and 1, 1.0 and "01" alike."""
     text = "".join(unicodedata.normalize("NFKC", str(spelling)).casefold().split())
     if not _PLAIN_NUMBER.fullmatch(text):
         return text
@@ -24,7 +24,7 @@ def code(spelling: object) -> str:
 
 
 def padded_code(spelling: str) -> str:
-    """`code` with the zeros that tell the diagnosis 042 from 0042, and 250.1 from 250.10."""
+    """Returns `code`, but with the zeros that tell the diagnosis 042 from 0042, and 250.1 from 250.10."""
     text = spelling.strip()
     if re.fullmatch(LAST_ZERO, text):
         return text
@@ -43,7 +43,7 @@ Spelling = Annotated[str, BeforeValidator(_as_text)]
 
 
 def distinct_codes(spellings: list[str]) -> list[str]:
-    """As `distinct`, for a column's values, which may differ in their zeros alone."""
+    """Refuses a blank or repeated value of a column. Values that differ in their zeros alone are allowed."""
     return distinct(spellings, padded_code)
 
 

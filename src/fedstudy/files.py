@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 PARTIAL = ".partial"
 
-# What a spreadsheet would run as a formula, bar plain numbers. The quote is here so that guarding undoes.
+# What a spreadsheet would run as a formula, bar plain numbers. A leading quote is doubled, as reading removes one.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r']")
 _UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*%]|\A\.|[. ]\Z')
 # The first letter of a Windows device's name, and the dot of a name that one of fedstudy's own files could have.
@@ -44,7 +44,7 @@ def write_whole(path: Path, content: bytes | str) -> None:
 
 
 def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses while either file is open, as it briefly is in a virus scanner, so this tries for a second."""
+    """Renames a file, and retries for a second, since Windows refuses while a virus scanner has either open."""
     for _ in range(10):
         with suppress(PermissionError):
             partial.replace(path)
@@ -66,9 +66,8 @@ def writable(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StudyError(
-            Problem(str(path), f"This cannot be written: {error.strerror}.", "Choose another --out.")
-        ) from None
+        cause = f"This cannot be written: {error.strerror}."
+        raise StudyError(Problem(str(path), cause, "Choose another --out.")) from None
 
 
 def folder_name(name: str) -> str:

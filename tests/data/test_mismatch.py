@@ -1,5 +1,7 @@
 """A site with another unit or coding stops the study, and a few stray values do not."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from hospitals import Hospitals
 from studies import write_study
 
 from fedstudy.problems import StudyError
+from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import plan_file
 
 STUDY = {
@@ -55,6 +58,17 @@ def test_stray_values_become_gaps(tmp_path):
     table.loc[:7, "glucose"], table.loc[:7, "smokes"] = 555, "nevr"
     east = planned(tmp_path, table).summaries[0].sites["east"]
     assert (east.columns["glucose"].out_of_range, east.columns["smokes"].undeclared) == (8, 8)
+
+
+def test_a_level_with_a_trailing_period_is_counted_and_reported(tmp_path):
+    table = cohort()
+    table.loc[:7, "smokes"] = "never."
+    summary = planned(tmp_path, table).summaries[0]
+    assert summary.sites["east"].columns["smokes"].undeclared == 8
+    assert any(re.search("8 values of .*smokes.* outside the levels", one.text) for one in notices(summary))
+    table.loc[:99, "smokes"] = "never."
+    with pytest.raises(StudyError, match="100 of its 200 values are outside the study's levels"):
+        planned(tmp_path, table)
 
 
 def test_a_real_site_tells_its_staff_the_detail_and_the_hub_only_the_column(tmp_path):

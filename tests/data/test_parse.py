@@ -138,6 +138,13 @@ def test_levels(column):
     assert_values(parsed, [1, 0, GAP, GAP, GAP], [0, 0, Fault.UNDECLARED_LEVEL, 0, 0])
 
 
+def test_a_trailing_period_makes_another_word_but_the_same_number(column):
+    parsed = column(["no.", "yes.", "yes", "y.", "NA.", "."], category("no", "yes"), {"map": {"y": "yes"}})
+    odd = Fault.UNDECLARED_LEVEL
+    assert_values(parsed, [GAP, GAP, 1, GAP, GAP, GAP], [odd, odd, 0, odd, odd, 0])
+    assert_values(column(["1.", "2.", "3.", "1.."], category(1, 2)), [0, 1, GAP, GAP], [0, 0, odd, odd])
+
+
 def test_a_code_is_the_same_however_it_is_written(column):
     parsed = column(["1", "1.0", "1.00", "1,0", "1e0", "m", "0"], category("f", "m"), {"map": {"1": "f", "0": ""}})
     assert_values(parsed, [0, 0, 0, 0, 0, 1, GAP])
@@ -151,6 +158,11 @@ def test_what_is_declared_wins_over_the_usual_gaps_but_not_over_listed_ones(colu
     assert_values(column(["None", "NA", "null"], category("none", "x"), {"map": {"NA": "x"}}), [0, 1, GAP])
     assert_values(column(["4"], category("x", "none"), {"map": {"4": "none"}}), [1])
     assert_values(column(["none"], category("none", "x"), {"missing": ["none"]}), [GAP])
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_header_that_starts_as_parquet_does_is_text(table, separator):
+    assert_values(table("PAR1,y\n7,yes\n8,no\n".replace(",", separator), study({"PAR1": NUMBER})), [7, 8])
 
 
 def test_absent_gives_gaps_even_if_the_file_has_the_column(column):

@@ -66,17 +66,14 @@ def as_text(value: object) -> str:
     if isinstance(value, float | np.floating):
         if value != value:
             return ""
-        return str(int(value)) if value.is_integer() and abs(float(value)) < _EXACT_BELOW else _float(value)
+        if abs(float(value)) >= _EXACT_BELOW:  # the exponent shows that digits are lost, which matters for an id
+            return np.format_float_scientific(value, trim="-")
+        return str(int(value)) if value.is_integer() else str(value)
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def _float(value: "float | np.floating[Any]") -> str:
-    # The exponent shows that the last digits are lost, which matters for an id.
-    return np.format_float_scientific(value, trim="-") if abs(float(value)) >= _EXACT_BELOW else str(value)
 
 
 @dataclass(frozen=True)
@@ -107,10 +104,6 @@ class Cells:
             texts = pc.coalesce(digits.cast(texts.type), pc.if_else(np.isnan(numbers), None, texts))
         texts = pc.utf8_trim(texts.fill_null(""), _PADDING)
         return cls(texts, np.full(len(texts), stored), encoded.indices.to_numpy())
-
-    @classmethod
-    def verbatim(cls, texts: list[str]) -> Self:
-        return cls(texts_of(texts), np.zeros(len(texts), bool), np.arange(len(texts), dtype=np.int32))
 
     @classmethod
     def from_objects(cls, values: Iterable[object]) -> Self:
@@ -149,6 +142,9 @@ class Cells:
         texts: NDArray[Any] = self.texts.to_numpy(zero_copy_only=False)
         return texts[self.rows]
 
+    def rows_fitting(self, pattern: str) -> Mask:
+        return fitting(self.texts, pattern)[self.rows]
+
     def spellings(self, where: Mask) -> dict[int, str]:
         return dict(zip(np.flatnonzero(where).tolist(), self.texts.filter(where).to_pylist(), strict=True))
 
@@ -174,6 +170,12 @@ class Cells:
                 found[at] = code(text)
             elif number_code(text) in codes and (comma or not re.search(r",\d{3}$", text)):
                 found[at] = number_code(text)
+        return found
+
+    def among(self, codes: Collection[str], comma: bool = False) -> Mask:
+        """Marks the spellings that `find` finds."""
+        found = np.zeros(len(self.texts), bool)
+        found[list(self.find(codes, comma))] = True
         return found
 
     def find_labelled(self, codes: Collection[str]) -> dict[int, str]:

@@ -22,6 +22,7 @@ FEW = 12  # distinct values; more than this must be well filled to count as leve
 IDENTIFIER = "it looks like an identifier or a row number"
 MANY_CODES = "it looks like codes, and has too many for a category; group them with `map`"
 NOT_GIVEN = "not given"
+_DATES = "it holds dates or times; derive a number from them, such as an age"
 FREE_TEXT = "it looks like free text or an identifier"
 
 _PADDED = r"0\d{2,}\.?\d*"  # 01 is only how some people type 1
@@ -59,20 +60,20 @@ class Seen:
         """The number of rows that have each spelling."""
         return np.bincount(self.cells.rows, minlength=len(self.cells.texts))
 
-    def among(self, codes: set[str] | frozenset[str]) -> Mask:
-        found = np.zeros(len(self.cells.texts), bool)
-        found[list(self.cells.find(codes, comma=False))] = True
-        return found
-
     @cached_property
     def filled(self) -> Mask:
         """Spellings that are no gap, even in a category."""
-        return ~self.among((USUAL_GAPS - {"none"}) | _GAP_CODES)
+        return ~self.cells.among((USUAL_GAPS - {"none"}) | _GAP_CODES)
 
     @cached_property
     def measured(self) -> Mask:
         """Spellings that are no gap in a number column."""
-        return ~self.among(USUAL_GAPS | _GAP_CODES | _GAP_CODES_OF_NUMBERS)
+        return ~self.cells.among(USUAL_GAPS | _GAP_CODES | _GAP_CODES_OF_NUMBERS)
+
+    @property
+    def says_none(self) -> bool:
+        """Whether it has "none", which is a gap among numbers but may have meant zero."""
+        return bool(self.cells.among({"none"}).any())
 
     @cached_property
     def twins(self) -> list[str]:
@@ -82,6 +83,12 @@ class Seen:
     @cached_property
     def numbers(self) -> tuple[Floats, dict[Flaw, Mask]]:
         return read_numbers(self.cells, self.measured, None, self.decimal)
+
+    @property
+    def recorded(self) -> Floats:
+        """The number in each row that has one."""
+        values: Floats = self.numbers[0][self.cells.rows]
+        return values[~np.isnan(values)]
 
 
 @dataclass(frozen=True)
@@ -120,20 +127,20 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
     if names.is_id(name) and (distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)):
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
-        return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
+        return Guess(name, left_out=_DATES)
     if any(seen.twins for seen in files) and _share(files, _CODED if distinct <= MOST_LEVELS else _PADDED) > 0.01:
         return _guess_codes(name, files, filled)
-    if distinct > 6 and is_numeric(files) and (names.is_code(name) or names.is_id(name)):
+    if not is_numeric(files):
+        return _guess_category(name, files, filled, distinct)
+    if distinct > 6 and (names.is_code(name) or names.is_id(name)):
         return _guess_codes(name, files, filled)
-    if is_numeric(files):
-        return _guess_number(name, files)
-    return _guess_category(name, files, filled, distinct)
+    return _guess_number(name, files)
 
 
 def is_numeric(files: Sequence[Seen]) -> bool:
     """Says whether the column is mostly numbers, unlike stages 1, 2, 3a and 3b."""
     measured = sum(int(seen.counts[seen.measured].sum()) for seen in files)
-    numbers = sum(int(seen.counts[~np.isnan(seen.numbers[0])].sum()) for seen in files)
+    numbers = sum(len(seen.recorded) for seen in files)
     varied = max(int((~np.isnan(seen.numbers[0])).sum()) for seen in files) > FEW
     return numbers > 0 and numbers >= (0.5 if varied else 0.8) * measured
 
@@ -156,20 +163,16 @@ def count_levels(files: Sequence[Seen], measured: bool, zeros: bool = True) -> d
 
 def joined_zeros(guess: Guess, seen: Seen) -> dict[str, str]:
     """Returns the `map` that says that 01 is 1, where a site has both and the draft has one level."""
-    targets = {level: level for level in guess.levels} if not guess.map else guess.map
+    targets = guess.map or {level: level for level in guess.levels}
     by_code, exact = {code(key): level for key, level in targets.items()}, set(map(padded_code, targets))
-    twins = seen.twins if targets else []
-    return {
-        padded_code(text): by_code[code(text)]
-        for text in twins
-        if padded_code(text) not in exact and code(text) in by_code
-    }
+    unlisted = [text for text in seen.twins if padded_code(text) not in exact] if targets else []
+    return {padded_code(text): by_code[code(text)] for text in unlisted if code(text) in by_code}
 
 
 def gap_codes(files: Sequence[Seen], measured: bool) -> list[str]:
     """Returns the spellings of a gap that the study file has to list."""
     codes = _GAP_CODES | _GAP_CODES_OF_NUMBERS if measured else _GAP_CODES
-    found = sorted(text for seen in files for text in seen.cells.spellings(seen.among(codes)).values())
+    found = sorted(text for seen in files for text in seen.cells.spellings(seen.cells.among(codes)).values())
     return list({code(text): text for text in found}.values())
 
 
@@ -191,37 +194,32 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
         kinds = listing([f"{flaw.kind} in {counted(rows, 'row')}" for flaw, rows in flaws.items()])
         remedy = next(iter(flaws)).remedy.removesuffix(".")
         return Guess(name, left_out=f"it is mostly numbers, but has {kinds}. {remedy}")
-    by_file = [seen.numbers[0][seen.cells.rows] for seen in files]
-    by_file = [values[~np.isnan(values)] for values in by_file]
-    values = np.unique(np.concatenate(by_file))
+    rows = np.concatenate([seen.recorded for seen in files])
+    values = np.unique(rows)
     whole = bool((values == np.trunc(values)).all())
     if len(values) == 1:
         return Guess(name, left_out="it has only one value")
     if whole and len(values) > FEW and _share(files, r"(19|20)\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])") > 0.95:
-        return Guess(name, left_out="it holds dates or times; derive a number from them, such as an age")
+        return Guess(name, left_out=_DATES)
     padded = len(values) > FEW and _share(files, r"0\d{3,}") > 0.05
-    if whole and (padded or numerals.numbers_rows(name, max(by_file, key=len))):
+    if whole and (padded or numerals.numbers_rows(name, max((seen.recorded for seen in files), key=len))):
         return Guess(name, left_out=IDENTIFIER)
 
-    rows = np.concatenate(by_file)
     if (_share(files, _PADDED) > 0.05 and not numerals.is_dense(values)) or (whole and numerals.is_scattered(rows)):
         return _guess_codes(name, files, len(rows))
 
     guess = Guess(name, missing=gap_codes(files, measured=True))
     labelled = (key for seen in files for key, label in seen.cells.labels.items() if _GAP_LABEL.search(label))
-    odd = list(
-        dict.fromkeys([*sentinels(values), *(key for key in labelled if is_number(key) and float(key) in values)])
-    )
+    odd = list(dict.fromkeys(sentinels(values) + [key for key in labelled if is_number(key) and float(key) in values]))
     codes = values[~np.isin(values, [float(each) for each in odd])]
     if has_stray_zero(codes) and not names.is_given(name):
         odd, codes = [*odd, "0"], codes[codes != 0]
-    if any((seen.filled & seen.among({"none"})).any() for seen in files):
+    if any(seen.says_none for seen in files):
         guess.checks.append('"none" is read as a gap; if it means zero, set `map` = { none = 0 }.')
     if not len(codes):
         return Guess(name, left_out="it has only codes for a gap")
-    if len(codes) <= 6 and (
-        (whole and codes.min() >= -1 and codes.max() <= 9) or names.is_code(name) or names.is_id(name)
-    ):
+    digits = whole and codes.min() >= -1 and codes.max() <= 9
+    if len(codes) <= 6 and (digits or names.is_code(name) or names.is_id(name)):
         return replace(guess, levels=list(count_levels(files, measured=True)))
     if whole and not odd and numerals.is_unordered(rows):
         return _guess_codes(name, files, len(rows))
@@ -257,7 +255,7 @@ def with_blank_as_level(guess: Guess, files: Sequence[Seen]) -> Guess:
     has_none = any(re.match(r"(?i)(\d_)?(no|none|nil|never|not|kein\w*|n)\b", level) for level in guess.levels)
     if guess.no or not codes or has_none or any(map(is_number, codes)) or any(codes == set(pair) for pair in PAIRS):
         return guess
-    blank = sum(int(seen.counts[seen.among({""})].sum()) for seen in files)
+    blank = sum(int(seen.counts[seen.cells.among({""})].sum()) for seen in files)
     if blank < max(10, sum(len(seen.cells.rows) for seen in files) / 5):
         return guess
     check = f'Many rows are blank, which may mean none, so they are the level "{NOT_GIVEN}".'
@@ -269,16 +267,12 @@ def sentinels(values: Floats) -> list[str]:
     rest = values[~np.isin(values, _SENTINELS)]
     if not len(rest):
         return []
-    return [
-        f"{value:g}"
-        for value in _SENTINELS
-        if value in values
-        and (
-            value > max(1.5 * rest[-1], 0)
-            or (value < 0 <= rest[0] and (value != -1 or len(rest) > 1))
-            or value < 2 * rest[0] < 0
-        )
-    ]
+
+    def is_far(value: float) -> bool:
+        alone_negative = value < 0 <= rest[0] and (value != -1 or len(rest) > 1)
+        return bool(value > max(1.5 * rest[-1], 0) or value < 2 * rest[0] < 0 or alone_negative)
+
+    return [f"{value:g}" for value in _SENTINELS if value in values and is_far(value)]
 
 
 def has_stray_zero(values: Floats) -> bool:

@@ -45,9 +45,8 @@ def read_dictionary(path: Path, encoding: str | None) -> dict[str, Field]:
 
 
 def _choices(kind: str, text: str) -> dict[str, str]:
-    text = {"yesno": "0, no | 1, yes", "truefalse": "0, false | 1, true"}.get(
-        kind, text * (kind in ("radio", "dropdown"))
-    )
+    if kind not in ("radio", "dropdown"):
+        return {"yesno": {"0": "no", "1": "yes"}, "truefalse": {"0": "false", "1": "true"}}.get(kind, {})
     pairs = (choice.partition(",") for choice in re.sub(r"</?[a-z][^<>]*>", "", text).split("|"))
     return {code(value): " ".join(label.split()) for value, _, label in pairs if code(value)}
 
@@ -66,9 +65,7 @@ def as_described(guess: Guess, field: Field | None, seen: Sequence[Seen]) -> Gue
         return Guess(guess.name, left_out="the dictionary says that it holds notes or files")
     if field.kind in ("calc", "slider") and not guess.left_out:
         return replace(guess, levels=[], checks=[])
-    if not field.choices:
-        return guess
-    if len(levels := list(count_levels(seen, measured=False))) < 2:
+    if not field.choices or len(levels := list(count_levels(seen, measured=False))) < 2:
         return guess
     if len(levels) > MOST_LEVELS:
         return Guess(guess.name, left_out=f"it has {len(levels):,} different codes, too many for a category")

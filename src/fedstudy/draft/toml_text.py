@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tomlkit
@@ -43,6 +44,12 @@ final_fit = true        # the saved models are fitted again, on all rows
 """
 
 
+@dataclass(frozen=True)
+class Draft:
+    text: str  # the study file or source file
+    remarks: list[str]  # what was left out and why, and what to check
+
+
 def training(patients: int) -> str:
     return _TRAINING.replace("DECAY", f"{min(max(6 / patients, 0.005), 0.05):<9.2g}")
 
@@ -63,6 +70,10 @@ def entry(name: str, value: Any, note: str = "") -> str:
     return f"{line}  # {_printable(note)}" if len(line) + len(note) + 4 <= WIDTH else f"{comment(note)}\n{line}"
 
 
+def entries_of(keys: Mapping[str, Any]) -> list[str]:
+    return [entry(name, value) for name, value in keys.items()]
+
+
 def comment(text: str) -> str:
     lines = textwrap.wrap(_printable(text), WIDTH - 2, break_long_words=False, break_on_hyphens=False)
     return "\n".join(f"# {line}" for line in lines)
@@ -70,7 +81,7 @@ def comment(text: str) -> str:
 
 def _value(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{ " + ", ".join(entry(name, each) for name, each in value.items()) + " }"
+        return "{ " + ", ".join(entries_of(value)) + " }"
     return _printable(tomlkit.item(value).as_string())
 
 

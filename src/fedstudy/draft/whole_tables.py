@@ -18,14 +18,7 @@ from fedstudy.data.readers.files.table_file import read_table
 from fedstudy.data.readers.numbers import decimal_mark
 from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source
-from fedstudy.draft.column_types import (
-    Guess,
-    Seen,
-    guess_column,
-    with_blank_as_level,
-    with_blank_as_no,
-    with_labels,
-)
+from fedstudy.draft.column_types import Guess, Seen, guess_column, with_blank_as_level, with_blank_as_no, with_labels
 from fedstudy.draft.dictionary import Field, as_described, field_of
 from fedstudy.draft.toml_text import quoted
 from fedstudy.problems import Problem, StudyError, nearest
@@ -51,19 +44,24 @@ class File:
         columns = {key: Seen(each, decimal) for key, each in cells.items()}
         return cls(table, decimal, columns, {key: table.header[at] for at, key in named.items()}, doubled)
 
+    @property
+    def decimal_key(self) -> dict[str, Any]:
+        """The source's `decimal`, wherever the evidence for it might lie in a column that the study leaves out."""
+        stated = self.decimal == "," or (self.decimal is not None and self.table.regional)
+        return {"decimal": self.decimal} if stated else {}
+
     def divided_by(self, site_column: str) -> "File":
         sites = site_of_rows(self.columns[code(site_column)].cells)
-        return replace(
-            self, sites=sites, columns={key: replace(seen, sites=sites) for key, seen in self.columns.items()}
-        )
+        columns = {key: replace(seen, sites=sites) for key, seen in self.columns.items()}
+        return replace(self, sites=sites, columns=columns)
 
     def lacks(self, name: str, option: str) -> list[Problem]:
         where = f"{self.table.name}, column {quoted(name)}"
         if code(name) in self.doubled:
             return [Problem(where, "Several columns have this name.", "Rename all but one.")]
         if code(name) in self.columns:
-            seen = self.columns[code(name)]
-            if is_header(self.table.header) or seen.counts[seen.among({code(name)})].sum() < len(self.table.lines) / 10:
+            seen, rows = self.columns[code(name)], len(self.table.lines)
+            if is_header(self.table.header) or seen.counts[seen.cells.among({code(name)})].sum() < rows / 10:
                 return []
             cause = f"The file seems to have no header row: {option} names one of this column's values."
             return [Problem(where, cause, "Add a row that names the columns.")]
@@ -117,15 +115,15 @@ def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, 
     return guesses
 
 
-def check_encoding(encoding: str | None) -> list[Problem]:
+def reading_keys(encoding: str | None, sheet: str | None, faults: Iterable[Problem]) -> dict[str, Any]:
+    """Returns the keys of [source] that the options give, or raises their faults with the command's other `faults`."""
+    problems = list(faults)
     try:
         Source(encoding=encoding)
     except ValidationError:
-        return [Problem("--encoding", "There is no such encoding.", 'Try "cp1252" or "utf-16".')]
-    return []
-
-
-def reading_keys(encoding: str | None, sheet: str | None) -> dict[str, Any]:
+        problems.append(Problem("--encoding", "There is no such encoding.", 'Try "cp1252" or "utf-16".'))
+    if problems:
+        raise StudyError(*problems)
     return ({"encoding": encoding} if encoding else {}) | ({"sheet": sheet} if sheet else {})
 
 
@@ -153,12 +151,6 @@ def _with_options(problem: Problem) -> Problem:
     """Names options in place of keys, since there is no study file yet to set keys in."""
     cause, remedy = (re.sub("`(encoding|sheet)`", r"--\1", text) for text in (problem.cause, problem.remedy))
     return Problem(problem.where, cause, remedy)
-
-
-def decimal_key(file: File) -> dict[str, Any]:
-    # Written out wherever the evidence for it might lie in a column that the study leaves out.
-    stated = file.decimal == "," or (file.decimal is not None and file.table.regional)
-    return {"decimal": file.decimal} if stated else {}
 
 
 def relative(path: Path, out: Path) -> str:

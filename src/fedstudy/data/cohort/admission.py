@@ -1,4 +1,4 @@
-"""From the rows of a file to a site's cohort: exclusions, then an order that the file has no say in."""
+"""Makes a site's cohort: leaves rows out, and sorts the rest so that the file's order changes no result."""
 
 import hmac
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
 from fedstudy.data.cohort.duplicates import repeated_rows
 from fedstudy.data.cohort.sample import canonical
@@ -54,19 +54,15 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     unusable = sorted(reasons[reasons != ""].tolist())
     rows = rows.take(reasons == "") if unusable else rows
     ids = None if rows.ids is None else ranks(rows.ids.tolist())
-    if ids is not None and rows.parts is not None:
-        _refuse_patients_in_two_parts(ids, rows.parts, rows.lines, f"{file.name}, column {schema.split}")
+    if ids is not None and rows.parts is not None and (divided := straddling(ids, rows.parts)).any():
+        cause = f"A patient is in more than one part of the split (rows {listing(rows.lines[divided].tolist())})."
+        remedy = "Put all of a patient's records in one part, or remove data.split."
+        raise StudyError(Problem(f"{file.name}, column {schema.split}", cause, remedy))
 
     order = np.lexsort([*rows.sort_keys()[::-1], *([] if ids is None else [ids])])
     rows = rows.take(order)
-    records = Records(
-        features=canonical(rows.features),
-        faults=rows.faults,
-        labels=rows.labels,
-        patients=np.arange(len(order)) if ids is None else ids[order],
-        parts=rows.parts,
-        images=rows.images,
-    )
+    patients = np.arange(len(order)) if ids is None else ids[order]
+    records = Records(canonical(rows.features), rows.faults, rows.labels, patients, rows.parts, rows.images)
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
     origins = rows.lines if rows.ids is None else rows.ids
     if schema.drop_duplicates:
@@ -82,14 +78,7 @@ def ranks(spellings: list[str]) -> Ints:
     return np.array([place[codes[spelling]] for spelling in spellings], dtype=np.int64)
 
 
-def straddlers(patients: Ints, groups: Ints) -> Ints:
-    """Returns the patients whose rows are in more than one group."""
+def straddling(patients: Ints, groups: Ints) -> Mask:
+    """Marks the rows of the patients who are in more than one group."""
     pairs = np.unique(np.column_stack([patients, groups]), axis=0)
-    return np.flatnonzero(np.bincount(pairs[:, 0]) > 1)
-
-
-def _refuse_patients_in_two_parts(ids: Ints, parts: Ints, lines: Ints, where: str) -> None:
-    rows = lines[np.isin(ids, straddlers(ids, parts))].tolist()
-    if rows:
-        cause = f"A patient is in more than one part of the split (rows {listing(rows)})."
-        raise StudyError(Problem(where, cause, "Put all of a patient's records in one part, or remove data.split."))
+    return (np.bincount(pairs[:, 0]) > 1)[patients]

@@ -33,9 +33,7 @@ def outlying(schema: Schema, features: Floats, kinds: Sequence[Detector]) -> Mas
     flagged = isolated(schema, features) if "density" in kinds else np.zeros(len(features), dtype=bool)
     if set(kinds) - {"density"}:
         for at in schema.numbers:
-            for kind, values in unusual(features[:, at]).items():
-                if kind in kinds:
-                    flagged |= values
+            flagged |= np.any([rows for kind, rows in unusual(features[:, at]).items() if kind in kinds], axis=0)
     return flagged
 
 

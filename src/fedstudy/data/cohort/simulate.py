@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import Spelling, code, distinct
-from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddlers
+from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddling
 from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_stratum
 from fedstudy.data.records import Parsed, Records
 from fedstudy.data.schema import Schema
@@ -98,9 +98,8 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
     # A site is called by its commonest spelling.
     commonest_last = sorted(written, key=lambda spelling: (written[spelling], spelling))
     found = {site_code(spelling): spelling for spelling in commonest_last if code(spelling)}
-    names = simulate.only or [
-        found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), code(found[key])))
-    ]
+    in_order = sorted(found, key=lambda key: (len(key) * key.isdigit(), code(found[key])))
+    names = simulate.only or [found[key] for key in in_order]
     if not 0 < len(names) <= MAX_SITES:
         cause = f'Column "{simulate.by}" names {counted(len(names), "site")}, and 1 to {MAX_SITES:,} can be run.'
         raise StudyError(Problem("simulate.by", cause, "Name the hospital's column, or keep some with `only`."))
@@ -128,7 +127,7 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
 
 
 def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path) -> Ints:
-    shared = np.flatnonzero(np.isin(ids, straddlers(ids, sites)))
+    shared = np.flatnonzero(straddling(ids, sites))
     if len(shared) and simulate.repeated_ids is None:
         cause = f"Some patient ids appear at more than one site ({file.name}, rows {listing(lines[shared].tolist())})."
         remedy = 'Set simulate.repeated_ids = "one-patient" to keep each at the site with most of their records, '
@@ -198,9 +197,8 @@ def _dirichlet(totals: Ints, sites: int, alpha: float, rng: np.random.Generator)
         counts = _whole(rng.dirichlet(np.full(sites, alpha), size=len(totals)).T, totals)
         if counts.sum(axis=1).all():
             return counts
-    raise StudyError(
-        Problem("simulate.alpha", "Every draw left a site with no patient.", "Raise it, or ask for fewer sites.")
-    )
+    cause = "Every draw left a site with no patient."
+    raise StudyError(Problem("simulate.alpha", cause, "Raise it, or ask for fewer sites."))
 
 
 def _whole(shares: Floats, totals: Ints) -> Ints:

@@ -115,9 +115,8 @@ class Splits:
 
         With `steady`, each repeat tests as many of a rare class as the first.
         """
-        self._steady_if_rare = steady
-        self.cohort, self.place = cohort, place
-        self._site, self.splitting, self._test_only = code(site), splitting, place is None
+        self.cohort, self.splitting, self.place = cohort, splitting, place
+        self._site, self._steady_if_rare = code(site), steady
         self._seed = salted(seed, cohort.salt)
         self._first, self._patient_of_row = cohort.records.by_patient()
         self._strata = cohort.records.patient_strata()
@@ -176,8 +175,8 @@ class Splits:
     def _parts(self, trial: Trial) -> Ints:
         """Returns each patient's part. A draw always leaves one patient to train on."""
         strata, splitting, fixed = self._strata, self.splitting, self.cohort.records.parts
-        if self._test_only or trial == FINAL_FIT:
-            return np.full(len(strata), Part.TEST if self._test_only else Part.TRAIN)
+        if self.place is None or trial == FINAL_FIT:
+            return np.full(len(strata), Part.TEST if self.place is None else Part.TRAIN)
         parts = np.where(self._tested(trial.repeat), Part.TEST, Part.TRAIN) if fixed is None else fixed[self._first]
 
         rest = np.flatnonzero(parts != Part.TEST)

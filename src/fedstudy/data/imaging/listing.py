@@ -111,7 +111,7 @@ def named_as_masks(paths: Iterable[Path]) -> set[Path]:
     return found
 
 
-def look_like_masks(names: Sequence[str], flat: Sequence[bool]) -> list[str]:
+def mask_like(names: Sequence[str], flat: Sequence[bool]) -> list[str]:
     """Returns the `flat` pictures, those with a few colours on black, whose names or number suggest masks too."""
     if not any(flat):
         return []

@@ -13,18 +13,10 @@ import pandas as pd
 
 from fedstudy.arrays import Objects
 from fedstudy.codes import code
-from fedstudy.data.cells import Cells
+from fedstudy.data.cells import Cells, texts_of
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
 from fedstudy.data.imaging.class_folders import folder_manifest
-from fedstudy.data.imaging.listing import (
-    MAX_IMAGES,
-    MOST_LABELS,
-    Listing,
-    dicom_files,
-    is_image,
-    listed,
-    look_like_masks,
-)
+from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, dicom_files, is_image, listed, mask_like
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import Files, Rendering
 from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
@@ -38,6 +30,7 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 
 _PATIENT = "patient"
 _MOST_NAMED = 20
+_Faults = list[tuple[str, Entry]]  # the images that cannot be used, with their names
 
 
 @dataclass(frozen=True)
@@ -89,20 +82,20 @@ class Decoding(NamedTuple):
 
 def read_images(parser: Parser, decoding: Decoding) -> Reading:
     """Reads labelled images. Those of patients who opted out, and those with no label, are never opened."""
-    schema, source, site_column = parser.schema, parser.source, parser.site_column
-    path, parser = source.location, replace(parser, schema=_with_patients(schema, source))
-    if source.exclude and not parser.schema.patient:
+    schema, source, path = parser.schema, parser.source, parser.source.location
+    if source.patient_pattern and not schema.patient:  # the ids that it finds need a column
+        schema = schema.model_copy(update={"patient": _PATIENT})
+        parser = replace(parser, schema=schema)
+    if source.exclude and not schema.patient:
         cause = "This lists patient ids, and the images have none."
         raise StudyError(Problem("source.exclude", cause, "Set patient_pattern or data.patient."))
     if path.is_file() and is_image(path, schema.kind):
         raise StudyError(Problem(str(path), "This is one image.", "Name a folder of class folders, or a manifest."))
-    manifest = _of_folders(path, parser.schema, source, site_column) if path.is_dir() else _written(source, parser)
-    names = manifest.names(source)
-    parsed = parser.parse(_with_ids(manifest.table, names, parser.schema, source))
+    manifest = _of_folders(path, schema, source, parser.site_column) if path.is_dir() else _written(source, parser)
+    parsed = parser.parse(_with_ids(manifest.table, manifest.names(source), schema, source))
     rows = np.searchsorted(manifest.table.lines, parsed.lines[parsed.labels != NO_LABEL]).tolist()
     images = np.full(len(parsed.labels), None, dtype=object)
-    masks = manifest.masks(schema, source)
-    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, masks, schema, source, decoding)
+    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, parser, decoding)
     refused = [] if source.skip_unreadable else [(name, entry) for name, entry in faults if entry.reason == UNREADABLE]
     if refused:
         raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
@@ -113,28 +106,26 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
 def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     """Reads the unlabelled images of a folder, a manifest or one file. It raises unless all of them are usable."""
     schema, source, path = parser.schema, parser.source, parser.source.location
-    masks, most = decoding.masks, decoding.most
     if not path.exists():
         raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
     if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
         found = listed(path, schema.kind)
-        manifest = _listing(path, [one.as_posix() for one in found.images])
-        manifest = replace(manifest, remarks=_passed_over(path, found))
+        frame = pd.DataFrame({PATH: [one.as_posix() for one in found.images]}, dtype=str)
+        manifest = _listing(path, frame, _passed_over(path, found))
     elif path.is_dir() or is_image(path, schema.kind):
-        manifest = _listing(path.parent, [path.name])
+        manifest = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str))
     else:
         manifest = _written(source, None)
     names = manifest.names(source)
     if not names:
         raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
-    if len(names) > most:
-        cause = f"It holds {len(names):,} images, and the limit is {most:,}."
+    if len(names) > decoding.most:
+        cause = f"It holds {len(names):,} images, and the limit is {decoding.most:,}."
         raise StudyError(Problem(str(path), cause, "Give fewer."))
-    outlines = manifest.masks(schema, source) if masks else None
-    if masks and not outlines:
+    if decoding.masks and not manifest.masks(schema, source):
         cause = "The model was trained on scans that were cut to their masks, and these have none."
         raise StudyError(Problem(str(path), cause, "Give a manifest with the columns `image` and `mask`."))
-    images, faults = _decoded(manifest, list(range(len(names))), outlines, schema, source, decoding)
+    images, faults = _decoded(manifest, list(range(len(names))), parser, decoding)
     if faults:
         raise StudyError(*_problems(manifest, faults, ""))
     names = [name.replace("\\", "/") for name in names] if manifest.written else names
@@ -142,11 +133,6 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
     parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
     return Reading(parsed, None, list(manifest.remarks))
-
-
-def _with_patients(schema: Schema, source: Source) -> Schema:
-    """Gives the schema a patient column if the site finds ids in its files' names and the study has none."""
-    return schema.model_copy(update={"patient": schema.patient or _PATIENT}) if source.patient_pattern else schema
 
 
 def _written(source: Source, parser: Parser | None) -> Manifest:
@@ -158,15 +144,11 @@ def _written(source: Source, parser: Parser | None) -> Manifest:
     return Manifest(table, Path(str(source.path)).parent, written=True)
 
 
-def _as_written(frame: pd.DataFrame, name: str) -> Table:
-    """Makes a table that keeps the spaces at the ends of a file's name, which cells would otherwise lose."""
-    table = frame_table(frame, Wanted(set(), everything=True), name)
-    at = table.header.index(PATH)
-    return replace(table, columns=table.columns | {at: Cells.verbatim(frame[PATH].tolist())})
-
-
-def _listing(root: Path, names: list[str]) -> Manifest:
-    return Manifest(_as_written(pd.DataFrame({PATH: names}, dtype=str), root.name), root, written=False)
+def _listing(root: Path, frame: pd.DataFrame, remarks: tuple[str, ...] = ()) -> Manifest:
+    """Returns the manifest that a folder stands for. It keeps spaces at the ends of names, which cells would lose."""
+    table, names = frame_table(frame, Wanted(set(), everything=True), root.name), frame[PATH].tolist()
+    verbatim = Cells(texts_of(names), np.zeros(len(names), bool), np.arange(len(names), dtype=np.int32))
+    return Manifest(replace(table, columns=table.columns | {table.header.index(PATH): verbatim}), root, False, remarks)
 
 
 def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | None) -> Manifest:
@@ -176,8 +158,7 @@ def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | N
     found = listed(root, schema.kind)
     # A manifest or a licence beside the class folders is no surprise.
     remarks = _passed_over(root, found._replace(others=[path for path in found.others if len(path.parts) > 1]))
-    table = _as_written(folder_manifest(root, found, schema, source, site_column), root.name)
-    return Manifest(table, root, written=False, remarks=remarks)
+    return _listing(root, folder_manifest(root, found, schema, source, site_column), remarks)
 
 
 def _passed_over(root: Path, found: Listing) -> tuple[str, ...]:
@@ -207,16 +188,11 @@ def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) ->
     return replace(table, header=[*table.header, name], columns=others | {len(table.header): Cells.from_objects(ids)})
 
 
-def _decoded(
-    manifest: Manifest,
-    rows: list[int],
-    masks: list[str] | None,
-    schema: Schema,
-    source: Source,
-    decoding: Decoding,
-) -> tuple[Objects, list[tuple[str, Entry]]]:
-    """Returns the images of these rows, and the names and faults of those that cannot be used."""
+def _decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Decoding) -> tuple[Objects, _Faults]:
+    """Returns the images of these rows, and their faults."""
+    schema, source = parser.schema, parser.source
     names, lines = manifest.names(source), manifest.table.lines
+    masks = manifest.masks(schema, source) if decoding.masks else None
     for what, column in (("file", names), ("mask, though others have one,", masks)):
         if column and (blank := [int(lines[row]) for row in rows if not column[row]]):
             cause = f"It names no {what} in {rows_named(blank)}."
@@ -224,9 +200,8 @@ def _decoded(
     own = [names[row] for row in rows]
     outlines = manifest.paths([masks[row] for row in rows]) if masks else []
     files = [Files(*pair) for pair in zip_longest(manifest.paths(own), outlines)]
-    among = ImageSet(
-        schema.kind, files, decoding.renderings, decoding.cache or usual_folder(), f"{source.path} {source.sheet}"
-    )
+    cache = decoding.cache or usual_folder()
+    among = ImageSet(schema.kind, files, decoding.renderings, cache, f"{source.path} {source.sheet}")
     if not manifest.written:
         _refuse_masks(manifest, own, among.entries)
     images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)
@@ -234,17 +209,16 @@ def _decoded(
 
 
 def _refuse_masks(manifest: Manifest, names: list[str], entries: list[Entry]) -> None:
-    scans = [
-        name for name, one in zip(names, entries, strict=True) if one.facts.get("intensities", np.inf) <= MOST_LABELS
-    ]
-    if found := scans or look_like_masks(names, [bool(one.facts.get("flat")) for one in entries]):
+    intensities = (entry.facts.get("intensities", np.inf) for entry in entries)
+    scans = [name for name, count in zip(names, intensities, strict=True) if count <= MOST_LABELS]
+    if found := scans or mask_like(names, [bool(one.facts.get("flat")) for one in entries]):
         cause = f"Some files hold so few intensities that they must be masks: {listing(found, most=3)}."
         remedy = "List the files in a manifest, under `image` and `mask`."
         remedy = remedy if scans else "Move them out of the folder, or list the pictures in a manifest."
         raise StudyError(Problem(manifest.table.name, cause, remedy))
 
 
-def _problems(manifest: Manifest, faults: list[tuple[str, Entry]], or_else: str) -> Iterator[Problem]:
+def _problems(manifest: Manifest, faults: _Faults, or_else: str) -> Iterator[Problem]:
     by_cause: dict[tuple[str, str], list[str]] = {}
     for name, entry in faults:
         by_cause.setdefault((entry.cause, entry.remedy), []).append(name)

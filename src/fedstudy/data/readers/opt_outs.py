@@ -73,7 +73,8 @@ def opt_outs(path: Path, patients: set[str]) -> OptOuts:
         problems.append(Problem(path.name, cause, remedy))
     if problems:
         raise StudyError(*problems)
-    return OptOuts(path.name, len(listed) - _has_heading(list(lines.values()), patients), listed & patients)
+    has_heading = bool(lines) and not _has_digit(lines[min(lines)]) and all(map(_has_digit, patients))
+    return OptOuts(path.name, len(listed) - has_heading, listed & patients)
 
 
 def _near(unmatched: dict[int, str], patients: set[str], found: set[str]) -> list[int]:
@@ -85,10 +86,6 @@ def _near(unmatched: dict[int, str], patients: set[str], found: set[str]) -> lis
         if 2 * len(alike) >= sum(map(_has_digit, unmatched.values())):
             near = alike
     return sorted(near)
-
-
-def _has_heading(lines: list[str], patients: set[str]) -> bool:
-    return bool(lines) and not _has_digit(lines[0]) and all(map(_has_digit, patients))
 
 
 def _has_digit(text: str) -> bool:
@@ -128,7 +125,7 @@ def _read(path: Path) -> list[str]:
 
 def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
     """Returns the keys of ids that are a patient's but for zeros, a lost start or end, or letters in front."""
-    numbered = dict(_numbered(ids))
+    numbered = _numbered(ids)
     whole = set(map(_parts, patients if numbered else ()))
     wanted = set(numbered.values())
     within = {form for parts in whole for form in _shortened(parts) if form in wanted}
@@ -139,7 +136,7 @@ def nearly_the_same(ids: Mapping[int, str], patients: Collection[str]) -> set[in
 def same_numbers(ids: Mapping[int, str], patients: Collection[str]) -> set[int]:
     """Returns the keys of ids with a patient's numbers under any letters. Another hospital's can match by chance."""
     known = {_numbers(_parts(patient)) for patient in patients}
-    numbered = {key: _numbers(parts) for key, parts in _numbered(ids)}
+    numbered = {key: _numbers(parts) for key, parts in _numbered(ids).items()}
     # A hospital's code may be digits too, or end in one, as in "RJ1" before "01003".
     ends = {end for numbers in known if numbers for end in _ends(numbers[-1])}
     return {
@@ -162,9 +159,9 @@ def _numbers(parts: Parts) -> Parts:
     return tuple(filter(str.isdecimal, parts))
 
 
-def _numbered(ids: Mapping[int, str]) -> Iterator[tuple[int, Parts]]:
-    """Yields the ids that have a number, in parts. A line with none, such as a heading, is near nobody."""
-    return ((key, parts) for key, text in ids.items() if _numbers(parts := _parts(text)))
+def _numbered(ids: Mapping[int, str]) -> dict[int, Parts]:
+    """Returns the ids that have a number, in parts. A line with none, such as a heading, is near nobody."""
+    return {key: parts for key, text in ids.items() if _numbers(parts := _parts(text))}
 
 
 def _shortened(parts: Parts) -> Iterator[Parts]:

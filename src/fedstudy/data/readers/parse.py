@@ -103,11 +103,8 @@ class Parser:
 
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
-        numbers = [
-            cells
-            for name, cells in columns.items()
-            if self.source.rule(name).cuts or (name in self.schema.columns and not self.schema.columns[name].levels)
-        ]
+        numeric = {name for name, column in self.schema.columns.items() if not column.levels}
+        numbers = (cells for name, cells in columns.items() if name in numeric or self.source.rule(name).cuts)
         usual = self.source.decimal or decimal_mark(table, numbers)
         for name in (self.schema.split, self.site_column):
             if self.labelled and name is not None and self.source.rule(name).absent:
@@ -115,13 +112,10 @@ class Parser:
                 self.problems.append(Problem(table.name, cause, "Add the column, and remove `absent`."))
         recoders = {}
         for name, cells in columns.items():
-            missing = self.source.missing
-            if name == self.schema.patient:  # patient 999 is a patient, though 999 is a gap elsewhere
-                missing = [key for key in missing if not is_number(key)]
-            where = f'{table.name}, column "{table.header[places[name]]}"'
-            recoders[name] = Recoder(
-                where, cells, table.lines, self.source.rule(name), missing, self.source.decimal, usual
-            )
+            # Patient 999 is a patient, though 999 is a gap elsewhere.
+            missing = [key for key in self.source.missing if name != self.schema.patient or not is_number(key)]
+            where, rule = f'{table.name}, column "{table.header[places[name]]}"', self.source.rule(name)
+            recoders[name] = Recoder(where, cells, table.lines, rule, missing, self.source.decimal, usual)
         if self.site_column in recoders:
             sites = site_of_rows(recoders[self.site_column].names(by_label=True))
             recoders = {name: replace(recoder, sites=sites) for name, recoder in recoders.items()}
@@ -174,14 +168,14 @@ class Parser:
 
     def _without_repeated_header(self, table: Table, places: set[int]) -> Table:
         """Refuses a second header once, rather than as text in each column."""
-        repeated = np.full(len(table.lines), len(places) > 1)
+        if len(places) < 2:
+            return table
+        repeated = np.ones(len(table.lines), bool)
         for at in places:
             cells, heading = table.columns[at], code(table.header[at])
-            repeated &= np.isin(cells.rows, list(cells.find({heading}, comma=False)))
+            repeated &= cells.among({heading})[cells.rows]
             if not repeated.any() or is_number(heading):
                 return table
-        if not repeated.any():
-            return table
         cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
         self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
         return table.without(repeated)
@@ -213,15 +207,14 @@ class Parser:
 
     def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
         names = recoder.names(by_label=True)
-        sites = names.by_row()
         self._refuse_unclear_sites(recoder, names)
-        blank = fitting(recoder.cells.texts, "")[recoder.cells.rows] & (labels != NO_LABEL)
+        blank = recoder.cells.rows_fitting("") & (labels != NO_LABEL)
         if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
             cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
             remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
             remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
             self.problems.append(Problem(recoder.where, cause, remedy))
-        return sites
+        return names.by_row()
 
     def _refuse_unclear_sites(self, recoder: Recoder, names: Cells) -> None:
         for at in zero_twins(names):

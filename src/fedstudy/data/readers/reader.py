@@ -13,7 +13,7 @@ from fedstudy.data.imaging import require_imaging
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.readers.files.layout import Table, check_size, no_rows
+from fedstudy.data.readers.files.layout import check_size, no_rows
 from fedstudy.data.readers.files.table_file import frame_table, read_table
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.schema import Schema
@@ -38,7 +38,7 @@ class Reader(Settings, ABC):
         for key in schema.modality.unused_keys:
             if getattr(source, key, None):
                 yield Problem(key, "This is for images and scans.", "Remove it, or set data.kind.")
-        if source.exclude and not schema.patient and "patient_pattern" in schema.modality.unused_keys:
+        if source.exclude and not schema.patient:
             cause = "This lists patient ids, and the study has no column of them."
             yield Problem("exclude", cause, "Set data.patient, or take those rows out of the file.")
 
@@ -72,9 +72,6 @@ class TableReader(Reader):
         """
 
     def read(self, parser: Parser, decoding: Decoding) -> Reading:
-        return Reading(parser.parse(self._table(parser)), parser.opted_out, [])
-
-    def _table(self, parser: Parser) -> Table:
         source, name = parser.source, parser.source.location.name
         try:
             frame = self.fetch(Path(source.path) if source.path else None, parser.origins())
@@ -87,7 +84,7 @@ class TableReader(Reader):
         check_size(name, *frame.shape)
         if not len(frame):
             raise no_rows(name)
-        return frame_table(frame, parser.wanted(), name)
+        return Reading(parser.parse(frame_table(frame, parser.wanted(), name)), parser.opted_out, [])
 
 
 class ImageReader(Reader):
@@ -100,8 +97,12 @@ class ImageReader(Reader):
     def read_frame(self, parser: Parser, frame: pd.DataFrame) -> Reading:
         raise StudyError(Problem("data", "This model is for images.", "Give a folder, a manifest or one file."))
 
+    def problems(self, schema: Schema, source: Source) -> Iterator[Problem]:
+        """Yields nothing, since images can use every key, and can have ids without a column of them."""
+        yield from ()
+
     def digest_of(self, source: Source) -> None:
-        """An image is known by its pixels, and a manifest can stay the same while its files change."""
+        """Returns no digest, since a manifest can stay the same while its files change."""
 
 
 _USUAL: Mapping[str, type[Reader]] = {"table": FileReader, "image": ImageReader, "volume": ImageReader}

@@ -1,4 +1,4 @@
-"""One column from a site's spelling to the study's: missing, map, multiply, cuts, then range or levels."""
+"""Recodes one column in the study's terms. It applies missing, map, multiply and cuts, and then range or levels."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -68,8 +68,8 @@ class Recoder:
         found[list(named)] = list(named.values())
         found[gaps] = GAP
         if (unknown := found == UNDECLARED).any():
-            listed = list(self.cells.find({*places, *map(code, self.rule.map)}, self._comma))
-            self.refuse(_UNCLEAR_ZEROS, unknown & own & self.cells.numeric & np.isin(np.arange(len(own)), listed))
+            listed = self.cells.among({*places, *map(code, self.rule.map)}, self._comma)
+            self.refuse(_UNCLEAR_ZEROS, unknown & own & self.cells.numeric & listed)
             self.refuse(SHEET_FLAW, unknown & fitting(cells.texts, SHEET_ERROR))
             # A spreadsheet makes a date of a level such as 1-2, and saves that as text in a CSV file.
             datelike = any(re.fullmatch(r"\d\d?[-/]\d\d?", code(key)) for key in (*levels, *self.rule.map))
@@ -114,8 +114,7 @@ class Recoder:
         recoding, targets = list(self.rule.recoding), list(self.rule.recoding.values())
         listed = {code(key) for key in (*self.missing, *self.rule.missing)}
         usual = USUAL_GAPS - {*declared, *map(code, recoding)}
-        gaps = np.zeros(len(cells.texts), bool)
-        gaps[list(cells.find(listed | usual, self._comma))] = True
+        gaps = cells.among(listed | usual, self._comma)
         gaps[list(cells.find_labelled({key for key in listed if not is_number(key)}))] = True
 
         changes = {at: targets[place] for at, place in self._named(cells, recoding, ~gaps, ~gaps).items()}

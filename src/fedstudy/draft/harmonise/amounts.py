@@ -5,7 +5,7 @@ import numpy as np
 from fedstudy.arrays import Floats, Mask
 from fedstudy.draft.column_types import FEW, gap_codes, has_stray_zero, sentinels
 from fedstudy.draft.harmonise import units
-from fedstudy.draft.harmonise.bands import Band, cuts_between
+from fedstudy.draft.harmonise.bands import cuts_between
 from fedstudy.draft.harmonise.proposal import Offered, Proposal, Target
 from fedstudy.draft.toml_text import quoted
 from fedstudy.problems import counted, listing
@@ -15,8 +15,7 @@ def propose_amounts(target: Target, offered: Offered) -> Proposal:
     """Proposes the entry for a number, or for a category whose levels are ranges."""
     if not offered.is_numeric:
         return Proposal(doubts=["It does not hold numbers."], fits=False)
-    values = offered.seen.numbers[0][offered.seen.cells.rows]
-    values = values[~np.isnan(values)]
+    values = offered.seen.recorded
     odd = _likely_gaps(values, offered)
     values = values[~np.isin(values, odd)]
     proposal = Proposal(fits=len(np.unique(values)) > 2)
@@ -39,7 +38,7 @@ def propose_amounts(target: Target, offered: Offered) -> Proposal:
             gaps += map(_whole, odd)
         else:
             proposal.notes.append(f"{said}. Being out of range, it becomes a gap anyway.")
-    if (offered.seen.filled & offered.seen.among({"none"})).any():
+    if offered.seen.says_none:
         proposal.doubts.append('"none" is read as a gap; if it means zero, add map = { none = 0 }.')
     if gaps:
         proposal.rule = {"missing": gaps} | proposal.rule
@@ -130,12 +129,7 @@ def _cut(values: Floats, target: Target, proposal: Proposal) -> None:
         return
     cuts, unclear = found
     proposal.rule["cuts"] = [_whole(float(cut)) for cut in cuts]
-    if rows := sum(int(_within(values, band).sum()) for band in unclear):
+    if rows := sum(int(band.marks(values).sum()) for band in unclear):
         proposal.doubts.append(
             f"The number in {counted(rows, 'row')} belongs to no level or to two, yet cuts place it."
         )
-
-
-def _within(values: Floats, band: Band) -> Mask:
-    above = values >= band.low if band.has_low else values > band.low
-    return above & (values <= band.high if band.has_high else values < band.high)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from fedstudy.arrays import Floats, Mask
 from fedstudy.draft.harmonise.units import read_unit
 
 # Not X, which in a stage or grade means unknown.
@@ -32,6 +33,11 @@ class Band:
         above = self.low < other.low or (self.low == other.low and (self.has_low, other.has_low) != (False, True))
         below = other.high < self.high or (self.high == other.high and (self.has_high, other.has_high) != (False, True))
         return above and below
+
+    def marks(self, values: Floats) -> Mask:
+        """Marks the values that surely lie inside."""
+        above = values >= self.low if self.has_low else values > self.low
+        return above & (values <= self.high if self.has_high else values < self.high)
 
 
 def read_band(text: str, headings: Collection[str] = ()) -> Band | None:

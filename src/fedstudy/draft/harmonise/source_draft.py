@@ -12,9 +12,8 @@ from fedstudy.data.source import SourceColumn
 from fedstudy.draft.column_types import Seen
 from fedstudy.draft.harmonise.match import Likeness, Match, match_columns, propose
 from fedstudy.draft.harmonise.proposal import Offered, Target, targets_of
-from fedstudy.draft.init.table_study import Draft
-from fedstudy.draft.toml_text import comment, entry, key, quoted
-from fedstudy.draft.whole_tables import File, check_encoding, decimal_key, read_files, reading_keys, relative
+from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, quoted
+from fedstudy.draft.whole_tables import File, read_files, reading_keys, relative
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.study import Study
 
@@ -49,13 +48,11 @@ class _Entry:
 def draft_source(study: Study, data: Path, out: Path, encoding: str | None = None, sheet: str | None = None) -> Draft:
     """Drafts a source file for `data`, the only file that it opens. Its path is relative to the folder of `out`."""
     targets = targets_of(study.variants[0].schema)
-    problems = check_encoding(encoding)
+    problems = []
     if any(targets_of(variant.schema) != targets for variant in study.variants):
         remedy = "Draft for one set of them, as with --set 'vary={}' --set 'variants={}'."
         problems.append(Problem("STUDY", "Its variants have different columns.", remedy))
-    if problems:
-        raise StudyError(*problems)
-    reading = reading_keys(encoding, sheet)
+    reading = reading_keys(encoding, sheet, problems)
     (file,) = read_files([data], reading, [name for target in targets for name in target.names], {})
     columns = [
         Offered(name, Seen(file.table.columns[at], file.decimal))
@@ -78,13 +75,18 @@ def draft_source(study: Study, data: Path, out: Path, encoding: str | None = Non
     overlap = _overlap(entries)
     # In a study, a site with no entry of its own takes the one in [source].
     readable = {*file.spellings, *(code(name) for each in study.variants for name in each.origin.source.columns)}
-    keys = {"path": relative(data, out)} | reading | decimal_key(file)
-    remarks = [
-        overlap,
-        *(f"Check {key(e.target.name)}: {' '.join(e.notes)}" for e in entries if e.notes and not e.doubts),
-    ]
-    remarks += [f"{MARKER} {key(each.target.name)}: {' '.join(each.doubts)}" for each in entries if each.doubts]
-    return Draft(_text(study.name, overlap, keys, entries, readable, spare), remarks)
+    keys = {"path": relative(data, out)} | reading | file.decimal_key
+    undecided, settled = [each for each in entries if each.doubts], [each for each in entries if not each.doubts]
+    title = f"How this hospital's table is spelt, for the study {quoted(study.name)}. Keep it at the hospital."
+    lines = [comment(title), comment(overlap)]
+    if undecided:
+        lines.append(comment(f"Under each {MARKER} is a proposal. Check it, correct it, and remove its #."))
+    lines += ["", *entries_of(keys), "", "[columns]", *(each.text(readable) for each in settled + undecided)]
+    if spare:
+        lines += ["", comment(f"Not used: {listing([quoted(each.name) for each in spare], most=100)}.")]
+    remarks = [overlap, *(f"Check {key(each.target.name)}: {' '.join(each.notes)}" for each in settled if each.notes)]
+    remarks += [f"{MARKER} {key(each.target.name)}: {' '.join(each.doubts)}" for each in undecided]
+    return Draft("\n".join(lines) + "\n", remarks)
 
 
 def _matched(match: Match, file: File) -> _Entry:
@@ -123,11 +125,9 @@ def _could_be(target: Target, offered: Offered) -> bool:
     if target.role == "patient" or not (target.column.levels or target.column.range):
         return False
     proposal = propose(target, offered)
-    return (
-        proposal.fits
-        if offered.guess.levels and target.column.levels
-        else not (offered.guess.levels or proposal.doubts)
-    )
+    if offered.guess.levels:
+        return bool(target.column.levels) and proposal.fits
+    return not proposal.doubts
 
 
 def _overlap(entries: Sequence[_Entry]) -> str:
@@ -140,22 +140,3 @@ def _overlap(entries: Sequence[_Entry]) -> str:
             state = "was not found" if not each.found else "is to decide" if each.doubts else "is settled"
             text += f" The {each.target.role} column {state}."
     return text
-
-
-def _text(
-    study: str,
-    overlap: str,
-    keys: dict[str, Any],
-    entries: Sequence[_Entry],
-    readable: Collection[str],
-    spare: Sequence[Offered],
-) -> str:
-    lines = [comment(f"How this hospital's table is spelt, for the study {quoted(study)}. Keep it at the hospital.")]
-    lines.append(comment(overlap))
-    if any(each.doubts for each in entries):
-        lines.append(comment(f"Under each {MARKER} is a proposal. Check it, correct it, and remove its #."))
-    lines += ["", *(entry(name, value) for name, value in keys.items()), "", "[columns]"]
-    lines += [each.text(readable) for each in sorted(entries, key=lambda each: bool(each.doubts))]
-    if spare:
-        lines += ["", comment(f"Not used: {listing([quoted(each.name) for each in spare], most=100)}.")]
-    return "\n".join(lines) + "\n"

@@ -122,8 +122,7 @@ def split_unit(name: str, expected: str | None) -> tuple[str, str | None]:
         if not (stem and found):
             continue
         kinds = {found.kind, wanted.kind if wanted else None}
-        if unit == "%" or not _ALSO_WORDS.fullmatch(unit.casefold()) or len(kinds) == 1:
-            return stem, unit
-        if kinds == {"celsius", "fahrenheit"}:
+        expected_kind = len(kinds) == 1 or kinds == {"celsius", "fahrenheit"}
+        if unit == "%" or not _ALSO_WORDS.fullmatch(unit.casefold()) or expected_kind:
             return stem, unit
     return name, None

@@ -29,11 +29,8 @@ def other_codes(by_site: Mapping[str, Floats]) -> tuple[str, str] | None:
 def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str | None:
     """Returns why a feature should be left out, if one site seems to have other codes or another unit."""
     if is_category:
-        sites = other_codes(by_site)
-        return (
-            sites
-            and f"sites {sites[0]} and {sites[1]} have other levels; if they mean the same, declare it with a `map`"
-        )
+        sites, remedy = other_codes(by_site), "if they mean the same, declare it with a `map`"
+        return f"sites {sites[0]} and {sites[1]} have other levels; {remedy}" if sites else None
     varied = _varied(by_site)
     spread = {site: np.sort(values)[_PERCENTILES * len(values) // 100] for site, values in varied.items()}
     by_median = sorted(varied, key=lambda site: (spread[site][2], site))

@@ -33,7 +33,7 @@ def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | 
     many = max(int(each.filled.sum()) for each in seen) > 10 * MOST_CLASSES
     # Beside two classes, "unknown" is a gap and not a third class.
     measured = not many and (is_numeric(seen) or len(count_levels(seen, measured=True)) == 2)
-    measured &= is_numeric(seen) or not any(each.among({"none"}).any() for each in seen)
+    measured &= is_numeric(seen) or not any(each.says_none for each in seen)
     counts = {} if many else count_levels(seen, measured, zeros=False)
     if not many and len(counts) < 2:
         cause = "It has only one class." if counts else "It is empty."
@@ -54,12 +54,11 @@ def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | 
         codes = [code(level) for level in classes]
         if codes[::-1] in PAIRS:
             classes, codes = classes[::-1], codes[::-1]
+        because = ""
         if not (codes in PAIRS or all(level[0].isdigit() or is_number(level) for level in classes)):
             classes.sort(key=lambda level: -counts[level])
-            checks = [f"The last class, {quoted(classes[1])}, is the positive one because it is the rarer."]
-        else:
-            checks = [f"The last class, {quoted(classes[1])}, is the positive one."]
-        checks[0] += " Swap them if that is wrong."
+            because = " because it is the rarer"
+        checks = [f"The last class, {quoted(classes[1])}, is the positive one{because}. Swap them if that is wrong."]
     if few := [level for level in classes if counts[level] < 10]:
         checks.append(f"{counted(len(few), 'class has', 'classes have')} under 10 rows, too few to judge a model by.")
     spelt = [set(map(code, count_levels([each], measured))) for each in seen]

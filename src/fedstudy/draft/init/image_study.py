@@ -136,22 +136,20 @@ class ImagingDraft:
     ) -> "ImagingDraft":
         outcome = with_healthy_first(guess_label(label, files))
         taken = {code(name) for name in (label, site_column, found.images, found.masks) if name}
-        guess = None if patient else guess_patient(files, taken)
-        # Ids that never repeat still serve opt-outs.
-        unique = (
-            name for key, name in files[0].spellings.items() if key not in taken and names.patient_rank(name) == 2
-        )
-        patient = patient or (guess.name if guess and not guess.left_out else None if guess else next(unique, None))
-        group = None if patient or guess else grouping(files[0], taken)
-        patient = patient or group
-        draft = cls(MODALITIES[found.kind], outcome, {"patient": patient} if patient else {}, site_column)
+        remarks = []
+        if not patient and (guess := guess_patient(files, taken)):
+            patient = None if guess.left_out else guess.name
+            remarks = [f'Check "{guess.name}": {guess.left_out}.'] if guess.left_out else []
+        elif not patient:  # ids that never repeat still serve opt-outs
+            unused = (name for key, name in files[0].spellings.items() if key not in taken)
+            patient = next((name for name in unused if names.patient_rank(name) == 2), None)
+            if not patient and (patient := grouping(files[0], taken)):
+                remarks = [f'Check "{patient}". It repeats, so it is taken as the patient id.']
         columns: dict[str, Any] = {label: {"missing": outcome.missing}} if outcome.missing else {}
         columns |= {PATH: {"from": found.images}} if code(found.images) not in (PATH, IMAGE) else {}
         columns |= {MASK: {"from": found.masks}} if found.masks and code(found.masks) != MASK else {}
-        draft.source = {"columns": columns} if columns else {}
-        draft.remarks += [f'Check "{group}". It repeats, so it is taken as the patient id.'] if group else []
-        draft.remarks += [f'Check "{guess.name}": {guess.left_out}.'] if guess and guess.left_out else []
-        return draft
+        keys, source = {"patient": patient} if patient else {}, {"columns": columns} if columns else {}
+        return cls(MODALITIES[found.kind], outcome, keys, site_column, remarks, source)
 
     @property
     def data(self) -> dict[str, Any]:

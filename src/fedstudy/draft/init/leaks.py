@@ -41,17 +41,15 @@ def gives_away(values: Floats, labels: Ints, is_category: bool) -> str | None:
     """Returns why a column should be left out, if it should. The rows are those of the sites that record it."""
     recorded = ~np.isnan(values)
     by_gap = _counts(recorded, labels)
-    explained, chance = _explained(by_gap)
-    if (explained >= 0.5 and chance < _CHANCE) or _marks_a_class(by_gap):
+    if _explains(by_gap, 0.5) or _marks_a_class(by_gap):
         return "whether it is recorded nearly determines the label"
     if recorded.mean() < 0.2:
         reason = f"it is recorded in only {max(recorded.mean(), 0.01):.0%} of rows"
-        return reason + (", and which rows is linked to the label" if chance < 0.01 else "")
+        return reason + (", and which rows is linked to the label" if _explains(by_gap, 0, chance=0.01) else "")
     if len(np.unique(values[recorded])) < 2:
         return "it has only one value"
     by_value = _counts(_groups(values[recorded], labels[recorded], is_category), labels[recorded])
-    explained, chance = _explained(by_value)
-    if explained >= (0.7 if is_category else 0.9) and chance < _CHANCE:
+    if _explains(by_value, 0.7 if is_category else 0.9):
         return "its values nearly determine the label"
     if is_category and _marks_a_class(by_value):
         return "one of its levels occurs with only one class, so it may record the outcome"
@@ -62,10 +60,8 @@ def is_suspect(values: Floats, labels: Ints, is_category: bool) -> bool:
     """Says whether a column predicts the label better than most that are known beforehand."""
     recorded = ~np.isnan(values)
     groups = _groups(values[recorded], labels[recorded], is_category)
-    found = (_explained(_counts(groups, labels[recorded])), _explained(_counts(recorded, labels)))
-    return any(
-        explained >= least and chance < _CHANCE for (explained, chance), least in zip(found, (0.35, 0.15), strict=True)
-    )
+    by_value, by_gap = _counts(groups, labels[recorded]), _counts(recorded, labels)
+    return _explains(by_value, 0.35) or _explains(by_gap, 0.15)
 
 
 def _groups(values: Floats, labels: Ints, is_category: bool) -> Floats | Ints:
@@ -86,15 +82,15 @@ def _counts(groups: Floats | Ints | Mask, labels: Ints) -> Ints:
     return counts[:, counts.any(axis=0)]
 
 
-def _explained(counts: Ints) -> tuple[float, float]:
-    """Returns the share of the label's entropy that the groups explain, and the G-test's p for it."""
+def _explains(counts: Ints, share: float, chance: float = _CHANCE) -> bool:
+    """Says whether the groups explain this share of the label's entropy, with a G-test's p below `chance`."""
     if min(counts.shape) < 2:
-        return 0.0, 1.0
+        return False
     shares = counts / counts.sum()
     whole = float(entr(shares.sum(axis=0)).sum())
     gain = max(0.0, whole + float(entr(shares.sum(axis=1)).sum() - entr(shares).sum()))
     freedom = (counts.shape[0] - 1) * (counts.shape[1] - 1)
-    return gain / whole, float(chdtrc(freedom, 2 * counts.sum() * gain))
+    return bool(gain / whole >= share and chdtrc(freedom, 2 * counts.sum() * gain) < chance)
 
 
 def _marks_a_class(counts: Ints) -> bool:

@@ -68,8 +68,5 @@ def grouping(file: File, taken: set[str]) -> str | None:
         if key not in taken and names.is_id(file.spellings[key]) and seen.filled.all()
     }
     rows = len(file.table.lines)
-    return min(
-        (name for name, count in counts.items() if max(rows / 20, 5) < count < rows),
-        key=counts.__getitem__,
-        default=None,
-    )
+    shared = [name for name, count in counts.items() if max(rows / 20, 5) < count < rows]
+    return min(shared, key=counts.__getitem__, default=None)

@@ -88,12 +88,8 @@ class _Witness:
         at = sites[values >= 0]
         alike = np.unique(at * len(seen.filled) + values[values >= 0], return_counts=True)[1]
         sizes = np.bincount(at)
-        return cls(
-            key,
-            names.is_sex(key),
-            values,
-            float((alike * (alike - 1)).sum() + 1) / float((sizes * (sizes - 1)).sum() + 1),
-        )
+        chance = float((alike * (alike - 1)).sum() + 1) / float((sizes * (sizes - 1)).sum() + 1)
+        return cls(key, names.is_sex(key), values, chance)
 
 
 def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool, int, str]]:
@@ -119,10 +115,9 @@ def _groupings(file: File, spellings: Mapping[str, str]) -> Iterator[tuple[bool,
         one, other = rows[first[group[others]]], rows[others]
         agree = (table[:, one] == table[:, other]) | (table[:, one] < 0) | (table[:, other] < 0)
         # This sieve spares most of the work in a wide table.
-        likely = [
-            each for each, share in zip(witnesses, agree.mean(axis=1), strict=True) if share >= _MOSTLY or each.is_sex
-        ]
-        evidence = _evidence([each for each in likely if each.key != key], rows[first], one, other)
+        shares = zip(witnesses, agree.mean(axis=1), strict=True)
+        likely = [each for each, share in shares if each.key != key and (share >= _MOSTLY or each.is_sex)]
+        evidence = _evidence(likely, rows[first], one, other)
         large, weak = len(rows) > _USUAL_ROWS * len(first), evidence < _STRONG
         # A hospital number is a patient's, unless it is the hospital's.
         doubtful = (large or weak) if names.is_place_or_thing(spellings[key]) else (large and weak)

@@ -1,7 +1,7 @@
 """`fedstudy init`: drafts a commented study from the data alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,26 +27,11 @@ from fedstudy.draft.init.image_study import ImagingDraft
 from fedstudy.draft.init.manifest_columns import files_listed
 from fedstudy.draft.init.patients import guess_patient, may_be_patient, repeated_in
 from fedstudy.draft.numerals import wide_range
-from fedstudy.draft.toml_text import comment, entry, key, quoted, training
-from fedstudy.draft.whole_tables import (
-    File,
-    check_encoding,
-    decimal_key,
-    guess_features,
-    read_files,
-    reading_keys,
-    relative,
-    seen_in,
-)
+from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, quoted, training
+from fedstudy.draft.whole_tables import File, guess_features, read_files, reading_keys, relative, seen_in
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 RESERVED_SITES = ("mean", "all", "holdout", "pooled")
-
-
-@dataclass(frozen=True)
-class Draft:
-    text: str  # the study file
-    remarks: list[str]  # what was left out and why, and what to check
 
 
 def draft_study(
@@ -63,8 +48,7 @@ def draft_study(
     """Drafts a study. Several files are several sites, and their paths are relative to the folder of `out`."""
     roles = {"--label": label, "--site-column": site_column, "--patient": patient}
     named = {option: name for option, name in roles.items() if name is not None}
-    _check_request(data, named, encoding)
-    reading = reading_keys(encoding, sheet)
+    reading = reading_keys(encoding, sheet, _faults_of_request(data, named))
     pattern = {"patient_pattern": patient_pattern} if patient_pattern else {}
     if all(path.is_dir() for path in data):
         if patient:
@@ -84,12 +68,8 @@ def draft_study(
 
     taken = {code(name) for name in named.values()}
     groups = files[0].columns.get(code(GROUP)) if len(files) == 1 and code(GROUP) not in taken else None
-    if (
-        site_column is None
-        and groups
-        and np.count_nonzero(groups.counts) > 1
-        and not groups.counts[~groups.filled].any()
-    ):
+    complete = groups is not None and np.count_nonzero(groups.counts) > 1 and groups.filled[groups.cells.rows].all()
+    if site_column is None and complete:  # REDCap's data access groups are the sites
         site_column, taken = GROUP, taken | {code(GROUP)}
     files = [file.divided_by(site_column) if site_column else file for file in files]
     if dictionary is None and files[0].table.from_redcap:
@@ -104,7 +84,7 @@ def draft_study(
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
     refuse_other_spellings(outcome, {site: file.labels[own] for site, (file, own) in plan.rows_by_site(parsed).items()})
-    plan = plan.with_ranges(parsed).without_leaks(parsed).with_lookalikes(parsed, plan.predictors)
+    plan = plan.judged(parsed)
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
     if dictionary:
@@ -117,7 +97,7 @@ def draft_study(
 
 def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
     draft.source |= keys
-    parsed, places = draft.read(data), [entry(name, value) for name, value in draft.source.items()]
+    parsed, places = draft.read(data), entries_of(draft.source)
     if len(data) > 1:
         places = ["\n[source]", *places] if places else []
         for site, path in zip(_site_names(data), data, strict=True):
@@ -128,20 +108,15 @@ def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], 
     return Draft(draft.text(parsed, places), draft.remarks + advice)
 
 
-def _check_request(data: Sequence[Path], named: dict[str, str], encoding: str | None) -> None:
-    problems = []
+def _faults_of_request(data: Sequence[Path], named: dict[str, str]) -> Iterator[Problem]:
     if not data:
-        problems.append(Problem("DATA", "No file is given.", "Name one table, or one for each site."))
+        yield Problem("DATA", "No file is given.", "Name one table, or one for each site.")
     if len({path.resolve() for path in data}) < len(data):
-        problems.append(Problem("DATA", "A file is given twice.", "Name each site's file once."))
+        yield Problem("DATA", "A file is given twice.", "Name each site's file once.")
     if len(data) > 1 and "--site-column" in named:
-        cause = "With several files, each file is a site."
-        problems.append(Problem("--site-column", cause, "Leave it out, or give one file."))
+        yield Problem("--site-column", "With several files, each file is a site.", "Leave it out, or give one file.")
     if len(set(map(code, named.values()))) < len(named):
-        problems.append(Problem(listing(list(named)), "Two name the same column.", "Give each its own."))
-    problems += check_encoding(encoding)
-    if problems:
-        raise StudyError(*problems)
+        yield Problem(listing(list(named)), "Two name the same column.", "Give each its own.")
 
 
 def _site_names(data: Sequence[Path]) -> list[str]:
@@ -211,7 +186,7 @@ class _Plan:
                 rules[guess.name] = {"absent": True}
                 continue
             asks = guess.no and not file.table.from_redcap and blank_may_mean_no(seen.cells, seen.sites)
-            missing = [each for each in guess.missing if seen.among({code(each)}).any()]
+            missing = [each for each in guess.missing if seen.cells.among({code(each)}).any()]
             rule = {
                 "missing": missing,
                 "map": guess.map | joined_zeros(guess, seen),
@@ -228,48 +203,42 @@ class _Plan:
         schema = Schema.model_validate(outcome_keys(self.label) | {"patient": patient, "columns": columns})
         parsed = []
         for file in self.files.values():
-            source = Source.model_validate(decimal_key(file) | {"columns": self.rules(file, asking=False)})
+            source = Source.model_validate(file.decimal_key | {"columns": self.rules(file, asking=False)})
             parsed.append(Parser(schema, source, self.site_column, labelled=True).parse(file.table))
         return parsed
 
-    def with_ranges(self, parsed: list[Parsed]) -> "_Plan":
-        ranges = {
-            guess.name: wide_range(guess.name, np.concatenate([file.features[:, at] for file in parsed]))
-            for at, guess in enumerate(self.predictors)
-            if not guess.levels
-        }
-        return replace(self, features=[replace(guess, range=ranges.get(guess.name)) for guess in self.features])
-
-    def with_lookalikes(self, parsed: list[Parsed], columns: list[Guess]) -> "_Plan":
-        """Notes the columns which show that patients repeat with no id. `columns` are those of `parsed`."""
-        predictors = {guess.name for guess in self.predictors}
-        places = [at for at, guess in enumerate(columns) if guess.name in predictors]
+    def judged(self, parsed: list[Parsed]) -> "_Plan":
+        """Gives numbers a range, leaves out what would mislead, and looks for patients who repeat with no id."""
+        rows = self.rows_by_site(parsed)
+        columns = [self._judge(guess, at, parsed, rows) for at, guess in enumerate(self.predictors)]
+        by_name = {guess.name: guess for guess in columns}
+        places = [at for at, guess in enumerate(columns) if not guess.left_out]
         found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
-        return replace(self, lookalike=[columns[places[at]].name for at in next(filter(None, found), ())])
+        lookalike = [columns[places[at]].name for at in next(filter(None, found), ())]
+        return replace(self, features=[by_name.get(guess.name, guess) for guess in self.features], lookalike=lookalike)
 
-    def without_leaks(self, parsed: list[Parsed]) -> "_Plan":
-        judged, rows = {}, self.rows_by_site(parsed)
-        for at, guess in enumerate(self.predictors):
-            sites = [(site.features[:, at], site.labels, site.labels != NO_LABEL) for site in parsed]
-            sites = [site for site in sites if not np.isnan(site[0][site[2]]).all()]
-            if not sites:
-                judged[guess.name] = replace(guess, left_out="no row with a label has it")
-                continue
-            values = np.concatenate([values[known] for values, _, known in sites])
-            labels = np.concatenate([labels[known] for _, labels, known in sites])
-            if len(guess.levels) > 1 and set(map(code, guess.levels)) <= {code(part.name) for part in Part}:
-                advice = f"it marks a split; to use that split, add split = {quoted(guess.name)} to [data]"
-                judged[guess.name] = replace(guess, left_out=advice)
-            elif reason := leaks.gives_away(values, labels, bool(guess.levels)) or differs_at_a_site(
-                {site: file.features[own, at] for site, (file, own) in rows.items()}, bool(guess.levels)
-            ):
-                judged[guess.name] = replace(guess, left_out=reason)
-            elif _could_be_a_time(guess) and leaks.is_follow_up(guess.name, self.label.name, values, labels):
-                judged[guess.name] = replace(guess, left_out=leaks.FOLLOW_UP)
-            elif leaks.is_suspect(values, labels, bool(guess.levels)):
-                check = "It predicts the label unusually well; remove it if it was not known beforehand."
-                judged[guess.name] = replace(guess, checks=[*guess.checks, check])
-        return replace(self, features=[judged.get(guess.name, guess) for guess in self.features])
+    def _judge(self, guess: Guess, at: int, parsed: list[Parsed], rows: dict[str, tuple[Parsed, Ints]]) -> Guess:
+        is_category = bool(guess.levels)
+        if not is_category:
+            everywhere = np.concatenate([file.features[:, at] for file in parsed])
+            guess = replace(guess, range=wide_range(guess.name, everywhere))
+        labelled = ((one.features[one.labels != NO_LABEL, at], one.labels[one.labels != NO_LABEL]) for one in parsed)
+        recorded = [(values, labels) for values, labels in labelled if not np.isnan(values).all()]
+        if not recorded:
+            return replace(guess, left_out="no row with a label has it")
+        values, labels = map(np.concatenate, zip(*recorded, strict=True))
+        if len(guess.levels) > 1 and set(map(code, guess.levels)) <= {code(part.name) for part in Part}:
+            advice = f"it marks a split; to use that split, add split = {quoted(guess.name)} to [data]"
+            return replace(guess, left_out=advice)
+        by_site = {site: file.features[own, at] for site, (file, own) in rows.items()}
+        if reason := leaks.gives_away(values, labels, is_category) or differs_at_a_site(by_site, is_category):
+            return replace(guess, left_out=reason)
+        if _could_be_a_time(guess) and leaks.is_follow_up(guess.name, self.label.name, values, labels):
+            return replace(guess, left_out=leaks.FOLLOW_UP)
+        if leaks.is_suspect(values, labels, is_category):
+            check = "It predicts the label unusually well; remove it if it was not known beforehand."
+            return replace(guess, checks=[*guess.checks, check])
+        return guess
 
     def rows_by_site(self, parsed: list[Parsed]) -> dict[str, tuple[Parsed, Ints]]:
         """Returns each site's file, and its rows there."""
@@ -302,25 +271,22 @@ class _Plan:
             lines.append(entry("patient", self.patient.name, "a patient's rows stay on one side of every split"))
         elif self.lookalike:
             lines.append(entry("patient", UNANSWERED, "name the id column, or delete this if no patient repeats"))
-        lines.append("\n[data.columns]")
-        lines.append(
-            comment("The features. A number outside its range is taken for a slip; narrow those that you can.")
-        )
+        advice = "The features. A number outside its range is taken for a slip; narrow those that you can."
+        lines += ["\n[data.columns]", comment(advice)]
         lines += [entry(guess.name, _declared(guess), " ".join(guess.checks)) for guess in self.predictors]
         if left_out := [guess for guess in self.features if guess.left_out]:
             lines.append("\n# Left out:")
             lines += [comment(f"{key(guess.name)}: {guess.left_out}.") for guess in left_out]
 
         if len(self.files) > 1 and self.reading:
-            lines += ["\n[source]", *(entry(name, value) for name, value in self.reading.items())]
+            lines += ["\n[source]", *entries_of(self.reading)]
         for site, file in self.files.items():
             table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
-            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | decimal_key(file)
-            lines += [f"\n[{table}]", *(entry(name, value) for name, value in keys.items())]
+            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | file.decimal_key
+            lines += [f"\n[{table}]", *entries_of(keys)]
             if rules := self.rules(file):
                 lines.append(f"[{table}.columns]")
-            for name, rule in rules.items():
-                lines.append(entry(name, rule, self._note(name, rule)))
+                lines += [entry(name, rule, self._note(name, rule)) for name, rule in rules.items()]
         if dealing:
             lines += ["\n[simulate]", *dealing]
         return "\n".join(lines) + "\n\n"
@@ -334,12 +300,11 @@ class _Plan:
         return "taken to mean not recorded" if set(rule) == {"missing"} else ""
 
     def remarks(self) -> list[str]:
-        remarks = []
         reasons: dict[str, list[str]] = {}
         for guess in self.features:
             if guess.left_out:
                 reasons.setdefault(guess.left_out, []).append(quoted(guess.name))
-        remarks += [f"Left out {listing(names, most=12)}: {reason}." for reason, names in reasons.items()]
+        remarks = [f"Left out {listing(names, most=12)}: {reason}." for reason, names in reasons.items()]
         files = list(self.files.values())
         if not self.patient and (ids := [quoted(each.name) for each in self.features if may_be_patient(each, files)]):
             remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")

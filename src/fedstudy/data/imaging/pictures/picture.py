@@ -58,6 +58,5 @@ class Picture:
 
 def check_pixels(pixels: int) -> None:
     if pixels > MAX_PIXELS:
-        raise UnusableError(
-            f"It has over {MAX_PIXELS // 1_000_000} million pixels.", "Cut it into tiles, or scale it down."
-        )
+        cause = f"It has over {MAX_PIXELS // 1_000_000} million pixels."
+        raise UnusableError(cause, "Cut it into tiles, or scale it down.")

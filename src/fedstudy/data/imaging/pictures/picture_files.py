@@ -44,9 +44,8 @@ def _read(path: Path) -> Picture:
             # These begin a PNG and a JPEG.
             if start.startswith((b"\x89PNG", b"\xff\xd8")):
                 raise
-            raise UnusableError(
-                "It is in no format of pictures that can be read.", "Export it as PNG or TIFF."
-            ) from None
+            cause = "It is in no format of pictures that can be read."
+            raise UnusableError(cause, "Export it as PNG or TIFF.") from None
         check_pixels(image.width * image.height)
         if image.format == "PNG" and ";16" in str(image.tile[0].args):
             return tiff.read_deep_png(path, image)

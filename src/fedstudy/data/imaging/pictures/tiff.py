@@ -26,10 +26,7 @@ def read_deep_png(path: Path, image: Image.Image) -> Picture:
 
 
 def read_deep_jpeg(content: bytes) -> Picture | None:
-    """Reads a JPEG of 9 to 16 bits.
-
-    It returns None for others, or if the end is cut off: libjpeg would fill that in.
-    """
+    """Reads a JPEG of 9 to 16 bits. Returns None for others, or if the end is cut off: libjpeg would fill it in."""
     frames = re.findall(rb"\xff[\xc1-\xc3]\x00[\x0b\x11][\x09-\x10](..)(..)", content, re.DOTALL)
     if not frames or not content.rstrip(b"\0").endswith(b"\xff\xd9"):
         return None
@@ -46,11 +43,8 @@ def read_tiff(path: Path) -> Picture | None:
         if page.imagedepth > 1 or any(other.size >= page.size for other in file.pages[1:2]):
             raise UnusableError("It holds several pictures.", "Save each page as a file of its own.")
         bits, plain = np.max(page.bitspersample), page.photometric in _GREY_OR_RGB
-        if (
-            bits <= 8
-            and page.compression in _CLASSIC
-            and (bits < 8 or not plain or page.compression == COMPRESSION.OJPEG)
-        ):
+        needs_converting = bits < 8 or not plain or page.compression == COMPRESSION.OJPEG
+        if bits <= 8 and page.compression in _CLASSIC and needs_converting:
             return None
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise UnusableError("Its compression is not one that can be read.", "Save it with LZW, or as PNG.")

@@ -72,13 +72,8 @@ def _placed(frames: list[Frame]) -> tuple[Floats, Floats]:
     needed = ("ImageOrientationPatient", "ImagePositionPatient", "PixelSpacing")
     if not all(name in one.own for one in frames for name in needed):
         raise _not_one("Its slices do not say where they lie.", "Export the original series, not screen captures.")
-    grids = np.array(
-        [
-            [*one.own.ImageOrientationPatient, *one.own.PixelSpacing, one.header.Rows, one.header.Columns]
-            for one in frames
-        ],
-        dtype=float,
-    )
+    planes = [[*one.own.ImageOrientationPatient, *one.own.PixelSpacing] for one in frames]
+    grids = np.column_stack([planes, [(one.header.Rows, one.header.Columns) for one in frames]]).astype(float)
     if np.ptp(grids, axis=0).max() > 1e-3:
         raise _not_one("Its slices differ in direction or size, as localisers and projections do.", "Remove those.")
     axes = np.array([grids[0, :3], grids[0, 3:6], np.cross(grids[0, :3], grids[0, 3:6])])

@@ -22,9 +22,9 @@ MAX_RENDERED = 40_000_000
 _LEAST_INSIDE = 0.5  # of a mask's volume
 
 
-def _corners(image: SimpleITK.Image, start: NDArray[np.int64], size: NDArray[np.int64]) -> Floats:
-    """Returns the bounds of a box's voxel centres, as [(lowest, highest), axis] in RAS millimetres."""
-    ends = zip(start.tolist(), (start + size - 1).tolist(), strict=True)
+def _corners(image: SimpleITK.Image) -> Floats:
+    """Returns the bounds of an image's voxel centres, as [(lowest, highest), axis] in RAS millimetres."""
+    ends = [(0, side - 1) for side in image.GetSize()]
     points = np.array([image.TransformIndexToPhysicalPoint(corner) for corner in product(*ends)]) * RAS
     return np.array([points.min(axis=0), points.max(axis=0)])
 
@@ -60,7 +60,7 @@ class Scan:
             return {"intensities": len(pd.unique(SimpleITK.GetArrayViewFromImage(self.image).ravel()))}
         voxels = np.argwhere(_values(self.mask))
         centre = np.array(self.image.TransformContinuousIndexToPhysicalPoint(voxels.mean(axis=0).tolist())) * RAS
-        low, high = _corners(self.image, np.zeros(3, dtype=np.int64), np.array(self.image.GetSize()))
+        low, high = _corners(self.image)
         place = dict(zip("xyz", ((centre - low) / (high - low)).tolist(), strict=True))
         return place | {"millilitres": len(voxels) * math.prod(self.image.GetSpacing()) / 1_000}
 
@@ -74,7 +74,7 @@ class Scan:
         """Resamples the scan along the RAS axes, and cuts it to the grown mask."""
         spacing = np.array(rendering.spacing)
         region, distances, reach = self._region(rendering.mask_margin, spacing.max())
-        bounds = _corners(region, np.zeros(3, dtype=np.int64), np.array(region.GetSize()))
+        bounds = _corners(region)
         size = np.floor((bounds[1] - bounds[0]) / spacing + 1e-3).astype(np.int64) + 1
         if math.prod(size.tolist()) > MAX_RENDERED:
             cause = f"At this spacing it would have over {MAX_RENDERED // 1_000_000} million voxels."
@@ -84,9 +84,8 @@ class Scan:
         grid.SetDirection(np.diag(RAS).ravel().tolist())
         grid.SetOrigin(((bounds.mean(axis=0) - (size - 1) / 2 * spacing) * RAS).tolist())
         # Detail finer than the new voxels would come back as false texture.
-        blur = (
-            np.maximum(np.abs(np.reshape(region.GetDirection(), (3, 3))).T @ spacing / region.GetSpacing() - 1, 0) / 2
-        )
+        coarser = np.abs(np.reshape(region.GetDirection(), (3, 3))).T @ spacing / region.GetSpacing()
+        blur = np.maximum(coarser - 1, 0) / 2
         values = _resampled(like(ndimage.gaussian_filter(_values(region), blur, mode="nearest"), region), grid)
         if distances is not None:
             away = np.nan_to_num(_resampled(like(distances, region), grid), nan=np.inf)

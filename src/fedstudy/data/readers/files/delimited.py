@@ -111,13 +111,10 @@ def _separator(lines: Texts, source: Source, wanted: Wanted) -> str:
         named, cells = max(map(wanted.fit, rows))
         return (named, cells, max(len(row) for row in rows if wanted.fit(row)[0])) if named else (0, width)
 
-    def shows_columns(found: tuple[int, ...]) -> bool:
-        return bool(found[0] and (source.header is not None or found[1] > 1 or found[2] > 1))
-
     best = max((_ONE_COLUMN, *(each for each in _SEPARATORS if any(each in line for line in filled))), key=fit)
-    if not shows_columns(fit(best)) and fit(" ")[0] > fit(best)[0]:
-        return " "
-    return best
+    found = fit(best)
+    shows_columns = found[0] and (source.header is not None or found[1] > 1 or found[2] > 1)
+    return " " if not shows_columns and fit(" ")[0] > found[0] else best
 
 
 def _fields(record: str, separator: str) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
-from fedstudy.data.cells import Cells, fitting
+from fedstudy.data.cells import Cells
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -99,10 +99,6 @@ def _forms(names: Sequence[str]) -> dict[int, list[int]]:
     return forms
 
 
-def _rows(cells: Cells, pattern: str) -> Mask:
-    return fitting(cells.texts, pattern)[cells.rows]
-
-
 def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
     """Yields the checkboxes with gaps for forms that nobody opened, for which REDCap writes 0."""
     own, raw = bookkeeping(table.header), _raw_names(table.header)
@@ -111,15 +107,16 @@ def _unasked_boxes(table: Table) -> Iterator[tuple[int, Cells]]:
         for at in (at for at in form if at in table.columns and at not in own):
             box = _BOX.fullmatch(raw[at])
             groups.setdefault(box[1] if box else "", []).append(at)
-        fields, marked = groups.pop("", []), ~_rows(table.columns[status], _UNSET)
+        fields, marked = groups.pop("", []), ~table.columns[status].rows_fitting(_UNSET)
         ticks = {
-            name: np.any([~_rows(table.columns[at], _UNSET) for at in boxes], axis=0) for name, boxes in groups.items()
+            name: np.any([~table.columns[at].rows_fitting(_UNSET) for at in boxes], axis=0)
+            for name, boxes in groups.items()
         }
         for name, boxes in groups.items():
             asked = marked | ticks[name]
             # Where staff leave filled forms as Incomplete, only the form's other answers show that it was opened.
             if 2 * (marked & ticks[name]).sum() < ticks[name].sum():
-                answers = [~_rows(table.columns[at], _EMPTY) for at in fields]
+                answers = [~table.columns[at].rows_fitting(_EMPTY) for at in fields]
                 asked = np.any([asked, *answers, *ticks.values()], axis=0)
             for at in boxes:
                 yield at, table.columns[at].take(np.where(asked, np.arange(len(asked)), -1))
@@ -194,12 +191,11 @@ def _joined(table: Table, wanted: Wanted) -> Table:
     readings, shared, varies = {}, np.ones(len(table.lines), bool), False
     for at in sorted(fields):
         cells = table.columns[at]
-        filled = ~_rows(cells, _EMPTY)
+        filled = ~cells.rows_fitting(_EMPTY)
         same = filled.all() and (cells.rows == cells.rows[visits.firsts][visits.records]).all()
         readings[at] = {"": (visits.firsts, False)} if same or not filled.any() else visits.readings(filled)
-        if at not in own and "" not in readings[at]:
-            varies = True
         if at not in own and filled.any():
+            varies |= "" not in readings[at]
             shared &= np.isin(visits.kinds, visits.kinds[filled])
     # If all fields are recorded together at several visits, those visits are the study's rows.
     if varies and not asked and np.bincount(visits.records[shared]).max(initial=0) > 1:

@@ -14,7 +14,6 @@ from fedstudy.data.readers.files import layout, redcap
 from fedstudy.data.readers.files.delimited import read_delimited
 from fedstudy.data.readers.files.layout import MAX_BYTES, Table, Wanted
 from fedstudy.data.readers.files.statistical import STATISTICAL, read_statistical
-from fedstudy.data.readers.files.totals import check_totals
 from fedstudy.data.readers.files.workbooks import read_workbook
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, nearest
@@ -26,7 +25,7 @@ _PARQUET = (".parquet", ".pq")
 _SIGNATURES = {
     b"PK\x03\x04": ("a workbook or a zip archive", (".xlsx", ".xlsm", ".xlsb", ".ods")),
     b"\xd0\xcf\x11\xe0": ("an Excel workbook", (".xls", ".xlsx")),
-    b"PAR1": ("a Parquet file", _PARQUET),
+    b"PAR1\x15": ("a Parquet file", _PARQUET),  # with the next byte, since a header may start with the gene PAR1
     b"$FL": ("an SPSS file", (".sav", ".zsav")),
     b"<stata_dta>": ("a Stata file", (".dta",)),
     b"HEADER RECORD*": ("a SAS transport file", (".xpt",)),
@@ -41,7 +40,7 @@ _SIGNATURES = {
 
 def read_table(source: Source, wanted: Wanted) -> Table:
     table = _read_file(source, replace(wanted, companions=redcap.companions))
-    return redcap.as_records(replace(table, problems=table.problems or check_totals(table)), wanted)
+    return redcap.as_records(replace(table, problems=table.problems or layout.check_totals(table)), wanted)
 
 
 def _read_file(source: Source, wanted: Wanted) -> Table:
@@ -98,12 +97,7 @@ def _check_file(path: Path) -> None:
     if not start:
         raise StudyError(Problem(path.name, "It is empty.", "Export it again, or correct `path`."))
     for signature, (kind, suffixes) in _SIGNATURES.items():
-        # A header may well start with the gene PAR1.
-        if (
-            start.removeprefix(codecs.BOM_UTF8).startswith(signature)
-            and path.suffix.lower() not in suffixes
-            and start[:5] != b"PAR1,"
-        ):
+        if start.removeprefix(codecs.BOM_UTF8).startswith(signature) and path.suffix.lower() not in suffixes:
             remedy = f"End its name with {suffixes[0]}." if suffixes else "Give the table itself, as CSV."
             raise StudyError(Problem(path.name, f"It is {kind}, which its name does not say.", remedy))
 
@@ -115,8 +109,7 @@ def _read_parquet(path: Path, wanted: Wanted) -> Table:
         layout.check_size(path.name, rows, len(header), rows * len(places))
         if not rows:
             raise layout.no_rows(path.name)
-        names = list(dict.fromkeys(header[at] for at in places))
-        table = file.read(names)
+        table = file.read(list(dict.fromkeys(header[at] for at in places)))
     read = dict(zip(table.column_names, table.columns, strict=True))
     columns = {at: Cells.from_arrow(read[header[at]]) for at in places}
     return Table(path.name, header, columns, np.arange(1, rows + 1))

@@ -1,12 +1,9 @@
 """Tables kept in Excel or OpenDocument workbooks."""
 
-import re
-import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 from python_calamine import CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum
@@ -15,20 +12,10 @@ from fedstudy.arrays import Ints
 from fedstudy.codes import code
 from fedstudy.data.cells import Cells, as_text, is_number
 from fedstudy.data.readers.files import layout
-from fedstudy.data.readers.files.extents import CELL, check_extents, column_number
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
-from fedstudy.data.readers.files.sheet_faults import (
-    Span,
-    errors_and_merges,
-    linked_part,
-    xls_errors,
-    xlsb_errors_and_merges,
-)
+from fedstudy.data.readers.files.sheet_faults import Errors, Span, check_extents, errors_and_merges
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, listing, suggest
-
-_ERROR = re.compile(CELL + rb'[^>]*?\bt="e"[^>]*(?<!/)>.*?v>(#[^<]*)<', re.DOTALL)
-_UNCALCULATED = re.compile(CELL + rb'(?![^>]*\bt="str")[^>]*(?<!/)><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 
 
 def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
@@ -42,13 +29,7 @@ def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
         name = path.name if len(book.sheet_names) == 1 else f'{path.name}, sheet "{title}"'
         sheet = book.get_sheet_by_name(title)
         others = {each: _top(book, each) for each in _worksheets(book) if each != title and source.sheet is None}
-    if path.suffix.lower() == ".ods":
-        faulty, spans = errors_and_merges(path, title)
-    elif path.suffix.lower() == ".xlsb":
-        faulty, spans = xlsb_errors_and_merges(path, title)
-    else:
-        errors = xls_errors if path.suffix.lower() == ".xls" else _faulty_cells
-        faulty, spans = errors(path, title), sheet.merged_cell_ranges or []
+    faulty, spans = errors_and_merges(path, sheet)
     numbered = list(_filled_rows(sheet, faulty))
     if not numbered:
         raise layout.no_rows(name)
@@ -141,7 +122,7 @@ def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) 
     return likely[0]
 
 
-def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Iterator[tuple[int, list[Any]]]:
+def _filled_rows(sheet: CalamineSheet, faulty: Errors) -> Iterator[tuple[int, list[Any]]]:
     """Yields each row that holds anything, from column A on, with its number."""
     if sheet.start is None:
         return
@@ -154,21 +135,3 @@ def _filled_rows(sheet: CalamineSheet, faulty: dict[int, dict[int, str]]) -> Ite
             row[at] = error
         if any(not isinstance(cell, str) or cell.strip() for cell in row):
             yield line, row
-
-
-def _faulty_cells(path: Path, title: str) -> dict[int, dict[int, str]]:
-    """Finds, by row and column, errors and formulas with no saved result, which calamine reads as empty."""
-    with zipfile.ZipFile(path) as archive:
-        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-        sheet = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == title)
-        link = next(value for key, value in sheet.items() if key.endswith("}id"))
-        xml = linked_part(archive, "xl/_rels/workbook.xml.rels", link)
-    faulty: dict[int, dict[int, str]] = {}
-    for cell in _ERROR.finditer(xml) if b't="e"' in xml else ():
-        faulty.setdefault(int(cell[2]), {})[column_number(cell[1])] = cell[3].decode()
-    # XlsxWriter, which pandas uses, saves 0 as every formula's result and asks Excel to work them out.
-    if book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None and not re.search(rb"</f><v>(?!0?</v>)", xml):
-        xml = xml.replace(b"</f><v>0</v>", b"</f>")
-    for cell in _UNCALCULATED.finditer(xml) if b"<f" in xml else ():
-        faulty.setdefault(int(cell[2]), {})[column_number(cell[1])] = "#FORMULA!"
-    return faulty
