@@ -51,7 +51,7 @@ def main():
         plan = plan_file(study, {"evaluation.repeats": given.repeats})
         variant = plan.summaries[0].variant
         federation, _ = plan.simulations[0].open(variant, Path(name) / "sites")
-        sites = [handle.__self__ for handle in federation._send.values()]
+        sites = [handle.__self__ for handle in federation.wires.values()]
         splits = (
             [Rows.join([site.rows(trial, part) for site in sites]) for part in (Part.TRAIN, Part.TEST)]
             for trial in variant.evaluation.trials()

@@ -15,7 +15,7 @@ class InProcess(Coordinator):
 
     def __init__(self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False) -> None:
         super().__init__(secure_sum)
-        self.wires = self._send = dict(sites)  # each takes a request to a site, and returns its reply
+        self.wires = dict(sites)  # each takes a request to a site, and returns its reply
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
         return ((site, self.wires[site](encode(request))) for site, request in requests.items())
