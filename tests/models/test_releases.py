@@ -14,7 +14,7 @@ from fedstudy.arrays import pick
 from fedstudy.federation.coordinator import Coordinator
 from fedstudy.methods.passes import SumRows
 from fedstudy.methods.trees import SumGradients
-from fedstudy.models.model import ClassShares
+from fedstudy.models.class_shares import ClassShares
 from fedstudy.models.trees import booster
 
 EVERY_ROW = {"repeats": 1, "test": 0}

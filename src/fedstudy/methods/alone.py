@@ -9,21 +9,42 @@ from typing import ClassVar
 import numpy as np
 
 from fedstudy.arrays import Array, State
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.exact import fitter_of
-from fedstudy.methods.method import Arm, Borrowed, Fitted, Run, during, first_weights, network_of
+from fedstudy.methods.method import Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
 from fedstudy.methods.network.site_training import SiteTraining
-from fedstudy.methods.own_model import AloneTask, ReleasePredictor, own_name
+from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts
 from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.summed import Summable
 from fedstudy.preprocess.fit_pipeline import fit_at
 from fedstudy.problems import listing
+
+
+class AloneTask(Message):
+    """The fields and checks of the tasks in which a site trains a model of its own."""
+
+    arm: str
+    trials: list[Trial]
+    borrowed: Borrowed | None
+    screened: bool  # whether it keeps the disclosure rules, as one that continues another's always does
+
+    def as_asked(self, site: Site) -> Site:
+        return site.with_arm(self.arm, site.arm(self.arm, Arm).with_screening(self.screened))
+
+    def name_at(self, site: Site) -> str:
+        """Returns the predictor's name. The site works it out itself, so that a name can be trusted."""
+        return own_name(site.arm(self.arm, Arm), self.trials, self.borrowed, self.screened)
+
+    def within(self, site: Site) -> bool:
+        arm = site.arm(self.arm, Arm)
+        return (self.screened or not self.borrowed) and _method_of(arm).allows(arm, self.borrowed)
 
 
 class Progress(Message):
@@ -60,7 +81,7 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     def within(self, site: Site) -> bool:
         arm = site.arm(self.arm, Arm)
-        most = len(arm.method.steps_at_a_visit(arm, self.borrowed.cycle if self.borrowed else 0))
+        most = len(_method_of(arm).steps_at_a_visit(arm, self.borrowed.cycle if self.borrowed else 0))
         return (
             super().within(site)
             and self.epochs <= most
@@ -158,49 +179,55 @@ class SumAlone(AloneTask, Task[Remarks]):
         if not borrowed:
             return fitter.fit_at(site, arm, trials, fit_at(pipeline, site, self.arm, trials), self.sites)
         start, learns = borrowed.at(site, arm, trials), borrowed.learns(site, pipeline, trials)
-        steps = len(arm.method.steps_at_a_visit(arm, borrowed.cycle))
+        steps = len(_method_of(arm).steps_at_a_visit(arm, borrowed.cycle))
         return fitter.continued(site, arm, trials, start, steps, learns, cross_fit=borrowed.visiting)
 
 
-TRAINABLE = (Network, Summable)  # the models that a site can train alone
-ALONE_TASKS = (TrainAlone, SumAlone, ReleasePredictor)
+class Alone(Method):
+    """A method that is made of `train_alone`. It decides what a site may be asked to train, and for how long."""
+
+    needs: ClassVar[type | tuple[type, ...]] = (Network, Summable)
+    tasks: ClassVar[TaskKinds] = (TrainAlone, SumAlone, ReleasePredictor)
+
+    def steps_at_a_visit(self, arm: Arm, cycle: int) -> range:
+        """Returns which of its epochs or trees a site adds to a model that it continues."""
+        return range(arm.model.step_count if isinstance(arm.model, Summable) else self.epochs_alone(arm))
+
+    def allows(self, arm: Arm, borrowed: Borrowed | None) -> bool:
+        """Whether a site may be asked to continue this model, or with None to train one of its own."""
+        return not borrowed or (self.passes_models and not borrowed.visiting and not borrowed.first_epoch)
+
+
+def _method_of(arm: Arm) -> Alone:
+    assert isinstance(arm.method, Alone), "no other method has these tasks"
+    return arm.method
 
 
 def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None, screened: bool = True) -> Fitted:
     """Has each site train a model of its own, or continue the borrowed one. The models stay in the sites' stores."""
     fit = _in_rounds if run.arm.model.trains_in_rounds else _from_sums
-    return fit(run, list(sites), borrowed, screened)
+    asked = AloneTask(arm=run.arm.name, trials=run.trials, borrowed=borrowed, screened=screened)
+    return fit(run, list(sites), asked, own_name(run.arm, run.trials, borrowed, screened))
 
 
-def _from_sums(run: Run, sites: list[str], borrowed: Borrowed | None, screened: bool) -> Fitted:
-    name = own_name(run.arm, run.trials, borrowed, screened)
-    task = SumAlone(arm=run.arm.name, trials=run.trials, sites=run.places, borrowed=borrowed, screened=screened)
+def _from_sums(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitted:
     with during(run.arm.name, 1):
-        replies = run.federation.ask(dict.fromkeys(sites, task))
+        replies = run.federation.ask(dict.fromkeys(sites, SumAlone(**dict(asked), sites=run.places)))
     texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)
     remarks = [f"At {listing([site for site in sites if text in replies[site].texts])}: {text}" for text in texts]
     return Fitted(own=dict.fromkeys(sites, name), remarks=remarks)
 
 
-def _in_rounds(run: Run, sites: list[str], borrowed: Borrowed | None, screened: bool) -> Fitted:
-    name = own_name(run.arm, run.trials, borrowed, screened)
+def _in_rounds(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitted:
     epochs = run.arm.method.epochs_alone(run.arm)
     rounds = -(-epochs // run.arm.training.local_epochs)
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
     for number in range(1, rounds + 1):
         first = None
-        if number == 1 and not borrowed and network_of(run.arm).starts_at_coordinator:
+        if number == 1 and not asked.borrowed and network_of(run.arm).starts_at_coordinator:
             first = Predictor(preprocessing={}, weights=first_weights(run.arm, run.schema, run.seed, run.trials))
         tasks = {
-            site: TrainAlone(
-                arm=run.arm.name,
-                trials=run.trials,
-                round=number,
-                epochs=run.epochs.get(site, epochs),
-                first=first,
-                borrowed=borrowed,
-                screened=screened,
-            )
+            site: TrainAlone(**dict(asked), round=number, epochs=run.epochs.get(site, epochs), first=first)
             for site, reached in progress.items()
             if reached.kept is None and reached.round < number
         }

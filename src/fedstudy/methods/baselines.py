@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from fedstudy.methods.alone import ALONE_TASKS, TRAINABLE, release, train_alone
+from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
-from fedstudy.models.model import ClassShares, Model, Predictor
+from fedstudy.models.class_shares import ClassShares
+from fedstudy.models.model import Model, Predictor
 from fedstudy.preprocess.fitted import StrataCounts
 
 
@@ -26,10 +27,8 @@ class Majority(Method):
         return Fitted(shared=Predictor(preprocessing=preprocessing, weights=weights))
 
 
-class Local(Method):
+class Local(Alone):
     role: ClassVar = "local"
-    needs: ClassVar = TRAINABLE
-    tasks: ClassVar = ALONE_TASKS
     takes_totals: ClassVar = False
     keeps_dp: ClassVar = True
 
@@ -43,10 +42,8 @@ class Local(Method):
         return train_alone(run, run.sites, screened=False)
 
 
-class Pooled(Method):
+class Pooled(Alone):
     role: ClassVar = "pooled"
-    needs: ClassVar = TRAINABLE
-    tasks: ClassVar = ALONE_TASKS
     takes_totals: ClassVar = False
     keeps_dp: ClassVar = True
 

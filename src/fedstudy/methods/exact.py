@@ -9,7 +9,7 @@ from fedstudy.federation.site import Site
 from fedstudy.methods import passes, trees
 from fedstudy.methods.method import Arm, Fitted, Method, Run
 from fedstudy.models.model import Model, Predictor
-from fedstudy.models.summed import Summable
+from fedstudy.models.summed import Summable, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
 
@@ -34,12 +34,12 @@ class Fitter(Protocol):
 
 def fitter_of(model: Model) -> Fitter:
     assert isinstance(model, Summable), "the study check refuses any other model"
-    return trees if model.grows_trees else passes
+    return passes if isinstance(model, SummedModel) else trees
 
 
 class Exact(Method):
     needs: ClassVar = Summable
-    tasks: ClassVar = (passes.SumRows, *trees.TREE_TASKS)
+    tasks: ClassVar = (passes.SumRows, trees.KeepBins, trees.CountInBins, trees.SumGradients)
 
     def describe(self) -> str:
         return "exact federated fitting from sums"
@@ -51,4 +51,5 @@ class Exact(Method):
         return Fitted(shared=fitter_of(run.arm.model).fit_across(run, run.shared_preprocessing()))
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
-        yield from model.exact_problems() if isinstance(model, Summable) else ()
+        if isinstance(model, Summable):
+            yield from model.exact_problems()

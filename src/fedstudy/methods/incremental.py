@@ -10,21 +10,21 @@ from pydantic import Field, field_validator
 
 from fedstudy.arrays import State
 from fedstudy.codes import Spelling, code, distinct
-from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
+from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.exact import fitter_of
-from fedstudy.methods.method import Arm, Borrowed, Fitted, Method, Run, first_weights
+from fedstudy.methods.method import Arm, Fitted, Run, first_weights
+from fedstudy.methods.own_model import Borrowed
 from fedstudy.models.model import Continuing, Model, Predictor
 from fedstudy.preprocess.balance import case_class
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted, listing, suggest
 
 
-class Incremental(Method):
+class Incremental(Alone):
     cycles: Annotated[int, Field(ge=1, le=1_000)] = 1
     order: Literal["cases"] | list[Spelling] = "cases"
 
     needs: ClassVar = Continuing
-    tasks: ClassVar = ALONE_TASKS
     passes_models: ClassVar = True
     visits: ClassVar = True
 

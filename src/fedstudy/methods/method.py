@@ -8,22 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
 from pydantic import Field, SerializeAsAny
 
-from fedstudy.arrays import Mask, State, stack
+from fedstudy.arrays import State, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
 from fedstudy.federation.failure import SiteError
-from fedstudy.federation.site import Site
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described
-from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.model import Continuing, Model, Predictor, Recipe
 from fedstudy.models.neural.network import Network
 from fedstudy.models.training import Training
-from fedstudy.preprocess.fit_pipeline import fit_across, with_own_shares
+from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, RunError, listing
@@ -35,7 +33,6 @@ POOL = "pooled"
 
 # A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
 Role = Literal["federated", "transfer", "pooled", "local", "majority"]
-ModelKind = type | tuple[type, ...]
 TaskKinds = tuple[type[Task[Any]], ...]
 
 
@@ -54,35 +51,6 @@ class Earlier(NamedTuple):
     copies: Mapping[str, State]  # by site
 
 
-class Borrowed(Message):
-    """Another site's predictor, for a site to continue from."""
-
-    predictor: Predictor
-    freeze: int = 0  # the stages, from the input on, that stay as they are
-    visiting: bool = False  # the model goes from site to site, and skips training rows that are of one class
-    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
-    cycle: int = 0
-    everyones: bool = False  # its preprocessing was fitted on all sites' rows, as a visiting model's always is
-
-    @property
-    def fitted_here(self) -> bool:
-        """Whether this site's rows are among those that the preprocessing was fitted on."""
-        return self.visiting or self.everyones
-
-    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
-        """Marks the trials in which this site has rows to learn from."""
-        # Under dp the labels must not decide whether the model moves.
-        strata = 2 if self.visiting and not pipeline.private else 1
-        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.row_filter(site).curated(trials)])
-
-    def at(self, site: Site, arm: "Arm", trials: list[Trial]) -> Predictor:
-        """Returns the predictor with the prior correction that this site's rows need."""
-        fitted = self.predictor.preprocessing
-        if not self.fitted_here:
-            fitted = with_own_shares(arm.pipeline(site.schema), site, arm.name, trials, fitted)
-        return Predictor(preprocessing=fitted, weights=self.predictor.weights)
-
-
 class Fitted(Message):
     """One arm's predictors for a batch of trials: a shared one, or one in each site's store."""
 
@@ -99,7 +67,7 @@ class Method(Described):
     """The settings of one way to train, with the coordinator's loop in `fit`. The sites' half is in its `tasks`."""
 
     role: ClassVar[Role] = "federated"
-    needs: ClassVar[ModelKind] = Network  # the class of the models that it can train
+    needs: ClassVar[type | tuple[type, ...]] = Network  # the class of the models that it can train
     tasks: ClassVar[TaskKinds] = ()  # sites refuse any other; one with a `needs` of its own is only for such models
     takes_totals: ClassVar[bool] = True  # its model rests on sums over the sites
     passes_models: ClassVar[bool] = False  # a site's own weights go to other sites
@@ -161,21 +129,13 @@ class Method(Described):
         """The site whose own model the others start from, if the study names one."""
         return None
 
-    def may_release(self, site: str, continued: bool) -> bool:
-        """Whether a real site hands over a model that it has continued, or one that it has trained alone."""
-        return self.passes_models and continued
+    def may_be_source(self, site: str) -> bool:
+        """Whether the model that this real site trains alone may leave, for the others to start from."""
+        return False
 
     def epochs_alone(self, arm: "Arm") -> int:
         """Returns the most epochs for which a site trains a model of its own."""
         return arm.training.epochs
-
-    def steps_at_a_visit(self, arm: "Arm", cycle: int) -> range:
-        """Returns which of its epochs or trees a site adds to a model that it continues."""
-        return range(self.epochs_alone(arm) if arm.model.trains_in_rounds else arm.model.step_count)
-
-    def allows(self, arm: "Arm", borrowed: Borrowed | None) -> bool:
-        """Whether a site may be asked to continue this model, or with None to train one of its own."""
-        return not borrowed or (self.passes_models and not borrowed.visiting and not borrowed.first_epoch)
 
     def fewest_sites(self, sites: int) -> int:
         """Returns the fewest sites whose rows are in one of its totals, when so many train."""
@@ -220,11 +180,12 @@ class Arm(Recipe):
 
     def describe_model(self) -> str:
         """Returns a noun phrase that can follow "The model was"."""
-        return self.model.describe_visiting() if self.method.visits else self.model.describe()
+        model = self.model
+        return model.describe_visiting() if self.method.visits and isinstance(model, Continuing) else model.describe()
 
     def disclosures(self, site: str) -> Iterator[str]:
         """Yields sentences for a training site's approval, beyond what each of `tasks` says that it releases."""
-        if self.method.may_release(site, continued=False):
+        if self.method.may_be_source(site):
             yield f"Under {self.name} the hub may take this site as the source. What leaves is then its local model."
         if self.method.takes_totals and self.model.sums_by_site:
             yield f"Under {self.name} the totals have a row for each site, so no mask hides this site's part of those."
@@ -343,10 +304,5 @@ def network_of(recipe: Recipe) -> Network:
 
 def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]) -> State:
     """Draws a network's starting weights, which are the same for every method and site."""
-    width = recipe.pipeline(schema).width
-    return stack(
-        [
-            network_of(recipe).start(width, schema.outcome.outputs, generator(seed, trial.draw, "weights"))
-            for trial in trials
-        ]
-    )
+    network, width, outputs = network_of(recipe), recipe.pipeline(schema).width, schema.outcome.outputs
+    return stack([network.start(width, outputs, generator(seed, trial.draw, "weights")) for trial in trials])

@@ -1,19 +1,51 @@
-"""A model in one site's store: what it is called, and when it may leave."""
+"""A model in one site's store: where it starts from, what it is called, and when it may leave."""
 
 from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
+from fedstudy.arrays import Mask
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.method import Arm, Borrowed
+from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.model import Model, Predictor
+from fedstudy.preprocess.fit_pipeline import with_own_shares
 from fedstudy.preprocess.fitted import StrataCounts
+from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, counted
+
+
+class Borrowed(Message):
+    """Another site's predictor, for a site to continue from."""
+
+    predictor: Predictor
+    freeze: int = 0  # the stages, from the input on, that stay as they are
+    visiting: bool = False  # the model goes from site to site, and skips training rows that are of one class
+    first_epoch: int = 0  # where the rate schedule and the order of rows go on from
+    cycle: int = 0
+    everyones: bool = False  # its preprocessing was fitted on all sites' rows, as a visiting model's always is
+
+    @property
+    def fitted_here(self) -> bool:
+        """Whether this site's rows are among those that the preprocessing was fitted on."""
+        return self.visiting or self.everyones
+
+    def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
+        """Marks the trials in which this site has rows to learn from."""
+        # Under dp the labels must not decide whether the model moves.
+        strata = 2 if self.visiting and not pipeline.private else 1
+        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.row_filter(site).curated(trials)])
+
+    def at(self, site: Site, arm: Arm, trials: list[Trial]) -> Predictor:
+        """Returns the predictor with the prior correction that this site's rows need."""
+        fitted = self.predictor.preprocessing
+        if not self.fitted_here:
+            fitted = with_own_shares(arm.pipeline(site.schema), site, arm.name, trials, fitted)
+        return Predictor(preprocessing=fitted, weights=self.predictor.weights)
 
 
 def freeze_problems(model: Model, freeze: int) -> Iterator[Problem]:
@@ -28,26 +60,6 @@ def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None, screened:
     if borrowed:
         origin = f"continued by {arm.name} from epoch {borrowed.first_epoch}"
     return f"recipe {arm.recipe_digest()}, {origin}, trials {trials[0]} to {trials[-1]}"
-
-
-class AloneTask(Message):
-    """The fields and checks of the tasks in which a site trains a model of its own."""
-
-    arm: str
-    trials: list[Trial]
-    borrowed: Borrowed | None
-    screened: bool  # whether it keeps the disclosure rules, as one that continues another's always does
-
-    def as_asked(self, site: Site) -> Site:
-        return site.with_arm(self.arm, site.arm(self.arm, Arm).with_screening(self.screened))
-
-    def name_at(self, site: Site) -> str:
-        """Returns the predictor's name. The site works it out itself, so that a name can be trusted."""
-        return own_name(site.arm(self.arm, Arm), self.trials, self.borrowed, self.screened)
-
-    def within(self, site: Site) -> bool:
-        arm = site.arm(self.arm, Arm)
-        return (self.screened or not self.borrowed) and arm.method.allows(arm, self.borrowed)
 
 
 class ReleasePredictor(Task[Predictor]):
@@ -67,14 +79,15 @@ class ReleasePredictor(Task[Predictor]):
         A simulation also takes local models, to save them and to test them elsewhere.
         """
         arm = site.arm(self.arm, Arm)
-        continued = self.name.startswith(f"recipe {arm.recipe_digest()}, continued by {arm.name} from epoch ")
-        if not arm.method.may_release(site.name, continued):
-            return False
         # A model that it continues has learnt nothing from too few patients. One that it trains alone may have.
+        if self.name.startswith(f"recipe {arm.recipe_digest()}, continued by {arm.name} from epoch "):
+            return arm.method.passes_models
+        if not arm.method.may_be_source(site.name):
+            return False
         screened = self.name.startswith(own_name(arm, self.trials, None, True))
         plain = self.name.startswith(own_name(arm, self.trials, None, False))
         safe = screened or (plain and not rare_columns(site, arm, self.trials))
-        return continued or (safe and stands_alone(site, arm, self.trials))
+        return safe and stands_alone(site, arm, self.trials)
 
     def run(self, site: Site) -> Predictor:
         predictor, arm = site.store.read(self.name, Predictor), site.arm(self.arm, Arm)

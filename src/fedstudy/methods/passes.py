@@ -47,9 +47,8 @@ class SumRows(Task[Sums]):
         for at, rows in enumerate(pipeline.training_rows(site, self.predictor.preprocessing, self.trials)):
             fitted = pick(self.predictor.preprocessing, at)
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
-            weights = (
-                partial(_secret_weights, site, self.trials[at], rows, fitted) if secret else partial(np.ones, len(rows))
-            )
+            drawn = partial(_secret_weights, site, self.trials[at], rows, fitted)
+            weights = drawn if secret else partial(np.ones, len(rows))
             shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, weights)
             sums.append(_model_of(recipe).summarise(pick(self.predictor.weights, at), shown))
         zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}

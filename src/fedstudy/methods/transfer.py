@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from fedstudy.codes import Spelling, code
-from fedstudy.methods.alone import ALONE_TASKS, release, train_alone
-from fedstudy.methods.method import Borrowed, Fitted, Method, Run
-from fedstudy.methods.own_model import freeze_problems
+from fedstudy.methods.alone import Alone, release, train_alone
+from fedstudy.methods.method import Fitted, Run
+from fedstudy.methods.own_model import Borrowed, freeze_problems
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import Continuing, Model
 from fedstudy.problems import Problem, counted, suggest
@@ -17,13 +17,12 @@ from fedstudy.problems import Problem, counted, suggest
 LARGEST = "largest"
 
 
-class Transfer(Method):
+class Transfer(Alone):
     source: Spelling = LARGEST
     freeze: Annotated[int, Field(ge=0)] = 0
 
     role: ClassVar = "transfer"
     needs: ClassVar = Continuing
-    tasks: ClassVar = ALONE_TASKS
     passes_models: ClassVar = True
     takes_totals: ClassVar = False
     keeps_dp: ClassVar = True
@@ -41,8 +40,8 @@ class Transfer(Method):
     def named_source(self) -> str | None:
         return None if self.source == LARGEST else self.source
 
-    def may_release(self, site: str, continued: bool) -> bool:
-        return continued or self.source == LARGEST or code(self.source) == code(site)
+    def may_be_source(self, site: str) -> bool:
+        return self.source == LARGEST or code(self.source) == code(site)
 
     def fit(self, run: Run) -> Fitted:
         able = {site: standing for site, standing in standings(run).items() if standing.alone}

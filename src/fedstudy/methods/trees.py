@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _PASSES_TO_A_CHECKPOINT = 60
 
 
-def boosting_of(recipe: Recipe) -> Boosting:
+def _model_of(recipe: Recipe) -> Boosting:
     assert isinstance(recipe.model, Boosting), "only boosting has trees"
     return recipe.model
 
@@ -69,7 +69,7 @@ class KeepBins(Task[Stored]):
     bins: _Bins
 
     def run(self, site: Site) -> Stored:
-        boosting_of(site.arm(self.arm, Recipe))
+        _model_of(site.arm(self.arm, Recipe))
         site.store.add(self.bins.name(), self.bins)
         return Stored()
 
@@ -98,7 +98,7 @@ class _OfNodes(Task[Sums]):
         from fedstudy.models.trees.histograms import BinnedRows
 
         recipe = site.arm(self.arm, Recipe)
-        if any(len(wanted.forest.ends) >= boosting_of(recipe).trees for wanted in self.wanted.values()):
+        if any(len(wanted.forest.ends) >= _model_of(recipe).trees for wanted in self.wanted.values()):
             raise ValueError("The arm has no more trees to grow")
 
         def binned() -> list[BinnedRows]:
@@ -132,16 +132,8 @@ class SumGradients(_OfNodes):
     def run(self, site: Site) -> Sums:
         from fedstudy.models.trees.histograms import by_cell
 
-        ends = self.ends
-        return Sums(
-            arrays={
-                str(at): sums if ends is None else by_cell(sums[..., :2], ends[at])
-                for at, sums in self.histograms(site)
-            }
-        )
-
-
-TREE_TASKS = (KeepBins, CountInBins, SumGradients)
+        ends, each = self.ends, self.histograms(site)
+        return Sums(arrays={str(at): sums if ends is None else by_cell(sums[..., :2], ends[at]) for at, sums in each})
 
 
 class _Checkpoint(Message):
@@ -152,7 +144,7 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
     """Grows the trees a level at a time. Each pass serves every trial that is not done, wherever it has got to."""
     from fedstudy.models.trees.grower import Grower
 
-    model, name, bins = boosting_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
+    model, name, bins = _model_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
     setups = [TreeSetup.of(run.arm, pick(preprocessing, at)) for at in range(len(run.trials))]
     reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(trials=[Grown.bare()] * len(setups))
     growers = [Grower(model, *trial) for trial in zip(setups, reached.trials, strict=True)]
@@ -194,7 +186,7 @@ def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
 def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
     """Returns boosters with no tree, which give every patient the training rows' class shares."""
     setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(trials_in(preprocessing)))
-    boosters = [booster.written(setup, Grown.bare(), boosting_of(arm).dropout > 0) for setup in setups]
+    boosters = [booster.written(setup, Grown.bare(), _model_of(arm).dropout > 0) for setup in setups]
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 
@@ -203,7 +195,7 @@ def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, site
     from fedstudy.models.trees.grower import Grower
     from fedstudy.models.trees.histograms import BinnedRows
 
-    model, boosters = boosting_of(arm), []
+    model, boosters = _model_of(arm), []
     if model.dropout:
         start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
         return continued(site, arm, trials, start, model.trees, np.ones(len(trials), dtype=bool), cross_fit=True)
@@ -220,7 +212,7 @@ def continued(
     site: Site, arm: Arm, trials: list[Trial], start: Predictor, steps: int, learns: Mask, cross_fit: bool
 ) -> Predictor:
     """Has XGBoost add so many rounds of trees."""
-    boosters, settings = booster.in_state(start.weights), boosting_of(arm).xgboost_settings()
+    boosters, settings = booster.in_state(start.weights), _model_of(arm).xgboost_settings()
     for at, (setup, rows) in enumerate(_training(site, arm, trials, start.preprocessing, cross_fit)):
         if learns[at] and len(np.unique(rows.patients)) >= setup.min_count:
             seed = int(site.rng(trials[at], "dropout").integers(2**31))

@@ -71,15 +71,6 @@ class Model(Described):
         Two classes may share one output, which is the second's logit.
         """
 
-    def describe_visiting(self) -> str:
-        """Describes the model as it is when the sites train it one after another."""
-        return self.describe()
-
-    @property
-    def step_count(self) -> int:
-        """The steps, such as trees, that a site adds to a model which has no epochs. Counts are added in one."""
-        return 1
-
     @property
     def sums_by_site(self) -> bool:
         """Whether its totals have a row for each site, which no mask can hide."""
@@ -185,8 +176,8 @@ class Model(Described):
         return None
 
     def unbounded(self, state: State) -> Ints:
-        """Returns the places of the inputs whose effect has no finite size, and which so get no importance."""
-        return np.zeros(0, dtype=np.int64)
+        """Returns the inputs whose effect has no finite size, if the fit marks them. They get no importance."""
+        return np.flatnonzero(state.get("unbounded", []))
 
     def splits(self, state: State) -> State:
         """Returns the number of `splits` [input] in its trees and their total `gain` [input], if it has trees."""
@@ -204,36 +195,11 @@ class Model(Described):
 
 
 class Continuing(Model):
-    """Marks a `Network` or `Summable` model that one site can take over from another, and train further."""
+    """A `Network` or `Summable` model that one site can take over from another, and train further."""
 
-
-class ClassShares(Model):
-    """Gives every patient the training rows' class shares."""
-
-    type: str = "class_shares"
-
-    predicts_from: ClassVar = ("logits",)
-
-    def describe(self) -> str:
-        return "the training rows’ class shares"
-
-    def trained_by(self, training: Training) -> Training:
-        return training.model_copy(update={"balance": None})
-
-    def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
-        return state
-
-    def fit(self, counts: Floats, min_count: int) -> State:
-        """Fits rows [trial, class], rounded to multiples of `min_count` because exact shares would give them back."""
-        commonest = counts == counts.max(axis=1, keepdims=True)
-        counts = np.maximum(np.rint(counts / min_count), counts > 0)
-        # Rounding must not let another class draw level with the commonest.
-        level = ((counts == counts.max(axis=1, keepdims=True)) & ~commonest).any(axis=1, keepdims=True)
-        counts = counts + 0.5 * (commonest & level)
-        return {"logits": np.log(np.maximum(counts / counts.sum(axis=1, keepdims=True), np.finfo(float).eps))}
-
-    def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        return np.repeat(states["logits"][:, None], features.shape[1], axis=1)
+    def describe_visiting(self) -> str:
+        """Describes the model as it is when the sites train it one after another."""
+        return self.describe()
 
 
 class Recipe(Preprocessed):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Array, Floats, Ints, Mask, State
+from fedstudy.arrays import Array, Floats, Mask, State
 from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import SummedModel, TrainingRows
@@ -140,9 +140,6 @@ class NaiveBayes(SummedModel, Continuing):
         way = origin - fit.origin
         intercepts = fit.intercepts + fit.slopes @ way + fit.curvatures @ way**2
         return replace(fit, origin=origin, intercepts=intercepts, slopes=fit.slopes + 2 * fit.curvatures * way).arrays()
-
-    def unbounded(self, state: State) -> Ints:
-        return np.flatnonzero(state["unbounded"])
 
     def remarks(self, states: State) -> list[str]:
         if not states["unbounded"].any():

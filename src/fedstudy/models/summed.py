@@ -23,7 +23,10 @@ class TrainingRows(NamedTuple):
 class Summable(Model):
     """A model that `exact` can fit, because all that it needs of the rows is sums."""
 
-    grows_trees: ClassVar[bool] = False  # it is fitted from histograms, and is not a `SummedModel`
+    @property
+    def step_count(self) -> int:
+        """The steps, such as trees, that a site adds when it continues the model. Counts are added in one."""
+        return 1
 
     def exact_problems(self) -> Iterator[Problem]:
         """Yields the settings with which it cannot be fitted from sums across sites."""

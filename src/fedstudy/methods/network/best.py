@@ -49,9 +49,8 @@ class Best(Message):
         score: Floats = self.score
         improved = self.active
         if watched:
-            score = np.nan_to_num(
-                figures[f"validation/{watched}"] * outcome.metrics[watched].direction, nan=-np.inf, neginf=-np.inf
-            )
+            signed = figures[f"validation/{watched}"] * outcome.metrics[watched].direction
+            score = np.nan_to_num(signed, nan=-np.inf, neginf=-np.inf)
             improved = improved & ((score > self.score) | ((score == self.score) & ~(loss >= self.loss)))
         kept = np.where(improved, epoch, self.epoch)
         return Best(

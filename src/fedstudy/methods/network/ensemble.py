@@ -20,10 +20,11 @@ from fedstudy.evaluation.scoring.scores import defined_mean, scored_rows
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.alone import TrainAlone, release, train_alone
-from fedstudy.methods.method import ALL, Arm, Borrowed, Fitted, Method, Run, Tally
-from fedstudy.methods.own_model import ReleasePredictor, freeze_problems
+from fedstudy.methods.alone import Alone, TrainAlone, release, train_alone
+from fedstudy.methods.method import ALL, Arm, Fitted, Run, Tally
+from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
 from fedstudy.models.model import ANYWHERE, Model, Predictor
+from fedstudy.models.neural.network import Network
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted
 
@@ -62,13 +63,14 @@ def votes_of(scores: Floats, otherwise: Floats) -> Floats:
     return np.asarray(np.divide(scores, total, out=otherwise.copy(), where=total > 0))
 
 
-class Ensemble(Method):
+class Ensemble(Alone):
     base: str = "fedavg"
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 5
     freeze: Annotated[int, Field(ge=0)] = 0
     weights: Literal["global", "local"] = "global"
     extends: Annotated[str, Field(min_length=1)] | None = None
 
+    needs: ClassVar = Network
     tasks: ClassVar = (TrainAlone, ReleasePredictor, RateCopy)
     passes_models: ClassVar = True
     has_votes: ClassVar = True
@@ -105,13 +107,13 @@ class Ensemble(Method):
     def fit(self, run: Run) -> Fitted:
         base, earlier = self._base(run), run.earlier
         assert base.shared
-        copies = dict(earlier.copies) if earlier else {}
+        preprocessing, copies = base.shared.preprocessing, dict(earlier.copies) if earlier else {}
         joining = [site for site in sorted(run.sites, key=code) if code(site) not in map(code, copies)]
         tuning = replace(run, advance=lambda done: run.advance(_BASE_SHARE + done * (1 - _BASE_SHARE)))
         tuned = train_alone(tuning, joining, Borrowed(predictor=base.shared, freeze=self.freeze, everyones=not earlier))
         copies |= {site: predictor.weights for site, predictor in release(run, tuned).items()}
 
-        scores = run.ratings or self._rated(run, base.shared.preprocessing, list(copies.values()))
+        scores = run.ratings or self._rated(run, preprocessing, list(copies.values()))
         overall = defined_mean(np.array(list(scores.values())))
         votes = {ALL: votes_of(overall, np.full(overall.shape, 1 / len(copies)))}
         votes |= {site: votes_of(own, votes[ALL]) for site, own in scores.items()}
@@ -123,9 +125,7 @@ class Ensemble(Method):
         for site, figures in tuned.history.items():
             history.setdefault(site, {}).update({TUNING + name: rounds for name, rounds in figures.items()})
         return Fitted(
-            shared=Predictor(
-                preprocessing=base.shared.preprocessing, weights={}, copies=[*copies.values()], votes=used
-            ),
+            shared=Predictor(preprocessing=preprocessing, weights={}, copies=[*copies.values()], votes=used),
             history=history,
             kept=base.kept | tuned.kept,
             tally=Tally(copies=list(copies), scores=scores | {ALL: overall}, votes=votes),
@@ -144,12 +144,8 @@ class Ensemble(Method):
 
     def _rated(self, run: Run, preprocessing: State, copies: list[State]) -> State:
         """Returns each site's scores [trial, copy]."""
-        tasks = (
-            RateCopy(
-                arm=run.arm.name, trials=run.trials, predictor=Predictor(preprocessing=preprocessing, weights=copy)
-            )
-            for copy in copies
-        )
+        predictors = (Predictor(preprocessing=preprocessing, weights=copy) for copy in copies)
+        tasks = (RateCopy(arm=run.arm.name, trials=run.trials, predictor=predictor) for predictor in predictors)
         replies = [run.federation.ask(dict.fromkeys(run.sites, task)) for task in tasks]
         return {site: np.column_stack([reply[site].scores for reply in replies]) for site in replies[0]}
 

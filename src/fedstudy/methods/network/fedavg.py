@@ -146,10 +146,10 @@ class SumRound(_Reviewing, Task[Sums]):
 
 
 class _Checkpoint(Message):
-    round: int
+    round: int = 0
     weights: State
     best: Best
-    history: dict[str, State]
+    history: dict[str, State] = {}
     memory: State = {}  # what the coordinator carries between rounds, beside the weights
 
 
@@ -215,9 +215,7 @@ class FedAvg(Method):
         reached = run.checkpoints.find(name, _Checkpoint)
         if reached is None:
             weights = first_weights(run.arm, run.schema, run.seed, run.trials)
-            reached = _Checkpoint(
-                round=0, weights=weights, best=Best.before_training(weights, len(run.trials)), history={}
-            )
+            reached = _Checkpoint(weights=weights, best=Best.before_training(weights, len(run.trials)))
         rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
         each = standings(run).values()
         # One site's figures are the total less the others', so all sites show theirs or none does.
@@ -267,9 +265,8 @@ class FedAvg(Method):
         parameters = {name: change for name, change in changes.items() if name not in buffers}
         steps, memory = self.server_step(parameters, before.memory, sums)
         changes |= {name: self.server_rate * step for name, step in steps.items()}
-        return {
-            name: (array + changes.get(name, 0)).astype(array.dtype) for name, array in before.weights.items()
-        }, memory
+        weights = {name: (array + changes.get(name, 0)).astype(array.dtype) for name, array in before.weights.items()}
+        return weights, memory
 
 
 def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:

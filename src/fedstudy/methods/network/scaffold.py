@@ -48,17 +48,13 @@ class ScaffoldRound(TrainRound):
         rates = np.ceil(np.maximum(sizes, 1) / training.batch_size) * so_far[trained - 1]
         new = {name: -offset[name] - by_trial(moved[name], 1 / rates) for name in zeros}
         changes = {name: by_trial(new[name] - own[name], self.chosen) for name in zeros}
-        site.store.add(
-            f"variate of {self.version()}", _Control(variate={name: own[name] + changes[name] for name in own})
-        )
+        variate = {name: own[name] + changes[name] for name in own}
+        site.store.add(f"variate of {self.version()}", _Control(variate=variate))
         # Last round's stays, since this round may be asked for again.
         site.store.discard(f"variate of {self.version(2)}")
         share = arm.method.share(sizes)
-        return Sums(
-            arrays=sums
-            | {_CONTROL + name: by_trial(change, share) for name, change in changes.items()}
-            | {_EVERYONE: share}
-        )
+        controls = {_CONTROL + name: by_trial(change, share) for name, change in changes.items()}
+        return Sums(arrays=sums | controls | {_EVERYONE: share})
 
 
 class Scaffold(FedAvg):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Mask, State
 from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.coefficients import odds_ratios
 from fedstudy.models.regression.design_matrix import Design
@@ -124,9 +124,6 @@ class Logistic(SummedModel):
         columns = weights.pick(0).slope_columns(features)  # every trial has the same design
         logits = columns @ weights.parameters[..., 1:].mT + weights.parameters[..., :1].mT
         return np.concatenate([np.zeros_like(logits[..., :1]), logits], axis=2)
-
-    def unbounded(self, state: State) -> Ints:
-        return np.flatnonzero(state["unbounded"])
 
     def for_saving(self, states: State) -> State:
         """Keeps only a new site's intercept, because a small site's own would tell of its patients' outcomes."""

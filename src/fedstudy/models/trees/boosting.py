@@ -32,7 +32,6 @@ class Boosting(Summable, Continuing):
     min_gain: Annotated[float, Field(ge=0, le=1e9)] = 0.0
 
     takes_gaps: ClassVar = True
-    grows_trees: ClassVar = True
     uses_class_weights: ClassVar = True
     timid_if_cut_short: ClassVar = True
     libraries: ClassVar = ("xgboost", "numba")
