@@ -4,6 +4,7 @@ import pytest
 from studies import write_study
 
 import fedstudy
+from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.study.catalogue import METHODS, MODELS
@@ -18,6 +19,10 @@ class Spoken(FedAvg):
 
     def describe(self):
         return f"{super().describe()} of trimmed changes"
+
+
+class Touring(Incremental):
+    pass
 
 
 class Stumps(Boosting):
@@ -51,6 +56,8 @@ def test_a_subclass_can_build_on_its_parents_words_and_keeps_their_options(tmp_p
 def test_a_method_is_refused_under_dp_unless_it_vouches_for_it():
     (problem,) = Silent(type="trimmed").dp_problems()
     assert "trimmed" in problem.cause and not list(Spoken(type="trimmed").dp_problems())
+    (problem,) = Touring(type="touring", order=["north", "south"]).dp_problems()
+    assert "touring" in problem.cause and not list(Incremental(type="incremental", order=["north"]).dp_problems())
 
 
 @pytest.mark.parametrize(

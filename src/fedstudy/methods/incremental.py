@@ -27,6 +27,7 @@ class Incremental(Alone):
     needs: ClassVar = Continuing
     passes_models: ClassVar = True
     visits: ClassVar = True
+    keeps_dp: ClassVar = True
 
     @field_validator("order")
     @classmethod
@@ -106,6 +107,7 @@ class Incremental(Alone):
             yield Problem("", cause, "Use fedavg or exact instead.")
 
     def dp_problems(self) -> Iterator[Problem]:
+        yield from super().dp_problems()
         if self.order == "cases":
             yield uncovered("order", "The sites would be ordered by their cases", 'List them: order = ["first", ...].')
 
