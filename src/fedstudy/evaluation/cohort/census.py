@@ -85,15 +85,12 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
     for reason in reasons_of(schema):
         rows = cohort.excluded.get(reason, 0)
         tallies[f"excluded {reason}/records"] = np.array([[rows], [-(-rows // most)]])
-    for (name, column), values, faults in zip(
-        schema.columns.items(), records.features.T, records.faults.T, strict=True
-    ):
+    for at, (name, column) in enumerate(schema.columns.items()):
+        values, faults, topic = records.features[:, at], records.faults[:, at], column_topic(name)
         gaps, width = np.isnan(values), len(column.levels) or 1
         levels = np.where(gaps, width, values if column.levels else 0).astype(int)
-        tallies[f"{column_topic(name)}/levels"] = tally(levels, width + 1, records.patients, limits)
-        tallies[f"{column_topic(name)}/gaps"] = tally(
-            faults[gaps].astype(int), len(Fault), records.patients[gaps], limits
-        )
+        tallies[f"{topic}/levels"] = tally(levels, width + 1, records.patients, limits)
+        tallies[f"{topic}/gaps"] = tally(faults[gaps].astype(int), len(Fault), records.patients[gaps], limits)
     return tallies
 
 

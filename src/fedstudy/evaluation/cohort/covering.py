@@ -158,12 +158,10 @@ def overall_census(
     plans = federation.ask(dict.fromkeys(sites, FindHidden(trials=trials, rare=rare)))
     empty = {name: np.flatnonzero(counts[0] == 0).tolist() for name, counts in totals.items() if not counts[0].all()}
     needless = {name: empty.get(name, []) + rare.get(name, []) for name in totals}
-    hidings = {
-        site: Hiding(
-            rare=rare, covered=topics, empty={name: at for name, at in empty.items() if topic_of(name) in topics}
-        )
-        for site, topics in covers(plans, needless).items()
-    }
+    hidings = {}
+    for site, topics in covers(plans, needless).items():
+        own = {name: at for name, at in empty.items() if topic_of(name) in topics}
+        hidings[site] = Hiding(rare=rare, covered=topics, empty=own)
 
     # Each site counts those away from its own commonest value. If there are none, one site may still differ.
     recorded = {

@@ -130,9 +130,8 @@ class Describe(Task[Description]):
             return tested
         # One trial's metrics imply its own classes. Many trials together would give the whole cohort's.
         first = tested_at(site, self.trials[:1])
-        return Tested(
-            tested.patients, [count * tested.patients // max(first.patients, 1) for count in first.by_stratum]
-        )
+        scaled = [count * tested.patients // max(first.patients, 1) for count in first.by_stratum]
+        return Tested(tested.patients, scaled)
 
 
 def tested_at(site: Site, trials: list[Trial]) -> Tested:
@@ -146,6 +145,5 @@ def _with_figures(summary: ColumnSummary, values: Floats, patients: Ints, limits
     recorded = ~np.isnan(values)
     figures = figures_of(values[recorded], patients[recorded], limits)
     signed = bool(figures) and len(np.unique(patients[values < 0])) >= limits.min_count
-    return summary.model_copy(
-        update={"figures": rounded(figures) if summary.missing is None else figures, "signed": signed}
-    )
+    shown = rounded(figures) if summary.missing is None else figures
+    return summary.model_copy(update={"figures": shown, "signed": signed})

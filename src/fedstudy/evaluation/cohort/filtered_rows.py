@@ -51,19 +51,19 @@ class DescribeSifting(Task[Sifted]):
     def run(self, site: Site) -> Sifted:
         pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
         # That a site sits out, or recodes rare values, is said elsewhere and is no shortfall of these steps.
-        sifting, each = replace(pipeline, screened=False).row_filter(site), []
+        row_filter, each = replace(pipeline, screened=False).row_filter(site), []
 
         def counts(labels: Ints) -> Ints:
             return np.bincount(labels, minlength=len(site.schema.outcome.strata))
 
-        for at, curated in enumerate(sifting.curated(self.trials)):
+        for at, curated in enumerate(row_filter.curated(self.trials)):
             figures: State = {
                 "split": counts(site.rows(self.trials[at], Part.TRAIN).labels),
                 "curated": counts(curated.labels),
             }
             short = {"many_outliers": len(curated) < (1 - MANY_OUTLIERS) * figures["split"].sum()}
             if pipeline.balance:
-                rows, origins = sifting.balanced(self.trials)[at]
+                rows, origins = row_filter.balanced(self.trials)[at]
                 terms, case = matched_terms(site.schema, pipeline.balance), case_class(figures["curated"])
                 (before, variance), (after, _) = (_apart(one, site.schema, terms, case) for one in (curated, rows))
                 # One denominator for both, so that a change is a change of the means.

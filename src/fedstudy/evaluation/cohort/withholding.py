@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Ints
 from fedstudy.data.cohort.splits import STEADY, Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Hiding, shown_tables, stratum_tallies
@@ -34,20 +33,16 @@ def hides_strata(site: Site) -> bool:
     return any(None in cells for cells in shown_tables(tallies, site.limits, Hiding()).values())
 
 
-def tested_by_stratum(site: Site, trials: Sequence[Trial]) -> Ints:
-    """Counts the test patients, as [trial, stratum]."""
-    each = (site.rows(trial, Part.TEST) for trial in trials)
-    return np.array([patients_by_group(rows.labels, len(site.schema.outcome.strata), rows.patients) for rows in each])
-
-
 def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> Withheld:
     """Decides what a site keeps back. Metrics give away the test rows' classes, which a `covering` site must hide."""
     if site.limits == Limits():
         return Withheld.NOTHING
-    people = [len(np.unique(site.rows(trial, Part.TEST).patients)) for trial in trials]
+    tested = [site.rows(trial, Part.TEST) for trial in trials]
+    people = [len(np.unique(rows.patients)) for rows in tested]
     if hides_strata(site) or any(0 < count < site.limits.min_rows for count in people):
         return Withheld.RESULTS
-    by_stratum, records = tested_by_stratum(site, trials), site.cohort.records
+    records, strata = site.cohort.records, len(site.schema.outcome.strata)
+    by_stratum = np.array([patients_by_group(rows.labels, strata, rows.patients) for rows in tested])
     if covering and any(people):
         whole = len(np.unique(records.patients))
         # A few test patients of a class are more in some repeats than in others, and their mean counts the cohort's.

@@ -1,9 +1,9 @@
 """The tests that published studies use. They take trials for independent samples, which they are not."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,42 +32,32 @@ def classic_tests(by_arm: Mapping[str, Floats]) -> list[ClassicTest]:
     if len(samples) < 2 or not np.ptp(np.concatenate(list(samples.values()))):
         return []
     pairs = [(later, earlier) for earlier, later in combinations(samples, 2)]
-    tests = []
+    tests, corrected = [], []
     with warnings.catch_warnings():
         # Constant samples give NaN, which is the right answer.
         warnings.simplefilter("ignore")
         for one, other in pairs:
             differences = by_arm[one] - by_arm[other]
-            paired = stats.ttest_1samp(differences[~np.isnan(differences)], 0)
-            apart = stats.ttest_ind(samples[one], samples[other])
-            tests.append(ClassicTest("one-sample t", one, other, float(paired.statistic), float(paired.pvalue)))
-            tests.append(ClassicTest("two-sample t", one, other, float(apart.statistic), float(apart.pvalue)))
-        normal = all(np.ptp(values) and stats.shapiro(values).pvalue >= ALPHA for values in samples.values())
-        return tests + (_anova if normal else _kruskal)(samples, pairs)
+            paired = _test("one-sample t", stats.ttest_1samp(differences[~np.isnan(differences)], 0), one, other)
+            apart = _test("two-sample t", stats.ttest_ind(samples[one], samples[other]), one, other)
+            tests += [paired, apart]
+            corrected.append(apart._replace(test=BONFERRONI, p=min(apart.p * len(pairs), 1)))
+        if all(np.ptp(values) and stats.shapiro(values).pvalue >= ALPHA for values in samples.values()):
+            return [*tests, _test("ANOVA", stats.f_oneway(*samples.values())), *corrected]
+        return [*tests, _test("Kruskal-Wallis", stats.kruskal(*samples.values())), *_dunn(samples, pairs)]
 
 
-def _anova(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[ClassicTest]:
+def _test(name: str, result: Any, method: str = "", reference: str = "") -> ClassicTest:
+    return ClassicTest(name, method, reference, float(result.statistic), float(result.pvalue))
+
+
+def _dunn(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> Iterator[ClassicTest]:
     from scipy import stats
 
-    overall = stats.f_oneway(*samples.values())
-    tests = [ClassicTest("ANOVA", "", "", float(overall.statistic), float(overall.pvalue))]
-    for one, other in pairs:
-        apart = stats.ttest_ind(samples[one], samples[other])
-        tests.append(
-            ClassicTest(BONFERRONI, one, other, float(apart.statistic), min(float(apart.pvalue) * len(pairs), 1))
-        )
-    return tests
-
-
-def _kruskal(samples: Mapping[str, Floats], pairs: list[tuple[str, str]]) -> list[ClassicTest]:
-    from scipy import stats
-
-    overall, pooled = stats.kruskal(*samples.values()), stats.rankdata(np.concatenate(list(samples.values())))
+    pooled = stats.rankdata(np.concatenate(list(samples.values())))
     ranks = dict(zip(samples, np.split(pooled, np.cumsum([len(own) for own in samples.values()])[:-1]), strict=True))
-    tests = [ClassicTest("Kruskal-Wallis", "", "", float(overall.statistic), float(overall.pvalue))]
     for one, other in pairs:
-        # Dunn's test. The ranks' own variance allows for ties.
+        # The ranks' own variance allows for ties.
         error = np.sqrt(pooled.var(ddof=1) * (1 / len(ranks[one]) + 1 / len(ranks[other])))
         p = 2 * float(stats.norm.sf(abs(ranks[one].mean() - ranks[other].mean()) / error))
-        tests.append(ClassicTest(DUNN, one, other, np.nan, min(p * len(pairs), 1)))
-    return tests
+        yield ClassicTest(DUNN, one, other, np.nan, min(p * len(pairs), 1))

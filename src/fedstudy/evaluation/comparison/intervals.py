@@ -48,10 +48,8 @@ class Evidence:
         sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
         # A site with a precision has flagged one patient at least.
         basis = outcome.patients_behind(metric, *tested, flagged=sites.max())
-        deviations = _deviations(group.summed, at)
-        return cls(
-            group.values[:, at], sites * size, basis, redrawn, deviations, sites=int(sites.max()) * (not redrawn)
-        )
+        deviations, resampled = _deviations(group.summed, at), 0 if redrawn else int(sites.max())
+        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, sites=resampled)
 
     @property
     def resampled(self) -> float:

@@ -138,10 +138,8 @@ def evening(patients: Ints, labels: Ints) -> Floats:
 
 def as_deviations(draws: Floats, trials: int) -> State:
     """Puts draws in the form of the bootstrap's deviations, which are summed over trials."""
-    return {
-        "deviations": (draws * trials).astype(np.float32),
-        "deviations_defined": np.full_like(draws[:1], trials, int),
-    }
+    defined = np.full((1, draws.shape[1]), trials)
+    return {"deviations": (draws * trials).astype(np.float32), "deviations_defined": defined}
 
 
 def _contrasts(site: Site, repeats: Ints, patients: Ints, count: int) -> Floats:

@@ -15,9 +15,6 @@ from fedstudy.outcomes.counts import FINE
 FIRST_RANGES = 16
 _ROOM = 3
 
-# Told which of so many equal ranges are wanted [trial, curve, range], it gives the patients in each wanted one.
-Counter = Callable[[Mask], Floats]
-
 
 class Cells(NamedTuple):
     """Merged bins, as [trial, curve, cell]. Unused cells begin at FINE, as all do in a trial of too few patients."""
@@ -26,8 +23,11 @@ class Cells(NamedTuple):
     centres: Ints  # the bin that stands for it
 
 
-def find_ranges(count: Counter, trials: int, curves: int, least: int) -> Floats:
-    """Halves ranges in up to nine questions. Returns [(patients, width), trial, curve, first bin of the range]."""
+def find_ranges(count: Callable[[Mask], Floats], trials: int, curves: int, least: int) -> Floats:
+    """Halves ranges in up to nine questions. Returns [(patients, width), trial, curve, first bin of the range].
+
+    `count` is told which of so many equal ranges are wanted [trial, curve, range], and gives the patients in each.
+    """
     wanted, ranges = np.ones((trials, curves, FIRST_RANGES), dtype=bool), np.zeros((2, trials, curves, FINE))
     while wanted.any():
         width, patients = FINE // wanted.shape[-1], np.zeros(wanted.shape)

@@ -149,9 +149,8 @@ class Scoring:
         if not held:
             return {}
         if fixed:
-            return site_deviations(
-                self.site, [Marks.of(self.outcome, one.scored, COARSE) for one in held], held[0].patients
-            )
+            marks = [Marks.of(self.outcome, one.scored, COARSE) for one in held]
+            return site_deviations(self.site, marks, held[0].patients)
         return as_deviations(influence(self.site, tested, self.scale, "own"), len(held))
 
 
@@ -184,9 +183,8 @@ class Score(Task[Scores]):
         if withheld == Withheld.RESULTS:
             nothing = Scores.empty(len(self.trials), site.schema.outcome)
             sizes = np.array([len(site.rows(trial, Part.TEST)) for trial in self.trials], dtype=np.float64)
-            return nothing.model_copy(
-                update={"confusion": nothing.confusion * np.nan, "sizes": sizes, "thresholds": thresholds}
-            )
+            shown = {"sizes": sizes, "thresholds": thresholds}
+            return nothing.model_copy(update=shown | {"confusion": nothing.confusion * np.nan})
         values, confusion, summed = self._scored(site)
         if withheld == Withheld.RISKS:
             telling = np.array([metric.needs_risks for metric in site.schema.outcome.metrics.values()])
@@ -224,6 +222,5 @@ class Score(Task[Scores]):
         if site.limits.min_count == 1:
             return exact
         crowds = (Crowd(site.rows(trial, Part.TEST).patients, site.limits.min_count) for trial in self.trials)
-        return [
-            Marks.of(site.schema.outcome, rows, crowd=one).count() for rows, one in zip(scored, crowds, strict=True)
-        ]
+        each = zip(scored, crowds, strict=True)
+        return [Marks.of(site.schema.outcome, rows, crowd=crowd).count() for rows, crowd in each]

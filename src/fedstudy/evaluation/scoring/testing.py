@@ -27,23 +27,21 @@ class Testing:
     fixed: set[str]  # the sites whose test rows are the same in every trial
     sites: Mapping[str, Description]
 
-    def asking(self, site: str) -> dict[str, Any]:
+    def _fields(self, site: str) -> dict[str, Any]:
         """The fields that every task of testing has."""
         return {"arm": self.arm, "trials": self.trials[site], "predictors": self.predictors[site]}
 
     def by_site(self) -> dict[str, Scores]:
-        tasks = {
-            site: Score(
-                **self.asking(site), bootstrap=site in self.fixed, withheld=its.withheld, covering=its.covers_strata
-            )
-            for site, its in ((site, self.sites[site]) for site, held in self.predictors.items() if held)
-        }
-        return self.federation.ask(tasks)
+        def task(site: str) -> Score:
+            withheld, covering = self.sites[site].withheld, self.sites[site].covers_strata
+            return Score(**self._fields(site), bootstrap=site in self.fixed, withheld=withheld, covering=covering)
+
+        return self.federation.ask({site: task(site) for site, held in self.predictors.items() if held})
 
     def group(self, sites: list[str]) -> GroupScores:
         """Returns the mean result of sites that withhold their own."""
         fixed = self.fixed.issuperset(sites)
-        tasks = {site: AddResults(**self.asking(site), members=len(sites), bootstrap=fixed) for site in sites}
+        tasks = {site: AddResults(**self._fields(site), members=len(sites), bootstrap=fixed) for site in sites}
         return group_scores(self.federation, tasks)
 
     def overall(self, by_site: Mapping[str, Scores], sites: list[str], least: int) -> Scores:
@@ -53,7 +51,7 @@ class Testing:
             # That site's exact figures are better than binned ones.
             confusion[:, Part.TEST] = by_site[sites[0]].confusion[:, Part.TEST]
             return by_site[sites[0]].model_copy(update={"confusion": confusion})
-        tasks = {site: CountScores(**self.asking(site), part=Part.TEST, bins=FINE) for site in sites}
+        tasks = {site: CountScores(**self._fields(site), part=Part.TEST, bins=FINE) for site in sites}
         histograms = Histograms(self.federation, tasks, self.outcome, least)
         total = histograms.counts()
         merged = max(self.sites[site].min_count for site in sites)

@@ -23,7 +23,7 @@ def odds_ratios(
 ) -> Iterator[Coefficient]:
     """Yields one trial's terms for each class. `new_site` [class] is a new site's intercept less the mean one."""
     (removed, including), withheld = _removed(terms, pipeline, preprocessing), _no_intervals(fit, pipeline)
-    shift = prior_shift(preprocessing)
+    shift, robust = prior_shift(preprocessing), "cluster-robust" if fit.clustered else ""
     for at, outcome in enumerate(pipeline.schema.classes[1:]):
         contrasts = np.kron(np.eye(len(fit.parameters))[at], np.array([term.contrast for term in terms]))
         estimates = contrasts @ fit.parameters.ravel()
@@ -32,10 +32,8 @@ def odds_ratios(
         obstacles = list(_obstacles(fit, terms, contrasts, removed))
         each = zip(terms, estimates, fit.std_errors(contrasts), obstacles, doubts, strict=True)
         for term, estimate, error, obstacle, doubt in each:
-            notes = [doubt or ("cluster-robust" if fit.clustered else ""), including.get(term.name)]
-            yield _row(
-                term.name, outcome, estimate, np.nan if doubt else error, obstacle, "; ".join(filter(None, notes))
-            )
+            note = "; ".join(filter(None, [doubt or robust, including.get(term.name)]))
+            yield _row(term.name, outcome, estimate, np.nan if doubt else error, obstacle, note)
         if new_site is not None:
             note = "the intercept that gives the right mean risk over all training rows"
             yield _row(INTERCEPTS[1], outcome, estimates[0] + new_site[at], np.nan, obstacles[0], note)

@@ -126,8 +126,10 @@ def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
         },
     }
     if outputs == 1:
+        base = 1 / (1 + np.exp(-setup.prior))  # a probability for two classes, and logits for more
         objective = {"name": "binary:logistic", "reg_loss_param": {"scale_pos_weight": "1"}}
     else:
+        base = setup.prior
         objective = {"name": "multi:softprob", "softmax_multiclass_param": {"num_class": str(outputs)}}
     learner: dict[str, Any] = {
         "attributes": {},
@@ -135,10 +137,7 @@ def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
         "feature_types": [],
         "gradient_booster": {"name": "dart", "gbtree": model, "weight_drop": [1.0] * len(trees)} if dart else model,
         "learner_model_param": {
-            # A probability for two classes, and logits for more.
-            "base_score": json.dumps(
-                (1 / (1 + np.exp(-setup.prior)) if outputs == 1 else setup.prior).tolist(), separators=(",", ":")
-            ),
+            "base_score": json.dumps(base.tolist(), separators=(",", ":")),
             "boost_from_average": "0",
             "num_class": str(outputs if outputs > 1 else 0),
             "num_feature": str(len(setup.bins.edges)),

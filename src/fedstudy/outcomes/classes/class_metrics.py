@@ -19,11 +19,7 @@ _OfHistograms = Callable[[Floats, Floats, Floats], Floats]
 
 def class_rates(confusion: Floats, rate: Rate) -> Floats:
     """A rate for each class against the rest, as [..., class]."""
-    hits, true, called = (
-        np.diagonal(confusion, axis1=-2, axis2=-1),
-        confusion.sum(axis=-1),
-        confusion.sum(axis=-2),
-    )
+    hits, true, called = confusion.diagonal(axis1=-2, axis2=-1), confusion.sum(axis=-1), confusion.sum(axis=-2)
     if rate == "specificity":
         rest = true.sum(axis=-1, keepdims=True) - true
         return ratio(rest - (called - hits), rest)

@@ -34,9 +34,8 @@ def _curve(others: Floats, own: Floats, logits: Floats) -> State:
         group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
         groups = np.array([np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * expit(logits), own)])
     # Empty bins hold no score, and are no part of the rising order.
-    above = len(logits) - np.searchsorted(
-        np.maximum.accumulate(np.where(rows > 0, logits, -np.inf)), logit(RISK_THRESHOLDS)
-    )
+    rising = np.maximum.accumulate(np.where(rows > 0, logits, -np.inf))
+    above = len(logits) - np.searchsorted(rising, logit(RISK_THRESHOLDS))
     return {
         "roc": roc,
         "precision": precision,
