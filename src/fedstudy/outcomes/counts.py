@@ -38,19 +38,19 @@ class Layout(ABC):
 
     @abstractmethod
     def called(self, logits: Floats, bars: Floats) -> Ints:
-        """The stratum that each row is predicted to be in."""
+        """Returns the stratum that each row is predicted to be in."""
 
     @abstractmethod
     def curve_scores(self, logits: Floats) -> Floats:
-        """Each row's log odds on each curve, as [curve, row]."""
+        """Returns each row's log odds on each curve, as [curve, row]."""
 
     @abstractmethod
     def errors(self, logits: Floats, labels: Ints) -> tuple[Floats, Floats]:
-        """Each row's squared error and its loss."""
+        """Returns each row's squared error and its loss."""
 
     @abstractmethod
     def errors_of_bins(self, counts: "Counts") -> tuple[Floats, Floats]:
-        """The sums of both errors, as if each row's score were that of its bin."""
+        """Returns the sums of both errors, as if each row's score were that of its bin."""
 
     @property
     def sums(self) -> int:
@@ -58,7 +58,7 @@ class Layout(ABC):
         return len(self.strata) ** 2 + 2
 
     def shared_grid(self, bins: int) -> Floats:
-        """The log odds at the centre of each shared bin, as [curve, bin]."""
+        """Returns the log odds at the centre of each shared bin, as [curve, bin]."""
         return np.tile(np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH), (len(self.curves), 1))
 
 
@@ -67,7 +67,7 @@ def shared_bins(odds: Floats, bins: int) -> Ints:
 
 
 def shared_edge(at: int, bins: int) -> float:
-    """The logit at which a shared bin begins."""
+    """Returns the logit at which a shared bin begins."""
     return float(np.sinh((at / bins * 2 - 1) * _REACH))
 
 
@@ -198,7 +198,7 @@ class Marks:
         return Counts(cells.astype(np.float64), self.layout, self.grid)
 
     def matrix(self) -> "csr_array[np.float64]":
-        """What each row adds to each cell, as a sparse [row, cell]."""
+        """Returns what each row adds to each cell, as a sparse [row, cell]."""
         from scipy.sparse import csr_array
 
         rows, marks = self.places.shape

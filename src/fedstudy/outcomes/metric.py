@@ -37,7 +37,7 @@ class Metric:
 
 
 def gradient(metrics: Collection[Metric], counts: Counts) -> Floats:
-    """How each metric of one group changes with each cell, as [cell, metric]. An undefined metric does not change."""
+    """Returns how each metric of one group changes with each cell, as [cell, metric], or 0 where it is undefined."""
     first, found = counts.layout.sums, np.zeros((len(counts.cells), len(metrics)))
     without_scores = replace(counts, cells=counts.cells[:first], grid=counts.grid[:, :0])
     for at, metric in enumerate(metrics):

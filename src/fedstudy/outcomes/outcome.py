@@ -41,23 +41,23 @@ class Outcome(Layout):
 
     @abstractmethod
     def unknown_label(self, rows: str) -> tuple[str, str]:
-        """The cause and the remedy to show when these rows name no stratum."""
+        """Returns the cause and the remedy to show when these rows name no stratum."""
 
     @abstractmethod
     def prediction(self, logits: Floats, bars: Floats) -> dict[str, NDArray[Any]]:
-        """The columns that `fedstudy predict` writes, from logits [row, stratum]. The first is `predicted`."""
+        """Returns the columns that `fedstudy predict` writes, from logits [row, stratum]. The first is `predicted`."""
 
     @abstractmethod
     def risks(self, logits: Floats) -> Floats:
-        """The probability of each stratum, in the shape of the logits."""
+        """Returns the probability of each stratum, in the shape of the logits."""
 
     @abstractmethod
     def threshold(self, bars: Floats) -> Floats:
-        """For each row of bars, the risk from which a record is called a case."""
+        """Returns for each row of bars the risk from which a record is called a case."""
 
     @abstractmethod
     def curve_sums(self, counts: Counts) -> State:
-        """One trial's curves, as arrays that add up over trials."""
+        """Returns one trial's curves, as arrays that add up over trials."""
 
     @abstractmethod
     def why_undefined(self, metric: str, holds: Sequence[bool]) -> str:
@@ -67,15 +67,15 @@ class Outcome(Layout):
         return list(self.metrics).index(metric)
 
     def measure(self, counts: Counts) -> Floats:
-        """Every metric, as [..., metric]."""
+        """Returns every metric, as [..., metric]."""
         return np.stack([metric.compute(counts) for metric in self.metrics.values()], axis=-1)
 
     def score(self, metric: str, scored: Scored) -> float:
-        """One metric of some scored rows."""
+        """Returns one metric of some scored rows."""
         return float(self.metrics[metric].compute(Marks.of(self, scored).count()))
 
     def patients_behind(self, metric: str, patients: int, by_stratum: Sequence[int], flagged: float) -> float:
-        """The number of test patients that limits how sure a metric can be."""
+        """Returns the number of test patients that limits how sure a metric can be."""
         rests_on = self.metrics[metric].rests_on
         if rests_on == "all":
             return patients

@@ -32,7 +32,7 @@ def topic_of(table: str) -> str:
 
 
 def reasons_of(schema: Schema) -> list[str]:
-    """The reasons for which a site can leave a row out."""
+    """Returns the reasons for which a site can leave a row out."""
     asked = {"no_label": True, "too_many_gaps": schema.max_missing is not None, "duplicate": schema.drop_duplicates}
     return [*(reason for reason, possible in asked.items() if possible), *schema.modality.exclusions]
 
@@ -95,7 +95,7 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
 
 
 def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) -> Tables:
-    """The records in each cell, or None if hidden. A site of under min_rows patients hides even its zeros."""
+    """Returns the records in each cell, or None if hidden. A site of under min_rows patients hides even its zeros."""
     few, covered = 0 < tallies[f"{STRATA}/patients"][0].sum() < limits.min_rows, set(hiding.covered)
     tables: Tables = {}
     for name, counts in tallies.items():

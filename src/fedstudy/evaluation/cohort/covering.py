@@ -115,7 +115,7 @@ class FindHidden(Task[HiddenCells]):
 
 
 def covers(plans: Mapping[str, HiddenCells], needless: Mapping[str, list[int]]) -> dict[str, list[str]]:
-    """The topics that each site hides for others. Cells that are `needless` have no total to protect them from.
+    """Returns the topics that each site hides for others. `needless` cells have no total that could give them away.
 
     A cell that one site hides must be hidden at LEAST_SITES, so that none can take its own count from their sum and
     have another's. One of them must have a large count, since a sum of small ones says too much. The smallest sites
@@ -181,7 +181,7 @@ def _total(federation: Federation, sites: list[str], task: Task[Sums]) -> dict[s
 
 
 def _figures(federation: Federation, sites: list[str], recorded: Mapping[str, int]) -> dict[str, dict[str, float]]:
-    """The mean and SD of these numbers. Squares are taken about the mean, or rounding would swamp a small SD."""
+    """Returns each number's mean and SD. Squares are taken about the mean, or rounding would swamp a small SD."""
     if not recorded:
         return {}
     counts = np.array(list(recorded.values()))

@@ -124,7 +124,7 @@ def _first_that_fit(schema: Schema, wanted: list[int]) -> tuple[list[int], int]:
 
 
 def _correlated(schema: Schema, features: Floats, compared: list[int]) -> Ints:
-    """The highly correlated pairs, as [pair, (later, earlier)] places in `compared`."""
+    """Returns the highly correlated pairs, as [pair, (later, earlier)] places in `compared`."""
     columns, values = list(schema.columns.values()), features[:, compared]
     association = Association([columns[at] for at in compared])
     means = np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)

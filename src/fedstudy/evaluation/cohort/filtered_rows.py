@@ -24,15 +24,18 @@ MANY_OUTLIERS = 0.2
 
 
 class Sifted(Message):
-    """Records [trial, class]: `split`, `curated`, `balanced` and `distinct`. Differences [trial, term]: `before`
-    and `after`. Shortfalls [trial]: `many_outliers`, `one_class`, `lonely` and `few_controls`.
+    """What is left of a site's training rows after each step.
+
+    `split`, `curated`, `balanced` and `distinct` count records [trial, class]. `before` and `after` are the matched
+    terms' standardised differences [trial, term]. `many_outliers`, `one_class`, `lonely` and `few_controls` mark the
+    trials in which a step fell short.
     """
 
     figures: State
 
 
 def matched_terms(schema: Schema, balance: Balance) -> list[tuple[str, str]]:
-    """Each number that is matched on, and each level of a category."""
+    """Returns each number that is matched on, and each level of a category."""
     return [(name, level) for name in dict.fromkeys(balance.match) for level in schema.columns[name].levels or [""]]
 
 

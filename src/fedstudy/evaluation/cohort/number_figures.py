@@ -56,7 +56,7 @@ def rounded(figures: dict[str, float]) -> dict[str, float]:
 
 
 def _near(rising: Floats, patients: Ints, share: float, least: int) -> float:
-    """The roundest number among the values of the `least` patients who are nearest to a quantile."""
+    """Returns the roundest number among the values of the `least` patients who are nearest to a quantile."""
     middle, reach = round(share * (len(rising) - 1)), least // 2
     while len(np.unique(patients[cell := slice(max(middle - reach, 0), middle + reach + 1)])) < least:
         reach += 1

@@ -37,6 +37,6 @@ def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | No
 
 
 def _mean_curve(losses: Floats, rounds: int) -> Floats:
-    """The lowest loss up to each round, averaged over trials. A trial that stopped early stays at its own."""
+    """Returns the lowest loss up to each round, averaged over trials. A trial that stopped early stays at its own."""
     lowest = np.fmin.accumulate(np.pad(losses[:rounds], [(0, max(rounds - len(losses), 0)), (0, 0)], "edge"))
     return np.asarray(lowest[:, ~np.isnan(lowest[0])].mean(axis=1))

@@ -43,7 +43,7 @@ class Evidence:
     def of_group(
         cls, group: GroupScores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn, size: float
     ) -> "Evidence":
-        """The evidence of a group of small sites, in which each site with a value weighs `size` test records."""
+        """Returns the evidence of a group of small sites. Each that has a value weighs `size` test records."""
         at = outcome.place_of(metric)
         sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
         # A site with a precision has flagged one patient at least.
@@ -57,7 +57,7 @@ class Evidence:
         return self.sites or self.basis
 
     def variance(self, otherwise: float) -> float:
-        """The mean's variance, corrected since k patients show (k - 1) / k of theirs. One patient gets `otherwise`."""
+        """Returns the mean's variance, of which k patients show only (k - 1) / k. One patient gets `otherwise`."""
         seen = 0.0 if self.deviations is None else _variance(self.deviations[~np.isnan(self.deviations)])
         if self.resampled >= 2:
             return seen * self.resampled / (self.resampled - 1)
@@ -106,7 +106,7 @@ class Estimate:
 
 
 def per_repeat(values: Floats, repeats: Ints) -> Floats:
-    """Each repeat's mean. Its folds and seeds share their test rows, so they count once."""
+    """Returns each repeat's mean. Its folds and seeds share their test rows, so they count once."""
     defined = ~np.isnan(values)
     means = ratio(np.bincount(repeats, np.where(defined, values, 0)), np.bincount(repeats, defined))
     return means[~np.isnan(means)]
@@ -125,7 +125,7 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
     mean = float(np.nanmean(means))
 
     def of_one_patient(site: Evidence, share: float) -> float:
-        """A lone patient's variance: their squared distance from the other sites, or else the most possible."""
+        """Returns a lone patient's variance: their squared distance from the other sites, or else the most possible."""
         return float((np.nanmean(site.values) - mean) / (1 - share)) ** 2 if share < 0.2 else 0.25
 
     # Sites' patients are independent, so their variances add.
@@ -143,7 +143,7 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
 
 
 def _unexplained(repeated: Floats, explained: float, test: float, train: float) -> float:
-    """The variance that repeats show beyond what patients can explain, as when a network's start matters.
+    """Returns the variance that repeats show beyond what patients can explain, as when a network's start matters.
 
     Theirs is Nadeau and Bengio's. From few repeats it is so uncertain that only a large excess counts.
     """

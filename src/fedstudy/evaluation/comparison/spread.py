@@ -22,7 +22,7 @@ class Spread(NamedTuple):
 
 
 def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
-    """Hedges' random-effects estimate. It weighs sites equally, since a small site's own variance is itself noisy."""
+    """Returns Hedges' random-effects estimate. Sites weigh equally, since a small site's own variance is noisy."""
     known = [site for site in sites if not np.isnan(site.mean)]
     if len(known) < 2:
         return None
@@ -37,7 +37,7 @@ def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
 
 
 def _reach(count: int, variance: float, sampling: float) -> float:
-    """Half the prediction interval. It averages over every tau by its likelihood, as few sites often estimate 0."""
+    """Returns half the prediction interval, averaged over every tau by its likelihood: few sites often estimate 0."""
     from scipy.optimize import brentq
 
     if not variance + sampling:

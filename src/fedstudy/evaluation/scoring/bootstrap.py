@@ -30,13 +30,13 @@ def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator
 
 
 def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:
-    """How far each replicate's metrics lie from the original's. Sums of these average over trials."""
+    """Returns how far each replicate's metrics lie from the original's. Sums of these average over trials."""
     away = outcome.measure(replicates) - outcome.measure(original)
     return {"deviations": np.nan_to_num(away), "deviations_defined": (~np.isnan(away)).astype(np.float64)}
 
 
 def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> State:
-    """The bootstrap's deviations [replicate, metric], summed over several scorings of the same rows."""
+    """Returns the bootstrap's deviations [replicate, metric], summed over several scorings of the same rows."""
     outcome = site.schema.outcome
     sums = {name: np.zeros((REPLICATES, len(outcome.metrics))) for name in ("deviations", "deviations_defined")}
     for block, repeats in resamples(site, patients, scored[0].cells):

@@ -55,7 +55,7 @@ class Scale(NamedTuple):
         return (odds - self.mean[model, :, None]) / np.where(sd > 1e-9, sd, np.inf)
 
     def grid(self, outcome: Outcome) -> Floats:
-        """The logit that each bin of standard scores has in the average model."""
+        """Returns the logit that each bin of standard scores has in the average model."""
         return np.asarray(self.mean.mean(axis=0)[:, None] + self.sd.mean(axis=0)[:, None] * outcome.shared_grid(_BINS))
 
 
@@ -122,7 +122,7 @@ def influence(
 
 
 def evening(patients: Ints, labels: Ints) -> Floats:
-    """A factor for each row. A patient who is tested more often than others pulls their class's mean closer.
+    """Returns a factor for each row. A patient who is tested more often than others pulls their class's mean closer.
 
     Their influence then looks too small. These factors leave each the share (k - 1) / k of their variance that k
     patients who weigh the same would show.

@@ -48,12 +48,12 @@ class _OfScores(MaskedTotal):
         return "summary" if self.part == Part.TEST else "sum"
 
     def scored(self, site: Site) -> list[list[Scored]]:
-        """The scored rows, as [predictor, trial]."""
+        """Returns the scored rows, as [predictor, trial]."""
         recipe = site.arm(self.arm, Recipe)
         return [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
 
     def asked_like(self, kind: type[_Kind], **fields: Any) -> _Kind:
-        """Another task about the same rows and predictors."""
+        """Returns another task about the same rows and predictors."""
         return kind(**{name: getattr(self, name) for name in _OfScores.model_fields} | fields)
 
 
@@ -181,7 +181,7 @@ class Histograms:
     least: int  # patients to a shared cell; 1 leaves it to each site to merge its own scores
 
     def counts(self) -> Counts:
-        """Each trial's counts over all the sites, on the shared grid."""
+        """Returns each trial's counts over all the sites, on the shared grid."""
         bins = next(iter(self.tasks.values())).bins
         if self.least == 1:
             return Counts(self._total()["cells"], self.outcome, self.outcome.shared_grid(bins))
@@ -195,7 +195,7 @@ class Histograms:
         return Counts(whole, self.outcome, self.outcome.shared_grid(FINE)).with_errors_of_bins()
 
     def deviations(self) -> State:
-        """How far the bootstrap's replicates lie from the metrics, summed over trials."""
+        """Returns how far the bootstrap's replicates lie from the metrics, summed over trials."""
         trials = range(len(next(iter(self.tasks.values())).trials))
         cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
         return added(self._deviations(trial, cells) for trial in trials)
@@ -246,5 +246,5 @@ class Histograms:
 def counts_for_choice(
     federation: Federation, tasks: Mapping[str, CountScores], outcome: Outcome, rules: Rules
 ) -> Counts:
-    """The counts by which a model or threshold is chosen. They follow the arm's rules, in a simulation too."""
+    """Returns the counts by which a model or threshold is chosen. They follow the arm's rules, in a simulation too."""
     return Histograms(federation, tasks, outcome, 1 if rules.apart else rules.min_count).counts()

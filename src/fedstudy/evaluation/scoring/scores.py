@@ -35,7 +35,7 @@ def added(states: Iterable[State]) -> State:
 
 
 def defined_mean(values: Floats) -> Floats:
-    """The mean over the first axis, leaving out NaN."""
+    """Returns the mean over the first axis, leaving out NaN."""
     return ratio(np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0))
 
 
@@ -76,7 +76,7 @@ class Scores(ByTrial):
 
     @classmethod
     def empty(cls, trials: int, outcome: Outcome) -> Self:
-        """The scores of a model that could not be tested here."""
+        """Returns the scores of a model that could not be tested here."""
         nothing, strata = np.full((trials, len(outcome.metrics)), np.nan), len(outcome.strata)
         return cls.of(nothing, np.zeros((trials, len(Part), strata, strata)), nothing[:, 0], {})
 
@@ -95,7 +95,7 @@ def logits_of(site: Site, recipe: Recipe, trials: Sequence[Trial], held: Held, p
 
 
 def by_trial(logits: Floats, inputs: Inputs, bars: Floats) -> list[Scored]:
-    """Each trial's logits, labels and bars, without the padding."""
+    """Returns each trial's logits, labels and bars, without the padding."""
     return [Scored(logits[at, :size], inputs.labels[at, :size], bars[at]) for at, size in enumerate(inputs.sizes)]
 
 
@@ -143,7 +143,7 @@ class Scoring:
         return Scale.of_logits(self.outcome, [np.concatenate([one.logits for one in parts]) for parts in models])
 
     def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
-        """How chance might move the `tested` rows' metrics: by bootstrap if they are `fixed`, else by influence."""
+        """Returns how chance might move the metrics: by bootstrap if `tested` rows are `fixed`, else by influence."""
         tested = tested or self.tested
         held = [one for one in tested if len(one.patients)]
         if not held:
@@ -199,7 +199,7 @@ class Score(Task[Scores]):
         return Scores.of(values, confusion, thresholds, summed)
 
     def _thresholds(self, site: Site, hiding: bool) -> Floats:
-        """The risk from which a case is called. After balancing, it would show a site's own share of cases."""
+        """Returns the risk from which a case is called. After balancing, it would show a site's own share of cases."""
         recipe = site.arm(self.arm, Recipe)
         bars = [opened(site, held).bars(recipe.threshold) for held in self.predictors]
         thresholds: Floats = np.mean([site.schema.outcome.threshold(own) for own in bars], axis=0)

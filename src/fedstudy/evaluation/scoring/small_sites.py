@@ -125,7 +125,7 @@ class GroupScores(ByTrial):
 
     @classmethod
     def empty(cls, trials: int, outcome: Outcome) -> Self:
-        """The scores of a model that could not be tested there."""
+        """Returns the scores of a model that could not be tested there."""
         sites = np.zeros((trials, len(outcome.metrics)))
         return cls(values=sites * np.nan, sites=sites, summed={})
 

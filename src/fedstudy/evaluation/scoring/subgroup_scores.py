@@ -97,7 +97,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return SubgroupScores(levels=[self._level(scoring, tested, level) for level in members])
 
     def _held(self, site: Site, tested: list[Rows], places: list[list[Ints]]) -> list[list[set[int]]]:
-        """The levels that the site withholds, as [trial, subgroup]."""
+        """Returns the levels that the site withholds, as [trial, subgroup]."""
         if site.limits == Limits():
             return [[set() for _ in self.subgroups] for _ in tested]
         every = [set(range(len(_names(one, site.schema)))) for one in self.subgroups]
@@ -116,7 +116,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         return held
 
     def _always_held(self, site: Site, subgroup: Subgroup, whole: bool) -> set[int]:
-        """The levels withheld in every trial: those that Table 1 hides, and small ones, which would be counted."""
+        """Returns the levels always withheld: those that Table 1 hides, and small ones, lest they be counted."""
         cohort, count = site.cohort.records, len(_names(subgroup, site.schema))
         topic = column_topic(subgroup.column)
         # Only where the `whole` cohort is tested do the levels' sizes count what is hidden for another site's sake.
@@ -154,7 +154,7 @@ def _patients(rows: Rows | Records, inside: Mask, strata: int) -> list[int]:
 
 
 def _places(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
-    """Each row's level."""
+    """Returns each row's level."""
     values = rows.features[:, list(site.schema.columns).index(subgroup.column)]
     known = np.searchsorted(subgroup.cuts, values) if subgroup.cuts else values
     return np.where(np.isnan(values), len(_names(subgroup, site.schema)) - 1, known).astype(np.int64)

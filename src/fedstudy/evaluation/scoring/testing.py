@@ -28,7 +28,7 @@ class Testing:
     sites: Mapping[str, Description]
 
     def _fields(self, site: str) -> dict[str, Any]:
-        """The fields that every task of testing has."""
+        """Returns the fields that every task of testing has."""
         return {"arm": self.arm, "trials": self.trials[site], "predictors": self.predictors[site]}
 
     def by_site(self) -> dict[str, Scores]:

@@ -17,7 +17,7 @@ from fedstudy.outcomes.counts import FINE, Counts, shared_edge
 
 
 def youden(controls: Floats, cases: Floats) -> float:
-    """The best cut, as a logit midway between the nearest scores on either side. It is NaN if none beats chance."""
+    """Returns the best cut, as a logit midway between the nearest two scores, or NaN if none beats chance."""
     if not controls.any() or not cases.any():
         return np.nan
     index = controls.cumsum() / controls.sum() - cases.cumsum() / cases.sum()
@@ -29,7 +29,7 @@ def youden(controls: Floats, cases: Floats) -> float:
 
 
 def best_cuts(count: Callable[[CountScores], Counts], arm: str, trials: list[Trial], predictor: Predictor) -> Floats:
-    """Each trial's cut, from its validation rows if they give one, and otherwise from its training rows."""
+    """Returns each trial's cut, from its validation rows if they give one, and otherwise from its training rows."""
     cuts = np.full(len(trials), np.nan)
     for part in (Part.VALIDATION, Part.TRAIN):
         if np.isnan(cuts).any():

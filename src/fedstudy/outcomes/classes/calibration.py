@@ -12,7 +12,7 @@ _STEPS, _TOLERANCE = 60, 1e-8
 
 
 def intercept(others: Floats, own: Floats, grid: Floats) -> Floats:
-    """Calibration in the large: the shift of all logits that makes expected and observed cases agree."""
+    """Returns calibration in the large: the shift of all logits that makes expected and observed cases agree."""
     others, own, grid = _occupied(others, own, grid)
     rows, cases = others + own, own.sum(axis=-1)
     defined = (cases > 0) & (others.sum(axis=-1) > 0)
@@ -31,7 +31,7 @@ def intercept(others: Floats, own: Floats, grid: Floats) -> Floats:
 
 
 def slope(others: Floats, own: Floats, grid: Floats) -> Floats:
-    """NaN where no finite slope exists: the scores are constant, or separate the classes."""
+    """Returns the slope, or NaN where none is finite because the scores are constant or separate the classes."""
     others, own, grid = _occupied(others, own, grid)
     lowest = [np.where(side > 0, grid, np.inf).min(axis=-1, initial=np.inf) for side in (others, own)]
     highest = [np.where(side > 0, grid, -np.inf).max(axis=-1, initial=-np.inf) for side in (others, own)]
@@ -42,7 +42,7 @@ def slope(others: Floats, own: Floats, grid: Floats) -> Floats:
 
 
 def intercept_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
-    """What one more row of either side, in each bin, would add."""
+    """Returns what one more row of either side, in each bin, would add."""
     risk = expit(grid + intercept(others, own, grid)[..., None])
     information = ((others + own) * risk * (1 - risk)).sum(axis=-1, keepdims=True)
     return -risk / information, (1 - risk) / information
@@ -58,7 +58,7 @@ def slope_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, F
 
 
 def _newton(rows: Floats, cases: Floats, logits: Floats) -> Floats:
-    """The slope of each [fit, bin] histogram. Finished fits drop out, so a slow one costs little."""
+    """Returns the slope of each [fit, bin] histogram. Finished fits drop out, so a slow one costs little."""
     centred = logits - ((rows * logits).sum(axis=1) / rows.sum(axis=1))[:, None]
     level, tilt = np.log(cases.sum(axis=1) / (rows - cases).sum(axis=1)), np.zeros(len(rows))
     slopes, open_fits = np.full(len(rows), np.nan), np.arange(len(rows))

@@ -18,7 +18,7 @@ _OfHistograms = Callable[[Floats, Floats, Floats], Floats]
 
 
 def class_rates(confusion: Floats, rate: Rate) -> Floats:
-    """A rate for each class against the rest, as [..., class]."""
+    """Returns a rate for each class against the rest, as [..., class]."""
     hits, true, called = confusion.diagonal(axis1=-2, axis2=-1), confusion.sum(axis=-1), confusion.sum(axis=-2)
     if rate == "specificity":
         rest = true.sum(axis=-1, keepdims=True) - true
@@ -27,7 +27,7 @@ def class_rates(confusion: Floats, rate: Rate) -> Floats:
 
 
 def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
-    """A rate's mean over the classes that the rows hold. One that is never predicted has precision 0."""
+    """Returns a rate's mean over the classes that the rows hold. One that is never predicted has precision 0."""
     true = counts.confusion.sum(axis=-1)
     weights = true if weighted else (true > 0).astype(np.float64)
     return ratio((np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1))
@@ -104,7 +104,7 @@ def _mean_rate(rate: Rate, weighted: bool) -> Metric:
 
 
 def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], worst: float = 0) -> Metric:
-    """A mean over records. With a `worst` value, it is an error of the risks."""
+    """Returns a mean over records. With a `worst` value, it is an error of the risks."""
     return Metric(
         title,
         meaning,

@@ -44,7 +44,7 @@ class ClassOutcome(Outcome):
         )
 
     def called(self, logits: Floats, bars: Floats) -> Ints:
-        """The class whose logit is highest above its bar. A risk that equals the threshold is a case."""
+        """Returns the class whose logit is highest above its bar. A risk that equals the threshold is a case."""
         if self.has_threshold:
             return np.asarray(logits[..., 1] - logits[..., 0] >= bars[..., 1] - bars[..., 0], dtype=np.int64)
         return np.asarray((logits - bars).argmax(axis=-1))
