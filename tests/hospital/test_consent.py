@@ -19,9 +19,9 @@ from fedstudy.hospital.consent.approval import withdraw
 from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.hospital.log import audit
 from fedstudy.methods.alone import TrainAlone
-from fedstudy.methods.method import Borrowed, first_weights
+from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.fedavg import TrainRound
-from fedstudy.methods.own_model import ReleasePredictor, own_name
+from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.passes import SumRows
 from fedstudy.models.model import Predictor
 from fedstudy.preprocess.fit_pipeline import Summarise, fit_across
