@@ -18,7 +18,7 @@ from verdicts_learners import L2, LEARNERS, Regressions
 from fedstudy import load_study
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
-from fedstudy.evaluation.scoring.influence import Examined, Scale, as_deviations, influence, together
+from fedstudy.evaluation.scoring.influence import Scale, ScoredPatients, as_deviations, influence, together
 from fedstudy.evaluation.scoring.scores import Scores, added
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import METRICS
@@ -174,7 +174,7 @@ class Studies:
     def result(self, inputs, fits):
         logits = {id(fit): fit(inputs)[..., None] * [0, 1] for fit in {id(fit): fit for fit in fits.values()}.values()}
         logits = {site: logits[id(fit)] for site, fit in fits.items()}
-        tested = {site: self._examined(site, own) for site, own in logits.items()}
+        tested = {site: self._scored_patients(site, own) for site, own in logits.items()}
         scores = {site: self._scores(site, own, logits[site]) for site, own in tested.items()}
         if self.design.metric == "brier":
             scores[ALL] = self._of_all_records(tested)
@@ -184,10 +184,10 @@ class Studies:
         """As a study of two arms, where Holm's adjustment guards `mean` least."""
         return Analysis(self.summary, {name: results[name] for name in (REFERENCE, arm)})
 
-    def _examined(self, site, logits):
+    def _scored_patients(self, site, logits):
         each = zip(self.trials, self.patients[site], self.tested[site], logits, strict=True)
         return [
-            Examined(trial.repeat, patients, Scored(own[rows], self.labels[rows], np.zeros(2)))
+            ScoredPatients(trial.repeat, patients, Scored(own[rows], self.labels[rows], np.zeros(2)))
             for trial, patients, rows, own in each
         ]
 

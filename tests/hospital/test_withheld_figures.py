@@ -13,7 +13,7 @@ from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Hiding
 from fedstudy.evaluation.cohort.covering import Cell, CountCohort, HiddenCells, covers
 from fedstudy.evaluation.cohort.describe import Describe, Description
-from fedstudy.evaluation.cohort.filtered_rows import Sifted
+from fedstudy.evaluation.cohort.filtered_rows import FilteredRows
 from fedstudy.evaluation.scoring.score_histograms import CountScores
 from fedstudy.evaluation.scoring.scores import Score, Scores
 from fedstudy.federation.coordinator import Coordinator
@@ -88,10 +88,10 @@ def test_a_site_of_three_says_nothing_but_its_size(uneven):
 
 @pytest.mark.parametrize("site", ["small", "tiny"])
 def test_a_small_sites_scores_and_balance_hold_nothing_of_its_patients(uneven, site):
-    (scores,), (sifted,) = said(uneven[1], site, Scores), said(uneven[1], site, Sifted)
+    (scores,), (filtered,) = said(uneven[1], site, Scores), said(uneven[1], site, FilteredRows)
     assert np.isnan(scores.values).all() and np.isnan(scores.confusion).all() and not scores.summed
     assert not scores.holds.any() and not scores.flagged.any()
-    assert not any(np.nan_to_num(part).any() for part in sifted.figures.values())
+    assert not any(np.nan_to_num(part).any() for part in filtered.figures.values())
 
 
 def test_table_one_is_whole_for_all_sites_and_less_those_that_show_theirs_is_of_three(uneven):

@@ -23,7 +23,7 @@ from fedstudy.privacy.small_counts import any_small
 MANY_OUTLIERS = 0.2
 
 
-class Sifted(Message):
+class FilteredRows(Message):
     """What is left of a site's training rows after each step.
 
     `split`, `curated`, `balanced` and `distinct` count records [trial, class]. `before` and `after` are the matched
@@ -39,7 +39,7 @@ def matched_terms(schema: Schema, balance: Balance) -> list[tuple[str, str]]:
     return [(name, level) for name in dict.fromkeys(balance.match) for level in schema.columns[name].levels or [""]]
 
 
-class DescribeSifting(Task[Sifted]):
+class DescribeSifting(Task[FilteredRows]):
     release: ClassVar = "summary"
     leaves: ClassVar = (
         "the training records of each class before and after outlier removal and balancing, and how far cases and "
@@ -51,7 +51,7 @@ class DescribeSifting(Task[Sifted]):
     # The topics that the site hides in Table 1, for its own sake or another's.
     hidden: list[str] = []
 
-    def run(self, site: Site) -> Sifted:
+    def run(self, site: Site) -> FilteredRows:
         pipeline = site.arm(self.arm, Recipe).pipeline(site.schema)
         # That a site sits out, or recodes rare values, is said elsewhere and is no shortfall of these steps.
         row_filter, each = replace(pipeline, screened=False).row_filter(site), []
@@ -74,7 +74,7 @@ class DescribeSifting(Task[Sifted]):
                 figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}
                 short |= _shortfalls(pipeline.balance, figures["curated"], figures["balanced"])
             each.append(figures | {name: np.asarray(found) for name, found in short.items()})
-        return Sifted(figures=self._hiding(site, stack(each), pipeline.balance))
+        return FilteredRows(figures=self._hiding(site, stack(each), pipeline.balance))
 
     def _hiding(self, site: Site, figures: State, balance: Balance | None) -> State:
         """Applies the site's limits. These counts follow from one another, so one small count hides them all."""

@@ -69,7 +69,7 @@ def together(counts: Counts, scale: Scale) -> Floats:
     return np.append(counts.cells[:, : counts.layout.sums].sum(axis=0), histograms)
 
 
-class Examined(NamedTuple):
+class ScoredPatients(NamedTuple):
     """One model's test rows."""
 
     repeat: int
@@ -81,18 +81,18 @@ class Examined(NamedTuple):
         return self._replace(patients=self.patients[rows], scored=Scored(logits[rows], labels[rows], bars))
 
 
-def examined(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scored]]) -> list[Examined]:
+def with_patients(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scored]]) -> list[ScoredPatients]:
     """Pairs the `scored` rows [predictor, trial] with their repeats and patients."""
     patients = [site.rows(trial, Part.TEST).patients for trial in trials]
     return [
-        Examined(trial.repeat, own, rows)
+        ScoredPatients(trial.repeat, own, rows)
         for each in scored
         for trial, own, rows in zip(trials, patients, each, strict=True)
     ]
 
 
 def influence(
-    site: Site, tested: Sequence[Examined], scale: Scale, purpose: str, among: Floats | None = None
+    site: Site, tested: Sequence[ScoredPatients], scale: Scale, purpose: str, among: Floats | None = None
 ) -> Floats:
     """Draws how far the metrics of these rows together might lie from their values, as [draw, metric].
 

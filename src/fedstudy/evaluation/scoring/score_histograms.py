@@ -18,7 +18,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
-from fedstudy.evaluation.scoring.influence import Scale, as_deviations, examined, influence, together
+from fedstudy.evaluation.scoring.influence import Scale, as_deviations, influence, together, with_patients
 from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
 from fedstudy.evaluation.scoring.scores import Held, added, opened, scored_rows
 from fedstudy.federation.limits import Limits, Rules
@@ -155,7 +155,7 @@ class AddInfluence(_OfScores):
         return self.merging and withheld_at(site, self.trials) != Withheld.RESULTS
 
     def run(self, site: Site) -> Sums:
-        tested, times = examined(site, self.trials, self.scored(site)), len(self.predictors)
+        tested, times = with_patients(site, self.trials, self.scored(site)), len(self.predictors)
         if self.merging and site.limits.min_count > 1:
             seen = _may_be_seen(site, [one.patients for one in tested], site.limits.min_count)
             tested = [one.only(np.full(len(one.patients), shown)) for one, shown in zip(tested, seen, strict=True)]

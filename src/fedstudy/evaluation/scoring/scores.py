@@ -13,7 +13,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.evaluation.scoring.bootstrap import site_deviations
-from fedstudy.evaluation.scoring.influence import Examined, Scale, as_deviations, examined, influence
+from fedstudy.evaluation.scoring.influence import Scale, ScoredPatients, as_deviations, influence, with_patients
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.wire import Message
@@ -133,8 +133,8 @@ class Scoring:
         return defined_mean(np.array([list(map(self.outcome.measure, each)) for each in self.counts]))
 
     @cached_property
-    def tested(self) -> list[Examined]:
-        return examined(self.site, self.trials, self.parts[Part.TEST])
+    def tested(self) -> list[ScoredPatients]:
+        return with_patients(self.site, self.trials, self.parts[Part.TEST])
 
     @cached_property
     def scale(self) -> Scale:
@@ -142,7 +142,7 @@ class Scoring:
         models = zip(*(chain(*part) for part in self.parts), strict=True)
         return Scale.of_logits(self.outcome, [np.concatenate([one.logits for one in parts]) for parts in models])
 
-    def deviations(self, fixed: bool, tested: Sequence[Examined] | None = None) -> State:
+    def deviations(self, fixed: bool, tested: Sequence[ScoredPatients] | None = None) -> State:
         """Returns how chance might move the metrics: by bootstrap if `tested` rows are `fixed`, else by influence."""
         tested = tested or self.tested
         held = [one for one in tested if len(one.patients)]
