@@ -213,3 +213,15 @@ def test_a_fit_that_separates_completely_gives_no_importance_unless_it_has_a_pen
     found = train(write_study(tmp_path, table, explain={"methods": ["importance", "shap"]}, **changes)).importance
     assert set(found["method"]) == {"ridge"} and set(rows(found, rank=1)["feature"]) == {"age"}
     assert found["value"][0] == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_large_site_with_no_case_is_passed_over_in_the_importance_of_local_regressions(tmp_path):
+    table = patients({"north": 300, "healthy": 300}, gaps=0)
+    table.loc[table["hospital"] == "healthy", "outcome"] = "no"
+    changes = {"methods": {"local": {"model": {"type": "logistic"}}}, "explain": {"methods": ["shap"]}}
+    found, without = (
+        train(write_study(tmp_path / name, part, evaluation={"repeats": 1, "test": 0}, **changes)).importance
+        for name, part in (("with", table), ("without", table[table["hospital"] == "north"]))
+    )
+    assert len(found) == 4 and found["feature"].tolist() == without["feature"].tolist()
+    np.testing.assert_allclose(found["value"], without["value"], rtol=1e-6)

@@ -23,6 +23,7 @@ SHUFFLED_ROWS = 5_000  # a small site is shuffled again until it has about as ma
 MOST_SHUFFLES = 20
 SHAP_ROWS = 200
 MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack a value and still be ranked
+_ROUNDING = 1e-5
 _DIGITS = 3
 
 
@@ -89,7 +90,9 @@ class WeighColumns(_Explaining):
         infinite = pipeline.owners[recipe.model.unbounded(pick(predictor.weights, 0))]
         void = np.isin(np.arange(len(site.schema.columns)), infinite)
         for kind, values in found.items():
-            weights = ~np.isnan(values) * (len(rows) if self.weight is None else self.weight)
+            # A fit in which no column has any effect, as at a site with no case, would void them all for other sites.
+            passed_over = void.any() and not (np.abs(values) > _ROUNDING).any()
+            weights = ~np.isnan(values) * (len(rows) if self.weight is None else self.weight) * (not passed_over)
             sums |= {
                 kind: np.nan_to_num(values if self.weight is None else values.round(_DIGITS)) * weights * ~void,
                 f"rows of {kind}": weights * ~void,
