@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from fedstudy.arrays import State
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
+from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
 from fedstudy.evaluation.scoring.scores import Held, Scores
@@ -131,7 +131,7 @@ class Assessment:
         run = self.run
         if not (run.arm.training.balance or run.arm.preprocess.outliers):
             return {}
-        task = partial(DescribeSifting, arm=run.arm.name, trials=run.trials)
+        task = partial(DescribeFiltering, arm=run.arm.name, trials=run.trials)
         replies = run.federation.ask({site: task(hidden=self.summary.sites[site].hidden) for site in run.sites})
         return {site: replies[site].figures for site in run.sites}
 

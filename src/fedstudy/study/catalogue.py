@@ -9,7 +9,7 @@ from fedstudy import plugins
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
-from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
+from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence, CountRanges, CountScores
 from fedstudy.evaluation.scoring.scores import Score
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
@@ -69,7 +69,7 @@ METHODS: dict[str, type[Method]] = {
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
 # Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
 STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested)
-TRAINING_TASKS: TaskKinds = (AskStanding, CountPatients, Summarise, CountClasses, DescribeSifting, ChooseThreshold)
+TRAINING_TASKS: TaskKinds = (AskStanding, CountPatients, Summarise, CountClasses, DescribeFiltering, ChooseThreshold)
 TESTING_TASKS: TaskKinds = (
     Score,
     ScoreSubgroups,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
-from fedstudy.evaluation.cohort.filtered_rows import DescribeSifting
+from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
@@ -39,7 +39,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountPatients: lambda variant, arm: _shares(variant, arm) and not arm.dp,
     Summarise: lambda variant, arm: _shares(variant, arm) and not arm.dp,
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
-    DescribeSifting: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
+    DescribeFiltering: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
     ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),

@@ -39,7 +39,7 @@ def matched_terms(schema: Schema, balance: Balance) -> list[tuple[str, str]]:
     return [(name, level) for name in dict.fromkeys(balance.match) for level in schema.columns[name].levels or [""]]
 
 
-class DescribeSifting(Task[FilteredRows]):
+class DescribeFiltering(Task[FilteredRows]):
     release: ClassVar = "summary"
     leaves: ClassVar = (
         "the training records of each class before and after outlier removal and balancing, and how far cases and "
