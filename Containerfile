@@ -10,9 +10,7 @@ ARG EXTRAS=deploy
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
-RUN python3 -m venv /opt/fedstudy \
-    && /opt/fedstudy/bin/pip install --no-cache-dir "/source[$EXTRAS]" \
-    && rm -r /source
+RUN python3 -m venv /opt/fedstudy && /opt/fedstudy/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
 # The site runs as the kit's owner, who has no home here. Compiled code and decoded images are cached under /tmp.
 ENV PATH=/opt/fedstudy/bin:$PATH HOME=/tmp
