@@ -71,9 +71,9 @@ def lesions(folder, place):
 def test_init_drafts_from_ids_with_no_suffix_and_keeps_a_lesion_together(tmp_path, place):
     (study := tmp_path / "study.toml").write_text(draft_study([lesions(tmp_path, place)], "dx", study).text)
     tiny = {"privacy": NO_RULES, "model.name": "test_resnet", "model.weights": "random"}
-    (survey,) = plan_file(study, tiny).summaries
-    assert (survey.variant.schema.kind, survey.variant.schema.patient) == ("image", "lesion_id")
-    assert sum(sum(site.records) for site in survey.sites.values()) == 24
+    (summary,) = plan_file(study, tiny).summaries
+    assert (summary.variant.schema.kind, summary.variant.schema.patient) == ("image", "lesion_id")
+    assert sum(sum(site.records) for site in summary.sites.values()) == 24
 
 
 def test_an_id_is_never_given_the_wrong_file(tmp_path):

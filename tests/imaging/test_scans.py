@@ -273,6 +273,6 @@ def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_pa
         sites = plan_file(study, changes).summaries[0].sites.values()
         assert np.sum([site.records for site in sites], axis=0).tolist() == expected
     (tmp_path / "drafted.toml").write_text(draft_study([path], "grade", tmp_path / "drafted.toml").text)
-    (survey,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).summaries
-    assert (survey.variant.schema.kind, survey.variant.schema.patient) == ("volume", "patient")
-    assert all(site.masks for site in survey.sites.values())
+    (summary,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).summaries
+    assert (summary.variant.schema.kind, summary.variant.schema.patient) == ("volume", "patient")
+    assert all(site.masks for site in summary.sites.values())
