@@ -1,12 +1,12 @@
-"""The one way to check and to run a study. The command line is a view of it."""
+"""The one way to check and to run a study, and what a run tells its watcher. The command line is a view of it."""
 
+import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from fedstudy.federation.cancel import cancellable
 from fedstudy.models.cores import using_jobs
@@ -15,7 +15,6 @@ from fedstudy.problems import RunError
 from fedstudy.results.results_folder import Results, read_results
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
-from fedstudy.runner.events import Cancel, CancelledError, Event, Finished, Planned, Progress, Remark, Waiting
 from fedstudy.runner.planning.deployment import deployed
 from fedstudy.runner.planning.plan import Plan, plan, plan_deployed, plan_file
 from fedstudy.runner.selection_run import candidate_names
@@ -24,7 +23,58 @@ from fedstudy.study.loading.load import load_study
 from fedstudy.study.study import Study
 from fedstudy.transport import HUB
 
-__all__ = ["CancelledError", "Event", "Finished", "Planned", "Progress", "Remark", "Waiting", "check", "run"]
+
+@dataclass(frozen=True)
+class Planned:
+    """The study has been checked against its data, and training is about to start."""
+
+    arms: dict[str, list[str]]  # each variant's candidates of [select] and then its arms, as `Progress` names them
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that the user should know. It may name their files, so the results folder does not store it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An arm has finished a round, or all its work. Shares run from 0 to 1."""
+
+    variant: str
+    arm: str
+    done: float  # the share of this arm
+    overall: float  # the share of the study, in which every arm counts alike
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The run is waiting for real hospitals. All fields are empty or false when the wait is over."""
+
+    sites: tuple[str, ...]
+    offline: tuple[str, ...]  # those of `sites` that are not connected
+    hub_is_down: bool
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The results and the report have been written. This is the last event."""
+
+    results: Results
+
+
+Event = Planned | Remark | Progress | Waiting | Finished
+
+
+class Cancel(Protocol):
+    """Stops a run once it is set. A `threading.Event` will do."""
+
+    def is_set(self) -> bool: ...
+
+
+class CancelledError(RunError):
+    """The run was cancelled. Running it again resumes it from the last whole round."""
 
 
 class Checked(NamedTuple):
@@ -70,18 +120,20 @@ def run(
     """
     if changes and isinstance(study, Study):
         raise TypeError("`changes` is for a study file. Give it to load_study instead.")
-    out, watcher = Path(out), _Watcher(on_event or _warn, cancel)
-    with using_device(device), using_jobs(jobs), watcher.watching():
-        if hub is None:
-            watcher.train(
-                plan(study) if isinstance(study, Study) else plan_file(Path(study), changes or {}), out, beside
-            )
-        elif reopen(out, study := study if isinstance(study, Study) else load_study(study, changes)):
-            if on_event:
+    out, watcher, changes = Path(out), _Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
+    try:
+        with using_device(device), using_jobs(jobs), cancellable(watcher.cancel.is_set):
+            if hub is None:
+                watcher.train(plan(study) if isinstance(study, Study) else plan_file(Path(study), changes), out, beside)
+            elif not reopen(out, study := study if isinstance(study, Study) else load_study(study, changes)):
+                with deployed(study, Path(hub), wait, watcher.waiting, watcher.stop_if_cancelled) as deployment:
+                    watcher.train(plan_deployed(deployment), out, beside)
+            elif on_event:
                 on_event(Remark("This run is complete, so no hospital was asked again."))
-        else:
-            with deployed(study, Path(hub), wait, watcher.waiting, watcher.stop_if_cancelled) as deployment:
-                watcher.train(plan_deployed(deployment), out, beside)
+    except RunError:
+        # Simulated sites give up a cancelled task as real ones do, by failing.
+        watcher.stop_if_cancelled()
+        raise
 
     from fedstudy.report.page import write_report  # slow to import, and a mistake in the study should be told at once
 
@@ -101,24 +153,11 @@ class _Watcher:
     """Turns what happens in a run into events, and stops the run when it is cancelled."""
 
     tell: Callable[[Event], None]
-    cancel: Cancel | None
-
-    def cancelled(self) -> bool:
-        return self.cancel is not None and self.cancel.is_set()
+    cancel: Cancel
 
     def stop_if_cancelled(self) -> None:
-        if self.cancelled():
+        if self.cancel.is_set():
             raise CancelledError("Stopped.")
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Simulated sites give up a cancelled task as real ones do, by failing. That becomes CancelledError here."""
-        try:
-            with cancellable(self.cancelled):
-                yield
-        except RunError:
-            self.stop_if_cancelled()
-            raise
 
     def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
         self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))

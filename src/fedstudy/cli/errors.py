@@ -36,10 +36,9 @@ def explained() -> Iterator[None]:
     try:
         yield
     except StudyError as error:
-        entries = (
-            f"\n{printable(one.where)}\n  {printable(one.cause)}\n  {printable(one.remedy)}\n" for one in error.problems
-        )
-        print(f"Found {counted(len(error.problems), 'problem')}:\n", *entries, sep="", end="", file=sys.stderr)
+        print(f"Found {counted(len(error.problems), 'problem')}:", file=sys.stderr)
+        for one in error.problems:
+            print(f"\n{printable(one.where)}\n  {printable(one.cause)}\n  {printable(one.remedy)}", file=sys.stderr)
         sys.exit(WRONG_INPUT)
     except RunError as error:
         print(f"{error}\nThe same command resumes the run. A changed study needs a new --out.", file=sys.stderr)

@@ -182,8 +182,7 @@ def explain(
 ) -> None:
     """Show why a saved model gives each record its risk."""
     from fedstudy.models.imaging.device import using_device
-    from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explanations, write_beside
-    from fedstudy.predict.image_explanation import explain_images
+    from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explain_images, explanations, write_beside
     from fedstudy.predict.saved_model import load_model
     from fedstudy.report.explanations import write_explanations
     from fedstudy.report.galleries import write_gallery
@@ -192,15 +191,15 @@ def explain(
     if (chosen := chosen_method(saved, method)) == "shap":
         found = explanations(saved, data, source)
         write_explanations(found.table, title, write_beside(found, out))
-        explained, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
+        what, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
     else:
         with using_device(device):
             gallery, notices = explain_images(saved, data, source, chosen, out)
         write_gallery(gallery, title, out / PAGE)
-        explained = "them"
+        what = "them"
     for notice in notices:
         typer.echo(notice, err=True)
-    typer.echo(f"Explained {explained} in {out / PAGE} and {out / TABLE}.")
+    typer.echo(f"Explained {what} in {out / PAGE} and {out / TABLE}.")
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -10,9 +9,6 @@ from rich.table import Table
 from fedstudy.api import Checked
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.census import Census
-from fedstudy.evaluation.cohort.describe import Description
-from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
@@ -51,10 +47,8 @@ def show_check(checked: Checked) -> None:
         if len(checked.summaries) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
         console.print(_cohorts(summary))
-        if undealt := sum(summary.undealt.values()):
-            console.out(
-                f"{counted(undealt, 'more row')} of the file went to no site. The report's patient flow says why."
-            )
+        if rows := sum(summary.undealt.values()):
+            console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
         for notice in notices(summary):
             console.out(f"- {notice.text}")
         _show_withheld(console, rehearsal)
@@ -84,32 +78,17 @@ def _show_withheld(console: Console, real: SiteSummary) -> None:
 
 def _cohorts(summary: SiteSummary) -> Table:
     schema = summary.variant.schema
-    table = _table(
-        "Site",
-        "Patients",
-        "Records",
-        "Excluded",
-        " / ".join(schema.outcome.strata),
-        *["Gaps"] * bool(schema.columns),
-        *(part.name.title() for part in Part),
-    )
-
-    def add(name: str, sites: list[Description], counts: Census) -> None:
-        people, records = sum(site.people for site in sites), sum(site.size for site in sites)
-        gaps = as_numbers([column.missing for column in counts.columns.values()]).sum()
-        share = "hidden" if math.isnan(gaps) else f"{gaps / max(records * len(schema.columns), 1):.1%}"
+    headings = "Patients", "Records", "Excluded", " / ".join(schema.outcome.strata), *["Gaps"] * bool(schema.columns)
+    table = _table("Site", *headings, *(part.name.title() for part in Part))
+    for name, site in summary.sites.items():
+        gaps = as_numbers([column.missing for column in site.columns.values()])
         table.add_row(
             name,
-            *map(shown, (people, records, as_numbers(list(counts.excluded.values())).sum())),
-            " / ".join(map(shown, counts.records)),
-            *[share] * bool(schema.columns),
-            *(f"{size:,.0f}" for size in np.sum([site.sizes.mean(axis=0) for site in sites], axis=0)),
+            *map(shown, (site.people, site.size, as_numbers(list(site.excluded.values())).sum())),
+            " / ".join(map(shown, site.records)),
+            *([f"{gaps.mean() / max(site.size, 1):.1%}"] if schema.columns else []),
+            *map(shown, site.sizes.mean(axis=0)),
         )
-
-    for name, site in summary.sites.items():
-        add(name, [site], site)
-    if summary.overall:
-        add(ALL, list(summary.sites.values()), summary.overall)
     return table
 
 
@@ -145,14 +124,13 @@ def show_results(results: Results) -> None:
         if means.empty or not variant.references:
             continue
         reference, unavailable = variant.references[0], variant.unavailable
-        shown = any(site.counted and site.test_set != "none" for site in variant.sites.values())
+        shows = any(site.counted and site.test_set != "none" for site in variant.sites.values())
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
-        table = _table(
-            name if len(record.variants) > 1 else "Arm", f"{metric}, overall", "95% interval", f"Against {reference}"
-        )
+        corner = name if len(record.variants) > 1 else "Arm"
+        table = _table(corner, f"{metric}, overall", "95% interval", f"Against {reference}")
         for arm, mean, low, high in means[["method", "mean", "low", "high"]].to_numpy():
             interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
-            gap = "unavailable" if arm in unavailable else "undefined" if shown else "withheld"
+            gap = "unavailable" if arm in unavailable else "undefined" if shows else "withheld"
             table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
         console.print(table)
     console.out(f"Report: {results.folder / 'report.html'}")

@@ -9,9 +9,9 @@ from datetime import timedelta
 from rich import progress as rich
 from rich.console import Console
 
+from fedstudy.api import Event, Planned, Progress, Remark, Waiting
 from fedstudy.cli.errors import printable
 from fedstudy.problems import RunError, listing
-from fedstudy.runner.events import Event, Planned, Progress, Remark, Waiting
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -1,17 +1,25 @@
-"""`fedstudy explain`: why a saved model gives each record its risk."""
+"""`fedstudy explain`: why a saved model gives each row its risk, or what it saw in each picture or scan."""
 
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from fedstudy.evaluation.evaluation_settings import LIME_SAMPLES
+from fedstudy.explain.pictures.gallery import INDEX, Gallery, Index
 from fedstudy.explain.shapley import contrasts, shap_values
+from fedstudy.files import writable
 from fedstudy.predict.saved_model import Predictions, SavedModel
 from fedstudy.predict.triage import as_text
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.seeds import generator
 
-MAX_CONTRIBUTIONS = 5_000_000
-TABLE, PAGE = "explanations.csv", "explanations.html"
+MAX_CONTRIBUTIONS, MAX_IMAGES = 5_000_000, 1_000
+TABLE, PAGE, FOLDER = "explanations.csv", "explanations.html", "pictures"
+_ELSEWHERE = "Choose another folder with --out."
+_OWN = re.compile(rf"\d+\.(png|npy|nii\.gz)|{INDEX}|\.DS_Store|Thumbs\.db")
 
 
 def chosen_method(saved: SavedModel, asked: str | None) -> str:
@@ -27,11 +35,9 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
     """Returns SHAP values, with one row for each record and feature."""
     with saved.reading(data, source) as reading:
         parsed, columns = reading.parsed, saved.pipeline.schema.columns
-    records = len(parsed.features)
-    if not 0 < records * len(columns) <= MAX_CONTRIBUTIONS:
-        cause = (
-            f"There are {records:,} records, and 1 to {MAX_CONTRIBUTIONS // len(columns):,} can be explained at once."
-        )
+    records, most = len(parsed.features), MAX_CONTRIBUTIONS // len(columns)
+    if not 0 < records <= most:
+        cause = f"There are {records:,} records, and 1 to {most:,} can be explained at once."
         raise StudyError(Problem(str(data), cause, "Give a file with the records of interest."))
     predictions = saved.predictions_of(reading, source)
     scored = (predictions.table["reason"] == "").to_numpy()
@@ -50,12 +56,9 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
         each.loc[scored, "class"] = np.array(outcome.strata)[about]
         each.loc[scored, "risk"] = outcome.risks(logits)[rows, about]
         each.loc[scored, "baseline"] = contrasts(logits)[rows, about - binary] - contributions[scored].sum(axis=1)
-    texts = [
-        as_text(column, value) for row in parsed.features for column, value in zip(columns.values(), row, strict=True)
-    ]
     table = each.loc[each.index.repeat(len(columns))].assign(
         feature=list(columns) * records,
-        value=texts,
+        value=[text for row in parsed.features for text in map(as_text, columns.values(), row)],
         contribution=contributions.ravel(),
         filled=np.where(np.isnan(parsed.features) & scored[:, None], np.array(saved.triage.fills, object), "").ravel(),
         reason=predictions.table["reason"].to_numpy().repeat(len(columns)),
@@ -67,6 +70,50 @@ def write_beside(found: Predictions, folder: Path) -> Path:
     """Writes the table, and returns where its page goes. Only earlier explanations are replaced."""
     page, table = folder / PAGE, folder / TABLE
     if page.exists() and not table.exists():
-        raise StudyError(Problem(str(page), "This exists already.", "Choose another folder with --out."))
+        raise StudyError(Problem(str(page), "This exists already.", _ELSEWHERE))
     found.write(table)
     return page
+
+
+def explain_images(
+    saved: SavedModel, data: Path, source: Path | None, method: str, out: Path
+) -> tuple[Gallery, list[str]]:
+    """Writes the table and the pictures, and returns them with any notices. Only earlier explanations are replaced."""
+    from fedstudy.explain.pictures.displays import display_of
+    from fedstudy.explain.pictures.explainer import Explainer
+
+    if not saved.model.draws_heat_maps:
+        raise StudyError(Problem("MODEL", "This model does not look at images.", "Name another arm's."))
+    gallery = Gallery(out / FOLDER, Index(site="", scans=saved.pipeline.schema.modality.gallery == "slices"))
+    if (gallery.folder.exists() or (out / PAGE).exists()) and not (gallery.folder / INDEX).exists():
+        raise StudyError(Problem(str(out), f"It has a {PAGE} or {FOLDER} already.", _ELSEWHERE))
+    if others := [path.name for path in gallery.folder.glob("*") if not _OWN.fullmatch(path.name)]:
+        cause = f"This would be replaced, and it holds other files: {listing(others, most=3)}."
+        raise StudyError(Problem(str(gallery.folder), cause, "Move them, or choose another folder with --out."))
+
+    with saved.reading(data, source, MAX_IMAGES) as reading:
+        pixels = saved.pixels(reading.parsed)
+        if any(image.files.image.resolve().is_relative_to(gallery.folder.resolve()) for image in pixels.images):
+            cause = "This would be replaced, and it holds images that are to be explained."
+            raise StudyError(Problem(str(gallery.folder), cause, _ELSEWHERE))
+        predictions, notices = (scored := saved.predictions_of(reading, source)).table, scored.notices
+        columns = ["id", "predicted", "probability", "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
+        Predictions(pd.DataFrame(columns=columns), []).write(out / TABLE)
+        with writable(out):
+            shutil.rmtree(gallery.folder, ignore_errors=True)
+            gallery.close()
+        explainer, display, rows = Explainer(saved.model, saved.predictor, pixels, None), display_of(pixels), []
+        for row, (name, called) in enumerate(zip(predictions["id"], predictions["predicted"], strict=True)):
+            sure, label = predictions[f"p_{called}"][row], f"{row + 1}. {name}"
+            said, stratum = f"called {called} ({sure:.0%})", saved.pipeline.schema.outcome.strata.index(called)
+            if display.beside_plain:
+                gallery.add(display.plain(row), "explanations", "", label, "Image", said)
+            (found,) = explainer.explain(row, stratum, [method], LIME_SAMPLES, at_peak=True)
+            for title, picture in found.pictures.items():
+                path = gallery.add(picture, "explanations", "", label, title, "" if display.beside_plain else said)
+            numbers = path.with_suffix(display.suffix)
+            peak = display.save(row, found.evidence, numbers)
+            rows.append((name, called, sure, method, f"{FOLDER}/{path.name}", f"{FOLDER}/{numbers.name}", *peak))
+    gallery.close()
+    Predictions(pd.DataFrame(rows, columns=columns), []).write(out / TABLE)
+    return gallery, notices

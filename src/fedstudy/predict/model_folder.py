@@ -11,19 +11,19 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from fedstudy.arrays import pick
+from fedstudy.arrays import Array, pick
 from fedstudy.codes import code
 from fedstudy.data.cells import is_number
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.source import Source, SourceColumn
-from fedstudy.federation.wire import WireError, decode, encode
+from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
-from fedstudy.predict.model_upgrades import upgraded
+from fedstudy.predict.model_upgrades import OldOrigin, scrubbed, upgraded
 from fedstudy.predict.triage import Spans, spans_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
@@ -61,11 +61,21 @@ class Card(BaseModel):
         return pipeline_kind(self.data)(self.data, self.preprocess)
 
 
+class Origin(Message):
+    """What base.safetensors holds beside an ensemble, so that a site can join it later."""
+
+    base: Predictor
+    class_shares: Array  # [1, class], to one digit: they weigh the classes at a site that joins
+    fingerprints: dict[str, str]  # those of each copy's site, in the order of the copies
+    splits: str
+
+
 def save_model(
     folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
 ) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     bars, outcome = predictor.bars(arm.threshold), variant.schema.outcome
+    columns = variant.schema.columns.items()
     card = Card(
         method=arm.name,
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
@@ -77,11 +87,7 @@ def save_model(
         spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
         threshold=arm.threshold,
         threshold_risk=round(float(outcome.threshold(bars)[0]), 12) if outcome.has_threshold else None,
-        converted=[
-            name
-            for name, column in variant.schema.columns.items()
-            if any(_converts(source, name, column) for source in sources)
-        ],
+        converted=[name for name, column in columns if any(_converts(source, name, column) for source in sources)],
     )
     write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
     write_card(folder, card)
@@ -154,3 +160,18 @@ def _fits(card: Card, model: Model, predictor: Predictor) -> bool:
         return predictor.logits(model, inputs[None].astype(np.float32)).shape == (1, 1, strata)
     except (ValueError, LookupError, TypeError):
         return False
+
+
+def class_shares(counts: Array) -> Array:
+    return np.array([[float(f"{share:.0e}") for share in counts[0] / counts[0].sum()]])
+
+
+def read_origin(folder: Path) -> Origin:
+    """Reads an ensemble's origin. One of format 1 is scrubbed first, since it goes into the next ensemble."""
+    kinds: list[type[Origin | OldOrigin]] = [Origin, OldOrigin]
+    found = decode((folder / BASE).read_bytes(), kinds)
+    if isinstance(found, Origin):
+        return found
+    card, model, _ = read_files(folder)
+    base, shares = scrubbed(card.pipeline, model, found.base), class_shares(found.base.preprocessing["classes"])
+    return Origin(base=base, class_shares=shares, fingerprints=found.fingerprints, splits=found.splits)

@@ -66,19 +66,15 @@ def _centre_and_spread(pipeline: Pipeline, old: State) -> tuple[Floats, Floats]:
         return old["moment_1"], np.sqrt(old["moment_2"])
     if settings.scale == "none":
         return np.zeros(pipeline.width), np.ones(pipeline.width)
-    bounds, starts = (
-        declared.bounds(schema),
-        np.cumsum([0, *(len(column.levels) for column in schema.columns.values())]),
-    )
+    bounds, starts = declared.bounds(schema), schema.level_starts
     if "extreme" in old:
         bounds[_has_no_range(pipeline)] = old["extreme"]
     for at in schema.categories if settings.encode == "target" else ():
         codes = old["codes"][:, starts[at] : starts[at + 1]]
         bounds[at] = codes.min(), codes.max()
     lowest, highest = bounds[pipeline.owners].T
-    return (
-        (lowest, highest - lowest) if settings.scale == "minmax" else ((lowest + highest) / 2, (highest - lowest) / 6)
-    )
+    span = highest - lowest
+    return (lowest, span) if settings.scale == "minmax" else ((lowest + highest) / 2, span / 6)
 
 
 def _has_no_range(pipeline: Pipeline) -> Mask:

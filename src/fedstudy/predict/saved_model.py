@@ -29,6 +29,8 @@ from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
+Data = pd.DataFrame | str | Path
+
 _ROWS_AT_ONCE = 50_000
 _MOST_REASONS = 10  # the most reasons for a refusal that get a notice of their own
 _ADDED = ["filled", "reason"]  # columns that the output of 0.1.0 lacks
@@ -68,7 +70,7 @@ class SavedModel:
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
 
-    def predict_proba(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> Floats:
+    def predict_proba(self, data: Data, source: str | Path | None = None) -> Floats:
         """Returns probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
@@ -77,24 +79,22 @@ class SavedModel:
         """
         return self._with_warnings(data, source).iloc[:, 2 : 2 + len(self._strata)].to_numpy(copy=True)
 
-    def predict(self, data: pd.DataFrame | str | Path, source: str | Path | None = None) -> pd.DataFrame:
+    def predict(self, data: Data, source: str | Path | None = None) -> pd.DataFrame:
         """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no risk."""
         return self._with_warnings(data, source)
 
-    def _with_warnings(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> pd.DataFrame:
+    def _with_warnings(self, data: Data, source: str | Path | None) -> pd.DataFrame:
         found = self.predictions(data, source)
         for notice in found.notices:
             warnings.warn(notice, stacklevel=3)
         return found.table
 
-    def predictions(self, data: pd.DataFrame | str | Path, source: str | Path | None) -> Predictions:
+    def predictions(self, data: Data, source: str | Path | None) -> Predictions:
         with self.reading(data, source) as reading:
             return self.predictions_of(reading, source)
 
     @contextmanager
-    def reading(
-        self, data: pd.DataFrame | str | Path, source: str | Path | None, most: int = MAX_IMAGES
-    ) -> Iterator[Reading]:
+    def reading(self, data: Data, source: str | Path | None, most: int = MAX_IMAGES) -> Iterator[Reading]:
         """Reads new records. Any images that it decodes, of which there may be `most`, are deleted afterwards."""
         card = self._card
         spelling = Source() if source is None else load_source(Path(source), card.data)

@@ -8,8 +8,7 @@ from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
 from fedstudy.models.model import Model, Predictor
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.predict.ensemble_origin import read_origin
-from fedstudy.predict.model_folder import BASE, CARD, FORMAT, WEIGHTS, read_files, write_card
+from fedstudy.predict.model_folder import BASE, CARD, COPY_AGAIN, FORMAT, WEIGHTS, read_files, read_origin, write_card
 from fedstudy.predict.model_upgrades import is_old, scrubbed
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -40,7 +39,7 @@ def scrub(path: Path) -> Scrub:
         except StudyError as error:
             done.problems += error.problems
         except WireError:
-            done.problems.append(Problem(str(folder / BASE), "This is damaged.", "Copy the whole folder again."))
+            done.problems.append(Problem(str(folder / BASE), "This is damaged.", COPY_AGAIN))
         except OSError as error:
             cause = f"This cannot be rewritten: {error.strerror}."
             done.problems.append(Problem(str(folder), cause, "Run this as the folder's owner."))

@@ -1,9 +1,7 @@
 """Which new rows a saved model can give a risk, and what it fills in for them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,12 +29,16 @@ class Cell(IntEnum):
     IMPOSSIBLE = 3
 
 
-@dataclass(frozen=True)
 class Triage:
-    pipeline: Pipeline
-    state: State  # one trial's fitted preprocessing
-    takes_gaps: bool
-    spans: Spans
+    def __init__(self, pipeline: Pipeline, state: State, takes_gaps: bool, spans: Spans) -> None:
+        """`state` is one trial's fitted preprocessing."""
+        self.pipeline, self.takes_gaps, self.spans = pipeline, takes_gaps, spans
+        self._scaling, self._levels = Scaling.of(state), MergedLevels.find(state)
+        self._columns = list(pipeline.schema.columns.items())
+        self._used = np.bincount(pipeline.owners, self._scaling.factor != 0) > 0  # whether the model uses each column
+        # What stands in for a gap in each column. It is empty where the model takes gaps, or ignores the column.
+        each = zip(self._columns, self._scaling.fill, self._used, strict=True)
+        self.fills = [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
 
     def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
         """Returns, for each row, what is filled in and why it gets no risk. At least one of the two is empty."""
@@ -52,33 +54,14 @@ class Triage:
             filled_in[rows] = np.where(filled_in[rows] == "", text, filled_in[rows] + f"; {text}")
         return filled_in, refused
 
-    @cached_property
-    def fills(self) -> list[str]:
-        """What stands in for a gap in each column. It is empty where the model takes gaps, or ignores the column."""
-        each = zip(self._columns, self._scaling.fill, self._used, strict=True)
-        return [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
-
-    @cached_property
-    def _scaling(self) -> Scaling:
-        return Scaling.of(self.state)
-
-    @cached_property
-    def _columns(self) -> list[tuple[str, Column]]:
-        return list(self.pipeline.schema.columns.items())
-
-    @cached_property
-    def _used(self) -> Mask:
-        """Whether the model uses each column."""
-        return np.asarray(np.bincount(self.pipeline.owners, self._scaling.factor != 0) > 0)
-
     def _merges(self) -> Iterator[tuple[int, int, str]]:
         """Yields each column and level that the model counts as another level, with words that say so."""
-        if (levels := MergedLevels.find(self.state)) is None:
+        if self._levels is None:
             return
         starts = self.pipeline.schema.level_starts
         for at in np.flatnonzero(self._used).tolist():
             name, column = self._columns[at]
-            for level, home in enumerate(levels.merged[starts[at] : starts[at + 1]]):
+            for level, home in enumerate(self._levels.merged[starts[at] : starts[at + 1]]):
                 if home != level:
                     yield at, level, f"{name} {column.levels[level]} counts as {column.levels[home]}"
 

@@ -72,7 +72,7 @@ class View:
         # A notice says why an unavailable arm has no results. An arm looks the same in every variant.
         self.arms = {name: arm for name, arm in variant.arms.items() if name not in self.record.unavailable}
         self.looks = {name: Look(name, every_arm.index(name)) for name in self.arms}
-        self.tables = results.mapped(self._own_rows)
+        self.tables = Results(results.folder, **{name: self._own_rows(rows) for name, rows in results.tables.items()})
 
         sites = self.record.sites
         self.training = [name for name, site in sites.items() if site.trains]

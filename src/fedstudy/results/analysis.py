@@ -1,26 +1,22 @@
 """Turns one variant's scores into estimates and comparisons, for each site, their mean and all rows together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 
-from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.compare import Comparison, Contrast, judge
 from fedstudy.evaluation.comparison.convergence import Ending, ending
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.study.study import MEAN, Variant
+from fedstudy.study.study import MEAN
 
 
 class Candidate(NamedTuple):
@@ -35,34 +31,19 @@ class Candidate(NamedTuple):
     analysis: "Analysis | None"  # None if it could not be trained
 
 
-@dataclass(frozen=True)
 class Analysis:
     """All that a variant's result tables are made from."""
 
-    summary: SiteSummary
-    results: Mapping[str, ArmResult]
-    candidates: Sequence[Candidate] = ()
-
-    @property
-    def variant(self) -> Variant:
-        return self.summary.variant
-
-    @cached_property
-    def trials(self) -> list[Trial]:
-        return self.variant.evaluation.trials()
-
-    @cached_property
-    def outcome(self) -> Outcome:
-        return self.variant.schema.outcome
-
-    @cached_property
-    def sites(self) -> list[str]:
-        """The sites and groups that get rows of results, in the order of the tables."""
-        return [*self.summary.reported, MEAN, ALL] if self.summary.tested else []
-
-    @cached_property
-    def available(self) -> list[str]:
-        return [arm for arm in self.results if arm not in self.summary.unavailable]
+    def __init__(self, summary: SiteSummary, results: Mapping[str, ArmResult], candidates: Sequence[Candidate] = ()):
+        self.summary, self.results, self.candidates = summary, results, candidates
+        self.variant, self.outcome = summary.variant, summary.variant.schema.outcome
+        self.trials = self.variant.evaluation.trials()
+        self.available = [arm for arm in results if arm not in summary.unavailable]
+        # These sites and groups get rows of results, in this order.
+        self.sites = [*summary.reported, MEAN, ALL] if summary.tested else []
+        self._withheld = any(summary.sites[site].withheld for site in summary.counted)
+        members = {site: [site] for site in summary.showing} | {ALL: summary.counted}
+        self._groups = {group: (summary.tested_patients(own), summary.redrawn(own)) for group, own in members.items()}
 
     def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
         """Returns an entry for each site behind `site` that shows its results, then one for those that do not.
@@ -73,11 +54,11 @@ class Analysis:
         site = self.source(site, metric)
         found = [
             Evidence.of(scores[group], self.outcome, metric, *self._groups[group])
-            for group in (self.summary.showing if site == MEAN else [site])
+            for group in (summary.showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
         if site == MEAN and summary.group and scores:
-            group = self.results[arm].group or GroupScores.empty(len(self.summary.repeats), self.outcome)
+            group = self.results[arm].group or GroupScores.empty(len(self.trials), self.outcome)
             found.append(Evidence.of_group(group, self.outcome, metric, summary.group, *self._small_sites))
         return found
 
@@ -90,11 +71,7 @@ class Analysis:
         return ALL if site == MEAN and (overall == "records" or (overall == "either" and self._withheld)) else site
 
     def estimate(self, evidence: list[Evidence]) -> Estimate:
-        return (
-            estimate(evidence, self.summary.repeats)
-            if evidence
-            else Estimate(np.full(len(self.summary.repeats), np.nan))
-        )
+        return estimate(evidence, self.summary.repeats) if evidence else Estimate(np.full(len(self.trials), np.nan))
 
     def figure(self, arm: str, site: str, metric: str) -> Estimate:
         return self.estimate(self.evidence(arm, site, metric))
@@ -103,10 +80,8 @@ class Analysis:
         """Yields each arm against each reference. Two references are compared both ways, but count as one test."""
         if not self.summary.tested:
             return
-        evaluation = self.variant.evaluation
-        wanted = [
-            (arm, reference) for arm in self.available for reference in self.summary.references if arm != reference
-        ]
+        evaluation, references = self.variant.evaluation, self.summary.references
+        wanted = [(arm, reference) for arm in self.available for reference in references if arm != reference]
         pairs = [pair for at, pair in enumerate(wanted) if pair[::-1] not in wanted[:at]]
         # The overall answer is one family of tests, and the hospitals' answers together are another.
         for family in (self.summary.reported, [MEAN]):
@@ -149,18 +124,6 @@ class Analysis:
         return ending([(history[name], sizes.get(name, 1)) for name in names], rounds)
 
     @cached_property
-    def _withheld(self) -> bool:
-        return any(self.summary.sites[site].withheld for site in self.summary.counted)
-
-    @cached_property
     def _small_sites(self) -> tuple[tuple[float, float] | None, float]:
         sites = self.summary.grouped
         return self.summary.redrawn(sites), self.summary.mean_size(sites, Part.TEST)
-
-    @cached_property
-    def _groups(self) -> dict[str, tuple[Tested, tuple[float, float] | None]]:
-        members = {site: [site] for site in self.summary.showing} | {ALL: self.summary.counted}
-        return {
-            group: (self.summary.tested_patients(sites), self.summary.redrawn(sites))
-            for group, sites in members.items()
-        }

@@ -48,12 +48,7 @@ class ArmResult(Message):
             filtered={site: _in_turn([batch.filtered[site] for batch in batches]) for site in first.filtered},
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
-            tally=first.tally
-            and Tally(
-                copies=first.tally.copies,
-                scores=_in_turn([batch.tally.scores for batch in batches if batch.tally]),
-                votes=_in_turn([batch.tally.votes for batch in batches if batch.tally]),
-            ),
+            tally=first.tally and _tally([batch.tally for batch in batches if batch.tally]),
             subgroups={
                 site: list(map(LevelScores.join, zip(*(batch.subgroups[site] for batch in batches), strict=True)))
                 for site in first.subgroups
@@ -71,6 +66,11 @@ class ArmResult(Message):
     def typical_cuts(self) -> State:
         found = {site: cuts[~np.isnan(cuts)] for site, cuts in self.cuts.items()}
         return {site: np.median(cuts, keepdims=True) for site, cuts in found.items() if len(cuts)}
+
+
+def _tally(batches: list[Tally]) -> Tally:
+    scores, votes = _in_turn([one.scores for one in batches]), _in_turn([one.votes for one in batches])
+    return Tally(copies=batches[0].copies, scores=scores, votes=votes)
 
 
 def _in_turn(batches: list[State]) -> State:

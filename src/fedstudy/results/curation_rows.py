@@ -71,9 +71,8 @@ class Curated:
                 statistic, item = item, ""
             elif section != SECTION and statistic != "missing":
                 continue
-            self._found.setdefault(statistic, {}).setdefault((item, level), {})[site] = (
-                value if math.isnan(value) else int(value)
-            )
+            count = value if math.isnan(value) else int(value)
+            self._found.setdefault(statistic, {}).setdefault((item, level), {})[site] = count
         self.sites = [site for site, records in self._found["included"]["", ""].items() if records and site != ALL]
 
     def count(self, statistic: str, site: str = ALL, column: str = "") -> float:
@@ -91,9 +90,6 @@ class Curated:
         each = (self.count(statistic, site, column) for site in self.sites_with(statistic, column))
         return int(sum(each) if math.isnan(total) else total)
 
-    def in_words(self, statistic: str, column: str = "") -> str:
-        return f"{'at least ' * math.isnan(self.count(statistic, column=column))}{self.known(statistic, column):,}"
-
     def sites_with(self, statistic: str, column: str = "") -> list[str]:
         return [site for site in self.sites if self.count(statistic, site, column) > 0]
 
@@ -108,14 +104,11 @@ class Curated:
         return [sentence for sentence in found if sentence]
 
     def cautions(self) -> list[str]:
-        if self.has_ids or not self.count("duplicate"):
+        rows, some = self.count("duplicate"), "a few rows"
+        if self.has_ids or not rows:
             return []
-        rows = self.count("duplicate")
-        some = (
-            "a few rows"
-            if math.isnan(rows)
-            else f"{counted(int(rows), 'row')} ({rows / (rows + self.count('included')):.1%})"
-        )
+        if not math.isnan(rows):
+            some = f"{counted(int(rows), 'row')} ({rows / (rows + self.count('included')):.1%})"
         return [
             f"data.drop_duplicates left out {some}. The study has no "
             "patient ids, so they may be different patients who look alike, and leaving those out distorts every "
@@ -136,8 +129,11 @@ class Curated:
             found.append(f"A site names only its first {MOST_PAIRS} correlated pairs.")
         return found
 
+    def _in_words(self, statistic: str, column: str = "") -> str:
+        return f"{'at least ' * math.isnan(self.count(statistic, column=column))}{self.known(statistic, column):,}"
+
     def _most(self, heading: str, statistic: str, named: int) -> str:
-        each = [f"{name} ({self.in_words(statistic, name)})" for name in self.columns(statistic)]
+        each = [f"{name} ({self._in_words(statistic, name)})" for name in self.columns(statistic)]
         return f"{heading}: {listing(each, named)}." if each else ""
 
     def _duplicates(self) -> str:
@@ -148,7 +144,7 @@ class Curated:
             if self.has_ids
             else "The study has no patient ids, so they may be different patients who look alike."
         )
-        rows = self.in_words("duplicate_rows")
+        rows = self._in_words("duplicate_rows")
         return f"Rows that repeat another: {rows} ({self._where(self.sites_with('duplicate_rows'))}). {advice}"
 
     def _where(self, sites: Iterable[str]) -> str:

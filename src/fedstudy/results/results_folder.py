@@ -1,6 +1,6 @@
 """The tables of a results folder: which there are, writing them, and reading them back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -59,10 +59,6 @@ class Results:
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.tables]
-
-    def mapped(self, change: Callable[[pd.DataFrame], pd.DataFrame]) -> "Results":
-        """Returns the results with this change made to every table, such as keeping one variant's rows."""
-        return Results(self.folder, **{name: change(table) for name, table in self.tables.items()})
 
 
 def write_tables(folder: Path, analyses: Sequence[Analysis]) -> list[Path]:

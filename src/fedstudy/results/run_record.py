@@ -12,9 +12,80 @@ from fedstudy.formats import upgraded
 from fedstudy.predict.digests import Digests
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.run_upgrades import UPGRADES
-from fedstudy.results.variant_record import VariantRecord
 
 RECORD = "run.json"
+# The customary floor of events for a regression (Peduzzi et al. 1996).
+LEAST_PER_PARAMETER = 10
+# Images have no parameters to count, and this many of a class is little for any network.
+LEAST_IMAGES = 100
+
+
+class Notice(BaseModel):
+    site: str = ""  # empty if it is about the whole study
+    topic: Literal["design", "size", "values", "privacy"]
+    text: str
+
+
+class SiteRecord(BaseModel):
+    fingerprint: str
+    trains: bool
+    test_set: Literal["redrawn", "fixed", "none"]
+    people: int
+    patients: list[int | None]  # by class; None where the site hides it
+    tested_patients: list[int | None]  # by class, over all trials
+    min_count: int = 1
+    # Which of its own test results it withholds. "risks" are the metrics that rest on each patient's own risk.
+    withholds: Literal["nothing", "risks", "results"] = "nothing"
+    counted: bool = True  # whether its test rows, if it has any, are in the overall results
+
+
+class Disclosure(BaseModel):
+    """The limits that a run kept in training, and where its overall counts came from."""
+
+    min_rows: int
+    min_count: int
+    totals: bool  # whether Table 1 for all sites came from masked totals
+
+
+class SampleSize(BaseModel):
+    rarest: str  # the class whose records are the events
+    events: dict[str, int | None]  # by training site, in a trial's training rows; None where the site hides it
+    parameters: int | None  # how many a regression on the columns would have, or None for images
+    weights: dict[str, int]  # how many each arm's network has
+    total: int | None = None  # over the sites, from a masked total where some hide theirs
+
+    @property
+    def exact(self) -> bool:
+        """Whether `known` is all the events, and not only those that sites show."""
+        return self.total is not None or None not in self.events.values()
+
+    @property
+    def known(self) -> int:
+        return sum(count or 0 for count in self.events.values()) if self.total is None else self.total
+
+    @property
+    def least(self) -> int:
+        """The fewest events that draw no warning."""
+        return LEAST_PER_PARAMETER * self.parameters if self.parameters else LEAST_IMAGES
+
+    def per_parameter(self, events: int) -> str:
+        """Returns the events per parameter, rounded down so that they never seem to reach a floor that they miss."""
+        return f"{10 * events // (self.parameters or 1) / 10:,.1f}"
+
+
+class VariantRecord(BaseModel):
+    sites: dict[str, SiteRecord]
+    undealt: dict[str, int]
+    references: list[str]
+    trials: int
+    size: SampleSize
+    notices: list[Notice]
+    unavailable: dict[str, str] = {}  # arms with no result, and why
+    approximate: bool = False  # whether figures over all records rest on scores that were merged into cells
+    kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
+    selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
+    disclosure: Disclosure | None = None  # None in a run of 0.1.0, which had no such rules
+    tested_patients: list[int] | None = None  # those behind the overall results, by class, if a site hides its own
 
 
 class RunRecord(BaseModel):

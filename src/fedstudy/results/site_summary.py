@@ -66,9 +66,8 @@ class SiteSummary:
     @cached_property
     def unavailable(self) -> dict[str, str]:
         """The arms that have no result at all, with the reason."""
-        reasons = {
-            name: [self.lacks(arm, site) for site in self.tested or [ALL]] for name, arm in self.variant.arms.items()
-        }
+        sites = self.tested or [ALL]
+        reasons = {name: [self.lacks(arm, site) for site in sites] for name, arm in self.variant.arms.items()}
         return {name: each[0] for name, each in reasons.items() if all(each)}
 
     @property
@@ -137,12 +136,8 @@ class SiteSummary:
 
     def redrawn(self, sites: list[str]) -> tuple[float, float] | None:
         """Returns the mean numbers of test and training records, summed over the sites that redraw their test rows."""
-        fixed = self.fixed
-        sizes = [
-            self.sites[site].sizes.mean(axis=0)
-            for site in sites
-            if self.sites[site].has(Part.TEST) and site not in fixed
-        ]
+        redrawing = set(self.tested) - self.fixed
+        sizes = [self.sites[site].sizes.mean(axis=0) for site in sites if site in redrawing]
         return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
 
     def mean_size(self, sites: list[str], part: Part) -> float:
@@ -153,9 +148,8 @@ class SiteSummary:
         """Returns these sites' test patients. Those that withhold their results count only as the whole group."""
         tested = [found for site in sites if (found := self.sites[site].tested)]
         tested += [self.group] if self.group and set(self.grouped) <= set(sites) else []
-        by_stratum = sum(
-            (np.array(one.by_stratum) for one in tested), np.zeros(len(self.variant.schema.outcome.strata), int)
-        )
+        nobody = np.zeros(len(self.variant.schema.outcome.strata), int)
+        by_stratum = sum((np.array(one.by_stratum) for one in tested), nobody)
         return Tested(sum(one.patients for one in tested), by_stratum.tolist())
 
 
@@ -192,9 +186,8 @@ def summarise_sites(variant: Variant, federation: Federation, sites: list[str], 
         tasks = {site: Describe(trials=tested_in[site], hiding=hidings[site]) for site in summary.training}
         for site, left_out in federation.ask(tasks).items():
             both = {name: getattr(replies[site], name) + getattr(left_out, name) for name in ("sizes", "patients_in")}
-            replies[site] = replies[site].model_copy(
-                update=both | {"tested": left_out.tested, "withheld": left_out.withheld}
-            )
+            testing = {"tested": left_out.tested, "withheld": left_out.withheld}
+            replies[site] = replies[site].model_copy(update=both | testing)
         summary = replace(summary, sites={site: replies[site] for site in sites})
     return _with_group(summary, federation, tested_in)
 

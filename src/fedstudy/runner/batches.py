@@ -21,11 +21,9 @@ def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
     width, strata = Pipeline(schema, arm.preprocess).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)
     rows = sum(site.size for site in summary.sites.values())
-    if arm.training.balance:
+    if balance := arm.training.balance:
         # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
-        rows *= 1 + (
-            math.ceil(strata / min(arm.training.balance.ratio, 1)) if arm.training.balance.method == "smote" else 1
-        )
+        rows *= 1 + (math.ceil(strata / min(balance.ratio, 1)) if balance.method == "smote" else 1)
     # A trial holds its inputs (at the sites, in the pool and while scoring), copies of its weights, and histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
     each += 32 * parameters * len(summary.training) * arm.method.has_votes

@@ -1,7 +1,7 @@
 """Guards a results folder, so that only the study that it already holds, on the same data, writes to it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -66,16 +66,10 @@ def _usable(folder: Path) -> Iterator[None]:
         raise _refusal(folder, f"This cannot be a results folder: {error.strerror}.") from None
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / _LOCK, timeout=0)
+def _locked(folder: Path) -> AbstractContextManager[object]:
     with _usable(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(folder / _LOCK, timeout=0).acquire()
 
 
 def _refusal(folder: Path, cause: str, remedy: str = _ELSEWHERE) -> StudyError:
@@ -144,13 +138,11 @@ def _require_inputs(folder: Path, held: RunRecord, fresh: RunRecord) -> None:
     if swapped := [name for name, digest in fresh.starts.items() if held.starts.get(name) != digest]:
         cause = f"The weights in {listing(swapped)} have changed since this run began."
         raise _refusal(folder, cause, f"Restore them to resume. {_ELSEWHERE}")
-    moved = sorted(
-        {site for name in fresh.variants for site, _ in _fingerprints(fresh, name) ^ _fingerprints(held, name)}
-    )
+    moved = sorted({site for _, site, _ in _fingerprints(fresh) ^ _fingerprints(held)})
     if moved or any(variant.undealt != held.variants[name].undealt for name, variant in fresh.variants.items()):
         cause = f"The data of {listing(moved) or 'the source'} has changed since this run began."
         raise _refusal(folder, cause, f"Restore the data to resume. {_ELSEWHERE}")
 
 
-def _fingerprints(record: RunRecord, variant: str) -> set[tuple[str, str]]:
-    return {(name, site.fingerprint) for name, site in record.variants[variant].sites.items()}
+def _fingerprints(record: RunRecord) -> set[tuple[str, str, str]]:
+    return {(name, site, one.fingerprint) for name, own in record.variants.items() for site, one in own.sites.items()}

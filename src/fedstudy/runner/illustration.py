@@ -23,10 +23,8 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
     sites = [name for name, site in summary.sites.items() if site.size]
     if not (summary.real or modality.few_records):
         sites = sites[: MOST_SITES - 1] + sites[MOST_SITES - 1 :][-1:]
-    augments = arm.training.augments
-    federation.ask(
-        {site: DrawSamples(arm=arm.name, presets=augments and (summary.real or site == sites[0])) for site in sites}
-    )
+    presets = {site: arm.training.augments and (summary.real or site == sites[0]) for site in sites}
+    federation.ask({site: DrawSamples(arm=arm.name, presets=presets[site]) for site in sites})
 
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
@@ -37,6 +35,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     number = variant.evaluation.trials().index(run.trials[0]) + 1
     # Only a fixed test set holds the same scans in every trial.
     again = variant.schema.modality.few_records and variant.explain.methods and number <= MOST_TRIALS
+    fixed = summary.fixed - set(summary.training if variant.evaluation.leave_one_site_out else ())
     tasks = {
         site: DrawExamples(
             arm=run.arm.name,
@@ -47,10 +46,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
             number=number,
         )
         for site, strata in _examples(summary, [site for site in summary.sites if fitted.shared or site in fitted.own])
-        if number == 1
-        or (
-            again and site in summary.fixed and not (variant.evaluation.leave_one_site_out and site in summary.training)
-        )
+        if number == 1 or (again and site in fixed)
     }
     run.federation.ask(tasks)
 

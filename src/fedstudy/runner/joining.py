@@ -9,8 +9,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm, Earlier, Fitted
-from fedstudy.predict.ensemble_origin import Origin, class_shares, read_origin
-from fedstudy.predict.model_folder import BASE, read_files
+from fedstudy.predict.model_folder import BASE, Origin, class_shares, read_files, read_origin
 from fedstudy.predict.model_upgrades import scrubbed
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.problems import Problem, StudyError, listing

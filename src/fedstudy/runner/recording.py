@@ -11,9 +11,8 @@ from fedstudy import plugins
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.privacy.small_counts import Count
-from fedstudy.results.run_record import RunRecord
+from fedstudy.results.run_record import Disclosure, RunRecord, SiteRecord, VariantRecord
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.results.variant_record import Disclosure, SiteRecord, VariantRecord
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.starts import start_digests

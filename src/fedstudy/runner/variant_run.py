@@ -12,10 +12,9 @@ from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.results_folder import write_tables
-from fedstudy.results.run_record import RunRecord, write_record
+from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.training_rows_table import shortfalls
-from fedstudy.results.variant_record import Notice
 from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.illustration import draw_samples
@@ -44,9 +43,8 @@ def run_plan(plan: Plan, folder: Path, progress: OnProgress = lambda *_: None, b
         if plan.deployment:
             plan.deployment.begin(plan.summaries, record.run)
         each = ((summary, plan.deployment or plan.simulations[at]) for at, summary in enumerate(plan.summaries))
-        files = write_tables(
-            folder, [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
-        )
+        analyses = [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
+        files = write_tables(folder, analyses)
         if plan.deployment:
             record.audit = plan.deployment.end(plan.summaries, record.run)
         record.digests = digests_of(folder, files + model_files(folder / "models") + model_files(folder / "selected"))
@@ -63,9 +61,8 @@ def _run_variant(
 
     def opened(variant: Variant, candidate: str = "") -> Fitting:
         work = folder / WORK / own / folder_name(variant.key.removeprefix(name) or "arms")
-        models = (
-            folder / "selected" / own / f"stage{len(variant.step.choices)}" if candidate else folder / "models" / own
-        )
+        stage = f"stage{len(variant.step.choices)}"
+        models = folder / "selected" / own / stage if candidate else folder / "models" / own
         its = replace(summary, variant=variant)
         if isinstance(sites, Deployment):
             federations: tuple[Federation, Federation | None] = sites.open(its, record.run), None
@@ -85,8 +82,6 @@ def _run_variant(
         entry.selected, entry.notices = variant.resolved(), notices(fitting.summary)
         entry.size = sample_size(fitting.summary)
     entry.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
-    remarks = {
-        arm: [*result.remarks, *shortfalls(variant.arms[arm], result.filtered)] for arm, result in results.items()
-    }
-    entry.notices += [Notice(site="", topic="design", text=text) for text in about_arms(remarks)]
+    remarks = {arm: [*one.remarks, *shortfalls(variant.arms[arm], one.filtered)] for arm, one in results.items()}
+    entry.notices += [Notice(topic="design", text=text) for text in about_arms(remarks)]
     return Analysis(fitting.summary, results, candidates)

@@ -45,17 +45,14 @@ def _entries(
     yield "flow", "included", "", "patients", sum(site.people for site in sites)
     for part in Part:
         yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
-    yield from (
-        ("label", schema.label, name, "count", count)
-        for name, count in zip(schema.outcome.strata, records, strict=True)
-    )
+    for name, count in zip(schema.outcome.strata, records, strict=True):
+        yield "label", schema.label, name, "count", count
 
     for name, column in schema.columns.items():
         summaries = [one.columns[name] for one in counts]
         levels = np.sum([as_numbers(one.levels) for one in summaries], axis=0)
-        yield from (
-            ("feature", name, level, "count", count) for level, count in zip(column.levels, levels, strict=True)
-        )
+        for level, count in zip(column.levels, levels, strict=True):
+            yield "feature", name, level, "count", count
         figures = summaries[0].figures if len(counts) == 1 else _pooled(summaries, sites)
         # Where every site shows a number that is constant there, the total was not asked for it.
         figures = figures or _pooled([site.columns[name] for site in sites], sites)
@@ -68,11 +65,7 @@ def _entries(
 def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
     """Returns the mean and SD over all sites, unless a site hides its own. Quartiles cannot be pooled."""
     known = [
-        (
-            site.size - as_numbers([one.missing])[0],
-            one.figures.get("mean", np.nan),
-            one.figures.get("sd", 0),
-        )
+        (site.size - as_numbers([one.missing])[0], one.figures.get("mean", np.nan), one.figures.get("sd", 0))
         for one, site in zip(summaries, sites, strict=True)
         if one.missing != site.size
     ]

@@ -22,9 +22,8 @@ def _history(analysis: Analysis) -> Rows:
 
 def _ensemble(analysis: Analysis) -> Rows:
     for arm, tally in ((arm, result.tally) for arm, result in analysis.results.items() if result.tally):
-        for site, (at, trial), (place, copy) in product(
-            tally.votes, enumerate(analysis.trials), enumerate(tally.copies)
-        ):
+        trials, copies = enumerate(analysis.trials), enumerate(tally.copies)
+        for site, (at, trial), (place, copy) in product(tally.votes, trials, copies):
             yield arm, site, copy, *trial.draw, tally.scores[site][at, place], tally.votes[site][at, place]
 
 
@@ -60,15 +59,8 @@ def _ranked(features: list[str], values: Floats) -> Rows:
     for at in np.argsort(-means, kind="stable"):
         own, places = (part[~np.isnan(values[:, at]), at] for part in (values, ranks))
         sd = own.std(ddof=1) if len(own) > 1 else np.nan
-        yield (
-            features[known[at]],
-            means[at],
-            sd,
-            overall[at],
-            int(places.min()),
-            int(places.max()),
-            (places <= 5).mean(),
-        )
+        best, worst = int(places.min()), int(places.max())
+        yield features[known[at]], means[at], sd, overall[at], best, worst, (places <= 5).mean()
 
 
 HISTORY = ResultTable(

@@ -75,9 +75,8 @@ def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: st
     for site, one in sites.items():
         if gaps[site].any():
             first = int(gaps[site].argmax())
-            cause = (
-                WITHHELD if np.isnan(one.patients[first, 0]) else outcome.why_undefined(metric, one.scores.holds[first])
-            )
+            hidden = np.isnan(one.patients[first, 0])
+            cause = WITHHELD if hidden else outcome.why_undefined(metric, one.scores.holds[first])
             by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
     return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]
 

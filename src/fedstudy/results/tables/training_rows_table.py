@@ -39,9 +39,7 @@ def _arm_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Rows:
 
 def _overall(sites: Mapping[str, State]) -> State:
     """Adds up the sites' records. Matching is within sites, so differences are averaged, weighted by balanced rows."""
-    overall = added(
-        {name: one for name, one in figures.items() if name not in _DIFFERENCES} for figures in sites.values()
-    )
+    overall = added({name: own[name] for name in own if name not in _DIFFERENCES} for own in sites.values())
     for when in _DIFFERENCES if "balanced" in overall else ():
         values = np.array([figures[when] for figures in sites.values()])
         weights = np.array([figures["balanced"].sum(axis=1, keepdims=True) for figures in sites.values()])

@@ -1,12 +1,12 @@
 """Finds, before any training, what the disclosure rules will merge or leave out, and which arms they rule out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from fedstudy.arrays import State
 from fedstudy.codes import code
-from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.methods.method import POOL, Arm
@@ -36,17 +36,14 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
     """Adds the notices about the arms. Raises StudyError for any arm or candidate with nothing safe to train on."""
     problems: list[Problem] = []
     remarks: dict[str, Iterable[str]] = {}
-    known: dict[str, _Screen] = {}
+    known: dict[tuple[object, ...], _Screen] = {}
     for variant in summary.variant.possible:
         federation, pool = opened(variant)
         for arm in variant.every_arm.values():
             if arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
                 continue
-            screen = _Screen(
-                replace(summary, variant=variant), arm, pool if arm.method.is_pooled and pool else federation
-            )
-            # Arms that prepare their rows alike get the same answers.
-            screen = replace(screen, twin=known.setdefault(screen.key, screen))
+            sites = pool if arm.method.is_pooled and pool else federation
+            screen = _Screen(replace(summary, variant=variant), arm, sites, known)
             problems += screen.problems()
             if variant is summary.variant:
                 remarks[arm.name] = list(screen.remarks())
@@ -64,39 +61,27 @@ def about_arms(remarks: Mapping[str, Iterable[str]]) -> list[str]:
     return [f"Arm{'s' * (len(names) > 1)} {listing(names, len(names))}. {remark}" for remark, names in arms.items()]
 
 
-@dataclass(frozen=True)
 class _Screen:
-    """Applies the rules to one arm. Its `twin` is an earlier arm with the same `key`, whose answers it reuses."""
+    """Applies the rules to one arm."""
 
-    summary: SiteSummary
-    arm: Arm
-    federation: Federation
-    twin: "_Screen | None" = None
-
-    @property
-    def key(self) -> str:
-        pipeline = self._pipeline
-        return f"{self.arm.preparation()} {self._shared} {pipeline.least_at_a_site}"
-
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        return self.arm.with_screening(True).pipeline(self.summary.variant.schema)
-
-    @property
-    def _shared(self) -> bool:
-        """Whether it has a preprocessing of its own that is fitted on all sites' rows."""
-        method = self.arm.method
-        return (method.takes_totals or method.is_pooled) and not method.has_votes
-
-    @property
-    def _batches(self) -> list[list[Trial]]:
-        return batches(self.summary, self.arm) + [[FINAL_FIT]] * self.summary.variant.evaluation.final_fit
+    def __init__(self, summary: SiteSummary, arm: Arm, sites: Federation, known: "dict[tuple[object, ...], _Screen]"):
+        self.summary, self.arm, self.federation = summary, arm, sites
+        self._pipeline = arm.with_screening(True).pipeline(summary.variant.schema)
+        self._batches = batches(summary, arm) + [[FINAL_FIT]] * summary.variant.evaluation.final_fit
+        # Whether it has a preprocessing of its own that is fitted on all sites' rows.
+        self._shared = (arm.method.takes_totals or arm.method.is_pooled) and not arm.method.has_votes
+        least, count = self._pipeline.least_at_a_site, arm.rules.min_count
+        self._needs = (
+            f"{least} training patients, {count} of each class that it holds, and {count} set aside if any are"
+        )
+        # Arms that prepare their rows alike get the same answers, so only the first of them asks the sites.
+        self._first = known.setdefault((arm.preparation(), self._shared, least), self)
 
     @cached_property
     def _counts(self) -> list[PatientCounts]:
         """The counts over all sites that the rules look at, for each trial."""
-        if self.twin or not self._shared:
-            return self.twin._counts if self.twin else []
+        if not self._shared:
+            return []
         sites = [POOL] if self.arm.method.is_pooled else self.summary.training
 
         def total(task: Task[Sums]) -> State:
@@ -107,24 +92,15 @@ class _Screen:
     @cached_property
     def _standings(self) -> dict[str, list[Standing]]:
         """Whether each site can train by itself, for each batch."""
-        if self.twin or not (self.arm.rules.apart or self.arm.rules.sampled):
-            return self.twin._standings if self.twin else {}
-        sites = self.summary.training
-        each = [
-            self.federation.ask(dict.fromkeys(sites, AskStanding(arm=self.arm.name, trials=trials)))
-            for trials in self._batches
-        ]
+        if not (self.arm.rules.apart or self.arm.rules.sampled):
+            return {}
+        sites, tasks = self.summary.training, (AskStanding(arm=self.arm.name, trials=one) for one in self._batches)
+        each = [self.federation.ask(dict.fromkeys(sites, task)) for task in tasks]
         return {site: [replies[site] for replies in each] for site in sites}
 
     @property
     def _short(self) -> list[str]:
-        return [site for site, each in self._standings.items() if not all(one.alone for one in each)]
-
-    @property
-    def _needs(self) -> str:
-        least = self._pipeline.least_at_a_site
-        count = self.arm.rules.min_count
-        return f"{least} training patients, {count} of each class that it holds, and {count} set aside if any are"
+        return [site for site, each in self._first._standings.items() if not all(one.alone for one in each)]
 
     def problems(self) -> list[Problem]:
         method = self.arm.method
@@ -135,7 +111,7 @@ class _Screen:
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
-        found = _shortfalls(self._pipeline, self._counts, self.arm.name, 1 if method.is_pooled else sites)
+        found = _shortfalls(self._pipeline, self._first._counts, self.arm.name, 1 if method.is_pooled else sites)
         sizes = self.summary.sites.values()
         noun = self.summary.variant.schema.modality.noun
         records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
@@ -159,11 +135,12 @@ class _Screen:
         screening, rules = self._pipeline.screening, self.arm.rules
         assert screening
         method, short = self.arm.method, listing(self._short, most=20)
-        rare = {name for each in self._standings.values() for one in each for name in one.rare}
+        rare = {name for each in self._first._standings.values() for one in each for name in one.rare}
         columns = listing([name for name in screening.schema.columns if name in rare], most=30)
         recoded = f"values that under {rules.min_count} of a site's training patients have are recoded to common ones"
+        decided = [screening.decided(counts) for counts in self._first._counts]
         if not method.fixed_model:
-            yield from screening.remarks([screening.decided(counts) for counts in self._counts])
+            yield from screening.remarks(decided)
         if columns and method.is_solitary:
             yield f"A site's own model is tested as it is. For the copy that is saved, {recoded}, in {columns}."
         elif columns and not method.fixed_model:
@@ -177,10 +154,7 @@ class _Screen:
                 f"A site's part can be seen by itself, so it needs {self._needs}. "
                 f"In some or all trials, nothing is learnt from {short}."
             )
-        validated = (
-            ScreenedStrata.of(screening.decided(counts)).validates
-            for counts in self._counts[: len(self.summary.repeats)]
-        )
+        validated = (ScreenedStrata.of(one).validates for one in decided[: len(self.summary.repeats)])
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
             yield (
                 f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "

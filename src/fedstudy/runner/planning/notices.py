@@ -11,10 +11,10 @@ from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.privacy.small_counts import Count, shown
+from fedstudy.privacy.small_counts import shown
 from fedstudy.problems import counted, listing
+from fedstudy.results.run_record import Notice
 from fedstudy.results.site_summary import SiteSummary
-from fedstudy.results.variant_record import Notice
 from fedstudy.runner.planning.sample_size import few_events
 from fedstudy.runner.planning.starts import cannot_win
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
@@ -24,14 +24,14 @@ _SKEW_TOLERANCE = 0.02
 
 
 def notices(summary: SiteSummary) -> list[Notice]:
-    found = [Notice(site="", topic="design", text=text) for text in _design(summary)]
+    found = [Notice(topic="design", text=text) for text in _design(summary)]
     privacy = *_privacy_warnings(summary), *summary.screening, *hidden_in_tables(summary)
-    found += [Notice(site="", topic="privacy", text=text) for text in privacy]
+    found += [Notice(topic="privacy", text=text) for text in privacy]
     for name, site in summary.sites.items():
         found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, summary)]
         if site.size:
             found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
-    return found + [Notice(site="", topic="values", text=text) for text in _hidden_values(summary)]
+    return found + [Notice(topic="values", text=text) for text in _hidden_values(summary)]
 
 
 def _design(summary: SiteSummary) -> Iterator[str]:
@@ -116,16 +116,13 @@ def _privacy_warnings(summary: SiteSummary) -> Iterator[str]:
 
 
 def _copies(summary: SiteSummary) -> Iterator[str]:
-    flatters = "That flatters the results. Remove the copies."
+    copies = {name: site.curation.copies for name, site in summary.sites.items() if not site.too_small}
     for statistic, what in (
-        (IN_TRAINING, f"are in two parts of a split. {flatters}"),
+        (IN_TRAINING, "are in two parts of a split. That flatters the results. Remove the copies."),
         (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
         (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
     ):
-        counts = {
-            name: site.curation.copies.get(statistic, 0) for name, site in summary.sites.items() if not site.too_small
-        }
-        if found := [f"{name} ({shown(count)})" for name, count in counts.items() if count != 0]:
+        if found := [f"{name} ({shown(own[statistic])})" for name, own in copies.items() if own.get(statistic, 0) != 0]:
             yield f"Some duplicate images at {listing(found)} {what}"
 
 
@@ -200,18 +197,14 @@ def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
 
-def _values_of(count: Count) -> str:
-    return "some values" if count is None else counted(count, "value")
-
-
 def _faults(where: str, column: str, values: ColumnSummary) -> Iterator[str]:
-    if values.out_of_range != 0:
-        yield f"{where}: {_values_of(values.out_of_range)} of {column} outside the range became missing."
-    if values.undeclared != 0:
-        yield (
-            f"{where}: {_values_of(values.undeclared)} of {column} outside the levels became missing. "
-            "If the file spells a level another way, add a `map`."
-        )
+    for count, outside, remedy in (
+        (values.out_of_range, "range", ""),
+        (values.undeclared, "levels", " If the file spells a level another way, add a `map`."),
+    ):
+        if count != 0:
+            some = "some values" if count is None else counted(count, "value")
+            yield f"{where}: {some} of {column} outside the {outside} became missing.{remedy}"
 
 
 def _speaks_of(site: Description, column: str) -> bool:

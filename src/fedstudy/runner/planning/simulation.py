@@ -43,17 +43,13 @@ class Simulation:
     moved: int = 0
     remarks: tuple[str, ...] = ()  # they name files, so they are shown and never stored
 
-    @property
-    def sites(self) -> list[str]:
-        return list(self._cohorts)
-
     def summarise(self, variant: Variant) -> SiteSummary:
         """Checks the sites' names against the study, and asks the sites for their cohorts."""
-        findings = Findings()
-        check_sites(self.sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
+        findings, sites = Findings(), list(self._cohorts)
+        check_sites(sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
         if findings.problems:
             raise StudyError(*findings.problems)
-        summary = self._summary(self.under_rules(variant), self.sites, None)
+        summary = self._summary(self.under_rules(variant), sites, None)
         for name, count in at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()}).items():
             summary.sites[name].curation.copies[AT_OTHER_SITES] = count
         return replace(summary, undealt=self.undealt, moved=self.moved)
@@ -92,7 +88,7 @@ class Simulation:
     ) -> tuple[Federation, Federation]:
         """Returns the sites, and one that pools their training rows. With a `policy`, they answer as real ones do."""
         places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
-        terms = Scope(variant, self.sites, len(places), real=bool(policy)).terms(pictures or stores)
+        terms = Scope(variant, list(self._cohorts), len(places), real=bool(policy)).terms(pictures or stores)
         terms = replace(terms, fewest=None, limits=policy or Limits(), rehearsal=bool(policy))
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of
 from fedstudy.report.words import grouped, site_name
-from fedstudy.results.variant_record import Disclosure
+from fedstudy.results.run_record import Disclosure
 
 
 class Guarantee(NamedTuple):

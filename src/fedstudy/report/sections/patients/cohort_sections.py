@@ -12,7 +12,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, site_row, undefined
 from fedstudy.report.view import View
 from fedstudy.report.words import count, grouped, measured, percent, site_name
-from fedstudy.runner.planning.sample_size import LEAST_IMAGES, LEAST_PER_PARAMETER, least_events
+from fedstudy.results.run_record import LEAST_IMAGES, LEAST_PER_PARAMETER
 
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
@@ -164,7 +164,7 @@ class EventCounts(Section):
                 texts = [f"{events:,}", *[size.per_parameter(events)] * bool(size.parameters)]
                 cells = [Cell("≥ " * is_floor + text) for text in texts]
             warning = Cell("perhaps too few" if events is None or is_floor else "too few", style="strong")
-            cells.append(warning if (events or 0) < least_events(size) else Cell(""))
+            cells.append(warning if (events or 0) < size.least else Cell(""))
             rows.append(site_row(site, cells))
         return Table("Trained at", ["Events", *["Per parameter"] * bool(size.parameters), "Warning"], rows)
 
