@@ -15,7 +15,7 @@ class Section:
     """One part of a variant's report. To add one, subclass this, write its template and list it in contents.py.
 
     The template is ID.html, in the folder templates/ beside the subclass. It is given `section`, `view` and the
-    macros of parts.html as `show`.
+    macros of parts.html as `show` and of album.html as `gallery`.
     """
 
     id: ClassVar[str]  # its anchor on the page

@@ -62,14 +62,10 @@ class Table:
         """Cuts it into tables of at most `most` columns, so that each fits a sheet of paper."""
         tables = -(-len(self.columns) // most)
         width = -(-len(self.columns) // tables)
-        return [
-            replace(
-                self,
-                columns=self.columns[at : at + width],
-                rows=[Row(row.label, row.cells[at : at + width], row.style) for row in self.rows],
-            )
-            for at in range(0, len(self.columns), width)
-        ]
+        return [self._part(slice(at, at + width)) for at in range(0, len(self.columns), width)]
+
+    def _part(self, cut: slice) -> Self:
+        return replace(self, columns=self.columns[cut], rows=[row._replace(cells=row.cells[cut]) for row in self.rows])
 
 
 def rows_of(table: pd.DataFrame, *columns: str) -> list[tuple[Any, ...]]:

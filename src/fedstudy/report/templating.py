@@ -1,7 +1,6 @@
 """Renders the pages' templates, in which every value is escaped."""
 
 from base64 import b64encode
-from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -10,24 +9,16 @@ from fedstudy.problems import counted, listing
 from fedstudy.report import words
 
 
-def render(template: str, **names: object) -> str:
-    return _environment().get_template(template).render(names)
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(sorted(Path(__file__).parent.rglob("templates"))),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["data_url"] = _data_url
-    environment.globals.update(words=words, counted=counted, listing=listing)
-    return environment
-
-
 def _data_url(image: bytes, kind: str = "svg+xml") -> str:
     """An SVG is embedded as an image too, so that its ids and styles cannot clash with another's."""
     return f"data:image/{kind};base64,{b64encode(image).decode()}"
+
+
+_LOADER = FileSystemLoader(sorted(Path(__file__).parent.rglob("templates")))
+_JINJA = Environment(loader=_LOADER, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+_JINJA.filters["data_url"] = _data_url
+_JINJA.globals.update(words=words, counted=counted, listing=listing)
+
+
+def render(template: str, **names: object) -> str:
+    return _JINJA.get_template(template).render(names)

@@ -17,7 +17,7 @@ from fedstudy.problems import listing
 from fedstudy.report.canvas import Look
 from fedstudy.report.galleries import Album
 from fedstudy.report.table import Cell, rows_of, undefined
-from fedstudy.report.words import capital, interval, joined, score
+from fedstudy.report.words import capital, grouped, interval, joined, score, sentence
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
@@ -134,9 +134,14 @@ class View:
         return [overall, *self.showing] if len(self.tested) > 1 else self.tested
 
     @cached_property
-    def curated(self) -> Curated:
+    def cohort(self) -> dict[tuple[str, ...], float]:
+        """The values of cohort.csv, by site, section, item, level and statistic."""
         rows = rows_of(self.tables.cohort, "site", "section", "item", "level", "statistic", "value")
-        return Curated(rows, has_ids=self.schema.identifies_records)
+        return {row[:-1]: row[-1] for row in rows}
+
+    @cached_property
+    def curated(self) -> Curated:
+        return Curated(((*key, value) for key, value in self.cohort.items()), has_ids=self.schema.identifies_records)
 
     @cached_property
     def album(self) -> Album:
@@ -182,9 +187,7 @@ class View:
             when = "" if reasons.total() == trials else f" in {reasons.total()} of {trials} trials"
             such = ", or the like" if len(reasons) > 1 else ""
             reason = reasons.most_common(1)[0][0]
-            sentences.append(
-                f"{capital(reason)}." if reason.startswith("withheld") else f"No value{when}: {reason}{such}."
-            )
+            sentences.append(sentence(reason) if reason.startswith("withheld") else f"No value{when}: {reason}{such}.")
         if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean) and not self.pools(arm, metric):
             gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
             always = listing([name for name, times in gaps.items() if times == trials])
@@ -218,10 +221,8 @@ class View:
     def _gaps(self) -> dict[tuple[str, str, str], Counter[str]]:
         """How many trials lack a value for each reason, by arm, site and metric."""
         lacking = self.tables.metrics[self.tables.metrics["value"].isna()]
-        gaps: dict[tuple[str, str, str], Counter[str]] = {}
-        for arm, site, metric, note in rows_of(lacking, "method", "site", "metric", "note"):
-            gaps.setdefault((arm, site, metric), Counter())[note] += 1
-        return gaps
+        notes = grouped((row[:3], row[3]) for row in rows_of(lacking, "method", "site", "metric", "note"))
+        return {key: Counter(own) for key, own in notes.items()}
 
     @cached_property
     def comparisons(self) -> dict[tuple[str, Pair], Comparison]:

@@ -35,6 +35,11 @@ def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def sentence(note: str) -> str:
+    """Turns a note from a result table into a sentence. An empty note stays empty."""
+    return note and f"{capital(note)}."
+
+
 def score(value: float) -> str:
     return DASH if math.isnan(value) else f"{value:z,.3f}".replace("-", "−")
 

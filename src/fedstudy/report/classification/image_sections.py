@@ -8,7 +8,6 @@ import numpy as np
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
-from fedstudy.report.table import rows_of
 from fedstudy.report.view import View
 from fedstudy.report.words import count
 
@@ -17,14 +16,13 @@ _AXES = {"x": "left to right", "y": "back to front", "z": "bottom to top"}
 
 
 def class_counts(view: View) -> Picture:
-    classes, labelled = view.outcome.strata, view.tables.cohort[view.tables.cohort["section"] == "label"]
-    counts = {(site, name): records for site, name, records in rows_of(labelled, "site", "level", "value")}
     sites, cut = canvas.first_panels(list(view.record.sites), "Table 1")
+    classes, label = view.outcome.strata, view.schema.label
+    counts = [[view.cohort[site, "label", label, name, "count"] for name in classes] for site in sites]
     labels = [canvas.fitted(name, 130) for name in classes]
     figure, grid = canvas.row_panels(sites, "Records", labels, max(12 * len(labels), 30), size=8)
-    most = np.nanmax([1, *(counts[site, name] for site in sites for name in classes)])
-    for site, axes in zip(sites, grid, strict=True):
-        own = [counts[site, name] for name in classes]
+    most = np.nanmax([1, *np.ravel(counts)])
+    for own, axes in zip(counts, grid, strict=True):
         bars = axes.barh(range(len(own)), np.nan_to_num(own), 0.7, color="#74b0d9")
         axes.bar_label(bars, list(map(count, own)), padding=2, size=8)
         axes.set_xlim(0, most * 1.3)

@@ -6,7 +6,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.models.regression.coefficients import INTERCEPTS
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
-from fedstudy.report.words import capital, p_value
+from fedstudy.report.words import p_value, sentence
 
 _MOST_TABLES = 24
 
@@ -31,7 +31,7 @@ class OddsRatios(Section):
 
 
 def _cells(ratio: float, low: float, high: float, p: float, note: str) -> list[Cell]:
-    gap = undefined(f"{capital(note)}.")
+    gap = undefined(sentence(note))
     if math.isnan(ratio):
         return [gap] * 3
     # A ratio for one small unit lies near 1, where it needs more digits.

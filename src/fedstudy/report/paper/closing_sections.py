@@ -142,7 +142,10 @@ class Facts(Methods):
         return "The notices beside the answer and under Sample size are a start."
 
     def inputs(self) -> str:
-        return "fedstudy predict treats a value outside its declared range or levels as missing, and says so."
+        return (
+            "fedstudy predict gives no risk to a record with too many gaps, or with an impossible value such as a "
+            "number outside its declared range, and says why. For any other record, it says what it filled in."
+        )
 
     def disjoint(self) -> str:
         if self.view.schema.patient or PatientFlow(self.view).has_repeats:

@@ -76,9 +76,8 @@ class Methods(Section):
             texts.append("Each site was left out in turn, and tested on whole.")
         elif evaluation.test and not column:
             times = "once" if evaluation.repeats == 1 else f"afresh in each of {evaluation.repeats:,} repeats"
-            texts.append(
-                f"At each training site, {evaluation.test * 100:g}% of patients were drawn for testing, {times}."
-            )
+            share = f"{evaluation.test * 100:g}%"
+            texts.append(f"At each training site, {share} of patients were drawn for testing, {times}.")
         if apart := view.only_tested:
             named = "A set of patients that was set aside first" if apart == [HOLDOUT] else listing(apart, most=20)
             texts.append(f"{named} served only for testing.")
@@ -101,9 +100,8 @@ class Methods(Section):
         text = f"{rows} held {floor} {counted(size.known, 'record')} of the rarest class, “{size.rarest}”"
         if not size.parameters:
             return f"{text}."
-        return (
-            f"{text}: {size.per_parameter(size.known)} for each of {counted(size.parameters, 'predictor parameter')}."
-        )
+        parameters = counted(size.parameters, "predictor parameter")
+        return f"{text}: {size.per_parameter(size.known)} for each of {parameters}."
 
     def arms(self) -> str:
         ways = grouped((arm.describe_method(), name) for name, arm in self.view.arms.items())
@@ -179,10 +177,8 @@ class Methods(Section):
         each = "each site" if view.showing == view.tested else "each site that was large enough to show it,"
         where = f" at {each} and" * bool(view.showing) + f" overall, as {view.overall}"
         where *= len(view.tested) > 1
-        if left_out := [site for site in view.tested if not view.record.sites[site].counted]:
-            where += (
-                f". The test records of {listing(left_out, most=20)} were too few to be reported, and were left out"
-            )
+        if left_out := listing([site for site in view.tested if not view.record.sites[site].counted], most=20):
+            where += f". The test records of {left_out} were too few to be reported, and were left out"
         curves = self.outcome_text.curves
         return f"The primary metric was {view.title()} on test records{where}. We also report {curves}."
 

@@ -1,13 +1,13 @@
 """The section that opens a variant's report: its answer overall, and at each hospital."""
 
 import math
-from functools import cached_property
 
 from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
-from fedstudy.report.sections.findings.answer_text import Answer, Finding, answer, further_findings, verdict_of
+from fedstudy.report.sections.findings.answer_text import answer, further_findings, verdict_of
 from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.view import View
 from fedstudy.report.words import grouped, signed, site_name
 from fedstudy.study.study import MEAN
 
@@ -17,29 +17,15 @@ _MOST_SITES = 3  # that get a column in the ranking
 class Answers(Section):
     id = "answer"
 
-    def overall(self) -> Answer:
-        return answer(self.view, MEAN)
-
-    def further(self) -> list[Finding]:
-        return further_findings(self.view)
-
-    @cached_property
-    def hospitals(self) -> list[Answer]:
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self.overall, self.further = answer(view, MEAN), further_findings(view)
+        self.withholding = [site for site in view.tested if site not in view.showing]
+        # These sites were never meant to have a result, though others were.
+        self.only_training = [site for site in view.training if view.tested and site not in view.reported]
         silent = {*self.only_training, *self.withholding}
-        return [answer(self.view, site) for site in self.view.record.sites if site not in silent]
-
-    def tally(self) -> dict[str, list[str]]:
-        """Returns the sites that share each headline."""
-        return grouped((one.headline, one.site) for one in self.hospitals)
-
-    @property
-    def withholding(self) -> list[str]:
-        return [site for site in self.view.tested if site not in self.view.showing]
-
-    @property
-    def only_training(self) -> list[str]:
-        """The sites that were never meant to have a result, though others were."""
-        return [site for site in self.view.training if self.view.tested and site not in self.view.reported]
+        self.hospitals = [answer(view, site) for site in view.record.sites if site not in silent]
+        self.sites_by_headline = grouped((one.headline, one.site) for one in self.hospitals)
 
     def setting(self) -> str:
         """Says where the results come from, for a study that tests only where it did not train."""

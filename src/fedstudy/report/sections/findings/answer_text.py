@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
-from fedstudy.report.words import capital, grouped, joined, p_equals, score, signed
+from fedstudy.report.words import capital, grouped, joined, p_equals, score, sentence, signed
 from fedstudy.study.study import MEAN
 
 # A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
@@ -38,15 +38,13 @@ _AGAINST = {
 _RECIPE = {"model": "model", "training": "training settings", "preprocess": "preprocessing"}
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     verdict: str
     size: str
     certainty: str
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     site: str
     verdict: str  # empty unless all the leading comparisons agree
     headline: str
@@ -72,13 +70,8 @@ def answer(view: View, site: str) -> Answer:
         return _contest(view, site, cautions)
     leading = [view.comparisons[site, pair] for pair in view.leading]
     verdicts = {verdict_of(one) for one in leading}
-    return Answer(
-        site,
-        verdicts.pop() if len(verdicts) == 1 else "",
-        _headline(view, leading),
-        [_finding(view, one) for one in leading],
-        cautions,
-    )
+    verdict = verdicts.pop() if len(verdicts) == 1 else ""
+    return Answer(site, verdict, _headline(view, leading), [_finding(view, one) for one in leading], cautions)
 
 
 def further_findings(view: View) -> list[Finding]:
@@ -114,27 +107,22 @@ def _estimate(found: Summary) -> str:
 
 
 def _headline(view: View, leading: list[Comparison]) -> str:
-    groups, rank = _by_verdict(leading), view.rank(view.leading[0])
+    groups, rank, sentences = _by_verdict(leading), view.rank(view.leading[0]), []
     # With one site that trains, no arm trains together, whatever its type.
     if rank < len(QUESTIONS) and len(view.training) > 1:
         one, other = (_SIDES[role] for role in QUESTIONS[rank])
         if QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
             other = "using another hospital’s own model"
         several = len({reference for _, reference in view.leading}) > 1
-        sentences = []
         for verdict, group in groups.items():
             arms = [f"{each.method} against {each.reference}" if several else each.method for each in group]
             claim = _CLAIMS[verdict].format(one=one, other=other)
             sentences.append(claim if len(groups) == 1 else f"with {listing(arms, most=4)}, {claim}")
-        return " ".join(f"{capital(sentence)}." for sentence in sentences)
-
-    sentences = []
-    for verdict, group in groups.items():
-        first = f"arm {group[0].method}"
-        claim = capital(_CLAIMS[verdict].format(one=first, other=f"arm {group[0].reference}"))
-        more = f", and likewise in {counted(len(group) - 1, 'other comparison')}" if len(group) > 1 else ""
-        sentences.append(f"{claim}{more}.")
-    return " ".join(sentences)
+    else:
+        for verdict, (first, *rest) in groups.items():
+            claim = _CLAIMS[verdict].format(one=f"arm {first.method}", other=f"arm {first.reference}")
+            sentences.append(f"{claim}, and likewise in {counted(len(rest), 'other comparison')}" if rest else claim)
+    return " ".join(map(sentence, sentences))
 
 
 def _finding(view: View, one: Comparison) -> Finding:
@@ -145,11 +133,8 @@ def _finding(view: View, one: Comparison) -> Finding:
     metric = view.title(one.metric)
     if math.isnan(one.difference):
         reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
-        return Finding(
-            verdict_of(one),
-            f"{arm} and {reference} cannot be compared on {metric}.",
-            joined(*dict.fromkeys(reasons)) or f"{capital(one.note)}.",
-        )
+        why = joined(*dict.fromkeys(reasons)) or sentence(one.note)
+        return Finding(verdict_of(one), f"{arm} and {reference} cannot be compared on {metric}.", why)
     means = [score(view.summary[name, one.site, one.metric].mean) for name in (one.method, one.reference)]
     interval = "" if one.note else f" (95% interval {signed(one.low)} to {signed(one.high)})"
     size = (
@@ -161,7 +146,7 @@ def _finding(view: View, one: Comparison) -> Finding:
 
 def _certainty(view: View, one: Comparison) -> str:
     if one.note:
-        return f"{capital(one.note)}."
+        return sentence(one.note)
     width = view.evaluation.margin
     margin, p = f"the margin of ±{width:g}", f"adjusted {p_equals(one.p_adjusted)}"
     if one.verdict == "equivalent":
@@ -270,11 +255,10 @@ def _unlike(view: View) -> list[str]:
     """Warns where compared arms differ in more than their method, since sharing may then not be the cause."""
     arms: dict[tuple[str, str], list[str]] = {}
     written = view.variant.resolved_arms()
-    for pair in view.leading:
-        one, other = (written[name] for name in pair)
-        parts = [words for key, words in _RECIPE.items() if one[key] != other[key]]
-        if parts and view.rank(pair) < len(QUESTIONS):
-            arms.setdefault((pair[1], listing(parts)), []).append(pair[0])
+    for arm, reference in view.leading:
+        parts = [words for key, words in _RECIPE.items() if written[arm][key] != written[reference][key]]
+        if parts and view.rank((arm, reference)) < len(QUESTIONS):
+            arms.setdefault((reference, listing(parts)), []).append(arm)
     cautions = []
     for (reference, unlike), names in arms.items():
         who = f"{listing(names, most=12)} also differ from {reference}"

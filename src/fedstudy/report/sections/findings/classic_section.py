@@ -34,12 +34,12 @@ class ClassicTests(Section):
         """Returns the p-values between every two arms, overall and on the study's metric."""
         table, arms = self.table[self.table["site"] == MEAN], list(self.view.arms)
         own = table[(table["metric"] == self.view.metric) & table["test"].isin([BONFERRONI, DUNN])]
+        if own.empty:
+            return []
         found = {
             frozenset(pair): Cell(p_value(p), style="shade3" if p < ALPHA else "")
             for *pair, p in rows_of(own.dropna(subset="p"), "method", "reference", "p")
         }
-        if own.empty:
-            return []
         rows = [Row(arm, [found.get(frozenset((arm, other)), Cell("")) for other in arms]) for arm in arms]
         caption = f"{capital(own['test'].iloc[0])}: p for each pair of arms, on overall {self.view.title()}"
         return Table("", arms, rows, caption=caption).narrowed(ARMS_ACROSS + 2)

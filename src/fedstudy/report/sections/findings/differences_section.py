@@ -11,7 +11,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.answer_text import UNTESTED, verdict_of
 from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import Pair, View
-from fedstudy.report.words import DASH, capital, grouped, p_value, signed
+from fedstudy.report.words import DASH, grouped, p_value, sentence, signed
 from fedstudy.study.study import MEAN
 
 _MOST_ROWS = 48
@@ -47,7 +47,7 @@ class Differences(Section):
 
 
 def _cells(one: Comparison) -> list[Cell]:
-    note = f"{capital(one.note)}." if one.note else ""
+    note = sentence(one.note)
     figures = [
         (one.difference, signed(one.difference)),
         (one.low, f"{signed(one.low)} to {signed(one.high)}"),

@@ -115,9 +115,8 @@ def _box(axes: Axes, at: int, look: Look, values: Floats) -> None:
     if len(values) >= _LEAST_FOR_BOX:
         box, colour = boxplot_stats(values)[0], look.colour
         axes.plot([box["whislo"], box["q1"], float("nan"), box["q3"], box["whishi"]], [at] * 5, color=colour)
-        axes.add_artist(
-            Rectangle((box["q1"], at - 0.3), box["iqr"], 0.6, facecolor=to_rgba(colour, 0.3), edgecolor=colour)
-        )
+        fill = to_rgba(colour, 0.3)
+        axes.add_artist(Rectangle((box["q1"], at - 0.3), box["iqr"], 0.6, facecolor=fill, edgecolor=colour))
         axes.plot([box["med"]] * 2, [at - 0.3, at + 0.3], color=canvas.INK)
         values = box["fliers"]
     axes.plot(values, [at] * len(values), markersize=3.5, **look.hollow)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
 from fedstudy.evaluation.comparison.spread import Spread
 from fedstudy.report import canvas
 from fedstudy.report.canvas import INK, PALE, Picture, write
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
+from fedstudy.report.view import View
 from fedstudy.report.words import DASH, interval, score
 
 _ROW, _TOP, _RIGHT = 22, 24, 500  # points
@@ -17,16 +17,16 @@ _ROW, _TOP, _RIGHT = 22, 24, 500  # points
 class SiteSpread(Section):
     id, heading, reads = "spread", "Spread between sites", "spread"
 
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        rows = rows_of(self.table[self.table["metric"] == view.metric], "method", *Spread._fields)
+        self._spreads = {arm: Spread(*figures) for arm, *figures in rows}
+
     @property
     def applies(self) -> bool:
         """Only results at sites that were not trained on say what a new site can expect."""
         view = self.view
         return bool(self._spreads) and (view.leaves_sites_out or (view.external and len(view.tested) > 2))
-
-    @cached_property
-    def _spreads(self) -> dict[str, Spread]:
-        rows = rows_of(self.table[self.table["metric"] == self.view.metric], "method", *Spread._fields)
-        return {arm: Spread(*figures) for arm, *figures in rows}
 
     def _values(self, arm: str) -> dict[str, float]:
         return {site: self.view.summary[arm, site, self.view.metric].mean for site in self.view.tested}

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, rows_of, undefined
-from fedstudy.report.words import capital, count, grouped, interval, score
+from fedstudy.report.view import View
+from fedstudy.report.words import count, grouped, interval, score, sentence
 from fedstudy.results.tables.subgroup_table import FEW
 from fedstudy.study.study import MEAN
 
@@ -31,14 +31,11 @@ class Found(NamedTuple):
 class Subgroups(Section):
     id, heading, reads = "subgroups", "Results by subgroup", "subgroups"
 
-    @cached_property
-    def _found(self) -> dict[tuple[str, ...], Found]:
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
         rows = rows_of(self.table, "method", "site", "column", "level", "metric", *Found._fields)
-        return {row[:5]: Found(*row[5:]) for row in rows}
-
-    @cached_property
-    def levels(self) -> dict[str, list[str]]:
-        return grouped(dict.fromkeys((column, level) for _, _, column, level, _ in self._found))
+        self._found = {row[:5]: Found(*row[5:]) for row in rows}
+        self.levels: dict[str, list[str]] = grouped(dict.fromkeys(rows_of(self.table, "column", "level")))
 
     def of(self, arm: str, column: str, level: str, metric: str, site: str = MEAN) -> Found:
         lacking = Found(math.nan, math.nan, math.nan, math.nan, "no test rows that this arm is scored on")
@@ -90,7 +87,7 @@ class Subgroups(Section):
 
 
 def _cell(found: Found) -> Cell:
-    note = f"{capital(found.note)}." if found.note else ""
+    note = sentence(found.note)
     if math.isnan(found.mean):
         return undefined(note)
     return Cell(score(found.mean), interval(found.low, found.high), note, "quiet" if found.doubtful else "")

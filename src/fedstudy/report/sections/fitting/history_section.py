@@ -65,9 +65,8 @@ def _curves(view: View, history: pd.DataFrame, tuning: bool) -> Iterator[Picture
                 " A line turns faint where the first trial stopped. From there a stopped trial counts with its"
                 " last value, since a mean of only those still running would favour the ones that improved."
             )
-        yield canvas.finished(
-            figure, f"{part}-{metric}", title + " while the copies are fine-tuned" * tuning, caption + cut
-        )
+        title += " while the copies are fine-tuned" * tuning
+        yield canvas.finished(figure, f"{part}-{metric}", title, caption + cut)
 
 
 def mean_by_round(rows: pd.DataFrame) -> tuple[Floats, Floats]:

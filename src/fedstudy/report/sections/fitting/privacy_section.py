@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of
+from fedstudy.report.view import View
 from fedstudy.report.words import grouped, site_name
-from fedstudy.results.run_record import Disclosure
 
 
 class Guarantee(NamedTuple):
@@ -26,16 +26,28 @@ def rounded_up(epsilon: float) -> str:
 class Protections(Section):
     id, heading, reads = "privacy", "Privacy", "privacy"
 
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        limits = view.record.disclosure
+        # None if the run was older than the rules, switched them off, or had differential privacy in their place.
+        self.training_limits = limits if limits and limits.min_count > 1 and not view.variant.privacy.dp else None
+
+        self.covered = list(self.table["method"].unique())  # the arms that were trained with differential privacy
+        # This is whom an epsilon is for. Results that name no patients were trained record by record.
+        self.unit = "record" if self.table["patients"].isna().any() else "patient"
+
+        # No mask hides pooled rows, a model that is passed on, or a total that has a row for each site.
+        self.pooling = view.arms_where(lambda arm: arm.method.is_pooled)
+        self.passing_models = view.arms_where(lambda arm: arm.method.passes_models)
+        self.summing_by_site = view.arms_where(lambda arm: arm.model.sums_by_site and arm.method.takes_totals)
+        # Under these settings, totals are taken over different sets of sites.
+        partial = any(arm.method.samples_sites for arm in view.arms.values())
+        self.changing_sites = ["leave_one_site_out"] * view.leaves_sites_out + ["participation below 1"] * partial
+
     @property
     def applies(self) -> bool:
         asked = self.view.variant.privacy
         return bool(asked.secure_sum or asked.dp or self.view.real or self.training_limits)
-
-    @property
-    def training_limits(self) -> Disclosure | None:
-        """None if the run was older than the rules, switched them off, or had differential privacy in their place."""
-        limits = self.view.record.disclosure
-        return limits if limits and limits.min_count > 1 and not self.view.variant.privacy.dp else None
 
     def in_training(self) -> str:
         """Says what the rules on small numbers of patients did in training."""
@@ -58,16 +70,6 @@ class Protections(Section):
             "only if enough patients were behind them."
         )
 
-    @property
-    def covered(self) -> list[str]:
-        """The arms that were trained with differential privacy."""
-        return list(self.table["method"].unique())
-
-    @property
-    def unit(self) -> str:
-        """Whom an epsilon is for. Results that name no patients were trained record by record."""
-        return "record" if self.table["patients"].isna().any() else "patient"
-
     def of_one_model(self) -> Guarantee:
         return Guarantee(self.table["epsilon"].max(), self.table["delta"].max())
 
@@ -89,22 +91,3 @@ class Protections(Section):
                 lines.append(Row(site_name(site), [Cell(text) for text in (*texts, rounded_up(total))]))
         columns = ["ε of one model", "Noise multiplier", "Sample rate", "Steps", heading, "Models", "ε of all"]
         return Table("Site", columns, lines)
-
-    @property
-    def pooling(self) -> list[str]:
-        return self.view.arms_where(lambda arm: arm.method.is_pooled)
-
-    @property
-    def passing_models(self) -> list[str]:
-        return self.view.arms_where(lambda arm: arm.method.passes_models)
-
-    @property
-    def summing_by_site(self) -> list[str]:
-        """The arms whose totals have a row for each site, which no mask can hide."""
-        return self.view.arms_where(lambda arm: arm.model.sums_by_site and arm.method.takes_totals)
-
-    @property
-    def changing_sites(self) -> list[str]:
-        """The settings under which totals are taken over different sets of sites."""
-        partial = any(arm.method.samples_sites for arm in self.view.arms.values())
-        return ["leave_one_site_out"] * self.view.leaves_sites_out + ["participation below 1"] * partial

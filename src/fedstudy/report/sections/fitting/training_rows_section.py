@@ -2,35 +2,32 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
-from fedstudy.methods.method import ALL, Arm
+from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, groups_of, rows_of, site_row, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import count, percent, score
+from fedstudy.report.words import count, grouped, percent, score
 
 _WELL_MATCHED = 0.1  # the usual bound on a standardised difference
 _DIFFERENCE = "standardised_difference"
 _NO_DIFFERENCE = "No figure: a class has too few values, they do not vary, or a site hides its counts."
 
 
-@dataclass(frozen=True)
 class FilteredRows:
     """The counts before and after each step, for some arms that all trained on the same rows."""
 
-    view: View
-    arms: list[Arm]
-    figures: dict[tuple[str, str, str, str, str], tuple[float, float]]  # by site, step, item, level and statistic
-
-    @property
-    def title(self) -> str:
-        return self.view.named([arm.name for arm in self.arms])
+    def __init__(self, view: View, arms: list[str], rows: list[tuple[Any, ...]]) -> None:
+        self.view, self.title, self._arm = view, view.named(arms), view.arms[arms[0]]
+        # The keys are the site, step, item, level and statistic.
+        self.figures: dict[tuple[str, ...], tuple[float, ...]] = {row[:5]: row[5:] for row in rows}
+        self._sites = [site for site in dict.fromkeys(key[0] for key in self.figures) if site != ALL]
+        self._terms = [(key[2], key[3]) for key in self.figures if key[0] == ALL and key[4] == _DIFFERENCE]
 
     def sentences(self) -> Iterator[str]:
-        balance, detectors = self.arms[0].training.balance, self.arms[0].preprocess.outliers
+        balance, detectors = self._arm.training.balance, self._arm.preprocess.outliers
         if detectors:
             before, after = self._total("outliers")
             some = "a hidden number of training records"
@@ -77,9 +74,8 @@ class FilteredRows:
         rows = []
         for term in self._terms:
             overall = map(_difference, self.figures[ALL, "balance", *term, _DIFFERENCE])
-            rows.append(
-                Row(_term_name(*term), [*overall, self._largest({(site, *term): site for site in self._sites})])
-            )
+            largest = self._largest({(site, *term): site for site in self._sites})
+            rows.append(Row(_term_name(*term), [*overall, largest]))
         return Table("Matched on", ["Before", "After", "Largest at a site, after"], rows)
 
     def _largest(self, names: dict[tuple[str, str, str], str]) -> Cell:
@@ -101,27 +97,18 @@ class FilteredRows:
         before, after = zip(*each, strict=True)
         return sum(before), sum(after)
 
-    @cached_property
-    def _sites(self) -> list[str]:
-        return [site for site in dict.fromkeys(key[0] for key in self.figures) if site != ALL]
-
-    @cached_property
-    def _terms(self) -> list[tuple[str, str]]:
-        return [key[2:4] for key in self.figures if key[0] == ALL and key[4] == _DIFFERENCE]
-
 
 class TrainingRows(Section):
     id, heading, reads = "training-rows", "Training rows", "training_rows"
     well_matched = _WELL_MATCHED
 
     def groups(self) -> list[FilteredRows]:
-        groups: dict[str, FilteredRows] = {}
-        for (name,), own in groups_of(self.table, "method").items():
-            arm = self.view.arms[name]
-            rows = rows_of(own, "site", "step", "item", "level", "statistic", "before", "after")
-            same = repr((arm.training.balance, arm.preprocess.outliers, rows))
-            groups.setdefault(same, FilteredRows(self.view, [], {row[:5]: row[5:] for row in rows})).arms.append(arm)
-        return list(groups.values())
+        columns, arms = ("site", "step", "item", "level", "statistic", "before", "after"), self.view.arms
+        rows = {arm: rows_of(own, *columns) for (arm,), own in groups_of(self.table, "method").items()}
+        alike = grouped(
+            (repr((arms[arm].training.balance, arms[arm].preprocess.outliers, own)), arm) for arm, own in rows.items()
+        )
+        return [FilteredRows(self.view, names, rows[names[0]]) for names in alike.values()]
 
 
 def _term_name(item: str, level: str) -> str:

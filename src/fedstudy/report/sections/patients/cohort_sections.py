@@ -9,7 +9,7 @@ from fedstudy.evaluation.cohort.number_figures import LEAST_FOR_QUARTILES, QUART
 from fedstudy.methods.method import ALL
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
-from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of, site_row, undefined
+from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
 from fedstudy.report.words import count, grouped, measured, percent, site_name
 from fedstudy.results.run_record import LEAST_IMAGES, LEAST_PER_PARAMETER
@@ -29,12 +29,10 @@ _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 
 
 class TableOne(Section):
-    id, heading, reads = "table-1", "Table 1: the patients", "cohort"
+    id, heading = "table-1", "Table 1: the patients"
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        rows = rows_of(self.table, "site", "section", "item", "level", "statistic", "value")
-        self._values: dict[tuple[str, ...], float] = {row[:-1]: row[-1] for row in rows}
         sites, columns = list(view.record.sites), list(view.schema.columns)
         self._sites = [ALL, *sites] if len(sites) > 1 else sites
         self._features = columns[: _MOST_ENTRIES // len(self._sites)]
@@ -42,10 +40,10 @@ class TableOne(Section):
         self.features_folded = len(self._features[_FEATURES_SHOWN:])
 
     def _records(self, site: str) -> float:
-        return self._values[site, "flow", "included", "", "records"]
+        return self.view.cohort[site, "flow", "included", "", "records"]
 
     def _figure(self, site: str, name: str, statistic: str) -> float | None:
-        return self._values.get((site, "feature", name, "", statistic))
+        return self.view.cohort.get((site, "feature", name, "", statistic))
 
     def first(self) -> list[Table]:
         """Returns the rows of the outcome and the first features, a few sites to a table."""
@@ -71,17 +69,17 @@ class TableOne(Section):
         else:
             yield Row("Mean (SD)", [self._mean(site, name) for site in self._sites], "inner")
             yield Row("Median (quartiles)", [self._median(site, name) for site in self._sites], "inner")
-        gaps = {site: self._values[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
+        gaps = {site: self.view.cohort[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
         if gaps[ALL]:
             cells = [self._share(site, gaps[site], self._records(site)) for site in self._sites]
             yield Row("Missing", cells, "inner quiet")
 
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
-        counts = {site: [self._values[site, section, item, level, "count"] for level in levels] for site in self._sites}
-        gaps = {site: self._values.get((site, section, item, "", "missing"), 0) for site in counts}
-        recorded = {site: self._records(site) - gaps[site] for site in counts}
-        for at, level in enumerate(levels):
-            yield Row(level, [self._share(site, counts[site][at], recorded[site]) for site in counts], "inner")
+        values, sites = self.view.cohort, self._sites
+        recorded = {site: self._records(site) - values.get((site, section, item, "", "missing"), 0) for site in sites}
+        for level in levels:
+            cells = [self._share(site, values[site, section, item, level, "count"], recorded[site]) for site in sites]
+            yield Row(level, cells, "inner")
 
     def _share(self, site: str, part: float, whole: float) -> Cell:
         if math.isnan(part) or math.isnan(whole):
@@ -115,18 +113,17 @@ class TableOne(Section):
 
 
 class PatientFlow(Section):
-    id, heading, reads = "flow", "Patient flow", "cohort"
+    id, heading = "flow", "Patient flow"
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        rows = rows_of(self.table[self.table["section"] == "flow"], "site", "item", "statistic", "value")
-        self._counts: dict[tuple[str, ...], float] = {row[:-1]: row[-1] for row in rows}
         self.patients = self.count("included", unit="patients")
         self.has_repeats = self.count("included") > self.patients  # some patients have several records
 
     def count(self, step: str, site: str = ALL, unit: str = "records") -> float:
         """Returns NaN where a site hides it. The reasons for leaving out an image are written only where they occur."""
-        return self._counts.get((site, step, unit), 0) if step in REASONS else self._counts[site, step, unit]
+        key = site, "flow", step, "", unit
+        return self.view.cohort.get(key, 0) if step in REASONS else self.view.cohort[key]
 
     def exclusions(self) -> dict[str, float]:
         return {words: self.count(reason) for reason, words in _REASONS.items() if self.count(reason)}
