@@ -47,12 +47,12 @@ _STYLE = {
     "lines.linewidth": 1.3,
     "lines.markersize": 4.5,
 }
-_LETTER = 5.2  # points: a generous mean width
+_LETTER = 5.2  # a letter's mean width in points, on the generous side
 
 
 @dataclass(frozen=True)
 class Picture:
-    name: str  # of its file, without the suffix
+    name: str  # its file's name, without the suffix
     title: str
     caption: str
     svg: bytes

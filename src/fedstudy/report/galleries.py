@@ -10,7 +10,7 @@ from fedstudy.files import write_whole
 from fedstudy.report.templating import render
 
 PAGE = "pictures.html"
-MOST_EXPLAINED = 100  # images on the page of `fedstudy explain`
+MOST_EXPLAINED = 100  # the page of `fedstudy explain` shows no more images than this
 
 
 class Shown(NamedTuple):

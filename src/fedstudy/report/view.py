@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from fedstudy.data.modalities import REASONS
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
 from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import named_folder
@@ -138,6 +139,16 @@ class View:
         """The values of cohort.csv, by site, section, item, level and statistic."""
         rows = rows_of(self.tables.cohort, "site", "section", "item", "level", "statistic", "value")
         return {row[:-1]: row[-1] for row in rows}
+
+    def flow(self, step: str, site: str = ALL, unit: str = "records") -> float:
+        """Returns a count of the patient flow, or NaN where a site hides it. Only images have REASONS for exclusion."""
+        key = site, "flow", step, "", unit
+        return self.cohort.get(key, 0) if step in REASONS else self.cohort[key]
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some patients have several records."""
+        return self.flow("included") > self.flow("included", unit="patients")
 
     @cached_property
     def curated(self) -> Curated:

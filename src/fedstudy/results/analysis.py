@@ -98,9 +98,9 @@ class Analysis:
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
         # Nothing else shows it, so models are not taken for the same where a site withholds or rounds its loss.
         behind = self.summary.counted if site == MEAN else [site]
-        same_model = all(self.summary.sites[one].withheld == Withheld.NOTHING for one in behind) and not any(
-            (np.abs(loss.values) > 1e-8).any() for one in behind for loss in differences("loss", one)
-        )
+        losses = (loss.values for one in behind for loss in differences("loss", one))
+        exact = all(self.summary.sites[one].withheld == Withheld.NOTHING for one in behind)
+        same_model = exact and not any((np.abs(loss) > 1e-8).any() for loss in losses)
         found = self.estimate(differences(self.variant.evaluation.metric))
         short = {one for one, other in permutations((arm, reference)) if self._cut_short(site, one, other)}
         return Contrast(site, arm, reference, found, same_model, frozenset(short))

@@ -18,6 +18,7 @@ RECORD = "run.json"
 LEAST_PER_PARAMETER = 10
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
+FEW_EVENTS = "Cases are few"  # begins the notice of a study that has fewer
 
 
 class Notice(BaseModel):
@@ -103,7 +104,7 @@ class RunRecord(BaseModel):
     limits: dict[str, Limits] = {}  # by variant: the strictest of the real sites' policies
     audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm
-    digests: Digests = {}  # of every table and model that was written, once the run is complete
+    digests: Digests = {}  # a complete run has one for each table and model file that it wrote
 
     @property
     def version(self) -> str:

@@ -11,7 +11,7 @@ from fedstudy.methods.method import Fitted, Run
 from fedstudy.results.site_summary import SiteSummary
 
 MOST_SITES = 12
-MOST_TRIALS = 10  # in which the same scan is explained
+MOST_TRIALS = 10  # the same scan is explained in no more trials than this
 
 
 def draw_samples(summary: SiteSummary, federation: Federation) -> None:

@@ -24,7 +24,7 @@ _TREAT_ALL: dict[str, Any] = {"color": "#b4bbc4", "linewidth": 2.6}
 _TREAT_NONE: dict[str, Any] = {"color": canvas.GREY, "linewidth": 0.6}
 
 _Panel = tuple[str, pd.DataFrame]  # its title, and its rows of curves.csv
-_Styles = dict[str, dict[str, Any]]  # by arm, of only those that are drawn
+_Styles = dict[str, dict[str, Any]]  # the line style of each arm that is drawn
 
 
 class _Curves(Section, ABC):

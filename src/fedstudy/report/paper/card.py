@@ -12,7 +12,7 @@ from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View
 from fedstudy.report.words import joined, site_name
-from fedstudy.runner.planning.sample_size import FEW_EVENTS
+from fedstudy.results.run_record import FEW_EVENTS
 from fedstudy.study.study import MEAN
 
 CARD = "card.html"

@@ -1,5 +1,6 @@
 """The sections that close the page: the checklist, what the authors wrote, and what the folder holds."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,9 +29,8 @@ class Answer(NamedTuple):
 
 def written(about: Mapping[str, str], key: str) -> str:
     """Returns what [about] says under a key, or under a variant of it such as ethics_approval or aims."""
-    names = {name: name.casefold().replace("-", "_").replace(" ", "_") for name in about}
-    exact = [name for name, plain in names.items() if plain in (key, f"{key}s", f"{key}_approval")]
-    return about[exact[0]].strip() if exact else ""
+    keys = key, f"{key}s", f"{key}_approval"
+    return next((text.strip() for name, text in about.items() if re.sub("[- ]", "_", name.casefold()) in keys), "")
 
 
 class ChecklistAnswers(StudySection):
@@ -148,7 +148,7 @@ class Facts(Methods):
         )
 
     def disjoint(self) -> str:
-        if self.view.schema.patient or PatientFlow(self.view).has_repeats:
+        if self.view.schema.patient or self.view.has_repeats:
             return "The patient."
         return Lacking("The image: no two shared a patient id. Say whether a patient can have several.")
 

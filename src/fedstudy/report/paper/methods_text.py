@@ -50,12 +50,12 @@ class Methods(Section):
         return f"Patients of one source were dealt at random to {sites}, {how}.{shift}"
 
     def records(self) -> str:
-        flow = PatientFlow(self.view)
-        included, patients = count(flow.count("included")), count(flow.patients)
-        reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in flow.exclusions().items()]
+        view, excluded = self.view, PatientFlow(self.view).exclusions()
+        included, patients = count(view.flow("included")), count(view.flow("included", unit="patients"))
+        reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in excluded.items()]
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
-        whose = "each taken to be of a different patient" if included == patients else f"of {patients} patients"
-        whose = "one for each patient" if included == patients and self.view.schema.patient else whose
+        single = "one for each patient" if view.schema.patient else "each taken to be of a different patient"
+        whose = f"of {patients} patients" if view.has_repeats else single
         return f"The analysis included {included} records, {whose}.{left_out}"
 
     def outcome(self) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedstudy.arrays import State, ratio
-from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.filtered_rows import MANY_OUTLIERS, matched_terms
 from fedstudy.evaluation.scoring.scores import added, defined_mean
 from fedstudy.methods.method import ALL, Arm
@@ -17,17 +16,13 @@ from fedstudy.results.tables.result_table import SITE_COUNTS, ResultTable, Rows
 _DIFFERENCES = ("before", "after")
 
 
-def _training_rows(analysis: Analysis) -> Rows:
-    for arm, result in analysis.results.items():
-        yield from _arm_rows(analysis.variant.arms[arm], analysis.variant.schema, result.filtered)
-
-
-def _arm_rows(arm: Arm, schema: Schema, sites: Mapping[str, State]) -> Rows:
+def _arm_rows(analysis: Analysis, method: str) -> Rows:
+    arm, schema, sites = analysis.variant.arms[method], analysis.variant.schema, analysis.results[method].filtered
     balance = arm.training.balance
     counts = [("outliers", "records", "split", "curated")] if arm.preprocess.outliers else []
     counts += [("balance", "records", "curated", "balanced")] if balance else []
     counts += [("balance", "distinct_records", "curated", "distinct")] if balance else []
-    for site, figures in (dict(sites) | ({ALL: _overall(sites)} if sites else {})).items():
+    for site, figures in (sites | ({ALL: _overall(sites)} if sites else {})).items():
         means = {name: defined_mean(values.astype(np.float64)) for name, values in figures.items()}
         for step, statistic, before, after in counts:
             for at, name in enumerate(schema.outcome.strata):
@@ -76,6 +71,6 @@ TRAINING_ROWS = ResultTable(
         Column("before", float, "The value before the step."),
         Column("after", float, "The value after it."),
     ],
-    _training_rows,
+    lambda analysis: (row for arm in analysis.results for row in _arm_rows(analysis, arm)),
     SITE_COUNTS,
 )

@@ -70,10 +70,8 @@ class _Screen:
         self._batches = batches(summary, arm) + [[FINAL_FIT]] * summary.variant.evaluation.final_fit
         # Whether it has a preprocessing of its own that is fitted on all sites' rows.
         self._shared = (arm.method.takes_totals or arm.method.is_pooled) and not arm.method.has_votes
-        least, count = self._pipeline.least_at_a_site, arm.rules.min_count
-        self._needs = (
-            f"{least} training patients, {count} of each class that it holds, and {count} set aside if any are"
-        )
+        least, few = self._pipeline.least_at_a_site, arm.rules.min_count
+        self._needs = f"{least} training patients, {few} of each class that it holds, and {few} set aside if any are"
         # Arms that prepare their rows alike get the same answers, so only the first of them asks the sites.
         self._first = known.setdefault((arm.preparation(), self._shared, least), self)
 

@@ -6,11 +6,9 @@ import numpy as np
 
 from fedstudy.data.records import Part
 from fedstudy.problems import counted, listing
-from fedstudy.results.run_record import LEAST_PER_PARAMETER, SampleSize
+from fedstudy.results.run_record import FEW_EVENTS, LEAST_PER_PARAMETER, SampleSize
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.planning.starts import too_small
-
-FEW_EVENTS = "Cases are few"
 
 
 def sample_size(summary: SiteSummary) -> SampleSize:

@@ -94,10 +94,8 @@ class Simulation:
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
             for name, cohort in self._cohorts.items()
         }
-        sites = {
-            name: ServingSite(name, held, terms, Store(stores / folder_name(name))) for name, held in splits.items()
-        }
         pooled = Pool([splits[name] for name in places], variant.evaluation, terms.seed)
+        sites = {name: ServingSite(name, own, terms, Store(stores / folder_name(name))) for name, own in splits.items()}
         pool = ServingSite(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
         return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})

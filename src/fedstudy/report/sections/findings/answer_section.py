@@ -11,7 +11,7 @@ from fedstudy.report.view import View
 from fedstudy.report.words import grouped, signed, site_name
 from fedstudy.study.study import MEAN
 
-_MOST_SITES = 3  # that get a column in the ranking
+_MOST_SITES = 3  # with more sites, the ranking shows only the overall result
 
 
 class Answers(Section):

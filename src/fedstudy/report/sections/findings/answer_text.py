@@ -153,11 +153,9 @@ def _certainty(view: View, one: Comparison) -> str:
         real = f" It is unlikely to be chance ({p}), but it is small." if one.p_adjusted < ALPHA else ""
         return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
     if one.verdict != "unclear":
-        small = one.low < width and one.high > -width
         change = "gain" if one.verdict == "better" else "shortfall"
-        return f"This is unlikely to be chance ({p})" + (
-            f", though the true {change} may lie inside {margin}." if small else "."
-        )
+        though = f", though the true {change} may lie inside {margin}" if one.low < width and one.high > -width else ""
+        return f"This is unlikely to be chance ({p}){though}."
     if one.low > 0 or one.high < 0:
         if one.p >= ALPHA:
             return f"The interval excludes 0, but the test does not rule out chance ({p})."

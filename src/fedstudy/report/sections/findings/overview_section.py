@@ -19,10 +19,6 @@ _VARIED = "simulate.sites="
 class Overview(StudySection):
     id = "overview"
 
-    def __init__(self, views: list[View]) -> None:
-        super().__init__(views)
-        self.heading = f"The answer in each of {len(views)} variants"
-
     @property
     def applies(self) -> bool:
         return len(self.views) > 1

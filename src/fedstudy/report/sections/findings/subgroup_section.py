@@ -13,7 +13,7 @@ from fedstudy.report.words import count, grouped, interval, score, sentence
 from fedstudy.results.tables.subgroup_table import FEW
 from fedstudy.study.study import MEAN
 
-_MOST_ARMS = 6  # in the figure
+_MOST_ARMS = 6  # the figure shows only the best arms
 
 
 class Found(NamedTuple):

@@ -40,7 +40,7 @@ class Weight(NamedTuple):
 
 class Biomarkers(Section):
     id, heading, reads = "biomarkers", "Biomarkers", "importance"
-    most_columns = 25  # in a table
+    most_columns = 25  # a table lists only the most important columns
 
     @cached_property
     def weights(self) -> dict[str, dict[str, list[Weight]]]:

@@ -35,12 +35,10 @@ class TableOne(Section):
         super().__init__(view)
         sites, columns = list(view.record.sites), list(view.schema.columns)
         self._sites = [ALL, *sites] if len(sites) > 1 else sites
+        self._records = {site: view.flow("included", site) for site in self._sites}
         self._features = columns[: _MOST_ENTRIES // len(self._sites)]
         self.features_left_out = len(columns) - len(self._features)
         self.features_folded = len(self._features[_FEATURES_SHOWN:])
-
-    def _records(self, site: str) -> float:
-        return self.view.cohort[site, "flow", "included", "", "records"]
 
     def _figure(self, site: str, name: str, statistic: str) -> float | None:
         return self.view.cohort.get((site, "feature", name, "", statistic))
@@ -49,7 +47,7 @@ class TableOne(Section):
         """Returns the rows of the outcome and the first features, a few sites to a table."""
         label = self.view.outcome.label
         rows = [
-            Row("Records", [Cell(count(self._records(site))) for site in self._sites], "total"),
+            Row("Records", [Cell(count(self._records[site])) for site in self._sites], "total"),
             Row(f"Outcome ({label})", []),
             *self._levels("label", label, self.view.outcome.strata),
         ]
@@ -71,12 +69,12 @@ class TableOne(Section):
             yield Row("Median (quartiles)", [self._median(site, name) for site in self._sites], "inner")
         gaps = {site: self.view.cohort[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
         if gaps[ALL]:
-            cells = [self._share(site, gaps[site], self._records(site)) for site in self._sites]
+            cells = [self._share(site, gaps[site], self._records[site]) for site in self._sites]
             yield Row("Missing", cells, "inner quiet")
 
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
         values, sites = self.view.cohort, self._sites
-        recorded = {site: self._records(site) - values.get((site, section, item, "", "missing"), 0) for site in sites}
+        recorded = {site: self._records[site] - values.get((site, section, item, "", "missing"), 0) for site in sites}
         for level in levels:
             cells = [self._share(site, values[site, section, item, level, "count"], recorded[site]) for site in sites]
             yield Row(level, cells, "inner")
@@ -106,52 +104,36 @@ class TableOne(Section):
         return self._no_figure(site, name)
 
     def _no_figure(self, site: str, name: str) -> Cell:
-        return self._nothing(site) if self._figure(site, name, "missing") == self._records(site) else HIDDEN
+        return self._nothing(site) if self._figure(site, name, "missing") == self._records[site] else HIDDEN
 
     def _nothing(self, site: str) -> Cell:
-        return undefined("No value is recorded." if self._records(site) else "The site has no records.")
+        return undefined("No value is recorded." if self._records[site] else "The site has no records.")
 
 
 class PatientFlow(Section):
     id, heading = "flow", "Patient flow"
 
-    def __init__(self, view: View) -> None:
-        super().__init__(view)
-        self.patients = self.count("included", unit="patients")
-        self.has_repeats = self.count("included") > self.patients  # some patients have several records
-
-    def count(self, step: str, site: str = ALL, unit: str = "records") -> float:
-        """Returns NaN where a site hides it. The reasons for leaving out an image are written only where they occur."""
-        key = site, "flow", step, "", unit
-        return self.view.cohort.get(key, 0) if step in REASONS else self.view.cohort[key]
-
     def exclusions(self) -> dict[str, float]:
-        return {words: self.count(reason) for reason, words in _REASONS.items() if self.count(reason)}
+        return {words: records for reason, words in _REASONS.items() if (records := self.view.flow(reason))}
 
     def parts(self) -> dict[str, float]:
-        return {words: self.count(part) for part, words in _PARTS.items() if self.count(part)}
+        return {words: records for part, words in _PARTS.items() if (records := self.view.flow(part))}
 
     def by_site(self) -> Table:
-        steps = {"Read": ("read", "records")}
-        steps |= {words: (reason, "records") for reason, words in _REASONS.items() if self.count(reason)}
-        steps["Included"] = ("included", "records")
-        if self.count("included") != self.patients:
-            steps["Patients"] = ("included", "patients")
-        steps |= {words: (part, "records") for part, words in _PARTS.items() if self.count(part)}
+        view, steps = self.view, {"read": "Read", **_REASONS, "included": "Included"}
+        columns = {words: (step, "records") for step, words in steps.items() if step not in _REASONS or view.flow(step)}
+        columns |= {"Patients": ("included", "patients")} if view.has_repeats else {}
+        columns |= {words: (part, "records") for part, words in _PARTS.items() if view.flow(part)}
         rows = [
-            site_row(site, [count_cell(self.count(item, site, unit)) for item, unit in steps.values()])
-            for site in (*self.view.record.sites, ALL)
+            site_row(site, [count_cell(view.flow(step, site, unit)) for step, unit in columns.values()])
+            for site in (*view.record.sites, ALL)
         ]
-        return Table("Site", list(steps), rows)
+        return Table("Site", list(columns), rows)
 
 
 class EventCounts(Section):
     id, heading = "size", "Sample size"
     least_images, least_per_parameter = LEAST_IMAGES, LEAST_PER_PARAMETER
-
-    @property
-    def has_repeats(self) -> bool:
-        return PatientFlow(self.view).has_repeats
 
     def by_site(self) -> Table:
         size, rows = self.view.record.size, []
