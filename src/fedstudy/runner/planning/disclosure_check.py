@@ -125,7 +125,7 @@ class _Screen:
         if len(out) >= _MANY_SITES and sum(people[site] for site in out) > _MUCH * sum(people.values()):
             cause = (
                 f"A site's part of this arm can be seen by itself, so it needs {self._needs}. {listing(out)} would sit "
-                "out, and a model of the other sites would give wrong risks, since they are chosen by their results."
+                "out, and a model of the other sites would give wrong risks, since they are chosen by their outcomes."
             )
             yield Problem(f"methods.{self.arm.name}", cause, f"{_MASKED_INSTEAD} {_LOWER}")
 
