@@ -23,7 +23,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model, Predictor, Threshold
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
-from fedstudy.predict.model_upgrades import OldOrigin, scrubbed, upgraded
+from fedstudy.predict.model_upgrades import OldOrigin, scrubbed, upgraded, upgraded_settings
 from fedstudy.predict.triage import Spans, spans_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
@@ -136,9 +136,7 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
             raise StudyError(Problem(str(folder / CARD), "This was changed after the model was saved.", COPY_AGAIN))
         card = Card.model_validate(fields)
         require([card.plugin] if card.plugin else [])
-        # 0.1.0 did not dilate, whatever the weights.
-        former = {"dilated": False} if card.model["type"] == "resnet3d" else {}
-        model = model_kind(card.model["type"]).model_validate(former | card.model)
+        model = model_kind(card.model["type"]).model_validate(upgraded_settings(card.model))
         predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", COPY_AGAIN)) from None
