@@ -19,9 +19,10 @@ from fedstudy.federation.task import Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Fitted, Method, Run
 from fedstudy.methods.network.fedavg import FedAvg
-from fedstudy.models.model import Continuing, Model, Predictor
+from fedstudy.models.model import Continuing, Model
 from fedstudy.models.neural.mlp import Perceptron
 from fedstudy.models.neural.network import Network, Start, Trainer
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.outcomes.counts import Counts
 from fedstudy.outcomes.metric import Metric

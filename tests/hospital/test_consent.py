@@ -23,7 +23,7 @@ from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.passes import SumRows
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fit_pipeline import Summarise, fit_across
 from fedstudy.problems import RunError, StudyError
 

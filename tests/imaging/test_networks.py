@@ -32,9 +32,9 @@ from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
 from fedstudy.models.imaging.resnet3d import Resnet3d
 from fedstudy.models.imaging.timm_backbone import ALIASES
-from fedstudy.models.model import Predictor
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Start
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.training import Training
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import StudyError

@@ -13,8 +13,8 @@ from fedstudy.arrays import pick
 from fedstudy.data.records import Part
 from fedstudy.federation.wire import decode
 from fedstudy.methods.network.fedavg import TrainRound
-from fedstudy.models.model import ANYWHERE, Predictor
 from fedstudy.models.neural.mlp import Mlp
+from fedstudy.models.predictor import ANYWHERE, Predictor
 from fedstudy.problems import StudyError
 from fedstudy.study.catalogue import TASKS
 

@@ -27,9 +27,9 @@ from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.fedavg import TrainRound
 from fedstudy.methods.network.scaffold import ScaffoldRound
 from fedstudy.methods.network.site_training import SiteTraining
-from fedstudy.models.model import Predictor
 from fedstudy.models.neural import perceptron_trainer, private_trainer
 from fedstudy.models.neural.network import Network
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fit_pipeline import CountClasses, Summarise
 from fedstudy.problems import StudyError
 from fedstudy.results.run_record import read_record, write_record

@@ -14,7 +14,8 @@ from fedstudy.evaluation.scoring.scores import Held, added, opened
 from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums, Task
-from fedstudy.models.model import Model, Predictor, Recipe
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import Scored
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.bins import Singles

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, pick
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.bins import Singles

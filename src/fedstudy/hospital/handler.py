@@ -40,7 +40,7 @@ from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.predict.model_folder import save_model
 from fedstudy.problems import StudyError
 from fedstudy.report.galleries import write_pictures

@@ -20,8 +20,8 @@ from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts
-from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Network, Start
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.summed import Summable
 from fedstudy.preprocess.fit_pipeline import fit_at
 from fedstudy.problems import listing

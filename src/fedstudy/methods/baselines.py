@@ -6,7 +6,8 @@ from typing import ClassVar
 from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
 from fedstudy.models.class_shares import ClassShares
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fitted import StrataCounts
 
 

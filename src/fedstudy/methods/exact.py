@@ -8,7 +8,8 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.methods import passes, trees
 from fedstudy.methods.method import Arm, Fitted, Method, Run
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.summed import Summable, SummedModel
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem

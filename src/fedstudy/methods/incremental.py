@@ -14,7 +14,8 @@ from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights
 from fedstudy.methods.own_model import Borrowed
-from fedstudy.models.model import Continuing, Model, Predictor
+from fedstudy.models.model import Continuing, Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.balance import case_class
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted, listing, suggest

@@ -18,8 +18,9 @@ from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described
-from fedstudy.models.model import Continuing, Model, Predictor, Recipe
+from fedstudy.models.model import Continuing, Model
 from fedstudy.models.neural.network import Network
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.training import Training
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline

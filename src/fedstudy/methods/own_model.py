@@ -12,7 +12,8 @@ from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import rare_columns, stands_alone
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fit_pipeline import with_own_shares
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.pipeline import Pipeline

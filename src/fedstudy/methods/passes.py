@@ -14,7 +14,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Run, during
-from fedstudy.models.model import Predictor, Recipe
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import trials_in

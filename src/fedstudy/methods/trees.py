@@ -16,7 +16,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
 from fedstudy.methods.method import Arm, Run, during
-from fedstudy.models.model import Predictor, Recipe
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.trees import booster
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup

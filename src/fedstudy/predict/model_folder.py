@@ -20,7 +20,8 @@ from fedstudy.data.source import Source, SourceColumn
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
-from fedstudy.models.model import Model, Predictor, Threshold
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor, Threshold
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_upgrades import OldOrigin, scrubbed, upgraded, upgraded_settings

@@ -9,8 +9,9 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State, pick, stack
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
 from fedstudy.models.naive_bayes import NaiveBayes
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps import declared
 

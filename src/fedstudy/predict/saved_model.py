@@ -19,7 +19,8 @@ from fedstudy.data.readers.reader import read_unlabelled
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fedstudy.federation.wire import WireError, encode
 from fedstudy.files import write_whole
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.predict.model_folder import BASE, CARD, COPY_AGAIN, FORMAT, WEIGHTS, read_files, read_origin, write_card
 from fedstudy.predict.model_upgrades import is_old, scrubbed

@@ -12,7 +12,7 @@ from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.evaluation.scoring.subgroup_scores import LevelScores
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import ALL, Tally
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 
 
 class ArmResult(Message):

@@ -24,7 +24,7 @@ from fedstudy.files import folder_name
 from fedstudy.methods.alone import release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
 from fedstudy.methods.standing import standings
-from fedstudy.models.model import ANYWHERE, Predictor
+from fedstudy.models.predictor import ANYWHERE, Predictor
 from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.predict.digests import changed, digests_of
 from fedstudy.predict.model_folder import model_files, save_model

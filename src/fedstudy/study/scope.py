@@ -17,7 +17,7 @@ from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import stands_alone
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.study.catalogue import EXPLAINING_TASKS
 from fedstudy.study.duties import duties
 from fedstudy.study.study import Variant

@@ -11,7 +11,7 @@ from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import encode
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import Fitted, Run
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.runner.planning.plan import plan
 from fedstudy.study.study import Study
 

@@ -16,7 +16,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Recipe
+from fedstudy.models.predictor import Recipe
 from fedstudy.preprocess.balance import Balance, case_class
 from fedstudy.privacy.small_counts import any_small
 

@@ -25,7 +25,7 @@ from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.federation.wire import Message, encode
-from fedstudy.models.model import Recipe
+from fedstudy.models.predictor import Recipe
 from fedstudy.outcomes.counts import COARSE, FINE, Counts, Crowd, Marks, Scored
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small, patients_by_group

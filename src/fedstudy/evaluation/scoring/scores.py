@@ -17,7 +17,7 @@ from fedstudy.evaluation.scoring.influence import Scale, ScoredPatients, as_devi
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Predictor, Recipe
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import COARSE, Counts, Crowd, Marks, Scored
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.inputs import Inputs

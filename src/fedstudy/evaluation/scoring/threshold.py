@@ -12,7 +12,7 @@ from fedstudy.evaluation.scoring.score_histograms import CountScores
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.counts import FINE, Counts, shared_edge
 
 

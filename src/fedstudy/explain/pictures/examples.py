@@ -15,7 +15,7 @@ from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.files import folder_name
-from fedstudy.models.model import Recipe
+from fedstudy.models.predictor import Recipe
 from fedstudy.seeds import generator
 
 _PARTS = {Part.TEST: "test", Part.VALIDATION: "validation", Part.TRAIN: "training"}

@@ -17,7 +17,8 @@ from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.imaging.image_scoring import rows_at_once, scoring_module
-from fedstudy.models.model import Model, Predictor
+from fedstudy.models.model import Model
+from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.seeds import generator
 

@@ -7,7 +7,7 @@ from fedstudy.codes import code
 from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index, Position
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
-from fedstudy.models.model import Recipe
+from fedstudy.models.predictor import Recipe
 from fedstudy.preprocess.images.augment import Augment
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.seeds import generator

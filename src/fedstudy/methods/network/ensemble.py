@@ -23,8 +23,9 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import Alone, TrainAlone, release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run, Tally
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_problems
-from fedstudy.models.model import ANYWHERE, Model, Predictor
+from fedstudy.models.model import Model
 from fedstudy.models.neural.network import Network
+from fedstudy.models.predictor import ANYWHERE, Predictor
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted
 

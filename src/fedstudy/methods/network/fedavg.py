@@ -20,8 +20,8 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, du
 from fedstudy.methods.network.best import Best, extended, of_parts, part_of
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.standing import curve_parts, standings
-from fedstudy.models.model import Predictor
 from fedstudy.models.neural.network import Start
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.training import Training
 from fedstudy.outcomes.counts import FINE
 from fedstudy.preprocess.fitted import ScreenedStrata

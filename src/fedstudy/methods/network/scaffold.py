@@ -15,7 +15,7 @@ from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Run, network_of
 from fedstudy.methods.network.fedavg import FedAvg, ReviewRound, SumRound, TrainRound, by_trial
-from fedstudy.models.model import Predictor
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.training import Training
 from fedstudy.problems import Problem
 

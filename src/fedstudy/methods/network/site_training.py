@@ -15,9 +15,9 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import network_of
-from fedstudy.models.model import Predictor, Recipe
 from fedstudy.models.neural.network import Start, Trainer
 from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.settings import Settings

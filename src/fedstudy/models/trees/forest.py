@@ -8,7 +8,7 @@ import numpy as np
 
 from fedstudy.arrays import Array, Floats, State
 from fedstudy.federation.wire import Message
-from fedstudy.models.model import Recipe
+from fedstudy.models.predictor import Recipe
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.steps.bins import Bins
 

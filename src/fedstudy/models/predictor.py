@@ -1,0 +1,110 @@
+"""What an arm trains, and the weights that come of it."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import SerializeAsAny
+
+from fedstudy.arrays import Floats, Ints, State, pick
+from fedstudy.data.schema import Schema
+from fedstudy.federation.limits import Rules
+from fedstudy.federation.wire import Message
+from fedstudy.models.model import Model
+from fedstudy.models.training import Training
+from fedstudy.preprocess.fitted import prior_shift
+from fedstudy.preprocess.images.image_pipeline import pipeline_kind
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
+from fedstudy.privacy.budget import DifferentialPrivacy
+
+ANYWHERE = "anywhere"
+
+Threshold = float | Literal["youden"] | None
+
+
+class Recipe(Preprocessed):
+    """An arm without its method: the model, and how it is prepared and trained."""
+
+    model: SerializeAsAny[Model]
+    training: Training
+    threshold: Threshold
+    dp: DifferentialPrivacy | None = None
+    rules: Rules = Rules()
+    stage: int | None = None  # the stage of [select] in which it is a candidate
+
+    def pipeline(self, schema: Schema) -> Pipeline:
+        kind = pipeline_kind(schema)
+        return kind(schema, self.preprocess, self.training.balance, self.model.steps, self.dp is not None, self.rules)
+
+    def recipe_digest(self) -> str:
+        """Returns a key that is equal for arms that train alike, so that they can share work."""
+        return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()
+
+    def preparation(self) -> str:
+        """Returns a key that is equal for arms that have the same fitted preprocessing."""
+        balance, private = self.training.balance, self.dp is not None
+        parts = self.preprocess.digest(), balance and balance.digest(), self.model.preparation(), self.rules.digest()
+        return str((*parts, private))
+
+
+class Predictor(Message):
+    """A batch of trials' weights, which never travel without the preprocessing that they were trained behind."""
+
+    preprocessing: State
+    weights: State
+    chosen: State = {}  # holds `bars`, once a threshold has been chosen from rows
+    copies: list[State] = []  # an ensemble has these in place of `weights`
+    votes: State = {}  # [trial, copy], by a training site's place or for ANYWHERE
+
+    def with_weights(self, weights: State) -> "Predictor":
+        return self.model_copy(update={"weights": weights})
+
+    def of_trials(self, trials: slice | Ints) -> "Predictor":
+        states = {name: pick(state, trials) for name, state in self if name != "copies"}
+        return Predictor(**states, copies=[pick(copy, trials) for copy in self.copies])
+
+    def for_scoring(self, recipe: Recipe, schema: Schema) -> "Predictor":
+        """Keeps what sites need to test and explain it. From the fit's totals, a site could subtract its own part."""
+        return self.reduced(recipe.pipeline(schema), recipe.model.for_scoring)
+
+    def for_saving(self, recipe: Recipe, schema: Schema) -> "Predictor":
+        return self.reduced(recipe.pipeline(schema), recipe.model.for_saving)
+
+    def reduced(self, pipeline: Pipeline, keep: Callable[[State], State]) -> "Predictor":
+        """Keeps the preprocessing that prediction needs, and what `keep` leaves of each set of weights."""
+        return self.model_copy(
+            update={
+                "preprocessing": pipeline.saved(self.preprocessing),
+                "weights": self.weights and keep(self.weights),
+                "copies": list(map(keep, self.copies)),
+            }
+        )
+
+    def voters(self, place: int | None = None) -> list[tuple[State, Floats]]:
+        """Returns each set of weights, with its share [trial] of the logits."""
+        if not self.copies:
+            return [(self.weights, np.ones(len(self.shift)))]
+        return list(zip(self.copies, self.votes.get(str(place), self.votes[ANYWHERE]).T, strict=True))
+
+    def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
+        """Returns logits [trial, row, class], after any prior correction."""
+        each = (
+            model.scores(model.at_site(own, place), inputs) * vote[:, None, None] for own, vote in self.voters(place)
+        )
+        return sum(each, self.shift[:, None])
+
+    @property
+    def shift(self) -> Floats:
+        """The prior correction [trial, class], which is added to the logits."""
+        return prior_shift(self.preprocessing)
+
+    def bars(self, threshold: Threshold) -> Floats:
+        """Returns bars [trial, class]. The class whose logit is highest above its bar is predicted.
+
+        With no threshold given, the prior correction changes risks and no prediction.
+        """
+        if isinstance(threshold, float) and self.shift.shape[1] == 2:
+            return np.tile([0, np.log(threshold / (1 - threshold))], (len(self.shift), 1))
+        return self.chosen.get("bars", self.shift)
