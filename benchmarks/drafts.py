@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fedstudy.data.records import Part, Rows
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.runner.planning.plan import plan_file
 
 SHOWN = ["auroc", "brier", "calibration_slope", "calibration_intercept"]
@@ -47,7 +47,7 @@ def main():
         for command in (["init", *drafting, "--out", study], running):
             subprocess.run([sys.executable, "-m", "fedstudy", *command], check=True, stdout=subprocess.DEVNULL)
         print(f"Drafted and run in {time.perf_counter() - began:.0f} s. Over all test records:")
-        table = read_results(out).summary.query("site == 'all'").pivot(index="method", columns="metric", values="mean")
+        table = load_results(out).summary.query("site == 'all'").pivot(index="method", columns="metric", values="mean")
         plan = plan_file(study, {"evaluation.repeats": given.repeats})
         variant = plan.summaries[0].variant
         federation, _ = plan.simulations[0].open(variant, Path(name) / "sites")

@@ -1,7 +1,7 @@
 """Real sites without the network: each has a kit on disk, and all bytes go through its handler."""
 
 from fedstudy.hospital.handler import Handler
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.runner.variant_run import run_plan
@@ -38,7 +38,7 @@ class Hospitals(LocalKits):
 
     def run(self, *changes, out="deployed"):
         run_plan(self.plan(*changes), self.folder / out)
-        return read_results(self.folder / out)
+        return load_results(self.folder / out)
 
 
 def approximate_metrics(deployed):

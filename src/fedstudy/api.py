@@ -12,7 +12,7 @@ from fedstudy.federation.cancel import cancellable
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.problems import RunError
-from fedstudy.results.results_folder import Results, read_results
+from fedstudy.results.results_folder import Results, load_results
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
 from fedstudy.runner.planning.deployment import deployed
@@ -137,7 +137,7 @@ def run(
 
     from fedstudy.report.page import write_report  # slow to import, and a mistake in the study should be told at once
 
-    results = read_results(out)
+    results = load_results(out)
     write_report(results)
     watcher.tell(Finished(results))
     return results

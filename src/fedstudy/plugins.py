@@ -86,15 +86,21 @@ def require(recorded: Iterable[Plugin]) -> None:
         raise StudyError(*(error.problems[0] for error in errors))
 
 
+def stale(plugin: Plugin) -> str | None:
+    """Returns the other version of its package that this process has imported, if there is one."""
+    return loaded if (loaded := _imported.get(plugin.package)) != plugin.version else None
+
+
 def load(kind: Kind, name: str, base: type) -> Any:
     """Imports a plug-in, and returns its subclass of `base` or, for a metric, its instance. Raises StudyError."""
     plugin = find(kind, name)
     if (policy := _policy.get()) and plugin.package not in policy[0]:
         remedy = f'If you trust its code with the patients\' data, list "{plugin.package}" under plugins there.'
         raise plugin.error(f"is not allowed by {policy[1]}", remedy)
-    if _imported.setdefault(plugin.package, plugin.version) != plugin.version:
-        cause = f"was installed while this program had version {_imported[plugin.package]} loaded"
+    if loaded := stale(plugin):
+        cause = f"was installed while this program had version {loaded} loaded"
         raise plugin.error(cause, "Start the program again.")
+    _imported[plugin.package] = plugin.version
     try:
         found = installed()[plugin].load()
     except Exception as error:

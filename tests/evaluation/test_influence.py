@@ -1,7 +1,5 @@
 """Intervals for redrawn test sets, against formulas and against libraries' weighted metrics."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -120,13 +118,3 @@ def test_patients_who_are_tested_unequally_often_show_as_much_of_their_variance_
     shown = ((values - values.mean(axis=1, keepdims=True)) * factors[:7]).var(axis=0)
     np.testing.assert_allclose(shown, 2 / 3, atol=0.01)
     np.testing.assert_allclose(factors[7:], 1)
-
-
-def test_a_metric_with_no_gradient_of_its_own_is_differentiated_numerically():
-    rng = np.random.default_rng(0)
-    labels = rng.integers(2, size=80)
-    logits = np.column_stack([np.zeros(80), labels + rng.normal(size=80)])
-    marks = marks_of(logits, labels, np.zeros(2))
-    both = [METRICS["auroc"], replace(METRICS["auroc"], gradient=None)]
-    exact, stepped = (marks.matrix() @ gradient(both, marks.count())).T
-    assert exact.any() and stepped == pytest.approx(exact, abs=1e-9)

@@ -24,7 +24,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.hospital import ledger
 from fedstudy.hospital.log import audit
 from fedstudy.problems import StudyError
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.runner.planning.deployment import deployed
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.study.loading.load import load_study
@@ -106,7 +106,7 @@ def test_the_heart_study_with_trees_and_odds_ratios_gives_the_simulations_number
     simulated = train(whole)
     status, output = ended(run)
     assert status == 0 and "unavailable" in output, output
-    deployed = read_results(tmp_path / "deployed")
+    deployed = load_results(tmp_path / "deployed")
     # Switzerland has 8 controls, so it withholds what would show their risks, and its loss curves.
     assert_same_numbers(simulated, deployed, withheld=True)
     assert deployed.metrics.query("method == 'fedavg' and metric == 'auroc'")["value"].notna().all()
@@ -133,7 +133,7 @@ def imaging(consortium, folder, write, generate, source, size, policy, **changes
     finally:
         for site in sites:
             (consortium.kits[site] / "policy.toml").unlink()
-    deployed = read_results(folder / "deployed")
+    deployed = load_results(folder / "deployed")
     assert_same_numbers(simulated, deployed)
     at_hub = [path for home in (deployed.folder, consortium.folder) for path in home.rglob("*") if path.is_file()]
     telling = (MARKER.encode(), b"P007_", b"P007.nii", b"\x89PNG\r\n", b"image/png")
@@ -276,7 +276,7 @@ def test_killing_a_site_the_hub_and_the_run_ends_in_the_unbroken_numbers(consort
     run.start()
     unbroken = train(study, tmp_path / "unbroken")
     assert ended(run)[0] == 0, run.output()
-    assert_same_numbers(unbroken, read_results(tmp_path / "out"))
+    assert_same_numbers(unbroken, load_results(tmp_path / "out"))
     assert consortium.answered("ScaffoldRound") < 135
     assert all(
         entry.masked
@@ -297,7 +297,7 @@ def test_a_private_run_reports_opacus_epsilon_and_is_charged_once_despite_a_rest
     consortium.sites["cleveland"].end(signal.SIGKILL)
     consortium.sites["cleveland"].start()
     assert ended(run)[0] == 0, run.output()
-    spent, accountant = one(read_results(tmp_path / "out").privacy, site="cleveland"), RDPAccountant()
+    spent, accountant = one(load_results(tmp_path / "out").privacy, site="cleveland"), RDPAccountant()
     # 48 training rows are three batches of 16, in each of 20 epochs.
     accountant.history = [(spent["noise_multiplier"], 1 / 3, 60)]
     assert spent["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9) and spent["epsilon"] <= 3

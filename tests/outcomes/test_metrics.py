@@ -148,3 +148,8 @@ def test_curves_equal_scikit_learns():
     rows, expected, observed = curves(marks_of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
     reference = calibration_curve(labels, softmax(logits, axis=1)[:, 1], n_bins=10, strategy="quantile")
     np.testing.assert_allclose([observed / rows, expected / rows], reference)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_every_metric_declares_what_it_reads(classes):
+    assert {name: fault for name, metric in METRICS.items() if (fault := metric.fault(outcome_of(classes)))} == {}

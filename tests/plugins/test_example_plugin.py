@@ -232,3 +232,14 @@ def test_the_suites_catch_a_model_that_does_not_learn_and_a_model_or_method_that
         "test_the_one_value_of_a_nearly_constant_column_stays[peeking-centroids-guarded]",
         "test_no_patients_own_value_of_an_ordinary_column_leaves[exact-leaky]",
     }
+
+
+def test_a_site_that_is_upgraded_and_not_restarted_says_so(tmp_path, start, example, upgraded):
+    start(upgraded)
+    sites = Hospitals(tmp_path, policy=ALLOWED, **STUDY)
+    newer = fedstudy.load_study(sites.approve().study)
+    start(example)
+    fedstudy.load_study(sites.study)
+    sys.path[0] = str(upgraded)
+    with pytest.raises(StudyError, match="fedstudy-example, for which it must be restarted"):
+        plan_deployed(Deployment(newer, sites))

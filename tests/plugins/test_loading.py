@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from studies import write_study
+from studies import train, write_study
 
 from fedstudy import StudyError, load_study, plugins
 from fedstudy.models.neural.mlp import Mlp
@@ -88,3 +88,37 @@ def test_an_upgrade_under_a_running_program_is_not_taken_for_the_new_version(tmp
     sys.path[0] = str(upgraded)
     with pytest.raises(StudyError, match=r"1\.1 was installed while this program had version 1\.0 loaded"):
         load_study(tmp_path / "study.toml")
+
+
+METRIC = """
+from dataclasses import replace
+from fedstudy.outcomes.classes.class_metrics import METRICS
+Own = replace(METRICS["{like}"], {changes})
+"""
+
+
+@pytest.mark.parametrize(
+    ("like", "changes", "said"),
+    [
+        ("auroc", "needs_scores=False", "reads the histograms"),
+        ("auroc", "gradient=None", "reads the histograms"),
+        ("accuracy", "gradient=METRICS['auroc'].gradient", "nothing but the histograms"),
+        ("brier", "needs_risks=False", "reads the patients' risks"),
+        ("calibration_slope", "needs_risks=False", "reads the patients' risks"),
+    ],
+)
+def test_a_metric_that_reads_what_it_does_not_declare_is_refused(tmp_path, start, package, like, changes, said):
+    start(package("plugin_metric", METRIC.format(like=like, changes=changes), metrics={"own": "Own"}))
+    with pytest.raises(StudyError, match=said):
+        load_study(write_study(tmp_path, evaluation={"more_metrics": ["own"]}))
+
+
+def test_a_metric_that_mirrors_auroc_gets_its_intervals(tmp_path, start, package):
+    mirror = "direction=-1, compute=lambda counts: 1 - METRICS['auroc'].compute(counts), "
+    mirror += "gradient=lambda *given: [-side for side in METRICS['auroc'].gradient(*given)]"
+    start(package("plugin_metric", METRIC.format(like="auroc", changes=mirror), metrics={"own": "Own"}))
+    study = write_study(tmp_path, methods={"local": {}}, evaluation={"more_metrics": ["own"], "repeats": 3})
+    summary = train(study).summary.set_index(["metric", "site"])
+    assert "all" in summary.loc["own"].index
+    # Over several sites, each metric has its own 400 random draws.
+    assert summary.loc["own", "low"].tolist() == pytest.approx((1 - summary.loc["auroc", "high"]).tolist(), abs=0.005)

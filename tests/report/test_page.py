@@ -65,8 +65,8 @@ def test_rebuilding_gives_the_same_bytes_and_needs_no_torch(usual, tmp_path):
     copy = shutil.copytree(usual.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html", "figures"))
     (tmp_path / "matplotlibrc").write_text("font.size: 30\nsvg.fonttype: path\naxes.grid: True\n")
     script = (
-        "import sys, pathlib; from fedstudy.results.results_folder import read_results;"
-        "from fedstudy.report.page import write_report; write_report(read_results(pathlib.Path('copy')));"
+        "import sys, pathlib; from fedstudy.results.results_folder import load_results;"
+        "from fedstudy.report.page import write_report; write_report(load_results(pathlib.Path('copy')));"
         "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

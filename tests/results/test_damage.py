@@ -19,7 +19,7 @@ from fedstudy.files import folder_name
 from fedstudy.plugins import Plugin
 from fedstudy.predict.model_folder import model_files, read_files, write_card
 from fedstudy.predict.scrubbing import scrub
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
@@ -162,7 +162,7 @@ def test_a_finished_run_without_its_models_says_so_and_its_tables_still_open(unb
     shutil.rmtree(copy / "models")
     with pytest.raises(StudyError, match=r"missing or have changed: models/main/exact/model\.json"):
         run_plan(plan, copy)
-    assert_frame_equal(read_results(copy).summary, read_results(whole).summary)
+    assert_frame_equal(load_results(copy).summary, load_results(whole).summary)
 
 
 def test_a_table_that_has_lost_rows_is_refused_and_other_line_ends_are_not(unbroken, tmp_path):
@@ -170,10 +170,10 @@ def test_a_table_that_has_lost_rows_is_refused_and_other_line_ends_are_not(unbro
     for path in [*copy.rglob("*.csv"), *copy.rglob("*.json")]:
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     run_plan(unbroken[0], copy)
-    assert_frame_equal(read_results(copy).metrics, read_results(unbroken[1]).metrics)
+    assert_frame_equal(load_results(copy).metrics, load_results(unbroken[1]).metrics)
     (copy / "metrics.csv").write_text("".join((copy / "metrics.csv").read_text().splitlines(keepends=True)[:-1]))
     with pytest.raises(StudyError, match=r"metrics\.csv: This table is missing, or is no longer as fedstudy wrote it"):
-        read_results(copy)
+        load_results(copy)
 
 
 @pytest.mark.parametrize("other", ["exact", "scaffold"])
@@ -209,14 +209,14 @@ def test_old_results_open_once_scrubbed_and_their_models_then_have_digests(tmp_p
     with zipfile.ZipFile(TESTS / "stored/0.1.0.zip") as archive:
         archive.extractall(tmp_path)
     folder = tmp_path / "simulated"
-    before, done = read_results(folder).metrics, scrub(folder)
+    before, done = load_results(folder).metrics, scrub(folder)
     assert done.rewritten and not done.problems
     assert_frame_equal(train(tmp_path / "study.toml", folder).metrics, before)
     for model in done.rewritten:
         assert load_model(model).classes and json.loads((model / "model.json").read_text())["digests"]
     os.truncate(folder / "metrics.csv", (folder / "metrics.csv").stat().st_size - 3)
     with pytest.raises(StudyError, match=r"metrics\.csv"):
-        read_results(folder)
+        load_results(folder)
 
 
 LONG = "医" * 90

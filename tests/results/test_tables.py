@@ -12,7 +12,7 @@ from studies import arm, train, write_study
 from fedstudy import StudyError
 from fedstudy.predict.digests import digests_of
 from fedstudy.results import results_folder
-from fedstudy.results.results_folder import TABLES, read_results
+from fedstudy.results.results_folder import TABLES, load_results
 from fedstudy.results.run_record import read_record, write_record
 from fedstudy.results.tables.columns import METHOD, Column
 from fedstudy.results.tables.metric_tables import SUMMARY
@@ -41,7 +41,7 @@ def folder(study, tmp_path):
 
 
 def test_an_empty_table_is_not_written_and_reads_with_its_columns(folder):
-    results = read_results(folder)
+    results = load_results(folder)
     assert {path.stem for path in folder.glob("*.csv")} == {name for name, rows in results.tables.items() if len(rows)}
     assert (
         results.ensemble.empty
@@ -53,7 +53,7 @@ def test_an_empty_table_is_not_written_and_reads_with_its_columns(folder):
 
 
 def test_each_column_is_of_the_type_that_its_table_declares(folder):
-    results = read_results(folder)
+    results = load_results(folder)
     for table in TABLES:
         for name, column in table.header(["auroc"]).items():
             values = results.tables[table.name][name]
@@ -63,22 +63,22 @@ def test_each_column_is_of_the_type_that_its_table_declares(folder):
 
 def test_a_users_own_file_is_not_taken_for_a_table(folder):
     (folder / "ensemble.csv").write_text("method,site\nmine,mine\n", encoding="utf-8")
-    assert read_results(folder).ensemble.empty
+    assert load_results(folder).ensemble.empty
 
 
 def test_a_new_table_needs_only_an_entry_and_is_empty_in_older_folders(study, folder, tmp_path, monkeypatch):
     unfit = replace(TIMES, name="unfit", applies=lambda outcome: not outcome.has_threshold)
     monkeypatch.setattr(results_folder, "TABLES", (*TABLES, TIMES, unfit))
-    assert read_results(folder).times.empty
+    assert load_results(folder).times.empty
     results = train(study, tmp_path / "new")
     assert results.times["method"].tolist() == ["exact", "local"] and results.unfit.empty
 
 
 def test_a_new_column_is_missing_in_older_folders(folder, monkeypatch):
-    before = read_results(folder).summary
+    before = load_results(folder).summary
     wider = replace(SUMMARY, columns=[Column("remark", str, ""), *SUMMARY.columns, Column("median", float, "")])
     monkeypatch.setattr(results_folder, "TABLES", (wider,))
-    after = read_results(folder).summary
+    after = load_results(folder).summary
     assert (after["remark"] == "").all() and after["median"].isna().all()
     assert_frame_equal(after.drop(columns=["remark", "median"]), before)
 
@@ -90,7 +90,7 @@ def test_a_metric_that_is_unknown_here_is_read_and_one_that_the_folder_lacks_is_
     record = read_record(folder)
     record.digests |= digests_of(folder, [folder / "selection.csv"])
     write_record(folder, record)
-    selection = read_results(folder).selection
+    selection = load_results(folder).selection
     assert selection["test_lift"].item() == 2.5 and selection["test_brier"].isna().all()
 
 
@@ -99,4 +99,4 @@ def test_a_table_that_was_written_and_then_lost_is_reported(folder, tmp_path):
     for lost in (folder / "coefficients.csv", tmp_path / "old/simulated/ensemble.csv"):
         lost.unlink()
         with pytest.raises(StudyError, match=f"{lost.name}: This table is missing"):
-            read_results(lost.parent)
+            load_results(lost.parent)

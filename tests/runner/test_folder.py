@@ -5,7 +5,7 @@ import pytest
 from studies import arm, patients, train, write_study
 
 from fedstudy import StudyError
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.runner.claim import claimed
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.recording import new_record
@@ -76,10 +76,10 @@ def test_a_newer_format_or_a_lost_table_is_named(tmp_path):
     folder = train(write_study(tmp_path)).folder
     (folder / "summary.csv").write_text("edited")
     with pytest.raises(StudyError, match=r"summary\.csv"):
-        read_results(folder)
+        load_results(folder)
     (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(StudyError, match="Upgrade"):
-        read_results(folder)
+        load_results(folder)
 
 
 @pytest.mark.parametrize(

@@ -143,9 +143,9 @@ def run(
 def report(folder: Annotated[Path, Argument(metavar="DIR", help="A results folder.")]) -> None:
     """Rebuild the report of a finished run."""
     from fedstudy.report.page import write_report
-    from fedstudy.results.results_folder import read_results
+    from fedstudy.results.results_folder import load_results
 
-    write_report(read_results(folder))
+    write_report(load_results(folder))
     typer.echo(f"Report: {folder / 'report.html'}")
 
 

@@ -24,7 +24,7 @@ from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor, Threshold
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
-from fedstudy.predict.model_upgrades import OldOrigin, scrubbed, upgraded, upgraded_settings
+from fedstudy.predict.model_upgrades import OldOrigin, class_counts, scrubbed, upgraded, upgraded_settings
 from fedstudy.predict.triage import Spans, spans_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
@@ -172,5 +172,5 @@ def read_origin(folder: Path) -> Origin:
     if isinstance(found, Origin):
         return found
     card, model, _ = read_files(folder)
-    base, shares = scrubbed(card.pipeline, model, found.base), class_shares(found.base.preprocessing["classes"])
+    base, shares = scrubbed(card.pipeline, model, found.base), class_shares(class_counts(found.base))
     return Origin(base=base, class_shares=shares, fingerprints=found.fingerprints, splits=found.splits)

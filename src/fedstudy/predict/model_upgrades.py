@@ -38,6 +38,10 @@ def is_old(predictor: Predictor) -> bool:
     return "classes" in predictor.preprocessing
 
 
+def class_counts(predictor: Predictor) -> Floats:
+    return predictor.preprocessing["classes"]
+
+
 def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predictor:
     if not is_old(predictor):
         return predictor

@@ -71,9 +71,9 @@ def write_tables(folder: Path, analyses: Sequence[Analysis]) -> list[Path]:
     return written
 
 
-def read_results(folder: Path) -> Results:
-    """Reads the tables that run.json lists. Raises StudyError if one has been lost or changed since."""
-    record = read_record(folder)
+def load_results(folder: str | Path) -> Results:
+    """Reads a finished run's tables. Raises StudyError if one has been lost or changed since."""
+    record = read_record(folder := Path(folder))
     if record.status != "complete":
         remedy = "Repeat its `fedstudy run` command to resume it."
         raise StudyError(Problem(str(folder), "This run has not finished.", remedy))

@@ -122,4 +122,7 @@ def plugin_of(part: Model | Method) -> plugins.Plugin | None:
 def with_plugin_metrics(schema: Schema, names: Iterable[str]) -> Schema:
     """Returns the schema with these plug-ins' metrics after the built-in ones, in the order of their names."""
     added = {name: plugins.load("metric", name, Metric) for name in sorted(set(names) - set(schema.outcome.metrics))}
+    for name, metric in added.items():
+        if fault := metric.fault(schema.outcome):
+            raise plugins.find("metric", name).error(fault)
     return schema.with_metrics(added) if added else schema

@@ -16,7 +16,7 @@ from fedstudy.federation.remote import Request
 from fedstudy.federation.secure_sum import Mask
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import WireError, decode
-from fedstudy.results.results_folder import read_results
+from fedstudy.results.results_folder import load_results
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.runner.variant_run import run_plan
@@ -40,7 +40,7 @@ class Eavesdropper:
         self._line, self.heard = deployment.line, list[Heard]()
         self._kinds = {kind for variant in deployment.study.possible for kind in variant.tasks}
         run_plan(plan_deployed(replace(deployment, line=self)), out)
-        self.results = read_results(out)
+        self.results = load_results(out)
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         masked = []

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import tomlkit
 
-from fedstudy.results.results_folder import Results, read_results
+from fedstudy.results.results_folder import Results, load_results
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
 
@@ -86,4 +86,4 @@ def train(study: Path, out: Path | None = None, changes: Mapping[str, Any] | Non
     """Simulates the study, without spending time on a report."""
     out = out or study.parent / "out"
     run_plan(plan_file(study, changes or {}), out)
-    return read_results(out)
+    return load_results(out)

@@ -17,4 +17,5 @@ F2 = Metric(
     meaning="a mean of precision and recall in which a missed case weighs four times as much as a false alarm",
     compute=_f2,
     rests_on="cases",
+    direction=1,
 )

@@ -145,6 +145,9 @@ def approved_plugins(kit: Path, approval: Approval) -> Iterator[None]:
             now = next((other.version for other in plugins.installed() if other[:3] == one[:3]), "none")
             cause = f'"{approval.title}" was approved with {one}, and the version now installed is {now}. {_AGAIN}'
             raise RefusedError("plugin-version", cause, [f"{one.package}, of which it approved {one.version}"])
+        if loaded := plugins.stale(one):
+            cause = f"This site still has version {loaded} of {one.package} loaded. Start the site again."
+            raise RefusedError("plugin-version", cause, [f"{one.package}, for which it must be restarted"])
     with plugins.only({one.package for one in approval.plugins}, kit / policy.FILE):
         yield
 

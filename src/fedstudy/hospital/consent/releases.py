@@ -63,7 +63,7 @@ def _audience(kind: TaskKind, variant: Variant, name: str) -> str:
         total = f"the hub, only in a total over {LEAST_SITES} sites or more"
         if kind in AMONG_THREE:
             return total
-        return f"{total}, or where fewer add to it {own}" if sites >= LEAST_SITES else f"the hub, {own}"
+        return f"{total}. Among fewer sites, the hub sees it {own}" if sites >= LEAST_SITES else f"the hub, {own}"
     if arm:
         sites = len(variant.training_sites) - variant.evaluation.leave_one_site_out
         sites = arm.method.fewest_sites(sites) if kind.once is not Task.once else sites
@@ -80,6 +80,10 @@ def _models(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str]:
         yield from arm.disclosures(review.draft.approval.site)
         if arm.method.takes_totals and not arm.dp and (sums := arm.pipeline(variant.schema).discloses()):
             yield f"About {arm.name}: {sums}"
+    yield (
+        "If the site refuses a request, a code for the reason. It names a column if the values of "
+        f"{review.policy.min_count} patients or more do not fit the study. Seen by the hub."
+    )
     if not any(arm.method.passes_models for arm in arms):
         yield "No model that is trained here alone."
 
@@ -88,8 +92,10 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
     own, privacy = review.policy.limits, variant.privacy
     if own != Limits():
         yield (
-            f"Counts below {own.min_count} are hidden, with whatever would give them back. With under {own.min_rows} "
-            f"test patients, or under {own.min_count} of a class, this site shows no result of its own."
+            f"Counts of patients below {own.min_count} are hidden, with whatever would give them back. This site shows "
+            f"no result of its own if it has under {own.min_rows} test patients, or under {own.min_count} patients "
+            "of a class in all its data. Otherwise its test results leave, and they include how many test records of "
+            "each class were predicted rightly and wrongly, however few those are."
         )
     if own.min_count > 1:
         yield (

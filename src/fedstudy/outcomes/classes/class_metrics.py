@@ -99,8 +99,8 @@ def _calibration(name: str, meaning: str, compute: _OfHistograms, gradient: Grad
 def _mean_rate(rate: Rate, weighted: bool) -> Metric:
     name, compute = _RATES[rate], partial(_averaged, rate=rate, weighted=weighted)
     if weighted:
-        return Metric(f"weighted {name}", f"the classes' mean {name}, weighted by their sizes", compute, "all")
-    return Metric(f"macro {name}", f"the classes' mean {name}", compute, "rarest")
+        return Metric(f"weighted {name}", f"the classes' mean {name}, weighted by their sizes", compute, "all", 1)
+    return Metric(f"macro {name}", f"the classes' mean {name}", compute, "rarest", 1)
 
 
 def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], worst: float = 0) -> Metric:
@@ -126,6 +126,7 @@ METRICS: dict[str, Metric] = {
         "how well a model ranks patients by risk: 0.5 is chance and 1 is perfect",
         _of_curves(_auroc),
         "rarest",
+        1,
         needs_scores=True,
         overall="sites",
         gradient=_auroc_gradient,
@@ -135,6 +136,7 @@ METRICS: dict[str, Metric] = {
         "the precision of a model, averaged over all levels of recall: 1 is perfect",
         _auprc,
         "rarest",
+        1,
         needs_scores=True,
         gradient=_auprc_gradient,
     ),
@@ -146,16 +148,19 @@ METRICS: dict[str, Metric] = {
         "the share of each class that is recognised, averaged over the classes",
         lambda counts: _if_mixed(counts, _averaged(counts, "recall")),
         "rarest",
+        1,
     ),
-    "sensitivity": Metric("sensitivity", _FOUND, partial(_plain, rate="recall"), "cases"),
+    "sensitivity": Metric("sensitivity", _FOUND, partial(_plain, rate="recall"), "cases", 1),
     "specificity": Metric(
-        "specificity", "the share of non-cases that are cleared", partial(_plain, rate="specificity"), "controls"
+        "specificity", "the share of non-cases that are cleared", partial(_plain, rate="specificity"), "controls", 1
     ),
     "precision": Metric(
-        "precision", "the share of predicted cases that are cases", partial(_plain, rate="precision"), "flagged"
+        "precision", "the share of predicted cases that are cases", partial(_plain, rate="precision"), "flagged", 1
     ),
-    "recall": Metric("recall", _FOUND, partial(_plain, rate="recall"), "cases"),
-    "f1": Metric("F1", "the harmonic mean of precision and recall: 1 is perfect", partial(_plain, rate="f1"), "cases"),
+    "recall": Metric("recall", _FOUND, partial(_plain, rate="recall"), "cases", 1),
+    "f1": Metric(
+        "F1", "the harmonic mean of precision and recall: 1 is perfect", partial(_plain, rate="f1"), "cases", 1
+    ),
     "mcc": Metric(
         "MCC", "the correlation of predicted and true classes: 0 is chance and 1 is perfect", _mcc, "rarest", 1, (-1, 1)
     ),
