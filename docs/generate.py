@@ -112,7 +112,7 @@ print(summary.query("site == 'mean' and metric == 'auroc'"))
 ```
 
 A table with no rows has no file. Text that a spreadsheet would run as a formula is written with a leading `'`, which
-`fedstudy.Results` removes. Every table starts with `variant`. These columns mean the same wherever they are not
+`fedstudy.load_results` removes. Every table starts with `variant`. These columns mean the same wherever they are not
 described again:
 """
 

@@ -23,7 +23,6 @@ from studies import fedstudy, one, patients, rows, train, write_study
 import fedstudy as package
 from fedstudy.draft.demo.generated import write_phantoms, write_tiles
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.results.results_folder import read_results
 
 ROOT = Path(__file__).parent.parent
 ADMISSIONS = pd.read_csv(ROOT / "examples" / "data" / "admissions.csv")
@@ -59,7 +58,7 @@ def aurocs(results, site="mean"):
 
 def reported(folder):
     """The folder's results, once its report is seen to give each arm's AUROC."""
-    results, page = read_results(folder), (folder / "report.html").read_text(encoding="utf-8")
+    results, page = package.load_results(folder), (folder / "report.html").read_text(encoding="utf-8")
     assert [name for name, auroc in aurocs(results).items() if f"{auroc:.3f}" not in page] == []
     return results
 
@@ -204,7 +203,7 @@ def test_the_ensemble_pages_copies_vote_by_their_scores_and_a_new_site_joins(tmp
 @pytest.mark.slow
 def test_the_demo_learns_and_can_be_run_again(tmp_path):
     assert [fedstudy("demo", "table", "--out", tmp_path).returncode for _ in range(2)] == [0, 0]
-    assert_the_demo_helps_its_smallest_hospital(read_results(tmp_path))
+    assert_the_demo_helps_its_smallest_hospital(package.load_results(tmp_path))
 
 
 @pytest.mark.parametrize(("name", "changes"), [("registry", {"evaluation.repeats": 4}), ("scenarios", {})])
