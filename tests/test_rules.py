@@ -93,9 +93,9 @@ while name := requests.recv_bytes().decode():
             )
             sites, seen, kinds = Consortium(study), [], []
             sites.tap(lambda site, request, reply: (seen.append(reply), kinds.append(envelope(request)["kind"])))
-            experiment = Fitting(sites.summary, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
+            fitting = Fitting(sites.summary, sites.federation, sites.pool, sites.work, sites.work, lambda *_: 0)
             for arm in sites.variant.arms.values():
-                experiment.outcome(arm)
+                fitting.result(arm)
             assert not any(b"P000" in reply for reply in seen)
             return {
                 (kind, array.shape[1:])

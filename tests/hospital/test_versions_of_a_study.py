@@ -156,7 +156,7 @@ def test_a_later_default_of_a_candidate_is_not_covered(tmp_path):
     with (later / "version.py").open("a") as file:
         file.write('VERSION = "9.0.0"\n')
     assert '"A generated study": approved' in listed()
-    with (later / "models" / "boosting.py").open("a") as file:
+    with (later / "models" / "trees" / "boosting.py").open("a") as file:
         file.write('Boosting.model_fields["depth"].default = 11\nBoosting.model_rebuild(force=True)\n')
     said = listed()
     assert "no longer covered" in said and "chosen.exact.model.depth was" in said and "is now 11" in said
