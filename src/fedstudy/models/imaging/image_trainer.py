@@ -72,17 +72,17 @@ class _Learner:
         channels_last = self.module.layout != torch.contiguous_format
         return tensor.detach().movedim(1, -1) if channels_last and tensor.dim() > 3 else tensor
 
-    def losses(self, inputs: Inputs, class_weights: Floats, rng: np.random.Generator) -> Callable[[Ints], Tensor]:
-        """Returns a function from some rows to their weighted losses, which autograd can follow."""
+    def losses(self, inputs: Inputs, class_weights: Floats, rng: np.random.Generator) -> Callable[..., Tensor]:
+        """Returns a function from some rows to their weighted losses, divided by `among`, for autograd to follow."""
         assert inputs.pixels is not None
         module, training, trial, pixels = self.module, self._training, self._trial, inputs.pixels[self._trial]
         augmenting = (training.augment, rng) if training.augments and training.augment else None
         cached = embeddings(module, pixels) if self._cached else None
 
-        def of(rows: Ints) -> Tensor:
+        def of(rows: Ints, among: int = 1) -> Tensor:
             logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))
             labels = inputs.labels[trial, rows]
-            weights = torch.tensor(class_weights[trial, labels]).to(logits)
+            weights = torch.tensor(class_weights[trial, labels]).to(logits) / among
             return row_losses(logits, torch.tensor(labels, device=logits.device), training) * weights
 
         return of
@@ -128,10 +128,10 @@ class ImageTrainer:
                     stop_if_cancelled()
                     _forget_the_start(norms)
                     with _bearing_single_values(norms if len(rows) == 1 else []):
-                        loss = losses_of(rows).sum()
-                    torch.autograd.backward(loss / len(rows))
+                        loss = losses_of(rows, among=len(rows)).sum()
+                    torch.autograd.backward(loss)
                     learner.move(epoch)
-                    total += loss.item()
+                    total += loss.item() * len(rows)
             means[trial] = total / size
         return means
 
