@@ -9,11 +9,11 @@ from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.modalities import Explanation
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.withholding import Withheld, require_masks, withheld_at
+from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.evaluation.scoring.scores import Held, added, opened
 from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Federation, Release, Sums, Task
+from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import Scored
@@ -28,9 +28,7 @@ _ROUNDING = 1e-5
 _DIGITS = 3
 
 
-class _Explaining(Task[Sums]):
-    release: ClassVar[Release] = "sum"
-
+class _Explaining(MaskedTotal):
     @property
     def explains(self) -> set[Explanation]:
         return {"importance"}
@@ -40,10 +38,8 @@ class _Explaining(Task[Sums]):
         """One site's part is a figure about that site, as its metrics are."""
         return "summary"
 
-    def in_clear(self, site: Site) -> Sums:
-        if withheld_at(site, getattr(self, "trials", [])) == Withheld.RESULTS:
-            require_masks(site)
-        return self.run(site)
+    def safe_in_clear(self, site: Site) -> bool:
+        return withheld_at(site, getattr(self, "trials", [])) != Withheld.RESULTS
 
 
 class WeighColumns(_Explaining):

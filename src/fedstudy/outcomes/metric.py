@@ -42,7 +42,7 @@ class Metric:
         logits = rng.normal(size=(len(labels), strata)) + np.eye(strata)[labels]
         counts = Marks.of(layout, Scored(logits, labels, np.zeros(strata)), COARSE).count()
 
-        def reads(cells: slice = slice(0), grid: Floats = counts.grid) -> bool:
+        def reads(cells: slice, grid: Floats = counts.grid) -> bool:
             moved = counts.cells.copy()
             moved[cells] *= rng.uniform(0.2, 2, len(moved[cells]))
             after = self.compute(replace(counts, cells=moved, grid=grid))

@@ -52,12 +52,6 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
     return Withheld.RISKS if any_small(by_stratum, site.limits) else Withheld.NOTHING
 
 
-def require_masks(site: Site) -> None:
-    """Refuses, at a real site, a reply that is safe only as part of a masked total."""
-    if site.limits != Limits() and not site.rehearses:
-        raise RefusedError("unmasked")
-
-
 class MaskedTotal(Task[Sums]):
     """A sum that a real site sends only under a mask, unless `safe_in_clear` says otherwise."""
 
@@ -67,6 +61,6 @@ class MaskedTotal(Task[Sums]):
         return False
 
     def in_clear(self, site: Site) -> Sums:
-        if not self.safe_in_clear(site):
-            require_masks(site)
+        if site.limits != Limits() and not site.rehearses and not self.safe_in_clear(site):
+            raise RefusedError("unmasked")
         return self.run(site)
