@@ -47,14 +47,13 @@ def branching_on(texts):
     return found
 
 
-def test_only_the_class_outcome_and_the_class_models_read_the_classes():
+def test_only_the_outcomes_keys_read_the_classes():
     def reads(node):
         if isinstance(node, ast.Subscript):
             return is_text(node.slice, {"classes"})
         return isinstance(node, ast.Attribute) and node.attr == "classes" and isinstance(node.ctx, ast.Load)
 
-    class_models = "models/naive_bayes", "models/regression/logistic", "models/regression/coefficients"
-    assert files_with(reads, but=(*class_models, *UPGRADING, *USING)) == ["data/schema.py"]
+    assert files_with(reads, but=(*UPGRADING, *USING)) == ["data/outcome_keys.py"]
     assert templates_with(r"\.classes\b") == []
 
 

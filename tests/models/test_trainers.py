@@ -82,7 +82,7 @@ def test_the_loop_equals_a_textbook_pytorch_loop():
     for name, expected in network.state_dict().items():
         np.testing.assert_allclose(trainer.weights()[name][1], expected, atol=1e-5)
     scores = model.scores(trainer.weights(), inputs.features)[1]
-    np.testing.assert_allclose(scores[:, 1] - scores[:, 0], network(features)[:, 0].detach(), atol=1e-5)
+    np.testing.assert_allclose(scores[:, 0], network(features)[:, 0].detach(), atol=1e-5)
 
 
 def test_a_trainer_carries_on_exactly_where_another_stopped():

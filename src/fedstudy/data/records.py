@@ -61,6 +61,7 @@ class Parsed(_ByRow):
     parts: Ints | None = None  # the fixed split, as Part
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
     images: Objects | None = None  # of Image, or None where there is no label
+    values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time; NaN where there is no label
 
     def unusable(self) -> NDArray[np.str_]:
         """Returns the reader's reason to leave out each labelled row, or "" if it has none."""
@@ -74,7 +75,8 @@ class Parsed(_ByRow):
         Part and label come before the values, so a test row's values cannot move a training row.
         """
         digests = None if self.images is None else np.array([one.entry.digest for one in self.images.tolist()], "S64")
-        keys = (self.parts, self.labels, digests, *self.features.T, *self.faults.T)
+        values = () if self.values is None else self.values.T
+        keys = (self.parts, self.labels, *values, digests, *self.features.T, *self.faults.T)
         return [key for key in keys if key is not None]
 
 
@@ -88,6 +90,7 @@ class Records(_ByRow):
     patients: Ints  # rises with the row; equal for one patient's records
     parts: Ints | None
     images: Objects | None = None  # of Image
+    values: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -122,6 +125,7 @@ class Rows(_ByRow):
     groups: Ints  # which cross-fitting group the row's patient is in
     sites: Ints  # its site's place among the training sites
     images: Objects | None = None  # of Image
+    values: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,30 +1,26 @@
 """[data]: what the study means, in its own names. Every site sees this."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedstudy.arrays import Ints
-from fedstudy.codes import Spelling, distinct, distinct_codes
+from fedstudy.codes import Spelling, distinct_codes
 from fedstudy.data.modalities import MODALITIES, Kind, Modality
+from fedstudy.data.outcome_keys import OutcomeKeys, Range, rising
 from fedstudy.data.source import UNANSWERED
 from fedstudy.outcomes.classes.class_metrics import METRICS
-from fedstudy.outcomes.classes.class_outcome import ClassOutcome
-from fedstudy.outcomes.metric import Metric
-from fedstudy.outcomes.outcome import Outcome
 from fedstudy.settings import Settings
 
-MAX_CLASSES = 100
 MAX_LEVELS = 1_000
 MAX_COLUMNS = 10_000
 
 
 class Column(Settings):
     type: Literal["number", "category"]
-    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    range: Annotated[Range | None, AfterValidator(rising)] = None
     unit: str | None = None
     levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct_codes)] = []
     ordered: bool = False
@@ -34,13 +30,6 @@ class Column(Settings):
     def has_neighbours(self) -> bool:
         """Whether a level is most like those beside it, as in a grade or stage, even if no order is declared."""
         return self.ordered or all(re.search(r"\d|\b[IV]+[a-cA-C]?\b", level) for level in self.levels)
-
-    @field_validator("range")
-    @classmethod
-    def _rises(cls, bounds: list[float] | None) -> list[float] | None:
-        if bounds and bounds[0] >= bounds[1]:
-            raise ValueError("The lower bound is not below the upper one. Write [lowest, highest].")
-        return bounds
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:
@@ -53,17 +42,13 @@ class Column(Settings):
         return self
 
 
-class Schema(Settings):
+class Schema(OutcomeKeys):
     kind: Kind = "table"
-    label: str
-    classes: Annotated[list[Spelling], Field(min_length=2, max_length=MAX_CLASSES), AfterValidator(distinct)]
     patient: str | None = None
     split: str | None = None
     max_missing: Annotated[int, Field(ge=0)] | None = None
     drop_duplicates: bool = False
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]
-
-    _metrics: Mapping[str, Metric] = PrivateAttr(default_factory=lambda: METRICS)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,16 +92,6 @@ class Schema(Settings):
         """The reasons for which a site can leave a record out."""
         asked = {"no_label": True, "too_many_gaps": self.max_missing is not None, "duplicate": self.drop_duplicates}
         return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]
-
-    @property
-    def outcome(self) -> Outcome:
-        return ClassOutcome(self.label, self.classes, self._metrics)
-
-    def with_metrics(self, added: Mapping[str, Metric]) -> Self:
-        """Returns the same schema, whose outcome is also measured by these metrics from plug-ins."""
-        other = self.model_copy()
-        other._metrics = {**self._metrics, **added}
-        return other
 
     @property
     def numbers(self) -> list[int]:

@@ -10,6 +10,7 @@ from fedstudy.data.modalities import Explanation
 from fedstudy.settings import Settings
 
 LIME_SAMPLES = 1_000
+MAX_HORIZONS = 10
 
 
 class Explain(Settings):
@@ -38,7 +39,8 @@ class Subgroup(Settings):
 class Evaluation(Splitting):
     test_sites: list[Spelling] = []
     final_fit: bool = False
-    metric: str = "auroc"
+    metric: str = "auroc"  # a study that names none gets its outcome's first
+    horizons: Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=MAX_HORIZONS)] = []
     more_metrics: list[str] = []  # from plug-ins, to be measured beside the built-in ones
     reference: Annotated[list[str], Field(min_length=1)] | None = None
     margin: Annotated[float, Field(ge=0)] = 0.02
@@ -52,6 +54,16 @@ class Evaluation(Splitting):
         if given in (None, "youden") or (isinstance(given, float) and 0 < given < 1):
             return given
         raise ValueError('This is neither a risk nor a rule. Give a number between 0 and 1, or "youden".')
+
+    @field_validator("horizons", mode="before")
+    @classmethod
+    def _one_time_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, int | float) else given
+
+    @field_validator("horizons")
+    @classmethod
+    def _in_order(cls, horizons: list[float]) -> list[float]:
+        return sorted(set(horizons))
 
     @field_validator("more_metrics", "reference", "subgroups", mode="before")
     @classmethod

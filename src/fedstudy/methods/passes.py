@@ -49,7 +49,7 @@ class SumRows(Task[Sums]):
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
             drawn = partial(_secret_weights, site, self.trials[at], rows, fitted)
             weights = drawn if secret else partial(np.ones, len(rows))
-            shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, weights)
+            shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, weights, rows.values)
             sums.append(_model_of(recipe).summarise(pick(self.predictor.weights, at), shown))
         zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}
         return Sums(arrays=stack([zeros | trial for trial in sums]))
@@ -61,7 +61,8 @@ def _secret_weights(site: Site, trial: Trial, rows: Rows, fitted: State) -> Floa
     So no site's rows cancel when one run's total is taken from another's.
     """
     digest = hashlib.sha256()
-    for array in (rows.features, rows.labels, *(fitted[name] for name in sorted(fitted))):
+    values = [] if rows.values is None else [rows.values]
+    for array in (rows.features, rows.labels, *values, *(fitted[name] for name in sorted(fitted))):
         digest.update(array.tobytes())
     return site.rng(trial, "secret weights", digest.hexdigest()).uniform(0.25, 1.75, len(rows))
 

@@ -12,6 +12,7 @@ from fedstudy.arrays import Floats, Ints, State
 from fedstudy.data.modalities import Kind
 from fedstudy.models.described import Described
 from fedstudy.models.training import Training
+from fedstudy.outcomes.outcome import OutcomeKind
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import Preprocess
@@ -41,6 +42,7 @@ class Model(Described):
     """
 
     takes: ClassVar[Kind] = "table"
+    outcomes: ClassVar[tuple[OutcomeKind, ...]] = ("class",)  # those that it can learn
     takes_gaps: ClassVar[bool] = False  # its inputs may be NaN
     trains_in_rounds: ClassVar[bool] = False  # it learns by gradient steps, so all of [training] applies
     uses_class_weights: ClassVar[bool] = False
@@ -176,11 +178,9 @@ class Model(Described):
         return self.outputs(states, inputs.features)
 
     def scores(self, states: State, inputs: Inputs | NDArray[np.float32]) -> Floats:
-        """Returns logits [trial, row, class], with one for every class."""
+        """Returns the outputs [trial, row, output]. They are rounded, so that equal rows tie wherever they stand."""
         outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self.outputs(states, inputs)
-        # They are rounded, so that equal rows tie wherever they stand in the matrix.
-        logits = outputs.astype(np.float32).astype(np.float64)
-        return np.concatenate([np.zeros_like(logits), logits], axis=-1) if logits.shape[-1] == 1 else logits
+        return outputs.astype(np.float32).astype(np.float64)
 
 
 class Continuing(Model):

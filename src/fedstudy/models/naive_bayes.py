@@ -82,7 +82,7 @@ class NaiveBayes(SummedModel, Continuing):
         return 2 * width * classes, width + classes
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
-        classes, gaps = len(pipeline.schema.classes), np.full((1, len(pipeline.schema.columns)), np.nan)
+        classes, gaps = len(pipeline.schema.outcome.strata), np.full((1, len(pipeline.schema.columns)), np.nan)
         # Squares are taken about a typical row, since raw ones would cancel for large values.
         typical = np.nan_to_num(pipeline.apply(preprocessing, gaps)[0])
         zeros = np.zeros((classes, pipeline.width))

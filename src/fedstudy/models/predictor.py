@@ -13,7 +13,7 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
-from fedstudy.preprocess.fitted import prior_shift
+from fedstudy.preprocess.fitted import prior_shift, stretch_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
@@ -89,15 +89,18 @@ class Predictor(Message):
         return list(zip(self.copies, self.votes.get(str(place), self.votes[ANYWHERE]).T, strict=True))
 
     def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
-        """Returns logits [trial, row, class], after any prior correction."""
-        each = (
-            model.scores(model.at_site(own, place), inputs) * vote[:, None, None] for own, vote in self.voters(place)
-        )
-        return sum(each, self.shift[:, None])
+        """Returns logits [trial, row, `Outcome.width`], after the null model's shift or any prior correction."""
+        stretch, logits = stretch_of(self.preprocessing)[:, None], self.shift[:, None]
+        for own, vote in self.voters(place):
+            outputs = model.scores(model.at_site(own, place), inputs)
+            # Two classes may share one output, which is the second's.
+            outputs = np.pad(outputs, [(0, 0), (0, 0), (stretch.shape[-1] - outputs.shape[-1], 0)])
+            logits = logits + outputs * vote[:, None, None] * stretch
+        return logits
 
     @property
     def shift(self) -> Floats:
-        """The prior correction [trial, class], which is added to the logits."""
+        """The null model or the prior correction [trial, logit], which is added to the logits."""
         return prior_shift(self.preprocessing)
 
     def bars(self, threshold: Threshold) -> Floats:

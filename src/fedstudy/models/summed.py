@@ -18,6 +18,7 @@ class TrainingRows(NamedTuple):
     patients: Ints  # [row]
     sites: Ints  # [row]: its site's place among the training sites
     secret_weights: Callable[[], Floats]  # gives [row]: positive, with a mean of 1, and known to the site alone
+    values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time
 
 
 class Summable(Model):

@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, State
+from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.outcomes.counts import Counts, Layout, Marks, Scored
 from fedstudy.outcomes.metric import Metric
+
+OutcomeKind = Literal["class", "survival", "number", "count", "ordinal"]
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,11 @@ class Outcome(Layout):
     """An outcome is read from a column, sorts records into strata, and turns a model's outputs into predictions.
 
     A record's `labels` entry is the position of its stratum. Splits keep the strata in proportion, and the disclosure
-    rules hold each to `min_count` patients. Of two strata, the second holds the events.
+    rules hold each to `min_count` patients. Of two strata, the second holds the events. What else is known of a
+    record's outcome, such as a time, is in its `values`.
     """
+
+    kind: ClassVar[OutcomeKind]
 
     label: str  # the column that it is read from
     strata: list[str]
@@ -29,6 +34,20 @@ class Outcome(Layout):
     @abstractmethod
     def outputs(self) -> int:
         """How many numbers a model computes for each record."""
+
+    @property
+    def width(self) -> int:
+        """How many logits a predictor gives each record."""
+        return self.outputs
+
+    @property
+    def guarded(self) -> Mask:
+        """Marks the strata whose patients a model's sums would show, if they were few."""
+        return np.ones(len(self.strata), dtype=bool)
+
+    def stand_ins(self, learnt: Mask) -> Ints:
+        """Returns the stratum that each is trained as, if only those marked have enough patients. -1 leaves it out."""
+        return np.where(learnt, np.arange(len(learnt)), -1)
 
     @property
     @abstractmethod

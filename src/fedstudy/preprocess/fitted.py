@@ -6,6 +6,8 @@ The whole is a `State`, because each step adds its own arrays and a plug-in mode
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.federation.state import TypedState
 
@@ -63,5 +65,10 @@ class MergedLevels(TypedState):
 
 
 def prior_shift(fitted: State) -> Floats:
-    """Returns the correction [stratum] that is added to the logits. It is zero without balancing."""
+    """Returns what is added to the logits: the null model's, or for classes the correction for any balancing."""
     return fitted["shift"] if "shift" in fitted else 0 * StrataCounts.of(fitted).strata
+
+
+def stretch_of(fitted: State) -> Floats:
+    """Returns what a model's outputs are multiplied by before the shift: a number's SD, and otherwise 1."""
+    return fitted["stretch"] if "stretch" in fitted else np.ones_like(prior_shift(fitted))

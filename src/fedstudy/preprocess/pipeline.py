@@ -14,7 +14,7 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.fitted import Balancing, Scaling, ScreenedColumns, StrataCounts, prior_shift
-from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.inputs import Inputs, padded_values
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.row_filter import RowFilter
 from fedstudy.preprocess.screening import Screening, without_rare_strata
@@ -22,6 +22,7 @@ from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps import declared
 from fedstudy.preprocess.steps.correlated import KEPT, Correlated
 from fedstudy.preprocess.steps.encode import Count, TargetCodes, encoded, fill_of, one_hot, widths
+from fedstudy.preprocess.steps.null_model import declared_null_model, null_model_steps
 from fedstudy.preprocess.steps.quantiles import Bounds, Medians
 from fedstudy.preprocess.steps.scale import Moment, centre_and_factor, unbounded
 from fedstudy.problems import listing
@@ -30,7 +31,7 @@ from fedstudy.settings import Settings
 PATIENTS_A_PARAMETER = 3
 # The first are dropped once the steps are fitted. Only the second go into a saved model.
 _STATISTICS = {"recorded", "middle", "bounds", "moment_1", "moment_2", "few_gaps"}
-_SAVED = {"merged", "fill", "codes", "centre", "factor", "typical", "box"}
+_SAVED = {"merged", "fill", "codes", "centre", "factor", "typical", "box", "stretch"}
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,10 @@ class Pipeline:
         return self.least_patients if self.rules.moments_apart else self.rules.min_rows
 
     def steps(self) -> list[Step]:
-        """Returns the steps that decide the inputs, followed by the model's own."""
-        return [] if self.private else self.input_steps() + self.model_steps(self)
+        """Returns the steps that decide the inputs, then those of the null model, and then the model's own."""
+        if self.private:
+            return []
+        return self.input_steps() + null_model_steps(self.schema.outcome, self.rules) + self.model_steps(self)
 
     def input_steps(self) -> list[Step]:
         schema, settings, least = self.schema, self.settings, self.rules.min_count
@@ -111,7 +114,8 @@ class Pipeline:
 
     def unfitted(self) -> State:
         """Returns one trial's state before the first step."""
-        return declared.state(self.schema, self.settings) if self.settings.is_declared else {}
+        inputs = declared.state(self.schema, self.settings) if self.settings.is_declared else {}
+        return inputs | declared_null_model(self.schema.outcome)
 
     def finished(self, state: State) -> State:
         """Replaces the statistics in one trial's state by the `Scaling` that follows from them."""
@@ -167,7 +171,7 @@ class Pipeline:
         if self.balance:
             each = zip(row_filter.balanced(trials), rows, Balancing.of(fitted).balanced, strict=True)
             rows = (balanced if possible else curated for (balanced, _), curated, possible in each)
-        return (without_rare_strata(pick(fitted, at), own) for at, own in enumerate(rows))
+        return (without_rare_strata(self.schema.outcome, pick(fitted, at), own) for at, own in enumerate(rows))
 
     def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
         """Returns every row of one part as inputs to score."""
@@ -192,10 +196,12 @@ class Pipeline:
         sizes = np.array([len(rows) for rows in each()])
         features = np.zeros((len(sizes), sizes.max(), self.width), dtype=np.float32)
         labels, patients = np.zeros((2, *features.shape[:2]), dtype=np.int64)
+        values = []
         for at, rows in enumerate(each()):
+            values.append(rows.values)
             labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             features[at, : len(rows)] = self.apply(pick(fitted, at), rows.features, rows.groups if cross_fit else None)
-        return Inputs(features, labels, sizes, patients=patients)
+        return Inputs(features, labels, sizes, patients=patients, values=padded_values(values))
 
 
 def digest(fitted: State) -> bytes:

@@ -13,6 +13,7 @@ from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.state import TypedState
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import MergedLevels, ScreenedColumns, ScreenedStrata
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.rare import commonest, groups_of, homes, level_patients, merged, patients_by
@@ -73,7 +74,7 @@ class Screening:
         """Returns the decisions that follow from all sites' counts."""
         least, held = self.rules.min_count, counts.validation_strata
         # A site that keeps the rules alone has already checked its own strata.
-        learnt = (counts.strata >= least) | (counts.strata == 0) | self.rules.apart
+        learnt = (counts.strata >= least) | (counts.strata == 0) | self.rules.apart | ~self.schema.outcome.guarded
         validates = counts.validation_patients >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
         decisions = ScreenedStrata(learnt, np.asarray(validates)).arrays()
         return decisions | self._of_columns(counts) if self._has_columns else decisions
@@ -97,7 +98,7 @@ class Screening:
 
     def rows(self, state: State, rows: Rows) -> Rows:
         """Returns the rows as the steps may see them: with rare levels merged, and no rare strata or unused columns."""
-        rows = without_rare_strata(state, rows)
+        rows = without_rare_strata(self.schema.outcome, state, rows)
         if not (columns := ScreenedColumns.find(state)):
             return rows
         features = merged(self.schema, state, rows.features)
@@ -132,7 +133,10 @@ class Screening:
             yield f"Classes with under {least} training patients are not learnt, nor predicted{trials}: {left}."
 
 
-def without_rare_strata(state: State, rows: Rows) -> Rows:
-    """Drops the rows of any stratum that has too few patients to be learnt from."""
+def without_rare_strata(outcome: Outcome, state: State, rows: Rows) -> Rows:
+    """Gives the rows of a stratum with too few patients to the one that stands in for it, or else drops them."""
     strata = ScreenedStrata.find(state)
-    return rows if not strata or strata.learnt.all() else rows.take(strata.learnt[rows.labels])
+    if not strata or strata.learnt.all():
+        return rows
+    labels = outcome.stand_ins(strata.learnt)[rows.labels]
+    return replace(rows, labels=labels).take(labels >= 0)

@@ -35,8 +35,9 @@ def _variant(name: str, settings: Fields) -> Variant:
     plugins.require(used)
     sources = {"source": Source(), "sites": dict.fromkeys(settings["sites"], Source())}
     origin = Origin.model_validate({key: settings[key] for key in ("seed", "data", "simulate")} | sources)
-    schema = with_plugin_metrics(origin.data, [one.name for one in used if one.kind == "metric"])
     evaluation, privacy = Evaluation.model_validate(settings["evaluation"]), Privacy.model_validate(settings["privacy"])
+    metrics = [one.name for one in used if one.kind == "metric"]
+    schema = with_plugin_metrics(origin.data.with_horizons(evaluation.horizons), metrics)
 
     def arms(stored: Fields) -> dict[str, Arm]:
         return {name: _arm(name, own, evaluation, privacy) for name, own in stored.items()}

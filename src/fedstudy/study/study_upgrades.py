@@ -39,7 +39,11 @@ def variant_1_to_2(variant: Fields) -> Fields:
 
 def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     yield variant, {"select": []}
-    yield variant["evaluation"], {"subgroups": [], "more_metrics": []}
+    yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": []}
+    yield (
+        variant["data"],
+        {"outcome": "class"} | dict.fromkeys(("time", "entry", "censor_at", "exposure", "unit", "range")),
+    )
     yield variant["explain"], {"examples": 1, "samples": 1_000}
     yield variant["privacy"], {"min_rows": 1, "min_count": 1}
     if variant["simulate"]:

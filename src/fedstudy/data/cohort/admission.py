@@ -42,6 +42,7 @@ class Cohort:
         for array in (records.features, records.faults, records.labels, records.by_patient()[1], records.parts):
             digest.update(b"" if array is None else array.tobytes())
         digest.update(b"".join(records.image_digests()))
+        digest.update(b"" if records.values is None else records.values.tobytes())
         return digest.hexdigest()
 
 
@@ -62,7 +63,9 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     order = np.lexsort([*rows.sort_keys()[::-1], *([] if ids is None else [ids])])
     rows = rows.take(order)
     patients = np.arange(len(order)) if ids is None else ids[order]
-    records = Records(canonical(rows.features), rows.faults, rows.labels, patients, rows.parts, rows.images)
+    records = Records(
+        canonical(rows.features), rows.faults, rows.labels, patients, rows.parts, rows.images, rows.values
+    )
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
     origins = rows.lines if rows.ids is None else rows.ids
     if schema.drop_duplicates:

@@ -137,6 +137,7 @@ class Splits:
             groups[at].astype(np.int64),
             np.full(len(at), self.place or 0),
             None if records.images is None else records.images[at],
+            None if records.values is None else records.values[at],
         )
 
     def seed_of(self, place: int | None) -> int:

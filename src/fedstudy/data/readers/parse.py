@@ -15,6 +15,7 @@ from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
 from fedstudy.data.readers.numbers import Flaw, decimal_mark
 from fedstudy.data.readers.opt_outs import ROUNDED, OptOuts, opt_outs
+from fedstudy.data.readers.outcome_values import outcome_values
 from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
 from fedstudy.data.records import NO_LABEL, Fault, Parsed, Part
 from fedstudy.data.schema import Schema
@@ -49,7 +50,7 @@ class Parser:
 
     def wanted(self) -> Wanted:
         levels = [level for column in self.schema.columns.values() for level in column.levels]
-        levels += [*self.schema.outcome.strata, *(key for rule in self.source.columns.values() for key in rule.map)]
+        levels += [*self.schema.named_strata, *(key for rule in self.source.columns.values() for key in rule.map)]
         levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
         return Wanted(set(map(code, self.origins())), levels=set(map(code, levels)))
 
@@ -80,8 +81,11 @@ class Parser:
                 faults[at, levels == UNDECLARED] = Fault.UNDECLARED_LEVEL
 
         labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
-        if self.labelled and schema.label in recoders:
+        values = None
+        if self.labelled and schema.named_strata and schema.label in recoders:
             labels = self._labels(recoders[schema.label])
+        if self.labelled and recoders.keys() >= set(schema.outcome_columns.values()):
+            labels, values = outcome_values(schema, recoders, labels)
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
         elif table.ids and not self.labelled:  # records that were joined from several rows need their ids
@@ -94,16 +98,17 @@ class Parser:
             self._ask_about_blanks(recoders)
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
-        return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites)
+        return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
 
     def _needed(self) -> list[str]:
         names = [*self.schema.columns, self.schema.patient]
-        names += [self.schema.label, self.schema.split, self.site_column] if self.labelled else []
+        names += [*self.schema.outcome_columns.values(), self.schema.split, self.site_column] if self.labelled else []
         return [name for name in dict.fromkeys(names) if name is not None and not self.source.rule(name).absent]
 
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
         numeric = {name for name, column in self.schema.columns.items() if not column.levels}
+        numeric |= set(self.schema.outcome_columns.values()) - {self.schema.label if self.schema.named_strata else ""}
         numbers = (cells for name, cells in columns.items() if name in numeric or self.source.rule(name).cuts)
         usual = self.source.decimal or decimal_mark(table, numbers)
         for name in (self.schema.split, self.site_column):

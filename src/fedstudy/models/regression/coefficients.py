@@ -24,7 +24,7 @@ def odds_ratios(
     """Yields one trial's terms for each class. `new_site` [class] is a new site's intercept less the mean one."""
     (removed, including), withheld = _removed(terms, pipeline, preprocessing), _no_intervals(fit, pipeline)
     shift, robust = prior_shift(preprocessing), "cluster-robust" if fit.clustered else ""
-    for at, outcome in enumerate(pipeline.schema.classes[1:]):
+    for at, outcome in enumerate(pipeline.schema.outcome.strata[1:]):
         contrasts = np.kron(np.eye(len(fit.parameters))[at], np.array([term.contrast for term in terms]))
         estimates = contrasts @ fit.parameters.ravel()
         estimates[0] += shift[at + 1] - shift[0]

@@ -71,7 +71,7 @@ class Logistic(SummedModel):
         return self.site_intercepts
 
     def second_moments(self, pipeline: Pipeline) -> int:
-        return len(Design.for_inputs(pipeline).is_slope) * (len(pipeline.schema.classes) - 1)
+        return len(Design.for_inputs(pipeline).is_slope) * (len(pipeline.schema.outcome.strata) - 1)
 
     def size(self, width: int, outputs: int) -> tuple[int, int]:
         classes = max(outputs, 2)
@@ -79,7 +79,7 @@ class Logistic(SummedModel):
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
         design = Design.for_inputs(pipeline, sites if self.site_intercepts else 1)
-        outputs = len(pipeline.schema.classes) - 1
+        outputs = len(pipeline.schema.outcome.strata) - 1
         return _Fit(
             **design.arrays(),
             **Newton.start(outputs, design.is_slope, self.l2).arrays(),

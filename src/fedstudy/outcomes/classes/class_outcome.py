@@ -1,7 +1,7 @@
 """A study that predicts which of several classes a record is in. Each class is a stratum."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from scipy.special import expit
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.outcomes.classes.curves import curves
 from fedstudy.outcomes.counts import Counts
-from fedstudy.outcomes.outcome import Outcome
+from fedstudy.outcomes.outcome import Outcome, OutcomeKind
 from fedstudy.problems import listing
 
 
@@ -19,6 +19,12 @@ def _log_risks(logits: Floats) -> Floats:
 
 
 class ClassOutcome(Outcome):
+    kind: ClassVar[OutcomeKind] = "class"
+
+    @property
+    def width(self) -> int:
+        return len(self.strata)
+
     @property
     def has_threshold(self) -> bool:
         return len(self.strata) == 2

@@ -12,11 +12,12 @@ from fedstudy.data.modalities import LARGEST
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.images.pixels import Pixels
-from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.inputs import Inputs, padded_values
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import MAX_SIDE
 from fedstudy.preprocess.step import Step, Total, trials_in
 from fedstudy.preprocess.steps.declared import ClassCounts
+from fedstudy.preprocess.steps.null_model import declared_null_model
 
 BOX_STEP = 16  # voxels
 
@@ -62,7 +63,7 @@ class ImagePipeline(Pipeline):
         return state
 
     def unfitted(self) -> State:
-        return {"strata": np.ones(len(self.schema.outcome.strata))}
+        return {"strata": np.ones(len(self.schema.outcome.strata))} | declared_null_model(self.schema.outcome)
 
     def pixels(self, state: State, images: Objects) -> Pixels:
         size = self.settings.size
@@ -79,7 +80,8 @@ class ImagePipeline(Pipeline):
             assert rows.images is not None
             labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             pixels.append(self.pixels(pick(fitted, at), rows.images))
-        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients)
+        values = padded_values([rows.values for rows in trials])
+        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients, values)
 
 
 def pipeline_kind(schema: Schema) -> type[Pipeline]:

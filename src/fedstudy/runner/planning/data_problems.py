@@ -18,7 +18,7 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
         return
     strata = variant.schema.outcome.strata
     seen = [name for at, name in enumerate(strata) if any(site.trainable[at] != 0 for site in training)]
-    if len(seen) < 2:
+    if len(seen) < 2 and variant.schema.outcome.guarded.sum() > 1:
         cause = f'Every record at the training sites is of class "{seen[0]}".'
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
     yield from _lacking(summary)
@@ -61,5 +61,5 @@ def _left_out_problems(summary: SiteSummary) -> Iterator[Problem]:
         return
     for site in summary.training:
         rest = np.sum([counts for other, counts in summary.strata.items() if other != site], axis=0)
-        if np.count_nonzero(rest) < 2:
+        if np.count_nonzero(rest) < min(2, summary.variant.schema.outcome.guarded.sum()):
             yield Problem(key, f"Without {site}, all training records are of one class.", "Remove this key.")

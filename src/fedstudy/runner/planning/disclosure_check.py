@@ -163,15 +163,17 @@ class _Screen:
 def _shortfalls(pipeline: Pipeline, each: list[PatientCounts], arm: str, sites: int) -> Iterator[Problem]:
     """Yields why nothing safe is left to train on, in some trial. At least `sites` sites must hold each class."""
     least, key = pipeline.rules.min_count, f"methods.{arm}"
+    guarded = pipeline.schema.outcome.guarded
     for counts in each:
         common = (counts.strata >= least) & (counts.sites >= sites)
-        if pipeline.rules.apart and common.sum() < 2:
+        too_few = common[guarded].sum() < min(2, guarded.sum())
+        if pipeline.rules.apart and too_few:
             cause = (
                 f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
                 f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
             )
             yield Problem(key, cause, f"{_MASKED_INSTEAD} {_LOWER}")
-        elif common.sum() < 2 or (pipeline.balance and (counts.strata[~common] > 0).any()):
+        elif too_few or (pipeline.balance and (counts.strata[~common] > 0).any()):
             cause = f"A class has under {least} training patients at all sites together."
             yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {_LOWER}")
         elif counts.patients < pipeline.rules.min_rows:

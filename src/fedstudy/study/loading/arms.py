@@ -16,7 +16,7 @@ from fedstudy.problems import listing, nearest, suggest
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.findings import Findings, S, Table, shown
-from fedstudy.study.loading.kind_keys import arm_problems, model_problems
+from fedstudy.study.loading.kind_keys import arm_problems, model_problems, outcome_problems
 from fedstudy.study.loading.origin import clashes
 from fedstudy.study.privacy_settings import declared_problems, dp_problems
 
@@ -72,6 +72,7 @@ def resolve_arms(
                     findings.add_all([problem], key)
             if schema and findings.sound("data.kind") and not misfits:
                 misfits = list(arm_problems(arm, arm_preprocess, data))
+                misfits += outcome_problems(arm, schema.outcome) if findings.sound("data.outcome") else []
             for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
                 where = _written_at(problem.where, key, own)
                 if findings.sound(where):

@@ -34,8 +34,12 @@ def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[s
         cause = f"Repeats x folds x seeds is {trials:,}, and the limit is {MAX_TRIALS:,}."
         findings.add("evaluation.repeats", cause, "Lower one of them.")
     if schema and not schema.outcome.has_threshold and evaluation.threshold not in (None, 0.5):
-        cause = "With more than two classes, the most probable one is predicted."
-        findings.add("evaluation.threshold", cause, "Remove it.")
+        findings.add("evaluation.threshold", "A threshold is only for an outcome of two classes.", "Remove it.")
+    if schema and evaluation.horizons and schema.time is None and findings.sound("data.outcome", "data.time"):
+        findings.add("evaluation.horizons", 'These are only for data.outcome = "survival".', "Remove them.")
+    elif schema and schema.censor_at and max(evaluation.horizons, default=0) > schema.censor_at:
+        cause = f"Follow-up ends at data.censor_at = {schema.censor_at:g}, so nothing is known of a later time."
+        findings.add("evaluation.horizons", cause, "Lower them, or raise data.censor_at.")
     if schema and schema.split and evaluation.leave_one_site_out:
         cause = f"The column {schema.split} already decides the test rows."
         findings.add("evaluation.leave_one_site_out", cause, "Remove this key, or data.split.")

@@ -1,4 +1,4 @@
-"""Refuses keys and values that are for another kind of data than the study has."""
+"""Refuses keys and values that are for another kind of data or outcome than the study has."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from fedstudy.data.modalities import Modality
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, listing
 from fedstudy.study.catalogue import MODELS
@@ -50,3 +51,15 @@ def variant_problems(origin: Origin, explain: Explain) -> Iterator[Problem]:
     for key in data.unused_keys:
         if getattr(origin.simulate, key, None):
             yield _not_for(f"simulate.{key}", data)
+
+
+def outcome_problems(arm: Arm, outcome: Outcome) -> Iterator[Problem]:
+    """Yields, by keys that are relative to the arm, the settings that are for another outcome than the study has."""
+    model, named = arm.model, f'data.outcome = "{outcome.kind}"'
+    if outcome.kind not in model.outcomes:
+        able = [name for name, other in MODELS.items() if outcome.kind in other.outcomes and other.takes == model.takes]
+        yield Problem("model.type", f"{model.type} cannot learn this outcome ({named}).", _choices(able))
+    if outcome.kind != "class" and arm.training.balance:
+        yield Problem("training.balance", f"Balancing is for classes, and not for {named}.", "Remove it.")
+    if outcome.kind not in ("class", "ordinal") and arm.preprocess.encode == "target":
+        yield Problem("preprocess.encode", f"Target codes are shares of classes, and not for {named}.", 'Use "onehot".')

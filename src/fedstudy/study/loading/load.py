@@ -150,12 +150,14 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     top = {key: value for key, value in document.items() if key not in _TABLES}
     head = findings.settle(_Head, "", top, beside=_TABLES)
     origin = resolve_origin(document, head.seed if head else 0, findings)
+    evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
     metrics: list[Plugin] = []
     if origin:
-        measured, metrics = with_named_metrics(origin.data, document, findings)
+        measured, metrics = with_named_metrics(origin.data.with_horizons(evaluation.horizons), document, findings)
         origin = origin.model_copy(update={"data": measured})
+        if "metric" not in evaluation.model_fields_set:
+            evaluation = evaluation.model_copy(update={"metric": next(iter(measured.outcome.metrics))})
     schema = origin.data if origin else None
-    evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
     privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
     arms = resolve_arms(document, schema, evaluation, privacy.dp, findings)
@@ -178,9 +180,11 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
 def _readable(origin: Origin, findings: Findings) -> Origin | None:
     """Returns the origin without the sites and columns that a wrong key would make us misread."""
 
+    needed = origin.data.outcome_columns.values()
+
     def sound(table: str) -> bool:
         broken = findings.broken_in(table)
-        return all(key.startswith("columns.") and key.split(".")[1] != origin.data.label for key in broken)
+        return all(key.startswith("columns.") and key.split(".")[1] not in needed for key in broken)
 
     is_table = findings.broken_in("source") or findings.sound("source")
     if not (is_table and sound("source") and findings.sound("data.patient", "data.split")):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from itertools import combinations, product
 
 from fedstudy.codes import code
 from fedstudy.data.cohort.simulate import MAX_SITES, Simulate
@@ -13,6 +14,7 @@ from fedstudy.study.loading.findings import Findings, Table, joined
 from fedstudy.study.study import Origin
 
 _PARTS = ["train", "validation", "test"]
+_KNOWN_BEFORE = "entry", "exposure"  # these columns of the outcome may be features too
 
 
 def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | None:
@@ -52,7 +54,8 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
     # The usual reader is asked, since a plug-in's is not imported until its source is read.
     if findings.sound("data.kind", "data.patient"):
         findings.add_all(reader_of(schema, Source()).problems(schema, source), key)
-    levels = {name: column.levels for name, column in schema.columns.items()} | {schema.label: schema.outcome.strata}
+    levels = {name: column.levels for name, column in schema.columns.items()}
+    levels |= {name: [] for name in schema.outcome_columns.values()} | {schema.label: schema.named_strata}
     if schema.split:
         levels[schema.split] = _PARTS
     known = [*levels, *filter(None, [schema.patient, site_column]), *schema.modality.file_columns]
@@ -102,19 +105,21 @@ def clashes(names: Iterable[str]) -> list[tuple[str, str]]:
 def _check_names(schema: Schema, findings: Findings) -> None:
     for one, other in clashes(schema.columns):
         findings.add(f"data.columns.{other}", f'This is the same name as "{one}".', "Remove or rename one.")
-    roles = {role: code(name) for role in ("label", "patient", "split") if (name := getattr(schema, role))}
+    named = schema.outcome_columns | {"patient": schema.patient, "split": schema.split}
+    roles = {role: code(name) for role, name in named.items() if name}
     for name in schema.columns:
-        for role in (role for role, column in roles.items() if column == code(name)):
+        for role in (role for role, column in roles.items() if column == code(name) and role not in _KNOWN_BEFORE):
             cause = f"This is also data.{role}, so it cannot be a feature."
             findings.add(f"data.columns.{name}", cause, "Remove it here.")
-    if len(set(roles.values())) < len(roles):
-        findings.add("data.label", "Label, patient and split do not name different columns.", "Give each its own.")
+    for one, other in (pair for pair in combinations(roles, 2) if roles[pair[0]] == roles[pair[1]]):
+        findings.add(f"data.{one}", f"This names the same column as data.{other}.", "Give each its own.")
 
 
 def _check_leak(source: Source, key: str, schema: Schema, findings: Findings) -> None:
-    for name in schema.columns:
-        if code(source.origin(name)) == code(source.origin(schema.label)) and findings.sound(f"data.columns.{name}"):
-            cause = f'The feature "{name}" is read from the same column as the label.'
+    told = {role: column for role, column in schema.outcome_columns.items() if role not in _KNOWN_BEFORE}
+    for name, (role, column) in product(schema.columns, told.items()):
+        if code(source.origin(name)) == code(source.origin(column)) and findings.sound(f"data.columns.{name}"):
+            cause = f'The feature "{name}" is read from the same column as the {role.partition(".")[0]}.'
             findings.add(f"data.columns.{name}", cause, f"Remove the feature, or mend `from` in [{key}.columns].")
 
 

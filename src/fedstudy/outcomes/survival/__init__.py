@@ -1,0 +1,1 @@
+"""The outcome that is a time to an event."""

@@ -1,0 +1,62 @@
+"""Fits the null model, which predicts alike for everyone. Every model learns how a record differs from it.
+
+So outputs of 0 are a fair start, and one learning rate suits an outcome in grams as well as one in kilograms.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedstudy.arrays import State
+from fedstudy.data.records import Rows
+from fedstudy.federation.limits import Rules
+from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE, CountOutcome, NumberOutcome
+from fedstudy.outcomes.outcome import Outcome
+from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
+from fedstudy.preprocess.step import FromSums, Step
+from fedstudy.preprocess.steps.bisection import ROUNDING, roundest
+from fedstudy.preprocess.steps.declared import REACH
+
+_PRECISION = 0.001  # it is saved, so it keeps no more digits of a sum than this
+
+
+def null_model_steps(outcome: Outcome, rules: Rules) -> list[Step]:
+    if isinstance(outcome, NumberOutcome):
+        return [MeanAndSd()]
+    return [OverallRate()] if isinstance(outcome, CountOutcome) else []
+
+
+def declared_null_model(outcome: Outcome) -> State:
+    """Returns the null model that rests on no row. The steps replace it, except under differential privacy."""
+    if isinstance(outcome, NumberOutcome):
+        low, high = outcome.range or (-REACH, REACH)
+        return {"shift": np.array([(low + high) / 2]), "stretch": np.array([(high - low) / 2 / REACH])}
+    return {"shift": np.zeros(outcome.width)} if isinstance(outcome, CountOutcome | SurvivalOutcome) else {}
+
+
+@dataclass(frozen=True)
+class MeanAndSd(FromSums):
+    sums = "the sum of the outcome and of its squares"
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        assert rows.values is not None
+        return {"powers": (rows.values[:, [AMOUNT]] ** np.arange(3)).sum(axis=0)}
+
+    def update(self, state: State, sums: State) -> State:
+        mean, square = sums["powers"][1:, None] / max(sums["powers"][0], 1)
+        sd = np.where(square - mean**2 > ROUNDING * square, np.sqrt(np.abs(square - mean**2)), 1)
+        return state | {"shift": roundest(mean, _PRECISION * sd), "stretch": roundest(sd, _PRECISION * sd)}
+
+
+@dataclass(frozen=True)
+class OverallRate(FromSums):
+    sums = "the sums of the counts and of their exposures"
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        assert rows.values is not None
+        return {"totals": rows.values.sum(axis=0)}
+
+    def update(self, state: State, sums: State) -> State:
+        # Half an event keeps the rate's logarithm finite.
+        rate = max(sums["totals"][AMOUNT], 0.5) / (sums["totals"][EXPOSURE] or 1)
+        return state | {"shift": roundest(np.log([rate]), np.array([_PRECISION]))}
