@@ -22,11 +22,14 @@ def write_report(results: Results) -> None:
     run, figures = read_record(results.folder), results.folder / FIGURES
     views = views_of(results, run)
     several = len(views) > 1
-    opening, closing = (_prepared((kind(views) for kind in kinds), figures) for kinds in (OPENING, CLOSING))
-    chapters = {
-        view: _prepared((kind(view) for kind in CHAPTER), figures / folder_name(view.name) if several else figures)
-        for view in views[:MOST_VARIANTS]
-    }
+    sections = {view: _applying(kind(view) for kind in CHAPTER) for view in views}
+    for view, own in sections.items():
+        view.statements = [one for section in own for one in section.statements()]
+    chapters = {view: sections[view] for view in views[:MOST_VARIANTS]}
+    opening, closing = (_applying(kind(views) for kind in kinds) for kinds in (OPENING, CLOSING))
+    _save_figures(opening + closing, figures)
+    for view, own in chapters.items():
+        _save_figures(own, figures / folder_name(view.name) if several else figures)
     page = render("report_page.html", run=run, several=several, opening=opening, chapters=chapters, closing=closing)
     write_whole(results.folder / REPORT, page)
     for view in views:
@@ -35,11 +38,12 @@ def write_report(results: Results) -> None:
                 write_whole(home / CARD, render("card_page.html", section=Card(view, arm), view=view, several=several))
 
 
-def _prepared(sections: Iterable[Section], folder: Path) -> list[Section]:
-    """Returns the sections that apply, after saving their figures in the folder."""
-    shown = [section for section in sections if section.applies]
-    for section in shown:
+def _applying(sections: Iterable[Section]) -> list[Section]:
+    return [section for section in sections if section.applies]
+
+
+def _save_figures(sections: list[Section], folder: Path) -> None:
+    for section in sections:
         for picture in section.pictures:
             if not picture.shows_patients:
                 write_whole(folder / f"{picture.name}.svg", picture.svg)
-    return shown

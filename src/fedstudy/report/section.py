@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedstudy.report.canvas import Picture, drawing
 from fedstudy.report.classification.class_text import ClassText
+from fedstudy.report.statement import Statement
 from fedstudy.report.view import View
 
 
@@ -34,6 +35,10 @@ class Section:
 
     def draw(self) -> Iterable[Picture]:
         """Draws its figures, which the template finds in `pictures` and the page saves under figures/."""
+        return ()
+
+    def statements(self) -> Iterable[Statement]:
+        """Gives its sentences for the methods text, the checklist and the model cards. It is asked if it applies."""
         return ()
 
     @cached_property

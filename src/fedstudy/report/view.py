@@ -17,6 +17,7 @@ from fedstudy.methods.method import ALL, Arm, Role
 from fedstudy.problems import listing
 from fedstudy.report.canvas import Look
 from fedstudy.report.galleries import Album
+from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
 from fedstudy.report.words import capital, grouped, interval, joined, score, sentence
 from fedstudy.results.curation_rows import Curated
@@ -59,6 +60,7 @@ class View:
         self.anchor = anchor  # begins the ids of its sections
         self.real = bool(run.run)  # the sites are hospitals, and not simulated
         self.about: dict[str, str] = run.study["about"]
+        self.statements: list[Statement] = []  # those of all its sections, which the page collects
 
         # The variant that was run differs from the planned one by the winners of any [select].
         variant = stored_variant(self.name, self.record.selected) if self.record.selected else planned

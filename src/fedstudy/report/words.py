@@ -88,6 +88,22 @@ def percent(part: float, whole: float) -> str:
     return text
 
 
+def estimated(value: float, low: float, high: float, null: float = 1) -> tuple[str, str]:
+    """Writes a ratio and its interval, or with `null` at 0 a difference. An interval that is NaN is written as "".
+
+    An effect of one small unit lies near the null, so it gets the digits that tell the interval's ends apart.
+    """
+    width = abs(value - null) if math.isnan(low) else high - low
+    digits = min(1 - math.floor(math.log10(width)), 8) if 0 < width < math.inf else 2
+    digits = max(digits, 2 if null else 0)
+
+    def text(one: float) -> str:
+        plain = 0.01 <= one < 1e4 if null else abs(one) < 1e12
+        return (f"{one:z{'' if null else ','}.{digits}f}" if plain else f"{one:.2g}").replace("-", "−")
+
+    return DASH if math.isnan(value) else text(value), "" if math.isnan(low) else f"{text(low)} to {text(high)}"
+
+
 def measured(value: float) -> str:
     """Writes a clinical measurement to three significant figures, or to the unit if it is larger."""
     if not value or not 1e-4 <= abs(value) < 1e12:

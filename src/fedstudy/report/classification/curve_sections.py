@@ -42,7 +42,7 @@ class _Curves(Section, ABC):
     @property
     def applies(self) -> bool:
         expected = self.essential and self.view.tested and isinstance(self.view.outcome, ClassOutcome)
-        return bool(expected or self.pictures)
+        return bool(expected or (self.table["curve"] == self.curve).any())
 
     @abstractmethod
     def plot(self, axes: Axes, rows: pd.DataFrame, styles: _Styles) -> None:

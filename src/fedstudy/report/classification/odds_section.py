@@ -6,7 +6,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.models.regression.coefficients import INTERCEPTS
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
-from fedstudy.report.words import p_value, sentence
+from fedstudy.report.words import estimated, p_value, sentence
 
 _MOST_TABLES = 24
 
@@ -34,12 +34,5 @@ def _cells(ratio: float, low: float, high: float, p: float, note: str) -> list[C
     gap = undefined(sentence(note))
     if math.isnan(ratio):
         return [gap] * 3
-    # A ratio for one small unit lies near 1, where it needs more digits.
-    width = abs(ratio - 1) if math.isnan(low) else high - low
-    digits = 2 if not 0 < width < 0.1 else min(1 - math.floor(math.log10(width)), 8)
-    ratio_text, low_text, high_text = (
-        f"{value:.{digits}f}" if 0.01 <= value < 1e4 else f"{value:.2g}" for value in (ratio, low, high)
-    )
-    if math.isnan(low):
-        return [Cell(ratio_text), gap, gap]
-    return [Cell(ratio_text), Cell(f"{low_text} to {high_text}"), Cell(p_value(p))]
+    text, ends = estimated(ratio, low, high)
+    return [Cell(text), Cell(ends), Cell(p_value(p))] if ends else [Cell(text), gap, gap]

@@ -33,10 +33,10 @@ class Card(Section):
         facts, about = Facts(self._alone), self.view.about
         each = " Each site has a model of its own." * (self.view.role(self.arm) in ("local", "transfer"))
         sentences = {
-            "Model": [facts.model(), f"It came from {self.view.arms[self.arm].describe_method()}.{each}"],
+            "Model": [facts.say("model"), f"It came from {self.view.arms[self.arm].describe_method()}.{each}"],
             "Intended use": [written(about, "intended_use")],
-            "Input": [facts.predictors(), facts.gaps(), facts.preprocessing()],
-            "Output": [facts.outcome(), facts.output(), facts.threshold()],
+            "Input": [facts.say("predictors gaps preprocessing")],
+            "Output": [facts.say("outcome output threshold")],
             "Patients": [facts.sites(), facts.records(), written(about, "eligibility"), facts.events()],
             "Training": [facts.training(), facts.imbalance(), facts.choice(), facts.selection(), facts.privacy()],
             "Saved weights": [StudyDesign(self.view).saved_models()],
@@ -53,6 +53,7 @@ class Card(Section):
             yield "The figures are of models that were trained in the same way, and not of the saved weights alone."
         yield from facts.outcome_text.distortions()
         yield from (text for text in view.notices("design") if text.startswith(FEW_EVENTS))
+        yield from facts.on("cautions")[1:]  # the first only points to the report
         if not facts.subgroups():
             yield "It was not tested within subgroups, so it may serve some patients worse than others."
         if not (view.real and self.arm in Protections(view).covered):

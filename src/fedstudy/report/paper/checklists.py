@@ -42,7 +42,9 @@ TRIPOD = Checklist(
         Item("11", "Gaps, and records left out", "gaps records"),
         Item("12a", "Use of the data for training and testing", "splits"),
         Item("12b", "Coding and scaling of predictors", "preprocessing"),
-        Item("12c", "The model, its fitting and its tuning", "model training choice tuning", "model_rationale"),
+        Item(
+            "12c", "The model, its fitting and its tuning", "model training choice tuning analyses", "model_rationale"
+        ),
         Item("12d", "Allowing for differences between centres", "arms by_site"),
         Item("12e", "Measures of performance, and comparisons", "metrics statistics"),
         Item("12f", "Updating after evaluation", "updating"),
@@ -107,7 +109,7 @@ CLAIM = Checklist(
         Item("26", "Choice of the final model", "choice tuning"),
         Item("27", "Ensembles", "ensembles"),
         Item("28", "Measures of performance", "metrics"),
-        Item("29", "Tests and uncertainty", "statistics"),
+        Item("29", "Tests and uncertainty", "statistics analyses"),
         Item("30", "Checks of robustness", "robustness"),
         Item("31", "Explanation of the model", "explained"),
         Item("32", "Testing at the sites that trained", "internal"),

@@ -44,7 +44,7 @@ class ChecklistAnswers(StudySection):
     def answers(self) -> list[Answer]:
         facts, found = Facts(self.view), []
         for item in self.checklist.items:
-            texts: list[str] = [getattr(facts, name)() for name in item.facts.split()]
+            texts = [text for topic in item.facts.split() for text in facts.on(topic)]
             own, said = item.about and written(self.view.about, item.about), joined(*texts)
             lacks = not own if item.about else not said or any(isinstance(text, Lacking) for text in texts)
             found.append(Answer(item, said, own, lacks))

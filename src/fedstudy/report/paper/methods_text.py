@@ -11,28 +11,38 @@ from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.sections.patients.cohort_sections import PatientFlow
 from fedstudy.report.words import count, grouped, joined
 
+_PARAGRAPHS = (
+    "sites records outcome predictors splits events",
+    "arms gaps preprocessing model training imbalance choice selection privacy",
+    "analyses",
+    "metrics threshold statistics subgroups explanations software",
+)
 _EXPLANATIONS = {"importance": "permutation importance", "shap": "SHAP values", "lime": "LIME"}
 # What a heat map is called on a network's last feature map, and on an earlier one.
 _HEAT_MAPS = {"gradcam": ("Grad-CAM", "XGrad-CAM"), "hirescam": ("HiResCAM", "HiResCAM")}
 
 
 class Methods(Section):
-    """Each method but `paragraphs` returns whole sentences, or "" where the study gives it nothing to say."""
+    """Each topic has a method, which returns whole sentences, or "" where the study gives it nothing to say."""
 
     id, heading = "methods", "Methods, for a paper"
 
     def paragraphs(self) -> list[str]:
-        return [
-            joined(self.sites(), self.records(), self.outcome(), self.predictors(), self.splits(), self.events()),
-            joined(
-                self.arms(), self.gaps(), self.preprocessing(), self.model(), self.training(), self.imbalance(),
-                self.choice(), self.selection(), self.privacy(),
-            ),
-            joined(
-                self.metrics(), self.threshold(), self.statistics(), self.subgroups(), self.explanations(),
-                self.software(),
-            ),
-        ]  # fmt: skip
+        return [text for topics in _PARAGRAPHS if (text := self.say(topics))]
+
+    def say(self, topics: str) -> str:
+        """Returns the sentences on some topics, given as words with spaces between."""
+        return joined(*(text for topic in topics.split() for text in self.on(topic)))
+
+    def on(self, topic: str) -> list[str]:
+        """Returns the report's own text on a topic, and then what its sections state of these arms."""
+        stated = [one for one in self.view.statements if one.topic == topic]
+        apt = (one.text for one in stated if not one.arms or set(one.arms) & set(self.view.arms))
+        return [getattr(self, topic)(), *dict.fromkeys(apt)]
+
+    def analyses(self) -> str:
+        """Only sections speak on this topic."""
+        return ""
 
     def sites(self) -> str:
         view, sites = self.view, counted(len(self.view.record.sites), "site")

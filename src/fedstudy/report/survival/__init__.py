@@ -1,0 +1,1 @@
+"""The sections that only a study of the time to an event has."""
