@@ -1,0 +1,1 @@
+"""Splines and interactions for every regression, with their joint tests and effect curves."""
