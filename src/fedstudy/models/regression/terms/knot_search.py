@@ -12,7 +12,7 @@ from fedstudy.models.regression.terms.spline_basis import knot_quantiles
 from fedstudy.models.regression.terms.term_keys import Spline, TermKeys
 from fedstudy.preprocess.step import trials_in
 from fedstudy.preprocess.steps.bisection import Cells
-from fedstudy.preprocess.steps.quantiles import _Quantiles
+from fedstudy.preprocess.steps.quantiles import Bounds
 
 LANDMARKS = 5
 LOWEST, LOWER_QUARTILE, MEDIAN, UPPER_QUARTILE, HIGHEST = range(LANDMARKS)
@@ -36,7 +36,7 @@ def searched_columns(keys: TermKeys, schema: Schema) -> list[str]:
 
 
 @dataclass(frozen=True)
-class KnotSearch(_Quantiles):
+class KnotSearch(Bounds):
     """Adds `Knots`, from the recorded values. No knot or landmark is nearer to an end than min_count patients."""
 
     splines: list[Spline]  # those of the first columns
