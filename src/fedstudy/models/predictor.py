@@ -1,6 +1,6 @@
 """What an arm trains, and the weights that come of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from fedstudy.federation.wire import Message
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 from fedstudy.preprocess.fitted import prior_shift, stretch_of
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
@@ -54,7 +55,7 @@ class Predictor(Message):
 
     preprocessing: State
     weights: State
-    chosen: State = {}  # holds `bars`, once a threshold has been chosen from rows
+    chosen: State = {}  # what is found from rows after training: a threshold's `bars`, or a `Baseline`
     copies: list[State] = []  # an ensemble has these in place of `weights`
     votes: State = {}  # [trial, copy], by a training site's place or for ANYWHERE
 
@@ -102,6 +103,21 @@ class Predictor(Message):
     def shift(self) -> Floats:
         """The null model or the prior correction [trial, logit], which is added to the logits."""
         return prior_shift(self.preprocessing)
+
+    @property
+    def baseline(self) -> Baseline:
+        """The trials' baseline hazards. Until one has been fitted to the trained model, they are the null model's."""
+        return Baseline.find(self.chosen) or Baseline.of(self.preprocessing)
+
+    def with_baseline(self, baseline: Baseline) -> "Predictor":
+        return self.model_copy(update={"chosen": self.chosen | baseline.arrays()})
+
+    def incidence(self, logits: Floats, times: Sequence[float]) -> Floats:
+        """Returns the risks [trial, row, time, cause] of having had each kind of event by these times.
+
+        They are NaN after `Baseline.end`.
+        """
+        return np.stack([own.incidence(one, times) for own, one in zip(self.baseline.trials(), logits, strict=True)])
 
     def bars(self, threshold: Threshold) -> Floats:
         """Returns bars [trial, class]. The class whose logit is highest above its bar is predicted.

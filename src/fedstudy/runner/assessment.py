@@ -17,6 +17,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold, best_cuts, wi
 from fedstudy.explain.importance import CountSplits, WeighColumns, splits_by_column, weighed
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Fitted, Run
+from fedstudy.methods.refit_baseline import with_baselines
 from fedstudy.outcomes.counts import Counts
 from fedstudy.results.site_summary import SiteSummary
 
@@ -24,8 +25,9 @@ from fedstudy.results.site_summary import SiteSummary
 def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, State]:
     """Chooses Youden's thresholds if the arm asks for them, and also returns them as logits [trial], by site or ALL.
 
-    A threshold in `given` is used in place of a choice.
+    A threshold in `given` is used in place of a choice. A model of survival gets its baseline hazard instead.
     """
+    fitted = with_baselines(run, fitted)
     if run.arm.threshold != "youden":
         return fitted, {}
     if fitted.shared:

@@ -56,9 +56,23 @@ class Ordered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bisection(Step):
+class Search(Step):
+    """A step that makes many passes over the same sorted values, which a site may keep between them."""
+
     min_count: int
 
+    @abstractmethod
+    def ordered(self, state: State, rows: Rows) -> Ordered: ...
+
+    @abstractmethod
+    def counted(self, state: State, ordered: Ordered) -> State: ...
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        return self.counted(state, self.ordered(state, rows))
+
+
+@dataclass(frozen=True)
+class Bisection(Search):
     sums: ClassVar = "counts of values below round numbers"
     precision: ClassVar[type[np.floating]] = np.float64
 
@@ -79,9 +93,6 @@ class Bisection(Step):
     def found(self, fitted: State, cells: Cells) -> State:
         """Returns the state with what the search found added."""
 
-    def summarise(self, state: State, rows: Rows) -> State:
-        return self.counted(state, self.ordered(state, rows))
-
     def ordered(self, state: State, rows: Rows) -> Ordered:
         values, shares = self.values(state, rows).T.astype(np.float64), rows.shares
         if (shares == 1).all():
@@ -93,10 +104,10 @@ class Bisection(Step):
         """The first pass sums the values, the second their squares, and the others count."""
         values = ordered.values
         if _MEAN not in state:
-            return {"sum": np.nansum(values, axis=1), "below": _below(ordered, np.zeros((len(values), 0)))}
+            return {"sum": np.nansum(values, axis=1), "below": count_below(ordered, np.zeros((len(values), 0)))}
         if POINTS not in state:
             return {"squares": np.nansum((values - state[_MEAN][:, None]) ** 2, axis=1)}
-        return {"below": _below(ordered, state[POINTS])}
+        return {"below": count_below(ordered, state[POINTS])}
 
     def fit(self, fitted: State, total: Total) -> State:
         first = total(fitted)
@@ -130,7 +141,8 @@ def settled(fitted: State) -> State:
     return {name: array for name, array in fitted.items() if name not in (POINTS, _MEAN)}
 
 
-def _below(ordered: Ordered, points: Floats) -> Floats:
+def count_below(ordered: Ordered, points: Floats) -> Floats:
+    """Returns a site's part of `Cells.below`, for points [column, point]."""
     ends = np.hstack([points, np.full((len(points), 1), np.inf)])
     rows = np.array([values.searchsorted(own) for values, own in zip(ordered.values, ends, strict=True)])
     patients = rows if ordered.patients is None else np.take_along_axis(ordered.patients, rows, 1)

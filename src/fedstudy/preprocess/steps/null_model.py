@@ -13,7 +13,10 @@ from fedstudy.federation.limits import Rules
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE, CountOutcome, NumberOutcome
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
-from fedstudy.preprocess.step import FromSums, Step
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline, HazardSums, baselines
+from fedstudy.preprocess.follow_up.grid_search import GridSearch
+from fedstudy.preprocess.follow_up.time_grid import TimeGrid
+from fedstudy.preprocess.step import FromSums, Step, Total
 from fedstudy.preprocess.steps.bisection import ROUNDING, roundest
 from fedstudy.preprocess.steps.declared import REACH
 
@@ -23,6 +26,8 @@ _PRECISION = 0.001  # it is saved, so it keeps no more digits of a sum than this
 def null_model_steps(outcome: Outcome, rules: Rules) -> list[Step]:
     if isinstance(outcome, NumberOutcome):
         return [MeanAndSd()]
+    if isinstance(outcome, SurvivalOutcome):
+        return [GridSearch(rules.min_count, outcome), NullHazard(rules.min_count, outcome)]
     return [OverallRate()] if isinstance(outcome, CountOutcome) else []
 
 
@@ -31,7 +36,9 @@ def declared_null_model(outcome: Outcome) -> State:
     if isinstance(outcome, NumberOutcome):
         low, high = outcome.range or (-REACH, REACH)
         return {"shift": np.array([(low + high) / 2]), "stretch": np.array([(high - low) / 2 / REACH])}
-    return {"shift": np.zeros(outcome.width)} if isinstance(outcome, CountOutcome | SurvivalOutcome) else {}
+    if isinstance(outcome, SurvivalOutcome):
+        return {"shift": np.zeros(outcome.width)} | Baseline.declared(outcome).arrays()
+    return {"shift": np.zeros(outcome.width)} if isinstance(outcome, CountOutcome) else {}
 
 
 @dataclass(frozen=True)
@@ -60,3 +67,22 @@ class OverallRate(FromSums):
         # Half an event keeps the rate's logarithm finite.
         rate = max(sums["totals"][AMOUNT], 0.5) / (sums["totals"][EXPOSURE] or 1)
         return state | {"shift": roundest(np.log([rate]), np.array([_PRECISION]))}
+
+
+@dataclass(frozen=True)
+class NullHazard(Step):
+    """Adds the `Baseline` of a model that gives everyone the same hazard: each cause's Nelson-Aalen estimate."""
+
+    min_count: int
+    outcome: SurvivalOutcome
+
+    sums = "counts of the events and of those at risk in each step of time"
+
+    def summarise(self, state: State, rows: Rows) -> State:
+        assert rows.values is not None
+        alike = np.ones((len(rows), self.outcome.outputs))
+        return HazardSums.on(TimeGrid.of(state), rows.labels, rows.values, alike).arrays()
+
+    def fit(self, fitted: State, total: Total) -> State:
+        sums = HazardSums.of(total(fitted))
+        return fitted | baselines(self.outcome, TimeGrid.of(fitted), sums, rounded=self.min_count > 1).arrays()

@@ -1,0 +1,1 @@
+"""Cox regression, and the baseline hazard that turns any model's relative hazards into risks."""

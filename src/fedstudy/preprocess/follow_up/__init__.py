@@ -1,0 +1,1 @@
+"""Times to an event: the common grid, sums over risk sets, and baseline hazards."""

@@ -1,0 +1,118 @@
+"""A baseline hazard: Breslow's estimate of it from sums on the grid, and the risks that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints
+from fedstudy.federation.state import TypedState
+from fedstudy.outcomes.survival.survival_outcome import ENTRY, TIME, SurvivalOutcome
+from fedstudy.preprocess.follow_up.time_grid import ENTRIES, TimeGrid
+from fedstudy.preprocess.steps.bisection import roundest
+
+DECLARED_STEPS = 12
+MOST_LOGIT = 50.0  # a log relative hazard beyond this changes no risk, and could overflow a sum
+_PRECISION = 0.001  # it is saved, so it keeps no more digits of a sum than this
+_CELLS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Baseline(TypedState):
+    """One trial's cumulative hazards at a log relative hazard of 0. They rise evenly from one time to the next.
+
+    The first time is 0, with the hazard of the events at 0. A trial with fewer times than another repeats its last.
+    """
+
+    hazard_times: Floats  # [time], rising
+    hazards: Floats  # [cause, time]
+
+    @classmethod
+    def declared(cls, outcome: SurvivalOutcome) -> Self:
+        """Returns one that rests on no row: constant hazards that add up to a half when follow-up ends."""
+        shares = np.linspace(0, 1, DECLARED_STEPS + 1)
+        end = outcome.censor_at or max(outcome.horizons, default=1.0)
+        return cls(end * shares, np.tile(shares / 2 / outcome.outputs, (outcome.outputs, 1)))
+
+    @property
+    def end(self) -> float:
+        """The last time that follow-up supports. The hazards stay level after it."""
+        return float(self.hazard_times[-1])
+
+    def at(self, times: Floats) -> Floats:
+        """Returns the cumulative hazards [time, cause]."""
+        return np.stack([np.interp(times, self.hazard_times, own, left=0) for own in self.hazards], axis=-1)
+
+    def over(self, values: Floats) -> Floats:
+        """Returns the hazard [row, cause] that builds up while each row is at risk."""
+        return self.at(values[:, TIME]) - self.at(values[:, ENTRY])
+
+    def incidence(self, logits: Floats, times: Sequence[float]) -> Floats:
+        """Returns the cumulative incidence [row, time, cause], from logits [row, cause]. It is NaN after `end`."""
+        wanted = np.asarray(times, dtype=np.float64)
+        risks = self._incidence(np.exp(np.minimum(logits, 4 * MOST_LOGIT))[:, None], wanted)
+        return np.where(wanted[:, None] > self.end, np.nan, risks)
+
+    def _incidence(self, relative: Floats, wanted: Floats) -> Floats:
+        if len(self.hazards) == 1:
+            return np.asarray(-np.expm1(-relative * self.at(wanted)))
+        ends = np.union1d(self.hazard_times[self.hazard_times < wanted.max(initial=0)], wanted)
+        rises, found = np.diff(self.at(ends), axis=0, prepend=0), []
+        for part in np.array_split(relative, 1 + len(relative) * rises.size // _CELLS_AT_ONCE):
+            # Those who leave within a step are shared among the causes in proportion to their hazards.
+            own = part * rises
+            total = own.sum(axis=2, keepdims=True)
+            leaving = -np.diff(np.exp(-total.cumsum(axis=1)), axis=1, prepend=1)
+            found.append((own * (leaving / np.where(total > 0, total, 1))).cumsum(axis=1)[:, ends.searchsorted(wanted)])
+        return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class HazardSums(TypedState):
+    """Sums [cause, group] at the middle of each of the cause's groups."""
+
+    events: Floats
+    at_risk: Floats  # the relative hazards of the rows at risk
+    of_events: Floats  # those of the rows that have the event
+
+    @classmethod
+    def on(cls, grid: TimeGrid, labels: Ints, values: Floats, relative: Floats) -> Self:
+        """Sums one site's rows, whose relative hazards are [row, cause]."""
+        sums = np.zeros((3, relative.shape[1], grid.group_ends.shape[1]))
+        for cause, (sets, own) in enumerate(zip(grid.risk_sets(labels, values), relative.T, strict=True)):
+            sums[:, cause, : sets.steps] = sets.of_events(np.ones(len(own))), sets.at_risk(own), sets.of_events(own)
+        return cls(*sums)
+
+    def rises(self) -> Floats:
+        """Returns Breslow's steps, with Efron's correction: a group's events leave the risk set one after another."""
+        counts = np.rint(self.events).astype(np.int64).ravel()
+        group = np.repeat(np.arange(len(counts)), counts)
+        gone = (np.arange(len(group)) - (counts.cumsum() - counts)[group]) / counts[group]
+        left = np.maximum(self.at_risk, self.of_events).ravel()[group] - gone * self.of_events.ravel()[group]
+        return np.bincount(group, 1 / left, len(counts)).astype(np.float64).reshape(self.events.shape)
+
+
+def baselines(outcome: SurvivalOutcome, grids: TimeGrid, sums: HazardSums, rounded: bool) -> Baseline:
+    """Returns a batch's baselines. A group's hazard is spread evenly from its start to its end."""
+    rises = sums.rises()
+    rises = roundest(rises, _PRECISION * rises) if rounded else rises
+    each = [_baseline(outcome, grid, own) for grid, own in zip(grids.trials(), rises, strict=True)]
+    places = np.arange(max(len(own.hazard_times) for own in each))
+    padded = (Baseline(*(array.take(places, axis=-1, mode="clip") for array in own.arrays().values())) for own in each)
+    return Baseline.stack(list(padded))
+
+
+def _baseline(outcome: SurvivalOutcome, grid: TimeGrid, rises: Floats) -> Baseline:
+    end = grid.group_ends[:ENTRIES].max()
+    bounds = np.append(grid.group_starts[1:ENTRIES], grid.group_ends[1:ENTRIES])
+    times = np.unique(np.minimum(np.append(bounds, [0, *outcome.horizons, end]), end))
+    hazards = np.zeros((len(rises), len(times)))
+    for cause, own in enumerate(rises):
+        starts, _, ends = grid.groups(cause + 1)
+        reached = np.append(0, own[: len(ends)].cumsum())
+        group = np.minimum(ends.searchsorted(times), len(ends) - 1)
+        widths = (ends - starts)[group]
+        shares = np.divide(times - starts[group], widths, out=np.ones(len(times)), where=widths > 0)
+        hazards[cause] = reached[group] + own[group] * shares.clip(0, 1)
+    return Baseline(times, np.maximum.accumulate(hazards, axis=1))

@@ -1,0 +1,46 @@
+"""Sums over the rows that are at risk at each time when an event happens, in time proportional to the rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints, Mask
+
+
+@dataclass(frozen=True)
+class RiskSets:
+    """One cause's risk sets, which are called steps. A row is at risk in the steps from `first` to before `stop`."""
+
+    steps: int
+    first: Ints  # [row]
+    stop: Ints  # [row]
+    events: Mask  # [row]: whether it has the event, in its last step
+
+    @classmethod
+    def at(cls, steps: Floats, times: Floats, entries: Floats, events: Mask) -> Self:
+        """Makes them for these rising times. A row is at risk at t if entry < t <= time, and always at its event."""
+        stop = steps.searchsorted(times, side="right")
+        return cls(len(steps), np.minimum(steps.searchsorted(entries, side="right"), stop - events), stop, events)
+
+    @cached_property
+    def event_steps(self) -> Ints:
+        """The step of each row that has the event."""
+        return self.stop[self.events] - 1
+
+    def at_risk(self, amounts: Floats) -> Floats:
+        """Sums amounts [row] over each risk set."""
+        changes = np.bincount(self.stop, amounts, self.steps + 1)
+        if self.first.any():
+            changes -= np.bincount(self.first, amounts, self.steps + 1)
+        return changes[:0:-1].cumsum(dtype=np.float64)[::-1]
+
+    def of_events(self, amounts: Floats) -> Floats:
+        """Sums amounts [row] over each step's events."""
+        return np.bincount(self.event_steps, amounts[self.events], self.steps).astype(np.float64)
+
+    def while_at_risk(self, by_step: Floats) -> Floats:
+        """Sums amounts [step, ...] over the steps in which each row is at risk."""
+        running = np.concatenate([np.zeros((1, *by_step.shape[1:])), by_step.cumsum(axis=0)])
+        return running[self.stop] - running[self.first] if self.first.any() else running[self.stop]
