@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,10 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.step import Step
 from fedstudy.problems import Problem
 
+Ratio = Literal["odds_ratio", "hazard_ratio", "rate_ratio"]
+# An extra is a figure of the fit, such as a dispersion or a chosen penalty. It has no interval and no test.
+TermKind = Literal["intercept", "threshold", "site", "slope", "extra"]
+
 
 class Coefficient(NamedTuple):
     """One row of coefficients.csv, in the columns' own units."""
@@ -26,12 +30,13 @@ class Coefficient(NamedTuple):
     term: str
     estimate: float
     std_error: float
-    odds_ratio: float
-    low: float  # the ends of the odds ratio's 95% interval
+    low: float  # the ends of the estimate's 95% interval
     high: float
     p: float
-    outcome: str  # the class whose odds against the first class these are
+    outcome: str  # the class or cause that it is for, where a model has a set of terms for each
     note: str
+    kind: TermKind = "slope"
+    ratio: Ratio | None = None  # what the estimate is the logarithm of
 
 
 class Model(Described):

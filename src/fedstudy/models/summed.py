@@ -19,6 +19,7 @@ class TrainingRows(NamedTuple):
     sites: Ints  # [row]: its site's place among the training sites
     secret_weights: Callable[[], Floats]  # gives [row]: positive, with a mean of 1, and known to the site alone
     values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time
+    weights: Floats | None = None  # [row]: what a regression multiplies its part of the likelihood by
 
 
 class Summable(Model):

@@ -1,52 +1,58 @@
-"""A logistic regression's odds ratios in the study's units, each with the reason if it cannot be given."""
+"""Turns a regression's parameters into `Estimates`, each with the reason if it cannot be given."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from fedstudy.arrays import Floats, State
-from fedstudy.models.model import Coefficient
 from fedstudy.models.regression.design_matrix import Term
+from fedstudy.models.regression.estimates import Estimand
 from fedstudy.models.regression.newton import Newton
-from fedstudy.preprocess.fitted import ScreenedColumns, prior_shift
+from fedstudy.preprocess.fitted import ScreenedColumns
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
 INTERCEPTS = "intercept", "intercept at a new site"
-_Z = float(ndtri(0.975))
 _COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
+_UNCONVERGED = "the fit did not converge, so no estimate can be trusted"
 
 
-def odds_ratios(
-    fit: Newton, terms: Sequence[Term], pipeline: Pipeline, preprocessing: State, new_site: Floats | None
-) -> Iterator[Coefficient]:
-    """Yields one trial's terms for each class. `new_site` [class] is a new site's intercept less the mean one."""
-    (removed, including), withheld = _removed(terms, pipeline, preprocessing), _no_intervals(fit, pipeline)
-    shift, robust = prior_shift(preprocessing), "cluster-robust" if fit.clustered else ""
-    for at, outcome in enumerate(pipeline.schema.outcome.strata[1:]):
-        contrasts = np.kron(np.eye(len(fit.parameters))[at], np.array([term.contrast for term in terms]))
-        estimates = contrasts @ fit.parameters.ravel()
-        estimates[0] += shift[at + 1] - shift[0]
-        doubts = [withheld or (_COLLAPSED if thin else "") for thin in fit.is_collapsed(contrasts)]
-        obstacles = list(_obstacles(fit, terms, contrasts, removed))
-        each = zip(terms, estimates, fit.std_errors(contrasts), obstacles, doubts, strict=True)
-        for term, estimate, error, obstacle, doubt in each:
-            note = "; ".join(filter(None, [doubt or robust, including.get(term.name)]))
-            yield _row(term.name, outcome, estimate, np.nan if doubt else error, obstacle, note)
-        if new_site is not None:
-            note = "the intercept that gives the right mean risk over all training rows"
-            yield _row(INTERCEPTS[1], outcome, estimates[0] + new_site[at], np.nan, obstacles[0], note)
+class Quantity(NamedTuple):
+    """An estimand with its value in the study's units, before it is known whether the rows bear it out."""
+
+    estimand: Estimand
+    value: float
+    contrast: Floats | None = None  # [parameter]: the value's derivatives. Without them it has no standard error
 
 
-def _row(term: str, outcome: str, estimate: float, error: float, obstacle: str, note: str) -> Coefficient:
-    """Returns a term with its Wald interval and test, or with no number at all if there is an obstacle."""
-    if obstacle:
-        estimate = error = np.nan
-    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-        ratio, low, high = np.exp([estimate, estimate - _Z * error, estimate + _Z * error])
-        p = 2 * ndtr(-np.abs(np.divide(estimate, error)))
-    return Coefficient(term, estimate, error, ratio, low, high, p, outcome, obstacle or note)
+def judged(
+    quantities: Sequence[Quantity], fit: Newton, pipeline: Pipeline, preprocessing: State, separation: str
+) -> tuple[list[Estimand], Floats, Floats]:
+    """Returns the estimands with their obstacles and doubts, their values and their covariance.
+
+    `separation` is the obstacle of a term with no finite estimate.
+    """
+    estimands, nothing = [one.estimand for one in quantities], np.zeros(len(fit.flat))
+    contrasts = np.array([nothing if one.contrast is None else one.contrast for one in quantities])
+    contrasts = contrasts.reshape(len(quantities), len(nothing))
+    removed, including = _removed([one.term for one in estimands if one.term], pipeline, preprocessing)
+    withheld, robust = _no_intervals(fit, pipeline), _robust_note(fit)
+    obstacles = list(_obstacles(fit, estimands, contrasts, separation if fit.converged else _UNCONVERGED))
+    for at, (one, thin) in enumerate(zip(estimands, fit.is_collapsed(contrasts), strict=True)):
+        name = one.term.name if one.term else ""
+        estimands[at] = one = one._replace(obstacle=one.obstacle or removed.get(name) or obstacles[at])
+        if quantities[at].contrast is not None and not one.doubt:
+            doubt = withheld or (_COLLAPSED if thin else "")
+            notes = ["" if doubt else robust, including.get(name), one.note]
+            estimands[at] = one._replace(doubt=doubt, note="; ".join(filter(None, notes)))
+    values = np.array([np.nan if one.obstacle else own.value for one, own in zip(estimands, quantities, strict=True)])
+    void = np.isnan(values) | ~contrasts.any(axis=1) | np.array([bool(one.doubt) for one in estimands], dtype=bool)
+    return estimands, values, np.where(void | void[:, None], np.nan, contrasts @ fit.covariance @ contrasts.T)
+
+
+def _robust_note(fit: Newton) -> str:
+    return "" if not fit.clustered else "cluster-robust" if fit.patients < fit.rows else "robust"
 
 
 def _no_intervals(fit: Newton, pipeline: Pipeline) -> str:
@@ -55,7 +61,9 @@ def _no_intervals(fit: Newton, pipeline: Pipeline) -> str:
         return "no interval: balancing resamples the rows"
     if pipeline.settings.encode == "target" and pipeline.schema.categories:
         return "no interval: target codes are fitted on the outcome"
-    return "no interval: l2 shrinks the estimates" if fit.l2 else ""
+    if fit.l1 and fit.l2:
+        return "no interval: l1 and l2 shrink the estimates"
+    return f"no interval: {'l1' if fit.l1 else 'l2'} shrinks the estimates" if fit.is_penalised else ""
 
 
 def _removed(terms: Sequence[Term], pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
@@ -69,7 +77,8 @@ def _removed(terms: Sequence[Term], pipeline: Pipeline, preprocessing: State) ->
     }
     causes |= dict.fromkeys(matched, "controls were matched on it, which removes its effect")
     causes |= {column: f"dropped as nearly a duplicate of {other}" for column, other in dropped.items()}
-    removed = {term.name: causes[term.column] for term in terms if term.column in causes}
+    removed = {term.name: term.left_out for term in terms if term.left_out}
+    removed |= {term.name: causes[part.column] for term in terms for part in term.parts if part.column in causes}
     if matched:
         removed[INTERCEPTS[0]] = "controls were matched, so it is not the patients' baseline"
     screened, including = _screened(pipeline, preprocessing)
@@ -92,16 +101,16 @@ def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str],
     return lacking, {name: f"includes {listing(levels)}" for name, levels in guests.items()}
 
 
-def _obstacles(fit: Newton, terms: Sequence[Term], contrasts: Floats, removed: dict[str, str]) -> Iterator[str]:
-    """Yields for each term why it has no estimate, or an empty text."""
+def _obstacles(fit: Newton, estimands: Sequence[Estimand], contrasts: Floats, separation: str) -> Iterator[str]:
+    """Yields for each estimand why the rows give it no estimate, or an empty text."""
     free, infinite, unknown = fit.is_undetermined(contrasts), fit.is_infinite(contrasts), contrasts @ fit.unknown
     lengths = np.linalg.norm(unknown, axis=1)
     tied = (np.abs(unknown @ unknown.T) > 1e-6 * np.outer(lengths, lengths)) & free
-    for at, term in enumerate(terms):
-        if term.name in removed:
-            yield removed[term.name]
-        elif free[at]:
-            partners = [terms[other].name for other in np.flatnonzero(tied[at]).tolist() if other != at]
+    for at, one in enumerate(estimands):
+        if free[at]:
+            others = (estimands[other] for other in np.flatnonzero(tied[at]).tolist())
+            partners = [other.name for other in others if other.outcome == one.outcome and not other.doubt]
+            partners = [name for name in partners if name != one.name]
             yield f"collinear with {listing(partners)}" if partners else "it does not vary in the training rows"
         else:
-            yield "separation: the classes do not overlap on it, so no estimate is finite" if infinite[at] else ""
+            yield separation if infinite[at] else ""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask
+from fedstudy.arrays import Array, Floats, Mask
 from fedstudy.federation.state import TypedState
 
 
@@ -15,9 +15,20 @@ class Uncertainty(TypedState):
     basis: Floats  # whitens the directions that the rows determine; its other columns are zero
     unknown: Floats  # its columns span the directions that the rows do not determine
     inverse: Floats  # inverts the Hessian, without any penalty
-    covariance: Floats  # equals `inverse`, unless it is cluster-robust
+    covariance: Floats  # the ordinary one, or the cluster-robust one
     separation: Floats  # the part of `inverse` along which no estimate is finite
     collapsed: Floats  # the part of `inverse` along which the patients' scores do not vary
+    dispersion: Array  # what `inverse` is multiplied by to give the ordinary covariance, such as a residual variance
+
+    @staticmethod
+    def none(size: int) -> "Uncertainty":
+        square = np.zeros((size, size))
+        return Uncertainty(square, square, square, square, square, square, np.array(1.0))
+
+    @property
+    def rank(self) -> int:
+        """The number of directions that the rows determine."""
+        return int(self.basis.any(axis=0).sum())
 
     def std_errors(self, contrasts: Floats) -> Floats:
         return np.sqrt(_variances(contrasts, self.covariance))
@@ -38,7 +49,7 @@ class Uncertainty(TypedState):
         """
         plain = _variances(contrasts, self.inverse)
         lone = _variances(contrasts, self.collapsed) > 0.01 * plain
-        return np.asarray(lone | (_variances(contrasts, self.covariance) < 0.1 * plain))
+        return np.asarray(lone | (_variances(contrasts, self.covariance) < 0.1 * self.dispersion * plain))
 
 
 def _variances(contrasts: Floats, covariance: Floats) -> Floats:

@@ -1,12 +1,14 @@
 """The tables about the models themselves: how their training went, and what they lean on."""
 
 from itertools import product
+from typing import get_args
 
 import numpy as np
 
 from fedstudy.arrays import Floats, pick
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
+from fedstudy.models.model import Coefficient, Ratio
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, NOTE, SITE, TRIAL, VALUE, Column
 from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows, Sharing
@@ -34,7 +36,26 @@ def _coefficients(analysis: Analysis) -> Rows:
         for site, fit in result.regressions.items():
             pipeline = arm.pipeline(variant.schema)
             terms = arm.model.coefficients(pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
-            yield from ((name, site, *term) for term in terms)
+            yield from ((name, site, *_cells(term)) for term in terms)
+
+
+def _cells(row: Coefficient) -> tuple[object, ...]:
+    """Puts the ratio in the column of its own name. The interval is the ratio's, if there is one."""
+    with np.errstate(over="ignore"):
+        value, low, high = np.exp([row.estimate, row.low, row.high]) if row.ratio else (np.nan, row.low, row.high)
+    ratios = (value if row.ratio == name else np.nan for name in get_args(Ratio))
+    return (
+        row.term,
+        row.estimate,
+        row.std_error,
+        *ratios,
+        low,
+        high,
+        row.p,
+        row.outcome,
+        row.kind,
+        row.note,
+    )
 
 
 def _importance(analysis: Analysis) -> Rows:
@@ -104,14 +125,17 @@ COEFFICIENTS = ResultTable(
     [
         METHOD,
         Column("site", str, "The site whose own fit it is, or `all` for a shared one."),
-        Column("term", str, "The intercept, a column, or a column's level."),
-        Column("estimate", float, "The coefficient, in log odds."),
+        Column("term", str, "The intercept, a column, a column's level, or a figure of the fit."),
+        Column("estimate", float, "The coefficient: the logarithm of its ratio, or in the units of the outcome."),
         Column("std_error", float, "Its standard error."),
-        Column("odds_ratio", float, "The odds ratio."),
-        Column("low", float, "The lower end of the odds ratio's 95% interval."),
+        Column("odds_ratio", float, "The odds ratio, in a logistic or ordinal regression."),
+        Column("hazard_ratio", float, "The hazard ratio, in a Cox regression."),
+        Column("rate_ratio", float, "The rate ratio, in a regression of counts."),
+        Column("low", float, "The lower end of the 95% interval: the ratio's if there is one, or the estimate's."),
         Column("high", float, "The upper end of that interval."),
-        Column("p", float, "The p-value of Wald's test."),
-        Column("class", str, "The class whose odds against the first class these are."),
+        Column("p", float, "The p-value of Wald's test, which for a linear regression is a t test."),
+        Column("class", str, "The class whose odds against the first class these are, or the cause of the event."),
+        Column("kind", str, "`intercept`, `threshold`, `site`, `slope`, or `extra` for a figure such as a dispersion."),
         NOTE,
     ],
     _coefficients,

@@ -1,0 +1,1 @@
+"""The regressions that differ only in their likelihood."""

@@ -1,0 +1,266 @@
+"""What every regression shares: its keys, Newton's passes, its predictions and its coefficients."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedstudy.arrays import Floats, Mask, State
+from fedstudy.federation.state import TypedState
+from fedstudy.models.model import Coefficient, Ratio, TermKind
+from fedstudy.models.regression.coefficients import INTERCEPTS, Quantity, judged
+from fedstudy.models.regression.derivatives import Derivatives
+from fedstudy.models.regression.design_matrix import Design
+from fedstudy.models.regression.estimates import Estimand, Estimates
+from fedstudy.models.regression.fixed_intercepts import OffsetSums, SiteIntercepts, site_shares
+from fedstudy.models.regression.newton import Newton
+from fedstudy.models.regression.terms.designed import Designed
+from fedstudy.models.summed import TrainingRows
+from fedstudy.outcomes.outcome import Outcome
+from fedstudy.preprocess.fitted import prior_shift, stretch_of
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.problems import Problem, listing
+
+# Each Newton step takes time as the cube of the coefficients.
+_MANY_COEFFICIENTS, _MAX_COEFFICIENTS = 500, 3_000
+_INSTEAD = 'For so many, use type = "mlp" with hidden = [], which fits a linear predictor by gradient descent.'
+
+
+@dataclass(frozen=True)
+class _Sites(TypedState):
+    offsets: Floats  # as in `SiteIntercepts`
+    site_trains: Mask  # [intercept]: whether it has training rows
+
+
+class Regression(Designed):
+    """A model with a linear predictor for each of its `predictors`, fitted by Newton's method from sums.
+
+    A family gives `derivatives`. If its likelihood has one term for each row, subclass `RowRegression` instead.
+    A state holds the arrays of a `Design`, of a `Newton` and of the family's `constants`.
+    """
+
+    l2: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
+    l1: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
+    firth: bool = False
+    site_intercepts: bool | Literal["random"] = False
+
+    title: ClassVar[str]  # such as "a logistic regression"
+    ratio: ClassVar[Ratio | None] = None  # what a slope is the logarithm of
+    separation: ClassVar[str] = "separation: the likelihood rises without end along it, so no estimate is finite"
+    has_intercept: ClassVar[bool] = True
+    positive_extras: ClassVar[bool] = False  # its extra parameters must stay above 0
+
+    gives_coefficients: ClassVar = True
+    predicts_from: ClassVar[tuple[str, ...]] = (*Design.ARRAYS, "parameters")
+    sums_from: ClassVar[tuple[str, ...]] = (*predicts_from, "extras", "offsets", "passes", "clustered")
+    scores_from: ClassVar[tuple[str, ...]] = ("offsets", "unbounded")
+
+    @abstractmethod
+    def derivatives(self, state: State, columns: Floats, rows: TrainingRows) -> State:
+        """Returns one site's sums at `Point.of(state)`, from its design matrix [row, column]."""
+
+    def totals(self, state: State, sums: State) -> Derivatives:
+        """Returns the whole likelihood's derivatives, from the total of the sites' sums."""
+        return Derivatives.of(sums)
+
+    def predictors(self, outcome: Outcome) -> list[str]:
+        """Returns the class or cause of each linear predictor. A single one needs no name."""
+        return [""]
+
+    def first_extras(self, pipeline: Pipeline) -> Floats:
+        """Returns where its parameters that belong to no column start."""
+        return np.zeros(0)
+
+    def constants(self, pipeline: Pipeline, preprocessing: State) -> State:
+        """Returns further arrays of the first state. Sites are sent those that `sums_from` names."""
+        return {}
+
+    def needs(self, state: State, rows: TrainingRows) -> Mask:
+        """Marks [row, need]. A site's own intercept is finite only if each need is met by one of its rows."""
+        return np.ones((len(rows.labels), 1), dtype=bool)
+
+    def logits(self, states: State, linear: Floats) -> Floats:
+        """Returns outputs [trial, row, output] from the linear predictors [trial, row, predictor]."""
+        return linear
+
+    def null_model(self, preprocessing: State) -> tuple[Floats, Floats]:
+        """Returns the shift and the stretch [predictor] that bring the linear predictors to the study's units."""
+        return prior_shift(preprocessing), stretch_of(preprocessing)
+
+    def with_errors(self, fit: Newton, sums: State) -> Newton:
+        """Completes an accepted pass's covariance. A sandwich gets the usual factor for a small sample."""
+        return replace(fit, covariance=fit.covariance * fit.small_sample_factor(fit.rank))
+
+    def degrees_of_freedom(self, fit: Newton) -> float:
+        return np.inf
+
+    def options(self) -> list[str]:
+        """Returns noun phrases for the settings that differ from a plain fit."""
+        words = self.term_words()
+        for name, size in (("L2", self.l2), ("L1", self.l1)):
+            chosen = "chosen by marginal likelihood in the training rows" if size == "auto" else f"of {size:g}"
+            words += [f"an {name} penalty {chosen}"] * bool(size)
+        words += ["Firth's correction"] * self.firth
+        return words + ["an intercept for each site"] * (self.site_intercepts is True)
+
+    def describe(self) -> str:
+        options = self.options()
+        return self.title + (f" with {listing(options, most=len(options))}" if options else "")
+
+    def discloses(self) -> str:
+        return "A regression is fitted from weighted sums of the inputs and of their products."
+
+    def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
+        yield from super().size_problems(pipeline)
+        if (count := self.second_moments(pipeline)) > _MAX_COEFFICIENTS:
+            cause = f"The regression would have {count:,} coefficients, and the limit is {_MAX_COEFFICIENTS:,}."
+            yield Problem("model", cause, _INSTEAD)
+
+    def notices(self, arm: str, pipeline: Pipeline) -> Iterator[str]:
+        yield from super().notices(arm, pipeline)
+        if self.second_moments(pipeline) > _MANY_COEFFICIENTS:
+            yield f"Arm {arm} has over {_MANY_COEFFICIENTS} coefficients, so it may take hours. {_INSTEAD}"
+
+    @property
+    def sums_by_site(self) -> bool:
+        return self.site_intercepts is True
+
+    def second_moments(self, pipeline: Pipeline) -> int:
+        each = self.slopes(pipeline) + self.has_intercept
+        return each * len(self.predictors(pipeline.schema.outcome)) + len(self.first_extras(pipeline))
+
+    def size(self, width: int, outputs: int) -> tuple[int, int]:
+        classes = max(outputs, 2)
+        return ((width + 1) * (classes - 1)) ** 2, width * classes
+
+    def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
+        intercepts = sites if self.site_intercepts is True else int(self.has_intercept)
+        design = self.design(pipeline, preprocessing, intercepts)
+        width, extras = len(self.predictors(pipeline.schema.outcome)), self.first_extras(pipeline)
+        fit = Newton.start(width, design.is_slope, self.l2, self.l1, extras, self.positive_extras)
+        at_sites = _Sites(np.zeros((2, width)), np.zeros(design.intercepts, dtype=bool))
+        own = self.constants(pipeline, preprocessing) | {"unbounded": np.zeros_like(design.used)}
+        return design.arrays() | fit.arrays() | at_sites.arrays() | own
+
+    def summarise(self, state: State, rows: TrainingRows) -> State:
+        design = Design.of(state)
+        columns = design.matrix(rows.features, rows.sites)
+        sums = self.derivatives(state, columns, rows)
+        if self.site_intercepts is True:
+            own = columns[:, : design.intercepts].T
+            marks = {"site_trains": own.any(axis=1), "site_finite": (own @ self.needs(state, rows)).all(axis=1)}
+            sums |= {name: np.asarray(marked, dtype=np.int64) for name, marked in marks.items()}
+        return sums
+
+    def update(self, state: State, sums: State) -> State:
+        offsets = OffsetSums.find(sums)
+        shift, gain = offsets.step() if offsets else (0, 0)
+        fit = Newton.of(state).after(self.totals(state, sums), gain)
+        if fit.accepted:
+            fit, state = self.with_errors(fit, sums), state | {"offsets": state["offsets"] + shift}
+        if self.site_intercepts is True:
+            trains, finite = sums["site_trains"] > 0, (sums["site_finite"] > 0) | self.firth
+            state = state | {"site_trains": trains, "site_shares": site_shares(trains, finite)}
+        if fit.separation.any():
+            infinite = fit.is_infinite(np.eye(fit.parameters.size, len(fit.flat))).reshape(fit.parameters.shape)
+            state = state | {"unbounded": Design.of(state).inputs_behind(infinite.max(axis=0))}
+        return state | fit.arrays()
+
+    def at_site(self, states: State, place: int | None) -> State:
+        if self.site_intercepts is not True:
+            return states
+        new, own = SiteIntercepts.of(states).in_use()
+        intercept = new[..., None] if place is None else own[..., [place]]
+        parameters = np.concatenate([intercept, states["parameters"][..., own.shape[-1] :]], axis=-1)
+        rest = {name: array for name, array in states.items() if name != "offsets"}
+        return rest | {"parameters": parameters, "site_shares": np.ones((len(parameters), 1))}
+
+    def linear(self, states: State, features: NDArray[np.float32]) -> Floats:
+        """Returns the linear predictors [trial, row, predictor], from arrays as `at_site` gives them."""
+        design = Design.of(states)
+        intercept, slopes = np.split(states["parameters"], [design.intercepts], axis=-1)
+        return np.asarray(design.slope_columns(features) @ slopes.mT + intercept.sum(axis=-1)[:, None])
+
+    def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
+        return self.logits(states, self.linear(states, features))
+
+    def for_prediction(self, states: State) -> State:
+        # A model that was saved before there were splines lacks their arrays.
+        return super().for_prediction(Design.of(states).arrays() | states)
+
+    def for_saving(self, states: State) -> State:
+        """Keeps only a new site's intercept, because a small site's own would tell of its patients' outcomes."""
+        saved = self.for_prediction(self.at_site(states, None))
+        errors = np.array(list(map(_std_errors, Newton.of(states).trials())))
+        errors = errors[..., errors.shape[-1] - saved["parameters"].shape[-1] :]
+        if self.site_intercepts is True:
+            errors[..., 0] = np.nan
+        return saved | {"std_errors": errors}
+
+    def quantities(
+        self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+    ) -> list[Quantity]:
+        """Returns what one trial's fit estimates. A family adds its extra parameters."""
+        fit, at_sites, found = Newton.of(state), _Sites.of(state), []
+        trained = {place: sites[place] for place in np.flatnonzero(at_sites.site_trains).tolist()}
+        trained = trained if len(trained) > 1 else {}
+        design = Design.of(state)
+        terms, (shift, stretch) = design.terms(pipeline, preprocessing, trained), self.null_model(preprocessing)
+        kinds: list[TermKind] = ["intercept"] if design.intercepts else []
+        kinds += ["site" if at < len(trained) else "slope" for at in range(len(terms) - len(kinds))]
+        for at, outcome in enumerate(self.predictors(pipeline.schema.outcome)):
+            own = []
+            for term, kind in zip(terms, kinds, strict=True):
+                contrast = np.zeros(len(fit.flat))
+                contrast[: fit.parameters.size].reshape(fit.parameters.shape)[at] = term.contrast * stretch[at]
+                value = float(contrast @ fit.flat + (shift[at] if kind == "intercept" else 0))
+                own.append(Quantity(Estimand(term.name, kind, outcome, term, note=term.note), value, contrast))
+            if trained:
+                mean, value, _ = own[0]
+                doubt = "the one intercept that fits all training rows best"
+                estimand, offset = mean._replace(name=INTERCEPTS[1], doubt=doubt), at_sites.offsets[0, at] * stretch[at]
+                own.append(Quantity(estimand, value + offset, own[0].contrast))
+            found += [one for one in own if self.has_intercept or one.estimand.kind != "intercept"]
+        chosen = [name for name, tuned in zip(("l2", "l1"), fit.tunes, strict=True) if tuned]
+        note = "the penalty that was chosen in the training rows"
+        return found + [Quantity(Estimand(name, "extra", note=note), float(state[name])) for name in chosen]
+
+    def estimates(self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]) -> Estimates:
+        """Returns one trial's finished fit. `sites` are the training sites, in their order."""
+        fit, quantities = Newton.of(state), self.quantities(pipeline, preprocessing, state, sites)
+        estimands, values, covariance = judged(quantities, fit, pipeline, preprocessing, self.separation)
+        return Estimates(estimands, values, covariance, np.full(len(values), self.degrees_of_freedom(fit)), self.ratio)
+
+    def coefficients(
+        self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
+    ) -> Iterator[Coefficient]:
+        return self.estimates(pipeline, preprocessing, state, sites).coefficients()
+
+    def remarks(self, states: State) -> list[str]:
+        remarks = super().remarks(states)
+        if not states["converged"].all():
+            remarks.append('The regression did not converge in some trials. Use fewer columns, or set l2 = "auto".')
+        elif states["separation"].any():
+            remarks += self.separation_remarks(states)
+        return remarks
+
+    def separation_remarks(self, states: State) -> list[str]:
+        """Returns what a reader must be told if some parameter has no finite estimate."""
+        if self.l2 or self.l1:
+            return ["Some training rows have no event, so the regression predicts almost none for them."]
+        return [
+            "A feature, level or site has no event in some training rows, or has all of them, so the regression has no "
+            "finite solution. Features with no finite estimate get no ratio and no importance. For features, merge "
+            'rare levels, or set firth = true or l2 = "auto".'
+        ]
+
+
+def _std_errors(fit: Newton) -> Floats:
+    """Returns each parameter's error, or NaN under a penalty, collinearity, separation or too few patients."""
+    each = np.eye(fit.parameters.size, len(fit.flat))
+    void = fit.is_undetermined(each) | fit.is_infinite(each) | fit.is_collapsed(each) | fit.is_penalised
+    return np.where(void, np.nan, fit.std_errors(each)).reshape(fit.parameters.shape)

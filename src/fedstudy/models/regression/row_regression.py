@@ -1,0 +1,45 @@
+"""Regressions whose likelihood has one term for each row."""
+
+from abc import abstractmethod
+
+from fedstudy.arrays import Floats, State
+from fedstudy.models.regression.derivatives import Likelihood, Point
+from fedstudy.models.regression.fixed_intercepts import SiteIntercepts
+from fedstudy.models.regression.regression import Regression
+from fedstudy.models.summed import TrainingRows
+
+
+class RowRegression(Regression):
+    """A family of this kind gives only its `likelihood`."""
+
+    @abstractmethod
+    def likelihood(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
+        """Returns each row's whole loss, with its observed derivatives, at linear predictors [row, predictor].
+
+        It reads only the rows' `labels` and `values`, and the `constants` in the state.
+        """
+
+    def scoring(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
+        """Returns the `likelihood`, with the curvatures that give Newton's steps and the standard errors."""
+        return self.likelihood(state, rows, linear, extras)
+
+    def row_scores(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
+        """Returns each row's part of the gradient [row, parameter], with its weight."""
+        point = Point.of(state)
+        own = self.scoring(state, rows, columns @ point.parameters.T, point.extras)
+        return point.row_scores(columns, own.weighted(rows.weights).scores)
+
+    def derivatives(self, state: State, columns: Floats, rows: TrainingRows) -> State:
+        point = Point.of(state)
+        own = self.scoring(state, rows, columns @ point.parameters.T, point.extras)
+        return point.derivatives(columns, rows, own).arrays() | self.offset_sums(state, columns, rows)
+
+    def offset_sums(self, state: State, columns: Floats, rows: TrainingRows) -> State:
+        """Returns the sums from which a new site's intercept is found, if each site has its own."""
+        if self.site_intercepts is not True:
+            return {}
+
+        def likelihood(linear: Floats) -> Likelihood:
+            return self.scoring(state, rows, linear, state["extras"]).weighted(rows.weights)
+
+        return SiteIntercepts.of(state).sums(columns, rows.sites, likelihood).arrays()
