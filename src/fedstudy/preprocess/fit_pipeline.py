@@ -64,10 +64,10 @@ def _fit(pipeline: Pipeline, total: TaskTotal, arm: str, trials: list[Trial]) ->
     for at, step in steps[:inputs]:
         fitted = step.fit(fitted, partial(summed, at))
     fitted = stack([pipeline.finished(pick(fitted, trial)) for trial in range(len(trials))])
-    for at, step in steps[inputs:]:
-        fitted = step.fit(fitted, partial(summed, at))
     if pipeline.balance:
         fitted |= _balancing(total(CountClasses(arm=arm, trials=trials)), pipeline.balance.prior_correction).arrays()
+    for at, step in steps[inputs:]:
+        fitted = step.fit(fitted, partial(summed, at))
     return fitted
 
 
@@ -128,8 +128,10 @@ class Summarise(_PipelineTask):
         step, states = pipeline.steps()[self.step], [pick(self.fitted, at) for at in range(len(self.trials))]
 
         def screened() -> Iterator[tuple[State, Rows]]:
-            screening = pipeline.screening
-            for state, rows in zip(states, pipeline.row_filter(site).curated(self.trials), strict=True):
+            screening, each = pipeline.screening, pipeline.row_filter(site).curated
+            if step.of_learnt_rows:
+                each = partial(pipeline.training_rows, site, self.fitted)
+            for state, rows in zip(states, each(self.trials), strict=True):
                 yield state, screening.rows(state, rows) if screening else rows
 
         # A search makes many passes over the same sorted values. The next step frees them.

@@ -171,7 +171,13 @@ class Pipeline:
         if self.balance:
             each = zip(row_filter.balanced(trials), rows, Balancing.of(fitted).balanced, strict=True)
             rows = (balanced if possible else curated for (balanced, _), curated, possible in each)
-        return (without_rare_strata(self.schema.outcome, pick(fitted, at), own) for at, own in enumerate(rows))
+        steps = [] if self.private else self.model_steps(self)
+        for at, own in enumerate(rows):
+            state = pick(fitted, at)
+            own = without_rare_strata(self.schema.outcome, state, own)
+            for step in steps:
+                own = step.admitted(state, own)
+            yield own
 
     def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
         """Returns every row of one part as inputs to score."""

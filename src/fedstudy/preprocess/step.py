@@ -1,7 +1,7 @@
 """The base classes of preprocessing steps, which are fitted from sums over the training rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from fedstudy.arrays import State, pick, stack
@@ -13,6 +13,7 @@ Total = Callable[[State], State]
 
 class Step(ABC):
     sums: ClassVar[str] = "other sums that the model asks for"  # what a site sends, in words for its approval
+    of_learnt_rows: ClassVar[bool] = False  # it is shown the rows as the model will be, so after any balancing
 
     @abstractmethod
     def summarise(self, state: State, rows: Rows) -> State:
@@ -21,6 +22,14 @@ class Step(ABC):
     @abstractmethod
     def fit(self, fitted: State, total: Total) -> State:
         """Returns a batch's state with this step's arrays added. It may ask for any number of totals."""
+
+    def admitted(self, state: State, rows: Rows) -> Rows:
+        """Returns those of a site's training rows that the model may learn from, if this is a model's own step."""
+        return rows
+
+    def remarks(self, fitted: State) -> Iterator[str]:
+        """Yields what a reader must be told of a batch's decisions, if this is a model's own step."""
+        yield from ()
 
 
 class FromSums(Step):
