@@ -14,7 +14,7 @@ from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.preprocess.fitted import Balancing
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed, digest
 from fedstudy.preprocess.screening import PatientCounts
-from fedstudy.preprocess.steps.bisection import Bisection, settled
+from fedstudy.preprocess.steps.bisection import Search, settled
 
 # Returns the total of the sites' replies to a task.
 TaskTotal = Callable[[Task[Sums]], State]
@@ -135,7 +135,7 @@ class Summarise(_PipelineTask):
                 yield state, screening.rows(state, rows) if screening else rows
 
         # A search makes many passes over the same sorted values. The next step frees them.
-        if isinstance(step, Bisection):
+        if isinstance(step, Search):
             key = (self.arm, self.step, tuple(self.trials), digest(settled(self.fitted)))
             ordered = site.remember("ordered", key, lambda: [step.ordered(*trial) for trial in screened()])
             return Sums(arrays=stack([step.counted(*trial) for trial in zip(states, ordered, strict=True)]))
