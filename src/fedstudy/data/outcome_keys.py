@@ -44,10 +44,15 @@ def rising(bounds: list[float] | None) -> list[float] | None:
 
 
 class Dates(Settings):
-    """Two columns of dates. The time is the number of days from one to the other."""
+    """Columns of dates. The time is the number of days from the start to the end."""
 
     start: str = Field(alias="from")
-    end: str = Field(alias="to")
+    end: str | Annotated[list[str], Field(min_length=1, max_length=10)] = Field(alias="to")
+
+    @property
+    def ends(self) -> list[str]:
+        """Follow-up ends on the date in the first of these columns that has one."""
+        return [self.end] if isinstance(self.end, str) else self.end
 
 
 class OutcomeKeys(Settings):
@@ -78,8 +83,9 @@ class OutcomeKeys(Settings):
     @property
     def outcome_columns(self) -> dict[str, str]:
         """The columns that the outcome is read from, by their keys in [data]."""
-        time = self.time
-        times = {"time.from": time.start, "time.to": time.end} if isinstance(time, Dates) else {"time": time}
+        times = {"time": self.time} if not isinstance(self.time, Dates) else {"time.from": self.time.start}
+        for at, end in enumerate(self.time.ends if isinstance(self.time, Dates) else ()):
+            times[f"time.to[{at + 1}]" if at else "time.to"] = end
         named = {"label": self.label, **times, "entry": self.entry, "exposure": self.exposure}
         return {key: name for key, name in named.items() if name is not None}
 
