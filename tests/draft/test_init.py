@@ -10,6 +10,7 @@ import pytest
 from fedstudy.data.readers.reader import read_source
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
+from fedstudy.draft.init.outcome_guess import Asked
 from fedstudy.draft.init.table_study import draft_study
 from fedstudy.problems import StudyError
 
@@ -220,8 +221,9 @@ def test_odd_names_stay_names(drafted):
     [
         (cohort(), {"label": "deid"}, "no such column for --label"),
         (cohort(), {"label": "dies"}, 'Did you mean "died"?'),
-        (cohort(), {"label": "creat"}, "looks like a measurement"),
-        (cohort(), {"label": "age"}, "looks like a measurement"),
+        (cohort(row=range(ROWS)), {"label": "row"}, "looks like an id"),
+        (cohort(), {"label": "creat", "asked": Asked("class")}, "too many different values for classes"),
+        (cohort(), {"label": "creat", "asked": Asked("count")}, "not a whole number"),
         (cohort(died="no"), {}, "only one class"),
         (cohort()[["died"]], {}, "no column but the label"),
         (cohort(), {"site_column": "Died"}, "the same column"),

@@ -116,7 +116,7 @@ MISTAKES = [
     ({"evaluation": {"reference": "locl"}}, "evaluation.reference", 'mean "local"'),
     ({"evaluation": {"metric": "calibration_slope"}}, "evaluation.metric", "can be better"),
     ({"evaluation": {"repeats": 5000, "seeds": 5}}, "evaluation.repeats", "limit is 10,000"),
-    ({"evaluation": {"threshold": 0.3}, "data": {"classes": [1, 2, 3]}}, "evaluation.threshold", "more than two"),
+    ({"evaluation": {"threshold": 0.3}, "data": {"classes": [1, 2, 3]}}, "evaluation.threshold", "of two classes"),
     ({"vary": {"seed": 3}}, "vary.seed", "not a list"),
     ({"vary": {"seed": list(range(30)), "training.rounds": list(range(1, 30))}}, "vary", "limit is 500"),
     ({"vary": {"training.rounds": [1, 0]}}, "training.rounds (in training.rounds=0)", "at least 1"),

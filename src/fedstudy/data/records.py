@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, Objects
+from fedstudy.data.cohort.sample import digests
 
 NO_LABEL = -1
 _WHOLE = 2.0**20
@@ -103,6 +104,13 @@ class Records(_ByRow):
     def image_digests(self) -> list[bytes]:
         """Returns a digest of what each record holds besides its columns, which is empty if it holds nothing."""
         return [b""] * len(self) if self.images is None else [one.entry.digest.encode() for one in self.images.tolist()]
+
+    def outcome_codes(self) -> Ints:
+        """Returns a number for each record, which is equal where their whole outcomes are."""
+        if self.values is None:
+            return self.labels
+        # Sorting digests is far quicker than sorting rows.
+        return digests(np.column_stack([self.labels, self.values])).astype(np.int64)
 
     def by_patient(self) -> tuple[Ints, Ints]:
         """Returns each patient's first row, and each row's patient counted from 0."""

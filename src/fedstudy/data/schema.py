@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, distinct_codes
 from fedstudy.data.modalities import MODALITIES, Kind, Modality
-from fedstudy.data.outcome_keys import OutcomeKeys, Range, rising
+from fedstudy.data.outcome_keys import Dates, OutcomeKeys, Range, rising
 from fedstudy.data.source import UNANSWERED
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.settings import Settings
@@ -92,6 +92,30 @@ class Schema(OutcomeKeys):
         """The reasons for which a site can leave a record out."""
         asked = {"no_label": True, "too_many_gaps": self.max_missing is not None, "duplicate": self.drop_duplicates}
         return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]
+
+    @property
+    def dates(self) -> list[str]:
+        """The outcome's columns that hold dates."""
+        named = self.outcome_columns.items() if isinstance(self.time, Dates) else ()
+        return [name for key, name in named if key != "label"]
+
+    @property
+    def outcome_numbers(self) -> list[str]:
+        """The outcome's columns that hold numbers."""
+        others = [*self.dates, *[self.label] * bool(self.named_strata)]
+        return [name for name in self.outcome_columns.values() if name not in others]
+
+    @property
+    def value_names(self) -> list[str]:
+        """Names the first of a record's outcome values: those that describe a cohort."""
+        time = f"{self.time.start} to {self.time.ends[0]}" if isinstance(self.time, Dates) else self.time
+        return [time] if time else self.outcome_numbers
+
+    @property
+    def described(self) -> Self:
+        """The same, with the outcome's values as more number columns, so that Table 1's rules hold for them too."""
+        added = {name: Column(type="number") for name in self.value_names if name not in self.columns}
+        return self.model_copy(update={"columns": self.columns | added}) if added else self
 
     @property
     def numbers(self) -> list[int]:

@@ -12,6 +12,7 @@ from fedstudy.codes import Spelling, distinct_codes
 from fedstudy.settings import Settings
 
 UNANSWERED = "?"  # what a draft writes where it asks
+DateOrder = Literal["ymd", "dmy", "mdy"]
 
 
 class SourceColumn(Settings):
@@ -71,6 +72,7 @@ class Source(Settings):
     encoding: str | None = None  # UTF-8 for text, and otherwise what the file says
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
+    date_order: DateOrder | None = None
     exclude: Annotated[str, Field(min_length=1)] | None = None
     salt: Annotated[Spelling, Field(min_length=1)] | None = None
     columns: dict[str, SourceColumn] = {}

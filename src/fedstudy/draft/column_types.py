@@ -22,7 +22,7 @@ FEW = 12  # distinct values; more than this must be well filled to count as leve
 IDENTIFIER = "it looks like an identifier or a row number"
 MANY_CODES = "it looks like codes, and has too many for a category; group them with `map`"
 NOT_GIVEN = "not given"
-_DATES = "it holds dates or times; derive a number from them, such as an age"
+DATES = "it holds dates or times; derive a number from them, such as an age"
 FREE_TEXT = "it looks like free text or an identifier"
 
 _PADDED = r"0\d{2,}\.?\d*"  # 01 is only how some people type 1
@@ -127,7 +127,7 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
     if names.is_id(name) and (distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)):
         return Guess(name, left_out=IDENTIFIER)
     if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
-        return Guess(name, left_out=_DATES)
+        return Guess(name, left_out=DATES)
     if any(seen.twins for seen in files) and _share(files, _CODED if distinct <= MOST_LEVELS else _PADDED) > 0.01:
         return _guess_codes(name, files, filled)
     if not is_numeric(files):
@@ -200,7 +200,7 @@ def _guess_number(name: str, files: Sequence[Seen]) -> Guess:
     if len(values) == 1:
         return Guess(name, left_out="it has only one value")
     if whole and len(values) > FEW and _share(files, r"(19|20)\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])") > 0.95:
-        return Guess(name, left_out=_DATES)
+        return Guess(name, left_out=DATES)
     padded = len(values) > FEW and _share(files, r"0\d{3,}") > 0.05
     if whole and (padded or numerals.numbers_rows(name, max((seen.recorded for seen in files), key=len))):
         return Guess(name, left_out=IDENTIFIER)

@@ -1,20 +1,33 @@
 """A drafted study as commented TOML. Whatever comes from the data is quoted, even in comments."""
 
+import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from string import Template
 from typing import Any
 
 import tomlkit
 
+from fedstudy.outcomes.outcome import OutcomeKind
+
 WIDTH = 110
+
+# Each outcome's regression in words and by name, and its metric.
+_USUAL: dict[OutcomeKind, tuple[str, str, str]] = {
+    "class": ("Logistic regression", "logistic", "auroc"),
+    "survival": ("Cox regression", "cox", "c_index"),
+    "number": ("Linear regression", "linear", "rmse"),
+    "count": ("Negative binomial regression", "negative_binomial", "deviance"),
+    "ordinal": ("Proportional odds regression", "ordinal", "c_index"),
+}
 
 _TRAINING = """\
 [methods]
-# Logistic regression, with a ridge penalty that is chosen from the training rows.
-local = { model = { type = "logistic", l2 = "auto" } }   # each site alone
-pooled = { model = { type = "logistic", l2 = "auto" } }  # all rows in one place, as a yardstick
-exact = { model = { type = "logistic", l2 = "auto" } }   # federated: the same fit, from the sites' sums
+# $title, with a ridge penalty that is chosen from the training rows.
+local = { model = { type = "$regression", l2 = "auto" } }   # each site alone
+pooled = { model = { type = "$regression", l2 = "auto" } }  # all rows in one place, as a yardstick
+exact = { model = { type = "$regression", l2 = "auto" } }   # federated: the same fit, from the sites' sums
 fedavg = {}                                              # federated: the neural network below
 
 [methods.trees]         # federated boosted trees, which are small so that their risks are calibrated
@@ -31,7 +44,7 @@ local_epochs = 10       # passes over a site's rows in each round
 batch_size = 256
 optimizer = "sgd"
 learning_rate = 0.15
-weight_decay = DECAY# stronger for few patients, whose validation rows cannot say when to stop
+weight_decay = $decay# stronger for few patients, whose validation rows cannot say when to stop
 keep_best = "loss"      # keep the round with the lowest validation loss
 patience = 30           # stop after this many epochs with no gain
 
@@ -39,7 +52,7 @@ patience = 30           # stop after this many epochs with no gain
 test = 0.2              # shares of each site's patients
 validation = 0.1
 repeats = 20            # each draws a new test set
-metric = "auroc"        # what the verdicts are about
+$scoring
 final_fit = true        # the saved models are fitted again, on all rows
 """
 
@@ -50,8 +63,27 @@ class Draft:
     remarks: list[str]  # what was left out and why, and what to check
 
 
-def training(patients: int) -> str:
-    return _TRAINING.replace("DECAY", f"{min(max(6 / patients, 0.005), 0.05):<9.2g}")
+def training(patients: int, kind: OutcomeKind, horizon: float | None) -> str:
+    title, regression, _ = _USUAL[kind]
+    decay = f"{min(max(6 / patients, 0.005), 0.05):<9.2g}"
+    return Template(_TRAINING).substitute(
+        title=title, regression=regression, decay=decay, scoring=scoring(kind, horizon)
+    )
+
+
+def scoring(kind: OutcomeKind, horizon: float | None) -> str:
+    """Returns the lines of [evaluation] that say how this outcome is measured."""
+    lines = [entry("metric", _USUAL[kind][2]).ljust(22) + "  # what the verdicts are about"]
+    if horizon:
+        lines.append(entry("horizons", [horizon]).ljust(22) + "  # the times by which risks are predicted")
+    return "\n".join(lines)
+
+
+def plain(spellings: Sequence[str]) -> list[str] | list[int]:
+    """Converts whole numbers, so that they are written without quotes as users write them."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,8}", each) for each in spellings):
+        return [int(each) for each in spellings]
+    return list(spellings)
 
 
 def quoted(text: str) -> str:

@@ -50,7 +50,13 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
         both = (f"column {name}", own, ""), (f"levels of {name}", np.minimum(own, 1), terms)
         return [View(name, one, at, terms, (one ^ patients[0].digests) * (one > 0)) for name, one, terms in both]
 
-    columns = column(schema.label, records.labels.astype(np.float64), schema.outcome.strata, None)
+    strata = schema.named_strata
+    columns = column(schema.label, records.labels.astype(np.float64), strata, None) if strata else []
+    # A time or number that is mended for one patient would show in the difference of two runs, as a class would.
+    named = [name for key in ("time", "time.to", "entry") if (name := schema.outcome_columns.get(key))]
+    named = named or schema.outcome_numbers
+    for name, values in zip(named, () if records.values is None else records.values.T, strict=False):
+        columns += column(name, values, [], None)
     for at, (name, declared) in enumerate(schema.columns.items()):
         columns += column(name, records.features[:, at], declared.levels, at)
     columns.sort(key=lambda view: (-len(np.unique(view.digests)), view.name))
@@ -62,12 +68,13 @@ def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> li
     assert cohort.origins is not None
     ids = [code(str(origin)).encode() for origin in cohort.origins[first]]
     columns = sorted(range(len(schema.columns)), key=list(schema.columns).__getitem__)
-    rows = [row.tobytes() for row in np.column_stack([records.features[:, columns], records.labels])]
+    outcome = [records.labels] if records.values is None else [records.labels, records.values]
+    rows = [row.tobytes() for row in np.column_stack([records.features[:, columns], *outcome])]
     if records.images is not None:
         rows = [row + bytes(image) for row, image in zip(rows, digests(records.images), strict=True)]
     ends = [*first[1:], len(rows)]
     values = (b"".join(sorted(rows[start:end])) for start, end in zip(first, ends, strict=False))
-    by_values = f"values of {[schema.kind, schema.label, *sorted(schema.columns)]}"
+    by_values = f"values of {[schema.kind, *schema.outcome_columns.values(), *sorted(schema.columns)]}"
     if schema.patient:
         named = (one + b"\0" + own for one, own in zip(ids, values, strict=True))
         return [View("ids", _digests(ids, salt)), View(f"ids and {by_values}", _digests(named, salt))]

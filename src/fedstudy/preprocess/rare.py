@@ -3,8 +3,10 @@
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
-from fedstudy.data.records import Rows
+from fedstudy.data.records import Records, Rows
 from fedstudy.data.schema import Column, Schema
+from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import MergedLevels
 
 # For each column that changes: the rows that change, and their new values.
@@ -93,6 +95,30 @@ def _common_numbers(values: Floats, patients: Ints, min_count: int) -> Floats:
     if away >= min_count:
         return values
     return np.where((np.isnan(values) & (lacking >= min_count)) | (having < min_count), np.nan, usual)
+
+
+def differing(rows: Rows | Records, outcome: Outcome) -> int:
+    """Counts the patients whose number or count is not the commonest. Like cases, few of them would stand out.
+
+    An outcome with strata of its own gives 0.
+    """
+    if rows.values is None or len(outcome.strata) > 1:
+        return 0
+    return int(commonest(rows.values[:, AMOUNT], rows.patients)[1][1])
+
+
+def are_enough(rows: Rows, outcome: Outcome, min_rows: int, min_count: int) -> bool:
+    """Whether the rows are of min_rows patients, and of min_count in each group of the outcome that they hold."""
+    strata = patients_by(rows.labels, len(outcome.strata), rows.patients)
+    each = np.append(strata[outcome.guarded], differing(rows, outcome))
+    return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()
+
+
+def describe_groups(outcome: Outcome) -> str:
+    """Completes "It needs five patients ...", for the groups that `are_enough` counts."""
+    if len(outcome.strata) == 1:
+        return "whose outcome is not the commonest if any is"
+    return "of each class that it holds" if outcome.guarded.all() else "with each kind of event that it has"
 
 
 def has_enough_patients(rows: Rows, strata: int, min_rows: int, min_count: int) -> bool:

@@ -11,7 +11,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance, balanced
-from fedstudy.preprocess.rare import Recodings, has_enough_patients, recodings
+from fedstudy.preprocess.rare import Recodings, are_enough, recodings
 from fedstudy.seeds import generator
 
 
@@ -48,10 +48,10 @@ class RowFilter:
             return [True] * len(trials)
         known: dict[Trial, bool] = self.site.remember("large enough", (*self._key, self.min_rows), dict)
         if any(trial not in known for trial in trials):
-            found, strata = dict.fromkeys(trials, True), len(self.site.schema.outcome.strata)
+            found, outcome = dict.fromkeys(trials, True), self.site.schema.outcome
             for trial, stage, rows in self._stages(trials):
                 if len(rows) or stage == "curated":
-                    found[trial] &= has_enough_patients(rows, strata, self.min_rows, self.min_count)
+                    found[trial] &= are_enough(rows, outcome, self.min_rows, self.min_count)
             people = len(self.site.cohort.records.by_patient()[0])
             for trial in trials:
                 # Sums over the other patients can be worked out too, from the whole cohort's.

@@ -16,7 +16,7 @@ from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import MergedLevels, ScreenedColumns, ScreenedStrata
 from fedstudy.preprocess.preprocess_settings import Preprocess
-from fedstudy.preprocess.rare import commonest, groups_of, homes, level_patients, merged, patients_by
+from fedstudy.preprocess.rare import commonest, differing, groups_of, homes, level_patients, merged, patients_by
 from fedstudy.problems import listing
 
 
@@ -26,6 +26,7 @@ class PatientCounts(TypedState):
 
     patients: Floats
     strata: Floats
+    differing: Floats  # the patients whose number or count differs from their site's commonest
     sites: Floats  # [stratum]: the sites that hold it
     levels: Floats  # [level], in one list of all columns' levels
     gaps: Floats  # [column]
@@ -33,6 +34,7 @@ class PatientCounts(TypedState):
     thin: Floats  # [group, column]: the sites where under min_count patients have that value
     validation_patients: Floats
     validation_strata: Floats
+    validation_differing: Floats
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Screening:
 
     def strata(self, rows: Rows) -> State:
         by_stratum = patients_by(rows.labels, len(self.schema.outcome.strata), rows.patients)
-        return {"patients": np.array(len(np.unique(rows.patients))), "strata": by_stratum}
+        patients, others = len(np.unique(rows.patients)), differing(rows, self.schema.outcome)
+        return {"patients": np.array(patients), "strata": by_stratum, "differing": np.array(others)}
 
     def counts(self, rows: Rows) -> State:
         """Returns one site's part of the `PatientCounts` of training rows."""
@@ -72,7 +75,7 @@ class Screening:
 
     def decided(self, counts: PatientCounts) -> State:
         """Returns the decisions that follow from all sites' counts."""
-        least, held = self.rules.min_count, counts.validation_strata
+        least, held = self.rules.min_count, np.append(counts.validation_strata, counts.validation_differing)
         # A site that keeps the rules alone has already checked its own strata.
         learnt = (counts.strata >= least) | (counts.strata == 0) | self.rules.apart | ~self.schema.outcome.guarded
         validates = counts.validation_patients >= self.rules.min_rows and not ((held > 0) & (held < least)).any()
@@ -129,7 +132,11 @@ class Screening:
             varying = f"under {least} training patients differ from the rest{within}"
             yield f"Columns in which {varying} are left out{trials}: {left}."
         if strata := sorted({int(at) for one in map(ScreenedStrata.of, states) for at in np.flatnonzero(~one.learnt)}):
-            left = listing([f'"{self.schema.outcome.strata[at]}"' for at in strata])
+            outcome, learnt = self.schema.outcome, np.all([ScreenedStrata.of(one).learnt for one in states], axis=0)
+            names, others = [f'"{name}"' for name in outcome.strata], outcome.stand_ins(learnt)
+            left = listing(
+                [names[at] + f" (trained on as {names[others[at]]})" * bool(others[at] >= 0) for at in strata]
+            )
             yield f"Classes with under {least} training patients are not learnt, nor predicted{trials}: {left}."
 
 

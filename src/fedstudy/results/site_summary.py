@@ -177,7 +177,7 @@ def summarise_sites(variant: Variant, federation: Federation, sites: list[str], 
     summary, hidings = SiteSummary(variant, {}, policies), dict.fromkeys(sites, Hiding())
     overall = None
     if summary.limits != Limits() and summary.masks(sites) and can_be_covered(variant):
-        overall, hidings = overall_census(federation, sites, variant.schema, trials, summary.limits)
+        overall, hidings = overall_census(federation, sites, variant.schema.described, trials, summary.limits)
     replies = federation.ask({site: Describe(trials=trials, hiding=hidings[site]) for site in sites})
     summary = replace(summary, overall=overall, sites={site: replies[site] for site in sites})
     tested_in = dict.fromkeys(sites, trials)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import tomlkit
 
+from fedstudy.outcomes.outcome import OutcomeKind
 from fedstudy.results.results_folder import Results, load_results
 from fedstudy.runner.planning.plan import plan_file
 from fedstudy.runner.variant_run import run_plan
@@ -17,6 +18,15 @@ COLUMNS: dict[str, dict[str, Any]] = {
     "dose": {"type": "number"},
     "sex": {"type": "category", "levels": ["f", "m"]},
     "stage": {"type": "category", "levels": ["I", "II", "III"], "ordered": True},
+}
+_STATUSES = ["censored", "other", "event"]
+# The keys of [data] for each kind of generated outcome.
+OUTCOMES: dict[OutcomeKind, dict[str, Any]] = {
+    "class": {"classes": ["no", "yes"]},
+    "survival": {"outcome": "survival", "classes": _STATUSES, "time": "time"},
+    "number": {"outcome": "number", "classes": None},
+    "count": {"outcome": "count", "classes": None, "exposure": "years"},
+    "ordinal": {"outcome": "ordinal", "classes": ["low", "middle", "high"]},
 }
 NO_RULES = {"min_count": 1, "min_rows": 1}  # the [privacy] that switches the disclosure rules off
 
@@ -44,6 +54,27 @@ def patients(
     for name in COLUMNS:
         table[name] = table[name].mask(rng.random(rows) < gaps)
     return table
+
+
+def with_outcome(table: pd.DataFrame, kind: OutcomeKind, seed: int = 0) -> pd.DataFrame:
+    """Gives generated patients an outcome of this kind, which age and stage predict. OUTCOMES has its keys."""
+    rng, rows = np.random.default_rng(seed), len(table)
+    stage = table["stage"].map({"I": -1, "II": 0, "III": 1}).astype(float)
+    effect = ((table["age"].fillna(60) - 60) / 7 + stage.fillna(0)).to_numpy()
+    if kind == "survival":
+        event, other, end = (rng.exponential(mean, rows) for mean in (20 * np.exp(-0.6 * effect), 100, 50))
+        ends = np.array([end, other, event])
+        return table.assign(outcome=np.array(_STATUSES)[ends.argmin(axis=0)], time=ends.min(axis=0).round(2))
+    if kind == "count":
+        years = rng.uniform(0.5, 2, rows).round(2)
+        return table.assign(
+            outcome=rng.poisson(years * np.exp(0.5 + 0.4 * effect) * rng.gamma(5, 0.2, rows)), years=years
+        )
+    noisy = effect + rng.logistic(size=rows)
+    if kind == "number":
+        return table.assign(outcome=(3_000 + 200 * noisy).round(1))
+    classes = np.array(OUTCOMES[kind]["classes"])
+    return table.assign(outcome=classes[np.searchsorted(np.linspace(-3, 3, len(classes) + 1)[1:-1], noisy)])
 
 
 def write_study(folder: Path, table: pd.DataFrame | None = None, **changes: Any) -> Path:

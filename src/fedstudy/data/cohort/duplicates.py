@@ -14,12 +14,16 @@ from fedstudy.data.schema import Schema
 def repeated_rows(records: Records, schema: Schema) -> Mask:
     """Marks the rows that equal an earlier one in features, outcome, fixed part and any patient id."""
     if records.images is not None:
-        return repeated_images(records.images, records.labels)
+        return repeated_images(records.images, records.outcome_codes())
     repeated = np.zeros(len(records), dtype=bool)
     if schema.patient and len(records.by_patient()[0]) == len(records):
         return repeated
-    keys = [digests(records.features), records.labels, records.parts, records.patients if schema.patient else None]
-    keys += [] if records.values is None else list(records.values.T)
+    keys = [
+        digests(records.features),
+        records.outcome_codes(),
+        records.parts,
+        records.patients if schema.patient else None,
+    ]
     known = [key for key in keys if key is not None]
     order = np.lexsort(known)
     alike = np.all([key[order[1:]] == key[order[:-1]] for key in known], axis=0)

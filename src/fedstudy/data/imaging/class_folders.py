@@ -19,6 +19,9 @@ PARTS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 def folder_manifest(
     root: Path, found: Listing, schema: Schema, source: Source, site_column: str | None
 ) -> pd.DataFrame:
+    if schema.value_names:
+        remedy = f"Name a manifest, with the columns `path` and {listing(list(schema.outcome_columns.values()))}."
+        raise StudyError(Problem(str(root), "Folders can only say which class an image is in.", remedy))
     levels = [name for name in (site_column, schema.split, schema.label) if name]
     layout = "/".join(["SITE"] * bool(site_column) + ["PART"] * bool(schema.split) + ["CLASS", "FILE"])
     if not found.images:

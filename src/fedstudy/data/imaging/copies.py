@@ -23,7 +23,7 @@ def count_copies(records: Records, splits: Iterable[Sequence[Rows]]) -> dict[str
         return {}
     distinct = len(np.unique(unmasked_digests(records.images))) == len(records)
     leaked = 0 if distinct else max(map(_in_an_earlier_part, splits))
-    return {IN_TRAINING: leaked, IN_TWO_CLASSES: in_two_classes(records.images, records.labels)}
+    return {IN_TRAINING: leaked, IN_TWO_CLASSES: in_two_classes(records.images, records.outcome_codes())}
 
 
 def _in_an_earlier_part(split: Sequence[Rows]) -> int:
@@ -33,14 +33,14 @@ def _in_an_earlier_part(split: Sequence[Rows]) -> int:
 
 
 def repeated_images(images: Objects, labels: Ints) -> Mask:
-    """Marks the images that equal an earlier one of their class. Ids do not matter, since pixels are unique."""
+    """Marks the images that equal an earlier one with the same label. Ids do not matter, since pixels are unique."""
     repeated = np.ones(len(images), dtype=bool)
     repeated[np.unique(np.char.add(digests(images), labels.astype("S")), return_index=True)[1]] = False
     return repeated
 
 
 def in_two_classes(images: Objects, labels: Ints) -> int:
-    """Counts the records whose image another class has too."""
+    """Counts the records whose image is there with another label too."""
     own = digests(images)
     distinct, strata = np.unique(own[~repeated_images(images, labels)], return_counts=True)
     return int(np.isin(own, distinct[strata > 1]).sum())

@@ -85,7 +85,7 @@ class Parser:
         if self.labelled and schema.named_strata and schema.label in recoders:
             labels = self._labels(recoders[schema.label])
         if self.labelled and recoders.keys() >= set(schema.outcome_columns.values()):
-            labels, values = outcome_values(schema, recoders, labels)
+            labels, values = outcome_values(schema, recoders, labels, self.source.date_order)
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
         elif table.ids and not self.labelled:  # records that were joined from several rows need their ids
@@ -108,7 +108,7 @@ class Parser:
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
         numeric = {name for name, column in self.schema.columns.items() if not column.levels}
-        numeric |= set(self.schema.outcome_columns.values()) - {self.schema.label if self.schema.named_strata else ""}
+        numeric |= set(self.schema.outcome_numbers)
         numbers = (cells for name, cells in columns.items() if name in numeric or self.source.rule(name).cuts)
         usual = self.source.decimal or decimal_mark(table, numbers)
         for name in (self.schema.split, self.site_column):
@@ -214,7 +214,7 @@ class Parser:
         names = recoder.names(by_label=True)
         self._refuse_unclear_sites(recoder, names)
         blank = recoder.cells.rows_fitting("") & (labels != NO_LABEL)
-        if not _says_what_blank_means(recoder) and blank.sum() > max(4, len(blank) / 10):
+        if not recoder.says_what_blank_means and blank.sum() > max(4, len(blank) / 10):
             cause = f"It names no site in {counted(int(blank.sum()), 'row')}: {rows_named(recoder.lines[blank])}."
             remedy = "If a site is named only on the first row of its block, fill it down. To leave those rows out, "
             remedy += f'set `blank` = "" in source.columns.{self.site_column}.'
@@ -237,7 +237,7 @@ class Parser:
     def _ask_about_blanks(self, recoders: dict[str, Recoder]) -> None:
         for name in (self.schema.label, *self.schema.columns):
             recoder = recoders.get(name)
-            if recoder and not _says_what_blank_means(recoder) and blank_may_mean_no(recoder.cells, recoder.sites):
+            if recoder and not recoder.says_what_blank_means and blank_may_mean_no(recoder.cells, recoder.sites):
                 cause = 'It has mostly "yes" or a blank, so a blank may mean "no".'
                 remedy = f'Set `blank` in source.columns.{name} to the value that means no, or to "" for not recorded.'
                 self.problems.append(Problem(recoder.where, cause, remedy))
@@ -249,7 +249,3 @@ class Parser:
             remedy = f"Fill it in, or translate it with `map` in source.columns.{self.schema.split}."
             self.problems.append(Problem(recoder.where, cause, remedy))
         return parts
-
-
-def _says_what_blank_means(recoder: Recoder) -> bool:
-    return recoder.rule.blank is not None or "" in (*recoder.missing, *recoder.rule.missing)

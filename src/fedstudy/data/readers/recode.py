@@ -85,6 +85,10 @@ class Recoder:
             texts = texts_of([cells.labels.get(code(text), text).strip() for text in texts.to_pylist()])
         return Cells(pc.if_else(gaps, "", texts), cells.stored, cells.rows)
 
+    @property
+    def says_what_blank_means(self) -> bool:
+        return self.rule.blank is not None or "" in (*self.missing, *self.rule.missing)
+
     def refuse(self, flaw: Flaw, spellings: Mask, start: str = "It has") -> None:
         if spellings.any():
             rows = rows_named(self.lines[spellings[self.cells.rows]])

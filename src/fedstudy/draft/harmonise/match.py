@@ -12,7 +12,7 @@ from rapidfuzz.distance import LCSseq, Prefix
 
 from fedstudy.codes import code
 from fedstudy.draft import names
-from fedstudy.draft.column_types import FREE_TEXT, IDENTIFIER
+from fedstudy.draft.column_types import DATES, FREE_TEXT, IDENTIFIER
 from fedstudy.draft.harmonise.amounts import propose_amounts
 from fedstudy.draft.harmonise.levels import propose_levels
 from fedstudy.draft.harmonise.proposal import Offered, Proposal, Target
@@ -119,6 +119,9 @@ def match_columns(targets: Sequence[Target], columns: Sequence[Offered]) -> dict
 def propose(target: Target, offered: Offered) -> Proposal:
     if target.role == "patient":
         return Proposal(doubts=[] if offered.seen.filled.all() else ["Some rows have no id: fill them in."])
+    if target.is_date:
+        dated = offered.guess.left_out == DATES
+        return Proposal(doubts=[] if dated else ["It does not seem to hold dates."], fits=dated)
     if target.column.levels and not (target.is_banded and offered.is_numeric and not offered.guess.levels):
         return propose_levels(target, offered)
     return propose_amounts(target, offered)
@@ -149,7 +152,7 @@ def _candidate(target: Target, offered: Offered) -> Match | None:
 def _name_likeness(target: Target, offered: Offered) -> Likeness:
     if code(offered.name) in map(code, target.names):
         return Likeness.SYNONYM
-    measured = target.role == "feature" and (not target.column.levels or target.is_banded)
+    measured = (target.role == "feature" and target.is_banded) or not (target.column.levels or target.role == "patient")
 
     def stem(name: str) -> str:
         return split_unit(name, target.unit)[0] if measured else name

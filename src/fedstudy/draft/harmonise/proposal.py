@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from fedstudy.codes import code
 from fedstudy.data.records import Part
@@ -18,8 +18,9 @@ class Target:
     """A column that the study needs."""
 
     name: str
-    role: Literal["feature", "label", "patient", "split"]
+    role: str  # "feature", or the key of [data] that names it
     column: Column
+    is_date: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -46,7 +47,14 @@ class Target:
 
 
 def targets_of(schema: Schema) -> list[Target]:
-    targets = [Target(schema.label, "label", Column(type="category", levels=schema.outcome.strata))]
+    label = Column(type="number", unit=schema.unit, range=schema.range)
+    label = Column(type="category", levels=schema.named_strata) if schema.named_strata else label
+    time = Column(type="number", unit=schema.unit)
+    targets = [
+        Target(name, role, {"label": label, "exposure": Column(type="number")}.get(role, time), name in schema.dates)
+        for role, name in schema.outcome_columns.items()
+        if name not in schema.columns
+    ]
     if schema.patient:
         targets.append(Target(schema.patient, "patient", Column(type="number")))
     if schema.split:

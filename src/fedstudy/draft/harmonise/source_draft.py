@@ -95,7 +95,7 @@ def _matched(match: Match, file: File) -> _Entry:
     if target.role == "feature" and not seen.filled.any():
         return _Entry(target, {"absent": True}, [f"The column {quoted(match.offered.name)} is empty."], [], found=False)
     doubts, notes = list(proposal.doubts), list(proposal.notes)
-    if target.role != "patient" and proposal.fits:
+    if target.role != "patient" and not target.is_date and proposal.fits:
         # Read as the study will, so that an entry that would be refused is never offered as settled.
         recoder = Recoder("", seen.cells, file.table.lines, SourceColumn.model_validate(rule), [], None, file.decimal)
         if target.column.levels:

@@ -31,6 +31,12 @@ def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str |
     if is_category:
         sites, remedy = other_codes(by_site), "if they mean the same, declare it with a `map`"
         return f"sites {sites[0]} and {sites[1]} have other levels; {remedy}" if sites else None
+    times = other_unit(by_site)
+    return times and f"it differs {times}; if their units differ, convert one site's values and declare it"
+
+
+def other_unit(by_site: Mapping[str, Floats]) -> str | None:
+    """Says by how much a number differs between which two sites, if one seems to have another unit."""
     varied = _varied(by_site)
     spread = {site: np.sort(values)[_PERCENTILES * len(values) // 100] for site, values in varied.items()}
     by_median = sorted(varied, key=lambda site: (spread[site][2], site))
@@ -38,8 +44,7 @@ def differs_at_a_site(by_site: Mapping[str, Floats], is_category: bool) -> str |
         usual = by_median[len(by_median) // 2]
         low, high = sorted([spread[site], spread[usual]], key=lambda each: each[2])
         if low[2] > 0 and _is_rescaled(low, high, min(len(varied[site]), len(varied[usual]))):
-            times = f"{round(high[2] / low[2], 1):,g}-fold between sites {quoted(site)} and {quoted(usual)}"
-            return f"it differs {times}; if their units differ, convert one site's values and declare it"
+            return f"{round(high[2] / low[2], 1):,g}-fold between sites {quoted(site)} and {quoted(usual)}"
     return None
 
 

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -41,10 +40,10 @@ def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | 
     fractions = any(is_number(level) and "." in level for level in counts) and len(counts) > 4
     thin = len(counts) > 2 and sum(counts.values()) < 3 * len(counts)
     if many or fractions or thin or len(counts) > (FEW if is_numeric(seen) else MOST_CLASSES):
-        cause = "It has too many different values for classes: it looks like a measurement, an id or free text."
-        raise StudyError(Problem(where, cause, "Choose another column, or add one that groups it into classes."))
+        cause = "It has too many different values for classes: it looks like an id, codes or free text."
+        raise StudyError(Problem(where, cause, "Choose another column, or for a measurement give --outcome number."))
     if any(re.fullmatch(DATE, level) for level in counts):
-        raise StudyError(Problem(where, "It holds dates.", "Add a column that says yes or no, and choose that."))
+        raise StudyError(Problem(where, "It holds dates.", "Give --label the status, and --time the two dates."))
 
     named = labelled(Guess(name, list(counts)), field_of(name, fields or {}))
     counts = dict(zip(named.levels, counts.values(), strict=True))
@@ -82,11 +81,6 @@ def with_healthy_first(label: Guess) -> Guess:
     classes = sorted(label.levels, key=lambda name: not _HEALTHY.search(name))
     check = f"The last class, {quoted(classes[1])}, is the positive one. Swap them if need be."
     return replace(label, levels=classes, checks=[check])
-
-
-def outcome_keys(label: Guess) -> dict[str, Any]:
-    """Returns the keys of [data] that declare the outcome. Class folders have no column to name."""
-    return ({"label": label.name} if label.name else {}) | {"classes": label.levels}
 
 
 def refuse_other_spellings(label: Guess, by_site: Mapping[str, Ints]) -> None:

@@ -1,7 +1,7 @@
 """`fedstudy init` for pictures and scans: class folders, or manifests."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,11 @@ from fedstudy.data.records import NO_LABEL, Parsed
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.draft import names
-from fedstudy.draft.column_types import Guess
-from fedstudy.draft.init.class_label import guess_label, label_of_folders, outcome_keys, with_healthy_first
+from fedstudy.draft.init.class_label import label_of_folders, with_healthy_first
 from fedstudy.draft.init.manifest_columns import Listed, grouping
+from fedstudy.draft.init.outcome_guess import Asked, DraftedOutcome, guess_outcome
 from fedstudy.draft.init.patients import guess_patient
-from fedstudy.draft.toml_text import comment, entry
+from fedstudy.draft.toml_text import comment, entry, scoring
 from fedstudy.draft.whole_tables import File
 from fedstudy.problems import Problem, StudyError, counted, listing
 
@@ -64,8 +64,7 @@ rounds = 60  # at most
 local_epochs = 1
 batch_size = 4
 learning_rate = 0.001
-class_weights = true
-keep_best = "loss"  # keep the round with the lowest validation loss
+{weights}keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 10  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}
 """
@@ -78,7 +77,7 @@ fedavg = {}  # federated: only the model's weights travel
 [evaluation]
 test = 0.2  # shares of each site's patients
 validation = 0.15
-metric = "auroc"  # what the verdicts are about
+{scoring}
 
 [explain]
 methods = ["gradcam"]
@@ -104,7 +103,7 @@ class ImagingDraft:
     """What has been found out about a study of images, on the way to its file."""
 
     modality: Modality
-    label: Guess
+    outcome: DraftedOutcome
     keys: dict[str, Any]  # of [data], apart from the kind and the outcome
     site_column: str | None
     remarks: list[str] = field(default_factory=list)
@@ -123,7 +122,7 @@ class ImagingDraft:
             remedy = "Give each class a folder of its own, or name a manifest."
             raise StudyError(Problem(listing(folders), cause, remedy))
         label = label_of_folders([name for own in labels for name in own])
-        draft = cls(modality, label, {"split": "part"} if split else {}, site_column)
+        draft = cls(modality, DraftedOutcome("class", label), {"split": "part"} if split else {}, site_column)
         level = "/".join("*" * (1 + split + bool(site_column))) + "/"
         named = {path.name for folder in folders for path in folder.glob(level) if not is_clutter(path.name)}
         if empty := sorted(name for name in named if code(name) not in map(code, label.levels)):
@@ -132,10 +131,18 @@ class ImagingDraft:
 
     @classmethod
     def of_manifests(
-        cls, found: Listed, files: Sequence[File], label: str, patient: str | None, site_column: str | None
+        cls,
+        found: Listed,
+        files: Sequence[File],
+        label: str,
+        patient: str | None,
+        site_column: str | None,
+        asked: Asked,
     ) -> "ImagingDraft":
-        outcome = with_healthy_first(guess_label(label, files))
         taken = {code(name) for name in (label, site_column, found.images, found.masks) if name}
+        outcome = guess_outcome(label, files, {}, asked, taken)
+        outcome = replace(outcome, label=with_healthy_first(outcome.label)) if outcome.kind == "class" else outcome
+        taken |= {code(column.name) for column in outcome.columns}
         remarks = []
         if not patient and (guess := guess_patient(files, taken)):
             patient = None if guess.left_out else guess.name
@@ -145,7 +152,7 @@ class ImagingDraft:
             patient = next((name for name in unused if names.patient_rank(name) == 2), None)
             if not patient and (patient := grouping(files[0], taken)):
                 remarks = [f'Check "{patient}". It repeats, so it is taken as the patient id.']
-        columns: dict[str, Any] = {label: {"missing": outcome.missing}} if outcome.missing else {}
+        columns: dict[str, Any] = {one.name: {"missing": one.missing} for one in outcome.columns if one.missing}
         columns |= {PATH: {"from": found.images}} if code(found.images) not in (PATH, IMAGE) else {}
         columns |= {MASK: {"from": found.masks}} if found.masks and code(found.masks) != MASK else {}
         keys, source = {"patient": patient} if patient else {}, {"columns": columns} if columns else {}
@@ -153,7 +160,7 @@ class ImagingDraft:
 
     @property
     def data(self) -> dict[str, Any]:
-        return {"kind": self.modality.kind} | outcome_keys(self.label) | self.keys
+        return {"kind": self.modality.kind} | self.outcome.data() | self.keys
 
     def read(self, paths: Sequence[Path]) -> list[Parsed]:
         """Reads the images as the study will, so that a draft that would not run is never offered."""
@@ -167,7 +174,8 @@ class ImagingDraft:
         with temporary_cache() as cache:
             readings = [read_source(schema, source, self.site_column, (), cache) for source in sources]
         self.remarks += [remark for reading in readings for remark in reading.remarks]
-        self.remarks += [f"Check the classes. {' '.join(self.label.checks)}"] if self.label.checks else []
+        checks, what = " ".join(self.outcome.label.checks), "classes" if self.outcome.label.levels else "outcome"
+        self.remarks += [f"Check the {what}. {checks}"] * bool(checks)
         if readings[0].parsed.ids is None:
             # Every shell takes double quotes, and cmd.exe takes no others.
             self.remarks.append(
@@ -181,15 +189,19 @@ class ImagingDraft:
         images = [image for own in parsed if own.images is not None for image in own.images.tolist()]
         facts = pd.DataFrame([image.entry.facts for image in images if not image.entry.reason])
         settings, sized = _STARTS[self.modality.kind]
-        notes = {"classes": " ".join(self.label.checks)}
+        notes = {"classes": " ".join(self.outcome.label.checks)}
+        by_class = self.outcome.kind == "class"
+        aim = "Classifying" if by_class else f"Predicting {self.outcome.label.name} from"
         lines = [
             comment(f"Drafted from {counted(len(images), 'image')}."),
-            entry("name", f"Classifying {self.modality.noun}s"),
+            entry("name", f"{aim} {self.modality.noun}s"),
             "\n[data]",
             *(entry(name, value, notes.get(name, "")) for name, value in self.data.items()),
             *places,
         ]
-        return "\n".join(lines) + "\n\n" + settings.format(size=sized(facts)) + _REST
+        settings = settings.format(size=sized(facts), weights="class_weights = true\n" * by_class)
+        rest = _REST.replace("{scoring}", scoring(self.outcome.kind, self.outcome.horizon))
+        return "\n".join(lines) + "\n\n" + settings + rest
 
 
 def _holds_scans(folder: Path) -> bool:

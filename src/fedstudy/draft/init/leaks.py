@@ -107,7 +107,7 @@ def is_follow_up(name: str, label: str, values: Floats, labels: Ints) -> bool:
     words = _JOINED.sub(lambda found: " ".join(filter(None, found.groups())), words)
     if re.search(rf"\b(({_UNIT}) (since|from|after) ({_START})|age (at )?(last (?!birth)\w+|{_END}|exit)$)", words):
         return True
-    if _has(_BEFORE, words):
+    if has_word(_BEFORE, words):
         return False
     recorded = ~np.isnan(values)
     values, labels = values[recorded], labels[recorded]
@@ -119,15 +119,19 @@ def is_follow_up(name: str, label: str, values: Floats, labels: Ints) -> bool:
         re.search(rf"\b({_UNIT}) (to|until|till|bis) (\w+ )?({_END}|{re.escape(outcome)})\b|\bfollow ?up\b", words)
     ):
         return True
-    if re.fullmatch(_STAY, words) and re.search(_DEATH, outcome):
+    if is_stay(name) and re.search(_DEATH, outcome):
         return True
     if len(np.unique(labels)) != 2 or len(np.unique(values)) <= FEW or values.min() < 0:
         return False
     without, events = values[labels == labels.min()], values[labels == labels.max()]
-    return _ends_with_the_study(without, events) or (_has(_UNIT, words) and _is_shorter(events, without))
+    return _ends_with_the_study(without, events) or (has_word(_UNIT, words) and _is_shorter(events, without))
 
 
-def _has(pattern: str, words: str) -> bool:
+def is_stay(name: str) -> bool:
+    return bool(re.fullmatch(_STAY, words_of(name)))
+
+
+def has_word(pattern: str, words: str) -> bool:
     return bool(re.search(rf"\b({pattern})\b", words))
 
 

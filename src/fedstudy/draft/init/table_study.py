@@ -20,14 +20,16 @@ from fedstudy.data.source import UNANSWERED, Source
 from fedstudy.draft.column_types import Guess, joined_zeros
 from fedstudy.draft.dictionary import read_dictionary
 from fedstudy.draft.init import leaks
-from fedstudy.draft.init.between_sites import differs_at_a_site
-from fedstudy.draft.init.class_label import guess_label, outcome_keys, refuse_other_spellings
+from fedstudy.draft.init.between_sites import differs_at_a_site, other_unit
+from fedstudy.draft.init.class_label import refuse_other_spellings
 from fedstudy.draft.init.dealing import dealing
+from fedstudy.draft.init.follow_up import without_other_events
 from fedstudy.draft.init.image_study import ImagingDraft
 from fedstudy.draft.init.manifest_columns import files_listed
+from fedstudy.draft.init.outcome_guess import Asked, DraftedOutcome, guess_outcome
 from fedstudy.draft.init.patients import guess_patient, may_be_patient, repeated_in
 from fedstudy.draft.numerals import wide_range
-from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, quoted, training
+from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, plain, quoted, training
 from fedstudy.draft.whole_tables import File, guess_features, read_files, reading_keys, relative, seen_in
 from fedstudy.problems import Problem, StudyError, counted, listing
 
@@ -44,21 +46,25 @@ def draft_study(
     sheet: str | None = None,
     patient_pattern: str | None = None,
     dictionary: Path | None = None,
+    asked: Asked | None = None,
 ) -> Draft:
     """Drafts a study. Several files are several sites, and their paths are relative to the folder of `out`."""
-    roles = {"--label": label, "--site-column": site_column, "--patient": patient}
+    asked = asked or Asked()
+    roles = {"--label": label, "--site-column": site_column, "--patient": patient} | asked.named()
     named = {option: name for option, name in roles.items() if name is not None}
     reading = reading_keys(encoding, sheet, _faults_of_request(data, named))
     pattern = {"patient_pattern": patient_pattern} if patient_pattern else {}
     if all(path.is_dir() for path in data):
         if patient:
             raise StudyError(Problem("--patient", "Folders have no columns.", "Give --patient-pattern, or a manifest."))
+        if asked not in (Asked(), Asked("class")):
+            raise StudyError(Problem("--outcome", "Folders can only hold classes.", "Name a manifest."))
         return _of_images(ImagingDraft.of_folders(data, site_column), data, pattern, out)
     if label is None:
         raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
     files = read_files(data, reading, named.values(), named)
     if listed := files_listed(files[0], data[0].parent):
-        draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column)
+        draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column, asked)
         return _of_images(draft, data, reading | pattern, out)
     if patient_pattern:
         raise StudyError(Problem("--patient-pattern", "This table names no images.", "Give --patient instead."))
@@ -76,15 +82,17 @@ def draft_study(
         beside = [path for path in data[0].parent.glob("*.csv") if "dictionary" in path.name.casefold()]
         dictionary = beside[0] if len(beside) == 1 else None
     fields = read_dictionary(dictionary, encoding) if dictionary else {}
-    outcome = guess_label(spelt(label) or label, files, fields)
+    outcome = guess_outcome(spelt(label) or label, files, fields, asked, taken)
+    taken |= {code(column.name) for column in outcome.columns}
     ids = Guess(spelt(patient) or patient) if patient else guess_patient(files, taken)
     features = guess_features(files, taken | ({code(ids.name)} if ids else set()), fields)
     if ids and ids.left_out:
         features, ids = [ids, *features], None
     plan = _Plan(dict(zip(_site_names(data), files, strict=True)), reading, outcome, ids, spelt(site_column), features)
     parsed = plan.parse()
-    refuse_other_spellings(outcome, {site: file.labels[own] for site, (file, own) in plan.rows_by_site(parsed).items()})
-    plan = plan.judged(parsed)
+    by_site = {site: file.labels[own] for site, (file, own) in plan.rows_by_site(parsed).items()}
+    refuse_other_spellings(outcome.label, by_site)
+    plan = plan.judged(outcome.as_classes(parsed))
     paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
     if dictionary:
@@ -92,7 +100,8 @@ def draft_study(
     elif files[0].table.from_redcap:
         advice.append("Give --dictionary the project's data dictionary, so that no code is taken for a number.")
     patients = sum(len(each.labels) if each.ids is None else len(set(each.ids)) for each in parsed)
-    return Draft(plan.text(paths, dealt) + training(patients), plan.remarks() + advice + plan.questions())
+    text = plan.text(paths, dealt) + training(patients, outcome.kind, outcome.horizon)
+    return Draft(text, plan.remarks() + advice + plan.questions())
 
 
 def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
@@ -134,16 +143,9 @@ def _site_names(data: Sequence[Path]) -> list[str]:
     return names
 
 
-def _plain(spellings: Sequence[str]) -> list[str] | list[int]:
-    """Converts whole numbers, so that they are written without quotes as users write them."""
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,8}", each) for each in spellings):
-        return [int(each) for each in spellings]
-    return list(spellings)
-
-
 def _declared(guess: Guess) -> dict[str, Any]:
     if guess.levels:
-        return {"type": "category", "levels": _plain(guess.levels)}
+        return {"type": "category", "levels": plain(guess.levels)}
     return {"type": "number"} | ({"range": guess.range} if guess.range else {})
 
 
@@ -156,7 +158,7 @@ def _could_be_a_time(guess: Guess) -> bool:
 class _Plan:
     files: dict[str, File]  # by site
     reading: dict[str, Any]  # keys of [source] from the command
-    label: Guess
+    outcome: DraftedOutcome
     patient: Guess | None
     site_column: str | None
     features: list[Guess]
@@ -180,7 +182,7 @@ class _Plan:
         Without `asking`, a blank that may mean no does, and any other is a gap.
         """
         rules: dict[str, dict[str, Any]] = {}
-        for guess in (self.label, *self.predictors):
+        for guess in (*self.outcome.columns, *self.predictors):
             seen = file.columns.get(code(guess.name))
             if seen is None:
                 rules[guess.name] = {"absent": True}
@@ -200,7 +202,7 @@ class _Plan:
         """Reads the files as the study will, so that a draft that would not run is never offered."""
         columns = {guess.name: _declared(guess) for guess in self.predictors}
         patient = self.patient.name if self.patient else None
-        schema = Schema.model_validate(outcome_keys(self.label) | {"patient": patient, "columns": columns})
+        schema = Schema.model_validate(self.outcome.data() | {"patient": patient, "columns": columns})
         parsed = []
         for file in self.files.values():
             source = Source.model_validate(file.decimal_key | {"columns": self.rules(file, asking=False)})
@@ -211,10 +213,15 @@ class _Plan:
         """Gives numbers a range, leaves out what would mislead, and looks for patients who repeat with no id."""
         rows = self.rows_by_site(parsed)
         columns = [self._judge(guess, at, parsed, rows) for at, guess in enumerate(self.predictors)]
+        columns = without_other_events(columns)
         by_name = {guess.name: guess for guess in columns}
         places = [at for at, guess in enumerate(columns) if not guess.left_out]
         found = (repeated_in(file.features[:, places], file.labels) for file in parsed if not self.patient)
         lookalike = [columns[places[at]].name for at in next(filter(None, found), ())]
+        amounts = {site: file.values[own, 0] for site, (file, own) in rows.items() if file.values is not None}
+        if sites := other_unit(amounts):
+            what = "Its time" if self.outcome.label.levels else "It"
+            self.outcome.label.checks.append(f"{what} differs {sites}. If their units differ, convert one.")
         return replace(self, features=[by_name.get(guess.name, guess) for guess in self.features], lookalike=lookalike)
 
     def _judge(self, guess: Guess, at: int, parsed: list[Parsed], rows: dict[str, tuple[Parsed, Ints]]) -> Guess:
@@ -233,7 +240,8 @@ class _Plan:
         by_site = {site: file.features[own, at] for site, (file, own) in rows.items()}
         if reason := leaks.gives_away(values, labels, is_category) or differs_at_a_site(by_site, is_category):
             return replace(guess, left_out=reason)
-        if _could_be_a_time(guess) and leaks.is_follow_up(guess.name, self.label.name, values, labels):
+        label = self.outcome.label
+        if label.levels and _could_be_a_time(guess) and leaks.is_follow_up(guess.name, label.name, values, labels):
             return replace(guess, left_out=leaks.FOLLOW_UP)
         if leaks.is_suspect(values, labels, is_category):
             check = "It predicts the label unusually well; remove it if it was not known beforehand."
@@ -250,7 +258,7 @@ class _Plan:
         return {min(names[rows]): (parsed[0], rows) for rows in groups}
 
     def questions(self) -> list[str]:
-        asked = [quoted(guess.name) for guess in (self.label, *self.predictors) if guess.no]
+        asked = [quoted(guess.name) for guess in (*self.outcome.columns, *self.predictors) if guess.no]
         question = f"Decide what a blank means in {listing(asked, most=12)}: no, or not recorded. "
         questions = [question + f'The study runs once each blank = "{UNANSWERED}" is answered.'] if asked else []
         if self.lookalike:
@@ -262,10 +270,9 @@ class _Plan:
     def text(self, paths: dict[str, str], dealing: list[str]) -> str:
         lines = [
             comment("Drafted from the data alone. Keep only the columns that are known before the outcome."),
-            entry("name", f"Predicting {self.label.name}"),
+            entry("name", f"Predicting {self.outcome.label.name}"),
             "\n[data]",
-            entry("label", self.label.name),
-            entry("classes", _plain(self.label.levels), " ".join(self.label.checks)),
+            *self.outcome.lines(),
         ]
         if self.patient:
             lines.append(entry("patient", self.patient.name, "a patient's rows stay on one side of every split"))
@@ -293,7 +300,7 @@ class _Plan:
 
     def _note(self, name: str, rule: dict[str, Any]) -> str:
         if rule.get("blank") == UNANSWERED:
-            no = next(guess.no for guess in (self.label, *self.predictors) if guess.name == name)
+            no = next(guess.no for guess in (*self.outcome.columns, *self.predictors) if guess.name == name)
             return f'What does a blank mean? Write {quoted(str(no))} for no, or "" for not recorded'
         if "absent" in rule:
             return "this file has no such column"
@@ -309,7 +316,7 @@ class _Plan:
         if not self.patient and (ids := [quoted(each.name) for each in self.features if may_be_patient(each, files)]):
             remarks.append(f"Values of {listing(ids)} repeat. If they are patients, draft again with --patient.")
         checks: dict[str, list[str]] = {}
-        for guess in (self.label, *([self.patient] if self.patient else []), *self.predictors):
+        for guess in (*self.outcome.columns, *([self.patient] if self.patient else []), *self.predictors):
             gaps = [f"Read as a gap: {listing(list(map(quoted, guess.missing)))}."] if guess.missing else []
             seen = seen_in(files, guess.name)
             zeros = ["Codes such as 1 and 01 are taken to be one."] * any(joined_zeros(guess, each) for each in seen)

@@ -4,6 +4,7 @@ A site first tallies its records. Tallies add up over sites, so the same rules h
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.records import Fault, Part, Records
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Limits
+from fedstudy.federation.site import Site
 from fedstudy.federation.wire import Message
 from fedstudy.privacy.small_counts import Count, all_hidden, hidden_parts, patients_by_group
 
@@ -29,12 +31,6 @@ def column_topic(name: str) -> str:
 
 def topic_of(table: str) -> str:
     return table.rpartition("/")[0]
-
-
-def reasons_of(schema: Schema) -> list[str]:
-    """Returns the reasons for which a site can leave a row out."""
-    asked = {"no_label": True, "too_many_gaps": schema.max_missing is not None, "duplicate": schema.drop_duplicates}
-    return [*(reason for reason, possible in asked.items() if possible), *schema.modality.exclusions]
 
 
 class Hiding(Message):
@@ -62,6 +58,17 @@ class Census(Message):
     columns: dict[str, ColumnSummary]
 
 
+def described(site: Site) -> tuple[Cohort, Schema]:
+    """Returns the cohort and the study as Table 1 sees them, in which a time, number or count is one more column."""
+    cohort, schema, records = site.cohort, site.schema, site.cohort.records
+    if records.values is None:
+        return cohort, schema
+    added = records.values[:, [at for at, name in enumerate(schema.value_names) if name not in schema.columns]]
+    faults = np.hstack([records.faults, np.zeros(added.shape, np.int8)])
+    records = replace(records, features=np.hstack([records.features, added]), faults=faults)
+    return replace(cohort, records=records), schema.described
+
+
 def tally(groups: Ints, size: int, patients: Ints, limits: Limits) -> Ints:
     """Counts each group as [(records, patients), group]. Patients are counted only where a limit needs them."""
     records = np.bincount(groups, minlength=size)
@@ -82,7 +89,7 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
     tallies = stratum_tallies(records, len(schema.outcome.strata), limits)
     # Rows that were left out have no patient, so each patient is taken to have had as many as any has.
     most = int(np.bincount(records.patients).max(initial=1))
-    for reason in reasons_of(schema):
+    for reason in schema.exclusions:
         rows = cohort.excluded.get(reason, 0)
         tallies[f"excluded {reason}/records"] = np.array([[rows], [-(-rows // most)]])
     for at, (name, column) in enumerate(schema.columns.items()):
@@ -131,7 +138,7 @@ def census_of(tables: Tables, schema: Schema) -> Census:
             levels=levels if column.levels else [],
         )
     return Census(
-        excluded={reason: tables[f"excluded {reason}/records"][0] for reason in reasons_of(schema)},
+        excluded={reason: tables[f"excluded {reason}/records"][0] for reason in schema.exclusions},
         columns=columns,
         **{name: tables[f"{STRATA}/{name}"] for name in _STRATUM_TABLES},
     )

@@ -19,6 +19,7 @@ from fedstudy.evaluation.cohort.census import (
     Hiding,
     census_of,
     column_topic,
+    described,
     shown_tables,
     tallies_of,
     topic_of,
@@ -36,8 +37,9 @@ _VARIETY = "variety"
 
 def _varieties(site: Site) -> Ints:
     """For each number, counts the patients with a value, and those with another than the commonest."""
-    records = site.cohort.records
-    each = (records.features[:, at] for at in site.schema.numbers)
+    cohort, schema = described(site)
+    records = cohort.records
+    each = (records.features[:, at] for at in schema.numbers)
     found = [variety(values[~np.isnan(values)], records.patients[~np.isnan(values)]) for values in each]
     return np.array(found, dtype=np.int64).reshape(-1, 2)
 
@@ -57,7 +59,7 @@ class CountCohort(MaskedTotal):
 
     def run(self, site: Site) -> Sums:
         # Another site's limits may need the patients behind each count, even if this site's do not.
-        tallies = tallies_of(site.cohort, site.schema, site.limits.stricter(Limits(min_count=2)))
+        tallies = tallies_of(*described(site), site.limits.stricter(Limits(min_count=2)))
         return Sums(arrays=tallies | {_VARIETY: _varieties(site)})
 
 
@@ -71,8 +73,9 @@ class SumNumbers(MaskedTotal):
     squares: bool
 
     def run(self, site: Site) -> Sums:
-        names, centres = list(site.schema.columns), np.array(list(self.centres.values()))
-        values = site.cohort.records.features[:, [names.index(name) for name in self.centres]]
+        cohort, schema = described(site)
+        names, centres = list(schema.columns), np.array(list(self.centres.values()))
+        values = cohort.records.features[:, [names.index(name) for name in self.centres]]
         away = (values - centres) / (1 + np.abs(centres))
         return Sums(arrays={"sums": np.nansum(away**2 if self.squares else away, axis=0)})
 
@@ -102,12 +105,12 @@ class FindHidden(Task[HiddenCells]):
 
     def run(self, site: Site) -> HiddenCells:
         limits, people = site.limits, len(np.unique(site.cohort.records.patients))
-        tables = shown_tables(tallies_of(site.cohort, site.schema, limits), limits, Hiding(rare=self.rare))
+        tables = shown_tables(tallies_of(*described(site), limits), limits, Hiding(rare=self.rare))
         cells = {
             name: [Cell.HIDDEN if count is None else Cell(count > 0) for count in counts]
             for name, counts in tables.items()
         }
-        for name, (recorded, away) in zip(_numbers(site.schema), _varieties(site).tolist(), strict=True):
+        for name, (recorded, away) in zip(_numbers(site.schema.described), _varieties(site).tolist(), strict=True):
             shown = has_figures(recorded, away, limits) or (not recorded and people >= limits.min_rows)
             cells[f"{figures_topic(name)}/all"] = [Cell(away > 0) if shown else Cell.HIDDEN]
         keeps = withheld_at(site, self.trials, covering=True) < Withheld.RESULTS

@@ -15,6 +15,7 @@ from fedstudy.evaluation.cohort.census import (
     Hiding,
     census_of,
     column_topic,
+    described,
     shown_tables,
     tallies_of,
 )
@@ -91,12 +92,13 @@ class Describe(Task[Description]):
 
     def run(self, site: Site) -> Description:
         records, limits, covering = site.cohort.records, site.limits, STRATA in self.hiding.covered
-        census = census_of(shown_tables(tallies_of(site.cohort, site.schema, limits), limits, self.hiding), site.schema)
+        cohort, schema = described(site)
+        census = census_of(shown_tables(tallies_of(cohort, schema, limits), limits, self.hiding), schema)
         columns = {
             name: summary
             if summary.levels or figures_topic(name) in self.hiding.covered
             else _with_figures(summary, values, records.patients, limits)
-            for (name, summary), values in zip(census.columns.items(), records.features.T, strict=True)
+            for (name, summary), values in zip(census.columns.items(), cohort.records.features.T, strict=True)
         }
         people, withheld = len(np.unique(records.patients)), withheld_at(site, self.trials, covering)
         parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]

@@ -13,6 +13,7 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
+from fedstudy.preprocess.rare import differing
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
 # With more of its patients tested, a site's test counts say too well what its cohort's are.
@@ -29,6 +30,8 @@ def hides_strata(site: Site) -> bool:
     """Whether it has too few patients, in all or of a class, to say how many it has of each."""
     if site.limits == Limits():
         return False
+    if site.limits.small(differing(site.cohort.records, site.schema.outcome)):
+        return True
     tallies = stratum_tallies(site.cohort.records, len(site.schema.outcome.strata), site.limits)
     return any(None in cells for cells in shown_tables(tallies, site.limits, Hiding()).values())
 
@@ -49,7 +52,8 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
         drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_stratum > 0) & (by_stratum < STEADY)).any())
         if max(people) == whole or (records.parts is None and (drifts or max(people) > _MOST_TESTED * whole)):
             return Withheld.RESULTS
-    return Withheld.RISKS if any_small(by_stratum, site.limits) else Withheld.NOTHING
+    groups = np.column_stack([by_stratum, [differing(rows, site.schema.outcome) for rows in tested]])
+    return Withheld.RISKS if any_small(groups, site.limits) else Withheld.NOTHING
 
 
 class MaskedTotal(Task[Sums]):

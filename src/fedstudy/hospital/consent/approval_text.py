@@ -120,12 +120,13 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
 
     strata = np.bincount(records.labels, minlength=len(schema.outcome.strata))
     by_stratum = listing([f"{count:,} {name}" for name, count in zip(schema.outcome.strata, strata, strict=True)], _ALL)
-    yield f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}: {by_stratum}."
+    held = f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}"
+    yield f"{held}: {by_stratum}." if schema.named_strata else f"{held}."
     if excluded := sum(site_data.cohort.excluded.values()):
         yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
     if site_data.opt_outs:
         yield str(site_data.opt_outs._replace(file=str(source.exclude)))
-    yield f"Outcome: {named(schema.label)}"
+    yield f"Outcome: {listing(list(map(named, schema.outcome_columns.values())))}"
     if image := schema.modality.image:
         yield f"Each record's {image}{' and mask' * records.has_masks}."
     yield from site_data.remarks

@@ -7,7 +7,7 @@ import numpy as np
 from fedstudy.data.cohort.admission import Exclusions
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
-from fedstudy.evaluation.cohort.census import Census, ColumnSummary, reasons_of
+from fedstudy.evaluation.cohort.census import Census, ColumnSummary
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers
@@ -36,7 +36,7 @@ def _entries(
     """Yields these sites' rows, from their own `counts` or a masked total. Any sum of a hidden count is NaN."""
     excluded = {
         reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
-        for reason in dict.fromkeys((*_REASONS, *reasons_of(schema)))
+        for reason in dict.fromkeys((*_REASONS, *schema.exclusions))
     }
     records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)
     yield "flow", "read", "", "records", included + sum(excluded.values())
@@ -45,10 +45,10 @@ def _entries(
     yield "flow", "included", "", "patients", sum(site.people for site in sites)
     for part in Part:
         yield "flow", part.name.lower(), "", "records", sum(site.sizes[:, part].mean() for site in sites)
-    for name, count in zip(schema.outcome.strata, records, strict=True):
+    for name, count in zip(schema.named_strata, records, strict=False):
         yield "label", schema.label, name, "count", count
 
-    for name, column in schema.columns.items():
+    for name, column in schema.described.columns.items():
         summaries = [one.columns[name] for one in counts]
         levels = np.sum([as_numbers(one.levels) for one in summaries], axis=0)
         for level, count in zip(column.levels, levels, strict=True):
@@ -56,6 +56,10 @@ def _entries(
         figures = summaries[0].figures if len(counts) == 1 else _pooled(summaries, sites)
         # Where every site shows a number that is constant there, the total was not asked for it.
         figures = figures or _pooled([site.columns[name] for site in sites], sites)
+        if name in schema.value_names:
+            yield from (("outcome", name, "", statistic, value) for statistic, value in figures.items())
+        if name not in schema.columns:
+            continue
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
             yield "feature", name, "", gap, as_numbers([getattr(one, gap) for one in summaries]).sum()
@@ -82,7 +86,7 @@ COHORT = ResultTable(
     "The patient flow, Table 1 and curation, for each site and for all.",
     [
         SITE,
-        Column("section", str, "`flow`, `label`, `feature` or `curation`."),
+        Column("section", str, "`flow`, `label`, `outcome` (a time, number or count), `feature` or `curation`."),
         Column("item", str, "A step of the patient flow, or a column."),
         Column("level", str, "A class, a category's level, or the second of two columns."),
         Column("statistic", str, "What the value is, such as `records`, `count`, `mean` or `missing`."),

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedstudy.data.records import Part
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.joining import earlier
+from fedstudy.runner.planning.events import needed
 
 
 def data_problems(summary: SiteSummary) -> Iterator[Problem]:
@@ -16,10 +18,12 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
-    strata = variant.schema.outcome.strata
-    seen = [name for at, name in enumerate(strata) if any(site.trainable[at] != 0 for site in training)]
-    if len(seen) < 2 and variant.schema.outcome.guarded.sum() > 1:
-        cause = f'Every record at the training sites is of class "{seen[0]}".'
+    outcome = variant.schema.outcome
+    holds = [any(site.trainable[at] != 0 for site in training) for at in range(len(outcome.strata))]
+    if _teaches_nothing(outcome, holds):
+        seen = listing([f'"{name}"' for name, held in zip(outcome.strata, holds, strict=True) if held], last="or")
+        cause = f"Every record at the training sites is of class {seen}."
+        cause += f' The event is the last of data.classes, "{outcome.strata[-1]}".' * (outcome.kind == "survival")
         yield Problem("data.classes", cause, "Check the label column and its `map`.")
     yield from _lacking(summary)
     if variant.evaluation.leave_one_site_out:
@@ -42,11 +46,20 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
 
 
+def _teaches_nothing(outcome: Outcome, holds: list[bool]) -> bool:
+    return sum(holds) < 2 if outcome.kind == "class" else bool(needed(outcome, holds))
+
+
 def _lacking(summary: SiteSummary) -> Iterator[Problem]:
     """Yields each class that has no image, and the sites that lack the masks that others have."""
     sites = {name: site for name, site in summary.sites.items() if site.size}
-    for at, name in enumerate(summary.variant.schema.outcome.strata):
-        if summary.variant.schema.modality.image and not any(site.holds[at] for site in sites.values()):
+    schema = summary.variant.schema
+    for at, name in enumerate(schema.outcome.strata):
+        if (
+            schema.modality.image
+            and schema.outcome.kind == "class"
+            and not any(site.holds[at] for site in sites.values())
+        ):
             remedy = "Fill its folder, mend the name, or remove it from the list."
             yield Problem("data.classes", f'No site has a usable image of class "{name}".', remedy)
     if 0 < len(bare := [name for name, site in sites.items() if not site.masks]) < len(sites):
@@ -61,5 +74,6 @@ def _left_out_problems(summary: SiteSummary) -> Iterator[Problem]:
         return
     for site in summary.training:
         rest = np.sum([counts for other, counts in summary.strata.items() if other != site], axis=0)
-        if np.count_nonzero(rest) < min(2, summary.variant.schema.outcome.guarded.sum()):
-            yield Problem(key, f"Without {site}, all training records are of one class.", "Remove this key.")
+        if _teaches_nothing(outcome := summary.variant.schema.outcome, (rest > 0).tolist()):
+            lack = "are of one class" if outcome.guarded.all() else "are without the event"
+            yield Problem(key, f"Without {site}, all training records {lack}.", "Remove this key.")

@@ -14,6 +14,7 @@ from fedstudy.methods.standing import AskStanding, Standing
 from fedstudy.preprocess.fit_pipeline import count_patients
 from fedstudy.preprocess.fitted import ScreenedStrata
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.rare import describe_groups
 from fedstudy.preprocess.screening import PatientCounts
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.results.site_summary import SiteSummary
@@ -71,7 +72,8 @@ class _Screen:
         # Whether it has a preprocessing of its own that is fitted on all sites' rows.
         self._shared = (arm.method.takes_totals or arm.method.is_pooled) and not arm.method.has_votes
         least, few = self._pipeline.least_at_a_site, arm.rules.min_count
-        self._needs = f"{least} training patients, {few} of each class that it holds, and {few} set aside if any are"
+        groups = describe_groups(summary.variant.schema.outcome)
+        self._needs = f"{least} training patients, {few} {groups}, and {few} set aside if any are"
         # Arms that prepare their rows alike get the same answers, so only the first of them asks the sites.
         self._first = known.setdefault((arm.preparation(), self._shared, least), self)
 
@@ -156,26 +158,33 @@ class _Screen:
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
             yield (
                 f"The last round is kept, since choosing one needs {rules.min_rows} validation patients at all sites "
-                f"together, and {rules.min_count} of each class. Raise evaluation.validation."
+                f"together, and {rules.min_count} {describe_groups(screening.schema.outcome)}. "
+                "Raise evaluation.validation."
             )
 
 
 def _shortfalls(pipeline: Pipeline, each: list[PatientCounts], arm: str, sites: int) -> Iterator[Problem]:
     """Yields why nothing safe is left to train on, in some trial. At least `sites` sites must hold each class."""
     least, key = pipeline.rules.min_count, f"methods.{arm}"
-    guarded = pipeline.schema.outcome.guarded
+    outcome = pipeline.schema.outcome
     for counts in each:
         common = (counts.strata >= least) & (counts.sites >= sites)
-        too_few = common[guarded].sum() < min(2, guarded.sum())
+        if len(outcome.strata) == 1:
+            too_few, group = bool(counts.differing < least), "An outcome other than the commonest"
+        elif outcome.guarded.all():
+            too_few, group = bool(common.sum() < 2), "A class"
+        else:
+            too_few, group = not common[-1], "The event"
         if pipeline.rules.apart and too_few:
             cause = (
-                f"A site's part of this arm can be seen by itself, so only sites with {pipeline.least_at_a_site} "
-                f"training patients, and {least} of each class that they hold, can train. Too few sites have that."
+                f"A site's part of this arm can be seen by itself, so only a site with {pipeline.least_at_a_site} "
+                f"training patients, and {least} {describe_groups(outcome)}, can train. Too few sites have that."
             )
             yield Problem(key, cause, f"{_MASKED_INSTEAD} {_LOWER}")
         elif too_few or (pipeline.balance and (counts.strata[~common] > 0).any()):
-            cause = f"A class has under {least} training patients at all sites together."
-            yield Problem(key, cause, f"Add patients, or merge rare classes with a `map`. {_LOWER}")
+            cause = f"{group} has under {least} training patients at all sites together."
+            merge = ", or merge rare classes with a `map`" * bool(len(outcome.strata) > 1 and outcome.guarded.all())
+            yield Problem(key, cause, f"Add patients{merge}. {_LOWER}")
         elif counts.patients < pipeline.rules.min_rows:
             cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
             yield Problem(key, cause, f"Add patients. {_LOWER}")

@@ -15,6 +15,7 @@ from fedstudy.privacy.small_counts import shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.run_record import Notice
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.planning.events import limiting, needed, of_strata
 from fedstudy.runner.planning.sample_size import few_events
 from fedstudy.runner.planning.starts import cannot_win
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
@@ -44,11 +45,14 @@ def _design(summary: SiteSummary) -> Iterator[str]:
             'numbers its own patients, that is wrong: set simulate.repeated_ids = "different-patients".'
         )
     groups = (*([site] for site in summary.showing), summary.grouped)
-    testable = sum(min(summary.tested_patients(sites).by_stratum) for sites in groups)
+    tested = (summary.tested_patients(sites).by_stratum for sites in groups)
+    testable = sum(counts[limiting(outcome, counts)] for counts in tested)
     if summary.counted and outcome.metrics[metric].needs_scores and testable < LEAST_FOR_VERDICT:
         yield (
             f"No verdict is possible: {metric} needs every class among a site's test rows, and the rarest "
             "has too few patients. Merge rare classes with a `map`, or choose another evaluation.metric."
+            if outcome.kind == "class"
+            else f"No verdict is possible: {metric} rests on too few test patients. Raise evaluation.repeats."
         )
     yield from _at_real_sites(summary)
     yield from _copies(summary)
@@ -63,7 +67,7 @@ def _design(summary: SiteSummary) -> Iterator[str]:
             "cannot use all that is set."
         )
     counts = np.array(list(summary.strata.values()))
-    if unseen := [name for name, rows in zip(outcome.strata, counts.sum(axis=0), strict=True) if not rows]:
+    if unseen := [outcome.strata[at] for at in np.flatnonzero(outcome.guarded & (counts.sum(axis=0) == 0))]:
         yield f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
     if (simulate := variant.origin.simulate) and simulate.split != "iid":
         reached = label_skew(counts)
@@ -112,7 +116,7 @@ def _privacy_warnings(summary: SiteSummary) -> Iterator[str]:
             f"Use {10.0 ** -len(str(patients)):g} or less."
         )
     if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
-        yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the exact class counts."
+        yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the outcome's exact counts or mean."
 
 
 def _copies(summary: SiteSummary) -> Iterator[str]:
@@ -120,7 +124,7 @@ def _copies(summary: SiteSummary) -> Iterator[str]:
     for statistic, what in (
         (IN_TRAINING, "are in two parts of a split. That flatters the results. Remove the copies."),
         (AT_OTHER_SITES, "are at another site too. That can flatter the results. Keep each at one site."),
-        (IN_TWO_CLASSES, "are under two classes at once. Mend their labels."),
+        (IN_TWO_CLASSES, "are there with two outcomes. Mend their labels."),
     ):
         if found := [f"{name} ({shown(own[statistic])})" for name, own in copies.items() if own.get(statistic, 0) != 0]:
             yield f"Some duplicate images at {listing(found)} {what}"
@@ -167,30 +171,31 @@ def _ignores_training(arm: Arm, beside_networks: bool) -> bool:
 
 
 def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
-    strata, evaluation = summary.variant.schema.outcome.strata, summary.variant.evaluation
+    outcome, evaluation = summary.variant.schema.outcome, summary.variant.evaluation
+    strata = outcome.strata
     patients, trains = site.people, site.has(Part.TRAIN)
     if not patients:
         yield f"{name} has no usable record, and takes no part."
         return
     if not trains and not summary.variant.is_test_site(name):
         yield f"{name} has no training rows, so all its rows are test rows."
-    if absent := [label for label, held in zip(strata, site.holds, strict=True) if not held]:
-        lack = "no record of class " + listing([f'"{label}"' for label in absent], last="or")
-        lack = f"no case ({lack})" if len(strata) == 2 and absent == strata[1:] else lack
-        lone = ", and a model trained there alone cannot learn a class that it never sees" if trains else ""
+    if absent := needed(outcome, site.holds):
+        lack = f"no record{of_strata(outcome, absent)}"
+        lack = f"no case ({lack})" if outcome.has_threshold and absent == [1] else lack
+        lone = ", and a model trained there alone cannot learn what it never sees" if trains else ""
         counts = " Its rows still count in the figures for all records together." if name in summary.counted else ""
-        yield f"{name} has {counted(patients, 'patient')} and {lack}. AUROC cannot be computed there{lone}.{counts}"
+        title = next(iter(outcome.metrics.values())).title
+        yield f"{name} has {counted(patients, 'patient')} and {lack}. It can have no {title}{lone}.{counts}"
     elif site.tested and site.has(Part.TEST):
-        rarest = int(np.argmin(site.tested.by_stratum))
+        rarest = limiting(outcome, site.tested.by_stratum)
         many = "about " * site.covers_strata + counted(site.tested.by_stratum[rarest], "patient")
-        has = f'{name} is tested on {many} of class "{strata[rarest]}"'
         if site.tested.by_stratum[rarest] < LEAST_FOR_VERDICT:
-            yield f"{has}: too few for a verdict that rests on that class."
+            yield f"{name} is tested on {many}{of_strata(outcome, [rarest])}: too few for a verdict that rests on them."
     if trains and not site.has(Part.TEST) and name in summary.reported:
         yield f"{name} has no test rows, so it has no results of its own."
-    rare = [label for label, count in zip(strata, site.patients, strict=True) if count and count < evaluation.folds]
-    if trains and rare:
-        yield f"{name} has fewer patients of class {listing(rare)} than folds, so some folds validate on none."
+    rare = [at for at, count in enumerate(site.patients) if count and count < evaluation.folds]
+    if trains and (rare := [at for at in rare if outcome.kind == "class" or at == len(strata) - 1]):
+        yield f"{name} has fewer patients{of_strata(outcome, rare)} than folds, so some folds validate on none."
     alone = (arm for arm in summary.variant.arms.values() if arm.method.is_solitary or arm.method.passes_models)
     choosing = any(arm.training.watched and arm.model.trains_in_rounds for arm in alone)
     if trains and choosing and not site.has(Part.VALIDATION):

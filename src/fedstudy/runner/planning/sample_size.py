@@ -8,6 +8,7 @@ from fedstudy.data.records import Part
 from fedstudy.problems import counted, listing
 from fedstudy.results.run_record import FEW_EVENTS, LEAST_PER_PARAMETER, SampleSize
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.planning.events import limiting, of_strata
 from fedstudy.runner.planning.starts import too_small
 
 
@@ -19,7 +20,7 @@ def sample_size(summary: SiteSummary) -> SampleSize:
     # A site that hides one class's count hides them all. If every site does, the study's last class stands in.
     counts = [site.trainable for site in sites.values()] if None in overall else [overall]
     totals = np.sum([[count or 0 for count in each] for each in counts], axis=0)
-    rarest = int(np.flatnonzero(totals == totals.min())[-1])
+    rarest = limiting(schema.outcome, totals.tolist())
     trained = {name: site.sizes[:, Part.TRAIN].mean() for name, site in sites.items()}
     for name, site in sites.items():
         count = site.trainable[rarest]
@@ -35,7 +36,7 @@ def sample_size(summary: SiteSummary) -> SampleSize:
         rarest=schema.outcome.strata[rarest],
         events=events,
         total=total,
-        parameters=terms * (len(schema.outcome.strata) - 1) or None,
+        parameters=terms * (len(schema.outcome.strata) - 1 if schema.outcome.kind == "class" else 1) or None,
         weights={name: count for name, count in weights.items() if count},
     )
 
@@ -43,21 +44,24 @@ def sample_size(summary: SiteSummary) -> SampleSize:
 def few_events(summary: SiteSummary) -> Iterator[str]:
     variant, size = summary.variant, sample_size(summary)
     events, least, training = size.known, size.least, "training"
+    outcome = variant.schema.outcome
+    at, what = outcome.strata.index(size.rarest), "events" if len(outcome.strata) > 1 else "records"
     if variant.evaluation.leave_one_site_out:
         events -= max(count or 0 for count in size.events.values())
         training = "without the site that has most, training"
     if events < least:
         caveat, floor = ("", "") if size.exact else (", as far as the sites show them", "at least ")
-        text = f'{FEW_EVENTS}{caveat}: {training} has {floor}{counted(events, "record")} of class "{size.rarest}"'
+        text = f"{FEW_EVENTS}{caveat}: {training} has {floor}{counted(events, 'record')}{of_strata(outcome, [at])}"
         if size.parameters:
             text += (
                 f" for {counted(size.parameters, 'predictor parameter')}. That is {floor}"
-                f"{size.per_parameter(events)} events per parameter, and {LEAST_PER_PARAMETER} is the usual floor"
+                f"{size.per_parameter(events)} {what} per parameter, and {LEAST_PER_PARAMETER} is the usual floor"
             )
-        yield f"{text}. Models are likely to overfit, and their risks to be too extreme."
+        yield f"{text}. Models are likely to overfit, and their predictions to be too extreme."
     elif any(arm.method.is_solitary for arm in variant.arms.values()):
-        usual = f"{LEAST_PER_PARAMETER} events per parameter" if size.parameters else f"{least} of the rarest class"
-        guesses, at = summary.strata, variant.schema.outcome.strata.index(size.rarest)
+        usual = f"{least} records{of_strata(outcome, [at])}"
+        usual = f"{LEAST_PER_PARAMETER} {what} per parameter" if size.parameters else usual
+        guesses = summary.strata
         known = {site: guesses[site][at] if count is None else count for site, count in size.events.items()}
         if few := [site for site, count in known.items() if count < least]:
             would = "may" if None in size.events.values() else "would"

@@ -32,6 +32,13 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
         return None
 
     _check_names(schema, findings)
+    if (
+        simulate
+        and simulate.split != "iid"
+        and not schema.named_strata
+        and findings.sound("data.outcome", "data.classes")
+    ):
+        findings.add("simulate.split", "This deals classes unevenly, and the outcome has none.", 'Use "iid", or `by`.')
     site_column = simulate.by if simulate else None
     check_source(default, "source", schema, findings, site_column)
     for name, source in own.items():
@@ -67,7 +74,9 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
             findings.add(where, "The study has no column of this name.", suggest(name, known))
         elif column.absent and name not in schema.columns:
             findings.add(f"{where}.absent", "Only a feature can be absent.", "Remove it.")
-        elif name in levels:
+        elif name in schema.dates and (column.multiply or column.cuts):
+            findings.add(where, "Dates cannot be multiplied or cut.", "Remove `multiply` and `cuts`.")
+        elif name in levels and name not in schema.dates:
             _check_recoding(column, levels[name], where, findings)
 
 
