@@ -29,6 +29,7 @@ from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
 from fedstudy.methods.network.scaffold import Scaffold
+from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
 from fedstudy.models.imaging.cnn import Cnn
@@ -69,7 +70,16 @@ METHODS: dict[str, type[Method]] = {
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
 # Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
 STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested)
-TRAINING_TASKS: TaskKinds = (AskStanding, CountPatients, Summarise, CountClasses, DescribeFiltering, ChooseThreshold)
+TRAINING_TASKS: TaskKinds = (
+    AskStanding,
+    CountPatients,
+    Summarise,
+    CountClasses,
+    DescribeFiltering,
+    ChooseThreshold,
+    SumHazards,
+    FitOwnBaseline,
+)
 TESTING_TASKS: TaskKinds = (
     Score,
     ScoreSubgroups,

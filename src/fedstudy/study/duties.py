@@ -19,6 +19,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
+from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
@@ -41,6 +42,8 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
     DescribeFiltering: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
     ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
+    SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
+    FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,

@@ -55,5 +55,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
         if arm["model"]["type"] == "resnet3d":
             yield arm["model"], {"dilated": False}
+        if arm["model"]["type"] == "logistic":
+            yield arm["model"], {"l1": 0.0, "firth": False, "splines": [], "interactions": []}
         if "rounds" in arm["training"]:
             yield arm["training"], dict.fromkeys(("keep_best_local", "augment", "precision"))
