@@ -133,7 +133,7 @@ class Design(TypedState):
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
             terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
-        each = zip(self._named_slopes(pipeline, scaling), contrasts, strict=True)
+        each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
         order = np.argsort(self.sources, kind="stable")
         return [*terms, *(slopes[at] for at in order), *slopes[len(order) :]]
@@ -150,7 +150,7 @@ class Design(TypedState):
         amounts[first, places], amounts[second, places] = -both * centre[second], -both * centre[first]
         return np.vstack([constant, amounts])
 
-    def _named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
+    def named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
         """Returns the slopes in the columns' order, without their contrasts. The names are those that rms gives."""
         names, empty = pipeline.names(), np.zeros(0)
         columns = np.array(list(pipeline.schema.columns))[pipeline.owners].tolist()

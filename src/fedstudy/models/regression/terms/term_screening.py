@@ -78,8 +78,8 @@ class TermScreening(Step):
         if not (self.pipeline.rules.apart and _KEPT in state):
             return rows
         safe = self._safe(state, self._tables(state, rows), at_one_site=True)
-        carries = (safe == state[_KEPT]).all() and not self._thin(state, self._near_knots(state, rows)).any()
-        return rows if carries else rows.take(rows.labels[:0])
+        thin = self.keys.splines and self._thin(state, self._near_knots(state, rows)).any()
+        return rows if (safe == state[_KEPT]).all() and not thin else rows.take(rows.labels[:0])
 
     def remarks(self, fitted: State) -> Iterator[str]:
         rules, states = self.pipeline.rules, [pick(fitted, at) for at in range(trials_in(fitted))]

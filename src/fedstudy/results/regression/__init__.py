@@ -1,0 +1,1 @@
+"""The result tables of regressions and of a treatment's effect."""
