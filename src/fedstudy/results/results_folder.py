@@ -10,6 +10,7 @@ from fedstudy.files import write_table
 from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
+from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.run_record import read_record
 from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
 from fedstudy.results.tables.cohort_table import COHORT
@@ -34,6 +35,8 @@ TABLES = (
     IMPORTANCE,
     CONFUSION,
     COEFFICIENTS,
+    JOINT_TESTS,
+    SPLINE_CURVES,
     HISTORY,
     PRIVACY,
     CLASSIC_TESTS,
