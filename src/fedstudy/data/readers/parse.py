@@ -86,6 +86,9 @@ class Parser:
             labels = self._labels(recoders[schema.label])
         if self.labelled and recoders.keys() >= set(schema.outcome_columns.values()):
             labels, values = outcome_values(schema, recoders, labels, self.source.date_order)
+        elif not self.labelled and schema.exposure in recoders:
+            exposures = recoders[schema.exposure].numbers(None)[0]
+            values = np.column_stack([np.full(count, np.nan), np.where(exposures > 0, exposures, np.nan)])
         if schema.patient in recoders:
             ids = self._ids(recoders[schema.patient])
         elif table.ids and not self.labelled:  # records that were joined from several rows need their ids
@@ -101,7 +104,7 @@ class Parser:
         return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
 
     def _needed(self) -> list[str]:
-        names = [*self.schema.columns, self.schema.patient]
+        names = [*self.schema.columns, self.schema.patient, *[self.schema.exposure] * (not self.labelled)]
         names += [*self.schema.outcome_columns.values(), self.schema.split, self.site_column] if self.labelled else []
         return [name for name in dict.fromkeys(names) if name is not None and not self.source.rule(name).absent]
 
@@ -141,7 +144,7 @@ class Parser:
                 cause = f"Columns {listing([at + 1 for at in found])} all have this name."
                 remedy = "Rename all but one; if their letter case differs, give the exact name under `from`."
                 self.problems.append(Problem(f'{table.name}, column "{self.source.origin(name)}"', cause, remedy))
-            elif self.labelled or name != self.schema.patient:
+            elif self.labelled or name in self.schema.columns:
                 lacking.append(name)
         self._refuse_lacking(table, lacking)
         return places
