@@ -4,6 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
+from pydantic_core import to_json
+
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.wire import WireError, encode
@@ -15,12 +17,18 @@ from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
 
+_FIRST_KEYS = "kind", "label", "classes", "patient", "split", "max_missing", "drop_duplicates", "columns"
+
 
 def _splits(summary: SiteSummary, trial: Trial) -> str:
     """Returns a digest that is equal wherever a site with the same data has the same training rows."""
-    variant = summary.variant
-    about = [variant.origin.seed, variant.schema.digest(), variant.evaluation.tested, variant.evaluation.validation]
-    return hashlib.sha256(json.dumps([*about, variant.evaluation.folds, trial]).encode()).hexdigest()
+    variant, schema = summary.variant, summary.variant.schema
+    # Saved ensembles hold this digest, so a key that is newer than they are counts only where it is set.
+    data = {key: schema.model_dump()[key] for key in _FIRST_KEYS}
+    data |= schema.model_dump(exclude_defaults=True, exclude={*_FIRST_KEYS})
+    evaluation, digest = variant.evaluation, hashlib.sha256(to_json(data)).hexdigest()
+    about = [variant.origin.seed, digest, evaluation.tested, evaluation.validation, evaluation.folds, trial]
+    return hashlib.sha256(json.dumps(about).encode()).hexdigest()
 
 
 def save_origin(folder: Path, summary: SiteSummary, arm: Arm, fitted: Fitted, trial: Trial) -> None:
@@ -28,7 +36,8 @@ def save_origin(folder: Path, summary: SiteSummary, arm: Arm, fitted: Fitted, tr
     known = read_origin(arm.method.earlier_folder).fingerprints if arm.method.earlier_folder else {}
     fingerprints = {site: known.get(site) or summary.sites[site].fingerprint for site in fitted.tally.copies}
     origin = Origin(
-        base=fitted.base.of_trials(slice(1)).for_saving(arm, summary.variant.schema),
+        # Its weights stay whole, since a site that joins trains on from them.
+        base=fitted.base.of_trials(slice(1)).reduced(arm.pipeline(summary.variant.schema), dict),
         class_shares=class_shares(StrataCounts.of(fitted.base.preprocessing).strata),
         fingerprints=fingerprints,
         splits=_splits(summary, trial),
