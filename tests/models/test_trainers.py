@@ -9,7 +9,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from fedstudy.arrays import pick, stack
 from fedstudy.models.cores import using_jobs
-from fedstudy.models.imaging.image_trainer import row_losses
+from fedstudy.models.imaging.torch_losses import row_losses
 from fedstudy.models.neural import perceptron_trainer
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Start

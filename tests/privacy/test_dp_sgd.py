@@ -22,7 +22,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
-from fedstudy.models.imaging.image_trainer import row_losses
+from fedstudy.models.imaging.torch_losses import row_losses
 from fedstudy.models.neural import private_trainer
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Network, Start

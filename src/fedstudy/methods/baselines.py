@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
+
 from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.method import ALL, POOL, Fitted, Method, Run
 from fedstudy.models.class_shares import ClassShares
+from fedstudy.models.losses.loss import loss_kind
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fitted import StrataCounts
@@ -17,14 +20,16 @@ class Majority(Method):
     fixed_model: ClassVar = ClassShares()
 
     def describe(self) -> str:
-        return "a baseline that predicts the class shares"
+        return "a baseline that predicts the same for every patient"
 
     def summary(self) -> str:
-        return "No model: it predicts the class shares of the training rows."
+        return "No model: it gives every patient the overall result of the training rows."
 
     def fit(self, run: Run) -> Fitted:
-        preprocessing = run.shared_preprocessing()
-        weights = ClassShares().fit(StrataCounts.of(preprocessing).strata, run.arm.rules.min_count)
+        preprocessing, outcome = run.shared_preprocessing(), run.schema.outcome
+        weights = {"logits": np.zeros((len(run.trials), outcome.outputs))}
+        if loss_kind(outcome).of_classes:
+            weights = ClassShares().fit(StrataCounts.of(preprocessing).strata, run.arm.rules.min_count)
         return Fitted(shared=Predictor(preprocessing=preprocessing, weights=weights))
 
 

@@ -14,8 +14,10 @@ from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights
 from fedstudy.methods.own_model import Borrowed
+from fedstudy.models.losses.loss import Loss, loss_kind, loss_of
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.predictor import Predictor
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.balance import case_class
 from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, counted, listing, suggest
@@ -57,8 +59,8 @@ class Incremental(Alone):
         )
 
     def fit(self, run: Run) -> Fitted:
-        arm, preprocessing = run.arm, run.shared_preprocessing()
-        skipped = [site for site in run.sites if not arm.dp and np.count_nonzero(run.strata[site]) < 2]
+        arm, preprocessing, loss = run.arm, run.shared_preprocessing(), loss_of(run.pipeline)
+        skipped = [site for site in run.sites if not arm.dp and not loss.can_learn(run.strata[site])]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if arm.model.trains_in_rounds:
             weights = first_weights(arm, run.schema, run.seed, run.trials)
@@ -80,14 +82,16 @@ class Incremental(Alone):
                 history[site][name] = np.concatenate([earlier, rounds])
             kept |= fitted.kept
             run.advance((at + 1) / len(visits))
-        remarks = [f"It skips {listing(skipped)}, where all training records are of one class."] if skipped else []
+        remarks = [f"It skips {listing(skipped)}, as it does any site that {loss.nothing_to_learn}."] if skipped else []
         return Fitted(shared=predictor, history=history, kept=kept, remarks=remarks)
 
     def _ordered(self, run: Run) -> list[str]:
         by_code = {code(site): site for site in sorted(run.sites, key=code)}
         if self.order != "cases":
             return [by_code[code(site)] for site in self.order if code(site) in by_code]
-        cases = case_class(np.sum([run.strata[site] for site in run.sites], axis=0))
+        # The last stratum of any other outcome holds its events, or all of its records.
+        counts = np.sum([run.strata[site] for site in run.sites], axis=0)
+        cases = case_class(counts) if loss_kind(run.schema.outcome).of_classes else -1
         return sorted(by_code.values(), key=lambda site: -run.strata[site][cases])
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
@@ -100,11 +104,14 @@ class Incremental(Alone):
         if lacking and not strangers:
             yield Problem("order", f"It leaves out {listing(lacking)}.", "List every site that trains.")
 
-    def data_problems(self, strata: Mapping[str, list[int]], leaves_one_out: bool) -> Iterator[Problem]:
-        mixed = [site for site, counts in strata.items() if np.count_nonzero(counts) > 1]
+    def data_problems(
+        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome | None
+    ) -> Iterator[Problem]:
+        loss = loss_kind(outcome) if outcome else Loss
+        mixed = [site for site, counts in strata.items() if loss.can_learn(counts)]
         if not mixed or (leaves_one_out and len(mixed) == 1 < len(strata)):
             which = f"With {mixed[0]} left out, every site" if mixed else "Every site"
-            cause = f"{which} holds one class only, so the model would skip them all."
+            cause = f"{which} {loss.nothing_to_learn}, so the model would skip them all."
             yield Problem("", cause, "Use fedavg or exact instead.")
 
     def dp_problems(self) -> Iterator[Problem]:

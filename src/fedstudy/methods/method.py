@@ -18,10 +18,12 @@ from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.described import Described
+from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.training import Training
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import uncovered
@@ -152,7 +154,9 @@ class Method(Described):
         """Yields the settings of [training] that it cannot work with."""
         yield from ()
 
-    def data_problems(self, strata: Mapping[str, list[int]], leaves_one_out: bool) -> Iterator[Problem]:
+    def data_problems(
+        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome | None
+    ) -> Iterator[Problem]:
         """Yields why it cannot train on sites with these numbers of records in each stratum."""
         yield from ()
 
@@ -212,12 +216,12 @@ class Arm(Recipe):
         return tuple(task for task in self.method.tasks if isinstance(self.model, getattr(task, "needs", Model)))
 
     def data_problems(
-        self, strata: Mapping[str, list[int]], signed: list[str], leaves_one_out: bool
+        self, strata: Mapping[str, list[int]], signed: list[str], leaves_one_out: bool, outcome: Outcome | None = None
     ) -> Iterator[Problem]:
         """Yields, by full key, why it cannot be trained on these sites. `signed` columns hold negative numbers."""
         method, model = self.method, self.model
         found = [*method.problems(model, list(strata)), *model.problems(self.preprocess, signed)]
-        found += method.data_problems(strata, leaves_one_out)
+        found += method.data_problems(strata, leaves_one_out, outcome)
         if model.sums_by_site and self.training.balance and not method.is_solitary:
             cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
             remedy = "Give this arm training = { balance = false }, or model = { site_intercepts = false }."
@@ -305,5 +309,6 @@ def network_of(recipe: Recipe) -> Network:
 
 def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]) -> State:
     """Draws a network's starting weights, which are the same for every method and site."""
-    network, width, outputs = network_of(recipe), recipe.pipeline(schema).width, schema.outcome.outputs
-    return stack([network.start(width, outputs, generator(seed, trial.draw, "weights")) for trial in trials])
+    network, pipeline, outputs = network_of(recipe), recipe.pipeline(schema), schema.outcome.outputs
+    each = (network.start(pipeline.width, outputs, generator(seed, trial.draw, "weights")) for trial in trials)
+    return stack([layers | loss_of(pipeline).first_weights() for layers in each])

@@ -12,6 +12,7 @@ from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
 from fedstudy.methods.standing import rare_columns, stands_alone
+from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
 from fedstudy.preprocess.fit_pipeline import with_own_shares
@@ -25,7 +26,7 @@ class Borrowed(Message):
 
     predictor: Predictor
     freeze: int = 0  # the stages, from the input on, that stay as they are
-    visiting: bool = False  # the model goes from site to site, and skips training rows that are of one class
+    visiting: bool = False  # the model goes from site to site, and skips rows that are of one class or have no event
     first_epoch: int = 0  # where the rate schedule and the order of rows go on from
     cycle: int = 0
     everyones: bool = False  # its preprocessing was fitted on all sites' rows, as a visiting model's always is
@@ -38,8 +39,8 @@ class Borrowed(Message):
     def learns(self, site: Site, pipeline: Pipeline, trials: list[Trial]) -> Mask:
         """Marks the trials in which this site has rows to learn from."""
         # Under dp the labels must not decide whether the model moves.
-        strata = 2 if self.visiting and not pipeline.private else 1
-        return np.array([len(set(rows.labels)) >= strata for rows in pipeline.row_filter(site).curated(trials)])
+        enough = loss_of(pipeline).can_learn if self.visiting and not pipeline.private else np.any
+        return np.array([enough(np.bincount(rows.labels)) for rows in pipeline.row_filter(site).curated(trials)])
 
     def at(self, site: Site, arm: Arm, trials: list[Trial]) -> Predictor:
         """Returns the predictor with the prior correction that this site's rows need."""

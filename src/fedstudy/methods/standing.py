@@ -8,7 +8,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Run
-from fedstudy.preprocess.rare import has_enough_patients
+from fedstudy.preprocess.rare import are_enough
 
 
 class Standing(Message):
@@ -48,13 +48,11 @@ def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
 
     Round after round, the loss of a few patients under known weights could be solved for their values.
     """
-    limits, strata = site.limits, len(site.schema.outcome.strata)
+    limits, outcome = site.limits, site.schema.outcome
 
     def shown(part: Part) -> bool:
         each = (site.rows(trial, part) for trial in trials if limits.min_rows * limits.min_count > 1)
-        return all(
-            not len(rows) or has_enough_patients(rows, strata, limits.min_rows, limits.min_count) for rows in each
-        )
+        return all(not len(rows) or are_enough(rows, outcome, limits.min_rows, limits.min_count) for rows in each)
 
     parts = Part.TRAIN, Part.VALIDATION
     return site.remember("curve parts", tuple(trials), lambda: [part.name.lower() for part in parts if shown(part)])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Mask, State, pick
+from fedstudy.arrays import Array, Floats, Mask, State, pick, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.cancel import stop_if_cancelled
@@ -16,16 +16,20 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
 from fedstudy.methods.method import Arm, Run, during
+from fedstudy.models.losses.loss import fitted_anew, loss_of
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.trees import booster
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
+from fedstudy.models.trees.outcome_bands import band_search
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import trials_in
 
 if TYPE_CHECKING:
     from fedstudy.models.trees.grower import Grower
+    from fedstudy.models.trees.histograms import BinnedRows
 
+_PERIODS = "periods of "  # goes before a trial's place, in the name of its sums by period
 # Writing after every pass would take longer than the pass.
 _PASSES_TO_A_CHECKPOINT = 60
 
@@ -38,12 +42,18 @@ def _model_of(recipe: Recipe) -> Boosting:
 def _training(
     site: Site, recipe: Recipe, trials: list[Trial], preprocessing: State, cross_fit: bool = True
 ) -> Iterator[tuple[TreeSetup, Rows]]:
-    """Yields each trial's setup, and its training rows with the model's inputs as their features."""
+    """Yields each trial's setup, and its training rows with the model's inputs as their features.
+
+    Without `cross_fit`, the preprocessing is another site's, whose bands or grid need not span these rows.
+    """
     pipeline = recipe.pipeline(site.schema)
+    loss = loss_of(pipeline)
     for at, rows in enumerate(pipeline.training_rows(site, preprocessing, trials)):
         fitted = pick(preprocessing, at)
         inputs = pipeline.apply(fitted, rows.features, rows.groups if cross_fit else None)
-        yield TreeSetup.of(recipe, fitted), replace(rows, features=inputs)
+        if not cross_fit:
+            fitted = pick(fitted_anew(loss.own_steps() + band_search(pipeline), stack([fitted]), [rows]), 0)
+        yield TreeSetup.of(recipe, loss, fitted), replace(rows, features=inputs)
 
 
 class _Bins(Message):
@@ -77,6 +87,7 @@ class KeepBins(Task[Stored]):
 class _Wanted(Message):
     forest: Forest
     nodes: Array
+    periods: bool = False  # whether the sums for the baseline hazard are wanted too
 
 
 class _OfNodes(Task[Sums]):
@@ -95,6 +106,10 @@ class _OfNodes(Task[Sums]):
     wanted: dict[int, _Wanted]
 
     def histograms(self, site: Site) -> Iterator[tuple[int, Floats]]:
+        rows = self.binned(site)
+        return ((at, rows[at].histograms(each.forest, each.nodes)) for at, each in self.wanted.items())
+
+    def binned(self, site: Site) -> list["BinnedRows"]:
         from fedstudy.models.trees.histograms import BinnedRows
 
         recipe = site.arm(self.arm, Recipe)
@@ -105,8 +120,7 @@ class _OfNodes(Task[Sums]):
             preprocessing = site.store.read(self.bins, _Bins).preprocessing
             return [BinnedRows(*trial) for trial in _training(site, recipe, self.trials, preprocessing)]
 
-        rows = site.remember("binned rows", (self.arm, self.bins, tuple(self.trials)), binned)
-        return ((at, rows[at].histograms(each.forest, each.nodes)) for at, each in self.wanted.items())
+        return site.remember("binned rows", (self.arm, self.bins, tuple(self.trials)), binned)
 
 
 class CountInBins(_OfNodes):
@@ -122,7 +136,10 @@ class CountInBins(_OfNodes):
 class SumGradients(_OfNodes):
     """Sums [cell, (gradient, hessian)], or with no cells named [node, bin, (gradient, hessian, patients)]."""
 
-    leaves: ClassVar = "sums of prediction errors over groups of its patients, for growing trees"
+    leaves: ClassVar = (
+        "sums of prediction errors over groups of its patients, and for survival over periods of follow-up, "
+        "for growing trees"
+    )
 
     ends: dict[int, Array] | None = None  # [node, bin]: the last bin of each cell
 
@@ -132,12 +149,18 @@ class SumGradients(_OfNodes):
     def run(self, site: Site) -> Sums:
         from fedstudy.models.trees.histograms import by_cell
 
-        ends, each = self.ends, self.histograms(site)
-        return Sums(arrays={str(at): sums if ends is None else by_cell(sums[..., :2], ends[at]) for at, sums in each})
+        ends, each, rows = self.ends, self.histograms(site), self.binned(site)
+        cells = {str(at): sums if ends is None else by_cell(sums[..., :2], ends[at]) for at, sums in each}
+        periods = {f"{_PERIODS}{at}": rows[at].by_period(own.forest) for at, own in self.wanted.items() if own.periods}
+        return Sums(arrays=cells | periods)
 
 
 class _Checkpoint(Message):
     trials: list[Grown]
+
+
+def _setups(arm: Arm, pipeline: Pipeline, preprocessing: State) -> list[TreeSetup]:
+    return [TreeSetup.of(arm, loss_of(pipeline), pick(preprocessing, at)) for at in range(trials_in(preprocessing))]
 
 
 def fit_across(run: Run, preprocessing: State) -> Predictor:
@@ -145,8 +168,8 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
     from fedstudy.models.trees.grower import Grower
 
     model, name, bins = _model_of(run.arm), f"trees of {run.arm.name}", _Bins(preprocessing=preprocessing)
-    setups = [TreeSetup.of(run.arm, pick(preprocessing, at)) for at in range(len(run.trials))]
-    reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(trials=[Grown.bare()] * len(setups))
+    setups = _setups(run.arm, run.pipeline, preprocessing)
+    reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(trials=list(map(Grown.bare, setups)))
     growers = [Grower(model, *trial) for trial in zip(setups, reached.trials, strict=True)]
     with during(run.arm.name, min(grower.rounds for grower in growers) + 1):
         run.federation.ask(dict.fromkeys(run.sites, KeepBins(arm=run.arm.name, trials=run.trials, bins=bins)))
@@ -166,11 +189,17 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
 
 def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
     """Makes one pass. Real sites give counts first, so that the hub never sees the gradients of too few patients."""
-    wanted = {at: _Wanted(forest=grower.forest, nodes=grower.wanted()) for at, grower in growers.items()}
+    wanted = {
+        at: _Wanted(forest=grower.forest, nodes=grower.wanted(), periods=grower.wants_periods)
+        for at, grower in growers.items()
+    }
 
     def total(kind: type[_OfNodes], **fields: object) -> State:
         task = kind(arm=run.arm.name, trials=run.trials, bins=bins, wanted=wanted, **fields)
-        return run.federation.total(dict.fromkeys(run.sites, task))
+        sums = run.federation.total(dict.fromkeys(run.sites, task))
+        for at in (at for at in growers if f"{_PERIODS}{at}" in sums):
+            growers[at].refit(sums[f"{_PERIODS}{at}"])
+        return sums
 
     if run.federation.simulated or run.arm.rules.min_count == 1:
         histograms = total(SumGradients)
@@ -184,9 +213,9 @@ def _grow_a_level(run: Run, bins: str, growers: dict[int, "Grower"]) -> None:
 
 
 def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
-    """Returns boosters with no tree, which give every patient the training rows' class shares."""
-    setups = (TreeSetup.of(arm, pick(preprocessing, at)) for at in range(trials_in(preprocessing)))
-    boosters = [booster.written(setup, Grown.bare(), _model_of(arm).dropout > 0) for setup in setups]
+    """Returns boosters with no tree, which predict what the null model does."""
+    setups = _setups(arm, pipeline, preprocessing)
+    boosters = [booster.written(setup, Grown.bare(setup), _model_of(arm).dropout > 0) for setup in setups]
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 
@@ -200,9 +229,11 @@ def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, site
         start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
         return continued(site, arm, trials, start, model.trees, np.ones(len(trials), dtype=bool), cross_fit=True)
     for setup, rows in _training(site, arm, trials, preprocessing):
-        binned, grower = BinnedRows(setup, rows), Grower(model, setup, Grown.bare())
+        binned, grower = BinnedRows(setup, rows), Grower(model, setup, Grown.bare(setup))
         while not grower.done:
             stop_if_cancelled()
+            if grower.wants_periods:
+                grower.refit(binned.by_period(grower.forest))
             grower.absorb_bins(binned.histograms(grower.forest, grower.wanted()))
         boosters.append(booster.written(setup, grower.grown))
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))

@@ -6,19 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.losses.loss import EVERY_OUTCOME
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 
 
 class ClassShares(Model):
-    """Gives every patient the training rows' class shares."""
+    """Gives every patient the training rows' class shares. Of any other outcome, it leaves the null model as it is."""
 
     type: str = "class_shares"
 
+    outcomes: ClassVar = EVERY_OUTCOME
     predicts_from: ClassVar = ("logits",)
 
     def describe(self) -> str:
-        return "the training rows’ class shares"
+        return "the null model, which predicts the same for every patient"
 
     def trained_by(self, training: Training) -> Training:
         return training.model_copy(update={"balance": None})

@@ -1,16 +1,18 @@
 """The settings of [training], and their words for a paper's methods."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
 from fedstudy.arrays import Floats
+from fedstudy.models.losses.loss import loss_kind
 from fedstudy.outcomes.metric import Metric
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.images.augment import Augment
-from fedstudy.problems import counted
+from fedstudy.problems import Problem, counted
 from fedstudy.settings import Settings
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
@@ -78,15 +80,24 @@ class Training(Settings):
         """Returns the keys that have no effect with these settings."""
         return set() if self.loss == "focal" else {"focal_gamma", "focal_alpha"}
 
-    def describe(self) -> str:
+    def class_problems(self, named: str) -> Iterator[Problem]:
+        """Yields the settings that cannot go with the `named` outcome, which is not one of unordered classes."""
+        if self.class_weights:
+            yield Problem("training.class_weights", f"These are for classes, and not for {named}.", "Remove them.")
+        if self.loss != "cross_entropy":
+            cause = f"The {self.loss} loss is for classes, and not for {named}."
+            yield Problem("training.loss", cause, "Remove it. The outcome decides the loss.")
+
+    def describe(self, outcome: Outcome | None = None) -> str:
         """Returns sentences on how a model that trains in rounds was trained."""
         alpha = f", alpha {self.focal_alpha:g}" if self.focal_alpha else ""
         loss = {"focal": f"focal loss (gamma {self.focal_gamma:g}{alpha})", "hinge": "hinge loss"}
+        title = (outcome and loss_kind(outcome).title) or loss.get(self.loss, "cross-entropy")
         details = [f"learning rate {self.learning_rate:g}"]
         details += [f"multiplied by {self.lr_decay:g} each epoch"] if self.lr_decay != 1 else []
         details += [f"weight decay {self.decay:g}"] if self.decay else []
         text = (
-            f"It was trained on the {loss.get(self.loss, 'cross-entropy')} by {_OPTIMISERS[self.optimizer]} "
+            f"It was trained on the {title} by {_OPTIMISERS[self.optimizer]} "
             f"({', '.join(details)}) in batches of {self.batch_size:,}, for {counted(self.rounds, 'round')} of "
             f"{counted(self.local_epochs, 'epoch')}; a method without rounds had as many epochs in all."
         )

@@ -2,12 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.preprocess.images.pixels import Pixels
+
+
+class Targets(NamedTuple):
+    """What a network or trees learn of an outcome that is no class. A batch has the trial as one more, first axis.
+
+    With no period, the loss is the squared error of an output. With any, it is the Poisson loss of a log relative rate.
+    """
+
+    observed: NDArray[np.float32]  # [row, output]: a standardised number, or a number of events
+    period: NDArray[np.int32]  # [row, output]: when the events happened
+    expected: NDArray[np.float32]  # [row, output, period]: the events that the null model expects
+
+    @classmethod
+    def of(cls, observed: NDArray[Any], period: NDArray[Any], expected: Floats) -> "Targets":
+        """Converts them to the types and the layout that compiled code takes."""
+        return cls(observed.astype(np.float32, "C"), period.astype(np.int32, "C"), expected.astype(np.float32, "C"))
+
+    def pick(self, at: int | slice | Ints) -> "Targets":
+        return Targets(self.observed[at], self.period[at], self.expected[at])
 
 
 @dataclass(frozen=True)
@@ -20,6 +40,7 @@ class Inputs:
     pixels: list[Pixels] | None = None  # by trial, in place of any features
     patients: Ints | None = None  # [trial, row], rising with the row. Only training rows need them
     values: Floats | None = None  # [trial, row, value]: the rest of the outcome, such as a time
+    targets: Targets | None = None  # made from the labels and values, for a network to train on
 
     @property
     def present(self) -> Mask:

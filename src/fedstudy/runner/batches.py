@@ -4,6 +4,7 @@ import math
 
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import Arm
+from fedstudy.models.losses.loss import loss_kind
 from fedstudy.outcomes.counts import FINE
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.results.site_summary import SiteSummary
@@ -26,6 +27,7 @@ def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
         rows *= 1 + (math.ceil(strata / min(balance.ratio, 1)) if balance.method == "smote" else 1)
     # A trial holds its inputs (at the sites, in the pool and while scoring), copies of its weights, and histograms.
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
+    each += 8 * rows * schema.outcome.outputs * loss_kind(schema.outcome).periods  # targets, at a site and in the pool
     each += 32 * parameters * len(summary.training) * arm.method.has_votes
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Ints
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.evaluation.scoring.scores import Held, logits_of, opened
+from fedstudy.explain.pictures.captions import Captions, captions_kind
 from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -45,26 +45,25 @@ class DrawExamples(Task[Drawn]):
         logits, inputs = logits_of(site, recipe, self.trials, predictor, part)
         assert inputs.pixels
         outcome, pixels, labels = site.schema.outcome, inputs.pixels[0], inputs.labels[0]
-        risks, called = outcome.risks(logits[0]), outcome.called(logits[0], predictor.bars(recipe.threshold)[0])
+        values = np.zeros((len(labels), 0)) if inputs.values is None else inputs.values[0]
+        bars = predictor.bars(recipe.threshold)[0]
+        captions = captions_kind(outcome)(outcome, predictor, logits[0], bars, labels, values)
         title = f"{self.arm}, the winner of selection stage {recipe.stage}" if recipe.stage else self.arm
         index = Index(site=site.name, scans=site.schema.modality.gallery == "slices", arm=title)
         gallery = Gallery(site.pictures / folder_name(f"{title}, trial {self.number}"), index)
-        display, where = display_of(pixels), f"{_PARTS[part]} rows at {site.name}"
-
-        def said(row: int) -> str:
-            return f"called {outcome.strata[called[row]]} ({risks[row, called[row]]:.0%})"
+        display, where, said = display_of(pixels), f"{_PARTS[part]} rows at {site.name}", captions.said
 
         def hits_and_misses() -> None:
-            surest = np.argsort(-risks.max(axis=1), kind="stable")
-            for name, wanted in (("Hits", True), ("Misses", False)):
-                for row in _in_turn(surest[(called == labels)[surest] == wanted], labels)[: display.in_a_row]:
-                    caption = f"{outcome.strata[labels[row]]}, {said(row)}"
+            for name, rows in captions.telling().items():
+                for row in rows[: display.in_a_row]:
+                    caption = f"{captions.truth(row)}, {said(row)}"
                     gallery.add(display.plain(row, 128), "hits", f"{title}: {where}", name, caption=caption)
 
         def explanation(explainer: Explainer, row: int, example: str) -> None:
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", f"{title}: {where}", example, "Image", said(row))
-            for found in explainer.explain(row, int(labels[row]), self.explain.methods, self.explain.samples):
+            label = captions.explained_for(row)
+            for found in explainer.explain(row, label, self.explain.methods, self.explain.samples):
                 if found.last_map is not None:
                     index.last_map = found.last_map
                 for view, picture in found.pictures.items():
@@ -81,21 +80,15 @@ class DrawExamples(Task[Drawn]):
             hits_and_misses()
         if self.explain.methods:
             explainer = Explainer(recipe.model, predictor, pixels, site.place)
-            for row, example in self._examples(site, labels):
+            for row, example in self._examples(site, captions):
                 explanation(explainer, row, example)
         gallery.close()
         return Drawn()
 
-    def _examples(self, site: Site, labels: Ints) -> Iterator[tuple[int, str]]:
+    def _examples(self, site: Site, captions: Captions) -> Iterator[tuple[int, str]]:
         """Yields each row to explain, with its name. They are drawn by chance, so every arm shows the same images."""
-        order = generator(site.seed_of(site.place), "examples", code(site.name)).permutation(len(labels))
-        for label, name in enumerate(site.schema.outcome.strata):
-            rows = order[labels[order] == label][: self.explain.examples * (label in self.strata)]
+        order = generator(site.seed_of(site.place), "examples", code(site.name)).permutation(len(captions.labels))
+        for stratum, name, members in captions.groups():
+            rows = order[np.isin(order, members)][: self.explain.examples * (stratum in self.strata)]
             for count, row in enumerate(rows.tolist(), 1):
                 yield row, name if self.explain.examples == 1 else f"{name}, example {count}"
-
-
-def _in_turn(rows: Ints, labels: Ints) -> list[int]:
-    """Takes rows from each stratum in turn, since the surest would otherwise all be of the easiest stratum."""
-    turns = np.array([(labels[rows[:at]] == labels[row]).sum() for at, row in enumerate(rows[:2_000])])
-    return [int(row) for row in rows[np.argsort(turns, kind="stable")]]

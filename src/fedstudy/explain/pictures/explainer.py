@@ -28,7 +28,7 @@ _EARLIER_TITLES = TITLES | {"gradcam": "XGrad-CAM"}
 
 class Explained(NamedTuple):
     method: str
-    evidence: Floats  # by pixel or voxel of the network's input; positive is for the class
+    evidence: Floats  # by pixel or voxel of the network's input; positive is for the class, or a higher prediction
     pictures: dict[str, Image.Image]  # by title
     last_map: bool | None = None  # whether a heat map explains the network's last feature map, or an earlier one
 
@@ -41,9 +41,12 @@ class Explainer:
         self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
 
     def explain(
-        self, row: int, label: int, methods: Sequence[str], samples: int, at_peak: bool = False
+        self, row: int, label: int | None, methods: Sequence[str], samples: int, at_peak: bool = False
     ) -> Iterator[Explained]:
-        """Yields each method's explanation. With `at_peak`, a scan is cut through its strongest evidence."""
+        """Yields each method's evidence for a class, or with None for a higher number, rate or hazard of the event.
+
+        With `at_peak`, a scan is cut through its strongest evidence.
+        """
         pixels, image, maps = self._pixels, self._pixels.one(row), list[HeatMaps]()
         for method in dict.fromkeys(methods):
             stop_if_cancelled()
@@ -57,12 +60,14 @@ class Explainer:
             titles = TITLES if maps[0].last else _EARLIER_TITLES
             yield Explained(method, evidence, {titles[method]: picture}, maps[0].last)
 
-    def _lime(self, picture: NDArray[np.uint8], label: int, samples: int) -> Explained:
+    def _lime(self, picture: NDArray[np.uint8], label: int | None, samples: int) -> Explained:
         def log_odds(batch: NDArray[np.uint8]) -> Floats:
             stop_if_cancelled()
             with torch.no_grad():
                 each = [one(fed(one, batch, self._pixels.settings)).cpu().numpy() * vote for one, vote in self._voters]
-            outputs = np.sum(each, axis=0, dtype=np.float64)
+            outputs = np.asarray(np.sum(each, axis=0, dtype=np.float64))
+            if label is None:
+                return np.asarray(outputs[:, -1])
             logs = np.pad(outputs, [(0, 0), (outputs.shape[1] == 1, 0)])
             return np.asarray(logs[:, label] - np.logaddexp.reduce(np.delete(logs, label, axis=1), axis=1))
 

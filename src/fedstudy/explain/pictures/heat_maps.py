@@ -40,7 +40,7 @@ class HeatMaps(NamedTuple):
     last: bool
 
 
-def heat_maps(module: ImageModule, image: Tensor, label: int) -> HeatMaps:
+def heat_maps(module: ImageModule, image: Tensor, label: int | None) -> HeatMaps:
     """Returns maps at the size of one image [1, channel, ...space]. Positive values are evidence for the class."""
     found, space = cells_of(module, image, label), tuple(image.shape[2:])
     if found.last:
@@ -54,7 +54,7 @@ def heat_maps(module: ImageModule, image: Tensor, label: int) -> HeatMaps:
     return HeatMaps(total, last=False)
 
 
-def cells_of(module: ImageModule, image: Tensor, label: int) -> Cells:
+def cells_of(module: ImageModule, image: Tensor, label: int | None) -> Cells:
     """Returns the evidence in the cells of the deepest feature map that is fine enough."""
     maps, space = [], tuple(image.shape[2:])
     grids: dict[tuple[int, ...], tuple[Floats, Floats]] = {space: (np.zeros(len(space)), np.ones(len(space)))}
@@ -106,6 +106,11 @@ def _is_map(module: ImageModule, output: Tensor) -> bool:
         return False
 
 
-def _contrast(outputs: Tensor, label: int) -> Tensor:
-    """Returns for each row the log odds of two classes, or with more classes this one's logit less their mean."""
+def _contrast(outputs: Tensor, label: int | None) -> Tensor:
+    """Returns for each row the log odds of two classes, or with more classes this one's logit less their mean.
+
+    With no class, it is the last output: the number, the log rate or the event's log relative hazard.
+    """
+    if label is None:
+        return outputs[:, -1]
     return outputs[:, 0] * (2 * label - 1) if outputs.shape[1] == 1 else outputs[:, label] - outputs.mean(dim=1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from fedstudy.codes import code
+from fedstudy.explain.pictures.captions import stratum_names
 from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index, Position
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -31,7 +32,7 @@ class DrawSamples(Task[Drawn]):
         from fedstudy.explain.pictures.displays import display_of
 
         records, recipe, modality = site.cohort.records, site.arm(self.arm, Recipe), site.schema.modality
-        labels, strata = records.labels, site.schema.outcome.strata
+        labels, strata = records.labels, stratum_names(site.schema.outcome)
         assert records.images is not None and modality.gallery
         images = records.images.tolist()
         gallery = Gallery(site.pictures / "images", Index(site=site.name, scans=modality.gallery == "slices"))

@@ -1,7 +1,7 @@
 """The federated localized ensemble: every site fine-tunes a copy of a federated model, and the copies vote.
 
-A copy's vote is its macro F1 on validation rows: the mean over sites, or at one site its score there. Votes weigh the
-copies' logits. Were each copy's class chosen first, they would hardly matter.
+A copy's vote comes from its score on validation rows: the mean over sites, or at one site its score there. Votes weigh
+the copies' logits. Were each copy's class chosen first, they would hardly matter.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field, field_serializer
 
-from fedstudy.arrays import Array, Floats, State
+from fedstudy.arrays import Array, Floats, State, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
@@ -26,12 +26,21 @@ from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_proble
 from fedstudy.models.model import Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import ANYWHERE, Predictor
+from fedstudy.outcomes.outcome import Outcome
+from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
+from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 from fedstudy.preprocess.preprocess_settings import uncovered
+from fedstudy.preprocess.rare import are_enough
 from fedstudy.problems import Problem, counted
 
 TUNING = "tuning_"  # goes before the parts' names in the history
 _BASE_SHARE = 0.7  # the base model's share of the progress bar
-_EQUAL = "No site has {} validation patients to judge the copies by in some or all trials, so their votes are equal."
+_OF_CLASSES = "f1_macro"
+_EQUAL = (
+    "In some or all trials no site has {} validation patients whose outcomes can judge the copies, so their votes are "
+    "equal."
+)
 
 
 class Rating(Message):
@@ -40,7 +49,7 @@ class Rating(Message):
 
 class RateCopy(Task[Rating]):
     release: ClassVar = "summary"
-    leaves: ClassVar = "each copy's macro F1 on its validation patients, if it has enough"
+    leaves: ClassVar = "each copy's macro F1, C-index or error on its validation patients, if it has enough"
 
     arm: str
     trials: list[Trial]
@@ -48,20 +57,38 @@ class RateCopy(Task[Rating]):
 
     def held(self, reply: Rating) -> str:
         shown = np.isfinite(reply.scores).any()
-        return "a copy's macro F1 on its validation patients" if shown else "word that it has too few to rate a copy"
+        return "a copy's score on its validation patients" if shown else "word that it has too few to rate a copy"
 
     def run(self, site: Site) -> Rating:
-        arm = site.arm(self.arm, Arm)
+        arm, outcome = site.arm(self.arm, Arm), site.schema.outcome
         scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)
-        scores = [site.schema.outcome.score("f1_macro", rows) for rows in scored]
-        patients = np.array([len(np.unique(site.rows(trial, Part.VALIDATION).patients)) for trial in self.trials])
-        return Rating(scores=np.where(patients >= arm.rules.min_rows, scores, np.nan))
+        scores = [outcome.score(vote_metric(outcome), rows) for rows in scored]
+        # Any other metric reads each patient's score, and so would show the few who have an event or a rare value.
+        least = 1 if vote_metric(outcome) == _OF_CLASSES else arm.rules.min_count
+        each = (site.rows(trial, Part.VALIDATION) for trial in self.trials)
+        enough = [are_enough(rows, outcome, arm.rules.min_rows, least) for rows in each]
+        return Rating(scores=np.where(enough, scores, np.nan))
 
 
-def votes_of(scores: Floats, otherwise: Floats) -> Floats:
-    """Turns scores [trial, copy] into shares of 1. `otherwise` stands in where they say nothing."""
+def vote_metric(outcome: Outcome) -> str:
+    """Returns the metric that copies are scored by: macro F1 for classes, and otherwise the outcome's first."""
+    return _OF_CLASSES if _OF_CLASSES in outcome.metrics else next(iter(outcome.metrics))
+
+
+def votes_of(scores: Floats, otherwise: Floats, direction: int = 1) -> Floats:
+    """Turns scores [trial, copy], or errors' inverses, into shares of 1. `otherwise` stands in where there are none."""
+    scores = scores if direction > 0 else ratio(np.ones_like(scores), scores)
     total = scores.sum(axis=1, keepdims=True)
     return np.asarray(np.divide(scores, total, out=otherwise.copy(), where=total > 0))
+
+
+def _with_todays_grid(run: Run, saved: Predictor) -> Predictor:
+    """A saved model of survival holds no grid of times, and its baseline must be fitted again to all sites' rows."""
+    if not isinstance(run.schema.outcome, SurvivalOutcome):
+        return saved
+    fitted = run.shared_preprocessing()
+    follow_up = TimeGrid.of(fitted).arrays() | Baseline.of(fitted).arrays()
+    return saved.model_copy(update={"preprocessing": saved.preprocessing | follow_up})
 
 
 class Ensemble(Alone):
@@ -116,8 +143,9 @@ class Ensemble(Alone):
 
         scores = run.ratings or self._rated(run, preprocessing, list(copies.values()))
         overall = defined_mean(np.array(list(scores.values())))
-        votes = {ALL: votes_of(overall, np.full(overall.shape, 1 / len(copies)))}
-        votes |= {site: votes_of(own, votes[ALL]) for site, own in scores.items()}
+        direction = run.schema.outcome.metrics[vote_metric(run.schema.outcome)].direction
+        votes = {ALL: votes_of(overall, np.full(overall.shape, 1 / len(copies)), direction)}
+        votes |= {site: votes_of(own, votes[ALL], direction) for site, own in scores.items()}
         used = {ANYWHERE: votes[ALL]}
         if self.votes_by_site:
             used |= {str(at): votes[site] for at, site in enumerate(sorted(run.strata, key=code)) if site in votes}
@@ -137,7 +165,7 @@ class Ensemble(Alone):
     def _base(self, run: Run) -> Fitted:
         """Trains the base model. If the study has this very arm, its checkpoints are found, and it is trained once."""
         if run.earlier:
-            return Fitted(shared=run.earlier.base)
+            return Fitted(shared=_with_todays_grid(run, run.earlier.base))
         assert run.arm.base
         return run.arm.base.method.fit(
             replace(run, arm=run.arm.base, advance=lambda done: run.advance(done * _BASE_SHARE))

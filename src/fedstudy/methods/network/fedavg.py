@@ -20,6 +20,7 @@ from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, du
 from fedstudy.methods.network.best import Best, extended, of_parts, part_of
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.standing import curve_parts, standings
+from fedstudy.models.losses.periods import RISES, learnt_baseline
 from fedstudy.models.neural.network import Start
 from fedstudy.models.predictor import Predictor
 from fedstudy.models.training import Training
@@ -288,6 +289,8 @@ def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[
         overall[f"validation/{watched}"] = overall["validation/loss"]
     elif watched and watched != "loss":
         bins = FINE if outcome.metrics[watched].needs_scores else 0
+        if RISES in shared.weights:
+            shared = shared.with_baseline(learnt_baseline(shared.preprocessing, shared.weights))
         task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
         counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), outcome, run.arm.rules)
         overall[f"validation/{watched}"] = outcome.metrics[watched].compute(counts)

@@ -1,7 +1,8 @@
 """A site's half of any network's training: its rows behind one preprocessing, and the loop over them."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,17 +10,20 @@ import numpy as np
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
-from fedstudy.evaluation.scoring.scores import by_trial, logits_of
+from fedstudy.evaluation.scoring.scores import by_trial, logits_of, scored_rows
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import network_of
+from fedstudy.models.losses.loss import Loss, fitted_anew, loss_of
+from fedstudy.models.losses.periods import RISES, learnt_baseline
 from fedstudy.models.neural.network import Start, Trainer
 from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
 from fedstudy.models.predictor import Predictor, Recipe
-from fedstudy.preprocess.fitted import StrataCounts
-from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.fitted import StrataCounts, stretch_of
+from fedstudy.preprocess.inputs import Inputs, Targets
+from fedstudy.preprocess.pipeline import digest
 from fedstudy.settings import Settings
 
 AnyTrainer = Trainer | PrivateTrainer
@@ -38,9 +42,35 @@ class SiteTraining:
     cross_fit: bool = True  # False if the preprocessing was fitted on another site's rows
 
     @cached_property
+    def loss(self) -> Loss:
+        return loss_of(self.recipe.pipeline(self.site.schema))
+
+    @cached_property
     def inputs(self) -> Inputs:
-        pipeline = self.recipe.pipeline(self.site.schema)
-        return pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
+        inputs = self.loss.pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
+        return self._with_targets(inputs, Part.TRAIN)
+
+    def _with_targets(self, inputs: Inputs, part: Part) -> Inputs:
+        if self.loss.of_classes:
+            return inputs
+        name = f"targets of {part.name}"
+        return replace(
+            inputs, targets=self.site.remember(name, self._key, lambda: self.loss.of_batch(self._own, inputs))
+        )
+
+    @cached_property
+    def _key(self) -> tuple[Hashable, ...]:
+        pipeline = self.loss.pipeline
+        settings = pipeline.settings, pipeline.rules, pipeline.screened, pipeline.private
+        return *settings, digest(self.preprocessing), tuple(self.trials), self.cross_fit
+
+    @cached_property
+    def _own(self) -> State:
+        """The preprocessing that targets are made from. Where it is another site's, a part is fitted anew."""
+        if self.cross_fit or not (steps := self.loss.own_steps()):
+            return self.preprocessing
+        rows = partial(self.loss.pipeline.training_rows, self.site, self.preprocessing, self.trials)
+        return self.site.remember("own steps", self._key, lambda: fitted_anew(steps, self.preprocessing, [*rows()]))
 
     @cached_property
     def sizes(self) -> Ints:
@@ -52,6 +82,9 @@ class SiteTraining:
     def trainer(self, start: Start, method: Settings | None = None) -> AnyTrainer:
         """Returns the trainer. Give the `method` unless the site trains alone, which is alike under every method."""
         network, dp = network_of(self.recipe), self.recipe.dp
+        # Compiled code checks no index.
+        if any(start.weights[name].shape[1:] != first.shape for name, first in self.loss.first_weights().items()):
+            raise ValueError("The baseline hazard has another shape")
         if dp is None:
             return network.trainer(start)
         settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
@@ -67,15 +100,16 @@ class SiteTraining:
         With this in the keys, other data never get the same batches. If they did, equal models would show that the
         patient who differs had not been drawn.
         """
-        rows, digest = self.inputs.sizes[trial], hashlib.sha256()
+        rows, hashed = self.inputs.sizes[trial], hashlib.sha256()
         inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
         inputs["records"] = records_by_patient(self.inputs, trial)
+        inputs |= {} if self.inputs.values is None else {"values": self.inputs.values[trial, :rows]}
         inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
         given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
         for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
             for name, array in sorted(state.items()):
-                digest.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
-        return digest.hexdigest()
+                hashed.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        return hashed.hexdigest()
 
     def epoch(self, trainer: AnyTrainer, epoch: int, active: Mask) -> Floats:
         """Trains for one epoch, counted from 0 across rounds, and returns the loss [trial].
@@ -109,14 +143,19 @@ class SiteTraining:
         """Returns the loss that is trained on and the watched metric, which are NaN without validation rows."""
         predictor = Predictor(preprocessing=self.preprocessing, weights=weights)
         logits, inputs = logits_of(self.site, self.recipe, self.trials, predictor, Part.VALIDATION)
-        figures = {"validation/loss": self._loss(logits - predictor.shift[:, None], inputs)}
-        for metric in sorted({watched or "loss", *network_of(self.recipe).curve_metrics} - {"loss"}):
+        outputs = (logits - predictor.shift[:, None]) / stretch_of(self.preprocessing)[:, None]
+        targets, outcome = self._with_targets(inputs, Part.VALIDATION).targets, self.site.schema.outcome
+        loss = _target_loss(outputs, targets, inputs.sizes, weights) if targets else self._class_loss(outputs, inputs)
+        figures, shown = {"validation/loss": loss}, set(network_of(self.recipe).curve_metrics) & set(outcome.metrics)
+        for metric in sorted({watched or "loss", *shown} - {"loss"}):
             scored = by_trial(logits, inputs, predictor.bars(self.recipe.threshold))
-            scores = [self.site.schema.outcome.score(metric, rows) for rows in scored]
-            figures[f"validation/{metric}"] = np.array(scores)
+            if RISES in weights:
+                judged = predictor.with_baseline(learnt_baseline(self._own, weights))
+                scored = scored_rows(self.site, self.recipe, self.trials, judged, Part.VALIDATION)
+            figures[f"validation/{metric}"] = np.array([outcome.score(metric, rows) for rows in scored])
         return figures
 
-    def _loss(self, logits: Floats, inputs: Inputs) -> Floats:
+    def _class_loss(self, logits: Floats, inputs: Inputs) -> Floats:
         """Returns each trial's mean of the loss that is trained on, or NaN where it has no rows."""
         from fedstudy.models.neural.compiled import row_losses
 
@@ -137,3 +176,15 @@ class SiteTraining:
         counts = StrataCounts.of(self.preprocessing)
         trained, true = (rows / rows.sum(axis=1, keepdims=True) for rows in (counts.seen, counts.strata))
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))
+
+
+def _target_loss(outputs: Floats, targets: Targets, sizes: Ints, weights: State) -> Floats:
+    """Returns each trial's mean of the loss that is trained on, or NaN where it has no rows."""
+    from fedstudy.models.neural.compiled import target_losses
+
+    totals = np.zeros(len(sizes))
+    for at in np.flatnonzero(sizes).tolist():
+        own = outputs[at, : sizes[at]].T.astype(np.float32, order="C")
+        rises = weights[RISES][at].flatten() if targets.expected.shape[-1] > 1 else np.zeros(0, np.float32)
+        totals[at] = target_losses(own, targets.pick(at), np.arange(sizes[at]), rises, np.empty_like(rises))
+    return ratio(totals, sizes)

@@ -44,6 +44,7 @@ class ImageModule(nn.Module):
         self._run, self._flattens = backbone.run, flattens
         self.mixed = self.backbone_fixed = False
         self.layout = torch.contiguous_format
+        self.baseline: nn.Linear | None = None  # for survival, its weights are the rises of the baseline hazard
         # These are saved with the weights, so that no later release of a library can change what those are shown.
         for name, value in (("mean", backbone.mean), ("std", backbone.std), ("width", width)):
             self.register_buffer(name, torch.tensor(value))

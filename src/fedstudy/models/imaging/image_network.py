@@ -18,6 +18,8 @@ from pydantic import Field, field_serializer, field_validator
 from fedstudy.arrays import Floats, State, pick
 from fedstudy.data.imaging import require_imaging
 from fedstudy.models.imaging.device import seeded
+from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
+from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
@@ -39,6 +41,7 @@ class ImageNetwork(Network):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     freeze: Annotated[int, Field(ge=-STAGES, le=STAGES)] = 0
 
+    outcomes: ClassVar = EVERY_OUTCOME
     starts_at_coordinator: ClassVar = True
     curve_metrics: ClassVar = ("accuracy",)  # imaging studies publish such curves
     draws_heat_maps: ClassVar = True
@@ -105,6 +108,7 @@ class ImageNetwork(Network):
         return ", ".join(parts)
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
+        yield from loss_of(pipeline).dp_problems() if pipeline else ()
         if not all(self._frozen()):
             what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
             yield uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
@@ -147,6 +151,9 @@ class ImageNetwork(Network):
 
         backbone = copy.deepcopy(self._saved_backbone(weights))
         module = self._around(backbone, int(weights["width"]), len(weights["head.out.bias"]))
+        if RISES in weights:
+            causes, rises = weights[RISES].shape
+            module.baseline = torch.nn.Linear(rises, causes, bias=False, device="meta")
         module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
         module.freeze(self._frozen(freeze))
         return module

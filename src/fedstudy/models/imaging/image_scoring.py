@@ -17,6 +17,7 @@ from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_module import Buildable, ImageModule
+from fedstudy.models.losses.periods import RISES
 from fedstudy.preprocess.images.pixels import Pixels
 
 _CELLS_AT_ONCE, _MOST_AT_ONCE = 500_000, 32
@@ -73,7 +74,8 @@ class _Embeddings:
 def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
     """Returns a function from rows to their embeddings. Only those that nothing has asked for before are computed."""
     assert module.backbone_fixed and not module.mixed
-    state = {name: part.cpu().numpy() for name, part in module.state_dict().items() if not name.startswith("head.")}
+    arrays = module.state_dict().items()
+    state = {name: part.cpu().numpy() for name, part in arrays if not name.startswith(("head.", RISES))}
     width = next(module.head.parameters()).shape[1]
     key, at_once = (_digest(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
     stores: list[tuple[_Embeddings, Ints, Ints]] = []

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
 from fedstudy.federation.cancel import stop_if_cancelled
@@ -17,30 +16,14 @@ from fedstudy.models.imaging.device import seeded
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
+from fedstudy.models.imaging.torch_losses import row_losses, target_losses
+from fedstudy.models.losses.loss import STEEPEST
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
-from fedstudy.models.training import Training
 from fedstudy.preprocess.inputs import Inputs
 
 _OPTIMISERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _MOMENTUM = 0.1  # torch's default for BatchNorm
-_LEAST_MISS = 1e-12  # keeps a power of (1 - p_true) and its slope finite when gamma is below 1
-
-
-def row_losses(logits: Tensor, labels: Tensor, training: Training) -> Tensor:
-    """Returns each row's hinge loss, or its focal loss: (1 - p_true)^gamma x cross-entropy.
-
-    The logits are [row, output]. A single output is the second class's.
-    """
-    outputs = logits.shape[1]
-    if training.loss == "hinge":
-        own = labels[:, None] == torch.arange(outputs, device=labels.device) + (outputs == 1)
-        return (1 - torch.where(own, logits, -logits)).relu().sum(1)
-    if outputs == 1:
-        log_true = functional.logsigmoid(logits[:, 0] * (2 * labels - 1))
-    else:
-        log_true = logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
-    return -log_true * (-log_true.expm1()).clamp_min(_LEAST_MISS) ** training.gamma if training.gamma else -log_true
 
 
 class _Learner:
@@ -81,6 +64,8 @@ class _Learner:
 
         def of(rows: Ints, among: int = 1) -> Tensor:
             logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))
+            if inputs.targets:
+                return target_losses(logits, inputs.targets.pick(trial).pick(rows), module.baseline) / among
             labels = inputs.labels[trial, rows]
             weights = torch.tensor(class_weights[trial, labels]).to(logits) / among
             return row_losses(logits, torch.tensor(labels, device=logits.device), training) * weights
@@ -112,7 +97,7 @@ class ImageTrainer:
     def __init__(self, network: Buildable, start: Start) -> None:
         trials = len(start.weights["width"])
         self._learners = [_Learner(network, start, trial) for trial in range(trials)]
-        self._batch_size = start.training.batch_size
+        self._batch_size, self._plain_steps = start.training.batch_size, start.training.optimizer == "sgd"
 
     def epoch(
         self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
@@ -130,6 +115,8 @@ class ImageTrainer:
                     with _bearing_single_values(norms if len(rows) == 1 else []):
                         loss = losses_of(rows, among=len(rows)).sum()
                     torch.autograd.backward(loss)
+                    if inputs.targets and self._plain_steps:
+                        nn.utils.clip_grad_norm_(learner.trained.values(), STEEPEST)
                     learner.move(epoch)
                     total += loss.item() * len(rows)
             means[trial] = total / size

@@ -1,8 +1,8 @@
 """A perceptron's training steps, compiled by Numba.
 
 At these sizes a library call costs more than its arithmetic, so the backward pass and the optimiser are written out.
-Parameters are one vector, with each layer's weights and then its biases. Activations are [unit, row], and
-inputs [row, input].
+Parameters are one vector, with each layer's weights and then its biases, and last any baseline hazard's rises.
+Activations are [unit, row], and inputs [row, input].
 """
 
 import math
@@ -15,6 +15,8 @@ from numba import njit
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.models.losses.loss import MOST_EXPECTED
+from fedstudy.preprocess.inputs import Targets
 
 Singles = NDArray[np.float32]
 
@@ -44,6 +46,7 @@ class Setup(NamedTuple):
     features: Singles
     labels: Ints
     class_weights: Floats
+    targets: Targets  # with no output for classes
 
 
 class Rule(NamedTuple):
@@ -56,6 +59,7 @@ class Rule(NamedTuple):
     decay: float  # this times the parameter is added to the gradient
     shrink: float  # multiplies the parameter, as in AdamW
     pull: float  # this times the parameter's distance from its start is added to the gradient
+    steepest: float  # a longer gradient of a batch is shortened to this; 0 sets no limit
 
 
 class Workspace(NamedTuple):
@@ -118,6 +122,42 @@ def row_losses(logits: Singles, labels: Ints, hinge: bool, gamma: float) -> Floa
 
 
 @compiled
+def target_losses(outputs: Singles, targets: Targets, rows: Ints, rises: Singles, of_rises: Singles) -> float:
+    """Returns the sum of the rows' losses, which `Loss` defines, and replaces `outputs` by the gradient of their mean.
+
+    The outputs are [output, row]. The gradient of the baseline's `rises` goes into `of_rises`.
+    """
+    observed, period, expected = targets
+    periods, size, total = expected.shape[2], len(rows), 0.0
+    levels, slopes = np.zeros(periods), np.zeros(periods)
+    for at in range(len(outputs)):
+        first = at * (periods - 1)
+        for later in range(1, periods):
+            levels[later] = levels[later - 1] + rises[first + later - 1]
+        factors, slopes[:] = np.exp(levels - levels.sum() / max(periods, 1)), 0
+        for row in range(size):
+            source, output = rows[row], float(outputs[at, row])
+            seen, when, null = observed[source, at], period[source, at], 0.0
+            if not periods:
+                total, outputs[at, row] = total + (output - seen) ** 2 / 2, (output - seen) / size
+                continue
+            for one in range(periods):
+                null += factors[one] * expected[source, at, one]
+            mean, most = math.exp(min(output, 300.0)) * null, MOST_EXPECTED * (1 + seen)
+            total += most * (1 + output + math.log(null / most)) if mean > most else mean
+            mean = min(mean, most)
+            if seen:
+                total -= seen * (1 + output + math.log(factors[when] * expected[source, at, when] / seen))
+                slopes[when] -= seen
+            for one in range(periods if null else 0):
+                slopes[one] += mean * factors[one] * expected[source, at, one] / null
+            outputs[at, row] = 0.0 if abs(mean - seen) < 1e-15 else (mean - seen) / size
+        for later in range(1, periods):
+            of_rises[first + later - 1] = (slopes[later:].sum() - slopes.sum() * (periods - later) / periods) / size
+    return total
+
+
+@compiled
 def move(state: Singles, slopes: Singles, step: float, rule: Rule) -> None:
     """Moves the last parameters by their gradient `slopes`, which it overwrites. Any before those are frozen.
 
@@ -151,20 +191,20 @@ def _matrix(vector: Singles, start: int, rows: int, columns: int) -> Singles:
 
 
 @compiled
-def _workspace(units: Ints, rows: int) -> Workspace:
+def _workspace(units: Ints, parameters: int, rows: int) -> Workspace:
     """Allocates room for batches of up to so many rows."""
     starts, places = np.zeros(len(units), np.int64), np.zeros(len(units) + 1, np.int64)
     for at in range(len(units)):
         places[at + 1] = places[at] + units[at] * rows
         starts[at] = starts[at - 1] + (units[at - 1] + 1) * units[at] if at else 0
     values, spare = np.empty(places[-1], np.float32), np.empty(places[-1] - places[1], np.float32)
-    return Workspace(starts, places, values, spare, np.empty(starts[-1], np.float32))
+    return Workspace(starts, places, values, spare, np.empty(parameters, np.float32))
 
 
 @compiled
 def _backpropagate(parameters: Singles, setup: Setup, rows: Ints, rule: Rule, workspace: Workspace) -> float:
     """Returns the sum of the rows' weighted losses, and leaves the gradient of their mean in the workspace."""
-    units, frozen, features, labels, class_weights = setup
+    units, frozen, features, labels, class_weights, targets = setup
     starts, places, values, spare, gradient = workspace
     layers, size, total = len(units) - 1, len(rows), 0.0
     below = shown = _matrix(values, 0, size, units[0])
@@ -188,10 +228,13 @@ def _backpropagate(parameters: Singles, setup: Setup, rows: Ints, rule: Rule, wo
         below = above
 
     slopes = below
-    for row in range(size):
-        label = labels[rows[row]]
-        weight = class_weights[label]
-        total += weight * row_loss(slopes, row, label, rule.hinge, rule.gamma, weight / size)
+    if targets.observed.shape[1]:
+        total = target_losses(slopes, targets, rows, parameters[starts[-1] :], gradient[starts[-1] :])
+    else:
+        for row in range(size):
+            label = labels[rows[row]]
+            weight = class_weights[label]
+            total += weight * row_loss(slopes, row, label, rule.hinge, rule.gamma, weight / size)
     for at in range(layers - 1, frozen - 1, -1):
         below, biases = _matrix(values, places[at], units[at], size), starts[at + 1] - units[at + 1]
         change = _matrix(gradient, starts[at], units[at + 1], units[at])
@@ -217,11 +260,23 @@ def _backpropagate(parameters: Singles, setup: Setup, rows: Ints, rule: Rule, wo
 @compiled
 def train(state: Singles, setup: Setup, order: Ints, batch: int, steps: float, rule: Rule) -> float:
     """Shows the rows in `order`, after `steps` earlier steps. Returns the sum of their weighted losses on the way."""
-    workspace, total = _workspace(setup.units, batch), 0.0
+    workspace, total = _workspace(setup.units, state.shape[1], batch), 0.0
+    gradient = workspace.gradient[workspace.starts[setup.frozen] :]
     for first in range(0, len(order), batch):
         total += _backpropagate(state[0], setup, order[first : first + batch], rule, workspace)
-        move(state, workspace.gradient[workspace.starts[setup.frozen] :], steps + first // batch + 1, rule)
+        if rule.steepest:
+            gradient *= np.float32(_shortening(gradient, rule.steepest))
+        move(state, gradient, steps + first // batch + 1, rule)
     return total
+
+
+@compiled
+def _shortening(gradient: Singles, max_norm: float) -> float:
+    """Returns the factor, of at most 1, that brings the gradient within this length."""
+    squares = 0.0
+    for at in range(len(gradient)):
+        squares += np.float64(gradient[at]) ** 2
+    return min(max_norm / (math.sqrt(squares) + _NORM_GUARD), 1.0)
 
 
 @compiled
@@ -229,15 +284,12 @@ def clipped_sum(
     parameters: Singles, setup: Setup, rule: Rule, rows: Ints, records: Ints, max_norm: float
 ) -> tuple[Floats, float]:
     """Returns the sums of the patients' clipped gradients and of their losses, as `PrivateSteps` describes."""
-    workspace = _workspace(setup.units, records.max() if len(records) else 0)
+    workspace = _workspace(setup.units, len(parameters), records.max() if len(records) else 0)
     gradient = workspace.gradient[workspace.starts[setup.frozen] :]
     summed, loss, first = np.zeros(len(gradient)), 0.0, 0
     for count in records:
         loss += _backpropagate(parameters, setup, rows[first : first + count], rule, workspace) / count
-        first, squares = first + count, 0.0
-        for at in range(len(gradient)):
-            squares += np.float64(gradient[at]) ** 2
-        factor = min(max_norm / (math.sqrt(squares) + _NORM_GUARD), 1.0)
+        first, factor = first + count, _shortening(gradient, max_norm)
         for at in range(len(gradient)):
             summed[at] += factor * gradient[at]
     return summed, loss

@@ -1,4 +1,4 @@
-"""A multilayer perceptron with ReLU. With no hidden layer it is logistic regression."""
+"""A multilayer perceptron with ReLU. With no hidden layer it is a regression, such as the logistic one for classes."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
@@ -49,7 +50,7 @@ class Perceptron(Network):
         return self._layers()[:-1]
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
-        yield from ()
+        yield from loss_of(pipeline).dp_problems() if pipeline else ()
 
     def trainer(self, start: Start) -> Trainer:
         from fedstudy.models.neural.perceptron_trainer import PerceptronTrainer
@@ -68,11 +69,13 @@ class Mlp(Perceptron):
     type: str = "mlp"
     hidden: Annotated[list[Annotated[int, Field(ge=1, le=8_192)]], Field(max_length=20)] = [16, 10]
 
+    outcomes: ClassVar = EVERY_OUTCOME
+
     @property
     def units(self) -> list[int]:
         return self.hidden
 
     def describe(self) -> str:
         if not self.hidden:
-            return "a logistic regression, fitted by gradient descent"
+            return "a generalised linear model, fitted by gradient descent"
         return f"a perceptron with {describe_layers(self.hidden, 'hidden')}"

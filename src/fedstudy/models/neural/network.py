@@ -9,6 +9,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State
+from fedstudy.models.losses.periods import RISES
 from fedstudy.models.model import Continuing
 from fedstudy.models.training import Training
 from fedstudy.preprocess.inputs import Inputs
@@ -56,8 +57,8 @@ class Network(Continuing):
     def trainer(self, start: Start) -> Trainer: ...
 
     def for_prediction(self, states: State) -> State:
-        """A network's state holds only its layers, so all of it is kept."""
-        return states
+        """Keeps the layers. A baseline hazard that was learnt beside them has been replaced by then."""
+        return {name: array for name, array in states.items() if name != RISES}
 
     def still(self, weights: State) -> set[str]:
         """Returns the names of the arrays that training never changes, so that no update need carry them."""

@@ -9,14 +9,18 @@ import numpy as np
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.cores import one_blas_thread, side_by_side
+from fedstudy.models.losses.loss import STEEPEST
+from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.compiled import Rule, Setup, Singles, clipped_sum, move, train
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
-from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.inputs import Inputs, Targets
 
 # Work is measured in rows times parameters.
 _AT_ONCE = 2_000_000_000  # about a quarter of a second, after which a cancellation is noticed
 _LITTLE = 2_000_000  # not worth starting a thread for
+
+_OF_CLASSES = Targets(np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0, 0), np.float32))
 
 
 class PerceptronTrainer:
@@ -25,6 +29,7 @@ class PerceptronTrainer:
         self._names = [f"{layer}.{part}" for layer in layers for part in ("weight", "bias")]
         shapes = [start.weights[name].shape for name in self._names[::2]]
         self._units = np.array([shapes[0][2], *(shape[1] for shape in shapes)])
+        self._names += [RISES] * (RISES in start.weights)
         flat = self._flat(start.weights)
         # [trial, row, parameter], with the rows that `move` takes.
         self._state = np.zeros((len(flat), 5, flat.shape[1]), np.float32)
@@ -39,10 +44,13 @@ class PerceptronTrainer:
         return np.hstack([state[name].reshape(len(state[name]), -1) for name in self._names])
 
     def _setup(self, inputs: Inputs, class_weights: Floats, trial: int) -> Setup:
-        parts = (np.ascontiguousarray(part[trial]) for part in (inputs.features, inputs.labels, class_weights))
-        return Setup(self._units, self._start.freeze, *parts)
+        features, labels = np.ascontiguousarray(inputs.features[trial]), np.ascontiguousarray(inputs.labels[trial])
+        targets = inputs.targets.pick(trial) if inputs.targets else _OF_CLASSES
+        return Setup(
+            self._units, self._start.freeze, features, labels, np.ascontiguousarray(class_weights[trial]), targets
+        )
 
-    def _rule(self, epoch: int) -> Rule:
+    def _rule(self, epoch: int, inputs: Inputs) -> Rule:
         training = self._start.training
         rate, decoupled = training.rate(epoch), training.optimizer == "adamw"
         return Rule(
@@ -53,12 +61,13 @@ class PerceptronTrainer:
             decay=float(0 if decoupled else training.decay),
             shrink=float(1 - rate * training.decay if decoupled else 1),
             pull=float(self._start.pull),
+            steepest=STEEPEST if inputs.targets and training.optimizer == "sgd" else 0.0,
         )
 
     def epoch(
         self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
     ) -> Floats:
-        rule, parameters, losses = self._rule(epoch), self._state.shape[2], np.full(len(active), np.nan)
+        rule, parameters, losses = self._rule(epoch, inputs), self._state.shape[2], np.full(len(active), np.nan)
 
         def one(trial: int) -> None:
             size, setup, total = int(inputs.sizes[trial]), self._setup(inputs, class_weights, trial), 0.0
@@ -78,7 +87,7 @@ class PerceptronTrainer:
     def private_steps(
         self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
     ) -> Iterator[PrivateSteps]:
-        state, setup, rule = self._state[trial], self._setup(inputs, class_weights, trial), self._rule(epoch)
+        state, setup, rule = self._state[trial], self._setup(inputs, class_weights, trial), self._rule(epoch, inputs)
 
         def step(gradient: Singles) -> None:
             self._steps[trial] += 1

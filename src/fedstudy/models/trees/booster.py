@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.federation.state import TypedState
+from fedstudy.models.trees.derivatives import Derivatives, best_factors
 from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
@@ -125,7 +126,12 @@ def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
             "trees": trees,
         },
     }
-    if outputs == 1:
+    of_classes = setup.loss.of_classes
+    objective: dict[str, Any]
+    if not of_classes:
+        # This objective has no link, so XGBoost predicts the sum of the leaves: the difference from the null model.
+        base, objective = setup.prior, {"name": "reg:squarederror", "reg_loss_param": {"scale_pos_weight": "1"}}
+    elif outputs == 1:
         base = 1 / (1 + np.exp(-setup.prior))  # a probability for two classes, and logits for more
         objective = {"name": "binary:logistic", "reg_loss_param": {"scale_pos_weight": "1"}}
     else:
@@ -139,9 +145,9 @@ def written(setup: TreeSetup, grown: Grown, dart: bool = False) -> bytes:
         "learner_model_param": {
             "base_score": json.dumps(base.tolist(), separators=(",", ":")),
             "boost_from_average": "0",
-            "num_class": str(outputs if outputs > 1 else 0),
+            "num_class": str(outputs if of_classes and outputs > 1 else 0),
             "num_feature": str(len(setup.bins.edges)),
-            "num_target": "1",
+            "num_target": str(1 if of_classes else outputs),
         },
         "objective": objective,
     }
@@ -202,18 +208,21 @@ def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **setti
     for the visit, and back into edges after it.
     """
     codes = setup.bins.codes(rows.features).T
-    shown = _matrix(np.where(codes, codes, np.float32(np.nan)), label=rows.labels, weight=setup.weights[rows.labels])
+    labels = rows.labels if setup.loss.of_classes else np.zeros((len(rows), setup.outputs))
+    shown = _matrix(np.where(codes, codes, np.float32(np.nan)), label=labels, weight=setup.weights[rows.labels])
     loaded = load(
         with_thresholds(booster, partial(_as_codes, setup.bins)),
         tree_method="hist",
         max_bin=int(setup.bins.sizes.max()),
         # Else DART's draws would depend on how many trees this process had grown before.
         seed_per_iteration=True,
+        max_delta_step=setup.longest_step,
         **settings,
     )
     earlier = loaded.num_boosted_rounds()
+    objective = None if setup.loss.of_classes else partial(_objective, setup, Derivatives(setup, rows))
     for number in range(earlier, earlier + rounds):
-        loaded.update(shown, number)
+        loaded.update(shown, number, objective)
     content, smaller = bytearray(loaded.save_raw("ubj")), {}
     fields = {name: arrays(content, name) for name in FIELDS}
     for number in range(earlier * setup.outputs, (earlier + rounds) * setup.outputs):
@@ -223,6 +232,14 @@ def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **setti
         if setup.min_count > 1 and (new := pruned(tree, leaves, rows.patients, setup.min_count, settings["eta"])):
             smaller[number] = new
     return with_thresholds(bytes(with_trees(content, smaller)), partial(_as_edges, setup.bins))
+
+
+def _objective(setup: TreeSetup, rows: Derivatives, margins: NDArray[Any], shown: object) -> tuple[Floats, Floats]:
+    """Returns gradients and hessians [row, output]. A baseline hazard is fitted to the site's rows for every tree."""
+    logits = margins.reshape(-1, setup.outputs).T.astype(np.float64)
+    factors = best_factors(rows.by_period(logits)) if setup.learns_baseline else setup.first_factors
+    gradients, hessians = rows.at(logits, factors)
+    return gradients.T, hessians.T
 
 
 def _followed(tree: State, codes: NDArray[np.uint16]) -> tuple[Ints, Mask]:

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, Ints, State, pick
+from fedstudy.models.losses.loss import EVERY_OUTCOME
 from fedstudy.models.model import Continuing
 from fedstudy.models.summed import Summable
 from fedstudy.models.training import Training
 from fedstudy.models.trees import booster
+from fedstudy.models.trees.outcome_bands import band_search
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.bins import BEYOND, Singles, edge_search, grid_size
@@ -31,6 +33,7 @@ class Boosting(Summable, Continuing):
     min_child_weight: Annotated[float, Field(ge=0, le=1e9)] = 1.0
     min_gain: Annotated[float, Field(ge=0, le=1e9)] = 0.0
 
+    outcomes: ClassVar = EVERY_OUTCOME
     takes_gaps: ClassVar = True
     uses_class_weights: ClassVar = True
     timid_if_cut_short: ClassVar = True
@@ -65,7 +68,7 @@ class Boosting(Summable, Continuing):
         return {"impute": "none", "scale": "none"}
 
     def steps(self, pipeline: Pipeline) -> list[Step]:
-        return edge_search(pipeline, self.bins)
+        return edge_search(pipeline, self.bins) + band_search(pipeline)
 
     def preparation(self) -> str:
         return f"{self.bins} bins"
@@ -117,6 +120,6 @@ class Boosting(Summable, Continuing):
         if all(booster.splits(trees)["splits"].any() for trees in booster.in_state(states)):
             return []
         return [
-            "In some trial the trees found no split, so they give every patient the same risk. The training rows "
-            "are of one class, or too few for min_child_weight and min_gain."
+            "In some trial the trees found no split, so they predict the same for every patient. The training rows "
+            "have the same outcome, or are too few for min_child_weight and min_gain."
         ]

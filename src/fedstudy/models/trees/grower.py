@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.models.trees.boosting import Boosting
+from fedstudy.models.trees.derivatives import best_factors
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
 from fedstudy.models.trees.histograms import by_cell, cell_ends
 
@@ -37,7 +38,7 @@ class Grower:
     """Grows one trial's trees.
 
     Until `done`: count the patients of the nodes that are `wanted` under `forest`, `join` their bins into cells, and
-    `absorb` the gradients' sums by those cells.
+    `absorb` the gradients' sums by those cells. Before that, `refit` the baseline hazard whenever it `wants_periods`.
 
     A pass takes a whole level where that fits `Boosting.nodes_at_once`. Otherwise it takes the deepest nodes
     first, so that few parents' histograms are held.
@@ -49,6 +50,7 @@ class Grower:
         self._l2, self._lightest = model.l2 * setup.unit, max(model.min_child_weight * setup.unit, 1)
         self._input_of_cell = np.repeat(np.arange(len(setup.bins.sizes)), setup.bins.sizes)
         self._open: list[_Open]
+        self._factors: Floats | None  # the next round's, once this round's sums by period have come
         self._joined: tuple[Floats, Mask]
         self._begin_round()
 
@@ -67,6 +69,19 @@ class Grower:
 
     def wanted(self) -> Ints:
         return np.array([entry.node for entry in self._open[-self._room :]], dtype=np.int64)
+
+    @property
+    def wants_periods(self) -> bool:
+        """Whether a round has begun whose baseline hazard is yet to be fitted."""
+        return self._setup.learns_baseline and self._factors is None
+
+    def refit(self, sums: Floats) -> None:
+        """Takes the sums by period, and fits the next round's baseline. So it needs no round trip of its own.
+
+        The baseline keeps its level. This round's trees correct that, and both together would overshoot.
+        """
+        observed, expected = sums.sum(axis=2, keepdims=True)[0], self.grown.forest.factors * sums[1]
+        self._factors = best_factors(sums) * expected.sum(axis=1, keepdims=True) / np.maximum(observed, 1)
 
     def join(self, patients: Floats) -> Mask:
         """Takes the wanted nodes' patients [node, bin], and marks the last bin of each of their cells."""
@@ -111,15 +126,18 @@ class Grower:
         self._depths = [0 for _ in roots]
         self._splits: list[tuple[int, int, int, bool]] = []
         self._gains: list[float] = []
+        self._factors = None
 
     def _end_round(self) -> None:
         totals, earlier, splits = np.array(self._totals), self.grown, self.forest.splits
         steps = np.where(totals.imag >= self._lightest, -totals.real / np.maximum(totals.imag + self._l2, 1), 0)
+        steps = steps.clip(-longest, longest) if (longest := self._setup.longest_step) else steps
         self.grown = Grown(
             forest=Forest(
                 splits=splits,
                 ends=np.append(earlier.forest.ends, np.int32(len(splits))),
                 values=np.append(earlier.forest.values, (self._model.learning_rate * steps).astype(np.float32)),
+                factors=earlier.forest.factors if self._factors is None else self._factors,
             ),
             gains=np.append(earlier.gains, self._gains),
             covers=np.append(earlier.covers, totals.imag / self._setup.unit),
@@ -143,7 +161,7 @@ class Grower:
         scores = scores * np.array([found[node].ends for node in nodes])
         for at, (node, cell) in enumerate(zip(nodes, scores.argmax(axis=1), strict=True)):
             total, feature = self._totals[node], self._input_of_cell[cell]
-            gain = (scores[at, cell] - total.real**2 / (total.imag + self._l2)) / self._setup.unit
+            gain = (scores[at, cell] - float(self._fit(np.array(total.real), total.imag + self._l2))) / self._setup.unit
             if gain <= _LEAST_GAIN or gain < self._model.min_gain:
                 continue
             gaps_left = with_gaps[at, cell] == scores[at, cell]
@@ -167,5 +185,11 @@ class Grower:
         allowed = np.minimum(hessians, others) >= self._lightest
         # The floor only keeps an empty side from dividing by zero.
         l2 = max(self._l2, 1e-30)
-        scores: Floats = (gradients**2 / (hessians + l2) + (totals.real - gradients) ** 2 / (others + l2)) * allowed
-        return scores
+        return (self._fit(gradients, hessians + l2) + self._fit(totals.real - gradients, others + l2)) * allowed
+
+    def _fit(self, gradients: Floats, curvatures: Floats | float) -> Floats:
+        """Returns twice the loss that a leaf saves with its best step, within the longest that is allowed."""
+        if not (longest := self._setup.longest_step):
+            return gradients**2 / curvatures
+        steps = np.minimum(np.abs(gradients) / curvatures, longest)
+        return np.asarray(steps * (2 * np.abs(gradients) - steps * curvatures))

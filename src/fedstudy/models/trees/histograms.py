@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.data.records import Rows
 from fedstudy.models.neural.compiled import compiled
+from fedstudy.models.trees.derivatives import Derivatives
 from fedstudy.models.trees.forest import Forest, TreeSetup
 
 _NO_CODE = np.iinfo(np.uint16).max
@@ -45,7 +46,7 @@ class BinnedRows:
             raise ValueError("The edges do not rise")
         self._bins = (self._codes.T + setup.bins.starts).astype(np.int32, order="C")
         self._gappy = not self._codes.all()
-        self._truth = labels == np.arange(len(setup.counts))[-setup.outputs :, None]
+        self._derivatives = Derivatives(setup, rows)
         self._weights = setup.weights[labels] * setup.unit
         self._rows = np.arange(len(labels))
         self._seen: Forest | None = None
@@ -61,11 +62,17 @@ class BinnedRows:
             _add(sums, slots.take(at), self._bins, gradients, hessians, self._shares)
         return sums
 
+    def by_period(self, forest: Forest) -> Floats:
+        """Returns the events that each period has and that the finished rounds expect, as `Derivatives` sums them."""
+        self._follow(forest)
+        return self._derivatives.by_period(self._logits)
+
     def _follow(self, forest: Forest) -> None:
         # The last forest is forgotten meanwhile, in case a faulty forest stops this half-way.
         seen, self._seen = self._seen, None
-        if seen is None or not forest.extends(seen):
-            seen = Forest.bare()
+        afresh = seen is None or not forest.extends(seen)
+        if seen is None or afresh:
+            seen = Forest.bare(self._setup)
             self._logits = np.repeat(self._setup.prior[:, None], len(self._rows), axis=1)
             self._begin_round()
         for number in range(len(seen.ends), len(forest.ends) + 1):
@@ -74,22 +81,19 @@ class BinnedRows:
             if number < len(forest.ends):
                 self._logits += forest.values[nodes].astype(np.float64).take(self._at)
                 self._begin_round()
+        if afresh or len(forest.ends) > len(seen.ends):
+            self._differentiate(forest)
         self._seen = forest
 
     def _begin_round(self) -> None:
-        """Computes the derivatives of the log loss as XGBoost does, and puts every row back at the roots."""
-        if self._setup.outputs == 1:
-            risks = 1 / (1 + np.exp(np.minimum(-self._logits, 700)))
-            curvatures = risks * (1 - risks)
-        else:
-            odds = np.exp(self._logits - self._logits.max(axis=0))
-            # They are added class by class, since numpy's own order of adding depends on the number of rows.
-            risks = odds / sum(odds)
-            curvatures = 2 * risks * (1 - risks)
-        self._gradients = np.rint((risks - self._truth) * self._weights)
+        """Puts every row back at the roots."""
+        self._at: Ints = np.repeat(np.arange(self._setup.outputs)[:, None], len(self._rows), axis=1)
+
+    def _differentiate(self, forest: Forest) -> None:
+        gradients, hessians = self._derivatives.at(self._logits, forest.factors)
+        self._gradients = np.rint(gradients * self._weights)
         # A hessian is never 0, so that only an empty cell has no hessian.
-        self._hessians = np.maximum(np.rint(curvatures * self._weights), 1)
-        self._at: Ints = np.repeat(np.arange(len(risks))[:, None], len(self._rows), axis=1)
+        self._hessians = np.maximum(np.rint(hessians * self._weights), 1)
 
     def _descend(self, splits: Ints, done: int) -> None:
         """Moves the rows through one round's splits after the first `done`, a level at a time."""

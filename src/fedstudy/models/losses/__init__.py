@@ -1,0 +1,1 @@
+"""What networks and trees minimise, for each kind of outcome."""
