@@ -104,7 +104,7 @@ class Scope:
             self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, schema.outcome.outputs)
         if predictor.copies and not arm.method.has_votes:
             return False
-        each = predictor.copies or [predictor.weights]
+        each = map(arm.model.for_prediction, predictor.copies or [predictor.weights])
         return all({name: array.shape[1:] for name, array in own.items()} == self._shapes[arm.name] for own in each)
 
 

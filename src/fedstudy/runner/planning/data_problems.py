@@ -30,7 +30,9 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
         yield from _left_out_problems(summary)
     signed = [name for name in variant.schema.columns if any(site.columns[name].signed for site in training)]
     for arm in variant.arms.values():
-        yield from arm.data_problems(summary.strata, signed, variant.evaluation.leave_one_site_out)
+        yield from arm.data_problems(
+            summary.strata, signed, variant.evaluation.leave_one_site_out, variant.schema.outcome
+        )
         try:
             earlier(summary, arm)
         except StudyError as error:

@@ -59,6 +59,8 @@ def outcome_problems(arm: Arm, outcome: Outcome) -> Iterator[Problem]:
     if outcome.kind not in model.outcomes:
         able = [name for name, other in MODELS.items() if outcome.kind in other.outcomes and other.takes == model.takes]
         yield Problem("model.type", f"{model.type} cannot learn this outcome ({named}).", _choices(able))
+    if outcome.kind != "class":
+        yield from arm.training.class_problems(named)
     if outcome.kind != "class" and arm.training.balance:
         yield Problem("training.balance", f"Balancing is for classes, and not for {named}.", "Remove it.")
     if outcome.kind not in ("class", "ordinal") and arm.preprocess.encode == "target":
