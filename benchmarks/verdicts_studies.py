@@ -23,7 +23,8 @@ from fedstudy.evaluation.scoring.scores import Scores, added
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
-from fedstudy.outcomes.counts import COARSE, FINE, Counts, Marks, Scored
+from fedstudy.outcomes.counts import COARSE, FINE, Counts, Scored
+from fedstudy.outcomes.marks import Marks
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.runner.planning.plan import plan
@@ -199,9 +200,7 @@ class Studies:
             own = logits[:, self.table["site"] == site]
             batches = [slice(at, at + 1) for at in range(len(tested))] if self.design.singly else [slice(None)]
             summed = added(
-                as_deviations(
-                    influence(self.sites[site], tested[at], Scale.of_logits(OUTCOME, own[at]), "own"), len(own[at])
-                )
+                as_deviations(influence(self.sites[site], tested[at], _scale(own[at]), "own"), len(own[at]))
                 for at in batches
             )
         return _as_scores([Marks.of(OUTCOME, one.scored).count() for one in tested], summed)
@@ -216,6 +215,10 @@ class Studies:
         among = together(counts, scale)
         draws = sum(influence(self.sites[site], own, scale, "of all sites", among) for site, own in tested.items())
         return _as_scores([Counts(own, OUTCOME, counts.grid) for own in cells], as_deviations(draws, len(cells)))
+
+
+def _scale(logits):
+    return Scale.of_rows(OUTCOME, (Scored(own, None, None) for own in logits))
 
 
 def _as_scores(counts, summed):

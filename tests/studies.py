@@ -6,7 +6,8 @@ import sys
 import pandas as pd
 
 from fedstudy.data.schema import Schema
-from fedstudy.outcomes.counts import Marks, Scored
+from fedstudy.outcomes.counts import Scored
+from fedstudy.outcomes.marks import Marks
 from fedstudy.study.catalogue import METHODS, MODELS
 from fedstudy.testing.sample_study import COLUMNS, NO_RULES, patients, train, write_study
 from fedstudy.testing.suite import arm

@@ -7,12 +7,14 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
 from fedstudy.codes import Spelling, distinct
+from fedstudy.outcomes.amounts.amount_metrics import COUNT_METRICS, NUMBER_METRICS
 from fedstudy.outcomes.amounts.amount_outcomes import EVERYONE, CountOutcome, NumberOutcome
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
-from fedstudy.outcomes.classes.ordinal_outcome import OrdinalOutcome
+from fedstudy.outcomes.classes.ordinal_outcome import ORDINAL_METRICS, OrdinalOutcome
 from fedstudy.outcomes.metric import Metric
 from fedstudy.outcomes.outcome import Outcome, OutcomeKind
+from fedstudy.outcomes.survival.survival_metrics import survival_metrics
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
 from fedstudy.problems import listing
 from fedstudy.settings import Settings
@@ -106,15 +108,15 @@ class OutcomeKeys(Settings):
             case "class":
                 return ClassOutcome(label, strata, METRICS)
             case "ordinal":
-                return OrdinalOutcome(label, strata, METRICS)
+                return OrdinalOutcome(label, strata, ORDINAL_METRICS)
             case "number":
-                return NumberOutcome(label, strata, METRICS, self.unit, bounds)
+                return NumberOutcome(label, strata, NUMBER_METRICS, self.unit, bounds)
             case "count":
-                return CountOutcome(label, strata, METRICS, self.unit, bounds, self.exposure)
+                return CountOutcome(label, strata, COUNT_METRICS, self.unit, bounds, self.exposure)
             case "survival":
                 unit = "days" if isinstance(self.time, Dates) else self.unit
-                late = self.entry is not None
-                return SurvivalOutcome(label, strata, METRICS, unit, self._horizons, self.censor_at, late)
+                late, metrics = self.entry is not None, survival_metrics(self._horizons, unit)
+                return SurvivalOutcome(label, strata, metrics, unit, self._horizons, self.censor_at, late)
 
     def with_metrics(self, added: Mapping[str, Metric]) -> Self:
         """Returns the same settings, whose outcome is also measured by these metrics from plug-ins."""

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio, stack
+from fedstudy.arrays import Floats, Mask, State, pick, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.modalities import Explanation
-from fedstudy.data.records import Part
+from fedstudy.data.records import Part, Rows
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
-from fedstudy.evaluation.scoring.scores import Held, added, opened
+from fedstudy.evaluation.scoring.scores import Held, added, as_used_at, opened, risks_of, shown_values
 from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
@@ -64,7 +64,7 @@ class WeighColumns(_Explaining):
     def run(self, site: Site) -> Sums:
         each = []
         for held in self.predictors:
-            whole = opened(site, held)
+            whole = as_used_at(site, site.arm(self.arm, Recipe), self.trials, opened(site, held))
             trials = ((trial, whole.of_trials(slice(at, at + 1))) for at, trial in enumerate(self.trials))
             each.append(stack([self._weigh(site, trial, predictor) for trial, predictor in trials]))
         return Sums(arrays={name: part / len(each) for name, part in added(each).items()})
@@ -79,7 +79,7 @@ class WeighColumns(_Explaining):
             np.full(len(site.schema.columns), np.nan),
         )
         if len(rows) and "permutation" in found:
-            found["permutation"] = self._worsening(site, recipe, predictor, inputs, sample.labels, trial)
+            found["permutation"] = self._worsening(site, recipe, predictor, inputs, sample, trial)
         if len(rows) and "shap" in found:
             values = shap_values(recipe.model, pipeline, predictor, inputs[:SHAP_ROWS], site.place, rng)
             found["shap"] = np.abs(values).mean(axis=(0, 2))
@@ -98,7 +98,7 @@ class WeighColumns(_Explaining):
         return sums
 
     def _worsening(
-        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Singles, labels: Ints, trial: Trial
+        self, site: Site, recipe: Recipe, predictor: Predictor, inputs: Singles, sample: Rows, trial: Trial
     ) -> Floats:
         """Returns how much worse the metric gets when each column is shuffled. The shuffles are scored as one group."""
         rng = site.rng(trial, "shuffles")
@@ -107,8 +107,12 @@ class WeighColumns(_Explaining):
         takers = np.tile(np.arange(len(inputs)), shuffles)
         owners, bars = recipe.pipeline(site.schema).owners, predictor.bars(recipe.threshold)[0]
 
+        outcome, values = site.schema.outcome, shown_values(site, sample.values)
+        labels, values = sample.labels[takers], None if values is None else values[takers]
+
         def measured(logits: Floats) -> float:
-            return site.schema.outcome.score(self.metric, Scored(logits, labels[takers], bars))
+            risks = risks_of(outcome, predictor, logits[None]) if outcome.metrics[self.metric].horizon else None
+            return outcome.score(self.metric, Scored(logits, labels, bars, values, None if risks is None else risks[0]))
 
         def logits_of(rows: Singles) -> Floats:
             return np.asarray(predictor.logits(recipe.model, rows[None], site.place)[0])
@@ -129,7 +133,7 @@ class WeighColumns(_Explaining):
             return logits
 
         after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
-        return np.asarray((measured(intact) - after) * site.schema.outcome.metrics[self.metric].direction + 0.0)
+        return np.asarray((measured(intact) - after) * outcome.metrics[self.metric].direction + 0.0)
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:

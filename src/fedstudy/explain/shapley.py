@@ -1,4 +1,4 @@
-"""Computes SHAP values, which say how far each column moves a record's log odds from the baseline."""
+"""Computes SHAP values, which say how far each column moves a record's prediction from the baseline."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import numpy as np
 from fedstudy.arrays import Floats, Ints, pick
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
-from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.fitted import Scaling, stretch_of
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.bins import Singles
 
@@ -26,11 +26,12 @@ def shap_values(
     model: Model, pipeline: Pipeline, predictor: Predictor, inputs: Singles, place: int | None, rng: np.random.Generator
 ) -> Floats:
     """Returns [row, column, contrast] for one trial's predictor. They add up to the contrast less the baseline."""
-    owners = pipeline.owners
-    own = model.attributions(pick(predictor.weights, 0), inputs)
+    owners, contrasts = pipeline.owners, pipeline.schema.outcome.contrasts
+    own = model.attributions(pick(predictor.weights, 0), inputs) if pipeline.schema.outcome.linear_contrasts else None
     if own is not None:
         firsts = np.unique(owners, return_index=True)[1]
-        return np.add.reduceat(contrasts(own[:, :-1].astype(np.float64)), firsts, axis=1)
+        stretch = stretch_of(predictor.preprocessing)[0, -own.shape[-1] :]
+        return np.add.reduceat(contrasts(own[:, :-1] * stretch), firsts, axis=1)
 
     def score(rows: Singles) -> Floats:
         return contrasts(predictor.logits(model, rows[None], place)[0])

@@ -1,15 +1,16 @@
 """Scored rows as counts that add up across sites. Every metric and curve is computed from these."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Mask
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+OutcomeKind = Literal["class", "survival", "number", "count", "ordinal"]
 
 FINE = 4_096  # shared bins for the figures over all sites
 COARSE = 256  # bins for bootstrap replicates, which only measure spread
@@ -21,45 +22,119 @@ _REACH = float(np.arcsinh(40.0))
 class Scored(NamedTuple):
     """Some rows as one model scored them."""
 
-    logits: Floats  # [row, stratum]
+    logits: Floats  # [row, logit]
     labels: Ints  # [row]
-    bars: Floats  # [stratum]: how high each logit must be for its stratum to be called
+    bars: Floats  # [logit]: how high each logit must be for its class to be called
+    values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time
+    risks: Floats | None = None  # [row, horizon] of the event; NaN where the model has none
+    cohort: tuple[Ints, Floats] | None = None  # the labels and values that the rows were drawn from at random
+
+    def take(self, rows: Ints | Mask) -> Self:
+        values, risks = (None if part is None else part[rows] for part in (self.values, self.risks))
+        return self._replace(logits=self.logits[rows], labels=self.labels[rows], values=values, risks=risks)
+
+    @classmethod
+    def join(cls, each: Sequence[Self]) -> Self:
+        """Joins several sets of rows. Each row keeps its own bars."""
+        values = [one.values for one in each if one.values is not None]
+        risks = [one.risks for one in each if one.risks is not None]
+        return cls(
+            np.concatenate([one.logits for one in each]),
+            np.concatenate([one.labels for one in each]),
+            np.concatenate([np.broadcast_to(one.bars, one.logits.shape) for one in each]),
+            np.concatenate(values) if values else None,
+            np.concatenate(risks) if risks else None,
+        )
+
+
+class Entries(NamedTuple):
+    """What each scored row adds to the counts."""
+
+    called: Ints  # [row]: its predicted stratum, or its own where none is predicted
+    totals: Sequence[Floats]  # [total, row]
+    sides: Ints  # [entry, curve, row]: which of the curve's two histograms an entry goes to
+    weights: Floats  # [entry, curve, row]
+
+    @classmethod
+    def join(cls, each: Sequence[Self]) -> Self:
+        called, totals, sides, weights = (np.concatenate(part, axis=-1) for part in zip(*each, strict=True))
+        return cls(called, list(totals), sides, weights)
 
 
 class Layout(ABC):
-    """The part of an outcome that decides what a scored row adds to the counts."""
+    """The part of an outcome that decides what a scored row adds to the counts.
+
+    Counts are a confusion matrix, some named totals, and two histograms for each curve.
+    """
 
     strata: list[str]
 
-    @property
-    @abstractmethod
-    def curves(self) -> range:
-        """The strata that have a histogram of scores, each against all the others."""
-
-    @abstractmethod
-    def called(self, logits: Floats, bars: Floats) -> Ints:
-        """Returns the stratum that each row is predicted to be in."""
-
-    @abstractmethod
-    def curve_scores(self, logits: Floats) -> Floats:
-        """Returns each row's log odds on each curve, as [curve, row]."""
-
-    @abstractmethod
-    def errors(self, logits: Floats, labels: Ints) -> tuple[Floats, Floats]:
-        """Returns each row's squared error and its loss."""
-
-    @abstractmethod
-    def errors_of_bins(self, counts: "Counts") -> tuple[Floats, Floats]:
-        """Returns the sums of both errors, as if each row's score were that of its bin."""
+    kind: ClassVar[OutcomeKind]
+    # Whether a row's entries depend on the other rows that were scored with it, as a rank does.
+    relates_rows: ClassVar[bool] = False
+    # Whether its scores are in the outcome's own units, and so may lie far from 0 and close together.
+    in_units: ClassVar[bool] = False
+    most_cells: ClassVar[int] = FINE  # that a real site's histogram may have
 
     @property
+    @abstractmethod
+    def totals(self) -> Sequence[str]:
+        """The names of the sums that follow the confusion matrix."""
+
+    @property
+    @abstractmethod
+    def curves(self) -> Sequence[int]:
+        """Numbers the scores that have histograms."""
+
+    @abstractmethod
+    def curve_scores(self, scored: Scored) -> Floats:
+        """Returns each row's score on each curve, as [curve, row]. That of a risk is its log odds."""
+
+    @abstractmethod
+    def entries(self, scored: Scored) -> Entries: ...
+
+    @abstractmethod
+    def generated(self, rng: np.random.Generator) -> Scored:
+        """Returns generated rows, to try a plug-in's metric on."""
+
+    @property
+    def telling(self) -> Sequence[str]:
+        """The totals that could be solved for the risk of a patient who is alone in a class. No real site adds them."""
+        return ()
+
+    def telling_of_bins(self, counts: "Counts") -> Sequence[Floats]:
+        """Returns the `telling` totals, as if each row's score were that of its bin."""
+        return ()
+
+    def blurred(self, counts: "Counts", cohort: Floats | None, least: int) -> "Counts":
+        """Rounds what one site's counts would show of single patients. `cohort` has all its records' values."""
+        return counts
+
+    def sizes(self, counts: "Counts") -> Floats:
+        """Returns the weight of the rows in each bin, as [..., curve, bin]."""
+        return np.asarray(np.add(*counts.histograms))
+
+    @property
+    def origin(self) -> tuple[float, float]:
+        """The centre and the spread of the scores that the shared bins are laid out for."""
+        return 0, 1
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The cell of each total."""
+        return {name: len(self.strata) ** 2 + at for at, name in enumerate(self.totals)}
+
+    @cached_property
     def sums(self) -> int:
         """How many cells come before the histograms."""
-        return len(self.strata) ** 2 + 2
+        return len(self.strata) ** 2 + len(self.totals)
 
     def shared_grid(self, bins: int) -> Floats:
-        """Returns the log odds at the centre of each shared bin, as [curve, bin]."""
-        return np.tile(np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH), (len(self.curves), 1))
+        """Returns the score at the centre of each shared bin, as [curve, bin]."""
+        centre, spread = self.origin
+        return np.tile(
+            centre + spread * np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH), (len(self.curves), 1)
+        )
 
 
 def shared_bins(odds: Floats, bins: int) -> Ints:
@@ -75,9 +150,9 @@ def shared_edge(at: int, bins: int) -> float:
 class Counts:
     """The sums behind every metric. Leading axes of `cells` are separate groups, such as trials or resamples."""
 
-    cells: Floats  # [..., cell]: the confusion matrix, two sums of errors, then the histograms
+    cells: Floats  # [..., cell]: the confusion matrix, the totals, then the histograms
     layout: Layout
-    grid: Floats  # [curve, bin]: the logit that each bin stands for, rising
+    grid: Floats  # [curve, bin]: the score that each bin stands for, rising
     untied: int = 0  # a bin of up to so many rows is taken to hold scores that were merged, and not equal ones
 
     @property
@@ -87,24 +162,47 @@ class Counts:
         return self.cells[..., : strata**2].reshape(*self.cells.shape[:-1], strata, strata)
 
     @property
+    def records(self) -> Floats:
+        return np.asarray(self.confusion.sum(axis=(-2, -1)))
+
+    def total(self, name: str) -> Floats:
+        """Returns one of the layout's `totals`."""
+        return self.cells[..., self.layout.places[name]]
+
+    @property
     def squared_error(self) -> Floats:
-        return self.cells[..., self.layout.sums - 2]
+        return self.total("squared_error")
 
     @property
     def loss(self) -> Floats:
-        return self.cells[..., self.layout.sums - 1]
+        return self.total("loss")
 
     @property
     def histograms(self) -> tuple[Floats, Floats]:
-        """The rows of the other strata, and those of the curve's own, each as [..., curve, bin]."""
+        """Each is [..., curve, bin]. Of a risk, they are the non-cases and the cases.
+
+        Of a number or a count, they are the records or their exposure, and the sum of their outcomes.
+        """
         both = self.cells[..., self.layout.sums :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
         return both[..., 0, :, :], both[..., 1, :, :]
 
-    def with_errors_of_bins(self) -> Self:
-        """Replaces the sums of errors with ones that say no more than the histograms do."""
-        cells, end = self.cells.copy(), self.layout.sums
-        cells[..., end - 2], cells[..., end - 1] = self.layout.errors_of_bins(self)
+    def with_totals(self, totals: Mapping[str, Floats]) -> Self:
+        cells = self.cells.copy()
+        for name, total in totals.items():
+            cells[..., self.layout.places[name]] = total
         return replace(self, cells=cells)
+
+    def with_errors_of_bins(self) -> Self:
+        """Replaces the telling totals with ones that say no more than the histograms do."""
+        return self.with_totals(dict(zip(self.layout.telling, self.layout.telling_of_bins(self), strict=True)))
+
+    def in_steps(self, steps: Sequence[float]) -> Self:
+        """Rounds each histogram's running sum to its step, so that errors do not add up. A step of 0 rounds nothing."""
+        sides = [
+            np.diff(np.rint(side.cumsum(axis=-1) / step) * step, prepend=0) if step else side
+            for side, step in zip(self.histograms, steps, strict=True)
+        ]
+        return replace(self, cells=np.append(self.cells[: self.layout.sums], sides))
 
 
 @dataclass(frozen=True)
@@ -128,95 +226,3 @@ class Crowd:
         groups = np.empty(len(order), dtype=np.int64)
         groups[order] = np.searchsorted(ends[:-1], np.arange(len(order)), side="right")
         return np.asarray((np.bincount(groups, scores) / np.bincount(groups))[groups])
-
-
-@dataclass(frozen=True)
-class Marks:
-    """The amounts that each scored row adds to the cells of `Counts`. These never leave the site."""
-
-    places: Ints  # [row, mark]
-    amounts: Floats  # [row, mark]
-    layout: Layout
-    grid: Floats
-
-    @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        scored: Scored,
-        bins: int | None = None,
-        shared: bool = False,
-        crowd: Crowd | None = None,
-        odds: Floats | None = None,
-    ) -> Self:
-        """Marks the rows. Each distinct score is a bin unless `bins` merges them, on the `shared` grid if asked.
-
-        `odds` [curve, row] are binned in place of the logits' own.
-        """
-        (logits, labels, bars), rows = scored, len(scored.labels)
-        odds = layout.curve_scores(logits) if odds is None else odds
-        if crowd and bins != 0:
-            odds = np.array([crowd.merged(scores) for scores in odds])
-        if shared and bins is not None:
-            binned, grid = shared_bins(odds, bins), layout.shared_grid(bins)
-        else:
-            binned, grid = _by_rank(odds, bins or max(rows, 1))
-        end, curves = np.full(rows, layout.sums), len(odds)
-        places = [labels * len(layout.strata) + layout.called(logits, bars), end - 2, end - 1]
-        amounts = [np.ones(rows), *layout.errors(logits, labels)]
-        if grid.size:
-            side = np.array(layout.curves)[:, None] == labels
-            places += list(end + (side * curves + np.arange(curves)[:, None]) * grid.shape[1] + binned)
-            amounts += [np.ones(rows)] * curves
-        return cls(np.column_stack(places), np.column_stack(amounts), layout, grid)
-
-    @property
-    def bins(self) -> Ints:
-        """The bin that each row is in, as [row, curve]."""
-        return np.asarray((self.places[:, 3:] - self.layout.sums) % self.grid.shape[1])
-
-    def in_cells(self, edges: Ints) -> Self:
-        """Merges bins into cells that begin at `edges` [curve, cell], and drops the sums of errors.
-
-        The cells' logits are left at 0, for whoever chose the edges to fill in.
-        """
-        first, bins = self.layout.sums, self.bins
-        cells = np.column_stack([np.searchsorted(own, bins[:, at], "right") - 1 for at, own in enumerate(edges)])
-        places, amounts = self.places.copy(), self.amounts.copy()
-        places[:, 3:] = first + (places[:, 3:] - first) // self.grid.shape[1] * edges.shape[1] + np.maximum(cells, 0)
-        amounts[:, 1:3] = 0
-        # A row that lies before the first edge counts nowhere.
-        amounts *= (cells >= 0).all(axis=1, keepdims=True)
-        return replace(self, places=places, amounts=amounts, grid=np.zeros(edges.shape))
-
-    @property
-    def cells(self) -> int:
-        return self.layout.sums + 2 * self.grid.size
-
-    def count(self) -> Counts:
-        cells = np.bincount(self.places.ravel(), self.amounts.ravel(), minlength=self.cells)
-        return Counts(cells.astype(np.float64), self.layout, self.grid)
-
-    def matrix(self) -> "csr_array[np.float64]":
-        """Returns what each row adds to each cell, as a sparse [row, cell]."""
-        from scipy.sparse import csr_array
-
-        rows, marks = self.places.shape
-        starts = np.arange(rows + 1) * marks
-        return csr_array((self.amounts.ravel(), self.places.ravel(), starts), shape=(rows, self.cells))
-
-    def recount(self, repeats: Floats) -> Counts:
-        """Counts each row as often as `repeats` [replicate, row] says."""
-        return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.layout, self.grid)
-
-
-def _by_rank(odds: Floats, most: int) -> tuple[Ints, Floats]:
-    """Bins neighbouring scores without parting a tie. Returns each row's bin, and each bin's mean score."""
-    size = min(most, max(odds.shape[1], 1))
-    binned, grid = np.zeros(odds.shape, dtype=np.int64), np.zeros((len(odds), size))
-    for curve, scores in enumerate(odds):
-        distinct, place = np.unique(scores, return_inverse=True)
-        binned[curve] = place * size // len(distinct) if len(distinct) > size else place
-        sizes = np.bincount(binned[curve], minlength=size)
-        grid[curve] = np.bincount(binned[curve], scores, minlength=size) / np.maximum(sizes, 1)
-    return binned, grid

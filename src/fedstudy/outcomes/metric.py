@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from fedstudy.arrays import Floats
-from fedstudy.outcomes.counts import COARSE, Counts, Layout, Marks, Scored
+from fedstudy.outcomes.counts import COARSE, Counts, Layout, OutcomeKind
+from fedstudy.outcomes.marks import Marks
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # From the two histograms and their grid, it gives what one more row in each bin of each would add to the metric.
 Gradient = Callable[[Floats, Floats, Floats], tuple[Floats, Floats]]
@@ -25,11 +29,16 @@ class Metric:
     rests_on: Literal["all", "cases", "controls", "flagged", "rarest"]  # the patients who limit how sure it can be
     direction: Literal[1, -1, 0]  # whether more is better, less is, or neither
     bounds: tuple[float, float] = (0, 1)
-    needs_scores: bool = False  # it reads the histograms
+    needs_scores: bool = False  # it reads the histograms, or the order of the scores
     needs_risks: bool = False  # it reads each patient's risk, and not only their order or their side of the threshold
     # Overall it is the sites' mean, or that of all their records. For a mean over records the two are the same.
     overall: Literal["sites", "records", "either"] = "records"
-    gradient: Gradient | None = None  # is required with `needs_scores`, since such a metric may move in steps
+    gradient: Gradient | None = None  # is required to read the histograms, since such a metric may move in steps
+    outcomes: tuple[OutcomeKind, ...] = ("class",)  # those that a plug-in's metric can measure
+    relative: bool = False  # its size depends on the outcome's unit, so the margin is a share of the reference's result
+    in_unit: bool = False  # it is in the outcome's unit
+    log_scale: bool = False  # its interval is made for the logarithm of its distance from its one bound
+    horizon: float | None = None  # the time that it is about
 
     @property
     def needs_threshold(self) -> bool:
@@ -37,10 +46,10 @@ class Metric:
 
     def fault(self, layout: Layout) -> str:
         """Says what it reads of generated scores without declaring so. That would spoil intervals or withholding."""
-        rng, strata = np.random.default_rng(0), len(layout.strata)
-        labels = np.arange(100 * strata) % strata
-        logits = rng.normal(size=(len(labels), strata)) + np.eye(strata)[labels]
-        counts = Marks.of(layout, Scored(logits, labels, np.zeros(strata)), COARSE).count()
+        if layout.kind not in self.outcomes:
+            return f'does not list "{layout.kind}" among its `outcomes`, so it cannot measure this study'
+        rng = np.random.default_rng(0)
+        counts = Marks.of(layout, layout.generated(rng), COARSE).count()
 
         def reads(cells: slice, grid: Floats = counts.grid) -> bool:
             moved = counts.cells.copy()
@@ -52,25 +61,46 @@ class Metric:
             return "reads the histograms, so it needs `needs_scores` and a `gradient`"
         if self.gradient and reads(slice(layout.sums)):
             return "has a `gradient`, so it may read nothing but the histograms and their grid"
-        if not self.needs_risks and reads(slice(layout.sums - 2, layout.sums), 2 * counts.grid + 1):
+        if not self.needs_risks and reads(slice(len(layout.strata) ** 2, layout.sums), 2 * counts.grid + 1):
             return "reads the patients' risks, so it needs `needs_risks`"
         return ""
 
 
 def gradient(metrics: Collection[Metric], counts: Counts) -> Floats:
     """Returns how each metric of one group changes with each cell, as [cell, metric], or 0 where it is undefined."""
+    first, found = counts.layout.sums, _of_histograms(metrics, counts)
+    # The others are smooth in the sums, so a small step differentiates them.
+    used = np.flatnonzero(counts.cells[:first])
+    for cells in np.array_split(used, 1 + len(used) * first // _NUMBERS_AT_ONCE):
+        steps = 1e-4 * counts.cells[cells]
+        found[cells] = _changes(metrics, counts, (cells[:, None] == np.arange(first)) * steps[:, None]) / steps[:, None]
+    return np.where(np.isfinite(found).all(axis=0), found, 0)
+
+
+def moved_by(metrics: Collection[Metric], counts: Counts, moves: "csr_array[np.float64]") -> Floats:
+    """Returns how far each move [move, cell] of the counts shifts each metric, to first order, as [move, metric]."""
+    if not counts.layout.in_units:
+        return np.asarray(moves @ gradient(metrics, counts))
+    # A variance is a small difference of large sums, which a step in one of them alone would swamp.
+    found = moves @ _of_histograms(metrics, counts)
+    found += _changes(metrics, counts, 1e-3 * moves[:, : counts.layout.sums].toarray()) / 1e-3
+    return np.where(np.isfinite(found).all(axis=0), found, 0)
+
+
+def _of_histograms(metrics: Collection[Metric], counts: Counts) -> Floats:
     first, found = counts.layout.sums, np.zeros((len(counts.cells), len(metrics)))
     for at, metric in enumerate(metrics):
         if metric.gradient:
             with np.errstate(all="ignore"):
                 found[first:, at] = np.ravel(metric.gradient(*counts.histograms, counts.grid)) / len(counts.grid)
-    # The others are smooth in the sums, so a small step differentiates them.
-    used = np.flatnonzero(counts.cells[:first])
-    for cells in np.array_split(used, 1 + len(used) * first // _NUMBERS_AT_ONCE):
-        steps = 1e-4 * counts.cells[cells]
-        moves = (cells[:, None] == np.arange(first)) * steps[:, None]
-        stepped = replace(counts, cells=counts.cells[:first] + np.stack([moves, -moves]), grid=counts.grid[:, :0])
-        for at, metric in enumerate(metrics):
-            if not metric.gradient:
-                found[cells, at] = np.subtract(*metric.compute(stepped)) / (2 * steps)
-    return np.where(np.isfinite(found).all(axis=0), found, 0)
+    return found
+
+
+def _changes(metrics: Collection[Metric], counts: Counts, moves: Floats) -> Floats:
+    """Returns how small moves [move, cell] of the sums change the metrics that have no gradient."""
+    sums, found = counts.cells[: counts.layout.sums], np.zeros((len(moves), len(metrics)))
+    stepped = replace(counts, cells=sums + np.stack([moves, -moves]), grid=counts.grid[:, :0])
+    for at, metric in enumerate(metrics):
+        if not metric.gradient:
+            found[:, at] = np.subtract(*metric.compute(stepped)) / 2
+    return found

@@ -3,16 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
-from fedstudy.outcomes.counts import Counts, Layout, Marks, Scored
+from fedstudy.outcomes.concordance import Ranked
+from fedstudy.outcomes.counts import Counts, Layout, Scored
+from fedstudy.outcomes.counts import OutcomeKind as OutcomeKind
+from fedstudy.outcomes.marks import Marks
 from fedstudy.outcomes.metric import Metric
+from fedstudy.problems import listing
 
-OutcomeKind = Literal["class", "survival", "number", "count", "ordinal"]
+# The columns of `Outcome.known`.
+FOLLOWED, NON_CASES, CASES = range(3)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,11 @@ class Outcome(Layout):
     record's outcome, such as a time, is in its `values`.
     """
 
-    kind: ClassVar[OutcomeKind]
+    # Whether a fixed test set is resampled. If not, influence is used, since resamples of a sum would show an outlier.
+    bootstraps: ClassVar[bool] = False
+    trains_on_loss: ClassVar[bool] = False  # whether a network's training curve is on the scale of the metric `loss`
+    linear_contrasts: ClassVar[bool] = True  # whether `contrasts` is linear in the logits
+    has_pairs: ClassVar[bool] = False  # whether it has a `c_index`, which compares the rows that `ranked` gives
 
     label: str  # the column that it is read from
     strata: list[str]
@@ -50,37 +59,86 @@ class Outcome(Layout):
         return np.where(learnt, np.arange(len(learnt)), -1)
 
     @property
-    @abstractmethod
     def has_threshold(self) -> bool:
         """Whether a prediction is one risk, from which a threshold calls a record a case."""
+        return False
+
+    @property
+    @abstractmethod
+    def curve_names(self) -> list[str]:
+        """What each curve is about, as curves.csv has it."""
 
     @abstractmethod
     def describe(self) -> str:
         """Says what is predicted, in sentences for the report."""
 
-    @abstractmethod
     def unknown_label(self, rows: str) -> tuple[str, str]:
         """Returns the cause and the remedy to show when these rows name no stratum."""
+        return (
+            f"The label is not {listing(self.strata, last='or')} in {rows}.",
+            f"Give its class under `map` in source.columns.{self.label}, or list it under `missing` or `classes`.",
+        )
 
     @abstractmethod
-    def prediction(self, logits: Floats, bars: Floats) -> dict[str, NDArray[Any]]:
-        """Returns the columns that `fedstudy predict` writes, from logits [row, stratum]. The first is `predicted`."""
+    def prediction(
+        self, logits: Floats, bars: Floats, risks: Floats | None = None, exposure: Floats | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """Returns the columns that `fedstudy predict` writes, from logits [row, logit] and `risks` [row, horizon]."""
 
-    @abstractmethod
+    def contrasts(self, logits: Floats) -> Floats:
+        """Returns what SHAP values explain, as [..., contrast]."""
+        return logits[..., -1:]
+
+    def called(self, logits: Floats, bars: Floats) -> Ints:
+        raise TypeError("Only a class can be called")
+
     def risks(self, logits: Floats) -> Floats:
-        """Returns the probability of each stratum, in the shape of the logits."""
+        raise TypeError("Only a class has a risk that follows from the logits")
 
-    @abstractmethod
     def threshold(self, bars: Floats) -> Floats:
-        """Returns for each row of bars the risk from which a record is called a case."""
+        raise TypeError("Only a class has a threshold")
 
     @abstractmethod
     def curve_sums(self, counts: Counts) -> State:
         """Returns one trial's curves, as arrays that add up over trials."""
 
     @abstractmethod
-    def why_undefined(self, metric: str, holds: Sequence[bool]) -> str:
-        """Says why a metric has no value on test rows that hold only these strata."""
+    def why_undefined(self, metric: str, holds: Sequence[bool], known: Floats | None = None) -> str:
+        """Says why a metric has no value on test rows that hold only these strata, and of which so much is `known`."""
+
+    @property
+    def measured_at(self) -> tuple[float, ...]:
+        """The horizons of its metrics."""
+        return ()
+
+    def known(self, counts: Counts) -> Floats:
+        """Counts the records behind the metrics at each horizon, as [horizon, (FOLLOWED, NON_CASES, CASES)]."""
+        return np.zeros((0, 3))
+
+    def shows_few(self, labels: Ints, values: Floats | None, patients: Ints, least: int) -> bool:
+        """Whether some figure of these rows would rest on under `least` patients, though no stratum is so small."""
+        return False
+
+    def ranked(self, scored: Scored) -> Ranked:
+        """Returns the rows as the C-index compares them, if the outcome `has_pairs`."""
+        raise NotImplementedError
+
+    def limited(self, values: Floats, cohort: Floats, least: int) -> Floats:
+        """Pulls in values that lie so far from the rest of their `cohort` that any sum would show them."""
+        return values
+
+    def about(self, origin: tuple[float, float]) -> Self:
+        """Returns the outcome with another `origin`, if its scores are `in_units`."""
+        return self
+
+    def origin_of(self, counts: Counts) -> tuple[float, float]:
+        """Returns the `origin` that suits the scores behind these totals."""
+        return self.origin
+
+    def generated(self, rng: np.random.Generator) -> Scored:
+        labels = np.arange(100 * len(self.strata)) % len(self.strata)
+        logits = rng.normal(size=(len(labels), self.width)) + np.eye(len(self.strata))[labels, -self.width :]
+        return Scored(logits, labels, np.zeros(self.width))
 
     def place_of(self, metric: str) -> int:
         return list(self.metrics).index(metric)
@@ -92,6 +150,10 @@ class Outcome(Layout):
     def score(self, metric: str, scored: Scored) -> float:
         """Returns one metric of some scored rows."""
         return float(self.metrics[metric].compute(Marks.of(self, scored).count()))
+
+    def patients_ranked(self, by_stratum: Sequence[int]) -> int:
+        """Returns the number of patients that limits how sure a measure of their ranking can be."""
+        return min(by_stratum)
 
     def patients_behind(self, metric: str, patients: int, by_stratum: Sequence[int], flagged: float) -> float:
         """Returns the number of test patients that limits how sure a metric can be."""

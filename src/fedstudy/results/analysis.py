@@ -14,6 +14,7 @@ from fedstudy.evaluation.comparison.convergence import Ending, ending
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.methods.method import ALL
+from fedstudy.outcomes.outcome import FOLLOWED
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.study.study import MEAN
@@ -95,26 +96,48 @@ class Analysis:
             both = zip(self.evidence(arm, site, metric), self.evidence(reference, site, metric), strict=True)
             return [one.minus(other) for one, other in both]
 
+        def agree(metric: str, site: str, within: float) -> bool:
+            limit = within * self._scale(reference, site, metric)
+            return not any((np.abs(one.values) > limit).any() for one in differences(metric, site))
+
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
         # Nothing else shows it, so models are not taken for the same where a site withholds or rounds its loss.
-        behind = self.summary.counted if site == MEAN else [site]
-        losses = (loss.values for one in behind for loss in differences("loss", one))
+        metric, behind = self.variant.evaluation.metric, self.summary.counted if site == MEAN else [site]
         exact = all(self.summary.sites[one].withheld == Withheld.NOTHING for one in behind)
-        same_model = exact and not any((np.abs(loss) > 1e-8).any() for loss in losses)
-        found = self.estimate(differences(self.variant.evaluation.metric))
+        same_model = exact and all(agree("loss", one, 1e-8) for one in behind)
+        unlike = False
+        if (horizon := self.outcome.metrics[metric].horizon) is not None:
+            # The loss says nothing of the baselines.
+            same_model = same_model and all(agree(metric, one, 1e-8) for one in behind)
+            unlike = self.source(site, metric) == ALL and not self._followed_alike(arm, reference, horizon)
+        found = self.estimate(differences(metric))
         short = {one for one, other in permutations((arm, reference)) if self._cut_short(site, one, other)}
-        return Contrast(site, arm, reference, found, same_model, frozenset(short))
+        scale = self._scale(reference, site, metric)
+        return Contrast(site, arm, reference, found, same_model and not unlike, frozenset(short), scale, unlike)
+
+    def _scale(self, arm: str, site: str, metric: str) -> float:
+        """Returns the size that a difference from this arm is judged against."""
+        return abs(self.figure(arm, site, metric).mean) if self.outcome.metrics[metric].relative else 1
+
+    def _followed_alike(self, arm: str, other: str, horizon: float) -> bool:
+        at = self.outcome.measured_at.index(horizon)
+        own, others = (self.results[one].scores[ALL].known[:, at, FOLLOWED] for one in (arm, other))
+        return np.allclose(own, others)
 
     def _cut_short(self, site: str, arm: str, other: str) -> bool:
         """Whether the arm was still improving when it stopped, so that it may not be called worse than the other."""
         if self.variant.arms[arm].model.timid_if_cut_short:
             # It has no training curve. While its risks are clearly too timid, more steps would lower the loss.
-            slopes = (self.figure(arm, group, "calibration_slope") for group in {site, MEAN})
+            names = [name for name in self.outcome.metrics if name.startswith("calibration_slope")]
+            slopes = (self.figure(arm, group, name) for group in {site, MEAN} for name in names)
             return any(slope.interval[0] > 1 for slope in slopes)
         if (own := self._ending(site, arm)) is None:
             return False
         others = self._ending(site, other)
-        return own.cut_short(others.loss if others else self.figure(other, site, "loss").mean)
+        if others:
+            return own.cut_short(others.loss)
+        # Only classes are trained on the loss that they are tested by.
+        return own.cut_short(self.figure(other, site, "loss").mean if self.outcome.trains_on_loss else -np.inf)
 
     def _ending(self, site: str, arm: str) -> Ending | None:
         """Returns how training ended for the models that were tested at this site."""

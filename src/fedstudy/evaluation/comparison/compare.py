@@ -33,6 +33,7 @@ class Comparison:
     test: str
     verdict: Verdict
     note: str
+    margin: float  # in the metric's own units
 
     def reversed(self) -> "Comparison":
         opposite: dict[Verdict, Verdict] = {"better": "worse", "worse": "better"}
@@ -55,12 +56,16 @@ class Contrast:
     difference: Estimate
     same_model: bool
     cut_short: frozenset[str] = frozenset()  # the arms that were still improving
+    scale: float = 1  # what the margin is a share of
+    unlike: bool = False  # whether the arms were scored on different patients
 
     @property
     def obstacle(self) -> str:
         """Says why there is nothing to test, or is empty."""
         if np.isnan(self.difference.mean):
             return "the metric has no value here"
+        if self.unlike:
+            return "one arm gives no risk at this horizon at some site, so the two are scored on different patients"
         if self.same_model:
             return "both arms use the same model here"
         if self.difference.basis < LEAST_FOR_VERDICT:
@@ -84,7 +89,7 @@ def _holm(p: Floats) -> Floats:
 
 
 def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str, margin: float) -> Comparison:
-    found, note = contrast.difference, contrast.obstacle
+    found, note, margin = contrast.difference, contrast.obstacle, margin * contrast.scale
     low, high = found.interval
     p = np.nan if note else found.p
     verdict: Verdict = "unclear"
@@ -94,7 +99,7 @@ def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str
         low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
     elif found.steady:
         # Arms that agree on 15 patients may well disagree on the 16th.
-        low, high = found.mean - found.unseen_rate, found.mean + found.unseen_rate
+        low, high = found.mean + found.unseen_rate * contrast.scale * np.array([-1, 1])
     if not note and -margin <= low and high <= margin:
         verdict = "equivalent"
     elif not note and p_adjusted < ALPHA:
@@ -102,4 +107,4 @@ def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str
         if (behind := contrast.reference if verdict == "better" else contrast.method) in contrast.cut_short:
             verdict, note = "unclear", f"{behind} {STILL_IMPROVING}"
     about = contrast.site, contrast.method, contrast.reference, metric
-    return Comparison(*about, found.mean, low, high, p, p_adjusted, found.test, verdict, note)
+    return Comparison(*about, found.mean, low, high, p, p_adjusted, found.test, verdict, note, margin)

@@ -11,9 +11,10 @@ from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.scoring.scores import Scores
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.outcomes.metric import Metric
-from fedstudy.outcomes.outcome import Outcome
+from fedstudy.outcomes.outcome import CASES, FOLLOWED, NON_CASES, Outcome
 
 ALPHA = 0.05
+_WIDEST = 20  # half of an interval on the log scale, which keeps its ends finite
 _RARELY = 0.01  # how often repeats may differ by more than patients explain, by chance alone
 
 # The mean numbers of test and training records, if repeats redraw the test set.
@@ -31,13 +32,19 @@ class Evidence:
     deviations: Floats | None  # [replicate] that chance might have given the mean
     bounded: bool = True
     sites: int = 0  # how many were resampled, where that was done to sites and not to patients
+    bootstraps: bool = True  # whether a fixed test set's deviations are the bootstrap's
 
     @classmethod
     def of(cls, scores: Scores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn) -> "Evidence":
-        at, bounded = outcome.place_of(metric), outcome.metrics[metric].bounds[1] < np.inf
-        flagged = scores.flagged.sum() / max(scores.sizes.sum(), 1) * tested.patients
-        basis = outcome.patients_behind(metric, *tested, flagged)
-        return cls(scores.values[:, at], scores.sizes, basis, redrawn, _deviations(scores.summed, at), bounded)
+        at, its = outcome.place_of(metric), outcome.metrics[metric]
+        patients_a_record = tested.patients / max(scores.sizes.sum(), 1)
+        basis = outcome.patients_behind(metric, *tested, scores.flagged.sum() * patients_a_record)
+        if its.horizon is not None:
+            known = scores.known[:, outcome.measured_at.index(its.horizon)].sum(axis=0) * patients_a_record
+            behind = {"all": known[FOLLOWED], "cases": known[CASES]}.get(its.rests_on, known[[NON_CASES, CASES]].min())
+            basis = min(basis, np.ceil(behind - 1e-9))
+        deviations, bounded = _deviations(scores.summed, at), bool(np.isfinite(its.bounds).all())
+        return cls(scores.values[:, at], scores.sizes, basis, redrawn, deviations, bounded, 0, outcome.bootstraps)
 
     @classmethod
     def of_group(
@@ -49,7 +56,7 @@ class Evidence:
         # A site with a precision has flagged one patient at least.
         basis = outcome.patients_behind(metric, *tested, flagged=sites.max())
         deviations, resampled = _deviations(group.summed, at), 0 if redrawn else int(sites.max())
-        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, sites=resampled)
+        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, True, resampled, outcome.bootstraps)
 
     @property
     def resampled(self) -> float:
@@ -138,8 +145,8 @@ def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
     # Satterthwaite's rule.
     variance, spread = sum(parts), (np.square(parts) / freedoms).sum()
     freedom = variance**2 / spread if spread > 0 else max(basis - 1, 1)
-    tests = sorted({"influence" if site.redrawn else "bootstrap" for site, _ in used}, reverse=True)
-    return Estimate(means, mean, float(np.sqrt(variance)), freedom, basis, " + ".join(tests))
+    tests = {"bootstrap" if site.bootstraps and not site.redrawn else "influence" for site, _ in used}
+    return Estimate(means, mean, float(np.sqrt(variance)), freedom, basis, " + ".join(sorted(tests, reverse=True)))
 
 
 def _unexplained(repeated: Floats, explained: float, test: float, train: float) -> float:
@@ -156,6 +163,8 @@ def _unexplained(repeated: Floats, explained: float, test: float, train: float) 
 def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: Metric) -> tuple[float, float]:
     lowest, highest = metric.bounds
     low, high = found.interval
+    if metric.log_scale:
+        return _on_log_scale(found, lowest if np.isfinite(lowest) else highest)
     deviations = sites[0].deviations if found.test == "bootstrap" and len(sites) == 1 else None
     if deviations is not None and found.basis >= 2 and found.error > 0 and not found.steady:
         # Percentiles follow the skew that a metric has near its bounds. They are widened as a t interval is.
@@ -171,6 +180,15 @@ def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: Metric) 
         reach = found.unseen_rate * (highest - lowest)
         low, high = found.mean - reach, found.mean + reach
     return float(np.clip(low, lowest, found.mean)), float(np.clip(high, found.mean, highest))
+
+
+def _on_log_scale(found: Estimate, bound: float) -> tuple[float, float]:
+    """An error or a ratio varies in proportion to its distance from its bound. At the bound, it shows no spread."""
+    if not (away := found.mean - bound):
+        return np.nan, np.nan
+    half = min((found.interval[1] - found.mean) / abs(away), _WIDEST)
+    low, high = np.sort(bound + away * np.exp([-half, half]))
+    return float(low), float(high)
 
 
 def _variance(values: Floats) -> float:

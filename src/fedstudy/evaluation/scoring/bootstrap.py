@@ -7,7 +7,8 @@ import numpy as np
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.codes import code
 from fedstudy.federation.site import Site
-from fedstudy.outcomes.counts import Counts, Marks
+from fedstudy.outcomes.counts import Counts
+from fedstudy.outcomes.marks import Marks
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 

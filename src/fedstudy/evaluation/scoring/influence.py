@@ -1,4 +1,4 @@
-"""How a mean over redrawn test sets would differ in another cohort, from each patient's influence on it.
+"""How a mean over test sets would differ in another cohort, from each patient's influence on it.
 
 A patient moves the result in two ways. They are scored, in the repeats that test them. And in the other repeats they
 train the models that score everyone else. That second part shows in how much a patient's score depends on who was
@@ -8,9 +8,8 @@ What leaves is the sum of the patients' influences times secret normal numbers, 
 same for every arm, so the sums give the variance of a result or of a difference, and show nothing else.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +20,17 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.bootstrap import in_secret_order
 from fedstudy.federation.site import Site
-from fedstudy.outcomes.counts import Counts, Marks, Scored, shared_bins
-from fedstudy.outcomes.metric import gradient
+from fedstudy.outcomes.counts import Counts, Entries, Scored, shared_bins
+from fedstudy.outcomes.marks import Marks
+from fedstudy.outcomes.metric import moved_by
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
 DRAWS = 400
+_ROWS_AT_ONCE = 200_000
 _BINS = 1_024
 _BUCKETS = 2_048  # more influences than this are first added up with random signs, which keeps their variance
 
@@ -38,13 +42,13 @@ class Scale(NamedTuple):
     sd: Floats
 
     @classmethod
-    def of_logits(cls, outcome: Outcome, logits: Sequence[Floats]) -> Self:
-        odds = list(map(outcome.curve_scores, logits))
+    def of_rows(cls, outcome: Outcome, by_model: Iterable[Scored]) -> Self:
+        odds = list(map(outcome.curve_scores, by_model))
         return cls(np.array([own.mean(axis=1) for own in odds]), np.array([own.std(axis=1) for own in odds]))
 
     @classmethod
     def of_counts(cls, counts: Counts) -> Self:
-        rows = np.add(*counts.histograms)
+        rows = counts.layout.sizes(counts)
         shares = np.nan_to_num(ratio(rows, rows.sum(axis=-1, keepdims=True)))
         mean = (shares * counts.grid).sum(axis=-1)
         return cls(mean, np.sqrt((shares * (counts.grid - mean[..., None]) ** 2).sum(axis=-1)))
@@ -75,10 +79,10 @@ class ScoredPatients(NamedTuple):
     repeat: int
     patients: Ints
     scored: Scored
+    entries: Entries | None = None  # if they have been found already
 
     def only(self, rows: Mask) -> Self:
-        logits, labels, bars = self.scored
-        return self._replace(patients=self.patients[rows], scored=Scored(logits[rows], labels[rows], bars))
+        return self._replace(patients=self.patients[rows], scored=self.scored.take(rows), entries=None)
 
 
 def with_patients(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence[Scored]]) -> list[ScoredPatients]:
@@ -92,33 +96,69 @@ def with_patients(site: Site, trials: Sequence[Trial], scored: Sequence[Sequence
 
 
 def influence(
-    site: Site, tested: Sequence[ScoredPatients], scale: Scale, purpose: str, among: Floats | None = None
+    site: Site,
+    tested: Sequence[ScoredPatients],
+    scale: Scale,
+    purpose: str,
+    among: Floats | None = None,
+    fixed: bool = False,
 ) -> Floats:
     """Draws how far the metrics of these rows together might lie from their values, as [draw, metric].
 
     With the cells of a larger group that the rows are `among`, it is their part of how far that group's might.
+    A `fixed` test set judges the models as they were trained, so there a patient counts only by being scored.
     """
-    from scipy.sparse import csr_array
-
-    outcome = site.schema.outcome
-    logits = np.concatenate([one.scored.logits for one in tested])
-    labels = np.concatenate([one.scored.labels for one in tested])
-    bars = np.concatenate([np.broadcast_to(one.scored.bars, one.scored.logits.shape) for one in tested])
-    standard = np.hstack([scale.standard(at, outcome.curve_scores(one.scored.logits)) for at, one in enumerate(tested)])
-    marks = Marks.of(outcome, Scored(logits, labels, bars), _BINS, shared=True, odds=standard)
-    marks = replace(marks, grid=scale.grid(outcome))
-    counts = marks.count() if among is None else Counts(among, outcome, marks.grid)
-
-    patients, count = np.concatenate([one.patients for one in tested]), int(site.cohort.records.by_patient()[0].size)
-    repeats = np.concatenate([np.full(len(one.patients), one.repeat) for one in tested])
-    contrasts = _contrasts(site, repeats, patients, count)
-    rng = generator(site.seed_of(site.place), "influence", code(site.name), purpose)
+    outcome, rng = site.schema.outcome, multipliers(site, purpose)
+    patients, labels = (
+        np.concatenate(part) for part in zip(*((one.patients, one.scored.labels) for one in tested), strict=True)
+    )
     evened = evening(patients, labels) if among is None else np.ones(len(patients))
-    terms, buckets = np.append(patients, count + patients), min(2 * count, _BUCKETS)
-    weights = rng.choice([-1.0, 1.0], 2 * count)[terms] * np.append(evened, contrasts)
-    summing = csr_array((weights, (terms % buckets, np.tile(np.arange(len(patients)), 2))), (buckets, len(patients)))
-    moved = summing @ marks.matrix() @ gradient(outcome.metrics.values(), counts)
-    return in_secret_order(site, rng.standard_normal((DRAWS, buckets)) @ moved)
+    summing = bucketing(rng, patients, cohort_size(site), evened, contrasts_of(site, tested, fixed))
+    start, moves, cells = 0, [], []
+    for marks in _marked(outcome, tested, scale):
+        moves.append(summing[:, start : (start := start + len(marks.places))].tocsr() @ marks.matrix())
+        cells.append(marks.count().cells)
+    counts = Counts(np.sum(cells, axis=0) if among is None else among, outcome, scale.grid(outcome))
+    moved = moved_by(outcome.metrics.values(), counts, sum(moves[1:], moves[0]))
+    return in_secret_order(site, drawn(rng, moved))
+
+
+def _marked(outcome: Outcome, tested: Sequence[ScoredPatients], scale: Scale) -> Iterator[Marks]:
+    """Marks the rows by their standard scores, a few models at a time."""
+    step = max(_ROWS_AT_ONCE // max(1, *(len(one.patients) for one in tested)), 1)
+    for first in range(0, len(tested), step):
+        some, entries = tested[first : first + step], None
+        standard = np.hstack(
+            [scale.standard(at, outcome.curve_scores(one.scored)) for at, one in enumerate(some, first)]
+        )
+        if outcome.relates_rows:
+            entries = Entries.join([one.entries or outcome.entries(one.scored) for one in some])
+        yield Marks.of(outcome, Scored.join([one.scored for one in some]), _BINS, True, odds=standard, entries=entries)
+
+
+def multipliers(site: Site, purpose: str) -> np.random.Generator:
+    """Returns the site's secret random numbers, which are the same for every arm and batch."""
+    return generator(site.seed_of(site.place), "influence", code(site.name), purpose)
+
+
+def cohort_size(site: Site) -> int:
+    return int(site.cohort.records.by_patient()[0].size)
+
+
+def bucketing(
+    rng: np.random.Generator, patients: Ints, count: int, weights: Floats, contrasts: Floats
+) -> "csc_array[np.float64]":
+    """Returns the matrix [bucket, row] that adds up the influence of each of `count` patients, and their contrast."""
+    from scipy.sparse import csc_array
+
+    terms, buckets = np.column_stack([patients, count + patients]).ravel(), min(2 * count, _BUCKETS)
+    signed = rng.choice([-1.0, 1.0], 2 * count)[terms] * np.column_stack([weights, contrasts]).ravel()
+    return csc_array((signed, terms % buckets, 2 * np.arange(len(patients) + 1)), (buckets, len(patients)))
+
+
+def drawn(rng: np.random.Generator, moved: Floats) -> Floats:
+    """Adds up the buckets' influences times normal numbers, DRAWS times over."""
+    return rng.standard_normal((DRAWS, len(moved))) @ moved
 
 
 def evening(patients: Ints, labels: Ints) -> Floats:
@@ -142,17 +182,19 @@ def as_deviations(draws: Floats, trials: int) -> State:
     return {"deviations": (draws * trials).astype(np.float32), "deviations_defined": defined}
 
 
-def _contrasts(site: Site, repeats: Ints, patients: Ints, count: int) -> Floats:
+def contrasts_of(site: Site, tested: Sequence[ScoredPatients], fixed: bool = False) -> Floats:
     """Gives each row a random weight, such that a patient's add up to 0 over the repeats that test them.
 
     So they pick out how the patient's influence varies with who was trained on, in any batch of trials.
     """
-    if site.place is None:
-        # No model learnt from these patients.
+    patients = np.concatenate([one.patients for one in tested])
+    # No model learnt from the patients of a site that has no place.
+    if fixed or site.place is None:
         return np.zeros(len(patients))
-    splitting = site.splitting
+    splitting, count = site.splitting, cohort_size(site)
+    repeats = np.concatenate([np.full(len(one.patients), one.repeat) for one in tested])
 
-    def drawn() -> tuple[NDArray[np.int8], Ints, Ints]:
+    def signed() -> tuple[NDArray[np.int8], Ints, Ints]:
         rng = generator(site.seed_of(site.place), "contrasts", code(site.name))
         signs = np.zeros((splitting.repeats, count), dtype=np.int8)
         for repeat, own in enumerate(signs):
@@ -160,7 +202,7 @@ def _contrasts(site: Site, repeats: Ints, patients: Ints, count: int) -> Floats:
             own[rows] = 2 * rng.integers(2, size=len(rows)) - 1
         return signs, np.count_nonzero(signs, axis=0), signs.sum(axis=0, dtype=np.int64)
 
-    signs, times, total = site.remember("contrasts", None, drawn)
+    signs, times, total = site.remember("contrasts", None, signed)
     # Folds take turns to be validated on, so between them they train on everyone who is not tested.
     trained = max(1 - splitting.test - splitting.validation * (splitting.folds == 1), 0)
     centred = signs[repeats, patients] - total[patients] / times[patients]

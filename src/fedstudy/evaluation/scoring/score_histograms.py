@@ -6,34 +6,35 @@ Elsewhere a site's part can be seen, so each first merges its own scores into gr
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Mask, State
+from fedstudy.arrays import Array, Floats, Ints, Mask, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
 from fedstudy.evaluation.scoring.influence import Scale, as_deviations, influence, together, with_patients
 from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
-from fedstudy.evaluation.scoring.scores import Held, added, opened, scored_rows
+from fedstudy.evaluation.scoring.scores import Held, added, crowd_of, opened, scored_rows
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.federation.wire import Message, encode
-from fedstudy.models.predictor import Recipe
-from fedstudy.outcomes.counts import COARSE, FINE, Counts, Crowd, Marks, Scored
+from fedstudy.models.predictor import Predictor, Recipe
+from fedstudy.outcomes.counts import COARSE, FINE, Counts, Scored
+from fedstudy.outcomes.marks import Marks, bins_of
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
-_Kind = TypeVar("_Kind", bound="_OfScores")
+_Kind = TypeVar("_Kind", bound="OfScores")
 
 
-class _OfScores(MaskedTotal):
+class OfScores(MaskedTotal):
     """A sum over a site's scored rows. With several predictors, it is the mean of their sums."""
 
     exact: ClassVar = True
@@ -42,6 +43,7 @@ class _OfScores(MaskedTotal):
     trials: list[Trial]
     predictors: list[Held]
     part: Part
+    origin: tuple[float, float] = (0, 1)  # of the shared bins, for scores that are in the outcome's units
 
     @property
     def unmasked(self) -> Release:
@@ -49,19 +51,25 @@ class _OfScores(MaskedTotal):
 
     def scored(self, site: Site) -> list[list[Scored]]:
         """Returns the scored rows, as [predictor, trial]."""
-        recipe = site.arm(self.arm, Recipe)
-        return [scored_rows(site, recipe, self.trials, opened(site, held), self.part) for held in self.predictors]
+        return [self.scored_by(site, self.trials, opened(site, held)) for held in self.predictors]
+
+    def scored_by(self, site: Site, trials: Sequence[Trial], predictor: Predictor) -> list[Scored]:
+        each, records = scored_rows(site, site.arm(self.arm, Recipe), trials, predictor, self.part), site.cohort.records
+        # A choice of model may not rest on the test rows' follow-up, and a fixed split need not be a random one.
+        if self.part != Part.TEST or records.parts is not None or records.values is None:
+            return each
+        return [one._replace(cohort=(records.labels, records.values)) for one in each]
 
     def asked_like(self, kind: type[_Kind], **fields: Any) -> _Kind:
         """Returns another task about the same rows and predictors."""
-        return kind(**{name: getattr(self, name) for name in _OfScores.model_fields} | fields)
+        return kind(**{name: getattr(self, name) for name in OfScores.model_fields} | fields)
 
 
 class _Binned(Message):
-    bins: list[Array]  # by trial: [predictor, row, curve]
+    bins: list[Array]  # by trial: [predictor, row, curve]; -1 where a row is not counted
 
 
-class CountRanges(_OfScores):
+class CountRanges(OfScores):
     """Counts the `patients` in each `wanted` range of bins. Only the first question brings the predictors."""
 
     leaves: ClassVar = "counts of its patients in wide bands of predicted risk, without their classes"
@@ -78,16 +86,20 @@ class CountRanges(_OfScores):
         for at, bins in enumerate(binned.bins):
             shares = np.tile(site.rows(self.trials[at], self.part).shares / len(bins), len(bins))
             places = np.concatenate(bins).T // (FINE // ranges)
-            patients[at] = [np.bincount(curve, shares, minlength=ranges) for curve in places]
+            patients[at] = [np.bincount(curve + 1, shares, minlength=ranges + 1)[1:] for curve in places]
         return Sums(arrays={"patients": patients[self.wanted]})
 
     def _binned(self, site: Site) -> _Binned:
-        outcome, trials = site.schema.outcome, zip(*self.scored(site), strict=True)
-        bins = [[Marks.of(outcome, rows, FINE, True).bins for rows in trial] for trial in trials]
+        outcome, trials = site.schema.outcome.about(self.origin), zip(*self.scored(site), strict=True)
+        bins = [[self.bins(outcome, rows).T for rows in trial] for trial in trials]
         return _Binned(bins=[np.array(trial, np.int16) for trial in bins])
 
+    def bins(self, outcome: Outcome, scored: Scored) -> Ints:
+        """Returns each row's bins, as [curve, row]."""
+        return bins_of(outcome, outcome.curve_scores(scored), FINE)
 
-class CountScores(_OfScores):
+
+class CountScores(OfScores):
     """Gives the `cells` [trial, cell] of `Counts`. With `bootstrap`, it adds one trial's `replicates`."""
 
     leaves: ClassVar = (
@@ -100,6 +112,8 @@ class CountScores(_OfScores):
     bootstrap: int | None = None  # the trial's place in `trials`
 
     def within(self, site: Site) -> bool:
+        if self.bootstrap is not None and not site.schema.outcome.bootstraps:
+            return False
         return self.bins in (0, COARSE, FINE) if self.edges is None else self.bins in (0, FINE)
 
     def safe_in_clear(self, site: Site) -> bool:
@@ -114,13 +128,13 @@ class CountScores(_OfScores):
         if self.bootstrap is not None:
             one = slice(self.bootstrap, self.bootstrap + 1)
             predictor, trials = predictor.of_trials(one), trials[one]
-        scored = scored_rows(site, recipe, trials, predictor, self.part)
+        outcome, scored = site.schema.outcome.about(self.origin), self.scored_by(site, trials, predictor)
         # A choice of model or threshold must be the same in a simulation, so there the arm's rules hold too.
         least = max(site.limits.min_count, 1 if self.part == Part.TEST else recipe.rules.min_count)
         merging = self.edges is None and least > 1
         patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
         marks = [
-            Marks.of(site.schema.outcome, rows, self.bins, True, Crowd(patients[at], least) if merging else None)
+            Marks.of(outcome, rows, self.bins, True, crowd_of(outcome, patients[at], least) if merging else None)
             for at, rows in enumerate(scored)
         ]
         if self.edges is not None:
@@ -128,6 +142,7 @@ class CountScores(_OfScores):
 
         def cells(counts: Counts) -> Floats:
             """Exact sums of errors could be solved for a patient who is alone in a class, so they are not sent."""
+            counts = outcome.blurred(counts, site.cohort.records.values, least) if least > 1 else counts
             return (counts.with_errors_of_bins() if merging else counts).cells
 
         sums = {"cells": np.array([cells(trial.count()) for trial in marks])}
@@ -140,7 +155,7 @@ class CountScores(_OfScores):
         return sums
 
 
-class AddInfluence(_OfScores):
+class AddInfluence(OfScores):
     """Gives `draws` [draw, metric] of its patients' influence on the metrics of all sites' records."""
 
     exact: ClassVar = False
@@ -150,6 +165,7 @@ class AddInfluence(_OfScores):
     mean: Array  # [trial, curve] of their scores
     sd: Array
     merging: bool  # whether the sites merged their own scores for those counts
+    fixed: bool = False  # whether the test rows are the same in every trial
 
     def safe_in_clear(self, site: Site) -> bool:
         return self.merging and withheld_at(site, self.trials) != Withheld.RESULTS
@@ -160,7 +176,7 @@ class AddInfluence(_OfScores):
             seen = _may_be_seen(site, [one.patients for one in tested], site.limits.min_count)
             tested = [one.only(np.full(len(one.patients), shown)) for one, shown in zip(tested, seen, strict=True)]
         scale = Scale(np.tile(self.mean, (times, 1)), np.tile(self.sd, (times, 1)))
-        return Sums(arrays={"draws": influence(site, tested, scale, "of all sites", self.among) / times})
+        return Sums(arrays={"draws": influence(site, tested, scale, "of all sites", self.among, self.fixed) / times})
 
 
 def _may_be_seen(site: Site, patients: Sequence[Array], least: int) -> Mask:
@@ -180,12 +196,26 @@ class Histograms:
     outcome: Outcome
     least: int  # patients to a shared cell; 1 leaves it to each site to merge its own scores
 
+    def centred(self) -> Self:
+        """Lays the shared bins out where the scores lie, if they are in the outcome's units."""
+        if not self.outcome.in_units:
+            return self
+        edges = np.zeros((len(self.first.trials), len(self.outcome.curves), 1), dtype=np.int64)
+        cells = (self._total(bins=0) if self.least == 1 else self._total(edges=edges))["cells"]
+        origin = self.outcome.origin_of(Counts(cells[:, : self.outcome.sums], self.outcome, np.zeros((0, 0))))
+        tasks = {site: task.model_copy(update={"origin": origin}) for site, task in self.tasks.items()}
+        return replace(self, tasks=tasks, outcome=self.outcome.about(origin))
+
+    @property
+    def first(self) -> CountScores:
+        return next(iter(self.tasks.values()))
+
     def counts(self) -> Counts:
         """Returns each trial's counts over all the sites, on the shared grid."""
-        bins = next(iter(self.tasks.values())).bins
+        bins = self.first.bins
         if self.least == 1:
             return Counts(self._total()["cells"], self.outcome, self.outcome.shared_grid(bins))
-        cells = cells_of(self._ranges, self.least)
+        cells = cells_of(self._ranges, self.least, self.outcome.most_cells)
         merged = self._total(bins=FINE, edges=cells.edges)["cells"]
         sides = Counts(merged, self.outcome, np.zeros(cells.edges.shape[1:])).histograms
         spread = np.zeros((len(merged), 2, cells.edges.shape[1], FINE))
@@ -196,16 +226,16 @@ class Histograms:
 
     def deviations(self) -> State:
         """Returns how far the bootstrap's replicates lie from the metrics, summed over trials."""
-        trials = range(len(next(iter(self.tasks.values())).trials))
+        trials = range(len(self.first.trials))
         cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
         return added(self._deviations(trial, cells) for trial in trials)
 
-    def influence(self, counts: Counts) -> State:
-        """Takes the place of `deviations` where each repeat draws a new test set."""
+    def influence(self, counts: Counts, fixed: bool = False) -> State:
+        """Takes the place of `deviations` where each repeat draws a new test set, or the outcome has no bootstrap."""
         scale = Scale.of_counts(counts)
         among = together(counts, scale)
         tasks = {
-            site: task.asked_like(AddInfluence, among=among, **scale._asdict(), merging=self.least == 1)
+            site: task.asked_like(AddInfluence, among=among, **scale._asdict(), merging=self.least == 1, fixed=fixed)
             for site, task in self.tasks.items()
         }
         return as_deviations(self.federation.total(tasks)["draws"], len(counts.cells))
@@ -224,13 +254,17 @@ class Histograms:
 
     @cached_property
     def _ranges(self) -> Floats:
-        shape = len(next(iter(self.tasks.values())).trials), len(self.outcome.curves)
-        names = {site: hashlib.sha256(encode(task)).hexdigest() for site, task in self.tasks.items()}
+        return self.ranges(CountRanges, len(self.outcome.curves))
+
+    def ranges(self, kind: type[CountRanges], curves: int) -> Floats:
+        """Finds how many patients lie in ranges of the bins that this kind of task counts."""
+        shape = len(self.first.trials), curves
+        names = {site: kind.__name__ + hashlib.sha256(encode(task)).hexdigest() for site, task in self.tasks.items()}
         later: dict[str, Any] = {}
 
         def ask(wanted: Mask) -> Floats:
             tasks = {
-                site: task.asked_like(CountRanges, name=names[site], wanted=wanted, **later)
+                site: task.asked_like(kind, name=names[site], wanted=wanted, **later)
                 for site, task in self.tasks.items()
             }
             later["predictors"] = []

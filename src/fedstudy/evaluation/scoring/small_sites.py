@@ -25,6 +25,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.federation.wire import Message, encode
 from fedstudy.outcomes.outcome import Outcome
+from fedstudy.preprocess.rare import differing
 from fedstudy.privacy.small_counts import any_small
 from fedstudy.seeds import generator
 
@@ -44,19 +45,23 @@ class CountTested(_GroupTotal):
     before_run: ClassVar = True
     exact: ClassVar = True
     leaves: ClassVar = (
-        "if it is too small to show results, its part of the number of patients of each class who are tested"
+        "if it is too small to show results, its part of the number of patients of each class who are tested, "
+        "or whose number or count is not the commonest"
     )
 
     def run(self, site: Site) -> Sums:
         tested = tested_at(site, self.trials)
-        return Sums(arrays={"patients": np.array([tested.patients, *tested.by_stratum])})
+        unusual = [differing(site.rows(trial, Part.TEST), site.schema.outcome) for trial in self.trials]
+        return Sums(
+            arrays={"patients": np.array([tested.patients, *tested.by_stratum]), "differing": np.array(unusual)}
+        )
 
 
 def tested_together(federation: Federation, trials: Mapping[str, list[Trial]], limits: Limits) -> Tested | None:
     """Counts these sites' test patients, or gives None if a class has too few to be shown even together."""
-    total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})["patients"]
-    patients, *by_stratum = np.rint(total).astype(int).tolist()
-    return None if any_small(total[1:], limits) else Tested(patients, by_stratum)
+    total = federation.total({site: CountTested(trials=own) for site, own in trials.items()})
+    patients, *by_stratum = np.rint(total["patients"]).astype(int).tolist()
+    return None if any_small(np.append(by_stratum, total["differing"]), limits) else Tested(patients, by_stratum)
 
 
 class _Results(Message):
@@ -73,7 +78,8 @@ class AddResults(_GroupTotal):
     """
 
     leaves: ClassVar = (
-        "if it is too small to show results, its part of the mean AUROC of such sites, and of how that varies by chance"
+        "if it is too small to show results, its part of the mean AUROC or C-index of such sites, and of how that "
+        "varies by chance"
     )
 
     arm: str
@@ -97,7 +103,7 @@ class AddResults(_GroupTotal):
             return Sums(arrays={"deviations": results.influence * np.nansum(ratio(weights, self.weights), axis=0)})
         away = np.nan_to_num(ratio((values - self.means) * weights, self.weights)).sum(axis=0)
         rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "of small sites")
-        draws = REPLICATES if self.bootstrap else DRAWS
+        draws = REPLICATES if self.bootstrap and site.schema.outcome.bootstraps else DRAWS
         return Sums(arrays={"deviations": in_secret_order(site, rng.normal(size=(draws, 1)) * away)})
 
     def _results(self, site: Site) -> _Results:
@@ -107,7 +113,7 @@ class AddResults(_GroupTotal):
         found = site.store.find(name, _Results)
         if found is None:
             scoring, draws = Scoring(site, self.arm, self.trials, self.predictors), None
-            rarest = min(tested_at(site, self.trials).by_stratum)
+            rarest = scoring.outcome.patients_ranked(tested_at(site, self.trials).by_stratum)
             if rarest > 1 and not self.bootstrap:
                 draws = influence(site, scoring.tested, scoring.scale, "own") * np.sqrt(rarest / (rarest - 1))
             # The other metrics come from the histogram of all records.

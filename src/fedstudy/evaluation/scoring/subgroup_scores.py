@@ -14,12 +14,13 @@ from fedstudy.evaluation.cohort.census import STRATA, Hiding, column_topic, tall
 from fedstudy.evaluation.cohort.describe import Tested
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.evaluation.evaluation_settings import Subgroup
-from fedstudy.evaluation.scoring.scores import Held, Scores, Scoring, defined_mean
+from fedstudy.evaluation.scoring.scores import Held, Scores, Scoring, defined_mean, is_limited
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.outcomes.counts import Marks
+from fedstudy.outcomes.marks import Marks
+from fedstudy.preprocess.rare import differing
 from fedstudy.privacy.small_counts import hidden_parts, patients_by_group
 
 MISSING = "(missing)"
@@ -133,7 +134,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         outcome, trials = scoring.outcome, len(tested)
         strata = len(outcome.strata)
         values, patients = np.full((trials, len(outcome.metrics)), np.nan), np.full((trials, 1 + strata), np.nan)
-        confusion = np.zeros((trials, len(Part), strata, strata))
+        confusion, known = np.zeros((trials, len(Part), strata, strata)), Scores.empty(trials, outcome).known
         shown = [np.zeros(len(rows), bool) if own is None else own for rows, own in zip(tested, members, strict=True)]
         within = [one.only(inside) for one, inside in zip(scoring.tested, cycle(shown))]
         for at, inside in enumerate(members):
@@ -143,8 +144,9 @@ class ScoreSubgroups(Task[SubgroupScores]):
                 counts = [Marks.of(outcome, one.scored).count() for one in within[at::trials]]
                 values[at] = defined_mean(np.array([outcome.measure(one) for one in counts]))
                 confusion[at, Part.TEST] = np.mean([one.confusion for one in counts], axis=0)
+                known[at] = np.mean([outcome.known(one) for one in counts], axis=0)
         summed = scoring.deviations(self.bootstrap, within)
-        scores = Scores.of(values, confusion, np.full(trials, np.nan), summed)
+        scores = Scores.of(values, confusion, np.full(trials, np.nan), summed, known, is_limited(scoring.site))
         return LevelScores(scores=scores.model_copy(update={"confusion": confusion[:, :0]}), patients=patients)
 
 
@@ -164,8 +166,13 @@ def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set
     places, strata = _places(site, subgroup, rows), len(site.schema.outcome.strata)
 
     def too_few(levels: set[int]) -> bool:
-        everyone, *by_stratum = _patients(rows, np.isin(places, list(levels)), strata)
-        return 0 < everyone < site.limits.min_rows or any(map(site.limits.small, by_stratum))
+        inside = np.isin(places, list(levels))
+        everyone, *by_stratum = _patients(rows, inside, strata)
+        if 0 < everyone < site.limits.min_rows or any(map(site.limits.small, by_stratum)):
+            return True
+        own, outcome = rows.take(inside), site.schema.outcome
+        at_a_horizon = outcome.shows_few(own.labels, own.values, own.patients, site.limits.min_count)
+        return at_a_horizon or site.limits.small(differing(own, outcome))
 
     present = np.unique(places).tolist()
     held = already | {at for at in present if too_few({at})}

@@ -9,10 +9,12 @@ import numpy as np
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Description
+from fedstudy.evaluation.scoring.pairs_across import exact_c_index, tabled_c_index
 from fedstudy.evaluation.scoring.score_histograms import CountScores, Histograms
 from fedstudy.evaluation.scoring.scores import Held, Score, Scores, added
 from fedstudy.evaluation.scoring.small_sites import AddResults, GroupScores, group_scores
 from fedstudy.federation.task import Federation
+from fedstudy.outcomes.concordance import C_INDEX
 from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.outcomes.outcome import Outcome
 
@@ -40,6 +42,8 @@ class Testing:
 
     def group(self, sites: list[str]) -> GroupScores:
         """Returns the mean result of sites that withhold their own."""
+        if not any(metric.overall == "sites" for metric in self.outcome.metrics.values()):
+            return GroupScores.empty(len(self.trials[sites[0]]), self.outcome)
         fixed = self.fixed.issuperset(sites)
         tasks = {site: AddResults(**self._fields(site), members=len(sites), bootstrap=fixed) for site in sites}
         return group_scores(self.federation, tasks)
@@ -52,13 +56,26 @@ class Testing:
             confusion[:, Part.TEST] = by_site[sites[0]].confusion[:, Part.TEST]
             return by_site[sites[0]].model_copy(update={"confusion": confusion})
         tasks = {site: CountScores(**self._fields(site), part=Part.TEST, bins=FINE) for site in sites}
-        histograms = Histograms(self.federation, tasks, self.outcome, least)
+        histograms = Histograms(self.federation, tasks, self.outcome, least).centred()
         total = histograms.counts()
         merged = max(self.sites[site].min_count for site in sites)
         # Only equal scores fill a cell further than this.
         counts = [Counts(cells, self.outcome, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
-        deviations = histograms.deviations() if self.fixed.issuperset(sites) else histograms.influence(total)
+        fixed = self.fixed.issuperset(sites)
+        deviations = (
+            histograms.deviations() if fixed and self.outcome.bootstraps else histograms.influence(total, fixed)
+        )
         summed = added(map(self.outcome.curve_sums, counts)) | deviations
         values = np.array([self.outcome.measure(trial) for trial in counts])
+        simulated = self.federation.simulated and merged == 1
+        # Without a mask, no times may be counted. The C-index then keeps to the pairs within each site.
+        if self.outcome.has_pairs and (simulated or least > 1):
+            at, across = self.outcome.place_of(C_INDEX), exact_c_index if simulated else tabled_c_index
+            values[:, at], summed["deviations"][:, at] = across(histograms, fixed)
+            summed["deviations_defined"][:, at] = np.count_nonzero(~np.isnan(values[:, at]))
         confusion[:, Part.TEST] = total.confusion
-        return Scores.of(values, confusion, np.full(len(values), np.nan), summed)
+        known, limited = (
+            np.array(list(map(self.outcome.known, counts))),
+            any(by_site[one].limited.any() for one in sites),
+        )
+        return Scores.of(values, confusion, np.full(len(values), np.nan), summed, known, limited)

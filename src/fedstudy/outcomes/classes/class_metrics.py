@@ -51,14 +51,14 @@ def _mcc(counts: Counts) -> Floats:
     return _if_mixed(counts, np.nan_to_num(ratio(covariance, np.sqrt(np.maximum(spreads, 0)))))
 
 
-def _auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
+def auroc(others: Floats, own: Floats, grid: Floats) -> Floats:
     beaten = others.cumsum(axis=-1) - others / 2
     return ratio((own * beaten).sum(axis=-1), own.sum(axis=-1) * others.sum(axis=-1))
 
 
-def _auroc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
+def auroc_gradient(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
     """DeLong's placements, less their mean."""
-    value = _auroc(others, own, grid)[..., None]
+    value = auroc(others, own, grid)[..., None]
     controls, cases = others.sum(axis=-1, keepdims=True), own.sum(axis=-1, keepdims=True)
     beaten, beating = (others.cumsum(axis=-1) - others / 2) / controls, 1 - (own.cumsum(axis=-1) - own / 2) / cases
     return (beating - value) / controls, (beaten - value) / cases
@@ -108,7 +108,7 @@ def _over_records(title: str, meaning: str, total: Callable[[Counts], Floats], w
     return Metric(
         title,
         meaning,
-        lambda counts: ratio(total(counts), counts.confusion.sum(axis=(-2, -1))),
+        lambda counts: ratio(total(counts), counts.records),
         "all",
         -1 if worst else 1,
         bounds=(0, worst or 1),
@@ -124,12 +124,12 @@ METRICS: dict[str, Metric] = {
     "auroc": Metric(
         "AUROC",
         "how well a model ranks patients by risk: 0.5 is chance and 1 is perfect",
-        _of_curves(_auroc),
+        _of_curves(auroc),
         "rarest",
         1,
         needs_scores=True,
         overall="sites",
-        gradient=_auroc_gradient,
+        gradient=auroc_gradient,
     ),
     "auprc": Metric(
         "AUPRC",

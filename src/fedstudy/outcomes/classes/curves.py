@@ -24,15 +24,12 @@ def curves(counts: Counts) -> State:
 def _curve(others: Floats, own: Floats, logits: Floats) -> State:
     rows, mixed = others + own, others.any() and own.any()
     false, true = (np.append(0, side[::-1].cumsum()) for side in (others, own))
-    roc, precision, groups = np.zeros_like(RATES), np.zeros_like(RATES), np.zeros((3, RISK_GROUPS))
+    roc, precision = np.zeros_like(RATES), np.zeros_like(RATES)
     if mixed:
         roc = np.interp(RATES, false / false[-1], true / true[-1])
         # The precision at the first threshold that reaches each recall, as average precision takes it.
         reached = np.searchsorted(true / true[-1], np.maximum(RATES, 1e-9) - 1e-12)
         precision = true[reached] / (true + false)[reached]
-    if rows.any():
-        group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
-        groups = np.array([np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * expit(logits), own)])
     # Empty bins hold no score, and are no part of the rising order.
     rising = np.maximum.accumulate(np.where(rows > 0, logits, -np.inf))
     above = len(logits) - np.searchsorted(rising, logit(RISK_THRESHOLDS))
@@ -42,8 +39,16 @@ def _curve(others: Floats, own: Floats, logits: Floats) -> State:
         "mixed": np.array(float(mixed)),
         "flagged": np.array([false[above], true[above]]),
         "rows": np.array([false[-1], true[-1]]),
-        "risk_groups": groups,
+        "risk_groups": risk_groups(rows, expit(logits), own),
     }
+
+
+def risk_groups(rows: Floats, predicted: Floats, observed: Floats) -> Floats:
+    """Joins rising bins into groups of about equal size, as [(rows, expected, observed), group]."""
+    if not rows.any():
+        return np.zeros((3, RISK_GROUPS))
+    group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
+    return np.array([np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * predicted, observed)])
 
 
 def net_benefit(flagged: Floats, rows: float) -> Floats:

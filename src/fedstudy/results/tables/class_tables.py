@@ -1,4 +1,4 @@
-"""The tables that only a study of classes has: curves, thresholds, and those that rest on the confusion matrix."""
+"""The curves of every outcome, and the tables that only classes have: thresholds, confusion and validation."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -29,7 +29,7 @@ def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
 
 def _curves(analysis: Analysis) -> Rows:
     for arm, site, scores in _scored(analysis):
-        for curve, name in enumerate(analysis.outcome.strata[at] for at in analysis.outcome.curves):
+        for curve, name in enumerate(analysis.outcome.curve_names):
             sums = {key: part[curve] for key, part in scores.summed.items() if not key.startswith("deviations")}
             for kind, xs, ys in _lines(sums):
                 for x, y in zip(xs, ys, strict=True):
@@ -40,6 +40,8 @@ def _curves(analysis: Analysis) -> Rows:
 
 
 def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
+    if "roc" not in sums:
+        return
     if sums["mixed"]:
         yield "roc", np.append(0, RATES), np.append(0, sums["roc"] / sums["mixed"])
         yield "pr", RATES, sums["precision"] / sums["mixed"]
@@ -77,19 +79,19 @@ def _validation(analysis: Analysis) -> Rows:
 
 CURVES = ResultTable(
     "curves",
-    "For classes, the points of the ROC, precision-recall, calibration and decision curves, as means over trials.",
+    "The points of the calibration curve and, for risks, of the ROC, precision-recall and decision curves. "
+    "They are means over trials.",
     [
         METHOD,
         SITE,
         Column("curve", str, "`roc`, `pr`, `calibration`, `net_benefit` or `treat_all`."),
-        Column("class", str, "The class that is set against the rest."),
-        Column("x", float, "The false positive rate, recall, predicted risk or risk threshold."),
-        Column("y", float, "The sensitivity, precision, observed share or net benefit."),
-        Column("n", float, "The records behind the point, per trial."),
+        Column("class", str, "The class set against the rest, the classes above a cut, the horizon or the label."),
+        Column("x", float, "The false positive rate, recall, mean prediction or risk threshold."),
+        Column("y", float, "The sensitivity, precision, mean outcome or net benefit."),
+        Column("n", float, "The records behind the point, or a count's exposure, per trial."),
     ],
     _curves,
     SITE_RESULTS,
-    _is_class,
 )
 CONFUSION = ResultTable(
     "confusion",

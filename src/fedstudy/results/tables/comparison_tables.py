@@ -14,7 +14,8 @@ _P = Column("p", float, "The p-value.")
 
 def _classic(analysis: Analysis) -> Rows:
     evaluation = analysis.variant.evaluation
-    metrics = dict.fromkeys([evaluation.metric, *CLASSIC_METRICS]) if evaluation.classic_tests else {}
+    usual = [name for name in CLASSIC_METRICS if name in analysis.outcome.metrics]
+    metrics = dict.fromkeys([evaluation.metric, *usual]) if evaluation.classic_tests else {}
     for site, metric in product(analysis.sites, metrics):
         values = {arm: analysis.figure(arm, site, metric).values for arm in analysis.available}
         yield from ((site, metric, *test) for test in classic_tests(values))
@@ -36,6 +37,7 @@ COMPARISONS = ResultTable(
         Column("test", str, "How the interval and the p-value were found."),
         Column("verdict", str, "`better`, `worse`, `equivalent` or `unclear`."),
         Column("note", str, "Why no verdict is possible, if none is."),
+        Column("margin", float, "The difference within which the arms count as equivalent, in the metric's units."),
     ],
     lambda analysis: map(astuple, analysis.comparisons()),
     SITE_RESULTS,

@@ -9,6 +9,8 @@ from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.intervals import metric_interval
 from fedstudy.evaluation.comparison.spread import spread
 from fedstudy.methods.method import ALL
+from fedstudy.outcomes.concordance import C_INDEX
+from fedstudy.outcomes.outcome import FOLLOWED
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import ESTIMATE, METHOD, METRIC, NOTE, SITE_OR_MEAN, TRIAL, VALUE, Column
@@ -16,6 +18,10 @@ from fedstudy.results.tables.result_table import SITE_RESULTS, ResultTable, Rows
 from fedstudy.study.study import MEAN
 
 APPROXIMATE = "approximate: scores were merged into groups of min_count patients"
+BANDED = "approximate: scores and outcomes were merged into groups of min_count patients"
+WITHIN_SITES = "only pairs within a site, since pairs across sites need a masked sum among three sites"
+LIMITED = "an extreme outcome was pulled in, since the result would show it"
+PARTLY_FOLLOWED = "only the sites whose follow-up and risks reach this horizon"
 WITHHELD = "withheld, since the site’s own results could give a patient away"
 RISKS_WITHHELD = "withheld, since it would show the risks of the few test patients of one class"
 NO_RESULTS = "withheld, since the tested sites have too few patients even together"
@@ -36,8 +42,10 @@ def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> Rows:
     reason = reason or _withheld(analysis, group, metric)
     members = [*summary.showing, *[SMALL_SITES] * bool(summary.group)]
     left_out = [name for name in summary.tested if name not in summary.counted]
-    merged = summary.approximate and not analysis.outcome.metrics[metric].needs_threshold
-    caveats = [APPROXIMATE] * merged + [f"without {listing(left_out)}"] * bool(left_out) if group == ALL else []
+    caveats = (
+        _approximations(analysis, metric) + [f"without {listing(left_out)}"] * bool(left_out) if group == ALL else []
+    )
+    horizon = analysis.outcome.metrics[metric].horizon
     for at, value in enumerate(analysis.estimate(behind).values):
         if reason or not (behind or group == MEAN):
             yield value, 0, reason or "no test rows"
@@ -46,11 +54,25 @@ def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> Rows:
             rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
             none = "too few sites have a value" if summary.group else "no site has a value"
             yield value, round(rows), none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
-        elif np.isnan(value):
-            holds = analysis.results[arm].scores[group].holds[at]
-            yield value, round(behind[0].sizes[at]), analysis.outcome.why_undefined(metric, holds)
         else:
-            yield value, round(behind[0].sizes[at]), "; ".join(caveats)
+            scores, rows = analysis.results[arm].scores[group], round(behind[0].sizes[at])
+            if np.isnan(value):
+                yield value, rows, analysis.outcome.why_undefined(metric, scores.holds[at], scores.known[at])
+                continue
+            followed = rows
+            if horizon is not None:
+                followed = round(scores.known[at, analysis.outcome.measured_at.index(horizon), FOLLOWED])
+            notes = caveats + [LIMITED] * bool(scores.limited[at]) + [PARTLY_FOLLOWED] * (followed < rows)
+            yield value, followed, "; ".join(notes)
+
+
+def _approximations(analysis: Analysis, metric: str) -> list[str]:
+    """Says how a figure over all real sites' records differs from the exact one."""
+    summary, outcome = analysis.summary, analysis.outcome
+    if metric == C_INDEX and summary.real and len(summary.counted) > 1:
+        return [BANDED if summary.approximate and summary.masks(summary.counted) else WITHIN_SITES]
+    its = outcome.metrics[metric]
+    return [APPROXIMATE] * (summary.approximate and bool(its.gradient or (its.needs_risks and outcome.telling)))
 
 
 def _withheld(analysis: Analysis, site: str, metric: str) -> str:

@@ -14,6 +14,7 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import ESTIMATE, METHOD, METRIC, NOTE, Column
+from fedstudy.results.tables.metric_tables import LIMITED
 from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
 from fedstudy.study.study import MEAN
 
@@ -51,6 +52,7 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
         size = np.asarray(records)[known].mean() if known.any() else np.nan
         gaps = {site: np.isnan(one.values) for site, one in zip(sites, evidence, strict=True)}
         notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
+        notes += [LIMITED] * any(one.scores.limited.any() for one in sites.values())
         notes += _gaps(sites, gaps, metric, analysis.outcome)
         yield metric, found.mean, found.sd, *metric_interval(found, evidence, its), size, "; ".join(notes)
 
@@ -76,7 +78,9 @@ def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: st
         if gaps[site].any():
             first = int(gaps[site].argmax())
             hidden = np.isnan(one.patients[first, 0])
-            cause = WITHHELD if hidden else outcome.why_undefined(metric, one.scores.holds[first])
+            cause = (
+                WITHHELD if hidden else outcome.why_undefined(metric, one.scores.holds[first], one.scores.known[first])
+            )
             by_cause.setdefault(cause if gaps[site].all() else f"in some trials, {cause}", []).append(site)
     return [f"{cause} ({listing(names)})" if len(sites) > 1 else cause for cause, names in by_cause.items()]
 
