@@ -10,6 +10,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
+from fedstudy.evaluation.scoring.pairs_across import AddPairInfluence, CountPairRanges, CountPairs, ListRanks
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence, CountRanges, CountScores
 from fedstudy.evaluation.scoring.scores import Score
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
@@ -87,6 +88,10 @@ TESTING_TASKS: TaskKinds = (
     CountRanges,
     CountScores,
     AddInfluence,
+    ListRanks,
+    CountPairRanges,
+    CountPairs,
+    AddPairInfluence,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

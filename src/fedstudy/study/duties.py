@@ -8,6 +8,7 @@ from typing import Any
 
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
+from fedstudy.evaluation.scoring.pairs_across import AddPairInfluence, CountPairRanges, CountPairs, ListRanks
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
@@ -35,6 +36,7 @@ def _has_gallery(variant: Variant, arm: Arm) -> bool:
     return variant.schema.modality.gallery is not None
 
 
+_OF_PAIRS = CountPairRanges, CountPairs, AddPairInfluence
 # A task that is not named here is a duty wherever the catalogue or a method lists it.
 _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountPatients: lambda variant, arm: _shares(variant, arm) and not arm.dp,
@@ -44,7 +46,8 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
     SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
     FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
-    AddInfluence: lambda variant, arm: variant.redraws,
+    AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
+    **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
@@ -52,7 +55,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     DrawExamples: _has_gallery,
 }
 # These are asked only of real sites, and only where a sum is masked among three or more.
-AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults}
+AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults, *_OF_PAIRS}
 
 
 def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
@@ -61,7 +64,8 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
     A simulation also takes each site's local models, to save and test them.
     """
     masks = variant.privacy.secure_sum and sites >= LEAST_SITES
-    unwanted = set() if real and masks else AMONG_THREE
+    # Only a simulated site gives its rows.
+    unwanted = (set() if real and masks else AMONG_THREE) | ({ListRanks} if real else set())
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
         if real and arm.method.is_pooled:

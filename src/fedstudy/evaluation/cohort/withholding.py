@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedstudy.data.cohort.splits import STEADY, Trial
-from fedstudy.data.records import Part
+from fedstudy.data.records import Part, Records, Rows
 from fedstudy.evaluation.cohort.census import Hiding, shown_tables, stratum_tallies
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import Limits
@@ -45,6 +45,16 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
     if hides_strata(site) or any(0 < count < site.limits.min_rows for count in people):
         return Withheld.RESULTS
     records, strata = site.cohort.records, len(site.schema.outcome.strata)
+    outcome = site.schema.outcome
+
+    def few_at_a_horizon(rows: Rows | Records) -> bool:
+        return outcome.shows_few(rows.labels, rows.values, rows.patients, site.limits.min_count)
+
+    # The totals of numbers and counts are exact, so with only its risks withheld they would give this site's sums.
+    if any(site.limits.small(differing(rows, outcome)) for rows in tested) or (
+        any(people) and few_at_a_horizon(records)
+    ):
+        return Withheld.RESULTS
     by_stratum = np.array([patients_by_group(rows.labels, strata, rows.patients) for rows in tested])
     if covering and any(people):
         whole = len(np.unique(records.patients))
@@ -52,8 +62,8 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
         drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_stratum > 0) & (by_stratum < STEADY)).any())
         if max(people) == whole or (records.parts is None and (drifts or max(people) > _MOST_TESTED * whole)):
             return Withheld.RESULTS
-    groups = np.column_stack([by_stratum, [differing(rows, site.schema.outcome) for rows in tested]])
-    return Withheld.RISKS if any_small(groups, site.limits) else Withheld.NOTHING
+    few = any_small(by_stratum, site.limits) or any(map(few_at_a_horizon, tested))
+    return Withheld.RISKS if few else Withheld.NOTHING
 
 
 class MaskedTotal(Task[Sums]):
