@@ -71,13 +71,14 @@ class SumHazards(Task[Sums]):
         logits = self._logits(site, arm, inputs)
         if self.centres is None:
             return Sums(arrays={"logits": (logits * inputs.present[..., None]).sum(axis=1), "rows": inputs.sizes})
-        assert inputs.values is not None
+        assert inputs.values is not None and inputs.patients is not None
         for at, grid in enumerate(TimeGrid.of(predictor.preprocessing).trials()):
             size = inputs.sizes[at]
             relative = np.exp(np.clip(logits[at, :size] - self.centres[at], -MOST_LOGIT, MOST_LOGIT))
             if arm.rules.min_count > 1:
                 relative = np.maximum(np.rint(relative / _UNIT), 1) * _UNIT
-            sums.append(HazardSums.on(grid, inputs.labels[at, :size], inputs.values[at, :size], relative).arrays())
+            labels, values, patients = inputs.labels[at, :size], inputs.values[at, :size], inputs.patients[at, :size]
+            sums.append(HazardSums.on(grid, labels, values, relative, patients).arrays())
         return Sums(arrays=stack(sums))
 
     def _logits(self, site: Site, arm: Arm, inputs: Inputs) -> Floats:

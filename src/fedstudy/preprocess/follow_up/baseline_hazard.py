@@ -77,10 +77,11 @@ class HazardSums(TypedState):
     of_events: Floats  # those of the rows that have the event
 
     @classmethod
-    def on(cls, grid: TimeGrid, labels: Ints, values: Floats, relative: Floats) -> Self:
+    def on(cls, grid: TimeGrid, labels: Ints, values: Floats, relative: Floats, patients: Ints | None = None) -> Self:
         """Sums one site's rows, whose relative hazards are [row, cause]."""
         sums = np.zeros((3, relative.shape[1], grid.group_ends.shape[1]))
-        for cause, (sets, own) in enumerate(zip(grid.risk_sets(labels, values), relative.T, strict=True)):
+        for cause, sets in enumerate(grid.risk_sets(labels, values, patients)):
+            own = relative[:, cause]
             sums[:, cause, : sets.steps] = sets.of_events(np.ones(len(own))), sets.at_risk(own), sets.of_events(own)
         return cls(*sums)
 
@@ -91,6 +92,25 @@ class HazardSums(TypedState):
         gone = (np.arange(len(group)) - (counts.cumsum() - counts)[group]) / counts[group]
         left = np.maximum(self.at_risk, self.of_events).ravel()[group] - gone * self.of_events.ravel()[group]
         return np.bincount(group, 1 / left, len(counts)).astype(np.float64).reshape(self.events.shape)
+
+
+@dataclass(frozen=True)
+class TimeScale(TypedState):
+    """One trial's time, measured by the Kaplan-Meier risk of each cause. Arrays are [cause, group]."""
+
+    scale_ends: Floats
+    scale_risks: Floats  # just before the group
+
+    @classmethod
+    def from_counts(cls, grids: TimeGrid, sums: HazardSums, rounded: bool) -> Self:
+        """Makes a batch from the null model's sums."""
+        staying = 1 - sums.events / np.maximum(sums.at_risk, 1)
+        risks = 1 - np.concatenate([np.ones_like(staying[..., :1]), staying[..., :-1]], axis=-1).cumprod(axis=-1)
+        return cls(grids.group_ends[:, 1:ENTRIES], roundest(risks, _PRECISION * risks) if rounded else risks)
+
+    def at(self, cause: int, times: Floats) -> Floats:
+        ends = self.scale_ends[cause]
+        return np.asarray(self.scale_risks[cause, ends[: ends.argmax()].searchsorted(times)])
 
 
 def baselines(outcome: SurvivalOutcome, grids: TimeGrid, sums: HazardSums, rounded: bool) -> Baseline:

@@ -30,6 +30,7 @@ class GridSearch(Search):
     """A cell holds the times above its low and up to its high. A line is one trial's kind."""
 
     outcome: SurvivalOutcome
+    apart: bool = False  # whether someone can see one site's part of a sum on the grid
 
     sums: ClassVar = "counts of its events, censorings and entries up to round times"
 
@@ -83,7 +84,7 @@ class GridSearch(Search):
             depths = np.take_along_axis(np.hstack([depths, np.full(cuts.shape, depth)]), order, 1)
             points = np.take_along_axis(points, order, 1)
         groups = [_Line.of(cells, at, depths[at], ticks[at], self.min_count).groups() for at in range(len(ticks))]
-        return fitted | TimeGrid.padded(groups, len(finer)).arrays()
+        return fitted | TimeGrid.padded(groups, len(finer), self.min_count if self.apart else 1).arrays()
 
     def alone(self, trials: Sequence[Rows]) -> TimeGrid:
         """Returns the grids of rows that are all in one place."""

@@ -8,6 +8,8 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
 
+_MANY_CELLS = 50_000  # from here on a sparse product is quicker, for all that it takes to set up
+
 
 @dataclass(frozen=True)
 class RiskSets:
@@ -40,7 +42,36 @@ class RiskSets:
         """Sums amounts [row] over each step's events."""
         return np.bincount(self.event_steps, amounts[self.events], self.steps).astype(np.float64)
 
+    def columns_at_risk(self, amounts: Floats, columns: Floats) -> Floats:
+        """Sums columns [row, column], times the amounts, over each risk set."""
+        changes = _summed(self.steps - self.stop, self.steps + 1, amounts, columns)
+        if self.first.any():
+            changes -= _summed(self.steps - self.first, self.steps + 1, amounts, columns)
+        return changes.cumsum(axis=0, out=changes)[: self.steps][::-1]
+
+    def columns_of_events(self, amounts: Floats, columns: Floats) -> Floats:
+        """Sums columns [row, column], times the amounts, over each step's events."""
+        return _summed(self.event_steps, self.steps, amounts[self.events], columns[self.events])
+
+    def between(self, start: int, stop: int) -> tuple[Ints, "RiskSets"]:
+        """Returns the rows that are at risk in some of these steps, and their risk sets in those steps."""
+        first, last = self.first.clip(start, stop), self.stop.clip(start, stop)
+        rows = np.flatnonzero(first < last)
+        events = self.events[rows] & (self.stop[rows] <= stop)
+        return rows, RiskSets(stop - start, first[rows] - start, last[rows] - start, events)
+
     def while_at_risk(self, by_step: Floats) -> Floats:
         """Sums amounts [step, ...] over the steps in which each row is at risk."""
         running = np.concatenate([np.zeros((1, *by_step.shape[1:])), by_step.cumsum(axis=0)])
         return running[self.stop] - running[self.first] if self.first.any() else running[self.stop]
+
+
+def _summed(groups: Ints, size: int, amounts: Floats, columns: Floats) -> Floats:
+    rows, width = columns.shape
+    if columns.size < _MANY_CELLS:
+        cells = (groups[:, None] * width + np.arange(width)).ravel()
+        sums = np.bincount(cells, (amounts[:, None] * columns).ravel(), size * width)
+        return sums.astype(np.float64, copy=False).reshape(size, width)
+    from scipy.sparse import csc_array
+
+    return np.asarray(csc_array((amounts, groups, np.arange(rows + 1)), shape=(size, rows)) @ columns)

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, FROM_THE_START, TIME
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
@@ -26,32 +26,82 @@ class TimeGrid(TypedState):
     group_starts: Floats  # its times lie after this, or at it if that is 0
     group_middles: Floats
     group_ends: Floats  # its times are up to this, but the last group also holds any later ones
+    # Where someone could work out one site's part of a sum, these are min_count. Otherwise they are 1.
+    least_in_group: Ints  # [kind]: a site gathers its own times further, until each has so many patients
+    least_in_kind: Ints  # [kind]: a site that has fewer such patients in all leaves them out
 
     @classmethod
-    def padded(cls, groups: Sequence[Floats], trials: int) -> Self:
+    def padded(cls, groups: Sequence[Floats], trials: int, least: int = 1) -> Self:
         """Makes a batch from the arrays [(start, middle, end), group] of each trial's kinds in turn."""
         places = np.arange(max(own.shape[1] for own in groups))
         lines = np.stack([own.take(places, axis=1, mode="clip") for own in groups], axis=1)
-        return cls(*lines.reshape(3, trials, -1, len(places)))
+        starts, middles, ends = lines.reshape(3, trials, -1, len(places))
+        return cls(starts, middles, ends, *np.full((2, *ends.shape[:2]), least))
+
+    @property
+    def kinds(self) -> int:
+        return len(self.group_ends)
 
     def groups(self, kind: int) -> Floats:
         """Returns one kind's array [(start, middle, end), group], without the repeats."""
         size = int(self.group_ends[kind].argmax()) + 1
         return np.stack([self.group_starts[kind], self.group_middles[kind], self.group_ends[kind]])[:, :size]
 
-    def moved(self, labels: Ints, values: Floats) -> Floats:
-        """Returns the rows' values, with each time and each late entry moved to the middle of its group."""
-        moved, late = values.copy(), values[:, ENTRY] > FROM_THE_START
-        for kind in range(len(self.group_ends) - 1):
-            moved[labels == kind, TIME] = self._middles(kind, values[labels == kind, TIME])
-        moved[late, ENTRY] = self._middles(ENTRIES, values[late, ENTRY])
+    def moved(self, labels: Ints, values: Floats, patients: Ints | None = None) -> Floats:
+        """Returns one site's values, with each time and late entry moved to the middle of a group.
+
+        A row that is left out has NaN. Without `patients`, each row is one.
+        """
+        moved, patients = np.empty_like(values), np.arange(len(labels)) if patients is None else patients
+        late = values[:, ENTRY] > FROM_THE_START
+        for kind in range(self.kinds - 1):
+            rows = labels == kind
+            moved[rows, TIME] = self._middles(kind, values[rows, TIME], patients[rows])
+        moved[:, ENTRY] = FROM_THE_START
+        if late.any():
+            entries = self._middles(ENTRIES, values[late, ENTRY], patients[late])
+            # A row that would now enter after it ends joins an earlier group, and not a time of its own.
+            earlier = np.append(FROM_THE_START, np.unique(entries))
+            moved[late, ENTRY] = np.minimum(entries, earlier[earlier.searchsorted(moved[late, TIME]) - 1])
+        moved[np.isnan(moved[:, TIME] + moved[:, ENTRY])] = np.nan
         return moved
 
-    def risk_sets(self, labels: Ints, values: Floats) -> list[RiskSets]:
-        """Returns each cause's risk sets, at the middles of its groups."""
-        moved, causes = self.moved(labels, values), range(1, len(self.group_ends) - 1)
-        return [RiskSets.at(self.groups(at)[1], moved[:, TIME], moved[:, ENTRY], labels == at) for at in causes]
+    def risk_sets(self, labels: Ints, values: Floats, patients: Ints | None = None) -> list[RiskSets]:
+        """Returns each cause's risk sets at one site, at the middles of the cause's groups."""
+        return self.risk_sets_of(labels, self.moved(labels, values, patients))
 
-    def _middles(self, kind: int, times: Floats) -> Floats:
+    def risk_sets_of(self, labels: Ints, moved: Floats) -> list[RiskSets]:
+        """Returns each cause's risk sets from values that have been moved."""
+        kept = ~np.isnan(moved[:, TIME])
+        times, entries = np.where(kept, moved.T, FROM_THE_START)[[TIME, ENTRY]]
+        causes = range(1, self.kinds - 1)
+        return [RiskSets.at(self.groups(cause)[1], times, entries, kept & (labels == cause)) for cause in causes]
+
+    def members(self, labels: Ints, moved: Floats, kind: int) -> tuple[Mask, Ints]:
+        """Marks the rows of one kind, and returns the group of each of those."""
+        if kind == self.kinds - 1:
+            rows, column = moved[:, ENTRY] > FROM_THE_START, ENTRY
+        else:
+            rows, column = (labels == kind) & ~np.isnan(moved[:, TIME]), TIME
+        return rows, self.groups(kind)[1].searchsorted(moved[rows, column])
+
+    def _middles(self, kind: int, times: Floats, patients: Ints) -> Floats:
         _, middles, ends = self.groups(kind)
-        return np.asarray(middles[ends[:-1].searchsorted(times)])
+        groups = ends[:-1].searchsorted(times)
+        if self.least_in_kind[kind] > 1 and len(np.unique(patients)) < self.least_in_kind[kind]:
+            return np.full(len(times), np.nan)
+        least = int(self.least_in_group[kind])
+        return np.asarray(middles[_gathered(groups, patients, least) if least > 1 else groups])
+
+
+def _gathered(groups: Ints, patients: Ints, least: int) -> Ints:
+    """Joins neighbouring groups until each run has so many patients, and moves a run's rows to its median group."""
+    order, moved = np.argsort(groups, kind="stable"), groups.copy()
+    runs, seen = [0], set[int]()
+    for stop in (*(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(groups)):
+        seen.update(patients[order[runs[-1] : stop]].tolist())
+        if len(seen) >= least:
+            runs, seen = [*runs, stop], set()
+    for run in np.split(order, runs[1:-1]):
+        moved[run] = groups[run[len(run) // 2]]
+    return moved

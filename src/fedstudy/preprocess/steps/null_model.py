@@ -13,7 +13,7 @@ from fedstudy.federation.limits import Rules
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE, CountOutcome, NumberOutcome
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
-from fedstudy.preprocess.follow_up.baseline_hazard import Baseline, HazardSums, baselines
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline, HazardSums, TimeScale, baselines
 from fedstudy.preprocess.follow_up.grid_search import GridSearch
 from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 from fedstudy.preprocess.step import FromSums, Step, Total
@@ -27,7 +27,7 @@ def null_model_steps(outcome: Outcome, rules: Rules) -> list[Step]:
     if isinstance(outcome, NumberOutcome):
         return [MeanAndSd()]
     if isinstance(outcome, SurvivalOutcome):
-        return [GridSearch(rules.min_count, outcome), NullHazard(rules.min_count, outcome)]
+        return [GridSearch(rules.min_count, outcome, rules.moments_apart), NullHazard(rules.min_count, outcome)]
     return [OverallRate()] if isinstance(outcome, CountOutcome) else []
 
 
@@ -71,7 +71,7 @@ class OverallRate(FromSums):
 
 @dataclass(frozen=True)
 class NullHazard(Step):
-    """Adds the `Baseline` of a model that gives everyone the same hazard: each cause's Nelson-Aalen estimate."""
+    """Adds the `Baseline` of a model that gives everyone one hazard, which is Nelson and Aalen's, and a `TimeScale`."""
 
     min_count: int
     outcome: SurvivalOutcome
@@ -81,8 +81,9 @@ class NullHazard(Step):
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.values is not None
         alike = np.ones((len(rows), self.outcome.outputs))
-        return HazardSums.on(TimeGrid.of(state), rows.labels, rows.values, alike).arrays()
+        return HazardSums.on(TimeGrid.of(state), rows.labels, rows.values, alike, rows.patients).arrays()
 
     def fit(self, fitted: State, total: Total) -> State:
-        sums = HazardSums.of(total(fitted))
-        return fitted | baselines(self.outcome, TimeGrid.of(fitted), sums, rounded=self.min_count > 1).arrays()
+        grids, sums, rounded = TimeGrid.of(fitted), HazardSums.of(total(fitted)), self.min_count > 1
+        scale = TimeScale.from_counts(grids, sums, rounded)
+        return fitted | baselines(self.outcome, grids, sums, rounded).arrays() | scale.arrays()

@@ -1,0 +1,1 @@
+"""The result tables that only a study of survival has."""
