@@ -12,6 +12,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError, Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import POOL, Arm, Fitted, Run
+from fedstudy.models.losses.periods import learnt_baseline
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
@@ -40,6 +41,7 @@ def with_baselines(run: Run, fitted: Fitted) -> Fitted:
         return run.federation.total(dict.fromkeys(run.sites, task))
 
     sent = predictor.for_scoring(arm, run.schema).model_copy(update={"preprocessing": predictor.preprocessing})
+    sent = predictor if arm.dp else sent  # then nothing is sent, and the baseline is among the weights
     return fitted.model_copy(update={"shared": predictor.with_baseline(_fitted(outcome, arm, run.trials, sent, total))})
 
 
@@ -125,9 +127,8 @@ class FitOwnBaseline(Task[Refitted]):
 def _fitted(
     outcome: SurvivalOutcome, arm: Arm, trials: list[Trial], predictor: Predictor, total: Callable[[SumHazards], State]
 ) -> Baseline:
-    null = Baseline.of(predictor.preprocessing)
     if arm.dp:
-        return null
+        return learnt_baseline(predictor.preprocessing, predictor.weights)
     task = SumHazards(arm=arm.name, trials=trials, predictor=predictor)
     first = total(task)
     centres = np.rint(first["logits"] / np.maximum(first["rows"], 1)[:, None])

@@ -38,7 +38,10 @@ def declared_null_model(outcome: Outcome) -> State:
         return {"shift": np.array([(low + high) / 2]), "stretch": np.array([(high - low) / 2 / REACH])}
     if isinstance(outcome, SurvivalOutcome):
         return {"shift": np.zeros(outcome.width)} | Baseline.declared(outcome).arrays()
-    return {"shift": np.zeros(outcome.width)} if isinstance(outcome, CountOutcome) else {}
+    if isinstance(outcome, CountOutcome):
+        # Counts are skewed, so this is the middle of their range on a log scale.
+        return {"shift": np.log(np.maximum(outcome.range or (1, 1), 0.5)).mean(keepdims=True)}
+    return {}
 
 
 @dataclass(frozen=True)
