@@ -5,3 +5,23 @@ from fedstudy.testing import Contract, arms_with
 
 class TestEveryArm(Contract):
     arms = arms_with()
+
+
+class TestSurvival(Contract):
+    outcome = "survival"
+    arms = arms_with(outcome=outcome)
+
+
+class TestNumbers(Contract):
+    outcome = "number"
+    arms = arms_with(outcome=outcome)
+
+
+class TestCounts(Contract):
+    outcome = "count"
+    arms = arms_with(outcome=outcome)
+
+
+class TestOrderedClasses(Contract):
+    outcome = "ordinal"
+    arms = arms_with(outcome=outcome)

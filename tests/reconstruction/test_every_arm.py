@@ -11,6 +11,26 @@ class TestEveryArm(Reconstruction):
     arms = arms_with()
 
 
+class TestSurvival(Reconstruction):
+    outcome = "survival"
+    arms = arms_with(outcome=outcome) | {"shared": {"type": "exact", "model": {"type": "cox", "baseline": "shared"}}}
+
+
+class TestNumbers(Reconstruction):
+    outcome = "number"
+    arms = arms_with(outcome=outcome)
+
+
+class TestCounts(Reconstruction):
+    outcome = "count"
+    arms = arms_with(outcome=outcome)
+
+
+class TestOrderedClasses(Reconstruction):
+    outcome = "ordinal"
+    arms = arms_with(outcome=outcome)
+
+
 class TestEveryArmAcrossProcesses(TestEveryArm):
     @pytest.fixture(scope="class", autouse=True)
     @classmethod

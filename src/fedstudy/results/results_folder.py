@@ -12,6 +12,7 @@ from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.run_record import read_record
+from fedstudy.results.survival.hazards_table import PROPORTIONAL_HAZARDS
 from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
 from fedstudy.results.tables.cohort_table import COHORT
 from fedstudy.results.tables.comparison_tables import CLASSIC_TESTS, COMPARISONS
@@ -37,6 +38,7 @@ TABLES = (
     COEFFICIENTS,
     JOINT_TESTS,
     SPLINE_CURVES,
+    PROPORTIONAL_HAZARDS,
     HISTORY,
     PRIVACY,
     CLASSIC_TESTS,

@@ -40,6 +40,7 @@ from fedstudy.models.naive_bayes import NaiveBayes
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.svm import Svm
 from fedstudy.models.regression.logistic import Logistic
+from fedstudy.models.survival.cox import Cox
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.outcomes.metric import Metric
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
@@ -48,6 +49,7 @@ MODELS: dict[str, type[Model]] = {
     "mlp": Mlp,
     "svm": Svm,
     "logistic": Logistic,
+    "cox": Cox,
     "naive_bayes": NaiveBayes,
     "boosting": Boosting,
     "cnn": Cnn,

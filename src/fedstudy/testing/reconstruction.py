@@ -24,9 +24,10 @@ from fedstudy.testing.sample_study import COLUMNS, NO_RULES, patients, train
 from fedstudy.testing.suite import Suite
 
 UNGUARDED = "min_count = 1\nmin_rows = 1\nrequire_secure_sum = false\n"  # a policy with the disclosure rules off
-_SIZES = {"north": 150, "south": 100, "west": 80}
+_SIZES = {"north": 150, "south": 100, "west": 81}
 _MARK = 7_340_033.0  # one patient's value of a column that is 0 for all the others
 _ASSAYS = np.random.default_rng(0).uniform(4, 8, sum(_SIZES.values()))  # a value of each patient's own
+_OWN_VALUE = {"survival": ["time"], "number": ["outcome"], "count": ["years"]}
 Released = tuple[Eavesdropper, Results]
 
 
@@ -36,6 +37,13 @@ def _shows_mark(found: Floats) -> bool:
         among = _MARK / np.abs(found[np.isfinite(found)])
     among = among[(among > 0.5) & (among < 3 * max(_SIZES.values()))]
     return bool((np.abs(among / among.round() - 1) < 1e-9).any())
+
+
+def _among(found: Floats, values: Floats) -> int:
+    """Counts the values that were found, whole or rounded to single precision."""
+    found, wanted = np.sort(np.append(found, np.inf)), np.array([values, values.astype(np.float32)])
+    nearest = found[np.searchsorted(found, wanted * (1 - 1e-12))]
+    return int((nearest <= wanted * (1 + 1e-12)).any(axis=0).sum())
 
 
 def _known_to(hub: Eavesdropper, name: str) -> Floats:
@@ -62,22 +70,25 @@ class Reconstruction(Suite):
 
     @classmethod
     def _planted(cls, folder: Path, values: Floats, guarded: bool, scale: str | None) -> Eavesdropper:
-        table = patients(_SIZES).assign(marker=values, part="train")
+        table = cls._patients().assign(marker=values, part="train")
         table.loc[3::5, "part"], table.loc[4::5, "part"] = "validation", "test"
         policy = f"plugins = {json.dumps([one.package for one in plugins.installed()])}\n"
-        return cls.overheard(
-            folder,
-            table,
-            policy + ("" if guarded else UNGUARDED),
-            name=folder.name,
+        keys = cls.keys(
             data={"columns": COLUMNS | {"marker": {"type": "number"}}, "split": "part"},
             preprocess={"impute": "mean", "scale": scale},
             model={"hidden": None},
             training={"rounds": 1, "local_epochs": 1},
             methods=cls.arms,
             evaluation={"repeats": 1, "reference": list(cls.arms)[-1]},
-            privacy=None if guarded else NO_RULES,
         )
+        policy, privacy = (policy, None) if guarded else (policy + UNGUARDED, NO_RULES)
+        return cls.overheard(folder, table, policy, name=folder.name, privacy=privacy, **keys)
+
+    @classmethod
+    def _patients(cls) -> pd.DataFrame:
+        """Generates patients whose time, number or exposure has digits that no one else's has."""
+        table = cls.generated(patients(_SIZES))
+        return table.assign(**{name: table[name] + _ASSAYS / 100 for name in _OWN_VALUE.get(cls.outcome, [])})
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -107,9 +118,13 @@ class Reconstruction(Suite):
         replies = numbers([one.body for one in hub.heard if not hasattr(one.task, "arm")])
         assert _shows_mark(replies) != guarded, f"In the replies about the cohort, with guarded = {guarded}."
         assert _shows_mark(numbers_in(hub.results.folder)) != guarded, f"In the results, with guarded = {guarded}."
+        for column in _OWN_VALUE.get(self.outcome, []):
+            # With the guards off, a quartile in Table 1 is some patient's value.
+            found = np.append(numbers([one.body for one in hub.heard]), numbers_in(hub.results.folder))
+            assert bool(_among(found, self._patients()[column].to_numpy())) != guarded, f"The outcome's {column}."
 
     def test_no_patients_own_value_of_an_ordinary_column_leaves(self, unscaled: Eavesdropper, name: str) -> None:
-        found = _known_to(unscaled, name)
-        found = found[(found > 4) & (found < 8), None]
-        same = (np.abs(found - _ASSAYS) < 1e-11) | (np.abs(found - _ASSAYS.astype(np.float32)) < 1e-11)
-        assert not same.any(), f"{name} gave away the values of {same.any(axis=0).sum()} patients."
+        shown = _among(
+            _known_to(unscaled, name), np.append(_ASSAYS, self._patients()[_OWN_VALUE.get(self.outcome, [])])
+        )
+        assert not shown, f"{name} gave away {shown} values of patients."
