@@ -140,7 +140,8 @@ class Summarise(_PipelineTask):
             ordered = site.remember("ordered", key, lambda: [step.ordered(*trial) for trial in screened()])
             return Sums(arrays=stack([step.counted(*trial) for trial in zip(states, ordered, strict=True)]))
         site.remember("ordered", None, list)
-        return Sums(arrays=stack([step.summarise(*trial) for trial in screened()]))
+        each = zip(self.trials, screened(), strict=True)
+        return Sums(arrays=stack([step.at(site, trial).summarise(*own) for trial, own in each]))
 
 
 class CountClasses(_PipelineTask):

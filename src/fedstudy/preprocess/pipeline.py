@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -14,11 +14,15 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.balance import Balance
 from fedstudy.preprocess.fitted import Balancing, Scaling, ScreenedColumns, StrataCounts, prior_shift
+from fedstudy.preprocess.imputation.chained_equations import SETS, ChainedEquations
+from fedstudy.preprocess.imputation.completed_sets import CompletedSets, Draws
+from fedstudy.preprocess.imputation.filling import Filling
+from fedstudy.preprocess.imputation.predictor_layout import PredictorLayout
 from fedstudy.preprocess.inputs import Inputs, padded_values
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.row_filter import RowFilter
 from fedstudy.preprocess.screening import Screening, without_rare_strata
-from fedstudy.preprocess.step import Step
+from fedstudy.preprocess.step import PATIENTS_A_PARAMETER, Step
 from fedstudy.preprocess.steps import declared
 from fedstudy.preprocess.steps.correlated import KEPT, Correlated
 from fedstudy.preprocess.steps.encode import Count, TargetCodes, encoded, fill_of, one_hot, widths
@@ -28,10 +32,10 @@ from fedstudy.preprocess.steps.scale import Moment, centre_and_factor, unbounded
 from fedstudy.problems import listing
 from fedstudy.settings import Settings
 
-PATIENTS_A_PARAMETER = 3
 # The first are dropped once the steps are fitted. Only the second go into a saved model.
 _STATISTICS = {"recorded", "middle", "bounds", "moment_1", "moment_2", "few_gaps"}
 _SAVED = {"merged", "fill", "codes", "centre", "factor", "typical", "box", "stretch"}
+_SAVED |= {one.name for one in fields(Filling)}
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,22 @@ class Pipeline:
         return self.least_patients if self.rules.moments_apart else self.rules.min_rows
 
     def steps(self) -> list[Step]:
-        """Returns the steps that decide the inputs, then those of the null model, and then the model's own."""
+        """Returns the steps that decide the inputs, the null model's, the model's own, and then any imputation."""
         if self.private:
             return []
-        return self.input_steps() + null_model_steps(self.schema.outcome, self.rules) + self.model_steps(self)
+        return self.input_steps() + null_model_steps(self.schema.outcome, self.rules) + self._last_steps()
+
+    def _last_steps(self) -> list[Step]:
+        """Returns the steps that may change which training rows are learnt from, and how."""
+        return [] if self.private else [*self.model_steps(self), *filter(None, [self.imputation])]
+
+    @property
+    def imputation(self) -> ChainedEquations | None:
+        if not (self.settings.imputes_by_models and self.schema.predictors):
+            return None
+        crossed = tuple(pair for step in self.model_steps(self) for pair in step.crossed())
+        rules = self.rules if self.screening else Rules()
+        return ChainedEquations(PredictorLayout(self.schema, crossed), self.settings.imputations, rules)
 
     def input_steps(self) -> list[Step]:
         schema, settings, least = self.schema, self.settings, self.rules.min_count
@@ -96,7 +112,7 @@ class Pipeline:
         steps: list[Step] = [Count(schema, settings)]
         if settings.drop_correlated:
             steps.append(Correlated(schema, settings.drop_correlated))
-        if settings.impute == "median" and schema.numbers:
+        if settings.finds_medians and schema.numbers:
             steps.append(Medians(least, schema.numbers))
         if settings.encode == "target" and schema.categories:
             steps.append(TargetCodes(schema, settings))
@@ -131,6 +147,8 @@ class Pipeline:
             totals = np.bincount(self.owners, coarse)[self.owners]
             typical = np.where(one_hot(schema, settings), coarse / np.where(totals > 0, totals, 1), typical)
         rest = {name: array for name, array in state.items() if name not in _STATISTICS}
+        if self.imputation:
+            rest["has_gaps"] = (state["recorded"] > 0) & (state["recorded"] < StrataCounts.of(state).strata.sum())
         return rest | Scaling(fill_of(schema, settings, state), centre, factor, typical).arrays()
 
     def saved(self, fitted: State) -> State:
@@ -141,8 +159,9 @@ class Pipeline:
 
     def apply(self, state: State, features: Floats, groups: Ints | None = None) -> Floats:
         """Returns inputs [row, input]. Give the cross-fitting `groups` only for the rows that `state` was fitted on."""
-        scaling = Scaling.of(state)
-        inputs = (encoded(self.schema, self.settings, state, features, groups) - scaling.centre) * scaling.factor
+        scaling, filling = Scaling.of(state), Filling.find(state)
+        coded = filling.encoded if filling else encoded
+        inputs = (coded(self.schema, self.settings, state, features, groups) - scaling.centre) * scaling.factor
         # A gap would survive a factor of 0.
         inputs[:, scaling.factor == 0] = 0
         return inputs
@@ -171,13 +190,42 @@ class Pipeline:
         if self.balance:
             each = zip(row_filter.balanced(trials), rows, Balancing.of(fitted).balanced, strict=True)
             rows = (balanced if possible else curated for (balanced, _), curated, possible in each)
-        steps = [] if self.private else self.model_steps(self)
+        steps = self._last_steps()
         for at, own in enumerate(rows):
             state = pick(fitted, at)
             own = without_rare_strata(self.schema.outcome, state, own)
             for step in steps:
                 own = step.admitted(state, own)
             yield own
+
+    def completed(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[CompletedSets]:
+        """Yields each trial's training rows as a regression is fitted on them, once for each imputation.
+
+        The outcome has gone into the imputed values, so these rows must never be scored.
+        """
+        rows, step = self.training_rows(site, fitted, trials), self.imputation
+        if not (step and SETS in fitted):
+            yield from map(CompletedSets, rows)
+            return
+        # Every pass of a fit asks again, for the trials that are not done.
+        known: dict[tuple[Trial, bytes], Draws] = site.remember("draws", (step, self.settings, self.balance), dict)
+        states = [pick(fitted, at) for at in range(len(trials))]
+        keys = [(trial, digest(state)) for trial, state in zip(trials, states, strict=True)]
+        for key in known.keys() - set(keys):
+            del known[key]
+        for key, state, own in zip(keys, states, rows, strict=True):
+            if key not in known:
+                known[key] = step.at(site, key[0]).draws(
+                    state, self.screening.rows(state, own) if self.screening else own
+                )
+            yield CompletedSets(own, int(state[SETS]), known[key])
+
+    def remarks(self, fitted: State, pooled: bool) -> Iterator[str]:
+        """Yields what a reader must be told of the last steps. A model is `pooled` over the completed sets, or not."""
+        for step in self._last_steps():
+            yield from step.remarks(fitted)
+        if pooled and (imputation := self.imputation):
+            yield from imputation.set_remarks(fitted)
 
     def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
         """Returns every row of one part as inputs to score."""

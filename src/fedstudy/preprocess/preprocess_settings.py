@@ -22,6 +22,8 @@ _GAPS = {
     "level there.",
     "declared": "Missing values were filled from the columns’ declared ranges and levels, with no look at the data.",
     "none": "Missing values were not imputed.",
+    "multiple": "Missing values were imputed by chained equations, fitted on the training rows. In every row that was "
+    "scored, a gap was filled with its expected value given the row’s other predictors, and never from its outcome.",
 }
 _ENCODING = {
     "onehot": "Categories were one-hot encoded",
@@ -46,7 +48,8 @@ _DETECTORS = {"iqr": "the interquartile range", "zscore": "z-scores", "density":
 class Preprocess(Settings):
     """The keys from `size` on are for images. A study of images always sets `normalise`, and no other study does."""
 
-    impute: Literal["median", "mean", "declared", "none"] = "median"
+    impute: Literal["median", "mean", "declared", "none", "multiple"] = "median"
+    imputations: Annotated[int, Field(ge=2, le=200)] = 20
     encode: Literal["onehot", "target", "ordinal"] = "onehot"
     scale: Literal["standard", "minmax", "declared", "none"] = "standard"
     smoothing: Annotated[float, Field(gt=0)] = 10.0  # rows' worth of the prior in each level's target code
@@ -99,9 +102,19 @@ class Preprocess(Settings):
         """Whether no input rests on a statistic of the rows."""
         return self.impute == self.scale == "declared" and self.encode != "target" and not self.drop_correlated
 
+    @property
+    def imputes_by_models(self) -> bool:
+        return self.impute == "multiple"
+
+    @property
+    def finds_medians(self) -> bool:
+        """Multiple imputation falls back on them, and so equals the default wherever it has nothing to do."""
+        return self.impute in ("median", "multiple")
+
     def idle_keys(self) -> set[str]:
         """Returns the keys that have no effect beside the others, which a table of settings leaves out."""
-        return set() if self.encode == "target" else {"smoothing"}
+        idle = {"smoothing": self.encode != "target", "imputations": not self.imputes_by_models}
+        return {key for key, is_idle in idle.items() if is_idle}
 
     def describe_gaps(self) -> str:
         """Returns the sentence on missing values for a paper's methods. Images have none."""

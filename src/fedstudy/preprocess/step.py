@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from fedstudy.arrays import State, pick, stack
+from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
+from fedstudy.federation.site import Site
+
+PATIENTS_A_PARAMETER = 3  # the fewest behind sums of products that leave
 
 # Sends the state of a batch of trials to the sites, and returns the total of their `Step.summarise`.
 Total = Callable[[State], State]
@@ -22,6 +26,14 @@ class Step(ABC):
     @abstractmethod
     def fit(self, fitted: State, total: Total) -> State:
         """Returns a batch's state with this step's arrays added. It may ask for any number of totals."""
+
+    def at(self, site: Site, trial: Trial) -> "Step":
+        """Returns the step that summarises one trial at a site. One that draws takes the site's seed here."""
+        return self
+
+    def crossed(self) -> list[tuple[int, int]]:
+        """Returns the pairs of columns whose products the model has, if this is a model's own step."""
+        return []
 
     def admitted(self, state: State, rows: Rows) -> Rows:
         """Returns those of a site's training rows that the model may learn from, if this is a model's own step."""

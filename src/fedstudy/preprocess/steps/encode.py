@@ -59,7 +59,7 @@ class Count(ColumnStep):
         for at, column in enumerate(self.schema.columns.values()):
             if column.type == "category":
                 levels = sums[f"levels_{at}"]
-                by_median = column.ordered and self.settings.impute == "median"
+                by_median = column.ordered and self.settings.finds_medians
                 fill[at] = np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
         return state | {"strata": sums["strata"], "recorded": recorded, "fill": fill}
 

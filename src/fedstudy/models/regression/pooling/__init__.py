@@ -1,0 +1,1 @@
+"""Pools a regression's fits on the completed sets of a multiple imputation."""

@@ -1,0 +1,105 @@
+"""One site's training rows as the imputation works on them. The pool has its sites' blocks, so it draws as they do."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.data.records import Rows
+from fedstudy.preprocess.imputation.outcome_predictors import amounts
+from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
+
+# Gives the secret random numbers of the site in a place, for a purpose.
+Streams = Callable[..., np.random.Generator]
+
+# A larger site is dealt into blocks, since every chain holds its own matrix of them.
+_NUMBERS_AT_ONCE, _FEWEST_ROWS = 4_000_000, 1_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some whole patients of one site."""
+
+    features: Floats  # [row, column], with NaN where a value is to be imputed
+    matrix: Floats  # [row, predictor], with zeros there
+    ids: Ints  # [row]: its patient, rising
+    places: Ints  # [row]: its place among all the rows
+    rng: Callable[..., np.random.Generator]  # gives secret random numbers for a purpose
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Mask) -> "Block":
+        return Block(self.features[rows], self.matrix[rows], self.ids[rows], self.places[rows], self.rng)
+
+    @cached_property
+    def firsts(self) -> Ints:
+        """Each patient's first row."""
+        return np.flatnonzero(np.diff(self.ids, prepend=-1))
+
+    @cached_property
+    def patients(self) -> Ints:
+        """Each row's patient, counted from 0."""
+        return np.cumsum(np.diff(self.ids, prepend=-1) > 0) - 1
+
+    @property
+    def repeats(self) -> bool:
+        """Whether some patient has several rows."""
+        return len(self.firsts) < len(self)
+
+    @cached_property
+    def gaps(self) -> Mask:
+        return np.isnan(self.features)
+
+    def by_patient(self, values: Floats | Mask, axis: int = 0) -> Floats:
+        """Adds up each patient's rows."""
+        values = np.asarray(values, dtype=np.float64)
+        return np.add.reduceat(values, self.firsts, axis=axis) if self.repeats else values
+
+    def count(self, marks: Mask) -> Floats:
+        """Counts the patients who have a marked row, in each column of `marks`."""
+        return np.asarray((self.by_patient(marks) > 0).sum(axis=0), dtype=np.float64)
+
+    def known_of_patient(self, at: int) -> Floats:
+        """Returns for each row a value of the column that is recorded in any row of its patient, or NaN."""
+        values = self.features[:, at]
+        return np.asarray(np.fmax.reduceat(values, self.firsts)[self.patients]) if self.repeats else values
+
+
+def blocks(layout: PredictorLayout, state: State, rows: Rows, streams: Streams, chains: int) -> Iterator[Block]:
+    """Yields the blocks of one trial's rows. With no rows there is one that is empty, whose sums are zeros.
+
+    Before the plan is made, numbers and the outcome's amounts are in their own units.
+    """
+    schema, plan = layout.schema, ImputationPlan.find(state)
+    units = Units.find(state) or Units(state["fill"], np.ones(len(layout.columns)))
+    for place in np.unique(rows.sites).tolist() or [None]:
+        places = np.flatnonzero(rows.sites == place)
+        own = rows.take(places)
+        outcome = amounts(schema.outcome, state, own)
+        if plan:
+            outcome = (outcome - plan.amount_means) / np.where(plan.amount_units > 0, plan.amount_units, np.inf)
+        matrix, key = layout.matrix(units.inputs(schema, own.features), own.labels, outcome), _digest(state, own)
+        whole = Block(own.features, matrix, own.patients, places, streams)
+        count = 1 + len(own) // max(_NUMBERS_AT_ONCE // (chains * layout.width), 2 * _FEWEST_ROWS)
+        for at in range(count):
+            part = whole.take(whole.patients % count == at)
+            yield Block(part.features, part.matrix, part.ids, part.places, _bound(streams, place, key, at))
+
+
+def _bound(streams: Streams, *first: object) -> Callable[..., np.random.Generator]:
+    return lambda *purpose: streams(*first, *purpose)
+
+
+def _digest(state: State, rows: Rows) -> str:
+    """Returns a key that changes with the rows here, and with the counts at all sites together.
+
+    So no site's draws and weights cancel when one run's total is taken from another's.
+    """
+    digest = hashlib.sha256()
+    for array in (rows.features, rows.labels, np.zeros(0) if rows.values is None else rows.values, state["strata"]):
+        digest.update(np.nan_to_num(array.astype(np.float64), nan=np.pi).tobytes())
+    return digest.hexdigest()
