@@ -85,7 +85,7 @@ TABLES = Modality(
     kind="table",
     title="tables",
     explanations=("importance", "shap"),
-    preprocess_keys=("impute", "encode", "scale", "smoothing", "outliers", "drop_correlated"),
+    preprocess_keys=("impute", "imputations", "encode", "scale", "smoothing", "outliers", "drop_correlated"),
     unused_keys=("patient_pattern", "skip_unreadable", "histogram_shift"),
 )
 PICTURES = _imaging(

@@ -218,8 +218,8 @@ def _fit_without(run: Run, everyone: Fitted) -> Fitted:
 def _remarks(run: Run, fits: list[Fitted], saved: Mapping[str, Predictor]) -> Iterator[str]:
     shared = [fitted.shared for fitted in fits if fitted.shared]
     yield from (remark for predictor in shared for remark in run.arm.model.remarks(predictor.weights))
-    for step in run.arm.model.steps(run.pipeline):
-        yield from (remark for one in (*shared, *saved.values()) for remark in step.remarks(one.preprocessing))
+    for one in () if run.arm.method.fixed_model else (*shared, *saved.values()):
+        yield from run.pipeline.remarks(one.preprocessing, pooled=run.arm.model.gives_coefficients)
     dropped = {pair for one in (*shared, *saved.values()) for pair in run.pipeline.dropped(one.preprocessing).items()}
     if dropped:
         pairs = [f"{column} (near {other})" for column, other in sorted(dropped)]
