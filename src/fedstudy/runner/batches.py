@@ -29,5 +29,8 @@ def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
     each = rows * (16 * width + 16 * units + 64) + 128 * parameters + 64 * FINE * strata
     each += 8 * rows * schema.outcome.outputs * loss_kind(schema.outcome).periods  # targets, at a site and in the pool
     each += 32 * parameters * len(summary.training) * arm.method.has_votes
+    if arm.preprocess.imputes_by_models:
+        # Each completed set has its own fit and values, and each column's imputation model sends a Hessian.
+        each += arm.preprocess.imputations * (128 * parameters + 4 * rows * len(schema.columns)) + 64 * width**3
     count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
