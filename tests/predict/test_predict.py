@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from studies import COLUMNS, arm, fedstudy, patients, train, write_study
+from studies import COLUMNS, arm, fedstudy, outcome_of, patients, train, write_study
 
 from fedstudy import StudyError, load_model
 from fedstudy.predict.explanation import explanations
@@ -108,7 +108,7 @@ def test_explain_gives_no_risk_where_predict_gives_none(models, tmp_path, name):
     np.testing.assert_allclose(each["risk"], models[name].predictions(rows, None).table["p_yes"])
     np.testing.assert_allclose(expit(each["baseline"] + each["contribution"]), each["risk"], rtol=1e-5)
     assert table["contribution"].isna().tolist() == [True] * 6 + [False] * 12
-    write_explanations(table, "New", tmp_path / "page.html")
+    write_explanations(table, outcome_of(), "New", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "This record gets no risk. dose is outside 0 to 50 mg." in page and page.count("The risk of") == 2
     assert ("Filled in: ward = a." in page) == (name == "exact")

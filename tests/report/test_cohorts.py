@@ -10,8 +10,8 @@ from report.reading import cells, figures, headline, hospital, labels, overall, 
 from studies import one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.report.classification.curve_sections import case_share
 from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
+from fedstudy.report.sections.predictions.curve_sections import case_share
 from fedstudy.report.view import views_of
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import read_record

@@ -20,7 +20,7 @@ from fedstudy.problems import StudyError, counted
 from fedstudy.version import VERSION
 
 app = typer.Typer(
-    help="Runs a multi-hospital classification study from one TOML file. Start with `fedstudy demo`.",
+    help="Runs a multi-hospital study from one TOML file. Start with `fedstudy demo`.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -72,6 +72,17 @@ def init(
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="The column to predict. Class folders need none.")
     ] = None,
+    outcome: Annotated[
+        Literal["class", "survival", "number", "count", "ordinal"] | None,
+        Option(help="The kind of outcome, if it is not the one that is recognised."),
+    ] = None,
+    time: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="The follow-up of a status. Give it twice for the dates of its start and end."),
+    ] = None,
+    exposure: Annotated[
+        str | None, Option(metavar="COLUMN", help="How long or how much each count was observed.")
+    ] = None,
     site_column: Annotated[str | None, Option(metavar="COLUMN", help="The column of hospitals.")] = None,
     patient: Annotated[str | None, Option(metavar="COLUMN", help="The column of patients' ids.")] = None,
     patient_pattern: Annotated[
@@ -83,9 +94,11 @@ def init(
     out: Annotated[Path, Option(metavar="FILE", help="The study file to write.")] = Path("study.toml"),
 ) -> None:
     """Draft a study file from your data."""
+    from fedstudy.draft.init.outcome_guess import Asked
     from fedstudy.draft.init.table_study import draft_study
 
-    draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern, dictionary)
+    asked = Asked(outcome, tuple(time or ()), exposure)
+    draft = draft_study(data, label, out, site_column, patient, encoding, sheet, patient_pattern, dictionary, asked)
     _write_draft(out, draft.text, draft.remarks)
     # The Windows command prompt takes single quotes for part of the name.
     quoted = subprocess.list2cmdline([out]) if os.name == "nt" else shlex.quote(str(out))
@@ -155,6 +168,10 @@ def predict(
     data: Annotated[Path, Argument(metavar="DATA", help="A table, or a folder, manifest or file of images.")],
     out: Annotated[Path, Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
     source: SourceFile = None,
+    time: Annotated[
+        list[float] | None,
+        Option(metavar="TIME", help="For survival, give risks by this time, in the study's unit. It can be repeated."),
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Score new rows or images with a saved model."""
@@ -162,13 +179,15 @@ def predict(
     from fedstudy.predict.saved_model import load_model
 
     with using_device(device):
-        predictions = load_model(model).predictions(data, source)
+        saved = load_model(model)
+        predictions = saved.predictions(data, source, time or ())
     predictions.write(out)
     for notice in predictions.notices:
         typer.echo(notice, err=True)
     typer.echo(f"Wrote {counted(len(predictions.table) - predictions.refused, 'prediction')} to {out}.")
     if predictions.refused:
-        typer.echo(f"It has {counted(predictions.refused, 'more row')} with no risk. The column `reason` says why.")
+        rows = counted(predictions.refused, "more row")
+        typer.echo(f"It has {rows} with no {saved.noun}. The column `reason` says why.")
 
 
 @app.command()
@@ -180,7 +199,7 @@ def explain(
     source: SourceFile = None,
     device: Device = "auto",
 ) -> None:
-    """Show why a saved model gives each record its risk."""
+    """Show why a saved model gives each record its prediction."""
     from fedstudy.models.imaging.device import using_device
     from fedstudy.predict.explanation import PAGE, TABLE, chosen_method, explain_images, explanations, write_beside
     from fedstudy.predict.saved_model import load_model
@@ -190,7 +209,7 @@ def explain(
     saved, title = load_model(model), f"{data.absolute().name}, explained by {model.absolute().name}"
     if (chosen := chosen_method(saved, method)) == "shap":
         found = explanations(saved, data, source)
-        write_explanations(found.table, title, write_beside(found, out))
+        write_explanations(found.table, saved.outcome, title, write_beside(found, out))
         what, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
     else:
         with using_device(device):

@@ -9,8 +9,12 @@ from rich.table import Table
 from fedstudy.api import Checked
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
+from fedstudy.data.schema import Schema
+from fedstudy.evaluation.cohort.census import ColumnSummary
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
+from fedstudy.report.scale import scales_of
+from fedstudy.report.words import measured
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import read_record
@@ -18,6 +22,7 @@ from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
+from fedstudy.study.stored_variant import stored_variant
 from fedstudy.study.study import MEAN
 
 _UNFOLDED = 400  # the width for a log, in which no name should be folded
@@ -78,18 +83,29 @@ def _show_withheld(console: Console, real: SiteSummary) -> None:
 
 def _cohorts(summary: SiteSummary) -> Table:
     schema = summary.variant.schema
-    headings = "Patients", "Records", "Excluded", " / ".join(schema.outcome.strata), *["Gaps"] * bool(schema.columns)
+    headings = "Patients", "Records", "Excluded", *_outcome_headings(schema), *["Gaps"] * bool(schema.columns)
     table = _table("Site", *headings, *(part.name.title() for part in Part))
     for name, site in summary.sites.items():
         gaps = as_numbers([column.missing for column in site.columns.values()])
         table.add_row(
             name,
             *map(shown, (site.people, site.size, as_numbers(list(site.excluded.values())).sum())),
-            " / ".join(map(shown, site.records)),
+            *[" / ".join(map(shown, site.records))] * bool(schema.named_strata),
+            *(_median(site.columns[column]) for column in schema.value_names),
             *([f"{gaps.mean() / max(site.size, 1):.1%}"] if schema.columns else []),
             *map(shown, site.sizes.mean(axis=0)),
         )
     return table
+
+
+def _outcome_headings(schema: Schema) -> list[str]:
+    """Names the counts of each class or status, and the medians of a time, number or count."""
+    strata = [" / ".join(schema.named_strata)] if schema.named_strata else []
+    return [*strata, *(f"Median {name}" for name in schema.value_names)]
+
+
+def _median(column: ColumnSummary) -> str:
+    return measured(column.figures["median"]) if "median" in column.figures else ""
 
 
 def _show_curation(console: Console, summary: SiteSummary) -> None:
@@ -127,10 +143,15 @@ def show_results(results: Results) -> None:
         shows = any(site.counted and site.test_set != "none" for site in variant.sites.values())
         verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
         corner = name if len(record.variants) > 1 else "Arm"
-        table = _table(corner, f"{metric}, overall", "95% interval", f"Against {reference}")
+        outcome = stored_variant(name, record.study["variants"][name]).schema.outcome
+        scale = scales_of(outcome, results.summary[results.summary["variant"] == name])[metric]
+        table = _table(corner, f"{metric}{scale.bracketed}, overall", "95% interval", f"Against {reference}")
+        style = f".{scale.places}f"
         for arm, mean, low, high in means[["method", "mean", "low", "high"]].to_numpy():
-            interval = "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
+            interval = "" if math.isnan(low) else f"{low:{style}} to {high:{style}}"
             gap = "unavailable" if arm in unavailable else "undefined" if shows else "withheld"
-            table.add_row(arm, gap if math.isnan(mean) else f"{mean:.3f}", interval, verdicts.get(arm, ""))
+            table.add_row(arm, gap if math.isnan(mean) else f"{mean:{style}}", interval, verdicts.get(arm, ""))
         console.print(table)
+        if outcome.metrics[metric].direction < 0:
+            console.out(f"A lower {outcome.metrics[metric].title} is better.")
     console.out(f"Report: {results.folder / 'report.html'}")

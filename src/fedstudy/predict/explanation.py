@@ -1,4 +1,4 @@
-"""`fedstudy explain`: why a saved model gives each row its risk, or what it saw in each picture or scan."""
+"""`fedstudy explain`: why a saved model gives each row its prediction, or what it saw in each picture or scan."""
 
 import re
 import shutil
@@ -9,8 +9,9 @@ import pandas as pd
 
 from fedstudy.evaluation.evaluation_settings import LIME_SAMPLES
 from fedstudy.explain.pictures.gallery import INDEX, Gallery, Index
-from fedstudy.explain.shapley import contrasts, shap_values
+from fedstudy.explain.shapley import shap_values
 from fedstudy.files import writable
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.predict.saved_model import Predictions, SavedModel
 from fedstudy.predict.triage import as_text
 from fedstudy.problems import Problem, StudyError, listing
@@ -41,21 +42,24 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
         raise StudyError(Problem(str(data), cause, "Give a file with the records of interest."))
     predictions = saved.predictions_of(reading, source)
     scored = (predictions.table["reason"] == "").to_numpy()
-    each = predictions.table[["id", "predicted"]].assign(risk=np.nan, baseline=np.nan)
+    each = predictions.table.drop(columns=["filled", "reason"])
+    each = each[["id", "predicted"]].assign(**{"class": ""}).assign(risk=np.nan) if saved.classes else each
+    each = each.assign(baseline=np.nan)
     each.insert(1, "row", np.arange(1, records + 1))
-    each.insert(3, "class", "")
     contributions = np.full(parsed.features.shape, np.nan)
     if scored.any():
-        outcome = saved.pipeline.schema.outcome
-        binary = outcome.has_threshold
-        about = np.array([1 if binary else outcome.strata.index(called) for called in each["predicted"][scored]])
-        logits, rows = saved.logits(parsed.features[scored]), np.arange(len(about))
-        inputs = saved.inputs(parsed.features[scored])
+        logits, inputs = saved.logits(parsed.features[scored]), saved.inputs(parsed.features[scored])
+        contrasts, rows = saved.outcome.contrasts(logits), np.arange(len(logits))
+        # Where each class has a contrast, the predicted one's is explained. A single one is about the last class.
+        about = np.full(len(rows), -1)
+        if contrasts.shape[1] > 1:
+            about = np.array([saved.classes.index(called) for called in each["predicted"][scored]])
         values = shap_values(saved.model, saved.pipeline, saved.predictor, inputs, None, generator(0, "explain"))
-        contributions[scored] = values[rows, :, about - binary]
-        each.loc[scored, "class"] = np.array(outcome.strata)[about]
-        each.loc[scored, "risk"] = outcome.risks(logits)[rows, about]
-        each.loc[scored, "baseline"] = contrasts(logits)[rows, about - binary] - contributions[scored].sum(axis=1)
+        contributions[scored] = values[rows, :, about]
+        each.loc[scored, "baseline"] = contrasts[rows, about] - contributions[scored].sum(axis=1)
+        if isinstance(saved.outcome, ClassOutcome):
+            each.loc[scored, "class"] = np.array(saved.classes)[about]
+            each.loc[scored, "risk"] = saved.outcome.risks(logits)[rows, about]
     table = each.loc[each.index.repeat(len(columns))].assign(
         feature=list(columns) * records,
         value=[text for row in parsed.features for text in map(as_text, columns.values(), row)],
@@ -64,6 +68,11 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
         reason=predictions.table["reason"].to_numpy().repeat(len(columns)),
     )
     return Predictions(table.reset_index(drop=True), predictions.notices)
+
+
+def _of_called_class(predictions: pd.DataFrame) -> pd.DataFrame:
+    sure = [predictions[f"p_{called}"][row] for row, called in enumerate(predictions["predicted"])]
+    return predictions[["id", "predicted"]].assign(probability=sure)
 
 
 def write_beside(found: Predictions, folder: Path) -> Path:
@@ -97,15 +106,16 @@ def explain_images(
             cause = "This would be replaced, and it holds images that are to be explained."
             raise StudyError(Problem(str(gallery.folder), cause, _ELSEWHERE))
         predictions, notices = (scored := saved.predictions_of(reading, source)).table, scored.notices
-        columns = ["id", "predicted", "probability", "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
+        told = _of_called_class(predictions) if saved.classes else predictions
+        columns = [*told, "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
         Predictions(pd.DataFrame(columns=columns), []).write(out / TABLE)
         with writable(out):
             shutil.rmtree(gallery.folder, ignore_errors=True)
             gallery.close()
         explainer, display, rows = Explainer(saved.model, saved.predictor, pixels, None), display_of(pixels), []
-        for row, (name, called) in enumerate(zip(predictions["id"], predictions["predicted"], strict=True)):
-            sure, label = predictions[f"p_{called}"][row], f"{row + 1}. {name}"
-            said, stratum = f"called {called} ({sure:.0%})", saved.pipeline.schema.outcome.strata.index(called)
+        for row, (name, first, *rest) in enumerate(told.itertuples(index=False)):
+            label, stratum = f"{row + 1}. {name}", saved.classes.index(first) if saved.classes else None
+            said = f"called {first} ({rest[0]:.0%})" if saved.classes else f"{columns[1].replace('_', ' ')} {first:.4g}"
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", "", label, "Image", said)
             (found,) = explainer.explain(row, stratum, [method], LIME_SAMPLES, at_peak=True)
@@ -113,7 +123,7 @@ def explain_images(
                 path = gallery.add(picture, "explanations", "", label, title, "" if display.beside_plain else said)
             numbers = path.with_suffix(display.suffix)
             peak = display.save(row, found.evidence, numbers)
-            rows.append((name, called, sure, method, f"{FOLDER}/{path.name}", f"{FOLDER}/{numbers.name}", *peak))
+            rows.append((name, first, *rest, method, f"{FOLDER}/{path.name}", f"{FOLDER}/{numbers.name}", *peak))
     gallery.close()
     Predictions(pd.DataFrame(rows, columns=columns), []).write(out / TABLE)
     return gallery, notices

@@ -22,6 +22,8 @@ from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor, Threshold
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_upgrades import OldOrigin, class_counts, scrubbed, upgraded, upgraded_settings
@@ -47,6 +49,7 @@ class Card(BaseModel):
     method: str
     trained_on: Literal["every row", "the first trial's training rows"]
     data: Schema
+    horizons: list[float] = []  # the times by which a model of survival gives risks, unless it is asked for others
     preprocess: Preprocess
     model: dict[str, Any]
     plugin: Plugin | None = None  # where the model comes from, unless it is built in
@@ -56,6 +59,10 @@ class Card(BaseModel):
     masks: bool = False  # whether it was trained on scans that were cut to their masks
     spans: Spans = {}  # roughly where most training rows' numbers lay, for a model that scales nothing
     digests: Digests = {}  # those of the files beside it. 0.1.0 wrote none
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.data.with_horizons(self.horizons).outcome
 
     @property
     def pipeline(self) -> Pipeline:
@@ -77,17 +84,21 @@ def save_model(
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     bars, outcome = predictor.bars(arm.threshold), variant.schema.outcome
     columns = variant.schema.columns.items()
+    risk = None
+    if isinstance(outcome, ClassOutcome) and outcome.has_threshold:
+        risk = round(float(outcome.threshold(bars)[0]), 12)
     card = Card(
         method=arm.name,
         trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
         data=variant.schema,
+        horizons=list(outcome.measured_at),
         preprocess=arm.preprocess,
         model=arm.model.model_dump(mode="json"),
         plugin=plugin_of(arm.model),
         masks=masks,
         spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
         threshold=arm.threshold,
-        threshold_risk=round(float(outcome.threshold(bars)[0]), 12) if outcome.has_threshold else None,
+        threshold_risk=risk,
         converted=[name for name, column in columns if any(_converts(source, name, column) for source in sources)],
     )
     write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))

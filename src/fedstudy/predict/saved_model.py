@@ -1,11 +1,10 @@
-"""A saved model in use: risks for new rows and images."""
+"""A saved model in use: predictions for new rows and images."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,9 @@ from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
+from fedstudy.outcomes.amounts.amount_outcomes import EXPOSURE
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.predict.forecast import Forecast
 from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage
@@ -44,8 +46,8 @@ class Predictions:
 
     @property
     def refused(self) -> int:
-        """The number of rows that have no risk."""
-        return int((self.table["predicted"] == "").sum())
+        """The number of rows that have no prediction. An image is never refused."""
+        return int((self.table["reason"] != "").sum()) if "reason" in self.table else 0
 
     def write(self, path: Path) -> None:
         """Writes the table. It replaces an earlier table of the same kind, and no other file."""
@@ -63,11 +65,13 @@ class Predictions:
 
 
 class SavedModel:
-    """What `load_model` returns. `classes`, `predict` and `predict_proba` are public."""
+    """What `load_model` returns. `classes`, `horizons`, `predict` and `predict_proba` are public."""
 
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
-        self._strata = card.data.outcome.strata
-        self.classes = list(self._strata)
+        self.outcome, self.horizons = card.outcome, list(card.horizons)
+        self._of_classes = isinstance(self.outcome, ClassOutcome)
+        self.classes = list(self.outcome.strata) if self._of_classes else []
+        self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
 
@@ -78,21 +82,30 @@ class SavedModel:
         `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
         For images or scans it is the path of a folder, a manifest or one file.
         """
-        return self._with_warnings(data, source).iloc[:, 2 : 2 + len(self._strata)].to_numpy(copy=True)
+        if not self._of_classes:
+            raise StudyError(Problem("predict_proba", "This model does not predict classes.", "Call predict."))
+        return self._with_warnings(data, source, ()).iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
 
-    def predict(self, data: Data, source: str | Path | None = None) -> pd.DataFrame:
-        """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no risk."""
-        return self._with_warnings(data, source)
+    def predict(self, data: Data, source: str | Path | None = None, *, times: Sequence[float] = ()) -> pd.DataFrame:
+        """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no prediction.
 
-    def _with_warnings(self, data: Data, source: str | Path | None) -> pd.DataFrame:
-        found = self.predictions(data, source)
+        A model of survival gives risks by `times`, or else by its `horizons`.
+        """
+        return self._with_warnings(data, source, np.ravel(times).tolist())
+
+    def _with_warnings(self, data: Data, source: str | Path | None, times: Sequence[float]) -> pd.DataFrame:
+        found = self.predictions(data, source, times)
         for notice in found.notices:
             warnings.warn(notice, stacklevel=3)
         return found.table
 
-    def predictions(self, data: Data, source: str | Path | None) -> Predictions:
+    def predictions(self, data: Data, source: str | Path | None, times: Sequence[float] = ()) -> Predictions:
+        forecast = self._forecast(times)  # before the data are read, which can take long
         with self.reading(data, source) as reading:
-            return self.predictions_of(reading, source)
+            return self.predictions_of(reading, source, forecast)
+
+    def _forecast(self, times: Sequence[float]) -> Forecast:
+        return Forecast(self.outcome, self.predictor, self._card.threshold, times)
 
     @contextmanager
     def reading(self, data: Data, source: str | Path | None, most: int = MAX_IMAGES) -> Iterator[Reading]:
@@ -102,17 +115,19 @@ class SavedModel:
         with temporary_cache() as cache:
             yield read_unlabelled(card.data, spelling, data, [card.preprocess.rendering()], cache, card.masks, most)
 
-    def predictions_of(self, reading: Reading, source: str | Path | None) -> Predictions:
+    def predictions_of(
+        self, reading: Reading, source: str | Path | None, forecast: Forecast | None = None
+    ) -> Predictions:
         """Feeds the records to the model. Only rows of columns can have gaps to fill, or be refused."""
-        parsed = reading.parsed
-        found = self._of_rows(parsed, source) if parsed.images is None else self._of_images(parsed)
-        return Predictions(found.table, [*reading.remarks, *found.notices])
+        parsed, forecast = reading.parsed, forecast or self._forecast(())
+        found = self._of_rows(parsed, source, forecast) if parsed.images is None else self._of_images(parsed, forecast)
+        return Predictions(found.table, [*reading.remarks, *forecast.notices(), *found.notices])
 
     def pixels(self, parsed: Parsed) -> Pixels:
         assert isinstance(self.pipeline, ImagePipeline) and parsed.images is not None
         return self.pipeline.pixels(self._preprocessing, parsed.images)
 
-    def _of_images(self, parsed: Parsed) -> Predictions:
+    def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:
         assert parsed.ids is not None
         if not self._card.digests:
             self._require_shapes()
@@ -123,7 +138,8 @@ class SavedModel:
                 notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
         labels = np.zeros((1, len(pixels)), dtype=np.int64)
         inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
-        return Predictions(self._table(self.predictor.logits(self.model, inputs)[0], parsed.ids), notices)
+        columns = forecast.columns(self.predictor.logits(self.model, inputs)[0], _exposure(parsed))
+        return Predictions(pd.DataFrame({"id": parsed.ids, **columns}), notices)
 
     def _require_shapes(self) -> None:
         """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""
@@ -132,20 +148,18 @@ class SavedModel:
         if shapes and any(shapes.get(name) != array.shape[1:] for name, array in arrays):
             raise StudyError(Problem(WEIGHTS, ANOTHERS, COPY_AGAIN))
 
-    def _table(self, logits: Floats, ids: NDArray[Any]) -> pd.DataFrame:
-        columns = self._card.data.outcome.prediction(logits, self.predictor.bars(self._card.threshold)[0])
-        return pd.DataFrame({"id": ids, **columns})
-
-    def _of_rows(self, parsed: Parsed, source: str | Path | None) -> Predictions:
+    def _of_rows(self, parsed: Parsed, source: str | Path | None, forecast: Forecast) -> Predictions:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
-        logits = np.full((len(ids), len(self._strata)), np.nan)
+        logits = np.full((len(ids), self.outcome.width), np.nan)
         logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
-        table = self._table(np.where(refused[:, None], 0, logits), ids)
-        table.loc[refused, "predicted"], table.iloc[refused, 2:] = "", np.nan
-        table = table.assign(filled=np.where(refused, "", filled), reason=reasons)
+        columns = forecast.columns(np.where(refused[:, None], 0, logits), _exposure(parsed))
+        columns = {
+            name: np.where(refused, np.nan if own.dtype.kind == "f" else "", own) for name, own in columns.items()
+        }
+        table = pd.DataFrame({"id": ids, **columns, "filled": np.where(refused, "", filled), "reason": reasons})
         notices = list(self._notices(parsed, table))
         if source is None and self._card.converted:
             notices.append(
@@ -162,7 +176,7 @@ class SavedModel:
         return self.pipeline.apply(self._preprocessing, features).astype(np.float32)
 
     def logits(self, features: Floats) -> Floats:
-        logits = np.empty((len(features), len(self._strata)))
+        logits = np.empty((len(features), self.outcome.width))
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(features), _ROWS_AT_ONCE):
                 block = slice(start, start + _ROWS_AT_ONCE)
@@ -173,17 +187,25 @@ class SavedModel:
         reasons, scored = table["reason"].to_numpy(), (table["reason"] == "").to_numpy()
         distinct = pd.unique(reasons[~scored])
         for reason in distinct[:_MOST_REASONS]:
-            yield f"No risk for {_named(parsed.lines[reasons == reason].tolist())}. {reason}"
+            yield f"No {self.noun} for {_named(parsed.lines[reasons == reason].tolist())}. {reason}"
         if rows := parsed.lines[table["reason"].isin(distinct[_MOST_REASONS:]).to_numpy()].tolist():
-            yield f"No risk for {_named(rows)}, for other reasons."
+            yield f"No {self.noun} for {_named(rows)}, for other reasons."
         for name, faults in zip(self._card.data.columns, parsed.faults.T, strict=True):
             if rows := parsed.lines[scored & (faults != Fault.NONE)].tolist():
                 yield f"{name}: not a value that the study declares, so treated as missing, in {_named(rows)}."
+        exposure = _exposure(parsed)
+        if exposure is not None and (rows := parsed.lines[scored & np.isnan(exposure)].tolist()):
+            yield f"{self._card.data.exposure}: no value above 0, so a rate but no expected count, in {_named(rows)}."
         if parsed.ids is None and (skips := parsed.lines[:-1][np.diff(parsed.lines) > 1].tolist()):
             yield f"An empty row gets no prediction and no id. Check what follows {_named(skips)}."
         most, gaps = self._card.data.max_missing, np.isnan(parsed.features).sum(axis=1)
         if most is not None and (rows := parsed.lines[scored & (gaps > most)].tolist()):
             yield f"The study left out rows with over {counted(most, 'gap')}, such as {_named(rows)}."
+
+
+def _exposure(parsed: Parsed) -> Floats | None:
+    """Returns the rows' exposures, if the model is of a count and the data have that column."""
+    return None if parsed.values is None else parsed.values[:, EXPOSURE]
 
 
 def _named(rows: list[int]) -> str:

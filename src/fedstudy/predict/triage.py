@@ -1,4 +1,4 @@
-"""Which new rows a saved model can give a risk, and what it fills in for them."""
+"""Which new rows a saved model can score, and what it fills in for them."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -41,7 +41,7 @@ class Triage:
         self.fills = [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
 
     def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
-        """Returns, for each row, what is filled in and why it gets no risk. At least one of the two is empty."""
+        """Returns, for each row, what is filled in and why it gets no prediction. At least one of the two is empty."""
         cells = np.ascontiguousarray(self._cells(parsed))
         # Many rows share a pattern, and each is put into words once.
         patterns, places = np.unique(cells.view(f"V{cells.shape[1]}").ravel(), return_inverse=True)

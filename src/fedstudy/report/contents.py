@@ -1,12 +1,10 @@
 """The report's sections, in the order of the page. Each appears only where it applies."""
 
-from fedstudy.report.classification.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
-from fedstudy.report.classification.image_sections import HeatMaps, HitsAndMisses, Images
-from fedstudy.report.classification.odds_section import OddsRatios
-from fedstudy.report.classification.prediction_sections import Confusion, Thresholds
 from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
+from fedstudy.report.regression.coefficient_section import Coefficients
+from fedstudy.report.regression.terms_section import JointTests, SplineCurves
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
 from fedstudy.report.sections.findings.classic_section import ClassicTests
@@ -23,6 +21,9 @@ from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
 from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow, TableOne
 from fedstudy.report.sections.patients.curation_section import CurationCounts
+from fedstudy.report.sections.predictions.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
+from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images
+from fedstudy.report.sections.predictions.prediction_sections import Confusion, Thresholds
 
 OPENING: list[type[StudySection]] = [Overview]
 # Each variant has these. Its contents list comes after the first.
@@ -49,7 +50,9 @@ CHAPTER: list[type[Section]] = [
     HitsAndMisses,
     EnsembleWeights,
     Biomarkers,
-    OddsRatios,
+    Coefficients,
+    JointTests,
+    SplineCurves,
     TrainingCurves,
     Protections,
     ClassicTests,

@@ -1,4 +1,4 @@
-"""The page of `fedstudy explain`: for each record, its risk and the columns that raised and lowered it."""
+"""The page of `fedstudy explain`: for each record, its prediction and the columns that raised and lowered it."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fedstudy.files import write_whole
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import counted
+from fedstudy.report.scale import Scale
 from fedstudy.report.table import groups_of, rows_of
 from fedstudy.report.templating import render
+from fedstudy.report.wording.outcome_texts import TEXTS
+from fedstudy.report.words import PLACES, places_for
 
 MOST_RECORDS = 100
 MOST_COLUMNS = 10
@@ -32,19 +36,26 @@ class Record(NamedTuple):
         return float(self.first["baseline"]) + sum(push.contribution for push in self.pushes)
 
 
-def write_explanations(table: pd.DataFrame, title: str, path: Path) -> None:
+def write_explanations(table: pd.DataFrame, outcome: Outcome, title: str, path: Path) -> None:
     first = table[table["row"].isin(table["row"].unique()[:MOST_RECORDS])]
-    records = [_record(rows) for rows in groups_of(first, "row").values()]
+    records = [_record(rows, outcome.in_units) for rows in groups_of(first, "row").values()]
     longest = max((abs(push.contribution) for record in records for push in record.pushes), default=1)
-    page = render("explain_page.html", title=title, records=records, total=table["row"].nunique(), longest=longest)
+    text, total = TEXTS[outcome.kind], table["row"].nunique()
+    # A contribution is in the outcome's unit, if the score is.
+    places = (
+        places_for(max((abs(one.score) for one in records if one.pushes), default=1)) if outcome.in_units else PLACES
+    )
+    names = {"records": records, "total": total, "longest": longest, "scale": Scale(places)}
+    page = render("explain_page.html", title=title, outcome=outcome, text=text, **names)
     write_whole(path, page)
 
 
-def _record(rows: pd.DataFrame) -> Record:
+def _record(rows: pd.DataFrame, in_units: bool) -> Record:
+    nothing = _NOTHING * (rows["contribution"].abs().max() or 1 if in_units else 1)
     pushes = [
         Push(column, value or "missing", contribution)
         for column, value, contribution in rows_of(rows, "feature", "value", "contribution")
-        if abs(contribution) >= _NOTHING
+        if abs(contribution) >= nothing
     ]
     pushes.sort(key=lambda push: -abs(push.contribution))
     shown = sorted(pushes[:MOST_COLUMNS], key=lambda push: -push.contribution)

@@ -7,9 +7,9 @@ from typing import ClassVar
 import pandas as pd
 
 from fedstudy.report.canvas import Picture, drawing
-from fedstudy.report.classification.class_text import ClassText
 from fedstudy.report.statement import Statement
 from fedstudy.report.view import View
+from fedstudy.report.wording.outcome_texts import TEXTS
 
 
 class Section:
@@ -26,7 +26,7 @@ class Section:
     def __init__(self, view: View) -> None:
         self.view, self.anchor = view, view.anchor + self.id
         self.table = view.tables.tables[self.reads] if self.reads else pd.DataFrame()  # only this variant's rows
-        self.outcome_text = ClassText(view)  # the words and choices of metrics that depend on the kind of outcome
+        self.outcome_text = TEXTS[view.outcome.kind](view)
 
     @property
     def applies(self) -> bool:

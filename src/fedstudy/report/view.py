@@ -15,11 +15,12 @@ from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import named_folder
 from fedstudy.methods.method import ALL, Arm, Role
 from fedstudy.problems import listing
-from fedstudy.report.canvas import Look
+from fedstudy.report.canvas import MOST_PANELS, Look
 from fedstudy.report.galleries import Album
+from fedstudy.report.scale import Scale, scales_of
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
-from fedstudy.report.words import capital, grouped, interval, joined, score, sentence
+from fedstudy.report.words import capital, grouped, joined, sentence
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
@@ -76,6 +77,7 @@ class View:
         self.arms = {name: arm for name, arm in variant.arms.items() if name not in self.record.unavailable}
         self.looks = {name: Look(name, every_arm.index(name)) for name in self.arms}
         self.tables = Results(results.folder, **{name: self._own_rows(rows) for name, rows in results.tables.items()})
+        self._scales = scales_of(self.outcome, self.tables.summary)
 
         sites = self.record.sites
         self.training = [name for name, site in sites.items() if site.trains]
@@ -104,7 +106,21 @@ class View:
         return self.outcome.metrics[metric or self.metric].title
 
     def heading(self, metric: str = "") -> str:
-        return capital(self.title(metric))
+        return capital(self.title(metric)) + self.scale(metric).bracketed
+
+    def scale(self, metric: str = "") -> Scale:
+        return self._scales[metric or self.metric]
+
+    @property
+    def margin(self) -> str:
+        """Says how far apart two equivalent arms may be."""
+        if self.outcome.metrics[self.metric].relative:
+            return f"±{self.evaluation.margin * 100:g}% of the reference arm’s {self.title()}"
+        return f"±{self.evaluation.margin:g}"
+
+    def margin_of(self, one: Comparison) -> float:
+        """Returns that margin for one comparison, in the units of the metric."""
+        return one.margin if self.outcome.metrics[self.metric].relative else self.evaluation.margin
 
     def label(self, arm: str) -> str:
         """Names an arm with its role, as in "local (each hospital alone)"."""
@@ -135,6 +151,13 @@ class View:
     def with_overall(self, overall: str) -> list[str]:
         """Lists the sites with results, after MEAN or ALL unless that would repeat the only site."""
         return [overall, *self.showing] if len(self.tested) > 1 else self.tested
+
+    def largest(self, sites: list[str], table: str, most: int = MOST_PANELS) -> tuple[list[str], str]:
+        """Returns the sites that a figure has room for, in their order, and what its caption must say of the rest."""
+        sizes = {site: self.record.sites[site].people if site in self.record.sites else math.inf for site in sites}
+        drawn, rest = sorted(sites, key=lambda site: -sizes[site])[:most], len(sites) - most
+        cut = f" Only the largest sites are drawn: see {table} for the other {rest}." if rest > 0 else ""
+        return [site for site in sites if site in drawn], cut
 
     @cached_property
     def cohort(self) -> dict[tuple[str, ...], float]:
@@ -190,8 +213,9 @@ class View:
             notes.append("The site’s own model is not tested: this is the mean of the metrics of other sites’ models.")
         if math.isnan(found.low):
             notes.append("Too few repeats or resamples have a value to give an interval.")
-        sd = "" if math.isnan(found.sd) else f" ({score(found.sd)})"
-        return Cell(score(found.mean) + sd, interval(found.low, found.high), joined(*notes))
+        scale = self.scale(metric)
+        sd = "" if math.isnan(found.sd) else f" ({scale.score(found.sd)})"
+        return Cell(scale.score(found.mean) + sd, scale.interval(found.low, found.high), joined(*notes))
 
     def caveat(self, arm: str, site: str, metric: str) -> str:
         """Says why a mean over trials is undefined, or what it leaves out."""

@@ -9,6 +9,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.study.study import MEAN
 
 DASH = "–"
+PLACES = 3  # the decimal places of a score that has no unit
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -40,23 +41,28 @@ def sentence(note: str) -> str:
     return note and f"{capital(note)}."
 
 
-def score(value: float) -> str:
-    return DASH if math.isnan(value) else f"{value:z,.3f}".replace("-", "−")
+def score(value: float, places: int = PLACES) -> str:
+    return DASH if math.isnan(value) else f"{value:z,.{places}f}".replace("-", "−")
 
 
-def interval(low: float, high: float) -> str:
+def interval(low: float, high: float, places: int = PLACES) -> str:
     """Writes the two ends of a score's interval, or "" if it has none."""
-    return "" if math.isnan(low) else f"{score(low)} to {score(high)}"
+    return "" if math.isnan(low) else f"{score(low, places)} to {score(high, places)}"
 
 
-def signed(value: float) -> str:
+def signed(value: float, places: int = PLACES) -> str:
     """Writes a difference. It is never rounded to 0, since the reader wants to know its sign."""
     if math.isnan(value):
         return DASH
-    if abs(value) < 1e-9:
+    if abs(value) < 10 ** (-6 - places):
         return "0"
-    places = 3 if abs(value) >= 0.0005 else -math.floor(math.log10(abs(value)))
+    places = places if abs(value) >= 10**-places / 2 else -math.floor(math.log10(abs(value)))
     return f"{value:+,.{places}f}".replace("-", "−")
+
+
+def places_for(size: float) -> int:
+    """Returns the decimal places that give numbers of about this size four significant figures."""
+    return max(PLACES - math.floor(math.log10(size)), 0) if 0 < size < math.inf else PLACES
 
 
 def p_value(p: float) -> str:

@@ -52,6 +52,7 @@ class Card(Section):
         if view.tested and (view.record.trials > 1 or view.evaluation.final_fit or view.leaves_sites_out):
             yield "The figures are of models that were trained in the same way, and not of the saved weights alone."
         yield from facts.outcome_text.distortions()
+        yield from facts.outcome_text.limits()
         yield from (text for text in view.notices("design") if text.startswith(FEW_EVENTS))
         yield from facts.on("cautions")[1:]  # the first only points to the report
         if not facts.subgroups():

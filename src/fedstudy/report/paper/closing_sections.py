@@ -104,12 +104,13 @@ class Facts(Methods):
         return f"{listing(self.view.unseen, most=30)}: scored by models that were trained on none of their records."
 
     def flow(self) -> str:
-        return f"{self.records()} See Patient flow, and Table 1 for the classes."
+        return f"{self.records()} See Patient flow, and Table 1 for {self.outcome_text.in_table_one}."
 
     def characteristics(self) -> str:
         if self.view.schema.columns:
             return "Table 1 has each column and its gaps, overall and at each site."
-        return Lacking("Table 1 has only the classes. List age, sex and the like under [data.columns] to add them.")
+        only = self.outcome_text.in_table_one
+        return Lacking(f"Table 1 has only {only}. List age, sex and the like under [data.columns] to add them.")
 
     def comparability(self) -> str:
         if self.view.schema.split:
@@ -120,13 +121,13 @@ class Facts(Methods):
 
     def numbers(self) -> str:
         parts = [f"{count(records)} for {part.lower()}" for part, records in PatientFlow(self.view).parts().items()]
-        return f"Records in a trial: {listing(parts)}. The confusion matrices count each part’s classes."
+        by_class = " The confusion matrices count each part’s classes." * bool(len(self.view.tables.confusion))
+        return f"Records in a trial: {listing(parts)}.{by_class}"
 
     def saved(self) -> str:
-        odds = " Odds ratios are in coefficients.csv." * bool(len(self.view.tables.coefficients))
         alone = self.view.real and any(arm.method.is_solitary for arm in self.view.arms.values())
         staying = " Local models stay at their sites." * alone
-        return f"Models and their preprocessing are in models/, for fedstudy predict.{staying}{odds}"
+        return f"Models and their preprocessing are in models/, for fedstudy predict.{staying}"
 
     def performance(self) -> str:
         if not self.view.tested:
@@ -139,11 +140,11 @@ class Facts(Methods):
         return self.outcome_text.accuracy if self.view.tested else Lacking(_NO_TEST)
 
     def cautions(self) -> str:
-        return "The notices beside the answer and under Sample size are a start."
+        return joined("The notices beside the answer and under Sample size are a start.", *self.outcome_text.limits())
 
     def inputs(self) -> str:
         return (
-            "fedstudy predict gives no risk to a record with too many gaps, or with an impossible value such as a "
+            "fedstudy predict does not score a record with too many gaps, or with an impossible value such as a "
             "number outside its declared range, and says why. For any other record, it says what it filled in."
         )
 
@@ -168,7 +169,8 @@ class Facts(Methods):
 
     def misses(self) -> str:
         where = "Each site’s own pictures show" if self.view.real else "Hits and misses shows"
-        return f"See the confusion matrices. {where} the surest mistakes." if self.view.tested else _NO_TEST
+        matrices = "See the confusion matrices. " * bool(len(self.view.tables.confusion))
+        return f"{matrices}{where} the worst mistakes." if self.view.tested else _NO_TEST
 
 
 class About(StudySection):

@@ -50,14 +50,15 @@ class Methods(Section):
             return f"The study ran across {sites}, and no record left its site."
         if (simulate := view.simulate) is None or simulate.by:
             return f"The records of {sites} were analysed on one machine, with the sites simulated."
+        strata = self.outcome_text.strata
         how = {
-            "iid": "with similar shares of each class",
-            "label-skew": f"with label skew towards a Kolmogorov-Smirnov statistic of {simulate.ks:g}",
-            "dirichlet": f"with class shares from a Dirichlet distribution (alpha {simulate.alpha:g})",
+            "iid": strata and f", stratified by {strata}",
+            "label-skew": f", with label skew towards a Kolmogorov-Smirnov statistic of {simulate.ks:g}",
+            "dirichlet": f", with the label’s shares from a Dirichlet distribution (alpha {simulate.alpha:g})",
         }[simulate.split]
         shift = " Their intensities were shifted to mimic different scanners." * bool(simulate.histogram_shift)
         sites = counted(simulate.sites or 0, "simulated site")
-        return f"Patients of one source were dealt at random to {sites}, {how}.{shift}"
+        return f"Patients of one source were dealt at random to {sites}{how}.{shift}"
 
     def records(self) -> str:
         view, excluded = self.view, PatientFlow(self.view).exclusions()
@@ -98,7 +99,8 @@ class Methods(Section):
         elif evaluation.validation:
             texts.append(f"Where it marked no validation rows, {evaluation.validation * 100:g}% of the rest served.")
         tests = evaluation.test and not column and not view.leaves_sites_out
-        texts += ["Draws were stratified by class."] * bool(tests or evaluation.validation or evaluation.folds > 1)
+        if (strata := self.outcome_text.strata) and (tests or evaluation.validation or evaluation.folds > 1):
+            texts.append(f"Draws were stratified by {strata}.")
         texts.append("All of a patient’s records stayed in one part." if view.tested else "No record was tested on.")
         texts += [f"Each split was trained with {evaluation.seeds} seeds."] * (evaluation.seeds > 1)
         return joined(*texts)
@@ -107,7 +109,7 @@ class Methods(Section):
         size = self.view.record.size
         floor = "about" if size.exact else "at least"
         rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
-        text = f"{rows} held {floor} {counted(size.known, 'record')} of the rarest class, “{size.rarest}”"
+        text = f"{rows} held {floor} {self.outcome_text.counted_events(size.known)}"
         if not size.parameters:
             return f"{text}."
         parameters = counted(size.parameters, "predictor parameter")
@@ -134,7 +136,7 @@ class Methods(Section):
         return self._by_arm(lambda arm: f"The model was {arm.describe_model()}.")
 
     def training(self) -> str:
-        return self._by_arm(lambda arm: arm.training.describe() * arm.model.trains_in_rounds)
+        return self._by_arm(lambda arm: arm.training.describe(self.view.outcome) * arm.model.trains_in_rounds)
 
     def imbalance(self) -> str:
         return self._by_arm(self.outcome_text.imbalance)
@@ -189,8 +191,8 @@ class Methods(Section):
         where *= len(view.tested) > 1
         if left_out := listing([site for site in view.tested if not view.record.sites[site].counted], most=20):
             where += f". The test records of {left_out} were too few to be reported, and were left out"
-        curves = self.outcome_text.curves
-        return f"The primary metric was {view.title()} on test records{where}. We also report {curves}."
+        primary, curves = f"The primary metric was {view.title()} on test records{where}.", self.outcome_text.curves
+        return joined(primary, self.outcome_text.measures(), curves and f"We also report {curves}.")
 
     def threshold(self) -> str:
         return self.outcome_text.rule()
@@ -200,7 +202,8 @@ class Methods(Section):
         ways = ["each patient’s influence, as a test record and through training"] * ("redrawn" in kinds)
         drawn = "the test patients" + ", or of the sites that show no result," * bool(view.grouped and view.showing)
         drawn = "the sites" if view.grouped and not view.showing else drawn
-        ways += [f"{REPLICATES:,} bootstrap resamples of {drawn}".rstrip(",")] * ("fixed" in kinds)
+        resamples = f"{REPLICATES:,} bootstrap resamples of {drawn}".rstrip(",")
+        ways += [resamples if view.outcome.bootstraps else "each test patient’s influence"] * ("fixed" in kinds)
         if not ways:
             return ""
         if len(ways) > 1:
@@ -211,7 +214,7 @@ class Methods(Section):
         return (
             f"{text} Arms were compared with {listing(view.record.references, most=20)}. P-values were adjusted by "
             "Holm’s method, over the overall comparisons and separately over those at the sites. Two arms were "
-            f"equivalent if the interval of their difference lay within ±{view.evaluation.margin:g}, and otherwise "
+            f"equivalent if the interval of their difference lay within {view.margin}, and otherwise "
             "different if the adjusted p was below 0.05."
         )
 

@@ -8,7 +8,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.answer_text import answer, further_findings, verdict_of
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View
-from fedstudy.report.words import grouped, signed, site_name
+from fedstudy.report.words import grouped, site_name
 from fedstudy.study.study import MEAN
 
 _MOST_SITES = 3  # with more sites, the ranking shows only the overall result
@@ -49,7 +49,7 @@ class Answers(Section):
                 cells.append(Cell("the reference", style="quiet"))
             else:
                 one = view.against(MEAN, arm, reference)
-                size = "" if math.isnan(one.difference) else signed(one.difference)
+                size = "" if math.isnan(one.difference) else view.scale().signed(one.difference)
                 cells.append(Cell(verdict_of(one), size, style="" if one.verdict == "unclear" else "strong"))
             rows.append(Row(arm, cells))
         spread = "mean (SD over trials)" if view.record.trials > 1 else "from one trial,"

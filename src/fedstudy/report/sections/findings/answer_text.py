@@ -8,7 +8,7 @@ from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
-from fedstudy.report.words import capital, grouped, joined, p_equals, score, sentence, signed
+from fedstudy.report.words import capital, grouped, joined, p_equals, sentence
 from fedstudy.study.study import MEAN
 
 # A comparison that could not be tested is "unclear" in the table, with the obstacle as its note.
@@ -95,15 +95,16 @@ def _contest(view: View, site: str, cautions: list[str]) -> Answer:
     headline = f"Against arm {reference}: {'; '.join(clauses)}."
     best = view.summary[view.ranked[0], MEAN, view.metric]
     if site == MEAN and not math.isnan(best.mean):
-        lead = f"The best {view.title()} of {len(view.arms)} arms was {_estimate(best)}"
+        lead = f"The best {view.title()} of {len(view.arms)} arms was {_estimate(view, best)}"
         headline = f"{lead}, for {view.ranked[0]}. {headline}"
     verdict = next(iter(groups)) if len(groups) == 1 else ""
     return Answer(site, verdict, headline, [_finding(view, one) for one in found], cautions)
 
 
-def _estimate(found: Summary) -> str:
-    interval = "" if math.isnan(found.low) else f" (95% interval {score(found.low)} to {score(found.high)})"
-    return score(found.mean) + interval
+def _estimate(view: View, found: Summary) -> str:
+    scale = view.scale()
+    ends = scale.interval(found.low, found.high)
+    return scale.in_unit(scale.score(found.mean)) + (ends and f" (95% interval {ends})")
 
 
 def _headline(view: View, leading: list[Comparison]) -> str:
@@ -130,16 +131,17 @@ def _finding(view: View, one: Comparison) -> Finding:
         f"{name} (other hospitals’ own models)" if name in view.borrowing(one.site) else view.label(name)
         for name in (one.method, one.reference)
     )
-    metric = view.title(one.metric)
+    metric, scale = view.title(one.metric), view.scale(one.metric)
     if math.isnan(one.difference):
         reasons = (view.caveat(name, one.site, one.metric) for name in (one.method, one.reference))
         why = joined(*dict.fromkeys(reasons)) or sentence(one.note)
         return Finding(verdict_of(one), f"{arm} and {reference} cannot be compared on {metric}.", why)
-    means = [score(view.summary[name, one.site, one.metric].mean) for name in (one.method, one.reference)]
-    interval = "" if one.note else f" (95% interval {signed(one.low)} to {signed(one.high)})"
+    results = (view.summary[name, one.site, one.metric].mean for name in (one.method, one.reference))
+    means = [scale.in_unit(scale.score(result)) for result in results]
+    interval = "" if one.note else f" (95% interval {scale.signed(one.low)} to {scale.signed(one.high)})"
     size = (
         f"{capital(metric)} was {means[0]} for {arm} and {means[1]} for {reference}: "
-        f"a difference of {signed(one.difference)}{interval}."
+        f"a difference of {scale.in_unit(scale.signed(one.difference))}{interval}."
     )
     return Finding(verdict_of(one), size, _certainty(view, one))
 
@@ -147,8 +149,9 @@ def _finding(view: View, one: Comparison) -> Finding:
 def _certainty(view: View, one: Comparison) -> str:
     if one.note:
         return sentence(one.note)
-    width = view.evaluation.margin
-    margin, p = f"the margin of ±{width:g}", f"adjusted {p_equals(one.p_adjusted)}"
+    width, scale = view.margin_of(one), view.scale()
+    size = scale.in_unit(scale.score(width)) if view.outcome.metrics[view.metric].relative else f"{width:g}"
+    margin, p = f"the margin of ±{size}", f"adjusted {p_equals(one.p_adjusted)}"
     if one.verdict == "equivalent":
         real = f" It is unlikely to be chance ({p}), but it is small." if one.p_adjusted < ALPHA else ""
         return f"The whole interval lies inside {margin}, so the difference counts as too small to matter.{real}"
@@ -173,7 +176,7 @@ def _only_arm(view: View, site: str) -> str:
     lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
     if math.isnan(found.mean):
         return f"{lead}There is no {metric}. {view.caveat(arm, site, view.metric)}"
-    return f"{lead}{capital(metric)} was {_estimate(found)} for {view.label(arm)}."
+    return f"{lead}{capital(metric)} was {_estimate(view, found)} for {view.label(arm)}."
 
 
 def _overall_cautions(view: View) -> list[str]:
@@ -200,7 +203,7 @@ def _overall_cautions(view: View) -> list[str]:
     by_stratum = list(zip(*(site.tested_patients for site in view.record.sites.values()), strict=True))
     # Where there is no total, a hidden count is one at least.
     tested = view.record.tested_patients or [sum(1 if one is None else one for one in each) for each in by_stratum]
-    fewest = min(filter(None, tested), default=0)
+    fewest = view.outcome.patients_behind(next(iter(view.outcome.metrics)), sum(tested), tested, math.nan)
     if view.leading and all(verdict_of(view.comparisons[MEAN, pair]) == UNTESTED for pair in view.leading):
         cautions += _too_few(view, sum(tested), fewest)
     if borrowers := [site for site in view.tested if view.borrowing(site)]:
@@ -208,17 +211,19 @@ def _overall_cautions(view: View) -> list[str]:
     return cautions
 
 
-def _too_few(view: View, patients: int, fewest: int) -> list[str]:
+def _too_few(view: View, patients: int, fewest: float) -> list[str]:
     """Says how little so small a test set can show, and how large one would have to be."""
-    widths = [(found.high - found.low) / 2 for found in (view.summary[arm, MEAN, view.metric] for arm in view.arms)]
+    relative = view.outcome.metrics[view.metric].relative
+    results = (view.summary[arm, MEAN, view.metric] for arm in view.arms)
+    widths = [(one.high - one.low) / 2 / (one.mean if relative else 1) for one in results if one.mean or not relative]
     known = [width for width in widths if width > 0]
     if fewest >= LEAST_FOR_VERDICT or not known or (reach := statistics.median(known)) <= _USEFUL:
         return []
-    needed = float(f"{patients * (reach / _USEFUL) ** 2:.1g}")
+    needed, style = float(f"{patients * (reach / _USEFUL) ** 2:.1g}"), ".0%" if relative else ".2f"
     return [
         f"The test set is too small to name a winner. Each arm’s {view.title()} is known only to about "
-        f"±{reach:.2f}, so their order may be chance, and no more trials can mend that. It would take roughly "
-        f"{needed:,.0f} test patients to know it to ±{_USEFUL:g}."
+        f"±{reach:{style}}, so their order may be chance, and no more trials can mend that. It would take roughly "
+        f"{needed:,.0f} test patients to know it to ±{_USEFUL:{style}}."
     ]
 
 

@@ -51,7 +51,8 @@ class SiteResults(Section):
 
     def _validation_against_test(self) -> Iterator[Picture]:
         view, validation = self.view, self.view.tables.validation
-        metric = view.metric if (validation["metric"] == view.metric).any() else self.outcome_text.validation_metric
+        # validation.csv has only the metrics that follow from a confusion matrix.
+        metric = view.metric if (validation["metric"] == view.metric).any() else "f1_macro"
         tested = self.table[(self.table["metric"] == metric) & (self.table["site"] == ALL)]
         both = validation[validation["metric"] == metric].merge(tested, on=_TRIAL, suffixes=("", "_test"))
         both = both.dropna(subset=["value", "value_test"])
@@ -72,7 +73,7 @@ class SiteResults(Section):
 
 def _boxes(view: View) -> Iterator[Picture]:
     metrics, metric = view.tables.metrics, view.heading()
-    sites, cut = canvas.first_panels(view.with_overall(MEAN), "the table above")
+    sites, cut = view.largest(view.with_overall(MEAN), "the table above")
     chosen = metrics[(metrics["metric"] == view.metric) & metrics["site"].isin(sites)].dropna(subset="value")
     if chosen.empty:
         return

@@ -9,7 +9,7 @@ from fedstudy.report.canvas import INK, PALE, Picture, write
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import DASH, interval, score
+from fedstudy.report.words import DASH
 
 _ROW, _TOP, _RIGHT = 22, 24, 500  # points
 
@@ -32,7 +32,7 @@ class SiteSpread(Section):
         return {site: self.view.summary[arm, site, self.view.metric].mean for site in self.view.tested}
 
     def by_arm(self) -> Table:
-        rows = []
+        rows, score, interval = [], self.view.scale().score, self.view.scale().interval
         for arm, one in self._spreads.items():
             values = self._values(arm)
             ranked = sorted((site for site in values if not math.isnan(values[site])), key=values.__getitem__)
@@ -50,7 +50,7 @@ class SiteSpread(Section):
         return Table("Arm", columns, rows, caption=self.view.heading())
 
     def draw(self) -> Iterator[Picture]:
-        found, metric = self._spreads, self.view.heading()
+        found, metric, scale = self._spreads, self.view.heading(), self.view.scale()
         labels = [canvas.fitted(arm, 170) for arm in found]
         left, bottom = max(map(canvas.text_width, labels)) + 20, _TOP + len(found) * _ROW
         figure = canvas.new_figure(bottom + 38)
@@ -64,11 +64,11 @@ class SiteSpread(Section):
             values, y = list(self._values(arm).values()), _TOP + (at + 0.5) * _ROW
             if not math.isnan(one.low):
                 axes.barh(at, one.high - one.low, 0.6, one.low, color=PALE)
-            write(figure, _RIGHT + 55, y, interval(one.low, one.high) or DASH)
+            write(figure, _RIGHT + 55, y, scale.interval(one.low, one.high) or DASH)
             axes.plot([one.mean] * 2, [at - 0.4, at + 0.4], color=INK)
             axes.plot(values, [at] * len(values), **self.view.looks[arm].hollow)
             write(figure, 2, y, label)
-            write(figure, _RIGHT + 12, y, score(one.mean))
+            write(figure, _RIGHT + 12, y, scale.score(one.mean))
         write(figure, (left + _RIGHT) / 2, bottom + 28, metric, ha="center")
         caption = "Each mark is a site, and the upright line is their mean."
         if axes.patches:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Picture
+from fedstudy.report.scale import Scale
 from fedstudy.report.section import Section
 from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, rows_of, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import count, grouped, interval, score, sentence
+from fedstudy.report.words import count, grouped, sentence
 from fedstudy.results.tables.subgroup_table import FEW
 from fedstudy.study.study import MEAN
 
@@ -47,7 +48,7 @@ class Subgroups(Section):
             rows.append(Row(column, []))
             for level in levels:
                 sizes = [size for arm in arms if (size := self.of(arm, column, level, plain, site).n) > 0]
-                cells = [_cell(self.of(arm, column, level, metric, site)) for arm in arms]
+                cells = [_cell(self.of(arm, column, level, metric, site), self.view.scale(metric)) for arm in arms]
                 rows.append(Row(level, [Cell(count(max(sizes)) if sizes else ""), *cells], "inner"))
         table = Table("Level", ["Test records", *arms], rows, caption=self.view.heading(metric))
         return table.narrowed(ARMS_ACROSS + 1)
@@ -86,8 +87,9 @@ class Subgroups(Section):
         yield canvas.finished(figure, "subgroups", f"{metric} by subgroup", caption + cut)
 
 
-def _cell(found: Found) -> Cell:
+def _cell(found: Found, scale: Scale) -> Cell:
     note = sentence(found.note)
     if math.isnan(found.mean):
         return undefined(note)
-    return Cell(score(found.mean), interval(found.low, found.high), note, "quiet" if found.doubtful else "")
+    ends = scale.interval(found.low, found.high)
+    return Cell(scale.score(found.mean), ends, note, "quiet" if found.doubtful else "")

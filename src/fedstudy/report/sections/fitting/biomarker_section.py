@@ -83,10 +83,17 @@ class Biomarkers(Section):
                 names = list(self.view.schema.columns)
                 names.sort(key=lambda name: _mean_rank([own[name] for own in arms.values() if name in own]))
                 first = names[: self.most_columns]
-                rows = [Row(name, [_rank(own.get(name)) for own in arms.values()]) for name in first]
+                rows = [Row(name, [self._rank(own.get(name)) for own in arms.values()]) for name in first]
                 table = Table("Column", list(arms), rows, caption=f"{title}: each arm’s ranks")
                 tables[title] = table.narrowed(_ARMS_ACROSS)
         return tables
+
+    def _rank(self, one: Weight | None) -> Cell:
+        if one is None:
+            return undefined(f"Not ranked: {self.outcome_text.no_finite_effect}, so its effect has no finite size.")
+        if one.value <= 0:
+            return undefined("The column does nothing for this model: its value is 0 or less.")
+        return Cell(f"{one.rank:.0f}", style=next((shade for most, shade in _SHADES if one.rank <= most), "shade0"))
 
     def tables(self, arm: str) -> list[Table]:
         """Returns a table for each kind of importance."""
@@ -148,14 +155,6 @@ def _bars(figure: Figure, x: float, top: float, colour: str, weights: list[Weigh
 
 def _mean_rank(weights: list[Weight]) -> float:
     return sum(one.rank for one in weights) / len(weights) if weights else math.inf
-
-
-def _rank(one: Weight | None) -> Cell:
-    if one is None:
-        return undefined("Not ranked: the column separates the classes, so its effect has no finite size.")
-    if one.value <= 0:
-        return undefined("The column does nothing for this model: its value is 0 or less.")
-    return Cell(f"{one.rank:.0f}", style=next((shade for most, shade in _SHADES if one.rank <= most), "shade0"))
 
 
 def _cells(one: Weight) -> list[Cell]:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 
 from fedstudy.methods.method import ALL
+from fedstudy.methods.network.ensemble import vote_metric
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Picture
+from fedstudy.report.scale import Scale
 from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.design_section import spelt
 from fedstudy.report.table import Cell, Row, Table, groups_of, undefined
@@ -25,8 +27,9 @@ class Candidates(Section):
             rows = []
             for one in stage.to_dict("records"):
                 epochs = [Cell("" if math.isnan(one[name]) else count(one[name])) for name in ("epochs", "kept_epoch")]
-                validation = _score(one["validation"], one["note"] and f"It could not win: {one['note']}")
-                cells = [*epochs, validation, *(_score(one[f"test_{metric}"]) for metric in metrics)]
+                lost = one["note"] and f"It could not win: {one['note']}"
+                tests = (_score(one[f"test_{metric}"], view.scale(metric)) for metric in metrics)
+                cells = [*epochs, _score(one["validation"], view.scale(), lost), *tests]
                 chosen = bool(one["chosen"])
                 rows.append(Row(one["candidate"] + " (chosen)" * chosen, cells, "total" * chosen))
             fixed = spelt(view.stages[number - 1].fixed)
@@ -34,12 +37,16 @@ class Candidates(Section):
             yield Table("Candidate", columns, rows, caption=caption)
 
 
-def _score(value: float, note: str = "") -> Cell:
-    return undefined(note or "The rows give no value.") if math.isnan(value) else Cell(score(value), note=note)
+def _score(value: float, scale: Scale, note: str = "") -> Cell:
+    return undefined(note or "The rows give no value.") if math.isnan(value) else Cell(scale.score(value), note=note)
 
 
 class EnsembleWeights(Section):
     id, heading, reads = "ensemble", "The ensemble’s weights", "ensemble"
+
+    @property
+    def metric(self) -> str:
+        return vote_metric(self.view.outcome)
 
     def tables(self) -> Iterator[Table]:
         for (arm,), own in groups_of(self.table, "method").items():
@@ -48,7 +55,7 @@ class EnsembleWeights(Section):
             rows = [
                 Row(
                     "Global" if site == ALL else f"Local at {site}",
-                    [_vote(*means.loc[site, copy].to_numpy()) for copy in copies],
+                    [self._vote(*means.loc[site, copy].to_numpy()) for copy in copies],
                     "total" if site == ALL else "" if local else "quiet",
                 )
                 for site in own["site"].unique()
@@ -69,6 +76,6 @@ class EnsembleWeights(Section):
         caption = "Each mark is a trial. The line is an equal share."
         yield canvas.finished(figure, "ensemble", "The copies’ weights", caption)
 
-
-def _vote(weight: float, f1: float) -> Cell:
-    return Cell(score(weight), "no validation rows" if math.isnan(f1) else f"F1 {score(f1)}")
+    def _vote(self, weight: float, value: float) -> Cell:
+        scored = f"{self.view.title(self.metric)} {self.view.scale(self.metric).score(value)}"
+        return Cell(score(weight), "no validation rows" if math.isnan(value) else scored)

@@ -10,6 +10,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table
+from fedstudy.report.words import joined
 
 _RECIPE = {"model": "Model", "training": "Training", "preprocess": "Preprocessing"}
 
@@ -35,7 +36,7 @@ class StudyDesign(Section):
         trials = " × ".join(counted(times, noun) for noun, times in factors.items())
         texts = {
             "Sites": self._sites(),
-            "Outcome": f"{view.outcome.describe()} {self.outcome_text.rule()}",
+            "Outcome": joined(view.outcome.describe(), self.outcome_text.rule()),
             "Features": columns if modality.columns_predict else f"Each record’s {modality.noun}, and no column.",
             "Splits": self._splits(),
             "Trials": f"{counted(view.record.trials, 'trial')} of each arm: {trials}. "

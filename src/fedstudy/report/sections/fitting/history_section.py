@@ -34,7 +34,7 @@ def _curves(view: View, history: pd.DataFrame, tuning: bool) -> Iterator[Picture
     first_stops = last_rounds.groupby(["method", "site"]).min().to_dict()
     for (part, metric), table in groups_of(history, "part", "metric").items():
         drawn = set(table["site"])
-        sites, cut = canvas.first_panels([site for site in (ALL, *view.training) if site in drawn], "history.csv")
+        sites, cut = view.largest([site for site in (ALL, *view.training) if site in drawn], "history.csv")
         series = groups_of(table[table["site"].isin(sites)], "site", "method")
         arms = [arm for name, arm in view.arms.items() if any((site, name) in series for site in sites)]
         title = "Training " if part.endswith("train") else "Validation "

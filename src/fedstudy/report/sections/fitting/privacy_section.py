@@ -53,10 +53,8 @@ class Protections(Section):
         """Says what the rules on small numbers of patients did in training."""
         if (limits := self.training_limits) is None:
             return ""
-        text = (
-            f"No sum that was used in training rested on fewer than {limits.min_rows} patients, or on fewer than "
-            f"{limits.min_count} of a class that it held."
-        )
+        few = self.outcome_text.few_in_a_sum(limits.min_count)
+        text = f"No sum that was used in training rested on fewer than {limits.min_rows} patients{few}."
         columns = (
             f" A level with fewer than {limits.min_count} training patients was merged into another, and a column in "
             "which so few differed from the rest was left out."

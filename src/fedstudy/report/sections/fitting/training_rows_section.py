@@ -8,7 +8,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, groups_of, rows_of, site_row, undefined
-from fedstudy.report.view import View
+from fedstudy.report.wording.outcome_text import OutcomeText
 from fedstudy.report.words import count, grouped, percent, score
 
 _WELL_MATCHED = 0.1  # the usual bound on a standardised difference
@@ -19,8 +19,8 @@ _NO_DIFFERENCE = "No figure: a class has too few values, they do not vary, or a 
 class FilteredRows:
     """The counts before and after each step, for some arms that all trained on the same rows."""
 
-    def __init__(self, view: View, arms: list[str], rows: list[tuple[Any, ...]]) -> None:
-        self.view, self.title, self._arm = view, view.named(arms), view.arms[arms[0]]
+    def __init__(self, text: OutcomeText, arms: list[str], rows: list[tuple[Any, ...]]) -> None:
+        self.view, self.title, self._arm, self._text = text.view, text.view.named(arms), text.view.arms[arms[0]], text
         # The keys are the site, step, item, level and statistic.
         self.figures: dict[tuple[str, ...], tuple[float, ...]] = {row[:5]: row[5:] for row in rows}
         self._sites = [site for site in dict.fromkeys(key[0] for key in self.figures) if site != ALL]
@@ -67,7 +67,7 @@ class FilteredRows:
             if self._terms:
                 cells.append(self._largest({(site, *term): _term_name(*term) for term in self._terms}))
             rows.append(site_row(site, cells))
-        names = [f"Class {name}, {steps[step]}" for step, name in columns]
+        names = [f"{self._text.stratum(name)}, {steps[step]}" for step, name in columns]
         return Table("Site", names + ["Largest difference left"] * bool(self._terms), rows)
 
     def matching(self) -> Table:
@@ -108,7 +108,7 @@ class TrainingRows(Section):
         alike = grouped(
             (repr((arms[arm].training.balance, arms[arm].preprocess.outliers, own)), arm) for arm, own in rows.items()
         )
-        return [FilteredRows(self.view, names, rows[names[0]]) for names in alike.values()]
+        return [FilteredRows(self.outcome_text, names, rows[names[0]]) for names in alike.values()]
 
 
 def _term_name(item: str, level: str) -> str:

@@ -11,7 +11,7 @@ from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import count, grouped, measured, percent, site_name
+from fedstudy.report.words import capital, count, grouped, measured, percent, site_name
 from fedstudy.results.run_record import LEAST_IMAGES, LEAST_PER_PARAMETER
 
 _SITES_ACROSS = 7
@@ -40,17 +40,21 @@ class TableOne(Section):
         self.features_left_out = len(columns) - len(self._features)
         self.features_folded = len(self._features[_FEATURES_SHOWN:])
 
-    def _figure(self, site: str, name: str, statistic: str) -> float | None:
-        return self.view.cohort.get((site, "feature", name, "", statistic))
+    def _figure(self, site: str, section: str, name: str, statistic: str) -> float | None:
+        return self.view.cohort.get((site, section, name, "", statistic))
 
     def first(self) -> list[Table]:
         """Returns the rows of the outcome and the first features, a few sites to a table."""
-        label = self.view.outcome.label
-        rows = [
-            Row("Records", [Cell(count(self._records[site])) for site in self._sites], "total"),
-            Row(f"Outcome ({label})", []),
-            *self._levels("label", label, self.view.outcome.strata),
-        ]
+        schema, text = self.view.schema, self.outcome_text
+        rows = [Row("Records", [Cell(count(self._records[site])) for site in self._sites], "total")]
+        if schema.named_strata:
+            levels = self._levels("label", schema.label, schema.named_strata)
+            rows += [
+                Row(f"Outcome ({schema.label})", []),
+                *(row._replace(label=text.level(row.label)) for row in levels),
+            ]
+        for name, heading in zip(schema.value_names, text.value_headings(), strict=True):
+            rows += [Row(heading, []), *self._figures("outcome", name)]
         return self._tables(rows, self._features[:_FEATURES_SHOWN])
 
     def rest(self) -> list[Table]:
@@ -65,12 +69,15 @@ class TableOne(Section):
         if column.levels:
             yield from self._levels("feature", name, column.levels)
         else:
-            yield Row("Mean (SD)", [self._mean(site, name) for site in self._sites], "inner")
-            yield Row("Median (quartiles)", [self._median(site, name) for site in self._sites], "inner")
+            yield from self._figures("feature", name)
         gaps = {site: self.view.cohort[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
         if gaps[ALL]:
             cells = [self._share(site, gaps[site], self._records[site]) for site in self._sites]
             yield Row("Missing", cells, "inner quiet")
+
+    def _figures(self, section: str, name: str) -> Iterator[Row]:
+        yield Row("Mean (SD)", [self._mean(site, section, name) for site in self._sites], "inner")
+        yield Row("Median (quartiles)", [self._median(site, section, name) for site in self._sites], "inner")
 
     def _levels(self, section: str, item: str, levels: list[str]) -> Iterator[Row]:
         values, sites = self.view.cohort, self._sites
@@ -84,27 +91,27 @@ class TableOne(Section):
             return count_cell(part)
         return Cell(f"{count(part)} ({percent(part, whole)})") if whole else self._nothing(site)
 
-    def _mean(self, site: str, name: str) -> Cell:
-        mean, sd = self._figure(site, name, "mean"), self._figure(site, name, "sd")
+    def _mean(self, site: str, section: str, name: str) -> Cell:
+        mean, sd = self._figure(site, section, name, "mean"), self._figure(site, section, name, "sd")
         if mean is None:
-            return self._no_figure(site, name)
+            return self._no_figure(site, section, name)
         if sd is None:
             return Cell(measured(mean), note="One value has no SD.")
         return Cell(f"{measured(mean)} ({measured(sd)})")
 
-    def _median(self, site: str, name: str) -> Cell:
-        median, q1, q3 = (self._figure(site, name, figure) for figure in ("median", "q1", "q3"))
+    def _median(self, site: str, section: str, name: str) -> Cell:
+        median, q1, q3 = (self._figure(site, section, name, figure) for figure in ("median", "q1", "q3"))
         if median is not None and q1 is not None and q3 is not None:
             return Cell(measured(median), f"{measured(q1)} to {measured(q3)}")
         if site == ALL:
             return undefined("Sites share only summaries, and quartiles cannot be combined from those.")
-        if self._figure(site, name, "mean") is not None:
+        if self._figure(site, section, name, "mean") is not None:
             least = max(LEAST_FOR_QUARTILES, QUARTERS * self.view.record.sites[site].min_count)
             return undefined(f"Of fewer than {least} values, quartiles would show single patients.")
-        return self._no_figure(site, name)
+        return self._no_figure(site, section, name)
 
-    def _no_figure(self, site: str, name: str) -> Cell:
-        return self._nothing(site) if self._figure(site, name, "missing") == self._records[site] else HIDDEN
+    def _no_figure(self, site: str, section: str, name: str) -> Cell:
+        return self._nothing(site) if self._figure(site, section, name, "missing") == self._records[site] else HIDDEN
 
     def _nothing(self, site: str) -> Cell:
         return undefined("No value is recorded." if self._records[site] else "The site has no records.")
@@ -145,7 +152,11 @@ class EventCounts(Section):
             warning = Cell("perhaps too few" if events is None or is_floor else "too few", style="strong")
             cells.append(warning if (events or 0) < size.least else Cell(""))
             rows.append(site_row(site, cells))
-        return Table("Trained at", ["Events", *["Per parameter"] * bool(size.parameters), "Warning"], rows)
+        return Table(
+            "Trained at",
+            [capital(self.outcome_text.events), *["Per parameter"] * bool(size.parameters), "Warning"],
+            rows,
+        )
 
     def network_sizes(self) -> str:
         arms = grouped((weights, arm) for arm, weights in self.view.record.size.weights.items())

@@ -1,14 +1,15 @@
-"""The sentences and the choices of metrics that the general sections take from a class outcome.
+"""The report's words for classes."""
 
-Another kind of outcome needs a class with the same members, to serve as `Section.outcome_text`.
-"""
+from typing import ClassVar
 
 from markupsafe import Markup
 
 from fedstudy.methods.method import Arm
-from fedstudy.problems import listing
+from fedstudy.outcomes.outcome import Outcome
+from fedstudy.problems import counted, listing
 from fedstudy.report.view import View
-from fedstudy.report.words import grouped, joined
+from fedstudy.report.wording.outcome_text import CurveWords, Explained, OutcomeText
+from fedstudy.report.words import joined, percent
 
 # With more than two classes, these are means over the classes.
 _BY_CLASS = ("auroc", "auprc", "sensitivity", "recall", "specificity", "precision", "f1")
@@ -18,22 +19,42 @@ def corrects_prior(arm: Arm) -> bool:
     return arm.training.balance is not None and arm.training.balance.prior_correction
 
 
-class ClassText:
-    # These metrics are shown beside the study's own.
+class ClassText(OutcomeText):
+    prediction: ClassVar = "risk"
+    strata: ClassVar = "class"
+    in_table_one: ClassVar = "the classes"
+    no_curve: ClassVar = "lack a class"
+    no_finite_effect: ClassVar = "the column separates the classes"
+
     candidate_metrics = ("accuracy", "precision", "recall", "f1", "auroc")
     subgroup_metrics = ("auroc", "sensitivity", "specificity", "precision", "brier", "calibration_intercept")
     card_metrics = ("auroc", "sensitivity", "specificity", "brier", "calibration_slope")
-    plain_metric = "accuracy"  # it has a value on any records, so its `n` counts them all
-    validation_metric = "f1_macro"  # validation.csv has it where it lacks the study's own
+    plain_metric = "accuracy"
 
     output = "A model gives a probability for each class, and a predicted class."
     unbalanced = "Classes were neither resampled nor weighted by their frequency."
     accuracy = "See Every metric for sensitivity and specificity with 95% intervals, and the ROC curves."
     subgroup_caution = "AUROC also falls within the levels of a strong predictor, since patients there are more alike."
     mixing_caution = "So all sites together mixes the risks of different models, which can lower AUROC."
+    training_loss = (
+        "The loss here is the one that an arm is trained on, with any focal term and class weights. It need not be "
+        "the log loss of the results, and arms with different losses cannot be compared by it."
+    )
+    calibration = CurveWords(
+        "Predicted risk",
+        "Observed share",
+        "Test records are put in up to ten groups by predicted risk, and each group is summed over trials. On the "
+        "diagonal, risks are right; below it they are too high.",
+    )
+    decision = (
+        "Choose the risk at which you would treat or investigate a patient: 0.1 means that finding one case is worth "
+        "nine false alarms. Net benefit is the cases found, less the false alarms at that rate of exchange, per record."
+    )
 
     def __init__(self, view: View) -> None:
-        self.view, self._two = view, view.outcome.has_threshold
+        super().__init__(view)
+        self._two = view.outcome.has_threshold
+        self.roc_averages = "the classes that the site is tested on" * (not self._two)
         self.shap_scale = "log odds" if self._two else "class scores"
         self.curves = "ROC, precision-recall and calibration curves" + " and net benefit" * self._two
 
@@ -43,11 +64,30 @@ class ClassText:
             return f"The outcome was {label}: {names[1]} against {names[0]}."
         return f"The outcome was {label}, with the classes {listing(names, most=100)}."
 
+    def counted_events(self, records: int) -> str:
+        return f"{counted(records, 'record')} of the rarest class, “{self.view.record.size.rarest}”"
+
+    def events_key(self) -> str:
+        return (
+            f"Events are the training records of the rarest class, “{self.view.record.size.rarest}”, in a typical "
+            "trial and before any balancing."
+        )
+
+    def parameters_key(self) -> str:
+        return ", for each class after the first" * (not self._two)
+
+    def events_at(self, site: str) -> str:
+        return self._with_event(site, "case") * self._two
+
+    def curves_title(self, title: str) -> str:
+        return f"{title} of each class against the rest"
+
+    def coefficients_of(self, name: str) -> str:
+        return f"odds of {name} against {self.view.outcome.strata[0]}"
+
     def meaning(self) -> str:
-        """Completes "AUROC is ..." for the study's metric, or returns "" if the metric gives no meaning."""
-        meaning = self.view.outcome.metrics[self.view.metric].meaning
         averaged = not self._two and self.view.metric in _BY_CLASS
-        return meaning + ", for each class in turn and then averaged" * averaged
+        return super().meaning() + ", for each class in turn and then averaged" * averaged
 
     def overall_exception(self) -> str:
         """Qualifies "Overall is the sites' mean", which in results of 0.1.0 was true of every metric."""
@@ -64,7 +104,6 @@ class ClassText:
         return Markup("Its metrics of ranking and calibration{} are <b>approximate</b>.").format(errors)
 
     def metrics_key(self) -> Markup:
-        """Says how to read the table of every metric."""
         if self._two:
             first = Markup(
                 "Sensitivity, specificity, precision, recall and F1 take “{}” as the positive class, and use the "
@@ -77,7 +116,6 @@ class ClassText:
         return first + f" Lower is better for the {errors}. Ideal calibration has slope 1 and intercept 0."
 
     def rule(self) -> str:
-        """Says how a record's class is predicted from its risks, and where any threshold came from."""
         view, given = self.view, self.view.evaluation.threshold
         corrected = view.arms_where(corrects_prior)
         if not self._two:
@@ -103,19 +141,9 @@ class ClassText:
 
     @staticmethod
     def imbalance(arm: Arm) -> str:
-        """Says how an arm's training made up for unequal classes, if it did."""
         balance, weighted = arm.training.balance, arm.model.uses_class_weights and arm.training.class_weights
         weights = "Classes were weighted inversely to their frequency, and risks were not recalibrated."
         return joined(balance.describe() if balance else "", weights * weighted)
-
-    def distortions(self) -> list[str]:
-        """Says why some arms' risks cannot be taken at their word."""
-        causes = grouped((cause, arm.name) for arm in self.view.modelled for cause in arm.risk_cautions())
-        return [
-            f"{cause}, as used by {self.view.named(arms)}, can distort predicted risks even where patients are ranked "
-            "well."
-            for cause, arms in causes.items()
-        ]
 
     def matching_caution(self) -> str:
         balances = {name: arm.training.balance for name, arm in self.view.arms.items()}
@@ -127,3 +155,17 @@ class ClassText:
             f"For {self.view.named(list(matched))}, controls were matched on {listing(columns, most=12)}. That hides "
             "those columns’ effect from the model, and the prior correction does not bring it back."
         )
+
+    @staticmethod
+    def contributions(outcome: Outcome) -> str:
+        if not outcome.has_threshold:
+            return "They are in the predicted class’s score less the mean of all classes’ scores."
+        return (
+            "They are in log odds, so +0.7 about doubles the odds. The predicted class follows the model’s threshold, "
+            "which need not be a risk of 50%."
+        )
+
+    @staticmethod
+    def predicted(outcome: Outcome, record: Explained) -> str:
+        risk = percent(record["risk"], 1)
+        return f"The risk of “{record['class']}” is {risk}. The predicted class is “{record['predicted']}”."

@@ -1,4 +1,4 @@
-"""The sections that show a study's images by class, and what the models made of some of them."""
+"""The sections that show a study's images, and what the models made of some of them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,17 +9,21 @@ from fedstudy.report import canvas
 from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.view import View
+from fedstudy.report.wording.outcome_text import OutcomeText
 from fedstudy.report.words import count
 
 _PLANES = {"From above": ("x", "y"), "From behind": ("x", "z"), "From the right": ("y", "z")}
 _AXES = {"x": "left to right", "y": "back to front", "z": "bottom to top"}
 
 
-def class_counts(view: View) -> Picture:
-    sites, cut = canvas.first_panels(list(view.record.sites), "Table 1")
+def stratum_counts(text: OutcomeText) -> Iterator[Picture]:
+    view = text.view
+    if not view.schema.named_strata:
+        return
+    sites, cut = view.largest(list(view.record.sites), "Table 1")
     classes, label = view.outcome.strata, view.schema.label
     counts = [[view.cohort[site, "label", label, name, "count"] for name in classes] for site in sites]
-    labels = [canvas.fitted(name, 130) for name in classes]
+    labels = [canvas.fitted(text.level(name), 130) for name in classes]
     figure, grid = canvas.row_panels(sites, "Records", labels, max(12 * len(labels), 30), size=8)
     most = np.nanmax([1, *np.ravel(counts)])
     for own, axes in zip(counts, grid, strict=True):
@@ -27,13 +31,15 @@ def class_counts(view: View) -> Picture:
         axes.bar_label(bars, list(map(count, own)), padding=2, size=8)
         axes.set_xlim(0, most * 1.3)
         axes.locator_params(axis="x", nbins=3, integer=True)
-    return canvas.finished(figure, "classes", "Classes at each site", f"All panels have one scale.{cut}")
+    title = text.counts_title
+    yield canvas.finished(figure, "classes", title, f"All panels have one scale.{cut}")
 
 
-def tumour_positions(view: View) -> Iterator[Picture]:
+def tumour_positions(text: OutcomeText) -> Iterator[Picture]:
+    view, title = text.view, "Tumour positions" + (text.strata and f" by {text.strata}")
     if not view.album.positions:
         return
-    looks = {name: Look(name, at).hollow for at, name in enumerate(view.outcome.strata)}
+    looks = {text.level(name): Look(name, at).hollow for at, name in enumerate(view.outcome.strata)}
     figure, grid = canvas.panels(list(_PLANES), "", keys=looks)
     for (across, up), axes in zip(_PLANES.values(), grid, strict=True):
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
@@ -46,7 +52,7 @@ def tumour_positions(view: View) -> Iterator[Picture]:
         "Each mask’s centre, as a share of the way across its own scan. The scans are not registered to an atlas, so "
         "positions compare only where the fields of view are alike."
     )
-    yield replace(canvas.finished(figure, "positions", "Tumour positions by class", caption), shows_patients=True)
+    yield replace(canvas.finished(figure, "positions", title, caption), shows_patients=True)
 
 
 class Images(Section):
@@ -61,7 +67,7 @@ class Images(Section):
         return bool(self.view.schema.modality.gallery)
 
     def draw(self) -> list[Picture]:
-        return [class_counts(self.view), *tumour_positions(self.view)]
+        return [*stratum_counts(self.outcome_text), *tumour_positions(self.outcome_text)]
 
 
 class _Examples(Section):

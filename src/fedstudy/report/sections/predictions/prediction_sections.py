@@ -6,9 +6,9 @@ from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import Rate, class_rates
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
-from fedstudy.report.classification.class_text import corrects_prior
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.wording.class_text import corrects_prior
 from fedstudy.report.words import count, measured, percent, score
 from fedstudy.study.study import MEAN
 

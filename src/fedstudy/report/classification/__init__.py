@@ -1,1 +1,0 @@
-"""The sections, figures and sentences that only a study of classes has."""

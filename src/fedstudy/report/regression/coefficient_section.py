@@ -1,0 +1,96 @@
+"""The coefficients of the regressions: as odds, hazard or rate ratios, or as differences."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from fedstudy.methods.method import ALL
+from fedstudy.models.model import Ratio
+from fedstudy.models.regression.coefficients import INTERCEPTS
+from fedstudy.models.regression.regression import Regression
+from fedstudy.problems import listing
+from fedstudy.report.section import Section
+from fedstudy.report.statement import Statement
+from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.view import View
+from fedstudy.report.words import capital, estimated, measured, p_value, sentence
+
+_MOST_TABLES = 24
+
+
+class Fit(NamedTuple):
+    terms: Table
+    extras: Table  # thresholds, and figures such as a dispersion. It may have no rows
+
+
+class Coefficients(Section):
+    id, reads = "coefficients", "coefficients"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        models = (arm.model for arm in view.arms.values())
+        # The regressions of one outcome all have the same kind of ratio.
+        self._ratio: Ratio | None = next((model.ratio for model in models if isinstance(model, Regression)), None)
+        self.noun = self._ratio.replace("_", " ") if self._ratio else "coefficient"
+        self.heading = f"{capital(self.noun)}s"
+        self.has_sites = bool((self.table["kind"] == "site").any())
+        self._fits = groups_of(self.table[self.table["kind"] != "extra"], "method", "site", "class")
+        shared = sum(site == ALL for _, site, _ in self._fits)
+        self.left_out = max(len(self._fits) - max(_MOST_TABLES, shared), 0)
+
+    def statements(self) -> Iterator[Statement]:
+        yield Statement("saved", f"{self.heading} are in coefficients.csv.")
+
+    def gaps(self) -> str:
+        """Says whether the intervals allow for the values that were filled in."""
+        view, arms = self.view, [arm for arm in self.view.arms if arm in set(self.table["method"])]
+        if not any(value for key, value in view.cohort.items() if key[:2] == (ALL, "feature") and key[4] == "missing"):
+            return ""
+        once = [arm for arm in arms if view.arms[arm].preprocess.impute not in ("multiple", "none")]
+        whose = "They" if once == arms else f"Those of {listing(once, most=12)}"
+        return f"{whose} take imputed values as known." * bool(once)
+
+    def fits(self) -> list[Fit]:
+        """Returns every shared fit, and then the sites' own while there is room. The event leads its competitors."""
+        view, extras = self.view, groups_of(self.table[self.table["kind"] == "extra"], "method", "site")
+        first = self.outcome_text.first_coefficients
+
+        def place(key: tuple[str, str, str]) -> tuple[bool, bool, bool]:
+            return key[1] != ALL, view.role(key[0]) != "federated", key[2] != first
+
+        found = []
+        for arm, site, name in sorted(self._fits, key=place)[: len(self._fits) - self.left_out]:
+            own, where = self._fits[arm, site, name], "" if site == ALL else f" at {site}"
+            caption = f"{view.label(arm)}{where}: {self.outcome_text.coefficients_of(name)}"
+            others = extras.get((arm, site), own[:0])
+            others = pd.concat([own[own["kind"] == "threshold"], others[others["class"].isin(["", name])]])
+            found.append(Fit(self._terms(own, caption), _extras(others)))
+        return found
+
+    def _terms(self, fit: pd.DataFrame, caption: str) -> Table:
+        # Results from before there were kinds of term have only their names.
+        shown = fit[~fit["kind"].isin(["intercept", "threshold"]) & ~fit["term"].isin(INTERCEPTS)]
+        terms = rows_of(shown, "term", self._ratio or "estimate", "low", "high", "p", "note")
+        rows = [Row(self._label(term), self._cells(*rest)) for term, *rest in terms]
+        return Table("Term", [capital(self.noun), "95% interval", "p"], rows, caption=caption)
+
+    def _label(self, term: str) -> str:
+        column = self.view.schema.columns.get(term)
+        return f"{term} ({column.unit})" if column and column.unit else term
+
+    def _cells(self, value: float, low: float, high: float, p: float, note: str) -> list[Cell]:
+        gap = undefined(sentence(note))
+        if math.isnan(value):
+            return [gap] * 3
+        text, ends = estimated(value, low, high, null=1 if self._ratio else 0)
+        return [Cell(text), Cell(ends, note=sentence(note)), Cell(p_value(p))] if ends else [Cell(text), gap, gap]
+
+
+def _extras(figures: pd.DataFrame) -> Table:
+    rows = []
+    for term, value, error, note in rows_of(figures, "term", "estimate", "std_error", "note"):
+        cell = undefined(sentence(note)) if math.isnan(value) else Cell(measured(value), note=sentence(note))
+        rows.append(Row(term, [cell, Cell("" if math.isnan(error) else measured(error))]))
+    return Table("Also in this fit", ["Estimate", "Standard error"], rows)

@@ -1,0 +1,1 @@
+"""The words and choices that depend on what a study predicts."""
