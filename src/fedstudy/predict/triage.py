@@ -10,6 +10,7 @@ from fedstudy.arrays import Floats, Mask, Objects, State
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.schema import Column
 from fedstudy.preprocess.fitted import MergedLevels, Scaling
+from fedstudy.preprocess.imputation.filling import Filling
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.bins import BEYOND, Bins
 from fedstudy.problems import counted, listing
@@ -39,6 +40,9 @@ class Triage:
         # What stands in for a gap in each column. It is empty where the model takes gaps, or ignores the column.
         each = zip(self._columns, self._scaling.fill, self._used, strict=True)
         self.fills = [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
+        if filling := Filling.find(state):
+            for at in np.flatnonzero(filling.filled_columns & self._used).tolist():
+                self.fills[at] = "its expected value, given the other columns"
 
     def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
         """Returns, for each row, what is filled in and why it gets no prediction. At least one of the two is empty."""
