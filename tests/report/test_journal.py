@@ -131,7 +131,7 @@ def test_an_item_is_answered_or_left_to_the_authors_who_can_add_to_it_after_the_
     assert len(before) == 52 and all(before.values())
     assert (before["4"], before["17"]) == ("To find out.", "Authors to supply as about.ethics.")
     assert "afresh in each of 3 repeats" in before["12a"] and "Authors" not in before["12a"]
-    assert "gives no risk to a record" in before["27a"] and "as missing" not in before["27a"]
+    assert "does not score a record" in before["27a"] and "as missing" not in before["27a"]
     assert "set evaluation.subgroups. Authors to supply" in before["23a"] and "no external test" in before["16"]
     trained = (tmp_path / "out" / "metrics.csv").stat().st_mtime_ns
     assert answers(ethics_approval="<b>Waived</b>")["17"] == "<b>Waived</b>"

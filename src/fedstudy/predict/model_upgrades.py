@@ -12,6 +12,8 @@ from fedstudy.federation.wire import Message
 from fedstudy.models.model import Model
 from fedstudy.models.naive_bayes import NaiveBayes
 from fedstudy.models.predictor import Predictor
+from fedstudy.models.regression.newton import Newton
+from fedstudy.models.regression.regression import Regression
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps import declared
 
@@ -49,8 +51,11 @@ def upgraded(pipeline: Pipeline, model: Model, predictor: Predictor) -> Predicto
     state = old | {"strata": old["classes"]} | (_applied(pipeline, old) if pipeline.schema.predictors else {})
     if isinstance(model, NaiveBayes):
         weights = stack([model.fitted(pick(weights, 0))])
-    if "runaway" in weights:
-        weights = weights | {"separation": weights["runaway"]}
+    if isinstance(model, Regression):
+        # What a fit has gained since then stands as it does at the start.
+        _, outputs, columns = weights["parameters"].shape
+        start = stack([Newton.start(outputs, np.ones(columns, dtype=bool), model.l2).arrays()])
+        weights = start | weights | {"separation": weights["runaway"]}
     whole = predictor.model_copy(update={"preprocessing": stack([state]), "weights": weights})
     return whole.reduced(pipeline, model.for_saving)
 

@@ -15,9 +15,10 @@ from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import capital, estimated, measured, p_value, sentence
+from fedstudy.report.words import capital, estimated, grouped, measured, p_value, sentence
 
 _MOST_TABLES = 24
+_GAPS = {True: "allow for the imputed values, by Rubin’s rules", False: "take imputed values as known"}
 
 
 class Fit(NamedTuple):
@@ -48,9 +49,10 @@ class Coefficients(Section):
         view, arms = self.view, [arm for arm in self.view.arms if arm in set(self.table["method"])]
         if not any(value for key, value in view.cohort.items() if key[:2] == (ALL, "feature") and key[4] == "missing"):
             return ""
-        once = [arm for arm in arms if view.arms[arm].preprocess.impute not in ("multiple", "none")]
-        whose = "They" if once == arms else f"Those of {listing(once, most=12)}"
-        return f"{whose} take imputed values as known." * bool(once)
+        filling = [arm for arm in arms if view.arms[arm].preprocess.impute != "none"]
+        ways = grouped((view.arms[arm].preprocess.imputes_by_models, arm) for arm in filling)
+        whose = {pooled: "They" if own == arms else f"Those of {listing(own, 12)}" for pooled, own in ways.items()}
+        return " ".join(f"{subject} {_GAPS[pooled]}." for pooled, subject in whose.items())
 
     def fits(self) -> list[Fit]:
         """Returns every shared fit, and then the sites' own while there is room. The event leads its competitors."""
