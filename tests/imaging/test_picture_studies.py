@@ -162,7 +162,7 @@ def test_the_demo_learns_and_its_report_has_its_pictures(demo):
     page = (folder / "report.html").read_text(encoding="utf-8")
     for words in (
         "Classes at each site",
-        "Samples of each class",
+        "<h3>Samples<",
         "Grad-CAM",
         "HiResCAM",
         "LIME: kept",
