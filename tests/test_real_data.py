@@ -9,6 +9,8 @@ from sklearn.metrics import roc_auc_score
 from studies import fedstudy, one, rows, train
 from xgboost import XGBClassifier
 
+import fedstudy as package
+
 
 def auroc(results, arm):
     return one(results.summary, method=arm, site="mean", metric="auroc")["mean"]
@@ -70,3 +72,44 @@ def test_trees_carry_over_to_two_stroke_cohorts_that_they_never_saw(real_data, t
         there = table["COUNTRY"] == site
         theirs = roc_auc_score(table["ID14"][there], pooled.predict_proba(inputs[there])[:, 1])
         assert one(exact.summary, site=site, metric="auroc")["mean"] == pytest.approx(theirs, abs=0.015)
+
+
+def study_as_it_is(real_data, tmp_path, name):
+    return package.run(real_data.parent / "studies" / f"{name}.toml", tmp_path)
+
+
+def estimates(results, arm, term):
+    return one(results.coefficients, method=arm, site="all", term=term)[["estimate", "std_error"]].tolist()
+
+
+@pytest.mark.slow
+def test_survival_with_breast_cancer(real_data, tmp_path):
+    results = study_as_it_is(real_data, tmp_path, "brca")
+    found = rows(results.summary, site="all", metric="c_index").set_index("method")["mean"]
+    assert found["exact"] >= 0.835 and found["exact"] == pytest.approx(found["pooled"]) and found["fedavg"] > 0.7
+
+
+@pytest.mark.slow
+def test_survival_on_dialysis(real_data, tmp_path):
+    """The figures are those of R's coxph."""
+    results = study_as_it_is(real_data, tmp_path, "dialysis")
+    assert estimates(results, "exact", "num_age") == pytest.approx([0.0345205, 0.00181001], abs=1e-7)
+    assert estimates(results, "shared", "num_age") == pytest.approx([0.0343880, 0.00175120], abs=1e-5)
+    assert (rows(results.summary, site="mean", metric="c_index")["mean"] > 0.6).all()
+
+
+@pytest.mark.slow
+def test_length_of_stay(real_data, tmp_path):
+    """The figures are those of R's glm.nb and glm."""
+    results = study_as_it_is(real_data, tmp_path, "stay")
+    assert estimates(results, "exact", "procedure=1") == pytest.approx([0.981105, 0.0182984], abs=1e-6)
+    assert estimates(results, "poisson", "procedure=1") == pytest.approx([0.960337, 0.0121814], abs=1e-6)
+    assert estimates(results, "meta", "procedure=1")[0] == pytest.approx(0.98, abs=0.05)
+
+
+@pytest.mark.slow
+def test_birthweight(real_data, tmp_path):
+    """R's lm gives 35.4 with an error of 48.1, without the two columns that have gaps."""
+    results = study_as_it_is(real_data, tmp_path, "birthweight")
+    for arm in ("exact", "mixed"):
+        assert estimates(results, arm, "Group=T") == pytest.approx([35.4, 48.1], abs=4)

@@ -18,7 +18,7 @@ RECORD = "run.json"
 LEAST_PER_PARAMETER = 10
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
-FEW_EVENTS = "Cases are few"  # begins the notice of a study that has fewer
+FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins the notice of a study that has fewer
 
 
 class Notice(BaseModel):

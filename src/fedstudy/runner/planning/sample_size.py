@@ -51,7 +51,8 @@ def few_events(summary: SiteSummary) -> Iterator[str]:
         training = "without the site that has most, training"
     if events < least:
         caveat, floor = ("", "") if size.exact else (", as far as the sites show them", "at least ")
-        text = f"{FEW_EVENTS}{caveat}: {training} has {floor}{counted(events, 'record')}{of_strata(outcome, [at])}"
+        few = FEW_EVENTS[0 if outcome.kind == "class" else 1 if len(outcome.strata) > 1 else 2]
+        text = f"{few}{caveat}: {training} has {floor}{counted(events, 'record')}{of_strata(outcome, [at])}"
         if size.parameters:
             text += (
                 f" for {counted(size.parameters, 'predictor parameter')}. That is {floor}"
@@ -63,6 +64,6 @@ def few_events(summary: SiteSummary) -> Iterator[str]:
         usual = f"{LEAST_PER_PARAMETER} {what} per parameter" if size.parameters else usual
         guesses = summary.strata
         known = {site: guesses[site][at] if count is None else count for site, count in size.events.items()}
-        if few := [site for site, count in known.items() if count < least]:
+        if short := [site for site, count in known.items() if count < least]:
             would = "may" if None in size.events.values() else "would"
-            yield f"Alone, {listing(few)} {would} train on fewer than {usual}, so a local model there may overfit."
+            yield f"Alone, {listing(short)} {would} train on fewer than {usual}, so a local model there may overfit."

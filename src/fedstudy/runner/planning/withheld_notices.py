@@ -7,6 +7,21 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.problems import counted, listing
 from fedstudy.results.site_summary import SiteSummary
 
+# Which patients a site needs enough of, the metrics that it withholds where a test set has few, and which those are.
+_OF_CLASSES = "of each class that it holds", "The log loss, Brier score", "of a class"
+_OF_AMOUNTS = "whose outcome is not its commonest", "The errors", "with another outcome than the commonest"
+_WORDS = {
+    "class": _OF_CLASSES,
+    "ordinal": _OF_CLASSES,
+    "survival": (
+        "with each end of follow-up that it holds, and on each side of a horizon",
+        "The loss, Brier score",
+        "with some end of follow-up, or on one side of a horizon,",
+    ),
+    "number": _OF_AMOUNTS,
+    "count": _OF_AMOUNTS,
+}
+
 
 def _named(sites: list[str], summary: SiteSummary) -> str:
     if len(sites) == len(summary.sites) > 2:
@@ -17,10 +32,8 @@ def _named(sites: list[str], summary: SiteSummary) -> str:
 def withheld_results(summary: SiteSummary) -> Iterator[str]:
     """Yields notices on withheld test results. They change whom the answer is about, so the report puts them by it."""
     limits, small = summary.limits, summary.withholding
-    why = (
-        f"A site needs {counted(limits.min_rows, 'test patient')}, and {counted(limits.min_count, 'patient')} of each "
-        "class that it holds"
-    )
+    each, metrics, rare = _WORDS[summary.variant.schema.outcome.kind]
+    why = f"A site needs {counted(limits.min_rows, 'test patient')}, and {counted(limits.min_count, 'patient')} {each}"
     if any(summary.sites[site].covers_strata for site in small):
         why += ", and its results must not give away what another site hides"
     left_out = [site for site in small if site not in summary.grouped]
@@ -45,8 +58,8 @@ def withheld_results(summary: SiteSummary) -> Iterator[str]:
         yield f"{outcome} {why}. {together}{remedy}"
     if few := [site for site in summary.showing if summary.sites[site].withheld == Withheld.RISKS]:
         yield (
-            f"The log loss, Brier score and calibration are withheld for {_named(few, summary)}, where a test set has "
-            f"fewer than {counted(limits.min_count, 'patient')} of a class and they would show those patients’ risks."
+            f"{metrics} and calibration are withheld for {_named(few, summary)}, where a test set has fewer than "
+            f"{counted(limits.min_count, 'patient')} {rare} and they would show those patients’ predictions."
         )
 
 
