@@ -39,19 +39,20 @@ def followed(sizes=None, seed=0, causes=1, tick=None, late=False):
     return table.assign(outcome=ends.argmin(axis=1), time=time, entry=entry)
 
 
-def survival_study(folder, table, guarded=False, data=None, **changes):
-    """Writes a study of Cox regression that trains on every row, unless it is given another evaluation."""
-    classes = list(range(max(table["outcome"].max(), 1) + 1))
-    keys = {
-        "outcome": "survival",
-        "classes": classes,
-        "time": "time",
-        "entry": "entry" if table["entry"].any() else None,
-    }
-    model = {"type": "cox", "hidden": None} | changes.pop("model", {})
-    usual = {"methods": {"exact": {}}, "evaluation": {"repeats": 1, "test": 0.0}, "training": None}
-    privacy = {} if guarded else {"privacy": NO_RULES}
-    return write_study(folder, table, data=keys | (data or {}), model=model, **(usual | privacy | changes))
+def survival_keys(table, data=None, model=None, **changes):
+    """The keys of a study of Cox regression that trains on every row, unless it is given another evaluation."""
+    classes, entry = list(range(max(table["outcome"].max(), 1) + 1)), "entry" if table["entry"].any() else None
+    return {
+        "data": {"outcome": "survival", "classes": classes, "time": "time", "entry": entry} | (data or {}),
+        "model": {"type": "cox", "hidden": None} | (model or {}),
+        "methods": {"exact": {}},
+        "training": None,
+        "evaluation": {"repeats": 1, "test": 0.0} | changes.pop("evaluation", {}),
+    } | changes
+
+
+def survival_study(folder, table, guarded=False, **changes):
+    return write_study(folder, table, **survival_keys(table, **({} if guarded else {"privacy": NO_RULES}) | changes))
 
 
 class CoxFit:

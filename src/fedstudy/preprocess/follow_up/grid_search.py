@@ -88,12 +88,11 @@ class GridSearch(Search):
 
     def alone(self, trials: Sequence[Rows]) -> TimeGrid:
         """Returns the grids of rows that are all in one place."""
+        return TimeGrid.of(self.fit({}, self.total_alone(trials)))
+
+    def total_alone(self, trials: Sequence[Rows]) -> Total:
         ordered = [self.ordered({}, rows) for rows in trials]
-
-        def total(fitted: State) -> State:
-            return stack([self.counted(pick(fitted, at), own) for at, own in enumerate(ordered)])
-
-        return TimeGrid.of(self.fit({}, total))
+        return lambda fitted: stack([self.counted(pick(fitted, at), own) for at, own in enumerate(ordered)])
 
     @property
     def _declared(self) -> Floats:

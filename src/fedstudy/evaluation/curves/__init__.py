@@ -1,0 +1,1 @@
+"""The cohort's Kaplan-Meier and cumulative incidence curves, and log-rank tests."""
