@@ -23,7 +23,7 @@ FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins 
 
 class Notice(BaseModel):
     site: str = ""  # empty if it is about the whole study
-    topic: Literal["design", "size", "values", "privacy"]
+    topic: Literal["design", "size", "values", "privacy", "effect", "effect caution"]
     text: str
 
 

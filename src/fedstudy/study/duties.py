@@ -70,6 +70,9 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
     for name, arm in variant.every_arm.items():
         if real and arm.method.is_pooled:
             continue
+        if arm is variant.effect:
+            found[name] = list(arm.tasks) if trains else []
+            continue
         kinds = [*TRAINING_TASKS, *arm.tasks] if trains or arm.method.is_pooled else []
         found[name] = [
             kind

@@ -36,7 +36,8 @@ def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = F
     arms, selection = {name: ruled(arm) for name, arm in variant.arms.items()}, variant.selection
     if own := selection:
         selection = Selection(own.stages, lambda step: alike(own.at(step)), list(map(alike, own.examples)))
-    return replace(variant, steady=steady and limits.min_count > 1, arms=arms, selection=selection)
+    effect = variant.effect and ruled(variant.effect)
+    return replace(variant, steady=steady and limits.min_count > 1, arms=arms, selection=selection, effect=effect)
 
 
 def can_be_covered(variant: Variant) -> bool:

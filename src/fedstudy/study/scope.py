@@ -63,9 +63,12 @@ class Scope:
 
     def _breaches(self, site: Site, task: Task[Any]) -> Iterator[str]:
         variant, trials = self._variant, getattr(task, "trials", [])
-        if len(set(trials)) < len(trials) or not all(map(self._has, trials)):
+        name = getattr(task, "arm", "")
+        # The effect's tasks hold themselves to the fit on every row.
+        is_effect = variant.effect is not None and name == variant.effect.name
+        if len(set(trials)) < len(trials) or not (is_effect or all(map(self._has, trials))):
             yield "it names another trial"
-        allowed = self._duties[site.place is not None].get(name := getattr(task, "arm", ""))
+        allowed = self._duties[site.place is not None].get(name)
         if allowed is None:
             yield "it names another arm"
             return

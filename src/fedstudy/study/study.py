@@ -102,6 +102,7 @@ class Variant:
     step: Step = field(default_factory=Step)
     steady: bool = False  # whether a site tests as many of a rare class in every repeat
     plugins: Sequence[Plugin] = ()  # those that its arms, candidates and metrics come from
+    effect: Arm | None = None  # estimates a treatment's effect. It is fitted once on every row, and never tested
 
     @property
     def key(self) -> str:
@@ -117,8 +118,9 @@ class Variant:
 
     @property
     def every_arm(self) -> dict[str, Arm]:
-        """Its arms, and the bases that its ensembles train first."""
-        return {arm.base.name: arm.base for arm in self.arms.values() if arm.base} | self.arms
+        """Its arms, the bases that its ensembles train first, and any effect's."""
+        bases = {arm.base.name: arm.base for arm in self.arms.values() if arm.base}
+        return bases | self.arms | ({self.effect.name: self.effect} if self.effect else {})
 
     @property
     def tasks(self) -> set[type[Task[Any]]]:
@@ -161,6 +163,7 @@ class Variant:
             "privacy": self.privacy.model_dump(mode="json"),
             "methods": self.resolved_arms(),
             "select": self.selection.resolved() if self.selection else [],
+            **({"effect": self.effect.method.model_dump(mode="json", exclude={"type"})} if self.effect else {}),
             **({"plugins": as_record(self.plugins)} if self.plugins else {}),
         }
 

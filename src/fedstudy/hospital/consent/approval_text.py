@@ -147,7 +147,11 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
     if not trains:
         yield "Nothing is trained here. The other sites' models are tested on this site's patients."
         return
-    for arm in arms:
+    if variant.effect:
+        yield f"Once, on every row: the effect of {variant.effect.describe_method()}."
+    if not variant.arms:
+        return
+    for arm in (arm for arm in arms if arm is not variant.effect):
         rounds = f", {counted(arm.training.rounds, 'round')}" if arm.model.trains_in_rounds else ""
         yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
     for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):

@@ -25,11 +25,13 @@ _SKEW_TOLERANCE = 0.02
 
 
 def notices(summary: SiteSummary) -> list[Notice]:
-    found = [Notice(topic="design", text=text) for text in _design(summary)]
+    found = [Notice(topic="design", text=text) for text in _design(summary) if summary.variant.arms]
     privacy = *_privacy_warnings(summary), *summary.screening, *hidden_in_tables(summary)
     found += [Notice(topic="privacy", text=text) for text in privacy]
     for name, site in summary.sites.items():
-        found += [Notice(site=name, topic="size", text=text) for text in _size(name, site, summary)]
+        found += [
+            Notice(site=name, topic="size", text=text) for text in _size(name, site, summary) if summary.variant.arms
+        ]
         if site.size:
             found += [Notice(site=name, topic="values", text=text) for text in _values(name, site)]
     return found + [Notice(topic="values", text=text) for text in _hidden_values(summary)]

@@ -85,7 +85,7 @@ def check_deployable(study: Study) -> None:
         elif variant.step.trying and all(arm.method.is_pooled for arm in variant.arms.values()):
             remedy = 'Choose with another, such as method = "fedavg".'
             problems.append(Problem("select.method", "Pooled training is unavailable on real sites.", remedy))
-        elif all(arm.method.is_pooled for arm in variant.arms.values()):
+        elif all(arm.method.is_pooled for arm in variant.every_arm.values()):
             remedy = "Add an arm such as fedavg or exact."
             problems.append(Problem("methods", "Pooled training is unavailable on real sites.", remedy))
         if variant.evaluation.leave_one_site_out:

@@ -140,6 +140,6 @@ def _variant(document: Table, stages: list[Stage], resolve: Resolve, step: Step)
     base = method and method.base_name
     methods = {name: table for name, table in document["methods"].items() if name == base} | {stage.method: own}
     evaluation = document.get("evaluation", {}) | {"reference": False, "final_fit": False}
-    variant = resolve(document | {"methods": methods, "evaluation": evaluation})
+    variant = resolve(document | {"methods": methods, "evaluation": evaluation, "effect": False})
     arm = variant.arms[stage.method].model_copy(update={"stage": len(step.choices)})
     return replace(variant, arms={arm.name: arm}, step=step)
