@@ -163,7 +163,10 @@ class _Watcher:
         self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
 
     def train(self, plan: Plan, out: Path, beside: Collection[str]) -> None:
-        arms = {one.name: [*chain(*candidate_names(one)), *one.arms] for one in plan.study.variants}
+        arms = {
+            one.name: [*chain(*candidate_names(one)), *one.arms, *["effect"] * bool(one.effect)]
+            for one in plan.study.variants
+        }
         shares = {(variant, arm): 0.0 for variant in arms for arm in arms[variant]}
 
         def advance(variant: str, arm: str, done: float) -> None:

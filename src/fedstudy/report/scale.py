@@ -17,13 +17,14 @@ class Scale(NamedTuple):
     unit: str = ""
 
     def score(self, value: float) -> str:
-        return words.score(value, self.places)
+        # The far end of a wide interval needs no decimals.
+        return words.score(value, self.places if abs(value) < 10 ** (6 - self.places) else 0)
 
     def signed(self, value: float) -> str:
         return words.signed(value, self.places)
 
     def interval(self, low: float, high: float) -> str:
-        return words.interval(low, high, self.places)
+        return "" if math.isnan(low) else f"{self.score(low)} to {self.score(high)}"
 
     @property
     def bracketed(self) -> str:

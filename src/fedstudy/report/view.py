@@ -24,6 +24,7 @@ from fedstudy.report.words import capital, grouped, joined, sentence
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
+from fedstudy.results.tables.metric_tables import LIMITED, PARTLY_FOLLOWED, WITHIN_SITES
 from fedstudy.study.stored_variant import stored_variant
 from fedstudy.study.study import MEAN, Variant
 
@@ -42,6 +43,12 @@ QUESTIONS: list[tuple[Role, Role]] = [
     ("pooled", "local"),
     ("federated", "pooled"),
 ]
+# The footnotes for those notes of metrics.csv that change what a value means.
+_DOUBTS = {
+    LIMITED: "An extreme outcome was pulled in before it was scored, since the result would show it.",
+    PARTLY_FOLLOWED: "It counts a site only in the trials in which its follow-up and its risks reach this horizon.",
+    WITHIN_SITES: "It has only the pairs within a site, since pairs across sites need a masked sum among three sites.",
+}
 
 Pair = tuple[str, str]  # an arm and its reference
 
@@ -225,6 +232,8 @@ class View:
             such = ", or the like" if len(reasons) > 1 else ""
             reason = reasons.most_common(1)[0][0]
             sentences.append(sentence(reason) if reason.startswith("withheld") else f"No value{when}: {reason}{such}.")
+        source = ALL if site == MEAN and self.pools(arm, metric) else site
+        sentences += [_DOUBTS[note] for note in self._doubts.get((arm, source, metric), [])]
         if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean) and not self.pools(arm, metric):
             gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
             always = listing([name for name, times in gaps.items() if times == trials])
@@ -260,6 +269,13 @@ class View:
         lacking = self.tables.metrics[self.tables.metrics["value"].isna()]
         notes = grouped((row[:3], row[3]) for row in rows_of(lacking, "method", "site", "metric", "note"))
         return {key: Counter(own) for key, own in notes.items()}
+
+    @cached_property
+    def _doubts(self) -> dict[tuple[str, str, str], list[str]]:
+        """The notes that qualify a value in some trial, by arm, site and metric."""
+        noted = self.tables.metrics[self.tables.metrics["note"] != ""]
+        rows = dict.fromkeys(rows_of(noted, "method", "site", "metric", "note"))
+        return grouped(dict.fromkeys((row[:3], note) for row in rows for note in _DOUBTS if note in row[3]))
 
     @cached_property
     def comparisons(self) -> dict[tuple[str, Pair], Comparison]:

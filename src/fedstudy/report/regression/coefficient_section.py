@@ -15,7 +15,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import capital, estimated, grouped, measured, p_value, sentence
+from fedstudy.report.words import DASH, capital, estimated, grouped, measured, p_value, sentence
 
 _MOST_TABLES = 24
 _GAPS = {True: "allow for the imputed values, by Rubin’s rules", False: "take imputed values as known"}
@@ -93,6 +93,8 @@ class Coefficients(Section):
 def _extras(figures: pd.DataFrame) -> Table:
     rows = []
     for term, value, error, note in rows_of(figures, "term", "estimate", "std_error", "note"):
-        cell = undefined(sentence(note)) if math.isnan(value) else Cell(measured(value), note=sentence(note))
-        rows.append(Row(term, [cell, Cell("" if math.isnan(error) else measured(error))]))
-    return Table("Also in this fit", ["Estimate", "Standard error"], rows)
+        estimate = (
+            DASH if math.isnan(value) else measured(value) + ("" if math.isnan(error) else f" ({measured(error)})")
+        )
+        rows.append(Row(term, [Cell(estimate), Cell(sentence(note), style="prose")]))
+    return Table("Also in this fit", ["Estimate (SE)", "Note"], rows)

@@ -26,6 +26,8 @@ class ClassText(OutcomeText):
     no_curve: ClassVar = "lack a class"
     no_finite_effect: ClassVar = "the column separates the classes"
 
+    idle_keys: ClassVar = ()
+
     candidate_metrics = ("accuracy", "precision", "recall", "f1", "auroc")
     subgroup_metrics = ("auroc", "sensitivity", "specificity", "precision", "brier", "calibration_intercept")
     card_metrics = ("auroc", "sensitivity", "specificity", "brier", "calibration_slope")

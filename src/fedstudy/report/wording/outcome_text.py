@@ -34,6 +34,7 @@ class OutcomeText(ABC):
     differing_sites: ClassVar[str] = "high-risk sites from low-risk ones"
     no_finite_effect: ClassVar[str] = "the likelihood rises without end along the column"
 
+    idle_keys: ClassVar[tuple[str, ...]] = ("loss", "class_weights")  # the settings that it has no use for
     expected_curves: ClassVar[tuple[str, ...]] = ("roc", "calibration")  # their sections are there even with no curve
 
     output: str

@@ -98,6 +98,7 @@ class SurvivalText(OutcomeText):
     def measures(self) -> str:
         competing = ", with competing events taken as censored" * bool(self._competing)
         text = f"The C-index was Harrell’s (Harrell et al. 1982), over the pairs of patients within a site{competing}."
+        text += " For all sites together, pairs also reached across sites." * (len(self.view.tested) > 1)
         if not self._horizons:
             return text
         free = " A patient who had a competing event first counted as free of the event." * bool(self._competing)

@@ -62,7 +62,8 @@ class StudyDesign(Section):
         return Table("Arm", ["What it is", "Its own settings"], rows)
 
     def _in_use(self, arm: Arm, part: str) -> dict[str, Any]:
-        return _in_use(self._written[arm.name][part], getattr(arm, part))
+        used = _in_use(self._written[arm.name][part], getattr(arm, part))
+        return {key: value for key, value in used.items() if key not in self.outcome_text.idle_keys}
 
     def _changes(self, arm: Arm, part: str) -> dict[str, Any]:
         own, usual, written = self._in_use(arm, part), self._in_use(self._usual, part), self._written[arm.name][part]
