@@ -48,5 +48,9 @@ def outcome_of(classes=2):
     return Schema(label="y", classes=list(range(classes)), columns={"x": {"type": "number"}}).outcome
 
 
+def outcome_with(kind, horizons=(), **keys):
+    return Schema(outcome=kind, label="y", columns={"x": {"type": "number"}}, **keys).with_horizons(horizons).outcome
+
+
 def marks_of(logits, labels, bars, *binning, **more):
     return Marks.of(outcome_of(logits.shape[1]), Scored(logits, labels, bars), *binning, **more)

@@ -15,13 +15,6 @@ ORDERS = 16  # drawn orders of the columns, each also taken backwards
 _NUMBERS_AT_ONCE = 5_000_000
 
 
-def contrasts(logits: Floats) -> Floats:
-    """Returns the log odds of two outputs, or of more outputs each logit less their mean."""
-    if logits.shape[-1] > 2:
-        return np.asarray(logits - logits.mean(axis=-1, keepdims=True))
-    return np.asarray(logits[..., -1:] - logits[..., :-1].sum(axis=-1, keepdims=True))
-
-
 def shap_values(
     model: Model, pipeline: Pipeline, predictor: Predictor, inputs: Singles, place: int | None, rng: np.random.Generator
 ) -> Floats:

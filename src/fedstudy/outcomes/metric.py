@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from fedstudy.arrays import Floats
+from fedstudy.arrays import Floats, ratio
 from fedstudy.outcomes.counts import COARSE, Counts, Layout, OutcomeKind
 from fedstudy.outcomes.marks import Marks
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Gradient = Callable[[Floats, Floats, Floats], tuple[Floats, Floats]]
 
 _NUMBERS_AT_ONCE = 1_000_000
+_NEXT_TO_NOTHING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Metric:
         if not self.needs_risks and reads(slice(len(layout.strata) ** 2, layout.sums), 2 * counts.grid + 1):
             return "reads the patients' risks, so it needs `needs_risks`"
         return ""
+
+
+def observed_over_expected(observed: Floats, expected: Floats) -> Floats:
+    """Is NaN where a model that has diverged expects next to nothing."""
+    return ratio(observed, np.where(expected > _NEXT_TO_NOTHING, expected, 0))
 
 
 def gradient(metrics: Collection[Metric], counts: Counts) -> Floats:

@@ -17,6 +17,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.outcomes.outcome import FOLLOWED
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.survival.cohort_curves import CohortCurves
 from fedstudy.study.study import MEAN
 
 
@@ -35,8 +36,15 @@ class Candidate(NamedTuple):
 class Analysis:
     """All that a variant's result tables are made from."""
 
-    def __init__(self, summary: SiteSummary, results: Mapping[str, ArmResult], candidates: Sequence[Candidate] = ()):
+    def __init__(
+        self,
+        summary: SiteSummary,
+        results: Mapping[str, ArmResult],
+        candidates: Sequence[Candidate] = (),
+        curves: CohortCurves | None = None,
+    ):
         self.summary, self.results, self.candidates = summary, results, candidates
+        self.curves = curves or CohortCurves()  # only a study of survival has any
         self.variant, self.outcome = summary.variant, summary.variant.schema.outcome
         self.trials = self.variant.evaluation.trials()
         self.available = [arm for arm in results if arm not in summary.unavailable]

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 DRAWS = 400
 _ROWS_AT_ONCE = 200_000
+_LARGEST = 1e24  # so that the draws of a model that has diverged can still be masked and sent
 _BINS = 1_024
 _BUCKETS = 2_048  # more influences than this are first added up with random signs, which keeps their variance
 
@@ -158,7 +159,7 @@ def bucketing(
 
 def drawn(rng: np.random.Generator, moved: Floats) -> Floats:
     """Adds up the buckets' influences times normal numbers, DRAWS times over."""
-    return rng.standard_normal((DRAWS, len(moved))) @ moved
+    return np.clip(rng.standard_normal((DRAWS, len(moved))) @ moved, -_LARGEST, _LARGEST)
 
 
 def evening(patients: Ints, labels: Ints) -> Floats:

@@ -69,7 +69,7 @@ class Placed(NamedTuple):
 
 
 def from_table(table: Floats, within_bands: Floats) -> tuple[float, Floats]:
-    """Returns the C-index of all sites' table, and how one more row in each entry would change it."""
+    """Returns the C-index of all sites' table, and what a row in each entry adds to it."""
     failing, outlasting = table
     near, comparable, concordant = within_bands
     share, agreeing = (comparable + 0.5) / (near + 1), (concordant + 0.5) / (comparable + 1)
@@ -79,4 +79,4 @@ def from_table(table: Floats, within_bands: Floats) -> tuple[float, Floats]:
     total = (events * (others + beside / 2)).sum()
     value = float(ratio((failing * (beaten + agreeing * beside / 2)).sum(), total))
     effects = np.array([beaten - value * others + (agreeing - value) * beside, beating - value * events])
-    return value, np.nan_to_num(ratio(effects, total))
+    return value, np.nan_to_num(ratio(effects, total - np.array([others + beside, events])))

@@ -3,7 +3,7 @@
 A simulation compares the rows themselves. Real sites add up a coarse table under a mask.
 """
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -43,6 +43,18 @@ class Ranks(Message):
     contrasts: list[Array]
     cohort: int  # patients
 
+    @classmethod
+    def of(cls, site: Site, trials: list[Trial], scored: list[list[Scored]], fixed: bool) -> Self:
+        by_trial = [list(map(site.schema.outcome.ranked, each)) for each in zip(*scored, strict=True)]
+        tested = with_patients(site, trials, scored[:1])
+        return cls(
+            scores=[np.array([rows.scores for rows in each]) for each in by_trial],
+            outcomes=[np.array(each[0][1:]) for each in by_trial],
+            patients=[one.patients for one in tested],
+            contrasts=[contrasts_of(site, [one], fixed) for one in tested],
+            cohort=cohort_size(site),
+        )
+
 
 class ListRanks(Task[Ranks]):
     """Asks for the rows themselves, so only a simulated site answers."""
@@ -61,38 +73,32 @@ class ListRanks(Task[Ranks]):
     def run(self, site: Site) -> Ranks:
         if not self.within(site):
             raise RefusedError("outside-study")
-        recipe, outcome = site.arm(self.arm, Recipe), site.schema.outcome
+        recipe = site.arm(self.arm, Recipe)
         scored = [scored_rows(site, recipe, self.trials, opened(site, held), Part.TEST) for held in self.predictors]
-        by_trial = [list(map(outcome.ranked, each)) for each in zip(*scored, strict=True)]
-        tested = with_patients(site, self.trials, scored[:1])
-        return Ranks(
-            scores=[np.array([rows.scores for rows in each]) for each in by_trial],
-            outcomes=[np.array(each[0][1:]) for each in by_trial],
-            patients=[one.patients for one in tested],
-            contrasts=[contrasts_of(site, [one], self.fixed) for one in tested],
-            cohort=cohort_size(site),
-        )
+        return Ranks.of(site, self.trials, scored, self.fixed)
 
 
 def exact_c_index(histograms: Histograms, fixed: bool) -> tuple[Floats, Floats]:
-    """Returns each trial's C-index, and draws of how chance might move their sum.
-
-    Where sites are scored with several predictors, it is the mean over those.
-    """
+    """Returns each trial's C-index, and draws of how chance might move their sum."""
     asked = {
         site: ListRanks(arm=task.arm, trials=task.trials, predictors=task.predictors, fixed=fixed)
         for site, task in histograms.tasks.items()
     }
-    sites = list(histograms.federation.ask(asked).values())
+    return of_ranks(list(histograms.federation.ask(asked).values()))
+
+
+def of_ranks(sites: list[Ranks]) -> tuple[Floats, Floats]:
+    """Compares all these sites' rows. Where a site has several predictors, the result is the mean over those."""
     firsts, values, moved = np.cumsum([0, *(site.cohort for site in sites)]), [], []
-    for trial in range(len(histograms.first.trials)):
+    for trial in range(len(sites[0].scores)):
         times, entries, events = np.hstack([site.outcomes[trial] for site in sites])
         scores, each = [site.scores[trial] for site in sites], []
         for at in range(max(map(len, scores))):
             each.append(pairs(Ranked(np.hstack([own[at % len(own)] for own in scores]), times, entries, events > 0)))
         concordant, comparable = np.mean(each, axis=0)
         values.append(float(ratio(concordant.sum(), comparable.sum())))
-        moved.append(np.nan_to_num(ratio(concordant - values[-1] * comparable, comparable.sum() / 2)))
+        # This is exactly what leaving the row out would change.
+        moved.append(np.nan_to_num(ratio(concordant - values[-1] * comparable, comparable.sum() / 2 - comparable)))
     order = [(site, first, trial) for trial in range(len(values)) for site, first in zip(sites, firsts, strict=False)]
     patients = np.concatenate([first + site.patients[trial] for site, first, trial in order])
     contrasts = np.concatenate([site.contrasts[trial] for site, _, trial in order])

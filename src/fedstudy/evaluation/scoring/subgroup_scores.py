@@ -88,7 +88,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
     def run(self, site: Site) -> SubgroupScores:
         tested = [site.rows(trial, Part.TEST) for trial in self.trials]
         scoring = Scoring(site, self.arm, self.trials, self.predictors)
-        places = [[_places(site, one, rows) for one in self.subgroups] for rows in tested]
+        places = [[places_in(site, one, rows) for one in self.subgroups] for rows in tested]
         held = self._held(site, tested, places)
         members = [
             [None if level in held[trial][at] else own[at] == level for trial, own in enumerate(places)]
@@ -123,7 +123,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
         # Only where the `whole` cohort is tested do the levels' sizes count what is hidden for another site's sake.
         if whole and topic in self.hiding.covered:
             return set(range(count))
-        records, patients = tally(_places(site, subgroup, cohort), count, cohort.patients, site.limits).tolist()
+        records, patients = tally(places_in(site, subgroup, cohort), count, cohort.patients, site.limits).tolist()
         hidden = {at for at, shown in enumerate(hidden_parts(records, site.limits, patients)) if shown is None}
         # A number's table has two cells, of which the last is its gaps.
         rare = self.hiding.rare.get(f"{topic}/levels", [])
@@ -155,15 +155,18 @@ def _patients(rows: Rows | Records, inside: Mask, strata: int) -> list[int]:
     return [len(np.unique(rows.patients[group])) for group in groups]
 
 
-def _places(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
+def places_in(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
     """Returns each row's level."""
     values = rows.features[:, list(site.schema.columns).index(subgroup.column)]
     known = np.searchsorted(subgroup.cuts, values) if subgroup.cuts else values
     return np.where(np.isnan(values), len(_names(subgroup, site.schema)) - 1, known).astype(np.int64)
 
 
+_places = places_in
+
+
 def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set[int]) -> set[int]:
-    places, strata = _places(site, subgroup, rows), len(site.schema.outcome.strata)
+    places, strata = places_in(site, subgroup, rows), len(site.schema.outcome.strata)
 
     def too_few(levels: set[int]) -> bool:
         inside = np.isin(places, list(levels))

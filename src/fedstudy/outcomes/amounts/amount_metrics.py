@@ -6,7 +6,7 @@ import numpy as np
 
 from fedstudy.arrays import Floats, ratio
 from fedstudy.outcomes.counts import Counts
-from fedstudy.outcomes.metric import Metric
+from fedstudy.outcomes.metric import Metric, observed_over_expected
 
 _ROUNDING = 1e-12  # a variance below this share of the mean square is taken to be 0
 _STEPS, _TOLERANCE = 100, 1e-9
@@ -138,7 +138,7 @@ COUNT_METRICS: dict[str, Metric] = {
     "observed_expected": Metric(
         "observed/expected",
         "the sum of the counts, divided by the sum that the model expects: 1 is ideal",
-        lambda counts: ratio(counts.total("observed"), counts.total("expected")),
+        lambda counts: observed_over_expected(counts.total("observed"), counts.total("expected")),
         "all",
         0,
         bounds=(0, np.inf),

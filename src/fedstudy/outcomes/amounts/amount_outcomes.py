@@ -177,6 +177,8 @@ class CountOutcome(AmountOutcome):
         return self._entries(scored, totals, exposure)
 
     def why_undefined(self, metric: str, holds: Sequence[bool], known: Floats | None = None) -> str:
+        if any(holds) and metric == "observed_expected":
+            return "the model expects next to no count"
         cause = "the predictions are constant, or only the highest or lowest has a count, so no slope is finite"
         return cause if any(holds) else "no test rows"
 

@@ -11,7 +11,7 @@ from fedstudy.outcomes.classes import calibration
 from fedstudy.outcomes.classes.class_metrics import auroc, auroc_gradient
 from fedstudy.outcomes.concordance import C_INDEX, c_index_metric
 from fedstudy.outcomes.counts import Counts
-from fedstudy.outcomes.metric import Gradient, Metric
+from fedstudy.outcomes.metric import Gradient, Metric, observed_over_expected
 from fedstudy.outcomes.survival.censoring import ENTRY, TIME
 
 _LEAST_LOG = -300.0  # of a hazard relative to the highest, so that no risk set's sum is 0
@@ -91,7 +91,7 @@ def _at_horizon(at: int, horizon: float, when: str) -> dict[str, Metric]:
         "observed_expected": Metric(
             "observed/expected",
             f"the events by {when}, divided by those that the model expects: 1 is ideal",
-            lambda counts: ratio(counts.total(f"observed_{name}"), counts.total(f"expected_{name}")),
+            lambda counts: observed_over_expected(counts.total(f"observed_{name}"), counts.total(f"expected_{name}")),
             "cases",
             0,
             bounds=(0, np.inf),

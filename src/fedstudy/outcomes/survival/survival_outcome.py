@@ -193,6 +193,8 @@ class SurvivalOutcome(Outcome):
         when, own = time_text(horizon, self.unit), known[self.horizons.index(horizon)]
         if not own[FOLLOWED]:
             return f"the follow-up of the test rows, or the model’s baseline, does not reach {when}"
+        if metric.startswith("observed_expected"):
+            return f"the model expects next to no event by {when}"
         if not own[CASES]:
             return f"no test row has the event by {when}"
         if not own[NON_CASES]:

@@ -23,7 +23,7 @@ WITHIN_SITES = "only pairs within a site, since pairs across sites need a masked
 LIMITED = "an extreme outcome was pulled in, since the result would show it"
 PARTLY_FOLLOWED = "only the sites whose follow-up and risks reach this horizon"
 WITHHELD = "withheld, since the site’s own results could give a patient away"
-RISKS_WITHHELD = "withheld, since it would show the risks of the few test patients of one class"
+RISKS_WITHHELD = "withheld, since it would show the predictions for the few test patients with a rare outcome"
 NO_RESULTS = "withheld, since the tested sites have too few patients even together"
 SMALL_SITES = "the small sites"
 
