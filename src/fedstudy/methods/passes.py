@@ -47,24 +47,25 @@ class SumRows(Task[Sums]):
         for at, rows in enumerate(pipeline.training_rows(site, self.predictor.preprocessing, self.trials)):
             fitted = pick(self.predictor.preprocessing, at)
             features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
-            drawn = partial(_secret_weights, site, self.trials[at], rows, fitted)
-            weights = drawn if secret else partial(np.ones, len(rows))
+            weights = partial(_secret_weights, site if secret else None, self.trials[at], rows, fitted)
             shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, weights, rows.values)
             sums.append(_model_of(recipe).summarise(pick(self.predictor.weights, at), shown))
         zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}
         return Sums(arrays=stack([zeros | trial for trial in sums]))
 
 
-def _secret_weights(site: Site, trial: Trial, rows: Rows, fitted: State) -> Floats:
+def _secret_weights(site: Site | None, trial: Trial, rows: Rows, fitted: State, draw: int = 0) -> Floats:
     """Draws weights that change whenever the rows do, here or, as the shared preprocessing shows, at any other site.
 
-    So no site's rows cancel when one run's total is taken from another's.
+    So no site's rows cancel when one run's total is taken from another's. With no site, they are all 1.
     """
+    if site is None:
+        return np.ones(len(rows))
     digest = hashlib.sha256()
     values = [] if rows.values is None else [rows.values]
     for array in (rows.features, rows.labels, *values, *(fitted[name] for name in sorted(fitted))):
         digest.update(array.tobytes())
-    return site.rng(trial, "secret weights", digest.hexdigest()).uniform(0.25, 1.75, len(rows))
+    return site.rng(trial, "secret weights", digest.hexdigest(), draw).uniform(0.25, 1.75, len(rows))
 
 
 def _one_pass(

@@ -2,12 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.models.model import Model
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
+
+
+class SecretWeights(Protocol):
+    def __call__(self, draw: int = 0) -> Floats:
+        """Returns weights [row] that are positive, have a mean of 1, and are known to the site alone."""
 
 
 class TrainingRows(NamedTuple):
@@ -17,9 +22,10 @@ class TrainingRows(NamedTuple):
     labels: Ints  # [row]: the place of its stratum
     patients: Ints  # [row]
     sites: Ints  # [row]: its site's place among the training sites
-    secret_weights: Callable[[], Floats]  # gives [row]: positive, with a mean of 1, and known to the site alone
+    secret_weights: SecretWeights
     values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time
     weights: Floats | None = None  # [row]: what a regression multiplies its part of the likelihood by
+    shows_products: Callable[[], bool] = lambda: True  # says whether the inputs' exact cross products may leave
 
 
 class Summable(Model):

@@ -25,6 +25,13 @@ class Quantity(NamedTuple):
     value: float
     contrast: Floats | None = None  # [parameter]: the value's derivatives. Without them it has no standard error
 
+    def remarked(self, note: str, doubt: str = "") -> "Quantity":
+        """Adds a note on its standard error, or a reason to withhold that, if it has one."""
+        own = self.estimand
+        if self.contrast is None or own.doubt:
+            return self
+        return self._replace(estimand=own._replace(doubt=doubt, note="; ".join(filter(None, [own.note, note]))))
+
 
 def judged(
     quantities: Sequence[Quantity], fit: Newton, pipeline: Pipeline, preprocessing: State, separation: str

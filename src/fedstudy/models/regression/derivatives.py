@@ -34,6 +34,7 @@ class Derivatives(TypedState):
     patients: Array
     meat: Floats | None = None  # the sum of each patient's score times its transpose, if the point is `clustered`
     weighted: Array | None = None  # is positive if the rows have weights, and so need robust errors
+    pearson: Array | None = None  # the sum of squared Pearson residuals, if the dispersion is not known to be 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Point(TypedState):
     extras: Floats  # [extra]: parameters that belong to no column, such as a dispersion
     passes: Array
     clustered: Array  # whether errors are robust, because some patient has several rows or the rows have weights
+    blurred: Array  # whether the Hessian keeps secret weights after the first pass
 
     @property
     def flat(self) -> Floats:
@@ -66,6 +68,8 @@ class Point(TypedState):
         # In the first pass all rows have one curvature, so the Hessian would be a multiple of X'X. Two of those differ
         # by exactly the records that only one of them holds. Weights change the first step, and not where the fit ends.
         shown = exact if self.passes else exact.weighted(rows.secret_weights())
+        if self.passes and self.blurred:
+            shown = exact._replace(curvatures=exact.curvatures * blur(rows, 0)[:, None, None])
         scores = self.row_scores(columns, exact.scores) if self.clustered else None
         gradient, hessian = self.gradient(columns, shown.scores), self.hessian(columns, shown.curvatures)
         return summed(rows, float(exact.loss.sum()), gradient, hessian, scores)
@@ -81,6 +85,11 @@ class Point(TypedState):
             return own
         between = np.vstack([columns.T @ curvatures[:, a, first:] for a in range(first)])
         return np.block([[own, between], [between.T, curvatures[:, first:, first:].sum(axis=0)]])
+
+
+def blur(rows: TrainingRows, draw: int) -> Floats:
+    """Returns secret weights [row] that are near enough to 1 for Newton's steps to close in under them."""
+    return (1 + rows.secret_weights(draw=draw + 1)) / 2
 
 
 def summed(rows: TrainingRows, loss: float, gradient: Floats, hessian: Floats, scores: Floats | None) -> Derivatives:

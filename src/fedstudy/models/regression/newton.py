@@ -11,22 +11,19 @@ import numpy as np
 
 from fedstudy.arrays import Array, Floats, Mask
 from fedstudy.models.regression.derivatives import Derivatives, Point
+from fedstudy.models.regression.penalties.cross_validation import best_penalties
 from fedstudy.models.regression.penalties.elastic_net import Quadratic
-from fedstudy.models.regression.ridge import best_penalty
-from fedstudy.models.regression.uncertainty import Uncertainty
+from fedstudy.models.regression.uncertainty import Uncertainty, directions, inverse_root
 
 Penalty = float | Literal["auto"]
 
-_MOST_PASSES = 100
-_TUNING_PASSES = 15  # after so many, a penalty that still swings between two neighbours stays as it is
-_COLLINEAR = 1e-10  # times the largest eigenvalue, with columns on one scale
+_MOST_PASSES = 200
 _SETTLED = 1e-6  # twice the gain in log-likelihood that one more step promises
 _CONVERGED = 1e-16
 _ROUNDING = 1e-12  # a gain below this that has stopped falling is only rounding
 _SETTLED_PASSES = 3  # after so many, a variance that still grows shows separation
 # Under separation each pass moves some rows' logits by about 1, so the variance along that direction grows by e.
 _GROWTH = 1.25
-_FLAT = 1e-15  # a curvature this small, against the first pass's, is only rounding
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,9 @@ class Newton(Point, Uncertainty):
     l2: Array
     l1: Array
     tunes: Mask  # whether `l2`, and whether `l1`, is chosen from the sums
+    given: Floats  # `l2` and `l1`, where they are not chosen
+    is_tuning: Array  # whether this is still the pilot fit, at whose end they are chosen
+    effective: Array  # the number of parameters, of which a shrunken one counts as less than one
     penalised_basis: Floats  # as `basis`, with the directions that only the penalty determines
     step: Floats  # [parameter]: the last change
     loss: Array  # at the last accepted point, with the penalty
@@ -66,17 +66,25 @@ class Newton(Point, Uncertainty):
         parameters, extras = np.zeros((outputs, len(penalised))), np.zeros(0) if extras is None else extras
         size, no, zero = parameters.size + len(extras), np.array(False), np.array(0)
         is_extra = np.arange(size) >= parameters.size
+        tunes = np.array([l2 == "auto", l1 == "auto"])
+        given = np.array([0.0 if size == "auto" else float(size) for size in (l2, l1)])
+        # The pilot's ridge expects a linear predictor with an SD of about 1, so that fit is finite and near the last.
+        pilot = max(float(penalised.sum()), 1.0)
         return cls(
             **Uncertainty.none(size).arrays(),
             parameters=parameters,
             extras=extras,
             passes=zero,
             clustered=no,
+            blurred=no,
             penalised=np.concatenate([np.tile(penalised, outputs), np.zeros(len(extras), dtype=bool)]),
             positive=is_extra & positive,
-            l2=np.array(1.0 if l2 == "auto" else float(l2)),
-            l1=np.array(1.0 if l1 == "auto" else float(l1)),
-            tunes=np.array([l2 == "auto", l1 == "auto"]),
+            l2=np.array(pilot if tunes.any() else given[0]),
+            l1=np.array(0.0 if tunes.any() else given[1]),
+            tunes=tunes,
+            given=given,
+            is_tuning=np.array(tunes.any()),
+            effective=np.array(0.0),
             penalised_basis=np.zeros((size, size)),
             step=np.zeros(size),
             loss=np.array(np.inf),
@@ -93,55 +101,87 @@ class Newton(Point, Uncertainty):
     def is_penalised(self) -> bool:
         return bool(self.l2 or self.l1)
 
+    @property
+    def residual_df(self) -> float:
+        return float(self.rows - self.effective)
+
     def small_sample_factor(self, parameters: int) -> float:
         """Returns what a sandwich for so many parameters is multiplied by, or 1 if the errors are not robust."""
         rows, patients = float(self.rows), float(self.patients)
         return patients / max(patients - 1, 1) * (rows - 1) / max(rows - parameters, 1) if self.clustered else 1.0
 
-    def after(self, sums: Derivatives, other_gain: float = 0.0) -> Self:
+    def after(
+        self, sums: Derivatives, other_gain: float = 0.0, steering: Floats | None = None, slack: float = 0.0
+    ) -> Self:
         """Returns the fit after one more pass. It is not done while a fit that shares its passes has `other_gain`.
 
-        Its `covariance` has no factor for a dispersion or a small sample.
+        `steering` takes the Hessian's place in the step. A step is halved if the loss has risen by over `slack`.
+        The fit's `covariance` has no factor for a dispersion or a small sample.
         """
         fit = replace(self, passes=np.array(self.passes + 1), accepted=np.array(False))
+        loss = fit._penalised_loss(sums)
         # The loss of a million rows has fewer right digits.
-        if fit._penalised_loss(sums) > self.loss + _SETTLED + 1e-13 * abs(self.loss) and fit.passes < _MOST_PASSES:
+        if loss > self.loss + _SETTLED + slack + 1e-13 * abs(self.loss) and fit.passes < _MOST_PASSES:
             return replace(fit.moved(-self.step / 2), step=self.step / 2)
-        if self.tunes[0] and fit.passes <= _TUNING_PASSES:
-            fit = replace(fit, l2=np.array(best_penalty(self.flat, sums.gradient, sums.hessian, self.penalised)))
-        hessian, loss = sums.hessian + np.diag(fit.l2 * self.penalised), fit._penalised_loss(sums)
         if fit.passes == 1:
-            basis, unknown = _directions(sums.hessian)
-            # The lasso leaves no slope infinite, as a ridge does not.
-            held = hessian + np.diag(fit.l1 * self.penalised)
-            fit = replace(fit, basis=basis, unknown=unknown, penalised_basis=_directions(held)[0])
+            fit = fit._first_seen(sums)
         root = inverse_root(sums.hessian, fit.basis)
-        step, gain = fit._step(sums, hessian, root)
-        fit = replace(fit.moved(step), step=step, inverse=root @ root.T, gain=np.array(gain + other_gain))
+        fit = replace(fit, inverse=root @ root.T)
+        stepped = fit._stepped(sums if steering is None else replace(sums, hessian=steering), other_gain)
         if fit.passes == 1:
             # Its rows may have had secret weights, so its step may lose a little. It is halved if it loses much.
-            robust = bool(sums.patients < sums.rows or sums.weighted)
-            counts = {"rows": np.array(sums.rows, dtype=float), "patients": np.array(sums.patients, dtype=float)}
-            return replace(fit, clustered=np.array(robust), loss=np.array(loss + len(step)), **counts)
-        return replace(fit._judged(self, sums, root), loss=loss, accepted=np.array(True))
+            return replace(stepped, loss=np.array(loss + len(fit.flat)))
+        stepped = replace(stepped._judged(self, sums, root), loss=loss, accepted=np.array(True))
+        if stepped.done and fit.is_tuning:
+            fit = fit._tuned(sums)
+            return replace(fit._stepped(sums, other_gain).reopened(), loss=np.array(fit._penalised_loss(sums) + 1))
+        if stepped.done and fit.is_penalised:
+            quadratic = Quadratic(self.flat, sums.gradient, sums.hessian, self.penalised)
+            return replace(stepped, effective=np.array(quadratic.effective_parameters(float(fit.l2), float(fit.l1))))
+        return stepped
+
+    def reopened(self) -> Self:
+        """Returns the fit as one that must converge again, because its loss has changed."""
+        no = np.array(False)
+        return replace(self, loss=np.array(np.inf), settled=np.array(0), converged=no, done=no)
 
     def _penalised_loss(self, sums: Derivatives) -> Array:
         slopes = self.flat[self.penalised]
         return np.array(sums.loss + self.l2 * (slopes**2).sum() / 2 + self.l1 * np.abs(slopes).sum())
 
-    def _step(self, sums: Derivatives, hessian: Floats, root: Floats) -> tuple[Floats, float]:
-        """Returns the step to the best point of the penalised quadratic, and twice the gain that it promises."""
-        flat = self.flat
+    def _first_seen(self, sums: Derivatives) -> Self:
+        basis, unknown = directions(sums.hessian)
+        fit = replace(self, basis=basis, unknown=unknown)._with_penalised_basis(sums)
+        return replace(
+            fit,
+            clustered=np.array(bool(sums.patients < sums.rows or sums.weighted)),
+            rows=np.array(sums.rows, dtype=float),
+            patients=np.array(sums.patients, dtype=float),
+            effective=np.array(float(fit.rank)),
+        )
+
+    def _with_penalised_basis(self, sums: Derivatives) -> Self:
+        held = directions(sums.hessian + np.diag(self.l2 * self.penalised))[0] if self.l2 else self.basis
+        return replace(self, penalised_basis=held)
+
+    def _tuned(self, sums: Derivatives) -> Self:
+        given = (None if tuned else float(size) for size, tuned in zip(self.given, self.tunes, strict=True))
+        l2, l1 = best_penalties(self.flat, sums, self.penalised, *given)
+        return replace(self, l2=np.array(l2), l1=np.array(l1), is_tuning=np.array(False))._with_penalised_basis(sums)
+
+    def _stepped(self, sums: Derivatives, other_gain: float) -> Self:
+        """Moves to the best point of the penalised quadratic."""
+        flat, hessian = self.flat, sums.hessian + np.diag(self.l2 * self.penalised)
         if self.l1:
             step = Quadratic(flat, sums.gradient, sums.hessian, self.penalised).step(float(self.l2), float(self.l1))
             gain = step @ hessian @ step
         else:
-            gradient = sums.gradient - self.l2 * self.penalised * flat
-            root = inverse_root(hessian, self.penalised_basis) if self.l2 else root
-            step = root @ (root.T @ gradient)
-            gain = step @ gradient
+            root = inverse_root(hessian, self.penalised_basis)
+            whitened = root.T @ (sums.gradient - self.l2 * self.penalised * flat)
+            step, gain = root @ whitened, whitened @ whitened
         falls = self.positive & (step < -0.9 * flat)
-        return step * (-0.9 * flat[falls] / step[falls]).min(initial=1), float(gain)
+        step = step * (-0.9 * flat[falls] / step[falls]).min(initial=1)
+        return replace(self.moved(step), step=step, gain=np.array(gain + other_gain))
 
     def _judged(self, before: "Newton", sums: Derivatives, root: Floats) -> Self:
         """Decides whether the fit has converged, and along which directions it has no finite end."""
@@ -166,26 +206,6 @@ class Newton(Point, Uncertainty):
             converged=np.array(converged),
             done=np.array(converged or given_up),
         )
-
-
-def _directions(hessian: Floats) -> tuple[Floats, Floats]:
-    """Returns `basis` and `unknown` from the first pass's Hessian, in which every row weighs about the same."""
-    scale = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
-    values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
-    known, vectors = values > _COLLINEAR * values.max(initial=0), vectors / scale[:, None]
-    return vectors * known / np.sqrt(np.where(known, values, 1)), vectors * ~known
-
-
-def inverse_root(hessian: Floats, basis: Floats) -> Floats:
-    """Returns a matrix that, times its own transpose, is the Hessian's inverse within the basis."""
-    basis = basis[:, basis.any(axis=0)]
-    curvatures, axes = np.linalg.eigh(basis.T @ hessian @ basis)
-    root: Floats = basis @ axes / np.sqrt(np.maximum(curvatures, _FLAT))
-    # Beside large curvatures, a skewed input's small one has few right digits. Once all are near 1, it has them all.
-    curved = curvatures > 100 * _FLAT
-    curvatures, axes = np.linalg.eigh(root[:, curved].T @ hessian @ root[:, curved])
-    root[:, curved] = root[:, curved] @ axes / np.sqrt(np.maximum(curvatures, 0.1))
-    return root
 
 
 def _growing(root: Floats, hessian: Floats, earlier_inverse: Floats) -> Floats:

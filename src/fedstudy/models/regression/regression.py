@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -13,11 +13,13 @@ from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Coefficient, Ratio, TermKind
 from fedstudy.models.regression.coefficients import INTERCEPTS, Quantity, judged
-from fedstudy.models.regression.derivatives import Derivatives
+from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimand, Estimates
 from fedstudy.models.regression.fixed_intercepts import OffsetSums, SiteIntercepts, site_shares
 from fedstudy.models.regression.newton import Newton
+from fedstudy.models.regression.penalties.firth import Firth, FirthFit
+from fedstudy.models.regression.secants import Secants
 from fedstudy.models.regression.terms.designed import Designed
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.outcome import Outcome
@@ -34,6 +36,10 @@ _INSTEAD = 'For so many, use type = "mlp" with hidden = [], which fits a linear 
 class _Sites(TypedState):
     offsets: Floats  # as in `SiteIntercepts`
     site_trains: Mask  # [intercept]: whether it has training rows
+
+
+def _fields(kind: type[TypedState]) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 class Regression(Designed):
@@ -53,10 +59,11 @@ class Regression(Designed):
     separation: ClassVar[str] = "separation: the likelihood rises without end along it, so no estimate is finite"
     has_intercept: ClassVar[bool] = True
     positive_extras: ClassVar[bool] = False  # its extra parameters must stay above 0
+    extras_are_dispersions: ClassVar[bool] = False  # they are fitted beside the others, by Fisher's scoring
 
     gives_coefficients: ClassVar = True
     predicts_from: ClassVar[tuple[str, ...]] = (*Design.ARRAYS, "parameters")
-    sums_from: ClassVar[tuple[str, ...]] = (*predicts_from, "extras", "offsets", "passes", "clustered")
+    sums_from: ClassVar[tuple[str, ...]] = (*predicts_from, "offsets", *_fields(Point)[1:], *_fields(Firth))
     scores_from: ClassVar[tuple[str, ...]] = ("offsets", "unbounded")
 
     @abstractmethod
@@ -93,7 +100,23 @@ class Regression(Designed):
 
     def with_errors(self, fit: Newton, sums: State) -> Newton:
         """Completes an accepted pass's covariance. A sandwich gets the usual factor for a small sample."""
-        return replace(fit, covariance=fit.covariance * fit.small_sample_factor(fit.rank))
+        counted = fit.rank - len(fit.extras) * self.extras_are_dispersions
+        return replace(fit, covariance=fit.covariance * fit.small_sample_factor(counted))
+
+    def blurs(self, fit: Newton, sums: State) -> bool:
+        """Whether the next pass's Hessian has secret weights.
+
+        A penalty can leave all rows nearly one curvature, as in the first pass, and it leaves no errors to be exact.
+        """
+        return fit.is_penalised and not (fit.is_tuning or self.firth)
+
+    def firth_gradient(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
+        """Returns one site's part of the gradient of Firth's correction."""
+
+        def hessian(point: Point) -> Floats:
+            return self.derivatives(state | point.arrays(), columns, rows)["hessian"]
+
+        return Firth.of(state).by_hessians(Point.of(state), hessian)
 
     def degrees_of_freedom(self, fit: Newton) -> float:
         return np.inf
@@ -102,7 +125,7 @@ class Regression(Designed):
         """Returns noun phrases for the settings that differ from a plain fit."""
         words = self.term_words()
         for name, size in (("L2", self.l2), ("L1", self.l1)):
-            chosen = "chosen by marginal likelihood in the training rows" if size == "auto" else f"of {size:g}"
+            chosen = "chosen by generalised cross-validation in the training rows" if size == "auto" else f"of {size:g}"
             words += [f"an {name} penalty {chosen}"] * bool(size)
         words += ["Firth's correction"] * self.firth
         return words + ["an intercept for each site"] * (self.site_intercepts is True)
@@ -144,12 +167,16 @@ class Regression(Designed):
         fit = Newton.start(width, design.is_slope, self.l2, self.l1, extras, self.positive_extras)
         at_sites = _Sites(np.zeros((2, width)), np.zeros(design.intercepts, dtype=bool))
         own = self.constants(pipeline, preprocessing) | {"unbounded": np.zeros_like(design.used)}
-        return design.arrays() | fit.arrays() | at_sites.arrays() | own
+        corrected = (np.arange(len(fit.flat)) < fit.parameters.size) | (not self.extras_are_dispersions)
+        steps = FirthFit.start(corrected[: len(corrected) * self.firth]).arrays() | Secants.none(len(fit.flat)).arrays()
+        return design.arrays() | fit.arrays() | at_sites.arrays() | steps | own
 
     def summarise(self, state: State, rows: TrainingRows) -> State:
         design = Design.of(state)
         columns = design.matrix(rows.features, rows.sites)
         sums = self.derivatives(state, columns, rows)
+        if state["firth_asks"]:
+            sums |= {"firth_gradient": self.firth_gradient(state, columns, rows)}
         if self.site_intercepts is True:
             own = columns[:, : design.intercepts].T
             marks = {"site_trains": own.any(axis=1), "site_finite": (own @ self.needs(state, rows)).all(axis=1)}
@@ -157,9 +184,23 @@ class Regression(Designed):
         return sums
 
     def update(self, state: State, sums: State) -> State:
-        offsets = OffsetSums.find(sums)
+        fit, totals, offsets = Newton.of(state), self.totals(state, sums), OffsetSums.find(sums)
+        if self.firth:
+            firth = FirthFit.of(state)
+            if not fit.passes:
+                state = state | firth.with_basis(totals.hessian).arrays()
+            elif not firth.firth_asks:
+                return state | firth.asking(totals.hessian).arrays()
+            else:
+                state, totals = state | Firth.idle(len(fit.flat)).arrays(), firth.added(totals, sums["firth_gradient"])
+        steering = None
+        if fit.passes and (self.firth or self.extras_are_dispersions):
+            secants = Secants.of(state).after(fit.flat, totals.gradient)
+            state, steering = state | secants.arrays(), secants.steering(totals.hessian)
         shift, gain = offsets.step() if offsets else (0, 0)
-        fit = Newton.of(state).after(self.totals(state, sums), gain)
+        # A dispersion is fitted without Firth's correction, so its steps can lower that a little.
+        fit = fit.after(totals, gain, steering, slack=0.5 * (self.firth and self.extras_are_dispersions))
+        fit = replace(fit, blurred=np.array(self.blurs(fit, sums)))
         if fit.accepted:
             fit, state = self.with_errors(fit, sums), state | {"offsets": state["offsets"] + shift}
         if self.site_intercepts is True:

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from fedstudy.arrays import Floats, State
 from fedstudy.models.regression.derivatives import Likelihood, Point
 from fedstudy.models.regression.fixed_intercepts import SiteIntercepts
+from fedstudy.models.regression.penalties.firth import Firth
 from fedstudy.models.regression.regression import Regression
 from fedstudy.models.summed import TrainingRows
 
@@ -34,12 +35,18 @@ class RowRegression(Regression):
         own = self.scoring(state, rows, columns @ point.parameters.T, point.extras)
         return point.derivatives(columns, rows, own).arrays() | self.offset_sums(state, columns, rows)
 
+    def firth_gradient(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
+        def curvatures(linear: Floats, extras: Floats) -> Floats:
+            return self.scoring(state, rows, linear, extras).weighted(rows.weights).curvatures
+
+        return Firth.of(state).by_rows(Point.of(state), columns, curvatures)
+
     def offset_sums(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         """Returns the sums from which a new site's intercept is found, if each site has its own."""
         if self.site_intercepts is not True:
             return {}
 
         def likelihood(linear: Floats) -> Likelihood:
-            return self.scoring(state, rows, linear, state["extras"]).weighted(rows.weights)
+            return self.likelihood(state, rows, linear, state["extras"]).weighted(rows.weights)
 
         return SiteIntercepts.of(state).sums(columns, rows.sites, likelihood).arrays()

@@ -7,6 +7,9 @@ import numpy as np
 from fedstudy.arrays import Array, Floats, Mask
 from fedstudy.federation.state import TypedState
 
+_COLLINEAR = 1e-10  # times the largest eigenvalue, with columns on one scale
+_FLAT = 1e-15  # a curvature this small, against the first pass's, is only rounding
+
 
 @dataclass(frozen=True)
 class Uncertainty(TypedState):
@@ -50,6 +53,26 @@ class Uncertainty(TypedState):
         plain = _variances(contrasts, self.inverse)
         lone = _variances(contrasts, self.collapsed) > 0.01 * plain
         return np.asarray(lone | (_variances(contrasts, self.covariance) < 0.1 * self.dispersion * plain))
+
+
+def directions(hessian: Floats) -> tuple[Floats, Floats]:
+    """Returns `basis` and `unknown` from the first pass's Hessian, in which every row weighs about the same."""
+    scale = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
+    values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
+    known, vectors = values > _COLLINEAR * values.max(initial=0), vectors / scale[:, None]
+    return vectors * known / np.sqrt(np.where(known, values, 1)), vectors * ~known
+
+
+def inverse_root(hessian: Floats, basis: Floats) -> Floats:
+    """Returns a matrix that, times its own transpose, is the Hessian's inverse within the basis."""
+    basis = basis[:, basis.any(axis=0)]
+    curvatures, axes = np.linalg.eigh(basis.T @ hessian @ basis)
+    root: Floats = basis @ axes / np.sqrt(np.maximum(curvatures, _FLAT))
+    # Beside large curvatures, a skewed input's small one has few right digits. Once all are near 1, it has them all.
+    curved = curvatures > 100 * _FLAT
+    curvatures, axes = np.linalg.eigh(root[:, curved].T @ hessian @ root[:, curved])
+    root[:, curved] = root[:, curved] @ axes / np.sqrt(np.maximum(curvatures, 0.1))
+    return root
 
 
 def _variances(contrasts: Floats, covariance: Floats) -> Floats:
