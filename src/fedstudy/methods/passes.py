@@ -1,8 +1,6 @@
 """Fits a `SummedModel` by passes over the training rows, across sites or at one."""
 
-import hashlib
 from collections.abc import Callable
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -13,11 +11,15 @@ from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.imputed_fits import pooled, rows_of_fits, side_by_side, to_send
 from fedstudy.methods.method import Arm, Run, during
+from fedstudy.methods.secret_weights import Secrets
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.summed import SummedModel, TrainingRows
-from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.pipeline import Pipeline, digest
 from fedstudy.preprocess.step import trials_in
+
+_KEPT_NUMBERS = 25_000_000
 
 
 def _model_of(recipe: Recipe) -> SummedModel:
@@ -42,30 +44,37 @@ class SumRows(Task[Sums]):
 
     def summed(self, site: Site, leaving: bool) -> Sums:
         """Returns the sums. Those that are not `leaving` the site need no secret weights."""
-        recipe, sums = site.arm(self.arm, Recipe), []
-        pipeline, secret = recipe.pipeline(site.schema), leaving and recipe.rules.min_count > 1
-        for at, rows in enumerate(pipeline.training_rows(site, self.predictor.preprocessing, self.trials)):
-            fitted = pick(self.predictor.preprocessing, at)
-            features = pipeline.apply(fitted, rows.features, rows.groups if self.cross_fit else None)
-            weights = partial(_secret_weights, site if secret else None, self.trials[at], rows, fitted)
-            shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, weights, rows.values)
-            sums.append(_model_of(recipe).summarise(pick(self.predictor.weights, at), shown))
+        arm, sums = site.arm(self.arm, Arm), []
+        pipeline = arm.pipeline(site.schema)
+        inputs = _Inputs(site, pipeline, self.arm, self.cross_fit)
+        for at, (trial, fitted, rows) in enumerate(rows_of_fits(pipeline, site, self.predictor, self.trials)):
+            secrets = Secrets(site, arm, trial, rows, fitted, leaving)
+            features = inputs.of(trial, fitted, rows)
+            shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, secrets.weights)
+            shown = shown._replace(values=rows.values, shows_products=secrets.shows_products)
+            sums.append(_model_of(arm).summarise(pick(self.predictor.weights, at), shown))
         zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}
         return Sums(arrays=stack([zeros | trial for trial in sums]))
 
 
-def _secret_weights(site: Site | None, trial: Trial, rows: Rows, fitted: State, draw: int = 0) -> Floats:
-    """Draws weights that change whenever the rows do, here or, as the shared preprocessing shows, at any other site.
+class _Inputs:
+    """Keeps the last pass's inputs for this one, as far as they fit. On many rows they take longer than the sums."""
 
-    So no site's rows cancel when one run's total is taken from another's. With no site, they are all 1.
-    """
-    if site is None:
-        return np.ones(len(rows))
-    digest = hashlib.sha256()
-    values = [] if rows.values is None else [rows.values]
-    for array in (rows.features, rows.labels, *values, *(fitted[name] for name in sorted(fitted))):
-        digest.update(array.tobytes())
-    return site.rng(trial, "secret weights", digest.hexdigest(), draw).uniform(0.25, 1.75, len(rows))
+    def __init__(self, site: Site, pipeline: Pipeline, arm: str, cross_fit: bool) -> None:
+        self._pipeline, self._cross_fit, self._room = pipeline, cross_fit, _KEPT_NUMBERS
+        key = arm, cross_fit, pipeline.settings
+        self._kept: dict[tuple[Trial, bytes], Floats] = site.remember("summed inputs", key, dict)
+        self._earlier = dict(self._kept)
+        self._kept.clear()
+
+    def of(self, trial: Trial, fitted: State, rows: Rows) -> Floats:
+        key = trial, digest(fitted)
+        if (inputs := self._earlier.pop(key, None)) is None:
+            inputs = self._pipeline.apply(fitted, rows.features, rows.groups if self._cross_fit else None)
+        self._room -= inputs.size
+        if self._room >= 0:
+            self._kept[key] = inputs
+        return inputs
 
 
 def _one_pass(
@@ -73,18 +82,18 @@ def _one_pass(
 ) -> Predictor:
     """Returns the predictor after one pass. Trials that are done are left out of the task, and stay as they are."""
     model, weights = _model_of(arm), start.weights
-    states, waiting = [pick(weights, at) for at in range(len(trials))], np.flatnonzero(~weights["done"])
-    sent = start.with_weights({name: weights[name] for name in model.sums_from}).of_trials(waiting)
-    sums = total(SumRows(arm=arm.name, trials=[trials[at] for at in waiting], predictor=sent, cross_fit=cross_fit))
+    states, waiting = [pick(weights, at) for at in range(trials_in(weights))], np.flatnonzero(~weights["done"])
+    sent, asked = to_send(start, waiting, model.sums_from)
+    sums = total(SumRows(arm=arm.name, trials=[trials[at] for at in asked], predictor=sent, cross_fit=cross_fit))
     for place, at in enumerate(waiting):
-        states[at] = model.update(states[at], pick(sums, place))
+        states[at] |= model.update(states[at], pick(sums, place))
     return start.with_weights(stack(states))
 
 
 def unfitted(arm: Arm, pipeline: Pipeline, preprocessing: State, sites: int) -> Predictor:
     trials = range(trials_in(preprocessing))
     states = [_model_of(arm).start(pipeline, pick(preprocessing, at), sites) for at in trials]
-    return Predictor(preprocessing=preprocessing, weights=stack(states))
+    return side_by_side(arm.model, Predictor(preprocessing=preprocessing, weights=stack(states)))
 
 
 class _Checkpoint(Message):
@@ -104,7 +113,7 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
         reached = _Checkpoint(round=reached.round + 1, predictor=after)
         run.checkpoints.save(name, reached)
         run.advance(float(after.weights["done"].mean()))
-    return reached.predictor
+    return pooled(reached.predictor)
 
 
 def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, sites: int) -> Predictor:
@@ -119,4 +128,4 @@ def continued(
     predictor = start.with_weights(start.weights | {"done": ~learns})
     while not predictor.weights["done"].all():
         predictor = _one_pass(arm, trials, predictor, lambda task: task.summed(site, leaving=False).alone(), cross_fit)
-    return predictor
+    return pooled(predictor)

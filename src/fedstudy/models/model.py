@@ -72,6 +72,11 @@ class Model(Described):
         """Whether its totals have a row for each site, which no mask can hide."""
         return False
 
+    @property
+    def sends_totals_back(self) -> bool:
+        """Whether sites are sent a total of second moments, from which each could take its own part."""
+        return False
+
     def second_moments(self, pipeline: Pipeline) -> int:
         """Returns its number of parameters if fitting it releases the inputs' cross products, and otherwise 0."""
         return 0

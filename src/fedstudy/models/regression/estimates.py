@@ -10,6 +10,7 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 from fedstudy.arrays import Floats
 from fedstudy.models.model import Coefficient, Ratio, TermKind
 from fedstudy.models.regression.design_matrix import Term
+from fedstudy.models.regression.pooling.rubin import Pooling
 
 
 class Estimand(NamedTuple):
@@ -33,6 +34,7 @@ class Estimates:
     covariance: Floats  # [estimand, estimand], with NaN in the row and column of one that has no standard error
     df: Floats  # [estimand]: the degrees of freedom of its t distribution, or infinity for a normal one
     ratio: Ratio | None  # what a slope is the logarithm of
+    pooling: Pooling | None = None  # how they varied over the completed sets of a multiple imputation
 
     @property
     def std_errors(self) -> Floats:

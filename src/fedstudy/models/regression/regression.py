@@ -19,6 +19,7 @@ from fedstudy.models.regression.estimates import Estimand, Estimates
 from fedstudy.models.regression.fixed_intercepts import OffsetSums, SiteIntercepts, site_shares
 from fedstudy.models.regression.newton import Newton
 from fedstudy.models.regression.penalties.firth import Firth, FirthFit
+from fedstudy.models.regression.pooling.pooled_fit import pooling_of
 from fedstudy.models.regression.secants import Secants
 from fedstudy.models.regression.terms.designed import Designed
 from fedstudy.models.summed import TrainingRows
@@ -106,9 +107,9 @@ class Regression(Designed):
     def blurs(self, fit: Newton, sums: State) -> bool:
         """Whether the next pass's Hessian has secret weights.
 
-        A penalty can leave all rows nearly one curvature, as in the first pass, and it leaves no errors to be exact.
+        A lasso or a strong ridge can leave all rows nearly one curvature, as in the first pass.
         """
-        return fit.is_penalised and not (fit.is_tuning or self.firth)
+        return bool(fit.l1 or 10 * fit.l2 > fit.rows) and not (fit.is_tuning or self.firth)
 
     def firth_gradient(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
         """Returns one site's part of the gradient of Firth's correction."""
@@ -135,7 +136,8 @@ class Regression(Designed):
         return self.title + (f" with {listing(options, most=len(options))}" if options else "")
 
     def discloses(self) -> str:
-        return "A regression is fitted from weighted sums of the inputs and of their products."
+        sums = "A regression is fitted from weighted sums of the inputs and of their products."
+        return sums + " For Firth's correction, every site is sent the total of those products." * self.firth
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
         yield from super().size_problems(pipeline)
@@ -151,6 +153,10 @@ class Regression(Designed):
     @property
     def sums_by_site(self) -> bool:
         return self.site_intercepts is True
+
+    @property
+    def sends_totals_back(self) -> bool:
+        return self.firth
 
     def second_moments(self, pipeline: Pipeline) -> int:
         each = self.slopes(pipeline) + self.has_intercept
@@ -274,7 +280,11 @@ class Regression(Designed):
         """Returns one trial's finished fit. `sites` are the training sites, in their order."""
         fit, quantities = Newton.of(state), self.quantities(pipeline, preprocessing, state, sites)
         estimands, values, covariance = judged(quantities, fit, pipeline, preprocessing, self.separation)
-        return Estimates(estimands, values, covariance, np.full(len(values), self.degrees_of_freedom(fit)), self.ratio)
+        df = self.degrees_of_freedom(fit)
+        pooling = pooling_of(quantities, covariance, df, state, pipeline.schema.outcome, preprocessing)
+        return Estimates(
+            estimands, values, covariance, pooling.df if pooling else np.full(len(values), df), self.ratio, pooling
+        )
 
     def coefficients(
         self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]

@@ -1,7 +1,7 @@
 """Linear regression by least squares, of the outcome as the null model standardises it.
 
 Its Hessian is X'X at every point. Two of those differ by exactly the records that only one holds, and in a rare
-level's row that is often one patient. So X'X leaves a real site only as `TrainingRows.shows_products` allows. Otherwise
+level's row that is often one patient. So X'X leaves a site only as `TrainingRows.shows_products` allows. Otherwise
 the Hessian has secret weights, and each residual is taken at a point that is secretly moved along the last step. That
 noise dies away with the steps, so the estimates are exact all the same.
 """
