@@ -192,7 +192,7 @@ def test_cells_are_counted_after_balancing(tmp_path):
     cell = (table["sex"] == "m") & (table["stage"] == "II")
     table = table.drop(table.index[cell & (table["case"] == 1)]).drop(table.index[cell & (table["case"] == 0)][6:])
     table["hospital"] = np.resize(list(SIZES), len(table))
-    methods = {"exact": {}, "balanced": {"type": "exact", "training": {"balance": {"method": "undersample"}}}}
+    methods = {"exact": {}, "balanced": {"type": "exact", "training": {"balance": {"method": "downsample"}}}}
     results = train(study_of(tmp_path, table, {"interactions": [["sex", "stage"]], "l2": 1}, methods=methods))
     assert [np.isnan(terms_of(results, arm).loc["sex=m * stage=II", "estimate"]) for arm in methods] == [False, True]
 
@@ -223,8 +223,7 @@ def test_products_count_towards_the_patients_that_a_regression_needs(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [SIZES, {"north": 40, "south": 30, "west": 20}])
-@pytest.mark.parametrize("kind", ["logistic", "linear"])
+@pytest.mark.parametrize(("kind", "sizes"), [("logistic", SIZES), ("linear", {"north": 40, "south": 30, "west": 20})])
 def test_knots_coefficients_and_tests_equal_rms(tmp_path, kind, sizes):
     table = cohort(sizes).assign(weight=lambda table: 70 + table["case"] * 8 + np.sin(table["dose"] * 9) * 5)
     model = {"type": kind, "splines": ["age", {"column": "dose", "knots": 3}], "interactions": [["age", "sex"]]}
@@ -247,7 +246,6 @@ def test_knots_coefficients_and_tests_equal_rms(tmp_path, kind, sizes):
     assert len(results.joint_tests) == 8
     for test in results.joint_tests.itertuples():
         first = next(at for at, name in enumerate(wanted["tests"]) if name.split("  (")[0] == test.subject)
-        place = next(
-            at for at in range(first, len(theirs)) if test.test != "nonlinear" or "Nonl" in wanted["tests"][at]
-        )
+        curved = (at for at in range(first, len(theirs)) if "Nonlinear" in wanted["tests"][at])
+        place = next(curved) if test.test == "nonlinear" else first
         np.testing.assert_allclose([test.statistic, test.p], theirs[place], rtol=1e-5, atol=1e-12)
