@@ -1,0 +1,1 @@
+"""What the two groups are compared by, for each kind of outcome."""
