@@ -19,7 +19,10 @@ from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
 from fedstudy.models.training import Training
+from fedstudy.outcomes.amounts.amount_metrics import COUNT_METRICS, NUMBER_METRICS
 from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.ordinal_outcome import ORDINAL_METRICS
+from fedstudy.outcomes.survival.survival_metrics import survival_metrics
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.results.results_folder import TABLES
 from fedstudy.results.tables.columns import METHOD, METRIC, NOTE, TRIAL, VARIANT
@@ -86,17 +89,22 @@ METRICS_OPENING = """\
 metric = "brier"
 ```
 
-Every run reports all of these metrics, and `evaluation.metric` names the one that verdicts are about. They equal
-scikit-learn's and statsmodels'. Higher is better, unless a metric says otherwise.
+Every run reports all the metrics of its outcome. `evaluation.metric` names the one that verdicts are about, which is
+the first unless it is set. They equal scikit-learn's, statsmodels' and R's. Higher is better, unless a metric says
+otherwise. An undefined value is left empty, with the reason in `note`.
 """
 
-METRICS_CLOSING = """\
+CLASSES_CLOSING = """\
 With two classes, the cases are the positive class. With more, `accuracy`, `mcc` and `loss` are as usual, `brier` is
 summed over the classes, and the others are means over the classes, each against the rest. Those means cover the classes
 that the test rows hold, and a class that is never predicted has a precision of 0.
 
-An undefined value is left empty, with the reason in `note`. AUROC, AUPRC and calibration are undefined when the test
-rows lack any class.
+AUROC, AUPRC and calibration are undefined when the test rows lack any class.
+"""
+
+SURVIVAL_CLOSING = """\
+Each of `evaluation.horizons` has the last four, which are shown here for 365 days. They are
+[weighted for censoring](../explanation/scoring-outcomes.md#survival).
 """
 
 TABLES_OPENING = """\
@@ -263,13 +271,24 @@ def commands_page():
     return blocks
 
 
-def metrics_page():
+def _metric_lines(metrics):
     better = {1: "", -1: " Lower is better.", 0: " No verdict can be about it."}
-    lines = [
+    return "\n".join(
         f"- **`{name}`** is {metric.meaning or f'the {metric.title}'}.{better[metric.direction]}"
-        for name, metric in METRICS.items()
+        + " `evaluation.margin` is a share of it." * metric.relative
+        for name, metric in metrics.items()
+    )
+
+
+def metrics_page():
+    return [
+        METRICS_OPENING,
+        *("## Classes", _metric_lines(METRICS), CLASSES_CLOSING),
+        *("## Survival", _metric_lines(survival_metrics((365,), "days")), SURVIVAL_CLOSING),
+        *("## Numbers", _metric_lines(NUMBER_METRICS)),
+        *("## Counts", _metric_lines(COUNT_METRICS)),
+        *("## Ordered classes", _metric_lines(ORDINAL_METRICS)),
     ]
-    return [METRICS_OPENING, "\n".join(lines), METRICS_CLOSING]
 
 
 def _column_lines(columns):
