@@ -19,7 +19,7 @@ from fedstudy.results.tables.result_table import ResultTable, Rows
 _SITE = Column("site", str, "The site whose own fit it is, or `all` for a shared one.")
 
 
-def _fits(analysis: Analysis) -> Iterator[tuple[Arm, str, Regression, State, Estimates]]:
+def saved_fits(analysis: Analysis) -> Iterator[tuple[Arm, str, Regression, State, Estimates]]:
     """Yields each saved regression with its arm, site and fitted preprocessing."""
     sites = sorted(analysis.summary.training, key=code)
     for name, result in analysis.results.items():
@@ -32,13 +32,13 @@ def _fits(analysis: Analysis) -> Iterator[tuple[Arm, str, Regression, State, Est
 
 
 def _tests(analysis: Analysis) -> Rows:
-    for arm, site, _, _, estimates in _fits(analysis):
+    for arm, site, _, _, estimates in saved_fits(analysis):
         for test in joint_tests(estimates):
             yield arm.name, site, test.subject, test.hypothesis, test.outcome, *test.wald, test.note
 
 
 def _curves(analysis: Analysis) -> Rows:
-    for arm, site, model, preprocessing, estimates in _fits(analysis):
+    for arm, site, model, preprocessing, estimates in saved_fits(analysis):
         for curve in spline_curves(model, arm.pipeline(analysis.variant.schema), preprocessing, estimates):
             shown = np.array([curve.estimates, curve.estimates - curve.reach, curve.estimates + curve.reach])
             with np.errstate(over="ignore"):

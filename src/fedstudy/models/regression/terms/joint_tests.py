@@ -70,6 +70,8 @@ def _tested(fit: Estimates, places: list[int]) -> tuple[Wald, str]:
 
 def wald(fit: Estimates, places: Sequence[int]) -> Wald:
     """Tests that these estimands are all 0."""
+    if fit.pooling:
+        return Wald(*fit.pooling.d1(fit.values, places))
     errors, count, df = fit.std_errors[places], len(places), float(fit.df[places].min())
     distances = fit.values[places] / errors
     correlations = fit.covariance[np.ix_(places, places)] / np.outer(errors, errors)

@@ -73,6 +73,10 @@ class TermScreening(Step):
             found = self._screened(fitted, total, np.where(too_few, 0.0, MOST_SITTING_OUT))[0]
         return found | {_SAT_OUT: (left < everyone) & ~too_few}
 
+    def crossed(self) -> list[tuple[int, int]]:
+        places = list(self.pipeline.schema.columns)
+        return [(places.index(one), places.index(other)) for one, other in self.keys.interactions]
+
     def admitted(self, state: State, rows: Rows) -> Rows:
         """Returns no rows if this site's part can be seen by itself, and it cannot carry every term."""
         if not (self.pipeline.rules.apart and _KEPT in state):
