@@ -114,7 +114,9 @@ class FollowUp(Section):
         tests = self.view.tables.tables["log_rank"]
         tests = tests[tests["class"] == self.outcome.strata[-1] * self.competes].set_index("column")
         for place, subgroup in enumerate(self.view.evaluation.subgroups):
-            curves = {level: own for (_, column, level), own in self._main.items() if column == subgroup.column}
+            curves = {
+                f"{name}: {level}": own for (_, name, level), own in self._main.items() if name == subgroup.column
+            }
             if not curves:
                 continue
             figure = with_numbers_at_risk(dict([*curves.items()][:MOST_CURVES]), self._time, self._measure)
