@@ -12,8 +12,7 @@ from fedstudy.evaluation.cohort.withholding import MaskedTotal, hides_strata
 from fedstudy.evaluation.curves.life_table import LifeTable
 from fedstudy.evaluation.curves.log_rank import LogRankSums
 from fedstudy.evaluation.evaluation_settings import Subgroup
-from fedstudy.evaluation.scoring.subgroup_scores import _places as places_in
-from fedstudy.evaluation.scoring.subgroup_scores import levels_of
+from fedstudy.evaluation.scoring.subgroup_scores import levels_of, places_in
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
