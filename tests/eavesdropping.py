@@ -62,6 +62,7 @@ class Processes(Handlers):
             (kit / "policy.toml").write_text(policy)
             # The same kits serve every test, and would remember its patients.
             shutil.rmtree(kit / "cohorts", ignore_errors=True)
+            (kit / "products.json").unlink(missing_ok=True)
 
     def approve(self):
         for site in load_study(self.study).variants[0].origin.sites:

@@ -39,3 +39,9 @@ class Rules(Settings):
     by_stratum: bool = False  # the model has sums for each class, so a number must vary enough within each
     sampled: bool = False  # a round may draw a few sites, but only if every site keeps the rules alone
     strata_only: bool = False  # no column is counted, since nothing is fitted to any
+    sent_back: bool = False  # sites are sent a total of second moments, so all sites but any one must keep the rules
+
+    @property
+    def few(self) -> str:
+        """Words for a group that is too small to be summed."""
+        return f"under {self.min_count} training patients" + " in all, or outside one site," * self.sent_back

@@ -51,6 +51,8 @@ class StudyCopy:
     limits: Limits = field(default_factory=Limits)
     secret: bytes = b""  # a real site has one. Without it, simulated noise repeats from the seed
     rehearsal: bool = False  # a simulated site keeps a real one's limits, and its sums count as masked
+    # Is given each column's values, and says whether exact cross products have never left on any others.
+    first_products: Callable[[Mapping[str, bytes]], bool] = lambda columns: True
 
 
 class Memory:
@@ -74,6 +76,7 @@ class Site:
         self.splitting = site_data.splitting
         self.limits, self.pictures = terms.limits, terms.pictures / folder_name(name)
         self.rehearses, self.is_real = terms.rehearsal, bool(terms.secret)
+        self.first_products = terms.first_products
         self._site_data, self._terms = site_data, terms
         self.remember = Memory().remember
 

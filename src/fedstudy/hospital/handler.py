@@ -38,6 +38,7 @@ from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.kit_files import ERRORS, identity
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
+from fedstudy.hospital.products import first_products
 from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
 from fedstudy.models.predictor import Predictor
@@ -180,7 +181,8 @@ class Handler:
         def guarded(terms: Terms) -> Terms:
             guard = Guard(kit, request.study, request.run, variant.key, policy, fingerprint, folder, terms.admit)
             purpose = json.dumps(["noise", request.study, request.run, variant.key]).encode()
-            return replace(terms, admit=guard.admit, secret=hmac.digest(self._identity, purpose, "sha256"))
+            secret, first = hmac.digest(self._identity, purpose, "sha256"), partial(first_products, kit, self._identity)
+            return replace(terms, admit=guard.admit, secret=secret, first_products=first)
 
         def opened() -> ServingSite:
             store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)

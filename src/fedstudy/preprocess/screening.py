@@ -15,6 +15,7 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import MergedLevels, ScreenedColumns, ScreenedStrata
+from fedstudy.preprocess.other_sites import is_exposed, reached
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.rare import commonest, differing, groups_of, homes, level_patients, merged, patients_by
 from fedstudy.problems import listing
@@ -35,6 +36,9 @@ class PatientCounts(TypedState):
     validation_patients: Floats
     validation_strata: Floats
     validation_differing: Floats
+    # Where totals are sent back: how many sites reach each small number in `levels` and in `away`.
+    levels_reached: Floats | None = None
+    away_reached: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Screening:
                 having, away[place, at], lacking = commonest(rows.features[group, at], rows.patients[group])[1]
                 thin[place, at], gaps[at] = 0 < having < least, gaps[at] + lacking
         own = self.strata(rows)
+        if self.rules.sent_back:
+            own |= {"levels_reached": reached(levels, least), "away_reached": reached(away, least)}
         return own | {"sites": np.minimum(own["strata"], 1), "levels": levels, "away": away, "gaps": gaps, "thin": thin}
 
     def decided(self, counts: PatientCounts) -> State:
@@ -84,6 +90,9 @@ class Screening:
 
     def _of_columns(self, counts: PatientCounts) -> State:
         least, starts = self.rules.min_count, self.schema.level_starts
+        if counts.levels_reached is not None and counts.away_reached is not None:
+            levels = np.where(is_exposed(counts.levels_reached), 1, counts.levels)
+            counts = replace(counts, levels=levels, away=np.where(is_exposed(counts.away_reached), 1, counts.away))
         # A number that only differs from site to site is no patient's own, unless a site has few.
         safe = (counts.away >= least) | ((counts.away == 0) & (counts.thin == 0))
         seen = counts.strata >= least if self.rules.by_stratum else slice(None)
@@ -123,13 +132,13 @@ class Screening:
         merges = {(name, level): home for state in states for name, level, home in self.homes(state)}
         if merges:
             each = [f'"{level}" of {name} into "{home}"' for (name, level), home in merges.items()]
-            yield f"Levels with under {least} training patients are merged{trials}: {listing(each, most=30)}."
+            yield f"Levels with {self.rules.few} are merged{trials}: {listing(each, most=30)}."
         names = list(self.schema.columns)
         unused = {names[at] for one in map(ScreenedColumns.find, states) if one for at in np.flatnonzero(~one.used)}
         if unused:
             within = " of their class" * self.rules.by_stratum
             left = listing([name for name in names if name in unused], most=30)
-            varying = f"under {least} training patients differ from the rest{within}"
+            varying = f"{self.rules.few} differ from the rest{within}"
             yield f"Columns in which {varying} are left out{trials}: {left}."
         if strata := sorted({int(at) for one in map(ScreenedStrata.of, states) for at in np.flatnonzero(~one.learnt)}):
             outcome, learnt = self.schema.outcome, np.all([ScreenedStrata.of(one).learnt for one in states], axis=0)

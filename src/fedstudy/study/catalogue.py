@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from fedstudy import plugins
 from fedstudy.data.schema import Schema
+from fedstudy.effect.weighting import Weighting
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
@@ -39,6 +40,10 @@ from fedstudy.models.model import Model
 from fedstudy.models.naive_bayes import NaiveBayes
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.svm import Svm
+from fedstudy.models.regression.families.linear import Linear
+from fedstudy.models.regression.families.negative_binomial import NegativeBinomial
+from fedstudy.models.regression.families.ordinal import Ordinal
+from fedstudy.models.regression.families.poisson import Poisson
 from fedstudy.models.regression.logistic import Logistic
 from fedstudy.models.survival.cox import Cox
 from fedstudy.models.trees.boosting import Boosting
@@ -50,6 +55,10 @@ MODELS: dict[str, type[Model]] = {
     "svm": Svm,
     "logistic": Logistic,
     "cox": Cox,
+    "linear": Linear,
+    "poisson": Poisson,
+    "negative_binomial": NegativeBinomial,
+    "ordinal": Ordinal,
     "naive_bayes": NaiveBayes,
     "boosting": Boosting,
     "cnn": Cnn,
@@ -99,6 +108,7 @@ TESTING_TASKS: TaskKinds = (
     *EXPLAINING_TASKS,
 )
 TASKS = {*STUDY_TASKS, *TRAINING_TASKS, *TESTING_TASKS, *(task for method in METHODS.values() for task in method.tasks)}
+TASKS |= set(Weighting.tasks)
 
 _FIXED_MODELS = {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
 

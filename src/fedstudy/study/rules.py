@@ -81,5 +81,6 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool)
         moments_apart=shown,
         by_stratum=arm.model.sums_by_class,
         sampled=not apart and method.fewest_sites(sites) < sites,
+        sent_back=arm.model.sends_totals_back and method.takes_totals and not (shown or unseen),
         strata_only=variant.privacy.dp is not None,
     )

@@ -6,6 +6,8 @@ from pydantic import ValidationError
 
 from fedstudy import plugins
 from fedstudy.data.source import Source
+from fedstudy.effect.effect_keys import EffectKeys
+from fedstudy.effect.weighting import effect_arm
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.formats import Fields
 from fedstudy.methods.method import Arm
@@ -50,6 +52,7 @@ def _variant(name: str, settings: Fields) -> Variant:
         Explain.model_validate(settings["explain"]),
         privacy,
         plugins=used,
+        effect=effect_arm(EffectKeys.model_validate(settings["effect"])) if "effect" in settings else None,
     )
     stages, examples = [], []
     for stage in settings["select"]:

@@ -19,6 +19,7 @@ from fedstudy.preprocess.screening import PatientCounts
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.batches import batches
+from fedstudy.runner.planning.effect_check import effect_problems
 from fedstudy.study.study import Variant
 
 # It returns a variant's sites, and their pool if they are simulated.
@@ -40,8 +41,9 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
     known: dict[tuple[object, ...], _Screen] = {}
     for variant in summary.variant.possible:
         federation, pool = opened(variant)
+        problems += effect_problems(summary, federation) if variant is summary.variant else []
         for arm in variant.every_arm.values():
-            if arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
+            if arm is variant.effect or arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
                 continue
             sites = pool if arm.method.is_pooled and pool else federation
             screen = _Screen(replace(summary, variant=variant), arm, sites, known)
@@ -116,7 +118,7 @@ class _Screen:
         noun = self.summary.variant.schema.modality.noun
         records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
         held = f"The study has {records} of {counted(people, 'patient')}."
-        return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective()][:1]
+        return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective(), *self._exposed()][:1]
 
     def _selective(self) -> Iterator[Problem]:
         """Refuses the arm if large sites would sit out for having few of a class, leaving sites with too many."""
@@ -130,6 +132,16 @@ class _Screen:
                 "out, and a model of the other sites would give wrong risks, since they are chosen by their outcomes."
             )
             yield Problem(f"methods.{self.arm.name}", cause, f"{_MASKED_INSTEAD} {_LOWER}")
+
+    def _exposed(self) -> Iterator[Problem]:
+        """Refuses the arm if the largest site would be sent the other sites' second moments, and they have too few."""
+        people = sorted(self.summary.sites[site].patients_in[:, Part.TRAIN].min() for site in self.summary.training)
+        if self.arm.rules.sent_back and 0 < sum(people[:-1]) < (least := self._pipeline.least_patients):
+            cause = (
+                "With Firth's correction the largest site could work out the other sites' sums of products, so they "
+                f"need {least:,} training patients together, and they have fewer."
+            )
+            yield Problem(f"methods.{self.arm.name}", cause, 'Use fewer columns, or l2 = "auto" in place of firth.')
 
     def remarks(self) -> Iterator[str]:
         screening, rules = self._pipeline.screening, self.arm.rules

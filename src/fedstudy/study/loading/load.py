@@ -10,6 +10,7 @@ from pydantic import Field
 from fedstudy.data.cohort.simulate import Simulate
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
+from fedstudy.effect.effect_keys import EffectKeys
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.models.training import Training
 from fedstudy.plugins import Plugin
@@ -20,6 +21,7 @@ from fedstudy.study.catalogue import MODELS, plugin_of
 from fedstudy.study.loading.arms import resolve_arms
 from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
 from fedstudy.study.loading.document import anchored, changed, read_toml
+from fedstudy.study.loading.effect_loading import has_only_effect, resolve_effect, without_splits
 from fedstudy.study.loading.findings import Findings, Table, keys_of
 from fedstudy.study.loading.kind_keys import variant_problems
 from fedstudy.study.loading.named_metrics import with_named_metrics
@@ -36,6 +38,7 @@ class _Head(Settings):
 
 
 _KINDS: list[tuple[str, type[Settings]]] = [
+    ("effect", EffectKeys),
     ("", _Head),
     ("simulate", Simulate),
     ("source", Source),
@@ -151,6 +154,8 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     head = findings.settle(_Head, "", top, beside=_TABLES)
     origin = resolve_origin(document, head.seed if head else 0, findings)
     evaluation = findings.settle(Evaluation, "evaluation", document.get("evaluation", {})) or Evaluation()
+    if only_effect := has_only_effect(document):
+        evaluation = without_splits(evaluation)
     metrics: list[Plugin] = []
     if origin:
         measured, metrics = with_named_metrics(origin.data.with_horizons(evaluation.horizons), document, findings)
@@ -160,7 +165,8 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     schema = origin.data if origin else None
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
     privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
-    arms = resolve_arms(document, schema, evaluation, privacy.dp, findings)
+    arms = {} if only_effect else resolve_arms(document, schema, evaluation, privacy.dp, findings)
+    effect = resolve_effect(document, schema, privacy, findings)
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
     check_evaluation(evaluation, schema, named, findings)
@@ -173,7 +179,9 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)
     parts = filter(None, (plugin_of(part) for arm in arms.values() for part in (arm.method, arm.model)))
-    variant = Variant(name, origin, evaluation, arms, explain, privacy, plugins=sorted({*metrics, *parts}))
+    variant = Variant(
+        name, origin, evaluation, arms, explain, privacy, plugins=sorted({*metrics, *parts}), effect=effect
+    )
     return _Attempt(variant, _readable(origin, findings), findings.problems)
 
 
