@@ -16,8 +16,10 @@ from fedstudy.cli.main import app
 from fedstudy.data.cohort.simulate import Simulate
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
+from fedstudy.effect.effect_keys import EffectKeys
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
+from fedstudy.models.regression.regression import Regression
 from fedstudy.models.training import Training
 from fedstudy.outcomes.amounts.amount_metrics import COUNT_METRICS, NUMBER_METRICS
 from fedstudy.outcomes.classes.class_metrics import METRICS
@@ -42,6 +44,7 @@ SETTINGS = {
     "training": Training,
     "methods": METHODS,
     "evaluation": Evaluation,
+    "effect": EffectKeys,
     "explain": Explain,
     "privacy": Privacy,
     "select": {},
@@ -177,6 +180,8 @@ def _tables(name, schema, definitions, skipped=()):
 
 def _parent(kind, catalogue):
     """Returns the name of the model or method whose keys this one inherits, if there is one."""
+    if issubclass(kind, Regression) and kind is not MODELS["logistic"]:
+        return "logistic"  # the keys that all regressions share are listed there
     return next((name for name, other in catalogue.items() if other in kind.__mro__[1:]), None)
 
 

@@ -12,6 +12,7 @@ from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.run_record import read_record
+from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SURVIVAL_MEDIANS
 from fedstudy.results.survival.hazards_table import PROPORTIONAL_HAZARDS
 from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
 from fedstudy.results.tables.cohort_table import COHORT
@@ -28,6 +29,9 @@ TABLES = (
     SUMMARY,
     METRICS,
     COHORT,
+    SURVIVAL_CURVES,
+    SURVIVAL_MEDIANS,
+    LOG_RANK,
     CURVES,
     SUBGROUPS,
     SPREAD,

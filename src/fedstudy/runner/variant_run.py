@@ -14,6 +14,7 @@ from fedstudy.results.analysis import Analysis
 from fedstudy.results.results_folder import write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.survival.cohort_curves import cohort_curves
 from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.fitting import Fitting
@@ -84,4 +85,4 @@ def _run_variant(
     entry.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
     remarks = {arm: [*one.remarks, *shortfalls(variant.arms[arm], one.filtered)] for arm, one in results.items()}
     entry.notices += [Notice(topic="design", text=text) for text in about_arms(remarks)]
-    return Analysis(fitting.summary, results, candidates)
+    return Analysis(fitting.summary, results, candidates, cohort_curves(fitting.summary, fitting.federation))

@@ -11,6 +11,7 @@ from fedstudy.effect.weighting import Weighting
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
+from fedstudy.evaluation.curves.curve_tasks import CountFollowUp, CountLevels, TabulateFollowUp
 from fedstudy.evaluation.scoring.pairs_across import AddPairInfluence, CountPairRanges, CountPairs, ListRanks
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence, CountRanges, CountScores
 from fedstudy.evaluation.scoring.scores import Score
@@ -80,8 +81,9 @@ METHODS: dict[str, type[Method]] = {
 }
 
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
+CURVE_TASKS = (TabulateFollowUp, CountLevels, CountFollowUp)
 # Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
-STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested)
+STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested, *CURVE_TASKS)
 TRAINING_TASKS: TaskKinds = (
     AskStanding,
     CountPatients,

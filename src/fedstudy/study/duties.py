@@ -8,6 +8,7 @@ from typing import Any
 
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
+from fedstudy.evaluation.curves.curve_tasks import CountFollowUp, CountLevels
 from fedstudy.evaluation.scoring.pairs_across import AddPairInfluence, CountPairRanges, CountPairs, ListRanks
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
@@ -22,7 +23,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
-from fedstudy.study.catalogue import STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
+from fedstudy.study.catalogue import CURVE_TASKS, STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
 
 TaskKind = type[Task[Any]]
@@ -55,7 +56,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     DrawExamples: _has_gallery,
 }
 # These are asked only of real sites, and only where a sum is masked among three or more.
-AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults, *_OF_PAIRS}
+AMONG_THREE = {CountCohort, SumNumbers, FindHidden, CountTested, AddResults, CountLevels, CountFollowUp, *_OF_PAIRS}
 
 
 def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, list[TaskKind]]:
@@ -66,6 +67,10 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
     masks = variant.privacy.secure_sum and sites >= LEAST_SITES
     # Only a simulated site gives its rows.
     unwanted = (set() if real and masks else AMONG_THREE) | ({ListRanks} if real else set())
+    if variant.schema.outcome.kind != "survival":
+        unwanted |= {*CURVE_TASKS}
+    if not variant.evaluation.subgroups:
+        unwanted |= {CountLevels}
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
         if real and arm.method.is_pooled:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.evaluation.curves.curve_tasks import CurveTask
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.explain.pictures.examples import DrawExamples
@@ -84,6 +85,8 @@ class Scope:
         if isinstance(task, DrawExamples) and task.explain not in (variant.explain, Explain()):
             yield "it asks for another explanation"
         if isinstance(task, ScoreSubgroups) and task.subgroups != variant.evaluation.subgroups:
+            yield "it asks for other subgroups"
+        if isinstance(task, CurveTask) and task.subgroups not in ([], variant.evaluation.subgroups):
             yield "it asks for other subgroups"
         if not task.within(site):
             yield "it asks for another round or step"
