@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.data.records import Part
+from fedstudy.effect.effect_result import EffectResult
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.compare import Comparison, Contrast, judge
 from fedstudy.evaluation.comparison.convergence import Ending, ending
@@ -42,8 +43,9 @@ class Analysis:
         results: Mapping[str, ArmResult],
         candidates: Sequence[Candidate] = (),
         curves: CohortCurves | None = None,
+        effect: EffectResult | None = None,
     ):
-        self.summary, self.results, self.candidates = summary, results, candidates
+        self.summary, self.results, self.candidates, self.effect = summary, results, candidates, effect
         self.curves = curves or CohortCurves()  # only a study of survival has any
         self.variant, self.outcome = summary.variant, summary.variant.schema.outcome
         self.trials = self.variant.evaluation.trials()
