@@ -118,6 +118,8 @@ class CountText(_AmountText):
                 f"a record has its {self._exposure}."
             )
             self.shap_scale = "log rate"
+            rate = f"Predicted {self._label} per unit of {self._exposure}"
+            self.calibration = self.calibration._replace(x_label=rate, y_label="Observed rate")
 
     def outcome(self) -> str:
         offset = f" Its exposure was {self._exposure}, whose logarithm was an offset." * bool(self._exposure)

@@ -31,7 +31,6 @@ class ClassText(OutcomeText):
     candidate_metrics = ("accuracy", "precision", "recall", "f1", "auroc")
     subgroup_metrics = ("auroc", "sensitivity", "specificity", "precision", "brier", "calibration_intercept")
     card_metrics = ("auroc", "sensitivity", "specificity", "brier", "calibration_slope")
-    plain_metric = "accuracy"
 
     output = "A model gives a probability for each class, and a predicted class."
     unbalanced = "Classes were neither resampled nor weighted by their frequency."

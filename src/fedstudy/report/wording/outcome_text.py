@@ -56,8 +56,6 @@ class OutcomeText(ABC):
     first_coefficients = ""  # the class or cause whose table of coefficients comes first
     decision = ""  # how to read a decision curve
 
-    plain_metric = "loss"  # it has a value on any records, so its `n` counts them all
-
     def __init__(self, view: View) -> None:
         self.view = view
 

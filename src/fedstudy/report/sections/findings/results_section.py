@@ -35,8 +35,8 @@ class SiteResults(Section):
             yield from _boxes(self.view)
             yield from self._validation_against_test()
 
-    def by_site(self) -> list[Table]:
-        rows = [site_row(site, self._cells(site, self.view.metric)) for site in self.view.result_rows]
+    def by_site(self, sites: list[str]) -> list[Table]:
+        rows = [site_row(site, self._cells(site, self.view.metric)) for site in sites]
         return Table("Site", list(self.view.arms), rows).narrowed(ARMS_ACROSS)
 
     def every_metric(self) -> dict[str, list[Table]]:

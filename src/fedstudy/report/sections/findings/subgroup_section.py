@@ -43,11 +43,12 @@ class Subgroups(Section):
         return self._found.get((arm, site, column, level, metric), lacking)
 
     def tables(self, metric: str, site: str = MEAN) -> list[Table]:
-        arms, plain, rows = list(self.view.arms), self.outcome_text.plain_metric, []
+        arms, metrics, rows = list(self.view.arms), self.view.outcome.metrics, []
         for column, levels in self.levels.items():
             rows.append(Row(column, []))
             for level in levels:
-                sizes = [size for arm in arms if (size := self.of(arm, column, level, plain, site).n) > 0]
+                # A metric counts only the records of the sites at which it has a value.
+                sizes = [n for arm in arms for one in metrics if (n := self.of(arm, column, level, one, site).n) > 0]
                 cells = [_cell(self.of(arm, column, level, metric, site), self.view.scale(metric)) for arm in arms]
                 rows.append(Row(level, [Cell(count(max(sizes)) if sizes else ""), *cells], "inner"))
         table = Table("Level", ["Test records", *arms], rows, caption=self.view.heading(metric))

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
+from fedstudy.outcomes.classes.curves import RISK_GROUPS
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
@@ -23,6 +24,8 @@ from fedstudy.report.words import site_name
 # More panels than this are small, and a small panel with more curves than this is a tangle.
 _PANELS_AT_A_GLANCE, _ARMS_IN_A_SMALL_PANEL = 6, 5
 _MOST_HORIZONS = 3  # only the last few get a figure with a panel for each site
+# A site's calibration has a point for so many test records, since smaller groups only zigzag.
+_IN_A_GROUP, _FEWEST_GROUPS = 20, 3
 _TREAT_ALL: dict[str, Any] = {"color": "#b4bbc4", "linewidth": 2.6}
 _TREAT_NONE: dict[str, Any] = {"color": canvas.GREY, "linewidth": 0.6}
 
@@ -150,7 +153,7 @@ class Calibration(_Curves):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         words = self.outcome_text.calibration
-        self.words = words._replace(caption=f"{words.caption} Small groups are noisy, and scales differ by panel.")
+        self.words = words._replace(caption=f"{words.caption} A small site has fewer groups. Scales differ by panel.")
 
     def draw(self) -> Iterator[Picture]:
         view, overall = self.view, list(super().draw())
@@ -162,12 +165,15 @@ class Calibration(_Curves):
             yield from (replace(picture, folded=True) for picture in by_site)
 
     def plot(self, axes: Axes, rows: pd.DataFrame, styles: _Styles) -> None:
-        lines = list(_lines(rows, self.curve, styles))
+        own, site = rows[rows["curve"] == self.curve], rows["site"].iloc[0]
+        groups = RISK_GROUPS if site == ALL else max(int(self.view.flow("test", site) // _IN_A_GROUP), _FEWEST_GROUPS)
+        arms = groups_of(own[own["method"].isin(styles)], "method")
+        lines = [(*merged(points, groups), dict(styles[arm])) for (arm,), points in arms.items()]
         values = [float(value) for x, y, _ in lines for value in (*x, *y)]
         _square(axes, *self.outcome_text.calibration_range(min(values, default=0), max(values, default=0)))
         for x, y, style in lines:
             style.update(linewidth=1, markersize=3.2, markevery=None)
-            axes.plot(np.sort(x), y[np.argsort(x)], **style)
+            axes.plot(x, y, **style)
 
 
 class DecisionCurves(_Curves):
@@ -197,6 +203,14 @@ class DecisionCurves(_Curves):
         for x, y, style in _lines(rows, self.curve, styles):
             style["markevery"] = (style["markevery"][0] % apart, apart)
             axes.plot(x, y, **style)
+
+
+def merged(points: pd.DataFrame, most: int) -> tuple[Floats, Floats]:
+    """Joins neighbouring points of a calibration curve until there are no more than `most`, in rising order."""
+    x, y, weights = points.sort_values("x")[["x", "y", "n"]].to_numpy().T
+    group = np.arange(len(x)) * min(most, len(x)) // len(x)
+    sizes, xs, ys = (np.bincount(group, weights * values) for values in (1, x, y))
+    return xs / sizes, ys / sizes
 
 
 def case_share(rows: pd.DataFrame) -> float:
