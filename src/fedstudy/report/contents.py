@@ -24,6 +24,8 @@ from fedstudy.report.sections.patients.curation_section import CurationCounts
 from fedstudy.report.sections.predictions.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
 from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images
 from fedstudy.report.sections.predictions.prediction_sections import Confusion, Thresholds
+from fedstudy.report.survival.follow_up_section import FollowUp
+from fedstudy.report.survival.hazards_section import ProportionalHazards
 
 OPENING: list[type[StudySection]] = [Overview]
 # Each variant has these. Its contents list comes after the first.
@@ -33,6 +35,7 @@ CHAPTER: list[type[Section]] = [
     PatientFlow,
     TableOne,
     EventCounts,
+    FollowUp,
     Images,
     CurationCounts,
     Candidates,
@@ -53,6 +56,7 @@ CHAPTER: list[type[Section]] = [
     Coefficients,
     JointTests,
     SplineCurves,
+    ProportionalHazards,
     TrainingCurves,
     Protections,
     ClassicTests,
