@@ -14,7 +14,8 @@ from fedstudy.outcomes.survival.survival_outcome import ENTRY, TIME
 from fedstudy.preprocess.follow_up.baseline_hazard import MOST_LOGIT, Baseline, HazardSums
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
 
-LEAST_EVENTS = 20  # with fewer, chance moves a site's own hazard by over a fifth, which is about how much sites differ
+LEAST_EVENTS = 20  # fewer say too little of how the hazard changes with time
+_PRIOR_EVENTS = 2  # added to the observed and to the expected, they draw a small site's level towards the shared one
 
 
 @runtime_checkable
@@ -40,10 +41,16 @@ def with_site_baseline(site: Site, recipe: Recipe, trials: Sequence[Trial], pred
 
 
 def own_baseline(shared: Baseline, labels: Ints, values: Floats, logits: Floats, least: int) -> Baseline:
-    """Replaces each cause that has `least` events. After these rows' follow-up, it rises as the shared one does."""
+    """Replaces each cause that has `least` events. After these rows' follow-up, it rises as the shared one does.
+
+    A cause with fewer keeps the shared shape, at the site's own level. The shared level would be too high on average,
+    since sites with a low hazard are the ones that have few events.
+    """
     hazards, times = shared.hazards.copy(), shared.hazard_times
+    expected = (shared.over(values) * np.exp(np.minimum(logits, 4 * MOST_LOGIT))).sum(axis=0)
     for cause, own in enumerate(logits.T):
         if np.count_nonzero(events := labels == cause + 1) < least:
+            hazards[cause] *= (events.sum() + _PRIOR_EVENTS) / (expected[cause] + _PRIOR_EVENTS)
             continue
         steps, centre = np.unique(values[events, TIME]), own.mean()
         sets = RiskSets.at(steps, values[:, TIME], values[:, ENTRY], events)

@@ -52,7 +52,8 @@ class ProportionalHazards(Section):
         if arms := [name for name, model in joint.items() if model.is_stratified]:
             text = (
                 f"In {listing(arms)}, risks at a training site used that site’s own baseline hazard if it had at least "
-                f"{LEAST_EVENTS} events, and otherwise that of all sites, which the saved model holds."
+                f"{LEAST_EVENTS} events, and otherwise that of all sites, scaled towards the site’s own event rate. "
+                "The saved model holds that of all sites."
             )
             yield Statement("model", text, arms)
         gridded = [name for name, model in joint.items() if not model.is_stratified]
