@@ -55,11 +55,17 @@ class TermScreening(Step):
         sums = {"patients": np.array(patients)}
         if state[_ASKED] == _STRETCHES:
             near = self._near_knots(state, rows)
-            sums["near"] = patients * self._thin(state, near) if apart else near
+            sums["near"] = patients * self._thin(state, near) if apart else self._counted(near)
             return sums | ({"lost": sums["near"].max(axis=1)} if apart else {})
         if state[_ASKED] == _CELLS and apart:
             return sums | {"lost": patients * ~self._safe(state, self._tables(state, rows), at_one_site=True)}
-        return sums | (self._tables(state, rows) if state[_ASKED] == _CELLS else {})
+        tables = self._tables(state, rows) if state[_ASKED] == _CELLS else {}
+        return sums | {name: self._counted(table) for name, table in tables.items()}
+
+    def _counted(self, patients: Floats) -> Floats:
+        """Where totals are sent back, a site's count is capped and halved, so that the other sites must have enough."""
+        rules = self.pipeline.rules
+        return np.minimum(patients, rules.min_count) / 2 if rules.sent_back else patients
 
     def fit(self, fitted: State, total: Total) -> State:
         trials, rules = trials_in(fitted), self.pipeline.rules
