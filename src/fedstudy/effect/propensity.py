@@ -4,7 +4,7 @@ Each site finds its own intercept in every pass, and sends the derivatives of th
 The fit equals one with an indicator for each site, but no total has a row for a site, and no intercept leaves.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ class Propensity(Designed):
     by_site: bool
 
     predicts_from: ClassVar = (*Design.ARRAYS, "parameters")
-    sums_from: ClassVar = (*predicts_from, "extras", "passes", "clustered")
+    sums_from: ClassVar = (*Design.ARRAYS, *(field.name for field in fields(Point)))
 
     def describe(self) -> str:
         return "a logistic regression of the treatment on the confounders"

@@ -95,10 +95,10 @@ def _panel(axes: Axes, curves: pd.DataFrame, looks: list[Look]) -> None:
     axes.axhline(float(is_ratio), color=GREY, linewidth=0.6)
     axes.plot(curves["reference"].iloc[0], float(is_ratio), "o", color=canvas.INK)
     axes.plot(knots, [0.02] * len(knots), "|", color=canvas.INK, markersize=7, transform=axes.get_xaxis_transform())
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if is_ratio:
         low, high = axes.get_ylim()
         steps = (1,) if high / low > 300 else (1, 2, 5)
-        axes.yaxis.set_major_locator(MaxNLocator(5) if high / low < 5 else LogLocator(subs=steps))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if high / low < 5 else LogLocator(subs=steps))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
