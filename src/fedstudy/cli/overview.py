@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fedstudy.api import Checked
+from fedstudy.cli.effect_lines import effect_lines
 from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
@@ -67,7 +68,10 @@ def show_check(checked: Checked) -> None:
         features = features if variant.schema.predictors else f"{variant.schema.modality.noun}s"
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
             console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
-        console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
+        if arms:
+            console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
+        if variant.effect:
+            console.out(f"Planned, on every row: the effect of {variant.effect.describe_method()}.")
     for remark in checked.remarks:
         console.out(f"- {printable(remark)}")
     console.out("No problem found.")
@@ -154,4 +158,6 @@ def show_results(results: Results) -> None:
         console.print(table)
         if outcome.metrics[metric].direction < 0:
             console.out(f"A lower {outcome.metrics[metric].title} is better.")
+    for line in effect_lines(results, record):
+        console.out(line)
     console.out(f"Report: {results.folder / 'report.html'}")

@@ -1,5 +1,6 @@
 """The report's sections, in the order of the page. Each appears only where it applies."""
 
+from fedstudy.report.effect.effect_section import EffectsByVariant, TreatmentEffect
 from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
@@ -27,10 +28,11 @@ from fedstudy.report.sections.predictions.prediction_sections import Confusion, 
 from fedstudy.report.survival.follow_up_section import FollowUp
 from fedstudy.report.survival.hazards_section import ProportionalHazards
 
-OPENING: list[type[StudySection]] = [Overview]
+OPENING: list[type[StudySection]] = [Overview, EffectsByVariant]
 # Each variant has these. Its contents list comes after the first.
 CHAPTER: list[type[Section]] = [
     Answers,
+    TreatmentEffect,
     Differences,
     PatientFlow,
     TableOne,

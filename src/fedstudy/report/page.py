@@ -22,11 +22,15 @@ def write_report(results: Results) -> None:
     run, figures = read_record(results.folder), results.folder / FIGURES
     views = views_of(results, run)
     several = len(views) > 1
-    sections = {view: _applying(kind(view) for kind in CHAPTER) for view in views}
+    sections = {view: _applying(kind(view) for kind in CHAPTER if view.arms or not kind.needs_arms) for view in views}
     for view, own in sections.items():
         view.statements = [one for section in own for one in section.statements()]
     chapters = {view: sections[view] for view in views[:MOST_VARIANTS]}
-    opening, closing = (_applying(kind(views) for kind in kinds) for kinds in (OPENING, CLOSING))
+    shown = {False: views, True: [view for view in views if view.arms]}
+    opening, closing = (
+        _applying(kind(shown[kind.needs_arms]) for kind in kinds if shown[kind.needs_arms])
+        for kinds in (OPENING, CLOSING)
+    )
     _save_figures(opening + closing, figures)
     for view, own in chapters.items():
         _save_figures(own, figures / folder_name(view.name) if several else figures)

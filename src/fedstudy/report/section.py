@@ -22,6 +22,7 @@ class Section:
     id: ClassVar[str]  # its anchor on the page
     heading = ""  # with none, the template writes its own, and the contents list leaves it out
     reads: ClassVar[str] = ""  # the name of the result table that it shows
+    needs_arms: ClassVar[bool] = True  # it is about models, which a study of only a treatment's effect lacks
 
     def __init__(self, view: View) -> None:
         self.view, self.anchor = view, view.anchor + self.id

@@ -175,6 +175,7 @@ class Facts(Methods):
 
 class About(StudySection):
     id, heading = "about", "About the study"
+    needs_arms = False
 
     @property
     def applies(self) -> bool:
@@ -183,6 +184,7 @@ class About(StudySection):
 
 class Files(StudySection):
     id, heading, link = "files", "Files in this folder", "Files"
+    needs_arms = False
 
     def tables(self) -> dict[str, str]:
         """Describes each table that the folder has, by its file."""

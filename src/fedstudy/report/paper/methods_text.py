@@ -17,6 +17,7 @@ _PARAGRAPHS = (
     "analyses",
     "metrics threshold statistics subgroups explanations software",
 )
+_WITHOUT_ARMS = "sites records", "analyses privacy", "software"
 _EXPLANATIONS = {"importance": "permutation importance", "shap": "SHAP values", "lime": "LIME"}
 # What a heat map is called on a network's last feature map, and on an earlier one.
 _HEAT_MAPS = {"gradcam": ("Grad-CAM", "XGrad-CAM"), "hirescam": ("HiResCAM", "HiResCAM")}
@@ -26,9 +27,10 @@ class Methods(Section):
     """Each topic has a method, which returns whole sentences, or "" where the study gives it nothing to say."""
 
     id, heading = "methods", "Methods, for a paper"
+    needs_arms = False
 
     def paragraphs(self) -> list[str]:
-        return [text for topics in _PARAGRAPHS if (text := self.say(topics))]
+        return [text for topics in (_PARAGRAPHS if self.view.arms else _WITHOUT_ARMS) if (text := self.say(topics))]
 
     def say(self, topics: str) -> str:
         """Returns the sentences on some topics, given as words with spaces between."""
@@ -168,6 +170,7 @@ class Methods(Section):
         view, asked, given = self.view, self.view.variant.privacy, Protections(self.view)
         texts = [given.in_training(), given.in_figures()]
         summing = [name for name in view.arms if view.role(name) == "federated"]
+        summing += ["the treatment’s effect"] * bool(view.variant.effect)
         if asked.secure_sum and summing and len(view.training) > 1:
             masked = "were masked by" if view.real or not view.record.disclosure else "were added as under"
             texts.append(f"For {listing(summing, most=100)}, sums over training rows {masked} secure aggregation.")

@@ -25,6 +25,7 @@ def rounded_up(epsilon: float) -> str:
 
 class Protections(Section):
     id, heading, reads = "privacy", "Privacy", "privacy"
+    needs_arms = False
 
     def __init__(self, view: View) -> None:
         super().__init__(view)

@@ -30,6 +30,7 @@ _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 
 class TableOne(Section):
     id, heading = "table-1", "Table 1: the patients"
+    needs_arms = False
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -119,6 +120,7 @@ class TableOne(Section):
 
 class PatientFlow(Section):
     id, heading = "flow", "Patient flow"
+    needs_arms = False
 
     def exclusions(self) -> dict[str, float]:
         return {words: records for reason, words in _REASONS.items() if (records := self.view.flow(reason))}

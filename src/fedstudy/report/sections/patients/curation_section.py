@@ -24,6 +24,7 @@ _BY_COLUMN = {"missing": "Gaps", "zscore": "Outliers by z-score", "iqr": "Outlie
 
 class CurationCounts(Section):
     id, heading, key = "curation", "Curation", _KEY
+    needs_arms = False
 
     def removal(self) -> str:
         """Says which of these findings the study acted on."""
