@@ -102,8 +102,7 @@ class Pipeline:
         if not (self.settings.imputes_by_models and self.schema.predictors):
             return None
         crossed = tuple(pair for step in self.model_steps(self) for pair in step.crossed())
-        rules = self.rules if self.screening else Rules()
-        return ChainedEquations(PredictorLayout(self.schema, crossed), self.settings.imputations, rules)
+        return ChainedEquations(PredictorLayout(self.schema, crossed), self.settings.imputations, self.rules)
 
     def input_steps(self) -> list[Step]:
         schema, settings, least = self.schema, self.settings, self.rules.min_count

@@ -6,7 +6,7 @@ of the last pass are the models that complete the sets.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -36,7 +36,7 @@ _PASS, _SIZES, _FILLS = "imputation_pass", "model_sizes", "fits_filling"
 
 @dataclass(frozen=True)
 class ChainedEquations(Step):
-    """Every `state` here is one trial's. `rules` are those that apply to these sums, so none if they never leave."""
+    """Every `state` here is one trial's. The rules hold for a site's own model too, whose results may be passed on."""
 
     layout: PredictorLayout
     chains: int
@@ -93,6 +93,7 @@ class ChainedEquations(Step):
     def _of_pass(self, state: State, block: Block, number: int) -> State:
         models, apart = ChainedModels.of(self.layout, state), self.rules.moments_apart
         chains = Chains.drawn(models, block, self.chains, number)
+        weights = partial(block.secret_weights, number) if self.rules.min_count > 1 else lambda _: np.ones(len(block))
         drawn = np.asarray(chains.matrices.any(axis=0)) if apart else None
 
         def visible(at: int | None, rows: Mask, parameters: int) -> Mask:
@@ -100,21 +101,19 @@ class ChainedEquations(Step):
             rows = self._choice.visible_rows(block, at, rows, drawn) if apart else rows
             return rows & bool(not apart or block.count(rows) >= PATIENTS_A_PARAMETER * parameters)
 
-        # The coordinator's draws are seeded by the sites together, so they follow the rows as the sites' own do.
-        sums: State = {"seed": np.array(block.rng("seed", number).integers(1 << 20) * (len(block) > 0))}
-        sums["patients"] = np.array(len(block.firsts))
+        sums: State = {"patients": np.array(len(block.firsts))}
         for at in np.flatnonzero(state[_SIZES]).tolist():
             size = int(state[_SIZES][at])
             if at in models.families:
                 parameters = models.families[at].free_logits * int(models.plan.active[at].sum())
                 rows = visible(at, models.fitted_rows(block, at), parameters)
-                sums |= chains.sums(at, rows, size, number).under(at)
+                sums |= chains.sums(at, rows, weights(at), size, number).under(at)
             else:
                 sums |= ModelSums.nothing(self.chains, size).under(at)
         if number == PASSES - 1 and self.layout.inputs.stop <= MOST_INPUTS:
             rows = visible(None, np.full(len(block), state[_FILLS]), self.layout.coefficients)
             inputs = chains.mixed(chains.matrices)[:, : self.layout.inputs.stop]
-            products = (inputs.T * chains.secret_weights("filling", number) * rows) @ inputs
+            products = (inputs.T * weights("filling") * rows) @ inputs
             sums["products"] = triangle(products, len(products))
         return sums | (self._guard.cell_counts(models, block, Restraints.of(state)) if self._guards_totals else {})
 
@@ -167,7 +166,7 @@ class ChainedEquations(Step):
     def _after(self, state: State, sums: State, number: int) -> State:
         """Returns the state after one pass."""
         plan, found = ImputationPlan.of(state), dict(state)
-        rng, summed = generator(int(sums["seed"]), "imputation", number), np.zeros_like(plan.imputed)
+        rng, summed = generator(int(plan.joint_seed), "imputation", number), np.zeros_like(plan.imputed)
         for at in np.flatnonzero(plan.imputed).tolist():
             summed[at] = (own := ModelSums.at(sums, at)).patients > 0
             if summed[at]:

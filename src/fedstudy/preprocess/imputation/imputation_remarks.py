@@ -64,8 +64,8 @@ def set_remarks(layout: PredictorLayout, rules: Rules, fitted: State, varies: Ma
         )
     if rules.apart and rules.min_count > 1 and varies.any():
         yield (
-            "A site's part can be seen by itself, so a site with too few gaps in a column has the same imputed values "
-            f"in every completed set. {narrow}"
+            "A site's part can be seen by itself, so one with few gaps in a column has the same imputed values in "
+            "every completed set. If most gaps are at such sites, intervals are too narrow."
         )
 
 

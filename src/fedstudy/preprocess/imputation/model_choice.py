@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Array, Floats, Mask, State
 from fedstudy.federation.limits import MIN_COUNT, Rules
 from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
@@ -31,6 +31,7 @@ class GapCounts(TypedState):
     repeated: Floats  # [column]: those who have it in several rows
     changing: Floats  # [column]: those of them whose rows differ
     powers: Floats  # [3, predictor]: the sums of the powers 0 to 2 of the numbers, over their recorded rows
+    seed: Array
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class ModelChoice:
         recorded = np.ones(block.matrix.shape, dtype=bool)
         recorded[:, [own.start for own in layout.own]] = ~block.gaps
         powers = np.stack([(block.matrix**power * recorded).sum(axis=0) * layout.is_number for power in range(3)])
-        return GapCounts(recording, lacking, repeated, changing, powers)
+        seed = block.rng("joint seed").integers(1 << 32) * (len(block) > 0)
+        return GapCounts(recording, lacking, repeated, changing, powers, np.array(seed))
 
     def visible_rows(self, block: Block, at: int | None, rows: Mask, drawn: Mask | None = None) -> Mask:
         """Returns those of the rows that a site may sum if its part can be seen: all but those of its rare cells.
@@ -110,14 +112,17 @@ class ModelChoice:
         for at in np.flatnonzero(enough).tolist():
             own, levels = counts.recording[at], layout.columns[at].levels
             held = own[layout.own[at]] * (own[layout.own[at]] >= self.rules.min_count)
-            shares[layout.own[at]] = held / max(held.sum(), 1)
+            # The chains only start from the shares, and exact ones would be counts of patients.
+            rough = np.exp2(np.rint(np.log2(np.maximum(held, 1) / max(held.max(), 1)))) * (held > 0)
+            shares[layout.own[at]] = rough / max(rough.sum(), 1)
             if (np.count_nonzero(held) > 1 if levels else number_units[at] > 0) and len(levels) <= MOST_PARAMETERS:
                 most = own[0] / PATIENTS_A_PARAMETER / max(np.count_nonzero(held) - 1, 1)
                 most = min(most, MOST_PARAMETERS / max(len(levels) - 1, 1))
                 active[at], short[at] = self._predictors(at, own, counts.lacking[at], most)
                 imputed[at] = active[at].any()
-        per_patient = (counts.repeated >= MIN_COUNT) & (counts.changing == 0)
-        plan = ImputationPlan(imputed, per_patient, active, shares, means[layout.amounts], units[layout.amounts])
+        repeated, amounts = counts.repeated >= max(MIN_COUNT, self.rules.min_count), layout.amounts
+        per_patient, amount_means = repeated & (counts.changing == 0), roundest(means, units / 100)[amounts]
+        plan = ImputationPlan(imputed, repeated, per_patient, active, shares, amount_means, units[amounts], counts.seed)
         omissions = Omissions(state["has_gaps"] & ~enough, enough & ~imputed, short & imputed)
         return Units(state["fill"], number_units).arrays() | plan.arrays() | omissions.arrays()
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.arrays import Array, Floats, Ints, Mask
 from fedstudy.data.schema import Column, Schema
 from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.imputation.outcome_predictors import amount_count
@@ -42,11 +42,13 @@ class ImputationPlan(TypedState):
     """What one trial's counts decided."""
 
     imputed: Mask  # [column]: whether it has a model. Any other column's gaps take its `fill`
+    repeated: Mask  # [column]: whether enough patients have it in several rows to show how alike those are
     per_patient: Mask  # [column]: whether all of a patient's rows have one value
     active: Mask  # [column, predictor]: whether the column's model uses it
-    level_shares: Floats  # [predictor]: a level's share of the recorded values, or 0 if it is never imputed
+    level_shares: Floats  # [predictor]: a level's rough share of the recorded values, or 0 if it is never imputed
     amount_means: Floats  # [amount] of the outcome
     amount_units: Floats
+    joint_seed: Array  # the sum of a secret number from each site, which changes whenever any site's rows do
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,16 @@ class Block:
         """Counts the patients who have a marked row, in each column of `marks`."""
         return np.asarray((self.by_patient(marks) > 0).sum(axis=0), dtype=np.float64)
 
+    def secret_weights(self, number: int, purpose: object) -> Floats:
+        """Returns weights [row] with a mean of 1, for the pass of this number.
+
+        One factor changes with the pass, so that no row cancels between two passes. The other stays, so that the mean
+        of many passes does not come near the plain sum.
+        """
+        lasting = self.rng("lasting weights", purpose).uniform(0.25, 1.75, len(self.firsts))
+        passing = self.rng("passing weights", purpose, number).uniform(0.7, 1.3, len(self.firsts))
+        return np.asarray((lasting * passing)[self.patients])
+
     def known_of_patient(self, at: int) -> Floats:
         """Returns for each row a value of the column that is recorded in any row of its patient, or NaN."""
         values = self.features[:, at]
@@ -82,7 +92,7 @@ def blocks(layout: PredictorLayout, state: State, rows: Rows, streams: Streams, 
         outcome = amounts(schema.outcome, state, own)
         if plan:
             outcome = (outcome - plan.amount_means) / np.where(plan.amount_units > 0, plan.amount_units, np.inf)
-        matrix, key = layout.matrix(units.inputs(schema, own.features), own.labels, outcome), _digest(state, own)
+        matrix, key = layout.matrix(units.inputs(schema, own.features), own.labels, outcome), _digest(plan, own)
         whole = Block(own.features, matrix, own.patients, places, streams)
         count = 1 + len(own) // max(_NUMBERS_AT_ONCE // (chains * layout.width), 2 * _FEWEST_ROWS)
         for at in range(count):
@@ -94,12 +104,12 @@ def _bound(streams: Streams, *first: object) -> Callable[..., np.random.Generato
     return lambda *purpose: streams(*first, *purpose)
 
 
-def _digest(state: State, rows: Rows) -> str:
-    """Returns a key that changes with the rows here, and with the counts at all sites together.
+def _digest(plan: ImputationPlan | None, rows: Rows) -> str:
+    """Returns a key that changes with the rows here and, once there is a plan, with those at any other site.
 
     So no site's draws and weights cancel when one run's total is taken from another's.
     """
-    digest = hashlib.sha256()
-    for array in (rows.features, rows.labels, np.zeros(0) if rows.values is None else rows.values, state["strata"]):
+    digest = hashlib.sha256(str(plan and int(plan.joint_seed)).encode())
+    for array in (rows.features, rows.labels, np.zeros(0) if rows.values is None else rows.values):
         digest.update(np.nan_to_num(array.astype(np.float64), nan=np.pi).tobytes())
     return digest.hexdigest()

@@ -157,17 +157,7 @@ class Chains:
         rows = np.arange(len(self.block))
         return arrays[rows % len(arrays), rows]
 
-    def secret_weights(self, purpose: object, number: int) -> Floats:
-        """Returns weights [row] with a mean of 1.
-
-        One factor changes with the pass, so that no row cancels between two passes. The other stays, so that the mean
-        of many passes does not come near the plain sum.
-        """
-        lasting = self.block.rng("lasting weights", purpose).uniform(0.25, 1.75, len(self.block.firsts))
-        passing = self.block.rng("passing weights", purpose, number).uniform(0.7, 1.3, len(self.block.firsts))
-        return np.asarray((lasting * passing)[self.block.patients])
-
-    def sums(self, at: int, rows: Mask, size: int, number: int) -> ModelSums:
+    def sums(self, at: int, rows: Mask, weights: Floats, size: int, number: int) -> ModelSums:
         """Sums these rows for a column's model, with the site's intercept profiled out, and pads them to `size`."""
         block, own, family = self.block, self.models.parameters[at], self.models.families[at]
         rng, logits, variance = block.rng("multipliers", at, number), family.logits, own.chain_variance.mean()
@@ -177,7 +167,7 @@ class Chains:
         residuals = (self._truth(at) - means) * rows[:, None]
         multipliers = 1 + rng.standard_normal((len(means), len(block.firsts)))[:, block.patients, None]
         gradients = (predictors.mT @ (residuals * multipliers)).reshape(len(means), -1) / variance
-        weights = self.secret_weights(at, number) * rows
+        weights = weights * rows
         hessian = family.information(self.mixed(predictors), self.mixed(means), weights) / variance
 
         prior = family.prior_precision / own.site_variance.mean()
@@ -189,7 +179,8 @@ class Chains:
         together = (block.by_patient(residuals, axis=1) ** 2).sum(axis=2) - block.by_patient(squares, axis=1)
         # The site's intercept has taken up a part of a number's residuals.
         taken = 0 if family.column.levels else covariance[0, 0]
-        drawn, by_patient = self._intercepts[at] * rows.any(), block.by_patient(weights) / np.maximum(count, 1)
+        drawn = self._intercepts[at] * rows.any()
+        by_patient = block.by_patient(weights) / np.maximum(count, 1) * self.models.plan.repeated[at]
         return ModelSums(
             gradients=np.pad(gradients, [(0, 0), (0, size - gradients.shape[1])]),
             curvature=triangle(hessian - hessian[:, :logits] @ through_site, size),
