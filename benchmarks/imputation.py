@@ -35,6 +35,7 @@ EFFECTS = pd.Series(
 )
 # By model: its outcome, and what the effects are multiplied by, so that each is of a size that studies meet.
 MODELS = {"logistic": ("class", 1.0), "linear": ("number", 1.0), "poisson": ("count", 0.5), "cox": ("survival", 0.7)}
+MEDIAN_STUDIES = 50  # are enough to show that median filling fails
 
 
 def generated(model, patients, rng):
@@ -88,10 +89,11 @@ def study_of(folder, model, table, imputations, **changes):
     return write_study(folder, table, **settings | changes)
 
 
-def coefficients(study):
-    """Yields each arm's estimates and intervals."""
+def coefficients(study, arms):
+    """Yields these arms' estimates and intervals."""
     sites = SimulatedSites(load_study(study), study.parent / "work")
-    for name, arm in sites.variant.arms.items():
+    for name in arms:
+        arm = sites.variant.arms[name]
         fit, pipeline = sites.fit(name).shared, arm.pipeline(sites.variant.schema)
         for row in arm.model.coefficients(pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), list(SHARES)):
             if row.term in EFFECTS:
@@ -109,8 +111,9 @@ def main():
         began, found = time.process_time(), []
         for number in range(given.studies):
             table = generated(model, given.patients, generator(0, model, number))
+            arms = ["multiple", "median"] if number < MEDIAN_STUDIES else ["multiple"]
             with tempfile.TemporaryDirectory() as folder:
-                found += coefficients(study_of(Path(folder), model, table, given.imputations))
+                found += coefficients(study_of(Path(folder), model, table, given.imputations), arms)
         rows = pd.DataFrame(found, columns=["arm", "term", "estimate", "error", "low", "high"])
         truth = rows["term"].map(EFFECTS) * MODELS[model][1]
         rows = rows.assign(covers=100.0 * truth.between(rows["low"], rows["high"]), off=rows["estimate"] - truth)

@@ -18,10 +18,11 @@ from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.imputation.completed_sets import Draws
 from fedstudy.preprocess.imputation.conditional_model import Family, ModelSums, Parameters, from_triangle, triangle
-from fedstudy.preprocess.imputation.filling import MOST_INPUTS, Filling
+from fedstudy.preprocess.imputation.filling import Filling
 from fedstudy.preprocess.imputation.imputation_remarks import model_remarks, set_remarks
-from fedstudy.preprocess.imputation.model_choice import GapCounts, ModelChoice
+from fedstudy.preprocess.imputation.model_choice import MOST_INPUTS, GapCounts, ModelChoice
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
+from fedstudy.preprocess.imputation.risk_score import RiskSums
 from fedstudy.preprocess.imputation.set_guard import Restraints, SetGuard, is_same
 from fedstudy.preprocess.imputation.site_block import Block, Streams, blocks
 from fedstudy.preprocess.imputation.site_chains import ChainedModels, Chains
@@ -31,7 +32,7 @@ from fedstudy.seeds import generator
 PASSES = 8
 SETS = "completed_sets"  # how many a trial has, in a fitted state
 _COUNTING = -1
-_PASS, _SIZES, _FILLS = "imputation_pass", "model_sizes", "fits_filling"
+_PASS, _SIZES = "imputation_pass", "model_sizes"
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class ChainedEquations(Step):
             rows = self._choice.visible_rows(block, at, rows, drawn) if apart else rows
             return rows & bool(not apart or block.count(rows) >= PATIENTS_A_PARAMETER * parameters)
 
-        sums: State = {"patients": np.array(len(block.firsts))}
+        sums = State()
         for at in np.flatnonzero(state[_SIZES]).tolist():
             size = int(state[_SIZES][at])
             if at in models.families:
@@ -110,11 +111,14 @@ class ChainedEquations(Step):
                 sums |= chains.sums(at, rows, weights(at), size, number).under(at)
             else:
                 sums |= ModelSums.nothing(self.chains, size).under(at)
-        if number == PASSES - 1 and self.layout.inputs.stop <= MOST_INPUTS:
-            rows = visible(None, np.full(len(block), state[_FILLS]), self.layout.coefficients)
+        scores_risk = not number and block.hazards.shape[1] > 0
+        if (scores_risk or number == PASSES - 1) and self.layout.inputs.stop <= MOST_INPUTS:
+            rows = visible(None, np.full(len(block), models.plan.sums_products), self.layout.coefficients)
             inputs = chains.mixed(chains.matrices)[:, : self.layout.inputs.stop]
-            products = (inputs.T * weights("filling") * rows) @ inputs
-            sums["products"] = triangle(products, len(products))
+            if scores_risk:
+                sums |= RiskSums.over(block, inputs, weights("risk") * rows).arrays()
+            else:
+                sums["products"] = triangle((inputs.T * weights("filling") * rows) @ inputs, inputs.shape[1])
         return sums | (self._guard.cell_counts(models, block, Restraints.of(state)) if self._guards_totals else {})
 
     def _of_sets(self, state: State, block: Block) -> State:
@@ -157,7 +161,7 @@ class ChainedEquations(Step):
         """Gives every trial a model of each column that any imputes, since all have the same arrays."""
         logits = [self._family(states[0], at).logits for at in range(len(self.layout.columns))]
         sizes = np.max([ImputationPlan.of(own).active.sum(axis=1) for own in states], axis=0) * logits
-        started = [own | self._guard.start().arrays() | {_SIZES: sizes, _FILLS: np.array(False)} for own in states]
+        started = [own | self._guard.start().arrays() | {_SIZES: sizes} for own in states]
         for own in started:
             for at in np.flatnonzero(sizes).tolist():
                 own |= self._family(own, at).start(self.chains, self.layout.width).under(at)
@@ -174,8 +178,12 @@ class ChainedEquations(Step):
         if not number:
             # Sites that can be seen may each have too few patients for a model.
             found |= {"imputed": summed, "too_few_values": state["too_few_values"] | (plan.imputed & ~summed)}
-        enough = sums["patients"] >= PATIENTS_A_PARAMETER * self.layout.coefficients
-        found[_FILLS] = np.array(enough and plan.imputed.any())
+        if risks := RiskSums.find(sums):
+            for at in np.flatnonzero(state[_SIZES]).tolist():
+                drawn = Parameters.at(found, at)
+                # The excess hazard has been 0 so far, so its slope is only a draw from the prior.
+                slopes = drawn.chain_slopes * (np.arange(self.layout.width) < self.layout.excess.start)[:, None]
+                found |= replace(drawn, chain_slopes=slopes, risk_slopes=risks.scores(self.layout, at)).under(at)
         if "products" in sums:
             products = from_triangle(sums["products"], self.layout.inputs.stop)
             found |= Filling.fitted(self.layout, Units.of(state), products).arrays()

@@ -50,6 +50,7 @@ class Parameters(_OfColumn):
     chain_variance: Floats  # [chain]: a number's residual variance, and 1 for a category
     site_variance: Floats  # [chain]: that of the sites' intercepts
     likeness: Array  # the correlation of one patient's residuals
+    risk_slopes: Floats | None = None  # [input, cause]: a survival study's risk score, on the other columns
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Family:
         if self.column.levels:
             # Indicators are less alike than the normal numbers that they are drawn from.
             variance, likeness = np.ones(chains), np.sin(np.pi * likeness / 2)
-        return Parameters(slopes, variance, site_variance, np.array(likeness))
+        return Parameters(slopes, variance, site_variance, np.array(likeness), before.risk_slopes)
 
 
 def triangle(matrix: Floats, size: int) -> Floats:

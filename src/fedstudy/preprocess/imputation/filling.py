@@ -15,7 +15,6 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.rare import merged
 from fedstudy.preprocess.steps.encode import encoded, widths
 
-MOST_INPUTS = 1_000
 _LEAST_RIDGE = 0.02  # on the scale of correlations. It keeps the equations of a row's gaps far from singular
 _DIGITS = 3
 _FARTHEST = 10.0  # in a number's units
@@ -71,7 +70,8 @@ class Filling(Units):
         """Returns unscaled inputs as `encoded` does. A category's gap gets the expected code of its level."""
         inputs = encoded(schema, settings, state, features, groups)
         gaps = np.isnan(features) & self.filled_columns
-        rows = np.flatnonzero(gaps.any(axis=1))
+        if not len(rows := np.flatnonzero(gaps.any(axis=1))):
+            return inputs
         expected = self.expected(schema, merged(schema, state, features[rows]))
         starts, levels, layout = np.cumsum([0, *widths(schema, settings)]), schema.level_starts, PredictorLayout(schema)
         for at in np.flatnonzero(gaps.any(axis=0)).tolist():

@@ -17,6 +17,7 @@ from fedstudy.preprocess.step import PATIENTS_A_PARAMETER
 from fedstudy.preprocess.steps.bisection import ROUNDING, roundest
 
 MOST_PARAMETERS = 600  # of one column's model, whose Hessian is sent in every pass
+MOST_INPUTS = 1_000  # for sums of the products of all inputs
 # Sums over all rows, less those over the recorded ones, are of the patients with a gap. If a level has few of those, it
 # needs so many times min_count other patients, whose secret weights then drown them.
 _COVER = 4
@@ -31,6 +32,7 @@ class GapCounts(TypedState):
     repeated: Floats  # [column]: those who have it in several rows
     changing: Floats  # [column]: those of them whose rows differ
     powers: Floats  # [3, predictor]: the sums of the powers 0 to 2 of the numbers, over their recorded rows
+    patients: Array
     seed: Array
 
 
@@ -67,7 +69,7 @@ class ModelChoice:
         recorded[:, [own.start for own in layout.own]] = ~block.gaps
         powers = np.stack([(block.matrix**power * recorded).sum(axis=0) * layout.is_number for power in range(3)])
         seed = block.rng("joint seed").integers(1 << 32) * (len(block) > 0)
-        return GapCounts(recording, lacking, repeated, changing, powers, np.array(seed))
+        return GapCounts(recording, lacking, repeated, changing, powers, np.array(len(block.firsts)), np.array(seed))
 
     def visible_rows(self, block: Block, at: int | None, rows: Mask, drawn: Mask | None = None) -> Mask:
         """Returns those of the rows that a site may sum if its part can be seen: all but those of its rare cells.
@@ -122,7 +124,18 @@ class ModelChoice:
                 imputed[at] = active[at].any()
         repeated, amounts = counts.repeated >= max(MIN_COUNT, self.rules.min_count), layout.amounts
         per_patient, amount_means = repeated & (counts.changing == 0), roundest(means, units / 100)[amounts]
-        plan = ImputationPlan(imputed, repeated, per_patient, active, shares, amount_means, units[amounts], counts.seed)
+        products = imputed.any() & (PATIENTS_A_PARAMETER * layout.coefficients <= counts.patients)
+        plan = ImputationPlan(
+            imputed=imputed,
+            repeated=repeated,
+            per_patient=per_patient,
+            active=active,
+            level_shares=shares,
+            sums_products=np.array(products),
+            amount_means=amount_means,
+            amount_units=units[amounts],
+            joint_seed=counts.seed,
+        )
         omissions = Omissions(state["has_gaps"] & ~enough, enough & ~imputed, short & imputed)
         return Units(state["fill"], number_units).arrays() | plan.arrays() | omissions.arrays()
 
@@ -148,4 +161,6 @@ class ModelChoice:
         for own in others + [layout.products[partner] for partner in layout.partners(at)]:
             fits = bool(active.sum() + chosen[own].sum() <= most)
             active[own], short = chosen[own] & fits, short or not fits
+        room = active.sum() + layout.excess.stop - layout.excess.start <= most
+        active[layout.excess] = room and layout.inputs.stop <= MOST_INPUTS and active[layout.amounts].any()
         return active, short

@@ -12,10 +12,13 @@ from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
 _PRIOR_EVENTS = 5  # a site with few events keeps close to the hazard of all sites
 
 
+def cause_count(outcome: Outcome) -> int:
+    """Returns how many of its amounts are cumulative hazards."""
+    return outcome.outputs if isinstance(outcome, SurvivalOutcome) else 0
+
+
 def amount_count(outcome: Outcome) -> int:
-    if isinstance(outcome, SurvivalOutcome):
-        return outcome.outputs
-    return 3 if isinstance(outcome, CountOutcome) else int(isinstance(outcome, NumberOutcome))
+    return 3 if isinstance(outcome, CountOutcome) else cause_count(outcome) + isinstance(outcome, NumberOutcome)
 
 
 def amounts(outcome: Outcome, state: State, rows: Rows) -> Floats:
@@ -38,7 +41,7 @@ def outcome_words(outcome: Outcome) -> str:
     """Names the outcome's predictors, for a paper's methods."""
     if isinstance(outcome, SurvivalOutcome):
         events = "the event indicator" if outcome.outputs == 1 else "an indicator for each cause"
-        return f"{events} and the Nelson-Aalen cumulative hazard, scaled to the site’s own event rate"
+        return f"{events}, and the Nelson-Aalen cumulative hazard, both alone and weighted by a rough risk score"
     if isinstance(outcome, CountOutcome):
         return "the count and its logarithm" + ", the logarithm of the exposure" * bool(outcome.exposure)
     return "the outcome"

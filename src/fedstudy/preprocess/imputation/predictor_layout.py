@@ -9,7 +9,7 @@ import numpy as np
 from fedstudy.arrays import Array, Floats, Ints, Mask
 from fedstudy.data.schema import Column, Schema
 from fedstudy.federation.state import TypedState
-from fedstudy.preprocess.imputation.outcome_predictors import amount_count
+from fedstudy.preprocess.imputation.outcome_predictors import amount_count, cause_count
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -46,6 +46,7 @@ class ImputationPlan(TypedState):
     per_patient: Mask  # [column]: whether all of a patient's rows have one value
     active: Mask  # [column, predictor]: whether the column's model uses it
     level_shares: Floats  # [predictor]: a level's rough share of the recorded values, or 0 if it is never imputed
+    sums_products: Array  # whether there are enough patients for sums of the products of all inputs
     amount_means: Floats  # [amount] of the outcome
     amount_units: Floats
     joint_seed: Array  # the sum of a secret number from each site, which changes whenever any site's rows do
@@ -97,8 +98,14 @@ class PredictorLayout:
         return {at: slice(*pair) for at, pair in zip(columns, pairwise(ends.tolist()), strict=True)}
 
     @cached_property
+    def excess(self) -> slice:
+        """Each cause's excess hazard, which is written anew for each column's model."""
+        start = max([self.outcome.stop, *(own.stop for own in self.products.values())])
+        return slice(start, start + cause_count(self.schema.outcome))
+
+    @property
     def width(self) -> int:
-        return int(max([self.outcome.stop, *(own.stop for own in self.products.values())]))
+        return int(self.excess.stop)
 
     @cached_property
     def is_number(self) -> Mask:
@@ -118,7 +125,8 @@ class PredictorLayout:
 
     def matrix(self, inputs: Floats, labels: Ints, amounts: Floats) -> Floats:
         """Returns [row, predictor]."""
-        matrix = np.ones((len(inputs), self.width))
+        matrix = np.zeros((len(inputs), self.width))
+        matrix[:, 0] = 1
         matrix[:, self.inputs], matrix[:, self.amounts] = inputs, amounts
         matrix[:, self.strata] = labels[:, None] == np.arange(self.strata.stop - self.strata.start)
         return self._with_products(matrix)

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
-from fedstudy.preprocess.imputation.outcome_predictors import amounts
+from fedstudy.preprocess.imputation.outcome_predictors import amounts, cause_count
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
 
 # Gives the secret random numbers of the site in a place, for a purpose.
@@ -27,13 +27,15 @@ class Block:
     matrix: Floats  # [row, predictor], with zeros there
     ids: Ints  # [row]: its patient, rising
     places: Ints  # [row]: its place among all the rows
+    events: Floats  # [row, cause]; only a survival study has any cause
+    hazards: Floats  # [row, cause]: the cumulative hazard
     rng: Callable[..., np.random.Generator]  # gives secret random numbers for a purpose
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, rows: Mask) -> "Block":
-        return Block(self.features[rows], self.matrix[rows], self.ids[rows], self.places[rows], self.rng)
+        return replace(self, **{one.name: getattr(self, one.name)[rows] for one in fields(self) if one.name != "rng"})
 
     @cached_property
     def firsts(self) -> Ints:
@@ -90,18 +92,15 @@ def blocks(layout: PredictorLayout, state: State, rows: Rows, streams: Streams, 
         places = np.flatnonzero(rows.sites == place)
         own = rows.take(places)
         outcome = amounts(schema.outcome, state, own)
+        hazards = outcome[:, : cause_count(schema.outcome)]
+        events = np.eye(len(schema.outcome.strata))[own.labels, 1 : 1 + hazards.shape[1]]
         if plan:
             outcome = (outcome - plan.amount_means) / np.where(plan.amount_units > 0, plan.amount_units, np.inf)
         matrix, key = layout.matrix(units.inputs(schema, own.features), own.labels, outcome), _digest(plan, own)
-        whole = Block(own.features, matrix, own.patients, places, streams)
+        whole = Block(own.features, matrix, own.patients, places, events, hazards, streams)
         count = 1 + len(own) // max(_NUMBERS_AT_ONCE // (chains * layout.width), 2 * _FEWEST_ROWS)
         for at in range(count):
-            part = whole.take(whole.patients % count == at)
-            yield Block(part.features, part.matrix, part.ids, part.places, _bound(streams, place, key, at))
-
-
-def _bound(streams: Streams, *first: object) -> Callable[..., np.random.Generator]:
-    return lambda *purpose: streams(*first, *purpose)
+            yield replace(whole.take(whole.patients % count == at), rng=partial(streams, place, key, at))
 
 
 def _digest(plan: ImputationPlan | None, rows: Rows) -> str:

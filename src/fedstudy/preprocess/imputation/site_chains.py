@@ -10,6 +10,7 @@ import numpy as np
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.preprocess.imputation.conditional_model import Family, ModelSums, Parameters, triangle
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
+from fedstudy.preprocess.imputation.risk_score import excess_hazard
 from fedstudy.preprocess.imputation.site_block import Block
 
 # The first sweeps over the columns settle the site's intercepts. The rest only matter to patients with several gaps.
@@ -70,7 +71,7 @@ class Chains:
             whole._start(at)
         for _ in range(_SITE_SWEEPS):
             for at in models.families:
-                linear = whole._linear(at, models.parameters[at].chain_slopes)
+                linear = whole._linear(at)
                 whole._draw_intercept(at, linear)
                 whole._draw(at, linear)
         lacking = sum((block.by_patient(gaps) > 0 for gaps in whole._open.values()), np.zeros(len(block.firsts)))
@@ -84,7 +85,7 @@ class Chains:
         some.matrices, some._intercepts = self.matrices[:, rows], self._intercepts
         some.values = {at: values[:, rows] for at, values in self.values.items()}
         for at in [at for at, gaps in some._open.items() if gaps.any()] * _LATER_SWEEPS:
-            some._draw(at, some._linear(at, self.models.parameters[at].chain_slopes))
+            some._draw(at, some._linear(at))
         self.matrices[:, rows] = some.matrices
         for at, values in some.values.items():
             self.values[at][:, rows] = values
@@ -111,8 +112,14 @@ class Chains:
             return arrays
         return np.asarray((block.by_patient(arrays, axis=1) / np.bincount(block.patients)[:, None])[:, block.patients])
 
-    def _linear(self, at: int, slopes: Floats) -> Floats:
-        return self._as_predictors(at, self.matrices @ slopes)
+    def _matrices_for(self, at: int) -> Floats:
+        """Returns the matrices with the excess hazard that this column's model uses."""
+        if (slopes := self.models.parameters[at].risk_slopes) is not None:
+            self.matrices[..., self.models.layout.excess] = excess_hazard(self.block, self.matrices, slopes)
+        return self.matrices
+
+    def _linear(self, at: int) -> Floats:
+        return self._as_predictors(at, self._matrices_for(at) @ self.models.parameters[at].chain_slopes)
 
     def _truth(self, at: int) -> Floats:
         return self.models.families[at].truth(self.block.matrix[:, self.models.layout.own[at]])
@@ -162,7 +169,7 @@ class Chains:
         block, own, family = self.block, self.models.parameters[at], self.models.families[at]
         rng, logits, variance = block.rng("multipliers", at, number), family.logits, own.chain_variance.mean()
         active, intercept = self.models.plan.active[at], self._intercepts[at].mean(axis=0)
-        predictors = self._as_predictors(at, self.matrices[..., active])
+        predictors = self._as_predictors(at, self._matrices_for(at)[..., active])
         means = family.means(predictors @ own.chain_slopes[:, active].mean(axis=0) + intercept)
         residuals = (self._truth(at) - means) * rows[:, None]
         multipliers = 1 + rng.standard_normal((len(means), len(block.firsts)))[:, block.patients, None]
