@@ -125,7 +125,9 @@ class Pipeline:
     def discloses(self) -> str:
         """Returns a sentence for a site's approval on the sums that the steps are fitted from, if there are any."""
         sums = list(dict.fromkeys(step.sums for step in self.steps()))
-        return f"Preprocessing is fitted from {listing(sums, most=len(sums))}." if sums else ""
+        sets = f" Any regression's sums leave once for each of {self.settings.imputations} completed sets of the rows."
+        text = f"Preprocessing is fitted from {listing(sums, most=len(sums))}." + sets * bool(self.imputation)
+        return text if sums else ""
 
     def unfitted(self) -> State:
         """Returns one trial's state before the first step."""
