@@ -17,6 +17,7 @@ from fedstudy.models.predictor import Predictor
 from fedstudy.models.regression.pooling.pooled_fit import pooled_fit
 from fedstudy.models.regression.regression import Regression
 from fedstudy.preprocess.imputation.chained_equations import SETS
+from fedstudy.preprocess.imputation.conditional_model import without_columns_models
 from fedstudy.preprocess.pipeline import Pipeline
 
 _FIT = "trial_and_set"  # [fit, 2]: the places of its trial and of its completed set
@@ -55,8 +56,9 @@ def rows_of_fits(
         return
     places, numbers = predictor.weights[_FIT].T
     for at, sets in enumerate(pipeline.completed(site, fitted, trials)):
+        state = without_columns_models(pick(fitted, at))
         for number in numbers[places == at].tolist():
-            yield trials[at], pick(fitted, at) | {"completed_set": np.array(number)}, sets[number]
+            yield trials[at], state | {"completed_set": np.array(number)}, sets[number]
 
 
 def pooled(predictor: Predictor) -> Predictor:

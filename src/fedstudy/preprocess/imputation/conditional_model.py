@@ -27,6 +27,7 @@ _LONGEST_STEP = 2.0  # in log odds, beyond which Newton's method overshoots
 _DAMPING = 0.8  # a Hessian with secret weights can be too flat for a whole step
 _LEAST_VARIANCE = 1e-8
 _MOST_LIKENESS = 0.999
+_OF_COLUMN = " of column "
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,16 @@ class _OfColumn(TypedState):
 
     @classmethod
     def at(cls, state: State, column: int) -> Self:
-        ending = f" of column {column}"
+        ending = f"{_OF_COLUMN}{column}"
         return cls.of({name.removesuffix(ending): array for name, array in state.items() if name.endswith(ending)})
 
     def under(self, column: int) -> State:
-        return {f"{name} of column {column}": array for name, array in self.arrays().items()}
+        return {f"{name}{_OF_COLUMN}{column}": array for name, array in self.arrays().items()}
+
+
+def without_columns_models(state: State) -> State:
+    """Drops the chains' parameters, which are most of a state and are only read to draw the values."""
+    return {name: array for name, array in state.items() if _OF_COLUMN not in name}
 
 
 @dataclass(frozen=True)
