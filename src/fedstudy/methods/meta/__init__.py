@@ -1,0 +1,1 @@
+"""The method `meta`: each site fits alone, and the estimates are pooled."""

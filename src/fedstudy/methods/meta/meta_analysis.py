@@ -1,0 +1,117 @@
+"""The coordinator's half of `meta`, a two-stage meta-analysis of individual patients' data."""
+
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from fedstudy.arrays import State, pick, stack
+from fedstudy.codes import code
+from fedstudy.methods import passes
+from fedstudy.methods.meta.pooling import pool
+from fedstudy.methods.meta.site_fits import AskToFit, FitOwnSlopes, OwnSlopes, blocks, regression_of
+from fedstudy.methods.method import Fitted, Method, Run, during
+from fedstudy.models.mixed.pooled_slopes import PooledSlopes
+from fedstudy.models.model import Model
+from fedstudy.models.regression.design_matrix import Design
+from fedstudy.models.survival.site_baseline import Stratified
+from fedstudy.models.training import Training
+from fedstudy.problems import Problem, RunError, listing
+
+_NAMED = 8  # the most terms that get a notice of their own
+
+
+class Meta(Method):
+    needs: ClassVar = PooledSlopes
+    tasks: ClassVar = (AskToFit, FitOwnSlopes, passes.SumRows)
+
+    def describe(self) -> str:
+        return "a random-effects meta-analysis of each site's own regression"
+
+    def summary(self) -> str:
+        return "Federated: each hospital fits the regression alone, and their slopes are pooled by meta-analysis."
+
+    def discloses(self) -> str:
+        return "The site's own slopes go into the results under its name. Only what is not pooled is fitted from sums."
+
+    def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
+        if not isinstance(model, PooledSlopes):
+            return
+        for key in ("l2", "l1"):
+            if getattr(model, key):
+                cause = "A meta-analysis weighs the sites by their standard errors, and a penalised fit has none."
+                yield Problem(f"model.{key}", cause, f"Give this arm model = {{ {key} = 0 }}, or use exact.")
+        if isinstance(model, Stratified) and not model.is_stratified:
+            cause = "Each site's own fit has its own baseline."
+            yield Problem("model.baseline", cause, 'Give this arm model = { baseline = "by-site" }.')
+        if model.site_intercepts:
+            cause = "Each site's own fit has its own intercept already."
+            yield Problem("model.site_intercepts", cause, "Give this arm model = { site_intercepts = false }.")
+
+    def training_problems(self, training: Training) -> Iterator[Problem]:
+        if training.balance:
+            cause = "A meta-analysis weighs the sites by their standard errors, and balanced rows give none."
+            yield Problem("training.balance", cause, "Give this arm training = { balance = false }.")
+
+    def fit(self, run: Run) -> Fitted:
+        preprocessing = run.shared_preprocessing()
+        task = FitOwnSlopes(arm=run.arm.name, trials=run.trials, preprocessing=preprocessing, sites=run.places)
+        with during(run.arm.name, 1):
+            replies = run.federation.ask(dict.fromkeys(run.sites, task))
+        fits = {site: reply.slopes for site, reply in replies.items() if reply.slopes}
+        if not any(fit.covariance.any() for fit in fits.values()):
+            raise RunError(
+                f"Arm {run.arm.name}: no site has a finite estimate of its own to pool. Use exact with "
+                'site_intercepts = "random", to which every site adds.'
+            )
+        empty, lacking = [site for site, fit in fits.items() if not fit.covariance.any()], dict[str, set[str]]()
+        fits = {site: fit for site, fit in fits.items() if site not in empty}
+        pooled = stack([_pooled(run, pick(preprocessing, at), at, fits, lacking) for at in range(len(run.trials))])
+        held = passes.fit_across(run, preprocessing | {"held_parameters": pooled.pop("held_parameters")})
+        shared = held.model_copy(update={"preprocessing": preprocessing, "weights": held.weights | pooled})
+        return Fitted(shared=shared, remarks=list(_remarks(empty, lacking, len(fits), run.arm.rules.min_count)))
+
+
+def _pooled(
+    run: Run, preprocessing: State, trial: int, fits: Mapping[str, OwnSlopes], lacking: dict[str, set[str]]
+) -> State:
+    """Returns one trial's meta-analysis and the parameters that follow from it. Adds each term's missing sites."""
+    model, sites = regression_of(run.arm), sorted(run.strata, key=code)
+    state = model.start(run.pipeline, preprocessing, run.places)
+    slopes = [one for one in model.quantities(run.pipeline, preprocessing, state, []) if one.estimand.kind == "slope"]
+    estimates, covariances = np.zeros((len(sites), len(slopes))), np.zeros((len(sites), len(slopes), len(slopes)))
+    for site, fit in fits.items():
+        estimates[sites.index(site)], covariances[sites.index(site)] = fit.estimates[trial], fit.covariance[trial]
+    unused = model.left_out(run.pipeline, preprocessing, state)
+    meta = pool(estimates, covariances, np.where(unused, -1, blocks([one.estimand for one in slopes])))
+    for one, own, idle in zip(slopes, meta.site_estimates.T, unused, strict=True):
+        missing = {site for site, value in zip(sites, own, strict=True) if site in fits and np.isnan(value)}
+        if missing and not idle:
+            lacking.setdefault(one.estimand.name, set()).update(missing)
+
+    parameters, errors = np.full((2, *state["parameters"].shape), np.nan)
+    is_slope, pooled = np.broadcast_to(Design.of(state).is_slope, parameters.shape), np.isfinite(meta.pooled)
+    back = np.linalg.inv(np.array([one.contrast for one in slopes])[:, np.flatnonzero(is_slope)])
+    # A parameter rests on the terms of one block, which is pooled whole or not at all.
+    held = np.abs(back) @ pooled > 1e-12 * np.abs(back).max(axis=1)
+    variances = np.diag(back @ np.nan_to_num(meta.pooled_covariance) @ back.T)
+    parameters[is_slope] = np.where(held, back @ np.nan_to_num(meta.pooled), np.nan)
+    errors[is_slope] = np.where(held, np.sqrt(np.abs(variances)), np.nan)
+    return meta.arrays() | {"held_parameters": parameters, "held_errors": errors}
+
+
+def _remarks(empty: list[str], lacking: Mapping[str, set[str]], sites: int, min_count: int) -> Iterator[str]:
+    if empty:
+        yield f"No slope is pooled from {listing(empty, most=len(empty))}, where none has a finite estimate."
+    if nowhere := [term for term, own in lacking.items() if len(own) == sites]:
+        yield (
+            f"In some or all fits no site may give its own estimate for {listing(nowhere, most=20)}. Such a term is "
+            "fitted to all sites' rows, and has no interval."
+        )
+    some = [f"{term} ({listing(sorted(own, key=code))})" for term, own in lacking.items() if len(own) < sites]
+    if some:
+        yield (
+            f"A site is left out of a term that has no finite estimate there, or that rests on under {min_count} of "
+            f"its patients. In some or all fits that holds for {listing(some, most=_NAMED)}. Leaving out a site "
+            "where a term separates pulls the pooled effect towards none, and firth = true keeps such a site."
+        )
