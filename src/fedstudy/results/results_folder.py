@@ -11,6 +11,7 @@ from fedstudy.predict.digests import changed
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.regression.effect_tables import BALANCE, EFFECTS, OVERLAP, WEIGHTED_CURVES
+from fedstudy.results.regression.imputation_table import IMPUTATION
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.run_record import read_record
 from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SURVIVAL_MEDIANS
@@ -41,6 +42,7 @@ TABLES = (
     IMPORTANCE,
     CONFUSION,
     COEFFICIENTS,
+    IMPUTATION,
     JOINT_TESTS,
     SPLINE_CURVES,
     PROPORTIONAL_HAZARDS,
