@@ -118,6 +118,11 @@ class FirstCounts:
                 f"it gives, and {self.arm.pipeline(self.schema).least_at_a_site} in all. That leaves out "
                 f"{counted(short, 'site')}."
             )
+        if self.counts["recoded"]:
+            yield (
+                f"A site's part can be seen by itself, so values that under {rules.min_count} of its patients have are "
+                "recoded to common ones. The groups are not balanced in those."
+            )
         gappy = self.counts["unlike_gaps"][:, 0, 1:-1].sum(axis=0)
         if filled := [name for name, gaps in zip(keys.confounders or [], gappy, strict=True) if gaps]:
             own = listing(self.indicators, most=30)

@@ -68,7 +68,8 @@ class CountCompared(EffectTask):
     exact: ClassVar = True
 
     def summed(self, site: ComparedSite) -> State:
-        (rows,) = site.arm(self.arm, Arm).pipeline(site.schema).row_filter(site).curated(self.trials)
+        row_filter = site.arm(self.arm, Arm).pipeline(site.schema).row_filter(site)
+        (rows,) = row_filter.curated(self.trials)
         own, rules, size = observed(site, rows), site.rules, comparer_of(site.outcome, site.rules).kind_count
         groups = patients_by(rows.labels, 2, rows.patients)
         kinds = patients_by(own.groups * size + own.kinds, 2 * size, rows.patients).reshape(2, size)
@@ -81,6 +82,7 @@ class CountCompared(EffectTask):
             "sites": np.array([len(rows) > 0, site.gives_one_treatment], dtype=np.int64),
             "patients": np.array(len(np.unique(rows.patients))),
             "groups": groups,
+            "recoded": np.array(len(rows) > 0 and bool(row_filter.rare(self.trials)), dtype=np.int64),
             "kinds": counted(kinds, rules),
             # A site that can be seen must have enough of a kind by itself, if it has the group at all.
             "lacking": ((groups > 0)[:, None] & (kinds < rules.min_count) & rules.apart).astype(np.int64),

@@ -51,7 +51,9 @@ class EffectText:
         in_percent = row["measure"] in ("risk", "risk_difference")
         middle, low, high = row[["estimate", "low", "high"]].to_numpy(float) * (100 if in_percent else 1)
         value, ends = estimated(middle, low, high, null=int(row["measure"].endswith("ratio")))
-        return value + {"risk": "%", "risk_difference": " points"}.get(row["measure"], ""), ends
+        unit = f" {self.view.schema.unit}" if self.view.schema.unit else ""
+        units = {"risk": "%", "risk_difference": " points", "mean": unit, "mean_difference": unit}
+        return value + units.get(row["measure"], ""), ends
 
     def headline(self) -> str:
         first = self.rows[(self.rows["analysis"] == WEIGHTED) & (self.rows["group"] == "")].iloc[0]

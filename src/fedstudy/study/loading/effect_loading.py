@@ -42,6 +42,9 @@ def resolve_effect(document: Table, schema: Schema | None, privacy: Privacy, fin
         ]
         for key in [*filter(document.get, _FOR_ARMS), *(f"evaluation.{key}" for key in splitting)]:
             findings.add(key, "This is for the arms of [methods], and [effect] does not use it.", "Remove it.")
+    if has_only_effect(document) and schema and not schema.modality.columns_predict:
+        cause = "An effect rests on the columns alone, and without an arm nothing would look at the images."
+        findings.add("data.kind", cause, "Add [methods], or read the manifest as a table.")
     if privacy.dp:
         findings.add_all([uncovered(EFFECT, "An effect is estimated from exact sums")])
     keys = findings.settle(EffectKeys, EFFECT, document[EFFECT])
