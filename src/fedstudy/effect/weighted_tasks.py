@@ -138,7 +138,10 @@ class CountWeights(_WeighingTask):
 
 
 class CountTimes(_WeighingTask):
-    leaves: ClassVar = "in a study of survival, counts of each treatment's events and censorings up to round times"
+    leaves: ClassVar = (
+        "in a study of survival, counts of each treatment's events and censorings up to round times, and their rough "
+        "mean time in steps of {min_count} patients"
+    )
 
     asked: State
 
