@@ -54,6 +54,11 @@ class Outcome(Layout):
         """Marks the strata whose patients a model's sums would show, if they were few."""
         return np.ones(len(self.strata), dtype=bool)
 
+    @property
+    def needed(self) -> Mask:
+        """Marks the strata without which a metric may have a value, but no longer means the same."""
+        return np.zeros(len(self.strata), dtype=bool)
+
     def stand_ins(self, learnt: Mask) -> Ints:
         """Returns the stratum that each is trained as, if only those marked have enough patients. -1 leaves it out."""
         return np.where(learnt, np.arange(len(learnt)), -1)

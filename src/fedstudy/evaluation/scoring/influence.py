@@ -20,6 +20,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.bootstrap import in_secret_order
 from fedstudy.federation.site import Site
+from fedstudy.outcomes.concordance import C_INDEX, Ranked, pair_totals
 from fedstudy.outcomes.counts import Counts, Entries, Scored, shared_bins
 from fedstudy.outcomes.marks import Marks
 from fedstudy.outcomes.metric import moved_by
@@ -41,11 +42,19 @@ class Scale(NamedTuple):
 
     mean: Floats  # [model, curve]
     sd: Floats
+    ranking: "Scale | None" = None  # that of the score that the C-index ranks by
 
     @classmethod
     def of_rows(cls, outcome: Outcome, by_model: Iterable[Scored]) -> Self:
-        odds = list(map(outcome.curve_scores, by_model))
-        return cls(np.array([own.mean(axis=1) for own in odds]), np.array([own.std(axis=1) for own in odds]))
+        odds, ranked = [], []
+        for scored in by_model:
+            odds.append(outcome.curve_scores(scored))
+            ranked += [outcome.ranked(scored).scores[None]] if outcome.has_pairs else []
+        return cls._of_scores(odds)._replace(ranking=cls._of_scores(ranked) if ranked else None)
+
+    @classmethod
+    def _of_scores(cls, each: Sequence[Floats]) -> Self:
+        return cls(np.array([own.mean(axis=1) for own in each]), np.array([own.std(axis=1) for own in each]))
 
     @classmethod
     def of_counts(cls, counts: Counts) -> Self:
@@ -114,13 +123,18 @@ def influence(
         np.concatenate(part) for part in zip(*((one.patients, one.scored.labels) for one in tested), strict=True)
     )
     evened = evening(patients, labels) if among is None else np.ones(len(patients))
-    summing = bucketing(rng, patients, cohort_size(site), evened, contrasts_of(site, tested, fixed))
+    contrasts = contrasts_of(site, tested, fixed)
+    summing = bucketing(rng, patients, cohort_size(site), evened, contrasts)
     start, moves, cells = 0, [], []
     for marks in _marked(outcome, tested, scale):
         moves.append(summing[:, start : (start := start + len(marks.places))].tocsr() @ marks.matrix())
         cells.append(marks.count().cells)
     counts = Counts(np.sum(cells, axis=0) if among is None else among, outcome, scale.grid(outcome))
     moved = moved_by(outcome.metrics.values(), counts, sum(moves[1:], moves[0]))
+    # With more rows than this, who else is tested hardly matters.
+    if scale.ranking and contrasts.any() and len(patients) <= _ROWS_AT_ONCE:
+        contrasting = bucketing(multipliers(site, purpose), patients, cohort_size(site), 0 * evened, contrasts)
+        moved[:, outcome.place_of(C_INDEX)] -= contrasting @ _luck_of_partners(outcome, tested, scale.ranking)
     return in_secret_order(site, drawn(rng, moved))
 
 
@@ -135,6 +149,22 @@ def _marked(outcome: Outcome, tested: Sequence[ScoredPatients], scale: Scale) ->
         if outcome.relates_rows:
             entries = Entries.join([one.entries or outcome.entries(one.scored) for one in some])
         yield Marks.of(outcome, Scored.join([one.scored for one in some]), _BINS, True, odds=standard, entries=entries)
+
+
+def _luck_of_partners(outcome: Outcome, tested: Sequence[ScoredPatients], scale: Scale) -> Floats:
+    """Returns each row's influence on the C-index within its repeat, less that against the rows of every repeat.
+
+    The difference varies with who else is tested, and must not pass for the luck of training.
+    """
+    each = [outcome.ranked(one.scored) for one in tested]
+    within = np.hstack(list(map(pair_totals, each)))
+    each = [one._replace(scores=scale.standard(at, one.scores[None])[0]) for at, one in enumerate(each)]
+    across = np.array(pair_totals(Ranked(*map(np.concatenate, zip(*each, strict=True)))))
+    own, common = (
+        ratio(concordant - ratio(concordant.sum(), comparable.sum()) * comparable, comparable.sum())
+        for concordant, comparable in (within, across)
+    )
+    return np.asarray(np.nan_to_num(own - common))
 
 
 def multipliers(site: Site, purpose: str) -> np.random.Generator:

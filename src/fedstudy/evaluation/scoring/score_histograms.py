@@ -235,7 +235,9 @@ class Histograms:
         scale = Scale.of_counts(counts)
         among = together(counts, scale)
         tasks = {
-            site: task.asked_like(AddInfluence, among=among, **scale._asdict(), merging=self.least == 1, fixed=fixed)
+            site: task.asked_like(
+                AddInfluence, among=among, mean=scale.mean, sd=scale.sd, merging=self.least == 1, fixed=fixed
+            )
             for site, task in self.tasks.items()
         }
         return as_deviations(self.federation.total(tasks)["draws"], len(counts.cells))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
-from fedstudy.arrays import Floats, Ints, State
+from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.outcomes.classes.curves import curves
 from fedstudy.outcomes.counts import Counts, Entries, Scored
 from fedstudy.outcomes.outcome import Outcome, OutcomeKind
@@ -35,6 +35,10 @@ class ClassOutcome(Outcome):
     def outputs(self) -> int:
         """Two classes share one output, which is the log odds of the second."""
         return 1 if self.has_threshold else len(self.strata)
+
+    @property
+    def needed(self) -> Mask:
+        return np.ones(len(self.strata), dtype=bool)
 
     @property
     def curves(self) -> range:

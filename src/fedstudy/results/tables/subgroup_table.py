@@ -19,7 +19,7 @@ from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
 from fedstudy.study.study import MEAN
 
 WITHHELD = "withheld by the site: too few patients in this level or in the rest"
-SELECTIVE = "no mean, since it would rest only on the sites with the right classes in this level"
+SELECTIVE = "no mean, since it would rest only on the sites with the right outcomes in this level"
 FEW = f"rests on under {LEAST_FOR_VERDICT} patients"
 _ANY_SITES = {"sensitivity", "recall", "specificity", "balanced_accuracy", "recall_weighted"}
 
@@ -43,7 +43,12 @@ def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
             Evidence.of(one.scores, analysis.outcome, metric, tested[site], redrawn[site])
             for site, one in sites.items()
         ]
-        if len(sites) > 1 and its.overall == "records" and metric not in _ANY_SITES and _is_selective(sites, evidence):
+        if (
+            len(sites) > 1
+            and its.overall == "records"
+            and metric not in _ANY_SITES
+            and _is_selective(sites, evidence, analysis.outcome)
+        ):
             yield metric, *[np.nan] * 5, SELECTIVE
             continue
         found = analysis.estimate(evidence)
@@ -65,10 +70,10 @@ def _over_repeats(fullest: Tested, site: Description) -> Tested:
     return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_stratum])
 
 
-def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence]) -> bool:
-    """Whether some site has records in a level, and in some trial lacks a class or a value there."""
-    each = zip(sites.values(), evidence, strict=True)
-    return any(((own.sizes > 0) & (np.isnan(own.values) | ~one.scores.holds.all(axis=1))).any() for one, own in each)
+def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence], outcome: Outcome) -> bool:
+    """Whether some site has records in a level, and in some trial lacks a value there, or a class that it is of."""
+    each = zip((one.scores.holds[:, outcome.needed] for one in sites.values()), evidence, strict=True)
+    return any(((own.sizes > 0) & (np.isnan(own.values) | ~holds.all(axis=1))).any() for holds, own in each)
 
 
 def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, outcome: Outcome) -> list[str]:
