@@ -134,7 +134,9 @@ def influence(
     # With more rows than this, who else is tested hardly matters.
     if scale.ranking and contrasts.any() and len(patients) <= _ROWS_AT_ONCE:
         contrasting = bucketing(multipliers(site, purpose), patients, cohort_size(site), 0 * evened, contrasts)
-        moved[:, outcome.place_of(C_INDEX)] -= contrasting @ _luck_of_partners(outcome, tested, scale.ranking)
+        moved[:, outcome.place_of(C_INDEX)] -= np.asarray(
+            contrasting @ _luck_of_partners(outcome, tested, scale.ranking)
+        )
     return in_secret_order(site, drawn(rng, moved))
 
 

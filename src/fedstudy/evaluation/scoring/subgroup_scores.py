@@ -162,9 +162,6 @@ def places_in(site: Site, subgroup: Subgroup, rows: Rows | Records) -> Ints:
     return np.where(np.isnan(values), len(_names(subgroup, site.schema)) - 1, known).astype(np.int64)
 
 
-_places = places_in
-
-
 def _withheld(site: Site, subgroup: Subgroup, rows: Rows | Records, already: set[int]) -> set[int]:
     places, strata = places_in(site, subgroup, rows), len(site.schema.outcome.strata)
 
