@@ -4,11 +4,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from regressions import NAMES, PREDICTORS, SLOPES, TERMS, assert_as_statsmodels, assert_terms, fit, generated, terms
+from consortium import Consortium
+from regressions import (
+    NAMES,
+    PREDICTORS,
+    SLOPES,
+    TERMS,
+    assert_as_statsmodels,
+    assert_terms,
+    fit,
+    generated,
+    study_of,
+    terms,
+)
 from scipy.stats import nbinom
 from statsmodels.genmod.families import NegativeBinomial, Poisson
 from statsmodels.miscmodels.ordinal_model import OrderedModel
-from studies import COLUMNS, NO_RULES
+from studies import COLUMNS, NO_RULES, write_study
 
 import fedstudy
 from fedstudy.models.regression.families import negative_binomial
@@ -226,3 +238,15 @@ def test_birthweight_gives_rs_figures(tmp_path, real_data):
     found = published(tmp_path, "linear", table, "Birthweight", columns)
     assert_terms(found, [35.3555, 3.00735], [48.0811, 4.30672], ["Group=T", "Age"], rtol=2e-6)
     assert round(found.loc["residual SD", "estimate"], 3) == 683.706
+
+
+def test_linear_estimates_are_exact_in_the_trials_whose_sums_have_secret_noise(tmp_path):
+    changes = study_of("linear", evaluation={"test": 0.2, "repeats": 4})
+    table = generated("linear")
+    table.loc[table.index[table["stage"] == "III"][9:], "stage"] = "II"
+    noisy, plain = (
+        Consortium(write_study(tmp_path / name, table, privacy=privacy, **changes)).weights("exact")
+        for name, privacy in (("noisy", {}), ("plain", NO_RULES))
+    )
+    assert noisy["blurred"].tolist() == [False, True, True, True] and not plain["blurred"].any()
+    np.testing.assert_allclose(noisy["parameters"], plain["parameters"], atol=1e-7)

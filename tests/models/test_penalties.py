@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from regressions import SLOPES, TERMS, assert_terms, fit, generated, terms
+from consortium import Consortium
+from regressions import SLOPES, TERMS, assert_terms, fit, generated, study_of, terms
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge
-from studies import COLUMNS
+from studies import COLUMNS, write_study
 
 from fedstudy.models.regression.derivatives import Derivatives
 from fedstudy.models.regression.penalties.cross_validation import best_penalties
@@ -56,6 +57,7 @@ def test_for_least_squares_the_choice_minimises_the_textbook_criterion(spread):
         return ((outcome - hat @ outcome) ** 2).sum() / (60 - np.trace(hat)) ** 2
 
     start = rng.normal(size=13)
+    start[0] += (outcome - columns @ start).mean()
     residuals = outcome - columns @ start
     sums = Derivatives(0, columns.T @ residuals, columns.T @ columns, 60, 60, pearson=residuals @ residuals)
     best = min(10 ** (np.arange(-30, 29) / 10), key=criterion)
@@ -149,3 +151,12 @@ def test_firth_is_the_maximum_under_complete_separation(tmp_path):
     assert loss(found) < minimize(loss, found * 0.9, method="Powell").fun + 1e-9
     assert terms(results).loc[SLOPES, "std_error"].notna().all()
     assert_terms(terms(results, "pooled"), found)
+
+
+def test_exact_and_pooled_choose_alike_in_every_trial_of_a_linear_regression(tmp_path):
+    changes = study_of("linear", {"l2": "auto"}, methods=BOTH, evaluation={"test": 0.2, "repeats": 12})
+    sites = Consortium(write_study(tmp_path, generated("linear"), **changes))
+    exact, pooled = map(sites.weights, BOTH)
+    assert exact["blurred"][1:].all() and len(set(exact["l2"])) > 1
+    for name in ("l2", "parameters", "inverse"):
+        np.testing.assert_allclose(exact[name], pooled[name], atol=1e-9)
