@@ -82,7 +82,8 @@ def test_firth_equals_brglm2_with_a_level_that_has_no_event(tmp_path, family):
         # brglm2 would fit a second dispersion, so this solves Jeffreys' scores by adding to the counts.
         script = f"""x <- model.matrix(~ {PREDICTORS}, d); b <- rep(0, 6)
         for (turn in 1:300) {{
-            mu <- as.vector(d$years * exp(x %*% b)); share <- 1 / (1 + mu / {theta}); v <- solve(t(x) %*% (mu * share * x))
+            mu <- as.vector(d$years * exp(x %*% b)); share <- 1 / (1 + mu / {theta})
+            v <- solve(t(x) %*% (mu * share * x))
             b <- b + v %*% t(x) %*% (share * (d$outcome - mu + mu * share * rowSums(x %*% v * x) / 2)) / 2
         }}
         list(b = as.vector(b), se = sqrt(diag(v)), theta = MASS::theta.ml(d$outcome, mu, limit = 99, eps = 1e-10)[1])"""

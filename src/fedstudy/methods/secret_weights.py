@@ -56,6 +56,12 @@ class Secrets:
         """Whether exact cross products may leave: only for the fit that is reported, and on one set of rows."""
         if not self._apply:
             return True
-        splitting = self.site.splitting
+        site, splitting = self.site, self.site.splitting
         assert isinstance(splitting, Evaluation)
-        return not self.arm.stage and self.trial == (FINAL_FIT if splitting.final_fit else Trial(0, 0, 0))
+        if self.arm.stage or self.trial != (FINAL_FIT if splitting.final_fit else Trial(0, 0, 0)):
+            return False
+        if not site.is_real:
+            return True
+        (rows,) = self.arm.pipeline(site.schema).row_filter(site).curated([self.trial])
+        columns = zip(site.schema.columns, np.sort(rows.features, axis=0).T, strict=True)
+        return site.first_products({name: values.tobytes() for name, values in columns})

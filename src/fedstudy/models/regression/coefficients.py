@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.model import TermKind
 from fedstudy.models.regression.design_matrix import Term
 from fedstudy.models.regression.estimates import Estimand
 from fedstudy.models.regression.newton import Newton
@@ -31,6 +32,32 @@ class Quantity(NamedTuple):
         if self.contrast is None or own.doubt:
             return self
         return self._replace(estimand=own._replace(doubt=doubt, note="; ".join(filter(None, [own.note, note]))))
+
+
+def term_quantities(
+    fit: Newton, terms: Sequence[Term], predictor: int, outcome: str, shift: float, stretch: float
+) -> list[Quantity]:
+    """Returns the design's terms for one linear predictor, with the null model's shift and stretch undone."""
+    found = []
+    for term in terms:
+        kind: TermKind = "slope" if term.column else "intercept" if term.name == INTERCEPTS[0] else "site"
+        contrast = np.zeros(len(fit.flat))
+        contrast[: fit.parameters.size].reshape(fit.parameters.shape)[predictor] = term.contrast * stretch
+        value = float(contrast @ fit.flat + (shift if kind == "intercept" else 0))
+        found.append(Quantity(Estimand(term.name, kind, outcome, term, note=term.note), value, contrast))
+    return found
+
+
+def at_a_new_site(mean: Quantity, offset: float) -> Quantity:
+    """Returns a new site's intercept, from the sites' mean intercept and its distance from that."""
+    estimand = mean.estimand._replace(name=INTERCEPTS[1], doubt="the one intercept that fits all training rows best")
+    return Quantity(estimand, mean.value + offset, mean.contrast)
+
+
+def chosen_penalties(fit: Newton) -> list[Quantity]:
+    note, sizes = "the penalty that was chosen in the training rows", {"l2": fit.l2, "l1": fit.l1}
+    each = zip(sizes.items(), fit.tunes, strict=True)
+    return [Quantity(Estimand(name, "extra", note=note), float(size)) for (name, size), tuned in each if tuned]
 
 
 def judged(
@@ -96,12 +123,12 @@ def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str],
     """Says by term why the disclosure rules leave it without an estimate, and which rare levels it includes."""
     if (screening := pipeline.screening) is None:
         return {}, {}
-    names, least = np.array(pipeline.names()), pipeline.rules.min_count
-    unused = f"left out: under {least} training patients differ from the rest in it"
+    names, few = np.array(pipeline.names()), pipeline.rules.few
+    unused = f"left out: {few} differ from the rest in it"
     lacking = dict.fromkeys(names[~ScreenedColumns.of(preprocessing).used[pipeline.owners]].tolist(), unused)
     guests: dict[str, list[str]] = {}
     for column, level, home in screening.homes(preprocessing):
-        lacking[f"{column}={level}"] = f"merged into {home}, as it has under {least} training patients"
+        lacking[f"{column}={level}"] = f"merged into {home}, as it has {few}".rstrip(",")
         guests.setdefault(f"{column}={home}", []).append(level)
         if level == pipeline.schema.columns[column].levels[0]:
             lacking[f"{column}={home}"] = f"the reference, together with {level}, which is too rare to stand alone"

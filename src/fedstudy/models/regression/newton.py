@@ -131,7 +131,7 @@ class Newton(Point, Uncertainty):
         if fit.passes == 1:
             # Its rows may have had secret weights, so its step may lose a little. It is halved if it loses much.
             return replace(stepped, loss=np.array(loss + len(fit.flat)))
-        stepped = replace(stepped._judged(self, sums, root), loss=loss, accepted=np.array(True))
+        stepped = replace(stepped._judged(self, sums, root, other_gain), loss=loss, accepted=np.array(True))
         if stepped.done and fit.is_tuning:
             fit = fit._tuned(sums)
             return replace(fit._stepped(sums, other_gain).reopened(), loss=np.array(fit._penalised_loss(sums) + 1))
@@ -183,15 +183,16 @@ class Newton(Point, Uncertainty):
         step = step * (-0.9 * flat[falls] / step[falls]).min(initial=1)
         return replace(self.moved(step), step=step, gain=np.array(gain + other_gain))
 
-    def _judged(self, before: "Newton", sums: Derivatives, root: Floats) -> Self:
+    def _judged(self, before: "Newton", sums: Derivatives, root: Floats, other_gain: float) -> Self:
         """Decides whether the fit has converged, and along which directions it has no finite end."""
         settled = (before.settled + 1) * (self.gain < _SETTLED)
         converged, away = bool(self.gain < _CONVERGED), root[:, :0]
         if converged or settled >= _SETTLED_PASSES:
             away = _growing(root, sums.hessian, before.inverse)
             # Fisher's scoring closes in slowly, so a gain is only ignored where it is that of separation.
-            finite = self.gain - ((away.T @ sums.hessian @ self.step) ** 2).sum()
-            converged |= bool(finite < 1e-5 * self.gain or before.gain <= self.gain < _ROUNDING)
+            rest = self.step - away @ (away.T @ sums.hessian @ self.step)
+            finite = other_gain + rest @ (sums.hessian @ rest + self.l2 * self.penalised * rest)
+            converged |= bool((away.size and finite < 1e-5 * self.gain) or before.gain <= self.gain < _ROUNDING)
         given_up = bool(self.passes >= _MOST_PASSES)
         converged |= given_up and bool(settled >= _SETTLED_PASSES)
         # A fit that never converges vouches for no term.

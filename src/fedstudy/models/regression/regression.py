@@ -12,7 +12,7 @@ from pydantic import Field
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Coefficient, Ratio, TermKind
-from fedstudy.models.regression.coefficients import INTERCEPTS, Quantity, judged
+from fedstudy.models.regression.coefficients import Quantity, at_a_new_site, chosen_penalties, judged, term_quantities
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimand, Estimates
@@ -252,29 +252,14 @@ class Regression(Designed):
         self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]
     ) -> list[Quantity]:
         """Returns what one trial's fit estimates. A family adds its extra parameters."""
-        fit, at_sites, found = Newton.of(state), _Sites.of(state), []
+        fit, at_sites, design = Newton.of(state), _Sites.of(state), Design.of(state)
         trained = {place: sites[place] for place in np.flatnonzero(at_sites.site_trains).tolist()}
-        trained = trained if len(trained) > 1 else {}
-        design = Design.of(state)
-        terms, (shift, stretch) = design.terms(pipeline, preprocessing, trained), self.null_model(preprocessing)
-        kinds: list[TermKind] = ["intercept"] if design.intercepts else []
-        kinds += ["site" if at < len(trained) else "slope" for at in range(len(terms) - len(kinds))]
+        several, (shift, stretch), found = len(trained) > 1, self.null_model(preprocessing), []
+        terms = design.terms(pipeline, preprocessing, trained if several else {})
         for at, outcome in enumerate(self.predictors(pipeline.schema.outcome)):
-            own = []
-            for term, kind in zip(terms, kinds, strict=True):
-                contrast = np.zeros(len(fit.flat))
-                contrast[: fit.parameters.size].reshape(fit.parameters.shape)[at] = term.contrast * stretch[at]
-                value = float(contrast @ fit.flat + (shift[at] if kind == "intercept" else 0))
-                own.append(Quantity(Estimand(term.name, kind, outcome, term, note=term.note), value, contrast))
-            if trained:
-                mean, value, _ = own[0]
-                doubt = "the one intercept that fits all training rows best"
-                estimand, offset = mean._replace(name=INTERCEPTS[1], doubt=doubt), at_sites.offsets[0, at] * stretch[at]
-                own.append(Quantity(estimand, value + offset, own[0].contrast))
-            found += [one for one in own if self.has_intercept or one.estimand.kind != "intercept"]
-        chosen = [name for name, tuned in zip(("l2", "l1"), fit.tunes, strict=True) if tuned]
-        note = "the penalty that was chosen in the training rows"
-        return found + [Quantity(Estimand(name, "extra", note=note), float(state[name])) for name in chosen]
+            own = term_quantities(fit, terms, at, outcome, shift[at], stretch[at])
+            found += own + ([at_a_new_site(own[0], at_sites.offsets[0, at] * stretch[at])] if several else [])
+        return [one for one in found if self.has_intercept or one.estimand.kind != "intercept"] + chosen_penalties(fit)
 
     def estimates(self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]) -> Estimates:
         """Returns one trial's finished fit. `sites` are the training sites, in their order."""
