@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from hospitals import Hospitals
-from regressions import PREDICTORS, assert_as_statsmodels, fit, generated, study_of, terms
+from regressions import PREDICTORS, assert_as_statsmodels, generated, study_of, terms
 from studies import COLUMNS
 
 import fedstudy

@@ -77,6 +77,11 @@ class Model(Described):
         """Whether sites are sent a total of second moments, from which each could take its own part."""
         return False
 
+    @property
+    def hides_among(self) -> int:
+        """The fewest sites among which a site's part of its totals is hidden, if a mask needs more than its own."""
+        return 0
+
     def second_moments(self, pipeline: Pipeline) -> int:
         """Returns its number of parameters if fitting it releases the inputs' cross products, and otherwise 0."""
         return 0

@@ -11,11 +11,11 @@ from pydantic import Field
 
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.state import TypedState
-from fedstudy.models.model import Coefficient, Ratio, TermKind
+from fedstudy.models.model import Coefficient, Ratio
 from fedstudy.models.regression.coefficients import Quantity, at_a_new_site, chosen_penalties, judged, term_quantities
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
-from fedstudy.models.regression.estimates import Estimand, Estimates
+from fedstudy.models.regression.estimates import Estimates
 from fedstudy.models.regression.fixed_intercepts import OffsetSums, SiteIntercepts, site_shares
 from fedstudy.models.regression.newton import Newton
 from fedstudy.models.regression.penalties.firth import Firth, FirthFit

@@ -3,14 +3,15 @@
 from abc import abstractmethod
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.mixed.quadrature import Shifted, tiled
+from fedstudy.models.mixed.random_intercepts import RandomIntercepts
 from fedstudy.models.regression.derivatives import Likelihood, Point
 from fedstudy.models.regression.fixed_intercepts import SiteIntercepts
 from fedstudy.models.regression.penalties.firth import Firth
-from fedstudy.models.regression.regression import Regression
 from fedstudy.models.summed import TrainingRows
 
 
-class RowRegression(Regression):
+class RowRegression(RandomIntercepts):
     """A family of this kind gives only its `likelihood`."""
 
     @abstractmethod
@@ -23,6 +24,10 @@ class RowRegression(Regression):
     def scoring(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
         """Returns the `likelihood`, with the curvatures that give Newton's steps and the standard errors."""
         return self.likelihood(state, rows, linear, extras)
+
+    def shifted(self, state: State, columns: Floats, rows: TrainingRows) -> Shifted:
+        linear = columns @ state["parameters"].T
+        return tiled(lambda copies, own: self.likelihood(state, copies, own, state["extras"]), rows, linear)
 
     def row_scores(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
         """Returns each row's part of the gradient [row, parameter], with its weight."""

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import field_validator
 
 from fedstudy.arrays import Floats, State
+from fedstudy.models.mixed.linear_mixed import LinearMixed
 from fedstudy.models.regression.coefficients import Quantity
 from fedstudy.models.regression.derivatives import Derivatives, Likelihood, Point, blur
 from fedstudy.models.regression.estimates import Estimand
@@ -27,7 +28,7 @@ _BLURRED = "its error is approximate, since exact sums would show how these rows
 _SATURATED = "no interval: there are no more rows than parameters"
 
 
-class Linear(RowRegression):
+class Linear(LinearMixed, RowRegression):
     type: str = "linear"
 
     outcomes: ClassVar = ("number",)
