@@ -57,7 +57,7 @@ def settings(**changes):
         "methods": {"exact": {}},
         "evaluation": {"test": 0, "repeats": 1},
     }
-    merged = {key: usual.get(key, {}) | own for key, own in changes.items() if own and key != "methods"}
+    merged = {key: usual.get(key, {}) | own for key, own in changes.items() if key != "methods"}
     return usual | changes | merged
 
 

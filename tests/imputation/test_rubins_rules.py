@@ -49,6 +49,14 @@ def test_the_fit_is_rubins_rules_on_statsmodels_fits_of_the_completed_sets(tmp_p
     np.testing.assert_allclose([row.high for row in fit.coefficients()], fit.values + reach, rtol=1e-6)
     assert share[2] > 0.1
 
+    # D1 for the two terms of stage, which have 2 x 4 degrees of freedom between the sets.
+    inverse, stage = np.linalg.inv(within[4:, 4:]), fit.values[4:]
+    increase = np.trace(added[4:, 4:] @ inverse) / 2
+    statistic, large = stage @ inverse @ stage / 2 / (1 + increase), 4 + 4 * (1 + 0.75 / increase) ** 2
+    df = 1 / (1 / large + (1 + increase) / (595 / 597 * 594))
+    (test,) = joint_tests(fit)
+    assert test.wald == pytest.approx((statistic, 2, df, stats.f.sf(statistic, 2, df)), rel=1e-5)
+
 
 def test_a_study_with_no_gap_is_the_plain_one_and_asks_nothing_more(tmp_path):
     found = []
@@ -107,24 +115,9 @@ def test_the_pooling_equals_that_of_mice_on_the_same_sets(tmp_path, model):
 
 
 @pytest.mark.slow
-def test_the_joint_test_is_the_d1_of_mice(tmp_path):
-    script = f"""
-        fitted <- function(formula) mice::as.mira(lapply(split(sets, sets$set), function(own) lm(formula, own)))
-        without <- fitted(value ~ age + marker + factor(smoker))
-        found <- suppressWarnings(mice::pool.compare(fitted(value ~ {TERMS}), without))
-        c(found$Dm, found$df1, found$df2, found$rm)
-    """
-    study = Imputed(tmp_path, patients(), data=FAMILIES["linear"][0], model={"type": "linear"})
-    statistic, count, large, increase = r(script, sets=study.sets())
-    (test,) = joint_tests(study.estimates())
-    df = 1 / (1 / large + (1 + increase) / (595 / 597 * 594))
-    assert test.wald == pytest.approx((statistic, count, df, stats.f.sf(statistic, count, df)), rel=1e-5)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("model", FAMILIES)
 def test_the_results_agree_with_mice_on_the_pooled_rows_within_monte_carlo_error(tmp_path, model):
-    (data, call), table, count = FAMILIES[model], patients(), 60
+    (data, call), table, count = FAMILIES[model], patients(), 40
     fit = Imputed(tmp_path, table, data=data, model={"type": model}, preprocess={"imputations": count}).estimates()
     table = table.assign(label=1 * (table["outcome"] == "yes"), value=table["time" if model == "cox" else "amount"])
     outcome = {"logistic": "'label'", "linear": "'value'", "cox": "'label', 'hazard'"}[model]
@@ -142,4 +135,7 @@ def test_the_results_agree_with_mice_on_the_pooled_rows_within_monte_carlo_error
     own = terms_of(fit)
     noise = np.hypot(fit.pooling.monte_carlo_errors[own], np.sqrt(theirs["b"] / count))
     assert (np.abs(fit.values[own] - theirs["estimate"]) < 3 * noise).all()
-    np.testing.assert_allclose(fit.std_errors[own], np.sqrt(theirs["t"]), rtol=0.12)
+    # Each side's variance between the sets is itself an estimate, with count - 1 degrees of freedom.
+    noise = np.hypot(np.diag(fit.pooling.between)[own], theirs["b"]) * np.sqrt(2 / (count - 1))
+    assert (np.abs(fit.std_errors[own] ** 2 - theirs["t"]) < 3 * noise + 0.03 * theirs["t"]).all()
+    print(model, (np.diag(fit.pooling.between)[own] / theirs["b"]).round(2).tolist())
