@@ -138,4 +138,3 @@ def test_the_results_agree_with_mice_on_the_pooled_rows_within_monte_carlo_error
     # Each side's variance between the sets is itself an estimate, with count - 1 degrees of freedom.
     noise = np.hypot(np.diag(fit.pooling.between)[own], theirs["b"]) * np.sqrt(2 / (count - 1))
     assert (np.abs(fit.std_errors[own] ** 2 - theirs["t"]) < 3 * noise + 0.03 * theirs["t"]).all()
-    print(model, (np.diag(fit.pooling.between)[own] / theirs["b"]).round(2).tolist())

@@ -31,6 +31,21 @@ def fit_at(pipeline: Pipeline, site: Site, arm: str, trials: Sequence[Trial]) ->
     return _fit(pipeline, lambda task: task.run(site).alone(), arm, list(trials))
 
 
+def imputed_at(pipeline: Pipeline, site: Site, arm: str, trials: Sequence[Trial], fitted: State) -> State:
+    """Returns a shared preprocessing with imputation models of this site's own. Nothing leaves the site.
+
+    Shared ones would pull the sites' own estimates together, so that their spread said too little of their errors.
+    """
+    if not (step := pipeline.imputation):
+        return fitted
+    place = len(pipeline.steps()) - 1
+
+    def summed(state: State) -> State:
+        return Summarise(arm=arm, trials=list(trials), step=place, fitted=state).run(site).alone()
+
+    return step.fit(step.unfitted(fitted), summed)
+
+
 def with_own_shares(pipeline: Pipeline, site: Site, arm: str, trials: Sequence[Trial], fitted: State) -> State:
     """Returns another site's fitted preprocessing, with the prior correction that this site's rows need."""
     if not pipeline.balance:

@@ -5,7 +5,7 @@ of the last pass are the models that complete the sets.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import ClassVar
 
@@ -17,10 +17,17 @@ from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.site import Site
 from fedstudy.preprocess.imputation.completed_sets import Draws
-from fedstudy.preprocess.imputation.conditional_model import Family, ModelSums, Parameters, from_triangle, triangle
+from fedstudy.preprocess.imputation.conditional_model import (
+    Family,
+    ModelSums,
+    Parameters,
+    from_triangle,
+    triangle,
+    without_columns_models,
+)
 from fedstudy.preprocess.imputation.filling import Filling
 from fedstudy.preprocess.imputation.imputation_remarks import model_remarks, set_remarks
-from fedstudy.preprocess.imputation.model_choice import MOST_INPUTS, GapCounts, ModelChoice
+from fedstudy.preprocess.imputation.model_choice import MOST_INPUTS, GapCounts, ModelChoice, Omissions
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
 from fedstudy.preprocess.imputation.risk_score import RiskSums
 from fedstudy.preprocess.imputation.set_guard import Restraints, SetGuard, is_same
@@ -153,6 +160,12 @@ class ChainedEquations(Step):
                 before, unchecked = states, False
                 states = [self._tightened(own, sums) for own, sums in asked(states, PASSES)]
         return stack([own | {SETS: np.array(self.chains if self._varies(own).any() else 1)} for own in states])
+
+    def unfitted(self, fitted: State) -> State:
+        """Returns the state as it was before this step."""
+        own = {one.name for kind in (Filling, ImputationPlan, Omissions, Restraints) for one in fields(kind)}
+        own = own - {"fill"} | {SETS, _SIZES}
+        return {name: array for name, array in without_columns_models(fitted).items() if name not in own}
 
     def _family(self, state: State, at: int) -> Family:
         return Family(self.layout.columns[at], ImputationPlan.of(state).level_shares[self.layout.own[at]])

@@ -65,6 +65,9 @@ class ImputedTerms(Section):
                 "of freedom. Joint tests were pooled by the D1 statistic.",
                 arms,
             )
+        if alone := [arm.name for arm in self.arms if _fits_alone(arm)]:
+            text = f"For a site’s own fit ({self.view.named(alone)}), that site alone imputed its rows."
+            yield Statement("gaps", text, alone)
         if others := [arm.name for arm in self.arms if not arm.model.gives_coefficients]:
             text = f"Other models ({self.view.named(others)}) were trained once, on rows filled as scored ones were."
             yield Statement("gaps", text, others)
@@ -74,3 +77,9 @@ class ImputedTerms(Section):
             "predictors.",
             [arm.name for arm in self.arms],
         )
+
+
+def _fits_alone(arm: Arm) -> bool:
+    """Whether each site fits a model of its own from the start, to use it or to have its estimates pooled."""
+    own_model = any(task.release == "model" for task in arm.tasks)
+    return own_model and not (arm.method.is_pooled or arm.method.passes_models)
