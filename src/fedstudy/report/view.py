@@ -146,8 +146,13 @@ class View:
 
     @property
     def result_rows(self) -> list[str]:
-        """The listed sites, after MEAN and ALL unless those would repeat the only tested site."""
-        return [MEAN, ALL, *self.listed] if len(self.tested) > 1 else self.reported
+        """The listed sites, after the overall rows unless those would repeat the only tested site."""
+        return [*self.overall_rows, *self.listed] if len(self.tested) > 1 else self.reported
+
+    @property
+    def overall_rows(self) -> list[str]:
+        """MEAN, and ALL unless every metric's overall figure is that of all test records."""
+        return [MEAN, *[ALL] * any(metric.overall == "sites" for metric in self.outcome.metrics.values())]
 
     @property
     def weighting(self) -> str:

@@ -100,7 +100,7 @@ def estimated(value: float, low: float, high: float, null: float = 1) -> tuple[s
     An effect of one small unit lies near the null, so it gets the digits that tell the interval's ends apart.
     """
     width = abs(value - null) if math.isnan(low) else high - low
-    digits = min(1 - math.floor(math.log10(width)), 8) if 0 < width < math.inf else 2
+    digits = min((1 if null else 2) - math.floor(math.log10(width)), 8) if 0 < width < math.inf else 2
     digits = max(digits, 2 if null else 0)
 
     def text(one: float) -> str:

@@ -22,6 +22,7 @@ _GAPS = {True: "allow for the imputed values, by Rubin’s rules", False: "take 
 
 
 class Fit(NamedTuple):
+    shared: bool
     terms: Table
     extras: Table  # thresholds, and figures such as a dispersion. It may have no rows
 
@@ -57,10 +58,11 @@ class Coefficients(Section):
     def fits(self) -> list[Fit]:
         """Returns every shared fit, and then the sites' own while there is room. The event leads its competitors."""
         view, extras = self.view, groups_of(self.table[self.table["kind"] == "extra"], "method", "site")
-        first = self.outcome_text.first_coefficients
+        first, fits = self.outcome_text.first_coefficients, [key[:2] for key in self._fits]
 
-        def place(key: tuple[str, str, str]) -> tuple[bool, bool, bool]:
-            return key[1] != ALL, view.role(key[0]) != "federated", key[2] != first
+        def place(key: tuple[str, str, str]) -> tuple[bool, bool, int, bool]:
+            arm, site, name = key
+            return site != ALL, view.role(arm) != "federated", fits.index((arm, site)), name != first
 
         found = []
         for arm, site, name in sorted(self._fits, key=place)[: len(self._fits) - self.left_out]:
@@ -68,7 +70,7 @@ class Coefficients(Section):
             caption = f"{view.label(arm)}{where}: {self.outcome_text.coefficients_of(name)}"
             others = extras.get((arm, site), own[:0])
             others = pd.concat([own[own["kind"] == "threshold"], others[others["class"].isin(["", name])]])
-            found.append(Fit(self._terms(own, caption), _extras(others)))
+            found.append(Fit(site == ALL, self._terms(own, caption), _extras(others)))
         return found
 
     def _terms(self, fit: pd.DataFrame, caption: str) -> Table:
@@ -92,9 +94,8 @@ class Coefficients(Section):
 
 def _extras(figures: pd.DataFrame) -> Table:
     rows = []
-    for term, value, error, note in rows_of(figures, "term", "estimate", "std_error", "note"):
-        estimate = (
-            DASH if math.isnan(value) else measured(value) + ("" if math.isnan(error) else f" ({measured(error)})")
-        )
-        rows.append(Row(term, [Cell(estimate), Cell(sentence(note), style="prose")]))
-    return Table("Also in this fit", ["Estimate (SE)", "Note"], rows)
+    for term, kind, value, error, note in rows_of(figures, "term", "kind", "estimate", "std_error", "note"):
+        text = DASH if math.isnan(value) else measured(value) + ("" if math.isnan(error) else f" ({measured(error)})")
+        label = f"Cut {term}, in log odds" if kind == "threshold" else term
+        rows.append(Row(label, [Cell(text, note=sentence(note))]))
+    return Table("Also in this fit", ["Estimate (SE)"], rows)

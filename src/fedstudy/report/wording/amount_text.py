@@ -18,7 +18,6 @@ class _AmountText(OutcomeText):
     events: ClassVar = "records"
     in_table_one: ClassVar = "the outcome’s mean and spread"
     no_curve: ClassVar = "are too few"
-    differing_sites: ClassVar = "sites with high values from sites with low ones"
     expected_curves: ClassVar = ("calibration",)
 
     examples = "Examples were drawn at random from the low and the high values. A map shows what raises the prediction."
@@ -37,6 +36,9 @@ class _AmountText(OutcomeText):
             "Test records are put in up to ten groups by their prediction, and each group is summed over trials. On "
             "the diagonal, predictions are right on average; below it they are too high.",
         )
+
+    def approximation(self) -> Markup:
+        return Markup("The calibration curve of all sites together is <b>approximate</b>.")
 
     def counted_events(self, records: int) -> str:
         return counted(records, "record")
@@ -64,6 +66,7 @@ class _AmountText(OutcomeText):
 
 class NumberText(_AmountText):
     card_metrics = ("rmse", "mae", "r2", "calibration_slope", "calibration_intercept")
+    training_loss = "The loss here is half the squared error of the standardised outcome, so it has no unit."
     subgroup_caution = "R² also falls within the levels of a strong predictor, since patients there are more alike."
 
     def __init__(self, view: View) -> None:

@@ -28,6 +28,10 @@ class OrdinalText(OutcomeText):
         "group is summed over trials. On the diagonal, risks are right; below it they are too high.",
     )
     coefficients_key = "A ratio above 1 moves patients towards the higher classes, by the same odds at every cut."
+    confusion_key = (
+        "A class in the middle may never be the most probable one, even under a good model. So judge a model by its "
+        "C-index and calibration."
+    )
     unbalanced = "Classes were neither resampled nor weighted by their frequency."
     accuracy = "See the ROC curves of each cut between two classes, and the confusion matrices."
     subgroup_caution = (
@@ -71,7 +75,7 @@ class OrdinalText(OutcomeText):
         return super().metrics_key() + " Ideal calibration has slope 1 and intercept 0."
 
     def rule(self) -> str:
-        return "The most probable class is predicted."
+        return ClassText(self.view).rule()
 
     def limits(self) -> list[str]:
         return [

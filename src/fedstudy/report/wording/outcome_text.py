@@ -31,7 +31,6 @@ class OutcomeText(ABC):
     counts_title: ClassVar[str] = "Classes at each site"  # of the figure of the strata
     in_table_one: ClassVar[str]  # what Table 1 shows of the outcome
     no_curve: ClassVar[str]  # why the test rows can give no curve
-    differing_sites: ClassVar[str] = "high-risk sites from low-risk ones"
     no_finite_effect: ClassVar[str] = "the likelihood rises without end along the column"
 
     idle_keys: ClassVar[tuple[str, ...]] = ("loss", "class_weights")  # the settings that it has no use for
@@ -54,6 +53,7 @@ class OutcomeText(ABC):
     hits = "The true class, and what the first trial’s model called it. A sure miss can be a wrong label."
     coefficients_key = ""  # how to read a coefficient
     first_coefficients = ""  # the class or cause whose table of coefficients comes first
+    confusion_key = ""  # how to read the confusion matrices
     decision = ""  # how to read a decision curve
 
     def __init__(self, view: View) -> None:
@@ -138,10 +138,8 @@ class OutcomeText(ABC):
 
     def overall_exception(self) -> str:
         """Qualifies "Overall is the sites' mean"."""
-        metrics = self.view.outcome.metrics.values()
-        if not (pooled := [one.title for one in metrics if one.overall == "records"]):
-            return ""
-        return f", except for {listing(pooled, most=20)}, which are of all test records"
+        by_site = [one.title for one in self.view.outcome.metrics.values() if one.overall == "sites"]
+        return f", for {listing(by_site, most=20)}. Any other metric is of all test records"
 
     def approximation(self) -> Markup:
         return Markup("Its metrics of ranking and calibration are <b>approximate</b>.")

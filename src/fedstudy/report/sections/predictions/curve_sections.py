@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 
 from fedstudy.arrays import Floats
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.curves import RISK_GROUPS
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Look, Picture
 from fedstudy.report.section import Section
@@ -24,7 +23,7 @@ from fedstudy.report.words import site_name
 # More panels than this are small, and a small panel with more curves than this is a tangle.
 _PANELS_AT_A_GLANCE, _ARMS_IN_A_SMALL_PANEL = 6, 5
 _MOST_HORIZONS = 3  # only the last few get a figure with a panel for each site
-# A site's calibration has a point for so many test records, since smaller groups only zigzag.
+# A calibration curve has a point for so many test records, since smaller groups only zigzag.
 _IN_A_GROUP, _FEWEST_GROUPS = 20, 3
 _TREAT_ALL: dict[str, Any] = {"color": "#b4bbc4", "linewidth": 2.6}
 _TREAT_NONE: dict[str, Any] = {"color": canvas.GREY, "linewidth": 0.6}
@@ -153,7 +152,7 @@ class Calibration(_Curves):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         words = self.outcome_text.calibration
-        self.words = words._replace(caption=f"{words.caption} A small site has fewer groups. Scales differ by panel.")
+        self.words = words._replace(caption=f"{words.caption} Few records get fewer groups. Scales differ by panel.")
 
     def draw(self) -> Iterator[Picture]:
         view, overall = self.view, list(super().draw())
@@ -166,7 +165,7 @@ class Calibration(_Curves):
 
     def plot(self, axes: Axes, rows: pd.DataFrame, styles: _Styles) -> None:
         own, site = rows[rows["curve"] == self.curve], rows["site"].iloc[0]
-        groups = RISK_GROUPS if site == ALL else max(int(self.view.flow("test", site) // _IN_A_GROUP), _FEWEST_GROUPS)
+        groups = max(int(self.view.flow("test", site) // _IN_A_GROUP), _FEWEST_GROUPS)
         arms = groups_of(own[own["method"].isin(styles)], "method")
         lines = [(*merged(points, groups), dict(styles[arm])) for (arm,), points in arms.items()]
         values = [float(value) for x, y, _ in lines for value in (*x, *y)]

@@ -82,6 +82,11 @@ def _by_class(matrix: Floats, classes: list[str]) -> Table:
 class Thresholds(Section):
     id, heading, reads = "thresholds", "Thresholds", "thresholds"
 
+    @property
+    def applies(self) -> bool:
+        """Two ordered classes have a threshold too, but no metric that depends on it."""
+        return super().applies and self.view.outcome.metrics.keys() >= set(_METRICS)
+
     def by_arm(self) -> Table:
         view, rows = self.view, []
         for (arm,), own in groups_of(self.table, "method").items():
