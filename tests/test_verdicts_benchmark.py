@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from studies import one, train
 
-from fedstudy.models.regression.logistic import Logistic
+from fedstudy.models.regression.families.logistic import Logistic
 from fedstudy.study.catalogue import MODELS
 
 

@@ -114,7 +114,7 @@ def code(page, language=r"\w*"):
     "page",
     [
         *("explanation/balancing", "explanation/boosted-trees", "explanation/importance", "explanation/new-hospitals"),
-        *("explanation/logistic-regression", "explanation/overall-results", "explanation/thresholds"),
+        *("explanation/regression", "explanation/overall-results", "explanation/thresholds"),
         *("how-to/write-a-paper", "reference/curation", "reference/keys", "reference/metrics"),
     ],
 )

@@ -89,6 +89,7 @@ def _seen_alone(variants: list[Variant], site: str) -> list[str]:
         for arm in variant.every_arm.values()
         if arm.takes_totals and site in variant.training_sites
         if arm.model.sums_by_site
+        or len(variant.training_sites) < arm.model.hides_among
         or arm.method.fewest_sites(len(variant.training_sites) - variant.evaluation.leave_one_site_out) < LEAST_SITES
     )
     return list(dict.fromkeys(names))

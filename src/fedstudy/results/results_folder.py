@@ -12,6 +12,7 @@ from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.regression.effect_tables import BALANCE, EFFECTS, OVERLAP, WEIGHTED_CURVES
 from fedstudy.results.regression.imputation_table import IMPUTATION
+from fedstudy.results.regression.meta_tables import HETEROGENEITY, SITE_ESTIMATES
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.run_record import read_record
 from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SURVIVAL_MEDIANS
@@ -45,6 +46,8 @@ TABLES = (
     IMPUTATION,
     JOINT_TESTS,
     SPLINE_CURVES,
+    HETEROGENEITY,
+    SITE_ESTIMATES,
     PROPORTIONAL_HAZARDS,
     EFFECTS,
     BALANCE,

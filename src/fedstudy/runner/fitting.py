@@ -23,6 +23,7 @@ from fedstudy.federation.wire import Message
 from fedstudy.files import folder_name
 from fedstudy.methods.alone import release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
+from fedstudy.methods.shown_intercepts import with_shown_intercepts
 from fedstudy.methods.standing import standings
 from fedstudy.models.predictor import ANYWHERE, Predictor
 from fedstudy.outcomes.counts import FINE, Counts
@@ -143,6 +144,9 @@ class Fitting:
         without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
         assessment, tried = Assessment(self.summary, run, fitted, without), run.trials != [FINAL_FIT]
         saved = self._save(run, fitted, cuts) if save else {}
+        if ALL in saved:
+            hiding = {name: None in site.trainable for name, site in self.summary.sites.items()}
+            saved[ALL] = with_shown_intercepts(run, saved[ALL], hiding)
         scores = assessment.scores() if tried else {}
         if explain:
             draw_examples(self.summary, run, fitted)

@@ -26,6 +26,7 @@ from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
 from fedstudy.methods.incremental import Incremental
+from fedstudy.methods.meta.meta_analysis import Meta
 from fedstudy.methods.method import Method, TaskKinds
 from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.methods.network.fedavg import FedAvg
@@ -33,6 +34,7 @@ from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
 from fedstudy.methods.network.scaffold import Scaffold
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
+from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
 from fedstudy.models.imaging.cnn import Cnn
@@ -42,10 +44,10 @@ from fedstudy.models.naive_bayes import NaiveBayes
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.svm import Svm
 from fedstudy.models.regression.families.linear import Linear
+from fedstudy.models.regression.families.logistic import Logistic
 from fedstudy.models.regression.families.negative_binomial import NegativeBinomial
 from fedstudy.models.regression.families.ordinal import Ordinal
 from fedstudy.models.regression.families.poisson import Poisson
-from fedstudy.models.regression.logistic import Logistic
 from fedstudy.models.survival.cox import Cox
 from fedstudy.models.trees.boosting import Boosting
 from fedstudy.outcomes.metric import Metric
@@ -78,6 +80,7 @@ METHODS: dict[str, type[Method]] = {
     "incremental": Incremental,
     "ensemble": Ensemble,
     "exact": Exact,
+    "meta": Meta,
 }
 
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
@@ -93,6 +96,7 @@ TRAINING_TASKS: TaskKinds = (
     ChooseThreshold,
     SumHazards,
     FitOwnBaseline,
+    ShowIntercept,
 )
 TESTING_TASKS: TaskKinds = (
     Score,

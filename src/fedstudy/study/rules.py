@@ -72,7 +72,7 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool)
     # Totals with and without a site differ by its part.
     hidden = variant.privacy.secure_sum and sites >= LEAST_SITES and not variant.evaluation.leave_one_site_out
     shown = method.takes_totals and not (hidden or unseen)
-    by_site = arm.model.sums_by_site and not unseen
+    by_site = (arm.model.sums_by_site or sites < arm.model.hides_among) and not unseen
     apart = not method.is_pooled and (shown or by_site or method.passes_models or method.is_solitary)
     return Rules(
         min_rows=limits.min_rows,

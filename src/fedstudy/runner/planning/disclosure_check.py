@@ -20,6 +20,7 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.batches import batches
 from fedstudy.runner.planning.effect_check import effect_problems
+from fedstudy.runner.planning.site_checks import site_findings
 from fedstudy.study.study import Variant
 
 # It returns a variant's sites, and their pool if they are simulated.
@@ -47,9 +48,10 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
                 continue
             sites = pool if arm.method.is_pooled and pool else federation
             screen = _Screen(replace(summary, variant=variant), arm, sites, known)
-            problems += screen.problems()
+            found = list(site_findings(screen.summary, arm, sites, screen.batches))
+            problems += screen.problems() or [one for one in found if isinstance(one, Problem)]
             if variant is summary.variant:
-                remarks[arm.name] = list(screen.remarks())
+                remarks[arm.name] = [*screen.remarks(), *(one for one in found if isinstance(one, str))]
     if problems:
         raise StudyError(*problems)
     return replace(summary, screening=about_arms(remarks))
@@ -70,7 +72,7 @@ class _Screen:
     def __init__(self, summary: SiteSummary, arm: Arm, sites: Federation, known: "dict[tuple[object, ...], _Screen]"):
         self.summary, self.arm, self.federation = summary, arm, sites
         self._pipeline = arm.with_screening(True).pipeline(summary.variant.schema)
-        self._batches = batches(summary, arm) + [[FINAL_FIT]] * summary.variant.evaluation.final_fit
+        self.batches = batches(summary, arm) + [[FINAL_FIT]] * summary.variant.evaluation.final_fit
         # Whether it has a preprocessing of its own that is fitted on all sites' rows.
         self._shared = (arm.method.takes_totals or arm.method.is_pooled) and not arm.method.has_votes
         least, few = self._pipeline.least_at_a_site, arm.rules.min_count
@@ -89,14 +91,14 @@ class _Screen:
         def total(task: Task[Sums]) -> State:
             return self.federation.total(dict.fromkeys(sites, task))
 
-        return [counts for trials in self._batches for counts in count_patients(total, self.arm.name, trials)]
+        return [counts for trials in self.batches for counts in count_patients(total, self.arm.name, trials)]
 
     @cached_property
     def _standings(self) -> dict[str, list[Standing]]:
         """Whether each site can train by itself, for each batch."""
         if not (self.arm.rules.apart or self.arm.rules.sampled):
             return {}
-        sites, tasks = self.summary.training, (AskStanding(arm=self.arm.name, trials=one) for one in self._batches)
+        sites, tasks = self.summary.training, (AskStanding(arm=self.arm.name, trials=one) for one in self.batches)
         each = [self.federation.ask(dict.fromkeys(sites, task)) for task in tasks]
         return {site: [replies[site] for replies in each] for site in sites}
 
