@@ -5,6 +5,8 @@ from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.regression.coefficient_section import Coefficients
+from fedstudy.report.regression.imputation_section import ImputedTerms
+from fedstudy.report.regression.intercepts_section import InterceptSpread
 from fedstudy.report.regression.terms_section import JointTests, SplineCurves
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
@@ -58,6 +60,8 @@ CHAPTER: list[type[Section]] = [
     Coefficients,
     JointTests,
     SplineCurves,
+    ImputedTerms,
+    InterceptSpread,
     ProportionalHazards,
     TrainingCurves,
     Protections,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fedstudy.methods.method import ALL
+from fedstudy.models.mixed.random_intercepts import is_spread
 from fedstudy.models.model import Ratio
 from fedstudy.models.regression.coefficients import INTERCEPTS
 from fedstudy.models.regression.regression import Regression
@@ -57,7 +58,9 @@ class Coefficients(Section):
 
     def fits(self) -> list[Fit]:
         """Returns every shared fit, and then the sites' own while there is room. The event leads its competitors."""
-        view, extras = self.view, groups_of(self.table[self.table["kind"] == "extra"], "method", "site")
+        # The spread of random intercepts has a section of its own.
+        figures = self.table[(self.table["kind"] == "extra") & ~self.table["term"].map(is_spread)]
+        view, extras = self.view, groups_of(figures, "method", "site")
         first, fits = self.outcome_text.first_coefficients, [key[:2] for key in self._fits]
 
         def place(key: tuple[str, str, str]) -> tuple[bool, bool, int, bool]:
