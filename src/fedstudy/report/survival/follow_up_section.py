@@ -23,6 +23,7 @@ _BANDS = "Bands are pointwise 95% intervals."
 
 class FollowUp(Section):
     id, heading, reads = "follow-up", "Time to the event", "survival_medians"
+    needs_arms = False
 
     @cached_property
     def outcome(self) -> SurvivalOutcome:
