@@ -13,6 +13,7 @@ from fedstudy.federation.task import NotFiniteError, Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import POOL, Arm, Fitted, Run
 from fedstudy.models.losses.periods import learnt_baseline
+from fedstudy.models.mixed.own_intercept import with_own_intercept
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
@@ -85,7 +86,7 @@ class SumHazards(Task[Sums]):
 
     def _logits(self, site: Site, arm: Arm, inputs: Inputs) -> Floats:
         """Keeps them for the second pass, since images take long to score."""
-        predictor = self.predictor
+        predictor = with_own_intercept(site, arm, self.trials, self.predictor)
         parts = map(digest, [predictor.preprocessing, predictor.weights, predictor.votes, *predictor.copies])
         key = (self.arm, tuple(self.trials), *parts)
         logits = site.remember("hazards", key, lambda: predictor.logits(arm.model, inputs, site.place))

@@ -1,6 +1,7 @@
 """What an arm trains, and the weights that come of it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedstudy.arrays import Floats, Ints, State, pick
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
+from fedstudy.models.mixed.quadrature import averaged
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 from fedstudy.preprocess.fitted import prior_shift, stretch_of
@@ -117,7 +119,9 @@ class Predictor(Message):
 
         They are NaN after `Baseline.end`.
         """
-        return np.stack([own.incidence(one, times) for own, one in zip(self.baseline.trials(), logits, strict=True)])
+        variances = self.weights.get("site_variance", np.zeros(len(logits)))  # of a frailty that is not known
+        each = zip(self.baseline.trials(), logits, variances, strict=True)
+        return np.stack([averaged(partial(own.incidence, times=times), one, variance) for own, one, variance in each])
 
     def bars(self, threshold: Threshold) -> Floats:
         """Returns bars [trial, class]. The class whose logit is highest above its bar is predicted.

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Mask, State
 from fedstudy.models.cores import one_blas_thread
+from fedstudy.models.mixed.frailty import Frailty
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimates
 from fedstudy.models.regression.newton import Newton
-from fedstudy.models.regression.regression import Regression
 from fedstudy.models.summed import TrainingRows
 from fedstudy.models.survival.by_site import BySite
 from fedstudy.models.survival.proportional_hazards import TrendSums, TrendTest, trend_tests
@@ -42,7 +42,7 @@ _NO_EVENTS = "the training rows have no such event to learn from, or too few"
 _ABSORBED = "it does not vary among the patients who are at risk together"
 
 
-class Cox(Regression):
+class Cox(Frailty):
     """Once the fit is done it is `closing`: further passes test proportional hazards, at the final estimates."""
 
     type: str = "cox"
@@ -56,16 +56,21 @@ class Cox(Regression):
         "monotone likelihood: as with a level that has no event, the fit improves without end, so no estimate is finite"
     )
     has_intercept: ClassVar = False
-    predicts_from: ClassVar = (*Regression.predicts_from, "origin")
+    predicts_from: ClassVar = (*Frailty.predicts_from, "origin")
 
     @property
     def sums_from(self) -> tuple[str, ...]:  # type: ignore[override]
         parts = (TimeScale,) if self.is_stratified else (TimeScale, TimeGrid, Exchange)
-        return *Regression.sums_from, "origin", "closing", *(name for one in parts for name in one.__dataclass_fields__)
+        fields = (name for one in parts for name in one.__dataclass_fields__)
+        return *Frailty.sums_from, "origin", "closing", "frailty_hazard", *fields
 
     @property
     def is_stratified(self) -> bool:
         return self.baseline == "by-site"
+
+    @property
+    def is_efron(self) -> bool:
+        return self.ties == "efron"
 
     def options(self) -> list[str]:
         baseline = "a baseline hazard for each site" if self.is_stratified else "one baseline hazard for all sites"
@@ -125,19 +130,19 @@ class Cox(Regression):
             return super().summarise(state, rows)
         columns, scale = Design.of(state).matrix(rows.features, rows.sites), TimeScale.of(state)
         if self.is_stratified:
-            return BySite(Point.of(state), columns, rows, self.ties == "efron").trends(scale).arrays()
+            return BySite(Point.of(state), columns, rows, self.is_efron).trends(scale).arrays()
         shared = self._shared(state, columns, rows)
         return shared.trends(scale) if stage == Stage.DERIVATIVES else shared.preparation()
 
     def derivatives(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         if self.is_stratified:
-            return BySite(Point.of(state), columns, rows, self.ties == "efron").derivatives().arrays()
+            return BySite(Point.of(state), columns, rows, self.is_efron).derivatives().arrays()
         return self._shared(state, columns, rows).derivatives()
 
     def _shared(self, state: State, columns: Floats, rows: TrainingRows) -> Shared:
         origin = np.append(np.zeros(columns.shape[1] - len(state["origin"])), state["origin"])
-        efron = self.ties == "efron"
-        return Shared(Point.of(state), columns - origin, rows, efron, TimeGrid.of(state), Exchange.of(state))
+        grid, offsets = TimeGrid.of(state), self.log_frailties(state, columns, rows)
+        return Shared(Point.of(state), columns - origin, rows, self.is_efron, grid, Exchange.of(state), offsets)
 
     def totals(self, state: State, sums: State) -> Derivatives:
         if self.is_stratified:
@@ -160,7 +165,7 @@ class Cox(Regression):
         if exchange.stage < Stage.DERIVATIVES:
             if exchange.stage == Stage.RISK_SETS:
                 exact = sums["step_totals" if state["passes"] else "first_totals"]
-                state = state | {"risk_set_loss": np.array(risk_set_loss(exact, self.ties == "efron"))}
+                state = state | {"risk_set_loss": np.array(risk_set_loss(exact, self.is_efron))}
             return state | exchange.prepared(sums).arrays()
         if not state["closing"]:
             return self._stepped(state, sums) | exchange.at(Stage.RISK_SETS).arrays()

@@ -110,11 +110,13 @@ class Stratum:
         """The matrix whose cross product is taken from `squares` to give the Hessian. It adds up over sites."""
         ties, tied = self.ties, self.ties.tied
         at_risk = self.sets.columns_at_risk(self.hazards, self.columns)
-        if not len(tied):
-            return np.multiply(at_risk, ties.scale[:, None], out=at_risk)
-        of_events = self.sets.columns_of_events(self.hazards, self.columns)[tied]
-        at_risk[tied] -= ties.lean[tied, None] * of_events
-        return np.vstack([at_risk * ties.scale[:, None], of_events * ties.spread[tied, None]])
+        means = np.empty((len(at_risk) + len(tied), at_risk.shape[1]))
+        if len(tied):
+            of_events = self.sets.columns_of_events(self.hazards, self.columns, tied)
+            at_risk[tied] -= ties.lean[tied, None] * of_events
+            means[len(at_risk) :] = of_events * ties.spread[tied, None]
+        np.multiply(at_risk, ties.scale[:, None], out=means[: len(at_risk)])
+        return means
 
     def scores(self, means: Floats) -> Floats:
         """Returns the score residuals [row, column] times the weights, from the `means` of all sites."""

@@ -118,6 +118,7 @@ class Shared:
     efron: bool
     grid: TimeGrid
     exchange: Exchange
+    offsets: Floats  # [row]: added to the linear predictors
 
     def preparation(self) -> State:
         """Returns the site's part in a stage that comes before the derivatives."""
@@ -196,7 +197,7 @@ class Shared:
 
     @cached_property
     def _linear(self) -> Floats:
-        return np.clip(self.point.parameters @ self.columns.T, _LEAST_LINEAR, _MOST_LINEAR)
+        return np.clip(self.point.parameters @ self.columns.T + self.offsets, _LEAST_LINEAR, _MOST_LINEAR)
 
     @property
     def _weights(self) -> Floats:

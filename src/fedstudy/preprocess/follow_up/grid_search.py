@@ -6,7 +6,7 @@ tree, whose root is the horizons. So the cells of two trials or arms are nested 
 
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
@@ -21,7 +21,7 @@ from fedstudy.preprocess.steps.bisection import POINTS, Cells, Ordered, Search, 
 
 # Of each kind, so many distinct times can be told apart. Beyond that, only crowded cells are cut.
 MOST_TIMES, MOST_TIMES_UNGUARDED = 500, 5_000
-_PASSES = 64
+_PASSES, _PARTS = 64, 4
 _DECIMALS = 4  # times that have up to three decimal places are found exactly
 
 
@@ -51,7 +51,14 @@ class GridSearch(Search):
         return Ordered(np.sort(values), shares.cumsum(axis=1))
 
     def counted(self, state: State, ordered: Ordered) -> State:
-        """The first pass counts the times that have more than 0, 1, 2 and 3 decimal places."""
+        """The first pass counts the times that have more than 0, 1, 2 and 3 decimal places.
+
+        The last has several points for each group, and adds up how many of those each time is beyond.
+        """
+        if POINTS in state and state[POINTS].ndim == 3:
+            points = np.nextafter(state[POINTS], np.inf)
+            below = count_below(ordered, points.reshape(len(points), -1))[:, :-1, 0].reshape(points.shape)
+            return {"rows": np.diff(below[..., -1], prepend=0), "passed": (below[..., -1:] - below).sum(axis=-1)}
         if POINTS in state:
             return {"below": count_below(ordered, np.nextafter(state[POINTS], np.inf))}
         times = ordered.values[~np.isnan(ordered.values)]
@@ -84,7 +91,11 @@ class GridSearch(Search):
             depths = np.take_along_axis(np.hstack([depths, np.full(cuts.shape, depth)]), order, 1)
             points = np.take_along_axis(points, order, 1)
         groups = [_Line.of(cells, at, depths[at], ticks[at], self.min_count).groups() for at in range(len(ticks))]
-        return fitted | TimeGrid.padded(groups, len(finer), self.min_count if self.apart else 1).arrays()
+        grids = TimeGrid.padded(groups, len(finer), self.min_count if self.apart else 1)
+        if np.isnan(grids.group_middles).any():
+            sums = total(fitted | {POINTS: _points_within(grids)})
+            grids = _centred(grids, sums["passed"] / np.maximum(sums["rows"], 1), ticks.reshape(-1, kinds, 1))
+        return fitted | grids.arrays()
 
     def alone(self, trials: Sequence[Rows]) -> TimeGrid:
         """Returns the grids of rows that are all in one place."""
@@ -108,6 +119,23 @@ def _cuts(lows: Floats, highs: Floats, ticks: Floats) -> Floats:
     first, last = _whole(lows * ticks) + 1, _whole(highs * ticks)
     on_a_tick = np.where(first < last, np.clip(_whole(cuts * ticks), first, last - 1) / ticks, np.inf)
     return np.where(np.isnan(ticks), cuts, on_a_tick)
+
+
+def _points_within(grids: TimeGrid) -> Floats:
+    """Returns [trial, kind, group, point]: the middle of each of a group's quarters, and then its end."""
+    starts, ends = grids.group_starts[..., None], grids.group_ends[..., None]
+    inner = starts + (ends - starts) * (np.arange(_PARTS) + 0.5) / _PARTS
+    return np.concatenate([inner, np.where(ends < ends[:, :, -1:], ends, np.inf)], axis=-1)
+
+
+def _centred(grids: TimeGrid, passed: Floats, ticks: Floats) -> TimeGrid:
+    """Gives the groups that have no middle yet their mean time, as nearly as times in quarters can tell it."""
+    starts, ends = grids.group_starts, grids.group_ends
+    # It is rounded, so that its digits are not counts.
+    means = starts + (ends - starts) * np.maximum(np.rint(_PARTS * passed), 1) / _PARTS**2
+    on_a_tick = np.clip(np.rint(means * ticks), _whole(starts * ticks) + 1, _whole(ends * ticks)) / ticks
+    means = np.where(np.isnan(ticks), np.minimum(means, ends), on_a_tick)
+    return replace(grids, group_middles=np.where(np.isnan(grids.group_middles), means, grids.group_middles))
 
 
 def _whole(ticks: Floats) -> Floats:
@@ -164,17 +192,20 @@ class _Line:
         if stop < len(self.lows):
             return start, middle, self.between[stop - 1][1]
         backed = max((cell for cell in range(first, stop) if self._has_enough(cell, stop)), default=first)
-        return start, middle, min(max(self.highs[backed], 2 * middle - start), end)
+        return start, middle, min(max(self.highs[backed], self._reach(start, first, stop)), end)
+
+    def _median_cell(self, first: int, stop: int) -> int:
+        return min(bisect(self.patients, (self.patients[first] + self.patients[stop]) / 2), stop) - 1
+
+    def _reach(self, start: float, first: int, stop: int) -> float:
+        """Returns where a group would end if its times were spread evenly about their median."""
+        cell = self._median_cell(first, stop)
+        return self.lows[cell] + self.highs[cell] - start
 
     def _middle(self, first: int, stop: int) -> float:
-        """Returns about the median. A cell that could be cut no further holds one time, which is taken as its high."""
-        half = (self.patients[first] + self.patients[stop]) / 2
-        cell = min(bisect(self.patients, half), stop) - 1
-        low, high, inside = self.lows[cell], self.highs[cell], self.patients[cell + 1] - self.patients[cell]
-        middle = high
-        if inside <= 2 * (self.min_count - 1):
-            # In quarters of the cell, so that its digits are not counts.
-            middle = low + (high - low) * min(max(round(4 * (half - self.patients[cell]) / inside), 1), 4) / 4
-        if np.isnan(self.ticks):
-            return middle
-        return float(min(np.ceil(middle * self.ticks - 1e-6), _whole(np.array(high * self.ticks))) / self.ticks)
+        """Returns the median if it is a time that many share, which is a crowded cell's high, and otherwise NaN."""
+        cell = self._median_cell(first, stop)
+        high, inside = self.highs[cell], self.patients[cell + 1] - self.patients[cell]
+        if high > 0 and inside <= 2 * (self.min_count - 1):
+            return np.nan
+        return high if np.isnan(self.ticks) else float(_whole(np.array(high * self.ticks)) / self.ticks)

@@ -49,9 +49,13 @@ class RiskSets:
             changes -= _summed(self.steps - self.first, self.steps + 1, amounts, columns)
         return changes.cumsum(axis=0, out=changes)[: self.steps][::-1]
 
-    def columns_of_events(self, amounts: Floats, columns: Floats) -> Floats:
-        """Sums columns [row, column], times the amounts, over each step's events."""
-        return _summed(self.event_steps, self.steps, amounts[self.events], columns[self.events])
+    def columns_of_events(self, amounts: Floats, columns: Floats, steps: Ints) -> Floats:
+        """Sums columns [row, column], times the amounts, over the events of each of these steps."""
+        places = np.full(self.steps, -1)
+        places[steps] = np.arange(len(steps))
+        places = places[self.event_steps]
+        rows = np.flatnonzero(self.events)[places >= 0]
+        return _summed(places[places >= 0], len(steps), amounts[rows], columns[rows])
 
     def between(self, start: int, stop: int) -> tuple[Ints, "RiskSets"]:
         """Returns the rows that are at risk in some of these steps, and their risk sets in those steps."""

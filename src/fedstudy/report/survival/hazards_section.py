@@ -60,7 +60,7 @@ class ProportionalHazards(Section):
         if gridded and (least := max(self.view.arms[name].rules.min_count for name in gridded)) > 1:
             text = (
                 f"For the shared baseline of {listing(gridded)}, the times of events, of censoring and of any late "
-                f"entry were each gathered into groups of at least {least} patients, and moved to their group’s median."
+                f"entry were each gathered into groups of at least {least} patients, and moved to their group’s middle."
             )
             yield Statement("model", text, gridded)
         if self.doubted:
