@@ -119,7 +119,9 @@ def test_a_wild_output_does_not_overflow(optimizer):
 def test_time_at_risk_under_a_declared_baseline_on_paper():
     # Twelve steps of one month, in each of which the hazard is 0.1.
     state = Baseline(np.arange(13.0), np.arange(13.0)[None] / 10).arrays()
-    found = time_at_risk(state, np.array([1, 0, 1, 1]), np.array([[2.5, -1], [4, 1.5], [30, -1], [0, -1]]))
+    found = time_at_risk(
+        state, np.array([1, 0, 1, 1]), np.array([[2.5, -1], [4, 1.5], [30, -1], [0, -1]]), np.arange(4)
+    )
     np.testing.assert_allclose(found.expected[:2, 0, :5], [[0.1, 0.1, 0.05, 0, 0], [0, 0.05, 0.1, 0.1, 0]], atol=1e-7)
     assert found.observed[:, 0].tolist() == [1, 0, 0, 1] and found.period[[0, 3], 0].tolist() == [2, 0]
     assert found.expected[2].sum() == pytest.approx(1.2) and 0 < found.expected[3].sum() < 1e-5

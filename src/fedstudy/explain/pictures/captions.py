@@ -10,6 +10,7 @@ from scipy.special import xlogy
 from fedstudy.arrays import Floats, Ints
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE, CountOutcome, NumberOutcome
+from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import TIME, SurvivalOutcome
 
@@ -45,6 +46,8 @@ class Captions(ABC):
 
 
 class _OfClasses(Captions):
+    outcome: ClassOutcome
+
     @cached_property
     def _risks(self) -> Floats:
         return self.outcome.risks(self.logits)

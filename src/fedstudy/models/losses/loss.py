@@ -48,7 +48,7 @@ class Loss:
     periods: ClassVar[int] = 0
     nothing_to_learn: ClassVar[str] = "holds one class only"
 
-    def targets(self, state: State, labels: Ints, values: Floats | None) -> Targets | None:
+    def targets(self, state: State, labels: Ints, values: Floats | None, patients: Ints) -> Targets | None:
         return None
 
     @staticmethod
@@ -72,11 +72,14 @@ class Loss:
         yield from ()
 
     def of_batch(self, fitted: State, inputs: Inputs) -> Targets | None:
-        """Returns the targets of every trial's rows. Those of the padding mean nothing."""
-        if inputs.values is None:
+        """Returns the targets of every trial's rows, padded with zeros."""
+        if inputs.values is None or inputs.patients is None:
             return None
-        rows = enumerate(zip(inputs.labels, inputs.values, strict=True))
-        each = [own for at, trial in rows if (own := self.targets(pick(fitted, at), *trial))]
+        each, longest = [], inputs.labels.shape[1]
+        for at, size in enumerate(inputs.sizes):
+            rows = inputs.labels[at, :size], inputs.values[at, :size], inputs.patients[at, :size]
+            parts = self.targets(pick(fitted, at), *rows) or ()
+            each.append([np.pad(part, [(0, longest - size)] + [(0, 0)] * (part.ndim - 1)) for part in parts])
         return Targets(*map(np.stack, zip(*each, strict=True)))
 
 
@@ -97,7 +100,7 @@ class _OfAmounts(Loss):
 class SquaredError(_OfAmounts):
     title: ClassVar = "squared error of the standardised outcome"
 
-    def targets(self, state: State, labels: Ints, values: Floats | None) -> Targets:
+    def targets(self, state: State, labels: Ints, values: Floats | None, patients: Ints) -> Targets:
         assert values is not None
         standardised = (values[:, [AMOUNT]] - prior_shift(state)) / stretch_of(state)
         return Targets.of(standardised, np.zeros(standardised.shape), np.zeros((*standardised.shape, 0)))
@@ -107,7 +110,7 @@ class CountLoss(_OfAmounts):
     title: ClassVar = "Poisson deviance"
     periods: ClassVar = 1
 
-    def targets(self, state: State, labels: Ints, values: Floats | None) -> Targets:
+    def targets(self, state: State, labels: Ints, values: Floats | None, patients: Ints) -> Targets:
         assert values is not None
         expected = values[:, [EXPOSURE]] * np.exp(prior_shift(state))
         weights = 1 / np.maximum(expected / (_HEAVIEST_IF_CLIPPED if self.pipeline.private else _HEAVIEST), 1)
@@ -129,9 +132,9 @@ class HazardLoss(Loss):
     periods: ClassVar = PERIODS
     nothing_to_learn: ClassVar = "has no event"
 
-    def targets(self, state: State, labels: Ints, values: Floats | None) -> Targets:
+    def targets(self, state: State, labels: Ints, values: Floats | None, patients: Ints) -> Targets:
         assert values is not None
-        return time_at_risk(state, labels, values)
+        return time_at_risk(state, labels, values, patients)
 
     @staticmethod
     def can_learn(counts: Sequence[int] | Ints) -> bool:

@@ -26,13 +26,15 @@ def levels_of_rises(periods: int) -> Floats:
     return np.asarray(sums - sums.mean(axis=0))
 
 
-def time_at_risk(state: State, labels: Ints, values: Floats) -> Targets:
+def time_at_risk(state: State, labels: Ints, values: Floats, patients: Ints) -> Targets:
     """Returns each row's events, and the null model's hazard over its time at risk in each period."""
     null, bounds = Baseline.of(state), _bounds(state)
     events = labels[:, None] == np.arange(1, len(bounds) + 1)
     if grid := TimeGrid.find(state):
         entered, left = np.zeros((2, *events.shape))
-        for cause, (sets, reached) in enumerate(zip(grid.risk_sets(labels, values), _steps(grid, null), strict=True)):
+        each = zip(grid.risk_sets(labels, values, patients), _steps(grid, null), strict=True)
+        for cause, (sets, reached) in enumerate(each):
+            events[:, cause] = sets.events
             # A step's events leave it one after another, as in Efron's rule for ties.
             left[:, cause] = (reached[sets.stop] + reached[sets.stop - sets.events]) / 2
             entered[:, cause] = reached[sets.first]

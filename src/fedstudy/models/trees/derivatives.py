@@ -20,7 +20,7 @@ class Derivatives:
     def __init__(self, setup: TreeSetup, rows: Rows) -> None:
         values, bands = rows.values, Bands.find(setup.state)
         values = bands.blurred(values) if bands and values is not None else values
-        self._setup, self._targets = setup, setup.loss.targets(setup.state, rows.labels, values)
+        self._setup, self._targets = setup, setup.loss.targets(setup.state, rows.labels, values, rows.patients)
         self._truth = rows.labels == np.arange(len(setup.counts))[-setup.outputs :, None]
 
     def at(self, logits: Floats, factors: Floats) -> tuple[Floats, Floats]:

@@ -99,8 +99,8 @@ class Forest(Message):
 
     def extends(self, earlier: "Forest") -> bool:
         pairs = (self.splits, earlier.splits), (self.ends, earlier.ends), (self.values, earlier.values)
-        same = all(np.array_equal(new[: len(old)], old) for new, old in pairs)
-        same &= len(self.ends) > len(earlier.ends) or np.array_equal(self.factors, earlier.factors)
+        same = all(new[: len(old)].tobytes() == old.tobytes() for new, old in pairs)
+        same &= len(self.ends) > len(earlier.ends) or self.factors.tobytes() == earlier.factors.tobytes()
         return same and bool((self.ends[len(earlier.ends) :] >= len(earlier.splits)).all())
 
 

@@ -68,6 +68,8 @@ class BinnedRows:
         return self._derivatives.by_period(self._logits)
 
     def _follow(self, forest: Forest) -> None:
+        if forest is self._seen:
+            return
         # The last forest is forgotten meanwhile, in case a faulty forest stops this half-way.
         seen, self._seen = self._seen, None
         afresh = seen is None or not forest.extends(seen)
