@@ -9,6 +9,8 @@ from studies import arm, one, patients, rows, train, write_study
 import fedstudy
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import logits_of
+from fedstudy.methods.refit_baseline import with_baselines
+from fedstudy.models.predictor import Predictor
 from fedstudy.models.trees.booster import in_state
 from fedstudy.problems import StudyError
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome
@@ -78,6 +80,17 @@ def test_a_transferred_model_reaches_numbers_that_its_source_never_had(tmp_path,
     sites = Consortium(study_of(tmp_path, "number", table, methods={"transfer": {"model": model}}))
     expected = 5_500 + 200 * truth_of(sites.sites["south"], sites.trials[0])
     assert np.sqrt(np.mean((predicted(sites, "transfer", "south") - expected) ** 2)) < 200
+
+
+def test_a_source_keeps_its_grid_and_a_site_that_sits_out_gets_its_baseline(tmp_path):
+    table = with_outcome(patients({"north": 300, "west": 8}), "survival")
+    sites, released = Consortium(study_of(tmp_path, "survival", table, methods={"transfer": {}})), []
+    sites.tap(lambda site, request, reply: released.append(reply) if b"ReleasePredictor" in request else None)
+    fitted = with_baselines(sites.run("transfer"), sites.fit("transfer"))
+    north, west = (sites.sites[site].store.read(fitted.own[site], Predictor) for site in ("north", "west"))
+    assert np.array_equal(west.baseline.hazards, north.baseline.hazards) and north.baseline.hazards.any()
+    (reply,) = released
+    assert b"group_ends" not in reply and north.preprocessing["hazards"].tobytes() not in reply
 
 
 @pytest.mark.parametrize("name", ["fedavg", "scaffold", "exact"])

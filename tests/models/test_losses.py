@@ -1,6 +1,8 @@
 """The losses of numbers, counts and survival: against statsmodels, autograd and XGBoost."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,3 +192,11 @@ def test_bands_hold_min_count_patients_keep_the_total_and_cost_little(tmp_path, 
     blurred = bands.blurred(values)
     np.testing.assert_allclose(blurred.sum(axis=0), values.sum(axis=0), rtol=0.01)
     assert blurred[:, 0].max() < values[:, 0].max() and np.corrcoef(blurred[:, 0], values[:, 0])[0, 1] > 0.85
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_networks_and_trees_as_good_as_their_peers():
+    found = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/learner_losses.py"))["measure"](1_000, 1.6)
+    for ours, theirs in (("mlp, fedavg", "Cox regression"), ("trees, exact", "XGBoost, survival:cox")):
+        assert found.loc[ours, "c_index"] == pytest.approx(found.loc[theirs, "c_index"], abs=0.01)
+        assert found.loc[ours, "slope"] == pytest.approx(found.loc[theirs, "slope"], abs=0.15)

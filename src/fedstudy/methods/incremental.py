@@ -14,7 +14,7 @@ from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Fitted, Run, first_weights
 from fedstudy.methods.own_model import Borrowed
-from fedstudy.models.losses.loss import Loss, loss_kind, loss_of
+from fedstudy.models.losses.loss import loss_kind, loss_of
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.outcome import Outcome
@@ -105,9 +105,9 @@ class Incremental(Alone):
             yield Problem("order", f"It leaves out {listing(lacking)}.", "List every site that trains.")
 
     def data_problems(
-        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome | None
+        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome
     ) -> Iterator[Problem]:
-        loss = loss_kind(outcome) if outcome else Loss
+        loss = loss_kind(outcome)
         mixed = [site for site, counts in strata.items() if loss.can_learn(counts)]
         if not mixed or (leaves_one_out and len(mixed) == 1 < len(strata)):
             which = f"With {mixed[0]} left out, every site" if mixed else "Every site"

@@ -155,7 +155,7 @@ class Method(Described):
         yield from ()
 
     def data_problems(
-        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome | None
+        self, strata: Mapping[str, list[int]], leaves_one_out: bool, outcome: Outcome
     ) -> Iterator[Problem]:
         """Yields why it cannot train on sites with these numbers of records in each stratum."""
         yield from ()
@@ -216,7 +216,7 @@ class Arm(Recipe):
         return tuple(task for task in self.method.tasks if isinstance(self.model, getattr(task, "needs", Model)))
 
     def data_problems(
-        self, strata: Mapping[str, list[int]], signed: list[str], leaves_one_out: bool, outcome: Outcome | None = None
+        self, strata: Mapping[str, list[int]], signed: list[str], leaves_one_out: bool, outcome: Outcome
     ) -> Iterator[Problem]:
         """Yields, by full key, why it cannot be trained on these sites. `signed` columns hold negative numbers."""
         method, model = self.method, self.model

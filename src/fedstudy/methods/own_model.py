@@ -1,6 +1,7 @@
 """A model in one site's store: where it starts from, what it is called, and when it may leave."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import ClassVar
 
 import numpy as np
@@ -15,10 +16,16 @@ from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
+from fedstudy.models.trees.outcome_bands import Bands
 from fedstudy.preprocess.fit_pipeline import with_own_shares
 from fedstudy.preprocess.fitted import StrataCounts
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
+from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem, counted
+
+# A site that continues another's model finds these from its own rows, so they need not leave.
+_FITTED_ANEW = {field.name for kind in (TimeGrid, Bands) for field in fields(kind)}
 
 
 class Borrowed(Message):
@@ -66,7 +73,7 @@ def own_name(arm: Arm, trials: list[Trial], borrowed: Borrowed | None, screened:
 
 class ReleasePredictor(Task[Predictor]):
     release: ClassVar = "model"
-    leaves: ClassVar = "a model as training on its patients left it, with the scaling of its inputs"
+    leaves: ClassVar = "a model as training on its patients left it, with the scaling of its inputs and outcome"
 
     arm: str
     trials: list[Trial]
@@ -99,4 +106,8 @@ class ReleasePredictor(Task[Predictor]):
         step = 2 * arm.rules.min_count - 1
         counts = StrataCounts.of(predictor.preprocessing).arrays()
         rounded = {name: np.maximum(np.rint(own / step), own > 0) * step for name, own in counts.items()}
-        return predictor.model_copy(update={"preprocessing": predictor.preprocessing | rounded})
+        fitted = {name: own for name, own in predictor.preprocessing.items() if name not in _FITTED_ANEW}
+        # The null model's hazard could be solved for counts of events too. A site that sits out needs the model's own.
+        baseline = None if arm.dp else Baseline.find(predictor.chosen)
+        fitted |= baseline.arrays() if baseline else {}
+        return predictor.model_copy(update={"preprocessing": fitted | rounded})

@@ -10,6 +10,7 @@ from fedstudy.codes import Spelling, code
 from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.method import Fitted, Run
 from fedstudy.methods.own_model import Borrowed, freeze_problems
+from fedstudy.methods.refit_baseline import with_baselines
 from fedstudy.methods.standing import standings
 from fedstudy.models.model import Continuing, Model
 from fedstudy.problems import Problem, counted, suggest
@@ -56,7 +57,7 @@ class Transfer(Alone):
         tuned = train_alone(
             replace(run, advance=lambda done: run.advance(share + done * (1 - share))),
             [site for site in run.sites if site != source],
-            Borrowed(predictor=release(run, first)[source], freeze=self.freeze),
+            Borrowed(predictor=release(run, with_baselines(run, first))[source], freeze=self.freeze),
         )
         return Fitted(
             own=first.own | tuned.own,

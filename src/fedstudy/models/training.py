@@ -88,11 +88,11 @@ class Training(Settings):
             cause = f"The {self.loss} loss is for classes, and not for {named}."
             yield Problem("training.loss", cause, "Remove it. The outcome decides the loss.")
 
-    def describe(self, outcome: Outcome | None = None) -> str:
+    def describe(self, outcome: Outcome) -> str:
         """Returns sentences on how a model that trains in rounds was trained."""
         alpha = f", alpha {self.focal_alpha:g}" if self.focal_alpha else ""
         loss = {"focal": f"focal loss (gamma {self.focal_gamma:g}{alpha})", "hinge": "hinge loss"}
-        title = (outcome and loss_kind(outcome).title) or loss.get(self.loss, "cross-entropy")
+        title = loss_kind(outcome).title or loss.get(self.loss, "cross-entropy")
         details = [f"learning rate {self.learning_rate:g}"]
         details += [f"multiplied by {self.lr_decay:g} each epoch"] if self.lr_decay != 1 else []
         details += [f"weight decay {self.decay:g}"] if self.decay else []
