@@ -35,6 +35,7 @@ class Estimates:
     df: Floats  # [estimand]: the degrees of freedom of its t distribution, or infinity for a normal one
     ratio: Ratio | None  # what a slope is the logarithm of
     pooling: Pooling | None = None  # how they varied over the completed sets of a multiple imputation
+    from_spread: bool = False  # the whole covariance is that of df + 1 sites' estimates, and not only its scale
 
     @property
     def std_errors(self) -> Floats:
