@@ -18,7 +18,11 @@ class InProcess(Coordinator):
         self.wires = dict(sites)  # each takes a request to a site, and returns its reply
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        return ((site, self.wires[site](encode(request))) for site, request in requests.items())
+        last, content = None, b""
+        for site, request in requests.items():
+            # Sites often get the same task, and encoding it again would take longer than a small site's work.
+            last, content = request, content if request is last else encode(request)
+            yield site, self.wires[site](content)
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""
