@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
 
-from fedstudy.evaluation.comparison.intervals import ALPHA, Estimate
+from fedstudy.evaluation.comparison.intervals import Estimate
+from fedstudy.evaluation.comparison.random_effects import RandomEffects
 from fedstudy.outcomes.metric import Metric
+
+_LEAST_VARIANCE = 1e-30  # a metric that chance cannot move would have an infinite weight
 
 
 class Spread(NamedTuple):
@@ -22,29 +24,15 @@ class Spread(NamedTuple):
 
 
 def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
-    """Returns Hedges' random-effects estimate. Sites weigh equally, since a small site's own variance is noisy."""
+    """Returns a random-effects estimate. Sites weigh equally, since a small site's own variance is noisy."""
     known = [site for site in sites if not np.isnan(site.mean)]
     if len(known) < 2:
         return None
     values, count = np.array([site.mean for site in known]), len(known)
     errors = [site.error**2 for site in known if not np.isnan(site.error)]
-    mean, variance = float(values.mean()), float(values.var(ddof=1))
-    sampling = float(np.mean(errors)) if errors else np.nan
-    between = float(np.maximum(variance - sampling, 0))
-    half = _reach(count, variance, sampling) if count > 2 and errors else np.nan
+    mean, sd, tau, half = float(values.mean()), float(values.std(ddof=1)), np.nan, np.nan
+    if errors:
+        pooled = RandomEffects(values, np.full(count, max(np.mean(errors), _LEAST_VARIANCE)))
+        tau, half = pooled.tau, (pooled.reach() if sd or any(errors) else 0) if count > 2 else np.nan
     low, high = np.clip([mean - half, mean + half], *metric.bounds)
-    return Spread(count, mean, variance**0.5, values.min(), values.max(), between**0.5, low, high)
-
-
-def _reach(count: int, variance: float, sampling: float) -> float:
-    """Returns half the prediction interval, averaged over every tau by its likelihood: few sites often estimate 0."""
-    from scipy.optimize import brentq
-
-    if not variance + sampling:
-        return 0
-    taus = np.sqrt(variance + sampling) * np.geomspace(1e-4, 1e5, 600)
-    total = taus**2 + sampling
-    # The prior is flat in tau, and the grid's steps grow with it.
-    logs = np.log(taus) - (count - 1) / 2 * (np.log(total) + variance / total)
-    weights, sds = np.exp(logs - logs.max()), np.sqrt(taus**2 + total / count)
-    return float(brentq(lambda half: np.average(ndtr(-half / sds), weights=weights) - ALPHA / 2, 0, taus[-1]))
+    return Spread(count, mean, sd, values.min(), values.max(), tau, low, high)

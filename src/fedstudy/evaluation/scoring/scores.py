@@ -17,6 +17,7 @@ from fedstudy.evaluation.scoring.influence import Scale, ScoredPatients, as_devi
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.wire import Message
+from fedstudy.models.mixed.own_intercept import with_own_intercept
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.survival.site_baseline import with_site_baseline
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
@@ -123,7 +124,8 @@ def by_trial(logits: Floats, inputs: Inputs, bars: Floats, risks: Floats | None 
 
 
 def as_used_at(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor) -> Predictor:
-    """Gives the predictor the site's own baseline, if it has one and risks are wanted."""
+    """Gives the predictor the site's own intercept, and its own baseline if risks are wanted, where it has them."""
+    predictor = with_own_intercept(site, recipe, trials, predictor)
     return with_site_baseline(site, recipe, trials, predictor) if site.schema.outcome.measured_at else predictor
 
 
