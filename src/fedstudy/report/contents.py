@@ -7,6 +7,7 @@ from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.regression.coefficient_section import Coefficients
 from fedstudy.report.regression.imputation_section import ImputedTerms
 from fedstudy.report.regression.intercepts_section import InterceptSpread
+from fedstudy.report.regression.meta_section import MetaAnalyses
 from fedstudy.report.regression.terms_section import JointTests, SplineCurves
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
@@ -62,6 +63,7 @@ CHAPTER: list[type[Section]] = [
     SplineCurves,
     ImputedTerms,
     InterceptSpread,
+    MetaAnalyses,
     ProportionalHazards,
     TrainingCurves,
     Protections,
