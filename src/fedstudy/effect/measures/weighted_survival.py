@@ -20,7 +20,6 @@ from fedstudy.preprocess.follow_up.time_grid import ENTRIES, TimeGrid
 # The kinds of row. They are also the three runs of a table's cells, where the first holds those at risk.
 CENSORED, COMPETING, EVENT = range(3)
 _MOST_POINTS = 50
-_COARSE_PARTS, _FINE_PARTS = 4, 64
 _MOST_LOG_RATIO = 20.0
 
 
@@ -70,36 +69,16 @@ class SurvivalComparer(Comparer):
 
     def search(self, total: Callable[[State], State]) -> State:
         """The two groups stand where a batch has its trials."""
-        return self._grids(total, self._parts).arrays()
-
-    @property
-    def _parts(self) -> int:
-        """Into how many parts a step is cut to place a time. Times that a site has gathered may be placed finely."""
-        return _FINE_PARTS if self.rules.apart else _COARSE_PARTS
-
-    def _grids(self, total: Callable[[State], State], parts: int) -> TimeGrid:
-        grids = TimeGrid.of(self._search.fit({}, total))
-        return grids if self.rules.min_count == 1 else _centred(grids, total(grids.arrays())["places"], parts)
+        return self._search.fit({}, total)
 
     def searched(self, rows: Observed) -> Callable[[State], State]:
-        return self._answers(self._as_seen(rows), self._parts)
-
-    def _answers(self, rows: Observed, parts: int) -> Callable[[State], State]:
-        search, groups = self._search, _by_group(rows)
-        ordered = [search.ordered({}, own) for own in groups]
-
-        def answer(asked: State) -> State:
-            if grids := TimeGrid.find(asked):
-                return {"places": np.stack([_places(*own, parts) for own in zip(grids.trials(), groups, strict=True)])}
-            return stack([search.counted(pick(asked, at), own) for at, own in enumerate(ordered)])
-
-        return answer
+        search = self._search
+        ordered = [search.ordered({}, own) for own in _by_group(self._as_seen(rows))]
+        return lambda asked: stack([search.counted(pick(asked, at), own) for at, own in enumerate(ordered)])
 
     def _as_seen(self, rows: Observed) -> Observed:
         """A site whose part can be seen first gathers its times on grids of its own."""
-        if not self.rules.apart:
-            return rows
-        return _moved(rows, self._grids(self._answers(rows, _COARSE_PARTS), _COARSE_PARTS))
+        return _moved(rows, self._search.alone(_by_group(rows))) if self.rules.apart else rows
 
     def cells(self, rows: Observed, found: State) -> Cells:
         grids = TimeGrid.of(found)
@@ -133,31 +112,6 @@ def _by_group(rows: Observed) -> list[Rows]:
     nothing = np.zeros(len(rows.kinds), dtype=np.int64)
     whole = Rows(np.zeros((len(nothing), 0)), rows.kinds, rows.patients, nothing, nothing, values=rows.values)
     return [whole.take(rows.groups == group) for group in (0, 1)]
-
-
-def _places(grid: TimeGrid, rows: Rows, parts: int) -> Floats:
-    """Returns [(rows, the sum of their places), kind, step]. A place is about how far into its step a time is."""
-    assert rows.values is not None
-    sums = np.zeros((2, *grid.group_ends.shape))
-    for kind in (CENSORED, COMPETING, EVENT):
-        (starts, _, ends), times = grid.groups(kind), rows.values[rows.labels == kind, TIME]
-        steps = ends[:-1].searchsorted(times)
-        widths = np.where(ends > starts, ends - starts, 1)[steps]
-        places = np.rint(parts * np.clip((times - starts[steps]) / widths, 0, 1)) / parts
-        for own, amounts in zip(sums, (None, places), strict=True):
-            own[kind] = np.bincount(steps, amounts, len(ends)).take(range(own.shape[1]), mode="clip")
-    return sums
-
-
-def _centred(grids: TimeGrid, sums: Floats, parts: int) -> TimeGrid:
-    """Moves each step's middle to about its mean time, unless it is near already, as a time that many share is.
-
-    The search can only guess the middle of a wide step, and the last steps are wide and weigh much in a hazard ratio.
-    """
-    rows, widths = sums[:, 0], grids.group_ends - grids.group_starts
-    means = grids.group_ends - widths * (1 - sums[:, 1] / np.maximum(rows, 1))
-    is_off = (rows > 0) & (np.abs(means - grids.group_middles) > widths / (4 * parts)) & (means > grids.group_starts)
-    return replace(grids, group_middles=np.where(is_off, means, grids.group_middles))
 
 
 def _moved(rows: Observed, grids: TimeGrid) -> Observed:
