@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from r import r
+from statsmodels.stats import multivariate
 from studies import COLUMNS, NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
+from fedstudy.models.regression.estimates import Estimates
+from fedstudy.models.regression.terms.joint_tests import wald
 from fedstudy.problems import StudyError
 from fedstudy.results.run_record import read_record
 from fedstudy.study.loading.load import load_study
@@ -94,6 +97,13 @@ def test_joint_tests_are_walds(fitted, subject, test, pattern):
     found = one(results.joint_tests, subject=subject, test=test)
     np.testing.assert_allclose([found["statistic"], found["p"]], [wanted.statistic, wanted.pvalue], rtol=1e-5)
     assert found["df"] == tested.sum()
+
+
+def test_a_covariance_from_the_sites_spread_gives_hotellings_test():
+    sites = np.random.default_rng(0).normal(0.5, 1, (6, 3))
+    fit = Estimates([], sites.mean(axis=0), np.cov(sites.T) / 6, np.full(3, 5.0), None, from_spread=True)
+    wanted = multivariate.test_mvmean(sites)
+    np.testing.assert_allclose(wald(fit, [0, 1, 2]), [wanted.statistic, *wanted.df, wanted.pvalue])
 
 
 def test_a_curve_is_the_contrast_with_the_median_and_shows_no_extreme(fitted):

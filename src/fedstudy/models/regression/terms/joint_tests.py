@@ -62,7 +62,8 @@ def _tested(fit: Estimates, places: list[int]) -> tuple[Wald, str]:
         first = fit.estimands[places[0]]
         return Wald(), first.obstacle or first.doubt
     correlations = fit.covariance[np.ix_(known, known)] / np.outer(errors[known], errors[known])
-    if not np.isfinite(correlations).all() or np.linalg.eigvalsh(correlations).min() < _SINGULAR:
+    too_few = fit.from_spread and len(known) > fit.df[known].min()
+    if too_few or not np.isfinite(correlations).all() or np.linalg.eigvalsh(correlations).min() < _SINGULAR:
         return Wald(), "no test: too few patients or sites give the covariance of so many terms"
     names = list(dict.fromkeys(fit.estimands[at].name for at in lacking))
     return wald(fit, known), f"without {listing(names)}, for want of an estimate or its error" if names else ""
@@ -78,4 +79,7 @@ def wald(fit: Estimates, places: Sequence[int]) -> Wald:
     squared = float(distances @ np.linalg.solve(correlations, distances))
     if np.isinf(df):
         return Wald(squared, count, np.nan, float(chdtrc(count, squared)))
-    return Wald(squared / count, count, df, float(fdtrc(count, df, squared / count)))
+    # A covariance that comes from the sites' spread makes this Hotelling's test.
+    denominator = df - (count - 1) * fit.from_spread
+    statistic = squared / count * denominator / df
+    return Wald(statistic, count, denominator, float(fdtrc(count, denominator, statistic)))
