@@ -10,6 +10,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.sections.patients.cohort_sections import PatientFlow
 from fedstudy.report.words import count, grouped, joined
+from fedstudy.results.tables.metric_tables import LIMITED
 
 _PARAGRAPHS = (
     "sites records outcome predictors splits events",
@@ -195,7 +196,11 @@ class Methods(Section):
         if left_out := listing([site for site in view.tested if not view.record.sites[site].counted], most=20):
             where += f". The test records of {left_out} were too few to be reported, and were left out"
         primary, curves = f"The primary metric was {view.title()} on test records{where}.", self.outcome_text.curves
-        return joined(primary, self.outcome_text.measures(), curves and f"We also report {curves}.")
+        limited = view.tables.metrics["note"].str.contains(LIMITED, regex=False).any()
+        extremes = "A site pulled in an extreme outcome before scoring it, since its results would have shown it."
+        return joined(
+            primary, self.outcome_text.measures(), extremes * bool(limited), curves and f"We also report {curves}."
+        )
 
     def threshold(self) -> str:
         return self.outcome_text.rule()
