@@ -33,6 +33,22 @@ def patients(hospital, count, mean_age):
     return table.convert_dtypes()
 
 
+def followed(table):
+    """The same patients, from admission until death or the last contact. The sicker ones get a drug that helps."""
+    count, grade = len(table), table["nyha"].map({"I": 0, "II": 1, "III": 2, "IV": 3}).to_numpy(float)
+    frailty = (table["age"].to_numpy(float) - 72) / 20 - (table["ejection_fraction"].to_numpy(float) - 42) / 30
+    frailty += 0.4 * grade
+    treated = rng.logistic(size=count) < frailty - 0.6
+    death, contact = rng.exponential(2_500 * np.exp(0.4 * treated - frailty)), rng.uniform(200, 1_800, count)
+    admitted = pd.Timestamp("2018-01-01") + pd.to_timedelta(rng.integers(700, size=count), "D")
+    return table.drop(columns="readmitted").assign(
+        drug=np.where(treated, "yes", "no"),
+        admission_date=admitted,
+        last_seen=admitted + pd.to_timedelta(np.minimum(death, contact).round(), "D"),
+        status=np.where(death <= contact, "dead", "alive"),
+    )
+
+
 def main():
     hospitals = {"city": (520, 70), "valley": (210, 75), "lakeside": (130, 73), "island": (90, 78)}
     everyone = pd.concat(patients(name, *shape) for name, shape in hospitals.items())
@@ -51,6 +67,7 @@ def main():
     lakeside = lakeside.drop(columns="sodium").rename(columns=names | {"readmitted": "Wiederaufnahme"})
     lakeside.to_csv(DATA / "lakeside.csv", index=False, sep=";", decimal=",")
     patients("city", 8, 72).drop(columns=["hospital", "readmitted"]).to_csv(DATA / "new_patients.csv", index=False)
+    followed(everyone).to_csv(DATA / "follow_up.csv", index=False)
 
 
 if __name__ == "__main__":

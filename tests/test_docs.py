@@ -288,3 +288,12 @@ def test_the_differential_privacy_pages_setting_is_the_default_and_spends_its_ep
     assert package.load_study(study).variants[0].arms["fedavg"].dp == DifferentialPrivacy()
     spent = one(train(study).privacy, site="north")
     assert 7.99 <= accountant((spent["noise_multiplier"], spent["sample_rate"], spent["steps"])) <= 8
+
+
+@pytest.mark.slow
+def test_the_drafted_study_of_survival_finds_the_generated_effects(checkout):
+    follow("docs/how-to/outcomes.md", checkout)
+    results = package.load_results(checkout / "survival")
+    assert (rows(results.summary, site="mean", metric="c_index")["mean"] > 0.62).all()
+    assert one(results.coefficients, method="exact", term="age")["estimate"] == pytest.approx(1 / 20, abs=0.015)
+    assert "Kaplan" in (checkout / "survival/report.html").read_text(encoding="utf-8")

@@ -119,9 +119,3 @@ def describe_groups(outcome: Outcome) -> str:
     if len(outcome.strata) == 1:
         return "whose outcome is not the commonest if any is"
     return "of each class that it holds" if outcome.guarded.all() else "with each kind of event that it has"
-
-
-def has_enough_patients(rows: Rows, strata: int, min_rows: int, min_count: int) -> bool:
-    """Whether the rows are of min_rows patients, and of min_count in each stratum that they hold."""
-    each = patients_by(rows.labels, strata, rows.patients)
-    return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()
