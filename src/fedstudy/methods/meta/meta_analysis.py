@@ -1,6 +1,7 @@
 """The coordinator's half of `meta`, a two-stage meta-analysis of individual patients' data."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +19,8 @@ from fedstudy.models.survival.site_baseline import Stratified
 from fedstudy.models.training import Training
 from fedstudy.problems import Problem, RunError, listing
 
+# A term is not pooled if it separates at this many sites, and at over this share of those that could have given it.
+_MANY_SITES, _MUCH = 3, 0.2
 _NAMED = 8  # the most terms that get a notice of their own
 
 
@@ -64,18 +67,45 @@ class Meta(Method):
                 f"Arm {run.arm.name}: no site has a finite estimate of its own to pool. Use exact with "
                 'site_intercepts = "random", to which every site adds.'
             )
-        empty, lacking = [site for site, fit in fits.items() if not fit.covariance.any()], dict[str, set[str]]()
+        empty = [site for site, fit in fits.items() if not (fit.covariance.any() or fit.separates.any())]
         fits = {site: fit for site, fit in fits.items() if site not in empty}
-        pooled = stack([_pooled(run, pick(preprocessing, at), at, fits, lacking) for at in range(len(run.trials))])
+        gaps = _Gaps()
+        pooled = stack([_pooled(run, pick(preprocessing, at), at, fits, gaps) for at in range(len(run.trials))])
         held = passes.fit_across(run, preprocessing | {"held_parameters": pooled.pop("held_parameters")})
         shared = held.model_copy(update={"preprocessing": preprocessing, "weights": held.weights | pooled})
-        return Fitted(shared=shared, remarks=list(_remarks(empty, lacking, len(fits), run.arm.rules.min_count)))
+        return Fitted(shared=shared, remarks=list(gaps.remarks(empty, run.arm.rules.min_count)))
 
 
-def _pooled(
-    run: Run, preprocessing: State, trial: int, fits: Mapping[str, OwnSlopes], lacking: dict[str, set[str]]
-) -> State:
-    """Returns one trial's meta-analysis and the parameters that follow from it. Adds each term's missing sites."""
+@dataclass
+class _Gaps:
+    """The terms that were not pooled from every site, in any trial."""
+
+    lacking: dict[str, set[str]] = field(default_factory=dict)  # by term: the sites that were left out
+    nowhere: dict[str, None] = field(default_factory=dict)
+    selective: dict[str, None] = field(default_factory=dict)
+
+    def remarks(self, empty: list[str], min_count: int) -> Iterator[str]:
+        if empty:
+            yield f"No slope is pooled from {listing(empty, most=len(empty))}, where none has a finite estimate."
+        instead = "Such a term is fitted to all sites' rows instead, and has no interval."
+        if self.nowhere:
+            yield f"In some or all fits no site may give its own estimate for {listing([*self.nowhere], 20)}. {instead}"
+        if self.selective:
+            yield (
+                f"In some or all fits, {listing([*self.selective], 20)} had no finite estimate at over a fifth of the "
+                f"sites. The rest would be chosen by their outcomes, and could even give the wrong sign. {instead} "
+                'For an interval, use exact with site_intercepts = "random".'
+            )
+        if some := [f"{term} ({listing(sorted(own, key=code))})" for term, own in self.lacking.items() if own]:
+            yield (
+                f"A site is left out of a term that has no finite estimate there, or that rests on under {min_count} "
+                f"of its patients. In some or all fits that holds for {listing(some, most=_NAMED)}. Leaving out a site "
+                "where a term separates biases the pooled effect, and firth = true keeps such a site."
+            )
+
+
+def _pooled(run: Run, preprocessing: State, trial: int, fits: Mapping[str, OwnSlopes], gaps: _Gaps) -> State:
+    """Returns one trial's meta-analysis and the parameters that follow from it, and adds to the `gaps`."""
     model, sites = regression_of(run.arm), sorted(run.strata, key=code)
     state = model.start(run.pipeline, preprocessing, run.places)
     slopes = [one for one in model.quantities(run.pipeline, preprocessing, state, []) if one.estimand.kind == "slope"]
@@ -83,11 +113,15 @@ def _pooled(
     for site, fit in fits.items():
         estimates[sites.index(site)], covariances[sites.index(site)] = fit.estimates[trial], fit.covariance[trial]
     unused = model.left_out(run.pipeline, preprocessing, state)
-    meta = pool(estimates, covariances, np.where(unused, -1, blocks([one.estimand for one in slopes])))
-    for one, own, idle in zip(slopes, meta.site_estimates.T, unused, strict=True):
-        missing = {site for site, value in zip(sites, own, strict=True) if site in fits and np.isnan(value)}
-        if missing and not idle:
-            lacking.setdefault(one.estimand.name, set()).update(missing)
+    separating = np.sum([fit.separates[trial] for fit in fits.values()], axis=0)
+    selective = (separating >= _MANY_SITES) & (separating > _MUCH * (separating + covariances.any(axis=2).sum(axis=0)))
+    meta = pool(estimates, covariances * ~selective, np.where(unused, -1, blocks([one.estimand for one in slopes])))
+    for at in np.flatnonzero(~unused):
+        name, left_out = slopes[at].estimand.name, np.array(sites)[np.isnan(meta.site_estimates[:, at])]
+        if meta.sites[at]:
+            gaps.lacking.setdefault(name, set()).update(fits.keys() & left_out.tolist())
+        else:
+            (gaps.selective if selective[at] else gaps.nowhere)[name] = None
 
     parameters, errors = np.full((2, *state["parameters"].shape), np.nan)
     is_slope, pooled = np.broadcast_to(Design.of(state).is_slope, parameters.shape), np.isfinite(meta.pooled)
@@ -98,20 +132,3 @@ def _pooled(
     parameters[is_slope] = np.where(held, back @ np.nan_to_num(meta.pooled), np.nan)
     errors[is_slope] = np.where(held, np.sqrt(np.abs(variances)), np.nan)
     return meta.arrays() | {"held_parameters": parameters, "held_errors": errors}
-
-
-def _remarks(empty: list[str], lacking: Mapping[str, set[str]], sites: int, min_count: int) -> Iterator[str]:
-    if empty:
-        yield f"No slope is pooled from {listing(empty, most=len(empty))}, where none has a finite estimate."
-    if nowhere := [term for term, own in lacking.items() if len(own) == sites]:
-        yield (
-            f"In some or all fits no site may give its own estimate for {listing(nowhere, most=20)}. Such a term is "
-            "fitted to all sites' rows, and has no interval."
-        )
-    some = [f"{term} ({listing(sorted(own, key=code))})" for term, own in lacking.items() if len(own) < sites]
-    if some:
-        yield (
-            f"A site is left out of a term that has no finite estimate there, or that rests on under {min_count} of "
-            f"its patients. In some or all fits that holds for {listing(some, most=_NAMED)}. Leaving out a site "
-            "where a term separates pulls the pooled effect towards none, and firth = true keeps such a site."
-        )

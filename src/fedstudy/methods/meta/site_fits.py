@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Ints, State, pick
+from fedstudy.arrays import Array, Ints, State, pick, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
@@ -18,6 +18,8 @@ from fedstudy.methods.method import Arm
 from fedstudy.models.mixed.pooled_slopes import PooledSlopes
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimand
+from fedstudy.models.summed import TrainingRows
+from fedstudy.preprocess.fit_pipeline import imputed_at
 from fedstudy.preprocess.pipeline import Pipeline
 
 
@@ -67,6 +69,7 @@ class OwnSlopes(Message):
 
     estimates: Array  # [trial, slope]
     covariance: Array  # [trial, slope, slope]: it is 0 between `blocks`
+    separates: Array  # [trial, slope]: whether it has enough patients, and only their outcomes leave it no estimate
 
 
 class Released(Message):
@@ -79,7 +82,7 @@ class FitOwnSlopes(Task[Released]):
     release: ClassVar = "model"
     leaves: ClassVar = (
         "if it has enough patients, its own regression's slopes with their errors, except those that rest on under "
-        "{min_count} patients"
+        "{min_count} patients, and which slopes have no finite estimate"
     )
 
     arm: str
@@ -95,24 +98,30 @@ class FitOwnSlopes(Task[Released]):
         if not may_release(site, arm, self.trials):
             return Released()
         pipeline = arm.pipeline(site.schema)
-        weights = passes.fit_at(site, arm, self.trials, self.preprocessing, self.sites).weights
-        each = enumerate(pipeline.training_rows(site, self.preprocessing, self.trials))
-        found = [_safe(arm, pipeline, pick(self.preprocessing, at), pick(weights, at), rows) for at, rows in each]
-        estimates, covariance = map(np.stack, zip(*found, strict=True))
-        return Released(slopes=OwnSlopes(estimates=estimates, covariance=covariance))
+        fitted = imputed_at(pipeline, site, self.arm, self.trials, self.preprocessing)
+        weights = passes.fit_at(site, arm, self.trials, fitted, self.sites).weights
+        each = enumerate(pipeline.completed(site, fitted, self.trials))
+        found = [_safe(arm, pipeline, pick(fitted, at), pick(weights, at), sets[0]) for at, sets in each]
+        return Released(slopes=OwnSlopes(**stack(found)))
 
 
-def _safe(arm: Arm, pipeline: Pipeline, preprocessing: State, state: State, rows: Rows) -> tuple[Floats, Floats]:
-    """Returns one trial's slopes and their covariance, with zeros for those that are not finite or are thin."""
-    fit, design = regression_of(arm).estimates(pipeline, preprocessing, state, []), Design.of(state)
+def _safe(arm: Arm, pipeline: Pipeline, preprocessing: State, state: State, rows: Rows) -> State:
+    """Returns one trial's `OwnSlopes`, with zeros for those that are not finite or are thin."""
+    model, design = regression_of(arm), Design.of(state)
+    fit = model.estimates(pipeline, preprocessing, state, [])
     places = [at for at, one in enumerate(fit.estimands) if one.kind == "slope"]
     slopes = [fit.estimands[at] for at in places]
     known = np.isfinite(fit.values[places]) & (fit.std_errors[places] > 0)
-    if known.any():
-        inputs = design.slope_columns(pipeline.apply(preprocessing, rows.features))
+    inputs = pipeline.apply(preprocessing, rows.features)
+    # A site with no event at all says nothing of any slope, so leaving it out biases none.
+    own = TrainingRows(inputs, rows.labels, rows.patients, rows.sites, lambda draw=0: np.ones(len(rows)), rows.values)
+    separates = np.array([one.obstacle == model.separation for one in slopes]) & model.needs(state, own).any(0).all()
+    if (wide := known | separates).any():
         contrasts = np.array([np.append(0, one.term.contrast[design.is_slope]) for one in slopes if one.term])
-        columns = np.column_stack([np.ones(len(rows)), inputs])
-        known[known] = ~thin_terms(columns, rows.patients, contrasts[known], arm.rules.min_count)
-    block = blocks(slopes)
+        columns = np.column_stack([np.ones(len(rows)), design.slope_columns(inputs)])
+        wide[wide] = ~thin_terms(columns, rows.patients, contrasts[wide], arm.rules.min_count)
+    known, block = known & wide, blocks(slopes)
     together = np.outer(known, known) & (block == block[:, None])
-    return np.where(known, fit.values[places], 0), np.where(together, fit.covariance[np.ix_(places, places)], 0)
+    covariance = np.where(together, fit.covariance[np.ix_(places, places)], 0)
+    estimates = np.where(known, fit.values[places], 0)
+    return {"estimates": estimates, "covariance": covariance, "separates": separates & wide}

@@ -19,7 +19,7 @@ from fedstudy.models.summed import TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import counted
 
-_NO_SITE = "no interval: no site may give an estimate of its own, so it is fitted to all sites' rows"
+_NO_SITE = "no interval: the sites' own estimates could not be pooled, so it is fitted to all sites' rows"
 _REFITTED = "no interval: it is fitted to all sites' rows, with the pooled slopes taken as known"
 
 
@@ -86,7 +86,7 @@ class PooledSlopes(Regression):
             note = "; ".join(filter(None, [f"pooled from {counted(int(count), 'site')}", own.note]))
             estimands[at] = own._replace(doubt="", note=note) if count else own._replace(doubt=_NO_SITE)
         covariance[np.ix_(slopes, slopes)], df[slopes] = meta.pooled_covariance, meta.df
-        return Estimates(estimands, found.values, covariance, df, found.ratio)
+        return Estimates(estimands, found.values, covariance, df, found.ratio, from_spread=True)
 
     def for_saving(self, states: State) -> State:
         saved = super().for_saving(states)

@@ -73,10 +73,10 @@ class SiteVariance(TypedState):
         """Returns the ends of an approximate 95% interval, which is skewed and can reach 0.
 
         The sites count as so many of equal size as would give the same information. The variance plus their sampling
-        variance then follows a chi-squared distribution. Unless it is `restricted`, the estimate lacks one site's part.
+        variance then follows a chi-squared distribution. Unless it is `restricted`, one of them goes to the mean.
         """
         _, first, second = self.precisions
         alike, total = first**2 / second, first / second
-        df = max(alike - 1, min(self.sites - 1, 1))
-        squares = total * (df if restricted else df + 1)
+        df = max(alike - (not restricted), 1)
+        squares = total * (df + (not restricted))
         return np.asarray(np.maximum(squares / chdtri(df, [0.025, 0.975]) - (total - self.site_variance), 0))
