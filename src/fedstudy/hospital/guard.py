@@ -14,6 +14,7 @@ from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message, encode
 from fedstudy.hospital import ledger
 from fedstudy.hospital.policy import Policy
+from fedstudy.methods.meta.site_fits import FitOwnSlopes
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.study.scope import outside_study
@@ -42,7 +43,8 @@ class Guard:
             raise outside_study("it belongs to no run")
         if task.release == "model" and not self.policy.allow_models:
             raise RefusedError("allow_models", "allow_models is false, and the hub asked for a model.")
-        if task.release == "model" and not (isinstance(task, ReleasePredictor) and task.is_needed(site)):
+        needed = task.is_needed(site) if isinstance(task, ReleasePredictor) else isinstance(task, FitOwnSlopes)
+        if task.release == "model" and not needed:
             raise outside_study("that model stays here")
         if (step := task.once()) is not None:
             fields = vars(task)

@@ -11,6 +11,7 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS, Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.files import write_whole
+from fedstudy.methods.meta.site_fits import FitOwnSlopes
 from fedstudy.plugins import package_name
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.settings import Settings
@@ -23,7 +24,7 @@ FILE = "policy.toml"
 _COMMENTS = {
     "min_rows": "No figure, model or update of this site's own from fewer patients.",
     "min_count": "Smaller counts are hidden, rarer values are merged, and two cohorts differ by so many patients.",
-    "allow_models": "Whether a model trained here may leave, as transfer and incremental need.",
+    "allow_models": "Whether a model trained here may leave, as transfer, incremental and meta need.",
     "require_secure_sum": "With true, sums leave only masked among three sites. With false, masks may be switched off.",
     "max_trials": "Many sums over overlapping splits can be solved for single patients.",
     "max_epsilon": "A number requires differential privacy, and caps the total that all studies spend.",
@@ -60,7 +61,7 @@ class Policy(Settings):
         """Yields each way in which the study breaks this policy that can be seen without reading the data."""
         variants = [variant for variant in study.possible if site in variant.origin.sites]
         trained = [arm for variant in variants for arm in variant.arms.values() if not variant.is_test_site(site)]
-        passing = [arm.name for arm in trained if arm.method.passes_models]
+        passing = [arm.name for arm in trained if arm.method.passes_models or FitOwnSlopes in arm.tasks]
         if passing and not self.allow_models:
             arms = listing(list(dict.fromkeys(passing)))
             yield RefusedError("allow_models", f"allow_models is false, and a model would leave under {arms}.")
