@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
+from fedstudy.evaluation.scoring.scores import is_limited
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
@@ -46,7 +47,8 @@ def rare_columns(site: Site, arm: Arm, trials: list[Trial]) -> list[str]:
 def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
     """Returns the parts that have enough patients for their loss to be shown.
 
-    Round after round, the loss of a few patients under known weights could be solved for their values.
+    Round after round, the loss of a few patients under known weights could be solved for their values. And one
+    extreme number or count would make up most of a loss, however many patients it is of.
     """
     limits, outcome = site.limits, site.schema.outcome
 
@@ -54,8 +56,10 @@ def curve_parts(site: Site, trials: list[Trial]) -> list[str]:
         each = (site.rows(trial, part) for trial in trials if limits.min_rows * limits.min_count > 1)
         return all(not len(rows) or are_enough(rows, outcome, limits.min_rows, limits.min_count) for rows in each)
 
-    parts = Part.TRAIN, Part.VALIDATION
-    return site.remember("curve parts", tuple(trials), lambda: [part.name.lower() for part in parts if shown(part)])
+    def parts() -> list[str]:
+        return [] if is_limited(site) else [part.name.lower() for part in (Part.TRAIN, Part.VALIDATION) if shown(part)]
+
+    return site.remember("curve parts", tuple(trials), parts)
 
 
 def standings(run: Run) -> dict[str, Standing]:

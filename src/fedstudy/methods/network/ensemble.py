@@ -61,13 +61,22 @@ class RateCopy(Task[Rating]):
 
     def run(self, site: Site) -> Rating:
         arm, outcome = site.arm(self.arm, Arm), site.schema.outcome
-        scored = scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION)
+        each = zip(scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION), self.trials, strict=True)
+        scored = [rows._replace(values=_without_extremes(site, trial, arm.rules.min_count)) for rows, trial in each]
         scores = [outcome.score(vote_metric(outcome), rows) for rows in scored]
         # Any other metric reads each patient's score, and so would show the few who have an event or a rare value.
         least = 1 if vote_metric(outcome) == _OF_CLASSES else arm.rules.min_count
-        each = (site.rows(trial, Part.VALIDATION) for trial in self.trials)
-        enough = [are_enough(rows, outcome, arm.rules.min_rows, least) for rows in each]
+        judges = (site.rows(trial, Part.VALIDATION) for trial in self.trials)
+        enough = [are_enough(rows, outcome, arm.rules.min_rows, least) for rows in judges]
         return Rating(scores=np.where(enough, scores, np.nan))
+
+
+def _without_extremes(site: Site, trial: Trial, least: int) -> Floats | None:
+    """Returns the validation rows' values, with any pulled in that a score would show. No test row has a say."""
+    values, trained = (site.rows(trial, part).values for part in (Part.VALIDATION, Part.TRAIN))
+    if values is None or trained is None or least == 1:
+        return values
+    return site.schema.outcome.limited(values, np.concatenate([values, trained]), least)
 
 
 def vote_metric(outcome: Outcome) -> str:
