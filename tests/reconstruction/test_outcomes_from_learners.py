@@ -1,5 +1,6 @@
-"""Two cells of a tree's histogram can differ by one patient. That must not give the patient's number or time."""
+"""Neither two cells of a histogram that differ by one patient, nor a training curve, may give a number or a time."""
 
+import numpy as np
 import pytest
 from studies import COLUMNS, patients
 
@@ -50,3 +51,18 @@ def test_a_time_from_two_cells(scene):
     found = middles[Baseline.of(state).at(ends)[:, -1].searchsorted(hazard)]
     assert hazard - gradient == pytest.approx(1) and found < 1
     assert (found == pytest.approx(0.003)) != scene.guarded
+
+
+def test_an_extreme_number_from_its_sites_training_curve(scene):
+    table = with_outcome(patients(gaps=0), "number")
+    table.loc[PLANTED, "outcome"] = 90_000.0
+    training = {"rounds": 1, "local_epochs": 1, "learning_rate": 1e-6}
+    keys = {"methods": {"fedavg": {}}, "evaluation": {"test": 0, "repeats": 1}, "training": training}
+    hub = scene.run(table, data=OUTCOMES["number"], **keys)
+    (reply,) = (one for one in hub.of("ReviewRound") if one.site == "west")
+    state, squares = (
+        reply.task.shared.preprocessing,
+        2 * reply.body["figures"]["train/loss"] * reply.body["rows"]["train"],
+    )
+    found = (state["shift"] + state["stretch"] * np.sqrt(squares)).item()
+    assert (found == pytest.approx(90_000, rel=0.1)) != scene.guarded
