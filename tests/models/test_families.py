@@ -24,6 +24,7 @@ from studies import COLUMNS, NO_RULES, write_study
 
 import fedstudy
 from fedstudy.models.regression.families import negative_binomial
+from fedstudy.models.regression.families import poisson as counts_family
 from fedstudy.models.summed import TrainingRows
 
 FORMULA = f"outcome ~ {PREDICTORS}"
@@ -250,3 +251,11 @@ def test_linear_estimates_are_exact_in_the_trials_whose_sums_have_secret_noise(t
     )
     assert noisy["blurred"].tolist() == [False, True, True, True] and not plain["blurred"].any()
     np.testing.assert_allclose(noisy["parameters"], plain["parameters"], atol=1e-7)
+
+
+def test_a_step_that_overshoots_does_not_give_one_patient_the_poisson_hessian():
+    rows = TrainingRows(*[None] * 5, values=np.ones((200, 2)))
+    state, overshot = {"shift": np.zeros(1), "reach": np.array(10.0)}, 15.0 * np.eye(200, 1)
+    family = counts_family.Poisson()
+    sent, true = (way(state, rows, overshot, np.zeros(0)).curvatures for way in (family.scoring, family.likelihood))
+    assert sent[0] / sent.sum() == pytest.approx(20 / 219) and true[0] / true.sum() > 0.999

@@ -1,4 +1,4 @@
-"""What the sums of a linear, Poisson, penalised or corrected regression could give away."""
+"""What the sums of a linear, penalised or corrected regression could give away."""
 
 import numpy as np
 import pytest
