@@ -6,7 +6,7 @@ import pytest
 from consortium import Consortium
 from regressions import SLOPES, TERMS, assert_terms, fit, generated, study_of, terms
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, rel_entr
 from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge
 from studies import COLUMNS, write_study
 
@@ -71,17 +71,23 @@ def wide(spread, signals=30, records=1):
     linear = table.to_numpy() @ (spread * rng.choice([-1, 1], 30) * (np.arange(30) < signals)) - 1
     table = table.assign(outcome=np.where(rng.random(len(table)) < expit(linear), "yes", "no"), patient=table.index)
     table = table.assign(hospital=np.resize(list("abc"), len(table)), amount=linear + rng.normal(0, 3, len(table)))
+    table["risk"] = expit(linear)
     data = {"columns": {name: {"type": "number"} for name in names}, "drop_duplicates": False}
     return pd.concat([table] * records), names, data
 
 
 @pytest.mark.parametrize("spread", [0.15, 0.5])
-def test_auto_finds_the_slopes_variance_and_the_fit_is_that_ridge(tmp_path, spread):
+def test_auto_predicts_as_well_as_knowing_the_slopes_variance_and_the_fit_is_that_ridge(tmp_path, spread):
     table, names, data = wide(spread)
     results = fit(tmp_path, "logistic", table, {"l2": "auto"}, data=data, methods=BOTH, **UNSCALED)
     l2 = terms(results).loc["l2", "estimate"]
-    assert 0.5 < l2 * spread**2 < 2
-    ridge = LogisticRegression(C=1 / l2, solver="newton-cholesky", tol=1e-12).fit(table[names], table["outcome"])
+    ridge, knowing = (
+        LogisticRegression(C=variance, solver="newton-cholesky", tol=1e-12).fit(table[names], table["outcome"])
+        for variance in (1 / l2, spread**2)
+    )
+    risks = np.column_stack([1 - table["risk"], table["risk"]])
+    ours, theirs = (rel_entr(risks, one.predict_proba(table[names])).sum() for one in (ridge, knowing))
+    assert ours < 1.1 * theirs
     for method in BOTH:
         assert_terms(
             terms(results, method), [*ridge.intercept_, *ridge.coef_[0], l2], names=["intercept", *names, "l2"]

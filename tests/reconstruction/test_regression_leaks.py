@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
+from eavesdropping import Handlers
 from hospitals import Hospitals
 from regressions import PREDICTORS, assert_as_statsmodels, generated, study_of, terms
 from studies import COLUMNS
@@ -10,6 +11,12 @@ from studies import COLUMNS
 import fedstudy
 
 STAGES = {"columns": COLUMNS | {"stage": COLUMNS["stage"] | {"levels": ["I", "II", "III", "IV"]}}}
+
+
+@pytest.fixture
+def sites():
+    """The same bytes cross between processes, as the other reconstructions show."""
+    return Handlers()
 
 
 def with_rare_stage(family, **sites):
