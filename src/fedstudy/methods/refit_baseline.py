@@ -115,6 +115,9 @@ class FitOwnBaseline(Task[Refitted]):
         predictor, arm = site.store.read(self.name, Predictor), site.arm(self.arm, Arm)
         own = self._on_own_grid(site, outcome, arm, predictor) if arm.method.passes_models and not arm.dp else predictor
         baseline = _fitted(outcome, arm, self.trials, own, lambda task: task.run(site).alone())
+        # A site that sat out uses a transferred model as it came.
+        each = zip(baseline.trials(), predictor.baseline.trials(), strict=True)
+        baseline = Baseline.padded([fitted if fitted.hazards.any() else given for fitted, given in each])
         site.store.add(name, predictor.with_baseline(baseline))
         return Refitted(name=name)
 

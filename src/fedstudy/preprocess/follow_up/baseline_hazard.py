@@ -35,6 +35,14 @@ class Baseline(TypedState):
         end = outcome.censor_at or max(outcome.horizons, default=1.0)
         return cls(end * shares, np.tile(shares / 2 / outcome.outputs, (outcome.outputs, 1)))
 
+    @classmethod
+    def padded(cls, each: Sequence[Self]) -> Self:
+        """Joins single trials into a batch."""
+        places = np.arange(max(len(own.hazard_times) for own in each))
+        return cls.stack(
+            [cls(*(one.take(places, axis=-1, mode="clip") for one in own.arrays().values())) for own in each]
+        )
+
     @property
     def end(self) -> float:
         """The last time that follow-up supports. The hazards stay level after it."""
@@ -117,10 +125,7 @@ def baselines(outcome: SurvivalOutcome, grids: TimeGrid, sums: HazardSums, round
     """Returns a batch's baselines. A group's hazard is spread evenly from its start to its end."""
     rises = sums.rises()
     rises = roundest(rises, _PRECISION * rises) if rounded else rises
-    each = [_baseline(outcome, grid, own) for grid, own in zip(grids.trials(), rises, strict=True)]
-    places = np.arange(max(len(own.hazard_times) for own in each))
-    padded = (Baseline(*(array.take(places, axis=-1, mode="clip") for array in own.arrays().values())) for own in each)
-    return Baseline.stack(list(padded))
+    return Baseline.padded([_baseline(outcome, grid, own) for grid, own in zip(grids.trials(), rises, strict=True)])
 
 
 def _baseline(outcome: SurvivalOutcome, grid: TimeGrid, rises: Floats) -> Baseline:
