@@ -17,14 +17,14 @@ from fedstudy.methods.method import ALL, Arm, Role
 from fedstudy.problems import listing
 from fedstudy.report.canvas import MOST_PANELS, Look
 from fedstudy.report.galleries import Album
+from fedstudy.report.metric_notes import MetricNotes
 from fedstudy.report.scale import Scale, scales_of
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
-from fedstudy.report.words import capital, grouped, joined, sentence
+from fedstudy.report.words import capital, joined, sentence
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
-from fedstudy.results.tables.metric_tables import LIMITED, PARTLY_FOLLOWED, WITHIN_SITES
 from fedstudy.study.stored_variant import stored_variant
 from fedstudy.study.study import MEAN, Variant
 
@@ -43,12 +43,6 @@ QUESTIONS: list[tuple[Role, Role]] = [
     ("pooled", "local"),
     ("federated", "pooled"),
 ]
-# The footnotes for those notes of metrics.csv that change what a value means.
-_DOUBTS = {
-    LIMITED: "An extreme outcome was pulled in before it was scored, since the result would show it.",
-    PARTLY_FOLLOWED: "It counts a site only in the trials in which its follow-up and its risks reach this horizon.",
-    WITHIN_SITES: "It has only the pairs within a site, since pairs across sites need a masked sum among three sites.",
-}
 
 Pair = tuple[str, str]  # an arm and its reference
 
@@ -84,7 +78,7 @@ class View:
         self.arms = {name: arm for name, arm in variant.arms.items() if name not in self.record.unavailable}
         self.looks = {name: Look(name, every_arm.index(name)) for name in self.arms}
         self.tables = Results(results.folder, **{name: self._own_rows(rows) for name, rows in results.tables.items()})
-        self._scales = scales_of(self.outcome, self.tables.summary)
+        self._scales, self._notes = scales_of(self.outcome, self.tables.summary), MetricNotes(self.tables.metrics)
 
         sites = self.record.sites
         self.training = [name for name, site in sites.items() if site.trains]
@@ -232,20 +226,20 @@ class View:
     def caveat(self, arm: str, site: str, metric: str) -> str:
         """Says why a mean over trials is undefined, or what it leaves out."""
         trials, sentences = self.record.trials, []
-        if reasons := self._gaps.get((arm, site, metric)):
+        if reasons := self._notes.gaps.get((arm, site, metric)):
             when = "" if reasons.total() == trials else f" in {reasons.total()} of {trials} trials"
             such = ", or the like" if len(reasons) > 1 else ""
             reason = reasons.most_common(1)[0][0]
             sentences.append(sentence(reason) if reason.startswith("withheld") else f"No value{when}: {reason}{such}.")
         source = ALL if site == MEAN and self.pools(arm, metric) else site
-        sentences += [_DOUBTS[note] for note in self._doubts.get((arm, source, metric), [])]
+        sentences += self._notes.doubts.get((arm, source, metric), [])
         if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean) and not self.pools(arm, metric):
-            gaps = {name: self._gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
+            gaps = {name: self._notes.gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
             always = listing([name for name, times in gaps.items() if times == trials])
             at_times = listing([name for name, times in gaps.items() if 0 < times < trials])
             if left_out := ", and ".join(filter(None, [always, at_times and f"in some trials {at_times}"])):
                 sentences.append(f"The overall figure leaves out {left_out}, where the metric has no value.")
-            used, tested = (self._records.get((arm, group, metric), 0) for group in (MEAN, ALL))
+            used, tested = (self._notes.records.get((arm, group, metric), 0) for group in (MEAN, ALL))
             if used < tested:
                 sentences.append(f"It rests on {used:,} of the {tested:,} test records, in the average trial.")
         return " ".join(sentences)
@@ -260,27 +254,6 @@ class View:
         """Says what the overall figure of the study's metric is."""
         pooled = any(self.pools(arm, self.metric) for arm in self.arms)
         return "that of all test records together" if pooled else f"the sites’ mean, {self.weighting}"
-
-    @cached_property
-    def _records(self) -> dict[tuple[str, str, str], int]:
-        """The mean number of test records behind a value, by arm, MEAN or ALL, and metric."""
-        overall = self.tables.metrics[self.tables.metrics["site"].isin([MEAN, ALL])]
-        means = overall.groupby(["method", "site", "metric"])["n"].mean().reset_index()
-        return {(arm, site, metric): round(n) for arm, site, metric, n in rows_of(means, *means.columns)}
-
-    @cached_property
-    def _gaps(self) -> dict[tuple[str, str, str], Counter[str]]:
-        """How many trials lack a value for each reason, by arm, site and metric."""
-        lacking = self.tables.metrics[self.tables.metrics["value"].isna()]
-        notes = grouped((row[:3], row[3]) for row in rows_of(lacking, "method", "site", "metric", "note"))
-        return {key: Counter(own) for key, own in notes.items()}
-
-    @cached_property
-    def _doubts(self) -> dict[tuple[str, str, str], list[str]]:
-        """The notes that qualify a value in some trial, by arm, site and metric."""
-        noted = self.tables.metrics[self.tables.metrics["note"] != ""]
-        rows = dict.fromkeys(rows_of(noted, "method", "site", "metric", "note"))
-        return grouped(dict.fromkeys((row[:3], note) for row in rows for note in _DOUBTS if note in row[3]))
 
     @cached_property
     def comparisons(self) -> dict[tuple[str, Pair], Comparison]:
