@@ -14,7 +14,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import ColumnSummary
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
-from fedstudy.report.scale import scales_of
+from fedstudy.report.metric_scale import scales_of
 from fedstudy.report.words import measured
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.results.results_folder import Results

@@ -43,7 +43,7 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
     predictions = saved.predictions_of(reading, source)
     scored = (predictions.table["reason"] == "").to_numpy()
     each = predictions.table.drop(columns=["filled", "reason"])
-    each = each[["id", "predicted"]].assign(**{"class": ""}).assign(risk=np.nan) if saved.classes else each
+    each = each[["id", "predicted"]].assign(**{"class": ""}).assign(risk=np.nan) if saved.class_names else each
     each = each.assign(baseline=np.nan)
     each.insert(1, "row", np.arange(1, records + 1))
     contributions = np.full(parsed.features.shape, np.nan)
@@ -53,12 +53,12 @@ def explanations(saved: SavedModel, data: Path, source: Path | None) -> Predicti
         # Where each class has a contrast, the predicted one's is explained. A single one is about the last class.
         about = np.full(len(rows), -1)
         if contrasts.shape[1] > 1:
-            about = np.array([saved.classes.index(called) for called in each["predicted"][scored]])
+            about = np.array([saved.class_names.index(called) for called in each["predicted"][scored]])
         values = shap_values(saved.model, saved.pipeline, saved.predictor, inputs, None, generator(0, "explain"))
         contributions[scored] = values[rows, :, about]
         each.loc[scored, "baseline"] = contrasts[rows, about] - contributions[scored].sum(axis=1)
         if isinstance(saved.outcome, ClassOutcome):
-            each.loc[scored, "class"] = np.array(saved.classes)[about]
+            each.loc[scored, "class"] = np.array(saved.class_names)[about]
             each.loc[scored, "risk"] = saved.outcome.risks(logits)[rows, about]
     table = each.loc[each.index.repeat(len(columns))].assign(
         feature=list(columns) * records,
@@ -106,7 +106,7 @@ def explain_images(
             cause = "This would be replaced, and it holds images that are to be explained."
             raise StudyError(Problem(str(gallery.folder), cause, _ELSEWHERE))
         predictions, notices = (scored := saved.predictions_of(reading, source)).table, scored.notices
-        told = _of_called_class(predictions) if saved.classes else predictions
+        told = _of_called_class(predictions) if saved.class_names else predictions
         columns = [*told, "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
         Predictions(pd.DataFrame(columns=columns), []).write(out / TABLE)
         with writable(out):
@@ -114,8 +114,12 @@ def explain_images(
             gallery.close()
         explainer, display, rows = Explainer(saved.model, saved.predictor, pixels, None), display_of(pixels), []
         for row, (name, first, *rest) in enumerate(told.itertuples(index=False)):
-            label, stratum = f"{row + 1}. {name}", saved.classes.index(first) if saved.classes else None
-            said = f"called {first} ({rest[0]:.0%})" if saved.classes else f"{columns[1].replace('_', ' ')} {first:.4g}"
+            label, stratum = f"{row + 1}. {name}", saved.class_names.index(first) if saved.class_names else None
+            said = (
+                f"called {first} ({rest[0]:.0%})"
+                if saved.class_names
+                else f"{columns[1].replace('_', ' ')} {first:.4g}"
+            )
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", "", label, "Image", said)
             (found,) = explainer.explain(row, stratum, [method], LIME_SAMPLES, at_peak=True)

@@ -69,8 +69,8 @@ class SavedModel:
 
     def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
         self.outcome, self.horizons = card.outcome, list(card.horizons)
-        self._of_classes = isinstance(self.outcome, ClassOutcome)
-        self.classes = list(self.outcome.strata) if self._of_classes else []
+        self.class_names = self.outcome.strata if isinstance(self.outcome, ClassOutcome) else []
+        self.classes = list(self.class_names)  # a caller's own copy
         self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
@@ -82,9 +82,9 @@ class SavedModel:
         `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
         For images or scans it is the path of a folder, a manifest or one file.
         """
-        if not self._of_classes:
+        if not self.class_names:
             raise StudyError(Problem("predict_proba", "This model does not predict classes.", "Call predict."))
-        return self._with_warnings(data, source, ()).iloc[:, 2 : 2 + len(self.classes)].to_numpy(copy=True)
+        return self._with_warnings(data, source, ()).iloc[:, 2 : 2 + len(self.class_names)].to_numpy(copy=True)
 
     def predict(self, data: Data, source: str | Path | None = None, *, times: Sequence[float] = ()) -> pd.DataFrame:
         """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no prediction.

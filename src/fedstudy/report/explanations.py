@@ -9,7 +9,7 @@ import pandas as pd
 from fedstudy.files import write_whole
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import counted
-from fedstudy.report.scale import Scale
+from fedstudy.report.metric_scale import Scale
 from fedstudy.report.table import groups_of, rows_of
 from fedstudy.report.templating import render
 from fedstudy.report.wording.outcome_texts import TEXTS

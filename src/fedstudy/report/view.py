@@ -18,7 +18,7 @@ from fedstudy.problems import listing
 from fedstudy.report.canvas import MOST_PANELS, Look
 from fedstudy.report.galleries import Album
 from fedstudy.report.metric_notes import MetricNotes
-from fedstudy.report.scale import Scale, scales_of
+from fedstudy.report.metric_scale import Scale, scales_of
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
 from fedstudy.report.words import capital, joined, sentence

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedstudy.evaluation.comparison.compare import Comparison
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, INK, PALE, Look, Picture, fitted, write
-from fedstudy.report.scale import Scale
+from fedstudy.report.metric_scale import Scale
 from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.answer_text import UNTESTED, verdict_of
 from fedstudy.report.table import Cell, Row, Table, undefined

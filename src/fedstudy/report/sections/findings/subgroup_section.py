@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Picture
-from fedstudy.report.scale import Scale
+from fedstudy.report.metric_scale import Scale
 from fedstudy.report.section import Section
 from fedstudy.report.table import ARMS_ACROSS, Cell, Row, Table, rows_of, undefined
 from fedstudy.report.view import View

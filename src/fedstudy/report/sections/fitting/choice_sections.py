@@ -7,7 +7,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.methods.network.ensemble import vote_metric
 from fedstudy.report import canvas
 from fedstudy.report.canvas import Picture
-from fedstudy.report.scale import Scale
+from fedstudy.report.metric_scale import Scale
 from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.design_section import spelt
 from fedstudy.report.table import Cell, Row, Table, groups_of, undefined
