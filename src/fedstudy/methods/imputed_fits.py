@@ -17,7 +17,6 @@ from fedstudy.models.predictor import Predictor
 from fedstudy.models.regression.pooling.pooled_fit import pooled_fit
 from fedstudy.models.regression.regression import Regression
 from fedstudy.preprocess.imputation.chained_equations import SETS
-from fedstudy.preprocess.imputation.conditional_model import without_columns_models
 from fedstudy.preprocess.pipeline import Pipeline
 
 _FIT = "trial_and_set"  # [fit, 2]: the places of its trial and of its completed set
@@ -54,9 +53,11 @@ def rows_of_fits(
         for at, rows in enumerate(pipeline.training_rows(site, fitted, trials)):
             yield trials[at], pick(fitted, at), rows
         return
-    places, numbers = predictor.weights[_FIT].T
+    (places, numbers), imputation = predictor.weights[_FIT].T, pipeline.imputation
+    assert imputation, "nothing else completes sets"
     for at, sets in enumerate(pipeline.completed(site, fitted, trials)):
-        state = without_columns_models(pick(fitted, at))
+        # Completed rows need none of the imputation's many arrays.
+        state = imputation.unfitted(pick(fitted, at)) | {"joint_seed": fitted["joint_seed"][at]}
         for number in numbers[places == at].tolist():
             yield trials[at], state | {"completed_set": np.array(number)}, sets[number]
 

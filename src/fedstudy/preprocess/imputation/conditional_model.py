@@ -44,7 +44,7 @@ class _OfColumn(TypedState):
 
 
 def without_columns_models(state: State) -> State:
-    """Drops the chains' parameters, which are most of a state and are only read to draw the values."""
+    """Drops every column's parameters."""
     return {name: array for name, array in state.items() if _OF_COLUMN not in name}
 
 

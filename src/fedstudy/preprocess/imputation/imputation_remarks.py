@@ -51,7 +51,10 @@ def set_remarks(layout: PredictorLayout, rules: Rules, fitted: State, varies: Ma
             f"{_SOME}, too few patients would be imputed as {listing(levels, most=30)} to be hidden in a sum, so they "
             "are given the column's usual level."
         )
-    if names := _names(layout, plan.imputed & ~varies):
+    is_open = (plan.level_shares > 0) & ~closed
+    drawn = np.column_stack([is_open[:, own].sum(axis=1) != 1 for own in layout.own])
+    drawn[:, layout.schema.numbers] = True
+    if names := _names(layout, plan.imputed & drawn & ~varies):
         yield (
             f"{_SOME}, too few patients lack {names} for the completed sets to differ without showing them, so every "
             f"set has the same imputed values. {narrow}"
