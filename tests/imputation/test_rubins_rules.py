@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from gaps import Imputed, whole, with_gaps
+from gaps import SIZES, Imputed, whole, with_gaps
 from r import r
 from scipy import stats
 
@@ -138,3 +138,15 @@ def test_the_results_agree_with_mice_on_the_pooled_rows_within_monte_carlo_error
     # Each side's variance between the sets is itself an estimate, with count - 1 degrees of freedom.
     noise = np.hypot(np.diag(fit.pooling.between)[own], theirs["b"]) * np.sqrt(2 / (count - 1))
     assert (np.abs(fit.std_errors[own] ** 2 - theirs["t"]) < 3 * noise + 0.03 * theirs["t"]).all()
+
+
+@pytest.mark.slow
+def test_meta_takes_no_slope_from_a_site_that_never_recorded_the_column_and_random_intercepts_are_pooled(tmp_path):
+    table = with_gaps(whole(SIZES | {"east": 150}), ["marker"])
+    table.loc[table["hospital"] == "east", "marker"] = np.nan
+    methods = {"meta": {}, "mixed": {"type": "exact", "model": {"site_intercepts": "random"}}}
+    study = Imputed(tmp_path, table, methods=methods, preprocess={"imputations": 3}, evaluation={"reference": "meta"})
+    meta, mixed = study.estimates("meta"), study.estimates("mixed")
+    notes = {one.name: one.note for one in meta.estimands}
+    assert (notes["age"], notes["marker"]) == ("pooled from 4 sites", "pooled from 3 sites")
+    assert meta.values[2] == pytest.approx(mixed.values[2], abs=0.15) and mixed.pooling.missing_information[2] > 0.05

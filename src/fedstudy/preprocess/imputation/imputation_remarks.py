@@ -63,7 +63,7 @@ def set_remarks(layout: PredictorLayout, rules: Rules, fitted: State, varies: Ma
     if names := _names(layout, varies & (restraints.rare_cells.any(axis=2) | held)):
         yield (
             f"{_SOME}, patients whose level is rare among those who lack {names} have the same imputed value in "
-            "every completed set, so that the sets do not differ by their records."
+            f"every completed set, so that the sets do not differ by their records. {narrow}"
         )
     if rules.apart and rules.min_count > 1 and varies.any():
         yield (
