@@ -48,3 +48,8 @@ def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
     shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
     result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
     return result
+
+
+def count_distinct(numbers: Ints) -> int:
+    """Counts the different values among numbers from 0, such as patients. On many, np.unique is far slower."""
+    return int(np.count_nonzero(np.bincount(numbers)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Mask, State, count_distinct
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
@@ -55,7 +55,7 @@ class Screening:
 
     def strata(self, rows: Rows) -> State:
         by_stratum = patients_by(rows.labels, len(self.schema.outcome.strata), rows.patients)
-        patients, others = len(np.unique(rows.patients)), differing(rows, self.schema.outcome)
+        patients, others = count_distinct(rows.patients), differing(rows, self.schema.outcome)
         return {"patients": np.array(patients), "strata": by_stratum, "differing": np.array(others)}
 
     def counts(self, rows: Rows) -> State:

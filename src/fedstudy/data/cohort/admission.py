@@ -60,7 +60,7 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         remedy = "Put all of a patient's records in one part, or remove data.split."
         raise StudyError(Problem(f"{file.name}, column {schema.split}", cause, remedy))
 
-    order = np.lexsort([*rows.sort_keys()[::-1], *([] if ids is None else [ids])])
+    order = _sorted([*([] if ids is None else [ids]), *rows.sort_keys()])
     rows = rows.take(order)
     patients = np.arange(len(order)) if ids is None else ids[order]
     records = Records(
@@ -72,6 +72,16 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         repeated = repeated_rows(records, schema)
         records, origins, excluded["duplicate"] = records.take(~repeated), origins[~repeated], int(repeated.sum())
     return Cohort(records, excluded, origins=origins)
+
+
+def _sorted(keys: list[NDArray[Any]]) -> Ints:
+    """Orders rows by these keys, the first key first. Only the rows that the first few leave tied need them all."""
+    order, tied = np.lexsort(keys[:3][::-1]), np.ones(max(len(keys[0]) - 1, 0), dtype=bool)
+    for key in (key[order] for key in keys[:3]):
+        tied &= ~(key[:-1] < key[1:])  # a gap counts as tied, which only costs time
+    again = np.flatnonzero(np.append(tied, False) | np.append(False, tied))
+    order[again] = order[again][np.lexsort([key[order[again]] for key in keys[::-1]])]
+    return order
 
 
 def ranks(spellings: list[str]) -> Ints:

@@ -4,7 +4,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Ints
+from fedstudy.arrays import Array, Floats, Ints, count_distinct
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.imaging.copies import count_copies
 from fedstudy.data.records import Part
@@ -100,7 +100,7 @@ class Describe(Task[Description]):
             else _with_figures(summary, values, records.patients, limits)
             for (name, summary), values in zip(census.columns.items(), cohort.records.features.T, strict=True)
         }
-        people, withheld = len(np.unique(records.patients)), withheld_at(site, self.trials, covering)
+        people, withheld = count_distinct(records.patients), withheld_at(site, self.trials, covering)
         parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]
         # That a column is constant, or follows another, would give away what Table 1 hides of it.
         silent = {
@@ -118,7 +118,7 @@ class Describe(Task[Description]):
             people=people,
             trainable_size=len(records) if records.parts is None else int((records.parts != Part.TEST).sum()),
             sizes=np.array([[len(part) for part in trial] for trial in parts]),
-            patients_in=np.array([[len(np.unique(part)) for part in trial] for trial in parts]),
+            patients_in=np.array([[count_distinct(part) for part in trial] for trial in parts]),
             hiding=self.hiding,
             withheld=withheld,
             tested=None if withheld == Withheld.RESULTS else self._tested(site, covering),
@@ -146,6 +146,6 @@ def tested_at(site: Site, trials: list[Trial]) -> Tested:
 def _with_figures(summary: ColumnSummary, values: Floats, patients: Ints, limits: Limits) -> ColumnSummary:
     recorded = ~np.isnan(values)
     figures = figures_of(values[recorded], patients[recorded], limits)
-    signed = bool(figures) and len(np.unique(patients[values < 0])) >= limits.min_count
+    signed = bool(figures) and count_distinct(patients[values < 0]) >= limits.min_count
     shown = rounded(figures) if summary.missing is None else figures
     return summary.model_copy(update={"figures": shown, "signed": signed})

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, count_distinct
 from fedstudy.federation.limits import Limits
 
 # The quartiles of a handful of patients are those patients' own values.
@@ -21,7 +21,7 @@ def variety(values: Floats, patients: Ints) -> Ints:
     """Counts the patients who have a value, and those who have another than the commonest."""
     distinct, counts = np.unique(values, return_counts=True)
     away = patients[values != distinct[counts.argmax()]] if len(values) else patients
-    return np.array([len(np.unique(patients)), len(np.unique(away))])
+    return np.array([count_distinct(patients), count_distinct(away)])
 
 
 def has_figures(people: int, away: int, limits: Limits) -> bool:
