@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.federation.state import TypedState
-from fedstudy.models.trees.derivatives import Derivatives, best_factors
 from fedstudy.models.trees.forest import Grown, TreeSetup
+from fedstudy.models.trees.gradients import Derivatives, best_factors
 from fedstudy.models.trees.pruning import pruned
 from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles

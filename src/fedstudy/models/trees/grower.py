@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.models.trees.boosting import Boosting
-from fedstudy.models.trees.derivatives import best_factors
 from fedstudy.models.trees.forest import Forest, Grown, TreeSetup
+from fedstudy.models.trees.gradients import best_factors
 from fedstudy.models.trees.histograms import by_cell, cell_ends
 
 # A gradient and its hessian are held as one complex number, so that one sweep adds both.

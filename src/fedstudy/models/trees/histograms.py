@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.data.records import Rows
 from fedstudy.models.neural.compiled import compiled
-from fedstudy.models.trees.derivatives import Derivatives
 from fedstudy.models.trees.forest import Forest, TreeSetup
+from fedstudy.models.trees.gradients import Derivatives
 
 _NO_CODE = np.iinfo(np.uint16).max
 
