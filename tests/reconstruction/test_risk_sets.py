@@ -42,6 +42,7 @@ def gives_the_record(hazards):
     return np.allclose(np.linalg.lstsq(slopes[:, :2], logs)[0], [AGE, DOSE], rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_first_to_die_from_the_relative_hazards_of_a_steps_events(scene):
     table = planted()
     hub = scene.run(table, **shared_cox(table, "efron"))
@@ -65,6 +66,7 @@ def test_the_only_patient_of_a_step_with_some_level_from_the_risk_sets_means(tmp
     assert len(hazards) > 2 and gives_the_record(hazards) != turned
 
 
+@pytest.mark.slow
 def test_the_times_of_a_site_with_two_events_from_the_other_curves(scene):
     table = followed({"north": 150, "south": 100, "west": 20}, tick=0.01)
     west = table.index[table["hospital"] == "west"]

@@ -94,6 +94,7 @@ def test_a_few_gaps_join_the_largest_level_so_that_no_difference_shows_them(both
     assert notes.str.contains("includes the gaps").sum() == 1
 
 
+@pytest.mark.slow
 def test_a_column_that_repeats_another_but_for_a_few_patients_has_no_curves(tmp_path):
     table = followed()
     table["dose"] = np.where(table.index < 2, table["sex"] != "m", table["sex"] == "m").astype(int)
@@ -103,6 +104,7 @@ def test_a_column_that_repeats_another_but_for_a_few_patients_has_no_curves(tmp_
     assert "a few patients" in one(medians, column="dose")["note"]
 
 
+@pytest.mark.slow
 def test_two_sites_add_up_their_own_rounded_tables(tmp_path):
     table = followed({"a": 200, "b": 150})
     results = Hospitals(tmp_path, table, **survival_keys(table, evaluation={"subgroups": ["sex"]})).approve().run()

@@ -1,5 +1,9 @@
 """Cox regression across sites, against statsmodels and R on the pooled rows."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,3 +139,26 @@ def test_robust_errors_and_the_test_of_proportional_hazards_equal_r(tmp_path, ba
     tests = fit.tests[fit.tests["cause"] == "2"]
     assert list(tests.index) == ["age", "dose", "sex", "stage", "age * sex", "GLOBAL"]
     assert tests[["chi_square", "df", "p"]].to_numpy() == pytest.approx(np.array(expected["tests"]), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_firths_correction_maximises_the_penalised_partial_likelihood(tmp_path):
+    table = followed({"a": 40, "b": 30, "c": 20}, tick=1)
+    table.loc[table["stage"] == "III", "outcome"] = 0
+    terms = CoxFit(survival_study(tmp_path, table, model={"firth": True})).terms
+    script = """library(survival)
+    penalised <- function(at) {
+      fit <- coxph(Surv(time, outcome) ~ age + dose + sex + stage + strata(hospital), d, init = at, iter.max = 0)
+      fit$loglik[1] - determinant(fit$var)$modulus[1] / 2
+    }
+    at <- found$estimate
+    sapply(1:5, function(one) (penalised(at + 1e-5 * (1:5 == one)) - penalised(at - 1e-5 * (1:5 == one))) / 2e-5)"""
+    assert r(script, d=table, found=terms[["estimate"]]) == pytest.approx(np.zeros(5), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_speed_benchmarks_two_sides_fit_the_same_model():
+    script = Path(__file__).parents[2] / "benchmarks" / "cox_speed.py"
+    r("1")  # skips the test where there is no R
+    printed = subprocess.check_output([sys.executable, script, "--rows", "2000", "--columns", "3", "--days"], text=True)
+    assert float(printed.split()[-1]) < 1e-6 and "times R's" in printed

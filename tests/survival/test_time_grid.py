@@ -1,5 +1,10 @@
 """The common grid of times, and the baseline hazard on it."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from follow_up import grid_of, outcome_of, rows_of
@@ -126,3 +131,22 @@ def test_incidence_is_the_integral_of_a_causes_hazard_times_survival():
     found = baseline.incidence(np.log([relative]), [2.5, 1.5, 3.1])[0]
     assert found[:2] == pytest.approx(np.array(expected))
     assert np.isnan(found[2]).all()
+
+
+def test_where_a_sites_part_can_be_seen_it_gathers_its_own_times():
+    rows = drawn(600, causes=2, late=True)
+    grid = GridSearch(5, outcome_of(2), apart=True).alone([rows]).pick(0)
+    own = rows.take(np.flatnonzero(rows.labels != 1)[:60].tolist() + np.flatnonzero(rows.labels == 1)[:3].tolist())
+    times = grid.moved(own.labels, own.values, own.patients)[:, 0]
+    assert np.isnan(times).tolist() == [False] * 60 + [True] * 3
+    for kind in (0, 2):
+        moved, counts = np.unique(times[own.labels == kind], return_counts=True)
+        assert counts.min() >= 5 and len(moved) > 2 and set(moved) <= set(grid.group_middles[kind])
+
+
+@pytest.mark.slow
+def test_the_grid_moves_a_hazard_ratio_by_little_on_average():
+    script = Path(__file__).parents[2] / "benchmarks" / "time_grid.py"
+    printed = subprocess.check_output([sys.executable, script, "--studies", "30"], text=True)
+    moves = [float(found) for found in re.findall(r"estimate by (\S+)", printed)]
+    assert moves == pytest.approx([0, 0, 0], abs=0.25)
