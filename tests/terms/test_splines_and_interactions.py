@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from hospitals import Hospitals
 from r import r
 from statsmodels.stats import multivariate
 from studies import COLUMNS, NO_RULES, one, patients, rows, train, write_study
@@ -14,6 +15,7 @@ import fedstudy
 from fedstudy.models.regression.estimates import Estimates
 from fedstudy.models.regression.terms.joint_tests import wald
 from fedstudy.problems import StudyError
+from fedstudy.report.page import write_report
 from fedstudy.results.run_record import read_record
 from fedstudy.study.loading.load import load_study
 
@@ -259,3 +261,20 @@ def test_knots_coefficients_and_tests_equal_rms(tmp_path, kind, sizes):
         curved = (at for at in range(first, len(theirs)) if "Nonlinear" in wanted["tests"][at])
         place = next(curved) if test.test == "nonlinear" else first
         np.testing.assert_allclose([test.statistic, test.p], theirs[place], rtol=1e-5, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_real_sites_give_the_simulations_terms_under_exact_random_intercepts_and_meta(tmp_path):
+    table = cohort(SIZES | {"east": 300, "island": 250})
+    model = {"type": "logistic", "hidden": None, "splines": [{"column": "age", "knots": 3}]}
+    methods = {"exact": {"model": {"interactions": [["age", "sex"]]}}, "meta": {}}
+    methods["mixed"] = {"type": "exact", "model": {"site_intercepts": "random"}}
+    sites = Hospitals(tmp_path, table, model=model, methods=methods, evaluation={"repeats": 1}).approve()
+    simulated, deployed = train(sites.study), sites.run()
+    for name in ("coefficients", "joint_tests", "spline_curves"):
+        pd.testing.assert_frame_equal(getattr(deployed, name), getattr(simulated, name), check_exact=True)
+    tests = rows(deployed.joint_tests, site="all", subject="age", test="overall").set_index("method")
+    assert set(tests.index[tests["p"] < 0.05]) == set(methods) == set(deployed.spline_curves["method"])
+    assert tests.loc["meta", ["df", "denominator_df"]].tolist() == [2, 3]
+    write_report(deployed)
+    assert "Odds ratio by age" in (deployed.folder / "report.html").read_text(encoding="utf-8")
