@@ -34,7 +34,9 @@ def fitted(rows, values):
     events, slope = rows.labels == 1, 0.0
     sets = RiskSets.at(np.unique(values[events, 0]), *values.T, events)
     for _ in range(5):
-        parts = [part for *_, part in strata(sets, rows.features, np.ones(len(rows)), rows.features[:, 0] * slope, True)]
+        parts = [
+            part for *_, part in strata(sets, rows.features, np.ones(len(rows)), rows.features[:, 0] * slope, True)
+        ]
         information = sum((part.squares() - part.means.T @ part.means).item() for part in parts)
         slope += sum(part.gradient().item() for part in parts) / information
     return slope, information**-0.5
