@@ -11,6 +11,7 @@ import grimp
 
 import fedstudy
 from fedstudy.methods.method import Role
+from fedstudy.outcomes.counts import OutcomeKind
 from fedstudy.study.catalogue import METHODS, MODELS
 
 SOURCE = Path(fedstudy.__file__).parent
@@ -65,7 +66,7 @@ def test_only_readers_and_drafts_name_a_kind_of_data():
 
 def test_nothing_outside_a_model_or_method_names_it():
     kinds = {kind.__name__ for kind in (*MODELS.values(), *METHODS.values())}
-    branches = branching_on({*MODELS, *METHODS} - set(get_args(Role)))
+    branches = branching_on({*MODELS, *METHODS} - {*get_args(Role), *get_args(OutcomeKind)})
 
     def names(node):
         return branches(node) or (isinstance(node, ast.ImportFrom) and any(one.name in kinds for one in node.names))

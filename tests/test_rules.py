@@ -181,7 +181,7 @@ class TestNothingIsFittedOnTestRows:
             "data": {"patient": None, "split": "part"},
             "simulate": {"by": None, "sites": 3},
             "preprocess": {"encode": "target"},
-            "methods": EVERY_METHOD,
+            "methods": EVERY_METHOD | {"meta": EVERY_METHOD["meta"] | {"preprocess": {"encode": "onehot"}}},
         }
         before = Consortium(write_study(tmp_path / "a", table, **settings))
         after = Consortium(write_study(tmp_path / "b", scrambled(table, table["part"] == "test"), **settings))
@@ -232,7 +232,7 @@ class TestMethodsAreComparedFairly:
             np.testing.assert_allclose(flat(sites.weights(arm)), alone, atol=1e-6)
 
     def test_all_start_from_the_same_weights_and_get_the_same_epochs(self, tmp_path):
-        methods = {name: arm for name, arm in EVERY_METHOD.items() if name not in ("majority", "exact")}
+        methods = {name: arm for name, arm in EVERY_METHOD.items() if name not in ("majority", "exact", "meta")}
         methods["scaffold"] = {"training": {"optimizer": "sgd"}}
         sites = Consortium(write_study(tmp_path, methods=methods, training={"learning_rate": 1e-30}))
         starts = [flat(predictor.weights) for arm in methods for predictor in sites.predictors(arm).values()]

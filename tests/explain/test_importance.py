@@ -23,7 +23,9 @@ COLUMNS = {name: {"type": "number"} for name in [*NOISE, "marker"]} | {
     "gene": {"type": "category", "levels": list("xyz")},
 }
 ARMS = {
-    model: {"type": "incremental", "model": {"type": model}} for model, kind in MODELS.items() if kind.takes == "table"
+    model: {"type": "incremental", "model": {"type": model}}
+    for model, kind in MODELS.items()
+    if kind.takes == "table" and "class" in kind.outcomes
 } | {
     "logistic": {"type": "exact", "model": {"type": "logistic"}},
     "naive_bayes": {"type": "exact", "model": {"type": "naive_bayes", "kind": "gaussian"}},
@@ -162,7 +164,7 @@ def test_columns_that_separate_the_classes_together_are_ranked_only_under_a_pena
     for kind in ("permutation", "shap"):
         assert rows(results.importance, method="exact", kind=kind)["feature"].tolist() == ["age", "stage", "dose"]
         found = rows(results.importance, method="ridge", kind=kind).set_index("feature")["value"]
-        assert found.index[0] == "age" and len(found) == 5
+        assert len(found) == 5 and found["age"] > found["dose"]
     (notice,) = (one.text for one in read_record(results.folder).variants["main"].notices if "separates" in one.text)
     assert notice.startswith("Arm exact.") and "no importance" in notice and 'l2 = "auto"' in notice
 

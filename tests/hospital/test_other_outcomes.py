@@ -76,7 +76,7 @@ def test_a_study_in_which_few_counts_are_not_zero_is_refused(tmp_path):
 
 def test_a_site_with_few_such_counts_adds_to_a_masked_total_and_shows_nothing_of_its_own(tmp_path):
     table = rare_counts(["west"])
-    methods = {"exact": {}, "transfer": {}}
+    methods = {"exact": {}, "transfer": {"model": {"type": "boosting", "trees": 3}}}
     sites = Hospitals(tmp_path, table, methods=methods, evaluation={"repeats": 1}, **POISSON).approve()
     assert "nothing is learnt from west" in " ".join(sites.plan().summaries[0].screening)
     results = sites.run()

@@ -208,7 +208,16 @@ def every_model(tmp_path_factory):
 def test_a_saved_model_holds_only_what_predicts(every_model):
     expected = {
         "majority": {"logits"},
-        "logistic": {"used", "parameters", "site_shares", "std_errors"},
+        "logistic": {
+            "used",
+            "parameters",
+            "site_shares",
+            "std_errors",
+            "splined",
+            "knots",
+            "products",
+            "kept_products",
+        },
         "bayes": {"origin", "seen", "intercepts", "slopes", "curvatures"},
         "trees": {"booster", "length"},
     }

@@ -41,7 +41,7 @@ def test_the_tables_have_the_promised_columns_and_every_metric(known):
     headers = {
         "metrics": "variant,method,site,repeat,fold,seed,metric,value,n,note",
         "summary": "variant,method,site,metric,mean,sd,low,high",
-        "comparisons": "variant,site,method,reference,metric,difference,low,high,p,p_adjusted,test,verdict,note",
+        "comparisons": "variant,site,method,reference,metric,difference,low,high,p,p_adjusted,test,verdict,note,margin",
     }
     for name, header in headers.items():
         assert (results.folder / f"{name}.csv").read_text().splitlines()[0] == header

@@ -55,7 +55,7 @@ MISTAKES = [
     ({"methods": {"fedavg": {"training": {"rounds": -1}}}}, "methods.fedavg.training.rounds", "at least 1"),
     ({"methods": {"exact": {}}}, "methods.exact", "or the model logistic, naive_bayes or boosting"),
     ({"methods": {"scaffold": {}}}, "methods.scaffold.training.optimizer", "plain SGD"),
-    ({"methods": {"fedavg": {"model": {"type": "logistic"}}}}, "methods.fedavg", "pooled or exact"),
+    ({"methods": {"fedavg": {"model": {"type": "logistic"}}}}, "methods.fedavg", "pooled, exact or meta"),
     ({"methods": {"local": {"model": {"type": "svm", "hidden": [3]}}}}, "methods.local.model.hidden", "unknown"),
     (
         {"methods": {"exact": {"model": {"type": "naive_bayes"}}}, "preprocess": {"scale": "standard"}},

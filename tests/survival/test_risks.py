@@ -23,10 +23,10 @@ def risks_at(fit, name):
     return inputs, predictor.incidence(predictor.logits(fit.model, inputs), HORIZONS)[0]
 
 
-def test_the_rules_move_a_risk_by_much_less_than_chance_does(tmp_path):
+def test_the_rules_move_a_risk_by_under_half_the_standard_error_of_a_share(tmp_path):
     table, keys = followed(causes=2), {"model": {"baseline": "shared"}, "evaluation": {"horizons": HORIZONS}}
     exact, guarded = (CoxFit(survival_study(tmp_path / str(own), table, own, **keys)) for own in (False, True))
-    assert np.abs(risks_at(exact, "a")[1] - risks_at(guarded, "a")[1]).mean() < 0.01
+    assert np.abs(risks_at(exact, "a")[1] - risks_at(guarded, "a")[1]).mean() < np.sqrt(0.25 / len(table)) / 2
 
 
 def test_a_site_with_few_events_keeps_the_shared_shape_at_nearly_its_own_level():

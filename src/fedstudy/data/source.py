@@ -120,6 +120,6 @@ class Source(Settings):
     def _known(cls, encoding: str | None) -> str | None:
         try:
             codecs.lookup("utf-8" if encoding is None else encoding)
-        except LookupError:
+        except (LookupError, ValueError):
             raise ValueError('There is no such encoding. Try "utf-8", "cp1252" or "utf-16".') from None
         return encoding

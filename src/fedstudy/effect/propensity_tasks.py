@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -93,15 +93,14 @@ class CountCompared(EffectTask):
 class _Passing(EffectTask):
     """Runs one of the usual tasks on the compared patients."""
 
-    task: Any
+    task: CountPatients | Summarise | SumRows
 
     def summed(self, site: ComparedSite) -> State:
-        arrays: State = self.task.run(site).arrays
-        return arrays
+        return self.task.run(site).arrays
 
     def within(self, site: Site) -> bool:
         same = (self.task.arm, self.task.trials) == (self.arm, self.trials)
-        return super().within(site) and same and bool(self.task.within(self.compared(site)))
+        return super().within(site) and same and self.task.within(self.compared(site))
 
 
 class CountConfounders(_Passing):

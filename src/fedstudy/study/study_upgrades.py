@@ -53,7 +53,8 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     for arm in variant["methods"].values():
         yield arm, {"base": UNRECORDED if arm["method"]["type"] == "ensemble" else None}
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
-        yield arm["preprocess"], {"imputations": 20}
+        if "impute" in arm["preprocess"]:
+            yield arm["preprocess"], {"imputations": 20}
         if arm["model"]["type"] == "resnet3d":
             yield arm["model"], {"dilated": False}
         if arm["model"]["type"] == "logistic":

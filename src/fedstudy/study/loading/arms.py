@@ -53,7 +53,7 @@ def resolve_arms(
         arm_preprocess = _over(preprocess, own["preprocess"], f"{key}.preprocess", findings)
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
-        if method and arm_model and _suits(method, arm_model, key, findings):
+        if method and arm_model and _suits(method, arm_model, schema, key, findings):
             misfits = list(model_problems(arm_model, data)) if schema and findings.sound("data.kind") else []
             arm_model = method.fixed_model or arm_model
             declared = dp and data.columns_predict and (arm_model.trains_in_rounds or method.fixed_model)
@@ -149,10 +149,12 @@ def _check_task_names(arms: Iterable[Arm], findings: Findings) -> None:
             findings.add(f"methods.{arm.name}", cause, "Run the two in separate studies, and tell their authors.")
 
 
-def _suits(method: Method, model: Model, key: str, findings: Findings) -> bool:
+def _suits(method: Method, model: Model, schema: Schema | None, key: str, findings: Findings) -> bool:
     if not isinstance(model, method.needs):
         methods = [name for name, kind in METHODS.items() if isinstance(model, kind.needs)]
-        models = [name for name, kind in MODELS.items() if issubclass(kind, method.needs) and kind.takes == model.takes]
+        outcome = schema.outcome.kind if schema else "class"
+        alike = {name: kind for name, kind in MODELS.items() if kind.takes == model.takes and outcome in kind.outcomes}
+        models = [name for name, kind in alike.items() if issubclass(kind, method.needs)]
         remedy = f"Use the method {listing(methods, most=20, last='or')}"
         remedy += f", or the model {listing(models, last='or')}." if models else "."
         findings.add(key, f"{method.type} cannot train a model of type {model.type}.", remedy)
