@@ -22,7 +22,7 @@ from fedstudy.hospital.policy import Policy
 from fedstudy.models.regression.regression import Regression
 from fedstudy.models.training import Training
 from fedstudy.outcomes.amounts.amount_metrics import COUNT_METRICS, NUMBER_METRICS
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import TWO_CLASS_METRICS as METRICS
 from fedstudy.outcomes.classes.ordinal_outcome import ORDINAL_METRICS
 from fedstudy.outcomes.survival.survival_metrics import survival_metrics
 from fedstudy.preprocess.preprocess_settings import Preprocess
@@ -228,7 +228,7 @@ def _table_opening(table):
         sentences.append(f"It also takes the keys of `{parent}`.")
     if top == "methods":
         models = [f"`{model}`" for model, other in MODELS.items() if issubclass(other, kind.needs)]
-        sentences += [f"It trains {_listing(models, 'and')}."] if len(models) < len(MODELS) else []
+        sentences += [f"It trains {_listing(models, 'and')}."] if 0 < len(models) < len(MODELS) else []
     return [f"### `{name}`", " ".join(sentences)]
 
 

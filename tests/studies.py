@@ -40,7 +40,7 @@ def every_method(validating=False):
     return {
         name: arm(name, next(model for model, kind in MODELS.items() if issubclass(kind, method.needs)))
         for name, method in METHODS.items()
-        if validating or name != "ensemble"
+        if (validating or name != "ensemble") and not method.is_given
     }
 
 

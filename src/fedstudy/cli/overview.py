@@ -60,7 +60,9 @@ def show_check(checked: Checked) -> None:
         _show_withheld(console, rehearsal)
         _show_curation(console, summary)
         arms = [
-            f"{name} ({counted(arm.training.epochs, 'epoch')})" if arm.model.trains_in_rounds else name
+            f"{name} ({counted(arm.training.epochs, 'epoch')})"
+            if arm.model.trains_in_rounds and not arm.is_given
+            else name
             for name, arm in variant.arms.items()
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_v
 from fedstudy.codes import Spelling, distinct
 from fedstudy.outcomes.amounts.amount_metrics import COUNT_METRICS, NUMBER_METRICS
 from fedstudy.outcomes.amounts.amount_outcomes import EVERYONE, CountOutcome, NumberOutcome
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import METRICS, TWO_CLASS_METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.outcomes.classes.ordinal_outcome import ORDINAL_METRICS, OrdinalOutcome
 from fedstudy.outcomes.metric import Metric
@@ -106,7 +106,7 @@ class OutcomeKeys(Settings):
         bounds = (self.range[0], self.range[1]) if self.range else None
         match self.outcome_kind:
             case "class":
-                return ClassOutcome(label, strata, METRICS)
+                return ClassOutcome(label, strata, TWO_CLASS_METRICS if len(strata) == 2 else METRICS)
             case "ordinal":
                 return OrdinalOutcome(label, strata, ORDINAL_METRICS)
             case "number":

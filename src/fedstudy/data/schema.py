@@ -1,13 +1,14 @@
 """[data]: what the study means, in its own names. Every site sees this."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedstudy.arrays import Ints
-from fedstudy.codes import Spelling, distinct_codes
+from fedstudy.codes import Spelling, code, distinct_codes
 from fedstudy.data.modalities import MODALITIES, Kind, Modality
 from fedstudy.data.outcome_keys import Dates, OutcomeKeys, Range, rising
 from fedstudy.data.source import UNANSWERED
@@ -17,6 +18,8 @@ from fedstudy.settings import Settings
 MAX_LEVELS = 1_000
 MAX_COLUMNS = 10_000
 
+Text = Annotated[str, Field(min_length=1)]
+
 
 class Column(Settings):
     type: Literal["number", "category"]
@@ -24,7 +27,9 @@ class Column(Settings):
     unit: str | None = None
     levels: Annotated[list[Spelling], Field(max_length=MAX_LEVELS), AfterValidator(distinct_codes)] = []
     ordered: bool = False
-    synonyms: list[Annotated[str, Field(min_length=1)]] = []  # other names, for `harmonise` to look for
+    synonyms: list[Text] = []  # other names, for `harmonise` to look for
+    label: Text | None = None  # what a reader sees in place of its name
+    labels: dict[str, Text] = {}  # the same, by level
 
     @property
     def has_neighbours(self) -> bool:
@@ -39,6 +44,8 @@ class Column(Settings):
             raise ValueError('A category needs its levels. List them, such as levels = ["no", "yes"].')
         if self.type == "category" and self.range:
             raise ValueError('A category has no range. Remove it, or set type = "number".')
+        if unknown := [level for level in self.labels if code(level) not in map(code, self.levels)]:
+            raise ValueError(f'`labels` has "{unknown[0]}", which is not one of the levels. Mend it, or remove it.')
         return self
 
 
@@ -47,7 +54,10 @@ class Schema(OutcomeKeys):
     patient: str | None = None
     split: str | None = None
     max_missing: Annotated[int, Field(ge=0)] | None = None
+    required: list[str] = []  # a row that lacks one of these columns is left out
     drop_duplicates: bool = False
+    outcome_label: Text | None = None  # what a reader sees in place of the label's name
+    class_labels: dict[str, Text] = {}
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]
 
     @model_validator(mode="before")
@@ -73,6 +83,22 @@ class Schema(OutcomeKeys):
             raise ValueError('This has too few entries. List the features, such as age = { type = "number" }.')
         return columns
 
+    def title(self, name: str, unit: bool = False) -> str:
+        """Returns what a reader sees for a column or for the label, with the column's `unit` if that is asked for."""
+        column = self.columns.get(name)
+        text = (column.label if column else self.outcome_label if name == self.label else None) or name
+        return f"{text} ({column.unit})" if unit and column and column.unit else text
+
+    def level_title(self, name: str, level: str) -> str:
+        """Returns what a reader sees for a column's level, or for one of the label's classes."""
+        labels = self.columns[name].labels if name in self.columns else self.class_labels
+        return next((text for key, text in labels.items() if code(key) == code(level)), level)
+
+    def only(self, columns: Sequence[str], kind: Kind) -> Self:
+        """Returns the same outcome with only these columns, in this order, for a model of this kind of data."""
+        changes = {"columns": {name: self.columns[name] for name in columns}, "kind": kind}
+        return self.model_copy(update=changes | {"required": [name for name in self.required if name in columns]})
+
     @property
     def modality(self) -> Modality:
         return MODALITIES[self.kind]
@@ -90,7 +116,8 @@ class Schema(OutcomeKeys):
     @property
     def exclusions(self) -> list[str]:
         """The reasons for which a site can leave a record out."""
-        asked = {"no_label": True, "too_many_gaps": self.max_missing is not None, "duplicate": self.drop_duplicates}
+        asked = {"no_label": True, "incomplete": bool(self.required), "too_many_gaps": self.max_missing is not None}
+        asked["duplicate"] = self.drop_duplicates
         return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]
 
     @property

@@ -1,6 +1,6 @@
 """The settings of [evaluation] and [explain]."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -47,6 +47,10 @@ class Evaluation(Splitting):
     threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
     subgroups: list[Subgroup] = []
+
+    def on_every_row(self) -> Self:
+        """Returns the settings of a study that trains nothing, and so tests every patient once."""
+        return self.model_copy(update=dict(Splitting(test=1)) | {"final_fit": False, "test_sites": []})
 
     @field_validator("threshold", mode="before")
     @classmethod

@@ -70,7 +70,9 @@ class WeighColumns(_Explaining):
         return Sums(arrays={name: part / len(each) for name, part in added(each).items()})
 
     def _weigh(self, site: Site, trial: Trial, predictor: Predictor) -> State:
-        recipe, rows, sums = site.arm(self.arm, Recipe), site.rows(trial, self.part), State()
+        recipe, sums = site.arm(self.arm, Recipe), State()
+        site = site.seeing(recipe.own_schema(site.schema))
+        rows = site.rows(trial, self.part)
         pipeline, rng = recipe.pipeline(site.schema), site.rng(trial, "importance")
         sample = rows.take(rng.permutation(len(rows))[:SHUFFLED_ROWS])
         inputs = pipeline.apply(pick(predictor.preprocessing, 0), sample.features).astype(np.float32)

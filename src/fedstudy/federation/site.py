@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -69,6 +69,21 @@ class Memory:
         return cast(T, self._slots[slot][1])
 
 
+@dataclass(frozen=True)
+class _SomeColumns:
+    """A site's rows with only some of their columns. The cohort stays whole."""
+
+    whole: SiteData
+    places: list[int]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole, name)
+
+    def rows(self, trial: Trial, part: Part) -> Rows:
+        rows = self.whole.rows(trial, part)
+        return replace(rows, features=rows.features[:, self.places])
+
+
 class Site:
     def __init__(self, name: str, site_data: SiteData, terms: StudyCopy, store: Store) -> None:
         self.name, self.schema, self.seed, self.store = name, terms.schema, terms.seed, store
@@ -106,6 +121,16 @@ class Site:
         if not isinstance(arm, kind):
             raise TypeError(f"Arm {name} is no {kind.__name__}")
         return arm
+
+    def seeing(self, schema: Schema) -> "Site":
+        """Returns this site as an arm sees it that has only the columns of this schema. It has its own memory."""
+        if schema.columns is self.schema.columns:
+            return self
+        names, key = list(self.schema.columns), tuple(schema.columns)
+        other = copy(self)
+        other.schema, other.remember = schema, self.remember(f"seeing {key}", None, Memory).remember
+        other._site_data = cast(SiteData, _SomeColumns(self._site_data, [names.index(name) for name in key]))
+        return other
 
     def with_arm(self, name: str, arm: Settings) -> "Site":
         """Returns this site with one more arm, for tasks that another task runs. Store and memory are shared."""

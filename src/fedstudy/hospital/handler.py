@@ -211,7 +211,8 @@ class Handler:
         folder = models / folder_name(variant.key if arm.stage else variant.name) / folder_name(arm.name)
         predictor = site.store.read(keep.name, Predictor).of_trials(slice(1))
         origin = variant.origin.model_copy(update={"sites": {site.name: context.approval.source}})
-        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, site.cohort.records.has_masks)
+        masks = site.cohort.records.has_masks
+        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, [site.name])
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 

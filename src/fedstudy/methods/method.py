@@ -35,7 +35,7 @@ ALL = "all"
 POOL = "pooled"
 
 # A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
-Role = Literal["federated", "transfer", "pooled", "local", "majority"]
+Role = Literal["federated", "transfer", "pooled", "local", "updated", "given", "majority"]
 TaskKinds = tuple[type[Task[Any]], ...]
 
 
@@ -79,6 +79,7 @@ class Method(Described):
     has_votes: ClassVar[bool] = False  # its model is copies that vote, weighted by their validation scores
     keeps_dp: ClassVar[bool] = False  # under privacy.dp, records reach its model only through DP-SGD
     fixed_model: ClassVar[Model | None] = None  # is used whatever [model] says
+    is_given: ClassVar[bool] = False  # its model was made elsewhere, and is tested as it is or updated
 
     @abstractmethod
     def fit(self, run: "Run") -> Fitted:
@@ -95,7 +96,12 @@ class Method(Described):
     @property
     def is_baseline(self) -> bool:
         """Whether other arms are compared with it, unless the study says otherwise."""
-        return self.role in ("local", "pooled", "transfer")
+        return self.role in ("local", "pooled", "transfer", "given")
+
+    @property
+    def trains(self) -> bool:
+        """Whether anything is fitted to the training rows."""
+        return self.role != "given"
 
     @property
     def is_solitary(self) -> bool:
@@ -126,6 +132,15 @@ class Method(Described):
     def earlier_folder(self) -> Path | None:
         """The saved model that this method adds sites to."""
         return None
+
+    @property
+    def saved_folder(self) -> Path | None:
+        """The saved model that this method tests."""
+        return None
+
+    def second_moments(self, model: Model, pipeline: Pipeline) -> int:
+        """Returns the number of parameters behind any sums of products that it asks for."""
+        return model.second_moments(pipeline)
 
     @property
     def named_source(self) -> str | None:
@@ -178,6 +193,10 @@ class Arm(Recipe):
     base: "Arm | None" = None  # the arm whose model an ensemble's copies start from
     screened: Annotated[bool | None, Field(exclude=True)] = None  # a task may overrule what the method implies
 
+    @property
+    def is_given(self) -> bool:
+        return self.method.is_given
+
     def describe_method(self) -> str:
         """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""
         options = listing(self.method.options())
@@ -192,9 +211,9 @@ class Arm(Recipe):
         """Yields sentences for a training site's approval, beyond what each of `tasks` says that it releases."""
         if self.method.may_be_source(site):
             yield f"Under {self.name} the hub may take this site as the source. What leaves is then its local model."
-        if self.method.takes_totals and self.model.sums_by_site:
+        if self.method.takes_totals and self.model.sums_by_site and not self.is_given:
             yield f"Under {self.name} the totals have a row for each site, so no mask hides this site's part of those."
-        shares = self.method.takes_totals or self.method.passes_models
+        shares = (self.method.takes_totals or self.method.passes_models) and not self.is_given
         for text in filter(None, (self.method.discloses(), shares and self.model.discloses())):
             yield f"About {self.name}: {text}"
 
@@ -220,7 +239,8 @@ class Arm(Recipe):
     ) -> Iterator[Problem]:
         """Yields, by full key, why it cannot be trained on these sites. `signed` columns hold negative numbers."""
         method, model = self.method, self.model
-        found = [*method.problems(model, list(strata)), *model.problems(self.preprocess, signed)]
+        found = list(method.problems(model, list(strata)))
+        found += [] if self.is_given else model.problems(self.preprocess, signed)
         found += method.data_problems(strata, leaves_one_out, outcome)
         if model.sums_by_site and self.training.balance and not method.is_solitary:
             cause = "Balancing gives every site the same share of cases, so the sites' intercepts would be wrong."
@@ -234,8 +254,11 @@ class Arm(Recipe):
     def pipeline(self, schema: Schema) -> Pipeline:
         pipeline, moments = super().pipeline(schema), 0
         if self.method.takes_totals:
-            moments = max(self.model.second_moments(pipeline), pipeline.width if self.preprocess.drop_correlated else 0)
-        screened = not self.method.is_solitary if self.screened is None else self.screened
+            moments = max(
+                self.method.second_moments(self.model, pipeline), pipeline.width * bool(self.preprocess.drop_correlated)
+            )
+        # A site's own update of a given model is saved as it was tested, so it keeps the rules.
+        screened = (self.is_given or not self.method.is_solitary) if self.screened is None else self.screened
         return replace(pipeline, moments=moments, screened=screened)
 
     @property
@@ -265,6 +288,8 @@ class Run:
     left_out: str | None = None  # the training site that these trials only test on
     ratings: State = field(default_factory=dict)  # for the final fit: an ensemble's scores, by site
     earlier: Earlier | None = None
+    saved: Predictor | None = None  # the model in the method's `saved_folder`
+    threshold: float | None = None  # the risk that suits a rare outcome, for an arm that sets no threshold
 
     @cached_property
     def sites(self) -> dict[str, int]:

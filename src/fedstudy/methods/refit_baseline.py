@@ -30,7 +30,7 @@ _UNIT = 2.0**-10
 def with_baselines(run: Run, fitted: Fitted) -> Fitted:
     """Gives each predictor of survival its baseline: from totals if it is shared, and otherwise inside its site."""
     outcome, arm, predictor = run.schema.outcome, run.arm, fitted.shared
-    if not isinstance(outcome, SurvivalOutcome):
+    if not (isinstance(outcome, SurvivalOutcome) and arm.method.trains):
         return fitted
     if predictor is None:
         tasks = {site: FitOwnBaseline(arm=arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}

@@ -63,5 +63,5 @@ class Secrets:
         if not site.is_real:
             return True
         (rows,) = self.arm.pipeline(site.schema).row_filter(site).curated([self.trial])
-        columns = zip(site.schema.columns, np.sort(rows.features, axis=0).T, strict=True)
+        columns = zip(self.arm.own_schema(site.schema).columns, np.sort(rows.features, axis=0).T, strict=True)
         return site.first_products({name: values.tobytes() for name, values in columns})

@@ -20,7 +20,9 @@ from fedstudy.models.predictor import Predictor
 
 
 def has_random_intercepts(arm: Arm) -> bool:
-    return isinstance(arm.model, RandomIntercepts) and arm.model.is_random and not arm.method.is_solitary
+    return (
+        isinstance(arm.model, RandomIntercepts) and arm.model.is_random and not (arm.method.is_solitary or arm.is_given)
+    )
 
 
 class OwnIntercept(Message):

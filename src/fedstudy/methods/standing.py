@@ -40,8 +40,9 @@ def stands_alone(site: Site, arm: Arm, trials: list[Trial]) -> bool:
 
 
 def rare_columns(site: Site, arm: Arm, trials: list[Trial]) -> list[str]:
-    rare = arm.with_screening(True).pipeline(site.schema).row_filter(site).rare(trials)
-    return [name for at, name in enumerate(site.schema.columns) if at in rare]
+    pipeline = arm.with_screening(True).pipeline(site.schema)
+    rare = pipeline.row_filter(site).rare(trials)
+    return [name for at, name in enumerate(pipeline.schema.columns) if at in rare]
 
 
 def curve_parts(site: Site, trials: list[Trial]) -> list[str]:

@@ -36,10 +36,21 @@ class Recipe(Preprocessed):
     dp: DifferentialPrivacy | None = None
     rules: Rules = Rules()
     stage: int | None = None  # the stage of [select] in which it is a candidate
+    columns: list[str] | None = None  # those that its model is given, unless that is all of them
+
+    @property
+    def is_given(self) -> bool:
+        """Whether its model was made elsewhere. It then comes with its preprocessing, and adapts to no site."""
+        return False
+
+    def own_schema(self, schema: Schema) -> Schema:
+        """Returns the study's schema as its model sees it."""
+        return schema if self.columns is None else schema.only(self.columns, self.model.takes)
 
     def pipeline(self, schema: Schema) -> Pipeline:
-        kind = pipeline_kind(schema)
-        return kind(schema, self.preprocess, self.training.balance, self.model.steps, self.dp is not None, self.rules)
+        schema, private = self.own_schema(schema), self.dp is not None
+        settings = self.preprocess, self.training.balance, self.model.steps, private, self.rules
+        return pipeline_kind(schema)(schema, *settings, given=self.is_given)
 
     def recipe_digest(self) -> str:
         """Returns a key that is equal for arms that train alike, so that they can share work."""
@@ -49,7 +60,7 @@ class Recipe(Preprocessed):
         """Returns a key that is equal for arms that have the same fitted preprocessing."""
         balance, private = self.training.balance, self.dp is not None
         parts = self.preprocess.digest(), balance and balance.digest(), self.model.preparation(), self.rules.digest()
-        return str((*parts, private))
+        return str((*parts, private, self.columns, self.is_given))
 
 
 class Predictor(Message):
@@ -70,10 +81,12 @@ class Predictor(Message):
 
     def for_scoring(self, recipe: Recipe, schema: Schema) -> "Predictor":
         """Keeps what sites need to test and explain it. From the fit's totals, a site could subtract its own part."""
-        return self.reduced(recipe.pipeline(schema), recipe.model.for_scoring)
+        model = recipe.model
+        return self.reduced(recipe.pipeline(schema), model.for_prediction if recipe.is_given else model.for_scoring)
 
     def for_saving(self, recipe: Recipe, schema: Schema) -> "Predictor":
-        return self.reduced(recipe.pipeline(schema), recipe.model.for_saving)
+        model = recipe.model
+        return self.reduced(recipe.pipeline(schema), model.for_prediction if recipe.is_given else model.for_saving)
 
     def reduced(self, pipeline: Pipeline, keep: Callable[[State], State]) -> "Predictor":
         """Keeps the preprocessing that prediction needs, and what `keep` leaves of each set of weights."""

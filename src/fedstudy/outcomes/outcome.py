@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.outcomes.concordance import Ranked
@@ -106,6 +107,17 @@ class Outcome(Layout):
     @abstractmethod
     def curve_sums(self, counts: Counts) -> State:
         """Returns one trial's curves, as arrays that add up over trials."""
+
+    def mean_of(self, scores: Floats) -> Floats:
+        """Returns what a curve's scores predict. By default they are log odds."""
+        return np.asarray(expit(scores))
+
+    def variance_of(self, means: Floats) -> Floats:
+        """Returns the variance of a record with this mean, but for the `dispersion`. It is the slope of `mean_of`."""
+        return means * (1 - means)
+
+    def dispersion(self, metrics: Mapping[str, float]) -> float:
+        return 1
 
     @abstractmethod
     def why_undefined(self, metric: str, holds: Sequence[bool], known: Floats | None = None) -> str:

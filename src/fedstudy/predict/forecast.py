@@ -6,6 +6,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats
@@ -29,17 +30,21 @@ class Forecast:
             raise StudyError(Problem(_KEY, "This model does not predict the time to an event.", "Leave it out."))
         if len(times) > MOST_TIMES or not all(isinstance(time, Real) and 0 < time < math.inf for time in times):
             raise StudyError(Problem(_KEY, "These are not all times.", f"Give up to {MOST_TIMES} numbers above 0."))
-        if late := [time for time in times if time > self._end]:
-            raise StudyError(Problem(_KEY, self._unsupported(outcome, late), "Ask for an earlier time."))
+        if late := self._lacking(times):
+            raise StudyError(Problem(_KEY, self._unsupported(outcome, late), "Ask for another time."))
         self._outcome = replace(outcome, horizons=tuple(sorted(set(map(float, times)))))
 
-    @property
-    def _end(self) -> float:
-        return self._predictor.baseline.pick(0).end
+    def _lacking(self, times: Sequence[float]) -> list[float]:
+        supported = self._predictor.baseline.pick(0).supports(np.array(times, dtype=float))
+        return [time for time, known in zip(times, supported, strict=True) if not known]
 
     def _unsupported(self, outcome: SurvivalOutcome, times: Sequence[float]) -> str:
         late = listing([time_text(time, outcome.unit) for time in times], last="or")
-        end = time_text(self._end, outcome.unit)
+        baseline = self._predictor.baseline.pick(0)
+        if np.isnan(baseline.hazards).any():
+            known = [time_text(time, outcome.unit) for time in baseline.hazard_times[2::2]]
+            return f"There is no risk by {late}: this model was given with risks by {listing(known)} only."
+        end = time_text(baseline.end, outcome.unit)
         return f"There is no risk by {late}: the follow-up that this model was trained on supports none after {end}."
 
     def columns(self, logits: Floats, exposure: Floats | None = None) -> dict[str, NDArray[Any]]:
@@ -61,5 +66,5 @@ class Forecast:
             return
         if not outcome.horizons:
             yield f"The study set no horizon, so there are only relative hazards. For risks, give a time with {_KEY}."
-        elif late := [time for time in outcome.horizons if time > self._end]:
+        elif late := self._lacking(outcome.horizons):
             yield self._unsupported(outcome, late)

@@ -5,6 +5,7 @@ It holds only the arrays that its model and its preprocessing name, so no count 
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,28 +27,31 @@ from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
-from fedstudy.predict.model_upgrades import OldOrigin, class_counts, scrubbed, upgraded, upgraded_settings
+from fedstudy.predict.model_upgrades import OldOrigin, class_counts, scrubbed, upgraded
 from fedstudy.predict.triage import Spans, spans_of
 from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
-from fedstudy.study.catalogue import model_kind, plugin_of
+from fedstudy.study.catalogue import plugin_of, saved_model
+from fedstudy.study.loading.given_loading import CARD as CARD
 from fedstudy.study.study import Variant
 
 FORMAT = 2
-CARD, WEIGHTS, BASE = "model.json", "weights.safetensors", "base.safetensors"
+WEIGHTS, BASE = "weights.safetensors", "base.safetensors"
 ANOTHERS = f"This is damaged, or belongs to another model than the {CARD} beside it."
 COPY_AGAIN = "Copy the whole folder again."
 _NAME_ONE = "Name a folder such as results/models/main/fedavg."
 _SEAL = "own_digest"
+_Rows = Literal["every row", "the first trial's training rows", "no row of this study"]
 
 
 class Card(BaseModel):
     program: Literal["fedstudy"] = "fedstudy"
     format: int = FORMAT
     method: str
-    trained_on: Literal["every row", "the first trial's training rows"]
+    trained_on: _Rows
+    sites: list[str] = []  # those that it was trained at, which 0.1.0 did not record
     data: Schema
     horizons: list[float] = []  # the times by which a model of survival gives risks, unless it is asked for others
     preprocess: Preprocess
@@ -79,18 +83,20 @@ class Origin(Message):
 
 
 def save_model(
-    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool = False
+    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool, sites: Iterable[str]
 ) -> None:
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
-    bars, outcome = predictor.bars(arm.threshold), variant.schema.outcome
-    columns = variant.schema.columns.items()
+    schema = arm.own_schema(variant.schema)
+    bars, outcome, columns = predictor.bars(arm.threshold), schema.outcome, schema.columns.items()
     risk = None
     if isinstance(outcome, ClassOutcome) and outcome.has_threshold:
         risk = round(float(outcome.threshold(bars)[0]), 12)
+    rows: _Rows = "every row" if trial == FINAL_FIT else "the first trial's training rows"
     card = Card(
         method=arm.name,
-        trained_on="every row" if trial == FINAL_FIT else "the first trial's training rows",
-        data=variant.schema,
+        trained_on=rows if arm.method.trains else "no row of this study",
+        data=schema,
+        sites=list(sites),
         horizons=list(outcome.measured_at),
         preprocess=arm.preprocess,
         model=arm.model.model_dump(mode="json"),
@@ -148,7 +154,7 @@ def read_files(folder: Path) -> tuple[Card, Model, Predictor]:
             raise StudyError(Problem(str(folder / CARD), "This was changed after the model was saved.", COPY_AGAIN))
         card = Card.model_validate(fields)
         require([card.plugin] if card.plugin else [])
-        model = model_kind(card.model["type"]).model_validate(upgraded_settings(card.model))
+        model = saved_model(card.model)
         predictor = decode((folder / WEIGHTS).read_bytes(), [Predictor])
     except (OSError, ValueError, KeyError, TypeError, WireError):
         raise StudyError(Problem(str(folder), "This model's files are damaged or incomplete.", COPY_AGAIN)) from None

@@ -3,8 +3,6 @@
 `upgraded` keeps their risks, for reading. `scrubbed` also removes the values of single patients, for writing.
 """
 
-from typing import Any
-
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State, pick, stack
@@ -28,11 +26,6 @@ class _Origin(Message):
 
 
 OldOrigin = _Origin
-
-
-def upgraded_settings(model: dict[str, Any]) -> dict[str, Any]:
-    """Fills in what format 1 left unsaid of a model: 0.1.0 did not dilate, whatever the weights."""
-    return {"dilated": False} | model if model["type"] == "resnet3d" else model
 
 
 def is_old(predictor: Predictor) -> bool:

@@ -94,7 +94,9 @@ class Triage:
         used, gaps = int(self._used.sum()), np.flatnonzero((row == Cell.GAP) | (row == Cell.NEW_LEVEL))
         # A study that admits emptier rows has tested its model on them.
         most = min(max(used // 2, self.pipeline.schema.max_missing or 0), max(used - 1, 0))
-        if len(gaps) > most:
+        if needed := [name for at in gaps if (name := self._columns[at][0]) in self.pipeline.schema.required]:
+            yield f"The study requires a value for {listing(needed)}."
+        elif len(gaps) > most:
             lacking = f"{len(gaps):,} of the model's {counted(used, 'column')}"
             yield f"Too little is recorded: there is no usable value in {lacking}, and the limit is {most:,}."
         elif len(gaps) and self.pipeline.settings.impute == "none" and not self.takes_gaps:

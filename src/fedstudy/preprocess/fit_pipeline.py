@@ -75,10 +75,11 @@ def _fit(pipeline: Pipeline, total: TaskTotal, arm: str, trials: list[Trial]) ->
     fitted = stack([pipeline.unfitted()] * len(trials))
     if screening := pipeline.screening:
         fitted |= stack([screening.decided(counts) for counts in count_patients(total, arm, trials)])
-    steps, inputs = list(enumerate(pipeline.steps())), len(pipeline.input_steps())
+    steps, inputs = list(enumerate(pipeline.steps())), 0 if pipeline.given else len(pipeline.input_steps())
     for at, step in steps[:inputs]:
         fitted = step.fit(fitted, partial(summed, at))
-    fitted = stack([pipeline.finished(pick(fitted, trial)) for trial in range(len(trials))])
+    if not pipeline.given:
+        fitted = stack([pipeline.finished(pick(fitted, trial)) for trial in range(len(trials))])
     if pipeline.balance:
         fitted |= _balancing(total(CountClasses(arm=arm, trials=trials)), pipeline.balance.prior_correction).arrays()
     for at, step in steps[inputs:]:

@@ -49,6 +49,7 @@ class Pipeline:
     private: bool = False  # under differential privacy nothing is fitted, not even the strata's shares
     rules: Rules = field(default_factory=Rules)
     moments: int = 0  # the number of parameters behind any second moments that leave a site
+    given: bool = False  # the inputs' preprocessing came with the model, so only the null model is fitted
     screened: bool = True  # False for a model that stays at its site, which may learn from rare values
 
     @property
@@ -91,15 +92,16 @@ class Pipeline:
         """Returns the steps that decide the inputs, the null model's, the model's own, and then any imputation."""
         if self.private:
             return []
-        return self.input_steps() + null_model_steps(self.schema.outcome, self.rules) + self._last_steps()
+        first = [declared.ClassCounts(self.schema)] if self.given else self.input_steps()
+        return [*first, *null_model_steps(self.schema.outcome, self.rules), *self._last_steps()]
 
     def _last_steps(self) -> list[Step]:
         """Returns the steps that may change which training rows are learnt from, and how."""
-        return [] if self.private else [*self.model_steps(self), *filter(None, [self.imputation])]
+        return [] if self.private or self.given else [*self.model_steps(self), *filter(None, [self.imputation])]
 
     @property
     def imputation(self) -> ChainedEquations | None:
-        if not (self.settings.imputes_by_models and self.schema.predictors):
+        if self.given or not (self.settings.imputes_by_models and self.schema.predictors):
             return None
         crossed = tuple(pair for step in self.model_steps(self) for pair in step.crossed())
         return ChainedEquations(PredictorLayout(self.schema, crossed), self.settings.imputations, self.rules)
@@ -173,7 +175,8 @@ class Pipeline:
         return {names[at]: names[trials[trial, at]] for trial, at in np.argwhere(trials != KEPT)}
 
     def row_filter(self, site: Site) -> RowFilter:
-        rules, plain = self.rules, RowFilter(site, self.settings.outliers, self.balance, self.rules.min_count)
+        rules = self.rules
+        plain = RowFilter(site.seeing(self.schema), self.settings.outliers, self.balance, rules.min_count)
         if not (self.screened and (rules.apart or rules.sampled)):
             return plain
         return replace(
@@ -230,7 +233,7 @@ class Pipeline:
 
     def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
         """Returns every row of one part as inputs to score."""
-        key = (self.settings, digest(fitted), tuple(trials))
+        key, site = (self.settings, digest(fitted), tuple(trials)), site.seeing(self.schema)
         return site.remember(
             f"inputs of {part.name}",
             key,
@@ -240,7 +243,7 @@ class Pipeline:
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
         """Returns the training rows as inputs. Set `cross_fit` if `fitted` was fitted on these rows."""
         key = (self.settings, self.balance, self.rules, self.screened, digest(fitted), tuple(trials), cross_fit)
-        return site.remember(
+        return site.seeing(self.schema).remember(
             f"inputs of {Part.TRAIN.name}",
             key,
             lambda: self.padded(fitted, lambda: self.training_rows(site, fitted, trials), cross_fit),

@@ -13,6 +13,7 @@ from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.compare import Comparison, Contrast, judge
 from fedstudy.evaluation.comparison.convergence import Ending, ending
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
+from fedstudy.evaluation.comparison.spread import LEAST_EXPECTED
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.outcome import FOLLOWED
@@ -52,6 +53,7 @@ class Analysis:
         self.available = [arm for arm in results if arm not in summary.unavailable]
         # These sites and groups get rows of results, in this order.
         self.sites = [*summary.reported, MEAN, ALL] if summary.tested else []
+        self._figures: dict[tuple[str, str, str], Estimate] = {}
         self._withheld = any(summary.sites[site].withheld for site in summary.counted)
         members = {site: [site] for site in summary.showing} | {ALL: summary.counted}
         self._groups = {group: (summary.tested_patients(own), summary.redrawn(own)) for group, own in members.items()}
@@ -85,7 +87,15 @@ class Analysis:
         return estimate(evidence, self.summary.repeats) if evidence else Estimate(np.full(len(self.trials), np.nan))
 
     def figure(self, arm: str, site: str, metric: str) -> Estimate:
-        return self.estimate(self.evidence(arm, site, metric))
+        if (key := (arm, site, metric)) not in self._figures:
+            self._figures[key] = self.estimate(self.evidence(*key))
+        return self._figures[key]
+
+    def large_sites(self, arm: str, metric: str) -> list[str]:
+        """Returns the sites whose size lets a metric be pooled. Choosing them by their outcomes would bias it."""
+        tested = {site: self._groups[site][0].patients for site in self.summary.showing}
+        share = sum(self.figure(arm, site, metric).basis for site in tested) / max(sum(tested.values()), 1)
+        return [site for site, patients in tested.items() if share * patients >= LEAST_EXPECTED]
 
     def comparisons(self) -> Iterator[Comparison]:
         """Yields each arm against each reference. Two references are compared both ways, but count as one test."""

@@ -27,6 +27,7 @@ class ArmResult(Message):
     seconds: float = 0
     remarks: list[str] = []
     regressions: dict[str, Predictor] = {}  # the saved fits, if they have coefficients
+    updates: dict[str, State] = {}  # what the saved fits changed in a given model, as `Updated` has it
     files: dict[str, str] | None = None  # the digests of the model files, if this batch saved its models
     tally: Tally | None = None
     subgroups: dict[str, list[LevelScores]] = {}
@@ -48,6 +49,7 @@ class ArmResult(Message):
             filtered={site: _in_turn([batch.filtered[site] for batch in batches]) for site in first.filtered},
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
+            updates=first.updates,
             tally=first.tally and _tally([batch.tally for batch in batches if batch.tally]),
             subgroups={
                 site: list(map(LevelScores.join, zip(*(batch.subgroups[site] for batch in batches), strict=True)))

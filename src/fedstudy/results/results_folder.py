@@ -14,13 +14,15 @@ from fedstudy.results.regression.effect_tables import BALANCE, EFFECTS, OVERLAP,
 from fedstudy.results.regression.imputation_table import IMPUTATION
 from fedstudy.results.regression.meta_tables import HETEROGENEITY, SITE_ESTIMATES
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
+from fedstudy.results.regression.update_table import UPDATES
 from fedstudy.results.run_record import read_record
 from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SURVIVAL_MEDIANS
 from fedstudy.results.survival.hazards_table import PROPORTIONAL_HAZARDS
+from fedstudy.results.tables.calibration_table import CALIBRATION
 from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
 from fedstudy.results.tables.cohort_table import COHORT
 from fedstudy.results.tables.comparison_tables import CLASSIC_TESTS, COMPARISONS
-from fedstudy.results.tables.metric_tables import METRICS, SPREAD, SUMMARY
+from fedstudy.results.tables.metric_tables import METRICS, POOLED_SITES, SPREAD, SUMMARY
 from fedstudy.results.tables.model_tables import COEFFICIENTS, ENSEMBLE, HISTORY, IMPORTANCE
 from fedstudy.results.tables.privacy_table import PRIVACY
 from fedstudy.results.tables.selection_table import SELECTION
@@ -36,13 +38,16 @@ TABLES = (
     SURVIVAL_MEDIANS,
     LOG_RANK,
     CURVES,
+    CALIBRATION,
     SUBGROUPS,
     SPREAD,
+    POOLED_SITES,
     THRESHOLDS,
     TRAINING_ROWS,
     IMPORTANCE,
     CONFUSION,
     COEFFICIENTS,
+    UPDATES,
     IMPUTATION,
     JOINT_TESTS,
     SPLINE_CURVES,

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Floats, Ints, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Exclusions
 from fedstudy.data.cohort.splits import Trial
@@ -23,6 +23,8 @@ from fedstudy.methods.method import ALL, Arm
 from fedstudy.privacy.small_counts import as_numbers
 from fedstudy.study.rules import can_be_covered
 from fedstudy.study.study import Variant
+
+RARE = 0.25  # the share of records under which a class is rare
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,23 @@ class SiteSummary:
     def strata(self) -> dict[str, list[int]]:
         """Each training site's records by stratum. They are only for planning, since hidden counts are guessed."""
         return {name: _with_stand_ins(self.sites[name], self.overall) for name in self.training}
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Each stratum's share of the training sites' records, or of all records if nothing is trained."""
+        sites = [self.sites[name] for name in self.training or self.sites]
+        key = "trainable" if self.training else "records"
+        counts = as_numbers(getattr(self.overall, key)) if self.overall and len(sites) == len(self.sites) else [np.nan]
+        if np.isnan(counts).any():
+            each = np.array([as_numbers(getattr(site, key)) for site in sites])
+            counts = each[~np.isnan(each).any(axis=1)].sum(axis=0)
+        return ratio(np.asarray(counts), np.sum(counts))
+
+    def threshold_for(self, arm: Arm) -> float | None:
+        """Returns the rarer class's share, to one digit, if few risks would reach an arm's threshold of 0.5."""
+        if not self.variant.may_lower_threshold(arm) or not 0 < (share := float(f"{self.shares.min():.0e}")) < RARE:
+            return None
+        return share if self.shares.argmin() else round(1 - share, 12)
 
     def lacks(self, arm: Arm, site: str) -> str:
         """Says why an arm cannot be scored at a site, or with ALL on every test record. Returns "" if it can."""

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
+from scipy.special import logit
+
 from fedstudy.arrays import State
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
@@ -28,7 +31,9 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
     A threshold in `given` is used in place of a choice. A model of survival gets its baseline hazard instead.
     """
     fitted = with_baselines(run, fitted)
-    if run.arm.threshold != "youden":
+    if run.threshold:
+        given = dict.fromkeys([ALL, *fitted.own], np.full(len(run.trials), logit(run.threshold)))
+    elif run.arm.threshold != "youden":
         return fitted, {}
     if fitted.shared:
 
@@ -99,7 +104,12 @@ class Assessment:
     def importance(self) -> State:
         """Returns each kind of importance as [trial, column], from test rows if there are any."""
         variant, run = self.summary.variant, self.run
-        if not variant.explain.methods or not variant.schema.predictors or run.arm.method.fixed_model:
+        if (
+            not variant.explain.methods
+            or not variant.schema.predictors
+            or run.arm.method.fixed_model
+            or run.arm.is_given
+        ):
             return {}
         testing, part = (self._testing, Part.TEST) if self.summary.tested else (self._at_training_sites, Part.TRAIN)
         weights = self._weights([site for site in self.summary.tested or run.sites if testing.predictors[site]], part)

@@ -15,7 +15,7 @@ BATCH_BYTES = 1_000_000_000
 
 def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
     """Returns the trials in as few even batches as the memory budget allows."""
-    schema, trials = summary.variant.schema, summary.variant.evaluation.trials()
+    schema, trials = arm.own_schema(summary.variant.schema), summary.variant.evaluation.trials()
     if not schema.predictors:
         # Images are fed from disk, to one trial at a time.
         return [[trial] for trial in trials]

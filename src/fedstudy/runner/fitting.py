@@ -22,6 +22,7 @@ from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import Message
 from fedstudy.files import folder_name
 from fedstudy.methods.alone import release, train_alone
+from fedstudy.methods.given.updating import Updated
 from fedstudy.methods.method import ALL, Arm, Fitted, Run
 from fedstudy.methods.shown_intercepts import with_shown_intercepts
 from fedstudy.methods.standing import standings
@@ -34,6 +35,7 @@ from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.assessment import Assessment, with_thresholds
 from fedstudy.runner.batches import batches
+from fedstudy.runner.given_models import saved_predictor
 from fedstudy.runner.illustration import draw_examples
 from fedstudy.runner.joining import earlier, save_origin
 from fedstudy.runner.planning.deployment import keep_at_sites
@@ -89,7 +91,7 @@ class Fitting:
         if arm.method.is_pooled and not self.pool:
             self.progress(arm.name, 1)
             return ArmResult()
-        final_fit = variant.evaluation.final_fit
+        final_fit = variant.evaluation.final_fit and arm.method.trains
         left_out = list(self.summary.training) if variant.evaluation.leave_one_site_out else []
         fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
 
@@ -107,7 +109,12 @@ class Fitting:
             last = replace(run([FINAL_FIT]), epochs=result.typical_epochs(), ratings=result.typical_ratings())
             final = self._batch(last, [], save=True, explain=False, cuts=result.typical_cuts())
             remarks = list(dict.fromkeys(result.remarks + final.remarks))
-            changes = {"seconds": result.seconds + final.seconds, "remarks": remarks, "regressions": final.regressions}
+            changes = {
+                "seconds": result.seconds + final.seconds,
+                "remarks": remarks,
+                "regressions": final.regressions,
+                "updates": final.updates,
+            }
             result = result.model_copy(update=changes)
         self.progress(arm.name, 1)
         return result
@@ -126,6 +133,8 @@ class Fitting:
             # An arm is not done until it has been tested.
             advance=lambda done: self.progress(arm.name, 0.99 * (place + done) / places),
             earlier=earlier(self.summary, arm),
+            saved=saved_predictor(arm),
+            threshold=self.summary.threshold_for(arm),
         )
 
     def _batch(self, run: Run, left_out: list[Run], save: bool, explain: bool, cuts: State | None = None) -> ArmResult:
@@ -161,7 +170,8 @@ class Fitting:
             epochs=fitted.kept,
             cuts=cuts,
             remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
-            regressions=saved if run.arm.model.gives_coefficients else {},
+            regressions=saved if run.arm.model.gives_coefficients and not run.arm.is_given else {},
+            updates={site: one.chosen for site, one in saved.items() if Updated.find(one.chosen)},
             files=digests_of(self.models, model_files(self.models / folder_name(run.arm.name))) if save else None,
             seconds=time.perf_counter() - began,
         )
@@ -179,19 +189,20 @@ class Fitting:
             save_origin(folder, self.summary, run.arm, fitted, run.trials[0])
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
         for site, predictor in saved.items():
-            self._write(folder if fitted.shared else folder / folder_name(site), run, predictor)
+            home = folder if fitted.shared else folder / folder_name(site)
+            self._write(home, run, predictor, [site] if run.arm.method.is_solitary else list(run.sites))
         return saved
 
-    def _write(self, folder: Path, run: Run, predictor: Predictor) -> None:
+    def _write(self, folder: Path, run: Run, predictor: Predictor, sites: list[str]) -> None:
         """Saves a predictor. An ensemble that has votes for each site also gets a folder for each."""
         masks = any(site.masks for site in self.summary.sites.values())
         anywhere = {key: votes for key, votes in predictor.votes.items() if key == ANYWHERE}
         general = predictor.model_copy(update={"votes": anywhere})
-        save_model(folder, self.summary.variant, run.arm, general, run.trials[0], masks)
+        save_model(folder, self.summary.variant, run.arm, general, run.trials[0], masks, sites)
         for place, site in enumerate(sorted(run.strata, key=code)):
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
-                self._write(folder / folder_name(site), run, own)
+                self._write(folder / folder_name(site), run, own, sites)
 
 
 def _mended(work: Callable[..., T], *runs: Run) -> T:
@@ -208,7 +219,8 @@ def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
     """Returns the sites' own models that may be passed on, fitted again without rare values where they had any."""
     first = replace(run, trials=run.trials[:1], advance=lambda done: None)
     able = {site: standing for site, standing in standings(first).items() if standing.alone}
-    again = train_alone(first, [site for site in able if able[site].rare])
+    # A site's update of a given model has kept the rules already.
+    again = Fitted() if run.arm.is_given else train_alone(first, [site for site in able if able[site].rare])
     again = with_thresholds(first, again, {site: own[:1] for site, own in cuts.items()})[0]
     return Fitted(own={site: again.own.get(site, name) for site, name in fitted.own.items() if site in able})
 
@@ -220,6 +232,8 @@ def _fit_without(run: Run, everyone: Fitted) -> Fitted:
 
 
 def _remarks(run: Run, fits: list[Fitted], saved: Mapping[str, Predictor]) -> Iterator[str]:
+    if run.arm.is_given:
+        return
     shared = [fitted.shared for fitted in fits if fitted.shared]
     yield from (remark for predictor in shared for remark in run.arm.model.remarks(predictor.weights))
     for one in () if run.arm.method.fixed_model else (*shared, *saved.values()):

@@ -19,6 +19,7 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
     if not modality.gallery:
         return
     arms = [arm for arm in summary.variant.arms.values() if not (summary.real and arm.method.is_pooled)]
+    arms = [arm for arm in arms if arm.own_schema(summary.variant.schema).modality.gallery]
     arm = min(arms, key=lambda arm: (arm.method.fixed_model is not None, not arm.training.augments))
     sites = [name for name, site in summary.sites.items() if site.size]
     if not (summary.real or modality.few_records):

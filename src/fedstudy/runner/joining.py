@@ -24,8 +24,9 @@ def _splits(summary: SiteSummary, trial: Trial) -> str:
     """Returns a digest that is equal wherever a site with the same data has the same training rows."""
     variant, schema = summary.variant, summary.variant.schema
     # Saved ensembles hold this digest, so a key that is newer than they are counts only where it is set.
-    data = {key: schema.model_dump()[key] for key in _FIRST_KEYS}
-    data |= schema.model_dump(exclude_defaults=True, exclude={*_FIRST_KEYS})
+    written = schema.model_dump(exclude={"columns": {"__all__": {"label", "labels"}}})
+    data = {key: written[key] for key in _FIRST_KEYS}
+    data |= schema.model_dump(exclude_defaults=True, exclude={*_FIRST_KEYS, "outcome_label", "class_labels"})
     evaluation, digest = variant.evaluation, hashlib.sha256(to_json(data)).hexdigest()
     about = [variant.origin.seed, digest, evaluation.tested, evaluation.validation, evaluation.folds, trial]
     return hashlib.sha256(json.dumps(about).encode()).hexdigest()

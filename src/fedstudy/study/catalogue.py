@@ -4,6 +4,7 @@ The tables hold what is built in. The functions look there first, and then impor
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from fedstudy import plugins
 from fedstudy.data.schema import Schema
@@ -25,6 +26,7 @@ from fedstudy.federation.remote import Begin, End, Keep
 from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
+from fedstudy.methods.given.given_model import Given
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.meta.meta_analysis import Meta
 from fedstudy.methods.method import Method, TaskKinds
@@ -37,6 +39,7 @@ from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
+from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.resnet3d import Resnet3d
 from fedstudy.models.model import Model
@@ -81,6 +84,7 @@ METHODS: dict[str, type[Method]] = {
     "ensemble": Ensemble,
     "exact": Exact,
     "meta": Meta,
+    "given": Given,
 }
 
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
@@ -117,12 +121,19 @@ TASKS = {*STUDY_TASKS, *TRAINING_TASKS, *TESTING_TASKS, *(task for method in MET
 TASKS |= set(Weighting.tasks)
 
 _FIXED_MODELS = {kind.fixed_model.type: type(kind.fixed_model) for kind in METHODS.values() if kind.fixed_model}
+_FIXED_MODELS["formula"] = Formula
 
 
 def model_kind(name: str) -> type[Model]:
     """Returns the class of the model with this `type`. Raises StudyError if it needs a plug-in that is unusable."""
     kind: type[Model] = (MODELS | _FIXED_MODELS).get(name) or plugins.load("model", name, Model)
     return kind
+
+
+def saved_model(settings: dict[str, Any]) -> Model:
+    """Returns the model that a model.json describes. Release 0.1.0 did not dilate, and so did not say."""
+    unsaid = {"dilated": False} if settings["type"] == "resnet3d" else {}
+    return model_kind(settings["type"]).model_validate(unsaid | settings)
 
 
 def method_kind(name: str) -> type[Method]:

@@ -19,6 +19,7 @@ from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
+from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
@@ -45,12 +46,16 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     Summarise: lambda variant, arm: _shares(variant, arm) and not arm.dp,
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
     DescribeFiltering: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
-    ChooseThreshold: lambda variant, arm: arm.threshold == "youden" and not _shares(variant, arm),
+    ChooseThreshold: lambda variant, arm: (
+        (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and not _shares(variant, arm)
+    ),
     SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
     FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
     **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
     ShowIntercept: lambda variant, arm: has_random_intercepts(arm),
+    **dict.fromkeys((CountTerms, SumUpdate), _shares),
+    UpdateAlone: lambda variant, arm: arm.method.is_solitary,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
@@ -80,7 +85,7 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
         if arm is variant.effect:
             found[name] = list(arm.tasks) if trains else []
             continue
-        kinds = [*TRAINING_TASKS, *arm.tasks] if trains or arm.method.is_pooled else []
+        kinds = [*TRAINING_TASKS, *arm.tasks] if (trains or arm.method.is_pooled) and arm.method.trains else []
         found[name] = [
             kind
             for kind in (*kinds, *TESTING_TASKS)

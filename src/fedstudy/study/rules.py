@@ -65,6 +65,8 @@ def company(variant: Variant) -> str | None:
 
 
 def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool) -> Rules:
+    if not arm.method.trains:
+        return Rules()
     if arm.dp:
         # Noise protects each patient, and any rule that looked at the rows would undo its guarantee.
         return Rules()
@@ -72,7 +74,7 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool)
     # Totals with and without a site differ by its part.
     hidden = variant.privacy.secure_sum and sites >= LEAST_SITES and not variant.evaluation.leave_one_site_out
     shown = method.takes_totals and not (hidden or unseen)
-    by_site = (arm.model.sums_by_site or sites < arm.model.hides_among) and not unseen
+    by_site = (arm.model.sums_by_site or sites < arm.model.hides_among) and not (unseen or arm.is_given)
     apart = not method.is_pooled and (shown or by_site or method.passes_models or method.is_solitary)
     return Rules(
         min_rows=limits.min_rows,
@@ -82,5 +84,5 @@ def _rules(variant: Variant, arm: Arm, sites: int, limits: Limits, unseen: bool)
         by_stratum=arm.model.sums_by_class,
         sampled=not apart and method.fewest_sites(sites) < sites,
         sent_back=arm.model.sends_totals_back and method.takes_totals and not (shown or unseen),
-        strata_only=variant.privacy.dp is not None,
+        strata_only=variant.privacy.dp is not None or arm.is_given,
     )

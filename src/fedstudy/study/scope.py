@@ -108,7 +108,7 @@ class Scope:
         if arm.name not in self._shapes:
             schema = self._variant.schema
             self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, schema.outcome.outputs)
-        if predictor.copies and not arm.method.has_votes:
+        if predictor.copies and not (arm.method.has_votes or arm.is_given):
             return False
         each = map(arm.model.for_prediction, predictor.copies or [predictor.weights])
         return all({name: array.shape[1:] for name, array in own.items()} == self._shapes[arm.name] for own in each)

@@ -74,8 +74,9 @@ def _arm(name: str, stored: Fields, evaluation: Evaluation, privacy: Privacy) ->
             "model": model,
             "training": stored["training"],
             "preprocess": stored["preprocess"],
+            "columns": stored["columns"],
             "threshold": evaluation.threshold,
-            "dp": None if method.fixed_model else privacy.dp,
+            "dp": None if method.fixed_model or method.is_given else privacy.dp,
             "base": _arm(f"base of {name}", base, evaluation, privacy) if base else None,
         }
     )

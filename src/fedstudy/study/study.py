@@ -130,7 +130,7 @@ class Variant:
     @property
     def renderings(self) -> set[Rendering]:
         arms = (arm for variant in self.possible for arm in variant.arms.values())
-        return {arm.preprocess.rendering() for arm in arms if self.schema.modality.image}
+        return {arm.preprocess.rendering() for arm in arms if arm.own_schema(self.schema).modality.image}
 
     @property
     def schema(self) -> Schema:
@@ -150,6 +150,14 @@ class Variant:
     def redraws(self) -> bool:
         """Whether the training sites test other patients in each repeat."""
         return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
+
+    def may_lower_threshold(self, arm: Arm) -> bool:
+        """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing have moved it already."""
+        training, outcome = arm.training, self.schema.outcome
+        weighted = training.balance or training.focal_alpha or (training.class_weights and arm.model.uses_class_weights)
+        plain = arm.threshold is None and not (weighted or self.privacy.dp or arm.method.fixed_model)
+        # No threshold gives a better accuracy than 0.5.
+        return plain and outcome.kind == "class" and outcome.has_threshold and self.evaluation.metric != "accuracy"
 
     def is_test_site(self, site: str) -> bool:
         return is_test_site(site, self.origin, self.evaluation)
@@ -175,7 +183,7 @@ def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
     """Returns an arm's settings, without the keys that do nothing for its model or kind of data."""
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
     settings["base"] = arm.base and arm.base.method.model_dump(mode="json")
-    for key in set(TABLES.preprocess_keys) - set(schema.modality.preprocess_keys):
+    for key in set(TABLES.preprocess_keys) - set(arm.own_schema(schema).modality.preprocess_keys):
         del settings["preprocess"][key]
     if not arm.model.trains_in_rounds:
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
@@ -186,7 +194,7 @@ def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
 
 def is_test_site(site: str, origin: Origin, evaluation: Evaluation) -> bool:
     held_out = origin.simulate is not None and bool(origin.simulate.holdout) and site == HOLDOUT
-    return held_out or code(site) in map(code, evaluation.test_sites)
+    return held_out or evaluation.test == 1 or code(site) in map(code, evaluation.test_sites)
 
 
 @dataclass(frozen=True)

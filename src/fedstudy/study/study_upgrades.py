@@ -44,6 +44,8 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         variant["data"],
         {"outcome": "class"} | dict.fromkeys(("time", "entry", "censor_at", "exposure", "unit", "range")),
     )
+    yield variant["data"], {"required": [], "outcome_label": None, "class_labels": {}}
+    yield from ((column, {"label": None, "labels": {}}) for column in variant["data"]["columns"].values())
     yield variant["explain"], {"examples": 1, "samples": 1_000}
     yield variant["privacy"], {"min_rows": 1, "min_count": 1}
     if variant["simulate"]:
@@ -51,6 +53,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     for stage in variant["select"]:
         yield stage, {"candidates": UNRECORDED}
     for arm in variant["methods"].values():
+        yield arm, {"columns": None}
         yield arm, {"base": UNRECORDED if arm["method"]["type"] == "ensemble" else None}
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
         if "impute" in arm["preprocess"]:

@@ -27,6 +27,7 @@ class Cohort:
     excluded: Exclusions
     salt: str = ""
     origins: NDArray[Any] | None = None  # [record]: its patient's id as written, or else its row in the file
+    sparse: Records | None = None  # the rows that were left out for their gaps, which another unit may have made
 
     @property
     def trains(self) -> bool:
@@ -49,8 +50,12 @@ class Cohort:
 def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     labelled = parsed.labels != NO_LABEL
     gaps = np.isnan(parsed.features).sum(axis=1)
-    sparse = labelled & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
-    rows = parsed.take(labelled & ~sparse)
+    required = [at for at, name in enumerate(schema.columns) if name in schema.required]
+    incomplete = labelled & np.isnan(parsed.features[:, required]).any(axis=1)
+    sparse = (
+        labelled & ~incomplete & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
+    )
+    rows = parsed.take(labelled & ~incomplete & ~sparse)
     reasons = rows.unusable()
     unusable = sorted(reasons[reasons != ""].tolist())
     rows = rows.take(reasons == "") if unusable else rows
@@ -67,11 +72,17 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         canonical(rows.features), rows.faults, rows.labels, patients, rows.parts, rows.images, rows.values
     )
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
+    excluded |= {"incomplete": int(incomplete.sum())} if required else {}
     origins = rows.lines if rows.ids is None else rows.ids
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
         records, origins, excluded["duplicate"] = records.take(~repeated), origins[~repeated], int(repeated.sum())
-    return Cohort(records, excluded, origins=origins)
+    return Cohort(records, excluded, origins=origins, sparse=_bare(parsed.take(incomplete | sparse)))
+
+
+def _bare(rows: Parsed) -> Records:
+    patients = np.arange(len(rows.labels)) if rows.ids is None else ranks(rows.ids.tolist())
+    return Records(rows.features, rows.faults, rows.labels, patients, None)
 
 
 def _sorted(keys: list[NDArray[Any]]) -> Ints:

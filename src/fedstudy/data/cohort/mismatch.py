@@ -1,6 +1,7 @@
 """Tells a site that has another unit or coding from one that has a few stray values."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: b
     """Raises if much of a column does not fit the study. With `one_file`, no key can convert one site alone."""
     problems, patients = [], {}
     for site, cohort in cohorts.items():
-        for name, affected, faulty, recorded in _mismatches(cohort.records, schema):
+        for name, affected, faulty, recorded in _mismatches(as_read(cohort), schema):
             column = schema.columns[name]
             cause = f"{faulty:,} of its {recorded:,} values are outside the study's "
             cause += "levels, so it seems to have other codes." if column.levels else _other_unit(column)
@@ -34,6 +35,12 @@ def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: b
             patients[name] = affected
     if problems:
         raise MismatchError(*problems, patients=patients)
+
+
+def as_read(cohort: Cohort) -> Records:
+    """Returns the columns of the cohort, and of the rows that it lost for their gaps."""
+    records = replace(cohort.records, parts=None, images=None, values=None)
+    return Records.join([records, cohort.sparse]) if cohort.sparse else records
 
 
 def _mismatches(records: Records, schema: Schema) -> Iterator[tuple[str, int, int, int]]:

@@ -82,6 +82,7 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
         raise StudyError(Problem("simulate.sites", cause, "Ask for fewer sites."))
     site_of_row = _sites_of(strata, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
     dealt = {name: Cohort(records.take(site_of_row == at), {}) for at, name in enumerate(names)}
+    dealt[names[0]] = replace(dealt[names[0]], sparse=everyone.sparse)
     return Dealt(dealt | apart, everyone.excluded)
 
 

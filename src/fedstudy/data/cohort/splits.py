@@ -42,7 +42,7 @@ FINAL_FIT = Trial(-1, -1, -1)
 class Splitting(Settings):
     """The part of [evaluation] that decides the splits."""
 
-    test: Share = 0.2
+    test: Annotated[float, Field(ge=0, le=1)] = 0.2  # it is 1 where nothing is trained
     validation: Share = 0.0
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     folds: Annotated[int, Field(ge=1, le=100)] = 1

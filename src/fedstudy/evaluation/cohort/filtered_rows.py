@@ -68,7 +68,7 @@ class DescribeFiltering(Task[FilteredRows]):
             if pipeline.balance:
                 rows, origins = row_filter.balanced(self.trials)[at]
                 terms, case = matched_terms(site.schema, pipeline.balance), case_class(figures["curated"])
-                (before, variance), (after, _) = (_apart(one, site.schema, terms, case) for one in (curated, rows))
+                (before, variance), (after, _) = (_apart(one, pipeline.schema, terms, case) for one in (curated, rows))
                 # One denominator for both, so that a change is a change of the means.
                 figures |= {"before": ratio(before, variance**0.5), "after": ratio(after, variance**0.5)}
                 figures |= {"balanced": counts(rows.labels), "distinct": counts(curated.labels[np.unique(origins)])}

@@ -1,15 +1,25 @@
-"""How much a metric differs between sites, and what a new site can expect."""
+"""Pools a metric across sites by random effects: how much it differs between them, and what a new site can expect."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.special import expit, logit, stdtrit
 
-from fedstudy.evaluation.comparison.intervals import Estimate
-from fedstudy.evaluation.comparison.random_effects import RandomEffects
+from fedstudy.arrays import Floats
+from fedstudy.evaluation.comparison.intervals import ALPHA, Estimate
+from fedstudy.evaluation.comparison.random_effects import RandomEffects, plug_in_reach
 from fedstudy.outcomes.metric import Metric
 
-_LEAST_VARIANCE = 1e-30  # a metric that chance cannot move would have an infinite weight
+PoolingScale = Literal["logit", "log", "identity"]
+LEAST_EXPECTED = 5  # the patients that a site's result can be expected to rest on, for it to be pooled
+_Function = Callable[[Floats], Floats]
+# Each scale, its inverse, and the inverse's slope at a value.
+_SCALES: dict[PoolingScale, tuple[_Function, _Function, _Function]] = {
+    "logit": (logit, expit, lambda values: values * (1 - values)),
+    "log": (np.log, np.exp, np.asarray),
+    "identity": (np.asarray, np.asarray, np.ones_like),
+}
 
 
 class Spread(NamedTuple):
@@ -18,21 +28,53 @@ class Spread(NamedTuple):
     sd: float
     lowest: float
     highest: float
-    tau: float  # the SD between sites, beyond their sampling errors
-    low: float  # of the prediction interval
-    high: float
+    tau: float = np.nan  # the SD between sites on the scale, beyond their sampling errors
+    low: float = np.nan  # of the prediction interval
+    high: float = np.nan
+    scale: str = ""
+    pooled_sites: int = 0
+    pooled: float = np.nan
+    pooled_low: float = np.nan
+    pooled_high: float = np.nan
+    i_squared: float = np.nan
+    plug_in_low: float = np.nan  # of the prediction interval that takes tau as known
+    plug_in_high: float = np.nan
 
 
-def spread(sites: Sequence[Estimate], metric: Metric) -> Spread | None:
-    """Returns a random-effects estimate. Sites weigh equally, since a small site's own variance is noisy."""
-    known = [site for site in sites if not np.isnan(site.mean)]
-    if len(known) < 2:
+def scale_of(metric: Metric) -> PoolingScale:
+    """Returns the scale on which sites' true values are nearest to a normal distribution (Snell et al. 2018)."""
+    return "logit" if metric.bounds == (0, 1) else "log" if metric.log_scale and not metric.bounds[0] else "identity"
+
+
+def on_scale(site: Estimate, metric: Metric) -> tuple[float, float]:
+    """Returns a site's value and its standard error on the pooling scale. One of them is NaN if it has none there."""
+    forward, _, slope = _SCALES[scale_of(metric)]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = forward(np.array(site.mean)), site.error / slope(np.array(site.mean))
+    return (float(found[0]), float(found[1])) if np.isfinite(found).all() and not site.steady else (np.nan, np.nan)
+
+
+def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> Spread | None:
+    """Describes all sites that have a value, and pools those that are `large`.
+
+    A small site's variance follows its value too closely to weigh it by.
+    """
+    values = np.array([site.mean for site in sites if not np.isnan(site.mean)])
+    if len(values) < 2:
         return None
-    values, count = np.array([site.mean for site in known]), len(known)
-    errors = [site.error**2 for site in known if not np.isnan(site.error)]
-    mean, sd, tau, half = float(values.mean()), float(values.std(ddof=1)), np.nan, np.nan
-    if errors:
-        pooled = RandomEffects(values, np.full(count, max(np.mean(errors), _LEAST_VARIANCE)))
-        tau, half = pooled.tau, (pooled.reach() if sd or any(errors) else 0) if count > 2 else np.nan
-    low, high = np.clip([mean - half, mean + half], *metric.bounds)
-    return Spread(count, mean, sd, values.min(), values.max(), tau, low, high)
+    found = Spread(len(values), values.mean(), values.std(ddof=1), values.min(), values.max())
+    scaled = np.array([on_scale(site, metric) for site in sites])[np.array(large)]
+    estimates, errors = scaled[~np.isnan(scaled[:, 0])].T
+    if len(estimates) < 2:
+        return found
+    fit, scale = RandomEffects(estimates, errors**2), scale_of(metric)
+
+    def ends(reach: float | Floats) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.clip(_SCALES[scale][1](fit.mean + np.array([-1, 1]) * reach), *metric.bounds)
+
+    unknown = np.nan if fit.df < 2 else 1
+    mean, new = ends(stdtrit(fit.df, 1 - ALPHA / 2) * fit.std_error), ends(np.nan if fit.df < 2 else fit.reach())
+    plug_in = ends(unknown * plug_in_reach(*np.array([fit.tau, fit.std_error, fit.df])))
+    i_squared = fit.tau**2 / (fit.tau**2 + fit.within)
+    return Spread._make([*found[:5], fit.tau, *new, scale, len(estimates), ends(0)[0], *mean, i_squared, *plug_in])

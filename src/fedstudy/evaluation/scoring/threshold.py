@@ -12,7 +12,7 @@ from fedstudy.evaluation.scoring.score_histograms import CountScores
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.models.predictor import Predictor
+from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import FINE, Counts, shared_edge
 
 
@@ -41,7 +41,7 @@ def best_cuts(count: Callable[[CountScores], Counts], arm: str, trials: list[Tri
 
 def with_cuts(predictor: Predictor, cuts: Floats) -> Predictor:
     bars = np.where(np.isnan(cuts)[:, None], predictor.shift, np.column_stack([np.zeros_like(cuts), cuts]))
-    return predictor.model_copy(update={"chosen": {"bars": bars}})
+    return predictor.model_copy(update={"chosen": predictor.chosen | {"bars": bars}})
 
 
 class Cuts(Message):
@@ -53,12 +53,17 @@ class ChooseThreshold(Task[Cuts]):
     """Chooses the threshold of a site's own model, from the site's own rows."""
 
     release: ClassVar = "summary"
-    leaves: ClassVar = "the threshold of the site's own model, which lies between two groups of {min_count} patients"
+    leaves: ClassVar = (
+        "the threshold of the site's own model. One that it chooses lies between two groups of {min_count} patients"
+    )
 
     arm: str
     trials: list[Trial]
     name: str
-    given: Array | None  # the final fit has no validation rows, and takes what the trials found
+    given: Array | None  # a rare outcome's, or what the trials found if this is the final fit
+
+    def within(self, site: Site) -> bool:
+        return self.given is not None or site.arm(self.arm, Recipe).threshold == "youden"
 
     def run(self, site: Site) -> Cuts:
         predictor, name, cuts = site.store.read(self.name, Predictor), f"{self.name}, with a threshold", self.given

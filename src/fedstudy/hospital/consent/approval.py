@@ -26,8 +26,9 @@ from fedstudy.hospital.log.audit_upgrades import UNNAMED
 from fedstudy.plugins import Plugin
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.differences import differences
-from fedstudy.study.loading.document import parse_changes, read_toml
-from fedstudy.study.loading.load import load_study
+from fedstudy.study.loading.document import kept_card, parse_changes, read_toml
+from fedstudy.study.loading.given_loading import CARD
+from fedstudy.study.loading.load import load_copy
 from fedstudy.study.study import Study
 from fedstudy.study.study_upgrades import as_read_by
 from fedstudy.transport import HubName, hub_of
@@ -154,7 +155,7 @@ def approved_plugins(kit: Path, approval: Approval) -> Iterator[None]:
 
 def _copy(kit: Path, approval: Approval) -> Study:
     with approved_plugins(kit, approval):
-        return load_study(folder_of(kit, approval.study) / _STUDY, parse_changes(approval.changes))
+        return load_copy(folder_of(kit, approval.study) / _STUDY, parse_changes(approval.changes))
 
 
 def stored_study(kit: Path, approval: Approval) -> Fields:
@@ -243,6 +244,7 @@ class Draft:
     stored: Fields
     salt_drawn: bool
     earlier: Approval | None  # the version that this renews or revises
+    cards: dict[Path, bytes]  # those of the saved models that it tests, by where the kit keeps them
 
     @classmethod
     def of(
@@ -270,7 +272,9 @@ class Draft:
             by="",
             expires=expires,
         )
-        return cls(approval, text, study.approvable(), drawn, earlier)
+        saved = {(arm.name, arm.method.saved_folder) for one in study.possible for arm in one.arms.values()}
+        cards = {kept_card(arm, folder) / CARD: (folder / CARD).read_bytes() for arm, folder in saved if folder}
+        return cls(approval, text, study.approvable(), drawn, earlier, cards)
 
     def give(self, kit: Path, by: str = "") -> None:
         """Logs the approval, and then stores it."""
@@ -279,6 +283,8 @@ class Draft:
         audit.append(kit, audit.Entry(event="approved", study=approval.study, note=note, by=approval.by, terms=terms))
         with changing(kit):
             write_whole(folder_of(kit, approval.study) / _STUDY, self.text)
+            for path, card in self.cards.items():
+                write_whole(folder_of(kit, approval.study) / path, card)
             _Stored(study=self.stored).write(folder_of(kit, approval.study) / _STORED)
             approval.write(record_of(kit, approval.study))
 

@@ -145,7 +145,9 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
 def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
     evaluation = variant.evaluation
     if not trains:
-        yield "Nothing is trained here. The other sites' models are tested on this site's patients."
+        whose = "The other sites' models" if variant.evaluation.test < 1 else "Models that exist already"
+        yield f"Nothing is trained here. {whose} are tested on this site's patients."
+        yield from (f"Arm {arm.name}: {arm.describe_method()}." for arm in arms if arm.is_given)
         return
     if variant.effect:
         yield f"Once, on every row: the effect of {variant.effect.describe_method()}."
@@ -153,7 +155,8 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
         return
     for arm in (arm for arm in arms if arm is not variant.effect):
         rounds = f", {counted(arm.training.rounds, 'round')}" if arm.model.trains_in_rounds else ""
-        yield f"Arm {arm.name}: method {arm.method.type}, model {arm.model.type}{rounds}."
+        trained = f"method {arm.method.type}, model {arm.model.type}{rounds}"
+        yield f"Arm {arm.name}: {arm.describe_method() if arm.is_given else trained}."
     for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
         yield f"First, selection stage {number} trains {stage.method} with each of: {'; '.join(stage.candidates)}."
     more = [", and again without each other site"] * evaluation.leave_one_site_out

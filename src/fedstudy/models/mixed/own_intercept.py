@@ -26,7 +26,7 @@ def own_intercepts(site: Site, recipe: Recipe, trials: Sequence[Trial], predicto
 def with_own_intercept(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor) -> Predictor:
     """Returns the predictor as it is used at this site. One that it was not trained on counts as a new site."""
     model, weights = recipe.model, predictor.weights
-    if site.place is None or not (isinstance(model, RandomIntercepts) and model.is_random):
+    if site.place is None or recipe.is_given or not (isinstance(model, RandomIntercepts) and model.is_random):
         return predictor
     if not weights["site_variance"].any():
         return predictor

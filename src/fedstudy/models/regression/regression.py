@@ -221,7 +221,8 @@ class Regression(Designed):
         if self.site_intercepts is not True:
             return states
         new, own = SiteIntercepts.of(states).in_use()
-        intercept = new[..., None] if place is None else own[..., [place]]
+        # A saved model has only a new site's intercept.
+        intercept = new[..., None] if place is None or "offsets" not in states else own[..., [place]]
         parameters = np.concatenate([intercept, states["parameters"][..., own.shape[-1] :]], axis=-1)
         rest = {name: array for name, array in states.items() if name != "offsets"}
         return rest | {"parameters": parameters, "site_shares": np.ones((len(parameters), 1))}

@@ -28,7 +28,7 @@ class Stratified(Protocol):
 def with_site_baseline(site: Site, recipe: Recipe, trials: Sequence[Trial], predictor: Predictor) -> Predictor:
     """Returns the predictor as it is used at this site: with the site's own baseline, where the model has one."""
     model = recipe.model
-    if site.place is None or not (isinstance(model, Stratified) and model.is_stratified):
+    if site.place is None or recipe.is_given or not (isinstance(model, Stratified) and model.is_stratified):
         return predictor
     inputs = recipe.pipeline(site.schema).inputs(site, predictor.preprocessing, trials, Part.TRAIN)
     assert inputs.values is not None

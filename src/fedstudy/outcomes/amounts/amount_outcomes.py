@@ -1,7 +1,6 @@
 """Studies that predict a number or a count. All records are in one stratum."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -43,10 +42,6 @@ class AmountOutcome(Outcome):
     def curve_names(self) -> list[str]:
         return [self.label]
 
-    @abstractmethod
-    def _mean(self, scores: Floats) -> Floats:
-        """Returns the expected outcome for a weight of 1."""
-
     def curve_scores(self, scored: Scored) -> Floats:
         return scored.logits.T
 
@@ -60,7 +55,7 @@ class AmountOutcome(Outcome):
 
     def curve_sums(self, counts: Counts) -> State:
         (weights,), (observed,) = counts.histograms
-        return {"risk_groups": risk_groups(weights, self._mean(counts.grid[0]), observed)[None]}
+        return {"risk_groups": risk_groups(weights, counts.grid[0], self.mean_of(counts.grid[0]), observed)[None]}
 
     def limited(self, values: Floats, cohort: Floats, least: int) -> Floats:
         """The bulk is the cohort less its `least` highest and lowest, or a tenth at each end if that is fewer."""
@@ -101,8 +96,14 @@ class NumberOutcome(AmountOutcome):
     ) -> dict[str, NDArray[Any]]:
         return {"predicted": logits[:, 0]}
 
-    def _mean(self, scores: Floats) -> Floats:
+    def mean_of(self, scores: Floats) -> Floats:
         return scores
+
+    def variance_of(self, means: Floats) -> Floats:
+        return np.ones_like(means)
+
+    def dispersion(self, metrics: Mapping[str, float]) -> float:
+        return metrics["rmse"] ** 2
 
     @property
     def totals(self) -> Sequence[str]:
@@ -154,13 +155,19 @@ class CountOutcome(AmountOutcome):
     def prediction(
         self, logits: Floats, bars: Floats, risks: Floats | None = None, exposure: Floats | None = None
     ) -> dict[str, NDArray[Any]]:
-        rate = self._mean(logits[:, 0])
+        rate = self.mean_of(logits[:, 0])
         if not self.exposure:
             return {"expected": rate}
         return {"rate": rate} if exposure is None else {"rate": rate, "expected": rate * exposure}
 
-    def _mean(self, scores: Floats) -> Floats:
+    def mean_of(self, scores: Floats) -> Floats:
         return np.exp(np.minimum(scores, _MOST_LOG))
+
+    def variance_of(self, means: Floats) -> Floats:
+        return means
+
+    def dispersion(self, metrics: Mapping[str, float]) -> float:
+        return metrics["deviance"]
 
     @property
     def totals(self) -> Sequence[str]:

@@ -11,7 +11,7 @@ from scipy.special import digamma
 from fedstudy.arrays import Floats, ratio
 from fedstudy.outcomes.classes import calibration
 from fedstudy.outcomes.counts import Counts
-from fedstudy.outcomes.metric import Gradient, Metric
+from fedstudy.outcomes.metric import Gradient, Metric, observed_over_expected
 
 Rate = Literal["precision", "recall", "f1", "specificity"]
 _OfHistograms = Callable[[Floats, Floats, Floats], Floats]
@@ -182,4 +182,17 @@ METRICS: dict[str, Metric] = {
     ),
     **{f"{rate}_macro": _mean_rate(rate, weighted=False) for rate in _RATES},
     **{f"{rate}_weighted": _mean_rate(rate, weighted=True) for rate in _RATES},
+}
+
+TWO_CLASS_METRICS = METRICS | {
+    "observed_expected": Metric(
+        "observed/expected",
+        "the cases, divided by the sum of the predicted risks: 1 is ideal",
+        lambda counts: observed_over_expected(counts.confusion[..., 1, :].sum(axis=-1), counts.total("expected")),
+        "cases",
+        0,
+        bounds=(0, np.inf),
+        needs_risks=True,
+        log_scale=True,
+    )
 }

@@ -51,11 +51,11 @@ class ClassOutcome(Outcome):
 
     @property
     def totals(self) -> Sequence[str]:
-        return "squared_error", "loss"
+        return "squared_error", "loss", *["expected"] * self.has_threshold
 
     @property
     def telling(self) -> Sequence[str]:
-        return self.totals
+        return self.totals[:2]
 
     def describe(self) -> str:
         case = f" A case is a record of class {self.strata[1]}." * self.has_threshold
@@ -93,7 +93,8 @@ class ClassOutcome(Outcome):
 
     def entries(self, scored: Scored) -> Entries:
         truth, logs = scored.labels[:, None] == np.arange(len(self.strata)), log_risks(scored.logits)
-        errors = ((np.exp(logs) - truth)[:, self.curves.start :] ** 2).sum(axis=1), -logs[truth]
+        errors = [((np.exp(logs) - truth)[:, self.curves.start :] ** 2).sum(axis=1), -logs[truth]]
+        errors += [np.exp(logs[:, 1])] * self.has_threshold
         sides = truth.T[None, self.curves.start :].astype(np.int64)
         return Entries(self.called(scored.logits, scored.bars), errors, sides, np.ones(sides.shape))
 

@@ -7,15 +7,15 @@ from fedstudy.arrays import Floats, State
 from fedstudy.outcomes.counts import Counts
 
 RATES = np.linspace(0, 1, 101)  # of false positives for ROC, and of recall for precision
-RISK_THRESHOLDS = np.arange(1, 100) / 100
-RISK_GROUPS = 10
+RISK_THRESHOLDS = np.append(np.arange(1, 10) / 1000, np.arange(1, 100) / 100)
+RISK_GROUPS = 200
 
 
 def curves(counts: Counts) -> State:
     """Returns the sums behind the ROC, precision, decision and calibration plots, with the curve as first axis.
 
     `roc` and `precision` [rate] count only where `mixed`. `flagged` [(controls, cases), risk threshold] has
-    `rows` [(controls, cases)] behind it. `risk_groups` is [(rows, expected, observed), group].
+    `rows` [(controls, cases)] behind it. `risk_groups` is as that function gives it.
     """
     each = [_curve(*histogram) for histogram in zip(*counts.histograms, counts.grid, strict=True)]
     return {name: np.array([curve[name] for curve in each]) for name in each[0]}
@@ -39,16 +39,18 @@ def _curve(others: Floats, own: Floats, logits: Floats) -> State:
         "mixed": np.array(float(mixed)),
         "flagged": np.array([false[above], true[above]]),
         "rows": np.array([false[-1], true[-1]]),
-        "risk_groups": risk_groups(rows, expit(logits), own),
+        "risk_groups": risk_groups(rows, logits, expit(logits), own),
     }
 
 
-def risk_groups(rows: Floats, predicted: Floats, observed: Floats) -> Floats:
-    """Joins rising bins into groups of about equal size, as [(rows, expected, observed), group]."""
+def risk_groups(rows: Floats, scores: Floats, predicted: Floats, observed: Floats) -> Floats:
+    """Joins rising bins into groups of about equal size, as sums [(rows, expected, observed, scores), group]."""
     if not rows.any():
-        return np.zeros((3, RISK_GROUPS))
+        return np.zeros((4, RISK_GROUPS))
     group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * RISK_GROUPS, RISK_GROUPS - 1).astype(int)
-    return np.array([np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * predicted, observed)])
+    return np.array(
+        [np.bincount(group, sums, RISK_GROUPS) for sums in (rows, rows * predicted, observed, rows * scores)]
+    )
 
 
 def net_benefit(flagged: Floats, rows: float) -> Floats:

@@ -1,12 +1,12 @@
 """A baseline hazard: Breslow's estimate of it from sums on the grid, and the risks that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, TIME, SurvivalOutcome
 from fedstudy.preprocess.follow_up.time_grid import ENTRIES, TimeGrid
@@ -23,6 +23,7 @@ class Baseline(TypedState):
     """One trial's cumulative hazards at a log relative hazard of 0. They rise evenly from one time to the next.
 
     The first time is 0, with the hazard of the events at 0. A trial with fewer times than another repeats its last.
+    A hazard of NaN between two times means that nothing is known of those in between.
     """
 
     hazard_times: Floats  # [time], rising
@@ -34,6 +35,15 @@ class Baseline(TypedState):
         shares = np.linspace(0, 1, DECLARED_STEPS + 1)
         end = outcome.censor_at or max(outcome.horizons, default=1.0)
         return cls(end * shares, np.tile(shares / 2 / outcome.outputs, (outcome.outputs, 1)))
+
+    @classmethod
+    def printed(cls, hazards: Mapping[float, float], causes: int) -> Self:
+        """Returns one that has the last cause's hazards at these times only. The other causes have none."""
+        points = [(0.0, 0.0)]
+        for time, hazard in sorted(hazards.items()):
+            points += [((points[-1][0] + time) / 2, np.nan), (time, hazard)]
+        times, own = np.array(points).T
+        return cls(times, np.pad(own[None], [(causes - 1, 0), (0, 0)]))
 
     @classmethod
     def padded(cls, each: Sequence[Self]) -> Self:
@@ -57,10 +67,16 @@ class Baseline(TypedState):
         return self.at(values[:, TIME]) - self.at(values[:, ENTRY])
 
     def incidence(self, logits: Floats, times: Sequence[float]) -> Floats:
-        """Returns the cumulative incidence [row, time, cause], from logits [row, cause]. It is NaN after `end`."""
+        """Returns the cumulative incidence [row, time, cause], from logits [row, cause], or NaN if unsupported."""
         wanted = np.asarray(times, dtype=np.float64)
-        risks = self._incidence(np.exp(np.minimum(logits, 4 * MOST_LOGIT))[:, None], wanted)
-        return np.where(wanted[:, None] > self.end, np.nan, risks)
+        known = ~np.isnan(self.hazards).any(axis=0)
+        whole = Baseline(self.hazard_times[known], self.hazards[:, known])
+        risks = whole._incidence(np.exp(np.minimum(logits, 4 * MOST_LOGIT))[:, None], wanted)
+        return np.where(self.supports(wanted)[:, None], risks, np.nan)
+
+    def supports(self, times: Floats) -> Mask:
+        """Marks the times by which it gives a risk."""
+        return np.asarray((times <= self.end) & ~np.isnan(self.at(times)).any(axis=-1))
 
     def _incidence(self, relative: Floats, wanted: Floats) -> Floats:
         if len(self.hazards) == 1:

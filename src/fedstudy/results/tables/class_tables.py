@@ -17,29 +17,31 @@ from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, METRIC, SITE, TRIAL, VALUE, Column
 from fedstudy.results.tables.result_table import OVERALL, SITE_COUNTS, SITE_RESULTS, ResultTable, Rows, Sharing
 
+_GROUPS = 10  # of a calibration curve
+
 
 def _is_class(outcome: Outcome) -> bool:
     return isinstance(outcome, ClassOutcome)
 
 
-def _scored(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
+def scored_groups(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
     for arm, result in analysis.results.items():
         yield from ((arm, site, scores) for site, scores in result.scores.items() if scores.summed)
 
 
 def _curves(analysis: Analysis) -> Rows:
-    for arm, site, scores in _scored(analysis):
+    for arm, site, scores in scored_groups(analysis):
         for curve, name in enumerate(analysis.outcome.curve_names):
             sums = {key: part[curve] for key, part in scores.summed.items() if not key.startswith("deviations")}
-            for kind, xs, ys in _lines(sums):
+            for kind, xs, ys in _lines(sums, site == ALL):
                 for x, y in zip(xs, ys, strict=True):
-                    yield arm, site, kind, name, round(x, 2), y, scores.sizes.mean()
-            for rows, expected, observed in sums["risk_groups"].T:
+                    yield arm, site, kind, name, round(x, 3), y, scores.sizes.mean()
+            for rows, expected, observed in sums["risk_groups"][:3].reshape(3, _GROUPS, -1).sum(axis=2).T:
                 if rows:
                     yield arm, site, "calibration", name, expected / rows, observed / rows, rows / len(scores.values)
 
 
-def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
+def _lines(sums: State, overall: bool) -> Iterator[tuple[str, Floats, Floats]]:
     if "roc" not in sums:
         return
     if sums["mixed"]:
@@ -48,6 +50,10 @@ def _lines(sums: State) -> Iterator[tuple[str, Floats, Floats]]:
     if rows := sums["rows"].sum():
         yield "net_benefit", RISK_THRESHOLDS, net_benefit(sums["flagged"], rows)
         yield "treat_all", RISK_THRESHOLDS, net_benefit(sums["rows"], rows)
+    if overall and sums["rows"].all():
+        controls, cases = sums["flagged"] / sums["rows"][:, None]
+        yield "sensitivity", RISK_THRESHOLDS, cases
+        yield "specificity", RISK_THRESHOLDS, 1 - controls
 
 
 def _thresholds(analysis: Analysis) -> Rows:
@@ -59,7 +65,7 @@ def _thresholds(analysis: Analysis) -> Rows:
 
 
 def _confusion(analysis: Analysis) -> Rows:
-    for (arm, site, scores), part in product(_scored(analysis), Part):
+    for (arm, site, scores), part in product(scored_groups(analysis), Part):
         matrix = scores.confusion[:, part].mean(axis=0)
         if matrix.any() and not np.isnan(matrix).any():
             cells = zip(product(analysis.outcome.strata, repeat=2), matrix.ravel(), strict=True)
@@ -67,7 +73,7 @@ def _confusion(analysis: Analysis) -> Rows:
 
 
 def _validation(analysis: Analysis) -> Rows:
-    for arm, site, scores in _scored(analysis):
+    for arm, site, scores in scored_groups(analysis):
         matrices = scores.confusion[:, Part.VALIDATION]
         if site == ALL and matrices.any() and not np.isnan(matrices).any():
             counts = Counts(matrices.reshape(len(matrices), -1), analysis.outcome, np.zeros((0, 0)))
@@ -84,10 +90,10 @@ CURVES = ResultTable(
     [
         METHOD,
         SITE,
-        Column("curve", str, "`roc`, `pr`, `calibration`, `net_benefit` or `treat_all`."),
+        Column("curve", str, "`roc`, `pr`, `calibration`, `net_benefit`, `treat_all`, `sensitivity` or `specificity`."),
         Column("class", str, "The class set against the rest, the classes above a cut, the horizon or the label."),
         Column("x", float, "The false positive rate, recall, mean prediction or risk threshold."),
-        Column("y", float, "The sensitivity, precision, mean outcome or net benefit."),
+        Column("y", float, "The sensitivity, precision, mean outcome, net benefit or specificity."),
         Column("n", float, "The records behind the point, or a count's exposure, per trial."),
     ],
     _curves,

@@ -7,7 +7,7 @@ import numpy as np
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.intervals import metric_interval
-from fedstudy.evaluation.comparison.spread import spread
+from fedstudy.evaluation.comparison.spread import on_scale, scale_of, spread
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.concordance import C_INDEX
 from fedstudy.outcomes.outcome import FOLLOWED
@@ -92,16 +92,28 @@ def _withheld(analysis: Analysis, site: str, metric: str) -> str:
 
 def _summary(analysis: Analysis) -> Rows:
     for arm, site, (name, metric) in product(analysis.results, analysis.sites, analysis.outcome.metrics.items()):
-        evidence = analysis.evidence(arm, site, name)
-        found = analysis.estimate(evidence)
-        yield arm, site, name, found.mean, found.sd, *metric_interval(found, evidence, metric)
+        found = analysis.figure(arm, site, name)
+        interval = metric_interval(found, analysis.evidence(arm, site, name), metric)
+        yield arm, site, name, found.mean, found.sd, *interval, found.error
 
 
 def _spread(analysis: Analysis) -> Rows:
     for arm, (name, metric) in product(analysis.available, analysis.outcome.metrics.items()):
-        if found := spread([analysis.figure(arm, site, name) for site in analysis.summary.showing], metric):
+        sites, large = analysis.summary.showing, set(analysis.large_sites(arm, name))
+        if found := spread(
+            [analysis.figure(arm, site, name) for site in sites], [site in large for site in sites], metric
+        ):
             yield arm, name, *found
 
+
+def _pooled_sites(analysis: Analysis) -> Rows:
+    for arm, (name, metric) in product(analysis.available, analysis.outcome.metrics.items()):
+        each = [(site, *on_scale(analysis.figure(arm, site, name), metric)) for site in analysis.large_sites(arm, name)]
+        each = [row for row in each if not np.isnan(row[1])]
+        yield from ((arm, name, site, scale_of(metric), *figures) for site, *figures in each if each[1:])
+
+
+_SCALE = Column("scale", str, "The scale that the metric is pooled on: `logit`, `log` or `identity`.")
 
 METRICS = ResultTable(
     "metrics",
@@ -113,13 +125,13 @@ METRICS = ResultTable(
 SUMMARY = ResultTable(
     "summary",
     "The test results over all trials, with their intervals.",
-    [METHOD, SITE_OR_MEAN, METRIC, *ESTIMATE],
+    [METHOD, SITE_OR_MEAN, METRIC, *ESTIMATE, Column("std_error", float, "The standard error of the mean.")],
     _summary,
     SITE_RESULTS,
 )
 SPREAD = ResultTable(
     "spread",
-    "How much each metric differs between sites, where two or more have a value.",
+    "How much each metric differs between sites, and its pooled value, where two or more sites have one.",
     [
         METHOD,
         METRIC,
@@ -128,10 +140,34 @@ SPREAD = ResultTable(
         Column("sd", float, "The standard deviation of their values."),
         Column("lowest", float, "The lowest site's value."),
         Column("highest", float, "The highest site's value."),
-        Column("tau", float, "The standard deviation between sites, beyond sampling error."),
+        Column("tau", float, "The standard deviation between sites beyond sampling error, on `scale`."),
         Column("low", float, "The lower end of the 95% prediction interval for a new site. It needs three sites."),
         Column("high", float, "The upper end of that interval."),
+        _SCALE,
+        Column("pooled_sites", int, "How many sites are pooled, which `pooled_sites.csv` lists."),
+        Column("pooled", float, "Their mean by random effects."),
+        Column("pooled_low", float, "The lower end of its 95% interval, by Hartung and Knapp."),
+        Column("pooled_high", float, "The upper end of that interval."),
+        Column("i_squared", float, "The share of the variance between sites that is not sampling error."),
+        Column(
+            "plug_in_low", float, "The lower end of the prediction interval that takes `tau` as known, as metafor does."
+        ),
+        Column("plug_in_high", float, "The upper end of that interval."),
     ],
     _spread,
+    SITE_RESULTS,
+)
+POOLED_SITES = ResultTable(
+    "pooled_sites",
+    "The sites' results as they are pooled in `spread.csv`.",
+    [
+        METHOD,
+        METRIC,
+        Column("site", str, "The site."),
+        _SCALE,
+        Column("estimate", float, "The site's result on that scale."),
+        Column("std_error", float, "Its standard error there."),
+    ],
+    _pooled_sites,
     SITE_RESULTS,
 )

@@ -8,12 +8,24 @@ from fedstudy.data.records import Part
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.given_models import saved_predictor
 from fedstudy.runner.joining import earlier
 from fedstudy.runner.planning.events import needed
 
 
 def data_problems(summary: SiteSummary) -> Iterator[Problem]:
     variant, training = summary.variant, [summary.sites[site] for site in summary.training]
+    for arm in variant.arms.values():
+        try:
+            saved_predictor(arm)
+        except StudyError as error:
+            yield from error.problems
+    if variant.evaluation.test == 1:
+        if not summary.tested:
+            yield Problem(
+                "data", "No site is left with a row to test.", "Check the outcome, and the given model's columns."
+            )
+        return
     if not training:
         remedy = "Check the label's missing codes, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
@@ -43,7 +55,8 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
                 yield Problem("training.keep_best", cause, f"{remedy}, or remove keep_best and patience.")
             if arm.stage or arm.method.has_votes:
                 yield Problem("select" if arm.stage else f"methods.{arm.name}", cause, f"{remedy}.")
-        if arm.preprocess.impute == "none" and not arm.model.takes_gaps and (gappy := summary.gappy):
+        gappy = [name for name in summary.gappy if name in arm.own_schema(variant.schema).columns]
+        if arm.preprocess.impute == "none" and not arm.model.takes_gaps and gappy:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
 

@@ -153,6 +153,10 @@ class _Screen:
         columns = listing([name for name in screening.schema.columns if name in rare], most=30)
         recoded = f"values that under {rules.min_count} of a site's training patients have are recoded to common ones"
         decided = [screening.decided(counts) for counts in self._first._counts]
+        if self.arm.is_given:
+            unused = "is not updated there" if method.is_solitary else "learns nothing from them"
+            yield from [f"A site needs {self._needs}. {short} cannot always, so the model {unused}."] * bool(short)
+            return
         if not method.fixed_model:
             yield from screening.remarks(decided)
         if columns and method.is_solitary:

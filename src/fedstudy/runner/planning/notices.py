@@ -15,6 +15,7 @@ from fedstudy.privacy.small_counts import shown
 from fedstudy.problems import counted, listing
 from fedstudy.results.run_record import Notice
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.runner.given_models import about_given_models
 from fedstudy.runner.planning.events import limiting, needed, of_strata
 from fedstudy.runner.planning.sample_size import few_events
 from fedstudy.runner.planning.starts import cannot_win
@@ -40,6 +41,7 @@ def notices(summary: SiteSummary) -> list[Notice]:
 def _design(summary: SiteSummary) -> Iterator[str]:
     variant, outcome, metric = summary.variant, summary.variant.schema.outcome, summary.variant.evaluation.metric
     yield from _splitting(summary)
+    yield from about_given_models(summary)
     yield from (f"{key} is set, but has no effect without {needed}." for key, needed in _idle_keys(variant))
     if summary.moved:
         yield (
@@ -69,6 +71,8 @@ def _design(summary: SiteSummary) -> Iterator[str]:
             "cannot use all that is set."
         )
     counts = np.array(list(summary.strata.values()))
+    if not summary.training:
+        return
     if unseen := [outcome.strata[at] for at in np.flatnonzero(outcome.guarded & (counts.sum(axis=0) == 0))]:
         yield f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
     if (simulate := variant.origin.simulate) and simulate.split != "iid":
@@ -77,7 +81,7 @@ def _design(summary: SiteSummary) -> Iterator[str]:
         if simulate.split == "label-skew" and abs(reached - simulate.ks) > _SKEW_TOLERANCE:
             text += f" Sites of equal size cannot come closer to the {simulate.ks:g} asked for with these classes."
         yield text
-    for arm in variant.arms.values():
+    for arm in (arm for arm in variant.arms.values() if not arm.is_given):
         yield from arm.model.notices(arm.name, arm.pipeline(variant.schema))
     yield from few_events(summary)
 
@@ -85,6 +89,8 @@ def _design(summary: SiteSummary) -> Iterator[str]:
 def _splitting(summary: SiteSummary) -> Iterator[str]:
     """Yields the ways in which the rows are not split as the keys of [evaluation] might suggest."""
     evaluation, split = summary.variant.evaluation, summary.variant.schema.split
+    if evaluation.test == 1:
+        return
     if not summary.tested:
         yield "No patient is set aside for testing, so models are trained and saved but not compared."
     elif evaluation.repeats > 1 and summary.fixed == set(summary.tested):
@@ -117,7 +123,7 @@ def _privacy_warnings(summary: SiteSummary) -> Iterator[str]:
             f"{counted(patients, 'patient')}. Even publishing some patients' records outright would meet such a delta. "
             f"Use {10.0 ** -len(str(patients)):g} or less."
         )
-    if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None]:
+    if open_arms := [arm.name for arm in variant.arms.values() if arm.dp is None and not arm.is_given]:
         yield f"privacy.dp does not cover {listing(open_arms)}, whose model is the outcome's exact counts or mean."
 
 

@@ -14,6 +14,8 @@ from fedstudy.runner.planning.starts import too_small
 
 def sample_size(summary: SiteSummary) -> SampleSize:
     schema = summary.variant.schema
+    if not summary.training:
+        return SampleSize(rarest=schema.outcome.strata[-1], events={}, parameters=None, weights={})
     sites, events = {name: summary.sites[name] for name in summary.training}, {}
     # The masked total is of every site, so it counts the events only if all train.
     overall = summary.overall.trainable if summary.overall and len(sites) == len(summary.sites) else [None]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit
-from fedstudy.data.cohort.mismatch import refuse_mismatches
+from fedstudy.data.cohort.mismatch import as_read, refuse_mismatches
 from fedstudy.data.cohort.simulate import deal
 from fedstudy.data.cohort.splits import Pool, Splits, has_rare_class
 from fedstudy.data.imaging.copies import AT_OTHER_SITES, at_other_sites, named_copies
@@ -122,7 +122,7 @@ class Simulator:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
             # Sites that are dealt at random are all one hospital's.
-            whole = {file.name: Cohort(Records.join([cohort.records for cohort in dealt.values()]), {})}
+            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {})}
             refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
             return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))

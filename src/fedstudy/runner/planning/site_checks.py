@@ -23,7 +23,7 @@ def site_findings(
     """Yields the arm's problems and notices."""
     if AskToFit in arm.tasks:
         yield from _sitting_out(summary, arm, sites, batches)
-    model = arm.model
+    model = None if arm.is_given else arm.model
     if isinstance(model, LinearMixed) and model.is_random and arm.method.takes_totals and not arm.rules.apart:
         yield from _alone_in_size(summary, arm)
 

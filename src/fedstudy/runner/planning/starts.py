@@ -17,7 +17,7 @@ def _problems(variant: Variant, fetch: bool = False) -> Iterator[Problem]:
         model, key = arm.model, (arm.model.digest(), arm.pipeline(variant.schema).width, variant.schema.outcome.outputs)
         if key not in _BUILT:
             _BUILT[key] = list(model.unbuildable(*key[1:]))
-        yield from _BUILT[key] or (model.unfetchable(key[1]) if fetch else ())
+        yield from _BUILT[key] or (model.unfetchable(key[1]) if fetch and not arm.is_given else ())
 
 
 def too_small(variant: Variant) -> str:
@@ -54,7 +54,7 @@ def start_digests(study: Study) -> dict[str, str]:
     files = {}
     for variant in study.possible:
         for arm in variant.arms.values():
-            if arm.model.weights_file:
+            if arm.model.weights_file and not arm.is_given:
                 files[arm.model.weights_file.name] = arm.model.weights_file
             if earlier := arm.method.earlier_folder:
                 files |= {f"{name} of {arm.name} in {variant.name}": earlier / name for name in (BASE, WEIGHTS)}

@@ -10,12 +10,13 @@ from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
-from fedstudy.preprocess.preprocess_settings import DECLARED, Preprocess
+from fedstudy.preprocess.preprocess_settings import DECLARED, Preprocess, uncovered
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import listing, nearest, suggest
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
 from fedstudy.study.loading.findings import Findings, S, Table, shown
+from fedstudy.study.loading.given_loading import given_arm, risk_columns
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, outcome_problems
 from fedstudy.study.loading.origin import clashes
 from fedstudy.study.privacy_settings import declared_problems, dp_problems
@@ -28,21 +29,73 @@ def resolve_arms(
     document: Table, schema: Schema | None, evaluation: Evaluation, dp: DifferentialPrivacy | None, findings: Findings
 ) -> dict[str, Arm]:
     """Returns the arms whose method and model are known, and reports the problems of all."""
+    tables = findings.table("methods", document.get("methods", {}))
+    given = [name for name, table in tables.items() if is_given(name, table)]
+    arms = _given_arms({name: tables[name] for name in given}, schema, evaluation, dp, findings)
+    columns, risks = None, risk_columns(list(arms.values()))
+    if schema and risks and schema.predictors:
+        columns = [name for name in schema.columns if name not in risks]
+        schema = schema.only(columns, schema.kind)
+    if not given or any(table is not False for name, table in tables.items() if name not in given):
+        if columns == []:
+            cause = "A column of risks is no predictor of another arm, and there is no other column."
+            findings.add("data.columns", cause, "Declare the predictors too.")
+            schema = None
+        arms |= _trained_arms(document, tables, given, schema, columns, evaluation, dp, findings)
+    for one, other in clashes(tables):
+        findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
+    return {name: arms[name] for name in tables if name in arms}
+
+
+def is_given(name: str, table: object) -> bool:
+    """Whether this entry of [methods] tests a model that exists."""
+    kind = METHODS.get(str(table.get("type", name))) if isinstance(table, dict) else None
+    return kind is not None and kind.is_given
+
+
+def _given_arms(
+    tables: Table, schema: Schema | None, evaluation: Evaluation, dp: DifferentialPrivacy | None, findings: Findings
+) -> dict[str, Arm]:
+    arms = {}
+    for name, table in tables.items():
+        method = resolve_method(name, table, findings)
+        for part in (part for part in _PARTS if part in table):
+            findings.add(f"methods.{name}.{part}", "A given model brings its own.", "Remove it.")
+        if method and method.trains and dp:
+            findings.add_all([uncovered(f"methods.{name}.update", "An update is fitted from exact sums")])
+        if (
+            method
+            and schema
+            and findings.sound("data")
+            and (arm := given_arm(name, method, schema, evaluation, findings))
+        ):
+            arms[name] = arm
+    return arms
+
+
+def _trained_arms(
+    document: Table,
+    tables: Table,
+    others: list[str],
+    schema: Schema | None,
+    columns: list[str] | None,
+    evaluation: Evaluation,
+    dp: DifferentialPrivacy | None,
+    findings: Findings,
+) -> dict[str, Arm]:
+    """Returns the arms that train a model on these `columns`, which is all but the `others`."""
     model = _model(findings.table("model", document.get("model", {})), "model", None, findings)
     preprocess = findings.settle(Preprocess, "preprocess", document.get("preprocess", {})) or Preprocess()
     training = findings.settle(Training, "training", document.get("training", {})) or Training()
     _check_training(training, "training", schema, evaluation, findings)
 
-    tables = findings.table("methods", document.get("methods", {}))
     if not 0 < len(tables) <= MAX_ARMS and findings.sound("methods"):
         remedy = "List them under [methods], such as fedavg = {}."
         findings.add("methods", f"A study needs 1 to {MAX_ARMS} arms.", remedy)
-    for one, other in clashes(tables):
-        findings.add(f"methods.{other}", f'This is the same name as "{one}".', "Rename one.")
 
     arms, data = {}, schema.modality if schema else MODALITIES[(model or Model).takes]
     for name, given in tables.items():
-        if given is False:
+        if given is False or name in others:
             continue
         key = f"methods.{name}"
         table = findings.table(key, given)
@@ -66,6 +119,7 @@ def resolve_arms(
                 preprocess=Preprocess.model_validate(usual | data.with_defaults(_given(arm_preprocess))),
                 threshold=evaluation.threshold,
                 dp=None if method.fixed_model else dp,
+                columns=columns,
             )
             for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):

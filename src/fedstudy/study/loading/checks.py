@@ -18,14 +18,19 @@ MAX_SUBGROUPS = 100
 MAX_NAME = 100  # characters, since sites and arms name folders
 
 
-def check_evaluation(evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings) -> None:
+def check_evaluation(
+    evaluation: Evaluation, schema: Schema | None, arms: list[str], findings: Findings, trains: bool
+) -> None:
     if findings.sound("evaluation.metric"):
         what = "a metric by which one arm can be better"
         findings.choose("evaluation.metric", evaluation.metric, directed_metrics(schema), what)
     for reference in evaluation.reference or [] if arms else []:
         findings.choose("evaluation.reference", reference, arms, "an arm of this study")
     drawn = 0 if schema and schema.split else evaluation.tested
-    if drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
+    if not trains and evaluation.threshold == "youden":
+        cause = "A threshold is chosen on training rows, and no arm trains."
+        findings.add("evaluation.threshold", cause, "Give the risk at which the model is meant to be used.")
+    if trains and drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
         findings.add("evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them.")
     elif evaluation.validation and evaluation.folds > 1:
         findings.add("evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them.")
@@ -78,6 +83,12 @@ def check_weights_files(variants: list[Variant], findings: Findings) -> None:
 def check_deployable(study: Study) -> None:
     """Raises StudyError if the study asks for what only a simulation can do."""
     problems: list[Problem] = []
+    saved = {(arm.name, arm.method.saved_folder) for variant in study.possible for arm in variant.arms.values()}
+    for (arm, name), count in Counter((arm, folder.name) for arm, folder in saved if folder).items():
+        if count > 1:
+            problems.append(
+                Problem(f"methods.{arm}.saved", f"{count} folders are called {name}.", "Rename all but one.")
+            )
     for variant in study.possible:
         if variant.origin.simulate:
             remedy = "Replace it with the hospitals' names, such as [sites.north]."
@@ -122,7 +133,7 @@ def check_sites(
             if code(site) not in map(code, sites):
                 findings.add("evaluation.test_sites", f'There is no site "{site}".', suggest(site, sites))
         training = [site for site in sites if not is_test_site(site, origin, evaluation)]
-        if not training:
+        if not training and evaluation.test < 1:
             findings.add("evaluation.test_sites", "No site is left to train.", "Remove one from the list.")
     for arm in arms:
         findings.add_all(arm.method.problems(arm.model, training or None), f"methods.{arm.name}")

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedstudy.files import folder_name
 from fedstudy.models.imaging.image_network import NAMED_WEIGHTS
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.loading.findings import Findings, Table
 
 MAX_BYTES = 5_000_000
 
-_PATH_KEY = re.compile(r"(.*\.)?((source|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.extends)")
+_PATH_KEY = re.compile(r"(.*\.)?((source|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.(extends|saved))")
 
 _CURLY = "“”„‘’‚«»"  # noqa: RUF001
 # The first pattern that matches explains a syntax error. It sees tomllib's message, then the line with ^^ at the fault.
@@ -100,6 +101,21 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         raise StudyError(Problem(key, cause, "Put the path in 'single quotes', or write / in place of \\."))
     # A study from Windows has the other slash. Path.expanduser would raise on a name such as ~ward.csv.
     return str(folder / os.path.expanduser(value.replace("\\", "/")))  # noqa: PTH111
+
+
+def with_kept_cards(value: Any, folder: Path, key: str = "") -> Any:
+    """Points each saved model at the copy of its card that is kept under this folder."""
+    if isinstance(value, dict):
+        return {name: with_kept_cards(inner, folder, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [with_kept_cards(inner, folder, key) for inner in value]
+    found = re.fullmatch(r"(.*\.)?methods\.(.+)\.saved", key)
+    return str(folder / kept_card(found[2], Path(value))) if found and isinstance(value, str) else value
+
+
+def kept_card(arm: str, saved: Path) -> Path:
+    """Returns the folder, relative to a hospital's copy of the study, that holds the card of an arm's saved model."""
+    return Path("given", folder_name(arm), saved.name)
 
 
 def is_path(key: str, value: object) -> bool:

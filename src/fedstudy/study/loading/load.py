@@ -20,9 +20,10 @@ from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS, plugin_of
 from fedstudy.study.loading.arms import resolve_arms
 from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
-from fedstudy.study.loading.document import anchored, changed, read_toml
-from fedstudy.study.loading.effect_loading import has_only_effect, resolve_effect, without_splits
+from fedstudy.study.loading.document import anchored, changed, read_toml, with_kept_cards
+from fedstudy.study.loading.effect_loading import has_effect, has_only_effect, resolve_effect, without_splits
 from fedstudy.study.loading.findings import Findings, Table, keys_of
+from fedstudy.study.loading.given_loading import with_given_columns
 from fedstudy.study.loading.kind_keys import variant_problems
 from fedstudy.study.loading.named_metrics import with_named_metrics
 from fedstudy.study.loading.origin import clashes, resolve_origin
@@ -66,6 +67,14 @@ class _Attempt(NamedTuple):
     variant: Variant | None
     readable: Origin | None
     problems: list[Problem]
+
+
+def load_copy(path: Path, changes: Table) -> Study:
+    """Reads a hospital's copy of a study file, beside which it keeps the card of each saved model."""
+    return resolve_study(
+        with_kept_cards(anchored(read_toml(path), path.parent), path.parent),
+        with_kept_cards(anchored(changes, Path.cwd()), path.parent),
+    )
 
 
 def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> Study:
@@ -166,15 +175,20 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     explain = findings.settle(Explain, "explain", document.get("explain", {})) or Explain()
     privacy = findings.settle(Privacy, "privacy", document.get("privacy", {})) or Privacy()
     arms = {} if only_effect else resolve_arms(document, schema, evaluation, privacy.dp, findings)
+    if origin:
+        schema = with_given_columns(origin.data, list(arms.values()))
+        origin = origin.model_copy(update={"data": schema})
+    if arms and not has_effect(document) and not any(arm.method.trains for arm in arms.values()):
+        evaluation = evaluation.on_every_row()
     effect = resolve_effect(document, schema, privacy, findings)
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
-    check_evaluation(evaluation, schema, named, findings)
+    check_evaluation(evaluation, schema, named, findings, any(arm.method.trains for arm in arms.values()) or not arms)
     if origin is None:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):
         findings.add_all(variant_problems(origin, explain))
-    for arm in arms.values():
+    for arm in (arm for arm in arms.values() if not arm.is_given):
         findings.add_all(arm.model.size_problems(arm.pipeline(origin.data)), f"methods.{arm.name}")
     sites = origin.site_names() if findings.sound("simulate") else None
     check_sites(sites or None, origin, evaluation, arms.values(), findings)

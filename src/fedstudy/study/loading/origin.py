@@ -114,6 +114,11 @@ def clashes(names: Iterable[str]) -> list[tuple[str, str]]:
 def _check_names(schema: Schema, findings: Findings) -> None:
     for one, other in clashes(schema.columns):
         findings.add(f"data.columns.{other}", f'This is the same name as "{one}".', "Remove or rename one.")
+    for name in schema.required if findings.sound("data.columns") else ():
+        findings.choose("data.required", name, schema.columns, "a column of [data.columns]")
+    for name in schema.class_labels:
+        if code(name) not in map(code, schema.named_strata):
+            findings.add("data.class_labels", f'"{name}" is not one of data.classes.', "Mend it, or remove it.")
     named = schema.outcome_columns | {"patient": schema.patient, "split": schema.split}
     roles = {role: code(name) for role, name in named.items() if name}
     for name in schema.columns:

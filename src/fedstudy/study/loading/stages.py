@@ -8,7 +8,7 @@ from itertools import product
 
 from fedstudy.problems import StudyError
 from fedstudy.study.catalogue import METHODS
-from fedstudy.study.loading.arms import resolve_method
+from fedstudy.study.loading.arms import is_given, resolve_method
 from fedstudy.study.loading.document import changed, dotted, without_folders
 from fedstudy.study.loading.findings import Findings, Table
 from fedstudy.study.loading.variants import labels, overlap
@@ -53,7 +53,7 @@ def _stage(key: str, given: object, arms: dict[str, Table], varied: Table, findi
     for name in table.keys() - set(_KEYS):
         findings.unknown(key, name, _KEYS)
     methods = {name: resolve_method(name, own, Findings()) for name, own in arms.items()}
-    trained = [name for name, method in methods.items() if not (method and method.fixed_model)]
+    trained = [name for name, method in methods.items() if not (method and (method.fixed_model or method.is_given))]
     method = table.get("method", trained[0] if trained else "pooled")
     findings.choose(f"{key}.method", method, dict.fromkeys([*arms, *METHODS]), "an arm or a method")
     fixed = dict(dotted(findings.table(f"{key}.set", table.get("set", {}))))
@@ -138,7 +138,9 @@ def _variant(document: Table, stages: list[Stage], resolve: Resolve, step: Step)
     own = document["methods"].get(stage.method) or {}
     method = resolve_method(stage.method, findings.table(stage.method, own), findings)
     base = method and method.base_name
-    methods = {name: table for name, table in document["methods"].items() if name == base} | {stage.method: own}
+    # Given arms decide which columns and rows the others have.
+    methods = {name: table for name, table in document["methods"].items() if name == base or is_given(name, table)}
+    methods |= {stage.method: own}
     evaluation = document.get("evaluation", {}) | {"reference": False, "final_fit": False}
     variant = resolve(document | {"methods": methods, "evaluation": evaluation, "effect": False})
     arm = variant.arms[stage.method].model_copy(update={"stage": len(step.choices)})

@@ -21,6 +21,7 @@ _REASONS = {
     "no_site": "No site given",
     "other_sites": "At a site outside the study",
     "no_label": "No outcome",
+    "incomplete": "No value in a required column",
     "too_many_gaps": "Too many missing values",
     "duplicate": "Duplicate row",
     **REASONS,
