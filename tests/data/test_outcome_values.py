@@ -149,3 +149,12 @@ def test_the_cohort_depends_on_each_time_but_not_on_the_order_of_rows(read, tmp_
     cohorts = [admit(read(keys, t=times), schema, tmp_path) for times in ([3, 1, 2, 1], [1, 1, 2, 3], [1, 1, 2, 4])]
     np.testing.assert_array_equal(cohorts[0].records.values[:, 0], [1, 2, 3])
     assert cohorts[0].fingerprint() == cohorts[1].fingerprint() != cohorts[2].fingerprint()
+
+
+def test_a_time_of_death_for_a_patient_who_is_alive_is_refused_unless_the_status_is_mapped(read):
+    keys, columns = SURVIVAL | {"time": ["died", "seen"]}, {"y": [1, 1, 0, 0, 0], "seen": [None, None, 7, 8, 9]}
+    assert read(keys, died=[3, 4, None, None, None], **columns).values[:, 0].tolist() == [3, 4, 7, 8, 9]
+    with pytest.raises(StudyError, match='yet the status is "0" in row 6'):
+        read(keys, died=[3, 4, None, None, 5], **columns)
+    source = {"columns": {"y": {"map": {"2": 0}}}}
+    assert read(keys, source, died=[3, 4, None, None, 5], **columns).values[-1, 0] == 5

@@ -101,3 +101,33 @@ def test_harmonise_finds_a_time_in_another_unit(drafted, tmp_path):
     pd.DataFrame(FEATURES | {"Died": DIED, "followup_months": DAYS / 30.4375}).to_csv(tmp_path / "other.csv")
     text = draft_source(load_study(tmp_path / "study.toml"), tmp_path / "other.csv", tmp_path / "other.toml").text
     assert '# followup_days = { from = "followup_months", multiply = 30.4375 }' in text
+
+
+@pytest.mark.parametrize(
+    ("label", "time", "values", "classes"),
+    [
+        ("Censored", "days", ["Yes", "No"], ["Yes", "No"]),
+        ("alive", "followup_days", [1, 0], [1, 0]),
+        ("CNSR", "AVAL", [1, 0], [1, 0]),
+        ("alive", "days", ["alive", "dead"], ["alive", "dead"]),
+        ("cens", "time", [0, 1], [0, 1]),
+    ],
+)
+def test_a_status_that_is_named_for_having_no_event_is_read_that_way(drafted, label, time, values, classes):
+    data = drafted(label, **{label: np.array(values)[DIED], time: DAYS})[0]["data"]
+    assert (data["time"], data["classes"]) == (time, classes)
+
+
+@pytest.mark.parametrize("asked", [None, Asked(time=["tstart", "tstop"])])
+def test_a_start_and_a_stop_are_a_late_entry(drafted, asked):
+    data = drafted("event", asked, event=DIED, tstart=DAYS // 4, tstop=DAYS + 1)[0]["data"]
+    assert (data["time"], data["entry"], list(data["columns"])) == ("tstop", "tstart", ["age", "sex"])
+
+
+def test_a_time_in_two_columns_and_a_counts_exposure_are_found(drafted):
+    times = {"days_to_last_follow_up": np.where(DIED, np.nan, DAYS), "days_to_death": np.where(DIED, DAYS, np.nan)}
+    data = drafted("vital_status", vital_status=np.array(["Alive", "Dead"])[DIED], **times)[0]["data"]
+    assert data["time"] == ["days_to_death", "days_to_last_follow_up"]
+    years = (LOSS / 365).round(2)
+    data = drafted("admissions", admissions=np.random.default_rng(0).poisson(years), person_years=years)[0]["data"]
+    assert (data["outcome"], data["exposure"]) == ("count", "person_years")

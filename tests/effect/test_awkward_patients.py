@@ -185,3 +185,11 @@ def test_a_site_refuses_other_rows_or_columns(tmp_path, fields):
     with pytest.raises(SiteError) as refusal:
         federation.total(dict.fromkeys(summary.sites, CountCompared(**fields)))
     assert refusal.value.code == "outside-study"
+
+
+def test_no_risk_is_given_where_too_few_of_a_group_are_still_followed(tmp_path):
+    table = treated_patients().groupby("hospital").head(60)
+    late = float(np.sort(table.loc[table["drug"] == "new", "days"])[-2])
+    found = estimated(tmp_path, table, "survival", evaluation={"horizons": [late], "repeats": None})
+    assert "followed for so long" in figure(found, "risk_difference", time=late)["note"]
+    assert found.weighted_curves["risk"].max() < 1

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
-from follow_up import CoxFit, followed, survival_study
+import statsmodels.api as sm
+from follow_up import CoxFit, followed, grid_of, outcome_of, rows_of, survival_study
 from r import r
 
 from fedstudy.data.records import Part
 from fedstudy.methods.refit_baseline import with_baselines
 from fedstudy.models.survival.site_baseline import own_baseline, with_site_baseline
-from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
+from fedstudy.preprocess.follow_up.baseline_hazard import Baseline, HazardSums, baselines
+from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 
 HORIZONS = [5.0, 12.0]
 
@@ -52,3 +54,16 @@ def test_risks_equal_those_of_rs_survfit(tmp_path, baseline, guarded):
     own <- d[d$hospital == "b", ]
     sapply(c(5, 12), function(at) 1 - predict(fit, transform(own, entry = 0, time = at), type = "survival"))"""
     assert risks[..., 0] == pytest.approx(np.array(r(script, d=table)), rel=1e-5)
+
+
+def test_a_baseline_gives_kaplan_and_meiers_risks_until_few_are_left_and_then_none():
+    rng = np.random.default_rng(0)
+    event, end = rng.exponential(400, 230), rng.uniform(0, 1_100, 230)
+    rows = rows_of(np.ceil(np.minimum(event, end)), (event < end) * 1)
+    grid = grid_of(rows, 5)
+    sums = HazardSums.stack([HazardSums.on(grid, rows.labels, rows.values, np.ones((230, 1)))])
+    baseline = baselines(outcome_of(), TimeGrid.stack([grid]), sums, rounded=True).pick(0)
+    times, curve = np.linspace(0, baseline.end, 12)[1:], sm.SurvfuncRight(rows.values[:, 0], rows.labels)
+    exact = [1 - curve.surv_prob[curve.surv_times <= time][-1] for time in times]
+    assert baseline.incidence(np.zeros((1, 1)), times)[0, :, 0] == pytest.approx(exact, abs=0.03)
+    assert np.sort(rows.values[:, 0])[-20] < baseline.end < rows.values[:, 0].max()

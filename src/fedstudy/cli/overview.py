@@ -17,11 +17,13 @@ from fedstudy.problems import counted, listing
 from fedstudy.report.metric_scale import scales_of
 from fedstudy.report.words import measured
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
+from fedstudy.results.notice_kinds import once_each
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import read_record
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
 from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.sample_size import about_size
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
 from fedstudy.study.stored_variant import stored_variant
 from fedstudy.study.study import MEAN
@@ -55,8 +57,11 @@ def show_check(checked: Checked) -> None:
         console.print(_cohorts(summary))
         if rows := sum(summary.undealt.values()):
             console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
-        for notice in notices(summary):
-            console.out(f"- {notice.text}")
+        found = notices(summary)
+        for text in once_each(found):
+            console.out(f"- {text}")
+        if (size := about_size(summary)) and not any(size in notice.text for notice in found):
+            console.out(f"- {size}")
         _show_withheld(console, rehearsal)
         _show_curation(console, summary)
         arms = [

@@ -36,6 +36,7 @@ _REQUIRED = {
 }
 
 Classes = Annotated[list[Spelling], Field(min_length=2, max_length=MAX_CLASSES), AfterValidator(distinct)]
+Columns = Annotated[list[str], Field(min_length=1, max_length=10)]  # a row's value is in the first that has one
 Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -49,7 +50,7 @@ class Dates(Settings):
     """Columns of dates. The time is the number of days from the start to the end."""
 
     start: str = Field(alias="from")
-    end: str | Annotated[list[str], Field(min_length=1, max_length=10)] = Field(alias="to")
+    end: str | Columns = Field(alias="to")
 
     @property
     def ends(self) -> list[str]:
@@ -61,7 +62,7 @@ class OutcomeKeys(Settings):
     outcome_kind: OutcomeKind = Field(default="class", alias="outcome")
     label: str
     classes: Classes | None = Field(default=None, validate_default=True)
-    time: str | Dates | None = Field(default=None, validate_default=True)
+    time: str | Columns | Dates | None = Field(default=None, validate_default=True)
     entry: str | None = None
     censor_at: Annotated[float, Field(gt=0)] | None = None
     exposure: str | None = None
@@ -83,11 +84,16 @@ class OutcomeKeys(Settings):
         return value
 
     @property
+    def ends(self) -> list[str]:
+        """The columns that say when follow-up ended."""
+        time = self.time.ends if isinstance(self.time, Dates) else self.time
+        return [time] if isinstance(time, str) else time or []
+
+    @property
     def outcome_columns(self) -> dict[str, str]:
         """The columns that the outcome is read from, by their keys in [data]."""
-        times = {"time": self.time} if not isinstance(self.time, Dates) else {"time.from": self.time.start}
-        for at, end in enumerate(self.time.ends if isinstance(self.time, Dates) else ()):
-            times[f"time.to[{at + 1}]" if at else "time.to"] = end
+        times, key = ({"time.from": self.time.start}, "time.to") if isinstance(self.time, Dates) else ({}, "time")
+        times |= {f"{key}[{at + 1}]" if at else key: end for at, end in enumerate(self.ends)}
         named = {"label": self.label, **times, "entry": self.entry, "exposure": self.exposure}
         return {key: name for key, name in named.items() if name is not None}
 

@@ -135,7 +135,7 @@ class Schema(OutcomeKeys):
     @property
     def value_names(self) -> list[str]:
         """Names the first of a record's outcome values: those that describe a cohort."""
-        time = f"{self.time.start} to {self.time.ends[0]}" if isinstance(self.time, Dates) else self.time
+        time = f"{self.time.start} to {self.ends[0]}" if isinstance(self.time, Dates) else " or ".join(self.ends)
         return [time] if time else self.outcome_numbers
 
     @property

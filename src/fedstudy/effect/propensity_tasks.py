@@ -143,6 +143,9 @@ class ComparedSites:
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         raise TypeError("The effect asks only for totals")
 
+    def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
+        return ComparedSites(self.sites.with_sites_of(others), self.choices)
+
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         own = {
             site: task if isinstance(task, EffectTask) else _PASSING[type(task)](task=task)

@@ -11,6 +11,7 @@ from fedstudy.settings import Settings
 
 LIME_SAMPLES = 1_000
 MAX_HORIZONS = 10
+BOOTSTRAPS = 100
 
 
 class Explain(Settings):
@@ -47,10 +48,22 @@ class Evaluation(Splitting):
     threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
     subgroups: list[Subgroup] = []
+    expected_r2: Annotated[float, Field(gt=0, lt=0.9)] | None = None  # for the sample size
+    expected_auroc: Annotated[float, Field(gt=0.5, le=0.99)] | None = None
+    bootstraps: Annotated[int, Field(ge=0, le=2_000)] | None = None  # for the correction for optimism
+
+    @property
+    def most_bootstraps(self) -> int:
+        """How many resamples a correction for optimism may train on. It is only made where every row trains."""
+        if self.bootstraps is not None:
+            return self.bootstraps
+        return BOOTSTRAPS * (not (self.test or self.validation or self.folds > 1 or self.leave_one_site_out))
 
     def on_every_row(self) -> Self:
         """Returns the settings of a study that trains nothing, and so tests every patient once."""
-        return self.model_copy(update=dict(Splitting(test=1)) | {"final_fit": False, "test_sites": []})
+        return self.model_copy(
+            update=dict(Splitting(test=1)) | {"final_fit": False, "test_sites": [], "bootstraps": None}
+        )
 
     @field_validator("threshold", mode="before")
     @classmethod

@@ -6,7 +6,7 @@ from fedstudy.arrays import State
 from fedstudy.federation.coordinator import Coordinator, added
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.secure_sum import from_limbs, to_limbs
-from fedstudy.federation.task import Sums, Task
+from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message, encode
 
 
@@ -16,6 +16,14 @@ class InProcess(Coordinator):
     def __init__(self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False) -> None:
         super().__init__(secure_sum)
         self.wires = dict(sites)  # each takes a request to a site, and returns its reply
+
+    def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
+        wires = {
+            site: other.wires[site]
+            for site, other in others.items()
+            if isinstance(other, InProcess) and other is not self
+        }
+        return InProcess(self.wires | wires, self._secure_sum) if wires else self
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
         last, content = None, b""

@@ -12,6 +12,7 @@ from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
+from fedstudy.federation.task import Federation
 from fedstudy.federation.wire import Message, as_array, encode, other_version
 
 
@@ -84,15 +85,24 @@ class Remote(Coordinator):
     def __init__(self, line: Line, address: Address, secure_sum: bool) -> None:
         super().__init__(secure_sum)
         self._line, self._address = line, address
+        self._elsewhere: dict[str, Address] = {}  # by site, in place of the one address
+
+    def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
+        mixed = Remote(self._line, self._address, self._secure_sum)
+        mixed._elsewhere = {
+            site: one._address for site, one in others.items() if isinstance(one, Remote) and one is not self
+        }
+        return mixed if mixed._elsewhere else self
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        common, waiting = vars(self._address).copy(), list(requests)
-        fingerprints = common.pop("fingerprints")
+        def addressed(site: str, request: Message) -> bytes:
+            fields = vars(self._elsewhere.get(site, self._address)).copy()
+            fingerprint = fields.pop("fingerprints").get(site, "")
+            return encode(Request(**fields, fingerprint=fingerprint, message=as_array(request)))
+
+        waiting = list(requests)
         early: dict[str, bytes] = {}
-        contents = {
-            site: encode(Request(**common, fingerprint=fingerprints.get(site, ""), message=as_array(request)))
-            for site, request in requests.items()
-        }
+        contents = {site: addressed(site, request) for site, request in requests.items()}
         for site, reply in self._line.exchange(contents):
             if version := other_version(reply):
                 raise SiteVersionError(site, version)

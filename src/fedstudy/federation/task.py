@@ -83,5 +83,8 @@ class Federation(Protocol):
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         """Returns each site's reply."""
 
+    def with_sites_of(self, others: "Mapping[str, Federation]") -> "Federation":
+        """Returns a federation in which each of these sites answers as it does at another step of [select]."""
+
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Returns only the sum of the replies, added in site-name order in float64."""

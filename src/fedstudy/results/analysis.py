@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedstudy.arrays import State
 from fedstudy.data.records import Part
 from fedstudy.effect.effect_result import EffectResult
 from fedstudy.evaluation.cohort.withholding import Withheld
@@ -32,7 +33,8 @@ class Candidate(NamedTuple):
     chosen: bool
     validation: float
     note: str
-    analysis: "Analysis | None"  # None if it could not be trained
+    analysis: "Analysis | None"  # None if it was not tested
+    share: float  # of the repeats or left-out sites that chose it, if each makes its own choice
 
 
 class Analysis:
@@ -45,8 +47,10 @@ class Analysis:
         candidates: Sequence[Candidate] = (),
         curves: CohortCurves | None = None,
         effect: EffectResult | None = None,
+        by_outcome: State | None = None,
     ):
         self.summary, self.results, self.candidates, self.effect = summary, results, candidates, effect
+        self.by_outcome = by_outcome or {}  # Table 1 for each stratum, as `by_outcome` gives it
         self.curves = curves or CohortCurves()  # only a study of survival has any
         self.variant, self.outcome = summary.variant, summary.variant.schema.outcome
         self.trials = self.variant.evaluation.trials()

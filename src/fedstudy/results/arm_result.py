@@ -1,7 +1,7 @@
 """The result of training and testing one arm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -28,6 +28,7 @@ class ArmResult(Message):
     remarks: list[str] = []
     regressions: dict[str, Predictor] = {}  # the saved fits, if they have coefficients
     updates: dict[str, State] = {}  # what the saved fits changed in a given model, as `Updated` has it
+    optimism: State = {}  # `apparent` [metric], and `resamples` [resample, (on itself, on all rows), metric]
     files: dict[str, str] | None = None  # the digests of the model files, if this batch saved its models
     tally: Tally | None = None
     subgroups: dict[str, list[LevelScores]] = {}
@@ -35,22 +36,27 @@ class ArmResult(Message):
 
     @classmethod
     def join(cls, batches: Sequence[Self]) -> Self:
+        """Joins batches of trials. Where [select] gave them other models, only what all of them have is kept."""
         first = batches[0]
         return cls(
             scores={site: Scores.join([batch.scores[site] for batch in batches]) for site in first.scores},
             group=first.group and GroupScores.join([batch.group for batch in batches if batch.group]),
             history={
                 site: {name: _side_by_side([batch.history[site][name] for batch in batches]) for name in figures}
-                for site, figures in first.history.items()
+                for site in _common(batch.history for batch in batches)
+                if (figures := _common(batch.history[site] for batch in batches))
             },
             epochs=_in_turn([batch.epochs for batch in batches]),
             cuts=_in_turn([batch.cuts for batch in batches]),
             importance=_in_turn([batch.importance for batch in batches]),
-            filtered={site: _in_turn([batch.filtered[site] for batch in batches]) for site in first.filtered},
+            filtered={
+                site: _in_turn([batch.filtered[site] for batch in batches])
+                for site in _common(batch.filtered for batch in batches)
+            },
             remarks=list(dict.fromkeys(remark for batch in batches for remark in batch.remarks)),
             regressions=first.regressions,
             updates=first.updates,
-            tally=first.tally and _tally([batch.tally for batch in batches if batch.tally]),
+            tally=_tally([one.tally for one in batches if one.tally]) if all(one.tally for one in batches) else None,
             subgroups={
                 site: list(map(LevelScores.join, zip(*(batch.subgroups[site] for batch in batches), strict=True)))
                 for site in first.subgroups
@@ -70,13 +76,18 @@ class ArmResult(Message):
         return {site: np.median(cuts, keepdims=True) for site, cuts in found.items() if len(cuts)}
 
 
+def _common(each: Iterable[Mapping[str, object]]) -> list[str]:
+    first, *rest = each
+    return [name for name in first if all(name in other for other in rest)]
+
+
 def _tally(batches: list[Tally]) -> Tally:
     scores, votes = _in_turn([one.scores for one in batches]), _in_turn([one.votes for one in batches])
     return Tally(copies=batches[0].copies, scores=scores, votes=votes)
 
 
 def _in_turn(batches: list[State]) -> State:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in _common(batches)}
 
 
 def _side_by_side(batches: list[Floats]) -> Floats:

@@ -20,26 +20,30 @@ from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SU
 from fedstudy.results.survival.hazards_table import PROPORTIONAL_HAZARDS
 from fedstudy.results.tables.calibration_table import CALIBRATION
 from fedstudy.results.tables.class_tables import CONFUSION, CURVES, THRESHOLDS, VALIDATION
-from fedstudy.results.tables.cohort_table import COHORT
+from fedstudy.results.tables.cohort_table import COHORT, COHORT_BY_OUTCOME
 from fedstudy.results.tables.comparison_tables import CLASSIC_TESTS, COMPARISONS
 from fedstudy.results.tables.metric_tables import METRICS, POOLED_SITES, SPREAD, SUMMARY
 from fedstudy.results.tables.model_tables import COEFFICIENTS, ENSEMBLE, HISTORY, IMPORTANCE
+from fedstudy.results.tables.optimism_table import OPTIMISM
 from fedstudy.results.tables.privacy_table import PRIVACY
 from fedstudy.results.tables.selection_table import SELECTION
-from fedstudy.results.tables.subgroup_table import SUBGROUPS
+from fedstudy.results.tables.subgroup_table import SUBGROUP_DIFFERENCES, SUBGROUPS
 from fedstudy.results.tables.training_rows_table import TRAINING_ROWS
 
 TABLES = (
     COMPARISONS,
     SUMMARY,
     METRICS,
+    OPTIMISM,
     COHORT,
+    COHORT_BY_OUTCOME,
     SURVIVAL_CURVES,
     SURVIVAL_MEDIANS,
     LOG_RANK,
     CURVES,
     CALIBRATION,
     SUBGROUPS,
+    SUBGROUP_DIFFERENCES,
     SPREAD,
     POOLED_SITES,
     THRESHOLDS,

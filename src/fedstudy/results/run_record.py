@@ -1,6 +1,7 @@
 """run.json: what was run, on what, and how it went."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,8 +15,6 @@ from fedstudy.problems import Problem, StudyError
 from fedstudy.results.run_upgrades import UPGRADES
 
 RECORD = "run.json"
-# The customary floor of events for a regression (Peduzzi et al. 1996).
-LEAST_PER_PARAMETER = 10
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
 FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins the notice of a study that has fewer
@@ -48,12 +47,28 @@ class Disclosure(BaseModel):
     totals: bool  # whether Table 1 for all sites came from masked totals
 
 
+class Required(BaseModel):
+    """The training records that Riley's criteria ask for."""
+
+    criteria: dict[str, int]
+    r2: float  # what a model is taken to explain
+    assumed: bool  # whether that is the cautious default, as the study expects none
+    share: float  # of the records that are events
+    parameters: int
+
+    @property
+    def records(self) -> int:
+        return max(self.criteria.values())
+
+
 class SampleSize(BaseModel):
     rarest: str  # the class whose records are the events
     events: dict[str, int | None]  # by training site, in a trial's training rows; None where the site hides it
     parameters: int | None  # how many a regression on the columns would have, or None for images
     weights: dict[str, int]  # how many each arm's network has
     total: int | None = None  # over the sites, from a masked total where some hide theirs
+    records: int = 0  # in a trial's training rows. Results of 0.1.0 have neither this nor the next
+    required: Required | None = None
 
     @property
     def exact(self) -> bool:
@@ -67,7 +82,9 @@ class SampleSize(BaseModel):
     @property
     def least(self) -> int:
         """The fewest events that draw no warning."""
-        return LEAST_PER_PARAMETER * self.parameters if self.parameters else LEAST_IMAGES
+        if self.required:
+            return math.ceil(self.required.records * self.required.share - 1e-9)
+        return 0 if self.parameters else LEAST_IMAGES
 
     def per_parameter(self, events: int) -> str:
         """Returns the events per parameter, rounded down so that they never seem to reach a floor that they miss."""
@@ -86,6 +103,7 @@ class VariantRecord(BaseModel):
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
     selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
     disclosure: Disclosure | None = None  # None in a run of 0.1.0, which had no such rules
+    shareable: "VariantRecord | None" = None  # of a simulation: the same, as real hospitals would have given it
     tested_patients: list[int] | None = None  # those behind the overall results, by class, if a site hides its own
 
 

@@ -35,6 +35,8 @@ class SiteSummary:
     undealt: Exclusions = field(default_factory=dict)  # the rows that were left out before they had a site
     moved: int = 0  # the rows that went to their patient's main site, and not the one that they name
     screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
+    recoded: dict[str, list[str]] = field(default_factory=dict)  # by arm: the columns that some site recodes
+    sitting_out: dict[str, list[str]] = field(default_factory=dict)  # by arm: the sites that it may not learn from
     holding_back: list[str] = field(default_factory=list)  # the sites that leave out patients because of an earlier run
     overall: Census | None = None  # all real sites' counts, from masked totals. Without it, their own are added
     grouped: list[str] = field(default_factory=list)  # the sites that count towards the results only together
@@ -63,7 +65,7 @@ class SiteSummary:
         if np.isnan(counts).any():
             each = np.array([as_numbers(getattr(site, key)) for site in sites])
             counts = each[~np.isnan(each).any(axis=1)].sum(axis=0)
-        return ratio(np.asarray(counts), np.sum(counts))
+        return ratio(np.asarray(counts), np.sum(counts, keepdims=True))
 
     def threshold_for(self, arm: Arm) -> float | None:
         """Returns the rarer class's share, to one digit, if few risks would reach an arm's threshold of 0.5."""

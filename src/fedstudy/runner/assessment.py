@@ -54,7 +54,7 @@ class Assessment:
     summary: SiteSummary
     run: Run
     fitted: Fitted
-    without: Mapping[str, Fitted]  # by the training site that each was trained without
+    without: Mapping[str, tuple[Run, Fitted]]  # by the training site that each was trained without
 
     def scores(self) -> dict[str, Scores]:
         if not self.summary.tested:
@@ -98,7 +98,7 @@ class Assessment:
             for site in self.summary.showing
             if testing.predictors[site]
         }
-        replies = self.run.federation.ask(tasks)
+        replies = testing.federation.ask(tasks)
         return {site: replies[site].levels for site in tasks}
 
     def importance(self) -> State:
@@ -125,7 +125,7 @@ class Assessment:
             )
             for site, weight in weights.items()
         }
-        return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(run.federation, tasks)
+        return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(testing.federation, tasks)
 
     def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
         """Returns the sites that may add to importance. Those that withhold results get one weight, and others None."""
@@ -168,31 +168,34 @@ class Assessment:
     def _at_training_sites(self) -> Testing:
         return self._at(list(self.run.sites), {}, set())
 
-    def _at(self, sites: list[str], without: Mapping[str, Fitted], fixed: set[str]) -> Testing:
+    def _at(self, sites: list[str], without: Mapping[str, tuple[Run, Fitted]], fixed: set[str]) -> Testing:
         run = self.run
+        others = {site: other.federation for site, (other, _) in without.items()}
         return Testing(
-            run.federation,
+            run.federation.with_sites_of(others),
             run.arm.name,
             {site: self.summary.leaving_out(site, run.trials) if site in without else run.trials for site in sites},
             run.schema.outcome,
-            {site: self._serving(site, without.get(site, self.fitted)) for site in sites},
+            {site: self._serving(site, *without.get(site, (run, self.fitted))) for site in sites},
             fixed,
             self.summary.sites,
         )
 
-    def _serving(self, site: str, fitted: Fitted) -> list[Held]:
+    def _serving(self, site: str, run: Run, fitted: Fitted) -> list[Held]:
         """Returns the predictors that a site is scored with. If it has no model of its own, those are the others'."""
         if site in fitted.own and not fitted.shared:
             return [fitted.own[site]]
         if not fitted.shared and self.summary.lacks(self.run.arm, site):
             return []
-        return self._sent_to_all if fitted is self.fitted else self._sent(fitted)
+        return self._sent_to_all if fitted is self.fitted else self._sent(run, fitted)
 
     @cached_property
     def _sent_to_all(self) -> list[Held]:
         """The arm's own predictors, which are fetched and reduced once, however many sites get them."""
-        return self._sent(self.fitted)
+        return self._sent(self.run, self.fitted)
 
-    def _sent(self, fitted: Fitted) -> list[Held]:
-        predictors = [fitted.shared] if fitted.shared else release(self.run, fitted).values()
-        return [predictor.for_scoring(self.run.arm, self.run.schema) for predictor in predictors]
+    def _sent(self, run: Run, fitted: Fitted) -> list[Held]:
+        # The sites' own models are the whole study's, unless this run has another arm.
+        owner = self.run if run.arm is self.run.arm and run.arm.method.is_solitary else run
+        predictors = [fitted.shared] if fitted.shared else release(owner, fitted).values()
+        return [predictor.for_scoring(run.arm, run.schema) for predictor in predictors]

@@ -13,9 +13,9 @@ from fedstudy.results.site_summary import SiteSummary
 BATCH_BYTES = 1_000_000_000
 
 
-def batches(summary: SiteSummary, arm: Arm) -> list[list[Trial]]:
-    """Returns the trials in as few even batches as the memory budget allows."""
-    schema, trials = arm.own_schema(summary.variant.schema), summary.variant.evaluation.trials()
+def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -> list[list[Trial]]:
+    """Returns these trials, or else all the study's, in as few even batches as fit the memory budget."""
+    schema, trials = arm.own_schema(summary.variant.schema), trials or summary.variant.evaluation.trials()
     if not schema.predictors:
         # Images are fed from disk, to one trial at a time.
         return [[trial] for trial in trials]

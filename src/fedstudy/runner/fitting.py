@@ -3,18 +3,17 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, State
+from fedstudy.arrays import Array, Floats, State
 from fedstudy.codes import code
-from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial, bootstrap_trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
-from fedstudy.evaluation.scoring.scores import defined_mean
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.remote import Remote
 from fedstudy.federation.store import Checkpoints, FreshCheckpoints
@@ -38,16 +37,21 @@ from fedstudy.runner.batches import batches
 from fedstudy.runner.given_models import saved_predictor
 from fedstudy.runner.illustration import draw_examples
 from fedstudy.runner.joining import earlier, save_origin
+from fedstudy.runner.optimism import bootstraps_of, measured
 from fedstudy.runner.planning.deployment import keep_at_sites
 
 T = TypeVar("T")
 
 
 class _Validated(Message):
-    cells: Array  # [trial, cell]
+    cells: Array  # by trial
 
 
-@dataclass(frozen=True)
+# By repeat or by the site that is left out: the fitting that has its own winners of [select].
+Nested = Mapping[int | str, "Fitting"]
+
+
+@dataclass(frozen=True, eq=False)
 class Fitting:
     summary: SiteSummary
     federation: Federation
@@ -56,11 +60,11 @@ class Fitting:
     models: Path
     progress: Callable[[str, float], None]  # is called with the arm and the share of it that is done
 
-    def validation(self, arm: Arm) -> dict[str, float]:
-        """Returns the study's metric and then the loss, on all sites' validation rows. No test row is scored."""
+    def validation(self, arm: Arm, without: str | None = None) -> Floats:
+        """Returns [trial, (the study's metric, the loss)] on all sites' validation rows. No test row is scored."""
         cut, outcome, cells = batches(self.summary, arm), self.summary.variant.schema.outcome, []
         for at, trials in enumerate(cut):
-            run = self._run(arm, trials, at, len(cut))
+            run = self._run(arm, trials, at, len(cut), without)
             found = run.checkpoints.find("validation", _Validated)
             if found is None:
                 found = _mended(self._validated, run)
@@ -68,7 +72,7 @@ class Fitting:
             cells.append(found.cells)
         counts = Counts(np.concatenate(cells), outcome, outcome.shared_grid(FINE))
         wanted = (self.summary.variant.evaluation.metric, "loss")
-        return {name: float(defined_mean(outcome.metrics[name].compute(counts))) for name in wanted}
+        return np.column_stack([outcome.metrics[name].compute(counts) for name in wanted])
 
     def _validated(self, run: Run) -> _Validated:
         arm = run.arm
@@ -85,42 +89,75 @@ class Fitting:
         }
         return _Validated(cells=counts_for_choice(run.federation, tasks, run.schema.outcome, arm.rules).cells)
 
-    def result(self, arm: Arm, shown: bool = True) -> ArmResult:
-        """Trains and tests an arm in every trial. One that is not `shown` is neither saved nor explained."""
-        variant, cut = self.summary.variant, batches(self.summary, arm)
+    def result(self, arm: Arm, shown: bool = True, nested: Nested | None = None) -> ArmResult:
+        """Trains and tests an arm in every trial. One that is not `shown` is neither saved nor explained.
+
+        With `nested`, each repeat or left-out site takes the arm as its own winners of [select] have made it.
+        """
+        variant, nested = self.summary.variant, nested or {}
         if arm.method.is_pooled and not self.pool:
             self.progress(arm.name, 1)
             return ArmResult()
-        final_fit = variant.evaluation.final_fit and arm.method.trains
+        final_fit, resamples = variant.evaluation.final_fit and arm.method.trains, bootstraps_of(self.summary, arm)
         left_out = list(self.summary.training) if variant.evaluation.leave_one_site_out else []
-        fits, done = len(cut) * (1 + len(left_out)) + final_fit, count()
+        cut = [
+            (own, batch)
+            for own, trials in groupby(variant.evaluation.trials(), lambda trial: nested.get(trial.repeat, self))
+            for batch in batches(own.summary, own.like(arm), list(trials))
+        ]
+        fits, done = len(cut) * (1 + len(left_out)) + final_fit + 2 * bool(resamples), count()
 
-        def run(trials: list[Trial], without: str | None = None) -> Run:
-            trials = self.summary.leaving_out(without, trials) if without else trials
-            return replace(self._run(arm, trials, next(done), fits), left_out=without)
+        def run(fitting: Fitting, trials: list[Trial], without: str | None = None) -> Run:
+            return fitting._run(arm if fitting is self else fitting.like(arm), trials, next(done), fits, without)
 
         each = []
-        for at, trials in enumerate(cut):
-            save = shown and at == 0 and not final_fit
-            each.append(self._batch(run(trials), [run(trials, site) for site in left_out], save, explain=shown))
+        for at, (own, trials) in enumerate(cut):
+            save, whole = shown and at == 0 and not final_fit, run(own, trials)
+            others = [run(nested.get(site, own), trials, site) for site in left_out]
+            each.append(own._batch(whole, others, save, explain=shown))
         result = ArmResult.join(each)
+
+        def on_every_row(trials: list[Trial]) -> Run:
+            # It has no validation rows, so it trains for as long as the trials found best.
+            ratings = {site: own.repeat(len(trials), axis=0) for site, own in result.typical_ratings().items()}
+            return replace(run(self, trials), epochs=result.typical_epochs(), ratings=ratings)
+
         if final_fit:
-            # It has no validation rows, so it trains for as long as the trials found best, and takes their threshold.
-            last = replace(run([FINAL_FIT]), epochs=result.typical_epochs(), ratings=result.typical_ratings())
-            final = self._batch(last, [], save=True, explain=False, cuts=result.typical_cuts())
-            remarks = list(dict.fromkeys(result.remarks + final.remarks))
-            changes = {
-                "seconds": result.seconds + final.seconds,
-                "remarks": remarks,
-                "regressions": final.regressions,
-                "updates": final.updates,
+            final = self._batch(on_every_row([FINAL_FIT]), [], save=True, explain=False, cuts=result.typical_cuts())
+            remarks, seconds = list(dict.fromkeys(result.remarks + final.remarks)), result.seconds + final.seconds
+            fits_saved = {"updates": final.updates, "regressions": final.regressions}
+            result = result.model_copy(update={"remarks": remarks, "seconds": seconds, **fits_saved})
+        if resamples and shown:
+            whole = on_every_row([FINAL_FIT] if final_fit else variant.evaluation.trials()[:1])
+            cut_up = batches(self.summary, arm, list(map(bootstrap_trial, range(resamples))))
+            runs = [replace(on_every_row(trials), advance=lambda done: None) for trials in cut_up]
+            optimism = {
+                "apparent": self._measured(whole)[0, 0],
+                "resamples": np.vstack(list(map(self._measured, runs))),
             }
-            result = result.model_copy(update=changes)
+            result = result.model_copy(update={"optimism": optimism})
         self.progress(arm.name, 1)
         return result
 
-    def _run(self, arm: Arm, trials: list[Trial], place: int, places: int) -> Run:
-        variant = self.summary.variant
+    def like(self, arm: Arm) -> Arm:
+        """Returns its own arm of that name."""
+        return self.summary.variant.arms.get(arm.name, arm)
+
+    def _measured(self, run: Run) -> Floats:
+        """Returns metrics [trial, part, metric] on the rows that were trained on, and for a resample then on all."""
+
+        def work(run: Run) -> _Validated:
+            fitted = with_thresholds(run, run.arm.method.fit(run), {})[0]
+            parts = [Part.TRAIN, *[Part.TEST] * (run.trials[0].repeat < FINAL_FIT.repeat)]
+            return _Validated(cells=np.stack([measured(self.summary, run, fitted, part) for part in parts], axis=1))
+
+        name = f"optimism of {run.arm.name}"
+        found = run.checkpoints.find(name, _Validated) or _mended(work, run)
+        run.checkpoints.save(name, found)
+        return found.cells
+
+    def _run(self, arm: Arm, trials: list[Trial], place: int, places: int, without: str | None = None) -> Run:
+        variant, trials = self.summary.variant, self.summary.leaving_out(without, trials) if without else trials
         return Run(
             arm=arm,
             schema=variant.schema,
@@ -131,7 +168,8 @@ class Fitting:
             pool=self.pool,
             checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
             # An arm is not done until it has been tested.
-            advance=lambda done: self.progress(arm.name, 0.99 * (place + done) / places),
+            advance=lambda done: self.progress(arm.name, 0.99 * min((place + done) / places, 1)),
+            left_out=without,
             earlier=earlier(self.summary, arm),
             saved=saved_predictor(arm),
             threshold=self.summary.threshold_for(arm),
@@ -150,7 +188,7 @@ class Fitting:
         began = time.perf_counter()
         run.advance(0)
         fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
-        without = {str(other.left_out): _fit_without(other, fitted) for other in left_out}
+        without = {str(other.left_out): (other, _fit_without(other, run, fitted)) for other in left_out}
         assessment, tried = Assessment(self.summary, run, fitted, without), run.trials != [FINAL_FIT]
         saved = self._save(run, fitted, cuts) if save else {}
         if ALL in saved:
@@ -169,7 +207,10 @@ class Fitting:
             history=fitted.history,
             epochs=fitted.kept,
             cuts=cuts,
-            remarks=[*fitted.remarks, *_remarks(run, [fitted, *without.values()], saved)],
+            remarks=[
+                *fitted.remarks,
+                *_remarks(run, [fitted, *(own for other, own in without.values() if other.arm is run.arm)], saved),
+            ],
             regressions=saved if run.arm.model.gives_coefficients and not run.arm.is_given else {},
             updates={site: one.chosen for site, one in saved.items() if Updated.find(one.chosen)},
             files=digests_of(self.models, model_files(self.models / folder_name(run.arm.name))) if save else None,
@@ -225,8 +266,8 @@ def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
     return Fitted(own={site: again.own.get(site, name) for site, name in fitted.own.items() if site in able})
 
 
-def _fit_without(run: Run, everyone: Fitted) -> Fitted:
-    if run.arm.method.is_solitary:
+def _fit_without(run: Run, whole: Run, everyone: Fitted) -> Fitted:
+    if run.arm.method.is_solitary and run.arm is whole.arm:
         return Fitted(own={site: name for site, name in everyone.own.items() if site in run.sites})
     return with_thresholds(run, run.arm.method.fit(run), {})[0]
 

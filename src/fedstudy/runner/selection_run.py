@@ -1,13 +1,27 @@
-"""[select]: trains each stage's candidates, takes the best on validation rows, and only then tests them."""
+"""[select]: trains each stage's candidates, takes the best on validation rows, and only then tests them.
+
+Where the test rows change, each repeat or left-out site has its own winners. Otherwise rows that chose a winner in one
+trial would test it in another.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from functools import cache
 
+import numpy as np
+
+from fedstudy.arrays import Floats
+from fedstudy.evaluation.scoring.scores import defined_mean
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis, Candidate
+from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.planning.starts import too_small
 from fedstudy.study.study import Step, Variant
+
+Choices = tuple[int, ...]
+Outer = int | str | None  # a repeat, a site that is left out, or None for the whole study
 
 
 def candidate_names(variant: Variant) -> list[list[str]]:
@@ -16,37 +30,80 @@ def candidate_names(variant: Variant) -> list[list[str]]:
     return [[f"select {number}: {label}" for label in stage.candidates] for number, stage in enumerate(stages, 1)]
 
 
-def selected(variant: Variant, opened: Callable[[Variant, str], Fitting]) -> tuple[Variant, list[Candidate]]:
-    """Returns the variant with its winners, and every candidate. `opened` takes a candidate and its name."""
-    selection, choices, found = variant.selection, tuple[int, ...](), list[Candidate]()
-    if selection is None:
-        return variant, found
-    for number, stage in enumerate(selection.stages, 1):
-        later = (0,) * (len(selection.stages) - number)
-        labels, candidates, notes = list(stage.candidates), dict[int, Variant](), list[str]()
-        for at in range(len(labels)):
+class Selecting:
+    """Makes one variant's choices. `opened` takes a candidate and its name."""
+
+    def __init__(self, summary: SiteSummary, opened: Callable[[Variant, str], Fitting]) -> None:
+        variant = summary.variant
+        assert variant.selection
+        self._summary, self._selection, self._opened = summary, variant.selection, opened
+        self._names, self._validation = candidate_names(variant), cache(self._validation_of)
+        self._obstacles = cache(self._obstacles_after)
+        outer: list[int | str] = (
+            [*range(variant.evaluation.repeats)] if variant.redraws and variant.evaluation.test else []
+        )
+        outer += summary.training if variant.evaluation.leave_one_site_out else []
+        self.nested = {one: self._choices(one) for one in outer}
+        # The saved model is the first repeat's, unless every row trains one more.
+        self._outer = 0 if 0 in self.nested and not variant.evaluation.final_fit else None
+        self.choices = self._choices(self._outer)
+
+    def variant(self, choices: Choices) -> Variant:
+        return self._selection.at(Step(choices))
+
+    def candidates(self) -> list[Candidate]:
+        """Returns every candidate of the study's own choice. They are tested only if the test rows are fixed."""
+        found, times = [], Counter(pair for choices in self.nested.values() for pair in enumerate(choices))
+        for number, (stage, winner) in enumerate(zip(self._selection.stages, self.choices, strict=True)):
+            earlier = self.choices[:number]
+            for at, (label, note) in enumerate(zip(stage.candidates, self._obstacles(earlier), strict=True)):
+                score, analysis = self._scores((*earlier, at), self._outer)[0], None
+                if not self.nested and (fitting := self._fitting((*earlier, at))):
+                    result = fitting.result(fitting.summary.variant.arms[stage.method], shown=at == winner)
+                    analysis = Analysis(fitting.summary, {stage.method: result})
+                share = times[number, at] / len(self.nested) if self.nested else math.nan
+                found.append(Candidate(number + 1, stage.method, label, at == winner, score, note, analysis, share))
+        return found
+
+    def _choices(self, outer: Outer) -> Choices:
+        choices, variant = Choices(), self._summary.variant
+        directions = [variant.schema.outcome.metrics[name].direction for name in (variant.evaluation.metric, "loss")]
+        for stage in self._selection.stages:
+            if all(notes := self._obstacles(choices)):
+                raise StudyError(Problem(stage.key, f"No candidate can win. {notes[0]}", "Change this stage's keys."))
+            # As under keep_best, the loss breaks ties and stands in for NaN.
+            scores = (self._scores((*choices, at), outer) * directions for at in range(len(notes)))
+            badness = [[math.inf if math.isnan(one) else -one for one in own] for own in scores]
+            choices = (*choices, min(range(len(notes)), key=lambda at: (bool(notes[at]), badness[at])))
+        return choices
+
+    def _obstacles_after(self, earlier: Choices) -> list[str]:
+        """Says for each candidate of the next stage why it cannot win, if it cannot."""
+        stages, notes = self._selection.stages[len(earlier) :], []
+        for at in range(len(stages[0].candidates)):
             try:
-                notes.append(too_small(selection.at(Step((*choices, at, *later)))))
-                candidates[at] = selection.at(Step((*choices, at), True))
+                notes.append(too_small(self.variant((*earlier, at, *[0] * len(stages[1:])))))
+                self._selection.at(Step((*earlier, at), True))
             except StudyError as error:
                 notes[at:] = [f"It does not go with the earlier winners. {error.problems[0].cause}"]
-        if all(notes):
-            raise StudyError(Problem(stage.key, f"No candidate can win. {notes[0]}", "Change this stage's keys."))
-        names = candidate_names(variant)[number - 1]
-        scores = {at: opened(one, names[at]).validation(one.arms[stage.method]) for at, one in candidates.items()}
-        winner = min(scores, key=lambda at: (bool(notes[at]), _badness(variant, scores[at])))
-        for at, label in enumerate(labels):
-            score, analysis = math.nan, None
-            if at in candidates:
-                fitting, score = opened(candidates[at], names[at]), scores[at][variant.evaluation.metric]
-                result = fitting.result(candidates[at].arms[stage.method], shown=at == winner)
-                analysis = Analysis(fitting.summary, {stage.method: result})
-            found.append(Candidate(number, stage.method, label, at == winner, score, notes[at], analysis))
-        choices = (*choices, winner)
-    return selection.at(Step(choices)), found
+        return notes
 
+    def _fitting(self, choices: Choices) -> Fitting | None:
+        try:
+            self.variant((*choices, *[0] * (len(self._names) - len(choices))))
+            tried = self._selection.at(Step(choices, True))
+        except StudyError:
+            return None
+        return self._opened(tried, self._names[len(choices) - 1][choices[-1]])
 
-def _badness(variant: Variant, scores: dict[str, float]) -> list[float]:
-    """Returns a key that sorts the best first. As under keep_best, the loss breaks ties and stands in for NaN."""
-    metrics = variant.schema.outcome.metrics
-    return [math.inf if math.isnan(score) else -score * metrics[name].direction for name, score in scores.items()]
+    def _validation_of(self, choices: Choices, without: str | None) -> Floats:
+        if (fitting := self._fitting(choices)) is None:
+            return np.full((len(self._summary.repeats), 2), np.nan)
+        return fitting.validation(
+            fitting.summary.variant.arms[self._selection.stages[len(choices) - 1].method], without
+        )
+
+    def _scores(self, choices: Choices, outer: Outer) -> Floats:
+        """Returns a candidate's metric and loss, as the mean over the trials that may choose for `outer`."""
+        scores = self._validation(choices, outer if isinstance(outer, str) else None)
+        return defined_mean(scores[self._summary.repeats == outer] if isinstance(outer, int) else scores)

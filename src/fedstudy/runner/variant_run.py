@@ -10,7 +10,8 @@ from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
-from fedstudy.results.analysis import Analysis
+from fedstudy.results.analysis import Analysis, Candidate
+from fedstudy.results.outcome_columns import by_outcome
 from fedstudy.results.results_folder import write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
@@ -27,7 +28,7 @@ from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.simulation import Simulation
 from fedstudy.runner.recording import new_record, now
-from fedstudy.runner.selection_run import selected
+from fedstudy.runner.selection_run import Selecting
 from fedstudy.study.study import Variant
 
 # It is called with the variant, the arm and the share of that arm that is done.
@@ -74,10 +75,16 @@ def _run_variant(
             its, *federations, work / "coordinator", models, lambda arm, done: progress(name, candidate or arm, done)
         )
 
-    variant, candidates = selected(summary.variant, opened)
-    fitting = opened(variant)
+    variant, candidates, nested = summary.variant, list[Candidate](), dict[int | str, Fitting]()
+    if variant.selection:
+        selecting = Selecting(summary, opened)
+        candidates, choices = selecting.candidates(), {selecting.choices, *selecting.nested.values()}
+        winners = {own: opened(selecting.variant(own)) for own in choices}
+        nested = {outer: winners[own] for outer, own in selecting.nested.items()}
+    fitting = winners[selecting.choices] if variant.selection else opened(variant)
+    variant = fitting.summary.variant
     draw_samples(fitting.summary, fitting.federation)
-    results = {arm.name: fitting.result(arm) for arm in variant.arms.values()}
+    results = {arm.name: fitting.result(arm, nested=nested) for arm in variant.arms.values()}
     record.seconds[name] = {arm: round(result.seconds, 2) for arm, result in results.items()}
     entry = record.variants[name]
     if candidates:
@@ -88,4 +95,7 @@ def _run_variant(
     entry.notices += [Notice(topic="design", text=text) for text in about_arms(remarks)]
     effect = estimate_effect(fitting)
     entry.notices += effect_notices(fitting.summary, effect)
-    return Analysis(fitting.summary, results, candidates, cohort_curves(fitting.summary, fitting.federation), effect)
+    curves = cohort_curves(fitting.summary, fitting.federation)
+    return Analysis(
+        fitting.summary, results, candidates, curves, effect, by_outcome(fitting.summary, fitting.federation)
+    )

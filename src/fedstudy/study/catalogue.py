@@ -9,6 +9,7 @@ from typing import Any
 from fedstudy import plugins
 from fedstudy.data.schema import Schema
 from fedstudy.effect.weighting import Weighting
+from fedstudy.evaluation.cohort.by_outcome import ShowByOutcome, SumByOutcome
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
@@ -88,9 +89,10 @@ METHODS: dict[str, type[Method]] = {
 }
 
 EXPLAINING_TASKS = (WeighColumns, CountSplits)
+OUTCOME_TASKS = (SumByOutcome, ShowByOutcome)
 CURVE_TASKS = (TabulateFollowUp, CountLevels, CountFollowUp)
 # Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
-STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested, *CURVE_TASKS)
+STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested, *OUTCOME_TASKS, *CURVE_TASKS)
 TRAINING_TASKS: TaskKinds = (
     AskStanding,
     CountPatients,

@@ -25,7 +25,7 @@ from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.methods.shown_intercepts import ShowIntercept, has_random_intercepts
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
-from fedstudy.study.catalogue import CURVE_TASKS, STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
+from fedstudy.study.catalogue import CURVE_TASKS, OUTCOME_TASKS, STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
 
 TaskKind = type[Task[Any]]
@@ -76,6 +76,8 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
     unwanted = (set() if real and masks else AMONG_THREE) | ({ListRanks} if real else set())
     if variant.schema.outcome.kind != "survival":
         unwanted |= {*CURVE_TASKS}
+    if not variant.schema.named_strata:
+        unwanted |= {*OUTCOME_TASKS}
     if not variant.evaluation.subgroups:
         unwanted |= {CountLevels}
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.cohort.splits import FINAL_FIT, Trial, bootstrap_trial
 from fedstudy.evaluation.curves.curve_tasks import CurveTask
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
@@ -94,8 +94,14 @@ class Scope:
     def _has(self, trial: Trial) -> bool:
         if trial == FINAL_FIT:
             return self._variant.evaluation.final_fit
+        if trial.repeat < 0:
+            return not self._variant.privacy.dp and trial in self._bootstraps
         places = self._places if self._variant.evaluation.leave_one_site_out else 0
         return trial.draw in self._draws and -1 <= trial.without < places
+
+    @cached_property
+    def _bootstraps(self) -> set[Trial]:
+        return set(map(bootstrap_trial, range(self._variant.evaluation.most_bootstraps)))
 
     @cached_property
     def _draws(self) -> set[tuple[int, int, int]]:

@@ -152,7 +152,7 @@ class Variant:
         return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
 
     def may_lower_threshold(self, arm: Arm) -> bool:
-        """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing have moved it already."""
+        """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing move it anyway."""
         training, outcome = arm.training, self.schema.outcome
         weighted = training.balance or training.focal_alpha or (training.class_weights and arm.model.uses_class_weights)
         plain = arm.threshold is None and not (weighted or self.privacy.dp or arm.method.fixed_model)

@@ -40,6 +40,7 @@ def variant_1_to_2(variant: Fields) -> Fields:
 def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     yield variant, {"select": []}
     yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": []}
+    yield variant["evaluation"], dict.fromkeys(("expected_r2", "expected_auroc", "bootstraps"))
     yield (
         variant["data"],
         {"outcome": "class"} | dict.fromkeys(("time", "entry", "censor_at", "exposure", "unit", "range")),

@@ -89,7 +89,7 @@ def write_study(folder: Path, table: pd.DataFrame | None = None, **changes: Any)
         "model": {"type": "mlp", "hidden": [6]},
         "training": {"rounds": 3, "local_epochs": 2, "batch_size": 16, "learning_rate": 0.02},
         "methods": {"local": {}, "pooled": {}, "fedavg": {}},
-        "evaluation": {"repeats": 3},
+        "evaluation": {"repeats": 3, "bootstraps": 0},
     }
     for key, value in changes.items():
         merged = study.get(key, {}) | value if isinstance(value, dict) and key != "methods" else value

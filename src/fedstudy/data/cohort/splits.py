@@ -39,6 +39,11 @@ class Trial(NamedTuple):
 FINAL_FIT = Trial(-1, -1, -1)
 
 
+def bootstrap_trial(number: int) -> Trial:
+    """Returns the trial that trains on a resample of all patients, and then scores them all."""
+    return Trial(-2 - number, -1, -1)
+
+
 class Splitting(Settings):
     """The part of [evaluation] that decides the splits."""
 
@@ -123,6 +128,8 @@ class Splits:
         self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
 
     def rows(self, trial: Trial, part: Part) -> Rows:
+        if trial.repeat < FINAL_FIT.repeat:
+            return self._resampled(trial, part)
         split = (trial.repeat, trial.fold)
         if split not in self._cuts:
             self._cuts[split] = self._cut(trial)
@@ -138,6 +145,16 @@ class Splits:
             np.full(len(at), self.place or 0),
             None if records.images is None else records.images[at],
             None if records.values is None else records.values[at],
+        )
+
+    def _resampled(self, trial: Trial, part: Part) -> Rows:
+        everyone = self.rows(FINAL_FIT, Part.TRAIN)
+        if part != Part.TRAIN:
+            return everyone.take(np.arange(len(everyone) * (part == Part.TEST)))
+        patients = len(self._strata)
+        drawn = generator(self._seed, "bootstrap", trial.repeat, self._site).integers(max(patients, 1), size=patients)
+        return everyone.take(
+            np.repeat(np.arange(len(everyone)), np.bincount(drawn, minlength=patients)[everyone.patients])
         )
 
     def seed_of(self, place: int | None) -> int:

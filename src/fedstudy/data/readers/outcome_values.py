@@ -18,8 +18,8 @@ from fedstudy.problems import Problem
 
 _MEND = "Correct the file, or list the value under `missing` to leave those rows out."
 _FILL = (
-    "Fill it in, since every patient needs a follow-up. Where the dates of its end are in several columns, list them "
-    'under `to`. To leave those rows out, set `blank` = "" for this column under [source.columns].'
+    "Fill it in, since every patient needs a follow-up. Where its end is in several columns, list them "
+    'under `time` or `to`. To leave those rows out, set `blank` = "" for this column under [source.columns].'
 )
 
 
@@ -59,15 +59,18 @@ def _follow_up(
     keys: OutcomeKeys, recoders: Mapping[str, Recoder], labels: Ints, order: DateOrder | None
 ) -> tuple[Ints, Floats]:
     late = [recoders[keys.entry]] if keys.entry else []
+    ends = [recoders[name] for name in keys.ends]
     if isinstance(keys.time, Dates):
-        begin, ends = recoders[keys.time.start], [recoders[name] for name in keys.time.ends]
+        begin = recoders[keys.time.start]
         start, *days = days_of([begin, *ends, *late], order)
         _refuse_telling_gaps([begin], np.isnan(start), labels, keys.named_strata)
-        last = reduce(lambda first, other: np.where(np.isnan(first), other, first), days[: len(ends)])
         entries, early = days[-1] if late else start, f'is before the start in "{keys.time.start}"'
     else:
-        ends, start, early = [recoders[str(keys.time)]], np.zeros(len(labels)), "is negative"
-        last, entries = ends[0].numbers(None)[0], late[0].numbers(None)[0] if late else start
+        days, start, early = [end.numbers(None)[0] for end in ends], np.zeros(len(labels)), "is negative"
+        entries = late[0].numbers(None)[0] if late else start
+    last = reduce(lambda first, other: np.where(np.isnan(first), other, first), days[: len(ends)])
+    if ends[1:] and not recoders[keys.label].rule.map:
+        _refuse_contradictions(ends[0], ~np.isnan(days[0]), labels, keys.named_strata)
     _refuse_telling_gaps(ends, np.isnan(last), labels, keys.named_strata)
     if late:
         _refuse_telling_gaps(late, np.isnan(entries), labels, keys.named_strata)
@@ -92,6 +95,17 @@ def _refuse_telling_gaps(columns: list[Recoder], gaps: Mask, labels: Ints, strat
         if _is_much(gaps & (labels == at), labels == at, columns[0].sites):
             cause = f'It has no value for many patients of status "{name}", as'
             _refuse(columns[0], gaps & (labels == at), cause, _FILL)
+
+
+def _refuse_contradictions(column: Recoder, filled: Mask, labels: Ints, strata: list[str]) -> None:
+    """A column that only has the events' dates must be empty for a patient who had none."""
+    censored = labels == 0
+    if censored.any() and (labels > 0).any() and filled[labels > 0].mean() > 0.9 and filled[censored].mean() < 0.5:
+        remedy = (
+            "Correct the status or the date. If those patients are rightly censored then, say so with a `map` of the "
+            "label's values."
+        )
+        _refuse(column, filled & censored, f'It says when the event happened, yet the status is "{strata[0]}"', remedy)
 
 
 def _is_much(rows: Mask, among: Mask, sites: Ints | None) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.data.readers.dates import readings_of
-from fedstudy.draft.column_types import DATES, Guess, Seen, is_numeric
+from fedstudy.draft.column_types import DATES, Guess, Seen, guess_column, is_numeric
 from fedstudy.draft.harmonise.units import factor, split_unit
 from fedstudy.draft.init import leaks
 from fedstudy.draft.names import words_of
@@ -21,7 +21,7 @@ _STARTS = (
 )
 _EVENTS = r"death|died|dead|dod|event|relapse|recur\w*|progression|failure"
 _ENDS = r"last|end|exit|stop|censor\w*|follow ?up|fu|outcome|status"
-_STATUS = rf"(\w+ )*(status|e|cens\w*|delta|fustat|{_EVENTS})"
+_STATUS = rf"(\w+ )*(status|e|cens\w*|cnsr|delta|fustat|{_EVENTS})"
 # In each unit, the times at which papers give risks.
 _USUAL_HORIZONS = {
     "days": (7, 14, 30, 90, 180, 365, 730, 1095, 1825, 3650),
@@ -30,8 +30,17 @@ _USUAL_HORIZONS = {
 }
 
 
+def are_times(files: Sequence[File], columns: Sequence[str]) -> bool:
+    """Whether the columns hold times, of which a row has one, and not the dates of a start and its ends."""
+    return len(columns) == 1 or all(guess_column(name, seen_in(files, name)).left_out != DATES for name in columns)
+
+
+def is_entry(name: str) -> bool:
+    return bool(re.fullmatch(leaks.ENTRY, words_of(name)))
+
+
 def times_of(files: Sequence[File], columns: Sequence[str]) -> Floats:
-    """Returns all files' follow-up by row, from one column of times, or from a date of start and dates of end."""
+    """Returns all files' follow-up by row, from columns of times, or from a date of start and dates of end."""
 
     def days(seen: Seen) -> Floats:
         # Dates that could be read in two orders are asked about when the draft is tried.
@@ -40,9 +49,10 @@ def times_of(files: Sequence[File], columns: Sequence[str]) -> Floats:
     def column(name: str, read: Callable[[Seen], Floats]) -> Floats:
         return np.concatenate([read(seen)[seen.cells.rows] for seen in seen_in(files, name)])
 
-    if len(columns) == 1:
-        return column(columns[0], lambda seen: seen.numbers[0])
-    start, *ends = (column(name, days) for name in columns)
+    if are_times(files, columns):
+        start, ends = np.zeros(1), [column(name, lambda seen: seen.numbers[0]) for name in columns]
+    else:
+        start, *ends = (column(name, days) for name in columns)
     return reduce(lambda first, other: np.where(np.isnan(first), other, first), ends) - start
 
 
@@ -55,6 +65,11 @@ def candidates(label: str, statuses: Ints, others: Sequence[Guess], files: Seque
         if is_numeric(seen_in(files, name)) and leaks.is_follow_up(name, label, times, np.minimum(statuses[known], 1)):
             # A hospital stay ends with discharge, which is no censoring.
             found += [] if leaks.is_stay(name) else [[name]]
+    found = [columns for columns in found if not is_entry(columns[0])]
+    # The time of death may be in one column, and that of the last contact in another.
+    ends = sorted((name for (name,) in found), key=lambda name: not leaks.has_word(_EVENTS, words_of(name)))
+    if len(ends) == 2 and np.isnan(times_of(files, ends[:1])[statuses == 0]).mean() > 0.8:
+        found = [ends]
     found = found or _spans([guess.name for guess in others if guess.left_out == DATES])
     found = [columns for columns in found if _is_censored(times_of(files, columns)[known], statuses[known])]
     best = max((likeness(columns[-1], label) for columns in found), default=0)

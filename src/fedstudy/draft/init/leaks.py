@@ -34,6 +34,8 @@ _JOINED = re.compile(rf"\b(?:({_UNIT})(?:to|2)?({_SPAN}|{_END}|alive)|({_SPAN}|{
 _STAY = r"los|(\w+ )*(length of stay|stay|los)( \w+)?|days in|(days|time) in (hospital|icu)|(hospital|icu) days"
 _DEATH = r"died|dead|death|deceased|mortality|surviv|alive|expire|verstorben|tod"
 
+ENTRY = r"(t ?|time )?(start|entry)( time)?"
+_EXIT = r"(t ?|time )?(stop|exit)( time)?"
 FOLLOW_UP = "it looks like a follow-up time, which is not known beforehand"
 
 
@@ -109,6 +111,9 @@ def is_follow_up(name: str, label: str, values: Floats, labels: Ints) -> bool:
         return True
     if has_word(_BEFORE, words):
         return False
+    # CDISC's analysis value, and the two ends of an interval at risk.
+    if (words, outcome) == ("aval", "cnsr") or re.fullmatch(f"{ENTRY}|{_EXIT}", words):
+        return True
     recorded = ~np.isnan(values)
     values, labels = values[recorded], labels[recorded]
     # T is also a temperature, which does not start near zero, and a stage.

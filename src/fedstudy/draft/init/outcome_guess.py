@@ -38,6 +38,11 @@ _SCALES = [
 _CENSORED = re.compile(r"(?i)cens|alive|living|surviv|lost|^(no|none|0)\b")
 
 
+# A status of one of these names is yes or 1 for a patient who had no event.
+_NO_EVENT = r"(is |still )?(censored|cnsr|alive|living|survived)( \w+)*"
+_NAMES_AN_END = re.compile(r"(?i)cens|alive|living|surviv|dead|died|death")
+
+
 class Asked(NamedTuple):
     """What the command says of the outcome. What it leaves out is recognised."""
 
@@ -102,7 +107,10 @@ def guess_outcome(
             cause = f"It looks like a follow-up time, which {quoted(statuses[0])} says is cut short for some."
             remedy = f"Give --label {quoted(statuses[0])} --time {quoted(label)}, or else --outcome number."
             raise StudyError(Problem(f"The label {quoted(label)}", cause, remedy))
-        return _amount(label, files, kind, asked.exposure and spellings[code(asked.exposure)])
+        spans = [
+            one.name for one in others() if _is_named_like_a_time(one.name) and is_numeric(seen_in(files, one.name))
+        ]
+        return _amount(label, files, kind, asked.exposure and spellings[code(asked.exposure)], spans)
     classes = guess_label(label, files, fields)
     if kind == "ordinal" or (kind is None and _in_order(classes)):
         check = "The classes are taken to rise in this order. Reorder them if they do not."
@@ -110,11 +118,14 @@ def guess_outcome(
     if kind == "class":
         return DraftedOutcome("class", classes)
     status = replace(classes, levels=sorted(classes.levels, key=lambda level: not _CENSORED.search(level)))
+    if re.fullmatch(_NO_EVENT, words_of(label)) and not any(map(_NAMES_AN_END.search, classes.levels)):
+        status = replace(classes, levels=status.levels[::-1])
     found = [[spellings[code(name)] for name in asked.time]] if asked.time else []
     if not found and (kind or len(classes.levels) == 2 or follow_up.status_beside([classes])):
         found = follow_up.candidates(label, _statuses(status, files), others(), files)
     if len(found) == 1:
-        return _survival(status, found[0], files, unasked=not kind)
+        starts = [one.name for one in others() if follow_up.is_entry(one.name) and not asked.time]
+        return _survival(status, found[0], starts, files, unasked=not kind)
     choice = listing([" to ".join(map(quoted, columns)) for columns in found], last="or")
     if kind:
         cause = f"The follow-up could be {choice}." if found else "No column looks like a time of follow-up."
@@ -146,7 +157,10 @@ def _is_count(values: Floats) -> bool:
     return bool(((values >= 0) & (values % 1 == 0)).all())
 
 
-def _amount(name: str, files: Sequence[File], kind: OutcomeKind | None, exposure: str | None) -> DraftedOutcome:
+def _amount(
+    name: str, files: Sequence[File], kind: OutcomeKind | None, exposure: str | None, spans: list[str]
+) -> DraftedOutcome:
+    """Drafts a number or a count. `spans` are the columns that look like a time of follow-up."""
     label, checks = _numbers(name, files), []
     values = _values(name, files)
     values = values[~np.isin(values, [float(gap) for gap in label.missing if is_number(gap)])]
@@ -158,6 +172,11 @@ def _amount(name: str, files: Sequence[File], kind: OutcomeKind | None, exposure
         counted = _is_count(values) and (skewed or leaks.has_word(_COUNTED, words_of(name)))
         kind, other = ("count", "number") if counted else ("number", "count")
         checks = [f"It is drafted as a {kind}." + f" --outcome {other} is the other choice." * _is_count(values)]
+    if kind == "count" and not exposure and len(spans) == 1 and (_values(spans[0], files) > 0).all():
+        exposure = spans[0]
+        checks.append(f"{quoted(exposure)} is taken as its exposure, so the model is of the rate.")
+    elif kind == "count" and not exposure and spans:
+        checks.append("If patients were followed for different times, draft again with --exposure.")
     others = [_numbers(exposure, files)] if exposure else []
     return DraftedOutcome(kind, replace(label, checks=checks), others, {"exposure": exposure})
 
@@ -190,22 +209,31 @@ def _statuses(status: Guess, files: Sequence[File]) -> Ints:
     return np.concatenate(list(each))
 
 
-def _survival(status: Guess, columns: list[str], files: Sequence[File], unasked: bool) -> DraftedOutcome:
+def _survival(
+    status: Guess, columns: list[str], entries: list[str], files: Sequence[File], unasked: bool
+) -> DraftedOutcome:
     first, *between, last = map(quoted, status.levels)
     competing = f", and {listing(between)} to compete with it" * bool(between)
     checks = [f"{first} is taken to mean censored and {last} the event{competing}. Reorder them if that is wrong."]
     checks += ["To predict a class and ignore the follow-up, draft again with --outcome class."] * unasked
     keys: dict[str, Any]
     unit: str | None
-    if len(columns) > 1:
+    if (
+        len(columns) == 2
+        and follow_up.are_times(files, columns)
+        and not np.isnan(follow_up.times_of(files, columns[:1])).any()
+    ):
+        entries, columns = columns[:1], columns[1:]
+    if not follow_up.are_times(files, columns):
         start, *ends = columns
         keys, unit = {"time": {"from": start, "to": ends if len(ends) > 1 else ends[0]}}, "days"
         others = [Guess(name, missing=gap_codes(seen_in(files, name), measured=True)) for name in columns]
     elif guess_column(columns[0], seen_in(files, columns[0])).left_out == DATES:
         raise StudyError(Problem("--time", "It holds dates.", "Give --time twice: for the start, and for the end."))
     else:
-        unit, others = follow_up.unit_of(columns[0]), [_numbers(columns[0], files)]
-        keys = {"time": columns[0], "unit": unit}
+        entries = [name for name in entries[:1] if is_numeric(seen_in(files, name))]
+        unit, others = follow_up.unit_of(columns[0]), [_numbers(name, files) for name in columns + entries]
+        keys = {"time": columns if columns[1:] else columns[0], "entry": entries and entries[0], "unit": unit}
     times = follow_up.times_of(files, columns)
     horizon = None if np.isnan(times).all() else follow_up.horizon(times, unit)
     return DraftedOutcome("survival", replace(status, checks=checks), others, keys, horizon)

@@ -1,6 +1,7 @@
 """Compares times to an event: the marginal hazard ratio, and each group's weighted cumulative incidence.
 
-Each group's times go on a grid of its own, so any two of its risk sets differ by min_count patients. The hazard ratio
+Each group's times go on a grid of its own, so its sums are of min_count patients. Each step of that grid is spread over
+its times again, since two groups' steps would otherwise pass each other whole. The hazard ratio
 is that of a weighted Cox regression on the group alone, with one baseline for all sites and Efron's rule for ties.
 """
 
@@ -15,7 +16,7 @@ from fedstudy.effect.measures.comparison import Cells, Comparer, Measure, Observ
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, TIME, SurvivalOutcome
 from fedstudy.preprocess.follow_up.grid_search import GridSearch
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
-from fedstudy.preprocess.follow_up.time_grid import ENTRIES, TimeGrid
+from fedstudy.preprocess.follow_up.time_grid import SPREAD, TimeGrid
 
 # The kinds of row. They are also the three runs of a table's cells, where the first holds those at risk.
 CENSORED, COMPETING, EVENT = range(3)
@@ -25,10 +26,13 @@ _MOST_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class _Steps:
-    rows: Observed
+    rows: Observed  # several copies of each row, which share its weight
     sets: RiskSets
+    copies: int
 
     def table(self, weights: Floats) -> Floats:
+        weights = np.tile(weights / self.copies, self.copies)
+
         def cells(own: Floats) -> Floats:
             ended = (self.sets.of_events(own * (self.rows.kinds == kind)) for kind in (COMPETING, EVENT))
             return np.concatenate([self.sets.at_risk(own), *ended])
@@ -39,7 +43,7 @@ class _Steps:
         groups, ended, by_kind = self.rows.groups, self.sets.events, gradient.reshape(2, 3, -1)
         found = self.sets.while_at_risk(by_kind[:, 0].T)[np.arange(len(groups)), groups]
         found[ended] += by_kind[groups[ended], self.rows.kinds[ended], self.sets.event_steps]
-        return np.asarray(found)
+        return np.asarray(found.reshape(self.copies, -1).mean(axis=0))
 
 
 @dataclass(frozen=True)
@@ -78,24 +82,32 @@ class SurvivalComparer(Comparer):
 
     def _as_seen(self, rows: Observed) -> Observed:
         """A site whose part can be seen first gathers its times on grids of its own."""
-        return _moved(rows, self._search.alone(_by_group(rows))) if self.rules.apart else rows
+        return _spread(rows, self._search.alone(_by_group(rows))) if self.rules.apart else rows
 
     def cells(self, rows: Observed, found: State) -> Cells:
         grids = TimeGrid.of(found)
-        rows = _moved(self._as_seen(rows), grids)
-        return _Steps(rows, RiskSets.at(_steps(grids), rows.values[:, TIME], rows.values[:, ENTRY], rows.kinds > 0))
+        seen, steps = self._as_seen(rows) if self.rules.apart else _spread(rows, grids), _steps(grids)
+        (times, entries), ended = seen.values.T[[TIME, ENTRY]], seen.kinds > 0
+        stop = np.where(
+            ended, ((steps[1:] + steps[:-1]) / 2).searchsorted(times) + 1, steps.searchsorted(times, "right")
+        )
+        # A copy may end before its row enters. It then counts against the risk sets, as the groups' sums imply.
+        return _Steps(seen, RiskSets(len(steps), steps.searchsorted(entries, "right"), stop, ended), len(SPREAD))
 
     def measures(self, table: Floats, unweighted: Floats, homes: Ints, found: State) -> Iterator[Measure]:
         grids, event = TimeGrid.of(found), self.outcome.strata[-1]
         table, steps = table.reshape(2, 3, -1), _steps(grids)
-        value, gradient = _hazard_ratio(table, np.rint(unweighted.reshape(2, 3, -1)[:, EVENT].sum(axis=0)))
+        # Once a group has too few patients left, the order of the last events is not known.
+        known = steps <= min(grid.supported for grid in grids.trials())
+        value, gradient = _hazard_ratio(table * known, unweighted.reshape(2, 3, -1)[:, EVENT].sum(axis=0) * known)
+        gradient *= known
         yield Measure("hazard_ratio", "log", value, gradient.reshape(2, -1), of=event)
 
         def risk(group: int, time: float) -> Measure:
             own = np.zeros_like(table)
             value, own[group] = _incidence(table[group], steps <= time)
             found = Measure("risk", "logit", value, own.reshape(2, -1), group, event, time)
-            if time > grids.group_ends[group, :ENTRIES].max():
+            if time > grids.pick(group).supported:
                 return found._replace(value=np.nan, note="a group has too few patients who were followed for so long")
             return found if 0 < value < 1 - 1e-12 else found._replace(scale="plain", gradient=0 * found.gradient)
 
@@ -104,7 +116,7 @@ class SurvivalComparer(Comparer):
         for group, grid in enumerate(grids.trials()):
             ends = grid.groups(EVENT)[2]
             times = ends[np.linspace(len(ends) - 1, 0, min(len(ends), _MOST_POINTS)).round().astype(int)]
-            for time in np.unique([*times, grid.group_ends[:ENTRIES].max()]).tolist():
+            for time in np.unique(np.minimum([*times, np.inf], grid.supported)).tolist():
                 yield from contrasts([risk(group, time)._replace(on_curve=True)])
 
 
@@ -114,23 +126,25 @@ def _by_group(rows: Observed) -> list[Rows]:
     return [whole.take(rows.groups == group) for group in (0, 1)]
 
 
-def _moved(rows: Observed, grids: TimeGrid) -> Observed:
-    values = rows.values.copy()
+def _spread(rows: Observed, grids: TimeGrid) -> Observed:
+    """Returns the copies of the rows that spread each step of their group's grid."""
+    values = np.tile(rows.values, (len(SPREAD), 1, 1))
     for group, grid in enumerate(grids.trials()):
         own = rows.groups == group
-        values[own] = grid.moved(rows.kinds[own], values[own])
-    return rows._replace(values=values)
+        values[:, own] = grid.spread(rows.kinds[own], rows.values[own])
+    copied = {name: np.tile(getattr(rows, name), len(SPREAD)) for name in ("groups", "kinds", "patients")}
+    return rows._replace(values=np.concatenate(values), **copied)
 
 
 def _steps(grids: TimeGrid) -> Floats:
-    return np.unique(grids.group_middles[:, [COMPETING, EVENT]])
+    return np.unique(np.hstack([grid.spread_times(kind) for grid in grids.trials() for kind in (COMPETING, EVENT)]))
 
 
 def _hazard_ratio(table: Floats, events: Floats) -> tuple[float, Floats]:
     """Returns the log hazard ratio and its gradient, from a table [group, kind, step] and the events [step]."""
     from scipy.optimize import brentq  # slow to import
 
-    counts = events.astype(np.int64)
+    counts = np.maximum(np.rint(events), events > 1e-9).astype(np.int64)
     step = np.repeat(np.arange(len(counts)), counts)
     gone = (np.arange(len(step)) - (counts.cumsum() - counts)[step]) / counts[step]
     ended = table[:, EVENT, step]

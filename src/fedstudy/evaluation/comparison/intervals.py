@@ -74,6 +74,15 @@ class Evidence:
         paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
         return replace(self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired)
 
+    def apart_from(self, other: "Evidence") -> "Evidence":
+        """Returns the difference from a group of other patients at the same site."""
+        paired = None
+        if self.deviations is not None and other.deviations is not None:
+            # Draws are numbered by patient within a group, so the two groups' are put out of step.
+            paired = self.deviations - np.roll(other.deviations, 1)
+        sizes = ratio(2 * self.sizes * other.sizes, self.sizes + other.sizes)
+        return replace(self.minus(other), deviations=paired, sizes=np.nan_to_num(sizes))
+
 
 @dataclass(frozen=True)
 class Estimate:

@@ -74,7 +74,7 @@ def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> 
             return np.clip(_SCALES[scale][1](fit.mean + np.array([-1, 1]) * reach), *metric.bounds)
 
     unknown = np.nan if fit.df < 2 else 1
-    mean, new = ends(stdtrit(fit.df, 1 - ALPHA / 2) * fit.std_error), ends(np.nan if fit.df < 2 else fit.reach())
+    mean, new = ends(float(stdtrit(fit.df, 1 - ALPHA / 2)) * fit.std_error), ends(np.nan if fit.df < 2 else fit.reach())
     plug_in = ends(unknown * plug_in_reach(*np.array([fit.tau, fit.std_error, fit.df])))
     i_squared = fit.tau**2 / (fit.tau**2 + fit.within)
     return Spread._make([*found[:5], fit.tau, *new, scale, len(estimates), ends(0)[0], *mean, i_squared, *plug_in])

@@ -161,6 +161,8 @@ def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
         yield f"First, selection stage {number} trains {stage.method} with each of: {'; '.join(stage.candidates)}."
     more = [", and again without each other site"] * evaluation.leave_one_site_out
     more += [", then once on every row"] * evaluation.final_fit
+    if evaluation.most_bootstraps and not variant.privacy.dp:
+        more.append(f", and on up to {evaluation.most_bootstraps:,} resamples of its patients")
     yield f"Each arm is trained in {counted(len(evaluation.trials()), 'trial')}{''.join(more)}."
 
 

@@ -161,7 +161,7 @@ def updated_across(run: Run, given: Predictor, update: Update) -> tuple[Predicto
     with during(run.arm.name, 1):
         predictor = _updated(run.arm, run.schema, asked, run.shared_preprocessing(), total)
     lacking = np.isnan(Updated.of(predictor.chosen).update_estimates[:, 1:]).any(axis=0) & (update != "intercept")
-    names = [name for name, lacks in zip(updated_terms(run.arm, update), lacking, strict=True) if lacks]
+    names = [name for name, lacks in zip(updated_terms(run.arm, update), np.ravel(lacking), strict=True) if lacks]
     remark = (
         f"In some or all trials, the given coefficient of {listing(names)} is kept, since too few patients differ in "
         "it or it has no finite estimate."

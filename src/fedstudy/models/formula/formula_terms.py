@@ -47,7 +47,7 @@ class Factor(Settings):
             case "logit":
                 return np.asarray(logit(values.clip(_NEAREST, 1 - _NEAREST)))
             case "cloglog":
-                return np.log(-np.log1p(-values.clip(_NEAREST, 1 - _NEAREST)))
+                return np.asarray(np.log(-np.log1p(-values.clip(_NEAREST, 1 - _NEAREST))))
         compare = {"=": np.equal, "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
         return np.asarray(compare[self.shape](values, cut), dtype=np.float64)
 

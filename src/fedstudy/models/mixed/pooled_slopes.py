@@ -84,7 +84,9 @@ class PooledSlopes(Regression):
     def estimates(self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]) -> Estimates:
         if not (meta := MetaAnalysis.find(state)):
             return super().estimates(pipeline, preprocessing, state, sites)
-        state = state | {"unknown": state["unknown"] * ~state["held"][:, None], "clustered": np.array(False)}
+        free = ~state["held"][:, None]
+        state = state | {"unknown": state["unknown"] * free, "separation": state["separation"] * (free & free.T)}
+        state["clustered"] = np.array(False)
         found = super().estimates(pipeline, preprocessing, state, sites)
         estimands, covariance = [one._replace(doubt=_REFITTED) for one in found.estimands], found.covariance * np.nan
         slopes, df = np.flatnonzero([one.kind == "slope" for one in estimands]), found.df.copy()

@@ -138,22 +138,27 @@ class TimeScale(TypedState):
 
 
 def baselines(outcome: SurvivalOutcome, grids: TimeGrid, sums: HazardSums, rounded: bool) -> Baseline:
-    """Returns a batch's baselines. A group's hazard is spread evenly from its start to its end."""
+    """Returns a batch's baselines. A group's events are spread evenly from its start to its end."""
     rises = sums.rises()
     rises = roundest(rises, _PRECISION * rises) if rounded else rises
     return Baseline.padded([_baseline(outcome, grid, own) for grid, own in zip(grids.trials(), rises, strict=True)])
 
 
 def _baseline(outcome: SurvivalOutcome, grid: TimeGrid, rises: Floats) -> Baseline:
-    end = grid.group_ends[:ENTRIES].max()
-    bounds = np.append(grid.group_starts[1:ENTRIES], grid.group_ends[1:ENTRIES])
-    times = np.unique(np.minimum(np.append(bounds, [0, *outcome.horizons, end]), end))
+    end = grid.supported
+    bounds = np.concatenate([np.ravel(grid.spans(cause + 1)) for cause in range(len(rises))])
+    spans = (grid.spans(cause + 1) for cause in range(len(rises)))
+    lasts = [np.linspace(starts[-1], ends[-1], 5) for starts, ends in spans]
+    times = np.unique(np.minimum(np.concatenate([bounds, *lasts, [0, *outcome.horizons, end]]), end))
     hazards = np.zeros((len(rises), len(times)))
     for cause, own in enumerate(rises):
-        starts, _, ends = grid.groups(cause + 1)
+        starts, ends = grid.spans(cause + 1)
         reached = np.append(0, own[: len(ends)].cumsum())
         group = np.minimum(ends.searchsorted(times), len(ends) - 1)
         widths = (ends - starts)[group]
         shares = np.divide(times - starts[group], widths, out=np.ones(len(times)), where=widths > 0)
-        hazards[cause] = reached[group] + own[group] * shares.clip(0, 1)
+        # Events are spread evenly, so the hazard rises faster as fewer patients are left.
+        shares = shares.clip(0, 1)
+        with np.errstate(divide="ignore"):
+            hazards[cause] = reached[group] + np.minimum(-np.log1p(shares * np.expm1(-own[group])), own[group])
     return Baseline(times, np.maximum.accumulate(hazards, axis=1))

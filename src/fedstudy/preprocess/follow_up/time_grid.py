@@ -17,6 +17,8 @@ from fedstudy.outcomes.survival.survival_outcome import ENTRY, FROM_THE_START, T
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
 
 ENTRIES = -1  # the kind that follows the outcome's strata
+SPREAD = np.linspace(-0.8, 0.8, 5)
+_ONE_TIME = 1.001  # a group that ends so near its middle is of one time
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,36 @@ class TimeGrid(TypedState):
         """Returns one kind's array [(start, middle, end), group], without the repeats."""
         size = int(self.group_ends[kind].argmax()) + 1
         return np.stack([self.group_starts[kind], self.group_middles[kind], self.group_ends[kind]])[:, :size]
+
+    def spans(self, kind: int) -> tuple[Floats, Floats]:
+        """Returns where one kind's groups start and end. The last has no true end, so its middle is taken as such."""
+        starts, middles, ends = self.groups(kind)
+        return starts, np.append(ends[:-1], min(ends[-1], 2 * middles[-1] - starts[-1]))
+
+    @property
+    def supported(self) -> float:
+        """The last time to which enough patients were followed for a risk."""
+        starts, middles, ends = np.array([self.groups(kind)[:, -1] for kind in range(self.kinds - 1)]).T
+        # Of a last group that is not one time, about three quarters are still followed halfway to its middle.
+        return float(np.where(ends <= _ONE_TIME * middles, ends, (starts + middles) / 2).max())
+
+    def spread(self, labels: Ints, values: Floats) -> Floats:
+        """Returns copies [copy, row, value] of one site's values, which between them spread each group over its times.
+
+        A sum over all the copies says no more than one over the groups does.
+        """
+        moved = self.moved(labels, values)
+        copies = np.tile(moved, (len(SPREAD), 1, 1))
+        for kind in range(self.kinds - 1):
+            rows, groups = self.members(labels, moved, kind)
+            copies[:, rows, TIME] = self.spread_times(kind)[:, groups]
+        return copies
+
+    def spread_times(self, kind: int) -> Floats:
+        """Returns times [copy, group] that lie evenly about each group's middle."""
+        starts, middles, ends = self.groups(kind)
+        reach: Floats = np.minimum(middles - starts, ends - middles) * (ends > _ONE_TIME * middles)
+        return np.asarray(middles + SPREAD[:, None] * reach)
 
     def moved(self, labels: Ints, values: Floats, patients: Ints | None = None) -> Floats:
         """Returns one site's values, with each time and late entry moved to the middle of a group.

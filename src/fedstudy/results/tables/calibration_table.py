@@ -41,7 +41,7 @@ def _times_counted(analysis: Analysis, site: str, scores: Scores, curve: int) ->
 
 CALIBRATION = ResultTable(
     "calibration",
-    f"Smooth calibration curves with their bands, where the test rows have {FEWEST_EVENTS} cases and as many non-cases.",
+    f"Smooth calibration curves with their bands, where {FEWEST_EVENTS} cases and as many non-cases are tested.",
     [
         METHOD,
         SITE,

@@ -1,6 +1,7 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from fedstudy.evaluation.cohort.census import Census, ColumnSummary
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.results.analysis import Analysis
 from fedstudy.results.curation_rows import curation_entries
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.columns import SITE, Column
-from fedstudy.results.tables.result_table import SITE_COUNTS, ResultTable, Rows
+from fedstudy.results.tables.result_table import OVERALL, SITE_COUNTS, ResultTable, Rows
 
 # A row without its site: the section, item, level, statistic and value.
 Entry = tuple[str, str, str, str, float]
@@ -94,4 +96,32 @@ COHORT = ResultTable(
     ],
     lambda analysis: cohort_rows(analysis.summary),
     SITE_COUNTS,
+)
+
+
+def _by_outcome(analysis: Analysis) -> Rows:
+    schema, found = analysis.variant.schema.described, analysis.by_outcome
+    for (at, stratum), (name, column) in product(
+        enumerate(schema.named_strata), schema.columns.items() if found else ()
+    ):
+        *levels, missing = found[f"cells {name}"][at]
+        yield from ((stratum, name, level, "count", count) for level, count in zip(column.levels, levels, strict=False))
+        if f"figures {name}" in found:
+            each = zip(("mean", "sd"), found[f"figures {name}"][at], strict=True)
+            yield from ((stratum, name, "", statistic, value) for statistic, value in each)
+        yield stratum, name, "", "missing", missing
+
+
+COHORT_BY_OUTCOME = ResultTable(
+    "cohort_by_outcome",
+    "For classes and survival, Table 1 for each class or status, of all sites together.",
+    [
+        Column("class", str, "The class or status."),
+        Column("item", str, "A column."),
+        Column("level", str, "A category's level."),
+        Column("statistic", str, "`count`, `mean`, `sd` or `missing`."),
+        Column("value", float, "The value. It is empty where real sites hide it."),
+    ],
+    _by_outcome,
+    OVERALL,
 )

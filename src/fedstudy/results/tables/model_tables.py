@@ -9,6 +9,7 @@ from fedstudy.arrays import Floats, pick
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
 from fedstudy.models.model import Coefficient, Ratio
+from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, NOTE, SITE, TRIAL, VALUE, Column
 from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows, Sharing
@@ -36,7 +37,23 @@ def _coefficients(analysis: Analysis) -> Rows:
         for site, fit in result.regressions.items():
             pipeline = arm.pipeline(variant.schema)
             terms = arm.model.coefficients(pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
-            yield from ((name, site, *_cells(term)) for term in terms)
+            yield from ((name, site, *_cells(_noted(term, name, analysis))) for term in terms)
+
+
+def _noted(row: Coefficient, arm: str, analysis: Analysis) -> Coefficient:
+    """Says of a slope where the rules on small numbers have changed the rows that it rests on."""
+    summary, notes = analysis.summary, [row.note]
+    if row.kind == "slope" and not np.isnan(row.estimate):
+        parts = row.term.split(" * ")
+        if any(
+            part.rstrip("'") == name or part.startswith(f"{name}=")
+            for name in summary.recoded.get(arm, [])
+            for part in parts
+        ):
+            notes.append("sites with few patients of a value counted them with a common one")
+        if sites := summary.sitting_out.get(arm):
+            notes.append(f"{listing(sites)} may be left out, for too few patients")
+    return row._replace(note="; ".join(filter(None, notes)))
 
 
 def _cells(row: Coefficient) -> tuple[object, ...]:

@@ -17,7 +17,7 @@ def _selection(analysis: Analysis) -> Rows:
             for metric in analysis.outcome.metrics
         ]
         scores = analysis.variant.evaluation.metric, one.validation, *tested
-        yield one.stage, one.method, one.label, int(one.chosen), *_epochs(one), *scores, one.note
+        yield one.stage, one.method, one.label, int(one.chosen), *_epochs(one), *scores, one.note, one.share
 
 
 def _epochs(candidate: Candidate) -> tuple[float, float]:
@@ -49,6 +49,7 @@ SELECTION = ResultTable(
         Column("validation", float, "That metric on all sites' validation rows, as a mean over trials."),
         Column(f"test_{EACH_METRIC}", float, "The overall test result. There is one such column for each metric."),
         Column("note", str, "Why the candidate could not win, if it could not."),
+        Column("share", float, "The share of the repeats, or of the left-out sites, that chose it for themselves."),
     ],
     _selection,
     OVERALL,

@@ -1,6 +1,7 @@
 """subgroups.csv: each level's metrics at each tested site, and their mean over sites."""
 
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 
@@ -35,20 +36,50 @@ def _subgroups(analysis: Analysis) -> Rows:
                     yield from ((arm, site, *level, *row) for row in _rows(analysis, sites))
 
 
+def _evidence(analysis: Analysis, sites: Mapping[str, LevelScores], metric: str) -> list[Evidence] | None:
+    """Returns each site's evidence in one level, or None if their mean would be of sites chosen by their outcomes."""
+    summary, outcome = analysis.summary, analysis.outcome
+    evidence = [
+        Evidence.of(
+            one.scores, outcome, metric, _over_repeats(one.tested, summary.sites[site]), summary.redrawn([site])
+        )
+        for site, one in sites.items()
+    ]
+    of_records = len(sites) > 1 and outcome.metrics[metric].overall == "records" and metric not in _ANY_SITES
+    return None if of_records and _is_selective(sites, evidence, outcome) else evidence
+
+
+def _differences(analysis: Analysis) -> Rows:
+    """Sets each level against its column's first, within the sites that have a value in both."""
+    levels = list(enumerate(levels_of(analysis.variant.evaluation.subgroups, analysis.variant.schema)))
+    firsts = {level.column: (at, level) for at, level in reversed(levels)}
+    for (arm, result), (at, level), metric in product(analysis.results.items(), levels, analysis.outcome.metrics):
+        (place, first), sites = firsts[level.column], result.subgroups
+        if at == place or level.name == MISSING or not sites:
+            continue
+        own, other = (
+            _evidence(analysis, {site: each[one] for site, each in sites.items()}, metric) for one in (at, place)
+        )
+        if not (own and other):
+            continue
+        found = analysis.estimate([one.apart_from(two) for one, two in zip(own, other, strict=True)])
+        if not np.isnan(found.mean):
+            few = found.basis < LEAST_FOR_VERDICT
+            yield (
+                arm,
+                *level,
+                first.name,
+                metric,
+                found.mean,
+                *found.interval,
+                np.nan if few else found.p,
+                FEW * bool(few),
+            )
+
+
 def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
-    redrawn = {site: analysis.summary.redrawn([site]) for site in sites}
-    tested = {site: _over_repeats(one.tested, analysis.summary.sites[site]) for site, one in sites.items()}
     for metric, its in analysis.outcome.metrics.items():
-        evidence = [
-            Evidence.of(one.scores, analysis.outcome, metric, tested[site], redrawn[site])
-            for site, one in sites.items()
-        ]
-        if (
-            len(sites) > 1
-            and its.overall == "records"
-            and metric not in _ANY_SITES
-            and _is_selective(sites, evidence, analysis.outcome)
-        ):
+        if (evidence := _evidence(analysis, sites, metric)) is None:
             yield metric, *[np.nan] * 5, SELECTIVE
             continue
         found = analysis.estimate(evidence)
@@ -108,4 +139,22 @@ SUBGROUPS = ResultTable(
         "It has every subgroup's results at every site, even those of one patient. Review it before you share it.",
         "It has each site's subgroups, except small ones and those from which a small one could be worked out.",
     ),
+)
+SUBGROUP_DIFFERENCES = ResultTable(
+    "subgroup_differences",
+    "With `evaluation.subgroups`, each level's result less that of its column's first level, as a mean over sites.",
+    [
+        METHOD,
+        Column("column", str, "The column that defines the subgroups."),
+        Column("level", str, "The subgroup."),
+        Column("reference", str, "The subgroup that it is set against."),
+        METRIC,
+        Column("difference", float, "The level's result less the reference's, at the sites that have both."),
+        Column("low", float, "The lower end of the difference's 95% interval."),
+        Column("high", float, "The upper end of that interval."),
+        Column("p", float, "The p-value, which is not adjusted."),
+        NOTE,
+    ],
+    _differences,
+    SUBGROUPS.sharing,
 )

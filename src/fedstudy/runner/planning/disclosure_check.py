@@ -40,6 +40,7 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
     problems: list[Problem] = []
     remarks: dict[str, Iterable[str]] = {}
     known: dict[tuple[object, ...], _Screen] = {}
+    recoded, sitting_out = {}, {}
     for variant in summary.variant.possible:
         federation, pool = opened(variant)
         problems += effect_problems(summary, federation) if variant is summary.variant else []
@@ -52,9 +53,11 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
             problems += screen.problems() or [one for one in found if isinstance(one, Problem)]
             if variant is summary.variant:
                 remarks[arm.name] = [*screen.remarks(), *(one for one in found if isinstance(one, str))]
+                if arm.rules.apart and arm.method.takes_totals and not arm.method.fixed_model:
+                    recoded[arm.name], sitting_out[arm.name] = screen.recoded, screen.short
     if problems:
         raise StudyError(*problems)
-    return replace(summary, screening=about_arms(remarks))
+    return replace(summary, screening=about_arms(remarks), recoded=recoded, sitting_out=sitting_out)
 
 
 def about_arms(remarks: Mapping[str, Iterable[str]]) -> list[str]:
@@ -103,14 +106,19 @@ class _Screen:
         return {site: [replies[site] for replies in each] for site in sites}
 
     @property
-    def _short(self) -> list[str]:
+    def short(self) -> list[str]:
         return [site for site, each in self._first._standings.items() if not all(one.alone for one in each)]
+
+    @property
+    def recoded(self) -> list[str]:
+        rare = {name for each in self._first._standings.values() for one in each for name in one.rare}
+        return [name for name in self._pipeline.schema.columns if name in rare]
 
     def problems(self) -> list[Problem]:
         method = self.arm.method
         sites = 1 + (self.summary.variant.evaluation.leave_one_site_out and not method.is_pooled)
         if method.role == "transfer":
-            able = [code(site) for site in self.summary.training if site not in self._short]
+            able = [code(site) for site in self.summary.training if site not in self.short]
             if len(able) < sites or (method.named_source and code(method.named_source) not in able):
                 cause = f"The source hands on its own model, so it needs {self._needs}."
                 remedy = "Name a larger source." if len(able) >= sites else _MASKED_INSTEAD
@@ -127,7 +135,7 @@ class _Screen:
         if not (self._shared and self.arm.rules.apart) or self.arm.method.fixed_model:
             return
         people = {site: self.summary.sites[site].patients_in[:, Part.TRAIN].max() for site in self.summary.training}
-        out = [site for site in self._short if people[site] >= self._pipeline.least_at_a_site]
+        out = [site for site in self.short if people[site] >= self._pipeline.least_at_a_site]
         if len(out) >= _MANY_SITES and sum(people[site] for site in out) > _MUCH * sum(people.values()):
             cause = (
                 f"A site's part of this arm can be seen by itself, so it needs {self._needs}. {listing(out)} would sit "
@@ -148,9 +156,8 @@ class _Screen:
     def remarks(self) -> Iterator[str]:
         screening, rules = self._pipeline.screening, self.arm.rules
         assert screening
-        method, short = self.arm.method, listing(self._short, most=20)
-        rare = {name for each in self._first._standings.values() for one in each for name in one.rare}
-        columns = listing([name for name in screening.schema.columns if name in rare], most=30)
+        method, short = self.arm.method, listing(self.short, most=20)
+        columns = listing(self.recoded, most=30)
         recoded = f"values that under {rules.min_count} of a site's training patients have are recoded to common ones"
         decided = [screening.decided(counts) for counts in self._first._counts]
         if self.arm.is_given:

@@ -16,6 +16,8 @@ from fedstudy.problems import counted, listing
 from fedstudy.results.run_record import Notice
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.given_models import about_given_models
+from fedstudy.runner.optimism import about_optimism
+from fedstudy.runner.planning.disclosure_check import about_arms
 from fedstudy.runner.planning.events import limiting, needed, of_strata
 from fedstudy.runner.planning.sample_size import few_events
 from fedstudy.runner.planning.starts import cannot_win
@@ -59,6 +61,7 @@ def _design(summary: SiteSummary) -> Iterator[str]:
             else f"No verdict is possible: {metric} rests on too few test patients. Raise evaluation.repeats."
         )
     yield from _at_real_sites(summary)
+    yield from about_arms({arm: [*_changed_rows(summary, arm)] for arm in summary.recoded})
     yield from _copies(summary)
     for (_, label), cause in cannot_win(variant).items():
         yield f"The candidate {label} is tried, but cannot win: {cause}"
@@ -72,6 +75,7 @@ def _design(summary: SiteSummary) -> Iterator[str]:
         )
     counts = np.array(list(summary.strata.values()))
     if not summary.training:
+        yield from few_events(summary)
         return
     if unseen := [outcome.strata[at] for at in np.flatnonzero(outcome.guarded & (counts.sum(axis=0) == 0))]:
         yield f"No training site has a record of class {listing(unseen, last='or')}, so no model can learn it."
@@ -86,13 +90,21 @@ def _design(summary: SiteSummary) -> Iterator[str]:
     yield from few_events(summary)
 
 
+def _changed_rows(summary: SiteSummary, arm: str) -> Iterator[str]:
+    why = "since a site’s part of the sums can be seen"
+    if columns := summary.recoded[arm]:
+        yield f"A site recodes its rare values of {listing(columns)}, {why}. Their effects rest on the other sites."
+    if sites := summary.sitting_out[arm]:
+        yield f"In some or all fits, too few patients leave out {listing(sites)}, {why}."
+
+
 def _splitting(summary: SiteSummary) -> Iterator[str]:
     """Yields the ways in which the rows are not split as the keys of [evaluation] might suggest."""
     evaluation, split = summary.variant.evaluation, summary.variant.schema.split
     if evaluation.test == 1:
         return
     if not summary.tested:
-        yield "No patient is set aside for testing, so models are trained and saved but not compared."
+        yield from about_optimism(summary)
     elif evaluation.repeats > 1 and summary.fixed == set(summary.tested):
         yield "The test rows are fixed, so the repeats differ only in their validation rows and starting weights."
     asks_for_test = evaluation.test and "test" in evaluation.model_fields_set

@@ -45,6 +45,16 @@ def check_evaluation(
     elif schema and schema.censor_at and max(evaluation.horizons, default=0) > schema.censor_at:
         cause = f"Follow-up ends at data.censor_at = {schema.censor_at:g}, so nothing is known of a later time."
         findings.add("evaluation.horizons", cause, "Lower them, or raise data.censor_at.")
+    if (
+        evaluation.bootstraps
+        and not evaluation.final_fit
+        and evaluation.model_copy(update={"bootstraps": None}).most_bootstraps == 0
+    ):
+        cause = "Optimism is that of a model which every row trains, and this study fits none."
+        findings.add("evaluation.bootstraps", cause, "Set evaluation.final_fit = true.")
+    if evaluation.expected_auroc and (evaluation.expected_r2 or (schema and schema.outcome.kind != "class")):
+        cause = "This is for classes, in place of expected_r2."
+        findings.add("evaluation.expected_auroc", cause, "Give only expected_r2.")
     if schema and schema.split and evaluation.leave_one_site_out:
         cause = f"The column {schema.split} already decides the test rows."
         findings.add("evaluation.leave_one_site_out", cause, "Remove this key, or data.split.")

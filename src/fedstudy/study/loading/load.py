@@ -14,7 +14,7 @@ from fedstudy.effect.effect_keys import EffectKeys
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.models.training import Training
 from fedstudy.plugins import Plugin
-from fedstudy.preprocess.preprocess_settings import Preprocess
+from fedstudy.preprocess.preprocess_settings import Preprocess, uncovered
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS, plugin_of
@@ -184,6 +184,8 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     methods = document.get("methods")
     named = [arm for arm, table in methods.items() if table is not False] if isinstance(methods, dict) else []
     check_evaluation(evaluation, schema, named, findings, any(arm.method.trains for arm in arms.values()) or not arms)
+    if privacy.dp and evaluation.bootstraps:
+        findings.add_all([uncovered("evaluation.bootstraps", "Each resample trains on the same patients again")])
     if origin is None:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):

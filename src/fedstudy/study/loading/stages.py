@@ -36,10 +36,6 @@ def read_stages(document: Table, varied: Table, findings: Findings) -> list[Stag
 
 def check_design(variant: Variant, findings: Findings) -> None:
     evaluation, fixed_split = variant.evaluation, variant.schema.split
-    if evaluation.leave_one_site_out or (evaluation.repeats > 1 and evaluation.test and not fixed_split):
-        cause = "The test rows change between trials, so rows that chose the winner would later test it."
-        remedy = "Fix the test set: with repeats = 1, data.split, or test = 0 and a holdout or test sites."
-        findings.add("select", cause, remedy)
     if not (evaluation.validation or evaluation.folds > 1 or fixed_split):
         cause = "The winner is chosen on validation rows, and the study has none."
         findings.add("select", cause, "Set evaluation.validation = 0.15, or evaluation.folds.")

@@ -12,7 +12,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
 from fedstudy.report.words import capital, count, grouped, measured, percent, site_name
-from fedstudy.results.run_record import LEAST_IMAGES, LEAST_PER_PARAMETER
+from fedstudy.results.run_record import LEAST_IMAGES
 
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
@@ -143,7 +143,27 @@ class PatientFlow(Section):
 
 class EventCounts(Section):
     id, heading = "size", "Sample size"
-    least_images, least_per_parameter = LEAST_IMAGES, LEAST_PER_PARAMETER
+    least_images = LEAST_IMAGES
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.view.training)
+
+    def required(self) -> str:
+        """Says what Riley's criteria ask for, or returns "" if they do not apply."""
+        size = self.view.record.size
+        if (required := size.required) is None:
+            return ""
+        guess = ", a cautious guess" * required.assumed
+        return (
+            f"For {counted(size.parameters or 0, 'parameter')} and an R² of {required.r2:.2g}{guess}, the criteria of "
+            f"Riley et al. (2020) ask for {required.records:,} training records. There were {size.records:,}."
+        )
+
+    def criteria(self) -> Table:
+        required = self.view.record.size.required
+        each = required.criteria.items() if required else ()
+        return Table("Criterion", ["Records"], [Row(capital(name), [Cell(count(records))]) for name, records in each])
 
     def by_site(self) -> Table:
         size, rows = self.view.record.size, []

@@ -1,0 +1,28 @@
+"""Says each kind of notice once, however many sites it is about."""
+
+import re
+from collections.abc import Iterable
+
+from fedstudy.problems import counted, listing
+from fedstudy.results.run_record import Notice
+
+_NAMED = 3  # the other sites that are named
+
+
+def by_kind(notices: Iterable[Notice]) -> list[list[Notice]]:
+    """Groups the notices of sites that differ only in the site and its numbers."""
+    kinds: dict[str, list[Notice]] = {}
+    for notice in notices:
+        text = notice.text.removeprefix(notice.site)
+        kinds.setdefault(re.sub(r"\b\d[\d,]* (\w+?)s?\b", r"\1", text) if notice.site else text, []).append(notice)
+    return list(kinds.values())
+
+
+def once_each(notices: Iterable[Notice]) -> list[str]:
+    """Returns the first notice of each kind, which also says where else it holds."""
+    texts = []
+    for first, *rest in by_kind(notices):
+        others = list(dict.fromkeys(one.site for one in rest if one.site != first.site))
+        where = listing(others) if len(others) <= _NAMED else counted(len(others), "other site")
+        texts.append(first.text + f" Likewise at {where}." * bool(others))
+    return texts

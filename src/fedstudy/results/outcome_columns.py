@@ -1,0 +1,45 @@
+"""Gathers Table 1 by outcome, once for a variant."""
+
+import numpy as np
+
+from fedstudy.arrays import State
+from fedstudy.evaluation.cohort.by_outcome import ShowByOutcome, SumByOutcome, means_and_sds, shown
+from fedstudy.evaluation.cohort.number_figures import rounded
+from fedstudy.evaluation.scoring.scores import added
+from fedstudy.federation.limits import Limits
+from fedstudy.federation.task import Federation
+from fedstudy.results.site_summary import SiteSummary
+
+
+def by_outcome(summary: SiteSummary, federation: Federation) -> State:
+    """Returns each column's `cells` [stratum, its levels and then its gaps], and a number's `figures` [stratum, 2].
+
+    Those are its mean and SD. What is hidden is NaN.
+    """
+    schema, limits, sites = summary.variant.schema.described, summary.limits, list(summary.sites)
+    counts = [summary.overall] if summary.overall else list(summary.sites.values())
+    if not (schema.named_strata and schema.columns) or any(None in one.records for one in counts):
+        return {}
+    hidden, centres = {}, {}
+    for name, column in schema.columns.items():
+        each = [one.columns[name] for one in counts]
+        cells = [[*(one.levels or [one.missing]), one.missing] for one in each]
+        hidden[name] = [at for at, own in enumerate(zip(*cells, strict=True)) if None in own]
+        means = [one.figures["mean"] for one in each if one.figures]
+        if not column.levels and means and (limits == Limits() or len(means) == len(each)):
+            centres[name] = float(np.mean(means))
+    if summary.overall or limits == Limits():
+        total = federation.total(dict.fromkeys(sites, SumByOutcome(centres=centres, hidden=hidden)))
+        found = shown(total, schema, hidden, limits)
+    else:
+        replies = federation.ask(dict.fromkeys(sites, ShowByOutcome(centres=centres, hidden=hidden)))
+        found = added(reply.sums for reply in replies.values())
+    for name, centre in centres.items():
+        figures = [
+            {"mean": mean, "sd": sd}
+            for mean, sd in zip(*means_and_sds(found.pop(f"powers {name}"), centre), strict=True)
+        ]
+        # All their digits would show a patient whose outcome differs between two studies.
+        figures = [rounded(one) if limits != Limits() and one["sd"] > 0 else one for one in figures]
+        found[f"figures {name}"] = np.array([list(one.values()) for one in figures])
+    return found
