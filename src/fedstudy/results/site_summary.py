@@ -65,7 +65,7 @@ class SiteSummary:
         if np.isnan(counts).any():
             each = np.array([as_numbers(getattr(site, key)) for site in sites])
             counts = each[~np.isnan(each).any(axis=1)].sum(axis=0)
-        return ratio(np.asarray(counts), np.sum(counts, keepdims=True))
+        return ratio(np.asarray(counts), np.asarray(np.sum(counts)))
 
     def threshold_for(self, arm: Arm) -> float | None:
         """Returns the rarer class's share, to one digit, if few risks would reach an arm's threshold of 0.5."""
