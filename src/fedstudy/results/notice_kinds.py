@@ -7,6 +7,8 @@ from fedstudy.problems import counted, listing
 from fedstudy.results.run_record import Notice
 
 _NAMED = 3  # the other sites that are named
+# Any other number is part of a name, as in "week 2 score", and makes another kind of notice.
+_COUNT = re.compile(r"\b\d[\d,]* (patient|record|row|value)s?\b")
 
 
 def by_kind(notices: Iterable[Notice]) -> list[list[Notice]]:
@@ -14,7 +16,7 @@ def by_kind(notices: Iterable[Notice]) -> list[list[Notice]]:
     kinds: dict[str, list[Notice]] = {}
     for notice in notices:
         text = notice.text.removeprefix(notice.site)
-        kinds.setdefault(re.sub(r"\b\d[\d,]* (\w+?)s?\b", r"\1", text) if notice.site else text, []).append(notice)
+        kinds.setdefault(_COUNT.sub(r"\1", text, count=1) if notice.site else text, []).append(notice)
     return list(kinds.values())
 
 

@@ -25,7 +25,7 @@ class _ByOutcome(Message):
     hidden: dict[str, list[int]]  # by column: the levels, and after them the gaps, that Table 1 hides
 
     def sums(self, site: Site) -> State:
-        """Returns for each column `cells` [(records, patients), stratum, cell], and for a number `powers` too."""
+        """Returns each column's `cells` [(records, patients), stratum, cell], and a number's `variety` and `powers`."""
         (cohort, schema), strata = described(site), len(site.schema.outcome.strata)
         records, counting, sums = cohort.records, site.limits.stricter(Limits(min_count=2)), State()
         for (name, column), values in zip(schema.columns.items(), records.features.T, strict=True):
@@ -36,11 +36,12 @@ class _ByOutcome(Message):
                 cells = np.where(np.isin(cells, hidden), hidden[0], cells)
             found = tally(records.labels * width + cells, strata * width, records.patients, counting)
             sums[f"cells {name}"] = found.reshape(2, strata, width)
+            each = [~gaps & (records.labels == at) for at in range(strata)]
+            if not column.levels:
+                sums[f"variety {name}"] = np.array([variety(values[own], records.patients[own]) for own in each])
             if name in self.centres:
                 away = (values - self.centres[name]) / (1 + abs(self.centres[name]))
-                each = [~gaps & (records.labels == at) for at in range(strata)]
                 sums[f"powers {name}"] = np.array([(away[own, None] ** np.arange(3)).sum(axis=0) for own in each])
-                sums[f"variety {name}"] = np.array([variety(values[own], records.patients[own]) for own in each])
         return sums
 
 
@@ -62,12 +63,17 @@ class ShowByOutcome(_ByOutcome, Task[OwnColumns]):
     leaves: ClassVar = "its Table 1 for each class or status, without small counts"
 
     def run(self, site: Site) -> OwnColumns:
-        found = shown(self.sums(site), site.schema.described, self.hidden, site.limits)
+        sums = self.sums(site)
+        found = shown(sums, site.schema.described, self.hidden, site.limits)
+        for name in self.centres:
+            # The sums come with their numbers of records, which would give hidden gaps away.
+            if not can_be_summed(sums, name, site.limits) or np.isnan(found[f"cells {name}"]).any():
+                found[f"powers {name}"] = found[f"powers {name}"] * np.nan
         return OwnColumns(sums={name: own * np.nan for name, own in found.items()} if hides_strata(site) else found)
 
 
 def shown(sums: State, schema: Schema, hidden: Mapping[str, list[int]], limits: Limits) -> State:
-    """Returns each column's `cells` [stratum, cell] and any `powers` [stratum, power], with NaN for what is hidden."""
+    """Returns each column's `cells` [stratum, cell], with NaN for what is hidden, and any `powers` [stratum, power]."""
     found = State()
     for name in schema.columns:
         records, patients = np.rint(sums[f"cells {name}"]).astype(np.int64)
@@ -79,9 +85,19 @@ def shown(sums: State, schema: Schema, hidden: Mapping[str, list[int]], limits: 
         few = any(0 < count < limits.min_rows for count in patients.sum(axis=1))
         found[f"cells {name}"] = np.where(secret | few, np.nan, records)
         if f"powers {name}" in sums:
-            safe = all(has_figures(people, away, limits) or not people for people, away in sums[f"variety {name}"])
-            found[f"powers {name}"] = sums[f"powers {name}"] * (1 if safe or limits == Limits() else np.nan)
+            found[f"powers {name}"] = sums[f"powers {name}"]
     return found
+
+
+def can_be_summed(sums: State, name: str, limits: Limits) -> bool:
+    """Whether enough patients differ in a number in every stratum. Any one stratum's sum is the total less the rest.
+
+    Each site counts those away from its own commonest value. If there are none, one site may still differ.
+    """
+    each = np.rint(sums[f"variety {name}"]).astype(np.int64).tolist()
+    return limits == Limits() or all(
+        not people or (away and has_figures(people, away, limits)) for people, away in each
+    )
 
 
 def means_and_sds(powers: Floats, centre: float) -> tuple[Floats, Floats]:

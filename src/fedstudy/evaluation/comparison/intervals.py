@@ -78,7 +78,8 @@ class Evidence:
         """Returns the difference from a group of other patients at the same site."""
         paired = None
         if self.deviations is not None and other.deviations is not None:
-            # Draws are numbered by patient within a group, so the two groups' are put out of step.
+            # Both groups were resampled with the same random numbers, but their patients are independent.
+            # So each resample of one group is paired with another resample of the other.
             paired = self.deviations - np.roll(other.deviations, 1)
         sizes = ratio(2 * self.sizes * other.sizes, self.sizes + other.sizes)
         return replace(self.minus(other), deviations=paired, sizes=np.nan_to_num(sizes))

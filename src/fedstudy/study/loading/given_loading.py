@@ -119,12 +119,25 @@ def _formula(method: Given, schema: Schema, key: str, findings: Findings) -> For
         except ValueError as error:
             cause, _, remedy = str(error).rpartition(". ")
             findings.add(f"{key}.coefficients.{text}", f"{cause}.", remedy)
+    findings.add_all(_term_problems(method, terms) if findings.sound(key) else [], key)
     used = {factor.column for term in terms.values() for factor in term}
     for name in method.fill if findings.sound(key) else ():
         if findings.choose(f"{key}.fill", name, sorted(used), "a column of the formula"):
             findings.add_all(_fill_problems(method, name, schema), key)
     causes = schema.outcome.outputs
     return Formula(columns=[name for name in schema.columns if name in used], terms=terms, causes=causes)
+
+
+def _term_problems(method: Given, terms: dict[str, list[Factor]]) -> Iterator[Problem]:
+    """Yields the slips of copying that would otherwise give another formula in silence."""
+    first: dict[tuple[str, ...], str] = {}
+    for text, factors in terms.items():
+        if (other := first.setdefault(tuple(sorted(factor.digest() for factor in factors)), text)) != text:
+            yield Problem(f"coefficients.{text}", f'This is the same term as "{other}".', "Give it once.")
+    curved = {code(factor.column) for factors in terms.values() for factor in factors if factor.knots}
+    for name in (name for name in method.knots if code(name) not in curved):
+        remedy = f'Add the coefficient of "{name}\'", or remove the knots.'
+        yield Problem(f"knots.{name}", f"No term is a piece of a spline of {name}.", remedy)
 
 
 def _fill_problems(method: Given, name: str, schema: Schema) -> Iterator[Problem]:
