@@ -34,6 +34,8 @@ _ROLES: dict[Role, str] = {
     "transfer": "one hospital’s model, fine-tuned at the others",
     "pooled": "all data in one place",
     "local": "each hospital alone",
+    "updated": "the existing model, updated",
+    "given": "the existing model",
     "majority": "no model",
 }
 # The questions that a study can answer, the most wanted first.
@@ -41,6 +43,8 @@ QUESTIONS: list[tuple[Role, Role]] = [
     ("federated", "local"),
     ("transfer", "local"),
     ("pooled", "local"),
+    ("federated", "given"),
+    ("updated", "given"),
     ("federated", "pooled"),
 ]
 
@@ -135,8 +139,8 @@ class View:
 
     @property
     def modelled(self) -> list[Arm]:
-        """The arms that fit a model, which is all but the trivial baseline."""
-        return [arm for arm in self.arms.values() if arm.method.role != "majority"]
+        """The arms that fit the study's model, which is all but the trivial baseline and the models that exist."""
+        return [arm for arm in self.arms.values() if arm.method.role != "majority" and not arm.is_given]
 
     @property
     def result_rows(self) -> list[str]:

@@ -20,6 +20,8 @@ _SIDES = {
     "transfer": "fine-tuning one hospital’s model",
     "pooled": "pooling all data",
     "local": "training alone",
+    "updated": "the updated model",
+    "given": "the existing model",
 }
 _CLAIMS = {
     "better": "{one} beat {other}",
@@ -183,12 +185,12 @@ def _overall_cautions(view: View) -> list[str]:
     if not view.tested:
         return []
     cautions = []
-    if view.pairs and view.rank(view.pairs[0]):
+    if view.pairs and view.rank(view.pairs[0]) and view.role(view.pairs[0][1]) != "given":
         cautions.append(
             "No federated arm is compared with a local one, so this study does not say whether "
             "federated training beats training alone."
         )
-    elif view.pairs and view.external:
+    elif view.pairs and view.external and not view.rank(view.pairs[0]):
         cautions.append(
             "No hospital is tested with its own model, so this study does not say whether training together beats "
             "training alone."
@@ -260,7 +262,7 @@ def _unlike(view: View) -> list[str]:
     written = view.variant.resolved_arms()
     for arm, reference in view.leading:
         parts = [words for key, words in _RECIPE.items() if written[arm][key] != written[reference][key]]
-        if parts and view.rank((arm, reference)) < len(QUESTIONS):
+        if parts and view.rank((arm, reference)) < len(QUESTIONS) and not view.arms[reference].is_given:
             arms.setdefault((reference, listing(parts)), []).append(arm)
     cautions = []
     for (reference, unlike), names in arms.items():
