@@ -8,13 +8,15 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 WIDTH = 660
 MOST_PANELS = 20
@@ -58,6 +60,10 @@ class Picture:
     svg: bytes
     folded: bool = False
     shows_patients: bool = False  # then it is not saved as a file, so that deleting pictures/ is enough to remove it
+    figure: Figure | None = field(default=None, compare=False, repr=False)  # for saving it in another format
+
+    def _repr_svg_(self) -> str:
+        return self.svg.decode()
 
 
 class Look(NamedTuple):
@@ -108,7 +114,7 @@ def write(figure: Figure, x: float, top: float, text: str, **style: Any) -> None
 def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return Picture(name, title, caption, file.getvalue())
+    return Picture(name, title, caption, file.getvalue(), figure=figure)
 
 
 def text_width(text: str) -> float:
@@ -168,21 +174,25 @@ def panels(
     write(figure, left + (gap + used) / 2, top + down * step + 7, x_label, ha="center")
     figure.text(8 / WIDTH, 0.5, y_label, rotation=90, ha="center", va="center")
     if lines:
-        # Artists' own labels would be dropped if they began with an underscore.
-        key = figure.legend(
-            [Line2D([], [], **look) for _, look in lines],
-            ["arm"] * len(lines),
-            loc="upper left",
-            bbox_to_anchor=(left / WIDTH, 1),
-            ncols=keys_across,
-            frameon=False,
-            handlelength=3.4,
-            columnspacing=1.2,
-            borderaxespad=0,
-        )
-        for text, label in zip(key.get_texts(), labels, strict=True):
-            text.set_text(label)
+        add_legend(figure, lines, loc="upper left", bbox_to_anchor=(left / WIDTH, 1), ncols=keys_across)
     return figure, grid
+
+
+def add_legend(to: Figure | Axes, lines: Sequence[tuple[str, dict[str, Any]]], most: float = 260, **where: Any) -> None:
+    # Artists' own labels would be dropped if they began with an underscore.
+    handles, names = [Line2D([], [], **look) for _, look in lines], ["arm"] * len(lines)
+    key = to.legend(handles, names, frameon=False, borderaxespad=0, handlelength=3.4, columnspacing=1.2, **where)
+    for text, (label, _) in zip(key.get_texts(), lines, strict=True):
+        text.set_text(fitted(label, most))
+
+
+def ratio_scale(axis: Axis) -> None:
+    """Puts plain, round numbers on an axis that has a log scale."""
+    low, high = axis.get_view_interval()
+    steps = (1,) if high / low > 300 else (1, 2, 5)
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]) if high / low < 5 else LogLocator(subs=steps))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
 def row_panels(

@@ -1,6 +1,7 @@
 """The report's sections, in the order of the page. Each appears only where it applies."""
 
 from fedstudy.report.effect.effect_section import EffectsByVariant, TreatmentEffect
+from fedstudy.report.exhibits.paper_section import Paper
 from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
@@ -32,10 +33,12 @@ from fedstudy.report.survival.follow_up_section import FollowUp
 from fedstudy.report.survival.hazards_section import ProportionalHazards
 
 OPENING: list[type[StudySection]] = [Overview, EffectsByVariant]
-# Each variant has these. Its contents list comes after the first.
+# Each variant has these. Those with a heading are folded in its supplement.
 CHAPTER: list[type[Section]] = [
     Answers,
     TreatmentEffect,
+    Paper,
+    Methods,
     Differences,
     PatientFlow,
     TableOne,
@@ -69,7 +72,6 @@ CHAPTER: list[type[Section]] = [
     Protections,
     ClassicTests,
     StudyDesign,
-    Methods,
     Card,
 ]
 CLOSING: list[type[StudySection]] = [ChecklistAnswers, About, Files]

@@ -1,6 +1,7 @@
 """A section of the report: when it applies, the table that it shows, what it draws, and its template."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ class Section:
     """
 
     id: ClassVar[str]  # its anchor on the page
-    heading = ""  # with none, the template writes its own, and the contents list leaves it out
+    heading = ""  # names its fold in the supplement. With none, it is on show, and the template writes its own
     reads: ClassVar[str] = ""  # the name of the result table that it shows
     needs_arms: ClassVar[bool] = True  # it is about models, which a study of only a treatment's effect lacks
 
@@ -45,18 +46,12 @@ class Section:
     @cached_property
     def pictures(self) -> list[Picture]:
         with drawing():
-            return list(self.draw())
-
-    @property
-    def link(self) -> str:
-        """Its name in the contents list, or "" if it is not listed."""
-        return self.heading
+            # A page may have hundreds, and a figure takes far more memory than its SVG.
+            return [replace(picture, figure=None) for picture in self.draw()]
 
 
 class StudySection(Section):
     """A section that the page has once, however many variants there are. Its `view` is the first of them."""
-
-    link = ""
 
     def __init__(self, views: list[View]) -> None:
         super().__init__(views[0])

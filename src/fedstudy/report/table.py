@@ -52,6 +52,7 @@ class Table:
     columns: list[str]
     rows: list[Row]
     caption: str = field(default="", kw_only=True)
+    key: str = field(default="", kw_only=True)  # how to read it
 
     @cached_property
     def footnotes(self) -> dict[str, int]:
@@ -63,6 +64,12 @@ class Table:
         tables = -(-len(self.columns) // most)
         width = -(-len(self.columns) // tables)
         return [self._part(slice(at, at + width)) for at in range(0, len(self.columns), width)]
+
+    def split(self, most: int) -> tuple[Self, Self]:
+        """Returns the first `most` rows and the rest. A subheading stays with its rows."""
+        starts = (at for at, row in enumerate(self.rows[: most + 1]) if at and "inner" not in row.style)
+        at = max(starts, default=most) if len(self.rows) > most else most
+        return replace(self, rows=self.rows[:at]), replace(self, rows=self.rows[at:], caption="", key="")
 
     def _part(self, cut: slice) -> Self:
         return replace(self, columns=self.columns[cut], rows=[row._replace(cells=row.cells[cut]) for row in self.rows])

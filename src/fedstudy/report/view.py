@@ -3,14 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from copy import copy
 from dataclasses import fields
 from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
 
-from fedstudy.data.modalities import REASONS
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
+from fedstudy.evaluation.comparison.spread import Spread
 from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import named_folder
 from fedstudy.methods.method import ALL, Arm, Role
@@ -23,6 +24,7 @@ from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
 from fedstudy.report.words import capital, joined, sentence
 from fedstudy.results.curation_rows import Curated
+from fedstudy.results.notice_kinds import once_each
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
 from fedstudy.study.stored_variant import stored_variant
@@ -106,6 +108,12 @@ class View:
         own = table[table["variant"] == self.name]
         return own[~own["method"].isin(self.record.unavailable)] if "method" in own else own
 
+    def of_arm(self, arm: str) -> "View":
+        """Returns the same view with only one of its arms."""
+        alone = copy(self)
+        alone.arms, alone.ranked = {arm: self.arms[arm]}, [arm]
+        return alone
+
     def title(self, metric: str = "") -> str:
         """Names a metric as it stands within a sentence. By default it is the study's own."""
         return self.outcome.metrics[metric or self.metric].title
@@ -130,6 +138,29 @@ class View:
     def label(self, arm: str) -> str:
         """Names an arm with its role, as in "local (each hospital alone)"."""
         return f"{arm} ({_ROLES[self.role(arm)]})"
+
+    def term_title(self, term: str) -> str:
+        """Returns what a reader sees for a term of a regression, such as "sex=M" or "age"."""
+        return " × ".join(self._term_titles.get(part, part) for part in term.split(" × "))
+
+    @cached_property
+    def _term_titles(self) -> dict[str, str]:
+        schema, titles = self.schema, {name: self.schema.title(name, unit=True) for name in self.schema.columns}
+        for name, column in schema.columns.items():
+            if column.label or column.labels:
+                titles |= {
+                    f"{name}={one}": f"{schema.title(name)}: {schema.level_title(name, one)}" for one in column.levels
+                }
+        return titles
+
+    @cached_property
+    def lead(self) -> str:
+        """The arm that the study is about: a model that it validates, or else the one that its answer names first."""
+        if given := self.arms_where(lambda arm: arm.method.role == "given"):
+            return given[0]
+        if self.is_contest:
+            return self.ranked[0]
+        return self.pairs[0][0] if self.pairs else min(self.arms, key=lambda arm: list(_ROLES).index(self.role(arm)))
 
     def role(self, arm: str) -> Role:
         return self.arms[arm].method.role
@@ -176,9 +207,8 @@ class View:
         return {row[:-1]: row[-1] for row in rows}
 
     def flow(self, step: str, site: str = ALL, unit: str = "records") -> float:
-        """Returns a count of the patient flow, or NaN where a site hides it. Only images have REASONS for exclusion."""
-        key = site, "flow", step, "", unit
-        return self.cohort.get(key, 0) if step in REASONS else self.cohort[key]
+        """Returns a count of the patient flow, or NaN where a site hides it. A reason that cannot apply has no row."""
+        return self.cohort.get((site, "flow", step, "", unit), 0)
 
     @property
     def has_repeats(self) -> bool:
@@ -198,7 +228,8 @@ class View:
         return "every arm" if len(arms) == len(self.arms) > 1 else listing(arms, most=12)
 
     def notices(self, topic: str, site: str | None = None) -> list[str]:
-        return [one.text for one in self.record.notices if one.topic == topic and site in (None, one.site)]
+        """Returns a site's notices or, by default, each kind of the study's once."""
+        return once_each(one for one in self.record.notices if one.topic == topic and site in (None, one.site))
 
     def borrowing(self, site: str) -> list[str]:
         """Lists the arms that are scored here with other sites' own models. Overall, that must be so everywhere."""
@@ -213,6 +244,26 @@ class View:
         """The mean over trials with its interval, by arm, site and metric."""
         rows = rows_of(self.tables.summary, "method", "site", "metric", *Summary._fields)
         return {(arm, site, metric): Summary(*figures) for arm, site, metric, *figures in rows}
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """The outcome's metrics that the results have. Those of an earlier release have fewer."""
+        found = {*self.tables.summary["metric"], *self.tables.optimism["metric"]}
+        return [name for name in self.outcome.metrics if name in found]
+
+    def performance(self, arm: str, metric: str) -> Summary:
+        """Returns the overall result on test rows or, where every row trained, the one corrected for optimism."""
+        rows = rows_of(self.tables.optimism, "method", "metric", "corrected", "low", "high")
+        corrected = (Summary(mean, math.nan, low, high) for *key, mean, low, high in rows if key == [arm, metric])
+        return self.summary.get((arm, MEAN, metric)) or next(corrected, Summary(*[math.nan] * 4))
+
+    def spread(self, arm: str, metric: str) -> Spread | None:
+        rows = rows_of(self.tables.spread, "method", "metric", *Spread._fields)
+        return next((Spread(*row[2:]) for row in rows if row[:2] == (arm, metric)), None)
+
+    def is_external(self, arm: str) -> bool:
+        """Whether the arm was tested only at sites that had no part in training it here."""
+        return self.external or self.role(arm) == "given"
 
     def estimate(self, arm: str, site: str, metric: str) -> Cell:
         """Returns the cell that shows a mean, its SD and its interval, with a footnote on anything that it lacks."""

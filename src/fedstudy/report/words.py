@@ -1,6 +1,7 @@
 """How the report writes numbers, and joins sentences."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -115,3 +116,8 @@ def measured(value: float) -> str:
     if not value or not 1e-4 <= abs(value) < 1e12:
         return f"{value:z.3g}".replace("-", "−")
     return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0)}f}".replace("-", "−")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Sorts names as a reader looks for them, with "Site 9" before "Site 10"."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name.casefold()))]

@@ -15,7 +15,7 @@ PoolingScale = Literal["logit", "log", "identity"]
 LEAST_EXPECTED = 5  # the patients that a site's result can be expected to rest on, for it to be pooled
 _Function = Callable[[Floats], Floats]
 # Each scale, its inverse, and the inverse's slope at a value.
-_SCALES: dict[PoolingScale, tuple[_Function, _Function, _Function]] = {
+SCALES: dict[PoolingScale, tuple[_Function, _Function, _Function]] = {
     "logit": (logit, expit, lambda values: values * (1 - values)),
     "log": (np.log, np.exp, np.asarray),
     "identity": (np.asarray, np.asarray, np.ones_like),
@@ -48,7 +48,7 @@ def scale_of(metric: Metric) -> PoolingScale:
 
 def on_scale(site: Estimate, metric: Metric) -> tuple[float, float]:
     """Returns a site's value and its standard error on the pooling scale. One of them is NaN if it has none there."""
-    forward, _, slope = _SCALES[scale_of(metric)]
+    forward, _, slope = SCALES[scale_of(metric)]
     with np.errstate(divide="ignore", invalid="ignore"):
         found = forward(np.array(site.mean)), site.error / slope(np.array(site.mean))
     return (float(found[0]), float(found[1])) if np.isfinite(found).all() and not site.steady else (np.nan, np.nan)
@@ -71,7 +71,7 @@ def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> 
 
     def ends(reach: float | Floats) -> Floats:
         with np.errstate(over="ignore"):
-            return np.clip(_SCALES[scale][1](fit.mean + np.array([-1, 1]) * reach), *metric.bounds)
+            return np.clip(SCALES[scale][1](fit.mean + np.array([-1, 1]) * reach), *metric.bounds)
 
     unknown = np.nan if fit.df < 2 else 1
     mean, new = ends(float(stdtrit(fit.df, 1 - ALPHA / 2)) * fit.std_error), ends(np.nan if fit.df < 2 else fit.reach())

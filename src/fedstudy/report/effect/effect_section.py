@@ -23,7 +23,7 @@ _FEW = undefined("Few patients of one group have this or a related value, so it 
 
 
 class TreatmentEffect(Section):
-    id, reads, link, needs_arms = "effect", "effect", "The treatment’s effect", False
+    id, reads, needs_arms = "effect", "effect", False
 
     @cached_property
     def text(self) -> EffectText:
@@ -124,7 +124,7 @@ class TreatmentEffect(Section):
 
 
 class EffectsByVariant(StudySection):
-    id, heading, needs_arms = "effects", "The treatment’s effect in each variant", False
+    id, needs_arms = "effects", False
 
     @property
     def applies(self) -> bool:

@@ -1,7 +1,6 @@
 """A model card (Mitchell et al. 2019): what one arm's saved model is, how well it did, and what is not known."""
 
 from collections.abc import Iterator
-from copy import copy
 
 from fedstudy.problems import listing
 from fedstudy.report.paper.closing_sections import Facts, written
@@ -24,9 +23,8 @@ class Card(Section):
     def __init__(self, view: View, arm: str = "") -> None:
         """By default it is of the arm that the answer is about, and not of the one that happened to score best."""
         super().__init__(view)
-        self.arm = arm or (view.pairs[0][0] if view.pairs else next(iter(view.arms)))
-        self._alone = copy(view)
-        self._alone.arms = {self.arm: view.arms[self.arm]}
+        self.arm = arm or (view.pairs[0][0] if view.is_contest else view.lead)
+        self._alone = view.of_arm(self.arm)
 
     def by_heading(self) -> dict[str, str]:
         """Returns the card's paragraphs. That on the intended use is empty until the authors write it."""

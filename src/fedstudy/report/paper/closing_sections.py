@@ -34,7 +34,7 @@ def written(about: Mapping[str, str], key: str) -> str:
 
 
 class ChecklistAnswers(StudySection):
-    id, link = "checklist", "Checklist"
+    id = "checklist"
 
     def __init__(self, views: list[View]) -> None:
         super().__init__(views)
@@ -183,7 +183,7 @@ class About(StudySection):
 
 
 class Files(StudySection):
-    id, heading, link = "files", "Files in this folder", "Files"
+    id, heading = "files", "Files in this folder"
     needs_arms = False
 
     def tables(self) -> dict[str, str]:

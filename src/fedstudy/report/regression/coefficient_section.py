@@ -35,8 +35,8 @@ class Coefficients(Section):
         super().__init__(view)
         models = (arm.model for arm in view.arms.values())
         # The regressions of one outcome all have the same kind of ratio.
-        self._ratio: Ratio | None = next((model.ratio for model in models if isinstance(model, Regression)), None)
-        self.noun = self._ratio.replace("_", " ") if self._ratio else "coefficient"
+        self.ratio: Ratio | None = next((model.ratio for model in models if isinstance(model, Regression)), None)
+        self.noun = self.ratio.replace("_", " ") if self.ratio else "coefficient"
         self.heading = f"{capital(self.noun)}s"
         self.has_sites = bool((self.table["kind"] == "site").any())
         self._fits = groups_of(self.table[self.table["kind"] != "extra"], "method", "site", "class")
@@ -79,19 +79,15 @@ class Coefficients(Section):
     def _terms(self, fit: pd.DataFrame, caption: str) -> Table:
         # Results from before there were kinds of term have only their names.
         shown = fit[~fit["kind"].isin(["intercept", "threshold"]) & ~fit["term"].isin(INTERCEPTS)]
-        terms = rows_of(shown, "term", self._ratio or "estimate", "low", "high", "p", "note")
-        rows = [Row(self._label(term), self._cells(*rest)) for term, *rest in terms]
+        terms = rows_of(shown, "term", self.ratio or "estimate", "low", "high", "p", "note")
+        rows = [Row(self.view.term_title(term), self._cells(*rest)) for term, *rest in terms]
         return Table("Term", [capital(self.noun), "95% interval", "p"], rows, caption=caption)
-
-    def _label(self, term: str) -> str:
-        column = self.view.schema.columns.get(term)
-        return f"{term} ({column.unit})" if column and column.unit else term
 
     def _cells(self, value: float, low: float, high: float, p: float, note: str) -> list[Cell]:
         gap = undefined(sentence(note))
         if math.isnan(value):
             return [gap] * 3
-        text, ends = estimated(value, low, high, null=1 if self._ratio else 0)
+        text, ends = estimated(value, low, high, null=1 if self.ratio else 0)
         return [Cell(text), Cell(ends, note=sentence(note)), Cell(p_value(p))] if ends else [Cell(text), gap, gap]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from fedstudy.methods.method import ALL
 from fedstudy.report import canvas
@@ -14,9 +14,10 @@ from fedstudy.report.canvas import GREY, Look, Picture
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
+from fedstudy.report.view import View
 from fedstudy.report.words import capital, p_value, sentence
 
-_MOST_TABLES, _MOST_LINES = 24, 6
+_MOST_TABLES, MOST_LINES = 24, 6
 _TESTS = {"overall": "any effect", "nonlinear": "departure from a straight line", "interaction": "interaction"}
 
 
@@ -61,29 +62,34 @@ class SplineCurves(Section):
             fits = {_title(own, *key): rows for key, rows in groups_of(own, "method", "site", "class").items()}
             titles, cut = canvas.first_panels(list(fits), "spline_curves.csv", "fits")
             givens = list(own["given"].unique())
-            looks = [Look(given, at) for at, given in enumerate(givens[:_MOST_LINES])]
-            cut += " Not all levels are drawn: see spline_curves.csv." * (len(givens) > _MOST_LINES)
-            unit, measure = self.view.schema.columns[column].unit, capital(own["measure"].iloc[0].replace("_", " "))
-            measure += f" in {self.view.outcome.label}" * (measure == "Difference")
+            looks = [Look(given, at) for at, given in enumerate(givens[:MOST_LINES])]
+            cut += " Not all levels are drawn: see spline_curves.csv." * (len(givens) > MOST_LINES)
+            measure = measure_of(self.view, own)
             keys = {look.name: look.line | {"marker": ""} for look in looks if look.name}
-            x_label = canvas.fitted(f"{column} ({unit})" if unit else column, 250)
+            x_label = canvas.fitted(self.view.schema.title(column, unit=True), 250)
             figure, grid = canvas.panels(titles, x_label, canvas.fitted(measure, 200), height=180, gap=44, keys=keys)
             for axes, title in zip(grid, titles, strict=True):
-                _panel(axes, fits[title], looks)
+                draw_spline(axes, fits[title], looks)
             caption = "The dot is the reference, and the ticks on the axis are the knots. "
             caption += "Bands are 95% intervals." if own["low"].notna().any() else "These fits have no intervals."
-            picture = canvas.finished(figure, f"spline-{place + 1}", f"{measure} by {column}", caption + cut)
+            title = f"{measure} by {self.view.schema.title(column)}"
+            picture = canvas.finished(figure, f"spline-{place + 1}", title, caption + cut)
             yield replace(picture, folded=place > 2)
 
     def statements(self) -> Iterator[Statement]:
         yield Statement("analyses", "Each spline’s effect was drawn against its column’s median, with pointwise bands.")
 
 
+def measure_of(view: View, curves: pd.DataFrame) -> str:
+    measure = capital(curves["measure"].iloc[0].replace("_", " "))
+    return measure + f" in {view.schema.title(view.outcome.label)}" * (measure == "Difference")
+
+
 def _title(curves: pd.DataFrame, arm: str, site: str, outcome: str) -> str:
     return arm + f" at {site}" * (site != ALL) + f": {outcome}" * (bool(outcome) and curves["class"].nunique() > 1)
 
 
-def _panel(axes: Axes, curves: pd.DataFrame, looks: list[Look]) -> None:
+def draw_spline(axes: Axes, curves: pd.DataFrame, looks: list[Look]) -> None:
     is_ratio, knots = curves["measure"].iloc[0] != "difference", curves["value"][curves["knot"] == 1].unique()
     if is_ratio:
         axes.set_yscale("log")
@@ -97,8 +103,4 @@ def _panel(axes: Axes, curves: pd.DataFrame, looks: list[Look]) -> None:
     axes.plot(knots, [0.02] * len(knots), "|", color=canvas.INK, markersize=7, transform=axes.get_xaxis_transform())
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if is_ratio:
-        low, high = axes.get_ylim()
-        steps = (1,) if high / low > 300 else (1, 2, 5)
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if high / low < 5 else LogLocator(subs=steps))
-        axes.yaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        canvas.ratio_scale(axes.yaxis)

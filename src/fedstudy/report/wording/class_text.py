@@ -60,7 +60,8 @@ class ClassText(OutcomeText):
         self.curves = "ROC, precision-recall and calibration curves" + " and net benefit" * self._two
 
     def outcome(self) -> str:
-        label, names = self.view.outcome.label, [f"“{name}”" for name in self.view.outcome.strata]
+        label = self.view.schema.title(self.view.outcome.label)
+        names = [f"“{self.level(name)}”" for name in self.view.outcome.strata]
         if self._two:
             return f"The outcome was {label}: {names[1]} against {names[0]}."
         return f"The outcome was {label}, with the classes {listing(names, most=100)}."
@@ -84,11 +85,11 @@ class ClassText(OutcomeText):
         return f"{title} of each class against the rest"
 
     def coefficients_of(self, name: str) -> str:
-        return f"odds of {name} against {self.view.outcome.strata[0]}"
+        return f"odds of {self.level(name)} against {self.level(self.view.outcome.strata[0])}"
 
-    def meaning(self) -> str:
-        averaged = not self._two and self.view.metric in _BY_CLASS
-        return super().meaning() + ", for each class in turn and then averaged" * averaged
+    def meaning(self, metric: str) -> str:
+        averaged = not self._two and metric in _BY_CLASS
+        return super().meaning(metric) + ", for each class in turn and then averaged" * averaged
 
     def overall_exception(self) -> str:
         """Qualifies "Overall is the sites' mean", which in results of 0.1.0 was true of every metric."""
@@ -131,9 +132,12 @@ class ClassText(OutcomeText):
         if given is not None:
             after = f" For {view.named(corrected)}, it applies to risks after the prior correction."
             return f"The risk threshold is {given:g}, as the study sets it." + after * bool(corrected)
+        plain = view.tables.thresholds[~view.tables.thresholds["method"].isin(corrected)]
+        usual = next((one for one in plain["threshold"] if one != 0.5), 0.5)
+        rare = ", about the share of cases, as few risks would be on the rarer side of 0.5" * (usual != 0.5)
         if not corrected:
-            return "The risk threshold is 0.5, since the study sets none."
-        others = " For the other arms it is 0.5." if len(corrected) < len(view.arms) else ""
+            return f"The study sets no risk threshold, so it is {usual:g}{rare}."
+        others = f" For the other arms it is {usual:g}{rare}." if len(corrected) < len(view.arms) else ""
         return (
             f"The study sets no risk threshold. For {view.named(corrected)}, it is the risk that 0.5 on the balanced "
             "rows becomes under the prior correction, so that the correction changes risks and no "

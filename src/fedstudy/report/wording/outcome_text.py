@@ -65,6 +65,19 @@ class OutcomeText(ABC):
         """The metrics that a model card shows beside the study's own."""
 
     @property
+    def main_curves(self) -> list[str]:
+        """The values of the column `class` in curves.csv that the paper's figure draws."""
+        return list(self.view.outcome.curve_names)
+
+    def calibration_metrics(self) -> tuple[str, str]:
+        """Names the metrics of the predictions' level and of their slope. One that the results lack is ""."""
+        last = self.view.metrics[::-1]
+        levels = (
+            name for kind in ("observed_expected", "calibration_intercept") for name in last if name.startswith(kind)
+        )
+        return next(levels, ""), next((name for name in last if name.startswith("calibration_slope")), "")
+
+    @property
     def subgroup_metrics(self) -> Sequence[str]:
         return self.card_metrics
 
@@ -102,7 +115,7 @@ class OutcomeText(ABC):
 
     def level(self, name: str) -> str:
         """Names a value of the label in Table 1."""
-        return name
+        return self.view.schema.level_title(self.view.schema.label, name)
 
     def value_headings(self) -> list[str]:
         """Returns Table 1's heading for each of the schema's `value_names`."""
@@ -132,9 +145,9 @@ class OutcomeText(ABC):
         """Returns a phrase for what a table of coefficients is about, given its `class` in coefficients.csv."""
         return self.view.outcome.label
 
-    def meaning(self) -> str:
-        """Completes "AUROC is ..." for the study's metric, or returns "" if the metric gives no meaning."""
-        return self.view.outcome.metrics[self.view.metric].meaning
+    def meaning(self, metric: str) -> str:
+        """Completes "AUROC is ...", or returns "" if the metric gives no meaning."""
+        return self.view.outcome.metrics[metric].meaning
 
     def overall_exception(self) -> str:
         """Qualifies "Overall is the sites' mean"."""

@@ -75,6 +75,10 @@ class SurvivalText(OutcomeText):
         last = max(self._outcome.horizons, default=-1)
         return ["c_index", *(name for name, metric in self._outcome.metrics.items() if metric.horizon == last)]
 
+    @property
+    def main_curves(self) -> list[str]:
+        return super().main_curves[-1:]
+
     def outcome(self) -> str:
         outcome, schema = self._outcome, self.view.schema
         (time,), unit = schema.value_names, f", in {outcome.unit}" if outcome.unit else ""
@@ -127,7 +131,7 @@ class SurvivalText(OutcomeText):
         return f", or on fewer than {least} events of a cause that it held"
 
     def level(self, name: str) -> str:
-        return self.stratum(name)
+        return self.stratum(name) if (label := super().level(name)) == name else label
 
     def value_headings(self) -> list[str]:
         unit = f", {self._outcome.unit}" if self._outcome.unit else ""

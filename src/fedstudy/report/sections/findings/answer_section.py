@@ -1,17 +1,27 @@
-"""The section that opens a variant's report: its answer overall, and at each hospital."""
+"""The first screen of a variant's report: how good the model is, whom training together helps, and the doubts."""
 
 import math
+from itertools import accumulate
 
 from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
-from fedstudy.report.sections.findings.answer_text import answer, further_findings, verdict_of
+from fedstudy.report.sections.findings.answer_text import UNTESTED, answer, further_findings, verdict_of, with_interval
+from fedstudy.report.sections.findings.quality_text import Quality, new_hospital_doubt
 from fedstudy.report.table import Cell, Row, Table
-from fedstudy.report.view import View
-from fedstudy.report.words import grouped, site_name
+from fedstudy.report.view import QUESTIONS, View
+from fedstudy.report.words import grouped, natural_order, site_name
 from fedstudy.study.study import MEAN
 
 _MOST_SITES = 3  # with more sites, the ranking shows only the overall result
+_DOUBTS_WORDS = 130
+_AT_SITES = {
+    "better": "{} was better",
+    "worse": "{} was worse",
+    "equivalent": "they were equivalent",
+    "unclear": "the data cannot tell",
+    UNTESTED: "there was no verdict",
+}
 
 
 class Answers(Section):
@@ -21,11 +31,59 @@ class Answers(Section):
         super().__init__(view)
         self.overall, self.further = answer(view, MEAN), further_findings(view)
         self.withholding = [site for site in view.tested if site not in view.showing]
-        # These sites were never meant to have a result, though others were.
-        self.only_training = [site for site in view.training if view.tested and site not in view.reported]
-        silent = {*self.only_training, *self.withholding}
-        self.hospitals = [answer(view, site) for site in view.record.sites if site not in silent]
-        self.sites_by_headline = grouped((one.headline, one.site) for one in self.hospitals)
+        self.hospitals = [answer(view, site) for site in sorted(view.record.sites, key=natural_order)]
+        self.quality = Quality(self.outcome_text)
+
+    @property
+    def question(self) -> str:
+        view = self.view
+        if view.pairs and (view.is_contest or view.rank(view.pairs[0]) >= len(QUESTIONS)):
+            return "Which arm is better, and where?"
+        updates = view.pairs and view.role(view.pairs[0][0]) == "updated"
+        return f"Does {'updating it' if updates else 'training together'} help, and whom?"
+
+    def whom(self) -> str:
+        """Counts the hospitals by their verdict in the first comparison."""
+        view = self.view
+        if not view.pairs or view.is_contest or len(view.tested) < 2 or not view.showing:
+            return ""
+        pair, clauses = view.leading[0], []
+        sites = grouped((verdict_of(view.comparisons[site, pair]), site) for site in view.showing)
+        for verdict, words in _AT_SITES.items():
+            if own := sites.get(verdict):
+                named = f" ({listing(own, 4)})" * (verdict in ("better", "worse"))
+                clauses.append(f"{words.format(pair[0])} at {len(own)}{named}")
+        clauses += [f"{len(self.withholding)} showed no result"] * bool(self.withholding)
+        return f"Of {len(view.tested)} hospitals, against {pair[1]}: {'; '.join(clauses)}."
+
+    def doubts(self) -> tuple[list[str], list[str]]:
+        """Returns each kind of doubt once, the gravest first: those that the first screen holds, and the rest."""
+        view = self.view
+        stated = [one.text for one in view.statements if one.topic == "cautions"]
+        found = [*view.curated.cautions(), *self.overall.cautions, *view.notices("design"), *stated]
+        found += [
+            *new_hospital_doubt(view),
+            *self.outcome_text.distortions(),
+            *view.notices("size"),
+            *view.notices("values"),
+        ]
+        found = list(dict.fromkeys(found))
+        room = max(sum(total <= _DOUBTS_WORDS for total in accumulate(len(text.split()) for text in found)), 2)
+        return found[:room], found[room:]
+
+    def result_at(self, site: str) -> str:
+        """Says how good the study's model is at one site, where that has not been said by comparing it."""
+        view = self.view
+        if site not in view.showing or not view.pairs:
+            return ""
+        names = dict.fromkeys([self.quality.metric, *self.outcome_text.calibration_metrics()])
+        found = {name: view.summary[view.lead, site, name] for name in names if name}
+        each = [
+            f"{view.title(name)} {with_interval(view, one, name, '')}"
+            for name, one in found.items()
+            if not math.isnan(one.mean)
+        ]
+        return f"For {view.lead}, with 95% intervals: {'; '.join(each)}." * bool(each)
 
     def setting(self) -> str:
         """Says where the results come from, for a study that tests only where it did not train."""

@@ -66,6 +66,11 @@ def answer(view: View, site: str) -> Answer:
         return Answer(site, "", f"No patient was tested{where}, so there is no result.", [], cautions)
     if site == MEAN and not (view.showing or view.grouped):
         return Answer(site, "", "The sites have too few test patients for any result to be shown.", [], [])
+    if site not in (MEAN, *view.showing):
+        counts = " They count towards the overall result." * (site in view.grouped)
+        return Answer(
+            site, "", f"Its test patients are too few for a result of its own to be shown.{counts}", [], cautions
+        )
     if not view.pairs:
         return Answer(site, "", _only_arm(view, site), [], cautions)
     if view.is_contest:
@@ -97,16 +102,16 @@ def _contest(view: View, site: str, cautions: list[str]) -> Answer:
     headline = f"Against arm {reference}: {'; '.join(clauses)}."
     best = view.summary[view.ranked[0], MEAN, view.metric]
     if site == MEAN and not math.isnan(best.mean):
-        lead = f"The best {view.title()} of {len(view.arms)} arms was {_estimate(view, best)}"
+        lead = f"The best {view.title()} of {len(view.arms)} arms was {with_interval(view, best)}"
         headline = f"{lead}, for {view.ranked[0]}. {headline}"
     verdict = next(iter(groups)) if len(groups) == 1 else ""
     return Answer(site, verdict, headline, [_finding(view, one) for one in found], cautions)
 
 
-def _estimate(view: View, found: Summary) -> str:
-    scale = view.scale()
+def with_interval(view: View, found: Summary, metric: str = "", named: str = "95% interval ") -> str:
+    scale = view.scale(metric)
     ends = scale.interval(found.low, found.high)
-    return scale.in_unit(scale.score(found.mean)) + (ends and f" (95% interval {ends})")
+    return scale.in_unit(scale.score(found.mean)) + (ends and f" ({named}{ends})")
 
 
 def _headline(view: View, leading: list[Comparison]) -> str:
@@ -175,10 +180,11 @@ def _certainty(view: View, one: Comparison) -> str:
 def _only_arm(view: View, site: str) -> str:
     arm = next(iter(view.arms))
     found, metric = view.summary[arm, site, view.metric], view.title()
-    lead = "There is one arm, so nothing is compared. " if site == MEAN else ""
+    if site == MEAN:
+        return "There is one arm, so nothing is compared."
     if math.isnan(found.mean):
-        return f"{lead}There is no {metric}. {view.caveat(arm, site, view.metric)}"
-    return f"{lead}{capital(metric)} was {_estimate(view, found)} for {view.label(arm)}."
+        return f"There is no {metric}. {view.caveat(arm, site, view.metric)}"
+    return f"{capital(metric)} was {with_interval(view, found)} for {view.label(arm)}."
 
 
 def _overall_cautions(view: View) -> list[str]:
@@ -231,7 +237,7 @@ def _too_few(view: View, patients: int, fewest: float) -> list[str]:
 
 def _site_cautions(view: View, site: str) -> list[str]:
     borrowed = [_borrowed(view, [site])] if view.borrowing(site) and not view.leaves_sites_out else []
-    return view.notices("size", site) + borrowed + (_gaps(view, site) if site in view.tested else [])
+    return view.notices("size", site) + borrowed + (_gaps(view, site) if site in view.showing else [])
 
 
 def _gaps(view: View, site: str) -> list[str]:

@@ -42,7 +42,7 @@ class SiteResults(Section):
     def every_metric(self) -> dict[str, list[Table]]:
         view, tables = self.view, {}
         for site in (site for site in view.result_rows if site in (MEAN, ALL, *view.tested)):
-            rows = [Row(view.heading(metric), self._cells(site, metric)) for metric in view.outcome.metrics]
+            rows = [Row(view.heading(metric), self._cells(site, metric)) for metric in view.metrics]
             tables[site] = Table("Metric", list(view.arms), rows).narrowed(ARMS_ACROSS)
         return tables
 

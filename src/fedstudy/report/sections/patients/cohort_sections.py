@@ -30,7 +30,7 @@ _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 
 
 class TableOne(Section):
-    id, heading = "table-1", "Table 1: the patients"
+    id, heading = "table-1", "Table 1 at each site"
     needs_arms = False
 
     def __init__(self, view: View) -> None:
@@ -52,7 +52,7 @@ class TableOne(Section):
         if schema.named_strata:
             levels = self._levels("label", schema.label, schema.named_strata)
             rows += [
-                Row(f"Outcome ({schema.label})", []),
+                Row(f"Outcome ({schema.title(schema.label)})", []),
                 *(row._replace(label=text.level(row.label)) for row in levels),
             ]
         for name, heading in zip(schema.value_names, text.value_headings(), strict=True):
@@ -67,9 +67,10 @@ class TableOne(Section):
         return Table("", [site_name(site) for site in self._sites], rows).narrowed(_SITES_ACROSS)
 
     def _feature(self, name: str, column: Column) -> Iterator[Row]:
-        yield Row(f"{name}, {column.unit}" if column.unit else name, [])
+        yield Row(self.view.schema.title(name, unit=True), [])
         if column.levels:
-            yield from self._levels("feature", name, column.levels)
+            rows = self._levels("feature", name, column.levels)
+            yield from (row._replace(label=self.view.schema.level_title(name, row.label)) for row in rows)
         else:
             yield from self._figures("feature", name)
         gaps = {site: self.view.cohort[site, "feature", name, "", "missing"] for site in (ALL, *self._sites)}
@@ -120,7 +121,7 @@ class TableOne(Section):
 
 
 class PatientFlow(Section):
-    id, heading = "flow", "Patient flow"
+    id, heading = "flow", "Patient flow at each site"
     needs_arms = False
 
     def exclusions(self) -> dict[str, float]:

@@ -165,9 +165,8 @@ class Calibration(_Curves):
 
     def plot(self, axes: Axes, rows: pd.DataFrame, styles: _Styles) -> None:
         own, site = rows[rows["curve"] == self.curve], rows["site"].iloc[0]
-        groups = max(int(self.view.flow("test", site) // _IN_A_GROUP), _FEWEST_GROUPS)
         arms = groups_of(own[own["method"].isin(styles)], "method")
-        lines = [(*merged(points, groups), dict(styles[arm])) for (arm,), points in arms.items()]
+        lines = [(*merged(points, self.view.flow("test", site)), dict(styles[arm])) for (arm,), points in arms.items()]
         values = [float(value) for x, y, _ in lines for value in (*x, *y)]
         _square(axes, *self.outcome_text.calibration_range(min(values, default=0), max(values, default=0)))
         for x, y, style in lines:
@@ -204,8 +203,9 @@ class DecisionCurves(_Curves):
             axes.plot(x, y, **style)
 
 
-def merged(points: pd.DataFrame, most: int) -> tuple[Floats, Floats]:
-    """Joins neighbouring points of a calibration curve until there are no more than `most`, in rising order."""
+def merged(points: pd.DataFrame, records: float) -> tuple[Floats, Floats]:
+    """Joins neighbouring points of a calibration curve until so many test records bear them, in rising order."""
+    most = max(int(records // _IN_A_GROUP), _FEWEST_GROUPS)
     x, y, weights = points.sort_values("x")[["x", "y", "n"]].to_numpy().T
     group = np.arange(len(x)) * min(most, len(x)) // len(x)
     sizes, xs, ys = (np.bincount(group, weights * values) for values in (1, x, y))

@@ -1,0 +1,94 @@
+"""How good the study's model is, in plain words: its discrimination, its calibration and its net benefit."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from fedstudy.methods.method import ALL
+from fedstudy.report.sections.findings.answer_text import with_interval
+from fedstudy.report.sections.predictions.curve_sections import case_share
+from fedstudy.report.view import View
+from fedstudy.report.wording.outcome_text import OutcomeText
+from fedstudy.report.words import capital, joined
+
+_NEAR, _VERY_NEAR = 1.25, 1.1  # factors by which a slope or a ratio may differ from 1
+_WORTH = 0.01  # of the cases: a smaller gain in net benefit is none
+
+
+class Quality:
+    def __init__(self, text: OutcomeText) -> None:
+        self.view, self.text, self.arm = text.view, text, text.view.lead
+        self.metric = next(iter(self.view.outcome.metrics))
+        self.known = not math.isnan(self.view.performance(self.arm, self.metric).mean)
+
+    def headline(self) -> str:
+        view = self.view
+        if not self.known:
+            return "This study cannot say: " + (
+                "its test results cannot be given." if view.tested else "no patient was tested."
+            )
+        corrected = ", corrected for optimism" * (not view.tested)
+        return f"{capital(view.title(self.metric))} was {self._figure(self.metric)}{corrected}."
+
+    def by_heading(self) -> dict[str, str]:
+        if not self.known:
+            return {}
+        ranks = self.view.outcome.metrics[self.metric].direction > 0
+        texts = {"Discrimination" if ranks else "Error": self._discrimination()}
+        texts |= {"Calibration": self._calibration(), "Net benefit": self._benefit()}
+        return {heading: text for heading, text in texts.items() if text}
+
+    def _figure(self, metric: str) -> str:
+        return with_interval(self.view, self.view.performance(self.arm, metric), metric)
+
+    def _discrimination(self) -> str:
+        view, spread = self.view, self.view.spread(self.arm, self.metric)
+        meaning = f"{capital(view.title(self.metric))} is {self.text.meaning(self.metric)}."
+        if not (spread and view.is_external(self.arm)) or math.isnan(spread.low):
+            return meaning
+        return f"{meaning} A new hospital can expect {view.scale(self.metric).interval(spread.low, spread.high)}."
+
+    def _calibration(self) -> str:
+        view, (level, slope) = self.view, self.text.calibration_metrics()
+        found = {name: view.performance(self.arm, name) for name in (level, slope) if name}
+        found = {name: one for name, one in found.items() if not math.isnan(one.mean)}
+        faults, sure = [], bool(found)
+        for name, one in found.items():
+            ideal = float(not name.startswith("calibration_intercept"))
+            sides = ("too extreme", "too close to the average") if name == slope else ("too high", "too low")
+            if one.high < ideal or one.low > ideal:
+                faults.append(
+                    "a little " * bool(ideal and 1 / _VERY_NEAR < one.mean < _VERY_NEAR) + sides[one.low > ideal]
+                )
+            sure = sure and (not ideal or 1 / _NEAR < one.low <= one.high < _NEAR)
+        subject = f"{capital(self.text.prediction)}s"
+        verdict = (
+            f"{subject} agreed with what was observed." if sure else "Too few patients to confirm it or to fault it."
+        )
+        figures = (f"{capital(view.title(name))}: {with_interval(view, one, name, '')}." for name, one in found.items())
+        return joined(f"{subject} were {' and '.join(faults)}." if faults else verdict, *figures) * bool(found)
+
+    def _benefit(self) -> str:
+        curves, names = self.view.tables.curves, self.text.main_curves
+        own = curves[(curves["method"] == self.arm) & (curves["site"] == ALL) & curves["class"].isin(names)]
+        if len(names) != 1 or not (own["curve"] == "net_benefit").any():
+            return ""
+        (thresholds, benefit), (_, of_all) = (
+            own.loc[own["curve"] == one, ["x", "y"]].to_numpy().T for one in ("net_benefit", "treat_all")
+        )
+        helps = benefit - np.maximum(of_all, 0) > _WORTH * (share := case_share(own))
+        runs = [list(places) for good, places in groupby(range(len(helps)), helps.__getitem__) if good and share > 0]
+        if not runs:
+            return "At no risk threshold did acting on it beat treating all or none."
+        widest = max(runs, key=lambda places: thresholds[places[-1]] - thresholds[places[0]])
+        ends = " to ".join(dict.fromkeys(f"{100 * thresholds[at]:.3g}%" for at in (widest[0], widest[-1])))
+        return f"In these patients, acting on it beat treating all or none at a risk threshold of {ends}."
+
+
+def new_hospital_doubt(view: View) -> list[str]:
+    if view.dealt:
+        return ["These are not real hospitals: their patients were dealt at random from one source."]
+    if view.unseen or view.is_external(view.lead) or not view.tested:
+        return []
+    return ["Every tested hospital also trained the model, so it may do worse at a new one."]
