@@ -1,0 +1,105 @@
+"""From pictures or scans to a network's outputs, as `fed` and the torch module go."""
+
+import io
+import warnings
+
+import numpy as np
+import onnx
+import torch
+
+from fedstudy.arrays import State, pick
+from fedstudy.export.onnx_models.graph import FLOAT, OPSET, ROWS, Graph, Value
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.predict.saved_model import SavedModel
+from fedstudy.preprocess.images.image_pipeline import ImagePipeline
+from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.problems import Problem, StudyError
+
+NAME = "pixels"
+_WITHIN_ONE = [1, 2, 3]  # the axes of one picture or scan
+
+
+def _pixels(model: SavedModel) -> Pixels:
+    assert isinstance(model.pipeline, ImagePipeline)
+    return model.pipeline.pixels(pick(model.predictor.preprocessing, 0), np.zeros(0, dtype=object))
+
+
+def image_input(graph: Graph, model: SavedModel) -> Value:
+    """Returns the input as doubles. It is laid out as `Pixels.batch` gives it."""
+    box, side = (pixels := _pixels(model)).box, pixels.rendering.size
+    return graph.input(NAME, FLOAT if box else onnx.TensorProto.UINT8, box or (side, side, 3)).cast()
+
+
+def image_outputs(graph: Graph, model: SavedModel, network: ImageNetwork, states: State) -> Value:
+    """Returns the outputs [row, output] of one set of weights."""
+    pixels, module = _pixels(model), network.module(pick(states, 0)).eval()
+    normalise, side = pixels.settings.normalise, pixels.rendering.size
+    if pixels.box:
+        shape, scans = (1, *pixels.box), image_input(graph, model)
+        outside = scans.is_nan()
+        scans = outside.where(0.0, scans)
+        if normalise == "standard":
+            voxels = (~outside).cast().op("ReduceSum", _WITHIN_ONE).at_least(1.0)
+            scans = outside.where(0.0, scans - scans.op("ReduceSum", _WITHIN_ONE) / voxels)
+            scans /= (scans.op("ReduceSumSquare", _WITHIN_ONE) / voxels).op("Sqrt").at_least(1e-3)
+        images = scans.expanded(1)
+    else:
+        shape, pictures = (3, side, side), image_input(graph, model) / 255.0
+        if normalise == "standard":
+            pictures -= pictures.op("ReduceMean", _WITHIN_ONE)
+            variance = pictures.op("ReduceSumSquare", _WITHIN_ONE) / (3.0 * side**2 - 1)
+            pictures /= variance.op("Sqrt").at_least(1 / 255)
+        elif normalise != "none":
+            pictures = (pictures - module.mean.double().numpy()) / module.std.double().numpy()
+        images = pictures.op("Transpose", perm=[0, 3, 1, 2])
+    return graph.spliced(_traced(module, shape), images.cast(FLOAT)).cast()
+
+
+def _traced(module: torch.nn.Module, shape: tuple[int, ...]) -> onnx.GraphProto:
+    """Uses torch's tracing exporter, since the newer one needs onnxscript. Two rows keep their number free."""
+    file, free = io.BytesIO(), {"in": {0: ROWS}, "out": {0: ROWS}}
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.onnx.export(
+                module,
+                (torch.zeros(2, *shape),),
+                file,  # type: ignore[arg-type]
+                input_names=["in"],
+                output_names=["out"],
+                dynamic_axes=free,
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except RuntimeError as error:
+        cause = f"Torch cannot write this network as ONNX: {str(error).partition(chr(10))[0].rstrip('.')}."
+        raise StudyError(Problem("model", cause, "Use `fedstudy predict`, or train another network.")) from error
+    return onnx.load_from_string(file.getvalue()).graph
+
+
+def preparation(model: SavedModel) -> list[str]:
+    """Returns the steps that a caller must take first, which are those of `Picture.render` or `Scan.render`."""
+    pixels = _pixels(model)
+    rendering = pixels.rendering
+    window = rendering.window and f"from {rendering.window[0]:g} to {rendering.window[1]:g}"
+    if not pixels.box:
+        deeper = window or "by a DICOM file's own window or table, or else from the lowest to the highest"
+        stains = "Normalise the stains with `macenko` in fedstudy.data.imaging.pictures.stains."
+        return [
+            f"Decode the picture as a viewer shows it, in 8-bit RGB. Scale values of over 8 bits {deeper}.",
+            f"Resize the whole of it to {rendering.size} × {rendering.size} pixels with Pillow's bicubic filter.",
+            *[stains] * rendering.macenko,
+            "Give uint8 [row, y, x, colour].",
+        ]
+    spacing, box = (" × ".join(f"{side:g}" for side in sides) for sides in (rendering.spacing, pixels.box))
+    mask = (
+        f"Grow the mask by {rendering.mask_margin:.0%} of the radius of a sphere of its volume. Set the voxels outside "
+        "it to NaN, and crop to the rest."
+    )
+    return [
+        "Decode the scan. Along an axis whose voxels grow r times, blur it with a Gaussian of SD (r - 1) / 2 voxels.",
+        f"Resample it linearly to {spacing} mm about its centre, with x to the right, y to the front and z to the top.",
+        *[mask] * model._card.masks,
+        f"Scale the values {window or 'from the lowest to the highest'} onto 0 to 1, clip them, and round to float16.",
+        f"Pad with NaN, or cut, to {box} voxels about the centre. An odd voxel goes at the far end.",
+        "Give float32 [row, x, y, z].",
+    ]
