@@ -42,6 +42,23 @@ def network(model="mlp", method="fedavg", **more):
     return arm(model, {"hidden": [5, 4]} if model == "mlp" else {}, method, **more)
 
 
+WITH_RISKS = RANGED | {"risk": {"type": "number"}}
+FORMULA = {
+    "type": "given",
+    "coefficients": {
+        "log(age)": 1.3,
+        "age^-0.5": 2,
+        "age>=61": 0.3,
+        "age<61": 0.1,
+        "dose>4.5": 0.2,
+        "dose<=4.1": -0.2,
+        "dose''": 0.05,
+        "dose * sex=m": 0.02,
+        "stage=III": 0.7,
+    },
+    "knots": {"dose": [2, 5, 9, 14]},
+    "fill": {"dose": 5, "stage": "II"},
+}
 MAJORITY = {"type": "majority"}
 # Each study's kind of outcome, the changes to its [data], its regressions, and its other arms.
 STUDIES = {
@@ -58,17 +75,18 @@ STUDIES = {
         "class",
         {"columns": RANGED, "max_missing": 5},
         {
-            "random": arm("logistic", RANDOM, training=BALANCED),
+            "random": arm("logistic", RANDOM),
             "sites": arm("logistic", {"site_intercepts": True}, preprocess={"impute": "mean", "scale": "none"}),
             "meta": arm("logistic", method="meta", preprocess={"scale": "minmax"}),
-            "lasso": arm("logistic", {"l1": 8.0}, preprocess={"encode": "target"}),
-            "declared": arm("logistic", preprocess={"impute": "declared", "scale": "declared"}),
-            "middle": arm("logistic", TERMS, preprocess={"impute": "declared", "encode": "ordinal"}),
+            "lasso": arm("logistic", {"l1": 8.0}),
             "codes": arm("logistic", TERMS, preprocess=MULTIPLE | {"encode": "ordinal"}),
         },
         {
             "mlp": network(),
-            "svm": network("svm"),
+            "svm": network("svm", preprocess={"impute": "declared", "scale": "declared"}),
+            "middle": network(preprocess={"impute": "declared", "encode": "ordinal"}),
+            "prior": network(preprocess={"impute": "declared", "encode": "target"}),
+            "gaps": arm("boosting", TREES, preprocess={"encode": "target"}),
             "ensemble": network(method="ensemble"),
             "gaussian": arm("naive_bayes", {"kind": "gaussian"}),
             "trees": arm("boosting", TREES),
@@ -78,8 +96,11 @@ STUDIES = {
     "three": (
         "class",
         {"classes": ["a", "b", "c"]},
-        {"target": arm("logistic", TERMS, preprocess={"encode": "target"}, training=BALANCED)},
-        {"mlp": network(preprocess={"scale": "minmax"}), "trees": arm("boosting", TREES)},
+        {"terms": arm("logistic", TERMS, training=BALANCED)},
+        {
+            "mlp": network(preprocess=MULTIPLE | {"scale": "minmax", "encode": "target"}),
+            "trees": arm("boosting", TREES),
+        },
     ),
     "ordinal": (
         "ordinal",
@@ -89,7 +110,7 @@ STUDIES = {
     ),
     "number": (
         "number",
-        {"unit": "g"},
+        {"unit": "g", "required": ["sex"]},
         {"terms": arm("linear", TERMS), "random": arm("linear", RANDOM)},
         {"mlp": network(), "trees": arm("boosting", TREES), "majority": MAJORITY},
     ),
@@ -106,6 +127,27 @@ STUDIES = {
         {"mlp": network(), "majority": MAJORITY},
     ),
     "competing": ("survival", {}, {"cox": arm("cox", {"baseline": "shared"})}, {"trees": arm("boosting", TREES)}),
+    "given": (
+        "class",
+        {"columns": WITH_RISKS},
+        {
+            "formula": FORMULA | {"intercept": -6.5},
+            "refitted": FORMULA | {"intercept": -6.5, "update": "refit"},
+            "column": {"type": "given", "column": "risk", "update": "slope"},
+        },
+        {},
+    ),
+    "updated": ("class", {"columns": RANGED}, {"random": {"type": "given", "update": "slope"}}, {}),
+    "printed": (
+        "survival",
+        {"columns": WITH_RISKS},
+        {
+            "formula": FORMULA | {"baseline_survival": {"6": 0.9997, "9": 0.9995, "900": 0.99}},
+            "updated": FORMULA | {"baseline_survival": {"6": 0.9997}, "update": "slope"},
+            "column": {"type": "given", "column": "risk", "horizon": 12.5},
+        },
+        {},
+    ),
 }
 QUICK = {"two"}
 
@@ -124,6 +166,7 @@ def cohort(sizes, seed=0, classes=("no", "yes"), gaps=0.06):
     table["year"] = rng.integers(2005, 2020, len(table)).astype(float)
     table["twin"] = (2 * table["age"].fillna(60) + rng.normal(0, 3, len(table))).round()
     table["ward"] = np.where(table["age"] + rng.normal(0, 9, len(table)) > 60, "east", "west")
+    table["risk"] = rng.beta(table["age"].fillna(60) / 20, 3).round(3)
     for name in ("year", "twin", "ward"):
         table[name] = table[name].mask(rng.random(len(table)) < gaps)
     # Too few patients have these levels, so they are merged.
@@ -156,8 +199,11 @@ def _trained(study):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     evaluation = {"repeats": 1, "validation": 0.2, "horizons": [6, 12.5, 900] if kind == "survival" else None}
     evaluation |= {"threshold": {"settings": "youden"}.get(study)}
-    model = {"type": next(iter(regressions.values()))["model"]["type"], "hidden": None}
-    keys = {"data": data, "model": model, "methods": regressions | others, "evaluation": evaluation}
+    methods = regressions | others
+    if study == "updated":
+        methods = {"random": methods["random"] | {"saved": str(_trained("settings") / "models/main/random")}}
+    model = {"type": next(iter(methods.values())).get("model", {"type": "mlp"})["type"], "hidden": None}
+    keys = {"data": data, "model": model, "methods": methods, "evaluation": evaluation}
     return train(write_study(folder, table, **keys)).folder
 
 
@@ -167,11 +213,13 @@ def saved(study, name):
 
 def awkward():
     """Returns new rows with many gaps, and then one for each way in which a value can be wrong or nearly so."""
-    table = cohort({"new": 45}, seed=5, gaps=0.25)[list(COLUMNS)].assign(years=np.resize([0.5, 2, np.nan, 3.25], 45))
+    table = cohort({"new": 45}, seed=5, gaps=0.25)[list(WITH_RISKS)].assign(years=np.resize([0.5, 2, np.nan, 3.25], 45))
     usual = {"age": 61, "dose": 4.5, "year": 2011, "twin": 120, "sex": "m", "stage": "II", "ward": "east", "years": 1}
+    usual["risk"] = 0.3
     odd = {
+        "risk": [0, 1, 1.2, None],
         "age": [18, 17.99, 110, 110.01, -4],
-        "dose": [0, 1, -35, 55, 80, 130, 400, 1e6, -1e39],
+        "dose": [0, 1, 4.1, -35, 55, 80, 130, 400, 1e6, -1e39],
         "year": [0, 1, 1950, 11],
         "twin": [301],
         "sex": ["x", "M", "NA"],
@@ -189,6 +237,13 @@ def predictions(model, table):
     return model.predictions(table, None).table.drop(columns=["id", "filled", "reason"], errors="ignore")
 
 
+def known(predictions):
+    """Drops the risks that a model does not give: those after its follow-up, and those of a cause that it lacks."""
+    return predictions.loc[
+        :, [own.dtype.kind != "f" or own.fillna(0).any() or name.startswith("p_") for name, own in predictions.items()]
+    ]
+
+
 def assert_same(found, expected, within=1e-5):
     """A risk may differ by `within`, and a larger number by that share of itself."""
     for name, own in found.items():
@@ -196,4 +251,4 @@ def assert_same(found, expected, within=1e-5):
             scale = np.fmax(expected[name].abs().to_numpy(), 1)
             np.testing.assert_allclose(np.asarray(own, float) / scale, expected[name] / scale, 0, within, err_msg=name)
         else:
-            assert list(own) == expected[name].tolist()
+            np.testing.assert_array_equal(list(own), expected[name].tolist())

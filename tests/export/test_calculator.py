@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from export.exported import arms, assert_same, awkward, predictions, saved
+from export.exported import arms, assert_same, awkward, known, predictions, saved
 from report.test_browser import browser  # noqa: F401
 from studies import patients, train, write_study
 
@@ -55,7 +55,7 @@ def test_every_regression_gives_the_columns_of_predict(opened, study, name):
     for column, own in model.pipeline.schema.columns.items():
         table[column] = table[column].where(table[column].isin(own.levels)) if own.levels else table[column]
     found = pd.DataFrame(opened(model).evaluate(ENTER, [entries(model, row) for _, row in table.iterrows()]))
-    expected = predictions(model, table).dropna(axis=1, how="all")
+    expected = known(predictions(model, table))
     assert set(found) == set(expected)
     numbers = list(expected.select_dtypes(float))
     found[numbers] = found[numbers].replace("", np.nan).astype(float)
@@ -98,16 +98,24 @@ def test_names_stay_text_and_no_other_script_runs(opened, tmp_path):
     levels, classes = ["<s>f", "\"'&amp;"], ["<i>no", "</data><u>yes"]
     table = patients(classes=classes).replace({"sex": dict(zip("fm", levels, strict=True))}).rename(columns=names)
     columns = {name: {"type": "number", "unit": '"><q>'} for name in names.values()}
-    data = {"classes": classes, "columns": columns | {names["sex"]: {"type": "category", "levels": levels}}}
+    columns["__proto__"]["label"] = "<b>Dose"
+    data = {
+        "classes": classes,
+        "class_labels": {classes[0]: "<em>Well"},
+        "columns": columns | {names["sex"]: {"type": "category", "levels": levels, "labels": {levels[0]: "<a>Woman"}}},
+    }
     keys = {"model": {"type": "logistic", "hidden": None, "splines": ["__proto__"]}, "evaluation": {"repeats": 1}}
     study = write_study(tmp_path, table, data=data, methods={"exact": {}}, training=None, **keys)
     model = load_model(train(study).folder / "models/main/exact")
     page = opened(model, title := "</title><img src=x>")
-    page.fill("#field-1", "4")
+    page.get_by_label("<b>Dose").fill("4")
     page.select_option("#field-2", label=levels[1])
     assert page.title() == title
-    assert page.locator("img, s, i, u, q").count() == 0 and page.locator("script").count() == 1
-    assert all(name in page.inner_text("main") for name in (*names.values(), *levels, *classes))
+    assert page.locator("img, s, i, u, q, a, b, em").count() == 0 and page.locator("script").count() == 1
+    assert all(
+        name in page.inner_text("main")
+        for name in (names["age"], names["sex"], "<b>Dose'", "<a>Woman", levels[1], "<em>Well", classes[1])
+    )
     expected = model.predict_proba(pd.DataFrame([[np.nan, 4, levels[1]]], columns=list(names.values())))
     assert float(page.locator("data").first.get_attribute("value")) == pytest.approx(expected[0, 0], abs=1e-5)
 

@@ -18,6 +18,7 @@ from studies import patients, train, write_study
 
 from fedstudy import StudyError, load_model
 from fedstudy.export.onnx_models import write_onnx
+from fedstudy.report.regression.equation import equation_of
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome
 
 ARCHIVE = Path(__file__).parents[1] / "predict/models_of_format_1.zip"
@@ -55,7 +56,7 @@ def test_every_model_gives_the_columns_of_predict(study, name, tmp_path):
     session, expected = session_of(model, tmp_path), predictions(model, table)
     found = scored(session, table)
     assert list(found) == list(expected) == list(metadata(session)["outputs"])
-    assert 8 < expected.select_dtypes(float).iloc[:, 0].isna().sum() < len(table) / 2
+    assert 1 < expected.select_dtypes(float).iloc[:, 0].isna().sum() < 0.6 * len(table)
     assert_same(found, expected)
     assert_same(scored(session, table[50:51]), expected[50:51])
 
@@ -114,8 +115,6 @@ class Doubled(Logistic):
 
 
 def test_a_plugins_model_is_refused_even_if_it_extends_a_regression(package, start, tmp_path):  # noqa: F811
-    from fedstudy.report.regression.equation import equation_of
-
     start(package("plugin_doubled", PLUGIN, models={"doubled": "Doubled"}))
     keys = {"model": {"type": "doubled", "hidden": None}, "training": None, "evaluation": {"repeats": 1}}
     model = load_model(train(write_study(tmp_path, methods={"exact": {}}, **keys)).folder / "models/main/exact")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from export.exported import arms, assert_same, awkward, predictions, saved
+from export.exported import arms, assert_same, awkward, known, predictions, saved
 
 from fedstudy.report.regression.equation import equation_of
 
@@ -47,8 +47,9 @@ class Reader:
         names = sorted(self.known, key=len, reverse=True)
         pattern = "|".join(rf"(?<!\w){re.escape(name)}(?![\w'])" for name in names)
         code = re.sub(pattern, lambda name: f"known[{name[0]!r}]", expression)
-        code = code.replace("−", "-").replace("×", "*").replace("^", "**")
-        return eval(code, {"known": self.known, "exp": np.exp, "max": np.maximum, "ln": np.log, "min": np.minimum})
+        code = code.replace("−", "-").replace("×", "*").replace("^", "**").replace("≤", "<=").replace("≥", ">=")
+        code = re.sub(r"\[(known\[\S+\] [<>]=? \S+)\]", r"(\1)", code)
+        return eval(code, {"known": self.known, "exp": np.exp, "max": np.maximum, "ln": np.log})
 
     def follow(self, left):
         """Works out every equation whose left side fits the pattern, in the order in which they are printed."""
@@ -94,6 +95,8 @@ class Reader:
 
     def prediction(self):
         self.fill()
+        for name, *ends in self.found(r"Keep (\w+) from (\S+) to (\S+)\."):
+            self.known[name] = np.clip(self.known[name], *map(number, ends))
         sd = re.search(rf"u is .* SD ({NUMBER})\. ", self.text)
         self.known["u"] = GRID * (number(sd[1]) if sd else 0)
         for left in (r"\w+'+", r"LP(?:\(\w+\))?", r"P\([\w ]+\)|Rate|Expected \w+|Relative hazard|Risk by [\w. ]+?"):
@@ -113,8 +116,10 @@ class Reader:
         }
 
     def probabilities(self):
-        weights, bars = self.by_class("The classes were balanced"), self.by_class("The predicted class has")
-        risks = {name: self.mean(f"P({name})") * weights.get(name, 1) for name in self.found(r"P\((\w+)\) = .+")}
+        weights, bars = self.by_class("To correct them"), self.by_class("The predicted class has")
+        power = number((self.found(r".* to the power (\S+), .*") or ["1"])[0])
+        names = self.found(r"P\((\w+)\) = .+")
+        risks = {name: self.mean(f"P({name})") ** power * weights.get(name, 1) for name in names}
         risks = {name: risk / sum(risks.values()) for name, risk in risks.items()}
         called = max(risks, key=lambda name: risks[name] / bars.get(name, 1))
         for name, threshold in self.found(r"The predicted class is (\w+) if P\(\1\) is at least (\S+)\."):
@@ -139,7 +144,7 @@ class Reader:
 def test_the_printed_lines_give_what_predict_gives(study, name):
     model, table = saved(study, name), awkward()
     lines, expected = equation_of(model).lines(), predictions(model, table)
-    expected = expected[expected.select_dtypes(float).iloc[:, 0].notna()].dropna(axis=1, how="all")
+    expected = known(expected[expected.select_dtypes(float).iloc[:, 0].notna()])
     rows = (row for _, row in table.loc[expected.index].iterrows())
     with np.errstate(over="ignore"):
         found = pd.DataFrame(Reader(lines, model.pipeline.schema.columns, row).prediction() for row in rows)

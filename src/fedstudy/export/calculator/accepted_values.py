@@ -25,7 +25,7 @@ def accepted_by(model: SavedModel) -> Accepted:
     for place, (name, column) in enumerate(pipeline.schema.columns.items()):
         if column.levels:
             closed += [name] * (column.ordered or len(column.levels) <= 2)
-        elif span := spans.get(name) if not column.range else None:
+        elif not column.range and (span := spans.get(name)):
             near[name] = sum(span) / 2, _SPANS * (span[1] - span[0])
         elif not column.range:
             at = np.searchsorted(pipeline.owners, place)
@@ -34,4 +34,4 @@ def accepted_by(model: SavedModel) -> Accepted:
             near[name] = float(scaling.centre[at]), float(reach)
     count = int(used.sum())
     most = min(max(count // 2, pipeline.schema.max_missing or 0), max(count - 1, 0))
-    return Accepted(0 if pipeline.settings.impute == "none" and not model.model.takes_gaps else most, near, closed)
+    return Accepted(most, near, closed)

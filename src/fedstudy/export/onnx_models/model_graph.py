@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from scipy.special import logit
 from fedstudy.arrays import Floats, State, pick
 from fedstudy.export.onnx_models.graph import FLOAT, ML, Value
 from fedstudy.models.class_shares import ClassShares
+from fedstudy.models.formula.formula_terms import _NEAREST, Factor
+from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.mixed.quadrature import NODES, SHARES
 from fedstudy.models.model import Model
 from fedstudy.models.naive_bayes import _UNSEEN, _Discriminant
@@ -28,6 +31,8 @@ def model_outputs(model: Model, states: State, inputs: Value) -> Value | None:
     state = pick(states, 0)
     if isinstance(model, Regression):
         return _regression(model, states, inputs)
+    if isinstance(model, Formula):
+        return _formula(model, state["parameters"], inputs)
     if isinstance(model, Perceptron):
         return _perceptron(model, state, inputs)
     if isinstance(model, ClassShares):
@@ -78,18 +83,46 @@ def _regression(model: Regression, states: State, inputs: Value) -> Value:
 
 def _slope_columns(design: Design, inputs: Value) -> Value:
     columns = [inputs.take(np.flatnonzero(design.used))]
-    for source, count, knots in design.splines:
-        # A piece is a weighted sum of the cubes beyond the knots.
-        weights = np.zeros((len(knots), count))
-        if len(knots) >= FEWEST_KNOTS:
-            reach = (knots[-1] - knots[:-2]) / (knots[-1] - knots[-2])
-            weights[:, : len(reach)] = np.vstack([np.eye(len(reach)), -reach, reach - 1]) / (knots[-1] - knots[0]) ** 2
-        beyond = (inputs.take([source]) - knots).at_least(0.0)
-        columns.append((beyond * beyond * beyond) @ weights)
+    columns += [_pieces(inputs.take([source]), knots, count) for source, count, knots in design.splines]
     single, (first, second) = inputs.graph.joined(columns), design.products.T
     if not len(first):
         return single
     return inputs.graph.joined([single, single.take(first) * single.take(second) * (design.kept_products * 1.0)])
+
+
+def _pieces(values: Value, knots: Floats, count: int) -> Value:
+    """Returns a spline's pieces, each of which is a weighted sum of the cubes beyond the knots."""
+    weights = np.zeros((len(knots), count))
+    if len(knots) >= FEWEST_KNOTS:
+        reach = (knots[-1] - knots[:-2]) / (knots[-1] - knots[-2])
+        weights[:, : len(reach)] = np.vstack([np.eye(len(reach)), -reach, reach - 1]) / (knots[-1] - knots[0]) ** 2
+    beyond = (values - knots).at_least(0.0)
+    return (beyond * beyond * beyond) @ weights
+
+
+def _formula(model: Formula, parameters: Floats, inputs: Value) -> Value:
+    """Returns the last cause's output only. Those before it are 0, as the first of two classes' is."""
+    each = (
+        [_factor(one, inputs.take([model.columns.index(one.column)])) for one in own] for own in model.terms.values()
+    )
+    return inputs.graph.joined(reduce(Value.__mul__, term) for term in each) @ parameters[1:, None] + parameters[0]
+
+
+def _factor(factor: Factor, values: Value) -> Value:
+    match factor.shape:
+        case "value":
+            return values
+        case "log":
+            return values.op("Log")
+        case "^":
+            return values.op("Pow", float(factor.value))
+        case "spline":
+            return _pieces(values, np.array(factor.knots), len(factor.knots) - 2).take([int(factor.value) - 1])
+        case "logit" | "cloglog":
+            risks = values.at_least(_NEAREST).at_most(1 - _NEAREST)
+            return (risks / (1.0 - risks) if factor.shape == "logit" else -(1.0 - risks).op("Log")).op("Log")
+    compare = {"=": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
+    return values.op(compare[factor.shape], float(np.float32(factor.value))).cast()
 
 
 def _class_logits(state: State, linear: Value) -> Value:

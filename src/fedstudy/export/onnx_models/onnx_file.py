@@ -89,7 +89,8 @@ def _inputs(graph: Graph, model: SavedModel) -> dict[str, Any]:
     accepted = accepted_by(model)
     for variable, fill in zip(variables_of(model), model.triage.fills, strict=True):
         own = variable.column.model_dump(mode="json", exclude_defaults=True, exclude={"synonyms"})
-        inputs[variable.name] = own | {"used": variable.used} | ({"fill": fill} if fill else {})
+        inputs[variable.name] = own | {"used": variable.used, "required": variable.required}
+        inputs[variable.name] |= {"fill": fill} if fill and not variable.required else {}
         centre, reach = accepted.near.get(variable.name, (0, np.inf))
         if variable.used and reach < BEYOND:
             inputs[variable.name]["accepted"] = [float(f"{end:.6g}") for end in (centre - reach, centre + reach)]

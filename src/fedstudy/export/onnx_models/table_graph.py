@@ -34,8 +34,13 @@ def table_inputs(graph: Graph, model: SavedModel) -> tuple[Value, Value]:
     if pipeline.settings.encode != "onehot":
         each = [own @ codes_of(model, at) for at, own in enumerate(each)]
     inputs, scaling = graph.joined(each), Scaling.of(pick(model.predictor.preprocessing, 0))
+    unfilled = features.is_nan().take(pipeline.owners) & np.isnan(scaling.fill)[pipeline.owners]
     if pipeline.settings.impute == "none":
-        inputs = features.is_nan().take(pipeline.owners).where(np.nan, inputs)
+        inputs = unfilled.where(np.nan, inputs)
+    elif pipeline.settings.encode == "target" and pipeline.schema.categories:
+        # Declared imputation leaves such a gap with no level, and the last code is for that.
+        last = model.predictor.preprocessing["codes"][0, -1, -1]
+        inputs = unfilled.where(last[np.arange(pipeline.width) - pipeline.owners.searchsorted(pipeline.owners)], inputs)
     scaled = graph.op("Where", scaling.factor == 0, 0.0, (inputs - scaling.centre) * scaling.factor)
     return scaled.rounded_to_float(), refused
 
@@ -66,7 +71,8 @@ def _triaged(raw: Value, model: SavedModel, variables: list[Variable]) -> tuple[
     far = ((raw - centre).op("Abs") > reach) & ~raw.equals(0.0) & ~raw.equals(1.0)
     features = wrong.where(np.nan, raw)
     too_empty = (features.is_nan() & used).cast().total() > float(accepted.most_gaps)
-    return features, (((wrong & closed) | far) & used).any() | too_empty
+    lacking = features.is_nan() & np.array([one.required for one in variables])
+    return features, ((((wrong & closed) | far) & used) | lacking).any() | too_empty
 
 
 def _solved(

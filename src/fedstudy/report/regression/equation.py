@@ -12,6 +12,8 @@ from scipy.special import softmax
 
 from fedstudy.arrays import Floats, State, pick
 from fedstudy.data.schema import Column
+from fedstudy.models.formula.formula_terms import _NEAREST, Shape
+from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.mixed.quadrature import NODES
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.families.ordinal import _cuts
@@ -26,15 +28,16 @@ from fedstudy.preprocess.imputation.filling import _FARTHEST, _STEP, Filling
 from fedstudy.study.catalogue import plugin_of
 
 Link = Literal["logit", "cumulative logit", "identity", "log", "log hazard"]
+_CUTS = {"<": "<", "<=": "≤", ">": ">", ">=": "≥"}
 
 
 class Part(NamedTuple):
-    """One factor of a term: a number, a piece of its spline, or whether a category has a level."""
+    """One factor of a term: a number, a function of it such as a spline's piece, or whether a level is the case."""
 
     column: str
     level: str | None = None
-    shape: str = "value"
-    value: float = 0  # which of a spline's pieces it is, counting from 1
+    shape: Shape = "value"
+    value: float = 0  # a cut, a power, or which of a spline's pieces it is, counting from 1
 
 
 class Term(NamedTuple):
@@ -54,6 +57,7 @@ class Variable:
     name: str
     column: Column
     used: bool
+    required: bool  # a row with a gap in it gets no prediction
     counts_as: list[int]  # for each level, the place of the one that it is merged into, or else its own
     fill: list[float] | None  # what stands in for a gap, unless an `Expectation` covers the column
 
@@ -84,6 +88,11 @@ class BaselineHazards:
     hazards: list[list[float]]  # [time, cause]
     unit: str | None
 
+    @property
+    def competes(self) -> bool:
+        """Whether another cause has any hazard. A printed formula knows of none, even if the study does."""
+        return any(any(own[:-1]) for own in self.hazards)
+
 
 @dataclass(frozen=True)
 class Equation:
@@ -97,7 +106,9 @@ class Equation:
     site_sd: float  # of random intercepts, or 0. A mean is the same over them, so a linear model saves none
     class_names: list[str]
     thresholds: list[float]  # of a cumulative logit: one for each class but the last, infinite beyond the learnt ones
-    class_weights: list[float]  # they undo a balancing of the classes, where the intercept cannot
+    # A correction that the terms cannot hold: each probability goes to the power, is weighted, and is rescaled.
+    class_weights: list[float]
+    power: float
     bars: list[float]  # [class]: the one whose probability is the greatest multiple of its bar is predicted
     baseline: BaselineHazards | None
     exposure: str | None
@@ -110,22 +121,26 @@ class Equation:
 
 
 def equation_of(model: SavedModel) -> Equation | None:
-    """Returns the equation that `predict` follows, or None unless the model is a built-in regression."""
-    regression, outcome, predictor = model.model, model.outcome, model.predictor
-    if not isinstance(regression, Regression) or plugin_of(regression):
+    """Returns the equation that `predict` follows, or None unless the model is a built-in regression or a formula."""
+    kind, outcome, predictor = model.model, model.outcome, model.predictor
+    if not isinstance(kind, Regression | Formula) or plugin_of(kind):
         return None
-    states, variables = regression.at_site(predictor.weights, None), variables_of(model)
-    state, fitted = pick(states, 0), pick(predictor.preprocessing, 0)
-    design, intercepts, slopes = linear_part(regression, states)
-    sd, shift, stretch = float(state.get("site_variance", 0)) ** 0.5, predictor.shift[0], stretch_of(fitted)[-1]
-    link, weights, thresholds = _link(model, state), [], []
-    if link == "cumulative logit" or (link == "logit" and sd):
-        weights = np.exp(shift).tolist() if np.ptp(shift) else []
+    states, variables = kind.at_site(predictor.weights, None), variables_of(model)
+    state, shift, stretch = pick(states, 0), predictor.shift[0], stretch_of(predictor.preprocessing)[0]
+    if isinstance(kind, Regression):
+        design, intercepts, slopes = linear_part(kind, states)
+        columns, knots = _slope_columns(model, design, variables)
     else:
-        intercepts = intercepts * stretch + (shift[1:] - shift[0] if link == "logit" else shift)
-    columns, knots = _slope_columns(model, design, variables)
-    names = regression.predictors(outcome) if len(slopes) > 1 else [""]
-    each = zip(names, intercepts, slopes * stretch, strict=True)
+        parameters = np.pad(state["parameters"][None], [(kind.causes - 1, 0), (0, 0)])
+        intercepts, slopes, (columns, knots) = parameters[:, 0], parameters[:, 1:], _formula_columns(model, kind)
+    link, sd = _link(model, state), float(state.get("site_variance", 0)) ** 0.5
+    weights, power, thresholds = [], 1.0, []
+    if link == "cumulative logit" or (link == "logit" and sd):
+        weights, power = np.exp(shift).tolist() if np.ptp(shift) or stretch[-1] != 1 else [], float(stretch[-1])
+    else:
+        shift, stretch = (shift[1:] - shift[0], stretch[1:]) if link == "logit" else (shift, stretch)
+        intercepts, slopes = intercepts * stretch + shift, slopes * stretch[:, None]
+    each = zip(outcome.strata[1:] if len(slopes) > 1 else [""], intercepts, slopes, strict=True)
     predictors = [LinearPredictor(name, _terms(constant, own, columns, variables)) for name, constant, own in each]
     if link == "cumulative logit":
         # Papers give thresholds and no intercept.
@@ -134,7 +149,7 @@ def equation_of(model: SavedModel) -> Equation | None:
         ends = np.maximum.accumulate(np.where(state["present"], upper, lower))
         predictors, thresholds = [LinearPredictor("", [Term(0.0, ()), *terms])], (ends[:-1] - constant).tolist()
     return Equation(
-        title=regression.title,
+        title=kind.title if isinstance(kind, Regression) else kind.describe(),
         label=outcome.label,
         link=link,
         variables=variables,
@@ -145,6 +160,7 @@ def equation_of(model: SavedModel) -> Equation | None:
         class_names=model.class_names,
         thresholds=thresholds,
         class_weights=weights,
+        power=power,
         bars=softmax(bars_of(model)).tolist() if model.class_names else [],
         baseline=baseline_of(model),
         exposure=outcome.exposure if isinstance(outcome, CountOutcome) else None,
@@ -177,15 +193,18 @@ def variables_of(model: SavedModel) -> list[Variable]:
     pipeline, state, found = model.pipeline, pick(model.predictor.preprocessing, 0), []
     scaling, merged, starts = Scaling.of(state), MergedLevels.find(state), pipeline.schema.level_starts
     used = np.bincount(pipeline.owners, scaling.factor != 0) > 0
+    fills_none = pipeline.settings.impute == "none" and not model.model.takes_gaps
     for at, (name, column) in enumerate(pipeline.schema.columns.items()):
         places, fill = np.arange(len(column.levels)), scaling.fill[at : at + 1]
         homes = merged.merged[starts[at] : starts[at + 1]] if merged else places
         if column.levels:
-            # Declared imputation can fill in the middle of two levels, which only ordinal codes keep.
-            fill = np.maximum(1 - np.abs(places - (fill if pipeline.settings.encode == "ordinal" else fill // 1)), 0)
-        found.append(
-            Variable(name, column, bool(used[at]), homes.tolist(), fill.tolist() if fill[0] == fill[0] else None)
+            # Declared imputation can fill in the middle of two levels.
+            fill = np.maximum(1 - np.abs(places - fill), 0)
+        fills, required = (
+            None if np.isnan(fill).any() else fill.tolist(),
+            fills_none or name in pipeline.schema.required,
         )
+        found.append(Variable(name, column, bool(used[at]), bool(required and used[at]), homes.tolist(), fills))
     return found
 
 
@@ -211,9 +230,10 @@ def baseline_of(model: SavedModel) -> BaselineHazards | None:
     if not isinstance(outcome := model.outcome, SurvivalOutcome):
         return None
     baseline, times = model.predictor.baseline.pick(0), np.array(sorted(outcome.horizons), dtype=np.float64)
-    times = horizons = times[(times <= baseline.end) & np.isfinite(baseline.at(times)).all(axis=1)]
-    if outcome.outputs > 1:
-        times = np.union1d(baseline.hazard_times[baseline.hazard_times < horizons.max(initial=0)], horizons)
+    times = horizons = times[baseline.supports(times)]
+    if baseline.hazards[:-1].any():
+        steps = baseline.hazard_times[baseline.supports(baseline.hazard_times)]
+        times = np.union1d(steps[steps < horizons.max(initial=0)], horizons)
     causes = list(outcome.strata[1:])
     return BaselineHazards(causes, horizons.tolist(), times.tolist(), baseline.at(times).tolist(), outcome.unit)
 
@@ -246,6 +266,18 @@ def _slope_columns(
     return columns, knots
 
 
+def _formula_columns(model: SavedModel, formula: Formula) -> tuple[list[list[Term]], dict[str, list[float]]]:
+    """Returns the same for a formula, whose terms are in the study's units already."""
+
+    def part(column: str, shape: Shape, value: float) -> Part:
+        levels = model.pipeline.schema.columns[column].levels
+        return Part(column, levels[int(value)]) if levels else Part(column, None, shape, value)
+
+    terms = formula.terms.values()
+    columns = [[Term(1.0, tuple(part(one.column, one.shape, one.value) for one in term))] for term in terms]
+    return columns, {one.column: one.knots for term in terms for one in term if one.knots}
+
+
 def _terms(intercept: float, slopes: Floats, columns: list[list[Term]], variables: list[Variable]) -> list[Term]:
     """Adds up like terms, and leaves out those that are 0 for every patient."""
     sums: dict[tuple[Part, ...], float] = defaultdict(float, {(): intercept})
@@ -267,13 +299,14 @@ class _Printer:
     def __init__(self, equation: Equation, name_of: Callable[[str], str], level_of: Callable[[str, str], str]) -> None:
         self.equation, self.name_of, self.level_of = equation, name_of, level_of
         self.parts = {part for one in equation.predictors for term in one.terms for part in term.parts}
+        self.has_one_hazard = equation.baseline and not equation.baseline.competes
         # A large intercept cancels against large terms, so all of them need more digits.
         constants = [*(one.terms[0].coefficient for one in equation.predictors), *equation.thresholds, 1]
         self.digits = 6 + math.ceil(math.log10(max(abs(one) for one in constants if math.isfinite(one))))
 
     def lines(self) -> Iterator[str]:
         equation = self.equation
-        for about, terms in equation.predictors:
+        for about, terms in equation.predictors[-1:] if self.has_one_hazard else equation.predictors:
             first, *rest = self.summands(terms, self.part)
             yield f"{self.predictor(about)} = {first}"
             yield from (f"    {summand}" for summand in rest)
@@ -301,7 +334,10 @@ class _Printer:
         name = self.name_of(part.column)
         if part.level is not None:
             return f"[{name} = {self.level_of(part.column, part.level)}]"
-        return name + "'" * int(part.value)
+        value = self.number(part.value, 12)
+        spelt = {"value": name, "log": f"ln({name})", "^": f"{name}^{value}", "logit": f"ln({name} / (1 − {name}))"}
+        spelt |= {"cloglog": f"ln(−ln(1 − {name}))"} | {cut: f"[{name} {sign} {value}]" for cut, sign in _CUTS.items()}
+        return name + "'" * int(part.value) if part.shape == "spline" else spelt[part.shape]
 
     def stratum(self, name: str) -> str:
         return self.level_of(self.equation.label, name)
@@ -322,15 +358,18 @@ class _Printer:
             yield f"{self.part(part)} = ({first} − {sizes[0]} × {second} + {sizes[1]} × {third}) / {sizes[2]}"
 
     def definitions(self) -> Iterator[str]:
-        if any(part.level is not None for part in self.parts):
+        if any(part.level is not None or part.shape in _CUTS for part in self.parts):
             yield "A statement in square brackets is 1 if it is true, and otherwise 0."
+        for part in (part for part in self.parts if part.shape in ("logit", "cloglog")):
+            yield f"Keep {self.name_of(part.column)} from {_NEAREST:f} to {1 - _NEAREST:f}."
         for variable in self.needed():
             name, levels = self.name_of(variable.name), variable.column.levels
             if variable.column.unit:
                 yield f"{name} is in {variable.column.unit}."
-            for level, home in zip(levels, variable.counts_as, strict=True):
-                if level != levels[home]:
-                    yield f"{name}: {self.level_of(variable.name, level)} counts as {self.level_of(variable.name, levels[home])}."
+            titles = [self.level_of(variable.name, level) for level in levels]
+            for at, home in enumerate(variable.counts_as):
+                if home != at:
+                    yield f"{name}: {titles[at]} counts as {titles[home]}."
 
     def needed(self) -> list[Variable]:
         """Returns the columns that the equation reads. Expected values can rest on any."""
@@ -340,8 +379,8 @@ class _Printer:
     def averaging(self, what: str) -> Iterator[str]:
         if sd := self.equation.site_sd:
             yield (
-                f"u is a site's intercept, which is normal with mean 0 and SD {self.number(sd)}. For a new site, average "
-                f"each {what} over u, as by Gauss–Hermite quadrature with {len(NODES)} points."
+                f"u is a site's intercept, which is normal with mean 0 and SD {self.number(sd)}. For a new site, "
+                f"average each {what} over u, as by Gauss–Hermite quadrature with {len(NODES)} points."
             )
 
     def probabilities(self) -> Iterator[str]:
@@ -359,8 +398,9 @@ class _Printer:
                 yield f"P({name}) = {upper}" + f" − {lower}" * bool(lower)
         yield from self.averaging("P")
         if equation.class_weights:
+            raised = f"raise each P to the power {self.number(equation.power)}, " * (equation.power != 1)
             weights = self.by_class(equation.class_weights)
-            yield f"The classes were balanced, so multiply each class's P by its weight, and rescale to a sum of 1: {weights}."
+            yield f"To correct them, {raised}multiply each P by its weight, and rescale to a sum of 1: {weights}."
         if len(names) == 2:
             yield f"The predicted class is {names[1]} if P({names[1]}) is at least {self.number(equation.bars[1])}."
         elif np.ptp(equation.bars):
@@ -388,10 +428,10 @@ class _Printer:
         if not baseline.horizons:
             return
         times = [time_text(time, baseline.unit) for time in baseline.times]
-        if len(baseline.causes) == 1:
-            for time, (hazard,) in zip(times, baseline.hazards, strict=True):
+        if self.has_one_hazard:
+            for time, (*_, hazard) in zip(times, baseline.hazards, strict=True):
                 survival = self.number(math.exp(-hazard), self.digits + 2 - int(math.log10(min(hazard, 1) or 1)))
-                yield f"Risk by {time} = 1 − {survival}^exp({self.at_a_site('')})"
+                yield f"Risk by {time} = 1 − {survival}^exp({self.at_a_site(predictors[-1].about)})"
         else:
             causes = list(map(self.stratum, baseline.causes))
             yield "Start with S = 1 and each cause's risk at 0. At each time in the table, in order:"
@@ -411,11 +451,11 @@ class _Printer:
     def fills(self) -> Iterator[str]:
         expectation, variables = self.equation.expectation, self.equation.variables
         expected = {one.name for at, one in enumerate(variables) if expectation and expectation.filled[at]}
-        for variable in (one for one in self.needed() if one.used and one.name not in expected):
+        for variable in (one for one in self.needed() if one.used):
             name = self.name_of(variable.name)
-            if variable.fill is None:
+            if variable.required or variable.fill is None:
                 yield f"If {name} is missing, there is no prediction."
-            else:
+            elif variable.name not in expected:
                 yield f"If {name} is missing, take {self.filled(variable, variable.fill)}."
 
     def filled(self, variable: Variable, fill: list[float]) -> str:
@@ -443,8 +483,8 @@ class _Printer:
                 terms = [constant, *(Term(slope, (other,)) for slope, other in zip(slopes, parts, strict=True))]
                 yield f"    {spelt(part)} = {' '.join(self.summands(terms, spelt, 12))}"
         yield (
-            f"Round each solution to a multiple of {expectation.step:g}. Keep a z within ±{expectation.farthest:g}, and "
-            "turn it back into its number. Keep a category's brackets from 0 to 1, and rescale them to a sum of 1."
+            f"Round each solution to a multiple of {expectation.step:g}. Keep a z within ±{expectation.farthest:g}, "
+            "and turn it back into its number. Keep a category's brackets from 0 to 1, and rescale them to a sum of 1."
         )
         for variable, fill, _ in filled:
             name = self.name_of(variable.name)

@@ -43,7 +43,7 @@ function refusal(entries) {
   const wrong = where((_, { fault }) => fault);
   if (wrong.length) return `No result: check ${titles(wrong)}.`;
   const gaps = where(({ used }, { values }) => used && !values);
-  const needed = gaps.filter(({ fill }) => !fill);
+  const needed = gaps.filter(({ required }) => required);
   if (needed.length) return `No result yet: the model needs a value for ${titles(needed)}.`;
   const more = gaps.length - MODEL.most_gaps;
   return more > 0 ? `No result yet: too little is recorded. Enter at least ${more} more value${more > 1 ? "s" : ""}.` : "";

@@ -56,7 +56,21 @@ function partOf(row, [column, level, shape, value]) {
   const at = PLACES.get(column);
   if (level !== null) return row[at][MODEL.variables[at].levels.indexOf(level)];
   const [number] = row[at];
-  return shape === "spline" ? piece(number, KNOTS.get(column), value) : number;
+  // As in `predict`, a cut and a given risk are single-precision numbers.
+  const [own, cut] = [number, value].map(Math.fround);
+  const risk = clip(own, MODEL.nearest, 1 - MODEL.nearest);
+  return {
+    value: () => number,
+    spline: () => piece(number, KNOTS.get(column), value),
+    log: () => Math.log(number),
+    "^": () => number ** value,
+    logit: () => Math.log(risk / (1 - risk)),
+    cloglog: () => Math.log(-Math.log1p(-risk)),
+    "<": () => own < cut,
+    "<=": () => own <= cut,
+    ">": () => own > cut,
+    ">=": () => own >= cut,
+  }[shape]();
 }
 
 // Returns the mean of each result over the sites' random intercepts.
@@ -89,7 +103,7 @@ function incidence(linear) {
     free *= Math.exp(-total);
     return risks;
   });
-  const causes = [linear.length - 1, ...linear.slice(1).keys()];
+  const causes = [linear.length - 1, ...(MODEL.competes ? linear.slice(1).keys() : [])];
   return causes.flatMap((cause) => horizons.map((horizon) => byTime[times.indexOf(horizon)][cause]));
 }
 
@@ -105,7 +119,7 @@ function predicted(row, exposure) {
     return MODEL.exposure ? [rate, rate * exposure] : [rate];
   }
   const risks = averaged(MODEL.link === "logit" ? multinomial : cumulative, linear);
-  return normalised(risks.map((risk, at) => risk * (MODEL.class_weights[at] ?? 1)));
+  return normalised(risks.map((risk, at) => risk ** MODEL.power * (MODEL.class_weights[at] ?? 1)));
 }
 
 // Returns the predicted class. Of two, a risk that equals the threshold is a case.
