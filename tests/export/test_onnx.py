@@ -135,13 +135,14 @@ def assert_pictures_agree(model, tiles, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "normalise"), [("ensemble", "network"), ("fedavg", "standard"), ("majority", "none")]
+    ("method", "name", "normalise"),
+    [("ensemble", "test_resnet", "network"), ("fedavg", "test_vit", "standard"), ("majority", "test_resnet", "none")],
 )
-def test_a_network_of_pictures_normalises_them_itself(method, normalise, tmp_path):
-    study = tile_study(tmp_path, methods={method: {}}, preprocess={"normalise": normalise})
+def test_a_network_of_pictures_normalises_them_itself(method, name, normalise, tmp_path):
+    study = tile_study(tmp_path, 18, model={"name": name}, methods={method: {}}, preprocess={"normalise": normalise})
     model = load_model(train(study).folder / "models/main" / method)
     expected = assert_pictures_agree(model, tmp_path / "tiles", tmp_path)
-    assert (np.ptp(expected["p_blue"]) > 1e-3) == (method != "majority")
+    assert (np.ptp(expected["p_blue"]) > 1e-4) == (method != "majority")
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def accepted_by(model: SavedModel) -> Accepted:
         elif not column.range:
             at = np.searchsorted(pipeline.owners, place)
             unit = 1 / (scaling.factor[at] or 1)
-            reach = {"none": BEYOND, "minmax": _SPANS * unit}.get(pipeline.settings.scale, _DEVIATIONS * unit)
+            reach = {"none": float(BEYOND), "minmax": _SPANS * unit}.get(pipeline.settings.scale, _DEVIATIONS * unit)
             near[name] = float(scaling.centre[at]), float(reach)
     count = int(used.sum())
     most = min(max(count // 2, pipeline.schema.max_missing or 0), max(count - 1, 0))

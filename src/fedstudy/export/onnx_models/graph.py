@@ -124,12 +124,10 @@ class Graph:
         body, self.nodes = helper.make_graph(self.nodes, "step", inputs, outputs), outer
         return self.op("Loop", times, True, start, body=body)
 
-    def spliced(self, other: GraphProto, value: Value) -> Value:
-        """Runs another graph, which has one input and one output, on this value."""
-        other = compose.add_prefix_graph(other, f"{self._fresh().name}/")
-        self.nodes += [helper.make_node("Identity", [value.name], [other.input[0].name]), *other.node]
-        self.constants += other.initializer
-        return Value(self, other.output[0].name)
+    def for_each_row(self, body: GraphProto, value: Value) -> Value:
+        """Runs another graph, which takes a batch of one row, on each row of this value."""
+        body = compose.add_prefix_graph(body, f"{self._fresh().name}/")
+        return value.expanded(1).op("Scan", body=body, num_scan_inputs=1).take(0, axis=1)
 
     def finished(self, name: str) -> GraphProto:
         return helper.make_graph(self.nodes, name, [*self.inputs.values()], [*self.outputs.values()], self.constants)

@@ -2,13 +2,14 @@
 
 import io
 import warnings
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
 
 from fedstudy.arrays import State, pick
-from fedstudy.export.onnx_models.graph import FLOAT, OPSET, ROWS, Graph, Value
+from fedstudy.export.onnx_models.graph import FLOAT, OPSET, Graph, Value
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.predict.saved_model import SavedModel
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
@@ -52,28 +53,29 @@ def image_outputs(graph: Graph, model: SavedModel, network: ImageNetwork, states
         elif normalise != "none":
             pictures = (pictures - module.mean.double().numpy()) / module.std.double().numpy()
         images = pictures.op("Transpose", perm=[0, 3, 1, 2])
-    return graph.spliced(_traced(module, shape), images.cast(FLOAT)).cast()
+    return graph.for_each_row(_traced(module, shape), images.cast(FLOAT)).cast()
 
 
 def _traced(module: torch.nn.Module, shape: tuple[int, ...]) -> onnx.GraphProto:
-    """Uses torch's tracing exporter, since the newer one needs onnxscript. Two rows keep their number free."""
-    file, free = io.BytesIO(), {"in": {0: ROWS}, "out": {0: ROWS}}
+    """Returns the graph for one row, since tracing fixes the number of rows in some networks, such as transformers.
+
+    Torch's newer exporter does not trace, but it needs onnxscript.
+    """
+    file: Any = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(
-                module,
-                (torch.zeros(2, *shape),),
-                file,  # type: ignore[arg-type]
-                input_names=["in"],
-                output_names=["out"],
-                dynamic_axes=free,
-                opset_version=OPSET,
-                dynamo=False,
-            )
+            torch.onnx.register_custom_op_symbolic("aten::mT", _transposed, OPSET)
+            torch.onnx.export(module, (torch.zeros(1, *shape),), file, opset_version=OPSET, dynamo=False)
     except RuntimeError as error:
         cause = f"Torch cannot write this network as ONNX: {str(error).partition(chr(10))[0].rstrip('.')}."
         raise StudyError(Problem("model", cause, "Use `fedstudy predict`, or train another network.")) from error
     return onnx.load_from_string(file.getvalue()).graph
+
+
+def _transposed(graph: Any, tokens: Any) -> Any:
+    """Stands for `Tensor.mT`, which lays a transformer's tokens out as a map and which the exporter lacks."""
+    *first, rows, columns = range(tokens.type().dim())
+    return graph.op("Transpose", tokens, perm_i=[*first, columns, rows])
 
 
 def preparation(model: SavedModel) -> list[str]:

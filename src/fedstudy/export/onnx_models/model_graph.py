@@ -77,7 +77,7 @@ def _regression(model: Regression, states: State, inputs: Value) -> Value:
     each = _class_logits(state, linear.expanded(1) + variance**0.5 * NODES[:, None]).op("LogSoftmax", axis=-1)
     each = each + np.log(SHARES)[:, None]
     highest = each.op("ReduceMax", [1], keepdims=0)
-    logs = (each - highest.expanded(1)).exp().op("ReduceSum", [1], keepdims=0).op("Log") + highest
+    logs: Value = (each - highest.expanded(1)).exp().op("ReduceSum", [1], keepdims=0).op("Log") + highest
     return logs - logs.take([0])
 
 
@@ -105,7 +105,8 @@ def _formula(model: Formula, parameters: Floats, inputs: Value) -> Value:
     each = (
         [_factor(one, inputs.take([model.columns.index(one.column)])) for one in own] for own in model.terms.values()
     )
-    return inputs.graph.joined(reduce(Value.__mul__, term) for term in each) @ parameters[1:, None] + parameters[0]
+    terms = inputs.graph.joined(reduce(Value.__mul__, term) for term in each)
+    return terms.op("MatMul", parameters[1:, None]).op("Add", parameters[0])
 
 
 def _factor(factor: Factor, values: Value) -> Value:

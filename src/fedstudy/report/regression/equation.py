@@ -134,7 +134,7 @@ def equation_of(model: SavedModel) -> Equation | None:
         parameters = np.pad(state["parameters"][None], [(kind.causes - 1, 0), (0, 0)])
         intercepts, slopes, (columns, knots) = parameters[:, 0], parameters[:, 1:], _formula_columns(model, kind)
     link, sd = _link(model, state), float(state.get("site_variance", 0)) ** 0.5
-    weights, power, thresholds = [], 1.0, []
+    weights, power, thresholds = list[float](), 1.0, list[float]()
     if link == "cumulative logit" or (link == "logit" and sd):
         weights, power = np.exp(shift).tolist() if np.ptp(shift) or stretch[-1] != 1 else [], float(stretch[-1])
     else:
@@ -243,7 +243,7 @@ def _slope_columns(
 ) -> tuple[list[list[Term]], dict[str, list[float]]]:
     """Returns each column of the design as a sum of terms in the study's units, and the knots in those units."""
     scaling, owners = Scaling.of(pick(model.predictor.preprocessing, 0)), model.pipeline.owners
-    inputs, knots = [], {}
+    inputs, knots = list[list[Term]](), dict[str, list[float]]()
     for at, variable in enumerate(variables):
         for codes in codes_of(model, at).T:
             # A category's shares add up to 1, so its first level can be the reference.

@@ -23,7 +23,7 @@ function read({ levels, level_titles, counts_as, range, near, unit, used }, fiel
     if (!field?.value) return {};
     const home = counts_as[field.value];
     const merged = home !== Number(field.value);
-    const note = merged ? `Too few patients had this, so it counts as ${level_titles[home]}.` : "";
+    const note = merged ? `Levels with few patients were merged, so this counts as ${level_titles[home]}.` : "";
     return { values: levels.map((_, at) => Number(at === home)), note };
   }
   const { number, fault } = field ? readNumber(field) : {};
