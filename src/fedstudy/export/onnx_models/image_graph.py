@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from torch.onnx.utils import register_custom_op_symbolic
 
 from fedstudy.arrays import State, pick
 from fedstudy.export.onnx_models.graph import FLOAT, OPSET, Graph, Value
@@ -64,7 +65,7 @@ def _traced(module: torch.nn.Module, shape: tuple[int, ...]) -> onnx.GraphProto:
     file: Any = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.register_custom_op_symbolic("aten::mT", _transposed, OPSET)
+            register_custom_op_symbolic("aten::mT", _transposed, OPSET)
             torch.onnx.export(module, (torch.zeros(1, *shape),), file, opset_version=OPSET, dynamo=False)
     except RuntimeError as error:
         cause = f"Torch cannot write this network as ONNX: {str(error).partition(chr(10))[0].rstrip('.')}."
