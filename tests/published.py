@@ -14,6 +14,13 @@ HAZARDS = {"type": "given", "coefficients": {"age": 0.03, "sex=m": 0.2, "stage=I
 PRINTED = HAZARDS | {"baseline_survival": {str(HORIZON): 0.9}}
 
 
+def given_arms(formula=FORMULA, **more):
+    """Returns an arm for each way to use a formula, with `more` coefficients. They leave out no row for its gaps."""
+    arm = formula | {"coefficients": formula["coefficients"] | more, "fill": {"age": 60, "sex": "f", "stage": "II"}}
+    updates = {way: arm | {"update": way} for way in ("intercept", "slope", "refit")}
+    return {"paper": arm} | updates | {"own": updates["refit"] | {"by_site": True}}
+
+
 def terms(table):
     return np.column_stack([table["age"], table["sex"] == "m", table["stage"] == "III"]).astype(float)
 

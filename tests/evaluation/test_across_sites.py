@@ -65,29 +65,29 @@ def test_the_saved_fit_has_every_training_site_and_the_spread_is_reported(left_o
     }
 
 
+def pooled(logits, error):
+    """Pools AUROCs that are given, with their one standard error, on the logit scale."""
+    sites = [Estimate(np.array([]), mean, error * mean * (1 - mean)) for mean in expit(logits)]
+    return spread(sites, [True] * len(sites), outcome_of().metrics["auroc"])
+
+
 def test_the_spread_allows_for_sampling_error():
     # The variance of 0.6, 0.7, 0.8 and 0.9 is 1/60, of which 0.05 squared is sampling.
-    found = spread(
-        [Estimate(np.array([]), mean, 0.05) for mean in (0.6, 0.7, 0.8, 0.9, np.nan)], outcome_of().metrics["auroc"]
-    )
-    assert found.tau == pytest.approx((1 / 60 - 0.0025) ** 0.5)
+    found = pooled([0.6, 0.7, 0.8, 0.9, np.nan], 0.05)
+    assert (found.tau, found.pooled) == pytest.approx(((1 / 60 - 0.0025) ** 0.5, expit(0.75)))
 
 
 def test_without_sampling_error_a_new_sites_interval_is_a_t_interval():
     values = np.array([0.7, 0.72, 0.75, 0.71, 0.74, 0.76])
-    found = spread([Estimate(np.array([]), mean, 0) for mean in values], outcome_of().metrics["auroc"])
-    scale = np.sqrt(values.var(ddof=1) * 5 / 4 * (1 + 1 / 6))
-    assert (found.low, found.high) == pytest.approx(stats.t.interval(0.95, 4, values.mean(), scale), abs=1e-5)
+    found, scale = pooled(values, 1e-6), np.sqrt(values.var(ddof=1) * 5 / 4 * (1 + 1 / 6))
+    assert logit([found.low, found.high]) == pytest.approx(stats.t.interval(0.95, 4, values.mean(), scale), abs=1e-5)
 
 
 @pytest.mark.parametrize("sites", [4, 8, 20])
 def test_a_new_sites_interval_covers_it_where_sampling_error_hides_the_spread(sites):
-    true = np.random.default_rng(0).normal(0.6, 0.04, (400, sites + 1))
-    seen = true[:, 1:] + np.random.default_rng(1).normal(0, 0.05, (400, sites))
-    found = [
-        spread([Estimate(np.array([]), mean, 0.05) for mean in means], outcome_of().metrics["auroc"]) for means in seen
-    ]
-    assert np.mean([one.low <= new <= one.high for one, new in zip(found, true[:, 0], strict=True)]) >= 0.93
+    true = np.random.default_rng(0).normal(0.4, 0.16, (400, sites + 1))
+    found = [pooled(logits, 0.2) for logits in true[:, 1:] + np.random.default_rng(1).normal(0, 0.2, (400, sites))]
+    assert np.mean([one.low <= new <= one.high for one, new in zip(found, expit(true[:, 0]), strict=True)]) >= 0.93
 
 
 @pytest.mark.slow

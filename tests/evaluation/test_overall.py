@@ -85,7 +85,7 @@ def test_merged_scores_give_the_mean_average_precision_over_their_orders():
     cells = [(1, 2), (3, 1), (0, 1), (2, 0)]  # controls and cases, from the highest scores down
     orders = product(*(set(permutations([0] * controls + [1] * cases)) for controls, cases in cells))
     each = [average_precision_score(np.concatenate(order), -np.arange(10)) for order in orders]
-    counts = Counts(np.append(np.zeros(6), np.array(cells)[::-1].T), outcome_of(), np.arange(4.0)[None], untied=25)
+    counts = Counts(np.append(np.zeros(7), np.array(cells)[::-1].T), outcome_of(), np.arange(4.0)[None], untied=25)
     assert METRICS["auprc"].compute(counts) == pytest.approx(np.mean(each))
 
 

@@ -153,8 +153,8 @@ def test_every_shape_of_term_is_what_it_says(tmp_path):
         "dose^0.5": np.sqrt(dose),
         "dose^-1": 1 / dose,
         "age^2": age**2,
-        "age>=60.1": age >= 60.1,
-        "age < 55.3": age < 55.3,
+        "age>=61.3": age >= 61.3,
+        "age < 54.6": age < 54.6,
         "age * sex=m": age * male,
         "Stage=ii": table["stage"] == "II",
         # As rms defines it.
@@ -164,7 +164,7 @@ def test_every_shape_of_term_is_what_it_says(tmp_path):
     arm = {"type": "given", "intercept": -1, "coefficients": coefficients, "knots": {"age": knots}}
     data = {"columns": WITH_RISK | {"dose": {"type": "number", "range": [0.01, 100]}}}
     expected = expit(-1 + sum(coefficients[term] * own for term, own in values.items()))
-    assert (age == 60.1).any() and (age == 55.3).any()
+    assert (age == 61.3).any() and (age == 54.6).any()
     np.testing.assert_allclose(risks(run(tmp_path, {"it": arm}, table, data=data), "it", table), expected, atol=1e-6)
 
 
@@ -181,11 +181,11 @@ def test_a_gap_is_filled_as_the_paper_says_or_else_its_row_is_left_out_of_every_
 
 
 def test_risks_of_nought_and_one_give_finite_results(tmp_path):
-    table = TABLE.assign(risk=TABLE["risk"].round(1))
+    table = TABLE.assign(risk=(2 * TABLE["risk"] - 0.4).clip(0, 1).round(1))
     results = run(tmp_path, {"column": COLUMN}, table)
     found = rows(results.metrics, site="north").set_index("metric")["value"]
     north = rows(table, hospital="north")
-    assert (north["risk"] == 0).any() and np.isfinite(found).all()
+    assert {0, 1} < set(north["risk"]) and np.isfinite(found).all()
     assert found["auroc"] == pytest.approx(roc_auc_score(north["y"], north["risk"]))
 
 

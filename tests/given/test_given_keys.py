@@ -87,4 +87,4 @@ def test_for_a_saved_model_of_other_data(tmp_path):
     refuses(tmp_path, TABLE, arm, "in that order", data={"classes": ["yes", "no"]})
     refuses(tmp_path, TABLE, arm | {"update": "refit"}, "Only a formula")
     (saved / "weights.safetensors").write_bytes(b"damaged")
-    refuses(tmp_path, TABLE, arm, "weights.safetensors")
+    refuses(tmp_path, TABLE, arm, "damaged or incomplete")

@@ -70,13 +70,14 @@ def test_alone_it_is_tested_on_every_row(alone, arm):
 def test_with_no_baseline_it_ranks_patients_and_gives_no_risk(alone):
     found = rows(alone.metrics, method="ranks", site="north").set_index("metric")["value"]
     assert found["c_index"] == pytest.approx(concordance(rows(TABLE, hospital="north")), abs=1e-4)
-    assert found.filter(regex="brier|observed_expected|calibration").isna().tolist().count(True) >= 2
+    of_risks = found.filter(regex="brier|observed_expected|calibration")
+    assert len(of_risks) >= 2 and of_risks.isna().all()
     predicted = fedstudy.load_model(alone.folder / "models/main/ranks").predict(TABLE)
     np.testing.assert_allclose(np.log(predicted["relative_hazard"]), TABLE["linear"], atol=1e-5)
 
 
 def test_no_risk_is_made_up_for_a_time_that_the_paper_does_not_give(alone):
-    with pytest.raises(StudyError, match="given with risks by 12 only"):
+    with pytest.raises(StudyError, match="given with risks by time 12 only"):
         risks(alone, "paper", TABLE, times=[6])
 
 
@@ -126,7 +127,9 @@ def test_with_competing_events_its_risks_are_set_against_the_cumulative_incidenc
     north, found = rows(table, hospital="north", part="test"), rows(results.metrics, method="column", site="north")
 
     def incidence(own):
-        curve = CumIncidenceRight(own["time"], own["outcome"])
+        # Its variance divides by zero at the last time.
+        with np.errstate(all="ignore"):
+            curve = CumIncidenceRight(own["time"], own["outcome"])
         return curve.cinc[1][curve.times <= HORIZON][-1]
 
     ratio = found.set_index("metric")["value"].filter(like="observed_expected").item()

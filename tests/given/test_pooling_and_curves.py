@@ -29,7 +29,7 @@ def results(tmp_path_factory):
 
 
 def test_sites_are_pooled_on_their_metrics_scale_with_their_own_errors(results):
-    assert set(results.pooled_sites["site"]) == set(SIZES) - {"tiny"}
+    assert set(rows(results.pooled_sites, metric="auroc")["site"]) == set(SIZES) - {"tiny"}
     site, found = rows(TABLE, hospital="a"), rows(results.pooled_sites, site="a").set_index("metric")
     cases, controls = (rows(site, y=y)["risk"].to_numpy() for y in (1, 0))
     wins = (np.sign(cases[:, None] - controls) + 1) / 2

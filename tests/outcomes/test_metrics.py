@@ -23,16 +23,16 @@ def measure(counts):
     return counts.layout.measure(counts)
 
 
+def named(counts):
+    return dict(zip(counts.layout.metrics, measure(counts), strict=True))
+
+
 def bars(threshold, classes=2):
     return np.array([0, np.log(threshold / (1 - threshold))] if classes == 2 else [0] * classes)
 
 
 def ours(logits, labels, threshold=0.5, **binning):
-    return dict(
-        zip(
-            METRICS, measure(marks_of(logits, labels, bars(threshold, logits.shape[1]), **binning).count()), strict=True
-        )
-    )
+    return named(marks_of(logits, labels, bars(threshold, logits.shape[1]), **binning).count())
 
 
 def theirs(logits, labels, threshold=0.5):
@@ -58,7 +58,7 @@ def theirs(logits, labels, threshold=0.5):
     for name, score in {"precision": sk.precision_score, "recall": sk.recall_score, "f1": sk.f1_score}.items():
         for suffix, average in {"": plain, "_macro": "macro", "_weighted": "weighted"}.items():
             expected[name + suffix] = score(labels, called, average=average, zero_division=0)
-    return expected
+    return expected | ({"observed_expected": labels.sum() / risk[:, 1].sum()} if classes == 2 else {})
 
 
 @pytest.mark.parametrize("classes", [2, 3, 5])
@@ -77,9 +77,7 @@ def test_summed_histograms_give_the_pooled_figures_on_a_rare_outcome():
     odds = rng.normal(-5, 1, 30_000)
     logits, labels = np.column_stack([0 * odds, odds]), (rng.logistic(size=len(odds)) < odds).astype(int)
     sites = [marks_of(logits[at::3], labels[at::3], bars(0.02), FINE, shared=True).count() for at in range(3)]
-    found = dict(
-        zip(METRICS, measure(Counts(sum(site.cells for site in sites), outcome_of(), sites[0].grid)), strict=True)
-    )
+    found = named(Counts(sum(site.cells for site in sites), outcome_of(), sites[0].grid))
     expected = theirs(logits, labels, 0.02)
     assert found["auroc"] == pytest.approx(expected["auroc"], abs=1e-4)
     assert found == pytest.approx(expected, abs=1e-3)
@@ -103,7 +101,7 @@ def test_with_no_case_what_needs_one_is_undefined_with_the_reason():
         *("calibration_slope", "calibration_intercept"),
     }
     assert outcome_of().why_undefined("auroc", [True, False]) == "no test row of class 1"
-    assert undefined(ours(logits[:0], labels[:0])) == set(METRICS)
+    assert undefined(ours(logits[:0], labels[:0])) == set(outcome_of().metrics)
 
 
 def test_with_two_of_three_classes_means_are_over_those_two():
@@ -145,11 +143,13 @@ def test_curves_equal_scikit_learns():
     np.testing.assert_allclose(found["roc"][0], np.interp(RATES, false, true))
 
     logits, labels = scored(2, rows=400)
-    rows, expected, observed = curves(marks_of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
+    groups = curves(marks_of(logits, labels, np.zeros(logits.shape[1])).count())["risk_groups"][0]
+    rows, expected, observed, _ = groups.reshape(4, 10, -1).sum(axis=-1)
     reference = calibration_curve(labels, softmax(logits, axis=1)[:, 1], n_bins=10, strategy="quantile")
     np.testing.assert_allclose([observed / rows, expected / rows], reference)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_every_metric_declares_what_it_reads(classes):
-    assert {name: fault for name, metric in METRICS.items() if (fault := metric.fault(outcome_of(classes)))} == {}
+    outcome = outcome_of(classes)
+    assert {name: fault for name, metric in outcome.metrics.items() if (fault := metric.fault(outcome))} == {}

@@ -230,7 +230,7 @@ def test_sites_counts_add_up_to_those_of_their_rows_together(kind):
     parts = [Marks.of(outcome, scored.take(rows), FINE, True).count() for rows in np.split(np.arange(400), [30, 250])]
     total = Counts(sum(part.cells for part in parts), outcome, parts[0].grid)
     assert list(outcome.measure(total)) == pytest.approx(list(measured(outcome, scored).values()), rel=1e-3)
-    sizes, expected, observed = outcome.curve_sums(total)["risk_groups"][0]
+    sizes, expected, observed, _ = outcome.curve_sums(total)["risk_groups"][0].reshape(4, 10, -1).sum(axis=-1)
     assert (np.diff(expected / sizes) > 0).all() and observed.sum() == pytest.approx(scored.values[:, 0].sum())
     assert expected.sum() == pytest.approx(total.total("expected"), rel=1e-3)
 

@@ -1,6 +1,7 @@
 """Every method, with every model that it accepts, must keep a marked patient. Being in the catalogue is enough."""
 
 import pytest
+from published import PRINTED, given_arms
 
 from fedstudy.testing import Reconstruction, arms_with
 
@@ -29,6 +30,17 @@ class TestCounts(Reconstruction):
 class TestOrderedClasses(Reconstruction):
     outcome = "ordinal"
     arms = arms_with(outcome=outcome)
+
+
+class TestGivenModels(Reconstruction):
+    arms = given_arms(marker=1e-7)
+    # No mean of a column is asked for, so that search would be blind. test_updates.py has one that is not.
+    test_the_one_value_of_a_nearly_constant_column_stays = None
+
+
+class TestGivenModelsOfSurvival(TestGivenModels):
+    outcome = "survival"
+    arms = given_arms(PRINTED, marker=1e-7)
 
 
 class TestEveryArmAcrossProcesses(TestEveryArm):

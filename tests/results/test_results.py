@@ -40,13 +40,13 @@ def test_the_tables_have_the_promised_columns_and_every_metric(known):
     results, _ = known
     headers = {
         "metrics": "variant,method,site,repeat,fold,seed,metric,value,n,note",
-        "summary": "variant,method,site,metric,mean,sd,low,high",
+        "summary": "variant,method,site,metric,mean,sd,low,high,std_error",
         "comparisons": "variant,site,method,reference,metric,difference,low,high,p,p_adjusted,test,verdict,note,margin",
     }
     for name, header in headers.items():
         assert (results.folder / f"{name}.csv").read_text().splitlines()[0] == header
-    assert len(results.metrics) == len(results.summary) == len(EVERY_METHOD) * 5 * 20
-    assert set(results.metrics["metric"]) == set(METRICS)
+    assert len(results.metrics) == len(results.summary) == len(EVERY_METHOD) * 5 * 21
+    assert set(results.metrics["metric"]) == {*METRICS, "observed_expected"}
     defined = results.summary.dropna(subset="mean")
     assert ((defined["low"] <= defined["mean"]) & (defined["mean"] <= defined["high"])).all()
     assert (results.metrics.loc[results.metrics["value"].isna(), "note"] != "").all()

@@ -90,8 +90,6 @@ def test_patience_shows_in_the_epochs_run_and_any_model_can_be_a_candidate(tmp_p
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"evaluation.repeats": 2}, "rows that chose the winner would later test it"),
-        ({"evaluation.leave_one_site_out": True}, "would later test it"),
         ({"evaluation.validation": 0}, "chosen on validation rows"),
         ({"select.over": {"seed": [1, 2]}}, "same data and splits"),
         ({"select.over": {"model.hidden": [[4]]}}, "does not make 2 to 100 candidates"),

@@ -30,7 +30,9 @@ def check_evaluation(
     if not trains and evaluation.threshold == "youden":
         cause = "A threshold is chosen on training rows, and no arm trains."
         findings.add("evaluation.threshold", cause, "Give the risk at which the model is meant to be used.")
-    if trains and drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
+    if trains and drawn == 1:
+        findings.add("evaluation.test", "This leaves no patient to train on.", "Give a share below 1, such as 0.2.")
+    elif trains and drawn + evaluation.validation >= 1 and findings.sound("evaluation.test"):
         findings.add("evaluation.validation", "With `test`, this leaves no patient to train on.", "Lower one of them.")
     elif evaluation.validation and evaluation.folds > 1:
         findings.add("evaluation.validation", "`folds` already decides the validation rows.", "Remove one of them.")
