@@ -16,7 +16,7 @@ from fedstudy.cli import hub_commands as hub
 from fedstudy.cli import site_commands as site
 from fedstudy.cli.errors import explained, printable, tolerate_any_encoding
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
-from fedstudy.problems import StudyError, counted
+from fedstudy.problems import StudyError, counted, listing
 from fedstudy.version import VERSION
 
 app = typer.Typer(
@@ -160,6 +160,19 @@ def report(folder: Annotated[Path, Argument(metavar="DIR", help="A results folde
 
     write_report(load_results(folder))
     typer.echo(f"Report: {folder / 'report.html'}")
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A results folder, or the folder of one model.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")] = Path("export"),
+) -> None:
+    """Write the paper for Word, its figures, and the models for other programs."""
+    from fedstudy.export import export_folder
+
+    for remark in dict.fromkeys(export_folder.export(folder, out)):
+        typer.echo(printable(f"- {remark}"))
+    typer.echo(printable(f"Wrote {listing(sorted(path.name for path in out.iterdir()))} in {out}."))
 
 
 @app.command()

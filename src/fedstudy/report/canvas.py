@@ -62,9 +62,6 @@ class Picture:
     shows_patients: bool = False  # then it is not saved as a file, so that deleting pictures/ is enough to remove it
     figure: Figure | None = field(default=None, compare=False, repr=False)  # for saving it in another format
 
-    def _repr_svg_(self) -> str:
-        return self.svg.decode()
-
 
 class Look(NamedTuple):
     """The colour, marker and dashes that tell one arm, or one stratum, from the others in every figure."""
@@ -98,8 +95,15 @@ def drawing() -> Iterator[None]:
         yield
 
 
+class _Figure(Figure):
+    def _repr_svg_(self) -> str:
+        """A notebook shows it with this, whether or not pyplot has been imported."""
+        with drawing():
+            return _svg(self).decode()
+
+
 def new_figure(height: float) -> Figure:
-    return Figure(figsize=(WIDTH / 72, height / 72), dpi=72)
+    return _Figure(figsize=(WIDTH / 72, height / 72), dpi=72)
 
 
 def place(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
@@ -112,9 +116,13 @@ def write(figure: Figure, x: float, top: float, text: str, **style: Any) -> None
 
 
 def finished(figure: Figure, name: str, title: str, caption: str) -> Picture:
+    return Picture(name, title, caption, _svg(figure), figure=figure)
+
+
+def _svg(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return Picture(name, title, caption, file.getvalue(), figure=figure)
+    return file.getvalue()
 
 
 def text_width(text: str) -> float:

@@ -6,14 +6,17 @@ from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.regression.coefficient_section import Coefficients
+from fedstudy.report.regression.equation_section import FullEquation
 from fedstudy.report.regression.imputation_section import ImputedTerms
 from fedstudy.report.regression.intercepts_section import InterceptSpread
 from fedstudy.report.regression.meta_section import MetaAnalyses
 from fedstudy.report.regression.terms_section import JointTests, SplineCurves
+from fedstudy.report.regression.update_section import Updates
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
 from fedstudy.report.sections.findings.classic_section import ClassicTests
 from fedstudy.report.sections.findings.differences_section import Differences
+from fedstudy.report.sections.findings.optimism_section import Optimism
 from fedstudy.report.sections.findings.overview_section import Overview
 from fedstudy.report.sections.findings.results_section import SiteResults
 from fedstudy.report.sections.findings.spread_section import SiteSpread
@@ -38,6 +41,7 @@ CHAPTER: list[type[Section]] = [
     Answers,
     TreatmentEffect,
     Paper,
+    FullEquation,
     Methods,
     Differences,
     PatientFlow,
@@ -49,6 +53,7 @@ CHAPTER: list[type[Section]] = [
     Candidates,
     TrainingRows,
     SiteResults,
+    Optimism,
     Subgroups,
     SiteSpread,
     RocCurves,
@@ -61,6 +66,7 @@ CHAPTER: list[type[Section]] = [
     HitsAndMisses,
     EnsembleWeights,
     Biomarkers,
+    Updates,
     Coefficients,
     JointTests,
     SplineCurves,

@@ -8,7 +8,7 @@ from fedstudy.report.contents import CHAPTER, CLOSING, OPENING
 from fedstudy.report.paper.card import CARD, Card
 from fedstudy.report.section import Section
 from fedstudy.report.templating import render
-from fedstudy.report.view import views_of
+from fedstudy.report.view import View, views_of
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import read_record
 
@@ -22,9 +22,7 @@ def write_report(results: Results) -> None:
     run, figures = read_record(results.folder), results.folder / FIGURES
     views = views_of(results, run)
     several = len(views) > 1
-    sections = {view: _applying(kind(view) for kind in CHAPTER if view.arms or not kind.needs_arms) for view in views}
-    for view, own in sections.items():
-        view.statements = [one for section in own for one in section.statements()]
+    sections = {view: chapter(view) for view in views}
     chapters = {view: sections[view] for view in views[:MOST_VARIANTS]}
     shown = {False: views, True: [view for view in views if view.arms]}
     opening, closing = (
@@ -40,6 +38,13 @@ def write_report(results: Results) -> None:
         for arm in view.arms:
             if (home := named_folder(named_folder(results.folder / "models", view.name), arm)).is_dir():
                 write_whole(home / CARD, render("card_page.html", section=Card(view, arm), view=view, several=several))
+
+
+def chapter(view: View) -> list[Section]:
+    """Returns the sections that apply to a variant, and gives the view their statements."""
+    sections = _applying(kind(view) for kind in CHAPTER if view.arms or not kind.needs_arms)
+    view.statements = [one for section in sections for one in section.statements()]
+    return sections
 
 
 def _applying(sections: Iterable[Section]) -> list[Section]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import fields
 from functools import cached_property
@@ -161,6 +161,11 @@ class View:
         if self.is_contest:
             return self.ranked[0]
         return self.pairs[0][0] if self.pairs else min(self.arms, key=lambda arm: list(_ROLES).index(self.role(arm)))
+
+    def described(self, arms: Collection[str]) -> str:
+        """Returns which of these arms' models the paper describes: the lead's, or one that was set against a given."""
+        apt = (arm for arm in self.arms if arm in arms and (arm == self.lead or self.arms[self.lead].is_given))
+        return min(apt, key=lambda arm: (arm != self.lead, self.role(arm) != "federated"), default="")
 
     def role(self, arm: str) -> Role:
         return self.arms[arm].method.role

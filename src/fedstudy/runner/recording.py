@@ -30,7 +30,7 @@ def new_record(study: Study, summaries: list[SiteSummary]) -> RunRecord:
         status="running",
         study=study.resolved(),
         study_hash=study.digest(),
-        variants={summary.variant.name: _variant_record(summary) for summary in summaries},
+        variants={summary.variant.name: variant_record(summary) for summary in summaries},
         libraries={"python": platform.python_version(), "fedstudy": VERSION, **dict(_libraries(study, real))},
         starts=start_digests(study),
         started=now(),
@@ -55,7 +55,7 @@ def _libraries(study: Study, real: bool) -> Iterator[tuple[str, str]]:
     yield from ((plugin.package, plugin.version) for plugin in (*study.plugins, *readers))
 
 
-def _variant_record(summary: SiteSummary) -> VariantRecord:
+def variant_record(summary: SiteSummary) -> VariantRecord:
     training, fixed, tested, counted = summary.training, summary.fixed, summary.tested, summary.counted
     limits = summary.variant.privacy.limits.stricter(summary.limits)
     hides = any(None in _tested_patients(summary.sites[site]) for site in tested)

@@ -12,7 +12,7 @@ from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
 from fedstudy.results.analysis import Analysis, Candidate
 from fedstudy.results.outcome_columns import by_outcome
-from fedstudy.results.results_folder import write_tables
+from fedstudy.results.results_folder import DESCRIPTIONS, SHAREABLE, write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.survival.cohort_curves import cohort_curves
@@ -27,7 +27,7 @@ from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.simulation import Simulation
-from fedstudy.runner.recording import new_record, now
+from fedstudy.runner.recording import new_record, now, variant_record
 from fedstudy.runner.selection_run import Selecting
 from fedstudy.study.study import Variant
 
@@ -48,6 +48,11 @@ def run_plan(plan: Plan, folder: Path, progress: OnProgress = lambda *_: None, b
         each = ((summary, plan.deployment or plan.simulations[at]) for at, summary in enumerate(plan.summaries))
         analyses = [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
         files = write_tables(folder, analyses)
+        if not plan.deployment:
+            rehearsed = [
+                _rehearsed(one.summary, sites, record) for one, sites in zip(analyses, plan.simulations, strict=True)
+            ]
+            files += write_tables(folder / SHAREABLE, rehearsed, DESCRIPTIONS)
         if plan.deployment:
             record.audit = plan.deployment.end(plan.summaries, record.run)
         record.digests = digests_of(folder, files + model_files(folder / "models") + model_files(folder / "selected"))
@@ -99,3 +104,10 @@ def _run_variant(
     return Analysis(
         fitting.summary, results, candidates, curves, effect, by_outcome(fitting.summary, fitting.federation)
     )
+
+
+def _rehearsed(summary: SiteSummary, sites: Simulation, record: RunRecord) -> Analysis:
+    """Describes the patients as real hospitals would, so that an export needs no data."""
+    with sites.rehearsal(summary) as (real, federation):
+        record.variants[summary.variant.name].shareable = variant_record(real).model_copy(update={"notices": []})
+        return Analysis(real, {}, curves=cohort_curves(real, federation), by_outcome=by_outcome(real, federation))

@@ -24,16 +24,10 @@ _MOST_TERMS, _MOST_SPLINES = 36, 6
 _ROW, _TOP, _RIGHT = 14, 24, 490  # points
 
 
-def described_arm(view: View, arms: set[str]) -> str:
-    """Returns which of these arms' models the paper describes, or "" if there is none."""
-    known = (arm for arm in view.arms if arm in arms)
-    return min(known, key=lambda arm: (arm != view.lead, view.role(arm) != "federated"), default="")
-
-
 def model_figures(view: View, text: OutcomeText) -> Iterator[Picture]:
     shared = view.tables.coefficients[view.tables.coefficients["site"] == ALL]
-    arm = described_arm(view, set(shared["method"]))
-    if not arm or (arm != view.lead and not view.arms[view.lead].is_given):
+    arm = view.described(set(shared["method"]))
+    if not arm:
         if view.lead in set(view.tables.importance["method"]):
             pictures = Biomarkers(view.of_arm(view.lead)).draw()
             yield from (replace(one, name="what-matters", folded=False) for one in islice(pictures, 1))

@@ -20,14 +20,14 @@ from fedstudy.report.table import Table
 Exhibit = Table | Picture
 
 
-def numbered(exhibits: Iterable[Exhibit]) -> Iterator[Exhibit]:
+def numbered(exhibits: Iterable[Exhibit], prefix: str = "") -> Iterator[Exhibit]:
     counts = Counter[type]()
     for one in exhibits:
         counts[type(one)] += 1
         if isinstance(one, Table):
-            yield replace(one, caption=f"Table {counts[Table]}. {one.caption}")
+            yield replace(one, caption=f"Table {prefix}{counts[Table]}. {one.caption}")
         else:
-            yield replace(one, title=f"Figure {counts[Picture]}. {one.title}", folded=False)
+            yield replace(one, title=f"Figure {prefix}{counts[Picture]}. {one.title}", folded=False)
 
 
 class Paper(Section):

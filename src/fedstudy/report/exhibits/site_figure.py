@@ -58,7 +58,7 @@ def site_figure(view: View, text: OutcomeText) -> Iterator[Picture]:
             "The diamond is their mean by random effects, and its band the 95% interval for a new hospital."
         )
     if view.pairs and not view.is_contest:
-        captions.append(f"The last panel is the difference in {view.title()}.")
+        captions.append(f"The last panel is the difference in {view.title()}, with the overall one at its foot.")
     if funnel:
         _funnel(canvas.place(figure, left + 10, _TOP + height + 48, WIDTH - left - 26, _FUNNEL), view, first, funnel)
         write(figure, left + 10, _TOP + height + 38, f"{view.heading()} against size", weight="bold")

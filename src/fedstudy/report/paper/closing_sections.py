@@ -73,9 +73,11 @@ class Facts(Methods):
         if len(self.view.showing) < 2:
             return "The sites were too small to show results of their own, so differences between them are not given."
         each = "Each site" if self.view.showing == self.view.tested else "Each site that was large enough"
-        return f"{each} has its own results: see Results by site. spread.csv has their SD beyond chance."
+        return f"{each} has its own results: see Results by site. spread.csv pools them."
 
     def updating(self) -> str:
+        if arms := self.view.arms_where(lambda arm: arm.method.role == "updated"):
+            return f"The existing model was updated in {listing(arms)}, on training records only. See Table 2."
         if self.view.evaluation.final_fit:
             return "The saved models were fitted once more, on every record of the training sites, and not tested."
         return "No model was changed after it was tested."
@@ -104,7 +106,7 @@ class Facts(Methods):
         return f"{listing(self.view.unseen, most=30)}: scored by models that were trained on none of their records."
 
     def flow(self) -> str:
-        return f"{self.records()} See Patient flow, and Table 1 for {self.outcome_text.in_table_one}."
+        return f"{self.records()} See Figure 1, and Table 1 for {self.outcome_text.in_table_one}."
 
     def characteristics(self) -> str:
         if self.view.schema.columns:
@@ -131,7 +133,9 @@ class Facts(Methods):
 
     def performance(self) -> str:
         if not self.view.tested:
-            return Lacking(_NO_TEST)
+            return (
+                "See Table 2, which is corrected for optimism." if len(self.view.tables.optimism) else Lacking(_NO_TEST)
+            )
         if self.subgroups() or not self.view.schema.modality.columns_predict:
             return f"See Results by site{' and Results by subgroup' * bool(self.subgroups())}, with 95% intervals."
         return Lacking("See Results by site, with 95% intervals. For subgroups, set evaluation.subgroups.")
@@ -140,7 +144,7 @@ class Facts(Methods):
         return self.outcome_text.accuracy if self.view.tested else Lacking(_NO_TEST)
 
     def cautions(self) -> str:
-        return joined("The notices beside the answer and under Sample size are a start.", *self.outcome_text.limits())
+        return joined("The doubts at the top of this report are a start.", *self.outcome_text.limits())
 
     def inputs(self) -> str:
         return (

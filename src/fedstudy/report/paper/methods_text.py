@@ -8,7 +8,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.privacy_section import Protections
-from fedstudy.report.sections.patients.cohort_sections import PatientFlow
+from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow
 from fedstudy.report.words import count, grouped, joined
 from fedstudy.results.tables.metric_tables import LIMITED
 
@@ -79,12 +79,15 @@ class Methods(Section):
         schema = self.view.schema
         if not schema.modality.columns_predict:
             return f"The only input was each record’s {schema.modality.noun}."
-        columns, most = list(schema.columns), schema.max_missing
+        used = {name for arm in self.view.arms.values() for name in arm.own_schema(schema).columns}
+        columns, most = [schema.title(name) for name in schema.columns if name in used], schema.max_missing
         dropped = "" if most is None else f" Records that lacked more than {most} of them were left out."
         return f"The models used {counted(len(columns), 'predictor')}: {listing(columns, most=40)}.{dropped}"
 
     def splits(self) -> str:
         view, evaluation, column = self.view, self.view.evaluation, self.view.schema.split
+        if not view.training:
+            return "No model was trained, and every record served for testing."
         texts = [f"The column {column} fixed the split."] if column else []
         if view.leaves_sites_out:
             texts.append("Each site was left out in turn, and tested on whole.")
@@ -110,13 +113,17 @@ class Methods(Section):
 
     def events(self) -> str:
         size = self.view.record.size
+        if not self.view.training:
+            return ""
         floor = "about" if size.exact else "at least"
         rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
         text = f"{rows} held {floor} {self.outcome_text.counted_events(size.known)}"
         if not size.parameters:
             return f"{text}."
         parameters = counted(size.parameters, "predictor parameter")
-        return f"{text}: {size.per_parameter(size.known)} for each of {parameters}."
+        return joined(
+            f"{text}: {size.per_parameter(size.known)} for each of {parameters}.", EventCounts(self.view).required()
+        )
 
     def arms(self) -> str:
         ways = grouped((arm.describe_method(), name) for name, arm in self.view.arms.items())
@@ -164,7 +171,9 @@ class Methods(Section):
             f"({len(stage.candidates)} candidates, under {stage.method})"
             for stage in self.view.stages
         ]
-        by = f"These settings were chosen beforehand by validation {self.view.title()}"
+        anew = "for each left-out site, without it," if self.view.leaves_sites_out else "within each repeat"
+        when = anew if self.view.tables.selection["share"].notna().any() else "beforehand"
+        by = f"These settings were chosen {when} by validation {self.view.title()}"
         return f"{by}: {'; then '.join(stages)}." if stages else ""
 
     def privacy(self) -> str:
@@ -198,9 +207,11 @@ class Methods(Section):
         primary, curves = f"The primary metric was {view.title()} on test records{where}.", self.outcome_text.curves
         limited = view.tables.metrics["note"].str.contains(LIMITED, regex=False).any()
         extremes = "A site pulled in an extreme outcome before scoring it, since its results would have shown it."
-        return joined(
-            primary, self.outcome_text.measures(), extremes * bool(limited), curves and f"We also report {curves}."
+        smooth = (
+            "Smooth calibration curves were restricted cubic splines of the linear predictor, with pointwise bands."
         )
+        more = curves and f"We also report {curves}.", smooth * bool(len(view.tables.calibration))
+        return joined(primary, self.outcome_text.measures(), extremes * bool(limited), *more)
 
     def threshold(self) -> str:
         return self.outcome_text.rule()
@@ -228,7 +239,10 @@ class Methods(Section):
 
     def subgroups(self) -> str:
         columns = listing([one.column for one in self.view.evaluation.subgroups], most=20)
-        return f"Results were described by {columns}, without tests." if columns and self.view.tested else ""
+        apart = ", with 95% intervals for each level’s difference from the first" * bool(
+            len(self.view.tables.subgroup_differences)
+        )
+        return f"Results were described by {columns}{apart}." if columns and self.view.tested else ""
 
     def explanations(self) -> str:
         named = [_EXPLANATIONS[name] for name in self.view.variant.explain.methods if name in _EXPLANATIONS]

@@ -1,7 +1,8 @@
 """Builds a variant's sites on this machine. No other coordinator code sees a site or a record."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -49,19 +50,30 @@ class Simulation:
         check_sites(sites, variant.origin, variant.evaluation, variant.arms.values(), findings)
         if findings.problems:
             raise StudyError(*findings.problems)
-        summary = self._summary(self.under_rules(variant), sites, None)
-        for name, count in at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()}).items():
-            summary.sites[name].curation.copies[AT_OTHER_SITES] = count
-        return replace(summary, undealt=self.undealt, moved=self.moved)
+        with self._summarised(self.under_rules(variant), sites, None) as (summary, _):
+            for name, count in at_other_sites({name: cohort.records for name, cohort in self._cohorts.items()}).items():
+                summary.sites[name].curation.copies[AT_OTHER_SITES] = count
+            return replace(summary, undealt=self.undealt, moved=self.moved)
+
+    @contextmanager
+    def rehearsal(self, summary: SiteSummary) -> Iterator[tuple[SiteSummary, Federation]]:
+        """Gives the summary of real hospitals with this data and the default policy, and those sites."""
+        with self._summarised(
+            summary.variant, [name for name, site in summary.sites.items() if site.size], Limits(MIN_ROWS, MIN_COUNT)
+        ) as found:
+            yield found
 
     def rehearse(self, summary: SiteSummary) -> SiteSummary:
-        """Returns the summary that real hospitals with this data and the default policy would give."""
-        sites = [name for name, site in summary.sites.items() if site.size]
-        return self._summary(summary.variant, sites, Limits(MIN_ROWS, MIN_COUNT))
+        with self.rehearsal(summary) as (real, _):
+            return real
 
-    def _summary(self, variant: Variant, sites: list[str], policy: Limits | None) -> SiteSummary:
+    @contextmanager
+    def _summarised(
+        self, variant: Variant, sites: list[str], policy: Limits | None
+    ) -> Iterator[tuple[SiteSummary, Federation]]:
         with tempfile.TemporaryDirectory() as stores:
-            return summarise_sites(variant, self.open(variant, Path(stores), policy=policy)[0], sites, policy)
+            federation = self.open(variant, Path(stores), policy=policy)[0]
+            yield summarise_sites(variant, federation, sites, policy), federation
 
     def screen(self, summary: SiteSummary) -> SiteSummary:
         """Applies the disclosure rules. A study that real hospitals would refuse may still be simulated."""

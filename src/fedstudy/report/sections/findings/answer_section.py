@@ -10,7 +10,7 @@ from fedstudy.report.sections.findings.answer_text import UNTESTED, answer, furt
 from fedstudy.report.sections.findings.quality_text import Quality, new_hospital_doubt
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import QUESTIONS, View
-from fedstudy.report.words import grouped, natural_order, site_name
+from fedstudy.report.words import grouped, joined, natural_order, site_name
 from fedstudy.study.study import MEAN
 
 _MOST_SITES = 3  # with more sites, the ranking shows only the overall result
@@ -26,6 +26,7 @@ _AT_SITES = {
 
 class Answers(Section):
     id = "answer"
+    judging, doubting = "How good is the model?", "What should make me doubt this?"
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -41,6 +42,16 @@ class Answers(Section):
             return "Which arm is better, and where?"
         updates = view.pairs and view.role(view.pairs[0][0]) == "updated"
         return f"Does {'updating it' if updates else 'training together'} help, and whom?"
+
+    def findings(self) -> dict[str, list[str]]:
+        """Returns the answers to the first two questions as plain sentences. They quote no site's own figure."""
+        quality = [f"{heading}. {text}" for heading, text in self.quality.by_heading().items()]
+        lead = [f"This is {self.view.label(self.view.lead)}."] * self.quality.known
+        compared = [f"{one.size} {one.certainty}" for one in self.overall.findings]
+        return {
+            self.judging: [joined(self.quality.headline(), *lead), *quality],
+            self.question: [self.overall.headline, *compared, *filter(None, [self.whom()])],
+        }
 
     def whom(self) -> str:
         """Counts the hospitals by their verdict in the first comparison."""

@@ -66,8 +66,17 @@ class Quality:
         verdict = (
             f"{subject} agreed with what was observed." if sure else "Too few patients to confirm it or to fault it."
         )
+        if sure and self._strays():
+            verdict = f"{subject} were right on average, but the curve shows a range in which they were not."
         figures = (f"{capital(view.title(name))}: {with_interval(view, one, name, '')}." for name, one in found.items())
         return joined(f"{subject} were {' and '.join(faults)}." if faults else verdict, *figures) * bool(found)
+
+    def _strays(self) -> bool:
+        """Whether a tenth of the records have predictions that the whole band of the curve shows to be a tenth off."""
+        table = self.view.tables.calibration
+        own = table[(table["method"] == self.arm) & (table["site"] == ALL) & table["class"].isin(self.text.main_curves)]
+        miss = np.maximum(own["low"] - own["predicted"], own["predicted"] - own["high"])
+        return bool((miss > (_VERY_NEAR - 1) * own["predicted"].abs()).mean() > 0.1)
 
     def _benefit(self) -> str:
         curves, names = self.view.tables.curves, self.text.main_curves

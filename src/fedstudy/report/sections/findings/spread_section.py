@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from fedstudy.evaluation.comparison.spread import Spread
+from fedstudy.evaluation.comparison.spread import LEAST_EXPECTED, Spread
 from fedstudy.report import canvas
 from fedstudy.report.canvas import INK, PALE, Picture, write
 from fedstudy.report.section import Section
-from fedstudy.report.table import Cell, Row, Table, rows_of, undefined
+from fedstudy.report.statement import Statement
+from fedstudy.report.table import Cell, Row, Table, undefined
 from fedstudy.report.view import View
 from fedstudy.report.words import DASH
 
@@ -19,34 +20,55 @@ class SiteSpread(Section):
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        rows = rows_of(self.table[self.table["metric"] == view.metric], "method", *Spread._fields)
-        self._spreads = {arm: Spread(*figures) for arm, *figures in rows}
+        # Only results at sites that were not trained on say what a new site can expect.
+        spreads = {arm: view.spread(arm, view.metric) for arm in view.arms if view.is_external(arm)}
+        self._spreads = {arm: one for arm, one in spreads.items() if one}
 
     @property
     def applies(self) -> bool:
-        """Only results at sites that were not trained on say what a new site can expect."""
-        view = self.view
-        return bool(self._spreads) and (view.leaves_sites_out or (view.external and len(view.tested) > 2))
+        return bool(self._spreads) and (self.view.leaves_sites_out or len(self.view.tested) > 2)
+
+    def pooled(self) -> Iterator[Table]:
+        view, rows = self.view, []
+        for arm in self._spreads:
+            each = {name: view.spread(arm, name) for name in (view.metric, *self.outcome_text.calibration_metrics())}
+            own = [
+                Row(view.heading(name), _pooled(view, name, one), "inner")
+                for name, one in each.items()
+                if one and one.pooled_sites > 0
+            ]
+            rows += [Row(view.label(arm), []), *own] * bool(own)
+        key = "The pooled value is above its 95% interval. I² is the share of the sites’ variation that is not chance."
+        if rows:
+            yield Table("", ["Sites", "Pooled", "I²", "At a new site"], rows, caption="Pooled across sites", key=key)
+
+    def statements(self) -> Iterator[Statement]:
+        if any(self.pooled()):
+            yield Statement(
+                "statistics",
+                "The sites’ results were pooled by random effects (REML, with Hartung and Knapp’s interval), on the "
+                "logit scale for a probability and the log scale for a ratio. The prediction interval for a new site "
+                f"allowed for the uncertainty of the variance between sites. A site was pooled if its result could be "
+                f"expected to rest on {LEAST_EXPECTED} patients of the rarer kind.",
+            )
 
     def _values(self, arm: str) -> dict[str, float]:
         return {site: self.view.summary[arm, site, self.view.metric].mean for site in self.view.tested}
 
     def by_arm(self) -> Table:
-        rows, score, interval = [], self.view.scale().score, self.view.scale().interval
+        rows, score = [], self.view.scale().score
         for arm, one in self._spreads.items():
             values = self._values(arm)
             ranked = sorted((site for site in values if not math.isnan(values[site])), key=values.__getitem__)
-            unknown = "No site’s sampling error is known." if math.isnan(one.tau) else "This needs three sites."
             cells = [
                 Cell(f"{one.sites:.0f}"),
                 Cell(f"{score(one.mean)} ({score(one.sd)})"),
                 Cell(score(one.lowest), ranked[0]),
                 Cell(score(one.highest), ranked[-1]),
-                undefined(unknown) if math.isnan(one.tau) else Cell(score(one.tau)),
-                undefined(unknown) if math.isnan(one.low) else Cell(interval(one.low, one.high)),
+                _at_a_new_site(self.view, self.view.metric, one),
             ]
             rows.append(Row(arm, cells))
-        columns = ["Sites", "Mean (SD)", "Lowest", "Highest", "SD beyond chance", "At a new site"]
+        columns = ["Sites", "Mean (SD)", "Lowest", "Highest", "At a new site"]
         return Table("Arm", columns, rows, caption=self.view.heading())
 
     def draw(self) -> Iterator[Picture]:
@@ -77,3 +99,13 @@ class SiteSpread(Section):
                 "outside it by chance."
             )
         yield canvas.finished(figure, "spread", f"{metric} at each site", caption)
+
+
+def _pooled(view: View, metric: str, one: Spread) -> list[Cell]:
+    pooled = Cell(view.scale(metric).score(one.pooled), view.scale(metric).interval(one.pooled_low, one.pooled_high))
+    return [Cell(f"{one.pooled_sites:.0f}"), pooled, Cell(f"{one.i_squared:.0%}"), _at_a_new_site(view, metric, one)]
+
+
+def _at_a_new_site(view: View, metric: str, one: Spread) -> Cell:
+    ends = view.scale(metric).interval(one.low, one.high)
+    return Cell(ends) if ends else undefined("This needs three sites that are large enough to pool.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Picture
@@ -45,14 +45,52 @@ class Subgroups(Section):
     def tables(self, metric: str, site: str = MEAN) -> list[Table]:
         arms, metrics, rows = list(self.view.arms), self.view.outcome.metrics, []
         for column, levels in self.levels.items():
-            rows.append(Row(column, []))
+            rows.append(Row(self.view.schema.title(column), []))
             for level in levels:
                 # A metric counts only the records of the sites at which it has a value.
                 sizes = [n for arm in arms for one in metrics if (n := self.of(arm, column, level, one, site).n) > 0]
                 cells = [_cell(self.of(arm, column, level, metric, site), self.view.scale(metric)) for arm in arms]
-                rows.append(Row(level, [Cell(count(max(sizes)) if sizes else ""), *cells], "inner"))
+                size = Cell(count(max(sizes)) if sizes else "")
+                rows.append(Row(self._title(column, level), [size, *cells], "inner"))
         table = Table("Level", ["Test records", *arms], rows, caption=self.view.heading(metric))
         return table.narrowed(ARMS_ACROSS + 1)
+
+    def _title(self, column: str, level: str) -> str:
+        return self.view.schema.level_title(column, level) if column in self.view.schema.columns else level
+
+    def differences(self) -> Iterator[Table]:
+        """Sets each level against its column's first, for the arm that the study is about."""
+        view, table = self.view, self.view.tables.subgroup_differences
+        metrics = list(dict.fromkeys(name for name in (view.metric, *self.outcome_text.calibration_metrics()) if name))
+        each = rows_of(
+            table[table["method"] == view.lead],
+            "column",
+            "level",
+            "reference",
+            "metric",
+            "difference",
+            "low",
+            "high",
+            "note",
+        )
+        found, rows = {row[:4]: row[4:] for row in each}, []
+        for column, level, reference in dict.fromkeys(row[:3] for row in each):
+            label = f"{view.schema.title(column)}: {self._title(column, level)} − {self._title(column, reference)}"
+            rows.append(
+                Row(
+                    label,
+                    [_difference(found.get((column, level, reference, name)), view.scale(name)) for name in metrics],
+                )
+            )
+        key = "Each is above its 95% interval, which is not adjusted for the number of comparisons."
+        if rows:
+            yield Table(
+                "",
+                list(map(view.heading, metrics)),
+                rows,
+                caption=f"Differences between subgroups, for {view.lead}",
+                key=key,
+            )
 
     def other_metrics(self) -> list[Table]:
         others = [metric for metric in self.outcome_text.subgroup_metrics if metric != self.view.metric]
@@ -66,7 +104,9 @@ class Subgroups(Section):
         looks = [look for arm, look in view.looks.items() if arm in view.ranked[:_MOST_ARMS]]
         columns, cut = canvas.first_panels(list(self.levels), "subgroups.csv", "columns")
         height = (1 + max(len(self.levels[column]) for column in columns)) * max(7 * len(looks) + 8, 18)
-        figure, grid = canvas.panels(columns, metric, legend=looks, height=height, left=0, gap=92, roomy=True)
+        figure, grid = canvas.panels(
+            list(map(view.schema.title, columns)), metric, legend=looks, height=height, left=0, gap=92, roomy=True
+        )
         for column, axes in zip(columns, grid, strict=True):
             levels = self.levels[column]
             for place, look in enumerate(looks):
@@ -77,7 +117,8 @@ class Subgroups(Section):
                     axes.plot([one.low, one.high], [at + shift] * 2, ":" if one.doubtful else "-", color=look.colour)
                     axes.plot(one.mean, at + shift, markerfacecolor="white" if one.doubtful else None, **look.point)
             axes.axhline(0.5, color=GREY, linewidth=0.5)
-            axes.set_yticks(range(1 + len(levels)), [canvas.fitted(name, 84) for name in ("Everyone", *levels)])
+            names = ["Everyone", *(self._title(column, level) for level in levels)]
+            axes.set_yticks(range(len(names)), [canvas.fitted(name, 84) for name in names])
             axes.set_ylim(len(levels) + 0.5, -0.5)
             axes.locator_params(axis="x", nbins=5)
         ends = [end for axes in grid for end in axes.get_xlim()]
@@ -94,3 +135,11 @@ def _cell(found: Found, scale: Scale) -> Cell:
         return undefined(note)
     ends = scale.interval(found.low, found.high)
     return Cell(scale.score(found.mean), ends, note, "quiet" if found.doubtful else "")
+
+
+def _difference(found: tuple[Any, ...] | None, scale: Scale) -> Cell:
+    if found is None:
+        return undefined("No site has a value in both levels.")
+    difference, low, high, note = found
+    ends = "" if math.isnan(low) else f"{scale.signed(low)} to {scale.signed(high)}"
+    return Cell(scale.signed(difference), ends, sentence(note), "quiet" if note else "")

@@ -24,17 +24,18 @@ class Candidates(Section):
         columns = ["Epochs run", "Epoch kept", f"Validation {view.title()}"]
         columns += [f"Test {view.title(metric)}" for metric in metrics]
         for (number, method), stage in groups_of(self.table, "stage", "method").items():
-            rows = []
+            rows, nested = [], stage["share"].notna().any()
             for one in stage.to_dict("records"):
                 epochs = [Cell("" if math.isnan(one[name]) else count(one[name])) for name in ("epochs", "kept_epoch")]
                 lost = one["note"] and f"It could not win: {one['note']}"
                 tests = (_score(one[f"test_{metric}"], view.scale(metric)) for metric in metrics)
                 cells = [*epochs, _score(one["validation"], view.scale(), lost), *tests]
+                cells += [Cell(f"{one['share']:.0%}")] * int(nested)
                 chosen = bool(one["chosen"])
                 rows.append(Row(one["candidate"] + " (chosen)" * chosen, cells, "total" * chosen))
             fixed = spelt(view.stages[number - 1].fixed)
             caption = f"Stage {number}: {method}" + (fixed and f", with {fixed}")
-            yield Table("Candidate", columns, rows, caption=caption)
+            yield Table("Candidate", columns + ["Chosen in"] * int(nested), rows, caption=caption)
 
 
 def _score(value: float, scale: Scale, note: str = "") -> Cell:

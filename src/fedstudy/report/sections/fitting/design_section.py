@@ -42,12 +42,18 @@ class StudyDesign(Section):
             "Trials": f"{counted(view.record.trials, 'trial')} of each arm: {trials}. "
             f"The study’s seed is {view.variant.origin.seed}.",
             "Selection": "The settings below hold the winners." * bool(view.stages),
-            **{heading: spelt(self._in_use(self._usual, part)) for part, heading in _RECIPE.items()},
+            **{
+                heading: spelt(self._in_use(self._usual, part))
+                for part, heading in _RECIPE.items()
+                if not self._usual.is_given
+            },
             "Saved models": self.saved_models(),
         }
         return {heading: text for heading, text in texts.items() if text}
 
     def saved_models(self) -> str:
+        if not self.view.training:
+            return "As they were given."
         if self.view.evaluation.final_fit:
             return "Trained once more, on every row of the training sites."
         return f"Those of the first trial{', with no training site left out' * self.view.leaves_sites_out}."
@@ -83,11 +89,13 @@ class StudyDesign(Section):
         if simulate and simulate.histogram_shift:
             points = listing(simulate.histogram_shift, most=20)
             text += f" Their intensities were bent by random rising curves of {points} control points."
-        apart = listing(self.view.only_tested)
+        apart = listing(self.view.only_tested) * bool(self.view.training)
         return text + (apart and f" Tested on, but never trained on: {apart}.")
 
     def _splits(self) -> str:
         evaluation, column = self.view.evaluation, self.view.schema.split
+        if not self.view.training:
+            return "Nothing is trained, so every record is tested on."
         if column:
             text = f"The column {column} fixes the split."
         elif evaluation.leave_one_site_out:

@@ -1,15 +1,19 @@
 """Which class each record was called: the thresholds, and the confusion matrices that follow from them."""
 
-import numpy as np
+from collections.abc import Iterator
 
-from fedstudy.arrays import Floats
+import numpy as np
+from scipy.special import logit
+
+from fedstudy.arrays import Floats, ratio
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.classes.class_metrics import Rate, class_rates
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.report.section import Section
+from fedstudy.report.sections.predictions.curve_sections import case_share
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
 from fedstudy.report.wording.class_text import corrects_prior
-from fedstudy.report.words import count, measured, percent, score
+from fedstudy.report.words import DASH, count, measured, percent, score
 from fedstudy.study.study import MEAN
 
 # Each rate, with the footnote for a class of which it has no value.
@@ -18,6 +22,7 @@ _RATES: dict[Rate, str] = {
     "recall": "No record is of this class, so the means leave it out.",
     "f1": "No record is of this class, so the means leave it out.",
 }
+_ROUND_RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _SHADES = 5  # as in report.css
 _METRICS = ("sensitivity", "specificity", "precision", "accuracy")
 
@@ -33,14 +38,6 @@ class Confusion(Section):
     def summed(self) -> bool:
         """Whether counts are summed over trials. Few records have means such as 2.3, which are harder to read."""
         return self.view.schema.modality.few_records
-
-    @property
-    def may_call_no_case(self) -> bool:
-        """Whether some arm's risks are held to 0.5, which few reach if the outcome is rare."""
-        view = self.view
-        unset = view.outcome.has_threshold and view.evaluation.threshold is None
-        unbalanced = any(not arm.training.balance for arm in view.arms.values())
-        return unset and unbalanced and view.schema.modality.columns_predict
 
     def matrices(self, part: str) -> list[tuple[Table, Table]]:
         """Returns each arm's matrix of these records, and its rates by class."""
@@ -96,6 +93,23 @@ class Thresholds(Section):
             metrics = (view.estimate(arm, MEAN, metric) for metric in _METRICS)
             rows.append(Row(arm, [threshold, Cell(self._source(arm)), *metrics]))
         return Table("Arm", ["Threshold", "From", *map(view.heading, _METRICS)], rows)
+
+    def operating_points(self) -> Iterator[Table]:
+        """Shows what acting on the study's model would do, at thresholds around the share of cases."""
+        curves = self.view.tables.curves
+        own = curves[(curves["method"] == self.view.lead) & (curves["site"] == ALL)]
+        rates = own[own["curve"].isin(["sensitivity", "specificity"])].pivot(index="x", columns="curve", values="y")
+        if rates.empty:
+            return
+        share, rows = case_share(own), []
+        apt = [one for one in _ROUND_RISKS if one in rates.index and abs(logit(one) - logit(share)) < 2.2]
+        for threshold, found, spared in rows_of(rates.loc[apt].reset_index(), "x", "sensitivity", "specificity"):
+            true, false = share * found, (1 - share) * (1 - spared)
+            values = ratio(np.array([true, (1 - share) * spared]), np.array([true + false, 1 - true - false]))
+            cells = [DASH if np.isnan(one) else percent(one, 1) for one in (true + false, found, spared, *values)]
+            rows.append(Row(f"{100 * threshold:g}%", list(map(Cell, cells))))
+        columns = ["Flagged", "Sensitivity", "Specificity", "Positive predictive value", "Negative predictive value"]
+        yield Table("Risk threshold", columns, rows, caption=f"Other thresholds, for {self.view.lead}")
 
     @property
     def far_apart(self) -> bool:

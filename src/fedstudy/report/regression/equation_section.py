@@ -1,0 +1,57 @@
+"""The full equation of the regression or formula that the paper describes."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from fedstudy.files import named_folder
+from fedstudy.models.formula.printed_formula import Formula
+from fedstudy.models.regression.regression import Regression
+from fedstudy.predict.saved_model import load_model
+from fedstudy.problems import StudyError
+from fedstudy.report.regression.equation import equation_of
+from fedstudy.report.section import Section
+from fedstudy.report.statement import Statement
+
+
+class FullEquation(Section):
+    id = "equation"
+    most_lines = 30  # a longer one is folded
+
+    @cached_property
+    def arm(self) -> str:
+        """A column of risks has no equation worth printing, unless it was updated."""
+        return self.view.described(
+            self.view.arms_where(
+                lambda arm: (
+                    isinstance(arm.model, Regression | Formula)
+                    and not arm.method.is_solitary
+                    and (arm.method.trains or not getattr(arm.method, "column", None))
+                )
+            )
+        )
+
+    @cached_property
+    def lines(self) -> list[str]:
+        view = self.view
+        if self.arm:
+            # The report is still written if the models have been moved away.
+            with suppress(StudyError):
+                model = load_model(named_folder(named_folder(view.tables.folder / "models", view.name), self.arm))
+                if equation := equation_of(model):
+                    return equation.lines(view.schema.title, view.schema.level_title)
+        return []
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.lines)
+
+    def source(self) -> str:
+        rows = (
+            "every row of the training sites" if self.view.evaluation.final_fit else "the first trial’s training rows"
+        )
+        fitted = f", as it was fitted to {rows}" * self.view.arms[self.arm].method.trains
+        return f"This is the saved model of {self.view.label(self.arm)}{fitted}."
+
+    def statements(self) -> Iterator[Statement]:
+        yield Statement("saved", f"The full equation of {self.arm} is in this report.")
