@@ -71,7 +71,9 @@ def test_nothing_outside_a_model_or_method_names_it():
     def names(node):
         return branches(node) or (isinstance(node, ast.ImportFrom) and any(one.name in kinds for one in node.names))
 
-    assert files_with(names, but=("models/", "methods/", *UPGRADING, *USING)) == ["study/catalogue.py"]
+    # A given model brings its own model and columns, so its method has a half that loads them.
+    own = "models/", "methods/", "study/loading/given_loading.py"
+    assert files_with(names, but=(*own, *UPGRADING, *USING)) == ["study/catalogue.py"]
 
 
 def test_no_import_goes_in_a_circle():

@@ -297,3 +297,19 @@ def test_the_drafted_study_of_survival_finds_the_generated_effects(checkout):
     assert (rows(results.summary, site="mean", metric="c_index")["mean"] > 0.62).all()
     assert one(results.coefficients, method="exact", term="age")["estimate"] == pytest.approx(1 / 20, abs=0.015)
     assert "Kaplan" in (checkout / "survival/report.html").read_text(encoding="utf-8")
+
+
+def test_the_guide_to_validation_gives_the_formulas_own_results(checkout):
+    study, survival, updates = blocks("docs/how-to/validate-a-model.md", "toml")
+    (checkout / "study.toml").write_text(study, encoding="utf-8")
+    fraction, diabetes = ADMISSIONS["ejection_fraction"].fillna(40), ADMISSIONS["diabetes"] == "yes"
+    risks = expit(-1.5 + 0.04 * ADMISSIONS["age"] - 0.06 * fraction + 0.5 * diabetes)
+    found = one(package.run(checkout / "study.toml", checkout / "out").summary, site="all", metric="observed_expected")
+    assert found["mean"] == pytest.approx((ADMISSIONS["readmitted"] == "yes").sum() / risks.sum())
+
+    columns = {"age": {"type": "number"}, "apache_risk": {"type": "number"}}
+    columns["sex"] = {"type": "category", "levels": ["female", "male"]}
+    for block, data in ((survival, {"outcome": "survival", "time": "time"}), (updates, {})):
+        keys = tomllib.loads(block)
+        loaded = package.load_study(write_study(checkout, data={"columns": columns} | data, model=None, **keys))
+        assert list(loaded.variants[0].arms) == list(keys["methods"])

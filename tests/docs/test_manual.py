@@ -115,6 +115,7 @@ def code(page, language=r"\w*"):
     [
         *("explanation/balancing", "explanation/boosted-trees", "explanation/importance", "explanation/new-hospitals"),
         *("explanation/regression", "explanation/overall-results", "explanation/thresholds"),
+        "explanation/sample-size",
         *("how-to/write-a-paper", "reference/curation", "reference/keys", "reference/metrics"),
     ],
 )

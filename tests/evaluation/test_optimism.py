@@ -56,7 +56,6 @@ def test_it_is_harrells_bootstrap_of_each_sites_patients(tmp_path):
     apparent, mean = measures(TABLE, TABLE), np.mean(optimism, axis=0)
     found = found.loc[["auroc", "brier", "calibration_slope"]]
     expected = np.column_stack([apparent, mean, apparent - mean])
-    print("HAND", np.abs(found[["apparent", "optimism", "corrected"]].to_numpy() - expected).max())
     np.testing.assert_allclose(found[["apparent", "optimism", "corrected"]], expected, atol=1e-3)
     assert set(found["bootstraps"]) == {12} and (found["low"] < found["corrected"]).all()
 
@@ -68,7 +67,6 @@ def test_a_regression_on_every_row_is_corrected_unasked_as_rms_does(tmp_path):
     found <- rms::validate(rms::lrm(y ~ ., data = own, x = TRUE, y = TRUE), B = 400)[, "index.corrected"]
     list(auroc = found[["Dxy"]] / 2 + 0.5, brier = found[["B"]], calibration_slope = found[["Slope"]])"""
     expected = r(script, own=TABLE[["y", *NAMES]])
-    print("RMS", found.loc[list(expected)], expected)
     # Each is three times the error that 100 resamples leave.
     for metric, reach in {"auroc": 0.01, "brier": 0.005, "calibration_slope": 0.05}.items():
         assert found["corrected"][metric] == pytest.approx(expected[metric], abs=reach)
@@ -79,12 +77,11 @@ def test_a_regression_on_every_row_is_corrected_unasked_as_rms_does(tmp_path):
 def test_so_is_a_cox_regression(tmp_path):
     table = noisy(followed({"north": 120}))
     study = survival_study(tmp_path, table, data=KEYS["data"], evaluation={"bootstraps": 100})
-    script = """library(rms); set.seed(1)
-    fit <- cph(survival::Surv(time, outcome) ~ ., data = own, x = TRUE, y = TRUE)
+    script = f"""library(rms); set.seed(1)
+    fit <- cph(Surv(time, outcome) ~ {" + ".join(NAMES)}, data = own, x = TRUE, y = TRUE)
     unname(validate(fit, B = 300)["Dxy", c("index.orig", "index.corrected")] / 2 + 0.5)"""
     apparent, corrected = r(script, own=table[["time", "outcome", *NAMES]])
     found = one(train(study).optimism, metric="c_index")
-    print("COX", found, apparent, corrected)
     assert found["apparent"] == pytest.approx(apparent, abs=0.002)
     assert found["corrected"] == pytest.approx(corrected, abs=0.011)
 
@@ -93,8 +90,23 @@ def test_so_is_a_cox_regression(tmp_path):
 def test_real_sites_give_the_same_correction_but_for_merged_scores(tmp_path):
     sites = Hospitals(tmp_path, TABLE, **KEYS, **on_every_row(20)).approve()
     both = [run.optimism.set_index("metric").loc[["auroc", "brier"]] for run in (train(sites.study), sites.run())]
-    print("REAL", both)
     np.testing.assert_allclose(*(own[["apparent", "corrected"]] for own in both), atol=0.01)
+    assert both[1]["note"].str.startswith("approximate").all() and (both[0]["note"] == "").all()
+
+
+def test_two_real_sites_give_none(tmp_path):
+    sites = Hospitals(tmp_path, TABLE[TABLE["hospital"] != "west"], **KEYS, **on_every_row(3)).approve()
+    assert sites.run().optimism.empty and not train(sites.study).optimism.empty
+
+
+def test_each_sites_own_model_is_corrected_and_pooling_equals_summing(tmp_path):
+    keys = KEYS | {
+        "methods": {"exact": {}, "pooled": {}, "local": {}},
+        "data": {"columns": {name: {"type": "number"} for name in NAMES[:3]}},
+    }
+    found = rows(train(write_study(tmp_path, TABLE, **keys, **on_every_row(6))).optimism, metric="auroc")
+    optimism = found.set_index("method")["optimism"]
+    assert optimism["local"] > optimism["exact"] == pytest.approx(optimism["pooled"], abs=1e-4)
 
 
 def test_beside_test_rows_it_is_of_the_final_fit(tmp_path):

@@ -73,7 +73,6 @@ def test_a_smooth_curve_and_its_band_agree_with_rms(results, site, knots):
     plogis(unname(found$linear.predictors + outer(found$se.fit, c(0, -1, 1) * qnorm(0.975))))"""
     own, curve = TABLE if site == "all" else rows(TABLE, hospital=site), rows(results.calibration, site=site)
     expected = r(script, own=own[["y", "linear"]], curve=curve[["predicted"]])
-    print("RMS", site, np.abs(curve[["observed", "low", "high"]].to_numpy() - expected).max())
     np.testing.assert_allclose(curve[["observed", "low", "high"]], expected, atol=0.01)
 
 
@@ -117,6 +116,5 @@ def test_the_stroke_trials_own_model_gives_the_reference_results(real_data, tmp_
         "calibration_intercept": 0.0118,
         "calibration_slope": 1.0264,
     }
-    print("IST", found["value"][list(expected)].to_dict())
     assert found["value"][list(expected)].to_dict() == pytest.approx(expected, abs=1e-4)
     assert set(found["n"]) == {15_369} and set(results.thresholds["threshold"].round(9)) == {0.09}

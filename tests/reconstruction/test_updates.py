@@ -32,8 +32,13 @@ def test_the_same_for_survival(scene):
     table = followed_with_risks(THREE).assign(sex="f")
     table.loc[rows(table, hospital="west").index[0], ["sex", "age"]] = "m", AGE
     arm = HAZARDS | {"coefficients": {"dose": 0.01, "sex=m": 0.2, "age * sex=m": 0.001}, "update": "refit"}
-    gradients = [arrays["gradient"].ravel() for _, arrays in sums(scene.run(table, **keys_for(table, {"it": arm}, evaluation=ALL_ROWS)))]
-    assert gradients and any(one[1] and np.isclose(one[2] / one[1], AGE, atol=1e-3) for one in gradients) != scene.guarded
+    gradients = [
+        arrays["gradient"].ravel()
+        for _, arrays in sums(scene.run(table, **keys_for(table, {"it": arm}, evaluation=ALL_ROWS)))
+    ]
+    assert (
+        gradients and any(one[1] and np.isclose(one[2] / one[1], AGE, atol=1e-3) for one in gradients) != scene.guarded
+    )
 
 
 def test_the_one_risk_that_differs_from_all_the_others(scene):

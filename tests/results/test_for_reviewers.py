@@ -73,7 +73,6 @@ def test_a_difference_between_subgroups_has_the_error_of_two_independent_samples
     errors = ((table["y"] - table["risk"]) ** 2).groupby(table["sex"].to_numpy())
     difference, error = errors.mean()["m"] - errors.mean()["f"], np.sqrt((errors.var() / errors.size()).sum())
     assert found[["level", "reference"]].tolist() == ["m", "f"]
-    print("SUB", found, difference, error * 1.96)
     assert found["difference"] == pytest.approx(difference, abs=1e-6 if repeats == 1 else error / 2)
     assert (found["high"] - found["low"]) / 2 == pytest.approx(1.96 * error, rel=0.12)
 

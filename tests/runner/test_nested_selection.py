@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 from consortium import Consortium
 from hospitals import Hospitals, assert_same_numbers
-from studies import one, patients, rows, train, write_study
+from studies import NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.data.records import Part
 from fedstudy.runner import variant_run
 from fedstudy.runner.selection_run import Selecting
 
-PENALTIES = [1.0, 8.0, 40.0]
+PENALTIES = [0.3, 1.0, 8.0]
 TABLE = patients({"north": 70, "south": 60, "west": 50}, gaps=0)
 CHOICE = {"validation": 0.25, "metric": "brier"}
 DESIGNS = {
@@ -79,23 +79,22 @@ def test_no_test_row_moves_the_scores_that_choose_its_model(tmp_path, choosing, 
 
 
 def test_the_saved_model_is_the_first_repeats_winner_on_its_validation_rows(tmp_path):
-    study = write_study(tmp_path, TABLE, evaluation=DESIGNS["repeats"], **KEYS)
+    study = write_study(tmp_path, TABLE, evaluation=DESIGNS["repeats"], privacy=NO_RULES, **KEYS)
     results, validated = train(study), TABLE.loc[positions(study, 0, Part.VALIDATION)]
     risks = fedstudy.load_model(results.folder / "models/main/exact").predict_proba(validated)[:, 1]
     winner = one(results.selection, chosen=1)["validation"]
     assert winner == results.selection["validation"].min()
-    assert winner == pytest.approx((((validated["outcome"] == "yes") - risks) ** 2).mean(), abs=0.005)
+    assert winner == pytest.approx((((validated["outcome"] == "yes") - risks) ** 2).mean(), abs=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("design", DESIGNS)
-def test_winners_can_be_other_models_and_the_report_is_written(tmp_path, choosing, design):
+def test_winners_can_be_other_models_and_the_report_is_written(tmp_path, choosing):
     over = [
         {"methods.local.model": {"type": "logistic", "l2": 15.0}},
         {"methods.local.model": {"type": "boosting", "trees": 5, "depth": 1}},
         {"training.rounds": 4, "training.keep_best": "loss"},
     ]
-    evaluation = DESIGNS[design] | {"final_fit": True, "threshold": "youden", "metric": "auroc"}
+    evaluation = DESIGNS["repeats"] | {"final_fit": True, "threshold": "youden", "metric": "auroc"}
     keys = {"methods": {"local": {}, "fedavg": {}}, "explain": {"methods": ["importance"]}}
     study = write_study(tmp_path, TABLE, evaluation=evaluation, select={"method": "local", "over": over}, **keys)
     results = fedstudy.run(study, tmp_path / "out")

@@ -35,7 +35,7 @@ def by_outcome(summary: SiteSummary, federation: Federation) -> State:
         # Counts come first, since the sum over a class's one recorded value would be that patient's.
         first = federation.total(dict.fromkeys(sites, SumByOutcome(centres={}, hidden=hidden)))
         centres = {name: centre for name, centre in centres.items() if can_be_summed(first, name, limits)}
-    if summary.overall or limits == Limits():
+    if summary.overall or not summary.real:
         total = federation.total(dict.fromkeys(sites, SumByOutcome(centres=centres, hidden=hidden)))
         found = shown(total, schema, hidden, limits)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedstudy.arrays import Floats
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.score_histograms import CountScores, Histograms
+from fedstudy.federation.limits import Limits
 from fedstudy.methods.method import Arm, Fitted, Run
 from fedstudy.models.mixed.random_intercepts import RandomIntercepts
 from fedstudy.outcomes.counts import FINE
@@ -28,9 +29,15 @@ def bootstraps_of(summary: SiteSummary, arm: Arm) -> int:
 
 
 def _can_count(summary: SiteSummary) -> bool:
-    """Whether the training sites may add up their scores. A real site that hides its classes does so only masked."""
+    """Whether the training sites may add up their scores.
+
+    Real sites do so only masked. If one hides its classes, others must cover it, or the total would count them.
+    """
+    if summary.variant.schema.split or summary.limits == Limits():
+        return not summary.variant.schema.split
     hiding = any(None in summary.sites[site].records for site in summary.training)
-    return not summary.variant.schema.split and (summary.masks(summary.training) or not hiding)
+    covered = summary.overall is not None and len(summary.training) == len(summary.sites)
+    return summary.masks(summary.training) and (covered or not hiding)
 
 
 def about_optimism(summary: SiteSummary) -> Iterator[str]:
@@ -49,7 +56,12 @@ def measured(summary: SiteSummary, run: Run, fitted: Fitted, part: Part) -> Floa
     shared, outcome = fitted.shared and fitted.shared.for_scoring(run.arm, run.schema), run.schema.outcome
     tasks = {
         site: CountScores(
-            arm=run.arm.name, trials=run.trials, predictors=[shared or fitted.own[site]], part=part, bins=FINE
+            arm=run.arm.name,
+            trials=run.trials,
+            predictors=[shared or fitted.own[site]],
+            part=part,
+            bins=FINE,
+            for_optimism=True,
         )
         for site in run.sites
     }

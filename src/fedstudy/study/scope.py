@@ -8,6 +8,7 @@ from typing import Any
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial, bootstrap_trial
 from fedstudy.evaluation.curves.curve_tasks import CurveTask
 from fedstudy.evaluation.evaluation_settings import Explain
+from fedstudy.evaluation.scoring.score_histograms import OfScores
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.federation.failure import RefusedError
@@ -88,6 +89,8 @@ class Scope:
             yield "it asks for other subgroups"
         if isinstance(task, CurveTask) and task.subgroups not in ([], variant.evaluation.subgroups):
             yield "it asks for other subgroups"
+        if isinstance(task, OfScores) and task.for_optimism and not variant.evaluation.most_bootstraps:
+            yield "it asks for a correction for optimism"
         if not task.within(site):
             yield "it asks for another round or step"
 

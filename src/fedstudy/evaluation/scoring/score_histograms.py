@@ -20,7 +20,7 @@ from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withhe
 from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
 from fedstudy.evaluation.scoring.influence import Scale, as_deviations, influence, together, with_patients
 from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
-from fedstudy.evaluation.scoring.scores import Held, added, crowd_of, opened, scored_rows
+from fedstudy.evaluation.scoring.scores import Held, added, crowd_of, opened, scored_rows, shown_values
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
@@ -44,10 +44,16 @@ class OfScores(MaskedTotal):
     predictors: list[Held]
     part: Part
     origin: tuple[float, float] = (0, 1)  # of the shared bins, for scores that are in the outcome's units
+    for_optimism: bool = False  # training rows are then scored as test rows are, since the two are subtracted
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is reported. Otherwise it chooses a model or a threshold."""
+        return self.part == Part.TEST or self.for_optimism
 
     @property
     def unmasked(self) -> Release:
-        return "summary" if self.part == Part.TEST else "sum"
+        return "summary" if self.is_result else "sum"
 
     def scored(self, site: Site) -> list[list[Scored]]:
         """Returns the scored rows, as [predictor, trial]."""
@@ -55,6 +61,8 @@ class OfScores(MaskedTotal):
 
     def scored_by(self, site: Site, trials: Sequence[Trial], predictor: Predictor) -> list[Scored]:
         each, records = scored_rows(site, site.arm(self.arm, Recipe), trials, predictor, self.part), site.cohort.records
+        if self.for_optimism and self.part != Part.TEST:
+            each = [one._replace(values=shown_values(site, one.values)) for one in each]
         # A choice of model may not rest on the test rows' follow-up, and a fixed split need not be a random one.
         if self.part != Part.TEST or records.parts is not None or records.values is None:
             return each
@@ -117,6 +125,8 @@ class CountScores(OfScores):
         return self.bins in (0, COARSE, FINE) if self.edges is None else self.bins in (0, FINE)
 
     def safe_in_clear(self, site: Site) -> bool:
+        if self.for_optimism:
+            return False
         return self.edges is None and (self.part != Part.TEST or withheld_at(site, self.trials) != Withheld.RESULTS)
 
     def run(self, site: Site) -> Sums:
@@ -130,7 +140,7 @@ class CountScores(OfScores):
             predictor, trials = predictor.of_trials(one), trials[one]
         outcome, scored = site.schema.outcome.about(self.origin), self.scored_by(site, trials, predictor)
         # A choice of model or threshold must be the same in a simulation, so there the arm's rules hold too.
-        least = max(site.limits.min_count, 1 if self.part == Part.TEST else recipe.rules.min_count)
+        least = max(site.limits.min_count, 1 if self.is_result else recipe.rules.min_count)
         merging = self.edges is None and least > 1
         patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
         marks = [

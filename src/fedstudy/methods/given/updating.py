@@ -48,10 +48,10 @@ class Updated(TypedState):
     update_errors: Floats
 
 
-def updated_terms(arm: Arm, update: Update) -> list[str]:
+def updated_terms(arm: Arm) -> list[str]:
     """Returns the names of the terms that the update has a coefficient for, after any intercept."""
     model = arm.model
-    refits = update == "refit" and isinstance(model, Formula) and not model.is_column
+    refits = getattr(arm.method, "update", None) == "refit" and isinstance(model, Formula) and not model.is_column
     return list(model.terms) if refits and isinstance(model, Formula) else [LINEAR_PREDICTOR]
 
 
@@ -84,7 +84,7 @@ class _Updating(Message):
         arm, fitted = site.arm(self.arm, Arm), self.predictor.preprocessing
         pipeline = arm.pipeline(site.schema)
         inputs = pipeline.training_inputs(site, fitted, self.trials, cross_fit=False)
-        if updated_terms(arm, self.update) != [LINEAR_PREDICTOR] and isinstance(arm.model, Formula):
+        if updated_terms(arm) != [LINEAR_PREDICTOR] and isinstance(arm.model, Formula):
             terms = arm.model.term_values(inputs.features)
         else:
             terms = site.schema.outcome.contrasts(self.predictor.logits(arm.model, inputs))
@@ -161,7 +161,7 @@ def updated_across(run: Run, given: Predictor, update: Update) -> tuple[Predicto
     with during(run.arm.name, 1):
         predictor = _updated(run.arm, run.schema, asked, run.shared_preprocessing(), total)
     lacking = np.isnan(Updated.of(predictor.chosen).update_estimates[:, 1:]).any(axis=0) & (update != "intercept")
-    names = [name for name, lacks in zip(updated_terms(run.arm, update), np.ravel(lacking), strict=True) if lacks]
+    names = [name for name, lacks in zip(updated_terms(run.arm), np.ravel(lacking), strict=True) if lacks]
     remark = (
         f"In some or all trials, the given coefficient of {listing(names)} is kept, since too few patients differ in "
         "it or it has no finite estimate."
@@ -173,7 +173,7 @@ def _updated(
     arm: Arm, schema: Schema, asked: _Updating, null_model: State, total: Callable[[CountTerms | SumUpdate], State]
 ) -> Predictor:
     given = asked.predictor.model_copy(update={"preprocessing": null_model | asked.predictor.preprocessing})
-    fields, refits = dict(asked) | {"predictor": given}, updated_terms(arm, asked.update) != [LINEAR_PREDICTOR]
+    fields, refits = dict(asked) | {"predictor": given}, updated_terms(arm) != [LINEAR_PREDICTOR]
     before = given.weights["parameters"] if refits else np.tile([0.0, 1.0], (len(asked.trials), 1))
     counts, model, least = total(CountTerms(**fields)), _regression(schema), arm.rules.min_count
     # A term that only differs from site to site is no patient's own, unless a site has few.

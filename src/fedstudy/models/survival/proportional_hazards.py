@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from scipy.special import chdtrc
 
-from fedstudy.arrays import Floats, Mask
+from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.design_matrix import Term
+from fedstudy.preprocess.pipeline import Pipeline
 
 GLOBAL = "GLOBAL"
 _NONE = 1e-8  # the share of a direction's information below which the other terms leave it none
@@ -33,6 +34,18 @@ class TrendTest(NamedTuple):
     chi_square: float
     df: int
     p: float
+
+
+@runtime_checkable
+class ProportionalHazards(Protocol):
+    """A model that assumes them, and can test that."""
+
+    @property
+    def is_stratified(self) -> bool:
+        """Whether each site has its own baseline hazard."""
+
+    def trend_tests(self, pipeline: Pipeline, preprocessing: State, state: State) -> Iterator[TrendTest]:
+        """Yields one trial's tests."""
 
 
 def trend_tests(sums: TrendSums, causes: Sequence[str], terms: Sequence[Term], finite: Mask) -> Iterator[TrendTest]:

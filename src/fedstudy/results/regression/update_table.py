@@ -3,7 +3,6 @@
 import numpy as np
 from scipy.special import ndtri
 
-from fedstudy.methods.given.given_model import Given
 from fedstudy.methods.given.updating import Updated, updated_terms
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, NOTE, Column
@@ -14,8 +13,7 @@ def _updates(analysis: Analysis) -> Rows:
     for name, result in analysis.results.items():
         arm = analysis.variant.arms[name]
         for site, chosen in result.updates.items():
-            assert isinstance(arm.method, Given) and arm.method.update
-            fit, terms = Updated.of(chosen).pick(0), ["intercept", *updated_terms(arm, arm.method.update)]
+            fit, terms = Updated.of(chosen).pick(0), ["intercept", *updated_terms(arm)]
             each = list(zip(terms, fit.update_given, fit.update_estimates, fit.update_errors, strict=True))
             # A baseline hazard takes the place of an intercept.
             for term, given, estimate, error in each[not analysis.outcome.has_threshold :]:

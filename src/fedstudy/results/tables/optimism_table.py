@@ -3,9 +3,13 @@
 import numpy as np
 from scipy.special import ndtri
 
+from fedstudy.outcomes.concordance import C_INDEX
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.tables.columns import METHOD, METRIC, Column
+from fedstudy.results.tables.columns import METHOD, METRIC, NOTE, Column
+from fedstudy.results.tables.metric_tables import APPROXIMATE
 from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows
+
+_WITHIN = "only pairs within a site"
 
 
 def _optimism(analysis: Analysis) -> Rows:
@@ -20,7 +24,13 @@ def _optimism(analysis: Analysis) -> Rows:
             reach = ndtri(0.975) * max(trained[known].std(ddof=1), optimism.std(ddof=1))
             corrected = apparent - optimism.mean()
             figures = np.clip([corrected, corrected - reach, corrected + reach], *metric.bounds)
-            yield arm, name, apparent, optimism.mean(), *figures, int(known.sum())
+            yield arm, name, apparent, optimism.mean(), *figures, int(known.sum()), _note(analysis, name)
+
+
+def _note(analysis: Analysis, metric: str) -> str:
+    summary, its = analysis.summary, analysis.outcome.metrics[metric]
+    merged = summary.limits.min_count > 1 and bool(its.gradient or its.needs_risks or its.needs_scores)
+    return "; ".join([APPROXIMATE] * merged + [_WITHIN] * (metric == C_INDEX and len(summary.training) > 1))
 
 
 OPTIMISM = ResultTable(
@@ -35,6 +45,7 @@ OPTIMISM = ResultTable(
         Column("low", float, "The lower end of its approximate 95% interval."),
         Column("high", float, "The upper end of that interval."),
         Column("bootstraps", int, "The resamples that gave a value."),
+        NOTE,
     ],
     _optimism,
     OVERALL,
