@@ -12,7 +12,7 @@ from fedstudy.federation.cancel import cancellable
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.problems import RunError
-from fedstudy.results.results_folder import Results, load_results
+from fedstudy.report.notebook.shown_results import Results, load_results
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
 from fedstudy.runner.planning.deployment import deployed

@@ -8,6 +8,7 @@ import pytest
 from export.exported import arms, assert_same, awkward, known, predictions, saved
 
 from fedstudy.report.regression.equation import equation_of
+from fedstudy.report.regression.equation_lines import lines_of
 
 NUMBER = r"−?[\d.]+(?:e[−+]\d+)?"
 # A reader's own way to average over a standard normal: a fine grid, and not the quadrature of `predict`.
@@ -143,7 +144,7 @@ class Reader:
 @pytest.mark.parametrize(("study", "name"), arms(others=False))
 def test_the_printed_lines_give_what_predict_gives(study, name):
     model, table = saved(study, name), awkward()
-    lines, expected = equation_of(model).lines(), predictions(model, table)
+    lines, expected = lines_of(equation_of(model)), predictions(model, table)
     expected = known(expected[expected.select_dtypes(float).iloc[:, 0].notna()])
     rows = (row for _, row in table.loc[expected.index].iterrows())
     with np.errstate(over="ignore"):
@@ -159,7 +160,7 @@ def test_the_printed_lines_give_what_predict_gives(study, name):
 def test_the_random_intercepts_of_these_tests_vary_and_their_sd_is_printed(study, name):
     equation = equation_of(saved(study, name))
     assert equation.site_sd > 0.2
-    assert number(re.search(rf"SD ({NUMBER})\.", "\n".join(equation.lines()))[1]) == pytest.approx(
+    assert number(re.search(rf"SD ({NUMBER})\.", "\n".join(lines_of(equation)))[1]) == pytest.approx(
         equation.site_sd, 1e-5
     )
 
@@ -167,15 +168,15 @@ def test_the_random_intercepts_of_these_tests_vary_and_their_sd_is_printed(study
 def test_the_terms_and_knots_are_in_the_columns_own_units():
     equation = equation_of(saved("two", "terms"))
     assert equation.knots["dose"] == pytest.approx([2, 5, 9])
-    assert {"age is in years.", "stage: IV counts as III."} <= set(equation.lines())
-    assert (
-        "dose' = (max(dose − 2, 0)^3 − 1.75 × max(dose − 5, 0)^3 + 0.75 × max(dose − 9, 0)^3) / 49" in equation.lines()
+    assert {"age is in years.", "stage: IV counts as III."} <= set(lines_of(equation))
+    assert "dose' = (max(dose − 2, 0)^3 − 1.75 × max(dose − 5, 0)^3 + 0.75 × max(dose − 9, 0)^3) / 49" in lines_of(
+        equation
     )
 
 
 @pytest.mark.parametrize("name", ["terms", "multiple"])
 def test_the_callers_names_replace_every_column_and_level(name):
-    lines = equation_of(saved("two", name)).lines(str.upper, lambda column, level: f"<{column[0]}{level.upper()}>")
+    lines = lines_of(equation_of(saved("two", name)), str.upper, lambda column, level: f"<{column[0]}{level.upper()}>")
     assert not re.search(r"\b(age|dose|sex|stage|ward|east|yes)\b", "\n".join(lines))
     assert any("× [SEX = <sM>]" in line for line in lines) and any(line.startswith("P(<oYES>) = ") for line in lines)
 

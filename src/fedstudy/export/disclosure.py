@@ -113,12 +113,9 @@ def _subgroups(view: View) -> dict[str, pd.DataFrame]:
 
 
 def _curves(view: View) -> dict[str, pd.DataFrame]:
-    """Keeps the curves of all sites together, without their ends, and rounds every running count behind them."""
+    """Keeps the curves of all sites together, without their ends, and smooths every running count behind them."""
     curves, smooth = (table[table["site"] == ALL] for table in (view.tables.curves, view.tables.calibration))
-    by_stratum = np.array([view.record.sites[site].tested_patients for site in view.tested], dtype=float).sum(axis=0)
-    if not view.tested:
-        return {}
-    patients = by_stratum.sum()
+    patients = sum(count or 0 for site in view.tested for count in view.record.sites[site].tested_patients)
     smooth = smooth[np.minimum(smooth["records_below"], 1 - smooth["records_below"]) * patients >= MIN_ROWS].copy()
     benefits = [curves[:0]]
     for (arm, name), own in groups_of(curves[curves["curve"] != "calibration"], "method", "class").items():
@@ -126,21 +123,28 @@ def _curves(view: View) -> dict[str, pd.DataFrame]:
         if "sensitivity" not in lines:
             continue
         share, thresholds = case_share(own), lines["sensitivity"]["x"].to_numpy()
-        found, spared = (
-            _rounded(lines[curve]["y"].to_numpy(), patients * part)
-            for curve, part in {"sensitivity": share, "specificity": 1 - share}.items()
-        )
+        found = 1 - smoothed(thresholds, 1 - lines["sensitivity"]["y"].to_numpy(), patients * share)
+        spared = smoothed(thresholds, lines["specificity"]["y"].to_numpy(), patients * (1 - share))
         lines["sensitivity"]["y"], lines["specificity"]["y"] = found, spared
         lines["net_benefit"]["y"] = share * found - (1 - share) * (1 - spared) * thresholds / (1 - thresholds)
         if min(share, 1 - share) * patients >= MIN_ROWS:
             benefits += [lines[curve] for curve in ("sensitivity", "specificity", "net_benefit", "treat_all")]
         its = (smooth["method"] == arm) & (smooth["class"] == name)
-        smooth.loc[its, "cases_below"] = _rounded(smooth.loc[its, "cases_below"].to_numpy(), patients * share)
-    smooth["records_below"] = _rounded(smooth["records_below"].to_numpy(), patients)
+        risks, below = smooth.loc[its, ["predicted", "cases_below"]].to_numpy().T
+        smooth.loc[its, "cases_below"] = smoothed(risks, below, patients * share)
     return {"curves": pd.concat(benefits), "calibration": smooth}
 
 
-def _rounded(shares: Floats, patients: float) -> Floats:
-    """Rounds shares of so many patients to steps of at least MIN_COUNT of them."""
-    steps = max(patients // MIN_COUNT, 1)
-    return np.round(shares * steps) / steps
+def smoothed(risks: Floats, below: Floats, patients: float) -> Floats:
+    """Takes the shares of so many patients that lie below rising risks, and joins some of them by straight lines.
+
+    At least MIN_COUNT patients lie between two that are kept, and beyond the first and the last.
+    """
+    kept, least = [(0.0, 0.0)], MIN_COUNT / max(patients, 1) - 1e-9
+    for risk, share in zip(risks, below, strict=True):
+        if share - kept[-1][1] >= least and 1 - share >= least:
+            kept.append((risk, share))
+    # The last few patients are spread over as wide a range as those before them, so that none shows where it ends.
+    (before, _), (last, _) = [kept[0], *kept][-2:]
+    end = min(2 * last - before, 1) if last else 1
+    return np.interp(risks, *zip(*kept, (end, 1.0), strict=True))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fedstudy.export.disclosure import keeps_rules
+from fedstudy.federation.limits import MIN_COUNT
 from fedstudy.report.effect.effect_section import TreatmentEffect
 from fedstudy.report.exhibits.paper_section import Exhibit, Paper, numbered
 from fedstudy.report.page import chapter
@@ -23,10 +24,7 @@ from fedstudy.report.sections.predictions.prediction_sections import Thresholds
 from fedstudy.report.table import Table
 from fedstudy.report.view import View
 
-_CONTROL = (
-    "In the tables and figures, small counts are hidden or rounded, and a site with few test patients has no result "
-    "of its own."
-)
+_SMOOTHED = f"Net benefit and the other thresholds’ figures were smoothed over groups of {MIN_COUNT} patients."
 
 
 class Manuscript(NamedTuple):
@@ -52,7 +50,7 @@ def manuscript(view: View) -> Manuscript:
             case FullEquation() if keeps_rules(view):
                 equation = [section.source(), *section.lines]
     supplement = list(numbered((table for section in sections for table in _supplementary(section)), "S"))
-    methods = [*Methods(view).paragraphs(), _CONTROL]
+    methods = [*Methods(view).paragraphs(), *[_SMOOTHED] * (len(view.tables.curves) > 0 and not view.real)]
     return Manuscript(view.name, findings, methods, list(numbered(exhibits)), equation, supplement)
 
 

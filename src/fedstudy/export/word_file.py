@@ -31,6 +31,7 @@ def word_file(title: str, manuscripts: Sequence[Manuscript], images: Mapping[tup
     page, about = document.sections[0], document.core_properties
     page.page_width, page.page_height = map(Mm, _A4)
     page.left_margin = page.right_margin = Mm((_A4[0] - PAGE_MM) / 2)
+    document.styles["Normal"].font.name = "Calibri"
     about.author = about.comments = ""
     about.created = about.modified = datetime.now(UTC)
     _write(document.add_heading(level=0), title)
@@ -78,7 +79,7 @@ def _exhibits(document: Document, heading: str, level: int, exhibits: list[Exhib
 
 def _table(document: Document, table: Table) -> None:
     across = len(table.columns)
-    grid, each = document.add_table(0, across + 1, "Table Grid"), min(130 / across, 36)
+    grid, each = document.add_table(0, across + 1, "Table Grid"), min(144 / across, 36)
     grid.autofit = False
     for at, column in enumerate(grid.columns):
         column.width = Mm(each if at else PAGE_MM - each * across)
@@ -88,7 +89,8 @@ def _table(document: Document, table: Table) -> None:
     for at, (cell, text) in enumerate(zip(head.cells, [table.corner, *table.columns], strict=True)):
         _fill(cell, Cell(text), table, centred=bool(at), bold=True)
     for row in table.rows:
-        first, *cells = grid.add_row().cells
+        (added := grid.add_row())._tr.get_or_add_trPr().append(OxmlElement("w:cantSplit"))
+        first, *cells = added.cells
         _fill(first, Cell(row.label), table, centred=False, bold=not row.cells or "total" in row.style)
         first.paragraphs[0].paragraph_format.left_indent = Mm(3 * ("inner" in row.style))
         for cell, content in zip(cells, row.cells, strict=False):

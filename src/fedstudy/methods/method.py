@@ -22,7 +22,6 @@ from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import Predictor, Recipe
-from fedstudy.models.training import Training
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
@@ -165,8 +164,8 @@ class Method(Described):
         """Yields what is wrong with its settings. The sites are None until they are known."""
         yield from ()
 
-    def training_problems(self, training: Training) -> Iterator[Problem]:
-        """Yields the settings of [training] that it cannot work with."""
+    def recipe_problems(self, arm: "Arm") -> Iterator[Problem]:
+        """Yields the settings of [training] and [preprocess] that it cannot work with."""
         yield from ()
 
     def data_problems(

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Mask, Objects, State
+from fedstudy.arrays import Objects, State
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.schema import Column
 from fedstudy.preprocess.fitted import MergedLevels, Scaling
@@ -36,12 +37,12 @@ class Triage:
         self.pipeline, self.takes_gaps, self.spans = pipeline, takes_gaps, spans
         self._scaling, self._levels = Scaling.of(state), MergedLevels.find(state)
         self._columns = list(pipeline.schema.columns.items())
-        self._used = np.bincount(pipeline.owners, self._scaling.factor != 0) > 0  # whether the model uses each column
+        self.used = np.bincount(pipeline.owners, self._scaling.factor != 0) > 0  # whether the model uses each column
         # What stands in for a gap in each column. It is empty where the model takes gaps, or ignores the column.
-        each = zip(self._columns, self._scaling.fill, self._used, strict=True)
+        each = zip(self._columns, self._scaling.fill, self.used, strict=True)
         self.fills = [as_text(column, fill, digits=6) if used else "" for (_, column), fill, used in each]
         if filling := Filling.find(state):
-            for at in np.flatnonzero(filling.filled_columns & self._used).tolist():
+            for at in np.flatnonzero(filling.filled_columns & self.used).tolist():
                 self.fills[at] = "its expected value, given the other columns"
 
     def of(self, parsed: Parsed) -> tuple[Objects, Objects]:
@@ -63,42 +64,59 @@ class Triage:
         if self._levels is None:
             return
         starts = self.pipeline.schema.level_starts
-        for at in np.flatnonzero(self._used).tolist():
+        for at in np.flatnonzero(self.used).tolist():
             name, column = self._columns[at]
             for level, home in enumerate(self._levels.merged[starts[at] : starts[at + 1]]):
                 if home != level:
                     yield at, level, f"{name} {column.levels[level]} counts as {column.levels[home]}"
 
+    @property
+    def most_gaps(self) -> int:
+        """The most gaps in the used columns of a row. A study that admits emptier rows has tested its model on them."""
+        used = int(self.used.sum())
+        return min(max(used // 2, self.pipeline.schema.max_missing or 0), max(used - 1, 0))
+
+    @cached_property
+    def closed(self) -> list[str]:
+        """The categories in which an unknown level is impossible, and not a gap.
+
+        A third sex or a fifth stage of four is a slip or another coding. One more ward need not be.
+        """
+        return [name for name, column in self._columns if column.ordered or 0 < len(column.levels) <= 2]
+
+    @cached_property
+    def near(self) -> dict[str, tuple[float, float]]:
+        """The centre and reach of each number that has no range. 0 and 1 pass, as a rare flag lies far out."""
+        near = {}
+        for place, (name, column) in enumerate(self._columns):
+            if column.type == "number" and not column.range:
+                at, scale = np.searchsorted(self.pipeline.owners, place), self.pipeline.settings.scale
+                centre, unit = self._scaling.centre[at], 1 / (self._scaling.factor[at] or 1)
+                reach = {"none": float(BEYOND), "minmax": _SPANS * unit}.get(scale, _DEVIATIONS * unit)
+                if span := self.spans.get(name):
+                    centre, reach = sum(span) / 2, _SPANS * (span[1] - span[0])
+                near[name] = float(centre), float(reach)
+        return near
+
     def _cells(self, parsed: Parsed) -> NDArray[np.int8]:
         cells = np.isnan(parsed.features).astype(np.int8)
-        for at, (_, column) in enumerate(self._columns):
-            # A third sex or a fifth stage of four is a slip or another coding. One more ward need not be.
-            closed = column.ordered or len(column.levels) <= 2
-            cells[parsed.faults[:, at] != Fault.NONE, at] = Cell.IMPOSSIBLE if closed else Cell.NEW_LEVEL
-            if column.type == "number" and not column.range:
-                cells[self._far(parsed.features[:, at], at), at] = Cell.IMPOSSIBLE
-        return np.asarray(cells * self._used, np.int8)
-
-    def _far(self, values: Floats, column: int) -> Mask:
-        at, scale = np.searchsorted(self.pipeline.owners, column), self.pipeline.settings.scale
-        centre, unit = self._scaling.centre[at], 1 / (self._scaling.factor[at] or 1)
-        reach = {"none": float(BEYOND), "minmax": _SPANS * unit}.get(scale, _DEVIATIONS * unit)
-        if span := self.spans.get(self._columns[column][0]):
-            centre, reach = sum(span) / 2, _SPANS * (span[1] - span[0])
-        # A rare flag that is declared as a number lies far from its mean.
-        return np.asarray((np.abs(values - centre) > reach) & (values != 0) & (values != 1))
+        for at, (name, column) in enumerate(self._columns):
+            is_open = bool(column.levels) and name not in self.closed
+            cells[parsed.faults[:, at] != Fault.NONE, at] = Cell.NEW_LEVEL if is_open else Cell.IMPOSSIBLE
+            if name in self.near:
+                values, (centre, reach) = parsed.features[:, at], self.near[name]
+                cells[(np.abs(values - centre) > reach) & (values != 0) & (values != 1), at] = Cell.IMPOSSIBLE
+        return np.asarray(cells * self.used, np.int8)
 
     def _reasons(self, row: NDArray[np.int8]) -> Iterator[str]:
         for at in np.flatnonzero(row == Cell.IMPOSSIBLE):
             yield _impossible(*self._columns[at])
-        used, gaps = int(self._used.sum()), np.flatnonzero((row == Cell.GAP) | (row == Cell.NEW_LEVEL))
-        # A study that admits emptier rows has tested its model on them.
-        most = min(max(used // 2, self.pipeline.schema.max_missing or 0), max(used - 1, 0))
+        used, gaps = int(self.used.sum()), np.flatnonzero((row == Cell.GAP) | (row == Cell.NEW_LEVEL))
         if needed := [name for at in gaps if (name := self._columns[at][0]) in self.pipeline.schema.required]:
             yield f"The study requires a value for {listing(needed)}."
-        elif len(gaps) > most:
+        elif len(gaps) > self.most_gaps:
             lacking = f"{len(gaps):,} of the model's {counted(used, 'column')}"
-            yield f"Too little is recorded: there is no usable value in {lacking}, and the limit is {most:,}."
+            yield f"Too little is recorded: there is no usable value in {lacking}, and the limit is {self.most_gaps:,}."
         elif len(gaps) and self.pipeline.settings.impute == "none" and not self.takes_gaps:
             yield f"This model fills no gaps, and there is one in {listing([self._columns[at][0] for at in gaps])}."
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -31,9 +30,6 @@ from fedstudy.results.tables.result_table import ResultTable
 from fedstudy.results.tables.selection_table import SELECTION
 from fedstudy.results.tables.subgroup_table import SUBGROUP_DIFFERENCES, SUBGROUPS
 from fedstudy.results.tables.training_rows_table import TRAINING_ROWS
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SHAREABLE = "shareable"  # the folder of a simulation's descriptions of its patients, as real hospitals would give them
 TABLES = (
@@ -93,23 +89,6 @@ class Results:
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.tables]
-
-    def answer(self, variant: str | None = None) -> str:
-        """Returns the report's first screen as text. By default it is of the first variant."""
-        from fedstudy.report.notebook import answer_text
-
-        return answer_text(self, variant)
-
-    def figures(self, variant: str | None = None) -> "dict[str, Figure]":
-        """Draws the report's figures with matplotlib, by the names of their files under figures/."""
-        from fedstudy.report.notebook import figures_of
-
-        return figures_of(self, variant)
-
-    def _repr_html_(self) -> str:
-        from fedstudy.report.notebook import answer_html
-
-        return answer_html(self)
 
 
 DESCRIPTIONS = (COHORT, COHORT_BY_OUTCOME, SURVIVAL_CURVES, SURVIVAL_MEDIANS, LOG_RANK)

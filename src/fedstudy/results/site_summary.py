@@ -106,7 +106,7 @@ class SiteSummary:
         """Whether a total of figures over these sites hides each one's part."""
         return self.variant.privacy.secure_sum and len(sites) >= LEAST_SITES
 
-    @property
+    @cached_property
     def withholding(self) -> list[str]:
         """The tested sites that show no result of their own."""
         return [name for name in self.tested if self.sites[name].withheld == Withheld.RESULTS]
@@ -115,10 +115,14 @@ class SiteSummary:
     def showing(self) -> list[str]:
         return [name for name in self.tested if self.sites[name].withheld < Withheld.RESULTS]
 
-    @property
+    @cached_property
     def counted(self) -> list[str]:
         """The sites that the overall results are of."""
         return [name for name in self.tested if name in self.grouped or self.sites[name].withheld < Withheld.RESULTS]
+
+    @cached_property
+    def uncounted(self) -> list[str]:
+        return [name for name in self.tested if name not in self.counted]
 
     @property
     def approximate(self) -> bool:
@@ -139,13 +143,13 @@ class SiteSummary:
         place = sorted(self.training, key=code).index(site)
         return [trial._replace(without=place) for trial in trials]
 
-    @property
+    @cached_property
     def reported(self) -> list[str]:
         """The sites that get a row of results: those too small to have a test row get the reason."""
         draws = bool(self.variant.evaluation.tested or self.variant.schema.split)
         return list(self.sites) if draws and self.tested else self.tested
 
-    @property
+    @cached_property
     def fixed(self) -> set[str]:
         """The sites whose test rows are the same in every trial."""
         return set(self.tested) - set(self.training if self.variant.redraws else ())

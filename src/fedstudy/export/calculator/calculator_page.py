@@ -12,14 +12,15 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedstudy.data.schema import Schema
-from fedstudy.export.calculator.accepted_values import Accepted, accepted_by
 from fedstudy.files import writable, write_whole
 from fedstudy.models.formula.formula_terms import _NEAREST
 from fedstudy.models.mixed.quadrature import NODES, SHARES
 from fedstudy.outcomes.survival.survival_metrics import horizon_name, time_text
 from fedstudy.predict.saved_model import SavedModel
+from fedstudy.predict.triage import Triage
 from fedstudy.problems import Problem, StudyError
 from fedstudy.report.regression.equation import Equation, equation_of
+from fedstudy.report.regression.equation_lines import lines_of
 from fedstudy.report.templating import render
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -39,7 +40,7 @@ def write_calculator(model: SavedModel, title: str, path: Path) -> None:
     if (equation := equation_of(model)) is None:
         cause = "Only a built-in regression or a formula has an equation to make a calculator of."
         raise StudyError(Problem(f"model {model.model.type}", cause, "Use its ONNX file, or `fedstudy predict`."))
-    accepted, schema = accepted_by(model), model.pipeline.schema
+    accepted, schema = model.triage, model.pipeline.schema
     fields = list(_fields(schema, equation, accepted))
     data = asdict(replace(equation, variables=[])) | {
         "variables": fields,
@@ -65,7 +66,7 @@ def write_calculator(model: SavedModel, title: str, path: Path) -> None:
         lacking=[time_text(time, unit) for time in model.horizons if time not in known],
         calls=bool(equation.class_names),
         threshold=f", at a threshold of {100 * equation.bars[1]:.3g}%" if len(equation.bars) == 2 else "",
-        lines=equation.lines(schema.title, schema.level_title),
+        lines=lines_of(equation, schema.title, schema.level_title),
         css=render("report.css"),
         script=script,
         digest=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -74,7 +75,7 @@ def write_calculator(model: SavedModel, title: str, path: Path) -> None:
         write_whole(path, page)
 
 
-def _fields(schema: Schema, equation: Equation, accepted: Accepted) -> Iterator[dict[str, Any]]:
+def _fields(schema: Schema, equation: Equation, accepted: Triage) -> Iterator[dict[str, Any]]:
     """Yields every column. One that the model ignores is still asked for if another's expected value rests on it."""
     owners = np.repeat(np.arange(len(equation.variables)), [len(one.parts) for one in equation.variables])
     informing = owners[np.any(equation.expectation.slopes, axis=0)] if equation.expectation else owners[:0]

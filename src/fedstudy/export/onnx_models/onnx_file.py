@@ -8,7 +8,6 @@ import numpy as np
 from onnx import ModelProto, checker, helper
 
 from fedstudy.arrays import State
-from fedstudy.export.calculator.accepted_values import accepted_by
 from fedstudy.export.onnx_models.graph import IR_VERSION, ML, ML_OPSET, OPSET, Graph, Value
 from fedstudy.export.onnx_models.model_graph import model_outputs
 from fedstudy.export.onnx_models.outcome_graph import predicted_columns
@@ -86,7 +85,7 @@ def _inputs(graph: Graph, model: SavedModel) -> dict[str, Any]:
         from fedstudy.export.onnx_models.image_graph import NAME, preparation
 
         return {"inputs": inputs | {NAME: {"type": model.pipeline.schema.kind}}, "preparation": preparation(model)}
-    accepted = accepted_by(model)
+    accepted = model.triage
     for variable, fill in zip(variables_of(model), model.triage.fills, strict=True):
         own = variable.column.model_dump(mode="json", exclude_defaults=True, exclude={"synonyms"})
         inputs[variable.name] = own | {"used": variable.used, "required": variable.required}

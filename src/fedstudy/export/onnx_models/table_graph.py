@@ -5,7 +5,6 @@ import numpy as np
 from fedstudy.arrays import Floats, Ints, Mask, pick
 from fedstudy.codes import code
 from fedstudy.data.cells import USUAL_GAPS
-from fedstudy.export.calculator.accepted_values import accepted_by
 from fedstudy.export.onnx_models.graph import DOUBLE, INT64, ML, STRING, Graph, Value
 from fedstudy.predict.saved_model import SavedModel
 from fedstudy.preprocess.fitted import Scaling
@@ -62,7 +61,7 @@ def _column(graph: Graph, variable: Variable) -> Value:
 
 def _triaged(raw: Value, model: SavedModel, variables: list[Variable]) -> tuple[Value, Value]:
     """Returns the features with a gap in place of each wrong value, and the rows that are refused."""
-    accepted, used = accepted_by(model), np.array([one.used for one in variables])
+    accepted, used = model.triage, np.array([one.used for one in variables])
     ends = [one.column.range or (0.0 if one.column.levels else -_LARGEST, _LARGEST) for one in variables]
     low, high = np.array(ends, dtype=np.float64).T
     centre, reach = np.array([accepted.near.get(one.name, (0.0, np.inf)) for one in variables]).T

@@ -11,12 +11,11 @@ from fedstudy.codes import code
 from fedstudy.methods import passes
 from fedstudy.methods.meta.pooling import pool
 from fedstudy.methods.meta.site_fits import AskToFit, FitOwnSlopes, OwnSlopes, blocks, regression_of
-from fedstudy.methods.method import Fitted, Method, Run, during
+from fedstudy.methods.method import Arm, Fitted, Method, Run, during
 from fedstudy.models.mixed.pooled_slopes import PooledSlopes
 from fedstudy.models.model import Model
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.survival.site_baseline import Stratified
-from fedstudy.models.training import Training
 from fedstudy.problems import Problem, RunError, listing
 
 # A term is not pooled if it separates at this many sites, and at over this share of those that could have given it.
@@ -51,8 +50,11 @@ class Meta(Method):
             cause = "Each site's own fit has its own intercept already."
             yield Problem("model.site_intercepts", cause, "Give this arm model = { site_intercepts = false }.")
 
-    def training_problems(self, training: Training) -> Iterator[Problem]:
-        if training.balance:
+    def recipe_problems(self, arm: Arm) -> Iterator[Problem]:
+        if arm.preprocess.encode == "target":
+            cause = "A meta-analysis weighs the sites by their standard errors, and target codes give none."
+            yield Problem("preprocess.encode", cause, 'Give this arm preprocess = { encode = "onehot" }.')
+        if arm.training.balance:
             cause = "A meta-analysis weighs the sites by their standard errors, and balanced rows give none."
             yield Problem("training.balance", cause, "Give this arm training = { balance = false }.")
 

@@ -16,7 +16,6 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm, Run, network_of
 from fedstudy.methods.network.fedavg import FedAvg, ReviewRound, SumRound, TrainRound, by_trial
 from fedstudy.models.predictor import Predictor
-from fedstudy.models.training import Training
 from fedstudy.problems import Problem
 
 _CONTROL, _EVERYONE = "control/", "share of everyone"
@@ -66,8 +65,8 @@ class Scaffold(FedAvg):
     def summary(self) -> str:
         return "Federated, as fedavg, with each hospital’s steps corrected for how its patients differ."
 
-    def training_problems(self, training: Training) -> Iterator[Problem]:
-        if training.optimizer != "sgd":
+    def recipe_problems(self, arm: Arm) -> Iterator[Problem]:
+        if arm.training.optimizer != "sgd":
             remedy = 'Give this arm training = { optimizer = "sgd", learning_rate = 0.05 }.'
             yield Problem("training.optimizer", "Scaffold's corrections hold only for plain SGD.", remedy)
 

@@ -43,7 +43,7 @@ class Factor(Settings):
             case "^":
                 return np.asarray(values**self.value)
             case "spline":
-                return pieces(values, np.array(self.knots), int(self.value))[..., -1]
+                return pieces(values, np.array(self.knots), len(self.knots) - 2)[..., int(self.value) - 1]
             case "logit":
                 return np.asarray(logit(values.clip(_NEAREST, 1 - _NEAREST)))
             case "cloglog":

@@ -5,7 +5,7 @@ chosen by their outcomes. So the intercept is fitted to all sites' rows, with th
 So is a slope that no site can give, such as that of a column which is constant at each.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,8 +17,7 @@ from fedstudy.models.regression.estimates import Estimates
 from fedstudy.models.regression.regression import Regression
 from fedstudy.models.summed import TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.preprocess_settings import Preprocess
-from fedstudy.problems import Problem, counted
+from fedstudy.problems import counted
 
 _NO_SITE = "no interval: the sites' own estimates could not be pooled, so it is fitted to all sites' rows"
 _REFITTED = "no interval: it is fitted to all sites' rows, with the pooled slopes taken as known"
@@ -50,12 +49,6 @@ class PooledSlopes(Regression):
     """It holds the slopes that are not NaN in the fitted preprocessing's `held_parameters` [predictor, column]."""
 
     sums_from: ClassVar[tuple[str, ...]] = (*Regression.sums_from, "held")
-
-    def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
-        yield from super().problems(preprocess, signed)
-        if preprocess.encode == "target":
-            cause = "A meta-analysis weighs the sites by their standard errors, and target codes give none."
-            yield Problem("preprocess.encode", cause, 'Give this arm preprocess = { encode = "onehot" }.')
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
         state = super().start(pipeline, preprocessing, sites)

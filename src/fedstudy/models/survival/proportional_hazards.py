@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from scipy.special import chdtrc
 
-from fedstudy.arrays import Floats, Mask
+from fedstudy.arrays import Floats, Mask, State
 from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.design_matrix import Term
+from fedstudy.preprocess.pipeline import Pipeline
 
 GLOBAL = "GLOBAL"
 _NONE = 1e-8  # the share of a direction's information below which the other terms leave it none
@@ -62,3 +63,10 @@ def _inverse_root(matrix: Floats, sizes: Floats) -> Floats:
     scale = np.divide(1, np.sqrt(np.abs(sizes)), out=np.zeros(len(sizes)), where=sizes > 0)
     values, vectors = np.linalg.eigh(matrix * np.outer(scale, scale))
     return np.asarray(scale[:, None] * vectors[:, values > _NONE] / np.sqrt(values[values > _NONE]))
+
+
+@runtime_checkable
+class Proportional(Protocol):
+    """A model whose fit holds what is needed to test that its hazards are proportional."""
+
+    def trend_tests(self, pipeline: Pipeline, preprocessing: State, state: State) -> Iterator[TrendTest]: ...

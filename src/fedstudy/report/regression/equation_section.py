@@ -10,6 +10,7 @@ from fedstudy.models.regression.regression import Regression
 from fedstudy.predict.saved_model import load_model
 from fedstudy.problems import StudyError
 from fedstudy.report.regression.equation import equation_of
+from fedstudy.report.regression.equation_lines import lines_of
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 
@@ -39,7 +40,7 @@ class FullEquation(Section):
             with suppress(StudyError):
                 model = load_model(named_folder(named_folder(view.tables.folder / "models", view.name), self.arm))
                 if equation := equation_of(model):
-                    return equation.lines(view.schema.title, view.schema.level_title)
+                    return lines_of(equation, view.schema.title, view.schema.level_title)
         return []
 
     @property

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.methods.method import ALL
-from fedstudy.models.survival.cox import Cox
 from fedstudy.models.survival.proportional_hazards import GLOBAL
-from fedstudy.models.survival.site_baseline import LEAST_EVENTS
+from fedstudy.models.survival.site_baseline import LEAST_EVENTS, Stratified
 from fedstudy.problems import listing
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
@@ -45,7 +44,7 @@ class ProportionalHazards(Section):
         )
 
     def statements(self) -> Iterator[Statement]:
-        models = {name: arm.model for name, arm in self.view.arms.items() if isinstance(arm.model, Cox)}
+        models = {name: arm.model for name, arm in self.view.arms.items() if isinstance(arm.model, Stratified)}
         test = "Grambsch and Therneau’s score test, on the Kaplan-Meier scale of time"
         yield Statement("analyses", f"Proportional hazards were tested for each column and globally by {test}.")
         joint = {name: model for name, model in models.items() if not self.view.arms[name].method.is_solitary}

@@ -1,7 +1,7 @@
 """The table of Cox regressions' tests of proportional hazards."""
 
 from fedstudy.arrays import pick
-from fedstudy.models.survival.cox import Cox
+from fedstudy.models.survival.proportional_hazards import Proportional
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, NOTE, SITE, Column
 from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
@@ -13,7 +13,7 @@ _REPEATED = "approximate: it takes a patient's rows to be independent"
 def _tests(analysis: Analysis) -> Rows:
     for name, result in analysis.results.items():
         arm = analysis.variant.arms[name]
-        if not isinstance(model := arm.model, Cox):
+        if not isinstance(model := arm.model, Proportional):
             continue
         for site, fit in result.regressions.items():
             state = pick(fit.weights, 0)

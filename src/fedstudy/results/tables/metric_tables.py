@@ -41,7 +41,7 @@ def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> Rows:
     reason = summary.unavailable.get(arm) or summary.lacks(analysis.variant.arms[arm], group)
     reason = reason or _withheld(analysis, group, metric)
     members = [*summary.showing, *[SMALL_SITES] * bool(summary.group)]
-    left_out = [name for name in summary.tested if name not in summary.counted]
+    left_out = summary.uncounted
     caveats = (
         _approximations(analysis, metric) + [f"without {listing(left_out)}"] * bool(left_out) if group == ALL else []
     )

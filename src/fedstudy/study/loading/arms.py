@@ -121,7 +121,7 @@ def _trained_arms(
                 dp=None if method.fixed_model else dp,
                 columns=columns,
             )
-            for problem in (*method.training_problems(arm.training), *arm_model.problems(arm.preprocess, [])):
+            for problem in (*method.recipe_problems(arm), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
                     findings.add_all([problem], key)
             if schema and findings.sound("data.kind") and not misfits:
@@ -257,6 +257,6 @@ def _with_base(arm: Arm, arms: dict[str, Arm], evaluation: Evaluation, validates
     base = arm.model_copy(update={"name": f"base of {arm.name}", "method": methods[named]})
     if base.name in arms:
         findings.add(f"methods.{base.name}", "The ensemble needs this name.", "Rename the arm.")
-    findings.add_all(base.method.training_problems(base.training), key)
+    findings.add_all(base.method.recipe_problems(base), key)
     same = named in arms and arms[named].recipe_digest() == arm.recipe_digest()
     return arm.model_copy(update={"base": arms[named] if same else base})

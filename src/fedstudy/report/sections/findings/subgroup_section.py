@@ -74,6 +74,7 @@ class Subgroups(Section):
             "note",
         )
         found, rows = {row[:4]: row[4:] for row in each}, []
+        metrics = [name for name in metrics if any(key[3] == name for key in found)]
         for column, level, reference in dict.fromkeys(row[:3] for row in each):
             label = f"{view.schema.title(column)}: {self._title(column, level)} − {self._title(column, reference)}"
             rows.append(
@@ -83,7 +84,7 @@ class Subgroups(Section):
                 )
             )
         key = "Each is above its 95% interval, which is not adjusted for the number of comparisons."
-        if rows:
+        if metrics:
             yield Table(
                 "",
                 list(map(view.heading, metrics)),
