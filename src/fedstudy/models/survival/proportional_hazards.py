@@ -36,18 +36,6 @@ class TrendTest(NamedTuple):
     p: float
 
 
-@runtime_checkable
-class ProportionalHazards(Protocol):
-    """A model that assumes them, and can test that."""
-
-    @property
-    def is_stratified(self) -> bool:
-        """Whether each site has its own baseline hazard."""
-
-    def trend_tests(self, pipeline: Pipeline, preprocessing: State, state: State) -> Iterator[TrendTest]:
-        """Yields one trial's tests."""
-
-
 def trend_tests(sums: TrendSums, causes: Sequence[str], terms: Sequence[Term], finite: Mask) -> Iterator[TrendTest]:
     """Yields the tests of these slopes. `finite` [cause, term] marks those that have a finite estimate."""
     if not terms:
@@ -75,3 +63,10 @@ def _inverse_root(matrix: Floats, sizes: Floats) -> Floats:
     scale = np.divide(1, np.sqrt(np.abs(sizes)), out=np.zeros(len(sizes)), where=sizes > 0)
     values, vectors = np.linalg.eigh(matrix * np.outer(scale, scale))
     return np.asarray(scale[:, None] * vectors[:, values > _NONE] / np.sqrt(values[values > _NONE]))
+
+
+@runtime_checkable
+class Proportional(Protocol):
+    """A model whose fit holds what is needed to test that its hazards are proportional."""
+
+    def trend_tests(self, pipeline: Pipeline, preprocessing: State, state: State) -> Iterator[TrendTest]: ...
