@@ -1,7 +1,9 @@
 """Real sites without the network: each has a kit on disk, and all bytes go through its handler."""
 
+from fedstudy.data.schema import Schema
 from fedstudy.hospital.handler import Handler
 from fedstudy.results.results_folder import load_results
+from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.runner.variant_run import run_plan
@@ -45,6 +47,13 @@ def approximate_metrics(deployed):
     return deployed.metrics.query("site == 'mean' and note.str.startswith('approximate')")["metric"].unique()
 
 
+def of_all_records(results):
+    """The metrics whose overall value is not a mean over sites."""
+    variants = read_record(results.folder).study["variants"].values()
+    metrics = (Schema.model_validate(variant["data"]).outcome.metrics for variant in variants)
+    return [name for own in metrics for name, metric in own.items() if metric.overall == "records"]
+
+
 def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False):
     """Exactly, bar overall figures from cells of scores. If some are `withheld`, then the metrics that are shown."""
     from pandas.testing import assert_frame_equal
@@ -65,7 +74,11 @@ def assert_same_numbers(simulated, deployed, without=("pooled",), withheld=False
         assert 0.85 < shown.mean() < 1 and real["note"][~shown].ne("").all()
         return
     for name in ("metrics", "summary", "history", "thresholds"):
-        assert_frame_equal(shared(getattr(deployed, name)), shared(getattr(simulated, name)), check_exact=True)
+        real, same = shared(getattr(deployed, name)), shared(getattr(simulated, name))
+        # Some overall figures are of all records. Real sites add those up in other cells, which changes the rounding.
+        summed = (real["site"] == "mean") & real.get("metric", real["site"]).isin(of_all_records(deployed))
+        assert_frame_equal(real[~summed], same[~summed], check_exact=True)
+        assert_frame_equal(real[summed], same[summed], rtol=1e-9, atol=0)
 
 
 def assert_same_selection(simulated, deployed):

@@ -181,13 +181,16 @@ def test_sites_get_only_parameters_and_send_scores_products_only_for_several_rec
     passes = [(task, total) for task, total in totals if isinstance(task, SumRows)]
     assert any("meat" in total for _, total in passes) == (records > 1)
     sent = {name for task, _ in passes for name in task.predictor.weights}
-    assert sent == {"used", "parameters", "site_shares", "offsets", "passes", "clustered", "origin", "seen"}
+    design = {"used", "site_shares", "splined", "knots", "products", "kept_products"}
+    flags = {"passes", "clustered", "blurred", "held", "mixes", "firth_asks"}
+    assert sent == design | flags | {"parameters", "extras", "offsets", "site_variance", "firth_root", "origin", "seen"}
+    # That root is of the total Hessian, so only Firth's correction may fill it in.
+    assert not any(np.any(task.predictor.weights.get("firth_root", 0)) for task, _ in passes)
     scored = [predictor for task, _ in totals for predictor in getattr(task, "predictors", [])]
     assert len(scored) >= 6 and {name for predictor in scored for name in predictor.preprocessing} <= PREPROCESSING
     sent = {name for predictor in scored for name in predictor.weights}
-    assert sent == {
-        "unbounded",
-        *("used", "parameters", "site_shares", "offsets"),
+    assert sent == design | {
+        *("unbounded", "parameters", "offsets"),
         *("origin", "seen", "intercepts", "slopes", "curvatures"),
     }
 

@@ -32,7 +32,9 @@ class Pooling:
 
     def _in_a_small_sample(self, df: Floats, share: Floats) -> Floats:
         """Applies the correction of Barnard and Rubin (1999), after which none exceeds `complete_df`."""
-        observed = (self.complete_df + 1) / (self.complete_df + 3) * self.complete_df * (1 - share)
+        # A parameter that was held in each fit has no variance within the sets, so its share is 1.
+        known = np.maximum(1 - share, np.finfo(float).eps)
+        observed = (self.complete_df + 1) / (self.complete_df + 3) * self.complete_df * known
         return np.asarray(1 / (1 / df + 1 / observed))
 
     @property
