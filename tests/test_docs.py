@@ -131,6 +131,11 @@ def test_the_guides_commands_and_programs_do_what_they_say(checkout):
     printed = follow("docs/how-to/python.md", checkout)
     assert "Stopping in" in printed and "Resumed into" in printed
     assert (checkout / "watched/metrics.csv").read_bytes() == (checkout / "quick/metrics.csv").read_bytes()
+    assert '"Readmission" can be run' in printed and aurocs(package.load_results(checkout / "framed"))["exact"] > 0.6
+
+    auroc, results = follow("docs/how-to/test-predictions.md", checkout), package.load_results(checkout / "tested")
+    expected = one(results.metrics, site="city", method="fedavg", repeat=0, metric="auroc")["value"]
+    assert float(auroc) == pytest.approx(expected)
 
 
 @pytest.mark.slow

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from fedstudy.problems import RunError, StudyError
 
 if TYPE_CHECKING:
-    from fedstudy.api import run
+    from fedstudy.api import check, run
     from fedstudy.predict.saved_model import load_model
     from fedstudy.results.results_folder import Results, load_results
     from fedstudy.study.loading.load import load_study
 
-__all__ = ["Results", "RunError", "StudyError", "load_model", "load_results", "load_study", "run"]
+__all__ = ["Results", "RunError", "StudyError", "check", "load_model", "load_results", "load_study", "run"]
 
 # These are imported on first use, so that the command line starts at once.
 _HOMES = {
     "Results": "results.results_folder",
+    "check": "api",
     "load_model": "predict.saved_model",
     "load_results": "results.results_folder",
     "load_study": "study.loading.load",

@@ -11,15 +11,18 @@ from typing import Any, NamedTuple, Protocol
 from fedstudy.federation.cancel import cancellable
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
-from fedstudy.problems import RunError
+from fedstudy.problems import Problem, RunError, StudyError, counted
 from fedstudy.results.results_folder import Results, load_results
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
+from fedstudy.runner.patient_folder import require_apart
 from fedstudy.runner.planning.deployment import deployed
+from fedstudy.runner.planning.given_frames import Frames
+from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import Plan, plan, plan_deployed, plan_file
 from fedstudy.runner.selection_run import candidate_names
 from fedstudy.runner.variant_run import run_plan
-from fedstudy.study.loading.load import load_study
+from fedstudy.study.loading.load import Written, load_study
 from fedstudy.study.study import Study
 from fedstudy.transport import HUB
 
@@ -85,18 +88,30 @@ class Checked(NamedTuple):
     rehearsals: list[SiteSummary]  # as real hospitals with the default policy would answer
     remarks: list[str]
 
+    def __repr__(self) -> str:
+        """A notebook shows this, so it is each site's size and the notices, in place of every field."""
+        lines = [f'"{self.study.name}" can be run.', *self.remarks]
+        for summary in self.summaries:
+            prefix = f"{summary.variant.name}, " * (len(self.summaries) > 1)
+            lines += [f"{prefix}{name}: {counted(site.people, 'patient')}" for name, site in summary.sites.items()]
+            lines += [one.text if one.site in one.text else f"{one.site}: {one.text}" for one in notices(summary)]
+        return "\n".join(dict.fromkeys(lines))
 
-def check(study: str | Path, changes: Mapping[str, Any] | None = None) -> Checked:
-    """Reads all of a study file's data and trains nothing. Raises StudyError with every problem at once."""
-    plan = plan_file(Path(study), changes or {})
+
+def check(study: Study | Written, changes: Mapping[str, Any] | None = None, *, data: Frames | None = None) -> Checked:
+    """Reads all of a study's data and trains nothing. Raises StudyError with every problem at once."""
+    _refuse_late_changes(study, changes)
+    plan = _simulated(study, changes or {}, data)
     rehearsals = [sites.rehearse(one) for sites, one in zip(plan.simulations, plan.summaries, strict=True)]
     return Checked(plan.study, plan.summaries, rehearsals, plan.remarks)
 
 
 def run(
-    study: Study | str | Path,
+    study: Study | Written,
     out: str | Path,
     *,
+    data: Frames | None = None,
+    predictions: str | Path | None = None,
     hub: str | Path | None = None,
     wait: float | None = None,
     device: str = AUTO,
@@ -108,6 +123,8 @@ def run(
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
+    `data` is a DataFrame in place of the file of [source], or a dict of them in place of the files of [sites].
+    `predictions` is a folder apart from `out`, in which simulated sites write their patients' test predictions.
     With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
     `device` is where simulated sites run networks for images, and `jobs` is the most trials that train at once.
     Those two hold for the whole process. `changes` replaces values of a study file, as `--set` does. `beside` names
@@ -118,13 +135,19 @@ def run(
 
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
-    if changes and isinstance(study, Study):
-        raise TypeError("`changes` is for a study file. Give it to load_study instead.")
+    _refuse_late_changes(study, changes)
+    if hub is not None and data is not None:
+        raise StudyError(Problem("data", "Real hospitals read their own data.", "Remove `data`, or `hub`."))
+    if hub is not None and predictions is not None:
+        remedy = "A hospital can keep its own, with `fedstudy site approve --predictions`."
+        raise StudyError(Problem("--predictions", "Real hospitals' predictions never reach the hub.", remedy))
+    if apart := None if predictions is None else Path(predictions):
+        require_apart(apart, Path(out))
     out, watcher, changes = Path(out), _Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
     try:
         with using_device(device), using_jobs(jobs), cancellable(watcher.cancel.is_set):
             if hub is None:
-                watcher.train(plan(study) if isinstance(study, Study) else plan_file(Path(study), changes), out, beside)
+                watcher.train(_simulated(study, changes, data), out, beside, apart)
             elif not reopen(out, study := study if isinstance(study, Study) else load_study(study, changes)):
                 with deployed(study, Path(hub), wait, watcher.waiting, watcher.stop_if_cancelled) as deployment:
                     watcher.train(plan_deployed(deployment), out, beside)
@@ -141,6 +164,15 @@ def run(
     write_report(results)
     watcher.tell(Finished(results))
     return results
+
+
+def _refuse_late_changes(study: Study | Written, changes: Mapping[str, Any] | None) -> None:
+    if changes and isinstance(study, Study):
+        raise TypeError("`changes` is for a study file. Give it to load_study instead.")
+
+
+def _simulated(study: Study | Written, changes: Mapping[str, Any], data: Frames | None) -> Plan:
+    return plan(study, data) if isinstance(study, Study) else plan_file(study, changes, data)
 
 
 def _warn(event: Event) -> None:
@@ -162,7 +194,7 @@ class _Watcher:
     def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
         self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
 
-    def train(self, plan: Plan, out: Path, beside: Collection[str]) -> None:
+    def train(self, plan: Plan, out: Path, beside: Collection[str], predictions: Path | None = None) -> None:
         arms = {
             one.name: [*chain(*candidate_names(one)), *one.arms, *["effect"] * bool(one.effect)]
             for one in plan.study.variants
@@ -178,4 +210,4 @@ class _Watcher:
             self.tell(Remark(remark))
         self.tell(Planned(arms))
         self.stop_if_cancelled()
-        run_plan(plan, out, advance, beside)
+        run_plan(plan, out, advance, beside, predictions)

@@ -143,13 +143,18 @@ def run(
     wait: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
     ] = None,
+    predictions: Annotated[
+        Path | None, Option(metavar="DIR", help="In a simulation, write each patient's test predictions here.")
+    ] = None,
     device: Device = "auto",
     jobs: Jobs = None,
 ) -> None:
     """Run a study, or resume the one that DIR holds."""
     if wait is not None and hub is None:
         raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
-    _run(study, out, changes or [], hub=hub, wait=wait, device=device, jobs=jobs)
+    _run(study, out, changes or [], hub=hub, wait=wait, predictions=predictions, device=device, jobs=jobs)
+    if predictions:
+        typer.echo(f"Test predictions, which are patient data: {predictions}")
 
 
 @app.command()

@@ -36,6 +36,9 @@ def approve(
         datetime | None,
         typer.Option(metavar="DATE", formats=["%Y-%m-%d"], help="The approval's last day, such as 2030-12-31."),
     ] = None,
+    predictions: Annotated[
+        bool, typer.Option("--predictions", help="Write your patients' test predictions in the kit. They stay here.")
+    ] = False,
     by: By = "",
     yes: Annotated[bool, typer.Option("--yes", help="Approve without asking for confirmation.")] = False,
 ) -> None:
@@ -49,7 +52,7 @@ def approve(
 
     own = read_kit(kit)
     offer_policy(own.folder)
-    found = review(own.folder, own.site, study, changes or [], source, expires.date() if expires else None)
+    found = review(own.folder, own.site, study, changes or [], source, expires.date() if expires else None, predictions)
     for heading, points in disclosure(found).items():
         typer.echo(f"\n{heading}")
         for point in points:

@@ -92,6 +92,9 @@ class Records(_ByRow):
     parts: Ints | None
     images: Objects | None = None  # of Image
     values: Floats | None = None
+    # These two are as in `Parsed`. They let a site's own staff find a record, and no result rests on them.
+    lines: Ints | None = None
+    ids: NDArray[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -22,6 +22,8 @@ class Terms(StudyCopy):
     sites: Collection[str]
     # Gives the fewest sites that a task's total must have. It is None if sums may leave without masks.
     fewest: Callable[[Site, Task[Any]], int] | None
+    # Is shown each task that has run, so that the site can keep something for itself. It cannot change the reply.
+    keep: Callable[[Site, Task[Any]], None] | None = None
 
 
 @dataclass
@@ -76,6 +78,8 @@ class ServingSite(Site):
             raise RefusedError("unmasked")
         reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
         receipt.held = task.held(reply)
+        if terms.keep:
+            terms.keep(self, task)
         # A part is checked before it leaves, so that one bad part cannot spoil a total.
         if isinstance(reply, Sums) and not reply.finite():
             raise NotFiniteError

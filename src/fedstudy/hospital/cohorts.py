@@ -95,7 +95,7 @@ def _without(cohort: Cohort, included: Mask, shown: dict[int | None, Mask]) -> C
     patient, features = cohort.records.by_patient()[1], cohort.records.features.copy()
     for column, own in shown.items():
         features[~own[patient], column] = np.nan
-    return replace(cohort, records=replace(cohort.records, features=features).take(included[patient]), origins=None)
+    return replace(cohort, records=replace(cohort.records, features=features).take(included[patient]))
 
 
 @dataclass

@@ -42,8 +42,9 @@ from fedstudy.hospital.products import first_products
 from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
 from fedstudy.models.predictor import Predictor
+from fedstudy.predict.held_out import PREDICTIONS, HeldOut
 from fedstudy.predict.model_folder import save_model
-from fedstudy.problems import StudyError
+from fedstudy.problems import StudyError, listing
 from fedstudy.report.galleries import write_pictures
 from fedstudy.study.rules import under_rules
 from fedstudy.study.scope import outside_study
@@ -182,7 +183,8 @@ class Handler:
             guard = Guard(kit, request.study, request.run, variant.key, policy, fingerprint, folder, terms.admit)
             purpose = json.dumps(["noise", request.study, request.run, variant.key]).encode()
             secret, first = hmac.digest(self._identity, purpose, "sha256"), partial(first_products, kit, self._identity)
-            return replace(terms, admit=guard.admit, secret=secret, first_products=first)
+            keep = partial(self._held_out(request).keep, variant) if approval.predictions else None
+            return replace(terms, admit=guard.admit, secret=secret, first_products=first, keep=keep)
 
         def opened() -> ServingSite:
             store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
@@ -190,7 +192,9 @@ class Handler:
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
 
         with _refusing_as("unreadable"):
-            site = self._remember("site", (*ruled, variant.key, request.run, files, policy), opened)
+            site = self._remember(
+                "site", (*ruled, variant.key, request.run, files, policy, approval.predictions), opened
+            )
         return _Context(request, approval, policy, study, variant, site, held)
 
     def _begin(self, context: _Context) -> Message:
@@ -216,7 +220,16 @@ class Handler:
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 
+    def _held_out(self, request: Request) -> HeldOut:
+        return HeldOut(folder_of(self._kit, request.study) / PREDICTIONS / request.run)
+
     def _end(self, context: _Context) -> bytes:
+        if context.request.run and (held_out := self._held_out(context.request)).folder.exists():
+            lacking = held_out.gather(context.study)
+            self._tell(f"This site's test predictions, which stay here, are in {held_out.folder}.")
+            if lacking:
+                why = "Those were not tested here, or were tested under an approval without --predictions."
+                self._tell(f"They lack some or all trials of {listing(lacking)}. {why}")
         stores = context.site.store.folder.parent
         if context.request.run and stores.exists():
             (stores.parent / ENDED).touch()

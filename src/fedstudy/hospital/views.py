@@ -65,8 +65,9 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
 
 def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> list[View]:
     records, (first, _) = cohort.records, cohort.records.by_patient()
-    assert cohort.origins is not None
-    ids = [code(str(origin)).encode() for origin in cohort.origins[first]]
+    origins = records.lines if records.ids is None else records.ids
+    assert origins is not None
+    ids = [code(str(origin)).encode() for origin in origins[first]]
     columns = sorted(range(len(schema.columns)), key=list(schema.columns).__getitem__)
     outcome = [records.labels] if records.values is None else [records.labels, records.values]
     rows = [row.tobytes() for row in np.column_stack([records.features[:, columns], *outcome])]

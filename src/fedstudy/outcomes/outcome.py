@@ -91,6 +91,10 @@ class Outcome(Layout):
     ) -> dict[str, NDArray[Any]]:
         """Returns the columns that `fedstudy predict` writes, from logits [row, logit] and `risks` [row, horizon]."""
 
+    def observed(self, labels: Ints, values: Floats | None) -> dict[str, NDArray[Any]]:
+        """Returns the columns that say what happened to these records, to stand beside their predictions."""
+        return {"observed": np.array(self.strata)[labels]}
+
     def contrasts(self, logits: Floats) -> Floats:
         """Returns what SHAP values explain, as [..., contrast]."""
         return logits[..., -1:]

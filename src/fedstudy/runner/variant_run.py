@@ -21,6 +21,7 @@ from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.effect_run import effect_notices, estimate_effect
 from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.illustration import draw_samples
+from fedstudy.runner.patient_folder import held_out_in
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.disclosure_check import about_arms
 from fedstudy.runner.planning.notices import notices
@@ -35,9 +36,17 @@ from fedstudy.study.study import Variant
 OnProgress = Callable[[str, str, float], None]
 
 
-def run_plan(plan: Plan, folder: Path, progress: OnProgress = lambda *_: None, beside: Collection[str] = ()) -> None:
+def run_plan(
+    plan: Plan,
+    folder: Path,
+    progress: OnProgress = lambda *_: None,
+    beside: Collection[str] = (),
+    predictions: Path | None = None,
+) -> None:
     """Runs or resumes a checked study in `folder`. `beside` names the caller's own files there."""
     with claimed(folder, plan.study, new_record(plan.study, plan.summaries), beside) as record:
+        held_out = held_out_in(predictions, folder, record)
+        plan = replace(plan, simulations=[replace(one, held_out=held_out) for one in plan.simulations])
         if record.status == "complete":
             # Windows refuses to delete a file that another program has open, so the last run may have left some.
             shutil.rmtree(folder / WORK, ignore_errors=True)
@@ -48,6 +57,8 @@ def run_plan(plan: Plan, folder: Path, progress: OnProgress = lambda *_: None, b
         each = ((summary, plan.deployment or plan.simulations[at]) for at, summary in enumerate(plan.summaries))
         analyses = [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
         files = write_tables(folder, analyses)
+        if held_out:
+            held_out.gather(plan.study)
         if plan.deployment:
             record.audit = plan.deployment.end(plan.summaries, record.run)
         record.digests = digests_of(folder, files + model_files(folder / "models") + model_files(folder / "selected"))

@@ -24,8 +24,10 @@ class LocalKits:
             (kit / "policy.toml").write_text(policy, encoding="utf-8")
         self.handlers = {name: Handler(kit) for name, kit in self.kits.items()}
 
-    def review(self, site: str, *changes: str, expires: date | None = None) -> Review:
-        return review(self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires)
+    def review(self, site: str, *changes: str, expires: date | None = None, predictions: bool = False) -> Review:
+        return review(
+            self.kits[site], site, self.study, list(changes), self.folder / f"{site}.toml", expires, predictions
+        )
 
     def approve(self, *changes: str, sites: Iterable[str] = (), expires: date | None = None) -> Self:
         for site in sites or self.kits:

@@ -26,7 +26,6 @@ class Cohort:
     records: Records
     excluded: Exclusions
     salt: str = ""
-    origins: NDArray[Any] | None = None  # [record]: its patient's id as written, or else its row in the file
     sparse: Records | None = None  # the rows that were left out for their gaps, which another unit may have made
 
     @property
@@ -69,15 +68,22 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     rows = rows.take(order)
     patients = np.arange(len(order)) if ids is None else ids[order]
     records = Records(
-        canonical(rows.features), rows.faults, rows.labels, patients, rows.parts, rows.images, rows.values
+        canonical(rows.features),
+        rows.faults,
+        rows.labels,
+        patients,
+        rows.parts,
+        rows.images,
+        rows.values,
+        rows.lines,
+        rows.ids,
     )
     excluded = {"no_label": int((~labelled).sum()), "too_many_gaps": int(sparse.sum()), **Counter(unusable)}
     excluded |= {"incomplete": int(incomplete.sum())} if required else {}
-    origins = rows.lines if rows.ids is None else rows.ids
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
-        records, origins, excluded["duplicate"] = records.take(~repeated), origins[~repeated], int(repeated.sum())
-    return Cohort(records, excluded, origins=origins, sparse=_bare(parsed.take(incomplete | sparse)))
+        records, excluded["duplicate"] = records.take(~repeated), int(repeated.sum())
+    return Cohort(records, excluded, sparse=_bare(parsed.take(incomplete | sparse)))
 
 
 def _bare(rows: Parsed) -> Records:

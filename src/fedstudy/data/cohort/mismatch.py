@@ -39,7 +39,7 @@ def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: b
 
 def as_read(cohort: Cohort) -> Records:
     """Returns the columns of the cohort, and of the rows that it lost for their gaps."""
-    records = replace(cohort.records, parts=None, images=None, values=None)
+    records = replace(cohort.records, parts=None, images=None, values=None, lines=None, ids=None)
     return Records.join([records, cohort.sparse]) if cohort.sparse else records
 
 

@@ -187,6 +187,7 @@ class Image:
     slot: int
     row: int  # its row in the manifest, or 0 if it came from a folder
     curve: tuple[float, ...] = ()  # what a simulated scanner turns evenly spaced intensities into
+    name: str = ""  # as its manifest or folder has it
 
     @property
     def entry(self) -> Entry:

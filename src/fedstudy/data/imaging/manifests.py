@@ -204,7 +204,8 @@ def _decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Deco
     among = ImageSet(schema.kind, files, decoding.renderings, cache, f"{source.path} {source.sheet}")
     if not manifest.written:
         _refuse_masks(manifest, own, among.entries)
-    images = np.array([Image(among, slot, int(lines[row]) * manifest.written) for slot, row in enumerate(rows)], object)
+    each = (Image(among, slot, int(lines[row]) * manifest.written, name=names[row]) for slot, row in enumerate(rows))
+    images = np.array(list(each), object)
     return images, [(names[row], entry) for row, entry in zip(rows, among.entries, strict=True) if entry.reason]
 
 

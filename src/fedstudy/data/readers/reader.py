@@ -14,7 +14,7 @@ from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.readers.files.layout import check_size, no_rows
-from fedstudy.data.readers.files.table_file import frame_table, read_table
+from fedstudy.data.readers.files.table_file import frame_table, read_frame_as_file, read_table
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
@@ -137,6 +137,17 @@ def read_source(
     """Reads labelled records. Images are decoded into `cache`, in each rendering that the study will ask for."""
     parser = Parser(schema, source, site_column, labelled=True)
     return reader_of(schema, source).read(parser, Decoding(renderings, cache))
+
+
+def read_labelled_frame(
+    schema: Schema, source: Source, frame: pd.DataFrame, name: str, site_column: str | None = None
+) -> Reading:
+    """Reads labelled records from a frame that stands in for the source's file. Messages call it `name`."""
+    if _USUAL[schema.kind] is not FileReader:
+        cause = f"A DataFrame gives the rows of a table, and this study has {schema.modality.title}."
+        raise StudyError(Problem("data", cause, "Name a folder or a manifest under `path` in the study."))
+    parser = Parser(schema, source, site_column, labelled=True)
+    return Reading(parser.parse(read_frame_as_file(frame, parser.wanted(), name)), parser.opted_out, [])
 
 
 def read_unlabelled(

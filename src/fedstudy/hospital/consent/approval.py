@@ -61,6 +61,7 @@ class Approval(KitFile):
     approved: datetime
     by: str
     expires: date | None = None  # the last day
+    predictions: bool = False  # whether the site writes its patients' test predictions. The hub is not told
     withdrawn: datetime | None = None
     withdrawn_by: str | None = None
 

@@ -14,6 +14,7 @@ from fedstudy.hospital.consent.review import Review
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.site_data import CACHE, SiteData
 from fedstudy.methods.method import Arm
+from fedstudy.predict.held_out import PREDICTIONS
 from fedstudy.problems import StudyError, counted, listing
 from fedstudy.study.differences import differences, table_differences
 from fedstudy.study.study import Variant
@@ -34,6 +35,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         "What never leaves": [
             "Rows, patient ids, file names, any patient's score by itself, the text of errors, and the source file.",
             *(_images_stay(review) if any(variant.schema.modality.image for variant, _ in review.variants) else ()),
+            *(_predictions_stay(review) if approval.predictions else ()),
         ],
         "What protects it": [],
         "Be aware": [],
@@ -78,6 +80,8 @@ def _changes(review: Review) -> Iterator[str]:
     changes += map(str, table_differences("source", *sources))
     if earlier.source.salt != approval.source.salt:
         changes.append("The salt is another, so the patients are split anew")
+    if earlier.predictions != approval.predictions:
+        changes.append(f"Test predictions are {'now' if approval.predictions else 'no longer'} written here")
     if earlier.hub and earlier.hub != approval.hub:
         changes.append(f"The hub was {earlier.hub}, and is now {approval.hub}")
     if earlier.plugins != approval.plugins:
@@ -109,6 +113,11 @@ def _plugins(review: Review) -> Iterator[str]:
 def _images_stay(review: Review) -> Iterator[str]:
     pictures = record_of(review.kit, review.draft.approval.study).with_name(PICTURES)
     yield f"Images and heat maps. Pictures are written to {pictures}, and decoded images to {review.kit / CACHE}."
+
+
+def _predictions_stay(review: Review) -> Iterator[str]:
+    folder = record_of(review.kit, review.draft.approval.study).with_name(PREDICTIONS)
+    yield f"Each tested patient's id, outcome and predictions, which you asked to have written to {folder}."
 
 
 def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str]:

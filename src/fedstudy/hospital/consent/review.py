@@ -1,7 +1,7 @@
 """What `site approve` does before it asks: it reads the data, and finds every conflict with the site's policy."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
@@ -31,7 +31,13 @@ class Review:
 
 
 def review(
-    kit: Path, site: str, study_file: Path, changes: list[str], source_file: Path, expires: date | None
+    kit: Path,
+    site: str,
+    study_file: Path,
+    changes: list[str],
+    source_file: Path,
+    expires: date | None,
+    predictions: bool = False,
 ) -> Review:
     """Raises StudyError if the study cannot be approved. It imports no plug-in that the policy does not name."""
     rules = policy.read_policy(kit)
@@ -44,6 +50,7 @@ def review(
         variants = [variant for variant in study.variants if site in variant.origin.sites]
         sources = [load_source(source_file, variant.schema, site) for variant in variants]
         draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)
+        draft = replace(draft, approval=draft.approval.model_copy(update={"predictions": predictions}))
         read, source = {site_data_key(variant): variant for variant in variants}, draft.approval.source
         site_data = {key: read_site_data(variant, source, study, kit, rules.limits) for key, variant in read.items()}
         reader = reader_of(variants[0].schema, source)

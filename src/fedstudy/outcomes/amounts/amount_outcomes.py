@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln, xlogy
 
-from fedstudy.arrays import Floats, State
+from fedstudy.arrays import Floats, Ints, State
 from fedstudy.outcomes.amounts.amount_metrics import squares_about_mean
 from fedstudy.outcomes.classes.curves import risk_groups
 from fedstudy.outcomes.counts import Counts, Entries, Scored
@@ -41,6 +41,10 @@ class AmountOutcome(Outcome):
     @property
     def curve_names(self) -> list[str]:
         return [self.label]
+
+    def observed(self, labels: Ints, values: Floats | None) -> dict[str, NDArray[Any]]:
+        assert values is not None
+        return {"observed": values[:, AMOUNT]}
 
     def curve_scores(self, scored: Scored) -> Floats:
         return scored.logits.T
@@ -159,6 +163,10 @@ class CountOutcome(AmountOutcome):
         if not self.exposure:
             return {"expected": rate}
         return {"rate": rate} if exposure is None else {"rate": rate, "expected": rate * exposure}
+
+    def observed(self, labels: Ints, values: Floats | None) -> dict[str, NDArray[Any]]:
+        assert values is not None
+        return super().observed(labels, values) | ({"exposure": values[:, EXPOSURE]} if self.exposure else {})
 
     def mean_of(self, scores: Floats) -> Floats:
         return np.exp(np.minimum(scores, _MOST_LOG))

@@ -75,6 +75,12 @@ class SurvivalOutcome(Outcome):
         by_time = {f"risk_{name}": own for name, own in zip(self.curve_names, risks.T, strict=True)}
         return {"relative_hazard": np.exp(logits[:, -1]), **by_time}
 
+    def observed(self, labels: Ints, values: Floats | None) -> dict[str, NDArray[Any]]:
+        assert values is not None
+        times, entries = values.T
+        late = {"entry": np.maximum(entries, 0)} if self.enters_late else {}
+        return super().observed(labels, values) | {"time": times} | late
+
     @property
     def measured_at(self) -> tuple[float, ...]:
         return self.horizons

@@ -3,16 +3,16 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from fedstudy.problems import StudyError, listing
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.planning.data_problems import data_problems
 from fedstudy.runner.planning.deployment import Deployment
+from fedstudy.runner.planning.given_frames import Frames, by_key, frame_problems
 from fedstudy.runner.planning.simulation import Simulation, Simulator
 from fedstudy.runner.planning.starts import network_problems
-from fedstudy.study.loading.load import StudyFileError, by_scope, load_study
+from fedstudy.study.loading.load import StudyFileError, Written, by_scope, load_study
 from fedstudy.study.study import Study, Variant
 
 
@@ -36,12 +36,12 @@ class Plan:
         return remarks + [f"The variants {listing(names)} {cause}" for names in alike.values() if len(names) > 1]
 
 
-def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
+def plan_file(path: Written, changes: Mapping[str, Any], data: Frames | None = None) -> Plan:
     """Plans a simulation. Where the study file is wrong, its data is still read as far as that is safe."""
     try:
-        return plan(load_study(path, changes))
+        return plan(load_study(path, changes), data)
     except StudyFileError as error:
-        problems, simulator = list(error.problems), Simulator()
+        problems, simulator = list(error.problems), Simulator(frames=by_key(data))
         for origin in error.readable:
             try:
                 simulator.simulation(origin)
@@ -50,8 +50,11 @@ def plan_file(path: Path, changes: Mapping[str, Any]) -> Plan:
         raise StudyError(*problems) from None
 
 
-def plan(study: Study) -> Plan:
-    simulator = Simulator(study.variants)
+def plan(study: Study, data: Frames | None = None) -> Plan:
+    frames = by_key(data)
+    if problems := list(frame_problems(frames, [variant.origin for variant in study.variants])):
+        raise StudyError(*problems)
+    simulator = Simulator(study.variants, frames)
     summaries = _checked(study, lambda variant: simulator.simulation(variant.origin))
     return Plan(study, summaries, [simulator.simulation(variant.origin) for variant in study.variants])
 

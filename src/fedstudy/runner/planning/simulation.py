@@ -1,10 +1,12 @@
 """Builds a variant's sites on this machine. No other coordinator code sees a site or a record."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+import pandas as pd
 
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit
@@ -15,7 +17,7 @@ from fedstudy.data.imaging.copies import AT_OTHER_SITES, at_other_sites, named_c
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import Kind
 from fedstudy.data.readers.parse import Reading
-from fedstudy.data.readers.reader import read_source
+from fedstudy.data.readers.reader import read_labelled_frame, read_source
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
@@ -26,6 +28,7 @@ from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
+from fedstudy.predict.held_out import HeldOut
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.runner.planning.disclosure_check import screened
@@ -42,6 +45,7 @@ class Simulation:
     undealt: Exclusions  # rows that were left out before they had a site
     moved: int = 0
     remarks: tuple[str, ...] = ()  # they name files, so they are shown and never stored
+    held_out: HeldOut | None = None  # where the sites write their test predictions, if they do
 
     def summarise(self, variant: Variant) -> SiteSummary:
         """Checks the sites' names against the study, and asks the sites for their cohorts."""
@@ -90,6 +94,8 @@ class Simulation:
         places = {name: at for at, name in enumerate(sorted(self._training(variant), key=code))}
         terms = Scope(variant, list(self._cohorts), len(places), real=bool(policy)).terms(pictures or stores)
         terms = replace(terms, fewest=None, limits=policy or Limits(), rehearsal=bool(policy))
+        if self.held_out and not policy:
+            terms = replace(terms, keep=partial(self.held_out.keep, variant))
         splits = {
             name: Splits(name, cohort, variant.evaluation, terms.seed, places.get(name), variant.steady)
             for name, cohort in self._cohorts.items()
@@ -104,8 +110,9 @@ class Simulation:
 class Simulator:
     """Builds each variant's simulation. It reads each file once, however many variants use it."""
 
-    def __init__(self, variants: Iterable[Variant] = ()) -> None:
-        """Images are decoded once for all that these variants will ask of them."""
+    def __init__(self, variants: Iterable[Variant] = (), frames: Mapping[str, pd.DataFrame] | None = None) -> None:
+        """Images are decoded once for all that these variants will ask of them. `frames` replace sources, by key."""
+        self._frames = frames or {}
         self._renderings: dict[Kind, set[Rendering]] = {}
         for variant in variants:
             self._renderings.setdefault(variant.schema.kind, set()).update(variant.renderings)
@@ -140,6 +147,12 @@ class Simulator:
         return Simulation(cohorts, {}, remarks=_with_copies(remarks, cohorts))
 
     def _parse(self, schema: Schema, source: Source, key: str, site_column: str | None) -> tuple[Reading, Path]:
+        if key in self._frames:
+            name = "The DataFrame" + (f" of {key.removeprefix('sites.')}" if key != "source" else "")
+            # A path's name would end at a slash in the site's.
+            return read_labelled_frame(schema, source, self._frames[key], name, site_column), Path(
+                name.replace("/", " ")
+            )
         if not (source.path or source.reader):
             raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
         if source.path and not Path(source.path).exists():

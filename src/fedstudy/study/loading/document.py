@@ -8,6 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from fedstudy.data.cells import as_text
 from fedstudy.files import folder_name
 from fedstudy.models.imaging.image_network import NAMED_WEIGHTS
 from fedstudy.problems import Problem, StudyError
@@ -86,6 +90,23 @@ def _syntax_error(message: str, text: str) -> tuple[str, str]:
             return f"{cause} (line {line}, column {column}), which is not valid TOML.", remedy
     remedy = 'Mend that line. Text needs "straight quotes", decimals a point, and paths / in place of \\.'
     return f"This is not valid TOML: {message}.", remedy
+
+
+def as_toml(value: Any, key: str = "") -> Any:
+    """Returns a copy of a Python value as a TOML file would give it. A key that is None is left out."""
+    if isinstance(value, Mapping):
+        named = ((as_text(name), inner) for name, inner in value.items() if inner is not None)
+        return {name: as_toml(inner, f"{key}.{name}".lstrip(".")) for name, inner in named}
+    if isinstance(value, np.generic | np.ndarray | pd.Index | pd.api.extensions.ExtensionArray):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [as_toml(inner, key) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | int | float):
+        return value
+    remedy = "Give it with data=." if isinstance(value, pd.DataFrame) else "Use text, numbers, lists and dicts."
+    raise StudyError(Problem(key, f"A study cannot hold a value of type {type(value).__name__}.", remedy))
 
 
 def anchored(value: Any, folder: Path, key: str = "") -> Any:

@@ -20,7 +20,7 @@ from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS, plugin_of
 from fedstudy.study.loading.arms import resolve_arms
 from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
-from fedstudy.study.loading.document import anchored, changed, read_toml, with_kept_cards
+from fedstudy.study.loading.document import anchored, as_toml, changed, read_toml, with_kept_cards
 from fedstudy.study.loading.effect_loading import has_effect, has_only_effect, resolve_effect, without_splits
 from fedstudy.study.loading.findings import Findings, Table, keys_of
 from fedstudy.study.loading.given_loading import with_given_columns
@@ -31,6 +31,8 @@ from fedstudy.study.loading.stages import check_design, read_stages, with_select
 from fedstudy.study.loading.variants import overlap, variant_changes
 from fedstudy.study.privacy_settings import Privacy
 from fedstudy.study.study import Origin, Study, Variant
+
+Written = str | Path | Mapping[str, Any]  # a study file, or its tables
 
 
 class _Head(Settings):
@@ -77,13 +79,15 @@ def load_copy(path: Path, changes: Table) -> Study:
     )
 
 
-def load_study(path: str | Path, changes: Mapping[str, Any] | None = None) -> Study:
-    """Reads and checks a study file, without opening its data.
+def load_study(path: Written, changes: Mapping[str, Any] | None = None) -> Study:
+    """Reads and checks a study file, or a dict of its tables, without opening its data.
 
     `changes` replaces values by dotted key, as `--set` does. Raises StudyError with every problem found.
     """
-    path, changes = Path(path), anchored(dict(changes or {}), Path.cwd())
-    return resolve_study(anchored(read_toml(path), path.absolute().parent), changes)
+    changes = anchored(dict(changes or {}), Path.cwd())
+    if isinstance(path, Mapping):
+        return resolve_study(anchored(as_toml(path), Path.cwd()), changes)
+    return resolve_study(anchored(read_toml(Path(path)), Path(path).absolute().parent), changes)
 
 
 def resolve_study(document: Table, changes: Table) -> Study:

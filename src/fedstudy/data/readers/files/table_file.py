@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
+from fedstudy.codes import code
 from fedstudy.data.cells import Cells, as_text
 from fedstudy.data.readers.files import layout, redcap
 from fedstudy.data.readers.files.delimited import read_delimited
@@ -72,10 +73,40 @@ def _read_file(source: Source, wanted: Wanted) -> Table:
 
 
 def frame_table(frame: pd.DataFrame, wanted: Wanted, name: str = "The DataFrame") -> Table:
+    return redcap.as_records(_cells_of(frame, wanted, name), wanted)
+
+
+def read_frame_as_file(frame: pd.DataFrame, wanted: Wanted, name: str) -> Table:
+    """Returns what `read_table` would, had the frame been saved as a CSV file."""
+    layout.check_size(name, *frame.shape)
+    table = _cells_of(frame, wanted, name)
+    empty = np.ones(len(frame), dtype=bool)
+    for cells in table.columns.values():
+        empty &= cells.rows_fitting("")
+    for at in range(frame.shape[1]):
+        if empty.any():  # the other columns are read only in the few rows that may be empty
+            empty[empty.copy()] = Cells.from_series(frame.iloc[:, at][empty]).rows_fitting("")
+    if empty.all():
+        raise StudyError(Problem(name, "It has no rows of data.", "Check how it was filtered."))
+    table = table.without(empty) if empty.any() else table
+    return redcap.as_records(replace(table, problems=layout.check_totals(table)), wanted)
+
+
+def _cells_of(frame: pd.DataFrame, wanted: Wanted, name: str) -> Table:
+    """A named index counts as a column, unless a column has that name. Rows are counted from 1."""
+    if frame.columns.nlevels > 1:
+        raise StudyError(Problem(name, "Its columns have several levels of names.", "Give each column one name."))
     header = [as_text(column).strip() for column in frame.columns]
-    places = replace(wanted, companions=redcap.companions).places(header)
-    columns = {at: Cells.from_series(frame.iloc[:, at]) for at in places}
-    return redcap.as_records(Table(name, header, columns, np.arange(1, len(frame) + 1)), wanted)
+    taken, width = {"", *map(code, header)}, len(header)
+    levels = [at for at, level in enumerate(frame.index.names) if code(as_text(level)) not in taken]
+    header += [as_text(frame.index.names[at]).strip() for at in levels]
+    columns = {
+        at: Cells.from_series(
+            frame.iloc[:, at] if at < width else frame.index.get_level_values(levels[at - width]).to_series()
+        )
+        for at in replace(wanted, companions=redcap.companions).places(header)
+    }
+    return Table(name, header, columns, np.arange(1, len(frame) + 1))
 
 
 def _check_file(path: Path) -> None:
