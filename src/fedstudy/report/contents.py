@@ -1,18 +1,22 @@
 """The report's sections, in the order of the page. Each appears only where it applies."""
 
 from fedstudy.report.effect.effect_section import EffectsByVariant, TreatmentEffect
+from fedstudy.report.exhibits.paper_section import Paper
 from fedstudy.report.paper.card import Card
 from fedstudy.report.paper.closing_sections import About, ChecklistAnswers, Files
 from fedstudy.report.paper.methods_text import Methods
 from fedstudy.report.regression.coefficient_section import Coefficients
+from fedstudy.report.regression.equation_section import FullEquation
 from fedstudy.report.regression.imputation_section import ImputedTerms
 from fedstudy.report.regression.intercepts_section import InterceptSpread
 from fedstudy.report.regression.meta_section import MetaAnalyses
 from fedstudy.report.regression.terms_section import JointTests, SplineCurves
+from fedstudy.report.regression.update_section import Updates
 from fedstudy.report.section import Section, StudySection
 from fedstudy.report.sections.findings.answer_section import Answers
 from fedstudy.report.sections.findings.classic_section import ClassicTests
 from fedstudy.report.sections.findings.differences_section import Differences
+from fedstudy.report.sections.findings.optimism_section import Optimism
 from fedstudy.report.sections.findings.overview_section import Overview
 from fedstudy.report.sections.findings.results_section import SiteResults
 from fedstudy.report.sections.findings.spread_section import SiteSpread
@@ -32,10 +36,13 @@ from fedstudy.report.survival.follow_up_section import FollowUp
 from fedstudy.report.survival.hazards_section import ProportionalHazards
 
 OPENING: list[type[StudySection]] = [Overview, EffectsByVariant]
-# Each variant has these. Its contents list comes after the first.
+# Each variant has these. Those with a heading are folded in its supplement.
 CHAPTER: list[type[Section]] = [
     Answers,
     TreatmentEffect,
+    Paper,
+    FullEquation,
+    Methods,
     Differences,
     PatientFlow,
     TableOne,
@@ -46,6 +53,7 @@ CHAPTER: list[type[Section]] = [
     Candidates,
     TrainingRows,
     SiteResults,
+    Optimism,
     Subgroups,
     SiteSpread,
     RocCurves,
@@ -58,6 +66,7 @@ CHAPTER: list[type[Section]] = [
     HitsAndMisses,
     EnsembleWeights,
     Biomarkers,
+    Updates,
     Coefficients,
     JointTests,
     SplineCurves,
@@ -69,7 +78,6 @@ CHAPTER: list[type[Section]] = [
     Protections,
     ClassicTests,
     StudyDesign,
-    Methods,
     Card,
 ]
 CLOSING: list[type[StudySection]] = [ChecklistAnswers, About, Files]

@@ -26,10 +26,12 @@ from fedstudy.results.tables.metric_tables import METRICS, POOLED_SITES, SPREAD,
 from fedstudy.results.tables.model_tables import COEFFICIENTS, ENSEMBLE, HISTORY, IMPORTANCE
 from fedstudy.results.tables.optimism_table import OPTIMISM
 from fedstudy.results.tables.privacy_table import PRIVACY
+from fedstudy.results.tables.result_table import ResultTable
 from fedstudy.results.tables.selection_table import SELECTION
 from fedstudy.results.tables.subgroup_table import SUBGROUP_DIFFERENCES, SUBGROUPS
 from fedstudy.results.tables.training_rows_table import TRAINING_ROWS
 
+SHAREABLE = "shareable"  # the folder of a simulation's descriptions of its patients, as real hospitals would give them
 TABLES = (
     COMPARISONS,
     SUMMARY,
@@ -89,10 +91,13 @@ class Results:
         return [*super().__dir__(), *self.tables]
 
 
-def write_tables(folder: Path, analyses: Sequence[Analysis]) -> list[Path]:
+DESCRIPTIONS = (COHORT, COHORT_BY_OUTCOME, SURVIVAL_CURVES, SURVIVAL_MEDIANS, LOG_RANK)
+
+
+def write_tables(folder: Path, analyses: Sequence[Analysis], tables: Sequence[ResultTable] = TABLES) -> list[Path]:
     """Writes the tables that have rows, and returns their files."""
     written = []
-    for table in TABLES:
+    for table in tables:
         if len(rows := table.make(analyses)):
             written.append(folder / table.file)
             write_table(written[-1], rows)
