@@ -74,14 +74,14 @@ def _tables(variant: Variant, site: Site, task: Score) -> Iterator[pd.DataFrame]
     for at, trial in enumerate(task.trials):
         # A patient's records are tested together, and in the cohort's order.
         tested = records.take(np.isin(patients, site.rows(trial, Part.TEST).patients))
-        observed = outcome.observed(tested.labels, tested.values)
+        identities, observed = _identities(tested), outcome.observed(tested.labels, tested.values)
         for number, (predictor, own) in enumerate(zip(used, logits, strict=True), 1):
             forecast = Forecast(outcome, predictor.of_trials(slice(at, at + 1)), recipe.threshold, ())
             where = {"variant": variant.name, "site": site.name, "method": task.arm}
             when = {"repeat": trial.repeat, "fold": trial.fold, "seed": trial.seed, "model": number}
             predicted = forecast.columns(own[at, : len(tested)], observed.get("exposure"))
-            table = pd.DataFrame(where | when | _identities(tested) | observed | predicted)
-            yield table.sort_values("image" if "image" in table else "row", kind="stable")
+            table = pd.DataFrame(where | when | identities | observed | predicted)
+            yield table.sort_values(list(identities), kind="stable")
 
 
 def _identities(records: Records) -> dict[str, Any]:
