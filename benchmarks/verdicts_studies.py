@@ -21,7 +21,7 @@ from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
 from fedstudy.evaluation.scoring.influence import Scale, ScoredPatients, as_deviations, influence, together
 from fedstudy.evaluation.scoring.scores import Scores, added
 from fedstudy.methods.method import ALL
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import TWO_CLASS_METRICS as METRICS
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.outcomes.counts import COARSE, FINE, Counts, Scored
 from fedstudy.outcomes.marks import Marks

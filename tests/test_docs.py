@@ -129,6 +129,7 @@ def test_the_guides_commands_and_programs_do_what_they_say(checkout):
     assert "DECIDE" in (checkout / "source.toml").read_text(encoding="utf-8")
 
     printed = follow("docs/how-to/python.md", checkout)
+    assert "How good is the model?" in printed and (checkout / "calibration.pdf").exists()
     assert "Stopping in" in printed and "Resumed into" in printed
     assert (checkout / "watched/metrics.csv").read_bytes() == (checkout / "quick/metrics.csv").read_bytes()
     assert '"Readmission" can be run' in printed and aurocs(package.load_results(checkout / "framed"))["exact"] > 0.6

@@ -47,6 +47,8 @@ def effect_tables(kind="class", effect=None, data=None, levels=("old", "new")):
 
 
 def effect_study(folder, table, kind="class", effect=None, data=None, levels=("old", "new"), **changes):
+    if "methods" not in changes and changes.get("evaluation"):
+        changes["evaluation"] = {"bootstraps": None} | changes["evaluation"]
     return write_study(folder, table, **effect_tables(kind, effect, data, levels) | changes)
 
 

@@ -20,6 +20,7 @@ from fedstudy.data.schema import Column, Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
+from fedstudy.models.regression.terms.term_keys import Spline
 from fedstudy.models.training import Training
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.preprocess.balance import Balance
@@ -37,7 +38,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 GENERATOR = runpy.run_path(str(DOCS / "generate.py"))
 KINDS = [
     *(Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Balance, Augment, Evaluation, Explain),
-    *(Privacy, DifferentialPrivacy, Policy, *MODELS.values(), *METHODS.values()),
+    *(Privacy, DifferentialPrivacy, Policy, Spline, *MODELS.values(), *METHODS.values()),
 ]
 FIELDS = [(field.alias or name, field) for kind in KINDS for name, field in kind.model_fields.items()]
 

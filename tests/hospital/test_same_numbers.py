@@ -87,7 +87,7 @@ def test_masked_sums_give_the_simulations_figures_for_all_records_but_for_merged
     merged = deployed.metrics["note"].str.startswith("approximate")
     assert set(deployed.metrics[merged]["site"]) == {"all", "mean"}
     overall = set(deployed.metrics[merged].query("site == 'mean'")["metric"])
-    assert overall == {"auprc", "calibration_slope", "calibration_intercept"}
+    assert overall == {"auprc", "calibration_slope", "calibration_intercept", "observed_expected"}
     assert_frame_equal(deployed.metrics[~merged], simulated.metrics[~merged], check_exact=True)
     for metric, error in (("auroc", 0.05), ("brier", 0.015), ("loss", 0.06)):
         both = (rows(run.summary, site="all", metric=metric)[["mean", "low", "high"]] for run in (deployed, simulated))

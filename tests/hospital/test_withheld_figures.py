@@ -21,7 +21,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.wire import decode
 from fedstudy.methods.method import Run
-from fedstudy.outcomes.classes.class_metrics import METRICS
+from fedstudy.outcomes.classes.class_metrics import TWO_CLASS_METRICS as METRICS
 from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.report.page import write_report
 from fedstudy.runner.planning.notices import notices

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tomlkit
-from studies import COLUMNS, patients, rows
+from studies import COLUMNS, outcome_of, patients, rows
 
 from fedstudy.testing.eavesdropper import TOTAL, numbers, numbers_in, opened
 
@@ -201,7 +201,9 @@ def test_the_oldest_and_youngest_from_a_model_that_scales_by_minmax(scene):
 
 def test_a_test_patients_risk_and_outcome_from_the_histogram_of_all_sites(scene):
     hub = scene.run(patients(gaps=0), evaluation={"repeats": 2}, **EXACT)
-    histograms = [sums_of(one)["cells"][0, 6:].reshape(2, -1).sum(axis=0) for one in hub.of("CountScores")]
+    histograms = [
+        sums_of(one)["cells"][0, outcome_of().sums :].reshape(2, -1).sum(axis=0) for one in hub.of("CountScores")
+    ]
     assert histograms and min(one[one > 0].min() for one in histograms) >= (5 if scene.guarded else 1)
     assert any((one == 1).any() for one in histograms) != scene.guarded
 

@@ -45,7 +45,13 @@ def words(element):
 
 
 def section(page, name):
-    return page.find(f".//section[@id='{name}']")
+    """What a section holds, without the heading that it is folded under."""
+    found = page.find(f".//section[@id='{name}']")
+    if found is None or (fold := found.find("details[@class='part']")) is None:
+        return found
+    inside = ElementTree.Element("section")
+    inside.extend(fold[1:])
+    return inside
 
 
 def with_class(element, name):
@@ -54,6 +60,10 @@ def with_class(element, name):
 
 def overall(page):
     return with_class(page, "overall")[0]
+
+
+def doubts(page):
+    return words(with_class(page, "doubts")[0])
 
 
 def hospital(page, name):

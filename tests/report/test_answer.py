@@ -1,7 +1,7 @@
 """The answer says what comparisons.csv supports, and no more."""
 
 import pytest
-from report.reading import headline, hospital, overall, plus, read_page, section, with_class, words
+from report.reading import doubts, headline, hospital, overall, plus, read_page, section, with_class, words
 from studies import one, patients, rows
 
 # An arm whose steps are too small to move a weight, so more rounds would not help it.
@@ -29,7 +29,7 @@ def test_a_hospital_with_no_case_is_told_why_it_has_no_verdict(usual):
     assert headline(tiny) == "Training together got no verdict against training alone."
     assert "tiny has 3 patients and no case" in words(tiny)
     assert "no test row of class yes" in words(tiny)
-    assert "The overall figure leaves out tiny" in words(overall(page))
+    assert "The overall figure leaves out tiny" in doubts(page)
 
 
 @pytest.mark.parametrize("metric", ["auroc", "brier"])
@@ -41,7 +41,7 @@ def test_a_gain_is_a_gain_whichever_way_the_metric_points(run, metric):
     assert (found.verdict, found.difference < 0) == ("better", metric == "brier")
     assert headline(overall(page)) == "Training together beat training alone."
     assert ("Lower is better" in words(section(page, "answer"))) == (metric == "brier")
-    assert "fedavg and local also differ in their training settings" in words(overall(page))
+    assert "fedavg and local also differ in their training settings" in doubts(page)
 
 
 def test_a_federated_reference_is_still_the_arm_that_is_judged(run):
@@ -82,26 +82,24 @@ def test_an_interval_that_excludes_zero_names_no_winner_if_holm_does_not(run):
 
 
 def test_without_a_local_arm_nothing_is_said_about_training_alone(run):
-    answer = overall(read_page(run(methods={"pooled": {}, "fedavg": {}})))
+    answer = overall(page := read_page(run(methods={"pooled": {}, "fedavg": {}})))
     assert "pooling all data" in headline(answer)
     assert "alone" not in headline(answer)
-    assert "does not say whether federated training beats training alone" in words(answer)
+    assert "does not say whether federated training beats training alone" in doubts(page)
 
 
 def test_one_site_cannot_train_together(run):
     results = run(patients({"only": 800}), methods={"local": STUCK, "fedavg": {}}, evaluation={"repeats": 1})
-    answer = overall(read_page(results))
-    assert headline(answer) == "Arm fedavg beat arm local."
-    assert "Only one site trains" in words(answer)
+    page = read_page(results)
+    assert headline(overall(page)) == "Arm fedavg beat arm local."
+    assert "Only one site trains" in doubts(page)
 
 
 def test_one_arm_gets_its_score_and_no_comparison(run):
     results = run(methods={"fedavg": {}})
     found, page = one(results.summary, site="mean", metric="auroc"), read_page(results)
-    assert headline(overall(page)) == (
-        f"There is one arm, so nothing is compared. AUROC was {found['mean']:.3f} "
-        f"(95% interval {found.low:.3f} to {found.high:.3f}) for fedavg (federated)."
-    )
+    assert headline(overall(page)) == "There is one arm, so nothing is compared."
+    assert headline(page) == f"AUROC was {found['mean']:.3f} (95% interval {found.low:.3f} to {found.high:.3f})."
     assert section(page, "differences") is None
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from report.reading import cells, figures, headline, hospital, labels, overall, plus, read_page, section, words
+from report.reading import cells, doubts, figures, headline, hospital, labels, overall, plus, read_page, section, words
 from studies import one, patients, rows, write_study
 
 import fedstudy
@@ -81,7 +81,7 @@ def test_a_contest_opens_with_the_best_arm_and_where_it_was_tested(contest):
     page = read_page(contest)
     answer, summary = overall(page), rows(contest.summary, metric="auroc")
     ranked = rows(summary, site="mean").sort_values("mean", ascending=False)
-    best, table = ranked.iloc[0], cells(answer.find(".//table"))
+    best, table = ranked.iloc[0], cells(section(page, "answer").find(".//table"))
     assert headline(answer) == (
         f"The best AUROC of 3 arms was {best['mean']:.3f} (95% interval {best.low:.3f} to {best.high:.3f}), for whole. "
         "Against arm matched: whole and trees did better."
@@ -91,9 +91,11 @@ def test_a_contest_opens_with_the_best_arm_and_where_it_was_tested(contest):
         assert table[found.method][found.site.replace("mean", "Overall")].startswith(f"{found.mean:.3f}")
     for found in rows(contest.comparisons, site="mean").itertuples():
         assert table[found.method]["Overall, against matched"] == f"{found.verdict} {plus(found.difference)}"
-    assert "trained at 3 hospitals and tested only at far and near" in words(answer)
-    assert [words(name) for name in section(page, "answer").iter("h3")] == ["far", "near"]
-    assert "no result: a, b and c. c has 5 patients and no case" in words(section(page, "answer"))
+    assert "trained at 3 hospitals and tested only at far and near" in words(section(page, "answer"))
+    assert [site for site in ("a", "b", "c", "far", "near") if "no result" in headline(hospital(page, site))] == [
+        *"abc"
+    ]
+    assert "c has 5 patients and no case" in words(hospital(page, "c"))
     assert "still count" not in words(page)
 
 
@@ -123,7 +125,7 @@ def test_an_unset_threshold_under_balance_is_the_share_of_cases(contest):
     page, data = read_page(contest), pd.read_csv(contest.folder.parent / "data.csv")
     part, share = section(page, "thresholds"), (data.query("hospital in ['a', 'b', 'c']")["outcome"] == "yes").mean()
     table = cells(part.find(".//table"))
-    assert [table[arm]["Threshold"] for arm in ("matched", "whole")] == [f"{share:.3f}", "0.500"]
+    assert [table[arm]["Threshold"] for arm in ("matched", "whole")] == [f"{share:.3f}", "0.200"]
     found = one(contest.summary, method="matched", site="mean", metric="sensitivity")
     assert table["matched"]["Sensitivity"].startswith(f"{found['mean']:.3f}")
     assert "For matched, it is the risk that 0.5" in words(part) and "far apart" in words(part)
@@ -191,8 +193,8 @@ def test_biomarkers_are_ranked_by_kind_with_their_stability(contest):
 
 def test_a_site_left_out_is_never_said_to_train_alone(left_out):
     page = read_page(left_out)
-    assert "Each of 4 hospitals was left out in turn" in words(overall(page))
-    assert "for local is the mean of the metrics of the other hospitals’ own models" in words(overall(page))
+    assert "Each of 4 hospitals was left out in turn" in words(section(page, "answer"))
+    assert "for local is the mean of the metrics of the other hospitals’ own models" in doubts(page)
     for answer in (overall(page), *(hospital(page, site) for site in "abcd")):
         assert "another hospital’s own model" in headline(answer)
     assert "drawn for testing" not in words(section(page, "design"))
@@ -209,7 +211,6 @@ def test_the_spread_is_that_of_the_sites_results(left_out):
             f"{sites.mean():.3f} ({sites.std():.3f})",
             f"{sites.min():.3f} {sites.idxmin()}",
             f"{sites.max():.3f} {sites.idxmax()}",
-            f"{found.tau:.3f}",
             f"{found.low:.3f} to {found.high:.3f}",
         ]
         assert row["At a new site"] in labels(figures(part)["Accuracy at each site"])
@@ -220,7 +221,7 @@ def test_a_chosen_threshold_is_shown_with_its_range_and_origin(left_out):
     row = cells(section(page, "thresholds").find(".//table"))["exact"]
     assert row["Threshold"] == f"{chosen.median():.3f} {chosen.min():.3f} to {chosen.max():.3f}"
     assert row["From"] == "Youden’s index"
-    assert "It depends on the threshold" in words(section(page, "answer"))
+    assert "depends on the threshold" in words(section(page, "answer"))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 from hospitals import Hospitals
 from matplotlib.colors import to_rgb
 from private import private_study
-from report.reading import cells, overall, parse, read_page, section, with_class, words
+from report.reading import cells, parse, read_page, section, with_class, words
 from skimage.color import deltaE_ciede2000, rgb2lab
 from studies import COLUMNS, one, patients, rows, write_study
 
@@ -15,6 +15,7 @@ from fedstudy.report.paper.checklists import CLAIM, TRIPOD
 from fedstudy.report.paper.closing_sections import Facts
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import plan_file
+from fedstudy.runner.planning.sample_size import sample_size
 
 
 def methods(results):
@@ -62,9 +63,9 @@ def test_the_methods_say_where_arms_differ(run):
     assert "Nadeau" not in text and "drawn for testing" not in text
 
 
-def test_events_per_parameter_are_counted_from_the_training_rows(usual):
+def test_each_sites_events_are_counted_from_its_training_rows(usual):
     part = section(read_page(usual), "size")
-    table, trained = cells(part.find(".//table")), rows(usual.confusion, method="fedavg", part="train")
+    (criteria, table), trained = map(cells, part.iter("table")), rows(usual.confusion, method="fedavg", part="train")
     rarest = rows(trained, site="all").groupby("true")["count"].sum().idxmin()
     # Age, dose, one level of sex and two of stage; and a network of 7 inputs, 6 units and 1 output.
     assert "5 parameters" in words(part) and f"{7 * 6 + 6 + 6 + 1} weights" in words(part)
@@ -72,26 +73,29 @@ def test_events_per_parameter_are_counted_from_the_training_rows(usual):
         events = int(table[site]["Events"])
         assert abs(events - rows(trained, site=site, true=rarest)["count"].sum()) <= 1
         assert float(table[site]["Per parameter"]) == pytest.approx(events / 5)
-    assert (table["north"]["Warning"], table["west"]["Warning"]) == ("", "too few")
-    assert "Alone, tiny and west would train on fewer than 10 events" in words(overall(read_page(usual)))
+    assert f"ask for {max(int(row['Records']) for row in criteria.values())} training records" in words(part)
+    assert table["west"]["Warning"] == "too few"
 
 
-@pytest.mark.parametrize(("cases", "warned"), [(49, True), (50, False)])
-def test_check_warns_below_ten_events_per_parameter(tmp_path, cases, warned):
-    table = patients({"north": 200}).assign(outcome=["yes"] * cases + ["no"] * (200 - cases))
-    summary = plan_file(write_study(tmp_path, table, evaluation={"test": 0}), {}).summaries[0]
-    assert any("That is 9.8 events per parameter" in notice.text for notice in notices(summary)) == warned
+@pytest.mark.parametrize(("size", "warned"), [(384, True), (386, False)])
+def test_check_warns_below_rileys_size(tmp_path, size, warned):
+    """Half are cases, and to know that to within 0.05 takes 1.96² × 0.25 / 0.05² patients."""
+    table = patients({"north": size}).assign(outcome=["yes", "no"] * (size // 2))
+    summary = plan_file(write_study(tmp_path, table, evaluation={"test": 0, "expected_r2": 0.3}), {}).summaries[0]
+    assert any("ask for 385 training records" in notice.text for notice in notices(summary)) == warned
 
 
-def test_events_are_of_the_class_that_is_known_to_be_rarest_and_of_the_models_that_are_tested(tmp_path):
-    table = patients({"a": 503, "b": 340})
-    table["outcome"] = ["no"] * 3 + ["yes"] * 500 + ["no"] * 40 + ["yes"] * 300
-    summary = Hospitals(tmp_path / "real", table, methods={"fedavg": {}}).approve().plan().summaries[0]
-    assert any('at least 32 records of class "no"' in notice.text for notice in notices(summary))
-
+def test_the_size_is_that_of_the_models_that_are_tested(tmp_path):
     table = patients(dict.fromkeys("abc", 100)).assign(outcome=np.resize(["yes"] + ["no"] * 4, 300))
     summary = plan_file(write_study(tmp_path, table, evaluation={"leave_one_site_out": True}), {}).summaries[0]
-    assert any("That is 8.0 events per parameter" in notice.text for notice in notices(summary))
+    assert any("Without the largest site, there are 200" in notice.text for notice in notices(summary))
+
+
+def test_events_are_of_the_class_that_is_known_to_be_rarest(tmp_path):
+    table = patients({"a": 503, "b": 340})
+    table["outcome"] = ["no"] * 3 + ["yes"] * 500 + ["no"] * 40 + ["yes"] * 300
+    size = sample_size(Hospitals(tmp_path, table, methods={"fedavg": {}}).approve().plan().summaries[0])
+    assert (size.rarest, size.known, size.exact) == ("no", 32, False)
 
 
 def test_only_a_private_arms_card_claims_privacy(tmp_path):

@@ -81,7 +81,7 @@ def test_table_one_has_events_and_follow_up_or_the_outcome_and_its_exposure(stud
     assert ("Outcome (outcome)", "Competing event (other)") in found
     follow_up = found["Time to an event or censoring (time), months", "Mean (SD)"]["north"]
     assert follow_up == f"{north['time'].mean():#.3g} ({north['time'].std():#.3g})"
-    assert f"250 patients {events} events" in words(section(page, "answer"))
+    assert f"250 patients, {events} events" in words(section(page, "answer"))
 
     table, _, page = studies("count")
     found = cells(section(page, "table-1").find(".//table"))
@@ -142,5 +142,5 @@ def test_two_ordered_classes_have_a_threshold_but_no_table_of_it(run):
 
 def test_a_small_sites_calibration_joins_neighbouring_groups_by_their_sizes():
     points = pd.DataFrame({"x": [0.4, 0.1, 0.2, 0.8], "y": [1, 0, 1, 0], "n": [1, 3, 1, 1]})
-    np.testing.assert_allclose(merged(points, 2), [[0.125, 0.6], [0.25, 0.5]])
-    np.testing.assert_allclose(merged(points, 10), [[0.1, 0.2, 0.4, 0.8], [0, 1, 1, 0]])
+    np.testing.assert_allclose(merged(points, 2), [[0.125, 0.4, 0.8], [0.25, 1, 0]])
+    np.testing.assert_allclose(merged(points, 80), [[0.1, 0.2, 0.4, 0.8], [0, 1, 1, 0]])

@@ -10,7 +10,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from report.reading import cells, figures, headline, hospital, labels, overall, plus, read_page, section, words
+from report.reading import (
+    cells,
+    figures,
+    headline,
+    hospital,
+    labels,
+    overall,
+    plus,
+    read_page,
+    section,
+    with_class,
+    words,
+)
 from sklearn.metrics import precision_recall_fscore_support
 from studies import one, patients, rows
 
@@ -28,23 +40,15 @@ def assert_no_nan(page):
 def test_sections_come_in_order(usual):
     page = read_page(usual)
     assert [one.get("id") for one in page.iter("section")] == [
-        "answer", "differences", "flow", "table-1", "size", "curation", "results", "roc", "precision", "calibration",
-        "decision", "thresholds", "confusion", "training", "privacy", "classic", "design", "methods", "card",
-        "checklist", "about", "files",
+        "answer", "paper", "methods", "differences", "flow", "table-1", "size", "curation", "results", "roc",
+        "precision", "calibration", "decision", "thresholds", "confusion", "training", "privacy", "classic", "design",
+        "card", "checklist", "about", "files",
     ]  # fmt: skip
     assert "simulated on one machine" in words(page)
     assert "Ethics approval Not needed." in words(section(page, "about"))
     listed = {words(name).rstrip("/") for name in section(page, "files").iter("dt")}
     assert listed == {path.name for path in usual.folder.glob("[!.]*")} - {"report.html"}
     assert_no_nan(page)
-
-
-def test_the_contents_list_names_the_sections_after_it(usual):
-    page = read_page(usual)
-    ids = [one.get("id") for one in page.iter("section") if one.get("id") not in ("answer", "about")]
-    links = {link.get("href"): words(link) for link in page.find(".//nav")}
-    assert list(links) == [f"#{name}" for name in ids]
-    assert all(links[f"#{name}"] == words(section(page, name).find("h2")) for name in ids[:-2])
 
 
 def test_every_section_has_its_own_id_and_template_and_reads_a_table_that_exists():
@@ -57,7 +61,7 @@ def test_every_section_has_its_own_id_and_template_and_reads_a_table_that_exists
 
 def test_the_figures_folder_holds_the_pages_figures(usual):
     saved = [path.read_bytes() for path in (usual.folder / "figures").iterdir()]
-    assert len(saved) == 9
+    assert len(saved) == 12
     assert sorted(saved) == sorted(figures(read_page(usual)).values())
 
 
@@ -91,7 +95,8 @@ def test_each_pair_is_shown_once(usual):
 
 def test_the_flow_and_table_one_count_the_data(usual):
     page, data = read_page(usual), pd.read_csv(usual.folder.parent / "data.csv")
-    assert "653 records read No outcome: 5 left out 648 records included" in words(section(page, "flow"))
+    flow = cells(section(page, "flow").find(".//table"))["All sites together"]
+    assert [flow[step] for step in ("Read", "No outcome", "Included")] == ["653", "5", "648"]
     north = data[data["hospital"] == "north"].dropna(subset="outcome")
     ages, sexes = north["age"].where(north["age"] >= 40), north["sex"].value_counts()
     table = cells(section(page, "table-1").find(".//table"))
@@ -162,19 +167,9 @@ def test_a_study_without_test_rows_still_describes_its_patients(run):
     page = read_page(run(evaluation={"test": 0, "repeats": 1}))
     assert headline(overall(page)) == "No patient was tested, so there is no result."
     assert [one.get("id") for one in page.iter("section")] == [
-        "answer",
-        "flow",
-        "table-1",
-        "size",
-        "curation",
-        "training",
-        "privacy",
-        "design",
-        "methods",
-        "card",
-        "checklist",
-        "files",
-    ]
+        "answer", "paper", "methods", "flow", "table-1", "size", "curation", "training", "privacy", "design", "card",
+        "checklist", "files",
+    ]  # fmt: skip
 
 
 def test_sites_with_nothing_to_test(run):
@@ -212,7 +207,7 @@ def test_with_many_sites_panels_are_capped_and_tables_are_not(run):
     assert len(set(sites) & set(labels(figures(page)["ROC curves at each site"]))) == 20
     assert "see curves.csv for the other 10" in words(section(page, "roc"))
     assert list(cells(section(page, "results").find(".//table")))[2:] == sites
-    assert sum(map(int, re.findall(r"At (\d+) of 30:", words(page)))) == 30
+    assert sum(map(int, re.findall(r" at (\d+)", words(with_class(page, "whom")[0])))) == 30
     assert all(headline(hospital(page, site)) for site in sites)
 
 
@@ -234,7 +229,7 @@ def test_variants_get_an_overview_and_figures_of_their_own(run):
     assert page.find(".//section") is section(page, "overview")
     answers, scores = map(cells, section(page, "overview").iter("table"))
     for number, name in enumerate(variants, 1):
-        assert answers[name]["Overall answer"] == headline(section(page, f"v{number}-answer"))
+        assert answers[name]["Overall answer"] == headline(overall(section(page, f"v{number}-answer")))
     for found in rows(results.summary, site="mean", metric="auroc").itertuples():
         assert scores[found.variant][found.method].startswith(f"{found.mean:.3f}")
     assert len(list((results.folder / "figures").glob("*/roc.svg"))) == 2

@@ -61,7 +61,7 @@ def stop(plan, out, arm, done):
 
 
 def numbers(folder):
-    files = [*folder.glob("*.csv"), *model_files(folder)]
+    files = [*folder.rglob("*.csv"), *model_files(folder)]
     assert len(files) == len(read_record(folder).digests) > 15
     return {path.relative_to(folder): path.read_bytes() for path in files}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from report.reading import cells, overall, read_page, section, words
+from report.reading import cells, doubts, figures, labels, read_page, section, words
 from scipy import stats
 from studies import COLUMNS, one, patients, rows, train, write_study
 from studies import fedstudy as command
@@ -88,8 +88,8 @@ def test_dropping_duplicates_matches_pandas_and_warns_without_ids(tmp_path, ids)
     flow = rows(results.cohort, site="all", section="flow", statistic="records").set_index("item")["value"]
     assert flow[["read", "duplicate", "included"]].tolist() == [len(table), expected, len(table) - expected]
     page = read_page(results)
-    assert f"Duplicate row: {expected} left out" in words(section(page, "flow"))
-    assert ("may be different patients" in words(overall(page))) == (not ids)
+    assert f"Duplicate row: {expected}" in labels(figures(page)["Figure 1. Patient flow"])
+    assert ("may be different patients" in doubts(page)) == (not ids)
 
 
 def test_a_study_with_copies_dropped_is_the_study_without_them(tmp_path):

@@ -27,7 +27,6 @@ from fedstudy.hospital.log.logbook import verification
 from fedstudy.hospital.log.runs import account, listed_runs
 from fedstudy.hospital.policy import read_policy
 from fedstudy.problems import RunError, StudyError
-from fedstudy.results.results_folder import load_results
 from fedstudy.results.run_record import read_record
 from fedstudy.study.differences import differences
 from fedstudy.study.study_upgrades import as_read_by, variant_1_to_2
@@ -85,7 +84,7 @@ def keys(table):
 
 @pytest.mark.parametrize("name", ["simulated", "real", "selected"])
 def test_results_open_whole_and_keep_the_settings_that_they_were_run_with(old, name):
-    results, record = load_results(old / name), read_record(old / name)
+    results, record = fedstudy.load_results(old / name), read_record(old / name)
     assert isinstance(results, fedstudy.Results) and record.version == "0.1.0"
     for path in (old / name).glob("*.csv"):
         assert len(getattr(results, path.stem)) == len(pd.read_csv(path))

@@ -56,14 +56,27 @@ def test_risks_equal_those_of_rs_survfit(tmp_path, baseline, guarded):
     assert risks[..., 0] == pytest.approx(np.array(r(script, d=table)), rel=1e-5)
 
 
-def test_a_baseline_gives_kaplan_and_meiers_risks_until_few_are_left_and_then_none():
-    rng = np.random.default_rng(0)
+def on_a_grid(seed):
+    """Returns generated rows whose mean time to the event is 400, and their baseline."""
+    rng = np.random.default_rng(seed)
     event, end = rng.exponential(400, 230), rng.uniform(0, 1_100, 230)
     rows = rows_of(np.ceil(np.minimum(event, end)), (event < end) * 1)
     grid = grid_of(rows, 5)
     sums = HazardSums.stack([HazardSums.on(grid, rows.labels, rows.values, np.ones((230, 1)))])
-    baseline = baselines(outcome_of(), TimeGrid.stack([grid]), sums, rounded=True).pick(0)
-    times, curve = np.linspace(0, baseline.end, 12)[1:], sm.SurvfuncRight(rows.values[:, 0], rows.labels)
-    exact = [1 - curve.surv_prob[curve.surv_times <= time][-1] for time in times]
-    assert baseline.incidence(np.zeros((1, 1)), times)[0, :, 0] == pytest.approx(exact, abs=0.03)
+    return rows, baselines(outcome_of(), TimeGrid.stack([grid]), sums, rounded=True).pick(0)
+
+
+def test_a_baselines_risks_are_as_near_to_the_truth_as_kaplan_and_meiers():
+    errors = []
+    for rows, baseline in map(on_a_grid, range(40)):
+        times, curve = np.linspace(0, baseline.end, 12)[1:], sm.SurvfuncRight(rows.values[:, 0], rows.labels)
+        exact = [1 - curve.surv_prob[curve.surv_times <= time][-1] for time in times]
+        errors.append([baseline.incidence(np.zeros((1, 1)), times)[0, :, 0], exact] + np.expm1(-times / 400))
+    ours, theirs = np.swapaxes(errors, 0, 1)
+    assert np.abs((ours - theirs).mean(axis=0)).max() < 0.02 and np.abs(ours - theirs)[:, :5].max() < 0.03
+    assert np.linalg.norm(ours) < 1.1 * np.linalg.norm(theirs)
+
+
+def test_a_baseline_ends_when_few_are_left():
+    rows, baseline = on_a_grid(0)
     assert np.sort(rows.values[:, 0])[-20] < baseline.end < rows.values[:, 0].max()

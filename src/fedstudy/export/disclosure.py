@@ -147,4 +147,5 @@ def smoothed(risks: Floats, below: Floats, patients: float) -> Floats:
     # The last few patients are spread over as wide a range as those before them, so that none shows where it ends.
     (before, _), (last, _) = [kept[0], *kept][-2:]
     end = min(2 * last - before, 1) if last else 1
-    return np.interp(risks, *zip(*kept, (end, 1.0), strict=True))
+    corners = np.array([*kept, (end, 1.0)])
+    return np.interp(risks, corners[:, 0], corners[:, 1])

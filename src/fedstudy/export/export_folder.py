@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fedstudy.files import folder_name, named_folder, writable, write_whole
-from fedstudy.predict.model_folder import CARD
+from fedstudy.predict.model_folder import CARD, read_files
+from fedstudy.predict.model_upgrades import is_old
 from fedstudy.predict.saved_model import load_model
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.results.results_folder import load_results
@@ -80,6 +81,9 @@ def _model(folder: Path, title: str, out: Path) -> None:
     from fedstudy.export.onnx_models.onnx_file import write_onnx
     from fedstudy.report.regression.equation import equation_of
 
+    if is_old(read_files(folder)[2]):
+        cause = "An earlier release saved this model, and it can hold a patient’s values."
+        raise StudyError(Problem(str(folder), cause, "Run fedstudy scrub on it first."))
     model = load_model(folder)
     write_onnx(model, out / ONNX)
     if equation_of(model):

@@ -94,10 +94,10 @@ class Results:
 DESCRIPTIONS = (COHORT, COHORT_BY_OUTCOME, SURVIVAL_CURVES, SURVIVAL_MEDIANS, LOG_RANK)
 
 
-def write_tables(folder: Path, analyses: Sequence[Analysis], tables: Sequence[ResultTable] = TABLES) -> list[Path]:
-    """Writes the tables that have rows, and returns their files."""
+def write_tables(folder: Path, analyses: Sequence[Analysis], tables: Sequence[ResultTable] = ()) -> list[Path]:
+    """Writes those that have rows, of these tables or else of all, and returns their files."""
     written = []
-    for table in tables:
+    for table in tables or TABLES:
         if len(rows := table.make(analyses)):
             written.append(folder / table.file)
             write_table(written[-1], rows)

@@ -63,8 +63,7 @@ class RandomEffects:
     @property
     def within(self) -> float:
         """A typical site's sampling variance, as Higgins and Thompson define it for I-squared."""
-        weights = 1 / self.variances
-        return float(self.df / (weights.sum() - weights @ weights / weights.sum())) if self.df else np.nan
+        return self.df / _beside_the_mean(1 / self.variances) if self.df else np.nan
 
     def reach(self) -> float:
         """Returns half a prediction interval that averages over every tau by its likelihood. It needs three sites."""
@@ -92,7 +91,12 @@ class RandomEffects:
         """Returns twice the derivative of that by tau's square."""
         weights = 1 / (self.variances + tau**2)
         pulls = weights * (self.estimates - weights @ self.estimates / weights.sum())
-        return float(pulls @ pulls - weights.sum() + weights @ weights / weights.sum())
+        return float(pulls @ pulls) - _beside_the_mean(weights)
+
+
+def _beside_the_mean(weights: Floats) -> float:
+    """Returns Σw − Σw² / Σw. It is summed over pairs, since one huge weight would round that difference to 0."""
+    return float(2 * weights[1:] @ weights[:-1].cumsum() / weights.sum())
 
 
 def plug_in_reach(tau: Floats, std_error: Floats, df: Floats) -> Floats:

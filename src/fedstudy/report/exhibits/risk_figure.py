@@ -36,7 +36,7 @@ def risk_figure(view: View, text: OutcomeText) -> Iterator[Picture]:
     if calibrates:
         captions.append(_calibration(text, axes, names, smooth, groups))
         if len(names) == 1 and len(smooth):
-            captions.append(_spread(figure, axes, smooth, case_share(own) if decides else None))
+            captions.append(_spread(figure, axes, smooth, case_share(own) if decides else None, text.cases))
         figure.axes[-1].set_xlabel(text.calibration.x_label)
     else:
         canvas.say_empty(axes, "too few patients for a curve")
@@ -72,7 +72,7 @@ def _calibration(text: OutcomeText, axes: Axes, names: list[str], smooth: pd.Dat
     )
 
 
-def _spread(figure: Figure, above: Axes, smooth: pd.DataFrame, share: float | None) -> str:
+def _spread(figure: Figure, above: Axes, smooth: pd.DataFrame, share: float | None, called: str) -> str:
     """Draws the cases upwards and the others downwards or, where there are no cases, all records upwards."""
     axes, edges = (
         canvas.place(figure, 52, _TOP + _SIDE + 6, _SIDE + 20, _STRIP - 6),
@@ -84,7 +84,7 @@ def _spread(figure: Figure, above: Axes, smooth: pd.DataFrame, share: float | No
     sides = (
         {"All": records}
         if share is None
-        else {"Cases": cases, "Others": -np.maximum(records - share * cases, 0) / (1 - share)}
+        else {called: cases, "Others": -np.maximum(records - share * cases, 0) / (1 - share)}
     )
     for (name, heights), colour in zip(
         sides.items(), ("#D55E00" if sides.keys() - {"All"} else GREY, GREY), strict=False

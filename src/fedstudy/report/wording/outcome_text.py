@@ -27,6 +27,7 @@ class OutcomeText(ABC):
     # These are phrases.
     prediction: ClassVar[str]  # what a model gives a record
     events: ClassVar[str] = "events"  # the records that limit what can be learnt
+    cases: ClassVar[str] = "Cases"  # the records that had what a risk is of
     strata: ClassVar[str] = ""  # what splits keep in proportion, if anything
     counts_title: ClassVar[str] = "Classes at each site"  # of the figure of the strata
     in_table_one: ClassVar[str]  # what Table 1 shows of the outcome

@@ -21,6 +21,7 @@ def duration(outcome: SurvivalOutcome, *times: float) -> str:
 
 class SurvivalText(OutcomeText):
     prediction: ClassVar = "risk"
+    cases: ClassVar = "Events"
     strata: ClassVar = "how follow-up ended"
     counts_title: ClassVar = "How follow-up ended at each site"
     in_table_one: ClassVar = "events and follow-up"
