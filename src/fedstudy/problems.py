@@ -56,6 +56,11 @@ def listing(items: Sequence[object], most: int = 8, last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def some_sites(names: Sequence[str]) -> str:
+    """Names a few sites, and counts more."""
+    return listing(names) if len(names) <= 6 else counted(len(names), "site")
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """'1 row', '2 rows'."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

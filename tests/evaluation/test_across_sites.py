@@ -12,6 +12,7 @@ from studies import every_method, one, outcome_of, patients, rows, train, write_
 
 import fedstudy
 from fedstudy.evaluation.comparison.intervals import Estimate
+from fedstudy.evaluation.comparison.random_effects import RandomEffects
 from fedstudy.evaluation.comparison.spread import spread
 
 SIZES = {"east": 150, "north": 200, "south": 120, "west": 90}
@@ -176,3 +177,8 @@ def test_precision_recall_and_net_benefit(chosen):
         flagged, odds = risk >= at, at / (1 - at)
         assert lines["net_benefit"][at] == pytest.approx((flagged & truth).mean() - (flagged & ~truth).mean() * odds)
         assert lines["treat_all"][at] == pytest.approx(truth.mean() - (1 - truth.mean()) * odds)
+
+
+def test_one_site_with_almost_no_variance_leaves_a_typical_variance():
+    # With weights w, 1000 and 500, Σw − Σw² / Σw tends to twice 1500 as w grows.
+    assert RandomEffects(np.array([0, 0.5, 0.4]), np.array([1e-22, 0.001, 0.002])).within == pytest.approx(2 / 3_000)

@@ -66,7 +66,7 @@ def test_the_paper_has_the_results_the_methods_and_the_equation(sent):
     assert titled(out, "Table 1.")["Records"][0] == f"{len(table):,}"
     assert float(titled(out, "Table 1.")["age"][0].split()[0]) == pytest.approx(table["age"].mean(), abs=0.1)
     odds = np.exp(one(results.coefficients, method="exact", term="age")["estimate"])
-    assert float(titled(out, "of exact (federated)")["age"][0]) == pytest.approx(odds, abs=0.005)
+    assert float(titled(out, "Odds ratios of exact")["age"][0]) == pytest.approx(odds, abs=0.005)
 
 
 def test_only_shared_models_go_with_it(sent):
@@ -106,8 +106,13 @@ def test_a_tiny_site_cannot_be_had_by_taking_the_others_from_the_overall_result(
     drawn = (out / "figures/figure-3-hospitals.svg").read_text(encoding="utf-8")
     assert ">north<" in drawn and ">west<" not in drawn and ">tiny<" not in drawn
     (view,) = shareable_views(results)
-    for name, table in view.tables.tables.items():
-        assert name == "cohort" or "site" not in table or not table["site"].isin(["tiny", "west"]).any(), name
+    naming = {name for name, table in view.tables.tables.items() if {"tiny", "west"} & set(table.get("site", ()))}
+    # Real hospitals give these two as well.
+    assert naming == {"cohort", "thresholds"}
+    shown = rows(results.summary, method="exact", metric="auroc").query("site in ['north', 'south', 'east']")["mean"]
+    pooled = one(view.tables.spread, method="exact", metric="auroc")
+    assert (pooled["pooled_sites"], pooled["mean"]) == (3, pytest.approx(shown.mean()))
+    assert shown.min() < pooled["pooled"] < shown.max()
 
 
 def test_no_step_of_a_curve_is_one_patients(sent):

@@ -101,7 +101,7 @@ def test_table_one_is_by_outcome_with_labels_and_units(run):
     results = run(table, data={"columns": columns}, methods={"majority": {}}, evaluation={"repeats": 1})
     part = section(read_page(results), "paper")
     found, cases = cells(part.find(".//table")), table[table["outcome"] == "yes"]
-    assert found["Age at entry, years"]["outcome: yes"] == f"{cases['age'].mean():.1f} ({cases['age'].std():#.3g})"
+    assert found["Age at entry (years)"]["outcome: yes"] == f"{cases['age'].mean():.1f} ({cases['age'].std():#.3g})"
     women = (cases["sex"] == "f").sum()
     assert found["Sex", "Female"]["outcome: yes"] == f"{women} ({women / len(cases):.1%})"
 
@@ -124,3 +124,11 @@ def test_a_notebook_gets_the_answer_and_the_figures(usual, browser):  # noqa: F8
     assert f"{found['mean']:.3f}" in page.frame_locator("iframe").locator(".quality .headline").inner_text()
     with pytest.raises(KeyError, match="main"):
         results.answer("mian")
+
+
+def test_the_funnel_holds_most_hospitals_when_they_do_not_differ(many):
+    funnel = many[1].figures()["hospitals"].axes[-1]
+    sizes, values = funnel.lines[0].get_data()
+    outline = funnel.collections[0].get_paths()[0]
+    inside = outline.contains_points(np.column_stack([sizes, np.minimum(values, 1 - 1e-9)]))
+    assert len(values) > 80 and 0.88 < inside.mean() < 1

@@ -100,10 +100,10 @@ def test_the_flow_and_table_one_count_the_data(usual):
     north = data[data["hospital"] == "north"].dropna(subset="outcome")
     ages, sexes = north["age"].where(north["age"] >= 40), north["sex"].value_counts()
     table = cells(section(page, "table-1").find(".//table"))
-    assert table["age, years", "Mean (SD)"]["north"] == f"{ages.mean():.1f} ({ages.std():#.3g})"
-    assert table["age, years", "Missing"]["north"] == f"{ages.isna().sum()} ({ages.isna().mean():.1%})"
+    assert table["age (years)", "Mean (SD)"]["north"] == f"{ages.mean():.1f} ({ages.std():#.3g})"
+    assert table["age (years)", "Missing"]["north"] == f"{ages.isna().sum()} ({ages.isna().mean():.1%})"
     assert table["sex", "f"]["north"] == f"{sexes['f']} ({sexes['f'] / sexes.sum():.1%})"
-    assert table["age, years", "Median (quartiles)"]["All sites together"].startswith("–")
+    assert table["age (years)", "Median (quartiles)"]["All sites together"].startswith("–")
     assert f"north: {(north['age'] < 40).sum()} values of age outside" in words(section(page, "table-1"))
 
 

@@ -71,7 +71,7 @@ def test_a_baselines_risks_are_as_near_to_the_truth_as_kaplan_and_meiers():
     for rows, baseline in map(on_a_grid, range(40)):
         times, curve = np.linspace(0, baseline.end, 12)[1:], sm.SurvfuncRight(rows.values[:, 0], rows.labels)
         exact = [1 - curve.surv_prob[curve.surv_times <= time][-1] for time in times]
-        errors.append([baseline.incidence(np.zeros((1, 1)), times)[0, :, 0], exact] + np.expm1(-times / 400))
+        errors.append(np.add([baseline.incidence(np.zeros((1, 1)), times)[0, :, 0], exact], np.expm1(-times / 400)))
     ours, theirs = np.swapaxes(errors, 0, 1)
     assert np.abs((ours - theirs).mean(axis=0)).max() < 0.02 and np.abs(ours - theirs)[:, :5].max() < 0.03
     assert np.linalg.norm(ours) < 1.1 * np.linalg.norm(theirs)

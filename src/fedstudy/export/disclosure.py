@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedstudy.arrays import Floats
+from fedstudy.evaluation.comparison.spread import spread_of
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS
 from fedstudy.methods.method import ALL
 from fedstudy.problems import Problem, StudyError
@@ -21,8 +22,8 @@ from fedstudy.study.study import MEAN
 
 _GROUP = 3  # so many sites together hide each one's part
 # Any table that is named in none of these is emptied.
-_OF_ALL_SITES = ("optimism", "selection", "importance", "thresholds", "spread", "pooled_sites")
-_BY_SITE = ("summary", "comparisons", "metrics")
+_OF_ALL_SITES = ("optimism", "selection", "importance", "thresholds")
+_BY_SITE = ("summary", "comparisons", "metrics", "pooled_sites")
 _OF_MODELS = (
     "coefficients",
     "updates",
@@ -72,7 +73,7 @@ def _controlled(view: View) -> View:
         if (view.tables.folder / SHAREABLE / table.file).is_file():
             rows = table.read(view.tables.folder / SHAREABLE, ())
             kept[table.name] = rows[rows["variant"] == view.name]
-    kept |= _subgroups(view) | _curves(view)
+    kept |= _subgroups(view) | _curves(view) | {"spread": _spread(view, kept["summary"], kept["pooled_sites"])}
 
     record = view.record.model_copy(
         update={"size": real.size, "notices": [one for one in view.record.notices if one.topic == "effect caution"]}
@@ -99,6 +100,16 @@ def _showing(view: View, real: VariantRecord, withheld: set[str]) -> list[str]:
     if shown and hidden and (len(hidden) < _GROUP or not all(real.sites[site].counted for site in hidden)):
         shown.remove(min(shown, key=lambda site: real.sites[site].people))
     return shown
+
+
+def _spread(view: View, summary: pd.DataFrame, pooled: pd.DataFrame) -> pd.DataFrame:
+    """Pools only the results that are shown, since the pooled figures of all would give the others back."""
+    rows, scaled = [], groups_of(pooled.dropna(), "method", "metric")
+    for (arm, name), own in groups_of(summary[~summary["site"].isin([MEAN, ALL])], "method", "metric").items():
+        large = scaled.get((arm, name), pooled[:0])[["estimate", "std_error"]].to_numpy(float)
+        if found := spread_of(own["mean"].to_numpy(), large, view.outcome.metrics[name]):
+            rows.append((view.name, arm, name, *found))
+    return pd.DataFrame(rows, columns=view.tables.spread.columns)
 
 
 def _subgroups(view: View) -> dict[str, pd.DataFrame]:
@@ -148,4 +159,4 @@ def smoothed(risks: Floats, below: Floats, patients: float) -> Floats:
     (before, _), (last, _) = [kept[0], *kept][-2:]
     end = min(2 * last - before, 1) if last else 1
     corners = np.array([*kept, (end, 1.0)])
-    return np.interp(risks, corners[:, 0], corners[:, 1])
+    return np.asarray(np.interp(risks, corners[:, 0], corners[:, 1]))

@@ -24,7 +24,7 @@ from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.predictor import Predictor
 from fedstudy.models.summed import Summable
 from fedstudy.preprocess.fit_pipeline import fit_at
-from fedstudy.problems import listing
+from fedstudy.problems import some_sites
 
 
 class AloneTask(Message):
@@ -214,7 +214,7 @@ def _from_sums(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitte
     with during(run.arm.name, 1):
         replies = run.federation.ask(dict.fromkeys(sites, SumAlone(**dict(asked), sites=run.places)))
     texts = dict.fromkeys(text for reply in replies.values() for text in reply.texts)
-    remarks = [f"At {listing([site for site in sites if text in replies[site].texts])}: {text}" for text in texts]
+    remarks = [f"At {some_sites([site for site in sites if text in replies[site].texts])}: {text}" for text in texts]
     return Fitted(own=dict.fromkeys(sites, name), remarks=remarks)
 
 

@@ -15,7 +15,7 @@ from fedstudy.evaluation.comparison.spread import Spread
 from fedstudy.explain.pictures.gallery import PICTURES, galleries
 from fedstudy.files import named_folder
 from fedstudy.methods.method import ALL, Arm, Role
-from fedstudy.problems import listing
+from fedstudy.problems import listing, some_sites
 from fedstudy.report.canvas import MOST_PANELS, Look
 from fedstudy.report.galleries import Album
 from fedstudy.report.metric_notes import MetricNotes
@@ -295,8 +295,8 @@ class View:
         sentences += self._notes.doubts.get((arm, source, metric), [])
         if site == MEAN and not math.isnan(self.summary[arm, site, metric].mean) and not self.pools(arm, metric):
             gaps = {name: self._notes.gaps.get((arm, name, metric), Counter()).total() for name in self.showing}
-            always = listing([name for name, times in gaps.items() if times == trials])
-            at_times = listing([name for name, times in gaps.items() if 0 < times < trials])
+            always = some_sites([name for name, times in gaps.items() if times == trials])
+            at_times = some_sites([name for name, times in gaps.items() if 0 < times < trials])
             if left_out := ", and ".join(filter(None, [always, at_times and f"in some trials {at_times}"])):
                 sentences.append(f"The overall figure leaves out {left_out}, where the metric has no value.")
             used, tested = (self._notes.records.get((arm, group, metric), 0) for group in (MEAN, ALL))

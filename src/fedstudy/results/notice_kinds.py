@@ -26,5 +26,7 @@ def once_each(notices: Iterable[Notice]) -> list[str]:
     for first, *rest in by_kind(notices):
         others = list(dict.fromkeys(one.site for one in rest if one.site != first.site))
         where = listing(others) if len(others) <= _NAMED else counted(len(others), "other site")
-        texts.append(first.text + f" Likewise at {where}." * bool(others))
+        # A sentence that starts with a site's number would seem to start with a count.
+        named = "Site " * (first.site[:1].isdigit() and first.text.startswith(first.site))
+        texts.append(named + first.text + f" Likewise at {where}." * bool(others))
     return texts

@@ -59,12 +59,16 @@ def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> 
 
     A small site's variance follows its value too closely to weigh it by.
     """
-    values = np.array([site.mean for site in sites if not np.isnan(site.mean)])
+    scaled = np.array([on_scale(site, metric) for site in sites]).reshape(-1, 2)[np.array(large, dtype=bool)]
+    return spread_of(np.array([site.mean for site in sites]), scaled[~np.isnan(scaled[:, 0])], metric)
+
+
+def spread_of(values: Floats, scaled: Floats, metric: Metric) -> Spread | None:
+    """Takes every site's value, and the estimate and standard error on the pooling scale of each that is pooled."""
+    values, (estimates, errors) = values[~np.isnan(values)], scaled.T
     if len(values) < 2:
         return None
     found = Spread(len(values), values.mean(), values.std(ddof=1), values.min(), values.max())
-    scaled = np.array([on_scale(site, metric) for site in sites])[np.array(large)]
-    estimates, errors = scaled[~np.isnan(scaled[:, 0])].T
     if len(estimates) < 2:
         return found
     fit, scale = RandomEffects(estimates, errors**2), scale_of(metric)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedstudy.evaluation.comparison.spread import SCALES, Spread, scale_of
+from fedstudy.arrays import Floats
+from fedstudy.evaluation.comparison.spread import PoolingScale, Spread, scale_of
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, INK, PALE, WIDTH, Picture, write
 from fedstudy.report.table import rows_of
@@ -126,13 +127,20 @@ def _funnel_limits(view: View) -> tuple[float, float] | None:
 
 
 def _funnel(axes: Axes, view: View, panel: _Panel, limits: tuple[float, float]) -> None:
-    sites, (forward, back, _) = panel.ordered(), SCALES[scale_of(view.outcome.metrics[view.metric])]
+    sites, scale = panel.ordered(), scale_of(view.outcome.metrics[view.metric])
     sizes, values = [view.record.sites[site].people for site in sites], [panel.results[site][0] for site in sites]
     along, (centre, error) = np.geomspace(min(sizes) / 1.2, max(sizes) * 1.2, 60), limits
     axes.plot(sizes, values, **view.looks[view.lead].hollow)
     shown = axes.get_ylim()
-    low, high = (back(forward(np.array(centre)) + z * error / along**0.5) for z in (-1.96, 1.96))
+    low, high = _around(centre, np.outer([-1.96, 1.96], error / along**0.5), scale)
     axes.fill_between(along, low, high, color=PALE)
     axes.axhline(centre, color=GREY, linewidth=0.6)
     axes.set(xscale="log", xlim=along[[0, -1]], ylim=shown, xlabel="Patients at the hospital")
     canvas.ratio_scale(axes.xaxis)
+
+
+def _around(centre: float, reach: Floats, scale: PoolingScale) -> Floats:
+    if scale == "logit":
+        # A small site's share is often exactly 1, which limits on the logit scale would never hold.
+        return (centre + reach * centre * (1 - centre)).clip(0, 1)
+    return centre * np.exp(reach) if scale == "log" else centre + reach

@@ -12,7 +12,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.evaluation import riley
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.models.regression.regression import Regression
-from fedstudy.problems import counted, listing
+from fedstudy.problems import counted, some_sites
 from fedstudy.results.run_record import FEW_EVENTS, Required, SampleSize
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
@@ -134,6 +134,6 @@ def few_events(summary: SiteSummary) -> Iterator[str]:
         short := [site for site, records in sizes.items() if records < size.required.records]
     ):
         yield (
-            f"Alone, {listing(short)} would have under the {size.required.records:,} training records that Riley’s "
+            f"Alone, {some_sites(short)} would have under the {size.required.records:,} training records that Riley’s "
             "criteria ask for, so a local model there may overfit."
         )
