@@ -1,14 +1,20 @@
-"""The one way to check and to run a study, and what a run tells its watcher. The command line is a view of it."""
+"""The one way to check and to run a study. The command line and the console are views of it."""
 
 import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from fedstudy.consortium.approvals import await_approvals
+from fedstudy.consortium.feasibility import Feasibility, feasibility
+from fedstudy.consortium.jobs import job_of
+from fedstudy.consortium.sending_back import send_back
+from fedstudy.consortium.turns import turn
 from fedstudy.federation.cancel import cancellable
+from fedstudy.federation.failure import REFUSALS
 from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.problems import Problem, RunError, StudyError, counted
@@ -20,64 +26,28 @@ from fedstudy.runner.planning.deployment import deployed
 from fedstudy.runner.planning.given_frames import Frames
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import Plan, plan, plan_deployed, plan_file
-from fedstudy.runner.selection_run import candidate_names
-from fedstudy.runner.variant_run import run_plan
+from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.load import Written, load_study
 from fedstudy.study.study import Study
-from fedstudy.transport import HUB
+from fedstudy.transport import read_hub, require_flare
+from fedstudy.watching import (
+    Cancel,
+    CancelledError,
+    Event,
+    Finished,
+    Planned,
+    Progress,
+    Queued,
+    Remark,
+    Unapproved,
+    Waiting,
+    Watcher,
+)
 
-
-@dataclass(frozen=True)
-class Planned:
-    """The study has been checked against its data, and training is about to start."""
-
-    arms: dict[str, list[str]]  # each variant's candidates of [select] and then its arms, as `Progress` names them
-
-
-@dataclass(frozen=True)
-class Remark:
-    """Something that the user should know. It may name their files, so the results folder does not store it."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Progress:
-    """An arm has finished a round, or all its work. Shares run from 0 to 1."""
-
-    variant: str
-    arm: str
-    done: float  # the share of this arm
-    overall: float  # the share of the study, in which every arm counts alike
-
-
-@dataclass(frozen=True)
-class Waiting:
-    """The run is waiting for real hospitals. All fields are empty or false when the wait is over."""
-
-    sites: tuple[str, ...]
-    offline: tuple[str, ...]  # those of `sites` that are not connected
-    hub_is_down: bool
-
-
-@dataclass(frozen=True)
-class Finished:
-    """The results and the report have been written. This is the last event."""
-
-    results: Results
-
-
-Event = Planned | Remark | Progress | Waiting | Finished
-
-
-class Cancel(Protocol):
-    """Stops a run once it is set. A `threading.Event` will do."""
-
-    def is_set(self) -> bool: ...
-
-
-class CancelledError(RunError):
-    """The run was cancelled. Running it again resumes it from the last whole round."""
+__all__ = [
+    "Cancel", "CancelledError", "Checked", "Event", "Feasibility", "Finished", "Planned", "Progress", "Queued",
+    "Remark", "Unapproved", "Waiting", "check", "check_hub", "run",
+]  # fmt: skip
 
 
 class Checked(NamedTuple):
@@ -114,24 +84,29 @@ def run(
     predictions: str | Path | None = None,
     hub: str | Path | None = None,
     wait: float | None = None,
+    await_approvals: bool = False,
     device: str = AUTO,
     jobs: int | None = None,
     changes: Mapping[str, Any] | None = None,
     beside: Collection[str] = (),
     on_event: Callable[[Event], None] | None = None,
     cancel: Cancel | None = None,
+    record_in: Path | None = None,
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
     `data` is a DataFrame in place of the file of [source], or a dict of them in place of the files of [sites].
     `predictions` is a folder apart from `out`, in which simulated sites write their patients' test predictions.
-    With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time.
+    With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time. It
+    waits for its turn at the hub, and sends each hospital the results. With `await_approvals`, it first proposes the
+    study, and waits until every hospital has approved it.
     `device` is where simulated sites run networks for images, and `jobs` is the most trials that train at once.
     Those two hold for the whole process. `changes` replaces values of a study file, as `--set` does. `beside` names
     your own files that `out` may hold already.
 
     `on_event` is called on this thread with each event. Without it, remarks become warnings. Once `cancel` is set,
-    the run stops within a round and raises CancelledError. Reading the data is not interrupted.
+    the run stops within a round and raises CancelledError. Reading the data is not interrupted. `record_in` is a
+    folder in which a simulation keeps its state for a console, as a run across hospitals does in the hub's.
 
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
@@ -143,27 +118,83 @@ def run(
         raise StudyError(Problem("--predictions", "Real hospitals' predictions never reach the hub.", remedy))
     if apart := None if predictions is None else Path(predictions):
         require_apart(apart, Path(out))
-    out, watcher, changes = Path(out), _Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
-    try:
-        with using_device(device), using_jobs(jobs), cancellable(watcher.cancel.is_set):
-            if hub is None:
+    if await_approvals and hub is None:
+        raise StudyError(Problem("--await-approvals", "Simulated sites approve nothing.", "Add --hub, or remove it."))
+    out, watcher, changes = Path(out), Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
+    if hub is not None or record_in:
+        study, changes = study if isinstance(study, Study) else load_study(study, changes), {}
+    with ExitStack() as stack:
+        try:
+            for setting in (using_device(device), using_jobs(jobs), cancellable(watcher.is_cancelled)):
+                stack.enter_context(setting)
+            if hub is not None:
+                assert isinstance(study, Study)
+                _across(study, Path(hub), out, watcher, stack, _Asked(wait, await_approvals, beside, bool(on_event)))
+            else:
+                if record_in:
+                    assert isinstance(study, Study)
+                    watcher.record(stack, record_in, study, out, real=False)
                 watcher.train(_simulated(study, changes, data), out, beside, apart)
-            elif not reopen(out, study := study if isinstance(study, Study) else load_study(study, changes)):
-                with deployed(study, Path(hub), wait, watcher.waiting, watcher.stop_if_cancelled) as deployment:
-                    watcher.train(plan_deployed(deployment), out, beside)
-            elif on_event:
-                on_event(Remark("This run is complete, so no hospital was asked again."))
-    except RunError:
-        # Simulated sites give up a cancelled task as real ones do, by failing.
-        watcher.stop_if_cancelled()
-        raise
+        except RunError:
+            # Simulated sites give up a cancelled task as real ones do, by failing.
+            watcher.stop_if_cancelled()
+            raise
 
-    from fedstudy.report.page import write_report  # slow to import, and a mistake in the study should be told at once
+        from fedstudy.report.page import write_report  # slow to import, and a mistake should be told at once
 
-    results = load_results(out)
-    write_report(results)
+        results = load_results(out)
+        write_report(results)
     watcher.tell(Finished(results))
     return results
+
+
+def check_hub(
+    study: Study | Written, hub: str | Path, changes: Mapping[str, Any] | None = None, *, wait: float = 0
+) -> Feasibility:
+    """Asks a hub's hospitals whether they are ready for a study, and those that approved it for their sizes."""
+    _refuse_late_changes(study, changes)
+    return feasibility(study if isinstance(study, Study) else load_study(study, changes), Path(hub), wait)
+
+
+class _Asked(NamedTuple):
+    wait: float | None
+    await_approvals: bool
+    beside: Collection[str]
+    watched: bool
+
+
+def _across(study: Study, folder: Path, out: Path, watcher: Watcher, stack: ExitStack, asked: _Asked) -> None:
+    """Runs what is left of a study across hospitals, and sends the results to those that lack them."""
+    complete, earlier = reopen(out, study), job_of(folder, out)
+    if complete and not (earlier and earlier.owed):
+        if asked.watched:
+            watcher.tell(Remark("This run is complete, so no hospital was asked again."))
+        return
+    check_deployable(study)
+    require_flare()
+    (hub := read_hub(folder)).require(study.sites)
+    recorder = watcher.record(stack, hub.folder, study, out, real=True)
+    if not complete:
+        recorder.note(owed=study.sites)
+        if asked.await_approvals:
+            await_approvals(hub, study, watcher.unapproved)
+    connected = partial(deployed, study, folder, asked.wait, watcher.waiting, watcher.stop_if_cancelled)
+    with turn(hub, watcher.queued):
+        recorder.note(state="running", detail="Checking the study at the sites.")
+        if not complete:
+            with connected() as deployment:
+                watcher.train(plan_deployed(deployment), out, asked.beside)
+        recorder.note(detail="Sending the results to the sites.")
+        try:
+            with connected(only=recorder.job.owed) as deployment:
+                failed = send_back(deployment, out, recorder.job.owed)
+        except RunError as error:
+            watcher.stop_if_cancelled()
+            watcher.tell(Remark(f"The run is complete, but not every hospital has its results. {error}"))
+            return
+    recorder.note(owed=[site for site, error in failed.items() if error.code not in REFUSALS])
+    for refusal in failed.values():
+        watcher.tell(Remark(f"A hospital did not take the results. {refusal}"))
 
 
 def _refuse_late_changes(study: Study | Written, changes: Mapping[str, Any] | None) -> None:
@@ -178,36 +209,3 @@ def _simulated(study: Study | Written, changes: Mapping[str, Any], data: Frames 
 def _warn(event: Event) -> None:
     if isinstance(event, Remark):
         warnings.warn(event.text, stacklevel=4)  # the line that called `run`
-
-
-@dataclass(frozen=True)
-class _Watcher:
-    """Turns what happens in a run into events, and stops the run when it is cancelled."""
-
-    tell: Callable[[Event], None]
-    cancel: Cancel
-
-    def stop_if_cancelled(self) -> None:
-        if self.cancel.is_set():
-            raise CancelledError("Stopped.")
-
-    def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
-        self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
-
-    def train(self, plan: Plan, out: Path, beside: Collection[str], predictions: Path | None = None) -> None:
-        arms = {
-            one.name: [*chain(*candidate_names(one)), *one.arms, *["effect"] * bool(one.effect)]
-            for one in plan.study.variants
-        }
-        shares = {(variant, arm): 0.0 for variant in arms for arm in arms[variant]}
-
-        def advance(variant: str, arm: str, done: float) -> None:
-            shares[variant, arm] = done
-            self.tell(Progress(variant, arm, done, sum(shares.values()) / len(shares)))
-            self.stop_if_cancelled()
-
-        for remark in plan.remarks:
-            self.tell(Remark(remark))
-        self.tell(Planned(arms))
-        self.stop_if_cancelled()
-        run_plan(plan, out, advance, beside, predictions)

@@ -42,7 +42,12 @@ def main(role, folder, *more):
     if role == "hub":
         transport.serve_hub(folder, lambda: say("ready"))
     elif role == "site":
-        transport.serve_site(folder, lambda *call: handle(folder, *call), lambda notice: say(notice.kind, notice.text))
+        transport.serve_site(
+            folder,
+            lambda *call: handle(folder, *call),
+            lambda notice: say(notice.kind, notice.text),
+            lambda letter, _: letter[::-1],
+        )
     else:
         site, request = more
         with transport.connect(folder, [site], wait=60) as link:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from fedstudy.cli.errors import RUN_FAILED, WRONG_INPUT
+from fedstudy.cli.errors import RUN_FAILED, WRONG_INPUT, printable
 from fedstudy.problems import RunError, StudyError, counted
 from fedstudy.version import VERSION
 
@@ -102,6 +102,7 @@ def renew(folder: Folder) -> None:
 def start(folder: Folder) -> None:
     """Run the hub in the foreground, until Ctrl-C or SIGTERM."""
     from fedstudy import transport
+    from fedstudy.consortium.courier import rounds
 
     def announce() -> None:
         found = transport.status(folder)
@@ -109,7 +110,7 @@ def start(folder: Folder) -> None:
         typer.echo(f"The hub is ready at {found.host}:{found.port}. Ctrl-C stops it.")
         typer.echo(f"Hospitals can now start their sites. To see who is online, run: {_command('status', folder)}")
 
-    with deployed():
+    with deployed(), rounds(folder, lambda text: typer.echo(printable(text))):
         transport.serve_hub(folder, announce)
     typer.echo("The hub has stopped. Sites will wait for it to start again.")
 
@@ -134,7 +135,7 @@ def status(folder: Folder) -> None:
     if not found.running:
         typer.echo(f"To start it, run: {_command('start', folder)}")
     elif all(site.online for site in found.sites):
-        typer.echo(f"To run a study that they have approved: fedstudy run STUDY --hub {shlex.quote(str(folder))}")
+        typer.echo(f"To send them a study, run: {_command('propose', folder)} STUDY")
     else:
         typer.echo("Ask each hospital that is offline to run: fedstudy site start KIT")
 

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from fedstudy.cli import hub_commands as hub
 from fedstudy.cli import site_commands as site
+from fedstudy.cli import study_commands
 from fedstudy.cli.errors import explained, printable, tolerate_any_encoding
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 from fedstudy.problems import StudyError, counted, listing
@@ -27,6 +28,7 @@ app = typer.Typer(
     # Its tracebacks can show local variables, which here are patients' values.
     pretty_exceptions_enable=False,
 )
+hub.app.add_typer(study_commands.app)
 app.add_typer(hub.app, name="hub")
 app.add_typer(site.app, name="site")
 
@@ -125,13 +127,25 @@ def harmonise(
 
 
 @app.command()
-def check(study: StudyFile, changes: Changes = None) -> None:
+def check(
+    study: StudyFile,
+    changes: Changes = None,
+    hub: Annotated[Path | None, Option(metavar="DIR", help="Ask the hospitals of this hub instead.")] = None,
+    wait: Annotated[
+        float | None, Option(metavar="SECONDS", min=0, help="How long to wait for sites and for the hub. [default: 0]")
+    ] = None,
+) -> None:
     """Read all data and list every problem, without training."""
     from fedstudy import api
-    from fedstudy.cli.overview import show_check
+    from fedstudy.cli.overview import show_check, show_feasibility
     from fedstudy.study.loading.document import parse_changes
 
-    show_check(api.check(study, parse_changes(changes or [])))
+    if hub is not None:
+        show_feasibility(api.check_hub(study, hub, parse_changes(changes or []), wait=wait or 0))
+    elif wait is not None:
+        raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
+    else:
+        show_check(api.check(study, parse_changes(changes or [])))
 
 
 @app.command()
@@ -143,6 +157,9 @@ def run(
     wait: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
     ] = None,
+    await_approvals: Annotated[
+        bool, Option("--await-approvals", help="Propose the study, and start once every hospital has approved it.")
+    ] = False,
     predictions: Annotated[
         Path | None, Option(metavar="DIR", help="In a simulation, write each patient's test predictions here.")
     ] = None,
@@ -152,7 +169,8 @@ def run(
     """Run a study, or resume the one that DIR holds."""
     if wait is not None and hub is None:
         raise typer.BadParameter("Simulated sites are never waited for. Add --hub.", param_hint="--wait")
-    _run(study, out, changes or [], hub=hub, wait=wait, predictions=predictions, device=device, jobs=jobs)
+    across = {"hub": hub, "wait": wait, "await_approvals": await_approvals}
+    _run(study, out, changes or [], **across, predictions=predictions, device=device, jobs=jobs)
     if predictions:
         typer.echo(f"Test predictions, which are patient data: {predictions}")
 

@@ -9,11 +9,12 @@ from rich.table import Table
 from fedstudy.api import Checked
 from fedstudy.cli.effect_lines import effect_lines
 from fedstudy.cli.errors import printable
+from fedstudy.consortium.feasibility import Feasibility
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import ColumnSummary
 from fedstudy.privacy.small_counts import as_numbers, shown
-from fedstudy.problems import counted, listing
+from fedstudy.problems import StudyError, counted, listing
 from fedstudy.report.metric_scale import scales_of
 from fedstudy.report.words import measured
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
@@ -82,6 +83,25 @@ def show_check(checked: Checked) -> None:
     for remark in checked.remarks:
         console.out(f"- {printable(remark)}")
     console.out("No problem found.")
+
+
+def show_feasibility(found: Feasibility) -> None:
+    """Raises StudyError with all that keeps the study from running now."""
+    console, table = _console(), _table("Site", "State", "fedstudy", "Approval", "Patients", "Events")
+    console.print(found.study.name, style="bold")
+    for site in found.sites:
+        state = "online" if site.online else "offline"
+        table.add_row(site.name, state, site.version or "", site.standing.state, site.patients, site.events)
+    console.print(table)
+    for summary in found.summaries:
+        if len(found.summaries) > 1:
+            console.print(f"Variant {summary.variant.name}", style="bold")
+            console.print(_cohorts(summary))
+        for text in dict.fromkeys(filter(None, [*once_each(notices(summary)), about_size(summary)])):
+            console.out(f"- {printable(text)}")
+    if found.problems:
+        raise StudyError(*found.problems)
+    console.out("Every hospital is ready. No problem found.")
 
 
 def _show_withheld(console: Console, real: SiteSummary) -> None:

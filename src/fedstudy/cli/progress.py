@@ -9,9 +9,9 @@ from datetime import timedelta
 from rich import progress as rich
 from rich.console import Console
 
-from fedstudy.api import Event, Planned, Progress, Remark, Waiting
+from fedstudy.api import Event, Planned, Progress, Queued, Remark, Unapproved, Waiting
 from fedstudy.cli.errors import printable
-from fedstudy.problems import RunError, listing
+from fedstudy.problems import RunError, counted, listing
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -46,6 +46,10 @@ class Display:
                 self._advance(event)
             case Waiting():
                 self._wait(event)
+            case Unapproved(sites):
+                self._line(f"Waiting for {listing(sites, most=len(sites))} to approve the study.")
+            case Queued(ahead):
+                self._line(f"Waiting for the hub, behind {counted(ahead, 'other run')}.")
 
     def _wait(self, event: Waiting) -> None:
         sites, offline = event.sites, event.offline

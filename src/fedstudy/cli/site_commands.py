@@ -8,7 +8,7 @@ import typer
 
 from fedstudy.cli.errors import printable
 from fedstudy.cli.hub_commands import deployed
-from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
+from fedstudy.cli.options import Changes, Device, Jobs
 
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -26,10 +26,74 @@ def _news(text: str) -> None:
     _say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}", err=True)
 
 
+def _show(sections: dict[str, list[str]]) -> None:
+    for heading, points in sections.items():
+        typer.echo(f"\n{heading}")
+        for point in points:
+            _say(f"  - {point}")
+
+
+@app.command()
+def inbox(
+    kit: KitFolder,
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]", help="The name or hash of one to read.")] = None,
+) -> None:
+    """List the studies that the hub proposes, or read one."""
+    from fedstudy.hospital.post import inbox
+    from fedstudy.hospital.post.reading import outline
+    from fedstudy.transport import read_kit
+
+    own = read_kit(kit)
+    if study is not None:
+        _show(outline(own.folder, own.site, proposal := inbox.proposal_named(own.folder, study)))
+        typer.echo()
+        _say(f"Its file, which `fedstudy harmonise` takes too, is {proposal.file(own.folder)}")
+        _say("Answer with `fedstudy site approve`, which first shows what would leave, or `fedstudy site decline`.")
+        return
+    found = [one for one in inbox.proposals(own.folder) if one.is_open]
+    for one in found:
+        state = inbox.standing(own.folder, one.study).state
+        _say(f'{one.received.astimezone():%Y-%m-%d}  {one.study[:16]}  "{one.title}": {state}')
+    _say("To read one, add its name." if found else "The inbox is empty. Proposals arrive while the site is running.")
+
+
+@app.command()
+def decline(
+    kit: KitFolder,
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A proposal's name or hash.")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="This is sent to the hub, so name no patient.")],
+    by: By = "",
+) -> None:
+    """Say no to a proposal, and why."""
+    from fedstudy.hospital.post import inbox
+    from fedstudy.transport import read_kit
+
+    folder = read_kit(kit).folder
+    inbox.decline(folder, proposal := inbox.proposal_named(folder, study), reason, by)
+    _say(f'Declined "{proposal.title}". The hub is told why while the site is running.')
+
+
+@app.command()
+def results(kit: KitFolder) -> None:
+    """List the results that have come back."""
+    from fedstudy.hospital.post.returns import OWN_PAGE, REPORT, returned
+    from fedstudy.transport import read_kit
+
+    found = returned(read_kit(kit).folder)
+    for one in found:
+        _say(f'"{one.title}", run {one.run}, received on {one.received:%Y-%m-%d}')
+        _say(f"  This hospital's page: {one.folder / OWN_PAGE}")
+        _say(f"  The report: {one.folder / REPORT}")
+        for model in one.models:
+            _say(f"  A model for `fedstudy predict`: {model}")
+    if not found:
+        _say("No results have come back yet.")
+
+
 @app.command()
 def approve(
     kit: KitFolder,
-    study: StudyFile,
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A proposal's name or hash, or a study file.")],
     source: Annotated[Path, typer.Option(metavar="FILE", help="Your source file, which says where your data is.")],
     changes: Changes = None,
     expires: Annotated[
@@ -48,15 +112,14 @@ def approve(
     from fedstudy.hospital.consent.approval_text import disclosure
     from fedstudy.hospital.consent.review import review
     from fedstudy.hospital.policy import offer_policy
+    from fedstudy.hospital.post.inbox import proposal_named
     from fedstudy.transport import read_kit
 
     own = read_kit(kit)
     offer_policy(own.folder)
-    found = review(own.folder, own.site, study, changes or [], source, expires.date() if expires else None, predictions)
-    for heading, points in disclosure(found).items():
-        typer.echo(f"\n{heading}")
-        for point in points:
-            _say(f"  - {point}")
+    given = Path(study) if Path(study).is_file() or study.endswith(".toml") else proposal_named(own.folder, study)
+    found = review(own.folder, own.site, given, changes or [], source, expires.date() if expires else None, predictions)
+    _show(disclosure(found))
     typer.echo()
     if not yes and not typer.confirm("Approve this study?"):
         typer.echo("Nothing was approved.")

@@ -9,11 +9,11 @@ from pydantic import Field
 from fedstudy.arrays import Array
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.coordinator import Coordinator
-from fedstudy.federation.failure import SiteVersionError
+from fedstudy.federation.failure import Failure, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
 from fedstudy.federation.task import Federation
-from fedstudy.federation.wire import Message, as_array, encode, other_version
+from fedstudy.federation.wire import Message, as_array, decode, encode, other_version
 
 
 class Request(Message):
@@ -51,6 +51,21 @@ class Keep(Message):
     arm: str
     name: str
     trial: Trial
+
+
+class SharedModel(Message):
+    """The files of a finished run's shared model, for the site to keep."""
+
+    arm: str
+    card: Array
+    weights: Array
+
+
+class Tables(Message):
+    """A finished run's record and tables. The site makes its own pages of them, so no page comes from the hub."""
+
+    record: Array
+    tables: dict[str, Array]
 
 
 class Done(Message):
@@ -93,6 +108,12 @@ class Remote(Coordinator):
             site: one._address for site, one in others.items() if isinstance(one, Remote) and one is not self
         }
         return mixed if mixed._elsewhere else self
+
+    def refusals(self, requests: Mapping[str, Message]) -> dict[str, SiteError]:
+        """Sends to all sites at once, and returns why each one failed that did."""
+        kinds: list[type[Message]] = [Done, Failure]
+        replies = ((site, decode(content, kinds)) for site, content in self._exchange(requests))
+        return {site: SiteError(site, one.code) for site, one in replies if isinstance(one, Failure)}
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
         def addressed(site: str, request: Message) -> bytes:

@@ -17,12 +17,12 @@ from fedstudy.data.cohort.splits import has_rare_class
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
-from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request
+from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request, SharedModel, Tables
 from fedstudy.federation.secure_sum import Mask, Masker
 from fedstudy.federation.serving import Receipt, ServingSite, Terms, failure_of
 from fedstudy.federation.site import Memory
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
-from fedstudy.files import folder_name
+from fedstudy.files import folder_name, write_whole
 from fedstudy.hospital import ledger, peers
 from fedstudy.hospital.consent.approval import (
     Approval,
@@ -38,6 +38,7 @@ from fedstudy.hospital.guard import ENDED, Guard
 from fedstudy.hospital.kit_files import ERRORS, identity
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
+from fedstudy.hospital.post.returns import Returns
 from fedstudy.hospital.products import first_products
 from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
@@ -80,6 +81,8 @@ class Handler:
             request = decode(content, [Request])
             peers = _look(request, receipt)
             self._plannings += receipt.task == Begin.__name__ and not request.run
+            if receipt.task in (SharedModel.__name__, Tables.__name__):
+                return self._receive(request)
             context = self._context(request, receipt.task == Begin.__name__)
             if receipt.task == End.__name__:
                 return self._end(context)
@@ -231,15 +234,33 @@ class Handler:
                 why = "Those were not tested here, or were tested under an approval without --predictions."
                 self._tell(f"They lack some or all trials of {listing(lacking)}. {why}")
         stores = context.site.store.folder.parent
-        if context.request.run and stores.exists():
-            (stores.parent / ENDED).touch()
-            shutil.rmtree(stores)
+        if context.request.run:
+            write_whole(stores.parent / ENDED, b"")
+            if stores.exists():
+                shutil.rmtree(stores)
         self._remember = Memory().remember
         if page := write_pictures(folder_of(self._kit, context.approval.study) / PICTURES, context.study.name):
             self._tell(f"This site's pictures, which stay here, are in {page}.")
         self._tell(f'The run of "{context.study.name}" is complete.')
         entry = audit.Entry(event="ended", study=context.request.study, run=context.request.run)
         return encode(Logged(digest=audit.append(self._kit, entry)))
+
+    def _receive(self, request: Request) -> bytes:
+        """Takes in a part of a run's results. That reads no data, so it holds even if the data has changed since."""
+        kinds: list[type[Message]] = [SharedModel, Tables]
+        kit, sent = self._kit, decode(request.message.tobytes(), kinds)
+        with _refusing_as("unreadable"):
+            approval = consent(kit, request.study, request.title, request.plugins)
+            require_hub(kit, approval)
+        with approved_plugins(kit, approval):
+            returns = Returns(kit, approval, approved_study(kit, approval), request.run)
+            if isinstance(sent, SharedModel):
+                returns.keep_model(request.variant, sent)
+            elif isinstance(sent, Tables):
+                folder = returns.keep_pages(sent)
+                audit.append(kit, audit.Entry(event="received", study=request.study, run=request.run, note="results"))
+                self._tell(f'The results of "{approval.title}" are in {folder}.')
+        return encode(Done())
 
     def _pin(self, peer: str, key: str) -> None:
         if peers.pin(self._kit, peer, key):
@@ -261,7 +282,7 @@ class Handler:
 
 def _look(request: Request, receipt: Receipt) -> list[str]:
     """Notes a message that is for the handler itself. Returns the sites among which a sum is to be masked."""
-    kinds: list[type[Message]] = [Begin, End, Keep, Mask]
+    kinds: list[type[Message]] = [Begin, End, Keep, Mask, SharedModel, Tables]
     try:
         message = decode(request.message.tobytes(), kinds)
     except WireError:

@@ -10,6 +10,7 @@ from fedstudy.hospital.kit_files import ERRORS
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.policy import offer_policy, read_policy
+from fedstudy.hospital.post.letterbox import Letterbox
 from fedstudy.version import VERSION
 
 
@@ -18,7 +19,7 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
     kit = transport.read_kit(folder)
     offer_policy(kit.folder)
     read_policy(kit.folder)
-    handler = Handler(kit.folder, tell)
+    handler, letterbox = Handler(kit.folder, tell), Letterbox(kit.folder, tell)
     tell(f"Site {kit.site}, on fedstudy {VERSION}. Its key for secure sums: {own_fingerprint(kit.folder)}")
     lines = [obstacle(kit.folder, one) or f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)]
     for line in lines or ["No study is approved yet."]:
@@ -35,5 +36,10 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
         else:
             tell(one.text)
 
-    transport.serve_site(folder, lambda request, cancelled: handler.handle(request, cancelled.is_set), notice)
+    transport.serve_site(
+        folder,
+        lambda request, cancelled: handler.handle(request, cancelled.is_set),
+        notice,
+        lambda letter, _: letterbox.handle(letter),
+    )
     tell("Stopped.")

@@ -55,4 +55,4 @@ def _save_figures(sections: list[Section], folder: Path) -> None:
     for section in sections:
         for picture in section.pictures:
             if not picture.shows_patients:
-                write_whole(folder / f"{picture.name}.svg", picture.svg)
+                write_whole(folder / f"{folder_name(picture.name)}.svg", picture.svg)

@@ -13,6 +13,7 @@ from fedstudy.evaluation.cohort.by_outcome import ShowByOutcome, SumByOutcome
 from fedstudy.evaluation.cohort.covering import CountCohort, FindHidden, SumNumbers
 from fedstudy.evaluation.cohort.describe import Describe
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
+from fedstudy.evaluation.cohort.rough_size import CountRoughly
 from fedstudy.evaluation.curves.curve_tasks import CountFollowUp, CountLevels, TabulateFollowUp
 from fedstudy.evaluation.scoring.pairs_across import AddPairInfluence, CountPairRanges, CountPairs, ListRanks
 from fedstudy.evaluation.scoring.score_histograms import AddInfluence, CountRanges, CountScores
@@ -92,7 +93,16 @@ EXPLAINING_TASKS = (WeighColumns, CountSplits)
 OUTCOME_TASKS = (SumByOutcome, ShowByOutcome)
 CURVE_TASKS = (TabulateFollowUp, CountLevels, CountFollowUp)
 # Beside a method's own: those about the cohort, and those that any arm can lead to where it trains and is tested.
-STUDY_TASKS: TaskKinds = (Describe, FindHidden, CountCohort, SumNumbers, CountTested, *OUTCOME_TASKS, *CURVE_TASKS)
+STUDY_TASKS: TaskKinds = (
+    Describe,
+    CountRoughly,
+    FindHidden,
+    CountCohort,
+    SumNumbers,
+    CountTested,
+    *OUTCOME_TASKS,
+    *CURVE_TASKS,
+)
 TRAINING_TASKS: TaskKinds = (
     AskStanding,
     CountPatients,

@@ -211,6 +211,11 @@ class Study:
         return self.about.get("aim", "")
 
     @property
+    def sites(self) -> list[str]:
+        """Those that any variant names."""
+        return list(dict.fromkeys(site for variant in self.variants for site in variant.origin.sites))
+
+    @property
     def possible(self) -> list[Variant]:
         return [one for variant in self.variants for one in variant.possible]
 

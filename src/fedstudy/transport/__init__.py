@@ -10,7 +10,8 @@ from fedstudy.transport.certificates import HubName, hub_of
 from fedstudy.transport.child import require_flare
 from fedstudy.transport.folders import Hub, Kit, read_hub, read_kit
 from fedstudy.transport.hub_process import HubStatus, serve_hub, status
-from fedstudy.transport.link import HUB, Link, OnWait, connect
+from fedstudy.transport.link import HUB, Link, OnWait, connect, online
+from fedstudy.transport.posting import post
 from fedstudy.transport.provision import DEFAULT_PORT, add, init, renew
 from fedstudy.transport.site_process import Notice, serve_site
 
@@ -28,6 +29,8 @@ __all__ = [
     "connect",
     "hub_of",
     "init",
+    "online",
+    "post",
     "read_hub",
     "read_kit",
     "renew",

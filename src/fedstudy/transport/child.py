@@ -66,7 +66,7 @@ def stop_on_signal() -> Iterator[Stop]:
                 signal.signal(kind, handler)
 
 
-Report = Literal["ready", "call", "refused"]
+Report = Literal["ready", "call", "post", "refused"]
 
 
 def report(parent: socket.socket, kind: Report, text: str = "", call: socket.socket | None = None) -> None:

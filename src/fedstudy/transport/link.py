@@ -39,6 +39,11 @@ def online_ids(hub: Hub) -> set[str] | None:
         return None
 
 
+def online(hub: Hub, sites: Iterable[str]) -> list[str]:
+    ids = online_ids(hub) or set()
+    return [site for site in sites if site_id(site) in ids]
+
+
 @contextmanager
 def connect(
     folder: Path,
@@ -78,7 +83,7 @@ class _Call(threading.Thread):
 
     def run(self) -> None:
         try:
-            frames.send_json(self._end, site_id(self.site))
+            frames.send_json(self._end, [site_id(self.site), False])
             frames.send(self._end, self._request)
             self.failed, size = frames.receive_head(self._end)
             # The size is only the site's word, so nothing is set aside for it.

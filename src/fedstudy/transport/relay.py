@@ -4,6 +4,8 @@ The hub sends a request in pieces, then asks for the reply's pieces, and the sit
 process holds more than a piece for each site, and a site sends nothing unasked. While its handler works, the site
 answers with an empty piece each second, and likewise while it is too busy to take a piece in. That tells a busy site
 from a dead one.
+
+Beside a run's call, a site takes one call by post. Proposals and decisions travel so, and never wait for a run.
 """
 
 import enum
@@ -34,6 +36,7 @@ class _Step(enum.IntFlag):
     OPEN = 1
     LISTEN = 2
     DROP = 4
+    POST = 8
 
 
 class HubRelay:
@@ -42,7 +45,7 @@ class HubRelay:
     def __init__(self, ask: Callable[[str, bytes], bytes | None]) -> None:
         self._ask = ask
         self._heard: dict[str, float] = {}
-        self._runs: dict[str, socket.socket] = {}  # each site's newest call
+        self._runs: dict[tuple[str, bool], socket.socket] = {}  # each site's newest call, and its newest by post
 
     def heard(self, site: str) -> None:
         self._heard[site] = time.monotonic()
@@ -50,8 +53,9 @@ class HubRelay:
     def lost(self, site: str) -> None:
         self._heard.pop(site, None)
         # Its call would otherwise wait out the silence, even if the site is back by then.
-        if run := self._runs.get(site):
-            frames.hang_up(run)
+        for by_post in (False, True):
+            if run := self._runs.get((site, by_post)):
+                frames.hang_up(run)
 
     def listen(self, flare: Path) -> None:
         listener = socket.socket(socket.AF_UNIX)
@@ -66,19 +70,19 @@ class HubRelay:
 
     def _serve(self, run: socket.socket) -> None:
         with run, suppress(OSError):
-            site = frames.receive_json(run)
-            if site is None:
+            if (address := frames.receive_json(run)) is None:
                 recent = time.monotonic() - SILENCE
                 frames.send_json(run, [site for site, when in self._heard.copy().items() if when > recent])
                 return
-            call, self._runs[site] = secrets.token_bytes(16), run
+            site, by_post = address
+            call, lane, self._runs[site, by_post] = secrets.token_bytes(16), _Step(_Step.POST * by_post), run
             try:
-                self._carry(run, site, call)
+                self._carry(run, site, call, lane)
             except OSError:
                 frames.hang_up(run)
-                self._ask(site, _LABEL.pack(call, _Step.DROP))
+                self._ask(site, _LABEL.pack(call, lane | _Step.DROP))
 
-    def _carry(self, run: socket.socket, site: str, call: bytes) -> None:
+    def _carry(self, run: socket.socket, site: str, call: bytes, lane: _Step) -> None:
         _, left = frames.receive_head(run)
         piece, steps, busy = frames.HEAD.pack(False, left), _Step.OPEN, False
         head, passed = b"", 0  # of the reply
@@ -87,7 +91,7 @@ class HubRelay:
         while not gone.poll(0):
             size = 0 if busy else min(left, PIECE)
             piece, left = piece + frames.receive_exactly(run, size), left - size
-            answer = self._ask(site, _LABEL.pack(call, steps if left else steps | _Step.LISTEN) + piece)
+            answer = self._ask(site, _LABEL.pack(call, lane | (steps if left else steps | _Step.LISTEN)) + piece)
             # A call that the run has given up says nothing about a site that has come back since.
             if gone.poll(0):
                 break
@@ -129,12 +133,12 @@ class _Call:
 
 
 class SiteRelay:
-    """The site's end. It has one call at a time, and a new one ends the last."""
+    """The site's end. It has one call at a time of each kind, and a new one ends the last."""
 
     def __init__(self, parent: socket.socket) -> None:
         self._parent = parent
         self._lock = threading.Lock()
-        self._call: _Call | None = None
+        self._calls: dict[bool, _Call] = {}  # by whether it came by post
 
     def answer(self, message: bytes) -> bytes:
         """Returns the answer to one of the hub's pieces, which is empty if the call is not open."""
@@ -151,18 +155,19 @@ class SiteRelay:
             return b""
 
     def _find(self, label: bytes, steps: int) -> _Call:
+        by_post = bool(steps & _Step.POST)
         with self._lock:
             if steps & _Step.OPEN:
-                if self._call:
+                if by_post in self._calls:
                     # Not closed, since another thread may be reading it.
-                    frames.hang_up(self._call.end)
+                    frames.hang_up(self._calls[by_post].end)
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    report(self._parent, "call", call=theirs)
-                self._call = _Call(label, ours)
-            if not self._call or self._call.label != label:
+                    report(self._parent, "post" if by_post else "call", call=theirs)
+                self._calls[by_post] = _Call(label, ours)
+            if by_post not in self._calls or self._calls[by_post].label != label:
                 raise ConnectionError("A newer call has ended this one")
-            return self._call
+            return self._calls[by_post]
 
 
 def _gather(end: socket.socket) -> bytes:

@@ -35,15 +35,26 @@ class Notice:
     text: str
 
 
-def serve_site(folder: Path, handle: Handler, on_notice: Callable[[Notice], None] = lambda _: None) -> None:
+def serve_site(
+    folder: Path,
+    handle: Handler,
+    on_notice: Callable[[Notice], None] = lambda _: None,
+    handle_post: Handler = lambda request, cancelled: b"",
+) -> None:
     """Serves until Ctrl-C or SIGTERM. Call it from the main thread.
 
-    `handle` is called on one other thread, one request at a time. `on_notice` may be called while it runs.
+    `handle` is called on one other thread, one request at a time, and `handle_post` on another. `on_notice` may be
+    called while they run.
     """
     require_flare()
     kit = read_kit(folder)
     busy = Problem(str(folder), "This site is running already.", "Use that one, or stop it first.")
-    with alone(kit.flare / "serve.lock", busy), stop_on_signal() as stop, closing(_Worker(handle, on_notice)) as worker:
+    with (
+        alone(kit.flare / "serve.lock", busy),
+        stop_on_signal() as stop,
+        closing(_Worker(handle, on_notice)) as worker,
+        closing(_Worker(handle_post, on_notice)) as post,
+    ):
         protect_keys(kit.flare)
         known, false_starts = False, 0
         while _await_hub(kit, known, stop, on_notice):
@@ -53,7 +64,7 @@ def serve_site(folder: Path, handle: Handler, on_notice: Callable[[Notice], None
             with closing(Child(kit)) as child:
                 for kind, text, call in child.reports(stop):
                     if call:
-                        worker.take(call)
+                        (post if kind == "post" else worker).take(call)
                     elif kind == "refused":
                         on_notice(Notice("refused", text))
                     else:

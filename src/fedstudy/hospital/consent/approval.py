@@ -227,7 +227,7 @@ def terms_of(approval: Approval, stored: Fields) -> audit.Terms:
     )
 
 
-def _signature(name: str) -> str:
+def signature(name: str) -> str:
     """Returns the name with the login, since anyone can type a name. Under sudo the login is still the person's."""
     try:
         login = os.environ.get("SUDO_USER") or getpass.getuser()
@@ -279,7 +279,7 @@ class Draft:
 
     def give(self, kit: Path, by: str = "") -> None:
         """Logs the approval, and then stores it."""
-        approval = self.approval.model_copy(update={"by": _signature(by), "approved": datetime.now(UTC)})
+        approval = self.approval.model_copy(update={"by": signature(by), "approved": datetime.now(UTC)})
         note, terms = f"{approval.title}: {approval.state}", terms_of(approval, self.stored)
         audit.append(kit, audit.Entry(event="approved", study=approval.study, note=note, by=approval.by, terms=terms))
         with changing(kit):
@@ -293,7 +293,7 @@ class Draft:
 def withdraw(kit: Path, study: str, changes: list[str], by: str = "") -> list[Approval]:
     """Ends every version of the study that has this file, this name or this start of a hash."""
     title = str((read_toml(Path(study)) | parse_changes(changes)).get("name")) if Path(study).is_file() else study
-    known, signed = list(approvals(kit)), _signature(by)
+    known, signed = list(approvals(kit)), signature(by)
     titles = {code(title), *(code(one.title) for one in known if len(study) >= 8 and one.study.startswith(study))}
     found = [one for one in known if code(one.title) in titles]
     if not found:

@@ -37,6 +37,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
             *(_images_stay(review) if any(variant.schema.modality.image for variant, _ in review.variants) else ()),
             *(_predictions_stay(review) if approval.predictions else ()),
         ],
+        "What comes back": ["After each run: the report, this site's own page, and the shared models."],
         "What protects it": [],
         "Be aware": [],
         "This site's policy": list(review.policy.lines().values()),

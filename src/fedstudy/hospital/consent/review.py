@@ -10,6 +10,8 @@ from fedstudy.data.readers.reader import Reader, reader_of
 from fedstudy.federation.failure import RefusedError
 from fedstudy.hospital import ledger, policy
 from fedstudy.hospital.consent.approval import Draft, name_in
+from fedstudy.hospital.post.inbox import Proposal
+from fedstudy.hospital.post.reading import proposed_study
 from fedstudy.hospital.site_data import SiteData, open_site, read_site_data, site_data_key
 from fedstudy.problems import Problem, StudyError
 from fedstudy.runner.planning.starts import network_problems
@@ -33,7 +35,7 @@ class Review:
 def review(
     kit: Path,
     site: str,
-    study_file: Path,
+    study_file: Path | Proposal,
     changes: list[str],
     source_file: Path,
     expires: date | None,
@@ -42,7 +44,14 @@ def review(
     """Raises StudyError if the study cannot be approved. It imports no plug-in that the policy does not name."""
     rules = policy.read_policy(kit)
     with plugins.only(rules.plugins, kit / policy.FILE):
-        study = load_study(study_file, parse_changes(changes))
+        if isinstance(study_file, Path):
+            study = load_study(study_file, parse_changes(changes))
+        elif changes:
+            raise StudyError(
+                Problem("--set", "A proposal is approved as it is.", "Decline it, and say what to change.")
+            )
+        else:
+            study, study_file = proposed_study(kit, study_file), study_file.file(kit)
         check_deployable(study)
         if problems := list(network_problems(study, fetch=False)):
             raise StudyError(*problems)

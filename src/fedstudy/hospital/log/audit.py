@@ -22,7 +22,10 @@ from fedstudy.version import VERSION
 LOG, _HEAD = "audit.log", "audit.head"
 _KEEP = "Keep the file as it is, and tell your data protection officer."
 
-Event = Literal["approved", "withdrawn", "answered", "refused", "failed", "ended", "pinned", "unpinned"]
+Event = Literal[
+    "proposed", "declined", "approved", "withdrawn", "answered", "refused", "failed", "ended", "received", "pinned",
+    "unpinned",
+]  # fmt: skip
 
 
 class Terms(BaseModel):
@@ -58,7 +61,7 @@ class Entry(KitFile):
     size: int | None = None  # of the reply, in bytes
     digest: str | None = None  # of the reply
     note: str | None = None
-    by: str | None = None  # who approved or withdrew
+    by: str | None = None  # who approved, declined or withdrew
     terms: Terms | None = None  # of an approval
     version: str = VERSION
     number: int = 0

@@ -47,7 +47,7 @@ def _runs(kit: Path) -> list[Run]:
             raise audit.broken(kit, "A line is not an entry, so what left cannot be told in full.")
         if (study := entry.study) and entry.event == "approved":
             approved[study] = entry
-        elif study and entry.run:
+        elif study and entry.run and entry.event != "received":
             run = runs.setdefault(entry.run, Run(entry.run, approved.get(study)))
             run.entries += [*runs.pop(asking.pop(study).name).entries, entry] if study in asking else [entry]
         elif study and entry.event == "answered":

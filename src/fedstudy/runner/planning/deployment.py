@@ -1,6 +1,6 @@
 """A study's real sites, reached through a hub. Nothing here opens a site's file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -8,9 +8,11 @@ from pathlib import Path
 
 from fedstudy import transport
 from fedstudy.data.cohort.splits import Trial
+from fedstudy.evaluation.cohort.rough_size import CountRoughly, Size
 from fedstudy.federation.failure import REFUSALS, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
+from fedstudy.federation.wire import Message
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.runner.planning.disclosure_check import screened
@@ -56,6 +58,15 @@ class Deployment:
             for _, reply in self.open(summary, run).replies({site: End()}, Logged)
         }
 
+    def tell(self, variant: Variant, run: str, sites: Iterable[str], message: Message) -> dict[str, SiteError]:
+        """Hands the sites a part of a finished run's results, and returns why any of them did not take it."""
+        return self._federation(variant, run, {}, Limits()).refusals(dict.fromkeys(sites, message))
+
+    def size_at(self, variant: Variant, site: str) -> Size:
+        """Asks one site for its rough size, which needs no other site. Raises StudyError if it refuses."""
+        limits = _require_consent(self._federation(variant, "", {}, Limits()), [site])[site].limits
+        return self._federation(variant, "", {}, limits).ask({site: CountRoughly()})[site]
+
     def _federation(self, variant: Variant, run: str, fingerprints: dict[str, str], limits: Limits) -> Remote:
         study, plugins = self.study, {one.package: one.version for one in self.study.plugins}
         address = Address(
@@ -87,10 +98,14 @@ def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
 
 @contextmanager
 def deployed(
-    study: Study, hub: Path, wait: float | None, waiting: transport.OnWait, poll: Callable[[], None] = lambda: None
+    study: Study,
+    hub: Path,
+    wait: float | None,
+    waiting: transport.OnWait,
+    poll: Callable[[], None] = lambda: None,
+    only: Collection[str] = (),
 ) -> Iterator[Deployment]:
-    """Connects to the study's sites. `poll` is called often during any wait, and can raise to end it."""
+    """Connects to the study's sites, or `only` these. `poll` is called often during any wait, and may raise."""
     check_deployable(study)
-    sites = dict.fromkeys(site for variant in study.variants for site in variant.origin.sites)
-    with transport.connect(hub, sites, WAIT if wait is None else wait, waiting, poll) as link:
+    with transport.connect(hub, only or study.sites, WAIT if wait is None else wait, waiting, poll) as link:
         yield Deployment(study, link)

@@ -136,7 +136,7 @@ def with_kept_cards(value: Any, folder: Path, key: str = "") -> Any:
 
 def kept_card(arm: str, saved: Path) -> Path:
     """Returns the folder, relative to a hospital's copy of the study, that holds the card of an arm's saved model."""
-    return Path("given", folder_name(arm), saved.name)
+    return Path("given", folder_name(arm), saved.name.replace("..", "%2E%2E") or "%")
 
 
 def is_path(key: str, value: object) -> bool:
@@ -148,6 +148,8 @@ def without_folders(key: str, value: Any) -> Any:
     """Cuts each path down to its file's name, since the resolved study holds no path."""
     if isinstance(value, dict):
         return {name: without_folders(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [without_folders(key, inner) for inner in value]
     return Path(value).name if is_path(key, value) else value
 
 
@@ -188,7 +190,7 @@ def changed(document: Table, changes: Mapping[str, Any], findings: Findings) -> 
     """Returns a copy of the document in which each change has replaced the whole value at its key."""
     document = copy.deepcopy(document)
     for key, value in changes.items():
-        *path, last = _steps(key)
+        *path, last = steps_of(key)
         table = document
         for step in path:
             table = table.setdefault(step, {}) if isinstance(table, dict) else table
@@ -199,5 +201,6 @@ def changed(document: Table, changes: Mapping[str, Any], findings: Findings) -> 
     return document
 
 
-def _steps(key: str) -> list[str]:
+def steps_of(key: str) -> list[str]:
+    """Splits a dotted key into its names."""
     return [quoted or bare.strip() for quoted, bare in re.findall(r'"([^"]+)"|([^."]+)', key)] or [key]
