@@ -5,7 +5,7 @@ import pytest
 from studies import patients, write_study
 
 from fedstudy.api import check
-from fedstudy.cli.overview import show_check
+from fedstudy.cli.terminal import show_check
 from fedstudy.evaluation import riley
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome

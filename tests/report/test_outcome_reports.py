@@ -9,7 +9,7 @@ from report.reading import cells, figures, labels, overall, parse, read_page, se
 from studies import one, patients, rows, write_study
 
 import fedstudy
-from fedstudy.cli.overview import show_results
+from fedstudy.cli.terminal import show_results
 from fedstudy.report.sections.predictions.curve_sections import merged
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome
 

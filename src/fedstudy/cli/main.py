@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from fedstudy.cli import console_commands, study_commands
 from fedstudy.cli import hub_commands as hub
 from fedstudy.cli import site_commands as site
-from fedstudy.cli import study_commands
 from fedstudy.cli.errors import explained, printable, tolerate_any_encoding
 from fedstudy.cli.options import Changes, Device, Jobs, StudyFile
 from fedstudy.problems import StudyError, counted, listing
@@ -29,6 +29,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 hub.app.add_typer(study_commands.app)
+hub.app.add_typer(console_commands.at_hub)
+site.app.add_typer(console_commands.at_site)
 app.add_typer(hub.app, name="hub")
 app.add_typer(site.app, name="site")
 
@@ -137,7 +139,7 @@ def check(
 ) -> None:
     """Read all data and list every problem, without training."""
     from fedstudy import api
-    from fedstudy.cli.overview import show_check, show_feasibility
+    from fedstudy.cli.terminal import show_check, show_feasibility
     from fedstudy.study.loading.document import parse_changes
 
     if hub is not None:
@@ -284,8 +286,8 @@ def _write_draft(out: Path, text: str, remarks: Iterable[str]) -> None:
 
 def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:
     from fedstudy import api
-    from fedstudy.cli.overview import show_results
     from fedstudy.cli.progress import progress_display
+    from fedstudy.cli.terminal import show_results
     from fedstudy.study.loading.document import parse_changes
 
     # What was imported stays for good, so the garbage collector need not look through it again and again.

@@ -44,7 +44,7 @@ class Job(KitFile):
         return home / _RUNS / self.id / _STUDY
 
 
-def _id(out: Path) -> str:
+def job_id(out: Path) -> str:
     return hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
 
 
@@ -64,7 +64,7 @@ def jobs(home: Path) -> list[Job]:
 
 
 def job_of(home: Path, out: Path) -> Job | None:
-    folder = home / _RUNS / _id(out)
+    folder = home / _RUNS / job_id(out)
     return _read(folder) if (folder / _RECORD).exists() else None
 
 
@@ -97,7 +97,7 @@ class Recorder:
 @contextmanager
 def recorded(home: Path, title: str, study: str, document: Table, out: Path, real: bool) -> Iterator[Recorder]:
     """Keeps a run's record under `home` while the block runs."""
-    folder = home / _RUNS / _id(out)
+    folder = home / _RUNS / job_id(out)
     try:
         # One who only reads the record holds this for a moment.
         alive = FileLock(folder / _ALIVE, timeout=2).acquire()

@@ -1,10 +1,11 @@
 """KIT/policy.toml: what a site allows, whatever it has approved. It is read again for every request."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
+import tomlkit
 from pydantic import AfterValidator, Field, field_validator
 
 from fedstudy.federation.failure import RefusedError
@@ -115,3 +116,19 @@ def offer_policy(kit: Path) -> None:
         write_whole(path, head + "".join(offered.values()))
     elif _ONCE_OFFERED in (content := path.read_bytes()):
         write_whole(path, content.replace(_ONCE_OFFERED, offered["require_secure_sum"].encode()))
+
+
+def change_policy(kit: Path, values: Mapping[str, object]) -> None:
+    """Sets these keys, where None removes one, and keeps the file's comments. A wrong value changes nothing."""
+    offer_policy(kit)
+    path, findings, defaults = kit / FILE, Findings(), dict(Policy())
+    read_toml(path)  # which explains a slip of syntax
+    document = tomlkit.parse(path.read_text(encoding="utf-8-sig"))
+    for key, value in values.items():
+        if value is None:
+            document.pop(key, None)
+        elif key in document or value != defaults[key]:
+            document[key] = value
+    findings.settle(Policy, "", document.unwrap())
+    findings.raise_any(path)
+    write_whole(path, tomlkit.dumps(document))

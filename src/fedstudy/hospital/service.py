@@ -11,6 +11,7 @@ from fedstudy.hospital.log import audit
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.policy import offer_policy, read_policy
 from fedstudy.hospital.post.letterbox import Letterbox
+from fedstudy.hospital.post.presence import announced
 from fedstudy.version import VERSION
 
 
@@ -26,6 +27,8 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
         tell(line)
 
     def notice(one: transport.Notice) -> None:
+        if one.kind in ("connected", "waiting"):
+            announce(one.kind == "connected")
         if one.kind == "error":
             with (kit.folder / ERRORS).open("a", encoding="utf-8") as log:
                 log.write(one.text)
@@ -36,10 +39,11 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
         else:
             tell(one.text)
 
-    transport.serve_site(
-        folder,
-        lambda request, cancelled: handler.handle(request, cancelled.is_set),
-        notice,
-        lambda letter, _: letterbox.handle(letter),
-    )
+    with announced(kit.folder) as announce:
+        transport.serve_site(
+            folder,
+            lambda request, cancelled: handler.handle(request, cancelled.is_set),
+            notice,
+            lambda letter, _: letterbox.handle(letter),
+        )
     tell("Stopped.")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedstudy.codes import code
 from fedstudy.data.readers.files.layout import is_header
@@ -23,7 +23,7 @@ UNDECIDED = "UNDECIDED"  # a name that no file's column has, so that reading sto
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     target: Target
     rule: dict[str, Any]
     doubts: list[str]
@@ -45,14 +45,15 @@ class _Entry:
         return "\n".join([*lines, f"# {entry(name, self.rule)}", *stop])
 
 
-def draft_source(study: Study, data: Path, out: Path, encoding: str | None = None, sheet: str | None = None) -> Draft:
-    """Drafts a source file for `data`, the only file that it opens. Its path is relative to the folder of `out`."""
-    targets = targets_of(study.variants[0].schema)
-    problems = []
-    if any(targets_of(variant.schema) != targets for variant in study.variants):
-        remedy = "Draft for one set of them, as with --set 'vary={}' --set 'variants={}'."
-        problems.append(Problem("STUDY", "Its variants have different columns.", remedy))
-    reading = reading_keys(encoding, sheet, problems)
+class MatchedTable(NamedTuple):
+    file: File
+    columns: list[Offered]
+    entries: list[Entry]  # one for each of the study's columns
+    spare: list[Offered]  # those that are not used, and could be features
+
+
+def match_table(targets: Sequence[Target], data: Path, reading: dict[str, Any]) -> MatchedTable:
+    """Reads a table with these keys of [source], and proposes an entry for each of the study's columns."""
     (file,) = read_files([data], reading, [name for target in targets for name in target.names], {})
     columns = [
         Offered(name, Seen(file.table.columns[at], file.decimal))
@@ -72,6 +73,23 @@ def draft_source(study: Study, data: Path, out: Path, encoding: str | None = Non
         _matched(matches[target.name], file) if target.name in matches else _unmatched(target, file, spare)
         for target in targets
     ]
+    return MatchedTable(file, columns, entries, spare)
+
+
+def entry_from(target: Target, offered: Offered, file: File) -> Entry:
+    """Proposes the entry for a column that a person has chosen."""
+    return _matched(Match(target, offered, Likeness.SAME, propose(target, offered)), file)
+
+
+def draft_source(study: Study, data: Path, out: Path, encoding: str | None = None, sheet: str | None = None) -> Draft:
+    """Drafts a source file for `data`, the only file that it opens. Its path is relative to the folder of `out`."""
+    targets = targets_of(study.variants[0].schema)
+    problems = []
+    if any(targets_of(variant.schema) != targets for variant in study.variants):
+        remedy = "Draft for one set of them, as with --set 'vary={}' --set 'variants={}'."
+        problems.append(Problem("STUDY", "Its variants have different columns.", remedy))
+    reading = reading_keys(encoding, sheet, problems)
+    file, _, entries, spare = match_table(targets, data, reading)
     overlap = _overlap(entries)
     # In a study, a site with no entry of its own takes the one in [source].
     readable = {*file.spellings, *(code(name) for each in study.variants for name in each.origin.source.columns)}
@@ -89,11 +107,11 @@ def draft_source(study: Study, data: Path, out: Path, encoding: str | None = Non
     return Draft("\n".join(lines) + "\n", remarks)
 
 
-def _matched(match: Match, file: File) -> _Entry:
+def _matched(match: Match, file: File) -> Entry:
     target, seen, proposal = match.target, match.offered.seen, match.proposal
     rule = {"from": match.offered.name} | proposal.rule
     if target.role == "feature" and not seen.filled.any():
-        return _Entry(target, {"absent": True}, [f"The column {quoted(match.offered.name)} is empty."], [], found=False)
+        return Entry(target, {"absent": True}, [f"The column {quoted(match.offered.name)} is empty."], [], found=False)
     doubts, notes = list(proposal.doubts), list(proposal.notes)
     if target.role != "patient" and not target.is_date and proposal.fits:
         # Read as the study will, so that an entry that would be refused is never offered as settled.
@@ -105,20 +123,20 @@ def _matched(match: Match, file: File) -> _Entry:
         doubts += [f"{problem.cause} {problem.remedy}" for problem in recoder.problems]
     if 0 < (share := seen.counts[seen.filled].sum() / len(file.table.lines)) < 0.5:
         notes.append(f"It is recorded in only {max(share, 0.01):.0%} of rows.")
-    return _Entry(target, rule, doubts, notes, found=True)
+    return Entry(target, rule, doubts, notes, found=True)
 
 
-def _unmatched(target: Target, file: File, spare: Sequence[Offered]) -> _Entry:
+def _unmatched(target: Target, file: File, spare: Sequence[Offered]) -> Entry:
     if doubled := [name for name in target.names if code(name) in file.doubled]:
         doubt = f"Several columns are called {quoted(doubled[0])}: rename all but one, and draft again."
-        return _Entry(target, {"from": doubled[0]}, [doubt], [], found=True)
+        return Entry(target, {"from": doubled[0]}, [doubt], [], found=True)
     if target.role != "feature":
         doubts, rule = [f"No column was found for the {target.role}, which every site needs."], {"from": "?"}
     else:
         doubts, rule = ["No column was found. Confirm that it was never recorded, or give its name as `from`."], {}
     could = [quoted(each.name) for each in spare if _could_be(target, each)]
     notes = [f"By its values alone, it could be {listing(could, last='or')}."] if 0 < len(could) <= MOST_HINTS else []
-    return _Entry(target, rule or {"absent": True}, doubts, notes, found=False)
+    return Entry(target, rule or {"absent": True}, doubts, notes, found=False)
 
 
 def _could_be(target: Target, offered: Offered) -> bool:
@@ -130,7 +148,7 @@ def _could_be(target: Target, offered: Offered) -> bool:
     return not proposal.doubts
 
 
-def _overlap(entries: Sequence[_Entry]) -> str:
+def _overlap(entries: Sequence[Entry]) -> str:
     features = [each for each in entries if each.target.role == "feature"]
     found, settled = sum(each.found for each in features), sum(not each.doubts for each in features)
     text = f"Overlap: {found:,} of the study's {counted(len(features), 'feature')} ({found / len(features):.0%})"

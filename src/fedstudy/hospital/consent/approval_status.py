@@ -19,10 +19,10 @@ def studies(kit: Path) -> Iterator[str]:
     for at, approval in enumerate(found):
         yield from [""] * bool(at)
         yield f'"{approval.title}": {standing(kit, approval)}'
-        yield from (f"  {line}" for line in _details(kit, approval))
+        yield from (f"  {line}" for line in details(kit, approval))
 
 
-def _details(kit: Path, approval: Approval) -> Iterator[str]:
+def details(kit: Path, approval: Approval) -> Iterator[str]:
     yield f"Hash: {approval.study[:16]}"
     # If the study cannot be read, the obstacle says why.
     with suppress(StudyError):

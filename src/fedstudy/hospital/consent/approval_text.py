@@ -1,5 +1,7 @@
 """What an approval means, in plain words, for whoever has to give it."""
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -54,6 +56,17 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         for heading, points in releases(review, variant).items():
             sections[heading] += points
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
+
+
+def seal(review: Review) -> str:
+    """Returns a digest of all that is shown and would be approved. A later review has it only if nothing changed."""
+    draft = review.draft
+    # The time is new in each review, and so is a salt that is drawn.
+    terms = draft.approval.model_dump(mode="json", exclude={"approved"})
+    if draft.salt_drawn:
+        del terms["source"]["salt"]
+    whole = [terms, hashlib.sha256(draft.text).hexdigest(), disclosure(review)]
+    return hashlib.sha256(json.dumps(whole).encode()).hexdigest()
 
 
 def _study(review: Review) -> Iterator[str]:

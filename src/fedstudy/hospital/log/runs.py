@@ -40,7 +40,7 @@ class Run:
         return "complete" if any(entry.event == "ended" for entry in self.entries) else "not complete"
 
 
-def _runs(kit: Path) -> list[Run]:
+def logged_runs(kit: Path) -> list[Run]:
     approved, asking, runs = dict[str, audit.Entry](), dict[str, Run](), dict[str, Run]()
     for entry in audit.entries(kit):
         if entry is None:
@@ -71,7 +71,7 @@ def _short(run: Run) -> str:
 
 
 def listed_runs(kit: Path) -> Iterator[str]:
-    runs = _runs(kit)
+    runs = logged_runs(kit)
     for run in runs:
         left = counted(sum(bool(entry.release) for entry in run.entries), "reply", "replies")
         yield f'Run {_short(run)}  {_when(run.entries[0])}  "{run.title}": {run.state}, {left} sent.'
@@ -80,18 +80,22 @@ def listed_runs(kit: Path) -> Iterator[str]:
 
 def account(kit: Path, name: str) -> Iterator[str]:
     """Yields the lines that say what left in the run whose id is, or starts with, `name`."""
-    runs = _runs(kit)
+    runs = logged_runs(kit)
     found = [run for run in runs if run.name == name] or [run for run in runs if run.name.startswith(name)]
     if len(found) != 1:
         cause = "Several runs start so." if found else "The log holds no such run."
         raise StudyError(Problem(f"--run {name}", cause, "List them with --runs."))
     (run,) = found
-    terms = _terms(kit, run)
-    sections = {"The study": _study(run, terms), "What was read": _read(run, terms), "What left": _left(run)}
     yield f"Run {run.name}: {run.state}"
-    for heading, points in sections.items():
+    for heading, points in account_of(kit, run).items():
         yield from ("", heading)
         yield from (f"  - {point}" for point in points)
+
+
+def account_of(kit: Path, run: Run) -> dict[str, list[str]]:
+    terms = _terms(kit, run)
+    sections = {"The study": _study(run, terms), "What was read": _read(run, terms), "What left": _left(run)}
+    return {heading: list(points) for heading, points in sections.items()}
 
 
 def _terms(kit: Path, run: Run) -> audit.Terms | None:

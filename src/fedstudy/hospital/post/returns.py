@@ -26,6 +26,7 @@ class Returned(NamedTuple):
     run: str
     received: datetime
     folder: Path
+    study: str  # its hash
 
     @property
     def models(self) -> list[Path]:
@@ -35,7 +36,13 @@ class Returned(NamedTuple):
 def returned(kit: Path) -> list[Returned]:
     """Lists the results that the site has been sent, from the oldest to the newest."""
     found = (
-        Returned(one.title, page.parent.name, datetime.fromtimestamp(page.stat().st_mtime).astimezone(), page.parent)
+        Returned(
+            one.title,
+            page.parent.name,
+            datetime.fromtimestamp(page.stat().st_mtime).astimezone(),
+            page.parent,
+            one.study,
+        )
         for one in approvals(kit)
         for page in (folder_of(kit, one.study) / _RESULTS).glob(f"*/{REPORT}")
     )

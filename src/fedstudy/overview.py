@@ -1,55 +1,56 @@
-"""What `check` and `run` print."""
+"""What a check found, as lines and tables that the command line and the console both show."""
 
-import math
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fedstudy.api import Checked
-from fedstudy.cli.effect_lines import effect_lines
-from fedstudy.cli.errors import printable
 from fedstudy.consortium.feasibility import Feasibility
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import ColumnSummary
 from fedstudy.privacy.small_counts import as_numbers, shown
-from fedstudy.problems import StudyError, counted, listing
-from fedstudy.report.metric_scale import scales_of
+from fedstudy.problems import counted, listing
 from fedstudy.report.words import measured
 from fedstudy.results.curation_rows import COLUMN_COUNTS, COPY_COUNTS, ROW_COUNTS, Curated
 from fedstudy.results.notice_kinds import once_each
-from fedstudy.results.results_folder import Results
-from fedstudy.results.run_record import read_record
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
 from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.sample_size import about_size
 from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld_results
-from fedstudy.study.stored_variant import stored_variant
-from fedstudy.study.study import MEAN
-
-_UNFOLDED = 400  # the width for a log, in which no name should be folded
 
 
-def _console() -> Console:
-    # Names are the user's text, never markup.
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _UNFOLDED
-    return console
+class Line(NamedTuple):
+    text: str
+    style: str | None
 
 
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
-    for name in others:
-        table.add_column(name, justify="right", overflow="fold")
-    return table
+@dataclass
+class Grid:
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]] = field(default_factory=list)
+
+    def add_row(self, *cells: str) -> None:
+        self.rows.append(cells)
 
 
-def show_check(checked: Checked) -> None:
-    console = _console()
+@dataclass
+class Overview:
+    parts: list[Line | Grid] = field(default_factory=list)
+
+    def print(self, part: str | Grid, style: str | None = None) -> None:
+        self.parts.append(Line(part, style) if isinstance(part, str) else part)
+
+    def out(self, text: str) -> None:
+        self.print(text)
+
+
+def _table(*headings: str) -> Grid:
+    return Grid(headings)
+
+
+def checked_overview(checked: Checked) -> Overview:
+    console = Overview()
     console.print(checked.study.name, style="bold")
     for summary, rehearsal in zip(checked.summaries, checked.rehearsals, strict=True):
         variant = summary.variant
@@ -81,13 +82,13 @@ def show_check(checked: Checked) -> None:
         if variant.effect:
             console.out(f"Planned, on every row: the effect of {variant.effect.describe_method()}.")
     for remark in checked.remarks:
-        console.out(f"- {printable(remark)}")
+        console.out(f"- {remark}")
     console.out("No problem found.")
+    return console
 
 
-def show_feasibility(found: Feasibility) -> None:
-    """Raises StudyError with all that keeps the study from running now."""
-    console, table = _console(), _table("Site", "State", "fedstudy", "Approval", "Patients", "Events")
+def feasibility_overview(found: Feasibility) -> Overview:
+    console, table = Overview(), _table("Site", "State", "fedstudy", "Approval", "Patients", "Events")
     console.print(found.study.name, style="bold")
     for site in found.sites:
         state = "online" if site.online else "offline"
@@ -98,13 +99,13 @@ def show_feasibility(found: Feasibility) -> None:
             console.print(f"Variant {summary.variant.name}", style="bold")
             console.print(_cohorts(summary))
         for text in dict.fromkeys(filter(None, [*once_each(notices(summary)), about_size(summary)])):
-            console.out(f"- {printable(text)}")
-    if found.problems:
-        raise StudyError(*found.problems)
-    console.out("Every hospital is ready. No problem found.")
+            console.out(f"- {text}")
+    if not found.problems:
+        console.out("Every hospital is ready. No problem found.")
+    return console
 
 
-def _show_withheld(console: Console, real: SiteSummary) -> None:
+def _show_withheld(console: Overview, real: SiteSummary) -> None:
     console.out("\nAt real hospitals with the default policy, though not in a simulation:")
     hiding = [name for name, site in real.sites.items() if site.hidden]
     table_one = [f"Table 1 hides some figures of {listing(hiding, most=6)}."] * bool(hiding)
@@ -112,7 +113,7 @@ def _show_withheld(console: Console, real: SiteSummary) -> None:
         console.out(f"- {text}")
 
 
-def _cohorts(summary: SiteSummary) -> Table:
+def _cohorts(summary: SiteSummary) -> Grid:
     schema = summary.variant.schema
     headings = "Patients", "Records", "Excluded", *_outcome_headings(schema), *["Gaps"] * bool(schema.columns)
     table = _table("Site", *headings, *(part.name.title() for part in Part))
@@ -139,7 +140,7 @@ def _median(column: ColumnSummary) -> str:
     return measured(column.figures["median"]) if "median" in column.figures else ""
 
 
-def _show_curation(console: Console, summary: SiteSummary) -> None:
+def _show_curation(console: Overview, summary: SiteSummary) -> None:
     schema = summary.variant.schema
     curated = Curated(cohort_rows(summary), has_ids=schema.identifies_records)
     counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.modality.image else {})
@@ -158,33 +159,3 @@ def _show_curation(console: Console, summary: SiteSummary) -> None:
         console.out("Curation found no gap, duplicate, outlier, or constant or correlated column.")
     for sentence in (*curated.cautions(), *curated.findings(), *curated.limits()):
         console.out(f"- {sentence}")
-
-
-def show_results(results: Results) -> None:
-    console, record = _console(), read_record(results.folder)
-    for name, variant in record.variants.items():
-        metric = record.study["variants"][name]["evaluation"]["metric"]
-        means, comparisons = (
-            rows[(rows["variant"] == name) & (rows["site"] == MEAN) & (rows["metric"] == metric)]
-            for rows in (results.summary, results.comparisons)
-        )
-        if means.empty or not variant.references:
-            continue
-        reference, unavailable = variant.references[0], variant.unavailable
-        shows = any(site.counted and site.test_set != "none" for site in variant.sites.values())
-        verdicts = comparisons[comparisons["reference"] == reference].set_index("method")["verdict"]
-        corner = name if len(record.variants) > 1 else "Arm"
-        outcome = stored_variant(name, record.study["variants"][name]).schema.outcome
-        scale = scales_of(outcome, results.summary[results.summary["variant"] == name])[metric]
-        table = _table(corner, f"{metric}{scale.bracketed}, overall", "95% interval", f"Against {reference}")
-        style = f".{scale.places}f"
-        for arm, mean, low, high in means[["method", "mean", "low", "high"]].to_numpy():
-            interval = "" if math.isnan(low) else f"{low:{style}} to {high:{style}}"
-            gap = "unavailable" if arm in unavailable else "undefined" if shows else "withheld"
-            table.add_row(arm, gap if math.isnan(mean) else f"{mean:{style}}", interval, verdicts.get(arm, ""))
-        console.print(table)
-        if outcome.metrics[metric].direction < 0:
-            console.out(f"A lower {outcome.metrics[metric].title} is better.")
-    for line in effect_lines(results, record):
-        console.out(line)
-    console.out(f"Report: {results.folder / 'report.html'}")

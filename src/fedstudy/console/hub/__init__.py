@@ -1,0 +1,1 @@
+"""The coordinator's console. Without a hub, it drafts, checks and simulates."""
