@@ -1,27 +1,39 @@
 """The consoles in Chromium, with a real hub and three real sites. No file is passed by hand after enrolment."""
 
 import re
+import shutil
 import signal
 from contextlib import closing
 from itertools import count
 
 import pytest
-from consortium.test_by_post import SIZES, Consortium
 from playwright.sync_api import expect
 from report.test_browser import browser  # noqa: F401
 from studies import one, patients
-from transport.processes import PATIENCE
+from transport.processes import PATIENCE, Network
 
 from fedstudy import load_results
-from fedstudy.consortium.jobs import jobs
+from fedstudy.consortium.jobs import cancel, jobs
 from fedstudy.hospital.peers import own_fingerprint
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=3_000 * PATIENCE)
+expect.set_options(timeout=2_000 * PATIENCE)
 
 UNLABELLED = """[...document.querySelectorAll('input:not([type=hidden]), select, textarea')]
     .filter(field => !field.labels.length && !field.ariaLabel).map(field => field.name)"""
 SHOTS = count()
+SIZES = {"north": 150, "south": 120, "St. Olav": 100}
+
+
+class Consortium(Network):
+    def __init__(self, folder):
+        super().__init__(folder, list(SIZES))
+        self.kits = {site: shutil.move(self.kit(site), folder / site) for site in SIZES}
+        self.command("hub", "start", self.folder)
+        self.sites = {site: self.command("site", "start", kit) for site, kit in self.kits.items()}
+
+    def command(self, *arguments):
+        return self.python("-m", "fedstudy", *arguments)
 
 
 class Tab:
@@ -99,6 +111,9 @@ def context(browser):  # noqa: F811
 def consortium(tmp_path):
     with closing(Consortium(tmp_path)) as running:
         yield running
+        # A run outlives its console, and must not outlive a test that failed.
+        for job in jobs(running.folder):
+            cancel(running.folder, job)
 
 
 def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_opens_its_results(
