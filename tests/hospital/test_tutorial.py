@@ -25,5 +25,8 @@ def test_a_hub_and_three_sites_come_up_on_one_machine(tmp_path, monkeypatch):
             process = Process(tmp_path / f"{at}.out", "-m", *shlex.split(line.removesuffix("&")))
             running.callback(process.end)
             assert line.endswith("&") or process.popen.wait(4 * PATIENCE) == 0, f"{line}\n{process.output()}"
+            if line.startswith("fedstudy site start"):
+                process.says("Connected")
     summary = pd.read_csv(tmp_path / "across" / "summary.csv")
     assert one(summary, method="odds", site="mean", metric="auroc")["mean"] > 0.7
+    assert len(list(tmp_path.glob("hub/kits/*/studies/*/results/*/hospital.html"))) == 3
