@@ -10,15 +10,19 @@ import docx
 import numpy as np
 import pandas as pd
 import pytest
+from hospitals import Hospitals
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from published import COLUMN, keys_for, with_risks
 from report.conftest import hostile  # noqa: F401
 from studies import COLUMNS, NO_RULES, fedstudy, one, patients, rows, train, write_study
+from treated import effect_tables, treated_patients
 
 from fedstudy import StudyError
-from fedstudy.export.disclosure import shareable_views, smoothed
+from fedstudy.export.disclosure import shareable_views
 from fedstudy.export.export_folder import export
+from fedstudy.export.threshold_counts import smoothed
 from fedstudy.predict.scrubbing import scrub
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome
 
@@ -63,6 +67,7 @@ def test_the_paper_has_the_results_the_methods_and_the_equation(sent):
     found = one(results.summary, method="exact", site="mean", metric="auroc")
     assert f"AUROC was {found['mean']:.3f} (95% interval {found.low:.3f} to {found.high:.3f})" in prose(out)
     assert "logistic regression" in prose(out) and "The model’s equation" in prose(out)
+    assert "Every tested hospital also trained the model" in prose(out)
     assert titled(out, "Table 1.")["Records"][0] == f"{len(table):,}"
     assert float(titled(out, "Table 1.")["age"][0].split()[0]) == pytest.approx(table["age"].mean(), abs=0.1)
     odds = np.exp(one(results.coefficients, method="exact", term="age")["estimate"])
@@ -115,13 +120,59 @@ def test_a_tiny_site_cannot_be_had_by_taking_the_others_from_the_overall_result(
     assert shown.min() < pooled["pooled"] < shown.max()
 
 
-def test_no_step_of_a_curve_is_one_patients(sent):
-    _, results, _, _ = sent
-    exact, safe = (
-        rows(table, method="exact", site="all", curve="sensitivity")["y"].to_numpy()
-        for table in (results.curves, shareable_views(results)[0].tables.curves)
+@pytest.fixture(scope="module")
+def validated(tmp_path_factory):
+    """Two of the cases lie below the threshold."""
+    table = with_risks({"north": 200, "south": 150, "west": 150})
+    threshold = float(np.sort(table.loc[table["y"] == 1, "risk"])[1:3].mean())
+    keys = keys_for(table, {"score": COLUMN}, evaluation={"threshold": threshold})
+    return table, train(write_study(tmp_path_factory.mktemp("validated"), table, **keys))
+
+
+def test_net_benefit_is_true_wherever_it_is_given_and_no_step_is_a_few_patients(validated):
+    table, results = validated
+    curves, cases = shareable_views(results)[0].tables.curves, table["y"].to_numpy() == 1
+    points, found, spared = (rows(curves, curve=curve) for curve in ("net_benefit", "sensitivity", "specificity"))
+    assert points["y"].tolist() == results.curves.loc[points.index, "y"].tolist()
+    flagged = table["risk"].to_numpy() >= points[["x"]].to_numpy()
+    true, false = (flagged & cases).sum(axis=1), (flagged & ~cases).sum(axis=1)
+    # A patient in the threshold's own narrow bin can fall on either side.
+    np.testing.assert_allclose(points["y"], (true - false * points["x"] / (1 - points["x"])) / len(table), atol=0.003)
+    steps = np.abs(np.diff([[1, *found["y"], 0], [0, *spared["y"], 1]])) * [[cases.sum()], [(~cases).sum()]]
+    assert len(points) > 8 and not np.isin(steps.round(), [1, 2, 3, 4]).any()
+
+
+def test_a_rate_that_would_count_two_patients_is_withheld(validated):
+    table, results = validated
+    sensitivity = one(results.summary, site="mean", metric="sensitivity")["mean"]
+    assert (1 - sensitivity) * table["y"].sum() == pytest.approx(2)
+    (view,) = shareable_views(results)
+    cell = view.estimate("score", "mean", "sensitivity")
+    assert cell.text == "–" and "count of under 5" in cell.note and view.performance("score", "auroc").mean > 0.7
+
+
+def test_a_site_with_an_extreme_outcome_shows_no_result(tmp_path):
+    table = with_outcome(patients(dict.fromkeys("abcde", 100), gaps=0), "number")
+    table.loc[0, "outcome"] = 98_765
+    keys = REGRESSION | {"model": {"type": "linear", "hidden": None}, "methods": {"exact": {}}}
+    (view,) = shareable_views(train(write_study(tmp_path, table, data=OUTCOMES["number"], **keys)))
+    assert len(view.showing) == 3 and "a" not in view.showing and view.tables.summary["sd"].isna().all()
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_the_balance_of_a_column_does_not_give_back_its_hidden_counts(tmp_path, real):
+    table = treated_patients()
+    table["gene"] = np.where(table.index < 2, "rare", np.resize(["usual", "other", "third"], len(table)))
+    keys = effect_tables()
+    keys["data"]["columns"]["gene"] = {"type": "category", "levels": ["usual", "other", "third", "rare"]}
+    results = (
+        Hospitals(tmp_path, table, **keys).approve().run() if real else train(write_study(tmp_path, table, **keys))
     )
-    assert 0 < np.abs(exact - safe).max() < 0.06
+    balance = (results if real else shareable_views(results)[0].tables).balance
+    assert real or rows(results.balance, confounder="gene")["control"].notna().any()
+    gene = rows(balance, confounder="gene")
+    assert len(gene) and gene.loc[:, "control":"before"].isna().all(axis=None) and gene["after"].notna().all()
+    assert rows(balance, confounder="age")["control"].notna().all()
 
 
 @given(st.lists(st.floats(0.02, 0.98), min_size=10, max_size=60))
@@ -136,6 +187,7 @@ def test_a_smoothed_curve_stays_near_and_bends_only_between_groups_of_five(risks
     np.testing.assert_allclose(bends, np.interp(bends, smooth, counts), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_models_that_were_fitted_without_the_rules_stay_behind(tmp_path):
     results = train(write_study(tmp_path, privacy=NO_RULES, evaluation={"repeats": 1}, **REGRESSION))
     (remark,) = export(results.folder, tmp_path / "export")
@@ -152,6 +204,7 @@ def test_a_handful_of_patients_is_refused_and_nothing_is_left(tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_the_command_exports_one_model_and_overwrites_nothing(sent, tmp_path):
     model = sent[1].folder / "models/main/exact"
     done = fedstudy("export", model, cwd=tmp_path)

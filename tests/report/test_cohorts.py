@@ -92,9 +92,8 @@ def test_a_contest_opens_with_the_best_arm_and_where_it_was_tested(contest):
     for found in rows(contest.comparisons, site="mean").itertuples():
         assert table[found.method]["Overall, against matched"] == f"{found.verdict} {plus(found.difference)}"
     assert "trained at 3 hospitals and tested only at far and near" in words(section(page, "answer"))
-    assert [site for site in ("a", "b", "c", "far", "near") if "no result" in headline(hospital(page, site))] == [
-        *"abc"
-    ]
+    untested = [site for site in ("a", "b", "c", "far", "near") if "no result" in headline(hospital(page, site))]
+    assert untested == ["a", "b", "c"]
     assert "c has 5 patients and no case" in words(hospital(page, "c"))
     assert "still count" not in words(page)
 

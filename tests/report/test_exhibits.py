@@ -1,5 +1,8 @@
 """What a reader sees with nothing unfolded: three answers, and a paper's tables and figures."""
 
+import json
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 from studies import COLUMNS, one, patients, write_study
 
 import fedstudy
+from fedstudy.report.words import mean_and_sd
 
 
 def validated(folder, table):
@@ -70,6 +74,7 @@ def test_a_hospital_finds_its_answer_in_two_clicks(browser, many):  # noqa: F811
     assert auroc in page.inner_text("details.hospital[open]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distorted", "said"),
     [
@@ -86,7 +91,7 @@ def test_calibration_is_put_in_words(tmp_path, distorted, said):
 
 def test_the_range_in_which_a_model_helps_is_that_of_its_net_benefit(many):
     table, results = many
-    *_, low, _, high = quality(results).rstrip(".").replace("%", "").split()
+    low, *_, high = re.findall(r"([\d.]+)%", quality(results).partition("Net benefit")[2])
     for threshold in (float(low) / 100, float(high) / 100):
         odds, called = threshold / (1 - threshold), table["risk"] >= threshold
         benefit, of_all = ((np.where(table["y"], 1, -odds) * treated).mean() for treated in (called, 1))
@@ -126,9 +131,24 @@ def test_a_notebook_gets_the_answer_and_the_figures(usual, browser):  # noqa: F8
         results.answer("mian")
 
 
+@pytest.mark.slow
 def test_the_funnel_holds_most_hospitals_when_they_do_not_differ(many):
     funnel = many[1].figures()["hospitals"].axes[-1]
     sizes, values = funnel.lines[0].get_data()
     outline = funnel.collections[0].get_paths()[0]
     inside = outline.contains_points(np.column_stack([sizes, np.minimum(values, 1 - 1e-9)]))
     assert len(values) > 80 and 0.88 < inside.mean() < 1
+
+
+def test_with_no_test_rows_the_stated_threshold_is_the_models(run):
+    table = patients({"north": 300}).assign(outcome=np.resize(["yes"] + ["no"] * 9, 300))
+    keys = {"model": {"type": "logistic", "hidden": None}, "training": None, "methods": {"exact": {}}}
+    results = run(table, evaluation={"test": 0, "repeats": 1, "bootstraps": 5}, **keys)
+    assert json.loads((results.folder / "models/main/exact/model.json").read_bytes())["threshold_risk"] == 0.1
+    assert "so it is 0.1, about the share of cases" in words(section(read_page(results), "paper"))
+
+
+def test_figures_that_a_site_rounded_get_no_false_digits():
+    assert [mean_and_sd(*pair) for pair in [(62.4, 9.7), (9.0, 13.0), (62.43, 9.741), (3200.0, 680.0)]] == [
+        "62.4 (9.7)", "9 (13)", "62.4 (9.74)", "3,200 (680)",
+    ]  # fmt: skip

@@ -66,6 +66,7 @@ def test_an_error_has_its_unit_and_a_margin_in_proportion_to_it(studies, capsys)
     assert 100 < exact < 1_000
     assert f"RMSE was {exact:.1f} g for exact (federated) and {local:.1f} g for local" in words(overall(page))
     key = words(section(page, "answer"))
+    assert f"R² was {one(results.summary, method='exact', site='mean', metric='r2')['mean']:.3f}" in key
     assert "Lower is better" in key and "within ±2% of the reference arm’s RMSE" in key
     assert "← first arm ahead" in labels(figures(page)["Differences between arms, overall"])
     show_results(results)

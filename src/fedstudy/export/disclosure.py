@@ -7,14 +7,14 @@ hospitals with the default policy would have given.
 import numpy as np
 import pandas as pd
 
-from fedstudy.arrays import Floats
 from fedstudy.evaluation.comparison.spread import spread_of
+from fedstudy.export.threshold_counts import coarse_curves, without_small_cells
 from fedstudy.federation.limits import MIN_COUNT, MIN_ROWS
 from fedstudy.methods.method import ALL
 from fedstudy.problems import Problem, StudyError
-from fedstudy.report.sections.predictions.curve_sections import case_share
-from fedstudy.report.table import groups_of
+from fedstudy.report.table import groups_of, rows_of
 from fedstudy.report.view import View, views_of
+from fedstudy.results.regression.effect_tables import hidden_confounders
 from fedstudy.results.results_folder import DESCRIPTIONS, SHAREABLE, Results
 from fedstudy.results.run_record import VariantRecord, read_record
 from fedstudy.results.tables.subgroup_table import FEW
@@ -42,7 +42,7 @@ def shareable_views(results: Results) -> list[View]:
     if any(view.record.disclosure is None for view in views):
         cause = "These results were made by a release that had no rules on small numbers."
         raise StudyError(Problem(str(results.folder), cause, "Run the study again, into a new folder."))
-    return [view if view.real else _controlled(view) for view in views]
+    return [_with(view, without_small_cells(view)) for view in (one if one.real else _controlled(one) for one in views)]
 
 
 def keeps_rules(view: View) -> bool:
@@ -67,27 +67,35 @@ def _controlled(view: View) -> View:
         kept[name] = rows = tables[name][tables[name]["site"].isin([*showing, MEAN, ALL])].copy()
         hidden = rows["metric"].isin(of_risks) & ~rows["site"].isin([*showing_risks, MEAN, ALL])
         rows.loc[hidden, rows.select_dtypes("float").columns] = np.nan
+    kept["confusion"] = tables["confusion"][tables["confusion"]["site"].isin([*showing, ALL])]
+    # With few trials, the mean and SD give back each one's result, and so what one patient did to it.
+    kept["summary"]["sd"] = np.nan
     for name in (*_OF_MODELS, *_OF_EFFECTS) if keeps_rules(view) else ():
         kept[name] = tables[name][tables[name]["site"] == ALL] if "site" in tables[name] else tables[name]
     for table in DESCRIPTIONS:
         if (view.tables.folder / SHAREABLE / table.file).is_file():
             rows = table.read(view.tables.folder / SHAREABLE, ())
             kept[table.name] = rows[rows["variant"] == view.name]
-    kept |= _subgroups(view) | _curves(view) | {"spread": _spread(view, kept["summary"], kept["pooled_sites"])}
+    kept |= _subgroups(view) | coarse_curves(view) | {"spread": _spread(view, kept["summary"], kept["pooled_sites"])}
 
-    record = view.record.model_copy(
-        update={"size": real.size, "notices": [one for one in view.record.notices if one.topic == "effect caution"]}
-    )
-    run = view.run.model_copy(update={"variants": view.run.variants | {view.name: record}})
-    safe = View(view.planned, run, Results(view.tables.folder, **kept), list(view.arms), "")
-    safe.looks, safe.showing, safe.listed, safe.hides_counts, safe.min_count = (
-        view.looks,
-        showing,
-        showing,
-        True,
-        MIN_COUNT,
-    )
+    balance = kept["balance"] = kept["balance"].copy()
+    hidden = balance["confounder"].isin(hidden_confounders(rows_of(kept["cohort"], *kept["cohort"].columns[1:])))
+    balance.loc[hidden, "control":"before"] = np.nan
+
+    notices = [*real.notices, *(one for one in view.record.notices if one.topic == "effect caution")]
+    safe = _with(view, kept, view.record.model_copy(update={"size": real.size, "notices": notices}))
+    safe.grouped = [site for site in view.tested if site not in showing]
+    safe.showing, safe.listed, safe.hides_counts, safe.min_count = showing, showing, True, MIN_COUNT
     return safe
+
+
+def _with(view: View, tables: dict[str, pd.DataFrame], record: VariantRecord | None = None) -> View:
+    """Returns the view with these tables in place of its own."""
+    run = view.run.model_copy(update={"variants": view.run.variants | {view.name: record or view.record}})
+    new = View(view.planned, run, Results(view.tables.folder, **view.tables.tables | tables), list(view.arms), "")
+    for name in ("looks", "showing", "grouped", "listed", "hides_counts", "min_count"):
+        setattr(new, name, getattr(view, name))
+    return new
 
 
 def _showing(view: View, real: VariantRecord, withheld: set[str]) -> list[str]:
@@ -121,42 +129,3 @@ def _subgroups(view: View) -> dict[str, pd.DataFrame]:
     # A note names the sites that lack a class in a level.
     each = {"subgroups": levels.assign(note=""), "subgroup_differences": differences}
     return {name: table[~table["column"].isin(small)] for name, table in each.items()}
-
-
-def _curves(view: View) -> dict[str, pd.DataFrame]:
-    """Keeps the curves of all sites together, without their ends, and smooths every running count behind them."""
-    curves, smooth = (table[table["site"] == ALL] for table in (view.tables.curves, view.tables.calibration))
-    patients = sum(count or 0 for site in view.tested for count in view.record.sites[site].tested_patients)
-    smooth = smooth[np.minimum(smooth["records_below"], 1 - smooth["records_below"]) * patients >= MIN_ROWS].copy()
-    benefits = [curves[:0]]
-    for (arm, name), own in groups_of(curves[curves["curve"] != "calibration"], "method", "class").items():
-        lines = {curve: rows.copy() for (curve,), rows in groups_of(own, "curve").items()}
-        if "sensitivity" not in lines:
-            continue
-        share, thresholds = case_share(own), lines["sensitivity"]["x"].to_numpy()
-        found = 1 - smoothed(thresholds, 1 - lines["sensitivity"]["y"].to_numpy(), patients * share)
-        spared = smoothed(thresholds, lines["specificity"]["y"].to_numpy(), patients * (1 - share))
-        lines["sensitivity"]["y"], lines["specificity"]["y"] = found, spared
-        lines["net_benefit"]["y"] = share * found - (1 - share) * (1 - spared) * thresholds / (1 - thresholds)
-        if min(share, 1 - share) * patients >= MIN_ROWS:
-            benefits += [lines[curve] for curve in ("sensitivity", "specificity", "net_benefit", "treat_all")]
-        its = (smooth["method"] == arm) & (smooth["class"] == name)
-        risks, below = smooth.loc[its, ["predicted", "cases_below"]].to_numpy().T
-        smooth.loc[its, "cases_below"] = smoothed(risks, below, patients * share)
-    return {"curves": pd.concat(benefits), "calibration": smooth}
-
-
-def smoothed(risks: Floats, below: Floats, patients: float) -> Floats:
-    """Takes the shares of so many patients that lie below rising risks, and joins some of them by straight lines.
-
-    At least MIN_COUNT patients lie between two that are kept, and beyond the first and the last.
-    """
-    kept, least = [(0.0, 0.0)], MIN_COUNT / max(patients, 1) - 1e-9
-    for risk, share in zip(risks, below, strict=True):
-        if share - kept[-1][1] >= least and 1 - share >= least:
-            kept.append((risk, share))
-    # The last few patients are spread over as wide a range as those before them, so that none shows where it ends.
-    (before, _), (last, _) = [kept[0], *kept][-2:]
-    end = min(2 * last - before, 1) if last else 1
-    corners = np.array([*kept, (end, 1.0)])
-    return np.asarray(np.interp(risks, corners[:, 0], corners[:, 1]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from fedstudy.export.disclosure import keeps_rules
@@ -24,7 +25,7 @@ from fedstudy.report.sections.predictions.prediction_sections import Thresholds
 from fedstudy.report.table import Table
 from fedstudy.report.view import View
 
-_SMOOTHED = f"Net benefit and the other thresholds’ figures were smoothed over groups of {MIN_COUNT} patients."
+_COARSE = f"Net benefit is given only at thresholds between which each class had no patient, or at least {MIN_COUNT}."
 
 
 class Manuscript(NamedTuple):
@@ -43,14 +44,15 @@ def manuscript(view: View) -> Manuscript:
     for section in sections:
         match section:
             case Answers():
-                findings |= section.findings()
+                findings |= section.findings() | {section.doubting: list(chain(*section.doubts()))}
             case TreatmentEffect():
                 findings["The treatment’s effect"] = [section.text.headline(), *view.notices("effect caution")]
                 exhibits += [replace(section.text.table(), caption="The treatment’s effect"), *section.draw()]
             case FullEquation() if keeps_rules(view):
                 equation = [section.source(), *section.lines]
     supplement = list(numbered((table for section in sections for table in _supplementary(section)), "S"))
-    methods = [*Methods(view).paragraphs(), *[_SMOOTHED] * (len(view.tables.curves) > 0 and not view.real)]
+    methods = [*Methods(view).paragraphs(), *[_COARSE] * (len(view.tables.curves) > 0 and not view.real)]
+    findings = {question: lines for question, lines in findings.items() if lines}
     return Manuscript(view.name, findings, methods, list(numbered(exhibits)), equation, supplement)
 
 
@@ -60,7 +62,7 @@ def _supplementary(section: Section) -> Iterator[Table]:
         case SiteResults() if len(view.tested) > 1 and view.showing:
             caption, key = (
                 f"{view.heading()} at each site",
-                "Each is the mean (SD over trials), above its 95% interval.",
+                f"Each is the mean{' (SD)' * view.real} over trials, above its 95% interval.",
             )
             yield from (replace(one, caption=caption, key=key) for one in section.by_site(view.showing))
         case SiteSpread():

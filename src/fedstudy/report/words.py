@@ -118,6 +118,14 @@ def measured(value: float) -> str:
     return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0)}f}".replace("-", "−")
 
 
+def mean_and_sd(mean: float, sd: float) -> str:
+    """Writes them to three significant figures, or to the fewer that a site has rounded them to."""
+    digits = 1 - math.floor(math.log10(sd)) if 1e-3 <= sd < 100 else -1
+    if digits >= 0 and (mean, sd) == (round(mean, digits), round(sd, digits)):
+        return f"{mean:z,.{digits}f} ({sd:,.{digits}f})".replace("-", "−")
+    return f"{measured(mean)} ({measured(sd)})"
+
+
 def natural_order(name: str) -> list[str | int]:
     """Sorts names as a reader looks for them, with "Site 9" before "Site 10"."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name.casefold()))]

@@ -103,6 +103,7 @@ class VariantRecord(BaseModel):
     kept_epochs: dict[str, dict[str, int]] = {}  # by arm, then site or "all": the median over trials
     selected: dict[str, Any] | None = None  # the resolved variant, with the winners of [select]
     disclosure: Disclosure | None = None  # None in a run of 0.1.0, which had no such rules
+    rare_threshold: float | None = None  # what an unset threshold became, if a class is rare
     shareable: "VariantRecord | None" = None  # of a simulation: the same, as real hospitals would have given it
     tested_patients: list[int] | None = None  # those behind the overall results, by class, if a site hides its own
 

@@ -81,6 +81,7 @@ def variant_record(summary: SiteSummary) -> VariantRecord:
         trials=len(summary.repeats),
         size=sample_size(summary),
         notices=notices(summary),
+        rare_threshold=next(filter(None, map(summary.threshold_for, summary.variant.arms.values())), None),
         disclosure=Disclosure(min_rows=limits.min_rows, min_count=limits.min_count, totals=summary.overall is not None),
         tested_patients=summary.tested_patients(counted).by_stratum if hides else None,
     )

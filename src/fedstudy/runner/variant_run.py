@@ -24,7 +24,7 @@ from fedstudy.runner.illustration import draw_samples
 from fedstudy.runner.patient_folder import held_out_in
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.disclosure_check import about_arms
-from fedstudy.runner.planning.notices import notices
+from fedstudy.runner.planning.notices import for_a_paper, notices
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.simulation import Simulation
@@ -120,5 +120,8 @@ def _run_variant(
 def _rehearsed(summary: SiteSummary, sites: Simulation, record: RunRecord) -> Analysis:
     """Describes the patients as real hospitals would, so that an export needs no data."""
     with sites.rehearsal(summary) as (real, federation):
-        record.variants[summary.variant.name].shareable = variant_record(real).model_copy(update={"notices": []})
+        shareable = variant_record(real).model_copy(update={"notices": for_a_paper(real)})
+        for site in sites.with_extremes(summary.variant.schema.outcome):
+            shareable.sites[site].withholds = "results"
+        record.variants[summary.variant.name].shareable = shareable
         return Analysis(real, {}, curves=cohort_curves(real, federation), by_outcome=by_outcome(real, federation))

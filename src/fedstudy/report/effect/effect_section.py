@@ -19,7 +19,7 @@ from fedstudy.report.words import measured
 from fedstudy.results.regression.effect_tables import UNADJUSTED, WEIGHTED
 
 _MOST_ROWS = 40
-_FEW = undefined("Few patients of one group have this or a related value, so it was not summed by group.")
+_FEW = undefined("Few patients have this or a related value, so it is not shown by group.")
 
 
 class TreatmentEffect(Section):

@@ -8,7 +8,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, rows_of
 from fedstudy.report.view import View
 from fedstudy.report.wording.outcome_text import OutcomeText
-from fedstudy.report.words import DASH, count, measured, percent
+from fedstudy.report.words import DASH, count, mean_and_sd, measured, percent
 
 _MOST_STRATA = 5  # more columns do not fit a sheet of paper
 _MOST_COLUMNS = 200
@@ -61,4 +61,4 @@ def _mean(figures: _Figures, name: str, records: float) -> Cell:
     mean, sd = (figures.get((name, "", statistic), math.nan) for statistic in ("mean", "sd"))
     if math.isnan(mean):
         return Cell(DASH) if figures.get((name, "", "missing")) == records else HIDDEN
-    return Cell(measured(mean) + ("" if math.isnan(sd) else f" ({measured(sd)})"))
+    return Cell(measured(mean) if math.isnan(sd) else mean_and_sd(mean, sd))

@@ -53,7 +53,10 @@ def site_figure(view: View, text: OutcomeText) -> Iterator[Picture]:
         write(figure, left + at * (width + 16), 10, canvas.fitted(panel.title, width), weight="bold")
         foot = _forest(axes, view, panel, sites if named else panel.ordered(), bool(pools))
         axes.set_yticks([*range(len(labels)), foot] * (not at), [*labels, last] * (not at), size=8.5)
-    captions = ["Lines are 95% intervals." + " Each panel sorts the hospitals by its own result." * (not named)]
+    captions = [
+        "Lines are 95% intervals, cut at the panel’s edge."
+        + " Each panel sorts the hospitals by its own result." * (not named)
+    ]
     if pools:
         captions.append(
             "The diamond is their mean by random effects, and its band the 95% interval for a new hospital."
@@ -63,7 +66,9 @@ def site_figure(view: View, text: OutcomeText) -> Iterator[Picture]:
     if funnel:
         _funnel(canvas.place(figure, left + 10, _TOP + height + 48, WIDTH - left - 26, _FUNNEL), view, first, funnel)
         write(figure, left + 10, _TOP + height + 38, f"{view.heading()} against size", weight="bold")
-        captions.append("If hospitals did not differ, about 95% of them would lie inside the funnel.")
+        captions.append(
+            "The funnel is about their mean by random effects, and would hold about 95% of them if they did not differ."
+        )
     if lacking := len(view.tested) - len(sites):
         captions.append(f"There is no result to show for {lacking} of the {len(view.tested)} hospitals.")
     yield canvas.finished(figure, "hospitals", f"Results at each hospital, for {view.lead}", joined(*captions))

@@ -115,6 +115,8 @@ class Methods(Section):
         size = self.view.record.size
         if not self.view.training:
             return ""
+        if not (size.exact or size.known):
+            return joined(f"The number of {self.outcome_text.events} is hidden.", EventCounts(self.view).required())
         floor = "about" if size.exact else "at least"
         rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
         text = f"{rows} held {floor} {self.outcome_text.counted_events(size.known)}"

@@ -93,6 +93,7 @@ class FollowUp(Section):
             return
         everyone = self._points[(self._points["site"] == ALL) & (self._points["column"] == "")]
         survival = everyone[everyone["curve"] == "survival"]
+        bands = _BANDS + f" Numbers at risk are rounded to multiples of {self.view.min_count}." * self.view.hides_counts
         if self.competes:
             causes = {
                 name: own for (name,), own in groups_of(everyone, "class").items() if own["events"].any() and name
@@ -101,12 +102,12 @@ class FollowUp(Section):
             figure = with_numbers_at_risk(
                 dict([*causes.items()][-MOST_CURVES:]), self._time, "Cumulative incidence", survival
             )
-            caption = f"Aalen-Johansen estimates, in which each cause keeps the others from happening. {_BANDS}{cut}"
+            caption = f"Aalen-Johansen estimates, in which each cause keeps the others from happening. {bands}{cut}"
             yield canvas.finished(figure, "cumulative-incidence", "Cumulative incidence of each cause", caption)
         figure = with_numbers_at_risk(
             {"All": survival}, self._time, f"Share without {'any' if self.competes else 'the'} event"
         )
-        picture = canvas.finished(figure, "kaplan-meier", "Kaplan-Meier curve of all sites together", _BANDS)
+        picture = canvas.finished(figure, "kaplan-meier", "Kaplan-Meier curve of all sites together", bands)
         yield replace(picture, folded=self.competes)
         yield from self._by_subgroup()
         yield from self._by_site()

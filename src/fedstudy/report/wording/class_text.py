@@ -132,8 +132,7 @@ class ClassText(OutcomeText):
         if given is not None:
             after = f" For {view.named(corrected)}, it applies to risks after the prior correction."
             return f"The risk threshold is {given:g}, as the study sets it." + after * bool(corrected)
-        plain = view.tables.thresholds[~view.tables.thresholds["method"].isin(corrected)]
-        usual = next((one for one in plain["threshold"] if one != 0.5), 0.5)
+        usual = view.record.rare_threshold or 0.5
         rare = ", about the share of cases, as few risks would be on the rarer side of 0.5" * (usual != 0.5)
         if not corrected:
             return f"The study sets no risk threshold, so it is {usual:g}{rare}."

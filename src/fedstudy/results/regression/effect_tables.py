@@ -1,7 +1,12 @@
 """The tables of a treatment's effect: the estimates, the balance of the confounders, and the groups' overlap."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from fedstudy.effect.effect_keys import indicator_of
 from fedstudy.effect.effect_result import Figure
 from fedstudy.results.analysis import Analysis
+from fedstudy.results.tables.cohort_table import cohort_rows, hidden_columns
 from fedstudy.results.tables.columns import Column
 from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
 
@@ -43,8 +48,15 @@ def _effects(analysis: Analysis) -> Rows:
 
 
 def _balance(analysis: Analysis) -> Rows:
+    hidden = hidden_confounders(cohort_rows(analysis.summary)) if analysis.effect else set()
     for one in analysis.effect.balance if analysis.effect else ():
-        yield one.confounder, one.level, *one.means, *one.weighted_means, one.before, one.after
+        figures = [None] * 5 if one.confounder in hidden else [*one.means, *one.weighted_means, one.before]
+        yield one.confounder, one.level, *figures, one.after
+
+
+def hidden_confounders(cohort: Iterable[tuple[Any, ...]]) -> set[str]:
+    """Returns those whose shares in the two groups would give back a count that Table 1 hides."""
+    return {name for column in hidden_columns(cohort) for name in (column, indicator_of(column))}
 
 
 def _overlap(analysis: Analysis) -> Rows:
@@ -82,7 +94,8 @@ EFFECTS = ResultTable(
 )
 BALANCE = ResultTable(
     "balance",
-    "With `[effect]`, each confounder in the two groups. Its means are withheld if few of a group differ in it.",
+    "With `[effect]`, each confounder in the two groups. Its means are withheld if few of a group differ in it, "
+    "or if Table 1 hides a count of it.",
     [
         Column("confounder", str, "The column, or `COLUMN (missing)` for its gaps."),
         Column("level", str, "A category's level."),

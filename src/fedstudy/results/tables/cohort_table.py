@@ -1,7 +1,8 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,12 @@ def cohort_rows(summary: SiteSummary) -> Rows:
         yield from ((name, *entry) for entry in _entries(schema, [site], [site], {}))
     counts: Sequence[Census] = [summary.overall] if summary.overall else sites
     yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, summary.undealt))
+
+
+def hidden_columns(rows: Iterable[tuple[Any, ...]]) -> set[str]:
+    """Returns the columns of which Table 1 of all sites hides a count, from rows as `cohort_rows` gives them."""
+    counts = (row for row in rows if row[:2] == (ALL, "feature") and row[4] in ("count", "missing"))
+    return {name for _, _, name, _, _, value in counts if np.isnan(value)}
 
 
 def _entries(

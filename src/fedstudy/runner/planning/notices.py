@@ -40,6 +40,15 @@ def notices(summary: SiteSummary) -> list[Notice]:
     return found + [Notice(topic="values", text=text) for text in _hidden_values(summary)]
 
 
+def for_a_paper(summary: SiteSummary) -> list[Notice]:
+    """Returns the notices on a study's design that would hold wherever it ran, and that name no site's count."""
+    variant = summary.variant
+    trained = [arm for arm in variant.arms.values() if summary.training and not arm.is_given]
+    texts = [text for arm in trained for text in arm.model.notices(arm.name, arm.pipeline(variant.schema))]
+    found = (*_splitting(summary), *about_given_models(summary), *texts, *few_events(summary)) if variant.arms else ()
+    return [Notice(topic="design", text=text) for text in found]
+
+
 def _design(summary: SiteSummary) -> Iterator[str]:
     variant, outcome, metric = summary.variant, summary.variant.schema.outcome, summary.variant.evaluation.metric
     yield from _splitting(summary)

@@ -29,6 +29,7 @@ from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.predict.held_out import HeldOut
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
@@ -66,6 +67,15 @@ class Simulation:
             summary.variant, [name for name, site in summary.sites.items() if site.size], Limits(MIN_ROWS, MIN_COUNT)
         ) as found:
             yield found
+
+    def with_extremes(self, outcome: Outcome) -> list[str]:
+        """Returns the sites at which a real one would pull an outcome in, since its results would show that patient."""
+        each = {name: cohort.records.values for name, cohort in self._cohorts.items()}
+        return [
+            name
+            for name, own in each.items()
+            if own is not None and (outcome.limited(own, own, MIN_COUNT) != own).any()
+        ]
 
     def rehearse(self, summary: SiteSummary) -> SiteSummary:
         with self.rehearsal(summary) as (real, _):

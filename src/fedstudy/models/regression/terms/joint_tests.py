@@ -65,7 +65,9 @@ def _tested(fit: Estimates, places: list[int]) -> tuple[Wald, str]:
     too_few = fit.from_spread and len(known) > fit.df[known].min()
     if too_few or not np.isfinite(correlations).all() or np.linalg.eigvalsh(correlations).min() < _SINGULAR:
         return Wald(), "no test: too few patients or sites give the covariance of so many terms"
-    names = list(dict.fromkeys(fit.estimands[at].name for at in lacking))
+    several = len({fit.estimands[at].outcome for at in places}) > 1
+    named = (fit.estimands[at] for at in lacking)
+    names = list(dict.fromkeys(one.name + f" for {one.outcome}" * several for one in named))
     return wald(fit, known), f"without {listing(names)}, for want of an estimate or its error" if names else ""
 
 

@@ -6,13 +6,16 @@ from itertools import groupby
 import numpy as np
 
 from fedstudy.methods.method import ALL
+from fedstudy.problems import listing
 from fedstudy.report.sections.findings.answer_text import with_interval
 from fedstudy.report.sections.predictions.curve_sections import case_share
 from fedstudy.report.view import View
 from fedstudy.report.wording.outcome_text import OutcomeText
 from fedstudy.report.words import capital, joined
+from fedstudy.study.study import MEAN
 
 _NEAR, _VERY_NEAR = 1.25, 1.1  # factors by which a slope or a ratio may differ from 1
+_MOST_RANGES = 3
 _WORTH = 0.01  # of the cases: a smaller gain in net benefit is none
 
 
@@ -25,9 +28,9 @@ class Quality:
     def headline(self) -> str:
         view = self.view
         if not self.known:
-            return "This study cannot say: " + (
-                "its test results cannot be given." if view.tested else "no patient was tested."
-            )
+            if not view.tested:
+                return "This study cannot say: no patient was tested."
+            return joined(f"This study has no {view.title(self.metric)}.", view.caveat(self.arm, MEAN, self.metric))
         corrected = ", corrected for optimism" * (not view.tested)
         return f"{capital(view.title(self.metric))} was {self._figure(self.metric)}{corrected}."
 
@@ -45,9 +48,12 @@ class Quality:
     def _discrimination(self) -> str:
         view, spread = self.view, self.view.spread(self.arm, self.metric)
         meaning = f"{capital(view.title(self.metric))} is {self.text.meaning(self.metric)}."
+        if self.metric != "r2" and not math.isnan(view.performance(self.arm, "r2").mean):
+            meaning += f" R² was {self._figure('r2')}, where 0 is no better than predicting the mean."
         if not (spread and view.is_external(self.arm)) or math.isnan(spread.low):
             return meaning
-        return f"{meaning} A new hospital can expect {view.scale(self.metric).interval(spread.low, spread.high)}."
+        ends = view.scale(self.metric).interval(spread.low, spread.high)
+        return f"{meaning} At a new hospital, {view.title(self.metric)} can be expected to lie from {ends}."
 
     def _calibration(self) -> str:
         view, (level, slope) = self.view, self.text.calibration_metrics()
@@ -83,16 +89,17 @@ class Quality:
         own = curves[(curves["method"] == self.arm) & (curves["site"] == ALL) & curves["class"].isin(names)]
         if len(names) != 1 or not (own["curve"] == "net_benefit").any():
             return ""
-        (thresholds, benefit), (_, of_all) = (
-            own.loc[own["curve"] == one, ["x", "y"]].to_numpy().T for one in ("net_benefit", "treat_all")
-        )
-        helps = benefit - np.maximum(of_all, 0) > _WORTH * (share := case_share(own))
+        (thresholds, benefit), share = own.loc[own["curve"] == "net_benefit", ["x", "y"]].to_numpy().T, case_share(own)
+        helps = benefit - np.maximum((share - thresholds) / (1 - thresholds), 0) > _WORTH * share
         runs = [list(places) for good, places in groupby(range(len(helps)), helps.__getitem__) if good and share > 0]
         if not runs:
             return "At no risk threshold did acting on it beat treating all or none."
-        widest = max(runs, key=lambda places: thresholds[places[-1]] - thresholds[places[0]])
-        ends = " to ".join(dict.fromkeys(f"{100 * thresholds[at]:.3g}%" for at in (widest[0], widest[-1])))
-        return f"In these patients, acting on it beat treating all or none at a risk threshold of {ends}."
+        spans = runs if len(runs) <= _MOST_RANGES else [runs[0] + runs[-1]]
+        ranges = [
+            " to ".join(dict.fromkeys(f"{100 * thresholds[at]:.3g}%" for at in (one[0], one[-1]))) for one in spans
+        ]
+        where = "risk thresholds of" if spans is runs else "only some risk thresholds from"
+        return f"In these patients, acting on it beat treating all or none at {where} {listing(ranges)}."
 
 
 def new_hospital_doubt(view: View) -> list[str]:

@@ -11,7 +11,7 @@ from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import capital, count, grouped, measured, percent, site_name
+from fedstudy.report.words import capital, count, grouped, mean_and_sd, measured, percent, site_name
 from fedstudy.results.run_record import LEAST_IMAGES
 
 _SITES_ACROSS = 7
@@ -100,7 +100,7 @@ class TableOne(Section):
             return self._no_figure(site, section, name)
         if sd is None:
             return Cell(measured(mean), note="One value has no SD.")
-        return Cell(f"{measured(mean)} ({measured(sd)})")
+        return Cell(mean_and_sd(mean, sd))
 
     def _median(self, site: str, section: str, name: str) -> Cell:
         median, q1, q3 = (self._figure(site, section, name, figure) for figure in ("median", "q1", "q3"))

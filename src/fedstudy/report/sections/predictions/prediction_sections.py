@@ -22,7 +22,7 @@ _RATES: dict[Rate, str] = {
     "recall": "No record is of this class, so the means leave it out.",
     "f1": "No record is of this class, so the means leave it out.",
 }
-_ROUND_RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+ROUND_RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _SHADES = 5  # as in report.css
 _METRICS = ("sensitivity", "specificity", "precision", "accuracy")
 
@@ -102,14 +102,15 @@ class Thresholds(Section):
         if rates.empty:
             return
         share, rows = case_share(own), []
-        apt = [one for one in _ROUND_RISKS if one in rates.index and abs(logit(one) - logit(share)) < 2.2]
+        apt = [one for one in ROUND_RISKS if one in rates.index and abs(logit(one) - logit(share)) < 2.2]
         for threshold, found, spared in rows_of(rates.loc[apt].reset_index(), "x", "sensitivity", "specificity"):
             true, false = share * found, (1 - share) * (1 - spared)
             values = ratio(np.array([true, (1 - share) * spared]), np.array([true + false, 1 - true - false]))
             cells = [DASH if np.isnan(one) else percent(one, 1) for one in (true + false, found, spared, *values)]
             rows.append(Row(f"{100 * threshold:g}%", list(map(Cell, cells))))
         columns = ["Flagged", "Sensitivity", "Specificity", "Positive predictive value", "Negative predictive value"]
-        yield Table("Risk threshold", columns, rows, caption=f"Other thresholds, for {self.view.lead}")
+        if rows:
+            yield Table("Risk threshold", columns, rows, caption=f"Other thresholds, for {self.view.lead}")
 
     @property
     def far_apart(self) -> bool:
