@@ -155,3 +155,10 @@ def test_a_term_is_thin_if_any_cell_behind_it_has_under_five_patients(cells, thi
 def test_what_cannot_be_pooled_is_refused_before_training(tmp_path, sizes, model, cause):
     with pytest.raises(StudyError, match=cause):
         Fit(study_of(tmp_path, "logistic", clustered("logistic", sizes), guarded=True, model=model, **META), "meta")
+
+
+def test_target_codes_are_refused_only_where_sites_are_weighed_by_their_errors(tmp_path):
+    table, coded = clustered("logistic", SIZES), {"preprocess": {"encode": "target"}}
+    assert fedstudy.load_study(study_of(tmp_path, "logistic", table, methods={"exact": {}}, **coded))
+    with pytest.raises(StudyError, match="target codes give none"):
+        fedstudy.load_study(study_of(tmp_path, "logistic", table, **META, **coded))
