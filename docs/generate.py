@@ -14,8 +14,9 @@ import typer
 
 from fedstudy.cli.main import app
 from fedstudy.data.cohort.simulate import Simulate
-from fedstudy.data.schema import Schema
-from fedstudy.data.source import Source
+from fedstudy.data.history_keys import Event
+from fedstudy.data.schema import Column, Schema
+from fedstudy.data.source import Place, Source
 from fedstudy.effect.effect_keys import EffectKeys
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
@@ -49,6 +50,14 @@ SETTINGS = {
     "privacy": Privacy,
     "select": {},
     "policy": Policy,
+}
+
+# These tables share keys with another, under which they are listed once.
+LISTED_ABOVE = {
+    "data.criteria_columns": Column.model_fields,
+    "data.omop.outcome": Event.model_fields,
+    "data.omop.columns": Event.model_fields,
+    "source.tables": Place.model_fields,
 }
 
 KEYS_OPENING = """\
@@ -175,7 +184,7 @@ def _tables(name, schema, definitions, skipped=()):
     nested = {key: inner for key, own in keys.items() if (inner := _nested(own, definitions))}
     yield name, schema, [key for key in keys if key not in nested]
     for key, inner in nested.items():
-        yield from _tables(f"{name}.{key}", inner, definitions)
+        yield from _tables(f"{name}.{key}", inner, definitions, LISTED_ABOVE.get(f"{name}.{key}", ()))
 
 
 def _parent(kind, catalogue):

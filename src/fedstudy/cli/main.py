@@ -67,7 +67,10 @@ def demo(
 def init(
     data: Annotated[
         list[Path],
-        Argument(metavar="DATA...", help="A table, manifest or folder of classes, or one for each hospital."),
+        Argument(
+            metavar="DATA...",
+            help="A table, manifest, folder of classes or query, or one for each hospital.",
+        ),
     ],
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="The column to predict. Class folders need none.")
@@ -108,7 +111,7 @@ def init(
 @app.command()
 def harmonise(
     study: StudyFile,
-    data: Annotated[Path, Argument(metavar="DATA", help="The hospital's table.")],
+    data: Annotated[Path, Argument(metavar="DATA", help="The hospital's table, or a source file with its query.")],
     out: Annotated[Path, Option(metavar="FILE", help="The source file to write.")] = Path("source.toml"),
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -183,7 +186,12 @@ def export(
 @app.command()
 def predict(
     model: ModelFolder,
-    data: Annotated[Path, Argument(metavar="DATA", help="A table, or a folder, manifest or file of images.")],
+    data: Annotated[
+        Path | None,
+        Argument(
+            metavar="[DATA]", help="A table, or a folder, manifest or file of images, unless --source names them."
+        ),
+    ] = None,
     out: Annotated[Path, Option(metavar="CSV", help="The file to write.")] = Path("predictions.csv"),
     source: SourceFile = None,
     time: Annotated[

@@ -12,6 +12,7 @@ from fedstudy.cli.errors import printable
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import ColumnSummary
+from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import counted, listing
 from fedstudy.report.metric_scale import scales_of
@@ -57,6 +58,8 @@ def show_check(checked: Checked) -> None:
         console.print(_cohorts(summary))
         if rows := sum(summary.undealt.values()):
             console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
+        if variant.schema.criteria:
+            console.print(_criteria(summary))
         found = notices(summary)
         for text in once_each(found):
             console.out(f"- {text}")
@@ -106,6 +109,16 @@ def _cohorts(summary: SiteSummary) -> Table:
             *([f"{gaps.mean() / max(site.size, 1):.1%}"] if schema.columns else []),
             *map(shown, site.sizes.mean(axis=0)),
         )
+    return table
+
+
+def _criteria(summary: SiteSummary) -> Table:
+    flow = {
+        item: value for site, section, item, _, _, value in cohort_rows(summary) if (site, section) == (ALL, "flow")
+    }
+    table = _table("Inclusion criterion", "Records left out")
+    for reason, words in summary.variant.schema.criteria_words.items():
+        table.add_row(printable(words), shown(flow[reason]))
     return table
 
 

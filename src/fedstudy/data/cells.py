@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -71,6 +71,8 @@ def as_text(value: object) -> str:
         return str(int(value)) if value.is_integer() else str(value)
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
@@ -120,6 +122,29 @@ class Cells:
         if numeric or isinstance(series.dtype, pd.StringDtype):
             return cls.from_arrow(pa.array(series))
         return cls.from_objects(series.array)
+
+    @classmethod
+    def join(cls, pieces: Sequence["Cells"]) -> Self:
+        """Returns one column from the batches in which it was read."""
+        texts = pa.concat_arrays([texts_of([]), *(piece.texts for piece in pieces)]).dictionary_encode()
+        places, starts = texts.indices.to_numpy(), np.cumsum([0, *(len(piece.texts) for piece in pieces)])
+        stored, rows = np.ones(len(texts.dictionary), bool), [np.zeros(0, np.int32)]
+        for piece, start in zip(pieces, starts, strict=False):
+            stored[places[start : start + len(piece.texts)][~piece.stored]] = False
+            rows.append(places[start + piece.rows])
+        return cls(texts.dictionary, stored, np.concatenate(rows))
+
+    def with_truths(self, names: Collection[str]) -> "Cells":
+        """Spells stored booleans as false and true if `names` has those, and else as 0 and 1.
+
+        One database returns a boolean where another returns a number.
+        """
+        truths = fitting(self.texts, "0|1|false|true")
+        if not (truths & self.stored | fitting(self.texts, "")).all():
+            return self
+        no, yes = ("0", "1") if {"false", "true"}.isdisjoint(map(code, names)) else ("false", "true")
+        texts = [text and (yes if text in ("1", "true") else no) for text in self.texts.to_pylist()]
+        return Cells(texts_of(texts), self.stored, self.rows)
 
     @cached_property
     def numeric(self) -> Mask:

@@ -12,6 +12,7 @@ from fedstudy.arrays import Floats, Ints, Mask, Objects
 from fedstudy.data.cohort.sample import digests
 
 NO_LABEL = -1
+ELIGIBLE = -1
 _WHOLE = 2.0**20
 
 
@@ -63,6 +64,9 @@ class Parsed(_ByRow):
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
     images: Objects | None = None  # of Image, or None where there is no label
     values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time; NaN where there is no label
+    unmet: Ints | None = None  # the place of the first inclusion criterion that the row fails, or ELIGIBLE
+    judged: Floats | None = None  # [row, criterion]: the value that it judged; NaN after the first that fails
+    judged_faults: NDArray[np.int8] | None = None  # the same, of Fault
 
     def unusable(self) -> NDArray[np.str_]:
         """Returns the reader's reason to leave out each labelled row, or "" if it has none."""

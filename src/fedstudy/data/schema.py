@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, code, distinct_codes
+from fedstudy.data.criteria import MAX_CRITERIA, Criterion, reason_of
+from fedstudy.data.history_keys import OBSERVED, Omop
 from fedstudy.data.modalities import MODALITIES, Kind, Modality
 from fedstudy.data.outcome_keys import Dates, OutcomeKeys, Range, rising
 from fedstudy.data.source import UNANSWERED
@@ -59,6 +62,9 @@ class Schema(OutcomeKeys):
     outcome_label: Text | None = None  # what a reader sees in place of the label's name
     class_labels: dict[str, Text] = {}
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)]
+    include: Annotated[list[Criterion], Field(max_length=MAX_CRITERIA)] = []
+    criteria_columns: Annotated[dict[str, Column], Field(max_length=MAX_CRITERIA)] = {}  # no model or table has them
+    omop: Omop | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -85,19 +91,47 @@ class Schema(OutcomeKeys):
 
     def title(self, name: str, unit: bool = False) -> str:
         """Returns what a reader sees for a column or for the label, with the column's `unit` if that is asked for."""
-        column = self.columns.get(name)
+        column = self.columns.get(name) or self.criteria_columns.get(name)
         text = (column.label if column else self.outcome_label if name == self.label else None) or name
         return f"{text} ({column.unit})" if unit and column and column.unit else text
 
     def level_title(self, name: str, level: str) -> str:
         """Returns what a reader sees for a column's level, or for one of the label's classes."""
-        labels = self.columns[name].labels if name in self.columns else self.class_labels
+        column = self.columns.get(name) or self.criteria_columns.get(name)
+        labels = column.labels if column else self.class_labels
         return next((text for key, text in labels.items() if code(key) == code(level)), level)
 
     def only(self, columns: Sequence[str], kind: Kind) -> Self:
         """Returns the same outcome with only these columns, in this order, for a model of this kind of data."""
         changes = {"columns": {name: self.columns[name] for name in columns}, "kind": kind}
+        judged = {one.column for one in self.include} - set(columns)
+        changes["criteria_columns"] = {name: column for name, column in self.read_columns.items() if name in judged}
         return self.model_copy(update=changes | {"required": [name for name in self.required if name in columns]})
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        """The inclusion criteria in the order of the patient flow. A cohort from OMOP starts with one of its own."""
+        if self.omop and self.omop.observation_periods:
+            return [Criterion(column=OBSERVED, at_least=self.omop.observed), *self.include]
+        return self.include
+
+    @property
+    def read_columns(self) -> dict[str, Column]:
+        """The features, and then the columns that only the criteria read."""
+        read = self.columns | self.criteria_columns
+        if self.omop and self.omop.observation_periods:
+            read.setdefault(OBSERVED, Column(type="number", unit="days"))
+        return read
+
+    @property
+    def criteria_words(self) -> dict[str, str]:
+        """Each criterion as a clause, by its name in the patient flow."""
+        columns, words = self.read_columns, {}
+        for at, one in enumerate(self.criteria):
+            observed = self.omop and one.column == OBSERVED
+            title = "observation before the index date" if observed else self.title(one.column)
+            words[reason_of(at)] = one.words(title, columns[one.column].unit, partial(self.level_title, one.column))
+        return words
 
     @property
     def modality(self) -> Modality:
@@ -115,7 +149,7 @@ class Schema(OutcomeKeys):
 
     @property
     def exclusions(self) -> list[str]:
-        """The reasons for which a site can leave a record out."""
+        """The reasons for which a site can leave out a record that meets the criteria."""
         asked = {"no_label": True, "incomplete": bool(self.required), "too_many_gaps": self.max_missing is not None}
         asked["duplicate"] = self.drop_duplicates
         return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]

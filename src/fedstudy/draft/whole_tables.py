@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from fedstudy.arrays import Ints
 from fedstudy.codes import code
+from fedstudy.data.database_keys import SQLITE
 from fedstudy.data.readers.files.layout import Table, Wanted, check_unsplit, is_header
 from fedstudy.data.readers.files.redcap import AT, bookkeeping, choice_of_event
 from fedstudy.data.readers.files.table_file import read_table
@@ -22,6 +23,7 @@ from fedstudy.draft.column_types import Guess, Seen, guess_column, with_blank_as
 from fedstudy.draft.dictionary import Field, as_described, field_of
 from fedstudy.draft.toml_text import quoted
 from fedstudy.problems import Problem, StudyError, nearest
+from fedstudy.study.loading.source_file import load_query
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def read_files(
     wanted = Wanted(set(map(code, likely)), everything=True)
     for path in data:
         try:
-            files.append(File.of(read_table(Source(path=str(path.absolute()), **reading), wanted)))
+            files.append(File.of(read_table(_place(path, reading), wanted)))
         except StudyError as error:
             problems += map(_with_options, error.problems)
             continue
@@ -145,6 +147,19 @@ def read_files(
     if problems:
         raise StudyError(*problems)
     return files
+
+
+def _place(path: Path, reading: dict[str, Any]) -> Source:
+    return load_query(path) if path.suffix.lower() == ".toml" else Source(path=str(path.absolute()), **reading)
+
+
+def place_keys(path: Path, out: Path) -> dict[str, Any]:
+    """Returns the keys by which a draft in `out` names this table, or the query in this source file."""
+    if (place := _place(path, {})).query is None:
+        return {"path": relative(path, out)}
+    keys = place.model_dump(exclude_defaults=True)
+    found = SQLITE.fullmatch(keys["url"])
+    return keys | ({"url": found[1] + relative(Path(found[2]), out)} if found else {})
 
 
 def _with_options(problem: Problem) -> Problem:

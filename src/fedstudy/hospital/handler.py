@@ -161,7 +161,7 @@ class Handler:
         # A file is read again when it changes, so that a new opt-out holds at once. Any source is, for each new run.
         source, folder = approval.source, folder_of(kit, approval.study) / "runs" / request.run
         key = self._remember("site_data key", (request.study, variant.name), partial(site_data_key, variant))
-        files = (key, source.digest(), _stamp(source.path), _stamp(source.exclude), self._plannings)
+        files = (key, source.digest(), *map(_stamp, source.files()), self._plannings)
         read = partial(read_site_data, variant, source, study, kit, policy.limits, answering=True)
         ruled = (request.study, variant.name, request.limits, request.steady)
         rule = partial(under_rules, variant, len(variant.training_sites), request.limits, request.steady)

@@ -17,7 +17,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Masker
 from fedstudy.federation.serving import ServingSite, Terms
 from fedstudy.federation.store import Store
-from fedstudy.hospital.cohorts import distinct
+from fedstudy.hospital.cohorts import distinct, distinct_flow
 from fedstudy.problems import Problem, StudyError, counted
 from fedstudy.study.rules import company
 from fedstudy.study.scope import Scope
@@ -47,15 +47,20 @@ def read_site_data(
     variant: Variant, source: Source, study: Study, kit: Path, limits: Limits, answering: bool = False
 ) -> SiteData:
     """Reads the site's patients. When `answering`, the kit remembers the cohort. Decoded images stay in the kit."""
-    if not (source.path or source.reader):
+    if not source.names_data:
         raise StudyError(Problem("path", "The source file names no data.", 'Add path = "FILE" to it.'))
     schema = variant.schema
+    if schema.criteria and source.query and not schema.patient:
+        cause = "A query's rows have no fixed order, so this site could not keep two studies' criteria apart."
+        raise StudyError(Problem("data.patient", cause, "Ask for a column of ids in the study, or export a file."))
     alike = (other for other in study.variants if other.schema.modality is schema.modality)
     renderings = {one for other in alike for one in other.renderings}
     parsed, opt_outs, remarks = read_source(schema, source, None, renderings, kit / CACHE)
     admitted = replace(admit(parsed, schema, source.location), salt=source.salt or "")
     refuse_mismatches({source.location.name: admitted}, schema)
-    cohort = distinct(kit, admitted, schema, source, company(variant), limits.min_count, remember=answering)
+    flow = distinct_flow(kit, parsed, schema, source, limits.min_count, remember=answering)
+    cohort = admitted if flow is parsed else replace(admit(flow, schema, source.location), salt=admitted.salt)
+    cohort = distinct(kit, cohort, schema, source, company(variant), limits.min_count, remember=answering)
     patients = len(admitted.records.by_patient()[0]) - len(cohort.records.by_patient()[0])
     if patients and not len(cohort.records):
         near = f"under {limits.min_count} patients from a cohort that this site has answered on"
@@ -64,6 +69,7 @@ def read_site_data(
         raise TooNearError(Problem(str(source.location), cause, remedy))
     values = int((~np.isnan(admitted.records.features)).sum() - (~np.isnan(cohort.records.features)).sum())
     held = counted(patients, "patient") if patients else counted(values, "value") if values else ""
+    held = held or "some who do not meet the criteria" * (cohort.excluded != admitted.excluded)
     why = "so that comparing this study with an earlier one shows no patient and no small site"
     remarks = [*remarks, *[f"Held back, {why}: {held}."] * bool(held), *named_copies({"": cohort.records})]
     return SiteData(cohort, opt_outs, remarks, held)
@@ -80,7 +86,9 @@ def open_site(
     masker: Masker | None = None,
 ) -> ServingSite:
     if not len(cohort.records):
-        raise StudyError(Problem(name, "No record is usable.", "Check the label's missing codes and data.max_missing."))
+        raise StudyError(
+            Problem(name, "No record is usable.", "Check the label's missing codes, data.include and data.max_missing.")
+        )
     # The other sites assume that this one trains when they work out their own places.
     if not cohort.trains and not variant.is_test_site(name):
         cause = f"The column {variant.schema.split} marks no row for training."

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats
+from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.imaging.cache import digests
@@ -83,6 +83,15 @@ def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> li
     if content := reader_of(schema, source).digest_of(source):
         views.append(View(f"rows of {content}", _digests(ids, salt)))
     return views
+
+
+def step_views(ids: list[str], rows: Ints, among: str, salt: bytes) -> list[View]:
+    """Returns the views of the patients with these ids, who have so many `rows` left at a step of the patient flow."""
+    counted = (f"{one}\0{count}".encode() for one, count in zip(ids, rows.tolist(), strict=True))
+    return [
+        View(f"flow of {among}", _digests(map(str.encode, ids), salt)),
+        View(f"flow of records of {among}", _digests(counted, salt)),
+    ]
 
 
 def _values(records: Records, values: Floats, levels: list[str], salt: bytes) -> Digests:

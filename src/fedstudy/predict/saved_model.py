@@ -32,7 +32,7 @@ from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
-Data = pd.DataFrame | str | Path
+Data = pd.DataFrame | str | Path | None  # None for the records that the source file names
 
 _ROWS_AT_ONCE = 50_000
 _MOST_REASONS = 10  # the most reasons for a refusal that get a notice of their own
@@ -75,7 +75,7 @@ class SavedModel:
         self._card, self.model, self.predictor = card, model, predictor
         self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
 
-    def predict_proba(self, data: Data, source: str | Path | None = None) -> Floats:
+    def predict_proba(self, data: Data = None, source: str | Path | None = None) -> Floats:
         """Returns probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
@@ -86,7 +86,9 @@ class SavedModel:
             raise StudyError(Problem("predict_proba", "This model does not predict classes.", "Call predict."))
         return self._with_warnings(data, source, ()).iloc[:, 2 : 2 + len(self.class_names)].to_numpy(copy=True)
 
-    def predict(self, data: Data, source: str | Path | None = None, *, times: Sequence[float] = ()) -> pd.DataFrame:
+    def predict(
+        self, data: Data = None, source: str | Path | None = None, *, times: Sequence[float] = ()
+    ) -> pd.DataFrame:
         """Returns the table that `fedstudy predict` writes, with what was filled in and why a row has no prediction.
 
         A model of survival gives risks by `times`, or else by its `horizons`.
@@ -198,6 +200,14 @@ class SavedModel:
             yield f"{self._card.data.exposure}: no value above 0, so a rate but no expected count, in {_named(rows)}."
         if parsed.ids is None and (skips := parsed.lines[:-1][np.diff(parsed.lines) > 1].tolist()):
             yield f"An empty row gets no prediction and no id. Check what follows {_named(skips)}."
+        schema = self._card.data
+        for criterion, words in zip(schema.criteria, schema.criteria_words.values(), strict=True):
+            if column := schema.columns.get(criterion.column):
+                values = parsed.features[:, list(schema.columns).index(criterion.column)]
+                if rows := parsed.lines[scored & ~np.isnan(values) & ~criterion.met(values, column.levels)].tolist():
+                    yield f"The study included records only if {words}, which is not so in {_named(rows)}."
+            else:
+                yield f"The study included records only if {words}. That was not checked here."
         most, gaps = self._card.data.max_missing, np.isnan(parsed.features).sum(axis=1)
         if most is not None and (rows := parsed.lines[scored & (gaps > most)].tolist()):
             yield f"The study left out rows with over {counted(most, 'gap')}, such as {_named(rows)}."

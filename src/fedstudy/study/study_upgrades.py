@@ -46,6 +46,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         {"outcome": "class"} | dict.fromkeys(("time", "entry", "censor_at", "exposure", "unit", "range")),
     )
     yield variant["data"], {"required": [], "outcome_label": None, "class_labels": {}}
+    yield variant["data"], {"include": [], "criteria_columns": {}, "omop": None}
     yield from ((column, {"label": None, "labels": {}}) for column in variant["data"]["columns"].values())
     yield variant["explain"], {"examples": 1, "samples": 1_000}
     yield variant["privacy"], {"min_rows": 1, "min_count": 1}

@@ -2,7 +2,7 @@
 
 import hmac
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
 from fedstudy.data.cohort.duplicates import repeated_rows
 from fedstudy.data.cohort.sample import canonical
-from fedstudy.data.records import NO_LABEL, Parsed, Part, Records
+from fedstudy.data.criteria import reason_of
+from fedstudy.data.records import ELIGIBLE, NO_LABEL, Parsed, Part, Records
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -27,6 +28,8 @@ class Cohort:
     excluded: Exclusions
     salt: str = ""
     sparse: Records | None = None  # the rows that were left out for their gaps, which another unit may have made
+    judged: Records | None = None  # what each criterion saw of every row, in which another unit would show too
+    ineligible: Exclusions = field(default_factory=dict)  # the patients behind the rows that each criterion left out
 
     @property
     def trains(self) -> bool:
@@ -47,6 +50,20 @@ class Cohort:
 
 
 def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
+    if parsed.unmet is None:
+        return _admit_eligible(parsed, schema, file)
+    assert parsed.judged is not None and parsed.judged_faults is not None
+    patients, cohort = _bare(parsed).patients, _admit_eligible(parsed.take(parsed.unmet == ELIGIBLE), schema, file)
+    failing = {reason_of(at): patients[parsed.unmet == at] for at in range(len(schema.criteria))}
+    return replace(
+        cohort,
+        excluded={reason: len(rows) for reason, rows in failing.items()} | cohort.excluded,
+        judged=Records(parsed.judged, parsed.judged_faults, parsed.labels, patients, None),
+        ineligible={reason: len(np.unique(rows)) for reason, rows in failing.items()},
+    )
+
+
+def _admit_eligible(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     labelled = parsed.labels != NO_LABEL
     gaps = np.isnan(parsed.features).sum(axis=1)
     required = [at for at, name in enumerate(schema.columns) if name in schema.required]

@@ -24,10 +24,13 @@ class MismatchError(StudyError):
 
 def refuse_mismatches(cohorts: Mapping[str, Cohort], schema: Schema, one_file: bool = False) -> None:
     """Raises if much of a column does not fit the study. With `one_file`, no key can convert one site alone."""
-    problems, patients = [], {}
+    problems, patients, columns = [], {}, schema.read_columns
     for site, cohort in cohorts.items():
-        for name, affected, faulty, recorded in _mismatches(as_read(cohort), schema):
-            column = schema.columns[name]
+        found = list(_mismatches(as_read(cohort), list(schema.columns.items())))
+        if cohort.judged is not None:
+            found += _mismatches(cohort.judged, [(one.column, columns[one.column]) for one in schema.criteria])
+        for name, affected, faulty, recorded in found:
+            column = columns[name]
             cause = f"{faulty:,} of its {recorded:,} values are outside the study's "
             cause += "levels, so it seems to have other codes." if column.levels else _other_unit(column)
             where = f'{site}, column "{name}"'
@@ -43,9 +46,8 @@ def as_read(cohort: Cohort) -> Records:
     return Records.join([records, cohort.sparse]) if cohort.sparse else records
 
 
-def _mismatches(records: Records, schema: Schema) -> Iterator[tuple[str, int, int, int]]:
+def _mismatches(records: Records, columns: list[tuple[str, Column]]) -> Iterator[tuple[str, int, int, int]]:
     """Yields each such column's name, and its numbers of misfit patients, misfit values and recorded values."""
-    columns = list(schema.columns.items())
     for at in np.flatnonzero(records.faults.any(axis=0)):
         (name, column), values = columns[at], records.features[:, at]
         faulty, fitting = records.faults[:, at] != Fault.NONE, values[~np.isnan(values)]

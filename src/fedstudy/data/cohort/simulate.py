@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, field_validator
 from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import Spelling, code, distinct
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddling
+from fedstudy.data.cohort.mismatch import refuse_mismatches
 from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_stratum
 from fedstudy.data.records import Parsed, Records
 from fedstudy.data.schema import Schema
@@ -78,11 +79,12 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
     records, names = apart.pop("").records, simulate.numbered_sites()
     strata = records.patient_strata()
     if len(strata) < len(names):
+        refuse_mismatches({file.name: everyone}, schema)  # another unit or coding is the likelier cause
         cause = f"There are {counted(len(strata), 'patient')} for {counted(len(names), 'site')}."
         raise StudyError(Problem("simulate.sites", cause, "Ask for fewer sites."))
     site_of_row = _sites_of(strata, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
     dealt = {name: Cohort(records.take(site_of_row == at), {}) for at, name in enumerate(names)}
-    dealt[names[0]] = replace(dealt[names[0]], sparse=everyone.sparse)
+    dealt[names[0]] = replace(dealt[names[0]], sparse=everyone.sparse, judged=everyone.judged)
     return Dealt(dealt | apart, everyone.excluded)
 
 

@@ -99,7 +99,11 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
     refused = [] if source.skip_unreadable else [(name, entry) for name, entry in faults if entry.reason == UNREADABLE]
     if refused:
         raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
-    remarks = [*manifest.remarks, *(f"Left out {problem}" for problem in _problems(manifest, faults, ""))]
+    remarks = [
+        *parser.remarks,
+        *manifest.remarks,
+        *(f"Left out {problem}" for problem in _problems(manifest, faults, "")),
+    ]
     return Reading(replace(parsed, images=images), parser.opted_out, remarks)
 
 

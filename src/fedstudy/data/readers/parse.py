@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import LAST_ZERO, code
 from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
+from fedstudy.data.readers.long_tables import Values, joined_columns
 from fedstudy.data.readers.numbers import Flaw, decimal_mark
 from fedstudy.data.readers.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.readers.outcome_values import outcome_values
 from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
-from fedstudy.data.records import NO_LABEL, Fault, Parsed, Part
-from fedstudy.data.schema import Schema
+from fedstudy.data.records import ELIGIBLE, NO_LABEL, Fault, Parsed, Part
+from fedstudy.data.schema import Column, Schema
 from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing, nearest
@@ -47,9 +48,19 @@ class Parser:
     labelled: bool
     problems: list[Problem] = field(default_factory=list)
     opted_out: OptOuts | None = None
+    remarks: list[str] = field(default_factory=list)
+
+    def reading(self, table: Table) -> Reading:
+        return Reading(self.parse(table), self.opted_out, self.remarks)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The columns that are read. A prediction needs none for the inclusion criteria."""
+        judged = {one.column for one in self.schema.criteria if self.labelled}
+        return self.schema.columns | {name: one for name, one in self.schema.read_columns.items() if name in judged}
 
     def wanted(self) -> Wanted:
-        levels = [level for column in self.schema.columns.values() for level in column.levels]
+        levels = [level for column in self.columns.values() for level in column.levels]
         levels += [*self.schema.named_strata, *(key for rule in self.source.columns.values() for key in rule.map)]
         levels += [*self.source.missing, *(key for rule in self.source.columns.values() for key in rule.missing)]
         return Wanted(set(map(code, self.origins())), levels=set(map(code, levels)))
@@ -70,22 +81,23 @@ class Parser:
         # Column by column, then turned: writing down a column of a row-major array is slow.
         features = np.full((len(schema.columns), count), np.nan)
         faults = np.zeros(features.shape, np.int8)
+        read = self._joined(recoders)
         for at, (name, column) in enumerate(schema.columns.items()):
-            if name not in recoders:
-                continue
-            if column.type == "number":
-                features[at], faults[at] = recoders[name].numbers(column.range)
-            else:
-                levels = recoders[name].levels(column.levels)
-                features[at] = np.where(levels < 0, np.nan, levels)
-                faults[at, levels == UNDECLARED] = Fault.UNDECLARED_LEVEL
+            features[at], faults[at] = read.get(name) or _values(recoders.get(name), column, count)
+            read[name] = features[at], faults[at]
+        read |= {
+            name: _values(recoders.get(name), one, count) for name, one in self.columns.items() if name not in read
+        }
+        unmet, judged, judged_faults = self._judged(read, count)
+        eligible = np.ones(count, bool) if unmet is None else unmet == ELIGIBLE
 
         labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
         values = None
         if self.labelled and schema.named_strata and schema.label in recoders:
-            labels = self._labels(recoders[schema.label])
+            labels = self._labels(recoders[schema.label], eligible)
         if self.labelled and recoders.keys() >= set(schema.outcome_columns.values()):
             labels, values = outcome_values(schema, recoders, labels, self.source.date_order)
+            labels = np.where(eligible, labels, NO_LABEL)
         elif not self.labelled and schema.exposure in recoders:
             exposures = recoders[schema.exposure].numbers(None)[0]
             values = np.column_stack([np.full(count, np.nan), np.where(exposures > 0, exposures, np.nan)])
@@ -101,16 +113,52 @@ class Parser:
             self._ask_about_blanks(recoders)
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
-        return Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
+        parsed = Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
+        return replace(parsed, unmet=unmet, judged=judged, judged_faults=judged_faults)
+
+    def _joins(self) -> dict[str, Column]:
+        joined = self.source.joined
+        return {name: one for name, one in self.columns.items() if name in joined and not self.source.rule(name).absent}
+
+    def _joined(self, recoders: dict[str, Recoder]) -> dict[str, Values]:
+        if not (columns := self._joins()):
+            return {}
+        patient, index = str(self.schema.patient), str(self.source.index_date)
+        if not recoders.keys() >= {patient, index}:
+            cause = "A long table joins by each record's patient id and index date."
+            lacking = Problem("source.tables", cause, "Give both columns, and name the second as `index_date`.")
+            raise StudyError(*self.problems or [lacking])
+        return joined_columns(self.source, columns, patient, recoders[patient], recoders[index], self.remarks)
+
+    def _judged(
+        self, read: dict[str, Values], count: int
+    ) -> tuple[Ints | None, Floats | None, NDArray[np.int8] | None]:
+        """Applies the criteria in order. A value that the study does not declare meets none."""
+        if not (criteria := self.schema.criteria if self.labelled else []):
+            return None, None, None
+        unmet, columns = np.full(count, ELIGIBLE), self.columns
+        seen, faults = np.full((count, len(criteria)), np.nan), np.zeros((count, len(criteria)), np.int8)
+        for at, criterion in enumerate(criteria):
+            (values, own), left = read[criterion.column], unmet == ELIGIBLE
+            seen[left, at], faults[left, at] = values[left], own[left]
+            unmet[left & ~(criterion.met(values, columns[criterion.column].levels) & (own == Fault.NONE))] = at
+        return unmet, seen, faults
 
     def _needed(self) -> list[str]:
-        names = [*self.schema.columns, self.schema.patient, *[self.schema.exposure] * (not self.labelled)]
+        joins = self._joins()
+        names = [*(name for name in self.columns if name not in joins), self.schema.patient]
+        names += [self.schema.exposure] * (not self.labelled) + [self.source.index_date] * bool(joins)
         names += [*self.schema.outcome_columns.values(), self.schema.split, self.site_column] if self.labelled else []
         return [name for name in dict.fromkeys(names) if name is not None and not self.source.rule(name).absent]
 
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
-        numeric = {name for name, column in self.schema.columns.items() if not column.levels}
+        levels = {name: one.levels for name, one in self.columns.items()} | {
+            self.schema.label: self.schema.named_strata
+        }
+        for own in levels.keys() & columns.keys() if table.from_database else ():
+            columns[own] = columns[own].with_truths([*levels[own], *self.source.rule(own).map])
+        numeric = {name for name, column in self.columns.items() if not column.levels}
         numeric |= set(self.schema.outcome_numbers)
         numbers = (cells for name, cells in columns.items() if name in numeric or self.source.rule(name).cuts)
         usual = self.source.decimal or decimal_mark(table, numbers)
@@ -153,6 +201,7 @@ class Parser:
         others = [name for at, name in enumerate(table.header) if at not in table.columns and name]
         # What was taken for the header may be a patient's row, and must then not be repeated.
         trusted = self.source.header is not None or len(table.columns) > 1 or is_header(table.header)
+        trusted |= table.from_database
         if unsplit := check_unsplit(table.name, table.header, list(map(self.source.origin, lacking))):
             self.problems += unsplit
             return
@@ -172,7 +221,9 @@ class Parser:
             if not trusted:
                 remedy += " If the file has no header row, list its columns under `header`."
             where = f'{table.name}, column "{self.source.origin(name)}"'
-            self.problems.append(Problem(where, "The file has no such column.", remedy))
+            self.problems.append(
+                Problem(where, f"The {'result' if table.from_database else 'file'} has no such column.", remedy)
+            )
 
     def _without_repeated_header(self, table: Table, places: set[int]) -> Table:
         """Refuses a second header once, rather than as text in each column."""
@@ -198,8 +249,8 @@ class Parser:
         found = {renamed.get(one, one) for one in self.opted_out.found}
         return table.without(np.array([renamed.get(one, one) in found for one in written], dtype=bool)[cells.rows])
 
-    def _labels(self, recoder: Recoder) -> Ints:
-        places = recoder.levels(self.schema.outcome.strata)
+    def _labels(self, recoder: Recoder, eligible: Mask) -> Ints:
+        places = np.where(eligible, recoder.levels(self.schema.outcome.strata), GAP)
         if (unknown := places == UNDECLARED).any():
             rows = rows_named(recoder.lines[unknown])
             self.problems.append(Problem(recoder.where, *self.schema.outcome.unknown_label(rows)))
@@ -238,7 +289,7 @@ class Parser:
             recoder.refuse(flaw, unnamed & fitting(recoder.cells.texts, "NA"))
 
     def _ask_about_blanks(self, recoders: dict[str, Recoder]) -> None:
-        for name in (self.schema.label, *self.schema.columns):
+        for name in (self.schema.label, *self.columns):
             recoder = recoders.get(name)
             if recoder and not recoder.says_what_blank_means and blank_may_mean_no(recoder.cells, recoder.sites):
                 cause = 'It has mostly "yes" or a blank, so a blank may mean "no".'
@@ -252,3 +303,12 @@ class Parser:
             remedy = f"Fill it in, or translate it with `map` in source.columns.{self.schema.split}."
             self.problems.append(Problem(recoder.where, cause, remedy))
         return parts
+
+
+def _values(recoder: Recoder | None, column: Column, count: int) -> Values:
+    if recoder is None:
+        return np.full(count, np.nan), np.zeros(count, np.int8)
+    if column.type == "number":
+        return recoder.numbers(column.range)
+    levels = recoder.levels(column.levels)
+    return np.where(levels < 0, np.nan, levels), ((levels == UNDECLARED) * Fault.UNDECLARED_LEVEL).astype(np.int8)

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +16,8 @@ from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_imag
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.readers.files.layout import check_size, no_rows
 from fedstudy.data.readers.files.table_file import frame_table, read_frame_as_file, read_table
+from fedstudy.data.readers.omop.cdm import opened_cdm
+from fedstudy.data.readers.omop.omop_cohort import OmopCohort
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
@@ -31,7 +34,7 @@ class Reader(Settings, ABC):
 
     def read_frame(self, parser: Parser, frame: pd.DataFrame) -> Reading:
         """Reads the records that a Python program holds. Every row is kept, and messages count them from 1."""
-        return Reading(parser.parse(frame_table(frame, parser.wanted())), None, [])
+        return parser.reading(frame_table(frame, parser.wanted()))
 
     def problems(self, schema: Schema, source: Source) -> Iterator[Problem]:
         """Yields what is wrong with the keys of [source], without opening the data."""
@@ -55,10 +58,25 @@ class Reader(Settings, ABC):
 
 
 class FileReader(Reader):
-    """Reads a table from a text file, a workbook, Parquet or a statistics package's file."""
+    """Reads a table from a text file, a workbook, Parquet, a statistics package's file or a query."""
 
     def read(self, parser: Parser, decoding: Decoding) -> Reading:
-        return Reading(parser.parse(read_table(parser.source, parser.wanted())), parser.opted_out, [])
+        return parser.reading(read_table(parser.source, parser.wanted()))
+
+
+class OmopReader(Reader):
+    """Makes the study's table from an OMOP CDM, as [data.omop] defines it."""
+
+    def read(self, parser: Parser, decoding: Decoding) -> Reading:
+        schema, source = parser.schema, parser.source
+        if schema.omop is None:
+            cause = "The study does not say how its table is made from a CDM."
+            raise StudyError(Problem("source.omop", cause, "Ask for [data.omop] in it, or give a query of your own."))
+        with opened_cdm(source) as cdm:
+            cohort = OmopCohort(cdm, schema, schema.omop, source, parser.remarks)
+            table = cohort.table(parser.origins(), parser.labelled)
+        # An empty cell here is known to be a gap, so nobody is asked what it means.
+        return replace(parser, source=source.model_copy(update={"missing": [""]})).reading(table)
 
 
 class TableReader(Reader):
@@ -84,7 +102,7 @@ class TableReader(Reader):
         check_size(name, *frame.shape)
         if not len(frame):
             raise no_rows(name)
-        return Reading(parser.parse(frame_table(frame, parser.wanted(), name)), parser.opted_out, [])
+        return parser.reading(frame_table(frame, parser.wanted(), name))
 
 
 class ImageReader(Reader):
@@ -114,8 +132,13 @@ def reader_of(schema: Schema, source: Source) -> Reader:
     if source.reader and kind is not FileReader:
         cause = f"A plug-in's reader gives the rows of a table, and this study has {schema.modality.title}."
         raise StudyError(Problem("source.reader", cause, "Remove it."))
+    if (source.query or source.omop) and (source.reader or kind is not FileReader):
+        cause = "A database gives the rows of a table, with no plug-in's reader."
+        raise StudyError(Problem("source.omop" if source.omop else "source.query", cause, "Remove it."))
     if source.reader:
         kind = plugins.load("reader", source.reader, TableReader)
+    elif source.omop:
+        kind = OmopReader
     try:
         return kind.model_validate(source.options)
     except ValidationError as error:
@@ -147,24 +170,30 @@ def read_labelled_frame(
         cause = f"A DataFrame gives the rows of a table, and this study has {schema.modality.title}."
         raise StudyError(Problem("data", cause, "Name a folder or a manifest under `path` in the study."))
     parser = Parser(schema, source, site_column, labelled=True)
-    return Reading(parser.parse(read_frame_as_file(frame, parser.wanted(), name)), parser.opted_out, [])
+    return parser.reading(read_frame_as_file(frame, parser.wanted(), name))
 
 
 def read_unlabelled(
     schema: Schema,
     source: Source,
-    data: pd.DataFrame | str | Path,
+    data: pd.DataFrame | str | Path | None,
     renderings: Collection[Rendering] = (),
     cache: Path | None = None,
     masks: bool = False,
     most: int = MAX_IMAGES,
 ) -> Reading:
-    """Reads the records in `data` for a prediction. `source` only says how they are spelt.
+    """Reads the records in `data` for a prediction. With no `data`, they are those that `source` names.
 
     Images have their names as ids. `masks` says whether the model needs theirs, and over `most` of them are refused.
     """
-    reader = reader_of(schema, source)
     if isinstance(data, pd.DataFrame):
-        return reader.read_frame(Parser(schema, source, None, labelled=False), data)
-    source = source.model_copy(update={"path": str(Path(data).absolute())})
-    return reader.read(Parser(schema, source, None, labelled=False), Decoding(renderings, cache, masks, most))
+        return reader_of(schema, source).read_frame(Parser(schema, source, None, labelled=False), data)
+    if data is not None:
+        tables = {name: source.place_of(name) for name in source.tables}
+        place = {"path": str(Path(data).absolute()), "url": None, "query": None, "tables": tables}
+        source = source.model_copy(update=place | {"omop": source.omop and Path(data).is_dir()})
+    elif not source.names_data:
+        raise StudyError(Problem("DATA", "No records are named.", "Give them, or a source file with a path or a url."))
+    return reader_of(schema, source).read(
+        Parser(schema, source, None, labelled=False), Decoding(renderings, cache, masks, most)
+    )

@@ -60,7 +60,7 @@ def targets_of(schema: Schema) -> list[Target]:
     if schema.split:
         parts = Column(type="category", levels=[part.name.lower() for part in Part])
         targets.append(Target(schema.split, "split", parts))
-    return targets + [Target(name, "feature", column) for name, column in schema.columns.items()]
+    return targets + [Target(name, "feature", column) for name, column in schema.read_columns.items()]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fedstudy.draft.column_types import Seen
 from fedstudy.draft.harmonise.match import Likeness, Match, match_columns, propose
 from fedstudy.draft.harmonise.proposal import Offered, Target, targets_of
 from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, quoted
-from fedstudy.draft.whole_tables import File, read_files, reading_keys, relative
+from fedstudy.draft.whole_tables import File, place_keys, read_files, reading_keys
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.study import Study
 
@@ -75,7 +75,7 @@ def draft_source(study: Study, data: Path, out: Path, encoding: str | None = Non
     overlap = _overlap(entries)
     # In a study, a site with no entry of its own takes the one in [source].
     readable = {*file.spellings, *(code(name) for each in study.variants for name in each.origin.source.columns)}
-    keys = {"path": relative(data, out)} | reading | file.decimal_key
+    keys = place_keys(data, out) | reading | file.decimal_key
     undecided, settled = [each for each in entries if each.doubts], [each for each in entries if not each.doubts]
     title = f"How this hospital's table is spelt, for the study {quoted(study.name)}. Keep it at the hospital."
     lines = [comment(title), comment(overlap)]

@@ -30,7 +30,7 @@ from fedstudy.draft.init.outcome_guess import Asked, DraftedOutcome, guess_outco
 from fedstudy.draft.init.patients import guess_patient, may_be_patient, repeated_in
 from fedstudy.draft.numerals import wide_range
 from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, plain, quoted, training
-from fedstudy.draft.whole_tables import File, guess_features, read_files, reading_keys, relative, seen_in
+from fedstudy.draft.whole_tables import File, guess_features, place_keys, read_files, reading_keys, relative, seen_in
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 RESERVED_SITES = ("mean", "all", "holdout", "pooled")
@@ -93,7 +93,7 @@ def draft_study(
     by_site = {site: file.labels[own] for site, (file, own) in plan.rows_by_site(parsed).items()}
     refuse_other_spellings(outcome.label, by_site)
     plan = plan.judged(outcome.as_classes(parsed))
-    paths = dict(zip(plan.files, (relative(path, out) for path in data), strict=True))
+    paths = dict(zip(plan.files, (place_keys(path, out) for path in data), strict=True))
     dealt, advice = dealing(parsed[0], plan.site_column) if len(files) == 1 else ([], [])
     if dictionary:
         advice.append(f"The kinds of the columns and the names of their levels are from {dictionary.name}.")
@@ -267,7 +267,7 @@ class _Plan:
             questions.append(f"{shared}, as one patient's would, and no column says who is who. {remedy}")
         return questions
 
-    def text(self, paths: dict[str, str], dealing: list[str]) -> str:
+    def text(self, paths: dict[str, dict[str, Any]], dealing: list[str]) -> str:
         lines = [
             comment("Drafted from the data alone. Keep only the columns that are known before the outcome."),
             entry("name", f"Predicting {self.outcome.label.name}"),
@@ -289,7 +289,7 @@ class _Plan:
             lines += ["\n[source]", *entries_of(self.reading)]
         for site, file in self.files.items():
             table = f"sites.{key(site)}" if len(self.files) > 1 else "source"
-            keys = {"path": paths[site]} | (self.reading if len(self.files) == 1 else {}) | file.decimal_key
+            keys = paths[site] | (self.reading if len(self.files) == 1 else {}) | file.decimal_key
             lines += [f"\n[{table}]", *entries_of(keys)]
             if rules := self.rules(file):
                 lines.append(f"[{table}.columns]")

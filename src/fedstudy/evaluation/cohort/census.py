@@ -22,6 +22,7 @@ Tallies = dict[str, Ints]
 Tables = dict[str, list[Count]]
 
 STRATA = "strata"
+_INELIGIBLE = "criteria/records"
 _STRATUM_TABLES = ("records", "patients", "trainable")
 
 
@@ -92,6 +93,10 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
     for reason in schema.exclusions:
         rows = cohort.excluded.get(reason, 0)
         tallies[f"excluded {reason}/records"] = np.array([[rows], [-(-rows // most)]])
+    if reasons := list(schema.criteria_words):
+        # One table, so that a small count hides a large one too. Another study may show what they add up to.
+        counts = cohort.excluded, cohort.ineligible
+        tallies[_INELIGIBLE] = np.array([[each.get(reason, 0) for reason in reasons] for each in counts])
     for at, (name, column) in enumerate(schema.columns.items()):
         values, faults, topic = records.features[:, at], records.faults[:, at], column_topic(name)
         gaps, width = np.isnan(values), len(column.levels) or 1
@@ -138,7 +143,8 @@ def census_of(tables: Tables, schema: Schema) -> Census:
             levels=levels if column.levels else [],
         )
     return Census(
-        excluded={reason: tables[f"excluded {reason}/records"][0] for reason in schema.exclusions},
+        excluded=dict(zip(schema.criteria_words, tables.get(_INELIGIBLE, []), strict=True))
+        | {reason: tables[f"excluded {reason}/records"][0] for reason in schema.exclusions},
         columns=columns,
         **{name: tables[f"{STRATA}/{name}"] for name in _STRATUM_TABLES},
     )

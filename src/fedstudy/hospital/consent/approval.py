@@ -213,13 +213,19 @@ def name_in(study: Study, site: str) -> str:
 def terms_of(approval: Approval, stored: Fields) -> audit.Terms:
     own = [variant for variant in stored["variants"].values() if approval.site in variant["sites"]]
     schemas = [variant["data"] for variant in own]
-    columns = (name for one in schemas for name in (one["label"], *one["columns"], one["patient"], one["split"]))
+    read = [[*one["columns"], *one["criteria_columns"]] for one in schemas]
+    columns = (
+        name
+        for one, own in zip(schemas, read, strict=True)
+        for name in (one["label"], *own, one["patient"], one["split"])
+    )
     return audit.Terms(
         title=approval.title,
         aim=stored["about"]["aim"],
         hub=approval.hub,
         sites=list(dict.fromkeys(site for variant in own for site in variant["sites"])),
         file=str(approval.source.location),
+        source=list(approval.source.lines()),
         opt_outs=approval.source.exclude,
         columns=list(dict.fromkeys(filter(None, columns))),
         images=any(MODALITIES[one["kind"]].image for one in schemas),

@@ -28,7 +28,7 @@ def _details(kit: Path, approval: Approval) -> Iterator[str]:
     with suppress(StudyError):
         yield f"Aim: {stored_study(kit, approval)['about']['aim'] or 'none is given'}"
     yield f"Hub: {approval.hub or 'not recorded'}"
-    yield f"Data: {approval.source.location}"
+    yield f"Data: {approval.source.path or approval.source.url or approval.source.location}"
     yield from (f"Runs {plugin}." for plugin in approval.plugins)
     if approval.changes:
         yield f"With: {' '.join(f'--set {change}' for change in approval.changes)}"

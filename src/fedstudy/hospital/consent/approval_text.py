@@ -29,7 +29,7 @@ def disclosure(review: Review) -> dict[str, list[str]]:
         "The study": list(_study(review)),
         "What has changed": list(_changes(review)),
         "Plug-ins": list(_plugins(review)),
-        "What will be read": [f"File: {approval.source.path}"] if approval.source.path else [],
+        "What will be read": list(approval.source.lines()),
         "What will be computed here": [],
         "What will leave this site": [],
         "What never leaves": [
@@ -131,7 +131,10 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
     by_stratum = listing([f"{count:,} {name}" for name, count in zip(schema.outcome.strata, strata, strict=True)], _ALL)
     held = f"{counted(len(records), 'record')} of {counted(len(records.by_patient()[0]), 'patient')}"
     yield f"{held}: {by_stratum}." if schema.named_strata else f"{held}."
-    if excluded := sum(site_data.cohort.excluded.values()):
+    yield from schema.omop.sentences() if schema.omop else ()
+    for reason, words in schema.criteria_words.items():
+        yield f"Included only if {words}. This leaves out {counted(site_data.cohort.excluded[reason], 'row')}."
+    if excluded := sum(site_data.cohort.excluded.get(reason, 0) for reason in schema.exclusions):
         yield f"Left out by the study's rules: {counted(excluded, 'more row')}."
     if site_data.opt_outs:
         yield str(site_data.opt_outs._replace(file=str(source.exclude)))
@@ -142,6 +145,8 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
     if schema.columns:
         role = "Features" if schema.modality.columns_predict else "Only to describe the patients"
         yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"
+    if judged := [named(name) for name in schema.criteria_columns]:
+        yield f"Only for the inclusion criteria: {listing(judged, _ALL)}"
     if helpers := [named(name) for name in (schema.patient, schema.split) if name]:
         yield f"Only to split the patients: {listing(helpers)}"
     for name, faults in zip(schema.columns, records.faults.T, strict=True):

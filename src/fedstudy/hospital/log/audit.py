@@ -33,6 +33,7 @@ class Terms(BaseModel):
     hub: HubName | None = None
     sites: list[str]
     file: str
+    source: list[str] = []  # in words: any database, query and long table
     opt_outs: str | None = None
     columns: list[str]
     images: bool

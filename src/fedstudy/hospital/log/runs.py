@@ -122,7 +122,7 @@ def _read(run: Run, terms: audit.Terms | None) -> Iterator[str]:
     if terms is None:
         yield "The log does not say, and the approval is no longer in the kit."
         return
-    yield f"File: {terms.file}"
+    yield from terms.source or [f"File: {terms.file}"]
     for patients in dict.fromkeys(entry.patients for entry in run.entries if entry.patients):
         yield f"The records of {counted(patients, 'patient')}."
     for held in dict.fromkeys(entry.held_back for entry in run.entries if entry.held_back):

@@ -1,6 +1,7 @@
 """The diagram of which records were read, left out, trained on and tested on."""
 
 from collections.abc import Iterator
+from textwrap import wrap
 
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
@@ -13,11 +14,13 @@ from fedstudy.report.view import View
 from fedstudy.report.words import count, joined
 
 _LINE, _GAP, _MIDDLE = 13, 16, WIDTH / 2  # points
+_LETTERS = 44  # in a line of the box at the side
 
 
 def flow_diagram(view: View) -> Iterator[Picture]:
     flow = PatientFlow(view)
-    left_out = [f"{reason}: {count(records)}" for reason, records in flow.exclusions().items()]
+    reasons = (f"{reason}: {count(records)}" for reason, records in flow.exclusions().items())
+    left_out = [line for reason in reasons for line in wrap(reason, _LETTERS)]
     parts = flow.parts() if view.arms else {}
     patients = f"of {count(view.flow('included', unit='patients'))} patients, " * view.has_repeats
     aside = (len(left_out) + 2) * _LINE * bool(left_out)

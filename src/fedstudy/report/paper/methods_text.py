@@ -70,7 +70,12 @@ class Methods(Section):
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
         single = "one for each patient" if view.schema.patient else "each taken to be of a different patient"
         whose = f"of {patients} patients" if view.has_repeats else single
-        return f"The analysis included {included} records, {whose}.{left_out}"
+        criteria = "; ".join(view.schema.criteria_words.values())
+        texts = list(view.schema.omop.sentences()) if view.schema.omop else []
+        texts += [f"The inclusion criteria, in the order in which they were applied, were: {criteria}."] * bool(
+            criteria
+        )
+        return " ".join([*texts, f"The analysis included {included} records, {whose}.{left_out}"])
 
     def outcome(self) -> str:
         return self.outcome_text.outcome()

@@ -21,7 +21,8 @@ from fedstudy.results.tables.result_table import OVERALL, SITE_COUNTS, ResultTab
 # A row without its site: the section, item, level, statistic and value.
 Entry = tuple[str, str, str, str, float]
 
-_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
+_UNDEALT = ("no_site", "other_sites")
+_REASONS = ("no_label", "too_many_gaps", "duplicate")
 
 
 def cohort_rows(summary: SiteSummary) -> Rows:
@@ -38,7 +39,7 @@ def _entries(
     """Yields these sites' rows, from their own `counts` or a masked total. Any sum of a hidden count is NaN."""
     excluded = {
         reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
-        for reason in dict.fromkeys((*_REASONS, *schema.exclusions))
+        for reason in dict.fromkeys((*_UNDEALT, *schema.criteria_words, *_REASONS, *schema.exclusions))
     }
     records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)
     yield "flow", "read", "", "records", included + sum(excluded.values())
@@ -89,7 +90,7 @@ COHORT = ResultTable(
     [
         SITE,
         Column("section", str, "`flow`, `label`, `outcome` (a time, number or count), `feature` or `curation`."),
-        Column("item", str, "A step of the patient flow, or a column."),
+        Column("item", str, "A step of the patient flow, or a column. `criterion_1` is the first inclusion criterion."),
         Column("level", str, "A class, a category's level, or the second of two columns."),
         Column("statistic", str, "What the value is, such as `records`, `count`, `mean` or `missing`."),
         Column("value", float, "The value. It is empty where a real site hides it."),

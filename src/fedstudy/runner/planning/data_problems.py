@@ -27,7 +27,7 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
             )
         return
     if not training:
-        remedy = "Check the label's missing codes, data.max_missing and the split column."
+        remedy = "Check the label's missing codes, data.include, data.max_missing and the split column."
         yield Problem("data", "No site is left with a row to train on.", remedy)
         return
     outcome = variant.schema.outcome

@@ -47,7 +47,7 @@ def frame_problems(frames: Mapping[str, pd.DataFrame], origins: Sequence[Origin]
             found, name = [own[key] for own in each if key in own], key.removeprefix("sites.")
             if not found:
                 yield Problem("data", f'The study has no site "{name}".', suggest(name, sites))
-            elif len({repr((one.path, one.sheet, one.reader, one.options)) for one in found}) > 1:
+            elif len({repr((one.path, one.sheet, one.url, one.query, one.reader, one.options)) for one in found}) > 1:
                 cause = f"The variants read different data under [{key}], and one DataFrame would replace it all."
                 yield Problem("data", cause, "Run each variant as a study of its own.")
     for one, other in combinations(frames, 2):

@@ -141,7 +141,8 @@ class Simulator:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
             # Sites that are dealt at random are all one hospital's.
-            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {})}
+            judged = next(iter(dealt.values())).judged
+            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {}, judged=judged)}
             refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
             return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
@@ -165,7 +166,7 @@ class Simulator:
             return read_labelled_frame(schema, source, self._frames[key], name, site_column), Path(
                 name.replace("/", " ")
             )
-        if not (source.path or source.reader):
+        if not source.names_data:
             raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
         if source.path and not Path(source.path).exists():
             remedy = "Mend the path, which is relative to the file that holds it."

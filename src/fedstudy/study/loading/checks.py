@@ -102,6 +102,9 @@ def check_deployable(study: Study) -> None:
                 Problem(f"methods.{arm}.saved", f"{count} folders are called {name}.", "Rename all but one.")
             )
     for variant in study.possible:
+        if any(source.has_sql for source in (variant.origin.source, *variant.origin.sites.values())):
+            cause = "A study that goes to real hospitals may name no database and hold no SQL."
+            problems.append(Problem("source", cause, "Move `url` and `query` to each hospital's own source file."))
         if variant.origin.simulate:
             remedy = "Replace it with the hospitals' names, such as [sites.north]."
             problems.append(Problem("simulate", "Real hospitals cannot be dealt their patients.", remedy))

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedstudy.data.cells import as_text
+from fedstudy.data.database_keys import SQLITE
 from fedstudy.files import folder_name
 from fedstudy.models.imaging.image_network import NAMED_WEIGHTS
 from fedstudy.problems import Problem, StudyError
@@ -19,7 +20,10 @@ from fedstudy.study.loading.findings import Findings, Table
 
 MAX_BYTES = 5_000_000
 
-_PATH_KEY = re.compile(r"(.*\.)?((source|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.(extends|saved))")
+_PATH_KEY = re.compile(
+    r"(.*\.)?((source(\.tables\..+)?|sites\..+)\.(path|exclude)|model\.weights|methods\..+\.(extends|saved))"
+)
+_DATABASE_KEY = re.compile(r"(.*\.)?(source(\.tables\..+)?|sites\..+)\.(url|query|password_from)")
 
 _CURLY = "“”„‘’‚«»"  # noqa: RUF001
 # The first pattern that matches explains a syntax error. It sees tomllib's message, then the line with ^^ at the fault.
@@ -115,6 +119,8 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         return {name: anchored(inner, folder, f"{key}.{name}" if key else name) for name, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder, key) for inner in value]
+    if is_database_key(key) and isinstance(value, str) and (found := SQLITE.fullmatch(value)):
+        return found[1] + str(anchored(found[2], folder, "source.path"))
     if not is_path(key, value):
         return value
     if re.search(r"[\0\b\t\n\f\r]", value):
@@ -142,6 +148,10 @@ def kept_card(arm: str, saved: Path) -> Path:
 def is_path(key: str, value: object) -> bool:
     named = key.endswith(".weights") and value in NAMED_WEIGHTS
     return isinstance(value, str) and bool(_PATH_KEY.fullmatch(key)) and not named
+
+
+def is_database_key(key: str) -> bool:
+    return bool(_DATABASE_KEY.fullmatch(key))
 
 
 def without_folders(key: str, value: Any) -> Any:

@@ -217,6 +217,8 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
     is_table = findings.broken_in("source") or findings.sound("source")
     if not (is_table and sound("source") and findings.sound("data.patient", "data.split")):
         return None
+    if not findings.sound("data.include", "data.criteria_columns", "data.omop"):
+        return None
     tables = ["data", "source", *(f"sites.{site}" for site in origin.sites)]
     columns = {
         name: column
@@ -228,6 +230,8 @@ def _readable(origin: Origin, findings: Findings) -> Origin | None:
         simulate = Simulate(sites=1)
     sites = {site: source for site, source in origin.sites.items() if sound(f"sites.{site}")}
     data = origin.data.model_copy(update={"columns": columns})
+    if any(one.column not in data.read_columns for one in data.criteria):
+        return None
     if not columns and (data.modality.columns_predict or not findings.sound("data.kind")):
         return None
     return origin.model_copy(update={"data": data, "sites": sites, "simulate": None if origin.sites else simulate})

@@ -10,6 +10,7 @@ from fedstudy.data.readers.reader import reader_of
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.problems import counted, suggest
+from fedstudy.study.loading.cohort_checks import criteria_problems, join_problems, omop_problems
 from fedstudy.study.loading.findings import Findings, Table, joined
 from fedstudy.study.study import Origin
 
@@ -32,6 +33,11 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
         return None
 
     _check_names(schema, findings)
+    if findings.sound("data.columns", "data.criteria_columns", "data.omop"):
+        findings.add_all(criteria_problems(schema))
+        findings.add_all(omop_problems(schema, schema.omop) if schema.omop and findings.sound("data") else ())
+    elif schema.include:
+        schema = schema.model_copy(update={"include": []})
     if (
         simulate
         and simulate.split != "iid"
@@ -61,18 +67,24 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
     # The usual reader is asked, since a plug-in's is not imported until its source is read.
     if findings.sound("data.kind", "data.patient"):
         findings.add_all(reader_of(schema, Source()).problems(schema, source), key)
-    levels = {name: column.levels for name, column in schema.columns.items()}
+    if findings.sound("data.patient", joined(key, "tables")):
+        findings.add_all(join_problems(schema, source), key)
+    levels = {name: column.levels for name, column in schema.read_columns.items()}
+    judged = {one.column for one in schema.criteria if one.missing == "exclude"}
     levels |= {name: [] for name in schema.outcome_columns.values()} | {schema.label: schema.named_strata}
     if schema.split:
         levels[schema.split] = _PARTS
-    known = [*levels, *filter(None, [schema.patient, site_column]), *schema.modality.file_columns]
+    known = [*levels, *filter(None, [schema.patient, site_column, source.index_date]), *schema.modality.file_columns]
     for name, column in source.columns.items():
         where = joined(key, "columns", name)
         if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):
             continue
         if name not in known:
             findings.add(where, "The study has no column of this name.", suggest(name, known))
-        elif column.absent and name not in schema.columns:
+        elif column.absent and name in judged:
+            cause = "An inclusion criterion needs this column, so every record would be left out."
+            findings.add(f"{where}.absent", cause, 'Add the column, or ask for missing = "include" in the criterion.')
+        elif column.absent and name not in schema.read_columns:
             findings.add(f"{where}.absent", "Only a feature can be absent.", "Remove it.")
         elif name in schema.dates and (column.multiply or column.cuts):
             findings.add(where, "Dates cannot be multiplied or cut.", "Remove `multiply` and `cuts`.")
@@ -121,10 +133,10 @@ def _check_names(schema: Schema, findings: Findings) -> None:
             findings.add("data.class_labels", f'"{name}" is not one of data.classes.', "Mend it, or remove it.")
     named = schema.outcome_columns | {"patient": schema.patient, "split": schema.split}
     roles = {role: code(name) for role, name in named.items() if name}
-    for name in schema.columns:
+    for name in schema.read_columns:
         for role in (role for role, column in roles.items() if column == code(name) and role not in _KNOWN_BEFORE):
-            cause = f"This is also data.{role}, so it cannot be a feature."
-            findings.add(f"data.columns.{name}", cause, "Remove it here.")
+            table, use = ("columns", "a feature") if name in schema.columns else ("criteria_columns", "a criterion")
+            findings.add(f"data.{table}.{name}", f"This is also data.{role}, so it cannot be {use}.", "Remove it here.")
     for one, other in (pair for pair in combinations(roles, 2) if roles[pair[0]] == roles[pair[1]]):
         findings.add(f"data.{one}", f"This names the same column as data.{other}.", "Give each its own.")
 
@@ -159,7 +171,15 @@ def _check_sites(own: dict[str, Source], simulate: Simulate | None, findings: Fi
 def _check_files(sites: dict[str, Source], findings: Findings) -> None:
     first: dict[object, str] = {}
     for name, source in sites.items():
-        other = first.setdefault((source.path, source.sheet, json.dumps(source.options, default=str)), name)
-        if source.path and other != name and findings.sound(f"sites.{name}.path"):
-            cause = f"Site {other} reads the same file, so patients would be at both."
-            findings.add(f"sites.{name}.path", cause, "Give each site its own file, or deal one out with [simulate].")
+        place = source.path or source.url, source.sheet, source.query, source.cdm_schema
+        other = first.setdefault((place, json.dumps(source.options, default=str)), name)
+        key, what = ("path", "file") if source.path else ("url", "database or query")
+        if (
+            (source.path or source.query or (source.omop and source.url))
+            and other != name
+            and findings.sound(f"sites.{name}")
+        ):
+            cause = f"Site {other} reads the same {what}, so patients would be at both."
+            findings.add(
+                f"sites.{name}.{key}", cause, f"Give each site its own {what}, or deal one out with [simulate]."
+            )

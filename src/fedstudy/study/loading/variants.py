@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedstudy.study.loading.document import dotted, is_path
+from fedstudy.study.loading.document import dotted, is_database_key, is_path
 from fedstudy.study.loading.findings import Findings, Table, shown
 from fedstudy.study.study import MAIN
 
@@ -63,7 +63,8 @@ def labels(key: str, values: list[Any], numbered: bool = True) -> list[str]:
         else json.dumps(value, separators=(",", ":"), default=str)
         for value in values
     ]
-    tables = any(isinstance(value, dict) for value in values)
+    # A variant's name is shown and stored, and a URL may hold a password by mistake.
+    tables = is_database_key(key) or any(isinstance(value, dict) for value in values)
     if numbered and (tables or len({text.casefold() for text in texts}) < len(texts) or max(map(len, texts)) > 40):
         texts = [f"#{number}" for number in range(1, len(values) + 1)]
     return [f"{key}={text}" for text in texts]

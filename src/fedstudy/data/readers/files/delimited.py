@@ -16,7 +16,7 @@ from fedstudy.arrays import Ints
 from fedstudy.data.cells import Cells, Texts, fitting, texts_of
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
-from fedstudy.data.source import Source
+from fedstudy.data.source import Place
 from fedstudy.problems import Problem, StudyError, counted
 
 _SEPARATORS = "\t;|,"  # the comma comes last, since it may be a decimal mark
@@ -25,7 +25,7 @@ _MAX_LINE = 8_000_000
 _INSIDE_QUOTES = r'(?:[^"]|"")*'
 
 
-def read_delimited(path: Path, source: Source, wanted: Wanted) -> Table:
+def read_delimited(path: Path, source: Place, wanted: Wanted) -> Table:
     name = path.name
     lines, announced = _lines(path, source.encoding or "utf-8")
     separator = source.separator or announced or _separator(lines, source, wanted)
@@ -97,7 +97,7 @@ def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
     return lines, announced[1] if announced else None
 
 
-def _separator(lines: Texts, source: Source, wanted: Wanted) -> str:
+def _separator(lines: Texts, source: Place, wanted: Wanted) -> str:
     """Returns the separator under which the first lines show the expected columns."""
     filled = lines.take(np.flatnonzero(~fitting(lines, r'[\s,;|"]*'))[:TOP_ROWS]).to_pylist()
     if not filled:

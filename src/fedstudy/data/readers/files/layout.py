@@ -64,6 +64,7 @@ class Table:
     regional: bool = False  # laid out as programs do where the point may mark thousands
     problems: list[Problem] = field(default_factory=list)  # about rows that were left out of `columns`
     from_redcap: bool = False
+    from_database: bool = False
     ids: Cells | None = None  # the ids of records that were joined from several rows
     later: Collection[str] = ()  # codes of the columns that the file shows to be of a later visit
 
@@ -71,6 +72,14 @@ class Table:
         others = np.flatnonzero(~rows)
         columns = {at: cells.take(others) for at, cells in self.columns.items()}
         return replace(self, columns=columns, lines=self.lines[others])
+
+    def find(self, name: str) -> Cells:
+        """Returns the one column of this name, in any letter case."""
+        found = [cells for at, cells in self.columns.items() if code(self.header[at]) == code(name)]
+        if len(found) != 1:
+            cause = "Several columns have this name." if found else "There is no such column."
+            raise StudyError(Problem(f'{self.name}, column "{name}"', cause, "Mend the name, here or in the source."))
+        return found[0]
 
 
 def rows_named(lines: Sequence[int] | Ints) -> str:

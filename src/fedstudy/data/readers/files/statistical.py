@@ -13,7 +13,7 @@ from fedstudy.codes import code
 from fedstudy.data.cells import Cells, as_text
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import Table, Wanted
-from fedstudy.data.source import Source
+from fedstudy.data.source import Place
 
 STATISTICAL = {".sav": "sav", ".zsav": "sav", ".dta": "dta", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
@@ -22,7 +22,7 @@ _ICONV = {"mac-roman": "macintosh", "utf-8-sig": "utf-8", "shift_jis": "shift_ji
 _NO_DATE = "0000-00-00"
 
 
-def read_statistical(path: Path, source: Source, wanted: Wanted) -> Table:
+def read_statistical(path: Path, source: Place, wanted: Wanted) -> Table:
     import pyreadstat
 
     # These files name their own encoding, so only one that the user has set overrides it.

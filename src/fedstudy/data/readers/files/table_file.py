@@ -11,12 +11,13 @@ import pyarrow.parquet
 
 from fedstudy.codes import code
 from fedstudy.data.cells import Cells, as_text
+from fedstudy.data.readers.database import read_query
 from fedstudy.data.readers.files import layout, redcap
 from fedstudy.data.readers.files.delimited import read_delimited
 from fedstudy.data.readers.files.layout import MAX_BYTES, Table, Wanted
 from fedstudy.data.readers.files.statistical import STATISTICAL, read_statistical
 from fedstudy.data.readers.files.workbooks import read_workbook
-from fedstudy.data.source import Source
+from fedstudy.data.source import Place
 from fedstudy.problems import Problem, StudyError, nearest
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -39,12 +40,20 @@ _SIGNATURES = {
 }
 
 
-def read_table(source: Source, wanted: Wanted) -> Table:
-    table = _read_file(source, replace(wanted, companions=redcap.companions))
+def read_table(source: Place, wanted: Wanted) -> Table:
+    """Reads a file or the result of a query, with a row for each record."""
+    table = read_rows(source, replace(wanted, companions=redcap.companions))
+    if table.from_database:
+        return redcap.as_records(table, wanted)
     return redcap.as_records(replace(table, problems=table.problems or layout.check_totals(table)), wanted)
 
 
-def _read_file(source: Source, wanted: Wanted) -> Table:
+def read_rows(source: Place, wanted: Wanted) -> Table:
+    """Reads the rows as they stand."""
+    if source.query:
+        return read_query(source, wanted)
+    if source.path is None and source.url:
+        raise StudyError(Problem("source.query", "Nothing is asked of the database.", "Add a query, or omop = true."))
     if source.path is None:
         raise StudyError(Problem("source.path", "No data file is named.", "Set `path` to the table."))
     path = Path(source.path)

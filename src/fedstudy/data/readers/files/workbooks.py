@@ -14,11 +14,11 @@ from fedstudy.data.cells import Cells, as_text, is_number
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
 from fedstudy.data.readers.files.sheet_faults import Errors, Span, check_extents, errors_and_merges
-from fedstudy.data.source import Source
+from fedstudy.data.source import Place
 from fedstudy.problems import Problem, StudyError, listing, suggest
 
 
-def read_workbook(path: Path, source: Source, wanted: Wanted) -> Table:
+def read_workbook(path: Path, source: Place, wanted: Wanted) -> Table:
     check_extents(path)
     try:
         book = CalamineWorkbook.from_path(path)
@@ -93,7 +93,7 @@ def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[l
     return list(shown.values())
 
 
-def _choose(path: Path, book: CalamineWorkbook, source: Source, wanted: Wanted) -> str:
+def _choose(path: Path, book: CalamineWorkbook, source: Place, wanted: Wanted) -> str:
     titles = book.sheet_names
     if source.sheet is not None:
         named = [title for title in titles if isinstance(source.sheet, str) and code(title) == code(source.sheet)]

@@ -17,9 +17,8 @@ from fedstudy.results.run_record import LEAST_IMAGES
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
 _MOST_ENTRIES = 20_000  # sites times features: a browser crawls on many more
+_UNDEALT = {"no_site": "No site given", "other_sites": "At a site outside the study"}
 _REASONS = {
-    "no_site": "No site given",
-    "other_sites": "At a site outside the study",
     "no_label": "No outcome",
     "incomplete": "No value in a required column",
     "too_many_gaps": "Too many missing values",
@@ -125,14 +124,20 @@ class PatientFlow(Section):
     needs_arms = False
 
     def exclusions(self) -> dict[str, float]:
-        return {words: records for reason, words in _REASONS.items() if (records := self.view.flow(reason))}
+        return {words: self.view.flow(reason) for reason, words in self._reasons().items()}
+
+    def _reasons(self) -> dict[str, str]:
+        """Returns the words for each inclusion criterion, and for each other reason that left a record out."""
+        criteria = {reason: f"Did not meet “{words}”" for reason, words in self.view.schema.criteria_words.items()}
+        every = _UNDEALT | criteria | _REASONS
+        return {reason: words for reason, words in every.items() if reason in criteria or self.view.flow(reason)}
 
     def parts(self) -> dict[str, float]:
         return {words: records for part, words in _PARTS.items() if (records := self.view.flow(part))}
 
     def by_site(self) -> Table:
-        view, steps = self.view, {"read": "Read", **_REASONS, "included": "Included"}
-        columns = {words: (step, "records") for step, words in steps.items() if step not in _REASONS or view.flow(step)}
+        view, steps = self.view, {"read": "Read", **self._reasons(), "included": "Included"}
+        columns = {words: (step, "records") for step, words in steps.items()}
         columns |= {"Patients": ("included", "patients")} if view.has_repeats else {}
         columns |= {words: (part, "records") for part, words in _PARTS.items() if view.flow(part)}
         rows = [
