@@ -1,6 +1,7 @@
 """What `check` and `run` print."""
 
 import math
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -113,9 +114,7 @@ def _cohorts(summary: SiteSummary) -> Table:
 
 
 def _criteria(summary: SiteSummary) -> Table:
-    flow = {
-        item: value for site, section, item, _, _, value in cohort_rows(summary) if (site, section) == (ALL, "flow")
-    }
+    flow: dict[object, Any] = {row[2]: row[-1] for row in cohort_rows(summary) if row[:2] == (ALL, "flow")}
     table = _table("Inclusion criterion", "Records left out")
     for reason, words in summary.variant.schema.criteria_words.items():
         table.add_row(printable(words), shown(flow[reason]))

@@ -64,9 +64,16 @@ class Parsed(_ByRow):
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
     images: Objects | None = None  # of Image, or None where there is no label
     values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time; NaN where there is no label
-    unmet: Ints | None = None  # the place of the first inclusion criterion that the row fails, or ELIGIBLE
+    meets: Mask | None = None  # [row, criterion]: whether it meets that inclusion criterion
     judged: Floats | None = None  # [row, criterion]: the value that it judged; NaN after the first that fails
     judged_faults: NDArray[np.int8] | None = None  # the same, of Fault
+
+    @property
+    def unmet(self) -> Ints:
+        """The place of the first inclusion criterion that each row fails, or ELIGIBLE."""
+        if self.meets is None:
+            return np.full(len(self.labels), ELIGIBLE)
+        return np.where(self.meets.all(axis=1), ELIGIBLE, self.meets.argmin(axis=1))
 
     def unusable(self) -> NDArray[np.str_]:
         """Returns the reader's reason to leave out each labelled row, or "" if it has none."""

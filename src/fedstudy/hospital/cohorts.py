@@ -7,7 +7,7 @@ it does that with values, and keeps their patients.
 Two totals over different sites would likewise differ by one site's part. So the same patients in other company count as
 a near cohort, not as the same one.
 
-The patient flow counts who is left after each inclusion criterion, so each of those steps is kept apart in the same way.
+The patient flow counts who is left after each inclusion criterion, so those steps are kept apart in the same way.
 """
 
 import hashlib
@@ -23,12 +23,12 @@ from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.readers.reader import reader_of
-from fedstudy.data.records import ELIGIBLE, Parsed
+from fedstudy.data.records import Parsed
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log import audit
-from fedstudy.hospital.views import Digests, View, step_views, views_of
+from fedstudy.hospital.views import Digests, View, salted_ids, step_views, views_of
 from fedstudy.settings import Settings
 from fedstudy.version import FIRST
 
@@ -93,40 +93,41 @@ def distinct(
 
 
 def distinct_flow(kit: Path, parsed: Parsed, schema: Schema, source: Source, min_count: int, remember: bool) -> Parsed:
-    """Returns the rows with the criteria that the site says they fail. Whoever is held back at one counts as failing it.
+    """Returns the rows as the patient flow may count them. Whoever is held back at a criterion counts as failing it.
 
-    Otherwise two criteria that differ by one patient would show which of the later ones that patient meets.
+    Otherwise two criteria that differ by one patient would show which of the other criteria that patient meets.
     """
-    if parsed.unmet is None:
+    if parsed.meets is None:
         return parsed
-    origins = parsed.lines if parsed.ids is None else parsed.ids
-    ids, patient = np.unique(np.array([code(one) for one in origins.tolist()], dtype=str), return_inverse=True)
-    by = (
-        "ids" if parsed.ids is not None else f"rows of {reader_of(schema, source).digest_of(source) or source.location}"
-    )
-    unmet, left, steps = parsed.unmet.copy(), np.ones(len(patient), dtype=bool), []
+    origins, by = parsed.ids, "ids"
+    if origins is None:
+        origins, by = parsed.lines, f"rows of {reader_of(schema, source).digest_of(source) or source.location}"
+    ids, patient = np.unique([code(one) for one in origins.tolist()], return_inverse=True)
+    meets, earlier, given = parsed.meets.copy(), dict[Path, list[_Answer]](), []
+
+    def safe(rows: Mask, name: str) -> Mask:
+        counts, pairs = np.bincount(patient[rows], minlength=len(ids)), list[_Pair]()
+        views = step_views(patients, counts, name)
+        for view in views:
+            if (path := _path(kit, view)) not in earlier:
+                earlier[path] = _Answers.read_or_new(path).answers
+            pairs += [_Pair.of(view, one, counts > 0, None, False) for one in earlier[path]]
+        kept = _safe_patients(counts > 0, pairs, np.argsort(patients, kind="stable"), min_count)
+        given.extend((_path(kit, view), _Answer.of(view, kept, "")) for view in views if kept.any())
+        return np.asarray(rows & kept[patient])
+
     with changing(kit):
-        salt = _salt(kit)
-        earlier = {
-            view.name: _Answers.read_or_new(_path(kit, view)).answers for view in step_views([], patient[:0], by, salt)
-        }
-        for criterion in [None, *range(len(schema.criteria))]:
-            meeting = left & (parsed.unmet != criterion)
-            rows = np.bincount(patient[meeting], minlength=len(ids))
-            views = step_views(ids.tolist(), rows, by, salt)
-            pairs = [_Pair.of(view, one, rows > 0, None, False) for view in views for one in earlier[view.name]]
-            safe = _safe_patients(rows > 0, pairs, np.argsort(views[0].digests, kind="stable"), min_count)
-            if criterion is None:
-                read = safe[patient]
-            else:
-                unmet[left & ~(meeting & safe[patient])] = criterion
-            left = meeting & safe[patient]
-            steps += [(view, _Answer.of(view, safe, "")) for view in views if safe.any()]
-        for view, given in steps if remember else ():
-            if given not in earlier[view.name]:
-                earlier[view.name].append(given)
-                _Answers(answers=earlier[view.name]).write(_path(kit, view))
-    return replace(parsed, unmet=np.where(left, ELIGIBLE, unmet)).take(read)
+        patients = salted_ids(ids.tolist(), _salt(kit))
+        left = read = safe(np.ones(len(patient), dtype=bool), f"flow of {by}")
+        for at, criterion in enumerate(schema.criteria):
+            # By itself first, so that what is held back owes nothing to the criteria before it.
+            alone = safe(meets[:, at], f"{by} by {code(source.origin(criterion.column))}")
+            left = meets[:, at] = safe(left & alone, f"flow of {by}")
+        for path, answer in given if remember else ():
+            if answer not in earlier[path]:
+                earlier[path].append(answer)
+                _Answers(answers=earlier[path]).write(path)
+    return replace(parsed, meets=meets).take(read)
 
 
 def _path(kit: Path, view: View) -> Path:

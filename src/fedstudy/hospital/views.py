@@ -85,13 +85,13 @@ def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> li
     return views
 
 
-def step_views(ids: list[str], rows: Ints, among: str, salt: bytes) -> list[View]:
-    """Returns the views of the patients with these ids, who have so many `rows` left at a step of the patient flow."""
-    counted = (f"{one}\0{count}".encode() for one, count in zip(ids, rows.tolist(), strict=True))
-    return [
-        View(f"flow of {among}", _digests(map(str.encode, ids), salt)),
-        View(f"flow of records of {among}", _digests(counted, salt)),
-    ]
+def salted_ids(ids: list[str], salt: bytes) -> Digests:
+    return _digests(map(str.encode, ids), salt)
+
+
+def step_views(patients: Digests, rows: Ints, name: str) -> list[View]:
+    """Returns the views of the patients who have so many `rows` left at one step of the patient flow."""
+    return [View(name, patients), View(f"records in {name}", patients + rows.astype(np.uint64))]
 
 
 def _values(records: Records, values: Floats, levels: list[str], salt: bytes) -> Digests:

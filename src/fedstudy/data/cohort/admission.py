@@ -50,7 +50,7 @@ class Cohort:
 
 
 def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
-    if parsed.unmet is None:
+    if parsed.meets is None:
         return _admit_eligible(parsed, schema, file)
     assert parsed.judged is not None and parsed.judged_faults is not None
     patients, cohort = _bare(parsed).patients, _admit_eligible(parsed.take(parsed.unmet == ELIGIBLE), schema, file)

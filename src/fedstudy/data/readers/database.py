@@ -37,7 +37,7 @@ _WRITES = re.compile(
     re.IGNORECASE,
 )
 _OF_THE_QUERY = re.compile(
-    r"no such (table|column|function)|near .*syntax error|ambiguous column|file is not a database"
+    r"no such (table|column|function)|near .*syntax error|ambiguous column|file is not a database|attempt to write"
 )
 
 

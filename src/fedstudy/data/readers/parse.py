@@ -18,7 +18,7 @@ from fedstudy.data.readers.numbers import Flaw, decimal_mark
 from fedstudy.data.readers.opt_outs import ROUNDED, OptOuts, opt_outs
 from fedstudy.data.readers.outcome_values import outcome_values
 from fedstudy.data.readers.recode import GAP, UNDECLARED, Recoder
-from fedstudy.data.records import ELIGIBLE, NO_LABEL, Fault, Parsed, Part
+from fedstudy.data.records import NO_LABEL, Fault, Parsed, Part
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source
@@ -85,11 +85,10 @@ class Parser:
         for at, (name, column) in enumerate(schema.columns.items()):
             features[at], faults[at] = read.get(name) or _values(recoders.get(name), column, count)
             read[name] = features[at], faults[at]
-        read |= {
-            name: _values(recoders.get(name), one, count) for name, one in self.columns.items() if name not in read
-        }
-        unmet, judged, judged_faults = self._judged(read, count)
-        eligible = np.ones(count, bool) if unmet is None else unmet == ELIGIBLE
+        others = {name: column for name, column in self.columns.items() if name not in read}
+        read |= {name: _values(recoders.get(name), column, count) for name, column in others.items()}
+        meets, judged, judged_faults = self._judged(read)
+        eligible = np.ones(count, bool) if meets is None else meets.all(axis=1)
 
         labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
         values = None
@@ -114,7 +113,7 @@ class Parser:
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
         parsed = Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
-        return replace(parsed, unmet=unmet, judged=judged, judged_faults=judged_faults)
+        return replace(parsed, meets=meets, judged=judged, judged_faults=judged_faults)
 
     def _joins(self) -> dict[str, Column]:
         joined = self.source.joined
@@ -130,19 +129,15 @@ class Parser:
             raise StudyError(*self.problems or [lacking])
         return joined_columns(self.source, columns, patient, recoders[patient], recoders[index], self.remarks)
 
-    def _judged(
-        self, read: dict[str, Values], count: int
-    ) -> tuple[Ints | None, Floats | None, NDArray[np.int8] | None]:
-        """Applies the criteria in order. A value that the study does not declare meets none."""
+    def _judged(self, read: dict[str, Values]) -> tuple[Mask | None, Floats | None, NDArray[np.int8] | None]:
+        """Returns `meets`, `judged` and `judged_faults`. A value that the study does not declare meets no criterion."""
         if not (criteria := self.schema.criteria if self.labelled else []):
             return None, None, None
-        unmet, columns = np.full(count, ELIGIBLE), self.columns
-        seen, faults = np.full((count, len(criteria)), np.nan), np.zeros((count, len(criteria)), np.int8)
-        for at, criterion in enumerate(criteria):
-            (values, own), left = read[criterion.column], unmet == ELIGIBLE
-            seen[left, at], faults[left, at] = values[left], own[left]
-            unmet[left & ~(criterion.met(values, columns[criterion.column].levels) & (own == Fault.NONE))] = at
-        return unmet, seen, faults
+        values, faults = (np.column_stack([read[one.column][part] for one in criteria]) for part in (0, 1))
+        met = [one.met(read[one.column][0], self.columns[one.column].levels) for one in criteria]
+        meets = np.column_stack(met) & (faults == Fault.NONE)
+        reached = np.cumsum(~meets, axis=1) == ~meets
+        return meets, np.where(reached, values, np.nan), (faults * reached).astype(np.int8)
 
     def _needed(self) -> list[str]:
         joins = self._joins()
@@ -153,9 +148,8 @@ class Parser:
 
     def _recoders(self, table: Table, places: dict[str, int]) -> dict[str, Recoder]:
         columns = {name: table.columns[at] for name, at in places.items()}
-        levels = {name: one.levels for name, one in self.columns.items()} | {
-            self.schema.label: self.schema.named_strata
-        }
+        levels = {self.schema.label: self.schema.named_strata}
+        levels |= {name: column.levels for name, column in self.columns.items()}
         for own in levels.keys() & columns.keys() if table.from_database else ():
             columns[own] = columns[own].with_truths([*levels[own], *self.source.rule(own).map])
         numeric = {name for name, column in self.columns.items() if not column.levels}

@@ -154,6 +154,14 @@ class Findings:
             table_key = joined(key, *path[: -1 - (detail["type"] == "extra_forbidden")])
             self.add(where, "TOML reads the point in a name as the start of a table.", f'Write "{dotted}" in quotes.')
             self._broken.add(table_key)
+        elif (
+            detail["type"] == "extra_forbidden"
+            and isinstance(_inner(table, path), list)
+            and len(path) < len(detail["loc"])
+        ):
+            entry, name = get_args(_kind_at(kind, path)), str(detail["loc"][-1])
+            known = keys_of(entry[0]) if entry and isinstance(entry[0], type) and issubclass(entry[0], Settings) else []
+            self.add(where, f'An entry has the unknown key "{name}".', suggest(name, known) if known else "Remove it.")
         elif detail["type"] == "extra_forbidden":
             known = [*keys_of(_kind_at(kind, path[:-1])), *(() if path[:-1] else beside)]
             self.unknown(joined(key, *path[:-1]), path[-1], known)

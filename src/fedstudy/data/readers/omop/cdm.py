@@ -140,7 +140,7 @@ class _Folder(Cdm):
         with pyarrow.csv.open_csv(
             file,
             pyarrow.csv.ReadOptions(encoding=encoding),
-            pyarrow.csv.ParseOptions(separator, quote, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=names),
         ) as batches:
             yield from batches

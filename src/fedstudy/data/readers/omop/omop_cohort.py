@@ -214,11 +214,8 @@ class OmopCohort:
         recoders = [self._recoder(rows, name) for name in names]
         found = days_of(recoders, self.source.date_order)
         problems = [problem for one in recoders for problem in one.problems]
-        for recoder in (
-            one for one, days in zip(recoders, found, strict=True) if np.isnan(days).any() and not problems
-        ):
-            problems.append(Problem(recoder.where, "A row has no date, which the CDM requires.", "Fill it in."))
-        if problems:
+        undated = (one.where for one, days in zip(recoders, found, strict=True) if np.isnan(days).any())
+        if problems := problems or [Problem(where, "A row has no date.", "Fill it in.") for where in undated]:
             raise StudyError(*problems)
         return found
 
