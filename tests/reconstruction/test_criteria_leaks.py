@@ -8,7 +8,7 @@ from studies import rows
 
 pytestmark = pytest.mark.slow
 
-SMALL = {"model": {"type": "majority", "hidden": None}, "methods": {"exact": {}}, "evaluation": ALL_ROWS}
+SMALL = {"model": {"type": "logistic", "hidden": None}, "methods": {"exact": {}}, "evaluation": ALL_ROWS}
 WOMEN = {"column": "sex", "one_of": ["f"]}
 
 

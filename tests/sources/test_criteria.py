@@ -73,7 +73,8 @@ def test_check_the_report_and_the_approval_name_each_criterion(tmp_path):
     pd.testing.assert_frame_equal(real.coefficients, train(sites.study).coefficients, rtol=1e-6)
     write_report(real)
     page = words(parse(real.folder / "report.html"))
-    assert page.count(f"id not meet “<Ward> is not day case”: {count}") == 2  # in the diagram and the methods
+    # The diagram has it with a capital, and the methods without.
+    assert all(f"{start} not meet “<Ward> is not day case”: {count}" in page for start in ("Did", "did"))
     assert "were: age is at least 50 and below 75; <Ward> is not day case; dose is above 1, or is not recorded." in page
     assert "has changed" in refusal(sites.plan, 'data.include=[{column="age",at_least=51}]')
 

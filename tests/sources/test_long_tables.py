@@ -1,5 +1,8 @@
 """Long tables give each record the value that a loop over its patient's rows gives."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,6 +64,16 @@ def test_each_choice_is_that_of_a_plain_loop_from_a_file_or_a_query(database, tm
         source = {"path": str(tmp_path / "main.csv"), "index_date": "admitted", "tables": {"labs": table | place}}
         found = parsed_of(schema_of(**dict.fromkeys(TAKES, NUMBER)), **source, **database[1])
         np.testing.assert_array_equal(found.features, wanted)
+
+
+def test_the_manuals_example(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/how-to/long-tables.md").read_text(encoding="utf-8")
+    (tmp_path / "source.toml").write_text(re.findall(r"(?ms)^```toml\n(.*?)^```", page)[0])
+    (tmp_path / "admissions.csv").write_text("id,admitted,y\n7,2021-03-10,1\n8,2021-03-10,0\n")
+    (tmp_path / "labs.csv").write_text("mrn,taken,test,result,unit\n7,2021-03-01,CREA,2,mg/dL\n8,2021-03-09,UC,none,\n")
+    schema = schema_of(creatinine=NUMBER, cultured=LEVELS)
+    found = parsed_of(schema, **load_source(tmp_path / "source.toml", schema).model_dump())
+    np.testing.assert_array_equal(found.features, [[176.8, 0], [np.nan, 1]])
 
 
 @pytest.fixture

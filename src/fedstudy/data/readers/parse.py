@@ -120,6 +120,8 @@ class Parser:
         return {name: one for name, one in self.columns.items() if name in joined and not self.source.rule(name).absent}
 
     def _joined(self, recoders: dict[str, Recoder]) -> dict[str, Values]:
+        if self.labelled and (unused := [name for name in self.source.joined if name not in self.columns]):
+            self.remarks.append(f"The long tables give {listing(unused)}, which the study does not read.")
         if not (columns := self._joins()):
             return {}
         patient, index = str(self.schema.patient), str(self.source.index_date)

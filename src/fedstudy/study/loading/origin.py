@@ -45,6 +45,9 @@ def resolve_origin(document: Table, seed: int, findings: Findings) -> Origin | N
         and findings.sound("data.outcome", "data.classes")
     ):
         findings.add("simulate.split", "This deals classes unevenly, and the outcome has none.", 'Use "iid", or `by`.')
+    if simulate and simulate.repeated_ids == "different-patients" and default.tables:
+        cause = "A long table joins by id alone, so it would mix patients who share one."
+        findings.add("simulate.repeated_ids", cause, "Give each site its own tables under [sites].")
     site_column = simulate.by if simulate else None
     check_source(default, "source", schema, findings, site_column)
     for name, source in own.items():
