@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tomlkit
+from eavesdropping import Handlers
 from reconstruction.test_known_leaks import AGE, ALL_ROWS, is_planted, planted, table_one
 from studies import rows
 
@@ -10,6 +11,12 @@ pytestmark = pytest.mark.slow
 
 SMALL = {"model": {"type": "logistic", "hidden": None}, "methods": {"exact": {}}, "evaluation": ALL_ROWS}
 WOMEN = {"column": "sex", "one_of": ["f"]}
+
+
+@pytest.fixture
+def sites():
+    """The guard is in the handler, so real processes would only take longer."""
+    return Handlers()
 
 
 def under(scene, name, *criteria):

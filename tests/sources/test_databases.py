@@ -129,7 +129,7 @@ def test_a_query_cannot_write_though_its_account_may(database, tmp_path):
     for query in WRITES:
         file.write_text(tomlkit.dumps(keys | {"query": query}))
         said.append(refusal(lambda: parsed_of(SCHEMA, **load_source(file, SCHEMA).model_dump())))
-    assert "Start it with SELECT" in said[0] and "several statements" in said[1]
+    assert "Start it with SELECT" in said[0] and "several statements" in said[1] and "word INTO" in said[4]
     assert ("read-only transaction" in said[-1]) if engine.name == "postgresql" else ("readonly" in said[2])
     with engine.connect() as connection:
         assert connection.exec_driver_sql("SELECT count(*) FROM cohort").scalar() == 260

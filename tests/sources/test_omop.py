@@ -128,10 +128,11 @@ def test_a_database_and_a_folder_of_text_give_what_parquet_gives(database, tmp_p
     tables, (url, keys) = generated(), database
     wanted = cohort_of(schema_of(), **folder_of(tmp_path / "parquet", tables)).fingerprint()
     (tmp_path / "text").mkdir()
-    tables["death"] = tables["death"].astype({"person_id": str})
     for name, table in tables.items():
         options = {"sep": "\t"} if "concept" in name else {"encoding": "utf-8-sig", "lineterminator": "\r\n"}
         table[::-1].rename(columns=str.upper).to_csv(tmp_path / "text" / f"{name.upper()}.csv", index=False, **options)
+    with (tmp_path / "text" / "PERSON.csv").open("a") as person:
+        person.write("  \n")
     assert cohort_of(schema_of(), path=str(tmp_path / "text"), omop=True).fingerprint() == wanted
 
     schemas = {} if "sqlite" in keys["url"][:6] else {"cdm_schema": "cdm", "vocabulary_schema": "words"}

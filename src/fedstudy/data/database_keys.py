@@ -40,6 +40,8 @@ def _one_select(query: str) -> str:
         )
     if not _SELECT.match(query):
         raise ValueError("Only a query can be run. Start it with SELECT or WITH.")
+    if re.search(r"(?<![a-z_])into\b", query, re.IGNORECASE):  # MySQL writes a file even in a read-only transaction
+        raise ValueError("This has the word INTO, by which a query can write. Remove it, even from a comment.")
     return query
 
 

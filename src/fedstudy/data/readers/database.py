@@ -32,7 +32,7 @@ _READ_ONLY = {
 }
 # SQL Server, for one, has no read-only transaction, and needs no semicolon between statements.
 _WRITES = re.compile(
-    r"(?<![a-z_])(insert|update|delete|merge|into|create|alter|drop|truncate|grant|revoke|deny|exec|execute|call|commit"
+    r"(?<![a-z_])(insert|update|delete|merge|create|alter|drop|truncate|grant|revoke|deny|exec|execute|call|commit"
     r"|rollback|dbcc|backup|restore|kill|shutdown)\b",
     re.IGNORECASE,
 )

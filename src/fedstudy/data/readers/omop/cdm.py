@@ -35,10 +35,10 @@ Among = Mapping[str, Ints]  # by column, the ids that a row must have
 
 def whole_numbers(cells: Cells, where: str) -> Ints:
     """Returns a column of ids, with 0 for a gap. They never pass through a float, which would round a long one."""
-    whole = fitting(cells.texts, r"-?\d{1,19}(?:\.0*)?")
+    whole = fitting(cells.texts, r"-?\d{1,19}(?:[.,]0{0,2}|\.0{4,})?")
     if not (whole | cells.among(USUAL_GAPS)).all():
         raise StudyError(Problem(where, "It has an id that is no whole number.", "Export the ids with every digit."))
-    digits = pc.if_else(whole, pc.replace_substring_regex(cells.texts, r"\.0*$", ""), "0")
+    digits = pc.if_else(whole, pc.replace_substring_regex(cells.texts, r"[.,]0*$", ""), "0")
     ids: Ints = digits.cast(pa.int64()).to_numpy()
     return ids[cells.rows]
 
@@ -140,10 +140,16 @@ class _Folder(Cdm):
         with pyarrow.csv.open_csv(
             file,
             pyarrow.csv.ReadOptions(encoding=encoding),
-            pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, quote_char=quote, newlines_in_values=True, invalid_row_handler=_if_blank
+            ),
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=names),
         ) as batches:
             yield from batches
+
+
+def _if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 @contextmanager
