@@ -16,8 +16,10 @@ from studies import write_study
 
 import fedstudy
 from fedstudy.data.cohort.simulate import Simulate
+from fedstudy.data.criteria import Criterion
+from fedstudy.data.history_keys import LongColumn, Omop, OmopColumn, OmopOutcome
 from fedstudy.data.schema import Column, Schema
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.source import LongTable, Source, SourceColumn
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.hospital.policy import Policy
 from fedstudy.models.regression.terms.term_keys import Spline
@@ -37,6 +39,7 @@ DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 GENERATOR = runpy.run_path(str(DOCS / "generate.py"))
 KINDS = [
+    *(Criterion, Omop, OmopColumn, OmopOutcome, LongTable, LongColumn),
     *(Schema, Column, Source, SourceColumn, Simulate, Preprocess, Training, Balance, Augment, Evaluation, Explain),
     *(Privacy, DifferentialPrivacy, Policy, Spline, *MODELS.values(), *METHODS.values()),
 ]

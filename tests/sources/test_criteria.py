@@ -5,13 +5,14 @@ import pandas as pd
 import pytest
 from databases import cohort_of, refusal
 from hospitals import Hospitals
-from report.reading import parse, words
+from report.reading import figures, labels, parse, words
 from studies import COLUMNS, patients, rows, train, write_study
 from typer.testing import CliRunner
 
 import fedstudy
 from fedstudy.cli.main import app
 from fedstudy.data.schema import Schema
+from fedstudy.export.disclosure import shareable_views
 from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.report.page import write_report
 
@@ -72,11 +73,23 @@ def test_check_the_report_and_the_approval_name_each_criterion(tmp_path):
     real = sites.approve().run()
     pd.testing.assert_frame_equal(real.coefficients, train(sites.study).coefficients, rtol=1e-6)
     write_report(real)
-    page = words(parse(real.folder / "report.html"))
-    # The diagram has it with a capital, and the methods without.
-    assert all(f"{start} not meet “<Ward> is not day case”: {count}" in page for start in ("Did", "did"))
+    report, line = parse(real.folder / "report.html"), f"not meet “<Ward> is not day case”: {count}"
+    page = words(report)
+    assert line in page and line in " ".join(labels(figures(report)["Figure 1. Patient flow"]))
     assert "were: age is at least 50 and below 75; <Ward> is not day case; dose is above 1, or is not recorded." in page
     assert "has changed" in refusal(sites.plan, 'data.include=[{column="age",at_least=51}]')
+
+
+@pytest.mark.slow
+def test_an_export_of_sites_that_were_dealt_at_random_counts_the_criteria_or_hides_them(tmp_path):
+    table, include = patients(gaps=0), [{"column": "sex", "one_of": ["f"]}, {"column": "age", "at_least": 18}]
+    men, found = (table["sex"] == "m").sum(), []
+    for children in (0, 2):
+        table.loc[table.index[table["sex"] == "f"][:children], "age"] = 9
+        keys = {"data": {"include": include}, "simulate": {"by": None, "sites": 3}}
+        (view,) = shareable_views(train(write_study(tmp_path / str(children), table, **keys, **EXACT)))
+        found.append([view.flow(step) for step in ("read", "criterion_1", "criterion_2")])
+    np.testing.assert_array_equal(found, [[260, men, 0], [np.nan] * 3])
 
 
 def test_a_value_that_is_not_understood_never_meets_a_criterion(tmp_path):

@@ -57,7 +57,7 @@ def show_check(checked: Checked) -> None:
         if len(checked.summaries) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
         console.print(_cohorts(summary))
-        if rows := sum(summary.undealt.values()):
+        if rows := sum(filter(None, summary.undealt.values())):
             console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
         if variant.schema.criteria:
             console.print(_criteria(summary))

@@ -103,7 +103,7 @@ def distinct_flow(kit: Path, parsed: Parsed, schema: Schema, source: Source, min
     if origins is None:
         origins, by = parsed.lines, f"rows of {reader_of(schema, source).digest_of(source) or source.location}"
     ids, patient = np.unique([code(one) for one in origins.tolist()], return_inverse=True)
-    meets, earlier, given = parsed.meets.copy(), dict[Path, list[_Answer]](), []
+    meets, earlier, given = parsed.meets.copy(), dict[Path, list[_Answer]](), list[tuple[Path, _Answer]]()
 
     def safe(rows: Mask, name: str) -> Mask:
         counts, pairs = np.bincount(patient[rows], minlength=len(ids)), list[_Pair]()

@@ -93,7 +93,7 @@ class SampleSize(BaseModel):
 
 class VariantRecord(BaseModel):
     sites: dict[str, SiteRecord]
-    undealt: dict[str, int]
+    undealt: dict[str, int | None]
     references: list[str]
     trials: int
     size: SampleSize

@@ -8,7 +8,6 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, ratio
 from fedstudy.codes import code
-from fedstudy.data.cohort.admission import Exclusions
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Census, Hiding
@@ -20,7 +19,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Federation
 from fedstudy.methods.method import ALL, Arm
-from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.privacy.small_counts import Count, as_numbers
 from fedstudy.study.rules import can_be_covered
 from fedstudy.study.study import Variant
 
@@ -32,7 +31,7 @@ class SiteSummary:
     variant: Variant
     sites: dict[str, Description]
     policies: Limits | None  # the strictest of the real sites' policies, or None in a simulation
-    undealt: Exclusions = field(default_factory=dict)  # the rows that were left out before they had a site
+    undealt: Mapping[str, Count] = field(default_factory=dict)  # the rows that were left out before they had a site
     moved: int = 0  # the rows that went to their patient's main site, and not the one that they name
     screening: list[str] = field(default_factory=list)  # what the disclosure rules change in training
     recoded: dict[str, list[str]] = field(default_factory=dict)  # by arm: the columns that some site recodes

@@ -74,7 +74,7 @@ def variant_record(summary: SiteSummary) -> VariantRecord:
             )
             for name, site in summary.sites.items()
         },
-        undealt=summary.undealt,
+        undealt=dict(summary.undealt),
         references=summary.references,
         unavailable=summary.unavailable,
         approximate=summary.approximate,

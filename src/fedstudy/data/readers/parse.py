@@ -88,7 +88,7 @@ class Parser:
         others = {name: column for name, column in self.columns.items() if name not in read}
         read |= {name: _values(recoders.get(name), column, count) for name, column in others.items()}
         meets, judged, judged_faults = self._judged(read)
-        eligible = np.ones(count, bool) if meets is None else meets.all(axis=1)
+        eligible = np.ones(count, bool) if meets is None else np.asarray(meets.all(axis=1))
 
         labels, ids, parts, sites = np.full(count, NO_LABEL), None, None, None
         values = None

@@ -1,18 +1,17 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from fedstudy.data.cohort.admission import Exclusions
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import Census, ColumnSummary
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
-from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.privacy.small_counts import Count, as_numbers
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.curation_rows import curation_entries
 from fedstudy.results.site_summary import SiteSummary
@@ -41,11 +40,11 @@ def hidden_columns(rows: Iterable[tuple[Any, ...]]) -> set[str]:
 
 
 def _entries(
-    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Exclusions
+    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Mapping[str, Count]
 ) -> Iterator[Entry]:
     """Yields these sites' rows, from their own `counts` or a masked total. Any sum of a hidden count is NaN."""
     excluded = {
-        reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
+        reason: as_numbers([own.get(reason, 0) for own in (undealt, *(one.excluded for one in counts))]).sum()
         for reason in dict.fromkeys((*_UNDEALT, *schema.criteria_words, *_REASONS, *schema.exclusions))
     }
     records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)

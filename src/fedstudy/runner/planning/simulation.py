@@ -31,6 +31,7 @@ from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.predict.held_out import HeldOut
+from fedstudy.privacy.small_counts import hidden_parts
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.runner.planning.disclosure_check import screened
@@ -65,8 +66,13 @@ class Simulation:
         """Gives the summary of real hospitals with this data and the default policy, and those sites."""
         with self._summarised(
             summary.variant, [name for name, site in summary.sites.items() if site.size], Limits(MIN_ROWS, MIN_COUNT)
-        ) as found:
-            yield found
+        ) as (real, federation):
+            # Rows that were left out before they were dealt are in no site's counts, and belong in the flow too.
+            limits = Limits(MIN_ROWS, MIN_COUNT)
+            for cohort in self._cohorts.values():
+                limits = limits.stricter(Limits(MIN_ROWS, MIN_COUNT).for_records(cohort.records.patients))
+            shown = hidden_parts(list(self.undealt.values()), limits)
+            yield replace(real, undealt=dict(zip(self.undealt, shown, strict=True))), federation
 
     def with_extremes(self, outcome: Outcome) -> list[str]:
         """Returns the sites at which a real one would pull an outcome in, since its results would show that patient."""
