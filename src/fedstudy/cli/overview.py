@@ -1,6 +1,7 @@
 """What `check` and `run` print."""
 
 import math
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,6 +14,7 @@ from fedstudy.consortium.feasibility import Feasibility
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import ColumnSummary
+from fedstudy.methods.method import ALL
 from fedstudy.privacy.small_counts import as_numbers, shown
 from fedstudy.problems import StudyError, counted, listing
 from fedstudy.report.metric_scale import scales_of
@@ -56,8 +58,10 @@ def show_check(checked: Checked) -> None:
         if len(checked.summaries) > 1:
             console.print(f"\nVariant {variant.name}", style="bold")
         console.print(_cohorts(summary))
-        if rows := sum(summary.undealt.values()):
+        if rows := sum(filter(None, summary.undealt.values())):
             console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
+        if variant.schema.criteria:
+            console.print(_criteria(summary))
         found = notices(summary)
         for text in once_each(found):
             console.out(f"- {text}")
@@ -126,6 +130,14 @@ def _cohorts(summary: SiteSummary) -> Table:
             *([f"{gaps.mean() / max(site.size, 1):.1%}"] if schema.columns else []),
             *map(shown, site.sizes.mean(axis=0)),
         )
+    return table
+
+
+def _criteria(summary: SiteSummary) -> Table:
+    flow: dict[object, Any] = {row[2]: row[-1] for row in cohort_rows(summary) if row[:2] == (ALL, "flow")}
+    table = _table("Inclusion criterion", "Records left out")
+    for reason, words in summary.variant.schema.criteria_words.items():
+        table.add_row(printable(words), shown(flow[reason]))
     return table
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats
+from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.imaging.cache import digests
@@ -83,6 +83,15 @@ def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> li
     if content := reader_of(schema, source).digest_of(source):
         views.append(View(f"rows of {content}", _digests(ids, salt)))
     return views
+
+
+def salted_ids(ids: list[str], salt: bytes) -> Digests:
+    return _digests(map(str.encode, ids), salt)
+
+
+def step_views(patients: Digests, rows: Ints, name: str) -> list[View]:
+    """Returns the views of the patients who have so many `rows` left at one step of the patient flow."""
+    return [View(name, patients), View(f"records in {name}", patients + rows.astype(np.uint64))]
 
 
 def _values(records: Records, values: Floats, levels: list[str], salt: bytes) -> Digests:
