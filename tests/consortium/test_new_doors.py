@@ -83,6 +83,7 @@ def test_a_sites_last_word_stands(sites):
     ("document", "cause"),
     [
         ({"source": {"path": "/data/everyone.csv"}}, "names a source or a folder"),
+        ({"source": {"url": "sqlite://", "query": "SELECT 1"}}, "names a source or a folder"),
         ({"sites": {"north": {"salt": "known"}, "south": {}, "west": {}}}, "names a source or a folder"),
         ({"variants": {"main": {"sites.north.exclude": "none.csv"}}}, "names a source or a folder"),
         ({"methods": {"old": {"type": "given", "saved": "../../studies"}}}, "names a source or a folder"),

@@ -1,5 +1,6 @@
 """The studies that a hub has proposed. Studies of one name are versions of each other, and only one is open."""
 
+import tomllib
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -69,12 +70,11 @@ def offers(hub: Hub) -> list[Offer]:
 
 def propose(hub: Hub, study: Study, note: str = "") -> Offer:
     """Puts a study in the post for its sites, and closes its earlier version. No source, path or salt goes with it."""
-    check_deployable(study)
     hub.require(study.sites)
     if max(len(note), len(study.name)) > LONGEST_REMARK:
         raise StudyError(Problem("note", f"It or the name is over {LONGEST_REMARK:,} letters.", "Shorten it."))
-    own = without_sources(study.document)
-    if load_study(tomlkit.loads(text := tomlkit.dumps(own)).unwrap()).digest() != study.digest():
+    check_deployable(own := load_study(tomllib.loads(text := tomlkit.dumps(without_sources(study.document)))))
+    if own.digest() != study.digest():
         cause = "These change the sites' sources, which each hospital sets for itself."
         raise StudyError(Problem("vary", cause, "Remove such keys from [vary] and [variants]."))
     saved = {(arm.name, arm.method.saved_folder) for one in study.possible for arm in one.arms.values()}

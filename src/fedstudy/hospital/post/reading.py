@@ -72,7 +72,9 @@ def _needs(variant: Variant) -> Iterator[str]:
     yield f"Outcome: {listing(list(schema.outcome_columns.values()))}{strata}"
     if schema.modality.image:
         yield f"Each record's {schema.modality.image}"
-    for name, column in schema.columns.items():
+    yield from schema.omop.sentences() if schema.omop else ()
+    yield from (f"Included only if {words}." for words in schema.criteria_words.values())
+    for name, column in (schema.columns | schema.criteria_columns).items():
         bounds = f" from {column.range[0]:g} to {column.range[1]:g}" if column.range else ""
         unit = f", in {column.unit}" if column.unit else ""
         yield f"{name}: {listing(column.levels, _ALL, last='or') or 'a number' + bounds + unit}"
