@@ -1,17 +1,17 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from fedstudy.data.cohort.admission import Exclusions
 from fedstudy.data.records import Part
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import Census, ColumnSummary
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.methods.method import ALL
-from fedstudy.privacy.small_counts import as_numbers
+from fedstudy.privacy.small_counts import Count, as_numbers
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.curation_rows import curation_entries
 from fedstudy.results.site_summary import SiteSummary
@@ -21,7 +21,8 @@ from fedstudy.results.tables.result_table import OVERALL, SITE_COUNTS, ResultTab
 # A row without its site: the section, item, level, statistic and value.
 Entry = tuple[str, str, str, str, float]
 
-_REASONS = ("no_site", "other_sites", "no_label", "too_many_gaps", "duplicate")
+_UNDEALT = ("no_site", "other_sites")
+_REASONS = ("no_label", "too_many_gaps", "duplicate")
 
 
 def cohort_rows(summary: SiteSummary) -> Rows:
@@ -32,13 +33,19 @@ def cohort_rows(summary: SiteSummary) -> Rows:
     yield from ((ALL, *entry) for entry in _entries(schema, sites, counts, summary.undealt))
 
 
+def hidden_columns(rows: Iterable[tuple[Any, ...]]) -> set[str]:
+    """Returns the columns of which Table 1 of all sites hides a count, from rows as `cohort_rows` gives them."""
+    counts = (row for row in rows if row[:2] == (ALL, "feature") and row[4] in ("count", "missing"))
+    return {name for _, _, name, _, _, value in counts if np.isnan(value)}
+
+
 def _entries(
-    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Exclusions
+    schema: Schema, sites: Sequence[Description], counts: Sequence[Census], undealt: Mapping[str, Count]
 ) -> Iterator[Entry]:
     """Yields these sites' rows, from their own `counts` or a masked total. Any sum of a hidden count is NaN."""
     excluded = {
-        reason: undealt.get(reason, 0) + as_numbers([one.excluded.get(reason, 0) for one in counts]).sum()
-        for reason in dict.fromkeys((*_REASONS, *schema.exclusions))
+        reason: as_numbers([own.get(reason, 0) for own in (undealt, *(one.excluded for one in counts))]).sum()
+        for reason in dict.fromkeys((*_UNDEALT, *schema.criteria_words, *_REASONS, *schema.exclusions))
     }
     records, included = np.sum([as_numbers(one.records) for one in counts], axis=0), sum(site.size for site in sites)
     yield "flow", "read", "", "records", included + sum(excluded.values())
@@ -89,7 +96,7 @@ COHORT = ResultTable(
     [
         SITE,
         Column("section", str, "`flow`, `label`, `outcome` (a time, number or count), `feature` or `curation`."),
-        Column("item", str, "A step of the patient flow, or a column."),
+        Column("item", str, "A step of the patient flow, or a column. `criterion_1` is the first inclusion criterion."),
         Column("level", str, "A class, a category's level, or the second of two columns."),
         Column("statistic", str, "What the value is, such as `records`, `count`, `mean` or `missing`."),
         Column("value", float, "The value. It is empty where a real site hides it."),

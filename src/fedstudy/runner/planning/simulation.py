@@ -29,7 +29,9 @@ from fedstudy.federation.store import Store
 from fedstudy.federation.task import Federation
 from fedstudy.files import folder_name
 from fedstudy.methods.method import POOL
+from fedstudy.outcomes.outcome import Outcome
 from fedstudy.predict.held_out import HeldOut
+from fedstudy.privacy.small_counts import hidden_parts
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
 from fedstudy.runner.planning.disclosure_check import screened
@@ -64,8 +66,22 @@ class Simulation:
         """Gives the summary of real hospitals with this data and the default policy, and those sites."""
         with self._summarised(
             summary.variant, [name for name, site in summary.sites.items() if site.size], Limits(MIN_ROWS, MIN_COUNT)
-        ) as found:
-            yield found
+        ) as (real, federation):
+            # Rows that were left out before they were dealt are in no site's counts, and belong in the flow too.
+            limits = Limits(MIN_ROWS, MIN_COUNT)
+            for cohort in self._cohorts.values():
+                limits = limits.stricter(Limits(MIN_ROWS, MIN_COUNT).for_records(cohort.records.patients))
+            shown = hidden_parts(list(self.undealt.values()), limits)
+            yield replace(real, undealt=dict(zip(self.undealt, shown, strict=True))), federation
+
+    def with_extremes(self, outcome: Outcome) -> list[str]:
+        """Returns the sites at which a real one would pull an outcome in, since its results would show that patient."""
+        each = {name: cohort.records.values for name, cohort in self._cohorts.items()}
+        return [
+            name
+            for name, own in each.items()
+            if own is not None and (outcome.limited(own, own, MIN_COUNT) != own).any()
+        ]
 
     def rehearse(self, summary: SiteSummary) -> SiteSummary:
         with self.rehearsal(summary) as (real, _):
@@ -141,7 +157,8 @@ class Simulator:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
             # Sites that are dealt at random are all one hospital's.
-            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {})}
+            judged = next(iter(dealt.values())).judged
+            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {}, judged=judged)}
             refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
             return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
@@ -165,7 +182,7 @@ class Simulator:
             return read_labelled_frame(schema, source, self._frames[key], name, site_column), Path(
                 name.replace("/", " ")
             )
-        if not (source.path or source.reader):
+        if not source.names_data:
             raise StudyError(Problem(f"{key}.path", "No data file is given.", f'Add path = "FILE" to [{key}].'))
         if source.path and not Path(source.path).exists():
             remedy = "Mend the path, which is relative to the file that holds it."
