@@ -39,11 +39,8 @@ class Grid:
 class Overview:
     parts: list[Line | Grid] = field(default_factory=list)
 
-    def print(self, part: str | Grid, style: str | None = None) -> None:
+    def add(self, part: str | Grid, style: str | None = None) -> None:
         self.parts.append(Line(part, style) if isinstance(part, str) else part)
-
-    def out(self, text: str) -> None:
-        self.print(text)
 
 
 def _table(*headings: str) -> Grid:
@@ -51,24 +48,26 @@ def _table(*headings: str) -> Grid:
 
 
 def checked_overview(checked: Checked) -> Overview:
-    console = Overview()
-    console.print(checked.study.name, style="bold")
+    overview = Overview()
+    overview.add(checked.study.name, style="bold")
     for summary, rehearsal in zip(checked.summaries, checked.rehearsals, strict=True):
         variant = summary.variant
         if len(checked.summaries) > 1:
-            console.print(f"\nVariant {variant.name}", style="bold")
-        console.print(_cohorts(summary))
+            overview.add(f"\nVariant {variant.name}", style="bold")
+        overview.add(_cohorts(summary))
         if rows := sum(filter(None, summary.undealt.values())):
-            console.out(f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why.")
+            overview.add(
+                f"{counted(rows, 'more row')} of the file went to no site. The report's patient flow says why."
+            )
         if variant.schema.criteria:
-            console.print(_criteria(summary))
+            overview.add(_criteria(summary))
         found = notices(summary)
         for text in once_each(found):
-            console.out(f"- {text}")
+            overview.add(f"- {text}")
         if (size := about_size(summary)) and not any(size in notice.text for notice in found):
-            console.out(f"- {size}")
-        _show_withheld(console, rehearsal)
-        _show_curation(console, summary)
+            overview.add(f"- {size}")
+        _show_withheld(overview, rehearsal)
+        _show_curation(overview, summary)
         arms = [
             f"{name} ({counted(arm.training.epochs, 'epoch')})"
             if arm.model.trains_in_rounds and not arm.is_given
@@ -79,41 +78,41 @@ def checked_overview(checked: Checked) -> Overview:
         trials, features = counted(len(summary.repeats), "trial"), counted(len(variant.schema.columns), "feature")
         features = features if variant.schema.predictors else f"{variant.schema.modality.noun}s"
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
-            console.out(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
+            overview.add(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
         if arms:
-            console.out(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
+            overview.add(f"Planned, on {features}: {trials} of {listing(arms, most=len(arms))}{final}.")
         if variant.effect:
-            console.out(f"Planned, on every row: the effect of {variant.effect.describe_method()}.")
+            overview.add(f"Planned, on every row: the effect of {variant.effect.describe_method()}.")
     for remark in checked.remarks:
-        console.out(f"- {remark}")
-    console.out("No problem found.")
-    return console
+        overview.add(f"- {remark}")
+    overview.add("No problem found.")
+    return overview
 
 
 def feasibility_overview(found: Feasibility) -> Overview:
-    console, table = Overview(), _table("Site", "State", "fedstudy", "Approval", "Patients", "Events")
-    console.print(found.study.name, style="bold")
+    overview, table = Overview(), _table("Site", "State", "fedstudy", "Approval", "Patients", "Events")
+    overview.add(found.study.name, style="bold")
     for site in found.sites:
         state = "online" if site.online else "offline"
         table.add_row(site.name, state, site.version or "", site.standing.state, site.patients, site.events)
-    console.print(table)
+    overview.add(table)
     for summary in found.summaries:
         if len(found.summaries) > 1:
-            console.print(f"Variant {summary.variant.name}", style="bold")
-            console.print(_cohorts(summary))
+            overview.add(f"Variant {summary.variant.name}", style="bold")
+            overview.add(_cohorts(summary))
         for text in dict.fromkeys(filter(None, [*once_each(notices(summary)), about_size(summary)])):
-            console.out(f"- {text}")
+            overview.add(f"- {text}")
     if not found.problems:
-        console.out("Every hospital is ready. No problem found.")
-    return console
+        overview.add("Every hospital is ready. No problem found.")
+    return overview
 
 
-def _show_withheld(console: Overview, real: SiteSummary) -> None:
-    console.out("\nAt real hospitals with the default policy, though not in a simulation:")
+def _show_withheld(overview: Overview, real: SiteSummary) -> None:
+    overview.add("\nAt real hospitals with the default policy, though not in a simulation:")
     hiding = [name for name, site in real.sites.items() if site.hidden]
     table_one = [f"Table 1 hides some figures of {listing(hiding, most=6)}."] * bool(hiding)
     for text in [*withheld_results(real), *table_one, *hidden_in_tables(real)] or ["Nothing is withheld."]:
-        console.out(f"- {text}")
+        overview.add(f"- {text}")
 
 
 def _cohorts(summary: SiteSummary) -> Grid:
@@ -151,7 +150,7 @@ def _median(column: ColumnSummary) -> str:
     return measured(column.figures["median"]) if "median" in column.figures else ""
 
 
-def _show_curation(console: Overview, summary: SiteSummary) -> None:
+def _show_curation(overview: Overview, summary: SiteSummary) -> None:
     schema = summary.variant.schema
     curated = Curated(cohort_rows(summary), has_ids=schema.identifies_records)
     counts = (ROW_COUNTS | COLUMN_COUNTS if schema.columns else {}) | (COPY_COUNTS if schema.modality.image else {})
@@ -162,11 +161,11 @@ def _show_curation(console: Overview, summary: SiteSummary) -> None:
         sites = [site for site in curated.sites if any(curated.count(statistic, site) for statistic in found)]
         for site in sites:
             table.add_row(site, *(shown(curated.count(statistic, site)) for statistic in found))
-        console.out("\nCuration: rows with gaps, duplicates or outliers, then columns. These are only reported.")
-        console.print(table)
+        overview.add("\nCuration: rows with gaps, duplicates or outliers, then columns. These are only reported.")
+        overview.add(table)
     elif not schema.columns:
-        console.out("Curation found no duplicate image.")
+        overview.add("Curation found no duplicate image.")
     else:
-        console.out("Curation found no gap, duplicate, outlier, or constant or correlated column.")
+        overview.add("Curation found no gap, duplicate, outlier, or constant or correlated column.")
     for sentence in (*curated.cautions(), *curated.findings(), *curated.limits()):
-        console.out(f"- {sentence}")
+        overview.add(f"- {sentence}")

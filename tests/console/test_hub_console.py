@@ -49,6 +49,7 @@ def until(visitor, page, words):
     return eventually(lambda: words in (now := visitor.get(page.url)).text and now, lambda: visitor.get(page.url).text)
 
 
+@pytest.mark.slow
 def test_a_study_is_drafted_as_init_does_and_edited_and_checked(alone, tmp_path):
     page = drafted(alone, TABLE.assign(smoker=np.where(TABLE["dose"] > 6, "yes", "")))
     (file,) = tmp_path.glob("console/drafts/*/study.toml")
@@ -85,7 +86,10 @@ def test_the_folders_own_study_is_offered_and_never_deleted(alone, tmp_path):
     file = write_study(tmp_path)
     page = alone.follow(alone.get(), "A generated study")
     assert alone.post(f"{page.url}/delete").status == 404 and file.exists()
-    alone.press(page, "Save", {"repeats": "7"})
+    file.write_text(f"# Edited by hand.\n{file.read_text()}")
+    page = alone.press(page, "Save", {"repeats": "7"})
+    assert "changed elsewhere" in page.text and file.read_text().startswith("# Edited")
+    alone.press(page, "Save")
     assert load_study(file).variants[0].evaluation.repeats == 7
     assert alone.get("sites").status == alone.post("propose").status == 404
 

@@ -7,13 +7,16 @@ from contextlib import closing
 from itertools import count
 
 import pytest
+from console.visiting import serving
 from playwright.sync_api import expect
 from report.test_browser import browser  # noqa: F401
 from studies import one, patients
-from transport.processes import PATIENCE, Network
+from transport.processes import PATIENCE, Network, eventually
 
 from fedstudy import load_results
-from fedstudy.consortium.jobs import cancel, jobs
+from fedstudy.console.hub.hub_pages import hub_side
+from fedstudy.consortium.jobs import cancel, jobs, recorded
+from fedstudy.files import write_whole
 from fedstudy.hospital.peers import own_fingerprint
 
 pytestmark = pytest.mark.slow
@@ -36,13 +39,16 @@ class Consortium(Network):
         return self.python("-m", "fedstudy", *arguments)
 
 
-class Tab:
-    """A console's process, and a person who works in it by keyboard."""
+def link_of(console):
+    console.says("Ctrl-C")
+    return re.search(r"http\S+", console.output())[0]
 
-    def __init__(self, context, process, shots):
-        process.says("Ctrl-C")
-        self.process, self.link, self.shots = process, re.search(r"http\S+", process.output())[0], shots
-        self.page = context.new_page()
+
+class Tab:
+    """A person who works in a console by keyboard."""
+
+    def __init__(self, context, link, shots):
+        self.link, self.shots, self.page = link, shots, context.new_page()
         self.page.goto(self.link)
         self.sees("fedstudy 0.")
 
@@ -68,11 +74,11 @@ class Tab:
 
     def type(self, label, text):
         self.reach(self.page.get_by_label(re.compile(f"^{label}")).first)
-        self.page.keyboard.press("Control+a")
+        self.page.evaluate("document.activeElement.select?.()")
         self.page.keyboard.type(text)
 
     def toggle(self, label):
-        self.reach(self.page.get_by_role("checkbox", name=label).first)
+        self.reach(self.page.get_by_role("checkbox", name=re.compile(f"^{label}")).first)
         self.page.keyboard.press("Space")
 
     def upload(self, label, table):
@@ -104,7 +110,8 @@ def context(browser):  # noqa: F811
         yield own
         assert [one.url for one in requests if not one.url.startswith(("http://127.0.0.1:", "data:"))] == []
         assert [one.url for one in requests if "token" in one.headers.get("referer", "")] == []
-        assert complaints == []
+        # Playwright's own timers are blocked in a report too.
+        assert [one for one in complaints if "frame is sandboxed" not in one] == []
 
 
 @pytest.fixture
@@ -119,9 +126,10 @@ def consortium(tmp_path):
 def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_opens_its_results(
     consortium, context, tmp_path
 ):
-    started = {site: consortium.command("site", "console", kit) for site, kit in consortium.kits.items()}
-    hub = Tab(context, consortium.command("hub", "console", consortium.folder), tmp_path / "shots")
-    sites = {site: Tab(context, process, tmp_path / "shots") for site, process in started.items()}
+    consoles = [consortium.command("site", "console", kit) for kit in consortium.kits.values()]
+    consoles.append(consortium.command("hub", "console", consortium.folder))
+    *tabs, hub = (Tab(context, link_of(console), tmp_path / "shots") for console in consoles)
+    sites = dict(zip(SIZES, tabs, strict=True))
     north, south, olav = sites.values()
     hub.follow("Hospitals")
     for kit in consortium.kits.values():
@@ -136,6 +144,7 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
     hub.press("Upload the table")
     hub.type("Outcome", "outcome")
     hub.type("Hospital", "hospital")
+    hub.type("Patient", "patient")
     hub.is_sound()
     hub.press("Draft the study")
     hub.type("Name", "Relapse after surgery")
@@ -159,6 +168,9 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
     north.follow("Relapse after surgery")
     north.sees("As we agreed in May.")
     north.follow("Check it against our data")
+    north.follow("edit the source as text")
+    north.is_sound()
+    north.follow("Choose your data")
     north.upload("Upload a table", tables["north"])
     north.is_sound()
     for button in ("Continue", "Save and continue"):
@@ -260,6 +272,51 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
     south.follow("Inbox")
     consortium.sites["south"].end(signal.SIGKILL)
     south.sees("The site is not running")
-    for tab in (hub, *sites.values()):
+    for tab, console in zip((*tabs, hub), consoles, strict=True):
         tab.page.close()
-        assert tab.process.end(signal.SIGINT) == 0 and tab.process.output().count("token=") == 1
+        assert console.end(signal.SIGINT) == 0 and console.output().count("token=") == 1
+
+
+def test_a_report_runs_no_script_and_another_port_gets_no_cookie(context, tmp_path):
+    (tmp_path / "other").mkdir()
+    with serving(hub_side(tmp_path)) as link, serving(hub_side(tmp_path / "other")) as elsewhere:
+        with recorded(tmp_path / "console", "Planted", "0" * 64, {}, tmp_path / "out", real=False):
+            write_whole(tmp_path / "out/report.html", "<p>fine</p><script>document.write('ran')</script>")
+        tab = Tab(context, link, tmp_path / "shots")
+        tab.is_sound()
+        tab.follow("Runs")
+        tab.is_sound()
+        tab.follow("Planted")
+        tab.follow("Open the report")
+        assert tab.page.inner_text("body") == "fine"
+
+        # A cookie for this host would go to every port, but for its path.
+        other = elsewhere.partition("login")[0]
+        assert context.cookies(other) == [] and len(context.cookies(tab.page.url)) == 1
+        # A link in an e-mail is followed from another site.
+        tab.page.goto(f"data:text/html,<a href='{elsewhere}'>Console</a>")
+        tab.follow("Console")
+        tab.sees("No draft yet")
+        assert tab.page.evaluate("document.cookie") == ""
+        tab.page.close()
+
+
+def test_a_study_is_drafted_and_simulated_with_no_hub_and_no_javascript(browser, tmp_path):  # noqa: F811
+    with serving(hub_side(tmp_path)) as link, browser.new_context(java_script_enabled=False) as context:
+        context.set_default_timeout(1_000 * PATIENCE)
+        page = (tab := Tab(context, link, tmp_path / "shots")).page
+        page.get_by_role("link", name="New study").click()
+        tab.upload("Table", patients())
+        page.get_by_role("button", name="Upload the table").click()
+        page.locator("[name=label]").select_option("outcome")
+        page.get_by_role("button", name="Draft the study").click()
+        tab.is_sound()
+        for arm in ("pooled", "fedavg", "trees"):
+            page.get_by_role("checkbox", name=re.compile(f"^{arm}")).uncheck()
+        page.get_by_label("Repeats").first.fill("1")
+        page.get_by_role("button", name="Save and simulate").click()
+        tab.sees("A simulation, begun on")
+        eventually(lambda: [job for job in jobs(tmp_path / "console") if not job.is_live])
+        page.reload()
+        page.get_by_role("link", name="Open the report").click()
+        expect(page.locator("h1").first).to_have_text("Predicting outcome")

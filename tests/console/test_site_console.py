@@ -1,6 +1,8 @@
 """A hospital's console, used without JavaScript."""
 
+import sqlite3
 import tomllib
+from contextlib import closing
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -110,6 +112,7 @@ def test_nothing_is_approved_that_changed_after_it_was_shown(site, change):
     assert words in site.press(page, APPROVE, {"by": "A"}).text and not list(approvals(site.kit))
 
 
+@pytest.mark.slow
 def test_codes_are_matched_in_a_form_and_no_doubt_passes_unconfirmed(site):
     own = TABLE.assign(sex=TABLE["sex"].map({"m": 1, "f": 2}), gift=TABLE["dose"] * 1000).drop(columns="dose")
     own.loc[0, "stage"] = "see Mrs Hale"
@@ -145,6 +148,7 @@ def test_codes_are_matched_in_a_form_and_no_doubt_passes_unconfirmed(site):
     np.testing.assert_allclose(site.features(), expected[:, [2, 0, 1]] * [1, 1, 0.001])
 
 
+@pytest.mark.slow
 def test_bands_blanks_and_gaps_are_asked_for(site):
     columns = {"age": {"type": "category", "levels": ["young", "old"]}, "sex": COLUMNS["sex"]}
     site.propose(data={"columns": columns | {"smoker": {"type": "category", "levels": ["no", "yes"]}}})
@@ -159,6 +163,7 @@ def test_bands_blanks_and_gaps_are_asked_for(site):
     np.testing.assert_array_equal(site.features(), expected)
 
 
+@pytest.mark.slow
 def test_the_form_keeps_what_it_does_not_show(site):
     site.reviewing()
     text = f"# Ask Pat.\nsalt = 'ours'\n{site.source.read_text()}age = {{ map = {{ ninety = 90 }} }}\n"
@@ -171,6 +176,22 @@ def test_the_form_keeps_what_it_does_not_show(site):
     kept = tomllib.loads(site.source.read_text())
     assert kept["columns"] == {"age": {"map": {"ninety": 90}, "missing": ["999", "n.k."]}}
     assert kept["salt"] == "ours" and "# Ask Pat." in site.source.read_text()
+
+
+@pytest.mark.slow
+def test_a_query_is_typed_as_text_and_its_columns_are_matched_in_the_form(site):
+    with closing(sqlite3.connect(site.folder / "clinic.db")) as database:
+        TABLE.assign(sex=TABLE["sex"].map({"f": 1, "m": 2})).to_sql("stays", database, index=False)
+    site.propose()
+    page, query = site.get(f"{site.at}/source"), "query = 'SELECT * FROM `stays`'"
+    secret = site.press(page, CONTINUE, {"text": f"url = 'postgresql://a:hunter2@localhost/b'\n{query}"})
+    assert secret.status == 422 and not site.source.exists()
+    page = site.press(page, CONTINUE, {"text": f"url = 'sqlite:///{site.folder / 'clinic.db'}'\n{query}"})
+    assert "1 column needs your decision: sex." in page.text
+    page = site.press(page, CONTINUE, {"checked-4": "yes"})
+    assert "Query: SELECT * FROM `stays`" in page.text
+    site.press(page, APPROVE, {"by": "A"})
+    np.testing.assert_array_equal(site.features()[:, 2], TABLE["sex"] == "m")
 
 
 def test_opt_outs_of_an_approval_by_command_hold_for_the_next_version(site):

@@ -33,9 +33,9 @@ def _visible(value: Any) -> Any:
     return text if text.isprintable() else "".join(one if one.isprintable() or one == "\n" else " " for one in text)
 
 
-def _prose(text: str) -> Markup:
-    """Sets what a message has in backticks as code."""
-    parts = re.split(r"`([^`]+)`", _visible(text))
+def _prose(text: str, start: str = "") -> Markup:
+    """Sets what a message has in backticks as code, if it has this start. A query's own backticks must stay."""
+    parts = re.split(rf"`({start}[^`]+)`", _visible(text))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 

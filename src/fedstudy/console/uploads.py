@@ -23,12 +23,16 @@ def keep_upload(upload: UploadFile, folder: Path) -> Path:
     stem, ending = folder_name(given.stem[:40]) or "table", given.suffix if given.suffix[1:].isalnum() else ""
     if ending.lower() == ".toml":
         raise StudyError(Problem(given.name, "This is a file of settings.", "Choose a table, such as a CSV file."))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, suffix=PARTIAL) as scratch:
-        with (arriving := Path(scratch, "upload")).open("wb") as file:
-            shutil.copyfileobj(upload.file, file)
-        names = (folder / f"{stem}{f'-{number}' * (number > 1)}{ending[:12]}" for number in count(1))
-        return arriving.rename(next(path for path in names if not path.exists()))
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, suffix=PARTIAL) as scratch:
+            with (arriving := Path(scratch, "upload")).open("wb") as file:
+                shutil.copyfileobj(upload.file, file)
+            names = (folder / f"{stem}{f'-{number}' * (number > 1)}{ending[:12]}" for number in count(1))
+            return arriving.rename(next(path for path in names if not path.exists()))
+    except OSError as error:
+        cause = f"The file cannot be kept here: {error.strerror}."
+        raise StudyError(Problem(str(folder), cause, "Ask your IT staff.")) from None
 
 
 def read_as_file(content: str | bytes, name: str, read: Callable[[Path], T]) -> T:

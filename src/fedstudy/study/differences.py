@@ -18,6 +18,8 @@ class Difference(NamedTuple):
     after: str
 
     def __str__(self) -> str:
+        if self.before.startswith("{") and self.after == _shown(None):
+            return f"{self.key} was taken out"
         return f"{self.key} was {self.before}, and is now {self.after}"
 
 

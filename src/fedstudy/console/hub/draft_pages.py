@@ -1,9 +1,10 @@
 """Drafting a study from a table, and editing, checking and simulating it."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from starlette.responses import Response
 
@@ -19,7 +20,7 @@ from fedstudy.draft.init.table_study import draft_study
 from fedstudy.draft.whole_tables import read_files, reading_keys
 from fedstudy.files import write_whole
 from fedstudy.outcomes.outcome import OutcomeKind
-from fedstudy.overview import checked_overview
+from fedstudy.overview import Overview, checked_overview
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.loading.load import load_study
 
@@ -110,13 +111,28 @@ def upload_study(visit: Visit, at: Workspace) -> Response:
     return visit.go(f"/drafts/{draft.id}")
 
 
-def _editor(visit: Visit, at: Workspace, draft: DraftFile, text: str, **more: Any) -> Response:
+def _editor(
+    visit: Visit,
+    at: Workspace,
+    draft: DraftFile,
+    text: str,
+    problems: Sequence[Problem] = (),
+    overview: Overview | None = None,
+) -> Response:
     remarks: list[str] = []
     with suppress(FileNotFoundError):
         remarks = draft.path.with_name(_REMARKS).read_text("utf-8").splitlines() if draft.is_own else []
     has_tables = draft.is_own and draft.path.with_name(_TABLES).exists()
-    values = {"overview": None, "remarks": remarks, "has_hub": at.has_hub, "has_tables": has_tables} | more
-    return visit.show("draft.html", draft=draft, form=form_of(text), **values)
+    return visit.show(
+        "draft.html",
+        problems,
+        draft=draft,
+        form=form_of(text),
+        overview=overview,
+        remarks=remarks,
+        has_hub=at.has_hub,
+        has_tables=has_tables,
+    )
 
 
 @pages.get("/drafts/{draft}")
@@ -131,6 +147,9 @@ def save(visit: Visit, at: Workspace) -> Response:
         text = edited(visit)
         if not (draft.is_own or {"name", "data"} <= tables_of(text).keys()):
             raise StudyError(Problem(draft.path.name, "This would no longer be a study.", "Keep its name and [data]."))
+        if visit.text("stamp") != draft.stamp:
+            cause = "It was changed elsewhere while this page was open, so nothing was saved."
+            raise StudyError(Problem(draft.title, cause, "Save again to replace it with what is here."))
         write_whole(draft.path, text)
         if then == "check":
             return _editor(visit, at, draft, text, overview=checked_overview(api.check(draft.path)))

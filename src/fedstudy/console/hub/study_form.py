@@ -14,6 +14,7 @@ from fedstudy.data.source import UNANSWERED
 from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.loading.document import read_toml
 from fedstudy.study.loading.findings import Table
+from fedstudy.study.loading.load import load_study
 from fedstudy.study.loading.shared_document import without_sources
 
 TEXT = "The study’s text"
@@ -25,7 +26,7 @@ class StudyForm(NamedTuple):
     is_readable: bool
     typed: dict[str, str]
     columns: list[str]
-    arms: list[str]
+    arms: dict[str, str]  # each with its words, if the study is sound
     blanks: dict[str, list[str]]  # the levels of each column whose empty cells the draft asks about
     asks_patient: bool
 
@@ -47,8 +48,17 @@ def form_of(text: str) -> StudyForm:
         for name in rules
         if _table(rules, name).get("blank") == UNANSWERED and name in columns
     }
-    arms = [name for name, arm in _table(tables, "methods").items() if arm is not False]
+    words = _arms_in_words(tables or {})
+    arms = {name: words.get(name, "") for name, arm in _table(tables, "methods").items() if arm is not False}
     return StudyForm(text, bool(tables), typed, list(columns), arms, blanks, data.get("patient") == UNANSWERED)
+
+
+def _arms_in_words(tables: Table) -> dict[str, str]:
+    sites = {} if tables.get("sites") else {"simulate": tables.get("simulate") or {"sites": 3}}
+    with suppress(StudyError):
+        arms = load_study(without_sources(tables) | sites).variants[0].arms
+        return {name: f"By {arm.describe_method()}." for name, arm in arms.items()}
+    return {}
 
 
 def edited(visit: Visit) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from starlette.responses import Response
 
@@ -45,7 +44,7 @@ def studies(visit: Visit, at: Workspace) -> Response:
     return visit.show("studies.html", offers=states, drafts=at.drafts(), tables=unfinished(at), has_hub=at.has_hub)
 
 
-def _study_page(visit: Visit, at: Workspace, offer: Offer, **more: Any) -> Response:
+def _study_page(visit: Visit, at: Workspace, offer: Offer, found: api.Feasibility | None = None) -> Response:
     hub, versions, changes = at.hub, _versions(at, offer.title), list[str]()
     if earlier := [one for one in versions if one.proposed < offer.proposed]:
         with suppress(StudyError):
@@ -54,6 +53,8 @@ def _study_page(visit: Visit, at: Workspace, offer: Offer, **more: Any) -> Respo
     sites = [(site, site.contact.on(offer.study)) for site in site_states(hub, offer.sites)]
     return visit.show(
         "study.html",
+        found.problems if found else (),
+        status=200,
         offer=offer,
         form=form_of(offer.file(hub).read_text("utf-8")),
         sites=sites,
@@ -62,7 +63,7 @@ def _study_page(visit: Visit, at: Workspace, offer: Offer, **more: Any) -> Respo
         versions=versions,
         changes=changes,
         runs=[one for one in launching.runs(at) if one.job.real and one.job.study == offer.study],
-        **{"overview": None} | more,
+        overview=found and feasibility_overview(found),
     )
 
 
@@ -74,7 +75,7 @@ def study(visit: Visit, at: Workspace) -> Response:
 @pages.post("/studies/{study}")
 def feasibility(visit: Visit, at: Workspace) -> Response:
     found = api.check_hub((offer := _offer(visit, at)).file(at.hub), at.folder, wait=_PATIENCE)
-    return _study_page(visit, at, offer, overview=feasibility_overview(found), problems=found.problems, status=200)
+    return _study_page(visit, at, offer, found)
 
 
 @pages.post("/studies/{study}/run")
@@ -110,8 +111,9 @@ def _proposal_form(
 
 def _offered(visit: Visit, at: Workspace, tables: Table) -> Response:
     text, named = for_hospitals(tables)
-    known = [site for site in named if code(site) in map(code, at.hub.sites)]
-    return _proposal_form(visit, at, text, known or list(at.hub.sites))
+    # A draft's sites may only be the names of its files.
+    are_real = any(code(site) in map(code, at.hub.sites) for site in named)
+    return _proposal_form(visit, at, text, named if are_real else list(at.hub.sites))
 
 
 @pages.get("/drafts/{draft}/propose")

@@ -32,6 +32,10 @@ class DraftFile(NamedTuple):
         return self.path.name
 
     @property
+    def stamp(self) -> str:
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()
+
+    @property
     def changed(self) -> datetime:
         return datetime.fromtimestamp(self.path.stat().st_mtime, UTC)
 

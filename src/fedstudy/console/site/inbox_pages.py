@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from datetime import date
+from typing import Any
 
 from starlette.responses import Response
 
@@ -72,8 +73,8 @@ def approve(visit: Visit, at: SiteFolders) -> Response:
     kept = KeptSource.of(at.kit, at.site, found)
     if kept.undecided or not kept.path.exists():
         step = "columns" if kept.can_be_a_form else "source"
-        return visit.go(f"/proposals/{found.study[:16]}/{step}", "unfinished" * kept.path.exists())
-    shown = {"proposal": found, "sent": visit, "today": date.today(), "is_form": kept.can_be_a_form}
+        return visit.go(f"/proposals/{found.study[:16]}/{step}")
+    shown: dict[str, Any] = {"proposal": found, "sent": visit, "today": date.today(), "is_form": kept.can_be_a_form}
     try:
         expires, predictions = _day(visit.text("expires")), bool(visit.text("predictions"))
         reviewed = review(at.kit, at.site, found, [], kept.path, expires, predictions)

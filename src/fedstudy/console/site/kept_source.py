@@ -26,6 +26,8 @@ from fedstudy.study.loading.document import anchored, read_toml
 
 _SOURCES, _SOURCE, _NOTES = "sources", "source.toml", "matching.json"
 
+QUERY = "url", "query", "password_from"
+
 Rule = dict[str, Any]  # an entry of a source's `columns`
 
 
@@ -95,9 +97,14 @@ class KeptSource:
 
     @property
     def can_be_a_form(self) -> bool:
-        """Whether it is one file of rows, or nothing yet. Any other source is edited as text."""
-        other = any(self.document.get(key) for key in ("reader", "url", "query", "omop", "tables"))
+        """Whether it is one file or query, or nothing yet. Any other source is edited as text."""
+        other = any(self.document.get(key) for key in ("reader", "omop", "tables"))
         return not other and all(schema.modality.columns_predict for schema in self.schemas)
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The keys that say which table is read."""
+        return {key: value for key, value in self.keys.items() if key in ("path", "sheet", *QUERY)}
 
     @property
     def undecided(self) -> list[str]:

@@ -64,7 +64,11 @@ def _policy_page(visit: Visit, at: SiteFolders, values: Mapping[str, Any], probl
 
 
 @pages.get("/policy")
-def show_policy(visit: Visit, at: SiteFolders, problems: Sequence[Problem] = ()) -> Response:
+def show_policy(visit: Visit, at: SiteFolders) -> Response:
+    return _as_it_stands(visit, at)
+
+
+def _as_it_stands(visit: Visit, at: SiteFolders, problems: Sequence[Problem] = ()) -> Response:
     try:
         return _policy_page(visit, at, dict(policy.read_policy(at.kit)), problems)
     except StudyError as error:
@@ -78,7 +82,7 @@ def show_policy(visit: Visit, at: SiteFolders, problems: Sequence[Problem] = ())
 def change_policy(visit: Visit, at: SiteFolders) -> Response:
     if visit.text("stamp") != _stamp(at.kit):
         cause = "It was changed while this page was open, so your changes were not saved."
-        return show_policy(visit, at, [Problem("The policy", cause, "This is what holds now. Make them again.")])
+        return _as_it_stands(visit, at, [Problem("The policy", cause, "This is what holds now. Make them again.")])
     values: dict[str, object] = {
         key: {"true": True, "false": False}.get(visit.text(key), visit.text(key)) for key in _SWITCHES
     }

@@ -9,7 +9,7 @@ import tomlkit
 from starlette.responses import Response
 
 from fedstudy.console.site.column_form import ABSENT, NAMED, ColumnForm, column_form
-from fedstudy.console.site.kept_source import KeptSource
+from fedstudy.console.site.kept_source import QUERY, KeptSource
 from fedstudy.console.site.site_folders import SiteFolders
 from fedstudy.console.uploads import keep_upload, read_as_file, reworded
 from fedstudy.console.web import LARGEST_UPLOAD, Pages, Visit
@@ -41,10 +41,21 @@ def _choices(at: SiteFolders, kept: KeptSource) -> list[str]:
 
 def _table(kept: KeptSource) -> MatchedTable:
     keys = kept.keys
+    if "query" in keys:
+        query = tomlkit.dumps({key: keys[key] for key in QUERY if key in keys})
+        return read_as_file(query, "The source", lambda path: match_table(kept.targets, path, {}))
     try:
         return match_table(kept.targets, Path(keys["path"]), {key: keys[key] for key in _READING if key in keys})
     except StudyError as error:
         raise StudyError(*reworded(error, _FIELDS)) from None
+
+
+def _is_a_file(kept: KeptSource) -> bool:
+    return kept.can_be_a_form and kept.keys.keys().isdisjoint(QUERY)
+
+
+def _has_a_table(kept: KeptSource) -> bool:
+    return kept.can_be_a_form and bool(kept.keys.keys() & {"path", "query"})
 
 
 def _data_page(visit: Visit, at: SiteFolders, kept: KeptSource, problems: Sequence[Problem] = ()) -> Response:
@@ -54,12 +65,12 @@ def _data_page(visit: Visit, at: SiteFolders, kept: KeptSource, problems: Sequen
 
 @pages.get("/proposals/{study}/data")
 def data(visit: Visit, at: SiteFolders) -> Response:
-    return _data_page(visit, at, kept) if (kept := _kept(visit, at)).can_be_a_form else _step(visit, at, "source")
+    return _data_page(visit, at, kept) if _is_a_file(kept := _kept(visit, at)) else _step(visit, at, "source")
 
 
 @pages.post("/proposals/{study}/data", LARGEST_UPLOAD)
 def choose_data(visit: Visit, at: SiteFolders) -> Response:
-    if not (kept := _kept(visit, at)).can_be_a_form:
+    if not _is_a_file(kept := _kept(visit, at)):
         return _step(visit, at, "source")
     before, choices, findings = kept.keys, _choices(at, kept), Findings()
     given = {key: visit.text(key).strip() for key in _TYPED}
@@ -122,17 +133,17 @@ def _columns_page(
 
 @pages.get("/proposals/{study}/columns")
 def columns(visit: Visit, at: SiteFolders) -> Response:
-    if not ((kept := _kept(visit, at)).can_be_a_form and kept.keys.get("path")):
+    if not _has_a_table(kept := _kept(visit, at)):
         return _step(visit, at, "data")
     try:
         return _columns_page(visit, at, kept, _table(kept))
     except StudyError as error:
-        return _data_page(visit, at, kept, error.problems)
+        return (_data_page if _is_a_file(kept) else _text_page)(visit, at, kept, error.problems)
 
 
 @pages.post("/proposals/{study}/columns")
 def match_columns(visit: Visit, at: SiteFolders) -> Response:
-    if not ((kept := _kept(visit, at)).can_be_a_form and kept.keys.get("path")):
+    if not _has_a_table(kept := _kept(visit, at)):
         return _step(visit, at, "data")
     forms = _forms(kept, table := _table(kept))
     if visit.text("stamp") != _stamp(kept, forms):
@@ -176,10 +187,16 @@ def _take(visit: Visit, form: ColumnForm, kept: KeptSource, table: MatchedTable)
     return findings.problems
 
 
+def _text_page(
+    visit: Visit, at: SiteFolders, kept: KeptSource, problems: Sequence[Problem] = (), typed: str = ""
+) -> Response:
+    text = typed or tomlkit.dumps(kept.document)
+    return visit.show("source.html", problems, proposal=at.proposal(visit), kept=kept, text=text)
+
+
 @pages.get("/proposals/{study}/source")
 def source(visit: Visit, at: SiteFolders) -> Response:
-    kept = _kept(visit, at)
-    return visit.show("source.html", proposal=at.proposal(visit), kept=kept, text=tomlkit.dumps(kept.document))
+    return _text_page(visit, at, _kept(visit, at))
 
 
 @pages.post("/proposals/{study}/source")
@@ -190,7 +207,11 @@ def save_source(visit: Visit, at: SiteFolders) -> Response:
         if "data" in (document := tomlkit.parse(text)):
             raise StudyError(Problem("The text", "This is a study.", "Give only the keys of its [source]."))
     except StudyError as error:
-        return visit.show("source.html", error.problems, proposal=at.proposal(visit), kept=kept, text=text)
-    kept.document = document
+        return _text_page(visit, at, kept, error.problems, text)
+    before, kept.document = kept.place, document
+    if kept.place != before and _has_a_table(kept):
+        # The columns that the text leaves out have yet to be compared with this table.
+        for name in (one.name for one in kept.targets if kept.rule(one.name) == {}):
+            kept.reopen(name, None)
     kept.save()
     return _step(visit, at, "approve")
