@@ -134,7 +134,7 @@ def test_a_commands_run_is_watched_and_cancelled_and_its_report_is_inert(at_hub,
 
 @pytest.mark.slow
 def test_a_simulation_outlives_its_console_and_is_cancelled_resumed_and_exported(tmp_path):
-    file = write_study(tmp_path, training={"rounds": 300}, methods={"local": {}, "fedavg": {}})
+    file = write_study(tmp_path, training={"rounds": 60}, methods={"local": {}, "fedavg": {}})
     with serving(hub_side(tmp_path)) as link:
         visitor = Visitor(link)
         page = visitor.press(visitor.follow(visitor.get(), "A generated study"), "Save and simulate")

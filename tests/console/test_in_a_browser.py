@@ -180,16 +180,17 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
 
     south.follow("Relapse after surgery")
     south.unfold("Decline it")
-    south.type("Reason", "Our doses are not reliable. <b>Leave them out.</b>")
+    south.type("Reason", "Our doses are not reliable. Please leave them out.")
     south.type("Your name", "Dr Okafor")
     south.is_sound()
     south.press("Decline the study")
-    hub.sees("Our doses are not reliable. <b>Leave them out.</b>")
+    hub.sees("Our doses are not reliable. Please leave them out.")
     hub.sees("Approved")
     hub.is_sound()
 
     hub.follow("Revise…")
     hub.toggle("dose")
+    hub.type("Note", "Now <b>without</b> the dose.")
     hub.press("Send the proposal")
     hub.press("Run when all have approved")
     hub.sees("Waiting for north, south and St. Olav to approve")
@@ -203,7 +204,8 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
         if site is south:
             site.is_sound()
         site.follow("Relapse after surgery")
-        site.sees("data.columns.dose was")
+        site.sees("data.columns.dose was taken out.")
+        site.sees("Now <b>without</b> the dose.")
         if site is south:
             site.is_sound()
         site.follow("Check it against our data")

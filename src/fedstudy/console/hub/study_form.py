@@ -57,7 +57,7 @@ def _arms_in_words(tables: Table) -> dict[str, str]:
     sites = {} if tables.get("sites") else {"simulate": tables.get("simulate") or {"sites": 3}}
     with suppress(StudyError):
         arms = load_study(without_sources(tables) | sites).variants[0].arms
-        return {name: f"By {arm.describe_method()}." for name, arm in arms.items()}
+        return {name: f"By {arm.describe_method()}. Model: {arm.model.type}." for name, arm in arms.items()}
     return {}
 
 
