@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fedstudy.consortium.approvals import await_approvals
 from fedstudy.consortium.feasibility import Feasibility, feasibility
 from fedstudy.consortium.jobs import job_of
+from fedstudy.consortium.proposals import as_proposed
 from fedstudy.consortium.sending_back import send_back
 from fedstudy.consortium.turns import turn
 from fedstudy.federation.cancel import cancellable
@@ -19,6 +20,7 @@ from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.problems import Problem, RunError, StudyError, counted
 from fedstudy.report.notebook.shown_results import Results, load_results
+from fedstudy.results.run_record import RECORD
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.claim import reopen
 from fedstudy.runner.patient_folder import require_apart
@@ -97,8 +99,8 @@ def run(
 
     `data` is a DataFrame in place of the file of [source], or a dict of them in place of the files of [sites].
     `predictions` is a folder apart from `out`, in which simulated sites write their patients' test predictions.
-    With `hub`, it runs across that hub's hospitals, each of which may be offline for `wait` seconds at a time. It
-    waits for its turn at the hub, and sends each hospital the results. With `await_approvals`, it first proposes the
+    With `hub`, it runs across that hub's hospitals, each of which may be offline or hang for `wait` seconds.
+    It waits for its turn at the hub, and sends each hospital the results. With `await_approvals`, it first proposes the
     study, and waits until every hospital has approved it.
     `device` is where simulated sites run networks for images, and `jobs` is the most trials that train at once.
     Those two hold for the whole process. `changes` replaces values of a study file, as `--set` does. `beside` names
@@ -165,6 +167,7 @@ class _Asked(NamedTuple):
 
 def _across(study: Study, folder: Path, out: Path, watcher: Watcher, stack: ExitStack, asked: _Asked) -> None:
     """Runs what is left of a study across hospitals, and sends the results to those that lack them."""
+    study = as_proposed(folder, study, out)
     complete, earlier = reopen(out, study), job_of(folder, out)
     if complete and not (earlier and earlier.owed):
         if asked.watched:
@@ -177,7 +180,9 @@ def _across(study: Study, folder: Path, out: Path, watcher: Watcher, stack: Exit
     if not complete:
         recorder.note(owed=study.sites)
         if asked.await_approvals:
-            await_approvals(hub, study, watcher.unapproved)
+            # A run that has begun can go on only under the hash that it began with.
+            study = await_approvals(hub, study, watcher.unapproved, add_keys=not (out / RECORD).exists())
+            recorder.note(study=study.digest())
     connected = partial(deployed, study, folder, asked.wait, watcher.waiting, watcher.stop_if_cancelled)
     with turn(hub, watcher.queued):
         recorder.note(state="running", detail="Checking the study at the sites.")

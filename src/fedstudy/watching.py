@@ -49,6 +49,21 @@ class Waiting:
     sites: tuple[str, ...]
     offline: tuple[str, ...]  # those of `sites` that are not connected
     hub_is_down: bool
+    hung: tuple[str, ...] = ()  # those that are connected, and have done no work on their task for about 20 seconds
+
+    @property
+    def busy(self) -> tuple[str, ...]:
+        """Those that are working on their task."""
+        return () if self.hub_is_down else tuple(one for one in self.sites if one not in (*self.offline, *self.hung))
+
+    @property
+    def trouble(self) -> str:
+        """Says whom the run is waiting for that is not working, or nothing."""
+        if self.hub_is_down:
+            return "the hub, which is not running"
+        kinds = (self.offline, "is offline", "are offline"), (self.hung, "seems to hang", "seem to hang")
+        each = (f"{listing(who, len(who))}, which {many if who[1:] else one}" for who, one, many in kinds if who)
+        return ", and for ".join(each)
 
 
 @dataclass(frozen=True)
@@ -85,8 +100,8 @@ class CancelledError(RunError):
     """The run was cancelled. Running it again resumes it from the last whole round."""
 
 
-def _as_state(event: Event) -> dict[str, object]:
-    """Returns what an event changes in a run's record."""
+def _as_state(event: Event, doing: str) -> dict[str, object]:
+    """Returns what an event changes in a run's record. `doing` is its detail from before any wait."""
     match event:
         case Unapproved(sites):
             return {"state": "awaiting approvals", "detail": f"Waiting for {listing(sites)} to approve."}
@@ -94,8 +109,10 @@ def _as_state(event: Event) -> dict[str, object]:
             return {"state": "queued", "detail": f"Behind {counted(ahead, 'other run')}."}
         case Progress(_, arm, _, overall):
             return {"detail": f"Training {arm}.", "done": overall}
-        case Waiting(_, offline, hub_is_down) if offline or hub_is_down:
-            return {"detail": f"Waiting for {listing(offline) or 'the hub'} to come online."}
+        case Waiting(_, offline, _, hung):
+            busy = f" {listing(event.busy)} {'are' if event.busy[1:] else 'is'} busy." * bool(event.busy)
+            detail = f"Waiting for {event.trouble}." if event.trouble else doing + busy
+            return {"detail": detail, "busy": list(event.busy), "hung": list(hung), "offline": list(offline)}
     return {}
 
 
@@ -107,6 +124,7 @@ class Watcher:
     cancel: Cancel
     recorder: Recorder | None = None
     last: Event | None = None
+    doing: str = ""
 
     def record(self, stack: ExitStack, home: Path, study: Study, out: Path, real: bool) -> Recorder:
         document = without_sources(study.document) if real else study.document
@@ -114,7 +132,9 @@ class Watcher:
         return self.recorder
 
     def tell(self, event: Event) -> None:
-        if self.recorder and (fields := _as_state(event)):
+        if self.recorder and not (isinstance(self.last, Waiting) and self.last.sites):
+            self.doing = self.recorder.job.detail
+        if self.recorder and (fields := _as_state(event, self.doing)):
             self.recorder.note(**fields)
         self.last = event
         self.on_event(event)
@@ -128,8 +148,8 @@ class Watcher:
                 self.recorder.note(state="cancelled", detail="")
             raise CancelledError("Stopped.")
 
-    def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
-        self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,)))
+    def waiting(self, sites: tuple[str, ...], absent: tuple[str, ...], hung: tuple[str, ...]) -> None:
+        self.tell(Waiting(sites, () if absent == (HUB,) else absent, hub_is_down=absent == (HUB,), hung=hung))
 
     def unapproved(self, sites: tuple[str, ...]) -> None:
         self._still(Unapproved(sites))

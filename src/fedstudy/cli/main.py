@@ -155,7 +155,7 @@ def run(
     changes: Changes = None,
     hub: Annotated[Path | None, Option(metavar="DIR", help="Run across the hospitals of this hub.")] = None,
     wait: Annotated[
-        float | None, Option(metavar="SECONDS", min=0, help="How long a site may be offline. [default: 600]")
+        float | None, Option(metavar="SECONDS", min=0, help="How long a site may be offline or hang. [default: 600]")
     ] = None,
     await_approvals: Annotated[
         bool, Option("--await-approvals", help="Propose the study, and start once every hospital has approved it.")

@@ -52,15 +52,12 @@ class Display:
                 self._line(f"Waiting for the hub, behind {counted(ahead, 'other run')}.")
 
     def _wait(self, event: Waiting) -> None:
-        sites, offline = event.sites, event.offline
-        self.bars.update(self._study, waiting=f", waiting for {listing(sites)}" if sites else "")
-        absence = "the hub, which is not running" if event.hub_is_down else ""
-        if offline:
-            absence = f"{listing(offline, most=len(offline))}, which {'is' if len(offline) == 1 else 'are'} offline"
+        sites, absence = event.sites, event.trouble
+        self.bars.update(self._study, waiting=f", waiting for {absence or listing(sites)}" if sites else "")
         if absence and absence != self._absence:
             self._line(f"Waiting for {absence}.")
         elif sites and not absence and self._due():
-            self._line(f"Waiting for {listing(sites)} to finish a task.")
+            self._line(f"Waiting for {listing(sites)}, which {'are' if sites[1:] else 'is'} busy with a task.")
         self._absence = absence
 
     def _advance(self, event: Progress) -> None:

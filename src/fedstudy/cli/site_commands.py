@@ -1,5 +1,6 @@
 """`fedstudy site`: the commands of a hospital's own staff."""
 
+import shlex
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from fedstudy.cli.options import Changes, Device, Jobs
 
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
-KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The folder that the hub's team gave you.")]
+KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The site's folder.")]
 By = Annotated[
     str, typer.Option(metavar="NAME", show_default=False, help="The name of who decides, to log beside your login.")
 ]
@@ -31,6 +32,42 @@ def _show(sections: dict[str, list[str]]) -> None:
         typer.echo(f"\n{heading}")
         for point in points:
             _say(f"  - {point}")
+
+
+@app.command()
+def request(
+    kit: Annotated[Path, typer.Argument(metavar="KIT", help="A new or empty folder, or the site's present one.")],
+    site: Annotated[str | None, typer.Option(metavar="NAME", help="This hospital, as the study names it.")] = None,
+) -> None:
+    """Make this site's own key, and a request to send to the hub's team."""
+    from fedstudy import transport
+    from fedstudy.hospital.peers import own_fingerprint
+
+    with deployed():
+        path, made = transport.request(kit, site, own_fingerprint)
+    _say(f"Send this file to the hub's team. It holds no secret: {path}")
+    _say(f"Read them its fingerprint by phone: {made.fingerprint}")
+    _say(f"Take the file that they send back with: fedstudy site install {shlex.quote(str(kit))} FILE")
+
+
+@app.command()
+def install(
+    kit: KitFolder,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The certificate that the hub's team sent.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Install without asking for confirmation.")] = False,
+) -> None:
+    """Install the certificate for this site's own key."""
+    from fedstudy import transport
+
+    with deployed():
+        paper = transport.SiteCertificate.read(file)
+        transport.key_for(kit, paper)
+        _say(f'This lets site "{paper.site}" connect to the hub {paper.hub}.')
+        if not yes and not typer.confirm("Did the hub's team read you the same root certificate?"):
+            typer.echo("Nothing was installed.")
+            raise typer.Exit(1)
+        transport.install(kit, paper)
+    _say(f"Installed. Start the site, or restart it: fedstudy site start {shlex.quote(str(kit))}")
 
 
 @app.command()
@@ -107,8 +144,6 @@ def approve(
     yes: Annotated[bool, typer.Option("--yes", help="Approve without asking for confirmation.")] = False,
 ) -> None:
     """Check your data, see what a study reads and releases, and consent to it."""
-    import shlex
-
     from fedstudy.hospital.consent.approval_text import disclosure
     from fedstudy.hospital.consent.review import review
     from fedstudy.hospital.policy import offer_policy

@@ -30,15 +30,17 @@ def propose(
     note: Annotated[str, typer.Option(metavar="TEXT", show_default=False, help="A few words for the hospitals.")] = "",
 ) -> None:
     """Send a study to its hospitals' inboxes, in place of any earlier version."""
-    from fedstudy.consortium import proposals
+    from fedstudy.consortium import courier, proposals
     from fedstudy.study.loading.document import parse_changes
     from fedstudy.study.loading.load import load_study
     from fedstudy.transport import read_hub
 
     with deployed():
-        hub = read_hub(folder)
-        offer = proposals.propose(hub, load_study(study, parse_changes(changes or [])), note)
-        _show(hub, [offer])
+        hub, loaded = read_hub(folder), load_study(study, parse_changes(changes or []))
+        courier.visit(hub, loaded.sites)  # for the keys of sites that have only just come online
+        _show(hub, [offer := proposals.propose(hub, loaded, note)])
+    if unknown := [site for site in offer.sites if site not in offer.keys]:
+        _say(f"It names no key for {listing(unknown)}, never yet online. Propose it again later to add that.")
     run = shlex.join(["fedstudy", "run", str(offer.file(hub)), "--hub", str(folder), "--await-approvals"])
     _say(f"To run it once all have approved: {run}")
 

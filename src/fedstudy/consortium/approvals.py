@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from fedstudy.consortium.courier import visit
-from fedstudy.consortium.proposals import offers, propose
+from fedstudy.consortium.proposals import changed_keys, offers, propose
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.study import Study
 from fedstudy.transport import Hub
@@ -12,13 +12,15 @@ from fedstudy.transport import Hub
 _LOOK_EVERY = 1.0  # seconds
 
 
-def await_approvals(hub: Hub, study: Study, waiting: Callable[[tuple[str, ...]], None]) -> None:
+def await_approvals(hub: Hub, study: Study, waiting: Callable[[tuple[str, ...]], None], add_keys: bool = True) -> Study:
     """Proposes the study if a site lacks it. `waiting` is often told who has yet to approve, and may raise.
 
+    Returns the study that they approved, which names their keys if it was proposed.
     Raises StudyError if a site says no, or if the study is revised or retracted meanwhile.
     """
-    digest, proposed = study.digest(), False
+    proposed = False
     while True:
+        digest = study.digest()
         states = {one.name: one.contact.on(digest) for one in visit(hub, study.sites, digest)}
         if against := {site: one for site, one in states.items() if one.state in ("declined", "withdrawn")}:
             remedy = "Revise the study, or take that site out of it."
@@ -29,12 +31,14 @@ def await_approvals(hub: Hub, study: Study, waiting: Callable[[tuple[str, ...]],
                 )
             )
         if not (lacking := tuple(site for site, one in states.items() if one.state != "approved")):
-            return
+            return study
+        if problems := list(changed_keys(hub, study)):
+            raise StudyError(*problems)
         if not any(one.is_open and one.study == digest for one in offers(hub)):
             if proposed:
                 cause = "This version was revised or retracted while the run waited for its approvals."
                 raise StudyError(Problem(study.name, cause, "Run the version that is open."))
-            propose(hub, study)
+            study = study.with_keys(propose(hub, study, add_keys=add_keys).keys)
         proposed = True
         waiting(lacking)
         time.sleep(_LOOK_EVERY)

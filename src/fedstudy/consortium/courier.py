@@ -8,34 +8,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from fedstudy import transport
-from fedstudy.codes import code
+from fedstudy.consortium.contacts import Contact, calling_on, contact_file, contact_of
 from fedstudy.consortium.proposals import Offer, offers
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
-from fedstudy.files import folder_name
-from fedstudy.hospital.kit_files import KitFile
 from fedstudy.hospital.post.inbox import note_digest
-from fedstudy.hospital.post.letters import Poll, Standing, Standings
+from fedstudy.hospital.post.letters import Poll, Standings
 from fedstudy.problems import StudyError
 from fedstudy.transport import Hub
 from fedstudy.version import VERSION
 
+__all__ = ["Contact", "SiteState", "rounds", "site_states", "visit"]
+
 _EVERY = 2.0  # seconds
 _AT_ONCE = 8
-
-
-class Contact(KitFile):
-    """What a site last said. All of it is the site's own word."""
-
-    version: str | None = None  # of fedstudy, once it has answered
-    key: str | None = None  # the fingerprint of its key for secure sums
-    studies: dict[str, Standing] = {}  # by hash
-    changed: datetime | None = None
-
-    def on(self, study: str) -> Standing:
-        return self.studies.get(study, Standing(state="unseen"))
 
 
 class SiteState(NamedTuple):
@@ -44,14 +30,10 @@ class SiteState(NamedTuple):
     contact: Contact
 
 
-def _file(hub: Hub, site: str) -> Path:
-    return hub.folder / "sites" / f"{folder_name(code(site))}.json"
-
-
 def site_states(hub: Hub, sites: Collection[str] = ()) -> list[SiteState]:
     """Returns what is known of these sites, or of all, without asking them."""
     online = transport.online(hub, sites or hub.sites)
-    return [SiteState(site, site in online, Contact.read_or_new(_file(hub, site))) for site in sites or hub.sites]
+    return [SiteState(site, site in online, contact_of(hub, site)) for site in sites or hub.sites]
 
 
 def visit(hub: Hub, sites: Collection[str] = (), asking: str = "") -> list[SiteState]:
@@ -63,9 +45,8 @@ def visit(hub: Hub, sites: Collection[str] = (), asking: str = "") -> list[SiteS
 
 
 def _call(hub: Hub, site: str, known: list[Offer], asking: str) -> None:
-    # Without the lock, an older answer could overwrite a newer one.
-    with FileLock(_file(hub, site).with_suffix(".lock")):
-        before = Contact.read_or_new(_file(hub, site))
+    with calling_on(hub, site):
+        before = contact_of(hub, site)
         after = before.model_copy(deep=True)
 
         def send(letter: Message, about: list[str]) -> bool:
@@ -88,7 +69,7 @@ def _call(hub: Hub, site: str, known: list[Offer], asking: str) -> None:
             if asking and asking not in own:
                 send(Poll(studies=[asking]), [asking])
         if after != before:
-            after.model_copy(update={"changed": datetime.now(UTC)}).write(_file(hub, site))
+            after.model_copy(update={"changed": datetime.now(UTC)}).write(contact_file(hub, site))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fedstudy import transport
 from fedstudy.consortium.courier import SiteState, visit
+from fedstudy.consortium.proposals import as_proposed, changed_keys
 from fedstudy.consortium.turns import turn
 from fedstudy.evaluation.cohort.rough_size import Size
 from fedstudy.hospital.post.letters import Standing
@@ -46,6 +47,7 @@ def feasibility(study: Study, folder: Path, wait: float = 0) -> Feasibility:
     check_deployable(study)
     hub, deadline = transport.read_hub(folder), time.monotonic() + wait
     hub.require(study.sites)
+    study = as_proposed(folder, study)
     while len(transport.online(hub, study.sites)) < len(study.sites) and time.monotonic() < deadline:
         time.sleep(_LOOK_EVERY)
     states = visit(hub, study.sites, study.digest())
@@ -53,7 +55,7 @@ def feasibility(study: Study, folder: Path, wait: float = 0) -> Feasibility:
         one.name: SiteCheck(one.name, one.online, one.contact.version, one.contact.on(study.digest())) for one in states
     }
     obstacles = {one.name: _obstacle(one, study) for one in states}
-    problems, summaries = list(filter(None, obstacles.values())), list[SiteSummary]()
+    problems, summaries = [*changed_keys(hub, study), *filter(None, obstacles.values())], list[SiteSummary]()
     if not transport.status(folder).running:
         problems = [Problem(str(folder), "The hub is not running.", "Start it with `fedstudy hub start`.")]
 

@@ -18,6 +18,7 @@ from fedstudy.study.loading.findings import Table
 
 _RUNS, _RECORD, _STUDY, _ALIVE, _CANCEL = "runs", "run.json", "study.toml", "alive.lock", "cancel"
 _SAVE_EVERY = 0.5  # seconds
+_NO_WAIT: dict[str, object] = {"busy": [], "hung": [], "offline": []}
 
 Live = Literal["awaiting approvals", "queued", "running"]
 State = Live | Literal["complete", "cancelled", "failed", "interrupted"]
@@ -34,6 +35,10 @@ class Job(KitFile):
     detail: str = ""  # what it is doing, or why it stopped
     done: float = 0  # the share of the study
     owed: list[str] = []  # the sites that have yet to get the results
+    # The sites that it is waiting for.
+    busy: list[str] = []
+    hung: list[str] = []  # connected, but doing no work on their task
+    offline: list[str] = []
 
     @property
     def is_live(self) -> bool:
@@ -53,7 +58,7 @@ def _read(folder: Path) -> Job:
     try:
         with FileLock(folder / _ALIVE, timeout=0):
             job = Job.read(folder / _RECORD)
-            return job.model_copy(update={"state": "interrupted", "detail": ""}) if job.is_live else job
+            return job.model_copy(update={"state": "interrupted", "detail": ""} | _NO_WAIT) if job.is_live else job
     except Timeout:
         return Job.read(folder / _RECORD)
 
@@ -85,6 +90,8 @@ class Recorder:
 
     def note(self, **fields: object) -> None:
         before, self.job = self.job, self.job.model_copy(update=fields)
+        if not self.job.is_live:
+            self.job = self.job.model_copy(update=_NO_WAIT)
         only_progress = "done" in fields and self.job.state == before.state
         if not self._saved or (self.job != before and not (only_progress and self._is_fresh())):
             self.job.write(self._folder / _RECORD)

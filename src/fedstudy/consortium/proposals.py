@@ -1,5 +1,6 @@
 """The studies that a hub has proposed. Studies of one name are versions of each other, and only one is open."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -7,17 +8,19 @@ import tomlkit
 from filelock import FileLock
 
 from fedstudy.codes import code
+from fedstudy.consortium.contacts import contact_of
 from fedstudy.federation.wire import encode
 from fedstudy.files import write_whole
 from fedstudy.hospital.kit_files import KitFile
 from fedstudy.hospital.post.letters import LARGEST_LETTER, LONGEST_REMARK, MOST_OPEN, GivenCard, Proposed
 from fedstudy.problems import Problem, StudyError, suggest
+from fedstudy.results.run_record import RECORD, read_record
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.given_loading import CARD
 from fedstudy.study.loading.load import load_study
 from fedstudy.study.loading.shared_document import shared, without_sources
 from fedstudy.study.study import Study
-from fedstudy.transport import Hub
+from fedstudy.transport import Hub, read_hub
 
 _STUDIES, _RECORD, _STUDY, _SENT = "studies", "proposal.json", "study.toml", "sent.json"
 
@@ -32,6 +35,7 @@ class Offer(KitFile):
     sites: list[str]
     proposed: datetime
     is_open: bool = True
+    keys: dict[str, str] = {}  # those that it names. A site with none has its key pinned when it is first seen
 
     def file(self, hub: Hub) -> Path:
         """Returns the hub's own copy of the study, which can be run."""
@@ -67,10 +71,43 @@ def offers(hub: Hub) -> list[Offer]:
     return sorted(map(Offer.read, (hub.folder / _STUDIES).glob(f"*/{_RECORD}")), key=lambda one: one.proposed)
 
 
-def propose(hub: Hub, study: Study, note: str = "") -> Offer:
-    """Puts a study in the post for its sites, and closes its earlier version. No source, path or salt goes with it."""
+def as_proposed(folder: Path, study: Study, out: Path | None = None) -> Study:
+    """Returns the study with the keys that `propose` gave it, so that the coordinator's own file finds its approvals.
+
+    Those are the keys of the run that `out` holds, or of the open proposal, or of a closed one that all have approved.
+    """
+    if out and (out / RECORD).is_file():
+        return study.with_keys(read_record(out).study.get("keys", {}))
+    if not (folder / _STUDIES).is_dir():
+        return study
+    hub = read_hub(folder)
+    for offer in sorted(offers(hub), key=lambda one: (one.is_open, one.proposed), reverse=True):
+        if (named := study.with_keys(offer.keys)).digest() == offer.study and (
+            offer.is_open or all(contact_of(hub, site).on(offer.study).state == "approved" for site in study.sites)
+        ):
+            return named
+    return study
+
+
+def changed_keys(hub: Hub, study: Study) -> Iterator[Problem]:
+    for site, key in study.keys.items():
+        if (now := contact_of(hub, site).key) not in (None, key):
+            cause = f"The study names the key {key} for site {site}, which reports {now}."
+            remedy = "If its staff confirm that, mend any [keys] in the file, and run `fedstudy hub propose` again."
+            yield Problem(f"keys.{site}", cause, remedy)
+
+
+def propose(hub: Hub, study: Study, note: str = "", add_keys: bool = True) -> Offer:
+    """Puts a study in the post for its sites, and closes its earlier version. No source, path or salt goes with it.
+
+    It adds the keys that the sites have reported, so the proposal's hash is that of `as_proposed`.
+    """
     check_deployable(study)
     hub.require(study.sites)
+    if problems := list(changed_keys(hub, study)):
+        raise StudyError(*problems)
+    if add_keys:
+        study = study.with_keys({site: key for site in study.sites if (key := contact_of(hub, site).key)})
     if max(len(note), len(study.name)) > LONGEST_REMARK:
         raise StudyError(Problem("note", f"It or the name is over {LONGEST_REMARK:,} letters.", "Shorten it."))
     own = without_sources(study.document)
@@ -95,6 +132,7 @@ def propose(hub: Hub, study: Study, note: str = "") -> Offer:
             version=same.version if same else len(versions) + 1,
             note=note or (same.note if same else ""),
             sites=study.sites,
+            keys=study.keys,
             proposed=same.proposed if same and same.is_open else datetime.now(UTC),
         )
         write_whole(offer.file(hub), text)

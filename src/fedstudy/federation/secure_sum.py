@@ -1,7 +1,8 @@
 """A site's half of a secure sum. Each pair of sites agrees on a mask, which one adds and the other subtracts.
 
-A mask derives from the pair's X25519 secret, a random number from each of the two, and the attempt's number. A site
-takes each attempt's number once, and forgets its random number when it stops, so it never uses a mask twice.
+A mask derives from the pair's X25519 secret, a random number from each of the two, the attempt's number and the study's
+hash. A site takes each attempt's number once, and forgets its random number when it stops, so it never uses a mask
+twice. The masks of sites that were shown different studies do not cancel.
 
 Masks cancel exactly because numbers are sent as wide integers. An integer is a few limbs of 48 bits along the first
 axis, the lowest first, with the point in the middle. Each limb sits in an int64, so thousands can be added before
@@ -85,9 +86,12 @@ def public_key(private: bytes) -> str:
 
 
 class Masker:
-    def __init__(self, private: bytes | None = None, pin: Callable[[str, str], None] = lambda peer, key: None) -> None:
-        """`pin` is told each peer's name and public key, and may refuse."""
+    def __init__(
+        self, private: bytes | None = None, pin: Callable[[str, str], None] = lambda peer, key: None, study: str = ""
+    ) -> None:
+        """`pin` is told each peer's name and public key, and may refuse. `study` is the study's hash."""
         self._private, self._pin = private or secrets.token_bytes(32), pin
+        self._study = study
         self._greeting: Greeting | None = None
         self._attempt = 0
         self._secrets: dict[str, bytes] = {}
@@ -138,6 +142,6 @@ class Masker:
             own = X25519PrivateKey.from_private_bytes(self._private)
             self._secrets[key] = own.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
         nonces = [request.peers[name].nonce for name in sorted((site, peer), key=code)]
-        purpose = json.dumps(["fedstudy mask", *nonces, request.attempt]).encode()
+        purpose = json.dumps(["fedstudy mask", *nonces, request.attempt, self._study]).encode()
         seed = HKDF(SHA256(), 32, salt=None, info=purpose).derive(self._secrets[key])
         return Cipher(algorithms.ChaCha20(seed, bytes(16)), mode=None).encryptor().update

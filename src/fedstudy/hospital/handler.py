@@ -190,7 +190,8 @@ class Handler:
             return replace(terms, admit=guard.admit, secret=secret, first_products=first, keep=keep)
 
         def opened() -> ServingSite:
-            store, masker = folder / "stores" / folder_name(variant.key), Masker(self._identity, self._pin)
+            store = folder / "stores" / folder_name(variant.key)
+            masker = Masker(self._identity, partial(self._pin, study.keys), approval.study)
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
 
@@ -262,10 +263,12 @@ class Handler:
                 self._tell(f'The results of "{approval.title}" are in {folder}.')
         return encode(Done())
 
-    def _pin(self, peer: str, key: str) -> None:
+    def _pin(self, named: dict[str, str], peer: str, key: str) -> None:
+        peers.require_named(peer, key, named)
         if peers.pin(self._kit, peer, key):
             audit.append(self._kit, audit.Entry(event="pinned", note=f"{peer}: {peers.fingerprint(key)}"))
-            self._tell(f"Pinned the key of {peer}: {peers.fingerprint(key)}. Compare it with theirs by phone.")
+            advice = "The study names it." if peer in named else "Compare it with theirs by phone."
+            self._tell(f"Pinned the key of {peer}: {peers.fingerprint(key)}. {advice}")
 
     def _failure(self, error: Exception) -> Failure:
         failure = failure_of(error)

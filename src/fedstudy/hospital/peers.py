@@ -1,7 +1,8 @@
-"""The other sites' keys for secure sums. Each is pinned when it is first seen."""
+"""The other sites' keys for secure sums. Each must be any that the study names, and is pinned when first seen."""
 
 import hashlib
 import textwrap
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fedstudy.codes import code
@@ -28,6 +29,25 @@ def own_fingerprint(kit: Path) -> str:
 
 def pinned(kit: Path) -> dict[str, str]:
     return _Peers.read_or_new(kit / _FILE).keys
+
+
+def key_problems(kit: Path, site: str, named: Mapping[str, str]) -> Iterator[Problem]:
+    """Compares the keys that a study names with this site's own, and with those that it has pinned."""
+    if site in named and named[site] != (own := own_fingerprint(kit)):
+        cause = f"The study names the key {named[site]} for this site, whose key is {own}."
+        yield Problem(f"keys.{site}", cause, "Decline it, and tell the other hospitals as well as the hub's team.")
+    known = {code(name): fingerprint(key) for name, key in pinned(kit).items()}
+    for peer, key in named.items():
+        if peer != site and known.get(code(peer), key) != key:
+            cause = f"The study names the key {key} for {peer}, and {known[code(peer)]} is pinned."
+            remedy = "If its staff confirm the new one by phone, run `fedstudy site peers` with --forget."
+            yield Problem(f"keys.{peer}", cause, remedy)
+
+
+def require_named(peer: str, key: str, named: Mapping[str, str]) -> None:
+    if peer in named and named[peer] != fingerprint(key):
+        cause = f"The hub gave {fingerprint(key)} as the key of {peer}, and the approved study names {named[peer]}."
+        raise RefusedError("peer-key", cause)
 
 
 def pin(kit: Path, peer: str, key: str) -> bool:

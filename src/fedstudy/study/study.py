@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -205,6 +205,12 @@ class Study:
     about: dict[str, str]
     variants: list[Variant]
     document: Table = field(repr=False, compare=False)  # the study file, after any --set
+    keys: dict[str, str] = field(default_factory=dict)  # by site, the fingerprint of its key for secure sums
+
+    def with_keys(self, keys: Mapping[str, str]) -> "Study":
+        """Returns the study with these keys for the sites that it names none for."""
+        known = {site: key for site in self.sites if (key := self.keys.get(site) or keys.get(site))}
+        return replace(self, keys=known, document=self.document | {"keys": known}) if known != self.keys else self
 
     @property
     def aim(self) -> str:
@@ -226,7 +232,8 @@ class Study:
 
     def resolved(self) -> dict[str, Any]:
         variants = {variant.name: variant.resolved() for variant in self.variants}
-        return {"name": self.name, "about": self.about, "variants": variants}
+        keys = {"keys": self.keys} if self.keys else {}
+        return {"name": self.name, "about": self.about, "variants": variants, **keys}
 
     def approvable(self) -> dict[str, Any]:
         """Returns what a site approves: every setting and the aim. The rest of [about] is the report's prose."""

@@ -8,11 +8,13 @@ do. Importing this package does not import FLARE.
 
 from fedstudy.transport.certificates import HubName, hub_of
 from fedstudy.transport.child import require_flare
+from fedstudy.transport.enrolment.papers import SiteCertificate, SiteRequest
+from fedstudy.transport.enrolment.site_keys import install, key_for, request
 from fedstudy.transport.folders import Hub, Kit, read_hub, read_kit
-from fedstudy.transport.hub_process import HubStatus, serve_hub, status
+from fedstudy.transport.hub_process import HubStatus, SiteStatus, serve_hub, status
 from fedstudy.transport.link import HUB, Link, OnWait, connect, online
 from fedstudy.transport.posting import post
-from fedstudy.transport.provision import DEFAULT_PORT, add, init, renew
+from fedstudy.transport.provision import DEFAULT_PORT, add, init, remove, renew, require_free, sign
 from fedstudy.transport.site_process import Notice, serve_site
 
 __all__ = [
@@ -25,17 +27,26 @@ __all__ = [
     "Link",
     "Notice",
     "OnWait",
+    "SiteCertificate",
+    "SiteRequest",
+    "SiteStatus",
     "add",
     "connect",
     "hub_of",
     "init",
+    "install",
+    "key_for",
     "online",
     "post",
     "read_hub",
     "read_kit",
+    "remove",
     "renew",
+    "request",
     "require_flare",
+    "require_free",
     "serve_hub",
     "serve_site",
+    "sign",
     "status",
 ]

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 
-def main(channel: str, role: str, folder: str, address: str) -> None:
+def main(channel: str, role: str, folder: str, address: str, *apart: str) -> None:
     parent = socket.socket(fileno=int(channel))
     # This starts before FLARE's slow import, so that the parent is watched throughout.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
@@ -17,7 +17,7 @@ def main(channel: str, role: str, folder: str, address: str) -> None:
     if role == "hub":
         flare.run_hub(Path(folder), address, parent)
     else:
-        flare.run_site(Path(folder), address, role, parent)
+        flare.run_site(Path(folder), address, role, parent, list(map(int, apart)))
 
 
 def _end_with(parent: socket.socket) -> None:

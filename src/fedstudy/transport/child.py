@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
@@ -66,7 +66,7 @@ def stop_on_signal() -> Iterator[Stop]:
                 signal.signal(kind, handler)
 
 
-Report = Literal["ready", "call", "post", "refused"]
+Report = Literal["ready", "call", "post", "refused", "dial"]
 
 
 def report(parent: socket.socket, kind: Report, text: str = "", call: socket.socket | None = None) -> None:
@@ -77,10 +77,11 @@ def report(parent: socket.socket, kind: Report, text: str = "", call: socket.soc
 class Child:
     """The FLARE process. It watches the socket to its parent, and so ends however the parent does."""
 
-    def __init__(self, home: Hub | Kit) -> None:
+    def __init__(self, home: Hub | Kit, apart: Sequence[int] = ()) -> None:
+        """`apart` are the ids of this process's threads that do no work for a run."""
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         role = site_id(home.site) if isinstance(home, Kit) else "hub"
-        arguments = [str(theirs.fileno()), role, str(home.flare), f"{home.host}:{home.port}"]
+        arguments = [str(theirs.fileno()), role, str(home.flare), f"{home.host}:{home.port}", *map(str, apart)]
         environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)} | {
             "NVFLARE_SECURE_LOGGING": "true",
             # FLARE adds the machine's trusted authorities to the hub's root. These leave only the root.

@@ -4,19 +4,24 @@ A stock site runs a job's code and an admin's shell commands. Here a gate sees e
 and lets through only the relay's pieces, signing in and heartbeats. FLARE's own safeguards are set behind the gate.
 """
 
+import asyncio
 import json
 import os
 import shutil
 import socket
+import ssl
 import threading
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import aiohttp
 import msgpack
+from aiohttp import web
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
@@ -38,8 +43,10 @@ from nvflare.fuel.utils.fobs.lobs import HEADER_LEN, HEADER_STRUCT, MARKER_MAIN
 from nvflare.private.defs import SysCommandTopic, TrainingTopic
 from nvflare.private.fed import authenticator
 
+from fedstudy.transport import frames
 from fedstudy.transport.certificates import HUB_ID, ROOT
 from fedstudy.transport.child import report
+from fedstudy.transport.enrolment.roll import Roll
 from fedstudy.transport.relay import PIECE, SILENCE, HubRelay, SiteRelay
 
 _SERVER, _PROJECT = "server", "fedstudy"
@@ -88,10 +95,12 @@ class Started(FLComponent):  # type: ignore[misc]
     """FLARE builds this from `resources.json`. It hands over the process's cell, which sends and receives."""
 
     then: ClassVar[Callable[[Any], None]]
+    engine: ClassVar[Any]
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         if event_type == EventType.SYSTEM_BOOTSTRAP:
-            Started.then(fl_ctx.get_engine().get_cell().core_cell)
+            Started.engine = fl_ctx.get_engine()
+            Started.then(Started.engine.get_cell().core_cell)
 
 
 def run_hub(flare: Path, address: str, parent: socket.socket) -> None:
@@ -100,13 +109,19 @@ def run_hub(flare: Path, address: str, parent: socket.socket) -> None:
     server = _tls("server") | {"name": _PROJECT, "service": {"target": address, "scheme": "http"}}
     server["max_num_clients"] = 1000
     work = _workspace(flare, "server", {"servers": [server]})
+    door = _Door(flare)
 
     def start(cell: Any) -> None:
         def ask(site: str, piece: bytes) -> bytes | None:
             reply = cell.send_request(*_PIECE, site, Message(payload=piece), timeout=SILENCE, optional=True)
             return bytes(reply.payload or b"") if reply.get_header(Key.RETURN_CODE) == ReturnCode.OK else None
 
-        relay = HubRelay(ask)
+        def refresh() -> None:
+            door.reload_certificate()
+            for site in door.drop_removed():
+                relay.lost(site)
+
+        relay = HubRelay(ask, refresh)
         cell.set_cell_disconnected_cb(lambda agent: relay.lost(agent.get_fqcn()))
         cell.add_incoming_request_filter(*_HEARTBEAT, lambda message: relay.heard(message.get_header(Key.ORIGIN)))
         relay.listen(flare)
@@ -118,14 +133,93 @@ def run_hub(flare: Path, address: str, parent: socket.socket) -> None:
     server_train.main(Namespace(workspace=str(work), fed_server="fed_server.json", set=_settings()))
 
 
-def run_site(flare: Path, address: str, name: str, parent: socket.socket) -> None:
+class _Door:
+    """The hub's port. No frame passes to or from a certificate that is shut out, from the moment that it is."""
+
+    def __init__(self, flare: Path) -> None:
+        self._flare, self._roll = flare, Roll(flare.parent)
+        self._shown = (flare / "work" / "startup" / "server.crt").read_bytes()
+        self._drivers: list[Any] = []
+        driver, line = aio_http_driver.AioHttpDriver, aio_http_driver.WsConnection
+        listen, welcome, made = driver.listen, driver._websocket_handler, line.__init__
+
+        def listening(own: Any, connector: Any) -> None:
+            self._drivers.append(own)
+            listen(own, connector)
+
+        async def welcoming(own: Any, request: Any) -> Any:
+            # The site's own process knocks first, and learns from this status that it was removed.
+            if self._roll.shuts_out(request.get_extra_info("peercert")):
+                raise web.HTTPGone
+            return await welcome(own, request)
+
+        def making(own: Any, websocket: Any, *more: Any) -> None:
+            made(own, websocket, *more)
+            own.certificate, own.socket = map(websocket.get_extra_info, ("peercert", "socket"))
+
+        def guarded(carry: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+            return lambda connection, frame: None if self._drops(connection) else carry(connection, frame)
+
+        _replace(driver, "listen", listening)
+        _replace(driver, "_websocket_handler", welcoming)
+        _replace(line, "__init__", making)
+        for name in ("send_frame", "process_frame"):
+            _replace(line, name, guarded(getattr(line, name)))
+
+    def _drops(self, connection: Any) -> bool:
+        if not self._roll.shuts_out(connection.certificate):
+            return False
+        # A polite close would wait for the other side.
+        frames.hang_up(connection.socket)
+        return True
+
+    def drop_removed(self) -> set[str]:
+        """Returns the sites that this leaves with no connection."""
+        kept: dict[str, bool] = {}
+        for connection in (one for driver in self._drivers for one in list(driver.connections.values())):
+            site = connection.get_conn_properties().get(DriverParams.PEER_CN.value, "")
+            kept[site] = not self._drops(connection) or kept.get(site, False)
+        return {site for site, has_one in kept.items() if not has_one}
+
+    def reload_certificate(self) -> None:
+        """Shows a renewed certificate to those who connect from now on. Open connections stay as they are."""
+        path, key = self._flare / "server.crt", self._flare / "work" / "startup" / "server.key"
+        with suppress(OSError):
+            contexts = [driver.ssl_context for driver in self._drivers if driver.ssl_context]
+            if contexts and (newest := path.read_bytes()) != self._shown:
+                # A spare context finds out whether it is for the key in use, since a failure spoils the context.
+                for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *contexts):
+                    context.load_cert_chain(path, key)
+                # FLARE shows the certificate once more when a site signs in.
+                _replace(Started.engine.server._get_id_asserter(), "cert_data", newest)
+                self._shown = newest
+
+
+def _dial_through(parent: socket.socket) -> None:
+    """Makes FLARE speak TLS over a connection that the parent opens, which may lead through a proxy."""
+
+    class Handed(aiohttp.BaseConnector):
+        async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> Any:
+            ours, theirs = socket.socketpair()
+            with ours:
+                with theirs:
+                    report(parent, "dial", call=theirs)
+                _, (handed,), _, _ = await asyncio.to_thread(socket.recv_fds, ours, 1, 1)
+            line, loop = socket.socket(fileno=handed), asyncio.get_running_loop()
+            return (await loop.create_connection(self._factory, sock=line, ssl=req.ssl, server_hostname=req.host))[1]
+
+    session = aiohttp.ClientSession
+    _replace(aiohttp, "ClientSession", lambda: session(connector=Handed()))
+
+
+def run_site(flare: Path, address: str, name: str, parent: socket.socket, apart: Collection[int]) -> None:
     from nvflare.private.fed.app.client import client_train
     from nvflare.private.fed.client.client_req_processors import ClientRequestProcessors
 
     server = {"name": _PROJECT, "identity": HUB_ID, "service": {"target": address, "scheme": "http"}}
     client = _tls("client") | {"fqsn": name, "is_leaf": True, "client_register_interval": 0.1}
     work = _workspace(flare, "client", {"servers": [server], "client": client})
-    relay, heard, ready = SiteRelay(parent), threading.Event(), threading.Event()
+    relay, heard, ready = SiteRelay(parent, apart), threading.Event(), threading.Event()
 
     def admit(message: Any, peer: str) -> Any:
         if admitted := admit_at_site(message, peer, name):
@@ -155,6 +249,7 @@ def run_site(flare: Path, address: str, name: str, parent: socket.socket) -> Non
     ClientRequestProcessors.request_processors.clear()
     # FLARE's start-up would sleep a whole second between its steps.
     _replace(client_train, "time", SimpleNamespace(sleep=lambda long: time.sleep(long if ready.is_set() else 0.05)))
+    _dial_through(parent)
     _restrict(admit, start)
     settings = _settings(f"uid={name}", "heart_beat_interval=2")
     client_train.main(Namespace(workspace=str(work), fed_client="fed_client.json", set=settings, local_rank=0))

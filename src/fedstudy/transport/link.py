@@ -19,28 +19,34 @@ from fedstudy.transport.relay import PIECE, SILENCE
 
 # Stands in the list of the absent while the hub is down.
 HUB = "the hub"
-# Takes the sites that are waited for, and those of them that are absent. Both are empty when the waiting is over.
-OnWait = Callable[[tuple[str, ...], tuple[str, ...]], None]
+# Takes the sites that are waited for, those of them that are absent, and those that hang. The others are busy.
+# All are empty when the waiting is over.
+Names = tuple[str, ...]
+OnWait = Callable[[Names, Names, Names], None]
 
 _LOOK_EVERY = 0.5
 # A request that kills its site would otherwise be sent for ever, if a service manager restarts the site.
 _MOST_LOSSES = 5
+# Seconds without work after which a site is said to hang, and the fewest after which a run gives it up.
+HUNG_AFTER, LEAST_PATIENCE = 15.0, 60.0
 
 
-def online_ids(hub: Hub) -> set[str] | None:
-    """Returns the ids of the sites that are online, or None if the hub is not running."""
+def online_ids(hub: Hub) -> dict[str, float] | None:
+    """Returns the online sites' ids, each with its seconds without work on a task. None if the hub is not running."""
     try:
         with socket.socket(socket.AF_UNIX) as end, frames.hub_address(hub.flare) as address:
             end.settimeout(SILENCE)
             end.connect(address)
             frames.send_json(end, None)
-            return set(frames.receive_json(end))
+            found = frames.receive_json(end)
+            # A hub that has run since before an upgrade gives only the ids.
+            return found if isinstance(found, dict) else dict.fromkeys(found, 0.0)
     except OSError:
         return None
 
 
 def online(hub: Hub, sites: Iterable[str]) -> list[str]:
-    ids = online_ids(hub) or set()
+    ids = online_ids(hub) or {}
     return [site for site in sites if site_id(site) in ids]
 
 
@@ -49,10 +55,10 @@ def connect(
     folder: Path,
     sites: Iterable[str],
     wait: float,
-    on_wait: OnWait = lambda sites, absent: None,
+    on_wait: OnWait = lambda sites, absent, hung: None,
     poll: Callable[[], None] = lambda: None,
 ) -> Iterator["Link"]:
-    """Waits until all of `sites` are online. `wait` bounds each absence, in seconds, and never a task.
+    """Waits until all of `sites` are online. `wait` bounds each absence or hang, in seconds, and never work.
 
     `poll` is called at least twice a second while replies or sites are awaited, and may raise to stop the run.
     However this process ends, its sockets close, and the sites cancel what they were asked.
@@ -132,7 +138,7 @@ class Link:
         self._calls: dict[str, _Call] = {}
         self._absent_since: dict[str, float] = {}
         self._losses: Counter[str] = Counter()
-        self._shown: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+        self._shown: tuple[Names, Names, Names] = ((), (), ())
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         """Yields each site's reply as it arrives. Leaving the loop early cancels the rest.
@@ -170,35 +176,44 @@ class Link:
                 self._count_loss(call.site)
         finally:
             _close_all(calls)
-            self._show((), ())
+            self._show((), (), ())
 
     def await_sites(self, sites: Collection[str]) -> None:
         while len(self._look(sites, show=False)) < len(set(sites)):
             self._poll()
             time.sleep(_LOOK_EVERY / 5)
-        self._show((), ())
+        self._show((), (), ())
 
     def close(self) -> None:
         _close_all(self._calls)
         self._absent_since.clear()
 
     def _look(self, sites: Collection[str], show: bool) -> set[str]:
-        """Returns those of `sites` that are online. Raises when one has been absent for too long."""
+        """Returns those of `sites` that are online. Raises when one has been absent, or has hung, for too long."""
         online, now = online_ids(self._hub), time.monotonic()
         present = {site for site in sites if site_id(site) in (online or ())}
         absent = (HUB,) if online is None else tuple(site for site in sites if site not in present)
         self._absent_since = {name: self._absent_since.get(name, now) for name in absent}
+        idle = {site: (online or {}).get(site_id(site), 0) for site in sites if site in self._calls}
         if show or absent or self._shown[0]:
-            self._show(tuple(sites), absent)
+            self._show(tuple(sites), absent, tuple(site for site in idle if idle[site] >= HUNG_AFTER))
+        if stuck := [site for site in idle if idle[site] >= max(self._wait, LEAST_PATIENCE)]:
+            raise RunError(
+                f"{_are(stuck)} hung: connected, but without any work on the task for {idle[stuck[0]]:.0f} seconds. "
+                "Ask for the site to be restarted, and run again. If it waits for a slow database, raise --wait."
+            )
+        if absent and online is not None:
+            enrolled = set(map(site_id, read_hub(self._hub.folder).sites))
+            if removed := [site for site in absent if site_id(site) not in enrolled]:
+                raise RunError(f"{_are(removed)} removed from the hub. Enrol it again, or take it out of the study.")
         if late := [name for name, since in self._absent_since.items() if now - since >= self._wait]:
             if online is None:
                 raise RunError(
                     f"The hub is not running, after a wait of {self._wait:g} seconds. "
                     f"Start it with `fedstudy hub start {shlex.quote(str(self._hub.folder))}`, and run again."
                 )
-            who = f"Site {late[0]} is" if len(late) == 1 else f"Sites {listing(late, most=len(late))} are"
             raise RunError(
-                f"{who} offline, after a wait of {self._wait:g} seconds. "
+                f"{_are(late)} offline, after a wait of {self._wait:g} seconds. "
                 "Ask for `fedstudy site start` to be run there, and run again."
             )
         return present
@@ -211,10 +226,14 @@ class Link:
                 "Ask its staff whether it runs out of memory, or whether its kit is in use on two machines."
             )
 
-    def _show(self, sites: tuple[str, ...], absent: tuple[str, ...]) -> None:
-        if (sites, absent) != self._shown:
-            self._shown = (sites, absent)
-            self._on_wait(sites, absent)
+    def _show(self, sites: Names, absent: Names, hung: Names) -> None:
+        if (sites, absent, hung) != self._shown:
+            self._shown = (sites, absent, hung)
+            self._on_wait(sites, absent, hung)
+
+
+def _are(sites: list[str]) -> str:
+    return f"Site {sites[0]} is" if len(sites) == 1 else f"Sites {listing(sites, most=len(sites))} are"
 
 
 def _close_all(calls: dict[str, _Call]) -> None:

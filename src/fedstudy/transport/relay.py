@@ -3,25 +3,27 @@
 The hub sends a request in pieces, then asks for the reply's pieces, and the site answers each message. So neither
 process holds more than a piece for each site, and a site sends nothing unasked. While its handler works, the site
 answers with an empty piece each second, and likewise while it is too busy to take a piece in. That tells a busy site
-from a dead one.
+from a dead one. An empty piece also says whether the site is using its processor, which tells it from one that hangs.
 
 Beside a run's call, a site takes one call by post. Proposals and decisions travel so, and never wait for a run.
 """
 
 import enum
+import os
 import secrets
 import select
 import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedstudy.transport import frames
 from fedstudy.transport.child import report
+from fedstudy.transport.pulse import Pulse
 
 PIECE = 2**20
 # Seconds of silence after which the other side counts as gone.
@@ -30,6 +32,9 @@ SILENCE = 20.0
 _LABEL = struct.Struct("!16sB")  # which call a piece belongs to, and its steps
 # An answer's first byte: the piece was taken, the reply ends here, or the piece is still being taken.
 _MORE, _END, _BUSY = b"+", b".", b"~"
+# What a site that does no work says in place of an empty answer.
+_IDLE = {_MORE: b"z", _BUSY: b"Z"}
+_MEANT = {idle: plain for plain, idle in _IDLE.items()}
 
 
 class _Step(enum.IntFlag):
@@ -40,10 +45,14 @@ class _Step(enum.IntFlag):
 
 
 class HubRelay:
-    """The hub's end. `ask` takes a piece to a site, and returns its answer if one comes."""
+    """The hub's end. `ask` takes a piece to a site, and returns its answer if one comes.
 
-    def __init__(self, ask: Callable[[str, bytes], bytes | None]) -> None:
-        self._ask = ask
+    `refresh` is called before anyone is told who is online.
+    """
+
+    def __init__(self, ask: Callable[[str, bytes], bytes | None], refresh: Callable[[], None] = lambda: None) -> None:
+        self._ask, self._refresh = ask, refresh
+        self._idle: dict[socket.socket, float] = {}  # since when a call's site has done no work on it
         self._heard: dict[str, float] = {}
         self._runs: dict[tuple[str, bool], socket.socket] = {}  # each site's newest call, and its newest by post
 
@@ -71,8 +80,7 @@ class HubRelay:
     def _serve(self, run: socket.socket) -> None:
         with run, suppress(OSError):
             if (address := frames.receive_json(run)) is None:
-                recent = time.monotonic() - SILENCE
-                frames.send_json(run, [site for site, when in self._heard.copy().items() if when > recent])
+                frames.send_json(run, self._online())
                 return
             site, by_post = address
             call, lane, self._runs[site, by_post] = secrets.token_bytes(16), _Step(_Step.POST * by_post), run
@@ -81,6 +89,15 @@ class HubRelay:
             except OSError:
                 frames.hang_up(run)
                 self._ask(site, _LABEL.pack(call, lane | _Step.DROP))
+            finally:
+                self._idle.pop(run, None)
+
+    def _online(self) -> dict[str, float]:
+        """Returns each site that is online, with the seconds for which it has left a run's call untouched."""
+        self._refresh()
+        now, idle = time.monotonic(), self._idle.copy()
+        since = {site: idle[run] for (site, by_post), run in self._runs.copy().items() if run in idle and not by_post}
+        return {site: now - since.get(site, now) for site, when in self._heard.copy().items() if when > now - SILENCE}
 
     def _carry(self, run: socket.socket, site: str, call: bytes, lane: _Step) -> None:
         _, left = frames.receive_head(run)
@@ -95,7 +112,11 @@ class HubRelay:
             # A call that the run has given up says nothing about a site that has come back since.
             if gone.poll(0):
                 break
-            answer = answer or b""
+            if (answer := answer or b"") in _MEANT:
+                answer = _MEANT[answer]
+                self._idle.setdefault(run, time.monotonic())
+            else:
+                self._idle.pop(run, None)
             head, passed = head + answer[1 : 1 + frames.HEAD.size - len(head)], passed + len(answer) - 1
             # A reply ends short when its site is killed. FLARE's process lives a moment longer.
             if not answer or (answer[:1] == _END and not frames.is_whole(head, passed)):
@@ -118,6 +139,7 @@ class HubRelay:
 class _Call:
     label: bytes
     end: socket.socket
+    pulse: Pulse
     unsent: bytes | memoryview = b""
 
     def takes(self, piece: memoryview) -> bool:
@@ -135,8 +157,8 @@ class _Call:
 class SiteRelay:
     """The site's end. It has one call at a time of each kind, and a new one ends the last."""
 
-    def __init__(self, parent: socket.socket) -> None:
-        self._parent = parent
+    def __init__(self, parent: socket.socket, apart: Collection[int] = ()) -> None:
+        self._parent, self._apart = parent, apart
         self._lock = threading.Lock()
         self._calls: dict[bool, _Call] = {}  # by whether it came by post
 
@@ -149,8 +171,12 @@ class SiteRelay:
                 frames.hang_up(call.end)
                 return b""
             if not call.takes(memoryview(message)[_LABEL.size :]):
-                return _BUSY
-            return _gather(call.end) if steps & _Step.LISTEN else _MORE
+                answer = _BUSY
+            elif steps & _Step.LISTEN:
+                answer = _gather(call.end)
+            else:
+                return _MORE
+            return _IDLE[answer] if answer in _IDLE and not steps & _Step.POST and call.pulse.is_idle() else answer
         except (OSError, struct.error):
             return b""
 
@@ -164,7 +190,7 @@ class SiteRelay:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     report(self._parent, "post" if by_post else "call", call=theirs)
-                self._calls[by_post] = _Call(label, ours)
+                self._calls[by_post] = _Call(label, ours, Pulse(os.getppid(), self._apart))
             if by_post not in self._calls or self._calls[by_post].label != label:
                 raise ConnectionError("A newer call has ended this one")
             return self._calls[by_post]

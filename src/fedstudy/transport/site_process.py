@@ -2,7 +2,6 @@
 
 import queue
 import socket
-import ssl
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,25 +12,25 @@ from typing import Literal
 
 from fedstudy.problems import Problem, RunError, StudyError
 from fedstudy.transport import frames
-from fedstudy.transport.certificates import credentials, protect_keys
+from fedstudy.transport.certificates import protect_keys
 from fedstudy.transport.child import Child, Stop, require_flare, stop_on_signal
-from fedstudy.transport.folders import Kit, alone, read_kit, site_id
+from fedstudy.transport.enrolment.site_keys import RENEWAL, Renewer
+from fedstudy.transport.folders import Kit, alone, read_kit
+from fedstudy.transport.proxy import NoWayError, Proxy, dial, proxy_for
+from fedstudy.transport.reaching import knock
 
 # The event is set once nobody waits for the reply. What the handler then returns is dropped.
 Handler = Callable[[bytes, threading.Event], bytes]
 
-_NEW_KIT = "Ask the hub's team for a new kit, and copy it over this one."
 _HANDLER_GRACE = 10.0
 _FALSE_STARTS = 3
-# OpenSSL's reasons for rejecting a certificate.
-_NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _WRONG_ADDRESS = 9, 10, 62, 64
 
 
 @dataclass(frozen=True)
 class Notice:
     """A message for the site's staff. An `error` holds the handler's traceback, which may quote patients' values."""
 
-    kind: Literal["connected", "waiting", "refused", "error"]
+    kind: Literal["connected", "waiting", "renewed", "refused", "error"]
     text: str
 
 
@@ -48,71 +47,64 @@ def serve_site(
     """
     require_flare()
     kit = read_kit(folder)
+    proxy, renewer = proxy_for(kit.host, kit.port), Renewer(kit, lambda text: on_notice(Notice("renewed", text)))
+
+    def by_post(letter: bytes, cancelled: threading.Event) -> bytes:
+        return renewer.answer(letter) if letter.startswith(RENEWAL) else handle_post(letter, cancelled)
+
     busy = Problem(str(folder), "This site is running already.", "Use that one, or stop it first.")
     with (
         alone(kit.flare / "serve.lock", busy),
         stop_on_signal() as stop,
         closing(_Worker(handle, on_notice)) as worker,
-        closing(_Worker(handle_post, on_notice)) as post,
+        closing(_Worker(by_post, on_notice)) as post,
     ):
         protect_keys(kit.flare)
         known, false_starts = False, 0
-        while _await_hub(kit, known, stop, on_notice):
+        while _await_hub(kit, proxy, known, stop, on_notice):
             known, false_starts = True, false_starts + 1
             if false_starts > _FALSE_STARTS:
                 raise RunError(f"The hub answers, but FLARE cannot sign in to it. See {kit.log}.")
-            with closing(Child(kit)) as child:
+            with closing(Child(kit, apart=[threading.get_native_id(), post.thread_id])) as child:
                 for kind, text, call in child.reports(stop):
-                    if call:
+                    if call and kind == "dial":
+                        if not _hand_over(kit, proxy, call):
+                            false_starts -= 1
+                            break
+                    elif call:
                         (post if kind == "post" else worker).take(call)
                     elif kind == "refused":
                         on_notice(Notice("refused", text))
                     else:
-                        false_starts = 0
-                        on_notice(Notice("connected", f"Connected to the hub at {kit.host}:{kit.port}."))
+                        false_starts, way = 0, f", through the proxy at {proxy}" if proxy else ""
+                        on_notice(Notice("connected", f"Connected to the hub at {kit.host}:{kit.port}{way}."))
 
 
-def _await_hub(kit: Kit, known: bool, stop: Stop, on_notice: Callable[[Notice], None]) -> bool:
-    said = False
-    while not stop:
-        if _hub_answers(kit, known):
-            return not stop
-        if not said:
-            on_notice(Notice("waiting", f"The hub at {kit.host}:{kit.port} does not answer. Waiting for it."))
-            said = True
-        stop.wait(1)
-    return False
-
-
-def _hub_answers(kit: Kit, known: bool) -> bool:
-    """Tries the TLS handshake that FLARE will make. Raises if waiting would not help."""
-    context = credentials(kit.flare / "client", site_id(kit.site), _NEW_KIT)
+def _hand_over(kit: Kit, proxy: Proxy | None, asker: socket.socket) -> bool:
+    """Gives FLARE's process an open connection, so that it needs neither the proxy's password nor a local port."""
     try:
-        with socket.create_connection((kit.host, kit.port), timeout=5) as plain:
-            context.wrap_socket(plain, server_hostname=kit.host).close()
-        return True
-    except ssl.SSLCertVerificationError as error:
-        cause, remedy = _explain(error.verify_code)
-    except (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError):
+        with asker, dial(kit.host, kit.port, proxy) as line:
+            socket.send_fds(asker, [b"."], [line.fileno()])
+    except OSError:
         return False
-    except ssl.SSLError:
-        cause, remedy = "What answers here is not a hub.", "Check the port with the hub's team, and any firewall."
-    except OSError as error:
-        # A name that has worked before is suffering an outage.
-        if known or not isinstance(error, socket.gaierror) or error.errno == socket.EAI_AGAIN:
-            return False
-        cause, remedy = "This machine knows no host of that name.", "Check its DNS, and the name with the hub's team."
-    raise StudyError(Problem(f"{kit.host}:{kit.port}", cause, remedy))
+    return True
 
 
-def _explain(reason: int) -> tuple[str, str]:
-    if reason == _EXPIRED:
-        return "The hub's certificate has expired.", "Ask its team to run `fedstudy hub renew` and restart it."
-    if reason == _NOT_YET_VALID:
-        return "The hub's certificate is not valid yet.", "Check this machine's clock."
-    if reason in (_WRONG_NAME, _WRONG_ADDRESS):
-        return "The hub's certificate is for another host name.", _NEW_KIT
-    return "This kit is from another hub, or a firewall is intercepting TLS.", _NEW_KIT
+def _await_hub(kit: Kit, proxy: Proxy | None, known: bool, stop: Stop, on_notice: Callable[[Notice], None]) -> bool:
+    said = ""
+    while not stop:
+        try:
+            knock(kit, proxy)
+            return not stop
+        except NoWayError as fault:
+            # A way that has worked before is suffering an outage.
+            if fault.remedy and not known:
+                raise StudyError(Problem(f"{kit.host}:{kit.port}", fault.cause, fault.remedy)) from None
+            if said != (said := fault.cause):
+                on_notice(Notice("waiting", f"{said} Waiting for it."))
+        # A proxy logs every attempt.
+        stop.wait(3 if proxy else 1)
+    return False
 
 
 class _Worker:
@@ -123,6 +115,7 @@ class _Worker:
         self._queue: queue.SimpleQueue[tuple[socket.socket, bytes, threading.Event] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="handler", daemon=True)
         self._thread.start()
+        self.thread_id = self._thread.native_id or 0
 
     def take(self, call: socket.socket) -> None:
         threading.Thread(target=self._watch, args=[call], daemon=True).start()

@@ -195,3 +195,14 @@ def _terms(review: Review) -> Iterator[str]:
         yield "The source's salt decides who is in each split. It protects only while the hub cannot know or guess it."
     if any(variant.privacy.secure_sum for variant, _ in review.variants):
         yield f"This site's key for secure sums: {own_fingerprint(review.kit)}"
+        named = review.study.keys
+        if peers := [site for site in named if site != approval.site]:
+            yield (
+                f"The study names the keys of {listing(peers, _ALL)}, and this site will take no others for them. "
+                "To know that they are theirs, confirm with each, not through the hub, that it has approved this hash."
+            )
+        if unnamed := [site for site in review.study.sites if site not in (*named, approval.site)]:
+            yield (
+                f"It names no key for {listing(unnamed, _ALL)}. Such a key is pinned when it is first seen, "
+                "so compare `fedstudy site peers` with them by phone."
+            )

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedstudy import plugins
 from fedstudy.data.readers.reader import Reader, reader_of
 from fedstudy.federation.failure import RefusedError
-from fedstudy.hospital import ledger, policy
+from fedstudy.hospital import ledger, peers, policy
 from fedstudy.hospital.consent.approval import Draft, name_in
 from fedstudy.hospital.post.inbox import Proposal
 from fedstudy.hospital.post.reading import proposed_study
@@ -56,6 +56,8 @@ def review(
         if problems := list(network_problems(study, fetch=False)):
             raise StudyError(*problems)
         site = name_in(study, site)
+        if problems := list(peers.key_problems(kit, site, study.keys)):
+            raise StudyError(*problems)
         variants = [variant for variant in study.variants if site in variant.origin.sites]
         sources = [load_source(source_file, variant.schema, site) for variant in variants]
         draft = Draft.of(kit, site, study, study_file.read_bytes(), changes, sources[0], expires)

@@ -29,6 +29,7 @@ from fedstudy.study.loading.named_metrics import with_named_metrics
 from fedstudy.study.loading.origin import clashes, resolve_origin
 from fedstudy.study.loading.stages import check_design, read_stages, with_selection
 from fedstudy.study.loading.variants import overlap, variant_changes
+from fedstudy.study.named_keys import named_keys
 from fedstudy.study.privacy_settings import Privacy
 from fedstudy.study.study import Origin, Study, Variant
 
@@ -53,7 +54,7 @@ _KINDS: list[tuple[str, type[Settings]]] = [
     ("privacy", Privacy),
 ]
 _TABLES = [*dict.fromkeys(table for table, _ in _KINDS if table)]
-_TABLES += ["sites", "methods", "explain", "vary", "variants", "select", "about"]
+_TABLES += ["sites", "methods", "explain", "vary", "variants", "select", "about", "keys"]
 _HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
 
 
@@ -112,10 +113,14 @@ def resolve_study(document: Table, changes: Table) -> Study:
         if resolved and all(_is_selected(key, variant) for variant in resolved):
             findings.add(key, "[select] chooses this, so the change would do nothing.", "Add --set select=false.")
     check_weights_files(resolved, findings)
+    if any(overlap(key, "keys") for varied in by_variant.values() for key in varied):
+        findings.add("keys", "A site has one key in every variant.", "Remove it from [vary] and [variants].")
+    sites = list(dict.fromkeys(site for variant in resolved for site in variant.origin.sites))
+    keys = named_keys(document, sites, findings) if len(resolved) == len(attempts) else {}
     problems = findings.problems + by_scope({name: attempt.problems for name, attempt in attempts.items()})
     if problems:
         raise StudyFileError(*problems, readable=[one.readable for one in attempts.values() if one.readable])
-    return Study(document["name"], about, resolved, document)
+    return Study(document["name"], about, resolved, document, keys)
 
 
 def _is_selected(key: str, variant: Variant) -> bool:

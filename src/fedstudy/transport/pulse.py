@@ -1,0 +1,45 @@
+"""Tells a site that works from one that hangs, by the processor time that it uses.
+
+The FLARE process measures its parent from outside, so this holds when the parent is stopped, and during a long call
+that lets no other thread run.
+"""
+
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+_WINDOW = 5.0  # seconds
+# The share of one core. Threads that only wake to look at a lock use less.
+_LEAST = 0.01
+
+
+class Pulse:
+    def __init__(self, process: int, apart: Collection[int] = ()) -> None:
+        """`apart` are the ids of that process's threads which do no work for a run."""
+        self._process, self._apart = process, apart
+        self._mark: tuple[float, float] | None = None  # a time, and the processor time that was used by then
+        self._idle = False
+
+    def is_idle(self) -> bool:
+        """Whether the process did next to nothing in the last whole window since this was first asked."""
+        now = time.monotonic()
+        if self._mark is None:
+            self._mark = now, self._used()
+        elif (passed := now - self._mark[0]) >= _WINDOW:
+            used = self._used()
+            self._idle, self._mark = abs(used - self._mark[1]) < _LEAST * passed, (now, used)
+        return self._idle
+
+    def _used(self) -> float:
+        """Returns the seconds that the process and its helper processes have used."""
+        import psutil
+
+        used = 0.0
+        with suppress(psutil.Error):
+            site = psutil.Process(self._process)
+            used -= sum(one.user_time + one.system_time for one in site.threads() if one.id in self._apart)
+            for member in (one for one in [site, *site.children(recursive=True)] if one.pid != os.getpid()):
+                with suppress(psutil.Error):
+                    used += sum(member.cpu_times()[:4])
+        return used
