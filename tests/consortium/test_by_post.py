@@ -16,6 +16,7 @@ from fedstudy import api, load_model, load_results
 from fedstudy.cli.main import app
 from fedstudy.consortium.jobs import job_of
 from fedstudy.hospital.log import audit
+from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.post import inbox
 from fedstudy.hospital.post.returns import returned
 from fedstudy.problems import StudyError
@@ -74,6 +75,7 @@ def test_a_study_is_declined_revised_approved_and_run_and_its_results_come_back(
     say("hub", "propose", hub, study, "--note", "As we agreed in May.")
     assert capsys.readouterr().out.count("(online): has not decided") == 3
     sent = inbox.proposal_named(kits["south"], "relapse").file(kits["south"]).read_text()
+    assert tomllib.loads(sent)["keys"] == {site: own_fingerprint(kit) for site, kit in kits.items()}
     assert "salt" in study.read_text() and "salt" not in sent and ".csv" not in sent
 
     consortium.approve(study, "Relapse", ["north"])
@@ -129,6 +131,14 @@ def test_runs_queue_and_proposals_pass_while_one_is_under_way(consortium, tmp_pa
     consortium.approve(quick, "Quick")
     second.says("behind 1 other run")
     assert "A run is using the hub" in api.check_hub(quick, hub).problems[0].cause
+    consortium.sites["south"].popen.send_signal(signal.SIGSTOP)
+    try:
+        first.says("Waiting for south, which seems to hang.")
+        job = job_of(hub, tmp_path / "first")
+        assert (job.hung, job.busy, job.detail) == (["south"], [], "Waiting for south, which seems to hang.")
+    finally:
+        consortium.sites["south"].popen.send_signal(signal.SIGCONT)
+    eventually(lambda: job_of(hub, tmp_path / "first").hung == [])
     assert first.popen.poll() is None
     say("hub", "cancel", hub, tmp_path / "first")
     assert ended(first)[0] == 1 and job_of(hub, tmp_path / "first").state == "cancelled"

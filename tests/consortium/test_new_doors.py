@@ -1,4 +1,4 @@
-"""What a hub cannot make a site do by post, or by sending it results."""
+"""What a hub cannot make a site do by post, by naming keys, or by sending it results."""
 
 import json
 import tomllib
@@ -12,11 +12,14 @@ from studies import patients
 
 from fedstudy import load_study
 from fedstudy.consortium.sending_back import send_back
-from fedstudy.federation.failure import Failure
+from fedstudy.federation.failure import Failure, SiteError
 from fedstudy.federation.remote import Begin, SharedModel, Tables
 from fedstudy.federation.wire import decode, encode
+from fedstudy.hospital import peers
 from fedstudy.hospital.consent.approval import approvals, withdraw
+from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.hospital.consent.review import review
+from fedstudy.hospital.log import audit
 from fedstudy.hospital.post import inbox
 from fedstudy.hospital.post.letterbox import Letterbox
 from fedstudy.hospital.post.letters import MOST_OPEN, GivenCard, Poll, Proposed, Standings
@@ -94,6 +97,34 @@ def test_a_proposal_is_the_study_that_it_claims_and_names_nothing_here(sites, do
     for opening in (lambda: outline(sites.kits["north"], "north", proposal), lambda: reviewed(sites, proposal)):
         with pytest.raises(StudyError, match=cause):
             opening()
+
+
+def keys_of(sites, **others):
+    own = {site: peers.own_fingerprint(kit) for site, kit in sites.kits.items()}
+    return [f'keys.{site}="{key}"' for site, key in (own | others).items() if key]
+
+
+def test_a_site_approves_no_study_that_names_another_key_for_it_or_for_a_peer_that_it_knows(sites):
+    with pytest.raises(StudyError, match=r"keys.north: The study names the key 0000 .* for this site"):
+        sites.review("north", *keys_of(sites, north="0" * 32))
+    terms = " ".join(disclosure(sites.review("north", *keys_of(sites, west=None)))["This approval"])
+    assert "names the keys of south, and" in terms and "It names no key for west." in terms
+    peers.pin(sites.kits["north"], "South", "1" * 64)
+    with pytest.raises(StudyError, match=r"keys.south: .* is pinned"):
+        sites.review("north", *keys_of(sites))
+
+
+def test_a_hub_cannot_slip_in_its_own_key_even_in_the_first_sum(sites):
+    changes = keys_of(sites)
+    sites.approve(*changes)
+    # The hub plays west itself, with a key of its own.
+    (sites.kits["west"] / "identity.key").unlink()
+    sites.restart("west")
+    with pytest.raises(SiteError, match="north refused: another site's key for secure sums is not the one that the"):
+        sites.run(*changes)
+    for site in ("north", "south"):
+        assert "west" not in peers.pinned(sites.kits[site])
+        assert not [entry for entry in audit.entries(sites.kits[site]) if entry.release == "sum"]
 
 
 def test_no_source_path_or_salt_is_in_what_is_sent():

@@ -37,13 +37,13 @@ def alive(process):
 class Process:
     """Python with these arguments. Its output goes to `log`, which each start empties."""
 
-    def __init__(self, log, *arguments):
-        self.log, self.arguments = log, [sys.executable, *map(str, arguments)]
+    def __init__(self, log, *arguments, prefix=(), env=None):
+        self.log, self.env, self.arguments = log, env, [*prefix, sys.executable, *map(str, arguments)]
         self.start()
 
     def start(self):
         with self.log.open("wb") as output:
-            self.popen = subprocess.Popen(self.arguments, stdout=output, stderr=output)
+            self.popen = subprocess.Popen(self.arguments, stdout=output, stderr=output, env=self.env)
 
     def output(self):
         return self.log.read_text(encoding="utf-8")
@@ -70,12 +70,12 @@ class Process:
 class Network:
     """A provisioned hub. Closing it kills whatever was started through it."""
 
-    def __init__(self, folder, sites):
+    def __init__(self, folder, sites, host="localhost"):
         self.scratch, self.folder, self.started = folder, folder / "hub", []
-        self.hub = transport.init(self.folder, "localhost", free_port(), sites)
+        self.hub = transport.init(self.folder, host, free_port(), sites)
 
-    def python(self, *arguments):
-        self.started.append(Process(self.scratch / f"{len(self.started)}.out", *arguments))
+    def python(self, *arguments, **more):
+        self.started.append(Process(self.scratch / f"{len(self.started)}.out", *arguments, **more))
         return self.started[-1]
 
     def role(self, *arguments):

@@ -1,5 +1,6 @@
 """A hub, a site and a caller as scripts. Each prints a line for each thing that happens."""
 
+import os
 import sys
 import threading
 import time
@@ -17,13 +18,22 @@ def say(*words):
 
 
 def handle(kit, request, cancelled):
-    """Echoes. `hold NAME` first waits until the kit holds a file of that name."""
+    """Echoes. `hold NAME` first waits until the kit holds a file of that name, and `work NAME` computes until then.
+
+    `block NAME` first reads from a named pipe, and cannot be cancelled.
+    """
     assert handling.acquire(blocking=False), "two requests at once"
     try:
         if request == b"name":
             return transport.read_kit(kit).site.encode()
         if request == b"raise":
             raise ValueError(SECRET)
+        if request.startswith(b"block "):
+            os.mkfifo(pipe := kit / request.decode().split()[1])
+            pipe.read_bytes()
+        while request.startswith(b"work ") and not ((kit / request.decode().split()[1]).exists() or cancelled.is_set()):
+            sum(range(10**6))
+            time.sleep(0.1)
         if request.startswith(b"hold "):
             name = request.decode().split()[1]
             say("holding", name)

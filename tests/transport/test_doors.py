@@ -1,12 +1,14 @@
 """What FLARE can be told to do stays switched off. These tests fail if an upgrade reopens a door."""
 
 import ast
+import asyncio
 import json
 import shlex
 from argparse import Namespace
 from importlib.metadata import version
 from pathlib import Path
 
+import aiohttp
 import pytest
 from nvflare.apis.shareable import Shareable
 from nvflare.fuel.f3.cellnet.defs import CellChannel, CellChannelTopic, Encoding, MessageType
@@ -19,7 +21,7 @@ from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 from transport import stock
 
 from fedstudy import transport
-from fedstudy.transport.certificates import HUB_ID
+from fedstudy.transport.certificates import HUB_ID, credentials
 from fedstudy.transport.child import FLARE_VERSION
 from fedstudy.transport.flare import admit_at_hub, admit_at_site
 from fedstudy.transport.folders import site_id
@@ -141,6 +143,22 @@ def test_a_site_refuses_the_jobs_and_commands_of_a_stock_hub_and_says_why(networ
     assert not ran.exists()
     assert not list(network.kit("north").rglob("config_fed_client.json"))
     assert len(site.family()) == 2
+
+
+@pytest.mark.slow
+def test_a_removed_certificate_loses_an_open_line_and_gets_no_other_whatever_program_holds_it(network):
+    async def connect():
+        context = credentials(network.kit("north") / "flare" / "client", site_id("north"), "")
+        address = f"wss://localhost:{network.hub.port}/f3"
+        async with aiohttp.ClientSession() as session, session.ws_connect(address, ssl=context) as line:
+            # It stays silent, so nothing of its own makes the hub look at it again.
+            await asyncio.to_thread(transport.remove, network.folder, "north")
+            assert (await line.receive(60)).type.name in ("CLOSED", "ERROR")
+            with pytest.raises(aiohttp.WSServerHandshakeError, match="410"):
+                await session.ws_connect(address, ssl=context)
+
+    network.role("hub", network.folder).says("ready")
+    asyncio.run(connect())
 
 
 @pytest.mark.slow

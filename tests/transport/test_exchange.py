@@ -199,11 +199,11 @@ def test_a_killed_site_is_asked_again_and_the_others_are_not(net, link, shown, l
     for site in net.sites.values():
         site.says("holding resent")
     with killed(net.sites[NORTH]):
-        eventually(lambda: ((NORTH,), (NORTH,)) in shown)
+        eventually(lambda: ((NORTH,), (NORTH,), ()) in shown)
     (net.kits[NORTH] / "resent").touch()
     assert replies.result(PATIENCE) == dict.fromkeys(SITES, b"hold resent")
     assert net.sites[SOUTH].output().count("holding resent") == 1
-    assert shown[-1] == ((), ())
+    assert shown[-1] == ((), (), ())
 
 
 def test_a_killed_hub_comes_back_with_renewed_certificates(net, link, shown, later):
@@ -215,7 +215,7 @@ def test_a_killed_hub_comes_back_with_renewed_certificates(net, link, shown, lat
     with killed(net.server):
         south.says("cancelled hub")
         south.says("waiting", times=waits + 1)
-        eventually(lambda: ((SOUTH,), (transport.HUB,)) in shown)
+        eventually(lambda: ((SOUTH,), (transport.HUB,), ()) in shown)
     (net.kits[SOUTH] / "hub").touch()
     assert replies.result(PATIENCE) == {SOUTH: b"hold hub"}
     assert south.output().count("waiting") == waits + 1
@@ -236,14 +236,14 @@ def test_a_silent_site_is_named_in_time_while_busy_sites_go_on(net, shown, later
             with frozen(swamped.family()[:1]):
                 replies = link.exchange(requests)
                 answered = later(lambda: dict([next(replies), next(replies)]))
-                eventually(lambda: (tuple(requests), (NORTH,)) in shown)
+                eventually(lambda: (tuple(requests), (NORTH,)) in [whom[:2] for whom in shown])
                 assert time.monotonic() - start < 30
                 time.sleep(max(0, start + SILENCE + 2 - time.monotonic()))
             (net.kits[SOUTH] / "long").touch()
             assert answered.result(PATIENCE) == {site: requests[site] for site in (SOUTH, "swamped")}
         with pytest.raises(RunError, match=f"Site {NORTH} is offline, after a wait of 0 seconds"):
             list(impatient.exchange({NORTH: b"anyone"}))
-    assert {absent for _, absent in shown} == {(), (NORTH,)}
+    assert {absent for _, absent, _ in shown} == {(), (NORTH,)}
     assert net.sites[SOUTH].output().count("holding long") == 1
     with transport.connect(net.folder, SITES, wait=90) as link:
         assert dict(link.exchange({NORTH: b"thawed"})) == {NORTH: b"thawed"}

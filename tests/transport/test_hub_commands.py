@@ -36,7 +36,7 @@ def test_init_and_add_take_sites_either_way_and_keep_names_as_text(tmp_path):
 
     shown = hub("status", "my hub", cwd=tmp_path)
     assert "is not running" in shown.stdout and shown.stderr == ""
-    rows = [line.rsplit(maxsplit=2) for line in shown.stdout.splitlines() if "offline" in line]
+    rows = [line.rsplit(maxsplit=10)[:3] for line in shown.stdout.splitlines() if "offline" in line]
     assert rows == [[name, "offline", f"{end:%Y-%m-%d}"] for name, end in found.sites.items()]
 
 
@@ -44,7 +44,7 @@ def test_mistakes_are_explained(tmp_path):
     told = hub("init", tmp_path / "new", "--host", "https://hub", "--port", 0, "--site", "a", "A", status=2).stderr
     assert "Found 3 problems" in told
     assert list(tmp_path.iterdir()) == []
-    for command in (["status"], ["start"], ["renew"], ["add", "--site", "a"]):
+    for command in (["status"], ["start"], ["renew"], ["add", "--site", "a"], ["remove", "--site", "a"]):
         assert "This is not a hub" in hub(command[0], tmp_path, *command[1:], status=2).stderr
 
 
@@ -54,7 +54,7 @@ def test_status_warns_of_expiry_until_renewal(network):
     ended = certificates.issue(flare, network.kit("north") / "flare" / "client", "north", days=-0.5)
     network.hub.model_copy(update={"sites": {"north": ended}}).save()
     warned = hub("status", network.folder).stderr
-    assert "the hub's certificate expires within 10 days" in warned and "the kit for north has expired" in warned
+    assert "the hub's certificate expires within 10 days" in warned and "the certificate of north has expired" in warned
     assert "fedstudy hub renew" in warned
     assert "copies its new kit over the old one" in hub("renew", network.folder).stdout
     assert hub("status", network.folder).stderr == ""

@@ -9,7 +9,7 @@ import pytest
 
 from fedstudy import transport
 from fedstudy.problems import RunError, StudyError
-from fedstudy.transport.certificates import HUB_ID, issue
+from fedstudy.transport.certificates import HUB_ID, ROOT_KEY, issue
 from fedstudy.transport.folders import site_id
 
 
@@ -29,11 +29,12 @@ def test_a_run_waits_only_so_long_for_the_hub(network):
         pass
 
 
-def test_an_expired_certificate_stops_its_owner(network):
+def test_an_expired_certificate_stops_a_site_and_a_hub_that_cannot_renew_it(network):
     issue(network.hub.flare, network.hub.flare / "server", HUB_ID, host="localhost", days=-0.5)
+    issue(network.hub.flare, network.kit("north") / "flare" / "client", site_id("north"), days=-0.5)
+    (network.hub.flare / ROOT_KEY).unlink()
     with pytest.raises(StudyError, match=r"expired on .* hub renew"):
         transport.serve_hub(network.folder)
-    issue(network.hub.flare, network.kit("north") / "flare" / "client", site_id("north"), days=-0.5)
     with pytest.raises(StudyError, match=r"expired on .* new kit"):
         serve(network.kit("north"))
 

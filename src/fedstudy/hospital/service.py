@@ -21,6 +21,8 @@ def serve(folder: Path, tell: Callable[[str], None]) -> None:
     read_policy(kit.folder)
     handler, letterbox = Handler(kit.folder, tell), Letterbox(kit.folder, tell)
     tell(f"Site {kit.site}, on fedstudy {VERSION}. Its key for secure sums: {own_fingerprint(kit.folder)}")
+    held = transport.kit_certificate(kit)
+    tell(f"Its certificate lasts until {held.expires:%Y-%m-%d}, and is for the TLS key {held.fingerprint}.")
     lines = [obstacle(kit.folder, one) or f'"{one.title}" is {one.state}.' for one in approvals(kit.folder)]
     for line in lines or ["No study is approved yet."]:
         tell(line)

@@ -6,7 +6,7 @@ FLARE runs no jobs here. Its two long-lived processes only relay, so a site can 
 do. Importing this package does not import FLARE.
 """
 
-from fedstudy.transport.certificates import HubName, hub_of
+from fedstudy.transport.certificates import HubName, hub_of, kit_certificate
 from fedstudy.transport.child import require_flare
 from fedstudy.transport.enrolment.papers import SiteCertificate, SiteRequest
 from fedstudy.transport.enrolment.site_keys import install, key_for, request
@@ -36,6 +36,7 @@ __all__ = [
     "init",
     "install",
     "key_for",
+    "kit_certificate",
     "online",
     "post",
     "read_hub",

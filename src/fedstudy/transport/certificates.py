@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedstudy.files import PARTIAL, write_whole
 from fedstudy.problems import Problem, StudyError
@@ -185,9 +185,18 @@ def key_fingerprint(key: "PublicKey") -> str:
     return _short(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
 
 
-def held_key(path: Path) -> str:
-    """Returns the fingerprint of the key that a certificate is for."""
-    return key_fingerprint(read_certificate(path).public_key())
+class Held(NamedTuple):
+    expires: datetime
+    fingerprint: str  # of the key that the certificate is for
+
+
+def held(path: Path) -> Held:
+    certificate = read_certificate(path)
+    return Held(certificate.not_valid_after_utc, key_fingerprint(certificate.public_key()))
+
+
+def kit_certificate(kit: Kit) -> Held:
+    return held(kit.flare / "client.crt")
 
 
 def _short(content: bytes) -> str:

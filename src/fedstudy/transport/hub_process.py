@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 from fedstudy.problems import Problem, RunError, StudyError
-from fedstudy.transport.certificates import HUB_ID, ROOT, credentials, expiry, held_key, protect_keys
+from fedstudy.transport.certificates import HUB_ID, ROOT, credentials, expiry, held, protect_keys
 from fedstudy.transport.child import Child, require_flare, stop_on_signal
 from fedstudy.transport.enrolment.renewal import renew_own, renewing
 from fedstudy.transport.folders import Hub, alone, read_hub, site_id
@@ -64,8 +64,8 @@ def status(folder: Path) -> HubStatus:
     online = online_ids(hub)
 
     def of(name: str, end: datetime) -> SiteStatus:
-        idle, held = (online or {}).get(site_id(name)), hub.certificate(name)
-        key = held_key(held) if held.exists() else None
+        idle, path = (online or {}).get(site_id(name)), hub.certificate(name)
+        key = held(path).fingerprint if path.exists() else None
         return SiteStatus(name, idle is not None, end, key, hung=(idle or 0) >= HUNG_AFTER)
 
     sites = tuple(of(name, end) for name, end in hub.sites.items())
