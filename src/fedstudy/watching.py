@@ -110,7 +110,7 @@ def _as_state(event: Event, doing: str) -> dict[str, object]:
         case Progress(_, arm, _, overall):
             return {"detail": f"Training {arm}.", "done": overall}
         case Waiting(_, offline, _, hung):
-            busy = f" {listing(event.busy)} {'are' if event.busy[1:] else 'is'} busy." * bool(event.busy)
+            busy = f" Busy: {listing(event.busy)}." * bool(event.busy)
             detail = f"Waiting for {event.trouble}." if event.trouble else doing + busy
             return {"detail": detail, "busy": list(event.busy), "hung": list(hung), "offline": list(offline)}
     return {}

@@ -29,4 +29,4 @@ def test_a_hub_and_three_sites_come_up_on_one_machine(tmp_path, monkeypatch):
                 process.says("Connected")
     summary = pd.read_csv(tmp_path / "across" / "summary.csv")
     assert one(summary, method="odds", site="mean", metric="auroc")["mean"] > 0.7
-    assert len(list(tmp_path.glob("hub/kits/*/studies/*/results/*/hospital.html"))) == 3
+    assert len(list(tmp_path.glob("kits/*/studies/*/results/*/hospital.html"))) == 3

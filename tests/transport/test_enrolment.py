@@ -134,7 +134,8 @@ def test_a_certificate_is_renewed_once_with_a_new_key_and_removal_shuts_out_both
     copied, before = shutil.copy(kit.flare / "client.crt", tmp_path), transport.kit_certificate(kit)
 
     def send(hub, site, letter):
-        assert b"PRIVATE" not in (answer := renewer.answer(letter))
+        answer = renewer.answer(letter)
+        assert b"PRIVATE" not in answer
         return answer
 
     assert "now lasts until" in renew_site(hub, "north", send)

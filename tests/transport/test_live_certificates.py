@@ -40,7 +40,8 @@ def test_a_site_renews_during_a_task_and_no_copy_of_its_kit_outlives_its_removal
         (kit.folder / "renewal").touch()
         assert reply.result(PATIENCE) == b"hold renewal"
         assert [site.output().count(word) for word in ("connected", "holding")] == [1, 1]
-        assert (after := transport.kit_certificate(kit)).fingerprint != before.fingerprint
+        after = transport.kit_certificate(kit)
+        assert after.fingerprint != before.fingerprint
         eventually(lambda: transport.status(network.folder).sites[0].fingerprint == after.fingerprint)
         site.family()[1].kill()
         site.says("connected", times=2)
