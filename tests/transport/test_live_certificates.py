@@ -10,10 +10,9 @@ import pytest
 from transport.processes import PATIENCE, eventually
 
 from fedstudy import transport
-from fedstudy.files import write_whole
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.problems import RunError
-from fedstudy.transport.certificates import HUB_ID, certify, issue, pem, read_key
+from fedstudy.transport.certificates import HUB_ID, ROOT_KEY, issue
 from fedstudy.transport.enrolment.site_keys import site_credentials
 from fedstudy.transport.folders import site_id
 
@@ -62,7 +61,7 @@ def test_a_site_renews_during_a_task_and_no_copy_of_its_kit_outlives_its_removal
     assert asked(network, b"name") == b"north"
 
 
-def test_a_running_hub_shows_its_renewed_certificate_and_signs_sites_in_after_the_old_has_expired(network):
+def test_a_running_hub_renews_its_certificate_and_signs_sites_in_after_the_old_has_expired(network):
     flare, kit = network.hub.flare, transport.read_kit(network.kit("north"))
 
     def shown():
@@ -71,20 +70,20 @@ def test_a_running_hub_shows_its_renewed_certificate_and_signs_sites_in_after_th
             with end:
                 return ssl.DER_cert_to_PEM_cert(end.getpeercert(True))
 
-    issue(flare, flare / "server", HUB_ID, host="localhost", days=-0.5)
-    hub = network.role("hub", network.folder)
-    hub.says("ready")
-    assert transport.status(network.folder).expires - datetime.now(UTC) > timedelta(days=359)
-
-    # Its next certificate has only seconds left.
-    brief = certify(flare, read_key(flare / "server.key").public_key(), HUB_ID, host="localhost", days=15 / 86400)
-    with transport.provision.changing(network.folder):
-        write_whole(flare / "server.crt", pem(brief))
-        transport.status(network.folder)
-        assert shown() == pem(brief)
-        eventually(lambda: datetime.now(UTC) > brief.not_valid_after_utc + timedelta(seconds=1))
-    transport.renew(network.folder, ["north"])
-    transport.status(network.folder)
-    assert shown() == (flare / "server.crt").read_text() != pem(brief)
-    network.role("site", kit.folder).says("connected")
-    assert asked(network, b"name") == b"north" and hub.output().count("ready") == 1
+    # Without the root's key, it has to start with a certificate that has only seconds left.
+    ends = issue(flare, flare / "server", HUB_ID, host="localhost", days=45 / 86400)
+    brief, away = (flare / "server.crt").read_text(), (flare / ROOT_KEY).rename(network.scratch / ROOT_KEY)
+    hub = network.python("-m", "fedstudy", "hub", "start", network.folder)
+    hub.says("A certificate cannot be renewed")
+    hub.says("The hub is ready")
+    site = network.role("site", kit.folder)
+    site.says("connected")
+    assert shown() == brief
+    away.rename(flare / ROOT_KEY)
+    hub.says("The hub's certificate now lasts until")
+    assert datetime.now(UTC) > ends and transport.status(network.folder).expires - ends > timedelta(days=359)
+    assert shown() == (flare / "server.crt").read_text()
+    assert asked(network, b"name") == b"north" and site.output().count("connected") == 1
+    site.family()[1].kill()
+    site.says("connected", times=2)
+    assert asked(network, b"name") == b"north"
