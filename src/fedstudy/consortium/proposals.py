@@ -1,5 +1,6 @@
 """The studies that a hub has proposed. Studies of one name are versions of each other, and only one is open."""
 
+import tomllib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -102,7 +103,6 @@ def propose(hub: Hub, study: Study, note: str = "", add_keys: bool = True) -> Of
 
     It adds the keys that the sites have reported, so the proposal's hash is that of `as_proposed`.
     """
-    check_deployable(study)
     hub.require(study.sites)
     if problems := list(changed_keys(hub, study)):
         raise StudyError(*problems)
@@ -110,8 +110,8 @@ def propose(hub: Hub, study: Study, note: str = "", add_keys: bool = True) -> Of
         study = study.with_keys({site: key for site in study.sites if (key := contact_of(hub, site).key)})
     if max(len(note), len(study.name)) > LONGEST_REMARK:
         raise StudyError(Problem("note", f"It or the name is over {LONGEST_REMARK:,} letters.", "Shorten it."))
-    own = without_sources(study.document)
-    if load_study(tomlkit.loads(text := tomlkit.dumps(own)).unwrap()).digest() != study.digest():
+    check_deployable(own := load_study(tomllib.loads(text := tomlkit.dumps(without_sources(study.document)))))
+    if own.digest() != study.digest():
         cause = "These change the sites' sources, which each hospital sets for itself."
         raise StudyError(Problem("vary", cause, "Remove such keys from [vary] and [variants]."))
     saved = {(arm.name, arm.method.saved_folder) for one in study.possible for arm in one.arms.values()}

@@ -11,15 +11,14 @@ from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
-from fedstudy.report.words import capital, count, grouped, measured, percent, site_name
+from fedstudy.report.words import capital, count, grouped, mean_and_sd, measured, percent, site_name
 from fedstudy.results.run_record import LEAST_IMAGES
 
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
 _MOST_ENTRIES = 20_000  # sites times features: a browser crawls on many more
+_UNDEALT = {"no_site": "No site given", "other_sites": "At a site outside the study"}
 _REASONS = {
-    "no_site": "No site given",
-    "other_sites": "At a site outside the study",
     "no_label": "No outcome",
     "incomplete": "No value in a required column",
     "too_many_gaps": "Too many missing values",
@@ -100,7 +99,7 @@ class TableOne(Section):
             return self._no_figure(site, section, name)
         if sd is None:
             return Cell(measured(mean), note="One value has no SD.")
-        return Cell(f"{measured(mean)} ({measured(sd)})")
+        return Cell(mean_and_sd(mean, sd))
 
     def _median(self, site: str, section: str, name: str) -> Cell:
         median, q1, q3 = (self._figure(site, section, name, figure) for figure in ("median", "q1", "q3"))
@@ -125,14 +124,20 @@ class PatientFlow(Section):
     needs_arms = False
 
     def exclusions(self) -> dict[str, float]:
-        return {words: records for reason, words in _REASONS.items() if (records := self.view.flow(reason))}
+        return {words: self.view.flow(reason) for reason, words in self._reasons().items()}
+
+    def _reasons(self) -> dict[str, str]:
+        """Returns the words for each inclusion criterion, and for each other reason that left a record out."""
+        criteria = {reason: f"Did not meet “{words}”" for reason, words in self.view.schema.criteria_words.items()}
+        every = _UNDEALT | criteria | _REASONS
+        return {reason: words for reason, words in every.items() if reason in criteria or self.view.flow(reason)}
 
     def parts(self) -> dict[str, float]:
         return {words: records for part, words in _PARTS.items() if (records := self.view.flow(part))}
 
     def by_site(self) -> Table:
-        view, steps = self.view, {"read": "Read", **_REASONS, "included": "Included"}
-        columns = {words: (step, "records") for step, words in steps.items() if step not in _REASONS or view.flow(step)}
+        view, steps = self.view, {"read": "Read", **self._reasons(), "included": "Included"}
+        columns = {words: (step, "records") for step, words in steps.items()}
         columns |= {"Patients": ("included", "patients")} if view.has_repeats else {}
         columns |= {words: (part, "records") for part, words in _PARTS.items() if view.flow(part)}
         rows = [
