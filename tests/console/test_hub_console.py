@@ -14,7 +14,7 @@ from transport.processes import eventually
 
 from fedstudy import load_results, load_study
 from fedstudy.console.hub.hub_pages import hub_side
-from fedstudy.consortium import courier
+from fedstudy.consortium.contacts import Contact, contact_file
 from fedstudy.consortium.jobs import jobs, recorded
 from fedstudy.consortium.proposals import offers
 from fedstudy.draft.init.table_study import draft_study
@@ -97,13 +97,16 @@ def test_the_folders_own_study_is_offered_and_never_deleted(alone, tmp_path):
 def test_a_draft_is_proposed_to_the_ticked_hospitals_and_revised_and_retracted(at_hub, tmp_path):
     hub, form = read_hub(tmp_path), at_hub.press(drafted(at_hub), "Propose to hospitals…")
     assert "None is ticked" in at_hub.press(form, "Send the proposal", {"site": []}).text
+    keys = {site: " ".join([str(at) * 4] * 8) for at, site in enumerate(hub.sites)}
+    for site, key in keys.items():
+        Contact(key=key).write(contact_file(hub, site))
     page = at_hub.press(form, "Send the proposal", {"note": "<u>Please"})
     (first,) = offers(hub)
     sent = tomllib.loads(first.letter(hub).text)
     assert (first.sites, first.note) == (list(hub.sites), "<u>Please") and not {"source", "simulate"} & sent.keys()
 
     reason = "</blockquote><u>No dose\u202e here."
-    courier.Contact(studies={first.study: Standing(state="declined", reason=reason)}).write(courier._file(hub, "city"))
+    Contact(studies={first.study: Standing(state="declined", reason=reason)}).write(contact_file(hub, "city"))
     page = at_hub.get(page.url)
     assert "</blockquote><u>No dose here." in page.text and "u" not in page.tags and "1 declined" in at_hub.get().text
     assert not {"Start the run", "Run when all have approved"} & page.buttons.keys()
@@ -113,6 +116,7 @@ def test_a_draft_is_proposed_to_the_ticked_hospitals_and_revised_and_retracted(a
     assert [one.study for one in offers(hub)] == [first.study]
     page = at_hub.press(form, "Send the proposal", {"site": ["city", "St. Olav"], "column": ["age", "sex", "stage"]})
     assert [(one.version, one.is_open, len(one.sites)) for one in offers(hub)] == [(1, False, 3), (2, True, 2)]
+    assert (first.keys, list(offers(hub)[1].keys)) == (keys, ["city", "St. Olav"])
     assert "data.columns.dose was" in page.text and "Run when all have approved" in page.buttons
     at_hub.press(page, "Retract the proposal")
     assert not any(one.is_open for one in offers(hub))

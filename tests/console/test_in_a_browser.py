@@ -18,6 +18,7 @@ from fedstudy.console.hub.hub_pages import hub_side
 from fedstudy.consortium.jobs import cancel, jobs, recorded
 from fedstudy.files import write_whole
 from fedstudy.hospital.peers import own_fingerprint
+from fedstudy.transport import read_hub
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=2_000 * PATIENCE)
@@ -270,6 +271,13 @@ def test_a_study_is_proposed_declined_revised_approved_and_run_and_each_site_ope
     south.press("Withdraw the approval")
     hub.follow("Version 2")
     hub.sees("Withdrawn")
+
+    hub.follow("Hospitals")
+    hub.unfold("Remove a hospital")
+    hub.type("Hospital to remove", "north")
+    hub.is_sound()
+    hub.press("Remove the hospital")
+    assert list(read_hub(consortium.folder).sites) == ["south", "St. Olav"]
 
     south.follow("Inbox")
     consortium.sites["south"].end(signal.SIGKILL)

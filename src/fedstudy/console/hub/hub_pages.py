@@ -10,7 +10,7 @@ from fedstudy import transport
 from fedstudy.console.hub import draft_pages, run_pages, study_pages
 from fedstudy.console.hub.workspace import Workspace
 from fedstudy.console.web import Pages, Side, Visit
-from fedstudy.consortium.courier import site_states
+from fedstudy.consortium.contacts import contact_of, remove_site
 from fedstudy.problems import Problem, StudyError
 from fedstudy.transport.link import online_ids
 
@@ -45,4 +45,11 @@ def hub_side(folder: Path) -> Side:
 def sites(visit: Visit, at: Workspace) -> Response:
     hub, now = at.hub, datetime.now(UTC)
     found, name = transport.status(hub.folder), transport.HubName.of(hub)
-    return visit.show("sites.html", hub=hub, found=found, name=name, sites=site_states(hub), now=now, soon=now + _SOON)
+    each = [(site, contact_of(hub, site.name)) for site in found.sites]
+    return visit.show("sites.html", found=found, name=name, sites=each, now=now, soon=now + _SOON)
+
+
+@pages.post("/sites/remove")
+def remove(visit: Visit, at: Workspace) -> Response:
+    remove_site(at.folder, at.hub.named(visit.text("site")))
+    return visit.go("/sites", "removed")

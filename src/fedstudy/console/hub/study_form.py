@@ -106,7 +106,9 @@ def with_sites(tables: Table, ticked: Sequence[str]) -> Table:
         cause = f"It names {listing(list(named))} under [sites], and other hospitals are ticked."
         raise StudyError(Problem(TEXT, cause, "Make the two agree."))
     sites = named or {site: {} for site in ticked}
-    return {key: value for key, value in tables.items() if key != "simulate"} | {"sites": sites}
+    # A revision holds the keys of its earlier version's sites.
+    keys = {site: key for site, key in _table(tables, "keys").items() if code(site) in map(code, sites)}
+    return {key: value for key, value in tables.items() if key != "simulate"} | {"sites": sites, "keys": keys}
 
 
 def _table(within: Any, *path: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from fedstudy.console.hub.draft_pages import draft_of, unfinished
 from fedstudy.console.hub.study_form import edited, for_hospitals, form_of, tables_of, with_sites
 from fedstudy.console.hub.workspace import Workspace
 from fedstudy.console.web import Pages, Visit, the
-from fedstudy.consortium import proposals
+from fedstudy.consortium import courier, proposals
 from fedstudy.consortium.courier import site_states
 from fedstudy.consortium.proposals import Offer, offers
 from fedstudy.hospital.post.letters import LONGEST_REMARK
@@ -133,6 +133,7 @@ def propose(visit: Visit, at: Workspace) -> Response:
     try:
         text = edited(visit)
         study = load_study(anchored(with_sites(tables_of(text), ticked), at.folder))
+        courier.visit(hub, study.sites)  # for the keys of sites that have only just come online
         offer = proposals.propose(hub, study, visit.text("note").strip())
     except StudyError as error:
         return _proposal_form(visit, at, text, ticked, error.problems)
