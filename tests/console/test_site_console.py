@@ -172,7 +172,10 @@ def test_the_form_keeps_what_it_does_not_show(site):
     stale = site.get(f"{site.at}/columns")
     site.press(wrong, CONTINUE, {"text": text})
     assert "changed while this page was open" in site.press(stale, CONTINUE).text
-    site.press(site.get(f"{site.at}/columns"), CONTINUE, {"missing-2": "999; n.k."})
+    for unclear in ("999, 888", "999,888", "999 888"):
+        page = site.press(site.get(f"{site.at}/columns"), CONTINUE, {"missing-2": unclear})
+        assert "could be one code or several" in page.text
+    site.press(page, CONTINUE, {"missing-2": "999; n.k.", "checked-2": "yes"})
     kept = tomllib.loads(site.source.read_text())
     assert kept["columns"] == {"age": {"map": {"ninety": 90}, "missing": ["999", "n.k."]}}
     assert kept["salt"] == "ours" and "# Ask Pat." in site.source.read_text()

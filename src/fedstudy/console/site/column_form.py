@@ -1,5 +1,6 @@
 """One of the study's columns as a part of a form, and the entry that its answers make."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from math import isfinite
@@ -134,6 +135,10 @@ class ColumnForm:
             return rule
         typed = {key: visit.text(f"{key}-{self.at}").strip() for key in self.typed}
         changed = {key for key, text in typed.items() if text != self.typed[key].strip()}
+        # A list with commas would be one code that no cell has, and its numbers would pass for measurements.
+        if "missing" in changed and re.search(r",|\d\s+-?\d", typed["missing"]):
+            remedy = "Put a semicolon between codes, as in 999; 888, and write a decimal with a point."
+            raise StudyError(Problem(self.target.name, f"“{typed['missing']}” could be one code or several.", remedy))
         rule["missing"] = _parts(typed["missing"]) if "missing" in changed else self.other_gaps
         if "multiply" in changed and self.kind != "codes":
             rule["multiply"] = self._number(typed["multiply"]) if typed["multiply"] else None
