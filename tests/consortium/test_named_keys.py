@@ -97,6 +97,7 @@ def test_a_key_that_a_site_no_longer_has_is_not_proposed_or_waited_for(hub, stud
     assert contact_of(hub, "south").key is None
 
 
+@pytest.mark.slow
 def test_a_run_is_resumed_under_the_keys_that_it_began_with(hub, tmp_path):
     sites = Hospitals(tmp_path / "sites", evaluation={"repeats": 1}, **EXACT)
     changes = [f'keys.{site}="{own_fingerprint(kit)}"' for site, kit in sites.kits.items()]
