@@ -75,7 +75,7 @@ This sets `rounds`, which is listed below under `[training]`. A key with no defa
 [The study file](study-file.md) shows a whole example.
 
 At the top of the file stand `name`, which is required, and `seed` (default `0`), from which every random draw derives.
-[`[about]`](../how-to/write-a-paper.md), [`[keys]`](study-file.md#keys) and
+[`[about]`](../how-to/write-a-paper.md), [`[keys]`](study-file.md#fingerprints-of-sites) and
 [`[vary]` and `[variants]`](../how-to/scenarios.md) are described elsewhere.
 """
 
