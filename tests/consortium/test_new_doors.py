@@ -121,7 +121,7 @@ def test_a_hub_cannot_slip_in_its_own_key_even_in_the_first_sum(sites):
     # The hub plays west itself, with a key of its own.
     (sites.kits["west"] / "identity.key").unlink()
     sites.restart("west")
-    with pytest.raises(SiteError, match="north refused: another site's key for secure sums is not the one that the"):
+    with pytest.raises(SiteError, match="north refused: another site's key for secure sums is not the one"):
         sites.run(*changes)
     for site in ("north", "south"):
         assert "west" not in peers.pinned(sites.kits[site])

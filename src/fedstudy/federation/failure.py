@@ -81,7 +81,7 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     ),
     "unmasked": ("the study has privacy.secure_sum, and this sum would not be masked among enough sites.", _SAME),
     "peer-key": (
-        "another site's key for secure sums is not the one that the study names, or that it pinned.",
+        "another site's key for secure sums is not the one that it pinned, or that the study names.",
         "The sites should compare `fedstudy site peers` by phone.",
     ),
     "unreadable": ("it cannot read its data or its approval.", "Its staff will find the cause in errors.log."),
