@@ -13,7 +13,7 @@ from fedstudy.report.notebook.shown_results import Results
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.selection_run import candidate_names
 from fedstudy.runner.variant_run import run_plan
-from fedstudy.study.loading.shared_document import without_sources
+from fedstudy.study.shared_document import without_sources
 from fedstudy.study.study import Study
 from fedstudy.transport import HUB
 

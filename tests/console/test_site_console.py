@@ -24,7 +24,7 @@ from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.hospital.post import inbox
 from fedstudy.hospital.post.letters import Proposed
 from fedstudy.hospital.post.presence import announced
-from fedstudy.study.loading.shared_document import shared
+from fedstudy.study.shared_document import shared
 from fedstudy.transport import Kit, certificates
 
 EXACT = {"model": {"type": "logistic", "hidden": None}, "training": None, "methods": {"exact": {}}}

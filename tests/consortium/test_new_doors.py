@@ -28,7 +28,7 @@ from fedstudy.hospital.post.returns import returned
 from fedstudy.problems import StudyError
 from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.deployment import Deployment
-from fedstudy.study.loading.shared_document import shared, without_sources
+from fedstudy.study.shared_document import shared, without_sources
 
 EXACT = {"model": {"type": "logistic", "hidden": None}, "training": None, "methods": {"exact": {}}}
 

@@ -19,7 +19,7 @@ from fedstudy.results.run_record import RECORD, read_record
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.given_loading import CARD
 from fedstudy.study.loading.load import load_study
-from fedstudy.study.loading.shared_document import shared, without_sources
+from fedstudy.study.shared_document import shared, without_sources
 from fedstudy.study.study import Study
 from fedstudy.transport import Hub, read_hub
 

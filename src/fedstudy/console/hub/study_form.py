@@ -15,7 +15,7 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.loading.document import read_toml
 from fedstudy.study.loading.findings import Table
 from fedstudy.study.loading.load import load_study
-from fedstudy.study.loading.shared_document import without_sources
+from fedstudy.study.shared_document import without_sources
 
 TEXT = "The study’s text"
 _TYPED = {"name": ["name"], "aim": ["about", "aim"], "repeats": ["evaluation", "repeats"]}

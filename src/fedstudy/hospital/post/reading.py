@@ -12,7 +12,7 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.study.differences import differences
 from fedstudy.study.loading.document import read_toml
 from fedstudy.study.loading.load import load_copy
-from fedstudy.study.loading.shared_document import shared
+from fedstudy.study.shared_document import shared
 from fedstudy.study.study import Study, Variant
 
 _ALL = 10_000
