@@ -8,6 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedstudy.api.watching import (
+    Cancel,
+    CancelledError,
+    Event,
+    Finished,
+    Planned,
+    Progress,
+    Queued,
+    Remark,
+    Unapproved,
+    Waiting,
+    Watcher,
+)
 from fedstudy.consortium.approvals import await_approvals
 from fedstudy.consortium.feasibility import Feasibility, feasibility
 from fedstudy.consortium.jobs import job_of
@@ -32,19 +45,6 @@ from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.load import Written, load_study
 from fedstudy.study.study import Study
 from fedstudy.transport import read_hub, require_flare
-from fedstudy.watching import (
-    Cancel,
-    CancelledError,
-    Event,
-    Finished,
-    Planned,
-    Progress,
-    Queued,
-    Remark,
-    Unapproved,
-    Waiting,
-    Watcher,
-)
 
 __all__ = [
     "Cancel", "CancelledError", "Checked", "Event", "Feasibility", "Finished", "Planned", "Progress", "Queued",
