@@ -38,6 +38,11 @@ def numbers(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.suffix != ".html"}
 
 
+def with_plain_meta(arms):
+    """The method meta refuses target codes."""
+    return arms | {"meta": arms["meta"] | {"preprocess": {"encode": "onehot"}}}
+
+
 class TestOneBoundary:
     def test_only_the_simulator_and_a_hospital_make_a_site_or_read_a_studys_data(self):
         def calls(path):
@@ -86,7 +91,7 @@ while name := requests.recv_bytes().decode():
             study = write_study(
                 tmp_path / str(size),
                 patients({"north": size, "south": size + 7, "west": size}),
-                methods=every_method(validating=True),
+                methods=with_plain_meta(every_method(validating=True)),
                 training={"keep_best": "auroc"},
                 preprocess={"encode": "target"},
                 evaluation={"validation": 0.2, "test_sites": ["west"], "repeats": 2},
@@ -158,7 +163,7 @@ class TestNothingIsFittedOnTestRows:
     def test_drawn_test_rows_and_a_test_only_site(self, tmp_path, preprocess):
         table = patients()
         settings = {
-            "methods": EVERY_METHOD,
+            "methods": with_plain_meta(EVERY_METHOD),
             "preprocess": preprocess,
             "training": {"keep_best": "f1", "class_weights": True},
             "evaluation": {"repeats": 1, "validation": 0.2, "test_sites": ["west"]},

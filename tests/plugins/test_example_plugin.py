@@ -228,7 +228,7 @@ def test_the_suites_catch_a_model_that_does_not_learn_and_a_model_or_method_that
     passed, failed = failures([folder / "test_faulty.py", "-k", "not two and not unguarded"], example, folder)
     assert passed > 5
     assert failed == {
-        "test_it_learns[exact-idle-three]",
+        "test_it_learns[three-exact-idle]",
         "test_the_one_value_of_a_nearly_constant_column_stays[peeking-centroids-guarded]",
         "test_no_patients_own_value_of_an_ordinary_column_leaves[exact-leaky]",
     }

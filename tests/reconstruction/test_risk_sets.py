@@ -16,7 +16,7 @@ NUMBERS = {name: {"type": "number"} for name in ("age", "dose", "marker")}
 
 def planted():
     """The first patient dies first. Eleven others have the marker, and none of them is near in time."""
-    table = followed()
+    table = followed({"north": 110, "south": 80, "west": 60})
     table["marker"] = table["time"].rank(method="first").sub(30).mod(20).eq(0) & (table["time"].rank() > 30)
     table.loc[0, ["age", "dose", "marker", "outcome", "time"]] = AGE, DOSE, True, 1, table["time"].min() / 2
     return table.astype({"marker": int})

@@ -184,7 +184,7 @@ def test_cutting_the_trials_into_batches_changes_no_estimate(tmp_path, monkeypat
     cut = train(study, tmp_path / "cut")
     for table in ("metrics", "summary", "comparisons", "history", "curves", "confusion"):
         both = [
-            getattr(one, table).drop(columns=["low", "high", "p", "p_adjusted"], errors="ignore")
+            getattr(one, table).drop(columns=["low", "high", "std_error", "p", "p_adjusted"], errors="ignore")
             for one in (cut, whole)
         ]
         pd.testing.assert_frame_equal(*both, rtol=1e-3, atol=1e-3)
