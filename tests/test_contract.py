@@ -1,5 +1,6 @@
 """Every method keeps the contract with every model that it accepts. Being in the catalogue is enough to be tested."""
 
+import pytest
 from published import PRINTED, given_arms
 
 from fedstudy.testing import Contract, arms_with
@@ -15,16 +16,19 @@ class TestSurvival(Contract):
     arms = arms_with(outcome=outcome)
 
 
+@pytest.mark.slow
 class TestNumbers(Contract):
     outcome = "number"
     arms = arms_with(outcome=outcome)
 
 
+@pytest.mark.slow
 class TestCounts(Contract):
     outcome = "count"
     arms = arms_with(outcome=outcome)
 
 
+@pytest.mark.slow
 class TestOrderedClasses(Contract):
     outcome = "ordinal"
     arms = arms_with(outcome=outcome)

@@ -281,6 +281,7 @@ def test_the_scans_protocol_tests_every_arm_of_every_scenario_on_one_holdout(tmp
     assert rows(scores, method="majority")["value"].tolist() == pytest.approx([1 / 3] * 6)
 
 
+@pytest.mark.slow
 def test_the_references_example_learns_what_its_two_columns_hold(checkout):
     (checkout / "study.toml").write_text(blocks("docs/reference/study-file.md", "toml")[0], encoding="utf-8")
     assert fedstudy("check", "study.toml", cwd=checkout).returncode == 0

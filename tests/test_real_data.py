@@ -32,6 +32,7 @@ def test_the_registry_protocol_briefly(real_data, tmp_path):
     assert not results.classic_tests.empty
 
 
+@pytest.mark.slow
 def test_a_newcomer_with_a_hospital_of_three_rows_and_no_case(real_data, tmp_path):
     data = real_data / "indo_rct" / "indo_rct.csv"
     assert fedstudy("init", data, "--label", "outcome", "--site-column", "site", cwd=tmp_path).returncode == 0

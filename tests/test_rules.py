@@ -52,6 +52,7 @@ class TestOneBoundary:
         makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "Cohort", "deal"}}
         assert makers == {"simulation.py", "site_data.py", "simulate.py", "admission.py", "splits.py"}
 
+    @pytest.mark.slow
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):
         study = write_study(tmp_path, methods=EVERY_METHOD | {"pooled": False})
         here, apart = Consortium(study, work="here"), Consortium(study, work="apart")

@@ -131,6 +131,7 @@ def test_explain_accounts_for_each_records_risk(planted, tmp_path, arm):
     assert set(found["id"]) == {"'=1+1<b>"} and "1+1<b>" not in (tmp_path / "why/explanations.html").read_text()
 
 
+@pytest.mark.slow
 def test_explain_takes_three_classes_and_replaces_no_other_file(tmp_path):
     classes = ["low", "middle", "high"]
     changes = {"data": {"classes": classes}, "methods": {"fedavg": {}}, "evaluation": {"repeats": 1, "test": 0}}

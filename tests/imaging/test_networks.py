@@ -114,6 +114,7 @@ def test_a_weights_file_is_loaded_whole_and_its_path_is_not_in_the_study(tmp_pat
         ("resnet18", "resnet34", "lacks"),
     ],
 )
+@pytest.mark.slow
 def test_another_networks_weights_are_refused(tmp_path, saved, named, words):
     torch.save(timm.create_model(saved).state_dict(), tmp_path / "w.pth")
     with pytest.raises(StudyError, match=f"w.pth is of another network: it .*{words}"):

@@ -125,6 +125,7 @@ def test_folders_can_name_sites_and_parts(tmp_path):
         ({"privacy.dp": {}}, "BatchNorm, and those mix the records of a batch"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_before_training(tmp_path, changes, words):
     (tmp_path / "tiles" / "green").mkdir(parents=True)
     write_tiles(tmp_path / "tiles", 24, 2)

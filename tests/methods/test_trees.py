@@ -131,6 +131,7 @@ def hard(request, tmp_path_factory):
     return train(study), table
 
 
+@pytest.mark.slow
 def test_every_method_learns_from_balanced_rows_and_names_what_fell_short(hard):
     results, table = hard
     for arm in ARMS:

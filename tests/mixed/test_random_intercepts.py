@@ -88,6 +88,7 @@ def test_the_sd_maximises_the_likelihood_that_scipy_integrates(tmp_path):
 
 
 @pytest.mark.parametrize("family", DATA)
+@pytest.mark.slow
 def test_pooled_equals_exact_in_few_passes_and_one_site_is_the_ordinary_fit(tmp_path, family):
     plain = {"type": "local", "model": {"site_intercepts": False}}
     methods = {"exact": {}, "pooled": {}, "local": {}, "plain": plain}
@@ -120,6 +121,7 @@ def test_sites_of_one_class_each_reach_the_limit_and_say_so(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["logistic", "linear", "cox"])
+@pytest.mark.slow
 def test_penalties_shrink_and_splines_fit(tmp_path, family):
     table = clustered(family)
     plain, ridge, lasso, spline = (

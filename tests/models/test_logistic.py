@@ -105,6 +105,7 @@ def test_a_cohort_with_no_case_is_named_and_does_not_drag_the_mean_intercept(tmp
 
 
 @pytest.mark.parametrize("method", ["exact", "pooled"])
+@pytest.mark.slow
 def test_site_intercepts_are_right_on_average_where_many_small_sites_have_no_case(tmp_path, method):
     table = cohort(sizes=dict.fromkeys((f"s{at}" for at in range(40)), 20))
     table["case"] *= np.random.default_rng(0).random(len(table)) < 0.12
@@ -183,6 +184,7 @@ def test_coefficients_come_from_the_final_fit(tmp_path):
 
 @pytest.mark.parametrize("healthy_site", [False, True])
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_skewed_marker_is_not_taken_for_separation(tmp_path, seed, healthy_site):
     table, rng = cohort(sizes={"north": 300, "south": 300, "west": 40}, seed=seed), np.random.default_rng(seed)
     fitted = (table["hospital"] != "west") | (not healthy_site)

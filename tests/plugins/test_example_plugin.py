@@ -177,6 +177,7 @@ def failures(tests, *folders):
     return int(passed[1]) if passed else 0, set(re.findall(r"^(?:FAILED|ERROR) \S*::(\S+)", done.stdout, re.M))
 
 
+@pytest.mark.slow
 def test_it_passes_both_suites(example):
     assert failures([EXAMPLE], example) == (38, set())
 

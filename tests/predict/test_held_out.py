@@ -78,6 +78,7 @@ def holding(folder, *texts):
 
 
 @pytest.mark.parametrize("kind", RECOMPUTED)
+@pytest.mark.slow
 def test_each_outcomes_predictions_give_its_metrics_and_are_those_of_predict(tmp_path, kind):
     table = with_outcome(patients(), kind)
     methods = {name: arm(name, REGRESSIONS[kind]) for name in ("local", "exact")}
@@ -134,6 +135,7 @@ DESIGNS = {
 
 
 @pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.slow
 def test_each_design_gives_its_metrics_for_patients_with_several_records(tmp_path, design):
     table = patients()
     table["patient"] = [f"P{row // 2:05}" for row in range(len(table))]
@@ -208,6 +210,7 @@ def keeping(sites, *names):
 
 
 @pytest.mark.parametrize("left_out", [False, True])
+@pytest.mark.slow
 def test_a_real_site_writes_its_own_and_the_hub_hears_the_same_bytes(tmp_path, left_out):
     table, heard = patients({"north": 200, "south": 150, "west": 150}), {}
     keys = {"methods": LOGISTIC, "evaluation": {"repeats": 1, "leave_one_site_out": left_out}}

@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import struct
+from datetime import date
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin, get_type_hints
@@ -67,6 +68,10 @@ def array_of(dtype, shape, rng):
 
 def value_of(kind, rng):
     origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated and "0-9a-f ]" in repr(inner[1:]):
+        return " ".join([rng.bytes(2).hex()] * 8)
+    if origin is Annotated and inner[0] is str and "min_length=1" in repr(inner[1:]):
+        return one_of([text for text in TEXTS if text], rng)
     if pattern := re.search(r"pattern='.*?\{(\d+)\}", repr(inner[1:]) if origin is Annotated else ""):
         return rng.bytes(int(pattern[1]) // 2).hex()
     if origin is Annotated:
@@ -83,7 +88,7 @@ def value_of(kind, rng):
         return origin(value_of(inner[0], rng) for _ in range(rng.integers(3)))
     if origin is tuple:
         return tuple(value_of(each, rng) for each in inner)
-    plain = {NoneType: [None], bool: [False, True], int: [1, 2, 7], float: FLOATS, str: TEXTS}
+    plain = {NoneType: [None], bool: [False, True], int: [1, 2, 7], float: FLOATS, str: TEXTS, date: [date.max]}
     if kind in plain or issubclass(kind, enum.Enum):
         return one_of(plain.get(kind) or list(kind), rng)
     if kind is Subgroup:

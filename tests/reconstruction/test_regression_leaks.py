@@ -64,6 +64,7 @@ def test_a_patient_from_two_trials_of_a_linear_regression(scene):
         assert len(passes) > 8 and np.abs(hessian - hessian.T).max() > 0.1
 
 
+@pytest.mark.slow
 def test_one_who_opts_out_from_two_linear_regressions(scene):
     table = with_rare_stage("linear", north=4, south=3, west=1)
     scene.prepare(table, **study_of("linear", data=STAGES))
@@ -79,6 +80,7 @@ def test_one_who_opts_out_from_two_linear_regressions(scene):
     assert_as_statsmodels(terms(before.results), smf.ols(f"outcome ~ {PREDICTORS}", table).fit())
 
 
+@pytest.mark.slow
 def test_a_patient_from_two_trials_of_a_lasso_that_keeps_no_slope(scene):
     table = with_rare_stage("logistic", north=3, south=3, west=2)
     hub = scene.run(table, **study_of("logistic", {"l1": 1e3}, STAGES, evaluation={"test": 0.2, "repeats": 6}))

@@ -55,6 +55,7 @@ def test_the_one_patient_with_a_level_at_a_site_from_its_own_slopes(scene):
 
 
 @pytest.mark.parametrize("sites", ["handlers"], indirect=True)
+@pytest.mark.slow
 def test_a_site_of_one_patient_among_many_from_random_intercepts(scene):
     sizes = {f"site{at}": 40 + at for at in range(9)} | {"west": 1}
     if scene.guarded:

@@ -24,6 +24,7 @@ def cases_at(table, site, count):
 
 @pytest.mark.parametrize("sizes", [THREE, TWO])
 @pytest.mark.parametrize("others", [np.nan, 0])
+@pytest.mark.slow
 def test_the_value_of_the_one_case_who_has_any(scene, sizes, others):
     table = patients(sizes, gaps=0)
     table.loc[table["outcome"] == "yes", "dose"] = others

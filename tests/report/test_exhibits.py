@@ -56,6 +56,7 @@ def test_the_first_screen_answers_three_questions(browser, usual):  # noqa: F811
     assert all(f"{heading}." in quality(usual) for heading in ("Discrimination", "Calibration", "Net benefit"))
 
 
+@pytest.mark.slow
 def test_what_is_on_show_does_not_grow_with_the_sites(browser, usual, many):  # noqa: F811
     few, lots = (shown(browser, results).inner_text("body") for results in (usual, many[1]))
     assert len(few.split()) < 1_500 and len(lots.split()) < 1_500
@@ -64,6 +65,7 @@ def test_what_is_on_show_does_not_grow_with_the_sites(browser, usual, many):  # 
     assert "AUROC against size" in texts and not any(text.startswith("hospital") for text in texts)
 
 
+@pytest.mark.slow
 def test_a_hospital_finds_its_answer_in_two_clicks(browser, many):  # noqa: F811
     (table, results), name = many, "hospital 97"
     page, own = shown(browser, results, width=360), table[table["hospital"] == name]
@@ -89,6 +91,7 @@ def test_calibration_is_put_in_words(tmp_path, distorted, said):
     assert said in quality(validated(tmp_path, drawn({"north": 3_000}, distorted)))
 
 
+@pytest.mark.slow
 def test_the_range_in_which_a_model_helps_is_that_of_its_net_benefit(many):
     table, results = many
     low, *_, high = re.findall(r"([\d.]+)%", quality(results).partition("Net benefit")[2])

@@ -83,6 +83,7 @@ def unbroken(tmp_path_factory):
         pytest.param("local", "coordinator", flip_a_bit, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_run_with_damaged_checkpoints_resumes_to_the_unbroken_numbers(unbroken, tmp_path, arm, where, damage):
     plan, whole = unbroken
     stop(plan, tmp_path, arm, 0.7)

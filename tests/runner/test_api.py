@@ -57,6 +57,7 @@ class AfterLooks:
         return self.left < 0
 
 
+@pytest.mark.slow
 def test_a_run_that_is_cancelled_again_and_again_ends_in_the_unbroken_numbers(tmp_path):
     methods = {"local": {}, "scaffold": arm("scaffold"), "exact": arm("exact", "logistic")}
     study, stopped_in = write_study(tmp_path, methods=methods, **SMALL), set()

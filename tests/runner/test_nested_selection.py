@@ -67,6 +67,7 @@ def test_each_set_of_test_rows_gets_the_result_of_its_own_winner(tmp_path, choos
 
 
 @pytest.mark.parametrize(("design", "outer"), [("repeats", 2), ("sites", "north")])
+@pytest.mark.slow
 def test_no_test_row_moves_the_scores_that_choose_its_model(tmp_path, choosing, design, outer):
     study = write_study(tmp_path / "a", TABLE, evaluation=DESIGNS[design], **KEYS)
     tested = positions(study, outer, Part.TEST) if design == "repeats" else rows(TABLE, hospital=outer).index

@@ -213,4 +213,4 @@ def _simulated(study: Study | Written, changes: Mapping[str, Any], data: Frames 
 
 def _warn(event: Event) -> None:
     if isinstance(event, Remark):
-        warnings.warn(event.text, stacklevel=4)  # the line that called `run`
+        warnings.warn(event.text, stacklevel=5)  # the line that called `run`

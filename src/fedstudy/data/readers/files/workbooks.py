@@ -27,7 +27,7 @@ def read_workbook(path: Path, source: Place, wanted: Wanted) -> Table:
     with book:
         title = _choose(path, book, source, wanted)
         name = path.name if len(book.sheet_names) == 1 else f'{path.name}, sheet "{title}"'
-        sheet = book.get_sheet_by_name(title)
+        sheet = book.get_sheet_by_name(title, load_merged_cells=path.suffix.lower() != ".ods")
         others = {each: _top(book, each) for each in _worksheets(book) if each != title and source.sheet is None}
     faulty, spans = errors_and_merges(path, sheet)
     numbered = list(_filled_rows(sheet, faulty))
@@ -81,7 +81,10 @@ def _worksheets(book: CalamineWorkbook) -> list[str]:
 
 
 def _top(book: CalamineWorkbook, title: str) -> list[list[str]]:
-    return [list(map(as_text, row)) for _, row in islice(_filled_rows(book.get_sheet_by_name(title), {}), TOP_ROWS)]
+    return [
+        list(map(as_text, row))
+        for _, row in islice(_filled_rows(book.get_sheet_by_name(title, load_merged_cells=False), {}), TOP_ROWS)
+    ]
 
 
 def _merged_down(top: list[list[str]], lines: Ints, spans: list[Span]) -> list[list[str]]:
