@@ -61,11 +61,7 @@ def checked_overview(checked: Checked) -> Overview:
             )
         if variant.schema.criteria:
             overview.add(_criteria(summary))
-        found = notices(summary)
-        for text in once_each(found):
-            overview.add(f"- {text}")
-        if (size := about_size(summary)) and not any(size in notice.text for notice in found):
-            overview.add(f"- {size}")
+        _show_notices(overview, summary)
         _show_withheld(overview, rehearsal)
         _show_curation(overview, summary)
         arms = [
@@ -100,11 +96,18 @@ def feasibility_overview(found: Feasibility) -> Overview:
         if len(found.summaries) > 1:
             overview.add(f"Variant {summary.variant.name}", style="bold")
             overview.add(_cohorts(summary))
-        for text in dict.fromkeys(filter(None, [*once_each(notices(summary)), about_size(summary)])):
-            overview.add(f"- {text}")
+        _show_notices(overview, summary)
     if not found.problems:
         overview.add("Every hospital is ready. No problem found.")
     return overview
+
+
+def _show_notices(overview: Overview, summary: SiteSummary) -> None:
+    found = notices(summary)
+    for text in once_each(found):
+        overview.add(f"- {text}")
+    if (size := about_size(summary)) and not any(size in notice.text for notice in found):
+        overview.add(f"- {size}")
 
 
 def _show_withheld(overview: Overview, real: SiteSummary) -> None:

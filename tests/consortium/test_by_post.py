@@ -45,7 +45,8 @@ class Consortium(Network):
     def approve(self, study, name, sites=SIZES):
         for site in sites:
             self.awaits(site, name)
-            say("site", "approve", self.kits[site], name, "--source", study.with_name(f"{site}.toml"), "--yes")
+            version = inbox.proposal_named(self.kits[site], name).study
+            say("site", "approve", self.kits[site], version, "--source", study.with_name(f"{site}.toml"), "--yes")
 
     def awaits(self, site, name):
         eventually(lambda: any(one.is_open and one.title == name for one in inbox.proposals(self.kits[site])))
@@ -82,7 +83,7 @@ def test_a_study_is_declined_revised_approved_and_run_and_its_results_come_back(
     say("site", "decline", kits["south"], "Relapse", "--reason", "We never record the dose.")
     consortium.server.says("south: declined: We never record the dose.")
     capsys.readouterr()
-    with pytest.raises(StudyError, match="Site south: declined: We never record the dose"):
+    with pytest.raises(StudyError, match="Site south declined: We never record the dose"):
         say("check", study, "--hub", hub)
     rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if "online" in line}
     assert rows["north"][1:6] == ["online", "0.2.0", "approved", "150", "about"] and rows["south"][3:] == ["declined"]
@@ -96,7 +97,10 @@ def test_a_study_is_declined_revised_approved_and_run_and_its_results_come_back(
     read = capsys.readouterr().out
     assert "which this site declined: We never record the dose." in read and "data.columns.dose was" in read
     assert job_of(hub, tmp_path / "out").state == "awaiting approvals"
+    with pytest.raises(StudyError, match="may no longer mean the version that you read"):
+        say("site", "approve", kits["north"], "Relapse", "--source", study.with_name("north.toml"), "--yes")
     consortium.approve(study, "Relapse")
+    assert capsys.readouterr().out.count("data.columns.dose was") == 3
     code, output = ended(run)
     assert code == 0, output
 

@@ -89,6 +89,7 @@ def test_a_sites_last_word_stands(sites):
         ({"source": {"url": "sqlite://", "query": "SELECT 1"}}, "names a source or a folder"),
         ({"sites": {"north": {"salt": "known"}, "south": {}, "west": {}}}, "names a source or a folder"),
         ({"variants": {"main": {"sites.north.exclude": "none.csv"}}}, "names a source or a folder"),
+        ({"vary": {"sites.north": [{"salt": "known"}]}}, "names a source or a folder"),
         ({"methods": {"old": {"type": "given", "saved": "../../studies"}}}, "names a source or a folder"),
         ({"evaluation": {"repeats": 50}}, "does not have the hash"),
     ],
@@ -156,6 +157,25 @@ def test_a_proposal_writes_only_in_its_own_folder(sites):
     written = [path for path in set(sites.folder.rglob("*")) - before if path.name == "model.json"]
     home = proposal.file(sites.kits["north"]).parent / "given"
     assert written and all(len(path.resolve().relative_to(home).parts) == 3 for path in written)
+
+
+def test_a_proposal_that_cannot_be_kept_or_read_leaves_nothing_and_stops_nothing(sites):
+    kit, cards = sites.kits["north"], [GivenCard(arm="old", folder="long" * 80, text="{}")]
+    assert isinstance(post(kit, Proposed(study="1" * 64, title="A", note="", text="", cards=cards)), Failure)
+    assert list((kit / "inbox").iterdir()) == []
+    with pytest.raises(StudyError):
+        outline(kit, "north", proposed(sites, text=".".join("a" * 2_000) + " = 1"))
+
+
+def test_every_note_is_logged_and_a_version_that_returns_is_the_newest(sites):
+    kit, first = sites.kits["north"], proposed(sites, note="For discussion.")
+    for note in ("For discussion.", "Ethics approved."):
+        proposed(sites, note=note)
+    assert [entry.note.partition(": ")[2] for entry in audit.entries(kit)] == ["For discussion.", "Ethics approved."]
+    second = proposed(sites, study="2" * 64)
+    for study in (second.study, first.study):
+        post(kit, Poll(studies=[study], all_open=True))
+    assert inbox.earlier(kit, inbox.proposal_named(kit, first.title)).study == second.study
 
 
 def test_the_inbox_has_a_limit_and_the_post_takes_no_task(sites, monkeypatch):

@@ -74,7 +74,7 @@ def test_means_do_not_give_away_what_they_are_divided_by_or_count(run):
     figures = rows(results.cohort, site="north", section="feature").set_index(["item", "statistic"])["value"]
     assert figures["age", "mean"] == pytest.approx(table.loc[:99, "age"].mean(), abs=0.5)
     assert figures["age", "mean"] == round(figures["age", "mean"], 1)
-    assert figures["dose", "mean"] == pytest.approx(table.loc[:99, "dose"].mean(), rel=1e-12)
+    assert figures["dose", "mean"] == pytest.approx(table.loc[:99, "dose"].mean(), abs=0.005)
     assert ("smoker", "mean") not in figures.index
     # The mean of all sites, less those of the others, would be north's.
     smokers = rows(results.cohort, item="smoker", statistic="mean").set_index("site")["value"]
@@ -118,7 +118,7 @@ def test_many_records_of_one_patient_are_still_one_patient(tmp_path):
     north = Hospitals(tmp_path, table).approve().plan().summaries[0].sites["north"]
     assert north.columns["dose"].figures == {} and north.columns["dose"].missing is None
     assert north.columns["stage"].levels == [None, 0, None]
-    assert north.columns["age"].figures["mean"] == pytest.approx(table.loc[:119, "age"].mean())
+    assert north.columns["age"].figures["mean"] == pytest.approx(table.loc[:119, "age"].mean(), abs=0.005)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

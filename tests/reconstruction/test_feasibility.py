@@ -42,3 +42,13 @@ def test_a_rough_count_is_near_proves_no_edge_and_stays_the_same_when_asked_agai
 def test_a_tiny_site_gives_only_its_size(tmp_path):
     sites = Hospitals(tmp_path, patients({"north": 100, "tiny": 3}), **KEYS).approve(sites=["tiny"])
     assert (rough(sites, "tiny").patients, rough(sites, "tiny").events) == (3, None)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_one_precise_age_among_whole_ones_from_a_sites_mean(tmp_path, guarded):
+    table = patients({"north": 100, "south": 100, "west": 100, "island": 13}, gaps=0).round({"age": 0})
+    table.loc[table.index[-1], "age"] = 88.37
+    summary = Hospitals(tmp_path, table, "" if guarded else "min_count = 1", **KEYS).approve().plan().summaries[0]
+    mean = summary.sites["island"].columns["age"].figures["mean"]
+    assert mean == pytest.approx(table["age"][-13:].mean(), abs=0.051)
+    assert (round(mean * 13 % 1, 4) == 0.37) != guarded

@@ -10,6 +10,7 @@ import typer
 from fedstudy.cli.errors import printable
 from fedstudy.cli.hub_commands import deployed
 from fedstudy.cli.options import Changes, Device, Jobs
+from fedstudy.problems import Problem, StudyError
 
 app = typer.Typer(help="Take part in studies as a hospital.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -147,12 +148,15 @@ def approve(
     from fedstudy.hospital.consent.approval_text import disclosure
     from fedstudy.hospital.consent.review import review
     from fedstudy.hospital.policy import offer_policy
-    from fedstudy.hospital.post.inbox import proposal_named
+    from fedstudy.hospital.post.inbox import earlier, proposal_named
     from fedstudy.transport import read_kit
 
     own = read_kit(kit)
     offer_policy(own.folder)
     given = Path(study) if Path(study).is_file() or study.endswith(".toml") else proposal_named(own.folder, study)
+    if yes and not isinstance(given, Path) and not given.study.startswith(study) and earlier(own.folder, given):
+        cause = "The hub has revised this study, so its name may no longer mean the version that you read."
+        raise StudyError(Problem(study, cause, "Give the hash that `fedstudy site inbox` shows, or leave out --yes."))
     found = review(own.folder, own.site, given, changes or [], source, expires.date() if expires else None, predictions)
     _show(disclosure(found))
     typer.echo()

@@ -9,6 +9,7 @@ import typer
 from fedstudy.cli.errors import printable
 from fedstudy.cli.hub_commands import Folder, deployed
 from fedstudy.cli.options import Changes, StudyFile
+from fedstudy.codes import code
 from fedstudy.problems import Problem, StudyError, listing
 
 if TYPE_CHECKING:
@@ -66,6 +67,9 @@ def _show(hub: "Hub", offers: list["Offer"]) -> None:
     for offer in offers:
         _say(f'"{offer.title}", version {offer.version}, hash {offer.study[:16]}')
         for site in site_states(hub, offer.sites):
+            if code(site.name) not in map(code, hub.sites):
+                _say(f"  {site.name}: removed from this hub")
+                continue
             other = f", on fedstudy {site.contact.version}" * (site.contact.version not in (None, VERSION))
             _say(f"  {site.name} ({'online' if site.online else 'offline'}{other}): {site.contact.on(offer.study)}")
 

@@ -120,5 +120,5 @@ def _obstacle(site: SiteState, study: Study) -> Problem | None:
     return (
         None
         if standing.state == "approved"
-        else Problem(where, f"Site {site.name}: {str(standing).rstrip('.')}.", remedy)
+        else Problem(where, f"Site {site.name} {str(standing).rstrip('.')}.", remedy)
     )

@@ -120,9 +120,11 @@ def measured(value: float) -> str:
 
 def mean_and_sd(mean: float, sd: float) -> str:
     """Writes them to three significant figures, or to the fewer that a site has rounded them to."""
-    digits = 1 - math.floor(math.log10(sd)) if 1e-3 <= sd < 100 else -1
-    if digits >= 0 and (mean, sd) == (round(mean, digits), round(sd, digits)):
-        return f"{mean:z,.{digits}f} ({sd:,.{digits}f})".replace("-", "−")
+    coarse = 1 - math.floor(math.log10(sd)) if 1e-3 <= sd < 1_000 else -2
+    for digits in (digits for digits in (coarse, coarse + 1) if digits >= 0):
+        if (mean, sd) == (round(mean, digits), round(sd, digits)):
+            shortest = (min(measured(one), f"{one:z,.{digits}f}".replace("-", "−"), key=len) for one in (mean, sd))
+            return "{} ({})".format(*shortest)
     return f"{measured(mean)} ({measured(sd)})"
 
 

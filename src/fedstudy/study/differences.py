@@ -50,6 +50,8 @@ def _walk(before: Any, after: Any, path: _Path) -> Iterator[tuple[_Path, str, st
         return
     if path[-1:] == ("select",) and isinstance(before, list) and isinstance(after, list):
         before, after = ({str(at): stage for at, stage in enumerate(stages, 1)} for stages in (before, after))
+    if path[-2:] == ("data", "include") and isinstance(before, list) and isinstance(after, list):
+        before, after = ({str(at): one for at, one in enumerate(criteria, 1)} for criteria in (before, after))
     if path == ("keys",):
         before, after = before or {}, after or {}
     if isinstance(before, dict) and isinstance(after, dict):

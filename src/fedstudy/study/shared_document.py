@@ -1,6 +1,7 @@
 """The part of a study file that every hospital may see."""
 
 from pathlib import Path
+from typing import Any
 
 from fedstudy.data.source import Source
 from fedstudy.study.loading.document import anchored, steps_of, without_folders
@@ -25,8 +26,14 @@ def _without(table: Table, within: tuple[str, ...], dotted: bool = False) -> Tab
     for name, value in table.items():
         path = (*within, *(steps_of(name) if dotted else [name]))
         if path[0] != "source" and not (path[0] == "sites" and path[2:] and path[2] in keys_of(Source)):
-            kept[name] = _without(value, path) if isinstance(value, dict) else value
+            kept[name] = _inside(value, path)
     return kept
+
+
+def _inside(value: Any, path: tuple[str, ...]) -> Any:
+    if isinstance(value, list):
+        return [_inside(one, path) for one in value]
+    return _without(value, path) if isinstance(value, dict) else value
 
 
 def shared(document: Table) -> Table:

@@ -24,7 +24,7 @@ from fedstudy.evaluation.cohort.census import (
     tallies_of,
     topic_of,
 )
-from fedstudy.evaluation.cohort.number_figures import figures_topic, has_figures, rounded, variety
+from fedstudy.evaluation.cohort.number_figures import figures_topic, has_figures, released, variety
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
@@ -174,7 +174,7 @@ def overall_census(
     }
     columns = dict(census.columns)
     for name, figures in _figures(federation, sites, recorded).items():
-        shown = rounded(figures) if columns[name].missing is None else figures
+        shown = released(figures, columns[name].missing is None, limits)
         columns[name] = columns[name].model_copy(update={"figures": shown})
     return census.model_copy(update={"columns": columns}), hidings
 

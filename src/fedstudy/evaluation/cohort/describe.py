@@ -20,7 +20,7 @@ from fedstudy.evaluation.cohort.census import (
     tallies_of,
 )
 from fedstudy.evaluation.cohort.curation import Curation, curate
-from fedstudy.evaluation.cohort.number_figures import figures_of, figures_topic, rounded
+from fedstudy.evaluation.cohort.number_figures import figures_of, figures_topic, released
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
@@ -147,5 +147,5 @@ def _with_figures(summary: ColumnSummary, values: Floats, patients: Ints, limits
     recorded = ~np.isnan(values)
     figures = figures_of(values[recorded], patients[recorded], limits)
     signed = bool(figures) and count_distinct(patients[values < 0]) >= limits.min_count
-    shown = rounded(figures) if summary.missing is None else figures
+    shown = released(figures, summary.missing is None, limits)
     return summary.model_copy(update={"figures": shown, "signed": signed})

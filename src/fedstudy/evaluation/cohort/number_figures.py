@@ -55,6 +55,16 @@ def rounded(figures: dict[str, float]) -> dict[str, float]:
     return {name: round(value, digits) for name, value in figures.items()}
 
 
+def released(figures: dict[str, float], gaps_hidden: bool, limits: Limits) -> dict[str, float]:
+    """Returns the figures as they may leave. An exact mean and SD can be solved for one unusually precise value."""
+    if gaps_hidden:
+        return rounded(figures)
+    if limits.min_count == 1 or not figures.get("sd"):
+        return figures
+    digits = 2 - math.floor(math.log10(figures["sd"]))
+    return figures | {name: round(figures[name], digits) for name in ("mean", "sd")}
+
+
 def _near(rising: Floats, patients: Ints, share: float, least: int) -> float:
     """Returns the roundest number among the values of the `least` patients who are nearest to a quantile."""
     middle, reach = round(share * (len(rising) - 1)), least // 2

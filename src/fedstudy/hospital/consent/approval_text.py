@@ -14,6 +14,8 @@ from fedstudy.hospital.consent.approval import obstacle, record_of, stored_study
 from fedstudy.hospital.consent.releases import releases
 from fedstudy.hospital.consent.review import Review
 from fedstudy.hospital.peers import own_fingerprint
+from fedstudy.hospital.post.inbox import proposals
+from fedstudy.hospital.post.reading import since_earlier
 from fedstudy.hospital.site_data import CACHE, SiteData
 from fedstudy.methods.method import Arm
 from fedstudy.predict.held_out import PREDICTIONS
@@ -82,6 +84,8 @@ def _study(review: Review) -> Iterator[str]:
 def _changes(review: Review) -> Iterator[str]:
     kit, approval, earlier = review.kit, review.draft.approval, review.draft.earlier
     if earlier is None:
+        for proposal in (one for one in proposals(kit) if one.study == approval.study):
+            yield from since_earlier(kit, proposal, review.study)
         return
     given = f"approved on {earlier.approved.astimezone().date()} by {earlier.by}"
     ended = f", and {earlier.state}" if earlier.withdrawn or earlier.expired else ""

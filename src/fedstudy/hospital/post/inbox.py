@@ -87,22 +87,35 @@ def note_digest(note: str) -> str:
 
 def receive(kit: Path, letter: Proposed) -> bool:
     """Stores a proposal, and returns whether it is new. Of one that is here already, only the note can change."""
-    with changing(kit):
-        if known := _find(kit, letter.study):
-            _store(kit, known.model_copy(update={"note": letter.note}))
-            return False
-        folder, kept = _folder(kit, letter.study), proposals(kit)
-        closed = [one for one in kept if not one.is_open]
-        if (folder / _RECORD).exists() or len(kept) - len(closed) >= MOST_OPEN:
-            raise StudyError(Problem(str(folder.parent), "There is no room for this proposal.", "Tell the hub's team."))
-        for one in closed[: max(len(kept) + 1 - _MOST_KEPT, 0)]:
-            shutil.rmtree(_folder(kit, one.study))
+    known = _find(kit, letter.study)
+    if not (known and known.note == letter.note):
+        with changing(kit):
+            if known := _find(kit, letter.study):
+                _store(kit, known.model_copy(update={"note": letter.note}))
+            else:
+                _admit(kit, letter)
+        note = (known.title if known else letter.title) + f": {letter.note}" * bool(letter.note)
+        audit.append(kit, audit.Entry(event="proposed", study=letter.study, note=note))
+    return not known
+
+
+def _admit(kit: Path, letter: Proposed) -> None:
+    folder, kept = _folder(kit, letter.study), proposals(kit)
+    closed = [one for one in kept if not one.is_open]
+    refusal = StudyError(Problem(str(folder.parent), "This proposal cannot be kept.", "Tell the hub's team."))
+    if (folder / _RECORD).exists() or len(kept) - len(closed) >= MOST_OPEN:
+        raise refusal
+    for one in closed[: max(len(kept) + 1 - _MOST_KEPT, 0)]:
+        shutil.rmtree(_folder(kit, one.study))
+    try:
         write_whole(folder / _STUDY, letter.text)
         for card in letter.cards:
             write_whole(folder / kept_card(card.arm, Path(card.folder)) / CARD, card.text)
         _store(kit, Proposal(study=letter.study, title=letter.title, note=letter.note, received=datetime.now(UTC)))
-    audit.append(kit, audit.Entry(event="proposed", study=letter.study, note=letter.title))
-    return True
+    except (OSError, ValueError):
+        # With no record, it would never be counted or cleared away.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise refusal from None
 
 
 def keep_open(kit: Path, studies: list[str]) -> None:
@@ -110,7 +123,9 @@ def keep_open(kit: Path, studies: list[str]) -> None:
     for study in (one.study for one in proposals(kit) if one.is_open != (one.study in studies)):
         with changing(kit):
             if found := _find(kit, study):
-                _store(kit, found.model_copy(update={"is_open": study in studies}))
+                # One that is proposed again is the newest version.
+                received = datetime.now(UTC) if study in studies else found.received
+                _store(kit, found.model_copy(update={"is_open": study in studies, "received": received}))
 
 
 def decline(kit: Path, proposal: Proposal, reason: str, by: str = "") -> None:

@@ -36,7 +36,7 @@ class Standing(Message):
             "approved": "approved" + (f" until {self.until}" if self.until else ""),
             "declined": f"declined: {self.reason}",
             "withdrawn": "withdrew its approval",
-            "expired": "its approval has expired",
+            "expired": "has let its approval expire",
             "lapsed": "must approve it again, after an upgrade or a change of hub",
         }
         return words[self.state]

@@ -21,6 +21,13 @@ _ASK = "Decline it, and ask the hub's team to propose it again from the same ver
 
 def proposed_study(kit: Path, proposal: Proposal) -> Study:
     """Raises StudyError unless the proposal is the study that the hub says it is, and names no file here."""
+    try:
+        return _checked(kit, proposal)
+    except RecursionError:
+        raise StudyError(Problem(str(proposal.file(kit)), "Its tables are nested too deeply.", _ASK)) from None
+
+
+def _checked(kit: Path, proposal: Proposal) -> Study:
     path = proposal.file(kit)
     if shared(document := read_toml(path)) != document:
         raise StudyError(
@@ -47,7 +54,7 @@ def outline(kit: Path, site: str, proposal: Proposal) -> dict[str, list[str]]:
             *(f"{key}: {text}" for key, text in study.about.items() if key != "aim"),
         ],
         "The coordinator's note": [proposal.note] * bool(proposal.note),
-        "What has changed": list(_changes(kit, proposal, study)),
+        "What has changed": list(since_earlier(kit, proposal, study)),
         "What it needs": [line for variant in own for line in _needs(variant)],
         "What it trains": [f"{arm.name}: {arm.describe_method()}." for one in own for arm in one.every_arm.values()],
         "Conflicts with this site's policy": list(map(str, rules.conflicts(study, name))),
@@ -55,7 +62,8 @@ def outline(kit: Path, site: str, proposal: Proposal) -> dict[str, list[str]]:
     return {heading: list(dict.fromkeys(points)) for heading, points in sections.items() if points}
 
 
-def _changes(kit: Path, proposal: Proposal, study: Study) -> Iterator[str]:
+def since_earlier(kit: Path, proposal: Proposal, study: Study) -> Iterator[str]:
+    """Yields what changed since the version that was proposed before."""
     if (before := inbox.earlier(kit, proposal)) is None:
         return
     said = f", which this site declined: {before.declined.reason}" if before.declined else "."
