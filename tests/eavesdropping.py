@@ -71,4 +71,4 @@ class Processes(Handlers):
             app(list(map(str, arguments)), standalone_mode=False)
 
     def deployment(self, study):
-        return deployed(study, self.network.folder, None, lambda sites, offline: None)
+        return deployed(study, self.network.folder, None, lambda *_: None)

@@ -36,12 +36,6 @@ class Consortium(Network):
         for site in self.sites.values():
             site.says("Connected")
 
-    def command(self, *arguments):
-        return self.python("-m", "fedstudy", *arguments)
-
-    def run(self, study, out, *more):
-        return self.command("run", study, "--hub", self.folder, "--out", out, *more)
-
     def approve(self, study, name, sites=SIZES):
         for site in sites:
             self.awaits(site, name)

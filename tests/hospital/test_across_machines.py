@@ -44,12 +44,6 @@ class Consortium(Network):
         for site in self.sites.values():
             site.says("Connected")
 
-    def command(self, *arguments):
-        return self.python("-m", "fedstudy", *arguments)
-
-    def run(self, study, out, *more):
-        return self.command("run", study, "--hub", self.folder, "--out", out, *more)
-
     def approve(self, study, *more, sites=SITES):
         for site in sites:
             staff("approve", self.kits[site], study, "--source", study.with_name(f"{site}.toml"), "--yes", *more)

@@ -78,6 +78,12 @@ class Network:
         self.started.append(Process(self.scratch / f"{len(self.started)}.out", *arguments, **more))
         return self.started[-1]
 
+    def command(self, *arguments):
+        return self.python("-m", "fedstudy", *arguments)
+
+    def run(self, study, out, *more):
+        return self.command("run", study, "--hub", self.folder, "--out", out, *more)
+
     def role(self, *arguments):
         return self.python(Path(__file__).with_name("roles.py"), *arguments)
 
