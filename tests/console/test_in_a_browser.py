@@ -36,9 +36,6 @@ class Consortium(Network):
         self.command("hub", "start", self.folder)
         self.sites = {site: self.command("site", "start", kit) for site, kit in self.kits.items()}
 
-    def command(self, *arguments):
-        return self.python("-m", "fedstudy", *arguments)
-
 
 def link_of(console):
     console.says("Ctrl-C")

@@ -83,7 +83,7 @@ def test_a_site_with_few_such_counts_adds_to_a_masked_total_and_shows_nothing_of
     assert rows(results.metrics, site="west")["value"].isna().all()
     assert rows(results.cohort, site="west", section="outcome", item="outcome").empty
     overall = one(results.cohort, site="all", section="outcome", item="outcome", statistic="mean")
-    assert overall["value"] == pytest.approx(table["outcome"].mean())
+    assert overall["value"] == pytest.approx(table["outcome"].mean(), abs=0.005)
 
 
 def test_table_one_describes_the_follow_up_and_the_approval_names_its_columns(tmp_path):

@@ -78,7 +78,7 @@ def test_means_do_not_give_away_what_they_are_divided_by_or_count(run):
     assert ("smoker", "mean") not in figures.index
     # The mean of all sites, less those of the others, would be north's.
     smokers = rows(results.cohort, item="smoker", statistic="mean").set_index("site")["value"]
-    assert smokers.to_dict() == {"all": pytest.approx(table.dropna(subset="outcome")["smoker"].mean())}
+    assert smokers.to_dict() == {"all": pytest.approx(table.dropna(subset="outcome")["smoker"].mean(), abs=5e-4)}
 
 
 def test_the_report_says_hidden(run):

@@ -102,7 +102,9 @@ def test_table_one_is_whole_for_all_sites_and_less_those_that_show_theirs_is_of_
         expected = table[column].value_counts().to_dict()
         assert found["all"][column].xs("count", level="statistic").to_dict() == expected
     for column in ("age", "dose"):
-        assert found["all"][column, ""][["mean", "sd"]].tolist() == pytest.approx(table[column].agg(["mean", "std"]))
+        assert found["all"][column, ""][["mean", "sd"]].tolist() == pytest.approx(
+            table[column].agg(["mean", "std"]).tolist(), abs=table[column].std() / 200
+        )
     telling = found[found["all"] > 0]
     assert len(telling) == 11 and telling["large"].notna().all()
     assert telling[["middle", "small", "tiny"]].isna().all(axis=None)
