@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fedstudy import transport
 from fedstudy.consortium.contacts import Contact, calling_on, contact_file, contact_of
-from fedstudy.consortium.proposals import Offer, offers
+from fedstudy.consortium.proposals import offers
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.hospital.post.inbox import note_digest
 from fedstudy.hospital.post.letters import Poll, Standings
@@ -38,13 +38,12 @@ def site_states(hub: Hub, sites: Collection[str] = ()) -> list[SiteState]:
 
 def visit(hub: Hub, sites: Collection[str] = (), asking: str = "") -> list[SiteState]:
     """Calls on those of the sites that are online, also about the study with the hash `asking`."""
-    known = [one for one in offers(hub) if one.is_open]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(lambda site: _call(hub, site, known, asking), transport.online(hub, sites or hub.sites)))
+        list(pool.map(lambda site: _call(hub, site, asking), transport.online(hub, sites or hub.sites)))
     return site_states(hub, sites)
 
 
-def _call(hub: Hub, site: str, known: list[Offer], asking: str) -> None:
+def _call(hub: Hub, site: str, asking: str) -> None:
     with calling_on(hub, site):
         before = contact_of(hub, site)
         after = before.model_copy(deep=True)
@@ -62,7 +61,8 @@ def _call(hub: Hub, site: str, known: list[Offer], asking: str) -> None:
             after = after.model_copy(update={"version": VERSION, "key": answer.key, "studies": after.studies | said})
             return True
 
-        own = {one.study: one for one in known if one.names(site)}
+        # They are read under the lock, since an older list would close a proposal that has just been delivered.
+        own = {one.study: one for one in offers(hub) if one.is_open and one.names(site)}
         if send(Poll(studies=list(own), all_open=True), list(own)):
             for offer in (one for one in own.values() if after.on(one.study).note != note_digest(one.note)):
                 send(offer.letter(hub), [offer.study])
