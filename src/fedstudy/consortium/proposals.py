@@ -114,8 +114,7 @@ def propose(hub: Hub, study: Study, note: str = "", add_keys: bool = True) -> Of
     if own.digest() != study.digest():
         cause = "These change the sites' sources, which each hospital sets for itself."
         raise StudyError(Problem("vary", cause, "Remove such keys from [vary] and [variants]."))
-    saved = {(arm.name, arm.method.saved_folder) for one in study.possible for arm in one.arms.values()}
-    cards = [GivenCard(arm=arm, folder=at.name, text=(at / CARD).read_text("utf-8")) for arm, at in saved if at]
+    cards = [GivenCard(arm=arm, folder=at.name, text=(at / CARD).read_text("utf-8")) for arm, at in study.saved_models]
     sent = _Sent(text=tomlkit.dumps(shared(study.document)), cards=cards)
     if len(encode(Proposed(study=study.digest(), title=study.name, note=note, **dict(sent)))) > LARGEST_LETTER:
         raise StudyError(Problem(study.name, f"This is over {LARGEST_LETTER // 10**6} MB.", "Test fewer saved models."))

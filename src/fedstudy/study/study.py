@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedstudy.codes import code
@@ -224,6 +225,12 @@ class Study:
     @property
     def possible(self) -> list[Variant]:
         return [one for variant in self.variants for one in variant.possible]
+
+    @property
+    def saved_models(self) -> set[tuple[str, Path]]:
+        """Each arm that tests a saved model, with that model's folder."""
+        arms = (arm for variant in self.possible for arm in variant.arms.values())
+        return {(arm.name, folder) for arm in arms if (folder := arm.method.saved_folder)}
 
     @property
     def plugins(self) -> list[Plugin]:

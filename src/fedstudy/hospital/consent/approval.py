@@ -279,8 +279,7 @@ class Draft:
             by="",
             expires=expires,
         )
-        saved = {(arm.name, arm.method.saved_folder) for one in study.possible for arm in one.arms.values()}
-        cards = {kept_card(arm, folder) / CARD: (folder / CARD).read_bytes() for arm, folder in saved if folder}
+        cards = {kept_card(arm, folder) / CARD: (folder / CARD).read_bytes() for arm, folder in study.saved_models}
         return cls(approval, text, study.approvable(), drawn, earlier, cards)
 
     def give(self, kit: Path, by: str = "") -> None:

@@ -95,8 +95,7 @@ def check_weights_files(variants: list[Variant], findings: Findings) -> None:
 def check_deployable(study: Study) -> None:
     """Raises StudyError if the study asks for what only a simulation can do."""
     problems: list[Problem] = []
-    saved = {(arm.name, arm.method.saved_folder) for variant in study.possible for arm in variant.arms.values()}
-    for (arm, name), count in Counter((arm, folder.name) for arm, folder in saved if folder).items():
+    for (arm, name), count in Counter((arm, folder.name) for arm, folder in study.saved_models).items():
         if count > 1:
             problems.append(
                 Problem(f"methods.{arm}.saved", f"{count} folders are called {name}.", "Rename all but one.")
