@@ -3,6 +3,7 @@
 import shutil
 import signal
 import tomllib
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
@@ -12,14 +13,18 @@ from report.reading import parse, words
 from studies import fedstudy, one, patients
 from transport.processes import PATIENCE, Network, eventually
 
-from fedstudy import api, load_model, load_results
+from fedstudy import api, load_model, load_results, load_study
 from fedstudy.cli.main import app
+from fedstudy.consortium.contacts import calling_on
+from fedstudy.consortium.courier import visit
 from fedstudy.consortium.jobs import job_of
+from fedstudy.consortium.proposals import propose
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.post import inbox
 from fedstudy.hospital.post.returns import returned
 from fedstudy.problems import StudyError
+from fedstudy.transport import read_hub
 
 pytestmark = pytest.mark.slow
 
@@ -150,6 +155,18 @@ def test_runs_queue_and_proposals_pass_while_one_is_under_way(consortium, tmp_pa
     again.end(signal.SIGKILL)
     assert job_of(hub, tmp_path / "first").state == "interrupted"
     assert api.check_hub(quick, hub, wait=PATIENCE).problems == []
+
+
+def test_a_call_that_waited_for_its_turn_carries_what_was_proposed_meanwhile(consortium, tmp_path):
+    hub, study = read_hub(consortium.folder), load_study(generated(tmp_path, "Meanwhile"))
+    with ThreadPoolExecutor(1) as pool:
+        with calling_on(hub, "north"):
+            visiting = pool.submit(visit, hub, ["north"])
+            assert not wait([visiting], timeout=1).done
+            propose(hub, study)
+        visiting.result()
+    assert inbox.proposal_named(consortium.kits["north"], "Meanwhile").is_open
+    say("hub", "retract", hub.folder, "Meanwhile")
 
 
 def test_a_site_that_was_away_finds_the_proposal_when_it_is_back(consortium, tmp_path):

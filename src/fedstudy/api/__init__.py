@@ -123,19 +123,16 @@ def run(
     if await_approvals and hub is None:
         raise StudyError(Problem("--await-approvals", "Simulated sites approve nothing.", "Add --hub, or remove it."))
     out, watcher, changes = Path(out), Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
-    if hub is not None or record_in:
-        study, changes = study if isinstance(study, Study) else load_study(study, changes), {}
     with ExitStack() as stack:
         try:
             for setting in (using_device(device), using_jobs(jobs), cancellable(watcher.is_cancelled)):
                 stack.enter_context(setting)
             if hub is not None:
-                assert isinstance(study, Study)
-                _across(study, Path(hub), out, watcher, stack, _Asked(wait, await_approvals, beside, bool(on_event)))
+                asked = _Asked(wait, await_approvals, beside, bool(on_event))
+                _across(_loaded(study, changes), Path(hub), out, watcher, stack, asked)
             else:
                 if record_in:
-                    assert isinstance(study, Study)
-                    watcher.record(stack, record_in, study, out, real=False)
+                    watcher.record(stack, record_in, _loaded(study, changes), out, real=False)
                 watcher.train(_simulated(study, changes, data), out, beside, apart)
         except RunError:
             # Simulated sites give up a cancelled task as real ones do, by failing.
@@ -155,7 +152,7 @@ def check_hub(
 ) -> Feasibility:
     """Asks a hub's hospitals whether they are ready for a study, and those that approved it for their sizes."""
     _refuse_late_changes(study, changes)
-    return feasibility(study if isinstance(study, Study) else load_study(study, changes), Path(hub), wait)
+    return feasibility(_loaded(study, changes), Path(hub), wait)
 
 
 class _Asked(NamedTuple):
@@ -205,6 +202,10 @@ def _across(study: Study, folder: Path, out: Path, watcher: Watcher, stack: Exit
 def _refuse_late_changes(study: Study | Written, changes: Mapping[str, Any] | None) -> None:
     if changes and isinstance(study, Study):
         raise TypeError("`changes` is for a study file. Give it to load_study instead.")
+
+
+def _loaded(study: Study | Written, changes: Mapping[str, Any] | None) -> Study:
+    return study if isinstance(study, Study) else load_study(study, changes)
 
 
 def _simulated(study: Study | Written, changes: Mapping[str, Any], data: Frames | None) -> Plan:

@@ -114,7 +114,8 @@ def decline(
 @app.command()
 def results(kit: KitFolder) -> None:
     """List the results that have come back."""
-    from fedstudy.hospital.post.returns import OWN_PAGE, REPORT, returned
+    from fedstudy.hospital.post.returns import OWN_PAGE, returned
+    from fedstudy.results.run_record import REPORT
     from fedstudy.transport import read_kit
 
     found = returned(read_kit(kit).folder)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import tomlkit
 from filelock import FileLock, Timeout
@@ -42,7 +42,7 @@ class Job(KitFile):
 
     @property
     def is_live(self) -> bool:
-        return self.state in ("awaiting approvals", "queued", "running")
+        return self.state in get_args(Live)
 
     def file(self, home: Path) -> Path:
         """Returns a copy of its study, with which it can be resumed."""

@@ -10,9 +10,8 @@ from fedstudy.report.section import Section
 from fedstudy.report.templating import render
 from fedstudy.report.view import View, views_of
 from fedstudy.results.results_folder import Results
-from fedstudy.results.run_record import read_record
+from fedstudy.results.run_record import REPORT, read_record
 
-REPORT = "report.html"
 FIGURES = "figures"
 MOST_VARIANTS = 24  # a grid may have hundreds, and those after this many are only in the overview
 

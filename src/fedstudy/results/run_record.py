@@ -14,7 +14,7 @@ from fedstudy.predict.digests import Digests
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.run_upgrades import UPGRADES
 
-RECORD = "run.json"
+RECORD, REPORT = "run.json", "report.html"
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
 FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins the notice of a study that has fewer

@@ -15,7 +15,7 @@ from fedstudy.console.web import Pages, Visit, inert_page, the
 from fedstudy.consortium import jobs
 from fedstudy.export.export_folder import export
 from fedstudy.files import write_whole
-from fedstudy.hospital.post.returns import REPORT
+from fedstudy.results.run_record import REPORT
 
 pages = Pages[Workspace]()
 

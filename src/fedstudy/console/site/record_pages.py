@@ -11,8 +11,9 @@ from fedstudy.console.site.site_folders import SiteFolders
 from fedstudy.console.web import Pages, Visit, inert_page, the
 from fedstudy.hospital.log.logbook import logbook, verification
 from fedstudy.hospital.log.runs import account_of, logged_runs
-from fedstudy.hospital.post.returns import OWN_PAGE, REPORT, Returned, returned
+from fedstudy.hospital.post.returns import OWN_PAGE, Returned, returned
 from fedstudy.problems import Problem, StudyError
+from fedstudy.results.run_record import REPORT
 
 pages = Pages[SiteFolders]()
 

@@ -12,12 +12,12 @@ from fedstudy.hospital.guard import ENDED
 from fedstudy.predict.model_folder import CARD, WEIGHTS
 from fedstudy.predict.saved_model import load_model
 from fedstudy.results.results_folder import TABLES, load_results
-from fedstudy.results.run_record import RECORD, read_record, write_record
+from fedstudy.results.run_record import RECORD, REPORT, read_record, write_record
 from fedstudy.study.differences import differences
 from fedstudy.study.scope import outside_study
 from fedstudy.study.study import Study
 
-REPORT, OWN_PAGE, MODELS = "report.html", "hospital.html", "models"
+OWN_PAGE, MODELS = "hospital.html", "models"
 _RESULTS, _ARRIVING = "results", "arriving"
 
 
