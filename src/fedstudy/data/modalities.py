@@ -86,7 +86,7 @@ TABLES = Modality(
     title="tables",
     explanations=("importance", "shap"),
     preprocess_keys=("impute", "imputations", "encode", "scale", "smoothing", "outliers", "drop_correlated"),
-    unused_keys=("patient_pattern", "skip_unreadable", "histogram_shift"),
+    unused_keys=("patient_pattern", "skip_unreadable", "microns_per_pixel", "histogram_shift"),
 )
 PICTURES = _imaging(
     {"size": 224, "normalise": "network", "window": None},

@@ -62,11 +62,12 @@ class Parsed(_ByRow):
     ids: NDArray[Any] | None = None  # patient ids as written, trimmed
     parts: Ints | None = None  # the fixed split, as Part
     sites: NDArray[Any] | None = None  # the column that names each row's site, as written; "" for a gap
-    images: Objects | None = None  # of Image, or None where there is no label
+    images: Objects | None = None  # of Image or Bag, or None where there is no label
     values: Floats | None = None  # [row, value]: the rest of the outcome, such as a time; NaN where there is no label
     meets: Mask | None = None  # [row, criterion]: whether it meets that inclusion criterion
     judged: Floats | None = None  # [row, criterion]: the value that it judged; NaN after the first that fails
     judged_faults: NDArray[np.int8] | None = None  # the same, of Fault
+    pools: NDArray[Any] | None = None  # the column that `data.pool` names, as written, unless that is the patient's
 
     @property
     def unmet(self) -> Ints:
@@ -101,7 +102,7 @@ class Records(_ByRow):
     labels: Ints
     patients: Ints  # rises with the row; equal for one patient's records
     parts: Ints | None
-    images: Objects | None = None  # of Image
+    images: Objects | None = None  # of Image, or of Bag
     values: Floats | None = None
     # These two are as in `Parsed`. They let a site's own staff find a record, and no result rests on them.
     lines: Ints | None = None
@@ -146,7 +147,7 @@ class Rows(_ByRow):
     patients: Ints
     groups: Ints  # which cross-fitting group the row's patient is in
     sites: Ints  # its site's place among the training sites
-    images: Objects | None = None  # of Image
+    images: Objects | None = None  # of Image, or of Bag
     values: Floats | None = None
 
     def __len__(self) -> int:

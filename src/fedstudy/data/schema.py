@@ -12,6 +12,7 @@ from fedstudy.arrays import Ints
 from fedstudy.codes import Spelling, code, distinct_codes
 from fedstudy.data.criteria import MAX_CRITERIA, Criterion, reason_of
 from fedstudy.data.history_keys import OBSERVED, Omop
+from fedstudy.data.imaging.slides.tiling import NO_TISSUE, Tiling
 from fedstudy.data.modalities import MODALITIES, Kind, Modality
 from fedstudy.data.outcome_keys import Dates, OutcomeKeys, Range, rising
 from fedstudy.data.source import UNANSWERED
@@ -20,6 +21,7 @@ from fedstudy.settings import Settings
 
 MAX_LEVELS = 1_000
 MAX_COLUMNS = 10_000
+BY_PATIENT = "patient"
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -65,6 +67,8 @@ class Schema(OutcomeKeys):
     include: Annotated[list[Criterion], Field(max_length=MAX_CRITERIA)] = []
     criteria_columns: Annotated[dict[str, Column], Field(max_length=MAX_CRITERIA)] = {}  # no model or table has them
     omop: Omop | None = None
+    pool: Text | None = None  # BY_PATIENT, or a column. The images that share a value are one record
+    slides: Tiling | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -143,6 +147,36 @@ class Schema(OutcomeKeys):
         return self.columns if self.modality.columns_predict else {}
 
     @property
+    def pool_column(self) -> str | None:
+        """The column that images are pooled by, unless that is the patient's id."""
+        return None if not self.pool or code(self.pool) in (BY_PATIENT, code(self.patient or "")) else self.pool
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether the study itself says that patients have ids. A source's `patient_pattern` may give some anyway."""
+        return bool(self.patient or (self.pool and not self.pool_column))
+
+    @property
+    def has_bags(self) -> bool:
+        """Whether a record can hold several images."""
+        return bool(self.modality.image and (self.pool or self.slides))
+
+    @property
+    def held(self) -> str:
+        """Names what a record holds besides its columns, such as "picture" or "whole slides"."""
+        return ("whole slide" if self.slides else self.modality.image) + "s" * bool(self.pool)
+
+    def describe_records(self) -> str:
+        """Returns sentences for a paper's methods on how images become records, if not one each."""
+        texts = [self.slides.describe()] if self.slides else []
+        if self.pool:
+            whose = f"with one value of “{self.pool}”" if self.pool_column else "of one patient"
+            texts.append(f"All {self.held} {whose} were pooled into one record, which had one prediction.")
+        elif self.slides:
+            texts.append("A slide’s tiles were pooled into one record, which had one prediction.")
+        return " ".join(texts)
+
+    @property
     def identifies_records(self) -> bool:
         """Whether two equal records must be copies, since they share a patient id or an image."""
         return bool(self.patient or self.modality.image)
@@ -152,7 +186,8 @@ class Schema(OutcomeKeys):
         """The reasons for which a site can leave out a record that meets the criteria."""
         asked = {"no_label": True, "incomplete": bool(self.required), "too_many_gaps": self.max_missing is not None}
         asked["duplicate"] = self.drop_duplicates
-        return [*(reason for reason, possible in asked.items() if possible), *self.modality.exclusions]
+        own = [*self.modality.exclusions, *[NO_TISSUE] * bool(self.slides)]
+        return [*(reason for reason, possible in asked.items() if possible), *own]
 
     @property
     def dates(self) -> list[str]:

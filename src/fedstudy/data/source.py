@@ -12,6 +12,7 @@ from pydantic import Field, field_validator
 from fedstudy.codes import Spelling, distinct_codes
 from fedstudy.data.database_keys import Query, Url, Variable, sqlite_file
 from fedstudy.data.history_keys import LongColumn
+from fedstudy.data.imaging.slides.tiling import Resolution
 from fedstudy.settings import Settings
 
 UNANSWERED = "?"  # what a draft writes where it asks
@@ -131,6 +132,7 @@ class Source(Place):
     columns: dict[str, SourceColumn] = {}
     patient_pattern: Annotated[str, Field(min_length=1)] | None = None
     skip_unreadable: bool = False
+    microns_per_pixel: Resolution | None = None  # of the whole slides that do not say
     reader: Annotated[str, Field(min_length=1)] | None = None  # a plug-in's, which is loaded only to read the data
     options: dict[str, Any] = {}  # the reader's own keys
 

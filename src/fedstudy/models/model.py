@@ -119,6 +119,10 @@ class Model(Described):
         """Returns a key that is equal for models with the same `steps`, so that they can share the work."""
         return ""
 
+    def describe_pooling(self, training: Training) -> str:
+        """Returns sentences for a paper's methods on what it makes of a record's several images."""
+        return "A record’s images were pooled by the mean of their embeddings."
+
     def trained_by(self, training: Training) -> Training:
         """Returns [training] with any setting that this model overrules."""
         return training

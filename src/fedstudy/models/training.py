@@ -37,12 +37,18 @@ class Training(Settings):
     patience: Count | None = None
     balance: Balance | None = None
     keep_best_local: str | None = None
+    images_per_record: Count | None = None
     augment: Augment | None = None
     precision: Literal["auto", "float32"] | None = None
 
     @property
     def augments(self) -> bool:
         return self.augment is not None and self.augment.probability > 0
+
+    @property
+    def drawn(self) -> int:
+        """The most images of one bag that pass through a backbone in a step of training."""
+        return self.images_per_record or 8
 
     @property
     def epochs(self) -> int:

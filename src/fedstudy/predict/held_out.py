@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.records import Part, Records
+from fedstudy.data.schema import Schema
 from fedstudy.evaluation.scoring.scores import Score, as_used_at, logits_of, opened
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
@@ -74,7 +76,7 @@ def _tables(variant: Variant, site: Site, task: Score) -> Iterator[pd.DataFrame]
     for at, trial in enumerate(task.trials):
         # A patient's records are tested together, and in the cohort's order.
         tested = records.take(np.isin(patients, site.rows(trial, Part.TEST).patients))
-        identities, observed = _identities(tested), outcome.observed(tested.labels, tested.values)
+        identities, observed = _identities(tested, site.schema), outcome.observed(tested.labels, tested.values)
         for number, (predictor, own) in enumerate(zip(used, logits, strict=True), 1):
             forecast = Forecast(outcome, predictor.of_trials(slice(at, at + 1)), recipe.threshold, ())
             where = {"variant": variant.name, "site": site.name, "method": task.arm}
@@ -84,9 +86,10 @@ def _tables(variant: Variant, site: Site, task: Score) -> Iterator[pd.DataFrame]
             yield table.sort_values(list(identities), kind="stable")
 
 
-def _identities(records: Records) -> dict[str, Any]:
+def _identities(records: Records, schema: Schema) -> dict[str, Any]:
     """Returns the columns by which the site's staff can find each record."""
     found: dict[str, Any] = {"row": records.lines}
     if records.images is not None:
-        found = {"image": [image.name for image in records.images.tolist()]}
+        found = {"pool" if schema.pool else "image": [image.name for image in records.images.tolist()]}
+        found |= {"images": unpacked(records.images)[1]} if schema.has_bags else {}
     return found if records.ids is None else found | {"patient": records.ids}

@@ -135,8 +135,9 @@ class SavedModel:
             self._require_shapes()
         pixels, notices = self.pixels(parsed), []
         if pixels.box:
-            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
-            if larger := parsed.ids[(shapes > pixels.box).any(axis=1)].tolist():
+            scans = pixels.unpacked[0].images
+            shapes = scans[0].among.stack(pixels.rendering).shapes
+            if larger := [one.name for one in scans if (shapes[one.slot] > pixels.box).any()]:
                 notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
         labels = np.zeros((1, len(pixels)), dtype=np.int64)
         inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])

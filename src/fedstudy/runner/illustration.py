@@ -30,7 +30,7 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     """Has sites draw heat maps, and their surest hits and misses. A batch of such a model is always one trial."""
-    if not run.arm.model.draws_heat_maps:
+    if not run.arm.model.draws_heat_maps or summary.variant.schema.has_bags:
         return
     variant = summary.variant
     number = variant.evaluation.trials().index(run.trials[0]) + 1

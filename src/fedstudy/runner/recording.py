@@ -44,6 +44,7 @@ def _libraries(study: Study, real: bool) -> Iterator[tuple[str, str]]:
     names = {"numpy", "pandas", "scipy"}
     for variant in study.possible:
         names.update(variant.schema.modality.libraries, *(arm.model.libraries for arm in variant.arms.values()))
+        names.update(["openslide-bin"] if variant.schema.slides else ())
     for name in sorted(names):
         # A build without GPU code may be a distribution of its own, as xgboost-cpu is.
         for distribution in (name, f"{name}-cpu"):

@@ -47,6 +47,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     )
     yield variant["data"], {"required": [], "outcome_label": None, "class_labels": {}}
     yield variant["data"], {"include": [], "criteria_columns": {}, "omop": None}
+    yield variant["data"], {"pool": None, "slides": None}
     yield from ((column, {"label": None, "labels": {}}) for column in variant["data"]["columns"].values())
     yield variant["explain"], {"examples": 1, "samples": 1_000}
     yield variant["privacy"], {"min_rows": 1, "min_count": 1}
@@ -65,4 +66,5 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         if arm["model"]["type"] == "logistic":
             yield arm["model"], {"l1": 0.0, "firth": False, "splines": [], "interactions": []}
         if "rounds" in arm["training"]:
+            yield arm["training"], {"images_per_record": None}
             yield arm["training"], dict.fromkeys(("keep_best_local", "augment", "precision"))

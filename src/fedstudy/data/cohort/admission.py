@@ -99,7 +99,7 @@ def _admit_eligible(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     excluded |= {"incomplete": int(incomplete.sum())} if required else {}
     if schema.drop_duplicates:
         repeated = repeated_rows(records, schema)
-        records, excluded["duplicate"] = records.take(~repeated), int(repeated.sum())
+        records, excluded["duplicate"] = records.take(~repeated), excluded.get("duplicate", 0) + int(repeated.sum())
     return Cohort(records, excluded, sparse=_bare(parsed.take(incomplete | sparse)))
 
 

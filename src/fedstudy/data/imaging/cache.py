@@ -1,5 +1,6 @@
 """One source's images, decoded once into files that are mapped into memory a batch at a time."""
 
+import glob
 import hashlib
 import json
 import os
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Objects
 from fedstudy.data.imaging.decoders import read_original
-from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
+from fedstudy.data.imaging.originals import Files, Rendering, Survey, UnusableError
 from fedstudy.data.modalities import UNREADABLE, Kind
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError
@@ -61,6 +62,7 @@ class Entry(NamedTuple):
     cause: str = ""
     remedy: str = ""
     unmasked: str = ""  # the digest of a scan without its mask
+    cells: list[tuple[int, int]] | None = None  # where a whole slide's tiles are
 
 
 class _Stack:
@@ -89,7 +91,11 @@ class ImageSet:
         self.kind, self.files, self.cache = kind, files, cache
         self.folder = cache / f"{_PREFIX}{_hash([kind, home])}"
         libraries = [version(name) for name in ("imagecodecs", "nibabel", "pillow", "pydicom", "simpleitk", "tifffile")]
-        self._key = _hash([FORMAT, libraries, [_stamps(path) for one in files for path in one if path]])
+        libraries += [version("openslide-bin")] if files and files[0].cut else []
+        paths = [path for one in files for path in (one.image, one.mask) if path]
+        stamps = {path: _hash(_stamps(path)) for path in set(paths)}
+        cuts = [repr(one.cut) for one in files if one.cut]
+        self._key = _hash([FORMAT, libraries, list(map(stamps.get, paths)), cuts])
         self._stacks: dict[Rendering, _Stack] = {}
         self.entries: list[Entry] = []
         self.remembered: dict[str, Any] = {}  # what others compute from the images, such as embeddings
@@ -168,6 +174,8 @@ class ImageSet:
             original = read_original(self.kind, files)
         except UnusableError as error:
             return Entry("", {}, error.reason, error.cause, error.remedy), [np.zeros((0, 0, 0))] * len(renderings)
+        if isinstance(original, Survey):
+            return Entry("", {}, cells=original.cells), []
         try:
             entry = Entry(original.digest(), original.facts(), unmasked=original.digest(False) if files.mask else "")
             return entry, [original.render(one) for one in renderings]
@@ -234,6 +242,9 @@ def _stamps(path: Path) -> list[object]:
             named = [path.parent / os.fsdecode(name.strip()) for name in _DATA_FILE.findall(path.read_bytes())]
             # Else it is a list or a pattern of files.
             parts += [other for other in named if other.is_file()] or sorted(path.parent.iterdir())
+        if path.suffix.lower() in (".mrxs", ".vms", ".vmu"):
+            # These only point to the pixels, in a folder or in files of their own name.
+            parts += sorted(path.with_suffix("").glob("*")) or sorted(path.parent.glob(f"{glob.escape(path.stem)}*"))
         found = (part.stat() for part in parts if part is path or part.exists())
         return [str(path), *((one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found)]
     except (OSError, ValueError):

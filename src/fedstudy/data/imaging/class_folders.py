@@ -32,9 +32,22 @@ def folder_manifest(
     frame = pd.DataFrame([path.parts[: len(levels)] for path in found.images], columns=levels)
     if schema.split:
         frame[schema.split] = [PARTS.get(code(name), name) for name in frame[schema.split]]
+    if schema.pool_column:
+        frame[source.origin(schema.pool_column)] = holding_folders(root, found.images, len(levels), schema.pool_column)
     if problems := list(_unknown_classes(root, sorted(set(frame[schema.label])), schema, source)):
         raise StudyError(*problems)
     return frame.assign(**{PATH: [path.as_posix() for path in found.images]})
+
+
+def holding_folders(root: Path, paths: list[Path], above: int, column: str) -> list[str]:
+    """Returns the folder of each file, which stands for the column that images are pooled by.
+
+    So many levels of folders `above` those have other meanings.
+    """
+    if loose := [path.as_posix() for path in paths if len(path.parts) <= above + 1]:
+        cause = f"Images are pooled by {column}, and {listing(loose, most=3)} lie in no folder for one."
+        raise StudyError(Problem(str(root), cause, f'Give each {column} a folder, or name a manifest with "{column}".'))
+    return [path.parent.as_posix() for path in paths]
 
 
 def _unknown_classes(root: Path, folders: list[str], schema: Schema, source: Source) -> Iterator[Problem]:

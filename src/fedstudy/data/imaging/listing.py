@@ -13,8 +13,13 @@ from fedstudy.problems import Problem, StudyError, listing
 MAX_IMAGES = 2_000_000
 _RARER = (".gif", ".webp", ".jp2", ".pgm", ".ppm")
 _PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom", ".ima", *_RARER)
+SLIDES = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".svslide", ".vms", ".vmu", ".czi")
+_TIFFS = (".tif", ".tiff", ".btf")
 # Listed, so that they are refused by name and not passed over.
-_OTHER_PICTURES = (".heic", ".avif", ".svs", ".ndpi", ".czi")
+_OTHER_SLIDES = (".isyntax", ".vsi", ".qptiff", ".kfb", ".sdpc")
+_OTHER_PICTURES = (".heic", ".avif", *SLIDES, *_OTHER_SLIDES)
+_DICOM_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"
+_LEAST_SLIDE = 1_024  # pixels a side
 _SCANS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 _FIRST_GROUPS = (b"\0\0", b"\2\0", b"\x08\0", b"\0\x08")
 _CLUTTER = frozenset(["thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir", "icon\r"])
@@ -44,7 +49,7 @@ def is_dicom(path: Path) -> bool:
 
 def without_suffix(name: str) -> str:
     """Removes a name's suffix if it is that of a picture or a scan."""
-    suffix = next((one for one in _SCANS + _PICTURES if name.lower().endswith(one)), "")
+    suffix = next((one for one in _SCANS + _PICTURES + SLIDES if name.lower().endswith(one)), "")
     return name[: len(name) - len(suffix)]
 
 
@@ -55,18 +60,42 @@ def dicom_files(folder: Path) -> list[Path]:
 
 def is_image(path: Path, kind: Kind) -> bool:
     """Says whether a single file is a picture or a scan, whichever `kind` asks for."""
-    names = _PICTURES + _OTHER_PICTURES if kind == "image" else _SCANS
+    names = _PICTURES + _TIFFS + _OTHER_PICTURES if kind == "image" else _SCANS
     return path.name.lower().endswith(names) or (path.is_file() and is_dicom(path))
 
 
-def listed(folder: Path, kind: Kind) -> Listing:
-    """Sorts all the files below a folder into images, masks and others. A folder of DICOM slices is one scan."""
+def is_slide(path: Path) -> bool:
+    """Says whether a file, or a folder of DICOM files, is a whole slide and not a picture or a scan."""
+    import tifffile
+
+    try:
+        if path.name.lower().endswith(_TIFFS):
+            with tifffile.TiffFile(path) as file:
+                page = file.pages.first
+                is_pyramid = len(file.pages) > 1 or bool(page.subifds)
+                return page.is_tiled and max(page.imagewidth, page.imagelength) >= _LEAST_SLIDE * (
+                    1 if is_pyramid else 8
+                )
+        if path.name.lower().endswith(SLIDES + _OTHER_SLIDES):
+            return True
+        with (dicom_files(path)[0] if path.is_dir() else path).open("rb") as content:
+            return _DICOM_SLIDE in content.read(1_024)
+    except (OSError, IndexError, ValueError):
+        return False
+
+
+def listed(folder: Path, kind: Kind, slides: bool = False) -> Listing:
+    """Sorts all the files below a folder into images, masks and others. A folder of DICOM files is one scan or slide.
+
+    With `slides`, pictures are among the others, since one beside a slide is likely to be of its label.
+    """
     found = Listing([], [], [])
     for inner, names in _walk(folder):
-        slices = set(dicom_files(inner)) if kind == "volume" else set()
+        slices = set(dicom_files(inner)) if kind == "volume" or slides else set()
         found.images.extend([inner.relative_to(folder)] if slices else [])
         for path in (inner / name for name in names if inner / name not in slices):
-            (found.images if is_image(path, kind) else found.others).append(path.relative_to(folder))
+            wanted = path.name.lower().endswith(SLIDES + _OTHER_SLIDES + _TIFFS) if slides else is_image(path, kind)
+            (found.images if wanted else found.others).append(path.relative_to(folder))
         if len(found.images) + len(found.others) > MAX_IMAGES:
             raise StudyError(Problem(str(folder), f"It holds over {MAX_IMAGES:,} files.", "Name a smaller folder."))
     if odd := [path.as_posix() for path in found.images if _UNDECODED.search(str(path))]:
@@ -85,6 +114,8 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         # A link to a folder above would never end.
         above = {inner.resolve(), *(parent.resolve() for parent in inner.parents)}
         folders[:] = [one for one in folders if not is_clutter(one) and (inner / one).resolve() not in above]
+        # A MIRAX slide has a folder of its own name.
+        folders[:] = [one for one in folders if f"{one}.mrxs" not in files]
         yield inner, [file for file in files if not is_clutter(file)]
 
 

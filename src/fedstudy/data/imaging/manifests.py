@@ -13,18 +13,21 @@ import pandas as pd
 
 from fedstudy.arrays import Objects
 from fedstudy.codes import code
-from fedstudy.data.cells import Cells, texts_of
+from fedstudy.data.cells import USUAL_GAPS, Cells, texts_of
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
-from fedstudy.data.imaging.class_folders import folder_manifest
+from fedstudy.data.imaging.class_folders import folder_manifest, holding_folders
 from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, dicom_files, is_image, listed, mask_like
 from fedstudy.data.imaging.locating import located
-from fedstudy.data.imaging.originals import Files, Rendering
+from fedstudy.data.imaging.originals import Cut, Files, Rendering
+from fedstudy.data.imaging.pooling import pooled
+from fedstudy.data.imaging.slides.tiles import tiled
 from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.data.readers.files.table_file import frame_table, read_table
+from fedstudy.data.readers.opt_outs import ROUNDED
 from fedstudy.data.readers.parse import Parser, Reading
 from fedstudy.data.records import NO_LABEL, Parsed
-from fedstudy.data.schema import Schema
+from fedstudy.data.schema import BY_PATIENT, Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing
 
@@ -89,6 +92,9 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
     if source.exclude and not schema.patient:
         cause = "This lists patient ids, and the images have none."
         raise StudyError(Problem("source.exclude", cause, "Set patient_pattern or data.patient."))
+    if schema.pool and not (schema.patient or schema.pool_column):
+        cause = "This pools each patient's images, and the images have no ids."
+        raise StudyError(Problem("data.pool", cause, "Set patient_pattern or data.patient."))
     if path.is_file() and is_image(path, schema.kind):
         raise StudyError(Problem(str(path), "This is one image.", "Name a folder of class folders, or a manifest."))
     manifest = _of_folders(path, schema, source, parser.site_column) if path.is_dir() else _written(source, parser)
@@ -104,7 +110,9 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
         *manifest.remarks,
         *(f"Left out {problem}" for problem in _problems(manifest, faults, "")),
     ]
-    return Reading(replace(parsed, images=images), parser.opted_out, remarks)
+    parsed = replace(parsed, images=images)
+    parsed, more = pooled(parsed, schema, manifest.table.name) if schema.pool else (parsed, [])
+    return Reading(parsed, parser.opted_out, [*remarks, *more])
 
 
 def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
@@ -112,14 +120,15 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     schema, source, path = parser.schema, parser.source, parser.source.location
     if not path.exists():
         raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
-    if path.is_dir() and not (schema.kind == "volume" and dicom_files(path)):
-        found = listed(path, schema.kind)
+    alone = False
+    if path.is_dir() and not ((schema.kind == "volume" or schema.slides) and dicom_files(path)):
+        found = listed(path, schema.kind, bool(schema.slides))
         frame = pd.DataFrame({PATH: [one.as_posix() for one in found.images]}, dtype=str)
         manifest = _listing(path, frame, _passed_over(path, found))
     elif path.is_dir() or is_image(path, schema.kind):
-        manifest = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str))
+        manifest, alone = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str)), True
     else:
-        manifest = _written(source, None)
+        manifest = _written(source, None, [schema.patient or BY_PATIENT, schema.pool_column] * bool(schema.pool))
     names = manifest.names(source)
     if not names:
         raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
@@ -129,6 +138,7 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     if decoding.masks and not manifest.masks(schema, source):
         cause = "The model was trained on scans that were cut to their masks, and these have none."
         raise StudyError(Problem(str(path), cause, "Give a manifest with the columns `image` and `mask`."))
+    owners = None if alone or not schema.pool else _owners(manifest, names, schema, source)
     images, faults = _decoded(manifest, list(range(len(names))), parser, decoding)
     if faults:
         raise StudyError(*_problems(manifest, faults, ""))
@@ -136,12 +146,47 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     columns = np.full((len(names), len(schema.columns)), np.nan)
     faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
     parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
-    return Reading(parsed, None, list(manifest.remarks))
+    if not schema.pool or alone:
+        return Reading(parsed, None, list(manifest.remarks))
+    if owners is None:
+        remark = f"The model pools each {schema.pool}'s slides. These have no ids, so each is scored by itself."
+        return Reading(parsed, None, [*manifest.remarks, remark])
+    parsed, more = pooled(replace(parsed, ids=owners[0], pools=owners[1]), schema, manifest.table.name, labelled=False)
+    parsed = parsed.take(np.argsort(parsed.lines))
+    each = zip(*(column.tolist() for column in (parsed.ids, parsed.pools) if column is not None), strict=True)
+    return Reading(replace(parsed, ids=np.array(list(map("/".join, each)), object)), None, [*manifest.remarks, *more])
 
 
-def _written(source: Source, parser: Parser | None) -> Manifest:
+def _owners(
+    manifest: Manifest, names: list[str], schema: Schema, source: Source
+) -> tuple[Objects | None, Objects | None] | None:
+    """Returns new images' patient ids and their values of the pooled column, or None for slides that lack those."""
+    patient, column = schema.patient or BY_PATIENT, schema.pool_column
+    table = _with_ids(manifest.table, names, schema.model_copy(update={"patient": patient}), source)
+    ids, pools = replace(manifest, table=table).column(source, patient), None
+    if column and manifest.written:
+        pools = manifest.column(source, column)
+    elif column:
+        pools = holding_folders(manifest.root, list(map(Path, names)), 0, column)
+    if (pools if column else ids) is None:
+        if schema.slides:
+            return None
+        remedy = f'Give a manifest with the column "{column or patient}"'
+        remedy += "." if column else ", or a source file with patient_pattern."
+        raise StudyError(
+            Problem(table.name, f"The model pools each {schema.pool}'s images, and these have none.", remedy)
+        )
+    for name, texts in ((patient, ids), (column, pools)):
+        unclear = [code(text) in USUAL_GAPS or bool(re.fullmatch(ROUNDED, text)) for text in texts or ()]
+        if any(unclear):
+            cause = f'The column "{name}" is empty, or has lost its last digits, in {rows_named(table.lines[unclear])}.'
+            raise StudyError(Problem(table.name, cause, "Fill it in as text, since images are pooled by it."))
+    return None if ids is None else np.array(ids, object), None if pools is None else np.array(pools, object)
+
+
+def _written(source: Source, parser: Parser | None, more: Collection[str | None] = ()) -> Manifest:
     wanted = parser.wanted() if parser else Wanted(set())
-    files = {code(source.origin(name)) for name in FILE_COLUMNS}
+    files = {code(source.origin(name)) for name in (*FILE_COLUMNS, *more) if name}
     table = read_table(source, replace(wanted, names={*wanted.names, *files}))
     if table.problems and not parser:
         raise StudyError(*table.problems)
@@ -159,7 +204,7 @@ def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | N
     if schema.patient and not source.patient_pattern:
         remedy = "Set patient_pattern to find the id in each file's name, or name a manifest."
         raise StudyError(Problem(str(root), "The study has data.patient, and folders have no columns.", remedy))
-    found = listed(root, schema.kind)
+    found = listed(root, schema.kind, bool(schema.slides))
     # A manifest or a licence beside the class folders is no surprise.
     remarks = _passed_over(root, found._replace(others=[path for path in found.others if len(path.parts) > 1]))
     return _listing(root, folder_manifest(root, found, schema, source, site_column), remarks)
@@ -203,14 +248,15 @@ def _decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Deco
             raise StudyError(Problem(manifest.table.name, cause, "Fill it in, or delete the row."))
     own = [names[row] for row in rows]
     outlines = manifest.paths([masks[row] for row in rows]) if masks else []
-    files = [Files(*pair) for pair in zip_longest(manifest.paths(own), outlines)]
-    cache = decoding.cache or usual_folder()
-    among = ImageSet(schema.kind, files, decoding.renderings, cache, f"{source.path} {source.sheet}")
+    cut = schema.slides and Cut(schema.slides, source.microns_per_pixel)
+    files = [Files(image, mask, cut) for image, mask in zip_longest(manifest.paths(own), outlines)]
+    cache, home = decoding.cache or usual_folder(), f"{source.path} {source.sheet}"
+    among = ImageSet(schema.kind, files, () if cut else decoding.renderings, cache, home + " slides" * bool(cut))
     if not manifest.written:
         _refuse_masks(manifest, own, among.entries)
-    each = (Image(among, slot, int(lines[row]) * manifest.written, name=names[row]) for slot, row in enumerate(rows))
-    images = np.array(list(each), object)
-    return images, [(names[row], entry) for row, entry in zip(rows, among.entries, strict=True) if entry.reason]
+    each = [Image(among, slot, int(lines[row]) * manifest.written, name=names[row]) for slot, row in enumerate(rows)]
+    images = np.array(tiled(among, each, decoding.renderings, home) if cut else each, object)
+    return images, [(one.name, one.entry) for one in images.tolist() if one.entry.reason]
 
 
 def _refuse_masks(manifest: Manifest, names: list[str], entries: list[Entry]) -> None:

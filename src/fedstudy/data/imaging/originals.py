@@ -7,12 +7,28 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from fedstudy.data.imaging.slides.tiling import Tiling
 from fedstudy.data.modalities import UNREADABLE
+
+
+class Cut(NamedTuple):
+    """What is wanted of a whole slide: one tile, or with no `cell` the places of all."""
+
+    tiling: Tiling
+    stated: float | None = None  # the microns per pixel of a file that gives none
+    cell: tuple[int, int] | None = None  # a column and a row of the grid of tiles
+
+
+class Survey(NamedTuple):
+    """The cells of a whole slide that tiles are taken from."""
+
+    cells: list[tuple[int, int]]
 
 
 class Files(NamedTuple):
     image: Path
     mask: Path | None = None
+    cut: Cut | None = None
 
 
 class UnusableError(Exception):

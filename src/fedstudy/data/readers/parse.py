@@ -104,6 +104,7 @@ class Parser:
             ids = self._ids(recoders[schema.patient])
         elif table.ids and not self.labelled:  # records that were joined from several rows need their ids
             ids = table.ids.by_row()
+        pools = self._pools(recoders[schema.pool_column]) if schema.pool_column in recoders else None
         if self.labelled and schema.split in recoders:
             parts = self._parts(recoders[schema.split])
         if self.site_column in recoders:
@@ -113,7 +114,7 @@ class Parser:
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
         parsed = Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
-        return replace(parsed, meets=meets, judged=judged, judged_faults=judged_faults)
+        return replace(parsed, meets=meets, judged=judged, judged_faults=judged_faults, pools=pools)
 
     def _joins(self) -> dict[str, Column]:
         joined = self.source.joined
@@ -143,7 +144,7 @@ class Parser:
 
     def _needed(self) -> list[str]:
         joins = self._joins()
-        names = [*(name for name in self.columns if name not in joins), self.schema.patient]
+        names = [*(name for name in self.columns if name not in joins), self.schema.patient, self.schema.pool_column]
         names += [self.schema.exposure] * (not self.labelled) + [self.source.index_date] * bool(joins)
         names += [*self.schema.outcome_columns.values(), self.schema.split, self.site_column] if self.labelled else []
         return [name for name in dict.fromkeys(names) if name is not None and not self.source.rule(name).absent]
@@ -158,14 +159,15 @@ class Parser:
         numeric |= set(self.schema.outcome_numbers)
         numbers = (cells for name, cells in columns.items() if name in numeric or self.source.rule(name).cuts)
         usual = self.source.decimal or decimal_mark(table, numbers)
-        for name in (self.schema.split, self.site_column):
+        for name in (self.schema.split, self.site_column, self.schema.pool_column):
             if self.labelled and name is not None and self.source.rule(name).absent:
                 cause = f'"{name}" is marked `absent`, but every row needs it.'
                 self.problems.append(Problem(table.name, cause, "Add the column, and remove `absent`."))
         recoders = {}
         for name, cells in columns.items():
             # Patient 999 is a patient, though 999 is a gap elsewhere.
-            missing = [key for key in self.source.missing if name != self.schema.patient or not is_number(key)]
+            is_id = name in (self.schema.patient, self.schema.pool_column)
+            missing = [key for key in self.source.missing if not (is_id and is_number(key))]
             where, rule = f'{table.name}, column "{table.header[places[name]]}"', self.source.rule(name)
             recoders[name] = Recoder(where, cells, table.lines, rule, missing, self.source.decimal, usual)
         if self.site_column in recoders:
@@ -259,6 +261,12 @@ class Parser:
             remedy = "Fill it in or delete the row: without it, a patient could be in both training and test."
             recoder.refuse(Flaw("no patient id", remedy), fitting(ids.texts, ""))
         return ids.by_row()
+
+    def _pools(self, recoder: Recoder) -> NDArray[Any]:
+        names = recoder.names()
+        recoder.refuse(_ROUNDED_ID, fitting(names.texts, ROUNDED))
+        recoder.refuse(Flaw("no value", "Fill it in, since data.pool joins images by it."), fitting(names.texts, ""))
+        return names.by_row()
 
     def _sites(self, recoder: Recoder, labels: Ints) -> NDArray[Any]:
         names = recoder.names(by_label=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from pydantic import ValidationError
 
 from fedstudy import plugins
-from fedstudy.data.imaging import require_imaging
+from fedstudy.data.imaging import require_imaging, require_slides
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
 from fedstudy.data.imaging.originals import Rendering
@@ -110,6 +110,8 @@ class ImageReader(Reader):
 
     def read(self, parser: Parser, decoding: Decoding) -> Reading:
         require_imaging()
+        if parser.schema.slides:
+            require_slides()
         return read_images(parser, decoding) if parser.labelled else read_new_images(parser, decoding)
 
     def read_frame(self, parser: Parser, frame: pd.DataFrame) -> Reading:

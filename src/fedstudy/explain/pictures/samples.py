@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from fedstudy.codes import code
+from fedstudy.data.imaging.bags import images_of
 from fedstudy.explain.pictures.captions import stratum_names
 from fedstudy.explain.pictures.gallery import Drawn, Gallery, Index, Position
 from fedstudy.federation.site import Site
@@ -34,7 +35,8 @@ class DrawSamples(Task[Drawn]):
         records, recipe, modality = site.cohort.records, site.arm(self.arm, Recipe), site.schema.modality
         labels, strata = records.labels, stratum_names(site.schema.outcome)
         assert records.images is not None and modality.gallery
-        images = records.images.tolist()
+        # A bag's images are in the order of their digests, so its first is as good as one drawn at random.
+        images = [next(images_of(held)) for held in records.images.tolist()]
         gallery = Gallery(site.pictures / "images", Index(site=site.name, scans=modality.gallery == "slices"))
         rng = generator(site.seed_of(site.place), "samples", code(site.name))
         order = rng.permutation(len(records))

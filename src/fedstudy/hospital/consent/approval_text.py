@@ -11,6 +11,7 @@ from fedstudy.data.records import Fault
 from fedstudy.data.source import Source
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.hospital.consent.approval import obstacle, record_of, stored_study, versions
+from fedstudy.hospital.consent.bag_text import bag_terms
 from fedstudy.hospital.consent.releases import releases
 from fedstudy.hospital.consent.review import Review
 from fedstudy.hospital.peers import own_fingerprint
@@ -157,8 +158,10 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
     if site_data.opt_outs:
         yield str(site_data.opt_outs._replace(file=str(source.exclude)))
     yield f"Outcome: {listing(list(map(named, schema.outcome_columns.values())))}"
-    if image := schema.modality.image:
-        yield f"Each record's {image}{' and mask' * records.has_masks}."
+    if schema.modality.image:
+        yield f"Each record's {schema.held}{' and mask' * records.has_masks}."
+    if schema.has_bags and records.images is not None:
+        yield from bag_terms(schema, records.images)
     yield from site_data.remarks
     if schema.columns:
         role = "Features" if schema.modality.columns_predict else "Only to describe the patients"

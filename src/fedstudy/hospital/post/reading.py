@@ -79,7 +79,8 @@ def _needs(variant: Variant) -> Iterator[str]:
     strata = f" ({listing(schema.named_strata, _ALL)})" * bool(schema.named_strata)
     yield f"Outcome: {listing(list(schema.outcome_columns.values()))}{strata}"
     if schema.modality.image:
-        yield f"Each record's {schema.modality.image}"
+        yield f"Each record's {schema.held}"
+    yield from [f"{schema.pool_column}, to pool the images"] if schema.pool_column else ()
     yield from schema.omop.sentences() if schema.omop else ()
     yield from (f"Included only if {words}." for words in schema.criteria_words.values())
     for name, column in (schema.columns | schema.criteria_columns).items():

@@ -21,6 +21,7 @@ from fedstudy.models.imaging.device import seeded
 from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
 from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
+from fedstudy.models.training import Training
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import uncovered
@@ -106,6 +107,10 @@ class ImageNetwork(Network):
         end = "first" if self.freeze > 0 else "last"
         parts += [f"with the {end} {abs(self.freeze)} of its {STAGES} stages frozen"] if self.freeze else []
         return ", ".join(parts)
+
+    def describe_pooling(self, training: Training) -> str:
+        drawn = f" A step of training drew up to {training.drawn:,} of them at random, and scoring used them all."
+        return super().describe_pooling(training) + drawn * (training.augments or not all(self._frozen()))
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
         yield from loss_of(pipeline).dp_problems() if pipeline else ()

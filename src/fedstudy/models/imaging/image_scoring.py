@@ -17,11 +17,13 @@ from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_module import Buildable, ImageModule
+from fedstudy.models.imaging.mean_pooling import of_every_image, through_backbone
 from fedstudy.models.losses.periods import RISES
 from fedstudy.preprocess.images.pixels import Pixels
 
 _CELLS_AT_ONCE, _MOST_AT_ONCE = 500_000, 32
 _MOST_REMEMBERED = 32
+_MOST_ADDED = 1_024  # cached embeddings at once
 
 
 def _digest(weights: State) -> bytes:
@@ -49,6 +51,8 @@ def outputs_of(network: Buildable, weights: State, pixels: Pixels) -> Floats:
             del pixels.scored[next(iter(pixels.scored))]
         module = scoring_module(network, weights)
         shown = embeddings(module, pixels) if module.backbone_fixed else None
+        if pixels.are_bags and not shown:
+            shown = of_every_image(pixels, through_backbone(module, pixels), rows_at_once(pixels))
         outputs = []
         with torch.no_grad():
             for rows in np.array_split(np.arange(len(pixels)), math.ceil(len(pixels) / rows_at_once(pixels))):
@@ -74,6 +78,8 @@ class _Embeddings:
 def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
     """Returns a function from rows to their embeddings. Only those that nothing has asked for before are computed."""
     assert module.backbone_fixed and not module.mixed
+    if pixels.are_bags:
+        return of_every_image(pixels, embeddings(module, pixels.unpacked[0]), _MOST_ADDED)
     arrays = module.state_dict().items()
     state = {name: part.cpu().numpy() for name, part in arrays if not name.startswith(("head.", RISES))}
     width = next(module.head.parameters()).shape[1]

@@ -16,6 +16,7 @@ from fedstudy.models.imaging.device import seeded
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
+from fedstudy.models.imaging.mean_pooling import of_drawn_images, through_backbone
 from fedstudy.models.imaging.torch_losses import row_losses, target_losses
 from fedstudy.models.losses.loss import STEEPEST
 from fedstudy.models.neural.network import Start
@@ -61,6 +62,8 @@ class _Learner:
         module, training, trial, pixels = self.module, self._training, self._trial, inputs.pixels[self._trial]
         augmenting = (training.augment, rng) if training.augments and training.augment else None
         cached = embeddings(module, pixels) if self._cached else None
+        if pixels.are_bags and not cached:
+            cached = of_drawn_images(pixels, through_backbone(module, pixels, augmenting), training.drawn, rng)
 
         def of(rows: Ints, among: int = 1) -> Tensor:
             logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedstudy.arrays import Objects, State, pick
+from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import LARGEST
@@ -33,10 +34,11 @@ class LargestBox(Step):
 
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.images is not None
-        exceeding = np.zeros((len(rows), 3), dtype=bool)
-        for among, places, slots in by_set(rows.images):
+        images, counts = unpacked(rows.images)
+        exceeding, patients = np.zeros((len(images), 3), dtype=bool), rows.patients.repeat(counts)
+        for among, places, slots in by_set(images):
             exceeding[places] = among.stack(self.rendering).shapes[slots] > state["box"]
-        return {"patients": np.array([len(np.unique(rows.patients[side])) for side in exceeding.T])}
+        return {"patients": np.array([len(np.unique(patients[side])) for side in exceeding.T])}
 
     def fit(self, fitted: State, total: Total) -> State:
         box = np.full((trials_in(fitted), 3), BOX_STEP)

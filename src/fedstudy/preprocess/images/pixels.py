@@ -1,13 +1,15 @@
 """Reads the preprocessed images of some records from the cache, a batch at a time."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Objects
+from fedstudy.data.imaging.bags import are_bags, unpacked
 from fedstudy.data.imaging.cache import Image, digests, rendered
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.preprocess.preprocess_settings import Preprocess
@@ -28,6 +30,17 @@ class Pixels:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def are_bags(self) -> bool:
+        """Whether each row is a bag. Only those of `unpacked` can then be read."""
+        return are_bags(self.images)
+
+    @cached_property
+    def unpacked(self) -> tuple["Pixels", list[Ints]]:
+        """The rows' images one after another, and each row's places among them."""
+        images, counts = unpacked(self.images)
+        return replace(self, images=images, scored={}), np.split(np.arange(len(images)), counts.cumsum()[:-1])
 
     @property
     def rendering(self) -> Rendering:

@@ -153,7 +153,7 @@ class Facts(Methods):
         )
 
     def disjoint(self) -> str:
-        if self.view.schema.patient or self.view.has_repeats:
+        if self.view.schema.has_ids or self.view.has_repeats:
             return "The patient."
         return Lacking("The image: no two shared a patient id. Say whether a patient can have several.")
 

@@ -68,13 +68,14 @@ class Methods(Section):
         included, patients = count(view.flow("included")), count(view.flow("included", unit="patients"))
         reasons = [f"{reason[0].lower()}{reason[1:]}: {count(rows)}" for reason, rows in excluded.items()]
         left_out = f" Records that were left out, by reason: {'; '.join(reasons)}." if reasons else ""
-        single = "one for each patient" if view.schema.patient else "each taken to be of a different patient"
+        single = "one for each patient" if view.schema.has_ids else "each taken to be of a different patient"
         whose = f"of {patients} patients" if view.has_repeats else single
         criteria = "; ".join(view.schema.criteria_words.values())
         texts = list(view.schema.omop.sentences()) if view.schema.omop else []
         texts += [f"The inclusion criteria, in the order in which they were applied, were: {criteria}."] * bool(
             criteria
         )
+        texts += filter(None, [view.schema.describe_records()])
         return " ".join([*texts, f"The analysis included {included} records, {whose}.{left_out}"])
 
     def outcome(self) -> str:
@@ -83,7 +84,7 @@ class Methods(Section):
     def predictors(self) -> str:
         schema = self.view.schema
         if not schema.modality.columns_predict:
-            return f"The only input was each record’s {schema.modality.noun}."
+            return f"The only input was each record’s {schema.held}."
         used = {name for arm in self.view.arms.values() for name in arm.own_schema(schema).columns}
         columns, most = [schema.title(name) for name in schema.columns if name in used], schema.max_missing
         dropped = "" if most is None else f" Records that lacked more than {most} of them were left out."
@@ -150,7 +151,10 @@ class Methods(Section):
         return joined(*dict.fromkeys(gaps)), joined(*dict.fromkeys(scaling))
 
     def model(self) -> str:
-        return self._by_arm(lambda arm: f"The model was {arm.describe_model()}.")
+        return joined(self._by_arm(lambda arm: f"The model was {arm.describe_model()}."), self._by_arm(self._pooling))
+
+    def _pooling(self, arm: Arm) -> str:
+        return arm.model.describe_pooling(arm.training) * arm.own_schema(self.view.schema).has_bags
 
     def training(self) -> str:
         return self._by_arm(lambda arm: arm.training.describe(self.view.outcome) * arm.model.trains_in_rounds)

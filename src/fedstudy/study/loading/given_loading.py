@@ -178,6 +178,9 @@ def _misfits(own: Schema, study: Schema, takes: str) -> Iterator[tuple[str, str]
     """Yields each way in which the study's data is not what the model was trained on, with its remedy."""
     if own.modality.image and own.kind != study.kind:
         yield f'That model is for data.kind = "{takes}".', "Test it on such data."
+    if own.slides and study.slides and own.slides.microns != study.slides.microns:
+        keys = f"microns_per_pixel = {own.slides.microns_per_pixel:g} and tile = {own.slides.tile}"
+        yield f"That model knows tiles of {own.slides.microns:g} microns.", f"In [data.slides], set {keys}."
     theirs, ours = (list(map(code, one.named_strata)) for one in (own, study))
     if (
         own.outcome.kind != study.outcome.kind

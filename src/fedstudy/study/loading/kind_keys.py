@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedstudy.data.modalities import Modality
+from fedstudy.codes import code
+from fedstudy.data.modalities import PICTURES, Modality
+from fedstudy.data.schema import Schema
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
@@ -48,9 +50,23 @@ def variant_problems(origin: Origin, explain: Explain) -> Iterator[Problem]:
     for method in explain.methods:
         if method not in data.explanations:
             yield _not_for("explain.methods", data, _choices(data.explanations), f'"{method}"')
+    yield from _bag_problems(origin.data)
     for key in data.unused_keys:
         if getattr(origin.simulate, key, None):
             yield _not_for(f"simulate.{key}", data)
+
+
+def _bag_problems(schema: Schema) -> Iterator[Problem]:
+    data, column = schema.modality, code(schema.pool_column or "")
+    if schema.slides and data is not PICTURES:
+        yield _not_for("data.slides", data, f'Remove it, or set data.kind = "{PICTURES.kind}".')
+    if schema.pool and not data.image:
+        yield _not_for("data.pool", data)
+    elif schema.slides and column == "slide":
+        yield Problem("data.pool", "A whole slide is one record already.", 'Remove it, or pool by "patient".')
+    elif column in map(code, [*schema.outcome_columns.values(), *data.file_columns, *filter(None, [schema.split])]):
+        remedy = 'Use "patient", or a column that names each slide, lesion or visit.'
+        yield Problem("data.pool", f'The column "{schema.pool}" has another use.', remedy)
 
 
 def outcome_problems(arm: Arm, outcome: Outcome) -> Iterator[Problem]:

@@ -78,6 +78,7 @@ def check_source(source: Source, key: str, schema: Schema, findings: Findings, s
     if schema.split:
         levels[schema.split] = _PARTS
     known = [*levels, *filter(None, [schema.patient, site_column, source.index_date]), *schema.modality.file_columns]
+    known += filter(None, [schema.pool_column])
     for name, column in source.columns.items():
         where = joined(key, "columns", name)
         if not findings.sound(f"data.columns.{name}", "data.label", "data.patient", "data.split", "simulate.by"):

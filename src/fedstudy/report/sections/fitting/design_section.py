@@ -37,7 +37,8 @@ class StudyDesign(Section):
         texts = {
             "Sites": self._sites(),
             "Outcome": joined(view.outcome.describe(), self.outcome_text.rule()),
-            "Features": columns if modality.columns_predict else f"Each record’s {modality.noun}, and no column.",
+            "Features": columns if modality.columns_predict else f"Each record’s {view.schema.held}, and no column.",
+            "Records": view.schema.describe_records(),
             "Splits": self._splits(),
             "Trials": f"{counted(view.record.trials, 'trial')} of each arm: {trials}. "
             f"The study’s seed is {view.variant.origin.seed}.",

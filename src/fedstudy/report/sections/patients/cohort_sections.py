@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from fedstudy.data.imaging.slides.tiling import NO_TISSUE
 from fedstudy.data.modalities import REASONS
 from fedstudy.data.schema import Column
 from fedstudy.evaluation.cohort.number_figures import LEAST_FOR_QUARTILES, QUARTERS
@@ -24,6 +25,7 @@ _REASONS = {
     "too_many_gaps": "Too many missing values",
     "duplicate": "Duplicate row",
     **REASONS,
+    NO_TISSUE: "No tissue on the slide",
 }
 _PARTS = {"train": "Training", "validation": "Validation", "test": "Test"}
 

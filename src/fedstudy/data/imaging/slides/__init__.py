@@ -1,0 +1,1 @@
+"""Whole slides: finding their tissue, and cutting it into tiles."""
