@@ -91,7 +91,7 @@ error. `--set` can be given several times. The exit status is 0 when the work is
 stopped and can be [resumed](../how-to/resume.md). It is 2 when the study, data or command is wrong.
 
 `--jobs` defaults to at most 16, and no number depends on it. `--device auto` takes the first of CUDA, Apple's MPS and
-the CPU that is there. CUDA and MPS are untested.
+the CPU that [can run the network](../how-to/devices.md). CUDA and MPS are untested.
 """
 
 METRICS_OPENING = """\

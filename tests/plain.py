@@ -43,7 +43,7 @@ class Autograd:
         start, losses = self.start, np.where(active, 0, np.nan)
         for trial in np.flatnonzero(active):
             module, optimiser, size = self.modules[trial], self.optimisers[trial], inputs.sizes[trial]
-            optimiser.param_groups[0]["lr"] = start.training.rate(epoch)
+            optimiser.param_groups[0]["lr"] = start.training.learning_rate * start.training.lr_decay**epoch
             for rows in torch.tensor(rngs[trial].permutation(size)).split(start.training.batch_size):
                 features, labels = torch.tensor(inputs.features[trial])[rows], torch.tensor(inputs.labels[trial])[rows]
                 weights = torch.tensor(class_weights[trial]).float()[labels]

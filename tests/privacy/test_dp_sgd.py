@@ -181,7 +181,7 @@ def test_clipped_sums_and_whole_steps_are_opacus_s(steps, classes, hidden, freez
         np.testing.assert_allclose(clipped, torch.cat([one.summed_grad.flatten() for one in parameters]), atol=1e-5)
         for one, part in zip(parameters, torch.tensor(noise).split([one.numel() for one in parameters]), strict=True):
             one.summed_grad += part.view_as(one)
-        inner.param_groups[0]["lr"] = training.rate(at // 3)
+        inner.param_groups[0]["lr"] = training.learning_rate * training.lr_decay ** (at // 3)
         optimiser.add_noise()
         optimiser.scale_grad()
         inner.step()

@@ -127,7 +127,8 @@ def run(
         study, changes = study if isinstance(study, Study) else load_study(study, changes), {}
     with ExitStack() as stack:
         try:
-            for setting in (using_device(device), using_jobs(jobs), cancellable(watcher.is_cancelled)):
+            on_device = using_device(device, lambda notice: watcher.tell(Remark(notice)))
+            for setting in (on_device, using_jobs(jobs), cancellable(watcher.is_cancelled)):
                 stack.enter_context(setting)
             if hub is not None:
                 assert isinstance(study, Study)

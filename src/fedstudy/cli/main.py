@@ -203,6 +203,10 @@ def export(
     typer.echo(printable(f"Wrote {listing(sorted(path.name for path in out.iterdir()))} in {out}."))
 
 
+def _notice(text: str) -> None:
+    typer.echo(text, err=True)
+
+
 @app.command()
 def predict(
     model: ModelFolder,
@@ -224,7 +228,7 @@ def predict(
     from fedstudy.models.imaging.device import using_device
     from fedstudy.predict.saved_model import load_model
 
-    with using_device(device):
+    with using_device(device, _notice):
         saved = load_model(model)
         predictions = saved.predictions(data, source, time or ())
     predictions.write(out)
@@ -258,7 +262,7 @@ def explain(
         write_explanations(found.table, saved.outcome, title, write_beside(found, out))
         what, notices = counted(found.table["row"][found.table["reason"] == ""].nunique(), "record"), found.notices
     else:
-        with using_device(device):
+        with using_device(device, _notice):
             gallery, notices = explain_images(saved, data, source, chosen, out)
         write_gallery(gallery, title, out / PAGE)
         what = "them"

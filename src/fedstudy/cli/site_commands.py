@@ -200,7 +200,7 @@ def start(kit: KitFolder, device: Device = "auto", jobs: Jobs = None) -> None:
     from fedstudy.models.cores import using_jobs
     from fedstudy.models.imaging.device import using_device
 
-    with deployed(), using_device(device), using_jobs(jobs):
+    with deployed(), using_device(device, _news), using_jobs(jobs):
         serve(kit, _news)
 
 

@@ -1,5 +1,6 @@
 """The reasons why a site fails or refuses. Only a code leaves it, as an error's text can hold a patient's values."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,9 @@ Code = Literal[
     "overflow",
     "stale-keys",
     "lost",
+    "device",
+    "gpu-memory",
+    "memory",
     "unapproved",
     "changed",
     "lapsed",
@@ -45,6 +49,10 @@ Code = Literal[
 _APPROVE = "Ask its staff to run `fedstudy site approve` on this study file, with the same --set."
 _SAME = "Install the same version of fedstudy everywhere."
 _POLICY = "Change the study, or ask its staff about their policy."
+_LIGHTER = "lower training.batch_size or preprocess.size, or freeze more of the network."
+# Torch has a class only for CUDA's own allocator. MPS, CUDA's libraries and the CPU raise a plain RuntimeError.
+_NO_GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED")
+_NO_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 
 # Each code's cause and remedy, as they are shown to those who run the study.
 FAULTS: dict[Code, tuple[str, str]] = {
@@ -61,7 +69,20 @@ FAULTS: dict[Code, tuple[str, str]] = {
     ),
     "stale-keys": ("it restarted during every attempt at a secure sum.", "Ask its staff to look at its errors.log."),
     "lost": ("what it had stored for this run is damaged or gone.", "If this happens again, have its disk checked."),
+    "device": (
+        "the device that --device names there cannot run this network.",
+        "Use --device auto or cpu. A hospital gives that to `fedstudy site start`, and its errors.log has the cause.",
+    ),
+    "gpu-memory": (
+        "its GPU ran out of memory.",
+        f"Stop other programs that use the site's GPU, or give the site --device cpu. Or {_LIGHTER}",
+    ),
+    "memory": (
+        "it ran out of memory.",
+        f"Close other programs there, or lower --jobs. For images, {_LIGHTER}",
+    ),
 }
+OF_THE_MACHINE = "device", "gpu-memory", "memory"  # a site's own staff can mend these
 REFUSALS: dict[Code, tuple[str, str]] = {
     "unapproved": ("it has not approved this study.", _APPROVE),
     "changed": ("the study has changed since the site approved it.", _APPROVE),
@@ -118,6 +139,14 @@ REFUSALS: dict[Code, tuple[str, str]] = {
         "Install the same version everywhere, restart the site, and have it approve the study again.",
     ),
 }
+
+
+def memory_code(error: Exception) -> Code | None:
+    """Returns which memory ran out, if that is the error. It needs no torch, which a study on tables lacks."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return "memory"
+    return "gpu-memory" if type(error).__name__ == "OutOfMemoryError" or _NO_GPU_MEMORY.search(text) else None
 
 
 class Failure(Message):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from fedstudy.federation.failure import Failure, RefusedError
+from fedstudy.federation.computing import noting
+from fedstudy.federation.failure import Failure, RefusedError, memory_code
 from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.site import Site, SiteData, StudyCopy
 from fedstudy.federation.store import Store
@@ -76,7 +77,8 @@ class ServingSite(Site):
             self._masker.admit(self.name, message, terms.sites, fewest)
         elif receipt.masked or fewest > 1:
             raise RefusedError("unmasked")
-        reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
+        with noting(self, receipt.arm):
+            reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
         receipt.held = task.held(reply)
         if terms.keep:
             terms.keep(self, task)
@@ -94,4 +96,4 @@ def failure_of(error: Exception) -> Failure:
         return error.failure
     if isinstance(error, NotFiniteError):
         return Failure(code="not-finite")
-    return Failure(code="unknown-task" if isinstance(error, WireError) else "error")
+    return Failure(code="unknown-task" if isinstance(error, WireError) else memory_code(error) or "error")

@@ -16,7 +16,7 @@ from fedstudy.data.cohort.mismatch import MismatchError
 from fedstudy.data.cohort.splits import has_rare_class
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.cancel import cancellable
-from fedstudy.federation.failure import REFUSALS, Code, Failure, RefusedError
+from fedstudy.federation.failure import FAULTS, OF_THE_MACHINE, REFUSALS, Code, Failure, RefusedError
 from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request, SharedModel, Tables
 from fedstudy.federation.secure_sum import Mask, Masker
 from fedstudy.federation.serving import Receipt, ServingSite, Terms, failure_of
@@ -279,7 +279,10 @@ class Handler:
             log.write(f"{datetime.now().astimezone().isoformat(timespec='seconds')} {failure.code}: {text}")
         # A service's output may be collected elsewhere, so an error's text is not printed.
         refused = failure.code in REFUSALS
-        self._tell(f"Refused: {error}" if refused else f"A task failed ({failure.code}). See {self._kit / ERRORS}.")
+        remedy = f" {FAULTS[failure.code][1]}" if failure.code in OF_THE_MACHINE else ""
+        self._tell(
+            f"Refused: {error}" if refused else f"A task failed ({failure.code}).{remedy} See {self._kit / ERRORS}."
+        )
         return failure
 
 

@@ -132,8 +132,9 @@ class TrainAlone(AloneTask, Task[Progress]):
         freeze, earlier = (borrowed.freeze, borrowed.first_epoch) if borrowed else (0, 0)
         cross_fit = not borrowed or borrowed.fitted_here
         rows = SiteTraining(site, arm, self.trials, version.preprocessing, cross_fit)
-        trainer = rows.trainer(Start(version.weights, training, version.optimiser, freeze))
-        budget = min(max(self.epochs, 1), arm.method.epochs_alone(arm))
+        most = arm.method.epochs_alone(arm)
+        trainer = rows.trainer(Start(version.weights, training.lasting(most), version.optimiser, freeze))
+        budget = min(max(self.epochs, 1), most)
         last = min(self.round * training.local_epochs, budget)
         figures: State = {}
         weights = version.weights

@@ -28,6 +28,8 @@ class Training(Settings):
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     learning_rate: Annotated[float, Field(gt=0)] = 0.001
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     loss: Literal["cross_entropy", "focal", "hinge"] = "cross_entropy"
     focal_gamma: Annotated[float, Field(ge=0)] = 2.0
@@ -63,8 +65,22 @@ class Training(Settings):
         """The validation figure that picks the model to keep."""
         return self.keep_best or ("loss" if self.patience else None)
 
-    def rate(self, epoch: int) -> float:
-        return self.learning_rate * self.lr_decay**epoch
+    def rates(self, epoch: int, steps: int) -> Floats:
+        """Returns the learning rate of each step of an epoch, which is counted from 0 across rounds.
+
+        It follows the share of the training that is done, so sites of any size keep pace with each other.
+        """
+        step, total = epoch * steps + np.arange(steps), self.epochs * steps
+        warming = round(self.warmup * total)
+        after = np.ones(steps)
+        if self.schedule == "cosine":
+            after = (1 + np.cos(np.pi * (step - warming) / max(total - warming, 1))) / 2
+        factors = np.where(step < warming, (step + 1) / max(warming, 1), after)
+        return np.asarray(self.learning_rate * self.lr_decay**epoch * factors)
+
+    def lasting(self, epochs: int) -> "Training":
+        """Returns these settings with the schedule spread over so many epochs."""
+        return self if epochs == self.epochs else self.model_copy(update={"rounds": epochs, "local_epochs": 1})
 
     def weights_of_classes(self, counts: Floats) -> Floats:
         """Returns weights from counts [trial, class]. Inverse frequencies are scaled so that the mean row weighs 1."""
@@ -94,6 +110,8 @@ class Training(Settings):
         loss = {"focal": f"focal loss (gamma {self.focal_gamma:g}{alpha})", "hinge": "hinge loss"}
         title = loss_kind(outcome).title or loss.get(self.loss, "cross-entropy")
         details = [f"learning rate {self.learning_rate:g}"]
+        details += [f"reached by linear warm-up over the first {self.warmup * 100:g}% of the steps"] * bool(self.warmup)
+        details += ["falling to 0 along half a cosine"] * (self.schedule == "cosine")
         details += [f"multiplied by {self.lr_decay:g} each epoch"] if self.lr_decay != 1 else []
         details += [f"weight decay {self.decay:g}"] if self.decay else []
         text = (

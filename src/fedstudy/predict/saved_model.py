@@ -18,6 +18,7 @@ from fedstudy.data.readers.reader import read_unlabelled
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
+from fedstudy.models.imaging.device import explained_faults
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.amounts.amount_outcomes import EXPOSURE
@@ -103,7 +104,7 @@ class SavedModel:
 
     def predictions(self, data: Data, source: str | Path | None, times: Sequence[float] = ()) -> Predictions:
         forecast = self._forecast(times)  # before the data are read, which can take long
-        with self.reading(data, source) as reading:
+        with explained_faults(), self.reading(data, source) as reading:
             return self.predictions_of(reading, source, forecast)
 
     def _forecast(self, times: Sequence[float]) -> Forecast:

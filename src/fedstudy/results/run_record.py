@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from fedstudy.federation.computing import Use
 from fedstudy.federation.limits import Limits
 from fedstudy.files import write_whole
 from fedstudy.formats import upgraded
@@ -123,6 +124,7 @@ class RunRecord(BaseModel):
     limits: dict[str, Limits] = {}  # by variant: the strictest of the real sites' policies
     audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm
+    devices: dict[str, dict[str, list[Use]]] = {}  # by variant, then site: what networks for images were run on
     digests: Digests = {}  # a complete run has one for each table and model file that it wrote
 
     @property

@@ -18,6 +18,7 @@ from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.survival.cohort_curves import cohort_curves
 from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
+from fedstudy.runner.devices_used import device_notices, devices_used
 from fedstudy.runner.effect_run import effect_notices, estimate_effect
 from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.illustration import draw_samples
@@ -109,6 +110,9 @@ def _run_variant(
     entry.kept_epochs = {arm: result.typical_epochs() for arm, result in results.items()}
     remarks = {arm: [*one.remarks, *shortfalls(variant.arms[arm], one.filtered)] for arm, one in results.items()}
     entry.notices += [Notice(topic="design", text=text) for text in about_arms(remarks)]
+    if used := devices_used(dict.fromkeys([fitting, *nested.values()])):
+        record.devices[name] = used
+        entry.notices += device_notices(used)
     effect = estimate_effect(fitting)
     entry.notices += effect_notices(fitting.summary, effect)
     curves = cohort_curves(fitting.summary, fitting.federation)

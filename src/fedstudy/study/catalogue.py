@@ -24,6 +24,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.computing import TellDevices
 from fedstudy.federation.remote import Begin, End, Keep
 from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
@@ -100,6 +101,7 @@ STUDY_TASKS: TaskKinds = (
     CountCohort,
     SumNumbers,
     CountTested,
+    TellDevices,
     *OUTCOME_TASKS,
     *CURVE_TASKS,
 )

@@ -17,6 +17,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.computing import TellDevices
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
@@ -80,6 +81,8 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
         unwanted |= {*OUTCOME_TASKS}
     if not variant.evaluation.subgroups:
         unwanted |= {CountLevels}
+    if not variant.schema.modality.gallery:
+        unwanted |= {TellDevices}
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
         if real and arm.method.is_pooled:

@@ -66,3 +66,4 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
             yield arm["model"], {"l1": 0.0, "firth": False, "splines": [], "interactions": []}
         if "rounds" in arm["training"]:
             yield arm["training"], dict.fromkeys(("keep_best_local", "augment", "precision"))
+            yield arm["training"], {"schedule": "constant", "warmup": 0.0}

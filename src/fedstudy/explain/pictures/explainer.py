@@ -38,7 +38,8 @@ class Explainer:
         """The predictor must be of one trial."""
         assert isinstance(model, ImageNetwork), "only these draw heat maps"
         self._pixels = pixels
-        self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
+        voters = predictor.voters(place)
+        self._voters = [(scoring_module(model, pick(own, 0), "explaining"), float(vote[0])) for own, vote in voters]
 
     def explain(
         self, row: int, label: int | None, methods: Sequence[str], samples: int, at_peak: bool = False

@@ -43,8 +43,9 @@ class ScaffoldRound(TrainRound):
 
         training = arm.training
         epochs = range((self.round - 1) * training.local_epochs, self.round * training.local_epochs)
-        so_far = np.cumsum(list(map(training.rate, epochs)))
-        rates = np.ceil(np.maximum(sizes, 1) / training.batch_size) * so_far[trained - 1]
+        each = zip((-(-np.maximum(sizes, 1) // training.batch_size)).tolist(), trained.tolist(), strict=True)
+        # A trial in which the site sat out has kept no epoch, and its change is not used.
+        rates = np.array([sum(training.rates(one, steps).sum() for one in epochs[: kept or 1]) for steps, kept in each])
         new = {name: -offset[name] - by_trial(moved[name], 1 / rates) for name in zeros}
         changes = {name: by_trial(new[name] - own[name], self.chosen) for name in zeros}
         variate = {name: own[name] + changes[name] for name in own}

@@ -3,7 +3,7 @@
 In float32 on a CPU, the rearranged ones save about a quarter of a step on small pictures and on scans.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
@@ -61,15 +61,6 @@ class RearrangedInFloat32(TorchFunctionMode):
             if func is torch.conv3d and args[0].shape[1] == 1:
                 return _with_last_axis_as_channels(*args[:5])
         return func(*args, **kwargs or {})
-
-
-def has_fast_bfloat16(where: torch.device) -> bool:
-    """Returns whether the hardware has bfloat16. Where it is emulated, it is slower than float32."""
-    if where.type == "cuda":
-        return torch.cuda.get_device_capability(where)[0] >= 8
-    # An older torch cannot tell what the processor has, and then stays in float32.
-    capabilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return where.type == "cpu" and bool(capabilities.get("avx512_bf16"))
 
 
 @contextmanager

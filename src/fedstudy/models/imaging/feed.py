@@ -15,6 +15,8 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 
 Augmenting = tuple[Augment, np.random.Generator] | None
 
+_BLANK_SCAN = 32  # voxels
+
 
 def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
     """Returns normalised images [row, channel, ...space] from what `Pixels.batch` gives."""
@@ -29,6 +31,21 @@ def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenti
     elif settings.normalise != "none":
         pictures = (pictures - module.mean) / module.std
     return pictures.permute(0, 3, 1, 2)
+
+
+def blank(module: ImageModule, augment: Augment | None = None) -> Tensor:
+    """Returns two images of no patient, fed by every step that real ones could take, to try a device on."""
+    side, rng = int(module.width), np.random.default_rng(0)
+    augmenting = (augment.model_copy(update={"probability": 1.0}), rng) if augment else None
+    if side:
+        return fed(
+            module,
+            rng.integers(256, size=(2, side, side, 3), dtype=np.uint8),
+            Preprocess(normalise="standard"),
+            augmenting,
+        )
+    scans = rng.random((2, *[_BLANK_SCAN] * 3), dtype=np.float32)
+    return fed(module, scans, Preprocess(normalise="standard", spacing=[1.0] * 3), augmenting)
 
 
 def normalised_scans(scans: Tensor, settings: Preprocess) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fedstudy.arrays import State
-from fedstudy.models.imaging.convolutions import RearrangedInFloat32, has_fast_bfloat16, mixed_precision
-from fedstudy.models.imaging.device import device, keep_freed_memory
+from fedstudy.models.imaging.convolutions import RearrangedInFloat32, mixed_precision
+from fedstudy.models.imaging.device import has_fast_bfloat16, keep_freed_memory
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -36,6 +36,7 @@ class ImageModule(nn.Module):
 
     mean: Tensor
     std: Tensor
+    width: Tensor
 
     def __init__(self, backbone: Backbone, sizes: list[int], dropout: float, flattens: bool, width: int) -> None:
         super().__init__()
@@ -77,12 +78,12 @@ class ImageModule(nn.Module):
         logits: Tensor = self.head(inputs if inputs.dim() == 2 else self.embed(inputs))
         return logits
 
-    def place(self, mixed: bool) -> None:
+    def place(self, where: torch.device, mixed: bool) -> None:
         """Moves to the device, in its fastest layout. `mixed` allows bfloat16 where that is fast."""
-        self.to(device())
+        self.to(where)
         keep_freed_memory()
-        self.mixed = mixed and has_fast_bfloat16(device())
-        if device().type != "mps":
+        self.mixed = mixed and has_fast_bfloat16(where)
+        if where.type != "mps":
             self.layout = torch.channels_last if len(self.mean) > 1 else torch.channels_last_3d
             self.backbone.to(memory_format=self.layout)
 
@@ -128,5 +129,7 @@ class Buildable(Protocol):
     """What training and scoring need of an image network's settings."""
 
     def module(self, weights: State, freeze: int = 0) -> ImageModule: ...
+
+    def is_fixed(self, freeze: int = 0) -> bool: ...
 
     def model_dump_json(self) -> str: ...

@@ -171,6 +171,10 @@ class ImageNetwork(Network):
         own = range(self.freeze) if self.freeze >= 0 else range(STAGES + self.freeze, STAGES)
         return [stage in own or stage < first for stage in range(STAGES)]
 
+    def is_fixed(self, freeze: int = 0) -> bool:
+        """Returns whether only the head trains, when a method freezes so many stages."""
+        return all(self._frozen(freeze))
+
     def still(self, weights: State) -> set[str]:
         return self._outline(int(weights["width"])).names_in(self._frozen()) if self.freeze else set()
 

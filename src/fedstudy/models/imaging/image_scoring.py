@@ -15,7 +15,9 @@ from torch import Tensor
 from fedstudy.arrays import Floats, Ints, State
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.models.imaging.feed import fed
+from fedstudy.federation.computing import Work
+from fedstudy.models.imaging.device import device_for
+from fedstudy.models.imaging.feed import blank, fed
 from fedstudy.models.imaging.image_module import Buildable, ImageModule
 from fedstudy.models.losses.periods import RISES
 from fedstudy.preprocess.images.pixels import Pixels
@@ -35,10 +37,22 @@ def rows_at_once(pixels: Pixels) -> int:
     return min(math.ceil(_CELLS_AT_ONCE / pixels.cells), _MOST_AT_ONCE)
 
 
-def scoring_module(network: Buildable, weights: State) -> ImageModule:
-    module = network.module(weights).eval()
-    module.place(mixed=False)
-    return module
+def scoring_module(network: Buildable, weights: State, work: Work = "scoring") -> ImageModule:
+    """Returns the module on the first device that can do this work with it."""
+
+    def on(where: torch.device) -> ImageModule:
+        module = network.module(weights).eval()
+        module.place(where, mixed=False)
+        return module
+
+    def rehearsal(where: torch.device) -> float:
+        module = on(where)
+        with torch.set_grad_enabled(work == "explaining"):
+            images = blank(module).requires_grad_(work == "explaining")
+            total = module(images).sum()
+            return float(torch.autograd.grad(total, images)[0].sum() if work == "explaining" else total)
+
+    return on(device_for(work, (network.model_dump_json(), int(weights["width"])), rehearsal))
 
 
 def outputs_of(network: Buildable, weights: State, pixels: Pixels) -> Floats:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.models.imaging.device import seeded
-from fedstudy.models.imaging.feed import fed
+from fedstudy.models.imaging.device import device_for, seeded
+from fedstudy.models.imaging.feed import blank, fed
 from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
 from fedstudy.models.imaging.torch_losses import row_losses, target_losses
@@ -29,12 +29,11 @@ _MOMENTUM = 0.1  # torch's default for BatchNorm
 class _Learner:
     """One trial's module and optimiser."""
 
-    def __init__(self, network: Buildable, start: Start, trial: int) -> None:
+    def __init__(self, network: Buildable, start: Start, trial: int, where: torch.device) -> None:
         self.module = module = network.module(pick(start.weights, trial), start.freeze)
         self._training, self._pull, self._trial = start.training, start.pull, trial
-        # Cached embeddings are also scored, so they are in float32.
-        self._cached = module.backbone_fixed and not start.training.augments
-        module.place(mixed=start.training.precision != "float32" and not self._cached)
+        self._cached = _is_cached(network, start)
+        module.place(where, _is_mixed(network, start))
         self.trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
         self._anchors = {name: own.detach().clone() for name, own in self.trained.items() if start.pull}
         offsets = pick(start.offset or {}, trial)
@@ -72,7 +71,14 @@ class _Learner:
 
         return of
 
-    def move(self, epoch: int) -> None:
+    def rehearse(self) -> float:
+        """Takes a step on blank images, which spoils the weights. Returns a number that rests on all of it."""
+        images = blank(self.module, self._training.augment if self._training.augments else None)
+        torch.autograd.backward(self.module(images).logsumexp(1).sum())
+        self.move(self._training.learning_rate)
+        return float(sum(parameter.detach().sum() for parameter in self.trained.values()))
+
+    def move(self, rate: float) -> None:
         """Takes a step by the parameters' gradients, after adding FedProx's and SCAFFOLD's terms to them."""
         for name, parameter in self.trained.items():
             gradient, parameter.grad = parameter.grad, None
@@ -81,7 +87,7 @@ class _Learner:
             if gradient is not None and name in self._offsets:
                 gradient += self._offsets[name]
             self._stepped[name].grad = None if gradient is None else self._in_memory_order(gradient)
-        self._optimiser.param_groups[0]["lr"] = self._training.rate(epoch)
+        self._optimiser.param_groups[0]["lr"] = rate
         self._optimiser.step()
         self._optimiser.zero_grad()
 
@@ -95,8 +101,12 @@ class _Learner:
 
 class ImageTrainer:
     def __init__(self, network: Buildable, start: Start) -> None:
-        trials = len(start.weights["width"])
-        self._learners = [_Learner(network, start, trial) for trial in range(trials)]
+        sides, self._training = start.weights["width"], start.training
+        kind = network.model_dump_json(), int(sides[0]), start.training.digest(), start.freeze
+        where = device_for(
+            "training", kind, lambda on: _Learner(network, start, 0, on).rehearse(), _is_mixed(network, start)
+        )
+        self._learners = [_Learner(network, start, trial, where) for trial in range(len(sides))]
         self._batch_size, self._plain_steps = start.training.batch_size, start.training.optimizer == "sgd"
 
     def epoch(
@@ -109,7 +119,8 @@ class ImageTrainer:
             norms = [one for one in learner.module.modules() if isinstance(one, BatchNorm) and one.training]
             with seeded(int(rng.integers(2**63))):
                 # The batches are even, since BatchNorm on a last two or three images would undo much of an epoch.
-                for rows in np.array_split(order, -(-size // self._batch_size)):
+                batches = np.array_split(order, -(-size // self._batch_size))
+                for rows, rate in zip(batches, self._training.rates(epoch, len(batches)).tolist(), strict=True):
                     stop_if_cancelled()
                     _forget_the_start(norms)
                     with _bearing_single_values(norms if len(rows) == 1 else []):
@@ -117,7 +128,7 @@ class ImageTrainer:
                     torch.autograd.backward(loss)
                     if inputs.targets and self._plain_steps:
                         nn.utils.clip_grad_norm_(learner.trained.values(), STEEPEST)
-                    learner.move(epoch)
+                    learner.move(rate)
                     total += loss.item() * len(rows)
             means[trial] = total / size
         return means
@@ -131,11 +142,11 @@ class ImageTrainer:
         learner = self._learners[trial]
         parameters = list(learner.trained.values())
 
-        def step(gradient: NDArray[np.float32]) -> None:
+        def step(gradient: NDArray[np.float32], rate: float) -> None:
             parts = torch.split(torch.from_numpy(gradient), [parameter.numel() for parameter in parameters])
             for parameter, part in zip(parameters, parts, strict=True):
                 parameter.grad = part.view_as(parameter).to(parameter)
-            learner.move(epoch)
+            learner.move(rate)
 
         with seeded(int(rng.integers(2**63))), by_record(learner.module):
             losses_of = learner.losses(inputs, class_weights, rng)
@@ -150,6 +161,16 @@ class ImageTrainer:
         # A trial that has not stepped yet has no state, which is the same as zeros.
         zeros = {name: np.zeros_like(array) for name, array in max(states, key=len).items()}
         return stack([zeros | state for state in states])
+
+
+def _is_cached(network: Buildable, start: Start) -> bool:
+    """Returns whether each image need pass through the backbone only once."""
+    return network.is_fixed(start.freeze) and not start.training.augments
+
+
+def _is_mixed(network: Buildable, start: Start) -> bool:
+    """Returns whether it may train in bfloat16. Cached embeddings are also scored, so they are in float32."""
+    return start.training.precision != "float32" and not _is_cached(network, start)
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:

@@ -55,9 +55,8 @@ class Rule(NamedTuple):
     hinge: bool
     gamma: float  # of the focal loss; 0 is cross-entropy
     adam: bool
-    rate: float
     decay: float  # this times the parameter is added to the gradient
-    shrink: float  # multiplies the parameter, as in AdamW
+    shrink: float  # this times the rate is the share of the parameter that is taken off it, as in AdamW
     pull: float  # this times the parameter's distance from its start is added to the gradient
     steepest: float  # a longer gradient of a batch is shortened to this; 0 sets no limit
 
@@ -158,7 +157,7 @@ def target_losses(outputs: Singles, targets: Targets, rows: Ints, rises: Singles
 
 
 @compiled
-def move(state: Singles, slopes: Singles, step: float, rule: Rule) -> None:
+def move(state: Singles, slopes: Singles, step: float, full_rate: float, rule: Rule) -> None:
     """Moves the last parameters by their gradient `slopes`, which it overwrites. Any before those are frozen.
 
     The rows of `state` are the parameters, Adam's two moments, the start, and an offset to the gradient.
@@ -167,14 +166,15 @@ def move(state: Singles, slopes: Singles, step: float, rule: Rule) -> None:
     own, mean, square = state[0, first:], state[1, first:], state[2, first:]
     start, offset = state[3, first:], state[4, first:]
     single = np.float32
-    decay, pull, shrink, rate = single(rule.decay), single(rule.pull), single(rule.shrink), single(rule.rate)
+    decay, pull = single(rule.decay), single(rule.pull)
+    shrink, rate = single(1 - full_rate * rule.shrink), single(full_rate)
     for at in range(len(own)):
         slopes[at] += pull * (own[at] - start[at]) + offset[at] + decay * own[at]
     if not rule.adam:
         for at in range(len(own)):
             own[at] -= rate * slopes[at]
         return
-    rate, scale = single(rule.rate / (1 - _BETA_1**step)), single(1 / math.sqrt(1 - _BETA_2**step))
+    rate, scale = single(full_rate / (1 - _BETA_1**step)), single(1 / math.sqrt(1 - _BETA_2**step))
     for at in range(len(own)):
         moment = single(_BETA_1) * mean[at] + single(1 - _BETA_1) * slopes[at]
         mean[at] = single(0) if abs(moment) < single(_TINY) else moment
@@ -258,15 +258,18 @@ def _backpropagate(parameters: Singles, setup: Setup, rows: Ints, rule: Rule, wo
 
 
 @compiled
-def train(state: Singles, setup: Setup, order: Ints, batch: int, steps: float, rule: Rule) -> float:
-    """Shows the rows in `order`, after `steps` earlier steps. Returns the sum of their weighted losses on the way."""
+def train(state: Singles, setup: Setup, order: Ints, batch: int, steps: float, rates: Floats, rule: Rule) -> float:
+    """Shows the rows in `order`, after `steps` earlier steps, with a rate for each batch.
+
+    Returns the sum of their weighted losses on the way.
+    """
     workspace, total = _workspace(setup.units, state.shape[1], batch), 0.0
     gradient = workspace.gradient[workspace.starts[setup.frozen] :]
     for first in range(0, len(order), batch):
         total += _backpropagate(state[0], setup, order[first : first + batch], rule, workspace)
         if rule.steepest:
             gradient *= np.float32(_shortening(gradient, rule.steepest))
-        move(state, gradient, steps + first // batch + 1, rule)
+        move(state, gradient, steps + first // batch + 1, rates[first // batch], rule)
     return total
 
 

@@ -50,16 +50,15 @@ class PerceptronTrainer:
             self._units, self._start.freeze, features, labels, np.ascontiguousarray(class_weights[trial]), targets
         )
 
-    def _rule(self, epoch: int, inputs: Inputs) -> Rule:
+    def _rule(self, inputs: Inputs) -> Rule:
         training = self._start.training
-        rate, decoupled = training.rate(epoch), training.optimizer == "adamw"
+        decoupled = training.optimizer == "adamw"
         return Rule(
             hinge=training.loss == "hinge",
             gamma=float(training.gamma),
             adam=training.optimizer != "sgd",
-            rate=float(rate),
             decay=float(0 if decoupled else training.decay),
-            shrink=float(1 - rate * training.decay if decoupled else 1),
+            shrink=float(training.decay if decoupled else 0),
             pull=float(self._start.pull),
             steepest=STEEPEST if inputs.targets and training.optimizer == "sgd" else 0.0,
         )
@@ -67,15 +66,19 @@ class PerceptronTrainer:
     def epoch(
         self, inputs: Inputs, class_weights: Floats, epoch: int, rngs: Sequence[np.random.Generator], active: Mask
     ) -> Floats:
-        rule, parameters, losses = self._rule(epoch, inputs), self._state.shape[2], np.full(len(active), np.nan)
+        rule, parameters, losses = self._rule(inputs), self._state.shape[2], np.full(len(active), np.nan)
 
         def one(trial: int) -> None:
             size, setup, total = int(inputs.sizes[trial]), self._setup(inputs, class_weights, trial), 0.0
             order, batch = rngs[trial].permutation(size), min(self._start.training.batch_size, size)
             at_once = batch * max(_AT_ONCE // (batch * parameters), 1)
-            for some in (order[first : first + at_once] for first in range(0, size, at_once)):
+            rates = self._start.training.rates(epoch, -(-size // batch))
+            for first in range(0, size, at_once):
                 stop_if_cancelled()
-                total += train(self._state[trial], setup, some, batch, self._steps[trial], rule)
+                some = order[first : first + at_once]
+                total += train(
+                    self._state[trial], setup, some, batch, self._steps[trial], rates[first // batch :], rule
+                )
                 self._steps[trial] += -(-len(some) // batch)
             losses[trial] = total / size
 
@@ -87,11 +90,11 @@ class PerceptronTrainer:
     def private_steps(
         self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
     ) -> Iterator[PrivateSteps]:
-        state, setup, rule = self._state[trial], self._setup(inputs, class_weights, trial), self._rule(epoch, inputs)
+        state, setup, rule = self._state[trial], self._setup(inputs, class_weights, trial), self._rule(inputs)
 
-        def step(gradient: Singles) -> None:
+        def step(gradient: Singles, rate: float) -> None:
             self._steps[trial] += 1
-            move(state, gradient, self._steps[trial], rule)
+            move(state, gradient, self._steps[trial], rate, rule)
 
         with one_blas_thread():
             yield PrivateSteps(partial(clipped_sum, state[0], setup, rule), step)

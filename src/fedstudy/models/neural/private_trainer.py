@@ -29,9 +29,9 @@ class PrivateSteps(NamedTuple):
     # Takes a batch's rows, how many of them each patient in turn has, and the norm to clip to. Returns the sums of the
     # patients' clipped gradients and of their losses. Each is the mean over a patient's rows, so patients weigh alike.
     clipped_sum: Callable[[Ints, Ints, float], tuple[Floats, float]]
-    # Moves the parameters by a noised gradient. FedProx's and SCAFFOLD's terms are added here, after the clipping,
-    # since they come from noised weights.
-    move: Callable[[NDArray[np.float32]], None]
+    # Moves the parameters by a noised gradient, at a rate. FedProx's and SCAFFOLD's terms are added here, after the
+    # clipping, since they come from noised weights.
+    move: Callable[[NDArray[np.float32], float], None]
 
 
 @runtime_checkable
@@ -77,13 +77,14 @@ class PrivateTrainer:
             # These draws go by place in the batch. If they were known, one patient would change the others' parts.
             rng = np.random.default_rng(int.from_bytes(keys("augment")))
             with self._trainer.private_steps(inputs, class_weights, epoch, trial, rng) as steps:
-                losses[trial] = self._take(steps, records_by_patient(inputs, trial), keys)
+                losses[trial] = self._take(steps, records_by_patient(inputs, trial), epoch, keys)
         return losses
 
-    def _take(self, steps: PrivateSteps, records: Ints, keys: Keys) -> float:
+    def _take(self, steps: PrivateSteps, records: Ints, epoch: int, keys: Keys) -> float:
         patients, norm, total = len(records), self._dp.max_grad_norm, 0.0
         mechanism, ends = self._dp.mechanism(patients, self._training), records.cumsum()
         batches = Keystream(keys("sampling")).poisson_batches(patients, steps_per_epoch(patients, self._training))
+        rates = self._training.rates(epoch, len(batches)).tolist()
         # An empty batch is still a step, of noise alone.
         for step, batch in enumerate(batches):
             stop_if_cancelled()
@@ -93,7 +94,7 @@ class PrivateTrainer:
             gradient = noised(clipped, mechanism.noise_multiplier * norm, partial(keys, step))
             # This is the expected size of a batch. Its true size would tell who is in it.
             gradient /= patients * mechanism.sample_rate
-            steps.move(gradient)
+            steps.move(gradient, rates[step])
             total += loss
         drawn = sum(map(len, batches))
         return total / drawn if drawn else np.nan

@@ -6,6 +6,7 @@ from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.evaluation.scoring.bootstrap import REPLICATES
 from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing
+from fedstudy.report.paper.device_text import describe_devices
 from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow
@@ -274,4 +275,5 @@ class Methods(Section):
         run, variant = self.view.run, self.view.variant
         others = listing([f"{name} {version}" for name, version in run.libraries.items() if name != "fedstudy"], 20)
         added = f" It also used {listing(variant.plugins, most=100)}." * bool(variant.plugins)
-        return f"The analysis used fedstudy {run.version} (seed {variant.origin.seed}), with {others}.{added}"
+        text = f"The analysis used fedstudy {run.version} (seed {variant.origin.seed}), with {others}.{added}"
+        return joined(text, describe_devices(run.devices.get(variant.name, {}), self.view.arms))
