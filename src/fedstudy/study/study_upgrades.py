@@ -68,3 +68,4 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         if "rounds" in arm["training"]:
             yield arm["training"], {"images_per_record": None}
             yield arm["training"], dict.fromkeys(("keep_best_local", "augment", "precision"))
+            yield arm["training"], {"schedule": "constant", "warmup": 0.0}
