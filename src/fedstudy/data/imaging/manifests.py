@@ -19,7 +19,7 @@ from fedstudy.data.imaging.class_folders import folder_manifest, holding_folders
 from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, dicom_files, is_image, listed, mask_like
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import Cut, Files, Rendering
-from fedstudy.data.imaging.pooling import pooled
+from fedstudy.data.imaging.pooled_records import pooled
 from fedstudy.data.imaging.slides.tiles import tiled
 from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
@@ -248,7 +248,7 @@ def _decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Deco
             raise StudyError(Problem(manifest.table.name, cause, "Fill it in, or delete the row."))
     own = [names[row] for row in rows]
     outlines = manifest.paths([masks[row] for row in rows]) if masks else []
-    cut = schema.slides and Cut(schema.slides, source.microns_per_pixel)
+    cut = Cut(schema.slides, source.microns_per_pixel) if schema.slides else None
     files = [Files(image, mask, cut) for image, mask in zip_longest(manifest.paths(own), outlines)]
     cache, home = decoding.cache or usual_folder(), f"{source.path} {source.sheet}"
     among = ImageSet(schema.kind, files, () if cut else decoding.renderings, cache, home + " slides" * bool(cut))

@@ -39,6 +39,7 @@ def of_drawn_images(pixels: Pixels, embed: Embed, most: int, rng: np.random.Gene
     def means(rows: Ints) -> Tensor:
         drawn = [rng.permutation(places[row])[:most] for row in rows]
         # They pass as one batch, so that BatchNorm does not normalise each patient by their own images.
-        return torch.stack([own.mean(0) for own in embed(np.concatenate(drawn)).split(list(map(len, drawn)))])
+        embedded = embed(np.concatenate(drawn))
+        return torch.stack([own.mean(0) for own in torch.split(embedded, list(map(len, drawn)))])
 
     return means

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedstudy.data.imaging.bags import Bag
 from fedstudy.data.imaging.cache import Image, ImageSet
 from fedstudy.data.imaging.listing import MAX_IMAGES
-from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.imaging.originals import Files, Rendering
 from fedstudy.problems import Problem, StudyError
 
 
@@ -15,7 +15,7 @@ def tiled(surveyed: ImageSet, slides: list[Image], renderings: Collection[Render
     if (count := sum(len(slide.entry.cells or ()) for slide in slides)) > MAX_IMAGES:
         cause = f"The slides give {count:,} tiles, and the limit is {MAX_IMAGES:,}."
         raise StudyError(Problem("data.slides.most_tiles", cause, "Lower it."))
-    files, slots = [], []
+    files, slots = list[Files](), list[range]()
     for slide in slides:
         cut, cells = slide.files.cut, slide.entry.cells or []
         assert cut
