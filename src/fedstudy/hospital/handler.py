@@ -220,7 +220,8 @@ class Handler:
         predictor = site.store.read(keep.name, Predictor).of_trials(slice(1))
         origin = variant.origin.model_copy(update={"sites": {site.name: context.approval.source}})
         masks = site.cohort.records.has_masks
-        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, [site.name])
+        trained_at = variant.training_sites if arm.method.personalises else [site.name]
+        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, trained_at)
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 

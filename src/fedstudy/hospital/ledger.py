@@ -70,8 +70,8 @@ def cost(study: Study, site: str) -> float:
     total = 0.0
     for variant in (variant for variant in study.variants if site in variant.training_sites):
         evaluation = variant.evaluation
-        for arm in variant.arms.values():
-            fits = len(variant.training_sites) if evaluation.leave_one_site_out and not arm.method.is_solitary else 1
+        for arm in variant.every_arm.values():
+            fits = len(variant.training_sites) if evaluation.leave_one_site_out and arm.refits_without_sites else 1
             if arm.dp and not arm.method.is_pooled:
                 total += arm.dp.epsilon * (len(evaluation.trials()) * fits + evaluation.final_fit)
     return total

@@ -22,6 +22,7 @@ from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Continuing, Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import Predictor, Recipe
+from fedstudy.models.training import Training
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
@@ -54,7 +55,7 @@ class Earlier(NamedTuple):
 
 
 class Fitted(Message):
-    """One arm's predictors for a batch of trials: a shared one, or one in each site's store."""
+    """One arm's predictors for a batch of trials: a shared one, one in each site's store, or both."""
 
     shared: Predictor | None = None
     own: dict[str, str] = {}  # by site: the predictor's name in its store
@@ -63,6 +64,10 @@ class Fitted(Message):
     remarks: list[str] = []  # what the report must say of this arm
     tally: Tally | None = None
     base: Predictor | None = None  # the model that an ensemble's copies were tuned from
+
+    def held_at(self, site: str, run: "Run") -> Predictor | str:
+        """Returns the name of the site's own predictor if it has one, and else what it needs of the shared one."""
+        return self.shared.for_scoring(run.arm, run.schema) if self.shared and site not in self.own else self.own[site]
 
 
 class Method(Described):
@@ -75,6 +80,8 @@ class Method(Described):
     passes_models: ClassVar[bool] = False  # a site's own weights go to other sites
     visits: ClassVar[bool] = False  # one model goes from site to site, behind the shared preprocessing
     averages_rounds: ClassVar[bool] = False  # it is fedavg or built on it, so it can be an ensemble's base
+    personalises: ClassVar[bool] = False  # beside the shared model, each training site gets one that stays there
+    passes: ClassVar[int] = 1  # how often an epoch shows a site's rows to models that build on each other
     has_votes: ClassVar[bool] = False  # its model is copies that vote, weighted by their validation scores
     keeps_dp: ClassVar[bool] = False  # under privacy.dp, records reach its model only through DP-SGD
     fixed_model: ClassVar[Model | None] = None  # is used whatever [model] says
@@ -189,12 +196,20 @@ class Arm(Recipe):
 
     name: str
     method: SerializeAsAny[Method]
-    base: "Arm | None" = None  # the arm whose model an ensemble's copies start from
+    base: "Arm | None" = None  # the arm whose model an ensemble starts from, or a site with none of its own gets
     screened: Annotated[bool | None, Field(exclude=True)] = None  # a task may overrule what the method implies
 
     @property
     def is_given(self) -> bool:
         return self.method.is_given
+
+    def budgeted(self, training: Training) -> Training:
+        return training.model_copy(update={"rounds": training.rounds * self.method.passes})
+
+    @property
+    def refits_without_sites(self) -> bool:
+        """Whether it is trained again for each site that is left out. If only its base is tested there, that is."""
+        return not (self.method.is_solitary or (self.method.personalises and self.base))
 
     def describe_method(self) -> str:
         """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""

@@ -32,9 +32,10 @@ def with_baselines(run: Run, fitted: Fitted) -> Fitted:
     outcome, arm, predictor = run.schema.outcome, run.arm, fitted.shared
     if not (isinstance(outcome, SurvivalOutcome) and arm.method.trains):
         return fitted
+    tasks = {site: FitOwnBaseline(arm=arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}
+    fitted = fitted.model_copy(update={"own": {site: own.name for site, own in run.federation.ask(tasks).items()}})
     if predictor is None:
-        tasks = {site: FitOwnBaseline(arm=arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}
-        return fitted.model_copy(update={"own": {site: own.name for site, own in run.federation.ask(tasks).items()}})
+        return fitted
 
     def total(task: SumHazards) -> State:
         if run.pool and arm.method.is_pooled:
@@ -113,7 +114,8 @@ class FitOwnBaseline(Task[Refitted]):
         outcome, name = site.schema.outcome, f"{self.name}, with a baseline"
         assert isinstance(outcome, SurvivalOutcome), "it is a duty only in a study of survival"
         predictor, arm = site.store.read(self.name, Predictor), site.arm(self.arm, Arm)
-        own = self._on_own_grid(site, outcome, arm, predictor) if arm.method.passes_models and not arm.dp else predictor
+        others_grid = (arm.method.passes_models or arm.method.personalises) and not arm.dp
+        own = self._on_own_grid(site, outcome, arm, predictor) if others_grid else predictor
         baseline = _fitted(outcome, arm, self.trials, own, lambda task: task.run(site).alone())
         # A site that sat out uses a transferred model as it came.
         each = zip(baseline.trials(), predictor.baseline.trials(), strict=True)

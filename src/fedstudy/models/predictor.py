@@ -43,6 +43,10 @@ class Recipe(Preprocessed):
         """Whether its model was made elsewhere. It then comes with its preprocessing, and adapts to no site."""
         return False
 
+    def budgeted(self, training: Training) -> Training:
+        """Returns the training that the noise of differential privacy must be enough for."""
+        return training
+
     def own_schema(self, schema: Schema) -> Schema:
         """Returns the study's schema as its model sees it."""
         return schema if self.columns is None else schema.only(self.columns, self.model.takes)

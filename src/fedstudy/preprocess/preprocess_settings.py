@@ -103,6 +103,11 @@ class Preprocess(Settings):
         return self.impute == self.scale == "declared" and self.encode != "target" and not self.drop_correlated
 
     @property
+    def uses_channel_statistics(self) -> bool:
+        """Whether pictures are standardised by channel means and SDs that the network holds."""
+        return self.normalise not in (None, "standard", "none")
+
+    @property
     def imputes_by_models(self) -> bool:
         return self.impute == "multiple"
 

@@ -35,18 +35,19 @@ def with_thresholds(run: Run, fitted: Fitted, given: State) -> tuple[Fitted, Sta
         given = dict.fromkeys([ALL, *fitted.own], np.full(len(run.trials), logit(run.threshold)))
     elif run.arm.threshold != "youden":
         return fitted, {}
+    task = partial(ChooseThreshold, arm=run.arm.name, trials=run.trials)
+    replies = run.federation.ask({site: task(name=name, given=given.get(site)) for site, name in fitted.own.items()})
+    fitted = fitted.model_copy(update={"own": {site: reply.name for site, reply in replies.items()}})
+    found: State = {site: reply.logits for site, reply in replies.items()}
     if fitted.shared:
 
         def count(task: CountScores) -> Counts:
             return counts_for_choice(run.federation, dict.fromkeys(run.sites, task), run.schema.outcome, run.arm.rules)
 
         sent = fitted.shared.for_scoring(run.arm, run.schema)
-        cuts = given[ALL] if ALL in given else best_cuts(count, run.arm.name, run.trials, sent)
-        return fitted.model_copy(update={"shared": with_cuts(fitted.shared, cuts)}), {ALL: cuts}
-    task = partial(ChooseThreshold, arm=run.arm.name, trials=run.trials)
-    replies = run.federation.ask({site: task(name=name, given=given.get(site)) for site, name in fitted.own.items()})
-    own = {site: reply.name for site, reply in replies.items()}
-    return fitted.model_copy(update={"own": own}), {site: reply.logits for site, reply in replies.items()}
+        found[ALL] = given[ALL] if ALL in given else best_cuts(count, run.arm.name, run.trials, sent)
+        fitted = fitted.model_copy(update={"shared": with_cuts(fitted.shared, found[ALL])})
+    return fitted, found
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class Assessment:
 
     def _serving(self, site: str, run: Run, fitted: Fitted) -> list[Held]:
         """Returns the predictors that a site is scored with. If it has no model of its own, those are the others'."""
-        if site in fitted.own and not fitted.shared:
+        if site in fitted.own:
             return [fitted.own[site]]
         if not fitted.shared and self.summary.lacks(self.run.arm, site):
             return []

@@ -81,7 +81,7 @@ class Fitting:
             site: CountScores(
                 arm=arm.name,
                 trials=run.trials,
-                predictors=[fitted.shared.for_scoring(arm, run.schema) if fitted.shared else fitted.own[site]],
+                predictors=[fitted.held_at(site, run)],
                 part=Part.VALIDATION,
                 bins=FINE,
             )
@@ -221,16 +221,16 @@ class Fitting:
         """Saves the first trial's predictors and returns them, by site or under ALL. Real sites keep their own."""
         if run.arm.method.is_solitary:
             fitted = _fit_to_save(run, fitted, cuts)
-        if isinstance(self.federation, Remote) and not fitted.shared and not run.arm.method.passes_models:
+        if isinstance(self.federation, Remote) and not run.arm.method.passes_models:
             keep_at_sites(self.federation, run.arm.name, fitted.own, run.trials[0])
-            return {}
+            fitted = fitted.model_copy(update={"own": {}})
         folder = self.models / folder_name(run.arm.name)
-        predictors = {ALL: fitted.shared} if fitted.shared else release(run, fitted)
+        predictors = ({ALL: fitted.shared} if fitted.shared else {}) | release(run, fitted)
         if fitted.base:
             save_origin(folder, self.summary, run.arm, fitted, run.trials[0])
         saved = {site: predictor.of_trials(slice(1)) for site, predictor in predictors.items()}
         for site, predictor in saved.items():
-            home = folder if fitted.shared else folder / folder_name(site)
+            home = folder if site == ALL else folder / folder_name(site)
             self._write(home, run, predictor, [site] if run.arm.method.is_solitary else list(run.sites))
         return saved
 

@@ -41,7 +41,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
         site: DrawExamples(
             arm=run.arm.name,
             trials=run.trials,
-            predictors=[fitted.shared or fitted.own[site]],
+            predictors=[fitted.shared if fitted.shared and site not in fitted.own else fitted.own[site]],
             explain=variant.explain if strata else Explain(),
             strata=strata,
             number=number,

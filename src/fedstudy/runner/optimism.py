@@ -53,12 +53,12 @@ def about_optimism(summary: SiteSummary) -> Iterator[str]:
 
 def measured(summary: SiteSummary, run: Run, fitted: Fitted, part: Part) -> Floats:
     """Returns the metrics [trial, metric] of all training sites' rows of one part together."""
-    shared, outcome = fitted.shared and fitted.shared.for_scoring(run.arm, run.schema), run.schema.outcome
+    outcome = run.schema.outcome
     tasks = {
         site: CountScores(
             arm=run.arm.name,
             trials=run.trials,
-            predictors=[shared or fitted.own[site]],
+            predictors=[fitted.held_at(site, run)],
             part=part,
             bins=FINE,
             for_optimism=True,

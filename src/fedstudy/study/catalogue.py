@@ -37,6 +37,9 @@ from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
 from fedstudy.methods.network.scaffold import Scaffold
+from fedstudy.methods.personal.ditto import Ditto
+from fedstudy.methods.personal.fedbn import FedBn
+from fedstudy.methods.personal.fedper import FedPer
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
@@ -82,6 +85,9 @@ METHODS: dict[str, type[Method]] = {
     "fedprox": FedProx,
     "scaffold": Scaffold,
     "fedopt": FedOpt,
+    "fedbn": FedBn,
+    "fedper": FedPer,
+    "ditto": Ditto,
     "incremental": Incremental,
     "ensemble": Ensemble,
     "exact": Exact,

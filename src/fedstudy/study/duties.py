@@ -35,6 +35,10 @@ def _shares(variant: Variant, arm: Arm) -> bool:
     return arm.method.takes_totals or arm.method.is_pooled
 
 
+def _owns(variant: Variant, arm: Arm) -> bool:
+    return arm.method.personalises or not _shares(variant, arm)
+
+
 def _has_gallery(variant: Variant, arm: Arm) -> bool:
     return variant.schema.modality.gallery is not None
 
@@ -47,10 +51,10 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
     DescribeFiltering: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
     ChooseThreshold: lambda variant, arm: (
-        (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and not _shares(variant, arm)
+        (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and _owns(variant, arm)
     ),
     SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
-    FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
+    FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and _owns(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
     **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
     ShowIntercept: lambda variant, arm: has_random_intercepts(arm),

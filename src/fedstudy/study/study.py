@@ -119,7 +119,7 @@ class Variant:
 
     @property
     def every_arm(self) -> dict[str, Arm]:
-        """Its arms, the bases that its ensembles train first, and any effect's."""
+        """Its arms, the bases that some of them train first, and any effect's."""
         bases = {arm.base.name: arm.base for arm in self.arms.values() if arm.base}
         return bases | self.arms | ({self.effect.name: self.effect} if self.effect else {})
 

@@ -103,7 +103,7 @@ class Contract(Suite):
     def test_its_saved_model_gives_the_reported_result(self, finished: Finished, name: str) -> None:
         results, tested = finished
         folder = results.folder / "models" / "main" / name
-        model = load_model(folder if (folder / "model.json").exists() else folder / "north")
+        model = load_model(folder / "north" if (folder / "north").exists() else folder)
         metric, value = _by_hand(self.outcome, model.predict(tested), tested)
         reported = results.metrics.query("method == @name and site == 'north' and metric == @metric and repeat == 0")
         np.testing.assert_allclose(value, reported["value"].item(), rtol=1e-6, err_msg=metric)

@@ -43,9 +43,9 @@ class SimulatedSites:
         return self.variant.arms[arm].method.fit(self.run(arm, **fields))
 
     def predictors(self, arm: str) -> dict[str, Predictor]:
-        """Trains an arm, and returns its predictors by site, or its one under "shared"."""
+        """Trains an arm, and returns its predictors by site, and any shared one under "shared"."""
         fitted = self.fit(arm)
-        return {"shared": fitted.shared} if fitted.shared else release(self.run(arm), fitted)
+        return ({"shared": fitted.shared} if fitted.shared else {}) | release(self.run(arm), fitted)
 
     def fitted_bytes(self) -> dict[tuple[str, str], bytes]:
         return {(arm, site): encode(one) for arm in self.variant.arms for site, one in self.predictors(arm).items()}

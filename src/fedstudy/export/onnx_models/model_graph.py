@@ -49,7 +49,7 @@ def _for_each_row(values: Floats, inputs: Value) -> Value:
 
 
 def _perceptron(model: Perceptron, state: State, values: Value) -> Value:
-    for depth, layer in enumerate(model._layers()):
+    for depth, layer in enumerate(model.dense_layers()):
         weight, bias = (
             values.graph.constant(one).cast() for one in (state[f"{layer}.weight"].T, state[f"{layer}.bias"])
         )

@@ -12,7 +12,7 @@ from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial, share_of
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
-from fedstudy.evaluation.scoring.scores import added
+from fedstudy.evaluation.scoring.scores import Held, added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
@@ -53,7 +53,7 @@ class Trained(NamedTuple):
     epochs: Ints  # [trial]: how many lie behind the weights that were kept
 
 
-class _RoundTask(Message):
+class RoundTask(Message):
     arm: str
     trials: list[Trial]
     round: int
@@ -66,7 +66,7 @@ class _RoundTask(Message):
         return f"{self.arm}, trials {self.trials[0]} to {self.trials[-1]}, after {self.round - rounds_ago}"
 
 
-class TrainRound(_RoundTask, Task[Sums]):
+class TrainRound(RoundTask, Task[Sums]):
     """Trains for one round, and returns the weighted change. It depends on nothing stored, so it can be repeated."""
 
     release: ClassVar[Release] = "sum"
@@ -105,7 +105,7 @@ class TrainRound(_RoundTask, Task[Sums]):
         return Trained(sums, moved, sizes, best.epoch if watched else np.full(len(sizes), epochs))
 
 
-class _Reviewing(_RoundTask):
+class _Reviewing(RoundTask):
     """The site's training loss in a round, and how the round's shared model does on its validation rows."""
 
     parts: list[str]
@@ -117,8 +117,10 @@ class _Reviewing(_RoundTask):
         trained = site.store.find(self.version(), RoundFigures) or idle
         site.store.discard(self.version(rounds_ago=1))
         arm = site.arm(self.arm, Arm)
-        training = SiteTraining(site, arm, self.trials, self.shared.preprocessing)
-        figures = trained.figures | training.validate(self.shared.weights, arm.training.watched)
+        assert isinstance(arm.method, FedAvg)
+        model = arm.method.reviewed_at(site, self)
+        training = SiteTraining(site, arm, self.trials, model.preprocessing)
+        figures = trained.figures | training.validate(model.weights, arm.training.watched)
         rows = trained.rows | {"validation": np.array([len(site.rows(one, Part.VALIDATION)) for one in self.trials])}
         return RoundFigures(
             figures=of_parts(figures, parts), rows={part: own * (part in parts) for part, own in rows.items()}
@@ -211,6 +213,18 @@ class FedAvg(Method):
         """
         return changes, memory
 
+    def recalled(self, best: Best) -> State:
+        """Returns what `round_tasks` finds in its `memory` about the best model so far."""
+        return {}
+
+    def reviewed_at(self, site: Site, task: RoundTask) -> Predictor:
+        """Returns the model that a site validates after a round."""
+        return task.shared
+
+    def judged(self, task: RoundTask) -> Held:
+        """Returns that model as it is sent or named, for the sites' scores to be counted together."""
+        return for_choice(task.shared)
+
     def fit(self, run: Run) -> Fitted:
         training, preprocessing, name = run.arm.training, run.shared_preprocessing(), f"rounds of {run.arm.name}"
         reached = run.checkpoints.find(name, _Checkpoint)
@@ -236,9 +250,10 @@ class FedAvg(Method):
         number, active, training = before.round + 1, before.best.active, run.arm.training
         shared = Predictor(preprocessing=preprocessing, weights=before.weights)
         chosen = {site: (drawn | (not sampling)) & active for site, drawn in self._participants(run, number).items()}
-        sums = run.federation.total(self.round_tasks(run, number, shared, before.memory, chosen))
+        known = before.memory | self.recalled(before.best)
+        sums = run.federation.total(self.round_tasks(run, number, shared, known, chosen))
         weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
-        figures = _review(run, number, Predictor(preprocessing=preprocessing, weights=weights), shown)
+        figures = _review(self, run, number, shared.with_weights(weights), shown)
         return _Checkpoint(
             round=number,
             weights=weights,
@@ -270,7 +285,12 @@ class FedAvg(Method):
         return weights, memory
 
 
-def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
+def for_choice(model: Predictor) -> Predictor:
+    """Gives a model of survival the baseline that it has learnt, since it has no other while it trains."""
+    return model.with_baseline(learnt_baseline(model.preprocessing, model.weights)) if RISES in model.weights else model
+
+
+def _review(method: FedAvg, run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
     """Returns the round's figures at each site, and over all of them."""
     review = ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, parts=shown)
     replies = run.federation.ask(dict.fromkeys(run.sites, review))
@@ -289,9 +309,8 @@ def _review(run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[
         overall[f"validation/{watched}"] = overall["validation/loss"]
     elif watched and watched != "loss":
         bins = FINE if outcome.metrics[watched].needs_scores else 0
-        if RISES in shared.weights:
-            shared = shared.with_baseline(learnt_baseline(shared.preprocessing, shared.weights))
-        task = CountScores(arm=run.arm.name, trials=run.trials, predictors=[shared], part=Part.VALIDATION, bins=bins)
+        judged = [method.judged(review)]
+        task = CountScores(arm=run.arm.name, trials=run.trials, predictors=judged, part=Part.VALIDATION, bins=bins)
         counts = counts_for_choice(run.federation, dict.fromkeys(run.sites, task), outcome, run.arm.rules)
         overall[f"validation/{watched}"] = outcome.metrics[watched].compute(counts)
     return {site: reply.figures for site, reply in replies.items()} | {ALL: overall}

@@ -92,7 +92,7 @@ class SiteTraining:
             partial(self.site.noise_key, *settings, trial, self._contents(start, at))
             for at, trial in enumerate(self.trials)
         ]
-        return PrivateTrainer(network.trainer(start), start.training, dp, keys)
+        return PrivateTrainer(network.trainer(start), self.recipe.budgeted(start.training), dp, keys)
 
     def _contents(self, start: Start, trial: int) -> str:
         """Returns a digest of a trial's rows and of where its training starts.

@@ -171,6 +171,13 @@ class ImageNetwork(Network):
         own = range(self.freeze) if self.freeze >= 0 else range(STAGES + self.freeze, STAGES)
         return [stage in own or stage < first for stage in range(STAGES)]
 
+    def dense_layers(self) -> list[str]:
+        return [*(f"head.dense{at}" for at in range(len(self.head))), "head.out"]
+
+    @property
+    def trains_backbone(self) -> bool:
+        return not all(self._frozen())
+
     def still(self, weights: State) -> set[str]:
         return self._outline(int(weights["width"])).names_in(self._frozen()) if self.freeze else set()
 

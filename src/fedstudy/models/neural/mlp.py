@@ -25,7 +25,7 @@ class Perceptron(Network):
 
     def start(self, width: int, outputs: int, rng: np.random.Generator) -> State:
         weights = {}
-        for layer, (inputs, units) in zip(self._layers(), self._shapes(width, outputs), strict=True):
+        for layer, (inputs, units) in zip(self.dense_layers(), self._shapes(width, outputs), strict=True):
             bound = inputs**-0.5  # PyTorch's default for a linear layer
             weights[f"{layer}.weight"] = rng.uniform(-bound, bound, (units, inputs)).astype(np.float32)
             weights[f"{layer}.bias"] = rng.uniform(-bound, bound, units).astype(np.float32)
@@ -33,7 +33,7 @@ class Perceptron(Network):
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         values = features.astype(np.float64)
-        for depth, layer in enumerate(self._layers()):
+        for depth, layer in enumerate(self.dense_layers()):
             values = np.maximum(values, 0) if depth else values
             values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
         return values
@@ -47,7 +47,7 @@ class Perceptron(Network):
         return sum((inputs + 1) * outputs for inputs, outputs in shapes), sum(outputs for _, outputs in shapes)
 
     def stages(self) -> list[str]:
-        return self._layers()[:-1]
+        return self.dense_layers()[:-1]
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
         yield from loss_of(pipeline).dp_problems() if pipeline else ()
@@ -55,9 +55,9 @@ class Perceptron(Network):
     def trainer(self, start: Start) -> Trainer:
         from fedstudy.models.neural.perceptron_trainer import PerceptronTrainer
 
-        return PerceptronTrainer(self._layers(), start)
+        return PerceptronTrainer(self.dense_layers(), start)
 
-    def _layers(self) -> list[str]:
+    def dense_layers(self) -> list[str]:
         # They are named as in a torch Sequential, where a ReLU stands between each two.
         return [str(2 * depth) for depth in range(len(self.units) + 1)]
 

@@ -60,6 +60,15 @@ class Network(Continuing):
         """Keeps the layers. A baseline hazard that was learnt beside them has been replaced by then."""
         return {name: array for name, array in states.items() if name != RISES}
 
+    def dense_layers(self) -> list[str]:
+        """Returns the names of the dense layers that it ends in, from the input on."""
+        return []
+
+    @property
+    def trains_backbone(self) -> bool:
+        """Whether anything trains below its dense layers."""
+        return False
+
     def still(self, weights: State) -> set[str]:
         """Returns the names of the arrays that training never changes, so that no update need carry them."""
         return set()

@@ -129,6 +129,8 @@ class Facts(Methods):
     def saved(self) -> str:
         alone = self.view.real and any(arm.method.is_solitary for arm in self.view.arms.values())
         staying = " Local models stay at their sites." * alone
+        if self.view.real and (personal := self.view.arms_where(lambda arm: arm.method.personalises)):
+            staying += f" The sites’ own models of {listing(personal)} stay there."
         return f"Models and their preprocessing are in models/, for fedstudy predict.{staying}"
 
     def performance(self) -> str:

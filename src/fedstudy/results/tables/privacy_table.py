@@ -21,7 +21,7 @@ def _arm_rows(summary: SiteSummary, arm: Arm) -> Rows:
         return
     records = _trained_on(summary, arm, lambda site: (site.sizes, site.size))
     for site, patients in _trained_on(summary, arm, lambda site: (site.patients_in, site.people)).items():
-        mechanisms = [dp.mechanism(count, arm.training) for count in patients]
+        mechanisms = [dp.mechanism(count, arm.budgeted(arm.training)) for count in patients]
         spent = [dp.spent([mechanism]) for mechanism in mechanisms]
         at = max(range(len(spent)), key=lambda model: (spent[model], -patients[model]))
         total = dp.spent(mechanisms)
@@ -39,7 +39,7 @@ def _trained_on(
     by_part, in_all = zip(*(counts(summary.sites[site]) for site in sites), strict=True)
     trials = np.array(by_part)[..., Part.TRAIN]
     fits = [trials]  # each [site, model]
-    if evaluation.leave_one_site_out and not arm.method.is_solitary:
+    if evaluation.leave_one_site_out and arm.refits_without_sites:
         fits += [trials * (np.arange(len(sites)) != out)[:, None] for out in range(len(sites))]
     if evaluation.final_fit:
         fits.append(np.array(in_all)[:, None])
@@ -64,6 +64,6 @@ PRIVACY = ResultTable(
         Column("total_epsilon", float, "The epsilon of all those models together, at the same delta."),
         Column("patients", int, "That model's training patients at the site."),
     ],
-    lambda analysis: (row for arm in analysis.variant.arms.values() for row in _arm_rows(analysis.summary, arm)),
+    lambda analysis: (row for arm in analysis.variant.every_arm.values() for row in _arm_rows(analysis.summary, arm)),
     Sharing(_SIZES, _SIZES),
 )

@@ -26,7 +26,7 @@ def _epochs(candidate: Candidate) -> tuple[float, float]:
         return math.nan, math.nan
     arm, result = candidate.analysis.variant.arms[candidate.method], candidate.analysis.results[candidate.method]
     tuned = {site: own["tuning_train/loss"] for site, own in result.history.items() if "tuning_train/loss" in own}
-    models = [site for site in result.epochs if not tuned or site in tuned]
+    models = [site for site in result.epochs if site in (tuned or result.history)]
     if not models:
         return math.nan, math.nan
     losses = list(tuned.values()) or [result.history[site]["train/loss"] for site in models]

@@ -251,12 +251,13 @@ def _with_base(arm: Arm, arms: dict[str, Arm], evaluation: Evaluation, validates
 
     methods = {name: kind(type=name) for name, kind in METHODS.items() if kind.averages_rounds and name not in arms}
     methods |= {name: other.method for name, other in arms.items() if other.method.averages_rounds}
+    methods = {name: one for name, one in methods.items() if not one.personalises}
     what = "fedavg or one of its kin, as an arm or a method"
     if not findings.sound(f"methods.{named}") or not findings.choose(f"{key}.base", named, methods, what):
         return arm
     base = arm.model_copy(update={"name": f"base of {arm.name}", "method": methods[named]})
     if base.name in arms:
-        findings.add(f"methods.{base.name}", "The ensemble needs this name.", "Rename the arm.")
+        findings.add(f"methods.{base.name}", f"The arm {arm.name} needs this name.", "Rename the arm.")
     findings.add_all(base.method.recipe_problems(base), key)
     same = named in arms and arms[named].recipe_digest() == arm.recipe_digest()
     return arm.model_copy(update={"base": arms[named] if same else base})

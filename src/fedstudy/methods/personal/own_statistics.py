@@ -1,0 +1,64 @@
+"""What a site normalises by under FedBN. All of it comes from its training rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedstudy.arrays import State, pick, stack
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Rows
+from fedstudy.federation.site import Site
+from fedstudy.models.imaging.image_network import ImageNetwork
+from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.inputs import Inputs
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.rare import commonest
+
+_PICTURES_AT_ONCE = 16
+
+
+def own_scaling(pipeline: Pipeline, site: Site, fitted: State, trials: Sequence[Trial]) -> State:
+    """Returns a `Scaling` for each trial that standardises the number columns at this site."""
+    each = enumerate(pipeline.training_rows(site, fitted, trials))
+    return stack([_scaling(pipeline, Scaling.of(pick(fitted, at)), rows).arrays() for at, rows in each])
+
+
+def _scaling(pipeline: Pipeline, shared: Scaling, rows: Rows) -> Scaling:
+    fill, centre, factor, typical = (own.copy() for own in (shared.fill, shared.centre, shared.factor, shared.typical))
+    numbers = pipeline.schema.numbers
+    for column, at in zip(numbers, pipeline.owners.searchsorted(numbers), strict=True):
+        values = rows.features[:, column]
+        _, (_, away, _) = commonest(values, rows.patients)
+        # As under BatchNorm, what is constant here says nothing. The mean of what nearly is would show a patient.
+        if factor[at] and away >= pipeline.rules.min_count:
+            centre[at], factor[at], fill[column] = np.nanmean(values), 1 / np.nanstd(values), np.nanmean(values)
+        else:
+            centre[at] = factor[at] = 0
+        typical[at] = 0
+    return Scaling(fill, centre, factor, typical)
+
+
+def normalisers(network: ImageNetwork, weights: State) -> tuple[list[str], bool]:
+    """Returns the arrays of the normalisation layers that train, and whether any of them is a running statistic."""
+    from torch import nn
+
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm2d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
+    backbone, still = network.template(int(weights["width"])).module, network.still(weights)
+    layers = {f"backbone.{name}" for name, layer in backbone.named_modules() if isinstance(layer, kinds)}
+    names = [name for name in weights if name.rpartition(".")[0] in layers and name not in still]
+    return names, any(name.endswith(".running_mean") for name in names)
+
+
+def channel_statistics(inputs: Inputs, weights: State) -> State:
+    """Returns the `mean` and `std` [trial, colour] of the training pictures. A trial with none keeps the network's."""
+    assert inputs.pixels is not None
+    mean, std = weights["mean"].copy(), weights["std"].copy()
+    for at, pixels in enumerate(inputs.pixels):
+        if len(pixels):
+            sums = np.zeros((2, 3))
+            for first in range(0, len(pixels), _PICTURES_AT_ONCE):
+                values = pixels.batch(slice(first, first + _PICTURES_AT_ONCE)).reshape(-1, 3) / 255
+                sums += values.sum(axis=0), np.square(values).sum(axis=0)
+            mean[at], square = own = sums / (len(pixels) * pixels.cells)
+            std[at] = np.sqrt(np.maximum(square - own[0] ** 2, 255.0**-2))
+    return {"mean": mean, "std": std}
