@@ -29,7 +29,8 @@ FULL_BATCH = {"optimizer": "sgd", "batch_size": 1000, "rounds": ROUNDS, "local_e
 
 def in_other_units(table):
     """Each hospital measures age on a scale of its own."""
-    gain, offset = (table["hospital"].map(dict(zip(SITES, each))) for each in ([1, 2, 0.5], [0, -20, 45]))  # noqa: B905
+    gain = table["hospital"].map({"north": 1, "south": 2, "west": 0.5})
+    offset = table["hospital"].map({"north": 0, "south": -20, "west": 45})
     return table.assign(age=table["age"] * gain + offset)
 
 
@@ -68,7 +69,7 @@ def as_in_the_paper(method, start, each, chosen):
     return {site: shared | own for site, own in mine.items()}
 
 
-@pytest.mark.parametrize("participation", [1, 0.6])
+@pytest.mark.parametrize("participation", [pytest.param(1, marks=pytest.mark.slow), 0.6])
 @pytest.mark.parametrize("method", OWN)
 def test_each_sites_model_is_that_of_a_plain_torch_loop(tmp_path, method, participation):
     methods = {method: OWN[method] | {"participation": participation}}
@@ -118,7 +119,7 @@ def test_fedbn_is_blind_to_a_sites_units_and_saves_no_mean_of_a_nearly_constant_
 
 
 def test_dittos_own_model_learns_nothing_from_a_level_that_is_rare_at_the_site(tmp_path):
-    """Far from the shared model, which would pass on what the site's one patient taught it."""
+    """With next to no pull, since the shared model would pass on what the other sites taught it."""
     table = patients(gaps=0).assign(part="train")
     west = table.index[table["hospital"] == "west"]
     table.loc[west, "stage"] = ["III", *np.resize(["I", "II"], len(west) - 1)]
@@ -131,6 +132,7 @@ def test_dittos_own_model_learns_nothing_from_a_level_that_is_rare_at_the_site(t
     assert moved["west"] < 1e-7 and moved["north"] > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "metric"), [("fedbn", "loss"), ("fedper", "auroc"), ("ditto", "auroc")])
 def test_the_best_round_is_kept_with_the_own_arrays_of_that_round(tmp_path, method, metric):
     training = {"rounds": 5, "local_epochs": 1, "learning_rate": 0.3}
@@ -143,6 +145,7 @@ def test_the_best_round_is_kept_with_the_own_arrays_of_that_round(tmp_path, meth
         np.testing.assert_array_equal(best[kept == epochs], stopped[kept == epochs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", OWN)
 def test_a_fit_that_is_stopped_goes_on_to_the_same_models(tmp_path, method):
     study = write_study(tmp_path, methods={method: {}}, evaluation={"repeats": 1})

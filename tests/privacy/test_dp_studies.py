@@ -82,7 +82,7 @@ def test_reported_epsilon_is_opacus_s_for_the_steps_that_every_method_took(tmp_p
     # The sites are too small for `majority`, which has no noise and so keeps the disclosure rules.
     settings = {"evaluation": evaluation, "training": training, "privacy": {"min_count": 1, "min_rows": 1}}
     table = train(private_study(tmp_path, data, methods=methods, **settings)).privacy
-    assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 22
+    assert set(table["method"]) == set(methods) - {"majority"} and len(table) == len(steps_taken) == 25
     for (name, site), models in steps_taken.items():
         row = one(table, method=name, site="all" if site == "pooled" else site)
         runs = [[(*mechanism, steps) for mechanism, steps in model.items()] for model in models.values()]

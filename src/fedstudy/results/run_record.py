@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from fedstudy.federation.computing import Use
 from fedstudy.federation.limits import Limits
 from fedstudy.files import write_whole
 from fedstudy.formats import upgraded
@@ -14,7 +15,7 @@ from fedstudy.predict.digests import Digests
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.run_upgrades import UPGRADES
 
-RECORD = "run.json"
+RECORD, REPORT = "run.json", "report.html"
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
 FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins the notice of a study that has fewer
@@ -123,6 +124,7 @@ class RunRecord(BaseModel):
     limits: dict[str, Limits] = {}  # by variant: the strictest of the real sites' policies
     audit: dict[str, str] = {}  # by site: the last digest of its audit log
     seconds: dict[str, dict[str, float]] = {}  # by variant, then arm
+    devices: dict[str, dict[str, list[Use]]] = {}  # by variant, then site: what networks for images were run on
     digests: Digests = {}  # a complete run has one for each table and model file that it wrote
 
     @property

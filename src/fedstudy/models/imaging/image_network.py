@@ -176,7 +176,11 @@ class ImageNetwork(Network):
 
     @property
     def trains_backbone(self) -> bool:
-        return not all(self._frozen())
+        return not self.is_fixed()
+
+    def is_fixed(self, freeze: int = 0) -> bool:
+        """Returns whether only the head trains, when a method freezes so many stages."""
+        return all(self._frozen(freeze))
 
     def still(self, weights: State) -> set[str]:
         return self._outline(int(weights["width"])).names_in(self._frozen()) if self.freeze else set()
