@@ -242,7 +242,7 @@ class TestMethodsAreComparedFairly:
         methods["scaffold"] = {"training": {"optimizer": "sgd"}}
         sites = Consortium(write_study(tmp_path, methods=methods, training={"learning_rate": 1e-30}))
         starts = [flat(predictor.weights) for arm in methods for predictor in sites.predictors(arm).values()]
-        assert len(starts) == 12 and all(np.array_equal(start, starts[0]) for start in starts)
+        assert len(starts) == 24 and all(np.array_equal(start, starts[0]) for start in starts)
         assert not np.array_equal(starts[0][0], starts[0][1])
         assert {int(epochs) for arm in methods for kept in sites.fit(arm).kept.values() for epochs in kept} == {6}
 
