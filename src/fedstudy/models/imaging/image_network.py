@@ -176,6 +176,13 @@ class ImageNetwork(Network):
         own = range(self.freeze) if self.freeze >= 0 else range(STAGES + self.freeze, STAGES)
         return [stage in own or stage < first for stage in range(STAGES)]
 
+    def dense_layers(self) -> list[str]:
+        return [*(f"head.dense{at}" for at in range(len(self.head))), "head.out"]
+
+    @property
+    def trains_backbone(self) -> bool:
+        return not self.is_fixed()
+
     def is_fixed(self, freeze: int = 0) -> bool:
         """Returns whether only the head trains, when a method freezes so many stages."""
         return all(self._frozen(freeze))
