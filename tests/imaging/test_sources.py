@@ -113,7 +113,7 @@ def test_folders_can_name_sites_and_parts(tmp_path):
         ({"model": {"type": "mlp"}}, 'Use "cnn", or set data.kind = "table"'),
         ({"preprocess.impute": "mean"}, "preprocess.impute: This is not for 2D images"),
         ({"preprocess.size": "largest"}, "resized to a square"),
-        ({"training.augment": "extended"}, 'Use "basic" or "histology"'),
+        ({"training.augment": "extended"}, 'Use "basic", "histology", "hed-light" or "hed-strong"'),
         ({"explain.methods": ["shap"]}, '"shap" is not for 2D images'),
         ({"model.name": "resnet51"}, 'timm has no network "resnet51". Did you mean'),
         ({"model.name": "hf-hub:timm/resnet18"}, "not the name of a network"),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 Kind = Literal["table", "image", "volume"]
 Explanation = Literal["importance", "shap", "lime", "gradcam", "hirescam"]
-Preset = Literal["basic", "histology", "strong", "extended"]
+Preset = Literal["basic", "histology", "hed-light", "hed-strong", "strong", "extended"]
 
 LARGEST = "largest"  # as a scan's size: the box that holds every training scan
 FILE_COLUMNS = PATH, IMAGE, MASK = "path", "image", "mask"
@@ -96,8 +96,8 @@ PICTURES = _imaging(
     plural="images",
     explanations=("gradcam", "hirescam", "lime"),
     sides=1,
-    normalisations=("network", "macenko", "standard", "none"),
-    augmentations=("basic", "histology"),
+    normalisations=("network", "macenko", "reinhard", "standard", "none"),
+    augmentations=("basic", "histology", "hed-light", "hed-strong"),
     gallery="samples",
 )
 SCANS = _imaging(

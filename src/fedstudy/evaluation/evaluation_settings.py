@@ -47,6 +47,7 @@ class Evaluation(Splitting):
     margin: Annotated[float, Field(ge=0)] = 0.02
     threshold: float | Literal["youden"] | None = None
     classic_tests: bool = False
+    tell_sites_apart: bool = False  # a study of images that does not say gets true, unless it has privacy.dp
     subgroups: list[Subgroup] = []
     expected_r2: Annotated[float, Field(gt=0, lt=0.9)] | None = None  # for the sample size
     expected_auroc: Annotated[float, Field(gt=0.5, le=0.99)] | None = None

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
+from fedstudy.data.imaging.pictures.stains import NORMALISERS
 from fedstudy.data.modalities import LARGEST
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, listing
@@ -39,6 +40,7 @@ _SCALING = {
 _INTENSITIES = {
     "network": "normalised by the network’s own channel means and SDs",
     "macenko": "stain-normalised by Macenko’s method",
+    "reinhard": "colour-normalised by Reinhard’s method",
     "standard": "standardised one by one",
     "none": "scaled from 0 to 1",
 }
@@ -56,7 +58,7 @@ class Preprocess(Settings):
     outliers: list[Detector] = []
     drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None
     size: int | list[int] | Literal["largest"] | None = None
-    normalise: Literal["network", "macenko", "standard", "none"] | None = None
+    normalise: Literal["network", "macenko", "reinhard", "standard", "none"] | None = None
     window: list[float] | None = None
     spacing: list[float] | None = None  # millimetres
     mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
@@ -95,7 +97,8 @@ class Preprocess(Settings):
         window = tuple(self.window) if self.window else None
         if self.spacing:
             return Rendering(window, spacing=tuple(self.spacing), mask_margin=self.mask_margin or 0.0)
-        return Rendering(window, self.size if isinstance(self.size, int) else 0, self.normalise == "macenko")
+        stains = self.normalise if self.normalise in NORMALISERS else None
+        return Rendering(window, self.size if isinstance(self.size, int) else 0, stains)
 
     @property
     def is_declared(self) -> bool:

@@ -29,6 +29,7 @@ from fedstudy.report.sections.fitting.privacy_section import Protections
 from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
 from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow, TableOne
 from fedstudy.report.sections.patients.curation_section import CurationCounts
+from fedstudy.report.sections.patients.signal_section import SiteSignal
 from fedstudy.report.sections.predictions.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
 from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images
 from fedstudy.report.sections.predictions.prediction_sections import Confusion, Thresholds
@@ -49,6 +50,7 @@ CHAPTER: list[type[Section]] = [
     EventCounts,
     FollowUp,
     Images,
+    SiteSignal,
     CurationCounts,
     Candidates,
     TrainingRows,

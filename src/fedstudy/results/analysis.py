@@ -16,6 +16,7 @@ from fedstudy.evaluation.comparison.convergence import Ending, ending
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
 from fedstudy.evaluation.comparison.spread import LEAST_EXPECTED
 from fedstudy.evaluation.scoring.small_sites import GroupScores
+from fedstudy.evaluation.site_signal.telling_apart import Recognised
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.outcome import FOLLOWED
 from fedstudy.results.arm_result import ArmResult
@@ -48,9 +49,11 @@ class Analysis:
         curves: CohortCurves | None = None,
         effect: EffectResult | None = None,
         by_outcome: State | None = None,
+        site_signal: Mapping[str, Mapping[str, Recognised]] | None = None,
     ):
         self.summary, self.results, self.candidates, self.effect = summary, results, candidates, effect
         self.by_outcome = by_outcome or {}  # Table 1 for each stratum, as `by_outcome` gives it
+        self.site_signal = site_signal or {}  # by arm and site
         self.curves = curves or CohortCurves()  # only a study of survival has any
         self.variant, self.outcome = summary.variant, summary.variant.schema.outcome
         self.trials = self.variant.evaluation.trials()

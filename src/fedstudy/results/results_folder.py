@@ -16,6 +16,7 @@ from fedstudy.results.regression.meta_tables import HETEROGENEITY, SITE_ESTIMATE
 from fedstudy.results.regression.term_tables import JOINT_TESTS, SPLINE_CURVES
 from fedstudy.results.regression.update_table import UPDATES
 from fedstudy.results.run_record import read_record
+from fedstudy.results.site_signal_table import SITE_SIGNAL
 from fedstudy.results.survival.curve_tables import LOG_RANK, SURVIVAL_CURVES, SURVIVAL_MEDIANS
 from fedstudy.results.survival.hazards_table import PROPORTIONAL_HAZARDS
 from fedstudy.results.tables.calibration_table import CALIBRATION
@@ -48,6 +49,7 @@ TABLES = (
     SUBGROUP_DIFFERENCES,
     SPREAD,
     POOLED_SITES,
+    SITE_SIGNAL,
     THRESHOLDS,
     TRAINING_ROWS,
     IMPORTANCE,

@@ -117,7 +117,13 @@ def _run_variant(
     entry.notices += effect_notices(fitting.summary, effect)
     curves = cohort_curves(fitting.summary, fitting.federation)
     return Analysis(
-        fitting.summary, results, candidates, curves, effect, by_outcome(fitting.summary, fitting.federation)
+        fitting.summary,
+        results,
+        candidates,
+        curves,
+        effect,
+        by_outcome(fitting.summary, fitting.federation),
+        told_apart,
     )
 
 

@@ -21,6 +21,7 @@ from fedstudy.evaluation.scoring.scores import Score
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.evaluation.scoring.threshold import ChooseThreshold
+from fedstudy.evaluation.site_signal.telling_apart import SIGNAL_TASKS
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
@@ -136,6 +137,7 @@ TESTING_TASKS: TaskKinds = (
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,
+    *SIGNAL_TASKS,
 )
 TASKS = {*STUDY_TASKS, *TRAINING_TASKS, *TESTING_TASKS, *(task for method in METHODS.values() for task in method.tasks)}
 TASKS |= set(Weighting.tasks)

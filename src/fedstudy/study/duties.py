@@ -14,6 +14,7 @@ from fedstudy.evaluation.scoring.score_histograms import AddInfluence
 from fedstudy.evaluation.scoring.small_sites import AddResults, CountTested
 from fedstudy.evaluation.scoring.subgroup_scores import ScoreSubgroups
 from fedstudy.evaluation.scoring.threshold import ChooseThreshold
+from fedstudy.evaluation.site_signal.telling_apart import SIGNAL_TASKS
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
@@ -61,6 +62,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     ShowIntercept: lambda variant, arm: has_random_intercepts(arm),
     **dict.fromkeys((CountTerms, SumUpdate), _shares),
     UpdateAlone: lambda variant, arm: arm.method.is_solitary,
+    **dict.fromkeys(SIGNAL_TASKS, Variant.tells_sites_apart),
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),

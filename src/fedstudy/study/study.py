@@ -152,6 +152,10 @@ class Variant:
         """Whether the training sites test other patients in each repeat."""
         return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
 
+    def tells_sites_apart(self, arm: Arm) -> bool:
+        """Whether the sites are to be told apart by their images, as this arm prepares them."""
+        return self.evaluation.tell_sites_apart and arm.preprocess.normalise is not None
+
     def may_lower_threshold(self, arm: Arm) -> bool:
         """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing move it anyway."""
         training, outcome = arm.training, self.schema.outcome

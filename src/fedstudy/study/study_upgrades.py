@@ -15,7 +15,11 @@ from fedstudy.study.study import Study
 
 # By release, then table: what a study file got then, where it gets something else today.
 FORMER_DEFAULTS: dict[str, dict[str, Table]] = {
-    "0.1.0": {"privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1}, "data": {"drop_duplicates": False}},
+    "0.1.0": {
+        "privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1},
+        "data": {"drop_duplicates": False},
+        "evaluation": {"tell_sites_apart": False},
+    },
 }
 
 
@@ -39,7 +43,7 @@ def variant_1_to_2(variant: Fields) -> Fields:
 
 def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     yield variant, {"select": []}
-    yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": []}
+    yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": [], "tell_sites_apart": False}
     yield variant["evaluation"], dict.fromkeys(("expected_r2", "expected_auroc", "bootstraps"))
     yield (
         variant["data"],

@@ -45,7 +45,7 @@ class Rendering:
 
     window: tuple[float, ...] | None = None
     size: int = 0  # of a picture
-    macenko: bool = False
+    stains: str | None = None  # the method that normalises them
     spacing: tuple[float, ...] = ()  # of a scan
     mask_margin: float = 0.0
 

@@ -86,11 +86,11 @@ def preparation(model: SavedModel) -> list[str]:
     window = rendering.window and f"from {rendering.window[0]:g} to {rendering.window[1]:g}"
     if not pixels.box:
         deeper = window or "by a DICOM file's own window or table, or else from the lowest to the highest"
-        stains = "Normalise the stains with `macenko` in fedstudy.data.imaging.pictures.stains."
+        stains = f"Normalise the stains with `{rendering.stains}` in fedstudy.data.imaging.pictures.stains."
         return [
             f"Decode the picture as a viewer shows it, in 8-bit RGB. Scale values of over 8 bits {deeper}.",
             f"Resize the whole of it to {rendering.size} × {rendering.size} pixels with Pillow's bicubic filter.",
-            *[stains] * rendering.macenko,
+            *[stains] * bool(rendering.stains),
             "Give uint8 [row, y, x, colour].",
         ]
     spacing, box = (" × ".join(f"{side:g}" for side in sides) for sides in (rendering.spacing, pixels.box))

@@ -53,8 +53,8 @@ def channel_statistics(inputs: Inputs, weights: State) -> State:
     """Returns the `mean` and `std` [trial, colour] of the training pictures. A trial with none keeps the network's."""
     assert inputs.pixels is not None
     mean, std = weights["mean"].copy(), weights["std"].copy()
-    for at, pixels in enumerate(inputs.pixels):
-        if len(pixels):
+    for at, rows in enumerate(inputs.pixels):
+        if len(pixels := rows.unpacked[0]):
             sums = np.zeros((2, 3))
             for first in range(0, len(pixels), _PICTURES_AT_ONCE):
                 values = pixels.batch(slice(first, first + _PICTURES_AT_ONCE)).reshape(-1, 3) / 255

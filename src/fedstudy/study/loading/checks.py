@@ -8,9 +8,11 @@ from fedstudy.codes import code
 from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation, Subgroup
 from fedstudy.methods.method import ALL, POOL, Arm
+from fedstudy.preprocess.preprocess_settings import uncovered
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.loading.findings import Findings
 from fedstudy.study.loading.origin import clashes
+from fedstudy.study.privacy_settings import Privacy
 from fedstudy.study.study import MEAN, Origin, Study, Variant, is_test_site
 
 MAX_TRIALS = 10_000
@@ -151,3 +153,15 @@ def check_sites(
             findings.add("evaluation.test_sites", "No site is left to train.", "Remove one from the list.")
     for arm in arms:
         findings.add_all(arm.method.problems(arm.model, training or None), f"methods.{arm.name}")
+
+
+def with_site_signal(evaluation: Evaluation, schema: Schema | None, privacy: Privacy, findings: Findings) -> Evaluation:
+    """Has a study of images tell its sites apart unless it says otherwise, and refuses that where it cannot be done."""
+    key, has_images = "evaluation.tell_sites_apart", schema is None or bool(schema.modality.image)
+    if "tell_sites_apart" not in evaluation.model_fields_set:
+        return evaluation.model_copy(update={"tell_sites_apart": has_images and not privacy.dp})
+    if evaluation.tell_sites_apart and not has_images:
+        findings.add(key, "Sites are told apart by their images, and this study has none.", "Remove it.")
+    elif evaluation.tell_sites_apart and privacy.dp:
+        findings.add_all([uncovered(key, "This releases exact means of each site's images")])
+    return evaluation

@@ -19,7 +19,7 @@ from fedstudy.problems import Problem, StudyError, listing
 from fedstudy.settings import Settings
 from fedstudy.study.catalogue import MODELS, plugin_of
 from fedstudy.study.loading.arms import resolve_arms
-from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files
+from fedstudy.study.loading.checks import check_evaluation, check_sites, check_weights_files, with_site_signal
 from fedstudy.study.loading.document import anchored, as_toml, changed, read_toml, with_kept_cards
 from fedstudy.study.loading.effect_loading import has_effect, has_only_effect, resolve_effect, without_splits
 from fedstudy.study.loading.findings import Findings, Table, keys_of
@@ -195,6 +195,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     check_evaluation(evaluation, schema, named, findings, any(arm.method.trains for arm in arms.values()) or not arms)
     if privacy.dp and evaluation.bootstraps:
         findings.add_all([uncovered("evaluation.bootstraps", "Each resample trains on the same patients again")])
+    evaluation = with_site_signal(evaluation, schema, privacy, findings)
     if origin is None:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):

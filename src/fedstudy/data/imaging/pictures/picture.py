@@ -11,7 +11,7 @@ from PIL import Image
 
 from fedstudy.data.imaging.listing import MOST_LABELS
 from fedstudy.data.imaging.originals import Rendering, UnusableError
-from fedstudy.data.imaging.pictures.stains import macenko
+from fedstudy.data.imaging.pictures.stains import NORMALISERS
 
 MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn
 
@@ -53,7 +53,7 @@ class Picture:
     def render(self, rendering: Rendering) -> NDArray[np.uint8]:
         square = (rendering.size, rendering.size)
         small = np.asarray(self.shown(rendering.window).resize(square, Image.Resampling.BICUBIC))
-        return macenko(small) if rendering.macenko else small
+        return NORMALISERS[rendering.stains](small) if rendering.stains else small
 
 
 def check_pixels(pixels: int) -> None:

@@ -1,0 +1,1 @@
+"""How well a site can be told from its images."""
