@@ -29,7 +29,7 @@ def descended(network, weights, pictures, labels, towards=None):
     inputs = ((torch.tensor(pictures) / 255 - module.mean) / module.std).permute(0, 3, 1, 2).contiguous()
     optimiser = torch.optim.SGD(module.parameters(), RATE)
     for _ in range(2):
-        for layer in (one for one in module.modules() if isinstance(one, torch.nn.BatchNorm2d)):
+        for layer in (own for own in module.modules() if isinstance(own, torch.nn.BatchNorm2d)):
             layer.momentum = None  # a plain mean, as over the first ten batches
         logits = module.head(module.backbone.forward_features(inputs).mean((2, 3)))[:, 0]
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, torch.tensor(labels).float())

@@ -116,15 +116,9 @@ def _run_variant(
     effect = estimate_effect(fitting)
     entry.notices += effect_notices(fitting.summary, effect)
     curves = cohort_curves(fitting.summary, fitting.federation)
-    return Analysis(
-        fitting.summary,
-        results,
-        candidates,
-        curves,
-        effect,
-        by_outcome(fitting.summary, fitting.federation),
-        told_apart,
-    )
+    described = by_outcome(fitting.summary, fitting.federation)
+    told_apart = sites_told_apart(fitting.summary, fitting.federation)
+    return Analysis(fitting.summary, results, candidates, curves, effect, described, told_apart)
 
 
 def _rehearsed(summary: SiteSummary, sites: Simulation, record: RunRecord) -> Analysis:

@@ -105,7 +105,7 @@ class SiteSignal(Section):
 
         rows = [*(row(site, site) for site in self._sites), row(MEAN, "Mean of hospitals", "total")]
         columns = [f"Right, for {arm}" for arm in self._arms] if len(self._arms) > 1 else ["Assigned rightly"]
-        key = f"Each share is above its 95% interval. By chance, the mean would be {self._overall.chance:.0%}."
+        key = f"Under each share is its 95% interval. By chance, the mean would be {self._overall.chance:.0%}."
         if left := [name for name, site in self.view.record.sites.items() if site.people and name not in self._sites]:
             key += f" Left out, as too small or no hospital of its own: {listing(left)}."
         return Table("Hospital", ["Patients tested", *columns], rows, key=key)
