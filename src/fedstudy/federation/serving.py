@@ -25,6 +25,8 @@ class Terms(StudyCopy):
     fewest: Callable[[Site, Task[Any]], int] | None
     # Is shown each task that has run, so that the site can keep something for itself. It cannot change the reply.
     keep: Callable[[Site, Task[Any]], None] | None = None
+    # Puts back into a task what the site has been sent before.
+    made_whole: Callable[[Site, Task[Any]], Task[Any]] | None = None
 
 
 @dataclass
@@ -71,6 +73,7 @@ class ServingSite(Site):
         receipt.task, receipt.arm = type(task).__name__, arm if arm in terms.arms else ""
         receipt.masked = isinstance(message, Mask)
         receipt.release = task.release if receipt.masked else task.unmasked
+        task = terms.made_whole(self, task) if terms.made_whole else task
         terms.admit(self, task)
         fewest = terms.fewest(self, task) if terms.fewest and receipt.release == "sum" else 0
         if isinstance(message, Mask) and fewest:

@@ -4,6 +4,7 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from fedstudy.federation.wire import Message
 from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.method import Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
+from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts
@@ -248,6 +250,10 @@ def _in_rounds(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitte
 
 def release(run: Run, fitted: Fitted) -> dict[str, Predictor]:
     """Brings the sites' own predictors to the coordinator."""
-    return run.federation.ask(
-        {site: ReleasePredictor(arm=run.arm.name, trials=run.trials, name=name) for site, name in fitted.own.items()}
-    )
+    frozen: State = {}
+    if run.arm.model.has_still_weights and fitted.own and not run.arm.is_given:
+        start = run.earlier.base.weights if run.earlier else first_weights(run.arm, run.schema, run.seed, run.trials)
+        frozen = frozen_part(network_of(run.arm), start)
+    task = partial(ReleasePredictor, arm=run.arm.name, trials=run.trials, frozen=digest_of(frozen) if frozen else "")
+    replies = run.federation.ask({site: task(name=name) for site, name in fitted.own.items()})
+    return {site: own.with_weights(frozen | own.weights) for site, own in replies.items()}

@@ -17,6 +17,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.network.frozen_weights import frozen_once
 from fedstudy.models.described import Described
 from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Continuing, Model
@@ -289,6 +290,10 @@ class Run:
     earlier: Earlier | None = None
     saved: Predictor | None = None  # the model in the method's `saved_folder`
     threshold: float | None = None  # the risk that suits a rare outcome, for an arm that sets no threshold
+
+    def __post_init__(self) -> None:
+        if self.arm.model.has_still_weights:
+            object.__setattr__(self, "federation", frozen_once(self.federation, self.arm.name, network_of(self.arm)))
 
     @cached_property
     def sites(self) -> dict[str, int]:

@@ -11,7 +11,8 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.method import Arm
+from fedstudy.methods.method import Arm, network_of
+from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
 from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Model
@@ -78,6 +79,7 @@ class ReleasePredictor(Task[Predictor]):
     arm: str
     trials: list[Trial]
     name: str
+    frozen: str = ""  # the digest of frozen weights that the coordinator has, and that need not come back
 
     def within(self, site: Site) -> bool:
         return self.name.startswith(f"recipe {site.arm(self.arm, Arm).recipe_digest()}, ")
@@ -100,6 +102,10 @@ class ReleasePredictor(Task[Predictor]):
 
     def run(self, site: Site) -> Predictor:
         predictor, arm = site.store.read(self.name, Predictor), site.arm(self.arm, Arm)
+        if self.frozen and digest_of(frozen := frozen_part(network_of(arm), predictor.weights)) == self.frozen:
+            predictor = predictor.with_weights(
+                {name: own for name, own in predictor.weights.items() if name not in frozen}
+            )
         if arm.method.visits or not arm.method.passes_models:
             return predictor
         # Class weights need no more, and the site may be hiding its counts for a smaller one's sake.

@@ -103,6 +103,11 @@ class Model(Described):
         """The coordinator's file that its first weights are read from."""
         return None
 
+    @property
+    def has_still_weights(self) -> bool:
+        """Whether it is a network with arrays that never train. A site is sent those only once."""
+        return False
+
     def stages(self) -> list[str]:
         """Returns the names of the parts that can be frozen, from the input on."""
         return []

@@ -52,6 +52,10 @@ class Recipe(Preprocessed):
         settings = self.preprocess, self.training.balance, self.model.steps, private, self.rules
         return pipeline_kind(schema)(schema, *settings, given=self.is_given)
 
+    def shapes(self, schema: Schema) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each array that one trial's network predicts from."""
+        return self.model.shapes(self.pipeline(schema).width, schema.outcome.outputs)
+
     def recipe_digest(self) -> str:
         """Returns a key that is equal for arms that train alike, so that they can share work."""
         return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields}).digest()

@@ -37,6 +37,7 @@ from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
+from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.network.scaffold import Scaffold
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
@@ -127,6 +128,7 @@ TESTING_TASKS: TaskKinds = (
     CountPairRanges,
     CountPairs,
     AddPairInfluence,
+    KeepFrozen,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

@@ -22,6 +22,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
 from fedstudy.methods.method import Arm
+from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.methods.shown_intercepts import ShowIntercept, has_random_intercepts
@@ -60,6 +61,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
     WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
     CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
+    KeepFrozen: lambda variant, arm: arm.model.has_still_weights,
     DrawSamples: _has_gallery,
     DrawExamples: _has_gallery,
 }

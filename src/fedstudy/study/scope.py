@@ -18,6 +18,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
+from fedstudy.methods.network.frozen_weights import made_whole
 from fedstudy.methods.standing import stands_alone
 from fedstudy.models.predictor import Predictor
 from fedstudy.study.catalogue import EXPLAINING_TASKS
@@ -44,6 +45,7 @@ class Scope:
             arms=variant.every_arm,
             tasks=variant.tasks,
             admit=self.admit,
+            made_whole=made_whole if any(arm.model.has_still_weights for arm in variant.every_arm.values()) else None,
             sites=self._sites,
             fewest=self._fewest if variant.privacy.secure_sum else None,
             pictures=pictures,
@@ -115,8 +117,7 @@ class Scope:
         if not arm.model.trains_in_rounds:
             return True
         if arm.name not in self._shapes:
-            schema = self._variant.schema
-            self._shapes[arm.name] = arm.model.shapes(arm.pipeline(schema).width, schema.outcome.outputs)
+            self._shapes[arm.name] = arm.shapes(self._variant.schema)
         if predictor.copies and not (arm.method.has_votes or arm.is_given):
             return False
         each = map(arm.model.for_prediction, predictor.copies or [predictor.weights])

@@ -60,6 +60,8 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
         if "impute" in arm["preprocess"]:
             yield arm["preprocess"], {"imputations": 20}
+        if arm["model"]["type"] in ("cnn", "resnet3d"):
+            yield arm["model"], {"adapters": 0, "head_start": "random", "batch_norm": None}
         if arm["model"]["type"] == "resnet3d":
             yield arm["model"], {"dilated": False}
         if arm["model"]["type"] == "logistic":

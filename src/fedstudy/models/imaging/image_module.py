@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedstudy.arrays import State
 from fedstudy.models.imaging.convolutions import RearrangedInFloat32, mixed_precision
 from fedstudy.models.imaging.device import has_fast_bfloat16, keep_freed_memory
+from fedstudy.models.imaging.tuning.adapters import Adapter, adapted_weights, adapters_for, run_with
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -42,7 +43,7 @@ class ImageModule(nn.Module):
         super().__init__()
         head = _head(sizes, dropout)
         self.backbone, self.head, self.ends, self.as_map = backbone.module, head, backbone.ends, backbone.as_map
-        self._run, self._flattens = backbone.run, flattens
+        self._run, self._flattens, self.adapters = backbone.run, flattens, nn.ModuleDict()
         self.mixed = self.backbone_fixed = False
         self.layout = torch.contiguous_format
         self.baseline: nn.Linear | None = None  # for survival, its weights are the rises of the baseline hazard
@@ -50,15 +51,32 @@ class ImageModule(nn.Module):
         for name, value in (("mean", backbone.mean), ("std", backbone.std), ("width", width)):
             self.register_buffer(name, torch.tensor(value))
 
+    def adapt(self, rank: int, stages: Sequence[bool]) -> None:
+        """Gives the flagged stages' layers adapters, unless the rank is 0."""
+        self.adapters = adapters_for(self._layers(stages), rank)
+
+    def merge_adapters(self) -> None:
+        """Adds them to their layers' weights, which leaves a network like any other."""
+        with torch.no_grad():
+            for name, weight in adapted_weights(self.backbone, self.adapters).items():
+                self.backbone.get_parameter(name).copy_(weight)
+        self.adapters.clear()
+
     def draw_head(self) -> None:
-        """Gives the head random weights from torch's generator."""
+        """Gives the head random weights from torch's generator, and any adapters their start."""
+        for adapter in self._adapters():
+            adapter.draw()
         for layer in self.head.to_empty(device="cpu"):
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
 
     def last_output(self, images: Tensor) -> Tensor:
+        adapted = adapted_weights(self.backbone, self.adapters)
         with self._arithmetic(images.device):
-            return self._run(self.backbone, images.contiguous(memory_format=self.layout))
+            return run_with(adapted, self.backbone, self._run, images.contiguous(memory_format=self.layout))
+
+    def _adapters(self) -> list[Adapter]:
+        return [adapter for adapter in self.adapters.values() if isinstance(adapter, Adapter)]
 
     def _arithmetic(self, where: torch.device) -> AbstractContextManager[object]:
         if self.mixed:
@@ -95,6 +113,24 @@ class ImageModule(nn.Module):
             layer.training = False
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
+        if self.adapters:
+            self.backbone.requires_grad_(False)
+            layers = {name for name, _ in self._layers(frozen)}
+            for adapter in self._adapters():
+                adapter.requires_grad_(adapter.layer not in layers)
+
+    def keep_statistics(self) -> None:
+        """Makes BatchNorm and its kin normalise by the statistics that they have, and leave those as they are."""
+        for _, layer in self._with_statistics():
+            layer.training = False
+
+    def _with_statistics(self) -> list[tuple[str, nn.Module]]:
+        layers = self.backbone.named_modules(prefix="backbone")
+        return [(name, layer) for name, layer in layers if getattr(layer, "running_var", None) is not None]
+
+    def statistics(self) -> set[str]:
+        """Returns the names of the arrays that `keep_statistics` holds still."""
+        return {name for own, layer in self._with_statistics() for name, _ in layer.named_buffers(own, recurse=False)}
 
     def names_in(self, stages: Sequence[bool]) -> set[str]:
         """Returns the names of the arrays in the flagged stages."""
@@ -128,7 +164,9 @@ def _head(sizes: list[int], dropout: float) -> nn.Sequential:
 class Buildable(Protocol):
     """What training and scoring need of an image network's settings."""
 
-    def module(self, weights: State, freeze: int = 0) -> ImageModule: ...
+    def module(self, weights: State) -> ImageModule: ...
+
+    def learner(self, weights: State, freeze: int = 0) -> ImageModule: ...
 
     def is_fixed(self, freeze: int = 0) -> bool: ...
 

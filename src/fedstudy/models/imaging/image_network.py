@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.preprocess_settings import uncovered
+from fedstudy.preprocess.preprocess_settings import Preprocess, uncovered
 from fedstudy.problems import Problem, StudyError
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 STAGES = 4
 RANDOM, PRETRAINED, MEDICALNET = "random", "pretrained", "medicalnet"
 NAMED_WEIGHTS = (RANDOM, PRETRAINED, MEDICALNET)
+USUAL_RANK = 8
 MAX_PARAMETERS = 400_000_000
 
 
@@ -40,6 +41,9 @@ class ImageNetwork(Network):
     head: Annotated[list[Annotated[int, Field(ge=1, le=8_192)]], Field(max_length=5)] = []
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     freeze: Annotated[int, Field(ge=-STAGES, le=STAGES)] = 0
+    adapters: Annotated[int, Field(ge=0, le=256)] = 0
+    head_start: Literal["random", "exact"] = "random"
+    batch_norm: Literal["batch", "frozen"] | None = None
 
     outcomes: ClassVar = EVERY_OUTCOME
     starts_at_coordinator: ClassVar = True
@@ -51,6 +55,11 @@ class ImageNetwork(Network):
     @classmethod
     def _all_or_none(cls, given: Any) -> Any:
         return STAGES if given is True or given == "all" else 0 if given is False else given
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _usual_rank(cls, given: Any) -> Any:
+        return USUAL_RANK if given is True else 0 if given is False else given
 
     @field_validator("head", mode="before")
     @classmethod
@@ -66,6 +75,23 @@ class ImageNetwork(Network):
     def weights_file(self) -> Path | None:
         return None if self.weights in NAMED_WEIGHTS else Path(self.weights)
 
+    @property
+    def keeps_statistics(self) -> bool:
+        """Whether BatchNorm's statistics stay as they came. A head that was fitted behind them suits no others."""
+        return self.batch_norm == "frozen" if self.batch_norm else bool(self.adapters or self.head_start == "exact")
+
+    def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
+        if self.adapters and self.weights == RANDOM:
+            cause = "Adapters change a trained network a little, and this one starts from random weights."
+            yield Problem("model.adapters", cause, "Name trained weights under model.weights, or remove this key.")
+        if self.adapters and self.is_fixed():
+            yield Problem("model.adapters", "Every stage is frozen, so none can be adapted.", "Remove model.freeze.")
+        if self.adapters and not self.keeps_statistics:
+            yield Problem("model.batch_norm", "Behind adapters the whole backbone is frozen.", "Remove it.")
+        if self.head_start == "exact" and self.head:
+            cause = "The exact fit is a regression, so it can only start a head with no hidden layer."
+            yield Problem("model.head_start", cause, 'Remove model.head, or set this to "random".')
+
     @abstractmethod
     def backbone(self, width: int) -> "Backbone":
         """Builds it with random weights. A StudyError names the key under [model] or [preprocess] that is at fault."""
@@ -76,7 +102,8 @@ class ImageNetwork(Network):
 
     def template(self, width: int) -> "Backbone":
         """Returns a shared backbone, which must not be changed. Copying it is much faster than building another."""
-        same_layers = self.model_copy(update={"weights": RANDOM, "head": [], "dropout": 0.0, "freeze": 0})
+        usual = {name: field.default for name, field in ImageNetwork.model_fields.items() if name != "type"}
+        same_layers = self.model_copy(update=usual | {"weights": RANDOM})
         return _template(type(self), same_layers.model_dump_json(), width)
 
     def _saved_backbone(self, weights: State) -> "Backbone":
@@ -90,7 +117,9 @@ class ImageNetwork(Network):
         from fedstudy.models.imaging.image_module import ImageModule
 
         sizes = [self._head_inputs(backbone), *self.head, outputs]
-        return ImageModule(backbone, sizes, self.dropout, bool(self.head) and self.flattens, width)
+        module = ImageModule(backbone, sizes, self.dropout, bool(self.head) and self.flattens, width)
+        module.adapt(self.adapters, [not frozen for frozen in self._frozen()])
+        return module
 
     def _outline(self, width: int, outputs: int = 1) -> "ImageModule":
         """Returns a module from which names and shapes can be read. It must not be changed or run."""
@@ -105,21 +134,38 @@ class ImageNetwork(Network):
         parts += [f"with dropout {self.dropout:g}"] if self.dropout else []
         end = "first" if self.freeze > 0 else "last"
         parts += [f"with the {end} {abs(self.freeze)} of its {STAGES} stages frozen"] if self.freeze else []
+        if self.adapters:
+            parts.append(
+                f"fine-tuned only through adapters of rank {self.adapters} on its linear and convolutional layers, "
+                "whose first factor was random and fixed (FFA-LoRA)"
+            )
+        parts += ["with any BatchNorm statistics frozen"] * (self.keeps_statistics and not self.is_fixed())
+        if self.head_start == "exact":
+            parts.append(
+                "with its head started from a ridge regression on the network’s own embeddings of the rows that the "
+                "first model learnt from (linear probing, then fine-tuning)"
+            )
         return ", ".join(parts)
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
         yield from loss_of(pipeline).dp_problems() if pipeline else ()
-        if not all(self._frozen()):
+        if self.head_start == "exact":
+            yield uncovered("model.head_start", "The head would be fitted from exact sums", 'Set it to "random".')
+        if not (self.is_fixed() or self.keeps_statistics):
             what = "Stages that train can hold layers such as BatchNorm, and those mix the records of a batch"
-            yield uncovered("model.freeze", what, f"Freeze every stage, with freeze = {STAGES}.")
+            remedy = f'Freeze every stage, with freeze = {STAGES}, or set model.adapters, or batch_norm = "frozen".'
+            yield uncovered("model.freeze", what, remedy)
 
     def weight_count(self, width: int, outputs: int) -> int:
-        return sum(part.numel() for part in self._outline(width, outputs).parameters())
+        each = self._outline(width, outputs).named_parameters()
+        return sum(part.numel() for name, part in each if not (self.adapters and name.startswith("backbone.")))
 
     def unbuildable(self, width: int, outputs: int) -> Iterator[Problem]:
         require_imaging()
         try:
-            if (parameters := self.weight_count(width, outputs)) > MAX_PARAMETERS:
+            if (
+                parameters := sum(part.numel() for part in self._outline(width, outputs).parameters())
+            ) > MAX_PARAMETERS:
                 cause = f"The network would have {parameters:,} weights, and the limit is {MAX_PARAMETERS:,}."
                 yield Problem("model", cause, "Use a smaller head, size or network.")
         except StudyError as error:
@@ -145,8 +191,13 @@ class ImageNetwork(Network):
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         return {name: tuple(part.shape) for name, part in self._outline(width, outputs).state_dict().items()}
 
-    def module(self, weights: State, freeze: int = 0) -> "ImageModule":
-        """Returns a module with one trial's weights. The first `freeze` stages are frozen, besides its own."""
+    def module(self, weights: State) -> "ImageModule":
+        """Returns a module that gives one trial's outputs. Any adapters are merged into its layers."""
+        (module := self.learner(weights)).merge_adapters()
+        return module
+
+    def learner(self, weights: State, freeze: int = 0) -> "ImageModule":
+        """Returns a module to train one trial's weights in. The first `freeze` stages are frozen, besides its own."""
         import torch
 
         backbone = copy.deepcopy(self._saved_backbone(weights))
@@ -156,6 +207,8 @@ class ImageNetwork(Network):
             module.baseline = torch.nn.Linear(rises, causes, bias=False, device="meta")
         module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
         module.freeze(self._frozen(freeze))
+        if self.keeps_statistics:
+            module.keep_statistics()
         return module
 
     def trainer(self, start: Start) -> Trainer:
@@ -176,7 +229,16 @@ class ImageNetwork(Network):
         return all(self._frozen(freeze))
 
     def still(self, weights: State) -> set[str]:
-        return self._outline(int(weights["width"])).names_in(self._frozen()) if self.freeze else set()
+        if not self.has_still_weights:
+            return set()
+        outline = self._outline(int(weights["width"]))
+        if self.adapters:
+            return outline.names_in([True] * STAGES) | {name for name, _ in outline.adapters.named_buffers("adapters")}
+        return outline.names_in(self._frozen()) | (outline.statistics() if self.keeps_statistics else set())
+
+    @property
+    def has_still_weights(self) -> bool:
+        return bool(self.freeze) or self.keeps_statistics
 
     def buffers(self, weights: State) -> set[str]:
         return {name for name, _ in self._outline(int(weights["width"])).named_buffers()}

@@ -1,7 +1,7 @@
 """Trains image networks with autograd, one trial after another. Only one batch of images is ever in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ class _Learner:
     """One trial's module and optimiser."""
 
     def __init__(self, network: Buildable, start: Start, trial: int, where: torch.device) -> None:
-        self.module = module = network.module(pick(start.weights, trial), start.freeze)
+        self.module = module = network.learner(pick(start.weights, trial), start.freeze)
         self._training, self._pull, self._trial = start.training, start.pull, trial
         self._cached = _is_cached(network, start)
         module.place(where, _is_mixed(network, start))
@@ -137,7 +137,7 @@ class ImageTrainer:
     def private_steps(
         self, inputs: Inputs, class_weights: Floats, epoch: int, trial: int, rng: np.random.Generator
     ) -> Iterator[PrivateSteps]:
-        from fedstudy.models.imaging.patient_clipping import by_record, clipped_sum
+        from fedstudy.models.imaging.patient_clipping import by_record, clipped_one_by_one, clipped_sum, require_apart
 
         learner = self._learners[trial]
         parameters = list(learner.trained.values())
@@ -145,12 +145,17 @@ class ImageTrainer:
         def step(gradient: NDArray[np.float32], rate: float) -> None:
             parts = torch.split(torch.from_numpy(gradient), [parameter.numel() for parameter in parameters])
             for parameter, part in zip(parameters, parts, strict=True):
-                parameter.grad = part.view_as(parameter).to(parameter)
+                parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
             learner.move(rate)
 
-        with seeded(int(rng.integers(2**63))), by_record(learner.module):
-            losses_of = learner.losses(inputs, class_weights, rng)
-            yield PrivateSteps(partial(clipped_sum, parameters, losses_of, 2 * self._batch_size), step)
+        require_apart(learner.module)
+        only_head = learner.module.backbone_fixed
+        with seeded(int(rng.integers(2**63))), by_record(learner.module) if only_head else nullcontext():
+            losses_of, clipped = (
+                learner.losses(inputs, class_weights, rng),
+                clipped_sum if only_head else clipped_one_by_one,
+            )
+            yield PrivateSteps(partial(clipped, parameters, losses_of, 2 * self._batch_size), step)
 
     def weights(self) -> State:
         states = [learner.module.state_dict() for learner in self._learners]

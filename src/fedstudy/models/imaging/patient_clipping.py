@@ -1,4 +1,4 @@
-"""Clips each patient's gradient in a torch module, from the gradient that Opacus finds for each record."""
+"""Clips each patient's gradient in a torch module: for a head from Opacus's gradients by record, and else in turn."""
 
 import logging
 import warnings
@@ -22,18 +22,22 @@ from opacus.validators import ModuleValidator  # noqa: E402
 logging.root.removeHandler(_placeholder)
 
 
-@contextmanager
-def by_record(module: nn.Module) -> Iterator[None]:
-    """Makes a backward pass leave each record's gradient in the parameters' `grad_sample`."""
+def require_apart(module: nn.Module) -> None:
+    """Refuses a module in which one record could change another's gradient, or any array but by its gradient."""
     # Opacus's validator overlooks the layers that take statistics over a batch but have no trained parameters.
     mixing = [
         name
         for name, layer in module.named_modules()
         if (isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None))
-        or (layer.training and getattr(layer, "track_running_stats", False))
+        or (layer.training and getattr(layer, "running_var", None) is not None)
     ]
     if mixing:
         raise ValueError(f"Differential privacy cannot cover the layers {mixing}")
+
+
+@contextmanager
+def by_record(module: nn.Module) -> Iterator[None]:
+    """Makes a backward pass leave each record's gradient in the parameters' `grad_sample`."""
     ModuleValidator.validate(module, strict=True)
     hooked = GradSampleModule(module, loss_reduction="sum")
     try:
@@ -64,3 +68,23 @@ def clipped_sum(
             parameter.grad_sample = None
     factors = (norm / (gradients.norm(dim=1) + 1e-6)).clamp(max=1)
     return (factors @ gradients).double().numpy(), total
+
+
+def clipped_one_by_one(
+    parameters: list[Any], losses_of: Callable[[Ints], Tensor], at_once: int, rows: Ints, records: Ints, norm: float
+) -> tuple[Floats, float]:
+    """Does as `clipped_sum` does, with a backward pass for each patient.
+
+    That is right for any backbone. Opacus takes each layer's first axis for the records, which in some it is not.
+    """
+    summed, total = torch.zeros(sum(parameter.numel() for parameter in parameters), dtype=torch.float64), 0.0
+    for end, count in zip(records.cumsum().tolist(), records.tolist(), strict=True):
+        gradient = torch.zeros_like(summed)
+        for first in range(end - count, end, at_once):
+            stop_if_cancelled()
+            loss = losses_of(rows[first : min(first + at_once, end)]).sum() / count
+            parts = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
+            gradient += torch.cat([part.flatten() for part in parts]).cpu()
+            total += loss.item()
+        summed += gradient * (norm / (gradient.norm() + 1e-6)).clamp(max=1)
+    return summed.numpy(), total

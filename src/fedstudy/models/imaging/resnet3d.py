@@ -1,8 +1,9 @@
 """A ResNet for scans: MONAI's, or dilated as MedicalNet's is (Chen et al. 2019)."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
@@ -29,11 +30,16 @@ class Resnet3d(ImageNetwork):
     takes: ClassVar = "volume"
     libraries: ClassVar = ("monai", "torch", "opacus")
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _laid_out_as_trained(cls, given: Any) -> Any:
+    def _laid_out_as_trained(cls, given: Any, validated: Callable[[Any], Self]) -> Self:
         """Both layouts have the same weights, so no checkpoint tells which it was trained in."""
-        return {"dilated": given.get("weights", RANDOM) != RANDOM} | given if isinstance(given, dict) else given
+        if not isinstance(given, dict) or "dilated" in given:
+            return validated(given)
+        network = validated(given | {"dilated": given.get("weights", RANDOM) != RANDOM})
+        # An arm with other weights must not take this over as if it had been written.
+        network.model_fields_set.discard("dilated")
+        return network
 
     @field_validator("depth")
     @classmethod

@@ -1,0 +1,1 @@
+"""Ways to fine-tune a network for images."""
