@@ -6,13 +6,14 @@ import pytest
 import timm
 import torch
 from consortium import Consortium
-from images import command, scan_study, tile_study
+from images import scan_study, tile_study
 from safetensors.torch import save_file
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
 import fedstudy
 from fedstudy.arrays import pick, stack
+from fedstudy.export.onnx_models import write_onnx
 from fedstudy.federation.failure import SiteError
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.frozen_weights import KeepFrozen, digest_of
@@ -230,8 +231,7 @@ def test_a_3d_network_with_adapters_predicts_explains_and_exports(tmp_path):
     assert list(folder.glob("pictures/main/holdout/*/*.nii.gz"))
     with saved.reading(manifest := tmp_path / "phantoms/manifest.csv", None) as reading:
         scans = saved.pixels(reading.parsed).batch(slice(None))
-    command("export", folder / "models/main/fedavg", "--format", "onnx", "--out", tmp_path / "model.onnx")
+    write_onnx(saved, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    np.testing.assert_allclose(
-        session.run(["probabilities"], {"pixels": scans})[0], saved.predict_proba(manifest), atol=1e-4
-    )
+    (risks,) = session.run(["p_high"], {"pixels": scans})
+    np.testing.assert_allclose(risks, saved.predict(manifest)["p_high"], atol=1e-4)
