@@ -16,6 +16,7 @@ from fedstudy.models.imaging.device import device_for, seeded
 from fedstudy.models.imaging.feed import blank, fed
 from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
+from fedstudy.models.imaging.mean_pooling import of_drawn_images, through_backbone
 from fedstudy.models.imaging.torch_losses import row_losses, target_losses
 from fedstudy.models.losses.loss import STEEPEST
 from fedstudy.models.neural.network import Start
@@ -60,6 +61,8 @@ class _Learner:
         module, training, trial, pixels = self.module, self._training, self._trial, inputs.pixels[self._trial]
         augmenting = (training.augment, rng) if training.augments and training.augment else None
         cached = embeddings(module, pixels) if self._cached else None
+        if pixels.are_bags and not cached:
+            cached = of_drawn_images(pixels, through_backbone(module, pixels, augmenting), training.drawn, rng)
 
         def of(rows: Ints, among: int = 1) -> Tensor:
             logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))
@@ -150,11 +153,9 @@ class ImageTrainer:
 
         require_apart(learner.module)
         only_head = learner.module.backbone_fixed
+        clipped = clipped_sum if only_head else clipped_one_by_one
         with seeded(int(rng.integers(2**63))), by_record(learner.module) if only_head else nullcontext():
-            losses_of, clipped = (
-                learner.losses(inputs, class_weights, rng),
-                clipped_sum if only_head else clipped_one_by_one,
-            )
+            losses_of = learner.losses(inputs, class_weights, rng)
             yield PrivateSteps(partial(clipped, parameters, losses_of, 2 * self._batch_size), step)
 
     def weights(self) -> State:
