@@ -22,7 +22,7 @@ from fedstudy.study.study import MEAN
 
 _GROUP = 3  # so many sites together hide each one's part
 # Any table that is named in none of these is emptied.
-_OF_ALL_SITES = ("optimism", "selection", "importance", "thresholds")
+_OF_ALL_SITES = ("optimism", "selection", "importance", "thresholds", "site_signal")
 _BY_SITE = ("summary", "comparisons", "metrics", "pooled_sites")
 _OF_MODELS = (
     "coefficients",

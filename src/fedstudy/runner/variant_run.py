@@ -15,6 +15,7 @@ from fedstudy.results.outcome_columns import by_outcome
 from fedstudy.results.results_folder import DESCRIPTIONS, SHAREABLE, write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.sites_told_apart import sites_told_apart
 from fedstudy.results.survival.cohort_curves import cohort_curves
 from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
