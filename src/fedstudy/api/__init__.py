@@ -43,6 +43,7 @@ from fedstudy.runner.planning.notices import notices
 from fedstudy.runner.planning.plan import Plan, plan, plan_deployed, plan_file
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.load import Written, load_study
+from fedstudy.study.pinning import pinned
 from fedstudy.study.study import Study
 from fedstudy.transport import read_hub, require_flare
 
@@ -205,7 +206,7 @@ def _refuse_late_changes(study: Study | Written, changes: Mapping[str, Any] | No
 
 
 def _loaded(study: Study | Written, changes: Mapping[str, Any] | None) -> Study:
-    return study if isinstance(study, Study) else load_study(study, changes)
+    return pinned(study if isinstance(study, Study) else load_study(study, changes))
 
 
 def _simulated(study: Study | Written, changes: Mapping[str, Any], data: Frames | None) -> Plan:

@@ -10,6 +10,7 @@ from typing import Protocol
 from fedstudy.consortium.jobs import Recorder, recorded
 from fedstudy.problems import RunError, counted, listing
 from fedstudy.report.notebook.shown_results import Results
+from fedstudy.runner.illustration import EMBEDDING
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.selection_run import candidate_names
 from fedstudy.runner.variant_run import run_plan
@@ -22,7 +23,7 @@ from fedstudy.transport import HUB
 class Planned:
     """The study has been checked against its data, and training is about to start."""
 
-    arms: dict[str, list[str]]  # each variant's candidates of [select] and then its arms, as `Progress` names them
+    arms: dict[str, list[str]]  # each variant's embedding, candidates and arms, as `Progress` names them
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def _as_state(event: Event, doing: str) -> dict[str, object]:
         case Queued(ahead):
             return {"state": "queued", "detail": f"Behind {counted(ahead, 'other run')}."}
         case Progress(_, arm, _, overall):
-            return {"detail": f"Training {arm}.", "done": overall}
+            return {"detail": f"{arm.capitalize()}." if arm == EMBEDDING else f"Training {arm}.", "done": overall}
         case Waiting(_, offline, _, hung):
             busy = f" Busy: {listing(event.busy)}." * bool(event.busy)
             detail = f"Waiting for {event.trouble}." if event.trouble else doing + busy
@@ -164,7 +165,12 @@ class Watcher:
 
     def train(self, plan: Plan, out: Path, beside: Collection[str], predictions: Path | None = None) -> None:
         arms = {
-            one.name: [*chain(*candidate_names(one)), *one.arms, *["effect"] * bool(one.effect)]
+            one.name: [
+                *[EMBEDDING] * one.embeds,
+                *chain(*candidate_names(one)),
+                *one.arms,
+                *["effect"] * bool(one.effect),
+            ]
             for one in plan.study.variants
         }
         shares = {(variant, arm): 0.0 for variant in arms for arm in arms[variant]}

@@ -19,6 +19,7 @@ from fedstudy.results.run_record import RECORD, read_record
 from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.given_loading import CARD
 from fedstudy.study.loading.load import load_study
+from fedstudy.study.pinning import pinned
 from fedstudy.study.shared_document import shared, without_sources
 from fedstudy.study.study import Study
 from fedstudy.transport import Hub, read_hub
@@ -104,6 +105,7 @@ def propose(hub: Hub, study: Study, note: str = "", add_keys: bool = True) -> Of
     It adds the keys that the sites have reported, so the proposal's hash is that of `as_proposed`.
     """
     hub.require(study.sites)
+    study = pinned(study)
     if problems := list(changed_keys(hub, study)):
         raise StudyError(*problems)
     if add_keys:

@@ -31,7 +31,7 @@ class Modality:
     preprocess_keys: tuple[str, ...]
     image: str = ""  # the word for what a record holds besides its columns, if anything
     plural: str = "records"
-    columns_predict: bool = True  # if not, columns only describe the patients
+    columns_predict: bool = True  # if not, columns only describe the patients, unless an arm's `predictors` has them
     data_defaults: Mapping[str, Any] = field(default_factory=dict)
     preprocess_defaults: Mapping[str, Any] = field(default_factory=dict)
     sides: int = 0  # how many numbers `preprocess.size` holds
@@ -67,6 +67,7 @@ class Modality:
 
 
 def _imaging(preprocess: Mapping[str, Any], **own: Any) -> Modality:
+    preprocess = {**preprocess, "embedding": None, "predictors": "image"}
     return Modality(
         preprocess_keys=tuple(preprocess),
         preprocess_defaults=preprocess,
@@ -101,7 +102,14 @@ PICTURES = _imaging(
     gallery="samples",
 )
 SCANS = _imaging(
-    {"spacing": [1.0] * 3, "mask_margin": 0.2, "size": LARGEST, "normalise": "standard", "window": None},
+    {
+        "spacing": [1.0] * 3,
+        "mask_margin": 0.2,
+        "size": LARGEST,
+        "normalise": "standard",
+        "window": None,
+        "slices": None,
+    },
     kind="volume",
     title="3D scans",
     image="scan",

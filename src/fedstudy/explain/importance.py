@@ -71,14 +71,13 @@ class WeighColumns(_Explaining):
 
     def _weigh(self, site: Site, trial: Trial, predictor: Predictor) -> State:
         recipe, sums = site.arm(self.arm, Recipe), State()
-        site = site.seeing(recipe.own_schema(site.schema))
-        rows = site.rows(trial, self.part)
         pipeline, rng = recipe.pipeline(site.schema), site.rng(trial, "importance")
-        sample = rows.take(rng.permutation(len(rows))[:SHUFFLED_ROWS])
+        rows = site.seeing(pipeline.schema).rows(trial, self.part)
+        sample = pipeline.with_images(rows.take(rng.permutation(len(rows))[:SHUFFLED_ROWS]))
         inputs = pipeline.apply(pick(predictor.preprocessing, 0), sample.features).astype(np.float32)
         found = dict.fromkeys(
             ("permutation" if kind == "importance" else kind for kind in self.kinds),
-            np.full(len(site.schema.columns), np.nan),
+            np.full(len(pipeline.sources), np.nan),
         )
         if len(rows) and "permutation" in found:
             found["permutation"] = self._worsening(site, recipe, predictor, inputs, sample, trial)
@@ -87,7 +86,7 @@ class WeighColumns(_Explaining):
             found["shap"] = np.abs(values).mean(axis=(0, 2))
         # The importance of an infinite effect would show only where the fit happened to stop.
         infinite = pipeline.owners[recipe.model.unbounded(pick(predictor.weights, 0))]
-        void = np.isin(np.arange(len(site.schema.columns)), infinite)
+        void = np.isin(np.arange(len(pipeline.sources)), infinite)
         for kind, values in found.items():
             # A fit in which no column has any effect, as at a site with no case, would void them all for other sites.
             passed_over = void.any() and not (np.abs(values) > _ROUNDING).any()

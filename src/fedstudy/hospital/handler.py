@@ -40,7 +40,7 @@ from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.hospital.post.returns import Returns
 from fedstudy.hospital.products import first_products
-from fedstudy.hospital.site_data import SiteData, TooNearError, open_site, read_site_data, site_data_key
+from fedstudy.hospital.site_data import CACHE, SiteData, TooNearError, open_site, read_site_data, site_data_key
 from fedstudy.methods.method import Arm
 from fedstudy.models.predictor import Predictor
 from fedstudy.predict.held_out import PREDICTIONS, HeldOut
@@ -220,7 +220,9 @@ class Handler:
         predictor = site.store.read(keep.name, Predictor).of_trials(slice(1))
         origin = variant.origin.model_copy(update={"sites": {site.name: context.approval.source}})
         masks = site.cohort.records.has_masks
-        save_model(folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, [site.name])
+        save_model(
+            folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, [site.name], self._kit / CACHE
+        )
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 

@@ -26,6 +26,7 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import uncovered
+from fedstudy.preprocess.steps.encode import widths
 from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
@@ -196,6 +197,11 @@ class Arm(Recipe):
     def is_given(self) -> bool:
         return self.method.is_given
 
+    @property
+    def gives_coefficients(self) -> bool:
+        """Whether its fit has terms to show. The features of an image are none."""
+        return self.model.gives_coefficients and self.preprocess.shows_columns and not self.is_given
+
     def describe_method(self) -> str:
         """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""
         options = listing(self.method.options())
@@ -253,9 +259,8 @@ class Arm(Recipe):
     def pipeline(self, schema: Schema) -> Pipeline:
         pipeline, moments = super().pipeline(schema), 0
         if self.method.takes_totals:
-            moments = max(
-                self.method.second_moments(self.model, pipeline), pipeline.width * bool(self.preprocess.drop_correlated)
-            )
+            correlated = sum(widths(pipeline.schema, self.preprocess)) * bool(self.preprocess.drop_correlated)
+            moments = max(self.method.second_moments(self.model, pipeline), correlated)
         # A site's own update of a given model is saved as it was tested, so it keeps the rules.
         screened = (self.is_given or not self.method.is_solitary) if self.screened is None else self.screened
         return replace(pipeline, moments=moments, screened=screened)

@@ -7,10 +7,12 @@ import numpy as np
 
 from fedstudy.arrays import Floats, State
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.imaging.cache import digests
 from fedstudy.data.records import Rows
 from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.federation.site import Site
 from fedstudy.methods.method import Arm
+from fedstudy.preprocess.images.embedded_pipeline import IMAGE
 from fedstudy.seeds import generator
 
 
@@ -64,4 +66,7 @@ class Secrets:
             return True
         (rows,) = self.arm.pipeline(site.schema).row_filter(site).curated([self.trial])
         columns = zip(self.arm.own_schema(site.schema).columns, np.sort(rows.features, axis=0).T, strict=True)
-        return site.first_products({name: values.tobytes() for name, values in columns})
+        shown = {name: values.tobytes() for name, values in columns if self.arm.preprocess.shows_columns}
+        if self.arm.preprocess.embedding and rows.images is not None:
+            shown[IMAGE] = np.sort(digests(rows.images)).tobytes()
+        return site.first_products(shown)

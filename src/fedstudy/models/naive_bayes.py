@@ -72,7 +72,10 @@ class NaiveBayes(SummedModel, Continuing):
 
     def problems(self, preprocess: Preprocess, signed: list[str]) -> Iterator[Problem]:
         centred = preprocess.scale in ("standard", "declared")
-        if self.kind == "multinomial" and (centred or (preprocess.scale == "none" and signed)):
+        if self.kind == "multinomial" and preprocess.embedding:
+            cause = "Multinomial naive Bayes takes no negative input, and an embedding has some."
+            yield Problem("model.kind", cause, 'Set it to "gaussian".')
+        elif self.kind == "multinomial" and (centred or (preprocess.scale == "none" and signed)):
             found = f"{preprocess.scale} scaling makes some" if centred else f"{listing(signed)} has some"
             cause = f"Multinomial naive Bayes takes no negative input, and {found}."
             yield Problem("preprocess.scale", cause, 'Use "minmax", or kind = "gaussian".')
@@ -84,7 +87,7 @@ class NaiveBayes(SummedModel, Continuing):
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
         classes, gaps = len(pipeline.schema.outcome.strata), np.full((1, len(pipeline.schema.columns)), np.nan)
         # Squares are taken about a typical row, since raw ones would cancel for large values.
-        typical = np.nan_to_num(pipeline.apply(preprocessing, gaps)[0])
+        typical = np.nan_to_num(pipeline.of_columns(preprocessing, gaps)[0])
         zeros = np.zeros((classes, pipeline.width))
         origin = typical * (self.kind == "gaussian")
         return self.fitted(_Counts(origin, np.zeros(classes), zeros, zeros, done=np.array(False)).arrays())

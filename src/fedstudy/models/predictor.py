@@ -2,29 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import SerializeAsAny
 
 from fedstudy.arrays import Floats, Ints, State, pick
+from fedstudy.data.modalities import TABLES
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.wire import Message
+from fedstudy.models.frozen.embeddings import embeddings_of
 from fedstudy.models.mixed.quadrature import averaged
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
 from fedstudy.preprocess.fitted import prior_shift, stretch_of
 from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
-from fedstudy.preprocess.images.image_pipeline import pipeline_kind
+from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
+from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.privacy.budget import DifferentialPrivacy
 
 ANYWHERE = "anywhere"
 
 Threshold = float | Literal["youden"] | None
+
+
+def pipeline_of(schema: Schema, settings: Preprocess, network: Path | None = None, **fields: Any) -> Pipeline:
+    """Returns the pipeline that feeds an arm's own schema to its model. `network` is as for `embeddings_of`."""
+    if not settings.embedding:
+        return (Pipeline if schema.modality.columns_predict else ImagePipeline)(schema, settings, **fields)
+    shown = schema.only(list(schema.columns), TABLES.kind) if settings.shows_columns else schema
+    return EmbeddedPipeline(shown, settings, **fields, embed=partial(embeddings_of, settings=settings, network=network))
 
 
 class Recipe(Preprocessed):
@@ -45,12 +58,23 @@ class Recipe(Preprocessed):
 
     def own_schema(self, schema: Schema) -> Schema:
         """Returns the study's schema as its model sees it."""
-        return schema if self.columns is None else schema.only(self.columns, self.model.takes)
+        kind = schema.kind if self.preprocess.embedding else self.model.takes
+        return schema if self.columns is None else schema.only(self.columns, kind)
 
     def pipeline(self, schema: Schema) -> Pipeline:
-        schema, private = self.own_schema(schema), self.dp is not None
-        settings = self.preprocess, self.training.balance, self.model.steps, private, self.rules
-        return pipeline_kind(schema)(schema, *settings, given=self.is_given)
+        return pipeline_of(
+            self.own_schema(schema),
+            self.preprocess,
+            balance=self.training.balance,
+            model_steps=self.model.steps,
+            private=self.dp is not None,
+            rules=self.rules,
+            given=self.is_given,
+        )
+
+    @property
+    def draws_heat_maps(self) -> bool:
+        return self.model.draws_heat_maps or bool(self.preprocess.embedding)
 
     def recipe_digest(self) -> str:
         """Returns a key that is equal for arms that train alike, so that they can share work."""

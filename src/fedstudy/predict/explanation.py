@@ -25,7 +25,7 @@ _OWN = re.compile(rf"\d+\.(png|npy|nii\.gz)|{INDEX}|\.DS_Store|Thumbs\.db")
 
 def chosen_method(saved: SavedModel, asked: str | None) -> str:
     """Returns the way to explain a record that was asked for, or the usual one. Importance is not about a record."""
-    possible = [method for method in saved.pipeline.schema.modality.explanations if method != "importance"]
+    possible = [method for method in saved.modality.explanations if method != "importance"]
     if asked and asked not in possible:
         remedy = f"Use {listing(possible, last='or')}."
         raise StudyError(Problem("--method", f"{asked} cannot explain this kind of model.", remedy))
@@ -89,11 +89,11 @@ def explain_images(
 ) -> tuple[Gallery, list[str]]:
     """Writes the table and the pictures, and returns them with any notices. Only earlier explanations are replaced."""
     from fedstudy.explain.pictures.displays import display_of
-    from fedstudy.explain.pictures.explainer import Explainer
+    from fedstudy.explain.pictures.embedding_explainer import explainer_of
 
-    if not saved.model.draws_heat_maps:
+    if not (saved.model.draws_heat_maps or saved.network):
         raise StudyError(Problem("MODEL", "This model does not look at images.", "Name another arm's."))
-    gallery = Gallery(out / FOLDER, Index(site="", scans=saved.pipeline.schema.modality.gallery == "slices"))
+    gallery = Gallery(out / FOLDER, Index(site="", scans=saved.modality.gallery == "slices"))
     if (gallery.folder.exists() or (out / PAGE).exists()) and not (gallery.folder / INDEX).exists():
         raise StudyError(Problem(str(out), f"It has a {PAGE} or {FOLDER} already.", _ELSEWHERE))
     if others := [path.name for path in gallery.folder.glob("*") if not _OWN.fullmatch(path.name)]:
@@ -106,13 +106,18 @@ def explain_images(
             cause = "This would be replaced, and it holds images that are to be explained."
             raise StudyError(Problem(str(gallery.folder), cause, _ELSEWHERE))
         predictions, notices = (scored := saved.predictions_of(reading, source)).table, scored.notices
+        if scored.refused:
+            raise StudyError(Problem(str(data), " ".join(notices), "Mend those rows, or leave them out."))
+        predictions = predictions.drop(columns=["filled", "reason"], errors="ignore")
         told = _of_called_class(predictions) if saved.class_names else predictions
         columns = [*told, "method", "picture", "map", *(f"peak_{axis}" for axis in "xyz")]
         Predictions(pd.DataFrame(columns=columns), []).write(out / TABLE)
         with writable(out):
             shutil.rmtree(gallery.folder, ignore_errors=True)
             gallery.close()
-        explainer, display, rows = Explainer(saved.model, saved.predictor, pixels, None), display_of(pixels), []
+        own = reading.parsed.features
+        explainer = explainer_of(saved.model, saved.predictor, saved.pipeline, pixels, own, None, saved.network)
+        display, rows = display_of(pixels), []
         for row, (name, first, *rest) in enumerate(told.itertuples(index=False)):
             label, stratum = f"{row + 1}. {name}", saved.class_names.index(first) if saved.class_names else None
             said = (

@@ -16,20 +16,21 @@ from fedstudy.arrays import Array, pick
 from fedstudy.codes import code
 from fedstudy.data.cells import is_number
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.imaging.cache import usual_folder
 from fedstudy.data.schema import Column, Schema
 from fedstudy.data.source import Source, SourceColumn
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
+from fedstudy.models.frozen.packed_network import save_beside
 from fedstudy.models.model import Model
-from fedstudy.models.predictor import Predictor, Threshold
+from fedstudy.models.predictor import Predictor, Threshold, pipeline_of
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.plugins import Plugin, require
 from fedstudy.predict.digests import Digests, changed, digests_of
 from fedstudy.predict.model_upgrades import OldOrigin, class_counts, scrubbed, upgraded
 from fedstudy.predict.triage import Spans, spans_of
-from fedstudy.preprocess.images.image_pipeline import pipeline_kind
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, StudyError, listing
@@ -70,7 +71,7 @@ class Card(BaseModel):
 
     @property
     def pipeline(self) -> Pipeline:
-        return pipeline_kind(self.data)(self.data, self.preprocess)
+        return pipeline_of(self.data, self.preprocess)
 
 
 class Origin(Message):
@@ -83,8 +84,16 @@ class Origin(Message):
 
 
 def save_model(
-    folder: Path, variant: Variant, arm: Arm, predictor: Predictor, trial: Trial, masks: bool, sites: Iterable[str]
+    folder: Path,
+    variant: Variant,
+    arm: Arm,
+    predictor: Predictor,
+    trial: Trial,
+    masks: bool,
+    sites: Iterable[str],
+    cache: Path | None = None,
 ) -> None:
+    """Writes the folder. Any frozen network is taken from this `cache`, or else from the usual one."""
     sources = list(variant.origin.sites.values()) or [variant.origin.source]
     schema = arm.own_schema(variant.schema)
     bars, outcome, columns = predictor.bars(arm.threshold), schema.outcome, schema.columns.items()
@@ -108,6 +117,8 @@ def save_model(
         converted=[name for name, column in columns if any(_converts(source, name, column) for source in sources)],
     )
     write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
+    if pin := arm.preprocess.network:
+        save_beside(folder, cache or usual_folder(), pin.sha256)
     write_card(folder, card)
 
 

@@ -15,17 +15,19 @@ from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.readers.parse import Reading
 from fedstudy.data.readers.reader import read_unlabelled
-from fedstudy.data.records import Fault, Parsed
+from fedstudy.data.records import Fault, Parsed, Rows
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
+from fedstudy.models.frozen.packed_network import saved_at
 from fedstudy.models.model import Model
-from fedstudy.models.predictor import Predictor
+from fedstudy.models.predictor import Predictor, pipeline_of
 from fedstudy.outcomes.amounts.amount_outcomes import EXPOSURE
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
 from fedstudy.predict.forecast import Forecast
 from fedstudy.predict.model_folder import ANOTHERS, COPY_AGAIN, WEIGHTS, Card, read_files
 from fedstudy.predict.model_upgrades import upgraded
 from fedstudy.predict.triage import Triage
+from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.inputs import Inputs
@@ -46,7 +48,7 @@ class Predictions:
 
     @property
     def refused(self) -> int:
-        """The number of rows that have no prediction. An image is never refused."""
+        """The number of rows that have no prediction. An image by itself is never refused."""
         return int((self.table["reason"] != "").sum()) if "reason" in self.table else 0
 
     def write(self, path: Path) -> None:
@@ -67,20 +69,23 @@ class Predictions:
 class SavedModel:
     """What `load_model` returns. `classes`, `horizons`, `predict` and `predict_proba` are public."""
 
-    def __init__(self, card: Card, model: Model, predictor: Predictor) -> None:
+    def __init__(self, card: Card, model: Model, predictor: Predictor, folder: Path) -> None:
         self.outcome, self.horizons = card.outcome, list(card.horizons)
         self.class_names = self.outcome.strata if isinstance(self.outcome, ClassOutcome) else []
         self.classes = list(self.class_names)  # a caller's own copy
         self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
-        self.pipeline, self._preprocessing = card.pipeline, pick(predictor.preprocessing, 0)
+        self.modality, self._preprocessing = card.data.modality, pick(predictor.preprocessing, 0)
+        self.network = card.preprocess.network and saved_at(folder.absolute(), card.preprocess.network.sha256)
+        self.pipeline = pipeline_of(card.data, card.preprocess, self.network)
 
     def predict_proba(self, data: Data = None, source: str | Path | None = None) -> Floats:
         """Returns probabilities [row, class], in the order of the rows and of `classes`.
 
         `data` is a DataFrame or a table's path, in the study's names and units unless the source file
         `source` says how it is spelt. A row that is nearly empty or impossible is NaN, and a warning says why.
-        For images or scans it is the path of a folder, a manifest or one file.
+        For images or scans it is the path of a folder, a manifest or one file. A model that was shown columns
+        too needs a manifest with those.
         """
         if not self.class_names:
             raise StudyError(Problem("predict_proba", "This model does not predict classes.", "Call predict."))
@@ -115,33 +120,49 @@ class SavedModel:
         card = self._card
         spelling = Source() if source is None else load_source(Path(source), card.data)
         with temporary_cache() as cache:
-            yield read_unlabelled(card.data, spelling, data, [card.preprocess.rendering()], cache, card.masks, most)
+            settings = card.preprocess
+            yield read_unlabelled(
+                card.data, spelling, data, [settings.rendering()], cache, card.masks, most, settings.shows_columns
+            )
 
     def predictions_of(
         self, reading: Reading, source: str | Path | None, forecast: Forecast | None = None
     ) -> Predictions:
         """Feeds the records to the model. Only rows of columns can have gaps to fill, or be refused."""
         parsed, forecast = reading.parsed, forecast or self._forecast(())
-        found = self._of_rows(parsed, source, forecast) if parsed.images is None else self._of_images(parsed, forecast)
-        return Predictions(found.table, [*reading.remarks, *forecast.notices(), *found.notices])
+        if self.pipeline.settings.shows_columns:
+            found = self._of_rows(parsed, source, forecast)
+        else:
+            found = self._of_images(parsed, forecast)
+        return Predictions(
+            found.table, [*reading.remarks, *forecast.notices(), *self._cut_notices(parsed), *found.notices]
+        )
 
     def pixels(self, parsed: Parsed) -> Pixels:
-        assert isinstance(self.pipeline, ImagePipeline) and parsed.images is not None
+        assert isinstance(self.pipeline, ImagePipeline | EmbeddedPipeline) and parsed.images is not None
         return self.pipeline.pixels(self._preprocessing, parsed.images)
 
-    def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:
-        assert parsed.ids is not None
-        if not self._card.digests:
-            self._require_shapes()
-        pixels, notices = self.pixels(parsed), []
-        if pixels.box:
+    def features(self, parsed: Parsed) -> Floats:
+        """Returns the rows as `inputs` and `logits` take them: the columns, and then any image's embedding."""
+        zeros = np.zeros(len(parsed.labels), dtype=np.int64)
+        return self.pipeline.with_images(Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)).features
+
+    def _cut_notices(self, parsed: Parsed) -> Iterator[str]:
+        if parsed.images is not None and parsed.ids is not None and (pixels := self.pixels(parsed)).box:
             shapes = pixels.images[0].among.stack(pixels.rendering).shapes
             if larger := parsed.ids[(shapes > pixels.box).any(axis=1)].tolist():
-                notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
-        labels = np.zeros((1, len(pixels)), dtype=np.int64)
-        inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
-        columns = forecast.columns(self.predictor.logits(self.model, inputs)[0], _exposure(parsed))
-        return Predictions(pd.DataFrame({"id": parsed.ids, **columns}), notices)
+                yield f"Larger than the model's box, so only the middle was seen: {listing(larger)}."
+
+    def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:
+        if not self._card.digests:
+            self._require_shapes()
+        if self.network:
+            logits = self.logits(self.features(parsed))
+        else:
+            pixels, labels = self.pixels(parsed), np.zeros((1, len(parsed.labels)), dtype=np.int64)
+            inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
+            logits = self.predictor.logits(self.model, inputs)[0]
+        return Predictions(pd.DataFrame({"id": parsed.ids, **forecast.columns(logits, _exposure(parsed))}), [])
 
     def _require_shapes(self) -> None:
         """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""
@@ -154,7 +175,7 @@ class SavedModel:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
         logits = np.full((len(ids), self.outcome.width), np.nan)
-        logits[reasons == ""] = self.logits(parsed.features[reasons == ""])
+        logits[reasons == ""] = self.logits(self.features(parsed)[reasons == ""])
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
         columns = forecast.columns(np.where(refused[:, None], 0, logits), _exposure(parsed))
@@ -172,7 +193,7 @@ class SavedModel:
 
     @property
     def triage(self) -> Triage:
-        return Triage(self.pipeline, self._preprocessing, self.model.takes_gaps, self._card.spans)
+        return Triage(*self.pipeline.for_columns(self._preprocessing), self.model.takes_gaps, self._card.spans)
 
     def inputs(self, features: Floats) -> NDArray[np.float32]:
         return self.pipeline.apply(self._preprocessing, features).astype(np.float32)
@@ -225,4 +246,4 @@ def _named(rows: list[int]) -> str:
 def load_model(path: str | Path) -> SavedModel:
     """Opens a folder under a results folder's `models/`."""
     card, model, predictor = read_files(Path(path))
-    return SavedModel(card, model, upgraded(card.pipeline, model, predictor))
+    return SavedModel(card, model, upgraded(card.pipeline, model, predictor), Path(path))

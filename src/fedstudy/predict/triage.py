@@ -135,7 +135,7 @@ def spans_of(pipeline: Pipeline, state: State) -> Spans:
     if (bins := Bins.find(state)) is None or pipeline.settings.scale != "none":
         return {}
     spans, names = {}, list(pipeline.schema.columns)
-    for column in pipeline.schema.numbers:
+    for column in pipeline.schema.numbers if pipeline.schema.predictors else ():
         edges = bins.edges[np.searchsorted(pipeline.owners, column)]
         if len(edges := edges[edges < BEYOND].astype(float)) >= _FEWEST_EDGES:
             digits = -int(np.floor(np.log10((edges[-1] - edges[0]) / 2)))

@@ -146,9 +146,9 @@ class Summarise(_PipelineTask):
         def screened() -> Iterator[tuple[State, Rows]]:
             screening, each = pipeline.screening, pipeline.row_filter(site).curated
             if step.of_learnt_rows:
-                each = partial(pipeline.training_rows, site, self.fitted)
+                each = partial(pipeline.chosen_rows, site, self.fitted)
             for state, rows in zip(states, each(self.trials), strict=True):
-                yield state, screening.rows(state, rows) if screening else rows
+                yield state, pipeline.shown_to(step, screening.rows(state, rows) if screening else rows)
 
         # A search makes many passes over the same sorted values. The next step frees them.
         if isinstance(step, Search):

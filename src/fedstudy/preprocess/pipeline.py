@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, State, pick
+from fedstudy.arrays import Floats, Ints, Mask, State, pick
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
@@ -61,6 +61,16 @@ class Pipeline:
     def owners(self) -> Ints:
         """The column that each input comes from."""
         return np.repeat(np.arange(len(self.schema.columns)), widths(self.schema, self.settings))
+
+    @property
+    def sources(self) -> list[str]:
+        """Names what `owners` counts."""
+        return list(self.schema.columns)
+
+    @property
+    def one_hot(self) -> Mask:
+        """Marks the inputs that each stand for one level."""
+        return one_hot(self.schema, self.settings)
 
     def names(self) -> list[str]:
         """Returns the name of each input."""
@@ -148,7 +158,7 @@ class Pipeline:
             step = max(2 * self.rules.min_count / max(StrataCounts.of(state).strata.sum(), 1), 0.01)
             coarse = np.rint(typical / step) * step
             totals = np.bincount(self.owners, coarse)[self.owners]
-            typical = np.where(one_hot(schema, settings), coarse / np.where(totals > 0, totals, 1), typical)
+            typical = np.where(self.one_hot, coarse / np.where(totals > 0, totals, 1), typical)
         rest = {name: array for name, array in state.items() if name not in _STATISTICS}
         if self.imputation:
             rest["has_gaps"] = (state["recorded"] > 0) & (state["recorded"] < StrataCounts.of(state).strata.sum())
@@ -169,6 +179,26 @@ class Pipeline:
         inputs[:, scaling.factor == 0] = 0
         return inputs
 
+    def for_columns(self, state: State) -> tuple["Pipeline", State]:
+        """Returns the pipeline and one trial's state for the columns alone."""
+        return self, state
+
+    def of_columns(self, state: State, columns: Floats) -> Floats:
+        """Returns the inputs of made-up rows, which have only the columns' values."""
+        return self.apply(state, columns)
+
+    def with_images(self, rows: Rows) -> Rows:
+        """Returns a site's rows as `apply` takes them, which is with the features of any images after the columns."""
+        return rows
+
+    def shown_to(self, step: Step, rows: Rows) -> Rows:
+        """Returns training rows with whatever else this step reads of them."""
+        return rows
+
+    def _to_learn_from(self, rows: Rows) -> Rows:
+        """Does for training rows what `with_images` does for any."""
+        return rows
+
     def dropped(self, fitted: State) -> dict[str, str]:
         """Returns the columns that `drop_correlated` dropped in any trial, each with the one that stands in for it."""
         names, trials = list(self.schema.columns), np.atleast_2d(fitted.get("dropped_for", KEPT))
@@ -188,7 +218,11 @@ class Pipeline:
         )
 
     def training_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
-        """Yields the rows that a model learns from in each trial: no outliers, and balanced where that was possible."""
+        """Yields the rows that a model learns from in each trial, as `apply` takes them."""
+        return (self._to_learn_from(rows) for rows in self.chosen_rows(site, fitted, trials))
+
+    def chosen_rows(self, site: Site, fitted: State, trials: Sequence[Trial]) -> Iterator[Rows]:
+        """Yields each trial's training rows with no outliers, and balanced where that was possible."""
         row_filter = self.row_filter(site)
         rows = row_filter.curated(trials)
         if self.balance:
@@ -207,9 +241,9 @@ class Pipeline:
 
         The outcome has gone into the imputed values, so these rows must never be scored.
         """
-        rows, step = self.training_rows(site, fitted, trials), self.imputation
+        rows, step = self.chosen_rows(site, fitted, trials), self.imputation
         if not (step and SETS in fitted):
-            yield from map(CompletedSets, rows)
+            yield from map(CompletedSets, self.training_rows(site, fitted, trials))
             return
         # Every pass of a fit asks again, for the trials that are not done.
         known: dict[tuple[Trial, bytes], Draws] = site.remember("draws", (step, self.settings, self.balance), dict)
@@ -222,7 +256,7 @@ class Pipeline:
                 known[key] = step.at(site, key[0]).draws(
                     state, self.screening.rows(state, own) if self.screening else own
                 )
-            yield CompletedSets(own, int(state[SETS]), known[key])
+            yield CompletedSets(self._to_learn_from(own), int(state[SETS]), known[key])
 
     def remarks(self, fitted: State, pooled: bool) -> Iterator[str]:
         """Yields what a reader must be told of the last steps. A model is `pooled` over the completed sets, or not."""
@@ -234,11 +268,11 @@ class Pipeline:
     def inputs(self, site: Site, fitted: State, trials: Sequence[Trial], part: Part) -> Inputs:
         """Returns every row of one part as inputs to score."""
         key, site = (self.settings, digest(fitted), tuple(trials)), site.seeing(self.schema)
-        return site.remember(
-            f"inputs of {part.name}",
-            key,
-            lambda: self.padded(fitted, lambda: (site.rows(trial, part) for trial in trials), cross_fit=False),
-        )
+
+        def each() -> Iterator[Rows]:
+            return (self.with_images(site.rows(trial, part)) for trial in trials)
+
+        return site.remember(f"inputs of {part.name}", key, lambda: self.padded(fitted, each, cross_fit=False))
 
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
         """Returns the training rows as inputs. Set `cross_fit` if `fitted` was fitted on these rows."""

@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator
 
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import LARGEST
 from fedstudy.data.schema import Schema
+from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
 
 MAX_SIDE = 1_024  # pixels or voxels
+SLICES, SLICE_SIDE = 16, 224  # what a 2D network is shown of a scan, unless the study says otherwise
 DECLARED = {"impute": "declared", "scale": "declared"}  # the defaults under differential privacy
 
 _GAPS = {
@@ -46,7 +48,7 @@ _DETECTORS = {"iqr": "the interquartile range", "zscore": "z-scores", "density":
 
 
 class Preprocess(Settings):
-    """The keys from `size` on are for images. A study of images always sets `normalise`, and no other study does."""
+    """The keys from `size` on are for images. An arm sets `normalise` if it is shown images, and only then."""
 
     impute: Literal["median", "mean", "declared", "none", "multiple"] = "median"
     imputations: Annotated[int, Field(ge=2, le=200)] = 20
@@ -60,6 +62,15 @@ class Preprocess(Settings):
     window: list[float] | None = None
     spacing: list[float] | None = None  # millimetres
     mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
+    embedding: Annotated[str, Field(min_length=1, max_length=4_096)] | None = None
+    slices: Annotated[int, Field(ge=1, le=MAX_SIDE)] | None = None
+    predictors: Literal["image", "columns", "both"] | None = None
+    network: NetworkPin | None = None  # loading fills it in from [networks]
+
+    @field_serializer("embedding", when_used="json")
+    def _without_its_folder(self, embedding: str | None) -> str | None:
+        """The study's hash must be the same everywhere."""
+        return embedding and network_name(embedding)
 
     @field_validator("size", mode="before")
     @classmethod
@@ -98,6 +109,19 @@ class Preprocess(Settings):
         return Rendering(window, self.size if isinstance(self.size, int) else 0, self.normalise == "macenko")
 
     @property
+    def shows_image(self) -> bool:
+        return self.normalise is not None
+
+    @property
+    def shows_columns(self) -> bool:
+        return not self.shows_image or self.predictors == "both"
+
+    @property
+    def side(self) -> int:
+        """The side of the square that a 2D network is shown: a picture, or a scan's slice."""
+        return self.size if isinstance(self.size, int) else self.size[0] if isinstance(self.size, list) else SLICE_SIDE
+
+    @property
     def is_declared(self) -> bool:
         """Whether no input rests on a statistic of the rows."""
         return self.impute == self.scale == "declared" and self.encode != "target" and not self.drop_correlated
@@ -114,16 +138,20 @@ class Preprocess(Settings):
     def idle_keys(self) -> set[str]:
         """Returns the keys that have no effect beside the others, which a table of settings leaves out."""
         idle = {"smoothing": self.encode != "target", "imputations": not self.imputes_by_models}
+        idle |= {"network": True, "slices": bool(self.network and self.network.sees_volumes)}
         return {key for key, is_idle in idle.items() if is_idle}
 
     def describe_gaps(self) -> str:
         """Returns the sentence on missing values for a paper's methods. Images have none."""
-        return "" if self.normalise else _GAPS[self.impute]
+        return _GAPS[self.impute] if self.shows_columns else ""
 
     def describe(self, schema: Schema) -> str:
         """Returns the sentences on everything but missing values for a paper's methods."""
-        if self.normalise:
-            return self._describe_images(_INTENSITIES[self.normalise])
+        texts = [self._describe_images(_INTENSITIES[self.normalise])] if self.normalise else []
+        texts += [self._describe_embedding()] if self.embedding else []
+        return " ".join(texts + [self._describe_columns(schema)] * self.shows_columns)
+
+    def _describe_columns(self, schema: Schema) -> str:
         scaling = _SCALING[self.scale]
         texts = [f"{_ENCODING[self.encode]}, and {scaling}." if schema.categories else f"The {scaling}."]
         if self.outliers:
@@ -137,25 +165,49 @@ class Preprocess(Settings):
         if not self.spacing:
             return f"Pictures were {window}resized to {self.size} × {self.size} pixels and {intensities}."
         box = f"{_times(self.size)} voxels" if isinstance(self.size, list) else "the size of the largest"
+        padded = not self.embedding or (isinstance(self.size, list) and not self._sliced)
+        last = f" and padded to {box}" * padded
         return (
             f"Scans were reoriented, resampled to {_times(self.spacing)} mm, cropped to any mask after growing it by "
-            f"{self.mask_margin:.0%} of its radius, {window}{intensities} and padded to {box}."
+            f"{self.mask_margin:.0%} of its radius, {window}{'and ' * (not last)}{intensities}{last}."
         )
+
+    @property
+    def _sliced(self) -> bool:
+        return bool(self.spacing and self.embedding and not (self.network and self.network.sees_volumes))
+
+    def _describe_embedding(self) -> str:
+        pin, name = self.network, network_name(str(self.embedding))
+        network = f"The pretrained network {name}" + (f" (SHA-256 {pin.sha256[:12]})" if pin else "")
+        features = f"{pin.features:,} features" if pin else "features"
+        texts = [f"{network}, which was not trained further, turned each image into {features}."]
+        if self._sliced:
+            texts.append(
+                f"These were the mean over {self.slices} axial slices of {self.side} × {self.side} pixels, each at the "
+                "middle of an equal share of the mask, or of the tissue where there was no mask."
+            )
+        scaled = {"none": "were not scaled", "declared": "were standardised within each image, with no look at others"}
+        texts.append(f"The features {scaled.get(self.scale, 'were standardised by the training rows')}.")
+        if self.shows_columns:
+            texts.append("They were then divided by the root of their number, so that they weighed as one column.")
+        return " ".join(texts)
 
     def describe_rounding(self) -> tuple[str, str]:
         """Returns what to add to `describe_gaps` and to `describe` where the disclosure rules round statistics."""
         median = "A number’s median was a round number near it, and no patient’s own value."
         bounds = "Without a declared range, the bounds for that were round numbers near the ends of the training rows."
-        return ("", "") if self.normalise else (median * (self.impute == "median"), bounds * (self.scale == "minmax"))
+        if not self.shows_columns:
+            return "", ""
+        return median * (self.impute == "median"), bounds * (self.scale == "minmax")
 
     def dp_problems(self) -> Iterator[Problem]:
         """Yields each setting through which a record would reach a model without noise."""
-        if self.size == LARGEST:
+        if self.size == LARGEST and not self.embedding:
             yield uncovered("preprocess.size", "This is the size of one patient's tumour", "Give [x, y, z] in voxels.")
-        if self.normalise:
+        if not (self.shows_columns or self.embedding):
             return
         for key, value in DECLARED.items():
-            if getattr(self, key) != value:
+            if getattr(self, key) != value and (self.shows_columns or key == "scale"):
                 cause = "Under privacy.dp, gaps are filled and inputs scaled by the declared ranges, not by the rows."
                 yield Problem(f"preprocess.{key}", cause, f'Remove it, or set it to "{value}".')
         if self.encode == "target":

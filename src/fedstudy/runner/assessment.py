@@ -104,12 +104,7 @@ class Assessment:
     def importance(self) -> State:
         """Returns each kind of importance as [trial, column], from test rows if there are any."""
         variant, run = self.summary.variant, self.run
-        if (
-            not variant.explain.methods
-            or not variant.schema.predictors
-            or run.arm.method.fixed_model
-            or run.arm.is_given
-        ):
+        if not (kinds := variant.importances(run.arm)) or run.arm.method.fixed_model or run.arm.is_given:
             return {}
         testing, part = (self._testing, Part.TEST) if self.summary.tested else (self._at_training_sites, Part.TRAIN)
         weights = self._weights([site for site in self.summary.tested or run.sites if testing.predictors[site]], part)
@@ -119,13 +114,13 @@ class Assessment:
                 trials=testing.trials[site],
                 predictors=testing.predictors[site],
                 part=part,
-                kinds=variant.explain.methods,
+                kinds=kinds,
                 metric=variant.evaluation.metric,
                 weight=weight,
             )
             for site, weight in weights.items()
         }
-        return (self._splits() if "importance" in variant.explain.methods else {}) | weighed(testing.federation, tasks)
+        return (self._splits() if "importance" in kinds else {}) | weighed(testing.federation, tasks)
 
     def _weights(self, sites: list[str], part: Part) -> dict[str, float | None]:
         """Returns the sites that may add to importance. Those that withhold results get one weight, and others None."""

@@ -6,7 +6,6 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import Arm
 from fedstudy.models.losses.loss import loss_kind
 from fedstudy.outcomes.counts import FINE
-from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.results.site_summary import SiteSummary
 
 # This is a constant, and not the machine's free memory, because the size of a batch can change rounding.
@@ -16,10 +15,10 @@ BATCH_BYTES = 1_000_000_000
 def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -> list[list[Trial]]:
     """Returns these trials, or else all the study's, in as few even batches as fit the memory budget."""
     schema, trials = arm.own_schema(summary.variant.schema), trials or summary.variant.evaluation.trials()
-    if not schema.predictors:
+    if not (schema.predictors or arm.preprocess.embedding):
         # Images are fed from disk, to one trial at a time.
         return [[trial] for trial in trials]
-    width, strata = Pipeline(schema, arm.preprocess).width, len(schema.outcome.strata)
+    width, strata = arm.pipeline(summary.variant.schema).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)
     rows = sum(site.size for site in summary.sites.values())
     if balance := arm.training.balance:

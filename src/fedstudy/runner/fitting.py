@@ -211,7 +211,7 @@ class Fitting:
                 *fitted.remarks,
                 *_remarks(run, [fitted, *(own for other, own in without.values() if other.arm is run.arm)], saved),
             ],
-            regressions=saved if run.arm.model.gives_coefficients and not run.arm.is_given else {},
+            regressions=saved if run.arm.gives_coefficients else {},
             updates={site: one.chosen for site, one in saved.items() if Updated.find(one.chosen)},
             files=digests_of(self.models, model_files(self.models / folder_name(run.arm.name))) if save else None,
             seconds=time.perf_counter() - began,

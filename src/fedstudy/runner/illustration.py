@@ -1,6 +1,6 @@
-"""Decides which sites draw which pictures. Each real site draws its own, and a simulation needs only a few."""
+"""Has the sites embed their images, and draw pictures. Each real site draws its own, and a simulation only a few."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fedstudy.data.records import Part
 from fedstudy.evaluation.evaluation_settings import Explain
@@ -8,10 +8,31 @@ from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.task import Federation
 from fedstudy.methods.method import Fitted, Run
+from fedstudy.models.frozen.embedding_tasks import embed_at_sites
+from fedstudy.models.frozen.embeddings import recipe_of
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.study.study import Variant
 
+EMBEDDING = "embedding the images"  # stands in place of an arm's name in a run's progress
 MOST_SITES = 12
 MOST_TRIALS = 10  # the same scan is explained in no more trials than this
+
+
+def embed_images(
+    summary: SiteSummary, opened: Callable[[Variant], Federation], advance: Callable[[float], None]
+) -> None:
+    """Has the sites embed their images for every arm and candidate, before any is trained."""
+    arms = {
+        recipe_of(arm.preprocess): (variant, arm)
+        for variant in reversed(summary.variant.possible)
+        for arm in variant.arms.values()
+        if arm.preprocess.embedding and not (summary.real and arm.method.is_pooled)
+    }
+    sites = [name for name, site in summary.sites.items() if site.size]
+    for at, (variant, arm) in enumerate(arms.values()):
+        for done in embed_at_sites(opened(variant), sites, arm.name, arm.preprocess):
+            advance((at + done) / len(arms))
+    advance(1)
 
 
 def draw_samples(summary: SiteSummary, federation: Federation) -> None:
@@ -20,6 +41,8 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
         return
     arms = [arm for arm in summary.variant.arms.values() if not (summary.real and arm.method.is_pooled)]
     arms = [arm for arm in arms if arm.own_schema(summary.variant.schema).modality.gallery]
+    if not arms:
+        return
     arm = min(arms, key=lambda arm: (arm.method.fixed_model is not None, not arm.training.augments))
     sites = [name for name, site in summary.sites.items() if site.size]
     if not (summary.real or modality.few_records):
@@ -29,11 +52,16 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
 
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
-    """Has sites draw heat maps, and their surest hits and misses. A batch of such a model is always one trial."""
-    if not run.arm.model.draws_heat_maps:
-        return
+    """Has sites draw heat maps, and their surest hits and misses."""
+    if run.arm.draws_heat_maps:
+        shared = fitted.shared and fitted.shared.for_scoring(run.arm, run.schema)
+        for at in range(min(len(run.trials), MOST_TRIALS)):
+            _draw_trial(summary, run, fitted.model_copy(update={"shared": shared}), at)
+
+
+def _draw_trial(summary: SiteSummary, run: Run, fitted: Fitted, at: int) -> None:
     variant = summary.variant
-    number = variant.evaluation.trials().index(run.trials[0]) + 1
+    number = variant.evaluation.trials().index(run.trials[at]) + 1
     # Only a fixed test set holds the same scans in every trial.
     again = variant.schema.modality.few_records and variant.explain.methods and number <= MOST_TRIALS
     fixed = summary.fixed - set(summary.training if variant.evaluation.leave_one_site_out else ())
@@ -45,6 +73,7 @@ def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
             explain=variant.explain if strata else Explain(),
             strata=strata,
             number=number,
+            at=at,
         )
         for site, strata in _examples(summary, [site for site in summary.sites if fitted.shared or site in fitted.own])
         if number == 1 or (again and site in fixed)

@@ -23,7 +23,8 @@ def bootstraps_of(summary: SiteSummary, arm: Arm) -> int:
     if evaluation.bootstraps is not None:
         return evaluation.bootstraps
     is_mixed = isinstance(arm.model, RandomIntercepts) and arm.model.is_random
-    is_plain = (arm.model.gives_coefficients or arm.is_given) and not (is_mixed or arm.preprocess.imputes_by_models)
+    is_slow = arm.preprocess.imputes_by_models or arm.preprocess.embedding
+    is_plain = (arm.model.gives_coefficients or arm.is_given) and not (is_mixed or is_slow)
     is_small = sum(summary.training.values()) <= _MOST_RECORDS and len(summary.training) <= _MOST_SITES
     return evaluation.most_bootstraps * (is_plain and is_small and not summary.tested)
 

@@ -20,7 +20,7 @@ from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.effect_run import effect_notices, estimate_effect
 from fedstudy.runner.fitting import Fitting
-from fedstudy.runner.illustration import draw_samples
+from fedstudy.runner.illustration import EMBEDDING, draw_samples, embed_images
 from fedstudy.runner.patient_folder import held_out_in
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.disclosure_check import about_arms
@@ -91,6 +91,8 @@ def _run_variant(
             its, *federations, work / "coordinator", models, lambda arm, done: progress(name, candidate or arm, done)
         )
 
+    if summary.variant.embeds:
+        embed_images(summary, lambda variant: opened(variant).federation, lambda done: progress(name, EMBEDDING, done))
     variant, candidates, nested = summary.variant, list[Candidate](), dict[int | str, Fitting]()
     if variant.selection:
         selecting = Selecting(summary, opened)

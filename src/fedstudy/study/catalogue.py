@@ -42,6 +42,7 @@ from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
 from fedstudy.models.formula.printed_formula import Formula
+from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.resnet3d import Resnet3d
 from fedstudy.models.model import Model
@@ -125,6 +126,8 @@ TESTING_TASKS: TaskKinds = (
     CountPairRanges,
     CountPairs,
     AddPairInfluence,
+    EmbedImages,
+    KeepNetwork,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

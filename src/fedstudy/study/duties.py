@@ -24,6 +24,7 @@ from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.methods.shown_intercepts import ShowIntercept, has_random_intercepts
+from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import CURVE_TASKS, OUTCOME_TASKS, STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
@@ -57,8 +58,9 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     **dict.fromkeys((CountTerms, SumUpdate), _shares),
     UpdateAlone: lambda variant, arm: arm.method.is_solitary,
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
-    WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
-    CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
+    WeighColumns: lambda variant, arm: bool(variant.importances(arm)),
+    CountSplits: lambda variant, arm: "importance" in variant.importances(arm) and not _shares(variant, arm),
+    **dict.fromkeys((EmbedImages, KeepNetwork), lambda variant, arm: bool(arm.preprocess.embedding)),
     DrawSamples: _has_gallery,
     DrawExamples: _has_gallery,
 }

@@ -63,7 +63,7 @@ def declared_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
     used = [key for key, value in DECLARED.items() if getattr(arm.preprocess, key) == value]
     if used and not arm.model.trains_in_rounds and not arm.method.fixed_model:
         yield Problem(f"preprocess.{used[0]}", '"declared" is only for networks.', "Remove it.")
-    elif used and schema:
+    elif used and schema and arm.preprocess.shows_columns:
         for name in (list(schema.columns)[at] for at in unbounded(schema)):
             cause = 'This number has no range, which privacy.dp and "declared" preprocessing scale and fill it by.'
             remedy = "Add range = [lowest, highest], from what is plausible and not from the data."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fedstudy.codes import code
 from fedstudy.data.cohort.simulate import HOLDOUT, Simulate
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.modalities import TABLES
+from fedstudy.data.modalities import TABLES, Explanation
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
@@ -129,6 +129,11 @@ class Variant:
         return TASKS | {task for arm in self.every_arm.values() for task in arm.method.tasks}
 
     @property
+    def embeds(self) -> bool:
+        """Whether any arm or candidate needs a frozen network."""
+        return any(arm.preprocess.embedding for variant in self.possible for arm in variant.arms.values())
+
+    @property
     def renderings(self) -> set[Rendering]:
         arms = (arm for variant in self.possible for arm in variant.arms.values())
         return {arm.preprocess.rendering() for arm in arms if arm.own_schema(self.schema).modality.image}
@@ -151,6 +156,10 @@ class Variant:
     def redraws(self) -> bool:
         """Whether the training sites test other patients in each repeat."""
         return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
+
+    def importances(self, arm: Arm) -> list[Explanation]:
+        """Returns the ways in which this arm's columns are weighed."""
+        return [one for one in self.explain.methods if one in TABLES.explanations and arm.preprocess.shows_columns]
 
     def may_lower_threshold(self, arm: Arm) -> bool:
         """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing move it anyway."""
@@ -177,15 +186,16 @@ class Variant:
         }
 
     def resolved_arms(self) -> dict[str, Any]:
-        return {name: _resolved(arm, self.schema) for name, arm in self.arms.items()}
+        return {name: _resolved(arm) for name, arm in self.arms.items()}
 
 
-def _resolved(arm: Arm, schema: Schema) -> dict[str, Any]:
+def _resolved(arm: Arm) -> dict[str, Any]:
     """Returns an arm's settings, without the keys that do nothing for its model or kind of data."""
     settings = arm.model_dump(mode="json", exclude={"name", "threshold", "dp", "base", "stage", "rules"})
     settings["base"] = arm.base and arm.base.method.model_dump(mode="json")
-    for key in set(TABLES.preprocess_keys) - set(arm.own_schema(schema).modality.preprocess_keys):
-        del settings["preprocess"][key]
+    for key in () if arm.preprocess.shows_columns else TABLES.preprocess_keys:
+        if not (key == "scale" and arm.preprocess.embedding):
+            del settings["preprocess"][key]
     if not arm.model.trains_in_rounds:
         settings["training"] = {"balance": settings["training"]["balance"]} if arm.training.balance else {}
     if arm.model.uses_class_weights and arm.training.class_weights:

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Objects
 from fedstudy.data.imaging.decoders import read_original
+from fedstudy.data.imaging.embedding_cache import keep_only
 from fedstudy.data.imaging.originals import Files, Rendering, UnusableError
 from fedstudy.data.modalities import UNREADABLE, Kind
 from fedstudy.files import write_whole
@@ -102,6 +103,7 @@ class ImageSet:
                 _prune(cache, self.folder, ".")
                 self.entries = []
             self._open(renderings)
+            keep_only(self.folder, {entry.digest for entry in self.entries})
 
     def close(self) -> None:
         self.remembered.clear()

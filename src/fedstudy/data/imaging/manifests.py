@@ -78,6 +78,7 @@ class Decoding(NamedTuple):
     cache: Path | None = None
     masks: bool = True  # whether to use the masks that a manifest names
     most: int = MAX_IMAGES
+    columns: bool = False  # whether new images need their columns too
 
 
 def read_images(parser: Parser, decoding: Decoding) -> Reading:
@@ -119,7 +120,10 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     elif path.is_dir() or is_image(path, schema.kind):
         manifest = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str))
     else:
-        manifest = _written(source, None)
+        manifest = _written(source, parser if decoding.columns else None)
+    if decoding.columns and not manifest.written:
+        remedy = f"Give a manifest with the columns {listing([PATH, *schema.columns], most=20)}."
+        raise StudyError(Problem(str(path), "The model needs columns beside each image.", remedy))
     names = manifest.names(source)
     if not names:
         raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
@@ -136,7 +140,11 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     columns = np.full((len(names), len(schema.columns)), np.nan)
     faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
     parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
-    return Reading(parsed, None, list(manifest.remarks))
+    if decoding.columns:
+        own = parser.parse(manifest.table)
+        rows = parsed.take(np.searchsorted(parsed.lines, own.lines))
+        parsed = replace(own, ids=rows.ids, images=rows.images)
+    return Reading(parsed, None, [*manifest.remarks, *parser.remarks])
 
 
 def _written(source: Source, parser: Parser | None) -> Manifest:

@@ -181,10 +181,12 @@ def read_unlabelled(
     cache: Path | None = None,
     masks: bool = False,
     most: int = MAX_IMAGES,
+    columns: bool = False,
 ) -> Reading:
     """Reads the records in `data` for a prediction. With no `data`, they are those that `source` names.
 
     Images have their names as ids. `masks` says whether the model needs theirs, and over `most` of them are refused.
+    `columns` says whether it needs their manifest's columns too.
     """
     if isinstance(data, pd.DataFrame):
         return reader_of(schema, source).read_frame(Parser(schema, source, None, labelled=False), data)
@@ -195,5 +197,5 @@ def read_unlabelled(
     elif not source.names_data:
         raise StudyError(Problem("DATA", "No records are named.", "Give them, or a source file with a path or a url."))
     return reader_of(schema, source).read(
-        Parser(schema, source, None, labelled=False), Decoding(renderings, cache, masks, most)
+        Parser(schema, source, None, labelled=False), Decoding(renderings, cache, masks, most, columns)
     )

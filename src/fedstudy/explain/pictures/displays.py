@@ -88,7 +88,7 @@ class ScanDisplay:
 
 
 def display_of(pixels: Pixels) -> PictureDisplay | ScanDisplay:
-    return ScanDisplay(pixels) if pixels.box else PictureDisplay(pixels)
+    return ScanDisplay(pixels) if pixels.settings.spacing else PictureDisplay(pixels)
 
 
 def _peak(values: NDArray[Any]) -> tuple[int, ...]:

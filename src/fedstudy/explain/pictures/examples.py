@@ -16,6 +16,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.files import folder_name
 from fedstudy.models.predictor import Recipe
+from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.seeds import generator
 
 _PARTS = {Part.TEST: "test", Part.VALIDATION: "validation", Part.TRAIN: "training"}
@@ -31,20 +32,26 @@ class DrawExamples(Task[Drawn]):
     explain: Explain
     strata: list[int]  # those to explain here
     number: int  # the trial's number, from 1
+    at: int = 0  # its place in `trials`
 
     def within(self, site: Site) -> bool:
-        drawable = site.arm(self.arm, Recipe).model.draws_heat_maps
-        return drawable and len(self.trials) == len(self.predictors) == 1 and 1 <= self.number <= 100
+        drawable = site.arm(self.arm, Recipe).draws_heat_maps and len(self.predictors) == 1
+        return drawable and 0 <= self.at < len(self.trials) and 1 <= self.number <= 100
 
     def run(self, site: Site) -> Drawn:
         from fedstudy.explain.pictures.displays import display_of
+        from fedstudy.explain.pictures.embedding_explainer import explainer_of
         from fedstudy.explain.pictures.explainer import Explainer
 
-        recipe, predictor = site.arm(self.arm, Recipe), opened(site, self.predictors[0])
-        part = next(part for part in _PARTS if len(site.rows(self.trials[0], part)) or part == Part.TRAIN)
-        logits, inputs = logits_of(site, recipe, self.trials, predictor, part)
-        assert inputs.pixels
-        outcome, pixels, labels = site.schema.outcome, inputs.pixels[0], inputs.labels[0]
+        recipe, trial = site.arm(self.arm, Recipe), self.trials[self.at]
+        predictor = opened(site, self.predictors[0]).of_trials(slice(self.at, self.at + 1))
+        part = next(part for part in _PARTS if len(site.rows(trial, part)) or part == Part.TRAIN)
+        logits, inputs = logits_of(site, recipe, [trial], predictor, part)
+        pipeline, outcome, labels = recipe.pipeline(site.schema), site.schema.outcome, inputs.labels[0]
+        shown = site.seeing(pipeline.schema).rows(trial, part)
+        assert shown.images is not None
+        pixels = inputs.pixels[0] if inputs.pixels else Pixels.to_embed(shown.images, recipe.preprocess)
+        methods = [method for method in self.explain.methods if method in site.schema.modality.explanations]
         values = np.zeros((len(labels), 0)) if inputs.values is None else inputs.values[0]
         bars = predictor.bars(recipe.threshold)[0]
         captions = captions_kind(outcome)(outcome, predictor, logits[0], bars, labels, values)
@@ -63,7 +70,7 @@ class DrawExamples(Task[Drawn]):
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", f"{title}: {where}", example, "Image", said(row))
             label = captions.explained_for(row)
-            for found in explainer.explain(row, label, self.explain.methods, self.explain.samples):
+            for found in explainer.explain(row, label, methods, self.explain.samples):
                 if found.last_map is not None:
                     index.last_map = found.last_map
                 for view, picture in found.pictures.items():
@@ -78,8 +85,8 @@ class DrawExamples(Task[Drawn]):
 
         if self.number == 1 and not recipe.stage:
             hits_and_misses()
-        if self.explain.methods:
-            explainer = Explainer(recipe.model, predictor, pixels, site.place)
+        if methods:
+            explainer = explainer_of(recipe.model, predictor, pipeline, pixels, shown.features, site.place)
             for row, example in self._examples(site, captions):
                 explanation(explainer, row, example)
         gallery.close()

@@ -1,5 +1,6 @@
 """Explains one predictor's output for single images, as maps of evidence and as pictures."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,12 +34,17 @@ class Explained(NamedTuple):
     last_map: bool | None = None  # whether a heat map explains the network's last feature map, or an earlier one
 
 
-class Explainer:
-    def __init__(self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
-        """The predictor must be of one trial."""
-        assert isinstance(model, ImageNetwork), "only these draw heat maps"
-        self._pixels = pixels
-        self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
+class Explainer(ABC):
+    """Explains the rows of some pixels. Its predictor must be of one trial."""
+
+    _pixels: Pixels
+
+    @abstractmethod
+    def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps: ...
+
+    @abstractmethod
+    def _outputs(self, row: int, pictures: NDArray[np.uint8]) -> Floats:
+        """Returns outputs [picture, output] for changed copies of a row's picture."""
 
     def explain(
         self, row: int, label: int | None, methods: Sequence[str], samples: int, at_peak: bool = False
@@ -47,25 +53,21 @@ class Explainer:
 
         With `at_peak`, a scan is cut through its strongest evidence.
         """
-        pixels, image, maps = self._pixels, self._pixels.one(row), list[HeatMaps]()
+        pixels, image, maps = self._pixels, self._pixels.one(row), None
         for method in dict.fromkeys(methods):
             stop_if_cancelled()
             if method == "lime":
-                yield self._lime(image, label, samples)
+                yield self._lime(row, image, label, samples)
                 continue
-            maps = maps or [heat_maps(one, fed(one, image[None], pixels.settings), label) for one, _ in self._voters]
-            # The votes weigh logits, so they weigh gradients alike.
-            evidence = np.sum([own.maps[method] * vote for own, (_, vote) in zip(maps, self._voters, strict=True)], 0)
-            picture = display_of(pixels).painted(row, evidence, at_peak)
-            titles = TITLES if maps[0].last else _EARLIER_TITLES
-            yield Explained(method, evidence, {titles[method]: picture}, maps[0].last)
+            maps = maps or self._heat_maps(row, image, label)
+            picture = display_of(pixels).painted(row, maps.maps[method], at_peak)
+            titles = TITLES if maps.last else _EARLIER_TITLES
+            yield Explained(method, maps.maps[method], {titles[method]: picture}, maps.last)
 
-    def _lime(self, picture: NDArray[np.uint8], label: int | None, samples: int) -> Explained:
+    def _lime(self, row: int, picture: NDArray[np.uint8], label: int | None, samples: int) -> Explained:
         def log_odds(batch: NDArray[np.uint8]) -> Floats:
             stop_if_cancelled()
-            with torch.no_grad():
-                each = [one(fed(one, batch, self._pixels.settings)).cpu().numpy() * vote for one, vote in self._voters]
-            outputs = np.asarray(np.sum(each, axis=0, dtype=np.float64))
+            outputs = self._outputs(row, batch)
             if label is None:
                 return np.asarray(outputs[:, -1])
             logs = np.pad(outputs, [(0, 0), (outputs.shape[1] == 1, 0)])
@@ -78,3 +80,22 @@ class Explainer:
         }
         pictures = {title: painting.as_picture(view) for title, view in views.items()}
         return Explained("lime", found.weights[found.superpixels], pictures)
+
+
+class NetworkExplainer(Explainer):
+    def __init__(self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
+        assert isinstance(model, ImageNetwork), "only these draw heat maps"
+        self._pixels = pixels
+        self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
+
+    def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps:
+        each = [heat_maps(one, fed(one, image[None], self._pixels.settings), label) for one, _ in self._voters]
+        # The votes weigh logits, so they weigh gradients alike.
+        votes = [vote for _, vote in self._voters]
+        summed = {method: np.tensordot(votes, [own.maps[method] for own in each], 1) for method in each[0].maps}
+        return HeatMaps(summed, each[0].last)
+
+    def _outputs(self, row: int, pictures: NDArray[np.uint8]) -> Floats:
+        with torch.no_grad():
+            each = [one(fed(one, pictures, self._pixels.settings)).cpu().numpy() * vote for one, vote in self._voters]
+        return np.asarray(np.sum(each, axis=0, dtype=np.float64))

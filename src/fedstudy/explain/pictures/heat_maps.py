@@ -5,8 +5,9 @@ two changes. XGrad-CAM (Fu et al. 2020) stands in for Grad-CAM, whose sign would
 Also, the maps of slightly shifted copies are averaged, since later strides pass gradients to only some of the cells.
 """
 
+from collections.abc import Callable
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,11 +15,25 @@ from scipy import ndimage
 from torch import Tensor, nn
 
 from fedstudy.arrays import Floats
-from fedstudy.models.imaging.image_module import ImageModule
 
 LEAST_CELLS = 7  # across, as in a ResNet's last map of 224 pixels. A coarser one misses small findings
 _SHIFTS = {2: (-3 / 8, -1 / 8, 1 / 8, 3 / 8), 3: (-1 / 2, 1 / 2)}  # by dimensions: in cells, along each axis
 _SLIDING = (nn.Conv2d, nn.Conv3d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d, nn.AvgPool3d)
+
+
+class Explainable(Protocol):
+    """A network whose outputs are `head(embedding(last_output(images)))`, as an `ImageModule`'s are."""
+
+    backbone: nn.Module
+    ends: list[str]
+    as_map: Callable[[Tensor], Tensor]
+
+    @property
+    def head(self) -> Callable[[Tensor], Tensor]: ...
+
+    def last_output(self, images: Tensor) -> Tensor: ...
+
+    def embedding(self, last_output: Tensor) -> Tensor: ...
 
 
 class Cells(NamedTuple):
@@ -40,7 +55,7 @@ class HeatMaps(NamedTuple):
     last: bool
 
 
-def heat_maps(module: ImageModule, image: Tensor, label: int | None) -> HeatMaps:
+def heat_maps(module: Explainable, image: Tensor, label: int | None) -> HeatMaps:
     """Returns maps at the size of one image [1, channel, ...space]. Positive values are evidence for the class."""
     found, space = cells_of(module, image, label), tuple(image.shape[2:])
     if found.last:
@@ -54,7 +69,7 @@ def heat_maps(module: ImageModule, image: Tensor, label: int | None) -> HeatMaps
     return HeatMaps(total, last=False)
 
 
-def cells_of(module: ImageModule, image: Tensor, label: int | None) -> Cells:
+def cells_of(module: Explainable, image: Tensor, label: int | None) -> Cells:
     """Returns the evidence in the cells of the deepest feature map that is fine enough."""
     maps, space = [], tuple(image.shape[2:])
     grids: dict[tuple[int, ...], tuple[Floats, Floats]] = {space: (np.zeros(len(space)), np.ones(len(space)))}
@@ -97,7 +112,7 @@ def cells_of(module: ImageModule, image: Tensor, label: int | None) -> Cells:
     )
 
 
-def _is_map(module: ImageModule, output: Tensor) -> bool:
+def _is_map(module: Explainable, output: Tensor) -> bool:
     """Whether a layer's output is a feature map of the one image."""
     try:
         # TNT's inner tokens make a row of each patch.

@@ -38,6 +38,8 @@ def _onnx_model(model: SavedModel) -> ModelProto:
     no_graph = Problem(where, "This model is computed by Python code that ONNX cannot hold.", _INSTEAD)
     if plugin_of(model.model):
         raise StudyError(Problem(where, "This model is a plug-in's Python code, which ONNX cannot hold.", _INSTEAD))
+    if model.network:
+        raise StudyError(Problem(where, "A model on an embedding has no ONNX form.", _INSTEAD))
     if sum(array.nbytes for own, _ in predictor.voters() for array in own.values()) > 0.95 * checker.MAXIMUM_PROTOBUF:
         raise StudyError(Problem(where, "Its weights are over the 2 GB that one ONNX file holds.", _INSTEAD))
     graph = Graph([*schema.columns, *schema.outcome_columns.values()])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+import tomlkit
+
 from fedstudy import plugins
 from fedstudy.data.readers.reader import Reader, reader_of
 from fedstudy.federation.failure import RefusedError
@@ -19,6 +21,7 @@ from fedstudy.study.loading.checks import check_deployable
 from fedstudy.study.loading.document import parse_changes
 from fedstudy.study.loading.load import load_study
 from fedstudy.study.loading.source_file import load_source
+from fedstudy.study.pinning import pinned
 from fedstudy.study.study import Study, Variant
 
 
@@ -45,7 +48,12 @@ def review(
     rules = policy.read_policy(kit)
     with plugins.only(rules.plugins, kit / policy.FILE):
         if isinstance(study_file, Path):
-            study = load_study(study_file, parse_changes(changes))
+            written = load_study(study_file, parse_changes(changes))
+            if (study := pinned(written, fetch_pinned=False)) is not written:
+                # The site's copy of the study is read again with these changes, and must then fetch nothing.
+                pins = tomlkit.inline_table()
+                pins.update(study.document["networks"])
+                changes = [*changes, f"networks={pins.as_string()}"]
         elif changes:
             raise StudyError(
                 Problem("--set", "A proposal is approved as it is.", "Decline it, and say what to change.")

@@ -9,6 +9,8 @@ from fedstudy.federation.remote import SharedModel, Tables
 from fedstudy.files import folder_name, write_whole
 from fedstudy.hospital.consent.approval import Approval, approvals, folder_of
 from fedstudy.hospital.guard import ENDED
+from fedstudy.hospital.site_data import CACHE
+from fedstudy.models.frozen.packed_network import read_kept, save_beside
 from fedstudy.predict.model_folder import CARD, WEIGHTS
 from fedstudy.predict.saved_model import load_model
 from fedstudy.results.results_folder import TABLES, load_results
@@ -56,7 +58,7 @@ class Returns:
         home = folder_of(kit, approval.study)
         if not run or not (home / "runs" / run / ENDED).exists():
             raise outside_study("it brings the results of a run that did not end here")
-        self._approval, self._study, self._run = approval, study, run
+        self._approval, self._study, self._run, self._cache = approval, study, run, kit / CACHE
         self._arriving, self._folder = home / "runs" / run / _ARRIVING, home / _RESULTS / run[:8]
 
     def keep_model(self, variant: str, model: SharedModel) -> None:
@@ -67,7 +69,9 @@ class Returns:
         write_whole(folder / WEIGHTS, model.weights.tobytes())
         write_whole(folder / CARD, model.card.tobytes())
         try:
-            load_model(folder)
+            # Under [select], the winner's network may be another than the first candidate's.
+            if (pin := load_model(folder).pipeline.settings.network) and read_kept(self._cache, pin.sha256):
+                save_beside(folder, self._cache, pin.sha256)
         except BaseException:
             shutil.rmtree(folder)
             raise

@@ -1,13 +1,12 @@
 """Turns cached images into what a network is shown, on its device."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedstudy.models.imaging.image_module import ImageModule
 from fedstudy.preprocess.images.augment import Augment
 from fedstudy.preprocess.images.augment_pictures import augmented_pictures
 from fedstudy.preprocess.images.augment_scans import augmented_scans
@@ -16,7 +15,14 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 Augmenting = tuple[Augment, np.random.Generator] | None
 
 
-def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
+class Normalising(Protocol):
+    """A module, with the mean and SD of the inputs that it was trained on, by channel."""
+
+    mean: Tensor
+    std: Tensor
+
+
+def fed(module: Normalising, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
     """Returns normalised images [row, channel, ...space] from what `Pixels.batch` gives."""
     images = torch.from_numpy(batch).to(module.mean.device)
     if settings.spacing:

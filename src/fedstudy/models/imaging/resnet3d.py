@@ -66,11 +66,11 @@ class Resnet3d(ImageNetwork):
     def trained_backbone(self, width: int) -> State:
         from fedstudy.models.imaging.weights_file import fitted_to, read_checkpoint
 
-        path = self.weights_file or self._fetched()
+        path = self.weights_file or self.medicalnet_file()
         # A checkpoint may hold a head too. MedicalNet's own was trained to segment, hence its name.
         return fitted_to(self.template(width).module, read_checkpoint(path), path.name, heads=("conv_seg", "fc"))
 
-    def _fetched(self) -> Path:
+    def medicalnet_file(self) -> Path:
         from huggingface_hub import hf_hub_download
 
         home = f"TencentMedicalNet/MedicalNet-Resnet{self.depth}"

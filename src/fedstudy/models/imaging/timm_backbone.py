@@ -50,7 +50,7 @@ def _run(module: Any, pictures: Tensor) -> Tensor:
     return last
 
 
-def _as_map(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
+def map_of(prefix: int, channels_last: bool, output: Tensor) -> Tensor:
     """Returns a stage's output as [row, channel, y, x], or raises ValueError if it is no map.
 
     A transformer's tokens go back to their places. Not every family declares its layout, but pictures are square, so
@@ -95,7 +95,7 @@ def as_first_released(backbone: Backbone) -> Backbone:
 def _tried(name: str, width: int) -> Backbone:
     """Builds the backbone and runs it on one blank picture, which raises one of _UNFIT if it cannot be used."""
     module, used = _created(name, width), set[nn.Module]()
-    as_map = partial(_as_map, getattr(module, "num_prefix_tokens", 0), getattr(module, "output_fmt", "") == "NHWC")
+    as_map = partial(map_of, getattr(module, "num_prefix_tokens", 0), getattr(module, "output_fmt", "") == "NHWC")
     as_map = partial(_rerolled, module.reroll) if hasattr(module, "reroll") else as_map
     hooks = [layer.register_forward_pre_hook(lambda layer, _: used.add(layer)) for layer in module.modules()]
     with torch.no_grad():

@@ -121,11 +121,11 @@ def _removed(terms: Sequence[Term], pipeline: Pipeline, preprocessing: State) ->
 
 def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
     """Says by term why the disclosure rules leave it without an estimate, and which rare levels it includes."""
-    if (screening := pipeline.screening) is None:
+    if (screening := pipeline.screening) is None or (columns := ScreenedColumns.find(preprocessing)) is None:
         return {}, {}
     names, few = np.array(pipeline.names()), pipeline.rules.few
     unused = f"left out: {few} differ from the rest in it"
-    lacking = dict.fromkeys(names[~ScreenedColumns.of(preprocessing).used[pipeline.owners]].tolist(), unused)
+    lacking = dict.fromkeys(names[np.isin(pipeline.owners, np.flatnonzero(~columns.used))].tolist(), unused)
     guests: dict[str, list[str]] = {}
     for column, level, home in screening.homes(preprocessing):
         lacking[f"{column}={level}"] = f"merged into {home}, as it has {few}".rstrip(",")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.terms.spline_basis import pieces
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.steps.encode import one_hot
 from fedstudy.problems import listing
 
 
@@ -75,7 +74,7 @@ class Design(TypedState):
     @staticmethod
     def for_inputs(pipeline: Pipeline, intercepts: int = 1) -> "Design":
         """Returns the design that has only the inputs."""
-        references = one_hot(pipeline.schema, pipeline.settings) & (np.diff(pipeline.owners, prepend=-1) > 0)
+        references = pipeline.one_hot & (np.diff(pipeline.owners, prepend=-1) > 0)
         return Design(~references, np.full(intercepts, 1 / max(intercepts, 1)))
 
     @property
@@ -129,14 +128,17 @@ class Design(TypedState):
         Their contrasts undo the preprocessing's centring and scaling. A spline's pieces follow its straight term.
         """
         scaling, shares = Scaling.of(preprocessing), self.site_shares
-        constant, *contrasts = self._in_own_units(scaling)
+        # An image's features have no terms, so the intercept is that of the average image.
+        of_columns = pipeline.owners < len(pipeline.schema.predictors)
+        constant, *contrasts = self._in_own_units(replace(scaling, centre=scaling.centre * of_columns))
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
             terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
         each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
         order = np.argsort(self.sources, kind="stable")
-        return [*terms, *(slopes[at] for at in order), *slopes[len(order) :]]
+        ordered = (*(slopes[at] for at in order), *slopes[len(order) :])
+        return [*terms, *(term for term in ordered if term.column in pipeline.schema.predictors)]
 
     def _in_own_units(self, scaling: Scaling) -> Floats:
         """Returns [the constant and then each slope's term, slope]: how much of each unscaled term a slope holds."""
@@ -153,7 +155,7 @@ class Design(TypedState):
     def named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
         """Returns the slopes in the columns' order, without their contrasts. The names are those that rms gives."""
         names, empty = pipeline.names(), np.zeros(0)
-        columns = np.array(list(pipeline.schema.columns))[pipeline.owners].tolist()
+        columns = np.array(pipeline.sources)[pipeline.owners].tolist()
         slopes = [Term(names[at], columns[at], empty, (Factor(columns[at]),)) for at in np.flatnonzero(self.used)]
         for at, count, knots in self.splines:
             own = knots / (scaling.factor[at] or 1) + scaling.centre[at]

@@ -10,7 +10,6 @@ from fedstudy.data.imaging.cache import by_set
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import LARGEST
 from fedstudy.data.records import Rows
-from fedstudy.data.schema import Schema
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.inputs import Inputs, padded_values
 from fedstudy.preprocess.pipeline import Pipeline
@@ -82,8 +81,3 @@ class ImagePipeline(Pipeline):
             pixels.append(self.pixels(pick(fitted, at), rows.images))
         values = padded_values([rows.values for rows in trials])
         return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients, values)
-
-
-def pipeline_kind(schema: Schema) -> type[Pipeline]:
-    """Returns the pipeline that feeds this kind of data to a model."""
-    return Pipeline if schema.modality.columns_predict else ImagePipeline

@@ -17,7 +17,7 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 class Pixels:
     images: Objects
     settings: Preprocess
-    box: tuple[int, ...] = ()  # the size in voxels that each scan is padded or cut to
+    box: tuple[int, ...] = ()  # the size in voxels that each scan is padded or cut to, unless each keeps its own
     scored: dict[bytes, Floats] = field(default_factory=dict)  # outputs that are known, by the weights' digest
 
     @classmethod
@@ -25,6 +25,12 @@ class Pixels:
         """Holds one image. A scan gets a box that just fits it."""
         images = np.array([image])
         return cls(images, settings, rendered(images, settings.rendering())[0].shape if settings.spacing else ())
+
+    @classmethod
+    def to_embed(cls, images: Objects, settings: Preprocess) -> Self:
+        """Holds images as a frozen network sees them. Scans keep their own sizes, unless a 3D network has a box."""
+        size, network = settings.size, settings.network
+        return cls(images, settings, tuple(size) if network and network.sees_volumes and isinstance(size, list) else ())
 
     def __len__(self) -> int:
         return len(self.images)
@@ -44,7 +50,9 @@ class Pixels:
         arrays = [
             _bent(array, image.curve) for array, image in zip(rendered(images, self.rendering), images, strict=True)
         ]
-        return np.stack([boxed(array, self.box) for array in arrays] if self.box else arrays)
+        return np.stack(
+            [boxed(array, self.box or array.shape) for array in arrays] if self.settings.spacing else arrays
+        )
 
     def one(self, row: int) -> NDArray[Any]:
         return np.asarray(self.batch(slice(row, row + 1))[0])

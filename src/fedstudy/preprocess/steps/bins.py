@@ -12,7 +12,6 @@ from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step, Total, trials_in
 from fedstudy.preprocess.steps.bisection import Bisection, Cells, roundest
-from fedstudy.preprocess.steps.encode import one_hot
 
 Singles = NDArray[np.float32]
 
@@ -85,7 +84,7 @@ class _Edges(Bisection):
     @cached_property
     def _searched(self) -> Ints:
         """The inputs that are not one-hot."""
-        return np.flatnonzero(~one_hot(self.pipeline.schema, self.pipeline.settings))
+        return np.flatnonzero(~self.pipeline.one_hot)
 
     def values(self, state: State, rows: Rows) -> Floats:
         return singles(self.pipeline.apply(state, rows.features, rows.groups)[:, self._searched]).astype(np.float64)

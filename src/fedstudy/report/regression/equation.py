@@ -110,9 +110,12 @@ class Equation:
 
 
 def equation_of(model: SavedModel) -> Equation | None:
-    """Returns the equation that `predict` follows, or None unless the model is a built-in regression or a formula."""
+    """Returns the equation that `predict` follows, or None unless the model is a built-in regression or a formula.
+
+    One with a term for each feature of an image could not be used by hand.
+    """
     kind, outcome, predictor = model.model, model.outcome, model.predictor
-    if not isinstance(kind, Regression | Formula) or plugin_of(kind):
+    if not isinstance(kind, Regression | Formula) or plugin_of(kind) or model.network:
         return None
     states, variables = kind.at_site(predictor.weights, None), variables_of(model)
     state, shift, stretch = pick(states, 0), predictor.shift[0], stretch_of(predictor.preprocessing)[0]

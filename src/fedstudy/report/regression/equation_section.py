@@ -26,7 +26,7 @@ class FullEquation(Section):
             self.view.arms_where(
                 lambda arm: (
                     isinstance(arm.model, Regression | Formula)
-                    and not arm.method.is_solitary
+                    and not (arm.method.is_solitary or arm.preprocess.embedding)
                     and (arm.method.trains or not getattr(arm.method, "column", None))
                 )
             )

@@ -78,7 +78,7 @@ def _cells(row: Coefficient) -> tuple[object, ...]:
 def _importance(analysis: Analysis) -> Rows:
     for arm, result in analysis.results.items():
         for kind, values in result.importance.items():
-            columns = analysis.variant.arms[arm].own_schema(analysis.variant.schema).columns
+            columns = analysis.variant.arms[arm].pipeline(analysis.variant.schema).sources
             ranked = _ranked(list(columns), values[~np.isnan(values).all(axis=1)])
             yield from ((arm, feature, kind, *figures) for feature, *figures in ranked)
 

@@ -13,6 +13,7 @@ from fedstudy.runner.planning.given_frames import Frames, by_key, frame_problems
 from fedstudy.runner.planning.simulation import Simulation, Simulator
 from fedstudy.runner.planning.starts import network_problems
 from fedstudy.study.loading.load import StudyFileError, Written, by_scope, load_study
+from fedstudy.study.pinning import pinned
 from fedstudy.study.study import Study, Variant
 
 
@@ -51,7 +52,7 @@ def plan_file(path: Written, changes: Mapping[str, Any], data: Frames | None = N
 
 
 def plan(study: Study, data: Frames | None = None) -> Plan:
-    frames = by_key(data)
+    study, frames = pinned(study), by_key(data)
     if problems := list(frame_problems(frames, [variant.origin for variant in study.variants])):
         raise StudyError(*problems)
     simulator = Simulator(study.variants, frames)

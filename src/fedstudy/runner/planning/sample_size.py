@@ -56,12 +56,15 @@ def sample_size(summary: SiteSummary) -> SampleSize:
 
 
 def _parameters(schema: Schema, arm: Arm) -> int:
-    """Returns the arm's slopes if it is a regression, and otherwise those of a regression on its columns."""
+    """Returns the arm's slopes if it is a regression, and otherwise those of a regression on its columns.
+
+    Riley's criteria are not for an image's features, which are many and are shrunk.
+    """
     if arm.is_given:
         return max(arm.method.second_moments(arm.model, arm.pipeline(schema)) - 1, 1) * arm.method.trains
-    if isinstance(arm.model, Regression):
+    if isinstance(arm.model, Regression) and not arm.preprocess.embedding:
         return arm.model.slopes(arm.pipeline(schema))
-    return sum(max(len(column.levels) - 1, 1) for column in arm.own_schema(schema).predictors.values())
+    return sum(max(len(column.levels) - 1, 1) for column in arm.pipeline(schema).schema.predictors.values())
 
 
 def _required(summary: SiteSummary, parameters: int, rarest: int) -> Required | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fedstudy.predict.model_folder import BASE, WEIGHTS
 from fedstudy.problems import Problem
+from fedstudy.study.pinning import embedding_problems
 from fedstudy.study.study import Study, Variant
 
 _SIZE = "preprocess.size"
@@ -37,6 +38,7 @@ def cannot_win(variant: Variant) -> dict[tuple[int, str], str]:
 
 def network_problems(study: Study, fetch: bool) -> Iterator[Problem]:
     """Yields the problems of every network that may be trained. Only the hub may `fetch` pretrained weights."""
+    yield from dict.fromkeys(embedding_problems(study))
     seen = set()
     for variant in study.variants:
         barred, stages = cannot_win(variant), enumerate(variant.selection.stages if variant.selection else [], 1)

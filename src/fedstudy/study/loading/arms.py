@@ -10,7 +10,7 @@ from fedstudy.evaluation.evaluation_settings import Evaluation
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
-from fedstudy.preprocess.preprocess_settings import DECLARED, Preprocess, uncovered
+from fedstudy.preprocess.preprocess_settings import Preprocess, uncovered
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import listing, nearest, suggest
 from fedstudy.settings import Settings
@@ -19,6 +19,7 @@ from fedstudy.study.loading.findings import Findings, S, Table, shown
 from fedstudy.study.loading.given_loading import given_arm, risk_columns
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, outcome_problems
 from fedstudy.study.loading.origin import clashes
+from fedstudy.study.loading.shown_inputs import Shown, named_networks
 from fedstudy.study.privacy_settings import declared_problems, dp_problems
 
 MAX_ARMS = 100
@@ -33,9 +34,9 @@ def resolve_arms(
     given = [name for name, table in tables.items() if is_given(name, table)]
     arms = _given_arms({name: tables[name] for name in given}, schema, evaluation, dp, findings)
     columns, risks = None, risk_columns(list(arms.values()))
-    if schema and risks and schema.predictors:
-        columns = [name for name in schema.columns if name not in risks]
-        schema = schema.only(columns, schema.kind)
+    if schema and risks:
+        schema = schema.only([name for name in schema.columns if name not in risks], schema.kind)
+        columns = list(schema.columns) if schema.modality.columns_predict else None
     if not given or any(table is not False for name, table in tables.items() if name not in given):
         if columns == []:
             cause = "A column of risks is no predictor of another arm, and there is no other column."
@@ -94,6 +95,9 @@ def _trained_arms(
         findings.add("methods", f"A study needs 1 to {MAX_ARMS} arms.", remedy)
 
     arms, data = {}, schema.modality if schema else MODALITIES[(model or Model).takes]
+    pins = named_networks(document, findings)
+    written = (table.get("preprocess") for table in (document, *tables.values()) if isinstance(table, dict))
+    compares = any(isinstance(table, dict) and "predictors" in table for table in written)
     for name, given in tables.items():
         if given is False or name in others:
             continue
@@ -107,25 +111,27 @@ def _trained_arms(
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, schema, key, findings):
-            misfits = list(model_problems(arm_model, data)) if schema and findings.sound("data.kind") else []
-            arm_model = method.fixed_model or arm_model
-            declared = dp and data.columns_predict and (arm_model.trains_in_rounds or method.fixed_model)
-            usual = arm_model.usual_preprocess() | (DECLARED if declared else {})
+            inputs, misfits = Shown(data, _given(arm_preprocess), compares), []
+            if schema and findings.sound("data.kind"):
+                misfits = list(inputs.problems(arm_model, schema)) or list(model_problems(arm_model, inputs.fed))
+            arm_model, allowed = method.fixed_model or arm_model, inputs.allowed
+            inputs = inputs.without_model() if method.fixed_model else inputs
+            declared = bool(dp and (arm_model.trains_in_rounds or method.fixed_model))
             arms[name] = arm = Arm(
                 name=name,
                 method=method,
                 model=arm_model,
                 training=arm_model.trained_by(arm_training),
-                preprocess=Preprocess.model_validate(usual | data.with_defaults(_given(arm_preprocess))),
+                preprocess=inputs.settings(arm_model.usual_preprocess(), declared, pins),
                 threshold=evaluation.threshold,
                 dp=None if method.fixed_model else dp,
-                columns=columns,
+                columns=list(schema.columns) if schema and data.image and inputs.columns else columns,
             )
             for problem in (*method.recipe_problems(arm), *arm_model.problems(arm.preprocess, [])):
                 if findings.sound(problem.where, f"{key}.{problem.where}"):
                     findings.add_all([problem], key)
             if schema and findings.sound("data.kind") and not misfits:
-                misfits = list(arm_problems(arm, arm_preprocess, data))
+                misfits = list(arm_problems(arm, arm_preprocess, data, allowed))
                 misfits += outcome_problems(arm, schema.outcome) if findings.sound("data.outcome") else []
             for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
                 where = _written_at(problem.where, key, own)

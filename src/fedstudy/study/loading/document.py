@@ -15,6 +15,7 @@ from fedstudy.data.cells import as_text
 from fedstudy.data.database_keys import SQLITE
 from fedstudy.files import folder_name
 from fedstudy.models.imaging.image_network import NAMED_WEIGHTS
+from fedstudy.preprocess.images.network_pin import HUB_PREFIX, names_a_path
 from fedstudy.problems import Problem, StudyError
 from fedstudy.study.loading.findings import Findings, Table
 
@@ -121,7 +122,11 @@ def anchored(value: Any, folder: Path, key: str = "") -> Any:
         return [anchored(inner, folder, key) for inner in value]
     if is_database_key(key) and isinstance(value, str) and (found := SQLITE.fullmatch(value)):
         return found[1] + str(anchored(found[2], folder, "source.path"))
-    if not is_path(key, value):
+    if _names_network(key, value) and not names_a_path(value) and os.path.exists(folder / value):  # noqa: PTH110
+        if "/" in value:
+            remedy = f'Write "./{value}" for the folder, or "{HUB_PREFIX}{value}" for the Hub.'
+            raise StudyError(Problem(key, "This names a folder here, and could name a network on the Hub.", remedy))
+    elif not is_path(key, value):
         return value
     if re.search(r"[\0\b\t\n\f\r]", value):
         cause = "In double quotes, a backslash and the letter after it, such as \\n or \\t, are a control character."
@@ -145,7 +150,13 @@ def kept_card(arm: str, saved: Path) -> Path:
     return Path("given", folder_name(arm), saved.name.replace("..", "%2E%2E") or "%")
 
 
+def _names_network(key: str, value: object) -> bool:
+    return isinstance(value, str) and bool(value) and f".{key}".endswith(".preprocess.embedding")
+
+
 def is_path(key: str, value: object) -> bool:
+    if _names_network(key, value):
+        return names_a_path(str(value))
     named = key.endswith(".weights") and value in NAMED_WEIGHTS
     return isinstance(value, str) and bool(_PATH_KEY.fullmatch(key)) and not named
 

@@ -163,21 +163,22 @@ def _saved(method: Given, schema: Schema) -> dict[str, object]:
     except (OSError, ValueError, KeyError, TypeError):
         remedy = "Name the folder of one model, such as results/models/main/exact."
         raise StudyError(Problem("saved", f"{method.saved} holds no model that can be read.", remedy)) from None
-    if problems := [Problem("saved", *fault) for fault in _misfits(own, schema, model.takes)]:
+    columns = own.columns if preprocess.shows_columns else {}
+    if problems := [Problem("saved", *fault) for fault in _misfits(own, columns, schema)]:
         raise StudyError(*problems)
     return {
         "method": method.model_copy(update={"saved_digest": hashlib.sha256(content).hexdigest()}),
         "model": model,
         # Those two chose its training rows and columns, which is over.
         "preprocess": preprocess.model_copy(update={"outliers": [], "drop_correlated": None}),
-        "columns": list(own.predictors),
+        "columns": list(columns),
     }
 
 
-def _misfits(own: Schema, study: Schema, takes: str) -> Iterator[tuple[str, str]]:
+def _misfits(own: Schema, columns: dict[str, Column], study: Schema) -> Iterator[tuple[str, str]]:
     """Yields each way in which the study's data is not what the model was trained on, with its remedy."""
     if own.modality.image and own.kind != study.kind:
-        yield f'That model is for data.kind = "{takes}".', "Test it on such data."
+        yield f'That model is for data.kind = "{own.kind}".', "Test it on such data."
     theirs, ours = (list(map(code, one.named_strata)) for one in (own, study))
     if (
         own.outcome.kind != study.outcome.kind
@@ -189,7 +190,7 @@ def _misfits(own: Schema, study: Schema, takes: str) -> Iterator[tuple[str, str]
     units = [getattr(one.outcome, "unit", None) for one in (own, study)]
     if all(units) and units[0] != units[1]:
         yield f"That model's outcome is in {units[0]}, and the study's in {units[1]}.", "Convert it with `multiply`."
-    for name, column in own.predictors.items():
+    for name, column in columns.items():
         if not _alike(column, study.columns.get(name)):
             written = column.model_dump(include={"type", "levels", "unit", "ordered"}, exclude_defaults=True)
             spelt = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in written.items())

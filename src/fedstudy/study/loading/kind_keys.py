@@ -1,8 +1,8 @@
 """Refuses keys and values that are for another kind of data or outcome than the study has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from fedstudy.data.modalities import Modality
+from fedstudy.data.modalities import TABLES, Modality
 from fedstudy.evaluation.evaluation_settings import Explain
 from fedstudy.methods.method import Arm
 from fedstudy.models.model import Model
@@ -24,30 +24,35 @@ def _choices(names: Sequence[str]) -> str:
 def model_problems(model: Model, data: Modality) -> Iterator[Problem]:
     if model.takes != data.kind:
         remedy = _choices([name for name, other in MODELS.items() if other.takes == data.kind])
-        yield _not_for("model.type", data, f'{remedy[:-1]}, or set data.kind = "{model.takes}".', model.type)
+        embed = "set preprocess.embedding, " * (model.takes == TABLES.kind)
+        yield _not_for("model.type", data, f'{remedy[:-1]}, {embed}or set data.kind = "{model.takes}".', model.type)
 
 
-def arm_problems(arm: Arm, given: Preprocess, data: Modality) -> Iterator[Problem]:
+def arm_problems(arm: Arm, given: Preprocess, data: Modality, allowed: Sequence[str]) -> Iterator[Problem]:
     """Yields problems by keys that are relative to the arm. `given` is its [preprocess] without the defaults."""
     settings, training = arm.preprocess, arm.training
-    for key in sorted(given.model_fields_set - set(data.preprocess_keys)):
+    for key in sorted(given.model_fields_set - set(allowed)):
         if getattr(given, key) is not None:
-            yield _not_for(f"preprocess.{key}", data, f"Remove it. Their keys are {listing(data.preprocess_keys)}.")
-    if fault := data.size_fault(settings.size):
+            yield _not_for(f"preprocess.{key}", data, f"Remove it. Their keys are {listing(allowed, most=20)}.")
+    if settings.shows_image and (fault := data.size_fault(settings.size)):
         yield Problem("preprocess.size", *fault)
-    if data.normalisations and settings.normalise not in data.normalisations:
+    if data.normalisations and settings.shows_image and settings.normalise not in data.normalisations:
         yield _not_for("preprocess.normalise", data, _choices(data.normalisations), f'"{settings.normalise}"')
     if training.augment and training.augment.preset not in data.augmentations:
         yield _not_for("training.augment", data, _choices(data.augmentations), f'"{training.augment.preset}"')
-    if training.balance and training.balance.method == "smote" and not data.columns_predict:
+    elif training.augments and settings.embedding:
+        cause = "Each image is embedded once, as it is."
+        yield Problem("training.augment", cause, "Remove it, or give this arm training = { augment = false }.")
+    if training.balance and training.balance.method == "smote" and settings.shows_image:
         yield _not_for("training.balance", data, "Use downsampling, or class_weights = true.", "SMOTE")
 
 
-def variant_problems(origin: Origin, explain: Explain) -> Iterator[Problem]:
-    data = origin.data.modality
+def variant_problems(origin: Origin, explain: Explain, arms: Iterable[Arm]) -> Iterator[Problem]:
+    data, has_columns = origin.data.modality, any(arm.preprocess.shows_columns for arm in arms)
+    possible = list(dict.fromkeys(data.explanations + TABLES.explanations * has_columns))
     for method in explain.methods:
-        if method not in data.explanations:
-            yield _not_for("explain.methods", data, _choices(data.explanations), f'"{method}"')
+        if method not in possible:
+            yield _not_for("explain.methods", data, _choices(possible), f'"{method}"')
     for key in data.unused_keys:
         if getattr(origin.simulate, key, None):
             yield _not_for(f"simulate.{key}", data)

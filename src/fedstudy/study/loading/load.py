@@ -54,7 +54,7 @@ _KINDS: list[tuple[str, type[Settings]]] = [
     ("privacy", Privacy),
 ]
 _TABLES = [*dict.fromkeys(table for table, _ in _KINDS if table)]
-_TABLES += ["sites", "methods", "explain", "vary", "variants", "select", "about", "keys"]
+_TABLES += ["sites", "methods", "explain", "vary", "variants", "select", "about", "keys", "networks"]
 _HOMES = {key: table for table, kind in _KINDS for key in keys_of(kind) if key != "type"}
 
 
@@ -198,7 +198,7 @@ def _attempt(name: str, document: Table, varied: Table) -> _Attempt:
     if origin is None:
         return _Attempt(None, None, findings.problems)
     if findings.sound("data.kind"):
-        findings.add_all(variant_problems(origin, explain))
+        findings.add_all(variant_problems(origin, explain, arms.values()))
     for arm in (arm for arm in arms.values() if not arm.is_given):
         findings.add_all(arm.model.size_problems(arm.pipeline(origin.data)), f"methods.{arm.name}")
     sites = origin.site_names() if findings.sound("simulate") else None

@@ -61,7 +61,9 @@ def spline_curves(model: Designed, pipeline: Pipeline, preprocessing: State, fit
 def _unscaled(design: Design, pipeline: Pipeline, preprocessing: State, features: Floats) -> Floats:
     """Returns each slope's term [row, slope] in the study's units, from a design whose knots are in those."""
     scaling = Scaling.of(preprocessing)
-    inputs = pipeline.apply(preprocessing, features) / np.where(scaling.factor > 0, scaling.factor, 1) + scaling.centre
+    inputs = (
+        pipeline.of_columns(preprocessing, features) / np.where(scaling.factor > 0, scaling.factor, 1) + scaling.centre
+    )
     return design.slope_columns(inputs)
 
 

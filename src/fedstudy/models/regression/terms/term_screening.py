@@ -201,7 +201,9 @@ class TermScreening(Step):
         """Returns the column's own terms [point, term]."""
         features = np.zeros((len(axis.points), len(self.pipeline.schema.columns)))
         features[:, list(self.pipeline.schema.columns).index(column)] = axis.points
-        return design.slope_columns(self.pipeline.apply(state, features))[:, slopes_of(design, self.pipeline, column)]
+        return design.slope_columns(self.pipeline.of_columns(state, features))[
+            :, slopes_of(design, self.pipeline, column)
+        ]
 
     @cached_property
     def _products(self) -> list[slice]:

@@ -1,0 +1,95 @@
+"""Runs a frozen network on images. Each goes through alone, so that no other image can change its rounding."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedstudy.data.imaging.cache import Image
+from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.models.cores import side_by_side
+from fedstudy.models.frozen.frozen_module import Frozen, built
+from fedstudy.models.frozen.packed_network import KEY, read_packed
+from fedstudy.models.frozen.slicing import as_pictures, chosen_slices
+from fedstudy.models.imaging.device import device, keep_freed_memory
+from fedstudy.models.imaging.feed import fed, normalised_scans
+from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.preprocess.preprocess_settings import SLICES, Preprocess
+from fedstudy.problems import Problem, StudyError
+
+_MOST_VOXELS = 2_000_000  # larger scans would need too much memory side by side
+_SLICES_AT_ONCE = 16
+
+
+class Views(NamedTuple):
+    """What a network is shown of one image: the picture, the scan, or some slices of it."""
+
+    inputs: Tensor  # [view, channel, ...space]
+    weights: Tensor  # [view]: its share of the image's features
+    places: list[int] | None = None  # those of any slices
+
+
+class Embedder:
+    def __init__(self, settings: Preprocess, network: Path) -> None:
+        """Raises StudyError unless the file holds the network that the settings pin."""
+        assert settings.network
+        self.settings, self._in_3d = settings, settings.network.sees_volumes
+        self.module = _module(network, settings.network.sha256, settings.side, device())
+        if self.module.features != settings.network.features:
+            raise StudyError(Problem(KEY, "The network has other features than [networks] says.", "Remove its pin."))
+
+    def views(self, image: NDArray[Any]) -> Views:
+        """Takes what `Pixels.one` gives."""
+        module, settings = self.module, self.settings
+        if not settings.spacing or self._in_3d:
+            return Views(fed(module, image[None], settings).contiguous(), module.mean.new_ones(1))
+        places, weights = chosen_slices(image, settings.slices or SLICES)
+        scan = normalised_scans(torch.from_numpy(image).to(module.mean.device)[None, None], settings)[0, 0]
+        pictures = as_pictures(scan[..., places], tuple(settings.spacing), settings.side)
+        if settings.normalise == "none":
+            pictures = (pictures - module.mean[:, None, None]) / module.std[:, None, None]
+        return Views(pictures, torch.tensor(weights).to(pictures), places.tolist())
+
+    def features(self, image: NDArray[Any]) -> NDArray[np.float32]:
+        """Returns the features of what `Pixels.one` gives. Slices have the mean of theirs."""
+        with torch.no_grad():
+            inputs, weights, _ = self.views(image)
+            each = torch.cat([self.module(some) for some in inputs.split(_SLICES_AT_ONCE)])
+            return np.asarray((each * weights[:, None]).sum(dim=0).cpu().numpy())
+
+    def of(self, images: Sequence[Image]) -> NDArray[np.float32]:
+        """Returns features [row, feature]. Each image has one thread, so the number of cores changes no number."""
+        found, threads = np.empty((len(images), self.module.features), np.float32), torch.get_num_threads()
+        pixels = Pixels.to_embed(np.array(images), self.settings)
+
+        def embed(row: int) -> None:
+            stop_if_cancelled()
+            torch.set_num_threads(threads if row in large else 1)
+            found[row] = self.features(pixels.one(row))
+
+        shapes = (pixels.box or image.among.stack(pixels.rendering).shapes[image.slot] for image in images)
+        large = {row for row, shape in enumerate(shapes) if self._in_3d and math.prod(shape) > _MOST_VOXELS}
+        keep_freed_memory()
+        try:
+            side_by_side(embed, [row for row in range(len(images)) if row not in large], device().type == "cpu")
+            for row in large:
+                embed(row)
+        finally:
+            torch.set_num_threads(threads)
+        if not np.isfinite(found).all():
+            raise StudyError(Problem(KEY, "The network gives features that are not finite.", "Use another network."))
+        return found
+
+
+@lru_cache(maxsize=1)
+def _module(network: Path, digest: str, side: int, where: torch.device) -> Frozen:
+    if (packed := read_packed(network, digest)) is None:
+        remedy = "Run the study again, or for a saved model copy its whole folder again."
+        raise StudyError(Problem(str(network), "This network is missing or damaged.", remedy))
+    return built(packed, side).to(where)

@@ -1,0 +1,87 @@
+"""The features that a frozen network gives a site's images. Each is computed once, and then read from the cache."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedstudy.arrays import Floats, Objects
+from fedstudy.data.imaging.cache import FORMAT, Image, ImageSet
+from fedstudy.data.imaging.embedding_cache import Embedding, store, stored
+from fedstudy.models.frozen.packed_network import kept_at
+from fedstudy.models.imaging.device import device
+from fedstudy.preprocess.preprocess_settings import Preprocess
+
+_RECIPE = 1  # raise it when the same settings come to give other features
+_LIBRARIES = ("torch", "pillow", "simpleitk")
+_AT_ONCE = 64  # images, after which their features are stored
+
+
+class _Known(NamedTuple):
+    """The features that one recipe has given one source's images."""
+
+    among: ImageSet
+    recipe: str
+    by_digest: dict[str, Embedding]
+
+
+def embeddings_of(images: Objects, settings: Preprocess, network: Path | None = None) -> Floats:
+    """Returns the unscaled features [row, feature] of these images, such as `Rows.images`.
+
+    `settings` is an arm's [preprocess], with a pinned network. That is in the images' cache, unless `network` names it.
+    """
+    assert settings.network, "`pinned` comes before anything is embedded"
+    each = list(zip(images.tolist(), _known(images, settings), strict=True))
+    lacking: dict[tuple[ImageSet, str], tuple[_Known, dict[str, Image]]] = {}
+    for image, known in each:
+        if image.entry.digest not in known.by_digest:
+            lacking.setdefault(known[:2], (known, {}))[1][image.entry.digest] = image
+    for known, own in lacking.values():
+        _embed(list(own.values()), known, settings, network or kept_at(known.among.cache, settings.network.sha256))
+    rows = [known.by_digest[image.entry.digest] for image, known in each]
+    return np.array(rows, dtype=np.float64).reshape(len(rows), settings.network.features)
+
+
+def are_embedded(images: Objects, settings: Preprocess) -> bool:
+    each = zip(images.tolist(), _known(images, settings), strict=True)
+    return all(image.entry.digest in known.by_digest for image, known in each)
+
+
+def _known(images: Objects, settings: Preprocess) -> Iterator[_Known]:
+    """Yields where each image's features belong. A simulated scanner changes the pixels, and so the recipe."""
+    found: dict[tuple[ImageSet, tuple[float, ...]], _Known] = {}
+    for image in images.tolist():
+        if (key := (image.among, image.curve)) not in found:
+            among, recipe = image.among, recipe_of(settings, image.curve)
+            if recipe not in among.remembered:
+                among.remembered[recipe] = stored(among.folder, recipe)
+            found[key] = _Known(among, recipe, among.remembered[recipe])
+        yield found[key]
+
+
+def recipe_of(settings: Preprocess, curve: tuple[float, ...] = ()) -> str:
+    """Returns a digest of all that an image's features depend on, besides its file."""
+    assert settings.network
+    shown = settings.model_dump(include={"size", "normalise", "slices", "network"})
+    parts = [_RECIPE, FORMAT, shown, repr(settings.rendering()), curve, _versions(settings.network.library)]
+    return hashlib.sha256(json.dumps([*parts, device().type]).encode()).hexdigest()[:32]
+
+
+@cache
+def _versions(library: str) -> list[str]:
+    return [version(name) for name in (library, *_LIBRARIES)]
+
+
+def _embed(images: list[Image], known: _Known, settings: Preprocess, network: Path) -> None:
+    from fedstudy.models.frozen.embedder import Embedder
+
+    embedder = Embedder(settings, network)
+    for some in (images[first : first + _AT_ONCE] for first in range(0, len(images), _AT_ONCE)):
+        found = dict(zip((image.entry.digest for image in some), embedder.of(some), strict=True))
+        store(known.among.folder, known.recipe, found)
+        known.by_digest.update(found)
