@@ -75,7 +75,8 @@ This sets `rounds`, which is listed below under `[training]`. A key with no defa
 [The study file](study-file.md) shows a whole example.
 
 At the top of the file stand `name`, which is required, and `seed` (default `0`), from which every random draw derives.
-[`[about]`](../how-to/write-a-paper.md), [`[keys]`](study-file.md#fingerprints-of-sites) and
+[`[about]`](../how-to/write-a-paper.md), [`[keys]`](study-file.md#fingerprints-of-sites),
+[`[networks]`](../how-to/frozen-networks.md#real-hospitals) and
 [`[vary]` and `[variants]`](../how-to/scenarios.md) are described elsewhere.
 """
 
@@ -91,7 +92,7 @@ error. `--set` can be given several times. The exit status is 0 when the work is
 stopped and can be [resumed](../how-to/resume.md). It is 2 when the study, data or command is wrong.
 
 `--jobs` defaults to at most 16, and no number depends on it. `--device auto` takes the first of CUDA, Apple's MPS and
-the CPU that is there. CUDA and MPS are untested.
+the CPU that [can run the network](../how-to/devices.md). CUDA and MPS are untested.
 """
 
 METRICS_OPENING = """\

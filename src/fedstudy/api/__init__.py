@@ -126,7 +126,8 @@ def run(
     out, watcher, changes = Path(out), Watcher(on_event or _warn, cancel or threading.Event()), changes or {}
     with ExitStack() as stack:
         try:
-            for setting in (using_device(device), using_jobs(jobs), cancellable(watcher.is_cancelled)):
+            on_device = using_device(device, lambda notice: watcher.tell(Remark(notice)))
+            for setting in (on_device, using_jobs(jobs), cancellable(watcher.is_cancelled)):
                 stack.enter_context(setting)
             if hub is not None:
                 asked = _Asked(wait, await_approvals, beside, bool(on_event))

@@ -19,6 +19,7 @@ from fedstudy.data.records import Fault, Parsed, Rows
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
 from fedstudy.models.frozen.packed_network import saved_at
+from fedstudy.models.imaging.device import explained_faults
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor, pipeline_of
 from fedstudy.outcomes.amounts.amount_outcomes import EXPOSURE
@@ -76,7 +77,7 @@ class SavedModel:
         self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
         self.modality, self._preprocessing = card.data.modality, pick(predictor.preprocessing, 0)
-        self.network = card.preprocess.network and saved_at(folder.absolute(), card.preprocess.network.sha256)
+        self.network = saved_at(folder.absolute(), pin.sha256) if (pin := card.preprocess.network) else None
         self.pipeline = pipeline_of(card.data, card.preprocess, self.network)
 
     def predict_proba(self, data: Data = None, source: str | Path | None = None) -> Floats:
@@ -108,7 +109,7 @@ class SavedModel:
 
     def predictions(self, data: Data, source: str | Path | None, times: Sequence[float] = ()) -> Predictions:
         forecast = self._forecast(times)  # before the data are read, which can take long
-        with self.reading(data, source) as reading:
+        with explained_faults(), self.reading(data, source) as reading:
             return self.predictions_of(reading, source, forecast)
 
     def _forecast(self, times: Sequence[float]) -> Forecast:

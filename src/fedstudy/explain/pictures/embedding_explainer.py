@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedstudy.arrays import Floats, pick
-from fedstudy.explain.pictures.explainer import Explainer, NetworkExplainer
+from fedstudy.explain.pictures.explainer import BaseExplainer, Explainer
 from fedstudy.explain.pictures.heat_maps import HeatMaps, heat_maps
 from fedstudy.models.frozen.embedder import Embedder
 from fedstudy.models.frozen.frozen_module import Frozen
@@ -43,21 +43,21 @@ def explainer_of(
     columns: Floats,
     place: int | None,
     network: Path | None = None,
-) -> Explainer:
+) -> BaseExplainer:
     """Returns what explains these images, whose rows have these `columns`. `network` is as for `embeddings_of`."""
     if not (isinstance(pipeline, EmbeddedPipeline) and (pin := pipeline.settings.network)):
-        return NetworkExplainer(model, predictor, pixels, place)
+        return Explainer(model, predictor, pixels, place)
     state = pick(predictor.preprocessing, 0)
 
     def logits(row: int, features: Floats) -> Floats:
         inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
         return np.asarray(predictor.logits(model, inputs.astype(np.float32)[None], place)[0])
 
-    embedder = Embedder(pipeline.settings, network or kept_at(pixels.images[0].among.cache, pin.sha256))
+    embedder = Embedder(pipeline.settings, network or kept_at(pixels.images[0].among.cache, pin.sha256), "explaining")
     return _EmbeddingExplainer(embedder, pixels, logits, partial(pipeline.spreads, state))
 
 
-class _EmbeddingExplainer(Explainer):
+class _EmbeddingExplainer(BaseExplainer):
     def __init__(
         self,
         embedder: Embedder,

@@ -41,7 +41,7 @@ class DrawExamples(Task[Drawn]):
     def run(self, site: Site) -> Drawn:
         from fedstudy.explain.pictures.displays import display_of
         from fedstudy.explain.pictures.embedding_explainer import explainer_of
-        from fedstudy.explain.pictures.explainer import Explainer
+        from fedstudy.explain.pictures.explainer import BaseExplainer
 
         recipe, trial = site.arm(self.arm, Recipe), self.trials[self.at]
         predictor = opened(site, self.predictors[0]).of_trials(slice(self.at, self.at + 1))
@@ -66,7 +66,7 @@ class DrawExamples(Task[Drawn]):
                     caption = f"{captions.truth(row)}, {said(row)}"
                     gallery.add(display.plain(row, 128), "hits", f"{title}: {where}", name, caption=caption)
 
-        def explanation(explainer: Explainer, row: int, example: str) -> None:
+        def explanation(explainer: BaseExplainer, row: int, example: str) -> None:
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", f"{title}: {where}", example, "Image", said(row))
             label = captions.explained_for(row)

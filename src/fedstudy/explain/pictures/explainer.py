@@ -34,7 +34,7 @@ class Explained(NamedTuple):
     last_map: bool | None = None  # whether a heat map explains the network's last feature map, or an earlier one
 
 
-class Explainer(ABC):
+class BaseExplainer(ABC):
     """Explains the rows of some pixels. Its predictor must be of one trial."""
 
     _pixels: Pixels
@@ -82,11 +82,12 @@ class Explainer(ABC):
         return Explained("lime", found.weights[found.superpixels], pictures)
 
 
-class NetworkExplainer(Explainer):
+class Explainer(BaseExplainer):
     def __init__(self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
         assert isinstance(model, ImageNetwork), "only these draw heat maps"
         self._pixels = pixels
-        self._voters = [(scoring_module(model, pick(own, 0)), float(vote[0])) for own, vote in predictor.voters(place)]
+        voters = predictor.voters(place)
+        self._voters = [(scoring_module(model, pick(own, 0), "explaining"), float(vote[0])) for own, vote in voters]
 
     def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps:
         each = [heat_maps(one, fed(one, image[None], self._pixels.settings), label) for one, _ in self._voters]

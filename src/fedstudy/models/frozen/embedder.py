@@ -13,11 +13,12 @@ from torch import Tensor
 
 from fedstudy.data.imaging.cache import Image
 from fedstudy.federation.cancel import stop_if_cancelled
+from fedstudy.federation.computing import Work
 from fedstudy.models.cores import side_by_side
 from fedstudy.models.frozen.frozen_module import Frozen, built
 from fedstudy.models.frozen.packed_network import KEY, read_packed
 from fedstudy.models.frozen.slicing import as_pictures, chosen_slices
-from fedstudy.models.imaging.device import device, keep_freed_memory
+from fedstudy.models.imaging.device import device_for, keep_freed_memory
 from fedstudy.models.imaging.feed import fed, normalised_scans
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.preprocess_settings import SLICES, Preprocess
@@ -36,11 +37,11 @@ class Views(NamedTuple):
 
 
 class Embedder:
-    def __init__(self, settings: Preprocess, network: Path) -> None:
+    def __init__(self, settings: Preprocess, network: Path, work: Work = "embedding") -> None:
         """Raises StudyError unless the file holds the network that the settings pin."""
         assert settings.network
         self.settings, self._in_3d = settings, settings.network.sees_volumes
-        self.module = _module(network, settings.network.sha256, settings.side, device())
+        self.module = _module(network, settings.network.sha256, settings.side, device_of(settings, network, work))
         if self.module.features != settings.network.features:
             raise StudyError(Problem(KEY, "The network has other features than [networks] says.", "Remove its pin."))
 
@@ -60,7 +61,7 @@ class Embedder:
         """Returns the features of what `Pixels.one` gives. Slices have the mean of theirs."""
         with torch.no_grad():
             inputs, weights, _ = self.views(image)
-            each = torch.cat([self.module(some) for some in inputs.split(_SLICES_AT_ONCE)])
+            each = torch.cat([self.module(some) for some in torch.split(inputs, _SLICES_AT_ONCE)])
             return np.asarray((each * weights[:, None]).sum(dim=0).cpu().numpy())
 
     def of(self, images: Sequence[Image]) -> NDArray[np.float32]:
@@ -77,7 +78,7 @@ class Embedder:
         large = {row for row, shape in enumerate(shapes) if self._in_3d and math.prod(shape) > _MOST_VOXELS}
         keep_freed_memory()
         try:
-            side_by_side(embed, [row for row in range(len(images)) if row not in large], device().type == "cpu")
+            side_by_side(embed, [row for row in range(len(images)) if row not in large], self.module.mean.is_cpu)
             for row in large:
                 embed(row)
         finally:
@@ -85,6 +86,21 @@ class Embedder:
         if not np.isfinite(found).all():
             raise StudyError(Problem(KEY, "The network gives features that are not finite.", "Use another network."))
         return found
+
+
+def device_of(settings: Preprocess, network: Path, work: Work = "embedding") -> torch.device:
+    """Returns the first device that can do this work with the network."""
+    assert settings.network
+    digest, explains = settings.network.sha256, work == "explaining"
+    space = (16, 16, 16) if settings.network.sees_volumes else (settings.side, settings.side)
+
+    def rehearsal(where: torch.device) -> float:
+        blank = torch.zeros(1, 1, *space, device=where, requires_grad=explains)
+        with torch.set_grad_enabled(explains):
+            total = _module(network, digest, settings.side, where)(blank).sum()
+            return float(torch.autograd.grad(total, blank)[0].sum() if explains else total)
+
+    return device_for(work, (digest, space), rehearsal)
 
 
 @lru_cache(maxsize=1)

@@ -71,7 +71,7 @@ class EmbedImages(_OfEmbedding):
         images, settings = _images(site), self.settings(site)
         if self.part is None:
             has_network = not site.is_real or bool(read_kept(_cache(site), self.pin(site).sha256))
-            return Readiness(has_network=has_network, is_done=are_embedded(images, settings))
+            return Readiness(has_network=has_network, is_done=has_network and are_embedded(images, settings))
         embeddings_of(np.array_split(images, PARTS)[self.part], settings)
         return Readiness()
 

@@ -14,7 +14,6 @@ from fedstudy.arrays import Floats, Objects
 from fedstudy.data.imaging.cache import FORMAT, Image, ImageSet
 from fedstudy.data.imaging.embedding_cache import Embedding, store, stored
 from fedstudy.models.frozen.packed_network import kept_at
-from fedstudy.models.imaging.device import device
 from fedstudy.preprocess.preprocess_settings import Preprocess
 
 _RECIPE = 1  # raise it when the same settings come to give other features
@@ -27,6 +26,7 @@ class _Known(NamedTuple):
 
     among: ImageSet
     recipe: str
+    network: Path
     by_digest: dict[str, Embedding]
 
 
@@ -36,13 +36,13 @@ def embeddings_of(images: Objects, settings: Preprocess, network: Path | None = 
     `settings` is an arm's [preprocess], with a pinned network. That is in the images' cache, unless `network` names it.
     """
     assert settings.network, "`pinned` comes before anything is embedded"
-    each = list(zip(images.tolist(), _known(images, settings), strict=True))
+    each = list(zip(images.tolist(), _known(images, settings, network), strict=True))
     lacking: dict[tuple[ImageSet, str], tuple[_Known, dict[str, Image]]] = {}
     for image, known in each:
         if image.entry.digest not in known.by_digest:
             lacking.setdefault(known[:2], (known, {}))[1][image.entry.digest] = image
     for known, own in lacking.values():
-        _embed(list(own.values()), known, settings, network or kept_at(known.among.cache, settings.network.sha256))
+        _embed(list(own.values()), known, settings)
     rows = [known.by_digest[image.entry.digest] for image, known in each]
     return np.array(rows, dtype=np.float64).reshape(len(rows), settings.network.features)
 
@@ -52,24 +52,28 @@ def are_embedded(images: Objects, settings: Preprocess) -> bool:
     return all(image.entry.digest in known.by_digest for image, known in each)
 
 
-def _known(images: Objects, settings: Preprocess) -> Iterator[_Known]:
+def _known(images: Objects, settings: Preprocess, network: Path | None = None) -> Iterator[_Known]:
     """Yields where each image's features belong. A simulated scanner changes the pixels, and so the recipe."""
+    from fedstudy.models.frozen.embedder import device_of
+
+    assert settings.network
     found: dict[tuple[ImageSet, tuple[float, ...]], _Known] = {}
     for image in images.tolist():
         if (key := (image.among, image.curve)) not in found:
-            among, recipe = image.among, recipe_of(settings, image.curve)
+            among, path = image.among, network or kept_at(image.among.cache, settings.network.sha256)
+            recipe = f"{recipe_of(settings, image.curve)} on {device_of(settings, path)}"
             if recipe not in among.remembered:
                 among.remembered[recipe] = stored(among.folder, recipe)
-            found[key] = _Known(among, recipe, among.remembered[recipe])
+            found[key] = _Known(among, recipe, path, among.remembered[recipe])
         yield found[key]
 
 
 def recipe_of(settings: Preprocess, curve: tuple[float, ...] = ()) -> str:
-    """Returns a digest of all that an image's features depend on, besides its file."""
+    """Returns a digest of all that an image's features depend on, besides its file and the device."""
     assert settings.network
     shown = settings.model_dump(include={"size", "normalise", "slices", "network"})
     parts = [_RECIPE, FORMAT, shown, repr(settings.rendering()), curve, _versions(settings.network.library)]
-    return hashlib.sha256(json.dumps([*parts, device().type]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 @cache
@@ -77,10 +81,10 @@ def _versions(library: str) -> list[str]:
     return [version(name) for name in (library, *_LIBRARIES)]
 
 
-def _embed(images: list[Image], known: _Known, settings: Preprocess, network: Path) -> None:
+def _embed(images: list[Image], known: _Known, settings: Preprocess) -> None:
     from fedstudy.models.frozen.embedder import Embedder
 
-    embedder = Embedder(settings, network)
+    embedder = Embedder(settings, known.network)
     for some in (images[first : first + _AT_ONCE] for first in range(0, len(images), _AT_ONCE)):
         found = dict(zip((image.entry.digest for image in some), embedder.of(some), strict=True))
         store(known.among.folder, known.recipe, found)

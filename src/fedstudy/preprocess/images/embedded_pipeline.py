@@ -85,10 +85,10 @@ class EmbeddedPipeline(Pipeline):
     def spreads(self, state: State, features: Floats) -> Floats:
         """Returns each feature's SD in training. Where that is not known, the SD of one image's features stands in."""
         factor, within = Scaling.of(state).factor[-self.features :], np.full(self.features, features.std() or 1.0)
-        return np.divide(self._weight, factor, out=within, where=(factor > 0) & self._is_standardised)
+        return np.asarray(np.divide(self._weight, factor, out=within, where=(factor > 0) & self._is_standardised))
 
     def input_steps(self) -> list[Step]:
-        steps = self.columns.input_steps() if self.columns else [ClassCounts(self.schema)]
+        steps: list[Step] = self.columns.input_steps() if self.columns else [ClassCounts(self.schema)]
         if self.rules.min_count > 1 and not self.rules.strata_only:
             steps.append(ScreenFeatures(len(self.schema.outcome.strata), self.rules, self.screened))
         return steps + [FeatureMoments()] * self._is_standardised

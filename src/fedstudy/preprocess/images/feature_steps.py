@@ -65,7 +65,7 @@ class ScreenFeatures(FeatureStep):
         safe = sums["away"] >= self.rules.min_count
         if "reached" in sums:
             safe &= ~is_exposed(sums["reached"])
-        used: Mask = safe[sums["patients"] > 0].all(axis=0)
+        used: Mask = np.asarray(safe[sums["patients"] > 0].all(axis=0))
         return state | {USED: used | (not self.screened and bool(sums["patients"].sum() < self.rules.min_rows))}
 
 
