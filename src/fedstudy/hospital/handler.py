@@ -220,9 +220,9 @@ class Handler:
         predictor = site.store.read(keep.name, Predictor).of_trials(slice(1))
         origin = variant.origin.model_copy(update={"sites": {site.name: context.approval.source}})
         masks = site.cohort.records.has_masks
-        save_model(
-            folder, replace(variant, origin=origin), arm, predictor, keep.trial, masks, [site.name], self._kit / CACHE
-        )
+        trained_at = variant.training_sites if arm.method.personalises else [site.name]
+        own = replace(variant, origin=origin)
+        save_model(folder, own, arm, predictor, keep.trial, masks, trained_at, self._kit / CACHE)
         self._tell(f"This site's own model is in {folder}.")
         return Done()
 

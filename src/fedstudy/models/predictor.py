@@ -56,10 +56,17 @@ class Recipe(Preprocessed):
         """Whether its model was made elsewhere. It then comes with its preprocessing, and adapts to no site."""
         return False
 
+    def budgeted(self, training: Training) -> Training:
+        """Returns the training that the noise of differential privacy must be enough for."""
+        return training
+
     def own_schema(self, schema: Schema) -> Schema:
         """Returns the study's schema as its model sees it."""
-        kind = schema.kind if self.preprocess.embedding else self.model.takes
-        return schema if self.columns is None else schema.only(self.columns, kind)
+        if self.columns is None:
+            return schema
+        if self.preprocess.shows_image:
+            return schema.only(self.columns, schema.kind)
+        return schema.only(self.columns, TABLES.kind).model_copy(update={"pool": None, "slides": None})
 
     def pipeline(self, schema: Schema) -> Pipeline:
         return pipeline_of(

@@ -149,9 +149,10 @@ class SavedModel:
         return self.pipeline.with_images(Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)).features
 
     def _cut_notices(self, parsed: Parsed) -> Iterator[str]:
-        if parsed.images is not None and parsed.ids is not None and (pixels := self.pixels(parsed)).box:
-            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
-            if larger := parsed.ids[(shapes > pixels.box).any(axis=1)].tolist():
+        if parsed.images is not None and (pixels := self.pixels(parsed)).box:
+            scans = pixels.unpacked[0].images
+            shapes = scans[0].among.stack(pixels.rendering).shapes
+            if larger := [one.name for one in scans if (shapes[one.slot] > pixels.box).any()]:
                 yield f"Larger than the model's box, so only the middle was seen: {listing(larger)}."
 
     def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:

@@ -53,7 +53,7 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     """Has sites draw heat maps, and their surest hits and misses."""
-    if run.arm.draws_heat_maps:
+    if run.arm.draws_heat_maps and not run.schema.has_bags:
         shared = fitted.shared and fitted.shared.for_scoring(run.arm, run.schema)
         for at in range(min(len(run.trials), MOST_TRIALS)):
             _draw_trial(summary, run, fitted.model_copy(update={"shared": shared}), at)
@@ -69,7 +69,7 @@ def _draw_trial(summary: SiteSummary, run: Run, fitted: Fitted, at: int) -> None
         site: DrawExamples(
             arm=run.arm.name,
             trials=run.trials,
-            predictors=[fitted.shared or fitted.own[site]],
+            predictors=[fitted.shared if fitted.shared and site not in fitted.own else fitted.own[site]],
             explain=variant.explain if strata else Explain(),
             strata=strata,
             number=number,

@@ -8,13 +8,14 @@ from typing import ClassVar
 import numpy as np
 
 from fedstudy.arrays import Array, Objects
+from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import usual_folder
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
 from fedstudy.models.frozen.embeddings import are_embedded, embeddings_of
-from fedstudy.models.frozen.packed_network import keep, kept_at, read_kept, unpacked
+from fedstudy.models.frozen.packed_network import from_bytes, keep, kept_at, read_kept
 from fedstudy.preprocess.images.network_pin import NetworkPin
 from fedstudy.preprocess.pipeline import Preprocessed
 from fedstudy.preprocess.preprocess_settings import Preprocess
@@ -52,7 +53,7 @@ class _OfEmbedding(Task[Readiness]):
 
 def _images(site: Site) -> Objects:
     assert site.cohort.records.images is not None
-    return site.cohort.records.images
+    return unpacked(site.cohort.records.images)[0]
 
 
 def _cache(site: Site) -> Path:
@@ -96,7 +97,7 @@ class KeepNetwork(_OfEmbedding):
         # A lost reply brings the last piece again.
         if not read_kept(_cache(site), digest):
             pieces = [*(site.store.read(name, _Piece).content for name in names[:-1]), self.content]
-            if (packed := unpacked(b"".join(piece.tobytes() for piece in pieces), digest)) is None:
+            if (packed := from_bytes(b"".join(piece.tobytes() for piece in pieces), digest)) is None:
                 raise RefusedError("outside-study", "The hub sent another network than the approved study pins.")
             keep(_cache(site), packed)
         for name in names:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, Objects
+from fedstudy.data.imaging.bags import are_bags, images_of, mean_rows
 from fedstudy.data.imaging.cache import FORMAT, Image, ImageSet
 from fedstudy.data.imaging.embedding_cache import Embedding, store, stored
 from fedstudy.models.frozen.packed_network import kept_at
@@ -31,10 +32,12 @@ class _Known(NamedTuple):
 
 
 def embeddings_of(images: Objects, settings: Preprocess, network: Path | None = None) -> Floats:
-    """Returns the unscaled features [row, feature] of these images, such as `Rows.images`.
+    """Returns the unscaled features [row, feature] of these images, such as `Rows.images`. A bag has their mean.
 
     `settings` is an arm's [preprocess], with a pinned network. That is in the images' cache, unless `network` names it.
     """
+    if are_bags(images):
+        return _of_bags(images, settings, network)
     assert settings.network, "`pinned` comes before anything is embedded"
     each = list(zip(images.tolist(), _known(images, settings, network), strict=True))
     lacking: dict[tuple[ImageSet, str], tuple[_Known, dict[str, Image]]] = {}
@@ -45,6 +48,20 @@ def embeddings_of(images: Objects, settings: Preprocess, network: Path | None = 
         _embed(list(own.values()), known, settings)
     rows = [known.by_digest[image.entry.digest] for image, known in each]
     return np.array(rows, dtype=np.float64).reshape(len(rows), settings.network.features)
+
+
+def _of_bags(bags: Objects, settings: Preprocess, network: Path | None) -> Floats:
+    """Remembers each mean, since every pass of a fit asks again, and a slide has thousands of tiles."""
+    firsts = np.array([next(images_of(bag)) for bag in bags.tolist()], dtype=object)
+    each = zip(bags.tolist(), _known(firsts, settings, network), strict=True)
+    places = [
+        (known.among.remembered.setdefault(f"means by {known.recipe}", {}), bag.entry.digest) for bag, known in each
+    ]
+    if lacking := [at for at, (means, digest) in enumerate(places) if digest not in means]:
+        found = mean_rows(bags[lacking], lambda images: embeddings_of(images, settings, network))
+        for (means, digest), mean in zip((places[at] for at in lacking), found, strict=True):
+            means[digest] = mean
+    return np.array([means[digest] for means, digest in places])
 
 
 def are_embedded(images: Objects, settings: Preprocess) -> bool:

@@ -45,7 +45,7 @@ class Packed:
         return safetensors.numpy.save(self.weights | {LAYOUT: layout})
 
 
-def unpacked(content: bytes, digest: str) -> Packed | None:
+def from_bytes(content: bytes, digest: str) -> Packed | None:
     """Returns the network in these bytes, if it is the one with this digest."""
     try:
         weights = safetensors.numpy.load(content)
@@ -57,7 +57,7 @@ def unpacked(content: bytes, digest: str) -> Packed | None:
 
 def read_packed(path: Path, digest: str) -> Packed | None:
     """Returns the network in this file, unless it is missing, damaged or another."""
-    return unpacked(path.read_bytes(), digest) if path.is_file() else None
+    return from_bytes(path.read_bytes(), digest) if path.is_file() else None
 
 
 def kept_at(cache: Path, digest: str) -> Path:

@@ -129,6 +129,8 @@ class Facts(Methods):
     def saved(self) -> str:
         alone = self.view.real and any(arm.method.is_solitary for arm in self.view.arms.values())
         staying = " Local models stay at their sites." * alone
+        if self.view.real and (personal := self.view.arms_where(lambda arm: arm.method.personalises)):
+            staying += f" The sites’ own models of {listing(personal)} stay there."
         return f"Models and their preprocessing are in models/, for fedstudy predict.{staying}"
 
     def performance(self) -> str:
@@ -153,7 +155,7 @@ class Facts(Methods):
         )
 
     def disjoint(self) -> str:
-        if self.view.schema.patient or self.view.has_repeats:
+        if self.view.schema.has_ids or self.view.has_repeats:
             return "The patient."
         return Lacking("The image: no two shared a patient id. Say whether a patient can have several.")
 
