@@ -19,8 +19,8 @@ from fedstudy.study.loading.findings import Findings, S, Table, shown
 from fedstudy.study.loading.given_loading import given_arm, risk_columns
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, outcome_problems
 from fedstudy.study.loading.origin import clashes
-from fedstudy.study.loading.shown_inputs import Shown, named_networks
 from fedstudy.study.privacy_settings import declared_problems, dp_problems
+from fedstudy.study.shown_inputs import Shown, named_networks
 
 MAX_ARMS = 100
 _PARTS = ("model", "training", "preprocess")  # the tables that an arm can change for itself
