@@ -142,7 +142,10 @@ def scanned(folder, seed):
 def test_on_sites_with_their_own_scanners_contrast_fedbn_beats_fedavg_and_the_report_says_so(tmp_path, seed):
     results = fedstudy.run(scanned(tmp_path, seed), tmp_path / "out")
     accuracy = results.summary.query("site == 'mean' and metric == 'accuracy'").set_index("method")["mean"]
-    print(accuracy.to_dict(), one(results.comparisons, site="mean")[["difference","low","high","verdict","note"]].tolist())
+    print(
+        accuracy.to_dict(),
+        one(results.comparisons, site="mean")[["difference", "low", "high", "verdict", "note"]].tolist(),
+    )
     assert one(results.comparisons, site="mean")["verdict"] == "better" and accuracy["fedbn"] > 0.85
     page = (results.folder / "report.html").read_text(encoding="utf-8")
     assert "Arm fedbn beat arm fedavg." in page and "FedBN, in which each site keeps" in page

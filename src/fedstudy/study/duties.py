@@ -27,6 +27,7 @@ from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.own_model import ReleasePredictor
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.methods.shown_intercepts import ShowIntercept, has_random_intercepts
+from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
 from fedstudy.study.catalogue import CURVE_TASKS, OUTCOME_TASKS, STUDY_TASKS, TESTING_TASKS, TRAINING_TASKS
 from fedstudy.study.study import Variant
@@ -65,8 +66,9 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     UpdateAlone: lambda variant, arm: arm.method.is_solitary,
     **dict.fromkeys(SIGNAL_TASKS, Variant.tells_sites_apart),
     ScoreSubgroups: lambda variant, arm: bool(variant.evaluation.subgroups),
-    WeighColumns: lambda variant, arm: bool(variant.explain.methods) and variant.schema.modality.columns_predict,
-    CountSplits: lambda variant, arm: "importance" in variant.explain.methods and not _shares(variant, arm),
+    WeighColumns: lambda variant, arm: bool(variant.importances(arm)),
+    CountSplits: lambda variant, arm: "importance" in variant.importances(arm) and not _shares(variant, arm),
+    **dict.fromkeys((EmbedImages, KeepNetwork), lambda variant, arm: bool(arm.preprocess.embedding)),
     KeepFrozen: lambda variant, arm: arm.model.has_still_weights,
     DrawSamples: _has_gallery,
     DrawExamples: _has_gallery,
