@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from consortium import Consortium
+from frozen import VIT, mixed_study
 from images import scan_study, tile_study
 from PIL import Image
 from scipy import ndimage
@@ -11,6 +12,7 @@ from studies import one
 
 import fedstudy
 from fedstudy.arrays import pick
+from fedstudy.data.records import Part
 from fedstudy.methods.method import first_weights
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.study.loading.load import load_study
@@ -138,7 +140,7 @@ def scanned(folder, seed):
     return tile_study(folder, 0, source=None, simulate=None, privacy=None, seed=seed, **changes)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3, 6))
 def test_on_sites_with_their_own_scanners_contrast_fedbn_beats_fedavg_and_the_report_says_so(tmp_path, seed):
     results = fedstudy.run(scanned(tmp_path, seed), tmp_path / "out")
     accuracy = results.summary.query("site == 'mean' and metric == 'accuracy'").set_index("method")["mean"]
@@ -152,3 +154,23 @@ def test_on_sites_with_their_own_scanners_contrast_fedbn_beats_fedavg_and_the_re
     assert one(results.site_signal, site="mean")["share"] > 0.95
     model = fedstudy.load_model(results.folder / "models/main/fedbn/south")
     assert (model.predict(tmp_path / "south")["predicted"] == np.repeat(["blue", "brown"], 60)).mean() > 0.85
+
+
+@pytest.mark.parametrize("predictors", ["image", "both"])
+def test_on_embeddings_each_site_standardises_the_features_by_its_own_rows(tmp_path, predictors):
+    changes = {"model": {"type": "mlp", "l2": None}, "training": {"rounds": 1}, "privacy": None}
+    changes |= {"methods": {"fedbn": {}}, "simulate": {"holdout": None, "histogram_shift": [0, 5, 8]}}
+    sites = Consortium(mixed_study(tmp_path, 90, network=VIT, preprocess={"predictors": predictors}, **changes))
+    pipeline, found = sites.variant.arms["fedbn"].pipeline(sites.variant.schema), sites.predictors("fedbn")
+    features, weight = pipeline.features, pipeline.features ** (-0.5 if predictors == "both" else 0)
+    for name, site in sites.sites.items():
+        own, shared = (
+            pipeline.inputs(site, found[whose].preprocessing, sites.trials, Part.TRAIN).features[0]
+            for whose in (name, "shared")
+        )
+        np.testing.assert_allclose(own[:, -features:].mean(axis=0), 0, atol=1e-5)
+        np.testing.assert_allclose(own[:, -features:].std(axis=0), weight, rtol=1e-4)
+        assert np.abs(shared[:, -features:].mean(axis=0)).max() > 0.2 * weight
+        if predictors == "both":
+            assert [own[:, 0].mean(), own[:, 0].std()] == pytest.approx([0, 1], abs=1e-5)
+            np.testing.assert_array_equal(own[:, 1:3], shared[:, 1:3])

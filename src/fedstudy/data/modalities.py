@@ -90,7 +90,7 @@ TABLES = Modality(
     unused_keys=("patient_pattern", "skip_unreadable", "microns_per_pixel", "histogram_shift"),
 )
 PICTURES = _imaging(
-    {"size": 224, "normalise": "network", "window": None},
+    {"size": 224, "normalise": "network", "window": None, "copies": None},
     kind="image",
     title="2D images",
     image="picture",

@@ -8,10 +8,11 @@ from pydantic import Field, field_serializer, field_validator
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.imaging.pictures.stains import NORMALISERS
-from fedstudy.data.modalities import LARGEST
+from fedstudy.data.modalities import LARGEST, Preset
 from fedstudy.data.schema import Schema
+from fedstudy.preprocess.images.augment import Copy
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
-from fedstudy.problems import Problem, listing
+from fedstudy.problems import Problem, counted, listing
 from fedstudy.settings import Settings
 
 MAX_SIDE = 1_024  # pixels or voxels
@@ -66,6 +67,7 @@ class Preprocess(Settings):
     mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
     embedding: Annotated[str, Field(min_length=1, max_length=4_096)] | None = None
     slices: Annotated[int, Field(ge=1, le=MAX_SIDE)] | None = None
+    copies: Annotated[list[Preset], Field(max_length=20)] | None = None
     predictors: Literal["image", "columns", "both"] | None = None
     network: NetworkPin | None = None  # loading fills it in from [networks]
 
@@ -99,7 +101,7 @@ class Preprocess(Settings):
             raise ValueError("This is not a window. Write [the value that is black, the one that is white].")
         return window
 
-    @field_validator("outliers", mode="before")
+    @field_validator("outliers", "copies", mode="before")
     @classmethod
     def _none_one_or_several(cls, given: Any) -> Any:
         return [] if given is False else [given] if isinstance(given, str) else given
@@ -123,6 +125,11 @@ class Preprocess(Settings):
     def side(self) -> int:
         """The side of the square that a 2D network is shown: a picture, or a scan's slice."""
         return self.size if isinstance(self.size, int) else self.size[0] if isinstance(self.size, list) else SLICE_SIDE
+
+    @property
+    def each_copy(self) -> list[Copy]:
+        presets = self.copies or []
+        return [Copy(preset, presets[:at].count(preset)) for at, preset in enumerate(presets)]
 
     @property
     def is_declared(self) -> bool:
@@ -194,6 +201,10 @@ class Preprocess(Settings):
                 f"These were the mean over {self.slices} axial slices of {self.side} × {self.side} pixels, each at the "
                 "middle of an equal share of the mask, or of the tissue where there was no mask."
             )
+        if self.copies:
+            presets = listing([f"“{preset}”" for preset in dict.fromkeys(self.copies)])
+            copies = counted(len(self.copies), "augmented copy", "augmented copies")
+            texts.append(f"The model also learnt from {copies} of each training picture, by {presets}.")
         scaled = {"none": "were not scaled", "declared": "were standardised within each image, with no look at others"}
         texts.append(f"The features {scaled.get(self.scale, 'were standardised by the training rows')}.")
         if self.shows_columns:

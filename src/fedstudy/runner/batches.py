@@ -20,7 +20,7 @@ def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -
         return [[trial] for trial in trials]
     width, strata = arm.pipeline(summary.variant.schema).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)
-    rows = sum(site.size for site in summary.sites.values())
+    rows = sum(site.size for site in summary.sites.values()) * (1 + len(arm.preprocess.each_copy))
     if balance := arm.training.balance:
         # The balanced rows are kept beside the others, and SMOTE can bring every class up to the largest.
         rows *= 1 + (math.ceil(strata / min(balance.ratio, 1)) if balance.method == "smote" else 1)

@@ -23,7 +23,7 @@ def embed_images(
 ) -> None:
     """Has the sites embed their images for every arm and candidate, before any is trained."""
     arms = {
-        recipe_of(arm.preprocess): (variant, arm)
+        (recipe_of(arm.preprocess), *arm.preprocess.each_copy): (variant, arm)
         for variant in reversed(summary.variant.possible)
         for arm in variant.arms.values()
         if arm.preprocess.embedding and not (summary.real and arm.method.is_pooled)

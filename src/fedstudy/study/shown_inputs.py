@@ -9,7 +9,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.models.model import Model
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
 from fedstudy.preprocess.preprocess_settings import DECLARED, SLICES, Preprocess
-from fedstudy.problems import Problem
+from fedstudy.problems import Problem, listing
 from fedstudy.study.loading.findings import Findings, Table
 
 
@@ -53,7 +53,7 @@ class Shown:
 
     def without_model(self) -> "Shown":
         """Returns what is left for a method whose fixed model looks at nothing."""
-        kept = {key: value for key, value in self.given.items() if key not in ("embedding", "predictors")}
+        kept = {key: value for key, value in self.given.items() if key not in ("embedding", "predictors", "copies")}
         return Shown(self.data, kept, self.compares)
 
     def settings(self, usual: dict[str, Any], declared: bool, pins: dict[str, NetworkPin]) -> Preprocess:
@@ -69,6 +69,8 @@ class Shown:
             own |= {"network": pins.get(network_name(self.embedding))}
         if "slices" in own:
             own["slices"] = (own["slices"] or SLICES) if self.embedding else None
+        if "copies" in own:
+            own["copies"] = (own["copies"] or None) if self.embedding else None
         return Preprocess.model_validate(own)
 
     def problems(self, model: Model, schema: Schema) -> Iterator[Problem]:
@@ -90,3 +92,18 @@ class Shown:
             yield Problem("preprocess.predictors", f"{model.type} cannot be shown columns.", remedy)
         if self.given.get("slices") and not (self.given.get("embedding") or self.compares):
             yield Problem("preprocess.slices", "Only an embedding cuts scans into slices.", "Remove it.")
+        yield from self._copy_problems()
+
+    def _copy_problems(self) -> Iterator[Problem]:
+        key, copies = "preprocess.copies", self.given.get("copies")
+        if not copies or "copies" not in self.data.preprocess_keys or self.columns_only:
+            return
+        if not self.embedding:
+            remedy = "Use training.augment, and give this arm preprocess = { copies = false }."
+            yield Problem(key, "Copies are made only for an embedding.", remedy)
+        elif self.columns:
+            cause = "Each copy would count a patient's columns once more."
+            yield Problem(key, cause, "Give this arm preprocess = { copies = false }.")
+        for preset in dict.fromkeys(one for one in copies if one not in self.data.augmentations):
+            choices = listing([f'"{one}"' for one in self.data.augmentations], last="or")
+            yield Problem(key, f'"{preset}" is not for {self.data.title}.', f"Use {choices}.")

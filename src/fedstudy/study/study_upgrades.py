@@ -63,7 +63,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         yield arm, {"columns": None}
         yield arm, {"base": UNRECORDED if arm["method"]["type"] == "ensemble" else None}
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
-        yield arm["preprocess"], dict.fromkeys(("embedding", "slices", "network"))
+        yield arm["preprocess"], dict.fromkeys(("embedding", "slices", "copies", "network"))
         yield arm["preprocess"], {"predictors": "image" if arm["preprocess"].get("normalise") else None}
         if "impute" in arm["preprocess"]:
             yield arm["preprocess"], {"imputations": 20}

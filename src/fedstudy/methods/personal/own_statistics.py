@@ -10,6 +10,7 @@ from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.rare import commonest
@@ -18,23 +19,31 @@ _PICTURES_AT_ONCE = 16
 
 
 def own_scaling(pipeline: Pipeline, site: Site, fitted: State, trials: Sequence[Trial]) -> State:
-    """Returns a `Scaling` for each trial that standardises the number columns at this site."""
+    """Returns a `Scaling` for each trial that standardises the numbers and any images' features at this site."""
     each = enumerate(pipeline.training_rows(site, fitted, trials))
-    return stack([_scaling(pipeline, Scaling.of(pick(fitted, at)), rows).arrays() for at, rows in each])
+    return stack([_scaling(pipeline, pick(fitted, at), rows).arrays() for at, rows in each])
 
 
-def _scaling(pipeline: Pipeline, shared: Scaling, rows: Rows) -> Scaling:
+def _scaling(pipeline: Pipeline, state: State, rows: Rows) -> Scaling:
+    shared, columns = Scaling.of(state), pipeline.schema.numbers if pipeline.settings.shows_columns else []
     fill, centre, factor, typical = (own.copy() for own in (shared.fill, shared.centre, shared.factor, shared.typical))
-    numbers = pipeline.schema.numbers
-    for column, at in zip(numbers, pipeline.owners.searchsorted(numbers), strict=True):
-        values = rows.features[:, column]
-        _, (_, away, _) = commonest(values, rows.patients)
+    numbers = pipeline.owners.searchsorted(columns)
+    values = pipeline.apply(state | {"centre": 0 * centre, "factor": np.ones_like(factor)}, rows.features, rows.groups)
+    # A gap has been filled with a value that suits all sites together.
+    values[:, numbers] = rows.features[:, columns]
+    spreads = np.ones(len(centre))
+    if isinstance(pipeline, EmbeddedPipeline):
+        numbers = np.append(numbers, np.arange(pipeline.width - pipeline.features, pipeline.width))
+        spreads[-pipeline.features :] = pipeline.weight
+    for at in numbers.tolist():
+        _, (_, away, _) = commonest(values[:, at], rows.patients)
         # As under BatchNorm, what is constant here says nothing. The mean of what nearly is would show a patient.
         if factor[at] and away >= pipeline.rules.min_count:
-            centre[at], factor[at], fill[column] = np.nanmean(values), 1 / np.nanstd(values), np.nanmean(values)
+            centre[at], factor[at] = np.nanmean(values[:, at]), spreads[at] / np.nanstd(values[:, at])
         else:
             centre[at] = factor[at] = 0
         typical[at] = 0
+    fill[columns] = centre[numbers[: len(columns)]]
     return Scaling(fill, centre, factor, typical)
 
 

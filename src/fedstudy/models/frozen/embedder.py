@@ -19,7 +19,8 @@ from fedstudy.models.frozen.frozen_module import Frozen, built
 from fedstudy.models.frozen.packed_network import KEY, read_packed
 from fedstudy.models.frozen.slicing import as_pictures, chosen_slices
 from fedstudy.models.imaging.device import device_for, keep_freed_memory
-from fedstudy.models.imaging.feed import fed, normalised_scans
+from fedstudy.models.imaging.feed import Augmenting, fed, normalised_scans
+from fedstudy.preprocess.images.augment import Copy
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.preprocess_settings import SLICES, Preprocess
 from fedstudy.problems import Problem, StudyError
@@ -45,11 +46,11 @@ class Embedder:
         if self.module.features != settings.network.features:
             raise StudyError(Problem(KEY, "The network has other features than [networks] says.", "Remove its pin."))
 
-    def views(self, image: NDArray[Any]) -> Views:
+    def views(self, image: NDArray[Any], augmenting: Augmenting = None) -> Views:
         """Takes what `Pixels.one` gives."""
         module, settings = self.module, self.settings
         if not settings.spacing or self._in_3d:
-            return Views(fed(module, image[None], settings).contiguous(), module.mean.new_ones(1))
+            return Views(fed(module, image[None], settings, augmenting).contiguous(), module.mean.new_ones(1))
         places, weights = chosen_slices(image, settings.slices or SLICES)
         scan = normalised_scans(torch.from_numpy(image).to(module.mean.device)[None, None], settings)[0, 0]
         pictures = as_pictures(scan[..., places], tuple(settings.spacing), settings.side)
@@ -57,14 +58,14 @@ class Embedder:
             pictures = (pictures - module.mean[:, None, None]) / module.std[:, None, None]
         return Views(pictures, torch.tensor(weights).to(pictures), places.tolist())
 
-    def features(self, image: NDArray[Any]) -> NDArray[np.float32]:
+    def features(self, image: NDArray[Any], augmenting: Augmenting = None) -> NDArray[np.float32]:
         """Returns the features of what `Pixels.one` gives. Slices have the mean of theirs."""
         with torch.no_grad():
-            inputs, weights, _ = self.views(image)
+            inputs, weights, _ = self.views(image, augmenting)
             each = torch.cat([self.module(some) for some in torch.split(inputs, _SLICES_AT_ONCE)])
             return np.asarray((each * weights[:, None]).sum(dim=0).cpu().numpy())
 
-    def of(self, images: Sequence[Image]) -> NDArray[np.float32]:
+    def of(self, images: Sequence[Image], copy: Copy | None = None) -> NDArray[np.float32]:
         """Returns features [row, feature]. Each image has one thread, so the number of cores changes no number."""
         found, threads = np.empty((len(images), self.module.features), np.float32), torch.get_num_threads()
         pixels = Pixels.to_embed(np.array(images), self.settings)
@@ -72,7 +73,7 @@ class Embedder:
         def embed(row: int) -> None:
             stop_if_cancelled()
             torch.set_num_threads(threads if row in large else 1)
-            found[row] = self.features(pixels.one(row))
+            found[row] = self.features(pixels.one(row), copy.augmenting(images[row].entry.digest) if copy else None)
 
         shapes = (pixels.box or image.among.stack(pixels.rendering).shapes[image.slot] for image in images)
         large = {row for row, shape in enumerate(shapes) if self._in_3d and math.prod(shape) > _MOST_VOXELS}

@@ -10,6 +10,7 @@ import numpy as np
 from fedstudy.arrays import Array, Objects
 from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import usual_folder
+from fedstudy.data.records import Part
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Task
@@ -56,6 +57,14 @@ def _images(site: Site) -> Objects:
     return unpacked(site.cohort.records.images)[0]
 
 
+def _trainable(site: Site) -> Objects:
+    """Returns the images that some trial may train on."""
+    records = site.cohort.records
+    assert records.images is not None
+    trains = np.full(len(records), True) if records.parts is None else records.parts != Part.TEST
+    return unpacked(records.images[trains & (site.place is not None)])[0]
+
+
 def _cache(site: Site) -> Path:
     return Path(_images(site)[0].among.cache)
 
@@ -69,11 +78,14 @@ class EmbedImages(_OfEmbedding):
         return super().within(site) and (self.part is None or 0 <= self.part < PARTS)
 
     def run(self, site: Site) -> Readiness:
-        images, settings = _images(site), self.settings(site)
+        settings = self.settings(site)
+        wanted = {None: _images(site)} | dict.fromkeys(settings.each_copy, _trainable(site))
         if self.part is None:
             has_network = not site.is_real or bool(read_kept(_cache(site), self.pin(site).sha256))
-            return Readiness(has_network=has_network, is_done=has_network and are_embedded(images, settings))
-        embeddings_of(np.array_split(images, PARTS)[self.part], settings)
+            done = (are_embedded(images, settings, copy) for copy, images in wanted.items())
+            return Readiness(has_network=has_network, is_done=has_network and all(done))
+        for copy, images in wanted.items():
+            embeddings_of(np.array_split(images, PARTS)[self.part], settings, copy=copy)
         return Readiness()
 
 

@@ -20,6 +20,7 @@ from fedstudy.preprocess.images.feature_steps import (
     FeatureMoments,
     FeatureStep,
     ScreenFeatures,
+    copied,
     without_rare_values,
 )
 from fedstudy.preprocess.images.pixels import Pixels
@@ -35,7 +36,7 @@ IMAGE = "(image)"  # stands for all its features wherever columns are named
 class EmbeddedPipeline(Pipeline):
     """Its schema is a table's if the model is shown the columns. Otherwise any that the rows hold are ignored."""
 
-    embed: Callable[[Objects], Floats] = field(kw_only=True)  # gives images' features [row, feature]
+    embed: Callable[..., Floats] = field(kw_only=True)  # gives features [row, feature] of images, or of a `copy`
 
     @cached_property
     def columns(self) -> Pipeline | None:
@@ -78,14 +79,14 @@ class EmbeddedPipeline(Pipeline):
         return self.settings.scale not in ("declared", "none")
 
     @property
-    def _weight(self) -> float:
+    def weight(self) -> float:
         """Beside columns, all the features together weigh as one. A common penalty would else drown the columns."""
         return self.features**-0.5 if self.columns else 1.0
 
     def spreads(self, state: State, features: Floats) -> Floats:
         """Returns each feature's SD in training. Where that is not known, the SD of one image's features stands in."""
         factor, within = Scaling.of(state).factor[-self.features :], np.full(self.features, features.std() or 1.0)
-        return np.asarray(np.divide(self._weight, factor, out=within, where=(factor > 0) & self._is_standardised))
+        return np.asarray(np.divide(self.weight, factor, out=within, where=(factor > 0) & self._is_standardised))
 
     def input_steps(self) -> list[Step]:
         steps: list[Step] = self.columns.input_steps() if self.columns else [ClassCounts(self.schema)]
@@ -102,7 +103,7 @@ class EmbeddedPipeline(Pipeline):
     def finished(self, state: State) -> State:
         centre, spread = state.get(CENTRE, np.zeros(self.features)), state.get(SPREAD, np.ones(self.features))
         varies = state.get(USED, True) & (spread > 0)
-        factor = np.divide(self._weight, spread, out=np.zeros(self.features), where=varies)
+        factor = np.divide(self.weight, spread, out=np.zeros(self.features), where=varies)
         own = Scaling(np.zeros(0), centre * varies, factor, np.zeros(self.features)).arrays()
         state = {name: array for name, array in state.items() if name not in (USED, CENTRE, SPREAD)}
         state = self.columns.finished(state) if self.columns else state
@@ -151,7 +152,16 @@ class EmbeddedPipeline(Pipeline):
         return without_rare_values(own, len(self.schema.outcome.strata), rules.min_count, rules.by_stratum)
 
     def _to_learn_from(self, rows: Rows) -> Rows:
-        return replace(rows, features=np.hstack([rows.features, self._guarded(rows).features]))
+        """Adds the images' features. Each row is followed by any copies, so a patient's rows stay together."""
+        own, each = self._guarded(rows), [] if self.given else self.settings.each_copy
+        copies = [self._copied(own, self.embed(rows.images, copy=copy)) for copy in each]
+        rows = rows.take(np.arange(len(rows)).repeat(1 + len(copies))) if copies else rows
+        features = np.stack([own.features, *copies], axis=1).reshape(-1, self.features) if copies else own.features
+        return replace(rows, features=np.hstack([rows.features, features]))
+
+    def _copied(self, own: Rows, features: Floats) -> Floats:
+        strata, rules = len(self.schema.outcome.strata), self.rules
+        return features if rules.min_count == 1 else copied(own, features, strata, rules.min_count, rules.by_stratum)
 
     def shown_to(self, step: Step, rows: Rows) -> Rows:
         if isinstance(step, FeatureStep):

@@ -38,6 +38,19 @@ def without_rare_values(rows: Rows, strata: int, min_count: int, by_stratum: boo
     return replace(rows, features=features)
 
 
+def copied(own: Rows, features: Floats, strata: int, min_count: int, by_stratum: bool) -> Floats:
+    """Returns the features of the rows' copies. One that is rare among a site's copies keeps the originals' values.
+
+    Only the originals were screened, and two arms' sums can differ by just the copies.
+    """
+    features = features.copy()
+    for place in np.unique(own.sites).tolist():
+        for group in (of & (own.sites == place) for of in groups_of(own, strata, by_stratum)):
+            for at, _, _ in _rare(features[group], own.patients[group], min_count):
+                features[group, at] = own.features[group, at]
+    return features
+
+
 class FeatureStep(FromSums):
     """A step whose rows hold only their images' features."""
 

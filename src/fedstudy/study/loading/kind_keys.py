@@ -44,7 +44,8 @@ def arm_problems(arm: Arm, given: Preprocess, data: Modality, allowed: Sequence[
         yield _not_for("training.augment", data, _choices(data.augmentations), f'"{training.augment.preset}"')
     elif training.augments and settings.embedding:
         cause = "Each image is embedded once, as it is."
-        yield Problem("training.augment", cause, "Remove it, or give this arm training = { augment = false }.")
+        remedy = "Give this arm training = { augment = false }. An embedding of pictures has preprocess.copies."
+        yield Problem("training.augment", cause, remedy)
     if training.balance and training.balance.method == "smote" and settings.shows_image:
         yield _not_for("training.balance", data, "Use downsampling, or class_weights = true.", "SMOTE")
 
