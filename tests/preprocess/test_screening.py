@@ -141,7 +141,7 @@ def test_a_rare_third_class_is_not_learnt(tmp_path):
             r"has \d+ records of \d+ patients. "
             "A class has under 5 training patients at all sites together. Add patients",
         ),
-        (dict.fromkeys("abc", 5), 7, {}, "6 parameters need 18 training patients, .* fedavg with"),
+        (dict.fromkeys("abc", 5), 7, {}, "6 parameters need 18 training patients, .* gradients alone"),
         (
             dict.fromkeys("ab", 14),
             8,

@@ -19,7 +19,7 @@ from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.settings import Settings
 
 MAX_LEVELS = 1_000
-MAX_COLUMNS = 10_000
+MAX_COLUMNS = 30_000
 
 Text = Annotated[str, Field(min_length=1)]
 

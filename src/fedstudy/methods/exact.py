@@ -7,6 +7,7 @@ from fedstudy.arrays import Mask, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.methods import passes, trees
+from fedstudy.methods.gradients.gradient_tasks import GRADIENT_TASKS, CountForProducts
 from fedstudy.methods.method import Arm, Fitted, Method, Run
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
@@ -40,7 +41,14 @@ def fitter_of(model: Model) -> Fitter:
 
 class Exact(Method):
     needs: ClassVar = Summable
-    tasks: ClassVar = (passes.SumRows, trees.KeepBins, trees.CountInBins, trees.SumGradients)
+    tasks: ClassVar = (
+        passes.SumRows,
+        CountForProducts,
+        *GRADIENT_TASKS,
+        trees.KeepBins,
+        trees.CountInBins,
+        trees.SumGradients,
+    )
 
     def describe(self) -> str:
         return "exact federated fitting from sums"

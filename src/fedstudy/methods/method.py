@@ -251,14 +251,15 @@ class Arm(Recipe):
         return self.model_copy(update={"screened": screened})
 
     def pipeline(self, schema: Schema) -> Pipeline:
-        pipeline, moments = super().pipeline(schema), 0
+        pipeline, moments, least = super().pipeline(schema), 0, 0
         if self.method.takes_totals:
+            least = 0 if self.is_given else self.model.least_for_gradients(pipeline)
             moments = max(
                 self.method.second_moments(self.model, pipeline), pipeline.width * bool(self.preprocess.drop_correlated)
             )
         # A site's own update of a given model is saved as it was tested, so it keeps the rules.
         screened = (self.is_given or not self.method.is_solitary) if self.screened is None else self.screened
-        return replace(pipeline, moments=moments, screened=screened)
+        return replace(pipeline, moments=moments, least_for_gradients=least, screened=screened)
 
     @property
     def takes_totals(self) -> bool:

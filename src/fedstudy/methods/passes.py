@@ -8,9 +8,12 @@ import numpy as np
 from fedstudy.arrays import Floats, Mask, State, pick, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
+from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.gradients import gradient_fits
+from fedstudy.methods.gradients.gradient_tasks import may_send_products
 from fedstudy.methods.imputed_fits import pooled, rows_of_fits, side_by_side, to_send
 from fedstudy.methods.method import Arm, Run, during
 from fedstudy.methods.secret_weights import Secrets
@@ -48,6 +51,8 @@ class SumRows(Task[Sums]):
         pipeline = arm.pipeline(site.schema)
         inputs = _Inputs(site, pipeline, self.arm, self.cross_fit)
         for at, (trial, fitted, rows) in enumerate(rows_of_fits(pipeline, site, self.predictor, self.trials)):
+            if leaving and not may_send_products(site, arm, pipeline, trial, fitted, rows):
+                raise RefusedError("outside-study", "The hub asked for sums of products of too few patients.")
             secrets = Secrets(site, arm, trial, rows, fitted, leaving)
             features = inputs.of(trial, fitted, rows)
             shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, secrets.weights)
@@ -105,8 +110,12 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
     def total(task: SumRows) -> State:
         return run.federation.total(dict.fromkeys(run.sites, task))
 
-    name, start = f"passes of {run.arm.name}", unfitted(run.arm, run.pipeline, preprocessing, run.places)
-    reached = run.checkpoints.find(name, _Checkpoint) or _Checkpoint(round=0, predictor=start)
+    name = f"passes of {run.arm.name}"
+    reached = run.checkpoints.find(name, _Checkpoint)
+    if not reached and gradient_fits.is_needed_across(run, preprocessing):
+        reached = _Checkpoint(round=0, predictor=gradient_fits.fit_across(run, preprocessing))
+        run.checkpoints.save(name, reached)
+    reached = reached or _Checkpoint(round=0, predictor=unfitted(run.arm, run.pipeline, preprocessing, run.places))
     while not reached.predictor.weights["done"].all():
         with during(run.arm.name, reached.round + 1):
             after = _one_pass(run.arm, run.trials, reached.predictor, total)
@@ -117,6 +126,8 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
 
 
 def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, sites: int) -> Predictor:
+    if gradient_fits.is_needed_at(site, arm, trials, preprocessing):
+        return gradient_fits.fit_at(site, arm, trials, preprocessing)
     start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
     return continued(site, arm, trials, start, 1, ~start.weights["done"], cross_fit=True)
 

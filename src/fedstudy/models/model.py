@@ -86,6 +86,18 @@ class Model(Described):
         """Returns its number of parameters if fitting it releases the inputs' cross products, and otherwise 0."""
         return 0
 
+    def can_use_gradients(self, pipeline: Pipeline) -> bool:
+        """Whether it is fitted from gradients alone where the patients are too few for second moments."""
+        return False
+
+    def only_gradients(self, pipeline: Pipeline) -> bool:
+        """Whether it is fitted so however many patients there are. Each site can tell that from the study alone."""
+        return False
+
+    def least_for_gradients(self, pipeline: Pipeline) -> int:
+        """Returns the fewest patients behind any such gradients that leave."""
+        return 0
+
     def size(self, width: int, outputs: int) -> tuple[int, int]:
         """Returns how many numbers it holds, and how many it makes for each row. Batches are cut by these."""
         return max(outputs, 2), max(outputs, 2)

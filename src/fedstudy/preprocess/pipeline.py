@@ -49,6 +49,7 @@ class Pipeline:
     private: bool = False  # under differential privacy nothing is fitted, not even the strata's shares
     rules: Rules = field(default_factory=Rules)
     moments: int = 0  # the number of parameters behind any second moments that leave a site
+    least_for_gradients: int = 0  # the fewest patients of a fit that can do without second moments
     given: bool = False  # the inputs' preprocessing came with the model, so only the null model is fitted
     screened: bool = True  # False for a model that stays at its site, which may learn from rare values
 
@@ -81,7 +82,8 @@ class Pipeline:
     @property
     def least_patients(self) -> int:
         """The fewest patients that a group must have before its sums can be seen."""
-        return max(self.rules.min_rows, PATIENTS_A_PARAMETER * self.moments * (self.rules.min_count > 1))
+        least = max(PATIENTS_A_PARAMETER * self.moments, self.least_for_gradients)
+        return max(self.rules.min_rows, least * (self.rules.min_count > 1))
 
     @property
     def least_at_a_site(self) -> int:

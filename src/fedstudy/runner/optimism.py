@@ -25,6 +25,7 @@ def bootstraps_of(summary: SiteSummary, arm: Arm) -> int:
     is_mixed = isinstance(arm.model, RandomIntercepts) and arm.model.is_random
     is_plain = (arm.model.gives_coefficients or arm.is_given) and not (is_mixed or arm.preprocess.imputes_by_models)
     is_small = sum(summary.training.values()) <= _MOST_RECORDS and len(summary.training) <= _MOST_SITES
+    is_small &= not arm.model.only_gradients(arm.pipeline(variant.schema))
     return evaluation.most_bootstraps * (is_plain and is_small and not summary.tested)
 
 

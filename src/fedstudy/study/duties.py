@@ -20,8 +20,10 @@ from fedstudy.explain.pictures.samples import DrawSamples
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
+from fedstudy.methods.gradients.gradient_tasks import GRADIENT_TASKS, CountForProducts
 from fedstudy.methods.method import Arm
 from fedstudy.methods.own_model import ReleasePredictor
+from fedstudy.methods.passes import SumRows
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards, refits_baseline
 from fedstudy.methods.shown_intercepts import ShowIntercept, has_random_intercepts
 from fedstudy.preprocess.fit_pipeline import CountClasses, CountPatients, Summarise
@@ -39,6 +41,10 @@ def _has_gallery(variant: Variant, arm: Arm) -> bool:
     return variant.schema.modality.gallery is not None
 
 
+def _uses_gradients(variant: Variant, arm: Arm) -> bool:
+    return arm.model.can_use_gradients(arm.pipeline(variant.schema))
+
+
 _OF_PAIRS = CountPairRanges, CountPairs, AddPairInfluence
 # A task that is not named here is a duty wherever the catalogue or a method lists it.
 _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
@@ -53,6 +59,9 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
     **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
+    SumRows: lambda variant, arm: not arm.model.only_gradients(arm.pipeline(variant.schema)),
+    CountForProducts: lambda variant, arm: _uses_gradients(variant, arm) and _ONLY_IF[SumRows](variant, arm),
+    **dict.fromkeys(GRADIENT_TASKS, _uses_gradients),
     ShowIntercept: lambda variant, arm: has_random_intercepts(arm),
     **dict.fromkeys((CountTerms, SumUpdate), _shares),
     UpdateAlone: lambda variant, arm: arm.method.is_solitary,

@@ -6,16 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, State
-from fedstudy.models.model import TermKind
-from fedstudy.models.regression.design_matrix import Term
-from fedstudy.models.regression.estimates import Estimand
+from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS
+from fedstudy.models.model import Ratio, TermKind
+from fedstudy.models.regression.design_matrix import Design, Term
+from fedstudy.models.regression.estimates import Estimand, Estimates
 from fedstudy.models.regression.newton import Newton
-from fedstudy.preprocess.fitted import ScreenedColumns
+from fedstudy.preprocess.fitted import Scaling, ScreenedColumns
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import listing
 
 INTERCEPTS = "intercept", "intercept at a new site"
 _COLLAPSED = "no interval: it rests on too few patients for a cluster-robust error"
+_CONSTANT = "it does not vary in the training rows"
+NO_RESIDUAL_DF = "a fit from gradients does not know its effective number of parameters, which this needs"
 _UNCONVERGED = "the fit did not converge, so no estimate can be trusted"
 
 
@@ -48,14 +51,48 @@ def term_quantities(
     return found
 
 
+def bare_quantities(
+    fit: Newton,
+    design: Design,
+    pipeline: Pipeline,
+    preprocessing: State,
+    outcomes: Sequence[str],
+    shift: Floats,
+    stretch: Floats,
+) -> list[Quantity]:
+    """Returns the terms of a fit from gradients. Its slopes have no contrasts, which would make a square matrix."""
+    scaling, found = Scaling.of(preprocessing), []
+    slopes, (intercepts, parameters) = (
+        design.named_slopes(pipeline, scaling),
+        np.hsplit(fit.parameters, [design.intercepts]),
+    )
+    values = design.in_own_units(scaling, parameters.T).T * stretch[:, None]
+    varies = np.append(scaling.factor[design.sources] > 0, np.ones(len(design.products), dtype=bool))
+    for at, outcome in enumerate(outcomes):
+        for own in intercepts[at] * stretch[at] + values[at, 0] + shift[at]:
+            estimand = Estimand(INTERCEPTS[0], "intercept", outcome, Term(INTERCEPTS[0], "", np.zeros(0)))
+            found.append(Quantity(estimand, float(own), np.zeros(len(fit.flat))))
+        for place in design.slope_order.tolist():
+            term, obstacle = slopes[place], "" if varies[place] else _CONSTANT
+            found.append(
+                Quantity(
+                    Estimand(term.name, "slope", outcome, term, obstacle, note=term.note), float(values[at, place + 1])
+                )
+            )
+    return found
+
+
 def at_a_new_site(mean: Quantity, offset: float) -> Quantity:
     """Returns a new site's intercept, from the sites' mean intercept and its distance from that."""
     estimand = mean.estimand._replace(name=INTERCEPTS[1], doubt="the one intercept that fits all training rows best")
     return Quantity(estimand, mean.value + offset, mean.contrast)
 
 
-def chosen_penalties(fit: Newton) -> list[Quantity]:
+def chosen_penalties(fit: Newton, by_folds: bool = False) -> list[Quantity]:
     note, sizes = "the penalty that was chosen in the training rows", {"l2": fit.l2, "l1": fit.l1}
+    if by_folds:
+        note += f", by cross-validation over {CROSS_FIT_GROUPS} folds of patients"
+        note = "a usual penalty for so many inputs, as too few patients were left for folds" if fit.is_tuning else note
     each = zip(sizes.items(), fit.tunes, strict=True)
     return [Quantity(Estimand(name, "extra", note=note), float(size)) for (name, size), tuned in each if tuned]
 
@@ -83,6 +120,22 @@ def judged(
     values = np.array([np.nan if one.obstacle else own.value for one, own in zip(estimands, quantities, strict=True)])
     void = np.isnan(values) | ~contrasts.any(axis=1) | np.array([bool(one.doubt) for one in estimands], dtype=bool)
     return estimands, values, np.where(void | void[:, None], np.nan, contrasts @ fit.covariance @ contrasts.T)
+
+
+def without_errors(
+    quantities: Sequence[Quantity], fit: Newton, pipeline: Pipeline, preprocessing: State, ratio: Ratio | None
+) -> Estimates:
+    """Returns the estimates of a fit from gradients. Their covariance is all NaN, and takes no memory."""
+    estimands, withheld = [one.estimand for one in quantities], _no_intervals(fit, pipeline)
+    removed, including = _removed([one.term for one in estimands if one.term], pipeline, preprocessing)
+    for at, one in enumerate(estimands):
+        if one.term:
+            obstacle = removed.get(one.term.name) or one.obstacle or ("" if fit.converged else _UNCONVERGED)
+            note = "; ".join(filter(None, [including.get(one.term.name), one.note]))
+            estimands[at] = one._replace(obstacle=obstacle, doubt=withheld, note=note)
+    values = np.array([np.nan if one.obstacle else own.value for one, own in zip(estimands, quantities, strict=True)])
+    unknown = np.broadcast_to(np.nan, (len(values), len(values)))
+    return Estimates(estimands, values, unknown, np.full(len(values), np.inf), ratio)
 
 
 def _robust_note(fit: Newton) -> str:
@@ -145,6 +198,6 @@ def _obstacles(fit: Newton, estimands: Sequence[Estimand], contrasts: Floats, se
             others = (estimands[other] for other in np.flatnonzero(tied[at]).tolist())
             partners = [other.name for other in others if other.outcome == one.outcome and not other.doubt]
             partners = [name for name in partners if name != one.name]
-            yield f"collinear with {listing(partners)}" if partners else "it does not vary in the training rows"
+            yield f"collinear with {listing(partners)}" if partners else _CONSTANT
         else:
             yield separation if infinite[at] else ""

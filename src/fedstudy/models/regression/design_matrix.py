@@ -129,26 +129,31 @@ class Design(TypedState):
         Their contrasts undo the preprocessing's centring and scaling. A spline's pieces follow its straight term.
         """
         scaling, shares = Scaling.of(preprocessing), self.site_shares
-        constant, *contrasts = self._in_own_units(scaling)
+        constant, *contrasts = self.in_own_units(scaling, np.eye(len(self.sources) + len(self.products)))
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
             terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
         each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
-        order = np.argsort(self.sources, kind="stable")
-        return [*terms, *(slopes[at] for at in order), *slopes[len(order) :]]
+        return [*terms, *(slopes[at] for at in self.slope_order)]
 
-    def _in_own_units(self, scaling: Scaling) -> Floats:
-        """Returns [the constant and then each slope's term, slope]: how much of each unscaled term a slope holds."""
+    @property
+    def slope_order(self) -> Ints:
+        """The order in which the slopes are reported."""
+        return np.append(np.argsort(self.sources, kind="stable"), len(self.sources) + np.arange(len(self.products)))
+
+    def in_own_units(self, scaling: Scaling, slopes: Floats) -> Floats:
+        """Turns sets of slopes [slope, set] into [the constant and then each slope's unscaled term, set]."""
         factor = scaling.factor[self.sources]
         centre = np.concatenate([scaling.centre[self.used], np.zeros(len(self.splined))])
         first, second = self.products.T
         both = factor[first] * factor[second] * self.kept_products
         own = np.concatenate([factor, both])
         constant = np.concatenate([-centre * factor, both * centre[first] * centre[second]])
-        amounts, places = np.diag(np.where(own > 0, own, 1)), len(factor) + np.arange(len(both))
-        amounts[first, places], amounts[second, places] = -both * centre[second], -both * centre[first]
-        return np.vstack([constant, amounts])
+        amounts = np.where(own > 0, own, 1)[:, None] * slopes
+        for one, other in ((first, second), (second, first)):
+            np.subtract.at(amounts, one, (both * centre[other])[:, None] * slopes[len(factor) :])
+        return np.vstack([constant @ slopes, amounts])
 
     def named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
         """Returns the slopes in the columns' order, without their contrasts. The names are those that rms gives."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Estimates:
     pooling: Pooling | None = None  # how they varied over the completed sets of a multiple imputation
     from_spread: bool = False  # the whole covariance is that of df + 1 sites' estimates, and not only its scale
 
-    @property
+    @cached_property
     def std_errors(self) -> Floats:
         return np.sqrt(np.maximum(np.diag(self.covariance), 0))
 

@@ -58,10 +58,12 @@ class Newton(Point, Uncertainty):
         l1: Penalty = 0.0,
         extras: Floats | None = None,
         positive: bool = False,
+        squares: bool = True,
     ) -> Self:
         """Starts from parameters of 0, and these `extras`. `penalised` marks the design's columns that are shrunk.
 
-        With `positive`, no step takes an extra parameter down to 0.
+        With `positive`, no step takes an extra parameter down to 0. Without `squares` its matrices are empty, and it
+        only holds a fit that is made another way.
         """
         parameters, extras = np.zeros((outputs, len(penalised))), np.zeros(0) if extras is None else extras
         size, no, zero = parameters.size + len(extras), np.array(False), np.array(0)
@@ -71,7 +73,7 @@ class Newton(Point, Uncertainty):
         # The pilot's ridge expects a linear predictor with an SD of about 1, so that fit is finite and near the last.
         pilot = max(float(penalised.sum()), 1.0)
         return cls(
-            **Uncertainty.none(size).arrays(),
+            **Uncertainty.none(size * squares).arrays(),
             parameters=parameters,
             extras=extras,
             passes=zero,
@@ -85,7 +87,7 @@ class Newton(Point, Uncertainty):
             given=given,
             is_tuning=np.array(tunes.any()),
             effective=np.array(0.0),
-            penalised_basis=np.zeros((size, size)),
+            penalised_basis=np.zeros((size * squares, size * squares)),
             step=np.zeros(size),
             loss=np.array(np.inf),
             gain=np.array(np.inf),

@@ -10,9 +10,18 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, Mask, State
+from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS
 from fedstudy.federation.state import TypedState
 from fedstudy.models.model import Coefficient, Ratio
-from fedstudy.models.regression.coefficients import Quantity, at_a_new_site, chosen_penalties, judged, term_quantities
+from fedstudy.models.regression.coefficients import (
+    Quantity,
+    at_a_new_site,
+    bare_quantities,
+    chosen_penalties,
+    judged,
+    term_quantities,
+    without_errors,
+)
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimates
@@ -22,15 +31,27 @@ from fedstudy.models.regression.penalties.firth import Firth, FirthFit
 from fedstudy.models.regression.pooling.pooled_fit import pooling_of
 from fedstudy.models.regression.secants import Secants
 from fedstudy.models.regression.terms.designed import Designed
+from fedstudy.models.regression.wide.losses import BY_GRADIENTS, LossesAt
+from fedstudy.models.regression.wide.quasi_newton import KEPT_STEPS
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import prior_shift, stretch_of
 from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import PATIENTS_A_PARAMETER
 from fedstudy.problems import Problem, listing
 
 # Each Newton step takes time as the cube of the coefficients.
 _MANY_COEFFICIENTS, _MAX_COEFFICIENTS = 500, 3_000
-_INSTEAD = 'For so many, use type = "mlp" with hidden = [], which fits a linear predictor by gradient descent.'
+_WIDE = 250  # with more, a penalised fit is always made from gradients
+_MAX_WIDE = 500_000
+WITHOUT_PRODUCTS = (
+    'With l2 = "auto" a regression can be fitted from gradients alone, unless it has firth, site_intercepts, a shared '
+    "baseline, imputation by models or drop_correlated."
+)
+_NO_FOLDS = (
+    "In some trials the patients were too few for cross-validation in every fold, so the penalty was not chosen from "
+    "their outcomes. It is a usual one for so many inputs. To use another, give it as a number."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,7 @@ class Regression(Designed):
 
     A family gives `derivatives`. If its likelihood has one term for each row, subclass `RowRegression` instead.
     A state holds the arrays of a `Design`, of a `Newton` and of the family's `constants`.
+    A penalised fit with too many coefficients for that is made by `wide`, from the family's `losses`.
     """
 
     l2: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
@@ -119,6 +141,22 @@ class Regression(Designed):
 
         return Firth.of(state).by_hessians(Point.of(state), hessian)
 
+    def losses(self, rows: TrainingRows, weights: Floats) -> LossesAt:
+        """Returns the loss of several fits of one site's rows, which have weights [fit, row], if it `has_gradients`."""
+        raise NotImplementedError
+
+    def null_intercepts(self, preprocessing: State) -> Floats | float:
+        """Returns where a fit from gradients starts its intercepts [predictor, 1]."""
+        return 0.0
+
+    def contrasts(self, pipeline: Pipeline) -> Floats:
+        """Returns [linear predictor, set]: how they follow from the sets of slopes that are shrunk."""
+        return np.eye(len(self.predictors(pipeline.schema.outcome)))
+
+    def widened(self, state: State, times: int) -> State:
+        """Returns the state after any bound that it keeps on an overshoot has been lifted so many times."""
+        return state
+
     def degrees_of_freedom(self, fit: Newton) -> float:
         return np.inf
 
@@ -126,7 +164,7 @@ class Regression(Designed):
         """Returns noun phrases for the settings that differ from a plain fit."""
         words = self.term_words()
         for name, size in (("L2", self.l2), ("L1", self.l1)):
-            chosen = "chosen by generalised cross-validation in the training rows" if size == "auto" else f"of {size:g}"
+            chosen = "chosen by cross-validation in the training rows" if size == "auto" else f"of {size:g}"
             words += [f"an {name} penalty {chosen}"] * bool(size)
         words += ["Firth's correction"] * self.firth
         return words + ["an intercept for each site"] * (self.site_intercepts is True)
@@ -137,18 +175,25 @@ class Regression(Designed):
 
     def discloses(self) -> str:
         sums = "A regression is fitted from weighted sums of the inputs and of their products."
+        if self.has_gradients:
+            sums = (
+                f"With up to {_WIDE} coefficients and {PATIENTS_A_PARAMETER} patients for each, a penalised regression "
+                "is fitted from weighted sums of the inputs and of their products. Otherwise only its loss and "
+                "gradients leave."
+            )
         return sums + " For Firth's correction, every site is sent the total of those products." * self.firth
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
         yield from super().size_problems(pipeline)
-        if (count := self.second_moments(pipeline)) > _MAX_COEFFICIENTS:
-            cause = f"The regression would have {count:,} coefficients, and the limit is {_MAX_COEFFICIENTS:,}."
-            yield Problem("model", cause, _INSTEAD)
+        is_wide = self.only_gradients(pipeline)
+        if (count := self.coefficient_count(pipeline)) > (most := _MAX_WIDE if is_wide else _MAX_COEFFICIENTS):
+            cause = f"The regression would have {count:,} coefficients, and the limit is {most:,}."
+            yield Problem("model", cause, "Use fewer columns or levels." if is_wide else WITHOUT_PRODUCTS)
 
     def notices(self, arm: str, pipeline: Pipeline) -> Iterator[str]:
         yield from super().notices(arm, pipeline)
         if self.second_moments(pipeline) > _MANY_COEFFICIENTS:
-            yield f"Arm {arm} has over {_MANY_COEFFICIENTS} coefficients, so it may take hours. {_INSTEAD}"
+            yield f"Arm {arm} has over {_MANY_COEFFICIENTS} coefficients, so it may take hours. {WITHOUT_PRODUCTS}"
 
     @property
     def sums_by_site(self) -> bool:
@@ -158,24 +203,64 @@ class Regression(Designed):
     def sends_totals_back(self) -> bool:
         return self.firth
 
+    @property
+    def tunes(self) -> bool:
+        return "auto" in (self.l2, self.l1)
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether its settings allow a fit from gradients. Only a penalty makes that fit unique."""
+        return bool(self.l2 or self.l1) and not (self.firth or self.site_intercepts)
+
+    def can_use_gradients(self, pipeline: Pipeline) -> bool:
+        # Imputation by models sends products of its own.
+        return self.has_gradients and not pipeline.settings.imputes_by_models
+
+    def only_gradients(self, pipeline: Pipeline) -> bool:
+        return self.can_use_gradients(pipeline) and self.coefficient_count(pipeline) > _WIDE
+
+    def least_for_gradients(self, pipeline: Pipeline) -> int:
+        if not self.can_use_gradients(pipeline):
+            return 0
+        return min(PATIENTS_A_PARAMETER * self.coefficient_count(pipeline), 2 * pipeline.rules.min_rows)
+
     def second_moments(self, pipeline: Pipeline) -> int:
+        return 0 if self.can_use_gradients(pipeline) else self.coefficient_count(pipeline)
+
+    def coefficient_count(self, pipeline: Pipeline) -> int:
         each = self.slopes(pipeline) + self.has_intercept
         return each * len(self.predictors(pipeline.schema.outcome)) + len(self.first_extras(pipeline))
 
     def size(self, width: int, outputs: int) -> tuple[int, int]:
         classes = max(outputs, 2)
+        if self.has_gradients and (width + 1) * (classes - 1) > _WIDE:
+            # It keeps three vectors for each fold and recent step, and a batch allows 16 copies of this figure.
+            return _WIDE**2 + 3 * CROSS_FIT_GROUPS * KEPT_STEPS * (width + 1) * outputs // 16, width + 8 * classes
         return ((width + 1) * (classes - 1)) ** 2, width * classes
 
     def start(self, pipeline: Pipeline, preprocessing: State, sites: int) -> State:
         intercepts = sites if self.site_intercepts is True else int(self.has_intercept)
         design = self.design(pipeline, preprocessing, intercepts)
         width, extras = len(self.predictors(pipeline.schema.outcome)), self.first_extras(pipeline)
-        fit = Newton.start(width, design.is_slope, self.l2, self.l1, extras, self.positive_extras)
+        squares = BY_GRADIENTS not in preprocessing
+        fit = Newton.start(width, design.is_slope, self.l2, self.l1, extras, self.positive_extras, squares)
         at_sites = _Sites(np.zeros((2, width)), np.zeros(design.intercepts, dtype=bool))
         own = self.constants(pipeline, preprocessing) | {"unbounded": np.zeros_like(design.used)}
         corrected = (np.arange(len(fit.flat)) < fit.parameters.size) | (not self.extras_are_dispersions)
-        steps = FirthFit.start(corrected[: len(corrected) * self.firth]).arrays() | Secants.none(len(fit.flat)).arrays()
+        steps = (
+            FirthFit.start(corrected[: len(corrected) * self.firth]).arrays() | Secants.none(len(fit.basis)).arrays()
+        )
         return design.arrays() | fit.arrays() | at_sites.arrays() | steps | own
+
+    def start_without_squares(self, pipeline: Pipeline, preprocessing: State) -> State:
+        """Returns the first state of a fit from gradients. Such a fit never learns its effective parameters."""
+        mark = {BY_GRADIENTS: np.array(True)}
+        state = self.start(pipeline, preprocessing | mark, sites=1) | mark
+        return state | {
+            "parameters": np.where(
+                Design.of(state).is_slope, 0.0, self.null_intercepts(preprocessing) + state["parameters"]
+            )
+        }
 
     def summarise(self, state: State, rows: TrainingRows) -> State:
         design = Design.of(state)
@@ -243,6 +328,8 @@ class Regression(Designed):
     def for_saving(self, states: State) -> State:
         """Keeps only a new site's intercept, because a small site's own would tell of its patients' outcomes."""
         saved = self.for_prediction(self.at_site(states, None))
+        if BY_GRADIENTS in states:
+            return saved | {"std_errors": np.full_like(saved["parameters"], np.nan)}
         errors = np.array(list(map(_std_errors, Newton.of(states).trials())))
         errors = errors[..., errors.shape[-1] - saved["parameters"].shape[-1] :]
         if self.site_intercepts is True:
@@ -256,8 +343,12 @@ class Regression(Designed):
         fit, at_sites, design = Newton.of(state), _Sites.of(state), Design.of(state)
         trained = {place: sites[place] for place in np.flatnonzero(at_sites.site_trains).tolist()}
         several, (shift, stretch), found = len(trained) > 1, self.null_model(preprocessing), []
+        outcomes = self.predictors(pipeline.schema.outcome)
+        if BY_GRADIENTS in state:
+            found = bare_quantities(fit, design, pipeline, preprocessing, outcomes, shift, stretch)
+            return found + chosen_penalties(fit, by_folds=True)
         terms = design.terms(pipeline, preprocessing, trained if several else {})
-        for at, outcome in enumerate(self.predictors(pipeline.schema.outcome)):
+        for at, outcome in enumerate(outcomes):
             own = term_quantities(fit, terms, at, outcome, shift[at], stretch[at])
             found += own + ([at_a_new_site(own[0], at_sites.offsets[0, at] * stretch[at])] if several else [])
         return [one for one in found if self.has_intercept or one.estimand.kind != "intercept"] + chosen_penalties(fit)
@@ -265,6 +356,8 @@ class Regression(Designed):
     def estimates(self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]) -> Estimates:
         """Returns one trial's finished fit. `sites` are the training sites, in their order."""
         fit, quantities = Newton.of(state), self.quantities(pipeline, preprocessing, state, sites)
+        if BY_GRADIENTS in state:
+            return without_errors(quantities, fit, pipeline, preprocessing, self.ratio)
         estimands, values, covariance = judged(quantities, fit, pipeline, preprocessing, self.separation)
         df = self.degrees_of_freedom(fit)
         pooling = pooling_of(quantities, covariance, df, state, pipeline.schema.outcome, preprocessing)
@@ -279,7 +372,11 @@ class Regression(Designed):
 
     def remarks(self, states: State) -> list[str]:
         remarks = super().remarks(states)
-        if not states["converged"].all():
+        if BY_GRADIENTS in states:
+            remedy = 'Keep preprocess.scale = "standard", and use a stronger penalty or "auto".'
+            remarks += [f"The regression did not converge in some trials. {remedy}"] * (not states["converged"].all())
+            remarks += [_NO_FOLDS] * bool(states["is_tuning"].any())
+        elif not states["converged"].all():
             remarks.append('The regression did not converge in some trials. Use fewer columns, or set l2 = "auto".')
         elif states["separation"].any():
             remarks += self.separation_remarks(states)

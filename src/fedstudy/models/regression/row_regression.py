@@ -2,12 +2,15 @@
 
 from abc import abstractmethod
 
+import numpy as np
+
 from fedstudy.arrays import Floats, State
 from fedstudy.models.mixed.quadrature import Shifted, tiled
 from fedstudy.models.mixed.random_intercepts import RandomIntercepts
 from fedstudy.models.regression.derivatives import Likelihood, Point
 from fedstudy.models.regression.fixed_intercepts import SiteIntercepts
 from fedstudy.models.regression.penalties.firth import Firth
+from fedstudy.models.regression.wide.losses import Losses, LossesAt
 from fedstudy.models.summed import TrainingRows
 
 
@@ -24,6 +27,27 @@ class RowRegression(RandomIntercepts):
     def scoring(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
         """Returns the `likelihood`, with the curvatures that give Newton's steps and the standard errors."""
         return self.likelihood(state, rows, linear, extras)
+
+    def row_losses(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> tuple[Floats, Floats]:
+        """Returns the losses [fit, row] and scores [fit, argument, row] at linear predictors [fit, predictor, row]."""
+        each = [self.scoring(state, rows, own.T, extra) for own, extra in zip(linear, extras, strict=True)]
+        return np.array([one.loss for one in each]), np.array([one.scores.T for one in each])
+
+    def is_beyond(self, state: State, rows: TrainingRows, linear: Floats) -> bool:
+        """Whether `scoring` differs from the `likelihood` at some of these linear predictors [..., row]."""
+        return False
+
+    def losses(self, rows: TrainingRows, weights: Floats) -> LossesAt:
+        left_out = (weights == 0).astype(np.float64)
+
+        def at(state: State, linear: Floats, extras: Floats) -> Losses:
+            losses, scores = self.row_losses(state, rows, linear, extras)
+            scores, first = scores * weights[:, None], linear.shape[1]
+            loss, held_out = (float(np.vdot(losses, own)) for own in (weights, left_out))
+            beyond = self.is_beyond(state, rows, linear)
+            return Losses(loss, held_out, scores[:, :first], scores[:, first:].sum(axis=2), beyond)
+
+        return at
 
     def shifted(self, state: State, columns: Floats, rows: TrainingRows) -> Shifted:
         linear = columns @ state["parameters"].T

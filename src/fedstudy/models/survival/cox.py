@@ -15,8 +15,10 @@ from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimates
 from fedstudy.models.regression.newton import Newton
+from fedstudy.models.regression.wide.losses import BY_GRADIENTS, LossesAt
 from fedstudy.models.summed import TrainingRows
 from fedstudy.models.survival.by_site import BySite
+from fedstudy.models.survival.cox_losses import CoxLosses
 from fedstudy.models.survival.proportional_hazards import TrendSums, TrendTest, trend_tests
 from fedstudy.models.survival.shared_baseline import (
     Exchange,
@@ -28,7 +30,7 @@ from fedstudy.models.survival.shared_baseline import (
     whole_trends,
 )
 from fedstudy.outcomes.outcome import Outcome
-from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.fitted import Scaling, StrataCounts
 from fedstudy.preprocess.follow_up.baseline_hazard import TimeScale
 from fedstudy.preprocess.follow_up.group_spread import GroupSpread
 from fedstudy.preprocess.follow_up.time_grid import TimeGrid
@@ -72,6 +74,14 @@ class Cox(Frailty):
     def is_efron(self) -> bool:
         return self.ties == "efron"
 
+    @property
+    def has_gradients(self) -> bool:
+        # A shared baseline's risk sets would be sent back to the sites in each of many passes.
+        return super().has_gradients and self.is_stratified
+
+    def losses(self, rows: TrainingRows, weights: Floats) -> LossesAt:
+        return CoxLosses(rows, weights, self.is_efron)
+
     def options(self) -> list[str]:
         baseline = "a baseline hazard for each site" if self.is_stratified else "one baseline hazard for all sites"
         return [baseline, f"{self.ties.title()}'s rule for ties", *super().options()]
@@ -110,6 +120,8 @@ class Cox(Frailty):
         state = super().start(pipeline, preprocessing, sites) | TimeScale.of(preprocessing).arrays()
         shape, typical = state["parameters"].shape, Scaling.of(preprocessing).typical
         state |= {"origin": Design.of(state).slope_columns(typical[None])[0], "closing": np.array(False)}
+        if BY_GRADIENTS in preprocessing:
+            return state
         state |= TrendSums.none(*shape).arrays()
         if self.is_stratified:
             return state
@@ -187,6 +199,13 @@ class Cox(Frailty):
 
     def estimates(self, pipeline: Pipeline, preprocessing: State, state: State, sites: Sequence[str]) -> Estimates:
         found = super().estimates(pipeline, preprocessing, state, sites)
+        if BY_GRADIENTS in state:
+            has_events = StrataCounts.of(preprocessing).seen[1:] > 0
+            learnt = dict(zip(self.predictors(pipeline.schema.outcome), has_events, strict=True))
+            estimands = [
+                one if learnt.get(one.outcome, True) else one._replace(obstacle=_NO_EVENTS) for one in found.estimands
+            ]
+            return replace(found, estimands=estimands)
         informed = map(np.any, np.split(state["basis"], len(state["parameters"])))
         causes = dict(zip(self.predictors(pipeline.schema.outcome), informed, strict=True))
         absorbed = _ABSORBED + " at any one site" * self.is_stratified
@@ -200,6 +219,8 @@ class Cox(Frailty):
 
     def trend_tests(self, pipeline: Pipeline, preprocessing: State, state: State) -> Iterator[TrendTest]:
         """Yields one trial's tests of proportional hazards, for each cause: by term, and of all terms together."""
+        if BY_GRADIENTS in state:  # the tests need second moments
+            return iter(())
         fit, causes = Newton.of(state), self.predictors(pipeline.schema.outcome)
         terms = [term for term in Design.of(state).terms(pipeline, preprocessing, {}) if term.parts]
         contrasts = np.kron(np.eye(len(causes)), np.reshape([term.contrast for term in terms], (len(terms), -1)))

@@ -11,6 +11,7 @@ from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.methods.method import POOL, Arm
 from fedstudy.methods.standing import AskStanding, Standing
+from fedstudy.models.regression.regression import WITHOUT_PRODUCTS
 from fedstudy.preprocess.fit_pipeline import count_patients
 from fedstudy.preprocess.fitted import ScreenedStrata
 from fedstudy.preprocess.pipeline import Pipeline
@@ -213,10 +214,15 @@ def _shortfalls(pipeline: Pipeline, each: list[PatientCounts], arm: str, sites: 
         elif counts.patients < pipeline.rules.min_rows:
             cause = f"All sites together have under {pipeline.rules.min_rows} training patients."
             yield Problem(key, cause, f"Add patients. {_LOWER}")
+        elif counts.patients < pipeline.least_for_gradients:
+            cause = (
+                "Even its gradients could be solved for single patients: a penalised regression of this size needs "
+                f"{pipeline.least_for_gradients:,} training patients, and there are fewer."
+            )
+            yield Problem(key, cause, f"Add patients. {_LOWER}")
         elif counts.patients < pipeline.least_patients:
             cause = (
                 f"Its sums of products could be solved for single patients: {pipeline.moments:,} parameters need "
                 f"{pipeline.least_patients:,} training patients, and there are fewer."
             )
-            remedy = 'Use fewer columns or levels, or fedavg with type = "mlp" and hidden = [], which sends none.'
-            yield Problem(key, cause, remedy)
+            yield Problem(key, cause, f"Use fewer columns or levels. {WITHOUT_PRODUCTS}")

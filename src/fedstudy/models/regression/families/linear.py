@@ -15,11 +15,12 @@ from pydantic import field_validator
 
 from fedstudy.arrays import Floats, State
 from fedstudy.models.mixed.linear_mixed import LinearMixed
-from fedstudy.models.regression.coefficients import Quantity
+from fedstudy.models.regression.coefficients import NO_RESIDUAL_DF, Quantity
 from fedstudy.models.regression.derivatives import Derivatives, Likelihood, Point, blur
 from fedstudy.models.regression.estimates import Estimand
 from fedstudy.models.regression.newton import Newton
 from fedstudy.models.regression.row_regression import RowRegression
+from fedstudy.models.regression.wide.losses import BY_GRADIENTS
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT
 from fedstudy.preprocess.pipeline import Pipeline
@@ -94,5 +95,6 @@ class Linear(LinearMixed, RowRegression):
         saturated = _SATURATED if fit.residual_df < 1 else ""
         blurred = _BLURRED if fit.blurred and not fit.is_penalised else ""
         found = [one.remarked(blurred, saturated) for one in found]
-        spread = Estimand("residual SD", "extra", obstacle=saturated.removeprefix("no interval: "))
+        obstacle = NO_RESIDUAL_DF if BY_GRADIENTS in state else saturated.removeprefix("no interval: ")
+        spread = Estimand("residual SD", "extra", obstacle=obstacle)
         return [*found, Quantity(spread, float(np.sqrt(fit.dispersion) * state["stretch"][0]))]

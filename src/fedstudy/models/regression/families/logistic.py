@@ -9,7 +9,10 @@ from fedstudy.models.regression.derivatives import Likelihood
 from fedstudy.models.regression.row_regression import RowRegression
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.outcome import Outcome
-from fedstudy.preprocess.fitted import prior_shift
+from fedstudy.preprocess.fitted import StrataCounts, prior_shift
+from fedstudy.preprocess.pipeline import Pipeline
+
+_ABSENT = 1e-9  # the rows that stand for none
 
 
 class Logistic(RowRegression):
@@ -28,6 +31,23 @@ class Logistic(RowRegression):
         truth, risks = np.eye(logits.shape[1], dtype=bool)[rows.labels], np.exp(logs[:, 1:])
         curvatures = risks[:, :, None] * (np.eye(risks.shape[1]) - risks[:, None])
         return Likelihood(-logs[truth], truth[:, 1:] - risks, curvatures)
+
+    def row_losses(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> tuple[Floats, Floats]:
+        truth = rows.labels == np.arange(1, linear.shape[1] + 1)[:, None]
+        highest = linear.max(axis=1, initial=0)
+        odds = np.exp(linear - highest[:, None])
+        total = odds.sum(axis=1) + np.exp(-highest)
+        return np.log(total) + (highest - (linear * truth).sum(axis=1)), truth - odds / total[:, None]
+
+    def null_intercepts(self, preprocessing: State) -> Floats:
+        """A class with no rows starts so far down that it need not move."""
+        logs = np.log(np.maximum(StrataCounts.of(preprocessing).seen, _ABSENT))
+        return np.asarray(logs[1:, None] - logs[0])
+
+    def contrasts(self, pipeline: Pipeline) -> Floats:
+        """A wide fit gives the first class slopes too, as glmnet does, so the classes' order does not change it."""
+        own = super().contrasts(pipeline)
+        return np.hstack([-np.ones((len(own), 1)), own]) if len(own) > 1 and self.only_gradients(pipeline) else own
 
     def needs(self, state: State, rows: TrainingRows) -> Mask:
         return np.eye(len(state["parameters"]) + 1, dtype=bool)[rows.labels]

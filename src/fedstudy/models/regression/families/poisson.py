@@ -7,11 +7,12 @@ import numpy as np
 from scipy.special import chdtrc, gammaln
 
 from fedstudy.arrays import Floats, Mask, State
-from fedstudy.models.regression.coefficients import Quantity
+from fedstudy.models.regression.coefficients import NO_RESIDUAL_DF, Quantity
 from fedstudy.models.regression.derivatives import Likelihood
 from fedstudy.models.regression.estimates import Estimand
 from fedstudy.models.regression.newton import Newton
 from fedstudy.models.regression.row_regression import RowRegression
+from fedstudy.models.regression.wide.losses import BY_GRADIENTS
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE
 from fedstudy.preprocess.pipeline import Pipeline
@@ -71,6 +72,12 @@ class Poisson(CountRegression):
     def scoring(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
         return _within(float(state["reach"]), *counts_and_offsets(state, rows), linear[:, 0])
 
+    def is_beyond(self, state: State, rows: TrainingRows, linear: Floats) -> bool:
+        return bool(_excess(float(state["reach"]), *counts_and_offsets(state, rows), linear).any())
+
+    def widened(self, state: State, times: int) -> State:
+        return state | {"reach": state["reach"] * 10.0**times}
+
     def derivatives(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         (counts, offsets), linear = counts_and_offsets(state, rows), columns @ state["parameters"][0]
         beyond = _excess(float(state["reach"]), counts, offsets, linear)
@@ -92,6 +99,7 @@ class Poisson(CountRegression):
         if _is_overdispersed(fit, float(state["pearson"])):
             found = [one.remarked(_TOO_NARROW) for one in found]
         dispersion = Estimand("dispersion", "extra", note="Pearson's, which is near 1 for Poisson counts")
+        dispersion = dispersion._replace(obstacle=NO_RESIDUAL_DF * (BY_GRADIENTS in state))
         return [*found, Quantity(dispersion, float(state["pearson"]) / max(fit.residual_df, 1))]
 
     def remarks(self, states: State) -> list[str]:

@@ -45,8 +45,12 @@ def joint_tests(fit: Estimates) -> Iterator[JointTest]:
 def _hypotheses(parts: dict[int, tuple[Factor, ...]]) -> Iterator[tuple[str, Hypothesis, list[int]]]:
     """Yields the places of the terms that each hypothesis sets to 0. A column's include the products that it is in."""
     columns = {at: tuple(part.column for part in own) for at, own in parts.items()}
+    having: dict[str, list[int]] = {}
+    for at, own in columns.items():
+        for column in dict.fromkeys(own):
+            having.setdefault(column, []).append(at)
     for subject in dict.fromkeys(columns.values()):
-        places = [at for at, own in columns.items() if set(subject) <= set(own)]
+        places = [at for at in having[subject[0]] if set(subject) <= set(columns[at])]
         curved = [at for at in places if any(part.nonlinear and part.column in subject for part in parts[at])]
         if len(subject) > 1 or len(places) > 1:
             yield " * ".join(subject), "interaction" if len(subject) > 1 else "overall", places
