@@ -63,7 +63,7 @@ def test_every_method_learns_and_its_saved_model_gives_the_reported_result(every
     assert auroc == 0.5 if name == "majority" else auroc > 0.8
     pd.DataFrame({"path": [image.files.image for image in tested.images]}).to_csv(tmp_path / "list.csv", index=False)
     home, losses = results.folder / "models" / "main" / name, []
-    for card in home.glob("**/model.json"):
+    for card in home.glob("model.json" if METHODS[name].personalises else "**/model.json"):
         risks = fedstudy.load_model(card.parent).predict_proba(tmp_path / "list.csv")
         losses.append(-np.log(risks[np.arange(len(risks)), tested.labels]).mean())
     assert np.mean(losses) == pytest.approx(

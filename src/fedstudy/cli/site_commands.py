@@ -114,7 +114,8 @@ def decline(
 @app.command()
 def results(kit: KitFolder) -> None:
     """List the results that have come back."""
-    from fedstudy.hospital.post.returns import OWN_PAGE, REPORT, returned
+    from fedstudy.hospital.post.returns import OWN_PAGE, returned
+    from fedstudy.results.run_record import REPORT
     from fedstudy.transport import read_kit
 
     found = returned(read_kit(kit).folder)
@@ -200,7 +201,7 @@ def start(kit: KitFolder, device: Device = "auto", jobs: Jobs = None) -> None:
     from fedstudy.models.cores import using_jobs
     from fedstudy.models.imaging.device import using_device
 
-    with deployed(), using_device(device), using_jobs(jobs):
+    with deployed(), using_device(device, _news), using_jobs(jobs):
         serve(kit, _news)
 
 

@@ -18,6 +18,7 @@ from fedstudy.data.readers.reader import read_unlabelled
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.source import Source
 from fedstudy.files import writable, write_table
+from fedstudy.models.imaging.device import explained_faults
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.amounts.amount_outcomes import EXPOSURE
@@ -103,7 +104,7 @@ class SavedModel:
 
     def predictions(self, data: Data, source: str | Path | None, times: Sequence[float] = ()) -> Predictions:
         forecast = self._forecast(times)  # before the data are read, which can take long
-        with self.reading(data, source) as reading:
+        with explained_faults(), self.reading(data, source) as reading:
             return self.predictions_of(reading, source, forecast)
 
     def _forecast(self, times: Sequence[float]) -> Forecast:
@@ -135,8 +136,9 @@ class SavedModel:
             self._require_shapes()
         pixels, notices = self.pixels(parsed), []
         if pixels.box:
-            shapes = pixels.images[0].among.stack(pixels.rendering).shapes
-            if larger := parsed.ids[(shapes > pixels.box).any(axis=1)].tolist():
+            scans = pixels.unpacked[0].images
+            shapes = scans[0].among.stack(pixels.rendering).shapes
+            if larger := [one.name for one in scans if (shapes[one.slot] > pixels.box).any()]:
                 notices.append(f"Larger than the model's box, so only the middle was seen: {listing(larger)}.")
         labels = np.zeros((1, len(pixels)), dtype=np.int64)
         inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])

@@ -24,6 +24,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.computing import TellDevices
 from fedstudy.federation.remote import Begin, End, Keep
 from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
@@ -37,6 +38,9 @@ from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
 from fedstudy.methods.network.scaffold import Scaffold
+from fedstudy.methods.personal.ditto import Ditto
+from fedstudy.methods.personal.fedbn import FedBn
+from fedstudy.methods.personal.fedper import FedPer
 from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
@@ -82,6 +86,9 @@ METHODS: dict[str, type[Method]] = {
     "fedprox": FedProx,
     "scaffold": Scaffold,
     "fedopt": FedOpt,
+    "fedbn": FedBn,
+    "fedper": FedPer,
+    "ditto": Ditto,
     "incremental": Incremental,
     "ensemble": Ensemble,
     "exact": Exact,
@@ -100,6 +107,7 @@ STUDY_TASKS: TaskKinds = (
     CountCohort,
     SumNumbers,
     CountTested,
+    TellDevices,
     *OUTCOME_TASKS,
     *CURVE_TASKS,
 )

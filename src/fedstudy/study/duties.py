@@ -17,6 +17,7 @@ from fedstudy.evaluation.scoring.threshold import ChooseThreshold
 from fedstudy.explain.importance import CountSplits, WeighColumns
 from fedstudy.explain.pictures.examples import DrawExamples
 from fedstudy.explain.pictures.samples import DrawSamples
+from fedstudy.federation.computing import TellDevices
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
@@ -37,6 +38,10 @@ def _shares(variant: Variant, arm: Arm) -> bool:
     return arm.method.takes_totals or arm.method.is_pooled
 
 
+def _owns(variant: Variant, arm: Arm) -> bool:
+    return arm.method.personalises or not _shares(variant, arm)
+
+
 def _has_gallery(variant: Variant, arm: Arm) -> bool:
     return variant.schema.modality.gallery is not None
 
@@ -53,10 +58,10 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     CountClasses: lambda variant, arm: _shares(variant, arm) and arm.training.balance is not None,
     DescribeFiltering: lambda variant, arm: bool(arm.training.balance or arm.preprocess.outliers),
     ChooseThreshold: lambda variant, arm: (
-        (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and not _shares(variant, arm)
+        (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and _owns(variant, arm)
     ),
     SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
-    FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and not _shares(variant, arm),
+    FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and _owns(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
     **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
     SumRows: lambda variant, arm: not arm.model.only_gradients(arm.pipeline(variant.schema)),
@@ -89,6 +94,8 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
         unwanted |= {*OUTCOME_TASKS}
     if not variant.evaluation.subgroups:
         unwanted |= {CountLevels}
+    if not variant.schema.modality.gallery:
+        unwanted |= {TellDevices}
     found = {"": [kind for kind in STUDY_TASKS if kind not in unwanted]}
     for name, arm in variant.every_arm.items():
         if real and arm.method.is_pooled:
