@@ -48,10 +48,10 @@ class RowSpace:
         self._basis = np.linalg.qr(slopes.T)[0]
 
     def turned(self, matrix: Floats) -> Floats:
-        return self._basis.T @ matrix
+        return np.asarray(self._basis.T @ matrix)
 
     def turned_back(self, matrix: Floats) -> Floats:
-        return self._basis @ matrix
+        return np.asarray(self._basis @ matrix)
 
 
 def secret_disguise(secret: bytes, slopes: int, has_lasso: bool) -> Disguise:

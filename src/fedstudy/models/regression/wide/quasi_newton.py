@@ -48,7 +48,7 @@ class Curvature:
             self._pairs.clear()
             for step, change in self._seen:
                 self._hold(step, change)
-        gradient, lasso = gradient + penalty.l2 * self._penalised * point, penalty.l1 * self._penalised
+        gradient, lasso = gradient + penalty.l2 * self._penalised * point, np.where(self._penalised, penalty.l1, 0.0)
         diagonal = self._guess + penalty.l2 * self._penalised
         if self._pairs:
             last, change, bend = self._pairs[-1]
@@ -124,7 +124,7 @@ def _minimised(
         for _ in range(30):
             crosses = ((at + move) * side < 0) & (lasso > 0)
             taken = np.where(crosses, -at, move)
-            if (gain := -_first_order(at, taken, slope, lasso) - taken @ pushed(taken) / 2) > 0:
+            if (gain := -_first_order(at, taken, slope, lasso) - float(taken @ pushed(taken)) / 2) > 0:
                 break
             move /= 2
         else:
