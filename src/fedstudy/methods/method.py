@@ -17,6 +17,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.network.frozen_weights import frozen_once
 from fedstudy.models.described import Described
 from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Continuing, Model
@@ -27,6 +28,7 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fit_pipeline import fit_across
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import uncovered
+from fedstudy.preprocess.steps.encode import widths
 from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
@@ -203,6 +205,11 @@ class Arm(Recipe):
     def is_given(self) -> bool:
         return self.method.is_given
 
+    @property
+    def gives_coefficients(self) -> bool:
+        """Whether its fit has terms to show. The features of an image are none."""
+        return self.model.gives_coefficients and self.preprocess.shows_columns and not self.is_given
+
     def budgeted(self, training: Training) -> Training:
         return training.model_copy(update={"rounds": training.rounds * self.method.passes})
 
@@ -269,9 +276,8 @@ class Arm(Recipe):
         pipeline, moments, least = super().pipeline(schema), 0, 0
         if self.method.takes_totals:
             least = 0 if self.is_given else self.model.least_for_gradients(pipeline)
-            moments = max(
-                self.method.second_moments(self.model, pipeline), pipeline.width * bool(self.preprocess.drop_correlated)
-            )
+            correlated = sum(widths(pipeline.schema, self.preprocess)) * bool(self.preprocess.drop_correlated)
+            moments = max(self.method.second_moments(self.model, pipeline), correlated)
         # A site's own update of a given model is saved as it was tested, so it keeps the rules.
         screened = (self.is_given or not self.method.is_solitary) if self.screened is None else self.screened
         return replace(pipeline, moments=moments, least_for_gradients=least, screened=screened)
@@ -305,6 +311,10 @@ class Run:
     earlier: Earlier | None = None
     saved: Predictor | None = None  # the model in the method's `saved_folder`
     threshold: float | None = None  # the risk that suits a rare outcome, for an arm that sets no threshold
+
+    def __post_init__(self) -> None:
+        if self.arm.model.has_still_weights:
+            object.__setattr__(self, "federation", frozen_once(self.federation, self.arm.name, network_of(self.arm)))
 
     @cached_property
     def sites(self) -> dict[str, int]:

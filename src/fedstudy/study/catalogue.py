@@ -37,6 +37,7 @@ from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
+from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.network.scaffold import Scaffold
 from fedstudy.methods.personal.ditto import Ditto
 from fedstudy.methods.personal.fedbn import FedBn
@@ -46,6 +47,7 @@ from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
 from fedstudy.models.formula.printed_formula import Formula
+from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.resnet3d import Resnet3d
 from fedstudy.models.model import Model
@@ -133,6 +135,9 @@ TESTING_TASKS: TaskKinds = (
     CountPairRanges,
     CountPairs,
     AddPairInfluence,
+    EmbedImages,
+    KeepNetwork,
+    KeepFrozen,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

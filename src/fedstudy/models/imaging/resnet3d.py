@@ -1,8 +1,9 @@
 """A ResNet for scans: MONAI's, or dilated as MedicalNet's is (Chen et al. 2019)."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
@@ -29,11 +30,16 @@ class Resnet3d(ImageNetwork):
     takes: ClassVar = "volume"
     libraries: ClassVar = ("monai", "torch", "opacus")
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _laid_out_as_trained(cls, given: Any) -> Any:
+    def _laid_out_as_trained(cls, given: Any, validated: Callable[[Any], Self]) -> Self:
         """Both layouts have the same weights, so no checkpoint tells which it was trained in."""
-        return {"dilated": given.get("weights", RANDOM) != RANDOM} | given if isinstance(given, dict) else given
+        if not isinstance(given, dict) or "dilated" in given:
+            return validated(given)
+        network = validated(given | {"dilated": given.get("weights", RANDOM) != RANDOM})
+        # An arm with other weights must not take this over as if it had been written.
+        network.model_fields_set.discard("dilated")
+        return network
 
     @field_validator("depth")
     @classmethod
@@ -66,11 +72,11 @@ class Resnet3d(ImageNetwork):
     def trained_backbone(self, width: int) -> State:
         from fedstudy.models.imaging.weights_file import fitted_to, read_checkpoint
 
-        path = self.weights_file or self._fetched()
+        path = self.weights_file or self.medicalnet_file()
         # A checkpoint may hold a head too. MedicalNet's own was trained to segment, hence its name.
         return fitted_to(self.template(width).module, read_checkpoint(path), path.name, heads=("conv_seg", "fc"))
 
-    def _fetched(self) -> Path:
+    def medicalnet_file(self) -> Path:
         from huggingface_hub import hf_hub_download
 
         home = f"TencentMedicalNet/MedicalNet-Resnet{self.depth}"

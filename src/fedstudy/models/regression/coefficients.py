@@ -66,13 +66,13 @@ def bare_quantities(
         design.named_slopes(pipeline, scaling),
         np.hsplit(fit.parameters, [design.intercepts]),
     )
-    values = design.in_own_units(scaling, parameters.T).T * stretch[:, None]
+    values = design.in_own_units(pipeline, scaling, parameters.T).T * stretch[:, None]
     varies = np.append(scaling.factor[design.sources] > 0, np.ones(len(design.products), dtype=bool))
     for at, outcome in enumerate(outcomes):
         for own in intercepts[at] * stretch[at] + values[at, 0] + shift[at]:
             estimand = Estimand(INTERCEPTS[0], "intercept", outcome, Term(INTERCEPTS[0], "", np.zeros(0)))
             found.append(Quantity(estimand, float(own), np.zeros(len(fit.flat))))
-        for place in design.slope_order.tolist():
+        for place in design.reported(pipeline):
             term, obstacle = slopes[place], "" if varies[place] else _CONSTANT
             found.append(
                 Quantity(
@@ -174,11 +174,11 @@ def _removed(terms: Sequence[Term], pipeline: Pipeline, preprocessing: State) ->
 
 def _screened(pipeline: Pipeline, preprocessing: State) -> tuple[dict[str, str], dict[str, str]]:
     """Says by term why the disclosure rules leave it without an estimate, and which rare levels it includes."""
-    if (screening := pipeline.screening) is None:
+    if (screening := pipeline.screening) is None or (columns := ScreenedColumns.find(preprocessing)) is None:
         return {}, {}
     names, few = np.array(pipeline.names()), pipeline.rules.few
     unused = f"left out: {few} differ from the rest in it"
-    lacking = dict.fromkeys(names[~ScreenedColumns.of(preprocessing).used[pipeline.owners]].tolist(), unused)
+    lacking = dict.fromkeys(names[np.isin(pipeline.owners, np.flatnonzero(~columns.used))].tolist(), unused)
     guests: dict[str, list[str]] = {}
     for column, level, home in screening.homes(preprocessing):
         lacking[f"{column}={level}"] = f"merged into {home}, as it has {few}".rstrip(",")

@@ -13,7 +13,6 @@ from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.terms.spline_basis import pieces
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.pipeline import Pipeline
-from fedstudy.preprocess.steps.encode import one_hot
 from fedstudy.problems import listing
 
 
@@ -75,7 +74,7 @@ class Design(TypedState):
     @staticmethod
     def for_inputs(pipeline: Pipeline, intercepts: int = 1) -> "Design":
         """Returns the design that has only the inputs."""
-        references = one_hot(pipeline.schema, pipeline.settings) & (np.diff(pipeline.owners, prepend=-1) > 0)
+        references = pipeline.one_hot & (np.diff(pipeline.owners, prepend=-1) > 0)
         return Design(~references, np.full(intercepts, 1 / max(intercepts, 1)))
 
     @property
@@ -129,23 +128,26 @@ class Design(TypedState):
         Their contrasts undo the preprocessing's centring and scaling. A spline's pieces follow its straight term.
         """
         scaling, shares = Scaling.of(preprocessing), self.site_shares
-        constant, *contrasts = self.in_own_units(scaling, np.eye(len(self.sources) + len(self.products)))
+        constant, *contrasts = self.in_own_units(pipeline, scaling, np.eye(len(self.sources) + len(self.products)))
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
             terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
         each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
-        return [*terms, *(slopes[at] for at in self.slope_order)]
+        return [*terms, *(slopes[at] for at in self.reported(pipeline))]
 
-    @property
-    def slope_order(self) -> Ints:
-        """The order in which the slopes are reported."""
-        return np.append(np.argsort(self.sources, kind="stable"), len(self.sources) + np.arange(len(self.products)))
+    def reported(self, pipeline: Pipeline) -> list[int]:
+        """Returns the slopes that are reported, in their order. An image's features have no terms."""
+        order = np.argsort(self.sources, kind="stable")
+        order = order[pipeline.owners[self.sources[order]] < len(pipeline.schema.predictors)]
+        return [*order.tolist(), *range(len(self.sources), len(self.sources) + len(self.products))]
 
-    def in_own_units(self, scaling: Scaling, slopes: Floats) -> Floats:
+    def in_own_units(self, pipeline: Pipeline, scaling: Scaling, slopes: Floats) -> Floats:
         """Turns sets of slopes [slope, set] into [the constant and then each slope's unscaled term, set]."""
         factor = scaling.factor[self.sources]
-        centre = np.concatenate([scaling.centre[self.used], np.zeros(len(self.splined))])
+        # The intercept is that of the average image.
+        centre = scaling.centre * (pipeline.owners < len(pipeline.schema.predictors))
+        centre = np.concatenate([centre[self.used], np.zeros(len(self.splined))])
         first, second = self.products.T
         both = factor[first] * factor[second] * self.kept_products
         own = np.concatenate([factor, both])
@@ -158,7 +160,7 @@ class Design(TypedState):
     def named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
         """Returns the slopes in the columns' order, without their contrasts. The names are those that rms gives."""
         names, empty = pipeline.names(), np.zeros(0)
-        columns = np.array(list(pipeline.schema.columns))[pipeline.owners].tolist()
+        columns = np.array(pipeline.sources)[pipeline.owners].tolist()
         slopes = [Term(names[at], columns[at], empty, (Factor(columns[at]),)) for at in np.flatnonzero(self.used)]
         for at, count, knots in self.splines:
             own = knots / (scaling.factor[at] or 1) + scaling.centre[at]
