@@ -3,8 +3,8 @@
     python benchmarks/stains.py MANIFEST [--folds 3] [--always SLIDE]... [--network NAME] [--size 112]
 
 MANIFEST has the columns `path`, `label` and `slide`. The slides are dealt into folds as by unseen_groups.py. The
-embeddings are fedstudy's. The ridge is scikit-learn's on all training slides, which `exact` equals, so that each setting
-costs little more than its one pass through the network.
+embeddings are fedstudy's. The ridge is scikit-learn's on all training slides, which `exact` equals, so that each
+setting costs little more than its one pass through the network.
 """
 
 import argparse
