@@ -49,6 +49,7 @@ class Model(Described):
     takes: ClassVar[Kind] = "table"
     outcomes: ClassVar[tuple[OutcomeKind, ...]] = ("class",)  # those that it can learn
     takes_gaps: ClassVar[bool] = False  # its inputs may be NaN
+    takes_bags: ClassVar[bool] = False  # it needs each image's embedding, and not the mean of a record's
     trains_in_rounds: ClassVar[bool] = False  # it learns by gradient steps, so all of [training] applies
     uses_class_weights: ClassVar[bool] = False
     gives_coefficients: ClassVar[bool] = False
@@ -184,6 +185,10 @@ class Model(Described):
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
         """Returns SHAP values [row, each input and then the baseline, output], if it has its own way to them."""
         return None
+
+    def attention(self, state: State, images: NDArray[np.float32]) -> Floats:
+        """Returns each image's share of one bag's prediction, if it `takes_bags`."""
+        raise NotImplementedError
 
     def unbounded(self, state: State) -> Ints:
         """Returns the inputs whose effect has no finite size, if the fit marks them. They get no importance."""

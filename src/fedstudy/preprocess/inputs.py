@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,16 @@ class Targets(NamedTuple):
         return Targets(self.observed[at], self.period[at], self.expected[at])
 
 
+class Bags(Protocol):
+    """One trial's records, for a model that looks at each of their images."""
+
+    def of(self, row: int) -> NDArray[np.float32]:
+        """Returns one record's inputs [image, input]."""
+
+    def contents(self) -> NDArray[np.bytes_]:
+        """Returns a key for each record, which changes whenever its images do."""
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The training, validation or test rows of each trial, padded with zeros to the longest."""
@@ -41,6 +51,7 @@ class Inputs:
     patients: Ints | None = None  # [trial, row], rising with the row. Only training rows need them
     values: Floats | None = None  # [trial, row, value]: the rest of the outcome, such as a time
     targets: Targets | None = None  # made from the labels and values, for a network to train on
+    bags: Sequence[Bags] | None = None  # by trial, where `features` hold only the mean of several images
 
     @property
     def present(self) -> Mask:

@@ -105,6 +105,7 @@ class SiteTraining:
         inputs["records"] = records_by_patient(self.inputs, trial)
         inputs |= {} if self.inputs.values is None else {"values": self.inputs.values[trial, :rows]}
         inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
+        inputs |= {"bags": self.inputs.bags[trial].contents()} if self.inputs.bags else {}
         given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
         for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
             for name, array in sorted(state.items()):

@@ -268,13 +268,13 @@ def train(state: Singles, setup: Setup, order: Ints, batch: int, steps: float, r
     for first in range(0, len(order), batch):
         total += _backpropagate(state[0], setup, order[first : first + batch], rule, workspace)
         if rule.steepest:
-            gradient *= np.float32(_shortening(gradient, rule.steepest))
+            gradient *= np.float32(shortening(gradient, rule.steepest))
         move(state, gradient, steps + first // batch + 1, rates[first // batch], rule)
     return total
 
 
 @compiled
-def _shortening(gradient: Singles, max_norm: float) -> float:
+def shortening(gradient: Singles, max_norm: float) -> float:
     """Returns the factor, of at most 1, that brings the gradient within this length."""
     squares = 0.0
     for at in range(len(gradient)):
@@ -292,7 +292,7 @@ def clipped_sum(
     summed, loss, first = np.zeros(len(gradient)), 0.0, 0
     for count in records:
         loss += _backpropagate(parameters, setup, rows[first : first + count], rule, workspace) / count
-        first, factor = first + count, _shortening(gradient, max_norm)
+        first, factor = first + count, shortening(gradient, max_norm)
         for at in range(len(gradient)):
             summed[at] += factor * gradient[at]
     return summed, loss

@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Mask
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.cores import one_blas_thread, side_by_side
-from fedstudy.models.losses.loss import STEEPEST
-from fedstudy.models.losses.periods import RISES
-from fedstudy.models.neural.compiled import Rule, Setup, Singles, clipped_sum, move, train
+from fedstudy.models.neural.compiled import Setup, Singles, clipped_sum, move, train
+from fedstudy.models.neural.flat_trainer import FlatTrainer
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
 from fedstudy.preprocess.inputs import Inputs, Targets
@@ -23,44 +22,17 @@ _LITTLE = 2_000_000  # not worth starting a thread for
 _OF_CLASSES = Targets(np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0, 0), np.float32))
 
 
-class PerceptronTrainer:
+class PerceptronTrainer(FlatTrainer):
     def __init__(self, layers: list[str], start: Start) -> None:
-        self._start = start
-        self._names = [f"{layer}.{part}" for layer in layers for part in ("weight", "bias")]
-        shapes = [start.weights[name].shape for name in self._names[::2]]
+        super().__init__([f"{layer}.{part}" for layer in layers for part in ("weight", "bias")], start)
+        shapes = [start.weights[f"{layer}.weight"].shape for layer in layers]
         self._units = np.array([shapes[0][2], *(shape[1] for shape in shapes)])
-        self._names += [RISES] * (RISES in start.weights)
-        flat = self._flat(start.weights)
-        # [trial, row, parameter], with the rows that `move` takes.
-        self._state = np.zeros((len(flat), 5, flat.shape[1]), np.float32)
-        self._state[:, 0] = self._state[:, 3] = flat
-        self._steps = np.zeros(len(flat))
-        if start.offset:
-            self._state[:, 4] = self._flat(start.offset)
-        if start.optimiser:
-            self._state[:, 1:3], self._steps[:] = start.optimiser["moments"], start.optimiser["steps"]
-
-    def _flat(self, state: State) -> Floats:
-        return np.hstack([state[name].reshape(len(state[name]), -1) for name in self._names])
 
     def _setup(self, inputs: Inputs, class_weights: Floats, trial: int) -> Setup:
         features, labels = np.ascontiguousarray(inputs.features[trial]), np.ascontiguousarray(inputs.labels[trial])
         targets = inputs.targets.pick(trial) if inputs.targets else _OF_CLASSES
         return Setup(
             self._units, self._start.freeze, features, labels, np.ascontiguousarray(class_weights[trial]), targets
-        )
-
-    def _rule(self, inputs: Inputs) -> Rule:
-        training = self._start.training
-        decoupled = training.optimizer == "adamw"
-        return Rule(
-            hinge=training.loss == "hinge",
-            gamma=float(training.gamma),
-            adam=training.optimizer != "sgd",
-            decay=float(0 if decoupled else training.decay),
-            shrink=float(training.decay if decoupled else 0),
-            pull=float(self._start.pull),
-            steepest=STEEPEST if inputs.targets and training.optimizer == "sgd" else 0.0,
         )
 
     def epoch(
@@ -98,13 +70,3 @@ class PerceptronTrainer:
 
         with one_blas_thread():
             yield PrivateSteps(partial(clipped_sum, state[0], setup, rule), step)
-
-    def weights(self) -> State:
-        before = [self._start.weights[name] for name in self._names]
-        parts = np.split(self._state[:, 0], np.cumsum([array[0].size for array in before])[:-1], axis=1)
-        return {
-            name: part.reshape(old.shape).copy() for name, part, old in zip(self._names, parts, before, strict=True)
-        }
-
-    def optimiser(self) -> State:
-        return {"moments": self._state[:, 1:3].copy(), "steps": self._steps.copy()}

@@ -1,0 +1,1 @@
+"""Pooling a record's images by learnt attention."""
