@@ -81,6 +81,7 @@ class Decoding(NamedTuple):
     cache: Path | None = None
     masks: bool = True  # whether to use the masks that a manifest names
     most: int = MAX_IMAGES
+    columns: bool = False  # whether new images need their columns too
 
 
 def read_images(parser: Parser, decoding: Decoding) -> Reading:
@@ -128,7 +129,11 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     elif path.is_dir() or is_image(path, schema.kind):
         manifest, alone = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str)), True
     else:
-        manifest = _written(source, None, [schema.patient or BY_PATIENT, schema.pool_column] * bool(schema.pool))
+        owning = [schema.patient or BY_PATIENT, schema.pool_column] * bool(schema.pool)
+        manifest = _written(source, parser if decoding.columns else None, owning)
+    if decoding.columns and not manifest.written:
+        remedy = f"Give a manifest with the columns {listing([PATH, *schema.columns], most=20)}."
+        raise StudyError(Problem(str(path), "The model needs columns beside each image.", remedy))
     names = manifest.names(source)
     if not names:
         raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
@@ -146,6 +151,11 @@ def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
     columns = np.full((len(names), len(schema.columns)), np.nan)
     faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
     parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
+    if decoding.columns:
+        own = parser.parse(manifest.table)
+        if len(own.lines) != len(names):
+            raise StudyError(Problem(manifest.table.name, "Its header is repeated among its rows.", "Keep only one."))
+        parsed = replace(parsed, features=own.features, faults=own.faults, values=own.values)
     if not schema.pool or alone:
         return Reading(parsed, None, list(manifest.remarks))
     if owners is None:

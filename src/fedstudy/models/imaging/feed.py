@@ -1,6 +1,6 @@
 """Turns cached images into what a network is shown, on its device."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,14 @@ Augmenting = tuple[Augment, np.random.Generator] | None
 _BLANK_SCAN = 32  # voxels
 
 
-def fed(module: ImageModule, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
+class Normalising(Protocol):
+    """A module, with the mean and SD of the inputs that it was trained on, by channel."""
+
+    mean: Tensor
+    std: Tensor
+
+
+def fed(module: Normalising, batch: NDArray[Any], settings: Preprocess, augmenting: Augmenting = None) -> Tensor:
     """Returns normalised images [row, channel, ...space] from what `Pixels.batch` gives."""
     images = torch.from_numpy(batch).to(module.mean.device)
     if settings.spacing:
