@@ -37,6 +37,7 @@ from fedstudy.methods.network.ensemble import Ensemble
 from fedstudy.methods.network.fedavg import FedAvg
 from fedstudy.methods.network.fedopt import FedOpt
 from fedstudy.methods.network.fedprox import FedProx
+from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.network.scaffold import Scaffold
 from fedstudy.methods.personal.ditto import Ditto
 from fedstudy.methods.personal.fedbn import FedBn
@@ -136,6 +137,7 @@ TESTING_TASKS: TaskKinds = (
     AddPairInfluence,
     EmbedImages,
     KeepNetwork,
+    KeepFrozen,
     DrawSamples,
     DrawExamples,
     *EXPLAINING_TASKS,

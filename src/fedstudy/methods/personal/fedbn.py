@@ -70,6 +70,9 @@ class FedBn(InParts):
         if isinstance(arm.model, ImageNetwork) and not arm.model.trains_backbone and not arm.dp:
             cause = "Every stage is frozen, so a site has no normalisation layer to train."
             yield Problem("model.freeze", cause, "Lower it, or use preprocess.embedding with an mlp.")
+        elif isinstance(arm.model, ImageNetwork) and arm.model.keeps_statistics and not arm.dp:
+            cause = "This network's normalisation stays as it came, so a site could not have its own."
+            yield Problem("model.batch_norm", cause, 'Give this arm model = { batch_norm = "batch", adapters = 0 }.')
 
     def dp_problems(self) -> Iterator[Problem]:
         yield uncovered("type", "FedBN normalises by exact statistics of a site's rows", "Use fedper or ditto.")
