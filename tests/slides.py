@@ -1,6 +1,7 @@
 """Generated whole slides, as pyramidal files that OpenSlide reads."""
 
 import numpy as np
+import pandas as pd
 import tifffile
 from PIL import Image
 from scipy import ndimage
@@ -55,3 +56,24 @@ def write_slides(folder, patients, each=1, suffix=".svs"):
             pieces = [(1, 1, tissue(2, 3, seed)), *[(1, 1, tissue(2, 1, seed, (150, 100, 50)))] * (name == "brown")]
             write_slide(folder / name / f"P{patient:03}_{number}{suffix}", scene(4, 5, *pieces), levels=2)
     return folder
+
+
+def write_bags(folder, patients, each=12, telling=1, seed=0):
+    """Writes pink tiles and a manifest. Of a case's tiles, the first few have a brown patch.
+
+    Each patient's tissue has its own shade, which moves the mean of the tiles more than the patch does.
+    """
+    rng, rows = np.random.default_rng(seed), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for patient in range(patients):
+        ill, shade = patient % 2, np.array([210, 150, 190]) + rng.normal(0, 12, 3)
+        outcomes = {"amount": 3 * ill + rng.normal(), "visits": rng.poisson(1 + 4 * ill), "died": "yes"}
+        outcomes |= {"days": round(rng.exponential(30 if ill else 300)) + 1, "marker": round(rng.normal(), 2)}
+        for number in range(each):
+            tile = tissue(1, 1, rng.integers(2**32), shade)
+            if ill and number < telling:
+                tile[4:28, 4:28] = tissue(1, 1, patient, (130, 75, 25))[4:28, 4:28]
+            Image.fromarray(tile).save(folder / f"P{patient}_{number}.png", compress_level=0)
+            rows.append({"path": f"P{patient}_{number}.png", "id": f"P{patient}", "ill": ("no", "yes")[ill]} | outcomes)
+    pd.DataFrame(rows).to_csv(folder / "manifest.csv", index=False)
+    return folder / "manifest.csv"

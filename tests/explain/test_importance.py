@@ -15,7 +15,7 @@ import fedstudy
 from fedstudy.explain.shapley import shap_values
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.results.run_record import read_record
-from fedstudy.study.catalogue import MODELS
+from fedstudy.study.catalogue import USUAL_MODELS
 
 NOISE = [f"noise{at}" for at in range(5)]
 COLUMNS = {name: {"type": "number"} for name in [*NOISE, "marker"]} | {
@@ -24,7 +24,7 @@ COLUMNS = {name: {"type": "number"} for name in [*NOISE, "marker"]} | {
 }
 ARMS = {
     model: {"type": "incremental", "model": {"type": model}}
-    for model, kind in MODELS.items()
+    for model, kind in USUAL_MODELS.items()
     if kind.takes == "table" and "class" in kind.outcomes
 } | {
     "logistic": {"type": "exact", "model": {"type": "logistic"}},

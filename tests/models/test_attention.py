@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from plain import optimiser_of, trained
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -137,8 +137,7 @@ def test_it_beats_the_mean_where_few_images_tell_and_finds_them():
     trainer = model.trainer(Start(stack([model.start(16, 1, rng)]), training))
     for epoch in range(20):
         trainer.epoch(train, np.ones((1, 2)), epoch, [rng], np.ones(1, bool))
-    mean = LogisticRegressionCV().fit(train.features[0], train.labels[0]).decision_function(test.features[0])
+    mean = LogisticRegression().fit(train.features[0], train.labels[0]).decision_function(test.features[0])
     aurocs = [roc_auc_score(test.labels[0], own) for own in (mean, model.outputs_for(trainer.weights(), test)[0, :, 0])]
-    print(aurocs)
     assert aurocs[0] < 0.8 and aurocs[1] > 0.95
     assert np.mean([model.attention(pick(trainer.weights(), 0), bag).argmax() < 2 for bag in bags[301::2]]) > 0.95

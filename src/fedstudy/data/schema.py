@@ -107,7 +107,8 @@ class Schema(OutcomeKeys):
 
     def only(self, columns: Sequence[str], kind: Kind) -> Self:
         """Returns the same outcome with only these columns, in this order, for a model of this kind of data."""
-        changes = {"columns": {name: self.columns[name] for name in columns}, "kind": kind}
+        changes: dict[str, Any] = {"columns": {name: self.columns[name] for name in columns}, "kind": kind}
+        changes |= {} if MODALITIES[kind].image else dict.fromkeys(("pool", "slides"))
         judged = {one.column for one in self.include} - set(columns)
         changes["criteria_columns"] = {name: column for name, column in self.read_columns.items() if name in judged}
         return self.model_copy(update=changes | {"required": [name for name in self.required if name in columns]})

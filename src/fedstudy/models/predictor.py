@@ -37,7 +37,8 @@ def pipeline_of(schema: Schema, settings: Preprocess, network: Path | None = Non
     if not settings.embedding:
         return (Pipeline if schema.modality.columns_predict else ImagePipeline)(schema, settings, **fields)
     shown = schema.only(list(schema.columns), TABLES.kind) if settings.shows_columns else schema
-    return EmbeddedPipeline(shown, settings, **fields, embed=partial(embeddings_of, settings=settings, network=network))
+    embed = partial(embeddings_of, settings=settings, network=network)
+    return EmbeddedPipeline(shown, settings, **fields, embed=embed, holds_bags=schema.has_bags)
 
 
 class Recipe(Preprocessed):

@@ -12,6 +12,7 @@ from fedstudy.explain.pictures.gallery import INDEX, Gallery, Index
 from fedstudy.explain.shapley import shap_values
 from fedstudy.files import writable
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome
+from fedstudy.predict.image_weights import weighed_images
 from fedstudy.predict.saved_model import Predictions, SavedModel
 from fedstudy.predict.triage import as_text
 from fedstudy.problems import Problem, StudyError, listing
@@ -19,6 +20,7 @@ from fedstudy.seeds import generator
 
 MAX_CONTRIBUTIONS, MAX_IMAGES = 5_000_000, 1_000
 TABLE, PAGE, FOLDER = "explanations.csv", "explanations.html", "pictures"
+WEIGHTS = "images.csv"
 _ELSEWHERE = "Choose another folder with --out."
 _OWN = re.compile(rf"\d+\.(png|npy|nii\.gz)|{INDEX}|\.DS_Store|Thumbs\.db")
 
@@ -102,7 +104,8 @@ def explain_images(
 
     with saved.reading(data, source, MAX_IMAGES) as reading:
         pixels = saved.pixels(reading.parsed)
-        if any(image.files.image.resolve().is_relative_to(gallery.folder.resolve()) for image in pixels.images):
+        files = {image.files.image for image in pixels.unpacked[0].images}
+        if any(path.resolve().is_relative_to(gallery.folder.resolve()) for path in files):
             cause = "This would be replaced, and it holds images that are to be explained."
             raise StudyError(Problem(str(gallery.folder), cause, _ELSEWHERE))
         predictions, notices = (scored := saved.predictions_of(reading, source)).table, scored.notices
@@ -115,6 +118,9 @@ def explain_images(
         with writable(out):
             shutil.rmtree(gallery.folder, ignore_errors=True)
             gallery.close()
+        if pixels.are_bags:
+            weights, pixels = weighed_images(saved, reading.parsed, told, gallery)
+            Predictions(weights, []).write(out / WEIGHTS)
         own = reading.parsed.features
         explainer = explainer_of(saved.model, saved.predictor, saved.pipeline, pixels, own, None, saved.network)
         display, rows = display_of(pixels), []

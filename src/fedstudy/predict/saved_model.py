@@ -145,8 +145,18 @@ class SavedModel:
 
     def features(self, parsed: Parsed) -> Floats:
         """Returns the rows as `inputs` and `logits` take them: the columns, and then any image's embedding."""
+        return self.pipeline.with_images(self.rows(parsed)).features
+
+    def rows(self, parsed: Parsed) -> Rows:
         zeros = np.zeros(len(parsed.labels), dtype=np.int64)
-        return self.pipeline.with_images(Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)).features
+        return Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)
+
+    def _logits_of(self, parsed: Parsed) -> Floats:
+        if not self.model.takes_bags:
+            return self.logits(self.features(parsed))
+        with np.errstate(over="ignore", invalid="ignore"):
+            inputs = self.pipeline.of_rows(self.predictor.preprocessing, self.rows(parsed))
+            return np.asarray(self.predictor.logits(self.model, inputs)[0])
 
     def _cut_notices(self, parsed: Parsed) -> Iterator[str]:
         if parsed.images is not None and (pixels := self.pixels(parsed)).box:
@@ -159,7 +169,7 @@ class SavedModel:
         if not self._card.digests:
             self._require_shapes()
         if self.network:
-            logits = self.logits(self.features(parsed))
+            logits = self._logits_of(parsed)
         else:
             pixels, labels = self.pixels(parsed), np.zeros((1, len(parsed.labels)), dtype=np.int64)
             inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
@@ -177,7 +187,7 @@ class SavedModel:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
         logits = np.full((len(ids), self.outcome.width), np.nan)
-        logits[reasons == ""] = self.logits(self.features(parsed)[reasons == ""])
+        logits[reasons == ""] = self._logits_of(parsed.take(reasons == ""))
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
         columns = forecast.columns(np.where(refused[:, None], 0, logits), _exposure(parsed))

@@ -274,6 +274,10 @@ class Pipeline:
 
         return site.remember(f"inputs of {part.name}", key, lambda: self.padded(fitted, each, cross_fit=False))
 
+    def of_rows(self, fitted: State, rows: Rows) -> Inputs:
+        """Returns these rows as inputs for one trial's model to score."""
+        return self.padded(fitted, lambda: iter([self.with_images(rows)]), cross_fit=False)
+
     def training_inputs(self, site: Site, fitted: State, trials: Sequence[Trial], cross_fit: bool) -> Inputs:
         """Returns the training rows as inputs. Set `cross_fit` if `fitted` was fitted on these rows."""
         key = (self.settings, self.balance, self.rules, self.screened, digest(fitted), tuple(trials), cross_fit)

@@ -30,7 +30,7 @@ from fedstudy.report.sections.fitting.training_rows_section import TrainingRows
 from fedstudy.report.sections.patients.cohort_sections import EventCounts, PatientFlow, TableOne
 from fedstudy.report.sections.patients.curation_section import CurationCounts
 from fedstudy.report.sections.predictions.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
-from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images
+from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images, TellingImages
 from fedstudy.report.sections.predictions.prediction_sections import Confusion, Thresholds
 from fedstudy.report.survival.follow_up_section import FollowUp
 from fedstudy.report.survival.hazards_section import ProportionalHazards
@@ -62,6 +62,7 @@ CHAPTER: list[type[Section]] = [
     DecisionCurves,
     Thresholds,
     Confusion,
+    TellingImages,
     HeatMaps,
     HitsAndMisses,
     EnsembleWeights,

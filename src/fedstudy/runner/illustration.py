@@ -53,7 +53,7 @@ def draw_samples(summary: SiteSummary, federation: Federation) -> None:
 
 def draw_examples(summary: SiteSummary, run: Run, fitted: Fitted) -> None:
     """Has sites draw heat maps, and their surest hits and misses."""
-    if run.arm.draws_heat_maps and not run.schema.has_bags:
+    if run.arm.draws_heat_maps:
         shared = fitted.shared and fitted.shared.for_scoring(run.arm, run.schema)
         for at in range(min(len(run.trials), MOST_TRIALS)):
             _draw_trial(summary, run, fitted.model_copy(update={"shared": shared}), at)

@@ -46,6 +46,7 @@ from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
+from fedstudy.models.attention.attention_model import Attention
 from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.models.imaging.cnn import Cnn
@@ -75,9 +76,13 @@ MODELS: dict[str, type[Model]] = {
     "ordinal": Ordinal,
     "naive_bayes": NaiveBayes,
     "boosting": Boosting,
+    "attention": Attention,
     "cnn": Cnn,
     "resnet3d": Resnet3d,
 }
+
+# Those that a message may suggest without knowing whether records hold several images.
+USUAL_MODELS = {name: kind for name, kind in MODELS.items() if not kind.takes_bags}
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,

@@ -13,7 +13,7 @@ from fedstudy.preprocess.steps.scale import unbounded
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import Problem, listing
 from fedstudy.settings import Settings
-from fedstudy.study.catalogue import MODELS
+from fedstudy.study.catalogue import USUAL_MODELS
 
 
 class Privacy(Settings):
@@ -30,7 +30,9 @@ class Privacy(Settings):
 def dp_problems(arm: Arm, schema: Schema | None) -> Iterator[Problem]:
     """Yields each way in which a record would reach the arm's model without noise. Keys are relative to the arm."""
     if not arm.model.trains_in_rounds and not arm.method.fixed_model:
-        networks = [name for name, kind in MODELS.items() if kind.trains_in_rounds and kind.takes == arm.model.takes]
+        networks = [
+            name for name, kind in USUAL_MODELS.items() if kind.trains_in_rounds and kind.takes == arm.model.takes
+        ]
         remedy = f"Use {listing(networks, last='or')}. An mlp with hidden = [] is a logistic regression."
         yield uncovered("model.type", f"The model {arm.model.type} is fitted from exact sums", remedy)
         return

@@ -73,6 +73,11 @@ class Shown:
 
     def problems(self, model: Model, schema: Schema) -> Iterator[Problem]:
         """Yields why an image study's arm cannot be shown this, by keys that are relative to the arm."""
+        if model.takes_bags and not (self.embedding and schema.has_bags):
+            cause = f"{model.type} weighs the embeddings of a record's several images, and this arm has none."
+            remedy = "Set preprocess.embedding, and data.pool or data.slides. Or use the model mlp."
+            yield Problem("model.type", cause, remedy)
+            return
         if self.data.columns_predict:
             return
         takes_rows = model.takes == TABLES.kind

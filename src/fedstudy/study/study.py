@@ -159,7 +159,8 @@ class Variant:
 
     def importances(self, arm: Arm) -> list[Explanation]:
         """Returns the ways in which this arm's columns are weighed."""
-        return [one for one in self.explain.methods if one in TABLES.explanations and arm.preprocess.shows_columns]
+        by_row = arm.preprocess.shows_columns and not arm.model.takes_bags
+        return [one for one in self.explain.methods if one in TABLES.explanations and by_row]
 
     def may_lower_threshold(self, arm: Arm) -> bool:
         """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing move it anyway."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from fedstudy.methods.method import Method
 from fedstudy.outcomes.outcome import OutcomeKind
-from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
+from fedstudy.study.catalogue import METHODS, USUAL_MODELS, method_kind, model_kind
 from fedstudy.study.loading.findings import Table
 from fedstudy.testing.sample_study import OUTCOMES, with_outcome
 
@@ -58,7 +58,7 @@ def arms_with(model: str | None = None, method: str | None = None, outcome: Outc
     return {
         f"{way}-{kind}": arm(way, kind) | {"model": {"type": kind} | _MODEL.get(kind, {})}
         for way in ([method] if method else METHODS)
-        for kind in ([model] if model else MODELS)
+        for kind in ([model] if model else USUAL_MODELS)
         if issubclass(model_kind(kind), method_kind(way).needs) and model_kind(kind).takes == "table"
         if outcome in model_kind(kind).outcomes
     }

@@ -3,12 +3,12 @@
 It is done as a source is read. So every count, split, disclosure rule, score and interval is of patients or slides.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Objects
 from fedstudy.codes import code
 from fedstudy.data.imaging.bags import Bag, images_of
 from fedstudy.data.imaging.cache import Entry, Image
@@ -42,13 +42,15 @@ def pooled(parsed: Parsed, schema: Schema, file: str, labelled: bool = True) -> 
     for at, rows in ((at, rows) for at, rows in enumerate(members) if len(rows)):
         # A value that is written on one of a patient's rows holds for all.
         records.features[at] = np.fmax.reduce(parsed.features[rows])
+        if records.values is not None and parsed.values is not None:
+            records.values[at] = np.fmax.reduce(parsed.values[rows])
         records.faults[at] = parsed.faults[rows].max(axis=0) * np.isnan(records.features[at])
         held = sorted(parsed.images[rows].tolist(), key=lambda one: (one.entry.reason, one.name))
         usable, kept = [one for one in held if not one.entry.reason], list[Image]()
+        # Without labels, as for a prediction, no record may depend on another.
+        among = (_site(records, at), *_outcome(records, at)) if labelled else at
         for one in usable:
-            key = _text(records.sites, at), one.entry.digest, *_outcome(records, at)
-            # Without labels, as for a prediction, no record may depend on another.
-            key = key if labelled else (at, *key)
+            key = among, one.entry.digest
             if schema.drop_duplicates and key in seen:
                 copies += 1
             else:
@@ -63,7 +65,11 @@ def pooled(parsed: Parsed, schema: Schema, file: str, labelled: bool = True) -> 
     return replace(records, images=images), remarks
 
 
-def _text(column: Sequence[str] | np.ndarray | None, row: int) -> str:
+def _site(parsed: Parsed, row: int) -> str:
+    return "" if parsed.sites is None else site_code(parsed.sites[row])
+
+
+def _text(column: Objects | None, row: int) -> str:
     return "" if column is None else code(column[row])
 
 
@@ -76,8 +82,7 @@ def _groups(parsed: Parsed) -> tuple[list[Ints], list[str]]:
     found: dict[tuple[str, ...], list[int]] = {}
     for row in range(len(parsed.labels)):
         # Hospitals number their own patients, and a patient's slides may be numbered from 1.
-        site = "" if parsed.sites is None else site_code(parsed.sites[row])
-        found.setdefault((site, _text(parsed.ids, row), _text(parsed.pools, row)), []).append(row)
+        found.setdefault((_site(parsed, row), _text(parsed.ids, row), _text(parsed.pools, row)), []).append(row)
     groups, named = (
         [np.array(found[key]) for key in sorted(found)],
         parsed.ids if parsed.pools is None else parsed.pools,

@@ -42,6 +42,7 @@ class DrawExamples(Task[Drawn]):
         from fedstudy.explain.pictures.displays import display_of
         from fedstudy.explain.pictures.embedding_explainer import explainer_of
         from fedstudy.explain.pictures.explainer import BaseExplainer
+        from fedstudy.explain.pictures.telling import Telling
 
         recipe, trial = site.arm(self.arm, Recipe), self.trials[self.at]
         predictor = opened(site, self.predictors[0]).of_trials(slice(self.at, self.at + 1))
@@ -58,7 +59,19 @@ class DrawExamples(Task[Drawn]):
         title = f"{self.arm}, the winner of selection stage {recipe.stage}" if recipe.stage else self.arm
         index = Index(site=site.name, scans=site.schema.modality.gallery == "slices", arm=title)
         gallery = Gallery(site.pictures / folder_name(f"{title}, trial {self.number}"), index)
-        display, where, said = display_of(pixels), f"{_PARTS[part]} rows at {site.name}", captions.said
+        where, said = f"{_PARTS[part]} rows at {site.name}", captions.said
+        if pixels.are_bags:
+            telling, examples = Telling(recipe.model, predictor, pipeline, shown, pixels, site.place), []
+            for row, example in self._examples(site, captions):
+                examples.append(row)
+                if self.number == 1:
+                    telling.draw(
+                        gallery, row, captions.explained_for(row), f"{title}: {where}", f"{example}, {said(row)}"
+                    )
+            # From here on, a record is shown by its weightiest image.
+            examples += [row for rows in captions.telling().values() for row in rows[: display_of(pixels).in_a_row]]
+            pixels = telling.foremost({row: captions.explained_for(row) for row in examples})
+        display = display_of(pixels)
 
         def hits_and_misses() -> None:
             for name, rows in captions.telling().items():

@@ -19,7 +19,7 @@ FORMAT = 1
 INDEX = "gallery.json"
 PICTURES = "pictures"  # the folder of galleries, in a results folder or a kit
 
-Topic = Literal["samples", "slices", "augmentation", "shift", "explanations", "hits"]
+Topic = Literal["samples", "slices", "augmentation", "shift", "telling", "explanations", "hits"]
 
 
 class Drawn(Message):

@@ -22,15 +22,15 @@ def as_picture(colours: NDArray[Any], most: int = 256) -> Image.Image:
     return picture
 
 
-def tinted(grey: NDArray[Any], evidence: Floats) -> Floats:
+def tinted(grey: NDArray[Any], evidence: Floats, strongest: float = 0) -> Floats:
     """Colours grey levels from 0 to 255 by the evidence. The strongest evidence of either sign sets the scale."""
-    strength = (np.abs(evidence) / (np.abs(evidence).max() or 1) * _OPACITY)[..., None]
+    strength = (np.abs(evidence) / (strongest or np.abs(evidence).max() or 1) * _OPACITY)[..., None]
     return np.asarray(grey[..., None] * (1 - strength) + np.where(evidence[..., None] > 0, FOR, AGAINST) * strength)
 
 
-def under(picture: NDArray[np.uint8], evidence: Floats) -> Floats:
+def under(picture: NDArray[np.uint8], evidence: Floats, strongest: float = 0) -> Floats:
     """Lays the evidence over the picture in grey, so that a stain's colours are not taken for the map's."""
-    return tinted(picture @ np.array([0.299, 0.587, 0.114]), evidence)
+    return tinted(picture @ np.array([0.299, 0.587, 0.114]), evidence, strongest)
 
 
 def only(picture: NDArray[np.uint8], kept: Mask) -> NDArray[np.uint8]:

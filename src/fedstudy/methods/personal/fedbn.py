@@ -17,6 +17,7 @@ from fedstudy.methods.method import Arm, network_of
 from fedstudy.methods.network.fedavg import RoundTask
 from fedstudy.methods.personal.own_statistics import channel_statistics, normalisers, own_scaling
 from fedstudy.methods.personal.personalised import InParts, key_of
+from fedstudy.models.attention.attention_model import Attention
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.neural.mlp import Perceptron
 from fedstudy.models.predictor import Predictor
@@ -26,7 +27,7 @@ from fedstudy.problems import Problem
 
 
 class FedBn(InParts):
-    needs: ClassVar = (Perceptron, ImageNetwork)
+    needs: ClassVar = (Perceptron, Attention, ImageNetwork)
     keeps_dp: ClassVar = False
 
     def describe(self) -> str:

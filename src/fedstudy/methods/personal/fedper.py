@@ -10,6 +10,7 @@ from fedstudy.federation.site import Site
 from fedstudy.methods.method import Arm, network_of
 from fedstudy.methods.network.fedavg import RoundTask
 from fedstudy.methods.personal.personalised import InParts
+from fedstudy.models.attention.attention_model import Attention
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.neural.mlp import Perceptron
 from fedstudy.models.neural.network import Network
@@ -24,7 +25,7 @@ def _above_a_body(network: Network) -> list[str]:
 class FedPer(InParts):
     layers: Annotated[int, Field(ge=1)] = 1
 
-    needs: ClassVar = (Perceptron, ImageNetwork)
+    needs: ClassVar = (Perceptron, Attention, ImageNetwork)
 
     def describe(self) -> str:
         head = "its own last layer" if self.layers == 1 else f"its own last {self.layers} layers"

@@ -4,15 +4,16 @@ The features are no columns of the study. They join a row only once the columns 
 the rules and steps for columns never see them, and a study can be checked before any image is embedded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, Objects, State
+from fedstudy.arrays import Floats, Ints, Mask, Objects, State, pick
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.images.bag_inputs import EmbeddedBags, LoneImages, evened
 from fedstudy.preprocess.images.feature_steps import (
     CENTRE,
     SPREAD,
@@ -23,6 +24,7 @@ from fedstudy.preprocess.images.feature_steps import (
     without_rare_values,
 )
 from fedstudy.preprocess.images.pixels import Pixels
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import Step
 from fedstudy.preprocess.steps.declared import ClassCounts
@@ -36,6 +38,7 @@ class EmbeddedPipeline(Pipeline):
     """Its schema is a table's if the model is shown the columns. Otherwise any that the rows hold are ignored."""
 
     embed: Callable[[Objects], Floats] = field(kw_only=True)  # gives images' features [row, feature]
+    holds_bags: bool = False  # whether a record can have several images
 
     @cached_property
     def columns(self) -> Pipeline | None:
@@ -119,14 +122,34 @@ class EmbeddedPipeline(Pipeline):
         columns, own = np.split(features, [len(self.schema.columns)], axis=1)
         if own.shape[1] != self.features:
             raise ValueError("These rows lack their images' features, which `with_images` adds")
+        if not self.columns:
+            return self._scaled(state, own)
+        return np.hstack([self.columns.apply(self._columns_state(state), columns, groups), self._scaled(state, own)])
+
+    def _scaled(self, state: State, own: Floats) -> Floats:
         if self.by_row:
             own = own - own.mean(axis=1, keepdims=True)
             own /= np.maximum(own.std(axis=1, keepdims=True), 1e-12)
         scaling = Scaling.of(state)
-        inputs: Floats = (own - scaling.centre[-self.features :]) * scaling.factor[-self.features :]
-        if not self.columns:
-            return inputs
-        return np.hstack([self.columns.apply(self._columns_state(state), columns, groups), inputs])
+        return np.asarray((own - scaling.centre[-self.features :]) * scaling.factor[-self.features :])
+
+    def padded(self, fitted: State, each: Callable[[], Iterator[Rows]], cross_fit: bool) -> Inputs:
+        inputs, bags = super().padded(fitted, each, cross_fit), []
+        for at, rows in enumerate(each() if self.holds_bags else ()):
+            assert rows.images is not None
+            columns, means = inputs.features[at, :, : -self.features], rows.features[:, -self.features :]
+            bags.append(EmbeddedBags(rows.images, columns, means, self.embed, partial(self._evened, pick(fitted, at))))
+        return replace(inputs, bags=bags or None)
+
+    def _evened(self, state: State, own: Floats) -> Floats:
+        return evened(self._scaled(state, own), self._weight)
+
+    def as_lone_images(self, inputs: Floats) -> Inputs:
+        """Returns what `apply` gave for single images, in a form that a model of bags takes too."""
+        columns, own = np.split(inputs, [-self.features], axis=1)
+        bags = LoneImages(np.hstack([columns, evened(own, self._weight)], dtype=np.float32))
+        labels = np.zeros((1, len(inputs)), dtype=np.int64)
+        return Inputs(inputs.astype(np.float32)[None], labels, np.array([len(inputs)]), bags=[bags])
 
     def of_columns(self, state: State, columns: Floats) -> Floats:
         """Gives each row the typical image."""

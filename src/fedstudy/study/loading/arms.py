@@ -14,7 +14,7 @@ from fedstudy.preprocess.preprocess_settings import Preprocess, uncovered
 from fedstudy.privacy.budget import DifferentialPrivacy
 from fedstudy.problems import listing, nearest, suggest
 from fedstudy.settings import Settings
-from fedstudy.study.catalogue import METHODS, MODELS, method_kind, model_kind
+from fedstudy.study.catalogue import METHODS, MODELS, USUAL_MODELS, method_kind, model_kind
 from fedstudy.study.loading.findings import Findings, S, Table, shown
 from fedstudy.study.loading.given_loading import given_arm, risk_columns
 from fedstudy.study.loading.kind_keys import arm_problems, model_problems, outcome_problems
@@ -213,7 +213,9 @@ def _suits(method: Method, model: Model, schema: Schema | None, key: str, findin
     if not isinstance(model, method.needs):
         methods = [name for name, kind in METHODS.items() if isinstance(model, kind.needs)]
         outcome = schema.outcome.kind if schema else "class"
-        alike = {name: kind for name, kind in MODELS.items() if kind.takes == model.takes and outcome in kind.outcomes}
+        alike = {
+            name: kind for name, kind in USUAL_MODELS.items() if kind.takes == model.takes and outcome in kind.outcomes
+        }
         models = [name for name, kind in alike.items() if issubclass(kind, method.needs)]
         remedy = f"Use the method {listing(methods, most=20, last='or')}"
         remedy += f", or the model {listing(models, last='or')}." if models else "."

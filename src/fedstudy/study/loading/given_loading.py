@@ -164,6 +164,10 @@ def _saved(method: Given, schema: Schema) -> dict[str, object]:
         remedy = "Name the folder of one model, such as results/models/main/exact."
         raise StudyError(Problem("saved", f"{method.saved} holds no model that can be read.", remedy)) from None
     columns = own.columns if preprocess.shows_columns else {}
+    if model.takes_bags and not schema.has_bags:
+        raise StudyError(
+            Problem("saved", "That model weighs a record's several images.", "Set data.pool or data.slides.")
+        )
     if problems := [Problem("saved", *fault) for fault in _misfits(own, columns, schema)]:
         raise StudyError(*problems)
     return {

@@ -11,7 +11,7 @@ from fedstudy.models.model import Model
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, listing
-from fedstudy.study.catalogue import MODELS
+from fedstudy.study.catalogue import USUAL_MODELS
 from fedstudy.study.study import Origin
 
 
@@ -25,7 +25,7 @@ def _choices(names: Sequence[str]) -> str:
 
 def model_problems(model: Model, data: Modality) -> Iterator[Problem]:
     if model.takes != data.kind:
-        remedy = _choices([name for name, other in MODELS.items() if other.takes == data.kind])
+        remedy = _choices([name for name, other in USUAL_MODELS.items() if other.takes == data.kind])
         embed = "set preprocess.embedding, " * (model.takes == TABLES.kind)
         yield _not_for("model.type", data, f'{remedy[:-1]}, {embed}or set data.kind = "{model.takes}".', model.type)
 
@@ -78,7 +78,11 @@ def outcome_problems(arm: Arm, outcome: Outcome) -> Iterator[Problem]:
     """Yields, by keys that are relative to the arm, the settings that are for another outcome than the study has."""
     model, named = arm.model, f'data.outcome = "{outcome.kind}"'
     if outcome.kind not in model.outcomes:
-        able = [name for name, other in MODELS.items() if outcome.kind in other.outcomes and other.takes == model.takes]
+        able = [
+            name
+            for name, other in USUAL_MODELS.items()
+            if outcome.kind in other.outcomes and other.takes == model.takes
+        ]
         yield Problem("model.type", f"{model.type} cannot learn this outcome ({named}).", _choices(able))
     if outcome.kind != "class":
         yield from arm.training.class_problems(named)

@@ -78,6 +78,10 @@ class _Examples(Section):
         return self.id in self.view.album.topics
 
 
+class TellingImages(_Examples):
+    id, heading = "telling", "Which images mattered"
+
+
 class HeatMaps(_Examples):
     id, heading = "explanations", "Explanations"
 
