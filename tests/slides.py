@@ -47,14 +47,14 @@ def write_slide(path, picture, microns=2.0, stated=True, levels=3, enlarge=1, la
     return path
 
 
-def write_slides(folder, patients, each=1, suffix=".svs"):
+def write_slides(folder, patients, each=1, seed=0):
     """Writes class folders of slides such as P007_1.svs. In the class "brown", a third of the tissue is brown."""
     for patient in range(patients):
         name = ("pink", "brown")[patient % 2]
         for number in range(each):
-            seed = 100 * patient + number
-            pieces = [(1, 1, tissue(2, 3, seed)), *[(1, 1, tissue(2, 1, seed, (150, 100, 50)))] * (name == "brown")]
-            write_slide(folder / name / f"P{patient:03}_{number}{suffix}", scene(4, 5, *pieces), levels=2)
+            own = [seed, patient, number]
+            pieces = [(1, 1, tissue(2, 3, own)), *[(1, 1, tissue(2, 1, own, (150, 100, 50)))] * (name == "brown")]
+            write_slide(folder / name / f"P{patient:03}_{number}.svs", scene(4, 5, *pieces), levels=2)
     return folder
 
 

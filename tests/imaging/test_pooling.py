@@ -22,6 +22,7 @@ from fedstudy.draft.demo.generated import write_tiles
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_scoring import outputs_of, scoring_module
+from fedstudy.preprocess.images.bag_inputs import EmbeddedBags
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import StudyError
@@ -195,3 +196,13 @@ def test_pooled_images_train_under_differential_privacy(tmp_path, augment):
     changes = {"model": {"freeze": 4}, "training": {"augment": augment}, "evaluation": {"validation": 0}}
     study = tile_study(tmp_path, data={"pool": "patient"}, privacy={"dp": {"epsilon": 8.0, "delta": 1e-3}}, **changes)
     assert np.isfinite(one(train(study).summary, method="fedavg", site="holdout", metric="loss")["mean"])
+
+
+def test_a_feature_that_the_rules_took_from_a_mean_is_taken_from_its_images_too(tmp_path):
+    bags = cohort_of(tmp_path, ROWS).records.images
+
+    def embed(images):
+        return np.array([[int(image.name), image.name == "5"] for image in images], dtype=float)
+
+    shown = EmbeddedBags(bags, np.array([[7], [8]], np.float32), np.array([[2, 0], [4.5, 0]]), embed, lambda own: own)
+    assert sorted(shown.of(1).tolist()) == [[8, 4, 0], [8, 5, 0]]

@@ -5,10 +5,11 @@ import openslide
 import pydicom
 import pytest
 import tifffile
-from images import read
+from images import command, read
 from PIL import Image
 from slides import CELL, GLASS, SECRET, TILING, scene, tissue, write_slide
 
+import fedstudy
 from fedstudy.data.cohort.admission import admit
 from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import rendered, usual_folder
@@ -194,3 +195,17 @@ def test_a_folder_of_dicom_files_is_one_slide(tmp_path):
     write_dicom(tmp_path / "blue/a/3.dcm", SECTION, "1.2.4")
     with pytest.raises(StudyError, match="does not hold one DICOM slide"):
         reading(tmp_path)
+
+
+@pytest.mark.parametrize("from_manifest", [False, True])
+def test_init_drafts_tiles_that_every_slide_can_give_and_pools_by_patient(tmp_path, from_manifest):
+    names = [f"{label}/P{at}_{number}.tif" for at, label in enumerate(["no", "yes"]) for number in range(2)]
+    for at, name in enumerate(names):
+        write_slide(tmp_path / "slides" / name, scene(32, 8, (0, 0, tissue(8, 8, at))), 0.9 if at else 1.1, levels=2)
+    table = "slide,ill\n" + "".join(f"{name},{name.split('/')[0]}\n" for name in names)
+    (tmp_path / "slides/list.csv").write_text(table, encoding="utf-8")
+    data = [tmp_path / "slides/list.csv", "--label", "ill"] if from_manifest else [tmp_path / "slides"]
+    command("init", *data, "--patient-pattern", "^P.", "--out", tmp_path / "study.toml")
+    (variant,) = fedstudy.load_study(tmp_path / "study.toml").variants
+    assert (variant.schema.slides, variant.schema.pool) == (Tiling(microns_per_pixel=1.0), "patient")
+    assert [arm.model.type for arm in variant.arms.values()] == ["attention"] * 3 + ["logistic"]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from fedstudy.data.imaging.listing import dicom_files, is_image, without_suffix
+from fedstudy.data.imaging.listing import dicom_files, is_image, is_slide, without_suffix
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.modalities import IMAGE, PATH, Kind
 from fedstudy.draft import names
@@ -55,6 +55,8 @@ def _kind(file: File, key: str, folder: Path) -> Kind | None:
     except (OSError, ValueError):
         # Free text can be too long for a file's name.
         return None
+    if any(map(is_slide, series)):
+        return "image"
     if series or any(is_image(path, "volume") and not is_image(path, "image") for path in paths):
         return "volume"
     return "image" if any(is_image(path, "image") for path in paths) else None

@@ -28,6 +28,7 @@ from fedstudy.draft.init.image_study import ImagingDraft
 from fedstudy.draft.init.manifest_columns import files_listed
 from fedstudy.draft.init.outcome_guess import Asked, DraftedOutcome, guess_outcome
 from fedstudy.draft.init.patients import guess_patient, may_be_patient, repeated_in
+from fedstudy.draft.init.slide_study import can_pool, in_folders, in_manifests, with_any_slides
 from fedstudy.draft.numerals import wide_range
 from fedstudy.draft.toml_text import Draft, comment, entries_of, entry, key, plain, quoted, training
 from fedstudy.draft.whole_tables import File, guess_features, place_keys, read_files, reading_keys, relative, seen_in
@@ -59,12 +60,14 @@ def draft_study(
             raise StudyError(Problem("--patient", "Folders have no columns.", "Give --patient-pattern, or a manifest."))
         if asked not in (Asked(), Asked("class")):
             raise StudyError(Problem("--outcome", "Folders can only hold classes.", "Name a manifest."))
-        return _of_images(ImagingDraft.of_folders(data, site_column), data, pattern, out)
+        draft = with_any_slides(ImagingDraft.of_folders(data, site_column), in_folders(data))
+        return _of_images(draft, data, pattern, out)
     if label is None:
         raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
     files = read_files(data, reading, named.values(), named)
     if listed := files_listed(files[0], data[0].parent):
         draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column, asked)
+        draft = with_any_slides(draft, in_manifests(data, files, listed.images))
         return _of_images(draft, data, reading | pattern, out)
     if patient_pattern:
         raise StudyError(Problem("--patient-pattern", "This table names no images.", "Give --patient instead."))
@@ -107,6 +110,9 @@ def draft_study(
 def _of_images(draft: ImagingDraft, data: Sequence[Path], keys: dict[str, Any], out: Path) -> Draft:
     draft.source |= keys
     parsed, places = draft.read(data), entries_of(draft.source)
+    if "pool" not in draft.keys and can_pool(draft, parsed):
+        advice_to_pool = 'For one prediction for each patient, add pool = "patient" to [data].'
+        draft.remarks.append(f"A patient's images all have one outcome. {advice_to_pool}")
     if len(data) > 1:
         places = ["\n[source]", *places] if places else []
         for site, path in zip(_site_names(data), data, strict=True):
