@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -128,29 +128,34 @@ class Design(TypedState):
         Their contrasts undo the preprocessing's centring and scaling. A spline's pieces follow its straight term.
         """
         scaling, shares = Scaling.of(preprocessing), self.site_shares
-        # An image's features have no terms, so the intercept is that of the average image.
-        of_columns = pipeline.owners < len(pipeline.schema.predictors)
-        constant, *contrasts = self._in_own_units(replace(scaling, centre=scaling.centre * of_columns))
+        constant, *contrasts = self.in_own_units(pipeline, scaling, np.eye(len(self.sources) + len(self.products)))
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
             terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
         each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
-        order = np.argsort(self.sources, kind="stable")
-        ordered = (*(slopes[at] for at in order), *slopes[len(order) :])
-        return [*terms, *(term for term in ordered if term.column in pipeline.schema.predictors)]
+        return [*terms, *(slopes[at] for at in self.reported(pipeline))]
 
-    def _in_own_units(self, scaling: Scaling) -> Floats:
-        """Returns [the constant and then each slope's term, slope]: how much of each unscaled term a slope holds."""
+    def reported(self, pipeline: Pipeline) -> list[int]:
+        """Returns the slopes that are reported, in their order. An image's features have no terms."""
+        order = np.argsort(self.sources, kind="stable")
+        order = order[pipeline.owners[self.sources[order]] < len(pipeline.schema.predictors)]
+        return [*order.tolist(), *range(len(self.sources), len(self.sources) + len(self.products))]
+
+    def in_own_units(self, pipeline: Pipeline, scaling: Scaling, slopes: Floats) -> Floats:
+        """Turns sets of slopes [slope, set] into [the constant and then each slope's unscaled term, set]."""
         factor = scaling.factor[self.sources]
-        centre = np.concatenate([scaling.centre[self.used], np.zeros(len(self.splined))])
+        # The intercept is that of the average image.
+        centre = scaling.centre * (pipeline.owners < len(pipeline.schema.predictors))
+        centre = np.concatenate([centre[self.used], np.zeros(len(self.splined))])
         first, second = self.products.T
         both = factor[first] * factor[second] * self.kept_products
         own = np.concatenate([factor, both])
         constant = np.concatenate([-centre * factor, both * centre[first] * centre[second]])
-        amounts, places = np.diag(np.where(own > 0, own, 1)), len(factor) + np.arange(len(both))
-        amounts[first, places], amounts[second, places] = -both * centre[second], -both * centre[first]
-        return np.vstack([constant, amounts])
+        amounts = np.where(own > 0, own, 1)[:, None] * slopes
+        for one, other in ((first, second), (second, first)):
+            np.subtract.at(amounts, one, (both * centre[other])[:, None] * slopes[len(factor) :])
+        return np.vstack([constant @ slopes, amounts])
 
     def named_slopes(self, pipeline: Pipeline, scaling: Scaling) -> list[Term]:
         """Returns the slopes in the columns' order, without their contrasts. The names are those that rms gives."""
