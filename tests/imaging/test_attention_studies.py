@@ -144,7 +144,7 @@ def test_real_hospitals_tile_their_own_slides_and_get_a_simulations_numbers(tmp_
         privacy=None,
         model=ATTENTION,
         training=TRAINING | {"rounds": 3},
-        methods={"local": {}, "fedavg": {}, "mean": {"type": "fedavg", "model": {"type": "mlp", "hidden": []}}},
+        methods={"local": {}, "fedavg": {}, "mean": MEAN},
         evaluation={"test": 0.5, "metric": None},
     )
     hospitals = Hospitals(tmp_path / "hospitals", patients(dict.fromkeys(names, 1)))

@@ -126,7 +126,8 @@ class _Screen:
                 return [Problem(f"methods.{self.arm.name}", cause, remedy)]
         found = _shortfalls(self._pipeline, self._first._counts, self.arm.name, 1 if method.is_pooled else sites)
         sizes = self.summary.sites.values()
-        noun = self.summary.variant.schema.modality.noun
+        schema = self.summary.variant.schema
+        noun = "record" if schema.has_bags else schema.modality.noun
         records, people = counted(sum(one.size for one in sizes), noun), sum(one.people for one in sizes)
         held = f"The study has {records} of {counted(people, 'patient')}."
         return [*(replace(one, cause=f"{held} {one.cause}") for one in found), *self._selective(), *self._exposed()][:1]
