@@ -57,6 +57,8 @@ def write_mixed(folder, patients, seed=0):
         "days": (100 * rng.exponential(np.exp(-score / 2))).round() + 1,
         "died": rng.choice(["no", "yes"], patients, p=[0.2, 0.8]),
     }
+    table["grade"] = np.array(["low", "middle", "high"])[np.digitize(table["amount"], [-1, 1])]
+    table["visits"] = rng.poisson(np.exp(score / 3))
     pd.DataFrame(table).to_csv(folder / "manifest.csv", index=False)
     return folder / "manifest.csv"
 
@@ -68,6 +70,13 @@ def mixed_study(folder, patients=120, **changes):
     source, evaluation = {"path": "mixed/manifest.csv", "patient_pattern": None}, {"metric": None}
     usual = {"source": source, "simulate": {"holdout": None}, "evaluation": evaluation | changes.pop("evaluation", {})}
     return frozen_tiles(folder, 0, data=data, **usual | changes)
+
+
+def mixed_network(folder, patients=120, model=(), preprocess=(), **changes):
+    """The same data for a network that is fine-tuned."""
+    network = {"type": "cnn", "l2": None, "name": RESNET, "weights": network_file(folder).name} | dict(model)
+    usual = {"methods": {"fedavg": {}}, "training": {}, "preprocess": {"embedding": None} | dict(preprocess)}
+    return mixed_study(folder, patients, model=network, **usual | changes)
 
 
 def by_predictors(method="exact", **more):

@@ -27,6 +27,8 @@ class Terms(StudyCopy):
     keep: Callable[[Site, Task[Any]], None] | None = None
     # Puts back into a task what the site has been sent before.
     made_whole: Callable[[Site, Task[Any]], Task[Any]] | None = None
+    # Returns the site as an admitted task is to see it.
+    seen_by: Callable[[Site, Task[Any]], Site] = lambda site, task: site
 
 
 @dataclass
@@ -81,7 +83,8 @@ class ServingSite(Site):
         elif receipt.masked or fewest > 1:
             raise RefusedError("unmasked")
         with noting(self, receipt.arm):
-            reply: Message = task.run(self) if receipt.masked else task.in_clear(self)
+            site = terms.seen_by(self, task)
+            reply: Message = task.run(site) if receipt.masked else task.in_clear(site)
         receipt.held = task.held(reply)
         if terms.keep:
             terms.keep(self, task)

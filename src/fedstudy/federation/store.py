@@ -5,6 +5,7 @@ Each file carries a digest. A damaged one counts as absent, and what it held is 
 
 import hashlib
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -90,6 +91,10 @@ class Checkpoints(_Folder):
         if self._path(name).exists():
             self._path(name).replace(self._earlier(name))
         self._write(name, checkpoint)
+
+    def within(self, name: str) -> Self:
+        """Returns checkpoints for one part of the work, whose names cannot clash with these."""
+        return type(self)(self._path(name).with_suffix(""))
 
     def _earlier(self, name: str) -> Path:
         return self._path(name).with_suffix(".earlier.safetensors")

@@ -16,6 +16,7 @@ from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.exact import fitter_of
+from fedstudy.methods.head_start.probe_fits import own_start
 from fedstudy.methods.method import Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
 from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
@@ -124,6 +125,7 @@ class TrainAlone(AloneTask, Task[Progress]):
             preprocessing = fit_at(pipeline, site, self.arm, self.trials)
             assert self.first or not network_of(arm).starts_at_coordinator
             weights = self.first.weights if self.first else first_weights(arm, site.schema, site.seed, self.trials)
+            weights = own_start(site, arm, self.trials, Predictor(preprocessing=preprocessing, weights=weights))
         best = Best.before_training(weights, len(self.trials)).model_copy(update={"active": active})
         return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 

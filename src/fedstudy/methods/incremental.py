@@ -12,7 +12,8 @@ from fedstudy.arrays import State
 from fedstudy.codes import Spelling, code, distinct
 from fedstudy.methods.alone import Alone, release, train_alone
 from fedstudy.methods.exact import fitter_of
-from fedstudy.methods.method import Arm, Fitted, Run, first_weights
+from fedstudy.methods.head_start.probe_fits import shared_start
+from fedstudy.methods.method import Arm, Fitted, Run
 from fedstudy.methods.own_model import Borrowed
 from fedstudy.models.losses.loss import loss_kind, loss_of
 from fedstudy.models.model import Continuing, Model
@@ -63,7 +64,7 @@ class Incremental(Alone):
         skipped = [site for site in run.sites if not arm.dp and not loss.can_learn(run.strata[site])]
         sites = [site for site in self._ordered(run) if site not in skipped]
         if arm.model.trains_in_rounds:
-            weights = first_weights(arm, run.schema, run.seed, run.trials)
+            weights = shared_start(run, preprocessing)
             predictor = Predictor(preprocessing=preprocessing, weights=weights)
         else:
             predictor = fitter_of(arm.model).unfitted(arm, run.pipeline, preprocessing, run.places)

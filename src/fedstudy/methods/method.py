@@ -14,6 +14,7 @@ from fedstudy.arrays import State, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
 from fedstudy.federation.failure import SiteError
+from fedstudy.federation.limits import Rules
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
 from fedstudy.federation.wire import Message
@@ -200,6 +201,9 @@ class Arm(Recipe):
     method: SerializeAsAny[Method]
     base: "Arm | None" = None  # the arm whose model an ensemble starts from, or a site with none of its own gets
     screened: Annotated[bool | None, Field(exclude=True)] = None  # a task may overrule what the method implies
+    head_rules: Annotated[Rules, Field(exclude=True)] = Rules()  # those of the exact fit that a head starts from
+
+    is_tested: ClassVar[bool] = True  # False if its model only starts another arm's
 
     @property
     def is_given(self) -> bool:
@@ -217,6 +221,11 @@ class Arm(Recipe):
     def refits_without_sites(self) -> bool:
         """Whether it is trained again for each site that is left out. If only its base is tested there, that is."""
         return not (self.method.is_solitary or (self.method.personalises and self.base))
+
+    @property
+    def weighs_columns(self) -> bool:
+        """Whether its columns can be given an importance, which takes a model whose inputs are one row of numbers."""
+        return self.preprocess.shows_columns and not self.model.draws_heat_maps
 
     def describe_method(self) -> str:
         """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""
@@ -360,4 +369,4 @@ def first_weights(recipe: Recipe, schema: Schema, seed: int, trials: list[Trial]
     """Draws a network's starting weights, which are the same for every method and site."""
     network, pipeline, outputs = network_of(recipe), recipe.pipeline(schema), schema.outcome.outputs
     each = (network.start(pipeline.width, outputs, generator(seed, trial.draw, "weights")) for trial in trials)
-    return stack([layers | loss_of(pipeline).first_weights() for layers in each])
+    return stack([layers | network.beside_layers(pipeline) | loss_of(pipeline).first_weights() for layers in each])

@@ -60,7 +60,8 @@ class Secrets:
             return True
         site, splitting = self.site, self.site.splitting
         assert isinstance(splitting, Evaluation)
-        if self.arm.stage or self.trial != (FINAL_FIT if splitting.final_fit else Trial(0, 0, 0)):
+        is_reported = self.arm.is_tested and not self.arm.stage
+        if not is_reported or self.trial != (FINAL_FIT if splitting.final_fit else Trial(0, 0, 0)):
             return False
         if not site.is_real:
             return True

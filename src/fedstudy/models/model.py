@@ -94,6 +94,10 @@ class Model(Described):
         """Returns the shape of each array of one trial's weights, or nothing if they are not known before a fit."""
         return {}
 
+    def beside_layers(self, pipeline: Pipeline) -> State:
+        """Returns the first weights of any arrays that it predicts from, beyond those that `shapes` gives."""
+        return {}
+
     def weight_count(self, width: int, outputs: int) -> int:
         """Returns how many weights it trains by gradient steps."""
         return 0

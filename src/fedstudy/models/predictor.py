@@ -34,9 +34,11 @@ Threshold = float | Literal["youden"] | None
 
 def pipeline_of(schema: Schema, settings: Preprocess, network: Path | None = None, **fields: Any) -> Pipeline:
     """Returns the pipeline that feeds an arm's own schema to its model. `network` is as for `embeddings_of`."""
-    if not settings.embedding:
-        return (Pipeline if schema.modality.columns_predict else ImagePipeline)(schema, settings, **fields)
+    if schema.modality.columns_predict and not settings.embedding:
+        return Pipeline(schema, settings, **fields)
     shown = schema.only(list(schema.columns), TABLES.kind) if settings.shows_columns else schema
+    if not settings.embedding:
+        return ImagePipeline(shown, settings, **fields)
     return EmbeddedPipeline(shown, settings, **fields, embed=partial(embeddings_of, settings=settings, network=network))
 
 
@@ -85,7 +87,9 @@ class Recipe(Preprocessed):
 
     def shapes(self, schema: Schema) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each array that one trial's network predicts from."""
-        return self.model.shapes(self.pipeline(schema).width, schema.outcome.outputs)
+        pipeline = self.pipeline(schema)
+        beside = {name: array.shape for name, array in self.model.beside_layers(pipeline).items()}
+        return self.model.shapes(pipeline.width, schema.outcome.outputs) | beside
 
     def recipe_digest(self) -> str:
         """Returns a key that is equal for arms that train alike, so that they can share work."""

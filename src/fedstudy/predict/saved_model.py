@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, pick
+from fedstudy.arrays import Floats, Mask, pick
 from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.readers.parse import Reading
@@ -158,13 +158,18 @@ class SavedModel:
     def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:
         if not self._card.digests:
             self._require_shapes()
-        if self.network:
-            logits = self.logits(self.features(parsed))
-        else:
-            pixels, labels = self.pixels(parsed), np.zeros((1, len(parsed.labels)), dtype=np.int64)
-            inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
-            logits = self.predictor.logits(self.model, inputs)[0]
+        logits = self._logits_of(parsed, np.ones(len(parsed.labels), dtype=bool))
         return Predictions(pd.DataFrame({"id": parsed.ids, **forecast.columns(logits, _exposure(parsed))}), [])
+
+    def _logits_of(self, parsed: Parsed, scored: Mask) -> Floats:
+        if not isinstance(self.pipeline, ImagePipeline):
+            return self.logits(self.features(parsed)[scored])
+        pixels, labels = self.pixels(parsed.take(scored)), np.zeros((1, scored.sum()), dtype=np.int64)
+        columns = parsed.features[scored]
+        shown = self.inputs(columns) if self.pipeline.schema.predictors else columns[:, :0].astype(np.float32)
+        return np.asarray(
+            self.predictor.logits(self.model, Inputs(shown[None], labels, scored.sum()[None], [pixels]))[0]
+        )
 
     def _require_shapes(self) -> None:
         """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""
@@ -177,7 +182,7 @@ class SavedModel:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
         logits = np.full((len(ids), self.outcome.width), np.nan)
-        logits[reasons == ""] = self.logits(self.features(parsed)[reasons == ""])
+        logits[reasons == ""] = self._logits_of(parsed, reasons == "")
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
         columns = forecast.columns(np.where(refused[:, None], 0, logits), _exposure(parsed))

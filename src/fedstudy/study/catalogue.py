@@ -30,6 +30,7 @@ from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
 from fedstudy.methods.given.given_model import Given
+from fedstudy.methods.head_start.probe_fits import EmbedForHead
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.meta.meta_analysis import Meta
 from fedstudy.methods.method import Method, TaskKinds
@@ -123,6 +124,7 @@ TRAINING_TASKS: TaskKinds = (
     SumHazards,
     FitOwnBaseline,
     ShowIntercept,
+    EmbedForHead,
 )
 TESTING_TASKS: TaskKinds = (
     Score,

@@ -21,6 +21,8 @@ from fedstudy.federation.computing import TellDevices
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.task import Task
 from fedstudy.methods.given.updating import CountTerms, SumUpdate, UpdateAlone
+from fedstudy.methods.head_start.probe import probe_of
+from fedstudy.methods.head_start.probe_fits import EmbedForHead
 from fedstudy.methods.method import Arm
 from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.own_model import ReleasePredictor
@@ -56,7 +58,9 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     ChooseThreshold: lambda variant, arm: (
         (arm.threshold == "youden" or variant.may_lower_threshold(arm)) and _owns(variant, arm)
     ),
-    SumHazards: lambda variant, arm: refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm),
+    SumHazards: lambda variant, arm: (
+        arm.is_tested and refits_baseline(variant.schema.outcome, arm) and _shares(variant, arm)
+    ),
     FitOwnBaseline: lambda variant, arm: variant.schema.outcome.kind == "survival" and _owns(variant, arm),
     AddInfluence: lambda variant, arm: variant.redraws or not variant.schema.outcome.bootstraps,
     **dict.fromkeys((ListRanks, *_OF_PAIRS), lambda variant, arm: variant.schema.outcome.has_pairs),
@@ -67,6 +71,7 @@ _ONLY_IF: dict[TaskKind, Callable[[Variant, Arm], bool]] = {
     WeighColumns: lambda variant, arm: bool(variant.importances(arm)),
     CountSplits: lambda variant, arm: "importance" in variant.importances(arm) and not _shares(variant, arm),
     **dict.fromkeys((EmbedImages, KeepNetwork), lambda variant, arm: bool(arm.preprocess.embedding)),
+    EmbedForHead: lambda variant, arm: arm.method.takes_totals and probe_of(arm, variant.schema) is not None,
     KeepFrozen: lambda variant, arm: arm.model.has_still_weights,
     DrawSamples: _has_gallery,
     DrawExamples: _has_gallery,
@@ -101,7 +106,7 @@ def duties(variant: Variant, sites: int, trains: bool, real: bool) -> dict[str, 
         kinds = [*TRAINING_TASKS, *arm.tasks] if (trains or arm.method.is_pooled) and arm.method.trains else []
         found[name] = [
             kind
-            for kind in (*kinds, *TESTING_TASKS)
+            for kind in (*kinds, *TESTING_TASKS * arm.is_tested)
             if kind not in unwanted and (kind not in _ONLY_IF or _ONLY_IF[kind](variant, arm))
             if kind is not ReleasePredictor or arm.method.passes_models or not real
         ]

@@ -8,6 +8,7 @@ from functools import partial
 from fedstudy.codes import code
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.methods.head_start.probe import probe_of
 from fedstudy.methods.method import Arm
 from fedstudy.study.study import Selection, Variant
 
@@ -30,7 +31,8 @@ def under_rules(variant: Variant, sites: int, policies: Limits, steady: bool = F
 
     def ruled(arm: Arm) -> Arm:
         rules = _rules(variant, arm, sites, limits, unseen)
-        return arm.model_copy(update={"rules": rules, "base": arm.base and ruled(arm.base)})
+        head = _rules(variant, probe, sites, limits, unseen) if (probe := probe_of(arm, variant.schema)) else Rules()
+        return arm.model_copy(update={"rules": rules, "head_rules": head, "base": arm.base and ruled(arm.base)})
 
     alike = partial(under_rules, sites=sites, policies=policies, steady=steady, unseen=unseen)
     arms, selection = {name: ruled(arm) for name, arm in variant.arms.items()}, variant.selection

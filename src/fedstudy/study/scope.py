@@ -17,6 +17,7 @@ from fedstudy.federation.serving import Terms
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.head_start.probe_fits import with_embeddings
 from fedstudy.methods.method import Arm
 from fedstudy.methods.network.frozen_weights import made_whole
 from fedstudy.methods.standing import stands_alone
@@ -46,6 +47,7 @@ class Scope:
             tasks=variant.tasks,
             admit=self.admit,
             made_whole=made_whole if any(arm.model.has_still_weights for arm in variant.every_arm.values()) else None,
+            seen_by=with_embeddings,
             sites=self._sites,
             fewest=self._fewest if variant.privacy.secure_sum else None,
             pictures=pictures,

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedstudy.data.modalities import TABLES, Modality
 from fedstudy.data.schema import Schema
+from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.model import Model
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
 from fedstudy.preprocess.preprocess_settings import DECLARED, SLICES, Preprocess
@@ -85,8 +86,8 @@ class Shown:
             cause = f"An embedding is for the models for tables, and {model.type} looks at the images themselves."
             remedy = 'Use a model such as "logistic", or give this arm preprocess = { embedding = false }.'
             yield Problem("preprocess.embedding", cause, remedy)
-        elif self.columns and not takes_rows:
-            remedy = "Set preprocess.embedding, and use a model for tables."
+        elif self.columns and not (takes_rows or isinstance(model, ImageNetwork)):
+            remedy = "Use a built-in network, or set preprocess.embedding and use a model for tables."
             yield Problem("preprocess.predictors", f"{model.type} cannot be shown columns.", remedy)
         if self.given.get("slices") and not (self.given.get("embedding") or self.compares):
             yield Problem("preprocess.slices", "Only an embedding cuts scans into slices.", "Remove it.")

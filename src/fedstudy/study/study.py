@@ -16,6 +16,7 @@ from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.evaluation.evaluation_settings import Evaluation, Explain
 from fedstudy.federation.task import Task
+from fedstudy.methods.head_start.probe import probe_of
 from fedstudy.methods.method import Arm
 from fedstudy.plugins import Plugin, as_record
 from fedstudy.settings import Settings
@@ -119,9 +120,11 @@ class Variant:
 
     @property
     def every_arm(self) -> dict[str, Arm]:
-        """Its arms, the bases that some of them train first, and any effect's."""
+        """Its arms, the bases and heads that the sites first fit together for some of them, and any effect's."""
         bases = {arm.base.name: arm.base for arm in self.arms.values() if arm.base}
-        return bases | self.arms | ({self.effect.name: self.effect} if self.effect else {})
+        probes = (probe_of(arm, self.schema) for arm in (bases | self.arms).values() if arm.method.takes_totals)
+        heads: dict[str, Arm] = {probe.name: probe for probe in probes if probe}
+        return heads | bases | self.arms | ({self.effect.name: self.effect} if self.effect else {})
 
     @property
     def tasks(self) -> set[type[Task[Any]]]:
@@ -159,7 +162,7 @@ class Variant:
 
     def importances(self, arm: Arm) -> list[Explanation]:
         """Returns the ways in which this arm's columns are weighed."""
-        return [one for one in self.explain.methods if one in TABLES.explanations and arm.preprocess.shows_columns]
+        return [one for one in self.explain.methods if one in TABLES.explanations and arm.weighs_columns]
 
     def may_lower_threshold(self, arm: Arm) -> bool:
         """Whether the arm's threshold moves from 0.5 if a class is rare. Weights and balancing move it anyway."""

@@ -45,9 +45,10 @@ def explainer_of(
     network: Path | None = None,
 ) -> BaseExplainer:
     """Returns what explains these images, whose rows have these `columns`. `network` is as for `embeddings_of`."""
-    if not (isinstance(pipeline, EmbeddedPipeline) and (pin := pipeline.settings.network)):
-        return Explainer(model, predictor, pixels, place)
     state = pick(predictor.preprocessing, 0)
+    if not (isinstance(pipeline, EmbeddedPipeline) and (pin := pipeline.settings.network)):
+        inputs = pipeline.apply(state, columns) if pipeline.schema.predictors else None
+        return Explainer(model, predictor, pixels, place, inputs)
 
     def logits(row: int, features: Floats) -> Floats:
         inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
@@ -151,5 +152,5 @@ class _Tapped:
         features: Tensor = self._features
         return features
 
-    def head(self, features: Tensor) -> Tensor:
-        return features @ self._slopes
+    def logits(self, embedding: Tensor, columns: Tensor | None = None) -> Tensor:
+        return embedding @ self._slopes

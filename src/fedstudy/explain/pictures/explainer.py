@@ -83,20 +83,25 @@ class BaseExplainer(ABC):
 
 
 class Explainer(BaseExplainer):
-    def __init__(self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None) -> None:
+    def __init__(
+        self, model: Model, predictor: Predictor, pixels: Pixels, place: int | None, columns: Floats | None = None
+    ) -> None:
+        """`columns` are the rows' preprocessed ones, if the network is shown any. They stay as they are."""
         assert isinstance(model, ImageNetwork), "only these draw heat maps"
-        self._pixels = pixels
+        self._pixels, self._columns = pixels, torch.zeros(len(pixels), 0) if columns is None else torch.tensor(columns)
         voters = predictor.voters(place)
         self._voters = [(scoring_module(model, pick(own, 0), "explaining"), float(vote[0])) for own, vote in voters]
 
     def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps:
-        each = [heat_maps(one, fed(one, image[None], self._pixels.settings), label) for one, _ in self._voters]
+        settings, columns = self._pixels.settings, self._columns[[row]]
+        each = [heat_maps(one, fed(one, image[None], settings), label, columns) for one, _ in self._voters]
         # The votes weigh logits, so they weigh gradients alike.
         votes = [vote for _, vote in self._voters]
         summed = {method: np.tensordot(votes, [own.maps[method] for own in each], 1) for method in each[0].maps}
         return HeatMaps(summed, each[0].last)
 
     def _outputs(self, row: int, pictures: NDArray[np.uint8]) -> Floats:
+        settings, columns = self._pixels.settings, self._columns[[row]]
         with torch.no_grad():
-            each = [one(fed(one, pictures, self._pixels.settings)).cpu().numpy() * vote for one, vote in self._voters]
+            each = [one(fed(one, pictures, settings), columns).cpu().numpy() * vote for one, vote in self._voters]
         return np.asarray(np.sum(each, axis=0, dtype=np.float64))

@@ -22,14 +22,13 @@ _SLIDING = (nn.Conv2d, nn.Conv3d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d, nn.A
 
 
 class Explainable(Protocol):
-    """A network whose outputs are `head(embedding(last_output(images)))`, as an `ImageModule`'s are."""
+    """A network whose outputs are `logits(embedding(last_output(images)))`, as an `ImageModule`'s are."""
 
     backbone: nn.Module
     ends: list[str]
     as_map: Callable[[Tensor], Tensor]
 
-    @property
-    def head(self) -> Callable[[Tensor], Tensor]: ...
+    def logits(self, embedding: Tensor, columns: Tensor | None = None) -> Tensor: ...
 
     def last_output(self, images: Tensor) -> Tensor: ...
 
@@ -55,21 +54,21 @@ class HeatMaps(NamedTuple):
     last: bool
 
 
-def heat_maps(module: Explainable, image: Tensor, label: int | None) -> HeatMaps:
+def heat_maps(module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None) -> HeatMaps:
     """Returns maps at the size of one image [1, channel, ...space]. Positive values are evidence for the class."""
-    found, space = cells_of(module, image, label), tuple(image.shape[2:])
+    found, space = cells_of(module, image, label, columns), tuple(image.shape[2:])
     if found.last:
         return HeatMaps({method: found.enlarged(method, space) for method in found.maps}, last=True)
     shifts = np.rint(np.array(list(product(_SHIFTS[len(space)], repeat=len(space)))) * found.step)
     values, total = image.cpu().numpy(), {method: np.zeros(space) for method in found.maps}
     for shift in shifts:
         moved = torch.tensor(ndimage.shift(values, (0, 0, *shift), order=0, mode="reflect")).to(image)
-        own = cells_of(module, moved, label)
+        own = cells_of(module, moved, label, columns)
         total = {method: so_far + own.enlarged(method, space, shift) / len(shifts) for method, so_far in total.items()}
     return HeatMaps(total, last=False)
 
 
-def cells_of(module: Explainable, image: Tensor, label: int | None) -> Cells:
+def cells_of(module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None) -> Cells:
     """Returns the evidence in the cells of the deepest feature map that is fine enough."""
     maps, space = [], tuple(image.shape[2:])
     grids: dict[tuple[int, ...], tuple[Floats, Floats]] = {space: (np.zeros(len(space)), np.ones(len(space)))}
@@ -95,7 +94,7 @@ def cells_of(module: Explainable, image: Tensor, label: int | None) -> Cells:
         with torch.enable_grad():
             # Gradients must flow through frozen stages too.
             maps.append(module.last_output(image.detach().requires_grad_()))
-            score = _contrast(module.head(module.embedding(maps[-1])), label).sum()
+            score = _contrast(module.logits(module.embedding(maps[-1]), columns), label).sum()
     finally:
         for hook in hooks:
             hook.remove()

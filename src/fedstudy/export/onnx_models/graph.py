@@ -18,6 +18,9 @@ def _operator(kind: str, reflected: bool = False) -> Callable[["Value", Any], "V
     return lambda one, other: one.graph.op(kind, *((other, one) if reflected else (one, other)))
 
 
+PIXELS = "pixels"  # names the input for images
+
+
 class Value:
     """A tensor in a graph. ONNX converts no types, so a double is combined with 1.0 and never with 1."""
 
@@ -124,10 +127,11 @@ class Graph:
         body, self.nodes = helper.make_graph(self.nodes, "step", inputs, outputs), outer
         return self.op("Loop", times, True, start, body=body)
 
-    def for_each_row(self, body: GraphProto, value: Value) -> Value:
-        """Runs another graph, which takes a batch of one row, on each row of this value."""
+    def for_each_row(self, body: GraphProto, *values: Value) -> Value:
+        """Runs another graph, which takes a batch of one row, on each row of these values."""
         body = compose.add_prefix_graph(body, f"{self._fresh().name}/")
-        return value.expanded(1).op("Scan", body=body, num_scan_inputs=1).take(0, axis=1)
+        rows = (value.expanded(1) for value in values)
+        return self.op("Scan", *rows, body=body, num_scan_inputs=len(values)).take(0, axis=1)
 
     def finished(self, name: str) -> GraphProto:
         return helper.make_graph(self.nodes, name, [*self.inputs.values()], [*self.outputs.values()], self.constants)

@@ -10,14 +10,13 @@ import torch
 from torch.onnx.utils import register_custom_op_symbolic
 
 from fedstudy.arrays import State, pick
-from fedstudy.export.onnx_models.graph import FLOAT, OPSET, Graph, Value
+from fedstudy.export.onnx_models.graph import FLOAT, OPSET, PIXELS, Graph, Value
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.predict.saved_model import SavedModel
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.problems import Problem, StudyError
 
-NAME = "pixels"
 _WITHIN_ONE = [1, 2, 3]  # the axes of one picture or scan
 
 
@@ -29,11 +28,13 @@ def _pixels(model: SavedModel) -> Pixels:
 def image_input(graph: Graph, model: SavedModel) -> Value:
     """Returns the input as doubles. It is laid out as `Pixels.batch` gives it."""
     box, side = (pixels := _pixels(model)).box, pixels.rendering.size
-    return graph.input(NAME, FLOAT if box else onnx.TensorProto.UINT8, box or (side, side, 3)).cast()
+    return graph.input(PIXELS, FLOAT if box else onnx.TensorProto.UINT8, box or (side, side, 3)).cast()
 
 
-def image_outputs(graph: Graph, model: SavedModel, network: ImageNetwork, states: State) -> Value:
-    """Returns the outputs [row, output] of one set of weights."""
+def image_outputs(
+    graph: Graph, model: SavedModel, network: ImageNetwork, states: State, columns: Value | None
+) -> Value:
+    """Returns the outputs [row, output] of one set of weights. `columns` are the inputs from any that it is shown."""
     pixels, module = _pixels(model), network.module(pick(states, 0)).eval()
     normalise, side = pixels.settings.normalise, pixels.rendering.size
     if pixels.box:
@@ -54,10 +55,13 @@ def image_outputs(graph: Graph, model: SavedModel, network: ImageNetwork, states
         elif normalise != "none":
             pictures = (pictures - module.mean.double().numpy()) / module.std.double().numpy()
         images = pictures.op("Transpose", perm=[0, 3, 1, 2])
+    if columns and module.columns:
+        body = _traced(module, shape, (module.columns.in_features,))
+        return graph.for_each_row(body, images.cast(FLOAT), columns.cast(FLOAT)).cast()
     return graph.for_each_row(_traced(module, shape), images.cast(FLOAT)).cast()
 
 
-def _traced(module: torch.nn.Module, shape: tuple[int, ...]) -> onnx.GraphProto:
+def _traced(module: torch.nn.Module, *shapes: tuple[int, ...]) -> onnx.GraphProto:
     """Returns the graph for one row, since tracing fixes the number of rows in some networks, such as transformers.
 
     Torch's newer exporter does not trace, but it needs onnxscript.
@@ -66,7 +70,8 @@ def _traced(module: torch.nn.Module, shape: tuple[int, ...]) -> onnx.GraphProto:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             register_custom_op_symbolic("aten::mT", _transposed, OPSET)
-            torch.onnx.export(module, (torch.zeros(1, *shape),), file, opset_version=OPSET, dynamo=False)
+            given = tuple(torch.zeros(1, *shape) for shape in shapes)
+            torch.onnx.export(module, given, file, opset_version=OPSET, dynamo=False)
     except RuntimeError as error:
         cause = f"Torch cannot write this network as ONNX: {str(error).partition(chr(10))[0].rstrip('.')}."
         raise StudyError(Problem("model", cause, "Use `fedstudy predict`, or train another network.")) from error

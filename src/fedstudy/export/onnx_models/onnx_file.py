@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, checker, helper
 
 from fedstudy.arrays import State
-from fedstudy.export.onnx_models.graph import IR_VERSION, ML, ML_OPSET, OPSET, Graph, Value
+from fedstudy.export.onnx_models.graph import IR_VERSION, ML, ML_OPSET, OPSET, PIXELS, Graph, Value
 from fedstudy.export.onnx_models.model_graph import model_outputs
 from fedstudy.export.onnx_models.outcome_graph import predicted_columns
 from fedstudy.export.onnx_models.table_graph import table_inputs
@@ -42,6 +42,8 @@ def _onnx_model(model: SavedModel) -> ModelProto:
         raise StudyError(Problem(where, "A model on an embedding has no ONNX form.", _INSTEAD))
     if schema.has_bags:
         raise StudyError(Problem(where, "This model pools a record's images, which the ONNX file would not.", _INSTEAD))
+    if model.pipeline.settings.shows_image and PIXELS in schema.predictors:
+        raise StudyError(Problem(where, f'A column is called "{PIXELS}", as the input for images is.', _INSTEAD))
     if sum(array.nbytes for own, _ in predictor.voters() for array in own.values()) > 0.95 * checker.MAXIMUM_PROTOBUF:
         raise StudyError(Problem(where, "Its weights are over the 2 GB that one ONNX file holds.", _INSTEAD))
     graph = Graph([*schema.columns, *schema.outcome_columns.values()])
@@ -49,7 +51,10 @@ def _onnx_model(model: SavedModel) -> ModelProto:
     stretch, logits = stretch_of(predictor.preprocessing)[0], graph.constant(predictor.shift[0])
     for own, vote in predictor.voters():
         states = model.model.at_site(own, None)
-        outputs = model_outputs(model.model, states, inputs) if inputs else _of_images(graph, model, states)
+        if inputs and not model.pipeline.settings.shows_image:
+            outputs = model_outputs(model.model, states, inputs)
+        else:
+            outputs = _of_images(graph, model, states, inputs)
         if outputs is None:
             raise StudyError(no_graph)
         # Two classes may share one output, which is the second's.
@@ -74,21 +79,24 @@ def _onnx_model(model: SavedModel) -> ModelProto:
     return found
 
 
-def _of_images(graph: Graph, model: SavedModel, states: State) -> Value | None:
+def _of_images(graph: Graph, model: SavedModel, states: State, columns: Value | None) -> Value | None:
     from fedstudy.export.onnx_models.image_graph import image_input, image_outputs
 
     if isinstance(model.model, ImageNetwork):
-        return image_outputs(graph, model, model.model, states)
+        return image_outputs(graph, model, model.model, states, columns)
     return model_outputs(model.model, states, image_input(graph, model).op("Flatten"))
 
 
 def _inputs(graph: Graph, model: SavedModel) -> dict[str, Any]:
     """Returns the metadata on what the graph takes. An input that is no predictor is a count's exposure."""
     inputs: dict[str, Any] = {name: {"type": "number", "exposure": True} for name in graph.inputs}
-    if not model.pipeline.schema.predictors:
-        from fedstudy.export.onnx_models.image_graph import NAME, preparation
+    steps = []
+    if model.pipeline.settings.shows_image:
+        from fedstudy.export.onnx_models.image_graph import preparation
 
-        return {"inputs": inputs | {NAME: {"type": model.pipeline.schema.kind}}, "preparation": preparation(model)}
+        inputs[PIXELS], steps = {"type": model.modality.kind}, preparation(model)
+    if not model.pipeline.schema.predictors:
+        return {"inputs": inputs, "preparation": steps}
     accepted = model.triage
     for variable, fill in zip(variables_of(model), model.triage.fills, strict=True):
         own = variable.column.model_dump(mode="json", exclude_defaults=True, exclude={"synonyms"})
@@ -97,5 +105,7 @@ def _inputs(graph: Graph, model: SavedModel) -> dict[str, Any]:
         centre, reach = accepted.near.get(variable.name, (0, np.inf))
         if variable.used and reach < BEYOND:
             inputs[variable.name]["accepted"] = [float(f"{end:.6g}") for end in (centre - reach, centre + reach)]
-    steps = ['Give each column as a vector: numbers as doubles with NaN for a gap, and levels as text with "" for one.']
+    steps += [
+        'Give each column as a vector: numbers as doubles with NaN for a gap, and levels as text with "" for one.'
+    ]
     return {"inputs": inputs, "preparation": steps, "most_gaps": accepted.most_gaps}

@@ -39,7 +39,9 @@ def table_inputs(graph: Graph, model: SavedModel) -> tuple[Value, Value]:
     elif pipeline.settings.encode == "target" and pipeline.schema.categories:
         # Declared imputation leaves such a gap with no level, and the last code is for that.
         last = model.predictor.preprocessing["codes"][0, -1, -1]
-        inputs = unfilled.where(last[np.arange(pipeline.width) - pipeline.owners.searchsorted(pipeline.owners)], inputs)
+        inputs = unfilled.where(
+            last[np.arange(len(pipeline.owners)) - pipeline.owners.searchsorted(pipeline.owners)], inputs
+        )
     scaled = graph.op("Where", scaling.factor == 0, 0.0, (inputs - scaling.centre) * scaling.factor)
     return scaled.rounded_to_float(), refused
 

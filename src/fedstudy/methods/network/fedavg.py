@@ -16,7 +16,8 @@ from fedstudy.evaluation.scoring.scores import Held, added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
-from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
+from fedstudy.methods.head_start.probe_fits import shared_start
+from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, during, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, part_of
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.standing import curve_parts, standings
@@ -229,7 +230,7 @@ class FedAvg(Method):
         training, preprocessing, name = run.arm.training, run.shared_preprocessing(), f"rounds of {run.arm.name}"
         reached = run.checkpoints.find(name, _Checkpoint)
         if reached is None:
-            weights = first_weights(run.arm, run.schema, run.seed, run.trials)
+            weights = shared_start(run, preprocessing)
             reached = _Checkpoint(weights=weights, best=Best.before_training(weights, len(run.trials)))
         rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
         each = standings(run).values()

@@ -55,6 +55,11 @@ def blank(module: ImageModule, augment: Augment | None = None) -> Tensor:
     return fed(module, scans, Preprocess(normalise="standard", spacing=[1.0] * 3), augmenting)
 
 
+def blank_columns(module: ImageModule) -> Tensor | None:
+    """Returns the columns of `blank`'s two rows, if the network is shown any."""
+    return torch.zeros(2, module.columns.in_features) if module.columns else None
+
+
 def normalised_scans(scans: Tensor, settings: Preprocess) -> Tensor:
     """Normalises each scan by its voxels inside the mask. Those outside, which are NaN, become 0."""
     if settings.normalise == "standard":

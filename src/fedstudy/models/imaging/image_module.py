@@ -47,6 +47,7 @@ class ImageModule(nn.Module):
         self.mixed = self.backbone_fixed = False
         self.layout = torch.contiguous_format
         self.baseline: nn.Linear | None = None  # for survival, its weights are the rises of the baseline hazard
+        self.columns: nn.Linear | None = None  # adds a record's columns to what the head's first layer sums
         # These are saved with the weights, so that no later release of a library can change what those are shown.
         for name, value in (("mean", backbone.mean), ("std", backbone.std), ("width", width)):
             self.register_buffer(name, torch.tensor(value))
@@ -91,10 +92,19 @@ class ImageModule(nn.Module):
     def embed(self, images: Tensor) -> Tensor:
         return self.embedding(self.last_output(images))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Returns logits from images, or from their embeddings."""
-        logits: Tensor = self.head(inputs if inputs.dim() == 2 else self.embed(inputs))
-        return logits
+    def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
+        """Returns logits from images, or from their embeddings. `columns` are the rows' preprocessed ones."""
+        return self.logits(inputs if inputs.dim() == 2 else self.embed(inputs), columns)
+
+    def logits(self, embedding: Tensor, columns: Tensor | None = None) -> Tensor:
+        """A column is stretched to weigh as all of the embedding does. Else a short training would hardly learn it."""
+        values, beside = embedding, self.columns
+        for layer in self.head:
+            values = layer(values)
+            if beside and isinstance(layer, nn.Linear):
+                assert columns is not None, "this network is shown columns too"
+                values, beside = values + beside(columns.to(values) * layer.in_features**0.5), None
+        return values
 
     def place(self, where: torch.device, mixed: bool) -> None:
         """Moves to the device, in its fastest layout. `mixed` allows bfloat16 where that is fast."""

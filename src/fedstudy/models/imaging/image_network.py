@@ -22,6 +22,7 @@ from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
 from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.models.training import Training
+from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import Preprocess, uncovered
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 STAGES = 4
 RANDOM, PRETRAINED, MEDICALNET = "random", "pretrained", "medicalnet"
 NAMED_WEIGHTS = (RANDOM, PRETRAINED, MEDICALNET)
+COLUMNS = "columns.weight"  # [unit of the head's first layer, input], in a network that is shown columns too
 USUAL_RANK = 8
 MAX_PARAMETERS = 400_000_000
 
@@ -143,8 +145,8 @@ class ImageNetwork(Network):
         parts += ["with any BatchNorm statistics frozen"] * (self.keeps_statistics and not self.is_fixed())
         if self.head_start == "exact":
             parts.append(
-                "with its head started from a ridge regression on the network’s own embeddings of the rows that the "
-                "first model learnt from (linear probing, then fine-tuning)"
+                "with its head started from the exact fit of a ridge regression on its own embeddings of the training "
+                "images (linear probing, then fine-tuning)"
             )
         return ", ".join(parts)
 
@@ -195,6 +197,11 @@ class ImageNetwork(Network):
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         return {name: tuple(part.shape) for name, part in self._outline(width, outputs).state_dict().items()}
 
+    def beside_layers(self, pipeline: Pipeline) -> State:
+        """Columns start with no effect, so that the arm starts as one that is shown only the image does."""
+        units = [*self.head, pipeline.schema.outcome.outputs][0]
+        return {COLUMNS: np.zeros((units, len(pipeline.owners)), np.float32)} if pipeline.settings.shows_columns else {}
+
     def module(self, weights: State) -> "ImageModule":
         """Returns a module that gives one trial's outputs. Any adapters are merged into its layers."""
         (module := self.learner(weights)).merge_adapters()
@@ -209,6 +216,8 @@ class ImageNetwork(Network):
         if RISES in weights:
             causes, rises = weights[RISES].shape
             module.baseline = torch.nn.Linear(rises, causes, bias=False, device="meta")
+        if COLUMNS in weights:
+            module.columns = torch.nn.Linear(*weights[COLUMNS].shape[::-1], bias=False, device="meta")
         module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
         module.freeze(self._frozen(freeze))
         if self.keeps_statistics:
@@ -264,8 +273,16 @@ class ImageNetwork(Network):
         outputs = np.zeros((*inputs.labels.shape, states["head.out.bias"].shape[1]))
         for at, pixels in enumerate(inputs.pixels):
             if len(pixels):
-                outputs[at, : len(pixels)] = outputs_of(self, pick(states, at), pixels)
+                outputs[at, : len(pixels)] = outputs_of(self, pick(states, at), pixels, inputs.features[at])
         return outputs
+
+    def embedded(self, weights: State, pixels: Pixels) -> NDArray[np.float32]:
+        """Returns the embeddings [row, feature] that one trial's backbone gives a head with no hidden layer."""
+        from fedstudy.models.imaging.image_scoring import embedded
+
+        if not len(pixels):
+            return np.zeros((0, weights["head.out.weight"].shape[1]), np.float32)
+        return embedded(self, weights, pixels)
 
 
 @lru_cache(maxsize=2)

@@ -17,7 +17,7 @@ from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.computing import Work
 from fedstudy.models.imaging.device import device_for
-from fedstudy.models.imaging.feed import blank, fed
+from fedstudy.models.imaging.feed import blank, blank_columns, fed
 from fedstudy.models.imaging.image_module import Buildable, ImageModule
 from fedstudy.models.imaging.mean_pooling import of_every_image, through_backbone
 from fedstudy.models.losses.periods import RISES
@@ -31,7 +31,7 @@ _MOST_ADDED = 1_024  # cached embeddings at once
 def _digest(weights: State) -> bytes:
     digest = hashlib.sha256()
     for name in sorted(weights):
-        digest.update(np.ascontiguousarray(weights[name]).data)
+        digest.update(np.ascontiguousarray(weights[name]).ravel().data)
     return digest.digest()
 
 
@@ -51,15 +51,15 @@ def scoring_module(network: Buildable, weights: State, work: Work = "scoring") -
         module = on(where)
         with torch.set_grad_enabled(work == "explaining"):
             images = blank(module).requires_grad_(work == "explaining")
-            total = module(images).sum()
+            total = module(images, blank_columns(module)).sum()
             return float(torch.autograd.grad(total, images)[0].sum() if work == "explaining" else total)
 
     return on(device_for(work, (network.model_dump_json(), int(weights["width"])), rehearsal))
 
 
-def outputs_of(network: Buildable, weights: State, pixels: Pixels) -> Floats:
+def outputs_of(network: Buildable, weights: State, pixels: Pixels, columns: NDArray[np.float32]) -> Floats:
     """Returns logits [row, output]. They are remembered, since metrics, curves and bootstraps each ask for them."""
-    key = _digest(weights) + network.model_dump_json().encode()
+    key = _digest(weights | {"": columns}) + network.model_dump_json().encode()
     if key not in pixels.scored:
         if len(pixels.scored) >= _MOST_REMEMBERED:
             del pixels.scored[next(iter(pixels.scored))]
@@ -71,9 +71,18 @@ def outputs_of(network: Buildable, weights: State, pixels: Pixels) -> Floats:
         with torch.no_grad():
             for rows in np.array_split(np.arange(len(pixels)), math.ceil(len(pixels) / rows_at_once(pixels))):
                 stop_if_cancelled()
-                outputs.append(module(shown(rows) if shown else fed(module, pixels.batch(rows), pixels.settings)))
+                images = shown(rows) if shown else fed(module, pixels.batch(rows), pixels.settings)
+                outputs.append(module(images, torch.from_numpy(columns[rows])))
         pixels.scored[key] = torch.cat(outputs).cpu().double().numpy()
     return pixels.scored[key]
+
+
+def embedded(network: Buildable, weights: State, pixels: Pixels) -> NDArray[np.float32]:
+    """Returns what the head is shown of each row's images, as [row, feature]."""
+    module = scoring_module(network, weights, "embedding")
+    # Nothing trains here, so another trial or arm with this backbone can use what is computed.
+    module.backbone_fixed = True
+    return embeddings(module, pixels)(np.arange(len(pixels))).cpu().numpy()
 
 
 class _Embeddings:
@@ -95,7 +104,7 @@ def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
     if pixels.are_bags:
         return of_every_image(pixels, embeddings(module, pixels.unpacked[0]), _MOST_ADDED)
     arrays = module.state_dict().items()
-    state = {name: part.cpu().numpy() for name, part in arrays if not name.startswith(("head.", RISES))}
+    state = {name: part.cpu().numpy() for name, part in arrays if not name.startswith(("head.", "columns.", RISES))}
     width = next(module.head.parameters()).shape[1]
     key, at_once = (_digest(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
     stores: list[tuple[_Embeddings, Ints, Ints]] = []

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.imaging.device import device_for, seeded
-from fedstudy.models.imaging.feed import blank, fed
+from fedstudy.models.imaging.feed import blank, blank_columns, fed
 from fedstudy.models.imaging.image_module import BatchNorm, Buildable
 from fedstudy.models.imaging.image_scoring import embeddings
 from fedstudy.models.imaging.mean_pooling import of_drawn_images, through_backbone
@@ -65,7 +65,8 @@ class _Learner:
             cached = of_drawn_images(pixels, through_backbone(module, pixels, augmenting), training.drawn, rng)
 
         def of(rows: Ints, among: int = 1) -> Tensor:
-            logits = module(cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting))
+            shown = cached(rows) if cached else fed(module, pixels.batch(rows), pixels.settings, augmenting)
+            logits = module(shown, torch.from_numpy(inputs.features[trial, rows]))
             if inputs.targets:
                 return target_losses(logits, inputs.targets.pick(trial).pick(rows), module.baseline) / among
             labels = inputs.labels[trial, rows]
@@ -77,7 +78,7 @@ class _Learner:
     def rehearse(self) -> float:
         """Takes a step on blank images, which spoils the weights. Returns a number that rests on all of it."""
         images = blank(self.module, self._training.augment if self._training.augments else None)
-        torch.autograd.backward(self.module(images).logsumexp(1).sum())
+        torch.autograd.backward(self.module(images, blank_columns(self.module)).logsumexp(1).sum())
         self.move(self._training.learning_rate)
         return float(sum(parameter.detach().sum() for parameter in self.trained.values()))
 

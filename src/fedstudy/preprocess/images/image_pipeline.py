@@ -51,6 +51,8 @@ class LargestBox(Step):
 
 
 class ImagePipeline(Pipeline):
+    """Its schema is a table's if the network is shown the columns too, and those are then prepared as a table's are."""
+
     @property
     def width(self) -> int:
         """The side of a picture, or 0 for scans, whose networks take any size."""
@@ -58,12 +60,14 @@ class ImagePipeline(Pipeline):
 
     def input_steps(self) -> list[Step]:
         box = [LargestBox(self.settings.rendering(), self.rules.min_count)] * (self.settings.size == LARGEST)
-        return [ClassCounts(self.schema), *box]
+        return [*(super().input_steps() if self.schema.predictors else [ClassCounts(self.schema)]), *box]
 
     def finished(self, state: State) -> State:
-        return state
+        return super().finished(state) if self.schema.predictors else state
 
     def unfitted(self) -> State:
+        if self.schema.predictors:
+            return super().unfitted()
         return {"strata": np.ones(len(self.schema.outcome.strata))} | declared_null_model(self.schema.outcome)
 
     def pixels(self, state: State, images: Objects) -> Pixels:
@@ -77,9 +81,14 @@ class ImagePipeline(Pipeline):
         trials = list(each())
         sizes = np.array([len(rows) for rows in trials])
         (labels, patients), pixels = np.zeros((2, len(sizes), sizes.max()), dtype=np.int64), []
+        columns = np.zeros((*labels.shape, len(self.owners) if self.schema.predictors else 0), dtype=np.float32)
         for at, rows in enumerate(trials):
             assert rows.images is not None
+            if self.schema.predictors:
+                columns[at, : len(rows)] = self.apply(
+                    pick(fitted, at), rows.features, rows.groups if cross_fit else None
+                )
             labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
             pixels.append(self.pixels(pick(fitted, at), rows.images))
         values = padded_values([rows.values for rows in trials])
-        return Inputs(np.zeros((*labels.shape, 0), dtype=np.float32), labels, sizes, pixels, patients, values)
+        return Inputs(columns, labels, sizes, pixels, patients, values)

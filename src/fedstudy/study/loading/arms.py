@@ -7,6 +7,7 @@ from fedstudy import plugins
 from fedstudy.data.modalities import MODALITIES
 from fedstudy.data.schema import Schema, directed_metrics
 from fedstudy.evaluation.evaluation_settings import Evaluation
+from fedstudy.methods.head_start.probe import probe_problems
 from fedstudy.methods.method import Arm, Method
 from fedstudy.models.model import Model
 from fedstudy.models.training import Training
@@ -133,6 +134,7 @@ def _trained_arms(
             if schema and findings.sound("data.kind") and not misfits:
                 misfits = list(arm_problems(arm, arm_preprocess, data, allowed))
                 misfits += outcome_problems(arm, schema.outcome) if findings.sound("data.outcome") else []
+                misfits += probe_problems(arm, schema, list(tables))
             for problem in misfits or (*(dp_problems(arm, schema) if dp else ()), *declared_problems(arm, schema)):
                 where = _written_at(problem.where, key, own)
                 if findings.sound(where):

@@ -50,7 +50,7 @@ def arm_problems(arm: Arm, given: Preprocess, data: Modality, allowed: Sequence[
 
 
 def variant_problems(origin: Origin, explain: Explain, arms: Iterable[Arm]) -> Iterator[Problem]:
-    data, has_columns = origin.data.modality, any(arm.preprocess.shows_columns for arm in arms)
+    data, has_columns = origin.data.modality, any(arm.weighs_columns for arm in arms)
     possible = list(dict.fromkeys(data.explanations + TABLES.explanations * has_columns))
     for method in explain.methods:
         if method not in possible:
