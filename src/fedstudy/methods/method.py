@@ -321,8 +321,7 @@ class Run:
     threshold: float | None = None  # the risk that suits a rare outcome, for an arm that sets no threshold
 
     def __post_init__(self) -> None:
-        if self.arm.model.has_still_weights:
-            object.__setattr__(self, "federation", frozen_once(self.federation, self.arm.name, network_of(self.arm)))
+        object.__setattr__(self, "federation", frozen_once(self.federation, self.arm.name, self.arm.model))
 
     @cached_property
     def sites(self) -> dict[str, int]:

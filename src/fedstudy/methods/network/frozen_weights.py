@@ -17,11 +17,11 @@ from fedstudy.federation.secure_sum import Hex
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Reply, Sums, Task
 from fedstudy.federation.wire import Message
+from fedstudy.models.model import Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import Predictor, Recipe
 
 T = TypeVar("T")
-Naming = Callable[[State], set[str]]  # gives the names of the frozen arrays among a batch's weights
 
 _DIGEST = "digest of the frozen weights"
 
@@ -96,37 +96,41 @@ def made_whole(site: Site, task: Task[Any]) -> Task[Any]:
     return _with_each(task, whole)
 
 
-def frozen_once(federation: Federation, arm: str, network: Network) -> Federation:
+def frozen_once(federation: Federation, arm: str, model: Model) -> Federation:
     """Returns the federation for one arm's tasks. One that is for this arm already knows which site has what."""
     if isinstance(federation, FrozenOnce) and federation.arm == arm:
         return federation
-    return FrozenOnce(federation, arm, lambda weights: network.still(pick(weights, 0)))
+    whole = _whole(federation)
+    return FrozenOnce(whole, arm, model) if isinstance(model, Network) and model.has_still_weights else whole
+
+
+def _whole(federation: Federation) -> Federation:
+    return federation.whole if isinstance(federation, FrozenOnce) else federation
 
 
 class FrozenOnce:
     """A federation that leaves the frozen weights out of one arm's tasks."""
 
-    def __init__(self, whole: Federation, arm: str, frozen: Naming) -> None:
-        self._whole: Federation = whole._whole if isinstance(whole, FrozenOnce) else whole
-        self.arm, self._frozen, self._held = arm, frozen, set[tuple[str, str]]()
+    def __init__(self, whole: Federation, arm: str, network: Network) -> None:
+        self.whole, self.arm, self._network = whole, arm, network
+        self._held = set[tuple[str, str]]()  # each site, with the digest of weights that it has
 
     @property
     def simulated(self) -> bool:
-        return self._whole.simulated
+        return self.whole.simulated
 
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         with self._lean(tasks) as lean:
-            return self._whole.ask(lean)
+            return self.whole.ask(lean)
 
     def total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         with self._lean(tasks) as lean:
-            return self._whole.total(lean)
+            return self.whole.total(lean)
 
     def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
-        whole = {site: one._whole if isinstance(one, FrozenOnce) else one for site, one in others.items()}
-        mixed = self._whole.with_sites_of(whole)
+        mixed = self.whole.with_sites_of({site: _whole(one) for site, one in others.items()})
         # Those sites may have another network, and are sent it whole.
-        return self if mixed is self._whole else mixed
+        return self if mixed is self.whole else mixed
 
     @contextmanager
     def _lean(self, tasks: Mapping[str, Task[Reply]]) -> Iterator[dict[str, Task[Reply]]]:
@@ -135,13 +139,14 @@ class FrozenOnce:
         lean_tasks: dict[int, tuple[Task[Reply], list[int]]] = {}
 
         def lean(weights: State) -> State:
-            if not (names := self._frozen(weights)):
-                return weights
             if id(weights) not in known:
-                known[id(weights)] = digest_of(frozen := {name: weights[name] for name in sorted(names)}), frozen
+                known[id(weights)] = digest_of(part := frozen_part(self._network, weights)), part
+            digest, frozen = known[id(weights)]
+            if not frozen:
+                return weights
             needed.append(id(weights))
-            rest = {name: array for name, array in weights.items() if name not in names}
-            return rest | {_DIGEST: np.frombuffer(bytes.fromhex(known[id(weights)][0]), np.uint8)}
+            rest = {name: array for name, array in weights.items() if name not in frozen}
+            return rest | {_DIGEST: np.frombuffer(bytes.fromhex(digest), np.uint8)}
 
         for task in (task for task in tasks.values() if id(task) not in lean_tasks):
             needed: list[int] = []
@@ -157,7 +162,7 @@ class FrozenOnce:
 
     def _send(self, sites: list[str], digest: str, frozen: State) -> None:
         asking = KeepFrozen(arm=self.arm, digest=digest)
-        replies = self._whole.ask({site: asking for site in sites if (site, digest) not in self._held})
+        replies = self.whole.ask({site: asking for site in sites if (site, digest) not in self._held})
         bringing = asking.model_copy(update={"arrays": frozen})
-        self._whole.ask({site: bringing for site, reply in replies.items() if not reply.has_them})
+        self.whole.ask({site: bringing for site, reply in replies.items() if not reply.has_them})
         self._held |= {(site, digest) for site in sites}
