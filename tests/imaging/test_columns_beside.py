@@ -48,7 +48,7 @@ def test_together_they_beat_either_and_the_saved_model_predicts_explains_and_exp
     methods["columns"] = {"type": "exact", "model": {"type": "logistic"}, "preprocess": {"predictors": "columns"}}
     changes = {
         "training": {"rounds": 4, "learning_rate": 0.002},
-        "explain": {"methods": ["gradcam", "lime"], "samples": 20},
+        "explain": {"methods": ["gradcam", "lime"], "samples": 50},
     }
     study = mixed_network(
         tmp_path, 600, model={"head": [8]}, methods=methods, evaluation={"test": 0.4}, privacy=None, **changes
