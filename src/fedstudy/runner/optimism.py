@@ -26,6 +26,7 @@ def bootstraps_of(summary: SiteSummary, arm: Arm) -> int:
     is_slow = arm.preprocess.imputes_by_models or arm.preprocess.embedding
     is_plain = (arm.model.gives_coefficients or arm.is_given) and not (is_mixed or is_slow)
     is_small = sum(summary.training.values()) <= _MOST_RECORDS and len(summary.training) <= _MOST_SITES
+    is_small &= not arm.model.only_gradients(arm.pipeline(variant.schema))
     return evaluation.most_bootstraps * (is_plain and is_small and not summary.tested)
 
 
