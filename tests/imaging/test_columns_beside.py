@@ -62,7 +62,10 @@ def test_together_they_beat_either_and_the_saved_model_predicts_explains_and_exp
     table.to_csv(manifest := tmp_path / "mixed/new.csv", index=False)
     with pytest.warns(UserWarning, match="No risk for"):
         found = (saved := fedstudy.load_model(folder)).predict(manifest)
-    assert found["filled"][1] == "marker" and found["p_yes"].isna().tolist() == [False, False, True] + [False] * 9
+    assert (
+        found["filled"][1].startswith("marker = ")
+        and found["p_yes"].isna().tolist() == [False, False, True] + [False] * 9
+    )
     held = pd.concat(map(pd.read_csv, (tmp_path / "held").rglob("*.csv"))).query("method == 'both'")
     tested = found.drop([1, 2]).merge(held, on="id")
     assert len(tested) and np.allclose(tested["p_yes_x"], tested["p_yes_y"], atol=1e-5)
