@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, pick
+from fedstudy.arrays import Floats, Mask, pick
 from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.readers.parse import Reading
@@ -31,7 +31,6 @@ from fedstudy.predict.triage import Triage
 from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
-from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
@@ -77,6 +76,7 @@ class SavedModel:
         self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
         self.modality, self._preprocessing = card.data.modality, pick(predictor.preprocessing, 0)
+        self.has_bags = card.data.has_bags
         self.network = saved_at(folder.absolute(), pin.sha256) if (pin := card.preprocess.network) else None
         self.pipeline = pipeline_of(card.data, card.preprocess, self.network)
 
@@ -151,13 +151,6 @@ class SavedModel:
         zeros = np.zeros(len(parsed.labels), dtype=np.int64)
         return Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)
 
-    def _logits_of(self, parsed: Parsed) -> Floats:
-        if not self.model.takes_bags:
-            return self.logits(self.features(parsed))
-        with np.errstate(over="ignore", invalid="ignore"):
-            inputs = self.pipeline.of_rows(self.predictor.preprocessing, self.rows(parsed))
-            return np.asarray(self.predictor.logits(self.model, inputs)[0])
-
     def _cut_notices(self, parsed: Parsed) -> Iterator[str]:
         if parsed.images is not None and (pixels := self.pixels(parsed)).box:
             scans = pixels.unpacked[0].images
@@ -168,13 +161,15 @@ class SavedModel:
     def _of_images(self, parsed: Parsed, forecast: Forecast) -> Predictions:
         if not self._card.digests:
             self._require_shapes()
-        if self.network:
-            logits = self._logits_of(parsed)
-        else:
-            pixels, labels = self.pixels(parsed), np.zeros((1, len(parsed.labels)), dtype=np.int64)
-            inputs = Inputs(np.zeros((*labels.shape, 0), np.float32), labels, np.array([len(pixels)]), [pixels])
-            logits = self.predictor.logits(self.model, inputs)[0]
+        logits = self._logits_of(parsed, np.ones(len(parsed.labels), dtype=bool))
         return Predictions(pd.DataFrame({"id": parsed.ids, **forecast.columns(logits, _exposure(parsed))}), [])
+
+    def _logits_of(self, parsed: Parsed, scored: Mask) -> Floats:
+        if not (isinstance(self.pipeline, ImagePipeline) or self.model.takes_bags):
+            return self.logits(self.features(parsed)[scored])
+        with np.errstate(over="ignore", invalid="ignore"):
+            inputs = self.pipeline.of_rows(self.predictor.preprocessing, self.rows(parsed.take(scored)))
+            return np.asarray(self.predictor.logits(self.model, inputs)[0])
 
     def _require_shapes(self) -> None:
         """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""
@@ -187,7 +182,7 @@ class SavedModel:
         ids = np.arange(1, len(parsed.labels) + 1) if parsed.ids is None else parsed.ids
         filled, reasons = self.triage.of(parsed)
         logits = np.full((len(ids), self.outcome.width), np.nan)
-        logits[reasons == ""] = self._logits_of(parsed.take(reasons == ""))
+        logits[reasons == ""] = self._logits_of(parsed, reasons == "")
         reasons[(reasons == "") & ~np.isfinite(logits).all(axis=1)] = "Its numbers are too large to score."
         refused = reasons != ""
         columns = forecast.columns(np.where(refused[:, None], 0, logits), _exposure(parsed))

@@ -107,4 +107,5 @@ def with_any_slides(draft: ImagingDraft, paths: Sequence[Path]) -> ImagingDraft:
     coarsest = max(filter(None, map(resolution_of, paths)), default=0)
     microns = next(one for one in _RESOLUTIONS if ENLARGEMENT * one >= coarsest)
     tiling = Tiling(microns_per_pixel=microns).model_dump(exclude={"leave_out_ink"})
-    return SlideDraft(**vars(draft) | {"keys": draft.keys | {"slides": tiling}})
+    draft.keys |= {"slides": tiling}
+    return SlideDraft(**vars(draft))

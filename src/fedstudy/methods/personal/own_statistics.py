@@ -53,7 +53,7 @@ def channel_statistics(inputs: Inputs, weights: State) -> State:
     """Returns the `mean` and `std` [trial, colour] of the training pictures. A trial with none keeps the network's."""
     assert inputs.pixels is not None
     mean, std = weights["mean"].copy(), weights["std"].copy()
-    for at, pixels in enumerate(inputs.pixels):
+    for at, pixels in enumerate(one.unpacked[0] for one in inputs.pixels):
         if len(pixels):
             sums = np.zeros((2, 3))
             for first in range(0, len(pixels), _PICTURES_AT_ONCE):
