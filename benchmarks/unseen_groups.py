@@ -1,6 +1,7 @@
-"""Trains a picture study's fedavg arm without some slides or patients, and scores its saved model on those.
+"""Trains one arm of a picture study without some slides or patients, and scores its saved model on those.
 
-    python benchmarks/unseen_groups.py STUDY.toml MANIFEST COLUMN [--folds 5] [--always GROUP]... [--set KEY=VALUE]...
+    python benchmarks/unseen_groups.py STUDY.toml MANIFEST COLUMN [--arm fedavg] [--folds 5] [--always GROUP]...
+        [--set KEY=VALUE]...
 
 MANIFEST has the columns `path`, `label` and COLUMN. The groups are sorted and dealt into the folds in turn, so nothing
 is drawn. Those named by `--always` stay in training, as one that holds all of a class must.
@@ -23,7 +24,7 @@ def fedstudy(folder, *arguments):
 def predicted(given, trained, unseen):
     """The class of each unseen picture, in order."""
     study = tomlkit.parse(given.study.read_text(encoding="utf-8")).unwrap()
-    study |= {"methods": {"fedavg": study["methods"]["fedavg"]}, "explain": {"methods": []}}
+    study |= {"methods": {given.arm: study["methods"][given.arm]}, "explain": {"methods": []}}
     study["source"]["path"] = "trained.csv"
     study.pop("vary", None)
     study.pop("select", None)
@@ -33,7 +34,7 @@ def predicted(given, trained, unseen):
         trained[["path", "label"]].to_csv(folder / "trained.csv", index=False)
         unseen[["path"]].to_csv(folder / "unseen.csv", index=False)
         fedstudy(folder, "run", "study.toml", *(f"--set={change}" for change in given.set))
-        fedstudy(folder, "predict", "results/models/main/fedavg", "unseen.csv")
+        fedstudy(folder, "predict", f"results/models/main/{given.arm}", "unseen.csv")
         return pd.read_csv(folder / "predictions.csv", dtype=str)["predicted"].to_numpy()
 
 
@@ -58,6 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("study", type=Path)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("column")
+    parser.add_argument("--arm", default="fedavg")
     parser.add_argument("--folds", type=int, default=5)
     parser.add_argument("--always", action="append", default=[], metavar="GROUP")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
