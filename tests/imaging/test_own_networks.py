@@ -5,7 +5,7 @@ import pytest
 import torch
 from consortium import Consortium
 from frozen import VIT, mixed_study
-from images import scan_study, tile_study
+from images import TINY, scan_study, tile_study
 from PIL import Image
 from scipy import ndimage
 from studies import one
@@ -174,3 +174,11 @@ def test_on_embeddings_each_site_standardises_the_features_by_its_own_rows(tmp_p
         if predictors == "both":
             assert [own[:, 0].mean(), own[:, 0].std()] == pytest.approx([0, 1], abs=1e-5)
             np.testing.assert_array_equal(own[:, 1:3], shared[:, 1:3])
+
+
+def test_columns_beside_a_network_are_standardised_at_each_site_too(tmp_path):
+    changes = {"model": TINY | {"l2": None}, "training": {"rounds": 1, "local_epochs": 1}, "methods": {"fedbn": {}}}
+    sites = Consortium(mixed_study(tmp_path, 30, preprocess={"predictors": "both", "embedding": None}, **changes))
+    for site, own in sites.predictors("fedbn").items():
+        if site != "shared":
+            assert own.preprocessing["centre"][0, 0] == pytest.approx(sites.training_rows(site).features[:, 0].mean())

@@ -21,6 +21,7 @@ from fedstudy.preprocess.images.feature_steps import copied
 from fedstudy.study.loading.load import load_study
 
 AMOUNTS = np.random.default_rng(0).uniform([0.1, 0.3], [0.9, 1.2], (32, 32, 2))
+ATTENTION = {"model": {"type": "attention", "l2": None}, "methods": {"fedavg": {}}, "data": {"pool": "patient"}}
 RUIFROK = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 RUIFROK /= np.linalg.norm(RUIFROK, axis=1, keepdims=True)
 
@@ -124,6 +125,7 @@ def test_copies_are_refused_where_they_have_no_meaning(tmp_path):
     for study, said in (
         (tile_study(tmp_path / "a", 2, preprocess=copies), "only for an embedding"),
         (mixed_study(tmp_path / "b", 2, preprocess=copies | {"predictors": "both"}), "columns once more"),
+        (frozen_tiles(tmp_path / "e", 2, preprocess=copies, **ATTENTION), "attention cannot learn from copies"),
         (frozen_tiles(tmp_path / "c", 2, preprocess={"copies": ["extended"]}), "is not for 2D images"),
         (frozen_scans(tmp_path / "d", 0, preprocess={"copies": ["basic"]}), "not for 3D scans"),
     ):

@@ -49,6 +49,7 @@ class Model(Described):
     takes: ClassVar[Kind] = "table"
     outcomes: ClassVar[tuple[OutcomeKind, ...]] = ("class",)  # those that it can learn
     takes_gaps: ClassVar[bool] = False  # its inputs may be NaN
+    takes_bags: ClassVar[bool] = False  # it needs each image's embedding, and not the mean of a record's
     trains_in_rounds: ClassVar[bool] = False  # it learns by gradient steps, so all of [training] applies
     uses_class_weights: ClassVar[bool] = False
     gives_coefficients: ClassVar[bool] = False
@@ -104,6 +105,10 @@ class Model(Described):
 
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each array of one trial's weights, or nothing if they are not known before a fit."""
+        return {}
+
+    def beside_layers(self, pipeline: Pipeline) -> State:
+        """Returns the first weights of any arrays that it predicts from, beyond those that `shapes` gives."""
         return {}
 
     def weight_count(self, width: int, outputs: int) -> int:
@@ -201,6 +206,10 @@ class Model(Described):
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
         """Returns SHAP values [row, each input and then the baseline, output], if it has its own way to them."""
         return None
+
+    def attention(self, state: State, images: NDArray[np.float32]) -> Floats:
+        """Returns each image's share of one bag's prediction, if it `takes_bags`."""
+        raise NotImplementedError
 
     def unbounded(self, state: State) -> Ints:
         """Returns the inputs whose effect has no finite size, if the fit marks them. They get no importance."""

@@ -31,7 +31,7 @@ from fedstudy.report.sections.patients.cohort_sections import EventCounts, Patie
 from fedstudy.report.sections.patients.curation_section import CurationCounts
 from fedstudy.report.sections.patients.signal_section import SiteSignal
 from fedstudy.report.sections.predictions.curve_sections import Calibration, DecisionCurves, PrecisionRecall, RocCurves
-from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images
+from fedstudy.report.sections.predictions.image_sections import HeatMaps, HitsAndMisses, Images, TellingImages
 from fedstudy.report.sections.predictions.prediction_sections import Confusion, Thresholds
 from fedstudy.report.survival.follow_up_section import FollowUp
 from fedstudy.report.survival.hazards_section import ProportionalHazards
@@ -64,6 +64,7 @@ CHAPTER: list[type[Section]] = [
     DecisionCurves,
     Thresholds,
     Confusion,
+    TellingImages,
     HeatMaps,
     HitsAndMisses,
     EnsembleWeights,

@@ -31,6 +31,7 @@ from fedstudy.federation.secure_sum import Greet, Mask
 from fedstudy.methods.baselines import Local, Majority, Pooled
 from fedstudy.methods.exact import Exact
 from fedstudy.methods.given.given_model import Given
+from fedstudy.methods.head_start.probe_fits import EmbedForHead
 from fedstudy.methods.incremental import Incremental
 from fedstudy.methods.meta.meta_analysis import Meta
 from fedstudy.methods.method import Method, TaskKinds
@@ -47,6 +48,7 @@ from fedstudy.methods.refit_baseline import FitOwnBaseline, SumHazards
 from fedstudy.methods.shown_intercepts import ShowIntercept
 from fedstudy.methods.standing import AskStanding
 from fedstudy.methods.transfer import Transfer
+from fedstudy.models.attention.attention_model import Attention
 from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.frozen.embedding_tasks import EmbedImages, KeepNetwork
 from fedstudy.models.imaging.cnn import Cnn
@@ -76,9 +78,13 @@ MODELS: dict[str, type[Model]] = {
     "ordinal": Ordinal,
     "naive_bayes": NaiveBayes,
     "boosting": Boosting,
+    "attention": Attention,
     "cnn": Cnn,
     "resnet3d": Resnet3d,
 }
+
+# Those that a message may suggest without knowing whether records hold several images.
+USUAL_MODELS = {name: kind for name, kind in MODELS.items() if not kind.takes_bags}
 
 METHODS: dict[str, type[Method]] = {
     "majority": Majority,
@@ -124,6 +130,7 @@ TRAINING_TASKS: TaskKinds = (
     SumHazards,
     FitOwnBaseline,
     ShowIntercept,
+    EmbedForHead,
 )
 TESTING_TASKS: TaskKinds = (
     Score,

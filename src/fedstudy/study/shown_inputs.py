@@ -6,6 +6,7 @@ from typing import Any
 
 from fedstudy.data.modalities import TABLES, Modality
 from fedstudy.data.schema import Schema
+from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.model import Model
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
 from fedstudy.preprocess.preprocess_settings import DECLARED, SLICES, Preprocess
@@ -75,6 +76,11 @@ class Shown:
 
     def problems(self, model: Model, schema: Schema) -> Iterator[Problem]:
         """Yields why an image study's arm cannot be shown this, by keys that are relative to the arm."""
+        if model.takes_bags and not (self.embedding and schema.has_bags):
+            cause = f"{model.type} weighs the embeddings of a record's several images, and this arm has none."
+            remedy = "Set preprocess.embedding, and data.pool or data.slides. Or use the model mlp."
+            yield Problem("model.type", cause, remedy)
+            return
         if self.data.columns_predict:
             return
         takes_rows = model.takes == TABLES.kind
@@ -87,22 +93,23 @@ class Shown:
             cause = f"An embedding is for the models for tables, and {model.type} looks at the images themselves."
             remedy = 'Use a model such as "logistic", or give this arm preprocess = { embedding = false }.'
             yield Problem("preprocess.embedding", cause, remedy)
-        elif self.columns and not takes_rows:
-            remedy = "Set preprocess.embedding, and use a model for tables."
+        elif self.columns and not (takes_rows or isinstance(model, ImageNetwork)):
+            remedy = "Use a built-in network, or set preprocess.embedding and use a model for tables."
             yield Problem("preprocess.predictors", f"{model.type} cannot be shown columns.", remedy)
         if self.given.get("slices") and not (self.given.get("embedding") or self.compares):
             yield Problem("preprocess.slices", "Only an embedding cuts scans into slices.", "Remove it.")
-        yield from self._copy_problems()
+        yield from self._copy_problems(model)
 
-    def _copy_problems(self) -> Iterator[Problem]:
+    def _copy_problems(self, model: Model) -> Iterator[Problem]:
         key, copies = "preprocess.copies", self.given.get("copies")
         if not copies or "copies" not in self.data.preprocess_keys or self.columns_only:
             return
         if not self.embedding:
             remedy = "Use training.augment, and give this arm preprocess = { copies = false }."
             yield Problem(key, "Copies are made only for an embedding.", remedy)
-        elif self.columns:
+        elif self.columns or model.takes_bags:
             cause = "Each copy would count a patient's columns once more."
+            cause = cause if self.columns else f"{model.type} cannot learn from copies."
             yield Problem(key, cause, "Give this arm preprocess = { copies = false }.")
         for preset in dict.fromkeys(one for one in copies if one not in self.data.augmentations):
             choices = listing([f'"{one}"' for one in self.data.augmentations], last="or")

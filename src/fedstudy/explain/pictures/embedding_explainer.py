@@ -45,13 +45,14 @@ def explainer_of(
     network: Path | None = None,
 ) -> BaseExplainer:
     """Returns what explains these images, whose rows have these `columns`. `network` is as for `embeddings_of`."""
-    if not (isinstance(pipeline, EmbeddedPipeline) and (pin := pipeline.settings.network)):
-        return Explainer(model, predictor, pixels, place)
     state = pick(predictor.preprocessing, 0)
+    if not (isinstance(pipeline, EmbeddedPipeline) and (pin := pipeline.settings.network)):
+        inputs = pipeline.apply(state, columns) if pipeline.schema.predictors else None
+        return Explainer(model, predictor, pixels, place, inputs)
 
     def logits(row: int, features: Floats) -> Floats:
         inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
-        return np.asarray(predictor.logits(model, inputs.astype(np.float32)[None], place)[0])
+        return np.asarray(predictor.logits(model, pipeline.as_lone_images(inputs), place)[0])
 
     embedder = Embedder(pipeline.settings, network or kept_at(pixels.images[0].among.cache, pin.sha256), "explaining")
     return _EmbeddingExplainer(embedder, pixels, logits, partial(pipeline.spreads, state))
@@ -151,5 +152,5 @@ class _Tapped:
         features: Tensor = self._features
         return features
 
-    def head(self, features: Tensor) -> Tensor:
-        return features @ self._slopes
+    def logits(self, embedding: Tensor, columns: Tensor | None = None) -> Tensor:
+        return embedding @ self._slopes
