@@ -20,7 +20,9 @@ from fedstudy.preprocess.images.augment_pictures import augmented_pictures
 from fedstudy.preprocess.images.feature_steps import copied
 from fedstudy.study.loading.load import load_study
 
-AMOUNTS = np.random.default_rng(0).uniform([0.1, 0.3], [0.9, 1.2], (32, 32, 2))
+# A fifth is nuclei. With a long tail of light pixels instead, some would be cut off at white.
+AMOUNTS = np.random.default_rng(0).uniform([0.2, 0.5], [0.3, 0.6], (32, 32, 2))
+AMOUNTS[::5] += [0.9, 0.6]
 ATTENTION = {"model": {"type": "attention", "l2": None}, "methods": {"fedavg": {}}, "data": {"pool": "patient"}}
 RUIFROK = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 RUIFROK /= np.linalg.norm(RUIFROK, axis=1, keepdims=True)
@@ -42,9 +44,8 @@ def lab(picture):
 def test_reinhard_gives_two_stainings_the_references_means_and_sds():
     pale, dark = stained((0.8, 0.9)), stained((1.3, 1.4), 220)
     for picture in (pale, dark):
-        # The lightest pixels are cut off at white.
-        np.testing.assert_allclose(lab(reinhard(picture)).mean(axis=1), LAB_MEANS, atol=0.04)
-        np.testing.assert_allclose(lab(reinhard(picture)).std(axis=1), LAB_SDS, rtol=0.1)
+        np.testing.assert_allclose(lab(reinhard(picture)).mean(axis=1), LAB_MEANS, atol=0.01)
+        np.testing.assert_allclose(lab(reinhard(picture)).std(axis=1), LAB_SDS, rtol=0.03)
     assert np.abs(reinhard(pale) - reinhard(dark).astype(int)).mean() < 4 < 30 < np.abs(pale - dark.astype(int)).mean()
 
 

@@ -14,14 +14,14 @@ _FARTHEST = 5.0  # SDs. Bounded figures keep one odd image from standing out of 
 
 def appearance(image: Image, settings: Preprocess) -> Floats:
     """Returns the figures of an image as a model is shown it, after any normalisation."""
-    values = Pixels.alone(image, settings).one(0).astype(np.float32)
+    values: Floats = Pixels.alone(image, settings).one(0).astype(np.float64)
     is_scan = bool(settings.spacing)
     values = values[..., None] if is_scan else values / 255
     if settings.normalise == "standard":
         values = ((values - np.nanmean(values)) / max(np.nanstd(values), 1e-3)).clip(-_FARTHEST, _FARTHEST)
     grey = values.mean(axis=-1)
     steps = np.concatenate([np.abs(np.diff(grey, axis=axis)).ravel() for axis in range(grey.ndim)])
-    cells = values[~np.isnan(grey)].astype(np.float64)
+    cells = values[~np.isnan(grey)]
     cells = cells[:: len(cells) // _MOST_CELLS + 1]
     quantiles = np.percentile(cells.mean(axis=1), [2, 10, 25, 50, 75, 90, 98] if is_scan else [10, 50, 90])
     sharpness = np.nansum(steps) / max(np.count_nonzero(~np.isnan(steps)), 1)

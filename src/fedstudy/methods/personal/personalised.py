@@ -15,7 +15,7 @@ from fedstudy.arrays import Array, Mask, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.evaluation.scoring.scores import Held
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Sums, Task
+from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import ALL, Arm, Fitted, Run, TaskKinds
 from fedstudy.methods.network.best import Best, where_trials
@@ -88,7 +88,7 @@ class Finished(Message):
 class FinishOwn(RoundTask, Task[Finished]):
     """Joins the site's own arrays to the shared ones that were kept, and writes the predictor."""
 
-    release: ClassVar = "summary"
+    release: ClassVar[Release] = "summary"
     leaves: ClassVar = "word that its own model is ready and stays here, or that it has too few patients for one"
 
     kept: Array

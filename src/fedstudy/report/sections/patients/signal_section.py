@@ -48,7 +48,7 @@ class SiteSignal(Section):
         super().__init__(view)
         each = rows_of(self.table, "method", "site", *Share._fields)
         self._shares = {(arm, site): Share(*figures) for arm, site, *figures in each}
-        self._arms = list(dict.fromkeys(arm for arm, _ in self._shares))
+        self._arms: list[str] = list(dict.fromkeys(arm for arm, _ in self._shares))
         self._sites = sorted({site for _, site in self._shares} - {MEAN}, key=natural_order)
 
     @cached_property
@@ -79,7 +79,7 @@ class SiteSignal(Section):
             return ""
         shares = counts / counts.sum(axis=1, keepdims=True)
         # Of two classes, the second is the one that is predicted.
-        at = len(held) - 1 - int(np.ptp(shares, axis=0).round(9)[::-1].argmax())
+        at = counts.shape[1] - 1 - int(np.ptp(shares, axis=0).round(9)[::-1].argmax())
         own, names = shares[:, at], list(known)
         if np.ptp(own) < _UNLIKE or chi2_contingency(counts[:, held]).pvalue >= ALPHA:
             return ""
