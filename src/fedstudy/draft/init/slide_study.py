@@ -33,6 +33,7 @@ type = "attention"
 rounds = 60  # at most
 local_epochs = 1
 batch_size = 8
+weight_decay = 0.01
 keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 15  # stop after this many epochs with no gain
 

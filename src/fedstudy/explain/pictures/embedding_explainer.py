@@ -52,7 +52,7 @@ def explainer_of(
 
     def logits(row: int, features: Floats) -> Floats:
         inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
-        return np.asarray(predictor.logits(model, pipeline.as_lone_images(inputs), place)[0])
+        return np.asarray(predictor.logits(model, pipeline.as_lone_images(state, inputs), place)[0])
 
     embedder = Embedder(pipeline.settings, network or kept_at(pixels.images[0].among.cache, pin.sha256), "explaining")
     return _EmbeddingExplainer(embedder, pixels, logits, partial(pipeline.spreads, state))

@@ -37,7 +37,10 @@ class Attention(Network):
         )
 
     def describe_pooling(self, training: Training) -> str:
-        return "It pooled all of a record’s images by a weighted mean, and learnt the weights from the outcomes alone."
+        return (
+            "It pooled all of a record’s images by a weighted mean, and learnt the weights from the outcomes alone. "
+            "For it, each image’s features were brought to one length, in place of any scaling of each feature."
+        )
 
     def shapes(self, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
         gates = self.attention_units, self.units

@@ -11,12 +11,14 @@ from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import digests
 
 
-def evened(features: Floats, size: float) -> Floats:
-    """Gives each image's features a root mean square of `size`.
+def evened(scaled: Floats, factor: Floats, size: float) -> Floats:
+    """Keeps the centring of images' scaled features, undoes their `factor`, and gives each image one root mean square.
 
-    Their scale was fitted to the records' means, which vary the less the more images a record has.
+    The factors were fitted to the records' means, which vary the less the more images a record has. They also magnify
+    the features that are mostly 0, by which attention learns its training records by heart.
     """
-    return np.asarray(features * size / np.maximum(np.sqrt(np.square(features).mean(axis=1, keepdims=True)), 1e-12))
+    centred = np.divide(scaled, factor, out=np.zeros_like(scaled), where=factor > 0)
+    return np.asarray(centred * size / np.maximum(np.sqrt(np.square(centred).mean(axis=1, keepdims=True)), 1e-12))
 
 
 @dataclass(frozen=True)

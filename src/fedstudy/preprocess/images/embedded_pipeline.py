@@ -138,16 +138,20 @@ class EmbeddedPipeline(Pipeline):
         for at, rows in enumerate(each() if self.holds_bags else ()):
             assert rows.images is not None
             columns, means = inputs.features[at, :, : -self.features], rows.features[:, -self.features :]
-            bags.append(EmbeddedBags(rows.images, columns, means, self.embed, partial(self._evened, pick(fitted, at))))
+            scaled = partial(self._for_attention, pick(fitted, at))
+            bags.append(EmbeddedBags(rows.images, columns, means, self.embed, scaled))
         return replace(inputs, bags=bags or None)
 
-    def _evened(self, state: State, own: Floats) -> Floats:
-        return evened(self._scaled(state, own), self._weight)
+    def _for_attention(self, state: State, own: Floats) -> Floats:
+        return self._evened(state, self._scaled(state, own))
 
-    def as_lone_images(self, inputs: Floats) -> Inputs:
+    def _evened(self, state: State, scaled: Floats) -> Floats:
+        return evened(scaled, Scaling.of(state).factor[-self.features :], self._weight)
+
+    def as_lone_images(self, state: State, inputs: Floats) -> Inputs:
         """Returns what `apply` gave for single images, in a form that a model of bags takes too."""
         columns, own = np.split(inputs, [-self.features], axis=1)
-        bags = LoneImages(np.hstack([columns, evened(own, self._weight)], dtype=np.float32))
+        bags = LoneImages(np.hstack([columns, self._evened(state, own)], dtype=np.float32))
         labels = np.zeros((1, len(inputs)), dtype=np.int64)
         return Inputs(inputs.astype(np.float32)[None], labels, np.array([len(inputs)]), bags=[bags])
 
