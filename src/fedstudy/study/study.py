@@ -160,6 +160,10 @@ class Variant:
         """Whether the training sites test other patients in each repeat."""
         return self.evaluation.repeats > 1 and not self.schema.split and not self.evaluation.leave_one_site_out
 
+    def tells_sites_apart(self, arm: Arm) -> bool:
+        """Whether the sites are to be told apart by their images, as this arm prepares them."""
+        return self.evaluation.tell_sites_apart and arm.preprocess.normalise is not None
+
     def importances(self, arm: Arm) -> list[Explanation]:
         """Returns the ways in which this arm's columns are weighed."""
         return [one for one in self.explain.methods if one in TABLES.explanations and arm.weighs_columns]

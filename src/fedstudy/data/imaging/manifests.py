@@ -13,10 +13,10 @@ import pandas as pd
 
 from fedstudy.arrays import Objects
 from fedstudy.codes import code
-from fedstudy.data.cells import USUAL_GAPS, Cells, texts_of
+from fedstudy.data.cells import Cells, texts_of
 from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
-from fedstudy.data.imaging.class_folders import folder_manifest, holding_folders
-from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, dicom_files, is_image, listed, mask_like
+from fedstudy.data.imaging.class_folders import folder_manifest
+from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, is_image, listed, mask_like
 from fedstudy.data.imaging.locating import located
 from fedstudy.data.imaging.originals import Cut, Files, Rendering
 from fedstudy.data.imaging.pooled_records import pooled
@@ -24,14 +24,12 @@ from fedstudy.data.imaging.slides.tiles import tiled
 from fedstudy.data.modalities import FILE_COLUMNS, IMAGE, MASK, PATH, UNREADABLE
 from fedstudy.data.readers.files.layout import Table, Wanted, rows_named
 from fedstudy.data.readers.files.table_file import frame_table, read_table
-from fedstudy.data.readers.opt_outs import ROUNDED
 from fedstudy.data.readers.parse import Parser, Reading
-from fedstudy.data.records import NO_LABEL, Parsed
+from fedstudy.data.records import NO_LABEL
 from fedstudy.data.schema import BY_PATIENT, Schema
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing
 
-_PATIENT = "patient"
 _MOST_NAMED = 20
 _Faults = list[tuple[str, Entry]]  # the images that cannot be used, with their names
 
@@ -88,7 +86,7 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
     """Reads labelled images. Those of patients who opted out, and those with no label, are never opened."""
     schema, source, path = parser.schema, parser.source, parser.source.location
     if source.patient_pattern and not schema.patient:  # the ids that it finds need a column
-        schema = schema.model_copy(update={"patient": _PATIENT})
+        schema = schema.model_copy(update={"patient": BY_PATIENT})
         parser = replace(parser, schema=schema)
     if source.exclude and not schema.patient:
         cause = "This lists patient ids, and the images have none."
@@ -98,103 +96,27 @@ def read_images(parser: Parser, decoding: Decoding) -> Reading:
         raise StudyError(Problem("data.pool", cause, "Set patient_pattern or data.patient."))
     if path.is_file() and is_image(path, schema.kind):
         raise StudyError(Problem(str(path), "This is one image.", "Name a folder of class folders, or a manifest."))
-    manifest = _of_folders(path, schema, source, parser.site_column) if path.is_dir() else _written(source, parser)
-    parsed = parser.parse(_with_ids(manifest.table, manifest.names(source), schema, source))
+    manifest = (
+        _of_folders(path, schema, source, parser.site_column) if path.is_dir() else written_manifest(source, parser)
+    )
+    parsed = parser.parse(with_ids(manifest.table, manifest.names(source), schema, source))
     rows = np.searchsorted(manifest.table.lines, parsed.lines[parsed.labels != NO_LABEL]).tolist()
     images = np.full(len(parsed.labels), None, dtype=object)
-    images[parsed.labels != NO_LABEL], faults = _decoded(manifest, rows, parser, decoding)
+    images[parsed.labels != NO_LABEL], faults = decoded(manifest, rows, parser, decoding)
     refused = [] if source.skip_unreadable else [(name, entry) for name, entry in faults if entry.reason == UNREADABLE]
     if refused:
-        raise StudyError(*_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
+        raise StudyError(*fault_problems(manifest, refused, " Or set skip_unreadable = true in its source."))
     remarks = [
         *parser.remarks,
         *manifest.remarks,
-        *(f"Left out {problem}" for problem in _problems(manifest, faults, "")),
+        *(f"Left out {problem}" for problem in fault_problems(manifest, faults, "")),
     ]
     parsed = replace(parsed, images=images)
     parsed, more = pooled(parsed, schema, manifest.table.name) if schema.pool else (parsed, [])
     return Reading(parsed, parser.opted_out, [*remarks, *more])
 
 
-def read_new_images(parser: Parser, decoding: Decoding) -> Reading:
-    """Reads the unlabelled images of a folder, a manifest or one file. It raises unless all of them are usable."""
-    schema, source, path = parser.schema, parser.source, parser.source.location
-    if not path.exists():
-        raise StudyError(Problem(str(path), "There is no such file or folder.", "Mend the path."))
-    alone = False
-    if path.is_dir() and not ((schema.kind == "volume" or schema.slides) and dicom_files(path)):
-        found = listed(path, schema.kind, bool(schema.slides))
-        frame = pd.DataFrame({PATH: [one.as_posix() for one in found.images]}, dtype=str)
-        manifest = _listing(path, frame, _passed_over(path, found))
-    elif path.is_dir() or is_image(path, schema.kind):
-        manifest, alone = _listing(path.parent, pd.DataFrame({PATH: [path.name]}, dtype=str)), True
-    else:
-        owning = [schema.patient or BY_PATIENT, schema.pool_column] * bool(schema.pool)
-        manifest = _written(source, parser if decoding.columns else None, owning)
-    if decoding.columns and not manifest.written:
-        remedy = f"Give a manifest with the columns {listing([PATH, *schema.columns], most=20)}."
-        raise StudyError(Problem(str(path), "The model needs columns beside each image.", remedy))
-    names = manifest.names(source)
-    if not names:
-        raise StudyError(Problem(str(path), "The folder holds no image.", "Name a folder, a manifest or one file."))
-    if len(names) > decoding.most:
-        cause = f"It holds {len(names):,} images, and the limit is {decoding.most:,}."
-        raise StudyError(Problem(str(path), cause, "Give fewer."))
-    if decoding.masks and not manifest.masks(schema, source):
-        cause = "The model was trained on scans that were cut to their masks, and these have none."
-        raise StudyError(Problem(str(path), cause, "Give a manifest with the columns `image` and `mask`."))
-    owners = None if alone or not schema.pool else _owners(manifest, names, schema, source)
-    images, faults = _decoded(manifest, list(range(len(names))), parser, decoding)
-    if faults:
-        raise StudyError(*_problems(manifest, faults, ""))
-    names = [name.replace("\\", "/") for name in names] if manifest.written else names
-    columns = np.full((len(names), len(schema.columns)), np.nan)
-    faultless, labels = np.zeros(columns.shape, np.int8), np.full(len(names), NO_LABEL)
-    parsed = Parsed(columns, faultless, labels, manifest.table.lines, np.array(names, dtype=object), images=images)
-    if decoding.columns:
-        own = parser.parse(manifest.table)
-        if len(own.lines) != len(names):
-            raise StudyError(Problem(manifest.table.name, "Its header is repeated among its rows.", "Keep only one."))
-        parsed = replace(parsed, features=own.features, faults=own.faults, values=own.values)
-    if not schema.pool or alone:
-        return Reading(parsed, None, list(manifest.remarks))
-    if owners is None:
-        remark = f"The model pools each {schema.pool}'s slides. These have no ids, so each is scored by itself."
-        return Reading(parsed, None, [*manifest.remarks, remark])
-    parsed, more = pooled(replace(parsed, ids=owners[0], pools=owners[1]), schema, manifest.table.name, labelled=False)
-    parsed = parsed.take(np.argsort(parsed.lines))
-    each = zip(*(column.tolist() for column in (parsed.ids, parsed.pools) if column is not None), strict=True)
-    return Reading(replace(parsed, ids=np.array(list(map("/".join, each)), object)), None, [*manifest.remarks, *more])
-
-
-def _owners(
-    manifest: Manifest, names: list[str], schema: Schema, source: Source
-) -> tuple[Objects | None, Objects | None] | None:
-    """Returns new images' patient ids and their values of the pooled column, or None for slides that lack those."""
-    patient, column = schema.patient or BY_PATIENT, schema.pool_column
-    table = _with_ids(manifest.table, names, schema.model_copy(update={"patient": patient}), source)
-    ids, pools = replace(manifest, table=table).column(source, patient), None
-    if column and manifest.written:
-        pools = manifest.column(source, column)
-    elif column:
-        pools = holding_folders(manifest.root, list(map(Path, names)), 0, column)
-    if (pools if column else ids) is None:
-        if schema.slides:
-            return None
-        remedy = f'Give a manifest with the column "{column or patient}"'
-        remedy += "." if column else ", or a source file with patient_pattern."
-        raise StudyError(
-            Problem(table.name, f"The model pools each {schema.pool}'s images, and these have none.", remedy)
-        )
-    for name, texts in ((patient, ids), (column, pools)):
-        unclear = [code(text) in USUAL_GAPS or bool(re.fullmatch(ROUNDED, text)) for text in texts or ()]
-        if any(unclear):
-            cause = f'The column "{name}" is empty, or has lost its last digits, in {rows_named(table.lines[unclear])}.'
-            raise StudyError(Problem(table.name, cause, "Fill it in as text, since images are pooled by it."))
-    return None if ids is None else np.array(ids, object), None if pools is None else np.array(pools, object)
-
-
-def _written(source: Source, parser: Parser | None, more: Collection[str | None] = ()) -> Manifest:
+def written_manifest(source: Source, parser: Parser | None, more: Collection[str | None] = ()) -> Manifest:
     wanted = parser.wanted() if parser else Wanted(set())
     files = {code(source.origin(name)) for name in (*FILE_COLUMNS, *more) if name}
     table = read_table(source, replace(wanted, names={*wanted.names, *files}))
@@ -203,7 +125,7 @@ def _written(source: Source, parser: Parser | None, more: Collection[str | None]
     return Manifest(table, Path(str(source.path)).parent, written=True)
 
 
-def _listing(root: Path, frame: pd.DataFrame, remarks: tuple[str, ...] = ()) -> Manifest:
+def listed_manifest(root: Path, frame: pd.DataFrame, remarks: tuple[str, ...] = ()) -> Manifest:
     """Returns the manifest that a folder stands for. It keeps spaces at the ends of names, which cells would lose."""
     table, names = frame_table(frame, Wanted(set(), everything=True), root.name), frame[PATH].tolist()
     verbatim = Cells(texts_of(names), np.zeros(len(names), bool), np.arange(len(names), dtype=np.int32))
@@ -216,11 +138,11 @@ def _of_folders(root: Path, schema: Schema, source: Source, site_column: str | N
         raise StudyError(Problem(str(root), "The study has data.patient, and folders have no columns.", remedy))
     found = listed(root, schema.kind, bool(schema.slides))
     # A manifest or a licence beside the class folders is no surprise.
-    remarks = _passed_over(root, found._replace(others=[path for path in found.others if len(path.parts) > 1]))
-    return _listing(root, folder_manifest(root, found, schema, source, site_column), remarks)
+    remarks = passed_over(root, found._replace(others=[path for path in found.others if len(path.parts) > 1]))
+    return listed_manifest(root, folder_manifest(root, found, schema, source, site_column), remarks)
 
 
-def _passed_over(root: Path, found: Listing) -> tuple[str, ...]:
+def passed_over(root: Path, found: Listing) -> tuple[str, ...]:
     remarks = []
     for paths, noun, why in ((found.others, "file", "of other kinds"), (found.masks, "mask", "of its pictures")):
         names = listing([os.fsencode(path.as_posix()).decode(errors="replace") for path in paths], most=3)
@@ -228,7 +150,7 @@ def _passed_over(root: Path, found: Listing) -> tuple[str, ...]:
     return tuple(remarks)
 
 
-def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
+def with_ids(table: Table, names: list[str], schema: Schema, source: Source) -> Table:
     """Adds a column of the ids that `patient_pattern` finds.
 
     An id is the pattern's first group, or else its whole match. A pattern with a / in it is shown the folders too.
@@ -247,7 +169,7 @@ def _with_ids(table: Table, names: list[str], schema: Schema, source: Source) ->
     return replace(table, header=[*table.header, name], columns=others | {len(table.header): Cells.from_objects(ids)})
 
 
-def _decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Decoding) -> tuple[Objects, _Faults]:
+def decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Decoding) -> tuple[Objects, _Faults]:
     """Returns the images of these rows, and their faults."""
     schema, source = parser.schema, parser.source
     names, lines = manifest.names(source), manifest.table.lines
@@ -279,7 +201,7 @@ def _refuse_masks(manifest: Manifest, names: list[str], entries: list[Entry]) ->
         raise StudyError(Problem(manifest.table.name, cause, remedy))
 
 
-def _problems(manifest: Manifest, faults: _Faults, or_else: str) -> Iterator[Problem]:
+def fault_problems(manifest: Manifest, faults: _Faults, or_else: str) -> Iterator[Problem]:
     by_cause: dict[tuple[str, str], list[str]] = {}
     for name, entry in faults:
         by_cause.setdefault((entry.cause, entry.remedy), []).append(name)

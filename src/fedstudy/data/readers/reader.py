@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from fedstudy import plugins
 from fedstudy.data.imaging import require_imaging, require_slides
 from fedstudy.data.imaging.listing import MAX_IMAGES
-from fedstudy.data.imaging.manifests import Decoding, read_images, read_new_images
+from fedstudy.data.imaging.manifests import Decoding, read_images
+from fedstudy.data.imaging.new_images import read_new_images
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.readers.files.layout import check_size, no_rows
 from fedstudy.data.readers.files.table_file import frame_table, read_frame_as_file, read_table
