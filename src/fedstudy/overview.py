@@ -72,7 +72,9 @@ def checked_overview(checked: Checked) -> Overview:
         ]
         final = ", then a final fit" if variant.evaluation.final_fit else ""
         trials, features = counted(len(summary.repeats), "trial"), counted(len(variant.schema.columns), "feature")
-        features = features if variant.schema.predictors else f"{variant.schema.modality.noun}s"
+        if not variant.schema.predictors:
+            beside = f" and {counted(len(variant.predictors), 'column')}" * bool(variant.predictors)
+            features = f"{variant.schema.modality.noun}s{beside}"
         for number, stage in enumerate(variant.selection.stages if variant.selection else [], 1):
             overview.add(f"Selection stage {number}: {stage.method} with each of {'; '.join(stage.candidates)}.")
         if arms:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from frozen import network_file
 from images import read
 from PIL import Image
 from studies import NO_RULES
@@ -68,9 +69,10 @@ def lesions(folder, place):
 
 
 @pytest.mark.parametrize("place", ["{name}.jpg", "part_{part}/{name}.PNG"])
-def test_init_drafts_from_ids_with_no_suffix_and_keeps_a_lesion_together(tmp_path, place):
+def test_init_drafts_from_ids_with_no_suffix_and_keeps_a_lesion_together(tmp_path, place, monkeypatch):
+    monkeypatch.setattr("fedstudy.draft.init.image_study.has_gpu", lambda: False)
     (study := tmp_path / "study.toml").write_text(draft_study([lesions(tmp_path, place)], "dx", study).text)
-    tiny = {"privacy": NO_RULES, "model.name": "test_resnet", "model.weights": "random"}
+    tiny = {"privacy": NO_RULES, "preprocess.embedding": str(network_file(tmp_path))}
     (summary,) = plan_file(study, tiny).summaries
     assert (summary.variant.schema.kind, summary.variant.schema.patient) == ("image", "lesion_id")
     assert sum(sum(site.records) for site in summary.sites.values()) == 24

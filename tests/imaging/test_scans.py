@@ -8,6 +8,7 @@ import pandas as pd
 import pydicom
 import pytest
 import SimpleITK
+from frozen import network_file
 from images import read, saved, scan_study, volume
 from pydicom.dataset import FileMetaDataset
 from scipy.spatial.transform import Rotation
@@ -265,7 +266,8 @@ def test_a_histogram_shift_is_monotone_each_sites_own_and_spares_the_holdout(tmp
         plan_file(study, {"simulate.histogram_shift": [0, 5]})
 
 
-def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_path):
+def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedstudy.draft.init.image_study.has_gpu", lambda: False)
     study, path = scan_study(tmp_path, 18), tmp_path / "phantoms" / "manifest.csv"
     pd.read_csv(path).assign(grade=[1, 2, 3] * 6).to_csv(path, index=False)
     merged = {"source.columns.grade.map": {"1": "low", "2": "high", "3": "high"}}
@@ -273,6 +275,7 @@ def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_pa
         sites = plan_file(study, changes).summaries[0].sites.values()
         assert np.sum([site.records for site in sites], axis=0).tolist() == expected
     (tmp_path / "drafted.toml").write_text(draft_study([path], "grade", tmp_path / "drafted.toml").text)
-    (summary,) = plan_file(tmp_path / "drafted.toml", {"privacy": NO_RULES}).summaries
+    tiny = {"privacy": NO_RULES, "preprocess.embedding": str(network_file(tmp_path))}
+    (summary,) = plan_file(tmp_path / "drafted.toml", tiny).summaries
     assert (summary.variant.schema.kind, summary.variant.schema.patient) == ("volume", "patient")
     assert all(site.masks for site in summary.sites.values())

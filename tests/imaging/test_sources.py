@@ -219,7 +219,8 @@ def test_whoever_opted_out_is_never_opened_and_leaves_the_cache(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["folder", "folders", "manifest"])
-def test_init_drafts_a_study_that_checks(tmp_path, form):
+def test_init_drafts_a_study_that_checks(tmp_path, form, monkeypatch):
+    monkeypatch.setattr("fedstudy.draft.init.image_study.has_gpu", lambda: True)
     for seed, name in enumerate(["north", "south"]):
         write_tiles(tmp_path / name, 48, 1, seed)
         (tmp_path / name / "blue").rename(tmp_path / name / "Uninfected")

@@ -71,6 +71,11 @@ def training(patients: int, kind: OutcomeKind, horizon: float | None) -> str:
     )
 
 
+def usual_regression(kind: OutcomeKind) -> tuple[str, str]:
+    """Returns the title and the type of the regression that a draft has for this outcome."""
+    return _USUAL[kind][:2]
+
+
 def scoring(kind: OutcomeKind, horizon: float | None) -> str:
     """Returns the lines of [evaluation] that say how this outcome is measured."""
     lines = [entry("metric", _USUAL[kind][2]).ljust(22) + "  # what the verdicts are about"]

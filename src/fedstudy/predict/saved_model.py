@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, pick
+from fedstudy.arrays import Floats, pick, stack
 from fedstudy.data.imaging.cache import temporary_cache
 from fedstudy.data.imaging.listing import MAX_IMAGES
 from fedstudy.data.readers.parse import Reading
@@ -192,6 +193,13 @@ class SavedModel:
                 "These rows were read as they stand: if they need the same, give the source file."
             )
         return Predictions(table, notices)
+
+    def for_columns(self) -> "SavedModel":
+        """Returns a copy with only the columns' part of the preprocessing, which describes those and cannot predict."""
+        other = copy(self)
+        other.pipeline, other._preprocessing = self.pipeline.for_columns(self._preprocessing)
+        other.predictor = self.predictor.model_copy(update={"preprocessing": stack([other._preprocessing])})
+        return other
 
     @property
     def triage(self) -> Triage:

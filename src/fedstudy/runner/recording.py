@@ -44,6 +44,9 @@ def _libraries(study: Study, real: bool) -> Iterator[tuple[str, str]]:
     names = {"numpy", "pandas", "scipy"}
     for variant in study.possible:
         names.update(variant.schema.modality.libraries, *(arm.model.libraries for arm in variant.arms.values()))
+        names.update(
+            name for arm in variant.arms.values() if (pin := arm.preprocess.network) for name in (pin.library, "torch")
+        )
         names.update(["openslide-bin"] if variant.schema.slides else ())
     for name in sorted(names):
         # A build without GPU code may be a distribution of its own, as xgboost-cpu is.

@@ -1,6 +1,6 @@
 """Settles what one arm's model is shown: a table's columns, images, their embedding, or images with columns."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,16 @@ class Shown:
 
     data: Modality
     given: dict[str, Any]
-    compares: bool = False  # whether the study sets `predictors` anywhere, so that another arm may need other keys
+    written: Collection[str] = ()  # the keys that the study sets for any arm
+
+    @property
+    def compares(self) -> bool:
+        """Whether another arm may be shown columns, and so need their keys."""
+        return "predictors" in self.written
+
+    @property
+    def embeds(self) -> bool:
+        return "embedding" in self.written
 
     @property
     def columns_only(self) -> bool:
@@ -48,13 +57,13 @@ class Shown:
     @property
     def allowed(self) -> tuple[str, ...]:
         """The keys that may be written."""
-        more = TABLES.preprocess_keys if self.compares else ("scale",) * bool(self.embedding)
+        more = TABLES.preprocess_keys if self.compares else ("scale",) * self.embeds
         return tuple(dict.fromkeys((*self.data.preprocess_keys, *more)))
 
     def without_model(self) -> "Shown":
         """Returns what is left for a method whose fixed model looks at nothing."""
         kept = {key: value for key, value in self.given.items() if key not in ("embedding", "predictors")}
-        return Shown(self.data, kept, self.compares)
+        return Shown(self.data, kept, self.written)
 
     def settings(self, usual: dict[str, Any], declared: bool, pins: dict[str, NetworkPin]) -> Preprocess:
         """Fills in the defaults, after the model's `usual` ones. `declared` asks for those of differential privacy."""
@@ -88,5 +97,5 @@ class Shown:
         elif self.columns and not takes_rows:
             remedy = "Set preprocess.embedding, and use a model for tables."
             yield Problem("preprocess.predictors", f"{model.type} cannot be shown columns.", remedy)
-        if self.given.get("slices") and not (self.given.get("embedding") or self.compares):
+        if self.given.get("slices") and not self.embeds:
             yield Problem("preprocess.slices", "Only an embedding cuts scans into slices.", "Remove it.")

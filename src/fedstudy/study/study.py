@@ -134,6 +134,13 @@ class Variant:
         return any(arm.preprocess.embedding for variant in self.possible for arm in variant.arms.values())
 
     @property
+    def predictors(self) -> list[str]:
+        """The columns that any arm's or candidate's model is shown. The others only describe the patients."""
+        arms = (arm for variant in self.possible for arm in variant.arms.values() if arm.preprocess.shows_columns)
+        shown = {name for arm in arms for name in arm.own_schema(self.schema).columns}
+        return [name for name in self.schema.columns if name in shown]
+
+    @property
     def renderings(self) -> set[Rendering]:
         arms = (arm for variant in self.possible for arm in variant.arms.values())
         return {arm.preprocess.rendering() for arm in arms if arm.own_schema(self.schema).modality.image}

@@ -24,8 +24,9 @@ from fedstudy.draft.init.class_label import label_of_folders, with_healthy_first
 from fedstudy.draft.init.manifest_columns import Listed, grouping
 from fedstudy.draft.init.outcome_guess import Asked, DraftedOutcome, guess_outcome
 from fedstudy.draft.init.patients import guess_patient
-from fedstudy.draft.toml_text import comment, entry, scoring
+from fedstudy.draft.toml_text import comment, entry, scoring, usual_regression
 from fedstudy.draft.whole_tables import File
+from fedstudy.models.imaging.device import has_gpu
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 _FOR_PICTURES = """\
@@ -82,6 +83,33 @@ validation = 0.15
 [explain]
 methods = ["gradcam"]
 """
+_FROZEN = """\
+# This computer has no GPU, so a frozen network turns each {noun} into a row of numbers, once.
+[preprocess]
+embedding = "vit_small_patch14_dinov2.lvd142m"  # downloaded once; or "owner/name" on the Hugging Face Hub, or a file
+{sizes}
+
+# {title}, with a ridge penalty that is chosen from the training rows.
+[model]
+type = "{model}"
+l2 = "auto"
+
+[methods]
+local = {{}}  # each site alone
+pooled = {{}}  # all images in one place, as a yardstick
+exact = {{}}  # federated: only sums travel, and the model is the pooled one
+# To try fine-tuning too, which is slow without a GPU:
+# fedavg = {{ model = {{ type = "{network}" }}, preprocess = {{ embedding = false{box} }} }}
+
+[evaluation]
+test = 0.2  # the share of each site's patients
+repeats = 10
+{scoring}
+
+[explain]
+methods = ["gradcam"]
+"""
+_PATCH = 14  # the side of the drafted frozen network's patches, in pixels
 _VOXELS_ACROSS = 48  # the drafted spacing gives a typical tumour, or a scan with no mask, this many
 
 
@@ -94,8 +122,23 @@ def _spacing(facts: pd.DataFrame) -> float:
     return max(round(2 * across / _VOXELS_ACROSS) / 2, 1.0)
 
 
-# The settings that a study starts from, and what chooses their size from the images.
-_STARTS = {PICTURES.kind: (_FOR_PICTURES, _side), SCANS.kind: (_FOR_SCANS, _spacing)}
+def _frozen_pictures(facts: pd.DataFrame) -> dict[str, str]:
+    side = int(np.clip(round(facts[["width", "height"]].median().min() / _PATCH), 4, 16)) * _PATCH
+    return {"sizes": f"size = {side}  # pixels a side, in steps of {_PATCH}", "network": "cnn", "box": ""}
+
+
+def _frozen_scans(facts: pd.DataFrame) -> dict[str, str]:
+    lines = [
+        f"spacing = {max(_spacing(facts) / 2, 1.0)}  # millimetres",
+        "mask_margin = 0.2",
+        f"size = {_PATCH * (8 if 'millilitres' in facts else 16)}  # pixels a side of each slice",
+        "slices = 8  # more are slower",
+    ]
+    return {"sizes": "\n".join(lines), "network": "resnet3d", "box": ', size = "largest"'}
+
+
+# The settings that a study starts from with a GPU and what chooses their size, and those that it has without one.
+_STARTS = {PICTURES.kind: (_FOR_PICTURES, _side, _frozen_pictures), SCANS.kind: (_FOR_SCANS, _spacing, _frozen_scans)}
 
 
 @dataclass
@@ -188,7 +231,7 @@ class ImagingDraft:
         """Returns the study file. `places` are the lines that say where the data is, and which site has what."""
         images = [image for own in parsed if own.images is not None for image in own.images.tolist()]
         facts = pd.DataFrame([image.entry.facts for image in images if not image.entry.reason])
-        settings, sized = _STARTS[self.modality.kind]
+        settings, sized, frozen = _STARTS[self.modality.kind]
         notes = {"classes": " ".join(self.outcome.label.checks)}
         by_class = self.outcome.kind == "class"
         aim = "Classifying" if by_class else f"Predicting {self.outcome.label.name} from"
@@ -199,6 +242,10 @@ class ImagingDraft:
             *(entry(name, value, notes.get(name, "")) for name, value in self.data.items()),
             *places,
         ]
+        if not has_gpu():
+            title, model = usual_regression(self.outcome.kind)
+            own = {"noun": self.modality.noun, "scoring": scoring(self.outcome.kind, self.outcome.horizon)}
+            return "\n".join(lines) + "\n\n" + _FROZEN.format(title=title, model=model, **own, **frozen(facts))
         settings = settings.format(size=sized(facts), weights="class_weights = true\n" * by_class)
         rest = _REST.replace("{scoring}", scoring(self.outcome.kind, self.outcome.horizon))
         return "\n".join(lines) + "\n\n" + settings + rest

@@ -11,8 +11,13 @@ from torch.onnx.utils import register_custom_op_symbolic
 
 from fedstudy.arrays import State, pick
 from fedstudy.export.onnx_models.graph import FLOAT, OPSET, Graph, Value
+from fedstudy.models.frozen.embedder import frozen_on
+from fedstudy.models.frozen.frozen_module import Frozen
+from fedstudy.models.imaging.image_module import ImageModule
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.predict.saved_model import SavedModel
+from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.problems import Problem, StudyError
@@ -22,7 +27,7 @@ _WITHIN_ONE = [1, 2, 3]  # the axes of one picture or scan
 
 
 def _pixels(model: SavedModel) -> Pixels:
-    assert isinstance(model.pipeline, ImagePipeline)
+    assert isinstance(model.pipeline, ImagePipeline | EmbeddedPipeline)
     return model.pipeline.pixels(pick(model.predictor.preprocessing, 0), np.zeros(0, dtype=object))
 
 
@@ -34,7 +39,26 @@ def image_input(graph: Graph, model: SavedModel) -> Value:
 
 def image_outputs(graph: Graph, model: SavedModel, network: ImageNetwork, states: State) -> Value:
     """Returns the outputs [row, output] of one set of weights."""
-    pixels, module = _pixels(model), network.module(pick(states, 0)).eval()
+    return _through(graph, model, network.module(pick(states, 0)).eval())
+
+
+def embedded_inputs(graph: Graph, model: SavedModel) -> Value:
+    """Returns the pictures' scaled features [row, input], as `EmbeddedPipeline.apply` gives them."""
+    pipeline = model.pipeline
+    assert isinstance(pipeline, EmbeddedPipeline) and model.network
+    if NAME in pipeline.schema.predictors:
+        raise StudyError(Problem("model", f'A column is called "{NAME}", as the pictures are.', "Rename it."))
+    features = _through(graph, model, frozen_on(torch.device("cpu"), pipeline.settings, model.network))
+    if pipeline.by_row:
+        features -= features.total() / float(pipeline.features)
+        features /= ((features * features).total() / float(pipeline.features)).op("Sqrt").at_least(1e-12)
+    scaling, own = Scaling.of(pick(model.predictor.preprocessing, 0)), slice(-pipeline.features, None)
+    return ((features - scaling.centre[own]) * scaling.factor[own]).rounded_to_float()
+
+
+def _through(graph: Graph, model: SavedModel, module: ImageModule | Frozen) -> Value:
+    """Returns what the module gives for the images, once they are normalised."""
+    pixels = _pixels(model)
     normalise, side = pixels.settings.normalise, pixels.rendering.size
     if pixels.box:
         shape, scans = (1, *pixels.box), image_input(graph, model)

@@ -38,14 +38,25 @@ def _onnx_model(model: SavedModel) -> ModelProto:
     no_graph = Problem(where, "This model is computed by Python code that ONNX cannot hold.", _INSTEAD)
     if plugin_of(model.model):
         raise StudyError(Problem(where, "This model is a plug-in's Python code, which ONNX cannot hold.", _INSTEAD))
-    if model.network:
-        raise StudyError(Problem(where, "A model on an embedding has no ONNX form.", _INSTEAD))
+    if model.network and model.pipeline.settings.spacing:
+        cause = "This model embeds each scan at its own size, or by slices that it chooses, which ONNX cannot hold."
+        raise StudyError(Problem(where, cause, _INSTEAD))
     if schema.has_bags:
         raise StudyError(Problem(where, "This model pools a record's images, which the ONNX file would not.", _INSTEAD))
-    if sum(array.nbytes for own, _ in predictor.voters() for array in own.values()) > 0.95 * checker.MAXIMUM_PROTOBUF:
+    size = sum(array.nbytes for own, _ in predictor.voters() for array in own.values())
+    if (
+        size + (model.network.stat().st_size if model.network and model.network.is_file() else 0)
+        > 0.95 * checker.MAXIMUM_PROTOBUF
+    ):
         raise StudyError(Problem(where, "Its weights are over the 2 GB that one ONNX file holds.", _INSTEAD))
     graph = Graph([*schema.columns, *schema.outcome_columns.values()])
-    inputs, refused = table_inputs(graph, model) if schema.predictors else (None, graph.constant([[False]]))
+    inputs, refused = (
+        table_inputs(graph, model.for_columns()) if schema.predictors else (None, graph.constant([[False]]))
+    )
+    if model.network:
+        from fedstudy.export.onnx_models.image_graph import embedded_inputs
+
+        inputs = graph.joined([*([inputs] if inputs else []), embedded_inputs(graph, model)])
     stretch, logits = stretch_of(predictor.preprocessing)[0], graph.constant(predictor.shift[0])
     for own, vote in predictor.voters():
         states = model.model.at_site(own, None)
@@ -85,17 +96,22 @@ def _of_images(graph: Graph, model: SavedModel, states: State) -> Value | None:
 def _inputs(graph: Graph, model: SavedModel) -> dict[str, Any]:
     """Returns the metadata on what the graph takes. An input that is no predictor is a count's exposure."""
     inputs: dict[str, Any] = {name: {"type": "number", "exposure": True} for name in graph.inputs}
-    if not model.pipeline.schema.predictors:
+    steps = []
+    if model.pipeline.settings.shows_image:
         from fedstudy.export.onnx_models.image_graph import NAME, preparation
 
-        return {"inputs": inputs | {NAME: {"type": model.pipeline.schema.kind}}, "preparation": preparation(model)}
+        inputs, steps = inputs | {NAME: {"type": model.modality.kind}}, preparation(model)
+    if not model.pipeline.settings.shows_columns:
+        return {"inputs": inputs, "preparation": steps}
     accepted = model.triage
-    for variable, fill in zip(variables_of(model), model.triage.fills, strict=True):
+    for variable, fill in zip(variables_of(model.for_columns()), accepted.fills, strict=True):
         own = variable.column.model_dump(mode="json", exclude_defaults=True, exclude={"synonyms"})
         inputs[variable.name] = own | {"used": variable.used, "required": variable.required}
         inputs[variable.name] |= {"fill": fill} if fill and not variable.required else {}
         centre, reach = accepted.near.get(variable.name, (0, np.inf))
         if variable.used and reach < BEYOND:
             inputs[variable.name]["accepted"] = [float(f"{end:.6g}") for end in (centre - reach, centre + reach)]
-    steps = ['Give each column as a vector: numbers as doubles with NaN for a gap, and levels as text with "" for one.']
+    steps += [
+        'Give each column as a vector: numbers as doubles with NaN for a gap, and levels as text with "" for one.'
+    ]
     return {"inputs": inputs, "preparation": steps, "most_gaps": accepted.most_gaps}

@@ -20,6 +20,7 @@ from fedstudy.hospital.post.reading import since_earlier
 from fedstudy.hospital.site_data import CACHE, SiteData
 from fedstudy.methods.method import Arm
 from fedstudy.predict.held_out import PREDICTIONS
+from fedstudy.preprocess.images.network_pin import network_name
 from fedstudy.problems import StudyError, counted, listing
 from fedstudy.study.differences import differences, table_differences
 from fedstudy.study.study import Variant
@@ -132,6 +133,8 @@ def _plugins(review: Review) -> Iterator[str]:
 def _images_stay(review: Review) -> Iterator[str]:
     pictures = record_of(review.kit, review.draft.approval.study).with_name(PICTURES)
     yield f"Images and heat maps. Pictures are written to {pictures}, and decoded images to {review.kit / CACHE}."
+    if any(variant.embeds for variant, _ in review.variants):
+        yield "The features that a frozen network gives any one image. They are kept with the decoded images."
 
 
 def _predictions_stay(review: Review) -> Iterator[str]:
@@ -164,7 +167,7 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
         yield from bag_terms(schema, records.images)
     yield from site_data.remarks
     if schema.columns:
-        role = "Features" if schema.modality.columns_predict else "Only to describe the patients"
+        role = "Features" if schema.predictors or variant.predictors else "Only to describe the patients"
         yield f"{role}: {listing(list(map(named, schema.columns)), _ALL)}"
     if judged := [named(name) for name in schema.criteria_columns]:
         yield f"Only for the inclusion criteria: {listing(judged, _ALL)}"
@@ -179,6 +182,13 @@ def _read(variant: Variant, site_data: SiteData, source: Source) -> Iterator[str
 
 def _computed(variant: Variant, arms: list[Arm], trains: bool) -> Iterator[str]:
     evaluation = variant.evaluation
+    for settings in (arm.preprocess for arm in arms):
+        if pin := settings.network:
+            yield (
+                f"The frozen network {network_name(str(settings.embedding))} turns each image into "
+                f"{counted(pin.features, 'feature')}. The hub sends its weights, which hold no code, and this site "
+                f"takes them only if their digest is {pin.sha256}."
+            )
     if not trains:
         whose = "The other sites' models" if variant.evaluation.test < 1 else "Models that exist already"
         yield f"Nothing is trained here. {whose} are tested on this site's patients."

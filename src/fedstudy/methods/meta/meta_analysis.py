@@ -51,6 +51,9 @@ class Meta(Method):
             yield Problem("model.site_intercepts", cause, "Give this arm model = { site_intercepts = false }.")
 
     def recipe_problems(self, arm: Arm) -> Iterator[Problem]:
+        if arm.preprocess.embedding:
+            cause = "A meta-analysis pools each term's slope, and the features of an image are no terms."
+            yield Problem("preprocess.embedding", cause, 'Use exact, or set this arm\'s predictors to "columns".')
         if arm.preprocess.encode == "target":
             cause = "A meta-analysis weighs the sites by their standard errors, and target codes give none."
             yield Problem("preprocess.encode", cause, 'Give this arm preprocess = { encode = "onehot" }.')

@@ -41,7 +41,7 @@ class Embedder:
         """Raises StudyError unless the file holds the network that the settings pin."""
         assert settings.network
         self.settings, self._in_3d = settings, settings.network.sees_volumes
-        self.module = _module(network, settings.network.sha256, settings.side, device_of(settings, network, work))
+        self.module = frozen_on(device_of(settings, network, work), settings, network)
         if self.module.features != settings.network.features:
             raise StudyError(Problem(KEY, "The network has other features than [networks] says.", "Remove its pin."))
 
@@ -97,10 +97,16 @@ def device_of(settings: Preprocess, network: Path, work: Work = "embedding") -> 
     def rehearsal(where: torch.device) -> float:
         blank = torch.zeros(1, 1, *space, device=where, requires_grad=explains)
         with torch.set_grad_enabled(explains):
-            total = _module(network, digest, settings.side, where)(blank).sum()
+            total = frozen_on(where, settings, network)(blank).sum()
             return float(torch.autograd.grad(total, blank)[0].sum() if explains else total)
 
     return device_for(work, (digest, space), rehearsal)
+
+
+def frozen_on(where: torch.device, settings: Preprocess, network: Path) -> Frozen:
+    """Returns the pinned network from this file. The module is shared, and must not be changed."""
+    assert settings.network
+    return _module(network, settings.network.sha256, settings.side, where)
 
 
 @lru_cache(maxsize=1)

@@ -59,7 +59,7 @@ class Frozen(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # A network for radiographs may have one channel, and a slice has one.
         if images.shape[1] != len(self.mean):
-            images = images.mean(dim=1, keepdim=True).expand(-1, len(self.mean), *images.shape[2:])
+            images = torch.cat([images.mean(dim=1, keepdim=True)] * len(self.mean), dim=1)
         return self._pooled(self.backbone, images).flatten(1)
 
 

@@ -83,6 +83,10 @@ def _present() -> list[str]:
     return [*cards, *["mps"] * torch.backends.mps.is_available(), CPU]
 
 
+def has_gpu() -> bool:
+    return _present() != [CPU]
+
+
 def device_for(work: Work, network: Hashable, rehearsal: Rehearsal, mixed: bool = False) -> "torch.device":
     """Returns the first device on which the rehearsal runs, and notes its use. The CPU is not tried.
 

@@ -60,7 +60,7 @@ class Card(Section):
 
     def inputs(self) -> Table:
         rows = []
-        for name, column in self.view.schema.predictors.items():
+        for name, column in self.view.arms[self.arm].pipeline(self.view.schema).schema.predictors.items():
             span = " to ".join(f"{end:g}" for end in column.range) if column.range else "any number"
             values = listing(column.levels, most=20, last="or") or f"{span} {column.unit or ''}".strip()
             rows.append(Row(name, [Cell(values, style="prose")]))

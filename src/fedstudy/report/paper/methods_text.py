@@ -83,13 +83,25 @@ class Methods(Section):
         return self.outcome_text.outcome()
 
     def predictors(self) -> str:
-        schema = self.view.schema
-        if not schema.modality.columns_predict:
+        view, schema = self.view, self.view.schema
+        used = {
+            name
+            for arm in view.arms.values()
+            for name in arm.own_schema(schema).columns
+            if arm.preprocess.shows_columns
+        }
+        if schema.modality.image and not used:
             return f"The only input was each record’s {schema.held}."
-        used = {name for arm in self.view.arms.values() for name in arm.own_schema(schema).columns}
         columns, most = [schema.title(name) for name in schema.columns if name in used], schema.max_missing
         dropped = "" if most is None else f" Records that lacked more than {most} of them were left out."
-        return f"The models used {counted(len(columns), 'predictor')}: {listing(columns, most=40)}.{dropped}"
+        if not schema.modality.image:
+            return f"The models used {counted(len(columns), 'predictor')}: {listing(columns, most=40)}.{dropped}"
+
+        def shown(arm: Arm) -> str:
+            image = [f"each record’s {schema.held}"] * arm.preprocess.shows_image
+            return f"The model was shown {listing(image + ['the clinical predictors'] * arm.preprocess.shows_columns)}."
+
+        return f"The clinical predictors were {listing(columns, most=40)}.{dropped} {self._by_arm(shown)}"
 
     def splits(self) -> str:
         view, evaluation, column = self.view, self.view.evaluation, self.view.schema.split
@@ -258,7 +270,11 @@ class Methods(Section):
 
     def explanations(self) -> str:
         named = [_EXPLANATIONS[name] for name in self.view.variant.explain.methods if name in _EXPLANATIONS]
-        return joined(f"Models were explained by {listing(named)}." * bool(named), self._heat_maps())
+        heat_maps, embeds = self._heat_maps(), any(arm.preprocess.embedding for arm in self.view.arms.values())
+        slopes = "Behind a frozen network, the model’s slope in each feature, over one SD either way, served as its gradient."
+        return joined(
+            f"Models were explained by {listing(named)}." * bool(named), heat_maps, slopes * bool(heat_maps and embeds)
+        )
 
     def _heat_maps(self) -> str:
         """Which feature map was used depends on the network and the size of its input, so the galleries are asked."""

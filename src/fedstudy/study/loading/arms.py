@@ -96,8 +96,8 @@ def _trained_arms(
 
     arms, data = {}, schema.modality if schema else MODALITIES[(model or Model).takes]
     pins = named_networks(document, findings)
-    written = (table.get("preprocess") for table in (document, *tables.values()) if isinstance(table, dict))
-    compares = any(isinstance(table, dict) and "predictors" in table for table in written)
+    parts = (table.get("preprocess") for table in (document, *tables.values()) if isinstance(table, dict))
+    written = {key for table in parts if isinstance(table, dict) for key in table}
     for name, given in tables.items():
         if given is False or name in others:
             continue
@@ -111,7 +111,7 @@ def _trained_arms(
         if own["training"] and findings.sound("training"):
             _check_training(arm_training, f"{key}.training", schema, evaluation, findings)
         if method and arm_model and _suits(method, arm_model, schema, key, findings):
-            inputs, misfits = Shown(data, _given(arm_preprocess), compares), []
+            inputs, misfits = Shown(data, _given(arm_preprocess), written), []
             if schema and findings.sound("data.kind"):
                 misfits = list(inputs.problems(arm_model, schema)) or list(model_problems(arm_model, inputs.fed))
             arm_model, allowed = method.fixed_model or arm_model, inputs.allowed

@@ -42,8 +42,8 @@ def arm_problems(arm: Arm, given: Preprocess, data: Modality, allowed: Sequence[
         yield _not_for("preprocess.normalise", data, _choices(data.normalisations), f'"{settings.normalise}"')
     if training.augment and training.augment.preset not in data.augmentations:
         yield _not_for("training.augment", data, _choices(data.augmentations), f'"{training.augment.preset}"')
-    elif training.augments and settings.embedding:
-        cause = "Each image is embedded once, as it is."
+    elif training.augments and arm.model.trains_in_rounds and (settings.embedding or not settings.shows_image):
+        cause = "Each image is embedded once, as it is." if settings.embedding else "This arm is shown no image."
         yield Problem("training.augment", cause, "Remove it, or give this arm training = { augment = false }.")
     if training.balance and training.balance.method == "smote" and settings.shows_image:
         yield _not_for("training.balance", data, "Use downsampling, or class_weights = true.", "SMOTE")

@@ -32,12 +32,16 @@ class StudyDesign(Section):
     def by_heading(self) -> dict[str, str]:
         view, evaluation, modality = self.view, self.view.evaluation, self.view.schema.modality
         columns = f"{counted(len(view.schema.columns), 'column')}."
+        showing = view.arms_where(lambda arm: arm.preprocess.shows_columns)
+        beside = (
+            f"for {view.named(showing)} {counted(len(view.variant.predictors), 'column')}." if showing else "no column."
+        )
         factors = {"repeat": evaluation.repeats, "fold": evaluation.folds, "seed": evaluation.seeds}
         trials = " × ".join(counted(times, noun) for noun, times in factors.items())
         texts = {
             "Sites": self._sites(),
             "Outcome": joined(view.outcome.describe(), self.outcome_text.rule()),
-            "Features": columns if modality.columns_predict else f"Each record’s {view.schema.held}, and no column.",
+            "Features": columns if modality.columns_predict else f"Each record’s {view.schema.held}, and {beside}",
             "Records": view.schema.describe_records(),
             "Splits": self._splits(),
             "Trials": f"{counted(view.record.trials, 'trial')} of each arm: {trials}. "

@@ -60,7 +60,9 @@ class Protections(Section):
             f" A level with fewer than {limits.min_count} training patients was merged into another, and a column in "
             "which so few differed from the rest was left out."
         )
-        return text + columns * self.view.schema.modality.columns_predict
+        features = f" A feature of the images in which fewer than {limits.min_count} patients differed was left out."
+        has_columns = self.view.schema.modality.columns_predict or bool(self.view.variant.predictors)
+        return text + columns * has_columns + features * self.view.variant.embeds
 
     def in_figures(self) -> str:
         """Says what those rules did to the results."""
