@@ -52,7 +52,7 @@ def test_each_arm_takes_the_shared_keys_for_what_it_is_shown(tmp_path):
         ({"methods": {"meta": {}}, "model.l2": 0}, "features of an image are no terms"),
         ({"model": {"type": "naive_bayes"}}, "takes no negative input"),
         ({"methods.exact": {"type": "fedavg", **MLP}, "training.augment": "basic"}, "embedded once"),
-        ({"model.splines": ["marker"]}, "marker"),
+        ({"model.splines": ["marker"]}, "shown none"),
         ({"explain.methods": ["shap"]}, "not for 2D images"),
         ({"networks.x": {"sha256": "0"}}, "networks.x"),
     ],

@@ -126,7 +126,9 @@ def test_a_network_that_cannot_be_used_is_refused_with_the_cause(tmp_path):
     shutil.copy(network_file(tmp_path), tmp_path / "unnamed.safetensors")
     shutil.copy(network_file(tmp_path), tmp_path / "resnet18.a1_in1k.safetensors")
     (tmp_path / "cut").mkdir()
-    safetensors.torch.save_file(dict(list(weights.items())[5:]), tmp_path / f"cut/{RESNET}.safetensors")
+    safetensors.torch.save_file(
+        {key: part for key, part in weights.items() if key != "bn1.bias"}, tmp_path / f"cut/{RESNET}.safetensors"
+    )
     (tmp_path / "damaged.pth").write_bytes(b"not weights")
     torch.save(Resnet3d().backbone(0).module.state_dict(), tmp_path / "3d.pth")
     saved_by_transformers(tmp_path / "own", "ViT", model_type="its_own")

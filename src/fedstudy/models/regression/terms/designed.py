@@ -43,3 +43,6 @@ class Designed(TermKeys, SummedModel):
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
         yield from self.column_problems(pipeline.schema)
+        if self.has_terms and not pipeline.settings.shows_columns:
+            remedy = "Give this arm model = { splines = [], interactions = [] }."
+            yield Problem("model", "Splines and interactions are of columns, and this arm is shown none.", remedy)
