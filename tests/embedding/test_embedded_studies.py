@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from consortium import Consortium
 from export.test_onnx import metadata, run, session_of
-from frozen import COLUMNS, RESNET, VIT, by_predictors, frozen_scans, frozen_tiles, mixed_study, network_file
+from frozen import COLUMNS, RESNET, by_predictors, frozen_scans, frozen_tiles, mixed_study, network_file
 from images import command
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
@@ -162,7 +162,8 @@ def test_other_models_and_methods_learn_from_an_embedding_beside_columns_with_ga
     table = pd.read_csv(manifest := tmp_path / "mixed/manifest.csv")
     table.assign(marker=table["marker"].mask(table.index % 10 == 0)).to_csv(manifest, index=False)
     results = train(study)
-    assert {name: auroc(results, name) for name in arms if auroc(results, name) < 0.72} == {}
+    # Naive Bayes takes the image's many features for independent, so they outvote the columns.
+    assert [name for name in arms if auroc(results, name) < (0.6 if name == "bayes" else 0.72)] == []
 
 
 @pytest.mark.slow
@@ -184,7 +185,10 @@ def test_under_differential_privacy_nothing_is_fitted_and_each_row_is_bounded(tm
     privacy = {"dp": {"epsilon": 8, "delta": 1e-4}}
     training = {"rounds": 10, "local_epochs": 3, "learning_rate": 0.05, "batch_size": 32}
     arms = {"fedavg": MLP | {"training": training}}
-    results = fedstudy.run(frozen_tiles(tmp_path, 160, VIT, methods=arms, privacy=privacy), tmp_path / "out")
+    results = fedstudy.run(
+        frozen_tiles(tmp_path, 160, methods=arms, privacy=privacy, preprocess={"embedding": "resnet18.a1_in1k"}),
+        tmp_path / "out",
+    )
     model = load_model(results.folder / "models/main/fedavg")
     assert not model.predictor.preprocessing["centre"].any() and (model.predictor.preprocessing["factor"] == 1).all()
     with model.reading(tmp_path / "tiles", None) as reading:
@@ -198,24 +202,25 @@ def test_under_differential_privacy_nothing_is_fitted_and_each_row_is_bounded(tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("network", "model", "methods"),
+    ("network", "size", "model", "methods"),
     [
-        ("resnet18.a1_in1k", {"type": "boosting", "l2": None, "trees": 10, "bins": 8}, ["hirescam"]),
-        ("vit_small_patch14_dinov2.lvd142m", {"l2": 10}, ["gradcam", "hirescam"]),
+        (f"{RESNET}.safetensors", 224, {"type": "boosting", "l2": None, "trees": 10, "bins": 8}, ["hirescam"]),
+        ("resnet18.a1_in1k", 224, {"l2": 10}, ["gradcam"]),
+        ("vit_small_patch14_dinov2.lvd142m", 70, {"l2": 10}, ["gradcam", "hirescam"]),
     ],
 )
-def test_heat_maps_point_at_the_patch(tmp_path, network, model, methods):
-    study = frozen_tiles(tmp_path, 20, model=model, preprocess={"embedding": network, "size": 70})
+def test_heat_maps_point_at_the_patch(tmp_path, network, size, model, methods):
+    study = frozen_tiles(tmp_path, 20, model=model, preprocess={"embedding": network, "size": size})
     saved, corners = train(study).folder / "models/main/exact", write_tiles(tmp_path / "new", 4, 1, seed=1)
     for method in methods:
         command("explain", saved, tmp_path / "new", "--out", tmp_path / method, "--method", method)
         inside, outside = [], []
         for row in pd.read_csv(tmp_path / method / "explanations.csv").itertuples():
-            evidence, patch = np.load(tmp_path / method / row.map), np.zeros((70, 70), dtype=bool)
-            x, y = (round(side * 70 / 64) for side in corners[tmp_path / "new" / row.id])
-            patch[y : y + PATCH, x : x + PATCH] = True
+            evidence, patch = np.load(tmp_path / method / row.map), np.zeros((size, size), dtype=bool)
+            x, y, side = (round(length * size / 64) for length in (*corners[tmp_path / "new" / row.id], PATCH))
+            patch[y : y + side, x : x + side] = True
             inside.append(evidence[patch].mean()), outside.append(np.abs(evidence[~patch]).mean())
-        assert np.mean(inside) > 2 * np.mean(outside), (method, inside, outside)
+        assert min(inside) > 0 and np.mean(inside) > 2 * np.mean(outside), (method, inside, outside)
 
 
 @pytest.mark.slow
@@ -242,8 +247,8 @@ def test_scans_are_learnt_from_and_explained(tmp_path, in_3d):
         preprocess = {"spacing": 2.5, "embedding": "3d.pth", "size": None}
     changes = {"evaluation": {"repeats": 2, "test": 0.3}, "simulate": {"holdout": None}, "model": {"l2": 10}}
     study = frozen_scans(tmp_path, 20, preprocess=preprocess, explain={"methods": ["gradcam"]}, **changes)
-    results = fedstudy.run(study, tmp_path / "out")
-    assert auroc(results, "exact", "all") > 0.8
+    results = train(study)
+    assert auroc(results, "exact", "all") > 0.65  # the networks' weights are random
     pd.read_csv(tmp_path / "phantoms/manifest.csv").head(1).to_csv(first := tmp_path / "phantoms/one.csv", index=False)
     command("explain", saved := results.folder / "models/main/exact", first, "--out", tmp_path / "why")
     files = next(tmp_path.glob("why/pictures/*.nii.gz")), first.with_name("P000_mask.nii.gz")

@@ -191,8 +191,8 @@ class Preprocess(Settings):
                 f"These were the mean over {self.slices} axial slices of {self.side} × {self.side} pixels, each at the "
                 "middle of an equal share of the mask, or of the tissue where there was no mask."
             )
-        scaled = {"none": "were not scaled", "declared": "were standardised within each image, with no look at others"}
-        texts.append(f"The features {scaled.get(self.scale, 'were standardised by the training rows')}.")
+        by = "within each image, with no look at others" if self.scale == "declared" else "by the training rows"
+        texts.append(f"The features were standardised {by}.")
         if self.shows_columns:
             texts.append("They were then divided by the root of their number, so that they weighed as one column.")
         return " ".join(texts)

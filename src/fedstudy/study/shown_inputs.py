@@ -73,7 +73,8 @@ class Shown:
         if self.data.columns_predict:
             return Preprocess.model_validate(whole)
         keys = {"predictors", *(() if self.columns_only else self.data.preprocess_keys)}
-        keys |= {*TABLES.preprocess_keys} if self.columns else {"scale"} if self.embedding else set()
+        by_row = self.embedding and whole.get("scale") == DECLARED["scale"]
+        keys |= {*TABLES.preprocess_keys} if self.columns else {"scale"} if by_row else set()
         own = {key: value for key, value in whole.items() if key in keys}
         if self.embedding:
             own |= {"network": pins.get(network_name(self.embedding))}

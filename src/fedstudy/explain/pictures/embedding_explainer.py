@@ -2,6 +2,8 @@
 
 Trees have no gradient, so the model's slope in each feature is found by moving that feature one SD either way. For a
 regression that is its coefficient. The slopes then stand in for the network's head.
+
+The last map's evidence is made to add up to how far the image moves the prediction from that of the typical image.
 """
 
 import re
@@ -17,7 +19,7 @@ from torch import Tensor, nn
 
 from fedstudy.arrays import Floats, pick
 from fedstudy.explain.pictures.explainer import BaseExplainer, Explainer
-from fedstudy.explain.pictures.heat_maps import HeatMaps, heat_maps
+from fedstudy.explain.pictures.heat_maps import HeatMaps, contrast, heat_maps, weighed
 from fedstudy.models.frozen.embedder import Embedder
 from fedstudy.models.frozen.frozen_module import Frozen
 from fedstudy.models.frozen.packed_network import kept_at
@@ -50,8 +52,11 @@ def explainer_of(
         inputs = pipeline.apply(state, columns) if pipeline.schema.predictors else None
         return Explainer(model, predictor, pixels, place, inputs)
 
-    def logits(row: int, features: Floats) -> Floats:
-        inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
+    def logits(row: int, features: Floats | None) -> Floats:
+        if features is None:
+            inputs = pipeline.of_columns(state, columns[[row]])
+        else:
+            inputs = pipeline.apply(state, np.hstack([columns[[row] * len(features)], features]))
         return np.asarray(predictor.logits(model, inputs.astype(np.float32)[None], place)[0])
 
     embedder = Embedder(pipeline.settings, network or kept_at(pixels.images[0].among.cache, pin.sha256), "explaining")
@@ -63,7 +68,7 @@ class _EmbeddingExplainer(BaseExplainer):
         self,
         embedder: Embedder,
         pixels: Pixels,
-        logits: Callable[[int, Floats], Floats],
+        logits: Callable[[int, Floats | None], Floats],  # of a row with these images' features, or the typical ones
         spreads: Callable[[Floats], Floats],
     ) -> None:
         self._embedder, self._pixels, self._logits, self._spreads = embedder, pixels, logits, spreads
@@ -84,7 +89,13 @@ class _EmbeddingExplainer(BaseExplainer):
     def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps:
         views, slopes = self._embedder.views(image), self._slopes(row, self._embedder.features(image).astype(float))
         tapped = _Tapped(self._embedder.module, views.inputs[:1], torch.tensor(slopes).to(views.inputs))
-        each = [heat_maps(tapped, view[None], label) for view in views.inputs]
+        with torch.no_grad():
+            features = torch.cat([self._embedder.module(view[None]) for view in views.inputs]).cpu().double().numpy()
+        totals = contrast(torch.tensor(self._logits(row, features) - self._logits(row, None)), label).tolist()
+        each = [
+            heat_maps(tapped, view[None], label, weigh=partial(tapped.evidence, total))
+            for view, total in zip(views.inputs, totals, strict=True)
+        ]
         if views.places is None:
             return each[0]
         # Every slice takes the map of the nearest one that the network was shown.
@@ -111,13 +122,16 @@ class _Tapped:
         self.as_map: Callable[[Tensor], Tensor] = partial(map_of, prefix, layout == "NHWC")
         if image.dim() == 5:
             self.as_map = lambda output: output
-        self._tap, is_tokens = self._last_map(image)
+        self._tap, is_tokens, self._attends = self._last_map(image)
         layers = dict(own.named_modules())
         stages = [stage.get("module") for stage in getattr(own, "feature_info", [])] or filter(_STAGE.fullmatch, layers)
         self.ends = [] if is_tokens else [name for name in stages if name in layers]
 
-    def _last_map(self, image: Tensor) -> tuple[nn.Module, bool]:
-        """Returns the layer that gives it, and whether it is of tokens. Only blocks and normalisations are tried."""
+    def _last_map(self, image: Tensor) -> tuple[nn.Module, bool, bool]:
+        """Returns the layer that gives it, whether it is of tokens, and whether attention pools them.
+
+        Only blocks and normalisations are tried.
+        """
         outputs: list[tuple[nn.Module, Any]] = []
         layers = (one for one in self.backbone.modules() if any(one.children()) or "Norm" in type(one).__name__)
         hooks = [one.register_forward_hook(lambda layer, _, output: outputs.append((layer, output))) for one in layers]
@@ -132,8 +146,9 @@ class _Tapped:
         for layer, output in reversed(outputs):
             if isinstance(output, Tensor) and output.requires_grad and self._cells(output) > 1:
                 (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
-                if gradient is not None and self.as_map(gradient).any():
-                    return layer, output.dim() == 3
+                if gradient is not None and (cells := self.as_map(gradient).flatten(2)).any():
+                    is_mean = bool(cells.std(dim=2).max() < 1e-3 * cells.abs().max())
+                    return layer, output.dim() == 3, output.dim() == 3 and not is_mean
         raise StudyError(Problem("explain.methods", "This network has no feature map to draw.", 'Use "lime".'))
 
     def _cells(self, output: Tensor) -> int:
@@ -141,6 +156,17 @@ class _Tapped:
             return self.as_map(output)[0, 0].numel() * (len(output) == 1)
         except (ValueError, IndexError):
             return 0
+
+    def evidence(self, total: float, activation: Tensor, gradient: Tensor) -> dict[str, Tensor]:
+        """Returns each method's evidence, which adds up to this total.
+
+        Through attention, a gradient finds the patches that matter, but its sign is left to chance. They share the
+        total by its size alone.
+        """
+        own = weighed(activation - activation.flatten(1).mean(1).view(-1, *[1] * (activation.dim() - 1)), gradient)
+        if self._attends:
+            return {name: total * cells.abs() / cells.abs().sum().clamp_min(1e-30) for name, cells in own.items()}
+        return {name: cells - cells.mean() + total / cells.numel() for name, cells in own.items()}
 
     def last_output(self, images: Tensor) -> Tensor:
         outputs: list[Tensor] = []

@@ -54,9 +54,22 @@ class HeatMaps(NamedTuple):
     last: bool
 
 
-def heat_maps(module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None) -> HeatMaps:
+# Gives each method's evidence [...space] from the last map's activations and their gradients [channel, ...space].
+Weighing = Callable[[Tensor, Tensor], dict[str, Tensor]]
+
+
+def weighed(activation: Tensor, gradient: Tensor, shares: Tensor | None = None) -> dict[str, Tensor]:
+    """Returns each method's evidence. `shares` weigh the cells in the mean gradient of a channel."""
+    shares, over = torch.ones_like(activation) if shares is None else shares, [*range(1, gradient.dim())]
+    mean = (gradient * shares).sum(over, keepdim=True) / shares.sum(over, keepdim=True).clamp_min(1e-12)
+    return {"gradcam": (mean * activation).sum(dim=0), "hirescam": (gradient * activation).sum(dim=0)}
+
+
+def heat_maps(
+    module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None, weigh: Weighing = weighed
+) -> HeatMaps:
     """Returns maps at the size of one image [1, channel, ...space]. Positive values are evidence for the class."""
-    found, space = cells_of(module, image, label, columns), tuple(image.shape[2:])
+    found, space = cells_of(module, image, label, columns, weigh), tuple(image.shape[2:])
     if found.last:
         return HeatMaps({method: found.enlarged(method, space) for method in found.maps}, last=True)
     shifts = np.rint(np.array(list(product(_SHIFTS[len(space)], repeat=len(space)))) * found.step)
@@ -68,7 +81,9 @@ def heat_maps(module: Explainable, image: Tensor, label: int | None, columns: Te
     return HeatMaps(total, last=False)
 
 
-def cells_of(module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None) -> Cells:
+def cells_of(
+    module: Explainable, image: Tensor, label: int | None, columns: Tensor | None = None, weigh: Weighing = weighed
+) -> Cells:
     """Returns the evidence in the cells of the deepest feature map that is fine enough."""
     maps, space = [], tuple(image.shape[2:])
     grids: dict[tuple[int, ...], tuple[Floats, Floats]] = {space: (np.zeros(len(space)), np.ones(len(space)))}
@@ -94,21 +109,17 @@ def cells_of(module: Explainable, image: Tensor, label: int | None, columns: Ten
         with torch.enable_grad():
             # Gradients must flow through frozen stages too.
             maps.append(module.last_output(image.detach().requires_grad_()))
-            score = _contrast(module.logits(module.embedding(maps[-1]), columns), label).sum()
+            score = contrast(module.logits(module.embedding(maps[-1]), columns), label).sum()
     finally:
         for hook in hooks:
             hook.remove()
     sides = [max(module.as_map(one).shape[2:]) for one in maps]
     chosen = maps[max(at for at, side in enumerate(sides) if side >= min(LEAST_CELLS, sides[0]))]
     activation, gradient = (module.as_map(one)[0].detach() for one in (chosen, *torch.autograd.grad(score, chosen)))
-    shares, over = torch.ones_like(activation) if chosen is maps[-1] else activation.abs(), [*range(1, gradient.dim())]
-    mean = (gradient * shares).sum(over, keepdim=True) / shares.sum(over, keepdim=True).clamp_min(1e-12)
-    weighed = {"gradcam": mean * activation, "hirescam": gradient * activation}
+    found = weigh(activation, gradient) if chosen is maps[-1] else weighed(activation, gradient, activation.abs())
     even = np.array(space) / activation.shape[1:]
     first, step = grids.get(tuple(activation.shape[1:]), ((even - 1) / 2, even))
-    return Cells(
-        {name: one.sum(dim=0).cpu().double().numpy() for name, one in weighed.items()}, first, step, chosen is maps[-1]
-    )
+    return Cells({name: one.cpu().double().numpy() for name, one in found.items()}, first, step, chosen is maps[-1])
 
 
 def _is_map(module: Explainable, output: Tensor) -> bool:
@@ -120,7 +131,7 @@ def _is_map(module: Explainable, output: Tensor) -> bool:
         return False
 
 
-def _contrast(outputs: Tensor, label: int | None) -> Tensor:
+def contrast(outputs: Tensor, label: int | None) -> Tensor:
     """Returns for each row the log odds of two classes, or with more classes this one's logit less their mean.
 
     With no class, it is the last output: the number, the log rate or the event's log relative hazard.

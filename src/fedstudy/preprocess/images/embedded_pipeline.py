@@ -70,12 +70,11 @@ class EmbeddedPipeline(Pipeline):
 
     @property
     def by_row(self) -> bool:
-        """Whether each image's features are standardised among themselves, which bounds them with no statistic."""
-        return self.settings.scale == "declared"
+        """Whether each image's features are standardised among themselves, which bounds them with no statistic.
 
-    @property
-    def _is_standardised(self) -> bool:
-        return self.settings.scale not in ("declared", "none")
+        Under any other `scale`, they are standardised by the training rows.
+        """
+        return self.settings.scale == "declared"
 
     @property
     def _weight(self) -> float:
@@ -85,13 +84,13 @@ class EmbeddedPipeline(Pipeline):
     def spreads(self, state: State, features: Floats) -> Floats:
         """Returns each feature's SD in training. Where that is not known, the SD of one image's features stands in."""
         factor, within = Scaling.of(state).factor[-self.features :], np.full(self.features, features.std() or 1.0)
-        return np.asarray(np.divide(self._weight, factor, out=within, where=(factor > 0) & self._is_standardised))
+        return np.asarray(np.divide(self._weight, factor, out=within, where=(factor > 0) & (not self.by_row)))
 
     def input_steps(self) -> list[Step]:
         steps: list[Step] = self.columns.input_steps() if self.columns else [ClassCounts(self.schema)]
         if self.rules.min_count > 1 and not self.rules.strata_only:
             steps.append(ScreenFeatures(len(self.schema.outcome.strata), self.rules, self.screened))
-        return steps + [FeatureMoments()] * self._is_standardised
+        return steps + [FeatureMoments()] * (not self.by_row)
 
     def unfitted(self) -> State:
         outcome = self.schema.outcome

@@ -26,7 +26,7 @@ def widths(schema: Schema, settings: Preprocess) -> list[int]:
 def one_hot(schema: Schema, settings: Preprocess) -> Mask:
     """Marks the inputs that each stand for one level."""
     hot = [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()]
-    return np.repeat(hot, widths(schema, settings))
+    return np.repeat(np.array(hot, dtype=bool), widths(schema, settings))
 
 
 @dataclass(frozen=True)

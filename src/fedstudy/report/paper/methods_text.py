@@ -271,7 +271,10 @@ class Methods(Section):
     def explanations(self) -> str:
         named = [_EXPLANATIONS[name] for name in self.view.variant.explain.methods if name in _EXPLANATIONS]
         heat_maps, embeds = self._heat_maps(), any(arm.preprocess.embedding for arm in self.view.arms.values())
-        slopes = "Behind a frozen network, the model’s slope over two SDs of each feature served as its gradient."
+        slopes = (
+            "Behind a frozen network, the model’s slope over two SDs of each feature served as its gradient. Where "
+            "attention pooled the patches, they shared the image’s whole effect by the size of their evidence."
+        )
         return joined(
             f"Models were explained by {listing(named)}." * bool(named), heat_maps, slopes * bool(heat_maps and embeds)
         )

@@ -1,0 +1,133 @@
+"""Real sites take only the approved network, give a simulation's numbers, and release no feature of one patient."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import tomlkit
+from frozen import by_predictors, mixed_study, network_file
+from hospitals import Hospitals, assert_same_numbers
+from studies import train
+
+from fedstudy import load_model, load_study
+from fedstudy.arrays import stack
+from fedstudy.consortium.sending_back import send_back
+from fedstudy.data.imaging.cache import usual_folder
+from fedstudy.data.records import Rows
+from fedstudy.federation.failure import SiteError
+from fedstudy.federation.limits import Rules
+from fedstudy.hospital.consent.approval_text import disclosure
+from fedstudy.hospital.handler import Handler
+from fedstudy.models.frozen import embedding_tasks
+from fedstudy.models.frozen.packed_network import kept_at
+from fedstudy.preprocess.images.feature_steps import CENTRE, USED, FeatureMoments, ScreenFeatures, without_rare_values
+from fedstudy.runner.planning.deployment import Deployment
+from fedstudy.runner.planning.plan import plan_deployed
+from fedstudy.runner.variant_run import run_plan
+from fedstudy.study.pinning import pinned
+from fedstudy.testing.eavesdropper import Eavesdropper, numbers
+
+SITES = ("north", "south", "west")
+
+
+class ImagingHospitals(Hospitals):
+    def __init__(self, folder, patients, **changes):
+        self.folder, self.told, self.listen = folder, [], lambda site, request, reply: None
+        mixed_study(folder, patients)
+        table, sites = pd.read_csv(folder / "mixed/manifest.csv"), {}
+        for at, site in enumerate(SITES):
+            table[at :: len(SITES)].to_csv(folder / f"mixed/{site}.csv", index=False)
+            sites[site] = {"path": f"mixed/{site}.csv", "salt": f"the salt of {site}"}
+            (folder / f"{site}.toml").write_text(tomlkit.dumps(sites[site]), encoding="utf-8")
+            (folder / "kits" / site).mkdir(parents=True)
+        self.study = mixed_study(folder, 0, source=None, simulate=None, sites=sites, privacy=None, **changes)
+        self.kits = {site: folder / "kits" / site for site in SITES}
+        self.handlers = {site: Handler(kit) for site, kit in self.kits.items()}
+
+    @property
+    def deployment(self):
+        return Deployment(pinned(load_study(self.study)), self)
+
+
+@pytest.mark.slow
+def test_hospitals_are_sent_the_network_and_give_a_simulations_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(embedding_tasks, "_PIECE", 500_000)
+    arms, evaluation = by_predictors(model={"l2": 5}) | {"local": {"model": {"l2": 5}}}, {"test": 0.4}
+    hospitals = ImagingHospitals(tmp_path, 180, methods=arms, evaluation=evaluation)
+    deployment = hospitals.approve().deployment
+    pin = deployment.study.variants[0].arms["image"].preprocess.network
+    text = " ".join(point for points in disclosure(hospitals.review("north")).values() for point in points)
+    assert f"only if their digest is {pin.sha256}" in text and "Features: marker and ward" in text
+
+    heard = Eavesdropper(deployment, tmp_path / "deployed")
+    assert_same_numbers(train(hospitals.study), heard.results)
+    assert send_back(deployment, tmp_path / "deployed", SITES) == {}
+    manifest, folders = tmp_path / "mixed/north.csv", list(hospitals.kits["north"].glob("studies/*/**/model.json"))
+    risks = {card.parent.name: load_model(card.parent).predict_proba(manifest) for card in folders}
+    model = load_model(tmp_path / "deployed/models/main/both")
+    assert set(risks) == set(arms) and np.array_equal(risks["both"], model.predict_proba(manifest))
+
+    with model.reading(manifest, None) as reading:
+        features = model.features(reading.parsed)[:, 2:]
+    assert sum(len(numbers(one.body)) for one in heard.heard) > 10_000
+    for one in heard.heard:
+        found = np.intersect1d(features[features > 1e-6].round(12), numbers(one.body).round(12))
+        assert not len(found), (type(one.task).__name__, one.site, found)
+
+
+@pytest.mark.slow
+def test_a_site_without_the_file_approves_a_pinned_study_and_takes_no_other_network(tmp_path):
+    hospitals = ImagingHospitals(tmp_path, 60)
+    deployment = hospitals.deployment
+    ((_, pin),) = deployment.study.document["networks"].items()
+    with hospitals.study.open("a", encoding="utf-8") as file:
+        file.write(tomlkit.dumps({"networks": deployment.study.document["networks"]}))
+    network_file(tmp_path).unlink()
+    hospitals.approve()
+
+    network_file(tmp_path / "other", seed=1)
+    (other,) = pinned(load_study(mixed_study(tmp_path / "other", 0))).document["networks"].values()
+    true, crafted = (kept_at(usual_folder(), one["sha256"]) for one in (pin, other))
+    true.unlink()
+    shutil.copy(crafted, true)
+    with pytest.raises(SiteError) as refusal:
+        run_plan(plan_deployed(deployment), tmp_path / "deployed")
+    true.unlink()
+    assert refusal.value.code == "outside-study" and not list(tmp_path.glob("kits/*/cache/networks/*"))
+
+
+def rows_of(features, labels=None):
+    places = np.arange(len(features))
+    return Rows(features, 0 * places if labels is None else labels, places // 2, 0 * places, 0 * places)
+
+
+def fitted(sites, rules, screened=True):
+    state = {}
+    for step in (ScreenFeatures(2, rules, screened), FeatureMoments()):
+        parts = stack([step.summarise(state, rows) for rows in sites])
+        state = step.update(state, {name: part.sum(axis=0) for name, part in parts.items()})
+    return state
+
+
+def test_a_feature_that_few_patients_differ_in_is_never_summed():
+    """Each patient has two images. Feature 1 is not 0 for four patients, and feature 2 for five, over both sites."""
+    features = np.random.default_rng(0).random((2, 40, 3))
+    features[:, 4:, 1], features[0, 4:, 2], features[1, 6:, 2] = 0, 0, 0
+    sites, rules = list(map(rows_of, features)), Rules(min_count=5, min_rows=10)
+    state = fitted(sites, rules)
+    assert state[USED].tolist() == [True, False, True]
+    np.testing.assert_allclose(state[CENTRE], features.mean(axis=(0, 1)) * [1, 0, 1])
+    # A site that is sent the total could take its own patients from it.
+    assert fitted(sites, rules.model_copy(update={"sent_back": True}))[USED].tolist() == [True, False, False]
+    assert fitted([rows_of(features[0, :8])], rules, screened=False)[USED].all()
+    np.testing.assert_array_equal(without_rare_values(sites[1], 2, 5, False).features, features[1] * [1, 0, 0])
+
+
+def test_a_model_with_sums_by_class_needs_a_feature_to_vary_in_each():
+    features, labels = np.random.default_rng(0).random((40, 2)), np.arange(40) // 20
+    features[22:, 1] = 0
+    rules = Rules(min_count=5, by_stratum=True)
+    assert fitted([rows_of(features, labels)], rules)[USED].tolist() == [True, False]
+    guarded = without_rare_values(rows_of(features, labels), 2, 5, True).features
+    assert not guarded[20:, 1].any() and np.array_equal(guarded[:20], features[:20])
