@@ -58,7 +58,7 @@ def embedded(monkeypatch):
     """Lists the images that go through a network."""
     seen, of = [], Embedder.of
     monkeypatch.setattr(
-        Embedder, "of", lambda self, images: seen.extend(one.name for one in images) or of(self, images)
+        Embedder, "of", lambda self, images, *copy: seen.extend(one.name for one in images) or of(self, images, *copy)
     )
     return seen
 

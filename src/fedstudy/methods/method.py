@@ -225,7 +225,7 @@ class Arm(Recipe):
     @property
     def weighs_columns(self) -> bool:
         """Whether its columns can be given an importance, which takes a model whose inputs are one row of numbers."""
-        return self.preprocess.shows_columns and not self.model.draws_heat_maps
+        return self.preprocess.shows_columns and not (self.model.draws_heat_maps or self.model.takes_bags)
 
     def describe_method(self) -> str:
         """Returns a noun phrase for a paper's methods, such as "federated averaging, with sites weighted equally"."""

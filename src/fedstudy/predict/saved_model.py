@@ -32,7 +32,6 @@ from fedstudy.predict.triage import Triage
 from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
-from fedstudy.preprocess.inputs import Inputs
 from fedstudy.problems import Problem, StudyError, counted, listing
 from fedstudy.study.loading.source_file import load_source
 
@@ -78,6 +77,7 @@ class SavedModel:
         self.noun = "risk" if self.outcome.strata[1:] else "prediction"  # what a row that is refused lacks
         self._card, self.model, self.predictor = card, model, predictor
         self.modality, self._preprocessing = card.data.modality, pick(predictor.preprocessing, 0)
+        self.has_bags = card.data.has_bags
         self.network = saved_at(folder.absolute(), pin.sha256) if (pin := card.preprocess.network) else None
         self.pipeline = pipeline_of(card.data, card.preprocess, self.network)
 
@@ -146,8 +146,11 @@ class SavedModel:
 
     def features(self, parsed: Parsed) -> Floats:
         """Returns the rows as `inputs` and `logits` take them: the columns, and then any image's embedding."""
+        return self.pipeline.with_images(self.rows(parsed)).features
+
+    def rows(self, parsed: Parsed) -> Rows:
         zeros = np.zeros(len(parsed.labels), dtype=np.int64)
-        return self.pipeline.with_images(Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)).features
+        return Rows(parsed.features, zeros, zeros, zeros, zeros, parsed.images)
 
     def _cut_notices(self, parsed: Parsed) -> Iterator[str]:
         if parsed.images is not None and (pixels := self.pixels(parsed)).box:
@@ -163,14 +166,11 @@ class SavedModel:
         return Predictions(pd.DataFrame({"id": parsed.ids, **forecast.columns(logits, _exposure(parsed))}), [])
 
     def _logits_of(self, parsed: Parsed, scored: Mask) -> Floats:
-        if not isinstance(self.pipeline, ImagePipeline):
+        if not (isinstance(self.pipeline, ImagePipeline) or self.model.takes_bags):
             return self.logits(self.features(parsed)[scored])
-        pixels, labels = self.pixels(parsed.take(scored)), np.zeros((1, scored.sum()), dtype=np.int64)
-        columns = parsed.features[scored]
-        shown = self.inputs(columns) if self.pipeline.schema.predictors else columns[:, :0].astype(np.float32)
-        return np.asarray(
-            self.predictor.logits(self.model, Inputs(shown[None], labels, scored.sum()[None], [pixels]))[0]
-        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            inputs = self.pipeline.of_rows(self.predictor.preprocessing, self.rows(parsed.take(scored)))
+            return np.asarray(self.predictor.logits(self.model, inputs)[0])
 
     def _require_shapes(self) -> None:
         """Refuses another network's weights. It is not checked on loading, which needs no imaging library."""

@@ -41,7 +41,7 @@ def _onnx_model(model: SavedModel) -> ModelProto:
     if model.network and model.pipeline.settings.spacing:
         cause = "This model embeds each scan at its own size, or by slices that it chooses, which ONNX cannot hold."
         raise StudyError(Problem(where, cause, _INSTEAD))
-    if schema.has_bags:
+    if model.has_bags:
         raise StudyError(Problem(where, "This model pools a record's images, which the ONNX file would not.", _INSTEAD))
     if model.pipeline.settings.shows_image and PIXELS in schema.predictors:
         raise StudyError(Problem(where, f'A column is called "{PIXELS}", as the input for images is.', _INSTEAD))
