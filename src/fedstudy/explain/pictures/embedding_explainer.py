@@ -69,7 +69,7 @@ class _EmbeddingExplainer(BaseExplainer):
         embedder: Embedder,
         pixels: Pixels,
         logits: Callable[[int, Floats | None], Floats],  # of a row with these images' features, or the typical ones
-        spreads: Callable[[Floats], Floats],
+        spreads: Callable[[Floats], tuple[Floats, Floats]],
     ) -> None:
         self._embedder, self._pixels, self._logits, self._spreads = embedder, pixels, logits, spreads
 
@@ -80,11 +80,14 @@ class _EmbeddingExplainer(BaseExplainer):
 
     def _slopes(self, row: int, features: Floats) -> Floats:
         """Returns how each logit changes with each feature, as [feature, logit]."""
-        steps, rises = self._spreads(features), []
+        (typical, steps), rises = self._spreads(features), []
         for first in range(0, len(steps), _FEATURES_AT_ONCE):
             moves = np.eye(min(_FEATURES_AT_ONCE, len(steps) - first), len(steps), first) * steps
-            rises.append(self._logits(row, features + moves) - self._logits(row, features - moves))
-        return np.asarray(np.vstack(rises) / (2 * steps[:, None]))
+            # Trees are flat about an image that they are sure of, so the typical one is asked too.
+            rises.append(
+                sum(self._logits(row, at + moves) - self._logits(row, at - moves) for at in (features, typical))
+            )
+        return np.asarray(np.vstack(rises) / (4 * steps[:, None]))
 
     def _heat_maps(self, row: int, image: NDArray[Any], label: int | None) -> HeatMaps:
         views, slopes = self._embedder.views(image), self._slopes(row, self._embedder.features(image).astype(float))

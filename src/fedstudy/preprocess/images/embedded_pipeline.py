@@ -84,10 +84,12 @@ class EmbeddedPipeline(Pipeline):
         """Beside columns, all the features together weigh as one. A common penalty would else drown the columns."""
         return self.features**-0.5 if self.columns else 1.0
 
-    def spreads(self, state: State, features: Floats) -> Floats:
-        """Returns each feature's SD in training. Where that is not known, the SD of one image's features stands in."""
-        factor, within = Scaling.of(state).factor[-self.features :], np.full(self.features, features.std() or 1.0)
-        return np.asarray(np.divide(self._weight, factor, out=within, where=(factor > 0) & (not self.by_row)))
+    def spreads(self, state: State, features: Floats) -> tuple[Floats, Floats]:
+        """Returns each feature's mean and SD in training. Where those are not known, one image's features stand in."""
+        scaling, own = Scaling.of(state), slice(-self.features, None)
+        known, sds = (scaling.factor[own] > 0) & (not self.by_row), np.full(self.features, features.std() or 1.0)
+        sds[known] = self._weight / scaling.factor[own][known]
+        return np.where(known, scaling.centre[own], features), sds
 
     def input_steps(self) -> list[Step]:
         steps: list[Step] = self.columns.input_steps() if self.columns else [ClassCounts(self.schema)]
