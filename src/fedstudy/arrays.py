@@ -1,6 +1,6 @@
 """The array types that every layer shares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -48,6 +48,12 @@ def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
     shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
     result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
     return result
+
+
+def columns_of(table: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yields the columns of [row, column], each side by side in memory. In a wide table they lie far apart."""
+    for start in range(0, table.shape[1], 16):
+        yield from np.ascontiguousarray(table[:, start : start + 16].T)
 
 
 def count_distinct(numbers: Ints) -> int:

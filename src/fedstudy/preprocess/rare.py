@@ -15,8 +15,9 @@ Recodings = dict[int, tuple[Ints, Floats]]
 
 def patients_by(groups: Ints, size: int, patients: Ints) -> Ints:
     """Counts the patients who have a row in each group. `patients` must be sorted."""
-    if (np.diff(patients) == 0).any():
-        groups = np.unique(patients * size + groups) % size
+    if (patients[1:] == patients[:-1]).any():
+        pairs = np.sort(patients * size + groups)
+        groups = pairs[np.diff(pairs, prepend=-1) > 0] % size
     return np.bincount(groups, minlength=size)
 
 

@@ -38,7 +38,11 @@ def all_hidden(counts: Sequence[Count]) -> list[Count]:
 
 def patients_by_group(groups: Ints, size: int, patients: Ints) -> Ints:
     """How many patients have a record in each of `size` groups."""
-    return np.bincount(np.unique(patients * size + groups) % size, minlength=size)
+    if (patients[1:] > patients[:-1]).all():
+        return np.bincount(groups, minlength=size)
+    # On numbers that are nearly in order, np.unique is many times slower.
+    pairs = np.sort(patients * size + groups)
+    return np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % size, minlength=size)
 
 
 def any_small(counts: Ints | Floats, limits: Limits) -> bool:

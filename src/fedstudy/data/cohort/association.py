@@ -41,7 +41,9 @@ class Association:
         for start in range(0, len(features), step):
             rows = features[start : start + step]
             values = rows[:, lines] - centre[lines]
-            recorded, values = (~np.isnan(values)).astype(np.float64), np.nan_to_num(values)
+            recorded = (~np.isnan(values)).astype(np.float64)
+            # With no gap, one column stands for all, and only one of the four products is left to make.
+            recorded, values = (recorded[:, :1], values) if recorded.all() else (recorded, np.nan_to_num(values))
             sums["shared"] += recorded.T @ recorded
             sums["sum"] += values.T @ recorded
             sums["squares"] += (values**2).T @ recorded

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, State, ratio
+from fedstudy.arrays import Floats, State, columns_of, ratio
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import described, tally
 from fedstudy.evaluation.cohort.number_figures import has_figures, variety
@@ -28,7 +28,7 @@ class _ByOutcome(Message):
         """Returns each column's `cells` [(records, patients), stratum, cell], and a number's `variety` and `powers`."""
         (cohort, schema), strata = described(site), len(site.schema.outcome.strata)
         records, counting, sums = cohort.records, site.limits.stricter(Limits(min_count=2)), State()
-        for (name, column), values in zip(schema.columns.items(), records.features.T, strict=True):
+        for (name, column), values in zip(schema.columns.items(), columns_of(records.features), strict=True):
             gaps, width = np.isnan(values), (len(column.levels) or 1) + 1
             cells = np.where(gaps, width - 1, values if column.levels else 0).astype(np.int64)
             if hidden := self.hidden.get(name):
@@ -41,7 +41,9 @@ class _ByOutcome(Message):
                 sums[f"variety {name}"] = np.array([variety(values[own], records.patients[own]) for own in each])
             if name in self.centres:
                 away = (values - self.centres[name]) / (1 + abs(self.centres[name]))
-                sums[f"powers {name}"] = np.array([(away[own, None] ** np.arange(3)).sum(axis=0) for own in each])
+                sums[f"powers {name}"] = np.array(
+                    [(len(own), own.sum(), (own**2).sum()) for own in map(away.compress, each)]
+                )
         return sums
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Ints, columns_of
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.records import Fault, Part, Records
 from fedstudy.data.schema import Schema
@@ -97,8 +97,10 @@ def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
         # One table, so that a small count hides a large one too. Another study may show what they add up to.
         counts = cohort.excluded, cohort.ineligible
         tallies[_INELIGIBLE] = np.array([[each.get(reason, 0) for reason in reasons] for each in counts])
-    for at, (name, column) in enumerate(schema.columns.items()):
-        values, faults, topic = records.features[:, at], records.faults[:, at], column_topic(name)
+    for at, ((name, column), values) in enumerate(
+        zip(schema.columns.items(), columns_of(records.features), strict=True)
+    ):
+        faults, topic = records.faults[:, at], column_topic(name)
         gaps, width = np.isnan(values), len(column.levels) or 1
         levels = np.where(gaps, width, values if column.levels else 0).astype(int)
         tallies[f"{topic}/levels"] = tally(levels, width + 1, records.patients, limits)

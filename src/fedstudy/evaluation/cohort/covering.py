@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, columns_of
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import (
@@ -39,7 +39,11 @@ def _varieties(site: Site) -> Ints:
     """For each number, counts the patients with a value, and those with another than the commonest."""
     cohort, schema = described(site)
     records = cohort.records
-    each = (records.features[:, at] for at in schema.numbers)
+    each = (
+        own
+        for own, column in zip(columns_of(records.features), schema.columns.values(), strict=True)
+        if not column.levels
+    )
     found = [variety(values[~np.isnan(values)], records.patients[~np.isnan(values)]) for values in each]
     return np.array(found, dtype=np.int64).reshape(-1, 2)
 
@@ -74,8 +78,8 @@ class SumNumbers(MaskedTotal):
 
     def run(self, site: Site) -> Sums:
         cohort, schema = described(site)
-        names, centres = list(schema.columns), np.array(list(self.centres.values()))
-        values = cohort.records.features[:, [names.index(name) for name in self.centres]]
+        places, centres = {name: at for at, name in enumerate(schema.columns)}, np.array(list(self.centres.values()))
+        values = cohort.records.features[:, [places[name] for name in self.centres]]
         away = (values - centres) / (1 + np.abs(centres))
         return Sums(arrays={"sums": np.nansum(away**2 if self.squares else away, axis=0)})
 

@@ -4,7 +4,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Ints, count_distinct
+from fedstudy.arrays import Array, Floats, Ints, columns_of, count_distinct
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.imaging.copies import count_copies
 from fedstudy.data.records import Part
@@ -98,7 +98,7 @@ class Describe(Task[Description]):
             name: summary
             if summary.levels or figures_topic(name) in self.hiding.covered
             else _with_figures(summary, values, records.patients, limits)
-            for (name, summary), values in zip(census.columns.items(), cohort.records.features.T, strict=True)
+            for (name, summary), values in zip(census.columns.items(), columns_of(cohort.records.features), strict=True)
         }
         people, withheld = count_distinct(records.patients), withheld_at(site, self.trials, covering)
         parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]

@@ -42,8 +42,13 @@ def figures_of(values: Floats, patients: Ints, limits: Limits) -> dict[str, floa
         return figures
     if limits.min_count == 1:
         return figures | dict(zip(_QUARTILES, np.quantile(values, [*_QUARTILES.values()]).tolist(), strict=True))
-    order = np.argsort(values, kind="stable")
-    near = [_near(values[order], patients[order], share, limits.min_count) for share in _QUARTILES.values()]
+    if (patients[1:] > patients[:-1]).all():
+        # Each value is another patient's, so it does not matter whose.
+        values = np.sort(values)
+    else:
+        order = np.argsort(values, kind="stable")
+        values, patients = values[order], patients[order]
+    near = [_near(values, patients, share, limits.min_count) for share in _QUARTILES.values()]
     return figures | dict(zip(_QUARTILES, sorted(near), strict=True))
 
 
@@ -68,7 +73,7 @@ def released(figures: dict[str, float], gaps_hidden: bool, limits: Limits) -> di
 def _near(rising: Floats, patients: Ints, share: float, least: int) -> float:
     """Returns the roundest number among the values of the `least` patients who are nearest to a quantile."""
     middle, reach = round(share * (len(rising) - 1)), least // 2
-    while len(np.unique(patients[cell := slice(max(middle - reach, 0), middle + reach + 1)])) < least:
+    while len(set(patients[cell := slice(max(middle - reach, 0), middle + reach + 1)].tolist())) < least:
         reach += 1
     low, high = rising[cell][[0, -1]].tolist()
     if low == high:
@@ -76,5 +81,5 @@ def _near(rising: Floats, patients: Ints, share: float, least: int) -> float:
     digits = -math.ceil(math.log10(max(abs(low), abs(high)))) - 1
     # The ends are single patients' values, so only a number between them will do, unless there is none.
     inside = (found for more in range(20) if low < (found := round((low + high) / 2, digits + more)) < high)
-    tied = rising[middle] if len(np.unique(patients[rising == rising[middle]])) >= least else None
+    tied = rising[middle] if len(set(patients[rising == rising[middle]].tolist())) >= least else None
     return float(next(inside, low) if tied is None else tied) + 0.0

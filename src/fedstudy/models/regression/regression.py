@@ -31,8 +31,8 @@ from fedstudy.models.regression.penalties.firth import Firth, FirthFit
 from fedstudy.models.regression.pooling.pooled_fit import pooling_of
 from fedstudy.models.regression.secants import Secants
 from fedstudy.models.regression.terms.designed import Designed
+from fedstudy.models.regression.wide.descent import KEPT_STEPS
 from fedstudy.models.regression.wide.losses import BY_GRADIENTS, LossesAt
-from fedstudy.models.regression.wide.quasi_newton import KEPT_STEPS
 from fedstudy.models.summed import TrainingRows
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import prior_shift, stretch_of

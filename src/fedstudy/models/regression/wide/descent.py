@@ -14,6 +14,7 @@ from fedstudy.arrays import Floats, Mask
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.models.regression.wide.quasi_newton import Curvature, Penalty
 
+KEPT_STEPS = 50  # for the folds, or under a lasso. A ridge on all rows is one fit, and has room for more
 MOST_PASSES = 500  # for one trial, which a site holds the coordinator to
 _CHOOSING_PASSES = 200  # of those, the most that choose the penalties
 _CONVERGED, _SETTLED = 1e-13, 1e-8  # twice the gain in log-likelihood that one more step promises
@@ -61,14 +62,14 @@ class Descent:
         if has_folds:
             penalty, folds = yield from self._chosen(l2, l1)
             point = np.where(self.restarted, self.start, folds.reshape(FOLDS, -1).mean(axis=0))
-            curvature = self._curvature(1)
         else:
             # The first gradient has secret weights, so it only gives a direction.
-            first, curvature = (yield from self._at(self.start)), self._curvature(1)
+            first = yield from self._at(self.start)
             usual = Penalty(_size(self._pilot, _RIDGES), _size(self._strongest_lasso(first) - 1, _LASSOS))
             penalty = Penalty(usual.l2 if l2 is None else l2, usual.l1 * (l2 is not None) if l1 is None else l1)
-            point = self.start + curvature.step(self.start, first.answer.gradient.ravel(), penalty)[0] / self.slopes
-        at = yield from self._at(point)
+            step, _ = self._curvature(1, 0).step(self.start, first.answer.gradient.ravel(), penalty)
+            point = self.start + step / self.slopes
+        at, curvature = (yield from self._at(point)), self._curvature(1, KEPT_STEPS * (1 if penalty.l1 else 3))
         at, gain = yield from self._minimised(at, curvature, penalty, MOST_PASSES)
         converged = gain < _SETTLED and not at.answer.beyond
         return Found(at.point, penalty, converged, self.passes)
@@ -84,7 +85,7 @@ class Descent:
 
     def _chosen(self, l2: float | None, l1: float | None) -> Generator[Ask, Answer, tuple[Penalty, Floats]]:
         """Returns the penalties with the lowest held-out loss, and the folds' fits under them."""
-        null, curvature = (yield from self._at(np.tile(self.start, FOLDS))), self._curvature(FOLDS)
+        null, curvature = (yield from self._at(np.tile(self.start, FOLDS))), self._curvature(FOLDS, KEPT_STEPS)
         tried: dict[Penalty, _At] = {}
 
         def best() -> Penalty:
@@ -117,9 +118,9 @@ class Descent:
             yield from walk(null, (Penalty(ridge, _size(place, _LASSOS)) for place in places), patience=2)
         return best(), tried[best()].point
 
-    def _curvature(self, fits: int) -> Curvature:
+    def _curvature(self, fits: int, kept: int) -> Curvature:
         guess = self.information * np.where(self.penalised, self.spread / self.slopes, 1)
-        return Curvature(np.tile(self.penalised, fits), np.tile(guess, fits))
+        return Curvature(np.tile(self.penalised, fits), np.tile(guess, fits), kept)
 
     def _at(self, point: Floats) -> Generator[Ask, Answer, _At]:
         self.passes += 1
@@ -135,8 +136,9 @@ class Descent:
             slopes = one.point[penalised]
             return float(one.answer.loss + penalty.l2 * (slopes @ slopes) / 2 + penalty.l1 * np.abs(slopes).sum())
 
-        loss, last = loss_of(at), np.inf
+        seen, last = at, np.inf  # `at` can lie between two points that the sites have seen
         while True:
+            loss = loss_of(at)
             step, gain = curvature.step(at.point, at.answer.gradient.ravel(), penalty)
             # One short step can be chance, where the curvature is not yet known.
             is_done = max(gain, last) < (_ROUGHLY * abs(loss) if roughly else _CONVERGED) or gain < _CONVERGED**2
@@ -144,21 +146,39 @@ class Descent:
                 return at, gain
             if is_done:
                 self.widenings += 1
-                at = yield from self._at(at.point)
-                loss, last = loss_of(at), np.inf
+                at = seen = yield from self._at(at.point)
+                last = np.inf
                 continue
-            promised = gain
-            while True:
-                after = yield from self._at(at.point + step)
-                # The loss of many rows has fewer right digits than their gradient.
-                if (rise := loss_of(after) - loss) <= 1e-12 * abs(loss) - 1e-4 * promised:
-                    break
+            # The loss of many rows has fewer right digits than their gradient.
+            promised, rounding, after = gain, 1e-12 * abs(loss), (yield from self._at(at.point + step))
+            change, rise = (after.answer.gradient - at.answer.gradient).ravel(), loss_of(after) - loss
+            bend = float(step @ change + penalty.l2 * (step[penalised] @ step[penalised]))
+            is_parabola = bend > 0 and abs(rise + gain - bend / 2) < 0.1 * min(bend, gain) + rounding
+            if is_parabola and not (roughly or penalty.l1):
+                # Its lowest point needs no pass of its own, and makes the steps conjugate.
+                curvature.learn(step, change)
+                at, seen, last = _between(at, after, min(gain / bend, 1.9)), after, gain
+                continue
+            if rise > rounding and at is not seen:
+                at, last = seen, np.inf
+                continue
+            while rise > rounding - 1e-4 * promised:
                 if self.passes >= most:
                     return at, gain
                 share = min(max(promised / (2 * (rise + promised)), 0.05), 0.5)
                 step, promised = step * share, promised * share
+                after = yield from self._at(at.point + step)
+                rise = loss_of(after) - loss
             curvature.learn(step, (after.answer.gradient - at.answer.gradient).ravel())
-            at, loss, last = after, loss_of(after), gain
+            at, seen, last = after, after, gain
+
+
+def _between(start: _At, end: _At, share: float) -> _At:
+    """Returns the point at this share of a step, with the loss and gradient that a parabola has there."""
+    step, change = end.point - start.point, end.answer.gradient - start.answer.gradient
+    loss = end.answer.loss + (share - 1) * step @ (end.answer.gradient + (share - 1) / 2 * change).ravel()
+    answer = end.answer._replace(loss=float(loss), gradient=start.answer.gradient + share * change)
+    return _At(start.point + share * step, answer)
 
 
 def _place(size: float, to_a_decade: int) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
 
-KEPT_STEPS = 50
 _TURNS = 25  # of the lasso's inner loop, which needs no site. A step that is cut short still goes downhill
 _ENTERING = 50  # the fewest slopes that may leave 0 in one step
 
@@ -24,11 +23,11 @@ class Penalty(NamedTuple):
 class Curvature:
     """What the gradients have shown of one loss."""
 
-    def __init__(self, penalised: Mask, guess: Floats) -> None:
-        """`guess` [parameter] is the size of each second derivative, roughly."""
+    def __init__(self, penalised: Mask, guess: Floats, kept: int) -> None:
+        """`guess` [parameter] is the size of each second derivative, roughly. It remembers `kept` steps."""
         self._penalised, self._guess = penalised, guess
-        self._seen: deque[tuple[Floats, Floats]] = deque(maxlen=KEPT_STEPS)
-        self._pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=KEPT_STEPS)
+        self._seen: deque[tuple[Floats, Floats]] = deque(maxlen=kept)
+        self._pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=kept)
         self._l2 = 0.0
 
     def learn(self, step: Floats, change: Floats) -> None:
