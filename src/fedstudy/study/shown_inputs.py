@@ -6,6 +6,7 @@ from typing import Any
 
 from fedstudy.data.modalities import TABLES, Modality
 from fedstudy.data.schema import Schema
+from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.models.model import Model
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
 from fedstudy.preprocess.preprocess_settings import DECLARED, SLICES, Preprocess
@@ -73,6 +74,11 @@ class Shown:
 
     def problems(self, model: Model, schema: Schema) -> Iterator[Problem]:
         """Yields why an image study's arm cannot be shown this, by keys that are relative to the arm."""
+        if model.takes_bags and not (self.embedding and schema.has_bags):
+            cause = f"{model.type} weighs the embeddings of a record's several images, and this arm has none."
+            remedy = "Set preprocess.embedding, and data.pool or data.slides. Or use the model mlp."
+            yield Problem("model.type", cause, remedy)
+            return
         if self.data.columns_predict:
             return
         takes_rows = model.takes == TABLES.kind
@@ -85,8 +91,8 @@ class Shown:
             cause = f"An embedding is for the models for tables, and {model.type} looks at the images themselves."
             remedy = 'Use a model such as "logistic", or give this arm preprocess = { embedding = false }.'
             yield Problem("preprocess.embedding", cause, remedy)
-        elif self.columns and not takes_rows:
-            remedy = "Set preprocess.embedding, and use a model for tables."
+        elif self.columns and not (takes_rows or isinstance(model, ImageNetwork)):
+            remedy = "Use a built-in network, or set preprocess.embedding and use a model for tables."
             yield Problem("preprocess.predictors", f"{model.type} cannot be shown columns.", remedy)
         if self.given.get("slices") and not (self.given.get("embedding") or self.compares):
             yield Problem("preprocess.slices", "Only an embedding cuts scans into slices.", "Remove it.")
