@@ -5,8 +5,9 @@
 The patients are generated. Their columns are correlated, with a spectrum that decays as a network's embeddings' does.
 
 fedstudy's time is that of a whole study in this process, from the CSV file to the report, less that of the same study
-on 200 rows and 5 columns. It trains on all rows. scikit-learn's is the call of `fit` with newton-cholesky, on rows that
-have been read and scaled. Beyond 5,000 columns its matrix would be too large, and lbfgs takes its place.
+on 200 rows and 5 columns. The fit is also timed without the reading, Table 1 and the report. It trains on all rows.
+scikit-learn's is the call of `fit` with newton-cholesky, on rows that have been read and scaled. Beyond 5,000 columns
+its matrix would be too large, and lbfgs takes its place.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from scipy.fft import dct
 from sklearn.linear_model import LogisticRegression
 
 import fedstudy
+from fedstudy.results.run_record import read_record
 
 
 def write_study(folder, rows, columns, sites, l2):
@@ -66,6 +68,7 @@ def main():
         fedstudy.run(small / "study.toml", out=small / "for imports")
         _, overhead = timed(fedstudy.run, small / "study.toml", out=small / "out")
         _, ours = timed(*[profiler.runcall] * given.profile, fedstudy.run, wide / "study.toml", out=wide / "out")
+        fit_alone = read_record(wide / "out").seconds["main"]["exact"]
         found = pd.read_csv(wide / "out" / "coefficients.csv").set_index("term")["estimate"]
     if given.profile:
         pstats.Stats(profiler).strip_dirs().sort_stats("cumulative").print_stats(90)
@@ -76,6 +79,7 @@ def main():
     for clock, own, less, other in zip(("Processor", "Elapsed"), ours, overhead, theirs, strict=True):
         share = (own - less) / other
         print(f"{clock} seconds: fedstudy {own:.2f} less {less:.2f}, {solver} {other:.2f}, {share:.2f} times as long")
+    print(f"The fit alone, elapsed seconds: {fit_alone:.2f}, {fit_alone / theirs[1]:.2f} times as long")
     slopes = found[[f"x{at}" for at in range(given.columns)]] * inputs.std(axis=0)
     difference = np.abs(slopes - model.set_params(tol=1e-10).fit(scaled, case).coef_[0]).max()
     print(f"Largest difference in a slope, once scikit-learn has converged as far: {difference:.10f}")

@@ -99,6 +99,10 @@ class Model(Described):
         """Returns the fewest patients behind any such gradients that leave."""
         return 0
 
+    def caution(self, pipeline: Pipeline) -> str:
+        """Returns whole sentences for a site's approval on what its totals can show despite the rules."""
+        return ""
+
     def size(self, width: int, outputs: int) -> tuple[int, int]:
         """Returns how many numbers it holds, and how many it makes for each row. Batches are cut by these."""
         return max(outputs, 2), max(outputs, 2)

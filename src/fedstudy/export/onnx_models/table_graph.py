@@ -31,7 +31,7 @@ def table_inputs(graph: Graph, model: SavedModel) -> tuple[Value, Value]:
             own = _decoded(solved.take(np.flatnonzero(owners == at)), variables[at], expectation.units[at])
             each[at] = features.take([at]).is_nan().where(own, each[at])
     if pipeline.settings.encode != "onehot":
-        each = [own @ codes_of(model, at) for at, own in enumerate(each)]
+        each = [own @ codes for own, codes in zip(each, codes_of(model), strict=False)]
     inputs, scaling = graph.joined(each), Scaling.of(pick(model.predictor.preprocessing, 0))
     unfilled = features.is_nan().take(pipeline.owners) & np.isnan(scaling.fill)[pipeline.owners]
     if pipeline.settings.impute == "none":

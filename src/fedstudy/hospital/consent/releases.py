@@ -128,6 +128,9 @@ def _cautions(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str
         yield "This site's min_count is 1, so no count is hidden, and its figures can show single patients."
     if not variant.privacy.secure_sum:
         yield "The study switches secure sums off, so the hub sees this site's part of every sum."
+    summing = (arm for arm in arms if arm.method.takes_totals and not arm.is_given)
+    cautions = ((arm.name, arm.model.caution(arm.pipeline(variant.schema))) for arm in summing)
+    yield from dict.fromkeys(f"About {name}: {text}" for name, text in cautions if text)
     if not variant.privacy.dp and any(not arm.method.is_solitary for arm in arms):
         yield (
             "There is no differential privacy. Someone who has a patient's record may be able to tell from a model "

@@ -183,6 +183,21 @@ class Regression(Designed):
             )
         return sums + " For Firth's correction, every site is sent the total of those products." * self.firth
 
+    def caution(self, pipeline: Pipeline) -> str:
+        if not self.can_use_gradients(pipeline):
+            return ""
+        count = self.coefficient_count(pipeline)
+        when = "so" if count > _WIDE else f"so with under {PATIENTS_A_PARAMETER * count} training patients"
+        hub = "The hub gets them with the columns turned by a secret of the sites."
+        if self.l1:
+            hub = "Under a lasso the hub gets them with the columns only shuffled, and learns which have a slope."
+        return (
+            f"It has {count:,} coefficients, {when} it is fitted from gradients. Many gradients tell as much as sums "
+            "of products, and with fewer records than inputs they could be solved for single records. "
+            f"{hub if pipeline.rules.min_count > 1 else 'The hub gets them as they are.'} The other sites see each "
+            "step of the fit, from which they could work out the gradients."
+        )
+
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:
         yield from super().size_problems(pipeline)
         is_wide = self.only_gradients(pipeline)

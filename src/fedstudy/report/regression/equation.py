@@ -1,8 +1,9 @@
 """A saved regression's whole equation in the columns' own units."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -200,14 +201,16 @@ def variables_of(model: SavedModel) -> list[Variable]:
     return found
 
 
-def codes_of(model: SavedModel, at: int) -> Floats:
-    """Returns the unscaled inputs [part, input] that each part of the column in this place stands for."""
-    encode, (first, end) = model.pipeline.settings.encode, model.pipeline.schema.level_starts[at : at + 2]
-    if first == end or encode == "onehot":
-        return np.eye(max(end - first, 1))
-    if encode == "ordinal":
-        return np.arange(end - first, dtype=np.float64)[:, None]
-    return np.asarray(model.predictor.preprocessing["codes"][0, -1, first:end])
+def codes_of(model: SavedModel) -> Iterator[Floats]:
+    """Yields for each column the unscaled inputs [part, input] that each of its parts stands for."""
+    encode = model.pipeline.settings.encode
+    for first, end in pairwise(model.pipeline.schema.level_starts):
+        if first == end or encode == "onehot":
+            yield np.eye(max(end - first, 1))
+        elif encode == "ordinal":
+            yield np.arange(end - first, dtype=np.float64)[:, None]
+        else:
+            yield model.predictor.preprocessing["codes"][0, -1, first:end]
 
 
 def expectation_of(model: SavedModel) -> Expectation | None:
@@ -236,8 +239,8 @@ def _slope_columns(
     """Returns each column of the design as a sum of terms in the study's units, and the knots in those units."""
     scaling, owners = Scaling.of(pick(model.predictor.preprocessing, 0)), model.pipeline.owners
     inputs, knots = list[list[Term]](), dict[str, list[float]]()
-    for at, variable in enumerate(variables):
-        for codes in codes_of(model, at).T:
+    for variable, own in zip(variables, codes_of(model), strict=False):
+        for codes in own.T:
             # A category's shares add up to 1, so its first level can be the reference.
             base, factor = codes[0] if variable.column.levels else 0, scaling.factor[len(inputs)]
             each = zip((codes - base) * factor, variable.parts, strict=True)
