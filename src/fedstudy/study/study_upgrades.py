@@ -15,7 +15,11 @@ from fedstudy.study.study import Study
 
 # By release, then table: what a study file got then, where it gets something else today.
 FORMER_DEFAULTS: dict[str, dict[str, Table]] = {
-    "0.1.0": {"privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1}, "data": {"drop_duplicates": False}},
+    "0.1.0": {
+        "privacy": {"secure_sum": False, "min_rows": 1, "min_count": 1},
+        "data": {"drop_duplicates": False},
+        "evaluation": {"tell_sites_apart": False},
+    },
 }
 
 
@@ -39,7 +43,7 @@ def variant_1_to_2(variant: Fields) -> Fields:
 
 def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
     yield variant, {"select": []}
-    yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": []}
+    yield variant["evaluation"], {"subgroups": [], "more_metrics": [], "horizons": [], "tell_sites_apart": False}
     yield variant["evaluation"], dict.fromkeys(("expected_r2", "expected_auroc", "bootstraps"))
     yield (
         variant["data"],
@@ -59,7 +63,7 @@ def _lacking_in_1(variant: Fields) -> Iterator[tuple[Fields, Fields]]:
         yield arm, {"columns": None}
         yield arm, {"base": UNRECORDED if arm["method"]["type"] == "ensemble" else None}
         yield arm["preprocess"], dict.fromkeys(("size", "normalise", "window", "spacing", "mask_margin"))
-        yield arm["preprocess"], dict.fromkeys(("embedding", "slices", "network"))
+        yield arm["preprocess"], dict.fromkeys(("embedding", "slices", "copies", "network"))
         yield arm["preprocess"], {"predictors": "image" if arm["preprocess"].get("normalise") else None}
         if "impute" in arm["preprocess"]:
             yield arm["preprocess"], {"imputations": 20}
