@@ -7,10 +7,12 @@ from pydantic import Field, field_serializer, field_validator
 
 from fedstudy.data.cohort.outliers import Detector
 from fedstudy.data.imaging.originals import Rendering
-from fedstudy.data.modalities import LARGEST
+from fedstudy.data.imaging.pictures.stains import NORMALISERS
+from fedstudy.data.modalities import LARGEST, Preset
 from fedstudy.data.schema import Schema
+from fedstudy.preprocess.images.augment import Copy
 from fedstudy.preprocess.images.network_pin import NetworkPin, network_name
-from fedstudy.problems import Problem, listing
+from fedstudy.problems import Problem, counted, listing
 from fedstudy.settings import Settings
 
 MAX_SIDE = 1_024  # pixels or voxels
@@ -41,6 +43,7 @@ _SCALING = {
 _INTENSITIES = {
     "network": "normalised by the network’s own channel means and SDs",
     "macenko": "stain-normalised by Macenko’s method",
+    "reinhard": "colour-normalised by Reinhard’s method",
     "standard": "standardised one by one",
     "none": "scaled from 0 to 1",
 }
@@ -58,12 +61,13 @@ class Preprocess(Settings):
     outliers: list[Detector] = []
     drop_correlated: Annotated[float, Field(gt=0, le=1)] | None = None
     size: int | list[int] | Literal["largest"] | None = None
-    normalise: Literal["network", "macenko", "standard", "none"] | None = None
+    normalise: Literal["network", "macenko", "reinhard", "standard", "none"] | None = None
     window: list[float] | None = None
     spacing: list[float] | None = None  # millimetres
     mask_margin: Annotated[float, Field(ge=0, le=10)] | None = None
     embedding: Annotated[str, Field(min_length=1, max_length=4_096)] | None = None
     slices: Annotated[int, Field(ge=1, le=MAX_SIDE)] | None = None
+    copies: Annotated[list[Preset], Field(max_length=20)] | None = None
     predictors: Literal["image", "columns", "both"] | None = None
     network: NetworkPin | None = None  # loading fills it in from [networks]
 
@@ -97,7 +101,7 @@ class Preprocess(Settings):
             raise ValueError("This is not a window. Write [the value that is black, the one that is white].")
         return window
 
-    @field_validator("outliers", mode="before")
+    @field_validator("outliers", "copies", mode="before")
     @classmethod
     def _none_one_or_several(cls, given: Any) -> Any:
         return [] if given is False else [given] if isinstance(given, str) else given
@@ -106,7 +110,8 @@ class Preprocess(Settings):
         window = tuple(self.window) if self.window else None
         if self.spacing:
             return Rendering(window, spacing=tuple(self.spacing), mask_margin=self.mask_margin or 0.0)
-        return Rendering(window, self.size if isinstance(self.size, int) else 0, self.normalise == "macenko")
+        stains = self.normalise if self.normalise in NORMALISERS else None
+        return Rendering(window, self.size if isinstance(self.size, int) else 0, stains)
 
     @property
     def shows_image(self) -> bool:
@@ -120,6 +125,11 @@ class Preprocess(Settings):
     def side(self) -> int:
         """The side of the square that a 2D network is shown: a picture, or a scan's slice."""
         return self.size if isinstance(self.size, int) else self.size[0] if isinstance(self.size, list) else SLICE_SIDE
+
+    @property
+    def each_copy(self) -> list[Copy]:
+        presets = self.copies or []
+        return [Copy(preset, presets[:at].count(preset)) for at, preset in enumerate(presets)]
 
     @property
     def is_declared(self) -> bool:
@@ -191,6 +201,10 @@ class Preprocess(Settings):
                 f"These were the mean over {self.slices} axial slices of {self.side} × {self.side} pixels, each at the "
                 "middle of an equal share of the mask, or of the tissue where there was no mask."
             )
+        if self.copies:
+            presets = listing([f"“{preset}”" for preset in dict.fromkeys(self.copies)])
+            copies = counted(len(self.copies), "augmented copy", "augmented copies")
+            texts.append(f"The model also learnt from {copies} of each training picture, by {presets}.")
         by = "within each image, with no look at others" if self.scale == "declared" else "by the training rows"
         texts.append(f"The features were standardised {by}.")
         if self.shows_columns:

@@ -15,6 +15,7 @@ from fedstudy.results.outcome_columns import by_outcome
 from fedstudy.results.results_folder import DESCRIPTIONS, SHAREABLE, write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
 from fedstudy.results.site_summary import SiteSummary
+from fedstudy.results.sites_told_apart import sites_told_apart
 from fedstudy.results.survival.cohort_curves import cohort_curves
 from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
@@ -118,9 +119,9 @@ def _run_variant(
     effect = estimate_effect(fitting)
     entry.notices += effect_notices(fitting.summary, effect)
     curves = cohort_curves(fitting.summary, fitting.federation)
-    return Analysis(
-        fitting.summary, results, candidates, curves, effect, by_outcome(fitting.summary, fitting.federation)
-    )
+    described = by_outcome(fitting.summary, fitting.federation)
+    told_apart = sites_told_apart(fitting.summary, fitting.federation)
+    return Analysis(fitting.summary, results, candidates, curves, effect, described, told_apart)
 
 
 def _rehearsed(summary: SiteSummary, sites: Simulation, record: RunRecord) -> Analysis:
