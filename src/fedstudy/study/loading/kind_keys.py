@@ -42,8 +42,8 @@ def arm_problems(arm: Arm, given: Preprocess, data: Modality, allowed: Sequence[
         yield _not_for("preprocess.normalise", data, _choices(data.normalisations), f'"{settings.normalise}"')
     if training.augment and training.augment.preset not in data.augmentations:
         yield _not_for("training.augment", data, _choices(data.augmentations), f'"{training.augment.preset}"')
-    elif training.augments and settings.embedding:
-        cause = "Each image is embedded once, as it is."
+    elif training.augments and arm.model.trains_in_rounds and (settings.embedding or not settings.shows_image):
+        cause = "Each image is embedded once, as it is." if settings.embedding else "This arm is shown no image."
         remedy = "Give this arm training = { augment = false }. An embedding of pictures has preprocess.copies."
         yield Problem("training.augment", cause, remedy)
     if training.balance and training.balance.method == "smote" and settings.shows_image:
@@ -54,7 +54,10 @@ def variant_problems(origin: Origin, explain: Explain, arms: Iterable[Arm]) -> I
     data, has_columns = origin.data.modality, any(arm.weighs_columns for arm in arms)
     possible = list(dict.fromkeys(data.explanations + TABLES.explanations * has_columns))
     for method in explain.methods:
-        if method not in possible:
+        if method not in possible and method in TABLES.explanations and origin.data.columns:
+            cause = f'"{method}" is not for these arms, since none is shown the columns in one row of numbers.'
+            yield Problem("explain.methods", cause, _choices(possible))
+        elif method not in possible:
             yield _not_for("explain.methods", data, _choices(possible), f'"{method}"')
     yield from _bag_problems(origin.data)
     for key in data.unused_keys:
