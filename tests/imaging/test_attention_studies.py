@@ -124,7 +124,6 @@ def test_it_learns_under_differential_privacy(tmp_path):
     manifest = write_bags(tmp_path / "bags", 120, each=3, telling=2)
     changes = {"privacy": {"dp": {"epsilon": 30.0, "delta": 1e-3}}, "simulate": {"sites": 1, "holdout": 40}}
     results = train(bag_study(tmp_path, manifest, **changes, training=TRAINING | {"batch_size": 20, "rounds": 30}))
-    print(at_holdout(results, "fedavg"))
     assert at_holdout(results, "fedavg") > 0.8 and results.privacy["epsilon"].max() <= 30
 
 
