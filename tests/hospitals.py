@@ -1,5 +1,8 @@
 """Real sites without the network: each has a kit on disk, and all bytes go through its handler."""
 
+import tomlkit
+from studies import patients
+
 from fedstudy.data.schema import Schema
 from fedstudy.hospital.handler import Handler
 from fedstudy.results.results_folder import load_results
@@ -7,7 +10,7 @@ from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.runner.variant_run import run_plan
-from fedstudy.study.loading.document import parse_changes
+from fedstudy.study.loading.document import parse_changes, read_toml
 from fedstudy.study.loading.load import load_study
 from fedstudy.testing.local_kits import LocalKits
 from fedstudy.testing.sample_study import write_sites
@@ -21,6 +24,17 @@ class Hospitals(LocalKits):
         self.told, self.listen = [], lambda site, request, reply: None
         for site in self.kits:
             self.restart(site)
+
+    @classmethod
+    def of_study(cls, study):
+        """For a study that is written already, with each site's source in it."""
+        sources = read_toml(study)["sites"]
+        hospitals = cls(study.parent / "hospitals", patients(dict.fromkeys(sources, 30)))
+        hospitals.study = study
+        for site, source in sources.items():
+            source = source | {"path": str(study.parent / source["path"])}
+            (hospitals.folder / f"{site}.toml").write_text(tomlkit.dumps(source), encoding="utf-8")
+        return hospitals
 
     def exchange(self, requests):
         for site, reply in super().exchange(requests):

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import tomlkit
+from frozen import network_file
 from hospitals import assert_same_numbers, assert_same_selection, write_sites
 from images import scan_study, tile_study
 from pandas.testing import assert_frame_equal
@@ -25,6 +26,7 @@ from fedstudy.hospital import ledger
 from fedstudy.hospital.log import audit
 from fedstudy.problems import StudyError
 from fedstudy.results.results_folder import load_results
+from fedstudy.results.run_record import read_record
 from fedstudy.runner.planning.deployment import deployed
 from fedstudy.runner.planning.plan import plan_deployed
 from fedstudy.study.loading.load import load_study
@@ -174,6 +176,30 @@ def test_a_scan_study_with_an_ensemble_gives_the_simulations_numbers(consortium,
     )
     assert_frame_equal(simulated.ensemble, deployed.ensemble, check_exact=True)
     assert "Central slices" in page and "HiResCAM of a scan" in page
+
+
+def test_adapters_behind_an_exact_head_give_the_simulations_numbers(consortium, tmp_path):
+    simulated, deployed, _ = imaging(
+        consortium,
+        tmp_path,
+        tile_study,
+        partial(write_tiles, each=1),
+        {"path": ".", "patient_pattern": r"^P\d+"},
+        size=60,
+        policy="",
+        model={"weights": network_file(tmp_path).name, "head_start": "exact", "adapters": 2},
+        training={"rounds": 2, "warmup": 0.25, "schedule": "cosine"},
+        methods={"local": {}, "fedavg": {}},
+        privacy=None,
+    )
+    real, same = (read_record(one.folder).devices["main"] for one in (deployed, simulated))
+    assert real == same and {use.work for use in real["hungary"]} == {"embedding", "training", "scoring"}
+    asked = [
+        one for one in audit.entries(consortium.kits["hungary"]) if one and one.run == read_record(deployed.folder).run
+    ]
+    of_head = {(one.task, one.masked) for one in asked if one.arm == "head of fedavg" and one.release == "sum"}
+    assert ("SumLosses", True) in of_head and all(masked for _, masked in of_head) and "SumRows" not in dict(of_head)
+    assert max(one.size or 0 for one in asked) < network_file(tmp_path).stat().st_size / 10
 
 
 def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):

@@ -7,20 +7,24 @@ import pytest
 import timm
 import torch
 from consortium import Consortium
-from frozen import mixed_network, network_file
+from frozen import mixed_network, network_file, write_mixed
+from hospitals import Hospitals
 from images import scan_study, tile_study
 from PIL import Image
 from scipy.optimize import minimize_scalar
 from sklearn.linear_model import LogisticRegression
+from studies import train
 
+import fedstudy
 from fedstudy.arrays import pick
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import logits_of
+from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.methods import passes
 from fedstudy.methods.head_start.probe import probe_of
 from fedstudy.methods.head_start.probe_fits import shared_start
 from fedstudy.models.predictor import Predictor
-from fedstudy.problems import StudyError
+from fedstudy.problems import RunError, StudyError
 from fedstudy.study.duties import duties
 from fedstudy.study.loading.load import load_study
 
@@ -161,3 +165,36 @@ def test_scans_and_pooled_images_start_from_it_too(tmp_path, kind):
     labels = sites.sites["holdout"].rows(sites.trials[0], Part.TEST).labels
     # A random backbone sees the colour of a patch, and too little of a phantom.
     assert np.ptp(together) > 0.01 if kind == "scans" else together[labels == 1].mean() > together[labels == 0].mean()
+
+
+@pytest.mark.slow
+def test_hospitals_that_run_out_of_memory_send_a_code_and_the_run_resumes_to_the_same_model(tmp_path, monkeypatch):
+    """Real sites under the default rules, with columns. One fails during the head's fit, and then in a round."""
+    sites = {name: {"path": f"{name}/manifest.csv", "salt": f"only at {name}"} for name in ("north", "south", "west")}
+    for seed, name in enumerate(sites):
+        write_mixed(tmp_path / name, 60, seed)
+    changes = {"source": None, "simulate": None, "sites": sites, "privacy": None, "training": {"rounds": 2}}
+    study = mixed_network(tmp_path, 0, EXACT | {"adapters": 2}, {"predictors": "both"}, **changes)
+    hospitals = Hospitals.of_study(study).approve()
+    shown = " ".join(point for points in disclosure(hospitals.review("north")).values() for point in points)
+    assert (
+        "For head of fedavg: " in shown and "The embeddings stay here" in shown and "kind of processor or GPU" in shown
+    )
+
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB for P0007.")
+
+    replies = []
+    hospitals.listen = lambda site, request, reply: replies.append(reply)
+    for failing in ("fedstudy.methods.gradients.gradient_tasks.TurnSlopesBack.run", "torch.autograd.backward"):
+        with monkeypatch.context() as patch, pytest.raises(RunError, match=r"its GPU ran out of memory. Stop other"):
+            patch.setattr(failing, full)
+            hospitals.run()
+        for name in sites:
+            hospitals.restart(name)
+    assert not any(b"P0007" in reply for reply in replies) and any(
+        "(gpu-memory). Stop other" in one for one in hospitals.told
+    )
+    assert any("P0007" in path.read_text(encoding="utf-8") for path in tmp_path.glob("hospitals/kits/*/errors.log"))
+    real, same = (fedstudy.load_model(one.folder / "models/main/fedavg") for one in (hospitals.run(), train(study)))
+    np.testing.assert_equal(real.predictor.weights, same.predictor.weights)
