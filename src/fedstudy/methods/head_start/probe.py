@@ -102,3 +102,9 @@ def probe_problems(arm: Arm, schema: Schema, names: list[str]) -> Iterator[Probl
         if is_set:
             cause = "This needs sums of products, and a head has too many inputs for those."
             yield Problem(f"preprocess.{key}", cause, f"Remove it, {otherwise}")
+
+
+def as_problem_of_the_start(problem: Problem) -> Problem:
+    """Returns a probe's problem under the key that asks for it, since no study file has that arm."""
+    cause = f"The head starts from a regression. {problem.cause}"
+    return Problem("model.head_start", cause, f'{problem.remedy} Or set this to "random".')

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedstudy.arrays import State
+from fedstudy.federation.failure import memory_code
 from fedstudy.models.imaging.image_module import Backbone
 from fedstudy.models.imaging.weights_file import KEY, fitted_to, read_checkpoint
 from fedstudy.problems import Problem, StudyError, nearest
@@ -118,8 +119,9 @@ def backbone(name: str, width: int) -> Backbone:
     name = ALIASES.get(name, name)
     try:
         return _tried(name, width)
-    except _UNFIT:
-        pass
+    except _UNFIT as error:
+        if memory_code(error):
+            raise
     usual = getattr(timm.get_pretrained_cfg(name), "input_size", (3, 224, 224))[-1]
 
     def takes(side: int) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from fedstudy.arrays import State
+from fedstudy.federation.failure import memory_code
 from fedstudy.problems import Problem, StudyError, listing
 
 KEY = "model.weights"
@@ -21,9 +22,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise StudyError(Problem(KEY, f"There is no file {path}.", remedy))
     try:
         return load_state_dict(str(path), weights_only=True)
-    except MemoryError:
-        raise
-    except Exception:
+    except Exception as error:
+        if memory_code(error):
+            raise
         cause = f"{path.name} is damaged, or holds more than tensors."
         raise StudyError(Problem(KEY, cause, "Save the network's state_dict as .safetensors or .pth.")) from None
 

@@ -9,6 +9,7 @@ from fedstudy.codes import code
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.methods.head_start.probe import as_problem_of_the_start
 from fedstudy.methods.method import POOL, Arm
 from fedstudy.methods.standing import AskStanding, Standing
 from fedstudy.models.regression.regression import WITHOUT_PRODUCTS
@@ -51,7 +52,8 @@ def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
             sites = pool if arm.method.is_pooled and pool else federation
             screen = _Screen(replace(summary, variant=variant), arm, sites, known)
             found = list(site_findings(screen.summary, arm, sites, screen.batches))
-            problems += screen.problems() or [one for one in found if isinstance(one, Problem)]
+            own = screen.problems() or [one for one in found if isinstance(one, Problem)]
+            problems += own if arm.is_tested else map(as_problem_of_the_start, own)
             if variant is summary.variant:
                 remarks[arm.name] = [*screen.remarks(), *(one for one in found if isinstance(one, str))]
                 if arm.rules.apart and arm.method.takes_totals and not arm.method.fixed_model:
