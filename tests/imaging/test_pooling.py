@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from images import TINY, read, tile_study
+from images import TINY, command, read, scan_study, tile_study
 from PIL import Image
-from slides import TILING, write_slides
+from slides import TILING, write_bags, write_slides
 from studies import one, train
 
 import fedstudy
@@ -19,9 +19,11 @@ from fedstudy.data.readers.reader import read_source, read_unlabelled
 from fedstudy.data.schema import Schema
 from fedstudy.data.source import Source
 from fedstudy.draft.demo.generated import write_tiles
+from fedstudy.export.onnx_models import write_onnx
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.feed import fed
 from fedstudy.models.imaging.image_scoring import outputs_of, scoring_module
+from fedstudy.preprocess.images.bag_inputs import EmbeddedBags
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import StudyError
@@ -147,7 +149,8 @@ def test_a_networks_head_is_shown_the_mean_embedding(tmp_path, freeze):
         with torch.no_grad():
             images = fed(module, Pixels(np.array(bag.images), settings).batch(slice(None)), settings)
             expected.append(module.head(module.embed(images).mean(0)).numpy())
-    assert outputs_of(network, weights, Pixels(bags, settings)) == pytest.approx(np.array(expected), abs=1e-5)
+    outputs = outputs_of(network, weights, Pixels(bags, settings), np.zeros((3, 0), np.float32))
+    assert outputs == pytest.approx(np.array(expected), abs=1e-5)
 
 
 def slide_study(folder, patients=30, each=2, data=(), **changes):
@@ -174,6 +177,7 @@ def test_a_fine_tuned_network_on_whole_slides_is_scored_reported_and_used_by_pat
         "32 records, one for each patient",
         "at 2 microns per pixel",
         "drew up to 6",
+        "Which images mattered",
         "of one patient were pooled",
     ):
         assert words in page
@@ -187,6 +191,11 @@ def test_a_fine_tuned_network_on_whole_slides_is_scored_reported_and_used_by_pat
     with pytest.warns(UserWarning, match="each is scored by itself"):
         assert len(model.predict(tmp_path / "tiles/brown")) == 32
     assert model.predict(tmp_path / "tiles/brown/P001_0.svs")["id"].tolist() == ["P001_0.svs"]
+    command(
+        "explain", results.folder / "models/main/fedavg", tmp_path / "tiles/brown/P001_0.svs", "--out", tmp_path / "why"
+    )
+    brown = pd.read_csv(tmp_path / "why/images.csv")[:2]
+    assert sorted(brown[["x_microns", "y_microns"]].values.tolist()) == [[64, 64], [64, 128]]
 
 
 @pytest.mark.slow
@@ -195,3 +204,43 @@ def test_pooled_images_train_under_differential_privacy(tmp_path, augment):
     changes = {"model": {"freeze": 4}, "training": {"augment": augment}, "evaluation": {"validation": 0}}
     study = tile_study(tmp_path, data={"pool": "patient"}, privacy={"dp": {"epsilon": 8.0, "delta": 1e-3}}, **changes)
     assert np.isfinite(one(train(study).summary, method="fedavg", site="holdout", metric="loss")["mean"])
+
+
+def test_a_feature_that_the_rules_took_from_a_mean_is_taken_from_its_images_too(tmp_path):
+    bags = cohort_of(tmp_path, ROWS).records.images
+
+    def embed(images):
+        return np.array([[int(image.name), image.name == "5"] for image in images], dtype=float)
+
+    shown = EmbeddedBags(bags, np.array([[7], [8]], np.float32), np.array([[2, 0], [4.5, 0]]), embed, lambda own: own)
+    assert sorted(shown.of(1).tolist()) == [[8, 4, 0], [8, 5, 0]]
+
+
+@pytest.mark.slow
+def test_pooled_images_go_with_columns_an_exact_head_and_a_sites_own_statistics(tmp_path):
+    path = write_bags(tmp_path / "bags", 40, 3, telling=3)
+    data = {"label": "ill", "classes": ["no", "yes"], "patient": "id", "pool": "patient"}
+    arms = {
+        "fedavg": {"model": {"head_start": "exact"}, "preprocess": {"predictors": "both"}},
+        "fedbn": {"model": {"name": "test_convnext"}},
+    }
+    source, data = {"path": str(path), "patient_pattern": None}, data | {"columns": {"marker": {"type": "number"}}}
+    results = train(tile_study(tmp_path, 0, data=data, source=source, methods=arms, simulate={"sites": 2}))
+    assert one(results.summary, method="fedavg", site="holdout", metric="auroc")["mean"] > 0.9
+    assert np.isfinite(one(results.summary, method="fedbn", site="holdout", metric="loss")["mean"])
+    model = fedstudy.load_model(results.folder / "models/main/fedavg")
+    assert (model.predict(path)["predicted"] == ["no", "yes"] * 20).mean() > 0.8
+    with pytest.raises(StudyError, match="pools a record's images"):
+        write_onnx(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+def test_a_patients_scans_are_pooled_too(tmp_path):
+    study = scan_study(tmp_path, 12, data={"pool": "patient"}, preprocess={"spacing": 4.0}, simulate={"holdout": 2})
+    table = pd.read_csv(tmp_path / "phantoms/manifest.csv")
+    table["patient"] = table["grade"] + (table.groupby("grade").cumcount() // 2).astype(str)
+    table.to_csv(tmp_path / "phantoms/manifest.csv", index=False)
+    results = train(study)
+    assert one(results.cohort, site="all", section="flow", item="included", statistic="records")["value"] == 6
+    predicted = fedstudy.load_model(results.folder / "models/main/fedavg").predict(tmp_path / "phantoms/manifest.csv")
+    assert predicted["id"].tolist() == table["patient"].unique().tolist()

@@ -40,7 +40,7 @@ def _onnx_model(model: SavedModel) -> ModelProto:
         raise StudyError(Problem(where, "This model is a plug-in's Python code, which ONNX cannot hold.", _INSTEAD))
     if model.network:
         raise StudyError(Problem(where, "A model on an embedding has no ONNX form.", _INSTEAD))
-    if schema.has_bags:
+    if model.has_bags:
         raise StudyError(Problem(where, "This model pools a record's images, which the ONNX file would not.", _INSTEAD))
     if model.pipeline.settings.shows_image and PIXELS in schema.predictors:
         raise StudyError(Problem(where, f'A column is called "{PIXELS}", as the input for images is.', _INSTEAD))

@@ -152,7 +152,7 @@ class ImageNetwork(Network):
 
     def describe_pooling(self, training: Training) -> str:
         drawn = f" A step of training drew up to {training.drawn:,} of them at random, and scoring used them all."
-        return super().describe_pooling(training) + drawn * (training.augments or not all(self._frozen()))
+        return super().describe_pooling(training) + drawn * (training.augments or not self.is_fixed(0))
 
     def dp_problems(self, pipeline: Pipeline | None) -> Iterator[Problem]:
         yield from loss_of(pipeline).dp_problems() if pipeline else ()
