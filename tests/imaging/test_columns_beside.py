@@ -67,7 +67,7 @@ def test_together_they_beat_either_and_the_saved_model_predicts_explains_and_exp
         and found["p_yes"].isna().tolist() == [False, False, True] + [False] * 9
     )
     held = pd.concat(map(pd.read_csv, (tmp_path / "held").rglob("*.csv"))).query("method == 'both'")
-    tested = found.drop([1, 2]).merge(held, on="id")
+    tested = found.drop([1, 2]).merge(held, left_on="id", right_on="image")
     assert len(tested) and np.allclose(tested["p_yes_x"], tested["p_yes_y"], atol=1e-5)
 
     write_onnx(saved, tmp_path / "model.onnx")

@@ -202,12 +202,12 @@ def test_hospitals_that_run_out_of_memory_send_a_code_and_the_run_resumes_to_the
 
 @pytest.mark.slow
 def test_the_rules_of_the_fit_hold_before_anything_is_embedded(tmp_path):
-    """Two sites can each be seen by themselves, so each needs as many patients as a fit from gradients does."""
+    """A fit from gradients needs 20 training patients. Two sites can each be seen, so each needs as many."""
     changes = {"model": EXACT, "privacy": None, "simulate": {"sites": 2, "holdout": None}}
     with pytest.raises(
         StudyError, match=r'model.head_start: The head starts from a regression. .* set this to "random"'
     ):
-        fedstudy.check(mixed_network(tmp_path / "few", 44, evaluation={"test": 0.3}, **changes))
+        fedstudy.check(mixed_network(tmp_path / "few", 26, evaluation={"test": 0.3}, **changes))
     study = mixed_network(tmp_path / "enough", 120, training={"rounds": 1}, **changes)
     page = (fedstudy.run(study, tmp_path / "out").folder / "report.html").read_text(encoding="utf-8")
     assert "linear probing, then fine-tuning" in page

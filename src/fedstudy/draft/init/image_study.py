@@ -37,13 +37,17 @@ normalise = "network"  # "macenko" also evens out haematoxylin and eosin stains
 type = "cnn"
 name = "resnet18.a1_in1k"  # or another of timm's networks
 weights = "pretrained"  # downloaded once; or "random", or a file
-freeze = 0  # 4 trains only the head, which without augmentation is quick on any machine
+head_start = "exact"  # fit the head on the network's features first; with random weights, remove this
+adapters = 8  # train and send only small adapters; to train every weight, remove this and lower the rate to 0.0001
+freeze = 0  # how many of its 4 stages stay as they are
 
 [training]
-rounds = 60  # at most
+rounds = 20  # at most
 local_epochs = 1
 batch_size = 16
 learning_rate = 0.001
+warmup = 0.1  # the share of the steps over which the rate rises
+schedule = "cosine"  # and then falls
 keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 5  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}  # shifts and flips; remove it if left, right or up matters
@@ -57,13 +61,15 @@ size = "largest"
 [model]
 type = "resnet3d"
 depth = 10
-weights = "random"  # or "medicalnet", which is downloaded once, or a file
+weights = "random"  # or "medicalnet", which is downloaded once, or a file; with those, add head_start = "exact"
 
 [training]
 rounds = 60  # at most
 local_epochs = 1
 batch_size = 4
 learning_rate = 0.001
+warmup = 0.05  # the share of the steps over which the rate rises
+schedule = "cosine"  # and then falls
 {weights}keep_best = "loss"  # keep the round with the lowest validation loss
 patience = 10  # stop after this many epochs with no gain
 augment = {{ preset = "basic" }}
