@@ -57,7 +57,7 @@ class FedBn(InParts):
 
     def joined(self, site: Site, task: RoundTask, own: State) -> Predictor:
         arm, model = site.arm(task.arm, Arm), super().joined(site, task, own)
-        if isinstance(arm.model, ImageNetwork):
+        if not (arm.preprocess.shows_columns or arm.preprocess.embedding):
             return model
         fitted = model.preprocessing
         scaling = site.remember(
