@@ -38,14 +38,14 @@ type = "cnn"
 name = "resnet18.a1_in1k"  # or another of timm's networks
 weights = "pretrained"  # downloaded once; or "random", or a file
 head_start = "exact"  # fit the head on the network's features first; with random weights, remove this
-adapters = 8  # train and send only small adapters; to train every weight, remove this and lower the rate to 0.0001
+adapters = 0  # 8 trains and sends only small adapters, which take a learning rate of 0.001
 freeze = 0  # how many of its 4 stages stay as they are
 
 [training]
 rounds = 20  # at most
 local_epochs = 1
 batch_size = 16
-learning_rate = 0.001
+learning_rate = 0.0001
 warmup = 0.1  # the share of the steps over which the rate rises
 schedule = "cosine"  # and then falls
 keep_best = "loss"  # keep the round with the lowest validation loss

@@ -162,6 +162,7 @@ def seeded(seed: int) -> Iterator[None]:
     import torch
 
     # Asking a GPU for its generator would start it, and it may be one that cannot be started.
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    is_started: Callable[[], bool] = torch.cuda.is_initialized
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if is_started() else []):
         torch.manual_seed(seed)
         yield

@@ -217,7 +217,8 @@ class ImageNetwork(Network):
             causes, rises = weights[RISES].shape
             module.baseline = torch.nn.Linear(rises, causes, bias=False, device="meta")
         if COLUMNS in weights:
-            module.columns = torch.nn.Linear(*weights[COLUMNS].shape[::-1], bias=False, device="meta")
+            units, inputs = weights[COLUMNS].shape
+            module.columns = torch.nn.Linear(inputs, units, bias=False, device="meta")
         module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
         module.freeze(self._frozen(freeze))
         if self.keeps_statistics:
