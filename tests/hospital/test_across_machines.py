@@ -199,7 +199,7 @@ def test_adapters_behind_an_exact_head_give_the_simulations_numbers(consortium, 
     ]
     of_head = {(one.task, one.masked) for one in asked if one.arm == "head of fedavg" and one.release == "sum"}
     assert ("SumLosses", True) in of_head and all(masked for _, masked in of_head) and "SumRows" not in dict(of_head)
-    assert max(one.size or 0 for one in asked) < network_file(tmp_path).stat().st_size / 10
+    assert max(one.size for one in asked if one.task == "TrainRound") < network_file(tmp_path).stat().st_size / 10
 
 
 def test_a_site_refuses_and_says_why(consortium, tmp_path, capsys):

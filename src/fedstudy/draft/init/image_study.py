@@ -105,7 +105,7 @@ local = {{}}  # each site alone
 pooled = {{}}  # all images in one place, as a yardstick
 exact = {{}}  # federated: only sums travel, and the model is the pooled one
 # To try fine-tuning too, which is slow without a GPU:
-# fedavg = {{ model = {{ type = "{network}" }}, preprocess = {{ embedding = false{box} }} }}
+# fedavg = {{ model = {{ type = {network} }}, preprocess = {{ embedding = false{box} }} }}
 
 [evaluation]
 test = 0.2  # the share of each site's patients
@@ -130,7 +130,11 @@ def _spacing(facts: pd.DataFrame) -> float:
 
 def _frozen_pictures(facts: pd.DataFrame) -> dict[str, str]:
     side = int(np.clip(round(facts[["width", "height"]].median().min() / _PATCH), 4, 16)) * _PATCH
-    return {"sizes": f"size = {side}  # pixels a side, in steps of {_PATCH}", "network": "cnn", "box": ""}
+    return {
+        "sizes": f"size = {side}  # pixels a side, in steps of {_PATCH}",
+        "network": '"cnn", head_start = "exact", adapters = 8',
+        "box": "",
+    }
 
 
 def _frozen_scans(facts: pd.DataFrame) -> dict[str, str]:
@@ -140,7 +144,7 @@ def _frozen_scans(facts: pd.DataFrame) -> dict[str, str]:
         f"size = {_PATCH * (8 if 'millilitres' in facts else 16)}  # pixels a side of each slice",
         "slices = 8  # more are slower",
     ]
-    return {"sizes": "\n".join(lines), "network": "resnet3d", "box": ', size = "largest"'}
+    return {"sizes": "\n".join(lines), "network": '"resnet3d"', "box": ', size = "largest"'}
 
 
 # The settings that a study starts from with a GPU and what chooses their size, and those that it has without one.
