@@ -236,6 +236,12 @@ def test_the_published_imaging_protocols_are_sound_studies(tmp_path, name):
     assert (len(variants), stages) == {"cells": (3, {0}), "tissue": (1, {1}), "scans": (3, {6})}[name]
 
 
+@pytest.mark.parametrize("name", ["cells_frozen", "scans_frozen"])
+def test_the_examples_with_a_frozen_network_are_sound_studies(name):
+    (variant,) = package.load_study(ROOT / "examples" / f"{name}.toml").variants
+    assert variant.embeds and variant.arms["exact"].model.type == "logistic"
+
+
 def shrunk(name, folder, changes):
     """A published protocol's results, on generated images and with less to train."""
     shutil.copy(ROOT / "examples" / f"{name}.toml", folder)

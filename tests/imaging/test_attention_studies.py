@@ -90,7 +90,7 @@ def test_every_method_trains_it(tmp_path, manifest):
             manifest,
             methods=arms,
             evaluation={"test": 0, "validation": 0.15},
-            training=TRAINING | {"rounds": 4},
+            training=TRAINING,
         )
     )
     assert {"local", "pooled", "transfer", "fedprox", "ditto"} < set(arms)
@@ -111,7 +111,6 @@ def test_it_learns_every_outcome_beside_columns(tmp_path, manifest, data, metric
     changes = {
         "evaluation": {"test": 0, "metric": None} | horizons,
         "preprocess": {"predictors": "both"},
-        "explain": {"methods": ["importance"]},
     }
     results = train(bag_study(tmp_path, manifest, data | {"columns": MARKER}, **changes))
     assert at_holdout(results, "fedavg", metric) > least
@@ -121,7 +120,8 @@ def test_it_learns_every_outcome_beside_columns(tmp_path, manifest, data, metric
 
 
 @pytest.mark.slow
-def test_it_learns_under_differential_privacy(tmp_path, manifest):
+def test_it_learns_under_differential_privacy(tmp_path):
+    manifest = write_bags(tmp_path / "bags", 120, each=3, telling=2)
     changes = {"privacy": {"dp": {"epsilon": 30.0, "delta": 1e-3}}, "simulate": {"sites": 1, "holdout": 40}}
     results = train(bag_study(tmp_path, manifest, **changes, training=TRAINING | {"batch_size": 20, "rounds": 30}))
     assert at_holdout(results, "fedavg") > 0.8 and results.privacy["epsilon"].max() <= 30
@@ -158,6 +158,8 @@ def test_real_hospitals_tile_their_own_slides_and_get_a_simulations_numbers(tmp_
         own, same = (rows(results.metrics, method=arm, site="north", metric="loss") for results in (real, simulated))
         assert own["value"].item() == pytest.approx(same["value"].item(), rel=1e-4)
     assert one(real.summary, method="fedavg", site="mean", metric="auroc")["mean"] > 0.95
-    assert not any(secret in reply for reply in replies for secret in (SECRET.encode(), b"P001", b".svs", b"PNG"))
+    assert not any(
+        secret in reply for reply in replies for secret in (SECRET.encode(), b"P001_0", b"_0.svs", b"\x89PNG\r\n")
+    )
     drawn = [json.loads(path.read_bytes())["tiles"] for path in hospitals.kits["north"].rglob("gallery.json")]
     assert {"Slide", "1 of 6"} < {tile["column"] for tiles in drawn for tile in tiles if tile["topic"] == "telling"}

@@ -205,8 +205,8 @@ class Preprocess(Settings):
             presets = listing([f"“{preset}”" for preset in dict.fromkeys(self.copies)])
             copies = counted(len(self.copies), "augmented copy", "augmented copies")
             texts.append(f"The model also learnt from {copies} of each training picture, by {presets}.")
-        scaled = {"none": "were not scaled", "declared": "were standardised within each image, with no look at others"}
-        texts.append(f"The features {scaled.get(self.scale, 'were standardised by the training rows')}.")
+        by = "within each image, with no look at others" if self.scale == "declared" else "by the training rows"
+        texts.append(f"The features were standardised {by}.")
         if self.shows_columns:
             texts.append("They were then divided by the root of their number, so that they weighed as one column.")
         return " ".join(texts)

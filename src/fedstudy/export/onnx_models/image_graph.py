@@ -11,8 +11,13 @@ from torch.onnx.utils import register_custom_op_symbolic
 
 from fedstudy.arrays import State, pick
 from fedstudy.export.onnx_models.graph import FLOAT, OPSET, PIXELS, Graph, Value
+from fedstudy.models.frozen.embedder import frozen_on
+from fedstudy.models.frozen.frozen_module import Frozen
+from fedstudy.models.imaging.image_module import ImageModule
 from fedstudy.models.imaging.image_network import ImageNetwork
 from fedstudy.predict.saved_model import SavedModel
+from fedstudy.preprocess.fitted import Scaling
+from fedstudy.preprocess.images.embedded_pipeline import EmbeddedPipeline
 from fedstudy.preprocess.images.image_pipeline import ImagePipeline
 from fedstudy.preprocess.images.pixels import Pixels
 from fedstudy.problems import Problem, StudyError
@@ -21,7 +26,7 @@ _WITHIN_ONE = [1, 2, 3]  # the axes of one picture or scan
 
 
 def _pixels(model: SavedModel) -> Pixels:
-    assert isinstance(model.pipeline, ImagePipeline)
+    assert isinstance(model.pipeline, ImagePipeline | EmbeddedPipeline)
     return model.pipeline.pixels(pick(model.predictor.preprocessing, 0), np.zeros(0, dtype=object))
 
 
@@ -35,7 +40,24 @@ def image_outputs(
     graph: Graph, model: SavedModel, network: ImageNetwork, states: State, columns: Value | None
 ) -> Value:
     """Returns the outputs [row, output] of one set of weights. `columns` are the inputs from any that it is shown."""
-    pixels, module = _pixels(model), network.module(pick(states, 0)).eval()
+    return _through(graph, model, network.module(pick(states, 0)).eval(), columns)
+
+
+def embedded_inputs(graph: Graph, model: SavedModel) -> Value:
+    """Returns the pictures' scaled features [row, input], as `EmbeddedPipeline.apply` gives them."""
+    pipeline = model.pipeline
+    assert isinstance(pipeline, EmbeddedPipeline) and model.network
+    features = _through(graph, model, frozen_on(torch.device("cpu"), pipeline.settings, model.network))
+    if pipeline.by_row:
+        features -= features.total() / float(pipeline.features)
+        features /= ((features * features).total() / float(pipeline.features)).op("Sqrt").at_least(1e-12)
+    scaling, own = Scaling.of(pick(model.predictor.preprocessing, 0)), slice(-pipeline.features, None)
+    return ((features - scaling.centre[own]) * scaling.factor[own]).rounded_to_float()
+
+
+def _through(graph: Graph, model: SavedModel, module: ImageModule | Frozen, columns: Value | None = None) -> Value:
+    """Returns what the module gives for the images, once they are normalised."""
+    pixels = _pixels(model)
     normalise, side = pixels.settings.normalise, pixels.rendering.size
     if pixels.box:
         shape, scans = (1, *pixels.box), image_input(graph, model)
@@ -55,7 +77,7 @@ def image_outputs(
         elif normalise != "none":
             pictures = (pictures - module.mean.double().numpy()) / module.std.double().numpy()
         images = pictures.op("Transpose", perm=[0, 3, 1, 2])
-    if columns and module.columns:
+    if columns and isinstance(module, ImageModule) and module.columns:
         body = _traced(module, shape, (module.columns.in_features,))
         return graph.for_each_row(body, images.cast(FLOAT), columns.cast(FLOAT)).cast()
     return graph.for_each_row(_traced(module, shape), images.cast(FLOAT)).cast()

@@ -83,6 +83,10 @@ def _present() -> list[str]:
     return [*cards, *["mps"] * torch.backends.mps.is_available(), CPU]
 
 
+def has_gpu() -> bool:
+    return _present() != [CPU]
+
+
 def device_for(work: Work, network: Hashable, rehearsal: Rehearsal, mixed: bool = False) -> "torch.device":
     """Returns the first device on which the rehearsal runs, and notes its use. The CPU is not tried.
 
@@ -162,6 +166,7 @@ def seeded(seed: int) -> Iterator[None]:
     import torch
 
     # Asking a GPU for its generator would start it, and it may be one that cannot be started.
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    is_started: Callable[[], bool] = torch.cuda.is_initialized
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if is_started() else []):
         torch.manual_seed(seed)
         yield
