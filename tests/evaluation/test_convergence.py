@@ -24,6 +24,12 @@ def test_a_curve_is_falling_if_its_last_rounds_still_gained(losses, falling):
     assert ending([({"validation/loss": np.array(losses)[:, None]}, 1)], rounds=10).falling == falling
 
 
+@pytest.mark.parametrize(("last", "others", "cut_short"), [(0.008, 0.007, False), (0.3, 0.25, True), (0.3, 0.4, False)])
+def test_a_training_loss_that_has_caught_up_was_not_cut_short(last, others, cut_short):
+    found = ending([({"train/loss": np.geomspace(0.7, last, 10)[:, None]}, 1)], rounds=10)
+    assert found.falling and found.cut_short(others) == cut_short
+
+
 @pytest.mark.parametrize("validation", [0, 0.2])
 @pytest.mark.parametrize("rounds", [1, 4])
 def test_an_arm_that_was_cut_short_is_not_called_worse(tmp_path, validation, rounds):

@@ -9,6 +9,8 @@ from fedstudy.arrays import Floats, State
 
 # The last fifth of the rounds must have taken this share off the loss, or given this share of its whole fall.
 _OF_LOSS, _OF_FALL = 0.01, 0.1
+# A loss that is above another by less than this share of its own whole fall has caught up with it.
+_LEVEL = 0.02
 # Averaging weights in single precision moves a loss by less than this.
 _ROUNDING = 1e-6
 
@@ -17,10 +19,11 @@ class Ending(NamedTuple):
     falling: bool
     validated: bool  # whether the loss is of validation rows, or else of training rows
     loss: float
+    fall: float  # from the first round to the last
 
     def cut_short(self, others_loss: float) -> bool:
-        """Whether it stopped too soon. An overfitting network's training loss falls too, but lies below its rival's."""
-        return self.falling and (self.validated or self.loss > others_loss)
+        """Whether it stopped too soon. An overfitting network's training loss falls too, but is down to its rival's."""
+        return self.falling and (self.validated or self.loss - others_loss > _LEVEL * self.fall)
 
 
 def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | None:
@@ -32,7 +35,7 @@ def ending(histories: Sequence[tuple[State, float]], rounds: int) -> Ending | No
             best = np.average(means, axis=0, weights=weights)
             late = best[-1 - max(rounds // 5, 1)] - best[-1] if rounds > 1 else np.inf
             falling = late > max(min(_OF_LOSS * best[-1], _OF_FALL * (best[0] - best[-1])), _ROUNDING)
-            return Ending(bool(falling), part == "validation", float(best[-1]))
+            return Ending(bool(falling), part == "validation", float(best[-1]), float(best[0] - best[-1]))
     return None
 
 
