@@ -26,10 +26,10 @@ class Hospitals(LocalKits):
             self.restart(site)
 
     @classmethod
-    def of_study(cls, study):
+    def of_study(cls, study, policy=""):
         """For a study that is written already, with each site's source in it."""
         sources = read_toml(study)["sites"]
-        hospitals = cls(study.parent / "hospitals", patients(dict.fromkeys(sources, 30)))
+        hospitals = cls(study.parent / "hospitals", patients(dict.fromkeys(sources, 30)), policy)
         hospitals.study = study
         for site, source in sources.items():
             source = source | {"path": str(study.parent / source["path"])}

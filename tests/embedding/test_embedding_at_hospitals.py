@@ -1,22 +1,25 @@
 """Real sites take only the approved network, give a simulation's numbers, and release no feature of one patient."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
 import pytest
 import tomlkit
-from frozen import by_predictors, mixed_study, network_file
+from frozen import by_predictors, mixed_study, network_file, write_mixed
 from hospitals import Hospitals, assert_same_numbers
 from studies import train
 
-from fedstudy import load_model, load_study
+from fedstudy import RunError, load_model, load_study
 from fedstudy.arrays import stack
 from fedstudy.consortium.sending_back import send_back
 from fedstudy.data.imaging.cache import usual_folder
 from fedstudy.data.records import Rows
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.limits import Rules
+from fedstudy.hospital.consent.approval import withdraw
 from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.hospital.handler import Handler
 from fedstudy.models.frozen import embedding_tasks
@@ -41,6 +44,7 @@ class ImagingHospitals(Hospitals):
             sites[site] = {"path": f"mixed/{site}.csv", "salt": f"the salt of {site}"}
             (folder / f"{site}.toml").write_text(tomlkit.dumps(sites[site]), encoding="utf-8")
             (folder / "kits" / site).mkdir(parents=True)
+            (folder / "kits" / site / "policy.toml").write_text("allow_wide_fits = true", encoding="utf-8")
         self.study = mixed_study(folder, 0, source=None, simulate=None, sites=sites, privacy=None, **changes)
         self.kits = {site: folder / "kits" / site for site in SITES}
         self.handlers = {site: Handler(kit) for site, kit in self.kits.items()}
@@ -96,6 +100,62 @@ def test_a_site_without_the_file_approves_a_pinned_study_and_takes_no_other_netw
         run_plan(plan_deployed(deployment), tmp_path / "deployed")
     true.unlink()
     assert refusal.value.code == "outside-study" and not list(tmp_path.glob("kits/*/cache/networks/*"))
+
+
+@pytest.mark.slow
+def test_the_embedding_of_a_class_of_one_is_in_no_sum(tmp_path):
+    """If it were in the total of all and not in those by class, it would be their difference."""
+    arms = {"bayes": {"type": "exact", "model": {"type": "naive_bayes", "kind": "gaussian"}}}
+    changes = {"data": {"classes": ["no", "yes", "odd"]}, "evaluation": {"test": 0.0}}
+    hospitals = ImagingHospitals(tmp_path, 60, methods=arms, **changes)
+    table = pd.read_csv(manifest := tmp_path / "mixed/north.csv")
+    table.assign(ill=["odd", *table["ill"][1:]]).to_csv(manifest, index=False)
+    heard = Eavesdropper(hospitals.approve().deployment, tmp_path / "deployed").heard
+    model = load_model(tmp_path / "deployed/models/main/bayes")
+    with model.reading(tmp_path / "mixed/manifest.csv", None) as reading:
+        others = model.features(reading.parsed)[1:, -96:].sum(axis=0)
+    total = next(arrays["sum"][0] for one in heard if "squares" in (arrays := one.body.get("arrays", {})))
+    assert (total != 0).sum() > 20 and np.allclose(total, others * (total != 0), rtol=1e-9)
+    by_class = [own for one in heard for own in one.body.get("arrays", {}).values() if own.shape == (1, 3, 96)]
+    # The first counts patients, and the others are sums.
+    assert len(by_class) > 1 and not np.any([own[0, 2] for own in by_class])
+
+
+def cached(kit):
+    """The number of images whose embeddings a kit holds."""
+    (path,) = kit.glob("cache/*/.embeddings")
+    with closing(sqlite3.connect(path)) as cache:
+        return len(cache.execute("SELECT image FROM embeddings").fetchall())
+
+
+@pytest.mark.slow
+def test_an_opt_out_erases_a_patients_embedding_and_the_last_withdrawal_the_rest(tmp_path):
+    hospitals = ImagingHospitals(tmp_path, 60, data={"patient": "path"})
+    kit, source = hospitals.kits["north"], tmp_path / "north.toml"
+    (tmp_path / "opt-outs.txt").write_text("P9999.png\n")
+    source.write_text(source.read_text() + 'exclude = "opt-outs.txt"\n')
+    hospitals.approve().approve('name="Another"', sites=["north"])
+    (kit / "policy.toml").unlink()
+    with pytest.raises(RunError, match="allow_wide_fits"):
+        run_plan(plan_deployed(hospitals.deployment), tmp_path / "deployed")
+    assert cached(kit) == 20
+    (tmp_path / "opt-outs.txt").write_text("P0003.png\n")
+    hospitals.review("north")
+    assert cached(kit) == 19
+    withdraw(kit, "Another", [])
+    assert cached(kit) == 19
+    withdraw(kit, str(hospitals.study), [])
+    assert not list(kit.glob("cache/images-*")) and cached(hospitals.kits["south"]) == 20
+
+
+@pytest.mark.slow
+def test_one_patients_new_image_is_hidden_from_a_study_with_other_columns(tmp_path):
+    """The two studies' sums of features would differ by just that patient's."""
+    hospitals = ImagingHospitals(tmp_path, 90, data={"patient": "path"})
+    plan_deployed(hospitals.approve().deployment)
+    shutil.copy(write_mixed(tmp_path / "later", 1, seed=1).with_name("P0000.png"), tmp_path / "mixed")
+    found = (hospitals.review(site, "data.columns={}").variants[0][1].held_back for site in ("north", "south"))
+    assert list(found) == ["5 patients", ""]
 
 
 def rows_of(features, labels=None):

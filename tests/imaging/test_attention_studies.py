@@ -147,7 +147,7 @@ def test_real_hospitals_tile_their_own_slides_and_get_a_simulations_numbers(tmp_
         methods={"local": {}, "fedavg": {}, "mean": MEAN},
         evaluation={"test": 0.5, "metric": None},
     )
-    hospitals = Hospitals(tmp_path / "hospitals", patients(dict.fromkeys(names, 1)))
+    hospitals = Hospitals(tmp_path / "hospitals", patients(dict.fromkeys(names, 1)), "allow_wide_fits = true")
     hospitals.study, hospitals.folder, replies = study, tmp_path, []
     hospitals.listen = lambda site, request, reply: replies.append(reply)
     said = " ".join(point for points in disclosure(hospitals.review("north")).values() for point in points)

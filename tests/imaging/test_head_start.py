@@ -169,13 +169,13 @@ def test_scans_and_pooled_images_start_from_it_too(tmp_path, kind):
 
 @pytest.mark.slow
 def test_hospitals_that_run_out_of_memory_send_a_code_and_the_run_resumes_to_the_same_model(tmp_path, monkeypatch):
-    """Real sites under the default rules, with columns. One fails during the head's fit, and then in a round."""
+    """Real sites that allow a wide fit, with columns. One fails during the head's fit, and then in a round."""
     sites = {name: {"path": f"{name}/manifest.csv", "salt": f"only at {name}"} for name in ("north", "south", "west")}
     for seed, name in enumerate(sites):
         write_mixed(tmp_path / name, 60, seed)
     changes = {"source": None, "simulate": None, "sites": sites, "privacy": None, "training": {"rounds": 2}}
     study = mixed_network(tmp_path, 0, EXACT | {"adapters": 2}, {"predictors": "both"}, **changes)
-    hospitals = Hospitals.of_study(study).approve()
+    hospitals = Hospitals.of_study(study, "allow_wide_fits = true").approve()
     shown = " ".join(point for points in disclosure(hospitals.review("north")).values() for point in points)
     assert (
         "For head of fedavg: " in shown and "The embeddings stay here" in shown and "kind of processor or GPU" in shown

@@ -17,11 +17,12 @@ class Scene:
     sites: Handlers
     guarded: bool
     folder: object
+    policy: str = ""  # with the guards on
 
     def prepare(self, table, masks=True, **changes):
         """Without `masks`, secure sums are one of the guards that go off."""
         number, privacy = next(_STUDIES), None if self.guarded else NO_RULES | {"secure_sum": masks}
-        policy = "" if self.guarded else UNGUARDED
+        policy = self.policy if self.guarded else UNGUARDED
         self.sites.prepare(self.folder, table, policy, name=f"Study {number}", privacy=privacy, **changes)
 
     def run(self, table, **changes):

@@ -17,6 +17,8 @@ from fedstudy.models.regression.wide import descent
 
 pytestmark = pytest.mark.slow
 
+WIDE = "allow_wide_fits = true"
+
 
 @pytest.fixture
 def sites():
@@ -26,7 +28,8 @@ def sites():
 
 @pytest.fixture
 def scene(scene, monkeypatch):
-    """With the rules off, so few columns would send products."""
+    """Sites allow wide fits, so that the other guards are tried. With the rules off, these would send products."""
+    scene.policy = WIDE
     if not scene.guarded:
         monkeypatch.setattr(gradient_fits, "is_needed_across", lambda run, preprocessing: True)
     return scene
@@ -72,11 +75,11 @@ def test_the_outcomes_of_one_fold_from_its_difference_to_the_others(scene):
 def test_real_sites_give_a_simulations_numbers_and_their_approval_lists_no_products(tmp_path):
     table, _, data = wide_table("logistic", patients=180, columns=251)
     changes = wide_study("logistic", {"l2": "auto"}, data, evaluation={"test": 0.3, "repeats": 2})
-    hospitals = Hospitals(tmp_path, table, **changes).approve()
+    hospitals = Hospitals(tmp_path, table, WIDE, **changes).approve()
     deployed, simulated = hospitals.run(), train(hospitals.study)
     assert terms(deployed)["estimate"].equals(terms(simulated)["estimate"])
     text = str(disclosure(hospitals.review("north")))
-    assert "at most 500 times" in text and "could be solved for single records" in text
+    assert "at most 500 times" in text and "could then work out the rest of a record" in text
     assert SumRows.leaves not in text
 
 
@@ -91,7 +94,7 @@ def test_a_site_refuses_products_whatever_the_hub_decides(tmp_path, monkeypatch,
 
 def test_a_site_refuses_a_pass_beyond_the_last_and_a_second_point_for_one_pass(tmp_path, monkeypatch):
     table, _, data = wide_table("logistic", columns=25)
-    hospitals = Hospitals(tmp_path, table, **wide_study("logistic", {"l2": 5}, data)).approve()
+    hospitals = Hospitals(tmp_path, table, WIDE, **wide_study("logistic", {"l2": 5}, data)).approve()
     for name, number, refusal in (
         ("late", descent.MOST_PASSES, "outside the study"),
         ("twice", 0, "from other weights"),
@@ -103,7 +106,7 @@ def test_a_site_refuses_a_pass_beyond_the_last_and_a_second_point_for_one_pass(t
 
 def test_a_run_that_stops_between_passes_resumes_at_restarted_sites(tmp_path):
     table, _, data = wide_table("logistic", columns=25)
-    hospitals, heard = Hospitals(tmp_path, table, **wide_study("logistic", {"l2": "auto"}, data)).approve(), []
+    hospitals, heard = Hospitals(tmp_path, table, WIDE, **wide_study("logistic", {"l2": "auto"}, data)).approve(), []
 
     def listen(site, request, reply):
         heard.extend([site] * (b"SumLosses" in request))

@@ -39,6 +39,7 @@ Code = Literal[
     "policy-file",
     "stricter",
     "allow_models",
+    "allow_wide_fits",
     "require_secure_sum",
     "max_trials",
     "max_epsilon",
@@ -120,6 +121,12 @@ REFUSALS: dict[Code, tuple[str, str]] = {
     "allow_models": (
         "its policy has allow_models = false, and transfer and incremental pass a site's own model on.",
         _POLICY,
+    ),
+    "allow_wide_fits": (
+        "there are so few training records for each input that the gradients could give a patient's record away.",
+        "A regression needs two records for each input, without the largest site. Add patients, use fewer inputs, or "
+        'train a network by "adam" from a random head. Or hospitals that trust each other and the hub can all set '
+        "allow_wide_fits = true in policy.toml.",
     ),
     "require_secure_sum": (
         "its policy's require_secure_sum lets sums leave only masked.",

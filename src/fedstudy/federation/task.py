@@ -34,6 +34,10 @@ class Task(Message, Generic[Reply]):
         """Whether the approved study can lead to the task's other fields. If not, the site refuses it."""
         return True
 
+    def shows_records(self, site: "Site") -> bool:
+        """Whether the records are too few for the inputs to hide in the reply. A real site's policy then decides."""
+        return False
+
     def once(self) -> str | None:
         """Names the round that this task trains, if any. A real site trains each round from one set of weights only."""
         return None

@@ -46,6 +46,9 @@ class Guard:
         needed = task.is_needed(site) if isinstance(task, ReleasePredictor) else isinstance(task, FitOwnSlopes)
         if task.release == "model" and not needed:
             raise outside_study("that model stays here")
+        if not self.policy.allow_wide_fits and task.shows_records(site):
+            cause = "allow_wide_fits is false, and the records are too few to hide in the gradients."
+            raise RefusedError("allow_wide_fits", cause)
         if (step := task.once()) is not None:
             fields = vars(task)
             self._train_once(site.arm(fields["arm"], Arm), fields["trials"], step, task)

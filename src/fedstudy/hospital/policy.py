@@ -26,6 +26,7 @@ _COMMENTS = {
     "min_rows": "No figure, model or update of this site's own from fewer patients.",
     "min_count": "Smaller counts are hidden, rarer values are merged, and two cohorts differ by so many patients.",
     "allow_models": "Whether a model trained here may leave, as transfer, incremental and meta need.",
+    "allow_wide_fits": "Whether gradients may leave where records are so few for the inputs that one could be found.",
     "require_secure_sum": "With true, sums leave only masked among three sites. With false, masks may be switched off.",
     "max_trials": "Many sums over overlapping splits can be solved for single patients.",
     "max_epsilon": "A number requires differential privacy, and caps the total that all studies spend.",
@@ -39,6 +40,7 @@ class Policy(Settings):
     min_rows: Annotated[int, Field(ge=1)] = MIN_ROWS
     min_count: Annotated[int, Field(ge=1)] = MIN_COUNT
     allow_models: bool = True
+    allow_wide_fits: bool = False
     require_secure_sum: bool | Literal["when-possible"] = "when-possible"
     max_trials: Annotated[int, Field(ge=1)] = 100
     max_epsilon: Annotated[float, Field(ge=0)] | None = None

@@ -60,7 +60,7 @@ def views_of(cohort: Cohort, schema: Schema, source: Source, salt: bytes, min_co
     for at, (name, declared) in enumerate(schema.columns.items()):
         columns += column(name, records.features[:, at], declared.levels, at)
     columns.sort(key=lambda view: (-len(np.unique(view.digests)), view.name))
-    return [*patients, *{view.name: view for view in columns}.values()]
+    return [*patients, *_images(records, salt), *{view.name: view for view in columns}.values()]
 
 
 def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> list[View]:
@@ -83,6 +83,14 @@ def _patients(cohort: Cohort, schema: Schema, source: Source, salt: bytes) -> li
     if content := reader_of(schema, source).digest_of(source):
         views.append(View(f"rows of {content}", _digests(ids, salt)))
     return views
+
+
+def _images(records: Records, salt: bytes) -> list[View]:
+    """Returns the view of the images alone, which holds between studies that read other columns beside them."""
+    if records.images is None:
+        return []
+    each = _digests(map(bytes, digests(records.images)), salt)
+    return [View("images", np.add.reduceat(each, records.by_patient()[0]))]
 
 
 def salted_ids(ids: list[str], salt: bytes) -> Digests:

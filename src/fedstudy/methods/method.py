@@ -223,6 +223,12 @@ class Arm(Recipe):
         return not (self.method.is_solitary or (self.method.personalises and self.base))
 
     @property
+    def moves_along_rows(self) -> bool:
+        """Whether each change to its first layer is a sum of the records' rows. Adam's scaling and noise undo that."""
+        on_rows = self.model.trains_in_rounds and not self.model.draws_heat_maps
+        return on_rows and self.training.optimizer == "sgd" and self.method.trains and not self.dp
+
+    @property
     def weighs_columns(self) -> bool:
         """Whether its columns can be given an importance, which takes a model whose inputs are one row of numbers."""
         return self.preprocess.shows_columns and not (self.model.draws_heat_maps or self.model.takes_bags)

@@ -11,6 +11,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.gradients.concealment import spans_few_rows
 from fedstudy.methods.method import Arm, network_of
 from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
 from fedstudy.methods.standing import rare_columns, stands_alone
@@ -83,6 +84,9 @@ class ReleasePredictor(Task[Predictor]):
 
     def within(self, site: Site) -> bool:
         return self.name.startswith(f"recipe {site.arm(self.arm, Arm).recipe_digest()}, ")
+
+    def shows_records(self, site: Site) -> bool:
+        return spans_few_rows(site, site.arm(self.arm, Arm), self.trials)
 
     def is_needed(self, site: Site) -> bool:
         """Whether the arm's method needs this model to leave a real site.

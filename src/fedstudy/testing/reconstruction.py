@@ -23,7 +23,8 @@ from fedstudy.testing.local_kits import LocalKits
 from fedstudy.testing.sample_study import COLUMNS, NO_RULES, patients, train
 from fedstudy.testing.suite import Suite
 
-UNGUARDED = "min_count = 1\nmin_rows = 1\nrequire_secure_sum = false\n"  # a policy with the disclosure rules off
+# A policy with the disclosure rules off.
+UNGUARDED = "min_count = 1\nmin_rows = 1\nrequire_secure_sum = false\nallow_wide_fits = true\n"
 _SIZES = {"north": 150, "south": 100, "west": 81}
 _MARK = 7_340_033.0  # one patient's value of a column that is 0 for all the others
 _ASSAYS = np.random.default_rng(0).uniform(4, 8, sum(_SIZES.values()))  # a value of each patient's own

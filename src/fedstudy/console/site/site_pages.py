@@ -31,7 +31,7 @@ _STATUS = {
     ),
 }
 _NUMBERS = {"min_rows": int, "min_count": int, "max_trials": int, "max_epsilon": float}
-_SWITCHES = "allow_models", "require_secure_sum"
+_SWITCHES = "allow_models", "allow_wide_fits", "require_secure_sum"
 
 
 def site_side(folder: Path, data: Path | None = None) -> Side:

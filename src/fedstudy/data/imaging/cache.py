@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from filelock import FileLock
@@ -26,6 +27,7 @@ from fedstudy.data.imaging.decoders import read_original
 from fedstudy.data.imaging.embedding_cache import keep_only
 from fedstudy.data.imaging.originals import Files, Rendering, Survey, UnusableError
 from fedstudy.data.modalities import UNREADABLE, Kind
+from fedstudy.data.source import Source
 from fedstudy.files import write_whole
 from fedstudy.problems import Problem, StudyError
 
@@ -90,7 +92,7 @@ class ImageSet:
     ) -> None:
         """`home` names the source. Its earlier decodings are deleted, so that nobody who opted out stays in them."""
         self.kind, self.files, self.cache = kind, files, cache
-        self.folder = cache / f"{_PREFIX}{_hash([kind, home])}"
+        self.folder = _folder(cache, kind, home)
         libraries = [version(name) for name in ("imagecodecs", "nibabel", "pillow", "pydicom", "simpleitk", "tifffile")]
         libraries += [version("openslide-bin")] if files and files[0].cut else []
         paths = [path for one in files for path in (one.image, one.mask) if path]
@@ -230,6 +232,22 @@ def digests(images: Objects) -> NDArray[np.bytes_]:
 def unmasked_digests(images: Objects) -> NDArray[np.bytes_]:
     """Returns digests that ignore masks, since one scan with two masks is two records of one patient."""
     return np.array([image.entry.unmasked or image.entry.digest for image in images.tolist()], dtype="S64")
+
+
+def home_of(source: Source, surveyed: bool = False) -> str:
+    """Names a source in the cache. Whole slides are `surveyed` apart from their tiles."""
+    return f"{source.path} {source.sheet}" + " slides" * surveyed
+
+
+def _folder(cache: Path, kind: Kind, home: str) -> Path:
+    return cache / f"{_PREFIX}{_hash([kind, home])}"
+
+
+def erase(cache: Path, source: Source) -> None:
+    """Deletes a source's decoded images and their embeddings."""
+    for kind, surveyed in product(get_args(Kind), (False, True)):
+        if (folder := _folder(cache, kind, home_of(source, surveyed))).exists():
+            shutil.rmtree(folder)
 
 
 def _hash(value: object) -> str:

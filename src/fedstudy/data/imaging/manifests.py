@@ -14,7 +14,7 @@ import pandas as pd
 from fedstudy.arrays import Objects
 from fedstudy.codes import code
 from fedstudy.data.cells import Cells, texts_of
-from fedstudy.data.imaging.cache import Entry, Image, ImageSet, usual_folder
+from fedstudy.data.imaging.cache import Entry, Image, ImageSet, home_of, usual_folder
 from fedstudy.data.imaging.class_folders import folder_manifest
 from fedstudy.data.imaging.listing import MAX_IMAGES, MOST_LABELS, Listing, is_image, listed, mask_like
 from fedstudy.data.imaging.locating import located
@@ -182,8 +182,8 @@ def decoded(manifest: Manifest, rows: list[int], parser: Parser, decoding: Decod
     outlines = manifest.paths([masks[row] for row in rows]) if masks else []
     cut = Cut(schema.slides, source.microns_per_pixel) if schema.slides else None
     files = [Files(image, mask, cut) for image, mask in zip_longest(manifest.paths(own), outlines)]
-    cache, home = decoding.cache or usual_folder(), f"{source.path} {source.sheet}"
-    among = ImageSet(schema.kind, files, () if cut else decoding.renderings, cache, home + " slides" * bool(cut))
+    cache, home = decoding.cache or usual_folder(), home_of(source)
+    among = ImageSet(schema.kind, files, () if cut else decoding.renderings, cache, home_of(source, bool(cut)))
     if not manifest.written:
         _refuse_masks(manifest, own, among.entries)
     each = [Image(among, slot, int(lines[row]) * manifest.written, name=names[row]) for slot, row in enumerate(rows)]

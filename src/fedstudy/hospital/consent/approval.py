@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from fedstudy import plugins
 from fedstudy.codes import code
+from fedstudy.data.imaging.cache import erase, home_of
 from fedstudy.data.modalities import MODALITIES
 from fedstudy.data.source import Source
 from fedstudy.federation.failure import RefusedError
@@ -23,6 +24,7 @@ from fedstudy.hospital import policy
 from fedstudy.hospital.kit_files import KitFile, changing
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.log.audit_upgrades import UNNAMED
+from fedstudy.hospital.site_data import CACHE
 from fedstudy.plugins import Plugin
 from fedstudy.problems import Problem, StudyError, suggest
 from fedstudy.study.differences import differences
@@ -311,4 +313,8 @@ def withdraw(kit: Path, study: str, changes: list[str], by: str = "") -> list[Ap
             approval.model_copy(update=ending).write(record_of(kit, approval.study))
     for approval in live:
         audit.append(kit, audit.Entry(event="withdrawn", study=approval.study, note=approval.title, by=signed))
+    # Nothing else would ever read these sources again, and so nothing would erase a patient who later opts out.
+    needed = {home_of(one.source) for one in approvals(kit) if not (one.withdrawn or one.expired)}
+    for approval in (one for one in found if home_of(one.source) not in needed):
+        erase(kit / CACHE, approval.source)
     return found

@@ -135,6 +135,7 @@ def _images_stay(review: Review) -> Iterator[str]:
     yield f"Images and heat maps. Pictures are written to {pictures}, and decoded images to {review.kit / CACHE}."
     if any(variant.embeds for variant, _ in review.variants):
         yield "The features that a frozen network gives any one image. They are kept with the decoded images."
+    yield "An opt-out erases a patient from that cache when the data is next read. Withdrawal empties it of this data."
 
 
 def _predictions_stay(review: Review) -> Iterator[str]:

@@ -115,6 +115,8 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
             f"shows no part that rests on under {pipeline.least_at_a_site} patients, or under {arm.rules.min_count} of "
             "a class."
         )
+    if (wide := _could_be_wide(variant, arms)) and not review.policy.allow_wide_fits:
+        yield f"This site stops {wide} before any gradient leaves, if the records are too few to hide in it."
     if privacy.dp and arms:
         yield (
             f"Training has differential privacy: epsilon {privacy.dp.epsilon:g} and delta {privacy.dp.delta:g} for "
@@ -131,11 +133,24 @@ def _cautions(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[str
     summing = (arm for arm in arms if arm.method.takes_totals and not arm.is_given)
     cautions = ((arm.name, arm.model.caution(arm.pipeline(variant.schema))) for arm in summing)
     yield from dict.fromkeys(f"About {name}: {text}" for name, text in cautions if text)
+    if (wide := _could_be_wide(variant, arms)) and review.policy.allow_wide_fits:
+        yield (
+            f"This site's allow_wide_fits is true, so the gradients of {wide} leave even if the records are too few "
+            "for the inputs. Another site or the hub could then work out the rest of a record from a part of it."
+        )
     if not variant.privacy.dp and any(not arm.method.is_solitary for arm in arms):
         yield (
             "There is no differential privacy. Someone who has a patient's record may be able to tell from a model "
             "that it was trained on, and a hub that crafts its requests could learn more than is listed here."
         )
+
+
+def _could_be_wide(variant: Variant, arms: list[Arm]) -> str:
+    """Lists the arms whose gradients lie in the span of the records."""
+    names = [arm.name for arm in arms if arm.moves_along_rows and not arm.method.is_solitary]
+    summing = (arm for arm in arms if arm.method.takes_totals and not arm.is_given)
+    names += [arm.name for arm in summing if arm.model.can_use_gradients(arm.pipeline(variant.schema))]
+    return listing(list(dict.fromkeys(names)), _ALL)
 
 
 def audience(receipt: Receipt, variant: Variant, peers: int) -> str:

@@ -93,7 +93,12 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
         folds = [Folds.allowed(own, outcome, limits_of(arm)) for own in FoldCounts.of(sums).trials()]
     keys = sums["public_keys"].astype(np.uint8)
     set_up = SetUpFit(
-        arm=arm.name, trials=trials, preprocessing=preprocessing, folds=Folds.stack(folds), public_keys=keys
+        arm=arm.name,
+        trials=trials,
+        preprocessing=preprocessing,
+        folds=Folds.stack(folds),
+        public_keys=keys,
+        cover=sums["cover"],
     )
     opened = total(set_up)
     name, sealed = set_up.name, opened["sealed_keys"].astype(np.uint8)
@@ -109,6 +114,7 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
             set_up=name,
             sealed_keys=sealed,
             points=np.vstack([ask.points for ask in asks.values()]),
+            is_wide=bool(opened["exposes"].any()),
             number=number,
             folded=[len(ask.points) > 1 for ask in asks.values()],
             widenings=[ask.widenings for ask in asks.values()],

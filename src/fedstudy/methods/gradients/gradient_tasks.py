@@ -15,6 +15,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message, encode
+from fedstudy.methods.gradients.concealment import RECORDS_AN_INPUT, records_an_input
 from fedstudy.methods.method import Arm
 from fedstudy.methods.secret_weights import Secrets
 from fedstudy.models.cores import one_blas_thread
@@ -29,6 +30,7 @@ from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import PATIENTS_A_PARAMETER
 
 _SLOT = "gradients"
+_ROUNDING = 1e-9
 
 
 def regression_in(arm: Arm) -> Regression:
@@ -71,6 +73,10 @@ def wide_rows(site: Site, arm: Arm, trials: list[Trial], preprocessing: State) -
 
 def fold_counts(site: Site, arm: Arm, own: WideRows) -> FoldCounts:
     return FoldCounts.among(own.rows, own.rows.features, site.schema.outcome, limits_of(arm))
+
+
+def _cover(own: WideRows, arm: Arm) -> float:
+    return records_an_input(own.rows, len(arm.preprocess.each_copy))
 
 
 def _holder(own: WideRows, arm: Arm) -> KeyHolder | None:
@@ -123,7 +129,7 @@ class CountForProducts(_Preprocessed):
 class SizeUpFit(_Preprocessed):
     leaves: ClassVar = (
         "for a fit from gradients, the sum of all squared inputs and that of the squared outcomes, and counts of its "
-        "patients by fold, which decide what is too rare to cross-validate and are not kept"
+        "records and its patients by fold, which decide what may be summed and are not kept"
     )
 
     sites: Annotated[int, Field(ge=1, le=100_000)]
@@ -134,18 +140,22 @@ class SizeUpFit(_Preprocessed):
             for own in self.rows(site):
                 holder, counts = _holder(own, arm), fold_counts(site, arm, own).arrays() if own.model.tunes else {}
                 keys = holder.offered(self.sites) if holder else np.zeros((self.sites, KEY_BYTES), dtype=np.uint8)
-                sums.append(own.sizes().arrays() | counts | {"public_keys": keys})
+                sums.append(own.sizes().arrays() | counts | {"public_keys": keys, "cover": np.array(_cover(own, arm))})
         return Sums(arrays=stack(sums))
 
 
 class SetUpFit(_Preprocessed):
     """Is kept in the site's store, so that the passes bring only their points and cannot change what they rest on."""
 
-    leaves: ClassVar = "for a fit from gradients, a secret that is sealed for the other sites, and whether it has folds"
+    leaves: ClassVar = (
+        "for a fit from gradients, a secret that is sealed for the other sites, whether it has folds, and whether the "
+        "other sites' records are too few to hide from it"
+    )
     exact: ClassVar = True
 
     folds: Folds
     public_keys: Array  # [trial, site, byte]
+    cover: Array  # [trial]: the records of all sites for each input
 
     @property
     def name(self) -> str:
@@ -154,9 +164,15 @@ class SetUpFit(_Preprocessed):
     def run(self, site: Site) -> Sums:
         site.store.add(self.name, self)
         arm, sums = site.arm(self.arm, Arm), []
-        for own, folds, keys in zip(self.rows(site), self.own_folds(site), self.public_keys, strict=True):
-            holder, holds = _holder(own, arm), folds.left_out(own.rows).any()
-            sums.append({"sealed_keys": holder.sealed(keys) if holder else 0 * keys, "holds": np.array(int(holds))})
+        each = zip(self.rows(site), self.own_folds(site), self.public_keys, self.cover.tolist(), strict=True)
+        for own, folds, keys, cover in each:
+            holder, holds, mine = _holder(own, arm), folds.left_out(own.rows).any(), _cover(own, arm)
+            # A site can take its own part from a total, and the hub can see that part where no mask hides it.
+            seen = (cover - mine, mine * arm.rules.moments_apart)
+            exposes = any(_ROUNDING < one < RECORDS_AN_INPUT - _ROUNDING for one in seen)
+            exposes |= cover < RECORDS_AN_INPUT - _ROUNDING
+            flags = {"holds": np.array(int(holds)), "exposes": np.array(int(exposes))}
+            sums.append({"sealed_keys": holder.sealed(keys) if holder else 0 * keys} | flags)
         return Sums(arrays=stack(sums))
 
     def own_folds(self, site: Site) -> Iterator[Folds]:
@@ -200,6 +216,7 @@ class SumLosses(_Pass):
         f'its gradient. While "auto" chooses a penalty, it sends {FOLDS} gradients, each without one fold of them'
     )
 
+    is_wide: bool  # whether any site found the records too few to hide, in any trial
     number: int
     folded: list[bool]  # by trial: whether it has a point for each fold
     widenings: list[Annotated[int, Field(ge=0, le=20)]]
@@ -208,6 +225,9 @@ class SumLosses(_Pass):
         tunes, fits = regression_in(site.arm(self.arm, Arm)).tunes, [FOLDS if one else 1 for one in self.folded]
         is_whole = len(fits) == len(self.widenings) == len(self.trials) and self.points.shape[:-1] == (sum(fits),)
         return is_whole and 0 <= self.number < MOST_PASSES and (tunes or not any(self.folded))
+
+    def shows_records(self, site: Site) -> bool:
+        return self.is_wide
 
     def once(self) -> str:
         return f"pass {self.number + 1}"

@@ -16,6 +16,7 @@ from fedstudy.evaluation.scoring.scores import Held, added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
+from fedstudy.methods.gradients.concealment import spans_few_rows
 from fedstudy.methods.head_start.probe_fits import shared_start
 from fedstudy.methods.method import ALL, Arm, Fitted, Method, Run, TaskKinds, during, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, part_of
@@ -75,6 +76,9 @@ class TrainRound(RoundTask, Task[Sums]):
     limbs: ClassVar[int] = 2
 
     chosen: Array  # [trial]: whether the site takes part
+
+    def shows_records(self, site: Site) -> bool:
+        return spans_few_rows(site, site.arm(self.arm, Arm), self.trials, self.shared.preprocessing)
 
     def once(self) -> str:
         return f"round {self.round}"

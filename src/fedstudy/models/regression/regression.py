@@ -188,14 +188,11 @@ class Regression(Designed):
             return ""
         count = self.coefficient_count(pipeline)
         when = "so" if count > _WIDE else f"so with under {PATIENTS_A_PARAMETER * count} training patients"
-        hub = "The hub gets them with the columns turned by a secret of the sites."
-        if self.l1:
-            hub = "Under a lasso the hub gets them with the columns only shuffled, and learns which have a slope."
+        change = "shuffled" if self.l1 else "turned"
+        how = f"with the columns {change} by a secret of the sites" if pipeline.rules.min_count > 1 else "as they are"
         return (
             f"It has {count:,} coefficients, {when} it is fitted from gradients. Many gradients tell as much as sums "
-            "of products, and with fewer records than inputs they could be solved for single records. "
-            f"{hub if pipeline.rules.min_count > 1 else 'The hub gets them as they are.'} The other sites see each "
-            "step of the fit, from which they could work out the gradients."
+            f"of products. The hub gets them {how}, and the other sites see each step of the fit."
         )
 
     def size_problems(self, pipeline: Pipeline) -> Iterator[Problem]:

@@ -1,0 +1,49 @@
+"""Whether the records are many enough to hide in a model's gradients.
+
+Gradients, and so the steps of a fit, lie in the span of the records. With fewer records than inputs, part of a record
+then gives the rest exactly. No disguise hides that from a site, which must know the steps to answer them.
+"""
+
+import numpy as np
+
+from fedstudy.arrays import State
+from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.records import Rows
+from fedstudy.federation.site import Site
+from fedstudy.methods.method import Arm
+from fedstudy.preprocess.fitted import StrataCounts
+
+RECORDS_AN_INPUT = 2  # a regression among the inputs then still misses half of what is a record's own
+_ALIKE = 0.1  # of an input's variance. With less within patients, a patient's further records hide nobody
+
+
+def records_an_input(rows: Rows, copies: int) -> float:
+    """Returns a site's records for each input, or if that is less its patients for each input that is alike in theirs.
+
+    The features are the slopes' columns. Each record is followed by so many `copies`, which count for nothing.
+    """
+    features, patients = rows.features[:: 1 + copies], rows.patients[:: 1 + copies]
+    records, inputs = features.shape
+    firsts = np.flatnonzero(np.diff(patients, prepend=-1))
+    if len(firsts) == records:
+        return records / max(inputs, 1)
+    squares, sizes = np.square(features).sum(axis=0), np.diff(firsts, append=records)
+    within = squares - (np.square(np.add.reduceat(features, firsts)) / sizes[:, None]).sum(axis=0)
+    alike = int((within / (records - len(firsts)) < _ALIKE * squares / records).sum())
+    return min(records / max(inputs, 1), len(firsts) / alike if alike else np.inf)
+
+
+def spans_few_rows(site: Site, arm: Arm, trials: list[Trial], shared: State | None = None) -> bool:
+    """Whether someone could see a network's changes over fewer records than it has inputs.
+
+    With the `shared` preprocessing, the site's part goes into a total. Without, it is seen by itself.
+    """
+    if not arm.moves_along_rows:
+        return False
+    pipeline = arm.pipeline(site.schema)
+    own = np.array([len(rows) for rows in pipeline.row_filter(site).curated(trials)])
+    seen = [own] if shared is None or arm.rules.apart or arm.rules.sampled else []
+    if shared is not None:
+        total = StrataCounts.of(shared).strata.sum(axis=1)
+        seen += [total, total - own]
+    return any(((rows > 0) & (rows < pipeline.width)).any() for rows in seen)
