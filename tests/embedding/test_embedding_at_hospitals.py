@@ -1,6 +1,7 @@
 """Real sites take only the approved network, give a simulation's numbers, and release no feature of one patient."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -123,6 +124,15 @@ def test_a_feature_that_few_patients_differ_in_is_never_summed():
     assert fitted(sites, rules.model_copy(update={"sent_back": True}))[USED].tolist() == [True, False, False]
     assert fitted([rows_of(features[0, :8])], rules, screened=False)[USED].all()
     np.testing.assert_array_equal(without_rare_values(sites[1], 2, 5, False).features, features[1] * [1, 0, 0])
+
+
+def test_the_pool_keeps_the_features_that_its_sites_do():
+    """Feature 1 differs in four patients of a large site, and in the only patient of another, who has no others."""
+    features = np.random.default_rng(0).random((42, 2))
+    features[8:40, 1], features[41] = 0, features[40]
+    pool, rules = replace(rows_of(features), sites=np.arange(42) // 40), Rules(min_count=5)
+    sites = [pool.take(pool.sites == place) for place in range(2)]
+    assert fitted([pool], rules)[USED].tolist() == fitted(sites, rules)[USED].tolist() == [True, False]
 
 
 def test_a_model_with_sums_by_class_needs_a_feature_to_vary_in_each():

@@ -67,10 +67,13 @@ class ScreenFeatures(FeatureStep):
 
     def summarise(self, state: State, rows: Rows) -> State:
         least, groups = self.rules.min_count, groups_of(rows, self.strata, self.rules.by_stratum)
-        away = np.full((len(groups), rows.features.shape[1]), least)
-        for own, group in zip(away, groups, strict=True):
-            for at, _, patients in _rare(rows.features[group], rows.patients[group], least):
-                own[at] = patients
+        away = np.zeros((len(groups), rows.features.shape[1]), dtype=np.int64)
+        # Each site has its own commonest value. The pool counts site by site too, so that it keeps the same features.
+        for place in np.unique(rows.sites).tolist():
+            for total, group in zip(away, (of & (rows.sites == place) for of in groups), strict=True):
+                total += least
+                for at, _, patients in _rare(rows.features[group], rows.patients[group], least):
+                    total[at] -= least - patients
         counts = {"away": away, "patients": np.array([len(np.unique(rows.patients[group])) for group in groups])}
         return counts | {"reached": reached(away, least)} if self.rules.sent_back else counts
 
