@@ -95,6 +95,7 @@ def test_a_small_file_gets_fewer_sites(drafted):
         ("case", "control", ["control", "case"]),
         ("dead", "alive", ["alive", "dead"]),
         ("stable", "relapse", ["stable", "relapse"]),
+        ("G3", "G2", ["G2", "G3"]),
     ],
 )
 def test_the_positive_class_comes_last(drafted, common, rare, classes):

@@ -54,7 +54,7 @@ def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | 
         if codes[::-1] in PAIRS:
             classes, codes = classes[::-1], codes[::-1]
         because = ""
-        if not (codes in PAIRS or all(level[0].isdigit() or is_number(level) for level in classes)):
+        if not (codes in PAIRS or _are_numbered(classes)):
             classes.sort(key=lambda level: -counts[level])
             because = " because it is the rarer"
         checks = [f"The last class, {quoted(classes[1])}, is the positive one{because}. Swap them if that is wrong."]
@@ -66,10 +66,16 @@ def guess_label(name: str, files: Sequence[File], fields: Mapping[str, Field] | 
     return Guess(name, classes, gap_codes(seen, measured), checks, map=named.map)
 
 
+def _are_numbered(classes: Sequence[str]) -> bool:
+    """Whether numbers give the classes their order, as in 1 and 2, or G2 and G3."""
+    differ_by_digits = len({re.sub(r"\d+", "0", code(name)) for name in classes}) == 1
+    return differ_by_digits or all(name[0].isdigit() or is_number(name) for name in classes)
+
+
 def label_of_folders(names: Sequence[str]) -> Guess:
     """Returns the classes of images that lie in folders of these names, one name for each image."""
     classes, counts = sorted({code(name): name for name in names}.values()), Counter(map(code, names))
-    if len(classes) == 2 and not any(name[0].isdigit() for name in classes):
+    if len(classes) == 2 and not (_are_numbered(classes) or any(name[0].isdigit() for name in classes)):
         classes.sort(key=lambda name: -counts[code(name)])
     return with_healthy_first(Guess("", classes))
 
