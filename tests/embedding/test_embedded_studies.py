@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from consortium import Consortium
 from export.test_onnx import metadata, run, session_of
-from frozen import COLUMNS, RESNET, by_predictors, frozen_scans, frozen_tiles, mixed_study, network_file
+from frozen import COLUMNS, RESNET, VIT, by_predictors, frozen_scans, frozen_tiles, mixed_study, network_file
 from images import command
+from report.reading import parse, read_page, section, with_class, words
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from studies import one, rows, train
@@ -110,8 +111,46 @@ def test_where_the_columns_hold_what_the_image_does_not_the_two_together_beat_ei
     ranked = rows(results.importance, method="both")["feature"].tolist()
     assert set(ranked[:2]) == {"(image)", "marker"} and ranked[2:] == ["ward"]
     page = " ".join((results.folder / "report.html").read_text(encoding="utf-8").split())
-    for words in ("turned each image into 96 features", "shown each record’s picture and the clinical predictors"):
-        assert words in page
+    for text in ("turned each image into 96 features", "shown each record’s picture and the clinical predictors"):
+        assert text in page
+
+
+@pytest.mark.slow
+def test_the_report_leads_with_what_the_image_adds(compared):
+    results, _ = compared
+    page, gain = read_page(results), one(results.comparisons, site="mean", method="both", reference="columns")
+    assert "This is both (federated)." in words(with_class(page, "quality")[0])
+    answer = words(with_class(page, "overall")[0])
+    assert answer.startswith("What does the image add, and where? Adding the image beat using the columns alone.")
+    assert f"a difference of +{gain['difference']:.3f}" in answer
+    assert "for both (federated) and" in words(section(page, "answer")).partition("Other comparisons")[2]
+
+
+@pytest.mark.slow
+def test_the_paper_is_true_of_an_embedding(compared):
+    results, _ = compared
+    page = read_page(results)
+    items = {words(row[0]): words(row) for row in section(page, "checklist").iter("tr")}
+    assert RESNET in items["22"] and RESNET in items["24"]
+    assert "For image, columns and both, the penalty was chosen in the training rows." in items["26"]
+    assert "That counts only the columns" in words(section(page, "methods"))
+    assert "Signed heat maps" in items["31"] and "by size" not in words(section(page, "explanations"))
+    assert "predictor parameter" not in words(parse(results.folder / "models/main/image/card.html"))
+
+
+@pytest.mark.slow
+def test_a_transformers_map_of_one_colour_is_not_called_signed(tmp_path):
+    methods, explain = {"exact": {}}, {"methods": ["hirescam"]}
+    study = frozen_tiles(tmp_path, 16, network=VIT, model={"l2": 10}, methods=methods, explain=explain)
+    results = fedstudy.run(study, tmp_path / "out")
+    shown, said = (words(section(read_page(results), name)) for name in ("explanations", "methods"))
+    assert "HiResCAM by size" in shown and "shows only where the model looked" in shown
+    assert "Signed" not in said and "not which way a patch speaks" in said
+    image = next((tmp_path / "tiles").rglob("*.png"))
+    command("explain", results.folder / "models/main/exact", image, "--out", tmp_path / "why", "--method", "hirescam")
+    evidence = np.load(next((tmp_path / "why").rglob("*.npy")))
+    assert evidence.min() * evidence.max() >= 0 and evidence.any()
+    assert "shows only where the model looked" in words(parse(next((tmp_path / "why").glob("*.html"))))
 
 
 @pytest.mark.slow

@@ -69,6 +69,11 @@ class Model(Described):
         """
 
     @property
+    def tunes(self) -> bool:
+        """Whether it chooses a penalty in the training rows."""
+        return False
+
+    @property
     def sums_by_site(self) -> bool:
         """Whether its totals have a row for each site, which no mask can hide."""
         return False

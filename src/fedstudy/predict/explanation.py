@@ -134,6 +134,7 @@ def explain_images(
             if display.beside_plain:
                 gallery.add(display.plain(row), "explanations", "", label, "Image", said)
             (found,) = explainer.explain(row, stratum, [method], LIME_SAMPLES, at_peak=True)
+            gallery.index.signed = found.signed
             for title, picture in found.pictures.items():
                 path = gallery.add(picture, "explanations", "", label, title, "" if display.beside_plain else said)
             numbers = path.with_suffix(display.suffix)

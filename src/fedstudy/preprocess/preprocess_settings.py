@@ -191,11 +191,17 @@ class Preprocess(Settings):
     def _sliced(self) -> bool:
         return bool(self.spacing and self.embedding and not (self.network and self.network.sees_volumes))
 
-    def _describe_embedding(self) -> str:
-        pin, name = self.network, network_name(str(self.embedding))
+    def describe_network(self) -> str:
+        """Returns a sentence on the frozen network, or "" if there is none."""
+        if not self.embedding:
+            return ""
+        pin, name = self.network, network_name(self.embedding)
         network = f"The pretrained network {name}" + (f" (SHA-256 {pin.sha256[:12]})" if pin else "")
         features = f"{pin.features:,} features" if pin else "features"
-        texts = [f"{network}, which was not trained further, turned each image into {features}."]
+        return f"{network}, which was not trained further, turned each image into {features}."
+
+    def _describe_embedding(self) -> str:
+        texts = [self.describe_network()]
         if self._sliced:
             texts.append(
                 f"These were the mean over {self.slices} axial slices of {self.side} × {self.side} pixels, each at the "

@@ -27,6 +27,7 @@ class Album:
     positions: list[Position] = field(default_factory=list)
     scans: bool = False  # each picture is three slices wide
     last_maps: set[bool | None] = field(default_factory=set)  # whether heat maps were of a network's last map
+    signed: bool = True  # False if any heat maps show only where the model looked
 
     @classmethod
     def of(cls, found: Iterable[tuple[Path, Index]], sites: Sequence[str] = (), arms: Sequence[str] = ()) -> "Album":
@@ -41,6 +42,7 @@ class Album:
         for folder, index in sorted(found, key=place):
             album.scans |= index.scans
             album.last_maps.add(index.last_map)
+            album.signed &= index.signed
             album.positions += index.positions
             for tile in index.tiles:
                 row = album.topics.setdefault(tile.topic, {}).setdefault(tile.panel, {}).setdefault(tile.row, [])

@@ -49,6 +49,8 @@ QUESTIONS: list[tuple[Role, Role]] = [
     ("updated", "given"),
     ("federated", "pooled"),
 ]
+# Arms of one role can be shown different things. By what the reference is shown, this is what an arm with both adds.
+ADDED = {"columns": "image", "image": "columns"}
 
 Pair = tuple[str, str]  # an arm and its reference
 
@@ -321,7 +323,8 @@ class View:
         roles, found = list(_ROLES), {}
         for row in rows_of(self.tables.comparisons, *(field.name for field in fields(Comparison))):
             one = Comparison(*row)
-            if roles.index(self.role(one.method)) > roles.index(self.role(one.reference)):
+            is_later = roles.index(self.role(one.method)) > roles.index(self.role(one.reference))
+            if is_later or self.added((one.reference, one.method)):
                 one = one.reversed()
             found[one.site, frozenset((one.method, one.reference))] = one
         return {(one.site, (one.method, one.reference)): one for one in found.values()}
@@ -339,8 +342,8 @@ class View:
 
     @property
     def is_contest(self) -> bool:
-        """Whether it sets several arms against one, and asks none of the questions about sharing."""
-        return len(self.pairs) > 1 and len(self.record.references) == 1 and self.rank(self.pairs[0]) >= len(QUESTIONS)
+        """Whether it sets several arms against one, and asks none of the questions that a report knows."""
+        return len(self.pairs) > 1 and len(self.record.references) == 1 and not self.asks(self.pairs[0])
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -351,10 +354,22 @@ class View:
         """The pairs that answer the most wanted question that this study can."""
         return [pair for pair in self.pairs if self.rank(pair) == self.rank(self.pairs[0])]
 
+    def added(self, pair: Pair) -> str:
+        """Returns "image" or "columns" if the arm is shown both and its reference lacks that one, and otherwise ""."""
+        arm, reference = (self.arms[name] for name in pair)
+        is_alike = arm.method.role == reference.method.role
+        both, other = (one.preprocess.predictors for one in (arm, reference))
+        return ADDED.get(str(other), "") if is_alike and both == "both" else ""
+
     def rank(self, pair: Pair) -> int:
-        """Returns the place in QUESTIONS of what a pair answers. Other pairs come after, and the trivial ones last."""
-        roles = self.role(pair[0]), self.role(pair[1])
-        return QUESTIONS.index(roles) if roles in QUESTIONS else len(QUESTIONS) + (roles[1] == "majority")
+        """Returns the place in QUESTIONS, and then in ADDED, of what a pair answers. The trivial pairs come last."""
+        roles, known = (self.role(pair[0]), self.role(pair[1])), [*QUESTIONS, *ADDED.values()]
+        question = self.added(pair) or roles
+        return known.index(question) if question in known else len(known) + (roles[1] == "majority")
+
+    def asks(self, pair: Pair) -> bool:
+        """Whether a pair answers one of those questions."""
+        return self.rank(pair) < len(QUESTIONS) + len(ADDED)
 
     def family_size(self, overall: bool) -> int:
         """Returns how many tests Holm's adjustment ran over, among the overall comparisons or those at the sites."""

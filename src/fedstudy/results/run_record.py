@@ -18,6 +18,7 @@ from fedstudy.results.run_upgrades import UPGRADES
 RECORD, REPORT = "run.json", "report.html"
 # Images have no parameters to count, and this many of a class is little for any network.
 LEAST_IMAGES = 100
+WITHOUT_THE_IMAGE = "That counts only the columns, and a model that is shown the image needs more."
 FEW_EVENTS = "Cases are few", "Events are few", "Records are few"  # one begins the notice of a study that has fewer
 
 

@@ -99,15 +99,14 @@ class _EmbeddingExplainer(BaseExplainer):
             heat_maps(tapped, view[None], label, weigh=partial(tapped.evidence, total))
             for view, total in zip(views.inputs, totals, strict=True)
         ]
+        whole = each[0]._replace(signed=not tapped.attends)
         if views.places is None:
-            return each[0]
+            return whole
         # Every slice takes the map of the nearest one that the network was shown.
         nearest = np.abs(np.arange(image.shape[2])[:, None] - views.places).argmin(axis=1)
         pictures = {name: torch.tensor(np.array([own.maps[name] for own in each]))[:, None] for name in each[0].maps}
         slices = {name: as_slices(own, image.shape, self._pixels.rendering.spacing) for name, own in pictures.items()}
-        return HeatMaps(
-            {name: own.numpy()[..., nearest] * ~np.isnan(image) for name, own in slices.items()}, each[0].last
-        )
+        return whole._replace(maps={name: own.numpy()[..., nearest] * ~np.isnan(image) for name, own in slices.items()})
 
 
 class _Tapped:
@@ -125,7 +124,7 @@ class _Tapped:
         self.as_map: Callable[[Tensor], Tensor] = partial(map_of, prefix, layout == "NHWC")
         if image.dim() == 5:
             self.as_map = lambda output: output
-        self._tap, is_tokens, self._attends = self._last_map(image)
+        self._tap, is_tokens, self.attends = self._last_map(image)
         layers = dict(own.named_modules())
         stages = [stage.get("module") for stage in getattr(own, "feature_info", [])] or filter(_STAGE.fullmatch, layers)
         self.ends = [] if is_tokens else [name for name in stages if name in layers]
@@ -167,7 +166,7 @@ class _Tapped:
         total by its size alone.
         """
         own = weighed(activation - activation.flatten(1).mean(1).view(-1, *[1] * (activation.dim() - 1)), gradient)
-        if self._attends:
+        if self.attends:
             return {name: total * cells.abs() / cells.abs().sum().clamp_min(1e-30) for name, cells in own.items()}
         return {name: cells - cells.mean() + total / cells.numel() for name, cells in own.items()}
 

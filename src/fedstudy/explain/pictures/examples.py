@@ -85,7 +85,7 @@ class DrawExamples(Task[Drawn]):
             label = captions.explained_for(row)
             for found in explainer.explain(row, label, methods, self.explain.samples):
                 if found.last_map is not None:
-                    index.last_map = found.last_map
+                    index.last_map, index.signed = found.last_map, found.signed
                 for view, picture in found.pictures.items():
                     if display.beside_plain:
                         gallery.add(picture, "explanations", f"{title}: {where}", example, view)

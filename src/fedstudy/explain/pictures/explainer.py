@@ -32,6 +32,7 @@ class Explained(NamedTuple):
     evidence: Floats  # by pixel or voxel of the network's input; positive is for the class, or a higher prediction
     pictures: dict[str, Image.Image]  # by title
     last_map: bool | None = None  # whether a heat map explains the network's last feature map, or an earlier one
+    signed: bool = True
 
 
 class BaseExplainer(ABC):
@@ -61,8 +62,8 @@ class BaseExplainer(ABC):
                 continue
             maps = maps or self._heat_maps(row, image, label)
             picture = display_of(pixels).painted(row, maps.maps[method], at_peak)
-            titles = TITLES if maps.last else _EARLIER_TITLES
-            yield Explained(method, maps.maps[method], {titles[method]: picture}, maps.last)
+            title = (TITLES if maps.last else _EARLIER_TITLES)[method] + " by size" * (not maps.signed)
+            yield Explained(method, maps.maps[method], {title: picture}, maps.last, maps.signed)
 
     def _lime(self, row: int, picture: NDArray[np.uint8], label: int | None, samples: int) -> Explained:
         def log_odds(batch: NDArray[np.uint8]) -> Floats:

@@ -50,6 +50,7 @@ class Index(BaseModel):
     scans: bool
     arm: str = ""
     last_map: bool | None = None  # whether its heat maps are of the network's last map. 0.1.0 did not say
+    signed: bool = True  # False if its heat maps show only where the model looked
     tiles: list[Tile] = []
     positions: list[Position] = []
 

@@ -52,6 +52,7 @@ class Cells(NamedTuple):
 class HeatMaps(NamedTuple):
     maps: dict[str, Floats]  # by method
     last: bool
+    signed: bool = True  # False if every place has the sign of the whole image's effect
 
 
 # Gives each method's evidence [...space] from the last map's activations and their gradients [channel, ...space].

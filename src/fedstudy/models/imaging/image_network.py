@@ -79,6 +79,10 @@ class ImageNetwork(Network):
         return None if self.weights in NAMED_WEIGHTS else Path(self.weights)
 
     @property
+    def tunes(self) -> bool:
+        return self.head_start == "exact"
+
+    @property
     def keeps_statistics(self) -> bool:
         """Whether BatchNorm's statistics stay as they came. A head that was fitted behind them suits no others."""
         return self.batch_norm == "frozen" if self.batch_norm else bool(self.adapters or self.head_start == "exact")

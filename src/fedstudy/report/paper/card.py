@@ -30,6 +30,8 @@ class Card(Section):
         """Returns the card's paragraphs. That on the intended use is empty until the authors write it."""
         facts, about = Facts(self._alone), self.view.about
         each = " Each site has a model of its own." * (self.view.role(self.arm) in ("local", "transfer"))
+        if self.view.arms[self.arm].method.personalises and not self.view.external:
+            each = " The figures at sites that trained are of their own models, and not of the one that others get."
         sentences = {
             "Model": [facts.say("model"), f"It came from {self.view.arms[self.arm].describe_method()}.{each}"],
             "Intended use": [written(about, "intended_use")],

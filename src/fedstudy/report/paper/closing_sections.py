@@ -65,7 +65,12 @@ class Facts(Methods):
         )
 
     def tuning(self) -> str:
-        return self.selection() or "No setting was tuned within this run."
+        tuned = [arm.name for arm in self.view.modelled if arm.model.tunes]
+        penalties = f"For {listing(tuned, most=100)}, the penalty was chosen in the training rows." * bool(tuned)
+        return joined(self.selection(), penalties) or "No setting was tuned within this run."
+
+    def frozen(self) -> str:
+        return self._by_arm(lambda arm: arm.preprocess.describe_network())
 
     def by_site(self) -> str:
         if len(self.view.tested) < 2:

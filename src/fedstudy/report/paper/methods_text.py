@@ -139,7 +139,7 @@ class Methods(Section):
         floor = "about" if size.exact else "at least"
         rows = "With no site left out, the training rows" if self.view.leaves_sites_out else "The training rows"
         text = f"{rows} held {floor} {self.outcome_text.counted_events(size.known)}"
-        if not size.parameters:
+        if not size.parameters or not self.view.arms_where(lambda arm: arm.preprocess.shows_columns):
             return f"{text}."
         parameters = counted(size.parameters, "predictor parameter")
         return joined(
@@ -270,14 +270,25 @@ class Methods(Section):
 
     def explanations(self) -> str:
         named = [_EXPLANATIONS[name] for name in self.view.variant.explain.methods if name in _EXPLANATIONS]
-        heat_maps, embeds = self._heat_maps(), any(arm.preprocess.embedding for arm in self.view.arms.values())
-        slopes = (
-            "Behind a frozen network, the model’s slope over two SDs of each feature served as its gradient. Where "
-            "attention pooled the patches, they shared the image’s whole effect by the size of their evidence."
+        heat_maps, slopes = self._heat_maps(), ""
+        if heat_maps and self._embeds:
+            slopes = "Behind a frozen network, the model’s slope over two SDs of each feature served as its gradient."
+        sizes = (
+            "Where a transformer’s attention pooled the patches, they shared the image’s whole effect by the size of "
+            "their evidence. Such a map shows where the model looked, and not which way a patch speaks."
         )
-        return joined(
-            f"Models were explained by {listing(named)}." * bool(named), heat_maps, slopes * bool(heat_maps and embeds)
-        )
+        unsigned = sizes * bool(heat_maps and not self._signed)
+        return joined(f"Models were explained by {listing(named)}." * bool(named), heat_maps, slopes, unsigned)
+
+    @property
+    def _embeds(self) -> bool:
+        return any(arm.preprocess.embedding for arm in self.view.arms.values())
+
+    @property
+    def _signed(self) -> bool:
+        """Whether every heat map is known to be signed. Only the galleries say, and real sites keep theirs."""
+        album = self.view.album
+        return not self._embeds or (album.signed and "explanations" in album.topics)
 
     def _heat_maps(self) -> str:
         """Which feature map was used depends on the network and the size of its input, so the galleries are asked."""
@@ -289,10 +300,11 @@ class Methods(Section):
             f"{listing([name for _, name in asked])} on the network’s deepest feature map with seven cells across, or "
             "else its finest, averaged over slightly shifted copies of the image"
         )
+        maps = "Signed heat maps" if self._signed else "Heat maps"
         if len(drawn := self.view.album.last_maps - {None}) == 1:
-            return f"Signed heat maps were drawn by {last if True in drawn else earlier}."
+            return f"{maps} were drawn by {last if True in drawn else earlier}."
         # Arms differ, or the galleries stayed at the hospitals.
-        return f"Signed heat maps were drawn by {last} or, where that had under seven cells across, by {earlier}."
+        return f"{maps} were drawn by {last} or, where that had under seven cells across, by {earlier}."
 
     def software(self) -> str:
         run, variant = self.view.run, self.view.variant

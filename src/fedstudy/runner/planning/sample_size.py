@@ -13,7 +13,7 @@ from fedstudy.evaluation import riley
 from fedstudy.methods.method import ALL, Arm
 from fedstudy.models.regression.regression import Regression
 from fedstudy.problems import counted, some_sites
-from fedstudy.results.run_record import FEW_EVENTS, Required, SampleSize
+from fedstudy.results.run_record import FEW_EVENTS, WITHOUT_THE_IMAGE, Required, SampleSize
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.results.tables.cohort_table import cohort_rows
 from fedstudy.runner.planning.events import limiting, of_strata
@@ -102,9 +102,10 @@ def about_size(summary: SiteSummary) -> str:
         return ""
     r2 = f"R² of {required.r2:.2g}" + ", a cautious guess" * required.assumed
     parameters = counted(size.parameters or 0, "parameter")
+    image = f" {WITHOUT_THE_IMAGE}" * any(arm.preprocess.shows_image for arm in summary.variant.arms.values())
     return (
         f"For {parameters} and an {r2}, Riley’s criteria ask for {required.records:,} training records. "
-        f"There are {size.records:,}."
+        f"There are {size.records:,}.{image}"
     )
 
 

@@ -9,7 +9,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.answer_text import UNTESTED, answer, further_findings, verdict_of, with_interval
 from fedstudy.report.sections.findings.quality_text import Quality, new_hospital_doubt
 from fedstudy.report.table import Cell, Row, Table
-from fedstudy.report.view import QUESTIONS, View
+from fedstudy.report.view import View
 from fedstudy.report.words import grouped, joined, natural_order, site_name
 from fedstudy.study.study import MEAN
 
@@ -38,8 +38,10 @@ class Answers(Section):
     @property
     def question(self) -> str:
         view = self.view
-        if view.pairs and (view.is_contest or view.rank(view.pairs[0]) >= len(QUESTIONS)):
+        if view.pairs and not view.asks(view.pairs[0]):
             return "Which arm is better, and where?"
+        if view.pairs and (added := view.added(view.pairs[0])):
+            return f"What {'does' if added == 'image' else 'do'} the {added} add, and where?"
         updates = view.pairs and view.role(view.pairs[0][0]) == "updated"
         return f"Does {'updating it' if updates else 'training together'} help, and whom?"
 

@@ -23,6 +23,10 @@ _SIDES = {
     "updated": "the updated model",
     "given": "the existing model",
 }
+_WITH_AND_WITHOUT = {
+    "image": ("adding the image", "using the columns alone"),
+    "columns": ("adding the columns", "using the image alone"),
+}
 _CLAIMS = {
     "better": "{one} beat {other}",
     "worse": "{one} did worse than {other}",
@@ -82,8 +86,8 @@ def answer(view: View, site: str) -> Answer:
 
 
 def further_findings(view: View) -> list[Finding]:
-    """Returns the overall comparisons that answer one of QUESTIONS, other than those that lead."""
-    pairs = [pair for pair in view.pairs if pair not in view.leading and view.rank(pair) < len(QUESTIONS)]
+    """Returns the overall comparisons that answer a question of their own, other than those that lead."""
+    pairs = [pair for pair in view.pairs if pair not in view.leading and view.asks(pair)]
     return [_finding(view, view.comparisons[MEAN, pair]) for pair in pairs]
 
 
@@ -117,9 +121,9 @@ def with_interval(view: View, found: Summary, metric: str = "", named: str = "95
 def _headline(view: View, leading: list[Comparison]) -> str:
     groups, rank, sentences = _by_verdict(leading), view.rank(view.leading[0]), []
     # With one site that trains, no arm trains together, whatever its type.
-    if rank < len(QUESTIONS) and len(view.training) > 1:
-        one, other = (_SIDES[role] for role in QUESTIONS[rank])
-        if QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
+    if (added := view.added(view.leading[0])) or (rank < len(QUESTIONS) and len(view.training) > 1):
+        one, other = _WITH_AND_WITHOUT[added] if added else (_SIDES[role] for role in QUESTIONS[rank])
+        if not added and QUESTIONS[rank][1] == "local" and view.borrowing(leading[0].site):
             other = "using another hospital’s own model"
         several = len({reference for _, reference in view.leading}) > 1
         for verdict, group in groups.items():
@@ -263,12 +267,13 @@ def _borrowed(view: View, sites: list[str]) -> str:
 
 
 def _unlike(view: View) -> list[str]:
-    """Warns where compared arms differ in more than their method, since sharing may then not be the cause."""
+    """Warns where compared arms differ in more than the question asks about, which may then not be the cause."""
     arms: dict[tuple[str, str], list[str]] = {}
     written = view.variant.resolved_arms()
     for arm, reference in view.leading:
-        parts = [words for key, words in _RECIPE.items() if written[arm][key] != written[reference][key]]
-        if parts and view.rank((arm, reference)) < len(QUESTIONS) and not view.arms[reference].is_given:
+        keys = [key for key in _RECIPE if key != "preprocess" or not view.added((arm, reference))]
+        parts = [_RECIPE[key] for key in keys if written[arm][key] != written[reference][key]]
+        if parts and view.asks((arm, reference)) and not view.arms[reference].is_given:
             arms.setdefault((reference, listing(parts)), []).append(arm)
     cautions = []
     for (reference, unlike), names in arms.items():

@@ -13,7 +13,7 @@ from fedstudy.report.section import Section
 from fedstudy.report.table import HIDDEN, Cell, Row, Table, count_cell, site_row, undefined
 from fedstudy.report.view import View
 from fedstudy.report.words import capital, count, grouped, mean_and_sd, measured, percent, site_name
-from fedstudy.results.run_record import LEAST_IMAGES
+from fedstudy.results.run_record import LEAST_IMAGES, WITHOUT_THE_IMAGE
 
 _SITES_ACROSS = 7
 _FEATURES_SHOWN = 40
@@ -163,9 +163,10 @@ class EventCounts(Section):
         if (required := size.required) is None:
             return ""
         guess = ", a cautious guess" * required.assumed
+        image = f" {WITHOUT_THE_IMAGE}" * bool(self.view.arms_where(lambda arm: arm.preprocess.shows_image))
         return (
             f"For {counted(size.parameters or 0, 'parameter')} and an R² of {required.r2:.2g}{guess}, the criteria of "
-            f"Riley et al. (2020) ask for {required.records:,} training records. There were {size.records:,}."
+            f"Riley et al. (2020) ask for {required.records:,} training records. There were {size.records:,}.{image}"
         )
 
     def criteria(self) -> Table:
