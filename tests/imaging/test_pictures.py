@@ -148,7 +148,7 @@ def test_what_cannot_be_one_picture_is_refused_with_the_cause(tmp_path):
     assert "several frames" in refusal(dicom(tmp_path / "film.dcm", np.stack([GREY, GREY])))
     for side in (9_500, 20_000):
         Image.new("1", (side, side)).save(tmp_path / "huge.png")
-        assert "over 80 million pixels. Cut it into tiles" in refusal(tmp_path / "huge.png")
+        assert "over 80 million pixels. Scale it down" in refusal(tmp_path / "huge.png")
     for suffix in ("png", "jpg", "tif", "bmp"):
         pages[0].resize((200, 200)).save(path := tmp_path / f"cut.{suffix}")
         path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])

@@ -63,7 +63,7 @@ def test_a_method_is_refused_under_dp_unless_it_vouches_for_it():
 @pytest.mark.parametrize(
     ("method", "model", "tasks"),
     [
-        ("exact", "logistic", {"SumRows"}),
+        ("exact", "logistic", {"SumRows", "CountForProducts", "SizeUpFit", "SetUpFit", "SumLosses", "TurnSlopesBack"}),
         ("exact", "boosting", {"KeepBins", "CountInBins", "SumGradients"}),
         ("local", "boosting", {"SumAlone", "ReleasePredictor"}),
         ("local", "svm", {"TrainAlone", "ReleasePredictor"}),

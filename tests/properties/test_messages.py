@@ -70,6 +70,8 @@ def value_of(kind, rng):
     origin, inner = get_origin(kind), get_args(kind)
     if origin is Annotated and "0-9a-f ]" in repr(inner[1:]):
         return " ".join([rng.bytes(2).hex()] * 8)
+    if origin is Annotated and "cuda" in repr(inner[1:]):
+        return one_of(["cpu", "mps", "cuda:1"], rng)
     if origin is Annotated and inner[0] is str and "min_length=1" in repr(inner[1:]):
         return one_of([text for text in TEXTS if text], rng)
     if pattern := re.search(r"pattern='.*?\{(\d+)\}", repr(inner[1:]) if origin is Annotated else ""):

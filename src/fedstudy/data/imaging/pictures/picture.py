@@ -59,4 +59,6 @@ class Picture:
 def check_pixels(pixels: int) -> None:
     if pixels > MAX_PIXELS:
         cause = f"It has over {MAX_PIXELS // 1_000_000} million pixels."
-        raise UnusableError(cause, "Scale it down. For whole slides, the study needs slides = true in [data].")
+        raise UnusableError(
+            cause, "Scale it down, or cut it into tiles. For whole slides, the study needs slides = true in [data]."
+        )
