@@ -26,7 +26,7 @@ def records_an_input(rows: Rows, copies: int) -> float:
     records, inputs = features.shape
     firsts = np.flatnonzero(np.diff(patients, prepend=-1))
     if len(firsts) == records:
-        return records / max(inputs, 1)
+        return float(records / max(inputs, 1))
     squares, sizes = np.square(features).sum(axis=0), np.diff(firsts, append=records)
     within = squares - (np.square(np.add.reduceat(features, firsts)) / sizes[:, None]).sum(axis=0)
     alike = int((within / (records - len(firsts)) < _ALIKE * squares / records).sum())
