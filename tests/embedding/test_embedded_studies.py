@@ -139,6 +139,20 @@ def test_the_paper_is_true_of_an_embedding(compared):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reference", "question", "pair"),
+    [("both", "What does the image add", "both columns"), ("image", "What do the columns add", "both image")],
+)
+def test_the_arm_with_both_is_judged_whichever_is_the_reference(tmp_path, reference, question, pair):
+    methods = by_predictors()
+    methods["both"]["model"] = {"l2": 1}
+    study = mixed_study(tmp_path, 80, methods=methods, evaluation={"reference": reference, "test": 0.5})
+    said, (arm, other) = words(section(read_page(fedstudy.run(study, tmp_path / "out")), "answer")), pair.split()
+    assert question in said and f"for {arm} (federated) and" in said and f"against {other}:" in said
+    assert f"The arms {arm} and {other} also differ in their model, which" in said
+
+
+@pytest.mark.slow
 def test_a_transformers_map_of_one_colour_is_not_called_signed(tmp_path):
     methods, explain = {"exact": {}}, {"methods": ["hirescam"]}
     study = frozen_tiles(tmp_path, 16, network=VIT, model={"l2": 10}, methods=methods, explain=explain)
