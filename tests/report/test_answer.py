@@ -1,7 +1,7 @@
 """The answer says what comparisons.csv supports, and no more."""
 
 import pytest
-from report.reading import doubts, headline, hospital, overall, plus, read_page, section, with_class, words
+from report.reading import doubts, headline, hospital, overall, parse, plus, read_page, section, with_class, words
 from studies import one, patients, rows
 
 # An arm whose steps are too small to move a weight, so more rounds would not help it.
@@ -112,3 +112,10 @@ def test_a_site_that_never_trains_is_told_whose_models_it_got(run):
     assert "mean of the metrics" not in words(hospital(page, "north"))
     assert "Influence." in words(section(page, "design"))
     assert "Bootstrap." in words(section(page, "design"))
+
+
+@pytest.mark.slow
+def test_the_card_of_a_personalised_arm_says_whose_figures_it_gives(run):
+    models = run(methods={"fedavg": {}, "fedper": {}}).folder / "models/main"
+    said = {arm: words(parse(models / arm / "card.html")) for arm in ("fedavg", "fedper")}
+    assert [arm for arm, text in said.items() if "sites that trained are of their own models" in text] == ["fedper"]

@@ -15,6 +15,7 @@ from fedstudy.study.study import MEAN
 
 _MOST_SITES = 3  # with more sites, the ranking shows only the overall result
 _DOUBTS_WORDS = 130
+_WHAT_IT_ADDS = {"image": "What does the image add, and where?", "columns": "What do the columns add, and where?"}
 _AT_SITES = {
     "better": "{} was better",
     "worse": "{} was worse",
@@ -41,7 +42,7 @@ class Answers(Section):
         if view.pairs and not view.asks(view.pairs[0]):
             return "Which arm is better, and where?"
         if view.pairs and (added := view.added(view.pairs[0])):
-            return f"What {'does' if added == 'image' else 'do'} the {added} add, and where?"
+            return _WHAT_IT_ADDS[added]
         updates = view.pairs and view.role(view.pairs[0][0]) == "updated"
         return f"Does {'updating it' if updates else 'training together'} help, and whom?"
 
