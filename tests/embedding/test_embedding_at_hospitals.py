@@ -145,7 +145,9 @@ def test_an_opt_out_erases_a_patients_embedding_and_the_last_withdrawal_the_rest
     assert cached(kit) == 19
     withdraw(kit, "Another", [])
     assert cached(kit) == 19
+    assert list(kit.glob("studies/*/runs/*/stores/*/*"))
     withdraw(kit, str(hospitals.study), [])
+    assert not list(kit.glob("studies/*/runs/*/stores"))
     assert not list(kit.glob("cache/images-*")) and cached(hospitals.kits["south"]) == 20
 
 

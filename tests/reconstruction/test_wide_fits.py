@@ -6,7 +6,7 @@ from hospitals import Hospitals
 from studies import train
 from wide_tables import scaled, wide_study, wide_table
 
-from fedstudy import RunError
+from fedstudy import RunError, api
 from fedstudy.data.records import Rows
 from fedstudy.hospital.consent.approval_text import disclosure
 from fedstudy.hospital.log import audit
@@ -71,11 +71,13 @@ def test_the_records_are_counted_without_the_largest_site(tmp_path):
     """There are 25 inputs and 75 patients. Dealt evenly, each site has 50 others. The smallest site refuses for all."""
     table, _, data = wide_table("logistic", patients=75, columns=25)
     changes = wide_study("logistic", {"l2": 5}, data)
-    assert overheard(Hospitals(tmp_path / "even", table, **changes), "SumLosses")
+    even = Hospitals(tmp_path / "even", table, **changes)
+    assert overheard(even, "SumLosses") and "allow_wide_fits" not in repr(api.check(even.study))
     table.loc[table.index[table["hospital"] == "south"][:3], "hospital"] = "north"
     uneven = Hospitals(tmp_path / "uneven", table, WIDE, **changes)
     (uneven.kits["south"] / "policy.toml").unlink()
     assert_refused(uneven, "south", "SumLosses")
+    assert "allow_wide_fits" in repr(api.check(uneven.study))
 
 
 @pytest.mark.slow

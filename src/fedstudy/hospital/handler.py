@@ -35,7 +35,7 @@ from fedstudy.hospital.consent.approval import (
 )
 from fedstudy.hospital.consent.releases import audience
 from fedstudy.hospital.guard import ENDED, Guard
-from fedstudy.hospital.kit_files import ERRORS, identity
+from fedstudy.hospital.kit_files import ERRORS, STORES, identity
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.policy import Policy, read_policy
 from fedstudy.hospital.post.returns import Returns
@@ -190,7 +190,7 @@ class Handler:
             return replace(terms, admit=guard.admit, secret=secret, first_products=first, keep=keep)
 
         def opened() -> ServingSite:
-            store = folder / "stores" / folder_name(variant.key)
+            store = folder / STORES / folder_name(variant.key)
             masker = Masker(self._identity, partial(self._pin, study.keys), approval.study)
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)

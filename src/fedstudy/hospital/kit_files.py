@@ -16,7 +16,7 @@ from fedstudy.files import write_whole
 from fedstudy.formats import Fields, Upgrade, upgraded
 from fedstudy.problems import Problem, StudyError
 
-ERRORS = "errors.log"
+ERRORS, STORES = "errors.log", "stores"
 _IDENTITY = "identity.key"
 
 

@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import secrets
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.files import write_whole
 from fedstudy.formats import Fields
 from fedstudy.hospital import policy
-from fedstudy.hospital.kit_files import KitFile, changing
+from fedstudy.hospital.kit_files import STORES, KitFile, changing
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.log.audit_upgrades import UNNAMED
 from fedstudy.hospital.site_data import CACHE
@@ -317,4 +318,7 @@ def withdraw(kit: Path, study: str, changes: list[str], by: str = "") -> list[Ap
     needed = {home_of(one.source) for one in approvals(kit) if not (one.withdrawn or one.expired)}
     for approval in (one for one in found if home_of(one.source) not in needed):
         erase(kit / CACHE, approval.source)
+    # An unfinished run's store can hold embeddings too. If the run is ever resumed, its work is done again.
+    for stores in (one for approval in found for one in folder_of(kit, approval.study).glob(f"runs/*/{STORES}")):
+        shutil.rmtree(stores, ignore_errors=True)
     return found

@@ -12,6 +12,8 @@ from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
 from fedstudy.methods.method import Arm
 from fedstudy.preprocess.fitted import StrataCounts
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.step import PATIENTS_A_PARAMETER
 
 RECORDS_AN_INPUT = 2  # a regression among the inputs then still misses half of what is a record's own
 _ALIKE = 0.1  # of an input's variance. With less within patients, a patient's further records hide nobody
@@ -31,6 +33,18 @@ def records_an_input(rows: Rows, copies: int) -> float:
     within = squares - (np.square(np.add.reduceat(features, firsts)) / sizes[:, None]).sum(axis=0)
     alike = int((within / (records - len(firsts)) < _ALIKE * squares / records).sum())
     return min(records / max(inputs, 1), len(firsts) / alike if alike else np.inf)
+
+
+def looks_too_few(arm: Arm, pipeline: Pipeline, records: list[int], patients: int) -> bool:
+    """Foresees from the sites' numbers of training records whether they will find them too few to hide."""
+    model, total = arm.model, sum(records)
+    hidden = min(records) if arm.rules.apart else total - max(records) or total
+    if arm.moves_along_rows:
+        return hidden < pipeline.width and not (arm.method.is_solitary or arm.method.is_pooled)
+    if not (arm.method.takes_totals and model.can_use_gradients(pipeline)):
+        return False
+    by_gradients = model.only_gradients(pipeline) or patients < PATIENTS_A_PARAMETER * pipeline.width
+    return by_gradients and hidden < RECORDS_AN_INPUT * pipeline.width
 
 
 def spans_few_rows(site: Site, arm: Arm, trials: list[Trial], shared: State | None = None) -> bool:

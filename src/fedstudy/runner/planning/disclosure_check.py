@@ -9,6 +9,7 @@ from fedstudy.codes import code
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.methods.gradients.concealment import looks_too_few
 from fedstudy.methods.head_start.probe import as_problem_of_the_start
 from fedstudy.methods.method import POOL, Arm
 from fedstudy.methods.standing import AskStanding, Standing
@@ -182,6 +183,14 @@ class _Screen:
             yield (
                 f"A site's part can be seen by itself, so it needs {self._needs}. "
                 f"In some or all trials, nothing is learnt from {short}."
+            )
+        sites = [self.summary.sites[site] for site in self.summary.training]
+        records = [int(one.sizes[:, Part.TRAIN].min()) for one in sites]
+        patients = sum(int(one.patients_in[:, Part.TRAIN].min()) for one in sites)
+        if sites and looks_too_few(self.arm, self._pipeline, records, patients):
+            yield (
+                "Its training records are so few for its inputs that the gradients could give one away. Real hospitals "
+                "refuse that, unless each has allow_wide_fits = true in its policy."
             )
         validated = (ScreenedStrata.of(one).validates for one in decided[: len(self.summary.repeats)])
         if self.arm.training.watched and self.arm.method.takes_totals and not all(validated):
