@@ -54,7 +54,7 @@ def test_each_arm_takes_the_shared_keys_for_what_it_is_shown(tmp_path):
         ({"model": {"type": "naive_bayes"}}, "takes no negative input"),
         ({"methods.exact": {"type": "fedavg", **MLP}, "training.augment": "basic"}, "embedded once"),
         ({"model.splines": ["marker"]}, "shown none"),
-        ({"explain.methods": ["shap"]}, "not for 2D images"),
+        ({"explain.methods": ["shap"]}, "not for these arms"),
         ({"networks.x": {"sha256": "0"}}, "networks.x"),
     ],
 )

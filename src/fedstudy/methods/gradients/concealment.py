@@ -11,6 +11,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
 from fedstudy.methods.method import Arm
+from fedstudy.models.regression.regression import Regression
 from fedstudy.preprocess.fitted import StrataCounts
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.step import PATIENTS_A_PARAMETER
@@ -41,9 +42,9 @@ def looks_too_few(arm: Arm, pipeline: Pipeline, records: list[int], patients: in
     hidden = min(records) if arm.rules.apart else total - max(records) or total
     if arm.moves_along_rows:
         return hidden < pipeline.width and not (arm.method.is_solitary or arm.method.is_pooled)
-    if not (arm.method.takes_totals and model.can_use_gradients(pipeline)):
+    if not (arm.method.takes_totals and isinstance(model, Regression) and model.can_use_gradients(pipeline)):
         return False
-    by_gradients = model.only_gradients(pipeline) or patients < PATIENTS_A_PARAMETER * pipeline.width
+    by_gradients = model.only_gradients(pipeline) or patients < PATIENTS_A_PARAMETER * model.coefficient_count(pipeline)
     return by_gradients and hidden < RECORDS_AN_INPUT * pipeline.width
 
 
