@@ -133,6 +133,8 @@ def test_the_paper_is_true_of_an_embedding(compared):
     items = {words(row[0]): words(row) for row in section(page, "checklist").iter("tr")}
     assert RESNET in items["22"] and RESNET in items["24"]
     assert "For image, columns and both, the penalty was chosen in the training rows." in items["26"]
+    remark = "Arm image. The saved model has l2 = "
+    assert remark in " ".join((results.folder / "report.html").read_text(encoding="utf-8").split())
     assert "That counts only the columns" in words(section(page, "methods"))
     assert "Signed heat maps" in items["31"] and "by size" not in words(section(page, "explanations"))
     assert "predictor parameter" not in words(parse(results.folder / "models/main/image/card.html"))

@@ -186,6 +186,10 @@ class Model(Described):
         """Returns what a reader must be told about these fits."""
         return []
 
+    def tuned(self, state: State) -> dict[str, float]:
+        """Returns the settings that one trial's fit chose for itself, by their keys."""
+        return {}
+
     def for_prediction(self, states: State) -> State:
         """Keeps what `outputs` and `attributions` need, and drops the counts and sums that it was fitted from."""
         return {name: states[name] for name in self.predicts_from}

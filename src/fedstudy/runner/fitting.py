@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, State
+from fedstudy.arrays import Array, Floats, State, pick
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial, bootstrap_trial
 from fedstudy.data.records import Part
@@ -277,6 +277,10 @@ def _remarks(run: Run, fits: list[Fitted], saved: Mapping[str, Predictor]) -> It
         return
     shared = [fitted.shared for fitted in fits if fitted.shared]
     yield from (remark for predictor in shared for remark in run.arm.model.remarks(predictor.weights))
+    # Other arms have this among their coefficients.
+    if ALL in saved and not run.arm.gives_coefficients:
+        for key, size in run.arm.model.tuned(pick(saved[ALL].weights, 0)).items():
+            yield f"The saved model has {key} = {size:.4g}, which was chosen in its training rows."
     for one in () if run.arm.method.fixed_model else (*shared, *saved.values()):
         yield from run.pipeline.remarks(one.preprocessing, pooled=run.arm.model.gives_coefficients)
     dropped = {pair for one in (*shared, *saved.values()) for pair in run.pipeline.dropped(one.preprocessing).items()}

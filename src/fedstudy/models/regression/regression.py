@@ -382,6 +382,9 @@ class Regression(Designed):
     ) -> Iterator[Coefficient]:
         return self.estimates(pipeline, preprocessing, state, sites).coefficients()
 
+    def tuned(self, state: State) -> dict[str, float]:
+        return {one.estimand.name: one.value for one in chosen_penalties(Newton.of(state))} if self.tunes else {}
+
     def remarks(self, states: State) -> list[str]:
         remarks = super().remarks(states)
         if BY_GRADIENTS in states:
