@@ -55,6 +55,7 @@ def test_five_mistakes_are_reported_at_once(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.csv", "study.toml"]
 
 
+@pytest.mark.slow
 def test_every_sites_data_problems_are_reported_together(tmp_path):
     patients().drop(columns="age").to_csv(tmp_path / "b.csv", index=False)
     sites = {"a": {"path": "lost.csv"}, "b": {"path": "b.csv"}, "c": {}}
@@ -115,6 +116,7 @@ def test_a_terminal_gets_bars_with_time_left(tmp_path):
     assert run.returncode == 0 and "━".encode() in shown and b"left" in shown
 
 
+@pytest.mark.slow
 def test_a_diverging_run_fails_with_status_1_and_the_remedy(tmp_path):
     study = write_study(tmp_path, training={"optimizer": "sgd", "learning_rate": 1e30})
     done = fedstudy("run", study, "--out", tmp_path / "out")
@@ -122,6 +124,7 @@ def test_a_diverging_run_fails_with_status_1_and_the_remedy(tmp_path):
     assert "round 1: Site north" in done.stderr and "learning_rate" in done.stderr
 
 
+@pytest.mark.slow
 def test_init_and_demo_overwrite_nothing(tmp_path):
     study = write_study(tmp_path)
     before = study.read_bytes()

@@ -156,6 +156,7 @@ def test_the_citation_is_of_this_release():
     assert f"\nversion: {VERSION}\n" in text(ROOT / "CITATION.cff")
 
 
+@pytest.mark.slow
 def test_the_site_builds_without_a_warning_and_its_search_works_offline(tmp_path, browser):  # noqa: F811
     subprocess.run([sys.executable, "-m", "sphinx", "-W", "--keep-going", "-q", DOCS, tmp_path], check=True)
     page, fetched = browser.new_page(viewport={"width": 390, "height": 800}), []

@@ -277,6 +277,7 @@ def test_the_draft_reads_a_regional_file_as_it_was_read(tmp_path):
     assert parsed.labels.tolist() == cycle(0, 1)
 
 
+@pytest.mark.slow
 def test_the_command_writes_once_without_torch(tmp_path):
     write_study(tmp_path)
     patients().drop(columns="dose").to_csv(tmp_path / "ours.csv", index=False)

@@ -127,6 +127,7 @@ def test_a_class_that_is_rare_in_a_group_joins_its_neighbour(tmp_path):
     assert set(results.effect["class"]) == {"", "a higher class", "0", "1", "2 or 3"}
 
 
+@pytest.mark.slow
 def test_few_events_in_a_group_are_refused_before_anything_is_fitted(tmp_path):
     table = treated_patients()
     table.loc[table.index[(table["died"] == 1) & (table["drug"] == "new")][4:], "died"] = 0

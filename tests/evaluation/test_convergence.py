@@ -52,6 +52,7 @@ def test_an_arm_that_overfits_is_called_worse_though_its_training_loss_still_fal
     assert one(train(study).comparisons, site="mean")["verdict"] == "worse"
 
 
+@pytest.mark.slow
 def test_the_report_says_why_there_is_no_verdict(tmp_path):
     methods = {"local": LOGISTIC, "fedavg": {"training": {"learning_rate": 1e-4}}}
     results = fedstudy.run(

@@ -89,6 +89,7 @@ def noise(folder, **changes):
     return write_study(folder, table, methods=methods, evaluation={"repeats": 20}, **changes)
 
 
+@pytest.mark.slow
 def test_a_model_of_noise_gets_more_than_the_error_of_a_fixed_score_in_any_batches(tmp_path, monkeypatch):
     whole = train(noise(tmp_path / "whole"))
     mann_whitney = np.sqrt(401 / (12 * 200 * 200))

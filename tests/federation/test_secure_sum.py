@@ -143,6 +143,7 @@ def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_un
     assert list(map(ask, unsafe)) == ["unmasked"] * 4
 
 
+@pytest.mark.slow
 def test_every_method_gives_the_same_model_with_masks_off(tmp_path):
     study = write_study(tmp_path, methods=every_method(), evaluation={"repeats": 1}, privacy=NO_RULES)
     plain, secure = Consortium(study, work="plain", privacy__secure_sum=False), Consortium(study)

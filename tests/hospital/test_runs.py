@@ -47,6 +47,7 @@ def test_the_account_of_a_run_holds_all_that_left_and_needs_only_the_log(tmp_pat
         ("north a b c", "methods.fedavg.participation=0.75", "totals over different sites can show this site's part"),
     ],
 )
+@pytest.mark.slow
 def test_it_says_who_could_see_this_sites_part(tmp_path, sizes, change, words):
     table = patients(dict.fromkeys(sizes.split(), 80))
     sites = Hospitals(tmp_path, table, "require_secure_sum = false", methods={"fedavg": {}}, **ONCE)

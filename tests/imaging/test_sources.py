@@ -55,6 +55,7 @@ def manifest(folder):
     )
 
 
+@pytest.mark.slow
 def test_one_truncated_file_among_1000_is_named_and_clutter_is_ignored(tmp_path):
     study = tile_study(tmp_path, patients=250, each=4)
     for name in ("blue/Thumbs.db", "blue/.DS_Store", "blue/._P000_0.png", "__MACOSX/blue/P000_0.png", ".ipynb/a.png"):

@@ -155,6 +155,7 @@ def test_the_balance_reached_is_reported_and_test_rows_stay_whole(tmp_path):
     assert rows(results.confusion, site="b", part="train")["count"].sum() == 4000
 
 
+@pytest.mark.slow
 def test_a_cohort_with_no_case_and_too_few_controls_are_named(tmp_path):
     table = patients({"north": 200, "healthy": 30, "sick": 40})
     table.loc[table["hospital"] == "healthy", "outcome"] = "no"

@@ -162,6 +162,7 @@ def test_one_patient_from_a_cell_of_exact_trees(scene):
     assert counts[counts > 0].round().min() == (5 if scene.guarded else 1)
 
 
+@pytest.mark.slow
 def test_a_hidden_count_of_cases_from_sizes_metrics_or_a_final_model(scene):
     table = patients({"north": 300, "south": 200, "west": 60}, gaps=0)
     table.loc[table["hospital"] == "west", "outcome"] = ["yes"] * 3 + ["no"] * 57

@@ -67,6 +67,7 @@ def test_a_sites_few_gaps_from_the_count_beside_its_sums(scene):
     assert (recorded in counts) != scene.guarded
 
 
+@pytest.mark.slow
 def test_a_sites_few_cases_in_a_subgroup_from_the_total_less_the_other_sites(scene):
     table = with_risks()
     table.loc[cases_at(table, "west", None), "sex"] = "m"

@@ -27,6 +27,7 @@ def test_the_age_of_the_one_patient_with_a_term(scene, sizes):
     assert male and any(row[0] and np.isclose(row[1] / row[0], AGE, atol=1e-3) for row in male) != scene.guarded
 
 
+@pytest.mark.slow
 def test_the_same_for_survival(scene):
     """The term's product with age then stands to the term as that patient's age to 1."""
     table = followed_with_risks(THREE).assign(sex="f")

@@ -65,6 +65,7 @@ def test_the_figures_folder_holds_the_pages_figures(usual):
     assert sorted(saved) == sorted(figures(read_page(usual)).values())
 
 
+@pytest.mark.slow
 def test_rebuilding_gives_the_same_bytes_and_needs_no_torch(usual, tmp_path):
     copy = shutil.copytree(usual.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html", "figures"))
     (tmp_path / "matplotlibrc").write_text("font.size: 30\nsvg.fonttype: path\naxes.grid: True\n")
@@ -131,6 +132,7 @@ def test_classic_tests_come_with_their_warning(usual):
     assert matrix["fedavg"]["local"] == matrix["local"]["fedavg"] == p_value(p)
 
 
+@pytest.mark.slow
 def test_rates_by_class_agree_with_scikit_learn(run):
     classes = [f"grade {number}" for number in range(10)]
     table = patients({"north": 300, "south": 200}, classes=classes)

@@ -163,6 +163,7 @@ def test_with_no_test_rows_models_are_still_saved(tmp_path):
     assert "not compared" in notices(results)
 
 
+@pytest.mark.slow
 def test_a_site_with_no_rows_or_no_test_rows_is_explained(tmp_path):
     table = patients({"north": 80, "south": 60, "pair": 2, "void": 5})
     table.loc[table["hospital"] == "void", "outcome"] = None
