@@ -274,3 +274,12 @@ def test_a_selection_among_networks_and_the_number_of_sites_are_in_the_report(tm
             for home in (f"models/{variant}/fedavg", f"selected/{variant}/stage1/pooled")
         ]
         assert [(card["model"]["name"], card["preprocess"]["size"]) for card in cards] == [(winner, 32), (winner, 40)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", [None, r"^P\d+"])
+def test_pictures_without_their_patients_are_the_first_screens_doubt(tmp_path, pattern):
+    study = tile_study(tmp_path, source={"patient_pattern": pattern}, explain={"methods": []})
+    page = (fedstudy.run(study, tmp_path / "out").folder / "report.html").read_text(encoding="utf-8")
+    first_screen = page.partition("What should make me doubt this?")[2].partition("</ul>")[0]
+    assert ("the test flatters" in first_screen) == (pattern is None)

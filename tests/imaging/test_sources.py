@@ -111,7 +111,7 @@ def test_folders_can_name_sites_and_parts(tmp_path):
         ({"source.patient_pattern": "^P00"}, "It finds no id in 28 names"),
         ({"source.patient_pattern": "("}, "no regular expression"),
         ({"source.patient_pattern": False, "data.patient": "who"}, "folders have no columns"),
-        ({"model": {"type": "mlp"}}, 'Use "cnn", or set data.kind = "table"'),
+        ({"model": {"type": "mlp"}}, 'Use "cnn", set preprocess.embedding, or set data.kind = "table"'),
         ({"preprocess.impute": "mean"}, "preprocess.impute: This is not for 2D images"),
         ({"preprocess.size": "largest"}, "resized to a square"),
         ({"training.augment": "extended"}, 'Use "basic", "histology", "hed-light" or "hed-strong"'),

@@ -7,7 +7,7 @@ from fedstudy.data.cohort.simulate import HOLDOUT
 from fedstudy.problems import counted, listing
 from fedstudy.report.section import Section
 from fedstudy.report.sections.findings.answer_text import UNTESTED, answer, further_findings, verdict_of, with_interval
-from fedstudy.report.sections.findings.quality_text import Quality, new_hospital_doubt
+from fedstudy.report.sections.findings.quality_text import Quality, new_hospital_doubt, unknown_patients_doubt
 from fedstudy.report.table import Cell, Row, Table
 from fedstudy.report.view import View
 from fedstudy.report.words import grouped, joined, natural_order, site_name
@@ -74,8 +74,10 @@ class Answers(Section):
         """Returns each kind of doubt once, the gravest first: those that the first screen holds, and the rest."""
         view = self.view
         stated = [one.text for one in view.statements if one.topic == "cautions"]
-        found = [*view.curated.cautions(), *self.overall.cautions, *view.notices("design"), *stated]
+        found = [*view.curated.cautions(), *self.overall.cautions, *unknown_patients_doubt(view)]
         found += [
+            *view.notices("design"),
+            *stated,
             *new_hospital_doubt(view),
             *self.outcome_text.distortions(),
             *view.notices("size"),

@@ -108,3 +108,16 @@ def new_hospital_doubt(view: View) -> list[str]:
     if view.unseen or view.is_external(view.lead) or not view.tested:
         return []
     return ["Every tested hospital also trained the model, so it may do worse at a new one."]
+
+
+def unknown_patients_doubt(view: View) -> list[str]:
+    """Pictures mostly come many to a patient or slide, and those are alike."""
+    schema, modality = view.schema, view.schema.modality
+    if not modality.image or modality.few_records or schema.has_ids or schema.has_bags or view.has_repeats:
+        return []
+    if not view.tested or view.role(view.lead) == "given" or ((view.unseen or view.external) and not view.dealt):
+        return []
+    return [
+        f"Each {modality.noun} was taken to be of another patient. If several share a patient or slide, the test "
+        "flatters: give their ids."
+    ]
