@@ -1,5 +1,6 @@
 """The array types that every layer shares."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -59,3 +60,16 @@ def columns_of(table: NDArray[Any]) -> Iterator[NDArray[Any]]:
 def count_distinct(numbers: Ints) -> int:
     """Counts the different values among numbers from 0, such as patients. On many, np.unique is far slower."""
     return int(np.count_nonzero(np.bincount(numbers)))
+
+
+def first_rows(patients: Ints) -> Ints:
+    """Returns where each patient's rows begin. They must lie together."""
+    return np.flatnonzero(np.diff(patients, prepend=-1))
+
+
+def digest_of(arrays: State) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).ravel().data)
+    return digest.hexdigest()

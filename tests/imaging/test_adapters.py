@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 import fedstudy
-from fedstudy.arrays import pick, stack
+from fedstudy.arrays import digest_of, pick, stack
 from fedstudy.export.onnx_models import write_onnx
 from fedstudy.federation.failure import SiteError
 from fedstudy.methods.method import first_weights
-from fedstudy.methods.network.frozen_weights import KeepFrozen, digest_of
+from fedstudy.methods.network.frozen_weights import KeepFrozen
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.imaging.cnn import Cnn
 from fedstudy.models.imaging.feed import fed

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Array, State
+from fedstudy.arrays import Array, State, digest_of
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
@@ -19,7 +19,7 @@ from fedstudy.methods.exact import fitter_of
 from fedstudy.methods.head_start.probe_fits import own_start
 from fedstudy.methods.method import Arm, Fitted, Method, Run, TaskKinds, during, first_weights, network_of
 from fedstudy.methods.network.best import Best, extended, of_parts, where_trials
-from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
+from fedstudy.methods.network.frozen_weights import frozen_part
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.methods.own_model import Borrowed, ReleasePredictor, own_name
 from fedstudy.methods.standing import curve_parts

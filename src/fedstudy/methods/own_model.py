@@ -6,14 +6,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Mask
+from fedstudy.arrays import Mask, digest_of
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import Message
 from fedstudy.methods.gradients.concealment import spans_few_rows
 from fedstudy.methods.method import Arm, network_of
-from fedstudy.methods.network.frozen_weights import digest_of, frozen_part
+from fedstudy.methods.network.frozen_weights import frozen_part
 from fedstudy.methods.standing import rare_columns, stands_alone
 from fedstudy.models.losses.loss import loss_of
 from fedstudy.models.model import Model

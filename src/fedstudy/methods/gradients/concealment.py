@@ -6,7 +6,7 @@ then gives the rest exactly. No disguise hides that from a site, which must know
 
 import numpy as np
 
-from fedstudy.arrays import State
+from fedstudy.arrays import State, first_rows
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.site import Site
@@ -27,7 +27,7 @@ def records_an_input(rows: Rows, copies: int) -> float:
     """
     features, patients = rows.features[:: 1 + copies], rows.patients[:: 1 + copies]
     records, inputs = features.shape
-    firsts = np.flatnonzero(np.diff(patients, prepend=-1))
+    firsts = first_rows(patients)
     if len(firsts) == records:
         return float(records / max(inputs, 1))
     squares, sizes = np.square(features).sum(axis=0), np.diff(firsts, append=records)

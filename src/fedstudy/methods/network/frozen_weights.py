@@ -4,14 +4,13 @@ Methods never see this: the coordinator takes the arrays out of each task, and t
 the task.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
-from fedstudy.arrays import State, pick
+from fedstudy.arrays import State, digest_of, pick
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.secure_sum import Hex
 from fedstudy.federation.site import Site
@@ -24,14 +23,6 @@ from fedstudy.models.predictor import Predictor, Recipe
 T = TypeVar("T")
 
 _DIGEST = "digest of the frozen weights"
-
-
-def digest_of(arrays: State) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
 
 
 def frozen_part(network: Network, weights: State) -> State:

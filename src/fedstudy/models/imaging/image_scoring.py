@@ -1,6 +1,5 @@
 """A trained image network's outputs, always in float32. A backbone that never trains sees each image once."""
 
-import hashlib
 import math
 import tempfile
 import weakref
@@ -12,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedstudy.arrays import Floats, Ints, State
+from fedstudy.arrays import Floats, Ints, State, digest_of
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.computing import Work
@@ -26,13 +25,6 @@ from fedstudy.preprocess.images.pixels import Pixels
 _CELLS_AT_ONCE, _MOST_AT_ONCE = 500_000, 32
 _MOST_REMEMBERED = 32
 _MOST_ADDED = 1_024  # cached embeddings at once
-
-
-def _digest(weights: State) -> bytes:
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(np.ascontiguousarray(weights[name]).ravel().data)
-    return digest.digest()
 
 
 def rows_at_once(pixels: Pixels) -> int:
@@ -59,7 +51,7 @@ def scoring_module(network: Buildable, weights: State, work: Work = "scoring") -
 
 def outputs_of(network: Buildable, weights: State, pixels: Pixels, columns: NDArray[np.float32]) -> Floats:
     """Returns logits [row, output]. They are remembered, since metrics, curves and bootstraps each ask for them."""
-    key = _digest(weights | {"": columns}) + network.model_dump_json().encode()
+    key = digest_of(weights | {"": columns}) + network.model_dump_json()
     if key not in pixels.scored:
         if len(pixels.scored) >= _MOST_REMEMBERED:
             del pixels.scored[next(iter(pixels.scored))]
@@ -106,7 +98,7 @@ def embeddings(module: ImageModule, pixels: Pixels) -> Callable[[Ints], Tensor]:
     arrays = module.state_dict().items()
     state = {name: part.cpu().numpy() for name, part in arrays if not name.startswith(("head.", "columns.", RISES))}
     width = next(module.head.parameters()).shape[1]
-    key, at_once = (_digest(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
+    key, at_once = (digest_of(state), width, pixels.settings, pixels.box), rows_at_once(pixels)
     stores: list[tuple[_Embeddings, Ints, Ints]] = []
     # Simulated scanners differ by site, and so by variant.
     curves = np.array([repr(image.curve) for image in pixels.images])

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats
+from fedstudy.arrays import Array, Floats, first_rows
 from fedstudy.federation.state import TypedState
 from fedstudy.models.summed import TrainingRows
 
@@ -94,7 +94,7 @@ def blur(rows: TrainingRows, draw: int) -> Floats:
 
 def summed(rows: TrainingRows, loss: float, gradient: Floats, hessian: Floats, scores: Floats | None) -> Derivatives:
     """Completes a site's sums. `scores` [row, parameter] are the rows' parts of the gradient, if errors are robust."""
-    firsts = np.flatnonzero(np.diff(rows.patients, prepend=-1))
+    firsts = first_rows(rows.patients)
     by_patient = None if scores is None else np.add.reduceat(scores, firsts)
     return Derivatives(
         loss=np.array(loss),

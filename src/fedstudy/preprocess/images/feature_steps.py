@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, first_rows
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules
 from fedstudy.preprocess.other_sites import is_exposed, reached
@@ -22,7 +22,7 @@ _ROUNDING = 1e-5  # features are float32, so a smaller spread beside their mean 
 def _rare(features: Floats, patients: Ints, min_count: int) -> Iterator[tuple[int, float, int]]:
     """Yields each feature in which under min_count patients differ, with its commonest value and their number."""
     # Most features are cleared at a glance: among min_count + 1 different values, at most one is the commonest.
-    glance = np.sort(features[np.flatnonzero(np.diff(patients, prepend=-1))[: 4 * min_count]], axis=0)
+    glance = np.sort(features[first_rows(patients)[: 4 * min_count]], axis=0)
     for at in np.flatnonzero((np.diff(glance, axis=0) != 0).sum(axis=0) < min_count).tolist():
         value, (_, away, _) = commonest(features[:, at], patients)
         if away < min_count:
@@ -74,7 +74,7 @@ class ScreenFeatures(FeatureStep):
                 total += least
                 for at, _, patients in _rare(rows.features[group], rows.patients[group], least):
                     total[at] -= least - patients
-        counts = {"away": away, "patients": np.array([len(np.unique(rows.patients[group])) for group in groups])}
+        counts = {"away": away, "patients": np.array([count_distinct(rows.patients[group]) for group in groups])}
         return counts | {"reached": reached(away, least)} if self.rules.sent_back else counts
 
     def update(self, state: State, sums: State) -> State:

@@ -20,7 +20,7 @@ class Pixels:
     images: Objects
     settings: Preprocess
     box: tuple[int, ...] = ()  # the size in voxels that each scan is padded or cut to, unless each keeps its own
-    scored: dict[bytes, Floats] = field(default_factory=dict)  # outputs that are known, by the weights' digest
+    scored: dict[str, Floats] = field(default_factory=dict)  # outputs that are known, by the weights' digest
 
     @classmethod
     def alone(cls, image: Image, settings: Preprocess) -> Self:

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, count_distinct
+from fedstudy.arrays import Floats, Ints, Mask, count_distinct, first_rows
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Limits
@@ -48,7 +48,7 @@ class FoldCounts(TypedState):
 def _away(slopes: Floats, patients: Ints, groups: Ints) -> Ints:
     # A value that most rows have is their median.
     usual = np.partition(slopes.T, len(slopes) // 2)[:, len(slopes) // 2]
-    firsts = np.flatnonzero(np.diff(patients, prepend=-1))
+    firsts = first_rows(patients)
     differs = np.logical_or.reduceat(slopes != usual, firsts)
     return np.array([differs[groups[firsts] != fold].sum(axis=0) for fold in range(FOLDS)])
 

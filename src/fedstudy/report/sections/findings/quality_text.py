@@ -115,7 +115,7 @@ def unknown_patients_doubt(view: View) -> list[str]:
     schema, modality = view.schema, view.schema.modality
     if not modality.image or modality.few_records or schema.has_ids or schema.has_bags or view.has_repeats:
         return []
-    if not view.tested or view.role(view.lead) == "given" or ((view.unseen or view.external) and not view.dealt):
+    if not view.tested or view.role(view.lead) == "given" or (view.unseen and not view.dealt):
         return []
     return [
         f"Each {modality.noun} was taken to be of another patient. If several share a patient or slide, the test "
