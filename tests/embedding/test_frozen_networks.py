@@ -15,11 +15,11 @@ from images import read
 from PIL import Image
 
 from fedstudy import StudyError, load_study
+from fedstudy.cores import using_jobs
 from fedstudy.data.imaging.cache import rendered
 from fedstudy.data.imaging.embedding_cache import store, stored
 from fedstudy.data.readers.reader import read_source
 from fedstudy.draft.demo.generated import write_tiles
-from fedstudy.models.cores import using_jobs
 from fedstudy.models.frozen.embedder import Embedder
 from fedstudy.models.frozen.embeddings import embeddings_of
 from fedstudy.models.frozen.slicing import as_pictures, as_slices, chosen_slices

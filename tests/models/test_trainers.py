@@ -8,7 +8,7 @@ from plain import Autograd
 from sklearn.utils.class_weight import compute_class_weight
 
 from fedstudy.arrays import pick, stack
-from fedstudy.models.cores import using_jobs
+from fedstudy.cores import using_jobs
 from fedstudy.models.imaging.torch_losses import row_losses
 from fedstudy.models.neural import perceptron_trainer
 from fedstudy.models.neural.mlp import Mlp

@@ -27,9 +27,9 @@ from fedstudy.consortium.jobs import job_of
 from fedstudy.consortium.proposals import as_proposed
 from fedstudy.consortium.sending_back import send_back
 from fedstudy.consortium.turns import turn
+from fedstudy.cores import using_jobs
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import REFUSALS
-from fedstudy.models.cores import using_jobs
 from fedstudy.models.imaging.device import AUTO, using_device
 from fedstudy.problems import Problem, RunError, StudyError, counted
 from fedstudy.report.notebook.shown_results import Results, load_results
@@ -103,7 +103,7 @@ def run(
     With `hub`, it runs across that hub's hospitals, each of which may be offline or hang for `wait` seconds.
     It waits for its turn at the hub, and sends each hospital the results. With `await_approvals`, it first proposes the
     study, and waits until every hospital has approved it.
-    `device` is where simulated sites run networks for images, and `jobs` is the most trials that train at once.
+    `device` is where simulated sites run networks for images, and `jobs` is how many cores to use.
     Those two hold for the whole process. `changes` replaces values of a study file, as `--set` does. `beside` names
     your own files that `out` may hold already.
 

@@ -10,7 +10,5 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces one value of the study, such as training.rounds=5."),
 ]
-Jobs = Annotated[
-    int | None, typer.Option(metavar="N", help="How many trials train at once. The default is one for each core.")
-]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="How many cores to use. The default is all of them.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="Where image networks run: auto, cpu, cuda, cuda:N or mps.")]

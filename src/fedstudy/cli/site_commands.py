@@ -197,8 +197,8 @@ def studies(kit: KitFolder) -> None:
 @app.command()
 def start(kit: KitFolder, device: Device = "auto", jobs: Jobs = None) -> None:
     """Connect to the hub and answer approved studies, until Ctrl-C."""
+    from fedstudy.cores import using_jobs
     from fedstudy.hospital.service import serve
-    from fedstudy.models.cores import using_jobs
     from fedstudy.models.imaging.device import using_device
 
     with deployed(), using_device(device, _news), using_jobs(jobs):

@@ -3,18 +3,25 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 from fedstudy.arrays import State
+from fedstudy.cores import job_count, side_by_side
 from fedstudy.federation.coordinator import Coordinator, added
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.secure_sum import from_limbs, to_limbs
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message, encode
 
+_SITES_TO_A_CORE = 4
+
 
 class InProcess(Coordinator):
     simulated = True
 
-    def __init__(self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False) -> None:
+    def __init__(
+        self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False, large: bool = False
+    ) -> None:
+        """Sites that are `large` answer side by side. Small ones would only wait for each other at Python's lock."""
         super().__init__(secure_sum)
+        self._large = large
         self.wires = dict(sites)  # each takes a request to a site, and returns its reply
 
     def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
@@ -23,14 +30,25 @@ class InProcess(Coordinator):
             for site, other in others.items()
             if isinstance(other, InProcess) and other is not self
         }
-        return InProcess(self.wires | wires, self._secure_sum) if wires else self
+        return InProcess(self.wires | wires, self._secure_sum, self._large) if wires else self
 
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
+        # Sites often get the same task, and encoding it again would take longer than a small site's work.
         last, content = None, b""
-        for site, request in requests.items():
-            # Sites often get the same task, and encoding it again would take longer than a small site's work.
-            last, content = request, content if request is last else encode(request)
-            yield site, self.wires[site](content)
+
+        def addressed(site: str) -> tuple[str, bytes]:
+            nonlocal last, content
+            last, content = requests[site], content if requests[site] is last else encode(requests[site])
+            return site, content
+
+        # Only a few replies are held at a time.
+        sites, step = list(requests), _SITES_TO_A_CORE * job_count() if self._large else 1
+        for start in range(0, len(sites), step):
+            yield from side_by_side(self._answer, list(map(addressed, sites[start : start + step])))
+
+    def _answer(self, request: tuple[str, bytes]) -> tuple[str, bytes]:
+        site, content = request
+        return site, self.wires[site](content)
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""

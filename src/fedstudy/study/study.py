@@ -132,6 +132,11 @@ class Variant:
         return TASKS | {task for arm in self.every_arm.values() for task in arm.method.tasks}
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its work can be spread over threads and processes. Torch and plug-ins keep state of their own."""
+        return not (self.plugins or self.schema.modality.image)
+
+    @property
     def embeds(self) -> bool:
         """Whether any arm or candidate needs a frozen network."""
         return any(arm.preprocess.embedding for variant in self.possible for arm in variant.arms.values())

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 
 from fedstudy.arrays import State, count_distinct, pick, stack
+from fedstudy.cores import one_blas_thread
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.site import Site
@@ -22,7 +23,6 @@ from fedstudy.methods.gradients.gradient_tasks import (
     wide_rows,
 )
 from fedstudy.methods.method import Arm, Run, during
-from fedstudy.models.cores import one_blas_thread
 from fedstudy.models.predictor import Predictor
 from fedstudy.models.regression.wide.descent import Answer, Ask, Found
 from fedstudy.models.regression.wide.disguise import Plain, RowSpace

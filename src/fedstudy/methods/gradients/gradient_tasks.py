@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedstudy.arrays import Array, State, count_distinct, pick, stack
+from fedstudy.cores import one_blas_thread
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Rows
@@ -18,7 +19,6 @@ from fedstudy.federation.wire import Message, encode
 from fedstudy.methods.gradients.concealment import RECORDS_AN_INPUT, records_an_input
 from fedstudy.methods.method import Arm
 from fedstudy.methods.secret_weights import Secrets
-from fedstudy.models.cores import one_blas_thread
 from fedstudy.models.regression.regression import Regression
 from fedstudy.models.regression.wide.descent import MOST_PASSES, Ask
 from fedstudy.models.regression.wide.disguise import Disguise, Plain, secret_disguise

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedstudy.arrays import Floats, State, pick
+from fedstudy.cores import one_blas_thread
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.attention.gated_pooling import STAGES, forward
-from fedstudy.models.cores import one_blas_thread
 from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
 from fedstudy.models.neural.network import Network, Start, Trainer
 from fedstudy.models.training import Training

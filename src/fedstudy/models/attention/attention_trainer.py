@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.cores import one_blas_thread, side_by_side
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.attention.gated_pooling import STAGES, add_gradient, forward
-from fedstudy.models.cores import one_blas_thread, side_by_side
 from fedstudy.models.losses.periods import RISES
 from fedstudy.models.neural.compiled import Singles, move, row_loss, shortening, target_losses
 from fedstudy.models.neural.flat_trainer import FlatTrainer

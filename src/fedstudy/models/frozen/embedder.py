@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedstudy.cores import side_by_side
 from fedstudy.data.imaging.cache import Image
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.computing import Work
-from fedstudy.models.cores import side_by_side
 from fedstudy.models.frozen.frozen_module import Frozen, built
 from fedstudy.models.frozen.packed_network import KEY, read_packed
 from fedstudy.models.frozen.slicing import as_pictures, chosen_slices

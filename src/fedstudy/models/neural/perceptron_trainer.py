@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask
+from fedstudy.cores import one_blas_thread, side_by_side
 from fedstudy.federation.cancel import stop_if_cancelled
-from fedstudy.models.cores import one_blas_thread, side_by_side
 from fedstudy.models.neural.compiled import Setup, Singles, clipped_sum, move, train
 from fedstudy.models.neural.flat_trainer import FlatTrainer
 from fedstudy.models.neural.network import Start

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Mask, State
-from fedstudy.models.cores import one_blas_thread
+from fedstudy.cores import one_blas_thread
 from fedstudy.models.mixed.frailty import Frailty
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design

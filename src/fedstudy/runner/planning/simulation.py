@@ -41,6 +41,8 @@ from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Origin, Variant
 
+_LARGE_SITE = 200_000  # rows times columns, from which most of a task's time is in compiled code
+
 
 @dataclass(frozen=True)
 class Simulation:
@@ -132,7 +134,12 @@ class Simulation:
         sites = {name: ServingSite(name, own, terms, Store(stores / folder_name(name))) for name, own in splits.items()}
         pool = ServingSite(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
-        return InProcess(wires, variant.privacy.secure_sum), InProcess({POOL: pool.handle})
+        large = variant.is_plain and self.cells >= _LARGE_SITE * len(sites)
+        return InProcess(wires, variant.privacy.secure_sum, large), InProcess({POOL: pool.handle})
+
+    @property
+    def cells(self) -> int:
+        return sum(cohort.records.features.size for cohort in self._cohorts.values())
 
 
 class Simulator:
