@@ -310,6 +310,8 @@ def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:
 
 
 def main() -> None:
+    # Imports make half a million objects that all stay, and by default Python would search them for garbage many times.
+    gc.set_threshold(10_000, 30)
     # Python's last sweep for garbage would take a second, for memory that is about to be given back.
     atexit.register(gc.freeze)
     tolerate_any_encoding()

@@ -18,6 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from fedstudy.report.panel import Panel
+
 WIDTH = 660
 MOST_PANELS = 20
 INK, GREY, PALE = "#1c2530", "#6b7480", "#e4e8ec"
@@ -108,7 +110,7 @@ def new_figure(height: float) -> Figure:
 
 def place(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
     whole = figure.get_figheight() * 72
-    return figure.add_axes((left / WIDTH, 1 - (top + height) / whole, width / WIDTH, height / whole))
+    return figure.add_axes((left / WIDTH, 1 - (top + height) / whole, width / WIDTH, height / whole), axes_class=Panel)
 
 
 def write(figure: Figure, x: float, top: float, text: str, **style: Any) -> None:

@@ -1,8 +1,9 @@
 """site_signal.csv: how often a patient's site can be told from their images alone."""
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.special import ndtri
 
+from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import Column
 from fedstudy.results.tables.result_table import ResultTable, Rows, Sharing
@@ -11,10 +12,17 @@ from fedstudy.study.study import MEAN
 _SHARING = "It has a share for each site, of ten patients or more, which says nothing of their outcomes."
 
 
+def wilson_interval(right: int, tested: int) -> tuple[float, float]:
+    squared = ndtri(ALPHA / 2) ** 2
+    middle = (right + squared / 2) / (tested + squared)
+    half = np.sqrt(squared * (right * (tested - right) / tested + squared / 4)) / (tested + squared)
+    return middle - half if right else 0.0, middle + half if right < tested else 1.0
+
+
 def _rows(analysis: Analysis) -> Rows:
     for arm, sites in analysis.site_signal.items():
         shares = np.array([one.right / one.tested for one in sites.values()])
-        ends = np.array([binomtest(*one).proportion_ci(method="wilson") for one in sites.values()])
+        ends = np.array([wilson_interval(*one) for one in sites.values()])
         for (site, one), share, (low, high) in zip(sites.items(), shares, ends, strict=True):
             yield arm, site, share, low, high, 1 / len(sites), one.tested
         # The sites' Wilson intervals are combined by recovering a variance from each end (MOVER).

@@ -25,12 +25,13 @@ class ClassicTest(NamedTuple):
 
 def classic_tests(by_arm: Mapping[str, Floats]) -> list[ClassicTest]:
     """Runs the tests on each arm's [trial] values of one metric at one site."""
-    from scipy import stats
-
     samples = {arm: values[~np.isnan(values)] for arm, values in by_arm.items()}
     samples = {arm: values for arm, values in samples.items() if len(values) >= _LEAST_TRIALS}
     if len(samples) < 2 or not np.ptp(np.concatenate(list(samples.values()))):
         return []
+
+    from scipy import stats  # slow to import
+
     pairs = [(later, earlier) for earlier, later in combinations(samples, 2)]
     tests, corrected = [], []
     with warnings.catch_warnings():

@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from fedstudy.arrays import Floats, pick
+from fedstudy.arrays import Floats, Ints, pick
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
 from fedstudy.models.model import Coefficient, Ratio
@@ -85,21 +85,23 @@ def _importance(analysis: Analysis) -> Rows:
 
 def _ranked(features: list[str], values: Floats) -> Rows:
     """Yields each feature with its figures, the most important first, from values [trial, feature]."""
-    from scipy.stats import rankdata  # slow to import
-
     if not values.size:
         return
     # A feature has no value in a trial where its effect had no finite size.
     known = np.flatnonzero(np.isnan(values).mean(axis=0) <= MOST_VOID)
     values = values[:, known]
-    # Tied features share the worst of their ranks, so that those which never matter are not among the first.
-    means, ranks = np.nanmean(values, axis=0), rankdata(-values, "max", axis=1, nan_policy="omit")
-    overall = rankdata(-means, "max")
+    means, ranks = np.nanmean(values, axis=0), np.array([_ranks(trial) for trial in values])
+    overall = _ranks(means)
     for at in np.argsort(-means, kind="stable"):
         own, places = (part[~np.isnan(values[:, at]), at] for part in (values, ranks))
         sd = own.std(ddof=1) if len(own) > 1 else np.nan
         best, worst = int(places.min()), int(places.max())
         yield features[known[at]], means[at], sd, overall[at], best, worst, (places <= 5).mean()
+
+
+def _ranks(values: Floats) -> Ints:
+    """Ranks from the largest, with NaN last. Ties share their worst rank, so those that never matter are not first."""
+    return np.searchsorted(np.sort(-values), -values, side="right")
 
 
 HISTORY = ResultTable(

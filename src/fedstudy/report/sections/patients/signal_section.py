@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import chi2_contingency
 
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.evaluation.site_signal.appearance import FIGURES
@@ -72,6 +71,8 @@ class SiteSignal(Section):
 
     def outcomes(self) -> str:
         """Says how the outcome differs between the sites that show their counts, if it clearly does."""
+        from scipy.stats import chi2_contingency  # slow to import
+
         sites = {name: self.view.record.sites[name].patients for name in self._sites}
         known = {name: counts for name, counts in sites.items() if None not in counts}
         counts = np.array(list(known.values()), dtype=float)
