@@ -9,7 +9,8 @@ from studies import one, patients, rows, train, write_study
 import fedstudy
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.balance import CALIPER, Balance, balanced
+from fedstudy.preprocess.balance import Balance, balanced
+from fedstudy.preprocess.neighbours import CALIPER
 from fedstudy.results.run_record import read_record
 
 COLUMNS = {

@@ -9,12 +9,10 @@ from pydantic import Field, model_validator
 from fedstudy.arrays import Floats, Ints
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
+from fedstudy.preprocess.neighbours import matches, nearest_others
 from fedstudy.problems import listing
 from fedstudy.settings import Settings
 
-# Controls this near a case, in standard deviations, are all close matches.
-CALIPER = 0.2
-_FIRST_LOOK = 2_000  # random controls, among which a close match is nearly always found
 _MISMATCH = 3.0  # how far apart two levels are, or a value and a gap
 
 
@@ -80,27 +78,9 @@ def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Genera
         else:
             # Every case gets a first control before any gets a second.
             turns = np.resize(rng.permutation(cases), wanted)
-            drawn.append(controls[_matches(points[turns], points[controls], balance.replace, rng)])
+            drawn.append(controls[matches(points[turns], points[controls], balance.replace, rng)])
     origins = np.sort(np.concatenate(drawn))
     return rows.take(origins), origins
-
-
-def _matches(cases: Floats, controls: Floats, reuse: bool, rng: np.random.Generator) -> Ints:
-    """Draws a control for each case in turn, from its close matches or else from its nearest controls."""
-    free, left, chosen = rng.permutation(len(controls)), len(controls), []
-    for case in cases:
-        places = np.arange(left) if left <= _FIRST_LOOK else rng.integers(left, size=_FIRST_LOOK)
-        squares = ((controls[free[places]] - case) ** 2).sum(axis=1)
-        if squares.min() > CALIPER**2 and left > _FIRST_LOOK:
-            places = np.arange(left)
-            squares = ((controls[free[:left]] - case) ** 2).sum(axis=1)
-        close = places[squares <= max(CALIPER**2, squares.min())]
-        place = close[rng.integers(len(close))]
-        chosen.append(free[place])
-        if not reuse:
-            left -= 1
-            free[place] = free[left]
-    return np.array(chosen)
 
 
 def _points(features: Floats, schema: Schema, columns: list[int]) -> Floats:
@@ -123,9 +103,6 @@ def _with_smote(
     rows: Rows, counts: Ints, balance: Balance, schema: Schema, rng: np.random.Generator
 ) -> tuple[Rows, Ints]:
     """Applies SMOTE-NC (Chawla et al. 2002), allowing gaps. A new row counts as the patient that it starts from."""
-    from scipy.spatial import KDTree
-    from scipy.stats import mode
-
     points = _points(rows.features, schema, list(range(len(schema.columns))))
     features, origins = [rows.features], [np.arange(len(rows))]
     for label, count in enumerate(counts):
@@ -133,11 +110,7 @@ def _with_smote(
         if count < 2 or wanted <= 0:
             continue
         members = np.flatnonzero(rows.labels == label)
-        neighbours = min(balance.neighbours, count - 1)
-        found = KDTree(points[members]).query(points[members], neighbours + 1)[1]
-        # A row is not its own neighbour, but among equal rows it need not come first.
-        itself_last = np.argsort(found == np.arange(count)[:, None], axis=1, kind="stable")
-        near = members[np.take_along_axis(found, itself_last, axis=1)[:, :neighbours]]
+        near = members[nearest_others(points[members], min(balance.neighbours, count - 1))]
         starts = np.resize(rng.permutation(count), wanted)
         start = rows.features[members[starts]]
         end = rows.features[near[starts, rng.integers(near.shape[1], size=wanted)]]
@@ -146,10 +119,17 @@ def _with_smote(
             # The levels are shuffled, so that a tied vote does not always go to the first level.
             levels = np.nan_to_num(rows.features[:, schema.categories], nan=-1).astype(np.int64) + 1
             codes = rng.permutation(levels.max() + 1)
-            votes = np.argsort(codes)[mode(codes[levels[near]], axis=1).mode][starts]
+            votes = np.argsort(codes)[_commonest(codes[levels[near]])][starts]
             made[:, schema.categories] = np.where(votes > 0, votes - 1, np.nan)
         features.append(made)
         origins.append(members[starts])
     order = np.argsort(np.concatenate(origins), kind="stable")
     origin = np.concatenate(origins)[order]
     return replace(rows.take(origin), features=np.concatenate(features)[order]), origin
+
+
+def _commonest(votes: Ints) -> Ints:
+    """Returns the commonest of the votes [row, voter, column] as [row, column], and the lowest of those that tie."""
+    votes = np.sort(votes, axis=1)
+    counts = np.stack([(votes == votes[:, [voter]]).sum(axis=1) for voter in range(votes.shape[1])], axis=1)
+    return np.take_along_axis(votes, counts.argmax(axis=1)[:, None], axis=1)[:, 0]
