@@ -1,6 +1,8 @@
 """Writing files so that a crash loses nothing, and a user's text stays text."""
 
+import csv
 import hashlib
+import io
 import os
 import re
 import time
@@ -101,18 +103,26 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
     write_whole(path, guarded.to_csv(index=False, lineterminator="\n"))
 
 
+def read_header(path: Path) -> list[str]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return next(csv.reader(file), [])
+
+
 def read_table(path: Path, columns: list[str], numbers: list[str]) -> "pd.DataFrame":
     """Reads what `write_table` wrote. Text stays text, even a site called NA or 007."""
     import pandas as pd
 
-    texts = [name for name in columns if name not in numbers]
+    content, texts = path.read_bytes(), [name for name in columns if name not in numbers]
     table = pd.read_csv(
-        path,
+        io.BytesIO(content),
         usecols=columns,
         dtype=dict.fromkeys(texts, str),
         keep_default_na=False,
         na_values={name: [""] for name in columns if name in numbers},
     )
-    for name in columns:
-        table[name] = table[name].str.removeprefix("'") if name in texts else pd.to_numeric(table[name])
+    for name in texts if b"'" in content else ():
+        table[name] = table[name].str.removeprefix("'")
+    for name, kind in table.dtypes.items():
+        if name in numbers and kind.kind not in "if":
+            table[name] = pd.to_numeric(table[name])
     return table

@@ -107,8 +107,8 @@ class View:
         self.hides_counts = self.real and self.record.disclosure is not None and self.min_count > 1
 
     def _own_rows(self, table: pd.DataFrame) -> pd.DataFrame:
-        own = table[table["variant"] == self.name]
-        return own[~own["method"].isin(self.record.unavailable)] if "method" in own else own
+        own = table[table["variant"] == self.name] if len(table) else table
+        return own[~own["method"].isin(self.record.unavailable)] if self.record.unavailable and "method" in own else own
 
     def of_arm(self, arm: str) -> "View":
         """Returns the same view with only one of its arms."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from fedstudy.files import read_table
+from fedstudy.files import read_header, read_table
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import EACH_METRIC, VARIANT, Column
@@ -56,7 +57,7 @@ class ResultTable:
 
     def read(self, folder: Path, metrics: Iterable[str]) -> pd.DataFrame:
         """Reads the file. It may have metrics besides these, from a plug-in that is not installed here."""
-        names = list(pd.read_csv(folder / self.file, nrows=0).columns)
+        names = read_header(folder / self.file)
         stems = [one.name.removesuffix(EACH_METRIC) for one in self.columns if one.name.endswith(EACH_METRIC)]
         stored = [name.removeprefix(stem) for stem in stems for name in names if name.startswith(stem)]
         metrics = dict.fromkeys([*stored, *metrics])
@@ -67,8 +68,11 @@ class ResultTable:
     def completed(self, table: pd.DataFrame, metrics: Iterable[str]) -> pd.DataFrame:
         """Returns the table with every column. Those that it lacks are missing: "" for text, and NaN for a number."""
         header = self.header(metrics)
-        texts = [name for name, column in header.items() if column.type is str and name not in table]
-        return table.assign(**dict.fromkeys(texts, "")).reindex(columns=list(header))
+        if list(table) == list(header):
+            return table
+        text, number = pd.array([""] * len(table), dtype=str), np.full(len(table), np.nan)
+        each = {name: table.get(name, text if column.type is str else number) for name, column in header.items()}
+        return pd.DataFrame(each)
 
 
 SITE_RESULTS = Sharing(
