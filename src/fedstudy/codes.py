@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -17,10 +16,10 @@ def code(spelling: object) -> str:
     text = "".join(unicodedata.normalize("NFKC", str(spelling)).casefold().split())
     if not _PLAIN_NUMBER.fullmatch(text):
         return text
-    # Decimal keeps every digit of a long id, which a float would round onto its neighbour.
-    digits = f"{Decimal(text):f}"
-    digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
-    return "0" if digits == "-0" else digits
+    # As text, since a float would round a long id onto its neighbour.
+    whole, _, decimals = text.lstrip("+-").partition(".")
+    digits = f"{whole.lstrip('0') or '0'}.{decimals}".rstrip("0").removesuffix(".")
+    return f"-{digits}" if text[0] == "-" and digits != "0" else digits
 
 
 def padded_code(spelling: str) -> str:

@@ -3,10 +3,9 @@
 import datetime
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -23,7 +22,13 @@ NUMBER = r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
 USUAL_GAPS = frozenset(
     ["", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "#null!", "none", "\\n"]
 ) | {"#nv", "#n/d", "#n/b", "#i/t", "#saknas!", "#puuttuu!", "#\u043d/\u0434"}  # Excel's #N/A in other languages
-_NUMBER = re.compile(NUMBER)
+EITHER = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1.234 or 1,234, whose mark could be one of decimals or of thousands
+_NUMBER, _EITHER = re.compile(NUMBER), re.compile(EITHER)
+# The usual gaps, as programs spell them.
+_PLAIN_GAPS = frozenset(["", ".", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"])
+_PLAIN_GAP_TEXTS = pa.array(sorted(_PLAIN_GAPS))
+_FIRST_CELLS = 8
+_FEW_SPELLINGS = 20
 _EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
 _PADDING = " \t\r\n\v\f\u00a0\u2007\u2009\u200b\u200e\u200f\u202f\u3000\ufeff"
 
@@ -78,34 +83,55 @@ def as_text(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-@dataclass(frozen=True)
+class Plain(NamedTuple):
+    """A column in which every cell is a number or a usual gap, and no two numbers have different marks."""
+
+    values: Floats  # by row, with the mark taken as a decimal one
+    mark: str | None  # unless none is written, or the numbers are stored as such
+    sure: bool  # some cell shows that the mark is not one between thousands
+
+
 class Cells:
     """A column as its distinct spellings, so that work grows with them and not with the rows."""
 
-    texts: Texts  # trimmed, so not always distinct; "" for an empty cell
-    stored: Mask  # the file holds a number or date there, not text: a point in it is a decimal point
-    rows: NDArray[np.int32]  # each row's place in `texts`
-    labels: Mapping[str, str] = field(default_factory=dict)  # SPSS and Stata value labels, by code
+    def __init__(
+        self, texts: Texts, stored: Mask, rows: NDArray[np.int32], labels: Mapping[str, str] | None = None
+    ) -> None:
+        self._spelled = texts, stored, rows
+        self.labels = labels or {}  # SPSS and Stata value labels, by code
 
-    @classmethod
-    def from_arrow(cls, column: Any) -> Self:
+    @property
+    def texts(self) -> Texts:
+        """The spellings. They are trimmed, so not always distinct, and an empty cell is ""."""
+        return self._spelled[0]
+
+    @property
+    def stored(self) -> Mask:
+        """Where the file holds a number or date, and not text. A point in it is a decimal point."""
+        return self._spelled[1]
+
+    @property
+    def rows(self) -> NDArray[np.int32]:
+        """Each row's place in `texts`."""
+        return self._spelled[2]
+
+    @cached_property
+    def plain(self) -> Plain | None:
+        """The column's numbers, if they can be read without looking at each spelling."""
+        return None
+
+    def empty_rows(self) -> Mask:
+        return self.rows_fitting("")
+
+    def text_at(self, row: int) -> str:
+        return str(self.texts[self.rows[row]].as_py())
+
+    @staticmethod
+    def from_arrow(column: Any) -> "Cells":
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         if pa.types.is_float16(kind) or not _casts_to_text(kind):
-            return cls.from_objects(column.to_pylist())
-        stored = not (pa.types.is_string(kind) or pa.types.is_large_string(kind))
-        plain = column.cast(kind if stored else pa.large_string())
-        whole = plain.combine_chunks() if isinstance(plain, pa.ChunkedArray) else plain
-        encoded = whole.dictionary_encode(null_encoding="encode")
-        values = encoded.dictionary
-        # A float is written with the fewest digits that give it back, so a float32 0.1 is 0.1.
-        texts = values.cast(pa.large_string())
-        if pa.types.is_floating(kind):
-            numbers = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            integer = (np.abs(numbers) < _EXACT_BELOW) & (numbers == np.trunc(numbers))
-            digits = pa.array(np.where(integer, numbers, 0).astype(np.int64), mask=~integer)
-            texts = pc.coalesce(digits.cast(texts.type), pc.if_else(np.isnan(numbers), None, texts))
-        texts = pc.utf8_trim(texts.fill_null(""), _PADDING)
-        return cls(texts, np.full(len(texts), stored), encoded.indices.to_numpy())
+            return Cells.from_objects(column.to_pylist())
+        return _ArrowCells(column if column.type == kind else column.cast(kind))
 
     @classmethod
     def from_objects(cls, values: Iterable[object]) -> Self:
@@ -117,7 +143,7 @@ class Cells:
         return cls(texts, np.array([not issubclass(kind, str | bytes) for kind, _ in places], bool), rows)
 
     @classmethod
-    def from_series(cls, series: "pd.Series[Any]") -> Self:
+    def from_series(cls, series: "pd.Series[Any]") -> "Cells":
         numeric = series.dtype.kind in "biuf" and not isinstance(series.dtype, pd.SparseDtype)
         if numeric or isinstance(series.dtype, pd.StringDtype):
             return cls.from_arrow(pa.array(series))
@@ -180,15 +206,8 @@ class Cells:
         """
         if not codes:
             return {}
-        # A quick sieve, so that a million distinct numbers or ids need no million calls of `code`.
-        numbers = [float(key.replace(",", ".")) for key in codes if is_number(key)]
-        likely = np.isin(self.values, numbers)
-        words = self.texts.filter(~self.numeric)
-        squeezed = pc.replace_substring(pc.ascii_lower(words), " ", "")
-        known = pc.is_in(squeezed, texts_of(list(codes))).to_numpy(zero_copy_only=False)
-        likely[~self.numeric] = known | ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
         found = {}
-        for at, text in self.spellings(likely).items():
+        for at, text in self._likely(codes).items():
             if comma and not self.stored[at] and re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", text):
                 continue
             if code(text) in codes:
@@ -196,6 +215,18 @@ class Cells:
             elif number_code(text) in codes and (comma or not re.search(r",\d{3}$", text)):
                 found[at] = number_code(text)
         return found
+
+    def _likely(self, codes: Collection[str]) -> dict[int, str]:
+        """Sieves the spellings, so that a million distinct numbers or ids need no million calls of `code`."""
+        if len(self.texts) <= _FEW_SPELLINGS:
+            return dict(enumerate(self.texts.to_pylist()))
+        numbers = [float(key.replace(",", ".")) for key in codes if is_number(key)]
+        likely = np.isin(self.values, numbers)
+        words = self.texts.filter(~self.numeric)
+        squeezed = pc.replace_substring(pc.ascii_lower(words), " ", "")
+        known = pc.is_in(squeezed, texts_of(list(codes))).to_numpy(zero_copy_only=False)
+        likely[~self.numeric] = known | ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
+        return self.spellings(likely)
 
     def among(self, codes: Collection[str], comma: bool = False) -> Mask:
         """Marks the spellings that `find` finds."""
@@ -207,6 +238,87 @@ class Cells:
         """Does as `find` does, but goes by the spellings' value labels."""
         named = {key: code(label) for key, label in self.labels.items() if code(label) in codes}
         return {at: named[key] for at, key in self.find(named, comma=False).items()}
+
+
+class _ArrowCells(Cells):
+    """Finds its spellings only when asked. Most numbers are plain, and finding theirs would be most of the work."""
+
+    def __init__(self, column: Any) -> None:
+        self._column, self.labels = column, {}
+        self._is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+    @cached_property
+    def _spelled(self) -> tuple[Texts, Mask, NDArray[np.int32]]:  # type: ignore[override]
+        column = self._column.cast(pa.large_string()) if self._is_text else self._column
+        whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        encoded = whole.dictionary_encode(null_encoding="encode")
+        texts = _spelled_out(encoded.dictionary)
+        return texts, np.full(len(texts), not self._is_text), encoded.indices.to_numpy()
+
+    @cached_property
+    def plain(self) -> Plain | None:
+        column, kind = self._column, self._column.type
+        if self._is_text:
+            return _plain_texts(column)
+        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            return None
+        values = _as_floats(column.cast(pa.string()) if pa.types.is_float32(kind) else column)
+        return None if np.isinf(values).any() else Plain(values, None, sure=False)
+
+    def empty_rows(self) -> Mask:
+        if self.plain is None:
+            return super().empty_rows()
+        empty = np.isnan(self.plain.values)
+        if self._is_text and empty.any():
+            empty[empty.copy()] = np.asarray(pc.equal(_spelled_out(self._column.filter(empty)), ""))
+        return empty
+
+    def text_at(self, row: int) -> str:
+        return str(_spelled_out(self._column[row : row + 1])[0].as_py())
+
+
+def _spelled_out(values: Any) -> Texts:
+    # A float is written with the fewest digits that give it back, so a float32 0.1 is 0.1.
+    texts = values.cast(pa.large_string())
+    if pa.types.is_floating(values.type):
+        numbers = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        integer = (np.abs(numbers) < _EXACT_BELOW) & (numbers == np.trunc(numbers))
+        digits = pa.array(np.where(integer, numbers, 0).astype(np.int64), mask=~integer)
+        texts = pc.coalesce(digits.cast(texts.type), pc.if_else(np.isnan(numbers), None, texts))
+    return pc.utf8_trim(texts.fill_null(""), _PADDING)
+
+
+def _as_floats(column: Any) -> Floats:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) + 0.0)  # -0 is 0
+
+
+def _plain_texts(column: Any) -> Plain | None:
+    """Reads a column of text in one pass. Its first cells say whether that is worth trying, and with which mark."""
+    first = [text for text in column[:_FIRST_CELLS].to_pylist() if text is not None and text not in _PLAIN_GAPS]
+    if not all(map(is_number, first)):
+        return None
+    column = pc.utf8_trim(column, _PADDING) if any(text != text.strip() for text in first) else column
+    gaps = pc.is_in(column, _PLAIN_GAP_TEXTS)
+    column = pc.if_else(gaps, pa.scalar(None, column.type), column) if pc.any(gaps).as_py() else column
+    mark = "," if any("," in text for text in first) else "."
+    if mark == "," and _holds(column, "."):
+        return None
+    try:
+        values = _as_floats(column if mark == "." else pc.replace_substring(column, ",", "."))
+    except pa.ArrowInvalid:
+        return None
+    if np.isfinite(values).sum() + column.null_count < len(values):
+        return None
+    if any(mark in text and not _EITHER.fullmatch(text.strip()) for text in first):
+        return Plain(values, mark, sure=True)
+    if not (marked := _holds(column, mark)):
+        return Plain(values, None, sure=False)
+    return Plain(values, mark, sure=bool(pc.sum(pc.match_substring_regex(column, f"^{EITHER}$")).as_py() < marked))
+
+
+def _holds(column: Any, mark: str) -> int:
+    """Counts the cells that have this mark."""
+    return int(pc.sum(pc.match_substring(column, mark), min_count=0).as_py())
 
 
 def zero_twins(cells: Cells, sites: Ints | None = None) -> set[int]:

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedstudy.arrays import Floats, Mask
-from fedstudy.data.cells import Cells, Texts, fitting, floats_of
+from fedstudy.data.cells import EITHER, Cells, Plain, Texts, fitting, floats_of
 from fedstudy.data.readers.files.layout import Table
 
 _OTHER = {".": ",", ",": "."}
 _NAMES = {".": "point", ",": "comma"}
 _FIRST_GROUP = "[+-]?[1-9][0-9]{0,2}"
+_FEW_HUNDREDS = 3
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 
@@ -90,7 +91,7 @@ class _Marks:
             marked = used & plain & ~cells.stored
             if marked.any():
                 marked &= pc.match_substring(texts, mark).to_numpy(zero_copy_only=False)
-            either[mark] = marked & fitting(texts, f"{_FIRST_GROUP}[{mark}][0-9]{{3}}") if marked.any() else marked
+            either[mark] = marked & fitting(texts, EITHER) if marked.any() else marked
             decimal[mark] = marked & ~either[mark]
             grouped[mark] = odd & ~plain & fitting(texts, _grouped(mark, other)) if odd.any() else odd
         return cls(texts, plain, decimal, either, grouped)
@@ -103,10 +104,21 @@ def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
     """Returns the decimal mark that a file's number columns agree on, for those that do not show their own."""
     shown: set[str] = set()
     for cells in columns:
-        shown |= _Marks.of(cells, np.ones(len(cells.texts), bool)).shown()
+        if (plain := cells.plain) is None:
+            shown |= _Marks.of(cells, np.ones(len(cells.texts), bool)).shown()
+        elif plain.mark and plain.sure:
+            shown.add(plain.mark)
     if not shown and not table.regional:
         return "."
     return shown.pop() if len(shown) == 1 else None
+
+
+def is_clear(plain: Plain, given: str | None, usual: str | None) -> bool:
+    """Whether `read_numbers` is sure to take a plain column's mark for a decimal one."""
+    if plain.mark is None or given:
+        return plain.mark in (None, given)
+    hundreds = 0 if plain.sure else np.count_nonzero(plain.values[np.abs(plain.values) >= 100] % 1 == 0)
+    return plain.mark == usual and hundreds < _FEW_HUNDREDS
 
 
 def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None) -> tuple[Floats, dict[Flaw, Mask]]:
@@ -125,7 +137,7 @@ def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None)
         flaws[Flaw(kind, "Write one decimal mark throughout the column.")] = mixed
     # Beside 337 and 950, 1.040 is more likely a thousand than 1.04, whatever other columns show.
     hundreds = used & marks.plain & ~marks.either["."] & ~marks.either[","] & (np.abs(cells.values) >= 100)
-    mark = given or (shown.pop() if len(shown) == 1 else usual if hundreds.sum() < 3 else None)
+    mark = given or (shown.pop() if len(shown) == 1 else usual if hundreds.sum() < _FEW_HUNDREDS else None)
 
     texts, readable = marks.texts, used & marks.plain
     for each, other in _OTHER.items():

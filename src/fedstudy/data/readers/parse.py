@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import LAST_ZERO, code
-from fedstudy.data.cells import Cells, fitting, is_number, zero_twins
+from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, zero_twins
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named
 from fedstudy.data.readers.long_tables import Values, joined_columns
@@ -23,6 +24,9 @@ from fedstudy.data.schema import Column, Schema
 from fedstudy.data.site_names import site_of_rows
 from fedstudy.data.source import Source
 from fedstudy.problems import Problem, StudyError, counted, listing, nearest
+
+_MOST_GUESSES = 100  # each is a search of the whole header
+_TILE = 256
 
 _ROUNDED_ID = Flaw(
     "ids that have lost their last digits, as long numbers do in a spreadsheet,",
@@ -53,7 +57,7 @@ class Parser:
     def reading(self, table: Table) -> Reading:
         return Reading(self.parse(table), self.opted_out, self.remarks)
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, Column]:
         """The columns that are read. A prediction needs none for the inclusion criteria."""
         judged = {one.column for one in self.schema.criteria if self.labelled}
@@ -78,15 +82,9 @@ class Parser:
         recoders = self._recoders(table, places)
         schema, count = self.schema, len(table.lines)
         check_size(table.name, cells=count * len(schema.columns))
-        # Column by column, then turned: writing down a column of a row-major array is slow.
-        features = np.full((len(schema.columns), count), np.nan)
-        faults = np.zeros(features.shape, np.int8)
         read = self._joined(recoders)
-        for at, (name, column) in enumerate(schema.columns.items()):
-            features[at], faults[at] = read.get(name) or _values(recoders.get(name), column, count)
-            read[name] = features[at], faults[at]
-        others = {name: column for name, column in self.columns.items() if name not in read}
-        read |= {name: _values(recoders.get(name), column, count) for name, column in others.items()}
+        for name, column in self.columns.items():
+            read[name] = read.get(name) or _values(recoders.get(name), column, count)
         meets, judged, judged_faults = self._judged(read)
         eligible = np.ones(count, bool) if meets is None else np.asarray(meets.all(axis=1))
 
@@ -113,7 +111,9 @@ class Parser:
             self._ask_about_blanks(recoders)
         if problems := self.problems + [each for one in recoders.values() for each in one.problems]:
             raise StudyError(*problems)
-        parsed = Parsed(features.T.copy(), faults.T.copy(), labels, table.lines, ids, parts, sites, values=values)
+        features = _as_table([read[name][0] for name in schema.columns], count, np.float64)
+        faults = _as_table([read[name][1] for name in schema.columns], count, np.int8)
+        parsed = Parsed(features, faults, labels, table.lines, ids, parts, sites, values=values)
         return replace(parsed, meets=meets, judged=judged, judged_faults=judged_faults, pools=pools)
 
     def _joins(self) -> dict[str, Column]:
@@ -209,8 +209,9 @@ class Parser:
             remedy += "set `from` for each under [source.columns]. Else check `path`, `sheet` and `separator`."
             self.problems.append(Problem(table.name, cause, remedy))
             return
-        for name in lacking:
-            match = nearest(self.source.origin(name), others) if trusted and table.columns else None
+        for at, name in enumerate(lacking):
+            guessed = trusted and table.columns and at < _MOST_GUESSES
+            match = nearest(self.source.origin(name), others) if guessed else None
             key = f"source.columns.{name}"
             remedy = f'Did you mean "{match}"? Then set' if match else "If it has another name, set"
             remedy += f" `from` in {key}."
@@ -230,8 +231,10 @@ class Parser:
         repeated = np.ones(len(table.lines), bool)
         for at in places:
             cells, heading = table.columns[at], code(table.header[at])
+            if is_number(heading) or (cells.plain and heading not in USUAL_GAPS):
+                return table
             repeated &= cells.among({heading})[cells.rows]
-            if not repeated.any() or is_number(heading):
+            if not repeated.any():
                 return table
         cause = f"The header comes again in {rows_named(table.lines[repeated])}, as when files are joined."
         self.problems.append(Problem(table.name, cause, "Check that the columns match, and delete it there."))
@@ -316,3 +319,14 @@ def _values(recoder: Recoder | None, column: Column, count: int) -> Values:
         return recoder.numbers(column.range)
     levels = recoder.levels(column.levels)
     return np.where(levels < 0, np.nan, levels), ((levels == UNDECLARED) * Fault.UNDECLARED_LEVEL).astype(np.int8)
+
+
+def _as_table(columns: list[NDArray[Any]], count: int, kind: type) -> NDArray[Any]:
+    """Returns [row, column]. It is filled in tiles that fit the cache, since writing down a column is slow."""
+    table: NDArray[Any] = np.empty((count, len(columns)), kind)
+    for left in range(0, len(columns), _TILE):
+        some = columns[left : left + _TILE]
+        step = _TILE**2 * 4 // len(some)
+        for top in range(0, count, step):
+            table[top : top + step, left : left + _TILE] = np.array([one[top : top + step] for one in some]).T
+    return table

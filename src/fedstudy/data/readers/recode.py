@@ -13,13 +13,14 @@ from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import code, padded_code
 from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of, zero_twins
 from fedstudy.data.readers.files.layout import rows_named
-from fedstudy.data.readers.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, read_numbers
+from fedstudy.data.readers.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, is_clear, read_numbers
 from fedstudy.data.records import Fault
 from fedstudy.data.source import SourceColumn
 from fedstudy.problems import Problem
 
 GAP = -1
 UNDECLARED = -2
+_LARGEST = np.finfo(float).max
 
 _UNCLEAR_ZEROS = Flaw(
     "a code that differs from another only in leading zeros or a last one, and is not listed as it is written,",
@@ -44,22 +45,21 @@ class Recoder:
     def numbers(self, bounds: Sequence[float] | None) -> tuple[Floats, NDArray[np.int8]]:
         """Returns each row's number and its Fault."""
         values = self._numbers(bounds or [])
-        low, high = bounds or (-np.finfo(float).max, np.finfo(float).max)
+        low, high = bounds or (-_LARGEST, _LARGEST)
         outside = (values < low) | (values > high)
-        faults = (outside * Fault.OUT_OF_RANGE).astype(np.int8)
-        return np.where(outside, np.nan, values)[self.cells.rows], faults[self.cells.rows]
+        return np.where(outside, np.nan, values) if outside.any() else values, outside * np.int8(Fault.OUT_OF_RANGE)
 
     def levels(self, levels: Sequence[str]) -> Ints:
         """Returns each row's place in `levels`, or GAP, or UNDECLARED."""
         if self.rule.cuts is not None:
             values = self._numbers(self.rule.cuts)
             cut = np.searchsorted(self.rule.cuts, values, side="left")
-            return np.where(np.isnan(values), GAP, cut)[self.cells.rows]
+            return np.where(np.isnan(values), GAP, cut)
         places = {code(level): at for at, level in enumerate(levels)}
         if self.rule.multiply is None:
             cells, gaps = self._mapped(places)
         else:
-            values = self._numbers([])
+            values = self._multiplied(self._by_spelling(), [])
             texts = texts_of([f"{value:.15g}" for value in values])
             cells, gaps = Cells(texts, np.ones(len(values), bool), self.cells.rows), np.isnan(values)
         found = np.full(len(gaps), UNDECLARED)
@@ -95,6 +95,16 @@ class Recoder:
             self.problems.append(Problem(self.where, f"{start} {flaw.kind} in {rows}.", flaw.remedy))
 
     def _numbers(self, edges: Sequence[float]) -> Floats:
+        """Returns each row's number."""
+        plain = None if self.rule.recoding else self.cells.plain
+        if plain is None or not is_clear(plain, self.decimal, self.usual_decimal):
+            return self._multiplied(self._by_spelling(), edges)[self.cells.rows]
+        keys = [key for key in (*self.missing, *self.rule.missing) if is_number(key)]
+        gaps = [float(number_code(key)) for key in keys if "," not in key or plain.mark == ","]
+        values = np.where(np.isin(plain.values, gaps), np.nan, plain.values) if gaps else plain.values
+        return self._multiplied(values, edges)
+
+    def _by_spelling(self) -> Floats:
         cells, gaps = self._mapped(())
         values, flaws = read_numbers(cells, ~gaps, self.decimal, self.usual_decimal)
         for flaw, spellings in flaws.items():
@@ -104,6 +114,9 @@ class Recoder:
         for key, new in (*self.rule.map.items(), *((key, "") for key in (*self.missing, *self.rule.missing))):
             if is_number(key) and "," not in key:
                 values[read == float(key)] = float(number_code(new)) if is_number(new) else np.nan
+        return values
+
+    def _multiplied(self, values: Floats, edges: Sequence[float]) -> Floats:
         if self.rule.multiply is not None:
             with np.errstate(over="ignore"):
                 values = values * self.rule.multiply + 0.0

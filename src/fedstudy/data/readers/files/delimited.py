@@ -1,9 +1,10 @@
 """Tables kept as text: CSV, TSV and their kin."""
 
+import codecs
 import csv
 import re
 from collections import Counter
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedstudy.arrays import Ints
+from fedstudy.arrays import Ints, Mask
 from fedstudy.data.cells import Cells, Texts, fitting, texts_of
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
@@ -22,24 +23,27 @@ from fedstudy.problems import Problem, StudyError, counted
 _SEPARATORS = "\t;|,"  # the comma comes last, since it may be a decimal mark
 _ONE_COLUMN = "\x1f"
 _MAX_LINE = 8_000_000
+_PIECE = 2**20  # characters
 _INSIDE_QUOTES = r'(?:[^"]|"")*'
 
 
 def read_delimited(path: Path, source: Place, wanted: Wanted) -> Table:
     name = path.name
     lines, announced = _lines(path, source.encoding or "utf-8")
-    separator = source.separator or announced or _separator(lines, source, wanted)
+    separator = source.separator or announced or _separator(name, lines, source, wanted)
     records, numbers = _records(name, lines, separator)
     del lines
     if not len(records):
         raise layout.no_rows(name)
 
     top = [_fields(record, separator) for record in records[:TOP_ROWS].to_pylist()]
+    layout.check_size(name, columns=Counter(map(len, top)).most_common(1)[0][0])
     header, start, problems = layout.find_start(name, top, numbers, wanted, source.header, top)
     records, numbers, top = records[start:], numbers[start:], top[start:]
     layout.check_size(name, len(records), len(header), len(records) * len(wanted.places(header)))
 
-    widths = _widths(records, separator)
+    quoted = _holding(records, '"')
+    widths = _widths(records, quoted, separator)
     width = int(np.bincount(widths).argmax())
     layout.check_size(name, columns=width)
     if source.header is not None and width != len(header):
@@ -55,12 +59,27 @@ def read_delimited(path: Path, source: Place, wanted: Wanted) -> Table:
         cause += f"{'has' if ragged.sum() == 1 else 'have'} more or fewer."
         remedy = "Put quotes round a value that holds the separator, fill up short rows and delete notes; "
         problems.append(Problem(name, cause, remedy + "or set `separator`."))
-        records, numbers = records.filter(~ragged), numbers[~ragged]
+        records, quoted, numbers = records.filter(~ragged), quoted[~ragged], numbers[~ragged]
 
     places = wanted.places(header)
-    columns = (_unwrapped(Cells.from_arrow(each)) for each in _columns(records, separator, width, places))
-    regional = separator in ";\t" or _has_decimal_commas(records, separator)
+    marked = quoted if separator == "," else _holding(records, ",")
+    regional = separator in ";\t" or _has_decimal_commas(_only(records, marked), separator)
+    columns = map(Cells.from_arrow, _columns(records, separator, width, places))
+    if quoted.any() and _holding(records, '="').any():
+        columns = map(_unwrapped, columns)
     return Table(name, header, dict(zip(places, columns, strict=True)), numbers, regional, problems)
+
+
+def _holding(lines: Texts, text: str) -> Mask:
+    """Marks the lines that hold this text. As a pattern it is found many times faster than as a plain one."""
+    return np.asarray(pc.match_substring_regex(lines, text).to_numpy(zero_copy_only=False))
+
+
+def _only(lines: Texts, where: Mask) -> Texts:
+    """Filters the lines, with no copy of a large file if all are kept."""
+    ends = np.flatnonzero(where)[[0, -1]] if where.any() else (0, -1)
+    between = where[ends[0] : ends[1] + 1]
+    return lines[ends[0] : ends[1] + 1] if between.all() else lines.filter(where)
 
 
 def _has_decimal_commas(records: Texts, separator: str) -> bool:
@@ -74,42 +93,57 @@ def _unwrapped(cells: Cells) -> Cells:
     """Turns ="007" into 007. Exports write the former so that a spreadsheet keeps the zeros."""
     if not pc.any(pc.starts_with(cells.texts, '="')).as_py():
         return cells
-    return replace(cells, texts=pc.replace_substring_regex(cells.texts, r'^="\s*([^"]*?)\s*"$', r"\1"))
+    return Cells(pc.replace_substring_regex(cells.texts, r'^="\s*([^"]*?)\s*"$', r"\1"), cells.stored, cells.rows)
 
 
 def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
     """Returns the file's lines, and the separator if Excel's `sep=;` line gives it."""
-    remedy = 'Set `encoding`: "cp1252" for most Windows exports, "utf-16" for Excel\'s Unicode text.'
-    try:
-        text = path.read_text(encoding).removeprefix("\ufeff").removesuffix("\x1a")
-    except (UnicodeError, LookupError):
-        raise StudyError(Problem(path.name, f"It is not {encoding} text.", remedy)) from None
-    if "\0" in text[:32] or "\0\0" in text:  # one NUL in a note does no harm
-        raise StudyError(Problem(path.name, f"It is damaged, or is not {encoding} text.", remedy))
-    layout.check_size(path.name, rows=text.count("\n") - TOP_ROWS)
-    announced = re.match(r'"?sep=([\t -!#-~])"?[,;\t ]*\n', text, re.IGNORECASE)
-    whole = texts_of([text[announced.end() - 1 :] if announced else text])
-    del text
+    text = _as_utf8(path, encoding)
+    if announced := re.match(rb'"?sep=([\t -!#-~])"?[,;\t ]*\n', bytes(text[:_MAX_LINE]), re.IGNORECASE):
+        del text[: announced.end() - 1]
+    whole = pa.LargeStringArray.from_buffers(1, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text))
     lines = pc.split_pattern(whole, "\n").flatten()
     if pc.max(pc.binary_length(lines)).as_py() > _MAX_LINE:
         cause = f"It has a line of more than {_MAX_LINE:,} characters."
         raise StudyError(Problem(path.name, cause, "Export it as a table with one row on each line."))
-    return lines, announced[1] if announced else None
+    return lines, announced[1].decode() if announced else None
 
 
-def _separator(lines: Texts, source: Place, wanted: Wanted) -> str:
+def _as_utf8(path: Path, encoding: str) -> bytearray:
+    """Reads the text piece by piece, since as one string it could take four times the memory."""
+    remedy = 'Set `encoding`: "cp1252" for most Windows exports, "utf-16" for Excel\'s Unicode text.'
+    text, rows = bytearray(), 0
+    try:
+        with path.open(encoding=encoding) as file:
+            while piece := file.read(_PIECE).encode():
+                text += piece
+                rows += np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
+    except (UnicodeError, LookupError):
+        raise StudyError(Problem(path.name, f"It is not {encoding} text.", remedy)) from None
+    del text[: len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)]
+    del text[len(text) - text.endswith(b"\x1a") :]
+    if 0 in text and (0 in text[:32] or b"\0\0" in text):  # one NUL in a note does no harm
+        raise StudyError(Problem(path.name, f"It is damaged, or is not {encoding} text.", remedy))
+    layout.check_size(path.name, rows=rows - TOP_ROWS)
+    return text
+
+
+def _separator(name: str, lines: Texts, source: Place, wanted: Wanted) -> str:
     """Returns the separator under which the first lines show the expected columns."""
     filled = lines.take(np.flatnonzero(~fitting(lines, r'[\s,;|"]*'))[:TOP_ROWS]).to_pylist()
     if not filled:
         return ","
 
+    @cache
     def fit(separator: str) -> tuple[int, ...]:
         rows = [_fields(line, separator) for line in filled]
         width = Counter(map(len, rows)).most_common(1)[0][0]
+        layout.check_size(name, columns=width if separator != " " else 0)
         if source.header is not None:
             return width >= len(source.header), width == len(source.header), width > 1
-        named, cells = max(map(wanted.fit, rows))
-        return (named, cells, max(len(row) for row in rows if wanted.fit(row)[0])) if named else (0, width)
+        fits = list(map(wanted.fit, rows))
+        naming = [len(row) for row, (named, _) in zip(rows, fits, strict=True) if named]
+        return (*max(fits), max(naming)) if naming else (0, width)
 
     best = max((_ONE_COLUMN, *(each for each in _SEPARATORS if any(each in line for line in filled))), key=fit)
     found = fit(best)
@@ -132,19 +166,20 @@ def _records(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
     if separator == " ":
         lines = pc.replace_substring_regex(pc.utf8_trim_whitespace(lines), " +", " ")
     numbers = np.arange(1, len(lines) + 1)
-    if pc.any(pc.match_substring_regex(lines, '"')).as_py():
-        if pc.any(pc.match_substring_regex(lines, ' "')).as_py():
+    if (quoted := _holding(lines, '"')).any():
+        if _holding(lines, ' "').any():
             lines = pc.replace_substring_regex(lines, f'(^|{sep}) +"', r'\1"')
-        lines, numbers = _join_quoted(name, lines, separator)
+        lines, numbers = _join_quoted(name, lines, quoted, separator)
     filled = ~fitting(lines, rf'[\s\x{{a0}}"{sep}]*')
-    return lines.filter(filled), numbers[filled]
+    return _only(lines, filled), numbers[filled]
 
 
-def _join_quoted(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
+def _join_quoted(name: str, lines: Texts, quoted: Mask, separator: str) -> tuple[Texts, Ints]:
     """Joins the lines of a quoted value. A stray quote would swallow rows, so it is refused."""
     sep = f"\\x{ord(separator):02x}"
     value = f'(?:"{_INSIDE_QUOTES}"(?:[^"{sep}][^{sep}]*)?|[^"{sep}][^{sep}]*|)'
-    whole = fitting(lines, f"{value}(?:{sep}{value})*")
+    whole = ~quoted
+    whole[quoted] = fitting(_only(lines, quoted), f"{value}(?:{sep}{value})*")
     if whole.all():
         return lines, np.arange(1, len(lines) + 1)
     closes = fitting(lines, f'{_INSIDE_QUOTES}" *(?:{sep}{value})*')
@@ -173,14 +208,16 @@ def _joined(lines: Texts, offsets: Ints) -> Texts:
     return pc.binary_join(pa.LargeListArray.from_arrays(offsets, lines), pa.scalar("\n", lines.type))
 
 
-def _widths(records: Texts, separator: str) -> Ints:
+def _widths(records: Texts, quoted: Mask, separator: str) -> Ints:
     sep = f"\\x{ord(separator):02x}"
     widths: Ints = pc.count_substring(records, separator).to_numpy() + 1
     # Only a row with the separator inside quotes needs them taken out.
     plain = f'(?:"[^"{sep}]*"|[^"{sep}]*)'
-    if (quoted := ~fitting(records, f"{plain}(?:{sep}{plain})*")).any():
-        bare = pc.replace_substring_regex(records.filter(quoted), f'(^|{sep})"{_INSIDE_QUOTES}"', r"\1")
-        widths[quoted] = pc.count_substring(bare, separator).to_numpy() + 1
+    inside = quoted.copy()
+    inside[quoted] = ~fitting(_only(records, quoted), f"{plain}(?:{sep}{plain})*")
+    if inside.any():
+        bare = pc.replace_substring_regex(records.filter(inside), f'(^|{sep})"{_INSIDE_QUOTES}"', r"\1")
+        widths[inside] = pc.count_substring(bare, separator).to_numpy() + 1
     return widths
 
 

@@ -1,8 +1,11 @@
 """What every format is read into, its limits, and where a table starts and ends among loose rows."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import filterfalse
 
 import numpy as np
 
@@ -28,6 +31,7 @@ _TOTAL = re.compile(
     r"|итого|合计|总计|合計|総計|합계)\s*(:|\(.*\))?",
     re.IGNORECASE,
 )
+_DIGITS = re.compile(r"[-.0-9]+")
 _NOTE = re.compile(r"[#*(].*[a-z].*|.*[a-z]: .*|\S+\s+\S+\s+\S.*|\d+ (rows|records)", re.IGNORECASE | re.DOTALL)
 
 
@@ -49,8 +53,14 @@ class Wanted:
 
     def fit(self, row: Sequence[str]) -> tuple[int, int]:
         """Scores a row, so that the likeliest header scores highest."""
-        names = [code(cell) for cell in row if cell.strip()]
-        return len({name for name in names if name in self.names}), len(names)
+        filled = list(filter(str.strip, row))
+        # The rows of a wide table hold millions of numbers, which can only be names if some name is a number.
+        words = filled if self._has_numbers else filterfalse(_DIGITS.fullmatch, filled)
+        return len({name for name in map(code, words) if name in self.names}), len(filled)
+
+    @cached_property
+    def _has_numbers(self) -> bool:
+        return any(map(_DIGITS.fullmatch, self.names))
 
 
 @dataclass(frozen=True)
@@ -200,38 +210,44 @@ def check_footer(
 
 def check_totals(table: Table) -> list[Problem]:
     """Looks for a row of totals or means that has no label, and is known by its arithmetic."""
-    columns, count = list(table.columns.values())[:_MOST_COLUMNS], len(table.lines)
-    for row in range(max(count - LAST_ROWS, 2), count):
-        if _sums_up(columns, row):
+    count = len(table.lines)
+    rows = range(max(count - LAST_ROWS, 2), count)
+    found = [_last_cells(cells, rows) for cells in list(table.columns.values())[:_MOST_COLUMNS] if rows]
+    for row, cells in zip(rows, map(Counter, zip(*found, strict=True)), strict=False):
+        summing = cells["sum"] + cells["mean"] > max(cells["number"], 1)
+        if cells["sure sum"] or (summing and cells["unusual gap"] and not cells["word"]):
             cause = f"It seems to end with totals or means of the rows above, in {rows_named([table.lines[row]])}."
             return [Problem(table.name, cause, "Delete what lies below the last patient.")]
     return []
 
 
-def _sums_up(columns: list[Cells], row: int) -> bool:
-    sums = means = others = words = 0
-    unusual_gap = sure = False
-    for cells in columns:
-        text, value = cells.texts[cells.rows[row]].as_py(), cells.values[cells.rows[row]]
-        if not text:
-            unusual_gap |= bool((~cells.rows_fitting("")[:row]).mean() > 0.9)
-            continue
-        if np.isnan(value):
-            words += 1
-            continue
-        above = cells.values[cells.rows[:row]]
-        above = above[np.isfinite(above)]
-        terms, decimals = np.count_nonzero(above), len(text.replace(",", ".").partition(".")[2])
-        rounding = 0.5001 * 10.0 ** -min(decimals, 8)
-        with np.errstate(over="ignore", invalid="ignore"):
-            if terms > 1 and value > above.max() and above.min() >= 0 and abs(above.sum() - value) <= rounding:
-                sums += 1
-                sure |= bool(terms >= _MANY_TERMS and value > 3 * above.max() and value >= 100)
-            elif terms > 1 and decimals and value not in above and abs(above.mean() - value) <= rounding:
-                means += 1
+def _last_cells(cells: Cells, rows: range) -> list[str]:
+    """Says what a column holds in each of these rows, as compared with all the rows above it."""
+    values = cells.values[cells.rows] if cells.plain is None else cells.plain.values
+    known = np.isfinite(values)
+    above = values[: rows[0]][known[: rows[0]]]
+    kinds, count, terms = [], len(above), np.count_nonzero(above)
+    with np.errstate(over="ignore", invalid="ignore"):
+        total, least, most = above.sum(), above.min(initial=np.inf), above.max(initial=-np.inf)
+        for row in rows:
+            text, value = cells.text_at(row), values[row]
+            decimals = len(text.replace(",", ".").partition(".")[2])
+            rounding = 0.5001 * 10.0 ** -min(decimals, 8)
+            if not text:
+                filled = count > 0.9 * row or (~cells.empty_rows()[:row]).mean() > 0.9
+                kinds.append("unusual gap" if filled else "gap")
+            elif np.isnan(value):
+                kinds.append("word")
+            elif terms > 1 and value > most and least >= 0 and abs(total - value) <= rounding:
+                kinds.append("sure sum" if terms >= _MANY_TERMS and value > 3 * most and value >= 100 else "sum")
+            elif terms > 1 and decimals and abs(total / count - value) <= rounding and value not in values[:row]:
+                kinds.append("mean")
             else:
-                others += 1
-    return sure or (unusual_gap and not words and sums + means > max(others, 1))
+                kinds.append("number")
+            if known[row]:
+                count, terms, total = count + 1, terms + (value != 0), total + value
+                least, most = min(least, value), max(most, value)
+    return kinds
 
 
 def place_header(name: str, given: Sequence[str], filled: Sequence[bool]) -> list[str]:

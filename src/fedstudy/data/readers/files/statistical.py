@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,8 @@ def read_statistical(path: Path, source: Place, wanted: Wanted) -> Table:
             series = series.astype(np.float32)
         labels = about.variable_value_labels.get(header[at], {})
         by_code = {code(as_text(value)): str(label) for value, label in labels.items()}
-        columns[at] = replace(Cells.from_series(series), labels=by_code)
+        cells = Cells.from_series(series)
+        columns[at] = Cells(cells.texts, cells.stored, cells.rows, by_code) if by_code else cells
     return Table(path.name, header, columns, np.arange(1, count + 1))
 
 

@@ -91,10 +91,10 @@ def read_frame_as_file(frame: pd.DataFrame, wanted: Wanted, name: str) -> Table:
     table = _cells_of(frame, wanted, name)
     empty = np.ones(len(frame), dtype=bool)
     for cells in table.columns.values():
-        empty &= cells.rows_fitting("")
+        empty &= cells.empty_rows()
     for at in range(frame.shape[1]):
         if empty.any():  # the other columns are read only in the few rows that may be empty
-            empty[empty.copy()] = Cells.from_series(frame.iloc[:, at][empty]).rows_fitting("")
+            empty[empty.copy()] = Cells.from_series(frame.iloc[:, at][empty]).empty_rows()
     if empty.all():
         raise StudyError(Problem(name, "It has no rows of data.", "Check how it was filtered."))
     table = table.without(empty) if empty.any() else table
@@ -150,6 +150,7 @@ def _read_parquet(path: Path, wanted: Wanted) -> Table:
         if not rows:
             raise layout.no_rows(path.name)
         table = file.read(list(dict.fromkeys(header[at] for at in places)))
+    table.validate(full=True)  # so that damaged text is refused here
     read = dict(zip(table.column_names, table.columns, strict=True))
     columns = {at: Cells.from_arrow(read[header[at]]) for at in places}
     return Table(path.name, header, columns, np.arange(1, rows + 1))
