@@ -91,8 +91,8 @@ fedstudy run examples/own_files.toml --out quick --set evaluation.repeats=2
 error. `--set` can be given several times. The exit status is 0 when the work is done, and 1 when it failed or was
 stopped and can be [resumed](../how-to/resume.md). It is 2 when the study, data or command is wrong.
 
-`--jobs` defaults to at most 16, and no number depends on it. `--device auto` takes the first of CUDA, Apple's MPS and
-the CPU that [can run the network](../how-to/devices.md). CUDA and MPS are untested.
+`--jobs` says [how many cores to use](../how-to/large-studies.md#cores). `--device auto` takes the first of CUDA,
+Apple's MPS and the CPU that [can run the network](../how-to/devices.md). CUDA and MPS are untested.
 """
 
 METRICS_OPENING = """\

@@ -9,7 +9,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Tests run side by side, and threads that spin for one another would then take longer than one.
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["FEDSTUDY_JOBS"] = "1"
 
 # A shell starts background jobs with Ctrl-C ignored. Children inherit that, but not a handler.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

@@ -69,10 +69,11 @@ class _Lent:
 
     def __init__(self) -> None:
         self._lock, self._count = threading.Lock(), 0
+        self.elsewhere = 0  # the cores that the run's other processes have
 
     def borrow(self) -> bool:
         with self._lock:
-            is_free = self._count + 1 < job_count()
+            is_free = self._count + self.elsewhere + 1 < job_count()
             self._count += is_free
             return is_free
 

@@ -9,8 +9,8 @@ from studies import NO_RULES, one, patients, rows, train, write_study
 
 import fedstudy
 from fedstudy.data.records import Part
-from fedstudy.runner import variant_run
 from fedstudy.runner.selection_run import Selecting
+from fedstudy.runner.work import variant_work
 
 PENALTIES = [0.3, 1.0, 8.0]
 TABLE = patients({"north": 70, "south": 60, "west": 50}, gaps=0)
@@ -30,7 +30,7 @@ KEYS = {
 def choosing(monkeypatch):
     """Keeps the chooser of each run."""
     kept = []
-    monkeypatch.setattr(variant_run, "Selecting", lambda *given: kept.append(Selecting(*given)) or kept[-1])
+    monkeypatch.setattr(variant_work, "Selecting", lambda *given: kept.append(Selecting(*given)) or kept[-1])
     return kept
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fedstudy.consortium.jobs import Recorder, recorded
+from fedstudy.cores import job_count
 from fedstudy.problems import RunError, counted, listing
 from fedstudy.report.notebook.shown_results import Results
 from fedstudy.runner.illustration import EMBEDDING
@@ -184,4 +185,4 @@ class Watcher:
             self.tell(Remark(remark))
         self.tell(Planned(arms))
         self.stop_if_cancelled()
-        run_plan(plan, out, advance, beside, predictions)
+        run_plan(plan, out, advance, beside, predictions, job_count())

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from fedstudy.api import Event, Planned, Progress, Queued, Remark, Unapproved, Waiting
 from fedstudy.cli.errors import printable
+from fedstudy.cores import job_count
 from fedstudy.problems import RunError, counted, listing
 
 _SECONDS_BETWEEN_LINES = 15
@@ -31,7 +32,7 @@ class Display:
             speed_estimate_period=300,
         )
         self._study = self.bars.add_task("Study", total=1, visible=False, waiting="")
-        self._arm = self.bars.add_task("", total=1, visible=False, waiting="")
+        self._arms: dict[str, rich.TaskID] = {}  # those under way, with the one that advanced last at the end
         self._several_variants, self._absence = False, ""
         self._last_line = time.monotonic()
 
@@ -62,10 +63,12 @@ class Display:
 
     def _advance(self, event: Progress) -> None:
         name = f"{event.arm} ({event.variant})" if self._several_variants else event.arm
-        study, arm = self.bars.tasks
-        if arm.description != name:
-            self.bars.reset(self._arm, description=name, visible=True, waiting="")
-        self.bars.update(self._arm, completed=event.done)
+        bar = self._arms.pop(name, None) or self.bars.add_task(name, total=1, waiting="")
+        self.bars.update(bar, completed=event.done)
+        self._arms[name] = bar
+        if event.done == 1 or len(self._arms) > job_count():
+            self.bars.remove_task(self._arms.pop(name if event.done == 1 else next(iter(self._arms))))
+        study = self.bars.tasks[0]
         self.bars.update(self._study, completed=event.overall)
         if self._due() or (self.bars.disable and event.done == 1):
             left = f", about {timedelta(seconds=study.time_remaining)} left" if study.time_remaining else ""

@@ -10,7 +10,7 @@ from fedstudy.federation.secure_sum import from_limbs, to_limbs
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message, encode
 
-_SITES_TO_A_CORE = 4
+_SITES_TO_A_CORE = 2
 
 
 class InProcess(Coordinator):

@@ -18,6 +18,13 @@ def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -
     if not (schema.predictors or arm.preprocess.embedding):
         # Images are fed from disk, to one trial at a time.
         return [[trial] for trial in trials]
+    count = math.ceil(len(trials) / max(BATCH_BYTES // trial_bytes(summary, arm), 1))
+    return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
+
+
+def trial_bytes(summary: SiteSummary, arm: Arm) -> int:
+    """Returns about how much memory one trial of an arm on tables takes."""
+    schema = arm.own_schema(summary.variant.schema)
     width, strata = arm.pipeline(summary.variant.schema).width, len(schema.outcome.strata)
     parameters, units = arm.model.size(width, schema.outcome.outputs)
     rows = sum(site.size for site in summary.sites.values()) * (1 + len(arm.preprocess.each_copy))
@@ -31,5 +38,4 @@ def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -
     if arm.preprocess.imputes_by_models:
         # Each completed set has its own fit and values, and each column's imputation model sends a Hessian.
         each += arm.preprocess.imputations * (128 * parameters + 4 * rows * len(schema.columns)) + 64 * width**3
-    count = math.ceil(len(trials) / max(BATCH_BYTES // each, 1))
-    return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
+    return each

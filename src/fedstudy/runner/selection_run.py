@@ -6,8 +6,8 @@ trial would test it in another.
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -31,22 +31,41 @@ def candidate_names(variant: Variant) -> list[list[str]]:
 
 
 class Selecting:
-    """Makes one variant's choices. `opened` takes a candidate and its name."""
+    """Makes one variant's choices, when they are first asked for.
 
-    def __init__(self, summary: SiteSummary, opened: Callable[[Variant, str], Fitting]) -> None:
+    `opened` takes a candidate and its name. `in_turn` takes a stage's candidates and any site that is left out, and
+    yields the candidates in the order in which to train them.
+    """
+
+    def __init__(
+        self,
+        summary: SiteSummary,
+        opened: Callable[[Variant, str], Fitting],
+        in_turn: Callable[[list[Choices], str | None], Iterable[Choices]],
+    ) -> None:
         variant = summary.variant
         assert variant.selection
-        self._summary, self._selection, self._opened = summary, variant.selection, opened
-        self._names, self._validation = candidate_names(variant), cache(self._validation_of)
+        self._summary, self._selection, self._opened, self._in_turn = summary, variant.selection, opened, in_turn
+        self._names, self._stage = candidate_names(variant), cache(self._stage_after)
         self._obstacles = cache(self._obstacles_after)
+
+    @cached_property
+    def nested(self) -> dict[int | str, Choices]:
+        variant = self._summary.variant
         outer: list[int | str] = (
             [*range(variant.evaluation.repeats)] if variant.redraws and variant.evaluation.test else []
         )
-        outer += summary.training if variant.evaluation.leave_one_site_out else []
-        self.nested = {one: self._choices(one) for one in outer}
+        outer += self._summary.training if variant.evaluation.leave_one_site_out else []
+        return {one: self._choices(one) for one in outer}
+
+    @property
+    def _outer(self) -> Outer:
         # The saved model is the first repeat's, unless every row trains one more.
-        self._outer = 0 if 0 in self.nested and not variant.evaluation.final_fit else None
-        self.choices = self._choices(self._outer)
+        return 0 if 0 in self.nested and not self._summary.variant.evaluation.final_fit else None
+
+    @cached_property
+    def choices(self) -> Choices:
+        return self._choices(self._outer)
 
     def variant(self, choices: Choices) -> Variant:
         return self._selection.at(Step(choices))
@@ -96,7 +115,11 @@ class Selecting:
             return None
         return self._opened(tried, self._names[len(choices) - 1][choices[-1]])
 
-    def _validation_of(self, choices: Choices, without: str | None) -> Floats:
+    def _stage_after(self, earlier: Choices, without: str | None) -> dict[Choices, Floats]:
+        candidates = [(*earlier, at) for at in range(len(self._names[len(earlier)]))]
+        return {choices: self.validation(choices, without) for choices in self._in_turn(candidates, without)}
+
+    def validation(self, choices: Choices, without: str | None) -> Floats:
         if (fitting := self._fitting(choices)) is None:
             return np.full((len(self._summary.repeats), 2), np.nan)
         return fitting.validation(
@@ -105,5 +128,5 @@ class Selecting:
 
     def _scores(self, choices: Choices, outer: Outer) -> Floats:
         """Returns a candidate's metric and loss, as the mean over the trials that may choose for `outer`."""
-        scores = self._validation(choices, outer if isinstance(outer, str) else None)
+        scores = self._stage(choices[:-1], outer if isinstance(outer, str) else None)[choices]
         return defined_mean(scores[self._summary.repeats == outer] if isinstance(outer, int) else scores)

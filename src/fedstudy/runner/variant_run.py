@@ -1,16 +1,15 @@
 """Takes each variant through its selection and its arms, and fills the results folder."""
 
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from fedstudy.explain.pictures.gallery import PICTURES
-from fedstudy.federation.task import Federation
-from fedstudy.files import folder_name
 from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
-from fedstudy.results.analysis import Analysis, Candidate
+from fedstudy.results.analysis import Analysis
 from fedstudy.results.outcome_columns import by_outcome
 from fedstudy.results.results_folder import DESCRIPTIONS, SHAREABLE, write_tables
 from fedstudy.results.run_record import Notice, RunRecord, write_record
@@ -21,21 +20,16 @@ from fedstudy.results.tables.training_rows_table import shortfalls
 from fedstudy.runner.claim import WORK, claimed, require_whole
 from fedstudy.runner.devices_used import device_notices, devices_used
 from fedstudy.runner.effect_run import effect_notices, estimate_effect
-from fedstudy.runner.fitting import Fitting
 from fedstudy.runner.illustration import EMBEDDING, draw_samples, embed_images
 from fedstudy.runner.patient_folder import held_out_in
-from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.disclosure_check import about_arms
 from fedstudy.runner.planning.notices import for_a_paper, notices
 from fedstudy.runner.planning.plan import Plan
 from fedstudy.runner.planning.sample_size import sample_size
 from fedstudy.runner.planning.simulation import Simulation
 from fedstudy.runner.recording import new_record, now, variant_record
-from fedstudy.runner.selection_run import Selecting
-from fedstudy.study.study import Variant
-
-# It is called with the variant, the arm and the share of that arm that is done.
-OnProgress = Callable[[str, str, float], None]
+from fedstudy.runner.work.variant_work import VariantWork
+from fedstudy.runner.work.workers import OnProgress, Workers
 
 
 def run_plan(
@@ -44,8 +38,12 @@ def run_plan(
     progress: OnProgress = lambda *_: None,
     beside: Collection[str] = (),
     predictions: Path | None = None,
+    processes: int = 1,
 ) -> None:
-    """Runs or resumes a checked study in `folder`. `beside` names the caller's own files there."""
+    """Runs or resumes a checked study in `folder`. `beside` names the caller's own files there.
+
+    A simulation's arms are shared among at most so many `processes`.
+    """
     with claimed(folder, plan.study, new_record(plan.study, plan.summaries), beside) as record:
         held_out = held_out_in(predictions, folder, record)
         plan = replace(plan, simulations=[replace(one, held_out=held_out) for one in plan.simulations])
@@ -56,8 +54,12 @@ def run_plan(
             return
         if plan.deployment:
             plan.deployment.begin(plan.summaries, record.run)
-        each = ((summary, plan.deployment or plan.simulations[at]) for at, summary in enumerate(plan.summaries))
-        analyses = [_run_variant(summary, sites, folder, record, progress) for summary, sites in each]
+        with closing(Workers(plan.study, progress, processes)) as workers:
+            analyses = []
+            for at, summary in enumerate(plan.summaries):
+                sites, advance = plan.deployment or plan.simulations[at], partial(workers.advance, summary.variant.name)
+                work = VariantWork(summary, sites, folder, advance, record.run, workers.share)
+                analyses.append(_run_variant(work, record))
         files = write_tables(folder, analyses)
         if held_out:
             held_out.gather(plan.study)
@@ -74,37 +76,16 @@ def run_plan(
         shutil.rmtree(folder / WORK)
 
 
-def _run_variant(
-    summary: SiteSummary, sites: Simulation | Deployment, folder: Path, record: RunRecord, progress: OnProgress
-) -> Analysis:
+def _run_variant(work: VariantWork, record: RunRecord) -> Analysis:
     """Trains and tests one variant, and adds what the report needs of it to the record."""
-    name, own = summary.variant.name, folder_name(summary.variant.name)
-
-    def opened(variant: Variant, candidate: str = "") -> Fitting:
-        work = folder / WORK / own / folder_name(variant.key.removeprefix(name) or "arms")
-        stage = f"stage{len(variant.step.choices)}"
-        models = folder / "selected" / own / stage if candidate else folder / "models" / own
-        its = replace(summary, variant=variant)
-        if isinstance(sites, Deployment):
-            federations: tuple[Federation, Federation | None] = sites.open(its, record.run), None
-        else:
-            federations = sites.open(variant, work / "sites", folder / PICTURES / own)
-        return Fitting(
-            its, *federations, work / "coordinator", models, lambda arm, done: progress(name, candidate or arm, done)
-        )
-
+    summary, name = work.summary, work.summary.variant.name
     if summary.variant.embeds:
-        embed_images(summary, lambda variant: opened(variant).federation, lambda done: progress(name, EMBEDDING, done))
-    variant, candidates, nested = summary.variant, list[Candidate](), dict[int | str, Fitting]()
-    if variant.selection:
-        selecting = Selecting(summary, opened)
-        candidates, choices = selecting.candidates(), {selecting.choices, *selecting.nested.values()}
-        winners = {own: opened(selecting.variant(own)) for own in choices}
-        nested = {outer: winners[own] for outer, own in selecting.nested.items()}
-    fitting = winners[selecting.choices] if variant.selection else opened(variant)
+        embed_images(summary, lambda variant: work.opened(variant).federation, partial(work.progress, EMBEDDING))
+    candidates = work.selecting.candidates() if work.selecting else []
+    fitting, nested = work.fittings
     variant = fitting.summary.variant
     draw_samples(fitting.summary, fitting.federation)
-    results = {arm.name: fitting.result(arm, nested=nested) for arm in variant.arms.values()}
+    results = work.results()
     record.seconds[name] = {arm: round(result.seconds, 2) for arm, result in results.items()}
     entry = record.variants[name]
     if candidates:

@@ -134,12 +134,18 @@ class Simulation:
         sites = {name: ServingSite(name, own, terms, Store(stores / folder_name(name))) for name, own in splits.items()}
         pool = ServingSite(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
-        large = variant.is_plain and self.cells >= _LARGE_SITE * len(sites)
+        large = variant.is_plain and self.are_large
         return InProcess(wires, variant.privacy.secure_sum, large), InProcess({POOL: pool.handle})
 
     @property
-    def cells(self) -> int:
-        return sum(cohort.records.features.size for cohort in self._cohorts.values())
+    def are_large(self) -> bool:
+        """Whether the sites' tables are so large that threads can work on them side by side."""
+        return sum(one.records.features.size for one in self._cohorts.values()) >= _LARGE_SITE * len(self._cohorts)
+
+    @property
+    def cohorts(self) -> Mapping[str, Cohort]:
+        """The sites' data, for a process that simulates the same sites."""
+        return self._cohorts
 
 
 class Simulator:
