@@ -1,7 +1,7 @@
 """The array types that every layer shares."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +12,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Objects = NDArray[np.object_]
+
+_BLOCK_ROWS = 4_096
 
 
 def _put_array(array: NDArray[Any], info: SerializationInfo) -> str:
@@ -57,6 +59,38 @@ def columns_of(table: NDArray[Any]) -> Iterator[NDArray[Any]]:
         yield from np.ascontiguousarray(table[:, start : start + 16].T)
 
 
+def row_blocks(rows: int) -> list[slice]:
+    """Cuts rows into blocks whose work stays in the processor's cache. Even no rows have one block."""
+    return [slice(start, start + _BLOCK_ROWS) for start in range(0, max(rows, 1), _BLOCK_ROWS)]
+
+
+def by_blocks(work: Callable[[slice], NDArray[Any]], rows: int) -> NDArray[Any]:
+    """Joins what the work gives for each block of rows, so that none of its steps is held for all rows at once."""
+    first, *others = row_blocks(rows)
+    begun = work(first)
+    if not others:
+        return begun
+    joined = np.empty((rows, *begun.shape[1:]), begun.dtype)
+    joined[first] = begun
+    for block in others:
+        joined[block] = work(block)
+    return joined
+
+
+def sum_of_blocks(work: Callable[[slice], State], rows: int) -> State:
+    """Adds up the sums that the work gives for each block of rows."""
+    first, *others = row_blocks(rows)
+    sums = work(first)
+    for more in map(work, others):
+        sums = {name: part + more[name] for name, part in sums.items()}
+    return sums
+
+
+def distinct_numbers(numbers: Ints) -> list[int]:
+    """Returns the different values among numbers from 0, such as sites, in rising order."""
+    return np.flatnonzero(np.bincount(numbers)).tolist()
+
+
 def count_distinct(numbers: Ints) -> int:
     """Counts the different values among numbers from 0, such as patients. On many, np.unique is far slower."""
     return int(np.count_nonzero(np.bincount(numbers)))
@@ -64,7 +98,7 @@ def count_distinct(numbers: Ints) -> int:
 
 def first_rows(patients: Ints) -> Ints:
     """Returns where each patient's rows begin. They must lie together."""
-    return np.flatnonzero(np.diff(patients, prepend=-1))
+    return np.flatnonzero(np.append(patients[:1] >= 0, patients[1:] != patients[:-1]))
 
 
 def digest_of(arrays: State) -> str:

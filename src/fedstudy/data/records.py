@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, Mask, Objects
+from fedstudy.arrays import Floats, Ints, Mask, Objects, first_rows
 from fedstudy.data.cohort.sample import digests
 
 NO_LABEL = -1
@@ -36,7 +36,8 @@ class _ByRow:
 
     def take(self, rows: Ints | Mask) -> Self:
         held = {field.name: getattr(self, field.name) for field in fields(self)}
-        return type(self)(**{name: None if array is None else array[rows] for name, array in held.items()})
+        at = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(**{name: None if array is None else array.take(at, axis=0) for name, array in held.items()})
 
     @classmethod
     def join(cls, pieces: Sequence[Self]) -> Self:
@@ -134,8 +135,8 @@ class Records(_ByRow):
 
     def patient_strata(self) -> Ints:
         """Returns each patient's stratum: the last among their records, so that any case makes them a case."""
-        first, _ = self.by_patient()
-        return np.maximum.reduceat(self.labels, first) if len(first) else first
+        first = first_rows(self.patients)
+        return np.maximum.reduceat(self.labels, first) if len(first) < len(self) else self.labels.copy()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedstudy.arrays import Ints, Mask
+from fedstudy.arrays import Ints, Mask, count_distinct
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.effect.effect_keys import EffectKeys
@@ -66,7 +66,7 @@ class ComparedSite(Site):
         return self.keys.adjust_for_site and len(np.unique(self._groups[self._usable])) == 1
 
     def _patients(self, rows: Mask) -> int:
-        return len(np.unique(self._whole.patients[rows]))
+        return count_distinct(self._whole.patients[rows])
 
     @cached_property
     def _usable(self) -> Mask:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Ints, State
+from fedstudy.arrays import Ints, State, count_distinct
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Rows
 from fedstudy.effect.compared import Choices, ComparedSite
@@ -80,7 +80,7 @@ class CountCompared(EffectTask):
         return {
             "left_out": counted(site.left_out(), rules),
             "sites": np.array([len(rows) > 0, site.gives_one_treatment], dtype=np.int64),
-            "patients": np.array(len(np.unique(rows.patients))),
+            "patients": np.array(count_distinct(rows.patients)),
             "groups": groups,
             "recoded": np.array(len(rows) > 0 and bool(row_filter.rare(self.trials)), dtype=np.int64),
             "kinds": counted(kinds, rules),

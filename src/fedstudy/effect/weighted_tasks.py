@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit
 
-from fedstudy.arrays import Array, Floats, Ints, State, pick
+from fedstudy.arrays import Array, Floats, Ints, State, count_distinct, pick
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.effect.compared import ComparedSite
 from fedstudy.effect.effect_keys import EFFECT
@@ -82,7 +82,7 @@ class _Weighed:
         A site's only treated patient would cancel their own influence, and many small sites would give intervals that
         are far too narrow. So where a group is small, each patient's own slope is left out, as in a jackknife.
         """
-        is_small = min(len(np.unique(self.patients[rows > 0])) for rows in self.in_group) < _SMALL_GROUP
+        is_small = min(count_distinct(self.patients[rows > 0]) for rows in self.in_group) < _SMALL_GROUP
         others = slopes.sum() - self.by_patient(slopes)[self.patients] * is_small
         return np.asarray(others / max(self.scores.variances.sum(), 1e-300))
 

@@ -63,7 +63,7 @@ class SumRows(Task[Sums]):
 
 
 class _Inputs:
-    """Keeps the last pass's inputs for this one, as far as they fit. On many rows they take longer than the sums."""
+    """Keeps the last pass's inputs for this one, as far as they fit, and one trial's at least."""
 
     def __init__(self, site: Site, pipeline: Pipeline, arm: str, cross_fit: bool) -> None:
         self._pipeline, self._cross_fit, self._room = pipeline, cross_fit, _KEPT_NUMBERS
@@ -77,7 +77,7 @@ class _Inputs:
         if (inputs := self._earlier.pop(key, None)) is None:
             inputs = self._pipeline.apply(fitted, rows.features, rows.groups if self._cross_fit else None)
         self._room -= inputs.size
-        if self._room >= 0:
+        if self._room >= 0 or not self._kept:
             self._kept[key] = inputs
         return inputs
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, State
+from fedstudy.arrays import Floats, State, distinct_numbers
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.imaging.cache import digests
 from fedstudy.data.records import Rows
@@ -46,10 +46,10 @@ class Secrets:
         figures = (np.round(self.fitted[name].astype(np.float64), 9) + 0.0 for name in sorted(self.fitted))
         with np.errstate(over="ignore"):
             shared = b"".join(array.astype(np.float32).tobytes() for array in figures)
-        for place in np.unique(rows.sites).tolist():
+        for place in distinct_numbers(rows.sites):
             digest, own = hashlib.sha256(shared), rows.sites == place
             for array in (rows.features, rows.labels, *([] if rows.values is None else [rows.values])):
-                digest.update(array[own].tobytes())
+                digest.update(np.ascontiguousarray(array if own.all() else array[own]).ravel().data)
             purpose = "secret weights", place, digest.hexdigest(), draw
             weights[own] = generator(self.site.seed_of(place), self.trial.draw, *purpose).uniform(0.25, 1.75, own.sum())
         return weights

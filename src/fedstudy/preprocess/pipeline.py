@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick
+from fedstudy.arrays import Floats, Ints, Mask, State, by_blocks, pick
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
@@ -176,10 +176,16 @@ class Pipeline:
         """Returns inputs [row, input]. Give the cross-fitting `groups` only for the rows that `state` was fitted on."""
         scaling, filling = Scaling.of(state), Filling.find(state)
         coded = filling.encoded if filling else encoded
-        inputs = (coded(self.schema, self.settings, state, features, groups) - scaling.centre) * scaling.factor
-        # A gap would survive a factor of 0.
-        inputs[:, scaling.factor == 0] = 0
-        return inputs
+
+        def scaled(rows: slice) -> Floats:
+            own = coded(self.schema, self.settings, state, features[rows], None if groups is None else groups[rows])
+            inputs = own - scaling.centre
+            inputs *= scaling.factor
+            # A gap would survive a factor of 0.
+            inputs[:, scaling.factor == 0] = 0
+            return inputs
+
+        return by_blocks(scaled, len(features))
 
     def for_columns(self, state: State) -> tuple["Pipeline", State]:
         """Returns the pipeline and one trial's state for the columns alone."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
 from fedstudy.data.records import Records, Rows
 from fedstudy.data.schema import Column, Schema
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT
@@ -112,7 +112,7 @@ def are_enough(rows: Rows, outcome: Outcome, min_rows: int, min_count: int) -> b
     """Whether the rows are of min_rows patients, and of min_count in each group of the outcome that they hold."""
     strata = patients_by(rows.labels, len(outcome.strata), rows.patients)
     each = np.append(strata[outcome.guarded], differing(rows, outcome))
-    return len(np.unique(rows.patients)) >= min_rows and not ((each > 0) & (each < min_count)).any()
+    return count_distinct(rows.patients) >= min_rows and not ((each > 0) & (each < min_count)).any()
 
 
 def describe_groups(outcome: Outcome) -> str:

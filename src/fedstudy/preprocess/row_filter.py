@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Ints, Mask
+from fedstudy.arrays import Ints, Mask, count_distinct, distinct_numbers
 from fedstudy.data.cohort.outliers import Detector, outlying
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
@@ -55,7 +55,7 @@ class RowFilter:
             people = len(self.site.cohort.records.by_patient()[0])
             for trial in trials:
                 # Sums over the other patients can be worked out too, from the whole cohort's.
-                rest = people - len(np.unique(self.site.rows(trial, Part.TRAIN).patients))
+                rest = people - count_distinct(self.site.rows(trial, Part.TRAIN).patients)
                 known[trial] = found[trial] and not 0 < rest < self.min_count
         return [known[trial] for trial in trials]
 
@@ -112,7 +112,7 @@ class RowFilter:
             known[split] = np.zeros(len(rows), dtype=bool)
             for place, own in _by_site(rows):
                 flagged, patients = outlying(self.site.schema, rows.features[own], self.outliers), rows.patients[own]
-                if 0 < (found := len(np.unique(patients[flagged]))) < self.fewest_outliers:
+                if 0 < (found := count_distinct(patients[flagged])) < self.fewest_outliers:
                     rng = generator(self.site.seed_of(place), split.draw, "with outliers", place)
                     others = rng.permutation(np.setdiff1d(patients, patients[flagged]))
                     flagged |= np.isin(patients, others[: self.fewest_outliers - found])
@@ -141,4 +141,4 @@ class RowFilter:
 
 
 def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:
-    return ((place, rows.sites == place) for place in np.unique(rows.sites).tolist())
+    return ((place, rows.sites == place) for place in distinct_numbers(rows.sites))

@@ -1,16 +1,19 @@
 """Makes a site's cohort: leaves rows out, and sorts the rest so that the file's order changes no result."""
 
 import hmac
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Ints, Mask
+from fedstudy.arrays import Ints, Mask, count_distinct, row_blocks
 from fedstudy.codes import code
+from fedstudy.data.cells import fitting, texts_of
 from fedstudy.data.cohort.duplicates import repeated_rows
 from fedstudy.data.cohort.sample import canonical
 from fedstudy.data.criteria import reason_of
@@ -20,6 +23,10 @@ from fedstudy.problems import Problem, StudyError, listing
 
 # Rows left out, by reason.
 Exclusions = dict[str, int]
+
+_FEW_ROWS = 20  # so few are sorted by all their keys at once
+_SPARSE = 64  # so many packed numbers for each row leave few ties, and one more key still fits in 63 bits
+_PLAIN_ID = r"[0-9]+|[!-~]*[!-*,/:-~][!-~]*|[0-9]+-[!-~]*"  # ASCII with no spaces, and no signed or decimal number
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Cohort:
         """
         records, digest = self.records, hmac.new(self.salt.encode(), repr(self.excluded).encode(), "sha256")
         for array in (records.features, records.faults, records.labels, records.by_patient()[1], records.parts):
-            digest.update(b"" if array is None else array.tobytes())
+            digest.update(b"" if array is None else np.ascontiguousarray(array).ravel().data)
         digest.update(b"".join(records.image_digests()))
         digest.update(b"" if records.values is None else records.values.tobytes())
         return digest.hexdigest()
@@ -59,23 +66,21 @@ def admit(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
         cohort,
         excluded={reason: len(rows) for reason, rows in failing.items()} | cohort.excluded,
         judged=Records(parsed.judged, parsed.judged_faults, parsed.labels, patients, None),
-        ineligible={reason: len(np.unique(rows)) for reason, rows in failing.items()},
+        ineligible={reason: count_distinct(rows) for reason, rows in failing.items()},
     )
 
 
 def _admit_eligible(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     labelled = parsed.labels != NO_LABEL
-    gaps = np.isnan(parsed.features).sum(axis=1)
     required = [at for at, name in enumerate(schema.columns) if name in schema.required]
     incomplete = labelled & np.isnan(parsed.features[:, required]).any(axis=1)
-    sparse = (
-        labelled & ~incomplete & (gaps > (len(schema.columns) if schema.max_missing is None else schema.max_missing))
-    )
-    rows = parsed.take(labelled & ~incomplete & ~sparse)
+    sparse = labelled & ~incomplete & _has_more_gaps(parsed, schema.max_missing)
+    kept = labelled & ~incomplete & ~sparse
+    rows = parsed if kept.all() else parsed.take(kept)
     reasons = rows.unusable()
     unusable = sorted(reasons[reasons != ""].tolist())
     rows = rows.take(reasons == "") if unusable else rows
-    ids = None if rows.ids is None else ranks(rows.ids.tolist())
+    ids = None if rows.ids is None else ranks(rows.ids)
     if ids is not None and rows.parts is not None and (divided := straddling(ids, rows.parts)).any():
         cause = f"A patient is in more than one part of the split (rows {listing(rows.lines[divided].tolist())})."
         remedy = "Put all of a patient's records in one part, or remove data.split."
@@ -83,9 +88,11 @@ def _admit_eligible(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
 
     order = _sorted([*([] if ids is None else [ids]), *rows.sort_keys()])
     rows = rows.take(order)
+    for block in row_blocks(len(order)):
+        rows.features[block] = canonical(rows.features[block])
     patients = np.arange(len(order)) if ids is None else ids[order]
     records = Records(
-        canonical(rows.features),
+        rows.features,
         rows.faults,
         rows.labels,
         patients,
@@ -103,29 +110,51 @@ def _admit_eligible(parsed: Parsed, schema: Schema, file: Path) -> Cohort:
     return Cohort(records, excluded, sparse=_bare(parsed.take(incomplete | sparse)))
 
 
+def _has_more_gaps(rows: Parsed, most: int | None) -> Mask:
+    return np.zeros(len(rows.labels), dtype=bool) if most is None else np.isnan(rows.features).sum(axis=1) > most
+
+
 def _bare(rows: Parsed) -> Records:
-    patients = np.arange(len(rows.labels)) if rows.ids is None else ranks(rows.ids.tolist())
+    patients = np.arange(len(rows.labels)) if rows.ids is None else ranks(rows.ids)
     return Records(rows.features, rows.faults, rows.labels, patients, None)
 
 
 def _sorted(keys: list[NDArray[Any]]) -> Ints:
-    """Orders rows by these keys, the first key first. Only the rows that the first few leave tied need them all."""
-    order, tied = np.lexsort(keys[:3][::-1]), np.ones(max(len(keys[0]) - 1, 0), dtype=bool)
-    for key in (key[order] for key in keys[:3]):
-        tied &= ~(key[:-1] < key[1:])  # a gap counts as tied, which only costs time
-    again = np.flatnonzero(np.append(tied, False) | np.append(False, tied))
-    order[again] = order[again][np.lexsort([key[order[again]] for key in keys[::-1]])]
+    """Orders rows by these keys, the first key first. A later key is read only for the rows that are still tied."""
+    order, waiting = np.arange(len(keys[0])), deque(keys)
+    tied, groups = order.copy(), np.zeros_like(order)  # places in the order, and who ties with whom there
+    while waiting and len(tied) > _FEW_ROWS:
+        rows, span = order[tied], int(groups[-1]) + 1
+        # Keys are packed into one number until that can tell nearly all rows apart, since sorting is the costly part.
+        while waiting and span < _SPARSE * len(rows):
+            places, values = pd.factorize(waiting.popleft()[rows], sort=True)
+            groups = groups * (len(values) + 1) + np.where(places < 0, len(values), places)  # gaps come last
+            span *= len(values) + 1
+        by = np.argsort(groups)
+        order[tied], groups = rows[by], groups[by]
+        alike = groups[1:] == groups[:-1]
+        still = np.append(alike, False) | np.append(False, alike)
+        tied, groups = tied[still], np.cumsum(np.append(False, ~alike)[still])
+    if len(tied):
+        rows = order[tied]
+        order[tied] = rows[np.lexsort([rows, *(key[rows] for key in reversed(waiting)), groups])]
     return order
 
 
-def ranks(spellings: list[str]) -> Ints:
+def ranks(spellings: NDArray[Any]) -> Ints:
     """Returns each spelling's place among the sorted distinct codes."""
-    codes = {spelling: code(spelling) for spelling in set(spellings)}
-    place = {text: at for at, text in enumerate(sorted(set(codes.values())))}
-    return np.array([place[codes[spelling]] for spelling in spellings], dtype=np.int64)
+    written = texts_of(spellings.astype(object, copy=False)).dictionary_encode()
+    texts = written.dictionary
+    # Most ids are their own code but for letter case and leading zeros. Calling `code` for each is slow.
+    others = ~fitting(texts, _PLAIN_ID)
+    codes = pc.ascii_lower(pc.replace_substring_regex(texts, r"^0+([0-9]+)$", r"\1"))
+    codes = pc.replace_with_mask(codes, others, texts_of(map(code, texts.filter(others).to_pylist())))
+    places: Ints = pc.rank(codes, tiebreaker="dense").to_numpy().astype(np.int64) - 1
+    return places[written.indices.to_numpy()]
 
 
 def straddling(patients: Ints, groups: Ints) -> Mask:
     """Marks the rows of the patients who are in more than one group."""
-    pairs = np.unique(np.column_stack([patients, groups]), axis=0)
-    return (np.bincount(pairs[:, 0]) > 1)[patients]
+    one_of_theirs = np.zeros(patients.max(initial=-1) + 1, dtype=groups.dtype)
+    one_of_theirs[patients] = groups
+    return (np.bincount(patients, groups != one_of_theirs[patients]) > 0)[patients]

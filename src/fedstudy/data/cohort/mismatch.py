@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedstudy.arrays import count_distinct
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.records import Fault, Records
 from fedstudy.data.schema import Column, Schema
@@ -51,7 +52,7 @@ def _mismatches(records: Records, columns: list[tuple[str, Column]]) -> Iterator
     for at in np.flatnonzero(records.faults.any(axis=0)):
         (name, column), values = columns[at], records.features[:, at]
         faulty, fitting = records.faults[:, at] != Fault.NONE, values[~np.isnan(values)]
-        patients, count = len(np.unique(records.patients[faulty])), int(faulty.sum())
+        patients, count = count_distinct(records.patients[faulty]), int(faulty.sum())
         share = count / (count + len(fitting))
         # A rare level that is spelt another way is lost whole, though it is a small part of the column.
         lost_level = len(np.unique(fitting)) < len(column.levels)

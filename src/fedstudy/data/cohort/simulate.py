@@ -2,15 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from pydantic import AfterValidator, Field, field_validator
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.codes import Spelling, code, distinct
+from fedstudy.cores import side_by_side
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit, ranks, straddling
 from fedstudy.data.cohort.mismatch import refuse_mismatches
 from fedstudy.data.cohort.splits import draw, rotate, share_of, shuffled_by_stratum
@@ -24,6 +25,7 @@ from fedstudy.settings import Settings
 HOLDOUT = "holdout"
 MAX_SITES = 1_000
 _DIRICHLET_DRAWS = 1_000
+_LONG = 10_000  # rows a site, from which sites are sorted side by side
 
 
 class Simulate(Settings):
@@ -71,7 +73,9 @@ def deal(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Pa
 def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: Path) -> Dealt:
     if simulate.by is not None:
         groups, undealt, moved = _by_column(parsed, simulate, file)
-        cohorts = {name: admit(rows, schema, file) for name, rows in groups.items()}
+        is_long = len(parsed.labels) > _LONG * len(groups)
+        admitted = side_by_side(lambda rows: admit(parsed.take(rows), schema, file), list(groups.values()), is_long)
+        cohorts = dict(zip(groups, admitted, strict=True))
         return Dealt(_hold_out(cohorts, simulate, seed), undealt, moved)
 
     everyone = admit(parsed, schema, file)
@@ -83,7 +87,7 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
         cause = f"There are {counted(len(strata), 'patient')} for {counted(len(names), 'site')}."
         raise StudyError(Problem("simulate.sites", cause, "Ask for fewer sites."))
     site_of_row = _sites_of(strata, simulate, len(names), generator(seed, "deal"))[records.by_patient()[1]]
-    dealt = {name: Cohort(records.take(site_of_row == at), {}) for at, name in enumerate(names)}
+    dealt = {name: Cohort(records.take(rows), {}) for name, rows in _rows_by_site(site_of_row, names).items()}
     dealt[names[0]] = replace(dealt[names[0]], sparse=everyone.sparse, judged=everyone.judged)
     return Dealt(dealt | apart, everyone.excluded)
 
@@ -91,13 +95,15 @@ def _dealt(parsed: Parsed, schema: Schema, simulate: Simulate, seed: int, file: 
 def label_skew(class_counts: Floats) -> float:
     """Returns the mean Kolmogorov-Smirnov statistic between pairs of sites, from their counts [site, class]."""
     cumulative = np.cumsum(class_counts / class_counts.sum(axis=1, keepdims=True), axis=1)
-    distances = [np.abs(one - other).max() for one, other in combinations(cumulative, 2)]
-    return float(np.mean(distances)) if distances else 0.0
+    distances = [np.abs(cumulative[at + 1 :] - one).max(axis=1) for at, one in enumerate(cumulative[:-1])]
+    return float(np.concatenate(distances).mean()) if distances else 0.0
 
 
-def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str, Parsed], Exclusions, int]:
+def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str, Ints], Exclusions, int]:
+    """Returns each site's rows, those that have no site, and how many moved to their patient's main site."""
     assert parsed.sites is not None
-    written = Counter(parsed.sites.tolist())
+    spelt, spellings = pd.factorize(parsed.sites)
+    written = dict(zip(spellings.tolist(), np.bincount(spelt).tolist(), strict=True))
     # A site is called by its commonest spelling.
     commonest_last = sorted(written, key=lambda spelling: (written[spelling], spelling))
     found = {site_code(spelling): spelling for spelling in commonest_last if code(spelling)}
@@ -118,15 +124,21 @@ def _by_column(parsed: Parsed, simulate: Simulate, file: Path) -> tuple[dict[str
         raise StudyError(*problems)
 
     place = {site_code(name): at for at, name in enumerate(names)}
-    site_of = {spelling: place.get(site_code(spelling), -1) for spelling in written}
-    sites = np.array([site_of[spelling] for spelling in parsed.sites.tolist()], dtype=np.int64)
+    sites = np.array([place.get(site_code(spelling), -1) for spelling in written], dtype=np.int64)[spelt]
     no_site = sum(count for spelling, count in written.items() if not code(spelling))
     undealt = {"no_site": no_site, "other_sites": int((sites < 0).sum()) - no_site}
-    parsed, sites = parsed.take(sites >= 0), sites[sites >= 0]
-    named = sites.copy()
+    named, dealt = sites.copy(), sites >= 0
     if parsed.ids is not None and simulate.repeated_ids != "different-patients":
-        sites = _one_site_a_patient(ranks(parsed.ids.tolist()), sites, names, parsed.lines, simulate, file)
-    return {name: parsed.take(sites == at) for at, name in enumerate(names)}, undealt, int((sites != named).sum())
+        ids = ranks(parsed.ids[dealt])
+        sites[dealt] = _one_site_a_patient(ids, sites[dealt], names, parsed.lines[dealt], simulate, file)
+    return _rows_by_site(sites, names), undealt, int((sites != named).sum())
+
+
+def _rows_by_site(sites: Ints, names: list[str]) -> dict[str, Ints]:
+    """Returns each site's rows, from each row's place in `names`, or -1."""
+    order = np.argsort(sites.astype(np.int16), kind="stable")  # numpy sorts short numbers in one pass
+    _, *each = np.split(order, np.bincount(sites + 1, minlength=len(names) + 1).cumsum()[:-1])
+    return dict(zip(names, each, strict=True))
 
 
 def _one_site_a_patient(ids: Ints, sites: Ints, names: list[str], lines: Ints, simulate: Simulate, file: Path) -> Ints:

@@ -1,6 +1,6 @@
 """Which of a site's patients are trained on, validated on and tested on, in each trial."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Annotated, NamedTuple
@@ -71,7 +71,7 @@ class Splitting(Settings):
 def shuffled_by_stratum(strata: Ints, rng: np.random.Generator) -> Ints:
     """Returns the positions in random order, with those of each stratum together."""
     order = rng.permutation(len(strata))
-    return order[np.argsort(strata[order], kind="stable")]
+    return order[np.argsort(strata.astype(np.int16)[order], kind="stable")]  # numpy sorts short numbers in one pass
 
 
 def draw(strata: Ints, count: int, rng: np.random.Generator) -> Mask:
@@ -110,6 +110,23 @@ def has_rare_class(cohort: Cohort) -> bool:
     return bool(held.sum() >= 2 * STEADY and (held[held > 0] < STEADY).any())
 
 
+class _Latest:
+    """Keeps each part of the trial that was last asked for, since every pass of a fit asks again."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Trial, Part], Rows] = {}
+
+    def rows(self, trial: Trial, part: Part, take: Callable[[Trial, Part], Rows]) -> Rows:
+        if (rows := self._kept.get((trial, part))) is None:
+            self._kept = {key: kept for key, kept in self._kept.items() if key[0] == trial}
+            rows = take(trial, part)
+            for array in vars(rows).values():
+                if array is not None:
+                    array.flags.writeable = False
+            self._kept = self._kept | {(trial, part): rows}
+        return rows
+
+
 class Splits:
     """One site's cohort, cut for any trial."""
 
@@ -126,8 +143,13 @@ class Splits:
         self._first, self._patient_of_row = cohort.records.by_patient()
         self._strata = cohort.records.patient_strata()
         self._cuts: dict[tuple[int, int], NDArray[np.int8]] = {}
+        self._latest = _Latest()
 
     def rows(self, trial: Trial, part: Part) -> Rows:
+        return self._latest.rows(trial, part, self.taken)
+
+    def taken(self, trial: Trial, part: Part) -> Rows:
+        """Returns a copy of the rows, which is not kept."""
         if trial.repeat < FINAL_FIT.repeat:
             return self._resampled(trial, part)
         split = (trial.repeat, trial.fold)
@@ -148,7 +170,7 @@ class Splits:
         )
 
     def _resampled(self, trial: Trial, part: Part) -> Rows:
-        everyone = self.rows(FINAL_FIT, Part.TRAIN)
+        everyone = self.taken(FINAL_FIT, Part.TRAIN)
         if part != Part.TRAIN:
             return everyone.take(np.arange(len(everyone) * (part == Part.TEST)))
         patients = len(self._strata)
@@ -167,7 +189,7 @@ class Splits:
         groups = np.zeros_like(parts)
         # Tiny sites would otherwise all fill the first group.
         groups[training] = rng.permutation(CROSS_FIT_GROUPS)[rotate(self._strata[training], CROSS_FIT_GROUPS, rng)]
-        return np.stack([parts, groups]).astype(np.int8)[:, self._patient_of_row]
+        return np.array([parts, groups], dtype=np.int8).take(self._patient_of_row, axis=1)
 
     def _tested(self, repeat: int) -> Mask:
         """Marks the patients who are tested on in a repeat.
@@ -216,6 +238,7 @@ class Pool:
 
     def __init__(self, sites: Sequence[Splits], splitting: Splitting, seed: int) -> None:
         self._sites, self.splitting, self._seed = sites, splitting, seed
+        self._latest = _Latest()
 
     def seed_of(self, place: int | None) -> int:
         return self._seed if place is None else self._sites[place].seed_of(place)
@@ -225,4 +248,7 @@ class Pool:
         return Cohort(Records.join([site.cohort.records for site in self._sites]), {})
 
     def rows(self, trial: Trial, part: Part) -> Rows:
-        return Rows.join([site.rows(trial, part) for site in self._sites])
+        return self._latest.rows(trial, part, self._joined)
+
+    def _joined(self, trial: Trial, part: Part) -> Rows:
+        return Rows.join([site.taken(trial, part) for site in self._sites])

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, State, ratio, stack
+from fedstudy.arrays import Floats, Ints, State, count_distinct, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
@@ -85,7 +85,7 @@ class DescribeFiltering(Task[FilteredRows]):
         telling = np.array([*counts, figures["split"] - figures["curated"]])
         if STRATA in self.hidden or hides_strata(site) or any_small(telling, site.limits.for_records(patients)):
             # The shortfalls of balancing bound a class's count, and the more so over many trials.
-            many = figures["many_outliers"] & (len(np.unique(patients)) >= site.limits.min_rows)
+            many = figures["many_outliers"] & (count_distinct(patients) >= site.limits.min_rows)
             nothing = {
                 name: np.zeros_like(part) if part.dtype == bool else np.full(part.shape, np.nan)
                 for name, part in figures.items()

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedstudy.arrays import count_distinct
 from fedstudy.data.cohort.splits import STEADY, Trial
 from fedstudy.data.records import Part, Records, Rows
 from fedstudy.evaluation.cohort.census import Hiding, shown_tables, stratum_tallies
@@ -41,7 +42,7 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
     if site.limits == Limits():
         return Withheld.NOTHING
     tested = [site.rows(trial, Part.TEST) for trial in trials]
-    people = [len(np.unique(rows.patients)) for rows in tested]
+    people = [count_distinct(rows.patients) for rows in tested]
     if hides_strata(site) or any(0 < count < site.limits.min_rows for count in people):
         return Withheld.RESULTS
     records, strata = site.cohort.records, len(site.schema.outcome.strata)
@@ -57,7 +58,7 @@ def withheld_at(site: Site, trials: Sequence[Trial], covering: bool = False) -> 
         return Withheld.RESULTS
     by_stratum = np.array([patients_by_group(rows.labels, strata, rows.patients) for rows in tested])
     if covering and any(people):
-        whole = len(np.unique(records.patients))
+        whole = count_distinct(records.patients)
         # A few test patients of a class are more in some repeats than in others, and their mean counts the cohort's.
         drifts = len({trial.repeat for trial in trials}) > 1 and bool(((by_stratum > 0) & (by_stratum < STEADY)).any())
         if max(people) == whole or (records.parts is None and (drifts or max(people) > _MOST_TESTED * whole)):

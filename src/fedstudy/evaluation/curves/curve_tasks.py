@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Ints, State, pick, stack
+from fedstudy.arrays import Ints, State, count_distinct, pick, stack
 from fedstudy.data.records import Rows
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, hides_strata
 from fedstudy.evaluation.curves.life_table import LifeTable
@@ -76,7 +76,7 @@ class TabulateFollowUp(CurveTask, Task[OwnTables]):
         groups = [rows.take(places == level) for level in range(levels)]
         for own in groups if site.limits != Limits() else ():
             few = any_small(patients_by_group(own.labels, strata, own.patients)[1:], site.limits)
-            if few or 0 < len(np.unique(own.patients)) < site.limits.min_rows:
+            if few or 0 < count_distinct(own.patients) < site.limits.min_rows:
                 return None
         return Comparison(tables=_own_tables(site, groups), log_rank=_log_rank(site, rows, places, levels))
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax, ndtri
 
-from fedstudy.arrays import Floats, State
+from fedstudy.arrays import Floats, State, count_distinct, distinct_numbers
 from fedstudy.models.mixed.pooled_slopes import PooledSlopes
 from fedstudy.models.mixed.quadrature import NODES, SHARES, Shifted, VarianceSums, integrated, mode, taken
 from fedstudy.models.mixed.site_variance import SiteVariance
@@ -87,13 +87,13 @@ class RandomIntercepts(PooledSlopes):
     def summarise(self, state: State, rows: TrainingRows) -> State:
         if state["mixes"]:
             return self.marginal_sums(state, Design.of(state).matrix(rows.features, rows.sites), rows)
-        own = {"training_sites": np.array(len(np.unique(rows.sites)))} if self.is_random else {}
+        own = {"training_sites": np.array(count_distinct(rows.sites))} if self.is_random else {}
         return super().summarise(state, rows) | own
 
     def marginal_sums(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         """Returns a site's part of the total. The pool adds up the parts of all the sites whose rows it holds."""
         parts = []
-        for place in np.unique(rows.sites):
+        for place in distinct_numbers(rows.sites):
             own = rows.sites == place
             parts.append(self.site_sums(state, columns[own], taken(rows, own)))
         parts = parts or [self.site_sums(state, columns, rows)]

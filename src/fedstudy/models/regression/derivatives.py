@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, first_rows
+from fedstudy.arrays import Array, Floats, first_rows, row_blocks
 from fedstudy.federation.state import TypedState
 from fedstudy.models.summed import TrainingRows
 
@@ -79,6 +79,9 @@ class Point(TypedState):
         return np.concatenate([(own.T @ columns).ravel(), extras.sum(axis=0)])
 
     def hessian(self, columns: Floats, curvatures: Floats) -> Floats:
+        return np.asarray(sum(self._hessian(columns[rows], curvatures[rows]) for rows in row_blocks(len(columns))))
+
+    def _hessian(self, columns: Floats, curvatures: Floats) -> Floats:
         first = len(self.parameters)
         own = np.block([[columns.T * curvatures[:, a, b] @ columns for b in range(first)] for a in range(first)])
         if not self.extras.size:

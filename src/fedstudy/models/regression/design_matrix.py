@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, by_blocks
 from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.terms.spline_basis import pieces
 from fedstudy.preprocess.fitted import Scaling
@@ -112,8 +112,12 @@ class Design(TypedState):
 
     def matrix(self, features: Floats, sites: Ints) -> Floats:
         """Returns [row, column], from inputs [row, input] and each row's place among the training sites."""
-        intercepts = np.eye(max(self.intercepts, 1), self.intercepts)[sites * (self.intercepts > 1)]
-        return np.hstack([intercepts, self.slope_columns(features)])
+        intercepts, places = np.eye(max(self.intercepts, 1), self.intercepts), sites * (self.intercepts > 1)
+
+        def joined(rows: slice) -> Floats:
+            return np.hstack([intercepts[places[rows]], self.slope_columns(features[rows])])
+
+        return by_blocks(joined, len(sites))
 
     def inputs_behind(self, columns: Mask) -> Mask:
         """Marks the inputs that the marked columns are made from."""

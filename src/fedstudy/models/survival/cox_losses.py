@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, distinct_numbers
 from fedstudy.models.regression.wide.losses import Losses
 from fedstudy.models.summed import TrainingRows
 from fedstudy.models.survival.partial_likelihood import strata
@@ -58,7 +58,7 @@ class CoxLosses:
 def _parts(rows: TrainingRows, kept: Mask) -> list[_Part]:
     assert rows.values is not None
     parts = []
-    for place in np.unique(rows.sites[kept]):
+    for place in distinct_numbers(rows.sites[kept]):
         own = np.flatnonzero(kept & (rows.sites == place))
         (times, entries), labels = rows.values[own].T[[TIME, ENTRY]], rows.labels[own]
         for label in np.unique(labels[labels > 0]).tolist():

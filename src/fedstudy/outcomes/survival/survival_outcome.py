@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
 from fedstudy.outcomes.classes.curves import curves
 from fedstudy.outcomes.concordance import C_INDEX, PAIR_TOTALS, Ranked, c_index, pair_totals
 from fedstudy.outcomes.counts import Counts, Entries, Scored
@@ -174,7 +174,7 @@ class SurvivalOutcome(Outcome):
             cases, past = self._cases(labels, values, horizon), followed_past(labels, values, horizon, False)
             past = past if past.any() else followed_past(labels, values, horizon, True)
             sides = cases, (past | ended_by(labels, values, horizon)) & ~cases
-            return any(0 < len(np.unique(patients[side])) < least for side in sides)
+            return any(0 < count_distinct(patients[side]) < least for side in sides)
 
         return any(map(few, self.horizons))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 from fedstudy.preprocess.step import Step, Total
@@ -43,7 +43,7 @@ class GroupSpread(Step):
                 own = rows.sites[members] == place
                 patients = rows.patients[members][own]
                 counts = patients_by_group(groups[own], size, patients)
-                counts[-1] = len(np.unique(patients))
+                counts[-1] = count_distinct(patients)
                 having[kind] += counts[:, None] > np.arange(self.min_count)
         return {"having": having}
 

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask, count_distinct
 from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, FROM_THE_START, TIME
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
@@ -120,7 +120,7 @@ class TimeGrid(TypedState):
     def _middles(self, kind: int, times: Floats, patients: Ints) -> Floats:
         _, middles, ends = self.groups(kind)
         groups = ends[:-1].searchsorted(times)
-        if self.least_in_kind[kind] > 1 and len(np.unique(patients)) < self.least_in_kind[kind]:
+        if self.least_in_kind[kind] > 1 and count_distinct(patients) < self.least_in_kind[kind]:
             return np.full(len(times), np.nan)
         least = int(self.least_in_group[kind])
         return np.asarray(middles[_gathered(groups, patients, least) if least > 1 else groups])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, first_rows
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, distinct_numbers, first_rows
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules
 from fedstudy.preprocess.other_sites import is_exposed, reached
@@ -69,7 +69,7 @@ class ScreenFeatures(FeatureStep):
         least, groups = self.rules.min_count, groups_of(rows, self.strata, self.rules.by_stratum)
         away = np.zeros((len(groups), rows.features.shape[1]), dtype=np.int64)
         # Each site has its own commonest value. The pool counts site by site too, so that it keeps the same features.
-        for place in np.unique(rows.sites).tolist():
+        for place in distinct_numbers(rows.sites):
             for total, group in zip(away, (of & (rows.sites == place) for of in groups), strict=True):
                 total += least
                 for at, _, patients in _rare(rows.features[group], rows.patients[group], least):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Objects, State, pick
+from fedstudy.arrays import Objects, State, count_distinct, pick
 from fedstudy.data.imaging.bags import unpacked
 from fedstudy.data.imaging.cache import by_set
 from fedstudy.data.imaging.originals import Rendering
@@ -37,7 +37,7 @@ class LargestBox(Step):
         exceeding, patients = np.zeros((len(images), 3), dtype=bool), rows.patients.repeat(counts)
         for among, places, slots in by_set(images):
             exceeding[places] = among.stack(self.rendering).shapes[slots] > state["box"]
-        return {"patients": np.array([len(np.unique(patients[side])) for side in exceeding.T])}
+        return {"patients": np.array([count_distinct(patients[side]) for side in exceeding.T])}
 
     def fit(self, fitted: State, total: Total) -> State:
         box = np.full((trials_in(fitted), 3), BOX_STEP)

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Mask, State, pick, stack
+from fedstudy.arrays import Mask, State, count_distinct, pick, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules
@@ -81,7 +81,7 @@ class ChainedEquations(Step):
         gaps, plan = np.isnan(rows.features), ImputationPlan.find(state)
         plain = ~plan.imputed if plan else np.zeros(gaps.shape[1], dtype=bool)
         if self.rules.moments_apart:
-            plain |= [len(np.unique(rows.patients[own])) < self.rules.min_count for own in gaps.T]
+            plain |= [count_distinct(rows.patients[own]) < self.rules.min_count for own in gaps.T]
         return replace(rows, features=np.where(gaps & plain, state["fill"], rows.features))
 
     def _blocks(self, state: State, rows: Rows) -> Iterator[Block]:

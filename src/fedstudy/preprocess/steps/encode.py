@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State, sum_of_blocks
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
@@ -41,16 +41,19 @@ class Count(ColumnStep):
     sums = "counts of classes, levels and gaps"
 
     def summarise(self, state: State, rows: Rows) -> State:
-        recorded = ~np.isnan(rows.features)
+        return sum_of_blocks(lambda block: self._counts(rows.features[block], rows.labels[block]), len(rows))
+
+    def _counts(self, features: Floats, labels: Ints) -> State:
+        recorded = ~np.isnan(features)
         levels = {
-            f"levels_{at}": np.bincount(rows.features[recorded[:, at], at].astype(int), minlength=len(column.levels))
+            f"levels_{at}": np.bincount(features[recorded[:, at], at].astype(int), minlength=len(column.levels))
             for at, column in enumerate(self.schema.columns.values())
             if column.type == "category"
         }
         return levels | {
-            "strata": np.bincount(rows.labels, minlength=len(self.schema.outcome.strata)),
+            "strata": np.bincount(labels, minlength=len(self.schema.outcome.strata)),
             "recorded": recorded.sum(axis=0),
-            "sum": np.nansum(rows.features, axis=0),
+            "sum": np.where(recorded, features, 0).sum(axis=0),
         }
 
     def update(self, state: State, sums: State) -> State:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Mask, State, sum_of_blocks
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.preprocess_settings import Preprocess
@@ -23,9 +23,14 @@ class Moment(ColumnStep):
     sums = "sums of the inputs and of their squares"
 
     def summarise(self, state: State, rows: Rows) -> State:
-        inputs = encoded(self.schema, self.settings, state, rows.features, rows.groups)
-        powers = (inputs - state.get("moment_1", 0.0)) ** self.power
-        return {"count": (~np.isnan(powers)).sum(axis=0), "sum": np.nansum(powers, axis=0)}
+        def summed(block: slice) -> State:
+            inputs = encoded(self.schema, self.settings, state, rows.features[block], rows.groups[block])
+            powers = inputs if self.power == 1 else (inputs - state["moment_1"]) ** 2
+            if not np.isnan(sums := powers.sum(axis=0)).any():
+                return {"count": np.full(len(sums), len(powers)), "sum": sums}
+            return {"count": (~np.isnan(powers)).sum(axis=0), "sum": np.nansum(powers, axis=0)}
+
+        return sum_of_blocks(summed, len(rows))
 
     def update(self, state: State, sums: State) -> State:
         return state | {f"moment_{self.power}": sums["sum"] / np.maximum(sums["count"], 1)}

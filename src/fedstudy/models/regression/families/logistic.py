@@ -1,5 +1,6 @@
 """Logistic regression, multinomial for more than two classes. Each class after the first has a linear predictor."""
 
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -26,11 +27,10 @@ class Logistic(RowRegression):
         return outcome.strata[1:]
 
     def likelihood(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> Likelihood:
-        logits = np.column_stack([np.zeros(len(linear)), linear])
-        logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        truth, risks = np.eye(logits.shape[1], dtype=bool)[rows.labels], np.exp(logs[:, 1:])
+        total = reduce(np.logaddexp, linear.T, np.zeros(len(linear)))
+        truth, risks = rows.labels[:, None] == np.arange(1, linear.shape[1] + 1), np.exp(linear - total[:, None])
         curvatures = risks[:, :, None] * (np.eye(risks.shape[1]) - risks[:, None])
-        return Likelihood(-logs[truth], truth[:, 1:] - risks, curvatures)
+        return Likelihood(total - np.where(truth, linear, 0).sum(axis=1), truth - risks, curvatures)
 
     def row_losses(self, state: State, rows: TrainingRows, linear: Floats, extras: Floats) -> tuple[Floats, Floats]:
         truth = rows.labels == np.arange(1, linear.shape[1] + 1)[:, None]

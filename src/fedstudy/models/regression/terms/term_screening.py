@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State, pick, stack
+from fedstudy.arrays import Floats, Mask, State, count_distinct, pick, stack
 from fedstudy.data.records import Rows
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.terms.cell_rules import Axis, Crossing
@@ -51,7 +51,7 @@ class TermScreening(Step):
 
     def summarise(self, state: State, rows: Rows) -> State:
         """Sends counts. A site that can be seen by itself sends only its size, for each term that it cannot carry."""
-        patients, apart = len(np.unique(rows.patients)), self.pipeline.rules.apart
+        patients, apart = count_distinct(rows.patients), self.pipeline.rules.apart
         sums = {"patients": np.array(patients)}
         if state[_ASKED] == _STRETCHES:
             near = self._near_knots(state, rows)
