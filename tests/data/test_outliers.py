@@ -8,7 +8,7 @@ from sklearn.neighbors import LocalOutlierFactor
 from sklearn.preprocessing import robust_scale
 
 from fedstudy.data.cohort.outliers import outlying
-from fedstudy.data.cohort.sample import sampled
+from fedstudy.data.cohort.sample import digests, sampled
 from fedstudy.data.schema import Schema
 
 KINDS = ["iqr", "zscore", "density"]
@@ -88,7 +88,7 @@ def test_a_sample_is_fair_and_owes_nothing_to_order():
     rng = np.random.default_rng(6)
     values = np.column_stack([np.arange(20_000) // 2 * (np.arange(20_000) >= 8000), np.ones(20_000)])
     shuffled = rng.permutation(values)
-    sample = values[sampled(values, 1000)]
-    assert (sample == shuffled[sampled(shuffled, 1000)]).all()
+    sample = values[sampled(digests(values), 1000)]
+    assert (sample == shuffled[sampled(digests(shuffled), 1000)]).all()
     assert (sample[:, 0] == 0).mean() == pytest.approx(0.4, abs=0.002)
     assert stats.kstest(sample[sample[:, 0] > 0, 0], stats.uniform(4000, 6000).cdf).pvalue > 0.01

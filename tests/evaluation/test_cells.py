@@ -42,25 +42,29 @@ def test_a_patient_beside_a_crowd_of_ties_can_move_without_changing_anything_tha
     assert heard == heard_again and np.array_equal(first, second)
 
 
+def quartiles_of(values, patients):
+    return next(figures_of(values[None], patients, np.array([20]), LIMITS)).found
+
+
 @pytest.mark.parametrize("patients", [21, 41, 401])
 def test_quartiles_are_near_the_true_ones_and_are_nobodys_value(patients):
     values = np.sort(np.random.default_rng(patients).normal(60, 10, patients))
-    figures = figures_of(values, np.arange(patients), LIMITS)
+    figures = quartiles_of(values, np.arange(patients))
     for at, name in enumerate(("q1", "median", "q3"), 1):
         rank = at * (patients - 1) // 4
         assert values[rank - 2] < figures[name] < values[rank + 2] and figures[name] == round(figures[name], 2)
         # The patient at the quartile could have any value nearby.
         moved = np.where(np.arange(patients) == rank, (values[rank - 1] + values[rank + 1]) / 2, values)
-        assert figures_of(moved, np.arange(patients), LIMITS)[name] == figures[name]
+        assert quartiles_of(moved, np.arange(patients))[name] == figures[name]
 
 
 def test_a_quartile_is_not_one_patients_value_however_many_records_repeat_it():
     values, people = np.append(np.arange(30.0), [14.371] * 30), np.append(np.arange(30), [30] * 30)
-    assert 14.371 not in figures_of(values, people, LIMITS).values()
+    assert 14.371 not in quartiles_of(values, people).values()
 
 
 def test_a_quartile_that_enough_patients_share_is_given_as_it_is():
-    assert figures_of(np.repeat([1.5, 2.5, 3.5], 10), np.arange(30), LIMITS)["median"] == 2.5
+    assert quartiles_of(np.repeat([1.5, 2.5, 3.5], 10), np.arange(30))["median"] == 2.5
 
 
 @pytest.mark.parametrize(("odd", "agree"), [(0, False), (1, True), (4, True), (5, False)])

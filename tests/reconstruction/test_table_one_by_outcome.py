@@ -18,6 +18,10 @@ def replies(hub):
     yield from ((heard, heard.body["sums"]) for heard in hub.of("ShowByOutcome"))
 
 
+def powers(heard, arrays, name):
+    return arrays["powers"][:, list(heard.task.centres).index(name)]
+
+
 def cases_at(table, site, count):
     return rows(table, hospital=site, outcome="yes").index[:count]
 
@@ -31,8 +35,8 @@ def test_the_value_of_the_one_case_who_has_any(scene, sizes, others):
     table.loc[cases_at(table, "west", 1), "dose"] = DOSE
     hub, sums = scene.run(table, **UNTRAINED), []
     for heard, arrays in replies(hub):
-        if "powers dose" in arrays:
-            (count, first, _), centre = arrays["powers dose"][1], heard.task.centres["dose"]
+        if "dose" in heard.task.centres:
+            (count, first, _), centre = powers(heard, arrays, "dose")[1], heard.task.centres["dose"]
             sums.append(count * centre + first * (1 + abs(centre)))
     assert np.isclose(sums, DOSE, atol=1e-4).any() != scene.guarded
     assert rows(hub.results.cohort_by_outcome, item="dose", statistic="mean")["value"].notna().any() != scene.guarded
@@ -62,7 +66,9 @@ def test_a_sites_few_gaps_from_the_count_beside_its_sums(scene):
         rows(table, hospital="west", outcome="yes")["age"].count(),
     )
     counts = [
-        arrays["powers age"][1, 0] for heard, arrays in replies(hub) if heard.site == "west" and "powers age" in arrays
+        powers(heard, arrays, "age")[1, 0]
+        for heard, arrays in replies(hub)
+        if heard.site == "west" and "age" in heard.task.centres
     ]
     assert (recorded in counts) != scene.guarded
 

@@ -9,6 +9,7 @@ from studies import COLUMNS, one, patients, rows, train, write_study
 from studies import fedstudy as command
 
 import fedstudy
+from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.curation import curate
@@ -106,8 +107,9 @@ def test_a_big_table_is_sampled_whatever_its_order():
     values = rng.standard_t(3, (30_000, 3))
     values[:, 2] = values[:, 0] + 0.1 * values[:, 2]
     schema = Schema(label="y", classes=["a", "b"], columns=dict.fromkeys("abc", NUMBER))
+    labels = np.zeros(30_000, int)
     first, second = (
-        curate(Records(each, np.zeros(each.shape, np.int8), np.zeros(30_000, int), np.arange(30_000), None), schema)
+        curate(Cohort(Records(each, np.zeros(each.shape, np.int8), labels, np.arange(30_000), None), {}), schema)
         for each in (values, rng.permutation(values))
     )
     assert first == second

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State, count_distinct
+from fedstudy.data.cohort.column_blocks import cell_counts, variety_of
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.limits import Rules
@@ -17,7 +18,7 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.preprocess.fitted import MergedLevels, ScreenedColumns, ScreenedStrata
 from fedstudy.preprocess.other_sites import is_exposed, reached
 from fedstudy.preprocess.preprocess_settings import Preprocess
-from fedstudy.preprocess.rare import commonest, differing, groups_of, homes, level_patients, merged, patients_by
+from fedstudy.preprocess.rare import differing, groups_of, homes, merged, patients_by
 from fedstudy.problems import listing
 
 
@@ -65,15 +66,18 @@ class Screening:
         groups = groups_of(rows, len(schema.outcome.strata), self.rules.by_stratum)
         away, thin = np.zeros((2, len(groups), len(schema.columns)), dtype=np.int64)
         gaps = np.zeros(len(schema.columns), dtype=np.int64)
-        for at, column in enumerate(schema.columns.values() if self._has_columns else ()):
-            if column.levels:
-                counts = level_patients(rows.features[:, at], len(column.levels), rows.patients)
-                levels[starts[at] : starts[at + 1]], gaps[at] = counts[:-1], counts[-1]
-                continue
+        if self._has_columns:
+            numbers, categories, sizes = schema.numbers, schema.categories, np.diff(starts)
+            patients = cell_counts(rows.features[:, categories], sizes[categories], rows.patients)[1]
+            lasts = np.cumsum(sizes[categories] + 1) - 1
+            levels, gaps[categories] = np.delete(patients, lasts), patients[lasts]
             for place, group in enumerate(groups):
                 # No more patients differ from this site's commonest value than from that of all sites.
-                having, away[place, at], lacking = commonest(rows.features[group, at], rows.patients[group])[1]
-                thin[place, at], gaps[at] = 0 < having < least, gaps[at] + lacking
+                found = variety_of(
+                    rows.features, numbers, rows.patients, None if group.all() else np.flatnonzero(group)
+                )
+                away[place, numbers], thin[place, numbers] = found.away, (found.having > 0) & (found.having < least)
+                gaps[numbers] += found.lacking
         own = self.strata(rows)
         if self.rules.sent_back:
             own |= {"levels_reached": reached(levels, least), "away_reached": reached(away, least)}
@@ -122,6 +126,8 @@ class Screening:
             return
         starts, levels = self.schema.level_starts, MergedLevels.of(state).merged
         for at, (name, column) in enumerate(self.schema.columns.items()):
+            if not column.levels:
+                continue
             filed, rare = (array[starts[at] : starts[at + 1]] for array in (levels, columns.rare))
             for level in np.flatnonzero(rare & columns.used[at]):
                 yield name, column.levels[level], column.levels[np.flatnonzero((filed == filed[level]) & ~rare)[0]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.federation.limits import Limits
 
 Count = int | None
@@ -17,19 +17,27 @@ def hidden(count: int, limits: Limits, among: int = 0) -> Count:
 
 
 def hidden_parts(counts: Sequence[int], limits: Limits, patients: Sequence[int] | None = None) -> list[Count]:
-    """Hides the small ones among counts whose total is known. A count is judged by the `patients` behind it.
+    """Returns the counts of one table, with None for those that `hidden_cells` hides."""
+    records, behind = np.array(counts, np.int64), np.array(patients or counts, np.int64)
+    secret = hidden_cells(records, behind, np.array([0, len(counts)]), limits)
+    return [None if hide else count for count, hide in zip(counts, secret.tolist(), strict=True)]
 
-    Large ones go too, until the hidden total says little. They are taken in the given order, since taking the
-    smallest would bound it by those that are left.
+
+def hidden_cells(counts: Ints, patients: Ints, starts: Ints, limits: Limits) -> Mask:
+    """Marks the small counts of tables whose totals are known. A count is judged by the `patients` behind it.
+
+    Large ones go too, until a table's hidden total says little. They are taken in the given order, since taking the
+    smallest would bound it by those that are left. The tables follow each other, from `starts` to its last entry.
     """
-    behind = patients or counts
-    shown = [None if limits.small(few) else count for count, few in zip(counts, behind, strict=True)]
-    total, covered = sum(filter(limits.small, behind)), None not in shown
-    for at, count in enumerate(behind):
-        if shown[at] and not covered:
-            shown[at], total = None, total + count
-            covered = total >= 3 * limits.min_count
-    return shown
+    small = (patients > 0) & (patients < limits.min_count)
+    if not small.any():
+        return small
+    first, end = (np.repeat(each, np.diff(starts)) for each in (starts[:-1], starts[1:]))
+    large = ~small & (counts != 0)
+    few, many, earlier = (np.cumsum(np.append(0, each)) for each in (patients * small, patients * large, large))
+    hidden_few = few[end] - few[first]
+    too_few = hidden_few + many[:-1] - many[first] < 3 * limits.min_count
+    return np.asarray(small | (large & (hidden_few > 0) & (too_few | (earlier[:-1] == earlier[first]))))
 
 
 def all_hidden(counts: Sequence[Count]) -> list[Count]:

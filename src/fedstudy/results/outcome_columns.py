@@ -1,10 +1,19 @@
 """Gathers Table 1 by outcome, once for a variant."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from fedstudy.arrays import State
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.by_outcome import ShowByOutcome, SumByOutcome, can_be_summed, means_and_sds, shown
+from fedstudy.evaluation.cohort.by_outcome import (
+    ShowByOutcome,
+    SumByOutcome,
+    can_be_summed,
+    cell_starts,
+    means_and_sds,
+    shown,
+)
 from fedstudy.evaluation.cohort.number_figures import rounded
 from fedstudy.evaluation.scoring.scores import added
 from fedstudy.federation.limits import Limits
@@ -21,7 +30,7 @@ def by_outcome(summary: SiteSummary, federation: Federation) -> State:
     counts = [summary.overall] if summary.overall else list(summary.sites.values())
     if not (schema.named_strata and schema.columns) or any(None in one.records for one in counts):
         return {}
-    hidden, centres, counted = {}, {}, _counted_by_subgroups(summary)
+    hidden, centres, counted, guarded = {}, {}, _counted_by_subgroups(summary), limits != Limits()
     for name, column in schema.columns.items():
         each = [one.columns[name] for one in counts]
         cells = [[*(one.levels or [one.missing]), one.missing] for one in each]
@@ -29,26 +38,28 @@ def by_outcome(summary: SiteSummary, federation: Federation) -> State:
         means = [one.figures["mean"] for one in each if one.figures]
         if name in counted and (column.levels or any(one.missing != 0 for one in each)):
             hidden[name] = list(range(len(cells[0])))
-        elif not column.levels and means and (limits == Limits() or len(means) == len(each)):
-            centres[name] = float(np.mean(means))
+        elif not column.levels and means and (not guarded or len(means) == len(each)):
+            centres[name] = sum(means) / len(means)
+    hidden = {name: cells for name, cells in hidden.items() if cells}
     if summary.overall:
         # Counts come first, since the sum over a class's one recorded value would be that patient's.
         first = federation.total(dict.fromkeys(sites, SumByOutcome(centres={}, hidden=hidden)))
-        centres = {name: centre for name, centre in centres.items() if can_be_summed(first, name, limits)}
+        allowed = can_be_summed(first["variety"], schema, limits)
+        centres = {name: centre for name, centre in centres.items() if name in allowed}
     if summary.overall or not summary.real:
         total = federation.total(dict.fromkeys(sites, SumByOutcome(centres=centres, hidden=hidden)))
-        found = shown(total, schema, hidden, limits)
+        sums = total | {"cells": shown(total["cells"], schema, hidden, limits)}
     else:
         replies = federation.ask(dict.fromkeys(sites, ShowByOutcome(centres=centres, hidden=hidden)))
-        found = added(reply.sums for reply in replies.values())
-    for name, centre in centres.items():
-        figures = [
-            {"mean": mean, "sd": sd}
-            for mean, sd in zip(*means_and_sds(found.pop(f"powers {name}"), centre), strict=True)
-        ]
+        sums = added(reply.sums for reply in replies.values())
+    each_column = zip(schema.columns, pairwise(cell_starts(schema).tolist()), strict=True)
+    found = {f"cells {name}": sums["cells"][:, start:end] for name, (start, end) in each_column}
+    moments = np.array(means_and_sds(sums["powers"], np.array(list(centres.values())))).T
+    for name, own in zip(centres, moments, strict=True):
         # All their digits would show a patient whose outcome differs between two studies.
-        figures = [rounded(one) if limits != Limits() and one["sd"] > 0 else one for one in figures]
-        found[f"figures {name}"] = np.array([list(one.values()) for one in figures])
+        for at, (mean, sd) in enumerate(own.tolist() if guarded else ()):
+            own[at] = list(rounded({"mean": mean, "sd": sd}).values()) if sd > 0 else own[at]
+        found[f"figures {name}"] = own
     return found
 
 

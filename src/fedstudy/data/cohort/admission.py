@@ -2,9 +2,10 @@
 
 import hmac
 from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from fedstudy.problems import Problem, StudyError, listing
 
 # Rows left out, by reason.
 Exclusions = dict[str, int]
+T = TypeVar("T")
 
 _FEW_ROWS = 20  # so few are sorted by all their keys at once
 _SPARSE = 64  # so many packed numbers for each row leave few ties, and one more key still fits in 63 bits
@@ -42,6 +44,16 @@ class Cohort:
     def trains(self) -> bool:
         parts = self.records.parts
         return len(self.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
+
+    def remember(self, slot: str, find: Callable[[], T], key: Hashable = None) -> T:
+        """Returns what `find` gives, which is kept until the slot is asked for another key.
+
+        It is for small findings about the whole cohort, which a check, a run and its rehearsal all need.
+        """
+        slots: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_slots", {})
+        if (kept := slots.get(slot)) is None or kept[0] != key:
+            kept = slots[slot] = key, find()
+        return kept[1]
 
     def fingerprint(self) -> str:
         """Returns a digest that changes with anything that the study reads, but not with how the file is saved.

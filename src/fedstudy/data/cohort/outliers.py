@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.data.cohort.column_blocks import Rising, column_blocks, counted
 from fedstudy.data.cohort.sample import digests
 from fedstudy.data.schema import Schema
 
@@ -32,43 +33,45 @@ def outlying(schema: Schema, features: Floats, kinds: Sequence[Detector]) -> Mas
     """Marks the rows that any of these detectors flags."""
     flagged = isolated(schema, features) if "density" in kinds else np.zeros(len(features), dtype=bool)
     if set(kinds) - {"density"}:
-        for at in schema.numbers:
-            flagged |= np.any([rows for kind, rows in unusual(features[:, at]).items() if kind in kinds], axis=0)
+        for kind, (rows, _) in unusual(schema, features).items():
+            flagged |= rows & (kind in kinds)
     return flagged
 
 
-def unusual(column: Floats) -> dict[Detector, Mask]:
-    """Marks the values of one column that each rule flags. A gap is never flagged."""
-    column = np.ascontiguousarray(column)
-    values, heaps = _without_heaps(column)
-    if len(values) < LEAST_VALUES:
-        return {kind: np.zeros(len(column), dtype=bool) for kind in ("zscore", "iqr")}
-    mean, sd = values.mean(), values.std()
-    first, third = np.quantile(values, [0.25, 0.75])
-    fences: dict[Detector, tuple[float, float]] = {
-        "zscore": (mean - SDS * sd, mean + SDS * sd),
-        "iqr": (first - IQRS * (third - first), third + IQRS * (third - first)),
+def unusual(schema: Schema, features: Floats) -> dict[Detector, tuple[Mask, Ints]]:
+    """For each rule, marks the rows with a value that it flags, and counts those in each number column."""
+    numbers = schema.numbers
+    found: dict[Detector, tuple[Mask, Ints]] = {
+        kind: (np.zeros(len(features), bool), np.zeros(len(numbers), np.int64)) for kind in ("zscore", "iqr")
     }
-    return {
-        kind: (column < min([low, *heaps])) | (column > max([high, *heaps])) for kind, (low, high) in fences.items()
-    }
+    for own, block in column_blocks(features, numbers):
+        rising, heaps = _without_heaps(block)
+        (mean, sd), (first, third) = rising.means_and_sds(), rising.quantiles([0.25, 0.75]).T
+        fences = (mean - SDS * sd, mean + SDS * sd), (first - IQRS * (third - first), third + IQRS * (third - first))
+        for (rows, counts), (low, high) in zip(found.values(), fences, strict=True):
+            flagged = (block < np.fmin(low, heaps[:, 0])[:, None]) | (block > np.fmax(high, heaps[:, 1])[:, None])
+            flagged[rising.counts < LEAST_VALUES] = False
+            rows |= flagged.any(axis=0)
+            counts[own] = counted(flagged)
+    return found
 
 
-def _without_heaps(column: Floats) -> tuple[Floats, list[float]]:
-    """Returns the sorted values without their heaps, and the heaps.
+def _without_heaps(block: Floats) -> tuple[Rising, Floats]:
+    """Returns the sorted values without their heaps, and each column's least and greatest heap, or NaN.
 
     A heap is one value that makes up half of those left. By the spread of a count that is mostly zero, even 1 would be
     an outlier.
     """
-    values, heaps = np.sort(column[~np.isnan(column)]), []
-    while len(values):
-        middles = values[[(len(values) - 1) // 2, len(values) // 2]]
-        counts = np.searchsorted(values, middles, side="right") - np.searchsorted(values, middles)
-        if 2 * counts.max() < len(values):
-            break
-        heaps.append(float(middles[counts.argmax()]))
-        values = values[values != heaps[-1]]
-    return values, heaps
+    rising, heaps = Rising.of(block), np.full((len(block), 2), np.nan)
+    while True:
+        middles = rising.at(np.column_stack([(rising.counts - 1) // 2, rising.counts // 2]))
+        lower, upper = (counted(rising.values == middle[:, None]) for middle in middles.T)
+        heaped = np.flatnonzero((2 * np.maximum(lower, upper) >= rising.counts) & (rising.counts > 0))
+        if not len(heaped):
+            return rising, heaps
+        heap, values = np.where(lower >= upper, *middles.T)[heaped], rising.values[heaped]
+        heaps[heaped] = np.column_stack([np.fmin(heaps[heaped, 0], heap), np.fmax(heaps[heaped, 1], heap)])
+        rising.values[heaped], rising.counts[heaped] = Rising.of(np.where(values == heap[:, None], np.nan, values))
 
 
 def isolated(schema: Schema, features: Floats) -> Mask:
@@ -86,14 +89,13 @@ def isolated(schema: Schema, features: Floats) -> Mask:
 
 def _scaled(schema: Schema, features: Floats) -> Floats:
     """Returns the number columns that have no heap, in interquartile ranges from their medians."""
-    columns = []
-    for at in schema.numbers:
-        column = np.ascontiguousarray(features[:, at])
-        values, heaps = _without_heaps(column)
-        if len(values) >= LEAST_VALUES and not heaps:
-            first, median, third = np.quantile(values, [0.25, 0.5, 0.75])
-            columns.append(np.clip((column - median) / (third - first), -_FAR, _FAR))
-    return np.array(columns).reshape(len(columns), len(features)).T
+    columns = [np.zeros((0, len(features)))]
+    for _, block in column_blocks(features, schema.numbers):
+        rising, heaps = _without_heaps(block)
+        used = (rising.counts >= LEAST_VALUES) & np.isnan(heaps[:, 0])
+        first, median, third = rising.quantiles([0.25, 0.5, 0.75])[used].T[..., None]
+        columns.append(np.clip((block[used] - median) / (third - first), -_FAR, _FAR))
+    return np.concatenate(columns).T
 
 
 def outlier_factors(points: Floats, doubt_above: float) -> Floats:

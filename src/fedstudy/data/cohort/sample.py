@@ -4,8 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.data.cohort.column_blocks import column_blocks
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+_ROWS_AT_ONCE = 8_192
 
 
 def canonical(values: Floats) -> Floats:
@@ -16,17 +18,20 @@ def canonical(values: Floats) -> Floats:
 def digests(values: Floats) -> NDArray[np.uint64]:
     """Hashes each row to 64 bits. Equal rows, gaps included, get equal hashes, whose order is as good as random."""
     found = np.zeros(len(values), dtype=np.uint64)
-    for column in values.T:
-        found += canonical(column).view(np.uint64)
-        for _ in range(2):
-            found ^= found >> np.uint64(32)
-            found *= _ODD
-        found += _ODD
+    for top in range(0, len(values), _ROWS_AT_ONCE):
+        own, rows = found[top : top + _ROWS_AT_ONCE], values[top : top + _ROWS_AT_ONCE]
+        for _, block in column_blocks(rows, range(values.shape[1])):
+            for column in canonical(block).view(np.uint64):
+                own += column
+                for _ in range(2):
+                    own ^= own >> _HALF
+                    own *= _ODD
+                own += _ODD
     return found
 
 
-def sampled(values: Floats, most: int) -> Ints:
-    """Picks at most `most` rows, spread evenly over their hashes so that tied rows keep their share."""
-    if len(values) <= most:
-        return np.arange(len(values))
-    return np.argsort(digests(values))[np.arange(most) * len(values) // most]
+def sampled(hashes: NDArray[np.uint64], most: int) -> Ints:
+    """Picks at most `most` rows by their `digests`, spread evenly over those so that tied rows keep their share."""
+    if len(hashes) <= most:
+        return np.arange(len(hashes))
+    return np.argsort(hashes)[np.arange(most) * len(hashes) // most]

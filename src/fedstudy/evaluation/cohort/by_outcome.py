@@ -4,20 +4,22 @@ A cell that is hidden for one class is hidden for all, since the others could be
 """
 
 from collections.abc import Mapping
+from itertools import compress, pairwise
 from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, State, columns_of, ratio
+from fedstudy.arrays import Floats, Ints, State, ratio
+from fedstudy.data.cohort.column_blocks import cell_counts, column_blocks, counted, variety_of
 from fedstudy.data.schema import Schema
-from fedstudy.evaluation.cohort.census import described, tally
-from fedstudy.evaluation.cohort.number_figures import has_figures, variety
+from fedstudy.evaluation.cohort.census import described, number_names
+from fedstudy.evaluation.cohort.number_figures import has_figures
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, hides_strata
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
 from fedstudy.federation.wire import Message
-from fedstudy.privacy.small_counts import hidden_parts
+from fedstudy.privacy.small_counts import hidden_cells
 
 
 class _ByOutcome(Message):
@@ -25,26 +27,51 @@ class _ByOutcome(Message):
     hidden: dict[str, list[int]]  # by column: the levels, and after them the gaps, that Table 1 hides
 
     def sums(self, site: Site) -> State:
-        """Returns each column's `cells` [(records, patients), stratum, cell], and a number's `variety` and `powers`."""
-        (cohort, schema), strata = described(site), len(site.schema.outcome.strata)
-        records, counting, sums = cohort.records, site.limits.stricter(Limits(min_count=2)), State()
-        for (name, column), values in zip(schema.columns.items(), columns_of(records.features), strict=True):
-            gaps, width = np.isnan(values), (len(column.levels) or 1) + 1
-            cells = np.where(gaps, width - 1, values if column.levels else 0).astype(np.int64)
-            if hidden := self.hidden.get(name):
-                # The outcomes of a rare level's patients are not even summed apart.
-                cells = np.where(np.isin(cells, hidden), hidden[0], cells)
-            found = tally(records.labels * width + cells, strata * width, records.patients, counting)
-            sums[f"cells {name}"] = found.reshape(2, strata, width)
-            each = [~gaps & (records.labels == at) for at in range(strata)]
-            if not column.levels:
-                sums[f"variety {name}"] = np.array([variety(values[own], records.patients[own]) for own in each])
-            if name in self.centres:
-                away = (values - self.centres[name]) / (1 + abs(self.centres[name]))
-                sums[f"powers {name}"] = np.array(
-                    [(len(own), own.sum(), (own**2).sum()) for own in map(away.compress, each)]
-                )
-        return sums
+        """Returns `cells` [stratum, (records, patients), cell], `variety` and `powers`.
+
+        Those are [stratum, number, (people, away)] and [stratum, centred number, power].
+        """
+        (cohort, schema), strata = described(site), range(len(site.schema.outcome.strata))
+        records, levels = cohort.records, np.diff(schema.level_starts)
+        groups = [np.flatnonzero(records.labels == at) for at in strata]
+        # The outcomes of a rare level's patients are not even summed apart.
+        homes = np.arange(cell_starts(schema)[-1])
+        for cells in _hidden_cells(schema, self.hidden):
+            homes[cells] = cells[0]
+
+        def count() -> Ints:
+            return np.array([cell_counts(records.features, levels, records.patients, own, homes) for own in groups])
+
+        def variety() -> Ints:
+            each = [variety_of(records.features, schema.numbers, records.patients, own) for own in groups]
+            return np.array([np.column_stack([one.people, one.away]) for one in each])
+
+        places = {name: at for at, name in enumerate(schema.columns)}
+        centred, centres = [places[name] for name in self.centres], np.array(list(self.centres.values()))
+        return {
+            "cells": site.cohort.remember("cells by stratum", count, homes.tobytes()),
+            "variety": site.cohort.remember("varieties by stratum", variety),
+            "powers": np.array([_powers(records.features, centred, own, centres) for own in groups]),
+        }
+
+
+def _powers(features: Floats, places: list[int], rows: Ints, centres: Floats) -> Floats:
+    powers = np.zeros((len(places), 3))
+    for own, block in column_blocks(features, places, rows):
+        away, gaps = (block - centres[own, None]) / (1 + np.abs(centres[own, None])), np.isnan(block)
+        away[gaps] = 0
+        powers[own] = np.column_stack([len(rows) - counted(gaps), away.sum(axis=1), (away**2).sum(axis=1)])
+    return powers
+
+
+def cell_starts(schema: Schema) -> Ints:
+    """Returns where each column's cells begin: its levels, or one for a number, and then its gaps."""
+    return np.append(0, np.cumsum(np.maximum(np.diff(schema.level_starts), 1) + 1))
+
+
+def _hidden_cells(schema: Schema, hidden: Mapping[str, list[int]]) -> list[list[int]]:
+    each = zip(schema.columns, pairwise(cell_starts(schema).tolist()), strict=True)
+    return [[range(*ends)[at] for at in hidden[name]] for name, ends in each if hidden.get(name)]
 
 
 class SumByOutcome(_ByOutcome, MaskedTotal):
@@ -55,7 +82,7 @@ class SumByOutcome(_ByOutcome, MaskedTotal):
 
 
 class OwnColumns(Message):
-    sums: State  # as `shown` gives them
+    sums: State  # `cells` as `shown` gives them, and `powers`
 
 
 class ShowByOutcome(_ByOutcome, Task[OwnColumns]):
@@ -65,45 +92,42 @@ class ShowByOutcome(_ByOutcome, Task[OwnColumns]):
     leaves: ClassVar = "its Table 1 for each class or status, without small counts"
 
     def run(self, site: Site) -> OwnColumns:
-        sums = self.sums(site)
-        found = shown(sums, site.schema.described, self.hidden, site.limits)
-        for name in self.centres:
-            # The sums come with their numbers of records, which would give hidden gaps away.
-            if not can_be_summed(sums, name, site.limits) or np.isnan(found[f"cells {name}"]).any():
-                found[f"powers {name}"] = found[f"powers {name}"] * np.nan
+        sums, schema = self.sums(site), site.schema.described
+        cells = shown(sums["cells"], schema, self.hidden, site.limits)
+        # The sums come with their numbers of records, which would give hidden gaps away.
+        whole = ~np.logical_or.reduceat(np.isnan(cells).any(axis=0), cell_starts(schema)[:-1])
+        allowed = can_be_summed(sums["variety"], schema, site.limits) & set(compress(schema.columns, whole))
+        powers = sums["powers"] * np.array([1 if name in allowed else np.nan for name in self.centres])[:, None]
+        found = {"cells": cells, "powers": powers}
         return OwnColumns(sums={name: own * np.nan for name, own in found.items()} if hides_strata(site) else found)
 
 
-def shown(sums: State, schema: Schema, hidden: Mapping[str, list[int]], limits: Limits) -> State:
-    """Returns each column's `cells` [stratum, cell], with NaN for what is hidden, and any `powers` [stratum, power]."""
-    found = State()
-    for name in schema.columns:
-        records, patients = np.rint(sums[f"cells {name}"]).astype(np.int64)
-        each = [
-            hidden_parts(own, limits, behind) for own, behind in zip(records.tolist(), patients.tolist(), strict=True)
-        ]
-        secret = np.array([None in cell for cell in zip(*each, strict=True)])
-        secret[hidden.get(name, [])] = True
-        few = any(0 < count < limits.min_rows for count in patients.sum(axis=1))
-        found[f"cells {name}"] = np.where(secret | few, np.nan, records)
-        if f"powers {name}" in sums:
-            found[f"powers {name}"] = sums[f"powers {name}"]
-    return found
+def shown(cells: Floats, schema: Schema, hidden: Mapping[str, list[int]], limits: Limits) -> Floats:
+    """Returns the records [stratum, cell], with NaN for what is hidden."""
+    counts, starts = np.rint(cells).astype(np.int64), cell_starts(schema)
+    secret = np.any([hidden_cells(records, patients, starts, limits) for records, patients in counts], axis=0)
+    secret[[cell for own in _hidden_cells(schema, hidden) for cell in own]] = True
+    people = np.add.reduceat(counts[:, 1], starts[:-1], axis=1)
+    few = ((people > 0) & (people < limits.min_rows)).any(axis=0)
+    return np.where(secret | np.repeat(few, np.diff(starts)), np.nan, counts[:, 0])
 
 
-def can_be_summed(sums: State, name: str, limits: Limits) -> bool:
-    """Whether enough patients differ in a number in every stratum. Any one stratum's sum is the total less the rest.
+def can_be_summed(variety: Floats, schema: Schema, limits: Limits) -> set[str]:
+    """Returns the numbers in which enough patients differ in every stratum. One's sum is the total less the rest.
 
     Each site counts those away from its own commonest value. If there are none, one site may still differ.
     """
-    each = np.rint(sums[f"variety {name}"]).astype(np.int64).tolist()
-    return limits == Limits() or all(
-        not people or (away and has_figures(people, away, limits)) for people, away in each
-    )
+    by_number = np.rint(variety).astype(np.int64).swapaxes(0, 1).tolist()
+    return {
+        name
+        for name, each in zip(number_names(schema), by_number, strict=True)
+        if limits == Limits()
+        or all(not people or (away and has_figures(people, away, limits)) for people, away in each)
+    }
 
 
-def means_and_sds(powers: Floats, centre: float) -> tuple[Floats, Floats]:
-    """Returns them [stratum], from a number's `powers`."""
-    counts, firsts, squares = powers.T
+def means_and_sds(powers: Floats, centre: Floats) -> tuple[Floats, Floats]:
+    """Returns them [stratum, number]."""
+    counts, firsts, squares = np.moveaxis(powers, -1, 0)
     means, unit = ratio(firsts, counts), 1 + abs(centre)
     return centre + unit * means, unit * np.sqrt(np.maximum(ratio(squares - firsts * means, counts - 1), 0))

@@ -3,27 +3,56 @@
 A site first tallies its records. Tallies add up over sites, so the same rules hide a site's counts and the total's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress, pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fedstudy.arrays import Ints, columns_of
+from fedstudy.arrays import Ints, Mask
 from fedstudy.data.cohort.admission import Cohort
+from fedstudy.data.cohort.column_blocks import Variety, cell_counts, variety_of
 from fedstudy.data.records import Fault, Part, Records
 from fedstudy.data.schema import Schema
+from fedstudy.evaluation.cohort.number_figures import Figures, released
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
 from fedstudy.federation.wire import Message
-from fedstudy.privacy.small_counts import Count, all_hidden, hidden_parts, patients_by_group
+from fedstudy.privacy.small_counts import Count, all_hidden, hidden_cells, patients_by_group
 
-# By "TOPIC/TABLE": [(records, patients), cell]. The tables of one topic give each other away, and are hidden together.
-Tallies = dict[str, Ints]
+# By "TOPIC/TABLE". The tables of one topic give each other away, and are hidden together.
 Tables = dict[str, list[Count]]
+
+T = TypeVar("T")
 
 STRATA = "strata"
 _INELIGIBLE = "criteria/records"
+_FAULTS = len(Fault)
 _STRATUM_TABLES = ("records", "patients", "trainable")
+
+
+class Tallies(NamedTuple):
+    """The counts of several tables, one after another."""
+
+    sizes: dict[str, int]  # each table's number of cells
+    counts: Ints  # [(records, patients), cell]
+
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum([0, *self.sizes.values()])
+
+    def by_table(self, cells: Sequence[T]) -> dict[str, list[T]]:
+        """Cuts what is known of each cell into the tables."""
+        each = zip(self.sizes, pairwise(self.starts.tolist()), strict=True)
+        return {name: list(cells[start:end]) for name, (start, end) in each}
+
+    def marked(self, cells: Mapping[str, list[int]]) -> Mask:
+        """Marks these cells, which are given by table."""
+        marks = np.zeros(self.counts.shape[1], bool)
+        each = zip(self.sizes.items(), self.starts.tolist(), strict=False) if cells else ()
+        marks[[start + at for (name, size), start in each for at in cells.get(name, ()) if 0 <= at < size]] = True
+        return marks
 
 
 def column_topic(name: str) -> str:
@@ -70,6 +99,20 @@ def described(site: Site) -> tuple[Cohort, Schema]:
     return replace(cohort, records=records), schema.described
 
 
+def varieties_at(site: Site) -> Variety:
+    """Returns the variety of each number of Table 1."""
+
+    def found() -> Variety:
+        cohort, schema = described(site)
+        return variety_of(cohort.records.features, schema.numbers, cohort.records.patients)
+
+    return site.cohort.remember("varieties", found)
+
+
+def number_names(schema: Schema) -> list[str]:
+    return [name for name, column in schema.columns.items() if not column.levels]
+
+
 def tally(groups: Ints, size: int, patients: Ints, limits: Limits) -> Ints:
     """Counts each group as [(records, patients), group]. Patients are counted only where a limit needs them."""
     records = np.bincount(groups, minlength=size)
@@ -78,71 +121,92 @@ def tally(groups: Ints, size: int, patients: Ints, limits: Limits) -> Ints:
 
 def stratum_tallies(records: Records, strata: int, limits: Limits) -> Tallies:
     free = slice(None) if records.parts is None else records.parts != Part.TEST
-    return {
-        f"{STRATA}/records": tally(records.labels, strata, records.patients, limits),
-        f"{STRATA}/patients": np.tile(np.bincount(records.patient_strata(), minlength=strata), (2, 1)),
-        f"{STRATA}/trainable": tally(records.labels[free], strata, records.patients[free], limits),
-    }
+    counts = [
+        tally(records.labels, strata, records.patients, limits),
+        np.tile(np.bincount(records.patient_strata(), minlength=strata), (2, 1)),
+        tally(records.labels[free], strata, records.patients[free], limits),
+    ]
+    return Tallies({f"{STRATA}/{name}": strata for name in _STRATUM_TABLES}, np.hstack(counts))
 
 
-def tallies_of(cohort: Cohort, schema: Schema, limits: Limits) -> Tallies:
-    records = cohort.records
-    tallies = stratum_tallies(records, len(schema.outcome.strata), limits)
+def table_sizes(schema: Schema) -> dict[str, int]:
+    sizes = {f"{STRATA}/{name}": len(schema.outcome.strata) for name in _STRATUM_TABLES}
+    sizes |= {f"excluded {reason}/records": 1 for reason in schema.exclusions}
+    # One table, so that a small count hides a large one too. Another study may show what they add up to.
+    sizes |= {_INELIGIBLE: len(schema.criteria)} if schema.criteria else {}
+    for name, column in schema.columns.items():
+        sizes[f"{column_topic(name)}/levels"] = (len(column.levels) or 1) + 1
+        sizes[f"{column_topic(name)}/gaps"] = _FAULTS
+    return sizes
+
+
+def tallies_at(site: Site) -> Tallies:
+    return site.cohort.remember("tallies", lambda: _tallies(*described(site)))
+
+
+def _tallies(cohort: Cohort, schema: Schema) -> Tallies:
+    # Another site's limits may need the patients behind each count, even if this site's do not.
+    records, levels = cohort.records, np.diff(schema.level_starts)
+    strata = stratum_tallies(records, len(schema.outcome.strata), Limits(min_count=2)).counts
     # Rows that were left out have no patient, so each patient is taken to have had as many as any has.
     most = int(np.bincount(records.patients).max(initial=1))
-    for reason in schema.exclusions:
-        rows = cohort.excluded.get(reason, 0)
-        tallies[f"excluded {reason}/records"] = np.array([[rows], [-(-rows // most)]])
-    if reasons := list(schema.criteria_words):
-        # One table, so that a small count hides a large one too. Another study may show what they add up to.
-        counts = cohort.excluded, cohort.ineligible
-        tallies[_INELIGIBLE] = np.array([[each.get(reason, 0) for reason in reasons] for each in counts])
-    for at, ((name, column), values) in enumerate(
-        zip(schema.columns.items(), columns_of(records.features), strict=True)
-    ):
-        faults, topic = records.faults[:, at], column_topic(name)
-        gaps, width = np.isnan(values), len(column.levels) or 1
-        levels = np.where(gaps, width, values if column.levels else 0).astype(int)
-        tallies[f"{topic}/levels"] = tally(levels, width + 1, records.patients, limits)
-        tallies[f"{topic}/gaps"] = tally(faults[gaps].astype(int), len(Fault), records.patients[gaps], limits)
-    return tallies
+    left = np.array([cohort.excluded.get(reason, 0) for reason in schema.exclusions], np.int64)
+    failing = [[each.get(one, 0) for one in schema.criteria_words] for each in (cohort.excluded, cohort.ineligible)]
+    cells = cell_counts(records.features, levels, records.patients)
+    ends = np.cumsum(np.maximum(levels, 1) + 1)
+    columns = np.insert(cells, np.repeat(ends, _FAULTS), _causes_of_gaps(records, cells[:, ends - 1]), axis=1)
+    counts = np.hstack([strata, [left, -(-left // most)], np.array(failing, np.int64), columns])
+    return Tallies(table_sizes(schema), counts)
 
 
-def shown_tables(tallies: Mapping[str, Ints], limits: Limits, hiding: Hiding) -> Tables:
+def _causes_of_gaps(records: Records, gaps: Ints) -> Ints:
+    """Splits each column's `gaps` [(records, patients), column] by their Fault."""
+    causes = np.zeros((*gaps.shape, _FAULTS), np.int64)
+    causes[..., Fault.NONE] = gaps
+    for at in np.flatnonzero(records.faults.any(axis=0)):
+        own = np.isnan(records.features[:, at])
+        faults = records.faults[own, at].astype(np.int64)
+        causes[:, at] = tally(faults, _FAULTS, records.patients[own], Limits(min_count=2))
+    return causes.reshape(2, -1)
+
+
+def shown_tables(tallies: Tallies, limits: Limits, hiding: Hiding) -> Tables:
     """Returns the records in each cell, or None if hidden. A site of under min_rows patients hides even its zeros."""
-    few, covered = 0 < tallies[f"{STRATA}/patients"][0].sum() < limits.min_rows, set(hiding.covered)
-    tables: Tables = {}
-    for name, counts in tallies.items():
-        if few or topic_of(name) in covered:
-            empty = [] if few else hiding.empty.get(name, [])
-            tables[name] = [0 if at in empty else None for at in range(counts.shape[1])]
-        else:
-            tables[name] = _cells(counts, limits, hiding.rare.get(name, []))
-    strata = [f"{STRATA}/{name}" for name in _STRATUM_TABLES]
-    following = strata if any(None in tables[name] for name in strata) else []
-    following += [f"{topic_of(name)}/gaps" for name in tables if name.endswith("/levels") and tables[name][-1] is None]
+    strata = tallies.sizes[f"{STRATA}/records"]
+    secret = _small_cells(tallies, limits, tallies.marked(hiding.rare))
+    records = tallies.counts[0]
+    if covered := set(hiding.covered):
+        whole = np.repeat([topic_of(name) in covered for name in tallies.sizes], list(tallies.sizes.values()))
+        secret, records = np.where(whole, ~tallies.marked(hiding.empty), secret), records * ~whole
+    secret |= 0 < tallies.counts[0, strata : 2 * strata].sum() < limits.min_rows
+    tables: Tables = tallies.by_table(np.where(secret, np.array(None), records).tolist())
+    following = [f"{STRATA}/{name}" for name in _STRATUM_TABLES] if secret[: 3 * strata].any() else []
+    gappy = compress(tables, secret[tallies.starts[1:] - 1].tolist())
+    following += [f"{topic_of(name)}/gaps" for name in gappy if name.endswith("/levels")]
     return tables | {name: all_hidden(tables[name]) for name in following}
 
 
-def _cells(counts: Ints, limits: Limits, rare: list[int]) -> list[Count]:
-    """Hides small cells. The rare ones count as one, so that what else is hidden says nothing of any of them."""
-    rest = [at for at in range(counts.shape[1]) if at not in rare]
-    records = [int(counts[0, rare].sum()), *counts[0, rest].tolist()]
-    patients = [int(counts[1, rare].max(initial=0)), *counts[1, rest].tolist()]
-    found = dict(zip(rest, hidden_parts(records, limits, patients)[1:], strict=True))
-    return [found.get(at) for at in range(counts.shape[1])]
+def _small_cells(tallies: Tallies, limits: Limits, rare: Mask) -> Mask:
+    """Marks what to hide. A table's rare cells count as one, so that what else is hidden says nothing of them."""
+    starts, (records, patients) = tallies.starts, tallies.counts
+    joint = [np.add.reduceat(records * rare, starts[:-1]), np.maximum.reduceat(patients * rare, starts[:-1])]
+    led, firsts = np.insert(tallies.counts * ~rare, starts[:-1], joint, axis=1), starts + np.arange(len(starts))
+    return np.asarray(np.delete(hidden_cells(led[0], led[1], firsts, limits), firsts[:-1]) | rare)
 
 
-def census_of(tables: Tables, schema: Schema) -> Census:
-    """Arranges the tables as a census. The means and quartiles of its numbers are added later."""
+def census_of(tables: Tables, schema: Schema, limits: Limits, numbers: Mapping[str, Figures]) -> Census:
+    """Arranges the tables as a census, with the figures of its `numbers` as they may leave."""
     columns = {}
     for name, column in schema.columns.items():
-        (*levels, missing), causes = (tables[f"{column_topic(name)}/{table}"] for table in ("levels", "gaps"))
+        (*levels, missing), causes = tables[f"{column_topic(name)}/levels"], tables[f"{column_topic(name)}/gaps"]
+        figures, signed = numbers.get(name) or Figures({})
         columns[name] = ColumnSummary(
             missing=missing,
             out_of_range=causes[Fault.OUT_OF_RANGE],
             undeclared=causes[Fault.UNDECLARED_LEVEL],
             levels=levels if column.levels else [],
+            figures=released(figures, missing is None, limits),
+            signed=signed,
         )
     return Census(
         excluded=dict(zip(schema.criteria_words, tables.get(_INELIGIBLE, []), strict=True))

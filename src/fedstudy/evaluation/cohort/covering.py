@@ -10,47 +10,32 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, columns_of
+from fedstudy.arrays import Floats, count_distinct
+from fedstudy.data.cohort.column_blocks import column_blocks
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.schema import Schema
 from fedstudy.evaluation.cohort.census import (
     STRATA,
     Census,
     Hiding,
+    Tallies,
     census_of,
     column_topic,
     described,
+    number_names,
     shown_tables,
-    tallies_of,
+    table_sizes,
+    tallies_at,
     topic_of,
+    varieties_at,
 )
-from fedstudy.evaluation.cohort.number_figures import figures_topic, has_figures, released, variety
+from fedstudy.evaluation.cohort.number_figures import Figures, figures_topic, has_figures
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message
-
-_VARIETY = "variety"
-
-
-def _varieties(site: Site) -> Ints:
-    """For each number, counts the patients with a value, and those with another than the commonest."""
-    cohort, schema = described(site)
-    records = cohort.records
-    each = (
-        own
-        for own, column in zip(columns_of(records.features), schema.columns.values(), strict=True)
-        if not column.levels
-    )
-    found = [variety(values[~np.isnan(values)], records.patients[~np.isnan(values)]) for values in each]
-    return np.array(found, dtype=np.int64).reshape(-1, 2)
-
-
-def _numbers(schema: Schema) -> list[str]:
-    names = list(schema.columns)
-    return [names[at] for at in schema.numbers]
 
 
 class CountCohort(MaskedTotal):
@@ -62,9 +47,8 @@ class CountCohort(MaskedTotal):
     )
 
     def run(self, site: Site) -> Sums:
-        # Another site's limits may need the patients behind each count, even if this site's do not.
-        tallies = tallies_of(*described(site), site.limits.stricter(Limits(min_count=2)))
-        return Sums(arrays=tallies | {_VARIETY: _varieties(site)})
+        variety = varieties_at(site)
+        return Sums(arrays={"tallies": tallies_at(site).counts, "people": variety.people, "away": variety.away})
 
 
 class SumNumbers(MaskedTotal):
@@ -79,9 +63,11 @@ class SumNumbers(MaskedTotal):
     def run(self, site: Site) -> Sums:
         cohort, schema = described(site)
         places, centres = {name: at for at, name in enumerate(schema.columns)}, np.array(list(self.centres.values()))
-        values = cohort.records.features[:, [places[name] for name in self.centres]]
-        away = (values - centres) / (1 + np.abs(centres))
-        return Sums(arrays={"sums": np.nansum(away**2 if self.squares else away, axis=0)})
+        sums = np.zeros(len(centres))
+        for own, block in column_blocks(cohort.records.features, [places[name] for name in self.centres]):
+            away = (block - centres[own, None]) / (1 + np.abs(centres[own, None]))
+            sums[own] = np.nansum(away**2 if self.squares else away, axis=1)
+        return Sums(arrays={"sums": sums})
 
 
 class Cell(IntEnum):
@@ -108,13 +94,14 @@ class FindHidden(Task[HiddenCells]):
     rare: dict[str, list[int]]
 
     def run(self, site: Site) -> HiddenCells:
-        limits, people = site.limits, len(np.unique(site.cohort.records.patients))
-        tables = shown_tables(tallies_of(*described(site), limits), limits, Hiding(rare=self.rare))
+        limits, people, variety = site.limits, count_distinct(site.cohort.records.patients), varieties_at(site)
+        states = {None: Cell.HIDDEN, 0: Cell.EMPTY}
         cells = {
-            name: [Cell.HIDDEN if count is None else Cell(count > 0) for count in counts]
-            for name, counts in tables.items()
+            name: [states.get(count, Cell.LARGE) for count in counts]
+            for name, counts in shown_tables(tallies_at(site), limits, Hiding(rare=self.rare)).items()
         }
-        for name, (recorded, away) in zip(_numbers(site.schema.described), _varieties(site).tolist(), strict=True):
+        names = number_names(site.schema.described)
+        for name, recorded, away in zip(names, variety.people.tolist(), variety.away.tolist(), strict=True):
             shown = has_figures(recorded, away, limits) or (not recorded and people >= limits.min_rows)
             cells[f"{figures_topic(name)}/all"] = [Cell(away > 0) if shown else Cell.HIDDEN]
         keeps = withheld_at(site, self.trials, covering=True) < Withheld.RESULTS
@@ -129,10 +116,12 @@ def covers(plans: Mapping[str, HiddenCells], needless: Mapping[str, list[int]]) 
     go first, as they have least to show.
     """
     covered: dict[str, dict[str, None]] = {site: {} for site in plans}
-    for table, cells in next(iter(plans.values())).cells.items():
-        topic = topic_of(table)
-        for at in (at for at in range(len(cells)) if at not in needless.get(table, [])):
-            own = {site: plan.cells[table][at] for site, plan in plans.items()}
+    for table in next(iter(plans.values())).cells:
+        topic, skipped = topic_of(table), set(needless.get(table, ()))
+        for at, cells in enumerate(zip(*(plan.cells[table] for plan in plans.values()), strict=True)):
+            if Cell.HIDDEN not in cells or at in skipped:
+                continue
+            own = dict(zip(plans, cells, strict=True))
             others = [site for site in plans if own[site] != Cell.HIDDEN]
             others.sort(
                 key=lambda site: (
@@ -142,10 +131,8 @@ def covers(plans: Mapping[str, HiddenCells], needless: Mapping[str, list[int]]) 
                     plans[site].people,
                 )
             )
-            if hiding := len(plans) - len(others):
-                wanted = max(LEAST_SITES - hiding, int(Cell.LARGE in own.values()))
-                for site in others[:wanted]:
-                    covered[site][topic] = None
+            for site in others[: max(LEAST_SITES - cells.count(Cell.HIDDEN), int(Cell.LARGE in cells))]:
+                covered[site][topic] = None
     return {site: list(topics) for site, topics in covered.items()}
 
 
@@ -154,40 +141,37 @@ def overall_census(
 ) -> tuple[Census, dict[str, Hiding]]:
     """Returns the census of all sites from masked totals, and what each is to hide. Small counts are not kept."""
     totals = {name: np.rint(part).astype(np.int64) for name, part in _total(federation, sites, CountCohort()).items()}
-    varieties = dict(zip(_numbers(schema), totals.pop(_VARIETY).tolist(), strict=True))
-    tables = shown_tables(totals, limits, Hiding())
-    census = census_of(tables, schema)
+    tallies = Tallies(table_sizes(schema), totals["tallies"])
+    tables, records = shown_tables(tallies, limits, Hiding()), tallies.by_table(tallies.counts[0].tolist())
     rare = {
         name: [at for at, count in enumerate(counts) if count is None]
         for name, counts in tables.items()
         if None in counts and topic_of(name) != STRATA
     }
     plans = federation.ask(dict.fromkeys(sites, FindHidden(trials=trials, rare=rare)))
-    empty = {name: np.flatnonzero(counts[0] == 0).tolist() for name, counts in totals.items() if not counts[0].all()}
-    needless = {name: empty.get(name, []) + rare.get(name, []) for name in totals}
+    empty = {name: [at for at, count in enumerate(own) if not count] for name, own in records.items() if 0 in own}
+    needless = empty | {name: empty.get(name, []) + cells for name, cells in rare.items()}
     hidings = {}
     for site, topics in covers(plans, needless).items():
-        own = {name: at for name, at in empty.items() if topic_of(name) in topics}
+        covered = set(topics)
+        own = {name: at for name, at in empty.items() if topic_of(name) in covered}
         hidings[site] = Hiding(rare=rare, covered=topics, empty=own)
 
     # Each site counts those away from its own commonest value. If there are none, one site may still differ.
+    varieties = zip(number_names(schema), totals["people"].tolist(), totals["away"].tolist(), strict=True)
     recorded = {
-        name: int(totals[f"{column_topic(name)}/levels"][0, 0])
-        for name, (people, away) in varieties.items()
+        name: records[f"{column_topic(name)}/levels"][0]
+        for name, people, away in varieties
         if away and has_figures(people, away, limits)
     }
-    columns = dict(census.columns)
-    for name, figures in _figures(federation, sites, recorded).items():
-        shown = released(figures, columns[name].missing is None, limits)
-        columns[name] = columns[name].model_copy(update={"figures": shown})
-    return census.model_copy(update={"columns": columns}), hidings
+    return census_of(tables, schema, limits, _figures(federation, sites, recorded)), hidings
 
 
 def _total(federation: Federation, sites: list[str], task: Task[Sums]) -> dict[str, Floats]:
     return federation.total(dict.fromkeys(sites, task))
 
 
-def _figures(federation: Federation, sites: list[str], recorded: Mapping[str, int]) -> dict[str, dict[str, float]]:
+def _figures(federation: Federation, sites: list[str], recorded: Mapping[str, int]) -> dict[str, Figures]:
     """Returns each number's mean and SD. Squares are taken about the mean, or rounding would swamp a small SD."""
     if not recorded:
         return {}
@@ -196,4 +180,4 @@ def _figures(federation: Federation, sites: list[str], recorded: Mapping[str, in
     centres = dict(zip(recorded, means.tolist(), strict=True))
     squares = _total(federation, sites, SumNumbers(centres=centres, squares=True))["sums"]
     sds = np.sqrt(squares / (counts - 1)) * (1 + np.abs(means))
-    return {name: {"mean": centres[name], "sd": sd} for name, sd in zip(recorded, sds.tolist(), strict=True)}
+    return {name: Figures({"mean": centres[name], "sd": sd}) for name, sd in zip(recorded, sds.tolist(), strict=True)}

@@ -1,16 +1,20 @@
 """What a site finds amiss in its own records. Only counts and column names are in it."""
 
 from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, Mask, count_distinct
+from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.cohort.association import LEAST_SHARED, Association
 from fedstudy.data.cohort.duplicates import repeated_columns, repeated_rows
 from fedstudy.data.cohort.outliers import LEAST_VALUES, isolated, unusual
-from fedstudy.data.cohort.sample import sampled
+from fedstudy.data.cohort.sample import digests, sampled
 from fedstudy.data.records import Records
 from fedstudy.data.schema import Schema
+from fedstudy.evaluation.cohort.census import number_names
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.wire import Message
 from fedstudy.privacy.small_counts import Count, hidden
@@ -48,12 +52,12 @@ class Curation(Message):
         """
         if limits == Limits():
             return self
-        cautious, few = limits.for_records(records.patients), len(np.unique(records.patients)) < limits.min_rows
+        cautious, few = limits.for_records(records.patients), count_distinct(records.patients) < limits.min_rows
 
         def hide(count: Count, regardless: bool = False) -> Count:
             return None if few or regardless or count is None else count and hidden(count, cautious, len(records))
 
-        numbers = [name for name, column in schema.columns.items() if not column.levels]
+        numbers = number_names(schema)
         values = {
             kind: {name: found for name in numbers if (found := hide(each.get(name, 0), name in silent)) != 0}
             for kind, each in self.outlying_values.items()
@@ -71,49 +75,60 @@ class Curation(Message):
 
 
 def curate(
-    records: Records, schema: Schema, copies: Mapping[str, int] | None = None, silent: Collection[str] = ()
+    cohort: Cohort, schema: Schema, copies: Mapping[str, int] | None = None, silent: Collection[str] = ()
 ) -> Curation:
     """Looks for gaps, outliers and repeats. No `silent` column is named as constant, duplicated or correlated."""
-    features, names = records.features, list(schema.columns)
-    gaps = np.isnan(features)
-    recorded = (len(features) - gaps.sum(axis=0)) * np.array([name not in silent for name in names], dtype=bool)
-    varies = np.fmin.reduce(features, axis=0, initial=np.inf) < np.fmax.reduce(features, axis=0, initial=-np.inf)
+    features, names = cohort.records.features, list(schema.columns)
+    found = cohort.remember("curation", lambda: _inspected(cohort.records, schema))
+    recorded = found.recorded * np.array([name not in silent for name in names], dtype=bool)
     # In a handful of rows, columns are constant or equal by chance.
-    telling = np.flatnonzero(varies & (recorded >= LEAST_SHARED)).tolist()
-    duplicated = repeated_columns(features, telling)
-
-    rows = {kind: np.zeros(len(features), dtype=bool) for kind in ("zscore", "iqr")}
-    values: dict[str, dict[str, Count]] = {kind: {} for kind in rows}
-    for at in schema.numbers:
-        for kind, flagged in unusual(features[:, at]).items():
-            rows[kind] |= flagged
-            if flagged.any():
-                values[kind][names[at]] = int(flagged.sum())
-    dense = _sample(features, min(_DENSITY_CELLS // max(len(schema.numbers), 1), _DENSITY_ROWS))
-    rows["density"] = isolated(schema, dense)
+    telling = np.flatnonzero(found.varies & (recorded >= LEAST_SHARED)).tolist()
+    duplicated = cohort.remember("duplicated", lambda: repeated_columns(features, telling), tuple(telling))
 
     distinct = [at for at in telling if at not in duplicated]
     compared, width = _first_that_fit(schema, distinct)
-    paired = _sample(features, min(_PAIR_PRODUCTS // max(width, 1) ** 2, _PAIR_ROWS))
-    pairs = _correlated(schema, paired, compared)
+    paired = min(max(min(_PAIR_PRODUCTS // max(width, 1) ** 2, _PAIR_ROWS), _LEAST_SAMPLE), len(features))
+    pairs = cohort.remember(
+        "correlated", lambda: _correlated(schema, features[sampled(found.hashes, paired)], compared), tuple(compared)
+    )
     return Curation(
-        incomplete_rows=int(gaps.any(axis=1).sum()),
-        duplicate_rows=int(repeated_rows(records, schema).sum()),
-        outlying_rows={kind: int(flagged.sum()) for kind, flagged in rows.items()},
-        outlying_values=values,
-        constant=[names[at] for at in np.flatnonzero(~varies & (recorded >= LEAST_VALUES))],
+        **found.of_rows,
+        constant=[names[at] for at in np.flatnonzero(~found.varies & (recorded >= LEAST_VALUES))],
         duplicated={names[later]: names[earlier] for later, earlier in duplicated.items()},
         correlated=[(names[compared[later]], names[compared[earlier]]) for later, earlier in pairs[:MOST_PAIRS]],
         correlated_pairs=len(pairs),
-        density_sample=len(dense),
-        correlation_sample=len(paired),
+        correlation_sample=paired,
         uncompared_columns=len(distinct) - len(compared),
         copies=dict(copies or {}),
     )
 
 
-def _sample(features: Floats, rows: int) -> Floats:
-    return features[sampled(features, max(rows, _LEAST_SAMPLE))]
+class _Inspected(NamedTuple):
+    """What does not depend on the columns that a site keeps silent about."""
+
+    recorded: Ints  # by column
+    varies: Mask
+    hashes: NDArray[np.uint64]  # by row
+    of_rows: dict[str, Any]  # fields of `Curation`
+
+
+def _inspected(records: Records, schema: Schema) -> _Inspected:
+    features, numbers = records.features, number_names(schema)
+    gaps, hashes, outliers = np.isnan(features), digests(features), unusual(schema, features)
+    varies = np.fmin.reduce(features, axis=0, initial=np.inf) < np.fmax.reduce(features, axis=0, initial=-np.inf)
+    dense = sampled(hashes, max(min(_DENSITY_CELLS // max(len(numbers), 1), _DENSITY_ROWS), _LEAST_SAMPLE))
+    rows = {kind: flagged for kind, (flagged, _) in outliers.items()} | {"density": isolated(schema, features[dense])}
+    of_rows = {
+        "incomplete_rows": int(gaps.any(axis=1).sum()),
+        "duplicate_rows": int(repeated_rows(records, schema, hashes).sum()),
+        "outlying_rows": {kind: int(flagged.sum()) for kind, flagged in rows.items()},
+        "outlying_values": {
+            kind: {name: count for name, count in zip(numbers, counts.tolist(), strict=True) if count}
+            for kind, (_, counts) in outliers.items()
+        },
+        "density_sample": len(dense),
+    }
+    return _Inspected(len(features) - gaps.sum(axis=0), varies, hashes, of_rows)
 
 
 def _first_that_fit(schema: Schema, wanted: list[int]) -> tuple[list[int], int]:

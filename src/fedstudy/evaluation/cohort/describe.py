@@ -4,23 +4,25 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Array, Floats, Ints, columns_of, count_distinct
+from fedstudy.arrays import Array, count_distinct
+from fedstudy.data.cohort.column_blocks import column_blocks
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.imaging.copies import count_copies
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import (
     STRATA,
     Census,
-    ColumnSummary,
     Hiding,
     census_of,
     column_topic,
     described,
+    number_names,
     shown_tables,
-    tallies_of,
+    tallies_at,
+    varieties_at,
 )
 from fedstudy.evaluation.cohort.curation import Curation, curate
-from fedstudy.evaluation.cohort.number_figures import figures_of, figures_topic, released
+from fedstudy.evaluation.cohort.number_figures import Figures, figures_of, figures_topic
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.site import Site
@@ -92,14 +94,9 @@ class Describe(Task[Description]):
 
     def run(self, site: Site) -> Description:
         records, limits, covering = site.cohort.records, site.limits, STRATA in self.hiding.covered
-        cohort, schema = described(site)
-        census = census_of(shown_tables(tallies_of(cohort, schema, limits), limits, self.hiding), schema)
-        columns = {
-            name: summary
-            if summary.levels or figures_topic(name) in self.hiding.covered
-            else _with_figures(summary, values, records.patients, limits)
-            for (name, summary), values in zip(census.columns.items(), columns_of(cohort.records.features), strict=True)
-        }
+        tables = shown_tables(tallies_at(site), limits, self.hiding)
+        census = census_of(tables, site.schema.described, limits, self._figures(site))
+        columns = census.columns
         people, withheld = count_distinct(records.patients), withheld_at(site, self.trials, covering)
         parts = [[site.rows(trial, part).patients for part in Part] for trial in self.trials]
         # That a column is constant, or follows another, would give away what Table 1 hides of it.
@@ -107,10 +104,10 @@ class Describe(Task[Description]):
             name for name, one in columns.items() if (None in one.levels if one.levels else "mean" not in one.figures)
         }
         splits = ([site.rows(trial, part) for part in Part] for trial in self.trials if not trial.seed)
-        curation = curate(records, site.schema, count_copies(records, splits), silent)
+        curation = curate(site.cohort, site.schema, count_copies(records, splits), silent)
         gaps_hidden = any(summary.missing is None for summary in columns.values())
         return Description(
-            **dict(census) | {"columns": columns},
+            **dict(census),
             fingerprint=site.cohort.fingerprint(),
             min_count=limits.min_count,
             min_rows=limits.min_rows,
@@ -125,6 +122,14 @@ class Describe(Task[Description]):
             curation=curation.hiding(limits, records, site.schema, gaps_hidden, silent),
             masks=records.has_masks,
         )
+
+    def _figures(self, site: Site) -> dict[str, Figures]:
+        (cohort, schema), covered = described(site), set(self.hiding.covered)
+        records, names = cohort.records, number_names(schema)
+        away = np.zeros(len(names), np.int64) if site.limits == Limits() else varieties_at(site).away
+        blocks = column_blocks(records.features, schema.numbers)
+        each = (one for own, block in blocks for one in figures_of(block, records.patients, away[own], site.limits))
+        return {name: one for name, one in zip(names, each, strict=True) if figures_topic(name) not in covered}
 
     def _tested(self, site: Site, covering: bool) -> Tested:
         tested = tested_at(site, self.trials)
@@ -141,11 +146,3 @@ def tested_at(site: Site, trials: list[Trial]) -> Tested:
     for rows in (site.rows(trial, Part.TEST) for trial in trials):
         has_class[rows.patients, rows.labels] = True
     return Tested(int(has_class.any(axis=1).sum()), has_class.sum(axis=0).tolist())
-
-
-def _with_figures(summary: ColumnSummary, values: Floats, patients: Ints, limits: Limits) -> ColumnSummary:
-    recorded = ~np.isnan(values)
-    figures = figures_of(values[recorded], patients[recorded], limits)
-    signed = bool(figures) and count_distinct(patients[values < 0]) >= limits.min_count
-    shown = released(figures, summary.missing is None, limits)
-    return summary.model_copy(update={"figures": shown, "signed": signed})

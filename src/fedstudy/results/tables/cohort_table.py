@@ -1,5 +1,6 @@
 """cohort.csv: the patient flow, Table 1 and curation, for each site and for all."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -36,7 +37,7 @@ def cohort_rows(summary: SiteSummary) -> Rows:
 def hidden_columns(rows: Iterable[tuple[Any, ...]]) -> set[str]:
     """Returns the columns of which Table 1 of all sites hides a count, from rows as `cohort_rows` gives them."""
     counts = (row for row in rows if row[:2] == (ALL, "feature") and row[4] in ("count", "missing"))
-    return {name for _, _, name, _, _, value in counts if np.isnan(value)}
+    return {name for _, _, name, _, _, value in counts if math.isnan(value)}
 
 
 def _entries(
@@ -57,37 +58,41 @@ def _entries(
     for name, count in zip(schema.named_strata, records, strict=False):
         yield "label", schema.label, name, "count", count
 
+    value_names = schema.value_names
     for name, column in schema.described.columns.items():
         summaries = [one.columns[name] for one in counts]
-        levels = np.sum([as_numbers(one.levels) for one in summaries], axis=0)
-        for level, count in zip(column.levels, levels, strict=True):
-            yield "feature", name, level, "count", count
+        for level, *each in zip(column.levels, *(one.levels for one in summaries), strict=True):
+            yield "feature", name, level, "count", _total(each)
         figures = summaries[0].figures if len(counts) == 1 else _pooled(summaries, sites)
         # Where every site shows a number that is constant there, the total was not asked for it.
         figures = figures or _pooled([site.columns[name] for site in sites], sites)
-        if name in schema.value_names:
+        if name in value_names:
             yield from (("outcome", name, "", statistic, value) for statistic, value in figures.items())
         if name not in schema.columns:
             continue
         yield from (("feature", name, "", statistic, value) for statistic, value in figures.items())
         for gap in ("missing", "out_of_range" if column.type == "number" else "undeclared"):
-            yield "feature", name, "", gap, as_numbers([getattr(one, gap) for one in summaries]).sum()
+            yield "feature", name, "", gap, _total([getattr(one, gap) for one in summaries])
     yield from curation_entries([site.curation for site in sites])
+
+
+def _total(counts: Sequence[Count]) -> float:
+    return math.nan if None in counts else float(sum(filter(None, counts)))
 
 
 def _pooled(summaries: Sequence[ColumnSummary], sites: Sequence[Description]) -> dict[str, float]:
     """Returns the mean and SD over all sites, unless a site hides its own. Quartiles cannot be pooled."""
     known = [
-        (site.size - as_numbers([one.missing])[0], one.figures.get("mean", np.nan), one.figures.get("sd", 0))
+        (site.size - _total([one.missing]), one.figures.get("mean", math.nan), one.figures.get("sd", 0))
         for one, site in zip(summaries, sites, strict=True)
         if one.missing != site.size
     ]
-    if not known or np.isnan(known).any():
+    total = sum(count for count, _, _ in known)
+    mean = sum(count * own for count, own, _ in known) / total if known else math.nan
+    if math.isnan(mean):
         return {}
-    counts, means, sds = np.array(known).T
-    mean = float(np.average(means, weights=counts))
-    squares = ((counts - 1) * sds**2 + counts * (means - mean) ** 2).sum()
-    return {"mean": mean} | ({"sd": float(np.sqrt(squares / (counts.sum() - 1)))} if counts.sum() > 1 else {})
+    squares = sum((count - 1) * sd * sd + count * (own - mean) * (own - mean) for count, own, sd in known)
+    return {"mean": mean} | ({"sd": math.sqrt(squares / (total - 1))} if total > 1 else {})
 
 
 COHORT = ResultTable(
@@ -111,10 +116,10 @@ def _by_outcome(analysis: Analysis) -> Rows:
     for (at, stratum), (name, column) in product(
         enumerate(schema.named_strata), schema.columns.items() if found else ()
     ):
-        *levels, missing = found[f"cells {name}"][at]
+        *levels, missing = found[f"cells {name}"][at].tolist()
         yield from ((stratum, name, level, "count", count) for level, count in zip(column.levels, levels, strict=False))
         if f"figures {name}" in found:
-            each = zip(("mean", "sd"), found[f"figures {name}"][at], strict=True)
+            each = zip(("mean", "sd"), found[f"figures {name}"][at].tolist(), strict=True)
             yield from ((stratum, name, "", statistic, value) for statistic, value in each)
         yield stratum, name, "", "missing", missing
 
