@@ -1,6 +1,5 @@
 """A study names its sites' keys, and the coordinator's own file still finds what was proposed."""
 
-import numpy as np
 import pytest
 import tomlkit
 from hospitals import Hospitals, write_sites
@@ -9,7 +8,6 @@ from fedstudy import load_study, transport
 from fedstudy.consortium.approvals import await_approvals
 from fedstudy.consortium.contacts import Contact, contact_file, contact_of, remove_site
 from fedstudy.consortium.proposals import as_proposed, offers, propose, retract
-from fedstudy.federation.secure_sum import Mask, Masker, from_limbs
 from fedstudy.hospital.peers import own_fingerprint
 from fedstudy.hospital.post.letters import Standing
 from fedstudy.problems import StudyError
@@ -105,11 +103,3 @@ def test_a_run_is_resumed_under_the_keys_that_it_began_with(hub, tmp_path):
     propose(hub, original := load_study(sites.study))
     assert as_proposed(hub.folder, original, out).keys == {at: own_fingerprint(kit) for at, kit in sites.kits.items()}
     assert sum("The study names it." in line for line in sites.told) == 6
-
-
-@pytest.mark.parametrize(("hashes", "cancel"), [("aa", True), ("ab", False)])
-def test_masks_cancel_only_between_sites_that_hold_the_same_study(hashes, cancel):
-    maskers = {site: Masker(study=one) for site, one in zip(("north", "south"), hashes, strict=True)}
-    request = Mask(task=np.zeros(0), attempt=1, peers={site: one.greet() for site, one in maskers.items()})
-    parts = [one.mask(site, request, {"x": np.array([2.5])}, 2).limbs["x"] for site, one in maskers.items()]
-    assert (from_limbs(sum(parts)) == [5]) == cancel

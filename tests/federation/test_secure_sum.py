@@ -1,70 +1,32 @@
 import re
 from fractions import Fraction
-from typing import ClassVar
 
 import numpy as np
 import pytest
 from consortium import Consortium, flat
 from hospitals import Hospitals
+from masked_sites import Give, Wired, integers
 from studies import NO_RULES, every_method, patients, train, write_study
 
-from fedstudy.federation.coordinator import Coordinator
-from fedstudy.federation.failure import Failure, RefusedError, SiteError
+from fedstudy.federation.failure import SiteError
 from fedstudy.federation.in_process import InProcess
-from fedstudy.federation.secure_sum import FULL, Greet, Greeting, Mask, Masked, Masker, from_limbs
-from fedstudy.federation.task import Sums, Task
-from fedstudy.federation.wire import as_array, decode, encode
+from fedstudy.federation.secure_sum import Greet, Greeting, Mask, Masked, Masker
+from fedstudy.federation.task import Sums
+from fedstudy.federation.wire import as_array, encode
 from fedstudy.hospital import peers
 from fedstudy.preprocess.fit_pipeline import CountPatients
 from fedstudy.problems import RunError, StudyError
 
 
-class Give(Task[Sums]):
-    release: ClassVar = "sum"
-
-    def run(self, site):
-        raise NotImplementedError
-
-
-class Party:
-    """Masks fixed numbers, as a site would."""
-
-    def __init__(self, name, values, names, limbs):
-        self.name, self.values, self.names, self.limbs, self.masker, self.sent = (
-            name,
-            values,
-            names,
-            limbs,
-            Masker(),
-            [],
-        )
-
-    def __call__(self, content):
-        request = decode(content, [Greet, Mask])
-        if isinstance(request, Greet):
-            return encode(self.masker.greet())
-        try:
-            self.masker.admit(self.name, request, self.names, 3)
-            self.sent.append(self.masker.mask(self.name, request, {"x": self.values}, self.limbs))
-        except RefusedError as error:
-            return encode(Failure(code=error.code))
-        return encode(self.sent[-1])
-
-
-class Wired(Coordinator):
-    def __init__(self, sites):
-        super().__init__(secure_sum=True)
-        self.sites = sites
-
-    def _exchange(self, requests):
-        return ((site, self.sites[site](encode(request))) for site, request in requests.items())
-
-
 def parties(values, limbs=4):
-    names = [f"site{at}" for at in range(len(values))]
-    each = {name: Party(name, own, names, limbs) for name, own in zip(names, values, strict=True)}
-    federation = Wired(each)
-    return list(each.values()), lambda: federation.total(dict.fromkeys(names, Give()))["x"]
+    federation = Wired(values, limbs)
+    return list(federation.sites.values()), lambda: federation.of()["x"]
+
+
+def simulated(parts, limbs):
+    sites = {f"site{at}": lambda request, own=own: encode(Sums(arrays=own)) for at, own in enumerate(parts)}
+    task = type("Give", (Give,), {"limbs": limbs, "__module__": __name__})()
+    return InProcess(sites, secure_sum=True).total(dict.fromkeys(sites, task))
 
 
 @pytest.mark.parametrize(("limbs", "error"), [(4, 0), (2, 20 * 2.0**-49)])
@@ -78,11 +40,44 @@ def test_twenty_sites_with_values_from_a_millionth_to_a_million_give_the_exact_s
 @pytest.mark.parametrize("limbs", [2, 4])
 def test_a_simulation_gets_the_very_same_total_without_masks(limbs):
     values = np.random.default_rng(1).normal(size=(5, 2_000)) * 10.0 ** np.linspace(-12, 6, 2_000)
-    sites = {f"site{at}": lambda request, own=own: encode(Sums(arrays={"x": own})) for at, own in enumerate(values)}
-    task = type("Give", (Give,), {"limbs": limbs, "__module__": __name__})()
-    simulated = InProcess(sites, secure_sum=True).total(dict.fromkeys(sites, task))["x"]
-    np.testing.assert_array_equal(simulated, parties(values, limbs)[1]())
-    assert (simulated != values.sum(axis=0)).any()
+    total = simulated([{"x": own} for own in values], limbs)["x"]
+    np.testing.assert_array_equal(total, parties(values, limbs)[1]())
+    assert (total != values.sum(axis=0)).any()
+
+
+@pytest.mark.parametrize("limbs", [2, 4])
+def test_numbers_of_any_size_are_rounded_once_to_the_step_with_ties_to_even(limbs):
+    rng, point = np.random.default_rng(2), 24 * limbs
+    for power in range(-point - 2, point - 2):
+        # All parts have one sign and are near the largest, which leaves a limb the least room.
+        values = np.hstack([rng.uniform(0.9, 1, (3, 2)), [[0.5, 0.625, 0.875]] * 3]) * 2.0**power * (-1) ** power
+        steps = [sum(round(Fraction(one) * 2**point) for one in column) for column in values.T]
+        total = simulated([{"x": own} for own in values], limbs)["x"]
+        np.testing.assert_allclose(total, [one / 2**point for one in steps], rtol=0 if limbs == 2 else 3e-16)
+
+
+def test_arrays_longer_than_a_block_keep_their_names_shapes_and_order():
+    rng, shapes = np.random.default_rng(3), {"z": (2, 10_001), "empty": (0, 3), "one": (), "a": (7,)}
+    parts = [{name: rng.integers(-99, 99, shape) / 8 for name, shape in shapes.items()} for _ in range(3)]
+    parts[1] = {name: np.asarray(array, np.float32, order="F") for name, array in reversed(parts[1].items())}
+    parts = [{name: np.asarray(array) for name, array in part.items()} for part in parts]
+    for total in (Wired(parts, 2).of(), simulated(parts, 2)):
+        assert [(name, array.shape) for name, array in total.items()] == list(shapes.items())
+        assert all((total[name] == sum(part[name] for part in parts)).all() for name in shapes)
+
+
+def test_parts_of_other_shapes_are_refused():
+    parts = [{"x": np.zeros(shape)} for shape in [(2, 3), (3, 2), (2, 3)]]
+    for total in (Wired(parts).of, lambda: simulated(parts, 4)):
+        with pytest.raises(RunError, match="Site site1's sums do not match"):
+            total()
+
+
+def test_masks_do_not_cancel_for_a_site_that_holds_another_study():
+    sites, total = parties(np.ones((3, 1)))
+    sites[1].masker = Masker(study="another")
+    with pytest.raises(RunError, match="masks do not cancel"):
+        total()
 
 
 def test_counts_come_back_whole_and_a_lone_number_keeps_its_shape():
@@ -104,13 +99,14 @@ def test_a_masked_reply_is_like_noise_and_new_each_time():
     sites, total = parties(values)
     np.testing.assert_array_equal(total(), total())
     for site in sites:
-        first, second = (reply.limbs["x"] for reply in site.sent)
+        first, second = (integers(reply)[:-1] for reply in site.sent)
         assert not (first == second).any()
-        for seen in (from_limbs(first.copy()), from_limbs(first - second), *first):
-            assert abs(np.corrcoef(seen, values[0])[0, 1]) < 0.05
-        assert np.histogram(first, bins=10, range=(0, FULL))[0] == pytest.approx(np.full(10, 8_000), rel=0.08)
-    two = from_limbs(sites[0].sent[0].limbs["x"] + sites[1].sent[0].limbs["x"])
-    assert np.median(np.abs(two)) > 1e27
+        limbs = [(first >> at) % 2**48 / 2**48 for at in range(0, 192, 48)]
+        for seen in ((first - second) % 2**192, *limbs):
+            assert abs(np.corrcoef(seen.astype(float), values[0])[0, 1]) < 0.05
+        assert np.histogram(np.array(limbs, float), 10, (0, 1))[0] == pytest.approx(np.full(10, 8_000), rel=0.08)
+    two = (integers(sites[0].sent[0]) + integers(sites[1].sent[0])) % 2**192
+    assert np.median(two / 2**192) == pytest.approx(0.5, abs=0.03)
 
 
 def test_a_site_that_restarts_aborts_the_attempt_and_the_next_has_new_masks():
@@ -119,13 +115,13 @@ def test_a_site_that_restarts_aborts_the_attempt_and_the_next_has_new_masks():
     sites[2].masker = Masker()
     assert total() == 7
     assert [len(site.sent) for site in sites] == [3, 3, 2]
-    assert len({reply.limbs["x"].tobytes() for reply in sites[0].sent}) == 3
+    assert len({reply.low.tobytes() for reply in sites[0].sent}) == 3
 
 
 def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_unmasked(tmp_path):
     federation, summary = Hospitals(tmp_path).approve().federation()
     task = CountPatients(arm="fedavg", trials=summary.variant.evaluation.trials())
-    greetings = dict(federation.replies(dict.fromkeys(summary.sites, Greet()), Greeting))
+    south, west = dict(federation.replies(dict.fromkeys(["south", "west"], Greet()), Greeting)).values()
 
     def ask(request):
         try:
@@ -134,13 +130,27 @@ def test_a_site_masks_an_attempt_once_among_three_real_peers_and_sends_no_sum_un
             return error.code
         return "masked"
 
-    def masked(attempt, **others):
-        return Mask(task=as_array(task), attempt=attempt, peers={"north": greetings["north"], **others})
+    def masked(among, **others):
+        own = dict(federation.replies({"north": Greet()}, Greeting))
+        nonce = own["north"].nonce
+        return Mask(task=as_array(task), attempt=1, nonce=nonce, told=0, greetings=own | others, among=among)
 
-    south, west = greetings["south"], greetings["west"]
-    assert [ask(masked(1, south=south, west=west)) for _ in range(2)] == ["masked", "stale-keys"]
-    unsafe = [task, masked(2, south=south), masked(3, south=south, west=south), masked(4, south=south, made_up=west)]
-    assert list(map(ask, unsafe)) == ["unmasked"] * 4
+    first = masked(0b111, south=south, west=west)
+    again = first.model_copy(update={"told": 3, "greetings": {}})
+    later = [again.model_copy(update={"attempt": 2} | change) for change in ({"told": 2}, {"nonce": west.nonce}, {})]
+    assert list(map(ask, [first, first, again, *later])) == ["masked", *["stale-keys"] * 4, "masked"]
+    assert ask(again.model_copy(update={"attempt": 3, "greetings": {"west": west}})) == "unmasked"
+    assert ask(task) == "unmasked"
+    for among, others in [
+        (0b11, {"south": south}),
+        (0b111, {"south": south}),
+        (0b011, {"south": south, "west": west}),
+        (-7, {"south": south, "west": west}),
+        (0b111, {"south": south, "west": south}),
+        (0b111, {"south": south, "made_up": west}),
+        (0b111, {"south": south, "west": west, "north": Masker().greet()}),
+    ]:
+        assert ask(masked(among, **others)) == "unmasked"
 
 
 @pytest.mark.slow

@@ -261,6 +261,7 @@ def test_approval_says_what_is_read_and_what_leaves(tmp_path):
     assert f"{update}, only in a total over 3 sites, {shown}" in said["What will leave this site"]
     assert "Under transfer the hub may take this site as the source" in said["What will leave this site"]
     assert "Under fedavg this site's part could be seen by itself" in said["What protects it"]
+    assert "over the 4 training sites, the hub and up to 2 of them could pool" in said["What protects it"]
     (sites.kits["a"] / "policy.toml").write_text(UNMASKED["policy"])
     assert f"{update}, as this site's own part" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
     assert not list(sites.kits["a"].glob("studies/*"))

@@ -1,17 +1,17 @@
 """The coordinator's half of every federation. It turns tasks into bytes, checks the replies and adds them up."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-
-import numpy as np
 
 from fedstudy.arrays import State
 from fedstudy.codes import code
 from fedstudy.federation.failure import Failure, SiteError
-from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Mask, Masked, from_limbs
+from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Masked
+from fedstudy.federation.secure_sum.roster import Roster
+from fedstudy.federation.secure_sum.totals import added, unmasked
 from fedstudy.federation.task import Reply, Sums, Task
-from fedstudy.federation.wire import M, Message, WireError, as_array, decode
+from fedstudy.federation.wire import M, Message, WireError, decode
 from fedstudy.problems import RunError
 
 _ATTEMPTS = 5
@@ -21,8 +21,7 @@ class Coordinator(ABC):
     simulated = False
 
     def __init__(self, secure_sum: bool) -> None:
-        self._secure_sum, self._attempt = secure_sum, 0
-        self._greetings: dict[str, Greeting] = {}
+        self._secure_sum, self._roster = secure_sum, Roster()
 
     @abstractmethod
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
@@ -45,23 +44,16 @@ class Coordinator(ABC):
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds masked parts. A site that restarts has lost its masks, so the whole sum then starts again."""
-        # Sites often get the same task, which can hold a whole model.
-        distinct = {id(task): task for task in tasks.values()}
-        encoded = {key: as_array(task) for key, task in distinct.items()}
         for attempts_left in reversed(range(_ATTEMPTS)):
-            self._greetings |= self.replies({site: Greet() for site in tasks if site not in self._greetings}, Greeting)
-            self._attempt += 1
-            peers = {site: self._greetings[site] for site in tasks}
-            wrapped = {key: Mask(task=task, attempt=self._attempt, peers=peers) for key, task in encoded.items()}
+            self._roster.enter(self.replies({site: Greet() for site in self._roster.strangers(tasks)}, Greeting))
             try:
-                replies = self.replies({site: wrapped[id(task)] for site, task in tasks.items()}, Masked)
-                total = added((site, reply.limbs) for site, reply in replies)
+                total = unmasked(self.replies(self._roster.requests(tasks), Masked))
                 break
             except SiteError as error:
                 if error.code != "stale-keys" or not attempts_left:
                     raise
-                self._greetings.clear()
-        return {name: from_limbs(wide) for name, wide in total.items()}
+                self._roster.forget()
+        return total
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
         """Yields the replies in the order of the sites' names. A site's failure is raised as a SiteError."""
@@ -82,20 +74,4 @@ class Coordinator(ABC):
 def _finite(site: str, reply: Sums) -> State:
     if not reply.finite():
         raise SiteError(site, "not-finite")
-    return reply.alone()
-
-
-def added(parts: Iterable[tuple[str, State]]) -> State:
-    total: State | None = None
-    for site, part in parts:
-        if total is None:
-            total = part
-        elif _shapes(part) == _shapes(total):
-            total = {name: np.asarray(array + part[name]) for name, array in total.items()}
-        else:
-            raise RunError(f"Site {site}'s sums do not match the others'. Install the same fedstudy everywhere.")
-    return total or {}
-
-
-def _shapes(state: State) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in state.items()}
+    return reply.arrays

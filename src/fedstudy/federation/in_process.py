@@ -1,12 +1,11 @@
 """A federation of simulated sites. Every task and reply still crosses as bytes."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 
 from fedstudy.arrays import State
 from fedstudy.cores import job_count, side_by_side
-from fedstudy.federation.coordinator import Coordinator, added
-from fedstudy.federation.failure import SiteError
-from fedstudy.federation.secure_sum import from_limbs, to_limbs
+from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.secure_sum.totals import added, as_if_masked
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message, encode
 
@@ -55,12 +54,4 @@ class InProcess(Coordinator):
         task = next(iter(tasks.values()))
         if task.exact:
             return added(self._parts(tasks))
-
-        def widened() -> Iterator[tuple[str, State]]:
-            for site, part in self._parts(tasks):
-                try:
-                    yield site, {name: to_limbs(array, task.limbs, len(tasks)) for name, array in part.items()}
-                except OverflowError:
-                    raise SiteError(site, "overflow") from None
-
-        return {name: from_limbs(wide) for name, wide in added(widened()).items()}
+        return as_if_masked(self._parts(tasks), task.limbs, len(tasks))

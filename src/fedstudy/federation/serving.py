@@ -11,6 +11,7 @@ from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.site import Site, SiteData, StudyCopy
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import NotFiniteError, Sums, Task
+from fedstudy.federation.tensors import Content
 from fedstudy.federation.wire import Message, WireError, decode, encode
 
 
@@ -61,7 +62,7 @@ class ServingSite(Site):
                 traceback.print_exc(file=log)
             return encode(failure_of(error))
 
-    def answer(self, request: bytes, receipt: Receipt) -> Message:
+    def answer(self, request: Content, receipt: Receipt) -> Message:
         """Checks and runs a request, and fills in the receipt. The text of what it raises must not leave the site."""
         terms = self._terms
         accepted: list[type[Message]] = [*terms.tasks, Greet, Mask] if terms.fewest else [*terms.tasks]
@@ -69,7 +70,7 @@ class ServingSite(Site):
         receipt.task = type(message).__name__
         if isinstance(message, Greet):
             return self._masker.greet()
-        task = decode(message.task.tobytes(), terms.tasks) if isinstance(message, Mask) else message
+        task = decode(message.task, terms.tasks) if isinstance(message, Mask) else message
         assert isinstance(task, Task)
         arm = getattr(task, "arm", "")
         receipt.task, receipt.arm = type(task).__name__, arm if arm in terms.arms else ""

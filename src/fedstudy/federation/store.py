@@ -7,22 +7,20 @@ import hashlib
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
-from fedstudy.arrays import Array
+from fedstudy.arrays import View
 from fedstudy.federation.failure import OtherVersionError, RefusedError
-from fedstudy.federation.wire import M, Message, WireError, decode, encode, other_version
+from fedstudy.federation.wire import M, Message, WireError, as_array, decode, encode, other_version
 from fedstudy.files import write_whole
 
 
 class _Stored(Message):
     digest: str  # of the name and the content, so that a file under another's name is damaged too
-    content: Array  # a message's bytes
+    content: View  # a message's bytes
 
 
-def _digest(name: str, content: bytes) -> str:
+def _digest(name: str, content: View) -> str:
     digest = hashlib.sha256(name.encode())
-    digest.update(content)
+    digest.update(content.data)
     return digest.hexdigest()
 
 
@@ -37,7 +35,7 @@ class _Folder:
     def is_damaged(self, name: str) -> bool:
         return self._path(name).exists() and self._whole(name, self._path(name)) is None
 
-    def _whole(self, name: str, path: Path) -> bytes | None:
+    def _whole(self, name: str, path: Path) -> View | None:
         if not path.exists():
             return None
         written = path.read_bytes()
@@ -47,13 +45,11 @@ class _Folder:
             stored = decode(written, [_Stored])
         except WireError:
             return None
-        content = stored.content.tobytes()
-        return content if stored.digest == _digest(name, content) else None
+        return stored.content if stored.digest == _digest(name, stored.content) else None
 
     def _write(self, name: str, message: Message) -> None:
-        content = encode(message)
-        stored = _Stored(digest=_digest(name, content), content=np.frombuffer(content, np.uint8))
-        write_whole(self._path(name), encode(stored))
+        content = as_array(message)
+        write_whole(self._path(name), encode(_Stored(digest=_digest(name, content), content=content)))
 
     def _path(self, name: str) -> Path:
         # Names come in messages, so none is used as a path.
@@ -84,7 +80,8 @@ class Checkpoints(_Folder):
     """Records how far the coordinator has come. It keeps the last but one checkpoint, in case the last is damaged."""
 
     def find(self, name: str, kind: type[M]) -> M | None:
-        content = self._whole(name, self._path(name)) or self._whole(name, self._earlier(name))
+        content = self._whole(name, self._path(name))
+        content = self._whole(name, self._earlier(name)) if content is None else content
         return None if content is None else decode(content, [kind])
 
     def save(self, name: str, checkpoint: Message) -> None:

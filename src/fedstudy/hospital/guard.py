@@ -1,6 +1,5 @@
 """What a real site asks of a task, beyond its being part of the approved study."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Task
-from fedstudy.federation.wire import Message, encode
+from fedstudy.federation.wire import Message, hashed
 from fedstudy.hospital import ledger
 from fedstudy.hospital.policy import Policy
 from fedstudy.methods.meta.site_fits import FitOwnSlopes
@@ -60,7 +59,7 @@ class Guard:
         rounds, name = Checkpoints(self.folder / "rounds"), str((self.variant, arm.name, step))
         if arm.dp and rounds.is_damaged(name):
             raise RefusedError("damaged-record")
-        digest = hashlib.sha256(self.fingerprint.encode() + encode(task)).hexdigest()
+        digest = hashed(task, before=self.fingerprint.encode())
         before = (rounds.find(name, _Trained) or _Trained()).digests
         if any(before.get(str(trial), digest) != digest for trial in trials):
             raise RefusedError("extra-round", f"Arm {arm.name} has had its {step} already, from other weights.")

@@ -131,9 +131,9 @@ class Handler:
             if receipt.task == Begin.__name__:
                 reply = self._begin(context)
             elif receipt.task == Keep.__name__:
-                reply = self._keep(context, decode(request.message.tobytes(), [Keep]))
+                reply = self._keep(context, decode(request.message, [Keep]))
             else:
-                reply = context.site.answer(request.message.tobytes(), receipt)
+                reply = context.site.answer(request.message, receipt)
         # Consent may have ended while the task ran.
         consent(self._kit, request.study, request.title)
         return reply
@@ -251,7 +251,7 @@ class Handler:
     def _receive(self, request: Request) -> bytes:
         """Takes in a part of a run's results. That reads no data, so it holds even if the data has changed since."""
         kinds: list[type[Message]] = [SharedModel, Tables]
-        kit, sent = self._kit, decode(request.message.tobytes(), kinds)
+        kit, sent = self._kit, decode(request.message, kinds)
         with _refusing_as("unreadable"):
             approval = consent(kit, request.study, request.title, request.plugins)
             require_hub(kit, approval)
@@ -288,20 +288,20 @@ class Handler:
         return failure
 
 
-def _look(request: Request, receipt: Receipt) -> list[str]:
-    """Notes a message that is for the handler itself. Returns the sites among which a sum is to be masked."""
+def _look(request: Request, receipt: Receipt) -> int:
+    """Notes a message that is for the handler itself. Returns among how many sites a sum is to be masked."""
     kinds: list[type[Message]] = [Begin, End, Keep, Mask, SharedModel, Tables]
     try:
-        message = decode(request.message.tobytes(), kinds)
+        message = decode(request.message, kinds)
     except WireError:
-        return []
+        return 0
     if isinstance(message, Mask):
-        return list(message.peers)
+        return message.among.bit_count()
     receipt.task = type(message).__name__
-    return []
+    return 0
 
 
-def _described(context: _Context, receipt: Receipt, peers: list[str]) -> dict[str, object]:
+def _described(context: _Context, receipt: Receipt, peers: int) -> dict[str, object]:
     """Returns the words to log with a reply, since a later release may mean something else by its task's name."""
     if receipt.task == Begin.__name__:
         return {
@@ -312,7 +312,7 @@ def _described(context: _Context, receipt: Receipt, peers: list[str]) -> dict[st
     if not receipt.release:
         return {}
     leaves = receipt.held.format(**asdict(context.policy.limits))
-    return {"leaves": leaves or None, "seen": audience(receipt, context.variant, len(peers))}
+    return {"leaves": leaves or None, "seen": audience(receipt, context.variant, peers)}
 
 
 def _stamp(path: Path | str | None) -> tuple[int, int, int] | None:

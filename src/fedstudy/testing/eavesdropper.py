@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, State
 from fedstudy.federation.remote import Request
 from fedstudy.federation.secure_sum import Mask
+from fedstudy.federation.secure_sum.fixed_point import named
 from fedstudy.federation.task import Task
 from fedstudy.federation.wire import WireError, decode
 from fedstudy.results.results_folder import load_results
@@ -47,19 +48,18 @@ class Eavesdropper:
         for site, reply in self._line.exchange(requests):
             task, (kind, body) = _task(requests[site], self._kinds), opened(reply)
             if kind == "Masked":
-                masked.append(body["limbs"])
+                masked.append(body)
             elif task:
                 self.heard.append(Heard(site, task, body))
             if task and len(masked) == len(requests):
-                totals = {name: _unmasked([part[name] for part in masked]) for name in masked[0]}
-                self.heard.append(Heard(TOTAL, task, {"arrays": totals}))
+                self.heard.append(Heard(TOTAL, task, {"arrays": _unmasked(masked)}))
             yield site, reply
 
 
 def _task(content: bytes, kinds: Collection[type[Task[Any]]]) -> Task[Any] | None:
-    message = decode(content, [Request]).message.tobytes()
+    message = decode(content, [Request]).message
     with suppress(WireError):
-        message = decode(message, [Mask]).task.tobytes()
+        message = decode(message, [Mask]).task
     with suppress(WireError):
         return decode(message, kinds)
     return None
@@ -80,12 +80,12 @@ def opened(content: bytes) -> tuple[str, Any]:
     return envelope["kind"], filled(envelope["body"])
 
 
-def _unmasked(parts: Sequence[Ints]) -> Floats:
+def _unmasked(parts: Sequence[dict[str, Any]]) -> State:
     """Adds masked numbers in Python's integers. Each has limbs of 48 bits, with the point in the middle."""
-    limbs = len(parts[0])
-    whole = sum(part[at].astype(object) << (48 * at) for part in parts for at in range(limbs))
-    half = 1 << (48 * limbs - 1)
-    return np.asarray(((whole + half) % (2 * half) - half) / (1 << (24 * limbs)), dtype=float)
+    limbs = sum(part["low"].astype(object) + (part["high"].astype(object) << 32) for part in parts)
+    whole, half = sum(limb << (48 * at) for at, limb in enumerate(limbs)), 1 << (48 * len(limbs) - 1)
+    totals = np.asarray(((whole + half) % (2 * half) - half) / (1 << (24 * len(limbs))), dtype=float)
+    return named(totals, parts[0]["shapes"])
 
 
 def numbers(value: object) -> Floats:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
+from fedstudy.federation.secure_sum.ring import collusion
 from fedstudy.federation.serving import Receipt
 from fedstudy.federation.task import Task
 from fedstudy.hospital import ledger
@@ -115,6 +116,8 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
             f"shows no part that rests on under {pipeline.least_at_a_site} patients, or under {arm.rules.min_count} of "
             "a class."
         )
+    if privacy.secure_sum and (sites := len(variant.training_sites)) >= LEAST_SITES:
+        yield collusion(sites)
     if (wide := _could_be_wide(variant, arms)) and not review.policy.allow_wide_fits:
         yield f"This site stops {wide} before any gradient leaves, if the records are too few to hide in it."
     if privacy.dp and arms:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from fedstudy.federation.secure_sum import LEAST_SITES, ring
 from fedstudy.report.section import Section
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of
 from fedstudy.report.view import View
@@ -70,6 +71,11 @@ class Protections(Section):
             "Small counts were hidden, with any figure that would give them away, and a site showed its own results "
             "only if enough patients were behind them."
         )
+
+    def collusion(self) -> str:
+        """Says how many sites the masks withstand. Runs from before the rules were masked among every pair."""
+        sites = len(self.view.training)
+        return ring.collusion(sites) if self.view.record.disclosure and sites >= LEAST_SITES else ""
 
     def of_one_model(self) -> Guarantee:
         return Guarantee(self.table["epsilon"].max(), self.table["delta"].max())
