@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from consortium import Consortium
 from images import scan_study, tile_study
+from scipy.stats import binomtest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from studies import one, rows, write_study
 
@@ -20,7 +21,7 @@ from fedstudy.hospital.consent.releases import releases
 from fedstudy.hospital.consent.review import review
 from fedstudy.hospital.handler import Handler
 from fedstudy.results.analysis import Analysis
-from fedstudy.results.site_signal_table import SITE_SIGNAL
+from fedstudy.results.site_signal_table import SITE_SIGNAL, wilson_interval
 from fedstudy.results.sites_told_apart import sites_told_apart
 from fedstudy.runner.planning.deployment import Deployment
 from fedstudy.runner.planning.plan import plan
@@ -174,3 +175,8 @@ def test_the_report_warns_on_its_first_screen_where_look_and_outcome_both_differ
     assert "told from its images? Yes." in section and "chance is 33%" in section
     top, _, section = text("alike")
     assert "instead of the disease" not in top and "told from its images? Not by this test." in section
+
+
+@pytest.mark.parametrize("right", [0, 1, 7, 23])
+def test_a_sites_interval_is_wilsons(right):
+    assert wilson_interval(right, 23) == pytest.approx(tuple(binomtest(right, 23).proportion_ci(method="wilson")))

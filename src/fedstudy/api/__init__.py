@@ -95,6 +95,7 @@ def run(
     on_event: Callable[[Event], None] | None = None,
     cancel: Cancel | None = None,
     record_in: Path | None = None,
+    reporter: Callable[[Path], bool] | None = None,
 ) -> Results:
     """Runs a study, or resumes what `out` holds, and writes the report.
 
@@ -110,6 +111,7 @@ def run(
     `on_event` is called on this thread with each event. Without it, remarks become warnings. Once `cancel` is set,
     the run stops within a round and raises CancelledError. Reading the data is not interrupted. `record_in` is a
     folder in which a simulation keeps its state for a console, as a run across hospitals does in the hub's.
+    `reporter` is asked to write the report in this process's place, and says whether it did.
 
     Raises StudyError if the study, its data or `out` is wrong, and RunError if the run stopped part-way.
     """
@@ -141,10 +143,11 @@ def run(
             watcher.stop_if_cancelled()
             raise
 
-        from fedstudy.report.page import write_report  # slow to import, and a mistake should be told at once
-
         results = load_results(out)
-        write_report(results)
+        if not (reporter and reporter(out)):
+            from fedstudy.report.page import write_report  # slow to import, and a mistake should be told at once
+
+            write_report(results)
     watcher.tell(Finished(results))
     return results
 

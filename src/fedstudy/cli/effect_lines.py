@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
-from fedstudy.report.effect.effect_text import EffectText
-from fedstudy.report.view import views_of
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import RunRecord
 
 
 def effect_lines(results: Results, record: RunRecord) -> Iterator[str]:
-    for view in views_of(results, record) if len(results.effect) else ():
+    if results.effect.empty:
+        return
+    # These load matplotlib.
+    from fedstudy.report.effect.effect_text import EffectText
+    from fedstudy.report.view import views_of
+
+    for view in views_of(results, record):
         if view.variant.effect:
             yield f"{view.name}: " * (len(record.variants) > 1) + EffectText(view).headline()
             yield from (f"- {text}" for text in view.notices("effect caution") + view.notices("effect"))

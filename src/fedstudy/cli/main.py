@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -297,15 +298,22 @@ def _write_draft(out: Path, text: str, remarks: Iterable[str]) -> None:
 
 
 def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:
-    from fedstudy import api
-    from fedstudy.cli.progress import progress_display
-    from fedstudy.cli.terminal import show_results
-    from fedstudy.study.loading.document import parse_changes
+    from fedstudy.cli.report_process import report_process
+    from fedstudy.cores import job_count
 
-    # What was imported stays for good, so the garbage collector need not look through it again and again.
-    gc.freeze()
-    with progress_display() as display:
-        results = api.run(study, out, changes=parse_changes(changes), on_event=display.show, **options)
+    # A run across hospitals may wait for days, and gains nothing.
+    is_worth_it = not options.get("hub") and (options.get("jobs") or job_count()) > 1
+    with report_process() if is_worth_it else nullcontext() as reporter:
+        from fedstudy import api
+        from fedstudy.cli.progress import progress_display
+        from fedstudy.cli.terminal import show_results
+        from fedstudy.study.loading.document import parse_changes
+
+        # What was imported stays for good, so the garbage collector need not look through it again and again.
+        gc.freeze()
+        with progress_display() as display:
+            options |= {"changes": parse_changes(changes), "on_event": display.show, "reporter": reporter}
+            results = api.run(study, out, **options)
     show_results(results)
 
 

@@ -9,7 +9,6 @@ import typer
 from fedstudy.cli.errors import printable
 from fedstudy.cli.hub_commands import Folder, deployed
 from fedstudy.cli.options import Changes, StudyFile
-from fedstudy.codes import code
 from fedstudy.problems import Problem, StudyError, listing
 
 if TYPE_CHECKING:
@@ -58,6 +57,7 @@ def studies(folder: Folder) -> None:
 
 
 def _show(hub: "Hub", offers: list["Offer"]) -> None:
+    from fedstudy.codes import code
     from fedstudy.consortium.courier import site_states, visit
     from fedstudy.version import VERSION
 

@@ -1,13 +1,14 @@
 """Turns a results folder into one page, its figures and the model cards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedstudy.files import folder_name, named_folder, write_whole
+from fedstudy.report import canvas
 from fedstudy.report.contents import CHAPTER, CLOSING, OPENING
 from fedstudy.report.paper.card import CARD, Card
 from fedstudy.report.section import Section
-from fedstudy.report.templating import render
+from fedstudy.report.templating import compiling, render
 from fedstudy.report.view import View, views_of
 from fedstudy.results.results_folder import Results
 from fedstudy.results.run_record import REPORT, read_record
@@ -37,6 +38,13 @@ def write_report(results: Results) -> None:
         for arm in view.arms:
             if (home := named_folder(named_folder(results.folder / "models", view.name), arm)).is_dir():
                 write_whole(home / CARD, render("card_page.html", section=Card(view, arm), view=view, several=several))
+
+
+def warming_up() -> Iterator[object]:
+    """Does in small steps what only a process's first report has to: it loads the fonts and compiles the templates."""
+    with canvas.drawing():
+        canvas.finished(canvas.panels(["title"], "x")[0], "", "", "")
+    yield from compiling()
 
 
 def chapter(view: View) -> list[Section]:

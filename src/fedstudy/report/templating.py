@@ -1,6 +1,7 @@
 """Renders the pages' templates, in which every value is escaped."""
 
 from base64 import b64encode
+from collections.abc import Iterator
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -22,3 +23,8 @@ _JINJA.globals.update(words=words, counted=counted, listing=listing)
 
 def render(template: str, **names: object) -> str:
     return _JINJA.get_template(template).render(names)
+
+
+def compiling() -> Iterator[object]:
+    """Compiles the templates one at a time, ahead of their use."""
+    return map(_JINJA.get_template, _JINJA.list_templates())
