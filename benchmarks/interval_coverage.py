@@ -20,7 +20,7 @@ from fedstudy.data.cohort.splits import Splits, Splitting
 from fedstudy.data.records import Part, Records
 from fedstudy.evaluation.cohort.describe import Tested, tested_at
 from fedstudy.evaluation.comparison.compare import Contrast, judge
-from fedstudy.evaluation.comparison.intervals import Evidence, estimate, metric_interval
+from fedstudy.evaluation.comparison.intervals import Evidence, estimates, metric_interval
 from fedstudy.evaluation.scoring.influence import Scale, as_deviations, influence, together, with_patients
 from fedstudy.evaluation.scoring.pair_table import Placed, from_table, searched_bins
 from fedstudy.evaluation.scoring.pairs_across import Ranks, of_ranks, table_cells
@@ -143,7 +143,7 @@ def findings(study, weights, truths):
     for name, truth in truths.items():
         metric, sites = study.outcome.metrics[name], list(range(len(study.sites)))
         each = [
-            [Evidence.of(own, study.outcome, name, *group) for own, group in zip(arm, groups, strict=True)]
+            [Evidence.of(own, study.outcome, [name], *group) for own, group in zip(arm, groups, strict=True)]
             for arm in arms
         ]
         places = (
@@ -154,10 +154,10 @@ def findings(study, weights, truths):
         contrasts = []
         for where, members in places:
             own = [each[0][at] for at in members]
-            low, high = metric_interval(found := estimate(own, repeats), own, metric)
+            low, high = metric_interval(found := estimates(own, repeats)[0], metric)
             if not np.isnan(low):
                 yield f"{name} covered: {where}", low <= truth <= high
-            difference = estimate([each[1][at].minus(each[0][at]) for at in members], repeats)
+            difference = estimates([each[1][at].minus(each[0][at]) for at in members], repeats)[0]
             contrasts.append(Contrast(where, "", "", difference, False, scale=found.mean if metric.relative else 1))
         if metric.direction:
             at_sites = judge(contrasts[: len(sites)], study.outcome, name, 0)

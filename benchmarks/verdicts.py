@@ -67,11 +67,10 @@ def findings(studies, inputs, rng):
     twins = studies.analysis(results, TWIN)
     metric = studies.design.metric
     for site in (*studies.sites, MEAN):
-        evidence = twins.evidence(REFERENCE, site, metric)
-        own = twins.estimate(evidence)
-        interval = dict(zip(("low", "high"), metric_interval(own, evidence, OUTCOME.metrics[metric]), strict=True))
+        own = twins.figure(REFERENCE, site, metric)
+        interval = dict(zip(("low", "high"), metric_interval(own, OUTCOME.metrics[metric]), strict=True))
         yield interval | {"arm": REFERENCE, "site": site, "estimate": own.mean, "truth": true[REFERENCE][site]}
-    values = {arm: twins.estimate(twins.evidence(arm, MEAN, metric)).values for arm in twins.available}
+    values = {arm: twins.figure(arm, MEAN, metric).values for arm in twins.available}
     classic = {name: test.p for test in classic_tests(values) for name, kinds in CLASSIC.items() if test.test in kinds}
     for arm in studies.design.arms[1:]:
         for one in studies.analysis(results, arm).comparisons():

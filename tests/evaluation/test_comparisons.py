@@ -11,7 +11,7 @@ from studies import one, outcome_of, patients, rows, train, write_study
 import fedstudy
 from fedstudy.evaluation.comparison.classic import classic_tests
 from fedstudy.evaluation.comparison.compare import Contrast, judge
-from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate, metric_interval
+from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimates, metric_interval
 
 ARMS = {"majority": {}, "local": {}, "transfer": {}, "fedavg": {}}
 
@@ -72,8 +72,10 @@ def test_verdicts(mean, error, basis, metric, verdict):
 
 
 def test_a_perfect_score_on_few_patients_keeps_a_wide_interval():
-    evidence = [Evidence(np.ones(1), np.array([30.0]), basis=6, redrawn=None, deviations=np.zeros(100))]
-    found = metric_interval(estimate(evidence, np.zeros(1, int)), evidence, outcome_of().metrics["sensitivity"])
+    evidence = [
+        Evidence(np.ones((1, 1)), np.array([[30.0]]), np.array([6]), redrawn=None, deviations=np.zeros((1, 100)))
+    ]
+    found = metric_interval(estimates(evidence, np.zeros(1, int))[0], outcome_of().metrics["sensitivity"])
     assert found == pytest.approx(tuple(stats.binomtest(6, 6).proportion_ci()))
 
 

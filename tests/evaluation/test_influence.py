@@ -9,7 +9,7 @@ from sklearn import metrics
 from studies import marks_of, one, patients, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.comparison.intervals import Evidence, estimate
+from fedstudy.evaluation.comparison.intervals import Evidence, estimates
 from fedstudy.evaluation.scoring.influence import evening
 from fedstudy.outcomes.classes.class_metrics import METRICS
 from fedstudy.outcomes.metric import gradient
@@ -103,7 +103,8 @@ def test_a_model_of_noise_gets_more_than_the_error_of_a_fixed_score_in_any_batch
 def test_repeats_that_differ_by_more_than_patients_explain_widen_the_interval():
     def found(values):
         draws = 0.01 * stats.zscore(np.arange(400.0), ddof=1)
-        return estimate([Evidence(np.array(values), np.full(3, 200.0), 10_000, (200, 800), draws)], np.arange(3))
+        evidence = Evidence(np.array([values]), np.full((1, 3), 200.0), np.array([10_000]), (200, 800), draws[None])
+        return estimates([evidence], np.arange(3))[0]
 
     assert found([0.8, 0.8001, 0.8002]).error == pytest.approx(0.01, rel=1e-3)
     assert found([0.78, 0.8, 0.82]).error == pytest.approx(0.01, rel=1e-3)

@@ -152,8 +152,18 @@ class Counts:
 
     cells: Floats  # [..., cell]: the confusion matrix, the totals, then the histograms
     layout: Layout
-    grid: Floats  # [curve, bin]: the score that each bin stands for, rising
+    grid: Floats  # [curve, bin]: the score that each bin stands for, rising. A `stack` has one for each group
     untied: int = 0  # a bin of up to so many rows is taken to hold scores that were merged, and not equal ones
+
+    @classmethod
+    def stack(cls, each: Sequence[Self]) -> Self:
+        """Gives groups that have their own bins a first axis. Empty bins pad them to one length."""
+        layout, (curves, bins) = each[0].layout, max(one.grid.shape for one in each)
+        histograms, grid = np.zeros((len(each), 2, curves, bins)), np.zeros((len(each), curves, bins))
+        for at, one in enumerate(each):
+            histograms[at, ..., : one.grid.shape[1]], grid[at, :, : one.grid.shape[1]] = one.histograms, one.grid
+        sums = [one.cells[: layout.sums] for one in each]
+        return cls(np.hstack([sums, histograms.reshape(len(each), -1)]), layout, grid, each[0].untied)
 
     @property
     def confusion(self) -> Floats:
@@ -161,9 +171,14 @@ class Counts:
         strata = len(self.layout.strata)
         return self.cells[..., : strata**2].reshape(*self.cells.shape[:-1], strata, strata)
 
-    @property
+    @cached_property
+    def by_stratum(self) -> Floats:
+        """Records as [..., true stratum]."""
+        return np.asarray(self.confusion.sum(axis=-1))
+
+    @cached_property
     def records(self) -> Floats:
-        return np.asarray(self.confusion.sum(axis=(-2, -1)))
+        return np.asarray(self.by_stratum.sum(axis=-1))
 
     def total(self, name: str) -> Floats:
         """Returns one of the layout's `totals`."""
@@ -183,7 +198,7 @@ class Counts:
 
         Of a number or a count, they are the records or their exposure, and the sum of their outcomes.
         """
-        both = self.cells[..., self.layout.sums :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape)
+        both = self.cells[..., self.layout.sums :].reshape(*self.cells.shape[:-1], 2, *self.grid.shape[-2:])
         return both[..., 0, :, :], both[..., 1, :, :]
 
     def with_totals(self, totals: Mapping[str, Floats]) -> Self:

@@ -89,7 +89,7 @@ class Marks:
 
     def recount(self, repeats: Floats) -> Counts:
         """Counts each row as often as `repeats` [replicate, row] says."""
-        return Counts(np.ascontiguousarray(repeats @ self.matrix()), self.layout, self.grid)
+        return Counts((self.matrix().T @ repeats.T).T, self.layout, self.grid)
 
 
 def bins_of(layout: Layout, scores: Floats, bins: int) -> Ints:

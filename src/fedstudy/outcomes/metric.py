@@ -40,6 +40,14 @@ class Metric:
     in_unit: bool = False  # it is in the outcome's unit
     log_scale: bool = False  # its interval is made for the logarithm of its distance from its one bound
     horizon: float | None = None  # the time that it is about
+    stacks: bool = False  # `compute` reads the histograms, and also takes a grid with the leading axes of the counts
+
+    def of(self, counts: Counts) -> Floats:
+        """Computes it, also for a `Counts.stack`."""
+        if counts.grid.ndim == 2 or self.stacks or not self.gradient:
+            return self.compute(counts)
+        each = zip(counts.cells, counts.grid, strict=True)
+        return np.array([self.compute(replace(counts, cells=cells, grid=grid)) for cells, grid in each])
 
     @property
     def needs_threshold(self) -> bool:

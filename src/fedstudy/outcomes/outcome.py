@@ -19,6 +19,7 @@ from fedstudy.problems import listing
 
 # The columns of `Outcome.known`.
 FOLLOWED, NON_CASES, CASES = range(3)
+_CELLS_AT_ONCE = 100_000  # more would not stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,12 @@ class Outcome(Layout):
 
     def measure(self, counts: Counts) -> Floats:
         """Returns every metric, as [..., metric]."""
-        return np.stack([metric.compute(counts) for metric in self.metrics.values()], axis=-1)
+        return np.stack([metric.of(counts) for metric in self.metrics.values()], axis=-1)
+
+    def measure_each(self, each: Sequence[Counts]) -> Floats:
+        """Returns every metric of groups that have their own bins, as [group, metric]."""
+        step = max(_CELLS_AT_ONCE // max(one.cells.size for one in each), 1)
+        return np.vstack([self.measure(Counts.stack(each[at : at + step])) for at in range(0, len(each), step)])
 
     def score(self, metric: str, scored: Scored) -> float:
         """Returns one metric of some scored rows."""

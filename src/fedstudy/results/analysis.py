@@ -13,7 +13,7 @@ from fedstudy.effect.effect_result import EffectResult
 from fedstudy.evaluation.cohort.withholding import Withheld
 from fedstudy.evaluation.comparison.compare import Comparison, Contrast, judge
 from fedstudy.evaluation.comparison.convergence import Ending, ending
-from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimate
+from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimates
 from fedstudy.evaluation.comparison.spread import LEAST_EXPECTED
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.evaluation.site_signal.telling_apart import Recognised
@@ -60,26 +60,27 @@ class Analysis:
         self.available = [arm for arm in results if arm not in summary.unavailable]
         # These sites and groups get rows of results, in this order.
         self.sites = [*summary.reported, MEAN, ALL] if summary.tested else []
-        self._figures: dict[tuple[str, str, str], Estimate] = {}
+        self._figures: dict[tuple[str, str], dict[str, Estimate]] = {}
+        self._endings: dict[tuple[str, str], Ending | None] = {}
         self._withheld = any(summary.sites[site].withheld for site in summary.counted)
         members = {site: [site] for site in summary.showing} | {ALL: summary.counted}
         self._groups = {group: (summary.tested_patients(own), summary.redrawn(own)) for group, own in members.items()}
 
-    def evidence(self, arm: str, site: str, metric: str) -> list[Evidence]:
+    def evidence(self, arm: str, site: str, metrics: Sequence[str]) -> list[Evidence]:
         """Returns an entry for each site behind `site` that shows its results, then one for those that do not.
 
-        A site with no test rows has none.
+        A site with no test rows has none. The metrics must have the same `source`.
         """
         scores, summary = self.results[arm].scores, self.summary
-        site = self.source(site, metric)
+        site = self.source(site, metrics[0])
         found = [
-            Evidence.of(scores[group], self.outcome, metric, *self._groups[group])
+            Evidence.of(scores[group], self.outcome, metrics, *self._groups[group])
             for group in (summary.showing if site == MEAN else [site])
             if group in self._groups and group in scores
         ]
         if site == MEAN and summary.group and scores:
             group = self.results[arm].group or GroupScores.empty(len(self.trials), self.outcome)
-            found.append(Evidence.of_group(group, self.outcome, metric, summary.group, *self._small_sites))
+            found.append(Evidence.of_group(group, self.outcome, metrics, summary.group, *self._small_sites))
         return found
 
     def source(self, site: str, metric: str) -> str:
@@ -90,13 +91,19 @@ class Analysis:
         overall = self.outcome.metrics[metric].overall
         return ALL if site == MEAN and (overall == "records" or (overall == "either" and self._withheld)) else site
 
-    def estimate(self, evidence: list[Evidence]) -> Estimate:
-        return estimate(evidence, self.summary.repeats) if evidence else Estimate(np.full(len(self.trials), np.nan))
+    def estimates(self, evidence: list[Evidence]) -> list[Estimate]:
+        """Returns each metric's estimate. With no evidence, there is an empty one for each of the outcome's."""
+        if not evidence:
+            return [Estimate(np.full(len(self.trials), np.nan))] * len(self.outcome.metrics)
+        return estimates(evidence, self.summary.repeats)
 
     def figure(self, arm: str, site: str, metric: str) -> Estimate:
-        if (key := (arm, site, metric)) not in self._figures:
-            self._figures[key] = self.estimate(self.evidence(*key))
-        return self._figures[key]
+        site = self.source(site, metric)
+        if (arm, site) not in self._figures:
+            metrics = [name for name in self.outcome.metrics if self.source(site, name) == site]
+            found = self.estimates(self.evidence(arm, site, metrics))
+            self._figures[arm, site] = dict(zip(metrics, found, strict=False))
+        return self._figures[arm, site][metric]
 
     def large_sites(self, arm: str, metric: str) -> list[str]:
         """Returns the sites whose size lets a metric be pooled. Choosing them by their outcomes would bias it."""
@@ -119,13 +126,9 @@ class Analysis:
             yield from (found[site, arm, reference] for site in family for arm, reference in wanted)
 
     def _contrast(self, site: str, arm: str, reference: str) -> Contrast:
-        def differences(metric: str, site: str = site) -> list[Evidence]:
-            both = zip(self.evidence(arm, site, metric), self.evidence(reference, site, metric), strict=True)
-            return [one.minus(other) for one, other in both]
-
         def agree(metric: str, site: str, within: float) -> bool:
-            limit = within * self._scale(reference, site, metric)
-            return not any((np.abs(one.values) > limit).any() for one in differences(metric, site))
+            apart = self.figure(arm, site, metric).values - self.figure(reference, site, metric).values
+            return not (np.abs(apart) > within * self._scale(reference, site, metric)).any()
 
         # Two different models never have the same loss in every trial. An exact fit and the pooled one do, to rounding.
         # Nothing else shows it, so models are not taken for the same where a site withholds or rounds its loss.
@@ -137,7 +140,8 @@ class Analysis:
             # The loss says nothing of the baselines.
             same_model = same_model and all(agree(metric, one, 1e-8) for one in behind)
             unlike = self.source(site, metric) == ALL and not self._followed_alike(arm, reference, horizon)
-        found = self.estimate(differences(metric))
+        both = zip(self.evidence(arm, site, [metric]), self.evidence(reference, site, [metric]), strict=True)
+        found = self.estimates([one.minus(other) for one, other in both])[0]
         short = {one for one, other in permutations((arm, reference)) if self._cut_short(site, one, other)}
         scale = self._scale(reference, site, metric)
         return Contrast(site, arm, reference, found, same_model and not unlike, frozenset(short), scale, unlike)
@@ -169,9 +173,11 @@ class Analysis:
     def _ending(self, site: str, arm: str) -> Ending | None:
         """Returns how training ended for the models that were tested at this site."""
         history, sizes = self.results[arm].history, self.summary.training
-        names = [ALL] if ALL in history else [site] if site in history else list(history)
-        rounds = self.variant.arms[arm].training.rounds
-        return ending([(history[name], sizes.get(name, 1)) for name in names], rounds)
+        own = ALL if ALL in history else site if site in history else MEAN
+        if (arm, own) not in self._endings:
+            curves = [(history[name], sizes.get(name, 1)) for name in (history if own == MEAN else [own])]
+            self._endings[arm, own] = ending(curves, self.variant.arms[arm].training.rounds)
+        return self._endings[arm, own]
 
     @cached_property
     def _small_sites(self) -> tuple[tuple[float, float] | None, float]:

@@ -50,7 +50,7 @@ class SiteSummary:
         """The sites that train, with their numbers of records."""
         return {name: site.size for name, site in self.sites.items() if site.has(Part.TRAIN)}
 
-    @property
+    @cached_property
     def strata(self) -> dict[str, list[int]]:
         """Each training site's records by stratum. They are only for planning, since hidden counts are guessed."""
         return {name: _with_stand_ins(self.sites[name], self.overall) for name in self.training}
@@ -78,10 +78,14 @@ class SiteSummary:
             return ""
         if arm.method.is_pooled:
             return "unavailable on real sites, whose rows cannot be pooled"
-        away = self.tested if self.variant.evaluation.leave_one_site_out else set(self.tested) - set(self.training)
-        if arm.method.is_solitary and (site in away or (site == ALL and away)):
+        if arm.method.is_solitary and (site in self._away or (site == ALL and self._away)):
             return "unavailable on real sites, where a local model is tested only at home"
         return ""
+
+    @cached_property
+    def _away(self) -> set[str]:
+        """The sites that are tested with models that did not learn from them."""
+        return set(self.tested) - set(() if self.variant.evaluation.leave_one_site_out else self.training)
 
     @cached_property
     def unavailable(self) -> dict[str, str]:
@@ -117,11 +121,13 @@ class SiteSummary:
     @cached_property
     def counted(self) -> list[str]:
         """The sites that the overall results are of."""
-        return [name for name in self.tested if name in self.grouped or self.sites[name].withheld < Withheld.RESULTS]
+        counted = {*self.grouped, *self.showing}
+        return [name for name in self.tested if name in counted]
 
     @cached_property
     def uncounted(self) -> list[str]:
-        return [name for name in self.tested if name not in self.counted]
+        counted = set(self.counted)
+        return [name for name in self.tested if name not in counted]
 
     @property
     def approximate(self) -> bool:
@@ -139,8 +145,11 @@ class SiteSummary:
         return [name for name, site in self.sites.items() if site.has(Part.TEST)]
 
     def leaving_out(self, site: str, trials: list[Trial]) -> list[Trial]:
-        place = sorted(self.training, key=code).index(site)
-        return [trial._replace(without=place) for trial in trials]
+        return [trial._replace(without=self._places[site]) for trial in trials]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {site: place for place, site in enumerate(sorted(self.training, key=code))}
 
     @cached_property
     def reported(self) -> list[str]:
@@ -160,8 +169,8 @@ class SiteSummary:
 
     def redrawn(self, sites: list[str]) -> tuple[float, float] | None:
         """Returns the mean numbers of test and training records, summed over the sites that redraw their test rows."""
-        redrawing = set(self.tested) - self.fixed
-        sizes = [self.sites[site].sizes.mean(axis=0) for site in sites if site in redrawing]
+        described = (self.sites[site] for site in sites if site not in self.fixed)
+        sizes = [one.sizes.mean(axis=0) for one in described if one.has(Part.TEST)]
         return (sum(size[Part.TEST] for size in sizes), sum(size[Part.TRAIN] for size in sizes)) if sizes else None
 
     def mean_size(self, sites: list[str], part: Part) -> float:
@@ -171,7 +180,8 @@ class SiteSummary:
     def tested_patients(self, sites: list[str]) -> Tested:
         """Returns these sites' test patients. Those that withhold their results count only as the whole group."""
         tested = [found for site in sites if (found := self.sites[site].tested)]
-        tested += [self.group] if self.group and set(self.grouped) <= set(sites) else []
+        whole = len(sites) >= len(self.grouped) and set(self.grouped) <= set(sites)
+        tested += [self.group] if self.group and whole else []
         nobody = np.zeros(len(self.variant.schema.outcome.strata), int)
         by_stratum = sum((np.array(one.by_stratum) for one in tested), nobody)
         return Tested(sum(one.patients for one in tested), by_stratum.tolist())
@@ -233,7 +243,7 @@ def _with_group(summary: SiteSummary, federation: Federation, trials: Mapping[st
     hiding = [site for site in sites if None in summary.sites[site].records]
     group = together(hiding)
     if group is None:
-        sites = [site for site in sites if site not in hiding]
+        sites = [site for site in sites if None not in summary.sites[site].records]
     if sites != hiding:
         group = together(sites)
     return replace(summary, grouped=sites, group=group) if group else summary

@@ -93,8 +93,8 @@ def _judged(contrast: Contrast, p_adjusted: float, outcome: Outcome, metric: str
     low, high = found.interval
     p = np.nan if note else found.p
     verdict: Verdict = "unclear"
-    span = np.ptp(outcome.metrics[metric].bounds)
-    low, high = float(np.clip(low, -span, span)), float(np.clip(high, -span, span))
+    lowest, highest = outcome.metrics[metric].bounds
+    low, high = np.clip([low, high], lowest - highest, highest - lowest).tolist()
     if contrast.same_model and not np.isnan(found.mean):
         low, high, p, p_adjusted, verdict = found.mean, found.mean, 1.0, 1.0, "equivalent"
     elif found.steady:

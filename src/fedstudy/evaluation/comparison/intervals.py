@@ -1,14 +1,15 @@
 """Means over trials, with intervals that allow for the same patients being used again and again."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import chdtri, expit, logit, ndtri, stdtr, stdtrit
 
-from fedstudy.arrays import Floats, Ints, State, ratio
+from fedstudy.arrays import Floats, Ints, Mask, State, ratio
 from fedstudy.evaluation.cohort.describe import Tested
-from fedstudy.evaluation.scoring.scores import Scores
+from fedstudy.evaluation.scoring.scores import Scores, defined_mean
 from fedstudy.evaluation.scoring.small_sites import GroupScores
 from fedstudy.outcomes.metric import Metric
 from fedstudy.outcomes.outcome import CASES, FOLLOWED, NON_CASES, Outcome
@@ -23,56 +24,71 @@ Redrawn = tuple[float, float] | None
 
 @dataclass(frozen=True)
 class Evidence:
-    """One metric of one arm, or the difference between two arms, on one group of test rows."""
+    """Some metrics of one arm, or their differences between two arms, on one group of test rows."""
 
-    values: Floats  # [trial]
-    sizes: Floats  # [trial] test records
-    basis: float  # how many patients it rests on
+    values: Floats  # [metric, trial]
+    sizes: Floats  # [metric, trial] test records
+    basis: Floats  # [metric]: how many patients it rests on
     redrawn: Redrawn
-    deviations: Floats | None  # [replicate] that chance might have given the mean
-    bounded: bool = True
-    sites: int = 0  # how many were resampled, where that was done to sites and not to patients
+    deviations: Floats | None  # [metric, replicate] that chance might have given the mean
+    bounded: Mask | bool = True  # [metric]
+    sites: Floats | None = None  # [metric]: how many were resampled, where that was done to sites and not to patients
     bootstraps: bool = True  # whether a fixed test set's deviations are the bootstrap's
 
     @classmethod
-    def of(cls, scores: Scores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn) -> "Evidence":
-        at, its = outcome.place_of(metric), outcome.metrics[metric]
+    def of(
+        cls, scores: Scores, outcome: Outcome, metrics: Sequence[str], tested: Tested, redrawn: Redrawn
+    ) -> "Evidence":
         patients_a_record = tested.patients / max(scores.sizes.sum(), 1)
-        basis = outcome.patients_behind(metric, *tested, scores.flagged.sum() * patients_a_record)
-        if its.horizon is not None:
+        flagged = scores.flagged.sum() * patients_a_record
+
+        def basis(metric: str) -> float:
+            its, patients = outcome.metrics[metric], outcome.patients_behind(metric, *tested, flagged)
+            if its.horizon is None:
+                return patients
             known = scores.known[:, outcome.measured_at.index(its.horizon)].sum(axis=0) * patients_a_record
             behind = {"all": known[FOLLOWED], "cases": known[CASES]}.get(its.rests_on, known[[NON_CASES, CASES]].min())
-            basis = min(basis, np.ceil(behind - 1e-9))
-        deviations, bounded = _deviations(scores.summed, at), bool(np.isfinite(its.bounds).all())
-        return cls(scores.values[:, at], scores.sizes, basis, redrawn, deviations, bounded, 0, outcome.bootstraps)
+            return float(min(patients, np.ceil(behind - 1e-9)))
+
+        at = list(map(outcome.place_of, metrics))
+        values, bases = scores.values.T[at], np.array(list(map(basis, metrics)), dtype=np.float64)
+        bounded = np.isfinite([outcome.metrics[metric].bounds for metric in metrics]).all(axis=1)
+        sizes, deviations = np.broadcast_to(scores.sizes, values.shape), _deviations(scores.summed, at)
+        return cls(values, sizes, bases, redrawn, deviations, bounded, None, outcome.bootstraps)
 
     @classmethod
     def of_group(
-        cls, group: GroupScores, outcome: Outcome, metric: str, tested: Tested, redrawn: Redrawn, size: float
+        cls, group: GroupScores, outcome: Outcome, metrics: Sequence[str], tested: Tested, redrawn: Redrawn, size: float
     ) -> "Evidence":
         """Returns the evidence of a group of small sites. Each that has a value weighs `size` test records."""
-        at = outcome.place_of(metric)
-        sites = group.sites[:, at] * ~np.isnan(group.values[:, at])
+        at = list(map(outcome.place_of, metrics))
+        values = group.values.T[at]
+        sites = group.sites.T[at] * ~np.isnan(values)
         # A site with a precision has flagged one patient at least.
-        basis = outcome.patients_behind(metric, *tested, flagged=sites.max())
-        deviations, resampled = _deviations(group.summed, at), 0 if redrawn else int(sites.max())
-        return cls(group.values[:, at], sites * size, basis, redrawn, deviations, True, resampled, outcome.bootstraps)
+        most = sites.max(axis=1)
+        basis = np.array([outcome.patients_behind(one, *tested, own) for one, own in zip(metrics, most, strict=True)])
+        deviations, resampled = _deviations(group.summed, at), None if redrawn else most
+        return cls(values, sites * size, basis, redrawn, deviations, True, resampled, outcome.bootstraps)
 
     @property
-    def resampled(self) -> float:
+    def resampled(self) -> Floats:
         """How many patients or sites the deviations come from."""
-        return self.sites or self.basis
+        return self.basis if self.sites is None else np.where(self.sites > 0, self.sites, self.basis)
 
-    def variance(self, otherwise: float) -> float:
+    @property
+    def test(self) -> str:
+        return "bootstrap" if self.bootstraps and not self.redrawn else "influence"
+
+    def variance(self, otherwise: Floats) -> Floats:
         """Returns the mean's variance, of which k patients show only (k - 1) / k. One patient gets `otherwise`."""
-        seen = 0.0 if self.deviations is None else _variance(self.deviations[~np.isnan(self.deviations)])
-        if self.resampled >= 2:
-            return seen * self.resampled / (self.resampled - 1)
-        return float(np.fmax(seen, otherwise)) if self.bounded else seen
+        seen, resampled = 0 * self.basis if self.deviations is None else _variance(self.deviations), self.resampled
+        alone = np.where(self.bounded, np.fmax(seen, otherwise), seen)
+        return np.where(resampled >= 2, seen * resampled / np.maximum(resampled - 1, 1), alone)
 
     def minus(self, other: "Evidence") -> "Evidence":
         paired = None if self.deviations is None or other.deviations is None else self.deviations - other.deviations
-        return replace(self, values=self.values - other.values, basis=min(self.basis, other.basis), deviations=paired)
+        basis = np.minimum(self.basis, other.basis)
+        return replace(self, values=self.values - other.values, basis=basis, deviations=paired)
 
     def apart_from(self, other: "Evidence") -> "Evidence":
         """Returns the difference from a group of other patients at the same site."""
@@ -80,24 +96,23 @@ class Evidence:
         if self.deviations is not None and other.deviations is not None:
             # Both groups were resampled with the same random numbers, but their patients are independent.
             # So each resample of one group is paired with another resample of the other.
-            paired = self.deviations - np.roll(other.deviations, 1)
+            paired = self.deviations - np.roll(other.deviations, 1, axis=1)
         sizes = ratio(2 * self.sizes * other.sizes, self.sizes + other.sizes)
         return replace(self.minus(other), deviations=paired, sizes=np.nan_to_num(sizes))
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """One metric, or one difference."""
+
     values: Floats  # [trial]
     mean: float = np.nan
     error: float = np.nan
     freedom: float = np.nan
     basis: float = 0
     test: str = ""
-
-    @property
-    def sd(self) -> float:
-        defined = self.values[~np.isnan(self.values)]
-        return float(defined.std(ddof=1)) if len(defined) > 1 else np.nan
+    sd: float = np.nan  # between trials
+    percentiles: tuple[float, float] | None = None  # of one group's bootstrap, where a normal's would be -1 and 1
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -122,74 +137,87 @@ class Estimate:
         return float(2 * stdtr(self.freedom, -abs(self.mean) / self.error))
 
 
-def per_repeat(values: Floats, repeats: Ints) -> Floats:
-    """Returns each repeat's mean. Its folds and seeds share their test rows, so they count once."""
-    defined = ~np.isnan(values)
-    means = ratio(np.bincount(repeats, np.where(defined, values, 0)), np.bincount(repeats, defined))
-    return means[~np.isnan(means)]
-
-
-def estimate(sites: Sequence[Evidence], repeats: Ints) -> Estimate:
-    """Estimates the sites' mean, weighted by test size. Each trial uses the sites that have a value in it."""
+def estimates(sites: Sequence[Evidence], repeats: Ints) -> list[Estimate]:
+    """Estimates each metric's mean over the sites, weighted by test size. A trial uses the sites that have a value."""
     values, sizes = np.array([site.values for site in sites]), np.array([site.sizes for site in sites])
-    weights = np.where(np.isnan(values), 0, sizes)
+    weights = np.where(np.isnan(values), 0, sizes)  # [site, metric, trial]
     means = ratio(np.nansum(values * weights, axis=0), weights.sum(axis=0))
-    if np.isnan(means).all():
-        return Estimate(means)
-    shares = weights.sum(axis=1) / weights.sum()
-    used = [(site, share) for site, share in zip(sites, shares, strict=True) if share]
-    basis = sum(site.basis for site, _ in used)
-    mean = float(np.nanmean(means))
-
-    def of_one_patient(site: Evidence, share: float) -> float:
-        """Returns a lone patient's variance: their squared distance from the other sites, or else the most possible."""
-        return float((np.nanmean(site.values) - mean) / (1 - share)) ** 2 if share < 0.2 else 0.25
-
+    mean, shares = defined_mean(means.T), ratio(weights.sum(axis=2), weights.sum(axis=(0, 2)))
+    used = shares > 0  # [site, metric]
+    basis = np.sum([site.basis for site in sites], axis=0, where=used)
+    # A lone patient's variance is their squared distance from the other sites, or else the most possible.
+    of_one_patient = np.where(shares < 0.2, ratio(defined_mean(values.T).T - mean, 1 - shares) ** 2, 0.25)
     # Sites' patients are independent, so their variances add.
-    parts = [share**2 * site.variance(of_one_patient(site, share)) for site, share in used]
-    freedoms = [max(site.resampled - 1, 1) for site, _ in used]
-    if redrawn := [site.redrawn for site, _ in used if site.redrawn]:
-        repeated = per_repeat(means, repeats)
-        parts.append(_unexplained(repeated, sum(parts), *np.sum(redrawn, axis=0)))
-        freedoms.append(max(len(repeated) - 1, 1))
+    parts = np.where(used, shares**2 * list(map(Evidence.variance, sites, of_one_patient)), 0)
+    variance = parts.sum(axis=0)
+    spread = (parts**2 / np.maximum(np.array([site.resampled for site in sites]) - 1, 1)).sum(axis=0)
+    if any(site.redrawn for site in sites):
+        test, train = np.transpose([site.redrawn or (0, 0) for site in sites]) @ used
+        beyond, freedom = _unexplained(_per_repeat(means, repeats), variance, ratio(test, train))
+        variance, spread = variance + beyond, spread + beyond**2 / freedom
     # Satterthwaite's rule.
-    variance, spread = sum(parts), (np.square(parts) / freedoms).sum()
-    freedom = variance**2 / spread if spread > 0 else max(basis - 1, 1)
-    tests = {"bootstrap" if site.bootstraps and not site.redrawn else "influence" for site, _ in used}
-    return Estimate(means, mean, float(np.sqrt(variance)), freedom, basis, " + ".join(sorted(tests, reverse=True)))
+    freedom = np.where(spread > 0, ratio(variance**2, spread), np.maximum(basis - 1, 1))
+    tests = {name: used[[site.test == name for site in sites]].any(axis=0) for name in ("influence", "bootstrap")}
+    alone = sites[0].deviations if len(sites) == 1 and sites[0].test == "bootstrap" else None
+    ends = [None] * len(means) if alone is None else list(map(tuple, _percentiles(alone).tolist()))
+    figures = np.transpose([mean, np.sqrt(variance), freedom, basis, np.sqrt(_variance(means))]).tolist()
+    return [
+        Estimate(means[at])
+        if math.isnan(own[0])
+        else Estimate(means[at], *own[:4], " + ".join(name for name in tests if tests[name][at]), own[4], ends[at])
+        for at, own in enumerate(figures)
+    ]
 
 
-def _unexplained(repeated: Floats, explained: float, test: float, train: float) -> float:
-    """Returns the variance that repeats show beyond what patients can explain, as when a network's start matters.
+def _per_repeat(values: Floats, repeats: Ints) -> Floats:
+    """Returns the means [metric, repeat]. A repeat's folds and seeds share their test rows, so they count once."""
+    defined, count = ~np.isnan(values), repeats.max() + 1
+    places = (np.arange(len(values))[:, None] * count + repeats).ravel()
+    sums = np.bincount(places, np.where(defined, values, 0).ravel())
+    return ratio(sums, np.bincount(places, defined.ravel())).reshape(len(values), count)
 
-    Theirs is Nadeau and Bengio's. From few repeats it is so uncertain that only a large excess counts.
+
+def _unexplained(repeated: Floats, explained: Floats, test_to_train: Floats) -> tuple[Floats, Floats]:
+    """Returns the variance that repeats show beyond what patients can explain, and its degrees of freedom.
+
+    A network's start may matter, for one. The repeats' variance is Nadeau and Bengio's. From few repeats it is so
+    uncertain that only a large excess counts.
     """
-    if (freedom := len(repeated) - 1) < 1:
-        return 0
-    corrected = _variance(repeated) * (1 / len(repeated) + test / train)
-    return max(corrected - explained * float(chdtri(freedom, _RARELY)) / freedom, 0)
+    count = (~np.isnan(repeated)).sum(axis=1)
+    freedom = np.maximum(count - 1.0, 1)
+    corrected = _variance(repeated) * (1 / (freedom + 1) + test_to_train)
+    beyond = np.maximum(corrected - explained * chdtri(freedom, _RARELY) / freedom, 0)
+    return np.where((count > 1) & ~np.isnan(test_to_train), beyond, 0), freedom
 
 
-def metric_interval(found: Estimate, sites: Sequence[Evidence], metric: Metric) -> tuple[float, float]:
+def _percentiles(deviations: Floats) -> Floats:
+    """Returns the ends of the middle 95% as [metric, end], in units of where a normal distribution has them."""
+    # NaN is sorted last.
+    rising, last = np.sort(deviations), np.maximum((~np.isnan(deviations)).sum(axis=1, keepdims=True) - 1, 0)
+    places = last * np.array([ALPHA / 2, 1 - ALPHA / 2])
+    below, above = (np.take_along_axis(rising, near(places).astype(int), axis=1) for near in (np.floor, np.ceil))
+    return ratio(below + (above - below) * (places % 1), ndtri(1 - ALPHA / 2) * np.sqrt(_variance(deviations))[:, None])
+
+
+def metric_interval(found: Estimate, metric: Metric) -> tuple[float, float]:
     lowest, highest = metric.bounds
-    low, high = found.interval
     if metric.log_scale:
-        return _on_log_scale(found, lowest if np.isfinite(lowest) else highest)
-    deviations = sites[0].deviations if found.test == "bootstrap" and len(sites) == 1 else None
-    if deviations is not None and found.basis >= 2 and found.error > 0 and not found.steady:
+        return _on_log_scale(found, lowest if math.isfinite(lowest) else highest)
+    mean, (low, high) = found.mean, found.interval
+    if found.percentiles and found.basis >= 2 and found.error > 0 and not found.steady:
         # Percentiles follow the skew that a metric has near its bounds. They are widened as a t interval is.
-        widening = (high - found.mean) / (ndtri(1 - ALPHA / 2) * np.nanstd(deviations, ddof=1))
-        low, high = found.mean + widening * np.nanquantile(deviations, [ALPHA / 2, 1 - ALPHA / 2])
-    elif np.isfinite(highest) and lowest < found.mean < highest:
+        low, high = (mean + (high - mean) * end for end in found.percentiles)
+    elif math.isfinite(highest) and lowest < mean < highest:
         # A result varies less as it nears a bound, which the logit scale allows for.
-        share, span = (found.mean - lowest) / (highest - lowest), highest - lowest
-        half = (high - found.mean) / span / (share * (1 - share))
-        low, high = lowest + span * expit(logit(share) + np.array([-half, half]))
-    if highest == 1 and np.isclose(found.mean, [lowest, highest]).any():
+        share, span = (mean - lowest) / (highest - lowest), highest - lowest
+        half = (high - mean) / span / np.float64(share * (1 - share))
+        low, high = (lowest + span * float(expit(logit(share) + end)) for end in (-half, half))
+    if highest == 1 and any(abs(mean - end) <= 1e-8 + 1e-5 * abs(end) < math.inf for end in metric.bounds):
         # A perfect score never varies, however few patients are behind it.
         reach = found.unseen_rate * (highest - lowest)
-        low, high = found.mean - reach, found.mean + reach
-    return float(np.clip(low, lowest, found.mean)), float(np.clip(high, found.mean, highest))
+        low, high = mean - reach, mean + reach
+    # NaN stays NaN where it comes first.
+    return min(max(low, lowest), mean), min(max(high, mean), highest)
 
 
 def _on_log_scale(found: Estimate, bound: float) -> tuple[float, float]:
@@ -197,15 +225,19 @@ def _on_log_scale(found: Estimate, bound: float) -> tuple[float, float]:
     if not (away := found.mean - bound):
         return np.nan, np.nan
     half = min((found.interval[1] - found.mean) / abs(away), _WIDEST)
-    low, high = np.sort(bound + away * np.exp([-half, half]))
-    return float(low), float(high)
+    low, high = sorted(bound + away * math.exp(end) for end in (-half, half))
+    return low, high
 
 
-def _variance(values: Floats) -> float:
-    return float(values.var(ddof=1)) if len(values) > 1 else np.nan
+def _variance(values: Floats) -> Floats:
+    """Returns the variance of each row, leaving out NaN."""
+    defined = ~np.isnan(values)
+    count, values = defined.sum(axis=1), np.where(defined, values, 0)
+    away = (values - (values.sum(axis=1) / np.maximum(count, 1))[:, None]) * defined
+    return ratio(np.einsum("ij,ij->i", away, away), count - 1)
 
 
-def _deviations(summed: State, metric: int) -> Floats | None:
+def _deviations(summed: State, metrics: list[int]) -> Floats | None:
     if "deviations" not in summed:
         return None
-    return ratio(summed["deviations"][:, metric], summed["deviations_defined"][:, metric])
+    return ratio(summed["deviations"].T[metrics], summed["deviations_defined"].T[metrics])

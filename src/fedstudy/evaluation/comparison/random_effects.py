@@ -1,5 +1,6 @@
 """Pools the sites' estimates of one quantity, whose true value differs from site to site by a normal distribution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,9 @@ from scipy.special import ndtr, stdtrit
 
 from fedstudy.arrays import Floats
 from fedstudy.evaluation.comparison.intervals import ALPHA
+
+_GRID = np.append(0, np.geomspace(1e-4, 1e5, 600))  # of tau, in units of the estimates' own spread
+_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -27,17 +31,14 @@ class RandomEffects:
     @cached_property
     def tau(self) -> float:
         """The SD of the sites' true values."""
-        from scipy.optimize import brentq
-
         if not self.df:
             return np.nan
         # The likelihood can have two peaks, so a grid finds the higher one before the slope's root is sought.
-        taus = np.append(0, self._taus)
-        at = int(np.argmax(self._likelihood(taus)))
+        taus, at = self._taus, int(np.argmax(self._likelihoods))
         low, high = taus[max(at - 1, 0)], taus[at + 1]
-        if not self._slope(low) > 0 > self._slope(high):
+        if not self._slope(low**2) > 0 > self._slope(high**2):
             return float(taus[at])
-        return float(brentq(self._slope, low, high, xtol=1e-14 * high))
+        return float(np.sqrt(_root(self._slope, low**2, high**2)))
 
     @cached_property
     def weights(self) -> Floats:
@@ -67,31 +68,54 @@ class RandomEffects:
 
     def reach(self) -> float:
         """Returns half a prediction interval that averages over every tau by its likelihood. It needs three sites."""
-        from scipy.optimize import brentq
-
-        taus = self._taus
         # The prior is flat in tau, and the grid's steps grow with it.
-        logs = np.log(taus) + self._likelihood(taus)
+        taus = self._taus[1:]
+        logs = np.log(taus) + self._likelihoods[1:]
         weights = np.exp(logs - logs.max())
-        sds = np.sqrt(taus**2 + 1 / (1 / (self.variances + taus[:, None] ** 2)).sum(axis=1))
-        return float(brentq(lambda half: np.average(ndtr(-half / sds), weights=weights) - ALPHA / 2, 0, taus[-1]))
+        weights, sds = weights / weights.sum(), np.sqrt(taus**2 + 1 / self._precisions[1:].sum(axis=1))
+        # The share that lies beyond a reach is convex in it, so Newton's steps rise to the root from 0.
+        half = 0.0
+        for _ in range(_STEPS):
+            density = weights @ (np.exp(-((half / sds) ** 2) / 2) / sds) / np.sqrt(2 * np.pi)
+            half += (step := float((weights @ ndtr(-half / sds) - ALPHA / 2) / density))
+            if step <= 1e-8 * half:
+                break
+        return half
 
     @cached_property
     def _taus(self) -> Floats:
-        return np.asarray(np.sqrt(self.estimates.var(ddof=1) + self.variances.min()) * np.geomspace(1e-4, 1e5, 600))
+        return np.asarray(np.sqrt(self.estimates.var(ddof=1) + self.variances.min()) * _GRID)
 
-    def _likelihood(self, taus: Floats) -> Floats:
-        """Returns the restricted log-likelihood of each tau, less a constant."""
-        weights = 1 / (self.variances + taus[:, None] ** 2)
+    @cached_property
+    def _precisions(self) -> Floats:
+        """The sites' weights, as [tau, site]."""
+        return np.asarray(1 / (self.variances + self._taus[:, None] ** 2))
+
+    @cached_property
+    def _likelihoods(self) -> Floats:
+        """The restricted log-likelihood of each tau, less a constant."""
+        weights = self._precisions
         total = weights.sum(axis=1)
         squares = weights * (self.estimates - (weights @ self.estimates / total)[:, None]) ** 2
         return np.asarray((np.log(weights).sum(axis=1) - np.log(total) - squares.sum(axis=1)) / 2)
 
-    def _slope(self, tau: float) -> float:
-        """Returns twice the derivative of that by tau's square."""
-        weights = 1 / (self.variances + tau**2)
+    def _slope(self, between: float) -> float:
+        """Returns twice the derivative of that by tau's square, which is the variance `between` sites."""
+        weights = 1 / (self.variances + between)
         pulls = weights * (self.estimates - weights @ self.estimates / weights.sum())
         return float(pulls @ pulls) - _beside_the_mean(weights)
+
+
+def _root(function: Callable[[float], float], one: float, other: float) -> float:
+    """Finds a root between two ends by the Illinois method. Importing scipy.optimize would slow a small study."""
+    at_one, at_other, enough = function(one), function(other), 1e-14 * other
+    for _ in range(_STEPS):
+        middle = other - at_other * (other - one) / (at_other - at_one)
+        if abs(middle - other) <= enough or not (at_middle := function(middle)):
+            break
+        one, at_one = (other, at_other) if (at_middle > 0) != (at_other > 0) else (one, at_one / 2)
+        other, at_other = middle, at_middle
+    return middle
 
 
 def _beside_the_mean(weights: Floats) -> float:

@@ -46,12 +46,14 @@ def scale_of(metric: Metric) -> PoolingScale:
     return "logit" if metric.bounds == (0, 1) else "log" if metric.log_scale and not metric.bounds[0] else "identity"
 
 
-def on_scale(site: Estimate, metric: Metric) -> tuple[float, float]:
-    """Returns a site's value and its standard error on the pooling scale. One of them is NaN if it has none there."""
+def on_scale(sites: Sequence[Estimate], metric: Metric) -> Floats:
+    """Returns [site, (value, standard error)] on the pooling scale. Both are NaN for a site that has none there."""
     forward, _, slope = SCALES[scale_of(metric)]
+    means, errors, steady = np.reshape([(site.mean, site.error, site.steady) for site in sites], (-1, 3)).T
     with np.errstate(divide="ignore", invalid="ignore"):
-        found = forward(np.array(site.mean)), site.error / slope(np.array(site.mean))
-    return (float(found[0]), float(found[1])) if np.isfinite(found).all() and not site.steady else (np.nan, np.nan)
+        found = np.column_stack([forward(means), errors / slope(means)])
+    found[~np.isfinite(found).all(axis=1) | (steady > 0)] = np.nan
+    return found
 
 
 def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> Spread | None:
@@ -59,7 +61,7 @@ def spread(sites: Sequence[Estimate], large: Sequence[bool], metric: Metric) -> 
 
     A small site's variance follows its value too closely to weigh it by.
     """
-    scaled = np.array([on_scale(site, metric) for site in sites]).reshape(-1, 2)[np.array(large, dtype=bool)]
+    scaled = on_scale(sites, metric)[np.array(large, dtype=bool)]
     return spread_of(np.array([site.mean for site in sites]), scaled[~np.isnan(scaled[:, 0])], metric)
 
 

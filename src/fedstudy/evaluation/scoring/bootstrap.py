@@ -26,8 +26,10 @@ def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator
     block = max(_BLOCK // (len(patients) + cells), 1)
     for first in range(0, REPLICATES, block):
         last = min(first + block, REPLICATES)
-        drawn = np.array([np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(first, last)])
-        yield slice(first, last), drawn[:, patient_of_row].astype(np.float64)
+        drawn = rng.integers(count, size=(last - first, count))
+        drawn += count * np.arange(last - first)[:, None]
+        times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+        yield slice(first, last), times.T[patient_of_row].astype(np.float64).T
 
 
 def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:

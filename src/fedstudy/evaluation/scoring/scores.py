@@ -190,7 +190,8 @@ class Scoring:
     @property
     def values(self) -> Floats:
         """The metrics, as [trial, metric]. With several predictors, they are the mean of their results."""
-        return defined_mean(np.array([list(map(self.outcome.measure, each)) for each in self.counts]))
+        values = self.outcome.measure_each(list(chain(*self.counts)))
+        return defined_mean(values.reshape(len(self.counts), len(self.trials), -1))
 
     @cached_property
     def tested(self) -> list[ScoredPatients]:

@@ -142,7 +142,7 @@ class ScoreSubgroups(Task[SubgroupScores]):
                 patients[at] = _patients(tested[at], inside, strata)
             if shown[at].any():
                 counts = [Marks.of(outcome, one.scored).count() for one in within[at::trials]]
-                values[at] = defined_mean(np.array([outcome.measure(one) for one in counts]))
+                values[at] = defined_mean(outcome.measure_each(counts))
                 confusion[at, Part.TEST] = np.mean([one.confusion for one in counts], axis=0)
                 known[at] = np.mean([outcome.known(one) for one in counts], axis=0)
         summed = scoring.deviations(self.bootstrap, within)

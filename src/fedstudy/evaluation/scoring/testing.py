@@ -66,7 +66,7 @@ class Testing:
             histograms.deviations() if fixed and self.outcome.bootstraps else histograms.influence(total, fixed)
         )
         summed = added(map(self.outcome.curve_sums, counts)) | deviations
-        values = np.array([self.outcome.measure(trial) for trial in counts])
+        values = self.outcome.measure_each(counts)
         simulated = self.federation.simulated and merged == 1
         # Without a mask, no times may be counted. The C-index then keeps to the pairs within each site.
         if self.outcome.has_pairs and (simulated or least > 1):

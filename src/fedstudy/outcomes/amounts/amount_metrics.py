@@ -155,5 +155,6 @@ COUNT_METRICS: dict[str, Metric] = {
         needs_scores=True,
         needs_risks=True,
         gradient=_poisson_slope_gradient,
+        stacks=True,
     ),
 }

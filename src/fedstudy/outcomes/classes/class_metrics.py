@@ -28,13 +28,12 @@ def class_rates(confusion: Floats, rate: Rate) -> Floats:
 
 def _averaged(counts: Counts, rate: Rate, weighted: bool = False) -> Floats:
     """Returns a rate's mean over the classes that the rows hold. One that is never predicted has precision 0."""
-    true = counts.confusion.sum(axis=-1)
-    weights = true if weighted else (true > 0).astype(np.float64)
-    return ratio((np.nan_to_num(class_rates(counts.confusion, rate)) * weights).sum(axis=-1), weights.sum(axis=-1))
+    weights = counts.by_stratum if weighted else (counts.by_stratum > 0).astype(np.float64)
+    return ratio(np.nansum(class_rates(counts.confusion, rate) * weights, axis=-1), weights.sum(axis=-1))
 
 
 def _if_mixed(counts: Counts, values: Floats) -> Floats:
-    return np.where((counts.confusion.sum(axis=-1) > 0).sum(axis=-1) > 1, values, np.nan)
+    return np.where((counts.by_stratum > 0).sum(axis=-1) > 1, values, np.nan)
 
 
 def _plain(counts: Counts, rate: Rate) -> Floats:
@@ -44,8 +43,7 @@ def _plain(counts: Counts, rate: Rate) -> Floats:
 
 
 def _mcc(counts: Counts) -> Floats:
-    true, called = counts.confusion.sum(axis=-1), counts.confusion.sum(axis=-2)
-    rows = true.sum(axis=-1)
+    true, called, rows = counts.by_stratum, counts.confusion.sum(axis=-2), counts.records
     covariance = np.trace(counts.confusion, axis1=-2, axis2=-1) * rows - (true * called).sum(axis=-1)
     spreads = (rows**2 - (true**2).sum(axis=-1)) * (rows**2 - (called**2).sum(axis=-1))
     return _if_mixed(counts, np.nan_to_num(ratio(covariance, np.sqrt(np.maximum(spreads, 0)))))
@@ -93,7 +91,7 @@ def _of_curves(compute: _OfHistograms) -> Callable[[Counts], Floats]:
 
 def _calibration(name: str, meaning: str, compute: _OfHistograms, gradient: Gradient) -> Metric:
     risks = Metric(f"calibration {name}", meaning, _of_curves(compute), "rarest", 0, (-np.inf, np.inf))
-    return replace(risks, needs_scores=True, needs_risks=True, gradient=gradient)
+    return replace(risks, needs_scores=True, needs_risks=True, gradient=gradient, stacks=True)
 
 
 def _mean_rate(rate: Rate, weighted: bool) -> Metric:
@@ -130,6 +128,7 @@ METRICS: dict[str, Metric] = {
         needs_scores=True,
         overall="sites",
         gradient=auroc_gradient,
+        stacks=True,
     ),
     "auprc": Metric(
         "AUPRC",
@@ -139,6 +138,7 @@ METRICS: dict[str, Metric] = {
         1,
         needs_scores=True,
         gradient=_auprc_gradient,
+        stacks=True,
     ),
     "accuracy": _over_records(
         "accuracy", "the share of records put in the right class", lambda counts: counts.confusion.trace(0, -2, -1)

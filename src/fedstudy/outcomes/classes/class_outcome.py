@@ -1,6 +1,7 @@
 """A study that predicts which of several classes a record is in. Each class is a stratum."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,8 @@ from fedstudy.problems import listing
 
 
 def log_risks(logits: Floats) -> Floats:
-    return np.asarray(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+    # The classes are few, and numpy is slow to reduce along a short axis.
+    return np.asarray(logits - reduce(np.logaddexp, np.moveaxis(logits, -1, 0))[..., None])
 
 
 class ClassOutcome(Outcome):
@@ -89,6 +91,8 @@ class ClassOutcome(Outcome):
 
     def curve_scores(self, scored: Scored) -> Floats:
         logits = scored.logits
+        if self.has_threshold:
+            return (logits[:, 1] - logits[:, 0])[None]
         return np.array([logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, 1), axis=1) for at in self.curves])
 
     def entries(self, scored: Scored) -> Entries:

@@ -48,7 +48,7 @@ def partial_losses(logs: Floats, events: Mask, values: Floats) -> Floats:
 def _of_curve(at: int, compute: Callable[[Floats, Floats, Floats], Floats]) -> Callable[[Counts], Floats]:
     def found(counts: Counts) -> Floats:
         one, (others, own) = slice(at, at + 1), counts.histograms
-        return compute(others[..., one, :], own[..., one, :], counts.grid[one])[..., 0]
+        return compute(others[..., one, :], own[..., one, :], counts.grid[..., one, :])[..., 0]
 
     return found
 
@@ -79,6 +79,7 @@ def _at_horizon(at: int, horizon: float, when: str) -> dict[str, Metric]:
             needs_scores=True,
             overall="sites",
             gradient=_along_curve(at, auroc_gradient),
+            stacks=True,
         ),
         "brier": Metric(
             "Brier score",
@@ -108,6 +109,7 @@ def _at_horizon(at: int, horizon: float, when: str) -> dict[str, Metric]:
             needs_scores=True,
             needs_risks=True,
             gradient=_along_curve(at, calibration.slope_gradient),
+            stacks=True,
         ),
     }
     return {

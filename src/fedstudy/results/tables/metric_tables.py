@@ -1,6 +1,8 @@
 """metrics.csv, summary.csv and spread.csv: the test results by trial, over trials and between sites."""
 
-from itertools import product
+import math
+from collections.abc import Iterator
+from itertools import compress, product
 
 import numpy as np
 
@@ -30,40 +32,46 @@ SMALL_SITES = "the small sites"
 
 def _metrics(analysis: Analysis) -> Rows:
     for arm, site in product(analysis.results, analysis.sites):
-        figures = {metric: list(_by_trial(analysis, arm, site, metric)) for metric in analysis.outcome.metrics}
-        for (at, trial), metric in product(enumerate(analysis.trials), figures):
-            yield arm, site, *trial.draw, metric, *figures[metric][at]
+        figures = {metric: _by_trial(analysis, arm, site, metric) for metric in analysis.outcome.metrics}
+        for (at, draw), (metric, own) in product(enumerate(trial.draw for trial in analysis.trials), figures.items()):
+            yield arm, site, *draw, metric, *own[at]
 
 
-def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> Rows:
-    """Yields each trial's value, the number of records behind it, and its note."""
-    summary, group, behind = analysis.summary, analysis.source(site, metric), analysis.evidence(arm, site, metric)
+def _by_trial(analysis: Analysis, arm: str, site: str, metric: str) -> list[tuple[float, int, str]]:
+    """Returns each trial's value, the number of records behind it, and its note."""
+    summary, group, outcome = analysis.summary, analysis.source(site, metric), analysis.outcome
+    values, scores = analysis.figure(arm, site, metric).values.tolist(), analysis.results[arm].scores.get(group)
     reason = summary.unavailable.get(arm) or summary.lacks(analysis.variant.arms[arm], group)
     reason = reason or _withheld(analysis, group, metric)
-    members = [*summary.showing, *[SMALL_SITES] * bool(summary.group)]
-    left_out = summary.uncounted
-    caveats = (
-        _approximations(analysis, metric) + [f"without {listing(left_out)}"] * bool(left_out) if group == ALL else []
-    )
-    horizon = analysis.outcome.metrics[metric].horizon
-    for at, value in enumerate(analysis.estimate(behind).values):
-        if reason or not (behind or group == MEAN):
-            yield value, 0, reason or "no test rows"
-        elif group == MEAN:
-            gaps = [name for name, one in zip(members, behind, strict=True) if np.isnan(one.values[at])] + left_out
-            rows = sum(one.sizes[at] for one in behind if not np.isnan(one.values[at]))
-            none = "too few sites have a value" if summary.group else "no site has a value"
-            yield value, round(rows), none if np.isnan(value) else f"without {listing(gaps)}" if gaps else ""
-        else:
-            scores, rows = analysis.results[arm].scores[group], round(behind[0].sizes[at])
-            if np.isnan(value):
-                yield value, rows, analysis.outcome.why_undefined(metric, scores.holds[at], scores.known[at])
-                continue
-            followed = rows
-            if horizon is not None:
-                followed = round(scores.known[at, analysis.outcome.measured_at.index(horizon), FOLLOWED])
-            notes = caveats + [LIMITED] * bool(scores.limited[at]) + [PARTLY_FOLLOWED] * (followed < rows)
-            yield value, followed, "; ".join(notes)
+    if group == MEAN and not reason:
+        return list(_over_sites(analysis, arm, metric, values))
+    if reason or scores is None or not (group == ALL or summary.sites[group].has(Part.TEST)):
+        return [(value, 0, reason or "no test rows") for value in values]
+    left_out, caveats = summary.uncounted, []
+    if group == ALL:
+        caveats = _approximations(analysis, metric) + [f"without {listing(left_out)}"] * bool(left_out)
+    sizes = followed = list(map(round, scores.sizes.tolist()))
+    if (horizon := outcome.metrics[metric].horizon) is not None:
+        followed = list(map(round, scores.known[:, outcome.measured_at.index(horizon), FOLLOWED].tolist()))
+    each = zip(values, sizes, followed, scores.limited.tolist(), strict=True)
+    return [
+        (value, rows, outcome.why_undefined(metric, scores.holds[at], scores.known[at]))
+        if math.isnan(value)
+        else (value, known, "; ".join(caveats + [LIMITED] * limited + [PARTLY_FOLLOWED] * (known < rows)))
+        for at, (value, rows, known, limited) in enumerate(each)
+    ]
+
+
+def _over_sites(analysis: Analysis, arm: str, metric: str, values: list[float]) -> Iterator[tuple[float, int, str]]:
+    """Yields the same for the sites' mean."""
+    summary, behind = analysis.summary, analysis.evidence(arm, MEAN, [metric])
+    members, shape = [*summary.showing, *[SMALL_SITES] * bool(summary.group)], (len(behind), len(values))
+    lacking = np.isnan(np.reshape([one.values for one in behind], shape))
+    rows = np.reshape([one.sizes for one in behind], shape).sum(axis=0, where=~lacking)
+    none = "too few sites have a value" if summary.group else "no site has a value"
+    for value, size, own in zip(values, rows, lacking.T, strict=True):
+        gaps = [*compress(members, own), *summary.uncounted]
+        yield value, round(size), none if math.isnan(value) else f"without {listing(gaps)}" if gaps else ""
 
 
 def _approximations(analysis: Analysis, metric: str) -> list[str]:
@@ -93,8 +101,7 @@ def _withheld(analysis: Analysis, site: str, metric: str) -> str:
 def _summary(analysis: Analysis) -> Rows:
     for arm, site, (name, metric) in product(analysis.results, analysis.sites, analysis.outcome.metrics.items()):
         found = analysis.figure(arm, site, name)
-        interval = metric_interval(found, analysis.evidence(arm, site, name), metric)
-        yield arm, site, name, found.mean, found.sd, *interval, found.error
+        yield arm, site, name, found.mean, found.sd, *metric_interval(found, metric), found.error
 
 
 def _spread(analysis: Analysis) -> Rows:
@@ -108,9 +115,10 @@ def _spread(analysis: Analysis) -> Rows:
 
 def _pooled_sites(analysis: Analysis) -> Rows:
     for arm, (name, metric) in product(analysis.available, analysis.outcome.metrics.items()):
-        each = [(site, *on_scale(analysis.figure(arm, site, name), metric)) for site in analysis.large_sites(arm, name)]
-        each = [row for row in each if not np.isnan(row[1])]
-        yield from ((arm, name, site, scale_of(metric), *figures) for site, *figures in each if each[1:])
+        sites, scale = analysis.large_sites(arm, name), scale_of(metric)
+        scaled = on_scale([analysis.figure(arm, site, name) for site in sites], metric).tolist()
+        each = [(site, figures) for site, figures in zip(sites, scaled, strict=True) if not math.isnan(figures[0])]
+        yield from ((arm, name, site, scale, *figures) for site, figures in each if len(each) > 1)
 
 
 _SCALE = Column("scale", str, "The scale that the metric is pooled on: `logit`, `log` or `identity`.")

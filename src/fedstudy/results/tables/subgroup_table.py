@@ -36,61 +36,62 @@ def _subgroups(analysis: Analysis) -> Rows:
                     yield from ((arm, site, *level, *row) for row in _rows(analysis, sites))
 
 
-def _evidence(analysis: Analysis, sites: Mapping[str, LevelScores], metric: str) -> list[Evidence] | None:
-    """Returns each site's evidence in one level, or None if their mean would be of sites chosen by their outcomes."""
-    summary, outcome = analysis.summary, analysis.outcome
+def _evidence(analysis: Analysis, sites: Mapping[str, LevelScores]) -> tuple[list[Evidence], Mask]:
+    """Returns each site's evidence in one level, and the metrics whose mean would be of sites chosen by outcome."""
+    summary, outcome, metrics = analysis.summary, analysis.outcome, list(analysis.outcome.metrics)
     evidence = [
         Evidence.of(
-            one.scores, outcome, metric, _over_repeats(one.tested, summary.sites[site]), summary.redrawn([site])
+            one.scores, outcome, metrics, _over_repeats(one.tested, summary.sites[site]), summary.redrawn([site])
         )
         for site, one in sites.items()
     ]
-    of_records = len(sites) > 1 and outcome.metrics[metric].overall == "records" and metric not in _ANY_SITES
-    return None if of_records and _is_selective(sites, evidence, outcome) else evidence
+    of_records = [its.overall == "records" and name not in _ANY_SITES for name, its in outcome.metrics.items()]
+    return evidence, _selective(sites, evidence, outcome) & of_records & (len(sites) > 1)
 
 
 def _differences(analysis: Analysis) -> Rows:
     """Sets each level against its column's first, within the sites that have a value in both."""
     levels = list(enumerate(levels_of(analysis.variant.evaluation.subgroups, analysis.variant.schema)))
     firsts = {level.column: (at, level) for at, level in reversed(levels)}
-    for (arm, result), (at, level), metric in product(analysis.results.items(), levels, analysis.outcome.metrics):
+    for (arm, result), (at, level) in product(analysis.results.items(), levels):
         (place, first), sites = firsts[level.column], result.subgroups
         if at == place or level.name == MISSING or not sites:
             continue
-        own, other = (
-            _evidence(analysis, {site: each[one] for site, each in sites.items()}, metric) for one in (at, place)
+        (own, selective), (other, also) = (
+            _evidence(analysis, {site: each[one] for site, each in sites.items()}) for one in (at, place)
         )
-        if not (own and other):
-            continue
-        found = analysis.estimate([one.apart_from(two) for one, two in zip(own, other, strict=True)])
-        if not np.isnan(found.mean):
-            few = found.basis < LEAST_FOR_VERDICT
-            yield (
-                arm,
-                *level,
-                first.name,
-                metric,
-                found.mean,
-                *found.interval,
-                np.nan if few else found.p,
-                FEW * bool(few),
-            )
+        apart = analysis.estimates(list(map(Evidence.apart_from, own, other)))
+        for metric, found, unfit in zip(analysis.outcome.metrics, apart, selective | also, strict=True):
+            if not (unfit or np.isnan(found.mean)):
+                few = found.basis < LEAST_FOR_VERDICT
+                yield (
+                    arm,
+                    *level,
+                    first.name,
+                    metric,
+                    found.mean,
+                    *found.interval,
+                    np.nan if few else found.p,
+                    FEW * few,
+                )
 
 
 def _rows(analysis: Analysis, sites: Mapping[str, LevelScores]) -> Rows:
-    for metric, its in analysis.outcome.metrics.items():
-        if (evidence := _evidence(analysis, sites, metric)) is None:
+    evidence, selective = _evidence(analysis, sites)
+    lacking = np.isnan([one.values for one in evidence])  # [site, metric, trial]
+    records = np.sum([one.sizes for one in evidence], axis=0, where=~lacking)
+    limited = any(one.scores.limited.any() for one in sites.values())
+    each = zip(analysis.outcome.metrics.items(), analysis.estimates(evidence), strict=True)
+    for at, ((metric, its), found) in enumerate(each):
+        if selective[at]:
             yield metric, *[np.nan] * 5, SELECTIVE
             continue
-        found = analysis.estimate(evidence)
         known = ~np.isnan(found.values)
-        records = sum(np.where(np.isnan(one.values), 0, one.sizes) for one in evidence)
-        size = np.asarray(records)[known].mean() if known.any() else np.nan
-        gaps = {site: np.isnan(one.values) for site, one in zip(sites, evidence, strict=True)}
+        size = records[at, known].mean() if known.any() else np.nan
         notes = [FEW] if known.any() and found.basis < LEAST_FOR_VERDICT else []
-        notes += [LIMITED] * any(one.scores.limited.any() for one in sites.values())
-        notes += _gaps(sites, gaps, metric, analysis.outcome)
-        yield metric, found.mean, found.sd, *metric_interval(found, evidence, its), size, "; ".join(notes)
+        notes += [LIMITED] * limited
+        notes += _gaps(sites, dict(zip(sites, lacking[:, at], strict=True)), metric, analysis.outcome)
+        yield metric, found.mean, found.sd, *metric_interval(found, its), size, "; ".join(notes)
 
 
 def _over_repeats(fullest: Tested, site: Description) -> Tested:
@@ -101,10 +102,11 @@ def _over_repeats(fullest: Tested, site: Description) -> Tested:
     return Tested(round(fullest.patients * growth), [round(count * growth) for count in fullest.by_stratum])
 
 
-def _is_selective(sites: Mapping[str, LevelScores], evidence: list[Evidence], outcome: Outcome) -> bool:
-    """Whether some site has records in a level, and in some trial lacks a value there, or a class that it is of."""
+def _selective(sites: Mapping[str, LevelScores], evidence: list[Evidence], outcome: Outcome) -> Mask:
+    """Marks the metrics for which a site has records in a level, but in some trial no value or not every class."""
     each = zip((one.scores.holds[:, outcome.needed] for one in sites.values()), evidence, strict=True)
-    return any(((own.sizes > 0) & (np.isnan(own.values) | ~holds.all(axis=1))).any() for holds, own in each)
+    lacking = [(own.sizes > 0) & (np.isnan(own.values) | ~holds.all(axis=1)) for holds, own in each]
+    return np.asarray(np.any(lacking, axis=(0, 2)))
 
 
 def _gaps(sites: Mapping[str, LevelScores], gaps: Mapping[str, Mask], metric: str, outcome: Outcome) -> list[str]:
