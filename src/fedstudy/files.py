@@ -99,7 +99,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
     for name in table.select_dtypes(exclude=["number", "bool"]):
         texts = table[name].dropna().unique()
         if risky := {text: f"'{text}" for text in texts if _FORMULA.match(str(text))}:
-            guarded[name] = table[name].replace(risky)
+            guarded[name] = table[name].map(risky).fillna(table[name])
     write_whole(path, guarded.to_csv(index=False, lineterminator="\n"))
 
 

@@ -184,7 +184,9 @@ class Cells:
 
     def take(self, rows: Ints) -> "Cells":
         """Returns the cells of these rows, with an empty one for -1, and without the spellings that none uses."""
-        used, places = np.unique(np.where(rows < 0, len(self.texts), self.rows[rows]), return_inverse=True)
+        wanted = np.where(rows < 0, len(self.texts), self.rows[rows])
+        is_used = np.bincount(wanted) > 0
+        used, places = np.flatnonzero(is_used), (is_used.cumsum() - 1)[wanted]
         texts = pa.concat_arrays([self.texts, texts_of([""])]).take(used)
         return Cells(texts, np.append(self.stored, False)[used], places.astype(np.int32), self.labels)
 

@@ -81,5 +81,5 @@ def midway(low: Floats, high: Floats) -> Floats:
 
 def converted(values: Floats, factors: Floats) -> Floats:
     """Multiplies, and drops the last bits: 1.1 x 100 is a hair above 110, and must not fall beyond a bound there."""
-    distinct, places = np.unique(values * factors, return_inverse=True)
+    distinct, places = np.unique(np.where(factors == 1, 0, values * factors), return_inverse=True)
     return np.where(factors == 1, values, np.array([float(f"{one:.15g}") for one in distinct.tolist()])[places])

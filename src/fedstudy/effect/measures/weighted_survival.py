@@ -7,6 +7,7 @@ is that of a weighted Cox regression on the group alone, with one baseline for a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -40,10 +41,20 @@ class _Steps:
         return np.stack([cells(weights * (self.rows.groups == group)) for group in (0, 1)])
 
     def influence(self, gradient: Floats) -> Floats:
-        groups, ended, by_kind = self.rows.groups, self.sets.events, gradient.reshape(2, 3, -1)
-        found = self.sets.while_at_risk(by_kind[:, 0].T)[np.arange(len(groups)), groups]
-        found[ended] += by_kind[groups[ended], self.rows.kinds[ended], self.sets.event_steps]
+        # A row's part is a running sum over the steps in which it is at risk, and one step's part for how it ends.
+        table = np.pad(gradient.reshape(2, 3, -1), [(0, 0), (0, 0), (1, 0)])
+        running = table[:, 0].cumsum(axis=1)
+        table[:, CENSORED] = 0
+        table += running[:, None]
+        stops, firsts = self._places
+        found = table.take(stops) - running.take(firsts) if self.sets.first.any() else table.take(stops)
         return np.asarray(found.reshape(self.copies, -1).mean(axis=0))
+
+    @cached_property
+    def _places(self) -> tuple[Ints, Ints]:
+        """Each row's end in a table [group, kind, step], and its start in one [group, step]."""
+        groups, sets = self.rows.groups, self.sets
+        return (3 * groups + self.rows.kinds) * (sets.steps + 1) + sets.stop, groups * (sets.steps + 1) + sets.first
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from fedstudy.preprocess.steps.bisection import roundest
 DECLARED_STEPS = 12
 MOST_LOGIT = 50.0  # a log relative hazard beyond this changes no risk, and could overflow a sum
 _PRECISION = 0.001  # it is saved, so it keeps no more digits of a sum than this
-_CELLS_AT_ONCE = 1 << 20
+_CELLS_AT_ONCE = 1 << 15  # they stay in the cache
+_NO_HAZARD = 1e-200
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,18 @@ class Baseline(TypedState):
         if len(self.hazards) == 1:
             return np.asarray(-np.expm1(-relative * self.at(wanted)))
         ends = np.union1d(self.hazard_times[self.hazard_times < wanted.max(initial=0)], wanted)
-        rises, found = np.diff(self.at(ends), axis=0, prepend=0), []
-        for part in np.array_split(relative, 1 + len(relative) * rises.size // _CELLS_AT_ONCE):
+        reached = np.vstack([np.zeros(len(self.hazards)), self.at(ends)])
+        rises = np.diff(reached, axis=0)
+        counted = (ends[:, None] <= wanted)[:, :, None] * rises[:, None]  # [step, time, cause]
+        # Equal rows are worked out once, so that no rounding in a product can break their tie.
+        distinct, places = np.unique(relative[:, 0], axis=0, return_inverse=True)
+        found = []
+        for part in np.array_split(distinct, 1 + len(distinct) * len(ends) // _CELLS_AT_ONCE):
             # Those who leave within a step are shared among the causes in proportion to their hazards.
-            own = part * rises
-            total = own.sum(axis=2, keepdims=True)
-            leaving = -np.diff(np.exp(-total.cumsum(axis=1)), axis=1, prepend=1)
-            found.append((own * (leaving / np.where(total > 0, total, 1))).cumsum(axis=1)[:, ends.searchsorted(wanted)])
-        return np.concatenate(found)
+            staying = np.exp(-part @ reached.T)
+            shares = (staying[:, :-1] - staying[:, 1:]) / np.maximum(part @ rises.T, _NO_HAZARD)
+            found.append(np.tensordot(shares, counted, 1) * part[:, None])
+        return np.concatenate(found)[places.ravel()]
 
 
 @dataclass(frozen=True)

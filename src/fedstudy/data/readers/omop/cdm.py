@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -52,17 +53,18 @@ class Cdm(ABC):
         """Returns the rows that are `among` the ids. An `optional` column that the table lacks is empty."""
         header = list(dict.fromkeys([*among, *columns, *optional]))
         pieces: list[list[Cells]] = [[] for _ in header]
-        count = 0
+        # Each set is hashed once. Sorting all the persons again for each batch would take their number squared.
+        count, known = 0, {name: pd.Index(ids).unique() for name, ids in among.items()}
         for batch in self._batches(table, header, among):
             if lacking := [name for name in header if name not in batch and name not in optional]:
                 cause = f"It lacks {listing(lacking)}."
                 raise StudyError(Problem(f"OMOP table {table}", cause, "Give a table of version 5.3 or 5.4."))
             ids = {name: whole_numbers(batch[name], f"OMOP table {table}, {name}") for name in among}
-            rows = np.flatnonzero(np.all([np.isin(ids[name], among[name]) for name in among], axis=0))
+            rows = np.flatnonzero(np.all([known[name].get_indexer(ids[name]) >= 0 for name in among], axis=0))
             count += len(rows)
             check_size(f"What the study needs of the OMOP table {table}", count)
             for own, name in zip(pieces, header, strict=True):
-                own.append(batch[name].take(rows) if name in batch else Cells.from_objects([None] * len(rows)))
+                own.append(batch[name].take(rows) if name in batch else Cells.from_objects([None]).take(0 * rows))
         found = dict(enumerate(map(Cells.join, pieces)))
         return Table(f"OMOP table {table}", header, found, np.arange(1, count + 1))
 

@@ -136,7 +136,8 @@ class OmopCohort:
         if recoder.problems:
             raise StudyError(*recoder.problems)
         units = _ids(rows, "unit_concept_id")
-        factors = np.array([asked.units.get(str(unit), np.nan) for unit in units.tolist()], dtype=np.float64)
+        places, distinct = pd.factorize(units)
+        factors = np.array([asked.units.get(str(unit), np.nan) for unit in distinct.tolist()], dtype=np.float64)[places]
         if (unknown := np.isnan(factors) & ~np.isnan(values)).any():
             cause = f"It has values in the units {listing(np.unique(units[unknown]).tolist())}, which `units` lacks."
             if unknown.sum() > max(STRAY_PATIENTS, STRAY_SHARE * (~np.isnan(values)).sum()):
