@@ -67,3 +67,25 @@ def test_one_patients_many_records_are_not_a_crowd():
     values = [*others, *[61.37] * 100]
     assert median(values) == 61.37
     assert abs(median(rows_of(values, [*range(40), *[40] * 100])) - 61.37) > 0.01
+
+
+def passes_of(values):
+    asked = []
+    return median(*np.array_split(values, 3), seen=lambda state, total: asked.append(total)), asked
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 2])
+def test_a_cell_with_room_for_one_recorded_value_is_not_asked_about_again(decimals):
+    values = np.random.default_rng(1).normal(54, 9, 700).round() / 10**decimals
+    found, asked = passes_of(values)
+    assert found == np.median(values) and len(asked) <= 9
+
+
+def test_the_sites_say_no_more_of_decimal_places_than_the_sum_does():
+    """One patient's age has a fraction, which the sum has too. No answer says that it is only one patient's."""
+    ages = np.random.default_rng(1).normal(54, 9, 700).round()
+    assert not passes_of(np.append(ages, 61.3))[1][1]["finer"].any()
+
+
+def test_fractions_that_cancel_in_the_sum_are_still_found():
+    assert passes_of(np.repeat([53.0, 54.25, 54.75, 56.0], [10, 40, 40, 5]))[0] == 54.25

@@ -3,6 +3,9 @@
 Sites count their values below some round numbers, which cut the line into cells. A cell is cut in two only while both
 halves could hold min_count patients. The search starts at the mean and works outwards, and the outermost cells have
 no far end, so an extreme is never bounded. Counts add up exactly, so how rows are dealt to sites changes nothing.
+
+Most columns are recorded to a few decimal places, which the digits of their sums show and the sites confirm. Once a
+cell has room for only one such value, the count below a further cut is known already, and is not asked for.
 """
 
 from abc import abstractmethod
@@ -12,12 +15,13 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.step import Step, Total
 
-POINTS, _MEAN = "search_points", "search_mean"
+POINTS, _MEAN, _PLACES = "search_points", "search_mean", "search_places"
 ROUNDING = 1e-12  # a spread this small beside the mean is no variation
+_TICKS = 10.0 ** np.arange(4)  # to a unit, in columns with 0 to 3 decimal places
 
 
 @dataclass(frozen=True)
@@ -106,14 +110,17 @@ class Bisection(Search):
         if _MEAN not in state:
             return {"sum": np.nansum(values, axis=1), "below": count_below(ordered, np.zeros((len(values), 0)))}
         if POINTS not in state:
-            return {"squares": np.nansum((values - state[_MEAN][:, None]) ** 2, axis=1)}
+            squares = np.nansum((values - state[_MEAN][:, None]) ** 2, axis=1)
+            return {"squares": squares, "finer": _finer(values, state[_PLACES]).astype(np.int64)}
         return {"below": count_below(ordered, state[POINTS])}
 
     def fit(self, fitted: State, total: Total) -> State:
         first = total(fitted)
         shape, recorded = first["sum"].shape, np.maximum(first["below"][..., 0, 0], 1)
         mean = first["sum"] / recorded
-        sd = np.sqrt(total(fitted | {_MEAN: mean})["squares"] / recorded).ravel()
+        places = _places(first["sum"])
+        second = total(fitted | {_MEAN: mean, _PLACES: places})
+        sd, ticks = np.sqrt(second["squares"] / recorded).ravel(), _ticks(places, second["finer"]).ravel()
         cells = Cells(np.zeros((mean.size, 0)), first["below"].reshape(mean.size, 1, 2), mean.ravel())
         varies = sd > ROUNDING * np.abs(cells.mean)
         # These are coarse, and off any round number, so that the last digits of a sum cannot move a cut.
@@ -122,23 +129,66 @@ class Bisection(Search):
         for _ in range(self.passes):
             line, cell = np.nonzero(self.wanted(cells) & cells.divisible(self.min_count) & varies[:, None])
             lows, highs = cells.lows[line, cell], cells.highs[line, cell]
-            cuts = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision)
+            cuts = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision).astype(np.float64)
             if not (inside := (lows < cuts) & (cuts < highs)).any():
                 break
+            line, cell, lows, highs, cuts = (part[inside] for part in (line, cell, lows, highs, cuts))
             new = np.full(cells.rows.shape, np.inf)
-            new[line[inside], cell[inside]] = cuts[inside]
+            new[line, cell] = cuts
             # A point between two empty cells tells nothing.
-            old = np.where(cells.rows[:, 1:] + cells.rows[:, :-1] > 0, cells.points, np.inf)
-            points = np.sort(np.hstack([old, new]))
-            points = points[:, : np.isfinite(points).sum(axis=1).max()]
-            below = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})["below"]
+            points = np.hstack([np.where(cells.rows[:, 1:] + cells.rows[:, :-1] > 0, cells.points, np.inf), new])
+            order = np.argsort(points)[:, : np.isfinite(points).sum(axis=1).max()]
+            points = np.take_along_axis(points, order, 1)
+            none_below = _holds_no_tick(lows, cuts, ticks[line])
+            if (none_below | _holds_no_tick(cuts, highs, ticks[line])).all():
+                below = _as_known(cells, order, points, line[none_below], cell[none_below])
+            else:
+                below = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})["below"]
             cells = Cells(points, below.reshape(mean.size, -1, 2), cells.mean)
         return self.found(fitted, cells)
 
 
+def _places(sums: Floats) -> Ints:
+    """Returns the decimal places that each sum has, or len(_TICKS) for more. Some value has at least as many."""
+    scaled = sums[..., None] * _TICKS
+    return np.asarray(np.count_nonzero(np.abs(scaled - np.rint(scaled)) > 1e-6 + 1e-13 * np.abs(scaled), axis=-1))
+
+
+def _finer(values: Floats, places: Ints) -> Mask:
+    """Says, as [column, places], whether any value has more decimal places, from those of its column's sum on.
+
+    So the answer is no throughout, unless the last digits happened to cancel in the sum.
+    """
+    finer = np.zeros((len(values), len(_TICKS)), dtype=bool)
+    for at, ticks in enumerate(_TICKS):
+        asked = (places == at) | finer[:, at - 1]
+        own = values[asked]
+        finer[asked, at] = (np.abs(np.rint(own * ticks) / ticks - own) > 0).any(axis=1)
+    return finer
+
+
+def _ticks(places: Ints, finer: Floats) -> Floats:
+    """Returns so many ticks to a unit that every value of a column is on one, or NaN if there are none."""
+    return np.asarray(np.append(_TICKS, np.nan)[places + np.count_nonzero(finer, axis=-1)])
+
+
+def _holds_no_tick(lows: Floats, highs: Floats, ticks: Floats) -> Mask:
+    """Marks the stretches, from a low up to but without a high, in which no value can lie."""
+    before, near, after = ((np.rint(lows * ticks) + step) / ticks for step in (-1, 0, 1))
+    return np.asarray((before < lows) & (after >= highs) & ((near < lows) | (near >= highs)))
+
+
+def _as_known(cells: Cells, order: Ints, points: Floats, line: Ints, cell: Ints) -> Floats:
+    """Returns `Cells.below` after cuts that part nobody. These cells have all their values above the cut."""
+    at_cuts, everyone = cells.below.copy(), cells.below[:, -1:]
+    at_cuts[line, cell] = np.pad(cells.below, [(0, 0), (1, 0), (0, 0)])[line, cell]
+    below = np.take_along_axis(np.hstack([cells.below[:, :-1], at_cuts]), order[..., None], 1)
+    return np.hstack([np.where(np.isinf(points)[..., None], everyone, below), everyone])
+
+
 def settled(fitted: State) -> State:
     """Returns the part of a state that stays the same throughout a search."""
-    return {name: array for name, array in fitted.items() if name not in (POINTS, _MEAN)}
+    return {name: array for name, array in fitted.items() if name not in (POINTS, _MEAN, _PLACES)}
 
 
 def count_below(ordered: Ordered, points: Floats) -> Floats:
