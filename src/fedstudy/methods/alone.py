@@ -5,9 +5,10 @@ The epochs are cut into rounds only to checkpoint and show progress: the optimis
 
 from collections.abc import Iterable
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from fedstudy.arrays import Array, State, digest_of
 from fedstudy.data.cohort.splits import Trial
@@ -72,13 +73,14 @@ class _Version(Message):
 
 
 class TrainAlone(AloneTask, Task[Progress]):
-    """Reads version `round - 1` and writes version `round`. The last round also writes the predictor."""
+    """Trains from `round` on. It reads the version before that and writes one more, and at the end the predictor."""
 
     release: ClassVar[Release] = "summary"
     leaves: ClassVar = "the epoch of its own network that it kept, and with enough patients its loss in each round"
     needs: ClassVar = Network
 
     round: int
+    rounds: Annotated[int, Field(ge=1)] = 1  # the most to train. How they are cut into tasks changes no number
     epochs: int
     first: Predictor | None = None  # holds only the first weights of a network that starts at the coordinator
 
@@ -101,12 +103,16 @@ class TrainAlone(AloneTask, Task[Progress]):
 
     def run(self, site: Site) -> Progress:
         site, name = self.as_asked(site), self.name_at(site)
-        earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round}"
+        earlier, this = f"{name} after {self.round - 1}", f"{name} after {self.round + self.rounds - 1}"
         if site.is_real and site.arm(self.arm, Arm).dp and site.store.is_damaged(name):
             raise RefusedError("damaged-record")  # it may have left already
         version = site.store.find(this, _Version)
         if version is None or (version.progress.kept is not None and not site.store.has(name)):
-            version = self._train(site, site.store.read(earlier, _Version) if self.round > 1 else self._first(site))
+            version = site.store.read(earlier, _Version) if self.round > 1 else self._first(site)
+            for number in range(self.round, self.round + self.rounds):
+                version = self._train(site, version, number)
+                if version.progress.kept is not None:
+                    break
             if version.progress.kept is not None:
                 site.store.add(name, Predictor(preprocessing=version.preprocessing, weights=version.best.weights))
             site.store.add(this, version.lean())
@@ -129,7 +135,7 @@ class TrainAlone(AloneTask, Task[Progress]):
         best = Best.before_training(weights, len(self.trials)).model_copy(update={"active": active})
         return _Version(preprocessing=preprocessing, weights=weights, optimiser=None, best=best, progress=Progress())
 
-    def _train(self, site: Site, version: _Version) -> _Version:
+    def _train(self, site: Site, version: _Version, number: int) -> _Version:
         arm, best = site.arm(self.arm, Arm), version.best
         best = best.model_copy(update={"weights": best.weights or version.weights})
         training, borrowed = arm.training, self.borrowed
@@ -139,10 +145,10 @@ class TrainAlone(AloneTask, Task[Progress]):
         most = arm.method.epochs_alone(arm)
         trainer = rows.trainer(Start(version.weights, training.lasting(most), version.optimiser, freeze))
         budget = min(max(self.epochs, 1), most)
-        last = min(self.round * training.local_epochs, budget)
+        last = min(number * training.local_epochs, budget)
         figures: State = {}
         weights = version.weights
-        for epoch in range((self.round - 1) * training.local_epochs, last):
+        for epoch in range((number - 1) * training.local_epochs, last):
             loss = rows.epoch(trainer, earlier + epoch, best.active)
             if training.watched or epoch + 1 == last:
                 weights = trainer.weights()
@@ -151,7 +157,7 @@ class TrainAlone(AloneTask, Task[Progress]):
                 figures = where_trials(best.active, latest, figures or latest)
                 best = best.after(epoch + 1, weights, latest, training, site.schema.outcome)
         progress = Progress(
-            round=self.round,
+            round=number,
             history=extended(version.progress.history, figures, version.best.active),
             kept=best.epoch if last == budget or not best.active.any() else None,
         )
@@ -212,7 +218,9 @@ def train_alone(run: Run, sites: Iterable[str], borrowed: Borrowed | None = None
     """Has each site train a model of its own, or continue the borrowed one. The models stay in the sites' stores."""
     fit = _in_rounds if run.arm.model.trains_in_rounds else _from_sums
     asked = AloneTask(arm=run.arm.name, trials=run.trials, borrowed=borrowed, screened=screened)
-    return fit(run, list(sites), asked, own_name(run.arm, run.trials, borrowed, screened))
+    name = own_name(run.arm, run.trials, borrowed, screened)
+    with run.sole_fit(name):
+        return fit(run, list(sites), asked, name)
 
 
 def _from_sums(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitted:
@@ -227,12 +235,14 @@ def _in_rounds(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitte
     epochs = run.arm.method.epochs_alone(run.arm)
     rounds = -(-epochs // run.arm.training.local_epochs)
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
-    for number in range(1, rounds + 1):
+    at_once = min(run.rounds_a_trip, rounds)
+    for number in range(1, rounds + 1, at_once):
         first = None
         if number == 1 and not asked.borrowed and network_of(run.arm).starts_at_coordinator:
             first = Predictor(preprocessing={}, weights=first_weights(run.arm, run.schema, run.seed, run.trials))
+        task = partial(TrainAlone, **dict(asked), round=number, rounds=at_once, first=first)
         tasks = {
-            site: TrainAlone(**dict(asked), round=number, epochs=run.epochs.get(site, epochs), first=first)
+            site: task(epochs=run.epochs.get(site, epochs))
             for site, reached in progress.items()
             if reached.kept is None and reached.round < number
         }
@@ -242,7 +252,7 @@ def _in_rounds(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitte
             run.checkpoints.save(f"{name} at {site}", reply)
         progress |= replies
         if replies:
-            run.advance(number / rounds)
+            run.advance(min((number + at_once - 1) / rounds, 1))
     return Fitted(
         own=dict.fromkeys(progress, name),
         history={site: reached.history for site, reached in progress.items()},

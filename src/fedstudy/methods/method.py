@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.limits import Rules
 from fedstudy.federation.store import Checkpoints
 from fedstudy.federation.task import Federation, Task
+from fedstudy.federation.trips.strands import one_at_a_time
 from fedstudy.federation.wire import Message
 from fedstudy.methods.network.frozen_weights import frozen_once
 from fedstudy.models.described import Described
@@ -36,6 +37,7 @@ from fedstudy.seeds import generator
 # The site name for figures over every site.
 ALL = "all"
 POOL = "pooled"
+_WORK_A_TRIP = 10**9  # weights times the rows that pass through them
 
 # A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
 Role = Literal["federated", "transfer", "pooled", "local", "updated", "given", "majority"]
@@ -347,12 +349,26 @@ class Run:
     def shared_preprocessing(self) -> State:
         """Fits the preprocessing on all sites' training rows, or finds what an arm that prepares alike has fitted."""
         name = f"preprocessing {self.arm.preparation()}"
-        found = self.checkpoints.find(name, _Preprocessing)
-        if found is None:
-            fitted = fit_across(self.pipeline, self.federation, self.sites, self.arm.name, self.trials)
-            found = _Preprocessing(fitted=fitted)
-            self.checkpoints.save(name, found)
+        with self.sole_fit(name):
+            found = self.checkpoints.find(name, _Preprocessing)
+            if found is None:
+                fitted = fit_across(self.pipeline, self.federation, self.sites, self.arm.name, self.trials)
+                found = _Preprocessing(fitted=fitted)
+                self.checkpoints.save(name, found)
         return found.fitted
+
+    def sole_fit(self, name: str) -> AbstractContextManager[None]:
+        """Waits while another arm works on the checkpoint of this name, so that what they share is fitted once."""
+        return one_at_a_time(self.checkpoints.folder, name)
+
+    @property
+    def rounds_a_trip(self) -> int:
+        """How many of a network's rounds are a few seconds' work. Only then do round trips take much of the time."""
+        arm = self.arm
+        if self.federation.simulated or arm.model.draws_heat_maps or arm.model.takes_bags:
+            return 1
+        weights = arm.model.size(self.pipeline.width, self.schema.outcome.outputs)[0] * len(self.trials)
+        return max(_WORK_A_TRIP // max(weights * max(self.sites.values()) * arm.training.local_epochs, 1), 1)
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.federation.trips.strands import together
 from fedstudy.preprocess.fitted import Balancing
 from fedstudy.preprocess.pipeline import Pipeline, Preprocessed, digest
 from fedstudy.preprocess.screening import PatientCounts
+from fedstudy.preprocess.step import Step, Total
 from fedstudy.preprocess.steps.bisection import Search, settled
 
 # Returns the total of the sites' replies to a task.
@@ -23,7 +25,7 @@ TaskTotal = Callable[[Task[Sums]], State]
 def fit_across(
     pipeline: Pipeline, federation: Federation, sites: Iterable[str], arm: str, trials: Sequence[Trial]
 ) -> State:
-    return _fit(pipeline, lambda task: federation.total(dict.fromkeys(sites, task)), arm, list(trials))
+    return _fit(pipeline, lambda task: federation.total(dict.fromkeys(sites, task)), arm, list(trials), federation)
 
 
 def fit_at(pipeline: Pipeline, site: Site, arm: str, trials: Sequence[Trial]) -> State:
@@ -68,7 +70,9 @@ def count_patients(total: TaskTotal, arm: str, trials: Sequence[Trial]) -> list[
     return found
 
 
-def _fit(pipeline: Pipeline, total: TaskTotal, arm: str, trials: list[Trial]) -> State:
+def _fit(
+    pipeline: Pipeline, total: TaskTotal, arm: str, trials: list[Trial], federation: Federation | None = None
+) -> State:
     def summed(step: int, fitted: State) -> State:
         return total(Summarise(arm=arm, trials=trials, step=step, fitted=fitted))
 
@@ -76,15 +80,28 @@ def _fit(pipeline: Pipeline, total: TaskTotal, arm: str, trials: list[Trial]) ->
     if screening := pipeline.screening:
         fitted |= stack([screening.decided(counts) for counts in count_patients(total, arm, trials)])
     steps, inputs = list(enumerate(pipeline.steps())), 0 if pipeline.given else len(pipeline.input_steps())
+    early = {at: step for at, step in steps if step.is_independent or at == 0 < inputs}
+    works = [partial(_added_by, step, fitted, partial(summed, at)) for at, step in early.items()]
+    added = dict(zip(early, together(federation, works), strict=True))
+
+    def after(fitted: State, at: int, step: Step) -> State:
+        return fitted | added[at] if at in added else step.fit(fitted, partial(summed, at))
+
     for at, step in steps[:inputs]:
-        fitted = step.fit(fitted, partial(summed, at))
+        fitted = after(fitted, at, step)
     if not pipeline.given:
         fitted = stack([pipeline.finished(pick(fitted, trial)) for trial in range(len(trials))])
     if pipeline.balance:
         fitted |= _balancing(total(CountClasses(arm=arm, trials=trials)), pipeline.balance.prior_correction).arrays()
     for at, step in steps[inputs:]:
-        fitted = step.fit(fitted, partial(summed, at))
+        fitted = after(fitted, at, step)
     return fitted
+
+
+def _added_by(step: Step, fitted: State, total: Total) -> State:
+    """Returns only the arrays that the step adds or changes."""
+    each = step.fit(fitted, total).items()
+    return {name: own for name, own in each if name not in fitted or not np.array_equal(own, fitted[name], True)}
 
 
 def _balancing(counts: State, corrects: bool) -> Balancing:

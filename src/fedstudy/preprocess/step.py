@@ -18,6 +18,7 @@ Total = Callable[[State], State]
 class Step(ABC):
     sums: ClassVar[str] = "other sums that the model asks for"  # what a site sends, in words for its approval
     of_learnt_rows: ClassVar[bool] = False  # it is shown the rows as the model will be, so after any balancing
+    is_independent: ClassVar[bool] = False  # it reads nothing that another step adds, so it need not wait for one
 
     @abstractmethod
     def summarise(self, state: State, rows: Rows) -> State:

@@ -97,15 +97,18 @@ def shared_start(run: Run, preprocessing: State) -> State:
         start = Predictor(preprocessing=preprocessing, weights=weights).of_trials(slice(at, at + 1))
         # Arms that start alike find the first one's fit.
         name = f"head from {probe.preparation()} after {run.arm.preparation()} in {trial}"
-        if (fit := run.checkpoints.find(name, Predictor)) is None:
-            with during(run.arm.name, 1):
-                run.federation.ask(
-                    dict.fromkeys(run.sites, EmbedForHead(arm=run.arm.name, trials=[trial], start=start))
+        with run.sole_fit(name):
+            if (fit := run.checkpoints.find(name, Predictor)) is None:
+                with during(run.arm.name, 1):
+                    run.federation.ask(
+                        dict.fromkeys(run.sites, EmbedForHead(arm=run.arm.name, trials=[trial], start=start))
+                    )
+                checkpoints = run.checkpoints.within(f"{name} for {probe.name}")
+                own = replace(
+                    run, arm=probe, trials=[trial], checkpoints=checkpoints, advance=lambda done: run.advance(0)
                 )
-            checkpoints = run.checkpoints.within(f"{name} for {probe.name}")
-            own = replace(run, arm=probe, trials=[trial], checkpoints=checkpoints, advance=lambda done: run.advance(0))
-            fit = passes.fit_across(own, own.shared_preprocessing())
-            run.checkpoints.save(name, fit)
+                fit = passes.fit_across(own, own.shared_preprocessing())
+                run.checkpoints.save(name, fit)
         heads.append(_as_head(probe, run.schema, fit, pick(preprocessing, at)))
     return weights | stack(heads)
 

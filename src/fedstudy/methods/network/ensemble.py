@@ -6,6 +6,7 @@ the copies' logits. Were each copy's class chosen first, they would hardly matte
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -19,6 +20,7 @@ from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import defined_mean, scored_rows
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Task
+from fedstudy.federation.trips.strands import together
 from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import Alone, TrainAlone, release, train_alone
 from fedstudy.methods.method import ALL, Arm, Fitted, Run, Tally
@@ -184,7 +186,8 @@ class Ensemble(Alone):
         """Returns each site's scores [trial, copy]."""
         predictors = (Predictor(preprocessing=preprocessing, weights=copy) for copy in copies)
         tasks = (RateCopy(arm=run.arm.name, trials=run.trials, predictor=predictor) for predictor in predictors)
-        replies = [run.federation.ask(dict.fromkeys(run.sites, task)) for task in tasks]
+        asking = (partial(run.federation.ask, dict.fromkeys(run.sites, task)) for task in tasks)
+        replies = together(run.federation, asking, at_once=run.rounds_a_trip)
         return {site: np.column_stack([reply[site].scores for reply in replies]) for site in replies[0]}
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:

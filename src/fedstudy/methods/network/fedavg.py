@@ -1,6 +1,7 @@
 """Federated averaging (McMahan et al. 2017): w += server_rate x sum(n_k dw_k) / n."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for
 from fedstudy.evaluation.scoring.scores import Held, added
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
+from fedstudy.federation.trips.strands import both
 from fedstudy.federation.wire import Message
 from fedstudy.methods.gradients.concealment import spans_few_rows
 from fedstudy.methods.head_start.probe_fits import shared_start
@@ -159,6 +161,7 @@ class _Checkpoint(Message):
     best: Best
     history: dict[str, State] = {}
     memory: State = {}  # what the coordinator carries between rounds, beside the weights
+    ahead: State = {}  # the next round's total, if it came in the same trip as this round's review
 
 
 class FedAvg(Method):
@@ -231,21 +234,23 @@ class FedAvg(Method):
         return for_choice(task.shared)
 
     def fit(self, run: Run) -> Fitted:
-        training, preprocessing, name = run.arm.training, run.shared_preprocessing(), f"rounds of {run.arm.name}"
+        # An arm can be another's base.
+        with run.sole_fit(name := f"rounds of {run.arm.name}"):
+            return self._fit(run, name)
+
+    def _fit(self, run: Run, name: str) -> Fitted:
+        preprocessing, standing = both(run.federation, run.shared_preprocessing, partial(standings, run))
         reached = run.checkpoints.find(name, _Checkpoint)
         if reached is None:
             weights = shared_start(run, preprocessing)
             reached = _Checkpoint(weights=weights, best=Best.before_training(weights, len(run.trials)))
-        rounds = -(-run.epochs.get(ALL, training.epochs) // training.local_epochs)
-        each = standings(run).values()
         # One site's figures are the total less the others', so all sites show theirs or none does.
-        shown = [part for part in ("train", "validation") if all(part in one.curves for one in each)]
-        sampling = not run.arm.rules.sampled or all(one.alone for one in each)
-        while reached.round < rounds and reached.best.active.any():
-            with during(run.arm.name, reached.round + 1):
-                reached = self._round(run, preprocessing, reached, shown, sampling)
+        shown = [part for part in ("train", "validation") if all(part in one.curves for one in standing.values())]
+        sampling = not run.arm.rules.sampled or all(one.alone for one in standing.values())
+        while reached.round < _rounds(run) and reached.best.active.any():
+            reached = self._round(run, preprocessing, reached, shown, sampling)
             run.checkpoints.save(name, reached)
-            run.advance(reached.round / rounds)
+            run.advance(reached.round / _rounds(run))
         shared = Predictor(preprocessing=preprocessing, weights=reached.best.weights)
         return Fitted(shared=shared, history=reached.history, kept={ALL: reached.best.epoch})
 
@@ -253,19 +258,38 @@ class FedAvg(Method):
         self, run: Run, preprocessing: State, before: _Checkpoint, shown: list[str], sampling: bool
     ) -> _Checkpoint:
         number, active, training = before.round + 1, before.best.active, run.arm.training
-        shared = Predictor(preprocessing=preprocessing, weights=before.weights)
-        chosen = {site: (drawn | (not sampling)) & active for site, drawn in self._participants(run, number).items()}
-        known = before.memory | self.recalled(before.best)
-        sums = run.federation.total(self.round_tasks(run, number, shared, known, chosen))
+        epoch = number * training.local_epochs
+
+        def trained(at: int, weights: State, memory: State, best: Best) -> State:
+            shared = Predictor(preprocessing=preprocessing, weights=weights)
+            chosen = {site: (drawn | (not sampling)) & active for site, drawn in self._participants(run, at).items()}
+            with during(run.arm.name, at):
+                return run.federation.total(self.round_tasks(run, at, shared, memory | self.recalled(best), chosen))
+
+        def reviewed() -> dict[str, State]:
+            with during(run.arm.name, number):
+                return _review(self, run, number, Predictor(preprocessing=preprocessing, weights=weights), shown)
+
+        sums = before.ahead or trained(number, before.weights, before.memory, before.best)
         weights, memory = self._averaged(before, sums, network_of(run.arm).buffers(pick(before.weights, 0)))
-        figures = _review(self, run, number, shared.with_weights(weights), shown)
+        if number < _rounds(run) and run.rounds_a_trip > 1 and not self._awaits_review(before.best, epoch, training):
+            latest = before.best.model_copy(update={"epoch": np.full(len(active), epoch)})
+            ahead, figures = both(run.federation, partial(trained, number + 1, weights, memory, latest), reviewed)
+        else:
+            ahead, figures = {}, reviewed()
         return _Checkpoint(
             round=number,
             weights=weights,
             memory=memory,
-            best=before.best.after(number * training.local_epochs, weights, figures[ALL], training, run.schema.outcome),
+            ahead=ahead,
+            best=before.best.after(epoch, weights, figures[ALL], training, run.schema.outcome),
             history={site: extended(before.history.get(site, {}), latest, active) for site, latest in figures.items()},
         )
+
+    def _awaits_review(self, best: Best, epoch: int, training: Training) -> bool:
+        """Whether the review at this epoch could change the next round's tasks, as by ending a trial's patience."""
+        may_stop = best.active & (epoch - best.epoch >= (training.patience or np.inf))
+        return bool(training.watched and (may_stop.any() or self.recalled(best)))
 
     def _participants(self, run: Run, number: int) -> dict[str, Mask]:
         """Marks for each site the trials in which it trains this round."""
@@ -290,6 +314,10 @@ class FedAvg(Method):
         return weights, memory
 
 
+def _rounds(run: Run) -> int:
+    return -(-run.epochs.get(ALL, run.arm.training.epochs) // run.arm.training.local_epochs)
+
+
 def for_choice(model: Predictor) -> Predictor:
     """Gives a model of survival the baseline that it has learnt, since it has no other while it trains."""
     return model.with_baseline(learnt_baseline(model.preprocessing, model.weights)) if RISES in model.weights else model
@@ -298,18 +326,20 @@ def for_choice(model: Predictor) -> Predictor:
 def _review(method: FedAvg, run: Run, number: int, shared: Predictor, shown: list[str]) -> dict[str, State]:
     """Returns the round's figures at each site, and over all of them."""
     review = ReviewRound(arm=run.arm.name, trials=run.trials, round=number, shared=shared, parts=shown)
-    replies = run.federation.ask(dict.fromkeys(run.sites, review))
-    parts = [reply.weighted() for reply in replies.values()]
     # Without the screening's word, nobody knows whether all sites together have enough patients.
     screened = ScreenedStrata.find(shared.preprocessing)
     validates = screened.validates.all() if screened else "validation" in shown
     summable = ["train"] * bool(screened) + ["validation"] * bool(validates)
-    if others := [part for part in summable if part not in shown]:
-        parts.append(run.federation.total(dict.fromkeys(run.sites, SumRound(**dict(review) | {"parts": others}))))
-    sums = added(parts)
+    others, watched = [part for part in summable if part not in shown], run.arm.training.watched
+
+    def of_others() -> list[State]:
+        task = SumRound(**dict(review, parts=others))
+        return [run.federation.total(dict.fromkeys(run.sites, task))] if others else []
+
+    replies, summed = both(run.federation, partial(run.federation.ask, dict.fromkeys(run.sites, review)), of_others)
+    sums = added([*(reply.weighted() for reply in replies.values()), *summed])
     overall = {name: ratio(sums[name], sums[part_of(name)]) for name in sums if "/" in name}
-    overall = of_parts(overall, ["train", "validation"] if validates else ["train"])
-    watched, outcome = run.arm.training.watched, run.schema.outcome
+    overall, outcome = of_parts(overall, ["train", "validation"] if validates else ["train"]), run.schema.outcome
     if watched and not validates:
         overall[f"validation/{watched}"] = overall["validation/loss"]
     elif watched and watched != "loss":

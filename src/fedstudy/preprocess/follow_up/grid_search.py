@@ -33,6 +33,7 @@ class GridSearch(Search):
     apart: bool = False  # whether someone can see one site's part of a sum on the grid
 
     sums: ClassVar = "counts of its events, censorings and entries up to round times"
+    is_independent = True
 
     def _times(self, rows: Rows) -> Floats:
         assert rows.values is not None

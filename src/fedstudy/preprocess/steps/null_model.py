@@ -47,6 +47,7 @@ def declared_null_model(outcome: Outcome) -> State:
 @dataclass(frozen=True)
 class MeanAndSd(FromSums):
     sums = "the sum of the outcome and of its squares"
+    is_independent = True
 
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.values is not None
@@ -61,6 +62,7 @@ class MeanAndSd(FromSums):
 @dataclass(frozen=True)
 class OverallRate(FromSums):
     sums = "the sums of the counts and of their exposures"
+    is_independent = True
 
     def summarise(self, state: State, rows: Rows) -> State:
         assert rows.values is not None

@@ -8,7 +8,6 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
 from fedstudy.data.records import Rows
-from fedstudy.preprocess.step import trials_in
 from fedstudy.preprocess.steps.bisection import Bisection, Cells, roundest
 
 
@@ -19,6 +18,7 @@ class _Quantiles(Bisection):
     columns: list[int]
 
     name: ClassVar[str]
+    is_independent = True
 
     @abstractmethod
     def ranks(self, cells: Cells) -> Floats:
@@ -48,7 +48,7 @@ class _Quantiles(Bisection):
         between = roundest(lows + within * (highs - lows), (highs - lows) / 10)
         # A cell that is still crowded has closed in on a value that many patients share.
         values = np.where(shared | (lows == highs), lows, between)
-        return fitted | {self.name: values.reshape(trials_in(fitted), -1, 2)}
+        return fitted | {self.name: values.reshape(len(values) // len(self.columns), -1, 2)}
 
     def _holding(self, cells: Cells) -> Ints:
         before = cells.below[:, None, :-1, 0] <= self.ranks(cells)[..., None]

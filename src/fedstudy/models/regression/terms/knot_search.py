@@ -10,7 +10,6 @@ from fedstudy.data.schema import Schema
 from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.terms.spline_basis import knot_quantiles
 from fedstudy.models.regression.terms.term_keys import Spline, TermKeys
-from fedstudy.preprocess.step import trials_in
 from fedstudy.preprocess.steps.bisection import Cells
 from fedstudy.preprocess.steps.quantiles import Bounds
 
@@ -50,7 +49,7 @@ class KnotSearch(Bounds):
     def found(self, fitted: State, cells: Cells) -> State:
         positions = self._positions(cells)
         below, above = super().found(fitted, cells)[self.name].reshape(-1, 2).T
-        values = (below + (above - below) * (positions.ravel() % 1)).reshape(trials_in(fitted), len(self.columns), -1)
+        values = (below + (above - below) * (positions.ravel() % 1)).reshape(-1, len(self.columns), positions.shape[1])
         knots = np.sort(values[:, : len(self.splines), LANDMARKS:])
         for at, spline in enumerate(self.splines):
             if isinstance(spline.knots, list):

@@ -1,0 +1,1 @@
+"""Lets independent work share its round trips to real sites."""
